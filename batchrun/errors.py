@@ -1,0 +1,52 @@
+"""The ways in which a row or a job goes wrong."""
+
+from enum import StrEnum
+
+
+class JobError(Exception):
+    """The job cannot go on. The message is one line, written for the user."""
+
+    exit_status = 1
+
+
+class Refusal(JobError):
+    """A flag, file or model was refused before any work."""
+
+    exit_status = 2
+
+
+class ErrorCode(StrEnum):
+    """Values of the `error_code` column. They are stored, so they never change."""
+
+    UNREADABLE_LINE = "unreadable_line"
+    BAD_ID = "bad_id"
+    BAD_QUESTIONS = "bad_questions"
+    MISSING_FIELD = "missing_field"
+    BAD_FIELD = "bad_field"
+    UNSUPPORTED = "unsupported"
+    UNREADABLE_DOCUMENT = "unreadable_document"
+    TEMPLATE_FAILED = "template_failed"
+    UNSTABLE_LETTERS = "unstable_letters"
+    TOO_LONG = "too_long"
+    CACHE_TOO_SMALL = "cache_too_small"
+    NON_FINITE_LOGITS = "non_finite_logits"
+
+
+class RowError(Exception):
+    """One request is bad and the rest go on. `problem` says what is wrong and how to mend it."""
+
+    def __init__(self, code: ErrorCode, field: str | None, problem: str) -> None:
+        super().__init__(code, field, problem)
+        self.code = code
+        self.field = field
+        self.problem = problem
+
+    def describe(self, origin: str) -> str:
+        field = f", field '{self.field}'" if self.field else ""
+        return f"{origin}{field}: {self.problem}"
+
+
+def one_line(error: BaseException) -> str:
+    """A library's exception, cut to fit inside one of our messages."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:297] + "..."

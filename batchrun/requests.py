@@ -1,0 +1,98 @@
+"""What the parts of batchrun pass to each other: requests and answers."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from batchrun.errors import RowError
+
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+_canonical_json = msgspec.json.Encoder(order="deterministic").encode
+
+
+def content_hash(value: object) -> str:
+    return hashlib.sha256(_canonical_json(value)).hexdigest()
+
+
+def key_digest(request_id: str, question_id: str | None) -> bytes:
+    """This and the next two are the fixed-width forms by which a manifest is compared with stored rows."""
+    return hashlib.blake2b(_canonical_json((request_id, question_id)), digest_size=16).digest()
+
+
+def request_digest(request_hash: str) -> bytes:
+    return bytes.fromhex(request_hash[:32])
+
+
+def metadata_digest(metadata: str) -> bytes:
+    return b"" if metadata == "{}" else hashlib.blake2b(metadata.encode(), digest_size=8).digest()
+
+
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Resolved settings. Defaults stay out of the request hash, so a new setting leaves stored hashes valid.
+
+    For the same reason a default never changes, and fields keep their names and order.
+    """
+
+    system: str | None = None
+    raw: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+
+class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question."""
+
+    settings: Settings
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    prompt_token_ids: list[int] | None = None
+    document: str | None = None
+    question: str | None = None
+    choices: list[str] | None = None
+
+    @property
+    def input_field(self) -> str:
+        """The manifest field to name when the prompt as a whole is at fault."""
+        fields = ("document", "prompt", "messages", "prompt_token_ids", "question")
+        return next(name for name in fields if getattr(self, name) is not None)
+
+
+class Request(msgspec.Struct, gc=False):
+    """One row to be. It holds a query, or the error that kept the manifest's row from becoming one."""
+
+    id: str
+    question_id: str | None
+    origin: str
+    metadata: str
+    request_hash: str
+    query: Query | RowError
+    kind: str
+
+
+class Answer(msgspec.Struct, gc=False):
+    """What the model made of a query. The fields are columns of the results."""
+
+    prompt_tokens: int
+    reused_tokens: int
+    executed_layers: int
+    execution: str
+    generated_tokens: int = 0
+    text: str | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    choice: str | None = None
+    choice_index: int | None = None
+    probabilities: list[float] | None = None
+    logits: list[float] | None = None
+    mass: float | None = None
+    top_is_letter: bool | None = None
+
+
+Outcome = Answer | RowError

@@ -1,0 +1,1 @@
+"""Requests to answers. Knows nothing of manifest or result files."""

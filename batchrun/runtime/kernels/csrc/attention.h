@@ -1,0 +1,288 @@
+// Attention over the token tree, with an online softmax in fp32.
+//
+// A query is one row of the step under one query head. A tile is up to TILE consecutive queries of one key-value head,
+// and goes once through each segment that any of them can see.
+//  - Where many of its queries see a segment, queries lie along the vector lanes. Keys are then used as the cache holds
+//    them, and the softmax needs no sum across lanes.
+//  - Where few do, as in a sequence's own generated tokens, the head dimension lies along the lanes.
+// Each way keeps its own running softmax, and the two are merged at the end.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "simd.h"
+
+constexpr int TILE_VECTORS = WIDTH == 16 ? 4 : 3;  // As many as leave four rows of sums in registers.
+constexpr int TILE = TILE_VECTORS * WIDTH;
+constexpr int KEY_BLOCK = 64;
+constexpr int MAX_HEAD_DIM = 256;
+constexpr int FEW_QUERIES = WIDTH / 2;
+constexpr float NO_SCORE = -1e30f;  // Finite, so that the difference of two is not NaN.
+
+struct Segment {  // As in step.py.
+  int32_t row_start, own_end, row_end, slot, position, length;
+};
+
+template <class T>
+struct AttentionInputs {
+  const T* queries;  // [rows, heads, head_dim]
+  const T* keys;     // [kv_heads, slots, head_dim]
+  const T* values;
+  T* output;  // [rows, heads, head_dim]
+  const int32_t* positions;
+  const Segment* segments;
+  int num_segments, num_rows, num_heads, num_kv_heads, head_dim;
+  int64_t num_slots;
+  int window;
+};
+
+// finish(i, v, sum over k of a[i * row_stride + k * depth_stride] * b[k][v]), for i < rows and v < VECTORS.
+template <class T, int VECTORS, class Finish>
+inline void multiply(const Word* a, int rows, int row_stride, int depth_stride, const Word* b, int depth, Finish finish) {
+  constexpr int ROWS = VECTORS == 1 ? 8 : 4;
+  for (int first = 0; first < rows; first += ROWS) {
+    const Word* row[ROWS];
+    for (int i = 0; i < ROWS; i++) row[i] = a + std::min(first + i, rows - 1) * row_stride;
+    Floats sums[ROWS][VECTORS] = {};
+    for (int k = 0; k < depth; k++) {
+      Words column[VECTORS];
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++) column[v] = load<Words>(b + k * TILE + v * WIDTH);
+#pragma GCC unroll 8
+      for (int i = 0; i < ROWS; i++) {
+        const Words word = row[i][k * depth_stride] + Words{};
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++) sums[i][v] = dot<T>(sums[i][v], column[v], word);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < ROWS; i++) {
+      if (first + i >= rows) break;
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++) finish(first + i, v, sums[i][v]);
+    }
+  }
+}
+
+template <class T>
+class Tile {
+ public:
+  Tile(const AttentionInputs<T>& inputs, int kv_head, int first_query, int num_queries)
+      : in(inputs), dim(inputs.head_dim), words(dim / PER_WORD<T>), group(inputs.num_heads / inputs.num_kv_heads),
+        kv_head(kv_head), first_query(first_query), num_queries(num_queries), scale(LOG2_E / std::sqrt(float(dim))) {}
+
+  void run() {
+    start();
+    for (int index = 0; index < in.num_segments; index++) {
+      const Segment& segment = in.segments[index];
+      const int begin = std::max(segment.row_start * group - first_query, 0);
+      const int end = std::min(segment.row_end * group - first_query, num_queries);
+      if (begin < end) attend(segment, begin, end);
+    }
+    merge_and_store();
+  }
+
+ private:
+  struct Block {
+    const T *keys, *values;
+    int position, length;
+  };
+
+  int64_t offset_of(int query) const {
+    const int index = first_query + query;
+    return (int64_t(index / group) * in.num_heads + kv_head * group + index % group) * dim;
+  }
+
+  void start() {
+    for (int query = 0; query < TILE; query++) {
+      const int real = std::min(query, num_queries - 1);
+      const Word* source = reinterpret_cast<const Word*>(in.queries + offset_of(real));
+      for (int word = 0; word < words; word++) query_columns[word][query] = source[word];
+      position[query] = in.positions[(first_query + real) / group];
+      lane[query] = query;
+      many_peak[query] = few_peak[query] = NO_SCORE;
+      many_total[query] = few_total[query] = 0;
+    }
+    std::memset(many_output, 0, dim * sizeof many_output[0]);
+    std::memset(few_output, 0, num_queries * dim * sizeof(float));
+  }
+
+  void attend(const Segment& segment, int begin, int end) {
+    const auto [earliest, latest] = std::minmax_element(position + begin, position + end);
+    const int first_key = std::max(*earliest - in.window + 1 - segment.position, 0);
+    const int end_key = std::min(*latest + 1 - segment.position, segment.length);
+    for (int key = first_key; key < end_key; key += KEY_BLOCK) {
+      const int64_t offset = (kv_head * in.num_slots + segment.slot + key) * dim;
+      const Block block{in.keys + offset, in.values + offset, segment.position + key, std::min(KEY_BLOCK, end_key - key)};
+      if (end - begin <= FEW_QUERIES && words % WIDTH == 0) {
+        for (int query = begin; query < end; query += 4)
+          with_constant<4>(end - query, [&](auto count) { attend_few<count.value>(block, query); });
+      } else {
+        const bool all_visible = block.position + block.length - 1 <= *earliest && block.position > *latest - in.window;
+        with_constant<TILE_VECTORS>((end - 1) / WIDTH - begin / WIDTH + 1,
+                                    [&](auto count) { attend_many<count.value>(block, begin, end, all_visible); });
+      }
+    }
+  }
+
+  template <int VECTORS>
+  void attend_many(const Block& block, int begin, int end, bool all_visible) {
+    const int base = begin / WIDTH * WIDTH;
+    multiply<T, VECTORS>(reinterpret_cast<const Word*>(block.keys), block.length, words, 1, &query_columns[0][base], words,
+                         [&](int key, int v, Floats sum) { store(&scores[key][base + v * WIDTH], sum); });
+    Floats decay[VECTORS];
+    Ints active[VECTORS];
+    for (int v = 0; v < VECTORS; v++) {
+      const int at = base + v * WIDTH;
+      active[v] = (load<Ints>(lane + at) >= begin) & (load<Ints>(lane + at) < end);
+      if (!all_visible) hide_unseen_keys(block, at);
+      decay[v] = weigh(block.length, at, active[v]);
+    }
+    multiply<T, VECTORS>(value_words(block), dim, 1, dim, &weights[0][base], (block.length + PER_WORD<T> - 1) / PER_WORD<T>,
+                         [&](int d, int v, Floats sum) {
+                           float* target = &many_output[d][base + v * WIDTH];
+                           const Floats old = load<Floats>(target);
+                           store(target, active[v] ? old * decay[v] + sum : old);
+                         });
+  }
+
+  void hide_unseen_keys(const Block& block, int at) {
+    for (int key = 0; key < block.length; key++) {
+      const Ints distance = load<Ints>(position + at) - (block.position + key);
+      store(&scores[key][at], (distance >= 0) & (distance < in.window) ? load<Floats>(&scores[key][at]) : splat(-INFINITY));
+    }
+  }
+
+  // Turns one vector of queries' scores into weights. Returns the factor by which their earlier sums shrink.
+  Floats weigh(int num_keys, int at, Ints active) {
+    const Floats old_peak = load<Floats>(many_peak + at), old_total = load<Floats>(many_total + at);
+    Floats peak = splat(NO_SCORE);
+    for (int key = 0; key < num_keys; key++) peak = larger(peak, load<Floats>(&scores[key][at]));
+    peak = larger(old_peak, peak * scale);
+    Floats total = {};
+    const auto weight_of = [&](int key) {
+      const Floats weight = exp2(load<Floats>(&scores[key][at]) * scale - peak);
+      total += weight;
+      return (Words)weight;
+    };
+    for (int key = 0; key < num_keys; key += PER_WORD<T>) {
+      Words word = weight_of(key);
+      if constexpr (PER_WORD<T> == 2) {
+        const Words next = key + 1 < num_keys ? weight_of(key + 1) : Words{};
+        word = ((word + 0x8000) >> 16) | ((next + 0x8000) & 0xffff0000);
+      }
+      store(&weights[key / PER_WORD<T>][at], word);
+    }
+    const Floats decay = exp2(old_peak - peak);
+    store(many_peak + at, active ? peak : old_peak);
+    store(many_total + at, active ? old_total * decay + total : old_total);
+    return decay;
+  }
+
+  // The block's values as [keys / PER_WORD][dim] words: bfloat16 products pair each key with the next.
+  const Word* value_words(const Block& block) {
+    if constexpr (PER_WORD<T> == 1) {
+      return reinterpret_cast<const Word*>(block.values);
+    } else {
+      for (int key = 0; key < block.length; key += 2) {
+        const T* even = block.values + key * dim;
+        for (int d = 0; d < dim; d += WIDTH) {
+          const Words odd = key + 1 < block.length ? (Words)load_some(even + dim + d, dim - d) : Words{};
+          store(value_pairs + key / 2 * dim + d, ((Words)load_some(even + d, dim - d) >> 16) | odd);
+        }
+      }
+      return value_pairs;
+    }
+  }
+
+  template <int QUERIES>
+  void attend_few(const Block& block, int first) {
+    // Decoding is bound by memory: fetch the values while the keys are scored.
+    const char* values = reinterpret_cast<const char*>(block.values);
+    for (int byte = 0; byte < block.length * words * 4; byte += 64) __builtin_prefetch(values + byte);
+
+    alignas(64) float weight[QUERIES][KEY_BLOCK];
+    float decay[QUERIES];
+    for (int i = 0; i < QUERIES; i++) decay[i] = weigh_one(block, first + i, weight[i]);
+    for (int d = 0; d < dim; d += WIDTH) {
+      Floats even[QUERIES] = {}, odd[QUERIES] = {};  // Two sums hide the latency of the additions.
+      for (int key = 0; key < block.length; key += 2) {
+        const Floats a = load_floats(block.values + key * dim + d);
+        const Floats b = load_floats(block.values + std::min(key + 1, block.length - 1) * dim + d);
+        for (int i = 0; i < QUERIES; i++) even[i] += a * weight[i][key], odd[i] += b * weight[i][key + 1];
+      }
+      for (int i = 0; i < QUERIES; i++) {
+        float* target = few_output + (first + i) * dim + d;
+        store(target, load<Floats>(target) * decay[i] + even[i] + odd[i]);
+      }
+    }
+  }
+
+  // One query's weights for a block, padded with zeros to whole vectors. Returns the decay of its earlier sums.
+  float weigh_one(const Block& block, int query, float* weight) {
+    const Word* source = reinterpret_cast<const Word*>(in.queries + offset_of(query));
+    const Word* keys = reinterpret_cast<const Word*>(block.keys);
+    Floats peaks = splat(few_peak[query]);
+    for (int first = 0; first < block.length; first += WIDTH) {
+      Floats sums[WIDTH] = {};
+      for (int word = 0; word < words; word += WIDTH) {
+        const Words part = load<Words>(source + word);
+#pragma GCC unroll 16
+        for (int i = 0; i < WIDTH; i++)
+          sums[i] = dot<T>(sums[i], part, load<Words>(keys + std::min(first + i, block.length - 1) * words + word));
+      }
+      const Ints key = load<Ints>(lane) + first, distance = position[query] - block.position - key;
+      const Ints visible = (key < block.length) & (distance >= 0) & (distance < in.window);
+      const Floats score = visible ? sum_each(sums) * scale : splat(-INFINITY);
+      store(weight + first, score);
+      peaks = larger(peaks, score);
+    }
+    const float peak = largest_of(peaks), decay = exp2(splat(few_peak[query] - peak))[0];
+    Floats totals = {};
+    for (int first = 0; first < block.length; first += WIDTH) {
+      const Floats part = exp2(load<Floats>(weight + first) - peak);
+      store(weight + first, part);
+      totals += part;
+    }
+    few_peak[query] = peak;
+    few_total[query] = few_total[query] * decay + sum_of(totals);
+    return decay;
+  }
+
+  void merge_and_store() {
+    for (int query = 0; query < num_queries; query++) {
+      const float peak = std::max(many_peak[query], few_peak[query]);
+      const Floats shares = exp2(Floats{many_peak[query] - peak, few_peak[query] - peak});
+      const float normaliser = 1 / (shares[0] * many_total[query] + shares[1] * few_total[query]);
+      float* row = few_output + query * dim;
+      for (int d = 0; d < dim; d++) row[d] = (shares[0] * many_output[d][query] + shares[1] * row[d]) * normaliser;
+      T* target = in.output + offset_of(query);
+      for (int d = 0; d < dim; d += WIDTH) store_some(target + d, load_some(row + d, dim - d), dim - d);
+    }
+  }
+
+  const AttentionInputs<T>& in;
+  const int dim, words, group, kv_head, first_query, num_queries;
+  const float scale;
+  alignas(64) int32_t lane[TILE], position[TILE];
+  alignas(64) float many_peak[TILE], many_total[TILE], few_peak[TILE], few_total[TILE];
+  alignas(64) Word query_columns[MAX_HEAD_DIM / PER_WORD<T>][TILE];
+  alignas(64) float scores[KEY_BLOCK][TILE];
+  alignas(64) Word weights[KEY_BLOCK / PER_WORD<T>][TILE];
+  alignas(64) Word value_pairs[KEY_BLOCK / 2 * MAX_HEAD_DIM + WIDTH];
+  alignas(64) float many_output[MAX_HEAD_DIM][TILE];
+  alignas(64) float few_output[TILE * MAX_HEAD_DIM];
+};
+
+template <class T>
+void attend(const AttentionInputs<T>& in, int threads) {
+  const int num_queries = in.num_rows * (in.num_heads / in.num_kv_heads);
+  const int size = num_queries * in.num_kv_heads >= 2 * threads * TILE ? TILE : WIDTH;
+  const int num_tiles = (num_queries + size - 1) / size;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int task = 0; task < num_tiles * in.num_kv_heads; task++) {
+    const int first = (num_tiles - 1 - task % num_tiles) * size;  // Late rows see the most keys, so they start first.
+    Tile<T>(in, task / num_tiles, first, std::min(size, num_queries - first)).run();
+  }
+}

@@ -1,0 +1,31 @@
+// The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
+#include "attention.h"
+#include "rowwise.h"
+
+#define EXPORT_KERNELS(T, NAME)                                                                                          \
+  extern "C" void add_and_norm_##NAME(float* residual, const T* update, const float* weight, T* output, int rows,        \
+                                      int size, float epsilon, int threads) {                                            \
+    add_and_norm(residual, update, weight, output, rows, size, epsilon, threads);                                        \
+  }                                                                                                                      \
+  extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int threads) {                            \
+    gate(gate_up, output, rows, size, threads);                                                                          \
+  }                                                                                                                      \
+  extern "C" void rotate_and_store_##NAME(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots,            \
+                                          const float* cos, const float* sin, const float* query_norm,                   \
+                                          const float* key_norm, int rows, int heads, int kv_heads, int dim,             \
+                                          int64_t num_slots, float epsilon, int threads) {                               \
+    rotate_and_store(qkv, queries, keys, values, slots, cos, sin, query_norm, key_norm, rows, heads, kv_heads, dim,      \
+                     num_slots, epsilon, threads);                                                                       \
+  }                                                                                                                      \
+  extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions,   \
+                                const Segment* segments, int num_segments, int rows, int heads, int kv_heads, int dim,   \
+                                int64_t num_slots, int window, int threads) {                                            \
+    attend<T>({queries, keys, values, output, positions, segments, num_segments, rows, heads, kv_heads, dim, num_slots,  \
+               window},                                                                                                  \
+              threads);                                                                                                  \
+  }
+
+EXPORT_KERNELS(float, float32)
+#ifdef __AVX512BF16__
+EXPORT_KERNELS(BFloat16, bfloat16)
+#endif

@@ -1,0 +1,144 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX512F__
+constexpr int WIDTH = 16;
+#else
+constexpr int WIDTH = 8;
+#endif
+
+typedef float Floats __attribute__((vector_size(WIDTH * 4)));
+typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
+// A word holds one float or two bfloat16 values, which lets both types share the matrix products.
+typedef uint32_t Word __attribute__((may_alias));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+constexpr int PER_WORD = 4 / sizeof(T);
+
+template <class Vector>
+inline Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// sum + a * b, over the one or two values in each word.
+template <class T>
+inline Floats dot(Floats sum, Words a, Words b);
+
+template <>
+inline Floats dot<float>(Floats sum, Words a, Words b) {
+  return sum + (Floats)a * (Floats)b;
+}
+
+inline Floats load_floats(const float* source) { return load<Floats>(source); }
+inline void store_floats(float* target, Floats values) { store(target, values); }
+
+#ifdef __AVX512BF16__
+template <>
+inline Floats dot<BFloat16>(Floats sum, Words a, Words b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+inline Floats load_floats(const BFloat16* source) {
+  return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(source)) << 16);
+}
+
+inline void store_floats(BFloat16* target, Floats values) { store(target, _mm512_cvtneps_pbh(values)); }
+#endif
+
+// The first `count` values, or a whole vector if there are as many.
+template <class T>
+inline Floats load_some(const T* source, int count) {
+  if (count >= WIDTH) return load_floats(source);
+  T padded[WIDTH] = {};
+  std::memcpy(padded, source, count * sizeof(T));
+  return load_floats(padded);
+}
+
+template <class T>
+inline void store_some(T* target, Floats values, int count) {
+  if (count >= WIDTH) return store_floats(target, values);
+  T padded[WIDTH];
+  store_floats(padded, values);
+  std::memcpy(target, padded, count * sizeof(T));
+}
+
+// 2^x for x below 127, to a relative 3e-7. Exactly 0 below -100, which keeps denormals out. NaN stays NaN.
+inline Floats exp2(Floats x) {
+  x = x < -100.0f ? splat(-127.0f) : x;
+  const Floats rounder = splat(12582912.0f + 127.0f);  // 1.5 * 2^23, plus the exponent's bias
+  const Floats shifted = x + rounder;
+  const Floats fraction = x - (shifted - rounder);
+  Floats power = splat(1.5403530e-4f);  // ln(2)^n / n!
+  power = power * fraction + 1.3333558e-3f;
+  power = power * fraction + 9.6181291e-3f;
+  power = power * fraction + 5.5504109e-2f;
+  power = power * fraction + 2.4022651e-1f;
+  power = power * fraction + 6.9314718e-1f;
+  power = power * fraction + 1.0f;
+  return power * (Floats)((Words)shifted << 23);
+}
+
+constexpr float LOG2_E = 1.44269504f;
+
+// Every second value of a, then of b.
+template <int OFFSET, int... LANE>
+inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * LANE + OFFSET)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * LANE + OFFSET)...});
+#endif
+}
+
+constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
+
+inline Floats add_neighbours(Floats a, Floats b) { return alternate<0>(a, b, LANES) + alternate<1>(a, b, LANES); }
+
+// Lane i of the result is the sum of vectors[i], for WIDTH vectors.
+template <int COUNT = WIDTH>
+inline Floats sum_each(const Floats* vectors) {
+  if constexpr (COUNT == 1) return vectors[0];
+  else return add_neighbours(sum_each<COUNT / 2>(vectors), sum_each<COUNT / 2>(vectors + COUNT / 2));
+}
+
+inline float sum_of(Floats values) {
+  for (int left = WIDTH; left > 1; left /= 2) values = add_neighbours(values, values);
+  return values[0];
+}
+
+inline float largest_of(Floats values) {
+  for (int left = WIDTH; left > 1; left /= 2)
+    values = larger(alternate<0>(values, values, LANES), alternate<1>(values, values, LANES));
+  return values[0];
+}
+
+// Calls body with a compile-time copy of count, which lies between 1 and MOST.
+template <int MOST, class Body>
+inline void with_constant(int count, Body body) {
+  if constexpr (MOST > 1) {
+    if (count < MOST) return with_constant<MOST - 1>(count, body);
+  }
+  body(std::integral_constant<int, MOST>{});
+}

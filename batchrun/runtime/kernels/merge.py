@@ -1,0 +1,22 @@
+"""Joins attention over separate sets of keys into attention over all of them."""
+
+import torch
+from torch import Tensor
+
+
+def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int) -> Tensor:
+    """Weighs outputs [partials, heads, dim] by their log-sum-exps [partials, heads], and adds each to its row.
+
+    Every row needs a partial with a finite log-sum-exp.
+    """
+    peaks = log_sums.new_full((num_rows, log_sums.shape[1]), -torch.inf)
+    peaks.scatter_reduce_(0, rows[:, None].expand_as(log_sums), log_sums, "amax")
+    weights = (log_sums - peaks[rows]).exp()[..., None]
+    weighted = torch.cat([outputs * weights, weights], -1)
+    sums = weighted.new_zeros((num_rows, *weighted.shape[1:]))
+    # Each of these adds in a fixed order on its own kind of device, and only there.
+    if sums.is_cuda:
+        sums.index_put_((rows,), weighted, accumulate=True)
+    else:
+        sums.index_add_(0, rows, weighted)
+    return sums[..., :-1] / sums[..., -1:]

@@ -1,0 +1,100 @@
+"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's products on prepacked weights."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
+from batchrun.runtime.step import Step
+
+MAX_HEAD_DIM = 256  # As in csrc/attention.h.
+
+_C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
+
+
+def has_native_bf16() -> bool:
+    return "avx512_bf16" in supported_variants()
+
+
+def supported_variants() -> list[str]:
+    """The builds that this processor can run, fastest first. ATEN_CPU_CAPABILITY limits them, as it does PyTorch."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return ["avx512_bf16", "avx512", "avx2"] if torch.cpu._is_avx512_bf16_supported() else ["avx512", "avx2"]
+    return ["avx2"] if capability == "AVX2" else []
+
+
+def library_path(variant: str) -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._cpu_{variant}")
+    return spec.origin if spec else None
+
+
+class NativeKernels(PlainKernels):
+    """Passes bare pointers: every tensor must be contiguous, and of the type that PlainKernels documents."""
+
+    def __init__(self, variant: str, path: str, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name = f"native-{variant}"
+        self._threads = torch.get_num_threads()
+        library = ctypes.CDLL(path)
+
+        def bind(name: str, signature: str) -> Callable[..., None]:
+            function = getattr(library, f"{name}_{str(dtype).removeprefix('torch.')}")
+            function.argtypes, function.restype = [_C_TYPES[letter] for letter in signature], None
+            return function
+
+        self._add_and_norm = bind("add_and_norm", "ppppiifi")
+        self._gate = bind("gate", "ppiii")
+        self._rotate_and_store = bind("rotate_and_store", "pppppppppiiiilfi")
+        self._attend = bind("attend", "ppppppiiiiilii")
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+
+    def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output = torch.empty_like(update)
+        self._add_and_norm(*_pointers(residual, update, weight, output), *residual.shape, epsilon, self._threads)
+        return output
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
+        self._gate(*_pointers(gate_up, output), *output.shape, self._threads)
+        return output
+
+    def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
+        _, kv_heads, num_slots, dim = cache.shape
+        rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
+        queries = qkv.new_empty((rows, heads, dim))
+        self._rotate_and_store(
+            *_pointers(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin),
+            *(_pointers(norms.query, norms.key) if norms else (None, None)),
+            *(rows, heads, kv_heads, dim, num_slots, norms.epsilon if norms else 0.0, self._threads),
+        )
+        return queries
+
+    def plan_attention(self, step: Step, window: int) -> Attention:
+        positions = torch.tensor(step.positions, dtype=torch.int32)
+        segments = torch.tensor(step.segments, dtype=torch.int32)
+
+        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+            _, kv_heads, num_slots, dim = cache.shape
+            output = torch.empty_like(queries)
+            self._attend(
+                *_pointers(queries, cache[0], cache[1], output, positions, segments),
+                *(len(step.segments), *queries.shape[:2], kv_heads, dim, num_slots, window, self._threads),
+            )
+            return output
+
+        return attend
+
+
+def _pointers(*tensors: Tensor) -> list[int]:
+    if not all(map(Tensor.is_contiguous, tensors)):
+        raise ValueError("the native kernels need contiguous tensors")
+    return [tensor.data_ptr() for tensor in tensors]

@@ -1,0 +1,144 @@
+"""Every operation in plain PyTorch: the definition, the fallback, and the twin that faster kernels must match."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrun.runtime.kernels.merge import merge_partials
+from batchrun.runtime.step import Step
+
+Linear = Callable[[Tensor], Tensor]
+# (queries [rows, heads, dim], one layer's cache [2, kv_heads, slots, dim]) -> [rows, heads, dim]
+Attention = Callable[[Tensor, Tensor], Tensor]
+
+NO_WINDOW = 1 << 30
+_PIECE_ROWS = 128
+_PIECE_KEYS = 1024
+_KEY_PADDING = 32
+_BATCH_KEYS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a step's rows go: their slots [rows], and the cosines and sines [rows, dim / 2] of their positions."""
+
+    slots: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """Weights [dim] of the norm that some families apply to each query and key head."""
+
+    query: Tensor
+    key: Tensor
+    epsilon: float
+
+
+class PlainKernels:
+    """Products and the cache are in `dtype`. The residual stream, norm weights and softmax are in fp32."""
+
+    name = "plain"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return partial(F.linear, weight=weight, bias=bias)
+
+    def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the RMS norm of the sum."""
+        residual += update
+        return F.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
+        """Applies RoPE, writes keys and values to the layer's cache, and returns the queries [rows, heads, dim]."""
+        _, kv_heads, _, dim = cache.shape
+        heads = qkv.view(len(qkv), -1, dim)
+        queries, keys = heads[:, : -2 * kv_heads].float(), heads[:, -2 * kv_heads : -kv_heads].float()
+        if norms is not None:
+            queries = F.rms_norm(queries, (dim,), norms.query, norms.epsilon)
+            keys = F.rms_norm(keys, (dim,), norms.key, norms.epsilon)
+        cache[0, :, placement.slots] = self._rotate(keys, placement).transpose(0, 1)
+        cache[1, :, placement.slots] = heads[:, -kv_heads:].transpose(0, 1)
+        return self._rotate(queries, placement)
+
+    def _rotate(self, heads: Tensor, placement: Placement) -> Tensor:
+        first, second = heads.chunk(2, -1)
+        cos, sin = placement.cos[:, None], placement.sin[:, None]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(self.dtype)
+
+    def plan_attention(self, step: Step, window: int) -> Attention:
+        """Plans once for all layers. A row sees the keys of its segments that lie less than `window` before it."""
+        batches = _batch_pieces(step, window, self.device)
+        rows = torch.cat([batch.rows.flatten() for batch in batches])
+
+        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+            outputs, log_sums = zip(*(batch.attend(queries, cache) for batch in batches), strict=True)
+            return merge_partials(torch.cat(outputs), torch.cat(log_sums), rows, len(queries)).to(self.dtype)
+
+        return attend
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """Rectangles of one shape, cut from segments: rows [pieces, r], slots [pieces, k] and hidden [pieces, r, k]."""
+
+    rows: Tensor
+    slots: Tensor
+    hidden: Tensor | None
+
+    def attend(self, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        _, kv_heads, _, dim = cache.shape
+        pieces, rows = self.rows.shape
+        keys, values = cache.index_select(2, self.slots.flatten()).view(2, kv_heads, pieces, -1, dim).float()
+        grouped = queries[self.rows].view(pieces, rows, kv_heads, -1, dim).permute(2, 0, 1, 3, 4)
+        scores = ((grouped.float() * dim**-0.5).flatten(2, 3) @ keys.mT).unflatten(2, (rows, -1))
+        if self.hidden is not None:
+            scores.masked_fill_(self.hidden[:, :, None], -1e30)  # Finite, so a row that sees nothing gives no NaN.
+        peaks = scores.amax(-1, keepdim=True)
+        totals = scores.sub_(peaks).clamp_(min=-80).exp_().sum(-1, keepdim=True)  # The clamp avoids slow denormals.
+        outputs = (scores.flatten(2, 3) @ values).unflatten(2, (rows, -1)) / totals
+        log_sums = peaks + totals.log()
+        return (
+            outputs.permute(1, 2, 0, 3, 4).reshape(pieces * rows, -1, dim),
+            log_sums.permute(1, 2, 0, 3, 4).reshape(pieces * rows, -1),
+        )
+
+
+def _batch_pieces(step: Step, window: int, device: torch.device) -> list[_Pieces]:
+    """Cuts the segments into pieces of bounded size, and groups those of one shape so that they share calls."""
+    by_shape: dict[tuple[int, int], list[tuple[int, int, int, int]]] = defaultdict(list)
+    for segment in step.segments:
+        for row in range(segment.row_start, segment.row_end, _PIECE_ROWS):
+            positions = step.positions[row : min(row + _PIECE_ROWS, segment.row_end)]
+            first = max(min(positions) - window + 1 - segment.position, 0)
+            end = min(max(positions) + 1 - segment.position, segment.length)
+            for key in range(first, end, _PIECE_KEYS):
+                length = min(_PIECE_KEYS, end - key)
+                shape = len(positions), length + -length % _KEY_PADDING
+                by_shape[shape].append((row, segment.slot + key, segment.position + key, length))
+
+    all_positions = torch.tensor(step.positions)
+    batches = []
+    for (num_rows, num_keys), pieces in by_shape.items():
+        most = max(_BATCH_KEYS // (num_keys * (1 + num_rows // 8)), 1)
+        for batch in torch.tensor(pieces).split(most):
+            first_row, slot, position, lengths = batch.T[..., None]
+            rows, keys = first_row + torch.arange(num_rows), torch.arange(num_keys)
+            distances = all_positions[rows][:, :, None] - (position + keys)[:, None]
+            hidden = (distances < 0) | (distances >= window) | (keys >= lengths)[:, None]
+            slots = slot + keys.minimum(lengths - 1)  # Padding repeats a real key: an unwritten slot may hold NaN.
+            batches.append(_Pieces(rows.to(device), slots.to(device), hidden.to(device) if hidden.any() else None))
+    return batches

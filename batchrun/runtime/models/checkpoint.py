@@ -1,0 +1,112 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub. No torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchrun.errors import Refusal, one_line
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILE = "chat_template.jinja"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_SINGLE_WEIGHTS = "model.safetensors"
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", TEMPLATE_FILE, _WEIGHT_INDEX),
+    *VOCABULARY_FILES,
+    *TOKENIZER_SETTINGS_FILES,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    commit: str | None = None  # Only for a model from the hub.
+
+    def refusal(self, problem: str) -> Refusal:
+        return Refusal(f"model {self.name}: {problem}")
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """The file's object; an empty one if there is no such file."""
+        try:
+            content = json.loads((self.folder / file_name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise self.refusal(f"cannot read {file_name}: {one_line(error)}") from error
+        if not isinstance(content, dict):
+            raise self.refusal(f"{file_name} does not hold a JSON object")
+        return content
+
+    def weight_names(self) -> list[str]:
+        if (self.folder / _SINGLE_WEIGHTS).exists():
+            return [_SINGLE_WEIGHTS]
+        return sorted(set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_SINGLE_WEIGHTS]
+
+    def weight_files(self) -> list[Path]:
+        files = [self.folder / name for name in self.weight_names()]
+        for file in files:
+            if not file.is_file():
+                raise self.refusal(f"{file.name} is missing; batchrun reads weights in the safetensors format")
+        return files
+
+    def eos_token_ids(self) -> list[int]:
+        """Those of both config files: chat models often list their end-of-turn token in only one."""
+        found: set[int] = set()
+        for file_name in ("config.json", "generation_config.json"):
+            value = self.read_json(file_name).get("eos_token_id")
+            ids = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(type(token) is int for token in ids):
+                raise self.refusal(f"eos_token_id in {file_name} must be an integer or a list of integers")
+            found.update(ids)
+        return sorted(found)
+
+
+def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) -> Checkpoint:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise Refusal(f"--revision is for models on the hub, and {name} is a folder")
+        checkpoint = Checkpoint(name, path.resolve())
+    elif path.exists():
+        raise Refusal(f"model {name} is a file; give the folder that holds config.json and the weights")
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise Refusal(f"model folder {name} does not exist")
+    else:
+        checkpoint = _download(name, revision, list(_SMALL_FILES))
+    _check_supported(checkpoint)  # Before gigabytes are fetched or hashed.
+    if with_weights and checkpoint.commit is not None:
+        names = checkpoint.weight_names()
+        if not all((checkpoint.folder / file_name).exists() for file_name in names):
+            _download(name, checkpoint.commit, names)
+    return checkpoint
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Checkpoint:
+    from huggingface_hub import snapshot_download  # Slow to import, and a local model has no need of it.
+
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        at = f" at revision {revision}" if revision else ""
+        raise Refusal(
+            f"model {name} is not a folder, and could not be fetched from the hub{at}: {one_line(error)}"
+        ) from error
+    return Checkpoint(name, folder, commit=folder.name)
+
+
+def _check_supported(checkpoint: Checkpoint) -> None:
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise checkpoint.refusal("it holds an adapter (adapter_config.json); merge that into the weights first")
+    config = checkpoint.read_json("config.json")
+    if not config:
+        raise checkpoint.refusal("config.json is missing")
+    if config.get("model_type") not in MODEL_TYPES:
+        raise checkpoint.refusal(
+            f"model_type {config.get('model_type')!r} is not supported; the supported ones are {', '.join(MODEL_TYPES)}"
+        )
+    if not any((checkpoint.folder / file_name).exists() for file_name in VOCABULARY_FILES):
+        raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

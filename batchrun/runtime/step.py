@@ -1,0 +1,74 @@
+"""One packed forward pass, laid out from the runs that take part in it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batchrun.runtime.tree import Run
+
+
+class Segment(NamedTuple):
+    """Adjacent cached keys, and the adjacent rows of the step that attend to them.
+
+    Rows `row_start` to `own_end` are the segment's own last tokens, so they attend causally. Rows `own_end` to
+    `row_end` belong to its descendants and come after all of its keys.
+    """
+
+    row_start: int
+    own_end: int
+    row_end: int
+    slot: int
+    position: int
+    length: int
+
+
+@dataclass
+class Step:
+    """One row per token, in depth-first order, which makes the rows below any run adjacent."""
+
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    logit_rows: list[int] = field(default_factory=list)
+
+
+def lay_out(root: Run, work: dict[Run, int], read: list[Run]) -> Step:
+    """The step that computes the next `work[run]` tokens of each run, with logits for the last of each in `read`."""
+    children: dict[Run | None, list[Run]] = {}
+    linked: set[Run] = set()
+    for scheduled in work:
+        for run in scheduled.lineage():
+            if run in linked:
+                break
+            linked.add(run)
+            children.setdefault(run.parent, []).append(run)
+
+    step = Step()
+    last_row: dict[Run, int] = {}
+    # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
+    stack: list[Run | int] = list(reversed(children[root]))
+    while stack:
+        top = stack.pop()
+        if isinstance(top, int):
+            step.segments[top] = step.segments[top]._replace(row_end=len(step.slots))
+            continue
+        run, slot, row_start = top, top.slot, len(step.slots)
+        assert slot is not None
+        length = 0
+        while True:
+            start, end = run.num_computed, run.num_computed + work.get(run, 0)
+            if end > start:
+                step.token_ids += run.tokens[start:end]
+                step.positions += range(run.position + start, run.position + end)
+                step.slots += range(slot + length + start, slot + length + end)
+                last_row[run] = len(step.slots) - 1
+            length += end
+            below = children.get(run, [])
+            if len(below) != 1 or below[0].slot != slot + length:
+                break
+            run = below[0]  # An only child in the next slots extends the segment.
+        if below:
+            stack += [len(step.segments), *reversed(below)]
+        step.segments.append(Segment(row_start, len(step.slots), len(step.slots), slot, top.position, length))
+    step.logit_rows = [last_row[run] for run in read]
+    return step

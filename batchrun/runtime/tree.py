@@ -1,0 +1,77 @@
+"""The token tree: sequences that start alike share the runs near the root."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+def common_length(left: str | list[int], right: str | list[int]) -> int:
+    """Length of the common prefix, by bisection, because slices compare at C speed."""
+    low, high = 0, min(len(left), len(right))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if left[low:middle] == right[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """Consecutive tokens that follow the parent's, and that lie in adjacent cache slots once they have any."""
+
+    parent: "Run | None"
+    position: int
+    tokens: list[int]
+    size: int  # Slots needed: the tokens, and those still to be generated.
+    slot: int | None = None
+    num_computed: int = 0
+    num_users: int = 0  # Unfinished sequences that pass through this run.
+    branches: dict[int, "Run"] = field(default_factory=dict)  # Children that can be shared, by first token.
+    waiting: dict["Run", None] = field(default_factory=dict)  # Children that lead to a sequence not yet admitted.
+
+    def lineage(self) -> Iterator["Run"]:
+        """This run and its ancestors, without the root."""
+        run = self
+        while run.parent is not None:
+            yield run
+            run = run.parent
+
+    def split(self, count: int) -> "Run":
+        """Moves the first `count` slots' worth into a new parent, and returns that. Children are not disturbed."""
+        parent = self.parent
+        assert parent is not None and 0 < count < self.size
+        head = Run(parent, self.position, self.tokens[:count], count, self.slot)
+        head.num_computed = min(count, self.num_computed)
+        head.num_users = self.num_users
+        if self.is_shareable:
+            parent.branches[self.tokens[0]] = head
+            head.branches[self.tokens[count]] = self
+        if self in parent.waiting:
+            parent.waiting = {head if child is self else child: None for child in parent.waiting}
+            head.waiting[self] = None
+        self.parent = head
+        self.position += count
+        self.tokens = self.tokens[count:]
+        self.size -= count
+        self.num_computed -= head.num_computed
+        if self.slot is not None:
+            self.slot += count
+        return head
+
+    @property
+    def is_shareable(self) -> bool:
+        return self.parent is not None and bool(self.tokens) and self.parent.branches.get(self.tokens[0]) is self
+
+    def insert(self, tokens: list[int]) -> tuple["Run", int]:
+        """Finds or makes the path of `tokens` below this run. Returns its last run and how many tokens were new."""
+        run = self
+        while tokens:
+            child = run.branches.get(tokens[0])
+            if child is None:
+                child = run.branches[tokens[0]] = Run(run, run.position + run.size, tokens, len(tokens))
+                return child, len(tokens)
+            shared = common_length(child.tokens, tokens)
+            run = child.split(shared) if shared < child.size else child
+            tokens = tokens[shared:]
+        return run, 0

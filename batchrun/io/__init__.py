@@ -1,0 +1,1 @@
+"""The output folder: schema, crash-safe writing, resume index and reading. No torch."""

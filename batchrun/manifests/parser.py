@@ -1,0 +1,140 @@
+"""Turns a record into its requests. Every record gives at least one, if only to carry an error."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from batchrun.errors import ErrorCode, RowError
+from batchrun.manifests import values
+from batchrun.manifests.documents import load_document
+from batchrun.manifests.fields import FieldSorter
+from batchrun.manifests.queries import build_query
+from batchrun.manifests.record import Fields, Place
+from batchrun.requests import Query, Request, content_hash
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_NOT_IN_A_QUESTION = ("document", "document_path", "questions")
+_NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
+
+
+class _Document(NamedTuple):
+    """A record's document, hashed once for all of its questions."""
+
+    text: str | None = None
+    digest: str | None = None
+    error: RowError | None = None
+
+
+_NO_DOCUMENT = _Document()
+
+
+class RecordParser:
+    def __init__(self, path: Path, unit: str, defaults: dict[str, Any], warn: Callable[[str], None]) -> None:
+        self._name = path.name.encode(errors="replace").decode()
+        self._folder = path.parent
+        self._unit = unit
+        self._defaults = defaults
+        self._warn = warn
+        self._sorter = FieldSorter(warn)
+        self._warned_of_ids = False
+
+    def origin(self, line: int) -> str:
+        return f"{self._name}, {self._unit} {line}"
+
+    def parse(self, place: Place, record: Fields | RowError) -> list[Request]:
+        origin = self.origin(place.line)
+        if isinstance(record, RowError):
+            return [_request(f"!{self._name}:{place.line}", None, origin, {}, record)]
+        fields, metadata, clash = self._sorter.split(record, origin)
+        try:
+            request_id = self._id(fields.get("id"), place.position, origin)
+        except RowError as error:
+            return [_request(f"!{self._name}:{place.line}", None, origin, metadata, error)]
+        document = self._document(fields)
+        if "questions" not in fields:
+            query = clash or self._query(fields, document)
+            return [_request(request_id, None, origin, metadata, query, document, "choices" in fields)]
+        if refused := _check_questions(fields):
+            return [_request(request_id, None, origin, metadata, refused)]
+
+        requests = []
+        for position, item in enumerate(fields["questions"], 1):
+            where = f"{origin}, question {position}"
+            own, own_metadata, own_clash = self._sorter.split(item if type(item) is dict else {"question": item}, where)
+            problem = clash or own_clash or _check_question(own)
+            try:
+                question_id = self._id(own.get("id"), position, where)
+            except RowError as error:
+                question_id, problem = f"!{position}", error
+            own, own_metadata = fields | own, metadata | own_metadata
+            query = problem or self._query(own, document)
+            requests.append(_request(request_id, question_id, where, own_metadata, query, document, "choices" in own))
+        return requests
+
+    def _id(self, value: Any, position: int, origin: str) -> str:
+        if value is None:
+            if not self._warned_of_ids:
+                self._warned_of_ids = True
+                self._warn(f"{origin} has no id, so its position is used; inserting one before it will shift the ids")
+            return str(position)
+        if type(value) is int or (type(value) is str and value):
+            return str(value)
+        raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
+
+    def _document(self, fields: Fields) -> _Document:
+        try:
+            text = load_document(fields, self._folder)
+        except RowError as error:
+            return _Document(error=error)
+        return _NO_DOCUMENT if text is None else _Document(text, hashlib.sha256(text.encode()).hexdigest())
+
+    def _query(self, fields: Fields, document: _Document) -> Query | RowError:
+        try:
+            return document.error or build_query(fields, document.text, self._defaults)
+        except RowError as error:
+            return error
+
+
+def _check_questions(fields: Fields) -> RowError | None:
+    if type(fields["questions"]) is not list or not fields["questions"]:
+        problem = values.bad("questions", fields["questions"], "a list of at least one question").problem
+        return RowError(ErrorCode.BAD_QUESTIONS, "questions", problem)
+    for name in _NOT_BESIDE_QUESTIONS:
+        if name in fields:
+            return RowError(ErrorCode.BAD_QUESTIONS, name, "it cannot go with 'questions'; keep only one of them")
+    return None
+
+
+def _check_question(fields: Fields) -> RowError | None:
+    for name in _NOT_IN_A_QUESTION:
+        if name in fields:
+            return RowError(ErrorCode.BAD_FIELD, name, "a question cannot have it; move it to a record")
+    if "question" not in fields:
+        return RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add the question's text as 'question'")
+    return None
+
+
+def _request(
+    request_id: str,
+    question_id: str | None,
+    origin: str,
+    metadata: Fields,
+    query: Query | RowError,
+    document: _Document = _NO_DOCUMENT,
+    has_choices: bool = False,
+) -> Request:
+    try:
+        metadata_json = _encode(metadata).decode() if metadata else "{}"
+        if isinstance(query, RowError):
+            request_hash = content_hash(query.describe(origin))  # So the row is rewritten when its message changes.
+        else:
+            hashed = query if document.digest is None else msgspec.structs.replace(query, document=document.digest)
+            request_hash = content_hash(hashed)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
+        return _request(request_id, question_id, origin, {}, refused)
+    kind = "decision" if has_choices else "generation"
+    return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)

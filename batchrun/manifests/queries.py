@@ -1,0 +1,57 @@
+"""Builds a query from a request's fields, refusing combinations in which a field would be ignored."""
+
+from typing import Any
+
+from batchrun.errors import ErrorCode, RowError
+from batchrun.manifests import values
+from batchrun.manifests.record import Fields
+from batchrun.manifests.settings import checked_settings
+from batchrun.requests import Query, Settings
+
+_TEMPLATE_SETTINGS = ("system", "raw", "chat_template_kwargs")
+# Each kind of input, its check, and the fields that cannot go with it.
+_OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
+_INPUTS = {
+    "prompt": (values.filled_text, frozenset(("messages", "prompt_token_ids", *_OTHER_THAN_QUESTION))),
+    "messages": (values.messages, frozenset(("prompt_token_ids", *_OTHER_THAN_QUESTION))),
+    "prompt_token_ids": (values.token_ids, frozenset(_OTHER_THAN_QUESTION)),
+}
+
+
+def build_query(fields: Fields, document: str | None, defaults: dict[str, Any]) -> Query:
+    """A setting in `fields` that cannot apply is an error. One in `defaults` holds only where it can apply."""
+    own = checked_settings(fields)
+    settings = defaults | own
+    for name, (check, excluded) in _INPUTS.items():
+        if name in fields:
+            if not excluded.isdisjoint(fields):
+                other = min(excluded.intersection(fields))
+                remedy = "keep only one of them (a document or choices are asked about with 'question')"
+                raise RowError(ErrorCode.BAD_FIELD, name, f"it cannot go with '{other}'; {remedy}")
+            value = check(name, fields[name])
+            for setting in _settings_without_effect(name, value):
+                if own.get(setting):
+                    raise RowError(ErrorCode.BAD_FIELD, setting, f"it would have no effect on this '{name}'; remove it")
+                settings.pop(setting, None)
+            return Query(Settings(**settings), **{name: value})  # type: ignore[arg-type]
+
+    if "question" not in fields:
+        if document is not None or "choices" in fields:
+            raise RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add 'question' or 'questions'")
+        remedy = "add one of 'prompt', 'messages', 'prompt_token_ids', 'question' and 'questions'"
+        raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
+    choices = None
+    if "choices" in fields:
+        choices = values.choices("choices", fields["choices"])
+        # Nothing is generated, so a change to max_tokens, say, must not make the row stale.
+        settings = {name: settings[name] for name in _TEMPLATE_SETTINGS if name in settings}
+    question = values.filled_text("question", fields["question"])
+    return Query(Settings(**settings), document=document, question=question, choices=choices)
+
+
+def _settings_without_effect(name: str, value: Any) -> tuple[str, ...]:
+    if name == "prompt":
+        return ()
+    if name == "messages":
+        return ("raw", "system") if value[0]["role"] == "system" else ("raw",)
+    return ("system", "chat_template_kwargs")

@@ -1,0 +1,90 @@
+"""The `batchrun` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+import click
+from click.core import ParameterSource
+
+from batchrun import __version__
+from batchrun.cli.options import allow_errors_option, job_from, json_option, prompt_options, run_options
+from batchrun.errors import JobError, Refusal, one_line
+from batchrun.jobs.console import say
+from batchrun.jobs.quiet import quiet_libraries
+from batchrun.jobs.signals import Stopped
+
+ERROR_ROWS_STATUS = 3
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@prompt_options
+@run_options
+@allow_errors_option
+@json_option
+@click.version_option(__version__, message="batchrun %(version)s")
+@click.pass_context
+def batchrun(context: click.Context, allow_errors: bool, as_json: bool, **flags: Any) -> int:
+    """Answers a manifest of requests into a folder of Arrow files. Run it again to resume.
+
+    Exit status: 0 complete, 1 failure, 2 refused before any work, 3 complete with error rows, 75 stopped by a signal.
+    """
+    if context.invoked_subcommand:
+        if any(context.get_parameter_source(name) == ParameterSource.COMMANDLINE for name in context.params):
+            raise Refusal(f"options go after the command: batchrun {context.invoked_subcommand} --manifest ...")
+        return 0
+    job = job_from(flags)
+    from batchrun.jobs.run import run_job
+
+    summary = run_job(job)
+    for line in summary.lines():
+        say(line)
+    if as_json:
+        click.echo(json.dumps(summary.as_json()))
+    if summary.stopped_by:
+        return Stopped.exit_status
+    say(f"results are in {job.output_path}")
+    return ERROR_ROWS_STATUS if summary.errors and not allow_errors else 0
+
+
+@batchrun.command()
+@prompt_options
+@allow_errors_option
+def render(allow_errors: bool, **flags: Any) -> int:
+    """Prints the exact prompts, one JSON line per request. Loads no weights."""
+    job = job_from(flags)
+    from batchrun.jobs.render import render_job
+
+    status = 0
+    for rendered in render_job(job):
+        if isinstance(rendered, str):
+            say(f"error row: {rendered}")
+            status = 0 if allow_errors else ERROR_ROWS_STATUS
+        else:
+            click.echo(json.dumps(rendered))
+    return status
+
+
+def main() -> NoReturn:
+    quiet_libraries()
+    try:
+        status = batchrun.main(prog_name="batchrun", standalone_mode=False)
+    except click.ClickException as error:
+        status = _fail(one_line(Exception(error.format_message())), Refusal.exit_status)
+    except click.Abort:
+        status = Stopped.exit_status
+    except JobError as error:
+        status = _fail(str(error), error.exit_status)
+    except Exception as error:
+        if os.environ.get("BATCHRUN_DEBUG"):
+            raise
+        status = _fail(
+            f"{type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)", JobError.exit_status
+        )
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    say(f"error: {message}")
+    return status

@@ -1,0 +1,131 @@
+"""The flags that describe a job, and their way into a Job."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchrun.errors import Refusal, RowError
+from batchrun.jobs.job import DEFAULT_MODEL, Job
+from batchrun.manifests.settings import SETTINGS, UNSUPPORTED_SETTINGS, checked_settings
+from batchrun.runtime.options import EngineOptions
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+PATH = click.Path(path_type=Path, readable=False)
+COUNT = click.IntRange(min=1)
+
+
+def size_in_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
+    if match is None or float(match[1]) == 0:
+        raise ValueError(f"{text!r} is not a size like 2GB, 500MB or 1.5GiB")
+    return max(int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1)), 1)
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _stacked(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+prompt_options = _stacked(
+    click.option("--manifest", type=PATH, multiple=True, help="The requests: JSON Lines or Arrow.  [required]"),
+    click.option(
+        "--model",
+        envvar="BATCHRUN_MODEL",
+        default=DEFAULT_MODEL,
+        metavar="NAME|PATH",
+        help=f"A hub name or a folder.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]",
+    ),
+    click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub."),
+    click.option("--output", type=PATH, help="The results folder.  [default: <manifest stem>.results]"),
+    click.option("--limit", type=COUNT, metavar="N", help="Take only the first N requests."),
+    click.option(
+        "--max-length", type=COUNT, metavar="N", help="Bound on prompt plus max_tokens.  [default: the model's]"
+    ),
+    click.option("--system", help="The system message. This and the next eight are defaults for requests."),
+    click.option("--raw", is_flag=True, default=None, help="Do not apply the chat template."),
+    click.option("--chat-template-kwargs", type=_json_or_text, metavar="JSON", help="Variables for the template."),
+    click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]"),
+    click.option("--temperature", type=float, help="0 is greedy.  [default: 0]"),
+    click.option("--top-k", type=int, help="Sample among the K likeliest tokens.  [default: off]"),
+    click.option("--top-p", type=float, help="Sample within this much probability.  [default: 1]"),
+    click.option("--stop", multiple=True, help="End at this text, and cut it off. May be repeated."),
+    click.option("--seed", type=int, help="Seeds each request's stream, together with its ids.  [default: 0]"),
+    *(click.option(_flag(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
+)
+
+run_options = _stacked(
+    click.option(
+        "--precision",
+        type=click.Choice(["auto", "fp32", "bf16"]),
+        default="auto",
+        help="auto: that of the stored rows, else bf16 where it is native, else fp32.",
+    ),
+    click.option(
+        "--execution",
+        type=click.Choice(["cached", "full"]),
+        default="cached",
+        help="full runs each request alone with no reuse, as a reference.",
+    ),
+    click.option(
+        "--kernels", type=click.Choice(["auto", "plain"]), default="auto", help="plain uses only stock PyTorch."
+    ),
+    click.option("--devices", metavar="cpu|0,1,...", help="[default: every visible GPU, else the CPU]"),
+    click.option("--workers", type=COUNT, metavar="N", help="[default: one per GPU, or one on the CPU]"),
+    click.option(
+        "--cache-size",
+        "cache_bytes",
+        type=size_in_bytes,
+        metavar="SIZE",
+        help="Each worker's key-value cache, like 2GB.  [default: from free memory]",
+    ),
+    click.option("--step-tokens", type=COUNT, metavar="N", help="Tokens per forward pass.  [default: by device]"),
+    click.option("--retry-errors", is_flag=True, help="Do the stored error rows again."),
+    click.option("--prune", is_flag=True, help="On completion, set aside rows that have left the manifest."),
+    click.option(
+        "--on-mismatch",
+        type=click.Choice(["refuse", "keep", "recompute"]),
+        default="refuse",
+        help="What to do with stored rows of another model or precision.  [default: refuse]",
+    ),
+)
+
+allow_errors_option = click.option("--allow-errors", is_flag=True, help="Exit with 0, not 3, despite error rows.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
+
+
+def job_from(flags: dict[str, Any]) -> Job:
+    flags = {name: value for name, value in flags.items() if value is not None and value != ()}
+    manifests = flags.pop("manifest", ())
+    if len(manifests) != 1:
+        raise Refusal("give one --manifest FILE; see batchrun --help")
+    settings = {name: flags.pop(name) for name in (*SETTINGS, *UNSUPPORTED_SETTINGS) if name in flags}
+    try:
+        json.dumps(settings, ensure_ascii=False).encode()
+        defaults = checked_settings(settings)
+    except UnicodeEncodeError as error:
+        raise Refusal("a flag's text is not valid UTF-8") from error
+    except RowError as error:
+        raise Refusal(f"{_flag(error.field or '')}: {error.problem}") from error
+    engine = {field.name: flags.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in flags}
+    return Job(manifests[0], defaults=defaults, engine=EngineOptions(**engine), **flags)

@@ -1,0 +1,48 @@
+"""The messages between a job and its workers, in the order in which they are first sent."""
+
+from dataclasses import dataclass
+
+from batchrun.errors import JobError
+from batchrun.io.identity import Facts
+from batchrun.requests import Outcome, Query
+from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class Hello:
+    native_precision: str
+
+
+@dataclass(frozen=True)
+class Load:
+    checkpoint: Checkpoint
+    precision: str
+    options: EngineOptions
+    memory_sharers: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Also asks for the first unit."""
+
+    numerics: Facts
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Requests as (number, key, query). A worker gets one unit each time that it asks."""
+
+    requests: list[tuple[int, tuple[str, str | None], Query]]
+
+
+@dataclass(frozen=True)
+class Report:
+    outcomes: list[tuple[int, Outcome]]
+    wants_unit: bool
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: JobError

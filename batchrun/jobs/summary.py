@@ -1,0 +1,78 @@
+"""What a run did."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchrun.errors import RowError
+from batchrun.requests import Outcome, Request
+
+LOW_MASS = 0.5
+_LOW_MASS_SHARE = 0.1
+_ERRORS_SHOWN = 3
+_REPORTED = (
+    *("requests", "computed", "skipped", "errors", "prompt_tokens", "computed_tokens", "generated_tokens"),
+    *("load_s", "run_s", "fingerprint"),
+)
+
+
+@dataclass
+class Summary:
+    """`computed` and the token counts are this run's. `errors` includes the error rows that it skipped."""
+
+    requests: int = 0
+    computed: int = 0
+    skipped: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    load_s: float = 0.0
+    run_s: float = 0.0
+    fingerprint: str | None = None
+    metadata_updates: int = 0
+    decisions: int = 0
+    low_mass_decisions: int = 0
+    first_errors: list[str] = field(default_factory=list)
+    stopped_by: str | None = None
+
+    def count(self, request: Request, outcome: Outcome) -> None:
+        self.computed += 1
+        if isinstance(outcome, RowError):
+            self.errors += 1
+            if len(self.first_errors) < _ERRORS_SHOWN:
+                self.first_errors.append(outcome.describe(request.origin))
+            return
+        self.prompt_tokens += outcome.prompt_tokens
+        self.computed_tokens += outcome.prompt_tokens - outcome.reused_tokens
+        self.generated_tokens += outcome.generated_tokens
+        if outcome.mass is not None:
+            self.decisions += 1
+            self.low_mass_decisions += outcome.mass < LOW_MASS
+
+    def as_json(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in _REPORTED}
+        return {name: round(value, 3) if isinstance(value, float) else value for name, value in values.items()}
+
+    def lines(self) -> Iterator[str]:
+        updated = f" ({self.metadata_updates:,} with new metadata)" if self.metadata_updates else ""
+        yield (
+            f"{self.requests:,} requests: {self.computed:,} computed, {self.skipped:,} already done{updated}, "
+            f"{self.errors:,} with errors"
+        )
+        if self.prompt_tokens:
+            yield (
+                f"{self.prompt_tokens:,} prompt tokens ({self.computed_tokens:,} computed, the rest shared) and "
+                f"{self.generated_tokens:,} generated in {self.run_s:.1f} s, after {self.load_s:.1f} s of loading"
+            )
+        yield from (f"error row: {message}" for message in self.first_errors)
+        if self.errors > len(self.first_errors):
+            yield "the `error` column of the results has the message of every error row"
+        if self.low_mass_decisions > _LOW_MASS_SHARE * self.decisions:
+            yield (
+                f"warning: in {self.low_mass_decisions:,} of {self.decisions:,} decisions, under {LOW_MASS:.0%} of "
+                "the probability mass fell on the letters, so the model wanted to write something else. Check the "
+                "`mass` column, and the prompts with `batchrun render`; a larger model may be needed"
+            )
+        if self.stopped_by:
+            yield f"stopped by {self.stopped_by}; finished rows are stored, and the same command does the rest"

@@ -53,19 +53,21 @@ class Decoder:
         placement = Placement(slots, angles.cos() * config.rope_amplitude, angles.sin() * config.rope_amplitude)
         attention = {window: kernels.plan_attention(step, window or NO_WINDOW) for window in set(config.windows)}
 
+        read = torch.tensor(step.logit_rows, dtype=torch.int64, device=kernels.device)
         update = self.embeddings[token_ids].to(kernels.dtype)
         residual = torch.zeros_like(update, dtype=torch.float32)
         for layer, window, layer_cache in zip(self.layers, config.windows, cache, strict=True):
             hidden = kernels.add_and_norm(residual, update, layer.attention_norm, epsilon)
             queries = kernels.rotate_and_store(layer.qkv(hidden), layer_cache, placement, layer.head_norms)
-            update = layer.output(attention[window](queries, layer_cache).flatten(1))
+            attended = attention[window](queries, layer_cache).flatten(1)
+            if layer is self.layers[-1]:  # The other rows were needed only for their keys and values.
+                if not step.logit_rows:
+                    return update.new_empty((0, config.vocab_size))
+                residual, attended = residual[read], attended[read]
+            update = layer.output(attended)
             hidden = kernels.add_and_norm(residual, update, layer.mlp_norm, epsilon)
             update = layer.down(kernels.gate(layer.gate_up(hidden)))
-
-        if not step.logit_rows:
-            return update.new_empty((0, config.vocab_size))
-        read = torch.tensor(step.logit_rows, device=kernels.device)
-        return self.head(kernels.add_and_norm(residual[read], update[read], self.final_norm, epsilon))
+        return self.head(kernels.add_and_norm(residual, update, self.final_norm, epsilon))
 
     def _load_layer(self, weights: Weights, prefix: str) -> Layer:
         config, kernels = self.config, self.kernels

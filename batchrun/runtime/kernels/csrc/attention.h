@@ -78,8 +78,9 @@ class Tile {
       const Segment& segment = in.segments[index];
       const int begin = std::max(segment.row_start * group - first_query, 0);
       const int end = std::min(segment.row_end * group - first_query, num_queries);
-      if (begin < end) attend(segment, begin, end);
+      if (begin < end) cut_into_blocks(segment, begin, end);
     }
+    advance(upcoming);
     merge_and_store();
   }
 
@@ -87,6 +88,8 @@ class Tile {
   struct Block {
     const T *keys, *values;
     int position, length;
+    int begin, end;  // The tile's queries that see the segment.
+    bool all_visible;
   };
 
   int64_t offset_of(int query) const {
@@ -108,26 +111,34 @@ class Tile {
     std::memset(few_output, 0, num_queries * dim * sizeof(float));
   }
 
-  void attend(const Segment& segment, int begin, int end) {
+  void cut_into_blocks(const Segment& segment, int begin, int end) {
     const auto [earliest, latest] = std::minmax_element(position + begin, position + end);
     const int first_key = std::max(*earliest - in.window + 1 - segment.position, 0);
     const int end_key = std::min(*latest + 1 - segment.position, segment.length);
     for (int key = first_key; key < end_key; key += KEY_BLOCK) {
       const int64_t offset = (kv_head * in.num_slots + segment.slot + key) * dim;
-      const Block block{in.keys + offset, in.values + offset, segment.position + key, std::min(KEY_BLOCK, end_key - key)};
-      if (end - begin <= FEW_QUERIES && words % WIDTH == 0) {
-        for (int query = begin; query < end; query += 4)
-          with_constant<4>(end - query, [&](auto count) { attend_few<count.value>(block, query); });
-      } else {
-        const bool all_visible = block.position + block.length - 1 <= *earliest && block.position > *latest - in.window;
-        with_constant<TILE_VECTORS>((end - 1) / WIDTH - begin / WIDTH + 1,
-                                    [&](auto count) { attend_many<count.value>(block, begin, end, all_visible); });
-      }
+      const int start = segment.position + key, length = std::min(KEY_BLOCK, end_key - key);
+      const bool all_visible = start + length - 1 <= *earliest && start > *latest - in.window;
+      advance({in.keys + offset, in.values + offset, start, length, begin, end, all_visible});
+    }
+  }
+
+  // Works one block behind, so that the next can be fetched meanwhile: decoding is bound by memory.
+  void advance(Block next) {
+    const Block block = std::exchange(upcoming, next);
+    if (block.length == 0) return;
+    if (block.end - block.begin <= FEW_QUERIES && words % WIDTH == 0) {
+      for (int query = block.begin; query < block.end; query += 4)
+        with_constant<4>(block.end - query, [&](auto count) { attend_few<count.value>(block, query); });
+    } else {
+      with_constant<TILE_VECTORS>((block.end - 1) / WIDTH - block.begin / WIDTH + 1,
+                                  [&](auto count) { attend_many<count.value>(block); });
     }
   }
 
   template <int VECTORS>
-  void attend_many(const Block& block, int begin, int end, bool all_visible) {
+  void attend_many(const Block& block) {
+    const int begin = block.begin, end = block.end;
     const int base = begin / WIDTH * WIDTH;
     multiply<T, VECTORS>(reinterpret_cast<const Word*>(block.keys), block.length, words, 1, &query_columns[0][base], words,
                          [&](int key, int v, Floats sum) { store(&scores[key][base + v * WIDTH], sum); });
@@ -136,7 +147,7 @@ class Tile {
     for (int v = 0; v < VECTORS; v++) {
       const int at = base + v * WIDTH;
       active[v] = (load<Ints>(lane + at) >= begin) & (load<Ints>(lane + at) < end);
-      if (!all_visible) hide_unseen_keys(block, at);
+      if (!block.all_visible) hide_unseen_keys(block, at);
       decay[v] = weigh(block.length, at, active[v]);
     }
     multiply<T, VECTORS>(value_words(block), dim, 1, dim, &weights[0][base], (block.length + PER_WORD<T> - 1) / PER_WORD<T>,
@@ -198,23 +209,37 @@ class Tile {
 
   template <int QUERIES>
   void attend_few(const Block& block, int first) {
-    // Decoding is bound by memory: fetch the values while the keys are scored.
-    const char* values = reinterpret_cast<const char*>(block.values);
-    for (int byte = 0; byte < block.length * words * 4; byte += 64) __builtin_prefetch(values + byte);
-
     alignas(64) float weight[QUERIES][KEY_BLOCK];
     float decay[QUERIES];
     for (int i = 0; i < QUERIES; i++) decay[i] = weigh_one(block, first + i, weight[i]);
-    for (int d = 0; d < dim; d += WIDTH) {
-      Floats even[QUERIES] = {}, odd[QUERIES] = {};  // Two sums hide the latency of the additions.
-      for (int key = 0; key < block.length; key += 2) {
-        const Floats a = load_floats(block.values + key * dim + d);
-        const Floats b = load_floats(block.values + std::min(key + 1, block.length - 1) * dim + d);
-        for (int i = 0; i < QUERIES; i++) even[i] += a * weight[i][key], odd[i] += b * weight[i][key + 1];
+    const Word *values = reinterpret_cast<const Word*>(block.values);
+    const Word *next_keys = reinterpret_cast<const Word*>(upcoming.keys);
+    const Word *next_values = reinterpret_cast<const Word*>(upcoming.values);
+    for (int word = 0; word < words; word += WIDTH) {
+      Floats sums[QUERIES][PER_WORD<T>] = {};
+      const int fetched = word * upcoming.length;
+      for (int key = 0; key < std::max(block.length, upcoming.length); key++) {
+        if (key < upcoming.length) {
+          __builtin_prefetch(next_keys + fetched + key * WIDTH, 0, 2);
+          __builtin_prefetch(next_values + fetched + key * WIDTH, 0, 2);
+        }
+        if (key >= block.length) continue;
+        const Words value = load<Words>(values + key * words + word);
+        for (int i = 0; i < QUERIES; i++) {
+          if constexpr (PER_WORD<T> == 1) {
+            sums[i][0] += (Floats)value * weight[i][key];
+          } else {
+            sums[i][0] += (Floats)(value << 16) * weight[i][key];
+            sums[i][1] += (Floats)(value & 0xffff0000) * weight[i][key];
+          }
+        }
       }
       for (int i = 0; i < QUERIES; i++) {
-        float* target = few_output + (first + i) * dim + d;
-        store(target, load<Floats>(target) * decay[i] + even[i] + odd[i]);
+        if constexpr (PER_WORD<T> == 2) interleave(sums[i][0], sums[i][1], LANES);
+        for (int part = 0; part < PER_WORD<T>; part++) {
+          float* target = few_output + (first + i) * dim + word * PER_WORD<T> + part * WIDTH;
+          store(target, load<Floats>(target) * decay[i] + sums[i][part]);
+        }
       }
     }
   }
@@ -265,6 +290,7 @@ class Tile {
   const AttentionInputs<T>& in;
   const int dim, words, group, kv_head, first_query, num_queries;
   const float scale;
+  Block upcoming = {};
   alignas(64) int32_t lane[TILE], position[TILE];
   alignas(64) float many_peak[TILE], many_total[TILE], few_peak[TILE], few_total[TILE];
   alignas(64) Word query_columns[MAX_HEAD_DIM / PER_WORD<T>][TILE];

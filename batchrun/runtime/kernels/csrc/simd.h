@@ -102,14 +102,28 @@ inline Floats exp2(Floats x) {
 
 constexpr float LOG2_E = 1.44269504f;
 
+// The given lanes of a followed by b.
+template <int... LANE>
+inline Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, LANE...);
+#else
+  return __builtin_shuffle(a, b, Ints{LANE...});
+#endif
+}
+
 // Every second value of a, then of b.
 template <int OFFSET, int... LANE>
 inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * LANE + OFFSET)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(2 * LANE + OFFSET)...});
-#endif
+  return shuffle<(2 * LANE + OFFSET)...>(a, b);
+}
+
+// Undoes `alternate`: afterwards a and b together hold a[0], b[0], a[1], b[1] and so on.
+template <int... LANE>
+inline void interleave(Floats& a, Floats& b, std::integer_sequence<int, LANE...>) {
+  const Floats first = shuffle<(LANE / 2 + LANE % 2 * WIDTH)...>(a, b);
+  b = shuffle<((WIDTH + LANE) / 2 + LANE % 2 * WIDTH)...>(a, b);
+  a = first;
 }
 
 constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};

@@ -1,0 +1,1 @@
+"""Measurements of batchrun. docs/performance.md has the method and the figures."""

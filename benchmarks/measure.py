@@ -1,0 +1,58 @@
+"""What every benchmark needs: the real command's summary and memory, and a name for the machine."""
+
+import contextlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+BATCHRUN = [sys.executable, "-m", "batchrun"]
+
+
+def run_batchrun(*arguments: object) -> dict[str, Any]:
+    """The command's JSON object, with `wall_s` and `peak_bytes`: the sum of its processes' own resident peaks."""
+    peaks: dict[int, int] = {}
+    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = psutil.Popen([*BATCHRUN, *map(str, arguments), "--json"], stdout=printed, stderr=log)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                for pid in [process.pid, *(child.pid for child in process.children())]:
+                    if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+                        peaks[pid] = int(peak[1]) * 1024
+            time.sleep(0.1)
+        wall_s = time.perf_counter() - started
+        printed.seek(0)
+        log.seek(0)
+        if process.returncode not in (0, 3):
+            raise SystemExit(f"batchrun exited with {process.returncode}:\n{log.read().decode()}")
+        return json.load(printed) | {"wall_s": wall_s, "peak_bytes": sum(peaks.values())}
+
+
+def processor() -> str:
+    described = Path("/proc/cpuinfo").read_text()
+    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", described, re.MULTILINE))
+    vectors = next((name for name in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if name in described), "no AVX2")
+    name = (
+        f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    )
+    return f"{name}, {vectors}, {len(os.sched_getaffinity(0))} cores"
+
+
+def print_table(rows: list[list[str]]) -> None:
+    header, *body = rows
+    for cells in (header, ["---"] * len(header), *body):
+        print("|", " | ".join(cells), "|")
+
+
+def run_to_file(command: list[Any], path: Path) -> None:
+    with path.open("wb") as file:
+        subprocess.run(command, stdout=file, check=True)

@@ -1,0 +1,23 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.models import prose
+
+
+def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
+    questions = [{"question": "a", "choices": ["yes", "no"]}, {"question": "the rent", "max_tokens": 3}]
+    job.write(
+        [
+            {"id": "d", "document": prose(0, 50), "questions": questions},
+            *({"id": f"p{n}", "prompt": prose(n, 2 + n), "max_tokens": 3} for n in range(3)),
+            *({"id": f"c{n}", "question": prose(n, 2 + n), "choices": ["a", "b", "c"]} for n in range(3)),
+        ]
+    )
+    flags = ["--workloads", job.manifest, "--model", job.model, "--peers", "transformers", "--precision", "fp32"]
+    command = [sys.executable, "-m", "benchmarks.compare", *flags, "--save", tmp_path / "figures.json"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    figures = json.loads((tmp_path / "figures.json").read_text())["workloads"]["jobs"]
+    assert figures["transformers"]["same_first_token"] == 1
+    assert figures["batchrun"]["computed_tokens"] == figures["distinct_tokens"]

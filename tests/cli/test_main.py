@@ -1,0 +1,44 @@
+import pytest
+
+from tests.support.command import run_command
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--max-tokens", "0"], "--max-tokens"),
+        (["--temperature", "warm"], "--temperature"),
+        (["--precision", "fp8"], "--precision"),
+        (["--cache-size", "lots"], "--cache-size"),
+        (["--min-p", "0.1"], "--min-p: this version does not support"),
+        (["--no-such-flag"], "--no-such-flag"),
+        (["--model", "./absent"], "./absent does not exist"),
+        (["--revision", "main"], "--revision"),
+        (["--devices", "7,x"], "--devices"),
+        (["--max-length", "99999"], "--max-length"),
+    ],
+)
+def test_a_bad_flag_gets_one_line_and_leaves_nothing_behind(job, flags, said):
+    job.write([{"id": 1, "prompt": "a"}])
+    job.run(*flags, status=2)
+    (line,) = (line for line in job.log.splitlines() if "loading" not in line)
+    assert said in line and not job.output.exists()
+
+
+def test_bad_paths_are_refused(job):
+    job.run(status=2)
+    assert "jobs.jsonl does not exist" in job.log
+    job.write([{"id": 1, "prompt": "a"}])
+    job.run("--output", job.manifest.parent, status=2)
+    assert "is not a batchrun output" in job.log
+    job.run("--output", job.manifest / "below", status=2)
+    assert "jobs.jsonl/below" in job.log
+
+
+def test_help_and_a_finished_job_never_import_torch(job):
+    tracing = {"PYTHONPROFILEIMPORTTIME": "1"}
+    job.write([{"id": 1, "prompt": "a", "max_tokens": 1}])
+    job.run(env=tracing)
+    assert " torch\n" in job.log
+    job.run(env=tracing)
+    assert " torch\n" not in job.log + run_command("--help", env=tracing).stderr

@@ -1,0 +1,16 @@
+import re
+
+from batchrun.jobs import console
+
+
+def test_a_log_gets_plain_lines(capsys, monkeypatch):
+    monkeypatch.setattr(console, "LOG_SECONDS", 0)
+    console.Progress(10, 40).advance(10)
+    assert re.fullmatch(
+        r"batchrun: 20 of 40 requests \(50%\), *[\d.]+ requests/s, 00:00 left\n", capsys.readouterr().err
+    )
+
+
+def test_control_codes_in_a_message_are_shown_and_not_obeyed(capsys):
+    console.say("a\x1b[2Jb\nc")
+    assert capsys.readouterr().err == "batchrun: a\\x1b[2Jb\\nc\n"

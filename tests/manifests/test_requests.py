@@ -1,0 +1,147 @@
+"""Records become the requests that the manual describes."""
+
+import json
+
+import pytest
+
+from batchrun.errors import JobError, Refusal
+from batchrun.requests import Query, Settings
+from tests.support.command import write_jsonl
+from tests.support.manifests import index_of, requests_of
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*records, **defaults):
+        return requests_of(write_jsonl(tmp_path / "m.jsonl", records), defaults, read.warnings.append)
+
+    read.warnings = []
+    return read
+
+
+def test_every_shape(read, tmp_path):
+    (tmp_path / "d.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    messages = [{"role": "user", "content": "Hi"}]
+    requests = read(
+        {"id": 7, "prompt": "p", "max_tokens": 16, "stop": "x"},
+        {"id": "m", "messages": messages},
+        {"id": "t", "prompt_token_ids": [1, 2]},
+        {"id": "c", "question": "q", "choices": ["a", "b"]},
+        {"id": "f", "document": [{"text": "x"}, {"text": "y"}], "question": "q"},
+        {"id": "d", "document_path": "d.txt", "questions": ["bare", {"id": "z", "question": "q", "choices": [1, 2]}]},
+    )
+    plain = Settings()
+    assert [(each.id, each.question_id, each.kind, each.query) for each in requests] == [
+        ("7", None, "generation", Query(Settings(max_tokens=16, stop=("x",)), prompt="p")),
+        ("m", None, "generation", Query(plain, messages=messages)),
+        ("t", None, "generation", Query(plain, prompt_token_ids=[1, 2])),
+        ("c", None, "decision", Query(plain, question="q", choices=["a", "b"])),
+        ("f", None, "generation", Query(plain, document="xy", question="q")),
+        ("d", "1", "generation", Query(plain, document="one\ntwo", question="bare")),
+        ("d", "z", "decision", Query(plain, document="one\ntwo", question="q", choices=["1", "2"])),
+    ]
+
+
+def test_a_question_overrides_its_record_which_overrides_the_flag(read):
+    questions = [{"id": 1, "question": "q", "max_tokens": 3, "seed": None}, {"id": 2, "question": "q"}]
+    requests = read({"id": 1, "document": "d", "max_tokens": 2, "questions": questions}, max_tokens=1, seed=9)
+    assert [each.query.settings for each in requests] == [
+        Settings(max_tokens=3, seed=9),
+        Settings(max_tokens=2, seed=9),
+    ]
+
+
+def test_missing_ids_are_positions_with_one_warning(read):
+    assert [each.id for each in read({"prompt": "a"}, "", {"prompt": "b"})] == ["1", "2"]
+    assert len(read.warnings) == 1 and "shift" in read.warnings[0]
+
+
+def test_other_fields_pass_through_and_names_match_in_any_case(read):
+    record = {
+        "ID": "a",
+        "Document": "d",
+        "URL": "u",
+        "max_token": 3,
+        "Questions": [{"Id": 1, "QUESTION": "q", "gold": [1]}],
+    }
+    (request,) = read(record)
+    assert (request.id, request.query) == ("a", Query(Settings(), document="d", question="q"))
+    assert json.loads(request.metadata) == {"URL": "u", "max_token": 3, "gold": [1]}
+    assert len(read.warnings) == 1 and "did you mean 'max_tokens'" in read.warnings[0]
+
+
+def test_the_hash_follows_what_reaches_the_model(read):
+    def hash_of(record, **defaults):
+        return read({"id": 1} | record, **defaults)[0].request_hash
+
+    asked = {"document": "d", "question": "q"}
+    same = [
+        hash_of(asked),
+        hash_of(asked | {"id": 2, "label": 1}),
+        hash_of(asked, max_tokens=256),
+        hash_of(asked | {"n": 1}),
+    ]
+    edits = [
+        {"document": "e"},
+        {"question": "r"},
+        {"seed": 1},
+        {"system": ""},
+        {"choices": ["a", "b"]},
+        {"choices": ["b", "a"]},
+    ]
+    assert len(set(same)) == 1
+    assert len({same[0], hash_of(asked, max_tokens=5), *(hash_of(asked | edit) for edit in edits)}) == len(edits) + 2
+    assert hash_of(asked | edits[-1], max_tokens=5) == hash_of(asked | edits[-1])
+
+
+@pytest.mark.parametrize(
+    ("record", "code", "field"),
+    [
+        ({}, "missing_field", "prompt"),
+        ({"document": "d"}, "missing_field", "question"),
+        ({"prompt": 5}, "bad_field", "prompt"),
+        ({"prompt": ""}, "bad_field", "prompt"),
+        ({"prompt": "p", "choices": ["a", "b"]}, "bad_field", "prompt"),
+        ({"prompt": "p", "Prompt": "q"}, "bad_field", "Prompt"),
+        ({"prompt": "p", "max_tokens": 0}, "bad_field", "max_tokens"),
+        ({"prompt": "p", "max_tokens": True}, "bad_field", "max_tokens"),
+        ({"prompt": "p", "temperature": float("nan")}, "bad_field", "temperature"),
+        ({"prompt": "p", "top_p": 1.5}, "bad_field", "top_p"),
+        ({"prompt": "p", "stop": [""]}, "bad_field", "stop"),
+        ({"prompt": "p", "min_p": 0.1}, "unsupported", "min_p"),
+        ({"prompt": "p", "regex": "a+"}, "unsupported", "regex"),
+        ({"question": "q", "choices": ["a"]}, "bad_field", "choices"),
+        ({"question": "q", "choices": ["a"] * 27}, "bad_field", "choices"),
+        ({"messages": [{"content": "x"}]}, "bad_field", "messages"),
+        ({"prompt_token_ids": [-1]}, "bad_field", "prompt_token_ids"),
+        ({"prompt_token_ids": [1], "system": "s"}, "bad_field", "system"),
+        ({"document_path": "absent.txt", "question": "q"}, "unreadable_document", "document_path"),
+        ({"document": "d", "questions": []}, "bad_questions", "questions"),
+        ({"id": 1.5, "prompt": "p"}, "bad_id", "id"),
+    ],
+)
+def test_a_bad_record_names_file_line_field_and_remedy(read, record, code, field):
+    _, bad, after = read({"id": "before", "prompt": "p"}, {"id": "bad"} | record, {"id": "after", "prompt": "p"})
+    assert bad.query.code == code
+    assert bad.query.describe(bad.origin).startswith(f"m.jsonl, line 2, field '{field}': ")
+    assert "; " in bad.query.problem and after.query.prompt == "p"
+
+
+def test_a_bad_question_spares_the_others(read):
+    good, bad, last = read({"id": 1, "document": "d", "questions": ["a", {"question": 5}, "c"]})
+    assert (good.query.question, bad.origin, last.query.question) == ("a", "m.jsonl, line 1, question 2", "c")
+    assert bad.query.code == "bad_field"
+
+
+def test_a_repeated_key_is_refused_with_both_lines(read):
+    with pytest.raises(Refusal, match=r"'7' is in both m.jsonl, line 1 and m.jsonl, line 3"):
+        read({"id": 7, "prompt": "a"}, {"id": 8, "prompt": "a"}, {"id": "7", "prompt": "b"})
+
+
+def test_a_record_that_changes_after_the_scan_is_not_answered(tmp_path):
+    path = tmp_path / "m.jsonl"
+    path.write_text('{"id": 1, "prompt": "a"}\n')
+    index = index_of(path)
+    path.write_text('{"id": 1, "prompt": "b"}\n')
+    with pytest.raises(JobError, match="changed during the run"):
+        list(index.requests([0]))

@@ -1,0 +1,157 @@
+"""Every set of kernels that this machine can run, against attention written out row by row."""
+
+import random
+
+import pytest
+import torch
+
+from batchrun.runtime.kernels import native, selection
+from batchrun.runtime.kernels.flash import FlashKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.models.checkpoint import find_checkpoint
+from batchrun.runtime.models.config import read_config
+from batchrun.runtime.scheduler import Scheduler
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+NATIVE = [(variant, torch.float32) for variant in native.supported_variants()]
+NATIVE += [("avx512_bf16", torch.bfloat16)] * native.has_native_bf16()
+NUM_SLOTS = 2500
+
+
+def native_kernels(variant, dtype):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        return native.NativeKernels(variant, native.library_path(variant), dtype)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def random_steps(chance):
+    scheduler = Scheduler(NUM_SLOTS, chance.choice([40, 150, 400]), 32)
+    document = [chance.randrange(9) for _ in range(chance.choice([1, 63, 200]))]
+    for _ in range(chance.choice([1, 3, 12])):
+        ending = [chance.randrange(3) for _ in range(chance.choice([0, 1, 9, 33]))]
+        scheduler.add(None, document[: chance.choice([1, 50, 999])] + ending, 3)
+    while not scheduler.is_idle:
+        step, ready = scheduler.schedule()
+        yield step
+        for sequence in ready:
+            if step.positions[step.logit_rows[ready.index(sequence)]] > sequence.prompt_length:
+                scheduler.finish(sequence)
+            else:
+                scheduler.extend(sequence, 0)
+
+
+def attend_row_by_row(step, window, queries, cache):
+    rows = []
+    for row, position in enumerate(step.positions):
+        slots = [
+            segment.slot + key
+            for segment in step.segments
+            if segment.row_start <= row < segment.row_end
+            for key in range(segment.length)
+            if 0 <= position - segment.position - key < window
+        ]
+        keys, values = cache[:, :, slots].double().repeat_interleave(queries.shape[1] // cache.shape[1], 1)
+        scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / queries.shape[2] ** 0.5
+        rows.append(torch.einsum("hk,hkd->hd", scores.softmax(-1), values))
+    return torch.stack(rows)
+
+
+def assert_attention_is_right(kernels, seeds=12, dims=(16, 24, 64, 128, 256)):
+    for seed in range(seeds):
+        chance = random.Random(seed)
+        torch.manual_seed(seed)
+        kv_heads, group, dim = chance.choice([1, 3]), chance.choice([1, 3, 4]), dims[seed % len(dims)]
+        window = chance.choice([NO_WINDOW, NO_WINDOW, 1, 30, 100])
+        cache = torch.full((2, kv_heads, NUM_SLOTS, dim), torch.nan, dtype=kernels.dtype)
+        for step in random_steps(chance):
+            cache[:, :, step.slots] = torch.randn(2, kv_heads, len(step.slots), dim).to(kernels.dtype)
+            queries = (2 * torch.randn(len(step.slots), kv_heads * group, dim)).to(kernels.dtype)
+            got = kernels.plan_attention(step, window)(queries.to(kernels.device), cache.to(kernels.device))
+            expected = attend_row_by_row(step, window, queries, cache)
+            torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[kernels.dtype], rtol=0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_plain_attention(dtype):
+    assert_attention_is_right(PlainKernels(CPU, dtype))
+
+
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+def test_native_attention(variant, dtype):
+    assert_attention_is_right(native_kernels(variant, dtype))
+
+
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+@pytest.mark.parametrize(("rows", "size"), [(1, 6), (17, 70), (40, 128)])
+def test_native_row_operations_match_their_twins(variant, dtype, rows, size):
+    def results(kernels):
+        torch.manual_seed(0)
+        residual, cache, angles = (
+            torch.randn(rows, size),
+            torch.zeros(2, 2, 50, size, dtype=dtype),
+            torch.randn(rows, size // 2),
+        )
+        yield kernels.add_and_norm(residual, torch.randn(rows, size).to(dtype), torch.randn(size), 1e-5)
+        yield residual
+        yield kernels.gate((torch.randn(rows, 2 * size) * torch.logspace(-2, 2.5, 2 * size).flip(0)).to(dtype))
+        placement = Placement(torch.randperm(50)[:rows], angles.cos(), angles.sin())
+        for norms in (None, HeadNorms(torch.randn(size), torch.randn(size), 1e-6)):
+            yield kernels.rotate_and_store(torch.randn(rows, 10 * size).to(dtype), cache, placement, norms)
+            yield cache.clone()
+
+    torch.testing.assert_close([*results(native_kernels(variant, dtype))], [*results(PlainKernels(CPU, dtype))])
+
+
+def flash_stand_in(
+    queries, keys, values, row_offsets, key_offsets, max_rows, max_keys, dropout, causal, debug, **named
+):
+    """What FlashAttention documents for packed sequences: a causal mask is aligned to the last row and key."""
+    outputs, log_sums = [], []
+    for index, length in enumerate(named["seqused_k"].tolist()):
+        own = queries[row_offsets[index] : row_offsets[index + 1]].float()
+        assert 0 < len(own) <= max_rows and 0 < length <= max_keys and key_offsets.dtype == torch.int32
+        seen = slice(key_offsets[index], key_offsets[index] + length)
+        k, v = (each[seen].float().repeat_interleave(own.shape[1] // keys.shape[1], 1) for each in (keys, values))
+        scores = torch.einsum("qhd,khd->hqk", own, k) / own.shape[2] ** 0.5
+        distance = torch.arange(length - len(own), length)[:, None] - torch.arange(length)
+        if causal:
+            scores[:, distance < 0] = -torch.inf
+        if named["window_size_left"] is not None:
+            scores[:, distance > named["window_size_left"]] = -torch.inf
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        log_sums.append(scores.logsumexp(-1))
+    return torch.cat(outputs).to(queries.dtype), torch.cat(log_sums, 1)
+
+
+def test_flash_calls_fit_the_installed_signature_and_give_the_right_result_on_a_stand_in(monkeypatch):
+    real = torch.ops.aten._flash_attention_forward.default._schema
+
+    def checked(*arguments, **named):
+        required = [each.name for each in real.arguments if not each.has_default_value()]
+        assert len(arguments) == len(required) and named.keys() <= {each.name for each in real.arguments}
+        return flash_stand_in(*arguments, **named)
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", checked)
+    assert_attention_is_right(FlashKernels(CPU, torch.float32))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_flash_attention():
+    assert_attention_is_right(FlashKernels(torch.device("cuda"), torch.bfloat16))
+
+
+@pytest.mark.skipif(not NATIVE, reason="needs an x86-64 processor with AVX2")
+def test_kernels_that_disagree_at_start_up_are_replaced_with_a_notice(tiny_model, monkeypatch):
+    config, notices = read_config(find_checkpoint(str(tiny_model), None)), []
+    assert selection.select_kernels(CPU, torch.float32, config, notices.append).name.startswith("native")
+    assert not notices
+    right = native.NativeKernels.plan_attention
+    monkeypatch.setattr(
+        native.NativeKernels, "plan_attention", lambda self, step, window: right(self, step, window + 1)
+    )
+    assert selection.select_kernels(CPU, torch.float32, config, notices.append).name == "plain"
+    assert "attention disagreed" in notices[0]

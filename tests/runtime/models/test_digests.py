@@ -1,0 +1,44 @@
+import hashlib
+import os
+import shutil
+
+import pytest
+
+from batchrun.runtime.models import digests
+from batchrun.runtime.models.checkpoint import find_checkpoint
+from tests.support.models import edit_json
+
+
+def digests_of(folder):
+    return digests.checkpoint_digests(find_checkpoint(str(folder), None))
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        (lambda folder: edit_json(folder / "config.json", transformers_version="9", _name_or_path="x"), []),
+        (lambda folder: edit_json(folder / "config.json", rms_norm_eps=0.1), ["config"]),
+        (lambda folder: edit_json(folder / "generation_config.json", eos_token_id=[2, 5]), ["config"]),
+        (lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"}), ["tokenizer"]),
+        (lambda folder: (folder / "chat_template.jinja").write_text("x"), ["chat_template"]),
+    ],
+)
+def test_digests_follow_content_and_not_paths(tiny_model, tmp_path, edit, changed):
+    edit(shutil.copytree(tiny_model, tmp_path / "copy"))
+    before, after = digests_of(tiny_model), digests_of(tmp_path / "copy")
+    assert [name for name in before if before[name] != after[name]] == changed
+
+
+def test_a_remembered_digest_does_not_survive_an_edit_that_keeps_size_and_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(digests, "_CACHED_FROM_BYTES", 1)
+    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", -(10**9))
+    path = tmp_path / "weights"
+    path.write_bytes(b"old")
+    before = path.stat()
+    assert digests.file_digest(path) == hashlib.sha256(b"old").hexdigest()
+    assert len(list((tmp_path / "cache").rglob("digests/*"))) == 1
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        path.write_bytes(b"new")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digests.file_digest(path) == hashlib.sha256(b"new").hexdigest()

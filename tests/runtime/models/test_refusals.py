@@ -1,0 +1,67 @@
+"""A model that we would run wrongly is refused, with the cause."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchrun.errors import Refusal
+from tests.support.engines import engine_of
+from tests.support.models import edit_json
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"rope_parameters": {"rope_type": "mystery", "rope_theta": 1e4}}, "mystery"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"model_type": "bert"}, "bert"),
+        ({"intermediate_size": 96}, "gate_proj.weight has shape"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
+    ],
+)
+def test_a_config_that_we_cannot_honour(model, changes, named):
+    edit_json(model / "config.json", **changes)
+    with pytest.raises(Refusal, match=named):
+        engine_of(model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda weights: weights.pop(UP), f"{UP} is missing"),
+        (lambda weights: weights.pop("lm_head.weight"), "lm_head.weight is missing"),
+        (lambda weights: weights.update({UP: weights[UP].to(torch.int8)}), "quantised"),
+        (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(112)}), "up_proj.bias"),
+    ],
+)
+def test_weights_that_do_not_fit(model, tiny_model, damage, named):
+    weights = load_file(tiny_model / "model.safetensors")
+    damage(weights)
+    save_file(weights, model / "model.safetensors")
+    with pytest.raises(Refusal, match=named):
+        engine_of(model)
+
+
+@pytest.mark.parametrize("file_name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_file_that_is_cut_short_or_missing(model, file_name):
+    path = model / file_name
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(Refusal, match=file_name.removesuffix(".json")):
+        engine_of(model)
+    path.unlink()
+    with pytest.raises(Refusal, match=f"{file_name} is missing"):
+        engine_of(model)

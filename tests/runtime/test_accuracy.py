@@ -1,0 +1,111 @@
+"""The accuracy rule, against stock transformers."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from batchrun.requests import Query, Settings
+from tests.support.engines import Stock, answer_all, engine_of, mixed_queries
+from tests.support.models import save_model
+
+WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 64, "rope_theta": 5e5}
+FAMILIES = {
+    "llama-1": {"num_key_value_heads": 4, "tokenizer": "pieces"},
+    "llama-2-linear-rope": {"tokenizer": "pieces", "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    "llama-dynamic-rope": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    "llama-3": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE | SHORT, "shard_size": "100KB"},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1},
+    "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 32, "tokenizer": "pieces"},
+    "mistral-window": {"family": "mistral", "sliding_window": 37},
+    "qwen2": {"family": "qwen2"},
+    "qwen2-window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"family": "qwen3", "head_dim": 32},
+    "qwen3-yarn": {"family": "qwen3", "head_dim": 64, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT},
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def assert_matches_stock(engine, stock, queries):
+    for query, answer in zip(queries, answer_all(engine, queries), strict=True):
+        prompt = engine.renderer.render(query)
+        if query.choices:
+            logits = stock.logits(prompt.token_ids)
+            letters = prompt.choice_token_ids
+            assert answer.probabilities == pytest.approx(logits[letters].softmax(0).tolist(), abs=1e-3)
+            assert answer.logits == pytest.approx(logits[letters].tolist(), abs=1e-3)
+            assert answer.mass == pytest.approx(logits.softmax(0)[letters].sum().item(), rel=1e-3)
+            assert answer.top_is_letter == (logits.argmax().item() in letters)
+            assert answer.choice == query.choices[logits[letters].argmax()]
+        else:
+            assert answer.token_ids == stock.greedy(prompt)
+
+
+def assert_bf16_rule(folder, queries, device):
+    engine = engine_of(folder, "bf16", device)
+    decisions = [query for query in queries if query.choices]
+    prompts = [engine.renderer.render(query) for query in decisions]
+    exact, rounded = (
+        torch.cat([stock.probabilities(prompt) for prompt in prompts])
+        for stock in (Stock(folder), Stock(folder, torch.bfloat16))
+    )
+    ours = torch.tensor([value for answer in answer_all(engine, decisions) for value in answer.probabilities])
+    assert (ours - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_tiny_model_of_each_family(name, device, tmp_path):
+    save_model(tmp_path, **FAMILIES[name])
+    stock = Stock(tmp_path)
+    for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
+        assert_matches_stock(engine_of(tmp_path, device=device, **options), stock, mixed_queries())
+    assert_bf16_rule(tmp_path, mixed_queries(documents=4, questions=10, words=40), device)
+
+
+def real_queries(num_choices):
+    def records(name):
+        return [json.loads(line) for line in (WORKLOADS / f"{name}.jsonl").read_bytes().splitlines()]
+
+    contract, writing = records("fanout")[0], Settings(max_tokens=10)
+    return [
+        *(Query(Settings(), question=x["question"], choices=x["choices"]) for x in records("choices")[:num_choices]),
+        *(
+            Query(Settings(), document=contract["document"][:500], question=each["question"], choices=each["choices"])
+            for each in contract["questions"][:3]
+        ),
+        Query(writing, document=contract["document"][:500], question="Who are the parties?"),
+        Query(writing, prompt="What is the capital of France?"),
+        Query(Settings(max_tokens=10, raw=True), prompt="Once upon a time"),
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_smollm2_in_fp32(smol, device):
+    assert_matches_stock(engine_of(smol, device=device), Stock(smol), real_queries(3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_smollm2_in_bf16(smol, device):
+    assert_bf16_rule(smol, real_queries(12), device)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(tiny_model, seed):
+    chance = random.Random(seed)
+    queries = mixed_queries(3) + mixed_queries(2, temperature=0.9, top_k=40, top_p=0.95, seed=5)
+    alone = engine_of(tiny_model, execution="full")
+    expected = answer_all(alone, queries)
+    slots = max(answer.prompt_tokens for answer in expected) + chance.choice([8, 90, 5000])
+    engine = engine_of(
+        tiny_model, step_tokens=chance.choice([1, 7, 64, 999]), cache_bytes=slots * alone.decoder.slot_bytes
+    )
+    answers = answer_all(engine, queries, chance.sample(range(len(queries)), len(queries)))
+    for answer, reference in zip(answers, expected, strict=True):
+        assert (answer.token_ids, answer.choice) == (reference.token_ids, reference.choice)
+        assert (answer.probabilities or []) == pytest.approx(reference.probabilities or [], abs=1e-4)
+    assert sum(answer.reused_tokens for answer in answers) > 0 == sum(answer.reused_tokens for answer in expected)

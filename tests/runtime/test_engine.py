@@ -1,0 +1,31 @@
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchrun.requests import Answer, Query, Settings
+from tests.support.engines import answer_all, ask, engine_of
+from tests.support.models import prose
+
+
+def test_a_request_too_large_for_the_cache_fails_alone(tiny_model):
+    large, small = answer_all(engine_of(tiny_model, cache_bytes=40_000), [ask(prose(0, 200)), ask("a", max_tokens=2)])
+    assert large.code == "cache_too_small" and "--cache-size" in large.problem
+    assert small.generated_tokens == 2
+
+
+def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tiny_model / "model.safetensors")
+    weights["model.embed_tokens.weight"][600] = torch.nan
+    save_file(weights, tmp_path / "model.safetensors")
+    prompts = [[5, 6, 7], [5, 6, 600, 8], [5, 6, 9], [5, 6, 9, 600], [5, 6, 11, 12]]
+    queries = [Query(Settings(max_tokens=1), prompt_token_ids=ids) for ids in prompts]
+    for kernels in ("auto", "plain"):
+        outcomes = answer_all(engine_of(tmp_path, kernels=kernels), queries)
+        assert [isinstance(each, Answer) or each.code for each in outcomes] == [True, "non_finite_logits"] * 2 + [True]
+
+
+def test_equal_requests_with_other_ids_sample_differently(tiny_model):
+    answers = answer_all(engine_of(tiny_model), [ask("the", temperature=1.5, max_tokens=8)] * 6)
+    assert len({tuple(answer.token_ids) for answer in answers}) == 6

@@ -1,0 +1,31 @@
+from batchrun.runtime.memory import cgroup_headrooms
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def test_a_version_2_limit_on_an_ancestor_counts_and_page_cache_is_free(tmp_path):
+    job = "sys/fs/cgroup/slurm/job_7"
+    files = {
+        "proc/self/cgroup": "0::/slurm/job_7/task_0\n",
+        f"{job}/task_0/memory.max": "max\n",
+        f"{job}/memory.max": "1000\n",
+        f"{job}/memory.current": "700\n",
+        f"{job}/memory.stat": "anon 500\nactive_file 50\ninactive_file 150\n",
+    }
+    lay_out(tmp_path, files)
+    assert list(cgroup_headrooms(tmp_path)) == [500]
+
+
+def test_version_1(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:cpu,cpuacct:/a\n4:memory:/a\n",
+        "sys/fs/cgroup/memory/a/memory.limit_in_bytes": "900",
+        "sys/fs/cgroup/memory/a/memory.usage_in_bytes": "300",
+        "sys/fs/cgroup/memory/a/memory.stat": "total_inactive_file 10\n",
+    }
+    lay_out(tmp_path, files)
+    assert list(cgroup_headrooms(tmp_path)) == [610]

@@ -1,0 +1,70 @@
+"""Our engine, and stock transformers as its reference, both inside the test's process."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from batchrun.requests import Query, Settings
+from batchrun.runtime.loading import load_engine
+from batchrun.runtime.models.checkpoint import find_checkpoint
+from batchrun.runtime.models.config import read_config
+from batchrun.runtime.options import EngineOptions
+from batchrun.runtime.prompts.renderer import Renderer
+from tests.support.models import prose
+
+
+def engine_of(folder, precision="fp32", device="cpu", **options):
+    options = EngineOptions(**{"cache_bytes": 200_000_000} | options)
+    return load_engine(find_checkpoint(str(folder), None), torch.device(device), precision, options, print)
+
+
+def renderer_of(folder, max_length=None):
+    checkpoint = find_checkpoint(str(folder), None)
+    return Renderer(checkpoint, read_config(checkpoint), max_length)
+
+
+def answer_all(engine, queries, order=None):
+    """Outcomes in the order of `queries`, whatever the order of submission."""
+    for number in order or range(len(queries)):
+        engine.submit(number, (str(number), None), queries[number])
+    outcomes = {}
+    while not engine.is_idle:
+        outcomes.update(engine.step())
+    return [outcomes[number] for number in range(len(queries))]
+
+
+def ask(prompt, **settings):
+    return Query(Settings(**settings), prompt=prompt)
+
+
+def mixed_queries(documents=2, questions=4, words=90, **settings):
+    """Decisions and generations, with and without a shared document."""
+    writing = Settings(max_tokens=8, **settings)
+    queries = [Query(writing, prompt=prose(seed, 3 + 9 * seed)) for seed in range(3)]
+    for seed in range(documents):
+        document = prose(100 + seed, words + 17 * seed)
+        queries.append(Query(writing, document=document, question=prose(seed, 5)))
+        for index in range(questions):
+            choices = [prose(index + option, 2) for option in range(2 + index % 4)]
+            queries.append(Query(Settings(), document=document, question=prose(index, 4 + index), choices=choices))
+    return queries
+
+
+class Stock:
+    """Runs each whole prompt alone."""
+
+    def __init__(self, folder, dtype=torch.float32):
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+    @torch.inference_mode()
+    def logits(self, token_ids):
+        return self.model(torch.tensor([token_ids]), use_cache=False, logits_to_keep=1).logits[0, -1].float()
+
+    def probabilities(self, prompt):
+        return self.logits(prompt.token_ids)[prompt.choice_token_ids].softmax(0)
+
+    def greedy(self, prompt):
+        ids = torch.tensor([prompt.token_ids])
+        written = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=prompt.max_tokens, do_sample=False
+        )
+        return written[0, ids.shape[1] :].tolist()

@@ -30,6 +30,11 @@ class ErrorCode(StrEnum):
     TOO_LONG = "too_long"
     CACHE_TOO_SMALL = "cache_too_small"
     NON_FINITE_LOGITS = "non_finite_logits"
+    WORKER_CRASHED = "worker_crashed"
+
+
+# Errors that a broken machine or model would give to every row.
+FAULT_CODES = (ErrorCode.CACHE_TOO_SMALL, ErrorCode.NON_FINITE_LOGITS, ErrorCode.WORKER_CRASHED)
 
 
 class RowError(Exception):

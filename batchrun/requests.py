@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from batchrun.errors import RowError
 
@@ -18,7 +19,7 @@ def content_hash(value: object) -> str:
 
 def key_digest(request_id: str, question_id: str | None) -> bytes:
     """This and the next two are the fixed-width forms by which a manifest is compared with stored rows."""
-    return hashlib.blake2b(_canonical_json((request_id, question_id)), digest_size=16).digest()
+    return xxh3_128_digest(_canonical_json((request_id, question_id)))
 
 
 def request_digest(request_hash: str) -> bytes:
@@ -26,7 +27,7 @@ def request_digest(request_hash: str) -> bytes:
 
 
 def metadata_digest(metadata: str) -> bytes:
-    return b"" if metadata == "{}" else hashlib.blake2b(metadata.encode(), digest_size=8).digest()
+    return xxh3_64_digest(metadata.encode())
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

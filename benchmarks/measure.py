@@ -17,18 +17,18 @@ import psutil
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
 
-def run_batchrun(*arguments: object) -> dict[str, Any]:
+def run_batchrun(*arguments: object, command: list[str] = BATCHRUN) -> dict[str, Any]:
     """The command's JSON object, with `wall_s` and `peak_bytes`: the sum of its processes' own resident peaks."""
     peaks: dict[int, int] = {}
     with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = psutil.Popen([*BATCHRUN, *map(str, arguments), "--json"], stdout=printed, stderr=log)
+        process = psutil.Popen([*command, *map(str, arguments), "--json"], stdout=printed, stderr=log)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 for pid in [process.pid, *(child.pid for child in process.children())]:
                     if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
                         peaks[pid] = int(peak[1]) * 1024
-            time.sleep(0.1)
+            time.sleep(0.05)
         wall_s = time.perf_counter() - started
         printed.seek(0)
         log.seek(0)

@@ -1,12 +1,12 @@
 import os
 
+import pytest
+
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
-import pytest
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    del os.environ[name]  # The tests may themselves be running in a job.
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +20,7 @@ def tiny_model(tmp_path_factory):
 def smol():
     """The folder of a real model, fetched from the hub on first use."""
     from batchrun.runtime.models.checkpoint import find_checkpoint
+    from tests.support.models import SMOL
 
     return find_checkpoint(SMOL, None).folder
 
@@ -29,3 +30,12 @@ def job(tmp_path, tiny_model):
     from tests.support.command import JobFolder
 
     return JobFolder(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def quick_job(tmp_path):
+    """Real processes and files, but a stand-in for the model."""
+    from benchmarks.stand_in import save_empty_model
+    from tests.support.command import STAND_IN, JobFolder
+
+    return JobFolder(tmp_path, save_empty_model(tmp_path / "model"), STAND_IN)

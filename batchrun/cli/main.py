@@ -9,23 +9,28 @@ import click
 from click.core import ParameterSource
 
 from batchrun import __version__
-from batchrun.cli.options import allow_errors_option, job_from, json_option, prompt_options, run_options
+from batchrun.cli import commands, options
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.jobs.console import say
 from batchrun.jobs.quiet import quiet_libraries
-from batchrun.jobs.signals import Stopped
-
-ERROR_ROWS_STATUS = 3
+from batchrun.jobs.signals import Stopped, StopSignals
 
 
-@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@prompt_options
-@run_options
-@allow_errors_option
-@json_option
+@click.group(
+    invoke_without_command=True,
+    commands=commands.ALL,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@options.default_model_option
+@options.prompt_options
+@options.limit_option
+@options.shard_option
+@options.run_options
+@options.allow_errors_option
+@options.json_option
 @click.version_option(__version__, message="batchrun %(version)s")
 @click.pass_context
-def batchrun(context: click.Context, allow_errors: bool, as_json: bool, **flags: Any) -> int:
+def batchrun(context: click.Context, as_json: bool, **flags: Any) -> int:
     """Answers a manifest of requests into a folder of Arrow files. Run it again to resume.
 
     Exit status: 0 complete, 1 failure, 2 refused before any work, 3 complete with error rows, 75 stopped by a signal.
@@ -34,10 +39,10 @@ def batchrun(context: click.Context, allow_errors: bool, as_json: bool, **flags:
         if any(context.get_parameter_source(name) == ParameterSource.COMMANDLINE for name in context.params):
             raise Refusal(f"options go after the command: batchrun {context.invoked_subcommand} --manifest ...")
         return 0
-    job = job_from(flags)
+    job = options.job_from(flags)
     from batchrun.jobs.run import run_job
 
-    summary = run_job(job)
+    summary = run_job(job, context.obj)
     for line in summary.lines():
         say(line)
     if as_json:
@@ -45,34 +50,19 @@ def batchrun(context: click.Context, allow_errors: bool, as_json: bool, **flags:
     if summary.stopped_by:
         return Stopped.exit_status
     say(f"results are in {job.output_path}")
-    return ERROR_ROWS_STATUS if summary.errors and not allow_errors else 0
-
-
-@batchrun.command()
-@prompt_options
-@allow_errors_option
-def render(allow_errors: bool, **flags: Any) -> int:
-    """Prints the exact prompts, one JSON line per request. Loads no weights."""
-    job = job_from(flags)
-    from batchrun.jobs.render import render_job
-
-    status = 0
-    for rendered in render_job(job):
-        if isinstance(rendered, str):
-            say(f"error row: {rendered}")
-            status = 0 if allow_errors else ERROR_ROWS_STATUS
-        else:
-            click.echo(json.dumps(rendered))
-    return status
+    return commands.ERROR_ROWS_STATUS if summary.errors and not job.allow_errors else 0
 
 
 def main() -> NoReturn:
     quiet_libraries()
+    arguments = options.with_each_manifest_flagged(sys.argv[1:])
     try:
-        status = batchrun.main(prog_name="batchrun", standalone_mode=False)
+        with StopSignals() as signals:
+            status = batchrun.main(arguments, prog_name="batchrun", standalone_mode=False, obj=signals)
     except click.ClickException as error:
         status = _fail(one_line(Exception(error.format_message())), Refusal.exit_status)
-    except click.Abort:
+    except Stopped as stop:
+        say(f"stopped by {stop}")
         status = Stopped.exit_status
     except JobError as error:
         status = _fail(str(error), error.exit_status)

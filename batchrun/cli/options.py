@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any
 import click
 
 from batchrun.errors import Refusal, RowError
+from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import DEFAULT_MODEL, Job
 from batchrun.manifests.settings import SETTINGS, UNSUPPORTED_SETTINGS, checked_settings
 from batchrun.runtime.options import EngineOptions
+from batchrun.shards import MAX_SHARDS, Shard
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -21,10 +24,10 @@ COUNT = click.IntRange(min=1)
 
 
 def size_in_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B?|B)", text.strip(), re.IGNORECASE)
     if match is None or float(match[1]) == 0:
         raise ValueError(f"{text!r} is not a size like 2GB, 500MB or 1.5GiB")
-    return max(int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1)), 1)
+    return max(int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper())), 1)
 
 
 def _json_or_text(text: str) -> Any:
@@ -32,10 +35,6 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
-
-
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
 
 
 def _stacked(*options: Decorator) -> Decorator:
@@ -47,18 +46,29 @@ def _stacked(*options: Decorator) -> Decorator:
     return decorate
 
 
+def model_option(**settings: Any) -> Decorator:
+    return click.option("--model", metavar="NAME|PATH", **settings)
+
+
+manifest_option = click.option(
+    "--manifest", type=PATH, multiple=True, help="The requests: JSON Lines or Arrow. May be several files or a pattern."
+)
+output_option = click.option("--output", type=PATH, help="The results folder.  [default: <manifest stem>.results]")
+default_model_option = model_option(
+    envvar="BATCHRUN_MODEL", help=f"A hub name or a folder.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]"
+)
+limit_option = click.option("--limit", type=COUNT, metavar="N", help="Take only the manifest's first N requests.")
+shard_option = click.option(
+    "--shard", type=Shard.parse, metavar="I/N", help="Run one of N shards, from 0.  [default: from SLURM, else all]"
+)
+shards_option = click.option(
+    "--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="The number of shards.  [default: as last time]"
+)
+
 prompt_options = _stacked(
-    click.option("--manifest", type=PATH, multiple=True, help="The requests: JSON Lines or Arrow.  [required]"),
-    click.option(
-        "--model",
-        envvar="BATCHRUN_MODEL",
-        default=DEFAULT_MODEL,
-        metavar="NAME|PATH",
-        help=f"A hub name or a folder.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]",
-    ),
+    manifest_option,
+    output_option,
     click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub."),
-    click.option("--output", type=PATH, help="The results folder.  [default: <manifest stem>.results]"),
-    click.option("--limit", type=COUNT, metavar="N", help="Take only the first N requests."),
     click.option(
         "--max-length", type=COUNT, metavar="N", help="Bound on prompt plus max_tokens.  [default: the model's]"
     ),
@@ -71,7 +81,7 @@ prompt_options = _stacked(
     click.option("--top-p", type=float, help="Sample within this much probability.  [default: 1]"),
     click.option("--stop", multiple=True, help="End at this text, and cut it off. May be repeated."),
     click.option("--seed", type=int, help="Seeds each request's stream, together with its ids.  [default: 0]"),
-    *(click.option(_flag(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
+    *(click.option(flag_for(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
 )
 
 run_options = _stacked(
@@ -100,6 +110,13 @@ run_options = _stacked(
         help="Each worker's key-value cache, like 2GB.  [default: from free memory]",
     ),
     click.option("--step-tokens", type=COUNT, metavar="N", help="Tokens per forward pass.  [default: by device]"),
+    click.option("--shard-by", metavar="FIELD", help="Keep records with one value of this field in one shard."),
+    click.option(
+        "--stall-timeout",
+        type=click.FloatRange(0, min_open=True),
+        metavar="SECONDS",
+        help="Replace a worker that is silent for this long.  [default: 600]",
+    ),
     click.option("--retry-errors", is_flag=True, help="Do the stored error rows again."),
     click.option("--prune", is_flag=True, help="On completion, set aside rows that have left the manifest."),
     click.option(
@@ -114,11 +131,12 @@ allow_errors_option = click.option("--allow-errors", is_flag=True, help="Exit wi
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
 
 
-def job_from(flags: dict[str, Any]) -> Job:
+def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
+    """What the flags do not give comes from `earlier`."""
     flags = {name: value for name, value in flags.items() if value is not None and value != ()}
-    manifests = flags.pop("manifest", ())
-    if len(manifests) != 1:
-        raise Refusal("give one --manifest FILE; see batchrun --help")
+    if earlier is None and "manifest" not in flags:
+        raise Refusal("give --manifest FILE; see batchrun --help")
+    base = earlier or Job(flags["manifest"])
     settings = {name: flags.pop(name) for name in (*SETTINGS, *UNSUPPORTED_SETTINGS) if name in flags}
     try:
         json.dumps(settings, ensure_ascii=False).encode()
@@ -126,6 +144,20 @@ def job_from(flags: dict[str, Any]) -> Job:
     except UnicodeEncodeError as error:
         raise Refusal("a flag's text is not valid UTF-8") from error
     except RowError as error:
-        raise Refusal(f"{_flag(error.field or '')}: {error.problem}") from error
+        raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
     engine = {field.name: flags.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in flags}
-    return Job(manifests[0], defaults=defaults, engine=EngineOptions(**engine), **flags)
+    return dataclasses.replace(
+        base, defaults=base.defaults | defaults, engine=dataclasses.replace(base.engine, **engine), **flags
+    )
+
+
+def with_each_manifest_flagged(arguments: list[str]) -> list[str]:
+    """A shell turns `--manifest part-*` into several values, and click takes only one per flag."""
+    flagged: list[str] = []
+    for at, argument in enumerate(arguments):
+        if argument == "--":
+            return flagged + arguments[at:]
+        if flagged[-2:-1] == ["--manifest"] and not argument.startswith("-") and os.path.isfile(argument):
+            flagged.append("--manifest")
+        flagged.append(argument)
+    return flagged

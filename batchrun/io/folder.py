@@ -1,25 +1,32 @@
 """The output folder. Every file in it appears whole or not at all, and nothing is ever locked."""
 
 import contextlib
-import errno
 import json
 import os
-import secrets
-from datetime import UTC, datetime
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from batchrun.errors import JobError, Refusal, one_line
+from batchrun.io import parts
+from batchrun.io.files import atomic_file, sync_folder, unique_name
 from batchrun.io.identity import Identity
-from batchrun.io.schema import FORMAT_VERSION, SCHEMA
+from batchrun.io.schema import FORMAT_VERSION
 from batchrun.requests import content_hash
+from batchrun.shards import WHOLE, Shard
+from batchrun.stamps import Stamp, stamp_of
+
+_ABANDONED_SECONDS = 3600
 
 
-def unique_name() -> str:
-    """Names sort by time, and differ between processes and machines."""
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
+class DamagedPart(JobError):
+    def __init__(self, part: Path, problem: str) -> None:
+        super().__init__(f"{part} is damaged ({problem}); running the job again sets it aside and redoes its rows")
+        self.part = part
+        self.problem = problem
 
 
 class OutputFolder:
@@ -29,6 +36,7 @@ class OutputFolder:
         self.state = path / "_batchrun"
         self._format_file = self.state / "format.json"
         self._success_file = path / "_SUCCESS"
+        self._held_success_file = self.state / "_SUCCESS.held"
         try:
             self._check()
         except OSError as error:
@@ -52,6 +60,10 @@ class OutputFolder:
     def exists(self) -> bool:
         return self._format_file.exists()
 
+    def require(self) -> None:
+        if not self.exists:
+            raise Refusal(f"{self.path} holds no results of batchrun; check --output")
+
     def create(self) -> None:
         if not self.exists:
             self.write_json(self._format_file, {"format_version": FORMAT_VERSION})
@@ -61,25 +73,31 @@ class OutputFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise Refusal(f"cannot write to {self.path}: {nearest} is not a writable folder; give another --output")
 
-    def parts(self) -> list[Path]:
-        names = os.listdir(self.path) if self.exists else []
-        return [self.path / name for name in sorted(names) if name.endswith(".arrow") and name[0] not in "_."]
+    def parts(self, shard: Shard = WHOLE) -> dict[Path, Stamp | None]:
+        """Those that may hold rows of the shard, in the order of their names."""
+        names = sorted(os.listdir(self.path)) if self.exists else []
+        paths = [self.path / n for n in names if n.endswith(".arrow") and n[0] not in "_." and shard.concerns(n)]
+        return {path: stamp_of(path) for path in paths}
 
-    def read_part(self, part: Path, columns: list[str] | None = None) -> pa.Table:
-        fields = None if columns is None else [SCHEMA.get_field_index(name) for name in columns]
+    def read_part(self, part: Path) -> pa.Table:
+        """Raises FileNotFoundError if another process has merged the part or set it aside."""
         try:
-            with part.open("rb") as file:
-                table = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(included_fields=fields)).read_all()
-            table.validate(full=True)
-            return table.select(columns or SCHEMA.names)
-        except (pa.ArrowException, KeyError) as error:
-            raise JobError(f"{part} is damaged ({one_line(error)}); move it away to compute its rows again") from error
+            return parts.decode(part.read_bytes())
+        except ValueError as error:
+            if not part.name.startswith(("part-", "merged-")):
+                raise Refusal(f"{part} is not a part of batchrun's results; move it out of the folder") from error
+            raise DamagedPart(part, one_line(error)) from error
 
     def write_part(self, part: Path, table: pa.Table) -> None:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_file(sink, SCHEMA) as writer:
-            writer.write_table(table.combine_chunks())
-        self.write(part, memoryview(sink.getvalue()))
+        self.write(part, [parts.encode(table)])
+
+    def quarantine(self, part: Path) -> Path:
+        self.clear_success()
+        target = self.state / "damaged" / f"{unique_name()}-{part.name}"
+        target.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            part.rename(target)
+        return target
 
     def identities(self) -> dict[str, Identity]:
         found = {path.stem: self.read_json(path) for path in (self.state / "identities").glob("*.json")}
@@ -88,29 +106,55 @@ class OutputFolder:
     def save_identity(self, identity: Identity) -> None:
         path = self.state / "identities" / f"{identity.fingerprint}.json"
         if not path.exists():
-            self.write(path, identity.json)
+            self.write(path, [identity.json])
+
+    def pinned(self, name: str) -> dict[str, Any] | None:
+        return self.read_json(self.state / "pins" / f"{name}.json")
+
+    def pin(self, name: str, value: dict[str, Any], replace: bool = False) -> dict[str, Any]:
+        """Settles something for all runs and shards. Returns the value that holds: unless replaced, the first one."""
+        if replace or self.pinned(name) is None:
+            self.create()
+            self.write(self.state / "pins" / f"{name}.json", [_json_bytes(value)], replace)
+        return self.pinned(name) or value
 
     def pinned_commit(self, model: str, revision: str | None) -> str | None:
-        return (self.read_json(self._pin_file(model, revision)) or {}).get("commit")
+        return (self.pinned(_commit_pin(model, revision)) or {}).get("commit")
 
     def pin_commit(self, model: str, revision: str | None, commit: str) -> None:
-        if self.pinned_commit(model, revision) is None:
-            self.write_json(self._pin_file(model, revision), {"model": model, "revision": revision, "commit": commit})
+        self.pin(_commit_pin(model, revision), {"model": model, "revision": revision, "commit": commit})
 
-    def _pin_file(self, model: str, revision: str | None) -> Path:
-        return self.state / "models" / f"{content_hash([model, revision])[:16]}.json"
-
-    def save_run_record(self, run_name: str, record: dict[str, Any]) -> None:
-        self.write_json(self.state / "runs" / f"{run_name}.json", record)
+    def success(self) -> dict[str, Any] | None:
+        try:
+            return self.read_json(self._success_file)
+        except Refusal:
+            return {}
 
     def mark_success(self, facts: dict[str, Any]) -> None:
-        if not self._success_file.exists() or self._success_file.read_bytes() != _json_bytes(facts):
+        if self.success() != facts:
             self.write_json(self._success_file, facts)
 
     def clear_success(self) -> None:
+        for path in (self._held_success_file, self._success_file):
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+                sync_folder(path.parent)
+
+    def hold_success(self) -> None:
+        """Hides _SUCCESS while rows are only moved about. A run that changes any meanwhile clears it for good."""
         with contextlib.suppress(FileNotFoundError):
-            self._success_file.unlink()
-            _sync_folder(self.path)
+            self._success_file.rename(self._held_success_file)
+            sync_folder(self.path)
+
+    def release_success(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._held_success_file.rename(self._success_file)
+
+    def remove_abandoned_files(self) -> None:
+        for path in (self.state / "tmp").glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
     def read_json(self, path: Path) -> dict[str, Any] | None:
         try:
@@ -121,22 +165,16 @@ class OutputFolder:
             raise Refusal(f"{path} is damaged ({one_line(error)}); restore it, or give another --output") from error
 
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
-        self.write(path, _json_bytes(content))
+        self.write(path, [_json_bytes(content)])
 
-    def write(self, path: Path, content: bytes | memoryview) -> None:
+    def write(self, path: Path, chunks: Iterable[bytes | bytearray], replace: bool = True) -> None:
         temporary = self.state / "tmp" / unique_name()
         try:
             temporary.parent.mkdir(parents=True, exist_ok=True)
-            path.parent.mkdir(exist_ok=True)
-            with temporary.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-            _sync_folder(path.parent)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(path, temporary, replace) as file:
+                file.writelines(chunks)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
             raise JobError(
                 f"cannot write to {self.path}: {error.strerror}. The rows stored so far are safe; "
                 "mend this and run the same command again"
@@ -147,12 +185,5 @@ def _json_bytes(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+def _commit_pin(model: str, revision: str | None) -> str:
+    return f"model-{content_hash([model, revision])[:16]}"

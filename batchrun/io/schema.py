@@ -49,7 +49,7 @@ def result_row(request: Request, outcome: Outcome, fingerprint: str, row_version
     if isinstance(outcome, RowError):
         row: Row = {"status": "error", "error_code": outcome.code.value, "error": outcome.describe(request.origin)}
     else:
-        row = msgspec.structs.asdict(outcome) | {"status": "ok"}
+        row = msgspec.structs.asdict(outcome) | {"status": "ok", "error_code": None}
     row.update(
         id=request.id,
         question_id=request.question_id,

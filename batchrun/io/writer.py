@@ -25,7 +25,6 @@ class PartWriter:
 
     def add(self, row: Row) -> None:
         self._unflushed.append(row)
-        self.flush_if_due()
 
     def flush_if_due(self) -> None:
         if len(self._unflushed) >= _MAX_UNFLUSHED_ROWS or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
@@ -35,7 +34,9 @@ class PartWriter:
         if not self._unflushed:
             return
         part = pa.concat_tables([self._part, pa.Table.from_pylist(self._unflushed, SCHEMA)]).combine_chunks()
+        self._folder.clear_success()  # Another run of the same rows may have finished meanwhile.
         self._folder.write_part(self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow", part)
+        self._folder.clear_success()
         self._part, self._unflushed, self._flushed_at = part, [], time.monotonic()
         if part.nbytes >= PART_BYTES:
             self._number += 1

@@ -10,11 +10,14 @@ LOG_SECONDS = 30.0
 _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
 
 
+def printable(text: str) -> str:
+    """A manifest's text can reach a message, and must not reach the terminal as control codes."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def say(message: str) -> None:
-    # A manifest's text can reach a message, and must not reach the terminal as control codes.
-    printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
     with contextlib.suppress(OSError):  # A full or closed log must not stop the job.
-        tqdm.write(f"batchrun: {printable}", file=sys.stderr)
+        tqdm.write(f"batchrun: {printable(message)}", file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -25,24 +28,23 @@ class Progress:
     """A bar on a terminal, and a plain line now and then in a log file."""
 
     def __init__(self, done: int, total: int) -> None:
-        self._initial = self._done = done
+        self._initial = done
         self._total = total
         self._started = self._logged = time.monotonic()
         self._bar = None
         if sys.stderr.isatty():
             self._bar = tqdm(total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True)
 
-    def advance(self, count: int) -> None:
-        self._done += count
+    def show(self, done: int) -> None:
         now = time.monotonic()
         if self._bar is not None:
-            self._bar.update(count)
+            self._bar.update(done - self._bar.n)
         elif now - self._logged >= LOG_SECONDS:
             self._logged = now
             elapsed = now - self._started
             say(
                 tqdm.format_meter(
-                    self._done, self._total, elapsed, unit=" requests", initial=self._initial, bar_format=_LOG_FORMAT
+                    done, self._total, elapsed, unit=" requests", initial=self._initial, bar_format=_LOG_FORMAT
                 )
             )
 

@@ -1,17 +1,24 @@
 """A job, as plain data."""
 
-from dataclasses import dataclass, field
+import glob
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from batchrun.errors import Refusal
+from batchrun.manifests.patterns import is_pattern
 from batchrun.runtime.options import EngineOptions
+from batchrun.shards import Shard
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 @dataclass(frozen=True)
 class Job:
-    manifest: Path
+    """Fields are named as their flags are. Run records store them, so none is renamed or changes its default."""
+
+    manifest: tuple[Path, ...]  # Files or glob patterns.
     model: str = DEFAULT_MODEL
     revision: str | None = None
     output: Path | None = None
@@ -20,11 +27,27 @@ class Job:
     precision: str = "auto"
     devices: str | None = None
     workers: int | None = None
+    shard: Shard | None = None  # None leaves it to SLURM's variables.
+    shard_by: str | None = None
     limit: int | None = None
+    stall_timeout: float = 600.0
     retry_errors: bool = False
+    allow_errors: bool = False
     prune: bool = False
     on_mismatch: str = "refuse"
 
     @property
     def output_path(self) -> Path:
-        return self.output or self.manifest.with_name(f"{self.manifest.stem}.results")
+        if self.output is not None:
+            return self.output
+        first, *others = self.manifest
+        if others or is_pattern(first):
+            raise Refusal("with several manifests or a pattern, give --output DIR")
+        uncompressed = first.with_suffix("") if first.suffix in (".gz", ".zst") else first
+        return first.parent / f"{uncompressed.stem}.results"
+
+    def with_absolute_paths(self) -> "Job":
+        here = Path.cwd()
+        manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
+        model = str(here / self.model) if os.path.isdir(self.model) else self.model
+        return replace(self, manifest=manifest, model=model, output=here / self.output_path)

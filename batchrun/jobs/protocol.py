@@ -8,6 +8,8 @@ from batchrun.requests import Outcome, Query
 from batchrun.runtime.models.checkpoint import Checkpoint
 from batchrun.runtime.options import EngineOptions
 
+Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.
+
 
 @dataclass(frozen=True)
 class Hello:
@@ -32,17 +34,27 @@ class Ready:
 
 @dataclass(frozen=True)
 class Unit:
-    """Requests as (number, key, query). A worker gets one unit each time that it asks."""
+    """A worker gets one unit each time that it asks."""
 
-    requests: list[tuple[int, tuple[str, str | None], Query]]
+    requests: list[Work]
 
 
 @dataclass(frozen=True)
 class Report:
     outcomes: list[tuple[int, Outcome]]
     wants_unit: bool
+    notices: list[str]
 
 
 @dataclass(frozen=True)
 class Failed:
+    """Another worker would fail too."""
+
     error: JobError
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """Another worker may do better."""
+
+    problem: str

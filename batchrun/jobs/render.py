@@ -1,29 +1,38 @@
 """The exact prompts of a job, without its weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from batchrun.errors import RowError
+from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
-from batchrun.manifests.index import scan
+from batchrun.jobs.meaning import PIN, checkpoint_for
+from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
-from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
 
 
+def renderer_for(job: Job) -> Renderer:
+    """With the model's commit and the date that the job's output has pinned, if it has an output."""
+    try:
+        folder = OutputFolder(job.output_path)
+    except Refusal:
+        folder = None
+    checkpoint = checkpoint_for(job, folder, with_weights=False)
+    pinned = (folder.pinned(PIN) if folder else None) or {}
+    return Renderer(checkpoint, read_config(checkpoint), replace(job.engine, date=pinned.get("date")))
+
+
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
     """For each request, its prompt, or the message of the error row that it would become."""
-    index = scan(Manifest(job.manifest, job.defaults, console.warn))
-    has_output = (job.output_path / "_batchrun").is_dir()
-    pinned = OutputFolder(job.output_path).pinned_commit(job.model, job.revision) if has_output else None
-    checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights=False)
-    renderer = Renderer(checkpoint, read_config(checkpoint), job.engine.max_length)
-    for _, request in index.requests(np.arange(len(index.entries))[: job.limit]):
+    index = scan_unique(Manifest(job.manifest, job.defaults, console.warn))
+    renderer = renderer_for(job)
+    for _, request in index.requests(np.arange(index.count_within(job.limit))):
         try:
             if isinstance(request.query, RowError):
                 raise request.query

@@ -1,42 +1,46 @@
-"""One run of a job: plan, compute what is missing, and mark the output complete."""
+"""One run of a job or of a shard: plan, compute what is missing, and conclude."""
 
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from batchrun.errors import JobError, RowError
-from batchrun.io.folder import OutputFolder, unique_name
-from batchrun.io.identity import Identity, differences
-from batchrun.io.revise import set_aside, with_new_metadata
+from batchrun.errors import JobError, Refusal, RowError
+from batchrun.io.files import unique_name
+from batchrun.io.identity import Facts, Identity, differences
+from batchrun.io.revise import with_new_metadata
 from batchrun.io.schema import result_row
-from batchrun.io.stored import load_index
 from batchrun.io.writer import PartWriter
-from batchrun.jobs import console, dispatch
-from batchrun.jobs.devices import choose_seats
+from batchrun.jobs import console, records
+from batchrun.jobs.completion import conclude
+from batchrun.jobs.crew import Crew
+from batchrun.jobs.devices import Seat, choose_seats
+from batchrun.jobs.faults import FaultGate
+from batchrun.jobs.indexing import Indexer
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import Plan, accepted_fingerprints, make_plan, meaning_of, newest_identity
-from batchrun.jobs.pool import Pool
-from batchrun.jobs.protocol import Load
+from batchrun.jobs.protocol import Load, Work
 from batchrun.jobs.signals import Stopped, StopSignals
+from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.summary import Summary
-from batchrun.jobs.units import UnitQueue, Work
-from batchrun.manifests.index import scan
-from batchrun.manifests.manifest import Manifest
+from batchrun.jobs.survey import Survey
+from batchrun.jobs.units import UnitQueue
 from batchrun.requests import Outcome, Request
-from batchrun.runtime.models.checkpoint import find_checkpoint
 
 _METADATA_ROWS_AT_ONCE = 65_536
 
 
-def run_job(job: Job) -> Summary:
+def run_job(job: Job, signals: StopSignals) -> Summary:
     summary = Summary()
     started = time.monotonic()
     try:
-        with StopSignals() as signals:
-            _Run(job, summary, signals).run()
+        indexer = Indexer(job)
+        survey = Survey(job, indexer, job.shard or shard_of_task(indexer.folder))
+        summary.load_s = survey.model_seconds
+        _Run(survey, summary, signals).run()
+        conclude(survey)
     except Stopped as stop:
         summary.stopped_by = str(stop)
     summary.run_s = time.monotonic() - started - summary.load_s
@@ -44,164 +48,146 @@ def run_job(job: Job) -> Summary:
 
 
 class _Run:
-    def __init__(self, job: Job, summary: Summary, signals: StopSignals) -> None:
-        """Does everything that can refuse the job without loading the model. Changes nothing on disk."""
-        self.job, self.summary, self.signals = job, summary, signals
-        self.name = unique_name()
-        manifest = Manifest(job.manifest, job.defaults, console.warn)
-        self.folder = OutputFolder(job.output_path)
-        self.index = scan(manifest)
-        self.stored = load_index(self.folder)
-        self.previous = newest_identity(self.stored, self.folder.identities())
-        precision: str | None = job.precision
-        if precision == "auto":  # With nothing stored, it stays open until the workers say what they have.
-            precision = self.previous.meaning["precision"] if self.previous else None
-        with self._loading():
-            revision = self.folder.pinned_commit(job.model, job.revision) or job.revision
-            self.checkpoint = find_checkpoint(job.model, revision)
-            self.meaning = meaning_of(self.checkpoint, precision)
-        self.plan = self._make_plan(job.retry_errors)
+    def __init__(self, survey: Survey, summary: Summary, signals: StopSignals) -> None:
+        self.survey, self.summary, self.signals = survey, summary, signals
+        self.job, self.folder, self.meaning, self.index = survey.job, survey.folder, survey.meaning, survey.own.index
+        self.plan = survey.plan(survey.own, self.job.retry_errors)
+        self.name = f"{unique_name()}-{survey.own.shard.tag}"
+        self.identity = self.meaning.previous  # For the error rows that no worker sees.
 
     def run(self) -> None:
-        plan, summary, limit = self.plan, self.summary, self.job.limit
-        to_answer = np.flatnonzero(plan.needs_answer[:limit])
-        to_update = np.flatnonzero(plan.needs_metadata[:limit])
-        summary.requests = len(self.index.entries[:limit])
-        summary.skipped = summary.requests - len(to_answer)
-        summary.errors = int(plan.has_error[:limit].sum())
-        summary.fingerprint = self.previous.fingerprint if self.previous else None
+        plan, summary = self.plan, self.summary
+        count = summary.requests = self.index.count_within(self.job.limit)
+        to_answer, to_update = np.flatnonzero(plan.needs_answer[:count]), np.flatnonzero(plan.needs_metadata[:count])
+        summary.skipped = count - len(to_answer)
+        summary.errors = int(plan.has_error[:count].sum())
         if len(to_answer) or len(to_update):
             self.folder.check_writable()
-            self._work(to_answer, to_update)
-            self.stored = load_index(self.folder)
-        self._conclude()
+            while not self._work(to_answer, to_update):
+                console.say("a shard that started at the same time chose another precision or date; loading again")
+        elif self.folder.exists:
+            self.survey.indexer.keep()
+        summary.fingerprint = self.identity.fingerprint if self.identity else None
 
-    def _make_plan(self, retry_errors: bool = False) -> Plan:
-        entries = self.index.entries
-        accepted = accepted_fingerprints(self.job, entries["key"], self.stored, self.folder.identities(), self.meaning)
-        return make_plan(entries, self.stored, accepted, retry_errors)
-
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self.summary.load_s += time.monotonic() - started
-
-    def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
-        writer = PartWriter(self.folder, self.name)
-        # Error rows of the manifest's own making need no model, only an identity to bear.
-        has_identity = self.previous is not None and not differences(self.previous.meaning, self.meaning)
+    def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> bool:
+        """False if it must start again under another meaning."""
+        has_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
         needs_model = len(to_answer) and not (has_identity and self.index.entries["is_bad"][to_answer].all())
-        with Pool() as pool:
-            identities = []
-            if needs_model:
-                with self._loading():
-                    identities = self._load(pool)
+        seats = choose_seats(self.job.devices, self.job.workers, console.warn) if needs_model else []
+        with Crew(seats, self.job.stall_timeout) as crew:
+            if seats:
+                self._load(crew, seats)
+            if not self._begin():
+                return False
+            writer = PartWriter(self.folder, self.name)
             with self.signals.deferred():
-                self._begin(identities)
                 try:
                     self._update_metadata(to_update, writer)
-                    self._answer(to_answer, pool, writer)
+                    self._answer(to_answer, crew, len(seats), writer)
                 finally:
                     writer.flush()
-                    self._save_record(identities)
+                    self._save_record(ended=True)
+        return True
 
-    def _load(self, pool: Pool) -> list[Identity]:
-        job = self.job
-        seats = choose_seats(job.devices, job.workers, console.warn)
+    def _load(self, crew: Crew, seats: list[Seat]) -> None:
+        started, meaning = time.monotonic(), self.meaning
         where = f"{len(seats)} GPU(s)" if seats[0].gpu else f"the CPU ({len(seats)} worker(s))"
-        console.say(f"loading {job.model} on {where}")
-        native_precision = dispatch.start_workers(pool, seats)
-        precision = self.meaning["precision"] = self.meaning["precision"] or native_precision
-        numerics = dispatch.load_model(
-            pool, lambda seat: Load(self.checkpoint, precision, job.engine, seat.memory_sharers)
-        )
-        identities = [Identity(self.meaning, each) for each in numerics.values()]
-        for worker, identity in zip(numerics, identities, strict=True):
-            worker.fingerprint = identity.fingerprint
-        self.summary.fingerprint = identities[0].fingerprint
-        if self.previous and (changes := differences(self.previous.numerics, identities[0].numerics)):
+        console.say(f"loading {self.job.model} on {where}")
+
+        def identify(numerics: Facts) -> Identity:
+            meaning.check_files_unchanged()
+            return Identity(dict(meaning.facts), numerics)
+
+        try:
+            native_precision = crew.start()
+            precision = meaning.facts["precision"] = meaning.facts["precision"] or native_precision
+            options = replace(self.job.engine, date=meaning.facts.get("date"))
+            self.identity, *_ = crew.load(
+                lambda seat: Load(meaning.checkpoint, precision, options, seat.memory_sharers), identify
+            )
+        finally:
+            self.summary.load_s += time.monotonic() - started
+        self.summary.fingerprint = self.identity.fingerprint
+        if meaning.previous and (changes := differences(meaning.previous.numerics, self.identity.numerics)):
             console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
-        return identities
 
-    def _begin(self, identities: list[Identity]) -> None:
-        self.folder.clear_success()
+    def _begin(self) -> bool:
+        """The record is written before others' are read, so of two runs that start together, one sees the other."""
+        shard = self.survey.own.shard
+        self.record = records.RunRecord(
+            job=replace(self.job.with_absolute_paths(), shard=shard),
+            manifest_sha256=self.index.digest,
+            commit=self.meaning.checkpoint.commit,
+        )
         self.folder.create()
-        if self.checkpoint.commit:
-            self.folder.pin_commit(self.job.model, self.job.revision, self.checkpoint.commit)
-        for identity in identities:
-            self.folder.save_identity(identity)
-        self._save_record(identities)
+        self._save_record()
+        try:
+            if not self.meaning.claim():
+                return False
+        except Refusal:
+            records.path_of(self.folder, self.name, self.record).unlink()
+            raise
+        for other in records.live_runs(self.folder, shard)[:1]:
+            console.warn(
+                f"process {other.pid} on {other.host} seems to be running the same rows (shard {other.job.shard}). "
+                "Nothing is lost or repeated in the end, but work is done twice"
+            )
+        self.folder.clear_success()
+        self.survey.indexer.keep()
+        return True
 
-    def _save_record(self, identities: list[Identity]) -> None:
-        record = {
-            "manifest": str(self.job.manifest.absolute()),
-            "manifest_sha256": self.index.digest,
-            "model": self.job.model,
-            "commit": self.checkpoint.commit,
-            "defaults": self.job.defaults,
-            "fingerprints": sorted({identity.fingerprint for identity in identities}),
-            "computed": self.summary.computed,
-        }
-        self.folder.save_run_record(self.name, record)
+    def _save_record(self, ended: bool = False) -> None:
+        self.record.computed, self.record.updated_at, self.record.ended = self.summary.computed, time.time(), ended
+        records.save(self.folder, self.name, self.record)
 
-    def _update_metadata(self, numbers: np.ndarray, writer: PartWriter) -> None:
-        requests = self.index.requests(numbers)
-        while batch := {number: request.metadata for number, request in islice(requests, _METADATA_ROWS_AT_ONCE)}:
-            for row in with_new_metadata(self.folder, self.stored, self.plan.stored[list(batch)], [*batch.values()]):
+    def _attend_to_duties(self, writer: PartWriter) -> None:
+        writer.flush_if_due()
+        if time.time() - self.record.updated_at > records.HEARTBEAT_SECONDS:
+            self._save_record()
+        self.signals.check()
+
+    def _update_metadata(self, chosen: np.ndarray, writer: PartWriter) -> None:
+        requests, stored = self.index.requests(chosen), self.survey.own.stored
+        while batch := {at: request.metadata for at, request in islice(requests, _METADATA_ROWS_AT_ONCE)}:
+            for row in with_new_metadata(self.folder, stored, self.plan.stored[list(batch)], [*batch.values()]):
                 writer.add(row)
                 self.summary.metadata_updates += 1
-                self.signals.check()
+                self._attend_to_duties(writer)
 
-    def _answer(self, numbers: np.ndarray, pool: Pool, writer: PartWriter) -> None:
-        summary, versions = self.summary, self.plan.stored["version"]
+    def _answer(self, chosen: np.ndarray, crew: Crew, num_workers: int, writer: PartWriter) -> None:
+        summary, versions, gate = self.summary, self.plan.stored["version"], FaultGate(self.plan)
         in_progress: dict[int, Request] = {}
 
-        def record(number: int, request: Request, outcome: Outcome, fingerprint: str) -> None:
-            writer.add(result_row(request, outcome, fingerprint, int(versions[number]) + 1))
-            summary.count(request, outcome)
-            progress.advance(1)
+        def store(at: int, outcome: Outcome, identity: Identity) -> None:
+            if identity.fingerprint not in self.record.fingerprints:
+                self.folder.save_identity(identity)
+                self.record.fingerprints.append(identity.fingerprint)
+            for row in gate.admit(
+                result_row(in_progress.pop(at), outcome, identity.fingerprint, int(versions[at]) + 1)
+            ):
+                writer.add(row)
+                summary.count(row)
 
         def work() -> Iterator[Work]:
-            for number, request in self.index.requests(numbers):
-                self.signals.check()
+            for at, request in self.index.requests(chosen):
+                self._attend_to_duties(writer)
+                in_progress[at] = request
                 if isinstance(request.query, RowError):
-                    record(number, request, request.query, summary.fingerprint or "")
+                    assert self.identity is not None
+                    store(at, request.query, self.identity)
                 else:
-                    in_progress[number] = request
-                    yield number, (request.id, request.question_id), request.query
+                    yield at, (request.id, request.question_id), request.query
 
         with contextlib.closing(console.Progress(summary.skipped, summary.requests)) as progress:
-            for finished in dispatch.outcomes(pool, UnitQueue(work(), len(numbers), len(pool.workers))):
-                for number, outcome, fingerprint in finished:
-                    record(number, in_progress.pop(number), outcome, fingerprint)
-                progress.advance(0)
-                writer.flush_if_due()
-                self.signals.check()
-
-    def _conclude(self) -> None:
-        """Judges from what is on disk, not from what this run believes that it wrote."""
-        plan = self._make_plan()
-        if self.index.manifest.digest() != self.index.digest:
-            self.folder.clear_success()
-            raise JobError(f"{self.job.manifest} changed during the run; run the same command again")
-        if not plan.is_complete:
-            self.folder.clear_success()
-            if missing := int((plan.needs_answer | plan.needs_metadata)[: self.job.limit].sum()):
-                raise JobError(f"{missing:,} rows are not in {self.folder.path} after all; run the same command again")
-            console.say(f"{int(plan.needs_answer.sum()):,} requests beyond --limit have no answer yet")
-            return
-        current = self.stored.current
-        has_left = ~np.isin(current["key"], self.index.entries["key"], assume_unique=True)
-        leaving = has_left & (current["is_stand_in"] | self.job.prune)
-        if len(self.stored.replaced) or leaving.any():
-            self.folder.clear_success()
-            # Older versions go first, or a kill in between would make one of them current again.
-            set_aside(self.folder, self.stored, self.stored.replaced)
-            set_aside(self.folder, self.stored, current[leaving])
-        if staying := int((has_left & ~leaving).sum()):
-            console.say(f"{staying:,} stored rows are no longer in the manifest; --prune removes them")
-        facts = {"manifest_sha256": self.index.digest, "requests": len(self.index.entries)}
-        self.folder.mark_success(facts | {"errors": int(plan.has_error.sum())})
+            try:
+                for finished in crew.answer(UnitQueue(work(), len(chosen), num_workers)):
+                    for each in finished:
+                        store(*each)
+                    progress.show(summary.skipped + summary.computed)
+                    self._attend_to_duties(writer)
+            except (Stopped, JobError):
+                for each in crew.leftovers():
+                    store(*each)
+                raise
+            progress.show(summary.skipped + summary.computed)
+        gate.close()

@@ -1,11 +1,14 @@
 """Turns the signals that ask a job to stop into an orderly stop."""
 
 import contextlib
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from typing import Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_UNWIND_SECONDS = 5.0
 
 
 class Stopped(BaseException):
@@ -22,12 +25,13 @@ class StopSignals:
         self._deferred = False
 
     def __enter__(self) -> Self:
-        self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_IGN if self._received else handler)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # The process is about to end, with the status that it has earned.
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -46,4 +50,8 @@ class StopSignals:
         if self._received is None:
             self._received = signal.Signals(number).name
             if not self._deferred:
+                # No row waits to be saved, so a download or a hash in some library's thread must not hold us up.
+                timer = threading.Timer(_UNWIND_SECONDS, os._exit, [Stopped.exit_status])
+                timer.daemon = True
+                timer.start()
                 self.check()

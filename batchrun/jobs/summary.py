@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchrun.errors import RowError
-from batchrun.requests import Outcome, Request
+from batchrun.io.schema import Row
 
 LOW_MASS = 0.5
 _LOW_MASS_SHARE = 0.1
@@ -36,19 +35,19 @@ class Summary:
     first_errors: list[str] = field(default_factory=list)
     stopped_by: str | None = None
 
-    def count(self, request: Request, outcome: Outcome) -> None:
+    def count(self, row: Row) -> None:
         self.computed += 1
-        if isinstance(outcome, RowError):
+        if row["status"] == "error":
             self.errors += 1
             if len(self.first_errors) < _ERRORS_SHOWN:
-                self.first_errors.append(outcome.describe(request.origin))
+                self.first_errors.append(row["error"])
             return
-        self.prompt_tokens += outcome.prompt_tokens
-        self.computed_tokens += outcome.prompt_tokens - outcome.reused_tokens
-        self.generated_tokens += outcome.generated_tokens
-        if outcome.mass is not None:
+        self.prompt_tokens += row["prompt_tokens"]
+        self.computed_tokens += row["prompt_tokens"] - row["reused_tokens"]
+        self.generated_tokens += row["generated_tokens"]
+        if row["mass"] is not None:
             self.decisions += 1
-            self.low_mass_decisions += outcome.mass < LOW_MASS
+            self.low_mass_decisions += row["mass"] < LOW_MASS
 
     def as_json(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _REPORTED}

@@ -3,10 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
-from batchrun.jobs.protocol import Unit
+from batchrun.jobs.protocol import Work
 from batchrun.requests import Query
-
-Work = tuple[int, tuple[str, str | None], Query]
 
 WINDOW_REQUESTS = 8192
 WINDOW_CHARACTERS = 32 << 20
@@ -29,10 +27,10 @@ class UnitQueue:
             self._fill_window()
         return not self._window
 
-    def take(self) -> Unit | None:
+    def take(self) -> list[Work]:
         """The next unit. Units shrink towards the end so that workers finish together, but a document stays whole."""
         if self.is_empty:
-            return None
+            return []
         share = self._left if self._num_workers == 1 else self._left // (4 * self._num_workers)
         most = min(max(share, 1), UNIT_REQUESTS)
         unit: list[Work] = []
@@ -45,7 +43,7 @@ class UnitQueue:
             size += _size(query, with_document=not joins)
             unit.append(self._window.popleft())
         self._left -= len(unit)
-        return Unit(unit)
+        return unit
 
     def _fill_window(self) -> None:
         window = [self._ahead] if self._ahead else []

@@ -7,12 +7,14 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from batchrun import __version__
 from batchrun.errors import JobError, one_line
-from batchrun.jobs.protocol import Failed, Hello, Load, Ready, Report
+from batchrun.io.identity import Facts
+from batchrun.jobs.protocol import Crashed, Failed, Hello, Load, Ready, Report
 from batchrun.jobs.quiet import quiet_libraries
 
 if TYPE_CHECKING:
@@ -20,16 +22,27 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 
+# Gets a way to say hello, which returns what to load, and a way to give notices. Returns the engine and its numerics.
+Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], tuple["Engine", Facts]]
 
-def main(descriptor: int) -> None:
+
+def main(descriptor: int, load: Loader) -> None:
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     if sys.platform == "linux":  # Works even while the interpreter is stuck in a kernel.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
     quiet_libraries()
+
+    def greet(hello: Hello) -> Load:
+        connection.send(hello)
+        return inbox.get()
+
     try:
-        _serve(_load(connection, inbox), connection, inbox)
+        notices: list[str] = []
+        engine, numerics = load(greet, notices.append)
+        connection.send(Ready(numerics, notices))
+        _serve(engine, connection, inbox, notices)
     except JobError as error:
         connection.send(Failed(error))
     except ConnectionError:
@@ -37,8 +50,7 @@ def main(descriptor: int) -> None:
     except Exception as error:
         if os.environ.get("BATCHRUN_DEBUG"):
             traceback.print_exc()
-        problem = f"a worker failed with {type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)"
-        connection.send(Failed(JobError(problem)))
+        connection.send(Crashed(f"{type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)"))
 
 
 def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
@@ -49,7 +61,7 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
         os._exit(0)  # The job has gone, so nobody would store our answers.
 
 
-def _load(connection: Connection, inbox: queue.SimpleQueue[Any]) -> "Engine":
+def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
     # Imported late, so that the process already ends with its job during the seconds that this takes.
     import torch
     import transformers
@@ -60,11 +72,9 @@ def _load(connection: Connection, inbox: queue.SimpleQueue[Any]) -> "Engine":
     if gpu and not torch.cuda.is_available():
         raise JobError(f"the GPU {gpu} cannot be used; check CUDA_VISIBLE_DEVICES and --devices")
     device = torch.device("cuda" if gpu else "cpu")
-    connection.send(Hello(native_precision(device)))
-    load: Load = inbox.get()
-    notices: list[str] = []
-    engine = load_engine(load.checkpoint, device, load.precision, load.options, notices.append, load.memory_sharers)
-    numerics: dict[str, str | None] = {
+    load = greet(Hello(native_precision(device)))
+    engine = load_engine(load.checkpoint, device, load.precision, load.options, notify, load.memory_sharers)
+    return engine, {
         "device": torch.cuda.get_device_name() if gpu else "cpu",
         "kernels": f"{engine.decoder.kernels.name} {str(engine.decoder.kernels.dtype).removeprefix('torch.')}",
         "execution": engine.execution,
@@ -72,11 +82,9 @@ def _load(connection: Connection, inbox: queue.SimpleQueue[Any]) -> "Engine":
         "transformers": transformers.__version__,
         "batchrun": __version__,
     }
-    connection.send(Ready(numerics, notices))
-    return engine
 
 
-def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
     has_asked = True
     while True:
         if has_asked and (engine.is_idle or not inbox.empty()):
@@ -86,8 +94,9 @@ def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[An
         outcomes = engine.step()
         asks = not has_asked and engine.wants_more
         has_asked |= asks
-        connection.send(Report(outcomes, asks))
+        connection.send(Report(outcomes, asks, notices))
+        notices.clear()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), load_real_engine)

@@ -7,31 +7,37 @@ from typing import Any
 import pyarrow as pa
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.manifests.record import Fields, Place, Record
+from batchrun.manifests.record import ARROW_FILE_MAGIC, Fields, Place, Record
 
-FILE_MAGIC = b"ARROW1"
-STREAM_MAGIC = b"\xff\xff\xff\xff"
 _ROWS_AT_ONCE = 256
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
 
 
-def read_all(path: Path) -> Iterator[Record]:
-    for start, rows in _slices(path):
-        for offset, fields in enumerate(_to_fields(rows), start):
-            yield Place(offset + 1, offset + 1, offset), fields
+class ArrowRows:
+    unit = "row"
 
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
-def read_at(path: Path, places: Iterable[Place]) -> Iterator[Record]:
-    """`places` must be in file order."""
-    wanted = iter(places)
-    place = next(wanted, None)
-    for start, rows in _slices(path):
-        if place is None:
-            return
-        converted = _to_fields(rows) if place.offset < start + len(rows) else []
-        while place is not None and place.offset < start + len(rows):
-            yield place, converted[place.offset - start]
-            place = next(wanted, None)
+    def read_all(self) -> Iterator[Record]:
+        for start, rows in _slices(self._path):
+            for offset, fields in enumerate(_to_fields(rows), start):
+                yield (offset + 1, offset), fields
+
+    def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
+        wanted = iter(places)
+        place = next(wanted, None)
+        for start, rows in _slices(self._path):
+            chosen = []
+            while place is not None and place[1] < start + len(rows):
+                chosen.append(place)
+                place = next(wanted, None)
+            if len(chosen) == len(rows):
+                yield from zip(chosen, _to_fields(rows), strict=True)
+            else:
+                yield from ((each, _to_fields(rows.slice(each[1] - start, 1))[0]) for each in chosen)
+            if place is None:
+                return
 
 
 def _slices(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -50,7 +56,7 @@ def _slices(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     with path.open("rb") as file:  # Not mapped: a mapped file that is cut short kills the process.
-        is_file = file.read(len(FILE_MAGIC)) == FILE_MAGIC
+        is_file = file.read(len(ARROW_FILE_MAGIC)) == ARROW_FILE_MAGIC
         file.seek(0)
         if is_file:
             reader = pa.ipc.open_file(file)

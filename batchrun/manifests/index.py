@@ -1,96 +1,175 @@
 """One pass over a manifest, kept as a few dozen bytes a request: enough to plan a run and to find each record."""
 
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from batchrun.errors import ErrorCode, JobError, Refusal, RowError
 from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Place
 from batchrun.requests import Request, key_digest, metadata_digest, request_digest
+from batchrun.shards import Shard
 
 ENTRY = np.dtype(
     [
-        *[("key", "S16"), ("request", "S16"), ("metadata", "S8")],
-        *[("line", "<i8"), ("position", "<i8"), ("offset", "<i8"), ("is_bad", "?")],
+        *[("key", "S16"), ("request", "S16"), ("metadata", "S8"), ("shard_hash", "<u4"), ("number", "<i8")],
+        *[("file", "<i4"), ("position", "<i8"), ("line", "<i8"), ("offset", "<i8")],
+        *[("is_bad", "?"), ("is_decision", "?"), ("reads_file", "?")],
     ]
 )
-_pack = struct.Struct("<16s16s8sqqq?").pack
+_pack = struct.Struct("<16s16s8s4sqiqqq???").pack
 
 
 @dataclass(frozen=True)
 class ManifestIndex:
-    """`entries` has one ENTRY per request, in the manifest's order. A request's number is its place there."""
+    """`entries` has an ENTRY for each request of some whole records, in the manifest's order.
+
+    An entry's `number` counts the requests of the whole manifest from 0, and its `position` the records from 1.
+    """
 
     manifest: Manifest
     entries: np.ndarray
     digest: str
+    num_requests: int  # Of the whole manifest.
 
-    def requests(self, numbers: np.ndarray) -> Iterator[tuple[int, Request]]:
-        """Reads the requests with these numbers again, in order."""
+    def shard_indices(self, count: int) -> np.ndarray:
+        starts = [Shard(index, count).hashes.start for index in range(1, count)]
+        return np.searchsorted(starts, self.entries["shard_hash"], side="right")
+
+    def select(self, shard: Shard) -> "ManifestIndex":
+        if shard.count == 1:
+            return self
+        hashes = self.entries["shard_hash"]
+        return replace(self, entries=self.entries[(hashes >= shard.hashes[0]) & (hashes <= shard.hashes[-1])])
+
+    def count_within(self, limit: int | None) -> int:
+        """How many of the entries are among the manifest's first `limit` requests."""
+        return len(self.entries) if limit is None else int((self.entries["number"] < min(limit, 1 << 62)).sum())
+
+    def requests(self, chosen: np.ndarray) -> Iterator[tuple[int, Request]]:
+        """Reads again the requests at these places in `entries`, in order."""
         wanted = np.zeros(len(self.entries), bool)
-        wanted[numbers] = True
+        wanted[chosen] = True
+        for first, requests, packed in self._read_again(chosen):
+            if packed != self.entries[first : first + len(requests)].tobytes():
+                raise self._changed(requests[0].origin)
+            for at, request in enumerate(requests, first):
+                if wanted[at]:
+                    yield at, request
+
+    def refresh_documents(self) -> None:
+        """Brings entries from an earlier scan up to date with the files that their records name."""
+        for first, requests, packed in self._read_again(np.flatnonzero(self.entries["reads_file"])):
+            fresh, span = np.frombuffer(packed, ENTRY), slice(first, first + len(requests))
+            if not np.array_equal(fresh["key"], self.entries["key"][span]):
+                raise self._changed(requests[0].origin)
+            self.entries[span] = fresh
+
+    def _read_again(self, chosen: np.ndarray) -> Iterator[tuple[int, list[Request], bytes]]:
+        """For each record that holds a chosen entry: where its entries start, its requests, and their entries now."""
         positions = self.entries["position"]
-        firsts = np.searchsorted(positions, np.unique(positions[numbers]))
-        places = (Place(*self.entries[["line", "position", "offset"]][first].item()) for first in firsts)
-        for first, (place, requests) in zip(firsts.tolist(), self.manifest.records(places), strict=False):
-            if _entries(place, requests) != self.entries[first : first + len(requests)].tobytes():
-                raise JobError(
-                    f"{requests[0].origin} or its document changed during the run; run the same command again"
-                )
-            for number, request in enumerate(requests, first):
-                if wanted[number]:
-                    yield number, request
+        firsts = np.searchsorted(positions, np.unique(positions[chosen]))
+        heads = self.entries[["file", "number", "position", "line", "offset"]]
+        for in_file in np.split(firsts, np.flatnonzero(np.diff(heads["file"][firsts])) + 1) if len(firsts) else []:
+            try:
+                reader, source = self.manifest.open(heads[in_file[0]]["file"])
+                records = reader.read_at(heads[first].item()[3:] for first in in_file)
+                for first, (place, record) in zip(in_file.tolist(), records, strict=True):
+                    file, number, position, _, _ = heads[first].item()
+                    parsed = self.manifest.parser.parse(source, place[0], position, record)
+                    yield first, parsed.requests, _entries(parsed, number, file, position, place)
+            except (Refusal, OSError, ValueError) as error:  # It could be read, and was long enough, in the scan.
+                raise self._changed(f"manifest {self.manifest.name}") from error
+
+    @staticmethod
+    def _changed(what: str) -> JobError:
+        return JobError(
+            f"{what} or its document changed during the run; finished rows are stored, so run the same command again"
+        )
 
 
-def scan(manifest: Manifest) -> ManifestIndex:
-    """Refuses a manifest with no readable record, or with a repeated key."""
-    digest = manifest.digest()
+def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None = None) -> ManifestIndex:
+    """Refuses a file with no readable record. Keys may repeat: see `repeats`."""
+    digest, parse = manifest.digest(), manifest.parser.parse
     packed = bytearray()
-    first_unreadable, any_readable = None, False
-    for place, requests in manifest.records():
-        packed += _entries(place, requests)
-        if not any_readable:
-            query = requests[0].query
-            if isinstance(query, RowError) and query.code == ErrorCode.UNREADABLE_LINE:
-                first_unreadable = first_unreadable or query.describe(requests[0].origin)
+    number = position = 0
+    has_groups = False
+    for file, path in enumerate(manifest.paths):
+        reader, source = manifest.open(file)
+        first_unreadable, any_readable = None, False
+        for place, record in reader.read_all():
+            position += 1
+            parsed = parse(source, place[0], position, record)
+            packed += _entries(parsed, number, file, position, place)
+            number += len(parsed.requests)
+            has_groups = has_groups or parsed.group is not None
+            if isinstance(record, RowError) and record.code == ErrorCode.UNREADABLE_LINE:
+                first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
             else:
                 any_readable = True
-    if not any_readable:
-        if first_unreadable:
-            raise Refusal(f"manifest {manifest.path} is neither JSON Lines nor Arrow ({first_unreadable})")
-        raise Refusal(f"manifest {manifest.path} has no requests")
-    index = ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest)
-    _refuse_repeats(index)
-    return index
+            if on_bad:
+                for request in parsed.requests:
+                    if isinstance(request.query, RowError):
+                        on_bad(request, request.query)
+        if first_unreadable and not any_readable:
+            raise Refusal(f"manifest {path} is neither JSON Lines nor Arrow ({first_unreadable})")
+    if not number:
+        raise Refusal(f"manifest {manifest.name} has no requests")
+    if manifest.shard_by and not has_groups:
+        raise Refusal(f"--shard-by: no record of {manifest.name} has a field '{manifest.shard_by}'")
+    return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number)
 
 
-def _entries(place: Place, requests: list[Request]) -> bytes:
-    return b"".join(
-        [
+def _entries(parsed: Parsed, number: int, file: int, position: int, place: Place) -> bytes:
+    packed: list[bytes] = []
+    shard_hash = b"" if parsed.group is None else key_digest(str(parsed.group), None)
+    for request in parsed.requests:
+        key = key_digest(request.id, request.question_id)
+        shard_hash = shard_hash or (key if request.question_id is None else key_digest(request.id, None))
+        packed.append(
             _pack(
-                key_digest(request.id, request.question_id),
+                key,
                 request_digest(request.request_hash),
                 metadata_digest(request.metadata),
-                *place,
+                shard_hash,
+                number + len(packed),
+                file,
+                position,
+                place[0],
+                place[1],
                 isinstance(request.query, RowError),
+                request.kind == "decision",
+                parsed.reads_file,
             )
-            for request in requests
-        ]
-    )
-
-
-def _refuse_repeats(index: ManifestIndex) -> None:
-    order = np.argsort(index.entries["key"], kind="stable")
-    keys = index.entries["key"][order]
-    repeats = np.flatnonzero(keys[1:] == keys[:-1])
-    if len(repeats):
-        earliest = repeats[order[repeats + 1].argmin()]
-        first, second = (request for _, request in index.requests(order[earliest : earliest + 2]))
-        question = "" if first.question_id is None else f" with question id {first.question_id!r}"
-        more = f" ({len(repeats) - 1} more repeats follow)" if len(repeats) > 1 else ""
-        raise Refusal(
-            f"the id {first.id!r}{question} is in both {first.origin} and {second.origin}{more}; ids must be unique"
         )
+    return b"".join(packed)
+
+
+def repeats(index: ManifestIndex, most: int | None = None) -> tuple[int, list[str]]:
+    """How many requests repeat an earlier key, and messages for the first `most` of them."""
+    keys = index.entries["key"]
+    halves = np.sort(keys.astype("S8").view(np.uint64))  # Far quicker to sort, and nearly always enough.
+    if (halves[1:] != halves[:-1]).all():
+        return 0, []
+    _, firsts, of_entry = np.unique(keys, return_index=True, return_inverse=True)
+    later = np.flatnonzero(firsts[of_entry] != np.arange(len(keys)))
+    pairs = np.stack([firsts[of_entry[later[:most]]], later[:most]], 1)
+    seen = {at: (each.id, each.question_id, each.origin) for at, each in index.requests(pairs.flatten())}
+    messages = []
+    for first, second in pairs.tolist():
+        request_id, question_id, origin = seen[first]
+        question = "" if question_id is None else f" with question id {question_id!r}"
+        messages.append(f"the id {request_id!r}{question} is in both {origin} and {seen[second][2]}")
+    return len(later), messages
+
+
+def scan_unique(manifest: Manifest) -> ManifestIndex:
+    index = scan(manifest)
+    count, messages = repeats(index, most=1)
+    if count:
+        more = f" (`batchrun check` lists {count - 1:,} more)" if count > 1 else ""
+        raise Refusal(f"{messages[0]}{more}; ids must be unique")
+    return index

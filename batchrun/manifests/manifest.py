@@ -1,52 +1,75 @@
-"""A manifest file, as a stream of requests."""
+"""One or more manifest files, as a stream of requests."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from batchrun.errors import Refusal
-from batchrun.manifests import arrow, jsonl
-from batchrun.manifests.parser import RecordParser
-from batchrun.manifests.record import Place
-from batchrun.requests import Request
+from batchrun.manifests import json_array
+from batchrun.manifests.jsonl import JsonLines
+from batchrun.manifests.parser import RecordParser, Source
+from batchrun.manifests.patterns import matching_files
+from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, Place, Record
+from batchrun.manifests.text import TextFile
+from batchrun.requests import content_hash
+from batchrun.stamps import Stamp, stamp_of
 
-_OTHER_FORMATS = {
-    b"PAR1": "a Parquet file",
-    b"\x1f\x8b": "compressed with gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xff\xfe": "UTF-16 text",
-    b"\xfe\xff": "UTF-16 text",
-}
+_OTHER_FORMATS = {b"PAR1": "a Parquet file", b"PK\x03\x04": "a zip archive or a spreadsheet"}
+
+
+class Reader(Protocol):
+    unit: str  # What the format calls a record's place.
+
+    def read_all(self) -> Iterator[Record]: ...
+
+    def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
+        """`places` must be in file order."""
 
 
 class Manifest:
-    def __init__(self, path: Path, defaults: dict[str, Any], warn: Callable[[str], None]) -> None:
-        """The format is told from the file's first bytes, not its name."""
-        self.path = path
-        try:
-            if not path.is_file():
-                reason = "is not a regular file" if path.exists() else "does not exist"
-                raise Refusal(f"manifest {path} {reason}")
-            with path.open("rb") as file:
-                start = file.read(8)
-        except OSError as error:
-            raise Refusal(f"cannot read manifest {path}: {error.strerror}") from error
-        for magic, description in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise Refusal(f"manifest {path} is {description}; give UTF-8 JSON Lines or Arrow")
-        is_arrow = start.startswith((arrow.FILE_MAGIC, arrow.STREAM_MAGIC))
-        self._format = arrow if is_arrow else jsonl
-        self._parser = RecordParser(path, "row" if is_arrow else "line", defaults, warn)
-        self.origin = self._parser.origin
+    def __init__(
+        self,
+        patterns: Iterable[Path],
+        defaults: dict[str, Any],
+        warn: Callable[[str], None],
+        shard_by: str | None = None,
+    ) -> None:
+        self.paths = matching_files(patterns)
+        self.name = str(self.paths[0]) + (f" (and {len(self.paths) - 1} more)" if len(self.paths) > 1 else "")
+        self.shard_by = shard_by
+        self.parser = RecordParser(defaults, warn, shard_by, needs_ids=len(self.paths) > 1)
+        self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
-    def records(self, places: Iterable[Place] | None = None) -> Iterator[tuple[Place, list[Request]]]:
-        """Each record's requests: of all records, or of those at `places`, which must be in file order."""
-        found = self._format.read_all(self.path) if places is None else self._format.read_at(self.path, places)
-        for place, fields in found:
-            yield place, self._parser.parse(place, fields)
+    def open(self, number: int) -> tuple[Reader, Source]:
+        path = self.paths[number]
+        reader = _reader_for(path)
+        name = os.path.relpath(path, self._root).encode(errors="replace").decode()
+        return reader, Source(name, reader.unit, path.parent)
+
+    def stamps(self) -> list[Stamp | None]:
+        return list(map(stamp_of, self.paths))
 
     def digest(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        """For one file, its SHA-256."""
+        digests = []
+        for path in self.paths:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digests[0] if len(digests) == 1 else content_hash(digests)
+
+
+def _reader_for(path: Path) -> Reader:
+    """The format is told from the file's first bytes, not its name."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    for magic, description in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise Refusal(f"manifest {path} is {description}; give JSON Lines or Arrow")
+    if start.startswith((ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC)):
+        from batchrun.manifests.arrow import ArrowRows  # pyarrow is slow to import.
+
+        return ArrowRows(path)
+    text = TextFile(path)
+    return json_array.JsonArray(text) if json_array.is_array(text) else JsonLines(text)

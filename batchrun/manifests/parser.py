@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests import values
 from batchrun.manifests.documents import load_document
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import build_query
-from batchrun.manifests.record import Fields, Place
+from batchrun.manifests.record import Fields
 from batchrun.requests import Query, Request, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -31,29 +31,58 @@ class _Document(NamedTuple):
 _NO_DOCUMENT = _Document()
 
 
+class Source(NamedTuple):
+    """The file that a record comes from."""
+
+    name: str
+    unit: str
+    folder: Path
+
+
+class Parsed(msgspec.Struct, gc=False):
+    requests: list[Request]
+    group: Any = None  # The record's value of the field to shard by.
+    reads_file: bool = False  # Its requests can change while the manifest does not.
+
+
 class RecordParser:
-    def __init__(self, path: Path, unit: str, defaults: dict[str, Any], warn: Callable[[str], None]) -> None:
-        self._name = path.name.encode(errors="replace").decode()
-        self._folder = path.parent
-        self._unit = unit
+    def __init__(
+        self, defaults: dict[str, Any], warn: Callable[[str], None], shard_by: str | None, needs_ids: bool
+    ) -> None:
         self._defaults = defaults
         self._warn = warn
+        self._shard_by = shard_by and shard_by.strip().lower()
+        self._needs_ids = needs_ids
         self._sorter = FieldSorter(warn)
         self._warned_of_ids = False
 
-    def origin(self, line: int) -> str:
-        return f"{self._name}, {self._unit} {line}"
-
-    def parse(self, place: Place, record: Fields | RowError) -> list[Request]:
-        origin = self.origin(place.line)
+    def parse(self, source: Source, line: int, position: int, record: Fields | RowError) -> Parsed:
+        """`position` counts the records from 1."""
+        origin = f"{source.name}, {source.unit} {line}"
         if isinstance(record, RowError):
-            return [_request(f"!{self._name}:{place.line}", None, origin, {}, record)]
+            return Parsed([_request(f"!{source.name}:{line}", None, origin, {}, record)])
         fields, metadata, clash = self._sorter.split(record, origin)
+        if self._needs_ids and "id" not in fields:
+            raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
-            request_id = self._id(fields.get("id"), place.position, origin)
+            request_id = self._id(fields.get("id"), position, origin)
         except RowError as error:
-            return [_request(f"!{self._name}:{place.line}", None, origin, metadata, error)]
-        document = self._document(fields)
+            return Parsed([_request(f"!{source.name}:{line}", None, origin, metadata, error)])
+        group = None
+        if self._shard_by:
+            group = next((value for name, value in record.items() if name.strip().lower() == self._shard_by), None)
+        requests = self._requests(request_id, origin, fields, metadata, clash, _document(fields, source.folder))
+        return Parsed(requests, group, "document_path" in fields)
+
+    def _requests(
+        self,
+        request_id: str,
+        origin: str,
+        fields: Fields,
+        metadata: Fields,
+        clash: RowError | None,
+        document: _Document,
+    ) -> list[Request]:
         if "questions" not in fields:
             query = clash or self._query(fields, document)
             return [_request(request_id, None, origin, metadata, query, document, "choices" in fields)]
@@ -78,24 +107,27 @@ class RecordParser:
         if value is None:
             if not self._warned_of_ids:
                 self._warned_of_ids = True
-                self._warn(f"{origin} has no id, so its position is used; inserting one before it will shift the ids")
+                self._warn(
+                    f"{origin}: there is no id, so the position is used; inserting one before it will shift the ids"
+                )
             return str(position)
         if type(value) is int or (type(value) is str and value):
             return str(value)
         raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
-
-    def _document(self, fields: Fields) -> _Document:
-        try:
-            text = load_document(fields, self._folder)
-        except RowError as error:
-            return _Document(error=error)
-        return _NO_DOCUMENT if text is None else _Document(text, hashlib.sha256(text.encode()).hexdigest())
 
     def _query(self, fields: Fields, document: _Document) -> Query | RowError:
         try:
             return document.error or build_query(fields, document.text, self._defaults)
         except RowError as error:
             return error
+
+
+def _document(fields: Fields, folder: Path) -> _Document:
+    try:
+        text = load_document(fields, folder)
+    except RowError as error:
+        return _Document(error=error)
+    return _NO_DOCUMENT if text is None else _Document(text, hashlib.sha256(text.encode()).hexdigest())
 
 
 def _check_questions(fields: Fields) -> RowError | None:

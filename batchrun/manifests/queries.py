@@ -8,6 +8,7 @@ from batchrun.manifests.record import Fields
 from batchrun.manifests.settings import checked_settings
 from batchrun.requests import Query, Settings
 
+_DEFAULTS = Settings()
 _TEMPLATE_SETTINGS = ("system", "raw", "chat_template_kwargs")
 # Each kind of input, its check, and the fields that cannot go with it.
 _OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
@@ -29,11 +30,11 @@ def build_query(fields: Fields, document: str | None, defaults: dict[str, Any]) 
                 remedy = "keep only one of them (a document or choices are asked about with 'question')"
                 raise RowError(ErrorCode.BAD_FIELD, name, f"it cannot go with '{other}'; {remedy}")
             value = check(name, fields[name])
-            for setting in _settings_without_effect(name, value):
+            for setting in _settings_without_effect(name, value) if settings else ():
                 if own.get(setting):
                     raise RowError(ErrorCode.BAD_FIELD, setting, f"it would have no effect on this '{name}'; remove it")
                 settings.pop(setting, None)
-            return Query(Settings(**settings), **{name: value})  # type: ignore[arg-type]
+            return Query(Settings(**settings) if settings else _DEFAULTS, **{name: value})  # type: ignore[arg-type]
 
     if "question" not in fields:
         if document is not None or "choices" in fields:

@@ -1,15 +1,13 @@
 """What the reader of a format gives: fields as written, and their place in the file."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchrun.errors import RowError
 
-
-class Place(NamedTuple):
-    line: int  # From 1. In an Arrow file, the row.
-    position: int  # From 1, counting records only.
-    offset: int  # Where its reader can find the record again.
-
+ARROW_FILE_MAGIC = b"ARROW1"
+ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 Fields = dict[str, Any]
+# The line from 1 (in an Arrow file, the row), and an offset at which the reader can find the record again.
+Place = tuple[int, int]
 Record = tuple[Place, Fields | RowError]

@@ -1,6 +1,7 @@
 """Answers queries a step at a time: schedule, run, record."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.errors import ErrorCode, JobError, RowError
 from batchrun.requests import Answer, Outcome, Query
 from batchrun.runtime.decisions import decide
 from batchrun.runtime.generation import Generation
@@ -29,15 +30,31 @@ class Task:
     stream: np.random.PCG64 | None = None  # None when greedy.
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch has a class for it on a GPU, and only a message on a CPU."""
+    said = str(error).lower()
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in said or "out of memory" in said
+    )
+
+
 class Engine:
     def __init__(
-        self, renderer: Renderer, decoder: Decoder, cache: list[Tensor], scheduler: Scheduler[Task], execution: str
+        self,
+        renderer: Renderer,
+        decoder: Decoder,
+        cache: list[Tensor],
+        scheduler: Scheduler[Task],
+        execution: str,
+        notify: Callable[[str], None],
     ) -> None:
         self.renderer = renderer
         self.decoder = decoder
         self.scheduler = scheduler
         self.execution = execution
         self._cache = cache
+        self._notify = notify
+        self._unfinished: dict[int, tuple[tuple[str, str | None], Query]] = {}
         self._finished: list[tuple[int, Outcome]] = []
 
     @property
@@ -65,20 +82,49 @@ class Engine:
             if query.settings.temperature > 0:
                 task.stream = random_stream(query.settings.seed, *key)
         self.scheduler.add(task, prompt.token_ids, prompt.max_tokens)
+        self._unfinished[ticket] = key, query
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
         """Runs one forward pass, and returns the queries that have ended."""
         if not self.scheduler.is_idle:
-            step, ready = self.scheduler.schedule()
-            logits = self.decoder.forward(step, self._cache)
-            if ready:
-                self._record(ready, logits)
+            try:
+                step, ready = self.scheduler.schedule()
+                logits = self.decoder.forward(step, self._cache)
+                if ready:
+                    self._record(ready, logits)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.scheduler.step_tokens == 1:
+                    raise
+                self._start_over_smaller()
         finished, self._finished = self._finished, []
         return finished
 
+    @torch.inference_mode()
+    def check_health(self) -> None:
+        """Stops the job if even trivial prompts give no finite logits: then no request is to blame."""
+        scheduler: Scheduler[None] = Scheduler(4, 4, 2)
+        for divisor in (2, 3):
+            scheduler.add(None, [self.decoder.config.vocab_size // divisor] * 2, 1)
+        if not self.decoder.forward(scheduler.schedule()[0], self.decoder.new_cache(4)).isfinite().all(-1).any():
+            raise JobError(
+                "the model's logits are not finite even for a trivial prompt, so its weights or this device are at "
+                "fault; finished rows are stored"
+            )
+
+    def _start_over_smaller(self) -> None:
+        """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
+        old = self.scheduler
+        step_tokens, max_batch = old.step_tokens // 2, max(old.max_batch // 2, 1)
+        self.scheduler = Scheduler(old.allocator.capacity, step_tokens, max_batch, old.share)
+        self._notify(f"out of memory: going on with steps of {step_tokens} tokens")
+        for ticket, (key, query) in list(self._unfinished.items()):
+            self.submit(ticket, key, query)
+
     def _record(self, ready: list[Sequence[Task]], logits: Tensor) -> None:
         peaks, tokens = (column.tolist() for column in best_tokens(logits))
+        if not all(map(math.isfinite, peaks)):
+            self.check_health()
         sound = {}
         for row, sequence in enumerate(ready):
             if math.isfinite(peaks[row]):
@@ -121,6 +167,7 @@ class Engine:
 
     def _finish(self, sequence: Sequence[Task], outcome: Outcome) -> None:
         self.scheduler.finish(sequence)
+        del self._unfinished[sequence.task.ticket]
         self._finished.append((sequence.task.ticket, outcome))
 
     def _too_large_for_cache(self, query: Query, needed: int) -> RowError:

@@ -38,7 +38,7 @@ def load_engine(
 ) -> Engine:
     """`memory_sharers` is the number of engines that draw on this device's memory."""
     config = read_config(checkpoint)
-    renderer = Renderer(checkpoint, config, options.max_length)
+    renderer = Renderer(checkpoint, config, options)
     dtype = _DTYPES[precision]
     if dtype == torch.bfloat16 and not has_native_bf16(device):
         notify("this device has no native bf16: the bf16 weights are widened to fp32, which takes twice the memory")
@@ -59,7 +59,9 @@ def load_engine(
     except RuntimeError as error:
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower --cache-size") from error
     scheduler: Scheduler = Scheduler(num_slots, step_tokens, max_batch, share=options.execution == "cached")
-    return Engine(renderer, decoder, cache, scheduler, options.execution)
+    engine = Engine(renderer, decoder, cache, scheduler, options.execution, notify)
+    engine.check_health()
+    return engine
 
 
 def _spare_bytes(decoder: Decoder, step_tokens: int, max_batch: int) -> int:

@@ -11,6 +11,8 @@ from tests.support.command import run_command
         (["--precision", "fp8"], "--precision"),
         (["--cache-size", "lots"], "--cache-size"),
         (["--min-p", "0.1"], "--min-p: this version does not support"),
+        (["--shard", "8/8"], "I from 0 to N-1"),
+        (["--shard-by", "absent"], "no record"),
         (["--no-such-flag"], "--no-such-flag"),
         (["--model", "./absent"], "./absent does not exist"),
         (["--revision", "main"], "--revision"),
@@ -35,10 +37,12 @@ def test_bad_paths_are_refused(job):
     assert "jobs.jsonl/below" in job.log
 
 
-def test_help_and_a_finished_job_never_import_torch(job):
+def test_a_finished_job_and_the_commands_around_it_never_import_torch(job):
     tracing = {"PYTHONPROFILEIMPORTTIME": "1"}
     job.write([{"id": 1, "prompt": "a", "max_tokens": 1}])
     job.run(env=tracing)
     assert " torch\n" in job.log
     job.run(env=tracing)
-    assert " torch\n" not in job.log + run_command("--help", env=tracing).stderr
+    for command in ("--help", "check", "status", "export", "compact"):
+        job.log += run_command(command, "--manifest", job.manifest, env=tracing).stderr
+    assert " torch\n" not in job.log and " transformers\n" not in job.log

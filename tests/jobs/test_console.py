@@ -5,7 +5,7 @@ from batchrun.jobs import console
 
 def test_a_log_gets_plain_lines(capsys, monkeypatch):
     monkeypatch.setattr(console, "LOG_SECONDS", 0)
-    console.Progress(10, 40).advance(10)
+    console.Progress(10, 40).show(20)
     assert re.fullmatch(
         r"batchrun: 20 of 40 requests \(50%\), *[\d.]+ requests/s, 00:00 left\n", capsys.readouterr().err
     )

@@ -1,10 +1,12 @@
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from batchrun.errors import JobError
 from batchrun.requests import Answer, Query, Settings
-from tests.support.engines import answer_all, ask, engine_of
+from tests.support.engines import answer_all, ask, engine_of, mixed_queries
 from tests.support.models import prose
 
 
@@ -29,3 +31,30 @@ def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_mo
 def test_equal_requests_with_other_ids_sample_differently(tiny_model):
     answers = answer_all(engine_of(tiny_model), [ask("the", temperature=1.5, max_tokens=8)] * 6)
     assert len({tuple(answer.token_ids) for answer in answers}) == 6
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error, capsys):
+    queries = mixed_queries(temperature=1.0)
+    engine = engine_of(tiny_model, step_tokens=128)
+    expected, forward, steps = answer_all(engine, queries), engine.decoder.forward, []
+
+    def short_of_memory(step, cache):
+        logits = forward(step, cache)
+        steps.append(step)
+        if len(steps) > 2 and len(step.slots) > 40:
+            raise error
+        return logits
+
+    engine.decoder.forward = short_of_memory
+    assert [(x.token_ids, x.choice) for x in answer_all(engine, queries)] == [(x.token_ids, x.choice) for x in expected]
+    assert "steps of 32 tokens" in capsys.readouterr().out
+
+
+def test_an_engine_that_goes_bad_blames_no_request(tiny_model):
+    engine = engine_of(tiny_model)
+    engine.decoder.final_norm[0] = torch.nan
+    with pytest.raises(JobError, match="even for a trivial prompt"):
+        answer_all(engine, [ask("a")])

@@ -5,17 +5,20 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pyarrow.dataset
 
 import batchrun
 
 COMMAND = [sys.executable, "-m", "batchrun"]
+STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "tests.support.faulty_worker"]
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
 
 
-def run_command(*arguments, status=0, env=None, **options):
+def run_command(*arguments, status=0, env=None, command=COMMAND, **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+        [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
@@ -28,6 +31,10 @@ def write_jsonl(path, records):
     return path
 
 
+def prompts(count):
+    return [{"id": number, "prompt": f"p{number}", "max_tokens": 2} for number in range(count)]
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -36,7 +43,8 @@ def wait_until(condition, seconds=120):
 
 
 class JobFolder:
-    def __init__(self, folder, model):
+    def __init__(self, folder, model, command=COMMAND):
+        self.command = command
         self.model = model
         self.manifest = folder / "jobs.jsonl"
         self.output = folder / "jobs.results"
@@ -48,20 +56,27 @@ class JobFolder:
     def arguments(self, *flags):
         return [str(each) for each in ("--manifest", self.manifest, "--model", self.model, *flags)]
 
-    def run(self, *flags, status=0, env=None):
-        done = run_command(*self.arguments("--json", *flags), status=status, env=env)
+    def run(self, *flags, status=0, env=None, **options):
+        done = run_command(*self.arguments("--json", *flags), status=status, env=env, command=self.command, **options)
         self.log = done.stderr
         return json.loads(done.stdout) if done.stdout else None
 
     def start(self, *flags, env=None):
         return subprocess.Popen(
-            [*COMMAND, *self.arguments("--json", *flags)],
+            [*self.command, *self.arguments("--json", *flags)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | (env or {}),
             start_new_session=True,
         )
+
+    def status(self, *flags):
+        return json.loads(run_command("status", "--output", self.output, "--json", *flags).stdout)
+
+    def assert_complete(self, count):
+        keys = [(row["id"], row["question_id"]) for row in self.plain_rows()]
+        assert len(keys) == len(set(keys)) == count and self.succeeded
 
     def rows(self):
         return {(row["id"], row["question_id"]): row for row in batchrun.read_results(self.output).to_pylist()}

@@ -17,9 +17,9 @@ def engine_of(folder, precision="fp32", device="cpu", **options):
     return load_engine(find_checkpoint(str(folder), None), torch.device(device), precision, options, print)
 
 
-def renderer_of(folder, max_length=None):
+def renderer_of(folder, **options):
     checkpoint = find_checkpoint(str(folder), None)
-    return Renderer(checkpoint, read_config(checkpoint), max_length)
+    return Renderer(checkpoint, read_config(checkpoint), EngineOptions(**options))
 
 
 def answer_all(engine, queries, order=None):

@@ -1,11 +1,11 @@
 import numpy as np
 
-from batchrun.manifests.index import scan
+from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 
 
 def index_of(path, defaults=None, warn=print):
-    return scan(Manifest(path, defaults or {}, warn))
+    return scan_unique(Manifest(path if isinstance(path, list) else [path], defaults or {}, warn))
 
 
 def requests_of(path, defaults=None, warn=print):

@@ -23,6 +23,7 @@ INSTRUCT = (
     "{% else %}{{ raise_exception('no system role') }}{% endif %}{% endfor %}"
 )
 VOCABULARY = 640
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def prose(seed, words):

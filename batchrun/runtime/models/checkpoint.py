@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal, one_line
+from batchrun.stamps import Stamp, stamp_of
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -52,6 +53,18 @@ class Checkpoint:
             if not file.is_file():
                 raise self.refusal(f"{file.name} is missing; batchrun reads weights in the safetensors format")
         return files
+
+    def stamps(self) -> list[Stamp | None]:
+        return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, *self.weight_names())]
+
+    def chat_template(self) -> Any:
+        """As it is stored: a string, a list of named templates, or None."""
+        try:
+            return (self.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return self.read_json("tokenizer_config.json").get("chat_template")
+        except (OSError, UnicodeDecodeError) as error:
+            raise self.refusal(f"cannot read {TEMPLATE_FILE}: {one_line(error)}") from error
 
     def eos_token_ids(self) -> list[int]:
         """Those of both config files: chat models often list their end-of-turn token in only one."""

@@ -6,17 +6,16 @@ Stored results are compared with these, so what goes into each hash must not cha
 import contextlib
 import hashlib
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batchrun.errors import one_line
 from batchrun.requests import content_hash
-from batchrun.runtime.models.checkpoint import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES, Checkpoint
+from batchrun.runtime.models.checkpoint import TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES, Checkpoint
+from batchrun.stamps import stamp_of
 
 _NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
 _CACHED_FROM_BYTES = 16 << 20
-_CLOCK_TICK_NS = 2 * 10**9
 
 
 def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
@@ -24,10 +23,8 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
         return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _NOT_CONTENT}
 
     tokenizer_settings = {name: settings(name) for name in TOKENIZER_SETTINGS_FILES}
-    template = tokenizer_settings["tokenizer_config.json"].pop("chat_template", None)
+    tokenizer_settings["tokenizer_config.json"].pop("chat_template", None)
     try:
-        if (checkpoint.folder / TEMPLATE_FILE).exists():
-            template = (checkpoint.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
         vocabulary = {
             name: file_digest(checkpoint.folder / name)
             for name in VOCABULARY_FILES
@@ -35,30 +32,28 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
         }
         with ThreadPoolExecutor(8) as threads:
             weights = list(threads.map(file_digest, checkpoint.weight_files()))
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         raise checkpoint.refusal(one_line(error)) from error
     return {
         "weights": content_hash(weights),
         "config": content_hash([settings("config.json"), checkpoint.eos_token_ids()]),
         "tokenizer": content_hash([vocabulary, tokenizer_settings]),
-        "chat_template": content_hash(template),
+        "chat_template": content_hash(checkpoint.chat_template()),
     }
 
 
 def file_digest(path: Path) -> str:
     """SHA-256 of the file. That of a large one is remembered until the file is touched in any way."""
-    status = path.stat()
-    # Unlike the modification time, the change time cannot be set back.
-    stamp = [os.fsencode(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    stamp = stamp_of(path)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    entry = cache / "batchrun" / "digests" / content_hash(stamp)
+    entry = cache / "batchrun" / "digests" / content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
     with contextlib.suppress(OSError, ValueError):
         if len(remembered := entry.read_text()) == 64:  # Shorter while another process is writing it.
             return remembered
-    settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS  # Or another write could get the same stamp.
+    worth_remembering = stamp is not None and stamp.is_settled and stamp.size >= _CACHED_FROM_BYTES
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled and status.st_size >= _CACHED_FROM_BYTES:
+    if worth_remembering:
         with contextlib.suppress(OSError):  # A read-only home only costs time.
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.write_text(digest)

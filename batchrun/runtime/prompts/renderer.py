@@ -1,15 +1,19 @@
 """Turns a query into the exact token ids that the model reads."""
 
+import json
 from dataclasses import dataclass
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import LETTERS, Query
 from batchrun.runtime.models.checkpoint import Checkpoint
 from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.wording import Wording
@@ -26,7 +30,8 @@ class Prompt:
 
 
 class Renderer:
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, max_length: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, options: EngineOptions) -> None:
+        max_length = options.max_length
         if max_length is not None and max_length > config.max_length:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
@@ -44,7 +49,11 @@ class Renderer:
         self._exchanged_tokenizer = SplicingTokenizer(self.control.tokenize_exchanged)
         self._wording = Wording()
         self._raw_start, self._raw_end = self._added_special_tokens()
-        self._reply_has_space = self._template_spaces_replies()
+        self._template = self._chat.chat_template and _fixed_date(options.date) + self._chat.get_chat_template()
+        try:
+            self._reply_has_space = self._template_spaces_replies()
+        except TemplateSyntaxError as error:
+            raise checkpoint.refusal(f"its chat template is not valid: {one_line(error)}") from error
 
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=not keep_special)
@@ -96,7 +105,7 @@ class Renderer:
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem) from error
 
     def _apply_template(self, messages: list[dict[str, Any]], variables: dict[str, Any], reply: bool = True) -> str:
-        variables = {"enable_thinking": False, **variables}
+        variables = {"enable_thinking": False, "chat_template": self._template, **variables}
         return self._chat.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
 
     def _letter_ids(self, tokenize: Tokenize, ending: str, last_id: list[int], count: int, raw: bool) -> list[int]:
@@ -136,8 +145,19 @@ class Renderer:
         try:
             answered = self._apply_template([*question, {"role": "assistant", "content": "A"}], {}, reply=False)
             return answered.startswith(self._apply_template(question, {}) + " A")
+        except TemplateSyntaxError:
+            raise
         except Exception:  # There is no template, or it fails, which each request will report.
             return False
+
+
+def _fixed_date(day: str | None) -> str:
+    """A macro that shadows the template's clock. It cannot be a variable: transformers drops callable ones."""
+    if day is None:
+        return ""
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"]
+    filters = "".join(f"|replace('{code}', {json.dumps(date.fromisoformat(day).strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""Starts and stops worker processes, and carries messages to and from them without ever blocking the job."""
+"""Starts and stops a worker process, and carries messages to and from it without ever blocking the job."""
 
 import contextlib
 import os
@@ -9,12 +9,13 @@ import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
+
+import psutil
 
 from batchrun.jobs.devices import Seat
 from batchrun.jobs.signals import STOP_SIGNALS
 
-Events = queue.SimpleQueue[tuple["Worker", Any]]
 WORKER_COMMAND = [sys.executable, "-P", "-m", "batchrun.jobs.worker"]
 
 
@@ -22,10 +23,17 @@ class Exited:
     """The event that follows a worker's last message."""
 
 
-class Worker:
+class Events(queue.SimpleQueue[tuple["WorkerProcess", Any]]):
+    def next(self, timeout: float) -> tuple["WorkerProcess | None", Any]:
+        try:
+            return self.get(timeout=timeout)
+        except queue.Empty:
+            return None, None
+
+
+class WorkerProcess:
     def __init__(self, seat: Seat, events: Events) -> None:
-        self.seat = seat
-        self.fingerprint = ""
+        self._cpu_seconds = 0.0
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
@@ -52,12 +60,19 @@ class Worker:
         self._outbox.put(None)
         self._process.kill()
 
-    def wait(self) -> str:
+    def has_worked(self) -> bool:
+        """Whether it has used the processor since the last call."""
+        before = self._cpu_seconds
+        with contextlib.suppress(psutil.Error):
+            self._cpu_seconds = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        return self._cpu_seconds > before
+
+    def wait(self, seconds: float) -> str:
         """Reaps the process, and says how it ended."""
         try:
-            status = self._process.wait(timeout=3)
+            status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
-            return "cannot be killed"
+            return "stopped answering"
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
     def _receive(self, events: Events) -> None:
@@ -70,27 +85,3 @@ class Worker:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
                 self._connection.send(message)
-
-
-class Pool:
-    def __init__(self) -> None:
-        self.workers: list[Worker] = []
-        self._events: Events = queue.SimpleQueue()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for worker in self.workers:
-            worker.kill()  # A worker holds nothing that needs saving.
-        for worker in self.workers:
-            worker.wait()
-
-    def start(self, seat: Seat) -> None:
-        self.workers.append(Worker(seat, self._events))
-
-    def next_event(self, timeout: float) -> tuple[Worker, Any] | None:
-        try:
-            return self._events.get(timeout=timeout)
-        except queue.Empty:
-            return None

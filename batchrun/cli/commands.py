@@ -1,0 +1,186 @@
+"""The commands around a run. None of them loads model weights."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from batchrun.cli import options
+from batchrun.errors import Refusal
+from batchrun.jobs.console import printable, say
+from batchrun.jobs.job import Job
+
+if TYPE_CHECKING:
+    from batchrun.io.folder import OutputFolder
+
+ERROR_ROWS_STATUS = 3
+
+
+@click.command()
+@options.default_model_option
+@options.prompt_options
+@options.limit_option
+@options.allow_errors_option
+def render(**flags: Any) -> int:
+    """Prints the exact prompts, one JSON line per request."""
+    job = options.job_from(flags)
+    from batchrun.jobs.render import render_job
+
+    status = 0
+    for rendered in render_job(job):
+        if isinstance(rendered, str):
+            say(f"error row: {rendered}")
+            status = 0 if job.allow_errors else ERROR_ROWS_STATUS
+        else:
+            click.echo(json.dumps(rendered))
+    return status
+
+
+@click.command()
+@options.model_option(help="Also find over-long rows and the token cost, with this model's tokenizer.")
+@options.prompt_options
+@options.allow_errors_option
+@options.json_option
+def check(as_json: bool, **flags: Any) -> int:
+    """Lists every bad row and repeated id. Exits with 3 for bad rows, and 2 for repeated ids."""
+    job = options.job_from(flags)
+    if flags["model"] is None and (job.engine.max_length or job.revision):
+        raise Refusal("--max-length and --revision need --model")
+    from batchrun.jobs.check import check_job, report_lines
+
+    report = check_job(job, with_model=flags["model"] is not None)
+    _print(report, report_lines(report), as_json)
+    if report["repeated_ids"]:
+        return Refusal.exit_status
+    return ERROR_ROWS_STATUS if report["errors"] and not job.allow_errors else 0
+
+
+@click.command()
+@options.model_option(help="Count rows of any other model as stale.  [default: the latest run's]")
+@options.prompt_options
+@options.shards_option
+@click.option("--shard-by", metavar="FIELD", help="[default: as last time]")
+@options.json_option
+def status(as_json: bool, shards: int | None, **flags: Any) -> int:
+    """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
+    from batchrun.jobs.status import job_status, status_lines
+
+    found = job_status(_job_as_last_time(flags), shards, with_model=flags["model"] is not None)
+    _print(found, status_lines(found), as_json)
+    return 0
+
+
+@click.command()
+@options.manifest_option
+@options.output_option
+@click.option("--to", "target", type=options.PATH, help="The file to write.  [default: standard output]")
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["parquet", "jsonl", "csv", "arrow"]),
+    help="[default: from the file's name, else jsonl]",
+)
+@click.option("--manifest-order", is_flag=True, help="Order the rows as the manifest does.")
+@options.json_option
+def export(target: Path | None, file_format: str | None, manifest_order: bool, as_json: bool, **flags: Any) -> int:
+    """Writes the current rows to one file."""
+    if as_json and target is None:
+        raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
+    from batchrun.jobs.export import export_results
+
+    rows = export_results(_folder(flags), target, file_format, _job_as_last_time(flags) if manifest_order else None)
+    say(f"exported {rows:,} rows")
+    _print({"rows": rows, "file": str(target)}, [], as_json)
+    return 0
+
+
+@click.command()
+@options.manifest_option
+@options.output_option
+@options.json_option
+def compact(as_json: bool, **flags: Any) -> int:
+    """Merges the results into few large files. If it is stopped, run it again."""
+    from batchrun.io.compact import compact
+    from batchrun.jobs.records import live_runs
+
+    folder = _folder(flags)
+    folder.require()
+    for run in live_runs(folder):
+        raise Refusal(
+            f"process {run.pid} on {run.host} seems to be writing to {folder.path}; compact when it has ended"
+        )
+    counts = compact(folder)
+    say("{rows:,} rows in {files_before:,} files are now in {files_after:,}".format(**counts))
+    _print(counts, [], as_json)
+    return 0
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@options.default_model_option
+@options.prompt_options
+@options.limit_option
+@options.run_options
+@options.allow_errors_option
+@options.shards_option
+@click.option("--max-running", type=options.COUNT, metavar="N", help="The most shards to run at once.")
+@click.option(
+    "--max-requeues", type=click.IntRange(min=0), default=10, metavar="N", help="At the time limit.  [default: 10]"
+)
+@click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+@options.json_option
+@click.argument("sbatch_options", nargs=-1, type=click.UNPROCESSED)
+def submit(
+    shards: int | None,
+    max_running: int | None,
+    max_requeues: int,
+    dry_run: bool,
+    as_json: bool,
+    sbatch_options: tuple[str, ...],
+    **flags: Any,
+) -> int:
+    """Submits the unfinished shards to SLURM. Options after `--` go to sbatch."""
+    job = options.job_from(flags)
+    from batchrun.jobs.records import Submission, split_in_use
+    from batchrun.jobs.slurm.submit import submit
+
+    shards = shards or split_in_use(_folder(flags))
+    if shards is None:
+        raise Refusal("give --shards N: the number of array tasks to split the job into")
+    submission = Submission(
+        job=job, shards=shards, sbatch_options=[*sbatch_options], max_requeues=max_requeues, max_running=max_running
+    )
+    done = submit(submission, dry_run)
+    if as_json:
+        click.echo(json.dumps({"job_id": done.slurm_job_id, "shards": done.shards, "script": done.script}))
+    elif dry_run and done.script:
+        click.echo(done.script, nl=False)
+    return 0
+
+
+def _folder(flags: dict[str, Any]) -> "OutputFolder":
+    from batchrun.io.folder import OutputFolder
+
+    if not (flags["output"] or flags["manifest"]):
+        raise Refusal("give --output DIR or --manifest FILE")
+    return OutputFolder(flags["output"] or Job(flags["manifest"]).output_path)
+
+
+def _job_as_last_time(flags: dict[str, Any]) -> Job:
+    from batchrun.jobs.records import latest
+
+    folder = _folder(flags)
+    if not flags["manifest"]:
+        folder.require()
+    record = latest(folder)
+    return replace(options.job_from(flags, record.job if record else None), output=folder.path)
+
+
+def _print(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    for line in [json.dumps(facts)] if as_json else lines:
+        click.echo(printable(line))
+
+
+ALL = [render, check, status, export, compact, submit]

@@ -1,0 +1,61 @@
+"""Merges small parts into large ones."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from batchrun.io.files import sync_folder, unique_name
+from batchrun.io.folder import OutputFolder
+from batchrun.io.revise import set_aside
+from batchrun.io.stored import StoredIndex, changed_meanwhile, load_index
+from batchrun.stamps import stamp_of
+
+MERGED_BYTES = 128 << 20
+_FIRST_GENERATION = 999_999
+
+
+def compact(folder: OutputFolder) -> dict[str, int]:
+    """A merged part is whole before its sources go, so a kill leaves at worst two equal copies of some rows.
+
+    Its name sorts before theirs. Its copies are therefore the current ones, which nobody sets aside.
+    """
+    stored = load_index(folder)
+    files_before = len(stored.parts)
+    folder.hold_success()
+    if len(stored.replaced):
+        set_aside(folder, stored, stored.replaced)
+        stored = load_index(folder)
+        if len(stored.replaced):
+            raise changed_meanwhile(folder)
+    generations = [int(match[1]) for part in stored.parts if (match := re.match(r"merged-(\d+)", part.name))]
+    generation = min(generations, default=_FIRST_GENERATION + 1) - 1
+    for group in _groups(stored):
+        entries = stored.current[np.isin(stored.current["part"], list(group))]
+        if tables := [table for _, table in stored.fetch(folder, entries)]:
+            folder.write_part(folder.path / f"merged-{generation:06}-{unique_name()}.arrow", pa.concat_tables(tables))
+        for part in group.values():
+            if stamp_of(part) not in (stored.parts[part], None):
+                raise changed_meanwhile(folder)
+            part.unlink(missing_ok=True)
+        sync_folder(folder.path)
+    folder.remove_abandoned_files()
+    folder.release_success()
+    return {"rows": len(stored.current), "files_before": files_before, "files_after": len(folder.parts())}
+
+
+def _groups(stored: StoredIndex) -> Iterator[dict[int, Path]]:
+    """Parts to merge, by their numbers. One that is at least half full stays as it is."""
+    group: dict[int, Path] = {}
+    size = 0
+    for number, (part, stamp) in enumerate(stored.parts.items()):
+        if stamp is not None and stamp.size < MERGED_BYTES // 2:
+            if size + stamp.size > MERGED_BYTES:
+                yield group
+                group, size = {}, 0
+            group[number] = part
+            size += stamp.size
+    if len(group) > 1:
+        yield group

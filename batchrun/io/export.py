@@ -1,0 +1,100 @@
+"""Streams the current rows into one file of another format."""
+
+import codecs
+import csv
+import io
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from batchrun.io.folder import OutputFolder
+from batchrun.io.schema import SCHEMA
+from batchrun.io.stored import StoredIndex
+
+BUCKET_BYTES = 64 << 20
+_ROWS_AT_ONCE = 4096
+# With the full-width forms, which some spreadsheets accept too.
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+
+def in_stored_order(folder: OutputFolder, stored: StoredIndex) -> Iterator[pa.Table]:
+    return (table for _, table in stored.fetch(folder, stored.current))
+
+
+def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scratch: Path | None) -> Iterator[pa.Table]:
+    """By `ranks`, a permutation with one item per current entry. Rows wait on disk, in buckets that fit in memory."""
+    stored_bytes = sum(stamp.size for stamp in stored.parts.values() if stamp)
+    bucket_rows = max(len(ranks) * BUCKET_BYTES // max(stored_bytes, 1), 1)
+    batches_of: dict[int, list[int]] = defaultdict(list)
+    with tempfile.TemporaryFile(dir=scratch) as spill:
+        with pa.ipc.new_file(spill, SCHEMA.append(pa.field("rank", pa.int64()))) as writer:
+            for chosen, table in stored.fetch(folder, stored.current):
+                ranked = table.append_column("rank", pa.array(ranks[chosen])).sort_by("rank")
+                buckets, starts, counts = np.unique(
+                    ranked["rank"].to_numpy() // bucket_rows, return_index=True, return_counts=True
+                )
+                for bucket, start, count in zip(buckets.tolist(), starts, counts, strict=True):
+                    for batch in ranked.slice(start, count).to_batches():
+                        batches_of[bucket].append(writer.stats.num_record_batches)
+                        writer.write_batch(batch)
+        reader = pa.ipc.open_file(spill)
+        for bucket in sorted(batches_of):
+            yield pa.Table.from_batches(map(reader.get_batch, batches_of[bucket])).sort_by("rank").drop_columns("rank")
+
+
+def _write_arrow(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+    with pa.ipc.new_file(file, SCHEMA) as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_jsonl(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+    for rows in _as_python(tables):
+        lines = msgspec.json.Encoder().encode_lines(rows).decode()
+        for separator in "\x85\u2028\u2029":  # Legal in JSON, but many readers split lines at them.
+            lines = lines.replace(separator, f"\\u{ord(separator):04x}")
+        file.write(lines.encode())
+
+
+def _write_csv(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+    file.write(codecs.BOM_UTF8 + ",".join(SCHEMA.names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
+    for rows in _as_python(tables):
+        text = io.StringIO()
+        # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row.values()) for row in rows)
+        file.write(text.getvalue().encode())
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+    if isinstance(value, list):
+        return msgspec.json.encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[dict[str, Any]]]:
+    return (batch.to_pylist() for table in tables for batch in table.to_batches(_ROWS_AT_ONCE))
+
+
+WRITERS: dict[str, Callable[[Iterable[pa.Table], BinaryIO], None]] = {
+    "parquet": _write_parquet,
+    "jsonl": _write_jsonl,
+    "csv": _write_csv,
+    "arrow": _write_arrow,
+}

@@ -1,0 +1,44 @@
+"""The bytes of a part: an Arrow IPC file that carries its own checksum, in a place that plain readers ignore."""
+
+import zlib
+
+import pyarrow as pa
+
+from batchrun.io.schema import SCHEMA
+
+_MARK = b"batchrun-crc32:"
+_BLANK = b"0" * 8
+
+
+def encode(table: pa.Table) -> bytearray:
+    (batch,) = table.combine_chunks().to_batches() if len(table) else [pa.RecordBatch.from_pylist([], SCHEMA)]
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, SCHEMA) as writer:
+        writer.write_batch(batch, custom_metadata={"checksum": _MARK + _BLANK})
+    content = bytearray(sink.getvalue())
+    at = content.index(_MARK) + len(_MARK)  # The batch's header comes before any user's text.
+    content[at : at + len(_BLANK)] = _checksum(content, at)
+    return content
+
+
+def decode(content: bytes) -> pa.Table:
+    """Raises ValueError if the part is damaged. One rewritten by another tool has no checksum to check."""
+    try:
+        reader = pa.ipc.open_file(pa.py_buffer(content))
+        has_checksum = reader.num_record_batches == 1 and reader.get_batch_with_custom_metadata(0).custom_metadata
+        if has_checksum:
+            at = content.index(_MARK) + len(_MARK)
+            if content[at : at + len(_BLANK)] != _checksum(content, at):
+                raise ValueError("its checksum is wrong")
+        table = reader.read_all()
+        if not table.schema.equals(SCHEMA):
+            raise ValueError("its columns are not those of batchrun's results")
+        table.validate(full=not has_checksum)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(str(error)) from error
+    return table
+
+
+def _checksum(content: bytes | bytearray, at: int) -> bytes:
+    view = memoryview(content)
+    return b"%08x" % zlib.crc32(view[at + len(_BLANK) :], zlib.crc32(view[:at]))

@@ -1,0 +1,74 @@
+"""Gives the index of a job's manifest: from the output folder if a large manifest has not changed, else by a scan."""
+
+import contextlib
+import time
+
+from batchrun import __version__
+from batchrun.errors import JobError
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs import console
+from batchrun.jobs.job import Job
+from batchrun.manifests import index_file
+from batchrun.manifests.index import ENTRY, ManifestIndex, scan_unique
+from batchrun.manifests.manifest import Manifest
+from batchrun.requests import content_hash
+from batchrun.shards import Shard
+from batchrun.stamps import CLOCK_TICK_SECONDS
+
+KEPT_FROM_BYTES = 4 << 20
+
+
+class Indexer:
+    def __init__(self, job: Job) -> None:
+        self._warnings: list[str] = []
+        self.manifest = Manifest(job.manifest, job.defaults, self._warn, job.shard_by)
+        self.folder = OutputFolder(job.output_path)
+        self._stamps = self.manifest.stamps()
+        self._is_large = sum(stamp.size for stamp in self._stamps if stamp) >= KEPT_FROM_BYTES
+        if self._is_large and not all(stamp and stamp.is_settled for stamp in self._stamps):
+            time.sleep(CLOCK_TICK_SECONDS)  # From then on, any write shows in the stamps.
+        paths = [bytes(path.absolute()) for path in self.manifest.paths]
+        made_from = [__version__, ENTRY.descr, paths, self._stamps, job.defaults, job.shard_by]
+        self._file = self.folder.state / "index" / f"{content_hash(made_from)[:32]}.index"
+        self._scanned: ManifestIndex | None = None
+        self._digest: str | None = None
+
+    def index(self, shard: Shard) -> ManifestIndex:
+        if self._scanned is None and (kept := index_file.read(self._file, self.manifest, shard)):
+            index, warnings = kept
+            for warning in warnings:
+                self._warn(warning)
+            index.refresh_documents()
+        else:
+            self._scanned = self._scanned or scan_unique(self.manifest)
+            index = self._scanned.select(shard)
+        self._digest = self._digest or index.digest
+        return index
+
+    def keep(self) -> None:
+        """Stores the scan of a large manifest, in place of any earlier one, and frees its memory."""
+        if self._scanned is None or not self._is_large or self.manifest.stamps() != self._stamps:
+            return
+        with contextlib.suppress(JobError, OSError):  # It only saves time.
+            outdated = set(self._file.parent.glob("*.index")) - {self._file}
+            self.folder.write(self._file, index_file.encode(self._scanned, self._warnings))
+            self._scanned = None
+            for path in outdated:
+                path.unlink()
+
+    def check_unchanged(self) -> None:
+        if self._is_large and self.manifest.stamps() == self._stamps:
+            return
+        with contextlib.suppress(OSError):
+            if self.manifest.digest() == self._digest:
+                return
+        self.folder.clear_success()
+        raise JobError(
+            f"{self.manifest.name} changed during the run; finished rows are stored, so run the same command again"
+        )
+
+    def _warn(self, warning: str) -> None:
+        # A record that is read again would repeat a stored warning under another line number.
+        if not any(warning.partition(": ")[2] == earlier.partition(": ")[2] for earlier in self._warnings):
+            self._warnings.append(warning)
+            console.warn(warning)

@@ -1,0 +1,102 @@
+"""What a run's rows will mean, kept the same across the runs and shards of one output."""
+
+from datetime import date
+
+import numpy as np
+
+from batchrun.errors import JobError, Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.io.identity import Facts, differences
+from batchrun.io.stored import StoredIndex
+from batchrun.jobs import records
+from batchrun.jobs.job import Job
+from batchrun.jobs.plan import meaning_changes
+from batchrun.runtime.models.checkpoint import Checkpoint, find_checkpoint
+from batchrun.runtime.models.digests import checkpoint_digests
+from batchrun.runtime.prompts.wording import Wording
+
+PIN = "meaning"
+
+
+def checkpoint_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Checkpoint:
+    pinned = folder.pinned_commit(job.model, job.revision) if folder else None
+    return find_checkpoint(job.model, pinned or job.revision, with_weights)
+
+
+class Meaning:
+    """Two facts are open, and follow what the output already has: an automatic precision, and a template's date."""
+
+    def __init__(self, job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
+        """`stored` holds the rows of this run's shard."""
+        self._job, self._folder = job, folder
+        self.checkpoint = checkpoint_for(job, folder)
+        self._stamps = self.checkpoint.stamps()
+        self.facts: Facts = {**checkpoint_digests(self.checkpoint), "prompt_format": Wording().digest}
+        self.facts |= {"adapter": None, "placement": None, "precision": job.precision}
+        self._open: Facts = {"precision": None} if job.precision == "auto" else {}
+        if "strftime_now" in str(self.checkpoint.chat_template()):
+            self._open["date"] = date.today().isoformat()
+        self.facts |= self._open
+
+        self.previous = None  # The identity of the newest row.
+        if len(stored.current):
+            newest = stored.current["identity"][stored.current["created_at"].argmax()]
+            self.previous = folder.identities().get(stored.fingerprints[newest])
+        self._adopt(self.previous.meaning if self.previous else folder.pinned(PIN))
+
+    def accepted(self, stored: StoredIndex) -> np.ndarray:
+        """For each of the index's fingerprints, whether rows that bear it may stand."""
+        if self.facts["precision"] is None:  # This run loaded no model, and nothing was stored when it began.
+            self._adopt(self._folder.pinned(PIN))
+        changes = meaning_changes(stored, self._folder.identities(), self.facts)
+        return np.array([not change or self._job.on_mismatch == "keep" for change in changes], bool)
+
+    def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
+        """Rows that have left the manifest count only if no stored row has this meaning."""
+        matches = self.accepted(stored)
+        if self._job.on_mismatch == "refuse" and not matches.all():
+            found, rows = stored.find(keys)
+            judged = rows[found] if matches[stored.current["identity"]].any() else stored.current
+            if len(others := judged["identity"][~matches[judged["identity"]]]):
+                changes = meaning_changes(stored, self._folder.identities(), self.facts)[others[0]]
+                raise self._refusal(f"{len(others):,} rows", changes)
+        if pinned := self._folder.pinned(PIN):
+            self._refuse_other_shards(pinned)
+
+    def claim(self) -> bool:
+        """Pins the meaning. False if a shard that started at the same time settled an open fact otherwise."""
+        pinned = self._folder.pin(PIN, self.facts)
+        if self.previous is None and self._adopt(pinned):
+            return False
+        if differences(pinned, self.facts):
+            self._refuse_other_shards(pinned)
+            self._folder.pin(PIN, self.facts, replace=True)
+        if self.checkpoint.commit:
+            self._folder.pin_commit(self._job.model, self._job.revision, self.checkpoint.commit)
+        return True
+
+    def check_files_unchanged(self) -> None:
+        """Once a worker has loaded them, since its rows will bear the hashes from before."""
+        if self.checkpoint.stamps() != self._stamps:
+            if not checkpoint_digests(self.checkpoint).items() <= self.facts.items():
+                raise JobError(f"the files of model {self._job.model} changed during the run; finished rows are stored")
+            self._stamps = self.checkpoint.stamps()
+
+    def _adopt(self, other: Facts | None) -> bool:
+        settled = {name: other[name] for name in self._open if other and other.get(name)}
+        is_news = not settled.items() <= self.facts.items()
+        self.facts = self.facts | settled
+        return is_news
+
+    def _refuse_other_shards(self, pinned: Facts) -> None:
+        """A shard with no rows of its own has only the pin to go by."""
+        changes = differences(pinned, self.facts)
+        is_judged = changes and self._job.on_mismatch == "refuse" and self.previous is None
+        if is_judged and (self._folder.parts() or records.live_runs(self._folder)):
+            raise self._refusal("rows of other shards", changes)
+
+    def _refusal(self, rows: str, changes: list[str]) -> Refusal:
+        return Refusal(
+            f"{self._folder.path} holds {rows} that differ from this run in: {', '.join(changes)}. "
+            "Give another --output, or --on-mismatch keep or recompute"
+        )

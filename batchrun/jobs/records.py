@@ -1,0 +1,100 @@
+"""What each run and submission leaves in the output, for `status` and for runs that overlap it."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import psutil
+
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs.job import Job
+from batchrun.shards import WHOLE, Shard
+
+HEARTBEAT_SECONDS = 20.0
+_SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
+
+
+class RunRecord(msgspec.Struct, kw_only=True):
+    job: Job  # With absolute paths, and the shard that really ran.
+    manifest_sha256: str
+    commit: str | None
+    fingerprints: list[str] = []
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    pid: int = msgspec.field(default_factory=os.getpid)
+    started_at: float = msgspec.field(default_factory=time.time)
+    updated_at: float = 0.0
+    computed: int = 0
+    ended: bool = False
+
+    @property
+    def is_live(self) -> bool:
+        """On another host, a killed run passes for live until its heartbeat is overdue."""
+        if self.ended or time.time() - self.updated_at > _SILENT_SECONDS:
+            return False
+        if self.host != socket.gethostname():
+            return True
+        try:
+            return self.pid != os.getpid() and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    @property
+    def rate(self) -> float:
+        return self.computed / max(self.updated_at - self.started_at, 1e-3)
+
+
+class Submission(msgspec.Struct, kw_only=True):
+    job: Job
+    shards: int
+    sbatch_options: list[str]
+    max_requeues: int
+    max_running: int | None
+    slurm_job_id: str | None = None
+    started_at: float = msgspec.field(default_factory=time.time)
+
+
+Record = TypeVar("Record", RunRecord, Submission)
+_FOLDERS: dict[type, str] = {RunRecord: "runs", Submission: "submissions"}
+
+
+def path_of(folder: OutputFolder, name: str, record: RunRecord | Submission) -> Path:
+    return folder.state / _FOLDERS[type(record)] / f"{name}.json"
+
+
+def save(folder: OutputFolder, name: str, record: RunRecord | Submission) -> None:
+    # Through the standard library, which can write a path that is not valid UTF-8.
+    folder.write_json(path_of(folder, name, record), msgspec.to_builtins(record, enc_hook=str))
+
+
+def load(folder: OutputFolder, kind: type[Record], shard: Shard = WHOLE) -> Iterator[Record]:
+    """Oldest first. No row depends on a record, so one that cannot be read is passed over."""
+
+    def as_path(_: type, text: Any) -> Path:
+        return Path(text)
+
+    for path in sorted((folder.state / _FOLDERS[kind]).glob("*.json")):
+        if shard.concerns(path.name):
+            with contextlib.suppress(OSError, ValueError):
+                yield msgspec.convert(json.loads(path.read_bytes()), kind, dec_hook=as_path)
+
+
+def live_runs(folder: OutputFolder, shard: Shard = WHOLE) -> list[RunRecord]:
+    return [record for record in load(folder, RunRecord, shard) if record.is_live]
+
+
+def latest(folder: OutputFolder) -> RunRecord | Submission | None:
+    everything: list[RunRecord | Submission] = [*load(folder, Submission), *load(folder, RunRecord)]
+    return max(everything, key=lambda record: record.started_at, default=None)
+
+
+def split_in_use(folder: OutputFolder) -> int | None:
+    record = latest(folder)
+    if isinstance(record, Submission):
+        return record.shards
+    return record.job.shard.count if record and record.job.shard else None

@@ -1,0 +1,1 @@
+"""Running under SLURM, and submitting to it."""

@@ -1,0 +1,44 @@
+"""A worker whose engine answers at once with a hash of the query, so that only the job layer does any work."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from batchrun.jobs import worker
+from batchrun.jobs.protocol import Hello, Load
+from batchrun.requests import Answer, Outcome, Query, content_hash
+
+
+class StandInEngine:
+    batch_size = 64
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[int, Query]] = []
+
+    @classmethod
+    def load(cls, greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple[Any, dict[str, str | None]]:
+        greet(Hello("fp32"))
+        return cls(), {"device": "stand-in"}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.waiting
+
+    @property
+    def wants_more(self) -> bool:
+        return len(self.waiting) < 4 * self.batch_size
+
+    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
+        self.waiting.append((ticket, query))
+
+    def step(self) -> list[tuple[int, Outcome]]:
+        batch, self.waiting = self.waiting[: self.batch_size], self.waiting[self.batch_size :]
+        return [(ticket, self.answer(query)) for ticket, query in batch]
+
+    def answer(self, query: Query) -> Outcome:
+        text = content_hash(query)
+        return Answer(20, 0, 1, "cached", 16, text, token_ids=list(text[:16].encode()), finish_reason="length")
+
+
+if __name__ == "__main__":
+    worker.main(int(sys.argv[1]), StandInEngine.load)

@@ -1,0 +1,97 @@
+"""A private one-node SLURM, on loopback, whose daemons are children of the test."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.command import wait_until
+
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+def why_unavailable():
+    if not all(shutil.which(name, path=PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch")):
+        return "SLURM is not installed (Debian's slurm-wlm and munge)"
+    if os.geteuid() != 0:
+        return "a private SLURM needs root"
+    # SLURM listens on whatever the host's name resolves to.
+    with contextlib.suppress(OSError):
+        if socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return None
+    return "a private SLURM needs a host name that resolves to loopback"
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": PATH}
+
+    def __call__(self, *command):
+        done = subprocess.run([*map(str, command)], env=self.environment, capture_output=True, text=True, cwd="/tmp")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def wait_for(self, job_id):
+        wait_until(lambda: str(job_id) not in self("squeue", "--noheader", "--format=%F").split(), 200)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def _configuration(folder):
+    host, address = socket.gethostname().partition(".")[0], socket.gethostbyname(socket.gethostname())
+    controller_port, node_port = _free_ports(2)
+    settings = {
+        "ClusterName": "tests",
+        "SlurmUser": "root",
+        "SlurmctldHost": f"{host}({address})",
+        "SlurmctldPort": controller_port,
+        "SlurmdPort": node_port,
+        "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
+        # A requeued job waits until its credential has expired.
+        "AuthInfo": f"socket={folder}/munge.socket,cred_expire=5",
+        "StateSaveLocation": folder / "controller",
+        "SlurmdSpoolDir": folder / "node",
+        "SlurmctldPidFile": folder / "controller.pid",
+        "SlurmdPidFile": folder / "node.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "MpiDefault": "none",
+        "MailProg": "/bin/true",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_CPU",
+        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "SlurmdParameters": "config_overrides",
+        "NodeName": f"{host} NodeAddr={address} CPUs=8",
+        "PartitionName": "all Nodes=ALL Default=YES State=UP",
+    }
+    return "".join(f"{name}={value}\n" for name, value in settings.items())
+
+
+@contextlib.contextmanager
+def private_slurm():
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))  # Short, for its sockets.
+        slurm = Slurm(folder)
+        (folder / "slurm.conf").write_text(_configuration(folder))
+        (folder / "controller").mkdir()
+        (folder / "node").mkdir()
+        (folder / "munge.key").write_bytes(os.urandom(64))
+        (folder / "munge.key").chmod(0o600)
+
+        def start(*command):
+            stack.callback(stack.enter_context(subprocess.Popen(command, env=slurm.environment)).terminate)
+
+        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        start("munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items()))
+        wait_until((folder / "munge.socket").exists, 20)
+        start("slurmctld", "-D")
+        start("slurmd", "-D")
+        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%t").strip() == "idle", 60)
+        stack.callback(slurm, "scancel", "--partition=all")
+        yield slurm

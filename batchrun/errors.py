@@ -25,6 +25,7 @@ class ErrorCode(StrEnum):
     BAD_FIELD = "bad_field"
     UNSUPPORTED = "unsupported"
     UNREADABLE_DOCUMENT = "unreadable_document"
+    UNREADABLE_IMAGE = "unreadable_image"
     TEMPLATE_FAILED = "template_failed"
     UNSTABLE_LETTERS = "unstable_letters"
     TOO_LONG = "too_long"

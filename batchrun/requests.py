@@ -45,10 +45,28 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
     seed: int = 0
+    effort: str = "high"
+    escalate_below: float = 0.9
+    evidence: int = 0
+    tap_layers: tuple[int, ...] = ()
+    tap_norm: str = "final"
+
+
+class Image(msgspec.Struct, frozen=True, gc=False):
+    """A picture that stands before character `at` of a document's text: an image file, or a page of a PDF."""
+
+    at: int
+    sha256: str  # Of the file.
+    page: int | None = None
+    path: str = ""  # Not hashed.
 
 
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question."""
+    """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question.
+
+    A typed request has a primitive. Its state is the document, its instructions the question, and its criteria the
+    choices with their descriptions.
+    """
 
     settings: Settings
     prompt: str | None = None
@@ -57,10 +75,15 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     document: str | None = None
     question: str | None = None
     choices: list[str] | None = None
+    images: tuple[Image, ...] = ()
+    primitive: str | None = None
+    descriptions: list[str] | None = None
 
     @property
     def input_field(self) -> str:
         """The manifest field to name when the prompt as a whole is at fault."""
+        if self.primitive:
+            return "state"
         fields = ("document", "prompt", "messages", "prompt_token_ids", "question")
         return next(name for name in fields if getattr(self, name) is not None)
 
@@ -94,6 +117,13 @@ class Answer(msgspec.Struct, gc=False):
     logits: list[float] | None = None
     mass: float | None = None
     top_is_letter: bool | None = None
+    effort: str | None = None
+    projection: str | None = None
+    calibrated: bool | None = None
+    type: str | None = None
+    yes_probability: float | None = None
+    evidence: list[dict[str, Any]] | None = None
+    taps: dict[str, bytes | None] | None = None  # File names, with the content of those that are new.
 
 
 Outcome = Answer | RowError

@@ -39,3 +39,18 @@ def quick_job(tmp_path):
     from tests.support.command import STAND_IN, JobFolder
 
     return JobFolder(tmp_path, save_empty_model(tmp_path / "model"), STAND_IN)
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    """With an early exit after two of its four layers."""
+    from tests.support.models import add_exit, save_model
+
+    return add_exit(save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text"))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    from tests.support.models import save_vision_model
+
+    return save_vision_model(tmp_path_factory.mktemp("vision"))

@@ -68,7 +68,7 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
     from batchrun.jobs.status import job_status, status_lines
 
-    found = job_status(_job_as_last_time(flags), shards, with_model=flags["model"] is not None)
+    found = job_status(_job_as_last_time(flags), shards, with_model=bool(flags["model"] or flags["prompt_format"]))
     _print(found, status_lines(found), as_json)
     return 0
 

@@ -13,7 +13,7 @@ import click
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import DEFAULT_MODEL, Job
-from batchrun.manifests.settings import SETTINGS, UNSUPPORTED_SETTINGS, checked_settings
+from batchrun.manifests.settings import FLAG_SETTINGS, SETTINGS, UNSUPPORTED_SETTINGS, checked_settings
 from batchrun.runtime.options import EngineOptions
 from batchrun.shards import MAX_SHARDS, Shard
 
@@ -28,6 +28,12 @@ def size_in_bytes(text: str) -> int:
     if match is None or float(match[1]) == 0:
         raise ValueError(f"{text!r} is not a size like 2GB, 500MB or 1.5GiB")
     return max(int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper())), 1)
+
+
+def layer_numbers(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r" *[0-9]{1,9} *(, *[0-9]{1,9} *)*", text):
+        raise ValueError(f"{text!r} is not a list of layers like 0,7,15")
+    return tuple(sorted(set(map(int, text.split(",")))))
 
 
 def _json_or_text(text: str) -> Any:
@@ -72,7 +78,7 @@ prompt_options = _stacked(
     click.option(
         "--max-length", type=COUNT, metavar="N", help="Bound on prompt plus max_tokens.  [default: the model's]"
     ),
-    click.option("--system", help="The system message. This and the next eight are defaults for requests."),
+    click.option("--system", help="The system message. This and the next ten are defaults for requests."),
     click.option("--raw", is_flag=True, default=None, help="Do not apply the chat template."),
     click.option("--chat-template-kwargs", type=_json_or_text, metavar="JSON", help="Variables for the template."),
     click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]"),
@@ -81,15 +87,34 @@ prompt_options = _stacked(
     click.option("--top-p", type=float, help="Sample within this much probability.  [default: 1]"),
     click.option("--stop", multiple=True, help="End at this text, and cut it off. May be repeated."),
     click.option("--seed", type=int, help="Seeds each request's stream, together with its ids.  [default: 0]"),
+    click.option("--effort", metavar="low|high|auto", help="For a model with an early exit.  [default: high]"),
+    click.option("--escalate-below", type=float, help="The confidence that effort auto wants.  [default: 0.9]"),
+    click.option("--prompt-format", type=PATH, help="A JSON or TOML file of wordings."),
+    click.option("--pdf", type=click.Choice(["text", "images"]), help="How to read a PDF.  [default: text]"),
+    click.option("--evidence", type=COUNT, metavar="K", help="Also store the K sentences that best support an answer."),
+    click.option("--tap-layers", type=layer_numbers, metavar="I,J,...", help="Save these layers' states, from 0."),
+    click.option(
+        "--tap-norm",
+        type=click.Choice(["final", "none"]),
+        is_flag=False,
+        flag_value="final",
+        help="Whether they pass through the model's final norm.  [default: final]",
+    ),
     *(click.option(flag_for(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
 )
 
 run_options = _stacked(
     click.option(
         "--precision",
-        type=click.Choice(["auto", "fp32", "bf16"]),
+        type=click.Choice(["auto", "fp32", "bf16", "int8"]),
         default="auto",
         help="auto: that of the stored rows, else bf16 where it is native, else fp32.",
+    ),
+    click.option("--adapter", type=PATH, help="A LoRA adapter: a safetensors file or a PEFT folder."),
+    click.option(
+        "--placement",
+        type=click.Choice(["question", "full"]),
+        help="The tokens that the adapter applies to: those after the document, or all.  [default: question]",
     ),
     click.option(
         "--execution",
@@ -145,6 +170,10 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
         raise Refusal("a flag's text is not valid UTF-8") from error
     except RowError as error:
         raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
+    defaults |= {name: flags.pop(name) for name in FLAG_SETTINGS if name in flags}
+    for name, needed in (("tap_norm", "tap_layers"), ("placement", "adapter")):
+        if name in defaults | flags and needed not in base.defaults | defaults | flags:
+            raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
     engine = {field.name: flags.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in flags}
     return dataclasses.replace(
         base, defaults=base.defaults | defaults, engine=dataclasses.replace(base.engine, **engine), **flags

@@ -29,6 +29,15 @@ SCHEMA = pa.schema(
         "logits": pa.list_(pa.float32()),
         "mass": pa.float64(),
         "top_is_letter": pa.bool_(),
+        "projection": pa.string(),
+        "calibrated": pa.bool_(),
+        "type": pa.string(),
+        "yes_probability": pa.float64(),
+        "evidence": pa.list_(
+            pa.struct({"start": pa.int32(), "end": pa.int32(), "text": pa.string(), "score": pa.float64()})
+        ),
+        "taps": pa.list_(pa.string()),
+        "effort": pa.string(),
         "prompt_tokens": pa.int32(),
         "reused_tokens": pa.int32(),
         "generated_tokens": pa.int32(),
@@ -45,11 +54,17 @@ SCHEMA = pa.schema(
 Row = dict[str, Any]
 
 
+def tap_path(fingerprint: str, name: str) -> str:
+    """Relative to the output folder."""
+    return f"_taps/{fingerprint[:16]}/{name[:2]}/{name}.safetensors"
+
+
 def result_row(request: Request, outcome: Outcome, fingerprint: str, row_version: int) -> Row:
     if isinstance(outcome, RowError):
         row: Row = {"status": "error", "error_code": outcome.code.value, "error": outcome.describe(request.origin)}
     else:
         row = msgspec.structs.asdict(outcome) | {"status": "ok", "error_code": None}
+        row["taps"] = outcome.taps and [tap_path(fingerprint, name) for name in outcome.taps]
     row.update(
         id=request.id,
         question_id=request.question_id,

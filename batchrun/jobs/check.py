@@ -23,7 +23,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
         key = {"id": request.id, "question_id": request.question_id}
         problems.append(key | {"error_code": error.code.value, "error": error.describe(request.origin)})
 
-    index = scan(Manifest(job.manifest, job.defaults, console.warn), on_bad)
+    index = scan(Manifest(job.manifest, job.reading, console.warn), on_bad)
     entries = index.entries
     report: dict[str, Any] = {
         "records": int(entries["position"][-1]),
@@ -40,6 +40,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
 def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowError], None]) -> dict[str, int]:
     """Takes the requests in the units that one worker would get, so it finds the sharing that a run would."""
     from batchrun.jobs.render import renderer_for  # Imports transformers.
+    from batchrun.runtime.marks import marked_ids
 
     renderer, sound = renderer_for(job), np.flatnonzero(~index.entries["is_bad"])
     waiting: dict[int, Request] = {}
@@ -54,7 +55,7 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
     units = UnitQueue(work(), len(sound), num_workers=1)
     previous: list[int] = []
     while unit := units.take():
-        prompts = []
+        prompts, held = [], []  # A picture keeps its mark while a prompt holds it.
         for at, _, query in unit:
             request = waiting.pop(at)
             try:
@@ -62,7 +63,8 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
             except RowError as error:
                 on_bad(request, error)
                 continue
-            prompts.append(prompt.token_ids)
+            prompts.append(marked_ids(prompt, None))
+            held.append(prompt)
             cost["max_generated_tokens"] += 0 if query.choices else prompt.max_tokens
         for ids in sorted(prompts):
             cost["prompt_tokens"] += len(ids)

@@ -41,6 +41,8 @@ def _changed(options: Any) -> dict[str, Any]:
 def _arguments(name: str, value: Any) -> Iterator[str]:
     if name == "cache_bytes":
         yield f"--cache-size={value}B"
+    elif name == "tap_layers":
+        yield f"--tap-layers={','.join(map(str, value))}"
     elif isinstance(value, tuple | list):
         yield from (f"{flag_for(name)}={each}" for each in value)
     elif value is True:

@@ -30,7 +30,7 @@ def conclude(survey: Survey) -> None:
 
     asked = {
         "manifest_sha256": own.index.digest,
-        "settings_sha256": content_hash([survey.job.defaults, survey.meaning.facts]),
+        "settings_sha256": content_hash([survey.job.defaults, survey.job.pdf, survey.meaning.facts]),
     }
     if own.shard.count == 1:
         is_complete = _complete(survey, own, asked)
@@ -45,7 +45,7 @@ def conclude(survey: Survey) -> None:
 
 def _finds_unfinished_shard(survey: Survey, own: View) -> bool:
     """Spares all but the last shard a reading of everything. The markers only say where to look."""
-    split = content_hash([own.index.digest, survey.job.defaults, own.shard.count, own.shard.basis])[:16]
+    split = content_hash([own.index.digest, survey.job.reading, own.shard.count, own.shard.basis])[:16]
     markers = survey.folder.state / "finished" / split
     survey.folder.create()
     survey.folder.write(markers / str(own.shard.index), [])

@@ -184,7 +184,7 @@ class Crew:
 
     def _blame(self, post: _Post, work: Work, cause: str) -> None:
         number, (request_id, _), query = work
-        self._blamed.add(query.document or request_id)
+        self._blamed.add((query.document, query.images) if query.document or query.images else request_id)
         if len(self._blamed) >= _BLAMED_IN_A_ROW:
             raise JobError(f"a worker {cause}, as with every request lately, so the model or the machine is at fault")
         problem = f"twice in a row, a worker that ran only this request {cause}; shorten it, or use --retry-errors"

@@ -21,14 +21,14 @@ KEPT_FROM_BYTES = 4 << 20
 class Indexer:
     def __init__(self, job: Job) -> None:
         self._warnings: list[str] = []
-        self.manifest = Manifest(job.manifest, job.defaults, self._warn, job.shard_by)
+        self.manifest = Manifest(job.manifest, job.reading, self._warn)
         self.folder = OutputFolder(job.output_path)
         self._stamps = self.manifest.stamps()
         self._is_large = sum(stamp.size for stamp in self._stamps if stamp) >= KEPT_FROM_BYTES
         if self._is_large and not all(stamp and stamp.is_settled for stamp in self._stamps):
             time.sleep(CLOCK_TICK_SECONDS)  # From then on, any write shows in the stamps.
         paths = [bytes(path.absolute()) for path in self.manifest.paths]
-        made_from = [__version__, ENTRY.descr, paths, self._stamps, job.defaults, job.shard_by]
+        made_from = [__version__, ENTRY.descr, paths, self._stamps, job.reading]
         self._file = self.folder.state / "index" / f"{content_hash(made_from)[:32]}.index"
         self._scanned: ManifestIndex | None = None
         self._digest: str | None = None

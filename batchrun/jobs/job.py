@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal
+from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
 from batchrun.runtime.options import EngineOptions
 from batchrun.shards import Shard
@@ -25,6 +26,10 @@ class Job:
     defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
     engine: EngineOptions = field(default_factory=EngineOptions)
     precision: str = "auto"
+    adapter: Path | None = None
+    placement: str | None = None
+    prompt_format: Path | None = None
+    pdf: str = "text"
     devices: str | None = None
     workers: int | None = None
     shard: Shard | None = None  # None leaves it to SLURM's variables.
@@ -35,6 +40,10 @@ class Job:
     allow_errors: bool = False
     prune: bool = False
     on_mismatch: str = "refuse"
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.defaults, self.shard_by, self.pdf)
 
     @property
     def output_path(self) -> Path:
@@ -50,4 +59,8 @@ class Job:
         here = Path.cwd()
         manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
         model = str(here / self.model) if os.path.isdir(self.model) else self.model
-        return replace(self, manifest=manifest, model=model, output=here / self.output_path)
+        adapter, prompt_format = (path and here / path for path in (self.adapter, self.prompt_format))
+        output = here / self.output_path
+        return replace(
+            self, manifest=manifest, model=model, output=output, adapter=adapter, prompt_format=prompt_format
+        )

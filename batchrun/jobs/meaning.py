@@ -1,5 +1,6 @@
 """What a run's rows will mean, kept the same across the runs and shards of one output."""
 
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -11,16 +12,33 @@ from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import meaning_changes
-from batchrun.runtime.models.checkpoint import Checkpoint, find_checkpoint
+from batchrun.runtime.models.adapter_files import find_adapter
+from batchrun.runtime.models.checkpoint import DEPTH_FILE, find_checkpoint
 from batchrun.runtime.models.digests import checkpoint_digests
-from batchrun.runtime.prompts.wording import Wording
+from batchrun.runtime.prompts.wording import read_wording
+from batchrun.runtime.recipe import Recipe
+from batchrun.stamps import Stamp, stamp_of
 
 PIN = "meaning"
 
 
-def checkpoint_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Checkpoint:
+def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Recipe:
+    """Without the precision and the date, which may depend on the output."""
+    wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
     pinned = folder.pinned_commit(job.model, job.revision) if folder else None
-    return find_checkpoint(job.model, pinned or job.revision, with_weights)
+    checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
+    if job.defaults.get("effort", "high") != "high" and not (checkpoint.folder / DEPTH_FILE).exists():
+        raise checkpoint.refusal(
+            f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
+        )
+    return Recipe(
+        checkpoint,
+        options=job.engine,
+        wording=wording,
+        adapter=adapter,
+        placement=(job.placement or "question") if adapter else None,
+        tap_layers=tuple(job.defaults.get("tap_layers", ())),
+    )
 
 
 class Meaning:
@@ -29,10 +47,11 @@ class Meaning:
     def __init__(self, job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
         """`stored` holds the rows of this run's shard."""
         self._job, self._folder = job, folder
-        self.checkpoint = checkpoint_for(job, folder)
-        self._stamps = self.checkpoint.stamps()
-        self.facts: Facts = {**checkpoint_digests(self.checkpoint), "prompt_format": Wording().digest}
-        self.facts |= {"adapter": None, "placement": None, "precision": job.precision}
+        self._recipe = recipe_for(job, folder)
+        self.checkpoint = self._recipe.checkpoint
+        self._stamps = self._file_stamps()
+        self.facts: Facts = self._file_digests() | {"prompt_format": self._recipe.wording.digest}
+        self.facts |= {"placement": self._recipe.placement, "precision": job.precision}
         self._open: Facts = {"precision": None} if job.precision == "auto" else {}
         if "strftime_now" in str(self.checkpoint.chat_template()):
             self._open["date"] = date.today().isoformat()
@@ -43,6 +62,10 @@ class Meaning:
             newest = stored.current["identity"][stored.current["created_at"].argmax()]
             self.previous = folder.identities().get(stored.fingerprints[newest])
         self._adopt(self.previous.meaning if self.previous else folder.pinned(PIN))
+
+    @property
+    def recipe(self) -> Recipe:
+        return replace(self._recipe, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
 
     def accepted(self, stored: StoredIndex) -> np.ndarray:
         """For each of the index's fingerprints, whether rows that bear it may stand."""
@@ -77,10 +100,17 @@ class Meaning:
 
     def check_files_unchanged(self) -> None:
         """Once a worker has loaded them, since its rows will bear the hashes from before."""
-        if self.checkpoint.stamps() != self._stamps:
-            if not checkpoint_digests(self.checkpoint).items() <= self.facts.items():
-                raise JobError(f"the files of model {self._job.model} changed during the run; finished rows are stored")
-            self._stamps = self.checkpoint.stamps()
+        if (stamps := self._file_stamps()) != self._stamps:
+            if not self._file_digests().items() <= self.facts.items():
+                raise JobError("the files of the model or the adapter changed during the run; finished rows are stored")
+            self._stamps = stamps
+
+    def _file_stamps(self) -> list[Stamp | None]:
+        return [*self.checkpoint.stamps(), stamp_of(self._recipe.adapter.weights) if self._recipe.adapter else None]
+
+    def _file_digests(self) -> Facts:
+        adapter = self._recipe.adapter
+        return checkpoint_digests(self.checkpoint) | {"adapter": adapter.digest() if adapter else None}
 
     def _adopt(self, other: Facts | None) -> bool:
         settled = {name: other[name] for name in self._open if other and other.get(name)}

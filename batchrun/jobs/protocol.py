@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from batchrun.errors import JobError
 from batchrun.io.identity import Facts
 from batchrun.requests import Outcome, Query
-from batchrun.runtime.models.checkpoint import Checkpoint
-from batchrun.runtime.options import EngineOptions
+from batchrun.runtime.recipe import Recipe
 
 Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.
 
@@ -18,9 +17,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Load:
-    checkpoint: Checkpoint
-    precision: str
-    options: EngineOptions
+    recipe: Recipe
     memory_sharers: int
 
 

@@ -1,5 +1,6 @@
 """Keeps libraries' advice out of the user's log."""
 
+import logging
 import os
 import warnings
 
@@ -9,6 +10,7 @@ def quiet_libraries() -> None:
     if os.environ.get("BATCHRUN_DEBUG"):
         return
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

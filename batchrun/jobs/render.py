@@ -10,7 +10,7 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
-from batchrun.jobs.meaning import PIN, checkpoint_for
+from batchrun.jobs.meaning import PIN, recipe_for
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.runtime.models.config import read_config
@@ -23,14 +23,14 @@ def renderer_for(job: Job) -> Renderer:
         folder = OutputFolder(job.output_path)
     except Refusal:
         folder = None
-    checkpoint = checkpoint_for(job, folder, with_weights=False)
     pinned = (folder.pinned(PIN) if folder else None) or {}
-    return Renderer(checkpoint, read_config(checkpoint), replace(job.engine, date=pinned.get("date")))
+    recipe = replace(recipe_for(job, folder, with_weights=False), date=pinned.get("date"))
+    return Renderer(recipe, read_config(recipe.checkpoint))
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
     """For each request, its prompt, or the message of the error row that it would become."""
-    index = scan_unique(Manifest(job.manifest, job.defaults, console.warn))
+    index = scan_unique(Manifest(job.manifest, job.reading, console.warn))
     renderer = renderer_for(job)
     for _, request in index.requests(np.arange(index.count_within(job.limit))):
         try:

@@ -12,7 +12,7 @@ from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.files import unique_name
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.revise import with_new_metadata
-from batchrun.io.schema import result_row
+from batchrun.io.schema import result_row, tap_path
 from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, records
 from batchrun.jobs.completion import conclude
@@ -27,7 +27,7 @@ from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.survey import Survey
 from batchrun.jobs.units import UnitQueue
-from batchrun.requests import Outcome, Request
+from batchrun.requests import Answer, Outcome, Request
 
 _METADATA_ROWS_AT_ONCE = 65_536
 
@@ -100,11 +100,8 @@ class _Run:
 
         try:
             native_precision = crew.start()
-            precision = meaning.facts["precision"] = meaning.facts["precision"] or native_precision
-            options = replace(self.job.engine, date=meaning.facts.get("date"))
-            self.identity, *_ = crew.load(
-                lambda seat: Load(meaning.checkpoint, precision, options, seat.memory_sharers), identify
-            )
+            meaning.facts["precision"] = meaning.facts["precision"] or native_precision
+            self.identity, *_ = crew.load(lambda seat: Load(meaning.recipe, seat.memory_sharers), identify)
         finally:
             self.summary.load_s += time.monotonic() - started
         self.summary.fingerprint = self.identity.fingerprint
@@ -162,6 +159,9 @@ class _Run:
             if identity.fingerprint not in self.record.fingerprints:
                 self.folder.save_identity(identity)
                 self.record.fingerprints.append(identity.fingerprint)
+            for name, content in outcome.taps.items() if isinstance(outcome, Answer) and outcome.taps else ():
+                if content is not None:
+                    self.folder.write(self.folder.path / tap_path(identity.fingerprint, name), [content])
             for row in gate.admit(
                 result_row(in_progress.pop(at), outcome, identity.fingerprint, int(versions[at]) + 1)
             ):

@@ -11,6 +11,7 @@ WINDOW_CHARACTERS = 32 << 20
 UNIT_REQUESTS = 256
 UNIT_CHARACTERS = 128 << 10
 _TOKEN_CHARACTERS = 4
+_IMAGE_CHARACTERS = 1000 * _TOKEN_CHARACTERS
 
 
 class UnitQueue:
@@ -59,7 +60,7 @@ class UnitQueue:
 
 
 def _same_document(left: Query, right: Query) -> bool:
-    return bool(left.document) and left.document == right.document
+    return bool(left.document or left.images) and left.document == right.document and left.images == right.images
 
 
 def _texts(query: Query) -> list[str]:
@@ -68,10 +69,11 @@ def _texts(query: Query) -> list[str]:
     return [query.prompt or query.question or "", *(query.choices or [])]
 
 
-def _opening(query: Query) -> tuple[str, str, list[str], list[int]]:
-    return query.settings.system or "", query.document or "", _texts(query), query.prompt_token_ids or []
+def _opening(query: Query) -> tuple[object, ...]:
+    images = [(image.sha256, image.at) for image in query.images]
+    return query.settings.system or "", query.document or "", images, _texts(query), query.prompt_token_ids or []
 
 
 def _size(query: Query, with_document: bool) -> int:
-    shared = len(query.document or "") if with_document else 0
+    shared = len(query.document or "") + _IMAGE_CHARACTERS * len(query.images) if with_document else 0
     return shared + sum(map(len, _texts(query))) + _TOKEN_CHARACTERS * len(query.prompt_token_ids or [])

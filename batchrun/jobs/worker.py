@@ -73,10 +73,10 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
         raise JobError(f"the GPU {gpu} cannot be used; check CUDA_VISIBLE_DEVICES and --devices")
     device = torch.device("cuda" if gpu else "cpu")
     load = greet(Hello(native_precision(device)))
-    engine = load_engine(load.checkpoint, device, load.precision, load.options, notify, load.memory_sharers)
+    engine = load_engine(load.recipe, device, notify, load.memory_sharers)
     return engine, {
         "device": torch.cuda.get_device_name() if gpu else "cpu",
-        "kernels": f"{engine.decoder.kernels.name} {str(engine.decoder.kernels.dtype).removeprefix('torch.')}",
+        "kernels": engine.network.name,
         "execution": engine.execution,
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,

@@ -1,35 +1,111 @@
-"""A request's document: given in the manifest, or in a file beside it."""
+"""A request's document: given in the manifest, or in files beside it."""
 
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.manifests import values
 from batchrun.manifests.record import Fields
+from batchrun.requests import Image
+from batchrun.stamps import Stamp, stamp_of
 
 MAX_DOCUMENT_BYTES = 64 << 20
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
 
 
-def load_document(fields: Fields, folder: Path) -> str | None:
-    if "document_path" not in fields:
-        return values.joined_parts("document", fields["document"]) if "document" in fields else None
-    if "document" in fields:
-        raise RowError(ErrorCode.BAD_FIELD, "document_path", "it cannot go with 'document'; keep only one of them")
-    name = values.filled_text("document_path", fields["document_path"])
-    path = folder / name
-    try:
-        if not path.is_file():
-            raise _unreadable(f"{name} is not a file; give a path relative to the manifest's folder")
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise _unreadable(f"{name} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB; split it")
-        content = path.read_bytes()
+class Document(NamedTuple):
+    text: str | None = None
+    images: tuple[Image, ...] = ()
+
+
+class DocumentLoader:
+    def __init__(self, pdf: str, warn: Callable[[str], None]) -> None:
+        self._pdf = pdf
+        self._warn = warn
+        self._from_file = lru_cache(maxsize=4)(self._read_document)  # Flat rows name one file many times.
+
+    def load(self, fields: Fields, folder: Path) -> Document:
+        if "document_path" not in fields:
+            return _from_parts(fields["document"], folder)
+        if "document" in fields:
+            raise RowError(ErrorCode.BAD_FIELD, "document_path", "it cannot go with 'document'; keep only one of them")
+        name = values.filled_text("document_path", fields["document_path"])
+        with _reading(name, ErrorCode.UNREADABLE_DOCUMENT, "document_path"):
+            stamp = stamp_of(folder / name)
+            read = self._from_file if stamp and stamp.is_settled else self._read_document
+            return read(folder / name, name, stamp)
+
+    def _read_document(self, path: Path, name: str, _: Stamp | None) -> Document:
+        content = _content(path)
         if content.startswith(b"%PDF-"):
-            raise RowError(ErrorCode.UNSUPPORTED, "document_path", f"{name} is a PDF; give its text in a UTF-8 file")
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise _unreadable(f"{name} is not UTF-8 text (at byte {error.start + 1}); save it as UTF-8") from error
+            return self._read_pdf(path, name, content)
+        if content.startswith(_IMAGE_STARTS) or content[8:15] == b"WEBPVP8":
+            return Document("", (Image(0, hashlib.sha256(content).hexdigest(), None, str(path.absolute())),))
+        try:
+            return Document(content.decode("utf-8-sig").replace("\r\n", "\n"))
+        except UnicodeDecodeError as error:
+            raise ValueError(f"is not UTF-8 text (at byte {error.start + 1}); save it as UTF-8") from error
+
+    def _read_pdf(self, path: Path, name: str, content: bytes) -> Document:
+        import pypdfium2
+
+        try:
+            with pypdfium2.PdfDocument(content) as pdf:
+                if self._pdf == "images":
+                    digest = hashlib.sha256(content).hexdigest()
+                    return Document("", tuple(Image(0, digest, page, str(path.absolute())) for page in range(len(pdf))))
+                pages = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
+        except pypdfium2.PdfiumError as error:
+            raise ValueError(f"is a damaged or locked PDF ({one_line(error)}); replace it") from error
+        empty = sum(not page.strip() for page in pages)
+        if empty == len(pages):
+            raise ValueError("has no text layer; use --pdf images with a model that reads images")
+        if empty:
+            self._warn(f"{name}: some of its pages have no text and are left out; if they are scans, use --pdf images")
+        return Document("\n\n".join(page for page in pages if page.strip()))
+
+
+def _from_parts(value: Any, folder: Path) -> Document:
+    if type(value) is str:
+        return Document(value)
+    text, images = "", []
+    for part in values.parts("document", value):
+        if "image" not in part:
+            text += values.part_text("document", part)
+        elif "text" in part:
+            raise values.bad("document", part, "either text or an image in each part")
+        else:
+            name = values.filled_text("document", part["image"])
+            with _reading(name, ErrorCode.UNREADABLE_IMAGE, "document"):
+                digest = hashlib.sha256(_content(folder / name)).hexdigest()
+            images.append(Image(len(text), digest, None, str((folder / name).absolute())))
+    return Document(text, tuple(images))
+
+
+def names_files(fields: Fields) -> bool:
+    return "document_path" in fields or (
+        type(fields.get("document")) is list and "image" in repr(fields["document"]).lower()
+    )
+
+
+def _content(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError("is not a file; give a path relative to the manifest's folder")
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise ValueError(f"is larger than {MAX_DOCUMENT_BYTES >> 20} MiB; split it")
+    return path.read_bytes()
+
+
+@contextlib.contextmanager
+def _reading(name: str, code: ErrorCode, field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RowError(code, field, f"{name[:200]} {error}") from error
     except OSError as error:
-        raise _unreadable(f"cannot read {name} ({error.strerror or one_line(error)}); make it readable") from error
-
-
-def _unreadable(problem: str) -> RowError:
-    return RowError(ErrorCode.UNREADABLE_DOCUMENT, "document_path", problem)
+        problem = f"cannot read {name[:200]} ({error.strerror or one_line(error)}); make it readable"
+        raise RowError(code, field, problem) from error

@@ -4,12 +4,12 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from batchrun.errors import Refusal
 from batchrun.manifests import json_array
 from batchrun.manifests.jsonl import JsonLines
-from batchrun.manifests.parser import RecordParser, Source
+from batchrun.manifests.parser import Reading, RecordParser, Source
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, Place, Record
 from batchrun.manifests.text import TextFile
@@ -29,17 +29,11 @@ class Reader(Protocol):
 
 
 class Manifest:
-    def __init__(
-        self,
-        patterns: Iterable[Path],
-        defaults: dict[str, Any],
-        warn: Callable[[str], None],
-        shard_by: str | None = None,
-    ) -> None:
+    def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
         self.paths = matching_files(patterns)
         self.name = str(self.paths[0]) + (f" (and {len(self.paths) - 1} more)" if len(self.paths) > 1 else "")
-        self.shard_by = shard_by
-        self.parser = RecordParser(defaults, warn, shard_by, needs_ids=len(self.paths) > 1)
+        self.shard_by = reading.shard_by
+        self.parser = RecordParser(reading, warn, needs_ids=len(self.paths) > 1)
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
     def open(self, number: int) -> tuple[Reader, Source]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import msgspec
 
 from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests import values
-from batchrun.manifests.documents import load_document
+from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import build_query
 from batchrun.manifests.record import Fields
+from batchrun.manifests.typed import claim_typed_fields
 from batchrun.requests import Query, Request, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -23,7 +25,7 @@ _NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
 class _Document(NamedTuple):
     """A record's document, hashed once for all of its questions."""
 
-    text: str | None = None
+    content: Document = Document()
     digest: str | None = None
     error: RowError | None = None
 
@@ -45,14 +47,22 @@ class Parsed(msgspec.Struct, gc=False):
     reads_file: bool = False  # Its requests can change while the manifest does not.
 
 
+@dataclass(frozen=True)
+class Reading:
+    """All that decides, besides the files, which requests a manifest holds and in which shards."""
+
+    defaults: dict[str, Any] = field(default_factory=dict)
+    shard_by: str | None = None
+    pdf: str = "text"
+
+
 class RecordParser:
-    def __init__(
-        self, defaults: dict[str, Any], warn: Callable[[str], None], shard_by: str | None, needs_ids: bool
-    ) -> None:
-        self._defaults = defaults
+    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
+        self._defaults = reading.defaults
         self._warn = warn
-        self._shard_by = shard_by and shard_by.strip().lower()
+        self._shard_by = reading.shard_by and reading.shard_by.strip().lower()
         self._needs_ids = needs_ids
+        self._documents = DocumentLoader(reading.pdf, warn)
         self._sorter = FieldSorter(warn)
         self._warned_of_ids = False
 
@@ -71,8 +81,19 @@ class RecordParser:
         group = None
         if self._shard_by:
             group = next((value for name, value in record.items() if name.strip().lower() == self._shard_by), None)
-        requests = self._requests(request_id, origin, fields, metadata, clash, _document(fields, source.folder))
-        return Parsed(requests, group, "document_path" in fields)
+        if metadata:
+            claim_typed_fields(fields, metadata)
+        if "document" not in fields and "document_path" not in fields:
+            return Parsed(self._requests(request_id, origin, fields, metadata, clash, _NO_DOCUMENT), group)
+        requests = self._requests(request_id, origin, fields, metadata, clash, self._document(fields, source.folder))
+        return Parsed(requests, group, names_files(fields))
+
+    def _document(self, fields: Fields, folder: Path) -> _Document:
+        try:
+            content = self._documents.load(fields, folder)
+        except RowError as error:
+            return _Document(error=error)
+        return _Document(content, hashlib.sha256((content.text or "").encode()).hexdigest())
 
     def _requests(
         self,
@@ -85,7 +106,11 @@ class RecordParser:
     ) -> list[Request]:
         if "questions" not in fields:
             query = clash or self._query(fields, document)
-            return [_request(request_id, None, origin, metadata, query, document, "choices" in fields)]
+            return [
+                _request(
+                    request_id, None, origin, metadata, query, document, "choices" in fields or "primitive" in fields
+                )
+            ]
         if refused := _check_questions(fields):
             return [_request(request_id, None, origin, metadata, refused)]
 
@@ -117,17 +142,9 @@ class RecordParser:
 
     def _query(self, fields: Fields, document: _Document) -> Query | RowError:
         try:
-            return document.error or build_query(fields, document.text, self._defaults)
+            return document.error or build_query(fields, document.content, self._defaults)
         except RowError as error:
             return error
-
-
-def _document(fields: Fields, folder: Path) -> _Document:
-    try:
-        text = load_document(fields, folder)
-    except RowError as error:
-        return _Document(error=error)
-    return _NO_DOCUMENT if text is None else _Document(text, hashlib.sha256(text.encode()).hexdigest())
 
 
 def _check_questions(fields: Fields) -> RowError | None:
@@ -163,10 +180,14 @@ def _request(
         if isinstance(query, RowError):
             request_hash = content_hash(query.describe(origin))  # So the row is rewritten when its message changes.
         else:
-            hashed = query if document.digest is None else msgspec.structs.replace(query, document=document.digest)
-            request_hash = content_hash(hashed)
+            request_hash = content_hash(query if document.digest is None else _without_paths(query, document.digest))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
         return _request(request_id, question_id, origin, {}, refused)
     kind = "decision" if has_choices else "generation"
     return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
+
+
+def _without_paths(query: Query, text_digest: str) -> Query:
+    images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
+    return msgspec.structs.replace(query, document=text_digest, images=images)

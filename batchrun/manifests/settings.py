@@ -48,7 +48,12 @@ SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "top_p": _top_p,
     "stop": _stop,
     "seed": values.integer,
+    "effort": partial(values.one_of, allowed=("low", "high", "auto")),
+    "escalate_below": partial(values.number, wanted="a probability, from 0 to 1", most=1),
 }
+
+# These are not fields of a record, where `evidence`, say, is more likely to be the user's own column.
+FLAG_SETTINGS = ("evidence", "tap_layers", "tap_norm")
 
 # Reserved names, with the values that ask for nothing. Any other value is refused, never ignored.
 UNSUPPORTED_SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -59,7 +64,6 @@ UNSUPPORTED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "scoring": ("letter",),
     "rotations": (1,),
-    "effort": ("high",),
     "json_schema": (),
     "regex": (),
     "logprobs": (False,),

@@ -7,6 +7,7 @@ from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import LETTERS
 
 _LARGEST_INTEGER = 2**63 - 1
+_PARTS = 'a string, or a list of parts like {"text": "..."}'
 
 
 def bad(field: str, value: Any, wanted: str) -> RowError:
@@ -32,6 +33,12 @@ def text(field: str, value: Any) -> str:
 def filled_text(field: str, value: Any) -> str:
     if type(value) is not str or not value:
         raise bad(field, value, "a string that is not empty")
+    return value
+
+
+def one_of(field: str, value: Any, allowed: tuple[str, ...]) -> str:
+    if value not in allowed:
+        raise bad(field, value, f"one of {', '.join(allowed)}")
     return value
 
 
@@ -89,13 +96,18 @@ def joined_parts(field: str, value: Any) -> str:
     """A string, or a list of text parts, which are joined with nothing between them."""
     if type(value) is str:
         return value
-    wanted = 'a string, or a list of parts like {"text": "..."}'
+    return "".join(part_text(field, part) for part in parts(field, value))
+
+
+def parts(field: str, value: Any) -> list[dict[str, Any]]:
     if type(value) is not list or not all(type(part) is dict for part in value):
-        raise bad(field, value, wanted)
-    parts = [{str(name).lower(): item for name, item in without_nulls(part).items()} for part in value]
-    for part in parts:
-        if "image" in part or "image_url" in part:
-            raise unsupported(field, "an image part")
-        if type(part.get("text")) is not str:
-            raise bad(field, part, wanted)
-    return "".join(part["text"] for part in parts)
+        raise bad(field, value, _PARTS)
+    return [{str(name).lower(): item for name, item in without_nulls(part).items()} for part in value]
+
+
+def part_text(field: str, part: dict[str, Any]) -> str:
+    if "image" in part or "image_url" in part:
+        raise RowError(ErrorCode.UNSUPPORTED, field, 'an image must be a part {"image": PATH} of a document; move it')
+    if type(part.get("text")) is not str:
+        raise bad(field, part, _PARTS)
+    return part["text"]

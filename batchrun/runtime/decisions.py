@@ -11,8 +11,9 @@ class Decision(NamedTuple):
     choice_index: int
     logits: list[float]
     probabilities: list[float]
-    mass: float
-    top_is_letter: bool
+    mass: float | None = None
+    top_is_letter: bool | None = None
+    projection: str = "full_head"
 
 
 def decide(logits: Tensor, letter_ids: list[list[int]], best_tokens: list[int]) -> list[Decision]:
@@ -23,10 +24,17 @@ def decide(logits: Tensor, letter_ids: list[list[int]], best_tokens: list[int]) 
     normalisers = logits.float().logsumexp(-1).tolist()
     decisions = []
     for ids, row, normaliser, best in zip(letter_ids, letter_logits, normalisers, best_tokens, strict=True):
-        scores = np.array(row[: len(ids)])
-        total = np.logaddexp.reduce(scores)
-        mass = min(float(np.exp(total - normaliser)), 1.0)
-        decisions.append(
-            Decision(int(scores.argmax()), scores.tolist(), np.exp(scores - total).tolist(), mass, best in ids)
-        )
+        scores = row[: len(ids)]
+        mass = min(float(np.exp(np.logaddexp.reduce(scores) - normaliser)), 1.0)
+        decisions.append(_among(scores)._replace(mass=mass, top_is_letter=best in ids))
     return decisions
+
+
+def decide_from_rows(letter_logits: list[float]) -> Decision:
+    """When only the letters' rows of the head were multiplied, nothing is known of the other tokens."""
+    return _among(letter_logits)._replace(projection="candidate_rows")
+
+
+def _among(logits: list[float]) -> Decision:
+    scores = np.array(logits)
+    return Decision(int(scores.argmax()), logits, np.exp(scores - np.logaddexp.reduce(scores)).tolist())

@@ -12,4 +12,3 @@ class EngineOptions:
     max_length: int | None = None
     cache_bytes: int | None = None
     step_tokens: int | None = None
-    date: str | None = None  # What a chat template takes for today, as YYYY-MM-DD.

@@ -2,11 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from batchrun.runtime.slots import SlotAllocator
 from batchrun.runtime.step import Step, lay_out
-from batchrun.runtime.tree import Run
+from batchrun.runtime.tree import NUM_STAGES, Run
 
 Task = TypeVar("Task")
 
@@ -32,34 +32,45 @@ class Scheduler(Generic[Task]):
 
     Sequences are admitted depth first, so those that share a prefix run together and it is freed when the last one
     ends. Admission reserves all the slots that a sequence can need, so a running sequence is never preempted.
+
+    With `num_states`, each placed run also holds one recurrent state, from which its children fork.
     """
 
-    def __init__(self, cache_slots: int, step_tokens: int, max_batch: int, share: bool = True) -> None:
+    def __init__(
+        self, cache_slots: int, step_tokens: int, max_batch: int, share: bool = True, num_states: int = 0
+    ) -> None:
         self.allocator = SlotAllocator(cache_slots)
+        self.states = SlotAllocator(num_states)
         self.step_tokens = step_tokens
         self.max_batch = max_batch
         self.share = share
         self.num_waiting_tokens = 0
         self._root = Run(None, 0, [], 0)
         self._waiting: dict[Run, Sequence[Task]] = {}
-        self._prefilling: deque[Sequence[Task]] = deque()
-        self._decoding: dict[Sequence[Task], None] = {}
+        self._prefilling: list[deque[Sequence[Task]]] = [deque() for _ in range(NUM_STAGES)]
+        self._decoding: list[Sequence[Task]] = []
+        self._num_running = 0
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._prefilling or self._decoding)
+        return not (self._waiting or self._num_running)
+
+    def halved(self) -> "Scheduler[Task]":
+        """An empty scheduler over the same cache, with steps of half the size."""
+        sizes = self.step_tokens // 2, max(self.max_batch // 2, 1)
+        return Scheduler(self.allocator.capacity, *sizes, self.share, self.states.capacity)
 
     @staticmethod
     def slots_needed(prompt_length: int, max_tokens: int) -> int:
         return prompt_length + max_tokens - 1  # The last generated token is never fed back.
 
-    def add(self, task: Task, prompt: list[int], max_tokens: int) -> None:
+    def add(self, task: Task, prompt: list[int], max_tokens: int, origin: Any = None) -> None:
         if self.slots_needed(len(prompt), max_tokens) > self.allocator.capacity:
             raise ValueError("the sequence is larger than the cache")
         num_shareable = len(prompt) - 1 if self.share else 0
-        parent, num_new = self._root.insert(prompt[:num_shareable])
+        parent, num_new = self._root.insert(prompt[:num_shareable], origin)
         private = prompt[num_shareable:]
-        leaf = Run(parent, num_shareable, private, self.slots_needed(len(private), max_tokens))
+        leaf = Run(parent, num_shareable, private, self.slots_needed(len(private), max_tokens), origin)
         for run in leaf.lineage():
             assert run.parent is not None
             run.num_users += 1
@@ -68,14 +79,17 @@ class Scheduler(Generic[Task]):
         self.num_waiting_tokens += num_new + len(private)
 
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
-        """The next step, and the sequences whose logits it gives. Each of those must be extended or finished."""
-        ready = list(self._decoding)
+        """The next step, and the sequences whose end it reaches. Each must then be extended, deepened or finished."""
+        stage = 1 if self._prefilling[1] else 0
+        prefilling = self._prefilling[stage]
+        ready: list[Sequence[Task]] = []
+        if stage == 0:
+            ready, self._decoding = self._decoding, []
         work = {sequence.tail: 1 for sequence in ready if sequence.tail is not None}
         budget = max(self.step_tokens - len(ready), 1)
-        while budget > 0 and (self._prefilling or self._admit()):
-            sequence = self._prefilling[0]
-            for run in reversed(list(sequence.leaf.lineage())):
-                missing = len(run.tokens) - run.num_computed - work.get(run, 0)
+        while budget > 0 and (prefilling or (stage == 0 and self._admit())):
+            for run in reversed(list(prefilling[0].leaf.lineage())):
+                missing = len(run.tokens) - run.num_computed[stage] - work.get(run, 0)
                 if missing > 0:
                     count = min(missing, budget)
                     if count > 0:
@@ -84,11 +98,10 @@ class Scheduler(Generic[Task]):
                     if count < missing:
                         break
             else:
-                ready.append(self._prefilling.popleft())
-                self._decoding[sequence] = None
-        step = lay_out(self._root, work, [sequence.tail for sequence in ready if sequence.tail is not None])
+                ready.append(prefilling.popleft())
+        step = lay_out(self._root, work, [sequence.tail for sequence in ready if sequence.tail is not None], stage)
         for run, count in work.items():
-            run.num_computed += count
+            run.num_computed[stage] += count
         return step, ready
 
     def extend(self, sequence: Sequence[Task], token: int) -> None:
@@ -97,29 +110,41 @@ class Scheduler(Generic[Task]):
         if len(tail.tokens) == tail.size:
             tail = sequence.tail = next(run for run in sequence.leaf.lineage() if run.parent is tail)
         tail.tokens.append(token)
+        self._decoding.append(sequence)
+
+    def deepen(self, sequence: Sequence[Task]) -> None:
+        """Takes its tokens through the second stage too: those that no other sequence has taken there."""
+        self._prefilling[1].append(sequence)
 
     def finish(self, sequence: Sequence[Task]) -> None:
-        del self._decoding[sequence]
+        self._num_running -= 1
         for run in sequence.leaf.lineage():
-            run.num_users -= 1
-            if run.num_users == 0:
-                self._release(run)
-                if run.parent is not None and run.is_shareable:
-                    del run.parent.branches[run.tokens[0]]
+            self._leave(run)
+
+    def _leave(self, run: Run) -> None:
+        run.num_users -= 1
+        if run.num_users == 0:
+            self._release(run)
+            if run.parent is not None and run.is_shareable:
+                del run.parent.branches[run.tokens[0]]
 
     def _admit(self) -> bool:
-        if not self._waiting or len(self._decoding) >= self.max_batch:
+        if not self._waiting or self._num_running >= self.max_batch:
             return False
         leaf = self._root
         while leaf.waiting:
             leaf = next(iter(leaf.waiting))
-        homeless = [run for run in leaf.lineage() if run.slot is None]
-        needed = sum(run.size for run in homeless)
-        if needed > self.allocator.num_free:
-            if self._decoding:
+        if self.states.capacity:
+            self._save_states(leaf)
+        if not self._has_room_for(leaf):
+            if self._num_running:
                 return False
             self._evict_all_but(set(leaf.lineage()))
+            if not self._has_room_for(leaf):
+                self._evict_all_but(set())
 
+        homeless = [run for run in leaf.lineage() if run.slot is None]
+        needed = sum(run.size for run in homeless)
         sequence = self._waiting.pop(leaf)
         self.num_waiting_tokens -= sequence.num_new_tokens
         sequence.num_reused_tokens = homeless[-1].position
@@ -128,9 +153,32 @@ class Scheduler(Generic[Task]):
                 del run.parent.waiting[run]
         for run in reversed(homeless):
             needed = self._place(run, needed)
+            if self.states.capacity:
+                run.state, _ = self.states.take(1)
         sequence.tail = next(run for run in leaf.lineage() if run.tokens)
-        self._prefilling.append(sequence)
+        self._prefilling[0].append(sequence)
+        self._num_running += 1
         return True
+
+    def _has_room_for(self, leaf: Run) -> bool:
+        sizes = [run.size for run in leaf.lineage() if run.slot is None]
+        if self.states.capacity:  # A run with a state cannot be split over gaps.
+            return sum(sizes) <= self.allocator.largest_gap and len(sizes) <= self.states.num_free
+        return sum(sizes) <= self.allocator.num_free
+
+    def _save_states(self, leaf: Run) -> None:
+        """The next leaf takes in the runs that only it uses, and shared ones too if its path would never fit."""
+        while (parent := leaf.parent) and (above := parent.parent):
+            is_own = parent.num_users == 1 and parent.slot is None
+            if not is_own and len(list(leaf.lineage())) <= self.states.capacity:
+                return
+            del parent.waiting[leaf]
+            if not parent.waiting:
+                del above.waiting[parent]
+            above.waiting = {leaf: None} | above.waiting
+            self._leave(parent)
+            leaf.parent, leaf.position = above, parent.position
+            leaf.tokens, leaf.size = parent.tokens + leaf.tokens, parent.size + leaf.size
 
     def _place(self, run: Run, needed: int) -> int:
         """Gives the run slots, splitting it over several gaps if it must. Returns what its path still needs."""
@@ -152,4 +200,6 @@ class Scheduler(Generic[Task]):
     def _release(self, run: Run) -> None:
         if run.slot is not None:
             self.allocator.give_back(run.slot, run.size)
-        run.slot, run.num_computed = None, 0
+        if run.state is not None:
+            self.states.give_back(run.state, 1)
+        run.slot, run.state, run.num_computed = None, None, [0] * NUM_STAGES

@@ -11,6 +11,10 @@ class SlotAllocator:
         self.num_free = capacity
         self._free: list[tuple[int, int]] = [(0, capacity)]  # (start, end): sorted, never adjacent
 
+    @property
+    def largest_gap(self) -> int:
+        return max((end - start for start, end in self._free), default=0)
+
     def take(self, count: int, room_for: int = 0) -> tuple[int, int]:
         """Takes up to `count` adjacent slots and returns (start, number taken).
 

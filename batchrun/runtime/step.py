@@ -21,6 +21,17 @@ class Segment(NamedTuple):
     length: int
 
 
+class Span(NamedTuple):
+    """The rows of one run. Its recurrent state starts as a copy of slot `source`, and ends in slot `target`."""
+
+    row_start: int
+    row_end: int
+    source: int  # -1 for zeros.
+    target: int
+    parent: int = -1  # The span of this step that ends just before it, if any.
+    run: Run | None = None
+
+
 @dataclass
 class Step:
     """One row per token, in depth-first order, which makes the rows below any run adjacent."""
@@ -29,10 +40,24 @@ class Step:
     positions: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
+    stage: int = 0
 
 
-def lay_out(root: Run, work: dict[Run, int], read: list[Run]) -> Step:
+def in_waves(spans: list[Span]) -> list[list[Span]]:
+    """Each span comes a wave after its parent, so those of one wave can run side by side."""
+    depths: list[int] = []
+    waves: list[list[Span]] = []
+    for span in spans:
+        depths.append(0 if span.parent < 0 else depths[span.parent] + 1)
+        if depths[-1] == len(waves):
+            waves.append([])
+        waves[depths[-1]].append(span)
+    return waves
+
+
+def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Step:
     """The step that computes the next `work[run]` tokens of each run, with logits for the last of each in `read`."""
     children: dict[Run | None, list[Run]] = {}
     linked: set[Run] = set()
@@ -43,8 +68,8 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run]) -> Step:
             linked.add(run)
             children.setdefault(run.parent, []).append(run)
 
-    step = Step()
-    last_row: dict[Run, int] = {}
+    step = Step(stage=stage)
+    span_of: dict[Run | None, int] = {}
     # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
     stack: list[Run | int] = list(reversed(children[root]))
     while stack:
@@ -56,12 +81,15 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run]) -> Step:
         assert slot is not None
         length = 0
         while True:
-            start, end = run.num_computed, run.num_computed + work.get(run, 0)
+            start = run.num_computed[stage]
+            end = start + work.get(run, 0)
             if end > start:
+                source, target = _state_of(run if start else run.parent), _state_of(run)
+                span_of[run], row = len(step.spans), len(step.slots)
+                step.spans.append(Span(row, row + end - start, source, target, span_of.get(run.parent, -1), run))
                 step.token_ids += run.tokens[start:end]
                 step.positions += range(run.position + start, run.position + end)
                 step.slots += range(slot + length + start, slot + length + end)
-                last_row[run] = len(step.slots) - 1
             length += end
             below = children.get(run, [])
             if len(below) != 1 or below[0].slot != slot + length:
@@ -70,5 +98,9 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run]) -> Step:
         if below:
             stack += [len(step.segments), *reversed(below)]
         step.segments.append(Segment(row_start, len(step.slots), len(step.slots), slot, top.position, length))
-    step.logit_rows = [last_row[run] for run in read]
+    step.logit_rows = [step.spans[span_of[run]].row_end - 1 for run in read]
     return step
+
+
+def _state_of(run: Run | None) -> int:
+    return -1 if run is None or run.state is None else run.state

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
+
+NUM_STAGES = 2  # The layers up to a model's early exit, and those after it. Most models have only the first.
 
 
 def common_length(left: str | list[int], right: str | list[int]) -> int:
@@ -24,8 +27,10 @@ class Run:
     position: int
     tokens: list[int]
     size: int  # Slots needed: the tokens, and those still to be generated.
+    origin: Any = None  # The prompt of a sequence that passed through this run. All such prompts agree up to here.
     slot: int | None = None
-    num_computed: int = 0
+    state: int | None = None  # The slot of its recurrent state, which is that after its last computed token.
+    num_computed: list[int] = field(default_factory=lambda: [0] * NUM_STAGES)
     num_users: int = 0  # Unfinished sequences that pass through this run.
     branches: dict[int, "Run"] = field(default_factory=dict)  # Children that can be shared, by first token.
     waiting: dict["Run", None] = field(default_factory=dict)  # Children that lead to a sequence not yet admitted.
@@ -37,12 +42,20 @@ class Run:
             yield run
             run = run.parent
 
+    def slots_before(self, position: int) -> list[int]:
+        """The slots of this run's path, from its start up to `position`."""
+        slots: list[int] = []
+        for run in reversed(list(self.lineage())):
+            assert run.slot is not None
+            slots += range(run.slot, run.slot + min(run.size, position - run.position))
+        return slots
+
     def split(self, count: int) -> "Run":
         """Moves the first `count` slots' worth into a new parent, and returns that. Children are not disturbed."""
         parent = self.parent
         assert parent is not None and 0 < count < self.size
-        head = Run(parent, self.position, self.tokens[:count], count, self.slot)
-        head.num_computed = min(count, self.num_computed)
+        head = Run(parent, self.position, self.tokens[:count], count, self.origin, self.slot)
+        head.num_computed = [min(count, computed) for computed in self.num_computed]
         head.num_users = self.num_users
         if self.is_shareable:
             parent.branches[self.tokens[0]] = head
@@ -54,7 +67,7 @@ class Run:
         self.position += count
         self.tokens = self.tokens[count:]
         self.size -= count
-        self.num_computed -= head.num_computed
+        self.num_computed = [max(computed - count, 0) for computed in self.num_computed]
         if self.slot is not None:
             self.slot += count
         return head
@@ -63,15 +76,18 @@ class Run:
     def is_shareable(self) -> bool:
         return self.parent is not None and bool(self.tokens) and self.parent.branches.get(self.tokens[0]) is self
 
-    def insert(self, tokens: list[int]) -> tuple["Run", int]:
-        """Finds or makes the path of `tokens` below this run. Returns its last run and how many tokens were new."""
+    def insert(self, tokens: list[int], origin: Any) -> tuple["Run", int]:
+        """Finds or makes the path of `tokens` below this run. Returns its last run and how many tokens were new.
+
+        A recurrent state cannot be wound back, so a run that has one is not split: a new run takes over as the branch.
+        """
         run = self
         while tokens:
             child = run.branches.get(tokens[0])
-            if child is None:
-                child = run.branches[tokens[0]] = Run(run, run.position + run.size, tokens, len(tokens))
+            shared = common_length(child.tokens, tokens) if child else 0
+            if child is None or (shared < child.size and child.state is not None):
+                child = run.branches[tokens[0]] = Run(run, run.position + run.size, tokens, len(tokens), origin)
                 return child, len(tokens)
-            shared = common_length(child.tokens, tokens)
             run = child.split(shared) if shared < child.size else child
             tokens = tokens[shared:]
         return run, 0

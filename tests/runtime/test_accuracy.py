@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from batchrun.requests import Query, Settings
-from tests.support.engines import Stock, answer_all, engine_of, mixed_queries
+from tests.support.engines import Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import save_model
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
@@ -26,23 +26,15 @@ FAMILIES = {
     "qwen2-window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "head_dim": 32},
     "qwen3-yarn": {"family": "qwen3", "head_dim": 64, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT},
+    "qwen3.5": {"family": "qwen3_5_text"},
+    "qwen3.5-odd": {
+        "family": "qwen3_5_text",
+        "attention_bias": True,
+        "linear_value_head_dim": 10,
+        "tie_word_embeddings": True,
+    },
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-
-
-def assert_matches_stock(engine, stock, queries):
-    for query, answer in zip(queries, answer_all(engine, queries), strict=True):
-        prompt = engine.renderer.render(query)
-        if query.choices:
-            logits = stock.logits(prompt.token_ids)
-            letters = prompt.choice_token_ids
-            assert answer.probabilities == pytest.approx(logits[letters].softmax(0).tolist(), abs=1e-3)
-            assert answer.logits == pytest.approx(logits[letters].tolist(), abs=1e-3)
-            assert answer.mass == pytest.approx(logits.softmax(0)[letters].sum().item(), rel=1e-3)
-            assert answer.top_is_letter == (logits.argmax().item() in letters)
-            assert answer.choice == query.choices[logits[letters].argmax()]
-        else:
-            assert answer.token_ids == stock.greedy(prompt)
 
 
 def assert_bf16_rule(folder, queries, device):
@@ -95,14 +87,17 @@ def test_smollm2_in_bf16(smol, device):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(tiny_model, seed):
-    chance = random.Random(seed)
+@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
+def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model, seed):
+    chance, model = random.Random(seed), request.getfixturevalue(model)
     queries = mixed_queries(3) + mixed_queries(2, temperature=0.9, top_k=40, top_p=0.95, seed=5)
-    alone = engine_of(tiny_model, execution="full")
+    alone = engine_of(model, execution="full")
     expected = answer_all(alone, queries)
     slots = max(answer.prompt_tokens for answer in expected) + chance.choice([8, 90, 5000])
     engine = engine_of(
-        tiny_model, step_tokens=chance.choice([1, 7, 64, 999]), cache_bytes=slots * alone.decoder.slot_bytes
+        model,
+        step_tokens=chance.choice([1, 7, 64, 999]),
+        cache_bytes=slots * alone.network.slot_bytes * (2 if alone.network.state_bytes else 1),
     )
     answers = answer_all(engine, queries, chance.sample(range(len(queries)), len(queries)))
     for answer, reference in zip(answers, expected, strict=True):

@@ -39,7 +39,7 @@ def test_equal_requests_with_other_ids_sample_differently(tiny_model):
 def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error, capsys):
     queries = mixed_queries(temperature=1.0)
     engine = engine_of(tiny_model, step_tokens=128)
-    expected, forward, steps = answer_all(engine, queries), engine.decoder.forward, []
+    expected, forward, steps = answer_all(engine, queries), engine.network.forward, []
 
     def short_of_memory(step, cache):
         logits = forward(step, cache)
@@ -48,13 +48,13 @@ def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error,
             raise error
         return logits
 
-    engine.decoder.forward = short_of_memory
+    engine.network.forward = short_of_memory
     assert [(x.token_ids, x.choice) for x in answer_all(engine, queries)] == [(x.token_ids, x.choice) for x in expected]
     assert "steps of 32 tokens" in capsys.readouterr().out
 
 
 def test_an_engine_that_goes_bad_blames_no_request(tiny_model):
     engine = engine_of(tiny_model)
-    engine.decoder.final_norm[0] = torch.nan
+    engine.network.final_norm[0] = torch.nan
     with pytest.raises(JobError, match="even for a trivial prompt"):
         answer_all(engine, [ask("a")])

@@ -9,9 +9,9 @@ import pytest
 from batchrun.runtime.scheduler import Scheduler
 
 
-def simulate(scheduler, requests, chance, arrivals=None):
+def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0):
     """Checks that every row sees exactly its own history. Returns the reused tokens of each request."""
-    cache, reused, pending = {}, {}, list(enumerate(requests))
+    caches, states, reused, pending = [{}, {}], [{-1: ()}, {-1: ()}], {}, list(enumerate(requests))
     histories = {number: list(prompt) for number, (prompt, _) in pending}
     while pending or not scheduler.is_idle:
         for _ in range(min(len(pending), chance.choice(arrivals) if arrivals else len(pending))):
@@ -24,6 +24,7 @@ def simulate(scheduler, requests, chance, arrivals=None):
         assert len(set(step.slots)) == len(step.slots) and max(step.slots) < scheduler.allocator.capacity
         assert len(ready) <= scheduler.max_batch
 
+        cache, state = caches[step.stage], states[step.stage]
         seen = [{} for _ in step.slots]
         for segment in step.segments:
             for row in range(segment.row_start, segment.row_end):
@@ -34,10 +35,20 @@ def simulate(scheduler, requests, chance, arrivals=None):
             assert sorted(seen[row]) == list(range(position + 1)) and seen[row][position] == slot
             cache[slot] = (*(cache[seen[row][position - 1]] if position else ()), token)
             assert all(cache[other] == cache[slot][: at + 1] for at, other in seen[row].items())
+            assert cache[slot] == caches[0][slot]
+        for span in step.spans if scheduler.states.capacity else ():
+            state[span.target] = (*state[span.source], *step.token_ids[span.row_start : span.row_end])
+            assert (
+                state[span.target] == cache[step.slots[span.row_end - 1]]
+                and 0 <= span.target < scheduler.states.capacity
+            )
 
         for sequence, row in zip(ready, step.logit_rows, strict=True):
             history, (prompt, max_tokens) = histories[sequence.task], requests[sequence.task]
             assert list(cache[step.slots[row]]) == history
+            if step.stage == 0 and chance.random() < deepens:
+                scheduler.deepen(sequence)
+                continue
             history.append(chance.randrange(2))
             if len(history) - len(prompt) == max_tokens or chance.random() < 0.1:
                 assert sequence.task not in reused
@@ -47,6 +58,7 @@ def simulate(scheduler, requests, chance, arrivals=None):
                 scheduler.extend(sequence, history[-1])
     assert len(reused) == len(requests)
     assert scheduler.allocator.num_free == scheduler.allocator.capacity and scheduler.num_waiting_tokens == 0
+    assert scheduler.states.num_free == scheduler.states.capacity
     return reused
 
 
@@ -60,26 +72,25 @@ def random_requests(chance):
     return requests
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+@pytest.mark.parametrize("first_seed", range(0, 1000, 100))
 def test_each_row_sees_its_own_history_under_any_budget(first_seed):
     for seed in range(first_seed, first_seed + 100):
         chance = random.Random(seed)
         requests = random_requests(chance)
         least = max(Scheduler.slots_needed(len(prompt), max_tokens) for prompt, max_tokens in requests)
         step_tokens = chance.choice([1, 3, 16, 200])
-        scheduler = Scheduler(
-            least + chance.choice([0, 5, 30, 1000]), step_tokens, chance.randint(1, step_tokens), chance.random() < 0.9
-        )
-        simulate(scheduler, requests, chance, arrivals=[0, 1, 4, 30])
+        slots, num_states = least + chance.choice([0, 5, 30, 1000]), chance.choice([0, 0, 0, 1, 2, 5, 50])
+        scheduler = Scheduler(slots, step_tokens, chance.randint(1, step_tokens), chance.random() < 0.9, num_states)
+        simulate(scheduler, requests, chance, arrivals=[0, 1, 4, 30], deepens=chance.choice([0, 0.3, 1]))
 
 
-@pytest.mark.parametrize("spare_slots", [0, 10_000])
-def test_known_work_is_computed_once_even_in_the_smallest_cache(spare_slots):
+@pytest.mark.parametrize(("spare_slots", "num_states"), [(0, 0), (10_000, 0), (10_000, 40)])
+def test_known_work_is_computed_once_even_in_the_smallest_cache(spare_slots, num_states):
     for seed in range(100):
         chance = random.Random(seed)
         requests = random_requests(chance)
         least = max(Scheduler.slots_needed(len(prompt), max_tokens) for prompt, max_tokens in requests)
-        reused = simulate(Scheduler(least + spare_slots, 16, 8), requests, chance)
+        reused = simulate(Scheduler(least + spare_slots, 16, 8, True, num_states), requests, chance)
         shareable = sorted(prompt[:-1] for prompt, _ in requests)
         assert sum(reused.values()) == sum(len(os.path.commonprefix(pair)) for pair in pairwise(shareable))
 

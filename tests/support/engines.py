@@ -1,5 +1,8 @@
 """Our engine, and stock transformers as its reference, both inside the test's process."""
 
+from dataclasses import fields
+
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -9,17 +12,24 @@ from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.recipe import Recipe
 from tests.support.models import prose
 
 
-def engine_of(folder, precision="fp32", device="cpu", **options):
-    options = EngineOptions(**{"cache_bytes": 200_000_000} | options)
-    return load_engine(find_checkpoint(str(folder), None), torch.device(device), precision, options, print)
+def recipe_of(folder, precision="fp32", **given):
+    options = {field.name: given.pop(field.name) for field in fields(EngineOptions) if field.name in given}
+    return Recipe(find_checkpoint(str(folder), None), precision, EngineOptions(**options), **given)
 
 
-def renderer_of(folder, **options):
-    checkpoint = find_checkpoint(str(folder), None)
-    return Renderer(checkpoint, read_config(checkpoint), EngineOptions(**options))
+def engine_of(folder, precision="fp32", device="cpu", **given):
+    return load_engine(
+        recipe_of(folder, precision, **{"cache_bytes": 200_000_000} | given), torch.device(device), print
+    )
+
+
+def renderer_of(folder, **given):
+    recipe = recipe_of(folder, **given)
+    return Renderer(recipe, read_config(recipe.checkpoint))
 
 
 def answer_all(engine, queries, order=None):
@@ -62,9 +72,33 @@ class Stock:
     def probabilities(self, prompt):
         return self.logits(prompt.token_ids)[prompt.choice_token_ids].softmax(0)
 
+    def slow_greedy(self, prompt):
+        """From `logits` alone, for references that change it."""
+        written = []
+        while len(written) < prompt.max_tokens and written[-1:] != [2]:
+            written.append(self.logits(prompt.token_ids + written).argmax().item())
+        return written
+
     def greedy(self, prompt):
         ids = torch.tensor([prompt.token_ids])
         written = self.model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=prompt.max_tokens, do_sample=False
         )
         return written[0, ids.shape[1] :].tolist()
+
+
+def assert_matches_stock(engine, stock, queries):
+    answers = answer_all(engine, queries)
+    for query, answer in zip(queries, answers, strict=True):
+        prompt = engine.renderer.render(query)
+        if query.choices:
+            logits = stock.logits(prompt.token_ids)
+            letters = prompt.choice_token_ids
+            assert answer.probabilities == pytest.approx(logits[letters].softmax(0).tolist(), abs=1e-3)
+            assert answer.logits == pytest.approx(logits[letters].tolist(), abs=1e-3)
+            assert answer.mass == pytest.approx(logits.softmax(0)[letters].sum().item(), rel=1e-3)
+            assert answer.top_is_letter == (logits.argmax().item() in letters)
+            assert answer.choice == query.choices[logits[letters].argmax()]
+        else:
+            assert answer.token_ids == stock.greedy(prompt)
+    return answers

@@ -2,13 +2,14 @@ import numpy as np
 
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Reading
 
 
-def index_of(path, defaults=None, warn=print):
-    return scan_unique(Manifest(path if isinstance(path, list) else [path], defaults or {}, warn))
+def index_of(path, defaults=None, warn=print, **reading):
+    return scan_unique(Manifest(path if isinstance(path, list) else [path], Reading(defaults or {}, **reading), warn))
 
 
-def requests_of(path, defaults=None, warn=print):
+def requests_of(path, defaults=None, warn=print, **reading):
     """As a run reads them: a scan, then each record again from its place."""
-    index = index_of(path, defaults, warn)
+    index = index_of(path, defaults, warn, **reading)
     return [request for _, request in index.requests(np.arange(len(index.entries)))]

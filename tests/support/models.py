@@ -1,12 +1,15 @@
 """Tiny random models with real tokenizers."""
 
+import copy
 import json
 import random
 from functools import cache
 
+import PIL.Image
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 _TEXT = (
     "the a of and to in is was for on that with by rent lease party notice river harbour month year signed "
@@ -36,10 +39,11 @@ def tokenizer_of(kind):
     """`bytes` is like GPT-2's and Qwen's. `pieces` is like Llama 2's: it adds BOS, and marks spaces."""
     corpus = [prose(0, 3000), *(f"x {letter} {letter}. y" for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 9)]
     tokenizer = Tokenizer(models.BPE())
-    if kind == "bytes":
+    if kind in ("bytes", "vision"):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         special, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+        special += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"] * (kind == "vision")
         settings = {"eos_token": "<|im_end|>", "chat_template": CHATML}
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
@@ -54,24 +58,77 @@ def tokenizer_of(kind):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
 
 
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+HYBRID = SHAPE | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+    "max_position_embeddings": 4096,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 2, 2],
+    },
+}
+
+
 def save_model(folder, family="llama", tokenizer="bytes", seed=0, shard_size="1GB", **options):
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 112,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | options))
-    # Stock initialisation leaves biases 0, norms 1 and attention flat, which would hide mistakes in all three.
+    shape = HYBRID if family == "qwen3_5_text" else SHAPE
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | options)))
+    return _save(model, folder, tokenizer, seed, shard_size)
+
+
+def save_vision_model(folder):
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+    config = AutoConfig.for_model(
+        "qwen3_5",
+        text_config=copy.deepcopy(HYBRID),
+        vision_config=vision | {"out_hidden_size": 64, "num_position_embeddings": 36},
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+    )
+    Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 6400}).save_pretrained(folder)
+    return _save(AutoModelForImageTextToText.from_config(config), folder, "vision")
+
+
+def add_exit(folder, **changes):
+    depths = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 4, "exit_depth": 2}
+    (folder / "depth_config.json").write_text(json.dumps(depths | changes))
+    return folder
+
+
+def save_image(path, seed, width=48, height=32):
+    PIL.Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height)).save(path)
+    return path
+
+
+def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
+    # Stock initialisation leaves biases 0, norms 1, attention flat and memory short, which would hide mistakes.
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        weight.data = (1 + 0.3 * noise if "norm" in name else 0.17 * noise).bfloat16().float()
+        if name.endswith("A_log"):
+            noise = 1.5 * noise - 4.5
+        else:
+            noise = weight.mean().round() + 0.3 * noise if "norm" in name or "ln_" in name else 0.17 * noise
+        weight.data = noise.bfloat16().float()
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer_of(tokenizer).save_pretrained(folder)
     return folder

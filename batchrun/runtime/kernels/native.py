@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
-from batchrun.runtime.step import Step
+from batchrun.runtime.models.config import DeltaShape
+from batchrun.runtime.step import Span, Step
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
 
@@ -51,6 +53,9 @@ class NativeKernels(PlainKernels):
         self._gate = bind("gate", "ppiii")
         self._rotate_and_store = bind("rotate_and_store", "pppppppppiiiilfi")
         self._attend = bind("attend", "ppppppiiiiilii")
+        self._convolve = bind("convolve", "ppppiiii")
+        self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
+        self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
@@ -77,6 +82,32 @@ class NativeKernels(PlainKernels):
             *(rows, heads, kv_heads, dim, num_slots, norms.epsilon if norms else 0.0, self._threads),
         )
         return queries
+
+    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+        output = torch.empty((len(taps), table.shape[1]))
+        self._convolve(*_pointers(table, taps, weight, output), len(taps), *weight.shape, self._threads)
+        return output
+
+    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, dim = torch.empty_like(gates), len(weight)
+        self._norm_and_gate(*_pointers(heads, gates, weight, output), heads.numel() // dim, dim, epsilon, self._threads)
+        return output
+
+    def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
+        if shape.value_dim % 16:  # Not whole vectors.
+            return super().plan_delta_rule(spans, shape)
+        bounds = torch.tensor([span[:4] for span in spans], dtype=torch.int32)
+
+        def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
+            output, decay = torch.empty((len(mixed), shape.value_heads, shape.value_dim)), log_decay.exp().contiguous()
+            self._delta_rule(
+                *_pointers(mixed, decay, strength := strength.contiguous(), states, output, bounds),
+                *(len(spans), len(mixed), shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim),
+                self._threads,
+            )
+            return output
+
+        return run
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         positions = torch.tensor(step.positions, dtype=torch.int32)

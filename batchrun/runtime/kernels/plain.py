@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.merge import merge_partials
-from batchrun.runtime.step import Step
+from batchrun.runtime.models.config import DeltaShape
+from batchrun.runtime.step import Span, Step
 
 Linear = Callable[[Tensor], Tensor]
 # (queries [rows, heads, dim], one layer's cache [2, kv_heads, slots, dim]) -> [rows, heads, dim]
@@ -49,6 +51,7 @@ class PlainKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.delta_planner = plan_chunked
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
@@ -78,6 +81,20 @@ class PlainKernels:
         first, second = heads.chunk(2, -1)
         cos, sin = placement.cos[:, None], placement.sin[:, None]
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(self.dtype)
+
+    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+        """SiLU of each channel's convolution [kernel, channels] over the table's rows `taps`, in fp32."""
+        total = table[taps[:, 0]] * weight[0]
+        for tap in range(1, len(weight)):
+            total.addcmul_(table[taps[:, tap]], weight[tap])
+        return F.silu(total, inplace=True)
+
+    def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
+        return self.delta_planner(spans, shape, self.device)
+
+    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """The RMS norm of each of the fp32 heads [rows, heads, dim], times the SiLU of gates [rows, heads * dim]."""
+        return (F.rms_norm(heads, weight.shape, weight, epsilon).flatten(1) * F.silu(gates.float())).to(self.dtype)
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         """Plans once for all layers. A row sees the keys of its segments that lie less than `window` before it."""

@@ -1,5 +1,6 @@
 """Picks the fastest kernels that agree with the plain ones on this device."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 
 import torch
@@ -7,12 +8,15 @@ from torch import Tensor
 
 from batchrun.errors import one_line
 from batchrun.runtime.kernels import native
+from batchrun.runtime.kernels.delta import History, plan_chunked
 from batchrun.runtime.kernels.flash import FlashKernels
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
-from batchrun.runtime.models.config import DecoderConfig
-from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.models.config import DecoderConfig, DeltaShape
+from batchrun.runtime.step import Segment, Span, Step
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
+
+Results = Iterator[tuple[str, Tensor]]
 
 
 class Unusable(Exception):
@@ -29,12 +33,28 @@ def select_kernels(
     device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Callable[[str], None]
 ) -> PlainKernels:
     try:
-        fast = _fast_kernels(device, dtype, config)
-        check_against_plain(fast, config)
-        return fast
+        kernels = _fast_kernels(device, dtype, config)
+        _compare(kernels, lambda each: _exercise(each, config), _TOLERANCE[dtype])
     except (Unusable, RuntimeError, OSError, AttributeError, TypeError) as error:
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
-        return PlainKernels(device, dtype)
+        kernels = PlainKernels(device, dtype)
+    if device.type == "cuda" and config.delta:
+        add_linear_attention(kernels, config.delta, notify)
+    return kernels
+
+
+def add_linear_attention(kernels: PlainKernels, shape: DeltaShape, notify: Callable[[str], None]) -> None:
+    try:
+        if importlib.util.find_spec("fla") is None:
+            raise Unusable("flash-linear-attention is not installed")
+        from batchrun.runtime.kernels.linear_attention import plan_with_fla
+
+        kernels.delta_planner = plan_with_fla
+        _compare(kernels, lambda each: _exercise_delta(each, shape), _TOLERANCE[kernels.dtype])
+        kernels.name += "+fla"
+    except Exception as error:  # Triton's compiler has exceptions of its own.
+        notify(f"using the plain delta rule, which is slower: {one_line(error)}")
+        kernels.delta_planner = plan_chunked
 
 
 def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
@@ -53,21 +73,25 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
     raise Unusable("the CPU kernels were not built; install batchrun again where g++ 10 or later is available")
 
 
-def check_against_plain(fast: PlainKernels, config: DecoderConfig) -> None:
-    """Runs every operation at the model's head shape, on a prefill step and a decode step."""
-    tolerance = _TOLERANCE[fast.dtype]
+def _compare(fast: PlainKernels, exercise: Callable[[PlainKernels], Results], tolerance: float) -> None:
     twin = PlainKernels(fast.device, fast.dtype)
-    for (name, got), (_, expected) in zip(_exercise(fast, config), _exercise(twin, config), strict=True):
+    for (name, got), (_, expected) in zip(exercise(fast), exercise(twin), strict=True):
         if got.shape != expected.shape or not torch.allclose(got.float(), expected.float(), tolerance, tolerance):
             raise Unusable(f"{fast.name} {name} disagreed with its plain twin in the start-up check")
 
 
-def _exercise(kernels: PlainKernels, config: DecoderConfig) -> Iterator[tuple[str, Tensor]]:
+def _seeded(kernels: PlainKernels) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
         return torch.randn(shape, generator=generator).to(kernels.device, dtype)
 
+    return random
+
+
+def _exercise(kernels: PlainKernels, config: DecoderConfig) -> Results:
+    """Runs every operation at the model's head shape, on a prefill step and a decode step."""
+    random = _seeded(kernels)
     dim, wide = config.head_dim, torch.float32
     yield "linear", kernels.linear(random(48, 40) / 8, random(48))(random(19, 40))
     yield "norm", kernels.add_and_norm(random(19, 40, dtype=wide), random(19, 40), random(40, dtype=wide), 1e-5)
@@ -84,6 +108,24 @@ def _exercise(kernels: PlainKernels, config: DecoderConfig) -> Iterator[tuple[st
         yield "cache write", stored
         for window in (NO_WINDOW, 37):
             yield "attention", kernels.plan_attention(step, window)(random(rows, config.num_heads, dim), cache)
+    if config.delta:
+        yield from _exercise_delta(kernels, config.delta)
+
+
+def _exercise_delta(kernels: PlainKernels, shape: DeltaShape) -> Results:
+    """A new prefix with two branches, beside a sequence that decodes."""
+    random, wide, rows, heads = _seeded(kernels), torch.float32, 81, shape.value_heads
+    spans = [Span(0, 70, -1, 3), Span(70, 79, 3, 0, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
+    history = History(spans, shape.kernel_size, kernels.device)
+    table = history.advance(random(rows, shape.channels), random(4, shape.kernel_size - 1, shape.channels))
+    yield "convolution", kernels.convolve(table, history.taps, random(shape.kernel_size, shape.channels, dtype=wide))
+    states = random(4, heads, shape.key_dim, shape.value_dim, dtype=wide)
+    gates = -random(rows, heads, dtype=wide).abs() / 20, random(rows, heads, dtype=wide).sigmoid()
+    recalled = kernels.plan_delta_rule(spans, shape)(random(rows, shape.channels, dtype=wide), *gates, states)
+    yield "delta rule", recalled * shape.key_dim**0.5
+    yield "recurrent state", states
+    values = random(rows, heads, shape.value_dim, dtype=wide)
+    yield "gated norm", kernels.norm_and_gate(values, random(rows, values[0].numel()), values[0, 0], 1e-6)
 
 
 def _sample_steps() -> list[Step]:

@@ -8,14 +8,17 @@ from typing import Any
 from batchrun.errors import Refusal, one_line
 from batchrun.stamps import Stamp, stamp_of
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+DEPTH_FILE = "depth_config.json"
+IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+_CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "JevForDecision")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILE = "chat_template.jinja"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS = "model.safetensors"
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", TEMPLATE_FILE, _WEIGHT_INDEX),
+    *("config.json", "generation_config.json", "adapter_config.json", TEMPLATE_FILE, _WEIGHT_INDEX, DEPTH_FILE),
+    *IMAGE_FILES,
     *VOCABULARY_FILES,
     *TOKENIZER_SETTINGS_FILES,
 )
@@ -70,7 +73,8 @@ class Checkpoint:
         """Those of both config files: chat models often list their end-of-turn token in only one."""
         found: set[int] = set()
         for file_name in ("config.json", "generation_config.json"):
-            value = self.read_json(file_name).get("eos_token_id")
+            config = self.read_json(file_name)
+            value = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(type(token) is int for token in ids):
                 raise self.refusal(f"eos_token_id in {file_name} must be an integer or a list of integers")
@@ -113,13 +117,14 @@ def _download(name: str, revision: str | None, files: list[str]) -> Checkpoint:
 
 def _check_supported(checkpoint: Checkpoint) -> None:
     if (checkpoint.folder / "adapter_config.json").exists():
-        raise checkpoint.refusal("it holds an adapter (adapter_config.json); merge that into the weights first")
+        raise checkpoint.refusal(
+            "it holds an adapter (adapter_config.json); give its base model as --model, and this as --adapter"
+        )
     config = checkpoint.read_json("config.json")
     if not config:
         raise checkpoint.refusal("config.json is missing")
-    if config.get("model_type") not in MODEL_TYPES:
-        raise checkpoint.refusal(
-            f"model_type {config.get('model_type')!r} is not supported; the supported ones are {', '.join(MODEL_TYPES)}"
-        )
+    architectures = config.get("architectures") or []
+    if config.get("is_encoder_decoder") or not all(str(name).endswith(_CAUSAL_ARCHITECTURES) for name in architectures):
+        raise checkpoint.refusal(f"config.json sets architectures to {architectures}: not a causal language model")
     if not any((checkpoint.folder / file_name).exists() for file_name in VOCABULARY_FILES):
         raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

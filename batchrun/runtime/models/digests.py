@@ -11,16 +11,25 @@ from pathlib import Path
 
 from batchrun.errors import one_line
 from batchrun.requests import content_hash
-from batchrun.runtime.models.checkpoint import TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES, Checkpoint
+from batchrun.runtime.models.checkpoint import (
+    DEPTH_FILE,
+    IMAGE_FILES,
+    TOKENIZER_SETTINGS_FILES,
+    VOCABULARY_FILES,
+    Checkpoint,
+)
 from batchrun.stamps import stamp_of
 
 _NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
 _CACHED_FROM_BYTES = 16 << 20
 
 
-def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
+def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
     def settings(file_name: str) -> dict[str, object]:
         return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _NOT_CONTENT}
+
+    def if_present(*file_names: str) -> str | None:
+        return content_hash(found) if any(found := list(map(settings, file_names))) else None
 
     tokenizer_settings = {name: settings(name) for name in TOKENIZER_SETTINGS_FILES}
     tokenizer_settings["tokenizer_config.json"].pop("chat_template", None)
@@ -39,6 +48,8 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
         "config": content_hash([settings("config.json"), checkpoint.eos_token_ids()]),
         "tokenizer": content_hash([vocabulary, tokenizer_settings]),
         "chat_template": content_hash(checkpoint.chat_template()),
+        "image_processor": if_present(*IMAGE_FILES),
+        "depth_config": if_present(DEPTH_FILE),
     }
 
 

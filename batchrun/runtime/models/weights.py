@@ -43,6 +43,9 @@ class Weights:
                 raise self._checkpoint.refusal(f"the weight {name} is quantised ({tensor.dtype}): not supported")
             return tensor.to(self._precision, copy=True)
 
+    def skip(self, prefix: str) -> None:
+        self._unread = {name: path for name, path in self._unread.items() if not name.startswith(prefix)}
+
     def refuse_leftovers(self) -> None:
         # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
         leftovers = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))

@@ -1,15 +1,29 @@
 """How a document, a question and its options are worded. No torch."""
 
-from dataclasses import asdict, dataclass
+import json
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from itertools import groupby
+from pathlib import Path
 
+from batchrun.errors import Refusal, one_line
 from batchrun.requests import LETTERS, Query, content_hash
+
+_SLOTS = {"document": ["document"], "question": ["question"], "option": ["letter", "choice"], "raw_system": ["system"]}
+_SLOT = re.compile(r"\{(\w+)\}")
+
+Escape = Callable[[str], str]
 
 
 @dataclass(frozen=True)
 class Wording:
-    """Part of the meaning of stored results: another default would keep every old output from resuming."""
+    """Only what differs from these defaults is hashed, so they never change, but more can be added."""
 
+    system: str | None = None
     document: str = "Document:\n{document}\n\n"
+    image: str = "<|vision_start|><|image_pad|><|vision_end|>"
     question: str = "Question: {question}"
     option: str = "\n{letter}. {choice}"
     choose: str = "\nAnswer with the letter only."
@@ -18,16 +32,71 @@ class Wording:
 
     @property
     def digest(self) -> str:
-        return content_hash(asdict(self))
+        return content_hash({f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default})
 
-    def ask(self, query: Query, raw: bool) -> str:
-        """The user's turn, or with `raw` the text to be continued."""
-        parts = [] if query.document is None else [self.document.format(document=query.document)]
-        parts.append(self.question.format(question=query.question))
+    def frame(self, query: Query, escape: Escape) -> tuple[str, str]:
+        """What all questions on the document share, and the line breaks that then lead to a question."""
+        if query.document is None:
+            return "", ""
+        template = "Shared state:\n{document}\n\n" if query.primitive else self.document
+        body = template.rstrip("\n")
+        return fill(body, document=self._content(query, escape)), template[len(body) :]
+
+    def block(self, query: Query, raw: bool, escape: Escape) -> str:
+        if query.primitive:
+            return escape(_typed_block(query))
+        parts = [fill(self.question, question=escape(query.question or ""))]
         for letter, choice in zip(LETTERS, query.choices or [], strict=False):
-            parts.append(self.option.format(letter=letter, choice=choice))
+            parts.append(fill(self.option, letter=letter, choice=escape(choice)))
         if raw:
             parts.append(self.raw_answer)
         elif query.choices:
             parts.append(self.choose)
         return "".join(parts)
+
+    def _content(self, query: Query, escape: Escape) -> str:
+        """One line break stands wherever text and images meet."""
+        text, pieces, done = query.document or "", [], 0
+        for at, images in groupby(query.images, lambda image: image.at):
+            pieces += [escape(text[done:at]), self.image * len(list(images))]
+            done = at
+        return "\n".join(filter(None, [*pieces, escape(text[done:])]))
+
+
+def fill(template: str, **values: str) -> str:
+    """In one pass, so that braces are plain text in the values, and elsewhere in the template."""
+    return _SLOT.sub(lambda match: values.get(match[1], match[0]), template)
+
+
+def _typed_block(query: Query) -> str:
+    """The models were trained on these very bytes."""
+    criteria = [
+        {"description": text, "label": label} for text, label in zip(query.descriptions or [], LETTERS, strict=False)
+    ]
+    task = {"criteria": criteria, "instructions": query.question, "primitive": query.primitive}
+    labels = ", ".join(LETTERS[: len(criteria)])
+    return f"{json.dumps(task, ensure_ascii=False)}\nReturn only the selected letter: {labels}.\nAnswer:"
+
+
+def read_wording(path: Path | None) -> Wording:
+    if path is None:
+        return Wording()
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        given = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+        json.dumps(given, ensure_ascii=False, default=str).encode()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot read the prompt format {path} as JSON or TOML: {one_line(error)}") from error
+    known = [each.name for each in fields(Wording)]
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, value in given.items():
+        if name not in known or not isinstance(value, str):
+            raise Refusal(f"prompt format {path}: '{name}' is not one of the strings {', '.join(known)}")
+        found, needed = _SLOT.findall(value), _SLOTS.get(name, [])
+        for slot in {*needed, *(slot for slots in _SLOTS.values() for slot in slots if slot in found)}:
+            if found.count(slot) != (slot in needed):
+                raise Refusal(
+                    f"prompt format {path}: '{name}' must hold {{{slot}}} {'once' if slot in needed else 'nowhere'}"
+                )
+    return Wording(**given)

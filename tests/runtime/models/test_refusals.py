@@ -27,7 +27,7 @@ def model(tiny_model, tmp_path):
         ({"sliding_window": 16}, "sliding_window"),
         ({"rope_parameters": {"rope_type": "mystery", "rope_theta": 1e4}}, "mystery"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"model_type": "bert"}, "bert"),
+        ({"model_type": "mystery"}, "mystery"),
         ({"intermediate_size": 96}, "gate_proj.weight has shape"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"attention_bias": True}, "q_proj.bias is missing"),

@@ -1,5 +1,6 @@
 // The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
 #include "attention.h"
+#include "delta.h"
 #include "rowwise.h"
 
 #define EXPORT_KERNELS(T, NAME)                                                                                          \
@@ -16,6 +17,21 @@
                                           int64_t num_slots, float epsilon, int threads) {                               \
     rotate_and_store(qkv, queries, keys, values, slots, cos, sin, query_norm, key_norm, rows, heads, kv_heads, dim,      \
                      num_slots, epsilon, threads);                                                                       \
+  }                                                                                                                      \
+  extern "C" void convolve_##NAME(const T* table, const int64_t* taps, const float* weight, float* output, int rows,     \
+                                  int kernel, int size, int threads) {                                                   \
+    convolve(table, taps, weight, output, rows, kernel, size, threads);                                                  \
+  }                                                                                                                      \
+  extern "C" void norm_and_gate_##NAME(const float* heads, const T* gates, const float* weight, T* output, int count,    \
+                                       int dim, float epsilon, int threads) {                                            \
+    norm_and_gate(heads, gates, weight, output, count, dim, epsilon, threads);                                           \
+  }                                                                                                                      \
+  extern "C" void delta_rule_##NAME(float* mixed, const float* decay, const float* strength, float* states,              \
+                                    float* output, const Span* spans, int num_spans, int rows, int key_heads,            \
+                                    int value_heads, int key_dim, int value_dim, int threads) {                          \
+    delta_rule({mixed, decay, strength, states, output, spans, num_spans, rows, key_heads, value_heads, key_dim,         \
+                value_dim},                                                                                              \
+               threads);                                                                                                 \
   }                                                                                                                      \
   extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions,   \
                                 const Segment* segments, int num_segments, int rows, int heads, int kv_heads, int dim,   \

@@ -7,6 +7,11 @@
 
 constexpr int PARALLEL_ROWS = 16;  // Below this, waking the other threads costs more than it saves.
 
+inline Floats silu(Floats x) {
+  const Floats exponent = x * -LOG2_E;
+  return x / (1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent));
+}
+
 template <class T>
 float inverse_rms(const T* values, int count, float epsilon) {
   Floats squares = {};
@@ -37,9 +42,36 @@ void gate(const T* gate_up, T* output, int rows, int size, int threads) {
   for (int64_t row = 0; row < rows; row++) {
     const T* source = gate_up + row * 2 * size;
     for (int i = 0; i < size; i += WIDTH) {
-      const Floats x = load_some(source + i, size - i), exponent = x * -LOG2_E;
-      const Floats silu = x / (1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent));
-      store_some(output + row * size + i, silu * load_some(source + size + i, size - i), size - i);
+      const Floats gated = silu(load_some(source + i, size - i)) * load_some(source + size + i, size - i);
+      store_some(output + row * size + i, gated, size - i);
+    }
+  }
+}
+
+template <class T>
+void convolve(const T* table, const int64_t* taps, const float* weight, float* output, int rows, int kernel, int size,
+              int threads) {
+#pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
+  for (int64_t row = 0; row < rows; row++) {
+    for (int i = 0; i < size; i += WIDTH) {
+      Floats sum = {};
+      for (int tap = 0; tap < kernel; tap++)
+        sum += load_some(table + taps[row * kernel + tap] * size + i, size - i) * load_some(weight + tap * size + i, size - i);
+      store_some(output + row * size + i, silu(sum), size - i);
+    }
+  }
+}
+
+template <class T>
+void norm_and_gate(const float* heads, const T* gates, const float* weight, T* output, int count, int dim, float epsilon,
+                   int threads) {
+#pragma omp parallel for num_threads(threads)
+  for (int64_t head = 0; head < count; head++) {
+    const float factor = inverse_rms(heads + head * dim, dim, epsilon);
+    for (int i = 0; i < dim; i += WIDTH) {
+      const int64_t at = head * dim + i;
+      const Floats normed = load_some(heads + at, dim - i) * factor * load_some(weight + i, dim - i);
+      store_some(output + at, normed * silu(load_some(gates + at, dim - i)), dim - i);
     }
   }
 }

@@ -1,0 +1,100 @@
+// The gated delta rule, a token at a time. delta.py defines it.
+//
+// The columns of a state do not interact. So a task takes a few columns of one head through all spans in order, with
+// them in the first-level cache, and one pass over them both writes a token and recalls for the next.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "rowwise.h"
+
+struct Span {  // As in step.py.
+  int32_t row_start, row_end, source, target;
+};
+
+struct DeltaInputs {
+  float* mixed;  // [rows, queries + keys + values]. Queries and keys are scaled in place.
+  const float *decay, *strength;  // [rows, value_heads]
+  float* states;                  // [slots, value_heads, key_dim, value_dim]
+  float* output;                  // [rows, value_heads, value_dim]
+  const Span* spans;
+  int num_spans, rows, key_heads, value_heads, key_dim, value_dim;
+
+  int64_t channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+};
+
+constexpr int DELTA_VECTORS = WIDTH == 16 ? 4 : 2;
+
+template <int VECTORS>
+void recur(const DeltaInputs& in, int head, int column) {
+  std::vector<Floats> scratch(in.key_dim * VECTORS);
+  Floats* __restrict state = scratch.data();
+  const int64_t channels = in.channels();
+  const float* queries = in.mixed + head / (in.value_heads / in.key_heads) * in.key_dim;
+  const float* keys = queries + in.key_heads * in.key_dim;
+  const float* values = in.mixed + 2 * in.key_heads * in.key_dim + head * in.value_dim + column;
+  const auto stored = [&](int64_t slot, int i, int v) {
+    return in.states + ((slot * in.value_heads + head) * in.key_dim + i) * in.value_dim + column + v * WIDTH;
+  };
+  for (const Span* span = in.spans; span < in.spans + in.num_spans; span++) {
+    Floats recalled[VECTORS] = {};
+    for (int i = 0; i < in.key_dim; i++) {
+      for (int v = 0; v < VECTORS; v++) {
+        state[i * VECTORS + v] = span->source < 0 ? Floats{} : load<Floats>(stored(span->source, i, v));
+        recalled[v] += state[i * VECTORS + v] * keys[span->row_start * channels + i];
+      }
+    }
+    for (int64_t row = span->row_start; row < span->row_end; row++) {
+      const float *query = queries + row * channels, *key = keys + row * channels;
+      const float* next_key = row + 1 < span->row_end ? key + channels : key;
+      const float decay = in.decay[row * in.value_heads + head], strength = in.strength[row * in.value_heads + head];
+      Floats write[VECTORS], output[VECTORS] = {};
+      for (int v = 0; v < VECTORS; v++) {
+        write[v] = (load<Floats>(values + row * channels + v * WIDTH) - recalled[v] * decay) * strength;
+        recalled[v] = Floats{};
+        __builtin_prefetch(values + (row + 2) * channels + v * WIDTH);
+      }
+      for (int i = 0; i < in.key_dim; i += 16) {
+        __builtin_prefetch(query + 2 * channels + i);
+        __builtin_prefetch(key + 3 * channels + i);
+      }
+      for (int i = 0; i < in.key_dim; i++) {
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; v++) {
+          const Floats updated = state[i * VECTORS + v] * decay + write[v] * key[i];
+          state[i * VECTORS + v] = updated;
+          output[v] += updated * query[i];
+          recalled[v] += updated * next_key[i];
+        }
+      }
+      for (int v = 0; v < VECTORS; v++)
+        store(in.output + (row * in.value_heads + head) * in.value_dim + column + v * WIDTH, output[v]);
+    }
+    for (int i = 0; i < in.key_dim; i++)
+      for (int v = 0; v < VECTORS; v++) store(stored(span->target, i, v), state[i * VECTORS + v]);
+  }
+}
+
+inline void delta_rule(const DeltaInputs& in, int threads) {
+  constexpr int COLUMNS = DELTA_VECTORS * WIDTH;
+  const int blocks = (in.value_dim + COLUMNS - 1) / COLUMNS;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (int64_t row = 0; row < in.rows; row++) {
+      for (int head = 0; head < 2 * in.key_heads; head++) {
+        float* vector = in.mixed + row * in.channels() + head * in.key_dim;
+        const float root = std::sqrt(float(in.key_dim));
+        const float factor = inverse_rms(vector, in.key_dim, 1e-6f / in.key_dim) / root / (head < in.key_heads ? root : 1);
+        for (int i = 0; i < in.key_dim; i++) vector[i] *= factor;
+      }
+    }
+#pragma omp for schedule(dynamic)
+    for (int task = 0; task < in.value_heads * blocks; task++) {
+      const int column = task % blocks * COLUMNS;
+      with_constant<DELTA_VECTORS>((in.value_dim - column) / WIDTH,
+                                   [&](auto count) { recur<count.value>(in, task / blocks, column); });
+    }
+  }
+}

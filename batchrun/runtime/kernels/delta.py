@@ -1,0 +1,125 @@
+"""The gated delta rule over a step's spans, in plain PyTorch.
+
+Per head and token, with unit-length query q and key k, the state S [key_dim, value_dim] and the output o are:
+    S = decay * S;  S += outer(k, strength * (v - k @ S));  o = q @ S / sqrt(key_dim)
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from batchrun.runtime.models.config import DeltaShape
+from batchrun.runtime.step import Span, in_waves
+
+# (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])
+# -> [rows, heads, value_dim]. All are fp32. The states are updated in place, and the first argument may be too.
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_CHUNK = 64
+_SPANS_AT_ONCE = 32
+
+
+class History:
+    """Which inputs each row's convolution reads, along its own path: rows of this step, stored ones, or zeros."""
+
+    def __init__(self, spans: list[Span], kernel_size: int, device: torch.device) -> None:
+        kept, zero = kernel_size - 1, spans[-1].row_end
+        sources: list[int] = []
+        endings: list[list[int]] = []
+        paths: list[int] = []
+        starts: list[int] = []
+        for span in spans:
+            if span.parent >= 0:
+                before = endings[span.parent]
+            elif span.source < 0:
+                before = [zero] * kept
+            else:
+                first = zero + 1 + kept * len(sources)
+                before = list(range(first, first + kept))
+                sources.append(span.source)
+            starts += range(len(paths), len(paths) + span.row_end - span.row_start)
+            paths += [*before, *range(span.row_start, span.row_end)]
+            endings.append(paths[len(paths) - kept :])
+
+        def indices(values: list[int] | list[list[int]]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int64, device=device)
+
+        self.taps = indices(paths).unfold(0, kernel_size, 1)[indices(starts)]  # [rows, kernel_size], oldest first
+        self._sources, self._endings = indices(sources), indices(endings)
+        self._targets = indices([span.target for span in spans])
+
+    def advance(self, inputs: Tensor, recent_inputs: Tensor) -> Tensor:
+        """Returns the rows that `taps` points into, and stores each span's last inputs [slots, kept, channels]."""
+        table = torch.cat([inputs, torch.zeros_like(inputs[:1]), recent_inputs[self._sources].flatten(0, 1)])
+        recent_inputs[self._targets] = table[self._endings]
+        return table
+
+
+def split_heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
+    """Unit-length queries and keys, repeated for each value head, and the values: [rows, heads, dim]."""
+    pairs, values = mixed.tensor_split([2 * shape.key_heads * shape.key_dim], 1)
+    pairs = pairs.unflatten(1, (-1, shape.key_dim))
+    pairs = pairs * (pairs.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = pairs.repeat_interleave(shape.value_heads // shape.key_heads, 1).chunk(2, 1)
+    return queries, keys, values.unflatten(1, (-1, shape.value_dim))
+
+
+class SpanGroup:
+    """Spans that do not depend on each other."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self.starts, self.ends, self._sources, self.targets = torch.tensor([s[:4] for s in spans], device=device).T
+        self.longest = max(span.row_end - span.row_start for span in spans)
+
+    def first_states(self, states: Tensor) -> Tensor:
+        return states[self._sources].masked_fill_((self._sources < 0)[:, None, None, None], 0)
+
+
+def groups_of_like_length(spans: list[Span], device: torch.device) -> Iterator[SpanGroup]:
+    for wave in in_waves(spans):
+        by_length = defaultdict(list)
+        for span in wave:
+            by_length[(span.row_end - span.row_start - 1).bit_length()].append(span)
+        for alike in by_length.values():
+            yield from (
+                SpanGroup(alike[at : at + _SPANS_AT_ONCE], device) for at in range(0, len(alike), _SPANS_AT_ONCE)
+            )
+
+
+def plan_chunked(spans: list[Span], shape: DeltaShape, device: torch.device) -> DeltaRule:
+    groups = list(groups_of_like_length(spans, device))
+
+    def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
+        queries, keys, values = split_heads(mixed, shape)
+        outputs = values.new_empty((len(values) + 1, *values.shape[1:]))  # The last row takes the padding's.
+        for group in groups:
+            state = group.first_states(states)
+            for offsets in torch.arange(group.longest, device=device).split(_CHUNK):
+                rows = group.starts[:, None] + offsets
+                is_real = rows < group.ends[:, None]
+                rows = rows.minimum(group.ends[:, None] - 1)
+                # Padding neither decays nor writes, so it leaves the state as it is.
+                gates = ((each[rows] * is_real[..., None]).mT for each in (log_decay, strength))
+                recalled, state = _chunk(
+                    state, *(each[rows].transpose(1, 2) for each in (queries, keys, values)), *gates
+                )
+                outputs[torch.where(is_real, rows, len(values))] = recalled.transpose(1, 2)
+            states[group.targets] = state
+        return outputs[:-1] * shape.key_dim**-0.5
+
+    return run
+
+
+def _chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """All tokens [spans, heads, tokens, ...] at once. What each one writes depends linearly on the earlier writes."""
+    queries, keys, values, log_decay, strength = inputs
+    total = log_decay.cumsum(-1)[..., None]
+    since_start = total.exp()
+    between = (total - total.mT).clamp(max=0).exp().tril()
+    coupling = strength[..., None] * between * (keys @ keys.mT)
+    unexplained = strength[..., None] * (values - since_start * (keys @ state))
+    writes = torch.linalg.solve_triangular(coupling, unexplained, upper=False, unitriangular=True)
+    recalled = since_start * (queries @ state) + (between * (queries @ keys.mT)) @ writes
+    return recalled, since_start[:, :, -1:] * state + (between[:, :, -1, :, None] * keys).mT @ writes

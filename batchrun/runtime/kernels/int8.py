@@ -1,0 +1,30 @@
+"""Weight-only int8: torchao's symmetric scale per output channel, multiplied in floating point."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from batchrun.runtime.kernels.plain import Linear
+
+
+class Int8Linears:
+    """All products widen their weights into one buffer: on a CPU, fresh pages would cost more than the widening."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._buffer = torch.empty(0, device=device, dtype=dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)  # So every device gets the same.
+        quantize_(module, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+        integers, scales = module.weight.qdata, module.weight.scale.flatten()  # type: ignore[attr-defined]
+        if len(self._buffer) < integers.numel():
+            self._buffer = self._buffer.new_empty(integers.numel())
+
+        def multiply(inputs: Tensor) -> Tensor:
+            widened = self._buffer[: integers.numel()].view_as(integers).copy_(integers)
+            outputs = F.linear(inputs, widened).mul_(scales)
+            return outputs if bias is None else outputs.add_(bias)
+
+        return multiply

@@ -1,0 +1,46 @@
+"""The delta rule on CUDA through flash-linear-attention, which is optional."""
+
+from itertools import accumulate
+
+import torch
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from torch import Tensor
+
+from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
+from batchrun.runtime.models.config import DeltaShape
+from batchrun.runtime.step import Span, in_waves
+
+
+class _Call(SpanGroup):
+    """Spans packed end to end, as one sequence of variable-length pieces."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        super().__init__(spans, device)
+        self.rows = torch.tensor([row for s in spans for row in range(s.row_start, s.row_end)], device=device)
+        self.offsets = torch.tensor([0, *accumulate(s.row_end - s.row_start for s in spans)], device=device)
+        self.kernel = fused_recurrent_gated_delta_rule if self.longest == 1 else chunk_gated_delta_rule
+
+
+def plan_with_fla(spans: list[Span], shape: DeltaShape, device: torch.device) -> DeltaRule:
+    calls = [
+        _Call(alike, device)
+        for wave in in_waves(spans)
+        for is_decode in (True, False)
+        if (alike := [span for span in wave if (span.row_end - span.row_start == 1) == is_decode])
+    ]
+
+    def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
+        queries, keys, values = split_heads(mixed, shape)
+        outputs = values.new_empty(values.shape)
+        inputs = {"q": queries, "k": keys, "v": values, "g": log_decay, "beta": strength}
+        for call in calls:
+            recalled, states[call.targets] = call.kernel(
+                **{name: each[call.rows][None] for name, each in inputs.items()},
+                initial_state=call.first_states(states),
+                output_final_state=True,
+                cu_seqlens=call.offsets,
+            )
+            outputs[call.rows] = recalled[0]
+        return outputs
+
+    return run

@@ -1,0 +1,122 @@
+"""The two ways in which a layer mixes tokens. Each declares what it keeps per token, and per branch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrun.runtime.kernels.delta import DeltaRule, History
+from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.step import Step
+
+
+@dataclass
+class Pass:
+    """What all layers of one step have in common, each part planned when it is first needed."""
+
+    config: DecoderConfig
+    kernels: PlainKernels
+    step: Step
+    placement: Placement
+    adapted: Tensor | None  # Row numbers.
+
+    @cached_property
+    def attention(self) -> dict[int | None, Attention]:
+        windows = set(self.config.windows.values())
+        return {window: self.kernels.plan_attention(self.step, window or NO_WINDOW) for window in windows}
+
+    @cached_property
+    def recurrence(self) -> tuple[History, DeltaRule]:
+        shape, spans = self.config.delta, self.step.spans
+        assert shape is not None
+        return History(spans, shape.kernel_size, self.kernels.device), self.kernels.plan_delta_rule(spans, shape)
+
+
+def pair_order(config: DecoderConfig) -> Tensor:
+    """An order of a head's dimensions in which i turns with i + dim / 2, even if only some turn.
+
+    Queries and keys are both loaded in it, which leaves their products as they were.
+    """
+    pairs, half = len(config.rope_frequencies), config.head_dim // 2
+    first, second, still = torch.arange(config.head_dim).tensor_split([pairs, 2 * pairs])
+    return torch.cat([first, still[: half - pairs], second, still[half - pairs :]])
+
+
+class SelfAttention:
+    state_bytes = 0
+
+    def __init__(self, source: LayerSource) -> None:
+        config, self._kernels = source.config, source.kernels
+        self._config, self._window = config, config.windows[source.index]
+        dim, within = config.head_dim, pair_order(config)
+        self._query_size, kv_size = config.num_heads * dim, config.num_kv_heads * dim
+        self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
+
+        # A gated model stores each head's gate right after its query. Here all gates come last.
+        stored_size = self._query_size * (1 + config.output_gate)
+        stored, keys, values = torch.arange(stored_size + 2 * kv_size).split([stored_size, kv_size, kv_size])
+        queries, gates = stored.view(config.num_heads, -1).tensor_split([dim], 1)
+        order = torch.cat(
+            [each.flatten() for each in (queries[:, within], keys.view(-1, dim)[:, within], values, gates)]
+        )
+        self._inputs = source.projection(
+            "self_attn", config.hidden_size, config.qkv_bias, order, q_proj=stored_size, k_proj=kv_size, v_proj=kv_size
+        )
+        self.output = source.projection("self_attn", self._query_size, config.output_bias, o_proj=config.hidden_size)
+        self._norms = None
+        if config.head_norms:
+            query, key = (source.norm(f"self_attn.{name}_norm", dim)[within] for name in "qk")
+            self._norms = HeadNorms(query, key, config.norm_epsilon)
+
+    def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
+        shape = 2, self._config.num_kv_heads, num_slots, self._config.head_dim
+        return [torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)]
+
+    def __call__(self, hidden: Tensor, cache: list[Tensor], at: Pass) -> Tensor:
+        qkv, gates = self._inputs(hidden, at.adapted), None
+        if self._config.output_gate:
+            qkv, gates = qkv[:, : -self._query_size].contiguous(), qkv[:, -self._query_size :]
+        queries = self._kernels.rotate_and_store(qkv, cache[0], at.placement, self._norms)
+        attended = at.attention[self._window](queries, cache[0]).flatten(1)
+        return attended if gates is None else attended * gates.sigmoid()
+
+
+class GatedDelta:
+    """A short causal convolution, then the gated delta rule, in fp32."""
+
+    slot_bytes = 0
+
+    def __init__(self, source: LayerSource) -> None:
+        config, self._kernels = source.config, source.kernels
+        assert config.delta is not None
+        shape = self._shape = config.delta
+        self._epsilon = config.norm_epsilon
+        heads, value_size = shape.value_heads, shape.value_heads * shape.value_dim
+        self._sizes = {"in_proj_qkv": shape.channels, "in_proj_z": value_size, "in_proj_b": heads, "in_proj_a": heads}
+        self._inputs = source.projection("linear_attn", config.hidden_size, False, None, **self._sizes)
+        self.output = source.projection("linear_attn", value_size, False, out_proj=config.hidden_size)
+        taps = source.tensor("linear_attn.conv1d.weight", shape.channels, 1, shape.kernel_size)
+        self._convolution = taps[:, 0].T.contiguous()
+        self._decay_rate = source.tensor("linear_attn.A_log", heads).exp()
+        self._decay_bias = source.tensor("linear_attn.dt_bias", heads)
+        self._norm = source.tensor("linear_attn.norm.weight", shape.value_dim)
+        self.state_bytes = sum(each.nbytes for each in self.new_cache(0, 1))
+
+    def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
+        shape, device = self._shape, self._kernels.device
+        return [
+            torch.empty((num_states, shape.kernel_size - 1, shape.channels), dtype=self._kernels.dtype, device=device),
+            torch.empty((num_states, shape.value_heads, shape.key_dim, shape.value_dim), device=device),
+        ]
+
+    def __call__(self, hidden: Tensor, cache: list[Tensor], at: Pass) -> Tensor:
+        (recent_inputs, states), (history, delta_rule) = cache, at.recurrence
+        channels, gates, strength, decay = self._inputs(hidden, at.adapted).split([*self._sizes.values()], 1)
+        mixed = self._kernels.convolve(history.advance(channels, recent_inputs), history.taps, self._convolution)
+        log_decay = -self._decay_rate * F.softplus(decay.float() + self._decay_bias)
+        recalled = delta_rule(mixed, log_decay, strength.float().sigmoid(), states)
+        return self._kernels.norm_and_gate(recalled, gates.contiguous(), self._norm, self._epsilon)

@@ -1,0 +1,34 @@
+"""What an engine needs of a model."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from batchrun.runtime.step import Step
+
+
+@dataclass
+class Cache:
+    layers: list[list[Tensor]]
+    # The residual stream [slots, hidden] after some numbers of layers: at the early exit, and for taps.
+    residuals: dict[int, Tensor] = field(default_factory=dict)
+
+
+class Network(Protocol):
+    name: str  # For the identity.
+    device: torch.device
+    slot_bytes: int
+    state_bytes: int
+    can_share: bool
+
+    def new_cache(self, num_slots: int, num_states: int) -> Cache: ...
+
+    def forward(self, step: Step, cache: Cache) -> Tensor:
+        """Updates the cache. Returns a row for each of `step.logit_rows`, to be given to `logits`."""
+
+    def logits(self, rows: Tensor) -> Tensor: ...
+
+    def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
+        """An estimate of what a step needs besides the cache."""

@@ -1,0 +1,59 @@
+"""Puts pictures into a step: their features from the stock vision tower, and their three-axis positions."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from transformers import AutoModel
+
+from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.models.weights import Weights
+from batchrun.runtime.prompts.pictures import Picture, PictureReader
+from batchrun.runtime.step import Span, Step
+
+
+class VisionTower:
+    def __init__(self, config: DecoderConfig, weights: Weights, reader: PictureReader, kernels: PlainKernels) -> None:
+        self._reader, self._kernels = reader, kernels
+        self.module = AutoModel.from_config(config.stock.vision_config, dtype=kernels.dtype).eval()
+        for name, tensor in self.module.state_dict().items():
+            tensor.copy_(weights.take(f"model.visual.{name}", *tensor.shape))
+        self.module.to(kernels.device)
+
+    def write_features(self, step: Step, embeddings: Tensor) -> None:
+        for span, position, start, picture in _pictures_before(step):
+            first = max(start, position)
+            end = min(start + picture.rows * picture.columns, position + span.row_end - span.row_start)
+            if first < end:
+                row = span.row_start + first - position
+                embeddings[row : row + end - first] = self._features(picture)[first - start : end - start]
+
+    def _features(self, picture: Picture) -> Tensor:
+        if picture.features is None:
+            inputs, device = self._reader.patches(picture), self._kernels.device
+            patches, grid = inputs["pixel_values"].to(device, self._kernels.dtype), inputs["image_grid_thw"].to(device)
+            picture.features = self.module(patches, grid_thw=grid).pooler_output
+        return picture.features
+
+
+def rope_positions(step: Step) -> Tensor:
+    """Time, row and column [rows, 3]. A picture advances the text's position by its longer side, not by its tokens."""
+    indices = torch.tensor(step.positions)
+    positions = indices[:, None].repeat(1, 3)
+    for span, _, start, picture in _pictures_before(step):
+        rows, count = slice(span.row_start, span.row_end), picture.rows * picture.columns
+        within = indices[rows] - start
+        grid = torch.stack([0 * within, within // picture.columns, within % picture.columns], 1)
+        positions[rows] += (grid - within[:, None]) * ((within >= 0) & (within < count))[:, None]
+        positions[rows] += (max(picture.rows, picture.columns) - count) * (within >= count)[:, None]
+    return positions
+
+
+def _pictures_before(step: Step) -> Iterator[tuple[Span, int, int, Picture]]:
+    """Each span and its position, with each picture that starts before its end, and where."""
+    for span in step.spans:
+        prompt = span.run.origin if span.run else None
+        for start, picture in prompt.pictures if prompt else ():
+            if start <= step.positions[span.row_end - 1]:
+                yield span, step.positions[span.row_start], start, picture

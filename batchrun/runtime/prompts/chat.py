@@ -1,0 +1,39 @@
+"""A model's chat template."""
+
+import json
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, day: str | None) -> None:
+        """Raises TemplateSyntaxError if it could render nothing."""
+        self._tokenizer = tokenizer
+        self._source = _fixed_date(day) + tokenizer.get_chat_template()
+        self.spaces_replies = self._spaces_replies()
+
+    def apply(self, messages: list[dict[str, Any]], variables: dict[str, Any], reply: bool = True) -> str:
+        variables = {"enable_thinking": False, "chat_template": self._source, **variables}
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
+
+    def _spaces_replies(self) -> bool:
+        """Whether a reply follows the generation prompt after a space, as in the templates of Llama 2 and Mistral."""
+        question = [{"role": "user", "content": "Q"}]
+        try:
+            answered = self.apply([*question, {"role": "assistant", "content": "A"}], {}, reply=False)
+            return answered.startswith(self.apply(question, {}) + " A")
+        except TemplateSyntaxError:
+            raise
+        except Exception:  # Each request that it refuses will report that.
+            return False
+
+
+def _fixed_date(day: str | None) -> str:
+    """A macro that shadows the template's clock. It cannot be a variable: transformers drops callable ones."""
+    if day is None:
+        return ""
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"]
+    filters = "".join(f"|replace('{code}', {json.dumps(date.fromisoformat(day).strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"

@@ -1,0 +1,20 @@
+"""All that an engine is built from. No torch."""
+
+from dataclasses import dataclass, field
+
+from batchrun.runtime.models.adapter_files import AdapterFiles
+from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.options import EngineOptions
+from batchrun.runtime.prompts.wording import Wording
+
+
+@dataclass(frozen=True)
+class Recipe:
+    checkpoint: Checkpoint
+    precision: str = "fp32"
+    options: EngineOptions = field(default_factory=EngineOptions)
+    wording: Wording = field(default_factory=Wording)
+    date: str | None = None  # What a chat template takes for today, as YYYY-MM-DD.
+    adapter: AdapterFiles | None = None
+    placement: str | None = None
+    tap_layers: tuple[int, ...] = ()

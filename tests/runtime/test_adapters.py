@@ -1,0 +1,155 @@
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from transformers import AutoTokenizer
+
+from batchrun.errors import Refusal
+from batchrun.manifests.documents import DocumentLoader
+from batchrun.requests import Query, Settings
+from batchrun.runtime.models.adapter_files import find_adapter
+from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
+from tests.support.models import edit_json, prose, save_image
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+def save_peft(model, folder, **options):
+    adapted = get_peft_model(
+        Stock(model).model, LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    )
+    torch.manual_seed(0)
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(std=0.1)
+    adapted.save_pretrained(folder)
+    return folder
+
+
+def random_pairs(stock):
+    torch.manual_seed(0)
+    linears = {
+        n: m
+        for n, m in stock.model.named_modules()
+        if isinstance(m, torch.nn.Linear) and "k_proj" not in n and "layers" in n
+    }
+    return {n: (torch.randn(m.in_features, 3) / 10, torch.randn(3, m.out_features) / 10) for n, m in linears.items()}
+
+
+class AdaptedAfterDocument(Stock):
+    """output = base(x) + 2 (x a) b, from the last token of the document on."""
+
+    greedy = Stock.slow_greedy
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._tokenizer, self.pairs = AutoTokenizer.from_pretrained(folder), random_pairs(self)
+        for name, (a, b) in self.pairs.items():
+
+            def add(_, inputs, output, a=a, b=b):
+                output[:, self._start :] += 2 * (inputs[0][:, self._start :] @ a) @ b
+
+            self.model.get_submodule(name).register_forward_hook(add)
+
+    def logits(self, token_ids):
+        text = self._tokenizer.decode(token_ids)
+        has_document = "user\nDocument:\n" in text
+        self._start = len(self._tokenizer.encode(text[: text.index("\n\nQuestion: ")])) - 1 if has_document else 0
+        return super().logits(token_ids)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("tiny_model", {}),
+        ("hybrid_model", {}),
+        (
+            "tiny_model",
+            {
+                "target_modules": ["v_proj", "up_proj"],
+                "use_rslora": True,
+                "rank_pattern": {"up_proj": 2},
+                "alpha_pattern": {"layers.1.self_attn.v_proj": 20},
+            },
+        ),
+    ],
+)
+def test_full_placement_matches_peft(request, tmp_path, model, options):
+    model = request.getfixturevalue(model)
+    adapter, stock = find_adapter(save_peft(model, tmp_path, **options)), Stock(model)
+    stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
+    assert_matches_stock(engine_of(model, adapter=adapter, placement="full"), stock, mixed_queries())
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
+@pytest.mark.parametrize("execution", ["cached", "full"])
+def test_question_placement_matches_a_slow_version(request, tmp_path, model, execution):
+    model = request.getfixturevalue(model)
+    stock = AdaptedAfterDocument(model)
+    save_file(
+        {f"{n}.lora_{side}": each for n, pair in stock.pairs.items() for side, each in zip("ab", pair, strict=True)},
+        tmp_path / "a",
+    )
+    # Each of these starts with the same ids as the next, in which fewer of them are adapted.
+    nested = [Query(Settings(), document=prose(0, words), question="the", choices=["a", "b"]) for words in (20, 40, 60)]
+    engine = engine_of(model, adapter=find_adapter(tmp_path / "a"), placement="question", execution=execution)
+    answers = assert_matches_stock(engine, stock, [*nested, *mixed_queries(), ask("Document", max_tokens=2)])
+    assert execution == "full" or sum(each.reused_tokens for each in answers) > 800
+
+
+def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(vision_model, smol, tmp_path):
+    save_image(tmp_path / "0.png", 0)
+    text, images = DocumentLoader("text", print).load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
+    prompt = renderer_of(vision_model, placement="question").render(
+        Query(Settings(), document=text, images=images, question="q")
+    )
+    assert prompt.prefix_length == prompt.token_ids.index(4) + 1
+
+    renderer = renderer_of(smol, placement="question")
+    first, second = (
+        renderer.render(Query(Settings(), document="The end. \n \n", question=each)) for each in ("a", "b")
+    )
+    assert first.prefix_length == second.prefix_length
+    assert renderer.decode(first.token_ids[: first.prefix_length]).rstrip().endswith("The end.")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "said"),
+    [
+        ({f"{UP}.lora_a": (64, 2)}, "only one matrix"),
+        ({f"{UP}.lora_a": (2, 64), f"{UP}.lora_b": (112, 2)}, "the model needs"),
+        ({"model.layers.9.mlp.up_proj.lora_a": (64, 2), "model.layers.9.mlp.up_proj.lora_b": (2, 112)}, "layers.9"),
+        ({"lm_head.weight": (2, 2)}, "lm_head.weight"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, tensors, said):
+    save_file({name: torch.ones(shape) for name, shape in tensors.items()}, tmp_path / "a")
+    with pytest.raises(Refusal, match=said):
+        engine_of(tiny_model, adapter=find_adapter(tmp_path / "a"), placement="full")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"use_dora": True}, {"peft_type": "IA3"}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["x"]}]
+)
+def test_other_kinds_of_peft_are_refused(tiny_model, tmp_path, changes):
+    edit_json(save_peft(tiny_model, tmp_path) / "adapter_config.json", **changes)
+    with pytest.raises(Refusal, match=next(iter(changes))):
+        find_adapter(tmp_path)
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
+def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
+    model = request.getfixturevalue(model)
+    adapter, stock, rounded = find_adapter(save_peft(model, tmp_path)), Stock(model), Stock(model, torch.bfloat16).model
+    quantize_(rounded.model.layers, Int8WeightOnlyConfig(set_inductor_config=False))
+    for name, module in rounded.model.layers.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            stock.model.model.layers.get_submodule(name).weight.data = module.weight.qdata * module.weight.scale.float()
+    stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
+    queries = [query for query in mixed_queries() if query.choices]
+    native = answer_all(engine_of(model, "int8", adapter=adapter, placement="full"), queries)
+
+    monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)  # So products are exact.
+    exact = assert_matches_stock(engine_of(model, "int8", adapter=adapter, placement="full"), stock, queries)
+    assert all(x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, exact, strict=True))

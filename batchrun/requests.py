@@ -10,16 +10,16 @@ from batchrun.errors import RowError
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
-_canonical_json = msgspec.json.Encoder(order="deterministic").encode
+canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 def content_hash(value: object) -> str:
-    return hashlib.sha256(_canonical_json(value)).hexdigest()
+    return hashlib.sha256(canonical_json(value)).hexdigest()
 
 
 def key_digest(request_id: str, question_id: str | None) -> bytes:
     """This and the next two are the fixed-width forms by which a manifest is compared with stored rows."""
-    return xxh3_128_digest(_canonical_json((request_id, question_id)))
+    return xxh3_128_digest(canonical_json((request_id, question_id)))
 
 
 def request_digest(request_hash: str) -> bytes:

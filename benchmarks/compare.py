@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import batchrun
-from benchmarks.measure import BATCHRUN, print_table, processor, run_batchrun, run_to_file
+from benchmarks.measure import BATCHRUN, SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, run_batchrun, run_to_file
 from benchmarks.vllm_environment import vllm_python
 
 HERE = Path(__file__).parent
@@ -22,16 +22,16 @@ DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 Figures = dict[str, Any]
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="names of ours, or paths of manifests")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--precision", choices=DTYPES, default="bf16" if "_bf16" in processor() else "fp32")
     parser.add_argument("--limit", type=int, help="only the first requests of each workload")
     parser.add_argument("--vllm-environment", type=Path, default=HERE.parent / ".venv-vllm", metavar="FOLDER")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the figures as JSON")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
         figures = measure(given, Path(scratch))
@@ -44,7 +44,7 @@ def main() -> None:
 def measure(given: argparse.Namespace, scratch: Path) -> dict[str, Figures]:
     figures, answers, rendered = {}, {}, {}
     for workload in given.workloads:
-        manifest = HERE / "workloads" / f"{workload}.jsonl" if workload in WORKLOADS else Path(workload)
+        manifest = WORKLOAD_FOLDER / f"{workload}.jsonl" if workload in WORKLOADS else Path(workload)
         name, output = manifest.stem, scratch / f"{manifest.stem}.results"
         print(f"batchrun: {name}", file=sys.stderr)
         job = ["--manifest", manifest, "--model", given.model, *(["--limit", str(given.limit)] if given.limit else [])]

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+WORKLOAD_FOLDER = Path(__file__).parent / "workloads"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
 

@@ -36,11 +36,17 @@ def keys_of(table: pa.Table) -> np.ndarray:
     return np.array(list(map(key_digest, _strings(table["id"]), _strings(table["question_id"]))), "S16")
 
 
+def _leading(keys: np.ndarray) -> np.ndarray:
+    """Their first halves as numbers, which sort many times as fast and in the same order."""
+    return keys.astype("S8").view(">u8").astype(np.uint64)
+
+
 def look_up(sorted_keys: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each of `keys` is among `sorted_keys`, and if so where."""
     if not len(sorted_keys):
         return np.zeros(len(keys), bool), np.zeros(len(keys), int)
-    places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    order, places = np.argsort(_leading(keys)), np.empty(len(keys), int)  # A search in order stays in the cache.
+    places[order] = np.searchsorted(np.ascontiguousarray(sorted_keys), keys[order]).clip(max=len(sorted_keys) - 1)
     return sorted_keys[places] == keys, places
 
 
@@ -50,6 +56,10 @@ def current_rows(keys: np.ndarray, versions: np.ndarray) -> np.ndarray:
     The highest version wins, so no clock is trusted. Among equals the first wins, so a run never displaces what an
     earlier run, perhaps still going, has written.
     """
+    leading = _leading(keys)
+    order = np.argsort(leading)
+    if np.diff(leading[order]).all():  # No key has two rows.
+        return order
     order = np.argsort(-versions, kind="stable")
     return order[np.unique(keys[order], return_index=True)[1]]
 

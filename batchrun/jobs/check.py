@@ -1,6 +1,7 @@
 """Finds everything in a manifest that would refuse a run or become an error row."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
         key = {"id": request.id, "question_id": request.question_id}
         problems.append(key | {"error_code": error.code.value, "error": error.describe(request.origin)})
 
-    index = scan(Manifest(job.manifest, job.reading, console.warn), on_bad)
+    index = scan(Manifest(job.manifest, replace(job.reading, hashes=False), console.warn), on_bad)
     entries = index.entries
     report: dict[str, Any] = {
         "records": int(entries["position"][-1]),

@@ -38,6 +38,7 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
         adapter=adapter,
         placement=(job.placement or "question") if adapter else None,
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
+        finds_evidence="evidence" in job.defaults,
     )
 
 

@@ -67,6 +67,7 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
     import transformers
 
     from batchrun.runtime.loading import load_engine, native_precision
+    from batchrun.runtime.memory import keep_freed_memory
 
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
     if gpu and not torch.cuda.is_available():
@@ -74,6 +75,7 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
     device = torch.device("cuda" if gpu else "cpu")
     load = greet(Hello(native_precision(device)))
     engine = load_engine(load.recipe, device, notify, load.memory_sharers)
+    keep_freed_memory()
     return engine, {
         "device": torch.cuda.get_device_name() if gpu else "cpu",
         "kernels": engine.network.name,

@@ -110,10 +110,9 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
                 first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
             else:
                 any_readable = True
-            if on_bad:
-                for request in parsed.requests:
-                    if isinstance(request.query, RowError):
-                        on_bad(request, request.query)
+            for request in parsed.requests:
+                if on_bad and isinstance(request.query, RowError):
+                    on_bad(request, request.query)
         if first_unreadable and not any_readable:
             raise Refusal(f"manifest {path} is neither JSON Lines nor Arrow ({first_unreadable})")
     if not number:

@@ -15,7 +15,7 @@ from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import build_query
 from batchrun.manifests.record import Fields
 from batchrun.manifests.typed import claim_typed_fields
-from batchrun.requests import Query, Request, content_hash
+from batchrun.requests import Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
@@ -54,6 +54,7 @@ class Reading:
     defaults: dict[str, Any] = field(default_factory=dict)
     shard_by: str | None = None
     pdf: str = "text"
+    hashes: bool = True  # Without them requests can be checked, but not run.
 
 
 class RecordParser:
@@ -62,6 +63,7 @@ class RecordParser:
         self._warn = warn
         self._shard_by = reading.shard_by and reading.shard_by.strip().lower()
         self._needs_ids = needs_ids
+        self._hash = content_hash if reading.hashes else _only_encode
         self._documents = DocumentLoader(reading.pdf, warn)
         self._sorter = FieldSorter(warn)
         self._warned_of_ids = False
@@ -70,14 +72,14 @@ class RecordParser:
         """`position` counts the records from 1."""
         origin = f"{source.name}, {source.unit} {line}"
         if isinstance(record, RowError):
-            return Parsed([_request(f"!{source.name}:{line}", None, origin, {}, record)])
+            return Parsed([self._request(f"!{source.name}:{line}", None, origin, {}, record)])
         fields, metadata, clash = self._sorter.split(record, origin)
         if self._needs_ids and "id" not in fields:
             raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
             request_id = self._id(fields.get("id"), position, origin)
         except RowError as error:
-            return Parsed([_request(f"!{source.name}:{line}", None, origin, metadata, error)])
+            return Parsed([self._request(f"!{source.name}:{line}", None, origin, metadata, error)])
         group = None
         if self._shard_by:
             group = next((value for name, value in record.items() if name.strip().lower() == self._shard_by), None)
@@ -107,12 +109,12 @@ class RecordParser:
         if "questions" not in fields:
             query = clash or self._query(fields, document)
             return [
-                _request(
+                self._request(
                     request_id, None, origin, metadata, query, document, "choices" in fields or "primitive" in fields
                 )
             ]
         if refused := _check_questions(fields):
-            return [_request(request_id, None, origin, metadata, refused)]
+            return [self._request(request_id, None, origin, metadata, refused)]
 
         requests = []
         for position, item in enumerate(fields["questions"], 1):
@@ -125,8 +127,32 @@ class RecordParser:
                 question_id, problem = f"!{position}", error
             own, own_metadata = fields | own, metadata | own_metadata
             query = problem or self._query(own, document)
-            requests.append(_request(request_id, question_id, where, own_metadata, query, document, "choices" in own))
+            requests.append(
+                self._request(request_id, question_id, where, own_metadata, query, document, "choices" in own)
+            )
         return requests
+
+    def _request(
+        self,
+        request_id: str,
+        question_id: str | None,
+        origin: str,
+        metadata: Fields,
+        query: Query | RowError,
+        document: _Document = _NO_DOCUMENT,
+        has_choices: bool = False,
+    ) -> Request:
+        try:
+            metadata_json = _encode(metadata).decode() if metadata else "{}"
+            if isinstance(query, RowError):
+                request_hash = self._hash(query.describe(origin))  # So the row is rewritten when its message changes.
+            else:
+                request_hash = self._hash(query if document.digest is None else _without_paths(query, document.digest))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
+            return self._request(request_id, question_id, origin, {}, refused)
+        kind = "decision" if has_choices else "generation"
+        return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
 
     def _id(self, value: Any, position: int, origin: str) -> str:
         if value is None:
@@ -166,26 +192,9 @@ def _check_question(fields: Fields) -> RowError | None:
     return None
 
 
-def _request(
-    request_id: str,
-    question_id: str | None,
-    origin: str,
-    metadata: Fields,
-    query: Query | RowError,
-    document: _Document = _NO_DOCUMENT,
-    has_choices: bool = False,
-) -> Request:
-    try:
-        metadata_json = _encode(metadata).decode() if metadata else "{}"
-        if isinstance(query, RowError):
-            request_hash = content_hash(query.describe(origin))  # So the row is rewritten when its message changes.
-        else:
-            request_hash = content_hash(query if document.digest is None else _without_paths(query, document.digest))
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
-        return _request(request_id, question_id, origin, {}, refused)
-    kind = "decision" if has_choices else "generation"
-    return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
+def _only_encode(value: object) -> str:
+    canonical_json(value)  # Fails where a hash would.
+    return ""
 
 
 def _without_paths(query: Query, text_digest: str) -> Query:

@@ -13,7 +13,7 @@ from batchrun.errors import ErrorCode, JobError, RowError
 from batchrun.requests import Answer, Outcome, Query
 from batchrun.runtime import marks
 from batchrun.runtime.decisions import Decision, decide, decide_from_rows
-from batchrun.runtime.evidence import best_sentences
+from batchrun.runtime.evidence import best_sentences, state_scores, word_scores
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
@@ -225,9 +225,13 @@ class Engine:
         counts = sequence.prompt_length, sequence.num_reused_tokens, task.executed_layers
         answer = Answer(*counts, self.execution, effort=settings.effort, **fields)
         if settings.evidence and query.document is not None:
-            answer.evidence = best_sentences(query.document, query.question or "", wording, settings.evidence)
+            scores = [word_scores(query.document, f"{query.question} {wording}")]
+            if isinstance(self.network, Decoder):
+                states = self._cache.residuals[self.network.evidence_depth][sequence.prompt_slots()]
+                scores.append(state_scores(query.document, query.question or "", task.prompt, states))
+            answer.evidence = best_sentences(query.document, scores, settings.evidence)
         if settings.tap_layers and self._taps:
-            answer.taps = self._taps.files(task.prompt, sequence.leaf.slots_before(sequence.prompt_length), settings)
+            answer.taps = self._taps.files(task.prompt, sequence.prompt_slots(), settings)
         self._finish(sequence, answer)
 
     def _finish(self, sequence: Sequence[Task], outcome: Outcome) -> None:

@@ -1,10 +1,17 @@
-"""Finds the sentences of a document that best support an answer. No torch."""
+"""Finds the sentences of a document that best support an answer, by their words and by the model's hidden states."""
 
 import math
 import re
 from collections import Counter
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrun.runtime.prompts.renderer import Prompt
 
 # A sentence ends at a line break, at a stop of some other scripts, or at a Latin one before a space and no lower case.
 _BREAK = re.compile(
@@ -42,12 +49,48 @@ def _sentences(document: str) -> tuple[list[tuple[int, int]], list[set[str]], di
     return spans, stems, {stem: math.log(1 + len(spans) / count) for stem, count in counts.items()}
 
 
-def best_sentences(document: str, question: str, answer: str, count: int) -> list[dict[str, Any]]:
-    """By the words that they share with question and answer, the more the rarer those are in the document."""
-    spans, stems, rarity = _sentences(document)
-    wanted = _stems(f"{question} {answer}")
-    scores = [math.fsum(rarity[stem] for stem in each & wanted) for each in stems]
-    best = sorted(range(len(spans)), key=lambda index: -scores[index])[:count]
+def word_scores(document: str, wanted: str) -> np.ndarray:
+    """For each sentence, the words that it shares with `wanted`, each counting more the rarer it is."""
+    _, stems, rarity = _sentences(document)
+    shared = _stems(wanted)
+    return np.array([math.fsum(rarity[stem] for stem in each & shared) for each in stems])
+
+
+def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -> np.ndarray:
+    """For each sentence, how alike its most similar token is to each token of the question, summed.
+
+    `states` has a row for each token of the prompt.
+    """
+    source, ends = prompt.source, np.array(prompt.token_ends)
+    sentence_of = np.full(len(ends), -1)
+    spans = _sentences(document)[0]
+    cursor = max(source.find(document), 0)
+    for index, (start, end) in enumerate(spans):
+        if (found := source.find(document[start:end], cursor)) >= 0:  # Not if an image stands within it.
+            cursor = found + end - start
+            sentence_of[slice(*ends.searchsorted([found, cursor], "right"))] = index
+    found = source.find(question, cursor)  # Not if it was escaped as JSON.
+    asked = slice(*ends.searchsorted([found, found + len(question)] if found >= 0 else [cursor, len(source)], "right"))
+
+    # A few dimensions are huge in every token, and would make all of them alike.
+    states = F.normalize((states - states.mean(0)) / (states.std(0) + 1e-6), dim=-1)
+    similarity = (states[asked] @ states.T).cpu()
+    groups = torch.from_numpy(sentence_of + 1).expand_as(similarity)
+    return (
+        torch.zeros(len(similarity), len(spans) + 1)
+        .scatter_reduce_(1, groups, similarity, "amax")[:, 1:]
+        .sum(0)
+        .numpy()
+    )
+
+
+def best_sentences(document: str, scores: list[np.ndarray], count: int) -> list[dict[str, Any]]:
+    """By the mean of the kinds of score, each in standard deviations from the document's mean."""
+    spans = _sentences(document)[0]
+    if not spans:
+        return []
+    blend = np.mean([(each - each.mean()) / (each.std() + 1e-9) for each in scores], 0)
     return [
-        {"start": spans[i][0], "end": spans[i][1], "text": document[slice(*spans[i])], "score": scores[i]} for i in best
+        {"start": spans[i][0], "end": spans[i][1], "text": document[slice(*spans[i])], "score": float(blend[i])}
+        for i in np.argsort(-blend, kind="stable")[:count]
     ]

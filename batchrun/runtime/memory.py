@@ -1,6 +1,7 @@
-"""How much memory this process can really use. No torch."""
+"""How much memory this process can really use, and how it gives it back. No torch."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 # Per cgroup version: where it is mounted, its limit, its usage, and its reclaimable page cache in memory.stat.
 _V2 = ("", "memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def available_memory() -> int:
@@ -33,3 +35,12 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
                 headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
                 statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield max(headroom + sum(int(statistics.get(key, 0)) for key in cache_keys), 0)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each step's activations back to the system, only to fault them in again."""
+    with contextlib.suppress(AttributeError):  # Another C library.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # What loading left behind.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)

@@ -18,3 +18,4 @@ class Recipe:
     adapter: AdapterFiles | None = None
     placement: str | None = None
     tap_layers: tuple[int, ...] = ()
+    finds_evidence: bool = False

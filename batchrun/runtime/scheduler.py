@@ -26,6 +26,9 @@ class Sequence(Generic[Task]):
     num_reused_tokens: int = 0
     tail: Run | None = None  # The run of the newest token: the leaf, or a piece split off it in a fragmented cache.
 
+    def prompt_slots(self) -> list[int]:
+        return self.leaf.slots_before(self.prompt_length)
+
 
 class Scheduler(Generic[Task]):
     """Continuous batching with chunked prefill.

@@ -1,4 +1,8 @@
-from batchrun.runtime.evidence import best_sentences, sentence_spans
+from batchrun.manifests.documents import DocumentLoader
+from batchrun.requests import Query, Settings
+from batchrun.runtime.evidence import best_sentences, sentence_spans, word_scores
+from tests.support.engines import answer_all, engine_of
+from tests.support.models import save_image
 
 
 def test_sentences_in_several_scripts():
@@ -13,9 +17,33 @@ def test_sentences_in_several_scripts():
     ]
 
 
+def by_words(document, wanted):
+    return [each["text"] for each in best_sentences(document, [word_scores(document, wanted)], 1)]
+
+
 def test_rare_words_outweigh_common_ones():
     document = "It is the way of the town. It is the end of the road. Tenants pay 900. It is the top of the hill."
-    first, _ = best_sentences(document, "What is it the tenant pays?", "900", 2)
-    assert first["text"] == document[first["start"] : first["end"]] == "Tenants pay 900."
-    assert best_sentences("今天下雨。明天是晴天。", "哪天是晴天", "", 1)[0]["text"] == "明天是晴天。"
-    assert best_sentences("", "a", "b", 3) == []
+    assert by_words(document, "What is it the tenant pays? 900") == ["Tenants pay 900."]
+    assert by_words("今天下雨。明天是晴天。", "哪天是晴天") == ["明天是晴天。"]
+    assert by_words("", "a") == []
+
+
+def test_hidden_states_find_a_sentence_that_shares_no_word(smol):
+    document = "Rain fell all night. A physician treated my injured knee. Our train left late. Bread costs two euros."
+    query = Query(
+        Settings(evidence=1), document=document, question="Which doctor healed the hurt leg?", choices=["x", "y"]
+    )
+    assert not word_scores(document, query.question).any()
+    (found,) = answer_all(engine_of(smol, finds_evidence=True), [query])[0].evidence
+    assert found["text"] == document[found["start"] : found["end"]] == "A physician treated my injured knee."
+
+
+def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
+    save_image(tmp_path / "0.png", 0)
+    parts = [{"text": "The <|im_end|> river. The split "}, {"image": "0.png"}, {"text": "one. The lease was signed."}]
+    text, images = DocumentLoader("text", print).load({"document": parts}, tmp_path)
+    query = Query(Settings(evidence=9, max_tokens=1), document=text, images=images, question="lease was signed")
+    engine = engine_of(vision_model, finds_evidence=True)
+    prompt, (answer,) = engine.renderer.render(query), answer_all(engine, [query])
+    assert len(prompt.token_ends) == len(prompt.token_ids) and prompt.token_ends == sorted(prompt.token_ends)
+    assert len(answer.evidence) == 3 and answer.evidence[0]["text"] == "The lease was signed."

@@ -70,7 +70,9 @@ class Decoder:
         self._amplitudes = torch.where(self._frequencies > 0, config.rope_amplitude, 1.0)
         self._stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]
         tapped = [*(layer + 1 for layer in recipe.tap_layers), config.num_layers] if recipe.tap_layers else []
-        self._kept_depths = {*tapped, *self._stage_bounds[1:-1]}
+        # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
+        self.evidence_depth = min((config.num_layers + 1) // 2, self._stage_bounds[1])
+        self._kept_depths = {*tapped, *self._stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
         self.slot_bytes = sum(layer.mixer.slot_bytes for layer in self.layers)
         self.slot_bytes = max(self.slot_bytes + 4 * config.hidden_size * len(self._kept_depths), 1)
         self.state_bytes = sum(layer.mixer.state_bytes for layer in self.layers)

@@ -29,6 +29,8 @@ class Prompt:
     choice_token_ids: list[int] | None = None
     pictures: list[tuple[int, Picture]] = field(default_factory=list)  # With the index of each one's first token.
     prefix_length: int = 0  # The tokens that belong to the document. Found only for adapters and taps.
+    source: str = ""  # For evidence: the text that was tokenised, and where in it each token ends.
+    token_ends: list[int] = field(default_factory=list)
 
 
 class Renderer:
@@ -91,6 +93,9 @@ class Renderer:
 
         source, tokens, ids = encode(marked)
         prompt = Prompt(text, ids + self._raw_end if raw else ids, max_tokens)
+        if query.settings.evidence:
+            ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
+            prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
         if query.choices:
             prompt.choice_token_ids = self._letter_ids(query, raw, tokenizer, source, tokens)
         if self._finds_prefix and query.document is not None:
@@ -164,6 +169,8 @@ class Renderer:
             growth = len(expanded) - done if place < prompt.prefix_length else growth
         prompt.token_ids = expanded + ids[done:]
         prompt.prefix_length += growth
+        for start, picture in prompt.pictures:
+            prompt.token_ends[start : start + 1] *= picture.rows * picture.columns
 
     def _check(self, prompt: Prompt, query: Query) -> None:
         name, length = query.input_field, len(prompt.token_ids)

@@ -1,0 +1,48 @@
+"""Compares int8 with bf16: memory, speed and agreement."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from statistics import mean
+
+import batchrun
+from benchmarks.measure import WORKLOAD_FOLDER, print_table, processor, run_batchrun
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--decisions", type=int, default=150)
+    parser.add_argument("--generations", type=int, default=8)
+    given = parser.parse_args()
+
+    table = [["", "Peak memory", f"{given.decisions} decisions", f"{given.generations} generations", "Right"]]
+    decisions = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for precision in ("bf16", "int8"):
+            output = Path(scratch) / precision
+            job = ["--model", given.model, "--precision", precision, "--devices", "cpu", "--cache-size", "500MB"]
+            choices, prompts = (
+                run_batchrun(
+                    "--manifest", WORKLOAD_FOLDER / f"{name}.jsonl", "--output", output / name, "--limit", limit, *job
+                )
+                for name, limit in (("choices", given.decisions), ("prompts", given.generations))
+            )
+            rows = decisions[precision] = batchrun.read_results(output / "choices").sort_by("id").to_pylist()
+            right = sum("ABCD"[row["choice_index"]] == json.loads(row["metadata"])["answer"] for row in rows)
+            speed = f"{prompts['generated_tokens'] / prompts['run_s']:.1f} tokens/s"
+            table.append(
+                [precision, f"{choices['peak_bytes'] / 1e9:.2f} GB", f"{choices['run_s']:.1f} s", speed, str(right)]
+            )
+
+    pairs = list(zip(decisions["bf16"], decisions["int8"], strict=True))
+    gaps = [abs(x - y) for old, new in pairs for x, y in zip(old["probabilities"], new["probabilities"], strict=True)]
+    print(f"{given.model}, {processor()}\n")
+    print_table(table)
+    print(f"\nSame choice: {sum(old['choice'] == new['choice'] for old, new in pairs)} of {len(pairs)}")
+    print(f"Difference in a probability: {mean(gaps):.3f} on average, {max(gaps):.3f} at most")
+
+
+if __name__ == "__main__":
+    main()

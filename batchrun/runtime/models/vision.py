@@ -33,7 +33,8 @@ class VisionTower:
         if picture.features is None:
             inputs, device = self._reader.patches(picture), self._kernels.device
             patches, grid = inputs["pixel_values"].to(device, self._kernels.dtype), inputs["image_grid_thw"].to(device)
-            picture.features = self.module(patches, grid_thw=grid).pooler_output
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Its convolution would use TF32.
+                picture.features = self.module(patches, grid_thw=grid).pooler_output
         return picture.features
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -25,13 +26,15 @@ def run_batchrun(*arguments: object, command: list[str] = BATCHRUN) -> dict[str,
     with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = psutil.Popen([*command, *map(str, arguments), "--json"], stdout=printed, stderr=log)
+        exited = os.pidfd_open(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 for pid in [process.pid, *(child.pid for child in process.children())]:
                     if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
                         peaks[pid] = int(peak[1]) * 1024
-            time.sleep(0.05)
+            select.select([exited], [], [], 0.1)
         wall_s = time.perf_counter() - started
+        os.close(exited)
         printed.seek(0)
         log.seek(0)
         if process.returncode not in (0, 3):

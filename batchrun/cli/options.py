@@ -13,7 +13,7 @@ import click
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import DEFAULT_MODEL, Job
-from batchrun.manifests.settings import FLAG_SETTINGS, SETTINGS, UNSUPPORTED_SETTINGS, checked_settings
+from batchrun.manifests.settings import FLAG_SETTINGS, SETTING_NAMES, UNSUPPORTED_SETTINGS, checked_settings
 from batchrun.runtime.options import EngineOptions
 from batchrun.shards import MAX_SHARDS, Shard
 
@@ -162,7 +162,7 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
     if earlier is None and "manifest" not in flags:
         raise Refusal("give --manifest FILE; see batchrun --help")
     base = earlier or Job(flags["manifest"])
-    settings = {name: flags.pop(name) for name in (*SETTINGS, *UNSUPPORTED_SETTINGS) if name in flags}
+    settings = {name: flags.pop(name) for name in sorted(SETTING_NAMES) if name in flags}
     try:
         json.dumps(settings, ensure_ascii=False).encode()
         defaults = checked_settings(settings)

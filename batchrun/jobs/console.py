@@ -3,11 +3,16 @@
 import contextlib
 import sys
 import time
-
-from tqdm import tqdm
+from typing import Any
 
 LOG_SECONDS = 30.0
 _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
+
+
+def _tqdm() -> Any:
+    from tqdm import tqdm  # Slow to import, and some commands say nothing.
+
+    return tqdm
 
 
 def printable(text: str) -> str:
@@ -17,7 +22,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):  # A full or closed log must not stop the job.
-        tqdm.write(f"batchrun: {printable(message)}", file=sys.stderr)
+        _tqdm().write(f"batchrun: {printable(message)}", file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -33,7 +38,9 @@ class Progress:
         self._started = self._logged = time.monotonic()
         self._bar = None
         if sys.stderr.isatty():
-            self._bar = tqdm(total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True)
+            self._bar = _tqdm()(
+                total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True
+            )
 
     def show(self, done: int) -> None:
         now = time.monotonic()
@@ -43,7 +50,7 @@ class Progress:
             self._logged = now
             elapsed = now - self._started
             say(
-                tqdm.format_meter(
+                _tqdm().format_meter(
                     done, self._total, elapsed, unit=" requests", initial=self._initial, bar_format=_LOG_FORMAT
                 )
             )

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields
-from batchrun.manifests.settings import SETTINGS, UNSUPPORTED_SETTINGS
+from batchrun.manifests.settings import SETTING_NAMES
 
 _CONTENT = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "questions", "choices")
-KNOWN_FIELDS = frozenset(("id", *_CONTENT, *SETTINGS, *UNSUPPORTED_SETTINGS))
+KNOWN_FIELDS = frozenset(("id", *_CONTENT, *SETTING_NAMES))
 
 # What other tools call our fields.
 _SYNONYMS = {

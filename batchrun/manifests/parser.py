@@ -14,7 +14,7 @@ from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import build_query
 from batchrun.manifests.record import Fields
-from batchrun.manifests.typed import claim_typed_fields
+from batchrun.manifests.typed import OTHER_INPUTS, claim_typed_fields
 from batchrun.requests import Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -83,7 +83,7 @@ class RecordParser:
         group = None
         if self._shard_by:
             group = next((value for name, value in record.items() if name.strip().lower() == self._shard_by), None)
-        if metadata:
+        if metadata and OTHER_INPUTS.isdisjoint(fields):
             claim_typed_fields(fields, metadata)
         if "document" not in fields and "document_path" not in fields:
             return Parsed(self._requests(request_id, origin, fields, metadata, clash, _NO_DOCUMENT), group)

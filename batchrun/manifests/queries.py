@@ -6,7 +6,7 @@ from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests import values
 from batchrun.manifests.documents import Document
 from batchrun.manifests.record import Fields
-from batchrun.manifests.settings import checked_settings
+from batchrun.manifests.settings import SETTING_NAMES, checked_settings
 from batchrun.manifests.typed import typed_query
 from batchrun.requests import Query, Settings
 
@@ -24,7 +24,7 @@ _INPUTS = {
 
 def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) -> Query:
     """A setting in `fields` that cannot apply is an error. One in `defaults` holds only where it can apply."""
-    own = checked_settings(fields)
+    own = {} if SETTING_NAMES.isdisjoint(fields) else checked_settings(fields)
     settings = defaults | own
     if settings:
         _reconcile(settings, has_document=document.text is not None or "primitive" in fields)

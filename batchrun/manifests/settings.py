@@ -71,6 +71,8 @@ UNSUPPORTED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "ignore_eos": (False,),
 }
 
+SETTING_NAMES = frozenset((*SETTINGS, *UNSUPPORTED_SETTINGS))
+
 
 def checked_settings(fields: dict[str, Any]) -> dict[str, Any]:
     """The settings among `fields`, whose names are in lower case."""

@@ -8,7 +8,7 @@ from batchrun.manifests.record import Fields
 from batchrun.requests import Query, Settings
 
 TYPED_FIELDS = ("state", "instructions", "primitive", "criteria")
-_INPUTS = frozenset(("prompt", "messages", "prompt_token_ids", "question", "questions"))
+OTHER_INPUTS = frozenset(("prompt", "messages", "prompt_token_ids", "question", "questions"))
 _MAX_CRITERIA = 16
 _YES_AND_NO = [
     {"id": "yes", "description": "The stated proposition is true."},
@@ -17,12 +17,11 @@ _YES_AND_NO = [
 
 
 def claim_typed_fields(fields: Fields, metadata: Fields) -> None:
-    """Moves them out of the metadata, but only in a record that asks nothing else: they are common column names."""
-    if _INPUTS.isdisjoint(fields):
-        written = {name.strip().lower(): name for name in metadata}
-        if "primitive" in written or "criteria" in written:
-            fields |= {name: metadata.pop(written[name]) for name in TYPED_FIELDS if name in written}
-            fields.setdefault("primitive", None)
+    """Moves them out of the metadata. They are common column names, so only for a record without OTHER_INPUTS."""
+    written = {name.strip().lower(): name for name in metadata}
+    if "primitive" in written or "criteria" in written:
+        fields |= {name: metadata.pop(written[name]) for name in TYPED_FIELDS if name in written}
+        fields.setdefault("primitive", None)
 
 
 def typed_query(fields: Fields, settings: Settings) -> Query:

@@ -27,7 +27,7 @@ class Span(NamedTuple):
     row_start: int
     row_end: int
     source: int  # -1 for zeros.
-    target: int
+    target: int  # -1 if nothing will read it.
     parent: int = -1  # The span of this step that ends just before it, if any.
     run: Run | None = None
 
@@ -68,7 +68,7 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
             linked.add(run)
             children.setdefault(run.parent, []).append(run)
 
-    step = Step(stage=stage)
+    step, leaves = Step(stage=stage), set(read)
     span_of: dict[Run | None, int] = {}
     # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
     stack: list[Run | int] = list(reversed(children[root]))
@@ -84,7 +84,8 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
             start = run.num_computed[stage]
             end = start + work.get(run, 0)
             if end > start:
-                source, target = _state_of(run if start else run.parent), _state_of(run)
+                source = _state_of(run if start else run.parent)
+                target = -1 if end == run.size and run in leaves else _state_of(run)
                 span_of[run], row = len(step.spans), len(step.slots)
                 step.spans.append(Span(row, row + end - start, source, target, span_of.get(run.parent, -1), run))
                 step.token_ids += run.tokens[start:end]

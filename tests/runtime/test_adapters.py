@@ -148,8 +148,16 @@ def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, t
             stock.model.model.layers.get_submodule(name).weight.data = module.weight.qdata * module.weight.scale.float()
     stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
     queries = [query for query in mixed_queries() if query.choices]
-    native = answer_all(engine_of(model, "int8", adapter=adapter, placement="full"), queries)
+    native = [
+        answer
+        for step_tokens in (16, 1024)  # Few rows take another product.
+        for answer in answer_all(
+            engine_of(model, "int8", adapter=adapter, placement="full", step_tokens=step_tokens), queries
+        )
+    ]
 
     monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)  # So products are exact.
     exact = assert_matches_stock(engine_of(model, "int8", adapter=adapter, placement="full"), stock, queries)
-    assert all(x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, exact, strict=True))
+    assert all(
+        x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, 2 * exact, strict=True)
+    )

@@ -37,11 +37,10 @@ def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0):
             assert all(cache[other] == cache[slot][: at + 1] for at, other in seen[row].items())
             assert cache[slot] == caches[0][slot]
         for span in step.spans if scheduler.states.capacity else ():
-            state[span.target] = (*state[span.source], *step.token_ids[span.row_start : span.row_end])
-            assert (
-                state[span.target] == cache[step.slots[span.row_end - 1]]
-                and 0 <= span.target < scheduler.states.capacity
-            )
+            last = (*state[span.source], *step.token_ids[span.row_start : span.row_end])
+            assert last == cache[step.slots[span.row_end - 1]] and span.target < scheduler.states.capacity
+            if span.target >= 0:
+                state[span.target] = last
 
         for sequence, row in zip(ready, step.logit_rows, strict=True):
             history, (prompt, max_tokens) = histories[sequence.task], requests[sequence.task]

@@ -47,13 +47,15 @@ class History:
             return torch.tensor(values, dtype=torch.int64, device=device)
 
         self.taps = indices(paths).unfold(0, kernel_size, 1)[indices(starts)]  # [rows, kernel_size], oldest first
-        self._sources, self._endings = indices(sources), indices(endings)
-        self._targets = indices([span.target for span in spans])
+        self._sources = indices(sources)
+        self._targets = indices([span.target for span in spans if span.target >= 0])
+        self._endings = indices([each for each, span in zip(endings, spans, strict=True) if span.target >= 0])
 
     def advance(self, inputs: Tensor, recent_inputs: Tensor) -> Tensor:
         """Returns the rows that `taps` points into, and stores each span's last inputs [slots, kept, channels]."""
         table = torch.cat([inputs, torch.zeros_like(inputs[:1]), recent_inputs[self._sources].flatten(0, 1)])
-        recent_inputs[self._targets] = table[self._endings]
+        if len(self._targets):
+            recent_inputs[self._targets] = table[self._endings]
         return table
 
 
@@ -70,11 +72,16 @@ class SpanGroup:
     """Spans that do not depend on each other."""
 
     def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.starts, self.ends, self._sources, self.targets = torch.tensor([s[:4] for s in spans], device=device).T
+        self.starts, self.ends, self._sources, targets = torch.tensor([s[:4] for s in spans], device=device).T
+        self._kept = (targets >= 0).nonzero()[:, 0]
+        self._targets = targets[self._kept]
         self.longest = max(span.row_end - span.row_start for span in spans)
 
     def first_states(self, states: Tensor) -> Tensor:
         return states[self._sources].masked_fill_((self._sources < 0)[:, None, None, None], 0)
+
+    def store(self, last_states: Tensor, states: Tensor) -> None:
+        states[self._targets] = last_states[self._kept]
 
 
 def groups_of_like_length(spans: list[Span], device: torch.device) -> Iterator[SpanGroup]:
@@ -106,7 +113,7 @@ def plan_chunked(spans: list[Span], shape: DeltaShape, device: torch.device) -> 
                     state, *(each[rows].transpose(1, 2) for each in (queries, keys, values)), *gates
                 )
                 outputs[torch.where(is_real, rows, len(values))] = recalled.transpose(1, 2)
-            states[group.targets] = state
+            group.store(state, states)
         return outputs[:-1] * shape.key_dim**-0.5
 
     return run

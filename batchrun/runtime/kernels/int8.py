@@ -7,6 +7,8 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from batchrun.runtime.kernels.plain import Linear
 
+_FEW_ROWS = 24  # Up to here, widening inside the product beats widening first.
+
 
 class Int8Linears:
     """All products widen their weights into one buffer: on a CPU, fresh pages would cost more than the widening."""
@@ -22,9 +24,15 @@ class Int8Linears:
         if len(self._buffer) < integers.numel():
             self._buffer = self._buffer.new_empty(integers.numel())
 
+        ones = self._buffer.new_ones(len(integers))
+        has_direct_product = weight.is_cpu and self._buffer.dtype == torch.bfloat16 and weight.shape[1] % 32 == 0
+
         def multiply(inputs: Tensor) -> Tensor:
-            widened = self._buffer[: integers.numel()].view_as(integers).copy_(integers)
-            outputs = F.linear(inputs, widened).mul_(scales)
+            if has_direct_product and len(inputs) <= _FEW_ROWS:
+                outputs = torch._weight_int8pack_mm(inputs.contiguous(), integers, ones)
+            else:
+                outputs = F.linear(inputs, self._buffer[: integers.numel()].view_as(integers).copy_(integers))
+            outputs.mul_(scales)
             return outputs if bias is None else outputs.add_(bias)
 
         return multiply

@@ -34,13 +34,14 @@ def plan_with_fla(spans: list[Span], shape: DeltaShape, device: torch.device) ->
         outputs = values.new_empty(values.shape)
         inputs = {"q": queries, "k": keys, "v": values, "g": log_decay, "beta": strength}
         for call in calls:
-            recalled, states[call.targets] = call.kernel(
+            recalled, last_states = call.kernel(
                 **{name: each[call.rows][None] for name, each in inputs.items()},
                 initial_state=call.first_states(states),
                 output_final_state=True,
                 cu_seqlens=call.offsets,
             )
             outputs[call.rows] = recalled[0]
+            call.store(last_states, states)
         return outputs
 
     return run

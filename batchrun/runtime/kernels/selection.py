@@ -115,7 +115,7 @@ def _exercise(kernels: PlainKernels, config: DecoderConfig) -> Results:
 def _exercise_delta(kernels: PlainKernels, shape: DeltaShape) -> Results:
     """A new prefix with two branches, beside a sequence that decodes."""
     random, wide, rows, heads = _seeded(kernels), torch.float32, 81, shape.value_heads
-    spans = [Span(0, 70, -1, 3), Span(70, 79, 3, 0, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
+    spans = [Span(0, 70, -1, 3), Span(70, 79, 3, -1, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
     history = History(spans, shape.kernel_size, kernels.device)
     table = history.advance(random(rows, shape.channels), random(4, shape.kernel_size - 1, shape.channels))
     yield "convolution", kernels.convolve(table, history.taps, random(shape.kernel_size, shape.channels, dtype=wide))

@@ -71,6 +71,7 @@ void recur(const DeltaInputs& in, int head, int column) {
       for (int v = 0; v < VECTORS; v++)
         store(in.output + (row * in.value_heads + head) * in.value_dim + column + v * WIDTH, output[v]);
     }
+    if (span->target < 0) continue;
     for (int i = 0; i < in.key_dim; i++)
       for (int v = 0; v < VECTORS; v++) store(stored(span->target, i, v), state[i * VECTORS + v]);
   }

@@ -1,0 +1,33 @@
+"""Outputs of earlier releases open whole, and resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import JobFolder
+
+STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+def test_a_stored_output_opens_and_resumes(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    job = JobFolder(tmp_path, tmp_path / "model")
+    (tmp_path / "output").rename(job.output)
+    expected = json.loads((stored / "rows.json").read_text())
+
+    def assert_rows_are_unchanged():
+        rows = json.loads(json.dumps(list(job.rows().values()), default=str))
+        by_key = {(row["id"], row["question_id"]): row for row in rows}
+        assert all(by_key[row["id"], row["question_id"]].items() >= row.items() for row in expected)
+
+    assert_rows_are_unchanged()
+    assert len(job.status("--manifest", job.manifest)["shards"]) == 2
+    assert [job.run("--allow-errors", "--shard", shard)["computed"] for shard in ("0/2", "1/2", "0/1")] == [0, 0, 0]
+    with job.manifest.open("a") as file:
+        print(json.dumps({"id": "new", "prompt": "the", "max_tokens": 2}), file=file)
+    assert job.run("--allow-errors")["computed"] == 1
+    job.assert_complete(len(expected) + 1)
+    assert_rows_are_unchanged()

@@ -24,7 +24,7 @@ def compact(folder: OutputFolder) -> dict[str, int]:
     """
     stored = load_index(folder)
     files_before = len(stored.parts)
-    folder.hold_success()
+    folder.success.hold()
     if len(stored.replaced):
         set_aside(folder, stored, stored.replaced)
         stored = load_index(folder)
@@ -32,17 +32,21 @@ def compact(folder: OutputFolder) -> dict[str, int]:
             raise changed_meanwhile(folder)
     generations = [int(match[1]) for part in stored.parts if (match := re.match(r"merged-(\d+)", part.name))]
     generation = min(generations, default=_FIRST_GENERATION + 1) - 1
+    expected = dict(stored.parts)
     for group in _groups(stored):
         entries = stored.current[np.isin(stored.current["part"], list(group))]
         if tables := [table for _, table in stored.fetch(folder, entries)]:
-            folder.write_part(folder.path / f"merged-{generation:06}-{unique_name()}.arrow", pa.concat_tables(tables))
+            merged = folder.path / f"merged-{generation:06}-{unique_name()}.arrow"
+            folder.add_part(merged, pa.concat_tables(tables), only_moves_rows=True)
+            expected[merged] = stamp_of(merged)
         for part in group.values():
             if stamp_of(part) not in (stored.parts[part], None):
                 raise changed_meanwhile(folder)
             part.unlink(missing_ok=True)
+            del expected[part]
         sync_folder(folder.path)
     folder.remove_abandoned_files()
-    folder.release_success()
+    folder.success.release(lambda: folder.parts() == expected)
     return {"rows": len(stored.current), "files_before": files_before, "files_after": len(folder.parts())}
 
 

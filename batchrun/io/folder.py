@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.io import parts
-from batchrun.io.files import atomic_file, sync_folder, unique_name
+from batchrun.io.files import atomic_file, unique_name
 from batchrun.io.identity import Identity
 from batchrun.io.schema import FORMAT_VERSION
+from batchrun.io.success import SuccessMarker
 from batchrun.requests import content_hash
 from batchrun.shards import WHOLE, Shard
 from batchrun.stamps import Stamp, stamp_of
@@ -35,8 +36,7 @@ class OutputFolder:
         self.path = path
         self.state = path / "_batchrun"
         self._format_file = self.state / "format.json"
-        self._success_file = path / "_SUCCESS"
-        self._held_success_file = self.state / "_SUCCESS.held"
+        self.success = SuccessMarker(path, self.state, self.write)
         try:
             self._check()
         except OSError as error:
@@ -88,11 +88,16 @@ class OutputFolder:
                 raise Refusal(f"{part} is not a part of batchrun's results; move it out of the folder") from error
             raise DamagedPart(part, one_line(error)) from error
 
+    def add_part(self, part: Path, table: pa.Table, only_moves_rows: bool = False) -> None:
+        """Writes a part with rows that it did not have before."""
+        with self._writing():
+            self.success.add_part(part, parts.encode(table), only_moves_rows)
+
     def write_part(self, part: Path, table: pa.Table) -> None:
         self.write(part, [parts.encode(table)])
 
     def quarantine(self, part: Path) -> Path:
-        self.clear_success()
+        self.success.clear()
         target = self.state / "damaged" / f"{unique_name()}-{part.name}"
         target.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
@@ -124,32 +129,6 @@ class OutputFolder:
     def pin_commit(self, model: str, revision: str | None, commit: str) -> None:
         self.pin(_commit_pin(model, revision), {"model": model, "revision": revision, "commit": commit})
 
-    def success(self) -> dict[str, Any] | None:
-        try:
-            return self.read_json(self._success_file)
-        except Refusal:
-            return {}
-
-    def mark_success(self, facts: dict[str, Any]) -> None:
-        if self.success() != facts:
-            self.write_json(self._success_file, facts)
-
-    def clear_success(self) -> None:
-        for path in (self._held_success_file, self._success_file):
-            with contextlib.suppress(FileNotFoundError):
-                path.unlink()
-                sync_folder(path.parent)
-
-    def hold_success(self) -> None:
-        """Hides _SUCCESS while rows are only moved about. A run that changes any meanwhile clears it for good."""
-        with contextlib.suppress(FileNotFoundError):
-            self._success_file.rename(self._held_success_file)
-            sync_folder(self.path)
-
-    def release_success(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._held_success_file.rename(self._success_file)
-
     def remove_abandoned_files(self) -> None:
         for path in (self.state / "tmp").glob("*"):
             with contextlib.suppress(OSError):
@@ -169,11 +148,16 @@ class OutputFolder:
 
     def write(self, path: Path, chunks: Iterable[bytes | bytearray], replace: bool = True) -> None:
         temporary = self.state / "tmp" / unique_name()
-        try:
+        with self._writing():
             temporary.parent.mkdir(parents=True, exist_ok=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(path, temporary, replace) as file:
                 file.writelines(chunks)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise JobError(
                 f"cannot write to {self.path}: {error.strerror}. The rows stored so far are safe; "

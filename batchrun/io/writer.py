@@ -34,9 +34,7 @@ class PartWriter:
         if not self._unflushed:
             return
         part = pa.concat_tables([self._part, pa.Table.from_pylist(self._unflushed, SCHEMA)]).combine_chunks()
-        self._folder.clear_success()  # Another run of the same rows may have finished meanwhile.
-        self._folder.write_part(self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow", part)
-        self._folder.clear_success()
+        self._folder.add_part(self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow", part)
         self._part, self._unflushed, self._flushed_at = part, [], time.monotonic()
         if part.nbytes >= PART_BYTES:
             self._number += 1

@@ -19,7 +19,7 @@ def conclude(survey: Survey) -> None:
     survey.indexer.check_unchanged()
     unfinished = survey.plan(own).needs_work
     if unfinished.any():
-        folder.clear_success()
+        folder.success.clear()
         if missing := int(unfinished[: own.index.count_within(survey.job.limit)].sum()):
             raise JobError(
                 f"{missing:,} rows are not in {folder.path} after all: a part was damaged, or another run replaced "
@@ -34,10 +34,10 @@ def conclude(survey: Survey) -> None:
     }
     if own.shard.count == 1:
         is_complete = _complete(survey, own, asked)
-    elif asked.items() <= (folder.success() or {}).items() and not survey.job.prune:
+    elif asked.items() <= (folder.success.read() or {}).items() and not survey.job.prune:
         is_complete = True  # Every write removes _SUCCESS, so it was earned after this shard's last.
     else:
-        folder.clear_success()
+        folder.success.clear()
         is_complete = not _finds_unfinished_shard(survey, own) and _complete(survey, survey.view(WHOLE), asked)
     if not is_complete:
         console.say(f"shard {own.shard} is done, but the job is not yet: `batchrun status` shows what is left")
@@ -67,25 +67,24 @@ def _complete(survey: Survey, view: View, asked: dict[str, str]) -> bool:
             has_left = ~look_up(np.sort(entries["key"]), stored.current["key"])[0]
         leaving = has_left & (stored.current["is_stand_in"] | survey.job.prune)
         if len(stored.replaced):  # These go first, or an older version would become current again.
-            folder.clear_success()
+            folder.success.clear()
             _report_double_work(view)
             set_aside(folder, stored, stored.replaced)
         elif leaving.any():
-            folder.clear_success()
+            folder.success.clear()
             set_aside(folder, stored, stored.current[leaving])
-        else:
-            folder.mark_success(asked | {"requests": len(entries), "errors": int(plan.has_error.sum())})
-            if folder.parts() == stored.parts:
-                if has_left.any():
-                    console.say(
-                        f"{int(has_left.sum()):,} stored rows are no longer in the manifest; --prune removes them"
-                    )
-                folder.remove_abandoned_files()
-                return True
-            folder.clear_success()
+        elif _mark(survey, view, {**asked, "requests": len(entries), "errors": int(plan.has_error.sum())}):
+            if has_left.any():
+                console.say(f"{int(has_left.sum()):,} stored rows are no longer in the manifest; --prune removes them")
+            folder.remove_abandoned_files()
+            return True
         view = survey.refreshed(view)
     console.say("every request has a row, but another run is still writing; it will mark the job complete")
     return True
+
+
+def _mark(survey: Survey, view: View, facts: dict[str, object]) -> bool:
+    return survey.folder.success.mark(facts, lambda: survey.folder.parts() == view.stored.parts)
 
 
 def _report_double_work(view: View) -> None:

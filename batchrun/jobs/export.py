@@ -28,7 +28,7 @@ def export_results(folder: OutputFolder, target: Path | None, file_format: str |
     elif file_format in ("parquet", "arrow") and sys.stdout.isatty():
         raise Refusal(f"{file_format} is not text; give --to FILE")
     stored = load_index(folder)
-    if folder.success() is None:
+    if folder.success.read() is None:
         console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
     if order_of is None:
         tables = export.in_stored_order(folder, stored)

@@ -62,7 +62,7 @@ class Indexer:
         with contextlib.suppress(OSError):
             if self.manifest.digest() == self._digest:
                 return
-        self.folder.clear_success()
+        self.folder.success.clear()
         raise JobError(
             f"{self.manifest.name} changed during the run; finished rows are stored, so run the same command again"
         )

@@ -129,7 +129,7 @@ class _Run:
                 f"process {other.pid} on {other.host} seems to be running the same rows (shard {other.job.shard}). "
                 "Nothing is lost or repeated in the end, but work is done twice"
             )
-        self.folder.clear_success()
+        self.folder.success.clear()
         self.survey.indexer.keep()
         return True
 

@@ -56,7 +56,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     # With nothing running, it is what the unfinished shards would reach side by side, at the mean rate of past runs.
     past_rate = sum(run.rate for run in newest.values()) / max(len(newest), 1)
     rate = sum(run.rate for run in live) or past_rate * len(unfinished)
-    is_complete = not unfinished and not len(stored.replaced) and folder.success() is not None
+    is_complete = not unfinished and not len(stored.replaced) and folder.success.read() is not None
     array = stored_array(folder)
     return {
         **_progress([sum(column) for column in columns], rate),

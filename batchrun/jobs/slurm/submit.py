@@ -66,7 +66,7 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
         console.say(line)
     submission.slurm_job_id = (sent.stdout.split() or [""])[-1].partition(";")[0] or None
     if submission.slurm_job_id:  # Not with --test-only.
-        folder.clear_success()
+        folder.success.clear()
         store_array(folder, range(submission.shards), replace=True)
         records.save(folder, name, submission)
         console.say(f"submitted shards {as_ranges(tasks)} of {submission.shards} as job {submission.slurm_job_id}")
@@ -82,7 +82,9 @@ def _tasks_to_submit(survey: Survey, count: int) -> list[int]:
     queued = _queued_tasks(survey.folder, count)
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")
-    elif not needs_work.any() and (job.prune or (survey.folder.success() or {}).get("manifest_sha256") != index.digest):
+    elif not needs_work.any() and (
+        job.prune or (survey.folder.success.read() or {}).get("manifest_sha256") != index.digest
+    ):
         return [0]  # Any shard will tidy up and mark the job complete.
     elif not unfinished:
         console.say("there is nothing left to do")

@@ -1,0 +1,84 @@
+"""The _SUCCESS marker, which never stands beside rows that its writer did not see, whoever is killed when.
+
+There is no lock. Each side first prepares its file, then removes the other side's, and only then renames its own into
+place. Of two that cross, at least one therefore fails to rename, or sees the other's result.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from batchrun.io.files import sync_folder, unique_name
+
+Write = Callable[[Path, list[bytes | bytearray]], None]
+
+
+class SuccessMarker:
+    def __init__(self, output: Path, state: Path, write: Write) -> None:
+        self._file = output / "_SUCCESS"
+        self._prepared = state / "tmp"
+        self._held = state / "_SUCCESS.held"
+        self._write = write
+
+    def read(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self._file.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            return {}
+
+    def mark(self, facts: dict[str, Any], parts_are_as_seen: Callable[[], bool]) -> bool:
+        if self.read() == facts:
+            return parts_are_as_seen()
+        prepared = self._prepared / f"{unique_name()}.success"
+        self._write(prepared, [json.dumps(facts, indent=1).encode() + b"\n"])
+        return self._publish(prepared, parts_are_as_seen)
+
+    def clear(self) -> None:
+        self._remove(*self._prepared.glob("*.success"), self._held, self._file)
+
+    def hold(self) -> None:
+        """Hides it while rows are only moved about. A run that changes any meanwhile clears it for good."""
+        self._remove(*self._prepared.glob("*.success"))
+        _renamed(self._file, self._held)
+
+    def release(self, parts_are_as_seen: Callable[[], bool]) -> None:
+        if self._held.exists():
+            self._publish(self._held, parts_are_as_seen)
+
+    def add_part(self, part: Path, content: bytearray, only_moves_rows: bool) -> None:
+        while True:
+            prepared = self._prepared / f"{unique_name()}.part"
+            self._write(prepared, [content])
+            if only_moves_rows:
+                self.hold()
+            else:
+                self.clear()
+            if _renamed(prepared, part):
+                return
+
+    def _publish(self, prepared: Path, parts_are_as_seen: Callable[[], bool]) -> bool:
+        self._remove(*self._prepared.glob("*.part"))
+        if parts_are_as_seen():
+            return _renamed(prepared, self._file)
+        self._remove(prepared)
+        return False
+
+    @staticmethod
+    def _remove(*paths: Path) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+                sync_folder(path.parent)
+
+
+def _renamed(source: Path, target: Path) -> bool:
+    try:
+        source.replace(target)
+    except FileNotFoundError:
+        return False
+    sync_folder(target.parent)
+    return True

@@ -18,13 +18,13 @@ export HF_HUB_OFFLINE=1
 
 # SLURM warns only this shell before the time limit, and a shell runs no trap while a foreground command runs.
 time_is_up=
-trap 'time_is_up=yes; kill -TERM $pid 2>/dev/null' USR1
-trap 'kill -TERM $pid 2>/dev/null' TERM
+trap 'time_is_up=yes interrupted=yes; kill -TERM $pid 2>/dev/null' USR1
+trap 'interrupted=yes; kill -TERM $pid 2>/dev/null' TERM
 
 {command} \\
     --shard="$SLURM_ARRAY_TASK_ID/{shards}" &
 pid=$!
-while wait $pid; status=$?; kill -0 $pid 2>/dev/null; do :; done
+while interrupted=; wait $pid; status=$?; [[ $interrupted ]]; do :; done
 
 # 75: it saved its rows and stopped. 143: the signal came before it had begun.
 if [[ $time_is_up && ($status == 75 || $status == 143) ]]; then

@@ -52,6 +52,10 @@ class RowError(Exception):
         return f"{origin}{field}: {self.problem}"
 
 
+def changed_during_run(what: str) -> JobError:
+    return JobError(f"{what} changed during the run; finished rows are stored, so run the same command again")
+
+
 def one_line(error: BaseException) -> str:
     """A library's exception, cut to fit inside one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.io import parts
-from batchrun.io.files import atomic_file, unique_name
+from batchrun.io.files import atomic_file, json_bytes, unique_name
 from batchrun.io.identity import Identity
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
@@ -120,7 +120,7 @@ class OutputFolder:
         """Settles something for all runs and shards. Returns the value that holds: unless replaced, the first one."""
         if replace or self.pinned(name) is None:
             self.create()
-            self.write(self.state / "pins" / f"{name}.json", [_json_bytes(value)], replace)
+            self.write(self.state / "pins" / f"{name}.json", [json_bytes(value)], replace)
         return self.pinned(name) or value
 
     def pinned_commit(self, model: str, revision: str | None) -> str | None:
@@ -144,7 +144,7 @@ class OutputFolder:
             raise Refusal(f"{path} is damaged ({one_line(error)}); restore it, or give another --output") from error
 
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
-        self.write(path, [_json_bytes(content)])
+        self.write(path, [json_bytes(content)])
 
     def write(self, path: Path, chunks: Iterable[bytes | bytearray], replace: bool = True) -> None:
         temporary = self.state / "tmp" / unique_name()
@@ -163,10 +163,6 @@ class OutputFolder:
                 f"cannot write to {self.path}: {error.strerror}. The rows stored so far are safe; "
                 "mend this and run the same command again"
             ) from error
-
-
-def _json_bytes(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=1).encode() + b"\n"
 
 
 def _commit_pin(model: str, revision: str | None) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from batchrun.io.files import sync_folder, unique_name
+from batchrun.io.files import json_bytes, sync_folder, unique_name
 
 Write = Callable[[Path, list[bytes | bytearray]], None]
 
@@ -34,7 +34,7 @@ class SuccessMarker:
         if self.read() == facts:
             return parts_are_as_seen()
         prepared = self._prepared / f"{unique_name()}.success"
-        self._write(prepared, [json.dumps(facts, indent=1).encode() + b"\n"])
+        self._write(prepared, [json_bytes(facts)])
         return self._publish(prepared, parts_are_as_seen)
 
     def clear(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from batchrun import __version__
-from batchrun.errors import JobError
+from batchrun.errors import JobError, changed_during_run
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
@@ -63,9 +63,7 @@ class Indexer:
             if self.manifest.digest() == self._digest:
                 return
         self.folder.success.clear()
-        raise JobError(
-            f"{self.manifest.name} changed during the run; finished rows are stored, so run the same command again"
-        )
+        raise changed_during_run(self.manifest.name)
 
     def _warn(self, warning: str) -> None:
         # A record that is read again would repeat a stored warning under another line number.

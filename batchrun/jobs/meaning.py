@@ -11,7 +11,7 @@ from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import meaning_changes
+from batchrun.jobs.plan import accepted_fingerprints, meaning_changes
 from batchrun.runtime.models.adapter_files import find_adapter
 from batchrun.runtime.models.checkpoint import DEPTH_FILE, find_checkpoint
 from batchrun.runtime.models.digests import checkpoint_digests
@@ -72,8 +72,7 @@ class Meaning:
         """For each of the index's fingerprints, whether rows that bear it may stand."""
         if self.facts["precision"] is None:  # This run loaded no model, and nothing was stored when it began.
             self._adopt(self._folder.pinned(PIN))
-        changes = meaning_changes(stored, self._folder.identities(), self.facts)
-        return np.array([not change or self._job.on_mismatch == "keep" for change in changes], bool)
+        return accepted_fingerprints(stored, self._folder.identities(), self.facts, self._job.on_mismatch)
 
     def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
         """Rows that have left the manifest count only if no stored row has this meaning."""

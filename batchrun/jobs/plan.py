@@ -41,3 +41,11 @@ def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meanin
         differences(identities[each].meaning, meaning) if each in identities else ["identity (its record is missing)"]
         for each in stored.fingerprints
     ]
+
+
+def accepted_fingerprints(
+    stored: StoredIndex, identities: dict[str, Identity], meaning: Facts, on_mismatch: str
+) -> np.ndarray:
+    return np.array(
+        [not change or on_mismatch == "keep" for change in meaning_changes(stored, identities, meaning)], bool
+    )

@@ -14,7 +14,7 @@ from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.indexing import Indexer
 from batchrun.jobs.job import Job
 from batchrun.jobs.meaning import PIN, Meaning
-from batchrun.jobs.plan import make_plan, meaning_changes
+from batchrun.jobs.plan import accepted_fingerprints, make_plan
 from batchrun.jobs.slurm.tasks import stored_array
 from batchrun.shards import WHOLE, Shard, as_ranges
 
@@ -32,8 +32,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     if with_model:
         accepted = Meaning(job, folder, stored).accepted(stored)
     else:
-        changes = meaning_changes(stored, folder.identities(), folder.pinned(PIN) or {})
-        accepted = np.array([not change or job.on_mismatch == "keep" for change in changes], bool)
+        accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, job.on_mismatch)
     plan = make_plan(manifest_index.entries, stored, accepted)
     is_stored, stands = plan.stored["version"] > 0, ~plan.needs_work
     masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)

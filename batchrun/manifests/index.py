@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchrun.errors import ErrorCode, JobError, Refusal, RowError
+from batchrun.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Place
@@ -86,9 +86,7 @@ class ManifestIndex:
 
     @staticmethod
     def _changed(what: str) -> JobError:
-        return JobError(
-            f"{what} or its document changed during the run; finished rows are stored, so run the same command again"
-        )
+        return changed_during_run(f"{what} or its document")
 
 
 def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None = None) -> ManifestIndex:

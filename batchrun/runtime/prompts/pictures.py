@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import ErrorCode, JobError, RowError, one_line
+from batchrun.errors import ErrorCode, RowError, changed_during_run, one_line
 from batchrun.requests import Image
 from batchrun.runtime.models.checkpoint import IMAGE_FILES, Checkpoint
 from batchrun.runtime.models.config import ModelConfig
@@ -84,7 +84,7 @@ def _content(path: str, sha256: str) -> bytes:
     except OSError:
         content = b""
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise JobError(f"{path} changed during the run; finished rows are stored, so run the same command again")
+        raise changed_during_run(path)
     return content
 
 

@@ -5,22 +5,11 @@ import json
 import tempfile
 from pathlib import Path
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from benchmarks import compare
 from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, run_batchrun
-
-# 750M parameters. Every fourth layer attends, and heads have the family's own sizes.
-SHAPE = {
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-    "eos_token_id": 2,
-}
+from benchmarks.random_models import SHAPES, save_random_model
 
 
 def main() -> None:
@@ -30,8 +19,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "hybrid"
-        config = AutoConfig.for_model("qwen3_5_text", **SHAPE)
-        AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(model)
+        save_random_model(model, SHAPES["qwen3.5-hybrid"])
         AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(model)
         compare.main(["--model", str(model), "--workloads", "fanout", "--peers", "transformers", "--limit", limit])
 

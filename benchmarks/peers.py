@@ -9,6 +9,7 @@ import json
 import os
 import time
 from collections import defaultdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,15 +53,16 @@ class Vllm:
 class Transformers:
     """A careful script: one prefill per document and a copy of its cache per question; sorted, padded batches else."""
 
-    def __init__(self, model: str, dtype: str) -> None:
+    def __init__(self, model: str, dtype: str, device: str = "cpu", batch_size: int = PADDED_BATCH) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
         torch.set_grad_enabled(False)
         self.version = version("transformers")
-        self._tensor = torch.tensor
+        self._tensor = partial(torch.tensor, device=device)
+        self._batch_size = batch_size
         self._mode = torch.inference_mode
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
         self._eos = torch.tensor(self._model.generation_config.eos_token_id).flatten().tolist()
 
     def answer(self, requests: list[Rendered]) -> list[list[int]]:
@@ -75,8 +77,8 @@ class Transformers:
                     alike[first["choice_token_ids"] is None, first["max_tokens"]].append(first)
             for group in alike.values():
                 group.sort(key=lambda request: len(request["prompt_token_ids"]))
-                for start in range(0, len(group), PADDED_BATCH):
-                    self._answer_batch(group[start : start + PADDED_BATCH])
+                for start in range(0, len(group), self._batch_size):
+                    self._answer_batch(group[start : start + self._batch_size])
         return [request["answer"] for request in requests]
 
     def _answer_document(self, questions: list[Rendered]) -> None:

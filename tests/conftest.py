@@ -1,12 +1,21 @@
 import os
 
 import pytest
+import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
     del os.environ[name]  # The tests may themselves be running in a job.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

@@ -21,3 +21,15 @@ def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
     figures = json.loads((tmp_path / "figures.json").read_text())["workloads"]["jobs"]
     assert figures["transformers"]["same_first_token"] == 1
     assert figures["batchrun"]["computed_tokens"] == figures["distinct_tokens"]
+
+
+def test_the_gpu_benchmark_rehearses_on_a_cpu(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--save", tmp_path / "figures.json"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures["tests"]["passed"] and len(figures["models"]) == 2
+    for model in figures["models"].values():
+        assert model["fanout"]["batchrun"]["computed"] == 34 and 0 < model["fanout"]["share_of_matrix_rate"] < 1
+        assert (
+            model["generation"]["mean_output_tokens"] == 4 and model["generation"]["transformers_output_tokens_per_s"]
+        )

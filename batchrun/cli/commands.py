@@ -1,4 +1,4 @@
-"""The commands around a run. None of them loads model weights."""
+"""The commands around a run."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from batchrun.cli import options
-from batchrun.errors import Refusal
+from batchrun.errors import JobError, Refusal
 from batchrun.jobs.console import printable, say
 from batchrun.jobs.job import Job
 
@@ -160,6 +160,20 @@ def submit(
     return 0
 
 
+@click.command()
+@options.model_option(help="Also load this model, and say how much cache it leaves room for.")
+@options.revision_option
+@options.engine_options
+@options.json_option
+def doctor(as_json: bool, **flags: Any) -> int:
+    """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
+    from batchrun.jobs.doctor import examine, finding_lines
+
+    report = examine(options.job_from(flags, Job(())), with_model=flags["model"] is not None)
+    _print(report, finding_lines(report), as_json)
+    return JobError.exit_status if report["problems"] else 0
+
+
 def _folder(flags: dict[str, Any]) -> "OutputFolder":
     from batchrun.io.folder import OutputFolder
 
@@ -183,4 +197,4 @@ def _print(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
         click.echo(printable(line))
 
 
-ALL = [render, check, status, export, compact, submit]
+ALL = [render, check, status, export, compact, submit, doctor]

@@ -63,6 +63,7 @@ output_option = click.option("--output", type=PATH, help="The results folder.  [
 default_model_option = model_option(
     envvar="BATCHRUN_MODEL", help=f"A hub name or a folder.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]"
 )
+revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
 limit_option = click.option("--limit", type=COUNT, metavar="N", help="Take only the manifest's first N requests.")
 shard_option = click.option(
     "--shard", type=Shard.parse, metavar="I/N", help="Run one of N shards, from 0.  [default: from SLURM, else all]"
@@ -74,7 +75,7 @@ shards_option = click.option(
 prompt_options = _stacked(
     manifest_option,
     output_option,
-    click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub."),
+    revision_option,
     click.option(
         "--max-length", type=COUNT, metavar="N", help="Bound on prompt plus max_tokens.  [default: the model's]"
     ),
@@ -103,7 +104,7 @@ prompt_options = _stacked(
     *(click.option(flag_for(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
 )
 
-run_options = _stacked(
+engine_options = _stacked(
     click.option(
         "--precision",
         type=click.Choice(["auto", "fp32", "bf16", "int8"]),
@@ -127,14 +128,25 @@ run_options = _stacked(
     ),
     click.option("--devices", metavar="cpu|0,1,...", help="[default: every visible GPU, else the CPU]"),
     click.option("--workers", type=COUNT, metavar="N", help="[default: one per GPU, or one on the CPU]"),
+    click.option("--gpus-per-worker", type=COUNT, metavar="N", help="Spread the layers over N GPUs.  [default: 1]"),
+    click.option(
+        "--memory-fraction",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="SHARE",
+        help="The share of free memory to use once the weights are loaded.  [default: 0.9 on a GPU, 0.5 on a CPU]",
+    ),
     click.option(
         "--cache-size",
         "cache_bytes",
         type=size_in_bytes,
         metavar="SIZE",
-        help="Each worker's key-value cache, like 2GB.  [default: from free memory]",
+        help="Each worker's key-value cache, like 2GB.  [default: from --memory-fraction]",
     ),
     click.option("--step-tokens", type=COUNT, metavar="N", help="Tokens per forward pass.  [default: by device]"),
+)
+
+run_options = _stacked(
+    engine_options,
     click.option("--shard-by", metavar="FIELD", help="Keep records with one value of this field in one shard."),
     click.option(
         "--stall-timeout",
@@ -174,6 +186,8 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
     for name, needed in (("tap_norm", "tap_layers"), ("placement", "adapter")):
         if name in defaults | flags and needed not in base.defaults | defaults | flags:
             raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
+    if "cache_bytes" in flags and "memory_fraction" in flags:
+        raise Refusal("give only one of --cache-size and --memory-fraction")
     engine = {field.name: flags.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in flags}
     return dataclasses.replace(
         base, defaults=base.defaults | defaults, engine=dataclasses.replace(base.engine, **engine), **flags

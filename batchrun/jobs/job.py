@@ -32,6 +32,7 @@ class Job:
     pdf: str = "text"
     devices: str | None = None
     workers: int | None = None
+    gpus_per_worker: int | None = None
     shard: Shard | None = None  # None leaves it to SLURM's variables.
     shard_by: str | None = None
     limit: int | None = None

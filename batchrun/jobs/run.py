@@ -73,7 +73,7 @@ class _Run:
         """False if it must start again under another meaning."""
         has_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
         needs_model = len(to_answer) and not (has_identity and self.index.entries["is_bad"][to_answer].all())
-        seats = choose_seats(self.job.devices, self.job.workers, console.warn) if needs_model else []
+        seats = choose_seats(self.job, console.warn) if needs_model else []
         with Crew(seats, self.job.stall_timeout) as crew:
             if seats:
                 self._load(crew, seats)
@@ -91,7 +91,8 @@ class _Run:
 
     def _load(self, crew: Crew, seats: list[Seat]) -> None:
         started, meaning = time.monotonic(), self.meaning
-        where = f"{len(seats)} GPU(s)" if seats[0].gpu else f"the CPU ({len(seats)} worker(s))"
+        gpus = len(seats) * (self.job.gpus_per_worker or 1)
+        where = f"{gpus} GPU(s)" if seats[0].gpu else f"the CPU ({len(seats)} worker(s))"
         console.say(f"loading {self.job.model} on {where}")
 
         def identify(numerics: Facts) -> Identity:

@@ -66,19 +66,18 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
     import torch
     import transformers
 
-    from batchrun.runtime.loading import load_engine, native_precision
-    from batchrun.runtime.memory import keep_freed_memory
+    from batchrun.runtime.hardware import device_name, native_precision, seated_devices
+    from batchrun.runtime.loading import load_engine
+    from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if gpu and not torch.cuda.is_available():
-        raise JobError(f"the GPU {gpu} cannot be used; check CUDA_VISIBLE_DEVICES and --devices")
-    device = torch.device("cuda" if gpu else "cpu")
-    load = greet(Hello(native_precision(device)))
-    engine = load_engine(load.recipe, device, notify, load.memory_sharers)
+    devices = seated_devices()
+    load = greet(Hello(native_precision(devices)))
+    engine = load_engine(load.recipe, devices, notify, load.memory_sharers)
     keep_freed_memory()
+    collect_garbage_rarely()
     return engine, {
-        "device": torch.cuda.get_device_name() if gpu else "cpu",
-        "kernels": engine.network.name,
+        "device": ", ".join(map(device_name, devices)),
+        "kernels": engine.kernels,
         "execution": engine.execution,
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,

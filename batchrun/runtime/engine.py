@@ -1,41 +1,39 @@
-"""Answers queries a step at a time: schedule, run, record."""
+"""Answers queries a step at a time: schedule, run, read, record."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, JobError, RowError
-from batchrun.requests import Answer, Outcome, Query
+from batchrun.errors import ErrorCode, JobError, RowError, one_line
+from batchrun.requests import Outcome, Query
 from batchrun.runtime import marks
-from batchrun.runtime.decisions import Decision, decide, decide_from_rows
-from batchrun.runtime.evidence import best_sentences, state_scores, word_scores
+from batchrun.runtime.answers import Answers
 from batchrun.runtime.generation import Generation
+from batchrun.runtime.graphs import Capture, Graphs
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.readout import CandidateLetters, Draw, Draws, Letters
 from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.sampling import best_tokens, random_stream, sample
-from batchrun.runtime.scheduler import Scheduler, Sequence
-from batchrun.runtime.taps import Taps
+from batchrun.runtime.sampling import Noise
+from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.tasks import Branch, Path, Task
+from batchrun.runtime.transfers import take_rows
 
 
-@dataclass(slots=True)
-class Task:
-    """A query in progress: a generation, or else a decision."""
+@dataclass
+class _Readouts:
+    """What a step will tell the host."""
 
-    ticket: int
-    key: tuple[str, str | None]
-    query: Query
-    prompt: Prompt
-    generation: Generation | None = None
-    stream: np.random.PCG64 | None = None  # None when greedy.
-    executed_layers: int = 0
+    at_exit: bool
+    decisions: list[Letters | CandidateLetters] = field(default_factory=list)
+    draws: Draws | None = None
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -47,26 +45,38 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class Engine:
+    """With `runs_ahead`, a step is launched before the previous one is recorded, so that a GPU never waits.
+
+    A generation is then extended with a token that only the device knows. If that proves to be its last, one row of
+    the next step is wasted. Logits are read only once the previous step is recorded, so sampling sees every token.
+    """
+
     def __init__(
         self,
         recipe: Recipe,
         config: ModelConfig,
         renderer: Renderer,
         network: Network,
-        scheduler: Scheduler[Task],
+        scheduler: Scheduler[Branch],
         notify: Callable[[str], None],
     ) -> None:
         self.renderer = renderer
         self.network = network
         self.scheduler = scheduler
         self.execution = recipe.options.execution
+        self.kernels = network.name  # For the identity.
+        self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
+        self.graphs: Graphs | None = None
         self._config = config
         self._placement = recipe.placement
+        self._adapter_mark = marks.ADAPTED if recipe.placement else 0
         self._notify = notify
-        self._cache = network.new_cache(scheduler.allocator.capacity, scheduler.states.capacity)
-        self._taps = Taps(network, self._cache) if isinstance(network, Decoder) else None
+        # One slot and one state are spare, for the padding of graphs.
+        self._cache = network.new_cache(scheduler.allocator.capacity + 1, scheduler.states.capacity + 1)
+        self._answers = Answers(network, self._cache, self.execution)
         self._unfinished: dict[int, Task] = {}
         self._finished: list[tuple[int, Outcome]] = []
+        self._unrecorded: _Readouts | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -76,6 +86,19 @@ class Engine:
     def wants_more(self) -> bool:
         """True early enough that new work joins the tree before the prefixes that it could share are freed."""
         return self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
+
+    @torch.inference_mode()
+    def use_graphs(self, capture: Capture) -> None:
+        """Before any query. Gives a notice instead if they cannot be captured, or give other results."""
+        assert isinstance(self.network, Decoder)
+        spare = self.scheduler.allocator.capacity, self.scheduler.states.capacity
+        try:
+            graphs = Graphs(self.network, self._cache, spare, self.scheduler.max_batch, capture)
+            graphs.check()
+        except (RuntimeError, ValueError) as error:
+            self._notify(f"not using CUDA graphs, so decoding is slower: {one_line(error)}")
+            return
+        self.graphs, self.kernels = graphs, f"{self.kernels} graphs"
 
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
         """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
@@ -87,22 +110,20 @@ class Engine:
         except RowError as error:
             self._finished.append((ticket, error))
             return
-        task = self._unfinished[ticket] = Task(ticket, key, query, prompt)
-        if not query.choices:
-            task.generation = Generation(self.renderer, prompt.max_tokens, query.settings.stop)
-            if query.settings.temperature > 0:
-                task.stream = random_stream(query.settings.seed, *key)
+        task = self._unfinished[ticket] = Task(ticket, key, query, num_open=1)
+        generation = (
+            None if query.choices else Generation(self.renderer, query.settings, Noise(query.settings.seed, *key))
+        )
+        task.branches.append(branch := Branch(task, prompt, generation))
         adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._placement]
-        self.scheduler.add(task, marks.marked_ids(prompt, adapted_from), prompt.max_tokens, origin=prompt)
+        self.scheduler.add(branch, marks.marked_ids(prompt, adapted_from), prompt.max_tokens, origin=prompt)
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
         """Runs one forward pass, and returns the queries that have ended."""
         if not self.scheduler.is_idle:
             try:
-                step, ready = self.scheduler.schedule()
-                rows = self.network.forward(step, self._cache)
-                self._record(ready, rows, at_exit=step.stage == 0 and self._config.exit_depth is not None)
+                self._advance()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self.scheduler.step_tokens == 1:
                     raise
@@ -129,115 +150,106 @@ class Engine:
             "fault; finished rows are stored"
         )
 
-    @property
-    def _adapter_mark(self) -> int:
-        return marks.ADAPTED if self._placement else 0
+    def _advance(self) -> None:
+        earlier, self._unrecorded = self._unrecorded, None
+        step, ready = self.scheduler.schedule()
+        if step.slots:
+            step.drawn = earlier.draws.tokens if earlier and earlier.draws else None
+            rows = (self.graphs or self.network).forward(step, self._cache)
+        if earlier:
+            self._record(earlier)
+        if ready:
+            readouts = self._read(ready, rows, at_exit=step.stage == 0 and self._config.exit_depth is not None)
+            if self.runs_ahead:
+                self._unrecorded = readouts
+            else:
+                self._record(readouts)
 
     def _start_over_smaller(self) -> None:
         """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
-        self.scheduler = self.scheduler.halved()
+        self.scheduler, self._unrecorded = self.scheduler.halved(), None
         self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
         for task in list(self._unfinished.values()):
             self.submit(task.ticket, task.key, task.query)
 
-    def _record(self, ready: list[Sequence[Task]], rows: Tensor, at_exit: bool) -> None:
+    def _read(self, ready: list[Path], rows: Tensor, at_exit: bool) -> _Readouts:
         depth = self._config.exit_depth if at_exit and self._config.exit_depth else self._config.num_layers
-        through_head = []
-        for row, sequence in enumerate(ready):
-            task = sequence.task
+        groups: dict[Any, dict[int, Path]] = defaultdict(dict)
+        for row, path in enumerate(ready):
+            if path.is_finished:
+                continue
+            branch, task = path.task, path.task.task
             task.executed_layers = max(task.executed_layers, depth)
             if at_exit and task.query.settings.effort == "high":
-                self.scheduler.deepen(sequence)
-            elif at_exit and task.query.primitive and isinstance(self.network, Decoder):
-                logits = self.network.candidate_logits(rows[row], task.prompt.choice_token_ids or []).tolist()
-                if self._is_finite(sequence, sum(logits)):
-                    self._take_decision(sequence, decide_from_rows(logits), at_exit)
+                self.scheduler.deepen(path)
+            elif branch.generation:
+                groups[Draws][row] = path
             else:
-                through_head.append(row)
-        if through_head:
-            rows = rows if len(through_head) == len(rows) else rows[through_head]
-            self._record_logits([ready[row] for row in through_head], self.network.logits(rows), at_exit)
+                groups[CandidateLetters if at_exit and task.query.primitive else Letters][row] = path
+        readouts = _Readouts(at_exit)
+        if writing := groups.pop(Draws, None):
+            readouts.draws = Draws(self.network, [*writing.values()], take_rows(rows, [*writing]), at_exit)
+            for place, path in enumerate(writing.values() if self.runs_ahead else ()):
+                self._run_ahead(path, place, at_exit)
+        for kind, group in groups.items():
+            readouts.decisions.append(kind(self.network, [*group.values()], take_rows(rows, [*group])))
+        return readouts
 
-    def _record_logits(self, ready: list[Sequence[Task]], logits: Tensor, at_exit: bool) -> None:
-        peaks, tokens = (column.tolist() for column in best_tokens(logits))
-        sound = {row: sequence.task for row, sequence in enumerate(ready) if self._is_finite(sequence, peaks[row])}
+    def _run_ahead(self, path: Path, place: int, at_exit: bool) -> None:
+        branch, generation = path.task, path.task.generation
+        assert generation is not None
+        may_escalate = at_exit and generation.settings.effort == "auto"
+        branch.is_ahead = not may_escalate and len(generation.token_ids) + 1 < generation.settings.max_tokens
+        if branch.is_ahead:
+            self.scheduler.extend(path, place | marks.DRAWN | self._adapter_mark)
 
-        if letters := {
-            row: task.prompt.choice_token_ids for row, task in sound.items() if task.prompt.choice_token_ids
-        }:
-            decisions = decide(logits[list(letters)], list(letters.values()), [tokens[row] for row in letters])
-            for row, decision in zip(letters, decisions, strict=True):
-                if self._is_finite(ready[row], sum(decision.probabilities)):
-                    self._take_decision(ready[row], decision, at_exit)
+    def _record(self, readouts: _Readouts) -> None:
+        for readout in readouts.decisions:
+            for path, reading in readout.wait():
+                if not reading.is_finite:
+                    self._fail_as_not_finite(path)
+                elif not (readouts.at_exit and self._escalates(path, max(reading.probabilities))):
+                    path.task.reading = reading
+                    self._end(path)
+        for path, draw in readouts.draws.wait() if readouts.draws else ():
+            if not draw.is_finite:
+                self._fail_as_not_finite(path)
+            elif draw.confidence is None or not self._escalates(path, draw.confidence):
+                self._continue(path, draw)
 
-        writing = {row: task for row, task in sound.items() if task.generation}
-        if at_exit and (undecided := [row for row, task in writing.items() if task.query.settings.effort == "auto"]):
-            for row, confidence in zip(undecided, logits[undecided].float().softmax(-1).amax(-1).tolist(), strict=True):
-                if self._escalates(ready[row], confidence):
-                    del writing[row]
-        if streams := {row: task.stream for row, task in writing.items() if task.stream}:
-            settings = [writing[row].query.settings for row in streams]
-            for row, token in zip(streams, sample(logits[list(streams)], settings, [*streams.values()]), strict=True):
-                tokens[row] = token
-        for row in writing:
-            self._continue(ready[row], tokens[row])
+    def _fail_as_not_finite(self, path: Path) -> None:
+        self.check_health()
+        task, problem = path.task.task, "the model's logits are not finite; check its weights, or try --precision fp32"
+        task.error = RowError(ErrorCode.NON_FINITE_LOGITS, task.query.input_field, problem)
+        self._end(path)
 
-    def _is_finite(self, sequence: Sequence[Task], value: float) -> bool:
-        """Ends the sequence with an error if not."""
-        if not math.isfinite(value):
-            self.check_health()
-            problem = "the model's logits are not finite; check its weights, or try --precision fp32"
-            self._finish(sequence, RowError(ErrorCode.NON_FINITE_LOGITS, sequence.task.query.input_field, problem))
-        return math.isfinite(value)
-
-    def _escalates(self, sequence: Sequence[Task], confidence: float) -> bool:
-        settings = sequence.task.query.settings
+    def _escalates(self, path: Path, confidence: float) -> bool:
+        settings = path.task.task.query.settings
         if is_unsure := settings.effort == "auto" and confidence < settings.escalate_below:
-            self.scheduler.deepen(sequence)
+            self.scheduler.deepen(path)
         return is_unsure
 
-    def _take_decision(self, sequence: Sequence[Task], decision: Decision, at_exit: bool) -> None:
-        if at_exit and self._escalates(sequence, max(decision.probabilities)):
-            return
-        query = sequence.task.query
-        choice = (query.choices or [])[decision.choice_index]
-        fields = decision._asdict() | {"choice": choice, "type": query.primitive, "calibrated": False}
-        if query.primitive not in (None, "choice"):
-            fields |= {"choice": None, "choice_index": None, "yes_probability": decision.probabilities[0]}
-        wording = (query.descriptions or query.choices or [])[decision.choice_index]
-        self._answer(sequence, wording, **fields)
-
-    def _continue(self, sequence: Sequence[Task], token: int) -> None:
-        generation = sequence.task.generation
+    def _continue(self, path: Path, draw: Draw) -> None:
+        branch, generation = path.task, path.task.generation
         assert generation is not None
-        generation.append(token)
-        if generation.finish_reason is None:
-            self.scheduler.extend(sequence, token | self._adapter_mark)
-            return
-        text, ids = generation.text(), generation.token_ids
-        self._answer(
-            sequence, text, text=text, token_ids=ids, generated_tokens=len(ids), finish_reason=generation.finish_reason
-        )
+        generation.append(draw.token)
+        if generation.finish_reason:
+            self._end(path)
+        elif branch.is_ahead:
+            self.scheduler.replace_newest(path, draw.token | self._adapter_mark)
+        else:
+            self.scheduler.extend(path, draw.token | self._adapter_mark)
 
-    def _answer(self, sequence: Sequence[Task], wording: str, **fields: Any) -> None:
-        task = sequence.task
-        query, settings = task.query, task.query.settings
-        counts = sequence.prompt_length, sequence.num_reused_tokens, task.executed_layers
-        answer = Answer(*counts, self.execution, effort=settings.effort, **fields)
-        if settings.evidence and query.document is not None:
-            scores = [word_scores(query.document, f"{query.question} {wording}")]
-            if isinstance(self.network, Decoder):
-                states = self._cache.residuals[self.network.evidence_depth][sequence.prompt_slots()]
-                scores.append(state_scores(query.document, query.question or "", task.prompt, states))
-            answer.evidence = best_sentences(query.document, scores, settings.evidence)
-        if settings.tap_layers and self._taps:
-            answer.taps = self._taps.files(task.prompt, sequence.prompt_slots(), settings)
-        self._finish(sequence, answer)
-
-    def _finish(self, sequence: Sequence[Task], outcome: Outcome) -> None:
-        self.scheduler.finish(sequence)
-        del self._unfinished[sequence.task.ticket]
-        self._finished.append((sequence.task.ticket, outcome))
+    def _end(self, path: Path) -> None:
+        task = path.task.task
+        task.prompt_tokens += path.prompt_length
+        task.reused_tokens += path.num_reused_tokens
+        task.num_open -= 1
+        if task.num_open == 0:
+            self._finished.append((task.ticket, task.error or self._answers.of(task, path)))
+            del self._unfinished[task.ticket]
+            task.branches.clear()  # They point back at it, and would keep its pictures until a collection.
+        self.scheduler.finish(path)
 
     def _too_large_for_cache(self, query: Query, needed: int) -> RowError:
         enough = needed * self.network.slot_bytes

@@ -1,16 +1,18 @@
 """The output of one generating request, and when it ends."""
 
+from batchrun.requests import Settings
 from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.sampling import Noise
 
 _DECODE_MARGIN = 4  # A decoder may drop a leading space or garble a leading partial character.
 
 
 class Generation:
-    def __init__(self, renderer: Renderer, max_tokens: int, stop: tuple[str, ...]) -> None:
+    def __init__(self, renderer: Renderer, settings: Settings, noise: Noise) -> None:
+        self.settings, self.noise, stop = settings, noise, settings.stop
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._renderer = renderer
-        self._max_tokens = max_tokens
         self._stop = stop
         self._text_ids: list[int] = []
         # Every text token holds at least one byte, so a stop string lies within this many of them.
@@ -18,11 +20,12 @@ class Generation:
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
+        self.noise.advance()
         if token in self._renderer.eos_token_ids:
             self.finish_reason = "eos"
         elif self._completes_stop(token):
             self.finish_reason = "stop"
-        elif len(self.token_ids) >= self._max_tokens:
+        elif len(self.token_ids) >= self.settings.max_tokens:
             self.finish_reason = "length"
 
     def text(self) -> str:

@@ -1,46 +1,53 @@
-"""Builds an engine on a device: precision, kernels, weights and the size of the cache."""
+"""Builds an engine on its devices: precision, kernels, weights and the size of the cache."""
 
 from collections.abc import Callable
 
 import torch
 
 from batchrun.errors import Refusal
-from batchrun.runtime.engine import Engine, Task
+from batchrun.runtime.engine import Engine
+from batchrun.runtime.graphs import cuda_capture
+from batchrun.runtime.hardware import free_bytes, has_native_bf16
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.kernels.selection import has_native_bf16, select_kernels
-from batchrun.runtime.memory import available_memory
+from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.tasks import Branch
 
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MAX_BATCH = {"cpu": 256, "cuda": 1024}
-_CPU_MEMORY_SHARE = 0.5
-_GPU_MEMORY_SHARE = 0.9
+_MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
+_LEAST_SHARE_FOR_CACHE = 0.25
 _STATE_SHARE = 0.5
 
 Notify = Callable[[str], None]
 
 
-def native_precision(device: torch.device) -> str:
-    return "bf16" if has_native_bf16(device) else "fp32"
-
-
-def load_engine(recipe: Recipe, device: torch.device, notify: Notify, memory_sharers: int = 1) -> Engine:
-    """`memory_sharers` is the number of engines that draw on this device's memory."""
-    config, options = read_config(recipe.checkpoint), recipe.options
+def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, memory_sharers: int = 1) -> Engine:
+    """The model's layers are spread over `devices`. `memory_sharers` is the number of engines that share memory."""
+    config, options, kind = read_config(recipe.checkpoint), recipe.options, devices[0].type
     if max(recipe.tap_layers, default=0) >= config.num_layers:
         raise Refusal(f"--tap-layers: the model's layers are numbered from 0 to {config.num_layers - 1}")
+    if len(devices) > config.num_layers:
+        raise Refusal(f"--gpus-per-worker {len(devices)} is more than the model's {config.num_layers} layers")
     renderer = Renderer(recipe, config)
-    network = _load_network(recipe, config, renderer, device, notify)
+    try:
+        network = _load_network(recipe, config, renderer, devices, notify)
+    except torch.OutOfMemoryError as error:
+        remedy = "raise --gpus-per-worker, or use --precision int8"
+        raise Refusal(
+            f"the model's weights do not fit in the free memory of {len(devices)} GPU(s); {remedy}"
+        ) from error
 
     is_cached = options.execution == "cached"
-    step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
-    max_batch = min(_MAX_BATCH[device.type], step_tokens) if is_cached else 1
-    cache_bytes = options.cache_bytes or _spare_bytes(network, step_tokens, max_batch) // memory_sharers
+    step_tokens = options.step_tokens or _STEP_TOKENS[kind]
+    max_batch = min(_MAX_BATCH[kind], step_tokens) if is_cached else 1
+    fraction = (options.memory_fraction or _MEMORY_FRACTION[kind]) / memory_sharers
+    cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
     num_states = 0
     if network.state_bytes:  # One for each running sequence, and one for each branch point above them.
         num_states = min(max(int(cache_bytes * _STATE_SHARE) // network.state_bytes, 1), 2 * max_batch)
@@ -50,37 +57,48 @@ def load_engine(recipe: Recipe, device: torch.device, notify: Notify, memory_sha
             f"there is no room for a cache: one token takes {network.slot_bytes + network.state_bytes:,} bytes"
         )
     num_slots = min(num_slots, max_batch * renderer.max_length)
-    scheduler: Scheduler[Task] = Scheduler(
+    scheduler: Scheduler[Branch] = Scheduler(
         num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states
     )
     try:
         engine = Engine(recipe, config, renderer, network, scheduler, notify)
     except RuntimeError as error:
-        raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower --cache-size") from error
+        flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
+        raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health()
+    if isinstance(network, Decoder) and network.kernels.can_be_captured and len(devices) == 1 and kind == "cuda":
+        engine.use_graphs(cuda_capture())
     return engine
 
 
 def _load_network(
-    recipe: Recipe, config: ModelConfig, renderer: Renderer, device: torch.device, notify: Notify
+    recipe: Recipe, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
 ) -> Network:
     dtype = torch.float32 if recipe.precision == "fp32" else torch.bfloat16
-    if dtype == torch.bfloat16 and not has_native_bf16(device):
+    if dtype == torch.bfloat16 and not all(map(has_native_bf16, devices)):
         notify("this device has no native bf16: bf16 values are widened to fp32, which takes twice the memory")
         dtype = torch.float32
     if not isinstance(config, DecoderConfig):
+        if len(devices) > 1:
+            family = config.stock.model_type
+            raise Refusal(f"--gpus-per-worker needs a model of a tuned family, and {family} takes the general path")
         from batchrun.runtime.models.stock import StockNetwork  # Imports all of transformers' modelling code.
 
-        return StockNetwork(config, recipe, device, dtype, notify)
+        return StockNetwork(config, recipe, devices[0], dtype, notify)
     is_plain = recipe.options.kernels == "plain"
-    kernels = PlainKernels(device, dtype) if is_plain else select_kernels(device, dtype, config, notify)
+    kernel_sets = [
+        PlainKernels(device, dtype) if is_plain else select_kernels(device, dtype, config, notify) for device in devices
+    ]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
-    return Decoder(config, recipe, kernels, renderer.pictures, letters)
+    return Decoder(config, recipe, kernel_sets, renderer.pictures, letters)
 
 
-def _spare_bytes(network: Network, step_tokens: int, max_batch: int) -> int:
-    if network.device.type == "cpu":
-        return int(available_memory() * _CPU_MEMORY_SHARE)
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(network.device)[0]
-    return int(max(free * _GPU_MEMORY_SHARE - network.workspace_bytes(step_tokens, max_batch), free * 0.25))
+def _spare_bytes(network: Network, fraction: float, step_tokens: int, max_batch: int) -> int:
+    """The largest cache of which every device can hold its share, now that the weights are loaded."""
+
+    def spare(device: torch.device) -> float:
+        allowed = free_bytes(device) * fraction
+        workspace = 0 if device.type == "cpu" else network.workspace_bytes(step_tokens, max_batch)
+        return max(allowed - workspace, allowed * _LEAST_SHARE_FOR_CACHE)
+
+    return int(min(spare(device) / share for device, share in network.devices.items() if share))

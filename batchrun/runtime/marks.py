@@ -2,7 +2,8 @@
 
 from batchrun.runtime.prompts.renderer import Prompt
 
-ID_BITS = (1 << 32) - 1
+ID_BITS = (1 << 31) - 1
+DRAWN = 1 << 31  # The token is still on the device. The id is its place among those of the previous step.
 ADAPTED = 1 << 32
 _PICTURE_SHIFT = 33
 

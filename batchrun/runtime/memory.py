@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,3 +45,9 @@ def keep_freed_memory() -> None:
         libc.malloc_trim(0)  # What loading left behind.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def collect_garbage_rarely() -> None:
+    """A step makes thousands of small objects, and each collection would walk all that the libraries have loaded."""
+    gc.freeze()
+    gc.set_threshold(50_000)

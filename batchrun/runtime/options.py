@@ -12,3 +12,4 @@ class EngineOptions:
     max_length: int | None = None
     cache_bytes: int | None = None
     step_tokens: int | None = None
+    memory_fraction: float | None = None

@@ -25,6 +25,7 @@ class Sequence(Generic[Task]):
     num_new_tokens: int  # Prompt tokens that the tree lacked when the sequence was added.
     num_reused_tokens: int = 0
     tail: Run | None = None  # The run of the newest token: the leaf, or a piece split off it in a fragmented cache.
+    is_finished: bool = False
 
     def prompt_slots(self) -> list[int]:
         return self.leaf.slots_before(self.prompt_length)
@@ -82,12 +83,15 @@ class Scheduler(Generic[Task]):
         self.num_waiting_tokens += num_new + len(private)
 
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
-        """The next step, and the sequences whose end it reaches. Each must then be extended, deepened or finished."""
+        """The next step, and the sequences whose end it reaches. Each must then be extended, deepened or finished.
+
+        The step is empty if all that could run are still waiting for that.
+        """
         stage = 1 if self._prefilling[1] else 0
         prefilling = self._prefilling[stage]
         ready: list[Sequence[Task]] = []
         if stage == 0:
-            ready, self._decoding = self._decoding, []
+            ready, self._decoding = [each for each in self._decoding if not each.is_finished], []
         work = {sequence.tail: 1 for sequence in ready if sequence.tail is not None}
         budget = max(self.step_tokens - len(ready), 1)
         while budget > 0 and (prefilling or (stage == 0 and self._admit())):
@@ -115,11 +119,18 @@ class Scheduler(Generic[Task]):
         tail.tokens.append(token)
         self._decoding.append(sequence)
 
+    def replace_newest(self, sequence: Sequence[Task], token: int) -> None:
+        """For a sequence that was extended before its token was known."""
+        assert sequence.tail is not None
+        sequence.tail.tokens[-1] = token
+
     def deepen(self, sequence: Sequence[Task]) -> None:
         """Takes its tokens through the second stage too: those that no other sequence has taken there."""
         self._prefilling[1].append(sequence)
 
     def finish(self, sequence: Sequence[Task]) -> None:
+        """Its slots are free at once, even if a step that writes them is under way: a device works in order."""
+        sequence.is_finished = True
         self._num_running -= 1
         for run in sequence.leaf.lineage():
             self._leave(run)

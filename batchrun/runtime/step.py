@@ -1,7 +1,7 @@
 """One packed forward pass, laid out from the runs that take part in it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchrun.runtime.tree import Run
 
@@ -43,6 +43,7 @@ class Step:
     spans: list[Span] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
     stage: int = 0
+    drawn: Any = None  # The tensor that tokens with the mark DRAWN point into.
 
 
 def in_waves(spans: list[Span]) -> list[list[Span]]:
@@ -71,7 +72,7 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
     step, leaves = Step(stage=stage), set(read)
     span_of: dict[Run | None, int] = {}
     # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
-    stack: list[Run | int] = list(reversed(children[root]))
+    stack: list[Run | int] = list(reversed(children.get(root, [])))
     while stack:
         top = stack.pop()
         if isinstance(top, int):

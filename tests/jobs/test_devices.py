@@ -39,3 +39,12 @@ def test_cpu_workers_split_cores_and_memory():
 def test_impossible_placements_are_refused(devices, workers):
     with pytest.raises(Refusal):
         assign_seats(["0", "1"], devices, workers, 4)
+
+
+def test_a_worker_can_take_several_gpus():
+    gpus = ["0", "GPU-a", "2", "3", "4"]
+    assert [seat.gpu for seat in assign_seats(gpus[:4], None, None, 8, each=2)] == ["0,GPU-a", "2,3"]
+    assert [(seat.gpu, seat.threads) for seat in assign_seats(gpus, None, 1, 8, each=3)] == [("0,GPU-a,2", 8)]
+    for visible, workers in ((gpus, None), ([], None), (gpus, 3)):
+        with pytest.raises(Refusal, match="GPUs"):
+            assign_seats(visible, None, workers, 8, each=2)

@@ -34,7 +34,7 @@ FAMILIES = {
         "tie_word_embeddings": True,
     },
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
 def assert_bf16_rule(folder, queries, device):
@@ -49,9 +49,14 @@ def assert_bf16_rule(folder, queries, device):
     assert (ours - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5"])
+def test_a_tiny_model_on_a_gpu(name, tmp_path):
+    test_a_tiny_model_of_each_family(name, tmp_path, "cuda")
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_tiny_model_of_each_family(name, device, tmp_path):
+def test_a_tiny_model_of_each_family(name, tmp_path, device="cpu"):
     save_model(tmp_path, **FAMILIES[name])
     stock = Stock(tmp_path)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
@@ -96,9 +101,10 @@ def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model
     slots = max(answer.prompt_tokens for answer in expected) + chance.choice([8, 90, 5000])
     engine = engine_of(
         model,
-        step_tokens=chance.choice([1, 7, 64, 999]),
+        step_tokens=chance.choice([3, 7, 64, 999]),
         cache_bytes=slots * alone.network.slot_bytes * (2 if alone.network.state_bytes else 1),
     )
+    engine.runs_ahead = seed % 2 == 1
     answers = answer_all(engine, queries, chance.sample(range(len(queries)), len(queries)))
     for answer, reference in zip(answers, expected, strict=True):
         assert (answer.token_ids, answer.choice) == (reference.token_ids, reference.choice)

@@ -2,13 +2,15 @@ import shutil
 
 import pytest
 
+from batchrun.requests import Settings
 from batchrun.runtime.generation import Generation
+from batchrun.runtime.sampling import Noise
 from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import edit_json, prose, tokenizer_of
 
 
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
-    generation = Generation(renderer, max_tokens, stop)
+    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), Noise(0, "", None))
     for token in token_ids:
         generation.append(token)
         if generation.finish_reason:

@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchrun.requests import Settings
-from batchrun.runtime.sampling import best_tokens, filtered_weights, random_stream, sample
+from batchrun.runtime.sampling import Noise, best_tokens, filtered_weights, sample
 
 
 def stock_distribution(logits, settings):
@@ -40,17 +40,15 @@ def test_draws_follow_the_distribution():
     tokens, shares, draws = [3, 4, 255, 256, 699], torch.tensor([0.4, 0.05, 0.25, 0.2, 0.1]), 8000
     logits = torch.full((700,), -1e4)
     logits[tokens] = shares.log()
-    streams = [random_stream(0, str(number), None) for number in range(draws)]
-    counts = torch.tensor(sample(logits.expand(draws, -1), [Settings(temperature=1)] * draws, streams)).bincount()[
-        tokens
-    ]
+    streams = [Noise(0, str(number), None) for number in range(draws)]
+    counts = sample(logits.expand(draws, -1), [Settings(temperature=1)] * draws, streams).bincount()[tokens]
     assert counts.sum() == draws
     assert ((counts - draws * shares) ** 2 / (draws * shares)).sum() < 18.5  # Chi-squared, 4 degrees, p = 0.001.
 
 
 def test_a_stream_follows_from_seed_id_and_question_id():
     keys = [(0, "a", None), (1, "a", None), (0, "b", None), (0, "a", "1"), (0, "a1", None), (0, "a", None)]
-    firsts = [random_stream(*key).random_raw() for key in keys]
+    firsts = [Noise(*key).bits(1)[0] for key in keys]
     assert len(set(firsts)) == 5 and firsts[0] == firsts[-1]
 
 

@@ -22,9 +22,8 @@ def recipe_of(folder, precision="fp32", **given):
 
 
 def engine_of(folder, precision="fp32", device="cpu", **given):
-    return load_engine(
-        recipe_of(folder, precision, **{"cache_bytes": 200_000_000} | given), torch.device(device), print
-    )
+    devices = list(map(torch.device, device.split(",")))
+    return load_engine(recipe_of(folder, precision, **{"cache_bytes": 200_000_000} | given), devices, print)
 
 
 def renderer_of(folder, **given):

@@ -7,11 +7,13 @@ Per head and token, with unit-length query q and key k, the state S [key_dim, va
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, in_waves
+from batchrun.runtime.transfers import Tables, upload
 
 # (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])
 # -> [rows, heads, value_dim]. All are fp32. The states are updated in place, and the first argument may be too.
@@ -24,7 +26,7 @@ _SPANS_AT_ONCE = 32
 class History:
     """Which inputs each row's convolution reads, along its own path: rows of this step, stored ones, or zeros."""
 
-    def __init__(self, spans: list[Span], kernel_size: int, device: torch.device) -> None:
+    def __init__(self, spans: list[Span], kernel_size: int, tables: Tables) -> None:
         kept, zero = kernel_size - 1, spans[-1].row_end
         sources: list[int] = []
         endings: list[list[int]] = []
@@ -43,13 +45,11 @@ class History:
             paths += [*before, *range(span.row_start, span.row_end)]
             endings.append(paths[len(paths) - kept :])
 
-        def indices(values: list[int] | list[list[int]]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int64, device=device)
-
-        self.taps = indices(paths).unfold(0, kernel_size, 1)[indices(starts)]  # [rows, kernel_size], oldest first
-        self._sources = indices(sources)
-        self._targets = indices([span.target for span in spans if span.target >= 0])
-        self._endings = indices([each for each, span in zip(endings, spans, strict=True) if span.target >= 0])
+        windows = np.lib.stride_tricks.sliding_window_view(np.array(paths), kernel_size)
+        self.taps = tables.upload(windows[starts])  # [rows, kernel_size], oldest first
+        self._sources = tables.upload(sources)
+        self._targets = tables.upload([span.target for span in spans if span.target >= 0])
+        self._endings = tables.upload([each for each, span in zip(endings, spans, strict=True) if span.target >= 0])
 
     def advance(self, inputs: Tensor, recent_inputs: Tensor) -> Tensor:
         """Returns the rows that `taps` points into, and stores each span's last inputs [slots, kept, channels]."""
@@ -72,8 +72,8 @@ class SpanGroup:
     """Spans that do not depend on each other."""
 
     def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.starts, self.ends, self._sources, targets = torch.tensor([s[:4] for s in spans], device=device).T
-        self._kept = (targets >= 0).nonzero()[:, 0]
+        self.starts, self.ends, self._sources, targets = upload([span[:4] for span in spans], device).T
+        self._kept = upload([index for index, span in enumerate(spans) if span.target >= 0], device)
         self._targets = targets[self._kept]
         self.longest = max(span.row_end - span.row_start for span in spans)
 

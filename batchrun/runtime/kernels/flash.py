@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.runtime.kernels.merge import merge_partials
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.transfers import upload
 
 
 class _Piece(NamedTuple):
@@ -21,23 +22,20 @@ class _Piece(NamedTuple):
     length: int
 
 
-class FlashKernels(PlainKernels):
-    name = "flash"
+def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
+    """At most two calls a layer: a causal one for each segment's own rows, and a dense one for its descendants."""
+    causal = [_Piece(s.row_start, s.own_end, s.slot, s.length) for s in step.segments if s.own_end > s.row_start]
+    dense = [piece for segment in step.segments for piece in _dense_pieces(segment, step.positions, window)]
+    calls = [_Call(causal, kernels.device, causal_window=window)]
+    if dense:
+        calls.append(_Call(dense, kernels.device, causal_window=None))
+    merge = kernels.plan_merge(np.concatenate([call.row_numbers for call in calls]), len(step.positions))
 
-    def plan_attention(self, step: Step, window: int) -> Attention:
-        """At most two calls a layer: a causal one for each segment's own rows, and a dense one for its descendants."""
-        causal = [_Piece(s.row_start, s.own_end, s.slot, s.length) for s in step.segments if s.own_end > s.row_start]
-        dense = [piece for segment in step.segments for piece in _dense_pieces(segment, step.positions, window)]
-        calls = [_Call(causal, self.device, causal_window=window)]
-        if dense:
-            calls.append(_Call(dense, self.device, causal_window=None))
-        rows = torch.cat([call.rows for call in calls])
+    def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        outputs, log_sums = zip(*(call.run(queries, cache) for call in calls), strict=True)
+        return merge(torch.cat(outputs), torch.cat(log_sums).contiguous())
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
-            outputs, log_sums = zip(*(call.run(queries, cache) for call in calls), strict=True)
-            return merge_partials(torch.cat(outputs), torch.cat(log_sums), rows, len(queries)).to(self.dtype)
-
-        return attend
+    return attend
 
 
 def _dense_pieces(segment: Segment, positions: list[int], window: int) -> Iterator[_Piece]:
@@ -58,10 +56,11 @@ def _dense_pieces(segment: Segment, positions: list[int], window: int) -> Iterat
 class _Call:
     def __init__(self, pieces: list[_Piece], device: torch.device, causal_window: int | None) -> None:
         def int32(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=device)
+            return upload(values, device, np.int32)
 
         counts = [piece.row_end - piece.row_start for piece in pieces]
-        self.rows = torch.tensor([row for p in pieces for row in range(p.row_start, p.row_end)], device=device)
+        self.row_numbers = np.concatenate([np.arange(piece.row_start, piece.row_end) for piece in pieces])
+        self.rows = upload(self.row_numbers, device)
         self.row_offsets = int32([0, *accumulate(counts)])
         # Given `seqused_k`, the kernel reads these only as starts, so they need not be in order.
         self.first_slots = int32([*(piece.slot for piece in pieces), pieces[-1].slot + pieces[-1].length])

@@ -9,6 +9,7 @@ from torch import Tensor
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, in_waves
+from batchrun.runtime.transfers import upload
 
 
 class _Call(SpanGroup):
@@ -16,8 +17,8 @@ class _Call(SpanGroup):
 
     def __init__(self, spans: list[Span], device: torch.device) -> None:
         super().__init__(spans, device)
-        self.rows = torch.tensor([row for s in spans for row in range(s.row_start, s.row_end)], device=device)
-        self.offsets = torch.tensor([0, *accumulate(s.row_end - s.row_start for s in spans)], device=device)
+        self.rows = upload([row for s in spans for row in range(s.row_start, s.row_end)], device)
+        self.offsets = upload([0, *accumulate(s.row_end - s.row_start for s in spans)], device)
         self.kernel = fused_recurrent_gated_delta_rule if self.longest == 1 else chunk_gated_delta_rule
 
 

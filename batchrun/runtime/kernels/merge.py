@@ -1,11 +1,16 @@
 """Joins attention over separate sets of keys into attention over all of them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+# (outputs [partials, heads, dim], their log-sum-exps [partials, heads]) -> [rows, heads, dim]
+Merge = Callable[[Tensor, Tensor], Tensor]
+
 
 def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """Weighs outputs [partials, heads, dim] by their log-sum-exps [partials, heads], and adds each to its row.
+    """Weighs the outputs by their log-sum-exps, and adds each to its row.
 
     Every row needs a partial with a finite log-sum-exp.
     """

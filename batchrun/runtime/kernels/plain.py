@@ -5,14 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
-from batchrun.runtime.kernels.merge import merge_partials
+from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, Step
+from batchrun.runtime.transfers import Tables, upload
 
 Linear = Callable[[Tensor], Tensor]
 # (queries [rows, heads, dim], one layer's cache [2, kv_heads, slots, dim]) -> [rows, heads, dim]
@@ -47,11 +49,13 @@ class PlainKernels:
     """Products and the cache are in `dtype`. The residual stream, norm weights and softmax are in fp32."""
 
     name = "plain"
+    can_be_captured = False  # Whether the launches of a step depend only on the shapes of its tables.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self.delta_planner = plan_chunked
+        self.tables = Tables(device)
+        self.failed: list[str] = []  # Fast operations that failed their start-up check.
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
@@ -90,7 +94,7 @@ class PlainKernels:
         return F.silu(total, inplace=True)
 
     def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
-        return self.delta_planner(spans, shape, self.device)
+        return plan_chunked(spans, shape, self.device)
 
     def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """The RMS norm of each of the fp32 heads [rows, heads, dim], times the SiLU of gates [rows, heads * dim]."""
@@ -98,14 +102,19 @@ class PlainKernels:
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         """Plans once for all layers. A row sees the keys of its segments that lie less than `window` before it."""
-        batches = _batch_pieces(step, window, self.device)
-        rows = torch.cat([batch.rows.flatten() for batch in batches])
+        batches, rows = _batch_pieces(step, window, self.device)
+        merge = PlainKernels.plan_merge(self, rows, len(step.positions))
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             outputs, log_sums = zip(*(batch.attend(queries, cache) for batch in batches), strict=True)
-            return merge_partials(torch.cat(outputs), torch.cat(log_sums), rows, len(queries)).to(self.dtype)
+            return merge(torch.cat(outputs), torch.cat(log_sums))
 
         return attend
+
+    def plan_merge(self, rows: np.ndarray, num_rows: int) -> Merge:
+        """`rows` says which row each partial result belongs to."""
+        owners = upload(rows, self.device)
+        return lambda outputs, log_sums: merge_partials(outputs, log_sums, owners, num_rows).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -134,7 +143,7 @@ class _Pieces:
         )
 
 
-def _batch_pieces(step: Step, window: int, device: torch.device) -> list[_Pieces]:
+def _batch_pieces(step: Step, window: int, device: torch.device) -> tuple[list[_Pieces], np.ndarray]:
     """Cuts the segments into pieces of bounded size, and groups those of one shape so that they share calls."""
     by_shape: dict[tuple[int, int], list[tuple[int, int, int, int]]] = defaultdict(list)
     for segment in step.segments:
@@ -148,7 +157,7 @@ def _batch_pieces(step: Step, window: int, device: torch.device) -> list[_Pieces
                 by_shape[shape].append((row, segment.slot + key, segment.position + key, length))
 
     all_positions = torch.tensor(step.positions)
-    batches = []
+    batches, all_rows = [], []
     for (num_rows, num_keys), pieces in by_shape.items():
         most = max(_BATCH_KEYS // (num_keys * (1 + num_rows // 8)), 1)
         for batch in torch.tensor(pieces).split(most):
@@ -157,5 +166,7 @@ def _batch_pieces(step: Step, window: int, device: torch.device) -> list[_Pieces
             distances = all_positions[rows][:, :, None] - (position + keys)[:, None]
             hidden = (distances < 0) | (distances >= window) | (keys >= lengths)[:, None]
             slots = slot + keys.minimum(lengths - 1)  # Padding repeats a real key: an unwritten slot may hold NaN.
-            batches.append(_Pieces(rows.to(device), slots.to(device), hidden.to(device) if hidden.any() else None))
-    return batches
+            mask = upload(hidden, device, bool) if hidden.any() else None
+            batches.append(_Pieces(upload(rows, device), upload(slots, device), mask))
+            all_rows.append(rows.flatten())
+    return batches, torch.cat(all_rows).numpy()

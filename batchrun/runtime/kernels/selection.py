@@ -1,67 +1,131 @@
-"""Picks the fastest kernels that agree with the plain ones on this device."""
+"""Picks, operation by operation, the fastest kernels that agree with the plain ones on this device."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from batchrun.errors import one_line
 from batchrun.runtime.kernels import native
-from batchrun.runtime.kernels.delta import History, plan_chunked
-from batchrun.runtime.kernels.flash import FlashKernels
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.delta import DeltaRule
+from batchrun.runtime.kernels.flash import plan_flash
+from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
+from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.step import Segment, Span, Step
+from batchrun.runtime.transfers import launching_on
 
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
+_CLEAR_LEAD = 1.1  # So that noise does not change the kernels, and with them the fingerprint, from run to run.
+_RACE_PREFIX, _RACE_BRANCHES, _RACE_BRANCH = 3072, 16, 64
 
-Results = Iterator[tuple[str, Tensor]]
+Notify = Callable[[str], None]
 
 
 class Unusable(Exception):
-    """Why the fast kernels cannot be used."""
+    """Why there are no fast kernels for this device."""
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return native.has_native_bf16()
-
-
-def select_kernels(
-    device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Callable[[str], None]
-) -> PlainKernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Notify) -> PlainKernels:
     try:
-        kernels = _fast_kernels(device, dtype, config)
-        _compare(kernels, lambda each: _exercise(each, config), _TOLERANCE[dtype])
-    except (Unusable, RuntimeError, OSError, AttributeError, TypeError) as error:
+        kernels = checked(_fast_kernels(device, dtype, config), config, notify)
+    except (Unusable, ImportError, OSError, AttributeError) as error:
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
         kernels = PlainKernels(device, dtype)
-    if device.type == "cuda" and config.delta:
-        add_linear_attention(kernels, config.delta, notify)
+    if device.type == "cuda":
+        if dtype != torch.float32:
+            add_flash_attention(kernels, config, notify)
+        if config.delta and importlib.util.find_spec("fla"):
+            add_linear_attention(kernels, config, notify)
     return kernels
 
 
-def add_linear_attention(kernels: PlainKernels, shape: DeltaShape, notify: Callable[[str], None]) -> None:
-    try:
-        if importlib.util.find_spec("fla") is None:
-            raise Unusable("flash-linear-attention is not installed")
+def checked(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> PlainKernels:
+    """Puts the plain twin in the place of each operation that fails, and says so in the set's name."""
+    family, twin = kernels.name, PlainKernels(kernels.device, kernels.dtype)
+    for operation in OPERATIONS:
+        if fault := fault_of(kernels, operation, config):
+            title = operation.removeprefix("plan_")
+            notify(f"using the plain {title} kernel, which is slower than {family}'s: {fault}")
+            setattr(kernels, operation, getattr(twin, operation))
+            kernels.failed.append(operation)
+            kernels.name += f"+plain_{title}"
+            if operation.startswith("plan_"):
+                kernels.can_be_captured = False
+                kernels.plan_merge = twin.plan_merge  # type: ignore[method-assign]
+    return kernels
+
+
+def add_flash_attention(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> None:
+    """For all steps if we have no attention of our own here, and else for prefill if it is faster on this card."""
+    plan = partial(plan_flash, kernels)
+    if fault := _fault_with(kernels, "plan_attention", plan, config):
+        notify(f"not using PyTorch's flash attention: {fault}")
+    elif not _has_own(kernels, "plan_attention") or (
+        _prefill_seconds(kernels, kernels.plan_attention, config)
+        > _CLEAR_LEAD * _prefill_seconds(kernels, plan, config)
+    ):
+        _adopt(kernels, "plan_attention", plan, "flash")
+
+
+def add_linear_attention(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> None:
+    def plan(spans: list[Span], shape: DeltaShape) -> DeltaRule:
         from batchrun.runtime.kernels.linear_attention import plan_with_fla
 
-        kernels.delta_planner = plan_with_fla
-        _compare(kernels, lambda each: _exercise_delta(each, shape), _TOLERANCE[kernels.dtype])
-        kernels.name += "+fla"
-    except Exception as error:  # Triton's compiler has exceptions of its own.
-        notify(f"using the plain delta rule, which is slower: {one_line(error)}")
-        kernels.delta_planner = plan_chunked
+        return plan_with_fla(spans, shape, kernels.device)
+
+    if fault := _fault_with(kernels, "plan_delta_rule", plan, config):
+        notify(f"not using flash-linear-attention: {fault}")
+    else:
+        _adopt(kernels, "plan_delta_rule", plan, "fla")
+
+
+def _has_own(kernels: PlainKernels, operation: str) -> bool:
+    return type(kernels) is not PlainKernels and operation not in kernels.failed
+
+
+def _fault_with(kernels: PlainKernels, operation: str, plan: Callable[..., Any], config: DecoderConfig) -> str | None:
+    trial = PlainKernels(kernels.device, kernels.dtype)
+    setattr(trial, operation, plan)
+    return fault_of(trial, operation, config)
+
+
+def _adopt(kernels: PlainKernels, operation: str, plan: Callable[..., Any], library: str) -> None:
+    setattr(kernels, operation.replace("plan_", "prefill_") if _has_own(kernels, operation) else operation, plan)
+    kernels.name += f"+{library}"
+
+
+def _prefill_seconds(kernels: PlainKernels, plan: Callable[[Step, int], Attention], config: DecoderConfig) -> float:
+    """Of one layer's attention over a document and its questions."""
+    rows = _RACE_PREFIX + _RACE_BRANCHES * _RACE_BRANCH
+    step = Step(
+        positions=[*range(_RACE_PREFIX), *[*range(_RACE_PREFIX, _RACE_PREFIX + _RACE_BRANCH)] * _RACE_BRANCHES],
+        segments=[Segment(0, _RACE_PREFIX, rows, 0, 0, _RACE_PREFIX)],
+    )
+    for start in range(_RACE_PREFIX, rows, _RACE_BRANCH):
+        end = start + _RACE_BRANCH
+        step.segments.append(Segment(start, end, end, start, _RACE_PREFIX, _RACE_BRANCH))
+    random = partial(torch.randn, device=kernels.device, dtype=kernels.dtype)
+    queries = random(rows, config.num_heads, config.head_dim)
+    cache = random(2, config.num_kv_heads, rows, config.head_dim)
+    attend, times = plan(step, NO_WINDOW), []
+    with launching_on(kernels.device):
+        for _ in range(4):
+            started = time.perf_counter()
+            [attend(queries, cache) for _ in range(4)][-1][0, 0, 0].item()  # Reading a value waits for the device.
+            times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
     if device.type == "cuda":
-        if dtype == torch.float32:
-            raise Unusable("flash attention needs bf16")
-        return FlashKernels(device, dtype)
+        from batchrun.runtime.kernels.triton.launches import Card, TritonKernels  # It comes with CUDA builds of torch.
+
+        if (card := Card.of(device)).capability < 8:
+            raise Unusable("the Triton kernels need a GPU of compute capability 8.0 or later")
+        return TritonKernels(device, dtype, card, (config.num_heads, config.num_kv_heads, config.head_dim))
     if config.head_dim > native.MAX_HEAD_DIM:
         raise Unusable(f"the CPU kernels take heads of up to {native.MAX_HEAD_DIM} dimensions")
     variants = native.supported_variants()
@@ -71,73 +135,3 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
         if path := native.library_path(variant):
             return native.NativeKernels(variant, path, dtype)
     raise Unusable("the CPU kernels were not built; install batchrun again where g++ 10 or later is available")
-
-
-def _compare(fast: PlainKernels, exercise: Callable[[PlainKernels], Results], tolerance: float) -> None:
-    twin = PlainKernels(fast.device, fast.dtype)
-    for (name, got), (_, expected) in zip(exercise(fast), exercise(twin), strict=True):
-        if got.shape != expected.shape or not torch.allclose(got.float(), expected.float(), tolerance, tolerance):
-            raise Unusable(f"{fast.name} {name} disagreed with its plain twin in the start-up check")
-
-
-def _seeded(kernels: PlainKernels) -> Callable[..., Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(kernels.device, dtype)
-
-    return random
-
-
-def _exercise(kernels: PlainKernels, config: DecoderConfig) -> Results:
-    """Runs every operation at the model's head shape, on a prefill step and a decode step."""
-    random = _seeded(kernels)
-    dim, wide = config.head_dim, torch.float32
-    yield "linear", kernels.linear(random(48, 40) / 8, random(48))(random(19, 40))
-    yield "norm", kernels.add_and_norm(random(19, 40, dtype=wide), random(19, 40), random(40, dtype=wide), 1e-5)
-    yield "gate", kernels.gate(random(19, 80))
-    for step in _sample_steps():
-        rows = len(step.slots)
-        cache = random(2, config.num_kv_heads, 256, dim)
-        angles = random(rows, dim // 2, dtype=wide)
-        placement = Placement(torch.tensor(step.slots, device=kernels.device), angles.cos(), angles.sin())
-        norms = HeadNorms(random(dim, dtype=wide), random(dim, dtype=wide), 1e-5) if config.head_norms else None
-        qkv = random(rows, (config.num_heads + 2 * config.num_kv_heads) * dim)
-        stored = cache.clone()
-        yield "rotation", kernels.rotate_and_store(qkv, stored, placement, norms)
-        yield "cache write", stored
-        for window in (NO_WINDOW, 37):
-            yield "attention", kernels.plan_attention(step, window)(random(rows, config.num_heads, dim), cache)
-    if config.delta:
-        yield from _exercise_delta(kernels, config.delta)
-
-
-def _exercise_delta(kernels: PlainKernels, shape: DeltaShape) -> Results:
-    """A new prefix with two branches, beside a sequence that decodes."""
-    random, wide, rows, heads = _seeded(kernels), torch.float32, 81, shape.value_heads
-    spans = [Span(0, 70, -1, 3), Span(70, 79, 3, -1, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
-    history = History(spans, shape.kernel_size, kernels.device)
-    table = history.advance(random(rows, shape.channels), random(4, shape.kernel_size - 1, shape.channels))
-    yield "convolution", kernels.convolve(table, history.taps, random(shape.kernel_size, shape.channels, dtype=wide))
-    states = random(4, heads, shape.key_dim, shape.value_dim, dtype=wide)
-    gates = -random(rows, heads, dtype=wide).abs() / 20, random(rows, heads, dtype=wide).sigmoid()
-    recalled = kernels.plan_delta_rule(spans, shape)(random(rows, shape.channels, dtype=wide), *gates, states)
-    yield "delta rule", recalled * shape.key_dim**0.5
-    yield "recurrent state", states
-    values = random(rows, heads, shape.value_dim, dtype=wide)
-    yield "gated norm", kernels.norm_and_gate(values, random(rows, values[0].numel()), values[0, 0], 1e-6)
-
-
-def _sample_steps() -> list[Step]:
-    """A prefix of 150 tokens with two branches, in slots that are out of order."""
-    prefill = Step(
-        positions=[*range(120, 150), *range(150, 159), 170],
-        slots=[*range(220, 250), *range(50, 59), 23],
-        segments=[Segment(0, 30, 40, 100, 0, 150), Segment(30, 39, 39, 50, 150, 9), Segment(39, 40, 40, 3, 150, 21)],
-    )
-    decode = Step(
-        positions=[159, 171],
-        slots=[59, 24],
-        segments=[Segment(0, 0, 2, 100, 0, 150), Segment(0, 1, 1, 50, 150, 10), Segment(1, 2, 2, 3, 150, 22)],
-    )
-    return [prefill, decode]

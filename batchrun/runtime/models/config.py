@@ -83,18 +83,18 @@ class DecoderConfig(ModelConfig):
     num_kv_heads: int
     head_dim: int
     windows: dict[int, int | None]  # By layer. A layer that is not here is a gated-delta layer.
-    delta: DeltaShape | None
+    delta: DeltaShape | None = None
     norm_epsilon: float
-    norm_offset: float  # Added to the stored weights of norms.
+    norm_offset: float = 0.0  # Added to the stored weights of norms.
     rope_frequencies: tuple[float, ...]  # One for each pair of dimensions that turns.
-    rope_axes: tuple[int, ...]  # Which of a picture's time, row and column each frequency follows.
-    rope_amplitude: float
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    head_norms: bool
-    output_gate: bool
-    tied_head: bool
+    rope_axes: tuple[int, ...] = ()  # Which of a picture's time, row and column each frequency follows.
+    rope_amplitude: float = 1.0
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False
+    output_gate: bool = False
+    tied_head: bool = False
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
@@ -180,7 +180,7 @@ def _convert(stock: Any) -> DecoderConfig:
         norm_epsilon=config.rms_norm_eps,
         norm_offset=float(is_hybrid),
         rope_frequencies=tuple(frequencies.tolist()),
-        rope_axes=_rope_axes(config, len(frequencies)) if is_hybrid else (0,) * len(frequencies),
+        rope_axes=_rope_axes(config, len(frequencies)) if is_hybrid else (),
         rope_amplitude=amplitude,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,

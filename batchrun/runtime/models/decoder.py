@@ -1,7 +1,10 @@
 """The one decoder. Families differ only in their DecoderConfig."""
 
 from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,16 +16,18 @@ from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.models.vision import VisionTower, rope_positions
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.step import Step
+from batchrun.runtime.transfers import launching_on, upload
 
 
 class Layer:
     def __init__(self, source: LayerSource) -> None:
-        config = source.config
+        config, self.kernels = source.config, source.kernels
         hidden, inner = config.hidden_size, config.intermediate_size
         self.mixer_norm = source.norm("input_layernorm", hidden)
         self.mixer = SelfAttention(source) if source.index in config.windows else GatedDelta(source)
@@ -31,129 +36,175 @@ class Layer:
         self.down = source.projection("mlp", inner, config.mlp_bias, down_proj=hidden)
 
 
+class _Leg(NamedTuple):
+    """Adjacent layers on one device."""
+
+    kernels: PlainKernels
+    layers: list[int]
+    at: Pass
+    positions: Tensor
+
+
+class Plan(NamedTuple):
+    """A step, as tables on the devices."""
+
+    legs: list[_Leg]
+    read: Tensor
+    adapted_among_read: Tensor | None
+
+
 class Decoder:
     can_share = True
+    can_run_ahead = True
 
     def __init__(
         self,
         config: DecoderConfig,
         recipe: Recipe,
-        kernels: PlainKernels,
+        kernel_sets: list[PlainKernels],
         pictures: PictureReader | None,
         candidate_ids: Iterable[int],
     ) -> None:
-        """`candidate_ids` are the tokens whose rows of the head `candidate_logits` can multiply alone."""
-        self.config, self.kernels, self.device = config, kernels, kernels.device
-        self.name = f"{kernels.name} {str(kernels.dtype).removeprefix('torch.')}"
+        """There is one set of kernels for each device. The first holds the embeddings, and the last the head.
+
+        `candidate_ids` are the tokens whose rows of the head `candidate_logits` multiplies.
+        """
+        self.config, self.kernels, last = config, kernel_sets[0], kernel_sets[-1]
+        names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
+        self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
         weights = Weights(recipe.checkpoint, torch.float32 if recipe.precision == "fp32" else torch.bfloat16)
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
         table_shape = config.vocab_size, config.hidden_size
-        self.embeddings = weights.take(f"{root}.embed_tokens.weight", *table_shape).to(self.device)
-        self.layers = self._load_layers(recipe, weights, root)
-        self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(self.device, torch.float32)
+        self.embeddings = weights.take(f"{root}.embed_tokens.weight", *table_shape).to(self.kernels.device)
+        self.layers = self._load_layers(recipe, weights, root, kernel_sets)
+        self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
         self.final_norm += config.norm_offset
         tied = config.tied_head and "lm_head.weight" not in weights
-        head = (self.embeddings if tied else weights.take("lm_head.weight", *table_shape)).to(
-            self.device, kernels.dtype
-        )
-        self._head = kernels.linear(head, None)
-        self._candidate_rows = {token: head[token].clone() for token in candidate_ids}
-        self.tower = VisionTower(config, weights, pictures, kernels) if pictures else None
+        head = (self.embeddings if tied else weights.take("lm_head.weight", *table_shape)).to(last.device, last.dtype)
+        self._head, self._last = last.linear(head, None), last
+        self.candidate_ids = list(candidate_ids)
+        self._candidate_rows = head[upload(self.candidate_ids, last.device)]
+        self.tower = VisionTower(config, weights, pictures, self.kernels) if pictures else None
         if config.output_gate:  # Qwen3.5 ships a draft head, and a vision tower even where it has no image processor.
             weights.skip("mtp.")
             weights.skip("model.visual.")
         weights.refuse_leftovers()
 
-        still = config.head_dim // 2 - len(config.rope_frequencies)
-        self._frequencies = torch.tensor(config.rope_frequencies + (0.0,) * still, device=self.device)
-        self._axes = torch.tensor(config.rope_axes + (0,) * still, device=self.device)
-        self._amplitudes = torch.where(self._frequencies > 0, config.rope_amplitude, 1.0)
-        self._stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]
+        self._ropes = {each: Rope(config, each.device) for each in kernel_sets}
+        self.stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]
         tapped = [*(layer + 1 for layer in recipe.tap_layers), config.num_layers] if recipe.tap_layers else []
         # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
-        self.evidence_depth = min((config.num_layers + 1) // 2, self._stage_bounds[1])
-        self._kept_depths = {*tapped, *self._stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
-        self.slot_bytes = sum(layer.mixer.slot_bytes for layer in self.layers)
-        self.slot_bytes = max(self.slot_bytes + 4 * config.hidden_size * len(self._kept_depths), 1)
-        self.state_bytes = sum(layer.mixer.state_bytes for layer in self.layers)
+        self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
+        self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
+        self._account_for_cache()
 
-    def _load_layers(self, recipe: Recipe, weights: Weights, root: str) -> list[Layer]:
+    def _load_layers(self, recipe: Recipe, weights: Weights, root: str, kernel_sets: list[PlainKernels]) -> list[Layer]:
         adapter = Adapter(recipe.adapter) if recipe.adapter else None
-        make_linear = self.kernels.linear
-        if recipe.precision == "int8":
-            from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
+        layers = []
+        for kernels, indices in zip(
+            kernel_sets, np.array_split(range(self.config.num_layers), len(kernel_sets)), strict=True
+        ):
+            make_linear = kernels.linear
+            if recipe.precision == "int8":
+                from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
 
-            make_linear = Int8Linears(self.device, self.kernels.dtype).linear
-        layers = [
-            Layer(
-                LayerSource(self.config, self.kernels, weights, adapter, make_linear, f"{root}.layers.{index}", index)
-            )
-            for index in range(self.config.num_layers)
-        ]
+                make_linear = Int8Linears(kernels.device, kernels.dtype).linear
+            for index in indices.tolist():
+                prefix = f"{root}.layers.{index}"
+                layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, make_linear, prefix, index)))
         if adapter:
             adapter.refuse_leftovers()
-        self._has_adapter = adapter is not None
+        self.has_adapter = adapter is not None
         return layers
+
+    def _account_for_cache(self) -> None:
+        sizes = {layer.kernels.device: np.zeros(2, int) for layer in self.layers}
+        for depth, layer in enumerate(self.layers, 1):
+            kept = 4 * self.config.hidden_size * (depth in self._kept_depths)
+            sizes[layer.kernels.device] += layer.mixer.slot_bytes + kept, layer.mixer.state_bytes
+        totals = np.sum(list(sizes.values()), 0)
+        self.slot_bytes, self.state_bytes = max(int(totals[0]), 1), int(totals[1])
+        self.devices = {device: float(max(each / totals.clip(1))) for device, each in sizes.items()}
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
         shape = num_slots, self.config.hidden_size
-        residuals = {depth: torch.empty(shape, device=self.device) for depth in self._kept_depths}
-        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], residuals)
+        kept = {depth: torch.empty(shape, device=self.layers[depth - 1].kernels.device) for depth in self._kept_depths}
+        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept)
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
         """In fp32 values: the MLP's activations, attention's partial results, and the logits with their copies."""
         config = self.config
         per_token = 3 * config.intermediate_size + 16 * config.num_heads * config.head_dim
-        return 4 * (step_tokens * per_token + 3 * max_batch * config.vocab_size)
+        return 4 * (step_tokens * per_token + 4 * max_batch * config.vocab_size)
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
         """Runs the layers of the step's stage. Returns the final-normed states of `step.logit_rows`."""
-        kernels, epsilon = self.kernels, self.config.norm_epsilon
-        marked, positions, slots = torch.tensor([step.token_ids, step.positions, step.slots], device=self.device)
+        return self.run(self.plan(step), self.inputs(step, cache), cache)
+
+    def inputs(self, step: Step, cache: Cache) -> Tensor:
+        """The residual stream as it enters the step's stage, in fp32."""
+        if first := self.stage_bounds[step.stage]:
+            return cache.residuals[first][upload(step.slots, cache.residuals[first].device)]
+        marked = upload(step.token_ids, self.kernels.device)
+        ids = marked & marks.ID_BITS
+        if step.drawn is not None:
+            is_drawn = (marked & marks.DRAWN) > 0
+            ids = torch.where(is_drawn, step.drawn.to(ids.device, non_blocking=True)[ids * is_drawn], ids)
+        embedded = self.embeddings[ids].float()
         if self.tower:
-            angles = rope_positions(step).to(self.device)[:, self._axes] * self._frequencies
-        else:
-            angles = positions[:, None] * self._frequencies
-        placement = Placement(slots, angles.cos() * self._amplitudes, angles.sin() * self._amplitudes)
-        adapted = self._adapted_rows(marked)
-        at = Pass(self.config, kernels, step, placement, adapted)
-        read = torch.tensor(step.logit_rows, dtype=torch.int64, device=self.device)
+            self.tower.write_features(step, embedded)
+        return embedded
 
-        first, end = self._stage_bounds[step.stage : step.stage + 2]
-        if first == 0:
-            update = self.embeddings[marked & marks.ID_BITS].to(kernels.dtype)
-            if self.tower:
-                self.tower.write_features(step, update)
-            residual = torch.zeros_like(update, dtype=torch.float32)
-        else:
-            residual = cache.residuals[first][slots]
-            update = torch.zeros_like(residual, dtype=kernels.dtype)
+    def plan(self, step: Step) -> Plan:
+        positions = rope_positions(step) if self.tower else step.positions
+        is_adapted = (np.array(step.token_ids) & marks.ADAPTED) > 0 if self.has_adapter else None
+        legs = []
+        for kernels, indices in groupby(
+            range(*self.stage_bounds[step.stage : step.stage + 2]), lambda index: self.layers[index].kernels
+        ):
+            layers = list(indices)
+            at = Pass(self.config, kernels, step, layers)
+            at.adapted = _rows_where(is_adapted, kernels)
+            legs.append(_Leg(kernels, layers, at, kernels.tables.upload(positions)))
+        among_read = _rows_where(None if is_adapted is None else is_adapted[step.logit_rows], kernels)
+        return Plan(legs, kernels.tables.upload(step.logit_rows), among_read)
 
-        for depth in range(first + 1, end + 1):
-            layer = self.layers[depth - 1]
-            hidden = kernels.add_and_norm(residual, update, layer.mixer_norm, epsilon)
-            mixed = layer.mixer(hidden, cache.layers[depth - 1], at)
-            if depth == end and depth not in cache.residuals:  # The other rows have left all that is needed of them.
-                if not step.logit_rows:
-                    return update[:0]
-                residual, mixed, adapted = residual[read], mixed[read], self._adapted_rows(marked[read])
-            hidden = kernels.add_and_norm(residual, layer.mixer.output(mixed, adapted), layer.mlp_norm, epsilon)
-            update = layer.down(kernels.gate(layer.gate_up(hidden, adapted)), adapted)
-            if depth in cache.residuals:
-                cache.residuals[depth][slots] = residual + update
+    def run(self, plan: Plan, residual: Tensor, cache: Cache) -> Tensor:
+        """Only launches work, so a CUDA graph can capture it. It overwrites `residual`."""
+        epsilon, end = self.config.norm_epsilon, plan.legs[-1].layers[-1] + 1
+        update = torch.zeros_like(residual, dtype=self.kernels.dtype)
+        for kernels, layers, at, positions in plan.legs:
+            residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
+            at.placement, adapted = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions)), at.adapted
+            with launching_on(kernels.device):
+                for index in layers:
+                    layer, kept = self.layers[index], cache.residuals.get(index + 1)
+                    hidden = kernels.add_and_norm(residual, update, layer.mixer_norm, epsilon)
+                    mixed = layer.mixer(hidden, cache.layers[index], at)
+                    if index + 1 == end and kept is None:  # The other rows have left all that is needed of them.
+                        if not len(plan.read):
+                            return update[:0]
+                        residual, mixed, adapted = residual[plan.read], mixed[plan.read], plan.adapted_among_read
+                    hidden = kernels.add_and_norm(residual, layer.mixer.output(mixed, adapted), layer.mlp_norm, epsilon)
+                    update = layer.down(kernels.gate(layer.gate_up(hidden, adapted)), adapted)
+                    if kept is not None:
+                        kept[at.slots] = residual + update
         if end in cache.residuals:
-            residual, update = residual[read], update[read]
-        return kernels.add_and_norm(residual, update, self.final_norm, epsilon)
+            residual, update = residual[plan.read], update[plan.read]
+        residual, update = (each.to(self._last.device, non_blocking=True) for each in (residual, update))
+        with launching_on(self._last.device):
+            return self._last.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
 
     def logits(self, rows: Tensor) -> Tensor:
         return self._head(rows)
 
-    def candidate_logits(self, row: Tensor, token_ids: list[int]) -> Tensor:
-        return F.linear(row, torch.stack([self._candidate_rows[token] for token in token_ids]))
+    def candidate_logits(self, rows: Tensor) -> Tensor:
+        return F.linear(rows, self._candidate_rows)
 
     def final_normed(self, residual: Tensor) -> Tensor:
-        return F.rms_norm(residual, self.final_norm.shape, self.final_norm, self.config.norm_epsilon)
+        weight = self.final_norm
+        return F.rms_norm(residual.to(weight.device), weight.shape, weight, self.config.norm_epsilon)
 
-    def _adapted_rows(self, marked: Tensor) -> Tensor | None:
-        rows = (marked & marks.ADAPTED).nonzero()[:, 0] if self._has_adapter else None
-        return rows if rows is not None and len(rows) else None
+
+def _rows_where(is_wanted: np.ndarray | None, kernels: PlainKernels) -> Tensor | None:
+    return kernels.tables.upload(np.flatnonzero(is_wanted)) if is_wanted is not None and is_wanted.any() else None

@@ -1,39 +1,28 @@
 """The two ways in which a layer mixes tokens. Each declares what it keeps per token, and per branch."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.runtime.kernels.delta import DeltaRule, History
-from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.delta import History
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.projections import LayerSource
 from batchrun.runtime.step import Step
 
 
-@dataclass
 class Pass:
-    """What all layers of one step have in common, each part planned when it is first needed."""
+    """What the layers on one device have in common in one step. Making it uploads every table that they read."""
 
-    config: DecoderConfig
-    kernels: PlainKernels
-    step: Step
-    placement: Placement
-    adapted: Tensor | None  # Row numbers.
-
-    @cached_property
-    def attention(self) -> dict[int | None, Attention]:
-        windows = set(self.config.windows.values())
-        return {window: self.kernels.plan_attention(self.step, window or NO_WINDOW) for window in windows}
-
-    @cached_property
-    def recurrence(self) -> tuple[History, DeltaRule]:
-        shape, spans = self.config.delta, self.step.spans
-        assert shape is not None
-        return History(spans, shape.kernel_size, self.kernels.device), self.kernels.plan_delta_rule(spans, shape)
+    def __init__(self, config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> None:
+        self.slots = kernels.tables.upload(step.slots)
+        windows = {config.windows[index] or NO_WINDOW for index in layers if index in config.windows}
+        self.attention = {window: kernels.plan_attention(step, window) for window in sorted(windows)}
+        if config.delta and not config.windows.keys() >= set(layers):
+            self.history = History(step.spans, config.delta.kernel_size, kernels.tables)
+            self.delta_rule = kernels.plan_delta_rule(step.spans, config.delta)
+        self.placement: Placement
+        self.adapted: Tensor | None = None  # Row numbers.
 
 
 def pair_order(config: DecoderConfig) -> Tensor:
@@ -51,7 +40,7 @@ class SelfAttention:
 
     def __init__(self, source: LayerSource) -> None:
         config, self._kernels = source.config, source.kernels
-        self._config, self._window = config, config.windows[source.index]
+        self._config, self._window = config, config.windows[source.index] or NO_WINDOW
         dim, within = config.head_dim, pair_order(config)
         self._query_size, kv_size = config.num_heads * dim, config.num_kv_heads * dim
         self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
@@ -114,9 +103,9 @@ class GatedDelta:
         ]
 
     def __call__(self, hidden: Tensor, cache: list[Tensor], at: Pass) -> Tensor:
-        (recent_inputs, states), (history, delta_rule) = cache, at.recurrence
+        (recent_inputs, states), history = cache, at.history
         channels, gates, strength, decay = self._inputs(hidden, at.adapted).split([*self._sizes.values()], 1)
         mixed = self._kernels.convolve(history.advance(channels, recent_inputs), history.taps, self._convolution)
         log_decay = -self._decay_rate * F.softplus(decay.float() + self._decay_bias)
-        recalled = delta_rule(mixed, log_decay, strength.float().sigmoid(), states)
+        recalled = at.delta_rule(mixed, log_decay, strength.float().sigmoid(), states)
         return self._kernels.norm_and_gate(recalled, gates.contiguous(), self._norm, self._epsilon)

@@ -18,10 +18,11 @@ class Cache:
 
 class Network(Protocol):
     name: str  # For the identity.
-    device: torch.device
+    devices: dict[torch.device, float]  # Each one's share of the cache.
     slot_bytes: int
     state_bytes: int
     can_share: bool
+    can_run_ahead: bool  # Whether it takes `step.drawn`.
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache: ...
 

@@ -28,6 +28,7 @@ class StockNetwork:
     """
 
     state_bytes = 0
+    can_run_ahead = False
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class StockNetwork:
         notify: Callable[[str], None],
     ) -> None:
         self.device, self._dtype, self._config = device, dtype, config
+        self.devices = {device: 1.0}
         self._model = _load(config, recipe, device, dtype)
         accepted = inspect.signature(self._model.forward).parameters
         self._cache_argument = "cache" if "cache" in accepted else "past_key_values"

@@ -11,6 +11,7 @@ from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
 from batchrun.runtime.step import Span, Step
+from batchrun.runtime.transfers import upload
 
 
 class VisionTower:
@@ -32,7 +33,8 @@ class VisionTower:
     def _features(self, picture: Picture) -> Tensor:
         if picture.features is None:
             inputs, device = self._reader.patches(picture), self._kernels.device
-            patches, grid = inputs["pixel_values"].to(device, self._kernels.dtype), inputs["image_grid_thw"].to(device)
+            patches = upload(inputs["pixel_values"], device, "float32").to(self._kernels.dtype)
+            grid = upload(inputs["image_grid_thw"], device)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Its convolution would use TF32.
                 picture.features = self.module(patches, grid_thw=grid).pooler_output
         return picture.features

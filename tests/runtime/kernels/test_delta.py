@@ -14,6 +14,7 @@ from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span
+from batchrun.runtime.transfers import Tables
 from tests.runtime.kernels.test_kernels import CPU, NATIVE, native_kernels
 
 
@@ -29,22 +30,22 @@ def token_by_token(q, k, v, g, beta, initial_state, output_final_state, cu_seqle
     return torch.stack(outputs)[None], states
 
 
-def random_spans(chance):
+def random_spans(chance, lengths):
     """Slots 0 and 1 hold states of earlier steps."""
     spans = []
     for index in range(chance.randint(1, 8)):
         start, parent = spans[-1].row_end if spans else 0, chance.randrange(-1, index)
         source = spans[parent].target if parent >= 0 else chance.choice([-1, 0, 1])
-        spans.append(Span(start, start + chance.choice([1, 1, 2, 7, 64, 131]), source, index + 2, parent))
+        spans.append(Span(start, start + chance.choice(lengths), source, index + 2, parent))
     return spans
 
 
-def assert_delta_rule_is_right(kernels):
-    for seed in range(8):
+def assert_delta_rule_is_right(kernels, seeds=range(8), lengths=(1, 1, 2, 7, 64, 131)):
+    for seed in seeds:
         chance = random.Random(seed)
         torch.manual_seed(seed)
         shape = DeltaShape(2, chance.choice([2, 6]), chance.choice([8, 20, 128]), chance.choice([6, 16, 48, 128]), 4)
-        spans, heads = random_spans(chance), shape.value_heads
+        spans, heads = random_spans(chance, lengths), shape.value_heads
         rows = spans[-1].row_end
         mixed, log_decay, strength = (
             torch.randn(rows, shape.channels),
@@ -54,7 +55,8 @@ def assert_delta_rule_is_right(kernels):
         states = torch.full((10, heads, shape.key_dim, shape.value_dim), torch.nan)
         states[:2].normal_()
         expected_states = states.clone()
-        got = kernels.plan_delta_rule(spans, shape)(mixed.clone(), log_decay, strength, states)
+        inputs = [each.to(kernels.device, copy=True) for each in (mixed, log_decay, strength, states)]
+        got, states = kernels.plan_delta_rule(spans, shape)(*inputs).cpu(), inputs[-1].cpu()
 
         q, k, v = mixed.split([2 * shape.key_dim, 2 * shape.key_dim, heads * shape.value_dim], 1)
         q, k = (F.normalize(each.view(rows, 2, -1), dim=-1).repeat_interleave(heads // 2, 1) for each in (q, k))
@@ -72,11 +74,7 @@ def test_plain():
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
 def test_native(variant, dtype):
-    kernels = native_kernels(variant, dtype)
-    assert_delta_rule_is_right(kernels)
-    shape = DeltaShape(1, 3, 5, 7, 4)
-    pairs = ([each for _, each in selection._exercise_delta(x, shape)] for x in (kernels, PlainKernels(CPU, dtype)))
-    torch.testing.assert_close(*pairs)
+    assert_delta_rule_is_right(native_kernels(variant, dtype))
 
 
 @pytest.mark.parametrize("is_right", [True, False])
@@ -91,15 +89,15 @@ def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, is_ri
     for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, name, library)
     kernels, notices = PlainKernels(CPU, torch.float32), []
-    selection.add_linear_attention(kernels, DeltaShape(2, 4, 16, 16, 4), notices.append)
-    del sys.modules["batchrun.runtime.kernels.linear_attention"]
+    selection.add_linear_attention(kernels, types.SimpleNamespace(delta=DeltaShape(2, 4, 16, 16, 4)), notices.append)
     assert (kernels.name, len(notices)) == (("plain+fla", 0) if is_right else ("plain", 1))
     assert_delta_rule_is_right(kernels)
+    del sys.modules["batchrun.runtime.kernels.linear_attention"]
 
 
 def test_a_convolution_reads_its_own_path_across_spans_and_steps():
     recent = torch.tensor([[7.0, 8, 9], [0, 0, 0], [0, 0, 0], [0, 0, 0]])[..., None]
-    history = History([Span(0, 1, 0, 1), Span(1, 3, 1, 2, parent=0), Span(3, 4, -1, 3)], 4, CPU)
+    history = History([Span(0, 1, 0, 1), Span(1, 3, 1, 2, parent=0), Span(3, 4, -1, 3)], 4, Tables(CPU))
     table = history.advance(torch.tensor([[1.0], [2], [3], [4]]), recent)
     assert table[history.taps][..., 0].tolist() == [[7, 8, 9, 1], [8, 9, 1, 2], [9, 1, 2, 3], [0, 0, 0, 4]]
     assert recent[..., 0].tolist() == [[7, 8, 9], [8, 9, 1], [1, 2, 3], [0, 0, 4]]

@@ -1,19 +1,21 @@
 """Every set of kernels that this machine can run, against attention written out row by row."""
 
 import random
+import re
+from functools import partial
 
 import pytest
 import torch
 
-from batchrun.runtime.kernels import native, selection
-from batchrun.runtime.kernels.flash import FlashKernels
+from batchrun.runtime.kernels import native
+from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
-from batchrun.runtime.models.checkpoint import find_checkpoint
-from batchrun.runtime.models.config import read_config
 from batchrun.runtime.scheduler import Scheduler
+from tests.support import torch_signatures
+from tests.support.engines import engine_of
 
 CPU = torch.device("cpu")
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 NATIVE = [(variant, torch.float32) for variant in native.supported_variants()]
 NATIVE += [("avx512_bf16", torch.bfloat16)] * native.has_native_bf16()
 NUM_SLOTS = 2500
@@ -60,12 +62,14 @@ def attend_row_by_row(step, window, queries, cache):
     return torch.stack(rows)
 
 
-def assert_attention_is_right(kernels, seeds=12, dims=(16, 24, 64, 128, 256)):
+def assert_attention_is_right(kernels_for, seeds=12, dims=(16, 24, 64, 128, 256)):
+    """`kernels_for` takes the numbers of query and key-value heads, and their size."""
     for seed in range(seeds):
         chance = random.Random(seed)
         torch.manual_seed(seed)
         kv_heads, group, dim = chance.choice([1, 3]), chance.choice([1, 3, 4]), dims[seed % len(dims)]
         window = chance.choice([NO_WINDOW, NO_WINDOW, 1, 30, 100])
+        kernels = kernels_for((kv_heads * group, kv_heads, dim))
         cache = torch.full((2, kv_heads, NUM_SLOTS, dim), torch.nan, dtype=kernels.dtype)
         for step in random_steps(chance):
             cache[:, :, step.slots] = torch.randn(2, kv_heads, len(step.slots), dim).to(kernels.dtype)
@@ -77,33 +81,49 @@ def assert_attention_is_right(kernels, seeds=12, dims=(16, 24, 64, 128, 256)):
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_plain_attention(dtype):
-    assert_attention_is_right(PlainKernels(CPU, dtype))
+    assert_attention_is_right(lambda _: PlainKernels(CPU, dtype))
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
 def test_native_attention(variant, dtype):
-    assert_attention_is_right(native_kernels(variant, dtype))
+    assert_attention_is_right(lambda _: native_kernels(variant, dtype))
+
+
+ROW_SHAPES = [(1, 6), (17, 70), (40, 128)]
+
+
+def assert_row_operations_match_their_twins(fast, rows, size, **tolerance):
+    def results(kernels):
+        def random(*shape, dtype=kernels.dtype):
+            return torch.randn(shape).to(kernels.device, dtype)
+
+        torch.manual_seed(0)
+        wide, device = torch.float32, kernels.device
+        residual, cache, angles = (
+            random(rows, size, dtype=wide),
+            random(2, 2, 50, size),
+            random(rows, size // 2, dtype=wide),
+        )
+        yield kernels.add_and_norm(residual, random(rows, size), random(size, dtype=wide), 1e-5)
+        yield residual
+        spread = torch.logspace(-2, 2.5, 2 * size).flip(0)
+        yield kernels.gate((torch.randn(rows, 2 * size) * spread).to(device, kernels.dtype))
+        placement = Placement(torch.randperm(50)[:rows].to(device), angles.cos(), angles.sin())
+        for norms in (None, HeadNorms(random(size, dtype=wide), random(size, dtype=wide), 1e-6)):
+            yield kernels.rotate_and_store(random(rows, 10 * size), cache, placement, norms)
+            yield cache.clone()
+        yield kernels.convolve(random(9, size), torch.randint(9, (rows, 4)).to(device), random(4, size, dtype=wide))
+        yield kernels.norm_and_gate(
+            random(rows, 3, size, dtype=wide), random(rows, 3 * size), random(size, dtype=wide), 1e-6
+        )
+
+    torch.testing.assert_close([*results(fast)], [*results(PlainKernels(fast.device, fast.dtype))], **tolerance)
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-@pytest.mark.parametrize(("rows", "size"), [(1, 6), (17, 70), (40, 128)])
+@pytest.mark.parametrize(("rows", "size"), ROW_SHAPES)
 def test_native_row_operations_match_their_twins(variant, dtype, rows, size):
-    def results(kernels):
-        torch.manual_seed(0)
-        residual, cache, angles = (
-            torch.randn(rows, size),
-            torch.zeros(2, 2, 50, size, dtype=dtype),
-            torch.randn(rows, size // 2),
-        )
-        yield kernels.add_and_norm(residual, torch.randn(rows, size).to(dtype), torch.randn(size), 1e-5)
-        yield residual
-        yield kernels.gate((torch.randn(rows, 2 * size) * torch.logspace(-2, 2.5, 2 * size).flip(0)).to(dtype))
-        placement = Placement(torch.randperm(50)[:rows], angles.cos(), angles.sin())
-        for norms in (None, HeadNorms(torch.randn(size), torch.randn(size), 1e-6)):
-            yield kernels.rotate_and_store(torch.randn(rows, 10 * size).to(dtype), cache, placement, norms)
-            yield cache.clone()
-
-    torch.testing.assert_close([*results(native_kernels(variant, dtype))], [*results(PlainKernels(CPU, dtype))])
+    assert_row_operations_match_their_twins(native_kernels(variant, dtype), rows, size)
 
 
 def flash_stand_in(
@@ -127,31 +147,38 @@ def flash_stand_in(
     return torch.cat(outputs).to(queries.dtype), torch.cat(log_sums, 1)
 
 
-def test_flash_calls_fit_the_installed_signature_and_give_the_right_result_on_a_stand_in(monkeypatch):
-    real = torch.ops.aten._flash_attention_forward.default._schema
+def with_flash(kernels):
+    kernels.plan_attention = partial(plan_flash, kernels)
+    return kernels
+
+
+def test_flash_calls_fit_the_signatures_and_give_the_right_result_on_a_stand_in(monkeypatch):
+    installed = torch.ops.aten._flash_attention_forward.default._schema
+    oldest = torch._C.parse_schema(torch_signatures.OLDEST["aten::_flash_attention_forward"])
 
     def checked(*arguments, **named):
-        required = [each.name for each in real.arguments if not each.has_default_value()]
-        assert len(arguments) == len(required) and named.keys() <= {each.name for each in real.arguments}
+        for real in (installed, oldest):
+            required = [each.name for each in real.arguments if not each.has_default_value()]
+            assert len(arguments) == len(required) and named.keys() <= {each.name for each in real.arguments}
         return flash_stand_in(*arguments, **named)
 
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", checked)
-    assert_attention_is_right(FlashKernels(CPU, torch.float32))
+    assert_attention_is_right(lambda _: with_flash(PlainKernels(CPU, torch.float32)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_flash_attention():
-    assert_attention_is_right(FlashKernels(torch.device("cuda"), torch.bfloat16))
+    assert_attention_is_right(lambda _: with_flash(PlainKernels(torch.device("cuda"), torch.bfloat16)))
 
 
 @pytest.mark.skipif(not NATIVE, reason="needs an x86-64 processor with AVX2")
-def test_kernels_that_disagree_at_start_up_are_replaced_with_a_notice(tiny_model, monkeypatch):
-    config, notices = read_config(find_checkpoint(str(tiny_model), None)), []
-    assert selection.select_kernels(CPU, torch.float32, config, notices.append).name.startswith("native")
-    assert not notices
+def test_a_kernel_that_disagrees_at_start_up_is_replaced_with_a_notice(tiny_model, monkeypatch, capsys):
+    assert "plain" not in engine_of(tiny_model).kernels and not capsys.readouterr().out
     right = native.NativeKernels.plan_attention
     monkeypatch.setattr(
         native.NativeKernels, "plan_attention", lambda self, step, window: right(self, step, window + 1)
     )
-    assert selection.select_kernels(CPU, torch.float32, config, notices.append).name == "plain"
-    assert "attention disagreed" in notices[0]
+    engine = engine_of(tiny_model)
+    assert re.fullmatch(r"native-\w+\+plain_attention float32", engine.kernels)
+    assert "using the plain attention kernel" in capsys.readouterr().out
+    assert engine.network.kernels.plan_attention.__func__ is PlainKernels.plan_attention

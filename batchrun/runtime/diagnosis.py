@@ -1,0 +1,89 @@
+"""What `batchrun doctor` learns about one worker's devices, by trying them."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from batchrun.errors import JobError, RowError
+from batchrun.requests import Query, Settings
+from batchrun.runtime.hardware import device_name, free_bytes, native_precision, seated_devices
+from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.kernels.selection import select_kernels
+from batchrun.runtime.kernels.self_check import OPERATIONS
+from batchrun.runtime.loading import load_engine
+from batchrun.runtime.models.config import DecoderConfig, DeltaShape
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.recipe import Recipe
+
+_WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
+# Without a model, the kernels are checked at the shape of a small hybrid, which uses them all.
+_TYPICAL = DecoderConfig(
+    stock=None,
+    vocab_size=1,
+    num_layers=1,
+    max_length=1,
+    windows={},
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_heads=16,
+    num_kv_heads=8,
+    head_dim=128,
+    delta=DeltaShape(4, 8, 128, 128, 4),
+    norm_epsilon=1e-6,
+    rope_frequencies=(),
+    head_norms=True,
+)
+
+Findings = dict[str, Any]
+
+
+def diagnose(recipe: Recipe | None, precision: str, memory_sharers: int) -> Findings:
+    notices: list[str] = []
+    found: Findings = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    found |= {"notices": notices, "problems": []}
+    try:
+        devices = seated_devices()
+        native, free = native_precision(devices), [free_bytes(each) // memory_sharers for each in devices]
+        found["devices"] = [
+            {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free, strict=True)
+        ]
+        found["precision"] = native if precision == "auto" else precision
+        dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
+        found["largest_model"] = int(_WEIGHTS_SHARE * sum(free) / (1 if precision == "int8" else dtype.itemsize))
+        if recipe:
+            _try_model(replace(recipe, precision=found["precision"]), devices, memory_sharers, found)
+        else:
+            sets = [select_kernels(device, dtype, _TYPICAL, notices.append) for device in devices]
+            found["kernels"] = ",".join(dict.fromkeys(each.name for each in sets))
+            _note_self_check(sets, found)
+    except JobError as error:
+        found["problems"].append(str(error))
+    return found
+
+
+def _try_model(recipe: Recipe, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
+    engine = load_engine(recipe, devices, found["notices"].append, memory_sharers)
+    network, slots = engine.network, engine.scheduler.allocator.capacity
+    found["kernels"] = engine.kernels
+    found["model"] = {
+        "bytes_per_token": network.slot_bytes,
+        "cache_tokens": slots,
+        "max_length": engine.renderer.max_length,
+        "max_batch": min(engine.scheduler.max_batch, engine.scheduler.states.capacity or slots),
+    }
+    if slots < engine.renderer.max_length:
+        found["notices"].append(f"requests of more than {slots:,} tokens will not fit in the cache")
+    if isinstance(network, Decoder):
+        _note_self_check(list({layer.kernels for layer in network.layers}), found)
+    engine.submit(0, ("doctor", None), Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3]))
+    while not engine.is_idle:
+        found["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
+
+
+def _note_self_check(sets: list[PlainKernels], found: Findings) -> None:
+    failed = sorted({operation for each in sets for operation in each.failed})
+    if any(type(each) is not PlainKernels for each in sets):
+        found["self_check"] = {name.removeprefix("plan_"): name not in failed for name in OPERATIONS}
+    found["problems"] += [f"the fast {name.removeprefix('plan_')} kernel failed its self-check" for name in failed]

@@ -1,0 +1,43 @@
+"""The devices of this process."""
+
+import os
+
+import torch
+
+from batchrun.errors import JobError
+from batchrun.runtime.kernels import native
+from batchrun.runtime.memory import available_memory
+
+
+def seated_devices() -> list[torch.device]:
+    """Every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not listed:
+        return [torch.device("cpu")]
+    count = listed.count(",") + 1
+    if not torch.cuda.is_available() or torch.cuda.device_count() < count:
+        together = " together" if count > 1 else ""
+        raise JobError(f"the GPU {listed} cannot be used{together}; check CUDA_VISIBLE_DEVICES and --devices")
+    return [torch.device("cuda", index) for index in range(count)]
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return native.has_native_bf16()
+
+
+def native_precision(devices: list[torch.device]) -> str:
+    return "bf16" if all(map(has_native_bf16, devices)) else "fp32"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

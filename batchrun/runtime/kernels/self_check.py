@@ -1,0 +1,118 @@
+"""Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from batchrun.errors import one_line
+from batchrun.runtime.kernels.delta import History
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.step import Segment, Span, Step
+from batchrun.runtime.transfers import launching_on
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
+_WIDE = torch.float32
+_SLOTS = 720
+# A prefix of 600 tokens with two branches, in slots that are out of order: a prefill step, then a decode step.
+_STEPS = [
+    Step(
+        positions=[*range(570, 600), *range(600, 609), 620],
+        slots=[*range(670, 700), *range(50, 59), 23],
+        segments=[Segment(0, 30, 40, 100, 0, 600), Segment(30, 39, 39, 50, 600, 9), Segment(39, 40, 40, 3, 600, 21)],
+    ),
+    Step(
+        positions=[609, 621],
+        slots=[59, 24],
+        segments=[Segment(0, 0, 2, 100, 0, 600), Segment(0, 1, 1, 50, 600, 10), Segment(1, 2, 2, 3, 600, 22)],
+    ),
+]
+# A new prefix with two branches, beside a sequence that decodes.
+_SPANS = [Span(0, 70, -1, 3), Span(70, 79, 3, -1, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
+_ROWS = _SPANS[-1].row_end
+
+Results = Iterator[Tensor]
+
+
+class _Exercises:
+    """One method for each operation of the kernels, under the same name."""
+
+    def __init__(self, kernels: PlainKernels, config: DecoderConfig) -> None:
+        self._kernels, self._config = kernels, config
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._kernels.device, dtype or self._kernels.dtype)
+
+    def linear(self) -> Results:
+        yield self._kernels.linear(self._random(48, 40) / 8, self._random(48))(self._random(19, 40))
+
+    def add_and_norm(self) -> Results:
+        size = self._config.hidden_size
+        residual, weight = self._random(19, size, dtype=_WIDE), self._random(size, dtype=_WIDE)
+        yield self._kernels.add_and_norm(residual, self._random(19, size), weight, 1e-5)
+        yield residual
+
+    def gate(self) -> Results:
+        yield self._kernels.gate(self._random(19, 2 * self._config.intermediate_size))
+
+    def rotate_and_store(self) -> Results:
+        config, random, slots = self._config, self._random, _STEPS[0].slots
+        dim = config.head_dim
+        cache, angles = random(2, config.num_kv_heads, _SLOTS, dim), random(len(slots), dim // 2, dtype=_WIDE)
+        placement = Placement(self._kernels.tables.upload(slots), angles.cos(), angles.sin())
+        norms = HeadNorms(random(dim, dtype=_WIDE), random(dim, dtype=_WIDE), 1e-5) if config.head_norms else None
+        qkv = random(len(slots), (config.num_heads + 2 * config.num_kv_heads) * dim)
+        yield self._kernels.rotate_and_store(qkv, cache, placement, norms)
+        yield cache
+
+    def plan_attention(self) -> Results:
+        config = self._config
+        cache = self._random(2, config.num_kv_heads, _SLOTS, config.head_dim)
+        for step in _STEPS:
+            for window in (NO_WINDOW, 37):
+                queries = 2 * self._random(len(step.slots), config.num_heads, config.head_dim)
+                yield self._kernels.plan_attention(step, window)(queries, cache)
+
+    def convolve(self) -> Results:
+        if shape := self._config.delta:
+            size, channels = shape.kernel_size, shape.channels
+            history = History(_SPANS, size, self._kernels.tables)
+            table = history.advance(self._random(_ROWS, channels), self._random(4, size - 1, channels))
+            yield self._kernels.convolve(table, history.taps, self._random(size, channels, dtype=_WIDE))
+
+    def plan_delta_rule(self) -> Results:
+        if shape := self._config.delta:
+            states = self._random(4, shape.value_heads, shape.key_dim, shape.value_dim, dtype=_WIDE)
+            decay, strength = self._random(2, _ROWS, shape.value_heads, dtype=_WIDE)
+            inputs = self._random(_ROWS, shape.channels, dtype=_WIDE), -decay.abs() / 20, strength.sigmoid()
+            yield self._kernels.plan_delta_rule(_SPANS, shape)(*inputs, states) * shape.key_dim**0.5
+            yield states
+
+    def norm_and_gate(self) -> Results:
+        if shape := self._config.delta:
+            values = self._random(19, shape.value_heads, shape.value_dim, dtype=_WIDE)
+            yield self._kernels.norm_and_gate(values, self._random(19, values[0].numel()), values[0, 0], 1e-6)
+
+
+OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
+
+
+def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> str | None:
+    """What is wrong with the operation, if anything."""
+
+    def results(each: PlainKernels) -> Results:
+        exercise: Callable[[], Results] = getattr(_Exercises(each, config), operation)
+        return exercise()
+
+    tolerance = TOLERANCE[kernels.dtype]
+    try:
+        with launching_on(kernels.device):
+            twins = zip(results(kernels), results(PlainKernels(kernels.device, kernels.dtype)), strict=True)
+            for got, expected in twins:
+                if got.shape != expected.shape or not got.float().allclose(expected.float(), tolerance, tolerance):
+                    return "it disagreed with its plain twin in the start-up check"
+    except Exception as error:  # Triton's compiler has exceptions of its own.
+        return one_line(error)
+    return None

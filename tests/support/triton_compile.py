@@ -1,0 +1,45 @@
+"""Compiles every Triton kernel for a card that is not here, with the arguments of its real launches.
+
+python -m tests.support.triton_compile CAPABILITY prints each launch's shared memory as JSON.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from batchrun.runtime.diagnosis import _TYPICAL
+from batchrun.runtime.kernels.self_check import OPERATIONS, _Exercises
+from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+
+
+def main(capability):
+    shared_bytes, launch = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        compiled = launch(kernel, *arguments, **options | {"warmup": True})
+        assert compiled.asm["cubin"]
+        shared_bytes[f"{kernel.__name__} {compiled.hash}"] = compiled.metadata.shared
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+        )
+    )
+    for dim, operations in ((128, OPERATIONS), (64, ["plan_attention"]), (256, ["plan_attention"])):
+        config = replace(_TYPICAL, head_dim=dim)
+        kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, Card(capability // 10, 100), (16, 8, dim))
+        for operation in operations:
+            list(getattr(_Exercises(kernels, config), operation)())
+    print(json.dumps(shared_bytes))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

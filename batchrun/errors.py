@@ -28,6 +28,7 @@ class ErrorCode(StrEnum):
     UNREADABLE_IMAGE = "unreadable_image"
     TEMPLATE_FAILED = "template_failed"
     UNSTABLE_LETTERS = "unstable_letters"
+    CONSTRAINT_FAILED = "constraint_failed"
     TOO_LONG = "too_long"
     CACHE_TOO_SMALL = "cache_too_small"
     NON_FINITE_LOGITS = "non_finite_logits"

@@ -1,6 +1,8 @@
 """What the parts of batchrun pass to each other: requests and answers."""
 
+import contextlib
 import hashlib
+import math
 from typing import Any
 
 import msgspec
@@ -30,6 +32,14 @@ def metadata_digest(metadata: str) -> bytes:
     return xxh3_64_digest(metadata.encode())
 
 
+def scale_of(choices: list[str]) -> list[float]:
+    """What the options of an ordered question are worth: themselves if all are numbers, and else their indices."""
+    with contextlib.suppress(ValueError):
+        if all(map(math.isfinite, values := list(map(float, choices)))):
+            return values
+    return list(map(float, range(len(choices))))
+
+
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Resolved settings. Defaults stay out of the request hash, so a new setting leaves stored hashes valid.
 
@@ -50,6 +60,22 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     evidence: int = 0
     tap_layers: tuple[int, ...] = ()
     tap_norm: str = "final"
+    layout: str = "document-first"
+    scoring: str = "letter"
+    rotations: int = 1
+    json_schema: str | None = None  # As text, since the order of its properties is the order of the output.
+    regex: str | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram: int = 0
+    guidance: float = 1.0
+    n: int = 1
+    logprobs: int | None = None  # How many of the likeliest tokens to store beside each chosen one.
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    sanitize_logits: bool = False
+    window: int | None = None
+    pass1_logits: bool = False
 
 
 class Image(msgspec.Struct, frozen=True, gc=False):
@@ -78,6 +104,7 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     images: tuple[Image, ...] = ()
     primitive: str | None = None
     descriptions: list[str] | None = None
+    question_type: str | None = None  # multi_label or ordered
 
     @property
     def input_field(self) -> str:
@@ -124,6 +151,21 @@ class Answer(msgspec.Struct, gc=False):
     yes_probability: float | None = None
     evidence: list[dict[str, Any]] | None = None
     taps: dict[str, bytes | None] | None = None  # File names, with the content of those that are new.
+    scoring: str | None = None
+    scores: list[float] | None = None
+    normalized_scores: list[float] | None = None
+    rotation_probabilities: list[list[float]] | None = None
+    agreement: float | None = None
+    labels: list[str] | None = None
+    expected_value: float | None = None
+    tokens: list[str] | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[dict[str, Any]]] | None = None
+    samples: list[dict[str, Any]] | None = None
+    sanitized_logits: int | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    forward_passes: int | None = None
 
 
 Outcome = Answer | RowError

@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.ipc
 import pytest
 
+from batchrun.io.schema import FORMAT_VERSION, SCHEMA
 from tests.support.command import JobFolder
 
 STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
@@ -30,4 +32,6 @@ def test_a_stored_output_opens_and_resumes(stored, tmp_path):
         print(json.dumps({"id": "new", "prompt": "the", "max_tokens": 2}), file=file)
     assert job.run("--allow-errors")["computed"] == 1
     job.assert_complete(len(expected) + 1)
+    assert {pyarrow.ipc.open_file(part).schema for part in job.output.glob("*.arrow")} == {SCHEMA}
+    assert json.loads((job.output / "_batchrun" / "format.json").read_text())["format_version"] == FORMAT_VERSION
     assert_rows_are_unchanged()

@@ -1,20 +1,17 @@
 """The commands around a run."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from batchrun.cli import options
+from batchrun.cli.common import folder_of, job_as_last_time, show
 from batchrun.errors import JobError, Refusal
-from batchrun.jobs.console import printable, say
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.console import say
 from batchrun.jobs.job import Job
-
-if TYPE_CHECKING:
-    from batchrun.io.folder import OutputFolder
 
 ERROR_ROWS_STATUS = 3
 
@@ -26,7 +23,7 @@ ERROR_ROWS_STATUS = 3
 @options.allow_errors_option
 def render(**flags: Any) -> int:
     """Prints the exact prompts, one JSON line per request."""
-    job = options.job_from(flags)
+    job = job_from(flags)
     from batchrun.jobs.render import render_job
 
     status = 0
@@ -46,13 +43,13 @@ def render(**flags: Any) -> int:
 @options.json_option
 def check(as_json: bool, **flags: Any) -> int:
     """Lists every bad row and repeated id. Exits with 3 for bad rows, and 2 for repeated ids."""
-    job = options.job_from(flags)
+    job = job_from(flags)
     if flags["model"] is None and (job.engine.max_length or job.revision):
         raise Refusal("--max-length and --revision need --model")
     from batchrun.jobs.check import check_job, report_lines
 
     report = check_job(job, with_model=flags["model"] is not None)
-    _print(report, report_lines(report), as_json)
+    show(report, report_lines(report), as_json)
     if report["repeated_ids"]:
         return Refusal.exit_status
     return ERROR_ROWS_STATUS if report["errors"] and not job.allow_errors else 0
@@ -68,8 +65,8 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
     from batchrun.jobs.status import job_status, status_lines
 
-    found = job_status(_job_as_last_time(flags), shards, with_model=bool(flags["model"] or flags["prompt_format"]))
-    _print(found, status_lines(found), as_json)
+    found = job_status(job_as_last_time(flags), shards, with_model=bool(flags["model"] or flags["prompt_format"]))
+    show(found, status_lines(found), as_json)
     return 0
 
 
@@ -80,20 +77,33 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
 @click.option(
     "--format",
     "file_format",
-    type=click.Choice(["parquet", "jsonl", "csv", "arrow"]),
+    type=click.Choice(["parquet", "jsonl", "csv", "arrow", "openai"]),
     help="[default: from the file's name, else jsonl]",
 )
 @click.option("--manifest-order", is_flag=True, help="Order the rows as the manifest does.")
+@click.option("--wide", is_flag=True, help="One row per input row: its columns, and each question's label.")
+@options.uncalibrated_option
 @options.json_option
-def export(target: Path | None, file_format: str | None, manifest_order: bool, as_json: bool, **flags: Any) -> int:
+def export(
+    target: Path | None,
+    file_format: str | None,
+    manifest_order: bool,
+    wide: bool,
+    uncalibrated: bool,
+    as_json: bool,
+    **flags: Any,
+) -> int:
     """Writes the current rows to one file."""
     if as_json and target is None:
         raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
     from batchrun.jobs.export import export_results
 
-    rows = export_results(_folder(flags), target, file_format, _job_as_last_time(flags) if manifest_order else None)
+    job = job_as_last_time(flags) if manifest_order or wide or file_format == "openai" else None
+    if job and not (manifest_order or wide) and not all(path.exists() for path in job.manifest):
+        job = None  # OpenAI's form keeps the input's order where it can, but does not need it.
+    rows = export_results(folder_of(flags), target, file_format, job, wide, not uncalibrated)
     say(f"exported {rows:,} rows")
-    _print({"rows": rows, "file": str(target)}, [], as_json)
+    show({"rows": rows, "file": str(target)}, [], as_json)
     return 0
 
 
@@ -106,7 +116,7 @@ def compact(as_json: bool, **flags: Any) -> int:
     from batchrun.io.compact import compact
     from batchrun.jobs.records import live_runs
 
-    folder = _folder(flags)
+    folder = folder_of(flags)
     folder.require()
     for run in live_runs(folder):
         raise Refusal(
@@ -114,7 +124,7 @@ def compact(as_json: bool, **flags: Any) -> int:
         )
     counts = compact(folder)
     say("{rows:,} rows in {files_before:,} files are now in {files_after:,}".format(**counts))
-    _print(counts, [], as_json)
+    show(counts, [], as_json)
     return 0
 
 
@@ -142,11 +152,11 @@ def submit(
     **flags: Any,
 ) -> int:
     """Submits the unfinished shards to SLURM. Options after `--` go to sbatch."""
-    job = options.job_from(flags)
+    job = job_from(flags)
     from batchrun.jobs.records import Submission, split_in_use
     from batchrun.jobs.slurm.submit import submit
 
-    shards = shards or split_in_use(_folder(flags))
+    shards = shards or split_in_use(folder_of(flags))
     if shards is None:
         raise Refusal("give --shards N: the number of array tasks to split the job into")
     submission = Submission(
@@ -169,32 +179,9 @@ def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
     from batchrun.jobs.doctor import examine, finding_lines
 
-    report = examine(options.job_from(flags, Job(())), with_model=flags["model"] is not None)
-    _print(report, finding_lines(report), as_json)
+    report = examine(job_from(flags, Job(())), with_model=flags["model"] is not None)
+    show(report, finding_lines(report), as_json)
     return JobError.exit_status if report["problems"] else 0
-
-
-def _folder(flags: dict[str, Any]) -> "OutputFolder":
-    from batchrun.io.folder import OutputFolder
-
-    if not (flags["output"] or flags["manifest"]):
-        raise Refusal("give --output DIR or --manifest FILE")
-    return OutputFolder(flags["output"] or Job(flags["manifest"]).output_path)
-
-
-def _job_as_last_time(flags: dict[str, Any]) -> Job:
-    from batchrun.jobs.records import latest
-
-    folder = _folder(flags)
-    if not flags["manifest"]:
-        folder.require()
-    record = latest(folder)
-    return replace(options.job_from(flags, record.job if record else None), output=folder.path)
-
-
-def _print(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
-    for line in [json.dumps(facts)] if as_json else lines:
-        click.echo(printable(line))
 
 
 ALL = [render, check, status, export, compact, submit, doctor]

@@ -9,8 +9,9 @@ import click
 from click.core import ParameterSource
 
 from batchrun import __version__
-from batchrun.cli import commands, options
+from batchrun.cli import commands, options, quality
 from batchrun.errors import JobError, Refusal, one_line
+from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import say
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.signals import Stopped, StopSignals
@@ -18,7 +19,7 @@ from batchrun.jobs.signals import Stopped, StopSignals
 
 @click.group(
     invoke_without_command=True,
-    commands=commands.ALL,
+    commands=[*commands.ALL, *quality.ALL],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @options.default_model_option
@@ -39,7 +40,7 @@ def batchrun(context: click.Context, as_json: bool, **flags: Any) -> int:
         if any(context.get_parameter_source(name) == ParameterSource.COMMANDLINE for name in context.params):
             raise Refusal(f"options go after the command: batchrun {context.invoked_subcommand} --manifest ...")
         return 0
-    job = options.job_from(flags)
+    job = job_from(flags)
     from batchrun.jobs.run import run_job
 
     summary = run_job(job, context.obj)

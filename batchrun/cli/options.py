@@ -1,6 +1,5 @@
-"""The flags that describe a job, and their way into a Job."""
+"""The flags that describe a job."""
 
-import dataclasses
 import json
 import os
 import re
@@ -10,11 +9,8 @@ from typing import Any
 
 import click
 
-from batchrun.errors import Refusal, RowError
-from batchrun.jobs.command_line import flag_for
-from batchrun.jobs.job import DEFAULT_MODEL, Job
-from batchrun.manifests.settings import FLAG_SETTINGS, SETTING_NAMES, UNSUPPORTED_SETTINGS, checked_settings
-from batchrun.runtime.options import EngineOptions
+from batchrun.jobs.job import DEFAULT_MODEL
+from batchrun.manifests.settings import LAYOUTS, PRESETS
 from batchrun.shards import MAX_SHARDS, Shard
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -43,7 +39,7 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _stacked(*options: Decorator) -> Decorator:
+def stacked(*options: Decorator) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
@@ -57,7 +53,7 @@ def model_option(**settings: Any) -> Decorator:
 
 
 manifest_option = click.option(
-    "--manifest", type=PATH, multiple=True, help="The requests: JSON Lines or Arrow. May be several files or a pattern."
+    "--manifest", type=PATH, multiple=True, help="JSON Lines, CSV, Parquet, Arrow or a saved dataset. May be a pattern."
 )
 output_option = click.option("--output", type=PATH, help="The results folder.  [default: <manifest stem>.results]")
 default_model_option = model_option(
@@ -72,25 +68,71 @@ shards_option = click.option(
     "--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="The number of shards.  [default: as last time]"
 )
 
-prompt_options = _stacked(
-    manifest_option,
-    output_option,
-    revision_option,
+
+def _switch(name: str, metavar: str, help: str) -> Decorator:
+    """A flag that may also be given a value."""
+    return click.option(name, type=_json_or_text, is_flag=False, flag_value="true", metavar=f"[{metavar}]", help=help)
+
+
+def _schema(text: str) -> str:
+    if text.lstrip().startswith("{"):
+        return text
+    try:
+        return Path(text).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{text!r} is neither a JSON object nor a readable file") from error
+
+
+def _integers(text: str) -> Any:
+    return _json_or_text(text if text.startswith("[") else f"[{text}]")
+
+
+setting_options = stacked(
     click.option(
         "--max-length", type=COUNT, metavar="N", help="Bound on prompt plus max_tokens.  [default: the model's]"
     ),
-    click.option("--system", help="The system message. This and the next ten are defaults for requests."),
+    click.option("--system", help="The system message. From here to --escalate-below: defaults for requests."),
     click.option("--raw", is_flag=True, default=None, help="Do not apply the chat template."),
     click.option("--chat-template-kwargs", type=_json_or_text, metavar="JSON", help="Variables for the template."),
     click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]"),
+    click.option("--preset", type=click.Choice(list(PRESETS)), help="Decoding defaults, which other flags override."),
     click.option("--temperature", type=float, help="0 is greedy.  [default: 0]"),
+    click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest.  [default: off]"),
     click.option("--top-k", type=int, help="Sample among the K likeliest tokens.  [default: off]"),
     click.option("--top-p", type=float, help="Sample within this much probability.  [default: 1]"),
+    click.option("--repetition-penalty", type=float, help="For tokens that have occurred.  [default: 1]"),
+    click.option("--no-repeat-ngram", type=int, metavar="N", help="Never repeat N tokens.  [default: off]"),
+    click.option("--guidance", type=float, help="Above 1, keeps closer to the prompt.  [default: 1]"),
+    click.option("--json-schema", type=_schema, metavar="JSON|FILE", help="Write only compact JSON of this schema."),
+    click.option("--regex", help="Write only text that matches this, whole."),
     click.option("--stop", multiple=True, help="End at this text, and cut it off. May be repeated."),
+    click.option("--stop-token-ids", type=_integers, metavar="I,J,...", help="End at these tokens."),
+    _switch("--ignore-eos", "BOOL", "Go on past the end-of-text token."),
+    click.option("--n", type=int, help="Samples for each request, from one prefill.  [default: 1]"),
+    _switch("--logprobs", "K", "Store each token's log-probability, and those of the K likeliest."),
     click.option("--seed", type=int, help="Seeds each request's stream, together with its ids.  [default: 0]"),
+    click.option("--scoring", metavar="letter|text", help="How a decision weighs its options.  [default: letter]"),
+    click.option("--rotations", type=_json_or_text, metavar="N|all", help="Average over N orders of the options."),
     click.option("--effort", metavar="low|high|auto", help="For a model with an early exit.  [default: high]"),
     click.option("--escalate-below", type=float, help="The confidence that effort auto wants.  [default: 0.9]"),
+    click.option("--window", type=COUNT, metavar="N", help="Let a generation see only its last N tokens."),
+    click.option("--sanitize-logits", is_flag=True, default=None, help="Replace and count NaN and infinite logits."),
     click.option("--prompt-format", type=PATH, help="A JSON or TOML file of wordings."),
+)
+
+prompt_options = stacked(
+    manifest_option,
+    output_option,
+    revision_option,
+    click.option("--questions", type=PATH, help="A JSON Lines file of questions to ask about each row."),
+    click.option("--document-field", metavar="NAME", help="The column with the text.  [default: document]"),
+    click.option("--id-field", metavar="NAME", help="The column with the id.  [default: id]"),
+    click.option(
+        "--layout",
+        type=click.Choice(LAYOUTS),
+        help="question-first lets short texts share the question.  [default: document-first]",
+    ),
+    setting_options,
     click.option("--pdf", type=click.Choice(["text", "images"]), help="How to read a PDF.  [default: text]"),
     click.option("--evidence", type=COUNT, metavar="K", help="Also store the K sentences that best support an answer."),
     click.option("--tap-layers", type=layer_numbers, metavar="I,J,...", help="Save these layers' states, from 0."),
@@ -101,10 +143,9 @@ prompt_options = _stacked(
         flag_value="final",
         help="Whether they pass through the model's final norm.  [default: final]",
     ),
-    *(click.option(flag_for(name), type=_json_or_text, hidden=True) for name in UNSUPPORTED_SETTINGS),
 )
 
-engine_options = _stacked(
+engine_options = stacked(
     click.option(
         "--precision",
         type=click.Choice(["auto", "fp32", "bf16", "int8"]),
@@ -145,7 +186,7 @@ engine_options = _stacked(
     click.option("--step-tokens", type=COUNT, metavar="N", help="Tokens per forward pass.  [default: by device]"),
 )
 
-run_options = _stacked(
+run_options = stacked(
     engine_options,
     click.option("--shard-by", metavar="FIELD", help="Keep records with one value of this field in one shard."),
     click.option(
@@ -165,33 +206,8 @@ run_options = _stacked(
 )
 
 allow_errors_option = click.option("--allow-errors", is_flag=True, help="Exit with 0, not 3, despite error rows.")
+uncalibrated_option = click.option("--uncalibrated", is_flag=True, help="Leave out the stored calibration.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
-
-
-def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
-    """What the flags do not give comes from `earlier`."""
-    flags = {name: value for name, value in flags.items() if value is not None and value != ()}
-    if earlier is None and "manifest" not in flags:
-        raise Refusal("give --manifest FILE; see batchrun --help")
-    base = earlier or Job(flags["manifest"])
-    settings = {name: flags.pop(name) for name in sorted(SETTING_NAMES) if name in flags}
-    try:
-        json.dumps(settings, ensure_ascii=False).encode()
-        defaults = checked_settings(settings)
-    except UnicodeEncodeError as error:
-        raise Refusal("a flag's text is not valid UTF-8") from error
-    except RowError as error:
-        raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
-    defaults |= {name: flags.pop(name) for name in FLAG_SETTINGS if name in flags}
-    for name, needed in (("tap_norm", "tap_layers"), ("placement", "adapter")):
-        if name in defaults | flags and needed not in base.defaults | defaults | flags:
-            raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
-    if "cache_bytes" in flags and "memory_fraction" in flags:
-        raise Refusal("give only one of --cache-size and --memory-fraction")
-    engine = {field.name: flags.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in flags}
-    return dataclasses.replace(
-        base, defaults=base.defaults | defaults, engine=dataclasses.replace(base.engine, **engine), **flags
-    )
 
 
 def with_each_manifest_flagged(arguments: list[str]) -> list[str]:

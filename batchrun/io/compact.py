@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from batchrun.io.files import sync_folder, unique_name
 from batchrun.io.folder import OutputFolder
-from batchrun.io.revise import set_aside
+from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.io.stored import StoredIndex, changed_meanwhile, load_index
 from batchrun.stamps import stamp_of
 
@@ -45,6 +45,9 @@ def compact(folder: OutputFolder) -> dict[str, int]:
             part.unlink(missing_ok=True)
             del expected[part]
         sync_folder(folder.path)
+    for part in outdated_parts(folder, stored):
+        upgrade(folder, stored, [part])
+        expected[part] = stamp_of(part)
     folder.remove_abandoned_files()
     folder.success.release(lambda: folder.parts() == expected)
     return {"rows": len(stored.current), "files_before": files_before, "files_after": len(folder.parts())}

@@ -3,10 +3,12 @@
 import codecs
 import csv
 import io
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,17 +17,27 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import SCHEMA
+from batchrun.io.schema import SCHEMA, Row
 from batchrun.io.stored import StoredIndex
 
 BUCKET_BYTES = 64 << 20
 _ROWS_AT_ONCE = 4096
+_JSON = msgspec.json.Encoder(enc_hook=str)
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*")
 # With the full-width forms, which some spreadsheets accept too.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def in_stored_order(folder: OutputFolder, stored: StoredIndex) -> Iterator[pa.Table]:
     return (table for _, table in stored.fetch(folder, stored.current))
+
+
+def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
+    """A permutation in which the entries at `places` come first, in that order."""
+    ranks = np.full(count, -1)
+    ranks[places] = np.arange(len(places))
+    ranks[ranks < 0] = np.arange(len(places), count)
+    return ranks
 
 
 def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scratch: Path | None) -> Iterator[pa.Table]:
@@ -49,50 +61,70 @@ def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scrat
             yield pa.Table.from_batches(map(reader.get_batch, batches_of[bucket])).sort_by("rank").drop_columns("rank")
 
 
-def _write_arrow(tables: Iterable[pa.Table], file: BinaryIO) -> None:
-    with pa.ipc.new_file(file, SCHEMA) as writer:
+def as_rows(tables: Iterable[pa.Table]) -> Iterator[Row]:
+    return (row for rows in _as_python(tables) for row in rows)
+
+
+def as_tables(rows: Iterator[Row], schema: pa.Schema) -> Iterator[pa.Table]:
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        yield pa.Table.from_pylist(some, schema)
+
+
+def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    with pa.ipc.new_file(file, schema) as writer:
         for table in tables:
             writer.write_table(table)
 
 
-def _write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for table in tables:
             writer.write_table(table)
 
 
-def _write_jsonl(tables: Iterable[pa.Table], file: BinaryIO) -> None:
-    for rows in _as_python(tables):
-        lines = msgspec.json.Encoder().encode_lines(rows).decode()
+def write_json_lines(batches: Iterable[list[Row]], file: BinaryIO) -> None:
+    for rows in batches:
+        lines = _JSON.encode_lines(rows).decode()
         for separator in "\x85\u2028\u2029":  # Legal in JSON, but many readers split lines at them.
             lines = lines.replace(separator, f"\\u{ord(separator):04x}")
         file.write(lines.encode())
 
 
-def _write_csv(tables: Iterable[pa.Table], file: BinaryIO) -> None:
-    file.write(codecs.BOM_UTF8 + ",".join(SCHEMA.names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
+def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    write_json_lines(_as_python(tables), file)
+
+
+def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    names = (name if name.isidentifier() else '"' + _cell(name).replace('"', '""') + '"' for name in schema.names)
+    file.write(codecs.BOM_UTF8 + ",".join(names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
+    cell = _cell if "fingerprint" in schema.names else _cell_or_number
     for rows in _as_python(tables):
         text = io.StringIO()
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row.values()) for row in rows)
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, row.values()) for row in rows)
         file.write(text.getvalue().encode())
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
-    if isinstance(value, list):
-        return msgspec.json.encode(value).decode()
+    if isinstance(value, list | dict):
+        return _JSON.encode(value).decode()
     return value.isoformat() if isinstance(value, datetime) else value
 
 
-def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[dict[str, Any]]]:
+def _cell_or_number(value: Any) -> Any:
+    """In a user's own table, read as text, -5 is a number and no formula."""
+    return value if isinstance(value, str) and _NEGATIVE_NUMBER.fullmatch(value) else _cell(value)
+
+
+def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[Row]]:
     return (batch.to_pylist() for table in tables for batch in table.to_batches(_ROWS_AT_ONCE))
 
 
-WRITERS: dict[str, Callable[[Iterable[pa.Table], BinaryIO], None]] = {
+WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], None]] = {
     "parquet": _write_parquet,
     "jsonl": _write_jsonl,
     "csv": _write_csv,

@@ -36,6 +36,7 @@ class OutputFolder:
         self.path = path
         self.state = path / "_batchrun"
         self._format_file = self.state / "format.json"
+        self._is_current = False
         self.success = SuccessMarker(path, self.state, self.write)
         try:
             self._check()
@@ -46,10 +47,10 @@ class OutputFolder:
         # Listed first: another process creates the format file before its first part.
         names = os.listdir(self.path) if self.path.exists() else []
         if (stored := self.read_json(self._format_file)) is not None:
-            if stored.get("format_version") != FORMAT_VERSION:
+            if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
                 raise Refusal(
                     f"{self.path} has format version {stored.get('format_version')}, and this batchrun reads "
-                    f"version {FORMAT_VERSION}; upgrade batchrun"
+                    f"versions up to {FORMAT_VERSION}; upgrade batchrun"
                 )
         elif strangers := [name for name in names if not name.startswith(("_", "."))]:
             raise Refusal(
@@ -67,6 +68,19 @@ class OutputFolder:
     def create(self) -> None:
         if not self.exists:
             self.write_json(self._format_file, {"format_version": FORMAT_VERSION})
+
+    @property
+    def was_upgraded(self) -> bool:
+        """Whether it may hold parts of more than one format."""
+        return "upgraded_from" in (self.read_json(self._format_file) or {})
+
+    def _raise_version(self) -> None:
+        """Before a part of this format is written, so that an earlier release refuses the folder whole."""
+        if not self._is_current:
+            version = (self.read_json(self._format_file) or {}).get("format_version", FORMAT_VERSION)
+            if version < FORMAT_VERSION:
+                self.write_json(self._format_file, {"format_version": FORMAT_VERSION, "upgraded_from": version})
+            self._is_current = True
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
@@ -90,10 +104,12 @@ class OutputFolder:
 
     def add_part(self, part: Path, table: pa.Table, only_moves_rows: bool = False) -> None:
         """Writes a part with rows that it did not have before."""
+        self._raise_version()
         with self._writing():
             self.success.add_part(part, parts.encode(table), only_moves_rows)
 
     def write_part(self, part: Path, table: pa.Table) -> None:
+        self._raise_version()
         self.write(part, [parts.encode(table)])
 
     def quarantine(self, part: Path) -> Path:

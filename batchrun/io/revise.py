@@ -1,10 +1,13 @@
 """Changes to rows that are already stored. A kill at any point leaves every key's current row in place."""
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from batchrun.io.folder import OutputFolder
+from batchrun.io.parts import is_outdated
 from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
 from batchrun.requests import content_hash
@@ -35,3 +38,21 @@ def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray) ->
         folder.write_part(folder.state / "replaced" / name, moved)
         if stamp_of(part) == stored.parts[part]:
             folder.write_part(part, table.filter(~leaving))
+
+
+def outdated_parts(folder: OutputFolder, stored: StoredIndex) -> list[Path]:
+    """Those of an earlier format, in a folder that also has later ones. A plain reader needs one schema."""
+    found = []
+    for part in stored.parts if folder.was_upgraded else ():
+        with contextlib.suppress(FileNotFoundError):
+            found += [part] * is_outdated(part)
+    return found
+
+
+def upgrade(folder: OutputFolder, stored: StoredIndex, parts: list[Path]) -> None:
+    """Writes each again under its own name, with the same rows."""
+    for part in parts:
+        with contextlib.suppress(FileNotFoundError):
+            table = folder.read_part(part)
+            if stamp_of(part) == stored.parts[part]:
+                folder.write_part(part, table)

@@ -9,7 +9,16 @@ import pyarrow as pa
 from batchrun.errors import RowError
 from batchrun.requests import Outcome, Query, Request
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_GENERATED = {
+    "tokens": pa.list_(pa.string()),
+    "logprobs": pa.list_(pa.float32()),
+    "top_logprobs": pa.list_(
+        pa.list_(pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()}))
+    ),
+}
+_SAMPLE = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), **_GENERATED}
 
 SCHEMA = pa.schema(
     {
@@ -48,8 +57,23 @@ SCHEMA = pa.schema(
         "fingerprint": pa.string(),
         "created_at": pa.timestamp("us", "UTC"),
         "row_version": pa.int32(),
+        "scoring": pa.string(),
+        "scores": pa.list_(pa.float64()),
+        "normalized_scores": pa.list_(pa.float64()),
+        "rotation_probabilities": pa.list_(pa.list_(pa.float64())),
+        "agreement": pa.float64(),
+        "labels": pa.list_(pa.string()),
+        "expected_value": pa.float64(),
+        **_GENERATED,
+        "samples": pa.list_(pa.struct(_SAMPLE)),
+        "sanitized_logits": pa.int64(),
+        "drafted_tokens": pa.int32(),
+        "accepted_tokens": pa.int32(),
+        "forward_passes": pa.int32(),
     }
 )
+# A later format only adds columns at the end.
+EARLIER_SCHEMAS = [pa.schema(list(SCHEMA)[: SCHEMA.get_field_index("row_version") + 1])]
 
 Row = dict[str, Any]
 

@@ -56,17 +56,17 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
     units = UnitQueue(work(), len(sound), num_workers=1)
     previous: list[int] = []
     while unit := units.take():
-        prompts, held = [], []  # A picture keeps its mark while a prompt holds it.
+        prompts, held = list[list[int]](), []  # A picture keeps its mark while a prompt holds it.
         for at, _, query in unit:
             request = waiting.pop(at)
             try:
-                prompt = renderer.render(query)
+                rendered = renderer.render(query) * query.settings.n
             except RowError as error:
                 on_bad(request, error)
                 continue
-            prompts.append(marked_ids(prompt, None))
-            held.append(prompt)
-            cost["max_generated_tokens"] += 0 if query.choices else prompt.max_tokens
+            prompts += (marked_ids(prompt, None) for prompt in rendered)
+            held += rendered
+            cost["max_generated_tokens"] += 0 if query.choices else rendered[0].max_tokens * len(rendered)
         for ids in sorted(prompts):
             cost["prompt_tokens"] += len(ids)
             cost["computed_tokens"] += len(ids) - common_length(previous[:-1], ids[:-1])

@@ -1,17 +1,58 @@
-"""The flags that would give a job again."""
+"""From flags to a job, and back to the flags that would give it again."""
 
 import json
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+from batchrun.errors import Refusal, RowError
 from batchrun.jobs.job import Job
+from batchrun.manifests.settings import FLAG_SETTINGS, PRESETS, SETTING_NAMES, checked_settings
+from batchrun.runtime.options import EngineOptions
+
+_NEEDS = [("tap_norm", "tap_layers"), ("placement", "adapter")]
+_CONFLICTS = [
+    ("cache_bytes", "memory_fraction"),
+    *(
+        (constraint, other)
+        for constraint in ("json_schema", "regex")
+        for other in ("stop", "stop_token_ids", "ignore_eos")
+    ),
+    ("json_schema", "regex"),
+    *(("window", other) for other in ("evidence", "tap_layers", "pass1_logits")),
+]
 
 
 def flag_for(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--cache-size" if name == "cache_bytes" else "--" + name.replace("_", "-")
+
+
+def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
+    """What the flags do not give comes from `earlier`."""
+    flags = {name: value for name, value in flags.items() if value is not None and value != ()}
+    if earlier is None and "manifest" not in flags:
+        raise Refusal("give --manifest FILE; see batchrun --help")
+    base = earlier or Job(flags["manifest"])
+    settings = {name: flags.pop(name) for name in sorted(SETTING_NAMES) if name in flags}
+    try:
+        json.dumps(settings, ensure_ascii=False, default=str).encode()
+        defaults = checked_settings(PRESETS.get(flags.pop("preset", ""), {}) | settings)
+    except UnicodeEncodeError as error:
+        raise Refusal("a flag's text is not valid UTF-8") from error
+    except RowError as error:
+        raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
+    defaults |= {name: flags.pop(name) for name in FLAG_SETTINGS if name in flags}
+    given = defaults | flags
+    for name, needed in _NEEDS:
+        if name in given and needed not in base.defaults | given:
+            raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
+    for name, other in _CONFLICTS:
+        if given.get(name) and given.get(other):
+            raise Refusal(f"{flag_for(name)} cannot be honoured together with {flag_for(other)}; give only one of them")
+    engine = {field.name: flags.pop(field.name) for field in fields(EngineOptions) if field.name in flags}
+    return replace(base, defaults=base.defaults | defaults, engine=replace(base.engine, **engine), **flags)
 
 
 def arguments_for(job: Job) -> list[str]:
@@ -41,8 +82,10 @@ def _changed(options: Any) -> dict[str, Any]:
 def _arguments(name: str, value: Any) -> Iterator[str]:
     if name == "cache_bytes":
         yield f"--cache-size={value}B"
-    elif name == "tap_layers":
-        yield f"--tap-layers={','.join(map(str, value))}"
+    elif name in ("tap_layers", "stop_token_ids"):
+        yield f"{flag_for(name)}={','.join(map(str, value))}"
+    elif name == "ignore_eos":
+        yield f"--ignore-eos={json.dumps(value)}"
     elif isinstance(value, tuple | list):
         yield from (f"{flag_for(name)}={each}" for each in value)
     elif value is True:

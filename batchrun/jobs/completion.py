@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchrun.errors import JobError
-from batchrun.io.revise import set_aside
+from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.io.stored import look_up
 from batchrun.jobs import console
 from batchrun.jobs.survey import Survey, View
@@ -14,7 +14,7 @@ _ATTEMPTS = 8
 
 
 def conclude(survey: Survey) -> None:
-    folder, own = survey.folder, survey.refreshed(survey.own)
+    job, folder, own = survey.job, survey.folder, survey.refreshed(survey.own)
     survey.own = own  # Frees the earlier one.
     survey.indexer.check_unchanged()
     unfinished = survey.plan(own).needs_work
@@ -30,7 +30,9 @@ def conclude(survey: Survey) -> None:
 
     asked = {
         "manifest_sha256": own.index.digest,
-        "settings_sha256": content_hash([survey.job.defaults, survey.job.pdf, survey.meaning.facts]),
+        "settings_sha256": content_hash(
+            [job.defaults, job.pdf, survey.meaning.facts, *filter(None, [job.reading.columns])]
+        ),
     }
     if own.shard.count == 1:
         is_complete = _complete(survey, own, asked)
@@ -73,6 +75,9 @@ def _complete(survey: Survey, view: View, asked: dict[str, str]) -> bool:
         elif leaving.any():
             folder.success.clear()
             set_aside(folder, stored, stored.current[leaving])
+        elif outdated := outdated_parts(folder, stored):
+            folder.success.clear()
+            upgrade(folder, stored, outdated)
         elif _mark(survey, view, {**asked, "requests": len(entries), "errors": int(plan.has_error.sum())}):
             if has_left.any():
                 console.say(f"{int(has_left.sum()):,} stored rows are no longer in the manifest; --prune removes them")

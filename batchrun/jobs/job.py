@@ -2,11 +2,13 @@
 
 import glob
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal
+from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
 from batchrun.runtime.options import EngineOptions
@@ -30,6 +32,9 @@ class Job:
     placement: str | None = None
     prompt_format: Path | None = None
     pdf: str = "text"
+    questions: Path | None = None
+    document_field: str | None = None
+    id_field: str | None = None
     devices: str | None = None
     workers: int | None = None
     gpus_per_worker: int | None = None
@@ -42,9 +47,12 @@ class Job:
     prune: bool = False
     on_mismatch: str = "refuse"
 
-    @property
+    @cached_property
     def reading(self) -> Reading:
-        return Reading(self.defaults, self.shard_by, self.pdf)
+        columns = Columns(
+            self.id_field, self.document_field, read_questions(self.questions) if self.questions else None
+        )
+        return Reading(self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns)
 
     @property
     def output_path(self) -> Path:
@@ -53,6 +61,9 @@ class Job:
         first, *others = self.manifest
         if others or is_pattern(first):
             raise Refusal("with several manifests or a pattern, give --output DIR")
+        if first.is_dir():
+            first = Path(os.path.abspath(first)) if first.name in ("", "..") else first
+            return first.parent / f"{first.name}.results"
         uncompressed = first.with_suffix("") if first.suffix in (".gz", ".zst") else first
         return first.parent / f"{uncompressed.stem}.results"
 
@@ -60,8 +71,7 @@ class Job:
         here = Path.cwd()
         manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
         model = str(here / self.model) if os.path.isdir(self.model) else self.model
-        adapter, prompt_format = (path and here / path for path in (self.adapter, self.prompt_format))
-        output = here / self.output_path
-        return replace(
-            self, manifest=manifest, model=model, output=output, adapter=adapter, prompt_format=prompt_format
-        )
+        files: dict[str, Any] = {
+            each.name: here / value for each in fields(self) if isinstance(value := getattr(self, each.name), Path)
+        }
+        return replace(replace(self, **files), manifest=manifest, model=model, output=here / self.output_path)

@@ -42,6 +42,19 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
     )
 
 
+def first_facts(recipe: Recipe, precision: str) -> Facts:
+    """The meaning, before an output has settled an automatic precision or the date."""
+    facts = _file_digests(recipe) | {"prompt_format": recipe.wording.digest, "placement": recipe.placement}
+    facts["precision"] = None if precision == "auto" else precision
+    if "strftime_now" in str(recipe.checkpoint.chat_template()):
+        facts["date"] = date.today().isoformat()
+    return facts
+
+
+def _file_digests(recipe: Recipe) -> Facts:
+    return checkpoint_digests(recipe.checkpoint) | {"adapter": recipe.adapter.digest() if recipe.adapter else None}
+
+
 class Meaning:
     """Two facts are open, and follow what the output already has: an automatic precision, and a template's date."""
 
@@ -51,12 +64,8 @@ class Meaning:
         self._recipe = recipe_for(job, folder)
         self.checkpoint = self._recipe.checkpoint
         self._stamps = self._file_stamps()
-        self.facts: Facts = self._file_digests() | {"prompt_format": self._recipe.wording.digest}
-        self.facts |= {"placement": self._recipe.placement, "precision": job.precision}
-        self._open: Facts = {"precision": None} if job.precision == "auto" else {}
-        if "strftime_now" in str(self.checkpoint.chat_template()):
-            self._open["date"] = date.today().isoformat()
-        self.facts |= self._open
+        self.facts = first_facts(self._recipe, job.precision)
+        self._open = ["precision"] * (job.precision == "auto") + ["date"] * ("date" in self.facts)
 
         self.previous = None  # The identity of the newest row.
         if len(stored.current):
@@ -101,16 +110,12 @@ class Meaning:
     def check_files_unchanged(self) -> None:
         """Once a worker has loaded them, since its rows will bear the hashes from before."""
         if (stamps := self._file_stamps()) != self._stamps:
-            if not self._file_digests().items() <= self.facts.items():
+            if not _file_digests(self._recipe).items() <= self.facts.items():
                 raise JobError("the files of the model or the adapter changed during the run; finished rows are stored")
             self._stamps = stamps
 
     def _file_stamps(self) -> list[Stamp | None]:
         return [*self.checkpoint.stamps(), stamp_of(self._recipe.adapter.weights) if self._recipe.adapter else None]
-
-    def _file_digests(self) -> Facts:
-        adapter = self._recipe.adapter
-        return checkpoint_digests(self.checkpoint) | {"adapter": adapter.digest() if adapter else None}
 
     def _adopt(self, other: Facts | None) -> bool:
         settled = {name: other[name] for name in self._open if other and other.get(name)}

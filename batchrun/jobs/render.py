@@ -14,7 +14,7 @@ from batchrun.jobs.meaning import PIN, recipe_for
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
 
 def renderer_for(job: Job) -> Renderer:
@@ -36,15 +36,18 @@ def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
         try:
             if isinstance(request.query, RowError):
                 raise request.query
-            prompt = renderer.render(request.query)
+            prompts = [_described(prompt, renderer) for prompt in renderer.render(request.query)]
         except RowError as error:
             yield error.describe(request.origin)
             continue
-        yield {
-            "id": request.id,
-            "question_id": request.question_id,
-            "prompt": renderer.decode(prompt.token_ids, keep_special=True) if prompt.text is None else prompt.text,
-            "prompt_token_ids": prompt.token_ids,
-            "max_tokens": prompt.max_tokens,
-            "choice_token_ids": prompt.choice_token_ids,
-        }
+        branches = {"branches": prompts} if len(prompts) > 1 else {}
+        yield {"id": request.id, "question_id": request.question_id, **prompts[0], **branches}
+
+
+def _described(prompt: Prompt, renderer: Renderer) -> dict[str, Any]:
+    return {
+        "prompt": renderer.decode(prompt.token_ids, keep_special=True) if prompt.text is None else prompt.text,
+        "prompt_token_ids": prompt.token_ids + prompt.scored_ids[-1:],
+        "max_tokens": prompt.max_tokens,
+        "choice_token_ids": prompt.choice_token_ids,
+    } | ({"scored_token_ids": prompt.scored_ids} if prompt.scored_ids else {})

@@ -60,7 +60,8 @@ class UnitQueue:
 
 
 def _same_document(left: Query, right: Query) -> bool:
-    return bool(left.document or left.images) and left.document == right.document and left.images == right.images
+    is_prefix = bool(left.document or left.images) and left.settings.layout == "document-first"
+    return is_prefix and left.document == right.document and left.images == right.images
 
 
 def _texts(query: Query) -> list[str]:
@@ -71,7 +72,8 @@ def _texts(query: Query) -> list[str]:
 
 def _opening(query: Query) -> tuple[object, ...]:
     images = [(image.sha256, image.at) for image in query.images]
-    return query.settings.system or "", query.document or "", images, _texts(query), query.prompt_token_ids or []
+    first = _texts(query) if query.settings.layout == "question-first" else []
+    return query.settings.system or "", first, query.document or "", images, _texts(query), query.prompt_token_ids or []
 
 
 def _size(query: Query, with_document: bool) -> int:

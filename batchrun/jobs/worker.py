@@ -11,7 +11,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from batchrun import __version__
 from batchrun.errors import JobError, one_line
 from batchrun.io.identity import Facts
 from batchrun.jobs.protocol import Crashed, Failed, Hello, Load, Ready, Report
@@ -63,11 +62,8 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
 
 def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
     # Imported late, so that the process already ends with its job during the seconds that this takes.
-    import torch
-    import transformers
-
-    from batchrun.runtime.hardware import device_name, native_precision, seated_devices
-    from batchrun.runtime.loading import load_engine
+    from batchrun.runtime.hardware import native_precision, seated_devices
+    from batchrun.runtime.loading import load_engine, numerics_of
     from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 
     devices = seated_devices()
@@ -75,14 +71,7 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
     engine = load_engine(load.recipe, devices, notify, load.memory_sharers)
     keep_freed_memory()
     collect_garbage_rarely()
-    return engine, {
-        "device": ", ".join(map(device_name, devices)),
-        "kernels": engine.kernels,
-        "execution": engine.execution,
-        "torch": str(torch.__version__),
-        "transformers": transformers.__version__,
-        "batchrun": __version__,
-    }
+    return engine, numerics_of(engine)
 
 
 def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:

@@ -1,5 +1,7 @@
-"""Reads Arrow IPC files and streams."""
+"""Reads Arrow IPC files and streams, and Parquet."""
 
+import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.manifests.record import ARROW_FILE_MAGIC, Fields, Place, Record
+from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Place, Record
 
 _ROWS_AT_ONCE = 256
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
@@ -16,18 +18,25 @@ _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, Ty
 class ArrowRows:
     unit = "row"
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, names_classes: bool = False) -> None:
+        """With `names_classes`, a Hugging Face ClassLabel gives its name and not its number."""
+        self._path, self._names_classes = path, names_classes
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (rows for _, rows in _slices(self._path))
+
+    def _slices(self) -> Iterator[tuple[int, pa.RecordBatch]]:
+        return ((at, _with_class_names(rows) if self._names_classes else rows) for at, rows in _slices(self._path))
 
     def read_all(self) -> Iterator[Record]:
-        for start, rows in _slices(self._path):
+        for start, rows in self._slices():
             for offset, fields in enumerate(_to_fields(rows), start):
                 yield (offset + 1, offset), fields
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         wanted = iter(places)
         place = next(wanted, None)
-        for start, rows in _slices(self._path):
+        for start, rows in self._slices():
             chosen = []
             while place is not None and place[1] < start + len(rows):
                 chosen.append(place)
@@ -51,18 +60,34 @@ def _slices(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
                 yield start + first, batch.slice(first, _ROWS_AT_ONCE)
             start += len(batch)
     except (pa.ArrowException, OSError) as error:
-        raise Refusal(f"manifest {path} is a damaged Arrow file (after row {start}): {one_line(error)}") from error
+        raise Refusal(
+            f"manifest {path} is a damaged Arrow or Parquet file (after row {start}): {one_line(error)}"
+        ) from error
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     with path.open("rb") as file:  # Not mapped: a mapped file that is cut short kills the process.
-        is_file = file.read(len(ARROW_FILE_MAGIC)) == ARROW_FILE_MAGIC
+        magic = file.read(len(ARROW_FILE_MAGIC))
         file.seek(0)
-        if is_file:
+        if magic == ARROW_FILE_MAGIC:
             reader = pa.ipc.open_file(file)
             yield from map(reader.get_batch, range(reader.num_record_batches))
+        elif magic.startswith(PARQUET_MAGIC):
+            import pyarrow.parquet
+
+            yield from pyarrow.parquet.ParquetFile(file).iter_batches(16 * _ROWS_AT_ONCE, use_threads=False)
         else:
             yield from pa.ipc.open_stream(file)
+
+
+def _with_class_names(rows: pa.RecordBatch) -> pa.RecordBatch:
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        for name, feature in json.loads(rows.schema.metadata[b"huggingface"])["info"]["features"].items():
+            if type(feature) is dict and feature.get("_type") == "ClassLabel":
+                names = dict(enumerate(feature["names"]))  # -1 stands for no label.
+                column = pa.array(map(names.get, rows[name].to_pylist()), pa.string())
+                rows = rows.set_column(rows.schema.get_field_index(name), name, column)
+    return rows
 
 
 def _to_fields(rows: pa.RecordBatch) -> list[Fields | RowError]:

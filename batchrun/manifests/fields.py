@@ -4,7 +4,7 @@ from collections.abc import Callable
 from difflib import get_close_matches
 
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests.record import Fields
+from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.settings import SETTING_NAMES
 
 _CONTENT = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "questions", "choices")
@@ -55,7 +55,7 @@ class FieldSorter:
         return known, metadata, clash
 
     def _learn(self, written: str, origin: str) -> str:
-        lower = str(written).strip().lower()
+        lower = folded(written)
         name = lower if lower in KNOWN_FIELDS else ""
         if len(self._known_as) < _MAX_REMEMBERED_NAMES:
             self._known_as[written] = name

@@ -9,7 +9,7 @@ import numpy as np
 from batchrun.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
-from batchrun.manifests.record import Place
+from batchrun.manifests.record import Place, folded
 from batchrun.requests import Request, key_digest, metadata_digest, request_digest
 from batchrun.shards import Shard
 
@@ -94,7 +94,7 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
     digest, parse = manifest.digest(), manifest.parser.parse
     packed = bytearray()
     number = position = 0
-    has_groups = False
+    has_groups, unseen, names = False, manifest.columns.required, dict[str, None]()
     for file, path in enumerate(manifest.paths):
         reader, source = manifest.open(file)
         first_unreadable, any_readable = None, False
@@ -104,6 +104,9 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
             packed += _entries(parsed, number, file, position, place)
             number += len(parsed.requests)
             has_groups = has_groups or parsed.group is not None
+            if unseen and not isinstance(record, RowError):
+                names |= dict.fromkeys(map(folded, record))
+                unseen = {flag: wanted for flag, wanted in unseen.items() if names.keys().isdisjoint(wanted)}
             if isinstance(record, RowError) and record.code == ErrorCode.UNREADABLE_LINE:
                 first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
             else:
@@ -112,9 +115,12 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
                 if on_bad and isinstance(request.query, RowError):
                     on_bad(request, request.query)
         if first_unreadable and not any_readable:
-            raise Refusal(f"manifest {path} is neither JSON Lines nor Arrow ({first_unreadable})")
+            raise Refusal(f"manifest {path} has no row that can be read ({first_unreadable})")
     if not number:
         raise Refusal(f"manifest {manifest.name} has no requests")
+    for flag, wanted in unseen.items():
+        listed = ", ".join(names)[:200]
+        raise Refusal(f"manifest {manifest.name} has no column '{wanted[0]}', only {listed}; name one with {flag}")
     if manifest.shard_by and not has_groups:
         raise Refusal(f"--shard-by: no record of {manifest.name} has a field '{manifest.shard_by}'")
     return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number)

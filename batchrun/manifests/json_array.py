@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from batchrun.errors import Refusal
-from batchrun.manifests.jsonl import decode_line, picked
+from batchrun.manifests.jsonl import AsObject, decode_line, picked
 from batchrun.manifests.record import Place, Record
 from batchrun.manifests.text import MAX_RECORD_BYTES, TextFile
 
@@ -23,11 +23,11 @@ def is_array(file: TextFile) -> bool:
 class JsonArray:
     unit = "item"
 
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
+        self._file, self._as_object = file, as_object
 
     def read_all(self) -> Iterator[Record]:
-        return ((place, decode_line(item)) for place, item in self._items())
+        return ((place, decode_line(item, self._as_object)) for place, item in self._items())
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         return ((place, decode_line(item)) for place, item in picked(self._items(), places))

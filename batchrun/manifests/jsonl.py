@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,18 +15,21 @@ MAX_NESTING = 100
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
 
+AsObject = Callable[[Any], Any]  # Makes an object of another JSON value, if it can.
+Item = TypeVar("Item")
+
 _decode = msgspec.json.Decoder().decode
 
 
 class JsonLines:
     unit = "line"
 
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
+        self._file, self._as_object = file, as_object
 
     def read_all(self) -> Iterator[Record]:
         for place, line in self._lines():
-            yield place, decode_line(line)
+            yield place, decode_line(line, self._as_object)
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         if not self._file.can_seek:
@@ -61,7 +64,7 @@ def _numbered(read_line: Callable[[int], bytes], offset: int) -> Iterator[tuple[
             offset += len(line)
 
 
-def picked(items: Iterator[tuple[Place, bytes]], places: Iterable[Place]) -> Iterator[tuple[Place, bytes]]:
+def picked(items: Iterator[tuple[Place, Item]], places: Iterable[Place]) -> Iterator[tuple[Place, Item]]:
     """For files that can only be read from the start. `places` must be in file order."""
     for wanted in places:
         for place, item in items:
@@ -70,7 +73,7 @@ def picked(items: Iterator[tuple[Place, bytes]], places: Iterable[Place]) -> Ite
                 break
 
 
-def decode_line(line: bytes) -> Fields | RowError:
+def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowError:
     if len(line) > MAX_RECORD_BYTES:
         return _unreadable(f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB; split it")
     try:
@@ -93,7 +96,7 @@ def decode_line(line: bytes) -> Fields | RowError:
         return _unreadable(_TOO_DEEP)
     except ValueError:
         return _unreadable("it holds a number with thousands of digits; write that as a string")
-    if type(value) is not dict:
+    if type(value) is not dict and type(value := as_object and as_object(value)) is not dict:
         return _unreadable('it is not a JSON object; write one like {"id": "1", "prompt": "Hi"} on each line')
     if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING and _is_too_deep(value):
         return _unreadable(_TOO_DEEP)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests import values
+from batchrun.manifests import openai, values
+from batchrun.manifests.columns import Columns
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
-from batchrun.manifests.queries import build_query
-from batchrun.manifests.record import Fields
+from batchrun.manifests.queries import QUESTION_TYPES, build_query
+from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.typed import OTHER_INPUTS, claim_typed_fields
 from batchrun.requests import Query, Request, canonical_json, content_hash
 
@@ -54,6 +55,7 @@ class Reading:
     defaults: dict[str, Any] = field(default_factory=dict)
     shard_by: str | None = None
     pdf: str = "text"
+    columns: Columns | None = None
     hashes: bool = True  # Without them requests can be checked, but not run.
 
 
@@ -61,11 +63,23 @@ class RecordParser:
     def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
         self._defaults = reading.defaults
         self._warn = warn
-        self._shard_by = reading.shard_by and reading.shard_by.strip().lower()
+        self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
         self._documents = DocumentLoader(reading.pdf, warn)
         self._sorter = FieldSorter(warn)
+        self._columns = reading.columns
+        self._warned_of_ids = self._warned_of_model = False
+        if reading.columns and reading.columns.questions:
+            self._refuse_bad_questions(reading.columns.questions)
+
+    def _refuse_bad_questions(self, questions: list[Fields]) -> None:
+        requests = self._requests("", "--questions", {"questions": questions}, {}, None, _Document(Document("")))
+        for number, request in enumerate(requests):
+            if isinstance(request.query, RowError):
+                raise Refusal(request.query.describe(request.origin))
+            if request.question_id in [each.question_id for each in requests[:number]]:
+                raise Refusal(f"{request.origin} repeats the id {request.question_id!r}; ids must be unique")
         self._warned_of_ids = False
 
     def parse(self, source: Source, line: int, position: int, record: Fields | RowError) -> Parsed:
@@ -73,7 +87,7 @@ class RecordParser:
         origin = f"{source.name}, {source.unit} {line}"
         if isinstance(record, RowError):
             return Parsed([self._request(f"!{source.name}:{line}", None, origin, {}, record)])
-        fields, metadata, clash = self._sorter.split(record, origin)
+        fields, metadata, clash = self._sorted(record, origin)
         if self._needs_ids and "id" not in fields:
             raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
@@ -82,13 +96,31 @@ class RecordParser:
             return Parsed([self._request(f"!{source.name}:{line}", None, origin, metadata, error)])
         group = None
         if self._shard_by:
-            group = next((value for name, value in record.items() if name.strip().lower() == self._shard_by), None)
-        if metadata and OTHER_INPUTS.isdisjoint(fields):
-            claim_typed_fields(fields, metadata)
+            group = next((value for name, value in record.items() if folded(name) == self._shard_by), None)
         if "document" not in fields and "document_path" not in fields:
             return Parsed(self._requests(request_id, origin, fields, metadata, clash, _NO_DOCUMENT), group)
         requests = self._requests(request_id, origin, fields, metadata, clash, self._document(fields, source.folder))
         return Parsed(requests, group, names_files(fields))
+
+    def _sorted(self, record: Fields, origin: str) -> tuple[Fields, Fields, RowError | None]:
+        """As FieldSorter.split, for any of the kinds of record."""
+        if columns := self._columns:
+            named, passed, rest = columns.split(record)
+            if columns.questions:
+                return named | {"questions": columns.questions}, passed, columns.missing_document(named)
+            fields, metadata, clash = self._sorter.split(rest, origin)
+            fields, metadata = fields | named, metadata | passed
+        else:
+            fields, metadata, clash = self._sorter.split(record, origin)
+        if metadata and OTHER_INPUTS.isdisjoint(fields):
+            if not openai.is_batch_line(metadata):
+                claim_typed_fields(fields, metadata)
+                return fields, metadata, clash
+            clash = openai.claim_batch_line(fields, metadata, self._defaults) or clash
+            if "model" in metadata and not self._warned_of_model:
+                self._warned_of_model = True
+                self._warn(f"{origin}: a body's 'model' does not choose the model; --model does")
+        return fields, metadata, clash
 
     def _document(self, fields: Fields, folder: Path) -> _Document:
         try:
@@ -107,7 +139,7 @@ class RecordParser:
         document: _Document,
     ) -> list[Request]:
         if "questions" not in fields:
-            query = clash or self._query(fields, document)
+            query = clash or self._query(_with_type(fields, metadata), document)
             return [
                 self._request(
                     request_id, None, origin, metadata, query, document, "choices" in fields or "primitive" in fields
@@ -125,7 +157,9 @@ class RecordParser:
                 question_id = self._id(own.get("id"), position, where)
             except RowError as error:
                 question_id, problem = f"!{position}", error
-            own, own_metadata = fields | own, metadata | own_metadata
+            # With --questions, a column called `type` is the user's own.
+            typed = own_metadata if self._columns and self._columns.questions else metadata | own_metadata
+            own, own_metadata = _with_type(fields | own, typed), metadata | own_metadata
             query = problem or self._query(own, document)
             requests.append(
                 self._request(request_id, question_id, where, own_metadata, query, document, "choices" in own)
@@ -171,6 +205,18 @@ class RecordParser:
             return document.error or build_query(fields, document.content, self._defaults)
         except RowError as error:
             return error
+
+
+def _with_type(fields: Fields, metadata: Fields) -> Fields:
+    """`type` is a common column, so it counts only with one of our values, and stays in the metadata too."""
+    for name, value in metadata.items() if "question" in fields else ():
+        if (
+            type(value) is str
+            and folded(name) == "type"
+            and (kind := folded(value).replace("-", "_")) in QUESTION_TYPES
+        ):
+            return fields | {"type": kind}
+    return fields
 
 
 def _check_questions(fields: Fields) -> RowError | None:

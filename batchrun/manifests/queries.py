@@ -12,7 +12,13 @@ from batchrun.requests import Query, Settings
 
 _DEFAULTS = Settings()
 _TEMPLATE_SETTINGS = ("system", "raw", "chat_template_kwargs")
-_READOUT_SETTINGS = ("effort", "escalate_below", "evidence", "tap_layers", "tap_norm")
+_READOUT_SETTINGS = ("effort", "escalate_below", "evidence", "tap_layers", "tap_norm", "pass1_logits")
+_DECISION_SETTINGS = ("scoring", "rotations")
+_CONSTRAINTS = ("json_schema", "regex")
+_ENDINGS = ("stop", "stop_token_ids", "ignore_eos")
+# Giving one of these its default leaves the request's hash as it is.
+_HASHED_ONLY_IF_CHANGED = frozenset(Settings.__struct_fields__[Settings.__struct_fields__.index("layout") :])
+QUESTION_TYPES = ("multi_label", "ordered")
 # Each kind of input, its check, and the fields that cannot go with it.
 _OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
 _INPUTS = {
@@ -29,7 +35,12 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
     if settings:
         _reconcile(settings, has_document=document.text is not None or "primitive" in fields)
     if "primitive" in fields:
+        for name in _DECISION_SETTINGS:
+            if name in own and name in settings:
+                raise RowError(ErrorCode.BAD_FIELD, name, "a typed request has a fixed prompt; remove the field")
         return typed_query(fields, Settings(**_only(settings, _READOUT_SETTINGS)))
+    if settings and "choices" not in fields:
+        _reconcile_generation(settings, own, document)
     for name, (check, excluded) in _INPUTS.items():
         if name in fields:
             if not excluded.isdisjoint(fields):
@@ -48,14 +59,23 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
             raise RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add 'question' or 'questions'")
         remedy = "add one of 'prompt', 'messages', 'prompt_token_ids', 'question' and 'questions'"
         raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
-    choices = None
+    choices, question_type = None, fields.get("type")
     if "choices" in fields:
-        choices = values.choices("choices", fields["choices"])
         # Nothing is generated, so a change to max_tokens, say, must not make the row stale.
-        settings = _only(settings, _TEMPLATE_SETTINGS + _READOUT_SETTINGS)
+        settings = _only(settings, (*_TEMPLATE_SETTINGS, *_READOUT_SETTINGS, *_DECISION_SETTINGS, "layout"))
+        are_lettered = "scoring" not in settings and question_type != "multi_label"
+        choices = values.choices("choices", fields["choices"], are_lettered)
+        _reconcile_decision(settings, own, question_type, len(choices))
+    elif question_type:
+        raise RowError(ErrorCode.MISSING_FIELD, "choices", f"a question of type {question_type} needs them; add them")
     question = values.filled_text("question", fields["question"])
     return Query(
-        Settings(**settings), document=document.text, images=document.images, question=question, choices=choices
+        Settings(**settings),
+        document=document.text,
+        images=document.images,
+        question=question,
+        choices=choices,
+        question_type=question_type,
     )
 
 
@@ -69,8 +89,53 @@ def _reconcile(settings: dict[str, Any], has_document: bool) -> None:
         settings.pop("escalate_below", None)
     if not has_document:
         settings.pop("evidence", None)
+        settings.pop("layout", None)
+    for name in _HASHED_ONLY_IF_CHANGED.intersection(settings):
+        if settings[name] == getattr(_DEFAULTS, name):
+            del settings[name]
     if "tap_layers" in settings and settings.get("effort", "high") != "high":
         raise RowError(ErrorCode.BAD_FIELD, "effort", "--tap-layers needs every layer to run; use effort high")
+
+
+def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], document: Document) -> None:
+    for name in _DECISION_SETTINGS:
+        settings.pop(name, None)
+    # A constraint decides where the output ends. Of two settings that conflict, the request's own beats a flag.
+    for constraint in _CONSTRAINTS:
+        for other in (*_CONSTRAINTS, *_ENDINGS):
+            if other != constraint and settings.get(constraint) and settings.get(other):
+                if other in _CONSTRAINTS and other in own and constraint not in own:
+                    del settings[constraint]
+                elif other in own or constraint not in own:
+                    raise _conflict(constraint, other)
+                else:
+                    del settings[other]
+    if "n" in settings and not settings.get("temperature"):
+        raise RowError(ErrorCode.BAD_FIELD, "n", "greedy samples would all be the same; give a temperature above 0")
+    if "guidance" in settings and settings.get("effort") == "auto":
+        raise _conflict("guidance", "effort auto")
+    if "window" in settings and document.images:
+        raise RowError(ErrorCode.UNSUPPORTED, "document", "--window cannot slide over images; leave it out")
+
+
+def _reconcile_decision(settings: dict[str, Any], own: dict[str, Any], question_type: str | None, count: int) -> None:
+    is_multi = question_type == "multi_label"
+    if is_multi and settings.pop("scoring", None) and "scoring" in own:
+        raise _conflict("scoring", "the type multi_label")
+    if "scoring" in settings:
+        settings.pop("rotations", None)  # The options are not shown, so their order changes nothing.
+        if settings.get("effort") == "auto":
+            raise _conflict("scoring", "effort auto")
+    if "rotations" in settings:
+        settings["rotations"] = min(settings["rotations"], 2 if is_multi else count)
+    has_many_prompts = is_multi or not settings.keys().isdisjoint(_DECISION_SETTINGS)
+    if has_many_prompts and ("tap_layers" in settings or "pass1_logits" in settings):
+        problem = "--tap-layers and --pass1-logits need a single prompt; use scoring letter, without rotations"
+        raise RowError(ErrorCode.UNSUPPORTED, "choices", problem)
+
+
+def _conflict(field: str, other: str) -> RowError:
+    return RowError(ErrorCode.BAD_FIELD, field, f"it cannot be honoured together with {other}; keep only one of them")
 
 
 def _settings_without_effect(name: str, value: Any) -> tuple[str, ...]:

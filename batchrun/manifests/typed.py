@@ -4,7 +4,7 @@ from typing import Any
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests import values
-from batchrun.manifests.record import Fields
+from batchrun.manifests.record import Fields, folded
 from batchrun.requests import Query, Settings
 
 TYPED_FIELDS = ("state", "instructions", "primitive", "criteria")
@@ -18,7 +18,7 @@ _YES_AND_NO = [
 
 def claim_typed_fields(fields: Fields, metadata: Fields) -> None:
     """Moves them out of the metadata. They are common column names, so only for a record without OTHER_INPUTS."""
-    written = {name.strip().lower(): name for name in metadata}
+    written = {folded(name): name for name in metadata}
     if "primitive" in written or "criteria" in written:
         fields |= {name: metadata.pop(written[name]) for name in TYPED_FIELDS if name in written}
         fields.setdefault("primitive", None)

@@ -62,11 +62,12 @@ def number(field: str, value: Any, wanted: str, most: float = math.inf) -> float
     return float(value)
 
 
-def choices(field: str, value: Any) -> list[str]:
+def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
     if type(value) is not list or len(value) < 2:
         raise bad(field, value, "a list of at least two options")
-    if len(value) > len(LETTERS):
-        raise RowError(ErrorCode.BAD_FIELD, field, f"got {len(value)} options; give at most {len(LETTERS)}")
+    if are_lettered and len(value) > len(LETTERS):
+        problem = f"got {len(value)} options; give at most {len(LETTERS)}, or use scoring text"
+        raise RowError(ErrorCode.BAD_FIELD, field, problem)
     options = [str(option) if type(option) is int else option for option in value]
     for option in options:
         if type(option) is not str or not option.strip():

@@ -8,7 +8,7 @@ from batchrun.runtime.evidence import best_sentences, state_scores, word_scores
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.taps import Taps
-from batchrun.runtime.tasks import Path, Task
+from batchrun.runtime.tasks import Branch, Task
 
 
 class Answers:
@@ -17,28 +17,36 @@ class Answers:
         self._cache, self._execution = cache, execution
         self._taps = Taps(self._decoder, cache) if self._decoder else None
 
-    def of(self, task: Task, last: Path) -> Answer:
-        """`last` must still hold its slots."""
-        query, settings, prompt = task.query, task.query.settings, last.task.prompt
-        columns = self._columns(task)
+    def observe(self, branch: Branch) -> None:
+        """Takes what the answer needs from the cache, while the branch still holds its slots."""
+        task, path = branch.task, branch.paths[0]
+        query, settings = task.query, task.query.settings
+        if branch is task.branches[0] and self._decoder and settings.evidence and query.document is not None:
+            states = self._cache.residuals[self._decoder.evidence_depth][path.prompt_slots()]
+            task.state_scores = state_scores(query.document, query.question or "", branch.prompt, states)
+        if task.num_open == 0 and self._taps and settings.tap_layers:
+            task.taps |= self._taps.files(branch.prompt, path.prompt_slots(), settings)
+
+    def of(self, task: Task) -> Answer:
+        query, settings = task.query, task.query.settings
         counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
-        answer = Answer(*counts, self._execution, effort=settings.effort, **columns)
+        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **_columns(task))
         if settings.evidence and query.document is not None:
             scores = [word_scores(query.document, f"{query.question} {_wording(task, answer)}")]
-            if self._decoder:
-                states = self._cache.residuals[self._decoder.evidence_depth][last.prompt_slots()]
-                scores.append(state_scores(query.document, query.question or "", prompt, states))
+            scores += [] if task.state_scores is None else [task.state_scores]
             answer.evidence = best_sentences(query.document, scores, settings.evidence)
-        if settings.tap_layers and self._taps:
-            answer.taps = self._taps.files(prompt, last.prompt_slots(), settings)
         return answer
 
-    @staticmethod
-    def _columns(task: Task) -> dict[str, Any]:
-        if generation := task.branches[0].generation:
-            ids, reason = generation.token_ids, generation.finish_reason
-            return {"text": generation.text(), "token_ids": ids, "generated_tokens": len(ids), "finish_reason": reason}
+
+def _columns(task: Task) -> dict[str, Any]:
+    if task.query.choices:
         return decision_columns(task.query, [branch.reading for branch in task.branches if branch.reading])
+    generations = [branch.generation for branch in task.branches if branch.generation]
+    samples = [each.columns() for each in generations]
+    columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in generations)}
+    if task.query.settings.sanitize_logits:
+        columns["sanitized_logits"] = sum(each.num_sanitized for each in generations)
+    return columns | {"samples": samples if len(samples) > 1 else None}
 
 
 def _wording(task: Task, answer: Answer) -> str:

@@ -13,13 +13,15 @@ from batchrun.errors import ErrorCode, JobError, RowError, one_line
 from batchrun.requests import Outcome, Query
 from batchrun.runtime import marks
 from batchrun.runtime.answers import Answers
+from batchrun.runtime.constraints import Constraints
+from batchrun.runtime.drawing import Draw, Draws
 from batchrun.runtime.generation import Generation
-from batchrun.runtime.graphs import Capture, Graphs
+from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.runtime.readout import CandidateLetters, Draw, Draws, Letters
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.readout import CandidateLetters, Letters, OptionTexts, Readout
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.sampling import Noise
 from batchrun.runtime.scheduler import Scheduler
@@ -32,7 +34,8 @@ class _Readouts:
     """What a step will tell the host."""
 
     at_exit: bool
-    decisions: list[Letters | CandidateLetters] = field(default_factory=list)
+    decisions: list[Readout] = field(default_factory=list)
+    writing: list[Branch] = field(default_factory=list)
     draws: Draws | None = None
 
 
@@ -71,9 +74,10 @@ class Engine:
         self._placement = recipe.placement
         self._adapter_mark = marks.ADAPTED if recipe.placement else 0
         self._notify = notify
-        # One slot and one state are spare, for the padding of graphs.
-        self._cache = network.new_cache(scheduler.allocator.capacity + 1, scheduler.states.capacity + 1)
+        spare = may_use_graphs(network)  # A slot and a state, for their padding.
+        self._cache = network.new_cache(scheduler.allocator.capacity + spare, scheduler.states.capacity + spare)
         self._answers = Answers(network, self._cache, self.execution)
+        self._constraints = Constraints(renderer, config.vocab_size)
         self._unfinished: dict[int, Task] = {}
         self._finished: list[tuple[int, Outcome]] = []
         self._unrecorded: _Readouts | None = None
@@ -102,21 +106,30 @@ class Engine:
 
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
         """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
+        task, settings = Task(ticket, key, query), query.settings
         try:
-            prompt = self.renderer.render(query)
-            needed = self.scheduler.slots_needed(len(prompt.token_ids), prompt.max_tokens)
-            if needed > self.scheduler.allocator.capacity:
-                raise self._too_large_for_cache(query, needed)
+            prompts = self.renderer.render(query)
+            self._check_room(query, max(prompts, key=lambda each: len(each.token_ids)))
+            if query.choices:
+                task.branches = [Branch(task, prompt) for prompt in prompts]
+            for sample in range(0 if query.choices else settings.n):
+                noise, constraint = Noise(settings.seed, *key, sample), self._constraints.new(settings)
+                generation = Generation(self.renderer, settings, prompts[0].token_ids, noise, constraint)
+                task.branches.append(Branch(task, prompts[0], generation))
         except RowError as error:
             self._finished.append((ticket, error))
             return
-        task = self._unfinished[ticket] = Task(ticket, key, query, num_open=1)
-        generation = (
-            None if query.choices else Generation(self.renderer, query.settings, Noise(query.settings.seed, *key))
-        )
-        task.branches.append(branch := Branch(task, prompt, generation))
-        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._placement]
-        self.scheduler.add(branch, marks.marked_ids(prompt, adapted_from), prompt.max_tokens, origin=prompt)
+        self._unfinished[ticket], task.num_open = task, len(task.branches)
+        for branch in task.branches:
+            self._enter(branch)
+
+    def drop_all(self) -> None:
+        self.scheduler, self._unrecorded = self.scheduler.emptied(), None
+        self._unfinished, self._finished = {}, []
+
+    def written_so_far(self, ticket: int) -> Generation | None:
+        task = self._unfinished.get(ticket)
+        return task.branches[0].generation if task else None
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
@@ -167,95 +180,140 @@ class Engine:
 
     def _start_over_smaller(self) -> None:
         """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
-        self.scheduler, self._unrecorded = self.scheduler.halved(), None
+        self.scheduler, self._unrecorded = self.scheduler.emptied(shrink=2), None
         self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
         for task in list(self._unfinished.values()):
             self.submit(task.ticket, task.key, task.query)
 
+    def _enter(self, branch: Branch) -> None:
+        """Adds its paths to the tree: at first, and again for every token once a sliding context is full."""
+        prompt, settings = branch.prompt, branch.task.query.settings
+        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._placement]
+        written = [token | self._adapter_mark for token in branch.generation.token_ids] if branch.generation else []
+        ids = marks.marked_ids(prompt, adapted_from) + written
+        unguided = ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
+        branch.room = prompt.max_tokens - len(written) - 1
+        if window := settings.window:
+            ids, unguided = ids[-window:], unguided and unguided[-window:]
+            branch.room = min(branch.room, window - len(ids))
+        path = self.scheduler.add(branch, ids, branch.room + 1, prompt, len(prompt.scored_ids) or 1, unguided)
+        branch.paths = [path, path.companion] if path.companion else [path]
+
     def _read(self, ready: list[Path], rows: Tensor, at_exit: bool) -> _Readouts:
         depth = self._config.exit_depth if at_exit and self._config.exit_depth else self._config.num_layers
-        groups: dict[Any, dict[int, Path]] = defaultdict(dict)
-        for row, path in enumerate(ready):
+        groups: dict[Any, tuple[list[Path], list[int]]] = defaultdict(lambda: ([], []))
+        guided, end = [], 0
+        for path in ready:
+            branch, query, end = path.task, path.task.task.query, end + path.num_read
             if path.is_finished:
                 continue
-            branch, task = path.task, path.task.task
-            task.executed_layers = max(task.executed_layers, depth)
-            if at_exit and task.query.settings.effort == "high":
+            branch.task.executed_layers = max(branch.task.executed_layers, depth)
+            if at_exit and query.settings.effort == "high":
                 self.scheduler.deepen(path)
-            elif branch.generation:
-                groups[Draws][row] = path
+            elif len(branch.paths) > 1:
+                branch.rows[path] = rows[end - 1]
+                guided += [branch] * (len(branch.rows) == 2)
             else:
-                groups[CandidateLetters if at_exit and task.query.primitive else Letters][row] = path
-        readouts = _Readouts(at_exit)
-        if writing := groups.pop(Draws, None):
-            readouts.draws = Draws(self.network, [*writing.values()], take_rows(rows, [*writing]), at_exit)
-            for place, path in enumerate(writing.values() if self.runs_ahead else ()):
-                self._run_ahead(path, place, at_exit)
-        for kind, group in groups.items():
-            readouts.decisions.append(kind(self.network, [*group.values()], take_rows(rows, [*group])))
+                letters = CandidateLetters if at_exit and query.primitive else Letters
+                paths, places = groups[
+                    Draws if branch.generation else OptionTexts if branch.prompt.scored_ids else letters
+                ]
+                paths.append(path)
+                places += range(end - path.num_read, end)
+        paths, places = groups.pop(Draws, ([], []))
+        readouts = _Readouts(at_exit, writing=[path.task for path in paths] + guided)
+        if readouts.writing:
+            held = [branch.rows.pop(branch.paths[stream])[None] for stream in (0, 1) for branch in guided]
+            logits = self.network.logits(torch.cat([take_rows(rows, places), *held]))
+            readouts.draws = Draws([x.generation for x in readouts.writing if x.generation], logits, at_exit)
+        for place, branch in enumerate(readouts.writing if self.runs_ahead else ()):
+            branch.is_ahead = branch.room > 0 and not (at_exit and branch.task.query.settings.effort == "auto")
+            if branch.is_ahead:
+                self._extend(branch, place | marks.DRAWN)
+        for kind, (paths, places) in groups.items():
+            readouts.decisions.append(kind(self.network, paths, take_rows(rows, places)))
         return readouts
-
-    def _run_ahead(self, path: Path, place: int, at_exit: bool) -> None:
-        branch, generation = path.task, path.task.generation
-        assert generation is not None
-        may_escalate = at_exit and generation.settings.effort == "auto"
-        branch.is_ahead = not may_escalate and len(generation.token_ids) + 1 < generation.settings.max_tokens
-        if branch.is_ahead:
-            self.scheduler.extend(path, place | marks.DRAWN | self._adapter_mark)
 
     def _record(self, readouts: _Readouts) -> None:
         for readout in readouts.decisions:
             for path, reading in readout.wait():
                 if not reading.is_finite:
-                    self._fail_as_not_finite(path)
-                elif not (readouts.at_exit and self._escalates(path, max(reading.probabilities))):
+                    self._fail_as_not_finite(path.task)
+                elif not (readouts.at_exit and self._escalates(path.task, max(reading.probabilities))):
                     path.task.reading = reading
-                    self._end(path)
-        for path, draw in readouts.draws.wait() if readouts.draws else ():
+                    self._end(path.task)
+        for branch, draw in zip(readouts.writing, readouts.draws.wait() if readouts.draws else (), strict=True):
             if not draw.is_finite:
-                self._fail_as_not_finite(path)
-            elif draw.confidence is None or not self._escalates(path, draw.confidence):
-                self._continue(path, draw)
+                self._fail_as_not_finite(branch)
+            elif draw.confidence is None or not self._escalates(branch, draw.confidence):
+                self._continue(branch, draw)
 
-    def _fail_as_not_finite(self, path: Path) -> None:
+    def _fail_as_not_finite(self, branch: Branch) -> None:
         self.check_health()
-        task, problem = path.task.task, "the model's logits are not finite; check its weights, or try --precision fp32"
-        task.error = RowError(ErrorCode.NON_FINITE_LOGITS, task.query.input_field, problem)
-        self._end(path)
+        problem = "the model's logits are not finite; check its weights, or try --precision fp32"
+        self._end(branch, RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem))
 
-    def _escalates(self, path: Path, confidence: float) -> bool:
-        settings = path.task.task.query.settings
+    def _escalates(self, branch: Branch, confidence: float) -> bool:
+        settings = branch.task.query.settings
         if is_unsure := settings.effort == "auto" and confidence < settings.escalate_below:
-            self.scheduler.deepen(path)
+            self.scheduler.deepen(branch.paths[0])
         return is_unsure
 
-    def _continue(self, path: Path, draw: Draw) -> None:
-        branch, generation = path.task, path.task.generation
+    def _continue(self, branch: Branch, draw: Draw) -> None:
+        generation = branch.generation
         assert generation is not None
-        generation.append(draw.token)
+        try:
+            generation.append(draw.token)
+        except RowError as error:
+            return self._end(branch, error)
+        generation.num_sanitized += draw.num_sanitized or 0
+        if draw.logprobs:
+            generation.logprobs.append(draw.logprobs)
         if generation.finish_reason:
-            self._end(path)
+            self._end(branch)
         elif branch.is_ahead:
-            self.scheduler.replace_newest(path, draw.token | self._adapter_mark)
+            for path in branch.paths:
+                self.scheduler.replace_newest(path, draw.token | self._adapter_mark)
+        elif branch.room:
+            self._extend(branch, draw.token)
         else:
-            self.scheduler.extend(path, draw.token | self._adapter_mark)
+            self._leave(branch)
+            self._enter(branch)
 
-    def _end(self, path: Path) -> None:
-        task = path.task.task
-        task.prompt_tokens += path.prompt_length
-        task.reused_tokens += path.num_reused_tokens
-        task.num_open -= 1
+    def _extend(self, branch: Branch, token: int) -> None:
+        branch.room -= 1
+        for path in branch.paths:
+            self.scheduler.extend(path, token | self._adapter_mark)
+
+    def _leave(self, branch: Branch) -> None:
+        if not branch.is_counted:
+            branch.is_counted = True
+            branch.task.prompt_tokens += branch.paths[0].prompt_length
+            branch.task.reused_tokens += branch.paths[0].num_reused_tokens
+        while branch.paths:
+            self.scheduler.finish(branch.paths.pop())
+
+    def _end(self, branch: Branch, error: RowError | None = None) -> None:
+        task = branch.task
+        task.num_open, task.error = task.num_open - 1, task.error or error
+        if task.error is None:
+            self._answers.observe(branch)
+        self._leave(branch)
         if task.num_open == 0:
-            self._finished.append((task.ticket, task.error or self._answers.of(task, path)))
+            self._finished.append((task.ticket, task.error or self._answers.of(task)))
             del self._unfinished[task.ticket]
             task.branches.clear()  # They point back at it, and would keep its pictures until a collection.
-        self.scheduler.finish(path)
 
-    def _too_large_for_cache(self, query: Query, needed: int) -> RowError:
-        enough = needed * self.network.slot_bytes
-        enough += max(enough, self.network.state_bytes) if self.network.state_bytes else 0
-        problem = (
-            f"it needs {needed} tokens of cache and there are {self.scheduler.allocator.capacity}; rerun with "
-            f"--retry-errors and a --cache-size of at least {math.ceil(enough / 1e6)}MB"
-        )
-        return RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
+    def _check_room(self, query: Query, longest: Prompt) -> None:
+        lengths = [len(longest.token_ids), *[1] * (query.settings.guidance != 1)]
+        sizes = [self.scheduler.slots_needed(length, longest.max_tokens) for length in lengths]
+        needed = sum(min(size, query.settings.window or size) for size in sizes)
+        slots, states = self.scheduler.allocator.capacity, self.scheduler.states.capacity
+        if needed > slots or 0 < states < len(lengths):
+            enough, for_states = needed * self.network.slot_bytes, len(lengths) * self.network.state_bytes
+            enough = 2 * max(enough, for_states) if for_states else enough
+            problem = (
+                f"it needs {needed} tokens of cache and there are {slots}; rerun with --retry-errors and a "
+                f"--cache-size of at least {math.ceil(enough / 1e6)}MB"
+            )
+            raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)

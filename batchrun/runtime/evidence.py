@@ -69,7 +69,8 @@ def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -
         if (found := source.find(document[start:end], cursor)) >= 0:  # Not if an image stands within it.
             cursor = found + end - start
             sentence_of[slice(*ends.searchsorted([found, cursor], "right"))] = index
-    found = source.find(question, cursor)  # Not if it was escaped as JSON.
+    after = source.find(question, cursor)
+    found = after if after >= 0 else source.find(question)  # Nowhere if it was escaped as JSON.
     asked = slice(*ends.searchsorted([found, found + len(question)] if found >= 0 else [cursor, len(source)], "right"))
 
     # A few dimensions are huge in every token, and would make all of them alike.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchrun.runtime import marks
 from batchrun.runtime.models.decoder import Decoder
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.scheduler import Scheduler
 from batchrun.runtime.step import Span, Step
 from batchrun.runtime.transfers import DoesNotFit
@@ -19,6 +19,10 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # 
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]  # Gives a function that does the same launches again, on the same tensors.
+
+
+def may_use_graphs(network: Network) -> bool:
+    return isinstance(network, Decoder) and network.kernels.can_be_captured and len(network.devices) == 1
 
 
 def cuda_capture() -> Capture:

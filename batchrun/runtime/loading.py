@@ -1,13 +1,15 @@
 """Builds an engine on its devices: precision, kernels, weights and the size of the cache."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 
 import torch
 
+from batchrun import __version__
 from batchrun.errors import Refusal
 from batchrun.runtime.engine import Engine
-from batchrun.runtime.graphs import cuda_capture
-from batchrun.runtime.hardware import free_bytes, has_native_bf16
+from batchrun.runtime.graphs import cuda_capture, may_use_graphs
+from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
@@ -66,9 +68,20 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health()
-    if isinstance(network, Decoder) and network.kernels.can_be_captured and len(devices) == 1 and kind == "cuda":
+    if may_use_graphs(network) and kind == "cuda":
         engine.use_graphs(cuda_capture())
     return engine
+
+
+def numerics_of(engine: Engine) -> dict[str, str | None]:
+    return {
+        "device": ", ".join(map(device_name, engine.network.devices)),
+        "kernels": engine.kernels,
+        "execution": engine.execution,
+        "torch": str(torch.__version__),
+        "transformers": version("transformers"),
+        "batchrun": __version__,
+    }
 
 
 def _load_network(

@@ -1,8 +1,8 @@
-"""Reads a step's rows on the device. Making a readout only launches work; `wait` brings its results to the host."""
+"""Reads decisions from a step's rows. Making a readout only launches work; `wait` brings its results to the host."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 from batchrun.runtime.decisions import Reading
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.sampling import best_tokens, sample
+from batchrun.runtime.sampling import best_tokens
 from batchrun.runtime.tasks import Path
-from batchrun.runtime.transfers import Download, take_rows, upload
+from batchrun.runtime.transfers import Download, upload
+
+_ROWS_AT_ONCE = 256
 
 
 def _letters_of(path: Path) -> list[int]:
@@ -52,29 +54,20 @@ class CandidateLetters:
             yield path, Reading([logits[self._ids.index(token)] for token in _letters_of(path)])
 
 
-class Draw(NamedTuple):
-    token: int
-    is_finite: bool
-    confidence: float | None  # The likeliest token's probability.
+class OptionTexts:
+    """The log-probability of each option's own tokens. A path has one row for each of them."""
+
+    def __init__(self, network: Network, paths: list[Path], rows: Tensor) -> None:
+        self._paths, pieces = paths, []
+        tokens = upload([token for path in paths for token in path.task.prompt.scored_ids], rows.device)
+        for some_rows, some_tokens in zip(rows.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
+            logits = network.logits(some_rows).float()
+            pieces.append(logits.gather(1, some_tokens[:, None])[:, 0] - logits.logsumexp(-1))
+        self._download = Download(logprobs=torch.cat(pieces))
+
+    def wait(self) -> Iterator[tuple[Path, Reading]]:
+        logprobs = iter(self._download.wait()["logprobs"])
+        return ((path, Reading([sum(islice(logprobs, path.num_read))])) for path in self._paths)
 
 
-class Draws:
-    """The next token of each generation. `tokens` stays on the device, for the next step to read."""
-
-    def __init__(self, network: Network, paths: list[Path], rows: Tensor, with_confidence: bool) -> None:
-        self._paths, logits = paths, network.logits(rows)
-        peaks, self.tokens = best_tokens(logits)
-        generations = [path.task.generation for path in paths]
-        if sampled := {row: each for row, each in enumerate(generations) if each and each.settings.temperature > 0}:
-            settings, noise = zip(*((each.settings, each.noise) for each in sampled.values()), strict=True)
-            drawn = sample(take_rows(logits, [*sampled]), [*settings], [*noise])
-            self.tokens.index_copy_(0, upload([*sampled], logits.device), drawn)
-        columns = {"tokens": self.tokens, "finite": peaks.isfinite()}
-        if with_confidence:
-            columns["confidence"] = torch.exp(peaks - logits.float().logsumexp(-1))
-        self._download = Download(**columns)
-
-    def wait(self) -> Iterator[tuple[Path, Draw]]:
-        columns = self._download.wait()
-        columns.setdefault("confidence", [None] * len(self._paths))
-        return zip(self._paths, map(Draw, columns["tokens"], columns["finite"], columns["confidence"]), strict=True)
+Readout = Letters | CandidateLetters | OptionTexts

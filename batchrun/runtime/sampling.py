@@ -1,5 +1,7 @@
 """Draws each sequence's next token, with its own settings and its own random stream."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -19,9 +21,13 @@ class Noise:
     They are the bit generator's raw output, which is the same on every device and NumPy release.
     """
 
-    def __init__(self, seed: int, request_id: str, question_id: str | None) -> None:
-        self._stream = np.random.PCG64(int(content_hash([seed, request_id, question_id]), 16))
+    def __init__(self, seed: int, request_id: str, question_id: str | None, sample: int = 0) -> None:
+        self._key = [seed, request_id, question_id, *[sample] * (sample > 0)]
         self._bits: np.ndarray | None = None
+
+    @cached_property
+    def _stream(self) -> np.random.PCG64:
+        return np.random.PCG64(int(content_hash(self._key), 16))
 
     def bits(self, count: int) -> np.ndarray:
         if self._bits is None:
@@ -43,7 +49,7 @@ def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sample(logits: Tensor, settings: list[Settings], noise: list[Noise]) -> Tensor:
-    """One token for each row of logits: temperature, then top-k, then top-p, then a draw."""
+    """One token for each row of logits: temperature, min-p, top-k and top-p, then a draw."""
     size = _ROWS_AT_ONCE[logits.device.type]
     pieces = [slice(start, start + size) for start in range(0, len(logits), size)]
     tokens = torch.cat([_draw(filtered_weights(logits[rows], settings[rows]), noise[rows]) for rows in pieces])
@@ -51,7 +57,7 @@ def sample(logits: Tensor, settings: list[Settings], noise: list[Noise]) -> Tens
 
 
 def filtered_weights(logits: Tensor, settings: list[Settings]) -> Tensor:
-    """Probabilities up to a factor per row, with zeros for the tokens that top-k and top-p drop."""
+    """Probabilities up to a factor per row, with zeros for the tokens that the filters drop."""
     vocab_size = logits.shape[1]
 
     def column(values: list[float] | list[int]) -> Tensor:
@@ -64,6 +70,8 @@ def filtered_weights(logits: Tensor, settings: list[Settings]) -> Tensor:
         kth = scaled.topk(max(top_k)).values.gather(1, (column(top_k) - 1).clamp(min=0))
         scaled.masked_fill_((scaled < kth) & (column(top_k) > 0), -torch.inf)
     weights = scaled.exp_()
+    if any(each.min_p for each in settings):  # The largest weight is 1, and this filter commutes with top-k.
+        weights.masked_fill_(weights < column([float(each.min_p) for each in settings]), 0)
     if rows := [row for row, each in enumerate(settings) if each.top_p < 1]:
         kept = _keep_top_p(take_rows(weights, rows), column([settings[row].top_p for row in rows]))
         weights = kept if len(rows) == len(weights) else weights.index_copy_(0, column(rows)[:, 0], kept)

@@ -15,14 +15,16 @@ Task = TypeVar("Task")
 class Sequence(Generic[Task]):
     """A path through the tree.
 
-    It ends in a private run that starts at the prompt's last token. That token is never shared, so its logits are
-    there to be read even when the whole prompt is already cached.
+    It ends in a private run that starts at the first token whose logits are read: the prompt's last, as a rule. Those
+    tokens are never shared, so their logits are there even when the whole prompt is already cached.
     """
 
     task: Task
     leaf: Run
     prompt_length: int
     num_new_tokens: int  # Prompt tokens that the tree lacked when the sequence was added.
+    num_read: int = 1  # The last tokens, whose logits are read. One step takes them all.
+    companion: "Sequence[Task] | None" = None  # Shares nothing, and is admitted at the same time.
     num_reused_tokens: int = 0
     tail: Run | None = None  # The run of the newest token: the leaf, or a piece split off it in a fragmented cache.
     is_finished: bool = False
@@ -59,19 +61,28 @@ class Scheduler(Generic[Task]):
     def is_idle(self) -> bool:
         return not (self._waiting or self._num_running)
 
-    def halved(self) -> "Scheduler[Task]":
-        """An empty scheduler over the same cache, with steps of half the size."""
-        sizes = self.step_tokens // 2, max(self.max_batch // 2, 1)
+    def emptied(self, shrink: int = 1) -> "Scheduler[Task]":
+        """An empty scheduler over the same cache, with steps that are smaller by that factor."""
+        sizes = self.step_tokens // shrink, max(self.max_batch // shrink, 1)
         return Scheduler(self.allocator.capacity, *sizes, self.share, self.states.capacity)
 
     @staticmethod
     def slots_needed(prompt_length: int, max_tokens: int) -> int:
         return prompt_length + max_tokens - 1  # The last generated token is never fed back.
 
-    def add(self, task: Task, prompt: list[int], max_tokens: int, origin: Any = None) -> None:
-        if self.slots_needed(len(prompt), max_tokens) > self.allocator.capacity:
+    def add(
+        self,
+        task: Task,
+        prompt: list[int],
+        max_tokens: int,
+        origin: Any = None,
+        num_read: int = 1,
+        companion: list[int] | None = None,
+    ) -> Sequence[Task]:
+        needed = [self.slots_needed(len(each), max_tokens) for each in (prompt, companion) if each]
+        if sum(needed) > self.allocator.capacity:
             raise ValueError("the sequence is larger than the cache")
-        num_shareable = len(prompt) - 1 if self.share else 0
+        num_shareable = len(prompt) - num_read if self.share else 0
         parent, num_new = self._root.insert(prompt[:num_shareable], origin)
         private = prompt[num_shareable:]
         leaf = Run(parent, num_shareable, private, self.slots_needed(len(private), max_tokens), origin)
@@ -79,8 +90,13 @@ class Scheduler(Generic[Task]):
             assert run.parent is not None
             run.num_users += 1
             run.parent.waiting[run] = None
-        self._waiting[leaf] = Sequence(task, leaf, len(prompt), num_new + len(private))
+        sequence = self._waiting[leaf] = Sequence(task, leaf, len(prompt), num_new + len(private), num_read)
+        if companion:
+            sequence.companion = Sequence(
+                task, Run(self._root, 0, companion, needed[1], num_users=1), len(companion), 0
+            )
         self.num_waiting_tokens += num_new + len(private)
+        return sequence
 
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
         """The next step, and the sequences whose end it reaches. Each must then be extended, deepened or finished.
@@ -95,10 +111,13 @@ class Scheduler(Generic[Task]):
         work = {sequence.tail: 1 for sequence in ready if sequence.tail is not None}
         budget = max(self.step_tokens - len(ready), 1)
         while budget > 0 and (prefilling or (stage == 0 and self._admit())):
+            first_read = prefilling[0].prompt_length - prefilling[0].num_read
             for run in reversed(list(prefilling[0].leaf.lineage())):
-                missing = len(run.tokens) - run.num_computed[stage] - work.get(run, 0)
-                if missing > 0:
-                    count = min(missing, budget)
+                done = run.num_computed[stage] + work.get(run, 0)
+                if (missing := len(run.tokens) - done) > 0:
+                    count = min(missing, max(budget, 0))
+                    if prefilling[0].num_read > 1 and run.position + done + count > first_read:
+                        count = missing
                     if count > 0:
                         work[run] = work.get(run, 0) + count
                         budget -= count
@@ -106,7 +125,7 @@ class Scheduler(Generic[Task]):
                         break
             else:
                 ready.append(prefilling.popleft())
-        step = lay_out(self._root, work, [sequence.tail for sequence in ready if sequence.tail is not None], stage)
+        step = lay_out(self._root, work, {each.tail: each.num_read for each in ready if each.tail is not None}, stage)
         for run, count in work.items():
             run.num_computed[stage] += count
         return step, ready
@@ -148,43 +167,49 @@ class Scheduler(Generic[Task]):
         leaf = self._root
         while leaf.waiting:
             leaf = next(iter(leaf.waiting))
+        sequence = self._waiting[leaf]
+        together = [sequence, sequence.companion] if sequence.companion else [sequence]
         if self.states.capacity:
-            self._save_states(leaf)
-        if not self._has_room_for(leaf):
+            self._save_states(leaf, self.states.capacity - len(together) + 1)
+        if not self._has_room_for(together):
             if self._num_running:
                 return False
             self._evict_all_but(set(leaf.lineage()))
-            if not self._has_room_for(leaf):
+            if not self._has_room_for(together):
                 self._evict_all_but(set())
 
-        homeless = [run for run in leaf.lineage() if run.slot is None]
-        needed = sum(run.size for run in homeless)
-        sequence = self._waiting.pop(leaf)
+        del self._waiting[leaf]
         self.num_waiting_tokens -= sequence.num_new_tokens
-        sequence.num_reused_tokens = homeless[-1].position
         for run in leaf.lineage():
             if run.parent is not None and not run.waiting:
                 del run.parent.waiting[run]
+        for each in together:
+            self._start(each)
+        return True
+
+    def _start(self, sequence: Sequence[Task]) -> None:
+        homeless = [run for run in sequence.leaf.lineage() if run.slot is None]
+        needed = sum(run.size for run in homeless)
+        sequence.num_reused_tokens = homeless[-1].position
         for run in reversed(homeless):
             needed = self._place(run, needed)
             if self.states.capacity:
                 run.state, _ = self.states.take(1)
-        sequence.tail = next(run for run in leaf.lineage() if run.tokens)
+        sequence.tail = next(run for run in sequence.leaf.lineage() if run.tokens)
         self._prefilling[0].append(sequence)
         self._num_running += 1
-        return True
 
-    def _has_room_for(self, leaf: Run) -> bool:
-        sizes = [run.size for run in leaf.lineage() if run.slot is None]
+    def _has_room_for(self, sequences: list[Sequence[Task]]) -> bool:
+        sizes = [run.size for each in sequences for run in each.leaf.lineage() if run.slot is None]
         if self.states.capacity:  # A run with a state cannot be split over gaps.
             return sum(sizes) <= self.allocator.largest_gap and len(sizes) <= self.states.num_free
         return sum(sizes) <= self.allocator.num_free
 
-    def _save_states(self, leaf: Run) -> None:
+    def _save_states(self, leaf: Run, most: int) -> None:
         """The next leaf takes in the runs that only it uses, and shared ones too if its path would never fit."""
         while (parent := leaf.parent) and (above := parent.parent):
             is_own = parent.num_users == 1 and parent.slot is None
-            if not is_own and len(list(leaf.lineage())) <= self.states.capacity:
+            if not is_own and len(list(leaf.lineage())) <= most:
                 return
             del parent.waiting[leaf]
             if not parent.waiting:

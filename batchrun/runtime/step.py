@@ -58,8 +58,8 @@ def in_waves(spans: list[Span]) -> list[list[Span]]:
     return waves
 
 
-def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Step:
-    """The step that computes the next `work[run]` tokens of each run, with logits for the last of each in `read`."""
+def lay_out(root: Run, work: dict[Run, int], read: dict[Run, int], stage: int) -> Step:
+    """The step that computes the next `work[run]` tokens of each run, with logits for `read[run]` of them."""
     children: dict[Run | None, list[Run]] = {}
     linked: set[Run] = set()
     for scheduled in work:
@@ -69,7 +69,7 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
             linked.add(run)
             children.setdefault(run.parent, []).append(run)
 
-    step, leaves = Step(stage=stage), set(read)
+    step = Step(stage=stage)
     span_of: dict[Run | None, int] = {}
     # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
     stack: list[Run | int] = list(reversed(children.get(root, [])))
@@ -86,7 +86,7 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
             end = start + work.get(run, 0)
             if end > start:
                 source = _state_of(run if start else run.parent)
-                target = -1 if end == run.size and run in leaves else _state_of(run)
+                target = -1 if end == run.size and run in read else _state_of(run)
                 span_of[run], row = len(step.spans), len(step.slots)
                 step.spans.append(Span(row, row + end - start, source, target, span_of.get(run.parent, -1), run))
                 step.token_ids += run.tokens[start:end]
@@ -100,7 +100,9 @@ def lay_out(root: Run, work: dict[Run, int], read: list[Run], stage: int) -> Ste
         if below:
             stack += [len(step.segments), *reversed(below)]
         step.segments.append(Segment(row_start, len(step.slots), len(step.slots), slot, top.position, length))
-    step.logit_rows = [step.spans[span_of[run]].row_end - 1 for run in read]
+    for run, count in read.items():
+        end = step.spans[span_of[run]].row_end
+        step.logit_rows += range(end - count, end)
     return step
 
 

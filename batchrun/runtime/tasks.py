@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from torch import Tensor
+
 from batchrun.errors import RowError
 from batchrun.requests import Query
 from batchrun.runtime.decisions import Reading
@@ -20,18 +23,24 @@ class Task:
     prompt_tokens: int = 0
     reused_tokens: int = 0
     executed_layers: int = 0
+    state_scores: np.ndarray | None = None  # For evidence.
+    taps: dict[str, bytes | None] = field(default_factory=dict)
     error: RowError | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """One path through the tree. It writes a generation, or else takes a reading."""
+    """One prompt of a task, or one of its samples. It writes a generation, or else takes a reading."""
 
     task: Task
     prompt: Prompt
     generation: Generation | None = None
     reading: Reading | None = None
-    is_ahead: bool = False  # Its sequence was extended with a token that is still on the device.
+    paths: list["Path"] = field(default_factory=list)  # Its own, and then that of guidance's second stream.
+    rows: dict["Path", Tensor] = field(default_factory=dict)  # Of one of those two, until the other has got as far.
+    room: int = 0  # How many more tokens its paths can take.
+    is_ahead: bool = False  # They were extended with a token that is still on the device.
+    is_counted: bool = False
 
 
 Path = Sequence[Branch]

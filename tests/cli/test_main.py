@@ -10,7 +10,7 @@ from tests.support.command import run_command
         (["--temperature", "warm"], "--temperature"),
         (["--precision", "fp8"], "--precision"),
         (["--cache-size", "lots"], "--cache-size"),
-        (["--min-p", "0.1"], "--min-p: this version does not support"),
+        (["--min-p", "1.5"], "--min-p: got 1.5"),
         (["--shard", "8/8"], "I from 0 to N-1"),
         (["--shard-by", "absent"], "no record"),
         (["--effort", "low"], "depth_config.json"),

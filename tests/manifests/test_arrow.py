@@ -60,5 +60,5 @@ def test_a_string_that_is_not_utf8_fails_only_its_row(tmp_path):
 def test_a_file_that_is_cut_short_is_refused(tmp_path, new):
     path = write_arrow(tmp_path / "m.arrow", pa.table({"prompt": ["some text"] * 600}), new)
     path.write_bytes(path.read_bytes()[:-300])
-    with pytest.raises(Refusal, match="damaged Arrow file"):
+    with pytest.raises(Refusal, match="damaged Arrow"):
         requests_of(path)

@@ -40,7 +40,7 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 def assert_bf16_rule(folder, queries, device):
     engine = engine_of(folder, "bf16", device)
     decisions = [query for query in queries if query.choices]
-    prompts = [engine.renderer.render(query) for query in decisions]
+    prompts = [engine.renderer.render(query)[0] for query in decisions]
     exact, rounded = (
         torch.cat([stock.probabilities(prompt) for prompt in prompts])
         for stock in (Stock(folder), Stock(folder, torch.bfloat16))

@@ -101,14 +101,14 @@ def test_question_placement_matches_a_slow_version(request, tmp_path, model, exe
 def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(vision_model, smol, tmp_path):
     save_image(tmp_path / "0.png", 0)
     text, images = DocumentLoader("text", print).load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
-    prompt = renderer_of(vision_model, placement="question").render(
+    (prompt,) = renderer_of(vision_model, placement="question").render(
         Query(Settings(), document=text, images=images, question="q")
     )
     assert prompt.prefix_length == prompt.token_ids.index(4) + 1
 
     renderer = renderer_of(smol, placement="question")
     first, second = (
-        renderer.render(Query(Settings(), document="The end. \n \n", question=each)) for each in ("a", "b")
+        renderer.render(Query(Settings(), document="The end. \n \n", question=each))[0] for each in ("a", "b")
     )
     assert first.prefix_length == second.prefix_length
     assert renderer.decode(first.token_ids[: first.prefix_length]).rstrip().endswith("The end.")

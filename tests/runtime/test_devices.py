@@ -5,7 +5,7 @@ import torch
 
 from batchrun.errors import Refusal
 from batchrun.requests import Query, Settings
-from batchrun.runtime import graphs, loading, readout, transfers
+from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
@@ -54,7 +54,7 @@ def test_the_next_step_is_launched_before_the_last_one_is_waited_for(tiny_model,
     engine, events = engine_of(tiny_model), []
     engine.runs_ahead, forward, wait = True, engine.network.forward, transfers.Download.wait
     engine.network.forward = lambda *given: events.append("launch") or forward(*given)
-    monkeypatch.setattr(readout.Download, "wait", lambda self: events.append("wait") or wait(self))
+    monkeypatch.setattr(transfers.Download, "wait", lambda self: events.append("wait") or wait(self))
     assert_matches_stock(engine, Stock(tiny_model), [ask("the", max_tokens=3)])
     assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
 

@@ -92,14 +92,14 @@ def test_a_typed_prompt_is_byte_for_byte_the_trained_one(hybrid_model):
         descriptions=["Wait", "Go ín"],
         primitive="choice",
     )
-    assert renderer_of(hybrid_model).render(query).text == (
+    assert renderer_of(hybrid_model).render(query)[0].text == (
         "<|im_start|>user\nShared state:\nThe café is shut.\n\n"
         '{"criteria": [{"description": "Wait", "label": "A"}, {"description": "Go ín", "label": "B"}], '
         '"instructions": "Pick an action.", "primitive": "choice"}\n'
         "Return only the selected letter: A, B.\nAnswer:<|im_end|>\n<|im_start|>assistant\n"
     )
     (answer,) = answer_all(engine_of(hybrid_model), with_effort([query], "low"))
-    prompt = renderer_of(hybrid_model).render(query)
+    prompt = renderer_of(hybrid_model).render(query)[0]
     assert answer.logits == pytest.approx(
         StockAtExit(hybrid_model).logits(prompt.token_ids)[prompt.choice_token_ids].tolist(), abs=1e-3
     )

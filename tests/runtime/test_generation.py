@@ -10,7 +10,7 @@ from tests.support.models import edit_json, prose, tokenizer_of
 
 
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
-    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), Noise(0, "", None))
+    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), [], Noise(0, "", None))
     for token in token_ids:
         generation.append(token)
         if generation.finish_reason:

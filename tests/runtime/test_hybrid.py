@@ -34,7 +34,7 @@ def queries_on(folder, *documents):
 def assert_each_document_computed_once(engine, queries, answers):
     for first in range(0, len(queries), len(QUESTIONS)):
         own = slice(first, first + len(QUESTIONS))
-        shared = len(os.path.commonprefix([engine.renderer.render(query).token_ids for query in queries[own]]))
+        shared = len(os.path.commonprefix([engine.renderer.render(query)[0].token_ids for query in queries[own]]))
         assert sorted(answer.reused_tokens >= shared for answer in answers[own]) == [False, True, True, True]
 
 
@@ -47,7 +47,7 @@ class StockVision(Stock):
             AutoTokenizer.from_pretrained(folder),
             Qwen2VLImageProcessorPil.from_pretrained(folder),
         )
-        self._pending = [(renderer.render(query).text, query.images) for query in queries]
+        self._pending = [(renderer.render(query)[0].text, query.images) for query in queries]
 
     def _next_inputs(self, token_ids):
         text, images = self._pending.pop(0)
@@ -106,7 +106,7 @@ def test_text_and_images_are_parted_by_one_line_break(vision_model, tmp_path):
     save_image(tmp_path / "0.png", 0)
     page, marker = {"image": "0.png"}, "<|vision_start|><|image_pad|><|vision_end|>"
     query = queries_on(tmp_path, [{"text": "a"}, {"text": "b<|image_pad|>"}, page, page, {"text": "c"}, page])[0]
-    prompt = engine_of(vision_model).renderer.render(query)
+    prompt = engine_of(vision_model).renderer.render(query)[0]
     assert f"Document:\nab<|image_pad|>\n{marker}{marker}\nc\n{marker}\n\nQuestion:" in prompt.text
     assert prompt.token_ids.count(5) == 3 * 24
 

@@ -89,7 +89,7 @@ class Stock:
 def assert_matches_stock(engine, stock, queries):
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):
-        prompt = engine.renderer.render(query)
+        prompt = engine.renderer.render(query)[0]
         if query.choices:
             logits = stock.logits(prompt.token_ids)
             letters = prompt.choice_token_ids

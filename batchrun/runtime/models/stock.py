@@ -68,19 +68,23 @@ class StockNetwork:
         return rows
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        spans = _joined(step)
+        spans, read = _joined(step), set(step.logit_rows)
         logits: dict[int, Tensor] = {}
         if self.can_share:
             batches = [batch for wave in in_waves(spans) for batch in _batches(step, wave, by_new_tokens=True)]
         else:
             cache.layers[0][0][step.slots] = torch.tensor(step.token_ids, device=self.device)
-            batches = [*_batches(step, [s for s in spans if s.row_end - 1 in step.logit_rows], by_new_tokens=False)]
+            batches = [*_batches(step, [span for span in spans if span.row_end - 1 in read], by_new_tokens=False)]
         for batch in batches:
-            ends = self._extend(step, batch, cache) if self.can_share else self._reread(step, batch, cache)
-            logits.update(zip((span.row_end - 1 for span in batch), ends, strict=True))
+            rows = {row: at for at, span in enumerate(batch) for row in range(*span[:2]) if row in read}
+            rows = rows or {batch[0].row_start: 0}  # Asked for no logits, a model gives them all.
+            columns = [row - batch[at].row_start if self.can_share else step.positions[row] for row, at in rows.items()]
+            places = self._tensor([[*rows.values()], columns])
+            run = self._extend if self.can_share else self._reread
+            logits.update(zip(rows, run(step, batch, cache, places), strict=True))
         return torch.stack([logits[row] for row in step.logit_rows]) if step.logit_rows else torch.empty(0)
 
-    def _extend(self, step: Step, batch: list[Span], cache: Cache) -> Tensor:
+    def _extend(self, step: Step, batch: list[Span], cache: Cache, places: Tensor) -> Tensor:
         """The past is padded on the left and the new tokens on the right, so no padding lies within a window."""
         pasts = [_slots_before(span, step.positions[span.row_start]) for span in batch]
         width = max(map(len, pasts))
@@ -97,23 +101,24 @@ class StockNetwork:
             )
         mask = torch.cat([past >= 0, torch.ones_like(is_real)], 1).long()
         inputs = {"attention_mask": mask, "use_cache": True, self._cache_argument: copy}
-        logits = self._run(tokens, ends - starts - 1, inputs, position_ids=positions)
+        logits = self._run(tokens, places, inputs, position_ids=positions)
         for layer, grown in zip(cache.layers, copy.layers, strict=True):
             for stored, new in zip(layer, (grown.keys, grown.values), strict=True):
                 stored[slots[is_real]] = new[:, :, width:].transpose(1, 2)[is_real]
         return logits
 
-    def _reread(self, step: Step, batch: list[Span], cache: Cache) -> Tensor:
+    def _reread(self, step: Step, batch: list[Span], cache: Cache, places: Tensor) -> Tensor:
         paths = [_slots_before(span, step.positions[span.row_end - 1] + 1) for span in batch]
         padded = self._tensor([path + path[-1:] * (max(map(len, paths)) - len(path)) for path in paths])
-        return self._run(cache.layers[0][0][padded], self._tensor([len(p) - 1 for p in paths]), {"use_cache": False})
+        return self._run(cache.layers[0][0][padded], places, {"use_cache": False})
 
-    def _run(self, tokens: Tensor, read: Tensor, inputs: dict[str, Any], **optional: Tensor) -> Tensor:
-        """The logits at one place `read` of each row."""
+    def _run(self, tokens: Tensor, places: Tensor, inputs: dict[str, Any], **optional: Tensor) -> Tensor:
+        """The logits at `places`: their rows of the batch, and their columns."""
+        rows, read = places
         if "logits_to_keep" in self._optional:
             optional["logits_to_keep"], read = read.unique(return_inverse=True)
         accepted = {name: value for name, value in optional.items() if name in self._optional}
-        return self._model(input_ids=tokens, **inputs, **accepted).logits[torch.arange(len(tokens)), read]
+        return self._model(input_ids=tokens, **inputs, **accepted).logits[rows, read]
 
     @torch.inference_mode()
     def _check_sharing(self) -> None:

@@ -14,6 +14,7 @@ from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
 from batchrun.runtime.prompts.letters import letters_after
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
+from batchrun.runtime.prompts.variants import letter_questions
 from batchrun.runtime.prompts.wording import fill
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.tree import common_length
@@ -27,6 +28,7 @@ class Prompt:
     token_ids: list[int]
     max_tokens: int
     choice_token_ids: list[int] | None = None
+    scored_ids: list[int] = field(default_factory=list)  # An option's tokens. All but the last end `token_ids`.
     pictures: list[tuple[int, Picture]] = field(default_factory=list)  # With the index of each one's first token.
     prefix_length: int = 0  # The tokens that belong to the document. Found only for adapters and taps.
     source: str = ""  # For evidence: the text that was tokenised, and where in it each token ends.
@@ -40,50 +42,76 @@ class Renderer:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
         self._config, self._wording = config, recipe.wording
+        self.has_tokenizer = True
+        self._placement = recipe.placement
         self._finds_prefix = recipe.placement == "question" or bool(recipe.tap_layers)
         try:
             stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self._backend = stock.backend_tokenizer
+            self.tokenizer = stock.backend_tokenizer
             self._chat = ChatTemplate(stock, recipe.date) if stock.chat_template else None
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise checkpoint.refusal(f"cannot load the tokenizer or its chat template: {one_line(error)}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
         self.eos_token_ids = {*checkpoint.eos_token_ids(), stock.eos_token_id} - {None}
-        self.control = ControlTokens(self._backend)
+        self.control = ControlTokens(self.tokenizer)
         self.pictures = PictureReader(checkpoint, config) if PictureReader.is_offered(checkpoint, config) else None
-        self._tokenizer = SplicingTokenizer(self.control.tokenize)
-        self._exchanged_tokenizer = SplicingTokenizer(self.control.tokenize_exchanged)
+        self._splicer = SplicingTokenizer(self.control.tokenize)
+        self._exchanged_splicer = SplicingTokenizer(self.control.tokenize_exchanged)
         self._raw_start, self._raw_end = self._added_special_tokens()
         alone = (self.control.tokenize(letter)[0] for letter in LETTERS)
         self.bare_letter_ids = [ids[0] if len(ids) == 1 else None for ids in alone]
 
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=not keep_special)
+        return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
 
-    def render(self, query: Query) -> Prompt:
-        if query.settings.effort != "high" and self._config.exit_depth is None:
+    def render(self, query: Query) -> list[Prompt]:
+        """One prompt, or one for each order of the options, or for each option."""
+        self._refuse_unsupported(query)
+        if query.prompt_token_ids is not None:
+            prompts = [Prompt(None, query.prompt_token_ids, query.settings.max_tokens)]
+        elif not query.choices:
+            prompts = [self._render_text(query)]
+        elif query.settings.scoring == "text":
+            prompts = self._render_options(query)
+        else:
+            prompts = list(map(self._render_text, letter_questions(query, self._wording)))
+        for prompt in prompts:
+            self._place_pictures(prompt, query)
+            self._check(prompt, query)
+        return prompts
+
+    def _refuse_unsupported(self, query: Query) -> None:
+        settings = query.settings
+        if settings.effort != "high" and self._config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
-        max_tokens = 1 if query.choices else query.settings.max_tokens
-        if query.prompt_token_ids is None:
-            prompt = self._render_text(query, max_tokens)
-        else:
-            prompt = Prompt(None, query.prompt_token_ids, max_tokens)
-        self._place_pictures(prompt, query)
-        self._check(prompt, query)
-        return prompt
+        if settings.layout == "question-first" and self._placement == "question":
+            problem = "--placement question needs the document first; use --placement full or the default --layout"
+            raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
 
-    def _render_text(self, query: Query, max_tokens: int) -> Prompt:
+    def _render_options(self, query: Query) -> list[Prompt]:
+        """Scoring starts where any option's tokens leave the question's, so all sums are over the same text."""
+        asked = self._render_text(query, reply="").token_ids
+        prompts = [self._render_text(query, reply=option) for option in query.choices or []]
+        cut = min(min(common_length(asked, each.token_ids), len(each.token_ids) - 1) for each in prompts)
+        if cut < 1:
+            raise RowError(ErrorCode.BAD_FIELD, "question", "it leaves no token before the options; give more text")
+        for prompt in prompts:
+            prompt.scored_ids, prompt.token_ids = prompt.token_ids[cut:], prompt.token_ids[:-1]
+            prompt.token_ends, prompt.prefix_length = prompt.token_ends[:-1], min(prompt.prefix_length, cut - 1)
+        return prompts
+
+    def _render_text(self, query: Query, reply: str | None = None) -> Prompt:
+        """`reply` is the start of the model's answer."""
         raw = query.messages is None and not query.primitive and (query.settings.raw or self._chat is None)
-        content, frame, gap = query.prompt, "", ""
-        if query.question is not None:
-            frame, gap = self._wording.frame(query, self.control.hide)
-            content = frame + gap + self._wording.block(query, raw, self.control.hide)
+        content = query.prompt if query.question is None else self._wording.content(query, raw, self.control.hide)
         marked = self._whole_text(query, content, raw)
+        if reply:
+            marked += " " * (self._spaces_reply(raw) and not marked[-1].isspace()) + self.control.hide(reply)
         text = self.control.reveal(marked)
         has_hidden = text != marked
-        tokenizer = self._exchanged_tokenizer if has_hidden else self._tokenizer
+        tokenizer = self._exchanged_splicer if has_hidden else self._splicer
 
         def encode(marked: str) -> tuple[str, Tokens, list[int]]:
             source = self.control.exchange(marked) if has_hidden else marked
@@ -92,19 +120,24 @@ class Renderer:
             return source, tokens, self._raw_start + tokens[0] if needs_start else tokens[0]
 
         source, tokens, ids = encode(marked)
-        prompt = Prompt(text, ids + self._raw_end if raw else ids, max_tokens)
+        max_tokens = 1 if query.choices else query.settings.max_tokens
+        prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
         if query.settings.evidence:
             ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
             prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
-        if query.choices:
+        if query.choices and reply is None:
             prompt.choice_token_ids = self._letter_ids(query, raw, tokenizer, source, tokens)
-        if self._finds_prefix and query.document is not None:
+        if self._finds_prefix and query.document is not None and query.settings.layout == "document-first":
+            frame, gap = self._wording.frame(query, self.control.hide)
             before, _, after = self._whole_text(query, frame + gap + _STAND_IN, raw).rpartition(_STAND_IN)
             ends_in_text = not query.images or query.images[-1].at < len(query.document)
             # The last token of a text could merge with what follows. Where more than that does, less is the document's.
             length = len(encode(before.removesuffix(gap))[2]) - ends_in_text
             prompt.prefix_length = max(min(length, common_length(encode(f"{before}X{after}")[2], ids[:-1])), 0)
         return prompt
+
+    def _spaces_reply(self, raw: bool) -> bool:
+        return raw or bool(self._chat and self._chat.spaces_replies)
 
     def _whole_text(self, query: Query, content: str | None, raw: bool) -> str:
         messages = query.messages or [{"role": "user", "content": content}]
@@ -132,7 +165,7 @@ class Renderer:
     ) -> list[int]:
         """Each letter's token as the answer would begin: after a space only where the model would write one."""
         count = len(query.choices or [])
-        leads = [" ", ""] if raw or (self._chat and self._chat.spaces_replies) else ["", " "]
+        leads = [" ", ""] if self._spaces_reply(raw) else ["", " "]
         for lead in [] if raw and self._raw_end else [""] if query.primitive else leads:
             found = letters_after(tokenizer.tokenize, text, tokens, lead, count)
             is_plain = found and self.control.by_id.keys().isdisjoint(found)
@@ -177,12 +210,12 @@ class Renderer:
         if length == 0:
             raise RowError(ErrorCode.BAD_FIELD, name, "it encodes to no tokens; give some text")
         needed = length if query.choices else length + prompt.max_tokens  # A decision adds no token.
-        if needed > self.max_length:
+        if min(needed, query.settings.window or needed) > self.max_length:
             reply = "" if query.choices else f" plus max_tokens {prompt.max_tokens}"
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
             problem = f"the prompt's {length} tokens{reply} exceed the maximum length of {self.max_length}; {remedy}"
             raise RowError(ErrorCode.TOO_LONG, name, problem)
-        largest = max(prompt.token_ids + (prompt.choice_token_ids or []))
+        largest = max(prompt.token_ids + (prompt.choice_token_ids or prompt.scored_ids))
         if largest >= self._config.vocab_size:
             problem = (
                 f"token id {largest} is outside the model's vocabulary; ids must be below {self._config.vocab_size}"
@@ -191,6 +224,6 @@ class Renderer:
 
     def _added_special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer itself puts before and after a text."""
-        encoding = self._backend.encode("a", add_special_tokens=True)
+        encoding = self.tokenizer.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])

@@ -11,7 +11,10 @@ from pathlib import Path
 from batchrun.errors import Refusal, one_line
 from batchrun.requests import LETTERS, Query, content_hash
 
-_SLOTS = {"document": ["document"], "question": ["question"], "option": ["letter", "choice"], "raw_system": ["system"]}
+_SLOTS = {
+    **{"document": ["document"], "question": ["question"], "option": ["letter", "choice"]},
+    **{"raw_system": ["system"], "applies": ["question", "choice"]},
+}
 _SLOT = re.compile(r"\{(\w+)\}")
 
 Escape = Callable[[str], str]
@@ -29,6 +32,7 @@ class Wording:
     choose: str = "\nAnswer with the letter only."
     raw_system: str = "{system}\n\n"
     raw_answer: str = "\nAnswer:"
+    applies: str = "{question}\nDoes this answer apply: {choice}?"
 
     @property
     def digest(self) -> str:
@@ -40,21 +44,22 @@ class Wording:
             return "", ""
         template = "Shared state:\n{document}\n\n" if query.primitive else self.document
         body = template.rstrip("\n")
-        return fill(body, document=self._content(query, escape)), template[len(body) :]
+        return fill(body, document=self._document(query, escape)), template[len(body) :]
 
-    def block(self, query: Query, raw: bool, escape: Escape) -> str:
+    def content(self, query: Query, raw: bool, escape: Escape) -> str:
+        """The user's whole turn."""
+        frame, gap = self.frame(query, escape)
         if query.primitive:
-            return escape(_typed_block(query))
-        parts = [fill(self.question, question=escape(query.question or ""))]
-        for letter, choice in zip(LETTERS, query.choices or [], strict=False):
-            parts.append(fill(self.option, letter=letter, choice=escape(choice)))
-        if raw:
-            parts.append(self.raw_answer)
-        elif query.choices:
-            parts.append(self.choose)
-        return "".join(parts)
+            return frame + gap + escape(_typed_block(query))
+        lettered = query.choices if query.choices and query.settings.scoring == "letter" else []
+        asked = fill(self.question, question=escape(query.question or ""))
+        asked += "".join(fill(self.option, letter=LETTERS[at], choice=escape(text)) for at, text in enumerate(lettered))
+        cue = self.raw_answer if raw else self.choose if lettered else ""
+        if query.settings.layout == "question-first" and frame:
+            return asked + (gap or "\n") + frame + cue
+        return frame + gap + asked + cue
 
-    def _content(self, query: Query, escape: Escape) -> str:
+    def _document(self, query: Query, escape: Escape) -> str:
         """One line break stands wherever text and images meet."""
         text, pieces, done = query.document or "", [], 0
         for at, images in groupby(query.images, lambda image: image.at):

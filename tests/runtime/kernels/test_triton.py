@@ -62,7 +62,7 @@ def test_a_draft_tree_needs_no_mask_besides_its_segments():
     for slot in range(90, 115):
         parent = chance.choice(nodes[-4:])
         nodes.append(Run(parent, parent.position + parent.size, [0], 1, slot=slot))
-    step = lay_out(root, dict.fromkeys(nodes, 1), nodes, 0)
+    step = lay_out(root, dict.fromkeys(nodes, 1), {}, 0)
     assert len(set(step.positions)) < len(nodes) == len(step.slots)
     assert_step_is_right(step, (4, 1, 64))
 

@@ -1,0 +1,39 @@
+"""What several commands do with their flags and their findings."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from batchrun.errors import Refusal
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.console import printable
+from batchrun.jobs.job import Job
+
+if TYPE_CHECKING:
+    from batchrun.io.folder import OutputFolder
+
+
+def folder_of(flags: dict[str, Any]) -> "OutputFolder":
+    from batchrun.io.folder import OutputFolder
+
+    if not (flags["output"] or flags["manifest"]):
+        raise Refusal("give --output DIR or --manifest FILE")
+    return OutputFolder(flags["output"] or Job(flags["manifest"]).output_path)
+
+
+def job_as_last_time(flags: dict[str, Any]) -> Job:
+    from batchrun.jobs.records import latest
+
+    folder = folder_of(flags)
+    if not flags["manifest"]:
+        folder.require()
+    record = latest(folder)
+    return replace(job_from(flags, record.job if record else None), output=folder.path)
+
+
+def show(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    for line in [json.dumps(facts)] if as_json else lines:
+        click.echo(printable(line))

@@ -1,0 +1,94 @@
+"""The commands that judge stored results. None of them loads a model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from batchrun.cli import options
+from batchrun.cli.common import folder_of, show
+from batchrun.jobs.console import say
+
+if TYPE_CHECKING:
+    from batchrun.quality.gold import Gold
+
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+def _judging(command: Callable[..., int]) -> click.Command:
+    gold_help = "The field with the right answers. May be repeated.  [default: the question's id, answer or label]"
+    return click.command()(
+        options.stacked(
+            options.manifest_option,
+            options.output_option,
+            click.option("--gold", multiple=True, metavar="[QUESTION=]FIELD", help=gold_help),
+            click.option(
+                "--gold-as",
+                type=click.Choice(["text", "letter", "index", "number"]),
+                help="How a gold value names an option. index counts from 0, number from 1.  [default: what fits]",
+            ),
+            options.json_option,
+        )(command)
+    )
+
+
+def _gold(flags: dict[str, Any]) -> "Gold":
+    from batchrun.quality.gold import Gold
+
+    return Gold(flags["gold"], flags["gold_as"])
+
+
+@_judging
+@click.option("--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows.")
+def evaluate(compare: Path | None, as_json: bool, **flags: Any) -> int:
+    """Measures the answers against a gold field."""
+    from batchrun.jobs.quality import evaluate_output
+    from batchrun.quality.evaluation import evaluation_lines
+
+    other = folder_of({"output": compare}) if compare else None
+    figures = evaluate_output(folder_of(flags), _gold(flags), other)
+    show(figures, evaluation_lines(figures), as_json)
+    return 0
+
+
+@_judging
+@click.option(
+    "--precision",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.9,
+    metavar="SHARE",
+    help="How many of the rows that are not marked for review should be right.  [default: 0.9]",
+)
+@click.option("--held-out", type=_SHARE, default=0.5, metavar="SHARE", help="Gold rows not to fit on.  [default: 0.5]")
+def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) -> int:
+    """Fits a temperature and a review threshold for each question, for export and report to apply."""
+    import msgspec
+
+    from batchrun.jobs.quality import calibrate_output
+    from batchrun.quality.calibration import calibration_lines
+
+    fitted = calibrate_output(folder_of(flags), _gold(flags), precision, held_out)
+    facts = msgspec.to_builtins(fitted)
+    for fit in facts["fits"]:
+        del fit["witnesses"]
+    show(facts, calibration_lines(fitted), as_json)
+    return 0
+
+
+@_judging
+@click.option("--to", "target", type=options.PATH, help="The page to write.  [default: <output>.html]")
+@options.uncalibrated_option
+def report(target: Path | None, uncalibrated: bool, as_json: bool, **flags: Any) -> int:
+    """Writes one self-contained HTML page about the results."""
+    from batchrun.jobs.quality import write_report
+
+    folder = folder_of(flags)
+    target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")
+    write_report(folder, _gold(flags), target, not uncalibrated)
+    say(f"the report is {target}")
+    show({"file": str(target)}, [], as_json)
+    return 0
+
+
+ALL = [evaluate, calibrate, report]

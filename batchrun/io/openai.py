@@ -1,0 +1,63 @@
+"""A row as a line of OpenAI Batch output, in the form that vLLM writes."""
+
+import json
+from itertools import accumulate
+from typing import Any
+
+from batchrun.errors import FAULT_CODES
+from batchrun.io.schema import Row
+from batchrun.requests import content_hash
+
+
+def output_line(row: Row, model: str) -> Row:
+    custom_id = row["id"] if row["question_id"] is None else f"{row['id']}/{row['question_id']}"
+    tag = content_hash([custom_id, row["request_hash"], row["fingerprint"]])[:32]
+    response: Row = {"status_code": 200, "request_id": f"batchrun-batch-{tag}", "body": None}
+    line = {"id": f"batchrun-{tag}", "custom_id": custom_id, "response": response, "error": None}
+    if row["status"] != "ok":
+        response["status_code"] = code = 500 if row["error_code"] in FAULT_CODES else 400
+        return line | {
+            "error": {"error": {"message": row["error"], "type": row["error_code"], "param": None, "code": code}}
+        }
+    is_chat, samples = json.loads(row["metadata"]).get("url") != "/v1/completions", row["samples"] or [row]
+    read, written = row["prompt_tokens"] // len(samples), row["generated_tokens"]
+    response["body"] = {
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{tag}",
+        "object": "chat.completion" if is_chat else "text_completion",
+        "created": int(row["created_at"].timestamp()),
+        "model": model,
+        "system_fingerprint": row["fingerprint"],
+        "choices": [_choice(index, sample, is_chat) for index, sample in enumerate(samples)],
+        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+    }
+    return line
+
+
+def _choice(index: int, sample: Row, is_chat: bool) -> Row:
+    text = sample.get("choice") or sample["text"] or ", ".join(sample.get("labels") or [])
+    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    logprobs = None if sample["logprobs"] is None else _chat_logprobs(sample) if is_chat else _text_logprobs(sample)
+    reason = "length" if sample["finish_reason"] == "length" else "stop"
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason, "stop_reason": None}
+
+
+def _chat_logprobs(sample: Row) -> Row:
+    def entry(token: str, logprob: float) -> dict[str, Any]:
+        return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+
+    columns = zip(sample["tokens"], sample["logprobs"], sample["top_logprobs"], strict=True)
+    return {
+        "content": [
+            entry(token, logprob) | {"top_logprobs": [entry(each["token"], each["logprob"]) for each in top]}
+            for token, logprob, top in columns
+        ]
+    }
+
+
+def _text_logprobs(sample: Row) -> Row:
+    return {
+        "tokens": sample["tokens"],
+        "token_logprobs": sample["logprobs"],
+        "top_logprobs": [{each["token"]: each["logprob"] for each in reversed(top)} for top in sample["top_logprobs"]],
+        "text_offset": [0, *accumulate(map(len, sample["tokens"][:-1]))],
+    }

@@ -1,0 +1,100 @@
+"""An output's current rows, with what belongs to them: the job that made them, and their calibration."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+
+from batchrun.errors import JobError, Refusal
+from batchrun.io import export
+from batchrun.io.files import atomic_file, unique_name
+from batchrun.io.folder import OutputFolder
+from batchrun.io.identity import differences
+from batchrun.io.schema import Row
+from batchrun.io.stored import load_index
+from batchrun.jobs import console, records
+from batchrun.jobs.job import Job
+from batchrun.manifests.patterns import matching_files
+from batchrun.quality.calibration import Calibration, Fit
+from batchrun.requests import key_digest, request_digest
+
+
+class Results:
+    def __init__(self, folder: OutputFolder) -> None:
+        folder.require()
+        self.folder, self.stored = folder, load_index(folder)
+        self.is_complete = folder.success.read() is not None
+        self._calibration_file = folder.state / "calibration.json"
+        if not self.is_complete:
+            console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
+
+    def rows(self, columns: list[str]) -> Iterator[Row]:
+        return export.as_rows(table.select(columns) for table in export.in_stored_order(self.folder, self.stored))
+
+    @cached_property
+    def runs(self) -> list[records.RunRecord]:
+        return list(records.load(self.folder, records.RunRecord))
+
+    def model_names(self) -> dict[str, str]:
+        """By fingerprint."""
+        names = (
+            (run, Path(run.job.model).name if Path(run.job.model).is_absolute() else run.job.model) for run in self.runs
+        )
+        return {fingerprint: name for run, name in names for fingerprint in run.fingerprints}
+
+    def save_calibration(self, calibration: Calibration) -> None:
+        self.folder.write_json(self._calibration_file, msgspec.to_builtins(calibration))
+
+    def fits(self) -> dict[str | None, Fit]:
+        """By question id. Refuses a calibration that was fitted on other answers than those now stored."""
+        if (stored := self.folder.read_json(self._calibration_file)) is None:
+            return {}
+        try:
+            calibration = msgspec.convert(stored, Calibration)
+        except msgspec.ValidationError as error:
+            raise Refusal(f"{self._calibration_file} is damaged ({error}); run `batchrun calibrate` again") from error
+        if not all(map(self._still_holds, calibration.fits)):
+            raise Refusal(
+                "the calibration was fitted on answers that have since been replaced; run `batchrun calibrate` again, "
+                "or give --uncalibrated"
+            )
+        return calibration.by_question()
+
+    def _still_holds(self, fit: Fit) -> bool:
+        """A corrected text or two do not outdate it. Another question, scoring or model does."""
+        meanings = {name: identity.meaning for name, identity in self.folder.identities().items()}
+        found, entries = self.stored.find(np.array([key_digest(*each[:2]) for each in fit.witnesses], "S16"))
+        is_same = found & (entries["request"] == np.array([request_digest(each[2]) for each in fit.witnesses], "S16"))
+        for at in np.flatnonzero(is_same):
+            then, now = fit.witnesses[at][3], self.stored.fingerprints[entries["identity"][at]]
+            is_same[at] = not differences(meanings.get(then, {}), meanings.get(now, {}))
+        return bool(is_same.mean() > 0.75)
+
+    def check_target(self, target: Path, job: Job | None) -> None:
+        if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+            raise Refusal(f"cannot write {target}; name a file in a folder that exists")
+        if target.resolve().is_relative_to(self.folder.path.resolve()):
+            raise Refusal(
+                f"{target} is inside the results, where readers would take it for a part; name another folder"
+            )
+        jobs = [run.job for run in self.runs] + ([job] if job else [])
+        for pattern in {path for each in jobs for path in (*each.manifest, each.questions) if path and target.exists()}:
+            try:
+                inputs = matching_files([pattern])
+            except Refusal:
+                continue
+            if any(map(target.samefile, inputs)):
+                raise Refusal(f"{target} is the job's manifest or its questions; name another file")
+
+
+@contextlib.contextmanager
+def writing(target: Path) -> Iterator[BinaryIO]:
+    try:
+        with atomic_file(target, target.with_name(f".{unique_name()}.tmp")) as file:
+            yield file
+    except OSError as error:
+        raise JobError(f"cannot write {target}: {error.strerror or error}") from error

@@ -1,0 +1,81 @@
+"""An engine in this process, for requests that are in memory and results that are not stored."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from batchrun.errors import Refusal, RowError
+from batchrun.io.identity import Identity
+from batchrun.io.schema import SCHEMA, Row, result_row
+from batchrun.jobs.devices import assign_seats
+from batchrun.jobs.job import Job
+from batchrun.jobs.meaning import first_facts, recipe_for
+from batchrun.manifests.jsonl import decode_line
+from batchrun.manifests.parser import RecordParser, Source
+from batchrun.requests import Outcome, Request
+from batchrun.runtime.hardware import native_precision
+from batchrun.runtime.loading import load_engine, numerics_of
+
+
+class Session:
+    def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
+        self._job, self._notify = job, notify
+        devices, recipe = _devices(job), recipe_for(job, None)
+        facts = first_facts(recipe, job.precision)
+        facts["precision"] = precision = facts["precision"] or native_precision(devices)
+        self.engine = load_engine(replace(recipe, precision=precision, date=facts.get("date")), devices, notify)
+        self.identity = Identity(facts, numerics_of(self.engine))
+
+    def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
+        """With the settings of `job`, if it is given."""
+        parser = RecordParser((job or self._job).reading, self._warn, needs_ids=False)
+        source = Source("requests", "item", Path.cwd())
+        for position, record in enumerate(records, 1):
+            if not isinstance(record, Mapping):
+                raise Refusal(f"request {position} is a {type(record).__name__}; give a dict like {{'prompt': 'Hi'}}")
+            yield from parser.parse(source, position, position, _as_if_read(record)).requests
+
+    def answer(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Row]:
+        """In the requests' order. A request's ticket in the engine is its place in the list."""
+        engine, outcomes = self.engine, dict[int, Outcome]()
+        try:
+            for ticket, request in enumerate(requests):
+                if isinstance(request.query, RowError):
+                    outcomes[ticket] = request.query
+                else:
+                    engine.submit(ticket, (request.id, request.question_id), request.query)
+                while not engine.is_idle and (ticket == len(requests) - 1 or not engine.wants_more):
+                    outcomes.update(engine.step())
+                    after_step()
+        except BaseException:  # An interrupt, say. What is left must not turn up among a later call's answers.
+            engine.drop_all()
+            raise
+        rows = (result_row(each, outcomes[at], self.identity.fingerprint, 1) for at, each in enumerate(requests))
+        return [dict.fromkeys(SCHEMA.names) | row for row in rows]
+
+    def _warn(self, warning: str) -> None:
+        if "there is no id" not in warning:  # Nothing is stored, so ids may shift.
+            self._notify(warning)
+
+
+def _as_if_read(record: Mapping[str, Any]) -> Any:
+    """Through JSON, so that tuples and NumPy's values count as they would in a manifest, under the same limits."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else dict(value) if isinstance(value, Mapping) else str(value)
+
+    try:
+        return decode_line(msgspec.json.encode(record, enc_hook=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Refusal(f"a request cannot be written as JSON: {error}") from error
+
+
+def _devices(job: Job) -> list[torch.device]:
+    """Those of a job's first worker."""
+    count = torch.cuda.device_count() if job.devices != "cpu" and torch.cuda.is_available() else 0
+    (seat,) = assign_seats(list(map(str, range(count))), job.devices, 1, 1, job.gpus_per_worker or 1)
+    return [torch.device("cuda", int(each)) for each in seat.gpu.split(",")] if seat.gpu else [torch.device("cpu")]

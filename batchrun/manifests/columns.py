@@ -1,0 +1,80 @@
+"""Reads a user's own table as requests: which columns hold the id and the text, and what is asked of each row."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchrun.errors import ErrorCode, Refusal, RowError
+from batchrun.manifests import json_array
+from batchrun.manifests.jsonl import JsonLines
+from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.text import TextFile
+
+
+@dataclass(frozen=True)
+class Columns:
+    id_field: str | None = None
+    document_field: str | None = None
+    questions: list[Fields] | None = None
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """From a column's folded name to the field that it stands for."""
+        roles = {"document": "document", "document_path": "document_path"}
+        if self.document_field:
+            roles = {folded(self.document_field): roles.get(folded(self.document_field), "document")}
+        return roles | {folded(self.id_field or "id"): "id"}
+
+    @property
+    def required(self) -> dict[str, tuple[str, ...]]:
+        """By flag, the names of which some record must have one."""
+        required: dict[str, tuple[str, ...]] = {"--id-field": (folded(self.id_field),)} if self.id_field else {}
+        if self.questions or self.document_field:
+            required["--document-field"] = tuple(name for name, role in self.roles.items() if role != "id")
+        return required
+
+    def split(self, record: Fields) -> tuple[Fields, Fields, Fields]:
+        """The id and the document; columns that only pass through; and the rest, which may hold settings."""
+        roles = self.roles
+        named: Fields = {}
+        passed: Fields = {}
+        rest: Fields = {}
+        for written, value in record.items():
+            if value is not None:
+                role = roles.get(name := folded(written))
+                if role and role not in named:
+                    named[role] = value
+                elif self.questions or role or name in roles.values():
+                    passed[written] = value
+                else:
+                    rest[written] = value
+        return named, passed, rest
+
+    def missing_document(self, named: Fields) -> RowError | None:
+        document = named.get("document", named.get("document_path", ""))
+        if self.questions and type(document) is str and not document.strip():
+            return RowError(ErrorCode.MISSING_FIELD, self.document_field or "document", "it is empty; add the text")
+        return None
+
+
+def read_questions(path: Path) -> list[Fields]:
+    """A fault here would spoil every row, so it refuses the run."""
+    if not path.is_file():
+        raise Refusal(f"--questions {path} is not a file")
+    try:
+        text = TextFile(path)
+    except OSError as error:
+        raise Refusal(f"cannot read --questions {path}: {error.strerror}") from error
+    reader = json_array.JsonArray(text, _question) if json_array.is_array(text) else JsonLines(text, _question)
+    questions = []
+    for (line, _), question in reader.read_all():
+        if isinstance(question, RowError):
+            raise Refusal(question.describe(f"--questions {path}, {reader.unit} {line}"))
+        questions.append(question)
+    if not questions:
+        raise Refusal(f"--questions {path} has no questions")
+    return questions
+
+
+def _question(value: Any) -> Any:
+    return {"question": value} if type(value) is str else value

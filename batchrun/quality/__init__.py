@@ -1,0 +1,1 @@
+"""How good stored answers are: rows in, figures out. No torch, and no files."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from batchrun.jobs.job import Job
 
 StrPath = str | os.PathLike[str]
-_PATHS = ("output", "questions", "adapter", "prompt_format")
+_PATHS = ("output", "questions", "adapter", "prompt_format", "pass2", "model_code")
 
 
 class RequestDefaults(TypedDict, total=False):
@@ -43,12 +43,19 @@ class RequestDefaults(TypedDict, total=False):
     rotations: int | str
     effort: Literal["low", "high", "auto"]
     escalate_below: float
+    window: int
+    sanitize_logits: bool
     layout: Literal["document-first", "question-first"]
 
 
 class ModelOptions(TypedDict, total=False):
     revision: str
-    precision: Literal["auto", "fp32", "bf16", "int8"]
+    tokenizer: StrPath
+    model_config: dict[str, Any]
+    pass2: StrPath
+    passes: Literal[1, 2]
+    model_code: StrPath
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"]
     adapter: StrPath
     placement: Literal["question", "full"]
     prompt_format: StrPath
@@ -138,15 +145,16 @@ def _job(allowed: type, options: Mapping[str, Any], **others: Any) -> "Job":
     """Checks what the command line's parser would. Settings are checked as a manifest's are."""
     from batchrun.jobs.command_line import job_from
     from batchrun.jobs.job import Job
+    from batchrun.manifests.settings import SETTING_NAMES
 
     kinds = get_type_hints(allowed)
     for name, value in options.items():
         if name not in kinds:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None and get_origin(kinds[name]) is Literal and value not in get_args(kinds[name]):
-            raise Refusal(f"{name} must be one of {', '.join(get_args(kinds[name]))}")
-        is_count = kinds[name] is int and name not in RequestDefaults.__annotations__
+            raise Refusal(f"{name} must be one of {', '.join(map(str, get_args(kinds[name])))}")
+        is_count = kinds[name] is int and name not in SETTING_NAMES
         if value is not None and is_count and (type(value) is not int or value < 1):
             raise Refusal(f"{name} must be an integer of at least 1")
-    given = {**options, **others}
+    given = {**options, **others} | ({"tokenizer": os.fspath(options["tokenizer"])} if options.get("tokenizer") else {})
     return job_from(given | {name: Path(given[name]) for name in _PATHS if given.get(name)}, Job(()))

@@ -172,8 +172,9 @@ def submit(
 
 @click.command()
 @options.model_option(help="Also load this model, and say how much cache it leaves room for.")
-@options.revision_option
+@options.checkpoint_options
 @options.engine_options
+@options.workers_option
 @options.json_option
 def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
@@ -184,4 +185,21 @@ def doctor(as_json: bool, **flags: Any) -> int:
     return JobError.exit_status if report["problems"] else 0
 
 
-ALL = [render, check, status, export, compact, submit, doctor]
+@click.command()
+@click.argument("prompt", required=False)
+@options.default_model_option
+@click.option("--document", type=options.PATH, help="A file that PROMPT is a question about.")
+@click.option("--choice", "choices", multiple=True, help="An option, which makes it a decision. Give at least two.")
+@options.checkpoint_options
+@options.setting_options
+@options.engine_options
+@options.json_option
+def ask(prompt: str | None, document: Path | None, choices: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""
+    job = job_from(flags, Job(()))
+    from batchrun.jobs.ask import ask
+
+    return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), as_json) else 0
+
+
+ALL = [ask, render, check, status, export, compact, submit, doctor]

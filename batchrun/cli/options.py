@@ -57,9 +57,11 @@ manifest_option = click.option(
 )
 output_option = click.option("--output", type=PATH, help="The results folder.  [default: <manifest stem>.results]")
 default_model_option = model_option(
-    envvar="BATCHRUN_MODEL", help=f"A hub name or a folder.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]"
+    envvar="BATCHRUN_MODEL",
+    help=f"A hub name, a folder or a .pt file.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]",
 )
 revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
+workers_option = click.option("--workers", type=COUNT, metavar="N", help="[default: one per GPU, or one on the CPU]")
 limit_option = click.option("--limit", type=COUNT, metavar="N", help="Take only the manifest's first N requests.")
 shard_option = click.option(
     "--shard", type=Shard.parse, metavar="I/N", help="Run one of N shards, from 0.  [default: from SLURM, else all]"
@@ -74,7 +76,7 @@ def _switch(name: str, metavar: str, help: str) -> Decorator:
     return click.option(name, type=_json_or_text, is_flag=False, flag_value="true", metavar=f"[{metavar}]", help=help)
 
 
-def _schema(text: str) -> str:
+def _json_text(text: str) -> str:
     if text.lstrip().startswith("{"):
         return text
     try:
@@ -83,9 +85,24 @@ def _schema(text: str) -> str:
         raise ValueError(f"{text!r} is neither a JSON object nor a readable file") from error
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    if type(found := json.loads(_json_text(text))) is not dict:
+        raise ValueError(f"{text!r} does not hold a JSON object")
+    return found
+
+
 def _integers(text: str) -> Any:
     return _json_or_text(text if text.startswith("[") else f"[{text}]")
 
+
+checkpoint_options = stacked(
+    revision_option,
+    click.option("--tokenizer", metavar="NAME|PATH", help="For a .pt model.  [default: the one that it names]"),
+    click.option("--model-config", type=_json_object, metavar="JSON|FILE", help="Overrides a .pt model's config."),
+    click.option("--pass2", type=PATH, help="The parameters of a LULUV2 model's second pass."),
+    click.option("--passes", type=click.IntRange(1, 2), metavar="1|2", help="1 runs a LULUV2 base model alone."),
+    click.option("--model-code", type=PATH, help="A Quazimoto model's model.py, which is run with your rights."),
+)
 
 setting_options = stacked(
     click.option(
@@ -103,7 +120,7 @@ setting_options = stacked(
     click.option("--repetition-penalty", type=float, help="For tokens that have occurred.  [default: 1]"),
     click.option("--no-repeat-ngram", type=int, metavar="N", help="Never repeat N tokens.  [default: off]"),
     click.option("--guidance", type=float, help="Above 1, keeps closer to the prompt.  [default: 1]"),
-    click.option("--json-schema", type=_schema, metavar="JSON|FILE", help="Write only compact JSON of this schema."),
+    click.option("--json-schema", type=_json_text, metavar="JSON|FILE", help="Write only compact JSON of this schema."),
     click.option("--regex", help="Write only text that matches this, whole."),
     click.option("--stop", multiple=True, help="End at this text, and cut it off. May be repeated."),
     click.option("--stop-token-ids", type=_integers, metavar="I,J,...", help="End at these tokens."),
@@ -123,7 +140,7 @@ setting_options = stacked(
 prompt_options = stacked(
     manifest_option,
     output_option,
-    revision_option,
+    checkpoint_options,
     click.option("--questions", type=PATH, help="A JSON Lines file of questions to ask about each row."),
     click.option("--document-field", metavar="NAME", help="The column with the text.  [default: document]"),
     click.option("--id-field", metavar="NAME", help="The column with the id.  [default: id]"),
@@ -135,6 +152,7 @@ prompt_options = stacked(
     setting_options,
     click.option("--pdf", type=click.Choice(["text", "images"]), help="How to read a PDF.  [default: text]"),
     click.option("--evidence", type=COUNT, metavar="K", help="Also store the K sentences that best support an answer."),
+    click.option("--pass1-logits", is_flag=True, default=None, help="Save a two-pass model's logits of pass 1."),
     click.option("--tap-layers", type=layer_numbers, metavar="I,J,...", help="Save these layers' states, from 0."),
     click.option(
         "--tap-norm",
@@ -148,7 +166,7 @@ prompt_options = stacked(
 engine_options = stacked(
     click.option(
         "--precision",
-        type=click.Choice(["auto", "fp32", "bf16", "int8"]),
+        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
         default="auto",
         help="auto: that of the stored rows, else bf16 where it is native, else fp32.",
     ),
@@ -168,7 +186,6 @@ engine_options = stacked(
         "--kernels", type=click.Choice(["auto", "plain"]), default="auto", help="plain uses only stock PyTorch."
     ),
     click.option("--devices", metavar="cpu|0,1,...", help="[default: every visible GPU, else the CPU]"),
-    click.option("--workers", type=COUNT, metavar="N", help="[default: one per GPU, or one on the CPU]"),
     click.option("--gpus-per-worker", type=COUNT, metavar="N", help="Spread the layers over N GPUs.  [default: 1]"),
     click.option(
         "--memory-fraction",
@@ -188,6 +205,7 @@ engine_options = stacked(
 
 run_options = stacked(
     engine_options,
+    workers_option,
     click.option("--shard-by", metavar="FIELD", help="Keep records with one value of this field in one shard."),
     click.option(
         "--stall-timeout",

@@ -10,8 +10,8 @@ from typing import Any
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.job import Job
 from batchrun.manifests.settings import FLAG_SETTINGS, PRESETS, SETTING_NAMES, checked_settings
-from batchrun.runtime.options import EngineOptions
 
+_GROUPS = ("engine", "file_options")  # Fields of a job that hold several flags.
 _NEEDS = [("tap_norm", "tap_layers"), ("placement", "adapter")]
 _CONFLICTS = [
     ("cache_bytes", "memory_fraction"),
@@ -43,7 +43,7 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
         raise Refusal("a flag's text is not valid UTF-8") from error
     except RowError as error:
         raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
-    defaults |= {name: flags.pop(name) for name in FLAG_SETTINGS if name in flags}
+    defaults |= {name: value for name in FLAG_SETTINGS if (value := flags.pop(name, None))}
     given = defaults | flags
     for name, needed in _NEEDS:
         if name in given and needed not in base.defaults | given:
@@ -51,17 +51,22 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
     for name, other in _CONFLICTS:
         if given.get(name) and given.get(other):
             raise Refusal(f"{flag_for(name)} cannot be honoured together with {flag_for(other)}; give only one of them")
-    engine = {field.name: flags.pop(field.name) for field in fields(EngineOptions) if field.name in flags}
-    return replace(base, defaults=base.defaults | defaults, engine=replace(base.engine, **engine), **flags)
+    for group in _GROUPS:
+        options = getattr(base, group)
+        flags[group] = replace(options, **{x.name: flags.pop(x.name) for x in fields(options) if x.name in flags})
+    return replace(base, defaults=base.defaults | defaults, **flags)
 
 
 def arguments_for(job: Job) -> list[str]:
     """Each is one --flag=value, so that no value can pass for a flag. The model is named even if it is the default."""
-    values = {"manifest": job.manifest, "model": job.model} | _changed(job) | _changed(job.engine) | job.defaults
+    values = {"manifest": job.manifest, "model": job.model} | _changed(job)
+    for group in _GROUPS:
+        values |= _changed(getattr(job, group))
+    values |= job.defaults
     return [
         argument
         for name, value in values.items()
-        if name not in ("engine", "defaults")
+        if name not in (*_GROUPS, "defaults")
         for argument in _arguments(name, value)
     ]
 

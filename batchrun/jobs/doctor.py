@@ -24,13 +24,13 @@ def examine(job: Job, with_model: bool) -> dict[str, Any]:
         problems.append(f"the driver has {count} GPU(s) that PyTorch cannot use; install a CUDA build that suits it")
     recipe = recipe_for(job, None) if with_model else None
     workers: list[dict[str, Any]] = [
-        {"gpu": seat.gpu, "threads": seat.threads} | _try_seat(seat, recipe, job.precision) for seat in seats
+        {"gpu": seat.gpu, "threads": seat.threads} | _try_seat(seat, recipe, job.set_precision) for seat in seats
     ]
     problems += [problem for worker in workers for problem in worker["problems"]]
     return {"batchrun": __version__, "workers": workers, "problems": list(dict.fromkeys(problems))}
 
 
-def _try_seat(seat: Seat, recipe: Recipe | None, precision: str) -> dict[str, Any]:
+def _try_seat(seat: Seat, recipe: Recipe | None, precision: str | None) -> dict[str, Any]:
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((recipe, precision, seat.memory_sharers)),

@@ -11,6 +11,7 @@ from batchrun.errors import Refusal
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
+from batchrun.runtime.models.single_file.checkpoint import FileOptions
 from batchrun.runtime.options import EngineOptions
 from batchrun.shards import Shard
 
@@ -28,6 +29,7 @@ class Job:
     defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
     engine: EngineOptions = field(default_factory=EngineOptions)
     precision: str = "auto"
+    file_options: FileOptions = field(default_factory=FileOptions)
     adapter: Path | None = None
     placement: str | None = None
     prompt_format: Path | None = None
@@ -55,6 +57,11 @@ class Job:
         return Reading(self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns)
 
     @property
+    def set_precision(self) -> str | None:
+        """None if it is left to the device. Code that is not ours is not cast unasked: that may round its RoPE."""
+        return self.precision if self.precision != "auto" else "fp32" if self.file_options.model_code else None
+
+    @property
     def output_path(self) -> Path:
         if self.output is not None:
             return self.output
@@ -70,8 +77,16 @@ class Job:
     def with_absolute_paths(self) -> "Job":
         here = Path.cwd()
         manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
-        model = str(here / self.model) if os.path.isdir(self.model) else self.model
-        files: dict[str, Any] = {
-            each.name: here / value for each in fields(self) if isinstance(value := getattr(self, each.name), Path)
-        }
-        return replace(replace(self, **files), manifest=manifest, model=model, output=here / self.output_path)
+        job = replace(_absolute(self), manifest=manifest, output=here / self.output_path)
+        options = replace(_absolute(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer))
+        return replace(job, model=_absolute_name(self.model), file_options=options)
+
+
+def _absolute(options: Any) -> Any:
+    paths = {each.name: path for each in fields(options) if isinstance(path := getattr(options, each.name), Path)}
+    return replace(options, **{name: Path.cwd() / path for name, path in paths.items()})
+
+
+def _absolute_name(name: Any) -> Any:
+    """Of what is a path if it exists, and else a name on the hub."""
+    return str(Path.cwd() / name) if name and os.path.exists(name) else name

@@ -1,5 +1,6 @@
 """What a run's rows will mean, kept the same across the runs and shards of one output."""
 
+import os
 from dataclasses import replace
 from datetime import date
 
@@ -10,11 +11,13 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
+from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import accepted_fingerprints, meaning_changes
 from batchrun.runtime.models.adapter_files import find_adapter
-from batchrun.runtime.models.checkpoint import DEPTH_FILE, find_checkpoint
+from batchrun.runtime.models.checkpoint import DEPTH_FILE, Checkpoint, find_checkpoint
 from batchrun.runtime.models.digests import checkpoint_digests
+from batchrun.runtime.models.single_file.checkpoint import find_file
 from batchrun.runtime.prompts.wording import read_wording
 from batchrun.runtime.recipe import Recipe
 from batchrun.stamps import Stamp, stamp_of
@@ -26,8 +29,14 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
     """Without the precision and the date, which may depend on the output."""
     wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
     pinned = folder.pinned_commit(job.model, job.revision) if folder else None
-    checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
-    if job.defaults.get("effort", "high") != "high" and not (checkpoint.folder / DEPTH_FILE).exists():
+    checkpoint: Checkpoint
+    if os.path.isfile(os.path.expanduser(job.model)):
+        checkpoint = find_file(job.model, pinned or job.revision, job.file_options)
+    else:
+        checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
+        for name in (name for name, value in vars(job.file_options).items() if value is not None):
+            raise Refusal(f"{flag_for(name)} is for a single-file model, and {job.model} is not one")
+    if job.defaults.get("effort", "high") != "high" and not checkpoint.path_of(DEPTH_FILE):
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
         )
@@ -39,13 +48,14 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
         placement=(job.placement or "question") if adapter else None,
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
         finds_evidence="evidence" in job.defaults,
+        keeps_first_pass="pass1_logits" in job.defaults,
     )
 
 
-def first_facts(recipe: Recipe, precision: str) -> Facts:
+def first_facts(recipe: Recipe, precision: str | None) -> Facts:
     """The meaning, before an output has settled an automatic precision or the date."""
     facts = _file_digests(recipe) | {"prompt_format": recipe.wording.digest, "placement": recipe.placement}
-    facts["precision"] = None if precision == "auto" else precision
+    facts["precision"] = precision
     if "strftime_now" in str(recipe.checkpoint.chat_template()):
         facts["date"] = date.today().isoformat()
     return facts
@@ -64,7 +74,7 @@ class Meaning:
         self._recipe = recipe_for(job, folder)
         self.checkpoint = self._recipe.checkpoint
         self._stamps = self._file_stamps()
-        self.facts = first_facts(self._recipe, job.precision)
+        self.facts = first_facts(self._recipe, job.set_precision)
         self._open = ["precision"] * (job.precision == "auto") + ["date"] * ("date" in self.facts)
 
         self.previous = None  # The identity of the newest row.

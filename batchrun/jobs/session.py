@@ -25,7 +25,7 @@ class Session:
     def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
         self._job, self._notify = job, notify
         devices, recipe = _devices(job), recipe_for(job, None)
-        facts = first_facts(recipe, job.precision)
+        facts = first_facts(recipe, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
         self.engine = load_engine(replace(recipe, precision=precision, date=facts.get("date")), devices, notify)
         self.identity = Identity(facts, numerics_of(self.engine))

@@ -112,6 +112,8 @@ def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], documen
                     del settings[other]
     if "n" in settings and not settings.get("temperature"):
         raise RowError(ErrorCode.BAD_FIELD, "n", "greedy samples would all be the same; give a temperature above 0")
+    if "n" in settings and "pass1_logits" in settings:
+        raise _conflict("n", "--pass1-logits")
     if "guidance" in settings and settings.get("effort") == "auto":
         raise _conflict("guidance", "effort auto")
     if "window" in settings and document.images:

@@ -26,6 +26,8 @@ class Answers:
             task.state_scores = state_scores(query.document, query.question or "", branch.prompt, states)
         if task.num_open == 0 and self._taps and settings.tap_layers:
             task.taps |= self._taps.files(branch.prompt, path.prompt_slots(), settings)
+        if self._taps and settings.pass1_logits:
+            task.taps |= self._taps.first_pass(branch)
 
     def of(self, task: Task) -> Answer:
         query, settings = task.query, task.query.settings

@@ -20,7 +20,7 @@ from batchrun.runtime.recipe import Recipe
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
 # Without a model, the kernels are checked at the shape of a small hybrid, which uses them all.
 _TYPICAL = DecoderConfig(
-    stock=None,
+    family="typical",
     vocab_size=1,
     num_layers=1,
     max_length=1,
@@ -39,7 +39,7 @@ _TYPICAL = DecoderConfig(
 Findings = dict[str, Any]
 
 
-def diagnose(recipe: Recipe | None, precision: str, memory_sharers: int) -> Findings:
+def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) -> Findings:
     notices: list[str] = []
     found: Findings = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     found |= {"notices": notices, "problems": []}
@@ -49,7 +49,7 @@ def diagnose(recipe: Recipe | None, precision: str, memory_sharers: int) -> Find
         found["devices"] = [
             {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free, strict=True)
         ]
-        found["precision"] = native if precision == "auto" else precision
+        found["precision"] = precision or native
         dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
         found["largest_model"] = int(_WEIGHTS_SHARE * sum(free) / (1 if precision == "int8" else dtype.itemsize))
         if recipe:

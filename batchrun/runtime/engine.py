@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
+from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.readout import CandidateLetters, Letters, OptionTexts, Readout
 from batchrun.runtime.recipe import Recipe
@@ -106,16 +107,14 @@ class Engine:
 
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
         """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
-        task, settings = Task(ticket, key, query), query.settings
+        task = Task(ticket, key, query)
         try:
             prompts = self.renderer.render(query)
             self._check_room(query, max(prompts, key=lambda each: len(each.token_ids)))
             if query.choices:
                 task.branches = [Branch(task, prompt) for prompt in prompts]
-            for sample in range(0 if query.choices else settings.n):
-                noise, constraint = Noise(settings.seed, *key, sample), self._constraints.new(settings)
-                generation = Generation(self.renderer, settings, prompts[0].token_ids, noise, constraint)
-                task.branches.append(Branch(task, prompts[0], generation))
+            else:
+                task.branches = [self._writing_branch(task, prompts[0], sample) for sample in range(query.settings.n)]
         except RowError as error:
             self._finished.append((ticket, error))
             return
@@ -184,6 +183,15 @@ class Engine:
         self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
         for task in list(self._unfinished.values()):
             self.submit(task.ticket, task.key, task.query)
+
+    def _writing_branch(self, task: Task, prompt: Prompt, sample: int) -> Branch:
+        settings = task.query.settings
+        noise, constraint = Noise(settings.seed, *task.key, sample), self._constraints.new(settings)
+        generation = Generation(self.renderer, settings, prompt, noise, constraint)
+        if self.network.writes_itself:
+            check_for_hybrid(settings)
+            prompt = replace(prompt, writer=generation)
+        return Branch(task, prompt, generation)
 
     def _enter(self, branch: Branch) -> None:
         """Adds its paths to the tree: at first, and again for every token once a sliding context is full."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from batchrun.requests import Settings
 from batchrun.runtime.constraints import Constraint
-from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.repetition import Repeats
 from batchrun.runtime.sampling import Noise
 
@@ -21,19 +21,20 @@ class Generation:
         self,
         renderer: Renderer,
         settings: Settings,
-        prompt: list[int],
+        prompt: Prompt,
         noise: Noise,
         constraint: Constraint | None = None,
     ) -> None:
         self.settings, self.noise, self.constraint = settings, noise, constraint
         has_rule = settings.repetition_penalty != 1 or settings.no_repeat_ngram
-        self.repeats = Repeats(settings, prompt) if has_rule else None
+        self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.num_sanitized = 0
         self.finish_reason: str | None = None
         self._renderer = renderer
+        self._ends = frozenset() if settings.ignore_eos else renderer.eos_token_ids | prompt.more_ends
         self._text_ids: list[int] = []
         # Every text token holds at least one byte, so a stop string lies within this many of them.
         self._stop_reach = max((len(text.encode()) for text in settings.stop), default=0) + _DECODE_MARGIN
@@ -47,7 +48,7 @@ class Generation:
             self.repeats.append(token)
         self.token_ids.append(token)
         self.noise.advance()
-        if token in self._renderer.eos_token_ids and not settings.ignore_eos:
+        if token in self._ends:
             self.finish_reason = "eos"
         elif token in settings.stop_token_ids or self._completes_stop(token):
             self.finish_reason = "stop"

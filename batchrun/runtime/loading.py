@@ -15,6 +15,9 @@ from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
+from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
+from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
+from batchrun.runtime.models.weights import PRECISIONS
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
@@ -32,10 +35,9 @@ Notify = Callable[[str], None]
 def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, memory_sharers: int = 1) -> Engine:
     """The model's layers are spread over `devices`. `memory_sharers` is the number of engines that share memory."""
     config, options, kind = read_config(recipe.checkpoint), recipe.options, devices[0].type
-    if max(recipe.tap_layers, default=0) >= config.num_layers:
-        raise Refusal(f"--tap-layers: the model's layers are numbered from 0 to {config.num_layers - 1}")
-    if len(devices) > config.num_layers:
-        raise Refusal(f"--gpus-per-worker {len(devices)} is more than the model's {config.num_layers} layers")
+    _refuse_misfits(recipe, config, len(devices))
+    for notice in config.notices:
+        notify(notice)
     renderer = Renderer(recipe, config)
     try:
         network = _load_network(recipe, config, renderer, devices, notify)
@@ -47,7 +49,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
 
     is_cached = options.execution == "cached"
     step_tokens = options.step_tokens or _STEP_TOKENS[kind]
-    max_batch = min(_MAX_BATCH[kind], step_tokens) if is_cached else 1
+    max_batch = min(_MAX_BATCH[kind], step_tokens) if is_cached and config.family != "quazimoto" else 1
     fraction = (options.memory_fraction or _MEMORY_FRACTION[kind]) / memory_sharers
     cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
     num_states = 0
@@ -84,17 +86,35 @@ def numerics_of(engine: Engine) -> dict[str, str | None]:
     }
 
 
+def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> None:
+    if not isinstance(config, DecoderConfig):
+        wanted = {"--adapter": recipe.adapter, "--precision int8": recipe.precision == "int8"}
+        for flag, is_wanted in (
+            wanted | {"--tap-layers": recipe.tap_layers, "--gpus-per-worker": num_devices > 1}
+        ).items():
+            if is_wanted:
+                raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
+    passes = config.passes if isinstance(config, DecoderConfig) else 1
+    if recipe.keeps_first_pass and passes == 1:
+        raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
+    if max(recipe.tap_layers, default=0) >= config.num_layers:
+        raise Refusal(f"--tap-layers: the model's layers are numbered from 0 to {config.num_layers - 1}")
+    if num_devices > config.num_layers // passes:
+        raise Refusal(f"--gpus-per-worker {num_devices} is more than the model's {config.num_layers // passes} layers")
+
+
 def _load_network(
     recipe: Recipe, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
 ) -> Network:
-    dtype = torch.float32 if recipe.precision == "fp32" else torch.bfloat16
-    if dtype == torch.bfloat16 and not all(map(has_native_bf16, devices)):
-        notify("this device has no native bf16: bf16 values are widened to fp32, which takes twice the memory")
+    dtype = PRECISIONS[recipe.precision]
+    is_native = all(map(has_native_bf16, devices)) if dtype == torch.bfloat16 else devices[0].type == "cuda"
+    if dtype != torch.float32 and not is_native:
+        name = "bf16" if dtype == torch.bfloat16 else "fp16"
+        notify(f"this device has no native {name}: {name} values are widened to fp32, which takes twice the memory")
         dtype = torch.float32
+    if isinstance(recipe.checkpoint, FileCheckpoint) and recipe.checkpoint.options.model_code:
+        return OwnersNetwork(config, recipe.checkpoint, devices[0], dtype)
     if not isinstance(config, DecoderConfig):
-        if len(devices) > 1:
-            family = config.stock.model_type
-            raise Refusal(f"--gpus-per-worker needs a model of a tuned family, and {family} takes the general path")
         from batchrun.runtime.models.stock import StockNetwork  # Imports all of transformers' modelling code.
 
         return StockNetwork(config, recipe, devices[0], dtype, notify)

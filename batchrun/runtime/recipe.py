@@ -19,3 +19,4 @@ class Recipe:
     placement: str | None = None
     tap_layers: tuple[int, ...] = ()
     finds_evidence: bool = False
+    keeps_first_pass: bool = False

@@ -25,6 +25,11 @@ class Noise:
         self._key = [seed, request_id, question_id, *[sample] * (sample > 0)]
         self._bits: np.ndarray | None = None
 
+    @property
+    def seed(self) -> int:
+        """For a generator that is not ours."""
+        return int(content_hash(self._key)[:15], 16)
+
     @cached_property
     def _stream(self) -> np.random.PCG64:
         return np.random.PCG64(int(content_hash(self._key), 16))

@@ -7,6 +7,7 @@ from batchrun.requests import Settings, content_hash
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.prompts.renderer import Prompt
+from batchrun.runtime.tasks import Branch
 
 _REMEMBERED = 4096
 
@@ -41,3 +42,13 @@ class Taps:
         if rows.stop == len(prompt.token_ids) and prompt.text is not None:
             metadata["prompt"] = prompt.text
         return save(tensors | {"token_ids": torch.tensor(prompt.token_ids[rows])}, metadata)
+
+    def first_pass(self, branch: Branch) -> dict[str, bytes | None]:
+        """Pass 1's logits at each place where a token of the answer was read."""
+        decoder, path = self._decoder, branch.paths[0]
+        written = branch.generation.token_ids if branch.generation else [0]
+        slots = path.leaf.slots_before(path.prompt_length + len(written) - 1)
+        states = self._cache.residuals[decoder.config.num_layers // 2][slots[-len(written) :]]
+        logits = decoder.logits(decoder.final_normed(states).to(decoder.kernels.dtype))
+        name = content_hash(["pass1", branch.prompt.token_ids, written[:-1]])[:32]
+        return {name: save({"pass1_logits": logits.float().cpu()}, {"first_position": str(path.prompt_length - 1)})}

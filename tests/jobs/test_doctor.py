@@ -37,8 +37,8 @@ def test_a_gpu_that_only_the_driver_sees_is_a_problem(monkeypatch):
 def test_a_wrong_kernel_and_a_damaged_model_are_problems(monkeypatch, tiny_model, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(native.NativeKernels, "gate", lambda self, gate_up: gate_up.chunk(2, -1)[0])
-    found = diagnosis.diagnose(None, "auto", 1)
+    found = diagnosis.diagnose(None, None, 1)
     assert found["problems"] == ["the fast gate kernel failed its self-check"] and not found["self_check"]["gate"]
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.safetensors").write_bytes(b"cut")
-    assert "is damaged" in diagnosis.diagnose(recipe_of(tmp_path), "auto", 1)["problems"][0]
+    assert "is damaged" in diagnosis.diagnose(recipe_of(tmp_path), None, 1)["problems"][0]

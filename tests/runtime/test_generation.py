@@ -4,13 +4,16 @@ import pytest
 
 from batchrun.requests import Settings
 from batchrun.runtime.generation import Generation
+from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import Noise
 from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import edit_json, prose, tokenizer_of
 
 
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
-    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), [], Noise(0, "", None))
+    generation = Generation(
+        renderer, Settings(max_tokens=max_tokens, stop=stop), Prompt(None, [], 0), Noise(0, "", None)
+    )
     for token in token_ids:
         generation.append(token)
         if generation.finish_reason:

@@ -33,12 +33,14 @@ class Checkpoint:
     def refusal(self, problem: str) -> Refusal:
         return Refusal(f"model {self.name}: {problem}")
 
+    def path_of(self, file_name: str) -> Path | None:
+        """None if the model has no such file."""
+        return self.folder / file_name if (self.folder / file_name).exists() else None
+
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The file's object; an empty one if there is no such file."""
         try:
-            content = json.loads((self.folder / file_name).read_bytes())
-        except FileNotFoundError:
-            return {}
+            content = json.loads(path.read_bytes()) if (path := self.path_of(file_name)) else {}
         except (OSError, ValueError) as error:
             raise self.refusal(f"cannot read {file_name}: {one_line(error)}") from error
         if not isinstance(content, dict):
@@ -63,8 +65,8 @@ class Checkpoint:
     def chat_template(self) -> Any:
         """As it is stored: a string, a list of named templates, or None."""
         try:
-            return (self.folder / TEMPLATE_FILE).read_text(encoding="utf-8")
-        except FileNotFoundError:
+            if path := self.path_of(TEMPLATE_FILE):
+                return path.read_text(encoding="utf-8")
             return self.read_json("tokenizer_config.json").get("chat_template")
         except (OSError, UnicodeDecodeError) as error:
             raise self.refusal(f"cannot read {TEMPLATE_FILE}: {one_line(error)}") from error
@@ -88,25 +90,23 @@ def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) 
         if revision is not None:
             raise Refusal(f"--revision is for models on the hub, and {name} is a folder")
         checkpoint = Checkpoint(name, path.resolve())
-    elif path.exists():
-        raise Refusal(f"model {name} is a file; give the folder that holds config.json and the weights")
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise Refusal(f"model folder {name} does not exist")
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".pt", ".pth")):
+        raise Refusal(f"the model {name} does not exist")
     else:
-        checkpoint = _download(name, revision, list(_SMALL_FILES))
+        checkpoint = download(name, revision, list(_SMALL_FILES))
     _check_supported(checkpoint)  # Before gigabytes are fetched or hashed.
     if with_weights and checkpoint.commit is not None:
         names = checkpoint.weight_names()
         if not all((checkpoint.folder / file_name).exists() for file_name in names):
-            _download(name, checkpoint.commit, names)
+            download(name, checkpoint.commit, names)
     return checkpoint
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Checkpoint:
+def download(name: str, revision: str | None, files: list[str], is_offline: bool = False) -> Checkpoint:
     from huggingface_hub import snapshot_download  # Slow to import, and a local model has no need of it.
 
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=is_offline))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         at = f" at revision {revision}" if revision else ""
         raise Refusal(

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from batchrun.errors import one_line
 from batchrun.runtime.models.checkpoint import DEPTH_FILE, Checkpoint
+from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 
 # Options that change what a model computes, with the values that we honour besides null.
 Honoured = dict[str, tuple[object, ...]]
@@ -53,7 +52,9 @@ _SCALED_ROPE = ("linear", "llama3", "yarn")
 class ModelConfig:
     """What is known of any model. One that has no more than this takes the general path."""
 
-    stock: Any  # The config as transformers holds it.
+    family: str
+    stock: Any = None  # The config as transformers holds it.
+    notices: tuple[str, ...] = ()
     vocab_size: int
     num_layers: int
     max_length: int
@@ -95,9 +96,16 @@ class DecoderConfig(ModelConfig):
     head_norms: bool = False
     output_gate: bool = False
     tied_head: bool = False
+    passes: int = 1  # How often the layers run. `num_layers` counts them all.
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
+    if isinstance(checkpoint, FileCheckpoint):
+        from batchrun.runtime.models.single_file import lulu, owners_code  # They build on this module.
+
+        return owners_code.config_of(checkpoint) if checkpoint.options.model_code else lulu.lulu_config(checkpoint)
+    from transformers import AutoConfig
+
     _refuse_unhonoured(checkpoint)
     try:
         stock = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
@@ -127,8 +135,8 @@ def _refuse_unhonoured(checkpoint: Checkpoint) -> None:
 def _with_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     written = checkpoint.read_json(DEPTH_FILE)
     depth = written.get("exit_depth")
-    if not isinstance(config, DecoderConfig) or config.stock.model_type not in _HYBRIDS:
-        problem = f"it is for Qwen3.5 models, and this is {config.stock.model_type}"
+    if not isinstance(config, DecoderConfig) or config.family not in _HYBRIDS:
+        problem = f"it is for Qwen3.5 models, and this is {config.family}"
     elif written.get("prompt_version") != _EXIT_PROMPT_VERSION:
         problem = f"prompt_version must be {_EXIT_PROMPT_VERSION}"
     elif written.get("full_depth") != config.num_layers:
@@ -149,6 +157,7 @@ def _general(stock: Any) -> ModelConfig:
     if rope.get("rope_type") == "longrope":  # Past this length, a prefix's keys would depend on what follows it.
         max_length = rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
     return ModelConfig(
+        family=stock.model_type,
         stock=stock,
         vocab_size=text.vocab_size,
         num_layers=text.num_hidden_layers,
@@ -166,6 +175,7 @@ def _convert(stock: Any) -> DecoderConfig:
     attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
     windows = _windows(config, is_hybrid)
     return DecoderConfig(
+        family=stock.model_type,
         stock=stock,
         vocab_size=config.vocab_size,
         num_layers=config.num_hidden_layers,
@@ -237,5 +247,7 @@ def _rope(config: Any, head_dim: int, may_be_partial: bool) -> tuple[torch.Tenso
         raise ValueError(f"rope_scaling with rope_type {kind!r} is not supported; the supported types are {supported}")
     if kind == "yarn" and rope.get("factor"):
         max_length = max(max_length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
     return frequencies, amplitude, max_length

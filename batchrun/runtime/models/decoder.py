@@ -15,10 +15,14 @@ from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention
 from batchrun.runtime.models.network import Cache
-from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.models.projections import LayerSource, Linears
+from batchrun.runtime.models.refinement import Refinement
 from batchrun.runtime.models.rope import Rope
+from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
+from batchrun.runtime.models.single_file.tensors import lulu_weights
 from batchrun.runtime.models.vision import VisionTower, rope_positions
-from batchrun.runtime.models.weights import Weights
+from batchrun.runtime.models.vocabulary import Vocabulary
+from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.step import Step
@@ -29,6 +33,8 @@ class Layer:
     def __init__(self, source: LayerSource) -> None:
         config, self.kernels = source.config, source.kernels
         hidden, inner = config.hidden_size, config.intermediate_size
+        if source.weights.is_free_form:
+            inner = source.weights.outputs_of(f"{source.prefix}.mlp.gate_proj")
         self.mixer_norm = source.norm("input_layernorm", hidden)
         self.mixer = SelfAttention(source) if source.index in config.windows else GatedDelta(source)
         self.mlp_norm = source.norm("post_attention_layernorm", hidden)
@@ -56,6 +62,7 @@ class Plan(NamedTuple):
 class Decoder:
     can_share = True
     can_run_ahead = True
+    writes_itself = False
 
     def __init__(
         self,
@@ -72,18 +79,19 @@ class Decoder:
         self.config, self.kernels, last = config, kernel_sets[0], kernel_sets[-1]
         names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
         self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
-        weights = Weights(recipe.checkpoint, torch.float32 if recipe.precision == "fp32" else torch.bfloat16)
+        checkpoint, precision, second_pass = recipe.checkpoint, PRECISIONS[recipe.precision], None
+        if isinstance(checkpoint, FileCheckpoint):
+            weights, second_pass = lulu_weights(checkpoint, precision)
+        else:
+            weights = Weights(in_files(checkpoint.weight_files(), checkpoint.refusal), precision, checkpoint.refusal)
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
-        table_shape = config.vocab_size, config.hidden_size
-        self.embeddings = weights.take(f"{root}.embed_tokens.weight", *table_shape).to(self.kernels.device)
-        self.layers = self._load_layers(recipe, weights, root, kernel_sets)
+        self.candidate_ids, self._last = list(candidate_ids), last
+        self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
+        base_layers = self._load_layers(recipe, weights, root, kernel_sets)
+        self.layers = base_layers * config.passes  # Each pass has a cache of its own.
+        self._refinement = second_pass and Refinement(second_pass, config.hidden_size, [x.kernels for x in base_layers])
         self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
         self.final_norm += config.norm_offset
-        tied = config.tied_head and "lm_head.weight" not in weights
-        head = (self.embeddings if tied else weights.take("lm_head.weight", *table_shape)).to(last.device, last.dtype)
-        self._head, self._last = last.linear(head, None), last
-        self.candidate_ids = list(candidate_ids)
-        self._candidate_rows = head[upload(self.candidate_ids, last.device)]
         self.tower = VisionTower(config, weights, pictures, self.kernels) if pictures else None
         if config.output_gate:  # Qwen3.5 ships a draft head, and a vision tower even where it has no image processor.
             weights.skip("mtp.")
@@ -96,22 +104,22 @@ class Decoder:
         # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
+        self._kept_depths |= {len(base_layers)} if recipe.keeps_first_pass else set()
         self._account_for_cache()
 
     def _load_layers(self, recipe: Recipe, weights: Weights, root: str, kernel_sets: list[PlainKernels]) -> list[Layer]:
         adapter = Adapter(recipe.adapter) if recipe.adapter else None
         layers = []
-        for kernels, indices in zip(
-            kernel_sets, np.array_split(range(self.config.num_layers), len(kernel_sets)), strict=True
-        ):
-            make_linear = kernels.linear
+        shares = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
+        for kernels, indices in zip(kernel_sets, shares, strict=True):
+            linears = Linears(kernels)
             if recipe.precision == "int8":
                 from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
 
-                make_linear = Int8Linears(kernels.device, kernels.dtype).linear
+                linears = Linears(kernels, Int8Linears(kernels.device, kernels.dtype).linear)
             for index in indices.tolist():
                 prefix = f"{root}.layers.{index}"
-                layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, make_linear, prefix, index)))
+                layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index)))
         if adapter:
             adapter.refuse_leftovers()
         self.has_adapter = adapter is not None
@@ -150,10 +158,10 @@ class Decoder:
         if step.drawn is not None:
             is_drawn = (marked & marks.DRAWN) > 0
             ids = torch.where(is_drawn, step.drawn.to(ids.device, non_blocking=True)[ids * is_drawn], ids)
-        embedded = self.embeddings[ids].float()
+        embedded = self.vocabulary.embed(ids)
         if self.tower:
             self.tower.write_features(step, embedded)
-        return embedded
+        return embedded + self._refinement.first_start if self._refinement else embedded
 
     def plan(self, step: Step) -> Plan:
         positions = rope_positions(step) if self.tower else step.positions
@@ -173,6 +181,8 @@ class Decoder:
         """Only launches work, so a CUDA graph can capture it. It overwrites `residual`."""
         epsilon, end = self.config.norm_epsilon, plan.legs[-1].layers[-1] + 1
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
+        # Past the last mixer, the rows that are not read have left all that is needed of them.
+        drops_rows, conditions = end not in cache.residuals and not self._refinement, list[Tensor]()
         for kernels, layers, at, positions in plan.legs:
             residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
             at.placement, adapted = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions)), at.adapted
@@ -180,8 +190,9 @@ class Decoder:
                 for index in layers:
                     layer, kept = self.layers[index], cache.residuals.get(index + 1)
                     hidden = kernels.add_and_norm(residual, update, layer.mixer_norm, epsilon)
+                    entering = residual.clone() if self._refinement else residual
                     mixed = layer.mixer(hidden, cache.layers[index], at)
-                    if index + 1 == end and kept is None:  # The other rows have left all that is needed of them.
+                    if index + 1 == end and drops_rows:
                         if not len(plan.read):
                             return update[:0]
                         residual, mixed, adapted = residual[plan.read], mixed[plan.read], plan.adapted_among_read
@@ -189,17 +200,22 @@ class Decoder:
                     update = layer.down(kernels.gate(layer.gate_up(hidden, adapted)), adapted)
                     if kept is not None:
                         kept[at.slots] = residual + update
-        if end in cache.residuals:
+                    if self._refinement:
+                        residual = self._refinement.after_layer(index, entering, residual.add_(update), conditions)
+                        update.zero_()
+                        if kept is not None and len(conditions) <= index:
+                            kept[at.slots] = residual
+        if not drops_rows:
             residual, update = residual[plan.read], update[plan.read]
         residual, update = (each.to(self._last.device, non_blocking=True) for each in (residual, update))
         with launching_on(self._last.device):
             return self._last.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._head(rows)
+        return self.vocabulary.head(rows)
 
     def candidate_logits(self, rows: Tensor) -> Tensor:
-        return F.linear(rows, self._candidate_rows)
+        return F.linear(rows, self.vocabulary.candidate_rows)
 
     def final_normed(self, residual: Tensor) -> Tensor:
         weight = self.final_norm

@@ -18,6 +18,7 @@ from batchrun.runtime.models.checkpoint import (
     VOCABULARY_FILES,
     Checkpoint,
 )
+from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.stamps import stamp_of
 
 _NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
@@ -34,11 +35,8 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
     tokenizer_settings = {name: settings(name) for name in TOKENIZER_SETTINGS_FILES}
     tokenizer_settings["tokenizer_config.json"].pop("chat_template", None)
     try:
-        vocabulary = {
-            name: file_digest(checkpoint.folder / name)
-            for name in VOCABULARY_FILES
-            if (checkpoint.folder / name).exists()
-        }
+        vocabulary = {name: file_digest(path) for name in VOCABULARY_FILES if (path := checkpoint.path_of(name))}
+        single_file = _file_digests(checkpoint) if isinstance(checkpoint, FileCheckpoint) else {}
         with ThreadPoolExecutor(8) as threads:
             weights = list(threads.map(file_digest, checkpoint.weight_files()))
     except OSError as error:
@@ -50,7 +48,14 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
         "chat_template": content_hash(checkpoint.chat_template()),
         "image_processor": if_present(*IMAGE_FILES),
         "depth_config": if_present(DEPTH_FILE),
-    }
+    } | single_file
+
+
+def _file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
+    """The stored config is part of the weights' file, so `config` is only what overrides it."""
+    code = checkpoint.options.model_code
+    config = content_hash(checkpoint.options.model_config or {})
+    return {"config": config, "passes": str(checkpoint.passes), "model_code": file_digest(code) if code else None}
 
 
 def file_digest(path: Path) -> str:

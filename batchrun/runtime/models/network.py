@@ -23,6 +23,7 @@ class Network(Protocol):
     state_bytes: int
     can_share: bool
     can_run_ahead: bool  # Whether it takes `step.drawn`.
+    writes_itself: bool  # Whether it has a decoding loop that must be used. Its logits then only replay that.
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache: ...
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from batchrun.runtime.kernels.plain import Linear, PlainKernels
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
-from batchrun.runtime.models.weights import Weights
+from batchrun.runtime.models.weights import Factors, Weights
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,54 @@ class Projection:
         return outputs
 
 
+class Linears:
+    """Makes the products of one device. A factor that many modules share is prepared, and stored, once."""
+
+    def __init__(self, kernels: PlainKernels, make: Callable[[Tensor, Tensor | None], Linear] | None = None) -> None:
+        self._kernels, self._make = kernels, make or kernels.linear
+        self._prepared: dict[int, tuple[Tensor, Linear]] = {}
+
+    def of(self, matrices: list[Tensor | Factors], biases: list[Tensor | None], order: Tensor | None = None) -> Linear:
+        """The maps side by side. Output i is output `order[i]` of the maps laid end to end."""
+        sizes = [len(each.up if isinstance(each, Factors) else each) for each in matrices]
+        arranged, bias = slice(None) if order is None else order, None
+        if any(each is not None for each in biases):
+            filled = (torch.zeros(size) if each is None else each for each, size in zip(biases, sizes, strict=True))
+            bias = self._placed(torch.cat(list(filled))[arranged])
+        if len(dense := [each for each in matrices if isinstance(each, Tensor)]) == len(matrices):
+            return self._make(self._placed((torch.cat(dense) if dense[1:] else dense[0])[arranged]), bias)
+        assert order is None or order.equal(torch.arange(len(order)))
+        parts = list(map(self._part, matrices))
+
+        def multiply(inputs: Tensor) -> Tensor:
+            outputs = torch.cat([part(inputs) for part in parts], 1) if parts[1:] else parts[0](inputs)
+            return outputs if bias is None else outputs.add_(bias)
+
+        return multiply
+
+    def _part(self, matrix: Tensor | Factors) -> Linear:
+        if isinstance(matrix, Tensor):
+            return self._make(self._placed(matrix), None)
+        down, scale, up = self._factor(matrix.down, True), self._placed(matrix.scale), self._factor(matrix.up, False)
+        return lambda inputs: up(down(inputs).mul_(scale))
+
+    def _factor(self, factor: Tensor, is_down: bool) -> Linear:
+        key = 2 * id(factor) + is_down
+        if key not in self._prepared:
+            self._prepared[key] = factor, self._make(self._placed(factor.T if is_down else factor), None)
+        return self._prepared[key][1]
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._kernels.device, self._kernels.dtype).contiguous()
+
+
 @dataclass(frozen=True)
 class LayerSource:
     config: DecoderConfig
     kernels: PlainKernels
     weights: Weights
     adapter: Adapter | None
-    make_linear: Callable[[Tensor, Tensor | None], Linear]
+    linears: Linears
     prefix: str
     index: int
 
@@ -46,17 +87,13 @@ class LayerSource:
     def projection(
         self, block: str, inputs: int, has_bias: bool, order: Tensor | None = None, **outputs: int
     ) -> Projection:
-        """The named maps as one product. Output i is output `order[i]` of the maps laid end to end."""
-        device = self.kernels.device
-        arranged = slice(None) if order is None else order
-
-        def stacked(kind: str, *columns: int) -> Tensor:
-            parts = [
-                self.weights.take(f"{self.prefix}.{block}.{n}.{kind}", size, *columns) for n, size in outputs.items()
-            ]
-            return torch.cat(parts)[arranged].to(device, self.kernels.dtype)
-
-        base = self.make_linear(stacked("weight", inputs), stacked("bias") if has_bias else None)
+        """The named maps as one product, with `order` as for Linears."""
+        device, arranged = self.kernels.device, slice(None) if order is None else order
+        modules = {f"{self.prefix}.{block}.{name}": size for name, size in outputs.items()}
+        biases = [self.weights.bias(module, size, has_bias) for module, size in modules.items()]
+        base = self.linears.of(
+            [self.weights.matrix(each, size, inputs) for each, size in modules.items()], biases, order
+        )
         pairs = [
             (self.adapter and self.adapter.take(self.index, f"{block}.{name}", inputs, size))
             or (torch.zeros(inputs, 0), torch.zeros(0, size))

@@ -10,15 +10,16 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils.logging import disable_progress_bar
 
-from batchrun.errors import Refusal, one_line
+from batchrun.errors import one_line
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.weights import PRECISIONS
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
 from batchrun.runtime.step import Span, Step, in_waves
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # Relative to the spread of the logits.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # Relative to the spread of the logits.
 
 
 class StockNetwork:
@@ -29,6 +30,7 @@ class StockNetwork:
 
     state_bytes = 0
     can_run_ahead = False
+    writes_itself = False
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class StockNetwork:
         self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
         self._optional = {"position_ids", "logits_to_keep"} & accepted.keys()
         self._shapes: list[list[torch.Size]] = []  # Per layer, of one token's keys and values.
-        notify(f"{config.stock.model_type} models take the general path, which is slower than the tuned one")
+        notify(f"{config.family} models take the general path, which is slower than the tuned one")
         try:
             self.can_share = True
             self._check_sharing()
@@ -143,15 +145,8 @@ class StockNetwork:
 
 
 def _load(config: ModelConfig, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Any:
-    wanted = {
-        "--adapter": recipe.adapter,
-        "--precision int8": recipe.precision == "int8",
-        "--tap-layers": recipe.tap_layers,
-    }
-    for flag in (flag for flag, is_wanted in wanted.items() if is_wanted):
-        raise Refusal(f"{flag} needs a model of a tuned family, and {config.stock.model_type} takes the general path")
     disable_progress_bar()
-    stored = torch.float32 if recipe.precision == "fp32" else torch.bfloat16
+    stored = PRECISIONS[recipe.precision]
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             recipe.checkpoint.folder,

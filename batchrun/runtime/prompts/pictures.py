@@ -52,7 +52,7 @@ class PictureReader:
 
     @staticmethod
     def is_offered(checkpoint: Checkpoint, config: ModelConfig) -> bool:
-        return config.stock.model_type == "qwen3_5" and any((checkpoint.folder / n).exists() for n in IMAGE_FILES)
+        return config.family == "qwen3_5" and any((checkpoint.folder / n).exists() for n in IMAGE_FILES)
 
     def picture(self, image: Image) -> Picture:
         picture = self._alive.get((image.sha256, image.page))

@@ -2,18 +2,17 @@
 
 import secrets
 from dataclasses import dataclass, field
-
-from transformers import AutoTokenizer
+from typing import Any
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import LETTERS, Query
 from batchrun.runtime.models.checkpoint import DEPTH_FILE
 from batchrun.runtime.models.config import ModelConfig
-from batchrun.runtime.prompts.chat import ChatTemplate
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
 from batchrun.runtime.prompts.letters import letters_after
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
+from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.prompts.variants import letter_questions
 from batchrun.runtime.prompts.wording import fill
 from batchrun.runtime.recipe import Recipe
@@ -33,6 +32,8 @@ class Prompt:
     prefix_length: int = 0  # The tokens that belong to the document. Found only for adapters and taps.
     source: str = ""  # For evidence: the text that was tokenised, and where in it each token ends.
     token_ends: list[int] = field(default_factory=list)
+    more_ends: frozenset[int] = frozenset()  # Tokens that end this prompt's reply, besides EOS.
+    writer: Any = None  # Its generation, for a network that writes by itself.
 
 
 class Renderer:
@@ -42,18 +43,11 @@ class Renderer:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
         self._config, self._wording = config, recipe.wording
-        self.has_tokenizer = True
         self._placement = recipe.placement
         self._finds_prefix = recipe.placement == "question" or bool(recipe.tap_layers)
-        try:
-            stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self.tokenizer = stock.backend_tokenizer
-            self._chat = ChatTemplate(stock, recipe.date) if stock.chat_template else None
-        except Exception as error:  # The tokenizers library raises bare Exceptions.
-            raise checkpoint.refusal(f"cannot load the tokenizer or its chat template: {one_line(error)}") from error
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.eos_token_ids = {*checkpoint.eos_token_ids(), stock.eos_token_id} - {None}
+        loaded = self._loaded = load_tokenizer(checkpoint, recipe.date)
+        self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
+        self.has_tokenizer = loaded.absence is None
         self.control = ControlTokens(self.tokenizer)
         self.pictures = PictureReader(checkpoint, config) if PictureReader.is_offered(checkpoint, config) else None
         self._splicer = SplicingTokenizer(self.control.tokenize)
@@ -83,6 +77,10 @@ class Renderer:
 
     def _refuse_unsupported(self, query: Query) -> None:
         settings = query.settings
+        needs_text = query.prompt_token_ids is None or settings.stop or settings.json_schema or settings.regex
+        if needs_text and not self.has_tokenizer:
+            problem = f"{self._loaded.absence}; give --tokenizer, or only prompt_token_ids and stop_token_ids"
+            raise RowError(ErrorCode.UNSUPPORTED, query.input_field, problem)
         if settings.effort != "high" and self._config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
@@ -122,6 +120,8 @@ class Renderer:
         source, tokens, ids = encode(marked)
         max_tokens = 1 if query.choices else query.settings.max_tokens
         prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
+        if not raw:
+            prompt.more_ends = self._loaded.chat_ends
         if query.settings.evidence:
             ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
             prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
@@ -143,7 +143,7 @@ class Renderer:
         messages = query.messages or [{"role": "user", "content": content}]
         system = query.settings.system
         if system is None and not query.primitive and messages[0]["role"] != "system":
-            system = self._wording.system
+            system = self._loaded.system if self._wording.system is None and not raw else self._wording.system
         if raw:
             if query.settings.chat_template_kwargs:
                 raise RowError(
@@ -215,6 +215,8 @@ class Renderer:
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
             problem = f"the prompt's {length} tokens{reply} exceed the maximum length of {self.max_length}; {remedy}"
             raise RowError(ErrorCode.TOO_LONG, name, problem)
+        if max(query.settings.stop_token_ids, default=0) >= self._config.vocab_size:
+            raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", f"ids must be below {self._config.vocab_size}")
         largest = max(prompt.token_ids + (prompt.choice_token_ids or prompt.scored_ids))
         if largest >= self._config.vocab_size:
             problem = (

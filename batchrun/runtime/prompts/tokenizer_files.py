@@ -1,0 +1,78 @@
+"""Loads a model's tokenizer, with its chat template and the tokens that end a text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from batchrun.errors import one_line
+from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
+from batchrun.runtime.prompts.chat import ChatTemplate
+from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
+
+_LULU_SYSTEM = "You are a helpful assistant. Answer directly and naturally."
+_LULU_ENDS = ("<|im_end|>", "<|endoftext|>", "</s>")
+_TURNS = (
+    "{% for m in messages %}<|im_start|>{{ ROLE % m.role + '\\n' + m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ ROLE % 'assistant' + '\\n' }}{% endif %}"
+)
+_LULU_CHAT, _QUAZIMOTO_CHAT = _TURNS.replace("ROLE", "'%s'"), _TURNS.replace("ROLE", "'<|%s|>'")
+
+
+@dataclass(frozen=True)
+class LoadedTokenizer:
+    backend: Tokenizer
+    chat: ChatTemplate | None = None
+    ends: frozenset[int] = frozenset()
+    chat_ends: frozenset[int] = frozenset()  # Those that end only a reply.
+    system: str | None = None  # The message for chats that have none.
+    absence: str | None = None  # Why the backend is an empty stand-in.
+
+
+def load_tokenizer(checkpoint: Checkpoint, day: str | None) -> LoadedTokenizer:
+    try:
+        if isinstance(checkpoint, FileCheckpoint):
+            loaded = _of_single_file(checkpoint, day)
+        else:
+            from transformers import AutoTokenizer
+
+            stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            ends = frozenset({*checkpoint.eos_token_ids(), stock.eos_token_id} - {None})
+            loaded = LoadedTokenizer(
+                stock.backend_tokenizer, ChatTemplate(stock, day) if stock.chat_template else None, ends
+            )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise checkpoint.refusal(f"cannot load the tokenizer or its chat template: {one_line(error)}") from error
+    loaded.backend.no_truncation()
+    loaded.backend.no_padding()
+    return loaded
+
+
+def _of_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokenizer:
+    if checkpoint.no_tokenizer:
+        return LoadedTokenizer(Tokenizer(models.BPE()), absence=checkpoint.no_tokenizer)
+    from transformers import PreTrainedTokenizerFast
+
+    described = checkpoint.read_json("tokenizer.json")
+    is_spikewhale = "model" not in described and "vocab" in described
+    path = checkpoint.path_of("tokenizer.json")
+    backend = spikewhale_tokenizer(described) if is_spikewhale else Tokenizer.from_file(str(path))
+
+    def ids(*tokens: str) -> list[int]:
+        return [id_ for id_ in map(backend.token_to_id, tokens) if id_ is not None]
+
+    def chat(template: Any, **tokens: str) -> ChatTemplate:
+        if type(template) is list:
+            template = {each["name"]: each["template"] for each in template}
+        holder = Tokenizer(models.BPE())  # Only the template is used, and transformers would add tokens to ours.
+        return ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=holder, chat_template=template, **tokens), day)
+
+    if checkpoint.options.model_code:
+        ends, chat_ends = frozenset(ids("<eos>", "<|endoftext|>")), frozenset(ids("<|im_end|>"))
+        return LoadedTokenizer(backend, chat(_QUAZIMOTO_CHAT), ends, chat_ends)
+    settings = checkpoint.read_json("tokenizer_config.json") | checkpoint.read_json("special_tokens_map.json")
+    named = {name: settings[name] for name in ("bos_token", "eos_token", "pad_token") if settings.get(name)}
+    named = {name: token["content"] if type(token) is dict else token for name, token in named.items()}
+    ends = frozenset(ids(named.get("eos_token", ""), *_LULU_ENDS)[:1])
+    return LoadedTokenizer(backend, chat(checkpoint.chat_template() or _LULU_CHAT, **named), ends, system=_LULU_SYSTEM)

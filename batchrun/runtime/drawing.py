@@ -10,7 +10,7 @@ from torch import Tensor
 from batchrun.runtime.constraints import forbidden_tokens
 from batchrun.runtime.generation import Generation, Logprobs
 from batchrun.runtime.repetition import ban, penalise
-from batchrun.runtime.sampling import best_tokens, sample
+from batchrun.runtime.sampling import Weigh, best_tokens, sample
 from batchrun.runtime.transfers import Download, take_rows, upload
 
 _SANITIZED_BOUND = 1e4
@@ -30,7 +30,9 @@ class Draws:
     `tokens` stays on the device, for the next step to read.
     """
 
-    def __init__(self, generations: list[Generation], logits: Tensor, with_confidence: bool = False) -> None:
+    def __init__(
+        self, generations: list[Generation], logits: Tensor, weigh: Weigh, with_confidence: bool = False
+    ) -> None:
         """`logits` has a row for each generation, and then one for the second stream of each that is guided."""
         self._generations, self._device = generations, logits.device
         self._columns: dict[str, Tensor] = {}
@@ -47,7 +49,7 @@ class Draws:
             peaks = peaks if adjusts else best
         if sampled:
             settings, noise = [each.settings for each in sampled.values()], [each.noise for each in sampled.values()]
-            drawn = sample(take_rows(scores, [*sampled]), settings, noise)
+            drawn = sample(take_rows(scores, [*sampled]), settings, noise, weigh)
             is_all = len(sampled) == len(generations)
             self.tokens = drawn if is_all else self.tokens.index_copy_(0, upload([*sampled], self._device), drawn)
         if with_confidence:

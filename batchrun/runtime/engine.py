@@ -17,6 +17,7 @@ from batchrun.runtime.constraints import Constraints
 from batchrun.runtime.drawing import Draw, Draws
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
+from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -75,6 +76,7 @@ class Engine:
         self._placement = recipe.placement
         self._adapter_mark = marks.ADAPTED if recipe.placement else 0
         self._notify = notify
+        self._weigh = network._last.sampling_weights if isinstance(network, Decoder) else filtered_weights
         spare = may_use_graphs(network)  # A slot and a state, for their padding.
         self._cache = network.new_cache(scheduler.allocator.capacity + spare, scheduler.states.capacity + spare)
         self._answers = Answers(network, self._cache, self.execution)
@@ -233,7 +235,9 @@ class Engine:
         if readouts.writing:
             held = [branch.rows.pop(branch.paths[stream])[None] for stream in (0, 1) for branch in guided]
             logits = self.network.logits(torch.cat([take_rows(rows, places), *held]))
-            readouts.draws = Draws([x.generation for x in readouts.writing if x.generation], logits, at_exit)
+            readouts.draws = Draws(
+                [x.generation for x in readouts.writing if x.generation], logits, self._weigh, at_exit
+            )
         for place, branch in enumerate(readouts.writing if self.runs_ahead else ()):
             branch.is_ahead = branch.room > 0 and not (at_exit and branch.task.query.settings.effort == "auto")
             if branch.is_ahead:

@@ -9,8 +9,10 @@ import torch
 from batchrun.requests import Query, Settings
 from batchrun.runtime import drawing
 from batchrun.runtime.generation import Generation
+from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.sampling import Noise, filtered_weights
+from batchrun.runtime.sampling import Noise
+from tests.runtime.kernels.test_kernels import NATIVE, native_kernels
 from tests.support.engines import Stock, answer_all, engine_of, renderer_of
 
 
@@ -30,8 +32,9 @@ def slow_scores(logits, unguided, sequence, settings):
 def slow_distribution(scores, settings):
     if not settings.temperature:
         return [float(token == scores.index(max(scores))) for token in range(len(scores))]
-    shares = [math.exp((x - max(scores)) / settings.temperature) for x in scores]
-    shares = [x if x >= settings.min_p * max(shares) else 0 for x in shares]
+    peak = max(scores)
+    shares = [math.exp((x - peak) / settings.temperature) for x in scores]
+    shares = [x if x >= settings.min_p else 0 for x in shares]
     least = sorted(shares, reverse=True)[min(settings.top_k or len(shares), len(shares)) - 1]
     shares, before = [x if x >= least else 0 for x in shares], 0
     total = sum(shares)
@@ -40,7 +43,8 @@ def slow_distribution(scores, settings):
             before + shares[token],
             shares[token] * (before <= settings.top_p * total or settings.top_p == 1),
         )
-    return [x / sum(shares) for x in shares]
+    total = sum(shares)
+    return [x / total for x in shares]
 
 
 def random_settings(chance, **fixed):
@@ -68,13 +72,20 @@ def generation_of(renderer, settings, sequence, number=0):
     return generation
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, monkeypatch):
-    chance, size, weights = random.Random(seed), [6, 300][seed % 2], []
-    monkeypatch.setattr(
-        "batchrun.runtime.sampling.filtered_weights",
-        lambda *x: weights.append(filtered_weights(*x)) or weights[-1].clone(),
+@pytest.fixture(params=["plain", *dict(NATIVE)])
+def weigh(request):
+    return (
+        filtered_weights if request.param == "plain" else native_kernels(request.param, torch.float32).sampling_weights
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, weigh):
+    def recorded(*given):
+        weights.append(weigh(*given))
+        return weights[-1]
+
+    chance, size, weights = random.Random(seed), [6, 300][seed % 2], []
     cases = []
     for _ in range(60):
         settings = random_settings(chance, sanitize_logits=chance.random() < 0.3)
@@ -82,7 +93,7 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, monkeypatch
         sequence = chance.choices(range(6), k=chance.choice([1, 4, 40]))
         cases.append((chance.choices(values, k=size), chance.choices(values[:6], k=size), sequence, settings))
     logits = torch.tensor([case[0] for case in cases] + [case[1] for case in cases if case[3].guidance != 1])
-    draws = drawing.Draws([generation_of(renderer, case[3], case[2]) for case in cases], logits).wait()
+    draws = drawing.Draws([generation_of(renderer, case[3], case[2]) for case in cases], logits, recorded).wait()
     sampled = iter(torch.cat(weights))
     for case, draw in zip(cases, draws, strict=True):
         expected = slow_distribution(slow_scores(*case), case[3])
@@ -94,15 +105,23 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, monkeypatch
     assert any(set(case[2]) == set(range(6)) and case[3].no_repeat_ngram == 1 for case in cases)
 
 
-@pytest.mark.parametrize("size", [8, 3000])
-def test_draws_follow_the_distribution_that_the_controls_leave(renderer, size):
+@pytest.mark.parametrize("size", [8, 700])
+def test_draws_follow_the_distribution_that_the_controls_leave(renderer, size, weigh):
     settings = Settings(temperature=0.8, top_p=0.9, min_p=0.02, repetition_penalty=1.3, no_repeat_ngram=2)
     logits, sequence, count = [2.0, 1.0, 1.5, -0.5, 0.3, 2.2, -3.0, 0.9] + [-9.0] * (size - 8), [0, 5, 3, 0], 4000
     generations = [generation_of(renderer, settings, sequence, number) for number in range(count)]
-    counts = drawing.Draws(generations, torch.tensor(logits).expand(count, -1)).tokens.bincount(minlength=size)
+    counts = drawing.Draws(generations, torch.tensor(logits).expand(count, -1), weigh).tokens.bincount(minlength=size)
     expected = count * torch.tensor(slow_distribution(slow_scores(logits, None, sequence, settings), settings))
     assert (expected > 0).sum() == 4 and counts[expected == 0].sum() == 0
     assert ((counts - expected) ** 2 / expected)[expected > 0].sum() < 16.3  # Chi-squared, 3 degrees, p = 0.001.
+
+
+def test_the_filters_on_a_large_vocabulary(weigh):
+    chance, logits = random.Random(0), torch.randn(24, 3001, generator=torch.Generator().manual_seed(0))
+    logits *= torch.tensor([0.01, 1, 4, 30] * 6)[:, None]
+    settings = [random_settings(chance, temperature=1.0, min_p=0.0) for _ in logits]
+    for row, weights, each in zip(logits.tolist(), weigh(logits, settings), settings, strict=True):
+        assert (weights / weights.sum()).tolist() == pytest.approx(slow_distribution(row, each), abs=1e-5)
 
 
 def slow_generation(stock, prompt, settings):

@@ -5,7 +5,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchrun.requests import Settings
-from batchrun.runtime.sampling import Noise, best_tokens, filtered_weights, sample
+from batchrun.runtime.kernels.filters import filtered_weights
+from batchrun.runtime.sampling import Noise, best_tokens, sample
 
 
 def stock_distribution(logits, settings):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.models.config import DeltaShape
@@ -44,7 +45,7 @@ class NativeKernels(PlainKernels):
         self._threads = torch.get_num_threads()
         library = ctypes.CDLL(path)
 
-        def bind(name: str, signature: str) -> Callable[..., None]:
+        def bind(name: str, signature: str, dtype: torch.dtype = dtype) -> Callable[..., None]:
             function = getattr(library, f"{name}_{str(dtype).removeprefix('torch.')}")
             function.argtypes, function.restype = [_C_TYPES[letter] for letter in signature], None
             return function
@@ -56,6 +57,7 @@ class NativeKernels(PlainKernels):
         self._convolve = bind("convolve", "ppppiiii")
         self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
         self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
+        self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
@@ -108,6 +110,12 @@ class NativeKernels(PlainKernels):
             return output
 
         return run
+
+    def sampling_weights(self, logits: Tensor, settings: list[Settings]) -> Tensor:
+        filters = torch.tensor([[x.temperature, x.min_p, x.top_k, x.top_p] for x in settings], dtype=torch.float32)
+        logits, output = logits.float().contiguous(), torch.empty(logits.shape)
+        self._sampling_weights(*_pointers(logits, filters, output), *logits.shape, self._threads)
+        return output
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         positions = torch.tensor(step.positions, dtype=torch.int32)

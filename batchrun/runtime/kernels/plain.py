@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
+from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, Step
@@ -99,6 +101,9 @@ class PlainKernels:
     def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """The RMS norm of each of the fp32 heads [rows, heads, dim], times the SiLU of gates [rows, heads * dim]."""
         return (F.rms_norm(heads, weight.shape, weight, epsilon).flatten(1) * F.silu(gates.float())).to(self.dtype)
+
+    def sampling_weights(self, logits: Tensor, settings: list[Settings]) -> Tensor:
+        return filtered_weights(logits, settings)
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         """Plans once for all layers. A row sees the keys of its segments that lie less than `window` before it."""

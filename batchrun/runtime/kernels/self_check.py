@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
+from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
@@ -94,6 +95,10 @@ class _Exercises:
         if shape := self._config.delta:
             values = self._random(19, shape.value_heads, shape.value_dim, dtype=_WIDE)
             yield self._kernels.norm_and_gate(values, self._random(19, values[0].numel()), values[0, 0], 1e-6)
+
+    def sampling_weights(self) -> Results:
+        settings = [Settings(temperature=0.7, top_p=0.8), Settings(temperature=2.0, top_k=9, min_p=0.3)]
+        yield self._kernels.sampling_weights((3 * self._random(2, 1001, dtype=_WIDE)).round(), settings)
 
 
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]

@@ -1,6 +1,7 @@
 // The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
 #include "attention.h"
 #include "delta.h"
+#include "filters.h"
 #include "rowwise.h"
 
 #define EXPORT_KERNELS(T, NAME)                                                                                          \
@@ -40,6 +41,11 @@
                window},                                                                                                  \
               threads);                                                                                                  \
   }
+
+extern "C" void sampling_weights_float32(const float* logits, const Filters* filters, float* output, int rows, int size,
+                                         int threads) {
+  sampling_weights(logits, filters, output, rows, size, threads);
+}
 
 EXPORT_KERNELS(float, float32)
 #ifdef __AVX512BF16__

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from batchrun.jobs.job import Job
 
 StrPath = str | os.PathLike[str]
-_PATHS = ("output", "questions", "adapter", "prompt_format", "pass2", "model_code")
+_PATHS = ("output", "questions", "adapter", "prompt_format", "pass2", "model_code", "kv_stats")
 
 
 class RequestDefaults(TypedDict, total=False):
@@ -63,6 +63,13 @@ class ModelOptions(TypedDict, total=False):
     gpus_per_worker: int
     cache_bytes: int
     max_length: int
+    max_batch: int
+    speculate: Literal["ngram", "mtp", "medusa", "eagle3", "draft"]
+    draft: StrPath
+    draft_tokens: int
+    kv_stats: StrPath
+    kv_budget: int
+    kv_window: int
 
 
 class JobOptions(RequestDefaults, ModelOptions, total=False):
@@ -87,6 +94,8 @@ class Summary:
     prompt_tokens: int
     computed_tokens: int
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     load_s: float
     run_s: float
     fingerprint: str | None
@@ -156,5 +165,7 @@ def _job(allowed: type, options: Mapping[str, Any], **others: Any) -> "Job":
         is_count = kinds[name] is int and name not in SETTING_NAMES
         if value is not None and is_count and (type(value) is not int or value < 1):
             raise Refusal(f"{name} must be an integer of at least 1")
-    given = {**options, **others} | ({"tokenizer": os.fspath(options["tokenizer"])} if options.get("tokenizer") else {})
+    given = {**options, **others} | {
+        name: os.fspath(options[name]) for name in ("tokenizer", "draft") if options.get(name)
+    }
     return job_from(given | {name: Path(given[name]) for name in _PATHS if given.get(name)}, Job(()))

@@ -16,7 +16,7 @@ import torch
 
 from batchrun.jobs.job import Job
 from batchrun.jobs.render import render_job
-from benchmarks.measure import WORKLOAD_FOLDER, processor, run_batchrun
+from benchmarks.measure import processor, records_of, run_batchrun
 from benchmarks.peers import Transformers
 from benchmarks.random_models import SHAPES, offline_tokenizer, save_random_model, shrunk
 
@@ -150,7 +150,7 @@ def needed_flops(model: Any, requests: list[dict[str, Any]]) -> float:
 
 def _copies(workload: str, field: str, count: int, scratch: Path, cut: int | None, **settings: int) -> Path:
     """The workload again and again. Each text starts with its own number, so copies share nothing."""
-    records = [json.loads(line) for line in (WORKLOAD_FOLDER / f"{workload}.jsonl").read_bytes().splitlines()]
+    records = records_of(workload)
     with (scratch / f"{workload}.jsonl").open("w") as file:
         for number in range(count):
             record = records[number % len(records)]

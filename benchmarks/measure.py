@@ -61,3 +61,7 @@ def print_table(rows: list[list[str]]) -> None:
 def run_to_file(command: list[Any], path: Path) -> None:
     with path.open("wb") as file:
         subprocess.run(command, stdout=file, check=True)
+
+
+def records_of(workload: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (WORKLOAD_FOLDER / f"{workload}.jsonl").read_bytes().splitlines()]

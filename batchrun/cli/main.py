@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from batchrun import __version__
-from batchrun.cli import commands, options, quality
+from batchrun.cli import commands, fitting, options, quality
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import say
@@ -19,7 +19,7 @@ from batchrun.jobs.signals import Stopped, StopSignals
 
 @click.group(
     invoke_without_command=True,
-    commands=[*commands.ALL, *quality.ALL],
+    commands=[*commands.ALL, *quality.ALL, *fitting.ALL],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @options.default_model_option

@@ -61,6 +61,7 @@ default_model_option = model_option(
     help=f"A hub name, a folder or a .pt file.  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]",
 )
 revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
+devices_option = click.option("--devices", metavar="cpu|0,1,...", help="[default: every visible GPU, else the CPU]")
 workers_option = click.option("--workers", type=COUNT, metavar="N", help="[default: one per GPU, or one on the CPU]")
 limit_option = click.option("--limit", type=COUNT, metavar="N", help="Take only the manifest's first N requests.")
 shard_option = click.option(
@@ -163,7 +164,7 @@ prompt_options = stacked(
     ),
 )
 
-engine_options = stacked(
+loading_options = stacked(
     click.option(
         "--precision",
         type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
@@ -185,7 +186,7 @@ engine_options = stacked(
     click.option(
         "--kernels", type=click.Choice(["auto", "plain"]), default="auto", help="plain uses only stock PyTorch."
     ),
-    click.option("--devices", metavar="cpu|0,1,...", help="[default: every visible GPU, else the CPU]"),
+    devices_option,
     click.option("--gpus-per-worker", type=COUNT, metavar="N", help="Spread the layers over N GPUs.  [default: 1]"),
     click.option(
         "--memory-fraction",
@@ -201,6 +202,26 @@ engine_options = stacked(
         help="Each worker's key-value cache, like 2GB.  [default: from --memory-fraction]",
     ),
     click.option("--step-tokens", type=COUNT, metavar="N", help="Tokens per forward pass.  [default: by device]"),
+)
+
+engine_options = stacked(
+    loading_options,
+    click.option(
+        "--max-batch", type=COUNT, metavar="N", help="The most sequences to run at once.  [default: by device]"
+    ),
+    click.option(
+        "--speculate",
+        type=click.Choice(["ngram", "mtp", "medusa", "eagle3", "draft"]),
+        help="Guess tokens ahead while few sequences run. It changes no answer.",
+    ),
+    click.option("--draft", metavar="PATH|NAME", help="The drafter's weights."),
+    click.option(
+        "--draft-tokens", type=click.IntRange(1, 256), metavar="N", help="Always guess N.  [default: what pays]"
+    ),
+    click.option("--speculation-trace", type=PATH, help="Append a JSON line to this file for each draft."),
+    click.option("--kv-stats", type=PATH, help="Prune generations' caches, by these statistics. It is lossy."),
+    click.option("--kv-budget", type=COUNT, metavar="N", help="Tokens to keep, with the prompt.  [default: 2048]"),
+    click.option("--kv-window", type=COUNT, metavar="N", help="Newest tokens that always stay.  [default: 128]"),
 )
 
 run_options = stacked(

@@ -12,7 +12,10 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.settings import FLAG_SETTINGS, PRESETS, SETTING_NAMES, checked_settings
 
 _GROUPS = ("engine", "file_options")  # Fields of a job that hold several flags.
-_NEEDS = [("tap_norm", "tap_layers"), ("placement", "adapter")]
+_NEEDS = [
+    *[("tap_norm", "tap_layers"), ("placement", "adapter"), ("kv_budget", "kv_stats"), ("kv_window", "kv_stats")],
+    *((name, "speculate") for name in ("draft", "draft_tokens", "speculation_trace")),
+]
 _CONFLICTS = [
     ("cache_bytes", "memory_fraction"),
     *(
@@ -21,6 +24,7 @@ _CONFLICTS = [
         for other in ("stop", "stop_token_ids", "ignore_eos")
     ),
     ("json_schema", "regex"),
+    *(("kv_stats", other) for other in ("window", "pass1_logits")),
     *(("window", other) for other in ("evidence", "tap_layers", "pass1_logits")),
 ]
 
@@ -48,6 +52,8 @@ def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
     for name, needed in _NEEDS:
         if name in given and needed not in base.defaults | given:
             raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
+    if "speculate" in given and "kv_stats" in given:
+        raise Refusal("--speculate cannot go with --kv-stats: in a pruned cache, a token's slot is not its position")
     for name, other in _CONFLICTS:
         if given.get(name) and given.get(other):
             raise Refusal(f"{flag_for(name)} cannot be honoured together with {flag_for(other)}; give only one of them")

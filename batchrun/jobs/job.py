@@ -79,7 +79,8 @@ class Job:
         manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
         job = replace(_absolute(self), manifest=manifest, output=here / self.output_path)
         options = replace(_absolute(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer))
-        return replace(job, model=_absolute_name(self.model), file_options=options)
+        engine = replace(_absolute(self.engine), draft=_absolute_name(self.engine.draft))
+        return replace(job, model=_absolute_name(self.model), file_options=options, engine=engine)
 
 
 def _absolute(options: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import accepted_fingerprints, meaning_changes
 from batchrun.runtime.models.adapter_files import find_adapter
-from batchrun.runtime.models.checkpoint import DEPTH_FILE, Checkpoint, find_checkpoint
-from batchrun.runtime.models.digests import checkpoint_digests
-from batchrun.runtime.models.single_file.checkpoint import find_file
+from batchrun.runtime.models.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
+from batchrun.runtime.models.digests import checkpoint_digests, file_digest
+from batchrun.runtime.models.single_file.checkpoint import FileOptions, find_file
+from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.wording import read_wording
 from batchrun.runtime.recipe import Recipe
 from batchrun.stamps import Stamp, stamp_of
@@ -28,6 +30,7 @@ PIN = "meaning"
 def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Recipe:
     """Without the precision and the date, which may depend on the output."""
     wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
+    _check_engine_options(job, folder)
     pinned = folder.pinned_commit(job.model, job.revision) if folder else None
     checkpoint: Checkpoint
     if os.path.isfile(os.path.expanduser(job.model)):
@@ -43,6 +46,7 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
     return Recipe(
         checkpoint,
         options=job.engine,
+        draft=_find_draft(job.engine) if with_weights else None,
         wording=wording,
         adapter=adapter,
         placement=(job.placement or "question") if adapter else None,
@@ -50,6 +54,34 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
         finds_evidence="evidence" in job.defaults,
         keeps_first_pass="pass1_logits" in job.defaults,
     )
+
+
+def _check_engine_options(job: Job, folder: OutputFolder | None) -> None:
+    options, trace = job.engine, job.engine.speculation_trace
+    if options.kv_stats and not options.kv_stats.is_file():
+        raise Refusal(f"--kv-stats {options.kv_stats} is not a file; `batchrun kv-stats` makes one")
+    if options.pruning[1] > options.pruning[0]:
+        raise Refusal("--kv-window cannot be more than --kv-budget")
+    if trace and trace.is_file():
+        with trace.open("rb") as file:
+            if not b'{"drafts"'.startswith(file.read(9)):
+                raise Refusal(f"--speculation-trace would append to {trace}, which is no trace; name another file")
+    if trace and folder and trace.resolve().parent == folder.path.resolve() and trace.name[0] != "_":
+        raise Refusal(f"{trace} is inside the results, where readers would take it for a part; name another folder")
+
+
+def _find_draft(options: EngineOptions) -> Checkpoint | None:
+    if (name := options.draft) is None:
+        return None
+    if options.speculate == "ngram":
+        raise Refusal("--speculate ngram takes no --draft")
+    if options.speculate == "draft":
+        return find_file(name, None, FileOptions()) if os.path.isfile(name) else find_checkpoint(name, None)
+    if os.path.exists(name):
+        return Checkpoint(name, Path(name).absolute())
+    if name.startswith((".", "/")) or name.count("/") != 1:
+        raise Refusal(f"--draft {name} does not exist")
+    return download(name, None, ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"])
 
 
 def first_facts(recipe: Recipe, precision: str | None) -> Facts:
@@ -62,7 +94,13 @@ def first_facts(recipe: Recipe, precision: str | None) -> Facts:
 
 
 def _file_digests(recipe: Recipe) -> Facts:
-    return checkpoint_digests(recipe.checkpoint) | {"adapter": recipe.adapter.digest() if recipe.adapter else None}
+    facts = checkpoint_digests(recipe.checkpoint) | {"adapter": recipe.adapter.digest() if recipe.adapter else None}
+    if statistics := recipe.options.kv_stats:
+        facts |= {
+            "kv_stats": file_digest(statistics),
+            "kv_pruning": "budget {}, window {}".format(*recipe.options.pruning),
+        }
+    return facts
 
 
 class Meaning:
@@ -125,7 +163,8 @@ class Meaning:
             self._stamps = stamps
 
     def _file_stamps(self) -> list[Stamp | None]:
-        return [*self.checkpoint.stamps(), stamp_of(self._recipe.adapter.weights) if self._recipe.adapter else None]
+        others = self._recipe.adapter.weights if self._recipe.adapter else None, self._recipe.options.kv_stats
+        return [*self.checkpoint.stamps(), *(stamp_of(path) for path in others if path)]
 
     def _adopt(self, other: Facts | None) -> bool:
         settled = {name: other[name] for name in self._open if other and other.get(name)}

@@ -75,20 +75,26 @@ class Results:
         return bool(is_same.mean() > 0.75)
 
     def check_target(self, target: Path, job: Job | None) -> None:
-        if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-            raise Refusal(f"cannot write {target}; name a file in a folder that exists")
         if target.resolve().is_relative_to(self.folder.path.resolve()):
             raise Refusal(
                 f"{target} is inside the results, where readers would take it for a part; name another folder"
             )
-        jobs = [run.job for run in self.runs] + ([job] if job else [])
-        for pattern in {path for each in jobs for path in (*each.manifest, each.questions) if path and target.exists()}:
-            try:
-                inputs = matching_files([pattern])
-            except Refusal:
-                continue
-            if any(map(target.samefile, inputs)):
-                raise Refusal(f"{target} is the job's manifest or its questions; name another file")
+        check_target(target, [run.job for run in self.runs] + ([job] if job else []))
+
+
+def check_target(target: Path, jobs: list[Job]) -> None:
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        raise Refusal(f"cannot write {target}; name a file in a folder that exists")
+    for pattern in {path for job in jobs for path in (*job.manifest, job.questions) if path and target.exists()}:
+        try:
+            inputs = matching_files([pattern])
+        except Refusal:
+            continue
+        if any(map(target.samefile, inputs)):
+            raise Refusal(f"{target} is the job's manifest or its questions; name another file")
+    for model in (Path(job.model) for job in jobs):
+        if target.exists() and model.exists() and any(map(model.samefile, (target, target.parent))):
+            raise Refusal(f"{target} belongs to the model; name another file")
 
 
 @contextlib.contextmanager

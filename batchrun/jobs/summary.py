@@ -11,7 +11,7 @@ _LOW_MASS_SHARE = 0.1
 _ERRORS_SHOWN = 3
 _REPORTED = (
     *("requests", "computed", "skipped", "errors", "prompt_tokens", "computed_tokens", "generated_tokens"),
-    *("load_s", "run_s", "fingerprint"),
+    *("drafted_tokens", "accepted_tokens", "load_s", "run_s", "fingerprint"),
 )
 
 
@@ -26,10 +26,13 @@ class Summary:
     prompt_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     load_s: float = 0.0
     run_s: float = 0.0
     fingerprint: str | None = None
     metadata_updates: int = 0
+    sanitized_logits: int = 0
     decisions: int = 0
     low_mass_decisions: int = 0
     first_errors: list[str] = field(default_factory=list)
@@ -45,6 +48,9 @@ class Summary:
         self.prompt_tokens += row["prompt_tokens"]
         self.computed_tokens += row["prompt_tokens"] - row["reused_tokens"]
         self.generated_tokens += row["generated_tokens"]
+        self.drafted_tokens += row["drafted_tokens"] or 0
+        self.accepted_tokens += row["accepted_tokens"] or 0
+        self.sanitized_logits += row["sanitized_logits"] or 0
         if row["mass"] is not None:
             self.decisions += 1
             self.low_mass_decisions += row["mass"] < LOW_MASS
@@ -64,6 +70,10 @@ class Summary:
                 f"{self.prompt_tokens:,} prompt tokens ({self.computed_tokens:,} computed, the rest shared) and "
                 f"{self.generated_tokens:,} generated in {self.run_s:.1f} s, after {self.load_s:.1f} s of loading"
             )
+        if self.drafted_tokens:
+            yield f"{self.accepted_tokens:,} of {self.drafted_tokens:,} drafted tokens were accepted"
+        if self.sanitized_logits:
+            yield f"warning: {self.sanitized_logits:,} logits were not finite; the `sanitized_logits` column says where"
         yield from (f"error row: {message}" for message in self.first_errors)
         if self.errors > len(self.first_errors):
             yield "the `error` column of the results has the message of every error row"

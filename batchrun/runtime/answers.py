@@ -12,9 +12,10 @@ from batchrun.runtime.tasks import Branch, Task
 
 
 class Answers:
-    def __init__(self, network: Network, cache: Cache, execution: str) -> None:
+    def __init__(self, network: Network, cache: Cache, execution: str, speculates: bool) -> None:
         self._decoder = network if isinstance(network, Decoder) else None
         self._cache, self._execution = cache, execution
+        self._speculates = speculates
         self._taps = Taps(self._decoder, cache) if self._decoder else None
 
     def observe(self, branch: Branch) -> None:
@@ -33,6 +34,9 @@ class Answers:
         query, settings = task.query, task.query.settings
         counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
         answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **_columns(task))
+        if self._speculates and not query.choices:
+            answer.drafted_tokens, answer.accepted_tokens = task.drafted_tokens, task.accepted_tokens
+            answer.forward_passes = task.forward_passes
         if settings.evidence and query.document is not None:
             scores = [word_scores(query.document, f"{query.question} {_wording(task, answer)}")]
             scores += [] if task.state_scores is None else [task.state_scores]

@@ -37,8 +37,8 @@ class Constraint:
 
 
 class Constraints:
-    def __init__(self, renderer: Renderer, vocab_size: int) -> None:
-        self._renderer, self._vocab_size = renderer, vocab_size
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer, self._vocab_size = renderer, renderer.config.vocab_size
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
     def new(self, settings: Settings) -> Constraint | None:

@@ -1,9 +1,8 @@
 """Answers queries a step at a time: schedule, run, read, record."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from torch import Tensor
 from batchrun.errors import ErrorCode, JobError, RowError, one_line
 from batchrun.requests import Outcome, Query
 from batchrun.runtime import marks
-from batchrun.runtime.answers import Answers
-from batchrun.runtime.constraints import Constraints
+from batchrun.runtime.branches import Branches
 from batchrun.runtime.drawing import Draw, Draws
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
@@ -21,13 +19,13 @@ from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
-from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.pruning import Pruner
 from batchrun.runtime.readout import CandidateLetters, Letters, OptionTexts, Readout
 from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.sampling import Noise
 from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.tasks import Branch, Path, Task
+from batchrun.runtime.speculation.speculator import Speculator
+from batchrun.runtime.tasks import Branch, Path
 from batchrun.runtime.transfers import take_rows
 
 
@@ -39,6 +37,10 @@ class _Readouts:
     decisions: list[Readout] = field(default_factory=list)
     writing: list[Branch] = field(default_factory=list)
     draws: Draws | None = None
+    # For drafts: the generations' rows, their logits, and each one's row to draw from and first node's row.
+    states: Tensor | None = None
+    logits: Tensor | None = None
+    places: dict[Branch, tuple[int, int]] = field(default_factory=dict)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -64,30 +66,33 @@ class Engine:
         network: Network,
         scheduler: Scheduler[Branch],
         notify: Callable[[str], None],
+        speculator: Speculator | None = None,
+        pruner: Pruner | None = None,
     ) -> None:
         self.renderer = renderer
         self.network = network
-        self.scheduler = scheduler
+        self.speculator = speculator
         self.execution = recipe.options.execution
         self.kernels = network.name  # For the identity.
         self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
         self.graphs: Graphs | None = None
         self._config = config
-        self._placement = recipe.placement
-        self._adapter_mark = marks.ADAPTED if recipe.placement else 0
         self._notify = notify
-        self._weigh = network._last.sampling_weights if isinstance(network, Decoder) else filtered_weights
+        self._weigh = network.head_kernels.sampling_weights if isinstance(network, Decoder) else filtered_weights
         spare = may_use_graphs(network)  # A slot and a state, for their padding.
-        self._cache = network.new_cache(scheduler.allocator.capacity + spare, scheduler.states.capacity + spare)
-        self._answers = Answers(network, self._cache, self.execution)
-        self._constraints = Constraints(renderer, config.vocab_size)
-        self._unfinished: dict[int, Task] = {}
-        self._finished: list[tuple[int, Outcome]] = []
+        self.cache = network.new_cache(scheduler.allocator.capacity + spare, scheduler.states.capacity + spare)
+        self.branches = Branches(recipe, renderer, network, scheduler, self.cache, pruner)
         self._unrecorded: _Readouts | None = None
+        if speculator:
+            speculator.drafter.start(scheduler.allocator.capacity, self.cache)
+
+    @property
+    def scheduler(self) -> Scheduler[Branch]:
+        return self.branches.scheduler
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and not self._finished
+        return self.scheduler.is_idle and not self.branches.finished
 
     @property
     def wants_more(self) -> bool:
@@ -100,7 +105,7 @@ class Engine:
         assert isinstance(self.network, Decoder)
         spare = self.scheduler.allocator.capacity, self.scheduler.states.capacity
         try:
-            graphs = Graphs(self.network, self._cache, spare, self.scheduler.max_batch, capture)
+            graphs = Graphs(self.network, self.cache, spare, self.scheduler.max_batch, capture)
             graphs.check()
         except (RuntimeError, ValueError) as error:
             self._notify(f"not using CUDA graphs, so decoding is slower: {one_line(error)}")
@@ -109,27 +114,14 @@ class Engine:
 
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
         """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
-        task = Task(ticket, key, query)
-        try:
-            prompts = self.renderer.render(query)
-            self._check_room(query, max(prompts, key=lambda each: len(each.token_ids)))
-            if query.choices:
-                task.branches = [Branch(task, prompt) for prompt in prompts]
-            else:
-                task.branches = [self._writing_branch(task, prompts[0], sample) for sample in range(query.settings.n)]
-        except RowError as error:
-            self._finished.append((ticket, error))
-            return
-        self._unfinished[ticket], task.num_open = task, len(task.branches)
-        for branch in task.branches:
-            self._enter(branch)
+        self.branches.submit(ticket, key, query)
 
     def drop_all(self) -> None:
-        self.scheduler, self._unrecorded = self.scheduler.emptied(), None
-        self._unfinished, self._finished = {}, []
+        self.branches.scheduler, self._unrecorded = self.scheduler.emptied(), None
+        self.branches.unfinished, self.branches.finished = {}, []
 
     def written_so_far(self, ticket: int) -> Generation | None:
-        task = self._unfinished.get(ticket)
+        task = self.branches.unfinished.get(ticket)
         return task.branches[0].generation if task else None
 
     @torch.inference_mode()
@@ -142,7 +134,7 @@ class Engine:
                 if not is_out_of_memory(error) or self.scheduler.step_tokens == 1:
                     raise
                 self._start_over_smaller()
-        finished, self._finished = self._finished, []
+        finished, self.branches.finished = self.branches.finished, []
         return finished
 
     @torch.inference_mode()
@@ -150,7 +142,7 @@ class Engine:
         """Stops the job if even trivial prompts give no finite logits: then no request is to blame."""
         for divisor in (2, 3):
             scheduler: Scheduler[None] = Scheduler(2, 2, 1, False, min(self.scheduler.states.capacity, 1))
-            scheduler.add(None, [self._config.vocab_size // divisor | self._adapter_mark] * 2, 1)
+            scheduler.add(None, [self._config.vocab_size // divisor | self.branches.adapter_mark] * 2, 1)
             cache = self.network.new_cache(2, 1)
             step, (sequence,) = scheduler.schedule()
             rows = self.network.forward(step, cache)
@@ -165,105 +157,141 @@ class Engine:
         )
 
     def _advance(self) -> None:
-        earlier, self._unrecorded = self._unrecorded, None
+        earlier, self._unrecorded, speculator = self._unrecorded, None, self.speculator
+        is_drafting = speculator is not None and speculator.begin_step(len(self.scheduler.decoding))
+        if speculator and is_drafting:
+            if earlier:  # A drafter needs the newest tokens.
+                self._record(earlier)
+            earlier = None
+            speculator.propose(self.scheduler.decoding, self.branches.adapter_mark)
+        decoded_rows = sum(1 + len(path.guesses) for path in self.scheduler.decoding) if speculator else 0
         step, ready = self.scheduler.schedule()
         if step.slots:
             step.drawn = earlier.draws.tokens if earlier and earlier.draws else None
-            rows = (self.graphs or self.network).forward(step, self._cache)
+            rows = (self.graphs or self.network).forward(step, self.cache)
         if earlier:
             self._record(earlier)
         if ready:
-            readouts = self._read(ready, rows, at_exit=step.stage == 0 and self._config.exit_depth is not None)
-            if self.runs_ahead:
+            at_exit = step.stage == 0 and self._config.exit_depth is not None
+            readouts = self._read(ready, rows, at_exit, runs_ahead := self.runs_ahead and not is_drafting)
+            if runs_ahead:
                 self._unrecorded = readouts
             else:
                 self._record(readouts)
+        if speculator:
+            speculator.end_step(step, decoded_rows)
 
     def _start_over_smaller(self) -> None:
         """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
-        self.scheduler, self._unrecorded = self.scheduler.emptied(shrink=2), None
+        self.branches.scheduler, self._unrecorded = self.scheduler.emptied(shrink=2), None
         self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
-        for task in list(self._unfinished.values()):
+        for task in list(self.branches.unfinished.values()):
             self.submit(task.ticket, task.key, task.query)
 
-    def _writing_branch(self, task: Task, prompt: Prompt, sample: int) -> Branch:
-        settings = task.query.settings
-        noise, constraint = Noise(settings.seed, *task.key, sample), self._constraints.new(settings)
-        generation = Generation(self.renderer, settings, prompt, noise, constraint)
-        if self.network.writes_itself:
-            check_for_hybrid(settings)
-            prompt = replace(prompt, writer=generation)
-        return Branch(task, prompt, generation)
-
-    def _enter(self, branch: Branch) -> None:
-        """Adds its paths to the tree: at first, and again for every token once a sliding context is full."""
-        prompt, settings = branch.prompt, branch.task.query.settings
-        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._placement]
-        written = [token | self._adapter_mark for token in branch.generation.token_ids] if branch.generation else []
-        ids = marks.marked_ids(prompt, adapted_from) + written
-        unguided = ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
-        branch.room = prompt.max_tokens - len(written) - 1
-        if window := settings.window:
-            ids, unguided = ids[-window:], unguided and unguided[-window:]
-            branch.room = min(branch.room, window - len(ids))
-        path = self.scheduler.add(branch, ids, branch.room + 1, prompt, len(prompt.scored_ids) or 1, unguided)
-        branch.paths = [path, path.companion] if path.companion else [path]
-
-    def _read(self, ready: list[Path], rows: Tensor, at_exit: bool) -> _Readouts:
+    def _read(self, ready: list[Path], rows: Tensor, at_exit: bool, runs_ahead: bool) -> _Readouts:
         depth = self._config.exit_depth if at_exit and self._config.exit_depth else self._config.num_layers
-        groups: dict[Any, tuple[list[Path], list[int]]] = defaultdict(lambda: ([], []))
+        deciding: dict[Any, tuple[list[Path], list[int]]] = defaultdict(lambda: ([], []))
+        writing: dict[Branch, int] = {}
         guided, end = [], 0
         for path in ready:
-            branch, query, end = path.task, path.task.task.query, end + path.num_read
+            branch, query, start = path.task, path.task.task.query, end
+            end += path.num_read + len(path.guesses)
             if path.is_finished:
                 continue
             branch.task.executed_layers = max(branch.task.executed_layers, depth)
             if at_exit and query.settings.effort == "high":
                 self.scheduler.deepen(path)
             elif len(branch.paths) > 1:
-                branch.rows[path] = rows[end - 1]
+                branch.rows[path] = rows[start]
                 guided += [branch] * (len(branch.rows) == 2)
+            elif branch.generation:
+                writing[branch] = start
             else:
                 letters = CandidateLetters if at_exit and query.primitive else Letters
-                paths, places = groups[
-                    Draws if branch.generation else OptionTexts if branch.prompt.scored_ids else letters
-                ]
+                paths, places = deciding[OptionTexts if branch.prompt.scored_ids else letters]
                 paths.append(path)
-                places += range(end - path.num_read, end)
-        paths, places = groups.pop(Draws, ([], []))
-        readouts = _Readouts(at_exit, writing=[path.task for path in paths] + guided)
+                places += range(start, end)
+        readouts = _Readouts(at_exit, writing=[*writing, *guided])
         if readouts.writing:
-            held = [branch.rows.pop(branch.paths[stream])[None] for stream in (0, 1) for branch in guided]
-            logits = self.network.logits(torch.cat([take_rows(rows, places), *held]))
-            readouts.draws = Draws(
-                [x.generation for x in readouts.writing if x.generation], logits, self._weigh, at_exit
-            )
-        for place, branch in enumerate(readouts.writing if self.runs_ahead else ()):
-            branch.is_ahead = branch.room > 0 and not (at_exit and branch.task.query.settings.effort == "auto")
+            self._draw(readouts, writing, guided, rows)
+        for place, branch in enumerate(readouts.writing):
+            branch.task.forward_passes += 1
+            may_escalate = at_exit and branch.task.query.settings.effort == "auto"
+            branch.is_ahead = runs_ahead and branch.room > 0 and not may_escalate
             if branch.is_ahead:
-                self._extend(branch, place | marks.DRAWN)
-        for kind, (paths, places) in groups.items():
+                self.branches.extend(branch, place | marks.DRAWN)
+        for kind, (paths, places) in deciding.items():
             readouts.decisions.append(kind(self.network, paths, take_rows(rows, places)))
         return readouts
+
+    def _draw(self, readouts: _Readouts, writing: dict[Branch, int], guided: list[Branch], rows: Tensor) -> None:
+        """One product gives all logits: of the generations, then of second streams, then of drafts' nodes."""
+        parts = [take_rows(rows, [*writing.values()])]
+        parts += [branch.rows.pop(branch.paths[stream])[None] for stream in (0, 1) for branch in guided]
+        count, nodes = len(writing) + 2 * len(guided), list[int]()
+        for place, (branch, row) in enumerate(writing.items()) if self.speculator else ():
+            readouts.places[branch] = place, count + len(nodes)
+            nodes += range(row + 1, row + 1 + len(branch.paths[0].guesses))
+        readouts.states = torch.cat([*parts, take_rows(rows, nodes)] if nodes else parts)
+        logits = self.network.logits(readouts.states)
+        readouts.logits = logits if nodes else None
+        readouts.draws = Draws(_generations(readouts.writing), logits[:count], self._weigh, readouts.at_exit)
 
     def _record(self, readouts: _Readouts) -> None:
         for readout in readouts.decisions:
             for path, reading in readout.wait():
                 if not reading.is_finite:
-                    self._fail_as_not_finite(path.task)
+                    self.branches.end(path.task, self._not_finite(path.task))
                 elif not (readouts.at_exit and self._escalates(path.task, max(reading.probabilities))):
                     path.task.reading = reading
-                    self._end(path.task)
-        for branch, draw in zip(readouts.writing, readouts.draws.wait() if readouts.draws else (), strict=True):
-            if not draw.is_finite:
-                self._fail_as_not_finite(branch)
-            elif draw.confidence is None or not self._escalates(branch, draw.confidence):
-                self._continue(branch, draw)
+                    self.branches.end(path.task)
+        writing, draws, places = readouts.writing, readouts.draws, readouts.places
+        outcomes: list[tuple[Branch, int, RowError | None]] = []
+        while draws:  # Once, and again for each level of the drafts that some generation reaches.
+            going_on = []
+            for branch, draw in zip(writing, draws.wait(), strict=True):
+                if draw.is_finite and draw.confidence is not None and self._escalates(branch, draw.confidence):
+                    continue
+                error = self._take(branch, draw)
+                goes_on = not error and branch.is_writing
+                node = self.speculator.follow(branch, draw.token, goes_on) if self.speculator and branch.draft else None
+                if node is None:
+                    outcomes.append((branch, draw.token, error))
+                else:
+                    places[branch] = places[branch][1] + node, places[branch][1]
+                    going_on.append(branch)
+            writing, draws = going_on, None
+            if writing and readouts.logits is not None:
+                logits = take_rows(readouts.logits, [places[each][0] for each in writing])
+                draws = Draws(_generations(writing), logits, self._weigh)
+        if self.speculator and readouts.states is not None:
+            self.speculator.settle(self.cache)
+            for branch, (place, _) in places.items():
+                branch.state = readouts.states[place]
+        for branch, token, error in outcomes:
+            if error or not branch.is_writing:
+                self.branches.end(branch, error)
+            else:
+                self.branches.go_on(branch, token)
 
-    def _fail_as_not_finite(self, branch: Branch) -> None:
+    def _take(self, branch: Branch, draw: Draw) -> RowError | None:
+        generation = branch.generation
+        assert generation is not None
+        if not draw.is_finite:
+            return self._not_finite(branch)
+        try:
+            generation.append(draw.token)
+        except RowError as error:
+            return error
+        generation.num_sanitized += draw.num_sanitized or 0
+        if draw.logprobs:
+            generation.logprobs.append(draw.logprobs)
+        return None
+
+    def _not_finite(self, branch: Branch) -> RowError:
         self.check_health()
         problem = "the model's logits are not finite; check its weights, or try --precision fp32"
-        self._end(branch, RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem))
+        return RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem)
 
     def _escalates(self, branch: Branch, confidence: float) -> bool:
         settings = branch.task.query.settings
@@ -271,61 +299,6 @@ class Engine:
             self.scheduler.deepen(branch.paths[0])
         return is_unsure
 
-    def _continue(self, branch: Branch, draw: Draw) -> None:
-        generation = branch.generation
-        assert generation is not None
-        try:
-            generation.append(draw.token)
-        except RowError as error:
-            return self._end(branch, error)
-        generation.num_sanitized += draw.num_sanitized or 0
-        if draw.logprobs:
-            generation.logprobs.append(draw.logprobs)
-        if generation.finish_reason:
-            self._end(branch)
-        elif branch.is_ahead:
-            for path in branch.paths:
-                self.scheduler.replace_newest(path, draw.token | self._adapter_mark)
-        elif branch.room:
-            self._extend(branch, draw.token)
-        else:
-            self._leave(branch)
-            self._enter(branch)
 
-    def _extend(self, branch: Branch, token: int) -> None:
-        branch.room -= 1
-        for path in branch.paths:
-            self.scheduler.extend(path, token | self._adapter_mark)
-
-    def _leave(self, branch: Branch) -> None:
-        if not branch.is_counted:
-            branch.is_counted = True
-            branch.task.prompt_tokens += branch.paths[0].prompt_length
-            branch.task.reused_tokens += branch.paths[0].num_reused_tokens
-        while branch.paths:
-            self.scheduler.finish(branch.paths.pop())
-
-    def _end(self, branch: Branch, error: RowError | None = None) -> None:
-        task = branch.task
-        task.num_open, task.error = task.num_open - 1, task.error or error
-        if task.error is None:
-            self._answers.observe(branch)
-        self._leave(branch)
-        if task.num_open == 0:
-            self._finished.append((task.ticket, task.error or self._answers.of(task)))
-            del self._unfinished[task.ticket]
-            task.branches.clear()  # They point back at it, and would keep its pictures until a collection.
-
-    def _check_room(self, query: Query, longest: Prompt) -> None:
-        lengths = [len(longest.token_ids), *[1] * (query.settings.guidance != 1)]
-        sizes = [self.scheduler.slots_needed(length, longest.max_tokens) for length in lengths]
-        needed = sum(min(size, query.settings.window or size) for size in sizes)
-        slots, states = self.scheduler.allocator.capacity, self.scheduler.states.capacity
-        if needed > slots or 0 < states < len(lengths):
-            enough, for_states = needed * self.network.slot_bytes, len(lengths) * self.network.state_bytes
-            enough = 2 * max(enough, for_states) if for_states else enough
-            problem = (
-                f"it needs {needed} tokens of cache and there are {slots}; rerun with --retry-errors and a "
-                f"--cache-size of at least {math.ceil(enough / 1e6)}MB"
-            )
-            raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
+def _generations(branches: list[Branch]) -> list[Generation]:
+    return [branch.generation for branch in branches if branch.generation]

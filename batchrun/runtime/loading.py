@@ -1,6 +1,8 @@
 """Builds an engine on its devices: precision, kernels, weights and the size of the cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -19,8 +21,10 @@ from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS
 from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.pruning import Pruner, prunable
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.speculation.loading import load_speculator, tapped_depths
 from batchrun.runtime.tasks import Branch
 
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -38,7 +42,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
     _refuse_misfits(recipe, config, len(devices))
     for notice in config.notices:
         notify(notice)
-    renderer = Renderer(recipe, config)
+    renderer, recipe = Renderer(recipe, config), replace(recipe, draft_taps=tapped_depths(recipe, config))
     try:
         network = _load_network(recipe, config, renderer, devices, notify)
     except torch.OutOfMemoryError as error:
@@ -47,9 +51,20 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
             f"the model's weights do not fit in the free memory of {len(devices)} GPU(s); {remedy}"
         ) from error
 
+    speculator, pruner = None, None
+    if options.speculate:
+        dtype = network.kernels.dtype if isinstance(network, Decoder) else torch.float32
+        kernels_for = partial(_kernels, recipe, notify, devices[-1], dtype)
+        speculator = load_speculator(recipe, config, network, renderer, kernels_for)
+        network.slot_bytes += speculator.drafter.slot_bytes
+    if options.kv_stats and isinstance(network, Decoder):
+        pruner = Pruner(network.config, options.kv_stats, *options.pruning, [x.kernels.device for x in network.layers])
+
     is_cached = options.execution == "cached"
     step_tokens = options.step_tokens or _STEP_TOKENS[kind]
-    max_batch = min(_MAX_BATCH[kind], step_tokens) if is_cached and config.family != "quazimoto" else 1
+    max_batch = (
+        min(options.max_batch or _MAX_BATCH[kind], step_tokens) if is_cached and config.family != "quazimoto" else 1
+    )
     fraction = (options.memory_fraction or _MEMORY_FRACTION[kind]) / memory_sharers
     cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
     num_states = 0
@@ -60,12 +75,12 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
         raise Refusal(
             f"there is no room for a cache: one token takes {network.slot_bytes + network.state_bytes:,} bytes"
         )
-    num_slots = min(num_slots, max_batch * renderer.max_length)
+    num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance takes two at once.
     scheduler: Scheduler[Branch] = Scheduler(
-        num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states
+        num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states, whole_runs=pruner is not None
     )
     try:
-        engine = Engine(recipe, config, renderer, network, scheduler, notify)
+        engine = Engine(recipe, config, renderer, network, scheduler, notify, speculator, pruner)
     except RuntimeError as error:
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
@@ -76,7 +91,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
 
 
 def numerics_of(engine: Engine) -> dict[str, str | None]:
-    return {
+    numerics: dict[str, str | None] = {
         "device": ", ".join(map(device_name, engine.network.devices)),
         "kernels": engine.kernels,
         "execution": engine.execution,
@@ -84,6 +99,9 @@ def numerics_of(engine: Engine) -> dict[str, str | None]:
         "transformers": version("transformers"),
         "batchrun": __version__,
     }
+    if engine.speculator:
+        numerics["speculation"] = engine.speculator.name
+    return numerics
 
 
 def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> None:
@@ -94,6 +112,8 @@ def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> No
         ).items():
             if is_wanted:
                 raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
+    if recipe.options.kv_stats:
+        prunable(config)
     passes = config.passes if isinstance(config, DecoderConfig) else 1
     if recipe.keeps_first_pass and passes == 1:
         raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
@@ -118,12 +138,17 @@ def _load_network(
         from batchrun.runtime.models.stock import StockNetwork  # Imports all of transformers' modelling code.
 
         return StockNetwork(config, recipe, devices[0], dtype, notify)
-    is_plain = recipe.options.kernels == "plain"
-    kernel_sets = [
-        PlainKernels(device, dtype) if is_plain else select_kernels(device, dtype, config, notify) for device in devices
-    ]
+    kernel_sets = [_kernels(recipe, notify, device, dtype, config) for device in devices]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
     return Decoder(config, recipe, kernel_sets, renderer.pictures, letters)
+
+
+def _kernels(
+    recipe: Recipe, notify: Notify, device: torch.device, dtype: torch.dtype, config: DecoderConfig
+) -> PlainKernels:
+    if recipe.options.kernels == "plain":
+        return PlainKernels(device, dtype)
+    return select_kernels(device, dtype, config, notify)
 
 
 def _spare_bytes(network: Network, fraction: float, step_tokens: int, max_batch: int) -> int:

@@ -1,6 +1,7 @@
 """How an engine is to run. No torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,16 @@ class EngineOptions:
     cache_bytes: int | None = None
     step_tokens: int | None = None
     memory_fraction: float | None = None
+    max_batch: int | None = None
+    speculate: str | None = None
+    draft: str | None = None  # A path, or a name on the hub.
+    draft_tokens: int | None = None
+    speculation_trace: Path | None = None
+    kv_stats: Path | None = None
+    kv_budget: int | None = None
+    kv_window: int | None = None
+
+    @property
+    def pruning(self) -> tuple[int, int]:
+        """The budget, and the window."""
+        return self.kv_budget or 2048, self.kv_window or min(128, self.kv_budget or 128)

@@ -20,3 +20,5 @@ class Recipe:
     tap_layers: tuple[int, ...] = ()
     finds_evidence: bool = False
     keeps_first_pass: bool = False
+    draft: Checkpoint | None = None  # Its folder may be one file of heads.
+    draft_taps: tuple[int, ...] = ()

@@ -1,12 +1,12 @@
 """Decides what each step computes. Plain Python on token ids and counts."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from batchrun.runtime.slots import SlotAllocator
 from batchrun.runtime.step import Step, lay_out
-from batchrun.runtime.tree import NUM_STAGES, Run
+from batchrun.runtime.tree import NUM_STAGES, ROOT, Run
 
 Task = TypeVar("Task")
 
@@ -28,9 +28,21 @@ class Sequence(Generic[Task]):
     num_reused_tokens: int = 0
     tail: Run | None = None  # The run of the newest token: the leaf, or a piece split off it in a fragmented cache.
     is_finished: bool = False
+    # Tokens to try after the newest, each with its parent's index. The next step reads their logits too.
+    guesses: list[tuple[int, int]] = field(default_factory=list)
 
     def prompt_slots(self) -> list[int]:
         return self.leaf.slots_before(self.prompt_length)
+
+
+def _newest_and_guesses(sequence: Sequence[Task]) -> list[Run]:
+    assert sequence.tail is not None
+    runs = [sequence.tail]
+    for (token, parent), slot in (
+        zip(sequence.guesses, sequence.tail.spare_slots, strict=False) if sequence.guesses else ()
+    ):
+        runs.append(runs[parent - ROOT].guess(token, slot))
+    return runs
 
 
 class Scheduler(Generic[Task]):
@@ -43,13 +55,20 @@ class Scheduler(Generic[Task]):
     """
 
     def __init__(
-        self, cache_slots: int, step_tokens: int, max_batch: int, share: bool = True, num_states: int = 0
+        self,
+        cache_slots: int,
+        step_tokens: int,
+        max_batch: int,
+        share: bool = True,
+        num_states: int = 0,
+        whole_runs: bool = False,
     ) -> None:
         self.allocator = SlotAllocator(cache_slots)
         self.states = SlotAllocator(num_states)
         self.step_tokens = step_tokens
         self.max_batch = max_batch
         self.share = share
+        self.whole_runs = whole_runs or num_states > 0  # Whether no run may be split over gaps.
         self.num_waiting_tokens = 0
         self._root = Run(None, 0, [], 0)
         self._waiting: dict[Run, Sequence[Task]] = {}
@@ -61,10 +80,15 @@ class Scheduler(Generic[Task]):
     def is_idle(self) -> bool:
         return not (self._waiting or self._num_running)
 
+    @property
+    def decoding(self) -> list[Sequence[Task]]:
+        """Those that have a new token for the next step."""
+        return [each for each in self._decoding if not each.is_finished]
+
     def emptied(self, shrink: int = 1) -> "Scheduler[Task]":
         """An empty scheduler over the same cache, with steps that are smaller by that factor."""
         sizes = self.step_tokens // shrink, max(self.max_batch // shrink, 1)
-        return Scheduler(self.allocator.capacity, *sizes, self.share, self.states.capacity)
+        return Scheduler(self.allocator.capacity, *sizes, self.share, self.states.capacity, self.whole_runs)
 
     @staticmethod
     def slots_needed(prompt_length: int, max_tokens: int) -> int:
@@ -107,9 +131,9 @@ class Scheduler(Generic[Task]):
         prefilling = self._prefilling[stage]
         ready: list[Sequence[Task]] = []
         if stage == 0:
-            ready, self._decoding = [each for each in self._decoding if not each.is_finished], []
-        work = {sequence.tail: 1 for sequence in ready if sequence.tail is not None}
-        budget = max(self.step_tokens - len(ready), 1)
+            ready, self._decoding = self.decoding, []
+        work = {run: 1 for sequence in ready for run in _newest_and_guesses(sequence)}
+        read, budget = dict(work), max(self.step_tokens - len(work), 1)
         while budget > 0 and (prefilling or (stage == 0 and self._admit())):
             first_read = prefilling[0].prompt_length - prefilling[0].num_read
             for run in reversed(list(prefilling[0].leaf.lineage())):
@@ -124,8 +148,9 @@ class Scheduler(Generic[Task]):
                     if count < missing:
                         break
             else:
-                ready.append(prefilling.popleft())
-        step = lay_out(self._root, work, {each.tail: each.num_read for each in ready if each.tail is not None}, stage)
+                ready.append(sequence := prefilling.popleft())
+                read[_newest_and_guesses(sequence)[0]] = sequence.num_read
+        step = lay_out(self._root, work, read, stage)
         for run, count in work.items():
             run.num_computed[stage] += count
         return step, ready
@@ -201,9 +226,8 @@ class Scheduler(Generic[Task]):
 
     def _has_room_for(self, sequences: list[Sequence[Task]]) -> bool:
         sizes = [run.size for each in sequences for run in each.leaf.lineage() if run.slot is None]
-        if self.states.capacity:  # A run with a state cannot be split over gaps.
-            return sum(sizes) <= self.allocator.largest_gap and len(sizes) <= self.states.num_free
-        return sum(sizes) <= self.allocator.num_free
+        has_states = not self.states.capacity or len(sizes) <= self.states.num_free
+        return has_states and sum(sizes) <= (self.allocator.largest_gap if self.whole_runs else self.allocator.num_free)
 
     def _save_states(self, leaf: Run, most: int) -> None:
         """The next leaf takes in the runs that only it uses, and shared ones too if its path would never fit."""

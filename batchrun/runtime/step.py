@@ -58,6 +58,20 @@ def in_waves(spans: list[Span]) -> list[list[Span]]:
     return waves
 
 
+def joined_spans(step: Step) -> list[Span]:
+    """The step's spans, each only child joined to its parent, which saves a pass through the model."""
+    children = [span.parent for span in step.spans]
+    joined: list[Span] = []
+    place: dict[int, int] = {-1: -1}
+    for index, span in enumerate(step.spans):
+        if span.parent >= 0 and children.count(span.parent) == 1 and joined[-1].row_end == span.row_start:
+            joined[-1] = joined[-1]._replace(row_end=span.row_end, run=span.run)
+        else:
+            joined.append(span._replace(parent=place[span.parent]))
+        place[index] = len(joined) - 1
+    return joined
+
+
 def lay_out(root: Run, work: dict[Run, int], read: dict[Run, int], stage: int) -> Step:
     """The step that computes the next `work[run]` tokens of each run, with logits for `read[run]` of them."""
     children: dict[Run | None, list[Run]] = {}
@@ -90,7 +104,7 @@ def lay_out(root: Run, work: dict[Run, int], read: dict[Run, int], stage: int) -
                 span_of[run], row = len(step.spans), len(step.slots)
                 step.spans.append(Span(row, row + end - start, source, target, span_of.get(run.parent, -1), run))
                 step.token_ids += run.tokens[start:end]
-                step.positions += range(run.position + start, run.position + end)
+                step.positions += range(run.position + run.num_pruned + start, run.position + run.num_pruned + end)
                 step.slots += range(slot + length + start, slot + length + end)
             length += end
             below = children.get(run, [])

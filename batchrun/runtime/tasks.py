@@ -1,6 +1,7 @@
 """A query in progress."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from batchrun.runtime.decisions import Reading
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.scheduler import Sequence
+from batchrun.runtime.speculation.draft import Draft
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +25,9 @@ class Task:
     prompt_tokens: int = 0
     reused_tokens: int = 0
     executed_layers: int = 0
+    forward_passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     state_scores: np.ndarray | None = None  # For evidence.
     taps: dict[str, bytes | None] = field(default_factory=dict)
     error: RowError | None = None
@@ -41,6 +46,14 @@ class Branch:
     room: int = 0  # How many more tokens its paths can take.
     is_ahead: bool = False  # They were extended with a token that is still on the device.
     is_counted: bool = False
+    draft: Draft | None = None  # While it is being verified.
+    accepted: list[int] = field(default_factory=list)  # Its nodes so far.
+    state: Tensor | None = None  # The row that the newest token was drawn from.
+    memo: Any = None  # The drafter's.
+
+    @property
+    def is_writing(self) -> bool:
+        return self.generation is not None and self.generation.finish_reason is None
 
 
 Path = Sequence[Branch]

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-NUM_STAGES = 2  # The layers up to a model's early exit, and those after it. Most models have only the first.
+# The layers up to a model's early exit, those after it, and a draft network's. Most jobs have only the first.
+NUM_STAGES, DRAFTING = 3, 2
+ROOT = -1  # As the parent of a guessed token: the newest real one.
 
 
 def common_length(left: str | list[int], right: str | list[int]) -> int:
@@ -34,6 +36,34 @@ class Run:
     num_users: int = 0  # Unfinished sequences that pass through this run.
     branches: dict[int, "Run"] = field(default_factory=dict)  # Children that can be shared, by first token.
     waiting: dict["Run", None] = field(default_factory=dict)  # Children that lead to a sequence not yet admitted.
+    num_pruned: int = 0  # Tokens that have left it. They still count in the positions of later ones.
+
+    @property
+    def end(self) -> int:
+        """The position of the next token."""
+        return self.position + self.num_pruned + len(self.tokens)
+
+    @property
+    def spare_slots(self) -> range:
+        """Reserved for tokens that are still to be generated."""
+        assert self.slot is not None
+        return range(self.slot + len(self.tokens), self.slot + self.size)
+
+    def guess(self, token: int, slot: int) -> "Run":
+        """A child for one step, in a spare slot. The tree does not know of it."""
+        return Run(self, self.end, [token], 1, self.origin, slot)
+
+    def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
+        """Appends computed guesses, from these places among the spare slots. Returns the slots' moves: from, to."""
+        first = self.spare_slots.start
+        self.tokens += tokens
+        self.num_computed[0] += len(tokens)
+        return [(first + place, first + at) for at, place in enumerate(places) if place != at]
+
+    def shorten(self, count: int) -> None:
+        self.num_pruned += len(self.tokens) - count
+        self.num_computed[0] = count
+        del self.tokens[count:]
 
     def lineage(self) -> Iterator["Run"]:
         """This run and its ancestors, without the root."""
@@ -47,7 +77,7 @@ class Run:
         slots: list[int] = []
         for run in reversed(list(self.lineage())):
             assert run.slot is not None
-            slots += range(run.slot, run.slot + min(run.size, position - run.position))
+            slots += range(run.slot, run.slot + min(len(run.tokens), position - run.position))
         return slots
 
     def split(self, count: int) -> "Run":

@@ -34,7 +34,7 @@ def test_layers_spread_over_devices_give_the_same_answers_and_no_step_waits_for_
     with StandInDevices() as devices:
         engine = engine_of(model, device="cpu:1,cpu:2", kernels="plain", step_tokens=64)
         assert [layer.kernels.device.index for layer in engine.network.layers] in ([1, 2], [1, 1, 2, 2])
-        assert [each[0].device for each in engine._cache.layers] == [x.kernels.device for x in engine.network.layers]
+        assert [each[0].device for each in engine.cache.layers] == [x.kernels.device for x in engine.network.layers]
         engine.runs_ahead = True
         devices.waits.clear()
         assert_same(answer_all(engine, queries), expected)
@@ -98,7 +98,7 @@ def test_padded_steps_on_static_buffers_give_the_same_answers(request, model, in
     engine.runs_ahead = True
     engine.use_graphs(without_capture)
     assert engine.kernels == "triton float32 graphs"
-    for tensor in (tensor for layer in engine._cache.layers for tensor in layer):
+    for tensor in (tensor for layer in engine.cache.layers for tensor in layer):
         tensor.fill_(torch.nan)
     engine.graphs.num_replays = 0
     assert_same(answer_all(engine, queries), expected)

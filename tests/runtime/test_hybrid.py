@@ -128,6 +128,6 @@ def test_bad_images_fail_only_their_own_rows(vision_model, tiny_model, tmp_path)
 
 def test_states_count_against_the_cache(hybrid_model):
     engine = engine_of(hybrid_model, cache_bytes=1_000_000)
-    cache = engine._cache
+    cache = engine.cache
     tensors = [*(each for layer in cache.layers for each in layer), *cache.residuals.values()]
     assert 990_000 < sum(each.nbytes for each in tensors) <= 1_000_000

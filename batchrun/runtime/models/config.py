@@ -117,6 +117,17 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     return _with_exit(config, checkpoint) if (checkpoint.folder / DEPTH_FILE).exists() else config
 
 
+def layer_config(written: dict[str, Any]) -> DecoderConfig:
+    """For a draft layer that is described as a Llama or a Qwen3 is."""
+    from transformers import AutoConfig
+
+    family = written.get("model_type", "llama")
+    if family not in ("llama", "qwen3") or written.get("hidden_act", "silu") != "silu":
+        raise ValueError("its layer must be that of a llama or a qwen3, with silu")
+    own = {name: value for name, value in written.items() if name not in ("model_type", "auto_map", "layer_types")}
+    return _convert(AutoConfig.for_model(family, **own | {"num_hidden_layers": 1}))
+
+
 def _refuse_unhonoured(checkpoint: Checkpoint) -> None:
     written = checkpoint.read_json("config.json")
     family = str(written.get("model_type"))

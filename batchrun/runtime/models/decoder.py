@@ -30,13 +30,15 @@ from batchrun.runtime.transfers import launching_on, upload
 
 
 class Layer:
-    def __init__(self, source: LayerSource) -> None:
+    def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
         config, self.kernels = source.config, source.kernels
         hidden, inner = config.hidden_size, config.intermediate_size
         if source.weights.is_free_form:
             inner = source.weights.outputs_of(f"{source.prefix}.mlp.gate_proj")
         self.mixer_norm = source.norm("input_layernorm", hidden)
-        self.mixer = SelfAttention(source) if source.index in config.windows else GatedDelta(source)
+        self.mixer = (
+            SelfAttention(source, mixer_inputs or hidden) if source.index in config.windows else GatedDelta(source)
+        )
         self.mlp_norm = source.norm("post_attention_layernorm", hidden)
         self.gate_up = source.projection("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
         self.down = source.projection("mlp", inner, config.mlp_bias, down_proj=hidden)
@@ -85,7 +87,7 @@ class Decoder:
         else:
             weights = Weights(in_files(checkpoint.weight_files(), checkpoint.refusal), precision, checkpoint.refusal)
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
-        self.candidate_ids, self._last = list(candidate_ids), last
+        self.candidate_ids, self.head_kernels = list(candidate_ids), last
         self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
         base_layers = self._load_layers(recipe, weights, root, kernel_sets)
         self.layers = base_layers * config.passes  # Each pass has a cache of its own.
@@ -105,6 +107,7 @@ class Decoder:
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
         self._kept_depths |= {len(base_layers)} if recipe.keeps_first_pass else set()
+        self._kept_depths |= set(recipe.draft_taps)
         self._account_for_cache()
 
     def _load_layers(self, recipe: Recipe, weights: Weights, root: str, kernel_sets: list[PlainKernels]) -> list[Layer]:
@@ -137,7 +140,7 @@ class Decoder:
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
         shape = num_slots, self.config.hidden_size
         kept = {depth: torch.empty(shape, device=self.layers[depth - 1].kernels.device) for depth in self._kept_depths}
-        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept)
+        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept, slot_axis=2)
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
         """In fp32 values: the MLP's activations, attention's partial results, and the logits with their copies."""
@@ -207,9 +210,9 @@ class Decoder:
                             kept[at.slots] = residual
         if not drops_rows:
             residual, update = residual[plan.read], update[plan.read]
-        residual, update = (each.to(self._last.device, non_blocking=True) for each in (residual, update))
-        with launching_on(self._last.device):
-            return self._last.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
+        residual, update = (each.to(self.head_kernels.device, non_blocking=True) for each in (residual, update))
+        with launching_on(self.head_kernels.device):
+            return self.head_kernels.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.vocabulary.head(rows)

@@ -1,5 +1,7 @@
 """The two ways in which a layer mixes tokens. Each declares what it keeps per token, and per branch."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,8 +40,9 @@ def pair_order(config: DecoderConfig) -> Tensor:
 class SelfAttention:
     state_bytes = 0
 
-    def __init__(self, source: LayerSource) -> None:
+    def __init__(self, source: LayerSource, inputs: int) -> None:
         config, self._kernels = source.config, source.kernels
+        self.observer: Callable[[Tensor, Placement], None] | None = None  # Sees the rotated queries.
         self._config, self._window = config, config.windows[source.index] or NO_WINDOW
         dim, within = config.head_dim, pair_order(config)
         self._query_size, kv_size = config.num_heads * dim, config.num_kv_heads * dim
@@ -53,7 +56,7 @@ class SelfAttention:
             [each.flatten() for each in (queries[:, within], keys.view(-1, dim)[:, within], values, gates)]
         )
         self._inputs = source.projection(
-            "self_attn", config.hidden_size, config.qkv_bias, order, q_proj=stored_size, k_proj=kv_size, v_proj=kv_size
+            "self_attn", inputs, config.qkv_bias, order, q_proj=stored_size, k_proj=kv_size, v_proj=kv_size
         )
         self.output = source.projection("self_attn", self._query_size, config.output_bias, o_proj=config.hidden_size)
         self._norms = None
@@ -70,6 +73,8 @@ class SelfAttention:
         if self._config.output_gate:
             qkv, gates = qkv[:, : -self._query_size].contiguous(), qkv[:, -self._query_size :]
         queries = self._kernels.rotate_and_store(qkv, cache[0], at.placement, self._norms)
+        if self.observer:
+            self.observer(queries, at.placement)
         attended = at.attention[self._window](queries, cache[0]).flatten(1)
         return attended if gates is None else attended * gates.sigmoid()
 

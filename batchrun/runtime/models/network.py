@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.step import Step
+from batchrun.runtime.transfers import upload
 
 
 @dataclass
@@ -14,6 +15,16 @@ class Cache:
     layers: list[list[Tensor]]
     # The residual stream [slots, hidden] after some numbers of layers: at the early exit, and for taps.
     residuals: dict[int, Tensor] = field(default_factory=dict)
+    slot_axis: int = 0  # Of the tensors in `layers`.
+
+    def move(self, sources: list[int], targets: list[int]) -> None:
+        """Copies what these slots hold. There must be no recurrent layer."""
+        tensors = [(each, self.slot_axis) for layer in self.layers for each in layer]
+        tensors += [(each, 0) for each in self.residuals.values()]
+        slots = {device: upload([sources, targets], device).unbind() for device in {x.device for x, _ in tensors}}
+        for tensor, axis in tensors:
+            source, target = slots[tensor.device]
+            tensor.index_copy_(axis, target, tensor.index_select(axis, source))
 
 
 class Network(Protocol):

@@ -16,7 +16,7 @@ from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import PRECISIONS
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.step import Span, Step, in_waves
+from batchrun.runtime.step import Span, Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # Relative to the spread of the logits.
@@ -70,7 +70,7 @@ class StockNetwork:
         return rows
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        spans, read = _joined(step), set(step.logit_rows)
+        spans, read = joined_spans(step), set(step.logit_rows)
         logits: dict[int, Tensor] = {}
         if self.can_share:
             batches = [batch for wave in in_waves(spans) for batch in _batches(step, wave, by_new_tokens=True)]
@@ -164,20 +164,6 @@ def _load(config: ModelConfig, recipe: Recipe, device: torch.device, dtype: torc
     for parameter in model.to(device).parameters():
         parameter.data = parameter.data.clone()  # Or it may map the file, and follow a later edit.
     return model.eval()
-
-
-def _joined(step: Step) -> list[Span]:
-    """The step's spans, each only child joined to its parent, which saves a pass through the model."""
-    children = [span.parent for span in step.spans]
-    joined: list[Span] = []
-    place: dict[int, int] = {-1: -1}
-    for index, span in enumerate(step.spans):
-        if span.parent >= 0 and children.count(span.parent) == 1 and joined[-1].row_end == span.row_start:
-            joined[-1] = joined[-1]._replace(row_end=span.row_end, run=span.run)
-        else:
-            joined.append(span._replace(parent=place[span.parent]))
-        place[index] = len(joined) - 1
-    return joined
 
 
 def _batches(step: Step, spans: list[Span], by_new_tokens: bool) -> Iterator[list[Span]]:

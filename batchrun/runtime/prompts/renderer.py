@@ -42,7 +42,7 @@ class Renderer:
         if max_length is not None and max_length > config.max_length:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
-        self._config, self._wording = config, recipe.wording
+        self.config, self._wording = config, recipe.wording
         self._placement = recipe.placement
         self._finds_prefix = recipe.placement == "question" or bool(recipe.tap_layers)
         loaded = self._loaded = load_tokenizer(checkpoint, recipe.date)
@@ -81,7 +81,7 @@ class Renderer:
         if needs_text and not self.has_tokenizer:
             problem = f"{self._loaded.absence}; give --tokenizer, or only prompt_token_ids and stop_token_ids"
             raise RowError(ErrorCode.UNSUPPORTED, query.input_field, problem)
-        if settings.effort != "high" and self._config.exit_depth is None:
+        if settings.effort != "high" and self.config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
         if settings.layout == "question-first" and self._placement == "question":
@@ -177,7 +177,7 @@ class Renderer:
 
     def _place_pictures(self, prompt: Prompt, query: Query) -> None:
         """Repeats each image's one placeholder token as often as the image has features."""
-        ids, placeholders = prompt.token_ids, self._config.placeholder_ids
+        ids, placeholders = prompt.token_ids, self.config.placeholder_ids
         if not query.images:
             if placeholders and not placeholders.isdisjoint(ids):
                 problem = "it holds the model's image or video token; give images as parts of 'document'"
@@ -215,12 +215,12 @@ class Renderer:
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
             problem = f"the prompt's {length} tokens{reply} exceed the maximum length of {self.max_length}; {remedy}"
             raise RowError(ErrorCode.TOO_LONG, name, problem)
-        if max(query.settings.stop_token_ids, default=0) >= self._config.vocab_size:
-            raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", f"ids must be below {self._config.vocab_size}")
+        if max(query.settings.stop_token_ids, default=0) >= self.config.vocab_size:
+            raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", f"ids must be below {self.config.vocab_size}")
         largest = max(prompt.token_ids + (prompt.choice_token_ids or prompt.scored_ids))
-        if largest >= self._config.vocab_size:
+        if largest >= self.config.vocab_size:
             problem = (
-                f"token id {largest} is outside the model's vocabulary; ids must be below {self._config.vocab_size}"
+                f"token id {largest} is outside the model's vocabulary; ids must be below {self.config.vocab_size}"
             )
             raise RowError(ErrorCode.BAD_FIELD, name, problem)
 

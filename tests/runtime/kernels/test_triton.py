@@ -58,7 +58,7 @@ def test_a_long_decode_splits_its_keys(window):
 @on_any_gpu
 def test_a_draft_tree_needs_no_mask_besides_its_segments():
     chance, root = random.Random(0), Run(None, 0, [], 0)
-    nodes = [Run(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0])]
+    nodes = [Run(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0, 0])]
     for slot in range(90, 115):
         parent = chance.choice(nodes[-4:])
         nodes.append(Run(parent, parent.position + parent.size, [0], 1, slot=slot))

@@ -13,7 +13,7 @@ from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.weights import load_pickled
-from batchrun.runtime.step import Span, Step
+from batchrun.runtime.step import Span, Step, joined_spans
 
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (
@@ -85,6 +85,7 @@ class OwnersNetwork:
             self.net = _build(checkpoint, content).to(device, dtype).eval().requires_grad_(False)
         except Exception as error:  # The owner's code can raise anything.
             raise checkpoint.refusal(f"--model-code could not load it: {one_line(error)}") from error
+        self.gives_heads = False  # If so, a row holds the logits and then those of each MTP head.
         self._progress: dict[int, _Progress] = {}  # By a sequence's first slot.
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
@@ -94,18 +95,21 @@ class OwnersNetwork:
         return 0
 
     def logits(self, rows: Tensor) -> Tensor:
-        return rows
+        return rows[:, : self._vocab_size]
+
+    def head_logits(self, rows: Tensor) -> Tensor:
+        return rows[:, self._vocab_size :].unflatten(1, (-1, self._vocab_size))
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
         tokens, read, logits = cache.layers[0][0], set(step.logit_rows), dict[int, Tensor]()
         tokens[step.slots] = torch.tensor(step.token_ids)
         earlier, self._progress = self._progress, {}  # Every running sequence is in every step.
-        for span in step.spans:
+        for span in joined_spans(step):
             if (rows := [row for row in range(span.row_start, span.row_end) if row in read]) and span.run:
                 slots = span.run.slots_before(step.positions[span.row_end - 1] + 1)
                 ids, known = tokens[slots].tolist(), earlier.get(slots[0])
-                known = known if known and known.token_ids == ids[:-1] and len(rows) == 1 else None
-                found, past = self._last_logits(span, ids, known, len(rows))
+                known = known if known and known.token_ids == ids[:-1] and known.past is not None else None
+                found, past = self._last_logits(span, ids, known if len(rows) == 1 else None, len(rows))
                 self._progress[slots[0]] = _Progress(ids, past)
                 logits.update(zip(rows, found, strict=True))
         return torch.stack([logits[row] for row in step.logit_rows]) if read else torch.empty(0)
@@ -119,6 +123,9 @@ class OwnersNetwork:
             return logits, written
         if self.writes_itself:
             return self.net(self._tensor(ids))[0][0, -count:], None
+        if self.gives_heads:
+            logits, drafts = self.net.forward_drafts(self._tensor(ids))
+            return torch.cat([each[0, -count:] for each in (logits, *drafts)], 1), None
         arguments = {"past_key_values": known.past} if known else {}
         logits, *_, past = self.net(self._tensor(ids[-1:] if known else ids), use_cache=True, **arguments)
         return logits[0, -count:], past

@@ -1,0 +1,58 @@
+"""The commands that fit a file to a model."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from batchrun.cli import options
+from batchrun.cli.common import job_as_last_time, show
+from batchrun.jobs.command_line import job_from
+
+
+def _tokens_option(default: int) -> options.Decorator:
+    help_text = f"About the most tokens to learn from.  [default: {default:,}]"
+    return click.option("--tokens", type=options.COUNT, default=default, metavar="N", help=help_text)
+
+
+@click.command("train-heads")
+@options.manifest_option
+@options.output_option
+@options.model_option(help="[default: the latest run's]")
+@click.option("--to", "target", type=options.PATH, required=True, help="The .safetensors file to write.")
+@click.option("--kind", type=click.Choice(["mtp", "medusa"]), default="mtp", help="[default: mtp]")
+@click.option("--heads", type=click.IntRange(1, 16), default=3, metavar="N", help="[default: 3]")
+@click.option("--epochs", type=options.COUNT, default=3, metavar="N", help="[default: 3]")
+@_tokens_option(500_000)
+@options.devices_option
+@options.json_option
+def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, as_json: bool, **flags: Any) -> int:
+    """Fits heads for --speculate on the frozen model, from what it wrote in a job."""
+    job = job_as_last_time(flags)
+    from batchrun.jobs.fitting import train_heads
+
+    found = train_heads(job, target, kind, heads, epochs, tokens)
+    shares = ", ".join(f"{share:.0%}" for share in found["held_out_accuracy"] if share is not None) or "not measured"
+    lines = [f"Fitted on {found['tokens']:,} tokens. Right first guesses on held-out texts, by head: {shares}"]
+    show(found, [*lines, f"Use them with --speculate {kind} --draft {target}"], as_json)
+    return 0
+
+
+@click.command("kv-stats")
+@options.default_model_option
+@options.prompt_options
+@options.loading_options
+@click.option("--to", "target", type=options.PATH, required=True, help="The statistics file to write.")
+@_tokens_option(20_000)
+@options.json_option
+def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
+    """Measures the model's queries on a manifest's prompts, for --kv-stats."""
+    job = job_from(flags)
+    from batchrun.jobs.fitting import write_kv_statistics
+
+    found = write_kv_statistics(job, target, tokens)
+    show(found, [f"Measured on {found['tokens']:,} tokens. Use it with --kv-stats {target}"], as_json)
+    return 0
+
+
+ALL = [train_heads, kv_stats]

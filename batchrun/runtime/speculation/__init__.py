@@ -1,0 +1,1 @@
+"""Guessing a generation's next tokens, and checking the guesses as branches of one step."""

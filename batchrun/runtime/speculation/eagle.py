@@ -1,0 +1,161 @@
+"""An EAGLE-3 draft layer, in its authors' layout or in that of the speculators library.
+
+The row of token t + 1 holds the draft's step at position t, so a prefix's rows do not depend on what follows it. The
+row of the first token then holds nothing, and is hidden from the others.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrun.errors import one_line
+from batchrun.runtime import marks
+from batchrun.runtime.kernels.plain import Placement, PlainKernels
+from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.models.config import DecoderConfig, layer_config
+from batchrun.runtime.models.decoder import Decoder, Layer
+from batchrun.runtime.models.mixers import Pass
+from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.projections import LayerSource, Linears
+from batchrun.runtime.models.rope import Rope
+from batchrun.runtime.models.weights import Weights
+from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.transfers import launching_on, upload
+from batchrun.runtime.tree import Run
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+class EagleConfig(NamedTuple):
+    layer: DecoderConfig
+    taps: list[int]  # The layers of the target that these states enter.
+    written: dict[str, Any]
+
+
+def eagle_config(draft: Checkpoint, target: DecoderConfig) -> EagleConfig:
+    written = draft.read_json("config.json")
+    written = (written.get("eagle_config") or {}) | {name: each for name, each in written.items() if each is not None}
+    if written.get("speculators_model_type", "eagle3") != "eagle3" or not written:
+        raise draft.refusal("its config.json is not that of an EAGLE-3 draft")
+    try:
+        layer = layer_config(written.get("transformer_layer_config", written))
+    except Exception as error:  # transformers validates with many kinds of exception.
+        raise draft.refusal(f"config.json: {one_line(error)}") from error
+    count = target.num_layers
+    taps = written.get(_TAPS) or [2, count // 2, count - 3]
+    if not all(type(tap) is int and 0 < tap <= count for tap in taps) or (count < 7 and _TAPS not in written):
+        raise draft.refusal(f"the model has {count} layers, so config.json needs {_TAPS}, each from 1 to {count}")
+    if written.get("norm_before_fc") and written.get("fc_norm"):
+        raise draft.refusal("config.json sets both norm_before_fc and fc_norm")
+    if (
+        written.get("target_hidden_size", layer.hidden_size) != target.hidden_size
+        or layer.vocab_size != target.vocab_size
+    ):
+        raise draft.refusal("it was made for a model of another hidden size or vocabulary")
+    return EagleConfig(layer, taps, written)
+
+
+class Eagle:
+    def __init__(self, config: EagleConfig, weights: Weights, kernels: PlainKernels, target: Decoder) -> None:
+        layer, self._taps, written = config
+        self._config, self._kernels, self._target = layer, kernels, target
+        hidden, tapped, linears = layer.hidden_size, target.config.hidden_size, Linears(kernels)
+
+        def norm(name: str, size: int) -> Tensor:
+            return weights.take(f"{name}.weight", size).to(kernels.device, torch.float32)
+
+        prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
+        self._layer = Layer(LayerSource(layer, kernels, weights, None, linears, prefix, 0), mixer_inputs=2 * hidden)
+        self._hidden_norm, self._final_norm = norm(f"{prefix}.hidden_norm", hidden), norm("norm", hidden)
+        self._fuse = linears.of([weights.take("fc.weight", hidden, len(self._taps) * tapped)], [None])
+        self._tap_norms = (
+            [norm(f"fc_norm.{i}", tapped) for i in range(len(self._taps))] if written.get("fc_norm") else []
+        )
+        self._joint_norm = norm("input_norm", len(self._taps) * tapped) if written.get("norm_before_fc") else None
+        self._norms_residual, self._norms_output = (written.get(x) for x in ("norm_before_residual", "norm_output"))
+
+        size = written.get("draft_vocab_size", layer.vocab_size)
+        self._head = linears.of([weights.take("lm_head.weight", size, hidden)], [None])
+        self._offsets = weights.take_exact("d2t", size).tolist() if size != layer.vocab_size else [0] * size
+        if not all(0 <= index + offset < layer.vocab_size for index, offset in enumerate(self._offsets)):
+            raise weights.refuse("d2t must hold offsets from the draft's ids to the model's")
+        self._embeddings = None
+        if "embed_tokens.weight" in weights or hidden != tapped:
+            self._embeddings = weights.take("embed_tokens.weight", layer.vocab_size, hidden).to(kernels.device)
+        for unused in ("d2t", "t2d", "verifier_"):  # The last is for training.
+            weights.skip(unused)
+        weights.refuse_leftovers()
+        self._rope, self.slot_bytes = Rope(layer, kernels.device), self._layer.mixer.slot_bytes
+
+    def start(self, num_slots: int, cache: Cache) -> None:
+        self._residuals, self._cache = cache.residuals, self._layer.mixer.new_cache(num_slots, 0)
+
+    def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
+        kernels, layer, device = self._kernels, self._layer, self._kernels.device
+        if handed_on:
+            features = torch.stack([handed_on[span.run] for span in step.spans if span.run])
+        else:
+            features = self._fused_taps(step)
+        ids = [token & marks.ID_BITS for token in step.token_ids]
+        if self._embeddings is None:
+            embedded = self._target.vocabulary.embed(upload(ids, self._target.kernels.device)).to(device)
+        else:
+            embedded = self._embeddings[upload(ids, device)].float()
+
+        step.segments = list(_without_first_token(step))
+        at = Pass(self._config, kernels, step, [0])
+        at.placement = Placement(at.slots, *self._rope.cos_and_sin(upload(step.positions, device) - 1))
+        normed, read = self._normed(features, self._hidden_norm), upload(step.logit_rows, device)
+        inputs = torch.cat([self._normed(embedded, layer.mixer_norm), normed], 1).to(kernels.dtype)
+        with launching_on(device):
+            mixed, residual = (
+                layer.mixer(inputs, self._cache, at)[read],
+                (normed if self._norms_residual else features)[read],
+            )
+            if not step.logit_rows:
+                return residual
+            hidden = kernels.add_and_norm(
+                residual, layer.mixer.output(mixed, None), layer.mlp_norm, self._config.norm_epsilon
+            )
+            return self._handed_on(residual + layer.down(kernels.gate(layer.gate_up(hidden, None)), None))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._head(
+            (states if self._norms_output else self._normed(states, self._final_norm)).to(self._kernels.dtype)
+        )
+
+    def token_of(self, index: int) -> int:
+        return index + self._offsets[index]
+
+    def _handed_on(self, states: Tensor) -> Tensor:
+        return self._normed(states, self._final_norm) if self._norms_output else states
+
+    def _fused_taps(self, step: Step) -> Tensor:
+        """Of the token before each row's own. The first token has none, and gets its own."""
+        before = [slot - 1 for slot in step.slots]
+        for span in step.spans:
+            if span.run and step.slots[span.row_start] == span.run.slot:
+                parent = span.run.parent
+                before[span.row_start] = parent.spare_slots.start - 1 if parent and parent.parent else span.run.slot
+        kept = [self._residuals[tap] for tap in self._taps]
+        taps = [each[upload(before, each.device)].to(self._kernels.device) for each in kept]
+        joined = torch.cat(list(map(self._normed, taps, self._tap_norms)) if self._tap_norms else taps, 1)
+        joined = joined if self._joint_norm is None else self._normed(joined, self._joint_norm)
+        return self._fuse(joined.to(self._kernels.dtype)).float()
+
+    def _normed(self, states: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(states, weight.shape, weight, self._config.norm_epsilon)
+
+
+def _without_first_token(step: Step) -> Iterator[Segment]:
+    for segment in step.segments:
+        if segment.position == 0:
+            if step.positions[first := segment.row_start] == 0:  # Its own row must see something.
+                yield Segment(first, first + 1, first + 1, segment.slot, 0, 1)
+                segment = segment._replace(row_start=first + 1)
+            segment = segment._replace(slot=segment.slot + 1, position=1, length=segment.length - 1)
+        if segment.length and segment.row_start < segment.row_end:
+            yield segment

@@ -1,0 +1,103 @@
+"""Builds the drafter that was asked for, or says why this model cannot have it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from batchrun.errors import Refusal
+from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.network import Network
+from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
+from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
+from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from batchrun.runtime.recipe import Recipe
+from batchrun.runtime.speculation import heads
+from batchrun.runtime.speculation.draft import Drafter
+from batchrun.runtime.speculation.eagle import Eagle, eagle_config
+from batchrun.runtime.speculation.growth import Grower, SmallerModel
+from batchrun.runtime.speculation.ngram import Lookup
+from batchrun.runtime.speculation.pacing import Pacer
+from batchrun.runtime.speculation.speculator import Speculator
+
+_MOST_NODES = {"cpu": 24, "cuda": 59}
+_WEIGHT_FILES = ("heads.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+
+KernelsFor = Callable[[DecoderConfig], PlainKernels]
+
+
+def tapped_depths(recipe: Recipe, config: ModelConfig) -> tuple[int, ...]:
+    """Refuses what the config alone rules out, before any weights are read."""
+    if recipe.options.speculate and isinstance(config, DecoderConfig) and config.delta:
+        raise _recurrent(config)
+    if recipe.options.speculate == "eagle3" and recipe.draft and isinstance(config, DecoderConfig):
+        return tuple(eagle_config(recipe.draft, config).taps)
+    return ()
+
+
+def load_speculator(
+    recipe: Recipe, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
+) -> Speculator:
+    options, kind = recipe.options, next(iter(network.devices)).type
+    pacer = Pacer(options.draft_tokens or _MOST_NODES[kind], is_fixed=options.draft_tokens is not None)
+    drafter = _drafter(recipe, config, network, renderer, kernels_for)
+    return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
+
+
+def _drafter(
+    recipe: Recipe, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
+) -> Drafter:
+    kind, draft = recipe.options.speculate, recipe.draft
+    if isinstance(network, OwnersNetwork) and not network.writes_itself:
+        if kind != "mtp" or draft or not network.net.mtp_heads:
+            raise Refusal(
+                "a --model-code checkpoint can speculate only with mtp, on heads of its own and with no --draft"
+            )
+        return heads.OwnersHeads(network)
+    if not network.can_share:
+        raise _recurrent(config)
+    if kind == "ngram":
+        return Lookup()
+    if not isinstance(network, Decoder):
+        raise Refusal(f"--speculate {kind} needs a model of a tuned family, and {config.family} takes the general path")
+    if draft is None:
+        raise Refusal(
+            f"--speculate {kind} needs --draft PATH" + "; `batchrun train-heads` makes one" * (kind != "draft")
+        )
+    if kind == "draft":
+        return Grower(_smaller_model(recipe, draft, network, renderer, kernels_for))
+    weights = _weights(draft, PRECISIONS[recipe.precision])
+    if kind == "eagle3":
+        described = eagle_config(draft, network.config)
+        return Grower(Eagle(described, weights, kernels_for(described.layer), network))
+    return heads.Heads((heads.mtp_logits if kind == "mtp" else heads.medusa_logits)(weights, network))
+
+
+def _smaller_model(
+    recipe: Recipe, draft: Checkpoint, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
+) -> SmallerModel:
+    config = read_config(draft)
+    if not isinstance(config, DecoderConfig) or config.delta:
+        raise draft.refusal("a draft model must be of a tuned family, without recurrent layers")
+    if load_tokenizer(draft, None).backend.get_vocab() != renderer.tokenizer.get_vocab():
+        raise draft.refusal("a draft model needs the same tokenizer as the model")
+    decoder = Decoder(config, replace(Recipe(draft), precision=recipe.precision), [kernels_for(config)], None, [])
+    return SmallerModel(decoder, target.config.vocab_size)
+
+
+def _weights(draft: Checkpoint, precision: torch.dtype) -> Weights:
+    found = [draft.folder] if draft.folder.is_file() else [*filter(None, map(draft.path_of, _WEIGHT_FILES))][:1]
+    has_safetensors = draft.folder.is_dir() and draft.path_of("model.safetensors")
+    files = draft.weight_files() if not found or (has_safetensors and found[0].suffix == ".bin") else found
+    return Weights(in_files(files, draft.refusal), precision, draft.refusal)
+
+
+def _recurrent(config: ModelConfig) -> Refusal:
+    return Refusal(
+        f"--speculate cannot serve this {config.family} model: its recurrent state cannot be wound back after a "
+        "rejected guess"
+    )

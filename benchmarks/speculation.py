@@ -97,8 +97,9 @@ def main() -> None:
         if "heads" in parts:
             seen = [each | {"temperature": 0.5, "n": 5} for number, each in enumerate(prompts) if number % HELD_OUT]
             heads = bench.trained(seen + [{"prompt": each["question"]} for each in records_of("choices")[:200]])
+            fixed = {f"{kind} --draft-tokens 16": [*flags, "--draft-tokens", 16] for kind, flags in heads.items()}
             unseen = bench.manifest("unseen", prompts[::HELD_OUT][::2])
-            table += bench.compare("Unseen prompts, `--max-batch 1`", unseen, ["--max-batch", 1], heads)
+            table += bench.compare("Unseen prompts, `--max-batch 1`", unseen, ["--max-batch", 1], heads | fixed)
             drafters |= heads
         if "full" in parts:
             table += bench.compare(

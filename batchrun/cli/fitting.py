@@ -22,7 +22,7 @@ def _tokens_option(default: int) -> options.Decorator:
 @click.option("--to", "target", type=options.PATH, required=True, help="The .safetensors file to write.")
 @click.option("--kind", type=click.Choice(["mtp", "medusa"]), default="mtp", help="[default: mtp]")
 @click.option("--heads", type=click.IntRange(1, 16), default=3, metavar="N", help="[default: 3]")
-@click.option("--epochs", type=options.COUNT, default=3, metavar="N", help="[default: 3]")
+@click.option("--epochs", type=options.COUNT, default=2, metavar="N", help="[default: 2]")
 @_tokens_option(500_000)
 @options.devices_option
 @options.json_option
@@ -33,7 +33,7 @@ def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, a
 
     found = train_heads(job, target, kind, heads, epochs, tokens)
     shares = ", ".join(f"{share:.0%}" for share in found["held_out_accuracy"] if share is not None) or "not measured"
-    lines = [f"Fitted on {found['tokens']:,} tokens. Right first guesses on held-out texts, by head: {shares}"]
+    lines = [f"Fitted on {found['tokens']:,} tokens. Right first guesses on held-out requests, by head: {shares}"]
     show(found, [*lines, f"Use them with --speculate {kind} --draft {target}"], as_json)
     return 0
 

@@ -45,15 +45,9 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
         raise Refusal(f"{job.output_path} holds no generations to learn from")
     requests = (each for each in _requests(job) if (each.id, each.question_id, each.request_hash) in written)
     engine = _session(job).engine
-    examples = training.collect(
-        engine,
-        (
-            (prompt, ids)
-            for x, prompt in _rendered(requests, engine.renderer)
-            for ids in written[x.id, x.question_id, x.request_hash]
-        ),
-        num_heads,
-    )
+    rendered = _rendered(requests, engine.renderer)
+    pairs = ((prompt, written[each.id, each.question_id, each.request_hash]) for each, prompt in rendered)
+    examples = training.collect(engine, pairs, num_heads)
     assert isinstance(engine.network, Decoder)
     tensors, accuracies = training.fit(engine.network, examples, kind, epochs, console.say)
     with writing(target) as file:

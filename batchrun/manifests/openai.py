@@ -44,6 +44,8 @@ def claim_batch_line(fields: Fields, metadata: Fields, defaults: dict[str, Any])
             raise values.unsupported("body.add_special_tokens", "this value here")
         fields |= _chat(body) if url == CHAT else _completion(body, defaults)
         fields |= _options(body)
+        if fields.get("n", 1) != 1 and "temperature" not in defaults:  # Greedy samples would all be the same.
+            fields.setdefault("temperature", 1.0)
     except RowError as error:
         return error
     return None

@@ -91,7 +91,7 @@ def _reconcile(settings: dict[str, Any], has_document: bool) -> None:
         settings.pop("evidence", None)
         settings.pop("layout", None)
     for name in _HASHED_ONLY_IF_CHANGED.intersection(settings):
-        if settings[name] == getattr(_DEFAULTS, name):
+        if settings[name] in (getattr(_DEFAULTS, name), []):
             del settings[name]
     if "tap_layers" in settings and settings.get("effort", "high") != "high":
         raise RowError(ErrorCode.BAD_FIELD, "effort", "--tap-layers needs every layer to run; use effort high")
@@ -110,8 +110,6 @@ def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], documen
                     raise _conflict(constraint, other)
                 else:
                     del settings[other]
-    if "n" in settings and not settings.get("temperature"):
-        raise RowError(ErrorCode.BAD_FIELD, "n", "greedy samples would all be the same; give a temperature above 0")
     if "n" in settings and "pass1_logits" in settings:
         raise _conflict("n", "--pass1-logits")
     if "guidance" in settings and settings.get("effort") == "auto":

@@ -123,7 +123,7 @@ SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "n": partial(_bounded, least=1, most=MAX_SAMPLES),
     "logprobs": _logprobs,
     "stop_token_ids": _stop_token_ids,
-    "ignore_eos": values.boolean,
+    "ignore_eos": lambda field, value: values.boolean(field, value != 0 and value),
 }
 SETTING_NAMES = frozenset(SETTINGS)
 

@@ -56,7 +56,7 @@ def test_an_option_that_cannot_be_honoured_is_an_error_row(record, field, tmp_pa
 def test_a_batch_file_runs_unchanged_and_exports_in_its_own_form(job):
     job.write(
         [
-            line("z", max_tokens=3, n=2, temperature=1, logprobs=True, top_logprobs=2),
+            line("z", max_tokens=3, n=2, logprobs=True, top_logprobs=2),
             line("y", COMPLETIONS, prompt="the", max_tokens=2, logprobs=1),
             line("x", stream=True),
         ]

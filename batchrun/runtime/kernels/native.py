@@ -1,4 +1,4 @@
-"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's products on prepacked weights."""
+"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's products where those are faster than ours."""
 
 import ctypes
 import importlib.util
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.requests import Settings
@@ -15,6 +16,8 @@ from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, Step
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
+_PANEL = 64  # As in csrc/product.h.
+_MAX_PANEL_DEPTH = 4096  # Past this, a panel no longer stays in the second-level cache.
 
 _C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -58,11 +61,31 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
         self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
         self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
+        has_own_product = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+        self._multiply = bind("multiply", "ppppiiii") if has_own_product else None
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if self._multiply and weight.shape[1] % 2 == 0 and weight.shape[1] <= _MAX_PANEL_DEPTH:
+            return self._on_panels(self._multiply, weight, bias)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
         multiply = torch.ops.mkldnn._linear_pointwise.default
         return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+
+    def _on_panels(self, multiply: Callable[..., None], weight: Tensor, bias: Tensor | None) -> Linear:
+        (width, depth), missing = weight.shape, -len(weight) % _PANEL
+        words = (F.pad(weight, (0, 0, 0, missing)) if missing else weight.contiguous()).view(torch.int32)
+        panels = words.view(-1, _PANEL, depth // 2).mT.contiguous()
+        bias = None if bias is None else F.pad(bias.float(), (0, missing))
+
+        def product(inputs: Tensor) -> Tensor:
+            if inputs.dtype != self.dtype or inputs.shape[1:] != (depth,):
+                raise ValueError(f"the product takes {self.dtype} rows of {depth} values")
+            inputs, output = inputs.contiguous(), inputs.new_empty((len(inputs), width))
+            pointers = inputs.data_ptr(), panels.data_ptr(), None if bias is None else bias.data_ptr()
+            multiply(*pointers, output.data_ptr(), len(inputs), depth, width, self._threads)
+            return output
+
+        return product
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output = torch.empty_like(update)

@@ -16,7 +16,7 @@ from batchrun.runtime.scheduler import Scheduler
 _BATCH = 256
 _STRANGERS = 1024  # Tokens that no text has, drawn anew for each step so that the heads learn to avoid them too.
 _LEARNING_RATE = 2.0  # Over the hidden size.
-_HELD_OUT = 20  # One text in this many.
+_HELD_OUT = 20  # One request in this many.
 _NO_TARGET = -100
 
 
@@ -27,15 +27,16 @@ class Examples(NamedTuple):
 
 
 @torch.inference_mode()
-def collect(engine: Engine, texts: Iterable[tuple[Prompt, list[int]]], num_heads: int) -> Examples:
-    """Each text is a prompt and what was written after it."""
-    network, pending = engine.network, enumerate(texts)
+def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], num_heads: int) -> Examples:
+    """Each request is a prompt and the texts that were written after it."""
+    network = engine.network
+    pending = ((number, prompt, text) for number, (prompt, texts) in enumerate(requests) for text in texts)
     scheduler: Scheduler[Any] = engine.scheduler.emptied()
     if not isinstance(network, Decoder) or network.state_bytes:
         raise Refusal("heads need a model of a tuned family, without recurrent layers")
     states, targets, is_held_out = [], [], []
     while True:
-        for number, (prompt, written) in pending:
+        for number, prompt, written in pending:
             ids = engine.branches.marked(prompt, written[:-2])
             if len(written) > 1 and len(ids) <= scheduler.allocator.capacity:
                 scheduler.add((number, written), ids, 1, prompt, num_read=len(written) - 1)
@@ -60,7 +61,7 @@ def collect(engine: Engine, texts: Iterable[tuple[Prompt, list[int]]], num_heads
 def fit(
     decoder: Decoder, examples: Examples, kind: str, epochs: int, say: Callable[[str], None]
 ) -> tuple[dict[str, Tensor], list[float | None]]:
-    """The heads' tensors by name, and each head's share of right first guesses on the held-out texts."""
+    """The heads' tensors by name, and each head's share of right first guesses on the held-out requests."""
     states, targets, is_held_out = (each.clone() for each in examples)
     hidden, num_heads, generator = states.shape[1], targets.shape[1], torch.Generator().manual_seed(0)
     offsets = decoder.logits(states.new_zeros(1, hidden))[0].clone()

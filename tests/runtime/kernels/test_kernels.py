@@ -126,6 +126,19 @@ def test_native_row_operations_match_their_twins(variant, dtype, rows, size):
     assert_row_operations_match_their_twins(native_kernels(variant, dtype), rows, size)
 
 
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+def test_native_products_on_ragged_shapes(variant, dtype):
+    chance, kernels = random.Random(0), native_kernels(variant, dtype)
+    torch.manual_seed(0)
+    for _ in range(40):
+        rows, depth, width = (chance.choice(sizes) for sizes in ([1, 5, 6, 7, 230], [2, 7, 66, 2050], [1, 17, 64, 200]))
+        inputs, weight, bias = (torch.randn(size).to(dtype) for size in ((rows, depth), (width, depth), width))
+        bias = chance.choice([bias, None])
+        expected = inputs.double() @ weight.double().T + (0 if bias is None else bias.double())
+        got = kernels.linear(weight, bias)(inputs).double()
+        torch.testing.assert_close(got, expected, atol=1e-3, rtol=2**-8 if dtype == torch.bfloat16 else 1e-5)
+
+
 def flash_stand_in(
     queries, keys, values, row_offsets, key_offsets, max_rows, max_keys, dropout, causal, debug, **named
 ):

@@ -1,11 +1,13 @@
 """The tree verifier, with drafters that know the answer and so can force every outcome."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from batchrun.requests import Query, Settings
+from batchrun.runtime.drawing import Draws
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.tree import ROOT
@@ -137,20 +139,17 @@ def chi_squared_of_second_tokens(model, break_rule):
         for token in top.indices[:2].tolist() if len(branch.generation.token_ids) == 1 else ():
             draft.offer(ROOT, token, 0.5)
 
-    engine = scripted(model, script)
-    take = engine._take
+    def forced(draws):
+        for generation, draw in zip(draws._generations, wait(draws), strict=True):
+            if not generation.token_ids:
+                draw = draw._replace(token=first)
+            elif break_rule and len(generation.token_ids) == 1 and draw.token == top.indices[2]:
+                draw = draw._replace(token=top.indices[0].item())  # Accepts a draft for being plausible.
+            yield draw
 
-    def taking(branch, draw):
-        if not branch.generation.token_ids:
-            draw = draw._replace(token=first)
-        elif break_rule and branch.draft and draw.token == top.indices[2]:  # Accepts a draft that is merely plausible.
-            draw = draw._replace(token=branch.draft.nodes[0].token)
-        return take(branch, draw)
-
-    engine._take = taking
-    (answer,) = answer_all(
-        engine, [Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8])]
-    )
+    query, wait = Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8]), Draws.wait
+    with mock.patch.object(Draws, "wait", forced):
+        (answer,) = answer_all(scripted(model, script), [query])
     counts = torch.tensor([each["token_ids"][1] for each in answer.samples]).bincount(minlength=640)[top.indices]
     assert answer.accepted_tokens == counts[:2].sum()
     return ((counts - count * top.values.softmax(0)) ** 2 / (count * top.values.softmax(0))).sum()

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "filters.h"
+#include "product.h"
 #include "rowwise.h"
 
 #define EXPORT_KERNELS(T, NAME)                                                                                          \
@@ -50,4 +51,9 @@ extern "C" void sampling_weights_float32(const float* logits, const Filters* fil
 EXPORT_KERNELS(float, float32)
 #ifdef __AVX512BF16__
 EXPORT_KERNELS(BFloat16, bfloat16)
+
+extern "C" void multiply_bfloat16(const BFloat16* inputs, const Word* panels, const float* bias, BFloat16* output, int rows,
+                                  int depth, int width, int threads) {
+  if (rows > 0) multiply_panels<BFloat16>({inputs, panels, bias, output, rows, depth, width}, threads);
+}
 #endif

@@ -221,7 +221,9 @@ engine_options = stacked(
     click.option("--speculation-trace", type=PATH, help="Append a JSON line to this file for each draft."),
     click.option("--kv-stats", type=PATH, help="Prune generations' caches, by these statistics. It is lossy."),
     click.option("--kv-budget", type=COUNT, metavar="N", help="Tokens to keep, with the prompt.  [default: 2048]"),
-    click.option("--kv-window", type=COUNT, metavar="N", help="Newest tokens that always stay.  [default: 128]"),
+    click.option(
+        "--kv-window", type=COUNT, metavar="N", help="Newest tokens that stay.  [default: 128, or budget / 4]"
+    ),
 )
 
 run_options = stacked(

@@ -57,6 +57,11 @@ class Job:
         return Reading(self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns)
 
     @property
+    def hub_name(self) -> str:
+        """What --revision is a revision of."""
+        return self.file_options.tokenizer or self.model
+
+    @property
     def set_precision(self) -> str | None:
         """None if it is left to the device. Code that is not ours is not cast unasked: that may round its RoPE."""
         return self.precision if self.precision != "auto" else "fp32" if self.file_options.model_code else None

@@ -31,7 +31,7 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
     """Without the precision and the date, which may depend on the output."""
     wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
     _check_engine_options(job, folder)
-    pinned = folder.pinned_commit(job.model, job.revision) if folder else None
+    pinned = folder.pinned_commit(job.hub_name, job.revision) if folder else None
     checkpoint: Checkpoint
     if os.path.isfile(os.path.expanduser(job.model)):
         checkpoint = find_file(job.model, pinned or job.revision, job.file_options)
@@ -152,7 +152,7 @@ class Meaning:
             self._refuse_other_shards(pinned)
             self._folder.pin(PIN, self.facts, replace=True)
         if self.checkpoint.commit:
-            self._folder.pin_commit(self._job.model, self._job.revision, self.checkpoint.commit)
+            self._folder.pin_commit(self._job.hub_name, self._job.revision, self.checkpoint.commit)
         return True
 
     def check_files_unchanged(self) -> None:

@@ -15,6 +15,7 @@ from batchrun.errors import JobError, one_line
 from batchrun.io.identity import Facts
 from batchrun.jobs.protocol import Crashed, Failed, Hello, Load, Ready, Report
 from batchrun.jobs.quiet import quiet_libraries
+from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 
 if TYPE_CHECKING:
     from batchrun.runtime.engine import Engine
@@ -61,10 +62,10 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
 
 
 def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
+    collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
     from batchrun.runtime.hardware import native_precision, seated_devices
     from batchrun.runtime.loading import load_engine, numerics_of
-    from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 
     devices = seated_devices()
     load = greet(Hello(native_precision(devices)))

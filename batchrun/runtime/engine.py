@@ -138,8 +138,11 @@ class Engine:
         return finished
 
     @torch.inference_mode()
-    def check_health(self) -> None:
-        """Stops the job if even trivial prompts give no finite logits: then no request is to blame."""
+    def check_health(self, is_strict: bool = True) -> None:
+        """Stops the job if even trivial prompts give logits that are not finite: then no request is to blame.
+
+        Unless it is strict, one finite logit will do, since requests may have the others sanitised.
+        """
         for divisor in (2, 3):
             scheduler: Scheduler[None] = Scheduler(2, 2, 1, False, min(self.scheduler.states.capacity, 1))
             scheduler.add(None, [self._config.vocab_size // divisor | self.branches.adapter_mark] * 2, 1)
@@ -149,7 +152,8 @@ class Engine:
             if self._config.exit_depth:
                 scheduler.deepen(sequence)
                 rows = self.network.forward(scheduler.schedule()[0], cache)
-            if self.network.logits(rows).isfinite().all():
+            is_finite = self.network.logits(rows).isfinite()
+            if is_finite.all() if is_strict else is_finite.any():
                 return
         raise JobError(
             "the model's logits are not finite even for a trivial prompt, so its weights or this device are at "

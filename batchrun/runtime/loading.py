@@ -84,7 +84,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
     except RuntimeError as error:
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
-    engine.check_health()
+    engine.check_health(is_strict=False)
     if may_use_graphs(network) and kind == "cuda":
         engine.use_graphs(cuda_capture())
     return engine

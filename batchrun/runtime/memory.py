@@ -48,6 +48,6 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """A step makes thousands of small objects, and each collection would walk all that the libraries have loaded."""
+    """Imports and steps make thousands of small objects, and each collection would walk all that is loaded."""
     gc.freeze()
     gc.set_threshold(50_000)

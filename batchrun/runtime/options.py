@@ -26,4 +26,5 @@ class EngineOptions:
     @property
     def pruning(self) -> tuple[int, int]:
         """The budget, and the window."""
-        return self.kv_budget or 2048, self.kv_window or min(128, self.kv_budget or 128)
+        budget = self.kv_budget or 2048
+        return budget, self.kv_window or max(min(128, budget // 4), 1)

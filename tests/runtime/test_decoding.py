@@ -2,10 +2,13 @@
 
 import math
 import random
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from batchrun.errors import JobError
 from batchrun.requests import Query, Settings
 from batchrun.runtime import drawing
 from batchrun.runtime.generation import Generation
@@ -13,7 +16,7 @@ from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import Noise
 from tests.runtime.kernels.test_kernels import NATIVE, native_kernels
-from tests.support.engines import Stock, answer_all, engine_of, renderer_of
+from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
 
 
 def slow_scores(logits, unguided, sequence, settings):
@@ -173,11 +176,12 @@ def test_samples_share_one_prefill_and_carry_their_logprobs(tiny_model):
             assert [each["token_id"] for each in sample["top_logprobs"][at]] == logprobs.topk(2).indices.tolist()
 
 
-def test_sanitising_is_opt_in_and_counted(tiny_model):
-    engine = engine_of(tiny_model)
-    head, engine.check_health = engine.network.logits, lambda: None
-    engine.network.logits = lambda rows: head(rows).index_fill_(1, torch.tensor([5, 6]), torch.nan)
-    strict, lenient = answer_all(
-        engine, [Query(Settings(max_tokens=3, sanitize_logits=each), prompt="the") for each in (False, True)]
-    )
-    assert (strict.code, lenient.sanitized_logits, lenient.generated_tokens) == ("non_finite_logits", 6, 3)
+def test_sanitising_is_opt_in_and_counted(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tiny_model / "model.safetensors")
+    weights["lm_head.weight"][[5, 6]] = torch.nan
+    save_file(weights, tmp_path / "model.safetensors")
+    (lenient,) = answer_all(engine_of(tmp_path), [ask("the", max_tokens=3, sanitize_logits=True)])
+    assert (lenient.sanitized_logits, lenient.generated_tokens) == (6, 3)
+    with pytest.raises(JobError, match="not finite"):
+        answer_all(engine_of(tmp_path), [ask("the")])

@@ -53,7 +53,7 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     folder.create()
     survey.indexer.keep()
     if commit := survey.meaning.checkpoint.commit:
-        folder.pin_commit(job.model, job.revision, commit)
+        folder.pin_commit(job.hub_name, job.revision, commit)
     name = unique_name()
     script_file = records.path_of(folder, name, submission).with_suffix(".sh")
     folder.write(script_file, [os.fsencode(script)])

@@ -16,6 +16,7 @@ from batchrun.runtime.tasks import Branch
 from batchrun.runtime.tree import ROOT
 
 WIDTH = 10  # The tokens that are considered at each place.
+TOKEN_IDS = "token_ids"
 
 HeadLogits = Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, heads, vocabulary]
 
@@ -29,8 +30,9 @@ def best_guesses(logits: Tensor, count: int) -> tuple[list[Any], list[Any]]:
 class Heads:
     slot_bytes = 0
 
-    def __init__(self, logits: HeadLogits, width: int = WIDTH) -> None:
-        self._logits, self._width = logits, width
+    def __init__(self, logits: HeadLogits, token_ids: list[int] | None = None, width: int = WIDTH) -> None:
+        """`token_ids` are those that the logits stand for, if not all."""
+        self._logits, self._token_ids, self._width = logits, token_ids, width
 
     def start(self, num_slots: int, cache: Any) -> None:
         pass
@@ -40,6 +42,8 @@ class Heads:
             return
         guesses, listed = best_guesses(self._logits(torch.stack([*states.values()])), self._width), [*drafts.values()]
         for draft, tokens, claims in zip((listed[at] for at in states), *guesses, strict=True):
+            if self._token_ids:
+                tokens = [[self._token_ids[index] for index in head] for head in tokens]
             level = [ROOT]
             for head in zip(tokens, claims, strict=True):
                 offered = (draft.offer(parent, *guess) for parent in level for guess in zip(*head, strict=True))
@@ -59,7 +63,27 @@ class OwnersHeads(Heads):
             super().fill(drafts)
 
 
-def mtp_logits(weights: Weights, target: Decoder) -> HeadLogits:
+def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
+    """The weights and the bias of the target's head, whatever form they are held in."""
+    kernels, hidden = target.head_kernels, target.config.hidden_size
+    logits = target.logits(torch.eye(hidden + 1, hidden, device=kernels.device, dtype=kernels.dtype))
+    return (logits[:-1] - logits[-1]).T.contiguous(), logits[-1].clone()
+
+
+def load_heads(kind: str, weights: Weights, target: Decoder) -> Heads:
+    """Ours list the tokens that they learned. Multiplying only those spares most of a guess's cost."""
+    token_ids = None
+    head: Callable[[Tensor], Tensor] = target.logits
+    if TOKEN_IDS in weights:
+        token_ids = weights.take_exact(TOKEN_IDS, *weights.shape_of(TOKEN_IDS)).flatten().long().tolist()
+        if not token_ids or not 0 <= min(token_ids) <= max(token_ids) < target.config.vocab_size:
+            raise weights.refuse("its heads were made for another vocabulary")
+        table, bias = head_matrix(target)
+        head = target.head_kernels.linear(table[token_ids], bias[token_ids])
+    return Heads((_mtp if kind == "mtp" else _medusa)(weights, target, head), token_ids)
+
+
+def _mtp(weights: Weights, target: Decoder, head: Callable[[Tensor], Tensor]) -> HeadLogits:
     """Head k is h + W·h, under the target's own head."""
     hidden, kernels = target.config.hidden_size, target.head_kernels
     names = sorted((name for name in weights.names if re.search(r"\d+\.proj\.weight$", name)), key=_numbers)
@@ -71,12 +95,12 @@ def mtp_logits(weights: Weights, target: Decoder) -> HeadLogits:
 
     def logits(states: Tensor) -> Tensor:
         shifted = project(states).unflatten(1, (-1, hidden)) + states[:, None]
-        return target.logits(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
+        return head(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
 
     return logits
 
 
-def medusa_logits(weights: Weights, target: Decoder) -> HeadLogits:
+def _medusa(weights: Weights, target: Decoder, head: Callable[[Tensor], Tensor]) -> HeadLogits:
     """Heads and blocks are counted from the tensors, since some published configs miscount them."""
     hidden, vocab_size, kernels = target.config.hidden_size, target.config.vocab_size, target.head_kernels
     root = "medusa_head." if any(name.startswith("medusa_head.") for name in weights.names) else ""
@@ -106,8 +130,8 @@ def medusa_logits(weights: Weights, target: Decoder) -> HeadLogits:
             for block in blocks:
                 shifted[-1] = shifted[-1] + F.silu(block(shifted[-1]))
         if not any(own for _, own in heads):  # One product reads the head's weights once.
-            return target.logits(torch.stack(shifted, 1).flatten(0, 1)).unflatten(0, (len(states), -1))
-        return torch.stack([(own or target.logits)(each) for (_, own), each in zip(heads, shifted, strict=True)], 1)
+            return head(torch.stack(shifted, 1).flatten(0, 1)).unflatten(0, (len(states), -1))
+        return torch.stack([(own or head)(each) for (_, own), each in zip(heads, shifted, strict=True)], 1)
 
     return logits
 

@@ -74,7 +74,7 @@ def _drafter(
     if kind == "eagle3":
         described = eagle_config(draft, network.config)
         return Grower(Eagle(described, weights, kernels_for(described.layer), network))
-    return heads.Heads((heads.mtp_logits if kind == "mtp" else heads.medusa_logits)(weights, network))
+    return heads.load_heads(str(kind), weights, network)
 
 
 def _smaller_model(

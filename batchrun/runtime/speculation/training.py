@@ -12,9 +12,9 @@ from batchrun.runtime.engine import Engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.speculation.heads import TOKEN_IDS, head_matrix
 
 _BATCH = 256
-_STRANGERS = 1024  # Tokens that no text has, drawn anew for each step so that the heads learn to avoid them too.
 _LEARNING_RATE = 2.0  # Over the hidden size.
 _HELD_OUT = 20  # One request in this many.
 _NO_TARGET = -100
@@ -51,7 +51,7 @@ def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], 
             targets.append(torch.tensor(written[1:] + [_NO_TARGET] * (num_heads - 1)).unfold(0, num_heads, 1))
             is_held_out += [number % _HELD_OUT == _HELD_OUT - 1] * sequence.num_read
             scheduler.finish(sequence)
-    if not targets:
+    if all(is_held_out):
         raise Refusal("the results hold no generation of two tokens or more to learn from")
     device = network.head_kernels.device
     joined = torch.cat([each for each in states if len(each)])
@@ -64,8 +64,9 @@ def fit(
     """The heads' tensors by name, and each head's share of right first guesses on the held-out requests."""
     states, targets, is_held_out = (each.clone() for each in examples)
     hidden, num_heads, generator = states.shape[1], targets.shape[1], torch.Generator().manual_seed(0)
-    offsets = decoder.logits(states.new_zeros(1, hidden))[0].clone()
-    table = (decoder.logits(torch.eye(hidden).to(states)) - offsets).T.contiguous()  # The head, whatever its form.
+    known = targets[~is_held_out].unique()
+    known = known[known >= 0]
+    table, offsets = (each[known] for each in head_matrix(decoder))
     weight = torch.zeros(num_heads, hidden, hidden, device=states.device, requires_grad=True)
     bias = torch.zeros(num_heads, 1, hidden, device=states.device, requires_grad=True)
 
@@ -73,9 +74,6 @@ def fit(
         change = some @ weight.to(some).mT
         return some + (change if kind == "mtp" else F.silu(change + bias.to(some)))
 
-    known = targets[targets >= 0].unique()
-    unknown = torch.arange(len(table), device=known.device)
-    unknown = unknown[~torch.isin(unknown, known)]
     places = torch.where(targets >= 0, torch.searchsorted(known, targets.contiguous()), _NO_TARGET)
     training = (~is_held_out).nonzero()[:, 0]
     optimiser = torch.optim.AdamW([weight, bias], _LEARNING_RATE / hidden, weight_decay=0.1)
@@ -84,8 +82,7 @@ def fit(
     for epoch in range(epochs):
         losses = []
         for rows in training[torch.randperm(len(training), generator=generator)].split(_BATCH):
-            tokens = torch.cat([known, unknown[torch.randperm(len(unknown), generator=generator)[:_STRANGERS]]])
-            logits = F.linear(shifted(states[rows]), table[tokens], offsets[tokens])
+            logits = F.linear(shifted(states[rows]), table, offsets)
             loss = F.cross_entropy(logits.flatten(0, 1).float(), places[rows].T.flatten(), ignore_index=_NO_TARGET)
             loss.backward()
             optimiser.step()
@@ -97,7 +94,7 @@ def fit(
     with torch.no_grad():
         right = torch.zeros(num_heads, device=states.device)
         for rows in is_held_out.nonzero()[:, 0].split(_BATCH):
-            right += (F.linear(shifted(states[rows]), table, offsets).argmax(-1) == targets[rows].T).sum(1)
+            right += (known[F.linear(shifted(states[rows]), table, offsets).argmax(-1)] == targets[rows].T).sum(1)
     counts = (targets[is_held_out] >= 0).sum(0).tolist()
     names = (
         {"mtp_heads.{}.proj.weight": weight}
@@ -105,4 +102,6 @@ def fit(
         else {"{}.0.linear.weight": weight, "{}.0.linear.bias": bias[:, 0]}
     )
     tensors = {name.format(k): each[k].detach().cpu().clone() for name, each in names.items() for k in range(num_heads)}
-    return tensors, [hits / count if count else None for hits, count in zip(right.tolist(), counts, strict=True)]
+    return tensors | {TOKEN_IDS: known.cpu()}, [
+        hits / count if count else None for hits, count in zip(right.tolist(), counts, strict=True)
+    ]

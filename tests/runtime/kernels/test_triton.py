@@ -107,7 +107,10 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
         return common.flash_stand_in(*arguments, **named)
 
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
-    monkeypatch.setattr(selection, "_prefill_seconds", lambda *_: next(seconds))
+    race = selection._prefill_seconds
+    monkeypatch.setattr(selection, "_RACE_PREFIX", 8)
+    monkeypatch.setattr(selection, "_RACE_BRANCHES", 1)
+    monkeypatch.setattr(selection, "_prefill_seconds", lambda *given: race(*given) and next(seconds))
     kernels = triton_kernels((4, 2, 16))
     selection.add_flash_attention(kernels, read_config(find_checkpoint(str(tiny_model), None)), pytest.fail)
     assert kernels.name == name

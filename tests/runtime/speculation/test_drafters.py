@@ -233,7 +233,7 @@ def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind
     job.write(requests(0, 40))
     batchrun.run(job.manifest, model=job.model, precision="fp32")
     heads, trace = tmp_path / "heads.safetensors", tmp_path / "trace.jsonl"
-    flags = "--output", job.output, "--to", heads, "--kind", kind, "--epochs", 20, "--json"
+    flags = "--output", job.output, "--to", heads, "--kind", kind, "--epochs", 15, "--json"
     assert json.loads(run_command("train-heads", *flags).stdout)["held_out_accuracy"][0] > 0.3
     plain = batchrun.Engine(job.model, precision="fp32").run(requests(40, 3))
 

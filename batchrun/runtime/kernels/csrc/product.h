@@ -30,6 +30,7 @@ void multiply_tile(const Product<T>& in, int first_row, int panel, const char* a
     for (int i = 0; i < ROWS; i++) sums[i][v] = in.bias ? load<Floats>(in.bias + panel * PANEL + v * WIDTH) : Floats{};
   for (int k = 0; k < words; k++, weights += PANEL, ahead += ahead_stride) {
     __builtin_prefetch(ahead, 0, 2);
+    if (ahead_stride > 64) __builtin_prefetch(ahead + 64, 0, 2);
     Words column[PANEL_VECTORS];
 #pragma GCC unroll 8
     for (int v = 0; v < PANEL_VECTORS; v++) column[v] = load<Words>(weights + v * WIDTH);
@@ -67,7 +68,7 @@ void multiply_panels(const Product<T>& in, int threads) {
       if (first_row >= in.rows) continue;
       const int stride = (PANEL * 4 + block_tiles - 1) / block_tiles;
       const char* next = reinterpret_cast<const char*>(in.panels) + (panel + 1) % num_panels * panel_bytes;
-      const char* ahead = next + panel_bytes * tile / block_tiles;
+      const char* ahead = next + panel_bytes * tile / block_tiles;  // Each tile fetches its share.
       with_constant<PANEL_ROWS>(in.rows - first_row,
                                 [&](auto rows) { multiply_tile<T, rows.value>(in, first_row, panel, ahead, stride); });
     }

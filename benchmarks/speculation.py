@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,101 +11,86 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
 
-import batchrun
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, records_of, run_batchrun
+from batchrun.jobs.job import Job
+from batchrun.jobs.session import Session
+from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
+from batchrun.runtime.options import EngineOptions
+from benchmarks.measure import SMALL_MODEL, print_table, processor, records_of, run_batchrun
 from benchmarks.random_models import save_random_model
 
 HELD_OUT = 4  # One in this many of `prompts` is kept from training.
 
+Drafters = dict[str, dict[str, Any]]
 
-class Bench:
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
 
-    def manifest(self, name: str, records: list[dict[str, Any]]) -> Path:
-        path = self.scratch / f"{name}.jsonl"
-        path.write_text("".join(json.dumps(record | {"id": number}) + "\n" for number, record in enumerate(records)))
-        return path
+def compare(title: str, records: list[dict[str, Any]], drafters: Drafters, max_batch: int | None) -> list[list[str]]:
+    """The engines take steps in turn, so that the machine's drift, which exceeds 5%, meets all of them alike."""
+    engines, seconds, answers = {}, {}, {}
+    for name, options in ({"none": {}} | drafters).items():
+        session = Session(Job((), SMALL_MODEL, engine=EngineOptions(max_batch=max_batch, **options)), print)
+        engines[name], seconds[name], answers[name] = session.engine, 0.0, []
+        for ticket, request in enumerate(session.requests(records)):
+            session.engine.submit(ticket, (request.id, None), request.query)
+    keep_freed_memory()
+    collect_garbage_rarely()
+    while busy := [name for name, engine in engines.items() if not engine.is_idle]:
+        name, started = min(busy, key=seconds.__getitem__), time.perf_counter()
+        answers[name] += [answer for _, answer in engines[name].step()]
+        seconds[name] += time.perf_counter() - started
 
-    def run(self, manifest: Path, *flags: object) -> dict[str, Any]:
-        output = tempfile.mkdtemp(dir=self.scratch)
-        summary = run_batchrun("--manifest", manifest, "--model", SMALL_MODEL, "--output", output, *flags)
-        passes = sum(batchrun.read_results(output)["forward_passes"].fill_null(0).to_pylist())
-        tokens = summary["generated_tokens"]
-        return summary | {"output": output, "rate": tokens / summary["run_s"], "per_pass": tokens / (passes or tokens)}
+    rows, rates = [], {name: sum(x.generated_tokens for x in answers[name]) / seconds[name] for name in engines}
+    for name, rate in rates.items():
+        passes = sum(each.forward_passes or each.generated_tokens for each in answers[name])
+        figures = f"{rate:.0f}", f"{rate / rates['none']:.2f}", f"{rate * seconds[name] / passes:.2f}"
+        rows.append(["" if rows else title, f"`{name}`" if rows else name, *figures])
+    return rows
 
-    def compare(
-        self, title: str, manifest: Path, common: list[object], drafters: dict[str, list[object]]
-    ) -> list[list[str]]:
-        """Plain decoding runs first and last, and the others are held against the mean of the two."""
-        runs = [self.run(manifest, *common, *flags) for flags in ([], *drafters.values(), [])]
-        plain = runs[0]["rate"], runs[-1]["rate"]
-        rows = [[title, "none", f"{plain[0]:.0f} and {plain[1]:.0f}", "", "1"]]
-        for name, each in zip(drafters, runs[1:], strict=False):
-            rows.append(
-                [
-                    "",
-                    f"`{name}`",
-                    f"{each['rate']:.0f}",
-                    f"{2 * each['rate'] / sum(plain):.2f}",
-                    f"{each['per_pass']:.2f}",
-                ]
-            )
-        return rows
 
-    def trained(self, training: list[dict[str, Any]]) -> dict[str, list[object]]:
-        written = self.run(self.manifest("training", training), "--max-tokens", 128)
-        for kind in ("mtp", "medusa"):
-            target = self.scratch / f"{kind}.safetensors"
-            print(kind, run_batchrun("train-heads", "--output", written["output"], "--kind", kind, "--to", target))
-        return {
-            kind: ["--speculate", kind, "--draft", self.scratch / f"{kind}.safetensors"] for kind in ("mtp", "medusa")
-        }
+def trained(folder: Path, prompts: list[dict[str, Any]]) -> Drafters:
+    """What the folder already holds is used again."""
+    seen = [each | {"temperature": 0.5, "n": 5} for number, each in enumerate(prompts) if number % HELD_OUT]
+    seen += [{"id": each["id"], "prompt": each["question"]} for each in records_of("choices")[:200]]
+    manifest, files = folder / "training.jsonl", {kind: folder / f"{kind}.safetensors" for kind in ("mtp", "medusa")}
+    manifest.write_text("".join(json.dumps(record) + "\n" for record in seen))
+    run_batchrun("--manifest", manifest, "--model", SMALL_MODEL, "--max-tokens", 128)
+    for kind, file in files.items():
+        if not file.exists():
+            print(kind, run_batchrun("train-heads", "--manifest", manifest, "--kind", kind, "--to", file))
+    return {kind: {"speculate": kind, "draft": str(file)} for kind, file in files.items()}
 
-    def untrained(self) -> dict[str, list[object]]:
-        """Networks of a real size with random weights: all of their cost, and none of their gain."""
-        shape = AutoConfig.from_pretrained(SMALL_MODEL).to_dict() | {"num_hidden_layers": 4}
-        del shape["eos_token_id"]
-        layer = save_random_model(self.scratch / "draft", shape).model.layers[0]
-        AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(self.scratch / "draft")
-        hidden, eagle = shape["hidden_size"], self.scratch / "eagle3"
-        sizes = {f"midlayer.{name}": [*each.shape] for name, each in layer.named_parameters()}
-        sizes |= {name: [size[0], 2 * hidden] for name, size in sizes.items() if name[-13:-11] in ("q_", "k_", "v_")}
-        sizes |= {"midlayer.hidden_norm.weight": [hidden], "norm.weight": [hidden], "fc.weight": [hidden, 3 * hidden]}
-        sizes["lm_head.weight"] = [shape["vocab_size"], hidden]
-        eagle.mkdir()
-        save_file({name: torch.randn(size) / 20 for name, size in sizes.items()}, eagle / "model.safetensors")
-        (eagle / "config.json").write_text(json.dumps(shape))
-        return {kind: ["--speculate", kind, "--draft", self.scratch / kind] for kind in ("eagle3", "draft")}
+
+def untrained(folder: Path) -> Drafters:
+    """Networks of a real size with random weights: all of their cost, and none of their gain."""
+    shape = AutoConfig.from_pretrained(SMALL_MODEL).to_dict() | {"num_hidden_layers": 4}
+    del shape["eos_token_id"]
+    layer = save_random_model(folder / "draft", shape).model.layers[0]
+    AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder / "draft")
+    hidden, eagle = shape["hidden_size"], folder / "eagle3"
+    sizes = {f"midlayer.{name}": [*each.shape] for name, each in layer.named_parameters()}
+    sizes |= {name: [size[0], 2 * hidden] for name, size in sizes.items() if name[-13:-11] in ("q_", "k_", "v_")}
+    sizes |= {"midlayer.hidden_norm.weight": [hidden], "norm.weight": [hidden], "fc.weight": [hidden, 3 * hidden]}
+    sizes["lm_head.weight"] = [shape["vocab_size"], hidden]
+    eagle.mkdir(exist_ok=True)
+    save_file({name: torch.randn(size) / 20 for name, size in sizes.items()}, eagle / "model.safetensors")
+    (eagle / "config.json").write_text(json.dumps(shape))
+    return {kind: {"speculate": kind, "draft": str(folder / kind)} for kind in ("eagle3", "draft")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=["quoting", "heads", "full"], default=["quoting", "heads", "full"]
-    )
-    parts, prompts = parser.parse_args().parts, records_of("prompts")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the trained heads there, for another run")
+    keep, prompts, ngram = parser.parse_args().keep, records_of("prompts"), {"ngram": {"speculate": "ngram"}}
     passages = [" ".join(each["document"].split()[:110]) for each in records_of("evidence")[:16]]
-    table = [["Work", "Drafter", "Tokens/s", "Times as fast", "Tokens per pass"]]
+    quoting = [{"prompt": f"Repeat this text word for word.\n\n{text}", "max_tokens": 160} for text in passages]
 
     with tempfile.TemporaryDirectory() as scratch:
-        bench, drafters = Bench(Path(scratch)), dict[str, list[object]](ngram=["--speculate", "ngram"])
-        if "quoting" in parts:
-            quoting = [{"prompt": f"Repeat this text word for word.\n\n{text}", "max_tokens": 160} for text in passages]
-            table += bench.compare(
-                "Quoting, `--max-batch 4`", bench.manifest("quoting", quoting), ["--max-batch", 4], drafters
-            )
-        if "heads" in parts:
-            seen = [each | {"temperature": 0.5, "n": 5} for number, each in enumerate(prompts) if number % HELD_OUT]
-            heads = bench.trained(seen + [{"prompt": each["question"]} for each in records_of("choices")[:200]])
-            fixed = {f"{kind} --draft-tokens 16": [*flags, "--draft-tokens", 16] for kind, flags in heads.items()}
-            unseen = bench.manifest("unseen", prompts[::HELD_OUT][::2])
-            table += bench.compare("Unseen prompts, `--max-batch 1`", unseen, ["--max-batch", 1], heads | fixed)
-            drafters |= heads
-        if "full" in parts:
-            table += bench.compare(
-                "`prompts`, all at once", WORKLOAD_FOLDER / "prompts.jsonl", [], drafters | bench.untrained()
-            )
+        (folder := keep or Path(scratch)).mkdir(exist_ok=True)
+        heads = trained(folder, prompts)
+        fixed = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
+        table = [["Work", "Drafter", "Tokens/s", "Times as fast", "Tokens per pass"]]
+        table += compare("Quoting, `--max-batch 4`", quoting, ngram, 4)
+        table += compare("Unseen prompts, `--max-batch 1`", prompts[:: 2 * HELD_OUT], heads | fixed, 1)
+        table += compare("`prompts`, all at once", prompts, ngram | heads | untrained(folder), None)
     print(f"{processor()}\n")
     print_table(table)
 

@@ -52,7 +52,7 @@ class DelimitedRows:
         if repeated := [name for name, count in Counter(map(folded, self._names)).items() if name and count > 1]:
             raise Refusal(f"manifest {file.path} has two columns named '{repeated[0]}'; rename one")
         self._converted = [name for name in self._names if folded(name) in as_json]
-        self._has_quotes = self._header.delimiter != "\t" or self._uses_quotes()
+        self._has_quotes = self._header.delimiter != "\t" or len(self._names) == 1 or self._uses_quotes()
 
     def read_all(self) -> Iterator[Record]:
         return ((place, self._fields(cells)) for place, cells in self._data())

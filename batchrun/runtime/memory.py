@@ -1,5 +1,6 @@
 """How much memory this process can really use, and how it gives it back. No torch."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -50,4 +51,5 @@ def keep_freed_memory() -> None:
 def collect_garbage_rarely() -> None:
     """Imports and steps make thousands of small objects, and each collection would walk all that is loaded."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     gc.set_threshold(50_000)

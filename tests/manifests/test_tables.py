@@ -93,8 +93,8 @@ def test_a_bad_row_spoils_only_itself(content, expected, tmp_path):
 
 
 def test_one_column_keeps_its_commas(tmp_path):
-    (tmp_path / "t.csv").write_text('text\na, b\n"c; d"\n')
-    assert [each[1] for each in seen(tmp_path / "t.csv", id_field=None)] == ["a, b", "c; d"]
+    (tmp_path / "t.csv").write_text('text\na, b; c\n"d\ne"\n')
+    assert [each[1] for each in seen(tmp_path / "t.csv", id_field=None)] == ["a, b; c", "d\ne"]
 
 
 @pytest.mark.parametrize(

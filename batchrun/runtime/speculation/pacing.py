@@ -8,9 +8,11 @@ from batchrun.runtime.tree import ROOT
 _MEMORY = 0.95  # What a measurement keeps of its weight from one step to the next.
 _PRIOR_CLAIMS = 4.0
 _PRIOR_ROWS = 50.0  # The squared spread of rows that the prefill's cost per row is worth.
-_FULL = 0.5  # From this share of a step's time in work per row, spare rows are no longer cheap.
-_TRIAL_STEPS, _LEAST_GAIN, _HOPELESS = 8, 1.02, 0.7
-_SHORTEST_REST, _LONGEST_REST = 32, 2048
+_FULL = 0.25  # From this share of a step's time in its rows' arithmetic, more rows are no longer cheap.
+# Acceptance comes in bursts, so a trial is long unless it goes very badly.
+_TRIAL_STEPS, _HOPELESS_STEPS = 48, 6
+_LEAST_GAIN, _HOPELESS_GAIN = 1.02, 0.7
+_SHORTEST_REST, _LONGEST_REST = 64, 2048
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Pacer:
         costs, prior = self._costs.get(batch.bit_length()), self._row_seconds
         if self._resting or costs is None or prior is None:
             return False
-        return batch * costs.per_row(prior) < _FULL * costs.at(batch, prior)
+        return batch * prior < _FULL * costs.at(batch, prior)
 
     def new_draft(self, batch: int, room: int) -> Draft:
         size = min(self._most_nodes, room)
@@ -97,7 +99,7 @@ class Pacer:
         plain = tokens / batch * self._costs[batch.bit_length()].at(batch, self._row_seconds or 0.0)
         self._trial = [total + new for total, new in zip(self._trial, (1, plain, seconds), strict=True)]
         gain = self._trial[1] / self._trial[2]
-        if self._trial[0] >= (_TRIAL_STEPS if gain > _HOPELESS else _TRIAL_STEPS // 2):
+        if self._trial[0] >= (_TRIAL_STEPS if gain > _HOPELESS_GAIN else _HOPELESS_STEPS):
             self._gain, self._trial = (self._gain + gain) / 2, [0, 0.0, 0.0]
             if self._gain < 1 / _LEAST_GAIN:
                 self._gain, self._resting, self._rest = 1.0, self._rest, min(2 * self._rest, _LONGEST_REST)

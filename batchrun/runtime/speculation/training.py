@@ -102,6 +102,5 @@ def fit(
         else {"{}.0.linear.weight": weight, "{}.0.linear.bias": bias[:, 0]}
     )
     tensors = {name.format(k): each[k].detach().cpu().clone() for name, each in names.items() for k in range(num_heads)}
-    return tensors | {TOKEN_IDS: known.cpu()}, [
-        hits / count if count else None for hits, count in zip(right.tolist(), counts, strict=True)
-    ]
+    accuracies = [hits / count if count else None for hits, count in zip(right.tolist(), counts, strict=True)]
+    return tensors | {TOKEN_IDS: known.cpu()}, accuracies

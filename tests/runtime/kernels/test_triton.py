@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from batchrun.runtime.kernels import selection
-from batchrun.runtime.kernels.plain import NO_WINDOW
+from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.models.checkpoint import find_checkpoint
@@ -107,10 +107,11 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
         return common.flash_stand_in(*arguments, **named)
 
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
-    race = selection._prefill_seconds
+    race, plain = selection._prefill_seconds, PlainKernels(DEVICE, torch.float32)
     monkeypatch.setattr(selection, "_RACE_PREFIX", 8)
-    monkeypatch.setattr(selection, "_RACE_BRANCHES", 1)
-    monkeypatch.setattr(selection, "_prefill_seconds", lambda *given: race(*given) and next(seconds))
+    monkeypatch.setattr(
+        selection, "_prefill_seconds", lambda *given: race(plain, plain.plan_attention, given[2]) and next(seconds)
+    )
     kernels = triton_kernels((4, 2, 16))
     selection.add_flash_attention(kernels, read_config(find_checkpoint(str(tiny_model), None)), pytest.fail)
     assert kernels.name == name

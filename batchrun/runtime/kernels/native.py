@@ -17,7 +17,8 @@ from batchrun.runtime.step import Span, Step
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
 _PANEL = 64  # As in csrc/product.h.
-_MAX_PANEL_DEPTH = 4096  # Past this, a panel no longer stays in the second-level cache.
+# Ours is faster on narrow or small matrices. On others, oneDNN's prefill is a few percent faster.
+_NARROW_DEPTH, _SMALL_WEIGHTS = 1024, 2_000_000
 
 _C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -65,7 +66,8 @@ class NativeKernels(PlainKernels):
         self._multiply = bind("multiply", "ppppiiii") if has_own_product else None
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if self._multiply and weight.shape[1] % 2 == 0 and weight.shape[1] <= _MAX_PANEL_DEPTH:
+        is_ours_faster = weight.shape[1] < _NARROW_DEPTH or weight.numel() < _SMALL_WEIGHTS
+        if self._multiply and is_ours_faster and weight.shape[1] % 2 == 0:
             return self._on_panels(self._multiply, weight, bias)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
         multiply = torch.ops.mkldnn._linear_pointwise.default

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime import marks
+from batchrun.runtime.kernels.self_check import is_within_rounding
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.scheduler import Scheduler
@@ -15,7 +16,6 @@ from batchrun.runtime.step import Span, Step
 from batchrun.runtime.transfers import DoesNotFit
 
 BUCKETS = (8, 16, 32, 64, 128, 256, 512, 768, 1024)
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # Relative to the rows' spread.
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]  # Gives a function that does the same launches again, on the same tensors.
@@ -87,7 +87,7 @@ class Graphs:
     def check(self) -> None:
         """Raises ValueError unless a replayed decode step gives what a launched one does. It overwrites the cache."""
         launched, replayed = (self._decoded_rows(each).float() for each in (self._decoder.forward, self.forward))
-        if not (replayed - launched).std() <= _TOLERANCE[self._decoder.kernels.dtype] * launched.std():
+        if not is_within_rounding(replayed, launched, self._decoder.kernels.dtype):
             raise ValueError("a replayed step disagreed with a launched one in the start-up check")
 
     def _decoded_rows(self, forward: Callable[[Step, Cache], Tensor]) -> Tensor:

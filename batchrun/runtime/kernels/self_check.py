@@ -14,6 +14,7 @@ from batchrun.runtime.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
+_SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
 _WIDE = torch.float32
 _SLOTS = 720
 # A prefix of 600 tokens with two branches, in slots that are out of order: a prefill step, then a decode step.
@@ -102,6 +103,11 @@ class _Exercises:
 
 
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
+
+
+def is_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """For what a whole network gives in two ways."""
+    return bool((got - expected).std() <= _SPREAD_TOLERANCE[dtype] * expected.std())
 
 
 def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> str | None:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils.logging import disable_progress_bar
 
 from batchrun.errors import one_line
+from batchrun.runtime.kernels.self_check import is_within_rounding
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import PRECISIONS
@@ -19,7 +20,6 @@ from batchrun.runtime.scheduler import Scheduler
 from batchrun.runtime.step import Span, Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # Relative to the spread of the logits.
 
 
 class StockNetwork:
@@ -137,7 +137,7 @@ class StockNetwork:
         step, ready = scheduler.schedule()
         for sequence, got in zip(ready, self.forward(step, self.new_cache(64, 0)).float(), strict=True):
             whole = self._model(input_ids=self._tensor([sequence.task]), use_cache=False).logits[0, -1].float()
-            if not (got - whole).std() <= _TOLERANCE[self._dtype] * whole.std():
+            if not is_within_rounding(got, whole, self._dtype):
                 raise ValueError("a branch disagreed with its whole prompt in the start-up check")
 
     def _tensor(self, values: list[Any]) -> Tensor:

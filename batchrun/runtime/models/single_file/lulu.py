@@ -9,7 +9,7 @@ from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 
 EMBEDDINGS = "model.embed_tokens"
-_SECOND_PASS = ("pass_embed", "layer_gates", "adapters.")
+SECOND_PASS = ("pass_embed", "layer_gates", "adapters.")
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768}
 _COUNTS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 _OVERRIDABLE = (*_COUNTS, *_DEFAULTS, "rope_parameters", "rope_scaling")
@@ -26,7 +26,7 @@ def base_tensors(content: dict[str, Any]) -> dict[str, Any]:
     return {
         name: each
         for name, each in tensors.items()
-        if name not in unused and not name.startswith((*_SECOND_PASS, "lm_head.embedding_module."))
+        if name not in unused and not name.startswith((*SECOND_PASS, "lm_head.embedding_module."))
     }
 
 

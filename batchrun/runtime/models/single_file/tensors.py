@@ -6,11 +6,9 @@ from operator import getitem
 import torch
 
 from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
-from batchrun.runtime.models.single_file.lulu import base_tensors
+from batchrun.runtime.models.single_file.lulu import SECOND_PASS, base_tensors
 from batchrun.runtime.models.single_file.outline import second_passes
 from batchrun.runtime.models.weights import Weights, in_files, in_memory, load_pickled
-
-_OWN = ("pass_embed", "layer_gates", "adapters.")
 
 
 def lulu_weights(checkpoint: FileCheckpoint, precision: torch.dtype) -> tuple[Weights, Weights | None]:
@@ -28,5 +26,5 @@ def lulu_weights(checkpoint: FileCheckpoint, precision: torch.dtype) -> tuple[We
             found = ", ".join("/".join(map(str, place)) for place in places) or "none"
             raise refuse(f"a second pass needs one dict with pass_embed and layer_gates (found: {found}); give --pass2")
         sources = in_memory(reduce(getitem, places[0], content))
-    own = {name: source for name, source in sources.items() if str(name).startswith(_OWN)}
+    own = {name: source for name, source in sources.items() if str(name).startswith(SECOND_PASS)}
     return base, Weights(own, precision, lambda problem: refuse(f"in its second pass, {problem}"))

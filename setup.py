@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from copy import copy
 from glob import glob
 
 from setuptools import Extension, setup
@@ -9,19 +10,21 @@ from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_VARIANTS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+X86_VARIANTS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
 
 class BuildVariants(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True
+
     def build_extension(self, extension: Extension) -> None:
         # The variants share a source file, and must not share its object file.
-        shared = self.build_temp
-        self.build_temp = f"{shared}/{extension.name}"
-        try:
-            super().build_extension(extension)
-        finally:
-            self.build_temp = shared
+        own = copy(self)
+        own.build_temp = f"{self.build_temp}/{extension.name}"
+        build_ext.build_extension(own, extension)
 
 
 setup(

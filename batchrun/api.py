@@ -55,7 +55,7 @@ class ModelOptions(TypedDict, total=False):
     pass2: StrPath
     passes: Literal[1, 2]
     model_code: StrPath
-    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"]
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"]
     adapter: StrPath
     placement: Literal["question", "full"]
     prompt_format: StrPath

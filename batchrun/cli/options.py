@@ -167,7 +167,7 @@ prompt_options = stacked(
 loading_options = stacked(
     click.option(
         "--precision",
-        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
+        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"]),
         default="auto",
         help="auto: that of the stored rows, else bf16 where it is native, else fp32.",
     ),

@@ -51,7 +51,9 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
         ]
         found["precision"] = precision or native
         dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
-        found["largest_model"] = int(_WEIGHTS_SHARE * sum(free) / (1 if precision == "int8" else dtype.itemsize))
+        found["largest_model"] = int(
+            _WEIGHTS_SHARE * sum(free) / (1 if "int8" in found["precision"] else dtype.itemsize)
+        )
         if recipe:
             _try_model(replace(recipe, precision=found["precision"]), devices, memory_sharers, found)
         else:

@@ -36,6 +36,15 @@ def native_precision(devices: list[torch.device]) -> str:
     return "bf16" if all(map(has_native_bf16, devices)) else "fp32"
 
 
+def why_int8_is_slow(device: torch.device) -> str | None:
+    """Of products with 8-bit activations."""
+    if device.type != "cpu":
+        return "a GPU has no kernel for it"
+    if native.has_matrix_units():
+        return "it does not use this processor's matrix units (AMX)"
+    return None if native.has_int8_dots() else "this processor has no 512-bit int8 dot products (AVX-512 VNNI)"
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return available_memory()

@@ -11,7 +11,7 @@ from batchrun import __version__
 from batchrun.errors import Refusal
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
-from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16
+from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
@@ -106,7 +106,7 @@ def numerics_of(engine: Engine) -> dict[str, str | None]:
 
 def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> None:
     if not isinstance(config, DecoderConfig):
-        wanted = {"--adapter": recipe.adapter, "--precision int8": recipe.precision == "int8"}
+        wanted = {"--adapter": recipe.adapter, f"--precision {recipe.precision}": "int8" in recipe.precision}
         for flag, is_wanted in (
             wanted | {"--tap-layers": recipe.tap_layers, "--gpus-per-worker": num_devices > 1}
         ).items():
@@ -130,8 +130,12 @@ def _load_network(
     is_native = all(map(has_native_bf16, devices)) if dtype == torch.bfloat16 else devices[0].type == "cuda"
     if dtype != torch.float32 and not is_native:
         name = "bf16" if dtype == torch.bfloat16 else "fp16"
-        notify(f"this device has no native {name}: {name} values are widened to fp32, which takes twice the memory")
+        notify(f"this device has no native {name}: {name} values are widened to fp32, which takes more memory")
         dtype = torch.float32
+    if recipe.precision == "int8-dynamic" and (cause := why_int8_is_slow(devices[0])):
+        notify(
+            f"int8-dynamic is slow here, because {cause}; --precision {native_precision(devices)} is the better choice"
+        )
     if isinstance(recipe.checkpoint, FileCheckpoint) and recipe.checkpoint.options.model_code:
         return OwnersNetwork(config, recipe.checkpoint, devices[0], dtype)
     if not isinstance(config, DecoderConfig):

@@ -1,5 +1,6 @@
 """One packed forward pass, laid out from the runs that take part in it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,16 @@ class Step:
     logit_rows: list[int] = field(default_factory=list)
     stage: int = 0
     drawn: Any = None  # The tensor that tokens with the mark DRAWN point into.
+
+
+def only_rows(step: Step, rows: list[int]) -> Step:
+    """What attention needs for those rows alone, which are in order. None of them counts as a segment's own."""
+    narrowed = Step(positions=[step.positions[row] for row in rows])
+    for segment in step.segments:
+        start, end = bisect_left(rows, segment.row_start), bisect_left(rows, segment.row_end)
+        if start < end:
+            narrowed.segments.append(segment._replace(row_start=start, own_end=start, row_end=end))
+    return narrowed
 
 
 def in_waves(spans: list[Span]) -> list[list[Span]]:

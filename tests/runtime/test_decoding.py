@@ -15,8 +15,8 @@ from batchrun.runtime.generation import Generation
 from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import Noise
-from tests.runtime.kernels.test_kernels import NATIVE, native_kernels
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
+from tests.support.kernels import NATIVE, native_kernels
 
 
 def slow_scores(logits, unguided, sequence, settings):

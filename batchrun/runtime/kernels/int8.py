@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from batchrun.runtime.kernels.plain import Linear
+from batchrun.runtime.kernels.plain import Linear, PlainKernels
 
 _FEW_ROWS = 24  # Up to here, widening inside the product beats widening first.
 
@@ -13,10 +13,10 @@ _FEW_ROWS = 24  # Up to here, widening inside the product beats widening first.
 class Int8Linears:
     """All products widen their weights into one buffer: on a CPU, fresh pages would cost more than the widening."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._buffer = torch.empty(0, device=device, dtype=dtype)
+    def __init__(self, kernels: PlainKernels) -> None:
+        self._kernels, self._buffer = kernels, torch.empty(0, device=kernels.device, dtype=kernels.dtype)
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool) -> Linear:
         module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)  # So every device gets the same.
         quantize_(module, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
@@ -35,4 +35,4 @@ class Int8Linears:
             outputs.mul_(scales)
             return outputs if bias is None else outputs.add_(bias)
 
-        return multiply
+        return self._kernels.gated_if(is_gated, multiply)

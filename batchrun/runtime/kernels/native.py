@@ -1,23 +1,24 @@
-"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's products where those are faster than ours."""
+"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's bf16 products where those are faster than ours."""
 
 import ctypes
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule
+from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
+from batchrun.runtime.kernels.panels import Packer, PanelProduct
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, Step
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
-_PANEL = 64  # As in csrc/product.h.
-# Ours is faster on narrow or small matrices. On others, oneDNN's prefill is a few percent faster.
+# In bf16, ours is faster on narrow or small matrices. On others, oneDNN's prefill is a few percent faster.
 _NARROW_DEPTH, _SMALL_WEIGHTS = 1024, 2_000_000
 
 _C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
@@ -27,12 +28,22 @@ def has_native_bf16() -> bool:
     return "avx512_bf16" in supported_variants()
 
 
+def has_int8_dots() -> bool:
+    return "avx512_vnni" in supported_variants()
+
+
+def has_matrix_units() -> bool:
+    return has_native_bf16() and torch.cpu._is_amx_tile_supported()
+
+
 def supported_variants() -> list[str]:
     """The builds that this processor can run, fastest first. ATEN_CPU_CAPABILITY limits them, as it does PyTorch."""
     capability = torch.backends.cpu.get_cpu_capability()
-    if capability == "AVX512":
-        return ["avx512_bf16", "avx512", "avx2"] if torch.cpu._is_avx512_bf16_supported() else ["avx512", "avx2"]
-    return ["avx2"] if capability == "AVX2" else []
+    if capability != "AVX512":
+        return ["avx2"] if capability == "AVX2" else []
+    has_vnni = torch.cpu._is_vnni_supported()
+    has_bf16 = has_vnni and torch.cpu._is_avx512_bf16_supported()
+    return [*["avx512_bf16"] * has_bf16, *["avx512_vnni"] * has_vnni, "avx512", "avx2"]
 
 
 def library_path(variant: str) -> str | None:
@@ -62,32 +73,31 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
         self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
         self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
-        has_own_product = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
-        self._multiply = bind("multiply", "ppppiiii") if has_own_product else None
+        self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
+        self._multiply = partial(bind("multiply", "ipppi"), self._threads)
+        self._multiply_widening = partial(bind("multiply_widening", "ipppi", torch.float32), self._threads)
+        self._multiply_int8 = partial(bind("multiply_int8", "ipipppi"), self._threads)
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        is_ours_faster = weight.shape[1] < _NARROW_DEPTH or weight.numel() < _SMALL_WEIGHTS
-        if self._multiply and is_ours_faster and weight.shape[1] % 2 == 0:
-            return self._on_panels(self._multiply, weight, bias)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+    def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        depth, multiply = weight.shape[1], self._multiply
+        if self.dtype == torch.bfloat16:
+            is_large = depth >= _NARROW_DEPTH and weight.numel() >= _SMALL_WEIGHTS
+            if is_large or depth % 2 or has_matrix_units():
+                return self.gated_if(is_gated, _onednn_linear(weight.to(self.dtype), bias))
+        if weight.dtype == torch.bfloat16 != self.dtype and depth % 2 == 0:
+            multiply = self._multiply_widening
+        else:
+            weight = weight.to(self.dtype)
+        return PanelProduct(self._packer, multiply, weight, None, bias, is_gated, (self.dtype, depth))
 
-    def _on_panels(self, multiply: Callable[..., None], weight: Tensor, bias: Tensor | None) -> Linear:
-        (width, depth), missing = weight.shape, -len(weight) % _PANEL
-        words = (F.pad(weight, (0, 0, 0, missing)) if missing else weight.contiguous()).view(torch.int32)
-        panels = words.view(-1, _PANEL, depth // 2).mT.contiguous()
-        bias = None if bias is None else F.pad(bias.float(), (0, missing))
+    def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        (integers, scales, balance), depth = QuantisedWeight.of(weight), weight.shape[1]
 
-        def product(inputs: Tensor) -> Tensor:
-            if inputs.dtype != self.dtype or inputs.shape[1:] != (depth,):
-                raise ValueError(f"the product takes {self.dtype} rows of {depth} values")
-            inputs, output = inputs.contiguous(), inputs.new_empty((len(inputs), width))
-            pointers = inputs.data_ptr(), panels.data_ptr(), None if bias is None else bias.data_ptr()
-            multiply(*pointers, output.data_ptr(), len(inputs), depth, width, self._threads)
-            return output
+        def multiply(*arguments: object) -> None:
+            self._multiply_int8(balance.data_ptr(), depth, *arguments)
 
-        return product
+        unsigned = integers.view(torch.uint8).bitwise_xor_(128)
+        return PanelProduct(self._packer, multiply, unsigned, scales, bias, is_gated, (self.dtype, depth))
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output = torch.empty_like(update)
@@ -156,6 +166,12 @@ class NativeKernels(PlainKernels):
             return output
 
         return attend
+
+
+def _onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
 
 
 def _pointers(*tensors: Tensor) -> list[int]:

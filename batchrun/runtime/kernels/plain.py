@@ -12,6 +12,7 @@ from torch import Tensor
 
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
+from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.models.config import DeltaShape
@@ -59,8 +60,16 @@ class PlainKernels:
         self.tables = Tables(device)
         self.failed: list[str] = []  # Fast operations that failed their start-up check.
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return partial(F.linear, weight=weight, bias=bias)
+    def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        """`weight` may be of a narrower type than `dtype`. A gated product is followed by `gate`."""
+        return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
+
+    def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        multiply, offset = QuantisedWeight.of(weight).multiply, 0 if bias is None else bias
+        return self.gated_if(is_gated, lambda inputs: (multiply(inputs) + offset).to(self.dtype))
+
+    def gated_if(self, is_gated: bool, product: Linear) -> Linear:
+        return (lambda inputs: self.gate(product(inputs))) if is_gated else product
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the RMS norm of the sum."""

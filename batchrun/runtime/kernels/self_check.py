@@ -1,6 +1,7 @@
 """Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from batchrun.errors import one_line
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import History
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
@@ -48,7 +49,16 @@ class _Exercises:
         return torch.randn(shape, generator=self._generator).to(self._kernels.device, dtype or self._kernels.dtype)
 
     def linear(self) -> Results:
-        yield self._kernels.linear(self._random(48, 40) / 8, self._random(48))(self._random(19, 40))
+        return self._products(self._kernels.linear)
+
+    def dynamic_int8_linear(self) -> Results:
+        return self._products(self._kernels.dynamic_int8_linear)
+
+    def _products(self, linear: Callable[[Tensor, Tensor, bool], Linear]) -> Results:
+        stored = {self._kernels.dtype, torch.bfloat16} if self._kernels.dtype == _WIDE else {self._kernels.dtype}
+        for dtype, (rows, is_gated) in product(sorted(stored, key=str), ((5, False), (107, True))):
+            weight, bias = self._random(80, 200, dtype=dtype) / 32, self._random(80)
+            yield linear(weight, bias, is_gated)(self._random(rows, 200))
 
     def add_and_norm(self) -> Results:
         size = self._config.hidden_size

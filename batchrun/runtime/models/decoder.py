@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime import marks
-from batchrun.runtime.kernels.plain import Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, Placement, PlainKernels
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
-from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention
+from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention, plan_read_rows
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.refinement import Refinement
@@ -28,6 +28,8 @@ from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.step import Step
 from batchrun.runtime.transfers import launching_on, upload
 
+_HOST = torch.device("cpu")
+
 
 class Layer:
     def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
@@ -40,7 +42,7 @@ class Layer:
             SelfAttention(source, mixer_inputs or hidden) if source.index in config.windows else GatedDelta(source)
         )
         self.mlp_norm = source.norm("post_attention_layernorm", hidden)
-        self.gate_up = source.projection("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.gated = source.projection("mlp", hidden, config.mlp_bias, is_gated=True, gate_proj=inner, up_proj=inner)
         self.down = source.projection("mlp", inner, config.mlp_bias, down_proj=hidden)
 
 
@@ -115,11 +117,7 @@ class Decoder:
         layers = []
         shares = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
         for kernels, indices in zip(kernel_sets, shares, strict=True):
-            linears = Linears(kernels)
-            if recipe.precision == "int8":
-                from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
-
-                linears = Linears(kernels, Int8Linears(kernels.device, kernels.dtype).linear)
+            linears = Linears(kernels, recipe.precision)
             for index in indices.tolist():
                 prefix = f"{root}.layers.{index}"
                 layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index)))
@@ -177,15 +175,22 @@ class Decoder:
             at = Pass(self.config, kernels, step, layers)
             at.adapted = _rows_where(is_adapted, kernels)
             legs.append(_Leg(kernels, layers, at, kernels.tables.upload(positions)))
+        # A GPU's plans must keep their shapes, for its graphs.
+        may_narrow = kernels.device == _HOST and not kernels.can_be_captured and layers[-1] in self.config.windows
+        if may_narrow and self._drops_rows(layers[-1] + 1) and 2 * len(step.logit_rows) < len(step.slots):
+            at.attention[layers[-1]] = plan_read_rows(kernels, step, self.config.windows[layers[-1]] or NO_WINDOW)
         among_read = _rows_where(None if is_adapted is None else is_adapted[step.logit_rows], kernels)
         return Plan(legs, kernels.tables.upload(step.logit_rows), among_read)
+
+    def _drops_rows(self, depth: int) -> bool:
+        """Whether, in a stage that ends there, the last mixer takes all that is needed of rows that are not read."""
+        return depth not in self._kept_depths and not self._refinement
 
     def run(self, plan: Plan, residual: Tensor, cache: Cache) -> Tensor:
         """Only launches work, so a CUDA graph can capture it. It overwrites `residual`."""
         epsilon, end = self.config.norm_epsilon, plan.legs[-1].layers[-1] + 1
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
-        # Past the last mixer, the rows that are not read have left all that is needed of them.
-        drops_rows, conditions = end not in cache.residuals and not self._refinement, list[Tensor]()
+        drops_rows, conditions = self._drops_rows(end), list[Tensor]()
         for kernels, layers, at, positions in plan.legs:
             residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
             at.placement, adapted = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions)), at.adapted
@@ -200,7 +205,7 @@ class Decoder:
                             return update[:0]
                         residual, mixed, adapted = residual[plan.read], mixed[plan.read], plan.adapted_among_read
                     hidden = kernels.add_and_norm(residual, layer.mixer.output(mixed, adapted), layer.mlp_norm, epsilon)
-                    update = layer.down(kernels.gate(layer.gate_up(hidden, adapted)), adapted)
+                    update = layer.down(layer.gated(hidden, adapted), adapted)
                     if kept is not None:
                         kept[at.slots] = residual + update
                     if self._refinement:

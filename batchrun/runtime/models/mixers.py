@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.kernels.delta import History
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.projections import LayerSource
-from batchrun.runtime.step import Step
+from batchrun.runtime.step import Step, only_rows
 
 
 class Pass:
@@ -19,12 +19,25 @@ class Pass:
     def __init__(self, config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> None:
         self.slots = kernels.tables.upload(step.slots)
         windows = {config.windows[index] or NO_WINDOW for index in layers if index in config.windows}
-        self.attention = {window: kernels.plan_attention(step, window) for window in sorted(windows)}
+        planned = {window: kernels.plan_attention(step, window) for window in sorted(windows)}
+        depth = config.num_layers // config.passes  # A second pass runs the same layers.
+        self.attention = {i % depth: planned[config.windows[i] or NO_WINDOW] for i in layers if i in config.windows}
         if config.delta and not config.windows.keys() >= set(layers):
             self.history = History(step.spans, config.delta.kernel_size, kernels.tables)
             self.delta_rule = kernels.plan_delta_rule(step.spans, config.delta)
         self.placement: Placement
         self.adapted: Tensor | None = None  # Row numbers.
+
+
+def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
+    """For a last layer, which needs only the keys and values of other rows. What it gives for those means nothing."""
+    rows = sorted(set(step.logit_rows))
+    attend = kernels.plan_attention(only_rows(step, rows), window) if rows else None
+
+    def attend_from_read_rows(queries: Tensor, cache: Tensor) -> Tensor:
+        return queries.index_put((torch.tensor(rows),), attend(queries[rows], cache)) if attend else queries
+
+    return attend_from_read_rows
 
 
 def pair_order(config: DecoderConfig) -> Tensor:
@@ -43,7 +56,7 @@ class SelfAttention:
     def __init__(self, source: LayerSource, inputs: int) -> None:
         config, self._kernels = source.config, source.kernels
         self.observer: Callable[[Tensor, Placement], None] | None = None  # Sees the rotated queries.
-        self._config, self._window = config, config.windows[source.index] or NO_WINDOW
+        self._config, self._index = config, source.index
         dim, within = config.head_dim, pair_order(config)
         self._query_size, kv_size = config.num_heads * dim, config.num_kv_heads * dim
         self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
@@ -75,7 +88,7 @@ class SelfAttention:
         queries = self._kernels.rotate_and_store(qkv, cache[0], at.placement, self._norms)
         if self.observer:
             self.observer(queries, at.placement)
-        attended = at.attention[self._window](queries, cache[0]).flatten(1)
+        attended = at.attention[self._index](queries, cache[0]).flatten(1)
         return attended if gates is None else attended * gates.sigmoid()
 
 
@@ -91,7 +104,7 @@ class GatedDelta:
         self._epsilon = config.norm_epsilon
         heads, value_size = shape.value_heads, shape.value_heads * shape.value_dim
         self._sizes = {"in_proj_qkv": shape.channels, "in_proj_z": value_size, "in_proj_b": heads, "in_proj_a": heads}
-        self._inputs = source.projection("linear_attn", config.hidden_size, False, None, **self._sizes)
+        self._inputs = source.projection("linear_attn", config.hidden_size, False, None, False, **self._sizes)
         self.output = source.projection("linear_attn", value_size, False, out_proj=config.hidden_size)
         taps = source.tensor("linear_attn.conv1d.weight", shape.channels, 1, shape.kernel_size)
         self._convolution = taps[:, 0].T.contiguous()

@@ -17,32 +17,47 @@ class Projection:
     """The adapter is never merged: it is added in fp32, to the adapted rows alone."""
 
     base: Linear
-    low_rank: tuple[Tensor, Tensor] | None
+    low_rank: tuple[Tensor, Tensor] | None = None
+    gate: Linear | None = None  # Unless the product has applied it.
 
     def __call__(self, inputs: Tensor, adapted: Tensor | None) -> Tensor:
         outputs = self.base(inputs)
         if self.low_rank is not None and adapted is not None:
             down, up = self.low_rank
             outputs[adapted] += (inputs[adapted].float() @ down @ up).to(outputs.dtype)
-        return outputs
+        return outputs if self.gate is None else self.gate(outputs)
 
 
 class Linears:
     """Makes the products of one device. A factor that many modules share is prepared, and stored, once."""
 
-    def __init__(self, kernels: PlainKernels, make: Callable[[Tensor, Tensor | None], Linear] | None = None) -> None:
-        self._kernels, self._make = kernels, make or kernels.linear
+    def __init__(self, kernels: PlainKernels, precision: str | None = None) -> None:
+        """`precision` matters only if it is a quantised one."""
+        self._kernels = kernels
+        self._make: Callable[[Tensor, Tensor | None, bool], Linear] = kernels.linear
+        if precision == "int8-dynamic":
+            self._make = kernels.dynamic_int8_linear
+        elif precision == "int8":
+            from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
+
+            self._make = Int8Linears(kernels).linear
         self._prepared: dict[int, tuple[Tensor, Linear]] = {}
 
-    def of(self, matrices: list[Tensor | Factors], biases: list[Tensor | None], order: Tensor | None = None) -> Linear:
+    def of(
+        self,
+        matrices: list[Tensor | Factors],
+        biases: list[Tensor | None],
+        order: Tensor | None = None,
+        is_gated: bool = False,
+    ) -> Linear:
         """The maps side by side. Output i is output `order[i]` of the maps laid end to end."""
         sizes = [len(each.up if isinstance(each, Factors) else each) for each in matrices]
         arranged, bias = slice(None) if order is None else order, None
         if any(each is not None for each in biases):
             filled = (torch.zeros(size) if each is None else each for each, size in zip(biases, sizes, strict=True))
-            bias = self._placed(torch.cat(list(filled))[arranged])
+            bias = self._placed(torch.cat(list(filled))[arranged]).to(self._kernels.dtype)
         if len(dense := [each for each in matrices if isinstance(each, Tensor)]) == len(matrices):
-            return self._make(self._placed((torch.cat(dense) if dense[1:] else dense[0])[arranged]), bias)
+            return self._make(self._placed((torch.cat(dense) if dense[1:] else dense[0])[arranged]), bias, is_gated)
         assert order is None or order.equal(torch.arange(len(order)))
         parts = list(map(self._part, matrices))
 
@@ -50,22 +65,22 @@ class Linears:
             outputs = torch.cat([part(inputs) for part in parts], 1) if parts[1:] else parts[0](inputs)
             return outputs if bias is None else outputs.add_(bias)
 
-        return multiply
+        return self._kernels.gated_if(is_gated, multiply)
 
     def _part(self, matrix: Tensor | Factors) -> Linear:
         if isinstance(matrix, Tensor):
-            return self._make(self._placed(matrix), None)
+            return self._make(self._placed(matrix), None, False)
         down, scale, up = self._factor(matrix.down, True), self._placed(matrix.scale), self._factor(matrix.up, False)
         return lambda inputs: up(down(inputs).mul_(scale))
 
     def _factor(self, factor: Tensor, is_down: bool) -> Linear:
         key = 2 * id(factor) + is_down
         if key not in self._prepared:
-            self._prepared[key] = factor, self._make(self._placed(factor.T if is_down else factor), None)
+            self._prepared[key] = factor, self._make(self._placed(factor.T if is_down else factor), None, False)
         return self._prepared[key][1]
 
     def _placed(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._kernels.device, self._kernels.dtype).contiguous()
+        return tensor.to(self._kernels.device).contiguous()
 
 
 @dataclass(frozen=True)
@@ -85,19 +100,26 @@ class LayerSource:
         return self.tensor(f"{name}.weight", size) + self.config.norm_offset
 
     def projection(
-        self, block: str, inputs: int, has_bias: bool, order: Tensor | None = None, **outputs: int
+        self,
+        block: str,
+        inputs: int,
+        has_bias: bool,
+        order: Tensor | None = None,
+        is_gated: bool = False,
+        **outputs: int,
     ) -> Projection:
         """The named maps as one product, with `order` as for Linears."""
         device, arranged = self.kernels.device, slice(None) if order is None else order
         modules = {f"{self.prefix}.{block}.{name}": size for name, size in outputs.items()}
         biases = [self.weights.bias(module, size, has_bias) for module, size in modules.items()]
-        base = self.linears.of(
-            [self.weights.matrix(each, size, inputs) for each, size in modules.items()], biases, order
-        )
+        matrices = [self.weights.matrix(module, size, inputs) for module, size in modules.items()]
         pairs = [
             (self.adapter and self.adapter.take(self.index, f"{block}.{name}", inputs, size))
             or (torch.zeros(inputs, 0), torch.zeros(0, size))
             for name, size in outputs.items()
         ]
         down, up = torch.cat([pair[0] for pair in pairs], 1), torch.block_diag(*(pair[1] for pair in pairs))
-        return Projection(base, (down.to(device), up[:, arranged].to(device)) if len(up) else None)
+        if not len(up):
+            return Projection(self.linears.of(matrices, biases, order, is_gated))
+        low_rank, gate = (down.to(device), up[:, arranged].to(device)), self.kernels.gate if is_gated else None
+        return Projection(self.linears.of(matrices, biases, order), low_rank, gate)

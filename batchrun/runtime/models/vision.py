@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from transformers import AutoModel
 
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
@@ -16,6 +15,8 @@ from batchrun.runtime.transfers import upload
 
 class VisionTower:
     def __init__(self, config: DecoderConfig, weights: Weights, reader: PictureReader, kernels: PlainKernels) -> None:
+        from transformers import AutoModel  # Slow to import.
+
         self._reader, self._kernels = reader, kernels
         self.module = AutoModel.from_config(config.stock.vision_config, dtype=kernels.dtype).eval()
         for name, tensor in self.module.state_dict().items():

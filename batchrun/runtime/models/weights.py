@@ -13,7 +13,13 @@ from torch import Tensor
 from batchrun.errors import Refusal, one_line
 
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.bfloat16}
+PRECISIONS = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.bfloat16,
+    "int8-dynamic": torch.bfloat16,
+}
 
 Sources = dict[str, Callable[[], Any]]
 Refuse = Callable[[str], Refusal]
@@ -95,8 +101,11 @@ class Weights:
         return self.shape_of(f"{prefix}.A" if self._is_factorised(prefix) else f"{prefix}.weight")[0]
 
     def matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Factors:
+        """A dense one stays in bf16 if that loses nothing: a CPU's fp32 products widen it as they go."""
         if not self._is_factorised(prefix):
-            return self.take(f"{prefix}.weight", outputs, inputs)
+            stored = self._checked(f"{prefix}.weight", (outputs, inputs))
+            is_narrow = stored.dtype == torch.bfloat16 and self._precision == torch.float32
+            return stored.to(stored.dtype if is_narrow else self._precision, copy=True)
         scale = self.take(f"{prefix}.c", self._peek(f"{prefix}.c").numel())
         return Factors(
             self._bank(f"{prefix}.A", outputs, len(scale)), scale, self._bank(f"{prefix}.B", inputs, len(scale))

@@ -120,7 +120,7 @@ class Eagle:
             hidden = kernels.add_and_norm(
                 residual, layer.mixer.output(mixed, None), layer.mlp_norm, self._config.norm_epsilon
             )
-            return self._handed_on(residual + layer.down(kernels.gate(layer.gate_up(hidden, None)), None))
+            return self._handed_on(residual + layer.down(layer.gated(hidden, None), None))
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(

@@ -15,7 +15,7 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span
 from batchrun.runtime.transfers import Tables
-from tests.runtime.kernels.test_kernels import CPU, NATIVE, native_kernels
+from tests.support.kernels import CPU, NATIVE, native_kernels
 
 
 def token_by_token(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens):

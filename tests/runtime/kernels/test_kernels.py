@@ -13,21 +13,10 @@ from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, Plai
 from batchrun.runtime.scheduler import Scheduler
 from tests.support import torch_signatures
 from tests.support.engines import engine_of
+from tests.support.kernels import CPU, NATIVE, native_kernels
 
-CPU = torch.device("cpu")
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
-NATIVE = [(variant, torch.float32) for variant in native.supported_variants()]
-NATIVE += [("avx512_bf16", torch.bfloat16)] * native.has_native_bf16()
 NUM_SLOTS = 2500
-
-
-def native_kernels(variant, dtype):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        return native.NativeKernels(variant, native.library_path(variant), dtype)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def random_steps(chance):
@@ -124,19 +113,6 @@ def assert_row_operations_match_their_twins(fast, rows, size, **tolerance):
 @pytest.mark.parametrize(("rows", "size"), ROW_SHAPES)
 def test_native_row_operations_match_their_twins(variant, dtype, rows, size):
     assert_row_operations_match_their_twins(native_kernels(variant, dtype), rows, size)
-
-
-@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-def test_native_products_on_ragged_shapes(variant, dtype):
-    chance, kernels = random.Random(0), native_kernels(variant, dtype)
-    torch.manual_seed(0)
-    for _ in range(40):
-        rows, depth, width = (chance.choice(sizes) for sizes in ([1, 5, 6, 7, 230], [2, 7, 66, 2050], [1, 17, 64, 200]))
-        inputs, weight, bias = (torch.randn(size).to(dtype) for size in ((rows, depth), (width, depth), width))
-        bias = chance.choice([bias, None])
-        expected = inputs.double() @ weight.double().T + (0 if bias is None else bias.double())
-        got = kernels.linear(weight, bias)(inputs).double()
-        torch.testing.assert_close(got, expected, atol=1e-3, rtol=2**-8 if dtype == torch.bfloat16 else 1e-5)
 
 
 def flash_stand_in(

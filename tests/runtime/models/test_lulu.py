@@ -93,7 +93,9 @@ def test_a_bank_is_prepared_once(monkeypatch):
     monkeypatch.setattr(
         "batchrun.runtime.loading.select_kernels", lambda device, dtype, *_: PlainKernels(device, dtype)
     )
-    monkeypatch.setattr(PlainKernels, "linear", lambda self, w, b: shapes.append(tuple(w.shape)) or linear(self, w, b))
+    monkeypatch.setattr(
+        PlainKernels, "linear", lambda self, w, *x: shapes.append(tuple(w.shape)) or linear(self, w, *x)
+    )
     engine_for("vwm_banks")
     assert shapes.count((96, 16)) == shapes.count((16, 16)) == 1  # Each serves six modules.
 

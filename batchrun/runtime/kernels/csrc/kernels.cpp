@@ -3,6 +3,7 @@
 #include "delta.h"
 #include "filters.h"
 #include "product.h"
+#include "quantise.h"
 #include "rowwise.h"
 
 #define EXPORT_KERNELS(T, NAME)                                                                                          \
@@ -35,6 +36,13 @@
                 value_dim},                                                                                              \
                threads);                                                                                                 \
   }                                                                                                                      \
+  extern "C" void multiply_##NAME(int threads, const Word* inputs, const Matrix* matrix, T* output, int rows) {          \
+    Product<Alike<T>, T>{inputs, *matrix, output, rows}.run(threads);                                                    \
+  }                                                                                                                      \
+  extern "C" void multiply_int8_##NAME(int threads, const float* balance, int depth, const T* inputs,                    \
+                                       const Matrix* matrix, T* output, int rows) {                                      \
+    multiply_int8(inputs, balance, depth, *matrix, output, rows, threads);                                               \
+  }                                                                                                                      \
   extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions,   \
                                 const Segment* segments, int num_segments, int rows, int heads, int kv_heads, int dim,   \
                                 int64_t num_slots, int window, int threads) {                                            \
@@ -48,12 +56,14 @@ extern "C" void sampling_weights_float32(const float* logits, const Filters* fil
   sampling_weights(logits, filters, output, rows, size, threads);
 }
 
+extern "C" void multiply_widening_float32(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
+  Product<Widening, float>{inputs, *matrix, output, rows}.run(threads);
+}
+
+extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }
+extern "C" int panel_width() { return PANEL; }
+
 EXPORT_KERNELS(float, float32)
 #ifdef __AVX512BF16__
 EXPORT_KERNELS(BFloat16, bfloat16)
-
-extern "C" void multiply_bfloat16(const BFloat16* inputs, const Word* panels, const float* bias, BFloat16* output, int rows,
-                                  int depth, int width, int threads) {
-  if (rows > 0) multiply_panels<BFloat16>({inputs, panels, bias, output, rows, depth, width}, threads);
-}
 #endif

@@ -1,76 +1,133 @@
-// Matrix products on weights that native.py has packed into panels of PANEL outputs: [panels][words of input][PANEL].
+// Matrix products on weights that are packed into panels.
 //
-// A panel stays in the second-level cache while a block of rows passes over it, and the next one is fetched meanwhile.
-// So a decode step, which reads each weight once, does its arithmetic while it waits for memory.
+// A chunk of a panel stays in the second-level cache while a block of rows passes over it, and the next is fetched
+// meanwhile. So a decode step, which reads each weight once, does its arithmetic while it waits for memory.
 #pragma once
 
-#include <algorithm>
+#include <atomic>
+#include <vector>
 
-#include "simd.h"
+#include "rowwise.h"
+#include "tiles.h"
 
-constexpr int PANEL_VECTORS = 4, PANEL = PANEL_VECTORS * WIDTH, PANEL_ROWS = 6;
 constexpr int BLOCK_BYTES = 384 << 10;  // Of inputs.
+constexpr int LEAST_BLOCK_TILES = 24, MOST_BLOCK_TILES = 64;
+constexpr int MOST_TILES_UNWIDENED = WIDTH / 2 - 1;
+constexpr int HELPED_THREADS = 3;
 
-template <class T>
-struct Product {
-  const T* inputs;  // [rows, depth]
-  const Word* panels;
-  const float* bias;  // Padded to whole panels, or null.
-  T* output;          // [rows, width]
-  int rows, depth, width;
+template <class Arithmetic>
+constexpr int CHUNK_WORDS = std::is_same_v<Arithmetic, Widening> ? 288 : 768;
+
+// If a matrix is gated, its first `width` rows are gates and the rest what they scale. A panel holds half of each.
+struct Matrix {  // As in panels.py.
+  Word* panels;
+  const float *scales, *bias;  // Packed like one word of input, or null.
+  int words, width, is_gated;
+
+  int panel_outputs() const { return is_gated ? PANEL / 2 : PANEL; }
+  int num_panels() const { return (width + panel_outputs() - 1) / panel_outputs(); }
 };
 
-template <class T, int ROWS>
-void multiply_tile(const Product<T>& in, int first_row, int panel, const char* ahead, int ahead_stride) {
-  const int words = in.depth / PER_WORD<T>;
-  const Word* inputs = reinterpret_cast<const Word*>(in.inputs) + int64_t(first_row) * words;
-  const Word* weights = in.panels + int64_t(panel) * words * PANEL;
-  Floats sums[ROWS][PANEL_VECTORS];
-  for (int v = 0; v < PANEL_VECTORS; v++)
-    for (int i = 0; i < ROWS; i++) sums[i][v] = in.bias ? load<Floats>(in.bias + panel * PANEL + v * WIDTH) : Floats{};
-  for (int k = 0; k < words; k++, weights += PANEL, ahead += ahead_stride) {
-    __builtin_prefetch(ahead, 0, 2);
-    if (ahead_stride > 64) __builtin_prefetch(ahead + 64, 0, 2);
-    Words column[PANEL_VECTORS];
-#pragma GCC unroll 8
-    for (int v = 0; v < PANEL_VECTORS; v++) column[v] = load<Words>(weights + v * WIDTH);
-#pragma GCC unroll 8
-    for (int i = 0; i < ROWS; i++) {
-      const Words word = inputs[i * words + k] + Words{};
-#pragma GCC unroll 8
-      for (int v = 0; v < PANEL_VECTORS; v++) sums[i][v] = dot<T>(sums[i][v], column[v], word);
-    }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < ROWS; i++) {
-#pragma GCC unroll 8
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-      const int column = panel * PANEL + v * WIDTH;
-      if (column < in.width) store_some(in.output + int64_t(first_row + i) * in.width + column, sums[i][v], in.width - column);
+inline void pack(const Word* rows, const Matrix& matrix, int threads) {
+  const int outputs = matrix.panel_outputs(), words = matrix.words;
+#pragma omp parallel for num_threads(threads)
+  for (int64_t panel = 0; panel < matrix.num_panels(); panel++) {
+    for (int first = 0; first < words; first += 64) {
+      for (int column = 0; column < PANEL; column++) {
+        const int64_t output = panel * outputs + column % outputs, row = output + column / outputs * matrix.width;
+        for (int k = first; k < std::min(first + 64, words); k++)
+          matrix.panels[(panel * words + k) * PANEL + column] = output < matrix.width ? rows[row * words + k] : 0;
+      }
     }
   }
 }
 
-template <class T>
-void multiply_panels(const Product<T>& in, int threads) {
-  const int num_panels = (in.width + PANEL - 1) / PANEL;
-  const int64_t panel_bytes = int64_t(in.depth) * sizeof(T) * PANEL;
-  const int num_tiles = (in.rows + PANEL_ROWS - 1) / PANEL_ROWS;
-  const int most_tiles = std::max(BLOCK_BYTES / int(in.depth * sizeof(T) * PANEL_ROWS), 16);
-  const int num_blocks = (num_tiles + most_tiles - 1) / most_tiles, block_tiles = (num_tiles + num_blocks - 1) / num_blocks;
-  // Each thread takes an equal stretch of the tiles, in the order: block of rows, panel, tile.
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int thread = 0; thread < threads; thread++) {
+template <class Arithmetic, int ROWS>
+__attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*totals)[PANEL_VECTORS], bool is_first) {
+  Sums<ROWS> sums;
+  UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) sums[i][v] = is_first ? Floats{} : totals[i][v];
+  Arithmetic::add(sums, operands);
+  UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) totals[i][v] = sums[i][v];
+}
+
+template <class Arithmetic, class T>
+struct Product {
+  static constexpr int ROWS = Arithmetic::MOST_ROWS, CHUNK = CHUNK_WORDS<Arithmetic>;
+  static constexpr bool MAY_WIDEN = std::is_same_v<Arithmetic, Widening>;
+
+  const Word* inputs;
+  const Matrix& matrix;
+  T* output;  // [rows, width]
+  int rows;
+
+  // Each thread has an equal stretch of the tiles, in the order: block of rows, panel, tile. One that is done helps
+  // its neighbours, since cores that are shared with other jobs do not keep pace.
+  void run(int threads) const {
+    const int num_tiles = (rows + ROWS - 1) / ROWS, num_panels = matrix.num_panels();
+    const int tile_bytes = std::max(Arithmetic::input_words(matrix.words), 1) * 4 * ROWS;
+    const int most_tiles = std::clamp(BLOCK_BYTES / tile_bytes, LEAST_BLOCK_TILES, MOST_BLOCK_TILES);
+    const int num_blocks = (num_tiles + most_tiles - 1) / most_tiles;
+    if (num_blocks == 0) return;
+    const int block_tiles = (num_tiles + num_blocks - 1) / num_blocks;
     const int64_t count = int64_t(num_blocks) * num_panels * block_tiles;
-    for (int64_t at = count * thread / threads; at < count * (thread + 1) / threads; at++) {
-      const int tile = at % block_tiles, panel = at / block_tiles % num_panels, block = at / block_tiles / num_panels;
-      const int first_row = (block * block_tiles + tile) * PANEL_ROWS;
-      if (first_row >= in.rows) continue;
-      const int stride = (PANEL * 4 + block_tiles - 1) / block_tiles;
-      const char* next = reinterpret_cast<const char*>(in.panels) + (panel + 1) % num_panels * panel_bytes;
-      const char* ahead = next + panel_bytes * tile / block_tiles;  // Each tile fetches its share.
-      with_constant<PANEL_ROWS>(in.rows - first_row,
-                                [&](auto rows) { multiply_tile<T, rows.value>(in, first_row, panel, ahead, stride); });
+    struct alignas(64) Cursor {
+      std::atomic<int> taken{0};
+    };
+    std::vector<Cursor> cursors(threads);
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int thread = 0; thread < threads; thread++) {
+      for (int turn = 0; turn < std::min(threads, 1 + HELPED_THREADS); turn++) {
+        const int owner = (thread + turn) % threads;
+        const int64_t begin = count * owner / threads, end = count * (owner + 1) / threads;
+        for (int64_t piece; (piece = begin / block_tiles + cursors[owner].taken++) * block_tiles < end;) {
+          const int64_t start = piece * block_tiles, block_start = piece / num_panels * block_tiles;
+          const int first = block_start + std::max(begin - start, int64_t(0));
+          const int last = std::min<int64_t>(block_start + std::min<int64_t>(end - start, block_tiles), num_tiles);
+          if (first < last) multiply_panel(piece % num_panels, first, last - first);
+        }
+      }
     }
   }
-}
+
+  void multiply_panel(int panel, int first_tile, int num_tiles) const {
+    Floats totals[MOST_BLOCK_TILES * ROWS][PANEL_VECTORS];
+    alignas(64) Word widened[MAY_WIDEN ? 2 * CHUNK * PANEL : 1];
+    const bool widens = MAY_WIDEN && num_tiles > MOST_TILES_UNWIDENED;
+    const int64_t row_words = Arithmetic::input_words(matrix.words);
+    for (int done = 0; done == 0 || done < matrix.words; done += CHUNK) {
+      const int words = std::min(CHUNK, matrix.words - done), left = matrix.words - done - words;
+      const Word* chunk = matrix.panels + (int64_t(panel) * matrix.words + done) * PANEL;
+      const int next_bytes = std::min(CHUNK, left ? left : matrix.words) * PANEL * 4, turns = widens ? 2 * words : words;
+      if (widens) Widening::widen(chunk, words, widened);
+      for (int tile = 0; tile < num_tiles; tile++) {
+        const int first_row = (first_tile + tile) * ROWS, num_rows = std::min(ROWS, rows - first_row);
+        const Operands operands = {
+            inputs + first_row * row_words + Arithmetic::input_words(done),
+            row_words,
+            widens ? widened : chunk,
+            turns,
+            reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
+            next_bytes / num_tiles / std::max(turns, 1) + 1};
+        with_constant<ROWS>(num_rows, [&](auto count) {
+          if (widens) multiply_tile<Alike<float>, count.value>(operands, totals + tile * ROWS, done == 0);
+          else multiply_tile<Arithmetic, count.value>(operands, totals + tile * ROWS, done == 0);
+        });
+        if (left == 0)
+          for (int i = 0; i < num_rows; i++) finish(totals[tile * ROWS + i], first_row + i, panel);
+      }
+    }
+  }
+
+  void finish(const Floats* totals, int64_t row, int panel) const {
+    Floats sums[PANEL_VECTORS];
+    UNROLLED(v, PANEL_VECTORS) {
+      sums[v] = totals[v];
+      if (matrix.scales) sums[v] *= load<Floats>(matrix.scales + panel * PANEL + v * WIDTH);
+      if (matrix.bias) sums[v] += load<Floats>(matrix.bias + panel * PANEL + v * WIDTH);
+    }
+    if (matrix.is_gated) UNROLLED(v, PANEL_VECTORS / 2) sums[v] = silu(sums[v]) * sums[v + PANEL_VECTORS / 2];
+    const int first = panel * matrix.panel_outputs(), count = std::min(matrix.panel_outputs(), matrix.width - first);
+    UNROLLED(v, PANEL_VECTORS)
+      if (v * WIDTH < count) store_some(output + row * matrix.width + first + v * WIDTH, sums[v], count - v * WIDTH);
+  }
+};

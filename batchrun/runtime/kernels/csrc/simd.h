@@ -17,6 +17,8 @@ constexpr int WIDTH = 8;
 typedef float Floats __attribute__((vector_size(WIDTH * 4)));
 typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
 typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
+typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
+typedef uint16_t Halves __attribute__((vector_size(WIDTH * 4)));
 // A word holds one float or two bfloat16 values, which lets both types share the matrix products.
 typedef uint32_t Word __attribute__((may_alias));
 
@@ -26,6 +28,8 @@ struct BFloat16 {
 
 template <class T>
 constexpr int PER_WORD = 4 / sizeof(T);
+
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; index++)
 
 template <class Vector>
 inline Vector load(const void* source) {
@@ -65,6 +69,26 @@ inline Floats load_floats(const BFloat16* source) {
 }
 
 inline void store_floats(BFloat16* target, Floats values) { store(target, _mm512_cvtneps_pbh(values)); }
+#endif
+
+#ifdef __AVX512F__
+inline Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
+inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#else
+inline Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
+inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#endif
+
+// sum + a * b, over the four bytes in each word. Those of a are unsigned.
+#ifdef __AVX512VNNI__
+constexpr bool HAS_BYTE_DOTS = true;
+inline Ints dot_bytes(Ints sum, Words a, Words b) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+#else
+constexpr bool HAS_BYTE_DOTS = false;
+inline Ints dot_bytes(Ints sum, Words a, Words b) {  // The older instruction for bytes would saturate.
+  const Shorts even = (Shorts)((Halves)b << 8) >> 8, odd = (Shorts)b >> 8;
+  return sum + dot_shorts((Shorts)(a & 0x00ff00ff), even) + dot_shorts((Shorts)((Halves)a >> 8), odd);
+}
 #endif
 
 // The first `count` values, or a whole vector if there are as many.

@@ -1,0 +1,119 @@
+// The inner loops of a matrix product: a few rows of inputs against one panel of weights, with the sums in registers.
+//
+// A panel is [words of input][PANEL outputs]. A word holds one float, two bfloat16 values or four 8-bit integers.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+constexpr int PANEL_VECTORS = WIDTH / 4, PANEL = PANEL_VECTORS * WIDTH, PANEL_ROWS = 6;
+
+template <int ROWS>
+using Sums = Floats[ROWS][PANEL_VECTORS];
+
+// What one tile multiplies. `ahead` is weights that are needed later: each turn of the loop fetches a little of them.
+struct Operands {
+  const Word* inputs;
+  int64_t row_words;
+  const Word* weights;
+  int words;
+  const char* ahead;
+  int ahead_stride;
+
+  void advance() {
+    __builtin_prefetch(ahead, 0, 2);
+    if (ahead_stride > 64) __builtin_prefetch(ahead + 64, 0, 2);
+    ahead += ahead_stride, weights += PANEL;
+  }
+};
+
+template <class T, int ROWS>
+inline void add_outer_product(Sums<ROWS>& sums, const Word* inputs, int64_t row_words, const Words* column) {
+  UNROLLED(i, ROWS) {
+    const Words word = inputs[i * row_words] + Words{};
+    UNROLLED(v, PANEL_VECTORS) sums[i][v] = dot<T>(sums[i][v], column[v], word);
+  }
+}
+
+// Inputs and weights of one floating-point type.
+template <class T>
+struct Alike {
+  static constexpr int MOST_ROWS = PANEL_ROWS;
+  static constexpr int input_words(int weight_words) { return weight_words; }
+
+  template <int ROWS>
+  static void add(Sums<ROWS>& sums, Operands in) {
+#pragma GCC unroll 2
+    for (int k = 0; k < in.words; k++, in.advance()) {
+      if constexpr (PER_WORD<T> == 1) UNROLLED(line, PANEL / 16) __builtin_prefetch(in.weights + 4 * PANEL + 16 * line);
+      Words column[PANEL_VECTORS];
+      UNROLLED(v, PANEL_VECTORS) column[v] = load<Words>(in.weights + v * WIDTH);
+      add_outer_product<T>(sums, in.inputs + k, in.row_words, column);
+    }
+  }
+};
+
+// Inputs in fp32, and weights that are stored in bfloat16. Widening is exact, and half as much memory is read.
+struct Widening {
+  static constexpr int MOST_ROWS = PANEL_ROWS;
+  static constexpr int input_words(int weight_words) { return 2 * weight_words; }
+
+  static Words widened(const Word* pairs, int half) {
+    return half ? load<Words>(pairs) & 0xffff0000 : load<Words>(pairs) << 16;
+  }
+
+  template <int ROWS>
+  static void add(Sums<ROWS>& sums, Operands in) {
+    for (int k = 0; k < in.words; k++, in.advance()) {
+      UNROLLED(half, 2) {
+        Words column[PANEL_VECTORS];
+        UNROLLED(v, PANEL_VECTORS) column[v] = widened(in.weights + v * WIDTH, half);
+        add_outer_product<float>(sums, in.inputs + 2 * k + half, in.row_words, column);
+      }
+    }
+  }
+
+  // For many rows, which then take Alike<float> and the same sums in the same order.
+  static void widen(const Word* weights, int words, Word* target) {
+    for (int k = 0; k < words; k++)
+      UNROLLED(half, 2) UNROLLED(v, PANEL_VECTORS)
+        store(target + (2 * k + half) * PANEL + v * WIDTH, widened(weights + k * PANEL + v * WIDTH, half));
+  }
+};
+
+constexpr int GROUP = 128, GROUP_WORDS = GROUP / 4;  // As in dynamic_int8.py.
+
+struct Group {  // Of one row's quantised inputs.
+  int8_t values[GROUP];
+  float scale;
+  int32_t offset;  // The instruction wants one side unsigned, so weights are stored plus 128. This takes that off.
+};
+
+// Inputs in groups, and weights of 8 bits. A group's sum is an exact integer, the same on every processor.
+struct Integers {
+  static constexpr int STRIDE = sizeof(Group) / 4;
+  static constexpr int MOST_ROWS = HAS_BYTE_DOTS ? PANEL_ROWS : 4;
+  static constexpr int input_words(int weight_words) { return (weight_words + GROUP_WORDS - 1) / GROUP_WORDS * STRIDE; }
+
+  template <int ROWS>
+  static void add(Sums<ROWS>& sums, Operands in) {
+    for (; in.words > 0; in.words -= GROUP_WORDS, in.inputs += STRIDE) {
+      Ints exact[ROWS][PANEL_VECTORS];
+      UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) exact[i][v] = (Ints)(in.inputs[i * in.row_words + STRIDE - 1] + Words{});
+      for (int k = 0, end = std::min(in.words, GROUP_WORDS); k < end; k++, in.advance()) {
+        Words column[PANEL_VECTORS];
+        UNROLLED(v, PANEL_VECTORS) column[v] = load<Words>(in.weights + v * WIDTH);
+        UNROLLED(i, ROWS) {
+          const Words word = in.inputs[i * in.row_words + k] + Words{};
+          UNROLLED(v, PANEL_VECTORS) exact[i][v] = dot_bytes(exact[i][v], column[v], word);
+        }
+      }
+      UNROLLED(i, ROWS) {
+        const Floats scale = (Floats)(in.inputs[i * in.row_words + GROUP_WORDS] + Words{});
+        UNROLLED(v, PANEL_VECTORS) sums[i][v] += __builtin_convertvector(exact[i][v], Floats) * scale;
+      }
+      asm volatile("" : : "r"(sums) : "memory");  // The registers are for the integers.
+    }
+  }
+};

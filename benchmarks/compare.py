@@ -1,79 +1,108 @@
 """Times batchrun beside transformers and vLLM on the CPU, one engine at a time, on the same token ids."""
 
 import argparse
+import contextlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
 import batchrun
-from benchmarks.measure import BATCHRUN, SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, run_batchrun, run_to_file
+from batchrun.jobs.job import Job
+from batchrun.jobs.render import render_job
+from benchmarks.limit import distinct_spans, matrix_rate, needed_flops
+from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, native_precision, print_table, processor, run_batchrun
+from benchmarks.peer_process import DTYPES, PeerProcess
 from benchmarks.vllm_environment import vllm_python
 
-HERE = Path(__file__).parent
 WORKLOADS = ["fanout", "docqa", "choices", "prompts"]
-PEERS = ["transformers", "vllm-eager", "vllm-compiled"]
-DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+PEERS = ["vllm-compiled", "vllm-eager", "transformers"]
 
 Figures = dict[str, Any]
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
+def shared_options() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="names of ours, or paths of manifests")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--precision", choices=DTYPES, default="bf16" if "_bf16" in processor() else "fp32")
-    parser.add_argument("--limit", type=int, help="only the first requests of each workload")
-    parser.add_argument("--vllm-environment", type=Path, default=HERE.parent / ".venv-vllm", metavar="FOLDER")
+    parser.add_argument("--precision", choices=DTYPES, default=native_precision())
+    parser.add_argument("--cache-size", default="2GB", help="batchrun's")
+    environment = Path(__file__).parents[1] / ".venv-vllm"
+    parser.add_argument("--vllm-environment", type=Path, default=environment, metavar="FOLDER")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__, parents=[shared_options()])
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="names of ours, or paths of manifests")
+    parser.add_argument("--limit", type=int, nargs="+", default=[None], help="the first requests: of all, or of each")
+    parser.add_argument("--cut-off", action="store_true", help="stop a peer once it is behind an earlier one")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the figures as JSON")
     given = parser.parse_args(arguments)
+    if len(given.limit) not in (1, len(given.workloads)):
+        parser.error("--limit takes one number, or one for each workload")
 
+    manifests = [WORKLOAD_FOLDER / f"{each}.jsonl" if each in WORKLOADS else Path(each) for each in given.workloads]
     with tempfile.TemporaryDirectory() as scratch:
-        figures = measure(given, Path(scratch))
+        jobs = list(zip(manifests, given.limit * len(manifests), strict=False))
+        figures = measure(given, jobs, Path(scratch), given.cut_off)
     print(f"{given.model}, {given.precision}, {processor()}\n")
     report(figures, given.peers)
     if given.save:
         given.save.write_text(json.dumps({"processor": processor(), "workloads": figures}, indent=1))
 
 
-def measure(given: argparse.Namespace, scratch: Path) -> dict[str, Figures]:
-    figures, answers, rendered = {}, {}, {}
-    for workload in given.workloads:
-        manifest = WORKLOAD_FOLDER / f"{workload}.jsonl" if workload in WORKLOADS else Path(workload)
-        name, output = manifest.stem, scratch / f"{manifest.stem}.results"
-        print(f"batchrun: {name}", file=sys.stderr)
-        job = ["--manifest", manifest, "--model", given.model, *(["--limit", str(given.limit)] if given.limit else [])]
-        rendered[name] = scratch / f"{name}.jsonl"
-        run_to_file([*BATCHRUN, "render", *job], rendered[name])
-        requests = [json.loads(line) for line in rendered[name].read_bytes().splitlines()]
-        summary = run_batchrun(
-            *job, "--output", output, "--devices", "cpu", "--precision", given.precision, "--cache-size", "2GB"
-        )
-        figures[name] = {"batchrun": summary, "distinct_tokens": distinct_tokens(requests)}
-        answers[name] = stored_answers(output, requests)
-
-    for peer in given.peers:
-        print(peer, file=sys.stderr)
-        python = sys.executable if peer == "transformers" else vllm_python(given.vllm_environment)
-        command = [python, HERE / "peers.py", peer, given.model, DTYPES[given.precision], *rendered.values()]
-        subprocess.run(command, stdout=sys.stderr, check=True)
-        for name, path in rendered.items():
-            theirs = figures[name][peer] = json.loads(path.with_suffix(f".{peer}.json").read_text())
-            pairs = list(zip(answers[name], theirs.pop("answers"), strict=True))
-            theirs["generated_tokens"] = sum(len(their) for _, their in pairs)
-            theirs["same_first_token"] = sum(our[0] == their[0] for our, their in pairs) / len(pairs)
+def measure(
+    given: argparse.Namespace, jobs: list[tuple[Path, int | None]], scratch: Path, cuts_off: bool = False
+) -> dict[str, Figures]:
+    """`jobs` are manifests and their limits. The engines take turns on each."""
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given.model))
+    figures, peers = {}, {}
+    with contextlib.ExitStack() as stack:
+        for name in given.peers:
+            python = Path(sys.executable) if name == "transformers" else vllm_python(given.vllm_environment)
+            peers[name] = PeerProcess(python, name, given.model, given.precision)
+            stack.callback(peers[name].close)
+            peers[name].start(scratch)
+        for manifest, limit in jobs:
+            requests: list[Any] = list(render_job(Job((manifest,), given.model, limit=limit)))
+            rendered, output = scratch / f"{manifest.stem}.jsonl", scratch / f"{manifest.stem}.results"
+            rendered.write_text("".join(json.dumps(request) + "\n" for request in requests))
+            found = figures[manifest.stem] = {"distinct_tokens": sum(map(len, distinct_spans(requests)))}
+            found["matrix_flops"] = matrix_rate("cpu", getattr(torch, DTYPES[given.precision]), 1024)
+            found["batchrun"] = run_batchrun(
+                *("--manifest", manifest, "--model", given.model, *(["--limit", limit] if limit else [])),
+                *(
+                    "--output",
+                    output,
+                    "--devices",
+                    "cpu",
+                    "--precision",
+                    given.precision,
+                    "--cache-size",
+                    given.cache_size,
+                ),
+            )
+            answers = stored_answers(output, requests)
+            found["needed_flops"] = needed_flops(outline, requests, answers)
+            for name, peer in peers.items():
+                theirs = found[name] = peer.answer(rendered, fastest(found, given.peers) if cuts_off else None)
+                if theirs:
+                    pairs = list(zip(answers, theirs.pop("answers"), strict=True))
+                    theirs["generated_tokens"] = sum(len(their) for _, their in pairs)
+                    theirs["same_first_token"] = sum(our[0] == their[0] for our, their in pairs) / len(pairs)
+            print(manifest.stem, json.dumps(found), file=sys.stderr)
     return figures
 
 
-def distinct_tokens(requests: list[dict[str, Any]]) -> int:
-    """The nodes of the prompts' trie: what an engine that shared everything would compute."""
-    prompts = sorted(request["prompt_token_ids"] for request in requests)
-    return sum(len(after) - len(os.path.commonprefix([before, after])) for before, after in pairwise([[], *prompts]))
+def fastest(found: Figures, peers: list[str]) -> float | None:
+    return min((found[peer]["run_s"] for peer in peers if found.get(peer)), default=None)
 
 
 def stored_answers(output: Path, requests: list[dict[str, Any]]) -> list[list[int]]:
@@ -86,19 +115,24 @@ def report(figures: dict[str, Figures], peers: list[str]) -> None:
     def row(title: str, cell: Any) -> list[str]:
         return [title, *(cell(each) for each in figures.values())]
 
-    def lead(each: Figures) -> str:
-        return f"{min(each[peer]['run_s'] for peer in peers) / each['batchrun']['run_s']:.2f}"
+    def lead(each: Figures) -> float:
+        return fastest(each, peers) / each["batchrun"]["run_s"]
 
-    first = next(iter(figures.values()))
-    table = [["", *figures], row("batchrun", lambda each: f"{each['batchrun']['run_s']:.1f} s")]
-    for peer in peers:
-        table.append(row(f"{peer} {first[peer]['version']}", lambda each, peer=peer: f"{each[peer]['run_s']:.1f} s"))
+    def time_of(engine: str) -> Any:
+        return lambda each: f"{each[engine]['run_s']:.1f} s" if each[engine] else "cut off"
+
+    rate = max(each["matrix_flops"] for each in figures.values())
+    table = [["", *figures], *(row(engine, time_of(engine)) for engine in ["batchrun", *peers])]
     if peers:
-        table.append(row("Times as fast as the fastest peer", lead))
-        agreement = "{:.0%}".format
+        mean = geometric_mean(map(lead, figures.values()))
+        table.append(row(f"Times as fast as the fastest peer: {mean:.2f}", lambda each: f"{lead(each):.2f}"))
         table.append(
-            row("Same first token, worst peer", lambda e: agreement(min(e[p]["same_first_token"] for p in peers)))
+            row("Same first token, worst peer", lambda e: f"{min(e[p]['same_first_token'] for p in peers if e[p]):.0%}")
         )
+    table.append(row(f"Limit at {rate / 1e9:.0f} GFLOP/s", lambda each: f"{each['needed_flops'] / rate:.1f} s"))
+    table.append(
+        row("Share of the limit", lambda each: f"{each['needed_flops'] / rate / each['batchrun']['run_s']:.0%}")
+    )
     table.append(row("Prompt tokens", lambda each: f"{each['batchrun']['prompt_tokens']:,}"))
     table.append(row("Distinct prompt tokens", lambda each: f"{each['distinct_tokens']:,}"))
     table.append(row("`computed_tokens`", lambda each: f"{each['batchrun']['computed_tokens']:,}"))

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 
 from batchrun.jobs.job import Job
 from batchrun.jobs.render import render_job
+from benchmarks.limit import matrix_rate, needed_flops
 from benchmarks.measure import processor, records_of, run_batchrun
 from benchmarks.peers import Transformers
 from benchmarks.random_models import SHAPES, offline_tokenizer, save_random_model, shrunk
@@ -53,7 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     started, device, loads = time.monotonic(), "cpu" if given.tiny else "cuda", TINY_LOADS if given.tiny else LOADS
     figures: Figures = {"device": processor() if given.tiny else torch.cuda.get_device_name(), "tiny": given.tiny}
-    figures |= {"torch": torch.__version__, "matrix_flops": matrix_rate(device), "models": {}}
+    rate = matrix_rate(device, torch.float32, 256) if given.tiny else matrix_rate(device, torch.bfloat16, 8192)
+    figures |= {"torch": torch.__version__, "matrix_flops": rate, "models": {}}
 
     def save() -> None:  # After each part, so that a run which is cut short leaves what it has.
         given.save.write_text(json.dumps(figures | {"wall_s": time.monotonic() - started}, indent=1))
@@ -68,18 +70,6 @@ def main(arguments: list[str] | None = None) -> None:
         save()
     print(given.save.read_text())
     sys.exit(0 if given.no_tests or figures["tests"]["passed"] else 1)
-
-
-def matrix_rate(device: str) -> float:
-    """FLOP/s of a large square product, on random values: zeros draw less power, and so run faster."""
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (256, torch.float32)
-    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        [left @ right for _ in range(10)][-1][0, 0].item()
-        times.append((time.perf_counter() - started) / 10)
-    return 2 * size**3 / min(times)
 
 
 def run_tests(is_tiny: bool) -> Figures:
@@ -133,19 +123,6 @@ def measure(scratch: Path, shape: dict[str, Any], load: Load, device: str, matri
             "transformers_output_tokens_per_s": sum(map(len, answers)) / writing_s,
         },
     }
-
-
-def needed_flops(model: Any, requests: list[dict[str, Any]]) -> float:
-    """Of the linear maps and attention for the distinct prompt tokens, without any work that no answer needs."""
-    prompts = sorted(request["prompt_token_ids"] for request in requests)
-    spans = [(len(os.path.commonprefix(pair)), len(pair[1])) for pair in pairwise([[], *prompts])]
-    tokens, keys = sum(end - start for start, end in spans), sum(sum(range(start + 1, end + 1)) for start, end in spans)
-    config, (*layers, last) = model.config, model.model.layers
-    weights = sum(each.numel() for layer in layers for each in layer.parameters() if each.dim() == 2)
-    for_answers = sum(each.numel() for each in last.parameters()) + model.lm_head.weight.numel()
-    attending = sum(hasattr(layer, "self_attn") for layer in layers)
-    attention = 2 * keys * attending * config.num_attention_heads * config.head_dim
-    return 2 * (tokens * weights + len(requests) * for_answers + attention)
 
 
 def _copies(workload: str, field: str, count: int, scratch: Path, cut: int | None, **settings: int) -> Path:

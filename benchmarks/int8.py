@@ -1,4 +1,4 @@
-"""Compares int8 with bf16: memory, speed and agreement."""
+"""Compares both kinds of int8 with bf16: memory, speed and agreement."""
 
 import argparse
 import json
@@ -18,9 +18,10 @@ def main() -> None:
     given = parser.parse_args()
 
     table = [["", "Peak memory", f"{given.decisions} decisions", f"{given.generations} generations", "Right"]]
+    table[0] += ["Same choice as bf16", "Difference in a probability: mean, largest"]
     decisions = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for precision in ("bf16", "int8"):
+        for precision in ("bf16", "int8", "int8-dynamic"):
             output = Path(scratch) / precision
             job = ["--model", given.model, "--precision", precision, "--devices", "cpu", "--cache-size", "500MB"]
             choices, prompts = (
@@ -32,16 +33,13 @@ def main() -> None:
             rows = decisions[precision] = batchrun.read_results(output / "choices").sort_by("id").to_pylist()
             right = sum("ABCD"[row["choice_index"]] == json.loads(row["metadata"])["answer"] for row in rows)
             speed = f"{prompts['generated_tokens'] / prompts['run_s']:.1f} tokens/s"
-            table.append(
-                [precision, f"{choices['peak_bytes'] / 1e9:.2f} GB", f"{choices['run_s']:.1f} s", speed, str(right)]
-            )
-
-    pairs = list(zip(decisions["bf16"], decisions["int8"], strict=True))
-    gaps = [abs(x - y) for old, new in pairs for x, y in zip(old["probabilities"], new["probabilities"], strict=True)]
+            pairs = list(zip(decisions["bf16"], rows, strict=True))
+            gaps = [abs(x - y) for a, b in pairs for x, y in zip(a["probabilities"], b["probabilities"], strict=True)]
+            costs = f"{choices['peak_bytes'] / 1e9:.2f} GB", f"{choices['run_s']:.1f} s", speed
+            same = sum(old["choice"] == new["choice"] for old, new in pairs)
+            table.append([precision, *costs, str(right), str(same), f"{mean(gaps):.3f}, {max(gaps):.3f}"])
     print(f"{given.model}, {processor()}\n")
     print_table(table)
-    print(f"\nSame choice: {sum(old['choice'] == new['choice'] for old, new in pairs)} of {len(pairs)}")
-    print(f"Difference in a probability: {mean(gaps):.3f} on average, {max(gaps):.3f} at most")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import select
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,12 +19,12 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
 
-def run_batchrun(*arguments: object, command: list[str] = BATCHRUN) -> dict[str, Any]:
+def run_batchrun(*arguments: object, command: list[str] | None = None) -> dict[str, Any]:
     """The command's JSON object, with `wall_s` and `peak_bytes`: the sum of its processes' own resident peaks."""
     peaks: dict[int, int] = {}
     with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = psutil.Popen([*command, *map(str, arguments), "--json"], stdout=printed, stderr=log)
+        process = psutil.Popen([*(command or BATCHRUN), *map(str, arguments), "--json"], stdout=printed, stderr=log)
         exited = os.pidfd_open(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
@@ -45,22 +44,23 @@ def run_batchrun(*arguments: object, command: list[str] = BATCHRUN) -> dict[str,
 def processor() -> str:
     described = Path("/proc/cpuinfo").read_text()
     facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", described, re.MULTILINE))
-    vectors = next((name for name in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if name in described), "no AVX2")
+    vectors = next(
+        (name for name in ("amx_bf16", "avx512_bf16", "avx512_vnni", "avx512f", "avx2") if name in described), "no AVX2"
+    )
     name = (
         f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family')}, model {facts.get('model')})"
     )
     return f"{name}, {vectors}, {len(os.sched_getaffinity(0))} cores"
 
 
+def native_precision() -> str:
+    return "bf16" if "_bf16" in processor() else "fp32"
+
+
 def print_table(rows: list[list[str]]) -> None:
     header, *body = rows
     for cells in (header, ["---"] * len(header), *body):
         print("|", " | ".join(cells), "|")
-
-
-def run_to_file(command: list[Any], path: Path) -> None:
-    with path.open("wb") as file:
-        subprocess.run(command, stdout=file, check=True)
 
 
 def records_of(workload: str) -> list[dict[str, Any]]:

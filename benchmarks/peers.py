@@ -1,4 +1,4 @@
-"""Times one peer on files that `batchrun render` wrote, and stores each one's time and answers beside it.
+"""Times one peer on files of rendered requests, named on standard input. Each one's time and answers go beside it.
 
 It runs in the peer's own environment, so it imports nothing of batchrun's. Decoding is greedy.
 """
@@ -7,6 +7,7 @@ import argparse
 import copy
 import json
 import os
+import sys
 import time
 from collections import defaultdict
 from functools import partial
@@ -25,7 +26,6 @@ class Vllm:
         os.environ |= {
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(str(core) for core in sorted(os.sched_getaffinity(0))),
             "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-            "VLLM_CPU_KVCACHE_SPACE": "6",
             "VLLM_LOGGING_LEVEL": "ERROR",
             # It stays on loopback, and sends no statistics.
             "VLLM_HOST_IP": "127.0.0.1",
@@ -33,6 +33,7 @@ class Vllm:
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
         }
+        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "6")  # In GiB.
         import vllm
 
         self.version = vllm.__version__
@@ -115,7 +116,7 @@ def main() -> None:
     parser.add_argument("peer", choices=["transformers", "vllm-eager", "vllm-compiled"])
     parser.add_argument("model")
     parser.add_argument("dtype")
-    parser.add_argument("rendered", type=Path, nargs="+")
+    parser.add_argument("ready", type=Path, help="a file to create once the model is loaded")
     given = parser.parse_args()
 
     peer: Transformers | Vllm
@@ -124,12 +125,14 @@ def main() -> None:
     else:
         peer = Vllm(given.model, given.dtype, compiled=given.peer == "vllm-compiled")
     peer.answer([{"id": "warm-up", "prompt_token_ids": [9] * 8, "max_tokens": 4, "choice_token_ids": None}])
-    for path in given.rendered:
+    given.ready.touch()
+    for path in map(Path, map(str.strip, sys.stdin)):
         requests = [json.loads(line) for line in path.read_bytes().splitlines()]
         started = time.perf_counter()
         answers = peer.answer(requests)
         timing = {"run_s": time.perf_counter() - started, "version": peer.version, "answers": answers}
-        path.with_suffix(f".{given.peer}.json").write_text(json.dumps(timing))
+        (unfinished := path.with_suffix(".tmp")).write_text(json.dumps(timing))
+        unfinished.replace(path.with_suffix(f".{given.peer}.json"))
 
 
 if __name__ == "__main__":

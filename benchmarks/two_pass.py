@@ -15,7 +15,7 @@ from torch import Tensor
 import batchrun
 from batchrun.jobs.job import Job
 from batchrun.jobs.render import render_job
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, run_batchrun
+from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, native_precision, print_table, processor, run_batchrun
 
 # Qwen2-0.5B's shape, which the format's offline rule assumes, with the MLP factorised in shared banks.
 HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, DIM, VOCABULARY, BANK_RANK, RANK = 896, 4864, 24, 14, 2, 64, 151936, 512, 64
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--max-tokens", type=int, default=120)
     parser.add_argument("--every", type=int, default=97, help="the loop is timed on one in this many of its passes")
-    given, precision = parser.parse_args(), "bf16" if "_bf16" in processor() else "fp32"
+    given, precision = parser.parse_args(), native_precision()
     checkpoint, second = random_checkpoint(torch.bfloat16 if precision == "bf16" else torch.float32)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,9 +1,15 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
+import pytest
+
+from benchmarks import compare, gpu, measure
+from tests.support.command import warm_client
 from tests.support.models import prose
+
+
+@pytest.fixture(autouse=True)
+def warm_jobs(monkeypatch):
+    monkeypatch.setattr(measure, "BATCHRUN", [*warm_client("models"), "batchrun"])
 
 
 def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
@@ -16,16 +22,16 @@ def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
         ]
     )
     flags = ["--workloads", job.manifest, "--model", job.model, "--peers", "transformers", "--precision", "fp32"]
-    command = [sys.executable, "-m", "benchmarks.compare", *flags, "--save", tmp_path / "figures.json"]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    compare.main([*map(str, flags), "--save", str(tmp_path / "figures.json")])
     figures = json.loads((tmp_path / "figures.json").read_text())["workloads"]["jobs"]
     assert figures["transformers"]["same_first_token"] == 1
     assert figures["batchrun"]["computed_tokens"] == figures["distinct_tokens"]
 
 
-def test_the_gpu_benchmark_rehearses_on_a_cpu(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--save", tmp_path / "figures.json"]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+def test_the_gpu_benchmark_rehearses_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # So that it is put back.
+    with pytest.raises(SystemExit, match=r"^0$"):
+        gpu.main(["--tiny", "--save", str(tmp_path / "figures.json")])
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert figures["tests"]["passed"] and len(figures["models"]) == 2
     for model in figures["models"].values():

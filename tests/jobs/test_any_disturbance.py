@@ -8,17 +8,17 @@ import pytest
 
 import batchrun
 from tests.support import doomed
-from tests.support.command import JobFolder
+from tests.support.command import JobFolder, warm_client
 
 ROUNDS = 10
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.support.doomed"])
+PROCESSES.set_forkserver_preload(["pytest", "tests.support.doomed"])
 
 
 def together(job, *commands):
     """Runs (arguments, instant of the kill) side by side, and returns their exit statuses."""
-    log = job.manifest.with_name("log")
-    processes = [PROCESSES.Process(target=doomed.run, args=(arguments, log, at)) for arguments, at in commands]
+    log, client = job.manifest.with_name("log"), warm_client("stand-ins")
+    processes = [PROCESSES.Process(target=doomed.run, args=(client, arguments, log, at)) for arguments, at in commands]
     for process in processes:
         process.start()
     for process in processes:

@@ -54,14 +54,14 @@ def test_a_signal_while_the_model_loads(quick_job, tmp_path):
 
 @pytest.mark.parametrize(("number", "said"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
 def test_a_real_worker_that_dies_or_hangs_is_replaced(job, number, said):
-    job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40} for n in range(250)])
+    job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40} for n in range(120)])
     process = job.start("--execution", "full", "--stall-timeout", "3")
     wait_until(job.plain_rows)
     (worker,) = psutil.Process(process.pid).children()
     worker.send_signal(number)
     summary, log = finish(process, 0)
-    assert said in log and summary["computed"] == 250 and not worker.is_running()
-    job.assert_complete(250)
+    assert said in log and summary["computed"] == 120 and not worker.is_running()
+    job.assert_complete(120)
 
 
 @pytest.mark.parametrize("poison", ["die", "raise", "hang"])

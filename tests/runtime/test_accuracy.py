@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from batchrun.requests import Query, Settings
-from tests.support.engines import Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
+from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import save_model
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
@@ -58,7 +58,7 @@ def test_a_tiny_model_on_a_gpu(name, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_tiny_model_of_each_family(name, tmp_path, device="cpu"):
     save_model(tmp_path, **FAMILIES[name])
-    stock = Stock(tmp_path)
+    stock = RememberingStock(tmp_path)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
         assert_matches_stock(engine_of(tmp_path, device=device, **options), stock, mixed_queries())
     assert_bf16_rule(tmp_path, mixed_queries(documents=4, questions=10, words=40), device)

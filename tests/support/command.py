@@ -1,22 +1,45 @@
 """The real command, in real processes."""
 
+import atexit
 import json
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pyarrow.dataset
 
 import batchrun
+from tests.support import warm
 
 COMMAND = [sys.executable, "-m", "batchrun"]
 STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "tests.support.faulty_worker"]
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
 
 
+@cache
+def warm_client(kind):
+    """Starts that server, and returns what takes the place of `python -m`."""
+    folder = tempfile.TemporaryDirectory()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address := f"{folder.name}/server")
+        listener.listen()
+        serving = f"import {warm.__name__} as warm; warm.serve({listener.fileno()}, {kind!r})"
+        server = subprocess.Popen([sys.executable, "-c", serving], pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
+    atexit.register(folder.cleanup)
+    atexit.register(server.communicate)
+    subprocess.run([*warm.client_command(address), "batchrun", "--version"], stdout=subprocess.DEVNULL, check=True)
+    return warm.client_command(address)
+
+
 def run_command(*arguments, status=0, env=None, command=COMMAND, **options):
+    """From a warm server, unless the process is to start in a way of its own, such as with `env`."""
+    if command[:2] == COMMAND[:2] and not (env or options.keys() - {"cwd", "input"}):
+        command = [*warm_client("stand-ins" if command == STAND_IN else "models"), *command[2:]]
     done = subprocess.run(
         [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
     )
@@ -39,7 +62,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(0.1)
 
 
 class JobFolder:

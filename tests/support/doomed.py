@@ -1,21 +1,29 @@
 """Runs the command in a process that is killed at a chosen step of its writing."""
 
+import gc
+import importlib
 import itertools
 import os
 import signal
 import sys
 
-import batchrun.jobs.run  # noqa: F401 (imported once, before the forks)
 from batchrun.io import compact, writer
+from batchrun.jobs import process
 from benchmarks.stand_in import run_with_workers
+from tests.support import warm
 
 DURABLE_STEPS = ("fsync", "replace", "link", "rename", "unlink")
 
+for module in warm.JOB_MODULES:  # Once, before the forks.
+    importlib.import_module(module)
+gc.freeze()
 
-def run(arguments, log, killed_at=None):
+
+def run(client, arguments, log, killed_at=None):
     """`killed_at` counts the instants before and after each call that changes the disk."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     writer.FLUSH_SECONDS, writer.PART_BYTES, compact.MERGED_BYTES = 0, 4000, 60_000
+    process.WORKER_COMMAND[:-1] = client
     instants = itertools.count()
 
     def instant():

@@ -86,6 +86,25 @@ class Stock:
         return written[0, ids.shape[1] :].tolist()
 
 
+class RememberingStock(Stock):
+    """For a test that compares several engines with one unchanging model."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._known = {}
+
+    def logits(self, token_ids):
+        return self._once(tuple(token_ids), super().logits, token_ids)
+
+    def greedy(self, prompt):
+        return self._once((tuple(prompt.token_ids), prompt.max_tokens), super().greedy, prompt)
+
+    def _once(self, key, compute, argument):
+        if key not in self._known:
+            self._known[key] = compute(argument)
+        return self._known[key]
+
+
 def assert_matches_stock(engine, stock, queries):
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):

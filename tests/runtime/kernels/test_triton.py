@@ -125,6 +125,7 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
 @pytest.mark.parametrize(("capability", "most_shared_bytes"), [(80, 99 << 10), (90, 227 << 10)])
 def test_every_kernel_compiles_ahead_of_time(capability, most_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # It is slow, and changes neither validity nor shared memory.
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
     done = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -9,19 +9,22 @@ from statistics import mean
 import batchrun
 from benchmarks.measure import WORKLOAD_FOLDER, print_table, processor, run_batchrun
 
+KINDS = ["int8", "int8-dynamic"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--decisions", type=int, default=150)
     parser.add_argument("--generations", type=int, default=8)
+    parser.add_argument("--precisions", nargs="+", choices=KINDS, default=KINDS)
     given = parser.parse_args()
 
     table = [["", "Peak memory", f"{given.decisions} decisions", f"{given.generations} generations", "Right"]]
     table[0] += ["Same choice as bf16", "Difference in a probability: mean, largest"]
     decisions = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for precision in ("bf16", "int8", "int8-dynamic"):
+        for precision in ("bf16", *given.precisions):
             output = Path(scratch) / precision
             job = ["--model", given.model, "--precision", precision, "--devices", "cpu", "--cache-size", "500MB"]
             choices, prompts = (

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ if not torch.cuda.is_available():
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Each collection walks all that torch has loaded.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
     del os.environ[name]  # The tests may themselves be running in a job.
@@ -39,6 +41,14 @@ def job(tmp_path, tiny_model):
     from tests.support.command import JobFolder
 
     return JobFolder(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def warm_workers(monkeypatch):
+    """For jobs that the test's own process runs."""
+    from tests.support.command import warm_client
+
+    monkeypatch.setattr("batchrun.jobs.process.WORKER_COMMAND", [*warm_client("models"), "batchrun.jobs.worker"])
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from batchrun.requests import Query, Settings
+from batchrun.runtime.hardware import has_native_bf16
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import save_model
 
@@ -88,7 +89,8 @@ def test_smollm2_in_fp32(smol, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_smollm2_in_bf16(smol, device):
-    assert_bf16_rule(smol, real_queries(12), device)
+    # Without native bf16, stock transformers is very slow.
+    assert_bf16_rule(smol, real_queries(12 if has_native_bf16(torch.device(device)) else 4), device)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -105,7 +105,7 @@ def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix
     assert answers[0].token_ids != answer_all(engine_of(tiny_model), queries)[0].token_ids
 
 
-def test_pruning_is_part_of_the_meaning(job, tmp_path):
+def test_pruning_is_part_of_the_meaning(job, tmp_path, warm_workers):
     job.write([{"id": 1, "prompt": "the rent", "max_tokens": 30}])
     run_command("kv-stats", *job.arguments("--to", tmp_path / "stats.pt"))
     batchrun.run(job.manifest, model=job.model, kv_stats=tmp_path / "stats.pt", kv_budget=24, kv_window=4)

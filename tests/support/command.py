@@ -38,7 +38,7 @@ def warm_client(kind):
 
 def run_command(*arguments, status=0, env=None, command=COMMAND, **options):
     """From a warm server, unless the process is to start in a way of its own, such as with `env`."""
-    if command[:2] == COMMAND[:2] and not (env or options.keys() - {"cwd", "input"}):
+    if command[:2] == COMMAND[:2] and not (set(env or ()) - {"TZ"} or options.keys() - {"cwd", "input"}):
         command = [*warm_client("stand-ins" if command == STAND_IN else "models"), *command[2:]]
     done = subprocess.run(
         [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options

@@ -16,13 +16,13 @@ DURABLE_STEPS = ("fsync", "replace", "link", "rename", "unlink")
 
 for module in warm.JOB_MODULES:  # Once, before the forks.
     importlib.import_module(module)
-gc.freeze()
 
 
 def run(client, arguments, log, killed_at=None):
     """`killed_at` counts the instants before and after each call that changes the disk."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     writer.FLUSH_SECONDS, writer.PART_BYTES, compact.MERGED_BYTES = 0, 4000, 60_000
+    gc.freeze()
     process.WORKER_COMMAND[:-1] = client
     instants = itertools.count()
 

@@ -3,9 +3,11 @@
 python -m tests.support.triton_compile CAPABILITY prints each launch's shared memory as JSON.
 """
 
+import gc
 import json
 import sys
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 
 import torch
@@ -37,9 +39,11 @@ def main(capability):
         config = replace(_TYPICAL, head_dim=dim)
         kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, Card(capability // 10, 100), (16, 8, dim))
         for operation in operations:
-            list(getattr(_Exercises(kernels, config), operation)())
+            # The first launch of attention has both tilings. Others only vary how integers are specialised.
+            list(islice(getattr(_Exercises(kernels, config), operation)(), None if dim == 128 else 1))
     print(json.dumps(shared_bytes))
 
 
 if __name__ == "__main__":
+    gc.disable()
     main(int(sys.argv[1]))

@@ -51,6 +51,7 @@ def serve(descriptor, kind):
 def _run_for(client):
     import runpy
     import threading
+    import time
     import traceback
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -58,6 +59,7 @@ def _run_for(client):
     sys.argv[:], folder, environment = marshal.loads(message)
     os.chdir(folder)
     os.environ.update(environment)
+    time.tzset()
     for stream in range(3):
         os.dup2(descriptors[stream], stream)
     if descriptors[3:]:

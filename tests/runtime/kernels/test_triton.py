@@ -44,7 +44,8 @@ def assert_step_is_right(step, heads, window=NO_WINDOW):
 @on_any_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_on_random_trees(dtype):
-    common.assert_attention_is_right(partial(triton_kernels, dtype=dtype), 4, dims=(64, 256, 128, 24))
+    seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
+    common.assert_attention_is_right(partial(triton_kernels, dtype=dtype), seeds, dims=(64, 256, 128, 24))
 
 
 @on_any_gpu

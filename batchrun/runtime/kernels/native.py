@@ -75,7 +75,10 @@ class NativeKernels(PlainKernels):
         self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
         self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
         self._multiply = partial(bind("multiply", "ipppi"), self._threads)
-        self._multiply_widening = partial(bind("multiply_widening", "ipppi", torch.float32), self._threads)
+        self._multiply_widening = {
+            stored: partial(bind("multiply_widening", "ipppi", stored), self._threads)
+            for stored in (torch.bfloat16, torch.int8)
+        }
         self._multiply_int8 = partial(bind("multiply_int8", "ipipppi"), self._threads)
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
@@ -85,10 +88,16 @@ class NativeKernels(PlainKernels):
             if is_large or depth % 2 or has_matrix_units():
                 return self.gated_if(is_gated, _onednn_linear(weight.to(self.dtype), bias))
         if weight.dtype == torch.bfloat16 != self.dtype and depth % 2 == 0:
-            multiply = self._multiply_widening
+            multiply = self._multiply_widening[weight.dtype]
         else:
             weight = weight.to(self.dtype)
         return PanelProduct(self._packer, multiply, weight, None, bias, is_gated, (self.dtype, depth))
+
+    def int8_linear(self, integers: Tensor, scales: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        depth, multiply = integers.shape[1], self._multiply_widening[torch.int8]
+        if self.dtype != torch.float32 or depth % 4:
+            return super().int8_linear(integers, scales, bias, is_gated)
+        return PanelProduct(self._packer, multiply, integers, scales, bias, is_gated, (self.dtype, depth))
 
     def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         (integers, scales, balance), depth = QuantisedWeight.of(weight), weight.shape[1]

@@ -14,6 +14,7 @@ from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.filters import filtered_weights
+from batchrun.runtime.kernels.int8 import Int8Products
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.step import Span, Step
@@ -59,10 +60,14 @@ class PlainKernels:
         self.dtype = dtype
         self.tables = Tables(device)
         self.failed: list[str] = []  # Fast operations that failed their start-up check.
+        self._int8_products = Int8Products(dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         """`weight` may be of a narrower type than `dtype`. A gated product is followed by `gate`."""
         return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
+
+    def int8_linear(self, integers: Tensor, scales: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        return self.gated_if(is_gated, self._int8_products.product(integers, scales, bias))
 
     def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         multiply, offset = QuantisedWeight.of(weight).multiply, 0 if bias is None else bias

@@ -48,8 +48,18 @@ class _Exercises:
     def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._kernels.device, dtype or self._kernels.dtype)
 
+    def gate(self) -> Results:  # Before the products, which may call it.
+        yield self._kernels.gate(self._random(19, 2 * self._config.intermediate_size))
+
     def linear(self) -> Results:
         return self._products(self._kernels.linear)
+
+    def int8_linear(self) -> Results:
+        def linear(weight: Tensor, bias: Tensor, is_gated: bool) -> Linear:
+            scales = weight.abs().amax(1) / 120
+            return self._kernels.int8_linear((weight / scales[:, None]).to(torch.int8), scales, bias, is_gated)
+
+        return self._products(linear)
 
     def dynamic_int8_linear(self) -> Results:
         return self._products(self._kernels.dynamic_int8_linear)
@@ -65,9 +75,6 @@ class _Exercises:
         residual, weight = self._random(19, size, dtype=_WIDE), self._random(size, dtype=_WIDE)
         yield self._kernels.add_and_norm(residual, self._random(19, size), weight, 1e-5)
         yield residual
-
-    def gate(self) -> Results:
-        yield self._kernels.gate(self._random(19, 2 * self._config.intermediate_size))
 
     def rotate_and_store(self) -> Results:
         config, random, slots = self._config, self._random, _STEPS[0].slots

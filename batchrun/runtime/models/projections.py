@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from batchrun.runtime.kernels.int8 import quantised
 from batchrun.runtime.kernels.plain import Linear, PlainKernels
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
@@ -38,9 +39,7 @@ class Linears:
         if precision == "int8-dynamic":
             self._make = kernels.dynamic_int8_linear
         elif precision == "int8":
-            from batchrun.runtime.kernels.int8 import Int8Linears  # torchao is slow to import.
-
-            self._make = Int8Linears(kernels).linear
+            self._make = lambda weight, bias, is_gated: kernels.int8_linear(*quantised(weight), bias, is_gated)
         self._prepared: dict[int, tuple[Tensor, Linear]] = {}
 
     def of(

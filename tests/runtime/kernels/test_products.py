@@ -51,6 +51,16 @@ def test_int8_products_match_their_twin_on_ragged_shapes(variant, dtype):
         assert_is_product(got, QuantisedWeight.of(weight).multiply(inputs).double(), bias, is_gated)
 
 
+@pytest.mark.parametrize("variant", [variant for variant, dtype in NATIVE if dtype == torch.float32])
+def test_products_with_int8_weights_on_ragged_shapes(variant):
+    kernels = native_kernels(variant, torch.float32)
+    for inputs, weight, bias, is_gated in ragged_cases(torch.float32):
+        integers = torch.randint(-128, 128, weight.shape, dtype=torch.int8)
+        scales = (torch.rand(len(weight)) / 64 / weight.shape[1] ** 0.5).bfloat16()
+        got = kernels.int8_linear(integers, scales, bias, is_gated)(inputs)
+        assert_is_product(got, inputs.double() @ integers.double().T * scales.double(), bias, is_gated)
+
+
 def test_the_int8_recipe_is_the_documented_one():
     def rounded(values):
         step = np.abs(values).max(-1, keepdims=True) / 127

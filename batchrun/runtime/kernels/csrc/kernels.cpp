@@ -56,8 +56,12 @@ extern "C" void sampling_weights_float32(const float* logits, const Filters* fil
   sampling_weights(logits, filters, output, rows, size, threads);
 }
 
-extern "C" void multiply_widening_float32(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
-  Product<Widening, float>{inputs, *matrix, output, rows}.run(threads);
+extern "C" void multiply_widening_bfloat16(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
+  Product<Widening<BFloat16>, float>{inputs, *matrix, output, rows}.run(threads);
+}
+
+extern "C" void multiply_widening_int8(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
+  Product<Widening<int8_t>, float>{inputs, *matrix, output, rows}.run(threads);
 }
 
 extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }

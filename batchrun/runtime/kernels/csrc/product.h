@@ -12,11 +12,7 @@
 
 constexpr int BLOCK_BYTES = 384 << 10;  // Of inputs.
 constexpr int LEAST_BLOCK_TILES = 24, MOST_BLOCK_TILES = 64;
-constexpr int MOST_TILES_UNWIDENED = WIDTH / 2 - 1;
 constexpr int HELPED_THREADS = 3;
-
-template <class Arithmetic>
-constexpr int CHUNK_WORDS = std::is_same_v<Arithmetic, Widening> ? 288 : 768;
 
 // If a matrix is gated, its first `width` rows are gates and the rest what they scale. A panel holds half of each.
 struct Matrix {  // As in panels.py.
@@ -52,8 +48,10 @@ __attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*
 
 template <class Arithmetic, class T>
 struct Product {
-  static constexpr int ROWS = Arithmetic::MOST_ROWS, CHUNK = CHUNK_WORDS<Arithmetic>;
-  static constexpr bool MAY_WIDEN = std::is_same_v<Arithmetic, Widening>;
+  static constexpr int ROWS = Arithmetic::MOST_ROWS, WIDENS_BY = Arithmetic::WIDENS_BY;
+  static constexpr bool MAY_WIDEN = WIDENS_BY > 1;
+  static constexpr int CHUNK = MAY_WIDEN ? 576 / WIDENS_BY : 768;  // In words.
+  static constexpr int MOST_TILES_UNWIDENED = WIDTH / WIDENS_BY - 1;
 
   const Word* inputs;
   const Matrix& matrix;
@@ -64,7 +62,7 @@ struct Product {
   // its neighbours, since cores that are shared with other jobs do not keep pace.
   void run(int threads) const {
     const int num_tiles = (rows + ROWS - 1) / ROWS, num_panels = matrix.num_panels();
-    const int tile_bytes = std::max(Arithmetic::input_words(matrix.words), 1) * 4 * ROWS;
+    const int tile_bytes = Arithmetic::input_words(matrix.words) * 4 * ROWS;
     const int most_tiles = std::clamp(BLOCK_BYTES / tile_bytes, LEAST_BLOCK_TILES, MOST_BLOCK_TILES);
     const int num_blocks = (num_tiles + most_tiles - 1) / most_tiles;
     if (num_blocks == 0) return;
@@ -91,14 +89,16 @@ struct Product {
 
   void multiply_panel(int panel, int first_tile, int num_tiles) const {
     Floats totals[MOST_BLOCK_TILES * ROWS][PANEL_VECTORS];
-    alignas(64) Word widened[MAY_WIDEN ? 2 * CHUNK * PANEL : 1];
+    alignas(64) Word widened[MAY_WIDEN ? WIDENS_BY * CHUNK * PANEL : 1];
     const bool widens = MAY_WIDEN && num_tiles > MOST_TILES_UNWIDENED;
     const int64_t row_words = Arithmetic::input_words(matrix.words);
-    for (int done = 0; done == 0 || done < matrix.words; done += CHUNK) {
+    for (int done = 0; done < matrix.words; done += CHUNK) {
       const int words = std::min(CHUNK, matrix.words - done), left = matrix.words - done - words;
       const Word* chunk = matrix.panels + (int64_t(panel) * matrix.words + done) * PANEL;
-      const int next_bytes = std::min(CHUNK, left ? left : matrix.words) * PANEL * 4, turns = widens ? 2 * words : words;
-      if (widens) Widening::widen(chunk, words, widened);
+      const int next_bytes = std::min(CHUNK, left ? left : matrix.words) * PANEL * 4;
+      const int turns = widens ? WIDENS_BY * words : words;
+      if constexpr (MAY_WIDEN)
+        if (widens) Arithmetic::widen(chunk, words, widened);
       for (int tile = 0; tile < num_tiles; tile++) {
         const int first_row = (first_tile + tile) * ROWS, num_rows = std::min(ROWS, rows - first_row);
         const Operands operands = {
@@ -107,7 +107,7 @@ struct Product {
             widens ? widened : chunk,
             turns,
             reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
-            next_bytes / num_tiles / std::max(turns, 1) + 1};
+            next_bytes / num_tiles / turns + 1};
         with_constant<ROWS>(num_rows, [&](auto count) {
           if (widens) multiply_tile<Alike<float>, count.value>(operands, totals + tile * ROWS, done == 0);
           else multiply_tile<Arithmetic, count.value>(operands, totals + tile * ROWS, done == 0);

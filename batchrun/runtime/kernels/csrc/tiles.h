@@ -39,7 +39,7 @@ inline void add_outer_product(Sums<ROWS>& sums, const Word* inputs, int64_t row_
 // Inputs and weights of one floating-point type.
 template <class T>
 struct Alike {
-  static constexpr int MOST_ROWS = PANEL_ROWS;
+  static constexpr int MOST_ROWS = PANEL_ROWS, WIDENS_BY = 1;
   static constexpr int input_words(int weight_words) { return weight_words; }
 
   template <int ROWS>
@@ -54,22 +54,25 @@ struct Alike {
   }
 };
 
-// Inputs in fp32, and weights that are stored in bfloat16. Widening is exact, and half as much memory is read.
+// Inputs in fp32, and weights that are stored in bfloat16 or int8. Widening is exact, and less memory is read.
+template <class Stored>
 struct Widening {
-  static constexpr int MOST_ROWS = PANEL_ROWS;
-  static constexpr int input_words(int weight_words) { return 2 * weight_words; }
+  static constexpr int MOST_ROWS = PANEL_ROWS, WIDENS_BY = PER_WORD<Stored>;
+  static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
 
-  static Words widened(const Word* pairs, int half) {
-    return half ? load<Words>(pairs) & 0xffff0000 : load<Words>(pairs) << 16;
+  static Words widened(const Word* weights, int part) {
+    const Words words = load<Words>(weights);
+    if constexpr (WIDENS_BY == 2) return part ? words & 0xffff0000 : words << 16;
+    else return (Words)__builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
   }
 
   template <int ROWS>
   static void add(Sums<ROWS>& sums, Operands in) {
     for (int k = 0; k < in.words; k++, in.advance()) {
-      UNROLLED(half, 2) {
+      UNROLLED(part, WIDENS_BY) {
         Words column[PANEL_VECTORS];
-        UNROLLED(v, PANEL_VECTORS) column[v] = widened(in.weights + v * WIDTH, half);
-        add_outer_product<float>(sums, in.inputs + 2 * k + half, in.row_words, column);
+        UNROLLED(v, PANEL_VECTORS) column[v] = widened(in.weights + v * WIDTH, part);
+        add_outer_product<float>(sums, in.inputs + WIDENS_BY * k + part, in.row_words, column);
       }
     }
   }
@@ -77,8 +80,8 @@ struct Widening {
   // For many rows, which then take Alike<float> and the same sums in the same order.
   static void widen(const Word* weights, int words, Word* target) {
     for (int k = 0; k < words; k++)
-      UNROLLED(half, 2) UNROLLED(v, PANEL_VECTORS)
-        store(target + (2 * k + half) * PANEL + v * WIDTH, widened(weights + k * PANEL + v * WIDTH, half));
+      UNROLLED(part, WIDENS_BY) UNROLLED(v, PANEL_VECTORS)
+        store(target + (WIDENS_BY * k + part) * PANEL + v * WIDTH, widened(weights + k * PANEL + v * WIDTH, part));
   }
 };
 
@@ -93,7 +96,7 @@ struct Group {  // Of one row's quantised inputs.
 // Inputs in groups, and weights of 8 bits. A group's sum is an exact integer, the same on every processor.
 struct Integers {
   static constexpr int STRIDE = sizeof(Group) / 4;
-  static constexpr int MOST_ROWS = HAS_BYTE_DOTS ? PANEL_ROWS : 4;
+  static constexpr int MOST_ROWS = HAS_BYTE_DOTS ? PANEL_ROWS : 4, WIDENS_BY = 1;
   static constexpr int input_words(int weight_words) { return (weight_words + GROUP_WORDS - 1) / GROUP_WORDS * STRIDE; }
 
   template <int ROWS>

@@ -15,6 +15,7 @@ from batchrun.runtime.kernels.self_check import OPERATIONS
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.weights import QUANTISED
 from batchrun.runtime.recipe import Recipe
 
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
@@ -52,7 +53,7 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
         found["precision"] = precision or native
         dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
         found["largest_model"] = int(
-            _WEIGHTS_SHARE * sum(free) / (1 if "int8" in found["precision"] else dtype.itemsize)
+            _WEIGHTS_SHARE * sum(free) / (1 if found["precision"] in QUANTISED else dtype.itemsize)
         )
         if recipe:
             _try_model(replace(recipe, precision=found["precision"]), devices, memory_sharers, found)

@@ -19,7 +19,7 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
-from batchrun.runtime.models.weights import PRECISIONS
+from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner, prunable
 from batchrun.runtime.recipe import Recipe
@@ -106,7 +106,7 @@ def numerics_of(engine: Engine) -> dict[str, str | None]:
 
 def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> None:
     if not isinstance(config, DecoderConfig):
-        wanted = {"--adapter": recipe.adapter, f"--precision {recipe.precision}": "int8" in recipe.precision}
+        wanted = {"--adapter": recipe.adapter, f"--precision {recipe.precision}": recipe.precision in QUANTISED}
         for flag, is_wanted in (
             wanted | {"--tap-layers": recipe.tap_layers, "--gpus-per-worker": num_devices > 1}
         ).items():

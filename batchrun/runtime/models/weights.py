@@ -13,12 +13,12 @@ from torch import Tensor
 from batchrun.errors import Refusal, one_line
 
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+QUANTISED = ("int8", "int8-dynamic")
 PRECISIONS = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
-    "int8": torch.bfloat16,
-    "int8-dynamic": torch.bfloat16,
+    **dict.fromkeys(QUANTISED, torch.bfloat16),
 }
 
 Sources = dict[str, Callable[[], Any]]

@@ -76,19 +76,9 @@ def measure(
             rendered.write_text("".join(json.dumps(request) + "\n" for request in requests))
             found = figures[manifest.stem] = {"distinct_tokens": sum(map(len, distinct_spans(requests)))}
             found["matrix_flops"] = matrix_rate("cpu", getattr(torch, DTYPES[given.precision]), 1024)
-            found["batchrun"] = run_batchrun(
-                *("--manifest", manifest, "--model", given.model, *(["--limit", limit] if limit else [])),
-                *(
-                    "--output",
-                    output,
-                    "--devices",
-                    "cpu",
-                    "--precision",
-                    given.precision,
-                    "--cache-size",
-                    given.cache_size,
-                ),
-            )
+            job = ["--manifest", manifest, "--model", given.model, "--output", output, "--devices", "cpu"]
+            job += ["--limit", limit] if limit else []
+            found["batchrun"] = run_batchrun(*job, "--precision", given.precision, "--cache-size", given.cache_size)
             answers = stored_answers(output, requests)
             found["needed_flops"] = needed_flops(outline, requests, answers)
             for name, peer in peers.items():

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from batchrun.runtime.kernels import native
-
-Rendered = dict[str, Any]
+from benchmarks.peers import Rendered
 
 
 def distinct_spans(requests: list[Rendered]) -> list[range]:

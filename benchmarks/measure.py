@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from benchmarks.peers import is_held_to_avx2
+
 WORKLOAD_FOLDER = Path(__file__).parent / "workloads"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
@@ -50,11 +52,11 @@ def processor() -> str:
     name = (
         f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family')}, model {facts.get('model')})"
     )
-    return f"{name}, {vectors}, {len(os.sched_getaffinity(0))} cores"
+    return f"{name}, {vectors}{' held to avx2' * is_held_to_avx2()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def native_precision() -> str:
-    return "bf16" if "_bf16" in processor() else "fp32"
+    return "bf16" if "_bf16" in processor() and not is_held_to_avx2() else "fp32"
 
 
 def print_table(rows: list[list[str]]) -> None:

@@ -19,6 +19,17 @@ Rendered = dict[str, Any]
 PADDED_BATCH = 32
 
 
+def is_held_to_avx2() -> bool:
+    return os.environ.get("ATEN_CPU_CAPABILITY") == "avx2"
+
+
+def hide_avx512() -> None:
+    """vLLM picks its build by asking the processor, and has no setting for it."""
+    import torch
+
+    torch.cpu._is_avx512_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+
+
 class Vllm:
     """The offline engine with prefix caching, on all cores."""
 
@@ -135,5 +146,7 @@ def main() -> None:
         unfinished.replace(path.with_suffix(f".{given.peer}.json"))
 
 
+if __name__ in ("__main__", "__mp_main__") and is_held_to_avx2():  # vLLM's own processes run this file as the latter.
+    hide_avx512()
 if __name__ == "__main__":
     main()

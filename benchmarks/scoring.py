@@ -3,6 +3,7 @@
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def main() -> None:
         errors = "{error_before:.2f}, {error_after:.2f}".format(**fitted["fits"][0]["held_out"])
         costs = f"{ran['computed_tokens']:,}", f"{ran['run_s']:.0f} s"
         table.append([f"`{workload}`", f"`{flags}`" if flags else "none", accuracy, *costs, errors])
+        print(*table[-1], sep=" | ", file=sys.stderr)  # The whole can take an hour.
     print(f"{given.model}, {processor()}\n")
     print_table(table)
 

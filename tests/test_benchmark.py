@@ -39,3 +39,8 @@ def test_the_gpu_benchmark_rehearses_on_a_cpu(tmp_path, monkeypatch):
         assert (
             model["generation"]["mean_output_tokens"] == 4 and model["generation"]["transformers_output_tokens_per_s"]
         )
+
+
+def test_a_run_that_is_held_to_avx2_says_so_and_takes_fp32(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    assert "held to avx2" in measure.processor() and measure.native_precision() == "fp32"

@@ -16,7 +16,9 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)  # So every device gets the same.
     quantize_(module, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
-    return module.weight.qdata, module.weight.scale.flatten()  # type: ignore[attr-defined]
+    result = module.weight
+    del module.weight  # torchao leaves the module in a cycle, which would keep the integers beside their packed copy.
+    return result.qdata, result.scale.flatten()  # type: ignore[attr-defined]
 
 
 class Int8Products:

@@ -1,6 +1,8 @@
 """Our matrix products, against the same sums in double precision."""
 
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
+from batchrun.runtime.kernels.int8 import quantised
 from batchrun.runtime.kernels.plain import PlainKernels
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
@@ -59,6 +62,17 @@ def test_products_with_int8_weights_on_ragged_shapes(variant):
         scales = (torch.rand(len(weight)) / 64 / weight.shape[1] ** 0.5).bfloat16()
         got = kernels.int8_linear(integers, scales, bias, is_gated)(inputs)
         assert_is_product(got, inputs.double() @ integers.double().T * scales.double(), bias, is_gated)
+
+
+def test_quantised_weights_are_freed_without_a_garbage_collection():
+    weight = torch.randn(8, 64)
+    quantised(weight)  # The first call imports torchao, which keeps that call's frame.
+    gc.disable()
+    try:
+        integers = weakref.ref(quantised(weight)[0])
+        assert integers() is None
+    finally:
+        gc.enable()
 
 
 def test_the_int8_recipe_is_the_documented_one():

@@ -133,8 +133,8 @@ def _load_network(
         notify(f"this device has no native {name}: {name} values are widened to fp32, which takes more memory")
         dtype = torch.float32
     if recipe.precision == "int8-dynamic" and (cause := why_int8_is_slow(devices[0])):
-        better = f"--precision {native_precision(devices)} is the better choice unless memory is short"
-        notify(f"int8-dynamic saves little time here, and may be slower, because {cause}; {better}")
+        better = f"--precision {native_precision(devices)} is the better choice unless a trial shows a gain"
+        notify(f"int8-dynamic saves memory but may be slower here, because {cause}; {better}")
     if isinstance(recipe.checkpoint, FileCheckpoint) and recipe.checkpoint.options.model_code:
         return OwnersNetwork(config, recipe.checkpoint, devices[0], dtype)
     if not isinstance(config, DecoderConfig):

@@ -43,8 +43,12 @@ def load_speculator(
     recipe: Recipe, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Speculator:
     options, kind = recipe.options, next(iter(network.devices)).type
-    pacer = Pacer(options.draft_tokens or _MOST_NODES[kind], is_fixed=options.draft_tokens is not None)
     drafter = _drafter(recipe, config, network, renderer, kernels_for)
+    pacer = Pacer(
+        options.draft_tokens or _MOST_NODES[kind],
+        is_fixed=options.draft_tokens is not None,
+        guesses_are_free=isinstance(drafter, Lookup),
+    )
     return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
 
 

@@ -9,6 +9,7 @@ _MEMORY = 0.95  # What a measurement keeps of its weight from one step to the ne
 _PRIOR_CLAIMS = 4.0
 _PRIOR_ROWS = 50.0  # The squared spread of rows that the prefill's cost per row is worth.
 _FULL = 0.25  # From this share of a step's time in its rows' arithmetic, more rows are no longer cheap.
+_FULL_IF_FREE = 0.5  # Where guessing itself costs nothing, a likely guess pays for a dearer row.
 # Acceptance comes in bursts, so a trial is long unless it goes very badly.
 _TRIAL_STEPS, _HOPELESS_STEPS = 48, 6
 _LEAST_GAIN, _HOPELESS_GAIN = 1.02, 0.7
@@ -46,8 +47,9 @@ class Pacer:
     If the drafter's own time eats the gain, it rests, for twice as long after each failed trial.
     """
 
-    def __init__(self, most_nodes: int, is_fixed: bool) -> None:
+    def __init__(self, most_nodes: int, is_fixed: bool, guesses_are_free: bool = False) -> None:
         self._most_nodes, self._is_fixed = most_nodes, is_fixed
+        self._full = _FULL_IF_FREE if guesses_are_free else _FULL
         self._costs: dict[int, _Costs] = {}
         self._row_seconds: float | None = None  # Of the prefill, which is bound by arithmetic.
         self._claimed, self._accepted = [_PRIOR_CLAIMS] * GRADES, [_PRIOR_CLAIMS] * GRADES
@@ -63,7 +65,7 @@ class Pacer:
         costs, prior = self._costs.get(batch.bit_length()), self._row_seconds
         if self._resting or costs is None or prior is None:
             return False
-        return batch * prior < _FULL * costs.at(batch, prior)
+        return batch * prior < self._full * costs.at(batch, prior)
 
     def new_draft(self, batch: int, room: int) -> Draft:
         size = min(self._most_nodes, room)

@@ -162,7 +162,8 @@ def test_sampling_keeps_the_targets_distribution_and_a_broken_rule_would_show(ti
 
 def paced(batch, acceptance, drafter_seconds, steps=600):
     """On a made-up machine. Returns the tokens per second against plain steps, and the last draft's size."""
-    pacer, chance, tokens, seconds, size = Pacer(24, is_fixed=False), random.Random(0), 0, 0.0, 0
+    pacer = Pacer(24, is_fixed=False, guesses_are_free=not drafter_seconds)
+    chance, tokens, seconds, size = random.Random(0), 0, 0.0, 0
     pacer.note_prefill(1000, 0.5)
     for _ in range(steps):
         gained, size, is_drafting = batch, 0, pacer.wants_drafts(batch)
@@ -187,6 +188,13 @@ def test_the_draft_size_follows_acceptance_and_cost():
     assert good > 4 and fair > 1.4 and poor > 0.97 and large > 3 * small > 0
     assert paced(200, 0.95, 0.0001) == (pytest.approx(1), 0)
     assert paced(2, 0.5, drafter_seconds=0.03)[0] > 0.9
+
+
+def test_free_guesses_are_made_where_rows_take_a_third_of_a_step_but_not_at_a_full_batch():
+    assert paced(12, 0.95, drafter_seconds=0)[0] > 1.7
+    assert paced(12, 0.02, drafter_seconds=0)[0] > 0.97
+    assert paced(12, 0.95, drafter_seconds=0.001) == (pytest.approx(1), 0)
+    assert paced(200, 0.95, drafter_seconds=0) == (pytest.approx(1), 0)
 
 
 def test_trimming_keeps_a_tree_with_its_likeliest_path_first():

@@ -63,7 +63,7 @@ def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, A
     assert isinstance(engine.network, Decoder)
     scheduler = engine.scheduler.emptied()
     for _, prompt in _rendered(requests, engine.renderer):
-        scheduler.add(None, engine.branches.marked(prompt, [])[: scheduler.allocator.capacity], 1)  # type: ignore[arg-type]
+        scheduler.add(None, engine.branches.marked(prompt, [])[: scheduler.cache.slots.capacity])  # type: ignore[arg-type]
         if scheduler.num_waiting_tokens >= most_tokens:
             break
     if scheduler.is_idle:

@@ -20,7 +20,7 @@ class Answers:
 
     def observe(self, branch: Branch) -> None:
         """Takes what the answer needs from the cache, while the branch still holds its slots."""
-        task, path = branch.task, branch.paths[0]
+        task, path = branch.task, branch.path
         query, settings = task.query, task.query.settings
         if branch is task.branches[0] and self._decoder and settings.evidence and query.document is not None:
             states = self._cache.residuals[self._decoder.evidence_depth][path.prompt_slots()]
@@ -36,7 +36,7 @@ class Answers:
         answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **_columns(task))
         if self._speculates and not query.choices:
             answer.drafted_tokens, answer.accepted_tokens = task.drafted_tokens, task.accepted_tokens
-            answer.forward_passes = task.forward_passes
+            answer.forward_passes = sum(each.generation.num_passes for each in task.branches if each.generation)
         if settings.evidence and query.document is not None:
             scores = [word_scores(query.document, f"{query.question} {_wording(task, answer)}")]
             scores += [] if task.state_scores is None else [task.state_scores]

@@ -1,7 +1,7 @@
 """Keeps a generation within its JSON schema or regular expression."""
 
 import json
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,23 +17,20 @@ from batchrun.runtime.transfers import upload
 
 class Constraint:
     def __init__(self, field: str, matcher: Any, tokenizer: Any) -> None:
-        self._field, self._matcher, self._tokenizer = field, matcher, tokenizer
+        self._field, self.matcher, self.tokenizer = field, matcher, tokenizer
 
-    def allowed(self) -> bytes:
-        """One bit for each token."""
-        return self._matcher.compute_bitmask()
-
-    def accept(self, token: int) -> None:
-        if self._matcher.is_error() or not self._matcher.consume_token(token):
-            raise _failure(self._field, self._matcher.get_error())
+    def accept(self, token: int) -> RowError | None:
+        """An error if the constraint can no longer be followed."""
+        is_followed = not self.matcher.is_error() and self.matcher.consume_token(token)
+        return None if is_followed else _failure(self._field, self.matcher.get_error())
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped() and self._matcher.is_accepting()
+        return self.matcher.is_stopped() and self.matcher.is_accepting()
 
     def text(self, token_ids: list[int]) -> str:
         """The very bytes that were matched. A tokenizer's own decoder may drop a leading space."""
-        return self._tokenizer.decode_str(token_ids)
+        return self.tokenizer.decode_str(token_ids)
 
 
 class Constraints:
@@ -75,9 +72,21 @@ class Constraints:
 
 
 def forbidden_tokens(constraints: list[Constraint], vocab_size: int, device: torch.device) -> Tensor:
-    packed = np.stack([np.frombuffer(each.allowed(), np.uint8) for each in constraints])
+    """[constraints, vocab_size]. The masks are computed side by side, on as many threads as torch has."""
+    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+    words = allocate_token_bitmask(len(constraints), constraints[0].tokenizer.vocab_size)
+    fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(constraints)], words)
+    packed = words.view(np.uint8)
     bits = upload(packed, device, np.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
     return (bits & 1).flatten(1)[:, :vocab_size] == 0
+
+
+@cache
+def _executor() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor(torch.get_num_threads())
 
 
 def _failure(field: str, cause: str) -> RowError:

@@ -11,31 +11,13 @@ from batchrun.requests import Query, Settings
 from batchrun.runtime.hardware import device_name, free_bytes, native_precision, seated_devices
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
-from batchrun.runtime.kernels.self_check import OPERATIONS
+from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.loading import load_engine
-from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
 from batchrun.runtime.recipe import Recipe
 
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
-# Without a model, the kernels are checked at the shape of a small hybrid, which uses them all.
-_TYPICAL = DecoderConfig(
-    family="typical",
-    vocab_size=1,
-    num_layers=1,
-    max_length=1,
-    windows={},
-    hidden_size=1024,
-    intermediate_size=3072,
-    num_heads=16,
-    num_kv_heads=8,
-    head_dim=128,
-    delta=DeltaShape(4, 8, 128, 128, 4),
-    norm_epsilon=1e-6,
-    rope_frequencies=(),
-    head_norms=True,
-)
 
 Findings = dict[str, Any]
 
@@ -58,7 +40,7 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
         if recipe:
             _try_model(replace(recipe, precision=found["precision"]), devices, memory_sharers, found)
         else:
-            sets = [select_kernels(device, dtype, _TYPICAL, notices.append) for device in devices]
+            sets = [select_kernels(device, dtype, TYPICAL, notices.append) for device in devices]
             found["kernels"] = ",".join(dict.fromkeys(each.name for each in sets))
             _note_self_check(sets, found)
     except JobError as error:
@@ -68,13 +50,13 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
 
 def _try_model(recipe: Recipe, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
     engine = load_engine(recipe, devices, found["notices"].append, memory_sharers)
-    network, slots = engine.network, engine.scheduler.allocator.capacity
+    network, slots = engine.network, engine.scheduler.cache.slots.capacity
     found["kernels"] = engine.kernels
     found["model"] = {
         "bytes_per_token": network.slot_bytes,
         "cache_tokens": slots,
         "max_length": engine.renderer.max_length,
-        "max_batch": min(engine.scheduler.max_batch, engine.scheduler.states.capacity or slots),
+        "max_batch": min(engine.scheduler.max_batch, engine.scheduler.cache.states.capacity or slots),
     }
     if slots < engine.renderer.max_length:
         found["notices"].append(f"requests of more than {slots:,} tokens will not fit in the cache")

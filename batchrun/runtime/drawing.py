@@ -1,27 +1,28 @@
 """Chooses each generation's next token, on the device. Making a Draws only launches work."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.runtime.batch import Batch
 from batchrun.runtime.constraints import forbidden_tokens
 from batchrun.runtime.generation import Generation, Logprobs
+from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.repetition import ban, penalise
-from batchrun.runtime.sampling import Weigh, best_tokens, sample
+from batchrun.runtime.sampling import best_tokens, sample
 from batchrun.runtime.transfers import Download, take_rows, upload
 
 _SANITIZED_BOUND = 1e4
 
 
-class Draw(NamedTuple):
-    token: int
-    is_finite: bool
-    confidence: float | None  # The likeliest token's probability.
-    num_sanitized: int | None
-    logprobs: Logprobs | None
+class Drawn(NamedTuple):
+    tokens: np.ndarray
+    is_finite: np.ndarray
+    confidence: np.ndarray | None  # The likeliest token's probability.
+    num_sanitized: dict[int, int]  # This and the next are by row, for those that asked.
+    logprobs: dict[int, Logprobs]
 
 
 class Draws:
@@ -31,67 +32,68 @@ class Draws:
     """
 
     def __init__(
-        self, generations: list[Generation], logits: Tensor, weigh: Weigh, with_confidence: bool = False
+        self, batch: Batch, lanes: np.ndarray, logits: Tensor, kernels: PlainKernels, with_confidence: bool = False
     ) -> None:
-        """`logits` has a row for each generation, and then one for the second stream of each that is guided."""
-        self._generations, self._device = generations, logits.device
+        """`logits` has a row for each lane, and then one for the second stream of each that is guided."""
+        self.lanes, self._device = lanes, logits.device
         self._columns: dict[str, Tensor] = {}
-        own = scores = logits[: len(generations)]
-        if adjusts := any(each.adjusts_logits for each in generations):
+        self._sanitizing: list[int] = []
+        own = scores = logits[: len(lanes)]
+        if adjusted := batch.among(lanes, batch.adjusts_logits):
             scores = own.to(torch.float32, copy=True)
-            self._guide(scores, logits[len(generations) :])
-            self._sanitize(scores)
+            self._guide(scores, adjusted, logits[len(lanes) :])
+            self._sanitize(scores, adjusted)
+        sampled = np.flatnonzero(batch.is_sampled[lanes])
+        is_all_sampled = len(sampled) == len(lanes)
+        if adjusted or is_all_sampled:
             peaks = scores.amax(-1)
-            self._restrict(scores)
-        sampled = {row: each for row, each in enumerate(generations) if each.settings.temperature > 0}
-        if len(sampled) < len(generations) or not adjusts:
+            self._restrict(scores, adjusted)
+        if not is_all_sampled:
             best, self.tokens = best_tokens(scores)
-            peaks = peaks if adjusts else best
-        if sampled:
-            settings, noise = [each.settings for each in sampled.values()], [each.noise for each in sampled.values()]
-            drawn = sample(take_rows(scores, [*sampled]), settings, noise, weigh)
-            is_all = len(sampled) == len(generations)
-            self.tokens = drawn if is_all else self.tokens.index_copy_(0, upload([*sampled], self._device), drawn)
+            peaks = peaks if adjusted else best
+        if len(sampled):
+            filters, streams = batch.filters[lanes[sampled]], batch.streams[lanes[sampled]]
+            drawn = sample(take_rows(scores, sampled), filters, streams, kernels)
+            self.tokens = drawn if is_all_sampled else self.tokens.index_copy_(0, upload(sampled, self._device), drawn)
         if with_confidence:
             self._columns["confidence"] = own.float().softmax(-1).amax(-1)
-        self._add_logprobs(own)
+        self._add_logprobs(own, batch.among(lanes, batch.has_logprobs))
         self._download = Download(tokens=self.tokens, finite=peaks.isfinite(), **self._columns)
 
-    def wait(self) -> Iterator[Draw]:
-        found, absent = self._download.wait(), [None] * len(self._generations)
-        logprobs: list[Logprobs | None] = [*absent]
-        for place, row in enumerate(self._with_logprobs):
-            top = zip(found["top_tokens"][place], found["top_logprobs"][place], strict=True)
-            logprobs[row] = Logprobs(found["logprobs"][place], list(top)[: self._generations[row].settings.logprobs])
-        optional = (found.get(name, absent) for name in ("confidence", "sanitized"))
-        return map(Draw._make, zip(found["tokens"], found["finite"], *optional, logprobs, strict=True))
+    def wait(self) -> Drawn:
+        found = self._download.wait()
+        lists = {name: found[name].tolist() for name in self._columns if name != "confidence"}
+        logprobs = {}
+        for place, (row, count) in enumerate(self._logprob_counts.items()):
+            top = zip(lists["top_tokens"][place][:count], lists["top_logprobs"][place][:count], strict=True)
+            logprobs[row] = Logprobs(lists["logprobs"][place], list(top))
+        sanitized = dict(zip(self._sanitizing, lists.get("sanitized", []), strict=True))
+        return Drawn(found["tokens"], found["finite"], found.get("confidence"), sanitized, logprobs)
 
-    def _guide(self, scores: Tensor, unguided: Tensor) -> None:
-        if guided := {row: x.settings.guidance for row, x in enumerate(self._generations) if x.settings.guidance != 1}:
+    def _guide(self, scores: Tensor, adjusted: dict[int, Generation], unguided: Tensor) -> None:
+        if guided := {row: each.settings.guidance for row, each in adjusted.items() if each.settings.guidance != 1}:
             rows, strength = upload([*guided], self._device), upload([*guided.values()], self._device, np.float32)
             scores[rows] = unguided.float() + strength[:, None] * (scores[rows] - unguided.float())
 
-    def _sanitize(self, scores: Tensor) -> None:
-        if any(wanted := [each.settings.sanitize_logits for each in self._generations]):
-            is_replaced = ~scores.isfinite() & upload(wanted, self._device, bool)[:, None]
-            self._columns["sanitized"] = is_replaced.sum(-1)
-            scores.copy_(torch.where(is_replaced, _sanitized(scores), scores))
+    def _sanitize(self, scores: Tensor, adjusted: dict[int, Generation]) -> None:
+        self._sanitizing = [row for row, each in adjusted.items() if each.settings.sanitize_logits]
+        if self._sanitizing:
+            rows = upload(self._sanitizing, self._device)
+            self._columns["sanitized"] = (~scores[rows].isfinite()).sum(-1)
+            scores[rows] = _sanitized(scores[rows])
 
-    def _restrict(self, scores: Tensor) -> None:
-        repeats = {row: each.repeats for row, each in enumerate(self._generations) if each.repeats}
+    def _restrict(self, scores: Tensor, adjusted: dict[int, Generation]) -> None:
+        repeats = {row: each.repeats for row, each in adjusted.items() if each.repeats}
         penalise(scores, repeats)
-        if constraints := {row: each.constraint for row, each in enumerate(self._generations) if each.constraint}:
+        if constraints := {row: each.constraint for row, each in adjusted.items() if each.constraint}:
             rows = upload([*constraints], self._device)
             forbidden = forbidden_tokens([*constraints.values()], scores.shape[1], self._device)
             scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
         ban(scores, repeats)
 
-    def _add_logprobs(self, logits: Tensor) -> None:
+    def _add_logprobs(self, logits: Tensor, asking: dict[int, Generation]) -> None:
         """The model's own, before any adjustment."""
-        counts = {
-            row: x.settings.logprobs for row, x in enumerate(self._generations) if x.settings.logprobs is not None
-        }
-        self._with_logprobs = [*counts]
+        counts = self._logprob_counts = {row: each.settings.logprobs or 0 for row, each in asking.items()}
         if counts:
             logprobs = _sanitized(take_rows(logits, [*counts]).float()).log_softmax(-1)
             top = logprobs.topk(min(max(counts.values()), logprobs.shape[1]))

@@ -1,46 +1,32 @@
 """Answers queries a step at a time: schedule, run, read, record."""
 
-from collections import defaultdict
+import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from batchrun.errors import ErrorCode, JobError, RowError, one_line
+from batchrun.errors import JobError, one_line
 from batchrun.requests import Outcome, Query
-from batchrun.runtime import marks
-from batchrun.runtime.branches import Branches
-from batchrun.runtime.drawing import Draw, Draws
+from batchrun.runtime.branches import Branches, Key
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
-from batchrun.runtime.kernels.filters import filtered_weights
+from batchrun.runtime.intake import Intake
+from batchrun.runtime.lanes import NO_LANE
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner
-from batchrun.runtime.readout import CandidateLetters, Letters, OptionTexts, Readout
+from batchrun.runtime.reading import Pending, Reader
 from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.scheduler import Scheduler
 from batchrun.runtime.speculation.speculator import Speculator
-from batchrun.runtime.tasks import Branch, Path
-from batchrun.runtime.transfers import take_rows
+from batchrun.runtime.tasks import Branch
 
-
-@dataclass
-class _Readouts:
-    """What a step will tell the host."""
-
-    at_exit: bool
-    decisions: list[Readout] = field(default_factory=list)
-    writing: list[Branch] = field(default_factory=list)
-    draws: Draws | None = None
-    # For drafts: the generations' rows, their logits, and each one's row to draw from and first node's row.
-    states: Tensor | None = None
-    logits: Tensor | None = None
-    places: dict[Branch, tuple[int, int]] = field(default_factory=dict)
+# Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
+_STEP_SECONDS, _INTAKE_SHARE = 0.010, 0.25
+_ENOUGH_BACKLOG = 128
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -78,13 +64,16 @@ class Engine:
         self.graphs: Graphs | None = None
         self._config = config
         self._notify = notify
-        self._weigh = network.head_kernels.sampling_weights if isinstance(network, Decoder) else filtered_weights
         spare = may_use_graphs(network)  # A slot and a state, for their padding.
-        self.cache = network.new_cache(scheduler.allocator.capacity + spare, scheduler.states.capacity + spare)
-        self.branches = Branches(recipe, renderer, network, scheduler, self.cache, pruner)
-        self._unrecorded: _Readouts | None = None
+        self.cache = network.new_cache(scheduler.cache.slots.capacity + spare, scheduler.cache.states.capacity + spare)
+        self.branches = Branches(recipe, renderer, network, self.cache, pruner)
+        self.branches.start(scheduler)
+        self._intake = Intake(self.branches)
+        self._reader = Reader(config, network, self.branches, speculator, self.check_health)
+        self._unrecorded: Pending | None = None
+        self._has_preempted = False
         if speculator:
-            speculator.drafter.start(scheduler.allocator.capacity, self.cache)
+            speculator.start(self.branches, self.cache)
 
     @property
     def scheduler(self) -> Scheduler[Branch]:
@@ -92,48 +81,58 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and not self.branches.finished
+        return self.scheduler.is_idle and not (self.branches.finished or self._intake.backlog)
 
     @property
     def wants_more(self) -> bool:
         """True early enough that new work joins the tree before the prefixes that it could share are freed."""
-        return self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
+        is_short = self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
+        return is_short and len(self._intake.backlog) < _ENOUGH_BACKLOG
 
     @torch.inference_mode()
     def use_graphs(self, capture: Capture) -> None:
-        """Before any query. Gives a notice instead if they cannot be captured, or give other results."""
+        """Before any query. Gives a notice for those that cannot be captured, or that give other results."""
         assert isinstance(self.network, Decoder)
-        spare = self.scheduler.allocator.capacity, self.scheduler.states.capacity
         try:
-            graphs = Graphs(self.network, self.cache, spare, self.scheduler.max_batch, capture)
-            graphs.check()
+            graphs = Graphs(self.network, self.cache, self.scheduler, capture)
         except (RuntimeError, ValueError) as error:
             self._notify(f"not using CUDA graphs, so decoding is slower: {one_line(error)}")
             return
+        if graphs.failed_sizes:
+            self._notify(f"not using the CUDA graphs of {graphs.failed_sizes} rows, which failed the start-up check")
         self.graphs, self.kernels = graphs, f"{self.kernels} graphs"
 
-    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
+    def submit(self, ticket: int, key: Key, query: Query) -> None:
         """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
-        self.branches.submit(ticket, key, query)
+        self._intake.backlog.append((ticket, key, query))
+        if not self.runs_ahead:  # No device could work meanwhile, and steps then do not depend on the clock.
+            self._intake.submit_for(math.inf)
 
     def drop_all(self) -> None:
-        self.branches.scheduler, self._unrecorded = self.scheduler.emptied(), None
-        self.branches.unfinished, self.branches.finished = {}, []
+        self._start_over(self.scheduler.emptied())
+        self._intake.backlog.clear()
+        self.branches.finished = []
 
     def written_so_far(self, ticket: int) -> Generation | None:
         task = self.branches.unfinished.get(ticket)
+        if task and (lane := task.branches[0].path.lane) != NO_LANE:
+            self.branches.batch.sync(lane)
         return task.branches[0].generation if task else None
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
         """Runs one forward pass, and returns the queries that have ended."""
+        started = time.perf_counter()
         if not self.scheduler.is_idle:
             try:
                 self._advance()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self.scheduler.step_tokens == 1:
                     raise
-                self._start_over_smaller()
+                self._start_over(self.scheduler.emptied(shrink=2))
+                self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
+        spent = time.perf_counter() - started
+        self._intake.submit_for(max(_STEP_SECONDS - spent, _INTAKE_SHARE * spent) if self.runs_ahead else math.inf)
         finished, self.branches.finished = self.branches.finished, []
         return finished
 
@@ -144,8 +143,8 @@ class Engine:
         Unless it is strict, one finite logit will do, since requests may have the others sanitised.
         """
         for divisor in (2, 3):
-            scheduler: Scheduler[None] = Scheduler(2, 2, 1, False, min(self.scheduler.states.capacity, 1))
-            scheduler.add(None, [self._config.vocab_size // divisor | self.branches.adapter_mark] * 2, 1)
+            scheduler: Scheduler[None] = Scheduler(2, 2, 1, False, min(self.scheduler.cache.states.capacity, 1))
+            scheduler.add(None, [self._config.vocab_size // divisor | self.branches.adapter_mark] * 2)
             cache = self.network.new_cache(2, 1)
             step, (sequence,) = scheduler.schedule()
             rows = self.network.forward(step, cache)
@@ -161,148 +160,39 @@ class Engine:
         )
 
     def _advance(self) -> None:
-        earlier, self._unrecorded, speculator = self._unrecorded, None, self.speculator
-        is_drafting = speculator is not None and speculator.begin_step(len(self.scheduler.decoding))
-        if speculator and is_drafting:
-            if earlier:  # A drafter needs the newest tokens.
-                self._record(earlier)
-            earlier = None
-            speculator.propose(self.scheduler.decoding, self.branches.adapter_mark)
-        decoded_rows = sum(1 + len(path.guesses) for path in self.scheduler.decoding) if speculator else 0
+        is_drafting = self.speculator is not None and self.speculator.begin_step()
+        if is_drafting or not self.scheduler.reserve():
+            self._record()  # Drafting and preempting need the newest tokens.
+            self._make_room()
+        if self.speculator and is_drafting:
+            self.speculator.propose()
         step, ready = self.scheduler.schedule()
-        if step.slots:
-            step.drawn = earlier.draws.tokens if earlier and earlier.draws else None
+        if len(step.slots):
+            step.drawn = self._unrecorded.draws.tokens if self._unrecorded and self._unrecorded.draws else None
             rows = (self.graphs or self.network).forward(step, self.cache)
-        if earlier:
-            self._record(earlier)
+        self._record()
         if ready:
-            at_exit = step.stage == 0 and self._config.exit_depth is not None
-            readouts = self._read(ready, rows, at_exit, runs_ahead := self.runs_ahead and not is_drafting)
-            if runs_ahead:
-                self._unrecorded = readouts
-            else:
-                self._record(readouts)
-        if speculator:
-            speculator.end_step(step, decoded_rows)
+            runs_ahead = self.runs_ahead and not is_drafting
+            self._unrecorded = self._reader.read(step, ready, rows, runs_ahead)
+            if not runs_ahead:
+                self._record()
+        if self.speculator:
+            self.speculator.end_step(step)
 
-    def _start_over_smaller(self) -> None:
+    def _record(self) -> None:
+        pending, self._unrecorded = self._unrecorded, None
+        if pending:
+            self._reader.record(pending)
+
+    def _make_room(self) -> None:
+        self.branches.make_room()
+        if self.scheduler.num_preemptions and not self._has_preempted:
+            self._has_preempted = True
+            self._notify("the cache is full, so some generations wait and are computed again; a larger one is faster")
+
+    def _start_over(self, scheduler: Scheduler[Branch]) -> None:
         """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
-        self.branches.scheduler, self._unrecorded = self.scheduler.emptied(shrink=2), None
-        self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
-        for task in list(self.branches.unfinished.values()):
-            self.submit(task.ticket, task.key, task.query)
-
-    def _read(self, ready: list[Path], rows: Tensor, at_exit: bool, runs_ahead: bool) -> _Readouts:
-        depth = self._config.exit_depth if at_exit and self._config.exit_depth else self._config.num_layers
-        deciding: dict[Any, tuple[list[Path], list[int]]] = defaultdict(lambda: ([], []))
-        writing: dict[Branch, int] = {}
-        guided, end = [], 0
-        for path in ready:
-            branch, query, start = path.task, path.task.task.query, end
-            end += path.num_read + len(path.guesses)
-            if path.is_finished:
-                continue
-            branch.task.executed_layers = max(branch.task.executed_layers, depth)
-            if at_exit and query.settings.effort == "high":
-                self.scheduler.deepen(path)
-            elif len(branch.paths) > 1:
-                branch.rows[path] = rows[start]
-                guided += [branch] * (len(branch.rows) == 2)
-            elif branch.generation:
-                writing[branch] = start
-            else:
-                letters = CandidateLetters if at_exit and query.primitive else Letters
-                paths, places = deciding[OptionTexts if branch.prompt.scored_ids else letters]
-                paths.append(path)
-                places += range(start, end)
-        readouts = _Readouts(at_exit, writing=[*writing, *guided])
-        if readouts.writing:
-            self._draw(readouts, writing, guided, rows)
-        for place, branch in enumerate(readouts.writing):
-            branch.task.forward_passes += 1
-            may_escalate = at_exit and branch.task.query.settings.effort == "auto"
-            branch.is_ahead = runs_ahead and branch.room > 0 and not may_escalate
-            if branch.is_ahead:
-                self.branches.extend(branch, place | marks.DRAWN)
-        for kind, (paths, places) in deciding.items():
-            readouts.decisions.append(kind(self.network, paths, take_rows(rows, places)))
-        return readouts
-
-    def _draw(self, readouts: _Readouts, writing: dict[Branch, int], guided: list[Branch], rows: Tensor) -> None:
-        """One product gives all logits: of the generations, then of second streams, then of drafts' nodes."""
-        parts = [take_rows(rows, [*writing.values()])]
-        parts += [branch.rows.pop(branch.paths[stream])[None] for stream in (0, 1) for branch in guided]
-        count, nodes = len(writing) + 2 * len(guided), list[int]()
-        for place, (branch, row) in enumerate(writing.items()) if self.speculator else ():
-            readouts.places[branch] = place, count + len(nodes)
-            nodes += range(row + 1, row + 1 + len(branch.paths[0].guesses))
-        readouts.states = torch.cat([*parts, take_rows(rows, nodes)] if nodes else parts)
-        logits = self.network.logits(readouts.states)
-        readouts.logits = logits if nodes else None
-        readouts.draws = Draws(_generations(readouts.writing), logits[:count], self._weigh, readouts.at_exit)
-
-    def _record(self, readouts: _Readouts) -> None:
-        for readout in readouts.decisions:
-            for path, reading in readout.wait():
-                if not reading.is_finite:
-                    self.branches.end(path.task, self._not_finite(path.task))
-                elif not (readouts.at_exit and self._escalates(path.task, max(reading.probabilities))):
-                    path.task.reading = reading
-                    self.branches.end(path.task)
-        writing, draws, places = readouts.writing, readouts.draws, readouts.places
-        outcomes: list[tuple[Branch, int, RowError | None]] = []
-        while draws:  # Once, and again for each level of the drafts that some generation reaches.
-            going_on = []
-            for branch, draw in zip(writing, draws.wait(), strict=True):
-                if draw.is_finite and draw.confidence is not None and self._escalates(branch, draw.confidence):
-                    continue
-                error = self._take(branch, draw)
-                goes_on = not error and branch.is_writing
-                node = self.speculator.follow(branch, draw.token, goes_on) if self.speculator and branch.draft else None
-                if node is None:
-                    outcomes.append((branch, draw.token, error))
-                else:
-                    places[branch] = places[branch][1] + node, places[branch][1]
-                    going_on.append(branch)
-            writing, draws = going_on, None
-            if writing and readouts.logits is not None:
-                logits = take_rows(readouts.logits, [places[each][0] for each in writing])
-                draws = Draws(_generations(writing), logits, self._weigh)
-        if self.speculator and readouts.states is not None:
-            self.speculator.settle(self.cache)
-            for branch, (place, _) in places.items():
-                branch.state = readouts.states[place]
-        for branch, token, error in outcomes:
-            if error or not branch.is_writing:
-                self.branches.end(branch, error)
-            else:
-                self.branches.go_on(branch, token)
-
-    def _take(self, branch: Branch, draw: Draw) -> RowError | None:
-        generation = branch.generation
-        assert generation is not None
-        if not draw.is_finite:
-            return self._not_finite(branch)
-        try:
-            generation.append(draw.token)
-        except RowError as error:
-            return error
-        generation.num_sanitized += draw.num_sanitized or 0
-        if draw.logprobs:
-            generation.logprobs.append(draw.logprobs)
-        return None
-
-    def _not_finite(self, branch: Branch) -> RowError:
-        self.check_health()
-        problem = "the model's logits are not finite; check its weights, or try --precision fp32"
-        return RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem)
-
-    def _escalates(self, branch: Branch, confidence: float) -> bool:
-        settings = branch.task.query.settings
-        if is_unsure := settings.effort == "auto" and confidence < settings.escalate_below:
-            self.scheduler.deepen(branch.paths[0])
-        return is_unsure
-
-
-def _generations(branches: list[Branch]) -> list[Generation]:
-    return [branch.generation for branch in branches if branch.generation]
+        tasks = self.branches.unfinished.values()
+        self._intake.backlog.extendleft((task.ticket, task.key, task.query) for task in reversed(tasks))
+        self.branches.start(scheduler)
+        self._unrecorded = None

@@ -1,38 +1,55 @@
 """Replays small steps, which decoding is made of, from CUDA graphs: their launches cost more than their work."""
 
+import contextlib
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchrun.runtime import marks
 from batchrun.runtime.kernels.self_check import is_within_rounding
+from batchrun.runtime.layout import lay_out
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.step import Span, Step
-from batchrun.runtime.transfers import DoesNotFit
+from batchrun.runtime.step import Step
+from batchrun.runtime.transfers import DoesNotFit, launching_on
+from batchrun.runtime.tree import Run
 
-BUCKETS = (8, 16, 32, 64, 128, 256, 512, 768, 1024)
+_LEAST_GAP = 8
+_MOST_ROWS = 2048
+_CHECK_PREFIX = 3
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]  # Gives a function that does the same launches again, on the same tensors.
+
+
+def graph_sizes(most_rows: int) -> list[int]:
+    """Eight to each doubling. So a step gains fewer than 8 rows of padding, or less than an eighth."""
+    sizes = [_LEAST_GAP]
+    while sizes[-1] < min(most_rows, _MOST_ROWS):
+        sizes.append(sizes[-1] + max(1 << sizes[-1].bit_length() >> 4, _LEAST_GAP))
+    return sizes
 
 
 def may_use_graphs(network: Network) -> bool:
     return isinstance(network, Decoder) and network.kernels.can_be_captured and len(network.devices) == 1
 
 
-def cuda_capture() -> Capture:
-    pool = torch.cuda.graph_pool_handle()
+def cuda_capture(device: torch.device) -> Capture:
+    # The stream that PyTorch would take belongs to whichever device was current at the first capture.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(work: Work) -> Work:
-        work()  # Compiles kernels and sets up libraries, which a capture may not do.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            output = work()
+        with launching_on(device):
+            work()  # Compiles kernels and sets up libraries, which a capture may not do.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                output = work()
 
         def replay() -> Tensor:
             graph.replay()
@@ -50,56 +67,70 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """A step is padded to its bucket with rows that attend to nothing, and write to a spare slot and state."""
+    """A step is padded to a graph's size with rows that attend to nothing, and write to a spare slot and state.
 
-    def __init__(
-        self, decoder: Decoder, cache: Cache, spare: tuple[int, int], most_rows: int, capture: Capture
-    ) -> None:
+    Every graph is compared with launched steps, which overwrites the cache. It raises ValueError if none agrees.
+    """
+
+    def __init__(self, decoder: Decoder, cache: Cache, scheduler: Scheduler[Any], capture: Capture) -> None:
         self._decoder, self._cache = decoder, cache
-        self._spare_slot, self._spare_state = spare
+        self._spare_slot, self._spare_state = scheduler.cache.slots.capacity, scheduler.cache.states.capacity
         self._token = marks.ADAPTED if decoder.has_adapter else 0
-        self._buckets = BUCKETS[: 1 + sum(size < most_rows for size in BUCKETS)]
+        self._stages = range(len(decoder.stage_bounds) - 1)
+        # At a full batch, most steps also hold the prompts that take the places of finished generations.
+        most_rows = min(scheduler.max_batch * (1 if decoder.state_bytes else 2), scheduler.step_tokens)
+        if self._spare_slot <= _CHECK_PREFIX:
+            raise ValueError("the cache is too small to check them")
+        self.sizes = graph_sizes(min(most_rows, self._spare_slot))
         self.num_replays = 0
         # The largest first, so that the others fit in the memory that it has taken.
         self._graphs = {
-            (stage, size): self._captured(stage, size, capture)
-            for size in reversed(self._buckets)
-            for stage in range(len(decoder.stage_bounds) - 1)
+            (stage, size): self._captured(stage, size, capture) for size in self.sizes[::-1] for stage in self._stages
         }
+        self.failed_sizes = self._check()
+        self.sizes = [size for size in self.sizes if size not in self.failed_sizes]
+        if not self.sizes:
+            raise ValueError("a replayed step disagreed with a launched one in the start-up check")
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
         """As the decoder's, which runs any step that no graph fits."""
-        decoder, rows = self._decoder, len(step.slots)
-        size = next((size for size in self._buckets if size >= rows), None)
-        if size is None or cache is not self._cache or (decoder.state_bytes and len(step.spans) < rows):
-            return decoder.forward(step, cache)
-        graph = self._graphs[step.stage, size]
-        try:
-            with decoder.kernels.tables.fixed(graph.tables):
-                decoder.plan(self._padded(step, size))
-        except DoesNotFit:
-            return decoder.forward(step, cache)
-        graph.inputs[:rows] = decoder.inputs(step, cache)
+        rows = len(step.slots)
+        if (
+            rows <= self.sizes[-1]
+            and cache is self._cache
+            and not (self._decoder.state_bytes and len(step.spans) < rows)
+        ):
+            with contextlib.suppress(DoesNotFit):
+                return self._replayed(step, self.sizes[bisect_left(self.sizes, rows)])
+        return self._decoder.forward(step, cache)
+
+    def _replayed(self, step: Step, size: int) -> Tensor:
+        decoder, graph, rows = self._decoder, self._graphs[step.stage, size], len(step.slots)
+        with decoder.kernels.tables.fixed(graph.tables):
+            decoder.plan(self._padded(step, size))
+        graph.inputs[:rows] = decoder.inputs(step, self._cache)
         graph.inputs[rows:].zero_()
         self.num_replays += 1
         return graph.replay()[: len(step.logit_rows)].clone()  # The next replay of any graph may overwrite it.
 
-    def check(self) -> None:
-        """Raises ValueError unless a replayed decode step gives what a launched one does. It overwrites the cache."""
-        launched, replayed = (self._decoded_rows(each).float() for each in (self._decoder.forward, self.forward))
-        if not is_within_rounding(replayed, launched, self._decoder.kernels.dtype):
-            raise ValueError("a replayed step disagreed with a launched one in the start-up check")
+    def _check(self) -> list[int]:
+        """The sizes that fail. Each takes one-token branches of a prefix, all different, and one row of padding."""
+        decoder, state = self._decoder, 0 if self._spare_state else None
+        tokens = (np.arange(self.sizes[-1] * 2) * 7 % decoder.config.vocab_size | self._token).tolist()
+        prefix = Run(Run(None, 0, [], 0), 0, tokens[1 : 1 + _CHECK_PREFIX], _CHECK_PREFIX, slot=0, state=state)
+        for stage in self._stages:
+            decoder.forward(lay_out({prefix: _CHECK_PREFIX}, {}, stage), self._cache)
 
-    def _decoded_rows(self, forward: Callable[[Step, Cache], Tensor]) -> Tensor:
-        scheduler: Scheduler[None] = Scheduler(self._spare_slot, 64, 3, True, min(self._spare_state, 4))
-        start = self._decoder.config.vocab_size // 3 | self._token
-        for ending in ([1], [2, 3], [4, 5, 6]):
-            scheduler.add(None, [start + token for token in (7, 8, 9, *ending)], 2)
-        step, ready = scheduler.schedule()
-        self._decoder.forward(step, self._cache)
-        for sequence in ready:
-            scheduler.extend(sequence, start)
-        return forward(scheduler.schedule()[0], self._cache)
+        def agrees(size: int) -> bool:
+            slots = range(_CHECK_PREFIX, min(_CHECK_PREFIX + size - 1, self._spare_slot))
+            branches = {prefix.guess(token, slot): 1 for token, slot in zip(tokens[size:], slots, strict=False)}
+            for step in (lay_out(branches, branches, stage) for stage in self._stages):
+                replayed, launched = self._replayed(step, size).float(), decoder.forward(step, self._cache).float()
+                if not is_within_rounding(replayed, launched, decoder.kernels.dtype):
+                    return False
+            return True
+
+        return [size for size in self.sizes if not agrees(size)]
 
     def _captured(self, stage: int, size: int, capture: Capture) -> _Graph:
         decoder, tables = self._decoder, list[Tensor]()
@@ -109,15 +140,19 @@ class Graphs:
         return _Graph(tables, inputs, capture(lambda: decoder.run(plan, inputs, self._cache)))
 
     def _padded(self, step: Step, size: int) -> Step:
-        missing, spare, spans = size - len(step.slots), self._spare_state, step.spans
+        def filled(values: np.ndarray, padding: Any) -> np.ndarray:
+            return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), padding)])
+
+        spans, spare = step.spans, self._spare_state
         if self._decoder.state_bytes:  # Every row stores a state, so that the tables' shapes never vary.
-            spans = [span._replace(target=spare) if span.target < 0 else span for span in spans]
-            spans += [Span(row, row + 1, spare, spare) for row in range(size - missing, size)]
+            spans = filled(spans, [0, 0, spare, spare, -1])
+            spans[:, 0], spans[:, 1] = np.arange(size), np.arange(size) + 1
+            spans[spans[:, 3] < 0, 3] = spare
         return replace(
             step,
-            token_ids=step.token_ids + [self._token] * missing,
-            positions=step.positions + [0] * missing,
-            slots=step.slots + [self._spare_slot] * missing,
+            token_ids=filled(step.token_ids, self._token),
+            positions=filled(step.positions, 0),
+            slots=filled(step.slots, self._spare_slot),
             spans=spans,
-            logit_rows=step.logit_rows + [0] * (size - len(step.logit_rows)),
+            logit_rows=filled(step.logit_rows, 0),
         )

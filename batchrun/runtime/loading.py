@@ -14,6 +14,7 @@ from batchrun.runtime.graphs import cuda_capture, may_use_graphs
 from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
+from batchrun.runtime.kernels.self_check import OPERATIONS
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -76,9 +77,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
             f"there is no room for a cache: one token takes {network.slot_bytes + network.state_bytes:,} bytes"
         )
     num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance takes two at once.
-    scheduler: Scheduler[Branch] = Scheduler(
-        num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states, whole_runs=pruner is not None
-    )
+    scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states)
     try:
         engine = Engine(recipe, config, renderer, network, scheduler, notify, speculator, pruner)
     except RuntimeError as error:
@@ -86,7 +85,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health(is_strict=False)
     if may_use_graphs(network) and kind == "cuda":
-        engine.use_graphs(cuda_capture())
+        engine.use_graphs(cuda_capture(devices[0]))
     return engine
 
 
@@ -138,20 +137,27 @@ def _load_network(
     if isinstance(recipe.checkpoint, FileCheckpoint) and recipe.checkpoint.options.model_code:
         return OwnersNetwork(config, recipe.checkpoint, devices[0], dtype)
     if not isinstance(config, DecoderConfig):
-        from batchrun.runtime.models.stock import StockNetwork  # Imports all of transformers' modelling code.
+        from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
+        from batchrun.runtime.models.stock.network import StockNetwork
 
-        return StockNetwork(config, recipe, devices[0], dtype, notify)
+        model = StockModel(recipe, devices[0], dtype)
+        return StockNetwork(config, model, partial(_kernels, recipe, notify, devices[0], dtype), notify)
     kernel_sets = [_kernels(recipe, notify, device, dtype, config) for device in devices]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
     return Decoder(config, recipe, kernel_sets, renderer.pictures, letters)
 
 
 def _kernels(
-    recipe: Recipe, notify: Notify, device: torch.device, dtype: torch.dtype, config: DecoderConfig
+    recipe: Recipe,
+    notify: Notify,
+    device: torch.device,
+    dtype: torch.dtype,
+    config: DecoderConfig,
+    operations: list[str] = OPERATIONS,
 ) -> PlainKernels:
     if recipe.options.kernels == "plain":
         return PlainKernels(device, dtype)
-    return select_kernels(device, dtype, config, notify)
+    return select_kernels(device, dtype, config, notify, operations)
 
 
 def _spare_bytes(network: Network, fraction: float, step_tokens: int, max_batch: int) -> int:

@@ -64,7 +64,7 @@ def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: Cache) 
 
 
 class Pruner:
-    """It works within a generation's own run, so the prompt stays whole, and with it every shared prefix."""
+    """It works within a generation's own runs, so the prompt stays whole, and with it every shared prefix."""
 
     def __init__(
         self, config: DecoderConfig, path: Path, budget: int, window: int, devices: list[torch.device]
@@ -84,28 +84,28 @@ class Pruner:
         """Of the generated tokens. The newest stay even where the prompt takes up all of the budget."""
         return max(self.budget - prompt_length, self.window)
 
-    def prune(self, run: Run, prompt_length: int, num_kept: int, cache: Cache) -> None:
-        """Every token of the run must have been computed."""
-        own_prompt, end = prompt_length - run.position, run.spare_slots.start
-        assert run.slot is not None
-        first, recent = run.slot + own_prompt, end - self.window
-        scores = self.scores(cache, slice(first, recent), run.end)
+    def prune(self, leaf: Run, prompt_length: int, num_kept: int, cache: Cache) -> None:
+        """Moves the keys that stay into the first slots after the prompt. All slots must hold computed tokens."""
+        position = leaf.position + leaf.num_pruned + leaf.size
+        slots = upload(leaf.slots_before(position)[prompt_length:], cache.layers[0][0].device)
+        older, recent = slots[: -self.window], slots[-self.window :]
+        scores = self.scores(cache, older, position).to(slots.device, non_blocking=True)
         # From the newest, so that it wins a tie.
-        best = (recent - 1 - scores.flip(1).argsort(dim=1, descending=True, stable=True))[:, : num_kept - self.window]
-        kept = torch.cat([best.sort(1).values, torch.arange(recent, end, device=best.device).expand(len(best), -1)], 1)
+        best = len(older) - 1 - scores.flip(1).argsort(dim=1, descending=True, stable=True)
+        kept = torch.cat([older[best[:, : num_kept - self.window].sort(1).values], recent.expand(len(best), -1)], 1)
         for (pairs,) in cache.layers:
-            at = kept.to(pairs.device, non_blocking=True)[None, :, :, None].expand(2, -1, -1, pairs.shape[3])
-            pairs[:, :, first : first + num_kept] = pairs.gather(2, at)
-        run.shorten(own_prompt + num_kept)
+            sources, targets = (each.to(pairs.device, non_blocking=True) for each in (kept, slots[:num_kept]))
+            pairs.index_copy_(2, targets, pairs.gather(2, sources[None, :, :, None].expand(2, -1, -1, pairs.shape[3])))
 
-    def scores(self, cache: Cache, slots: slice, num_processed: int) -> Tensor:
+    def scores(self, cache: Cache, slots: Tensor, num_processed: int) -> Tensor:
         """[key-value heads, keys]: standardised per query head, the best of a group, and the mean over the layers."""
         angles = (num_processed + _OFFSETS[:, None]) * self._frequencies
         turn = torch.stack([angles.cos().mean(0), angles.sin().mean(0)])
         total: Any = 0
         count: Any = 0
         for layer, ((real, imaginary, size), is_sampled) in self._layers.items():
-            keys, (cos, sin) = cache.layers[layer][0][0, :, slots].float(), upload(turn, real.device, "float32")
+            keys = cache.layers[layer][0][0].index_select(1, slots.to(real.device, non_blocking=True)).float()
+            cos, sin = upload(turn, real.device, "float32")
             expected = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
             raw = expected @ keys.mT + (size - real.hypot(imaginary)) @ torch.hypot(*keys.chunk(2, -1)).mT
             standard = (raw - raw.mean(-1, keepdim=True)) / raw.std(-1, correction=0, keepdim=True).clamp(min=1e-6)

@@ -31,10 +31,12 @@ class Letters:
         width = max(map(len, letters))
         padded = upload([ids + ids[:1] * (width - len(ids)) for ids in letters], logits.device)
         normalisers = logits.float().logsumexp(-1)
-        self._download = Download(logits=logits.gather(1, padded), normalisers=normalisers, best=best_tokens(logits)[1])
+        chosen = logits.gather(1, padded).float()
+        self._download = Download(logits=chosen, normalisers=normalisers, best=best_tokens(logits)[1])
 
     def wait(self) -> Iterator[tuple[Path, Reading]]:
-        for path, padded, normaliser, best in zip(self._paths, *self._download.wait().values(), strict=True):
+        columns = (each.tolist() for each in self._download.wait().values())
+        for path, padded, normaliser, best in zip(self._paths, *columns, strict=True):
             logits = padded[: len(_letters_of(path))]
             with np.errstate(invalid="ignore"):
                 mass = np.exp(np.logaddexp.reduce(logits) - normaliser) if math.isfinite(normaliser) else math.nan
@@ -47,10 +49,10 @@ class CandidateLetters:
     def __init__(self, network: Network, paths: list[Path], rows: Tensor) -> None:
         assert isinstance(network, Decoder)
         self._paths, self._ids = paths, network.candidate_ids
-        self._download = Download(logits=network.candidate_logits(rows))
+        self._download = Download(logits=network.candidate_logits(rows).float())
 
     def wait(self) -> Iterator[tuple[Path, Reading]]:
-        for path, logits in zip(self._paths, self._download.wait()["logits"], strict=True):
+        for path, logits in zip(self._paths, self._download.wait()["logits"].tolist(), strict=True):
             yield path, Reading([logits[self._ids.index(token)] for token in _letters_of(path)])
 
 
@@ -66,7 +68,7 @@ class OptionTexts:
         self._download = Download(logprobs=torch.cat(pieces))
 
     def wait(self) -> Iterator[tuple[Path, Reading]]:
-        logprobs = iter(self._download.wait()["logprobs"])
+        logprobs = iter(self._download.wait()["logprobs"].tolist())
         return ((path, Reading([sum(islice(logprobs, path.num_read))])) for path in self._paths)
 
 

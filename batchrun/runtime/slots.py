@@ -1,6 +1,7 @@
 """Hands out ranges of cache slots. One slot holds one token's keys and values in every layer."""
 
 from bisect import bisect_left
+from itertools import compress, count
 
 
 class SlotAllocator:
@@ -9,36 +10,37 @@ class SlotAllocator:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.num_free = capacity
-        self._free: list[tuple[int, int]] = [(0, capacity)]  # (start, end): sorted, never adjacent
+        # The gaps, in order and never adjacent. Two lists are searched at C speed.
+        self._starts, self._sizes = [0], [capacity]
 
     @property
     def largest_gap(self) -> int:
-        return max((end - start for start, end in self._free), default=0)
+        return max(self._sizes, default=0)
 
-    def take(self, count: int, room_for: int = 0) -> tuple[int, int]:
-        """Takes up to `count` adjacent slots and returns (start, number taken).
+    def take(self, wanted: int, room_for: int = 0) -> tuple[int, int]:
+        """Takes up to `wanted` adjacent slots and returns (start, number taken).
 
         It prefers a gap of `room_for` slots, so that what is taken next can follow on. It gives fewer than
-        `count` only when no gap is large enough.
+        `wanted` only when no gap is large enough.
         """
-        wanted = max(count, room_for)
-        index = next((i for i, (start, end) in enumerate(self._free) if end - start >= wanted), None)
+        index = next(compress(count(), map(max(wanted, room_for).__le__, self._sizes)), None)
         if index is None:
-            index = max(range(len(self._free)), key=lambda i: self._free[i][1] - self._free[i][0])
-        start, end = self._free[index]
-        taken = min(count, end - start)
-        self._free[index : index + 1] = [(start + taken, end)] if start + taken < end else []
+            index = self._sizes.index(self.largest_gap)
+        start, taken = self._starts[index], min(wanted, self._sizes[index])
+        self._starts[index] += taken
+        self._sizes[index] -= taken
+        if not self._sizes[index]:
+            del self._starts[index], self._sizes[index]
         self.num_free -= taken
         return start, taken
 
-    def give_back(self, start: int, count: int) -> None:
-        end = start + count
-        first = last = bisect_left(self._free, (start, end))
-        if last < len(self._free) and self._free[last][0] == end:
-            end = self._free[last][1]
+    def give_back(self, start: int, size: int) -> None:
+        self.num_free += size
+        first = last = bisect_left(self._starts, start)
+        if last < len(self._starts) and self._starts[last] == start + size:
+            size += self._sizes[last]
             last += 1
-        if first > 0 and self._free[first - 1][1] == start:
+        if first > 0 and self._starts[first - 1] + self._sizes[first - 1] == start:
             first -= 1
-            start = self._free[first][0]
-        self._free[first:last] = [(start, end)]
-        self.num_free += count
+            start, size = self._starts[first], size + self._sizes[first]
+        self._starts[first:last], self._sizes[first:last] = [start], [size]

@@ -1,8 +1,11 @@
-"""One packed forward pass, laid out from the runs that take part in it."""
+"""One packed forward pass, as tables of integers."""
 
-from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from batchrun.runtime.tree import Run
 
@@ -30,106 +33,65 @@ class Span(NamedTuple):
     source: int  # -1 for zeros.
     target: int  # -1 if nothing will read it.
     parent: int = -1  # The span of this step that ends just before it, if any.
-    run: Run | None = None
+
+
+def _no_rows(*columns: int) -> Callable[[], np.ndarray]:
+    return partial(np.empty, (0, *columns), np.int64)
 
 
 @dataclass
 class Step:
     """One row per token, in depth-first order, which makes the rows below any run adjacent."""
 
-    token_ids: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    segments: list[Segment] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    logit_rows: list[int] = field(default_factory=list)
+    token_ids: np.ndarray = field(default_factory=_no_rows())
+    positions: np.ndarray = field(default_factory=_no_rows())
+    slots: np.ndarray = field(default_factory=_no_rows())
+    segments: np.ndarray = field(default_factory=_no_rows(len(Segment._fields)))
+    spans: np.ndarray = field(default_factory=_no_rows(len(Span._fields)))
+    runs: list[Run] = field(default_factory=list)  # One for each span.
+    logit_rows: np.ndarray = field(default_factory=_no_rows())
+    # Of the sequences that only decode one token. The first logit rows are theirs.
+    lanes: np.ndarray = field(default_factory=_no_rows())
     stage: int = 0
     drawn: Any = None  # The tensor that tokens with the mark DRAWN point into.
 
+    def each_segment(self) -> list[Segment]:
+        return list(map(Segment._make, self.segments.tolist()))
 
-def only_rows(step: Step, rows: list[int]) -> Step:
+
+def each_span(spans: np.ndarray) -> list[Span]:
+    return list(map(Span._make, spans.tolist()))
+
+
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For `counts[i]` items of each owner i: every item's owner, and its number among that owner's."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def only_rows(step: Step, rows: np.ndarray) -> Step:
     """What attention needs for those rows alone, which are in order. None of them counts as a segment's own."""
-    narrowed = Step(positions=[step.positions[row] for row in rows])
-    for segment in step.segments:
-        start, end = bisect_left(rows, segment.row_start), bisect_left(rows, segment.row_end)
-        if start < end:
-            narrowed.segments.append(segment._replace(row_start=start, own_end=start, row_end=end))
-    return narrowed
+    segments = step.segments.copy()
+    segments[:, :3] = rows.searchsorted(segments[:, [0, 0, 2]])
+    return Step(positions=step.positions[rows], segments=segments[segments[:, 0] < segments[:, 2]])
 
 
-def in_waves(spans: list[Span]) -> list[list[Span]]:
-    """Each span comes a wave after its parent, so those of one wave can run side by side."""
-    depths: list[int] = []
-    waves: list[list[Span]] = []
-    for span in spans:
-        depths.append(0 if span.parent < 0 else depths[span.parent] + 1)
-        if depths[-1] == len(waves):
-            waves.append([])
-        waves[depths[-1]].append(span)
+def in_waves(spans: np.ndarray) -> list[np.ndarray]:
+    """The spans' indices. Each comes a wave after its parent, so those of one wave can run side by side."""
+    parents, waves = spans[:, 4], []
+    is_in_wave = parents < 0
+    while is_in_wave.any():
+        waves.append(np.flatnonzero(is_in_wave))
+        is_in_wave = is_in_wave[parents] & (parents >= 0)
     return waves
 
 
-def joined_spans(step: Step) -> list[Span]:
-    """The step's spans, each only child joined to its parent, which saves a pass through the model."""
-    children = [span.parent for span in step.spans]
-    joined: list[Span] = []
-    place: dict[int, int] = {-1: -1}
-    for index, span in enumerate(step.spans):
-        if span.parent >= 0 and children.count(span.parent) == 1 and joined[-1].row_end == span.row_start:
-            joined[-1] = joined[-1]._replace(row_end=span.row_end, run=span.run)
-        else:
-            joined.append(span._replace(parent=place[span.parent]))
-        place[index] = len(joined) - 1
-    return joined
-
-
-def lay_out(root: Run, work: dict[Run, int], read: dict[Run, int], stage: int) -> Step:
-    """The step that computes the next `work[run]` tokens of each run, with logits for `read[run]` of them."""
-    children: dict[Run | None, list[Run]] = {}
-    linked: set[Run] = set()
-    for scheduled in work:
-        for run in scheduled.lineage():
-            if run in linked:
-                break
-            linked.add(run)
-            children.setdefault(run.parent, []).append(run)
-
-    step = Step(stage=stage)
-    span_of: dict[Run | None, int] = {}
-    # A run is pushed to be entered, and its segment's index to be closed once its descendants have their rows.
-    stack: list[Run | int] = list(reversed(children.get(root, [])))
-    while stack:
-        top = stack.pop()
-        if isinstance(top, int):
-            step.segments[top] = step.segments[top]._replace(row_end=len(step.slots))
-            continue
-        run, slot, row_start = top, top.slot, len(step.slots)
-        assert slot is not None
-        length = 0
-        while True:
-            start = run.num_computed[stage]
-            end = start + work.get(run, 0)
-            if end > start:
-                source = _state_of(run if start else run.parent)
-                target = -1 if end == run.size and run in read else _state_of(run)
-                span_of[run], row = len(step.spans), len(step.slots)
-                step.spans.append(Span(row, row + end - start, source, target, span_of.get(run.parent, -1), run))
-                step.token_ids += run.tokens[start:end]
-                step.positions += range(run.position + run.num_pruned + start, run.position + run.num_pruned + end)
-                step.slots += range(slot + length + start, slot + length + end)
-            length += end
-            below = children.get(run, [])
-            if len(below) != 1 or below[0].slot != slot + length:
-                break
-            run = below[0]  # An only child in the next slots extends the segment.
-        if below:
-            stack += [len(step.segments), *reversed(below)]
-        step.segments.append(Segment(row_start, len(step.slots), len(step.slots), slot, top.position, length))
-    for run, count in read.items():
-        end = step.spans[span_of[run]].row_end
-        step.logit_rows += range(end - count, end)
-    return step
-
-
-def _state_of(run: Run | None) -> int:
-    return -1 if run is None or run.state is None else run.state
+def joined_spans(step: Step) -> tuple[np.ndarray, list[Run]]:
+    """The step's spans and their last runs, each only child joined to its parent, which saves a pass."""
+    parents = step.spans[:, 4]
+    num_children = np.bincount(parents[parents >= 0], minlength=len(parents))
+    is_first = (parents < 0) | (num_children[parents] != 1)
+    joined, last = step.spans[is_first], np.flatnonzero(np.roll(is_first, -1))
+    joined[:, 1] = step.spans[last, 1]
+    joined[:, 4] = np.where(joined[:, 4] < 0, -1, (is_first.cumsum() - 1)[joined[:, 4]])
+    return joined, [step.runs[index] for index in last.tolist()]

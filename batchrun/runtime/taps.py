@@ -45,7 +45,7 @@ class Taps:
 
     def first_pass(self, branch: Branch) -> dict[str, bytes | None]:
         """Pass 1's logits at each place where a token of the answer was read."""
-        decoder, path = self._decoder, branch.paths[0]
+        decoder, path = self._decoder, branch.path
         written = branch.generation.token_ids if branch.generation else [0]
         slots = path.leaf.slots_before(path.prompt_length + len(written) - 1)
         states = self._cache.residuals[decoder.config.num_layers // 2][slots[-len(written) :]]

@@ -10,8 +10,8 @@ from batchrun.errors import RowError
 from batchrun.requests import Query
 from batchrun.runtime.decisions import Reading
 from batchrun.runtime.generation import Generation
+from batchrun.runtime.lanes import Sequence
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.scheduler import Sequence
 from batchrun.runtime.speculation.draft import Draft
 
 
@@ -25,7 +25,6 @@ class Task:
     prompt_tokens: int = 0
     reused_tokens: int = 0
     executed_layers: int = 0
-    forward_passes: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     state_scores: np.ndarray | None = None  # For evidence.
@@ -41,19 +40,14 @@ class Branch:
     prompt: Prompt
     generation: Generation | None = None
     reading: Reading | None = None
-    paths: list["Path"] = field(default_factory=list)  # Its own, and then that of guidance's second stream.
-    rows: dict["Path", Tensor] = field(default_factory=dict)  # Of one of those two, until the other has got as far.
-    room: int = 0  # How many more tokens its paths can take.
-    is_ahead: bool = False  # They were extended with a token that is still on the device.
+    path: "Path" = field(init=False)  # Its companion is guidance's second stream.
+    rows: dict["Path", Tensor] = field(default_factory=dict)  # Of one of the two, until the other has got as far.
+    prunes: bool = False  # Whether pruning is what makes room once its path has none.
     is_counted: bool = False
     draft: Draft | None = None  # While it is being verified.
     accepted: list[int] = field(default_factory=list)  # Its nodes so far.
     state: Tensor | None = None  # The row that the newest token was drawn from.
     memo: Any = None  # The drafter's.
-
-    @property
-    def is_writing(self) -> bool:
-        return self.generation is not None and self.generation.finish_reason is None
 
 
 Path = Sequence[Branch]

@@ -18,8 +18,8 @@ def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
     return _staged(values, device, dtype).to(device, non_blocking=True)
 
 
-def take_rows(table: Tensor, rows: list[int]) -> Tensor:
-    if rows == list(range(len(table))):
+def take_rows(table: Tensor, rows: list[int] | np.ndarray) -> Tensor:
+    if len(rows) == len(table) and np.array_equal(rows, np.arange(len(table))):
         return table
     return table.index_select(0, upload(rows, table.device))
 
@@ -40,11 +40,11 @@ class Download:
             self._arrived = torch.cuda.Event()
             self._arrived.record(torch.cuda.current_stream(device))
 
-    def wait(self) -> dict[str, list[Any]]:
+    def wait(self) -> dict[str, np.ndarray]:
         """For these tensors only, and not for work that was launched after them."""
         if self._arrived:
             self._arrived.synchronize()
-        return {name: each.tolist() for name, each in self._copies.items()}
+        return {name: each.numpy() for name, each in self._copies.items()}
 
 
 class DoesNotFit(Exception):

@@ -1,7 +1,8 @@
 """The token tree: sequences that start alike share the runs near the root."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 # The layers up to a model's early exit, those after it, and a draft network's. Most jobs have only the first.
@@ -28,15 +29,17 @@ class Run:
     parent: "Run | None"
     position: int
     tokens: list[int]
-    size: int  # Slots needed: the tokens, and those still to be generated.
-    origin: Any = None  # The prompt of a sequence that passed through this run. All such prompts agree up to here.
+    size: int  # Its slots: for the tokens, and for some that are still to be generated.
+    origin: Any = None  # The prompt of a sequence through this run, if a network needs it. All agree up to here.
     slot: int | None = None
     state: int | None = None  # The slot of its recurrent state, which is that after its last computed token.
     num_computed: list[int] = field(default_factory=lambda: [0] * NUM_STAGES)
     num_users: int = 0  # Unfinished sequences that pass through this run.
+    num_running: int = 0  # Those of them that have been admitted.
     branches: dict[int, "Run"] = field(default_factory=dict)  # Children that can be shared, by first token.
     waiting: dict["Run", None] = field(default_factory=dict)  # Children that lead to a sequence not yet admitted.
     num_pruned: int = 0  # Tokens that have left it. They still count in the positions of later ones.
+    ends_path: bool = False  # No token will follow its last.
 
     @property
     def end(self) -> int:
@@ -60,10 +63,15 @@ class Run:
         self.num_computed[0] += len(tokens)
         return [(first + place, first + at) for at, place in enumerate(places) if place != at]
 
-    def shorten(self, count: int) -> None:
-        self.num_pruned += len(self.tokens) - count
-        self.num_computed[0] = count
-        del self.tokens[count:]
+    def shorten(self, count: int) -> "Run":
+        """Takes `count` computed tokens off the end of its path. Returns the run that then holds the last one."""
+        run, end = self, self.end
+        while count >= len(run.tokens) and run.parent:
+            count -= len(run.tokens)
+            run.tokens, run.num_pruned, run.num_computed[0], run = [], 0, 0, run.parent
+        del run.tokens[len(run.tokens) - count :]
+        run.num_pruned, run.num_computed[0] = end - run.position - len(run.tokens), len(run.tokens)
+        return run
 
     def lineage(self) -> Iterator["Run"]:
         """This run and its ancestors, without the root."""
@@ -74,11 +82,12 @@ class Run:
 
     def slots_before(self, position: int) -> list[int]:
         """The slots of this run's path, from its start up to `position`."""
-        slots: list[int] = []
-        for run in reversed(list(self.lineage())):
+        ranges = []
+        for run in self.lineage():
             assert run.slot is not None
-            slots += range(run.slot, run.slot + min(len(run.tokens), position - run.position))
-        return slots
+            ranges.append(range(run.slot, run.slot + min(run.size, position - run.position)))
+            position = min(position, run.position)
+        return list(chain.from_iterable(reversed(ranges)))
 
     def split(self, count: int) -> "Run":
         """Moves the first `count` slots' worth into a new parent, and returns that. Children are not disturbed."""
@@ -86,7 +95,7 @@ class Run:
         assert parent is not None and 0 < count < self.size
         head = Run(parent, self.position, self.tokens[:count], count, self.origin, self.slot)
         head.num_computed = [min(count, computed) for computed in self.num_computed]
-        head.num_users = self.num_users
+        head.num_users, head.num_running = self.num_users, self.num_running
         if self.is_shareable:
             parent.branches[self.tokens[0]] = head
             head.branches[self.tokens[count]] = self
@@ -106,9 +115,10 @@ class Run:
     def is_shareable(self) -> bool:
         return self.parent is not None and bool(self.tokens) and self.parent.branches.get(self.tokens[0]) is self
 
-    def insert(self, tokens: list[int], origin: Any) -> tuple["Run", int]:
+    def insert(self, tokens: list[int], origin: Any, on_split: Callable[["Run"], None]) -> tuple["Run", int]:
         """Finds or makes the path of `tokens` below this run. Returns its last run and how many tokens were new.
 
+        `on_split` gets the first part of a run that is split while a sequence is running through it.
         A recurrent state cannot be wound back, so a run that has one is not split: a new run takes over as the branch.
         """
         run = self
@@ -119,5 +129,7 @@ class Run:
                 child = run.branches[tokens[0]] = Run(run, run.position + run.size, tokens, len(tokens), origin)
                 return child, len(tokens)
             run = child.split(shared) if shared < child.size else child
+            if run is not child and run.num_running:
+                on_split(run)
             tokens = tokens[shared:]
         return run, 0

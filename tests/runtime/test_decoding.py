@@ -4,6 +4,7 @@ import math
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,12 +12,14 @@ from safetensors.torch import load_file, save_file
 from batchrun.errors import JobError
 from batchrun.requests import Query, Settings
 from batchrun.runtime import drawing
+from batchrun.runtime.batch import Batch
 from batchrun.runtime.generation import Generation
-from batchrun.runtime.kernels.filters import filtered_weights
+from batchrun.runtime.kernels.filters import filters_of
+from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.sampling import Noise
+from batchrun.runtime.streams import advanced, seeded, stream_key
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
-from tests.support.kernels import NATIVE, native_kernels
+from tests.support.kernels import CPU, NATIVE, native_kernels
 
 
 def slow_scores(logits, unguided, sequence, settings):
@@ -68,26 +71,30 @@ def renderer(tiny_model):
     return renderer_of(tiny_model)
 
 
-def generation_of(renderer, settings, sequence, number=0):
-    generation = Generation(renderer, settings, Prompt(None, sequence[:2], 0), Noise(0, str(number), None))
-    for token in sequence[2:]:
-        generation.append(token)
-    return generation
+def draws_of(renderer, cases, logits, kernels):
+    """Each case is a sequence so far, and its settings."""
+    batch = Batch(len(cases), logits.shape[1], renderer)
+    for lane, (sequence, settings) in enumerate(cases):
+        generation = Generation(renderer, settings, Prompt(None, sequence[:2], 0), str(lane))
+        for token in sequence[2:]:
+            generation.append(token)
+        batch.enter(lane, generation)
+    return drawing.Draws(batch, np.arange(len(cases)), logits, kernels).wait()
 
 
 @pytest.fixture(params=["plain", *dict(NATIVE)])
-def weigh(request):
-    return (
-        filtered_weights if request.param == "plain" else native_kernels(request.param, torch.float32).sampling_weights
-    )
+def kernels(request):
+    is_plain = request.param == "plain"
+    return PlainKernels(CPU, torch.float32) if is_plain else native_kernels(request.param, torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, weigh):
+def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, kernels):
     def recorded(*given):
         weights.append(weigh(*given))
         return weights[-1]
 
+    weigh, kernels.sampling_weights = kernels.sampling_weights, recorded
     chance, size, weights = random.Random(seed), [6, 300][seed % 2], []
     cases = []
     for _ in range(60):
@@ -96,12 +103,12 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, weigh):
         sequence = chance.choices(range(6), k=chance.choice([1, 4, 40]))
         cases.append((chance.choices(values, k=size), chance.choices(values[:6], k=size), sequence, settings))
     logits = torch.tensor([case[0] for case in cases] + [case[1] for case in cases if case[3].guidance != 1])
-    draws = drawing.Draws([generation_of(renderer, case[3], case[2]) for case in cases], logits, recorded).wait()
+    drawn = draws_of(renderer, [case[2:] for case in cases], logits, kernels)
     sampled = iter(torch.cat(weights))
-    for case, draw in zip(cases, draws, strict=True):
+    for at, case in enumerate(cases):
         expected = slow_distribution(slow_scores(*case), case[3])
-        assert expected[draw.token] > 0 and draw.is_finite
-        assert draw.num_sanitized == sum(not math.isfinite(x) for x in case[0])
+        assert expected[drawn.tokens[at]] > 0 and drawn.is_finite[at]
+        assert drawn.num_sanitized.get(at, 0) == sum(not math.isfinite(x) for x in case[0])
         if case[3].temperature:
             row = next(sampled)
             assert (row / row.sum()).tolist() == pytest.approx(expected, abs=1e-5)
@@ -109,22 +116,40 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, weigh):
 
 
 @pytest.mark.parametrize("size", [8, 700])
-def test_draws_follow_the_distribution_that_the_controls_leave(renderer, size, weigh):
+def test_draws_follow_the_distribution_that_the_controls_leave(renderer, size, kernels):
     settings = Settings(temperature=0.8, top_p=0.9, min_p=0.02, repetition_penalty=1.3, no_repeat_ngram=2)
     logits, sequence, count = [2.0, 1.0, 1.5, -0.5, 0.3, 2.2, -3.0, 0.9] + [-9.0] * (size - 8), [0, 5, 3, 0], 4000
-    generations = [generation_of(renderer, settings, sequence, number) for number in range(count)]
-    counts = drawing.Draws(generations, torch.tensor(logits).expand(count, -1), weigh).tokens.bincount(minlength=size)
+    drawn = draws_of(renderer, [(sequence, settings)] * count, torch.tensor(logits).expand(count, -1), kernels)
+    counts = torch.tensor(drawn.tokens).bincount(minlength=size)
     expected = count * torch.tensor(slow_distribution(slow_scores(logits, None, sequence, settings), settings))
     assert (expected > 0).sum() == 4 and counts[expected == 0].sum() == 0
     assert ((counts - expected) ** 2 / expected)[expected > 0].sum() < 16.3  # Chi-squared, 3 degrees, p = 0.001.
 
 
-def test_the_filters_on_a_large_vocabulary(weigh):
-    chance, logits = random.Random(0), torch.randn(24, 3001, generator=torch.Generator().manual_seed(0))
-    logits *= torch.tensor([0.01, 1, 4, 30] * 6)[:, None]
-    settings = [random_settings(chance, temperature=1.0, min_p=0.0) for _ in logits]
-    for row, weights, each in zip(logits.tolist(), weigh(logits, settings), settings, strict=True):
-        assert (weights / weights.sum()).tolist() == pytest.approx(slow_distribution(row, each), abs=1e-5)
+def assert_filters_are_right(kernels, rows):
+    """On flat and on peaked rows, and on some with many ties."""
+    chance, logits = random.Random(0), torch.randn(rows, 5001, generator=torch.Generator().manual_seed(0))
+    logits *= torch.tensor([0.01, 1, 4, 30]).repeat(rows)[:rows, None]
+    logits[::3] = logits[::3].round()
+    settings = [random_settings(chance, temperature=1.0, min_p=chance.choice([0.0, 0.0, 0.01])) for _ in logits]
+    found = kernels.sampling_weights(logits.to(kernels.device), filters_of(settings))
+    for row, weights, each in zip(logits.tolist(), found, settings, strict=True):
+        np.testing.assert_allclose((weights / weights.sum()).cpu(), slow_distribution(row, each), atol=1e-5, rtol=0)
+
+
+def test_the_filters_on_a_large_vocabulary(kernels):
+    assert_filters_are_right(kernels, 24)
+
+
+def assert_random_bits_are_numpys(kernels):
+    keys = [stream_key(0, str(number), None) for number in range(20)]
+    streams = np.stack([seeded(key, 5) for key in keys])
+    found = torch.cat([kernels.random_bits(each, 1100) for each in (streams, advanced(streams, 1100))], 1)
+    assert found.tolist() == [(np.random.PCG64(int(key, 16)).random_raw(2205)[5:] >> 12).tolist() for key in keys]
+
+
+def test_the_random_numbers_are_numpys(kernels):
+    assert_random_bits_are_numpys(kernels)
 
 
 def slow_generation(stock, prompt, settings):

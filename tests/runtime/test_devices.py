@@ -63,7 +63,7 @@ def test_the_cache_follows_the_free_memory_of_the_fullest_device(hybrid_model, m
     monkeypatch.setattr(loading, "free_bytes", lambda device: device.index * 1_000_000)
     engine = engine_of(hybrid_model, device="cpu:1,cpu:2", kernels="plain", cache_bytes=None, memory_fraction=0.6)
     network, scheduler = engine.network, engine.scheduler
-    used = scheduler.allocator.capacity * network.slot_bytes + scheduler.states.capacity * network.state_bytes
+    used = scheduler.cache.slots.capacity * network.slot_bytes + scheduler.cache.states.capacity * network.state_bytes
     assert used * network.devices[torch.device("cpu:1")] == pytest.approx(600_000, rel=0.01)
     with pytest.raises(Refusal, match="more than the model's 4 layers"):
         engine_of(hybrid_model, device="cpu,cpu,cpu,cpu,cpu")
@@ -76,12 +76,12 @@ def without_capture(work):
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    def select(device, dtype, config, notify):
+    def select(device, dtype, config, *_):
         return triton_kernels((config.num_heads, config.num_kv_heads, config.head_dim))
 
     if DEVICE.type != "cpu":
         pytest.skip("the real graphs are tested instead")
-    monkeypatch.setattr(graphs, "BUCKETS", (2, 4))
+    monkeypatch.setattr(graphs, "graph_sizes", lambda most_rows: [2, 4])
     return lambda: monkeypatch.setattr(loading, "select_kernels", select)
 
 
@@ -124,6 +124,22 @@ def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, 
     assert "not using CUDA graphs" in capsys.readouterr().out
 
 
+def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, interpreted, capsys):
+    def capture(work):
+        return lambda: (rows := work()) * (torch.arange(len(rows)) != 2)[:, None]  # Only the larger has such a row.
+
+    interpreted()
+    engine = engine_of(tiny_model)
+    engine.use_graphs(capture)
+    assert engine.graphs.sizes == [2] and "graphs of [4] rows" in capsys.readouterr().out
+
+
+def test_graphs_pad_little():
+    sizes = graphs.graph_sizes(2048)
+    padding = {rows: min(size for size in sizes if size >= rows) - rows for rows in range(1, 2049)}
+    assert all(added < max(8, rows / 8) for rows, added in padding.items()) and len(sizes) == 48
+
+
 def test_triton_passes_the_start_up_check(tiny_model):
     config = engine_of(tiny_model).network.config
     assert checked(triton_kernels((4, 2, 16)), config, pytest.fail).name == "triton"
@@ -134,7 +150,8 @@ def test_triton_passes_the_start_up_check(tiny_model):
 def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model):
     queries, model = varied_queries(model == "hybrid_model"), request.getfixturevalue(model)
     expected, engine = answer_all(engine_of(model), queries), engine_of(model, device="cuda:0", step_tokens=64)
-    assert engine.kernels == "triton float32 graphs" and engine.runs_ahead
+    assert engine.kernels.replace("+fla", "") == "triton float32 graphs" and engine.runs_ahead
+    assert not engine.graphs.failed_sizes
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert_same(answer_all(engine, queries), expected)
@@ -145,5 +162,8 @@ def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus(tiny_model):
-    assert_matches_stock(engine_of(tiny_model, device="cuda:0,cuda:1"), Stock(tiny_model), mixed_queries())
+@pytest.mark.parametrize("device", ["cuda:0,cuda:1", "cuda:1"])
+def test_two_gpus_or_one_that_is_not_the_current(tiny_model, device):
+    engine = engine_of(tiny_model, device=device)
+    assert_matches_stock(engine, Stock(tiny_model), mixed_queries())
+    assert bool(engine.graphs) == (device == "cuda:1")

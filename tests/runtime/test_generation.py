@@ -1,34 +1,45 @@
 import shutil
 
+import numpy as np
 import pytest
 
 from batchrun.requests import Settings
+from batchrun.runtime.batch import Batch
 from batchrun.runtime.generation import Generation
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.sampling import Noise
 from tests.support.engines import answer_all, ask, engine_of, renderer_of
-from tests.support.models import edit_json, prose, tokenizer_of
+from tests.support.models import edit_json, prose, save_model, tokenizer_of
 
 
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
-    generation = Generation(
-        renderer, Settings(max_tokens=max_tokens, stop=stop), Prompt(None, [], 0), Noise(0, "", None)
-    )
+    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), Prompt(None, [], 0), "0")
+    batch, lanes = Batch(1, 640, renderer), np.array([0])
+    batch.enter(0, generation)
     for token in token_ids:
-        generation.append(token)
-        if generation.finish_reason:
-            break
+        if batch.is_writing[0]:
+            batch.append(lanes, np.array([token]))
+    batch.leave(0)
     return generation
 
 
-def test_every_substring_stops_at_the_token_that_completes_it(tiny_model):
-    renderer, text = renderer_of(tiny_model), "the river 日本 🙂 was naïve. Zq tenant"
-    ids = tokenizer_of("bytes").encode(text)
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("bytes", "the river 日本 🙂 was naïve. Zq tenant"), ("pieces", "the river was naïve. Zq tenant")],
+)
+def test_every_substring_stops_at_the_token_that_completes_it(kind, text, tmp_path):
+    renderer = renderer_of(save_model(tmp_path, tokenizer=kind))
+    ids = tokenizer_of(kind).encode(text, add_special_tokens=False)
     for stop in {text[start : start + length] for start in range(len(text)) for length in (1, 2, 5, 11)}:
         generation = feed(renderer, ids, (stop,))
         needed = next(count for count in range(1, len(ids) + 1) if stop in renderer.decode(ids[:count]))
         assert (generation.finish_reason, generation.token_ids) == ("stop", ids[:needed])
         assert generation.text() == text[: text.index(stop)]
+
+
+def test_a_long_generation_keeps_every_token_and_ends_at_its_limit(tiny_model):
+    ids = [10 + number % 600 for number in range(900)]
+    generation = feed(renderer_of(tiny_model), ids, max_tokens=800)
+    assert (generation.finish_reason, generation.token_ids) == ("length", ids[:800])
 
 
 def test_the_earliest_of_several_stops_cuts(tiny_model):

@@ -18,6 +18,8 @@ from tests.support.models import prose
 
 def recipe_of(folder, precision="fp32", **given):
     options = {field.name: given.pop(field.name) for field in fields(EngineOptions) if field.name in given}
+    if options.get("draft"):
+        given["draft"] = find_checkpoint(options["draft"], None)
     return Recipe(find_checkpoint(str(folder), None), precision, EngineOptions(**options), **given)
 
 

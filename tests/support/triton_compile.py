@@ -14,8 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batchrun.runtime.diagnosis import _TYPICAL
-from batchrun.runtime.kernels.self_check import OPERATIONS, _Exercises
+from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL, _Exercises
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 
 
@@ -36,7 +35,7 @@ def main(capability):
         )
     )
     for dim, operations in ((128, OPERATIONS), (64, ["plan_attention"]), (256, ["plan_attention"])):
-        config = replace(_TYPICAL, head_dim=dim)
+        config = replace(TYPICAL, head_dim=dim)
         kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, Card(capability // 10, 100), (16, 8, dim))
         for operation in operations:
             # The first launch of attention has both tilings. Others only vary how integers are specialised.

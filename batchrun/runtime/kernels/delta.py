@@ -4,7 +4,6 @@ Per head and token, with unit-length query q and key k, the state S [key_dim, va
     S = decay * S;  S += outer(k, strength * (v - k @ S));  o = q @ S / sqrt(key_dim)
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Span, in_waves
+from batchrun.runtime.step import expand, in_waves
 from batchrun.runtime.transfers import Tables, upload
 
 # (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])
@@ -26,30 +25,28 @@ _SPANS_AT_ONCE = 32
 class History:
     """Which inputs each row's convolution reads, along its own path: rows of this step, stored ones, or zeros."""
 
-    def __init__(self, spans: list[Span], kernel_size: int, tables: Tables) -> None:
-        kept, zero = kernel_size - 1, spans[-1].row_end
-        sources: list[int] = []
-        endings: list[list[int]] = []
-        paths: list[int] = []
-        starts: list[int] = []
-        for span in spans:
-            if span.parent >= 0:
-                before = endings[span.parent]
-            elif span.source < 0:
-                before = [zero] * kept
-            else:
-                first = zero + 1 + kept * len(sources)
-                before = list(range(first, first + kept))
-                sources.append(span.source)
-            starts += range(len(paths), len(paths) + span.row_end - span.row_start)
-            paths += [*before, *range(span.row_start, span.row_end)]
-            endings.append(paths[len(paths) - kept :])
+    def __init__(self, spans: np.ndarray, kernel_size: int, tables: Tables) -> None:
+        starts, ends, sources, targets, parents = spans.T
+        kept, zero = kernel_size - 1, ends[-1]
+        is_stored = (parents < 0) & (sources >= 0)
+        stored = zero + 1 + kept * (is_stored.cumsum() - 1)[:, None] + np.arange(kept)
+        before = np.where(is_stored[:, None], stored, zero)  # [spans, kept]: the inputs that lead up to each.
 
-        windows = np.lib.stride_tricks.sliding_window_view(np.array(paths), kernel_size)
-        self.taps = tables.upload(windows[starts])  # [rows, kernel_size], oldest first
-        self._sources = tables.upload(sources)
-        self._targets = tables.upload([span.target for span in spans if span.target >= 0])
-        self._endings = tables.upload([each for each, span in zip(endings, spans, strict=True) if span.target >= 0])
+        def inputs_at(span: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+            earlier = before[span[:, None], (kept + offsets).clip(max=kept - 1)]
+            return np.where(offsets < 0, earlier, starts[span, None] + offsets)
+
+        def endings(span: np.ndarray) -> np.ndarray:
+            return inputs_at(span, (ends - starts)[span, None] + np.arange(-kept, 0))
+
+        for wave in in_waves(spans)[1:]:
+            before[wave] = endings(parents[wave])
+        is_kept = targets >= 0
+        is_kept[parents[(parents >= 0) & (sources == targets)]] = False  # A child goes on in the same slot.
+        span, nth = expand(ends - starts)
+        self.taps = tables.upload(inputs_at(span, nth[:, None] + np.arange(-kept, 1)))  # [rows, kernel_size]
+        self._sources, self._targets = tables.upload(sources[is_stored]), tables.upload(targets[is_kept])
+        self._endings = tables.upload(endings(np.flatnonzero(is_kept)))
 
     def advance(self, inputs: Tensor, recent_inputs: Tensor) -> Tensor:
         """Returns the rows that `taps` points into, and stores each span's last inputs [slots, kept, channels]."""
@@ -71,11 +68,11 @@ def split_heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tenso
 class SpanGroup:
     """Spans that do not depend on each other."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.starts, self.ends, self._sources, targets = upload([span[:4] for span in spans], device).T
-        self._kept = upload([index for index, span in enumerate(spans) if span.target >= 0], device)
+    def __init__(self, spans: np.ndarray, device: torch.device) -> None:
+        self.starts, self.ends, self._sources, targets = upload(spans[:, :4], device).T
+        self._kept = upload(np.flatnonzero(spans[:, 3] >= 0), device)
         self._targets = targets[self._kept]
-        self.longest = max(span.row_end - span.row_start for span in spans)
+        self.longest = int((spans[:, 1] - spans[:, 0]).max())
 
     def first_states(self, states: Tensor) -> Tensor:
         return states[self._sources].masked_fill_((self._sources < 0)[:, None, None, None], 0)
@@ -84,18 +81,16 @@ class SpanGroup:
         states[self._targets] = last_states[self._kept]
 
 
-def groups_of_like_length(spans: list[Span], device: torch.device) -> Iterator[SpanGroup]:
+def groups_of_like_length(spans: np.ndarray, device: torch.device) -> Iterator[SpanGroup]:
     for wave in in_waves(spans):
-        by_length = defaultdict(list)
-        for span in wave:
-            by_length[(span.row_end - span.row_start - 1).bit_length()].append(span)
-        for alike in by_length.values():
+        kinds = np.frexp(spans[wave, 1] - spans[wave, 0] - 1)[1]  # The number of bits.
+        for alike in (spans[wave[kinds == kind]] for kind in np.unique(kinds)):
             yield from (
                 SpanGroup(alike[at : at + _SPANS_AT_ONCE], device) for at in range(0, len(alike), _SPANS_AT_ONCE)
             )
 
 
-def plan_chunked(spans: list[Span], shape: DeltaShape, device: torch.device) -> DeltaRule:
+def plan_chunked(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:
     groups = list(groups_of_like_length(spans, device))
 
     def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:

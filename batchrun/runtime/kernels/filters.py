@@ -7,40 +7,46 @@ from torch import Tensor
 from batchrun.requests import Settings
 from batchrun.runtime.transfers import take_rows, upload
 
-_TOP_P_CANDIDATES = 512
+_DIGIT_BITS = 10
 
 
-def filtered_weights(logits: Tensor, settings: list[Settings]) -> Tensor:
+def filters_of(settings: list[Settings]) -> np.ndarray:
+    """[rows, 4], as every set of kernels takes them."""
+    return np.array([[x.temperature, x.min_p, min(x.top_k, 1 << 30), x.top_p] for x in settings], np.float32)
+
+
+def filtered_weights(logits: Tensor, filters: np.ndarray) -> Tensor:
     """Probabilities up to a factor per row, with zeros for the tokens that the filters drop."""
-    vocab_size = logits.shape[1]
-
-    def column(values: list[float] | list[int]) -> Tensor:
-        return upload(values, logits.device, np.float32 if isinstance(values[0], float) else np.int64)[:, None]
-
+    temperature, min_p, _, top_p = upload(filters, logits.device, np.float32).T[..., None]
     scaled = logits.float() - logits.amax(-1, keepdim=True)
-    scaled /= column([float(max(each.temperature, 1e-6)) for each in settings])
-    top_k = [each.top_k if each.top_k < vocab_size else 0 for each in settings]
-    if any(top_k):
-        kth = scaled.topk(max(top_k)).values.gather(1, (column(top_k) - 1).clamp(min=0))
-        scaled.masked_fill_((scaled < kth) & (column(top_k) > 0), -torch.inf)
+    scaled /= temperature.clamp(min=1e-6)
+    if (counts := np.where(filters[:, 2] < logits.shape[1], filters[:, 2], 0)).any():
+        top_k = upload(counts, logits.device)[:, None]
+        kth = scaled.topk(int(counts.max())).values.gather(1, (top_k - 1).clamp(min=0))
+        scaled.masked_fill_((scaled < kth) & (top_k > 0), -torch.inf)
     weights = scaled.exp_()
-    if any(each.min_p for each in settings):  # The largest weight is 1, and this filter commutes with top-k.
-        weights.masked_fill_(weights < column([float(each.min_p) for each in settings]), 0)
-    if rows := [row for row, each in enumerate(settings) if each.top_p < 1]:
-        kept = _keep_top_p(take_rows(weights, rows), column([settings[row].top_p for row in rows]))
-        weights = kept if len(rows) == len(weights) else weights.index_copy_(0, column(rows)[:, 0], kept)
+    if filters[:, 1].any():  # The largest weight is 1, and this filter commutes with top-k.
+        weights.masked_fill_(weights < min_p, 0)
+    if len(rows := np.flatnonzero(filters[:, 3] < 1)):
+        kept = _keep_top_p(take_rows(weights, rows), take_rows(top_p, rows))
+        weights = kept if len(rows) == len(weights) else weights.index_copy_(0, upload(rows, kept.device), kept)
     return weights
 
 
 def _keep_top_p(weights: Tensor, top_p: Tensor) -> Tensor:
-    """Keeps a token when the probability ranked before it is at most top_p. Lower ids rank first among equals."""
-    allowed = top_p * weights.sum(-1, keepdim=True)
-    # Seeing whether a few candidates are enough would make the host wait for a GPU.
-    ranked = weights.topk(min(_TOP_P_CANDIDATES, weights.shape[1])).values if weights.is_cpu else None
-    if ranked is None or (ranked.sum(-1, keepdim=True) <= allowed).any():
-        ranked = weights.sort(descending=True).values
-    num_kept = 1 + (ranked.cumsum(-1)[:, :-1] <= allowed).sum(-1, keepdim=True)
-    cutoff = ranked.gather(1, num_kept - 1)
-    num_tied_kept = num_kept - (ranked > cutoff).sum(-1, keepdim=True)
-    tied = weights == cutoff
-    return weights * ((weights > cutoff) | (tied & (tied.cumsum(-1, dtype=torch.int32) <= num_tied_kept)))
+    """Keeps a token when the probability ranked before it is at most top_p. Lower ids rank first among equals.
+
+    Weights from 0 to 1 are ordered as their 30 bits are. So the last one that is kept is found a digit at a time, from
+    a histogram of the mass, and nothing is sorted.
+    """
+    mass, bits, base = weights.double(), weights.view(torch.int32), 1 << _DIGIT_BITS
+    allowed, found = top_p * mass.sum(-1, keepdim=True), torch.zeros_like(bits[:, :1])
+    for shift in range(30 - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        # From the top. The first bin also takes all that is above these digits, and an extra one all that is below.
+        bins = ((found >> shift) + base - 1 - (bits >> shift)).clamp_(0, base).long()
+        reaching = mass.new_zeros((len(mass), base + 1)).scatter_add_(1, bins, mass).cumsum(-1)
+        found += (reaching[:, : base - 1] > allowed).sum(-1, keepdim=True, dtype=torch.int32) << shift
+    cutoff = found.view(torch.float32)
+    is_above, is_tied = weights > cutoff, weights == cutoff
+    left = allowed - (mass * is_above).sum(-1, keepdim=True)
+    return weights * (is_above | (is_tied & (is_tied.cumsum(-1, dtype=torch.int32) <= 1 + left.clamp(min=0) / cutoff)))

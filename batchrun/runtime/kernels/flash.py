@@ -24,8 +24,9 @@ class _Piece(NamedTuple):
 
 def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
     """At most two calls a layer: a causal one for each segment's own rows, and a dense one for its descendants."""
-    causal = [_Piece(s.row_start, s.own_end, s.slot, s.length) for s in step.segments if s.own_end > s.row_start]
-    dense = [piece for segment in step.segments for piece in _dense_pieces(segment, step.positions, window)]
+    segments, positions = step.each_segment(), step.positions.tolist()
+    causal = [_Piece(s.row_start, s.own_end, s.slot, s.length) for s in segments if s.own_end > s.row_start]
+    dense = [piece for segment in segments for piece in _dense_pieces(segment, positions, window)]
     calls = [_Call(causal, kernels.device, causal_window=window)]
     if dense:
         calls.append(_Call(dense, kernels.device, causal_window=None))

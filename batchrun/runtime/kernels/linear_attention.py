@@ -1,33 +1,33 @@
 """The delta rule on CUDA through flash-linear-attention, which is optional."""
 
-from itertools import accumulate
-
+import numpy as np
 import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from torch import Tensor
 
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Span, in_waves
+from batchrun.runtime.step import expand, in_waves
 from batchrun.runtime.transfers import upload
 
 
 class _Call(SpanGroup):
     """Spans packed end to end, as one sequence of variable-length pieces."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
+    def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         super().__init__(spans, device)
-        self.rows = upload([row for s in spans for row in range(s.row_start, s.row_end)], device)
-        self.offsets = upload([0, *accumulate(s.row_end - s.row_start for s in spans)], device)
+        lengths = spans[:, 1] - spans[:, 0]
+        span, nth = expand(lengths)
+        self.rows, self.offsets = upload(spans[span, 0] + nth, device), upload(np.append(0, lengths.cumsum()), device)
         self.kernel = fused_recurrent_gated_delta_rule if self.longest == 1 else chunk_gated_delta_rule
 
 
-def plan_with_fla(spans: list[Span], shape: DeltaShape, device: torch.device) -> DeltaRule:
+def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:
     calls = [
         _Call(alike, device)
         for wave in in_waves(spans)
         for is_decode in (True, False)
-        if (alike := [span for span in wave if (span.row_end - span.row_start == 1) == is_decode])
+        if len(alike := spans[wave[(spans[wave, 1] - spans[wave, 0] == 1) == is_decode]])
     ]
 
     def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:

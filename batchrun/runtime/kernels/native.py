@@ -6,16 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.panels import Packer, PanelProduct
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Span, Step
+from batchrun.runtime.step import Step
+from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
 # In bf16, ours is faster on narrow or small matrices. On others, oneDNN's prefill is a few percent faster.
@@ -73,6 +74,7 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
         self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
         self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
+        self._random_bits = bind("random_bits", "pppiii", torch.int64)
         self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
         self._multiply = partial(bind("multiply", "ipppi"), self._threads)
         self._multiply_widening = {
@@ -139,10 +141,10 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate(*_pointers(heads, gates, weight, output), heads.numel() // dim, dim, epsilon, self._threads)
         return output
 
-    def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
+    def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
         if shape.value_dim % 16:  # Not whole vectors.
             return super().plan_delta_rule(spans, shape)
-        bounds = torch.tensor([span[:4] for span in spans], dtype=torch.int32)
+        bounds = upload(spans[:, :4], self.device, np.int32)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
             output, decay = torch.empty((len(mixed), shape.value_heads, shape.value_dim)), log_decay.exp().contiguous()
@@ -155,15 +157,18 @@ class NativeKernels(PlainKernels):
 
         return run
 
-    def sampling_weights(self, logits: Tensor, settings: list[Settings]) -> Tensor:
-        filters = torch.tensor([[x.temperature, x.min_p, x.top_k, x.top_p] for x in settings], dtype=torch.float32)
-        logits, output = logits.float().contiguous(), torch.empty(logits.shape)
-        self._sampling_weights(*_pointers(logits, filters, output), *logits.shape, self._threads)
+    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
+        given = logits.float().contiguous(), upload(filters, self.device, np.float32), torch.empty(logits.shape)
+        self._sampling_weights(*_pointers(*given), *logits.shape, self._threads)
+        return given[-1]
+
+    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
+        given, output = upload(streams, self.device), torch.empty((len(streams), count), dtype=torch.int64)
+        self._random_bits(*_pointers(given, self.jump_table(count), output), *output.shape, self._threads)
         return output
 
     def plan_attention(self, step: Step, window: int) -> Attention:
-        positions = torch.tensor(step.positions, dtype=torch.int32)
-        segments = torch.tensor(step.segments, dtype=torch.int32)
+        positions, segments = (upload(each, self.device, np.int32) for each in (step.positions, step.segments))
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             _, kv_heads, num_slots, dim = cache.shape

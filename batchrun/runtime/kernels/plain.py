@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.kernels.int8 import Int8Products
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Span, Step
+from batchrun.runtime.step import Step
+from batchrun.runtime.streams import jumps, next_bits
 from batchrun.runtime.transfers import Tables, upload
 
 Linear = Callable[[Tensor], Tensor]
@@ -60,6 +60,7 @@ class PlainKernels:
         self.dtype = dtype
         self.tables = Tables(device)
         self.failed: list[str] = []  # Fast operations that failed their start-up check.
+        self._jump_tables: dict[int, Tensor] = {}
         self._int8_products = Int8Products(dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
@@ -109,15 +110,24 @@ class PlainKernels:
             total.addcmul_(table[taps[:, tap]], weight[tap])
         return F.silu(total, inplace=True)
 
-    def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
+    def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
         return plan_chunked(spans, shape, self.device)
 
     def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """The RMS norm of each of the fp32 heads [rows, heads, dim], times the SiLU of gates [rows, heads * dim]."""
         return (F.rms_norm(heads, weight.shape, weight, epsilon).flatten(1) * F.silu(gates.float())).to(self.dtype)
 
-    def sampling_weights(self, logits: Tensor, settings: list[Settings]) -> Tensor:
-        return filtered_weights(logits, settings)
+    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
+        return filtered_weights(logits, filters)
+
+    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
+        """[streams, count]: the top 52 bits of each one's next numbers."""
+        return next_bits(upload(streams, self.device), self.jump_table(count))
+
+    def jump_table(self, count: int) -> Tensor:
+        if count not in self._jump_tables:
+            self._jump_tables[count] = upload(jumps(count), self.device)
+        return self._jump_tables[count]
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         """Plans once for all layers. A row sees the keys of its segments that lie less than `window` before it."""
@@ -165,9 +175,10 @@ class _Pieces:
 def _batch_pieces(step: Step, window: int, device: torch.device) -> tuple[list[_Pieces], np.ndarray]:
     """Cuts the segments into pieces of bounded size, and groups those of one shape so that they share calls."""
     by_shape: dict[tuple[int, int], list[tuple[int, int, int, int]]] = defaultdict(list)
-    for segment in step.segments:
+    listed_positions = step.positions.tolist()
+    for segment in step.each_segment():
         for row in range(segment.row_start, segment.row_end, _PIECE_ROWS):
-            positions = step.positions[row : min(row + _PIECE_ROWS, segment.row_end)]
+            positions = listed_positions[row : min(row + _PIECE_ROWS, segment.row_end)]
             first = max(min(positions) - window + 1 - segment.position, 0)
             end = min(max(positions) + 1 - segment.position, segment.length)
             for key in range(first, end, _PIECE_KEYS):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchrun.errors import one_line
@@ -15,7 +16,7 @@ from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
-from batchrun.runtime.step import Segment, Span, Step
+from batchrun.runtime.step import Segment, Step
 from batchrun.runtime.transfers import launching_on
 
 _CLEAR_LEAD = 1.1  # So that noise does not change the kernels, and with them the fingerprint, from run to run.
@@ -28,24 +29,29 @@ class Unusable(Exception):
     """Why there are no fast kernels for this device."""
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Notify) -> PlainKernels:
+def select_kernels(
+    device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Notify, operations: list[str] = OPERATIONS
+) -> PlainKernels:
+    """Only `operations` are checked, so only they may be used."""
     try:
-        kernels = checked(_fast_kernels(device, dtype, config), config, notify)
+        kernels = checked(_fast_kernels(device, dtype, config), config, notify, operations)
     except (Unusable, ImportError, OSError, AttributeError) as error:
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
         kernels = PlainKernels(device, dtype)
     if device.type == "cuda":
-        if dtype != torch.float32:
+        if dtype != torch.float32 and "plan_attention" in operations:
             add_flash_attention(kernels, config, notify)
-        if config.delta and importlib.util.find_spec("fla"):
+        if config.delta:
             add_linear_attention(kernels, config, notify)
     return kernels
 
 
-def checked(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> PlainKernels:
+def checked(
+    kernels: PlainKernels, config: DecoderConfig, notify: Notify, operations: list[str] = OPERATIONS
+) -> PlainKernels:
     """Puts the plain twin in the place of each operation that fails, and says so in the set's name."""
     family, twin = kernels.name, PlainKernels(kernels.device, kernels.dtype)
-    for operation in OPERATIONS:
+    for operation in operations:
         if fault := fault_of(kernels, operation, config):
             title = operation.removeprefix("plan_")
             notify(f"using the plain {title} kernel, which is slower than {family}'s: {fault}")
@@ -71,12 +77,14 @@ def add_flash_attention(kernels: PlainKernels, config: DecoderConfig, notify: No
 
 
 def add_linear_attention(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> None:
-    def plan(spans: list[Span], shape: DeltaShape) -> DeltaRule:
+    def plan(spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
         from batchrun.runtime.kernels.linear_attention import plan_with_fla
 
         return plan_with_fla(spans, shape, kernels.device)
 
-    if fault := _fault_with(kernels, "plan_delta_rule", plan, config):
+    if not importlib.util.find_spec("fla"):
+        notify("recurrent layers take a prompt one token after another; `pip install fla-core` takes it in chunks")
+    elif fault := _fault_with(kernels, "plan_delta_rule", plan, config):
         notify(f"not using flash-linear-attention: {fault}")
     else:
         _adopt(kernels, "plan_delta_rule", plan, "fla")
@@ -100,13 +108,12 @@ def _adopt(kernels: PlainKernels, operation: str, plan: Callable[..., Any], libr
 def _prefill_seconds(kernels: PlainKernels, plan: Callable[[Step, int], Attention], config: DecoderConfig) -> float:
     """Of one layer's attention over a document and its questions."""
     rows = _RACE_PREFIX + _RACE_BRANCHES * _RACE_BRANCH
-    step = Step(
-        positions=[*range(_RACE_PREFIX), *[*range(_RACE_PREFIX, _RACE_PREFIX + _RACE_BRANCH)] * _RACE_BRANCHES],
-        segments=[Segment(0, _RACE_PREFIX, rows, 0, 0, _RACE_PREFIX)],
-    )
+    segments = [Segment(0, _RACE_PREFIX, rows, 0, 0, _RACE_PREFIX)]
     for start in range(_RACE_PREFIX, rows, _RACE_BRANCH):
         end = start + _RACE_BRANCH
-        step.segments.append(Segment(start, end, end, start, _RACE_PREFIX, _RACE_BRANCH))
+        segments.append(Segment(start, end, end, start, _RACE_PREFIX, _RACE_BRANCH))
+    positions = np.r_[:_RACE_PREFIX, _RACE_PREFIX + np.arange(rows - _RACE_PREFIX) % _RACE_BRANCH]
+    step = Step(positions=positions, segments=np.array(segments))
     random = partial(torch.randn, device=kernels.device, dtype=kernels.dtype)
     queries = random(rows, config.num_heads, config.head_dim)
     cache = random(2, config.num_kv_heads, rows, config.head_dim)

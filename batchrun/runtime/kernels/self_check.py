@@ -3,37 +3,59 @@
 from collections.abc import Callable, Iterator
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import History
+from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
-from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.step import Segment, Span, Step
+from batchrun.runtime.streams import seeded
 from batchrun.runtime.transfers import launching_on
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
 _SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
+# Where no model gives a shape: that of a small hybrid, which uses every kernel.
+TYPICAL = DecoderConfig(
+    family="typical",
+    vocab_size=50_001,
+    num_layers=1,
+    max_length=1,
+    windows={},
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_heads=16,
+    num_kv_heads=8,
+    head_dim=128,
+    delta=DeltaShape(4, 8, 128, 128, 4),
+    norm_epsilon=1e-6,
+    rope_frequencies=(),
+    head_norms=True,
+)
 _WIDE = torch.float32
 _SLOTS = 720
 # A prefix of 600 tokens with two branches, in slots that are out of order: a prefill step, then a decode step.
 _STEPS = [
     Step(
-        positions=[*range(570, 600), *range(600, 609), 620],
-        slots=[*range(670, 700), *range(50, 59), 23],
-        segments=[Segment(0, 30, 40, 100, 0, 600), Segment(30, 39, 39, 50, 600, 9), Segment(39, 40, 40, 3, 600, 21)],
+        positions=np.r_[570:600, 600:609, 620],
+        slots=np.r_[670:700, 50:59, 23],
+        segments=np.array(
+            [Segment(0, 30, 40, 100, 0, 600), Segment(30, 39, 39, 50, 600, 9), Segment(39, 40, 40, 3, 600, 21)]
+        ),
     ),
     Step(
-        positions=[609, 621],
-        slots=[59, 24],
-        segments=[Segment(0, 0, 2, 100, 0, 600), Segment(0, 1, 1, 50, 600, 10), Segment(1, 2, 2, 3, 600, 22)],
+        positions=np.array([609, 621]),
+        slots=np.array([59, 24]),
+        segments=np.array([Segment(0, 0, 2, 100, 0, 600), Segment(0, 1, 1, 50, 600, 10), Segment(1, 2, 2, 3, 600, 22)]),
     ),
 ]
 # A new prefix with two branches, beside a sequence that decodes.
-_SPANS = [Span(0, 70, -1, 3), Span(70, 79, 3, -1, parent=0), Span(79, 80, 3, 1, parent=0), Span(80, 81, 2, 2)]
-_ROWS = _SPANS[-1].row_end
+_SPANS = np.array([Span(0, 70, -1, 3), Span(70, 79, 3, -1, 0), Span(79, 80, 3, 1, 0), Span(80, 81, 2, 2)])
+_ROWS = 81
 
 Results = Iterator[Tensor]
 
@@ -116,15 +138,21 @@ class _Exercises:
 
     def sampling_weights(self) -> Results:
         settings = [Settings(temperature=0.7, top_p=0.8), Settings(temperature=2.0, top_k=9, min_p=0.3)]
-        yield self._kernels.sampling_weights((3 * self._random(2, 1001, dtype=_WIDE)).round(), settings)
+        logits = 3 * self._random(2, self._config.vocab_size, dtype=_WIDE)
+        yield self._kernels.sampling_weights(logits.round().to(self._kernels.dtype), filters_of(settings))
+
+    def random_bits(self) -> Results:
+        bits = self._kernels.random_bits(np.stack([seeded(key) for key in "123"]), 300)
+        yield torch.stack([bits >> shift & 1 for shift in range(0, 52, 3)])
 
 
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
+SAMPLING = ["sampling_weights", "random_bits"]
 
 
 def is_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """For what a whole network gives in two ways."""
-    return bool((got - expected).std() <= _SPREAD_TOLERANCE[dtype] * expected.std())
+    """For what a whole network gives in two ways. Every row must be."""
+    return bool(((got - expected).std(-1) <= _SPREAD_TOLERANCE[dtype] * expected.std(-1)).all())
 
 
 def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> str | None:

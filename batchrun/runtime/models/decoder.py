@@ -89,7 +89,7 @@ class Decoder:
         else:
             weights = Weights(in_files(checkpoint.weight_files(), checkpoint.refusal), precision, checkpoint.refusal)
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
-        self.candidate_ids, self.head_kernels = list(candidate_ids), last
+        self.candidate_ids, self.head_kernels, self.num_logits = list(candidate_ids), last, config.vocab_size
         self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
         base_layers = self._load_layers(recipe, weights, root, kernel_sets)
         self.layers = base_layers * config.passes  # Each pass has a cache of its own.
@@ -166,7 +166,7 @@ class Decoder:
 
     def plan(self, step: Step) -> Plan:
         positions = rope_positions(step) if self.tower else step.positions
-        is_adapted = (np.array(step.token_ids) & marks.ADAPTED) > 0 if self.has_adapter else None
+        is_adapted = (step.token_ids & marks.ADAPTED) > 0 if self.has_adapter else None
         legs = []
         for kernels, indices in groupby(
             range(*self.stage_bounds[step.stage : step.stage + 2]), lambda index: self.layers[index].kernels

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,11 +32,12 @@ class Pass:
 
 def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
     """For a last layer, which needs only the keys and values of other rows. What it gives for those means nothing."""
-    rows = sorted(set(step.logit_rows))
-    attend = kernels.plan_attention(only_rows(step, rows), window) if rows else None
+    rows = np.unique(step.logit_rows)
+    attend = kernels.plan_attention(only_rows(step, rows), window) if len(rows) else None
 
     def attend_from_read_rows(queries: Tensor, cache: Tensor) -> Tensor:
-        return queries.index_put((torch.tensor(rows),), attend(queries[rows], cache)) if attend else queries
+        at = torch.from_numpy(rows)
+        return queries.index_put((at,), attend(queries[at], cache)) if attend else queries
 
     return attend_from_read_rows
 

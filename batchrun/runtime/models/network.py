@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.step import Step
 from batchrun.runtime.transfers import upload
 
@@ -30,6 +31,8 @@ class Cache:
 class Network(Protocol):
     name: str  # For the identity.
     devices: dict[torch.device, float]  # Each one's share of the cache.
+    head_kernels: PlainKernels  # For sampling, on the device that has the logits.
+    num_logits: int
     slot_bytes: int
     state_bytes: int
     can_share: bool

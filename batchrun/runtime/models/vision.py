@@ -1,6 +1,8 @@
 """Puts pictures into a step: their features from the stock vision tower, and their three-axis positions."""
 
 from collections.abc import Iterator
+from itertools import compress, count
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -46,18 +48,18 @@ def rope_positions(step: Step) -> Tensor:
     indices = torch.tensor(step.positions)
     positions = indices[:, None].repeat(1, 3)
     for span, _, start, picture in _pictures_before(step):
-        rows, count = slice(span.row_start, span.row_end), picture.rows * picture.columns
+        rows, size = slice(span.row_start, span.row_end), picture.rows * picture.columns
         within = indices[rows] - start
         grid = torch.stack([0 * within, within // picture.columns, within % picture.columns], 1)
-        positions[rows] += (grid - within[:, None]) * ((within >= 0) & (within < count))[:, None]
-        positions[rows] += (max(picture.rows, picture.columns) - count) * (within >= count)[:, None]
+        positions[rows] += (grid - within[:, None]) * ((within >= 0) & (within < size))[:, None]
+        positions[rows] += (max(picture.rows, picture.columns) - size) * (within >= size)[:, None]
     return positions
 
 
 def _pictures_before(step: Step) -> Iterator[tuple[Span, int, int, Picture]]:
     """Each span and its position, with each picture that starts before its end, and where."""
-    for span in step.spans:
-        prompt = span.run.origin if span.run else None
-        for start, picture in prompt.pictures if prompt else ():
+    for index in compress(count(), map(attrgetter("origin"), step.runs)):
+        span = Span(*step.spans[index].tolist())
+        for start, picture in step.runs[index].origin.pictures:
             if start <= step.positions[span.row_end - 1]:
-                yield span, step.positions[span.row_start], start, picture
+                yield span, int(step.positions[span.row_start]), start, picture

@@ -7,6 +7,7 @@ row of the first token then holds nothing, and is hidden from the others.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -95,17 +96,14 @@ class Eagle:
 
     def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
         kernels, layer, device = self._kernels, self._layer, self._kernels.device
-        if handed_on:
-            features = torch.stack([handed_on[span.run] for span in step.spans if span.run])
-        else:
-            features = self._fused_taps(step)
-        ids = [token & marks.ID_BITS for token in step.token_ids]
+        features = torch.stack([handed_on[run] for run in step.runs]) if handed_on else self._fused_taps(step)
+        ids = step.token_ids & marks.ID_BITS
         if self._embeddings is None:
             embedded = self._target.vocabulary.embed(upload(ids, self._target.kernels.device)).to(device)
         else:
             embedded = self._embeddings[upload(ids, device)].float()
 
-        step.segments = list(_without_first_token(step))
+        step.segments = np.array(list(_without_first_token(step)))
         at = Pass(self._config, kernels, step, [0])
         at.placement = Placement(at.slots, *self._rope.cos_and_sin(upload(step.positions, device) - 1))
         normed, read = self._normed(features, self._hidden_norm), upload(step.logit_rows, device)
@@ -115,7 +113,7 @@ class Eagle:
                 layer.mixer(inputs, self._cache, at)[read],
                 (normed if self._norms_residual else features)[read],
             )
-            if not step.logit_rows:
+            if not len(step.logit_rows):
                 return residual
             hidden = kernels.add_and_norm(
                 residual, layer.mixer.output(mixed, None), layer.mlp_norm, self._config.norm_epsilon
@@ -135,11 +133,10 @@ class Eagle:
 
     def _fused_taps(self, step: Step) -> Tensor:
         """Of the token before each row's own. The first token has none, and gets its own."""
-        before = [slot - 1 for slot in step.slots]
-        for span in step.spans:
-            if span.run and step.slots[span.row_start] == span.run.slot:
-                parent = span.run.parent
-                before[span.row_start] = parent.spare_slots.start - 1 if parent and parent.parent else span.run.slot
+        before = step.slots - 1
+        for row, run in zip(step.spans[:, 0].tolist(), step.runs, strict=True):
+            if step.slots[row] == run.slot:
+                before[row] = run.parent.spare_slots.start - 1 if run.parent and run.parent.parent else run.slot
         kept = [self._residuals[tap] for tap in self._taps]
         taps = [each[upload(before, each.device)].to(self._kernels.device) for each in kept]
         joined = torch.cat(list(map(self._normed, taps, self._tap_norms)) if self._tap_norms else taps, 1)
@@ -151,7 +148,7 @@ class Eagle:
 
 
 def _without_first_token(step: Step) -> Iterator[Segment]:
-    for segment in step.segments:
+    for segment in step.each_segment():
         if segment.position == 0:
             if step.positions[first := segment.row_start] == 0:  # Its own row must see something.
                 yield Segment(first, first + 1, first + 1, segment.slot, 0, 1)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime import marks
+from batchrun.runtime.layout import lay_out
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.heads import WIDTH, best_guesses
-from batchrun.runtime.step import Step, lay_out
+from batchrun.runtime.step import Step
 from batchrun.runtime.tasks import Branch
 from batchrun.runtime.tree import DRAFTING, ROOT, Run
 
@@ -43,7 +44,7 @@ class SmallerModel:
 
     def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
         last = self._decoder.config.vocab_size - 1  # The two may pad their vocabularies differently.
-        step.token_ids, step.stage = [min(token & marks.ID_BITS, last) for token in step.token_ids], 0
+        step.token_ids, step.stage = (step.token_ids & marks.ID_BITS).clip(max=last), 0
         return self._decoder.forward(step, self._cache)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -62,8 +63,7 @@ class Grower:
     def fill(self, drafts: dict[Branch, Draft]) -> None:
         if not drafts:
             return
-        tails = [branch.paths[0].tail for branch in drafts]
-        level = [(draft, ROOT, tail) for draft, tail in zip(drafts.values(), tails, strict=True) if tail]
+        level = [(draft, ROOT, branch.path.tail) for branch, draft in drafts.items()]
         spare = {id(draft): iter(tail.spare_slots) for draft, _, tail in level}
         states = self._catch_up([tail for _, _, tail in level])
         for round_ in range(_ROUNDS + 1):
@@ -99,9 +99,7 @@ class Grower:
         return torch.stack([found[tail] for tail in tails])
 
     def _compute(self, work: dict[Run, int], read: list[Run], handed_on: dict[Run, Tensor]) -> Tensor:
-        root = [*next(iter(work)).lineage()][-1].parent
-        assert root is not None
-        step = lay_out(root, work, dict.fromkeys(read, 1), DRAFTING)
+        step = lay_out(work, dict.fromkeys(read, 1), DRAFTING)
         for run, count in work.items():
             run.num_computed[DRAFTING] += count
         return self._network.forward(step, handed_on)

@@ -8,15 +8,19 @@ probability, and stops, penalties and constraints need no rule of their own.
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+from torch import Tensor
+
 from batchrun.errors import Refusal
+from batchrun.runtime.branches import Branches
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.step import Step
 from batchrun.runtime.tasks import Branch
-from batchrun.runtime.tasks import Path as TreePath
 from batchrun.runtime.tree import ROOT
 
 
@@ -25,7 +29,8 @@ class Speculator:
         self.name, self.drafter, self.pacer = name, drafter, pacer
         self._trace, self._lines = None, list[str]()
         self._moves: list[tuple[int, int]] = []
-        self._batch = self._tokens = 0
+        self._batch = self._rows = self._tokens = 0
+        self._states: Tensor | None = None  # The rows that the newest tokens were drawn from.
         self._is_drafting = False
         self._started = self._drafted = 0.0
         if trace is not None:
@@ -35,40 +40,76 @@ class Speculator:
             except OSError as error:
                 raise Refusal(f"cannot write --speculation-trace {trace}: {error.strerror}") from error
 
-    def begin_step(self, batch: int) -> bool:
-        """Whether this one will have drafts. `batch` is the number of sequences that decode."""
-        self._batch, self._tokens, self._moves = batch, batch, []
+    def start(self, branches: Branches, cache: Cache) -> None:
+        self._branches, self._cache = branches, cache
+        self._state_rows = np.full(len(branches.scheduler.lanes.sequences), -1)
+        self.drafter.start(branches.scheduler.cache.slots.capacity, cache)
+
+    def begin_step(self) -> bool:
+        """Whether this one will have drafts."""
+        batch = int(self._branches.scheduler.lanes.is_due.sum())
+        self._batch, self._rows, self._tokens, self._moves = batch, batch, batch, []
         self._is_drafting = self.pacer.wants_drafts(batch)
         self._started = self._drafted = time.perf_counter()
         if not self._is_drafting:
             self.drafter.fill({})
         return self._is_drafting
 
-    def propose(self, paths: list[TreePath], mark: int) -> None:
+    def propose(self) -> None:
         """A draft lies in slots that its generation has reserved and not yet used. A guided one gets none."""
-        rooms = {x.task: min(x.task.room, len(x.tail.spare_slots)) for x in paths if x.tail and len(x.task.paths) == 1}
-        drafts = {branch: self.pacer.new_draft(self._batch, room) for branch, room in rooms.items() if room}
+        scheduler, drafts = self._branches.scheduler, {}
+        decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
+        for path in decoding:
+            if not path.task.path.companion and (room := scheduler.room_for_guesses(path)):
+                self._branches.batch.sync(path.lane)
+                row = self._state_rows[path.lane]
+                path.task.state = None if row < 0 or self._states is None else self._states[row]
+                drafts[path.task] = self.pacer.new_draft(self._batch, room)
         self.drafter.fill(drafts)
+        self._rows = len(decoding)
         for branch, draft in drafts.items():
             draft.trim()
             if draft.nodes:
                 branch.draft, branch.accepted = draft, []
-                branch.paths[0].guesses = [(node.token | mark, node.parent) for node in draft.nodes]
+                scheduler.guess(branch.path, [(x.token | self._branches.adapter_mark, x.parent) for x in draft.nodes])
+                self._rows += len(draft.nodes)
         self._drafted = time.perf_counter()
 
-    def follow(self, branch: Branch, token: int, goes_on: bool) -> int | None:
-        """The node that holds the token just drawn, whose logits are to be read next. None ends the walk."""
-        draft, accepted, path, task = branch.draft, branch.accepted, branch.paths[0], branch.task
-        assert draft is not None and path.tail is not None
+    def verify(
+        self,
+        lanes: np.ndarray,
+        states: Tensor,
+        first_nodes: dict[Branch, int],
+        take: Callable[[list[int], list[int]], object],
+    ) -> None:
+        """Walks the drafts a level at a time, once `lanes` have each taken a token from their rows of `states`.
+
+        `first_nodes` has the row of each draft's first node. `take` has some lanes take a token from some rows.
+        """
+        self._states, self._state_rows[:], self._state_rows[lanes] = states, -1, np.arange(len(lanes))
+        walking = list(first_nodes)
+        while rows := {x: first_nodes[x] + node for x in walking if (node := self._follow(x)) is not None}:
+            walking, at = list(rows), [each.path.lane for each in rows]
+            self._state_rows[at] = [*rows.values()]
+            take(at, [*rows.values()])
+        if self._moves:  # Accepted nodes go to the slots that their positions call for.
+            moves, self._moves = self._moves, []
+            self._cache.move(*map(list, zip(*moves, strict=True)))
+
+    def _follow(self, branch: Branch) -> int | None:
+        """The node that holds the token just taken, whose logits are to be read next. None ends the walk."""
+        draft, accepted, task, batch = branch.draft, branch.accepted, branch.task, self._branches.batch
+        assert draft is not None
+        token = int(batch.newest[branch.path.lane])
         node = draft.child(accepted[-1] if accepted else ROOT, token)
         if node is not None:
             accepted.append(node)
-            if goes_on:
+            if batch.is_writing[branch.path.lane]:
                 self._tokens += 1
                 return node
         kept = accepted[:-1] if node is not None else accepted  # A last token is never fed back.
-        self._moves += path.tail.adopt(kept, [path.guesses[index][0] for index in kept])
-        branch.draft, branch.room, path.guesses = None, branch.room - len(kept), []
+        self._moves += self._branches.scheduler.accept(branch.path, kept)
+        branch.draft = None
         task.drafted_tokens += len(draft.nodes)
         task.accepted_tokens += len(accepted)
         self.pacer.note_verdict(draft, accepted)
@@ -78,15 +119,9 @@ class Speculator:
             self._lines.append(json.dumps(tree | verdict | {"id": task.key[0], "question_id": task.key[1]}))
         return None
 
-    def settle(self, cache: Cache) -> None:
-        """Moves accepted nodes to the slots that their positions call for."""
-        if self._moves:
-            cache.move(*map(list, zip(*self._moves, strict=True)))
-            self._moves = []
-
-    def end_step(self, step: Step, decoded_rows: int) -> None:
+    def end_step(self, step: Step) -> None:
         now, rows = time.perf_counter(), len(step.slots)
-        if rows > decoded_rows:
+        if rows > self._rows:
             self.pacer.note_prefill(rows, now - self._drafted)
         elif self._batch:
             self.pacer.note_step(self._batch, rows, now - self._drafted)

@@ -38,8 +38,8 @@ def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], 
     while True:
         for number, prompt, written in pending:
             ids = engine.branches.marked(prompt, written[:-2])
-            if len(written) > 1 and len(ids) <= scheduler.allocator.capacity:
-                scheduler.add((number, written), ids, 1, prompt, num_read=len(written) - 1)
+            if len(written) > 1 and len(ids) <= scheduler.cache.slots.capacity:
+                scheduler.add((number, written), ids, 0, prompt, num_read=len(written) - 1)
             if scheduler.num_waiting_tokens > 2 * scheduler.step_tokens:
                 break
         if scheduler.is_idle:

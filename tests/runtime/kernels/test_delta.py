@@ -5,6 +5,7 @@ import random
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +57,7 @@ def assert_delta_rule_is_right(kernels, seeds=range(8), lengths=(1, 1, 2, 7, 64,
         states[:2].normal_()
         expected_states = states.clone()
         inputs = [each.to(kernels.device, copy=True) for each in (mixed, log_decay, strength, states)]
-        got, states = kernels.plan_delta_rule(spans, shape)(*inputs).cpu(), inputs[-1].cpu()
+        got, states = kernels.plan_delta_rule(np.array(spans), shape)(*inputs).cpu(), inputs[-1].cpu()
 
         q, k, v = mixed.split([2 * shape.key_dim, 2 * shape.key_dim, heads * shape.value_dim], 1)
         q, k = (F.normalize(each.view(rows, 2, -1), dim=-1).repeat_interleave(heads // 2, 1) for each in (q, k))
@@ -97,7 +98,7 @@ def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, is_ri
 
 def test_a_convolution_reads_its_own_path_across_spans_and_steps():
     recent = torch.tensor([[7.0, 8, 9], [0, 0, 0], [0, 0, 0], [0, 0, 0]])[..., None]
-    history = History([Span(0, 1, 0, 1), Span(1, 3, 1, 2, parent=0), Span(3, 4, -1, 3)], 4, Tables(CPU))
+    history = History(np.array([Span(0, 1, 0, 1), Span(1, 3, 1, 2, parent=0), Span(3, 4, -1, 3)]), 4, Tables(CPU))
     table = history.advance(torch.tensor([[1.0], [2], [3], [4]]), recent)
     assert table[history.taps][..., 0].tolist() == [[7, 8, 9, 1], [8, 9, 1, 2], [9, 1, 2, 3], [0, 0, 0, 4]]
     assert recent[..., 0].tolist() == [[7, 8, 9], [8, 9, 1], [1, 2, 3], [0, 0, 4]]

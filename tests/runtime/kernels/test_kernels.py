@@ -4,6 +4,7 @@ import random
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,7 +25,7 @@ def random_steps(chance):
     document = [chance.randrange(9) for _ in range(chance.choice([1, 63, 200]))]
     for _ in range(chance.choice([1, 3, 12])):
         ending = [chance.randrange(3) for _ in range(chance.choice([0, 1, 9, 33]))]
-        scheduler.add(None, document[: chance.choice([1, 50, 999])] + ending, 3)
+        scheduler.add(None, document[: chance.choice([1, 50, 999])] + ending, 2)
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         yield step
@@ -32,7 +33,7 @@ def random_steps(chance):
             if step.positions[step.logit_rows[ready.index(sequence)]] > sequence.prompt_length:
                 scheduler.finish(sequence)
             else:
-                scheduler.extend(sequence, 0)
+                scheduler.lanes.extend(np.array([sequence.lane]), np.array([0]))
 
 
 def attend_row_by_row(step, window, queries, cache):
@@ -40,7 +41,7 @@ def attend_row_by_row(step, window, queries, cache):
     for row, position in enumerate(step.positions):
         slots = [
             segment.slot + key
-            for segment in step.segments
+            for segment in step.each_segment()
             if segment.row_start <= row < segment.row_end
             for key in range(segment.length)
             if 0 <= position - segment.position - key < window

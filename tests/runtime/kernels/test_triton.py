@@ -8,19 +8,22 @@ import sys
 from functools import partial
 from operator import attrgetter
 
+import numpy as np
 import pytest
 import torch
 
 from batchrun.runtime.kernels import selection
 from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
-from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise
+from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+from batchrun.runtime.layout import lay_out
 from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.step import Segment, Step, lay_out
+from batchrun.runtime.step import Segment, Step
 from batchrun.runtime.tree import Run
 from tests.runtime.kernels import test_kernels as common
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
+from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys
 from tests.support import torch_signatures
 
 HAS_GPU = torch.cuda.is_available()
@@ -51,7 +54,8 @@ def test_attention_on_random_trees(dtype):
 @on_any_gpu
 @pytest.mark.parametrize("window", [NO_WINDOW, 700])
 def test_a_long_decode_splits_its_keys(window):
-    step = Step(positions=[1801, 2001], segments=[Segment(0, 1, 1, 900, 0, 1802), Segment(1, 2, 2, 5, 1990, 12)])
+    segments = np.array([Segment(0, 1, 1, 900, 0, 1802), Segment(1, 2, 2, 5, 1990, 12)])
+    step = Step(positions=np.array([1801, 2001]), segments=segments)
     assert len(pieces.cut(step.segments, 2, 64, 8).partial_rows) > 4
     assert_step_is_right(step, (4, 2, 64), window)
 
@@ -63,7 +67,7 @@ def test_a_draft_tree_needs_no_mask_besides_its_segments():
     for slot in range(90, 115):
         parent = chance.choice(nodes[-4:])
         nodes.append(Run(parent, parent.position + parent.size, [0], 1, slot=slot))
-    step = lay_out(root, dict.fromkeys(nodes, 1), {}, 0)
+    step = lay_out(dict.fromkeys(nodes, 1), {}, 0)
     assert len(set(step.positions)) < len(nodes) == len(step.slots)
     assert_step_is_right(step, (4, 1, 64))
 
@@ -73,8 +77,8 @@ def test_every_key_of_every_query_is_in_exactly_one_piece():
         chance = random.Random(seed)
         group, wide = chance.choice([1, 3, 7, 32]), chance.choice([32, 128])
         for step in common.random_steps(chance):
-            segments = [each._replace(length=each.length * 5) for each in step.segments]
-            plan, keys_read = pieces.cut(segments, group, wide, chance.choice([1, 300])), 0
+            segments = [each._replace(length=each.length * 5) for each in step.each_segment()]
+            plan, keys_read = pieces.cut(np.array(segments), group, wide, chance.choice([1, 300])), 0
             for table, most in ((plan.wide, wide), (plan.narrow, pieces.NARROW)):
                 assert table[0, 0] == len(table) - 1
                 for first, end, _, _, length, shift in table[1:].tolist():
@@ -89,6 +93,12 @@ def test_every_key_of_every_query_is_in_exactly_one_piece():
 def test_row_operations(dtype, rows, size):
     tolerance = {"rtol": 1e-4, "atol": 1e-5} if dtype == torch.float32 else {"rtol": 2e-2, "atol": 1e-3}
     common.assert_row_operations_match_their_twins(triton_kernels((6, 2, size), dtype), rows, size, **tolerance)
+
+
+@on_any_gpu
+def test_sampling():
+    assert_filters_are_right(triton_kernels((1, 1, 16)), 64 if HAS_GPU else 12)
+    assert_random_bits_are_numpys(triton_kernels((1, 1, 16)))
 
 
 @on_any_gpu
@@ -118,7 +128,7 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
     assert kernels.name == name
     for rows in (1, 40):
         calls.clear()
-        step = Step(positions=list(range(rows)), segments=[Segment(0, rows, rows, 0, 0, rows)])
+        step = Step(positions=np.arange(rows), segments=np.array([Segment(0, rows, rows, 0, 0, rows)]))
         kernels.plan_attention(step, NO_WINDOW)(torch.ones(rows, 4, 16), torch.ones(2, 2, 40, 16))
         assert bool(calls) == (rows == 40 and "flash" in name)
 
@@ -132,7 +142,10 @@ def test_every_kernel_compiles_ahead_of_time(capability, most_shared_bytes, monk
     assert done.returncode == 0, done.stderr
     shared_bytes = json.loads(done.stdout)
     kernels = {
-        name for module in (attention, delta, rowwise) for name, each in vars(module).items() if hasattr(each, "fn")
+        name
+        for module in (attention, delta, rowwise, sampling)
+        for name, each in vars(module).items()
+        if hasattr(each, "fn")
     }
     assert {name.split()[0] for name in shared_bytes} == {name for name in kernels if name[0] != "_"}
     assert max(shared_bytes.values()) <= most_shared_bytes

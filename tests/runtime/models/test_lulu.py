@@ -33,7 +33,7 @@ def assert_logits(engine, name, kind="logits", tolerance=2e-4):
     scheduler, cache = Scheduler(4000, 7, 7), network.new_cache(4000, 0)
     for index in range(3):
         for length, expected in enumerate(golden[f"{kind}.{index}"], 1):
-            scheduler.add(expected, golden[f"input_ids.{index}"][:length].tolist(), 1)
+            scheduler.add(expected, golden[f"input_ids.{index}"][:length].tolist())
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         rows = network.forward(step, cache)

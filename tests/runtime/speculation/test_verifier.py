@@ -3,6 +3,7 @@
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -64,7 +65,9 @@ def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape
 
     def checking(step, cache):
         rows = forward(step, cache)
-        runs = {span.row_end - 1: span.run for span in step.spans}
+        runs = dict(zip(step.spans[:, 1] - 1, step.runs, strict=True))
+        for lane in step.lanes:
+            engine.scheduler.lanes.sync(engine.scheduler.lanes.sequences[lane])
         for row, logits in zip(step.logit_rows, engine.network.logits(rows) if len(rows) else [], strict=True):
             lineage = list(runs[row].lineage())[::-1]
             path = [token for run in lineage for token in run.tokens]
@@ -140,16 +143,17 @@ def chi_squared_of_second_tokens(model, break_rule):
             draft.offer(ROOT, token, 0.5)
 
     def forced(draws):
-        for generation, draw in zip(draws._generations, wait(draws), strict=True):
-            if not generation.token_ids:
-                draw = draw._replace(token=first)
-            elif break_rule and len(generation.token_ids) == 1 and draw.token == top.indices[2]:
-                draw = draw._replace(token=top.indices[0].item())  # Accepts a draft for being plausible.
-            yield draw
+        drawn, batch = wait(draws), engine.branches.batch
+        written = np.array([len(batch.sync(lane).token_ids) for lane in draws.lanes])
+        drawn.tokens[written == 0] = first
+        if break_rule:  # Accepts a draft for being plausible.
+            drawn.tokens[(written == 1) & (drawn.tokens == top.indices[2].item())] = top.indices[0].item()
+        return drawn
 
     query, wait = Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8]), Draws.wait
+    engine = scripted(model, script)
     with mock.patch.object(Draws, "wait", forced):
-        (answer,) = answer_all(scripted(model, script), [query])
+        (answer,) = answer_all(engine, [query])
     counts = torch.tensor([each["token_ids"][1] for each in answer.samples]).bincount(minlength=640)[top.indices]
     assert answer.accepted_tokens == counts[:2].sum()
     return ((counts - count * top.values.softmax(0)) ** 2 / (count * top.values.softmax(0))).sum()

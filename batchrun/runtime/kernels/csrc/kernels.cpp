@@ -4,6 +4,7 @@
 #include "filters.h"
 #include "product.h"
 #include "quantise.h"
+#include "random.h"
 #include "rowwise.h"
 
 #define EXPORT_KERNELS(T, NAME)                                                                                          \
@@ -54,6 +55,11 @@
 extern "C" void sampling_weights_float32(const float* logits, const Filters* filters, float* output, int rows, int size,
                                          int threads) {
   sampling_weights(logits, filters, output, rows, size, threads);
+}
+
+extern "C" void random_bits_int64(const Stream* streams, const Wide* jumps, uint64_t* output, int rows, int count,
+                                  int threads) {
+  random_bits(streams, jumps, output, rows, count, threads);
 }
 
 extern "C" void multiply_widening_bfloat16(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {

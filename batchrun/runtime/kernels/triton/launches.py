@@ -12,17 +12,19 @@ from triton import cdiv, next_power_of_2
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.merge import Merge
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Placement, PlainKernels
-from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise
+from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Span, Step, in_waves
+from batchrun.runtime.step import Step, in_waves
+from batchrun.runtime.transfers import launching_on, upload
 
 _COLUMNS = 1024
+_LOGITS_BLOCK = 4096
 _HEAD_BLOCK = 8
 _PROGRAMS_PER_PROCESSOR = 4
 _PREFILL_ROWS_PER_SEGMENT = 16
 # What a graph's tables have room for. A step that needs more runs without the graph.
-_PARTIALS_PER_ROW = 8
-_SPARE_PARTIALS = 1024
+_PARTIALS_PER_ROW = 16
+_SPARE_PARTIALS = 2048
 
 
 class Card(NamedTuple):
@@ -67,7 +69,7 @@ class TritonKernels(PlainKernels):
         self._tilings = _tilings(card, self._dim_block, dtype)
         self._enough_pieces = cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, self._kv_heads)
         self.prefill_attention: Callable[[Step, int], Attention] | None = None
-        self.prefill_delta_rule: Callable[[list[Span], DeltaShape], DeltaRule] | None = None
+        self.prefill_delta_rule: Callable[[np.ndarray, DeltaShape], DeltaRule] | None = None
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, (rows, size) = torch.empty_like(update), residual.shape
@@ -108,10 +110,10 @@ class TritonKernels(PlainKernels):
         )
         return output
 
-    def plan_delta_rule(self, spans: list[Span], shape: DeltaShape) -> DeltaRule:
-        if self.prefill_delta_rule and spans[-1].row_end > len(spans):
+    def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
+        if self.prefill_delta_rule and spans[-1, 1] > len(spans):
             return self.prefill_delta_rule(spans, shape)
-        waves = [self.tables.upload([span[:4] for span in wave]) for wave in in_waves(spans)]
+        waves = [self.tables.upload(spans[wave, :4]) for wave in in_waves(spans)]
         columns = min(next_power_of_2(shape.value_dim), 32)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
@@ -126,6 +128,24 @@ class TritonKernels(PlainKernels):
             return output
 
         return run
+
+    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
+        output, (rows, size) = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape
+        block = min(next_power_of_2(size), _LOGITS_BLOCK)
+        with launching_on(self.device):
+            sampling.sampling_weights[rows,](
+                *(logits.contiguous(), upload(filters, self.device, np.float32), output, size, block, block // 8 or 1),
+                num_warps=8,
+            )
+        return output
+
+    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
+        output = torch.empty((len(streams), count), dtype=torch.int64, device=self.device)
+        with launching_on(self.device):
+            sampling.random_bits[len(streams), cdiv(count, _COLUMNS)](
+                upload(streams, self.device), self.jump_table(count), output, count, _COLUMNS
+            )
+        return output
 
     def plan_attention(self, step: Step, window: int) -> Attention:
         rows, group, is_fixed = len(step.positions), self._heads // self._kv_heads, self.tables.is_fixed

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchrun.runtime.step import Segment
+from batchrun.runtime.step import expand
 
 NARROW = 16  # The fewest queries that a matrix instruction takes.
 _SHORTEST_CUT = 256
@@ -25,20 +25,20 @@ class Pieces(NamedTuple):
     partial_rows: np.ndarray
 
 
-def cut(segments: list[Segment], group: int, wide: int, enough_pieces: int) -> Pieces:
+def cut(segments: np.ndarray, group: int, wide: int, enough_pieces: int) -> Pieces:
     """Keys are split only while there are too few pieces to fill the device, as in a few long decodes."""
-    row_start, _, row_end, slot, position, length = np.array(segments, np.int64).reshape(-1, 6).T
+    row_start, _, row_end, slot, position, length = segments.T
     num_rows = row_end - row_start
     num_tiles = -(-num_rows * group // wide)
     longest = max(-(-int((num_tiles * length).sum()) // (enough_pieces * _SHORTEST_CUT)), 1) * _SHORTEST_CUT
 
-    segment, nth = _expand(-(-length // longest))
+    segment, nth = expand(-(-length // longest))
     first_key, rows_of_cut = nth * longest, num_rows[segment]
     shift = rows_of_cut.cumsum() - rows_of_cut - row_start[segment]
-    of_partial, nth_row = _expand(rows_of_cut)
+    of_partial, nth_row = expand(rows_of_cut)
     partial_rows = row_start[segment][of_partial] + nth_row
 
-    of_piece, tile = _expand(num_tiles[segment])
+    of_piece, tile = expand(num_tiles[segment])
     segment, first_key = segment[of_piece], first_key[of_piece]
     first_query = row_start[segment] * group + tile * wide
     end_query = np.minimum(first_query + wide, row_end[segment] * group)
@@ -47,12 +47,6 @@ def cut(segments: list[Segment], group: int, wide: int, enough_pieces: int) -> P
     pieces = pieces[np.lexsort((-first_query, -pieces[:, 4]))]  # Those with the most keys to read start first.
     is_narrow = pieces[:, 1] - pieces[:, 0] <= NARROW
     return Pieces(_counted(pieces[~is_narrow]), _counted(pieces[is_narrow]), partial_rows)
-
-
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For `counts[i]` items of each owner i: every item's owner, and its number among that owner's."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
 def _counted(pieces: np.ndarray) -> np.ndarray:

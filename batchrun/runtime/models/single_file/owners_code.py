@@ -9,11 +9,12 @@ from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.requests import Settings
+from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.weights import load_pickled
-from batchrun.runtime.step import Span, Step, joined_spans
+from batchrun.runtime.step import Step, each_span, joined_spans
 
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (
@@ -77,7 +78,8 @@ class OwnersNetwork:
     def __init__(
         self, config: ModelConfig, checkpoint: FileCheckpoint, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._device, self._vocab_size, self.devices = device, config.vocab_size, {device: 1.0}
+        self._device, self.num_logits, self.devices = device, config.vocab_size, {device: 1.0}
+        self.head_kernels = PlainKernels(device, dtype)
         self.name = f"model-code {str(dtype).removeprefix('torch.')}"
         content = load_pickled(checkpoint.file, checkpoint.refusal)
         self.writes_itself = _is_hybrid(content)
@@ -95,30 +97,31 @@ class OwnersNetwork:
         return 0
 
     def logits(self, rows: Tensor) -> Tensor:
-        return rows[:, : self._vocab_size]
+        return rows[:, : self.num_logits]
 
     def head_logits(self, rows: Tensor) -> Tensor:
-        return rows[:, self._vocab_size :].unflatten(1, (-1, self._vocab_size))
+        return rows[:, self.num_logits :].unflatten(1, (-1, self.num_logits))
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        tokens, read, logits = cache.layers[0][0], set(step.logit_rows), dict[int, Tensor]()
+        tokens, read, logits = cache.layers[0][0], set(step.logit_rows.tolist()), dict[int, Tensor]()
         tokens[step.slots] = torch.tensor(step.token_ids)
         earlier, self._progress = self._progress, {}  # Every running sequence is in every step.
-        for span in joined_spans(step):
-            if (rows := [row for row in range(span.row_start, span.row_end) if row in read]) and span.run:
-                slots = span.run.slots_before(step.positions[span.row_end - 1] + 1)
+        spans, runs = joined_spans(step)
+        for span, run in zip(each_span(spans), runs, strict=True):
+            if rows := [row for row in range(span.row_start, span.row_end) if row in read]:
+                slots = run.slots_before(step.positions[span.row_end - 1] + 1)
                 ids, known = tokens[slots].tolist(), earlier.get(slots[0])
                 known = known if known and known.token_ids == ids[:-1] and known.past is not None else None
-                found, past = self._last_logits(span, ids, known if len(rows) == 1 else None, len(rows))
+                found, past = self._last_logits(run.origin, ids, known if len(rows) == 1 else None, len(rows))
                 self._progress[slots[0]] = _Progress(ids, past)
                 logits.update(zip(rows, found, strict=True))
-        return torch.stack([logits[row] for row in step.logit_rows]) if read else torch.empty(0)
+        return torch.stack([logits[row] for row in step.logit_rows.tolist()]) if read else torch.empty(0)
 
-    def _last_logits(self, span: Span, ids: list[int], known: _Progress | None, count: int) -> tuple[Tensor, Any]:
-        generation = span.run.origin.writer if span.run and span.run.origin else None
+    def _last_logits(self, prompt: Any, ids: list[int], known: _Progress | None, count: int) -> tuple[Tensor, Any]:
+        generation = prompt.writer if prompt else None
         if generation is not None:
             written = known.past if known and generation.token_ids else self._generate_hybrid(ids, generation)
-            logits = torch.full((1, self._vocab_size), -torch.inf, device=self._device)
+            logits = torch.full((1, self.num_logits), -torch.inf, device=self._device)
             logits[0, written[len(ids)]] = 0
             return logits, written
         if self.writes_itself:
@@ -135,7 +138,7 @@ class OwnersNetwork:
         settings = generation.settings
         temperature, top_k = (settings.temperature, settings.top_k) if settings.temperature else (1.0, 1)
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(generation.noise.seed)
+            torch.manual_seed(int(generation.key[:15], 16))
             written = self.net.generate_hybrid(
                 self._tensor(ids), settings.max_tokens, temperature=temperature, top_k=top_k
             )

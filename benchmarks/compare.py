@@ -16,11 +16,18 @@ import batchrun
 from batchrun.jobs.job import Job
 from batchrun.jobs.render import render_job
 from benchmarks.limit import distinct_spans, matrix_rate, needed_flops
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, native_precision, print_table, processor, run_batchrun
+from benchmarks.measure import (
+    SMALL_MODEL,
+    WORKLOAD_FOLDER,
+    WORKLOADS,
+    native_precision,
+    print_table,
+    processor,
+    run_batchrun,
+)
 from benchmarks.peer_process import DTYPES, PeerProcess
 from benchmarks.vllm_environment import vllm_python
 
-WORKLOADS = ["fanout", "docqa", "choices", "prompts"]
 PEERS = ["vllm-compiled", "vllm-eager", "transformers"]
 
 Figures = dict[str, Any]

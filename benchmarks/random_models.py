@@ -36,11 +36,12 @@ def shrunk(shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_random_model(folder: Path, shape: dict[str, Any], device: str = "cpu") -> Any:
-    """Returns the model, for its sizes, with the weights let go."""
+    """With the offline tokenizer. Returns the model, for its sizes, with the weights let go."""
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape, eos_token_id=2), dtype="bfloat16")
     model.save_pretrained(folder, max_shard_size="2GB")
+    offline_tokenizer().save_pretrained(folder)
     return model.to("meta")
 
 

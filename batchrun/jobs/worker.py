@@ -15,7 +15,7 @@ from batchrun.errors import JobError, one_line
 from batchrun.io.identity import Facts
 from batchrun.jobs.protocol import Crashed, Failed, Hello, Load, Ready, Report
 from batchrun.jobs.quiet import quiet_libraries
-from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
+from batchrun.runtime.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
 
 if TYPE_CHECKING:
     from batchrun.runtime.engine import Engine
@@ -77,6 +77,7 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
 
 def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
     has_asked = True
+    collect_garbage_briefly()
     while True:
         if has_asked and (engine.is_idle or not inbox.empty()):
             for number, key, query in inbox.get().requests:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchrun.runtime.batch import Batch
 from batchrun.runtime.constraints import forbidden_tokens
-from batchrun.runtime.generation import Generation, Logprobs
+from batchrun.runtime.generation import Generation
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.repetition import ban, penalise
 from batchrun.runtime.sampling import best_tokens, sample
@@ -22,7 +22,7 @@ class Drawn(NamedTuple):
     is_finite: np.ndarray
     confidence: np.ndarray | None  # The likeliest token's probability.
     num_sanitized: dict[int, int]  # This and the next are by row, for those that asked.
-    logprobs: dict[int, Logprobs]
+    logprobs: dict[int, list[float]]  # As a Generation keeps them.
 
 
 class Draws:
@@ -65,8 +65,8 @@ class Draws:
         lists = {name: found[name].tolist() for name in self._columns if name != "confidence"}
         logprobs = {}
         for place, (row, count) in enumerate(self._logprob_counts.items()):
-            top = zip(lists["top_tokens"][place][:count], lists["top_logprobs"][place][:count], strict=True)
-            logprobs[row] = Logprobs(lists["logprobs"][place], list(top))
+            top_tokens, top_logprobs = lists["top_tokens"][place], lists["top_logprobs"][place]
+            logprobs[row] = [lists["logprobs"][place], *top_tokens[:count], *top_logprobs[:count]]
         sanitized = dict(zip(self._sanitizing, lists.get("sanitized", []), strict=True))
         return Drawn(found["tokens"], found["finite"], found.get("confidence"), sanitized, logprobs)
 

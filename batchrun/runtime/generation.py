@@ -1,6 +1,6 @@
 """The output of one generating branch, and when it ends."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,6 @@ from batchrun.runtime.repetition import Repeats
 _DECODE_MARGIN = 4  # A decoder may drop a leading space or garble a leading partial character.
 
 
-class Logprobs(NamedTuple):
-    chosen: float
-    top: list[tuple[int, float]]
-
-
 class Generation:
     def __init__(
         self, renderer: Renderer, settings: Settings, prompt: Prompt, key: str, constraint: Constraint | None = None
@@ -28,7 +23,8 @@ class Generation:
         self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
         self.token_ids: list[int] = []
-        self.logprobs: list[Logprobs] = []
+        # For each token: its log-probability, the likeliest tokens, and theirs. Flat, so the collector has few objects.
+        self.logprobs: list[Any] = []
         self.num_sanitized = self.num_passes = 0
         self.finish_reason: str | None = None
         self.error: RowError | None = None
@@ -79,16 +75,17 @@ class Generation:
         columns = {"text": self.text(), "token_ids": self.token_ids, "finish_reason": self.finish_reason}
         if self.settings.logprobs is None:
             return columns
-
-        def spelt(token: int) -> str:
-            return self._renderer.decode([token], keep_special=True)
-
+        spelt, count = self._renderer.spelling, min(self.settings.logprobs, self._renderer.config.vocab_size)
+        starts = range(1, len(self.logprobs), 1 + 2 * count)
         return columns | {
             "tokens": list(map(spelt, self.token_ids)),
-            "logprobs": [each.chosen for each in self.logprobs],
+            "logprobs": self.logprobs[:: 1 + 2 * count],
             "top_logprobs": [
-                [{"token_id": token, "token": spelt(token), "logprob": value} for token, value in each.top]
-                for each in self.logprobs
+                [
+                    {"token_id": token, "token": spelt(token), "logprob": self.logprobs[at + count]}
+                    for at, token in enumerate(self.logprobs[start : start + count], start)
+                ]
+                for start in starts
             ],
         }
 
@@ -111,14 +108,14 @@ class Endings:
     def __init__(self, renderer: Renderer, num_logits: int) -> None:
         self._renderer = renderer
         self._ids: set[int] = set()
-        self._last_characters = {"\ufffd"}  # Of stop strings. This one stands for a part of any character.
+        self._last_characters: set[str] = set()  # Of stop strings.
         self._is_ending, self._is_read, self._may_stop = np.zeros((3, num_logits), bool)
         self._include_ids(set(renderer.control.by_id))
 
     def include(self, generation: Generation) -> None:
         self._include_ids({*generation.ends, *generation.settings.stop_token_ids})
         if new := {stop[-1] for stop in generation.settings.stop} - self._last_characters:
-            self._last_characters |= new
+            self._last_characters |= new if "".join(new).isascii() else {*new, "\ufffd"}  # A part of any character.
             self._is_read[:] = False
 
     def may_end(self, tokens: np.ndarray, has_stop: np.ndarray) -> np.ndarray:

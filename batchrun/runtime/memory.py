@@ -53,3 +53,8 @@ def collect_garbage_rarely() -> None:
     gc.freeze()
     atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     gc.set_threshold(50_000)
+
+
+def collect_garbage_briefly() -> None:
+    """For a loop that keeps a device busy: many collections of a few young objects, and hardly any of all."""
+    gc.set_threshold(300, 0, 2000)

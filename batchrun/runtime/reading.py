@@ -166,7 +166,7 @@ class Reader:
         for row, count in drawn.num_sanitized.items():
             batch.generations[lanes[row]].num_sanitized += count if is_good[row] else 0
         for row, logprobs in drawn.logprobs.items():
-            batch.generations[lanes[row]].logprobs += [logprobs] if is_good[row] else []
+            batch.generations[lanes[row]].logprobs += logprobs if is_good[row] else []
         return ~is_unsure
 
     def _not_finite(self, branch: Branch) -> RowError:

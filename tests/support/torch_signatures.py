@@ -19,7 +19,7 @@ _RECEIVERS = {"self._arrived": "Event", "graph": "CUDAGraph"}
 
 def cuda_calls():
     """For each call into torch.cuda: its name there, its number of positional arguments, and its keywords."""
-    for path in sorted([*(ROOT / "batchrun").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py")]):
+    for path in sorted([*(ROOT / "batchrun").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]):
         source = path.read_text()
         for node in ast.walk(ast.parse(source)) if "torch.cuda" in source else ():
             if isinstance(node, ast.Call):

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
@@ -48,6 +49,7 @@ class Renderer:
         loaded = self._loaded = load_tokenizer(checkpoint, recipe.date)
         self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
         self.has_tokenizer = loaded.absence is None
+        self.spelling = cache(lambda token: loaded.backend.decode([token], skip_special_tokens=False))
         self.control = ControlTokens(self.tokenizer)
         self.pictures = PictureReader(checkpoint, config) if PictureReader.is_offered(checkpoint, config) else None
         self._splicer = SplicingTokenizer(self.control.tokenize)

@@ -29,7 +29,7 @@ from tests.support import torch_signatures
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 DTYPES = [torch.float32, torch.bfloat16 if HAS_GPU else torch.float16]
-on_any_gpu = pytest.mark.gpu if HAS_GPU else lambda test: test
+on_any_gpu = pytest.mark.gpu if HAS_GPU else pytest.mark.interpreted
 
 
 def triton_kernels(heads, dtype=torch.float32):
@@ -106,6 +106,7 @@ def test_delta_rule():
     assert_delta_rule_is_right(triton_kernels((1, 1, 16)), range(4), (1, 1, 2, 131 if HAS_GPU else 5))
 
 
+@pytest.mark.interpreted
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
 @pytest.mark.parametrize(("flash_seconds", "name"), [(0.5, "triton+flash"), (0.95, "triton")])
 def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
@@ -134,21 +135,21 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
 
 
 @pytest.mark.parametrize(("capability", "most_shared_bytes"), [(80, 99 << 10), (90, 227 << 10)])
-def test_every_kernel_compiles_ahead_of_time(capability, most_shared_bytes, monkeypatch):
+def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, most_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # It is slow, and changes neither validity nor shared memory.
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
     done = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    shared_bytes = json.loads(done.stdout)
+    used = json.loads(done.stdout)
     kernels = {
         name
         for module in (attention, delta, rowwise, sampling)
         for name, each in vars(module).items()
         if hasattr(each, "fn")
     }
-    assert {name.split()[0] for name in shared_bytes} == {name for name in kernels if name[0] != "_"}
-    assert max(shared_bytes.values()) <= most_shared_bytes
+    assert {name.split()[0] for name in used} == {name for name in kernels if name[0] != "_"}
+    assert max(shared for shared, _ in used.values()) <= most_shared_bytes
+    assert [name for name, (_, spilled) in used.items() if spilled] == []
 
 
 def test_cuda_calls_fit_the_signatures_of_the_oldest_and_the_installed_torch():

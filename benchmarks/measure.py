@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import re
-import select
 import subprocess
 import sys
 import tempfile
@@ -36,15 +35,14 @@ def run_batchrun(*arguments: object, command: list[str] | None = None, log: IO[s
         process = psutil.Popen(
             [*(command or BATCHRUN), *map(str, arguments), "--json"], stdout=printed, stderr=log or kept
         )
-        exited = os.pidfd_open(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 for pid in [process.pid, *(child.pid for child in process.children())]:
                     if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
                         peaks[pid] = int(peak[1]) * 1024
-            select.select([exited], [], [], 0.1)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(0.1)
         wall_s = time.perf_counter() - started
-        os.close(exited)
         printed.seek(0)
         kept.seek(0)
         if process.returncode not in (0, 3):

@@ -5,6 +5,7 @@ import math
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,16 +29,18 @@ def perplexity(engine: Engine, texts: list[list[int]], pruner: Pruner | None) ->
     scheduler, fed, loss = engine.scheduler.emptied(), len(texts[0]) - PROMPT - 1, 0.0
     reserved = min(fed, pruner.num_kept(PROMPT) + pruner.interval) if pruner else fed
     for text in texts:
-        scheduler.add(text, text[:PROMPT], reserved + 1)
+        scheduler.add(text, text[:PROMPT], reserved)
     for position in range(PROMPT, len(texts[0])):
+        scheduler.reserve()
         step, ready = scheduler.schedule()
         logprobs = engine.network.logits(engine.network.forward(step, engine.cache)).float().log_softmax(-1)
         for sequence, row in zip(ready, logprobs, strict=True):
             loss -= row[sequence.task[position]].item()
             if position + 1 < len(sequence.task):
-                if pruner and not sequence.leaf.spare_slots:
+                if pruner and not scheduler.lanes.room[sequence.lane]:
                     pruner.prune(sequence.leaf, PROMPT, pruner.num_kept(PROMPT), engine.cache)
-                scheduler.extend(sequence, sequence.task[position])
+                    scheduler.shorten(sequence, pruner.interval)
+                scheduler.lanes.extend(np.array([sequence.lane]), np.array([sequence.task[position]]))
     return math.exp(loss / len(texts) / (fed + 1)), PROMPT + reserved
 
 

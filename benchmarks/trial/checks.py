@@ -23,6 +23,7 @@ from benchmarks.measure import ROOT, copies, run_batchrun, save_figures
 
 Figures = dict[str, Any]
 _RESUMED_ROWS = 1024
+_TWINS = "gpu or each_family or test_preemption or layers_spread or compiles"
 
 
 def environment(is_tiny: bool, scratch: Path) -> Figures:
@@ -45,9 +46,9 @@ def doctor(is_tiny: bool, scratch: Path) -> Figures:
 
 
 def tests(is_tiny: bool, scratch: Path) -> Figures:
-    """A rehearsal runs the other tests of the same files, but for those that need a hub or Triton's interpreter."""
+    """A rehearsal runs their twins for the CPU in their place, and compiles the kernels."""
     files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if "mark.gpu" in path.read_text()]
-    chosen = ["-m", "not interpreted", "-k", "not smollm2"] if is_tiny else ["-m", "gpu"]
+    chosen = ["-k", _TWINS] if is_tiny else ["-m", "gpu"]
     workers, report = min(len(os.sched_getaffinity(0)), 12), scratch / "tests.xml"
     command = [sys.executable, "-m", "pytest", "-v", f"-n{workers}", f"--junitxml={report}", *chosen, *files]
     status = subprocess.run(command).returncode

@@ -85,7 +85,6 @@ def interpreted(monkeypatch):
     return lambda: monkeypatch.setattr(loading, "select_kernels", select)
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("model", MODELS)
 def test_padded_steps_on_static_buffers_give_the_same_answers(request, model, interpreted):
     model = request.getfixturevalue(model)
@@ -117,7 +116,6 @@ def test_a_step_whose_tables_do_not_fit_runs_without_its_graph():
             [tables.upload(each, room=3) for each in uploads]
 
 
-@pytest.mark.interpreted
 def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, interpreted, capsys):
     interpreted()
     engine = engine_of(tiny_model)
@@ -126,7 +124,6 @@ def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, 
     assert "not using CUDA graphs" in capsys.readouterr().out
 
 
-@pytest.mark.interpreted
 def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, interpreted, capsys):
     def capture(work):
         return lambda: (rows := work()) * (torch.arange(len(rows)) != 2)[:, None]  # Only the larger has such a row.
@@ -143,7 +140,6 @@ def test_graphs_pad_little():
     assert all(added < max(8, rows / 8) for rows, added in padding.items()) and len(sizes) == 48
 
 
-@pytest.mark.interpreted
 def test_triton_passes_the_start_up_check(tiny_model):
     config = engine_of(tiny_model).network.config
     assert checked(triton_kernels((4, 2, 16)), config, pytest.fail).name == "triton"

@@ -18,7 +18,7 @@ from tests.support import warm
 
 COMMAND = [sys.executable, "-m", "batchrun"]
 STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "tests.support.faulty_worker"]
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
 
 
 @cache

@@ -29,7 +29,7 @@ from tests.support import torch_signatures
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 DTYPES = [torch.float32, torch.bfloat16 if HAS_GPU else torch.float16]
-on_any_gpu = pytest.mark.gpu if HAS_GPU else pytest.mark.interpreted
+on_any_gpu = pytest.mark.gpu if HAS_GPU else lambda test: test
 
 
 def triton_kernels(heads, dtype=torch.float32):
@@ -106,7 +106,6 @@ def test_delta_rule():
     assert_delta_rule_is_right(triton_kernels((1, 1, 16)), range(4), (1, 1, 2, 131 if HAS_GPU else 5))
 
 
-@pytest.mark.interpreted
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
 @pytest.mark.parametrize(("flash_seconds", "name"), [(0.5, "triton+flash"), (0.95, "triton")])
 def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(

@@ -50,8 +50,6 @@ class Packed:
         self._model, self._layers = model, list[_Layer]()
         if not model.module.is_backend_compatible():
             raise ValueError("it does not take another attention")
-        if "longrope" in str(getattr(model.module.config.get_text_config(), "rope_parameters", "")):
-            raise ValueError("its angles depend on the longest text in the batch")
         model.module.set_attn_implementation(IMPLEMENTATION)
         self._run(np.zeros(3), np.arange(3), np.array([2]), self._note_layer)
         self._kernels = {layer.heads: kernels_for(layer.heads) for layer in self._layers}

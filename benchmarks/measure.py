@@ -55,7 +55,9 @@ def checked_out(revision: str, scratch: Path) -> Path:
     (tree := scratch / "revision").mkdir()
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x"], cwd=tree, input=archive, check=True)
-    subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=tree, check=True)
+    build = subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=tree, capture_output=True)
+    if build.returncode:
+        raise SystemExit(f"{revision} does not build:\n{build.stderr.decode()}")
     return tree
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import batchrun
-from batchrun.runtime.evidence import sentence_spans, word_scores, words
+from batchrun.runtime.answers.evidence import sentence_spans, word_scores, words
 from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, run_batchrun
 
 MANIFEST = WORKLOAD_FOLDER / "evidence.jsonl"

@@ -22,7 +22,7 @@ LOADS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", metavar="REVISION", help="also measure that revision from git")
+    parser.add_argument("--against", metavar="REVISION", help="also measure that revision from git, with its own worker")
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     rows = [["", "Build", "Steady, a row", "A step, with requests coming and going", "Longest pause"]]
@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def measure(tree: Path, model: Path, settings: dict[str, object]) -> list[float]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("host_worker.py")), str(model), json.dumps(settings)]
+    command = [sys.executable, "-P", str(tree / "benchmarks/host_worker.py"), str(model), json.dumps(settings)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tree)}, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

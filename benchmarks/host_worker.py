@@ -1,8 +1,7 @@
 """One measurement for host.py: a real worker's loop around a network that does nothing.
 
 The host does all that it would for a GPU, Triton's tables and a graph's padding included. The logits are few, since
-the processor must also choose among them, and draw the random numbers. It runs in
-older revisions too, so it uses only what they all have.
+the processor must also choose among them, and draw the random numbers.
 """
 
 import json
@@ -18,17 +17,17 @@ from typing import Any
 
 import torch
 
-from batchrun.jobs import worker
-from batchrun.jobs.protocol import Report, Unit
-from batchrun.jobs.units import UnitQueue
+from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.jobs.workers import worker
+from batchrun.jobs.workers.protocol import Report, Unit
+from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Query, Settings
 from batchrun.runtime import loading
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
-from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.options import EngineOptions
-from batchrun.runtime.recipe import Recipe
 
 ROWS, _STEP_TOKENS, _NUM_LOGITS = 1024, 8192, 256
 _H100 = Card(9, 132)
@@ -81,7 +80,7 @@ def idle_engine(model: str) -> Any:
     kernels = TritonKernels(torch.device("cpu"), torch.float32, _H100, (16, 8, 128))
     weights = torch.rand(ROWS, _NUM_LOGITS)
     kernels.sampling_weights = lambda logits, filters: weights[: len(logits)]
-    kernels.random_bits = getattr(native.network.kernels, "random_bits", None)
+    kernels.random_bits = native.network.kernels.random_bits
     states, logits = torch.randn(_STEP_TOKENS, config.hidden_size), 3 * torch.randn(2 * ROWS, _NUM_LOGITS)
     logits[:, :3] = -torch.inf  # The control tokens.
     weights[:, :3] = 0

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from batchrun.cli.main import main
-from batchrun.jobs import process
+from batchrun.jobs.workers import process
 
 
 def save_empty_model(folder: Path) -> Path:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from batchrun.jobs import worker
-from batchrun.jobs.protocol import Hello, Load
+from batchrun.jobs.workers import worker
+from batchrun.jobs.workers.protocol import Hello, Load
 from batchrun.requests import Answer, Outcome, Query, content_hash
 
 

@@ -30,7 +30,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of a real model, fetched from the hub on first use."""
-    from batchrun.runtime.models.checkpoint import find_checkpoint
+    from batchrun.checkpoints.checkpoint import find_checkpoint
     from tests.support.models import SMOL
 
     return find_checkpoint(SMOL, None).folder
@@ -48,7 +48,9 @@ def warm_workers(monkeypatch):
     """For jobs that the test's own process runs."""
     from tests.support.command import warm_client
 
-    monkeypatch.setattr("batchrun.jobs.process.WORKER_COMMAND", [*warm_client("models"), "batchrun.jobs.worker"])
+    monkeypatch.setattr(
+        "batchrun.jobs.workers.process.WORKER_COMMAND", [*warm_client("models"), "batchrun.jobs.workers.worker"]
+    )
 
 
 @pytest.fixture

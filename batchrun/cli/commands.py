@@ -24,7 +24,7 @@ ERROR_ROWS_STATUS = 3
 def render(**flags: Any) -> int:
     """Prints the exact prompts, one JSON line per request."""
     job = job_from(flags)
-    from batchrun.jobs.render import render_job
+    from batchrun.commands.render import render_job
 
     status = 0
     for rendered in render_job(job):
@@ -46,7 +46,7 @@ def check(as_json: bool, **flags: Any) -> int:
     job = job_from(flags)
     if flags["model"] is None and (job.engine.max_length or job.revision):
         raise Refusal("--max-length and --revision need --model")
-    from batchrun.jobs.check import check_job, report_lines
+    from batchrun.commands.check import check_job, report_lines
 
     report = check_job(job, with_model=flags["model"] is not None)
     show(report, report_lines(report), as_json)
@@ -63,7 +63,7 @@ def check(as_json: bool, **flags: Any) -> int:
 @options.json_option
 def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
-    from batchrun.jobs.status import job_status, status_lines
+    from batchrun.commands.status import job_status, status_lines
 
     found = job_status(job_as_last_time(flags), shards, with_model=bool(flags["model"] or flags["prompt_format"]))
     show(found, status_lines(found), as_json)
@@ -96,7 +96,7 @@ def export(
     """Writes the current rows to one file."""
     if as_json and target is None:
         raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
-    from batchrun.jobs.export import export_results
+    from batchrun.commands.export import export_results
 
     job = job_as_last_time(flags) if manifest_order or wide or file_format == "openai" else None
     if job and not (manifest_order or wide) and not all(path.exists() for path in job.manifest):
@@ -153,8 +153,8 @@ def submit(
 ) -> int:
     """Submits the unfinished shards to SLURM. Options after `--` go to sbatch."""
     job = job_from(flags)
+    from batchrun.commands.submit import submit
     from batchrun.jobs.records import Submission, split_in_use
-    from batchrun.jobs.slurm.submit import submit
 
     shards = shards or split_in_use(folder_of(flags))
     if shards is None:
@@ -178,7 +178,7 @@ def submit(
 @options.json_option
 def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
-    from batchrun.jobs.doctor import examine, finding_lines
+    from batchrun.commands.doctor import examine, finding_lines
 
     report = examine(job_from(flags, Job(())), with_model=flags["model"] is not None)
     show(report, finding_lines(report), as_json)
@@ -197,7 +197,7 @@ def doctor(as_json: bool, **flags: Any) -> int:
 def ask(prompt: str | None, document: Path | None, choices: tuple[str, ...], as_json: bool, **flags: Any) -> int:
     """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""
     job = job_from(flags, Job(()))
-    from batchrun.jobs.ask import ask
+    from batchrun.commands.ask import ask
 
     return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), as_json) else 0
 

@@ -29,7 +29,7 @@ def _tokens_option(default: int) -> options.Decorator:
 def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, as_json: bool, **flags: Any) -> int:
     """Fits heads for --speculate on the frozen model, from what it wrote in a job."""
     job = job_as_last_time(flags)
-    from batchrun.jobs.fitting import train_heads
+    from batchrun.commands.fitting import train_heads
 
     found = train_heads(job, target, kind, heads, epochs, tokens)
     shares = ", ".join(f"{share:.0%}" for share in found["held_out_accuracy"] if share is not None) or "not measured"
@@ -48,7 +48,7 @@ def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, a
 def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
     """Measures the model's queries on a manifest's prompts, for --kv-stats."""
     job = job_from(flags)
-    from batchrun.jobs.fitting import write_kv_statistics
+    from batchrun.commands.fitting import write_kv_statistics
 
     found = write_kv_statistics(job, target, tokens)
     show(found, [f"Measured on {found['tokens']:,} tokens. Use it with --kv-stats {target}"], as_json)

@@ -43,7 +43,7 @@ def _gold(flags: dict[str, Any]) -> "Gold":
 @click.option("--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows.")
 def evaluate(compare: Path | None, as_json: bool, **flags: Any) -> int:
     """Measures the answers against a gold field."""
-    from batchrun.jobs.quality import evaluate_output
+    from batchrun.commands.quality import evaluate_output
     from batchrun.quality.evaluation import evaluation_lines
 
     other = folder_of({"output": compare}) if compare else None
@@ -65,7 +65,7 @@ def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) ->
     """Fits a temperature and a review threshold for each question, for export and report to apply."""
     import msgspec
 
-    from batchrun.jobs.quality import calibrate_output
+    from batchrun.commands.quality import calibrate_output
     from batchrun.quality.calibration import calibration_lines
 
     fitted = calibrate_output(folder_of(flags), _gold(flags), precision, held_out)
@@ -81,7 +81,7 @@ def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) ->
 @options.uncalibrated_option
 def report(target: Path | None, uncalibrated: bool, as_json: bool, **flags: Any) -> int:
     """Writes one self-contained HTML page about the results."""
-    from batchrun.jobs.quality import write_report
+    from batchrun.commands.quality import write_report
 
     folder = folder_of(flags)
     target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")

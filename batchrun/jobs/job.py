@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from batchrun.checkpoints.single_file import FileOptions
 from batchrun.errors import Refusal
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
-from batchrun.runtime.models.single_file.checkpoint import FileOptions
 from batchrun.runtime.options import EngineOptions
 from batchrun.shards import Shard
 

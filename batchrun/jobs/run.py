@@ -15,18 +15,18 @@ from batchrun.io.revise import with_new_metadata
 from batchrun.io.schema import result_row, tap_path
 from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, records
-from batchrun.jobs.completion import conclude
-from batchrun.jobs.crew import Crew
-from batchrun.jobs.devices import Seat, choose_seats
 from batchrun.jobs.faults import FaultGate
-from batchrun.jobs.indexing import Indexer
 from batchrun.jobs.job import Job
-from batchrun.jobs.protocol import Load, Work
+from batchrun.jobs.resume.completion import conclude
+from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.resume.state import Survey
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.summary import Summary
-from batchrun.jobs.survey import Survey
-from batchrun.jobs.units import UnitQueue
+from batchrun.jobs.workers.devices import Seat, choose_seats
+from batchrun.jobs.workers.pool import Crew
+from batchrun.jobs.workers.protocol import Load, Work
+from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Answer, Outcome, Request
 
 _METADATA_ROWS_AT_ONCE = 65_536

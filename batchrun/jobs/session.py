@@ -11,10 +11,10 @@ import torch
 from batchrun.errors import Refusal, RowError
 from batchrun.io.identity import Identity
 from batchrun.io.schema import SCHEMA, Row, result_row
-from batchrun.jobs.devices import assign_seats
 from batchrun.jobs.job import Job
-from batchrun.jobs.meaning import first_facts, recipe_for
-from batchrun.manifests.jsonl import decode_line
+from batchrun.jobs.resume.meaning import first_facts, recipe_for
+from batchrun.jobs.workers.devices import assign_seats
+from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser, Source
 from batchrun.requests import Outcome, Request
 from batchrun.runtime.hardware import native_precision

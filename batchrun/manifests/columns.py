@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests import json_array
-from batchrun.manifests.jsonl import JsonLines
+from batchrun.manifests.formats import json_array
+from batchrun.manifests.formats.jsonl import JsonLines
+from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import Fields, folded
-from batchrun.manifests.text import TextFile
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Protocol
 
 from batchrun.errors import Refusal
-from batchrun.manifests import json_array
 from batchrun.manifests.columns import Columns
-from batchrun.manifests.delimited import DelimitedRows, is_delimited
 from batchrun.manifests.fields import KNOWN_FIELDS
-from batchrun.manifests.jsonl import JsonLines
+from batchrun.manifests.formats import json_array
+from batchrun.manifests.formats.delimited import DelimitedRows, is_delimited
+from batchrun.manifests.formats.jsonl import JsonLines
+from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.parser import Reading, RecordParser, Source
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, Place, Record
-from batchrun.manifests.text import TextFile
 from batchrun.requests import content_hash
 from batchrun.stamps import Stamp, stamp_of
 
@@ -68,7 +68,7 @@ class Manifest:
         if start.startswith(_SPREADSHEET_MAGIC):
             raise Refusal(f"manifest {path} is a zip archive or a spreadsheet; save it as CSV")
         if start.startswith((ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC)):
-            from batchrun.manifests.arrow import ArrowRows  # pyarrow is slow to import.
+            from batchrun.manifests.formats.arrow import ArrowRows  # pyarrow is slow to import.
 
             return ArrowRows(path, names_classes=bool(self.columns.questions))
         text = TextFile(path)

@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from batchrun.errors import RowError
-from batchrun.manifests.arrow import ArrowRows
+from batchrun.manifests.formats.arrow import ArrowRows
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import Fields
 

@@ -12,10 +12,10 @@ from batchrun.runtime.hardware import device_name, free_bytes, native_precision,
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
-from batchrun.runtime.recipe import Recipe
 
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
 

@@ -8,21 +8,21 @@ import torch
 
 from batchrun.errors import JobError, one_line
 from batchrun.requests import Outcome, Query
-from batchrun.runtime.branches import Branches, Key
-from batchrun.runtime.generation import Generation
+from batchrun.runtime.answers.branches import Branches, Key
+from batchrun.runtime.answers.intake import Intake
+from batchrun.runtime.answers.reader import Pending, Reader
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
-from batchrun.runtime.intake import Intake
-from batchrun.runtime.lanes import NO_LANE
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner
-from batchrun.runtime.reading import Pending, Reader
-from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.sampling.generation import Generation
+from batchrun.runtime.scheduling.lanes import NO_LANE
+from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.speculator import Speculator
-from batchrun.runtime.tasks import Branch
 
 # Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
 _STEP_SECONDS, _INTAKE_SHARE = 0.010, 0.25

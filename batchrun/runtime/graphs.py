@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.runtime import marks
 from batchrun.runtime.kernels.self_check import is_within_rounding
-from batchrun.runtime.layout import lay_out
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
-from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.step import Step
+from batchrun.runtime.prompts import marks
+from batchrun.runtime.scheduling.layout import lay_out
+from batchrun.runtime.scheduling.scheduler import Scheduler
+from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.transfers import DoesNotFit, launching_on
-from batchrun.runtime.tree import Run
 
 _LEAST_GAP = 8
 _MOST_ROWS = 2048

@@ -8,25 +8,25 @@ from importlib.metadata import version
 import torch
 
 from batchrun import __version__
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import Refusal
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
 from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner, prunable
-from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.loading import load_speculator, tapped_depths
-from batchrun.runtime.tasks import Branch
 
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MAX_BATCH = {"cpu": 256, "cuda": 1024}

@@ -13,9 +13,9 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.mixers import SelfAttention
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.scheduling.scheduler import Scheduler
+from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.transfers import upload
-from batchrun.runtime.tree import Run
 
 _OFFSETS = 2.0 ** torch.arange(17, dtype=torch.float64)
 _FIELDS = ("q_mean_real", "q_mean_imag", "q_abs_mean")

@@ -1,7 +1,7 @@
 import io
 
 import batchrun
-from batchrun.jobs import ask
+from batchrun.commands import ask
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 from tests.support.command import run_command

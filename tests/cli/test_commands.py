@@ -9,9 +9,9 @@ import pyarrow.parquet
 import pytest
 
 import batchrun
+from batchrun.commands.export import export_results
 from batchrun.io import export
 from batchrun.io.folder import OutputFolder
-from batchrun.jobs.export import export_results
 from batchrun.jobs.job import Job
 from tests.support.command import STAND_IN, prompts, run_command, write_jsonl
 from tests.support.models import prose

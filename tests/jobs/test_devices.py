@@ -1,7 +1,7 @@
 import pytest
 
 from batchrun.errors import Refusal
-from batchrun.jobs.devices import assign_seats, visible_gpus
+from batchrun.jobs.workers.devices import assign_seats, visible_gpus
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 
 from batchrun.errors import Refusal
 from batchrun.io.folder import OutputFolder
-from batchrun.jobs import indexing
 from batchrun.jobs.job import Job
+from batchrun.jobs.resume import indexing
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.manifests import parser
 from batchrun.shards import WHOLE, Shard, as_ranges

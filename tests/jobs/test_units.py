@@ -1,6 +1,6 @@
 import random
 
-from batchrun.jobs.units import UnitQueue
+from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Query, Settings
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batchrun.errors import Refusal
-from batchrun.manifests import json_array, jsonl
+from batchrun.manifests.formats import json_array, jsonl
 from tests.support.manifests import index_of, requests_of
 
 RECORDS = [{"id": "a", "prompt": 'x\u2028é 🙂 "],'}, {"id": "b", "prompt": "y"}, {"id": "c", "prompt": "\u0a0a"}]

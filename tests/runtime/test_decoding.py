@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from batchrun.errors import JobError
 from batchrun.requests import Query, Settings
-from batchrun.runtime import drawing
-from batchrun.runtime.batch import Batch
-from batchrun.runtime.generation import Generation
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.kernels.streams import advanced, seeded, stream_key
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.streams import advanced, seeded, stream_key
+from batchrun.runtime.sampling import sampler as drawing
+from batchrun.runtime.sampling.batch import Batch
+from batchrun.runtime.sampling.generation import Generation
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, NATIVE, native_kernels
 

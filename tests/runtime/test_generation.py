@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from batchrun.requests import Settings
-from batchrun.runtime.batch import Batch
-from batchrun.runtime.generation import Generation
 from batchrun.runtime.prompts.renderer import Prompt
+from batchrun.runtime.sampling.batch import Batch
+from batchrun.runtime.sampling.generation import Generation
 from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import edit_json, prose, save_model, tokenizer_of
 

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from batchrun.jobs.fitting import write_kv_statistics
+from batchrun.commands.fitting import write_kv_statistics
 from batchrun.jobs.job import Job
 from batchrun.requests import Query, Settings
-from batchrun.runtime import scheduler
+from batchrun.runtime.scheduling import scheduler
 from tests.support.command import write_jsonl
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
 from tests.support.models import prose, save_model

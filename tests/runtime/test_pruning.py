@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import batchrun
+from batchrun.commands.fitting import write_kv_statistics
 from batchrun.errors import Refusal
-from batchrun.jobs.fitting import write_kv_statistics
 from batchrun.jobs.job import Job
 from batchrun.requests import Query, Settings
 from tests.support.command import run_command, write_jsonl

@@ -8,8 +8,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.filters import filtered_weights, filters_of
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.sampling import best_tokens, numbers_per_token, sample
-from batchrun.runtime.streams import seeded, stream_key
+from batchrun.runtime.kernels.streams import seeded, stream_key
+from batchrun.runtime.sampling.race import best_tokens, numbers_per_token, sample
 
 KERNELS = PlainKernels(torch.device("cpu"), torch.float32)
 

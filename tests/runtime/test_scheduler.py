@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from batchrun.runtime import scheduler as scheduling
-from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.step import each_span
-from batchrun.runtime.tree import ROOT
+from batchrun.runtime.scheduling import scheduler as scheduling
+from batchrun.runtime.scheduling.scheduler import Scheduler
+from batchrun.runtime.scheduling.step import each_span
+from batchrun.runtime.scheduling.tree import ROOT
 
 UNKNOWN = 9
 

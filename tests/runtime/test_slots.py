@@ -1,6 +1,6 @@
 import random
 
-from batchrun.runtime.slots import SlotAllocator
+from batchrun.runtime.scheduling.slots import SlotAllocator
 
 
 def test_no_slot_is_lent_twice_or_lost():

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from batchrun.io import compact, writer
-from batchrun.jobs import process
+from batchrun.jobs.workers import process
 from benchmarks.stand_in import run_with_workers
 from tests.support import warm
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.requests import Query, Settings
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.loading import load_engine
-from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.runtime.recipe import Recipe
 from tests.support.models import prose
 
 

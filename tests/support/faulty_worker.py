@@ -6,8 +6,8 @@ import sys
 import time
 
 from batchrun.errors import ErrorCode, RowError
-from batchrun.jobs import worker
-from batchrun.jobs.protocol import Hello
+from batchrun.jobs.workers import worker
+from batchrun.jobs.workers.protocol import Hello
 from benchmarks.stand_in_worker import StandInEngine
 
 

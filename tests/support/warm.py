@@ -29,8 +29,8 @@ def serve(descriptor, kind):
     import importlib
     import select
 
-    from batchrun.jobs import process
     from batchrun.jobs.quiet import quiet_libraries
+    from batchrun.jobs.workers import process
 
     quiet_libraries()
     for module in PRELOADED[kind]:

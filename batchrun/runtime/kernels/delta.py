@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import expand, in_waves
+from batchrun.runtime.scheduling.step import expand, in_waves
 from batchrun.runtime.transfers import Tables, upload
 
 # (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])

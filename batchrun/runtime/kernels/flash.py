@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
-from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import upload
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import expand, in_waves
+from batchrun.runtime.scheduling.step import expand, in_waves
 from batchrun.runtime.transfers import upload
 
 

@@ -15,7 +15,7 @@ from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.panels import Packer, PanelProduct
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Step
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.

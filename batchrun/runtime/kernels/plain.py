@@ -15,9 +15,9 @@ from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.kernels.int8 import Int8Products
 from batchrun.runtime.kernels.merge import Merge, merge_partials
+from batchrun.runtime.kernels.streams import jumps, next_bits
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Step
-from batchrun.runtime.streams import jumps, next_bits
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import Tables, upload
 
 Linear = Callable[[Tensor], Tensor]

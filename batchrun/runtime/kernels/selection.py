@@ -16,7 +16,7 @@ from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
-from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import launching_on
 
 _CLEAR_LEAD = 1.1  # So that noise does not change the kernels, and with them the fingerprint, from run to run.

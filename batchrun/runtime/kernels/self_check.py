@@ -12,9 +12,9 @@ from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
+from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
-from batchrun.runtime.step import Segment, Span, Step
-from batchrun.runtime.streams import seeded
+from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}

@@ -6,8 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.errors import one_line
-from batchrun.runtime.models.adapter_files import AdapterFiles
 
 _PAIR_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
 _PEFT_NAME = re.compile(

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import one_line
-from batchrun.runtime.models.checkpoint import DEPTH_FILE, Checkpoint
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 
 # Options that change what a model computes, with the values that we honour besides null.
 Honoured = dict[str, tuple[object, ...]]

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.runtime import marks
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.kernels.plain import NO_WINDOW, Placement, PlainKernels
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention, plan_read_rows
@@ -18,14 +19,13 @@ from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.refinement import Refinement
 from batchrun.runtime.models.rope import Rope
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.single_file.tensors import lulu_weights
 from batchrun.runtime.models.vision import VisionTower, rope_positions
 from batchrun.runtime.models.vocabulary import Vocabulary
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
+from batchrun.runtime.prompts import marks
 from batchrun.runtime.prompts.pictures import PictureReader
-from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.step import Step
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on, upload
 
 _HOST = torch.device("cpu")

@@ -11,7 +11,7 @@ from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.projections import LayerSource
-from batchrun.runtime.step import Step, only_rows
+from batchrun.runtime.scheduling.step import Step, only_rows
 
 
 class Pass:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.step import Step
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 

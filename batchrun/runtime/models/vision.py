@@ -11,7 +11,7 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
-from batchrun.runtime.step import Span, Step
+from batchrun.runtime.scheduling.step import Span, Step
 from batchrun.runtime.transfers import upload
 
 

@@ -9,9 +9,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from batchrun.checkpoints.checkpoint import IMAGE_FILES, Checkpoint
 from batchrun.errors import ErrorCode, RowError, changed_during_run, one_line
 from batchrun.requests import Image
-from batchrun.runtime.models.checkpoint import IMAGE_FILES, Checkpoint
 from batchrun.runtime.models.config import ModelConfig
 
 MAX_PIXELS = 100_000_000

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import LETTERS, Query
-from batchrun.runtime.models.checkpoint import DEPTH_FILE
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
 from batchrun.runtime.prompts.letters import letters_after
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
+from batchrun.runtime.prompts.prompt_format import fill
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.prompts.variants import letter_questions
-from batchrun.runtime.prompts.wording import fill
-from batchrun.runtime.recipe import Recipe
-from batchrun.runtime.tree import common_length
+from batchrun.runtime.scheduling.tree import common_length
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
 

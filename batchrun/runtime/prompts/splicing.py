@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
-from batchrun.runtime.tree import common_length
+from batchrun.runtime.scheduling.tree import common_length
 
 _OVERLAP_TOKENS = 32
 _ANCHOR_TOKENS = 8

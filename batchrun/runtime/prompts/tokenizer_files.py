@@ -5,9 +5,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
+from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import one_line
-from batchrun.runtime.models.checkpoint import Checkpoint
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.prompts.chat import ChatTemplate
 from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from batchrun.requests import Query
-from batchrun.runtime.prompts.wording import Wording, fill
+from batchrun.runtime.prompts.prompt_format import Wording, fill
 
 YES_AND_NO = ["yes", "no"]
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from batchrun.runtime.tree import ROOT
+from batchrun.runtime.scheduling.tree import ROOT
 
 if TYPE_CHECKING:
-    from batchrun.runtime.tasks import Branch
+    from batchrun.runtime.answers.tasks import Branch
 
 GRADES = 10
 

@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import one_line
-from batchrun.runtime import marks
 from batchrun.runtime.kernels.plain import Placement, PlainKernels
-from batchrun.runtime.models.checkpoint import Checkpoint
 from batchrun.runtime.models.config import DecoderConfig, layer_config
 from batchrun.runtime.models.decoder import Decoder, Layer
 from batchrun.runtime.models.mixers import Pass
@@ -23,9 +22,10 @@ from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.models.weights import Weights
-from batchrun.runtime.step import Segment, Step
+from batchrun.runtime.prompts import marks
+from batchrun.runtime.scheduling.step import Segment, Step
+from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.transfers import launching_on, upload
-from batchrun.runtime.tree import Run
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 

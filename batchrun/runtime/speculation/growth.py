@@ -8,14 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from batchrun.runtime import marks
-from batchrun.runtime.layout import lay_out
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.prompts import marks
+from batchrun.runtime.scheduling.layout import lay_out
+from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.tree import DRAFTING, ROOT, Run
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.heads import WIDTH, best_guesses
-from batchrun.runtime.step import Step
-from batchrun.runtime.tasks import Branch
-from batchrun.runtime.tree import DRAFTING, ROOT, Run
 
 _ROUNDS = 7
 _CATCH_UP_TOKENS = 1024

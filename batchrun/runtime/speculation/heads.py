@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import Weights
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
-from batchrun.runtime.tasks import Branch
-from batchrun.runtime.tree import ROOT
 
 WIDTH = 10  # The tokens that are considered at each place.
 TOKEN_IDS = "token_ids"

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import Refusal
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.checkpoint import Checkpoint
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -15,7 +16,6 @@ from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
-from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.speculation import heads
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.eagle import Eagle, eagle_config

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
+from batchrun.runtime.answers.tasks import Branch
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
-from batchrun.runtime.tasks import Branch
-from batchrun.runtime.tree import ROOT
 
 _LENGTHS = (16, 8, 4, 3, 2, 1)
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import GRADES, Draft, grade
-from batchrun.runtime.tree import ROOT
 
 _MEMORY = 0.95  # What a measurement keeps of its weight from one step to the next.
 _PRIOR_CLAIMS = 4.0

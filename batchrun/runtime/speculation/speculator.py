@@ -15,13 +15,13 @@ import numpy as np
 from torch import Tensor
 
 from batchrun.errors import Refusal
-from batchrun.runtime.branches import Branches
+from batchrun.runtime.answers.branches import Branches
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.network import Cache
+from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.pacing import Pacer
-from batchrun.runtime.step import Step
-from batchrun.runtime.tasks import Branch
-from batchrun.runtime.tree import ROOT
 
 
 class Speculator:

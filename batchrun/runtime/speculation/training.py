@@ -11,7 +11,7 @@ from batchrun.errors import Refusal
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.heads import TOKEN_IDS, head_matrix
 
 _BATCH = 256

@@ -11,7 +11,7 @@ import torch
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.scheduling.scheduler import Scheduler
 from tests.support import torch_signatures
 from tests.support.engines import engine_of
 from tests.support.kernels import CPU, NATIVE, native_kernels

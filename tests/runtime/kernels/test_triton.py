@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 import torch
 
+from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.kernels import selection
 from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
-from batchrun.runtime.layout import lay_out
-from batchrun.runtime.models.checkpoint import find_checkpoint
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.step import Segment, Step
-from batchrun.runtime.tree import Run
+from batchrun.runtime.scheduling.layout import lay_out
+from batchrun.runtime.scheduling.step import Segment, Step
+from batchrun.runtime.scheduling.tree import Run
 from tests.runtime.kernels import test_kernels as common
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
 from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys

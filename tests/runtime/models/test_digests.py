@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from batchrun.runtime.models import digests
-from batchrun.runtime.models.checkpoint import find_checkpoint
+from batchrun.checkpoints import digests
+from batchrun.checkpoints.checkpoint import find_checkpoint
 from tests.support.models import edit_json
 
 

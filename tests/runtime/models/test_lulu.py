@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import batchrun
 from batchrun.errors import Refusal
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.scheduler import Scheduler
+from batchrun.runtime.scheduling.scheduler import Scheduler
 from tests.support.command import JobFolder
 
 GOLDEN = Path(__file__).parents[2] / "fixtures" / "lulu"

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import batchrun
 from batchrun.errors import Refusal
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
-from batchrun.runtime.tree import ROOT
 from tests.runtime.models.test_owners_code import engine_in, save_quazimoto
 from tests.support.command import run_command
 from tests.support.engines import Stock

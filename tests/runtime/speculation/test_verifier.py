@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from batchrun.requests import Query, Settings
-from batchrun.runtime.drawing import Draws
+from batchrun.runtime.sampling.sampler import Draws
+from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.pacing import Pacer
-from batchrun.runtime.tree import ROOT
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model
 

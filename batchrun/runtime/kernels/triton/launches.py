@@ -14,7 +14,7 @@ from batchrun.runtime.kernels.merge import Merge
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.models.config import DeltaShape
-from batchrun.runtime.step import Step, in_waves
+from batchrun.runtime.scheduling.step import Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 
 _COLUMNS = 1024

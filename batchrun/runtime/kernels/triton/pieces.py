@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchrun.runtime.step import expand
+from batchrun.runtime.scheduling.step import expand
 
 NARROW = 16  # The fewest queries that a matrix instruction takes.
 _SHORTEST_CUT = 256

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.models.config import DecoderConfig
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 
 EMBEDDINGS = "model.embed_tokens"
 SECOND_PASS = ("pass_embed", "layer_gates", "adapters.")

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.requests import Settings
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
 from batchrun.runtime.models.weights import load_pickled
-from batchrun.runtime.step import Step, each_span, joined_spans
+from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
 
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (

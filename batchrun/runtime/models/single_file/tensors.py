@@ -5,9 +5,9 @@ from operator import getitem
 
 import torch
 
-from batchrun.runtime.models.single_file.checkpoint import FileCheckpoint
+from batchrun.checkpoints.outline import second_passes
+from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.models.single_file.lulu import SECOND_PASS, base_tensors
-from batchrun.runtime.models.single_file.outline import second_passes
 from batchrun.runtime.models.weights import Weights, in_files, in_memory, load_pickled
 
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from batchrun.errors import one_line
+from batchrun.runtime.load_config import Recipe
 from batchrun.runtime.models.weights import PRECISIONS
-from batchrun.runtime.recipe import Recipe
 from batchrun.runtime.transfers import upload
 
 

@@ -15,8 +15,8 @@ from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.stock.model import StockModel
 from batchrun.runtime.models.stock.packed import Packed
 from batchrun.runtime.models.stock.padded import Padded, Rereading
-from batchrun.runtime.scheduler import Scheduler
-from batchrun.runtime.step import Step
+from batchrun.runtime.scheduling.scheduler import Scheduler
+from batchrun.runtime.scheduling.step import Step
 
 Way = Packed | Padded | Rereading
 

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.stock.model import StockModel
-from batchrun.runtime.step import Step
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on
 
 IMPLEMENTATION = "batchrun"

@@ -11,7 +11,7 @@ from transformers import DynamicCache, DynamicLayer
 
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.stock.model import StockModel
-from batchrun.runtime.step import Step, in_waves, joined_spans
+from batchrun.runtime.scheduling.step import Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
 

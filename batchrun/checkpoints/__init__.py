@@ -1,0 +1,1 @@
+"""Finds, describes and hashes a model's files. No torch."""

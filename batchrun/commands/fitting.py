@@ -1,0 +1,92 @@
+"""`train-heads` and `kv-stats`: files that are fitted to a model, from a job's own texts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from batchrun.commands.results import Results, check_target, writing
+from batchrun.errors import Refusal, RowError
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs import console
+from batchrun.jobs.job import Job
+from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.session import Session
+from batchrun.requests import Request
+from batchrun.runtime import pruning
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.speculation import training
+from batchrun.shards import WHOLE
+
+_PLAIN = dict.fromkeys(
+    ("speculate", "draft", "draft_tokens", "speculation_trace", "kv_stats", "kv_budget", "kv_window")
+)
+
+
+def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, most_tokens: int) -> dict[str, Any]:
+    results = Results(OutputFolder(job.output_path))
+    results.check_target(target, job)
+    if target.suffix != ".safetensors":
+        raise Refusal(f"name a .safetensors file, not {target}")
+    written, count = {}, 0
+    for row in results.rows(["id", "question_id", "request_hash", "token_ids", "samples"]):
+        if row["token_ids"] and count < most_tokens:
+            texts = written[row["id"], row["question_id"], row["request_hash"]] = [
+                x["token_ids"] for x in row["samples"] or [row]
+            ]
+            count += sum(map(len, texts))
+    if not written:
+        raise Refusal(f"{job.output_path} holds no generations to learn from")
+    requests = (each for each in _requests(job) if (each.id, each.question_id, each.request_hash) in written)
+    engine = _session(job).engine
+    rendered = _rendered(requests, engine.renderer)
+    pairs = ((prompt, written[each.id, each.question_id, each.request_hash]) for each, prompt in rendered)
+    examples = training.collect(engine, pairs, num_heads)
+    assert isinstance(engine.network, Decoder)
+    tensors, accuracies = training.fit(engine.network, examples, kind, epochs, console.say)
+    with writing(target) as file:
+        file.write(save(tensors, {"kind": kind}))
+    return {"file": str(target), "tokens": len(examples.states), "held_out_accuracy": accuracies}
+
+
+def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, Any]:
+    check_target(target, [job])
+    requests = _requests(job)
+    requests, engine = chain([next(requests)], requests), _session(job).engine  # A bad manifest is refused first.
+    pruning.prunable(engine.renderer.config)
+    assert isinstance(engine.network, Decoder)
+    scheduler = engine.scheduler.emptied()
+    for _, prompt in _rendered(requests, engine.renderer):
+        scheduler.add(None, engine.branches.marked(prompt, [])[: scheduler.cache.slots.capacity])  # type: ignore[arg-type]
+        if scheduler.num_waiting_tokens >= most_tokens:
+            break
+    if scheduler.is_idle:
+        raise Refusal("the manifest has no request that this model can read; `batchrun check` says why")
+    statistics = pruning.query_statistics(engine.network, scheduler, engine.cache)
+    with writing(target) as file:
+        torch.save(statistics, file)
+    return {"file": str(target), "tokens": statistics["metadata"]["tokens"]}
+
+
+def _session(job: Job) -> Session:
+    return Session(replace(job, engine=replace(job.engine, **_PLAIN)), console.say)  # type: ignore[arg-type]
+
+
+def _requests(job: Job) -> Iterator[Request]:
+    index = Indexer(job).index(WHOLE)
+    return (request for _, request in index.requests(np.arange(len(index.entries))))
+
+
+def _rendered(requests: Iterator[Request], renderer: Renderer) -> Iterator[tuple[Request, Prompt]]:
+    for request in requests:
+        if not isinstance(request.query, RowError):
+            try:
+                yield request, renderer.render(request.query)[0]
+            except RowError:
+                continue

@@ -1,0 +1,186 @@
+"""What a run's rows will mean, kept the same across the runs and shards of one output."""
+
+import os
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+
+from batchrun.checkpoints.adapter_files import find_adapter
+from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
+from batchrun.checkpoints.digests import checkpoint_digests, file_digest
+from batchrun.checkpoints.single_file import FileOptions, find_file
+from batchrun.errors import JobError, Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.io.identity import Facts, differences
+from batchrun.io.stored import StoredIndex
+from batchrun.jobs import records
+from batchrun.jobs.command_line import flag_for
+from batchrun.jobs.job import Job
+from batchrun.jobs.resume.plan import accepted_fingerprints, meaning_changes
+from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.options import EngineOptions
+from batchrun.runtime.prompts.prompt_format import read_wording
+from batchrun.stamps import Stamp, stamp_of
+
+PIN = "meaning"
+
+
+def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Recipe:
+    """Without the precision and the date, which may depend on the output."""
+    wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
+    _check_engine_options(job, folder)
+    pinned = folder.pinned_commit(job.hub_name, job.revision) if folder else None
+    checkpoint: Checkpoint
+    if os.path.isfile(os.path.expanduser(job.model)):
+        checkpoint = find_file(job.model, pinned or job.revision, job.file_options)
+    else:
+        checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
+        for name in (name for name, value in vars(job.file_options).items() if value is not None):
+            raise Refusal(f"{flag_for(name)} is for a single-file model, and {job.model} is not one")
+    if job.defaults.get("effort", "high") != "high" and not checkpoint.path_of(DEPTH_FILE):
+        raise checkpoint.refusal(
+            f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
+        )
+    return Recipe(
+        checkpoint,
+        options=job.engine,
+        draft=_find_draft(job.engine) if with_weights else None,
+        wording=wording,
+        adapter=adapter,
+        placement=(job.placement or "question") if adapter else None,
+        tap_layers=tuple(job.defaults.get("tap_layers", ())),
+        finds_evidence="evidence" in job.defaults,
+        keeps_first_pass="pass1_logits" in job.defaults,
+    )
+
+
+def _check_engine_options(job: Job, folder: OutputFolder | None) -> None:
+    options, trace = job.engine, job.engine.speculation_trace
+    if options.kv_stats and not options.kv_stats.is_file():
+        raise Refusal(f"--kv-stats {options.kv_stats} is not a file; `batchrun kv-stats` makes one")
+    if options.pruning[1] > options.pruning[0]:
+        raise Refusal("--kv-window cannot be more than --kv-budget")
+    if trace and trace.is_file():
+        with trace.open("rb") as file:
+            if not b'{"drafts"'.startswith(file.read(9)):
+                raise Refusal(f"--speculation-trace would append to {trace}, which is no trace; name another file")
+    if trace and folder and trace.resolve().parent == folder.path.resolve() and trace.name[0] != "_":
+        raise Refusal(f"{trace} is inside the results, where readers would take it for a part; name another folder")
+
+
+def _find_draft(options: EngineOptions) -> Checkpoint | None:
+    if (name := options.draft) is None:
+        return None
+    if options.speculate == "ngram":
+        raise Refusal("--speculate ngram takes no --draft")
+    if options.speculate == "draft":
+        return find_file(name, None, FileOptions()) if os.path.isfile(name) else find_checkpoint(name, None)
+    if os.path.exists(name):
+        return Checkpoint(name, Path(name).absolute())
+    if name.startswith((".", "/")) or name.count("/") != 1:
+        raise Refusal(f"--draft {name} does not exist")
+    return download(name, None, ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"])
+
+
+def first_facts(recipe: Recipe, precision: str | None) -> Facts:
+    """The meaning, before an output has settled an automatic precision or the date."""
+    facts = _file_digests(recipe) | {"prompt_format": recipe.wording.digest, "placement": recipe.placement}
+    facts["precision"] = precision
+    if "strftime_now" in str(recipe.checkpoint.chat_template()):
+        facts["date"] = date.today().isoformat()
+    return facts
+
+
+def _file_digests(recipe: Recipe) -> Facts:
+    facts = checkpoint_digests(recipe.checkpoint) | {"adapter": recipe.adapter.digest() if recipe.adapter else None}
+    if statistics := recipe.options.kv_stats:
+        facts |= {
+            "kv_stats": file_digest(statistics),
+            "kv_pruning": "budget {}, window {}".format(*recipe.options.pruning),
+        }
+    return facts
+
+
+class Meaning:
+    """Two facts are open, and follow what the output already has: an automatic precision, and a template's date."""
+
+    def __init__(self, job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
+        """`stored` holds the rows of this run's shard."""
+        self._job, self._folder = job, folder
+        self._recipe = recipe_for(job, folder)
+        self.checkpoint = self._recipe.checkpoint
+        self._stamps = self._file_stamps()
+        self.facts = first_facts(self._recipe, job.set_precision)
+        self._open = ["precision"] * (job.precision == "auto") + ["date"] * ("date" in self.facts)
+
+        self.previous = None  # The identity of the newest row.
+        if len(stored.current):
+            newest = stored.current["identity"][stored.current["created_at"].argmax()]
+            self.previous = folder.identities().get(stored.fingerprints[newest])
+        self._adopt(self.previous.meaning if self.previous else folder.pinned(PIN))
+
+    @property
+    def recipe(self) -> Recipe:
+        return replace(self._recipe, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
+
+    def accepted(self, stored: StoredIndex) -> np.ndarray:
+        """For each of the index's fingerprints, whether rows that bear it may stand."""
+        if self.facts["precision"] is None:  # This run loaded no model, and nothing was stored when it began.
+            self._adopt(self._folder.pinned(PIN))
+        return accepted_fingerprints(stored, self._folder.identities(), self.facts, self._job.on_mismatch)
+
+    def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
+        """Rows that have left the manifest count only if no stored row has this meaning."""
+        matches = self.accepted(stored)
+        if self._job.on_mismatch == "refuse" and not matches.all():
+            found, rows = stored.find(keys)
+            judged = rows[found] if matches[stored.current["identity"]].any() else stored.current
+            if len(others := judged["identity"][~matches[judged["identity"]]]):
+                changes = meaning_changes(stored, self._folder.identities(), self.facts)[others[0]]
+                raise self._refusal(f"{len(others):,} rows", changes)
+        if pinned := self._folder.pinned(PIN):
+            self._refuse_other_shards(pinned)
+
+    def claim(self) -> bool:
+        """Pins the meaning. False if a shard that started at the same time settled an open fact otherwise."""
+        pinned = self._folder.pin(PIN, self.facts)
+        if self.previous is None and self._adopt(pinned):
+            return False
+        if differences(pinned, self.facts):
+            self._refuse_other_shards(pinned)
+            self._folder.pin(PIN, self.facts, replace=True)
+        if self.checkpoint.commit:
+            self._folder.pin_commit(self._job.hub_name, self._job.revision, self.checkpoint.commit)
+        return True
+
+    def check_files_unchanged(self) -> None:
+        """Once a worker has loaded them, since its rows will bear the hashes from before."""
+        if (stamps := self._file_stamps()) != self._stamps:
+            if not _file_digests(self._recipe).items() <= self.facts.items():
+                raise JobError("the files of the model or the adapter changed during the run; finished rows are stored")
+            self._stamps = stamps
+
+    def _file_stamps(self) -> list[Stamp | None]:
+        others = self._recipe.adapter.weights if self._recipe.adapter else None, self._recipe.options.kv_stats
+        return [*self.checkpoint.stamps(), *(stamp_of(path) for path in others if path)]
+
+    def _adopt(self, other: Facts | None) -> bool:
+        settled = {name: other[name] for name in self._open if other and other.get(name)}
+        is_news = not settled.items() <= self.facts.items()
+        self.facts = self.facts | settled
+        return is_news
+
+    def _refuse_other_shards(self, pinned: Facts) -> None:
+        """A shard with no rows of its own has only the pin to go by."""
+        changes = differences(pinned, self.facts)
+        is_judged = changes and self._job.on_mismatch == "refuse" and self.previous is None
+        if is_judged and (self._folder.parts() or records.live_runs(self._folder)):
+            raise self._refusal("rows of other shards", changes)
+
+    def _refusal(self, rows: str, changes: list[str]) -> Refusal:
+        return Refusal(
+            f"{self._folder.path} holds {rows} that differ from this run in: {', '.join(changes)}. "
+            "Give another --output, or --on-mismatch keep or recompute"
+        )

@@ -1,0 +1,55 @@
+"""What a shard is asked for, what the output holds of it, and so what is left to do."""
+
+import time
+from dataclasses import dataclass, replace
+
+from batchrun.io.folder import DamagedPart
+from batchrun.io.stored import StoredIndex, load_index
+from batchrun.jobs import console
+from batchrun.jobs.job import Job
+from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.resume.meaning import Meaning
+from batchrun.jobs.resume.plan import Plan, make_plan
+from batchrun.manifests.index import ManifestIndex
+from batchrun.requests import content_hash
+from batchrun.shards import Shard
+
+
+@dataclass(frozen=True)
+class View:
+    shard: Shard
+    index: ManifestIndex
+    stored: StoredIndex
+
+
+class Survey:
+    def __init__(self, job: Job, indexer: Indexer, shard: Shard, mends: bool = True) -> None:
+        """Does all that can refuse a job without loading the model. It changes only damaged parts."""
+        self.job, self.indexer, self.folder = job, indexer, indexer.folder
+        self._mends = mends
+        self.own = self.view(shard)
+        started = time.monotonic()
+        self.meaning = Meaning(job, self.folder, self.own.stored)
+        self.model_seconds = time.monotonic() - started
+        self.meaning.refuse_others(self.own.index.entries["key"], self.own.stored)
+
+    def view(self, shard: Shard) -> View:
+        index = self.indexer.index(shard)
+        if self.job.shard_by and shard.count > 1:
+            shard = replace(shard, basis=content_hash([self.job.shard_by, index.digest])[:12])
+        return View(shard, index, self._load_stored(shard, index))
+
+    def refreshed(self, view: View) -> View:
+        if self.folder.parts(view.shard) == view.stored.parts:
+            return view
+        return replace(view, stored=self._load_stored(view.shard, view.index))
+
+    def plan(self, view: View, retry_errors: bool = False) -> Plan:
+        return make_plan(view.index.entries, view.stored, self.meaning.accepted(view.stored), retry_errors)
+
+    def _load_stored(self, shard: Shard, index: ManifestIndex) -> StoredIndex:
+        return load_index(self.folder, shard, index.entries["key"] if shard.count > 1 else None, self._on_damage)
+
+    def _on_damage(self, damage: DamagedPart) -> None:
+        moved = f"it is now {self.folder.quarantine(damage.part)}, and " if self._mends else ""
+        console.warn(f"{damage.part} is damaged ({damage.problem}); {moved}its rows will be computed again")

@@ -1,0 +1,94 @@
+"""A worker process: loads the engine once, then answers the units that it pulls from the job."""
+
+import ctypes
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from batchrun.errors import JobError, one_line
+from batchrun.io.identity import Facts
+from batchrun.jobs.quiet import quiet_libraries
+from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report
+from batchrun.runtime.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
+
+if TYPE_CHECKING:
+    from batchrun.runtime.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+
+# Gets a way to say hello, which returns what to load, and a way to give notices. Returns the engine and its numerics.
+Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], tuple["Engine", Facts]]
+
+
+def main(descriptor: int, load: Loader) -> None:
+    connection = Connection(descriptor)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    if sys.platform == "linux":  # Works even while the interpreter is stuck in a kernel.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
+    quiet_libraries()
+
+    def greet(hello: Hello) -> Load:
+        connection.send(hello)
+        return inbox.get()
+
+    try:
+        notices: list[str] = []
+        engine, numerics = load(greet, notices.append)
+        connection.send(Ready(numerics, notices))
+        _serve(engine, connection, inbox, notices)
+    except JobError as error:
+        connection.send(Failed(error))
+    except ConnectionError:
+        pass  # The job has gone.
+    except Exception as error:
+        if os.environ.get("BATCHRUN_DEBUG"):
+            traceback.print_exc()
+        connection.send(Crashed(f"{type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)"))
+
+
+def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            inbox.put(connection.recv())
+    finally:
+        os._exit(0)  # The job has gone, so nobody would store our answers.
+
+
+def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
+    collect_garbage_rarely()
+    # Imported late, so that the process already ends with its job during the seconds that this takes.
+    from batchrun.runtime.hardware import native_precision, seated_devices
+    from batchrun.runtime.loading import load_engine, numerics_of
+
+    devices = seated_devices()
+    load = greet(Hello(native_precision(devices)))
+    engine = load_engine(load.recipe, devices, notify, load.memory_sharers)
+    keep_freed_memory()
+    collect_garbage_rarely()
+    return engine, numerics_of(engine)
+
+
+def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
+    has_asked = True
+    collect_garbage_briefly()
+    while True:
+        if has_asked and (engine.is_idle or not inbox.empty()):
+            for number, key, query in inbox.get().requests:
+                engine.submit(number, key, query)
+            has_asked = False
+        outcomes = engine.step()
+        asks = not has_asked and engine.wants_more
+        has_asked |= asks
+        connection.send(Report(outcomes, asks, notices))
+        notices.clear()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), load_real_engine)

@@ -1,0 +1,1 @@
+"""A request in progress: from its branches in the tree to its answer."""

@@ -1,0 +1,63 @@
+"""Puts together the answer of a task whose branches have all ended."""
+
+from typing import Any
+
+from batchrun.requests import Answer
+from batchrun.runtime.answers.evidence import best_sentences, state_scores, word_scores
+from batchrun.runtime.answers.taps import Taps
+from batchrun.runtime.answers.tasks import Branch, Task
+from batchrun.runtime.kinds.decisions import decision_columns
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.network import Cache, Network
+
+
+class Answers:
+    def __init__(self, network: Network, cache: Cache, execution: str, speculates: bool) -> None:
+        self._decoder = network if isinstance(network, Decoder) else None
+        self._cache, self._execution = cache, execution
+        self._speculates = speculates
+        self._taps = Taps(self._decoder, cache) if self._decoder else None
+
+    def observe(self, branch: Branch) -> None:
+        """Takes what the answer needs from the cache, while the branch still holds its slots."""
+        task, path = branch.task, branch.path
+        query, settings = task.query, task.query.settings
+        if branch is task.branches[0] and self._decoder and settings.evidence and query.document is not None:
+            states = self._cache.residuals[self._decoder.evidence_depth][path.prompt_slots()]
+            task.state_scores = state_scores(query.document, query.question or "", branch.prompt, states)
+        if task.num_open == 0 and self._taps and settings.tap_layers:
+            task.taps |= self._taps.files(branch.prompt, path.prompt_slots(), settings)
+        if self._taps and settings.pass1_logits:
+            task.taps |= self._taps.first_pass(branch)
+
+    def of(self, task: Task) -> Answer:
+        query, settings = task.query, task.query.settings
+        counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
+        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **_columns(task))
+        if self._speculates and not query.choices:
+            answer.drafted_tokens, answer.accepted_tokens = task.drafted_tokens, task.accepted_tokens
+            answer.forward_passes = sum(each.generation.num_passes for each in task.branches if each.generation)
+        if settings.evidence and query.document is not None:
+            scores = [word_scores(query.document, f"{query.question} {_wording(task, answer)}")]
+            scores += [] if task.state_scores is None else [task.state_scores]
+            answer.evidence = best_sentences(query.document, scores, settings.evidence)
+        return answer
+
+
+def _columns(task: Task) -> dict[str, Any]:
+    if task.query.choices:
+        return decision_columns(task.query, [branch.reading for branch in task.branches if branch.reading])
+    generations = [branch.generation for branch in task.branches if branch.generation]
+    samples = [each.columns() for each in generations]
+    columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in generations)}
+    if task.query.settings.sanitize_logits:
+        columns["sanitized_logits"] = sum(each.num_sanitized for each in generations)
+    return columns | {"samples": samples if len(samples) > 1 else None}
+
+
+def _wording(task: Task, answer: Answer) -> str:
+    """What the answer says, for evidence to match."""
+    if answer.probabilities is None:
+        return answer.text or ""
+    options = task.query.descriptions or task.query.choices or []
+    return options[answer.probabilities.index(max(answer.probabilities))]

@@ -1,0 +1,24 @@
+"""All that an engine is built from. No torch."""
+
+from dataclasses import dataclass, field
+
+from batchrun.checkpoints.adapter_files import AdapterFiles
+from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.runtime.options import EngineOptions
+from batchrun.runtime.prompts.prompt_format import Wording
+
+
+@dataclass(frozen=True)
+class Recipe:
+    checkpoint: Checkpoint
+    precision: str = "fp32"
+    options: EngineOptions = field(default_factory=EngineOptions)
+    wording: Wording = field(default_factory=Wording)
+    date: str | None = None  # What a chat template takes for today, as YYYY-MM-DD.
+    adapter: AdapterFiles | None = None
+    placement: str | None = None
+    tap_layers: tuple[int, ...] = ()
+    finds_evidence: bool = False
+    keeps_first_pass: bool = False
+    draft: Checkpoint | None = None  # Its folder may be one file of heads.
+    draft_taps: tuple[int, ...] = ()

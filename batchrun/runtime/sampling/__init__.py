@@ -1,0 +1,1 @@
+"""From logits to a generation's next token, and to its end."""

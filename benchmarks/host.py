@@ -22,7 +22,9 @@ LOADS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", metavar="REVISION", help="also measure that revision from git, with its own worker")
+    parser.add_argument(
+        "--against", metavar="REVISION", help="also measure that revision from git, with its own worker"
+    )
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     rows = [["", "Build", "Steady, a row", "A step, with requests coming and going", "Longest pause"]]

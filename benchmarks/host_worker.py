@@ -24,7 +24,7 @@ from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Query, Settings
 from batchrun.runtime import loading
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.options import EngineOptions
@@ -95,7 +95,7 @@ def idle_engine(model: str) -> Any:
 
 def load(model: str) -> Any:
     options = EngineOptions(cache_bytes=2 << 30, step_tokens=_STEP_TOKENS, max_batch=ROWS)
-    return loading.load_engine(Recipe(find_checkpoint(model, None), "fp32", options), [torch.device("cpu")], print)
+    return loading.load_engine(LoadConfig(find_checkpoint(model, None), "fp32", options), [torch.device("cpu")], print)
 
 
 def main(model: str, given: str) -> None:

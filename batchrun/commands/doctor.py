@@ -1,4 +1,4 @@
-"""Tries each worker's seat in a process of its own, so that even a crash in a kernel becomes a finding."""
+"""Tries each worker's devices in a process of its own, so that even a crash in a kernel becomes a finding."""
 
 import json
 import os
@@ -12,29 +12,31 @@ from typing import Any
 from batchrun import __version__
 from batchrun.errors import one_line
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import recipe_for
-from batchrun.jobs.workers.devices import Seat, choose_seats, count_driver_gpus
-from batchrun.runtime.load_config import Recipe
+from batchrun.jobs.resume.meaning import load_config_for
+from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices, count_driver_gpus
+from batchrun.runtime.load_config import LoadConfig
 
 
 def examine(job: Job, with_model: bool) -> dict[str, Any]:
     problems: list[str] = []
-    seats = choose_seats(job, problems.append)
-    if not problems and job.devices != "cpu" and not seats[0].gpu and (count := count_driver_gpus()):
+    assignments = choose_devices(job, problems.append)
+    if not problems and job.devices != "cpu" and not assignments[0].gpu and (count := count_driver_gpus()):
         problems.append(f"the driver has {count} GPU(s) that PyTorch cannot use; install a CUDA build that suits it")
-    recipe = recipe_for(job, None) if with_model else None
+    load_config = load_config_for(job, None) if with_model else None
     workers: list[dict[str, Any]] = [
-        {"gpu": seat.gpu, "threads": seat.threads} | _try_seat(seat, recipe, job.set_precision) for seat in seats
+        {"gpu": assignment.gpu, "threads": assignment.threads}
+        | _try_devices(assignment, load_config, job.set_precision)
+        for assignment in assignments
     ]
     problems += [problem for worker in workers for problem in worker["problems"]]
     return {"batchrun": __version__, "workers": workers, "problems": list(dict.fromkeys(problems))}
 
 
-def _try_seat(seat: Seat, recipe: Recipe | None, precision: str | None) -> dict[str, Any]:
+def _try_devices(assignment: DeviceAssignment, load_config: LoadConfig | None, precision: str | None) -> dict[str, Any]:
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps((recipe, precision, seat.memory_sharers)),
-        env=os.environ | seat.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        input=pickle.dumps((load_config, precision, assignment.memory_sharers)),
+        env=os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
     )
     if done.returncode == 0:

@@ -10,7 +10,7 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import PIN, recipe_for
+from batchrun.jobs.resume.meaning import PIN, load_config_for
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.runtime.models.config import read_config
@@ -24,8 +24,8 @@ def renderer_for(job: Job) -> Renderer:
     except Refusal:
         folder = None
     pinned = (folder.pinned(PIN) if folder else None) or {}
-    recipe = replace(recipe_for(job, folder, with_weights=False), date=pinned.get("date"))
-    return Renderer(recipe, read_config(recipe.checkpoint))
+    load_config = replace(load_config_for(job, folder, with_weights=False), date=pinned.get("date"))
+    return Renderer(load_config, read_config(load_config.checkpoint))
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:

@@ -15,7 +15,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console, records
 from batchrun.jobs.records import Submission
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.state import Survey
+from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.slurm.script import sbatch_options, sbatch_script
 from batchrun.jobs.slurm.tasks import store_array
 from batchrun.shards import WHOLE, as_ranges
@@ -35,14 +35,14 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     sbatch_options(submission, [0], logs)  # Refuses bad ones before the slow steps.
     if not dry_run and shutil.which("sbatch") is None:
         raise Refusal("sbatch is not on the PATH; submit from a SLURM login node, or see the script with --dry-run")
-    survey = Survey(job, Indexer(job), WHOLE, mends=not dry_run)
-    folder = survey.folder
+    state = JobState(job, Indexer(job), WHOLE, mends=not dry_run)
+    folder = state.folder
     folder.check_writable()
     renderer_for(job)  # Refuses a config or a tokenizer that every task would refuse.
-    if num_bad := int(survey.own.index.entries["is_bad"].sum()):
+    if num_bad := int(state.own.index.entries["is_bad"].sum()):
         console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")
 
-    tasks = _tasks_to_submit(survey, submission.shards)
+    tasks = _tasks_to_submit(state, submission.shards)
     if not tasks:
         return Submitted([])
     options = sbatch_options(submission, tasks, logs)
@@ -51,8 +51,8 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
         return Submitted(tasks, script)
 
     folder.create()
-    survey.indexer.keep()
-    if commit := survey.meaning.checkpoint.commit:
+    state.indexer.keep()
+    if commit := state.meaning.checkpoint.commit:
         folder.pin_commit(job.hub_name, job.revision, commit)
     name = unique_name()
     script_file = records.path_of(folder, name, submission).with_suffix(".sh")
@@ -74,16 +74,16 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     return Submitted(tasks, script, submission.slurm_job_id)
 
 
-def _tasks_to_submit(survey: Survey, count: int) -> list[int]:
-    job, index = survey.job, survey.own.index
+def _tasks_to_submit(state: JobState, count: int) -> list[int]:
+    job, index = state.job, state.own.index
     within = index.count_within(job.limit)
-    needs_work = survey.plan(survey.own, job.retry_errors).needs_work
+    needs_work = state.plan(state.own, job.retry_errors).needs_work
     unfinished = np.unique(index.shard_indices(count)[:within][needs_work[:within]]).tolist()
-    queued = _queued_tasks(survey.folder, count)
+    queued = _queued_tasks(state.folder, count)
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")
     elif not needs_work.any() and (
-        job.prune or (survey.folder.success.read() or {}).get("manifest_sha256") != index.digest
+        job.prune or (state.folder.success.read() or {}).get("manifest_sha256") != index.digest
     ):
         return [0]  # Any shard will tidy up and mark the job complete.
     elif not unfinished:

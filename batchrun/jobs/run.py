@@ -19,12 +19,12 @@ from batchrun.jobs.faults import FaultGate
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.completion import conclude
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.state import Survey
+from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.summary import Summary
-from batchrun.jobs.workers.devices import Seat, choose_seats
-from batchrun.jobs.workers.pool import Crew
+from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices
+from batchrun.jobs.workers.pool import WorkerPool
 from batchrun.jobs.workers.protocol import Load, Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Answer, Outcome, Request
@@ -37,10 +37,10 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
     started = time.monotonic()
     try:
         indexer = Indexer(job)
-        survey = Survey(job, indexer, job.shard or shard_of_task(indexer.folder))
-        summary.load_s = survey.model_seconds
-        _Run(survey, summary, signals).run()
-        conclude(survey)
+        state = JobState(job, indexer, job.shard or shard_of_task(indexer.folder))
+        summary.load_s = state.model_seconds
+        _Run(state, summary, signals).run()
+        conclude(state)
     except Stopped as stop:
         summary.stopped_by = str(stop)
     summary.run_s = time.monotonic() - started - summary.load_s
@@ -48,11 +48,11 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
 
 
 class _Run:
-    def __init__(self, survey: Survey, summary: Summary, signals: StopSignals) -> None:
-        self.survey, self.summary, self.signals = survey, summary, signals
-        self.job, self.folder, self.meaning, self.index = survey.job, survey.folder, survey.meaning, survey.own.index
-        self.plan = survey.plan(survey.own, self.job.retry_errors)
-        self.name = f"{unique_name()}-{survey.own.shard.tag}"
+    def __init__(self, state: JobState, summary: Summary, signals: StopSignals) -> None:
+        self.state, self.summary, self.signals = state, summary, signals
+        self.job, self.folder, self.meaning, self.index = state.job, state.folder, state.meaning, state.own.index
+        self.plan = state.plan(state.own, self.job.retry_errors)
+        self.name = f"{unique_name()}-{state.own.shard.tag}"
         self.identity = self.meaning.previous  # For the error rows that no worker sees.
 
     def run(self) -> None:
@@ -66,33 +66,33 @@ class _Run:
             while not self._work(to_answer, to_update):
                 console.say("a shard that started at the same time chose another precision or date; loading again")
         elif self.folder.exists:
-            self.survey.indexer.keep()
+            self.state.indexer.keep()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
 
     def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> bool:
         """False if it must start again under another meaning."""
         has_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
         needs_model = len(to_answer) and not (has_identity and self.index.entries["is_bad"][to_answer].all())
-        seats = choose_seats(self.job, console.warn) if needs_model else []
-        with Crew(seats, self.job.stall_timeout) as crew:
-            if seats:
-                self._load(crew, seats)
+        assignments = choose_devices(self.job, console.warn) if needs_model else []
+        with WorkerPool(assignments, self.job.stall_timeout) as pool:
+            if assignments:
+                self._load(pool, assignments)
             if not self._begin():
                 return False
             writer = PartWriter(self.folder, self.name)
             with self.signals.deferred():
                 try:
                     self._update_metadata(to_update, writer)
-                    self._answer(to_answer, crew, len(seats), writer)
+                    self._answer(to_answer, pool, len(assignments), writer)
                 finally:
                     writer.flush()
                     self._save_record(ended=True)
         return True
 
-    def _load(self, crew: Crew, seats: list[Seat]) -> None:
+    def _load(self, pool: WorkerPool, assignments: list[DeviceAssignment]) -> None:
         started, meaning = time.monotonic(), self.meaning
-        gpus = len(seats) * (self.job.gpus_per_worker or 1)
-        where = f"{gpus} GPU(s)" if seats[0].gpu else f"the CPU ({len(seats)} worker(s))"
+        gpus = len(assignments) * (self.job.gpus_per_worker or 1)
+        where = f"{gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
         console.say(f"loading {self.job.model} on {where}")
 
         def identify(numerics: Facts) -> Identity:
@@ -100,9 +100,11 @@ class _Run:
             return Identity(dict(meaning.facts), numerics)
 
         try:
-            native_precision = crew.start()
+            native_precision = pool.start()
             meaning.facts["precision"] = meaning.facts["precision"] or native_precision
-            self.identity, *_ = crew.load(lambda seat: Load(meaning.recipe, seat.memory_sharers), identify)
+            self.identity, *_ = pool.load(
+                lambda assignment: Load(meaning.load_config, assignment.memory_sharers), identify
+            )
         finally:
             self.summary.load_s += time.monotonic() - started
         self.summary.fingerprint = self.identity.fingerprint
@@ -111,7 +113,7 @@ class _Run:
 
     def _begin(self) -> bool:
         """The record is written before others' are read, so of two runs that start together, one sees the other."""
-        shard = self.survey.own.shard
+        shard = self.state.own.shard
         self.record = records.RunRecord(
             job=replace(self.job.with_absolute_paths(), shard=shard),
             manifest_sha256=self.index.digest,
@@ -131,7 +133,7 @@ class _Run:
                 "Nothing is lost or repeated in the end, but work is done twice"
             )
         self.folder.success.clear()
-        self.survey.indexer.keep()
+        self.state.indexer.keep()
         return True
 
     def _save_record(self, ended: bool = False) -> None:
@@ -145,14 +147,14 @@ class _Run:
         self.signals.check()
 
     def _update_metadata(self, chosen: np.ndarray, writer: PartWriter) -> None:
-        requests, stored = self.index.requests(chosen), self.survey.own.stored
+        requests, stored = self.index.requests(chosen), self.state.own.stored
         while batch := {at: request.metadata for at, request in islice(requests, _METADATA_ROWS_AT_ONCE)}:
             for row in with_new_metadata(self.folder, stored, self.plan.stored[list(batch)], [*batch.values()]):
                 writer.add(row)
                 self.summary.metadata_updates += 1
                 self._attend_to_duties(writer)
 
-    def _answer(self, chosen: np.ndarray, crew: Crew, num_workers: int, writer: PartWriter) -> None:
+    def _answer(self, chosen: np.ndarray, pool: WorkerPool, num_workers: int, writer: PartWriter) -> None:
         summary, versions, gate = self.summary, self.plan.stored["version"], FaultGate(self.plan)
         in_progress: dict[int, Request] = {}
 
@@ -181,13 +183,13 @@ class _Run:
 
         with contextlib.closing(console.Progress(summary.skipped, summary.requests)) as progress:
             try:
-                for finished in crew.answer(UnitQueue(work(), len(chosen), num_workers)):
+                for finished in pool.answer(UnitQueue(work(), len(chosen), num_workers)):
                     for each in finished:
                         store(*each)
                     progress.show(summary.skipped + summary.computed)
                     self._attend_to_duties(writer)
             except (Stopped, JobError):
-                for each in crew.leftovers():
+                for each in pool.leftovers():
                     store(*each)
                 raise
             progress.show(summary.skipped + summary.computed)

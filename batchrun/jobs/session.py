@@ -12,8 +12,8 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.identity import Identity
 from batchrun.io.schema import SCHEMA, Row, result_row
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import first_facts, recipe_for
-from batchrun.jobs.workers.devices import assign_seats
+from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.jobs.workers.devices import assign_devices
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser, Source
 from batchrun.requests import Outcome, Request
@@ -24,10 +24,10 @@ from batchrun.runtime.loading import load_engine, numerics_of
 class Session:
     def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
         self._job, self._notify = job, notify
-        devices, recipe = _devices(job), recipe_for(job, None)
-        facts = first_facts(recipe, job.set_precision)
+        devices, load_config = _devices(job), load_config_for(job, None)
+        facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
-        self.engine = load_engine(replace(recipe, precision=precision, date=facts.get("date")), devices, notify)
+        self.engine = load_engine(replace(load_config, precision=precision, date=facts.get("date")), devices, notify)
         self.identity = Identity(facts, numerics_of(self.engine))
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
@@ -77,5 +77,9 @@ def _as_if_read(record: Mapping[str, Any]) -> Any:
 def _devices(job: Job) -> list[torch.device]:
     """Those of a job's first worker."""
     count = torch.cuda.device_count() if job.devices != "cpu" and torch.cuda.is_available() else 0
-    (seat,) = assign_seats(list(map(str, range(count))), job.devices, 1, 1, job.gpus_per_worker or 1)
-    return [torch.device("cuda", int(each)) for each in seat.gpu.split(",")] if seat.gpu else [torch.device("cpu")]
+    (assignment,) = assign_devices(list(map(str, range(count))), job.devices, 1, 1, job.gpus_per_worker or 1)
+    return (
+        [torch.device("cuda", int(each)) for each in assignment.gpu.split(",")]
+        if assignment.gpu
+        else [torch.device("cpu")]
+    )

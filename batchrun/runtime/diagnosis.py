@@ -8,11 +8,11 @@ import transformers
 
 from batchrun.errors import JobError, RowError
 from batchrun.requests import Query, Settings
-from batchrun.runtime.hardware import device_name, free_bytes, native_precision, seated_devices
+from batchrun.runtime.hardware import assigned_devices, device_name, free_bytes, native_precision
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
@@ -22,12 +22,12 @@ _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
 Findings = dict[str, Any]
 
 
-def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) -> Findings:
+def diagnose(load_config: LoadConfig | None, precision: str | None, memory_sharers: int) -> Findings:
     notices: list[str] = []
     found: Findings = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     found |= {"notices": notices, "problems": []}
     try:
-        devices = seated_devices()
+        devices = assigned_devices()
         native, free = native_precision(devices), [free_bytes(each) // memory_sharers for each in devices]
         found["devices"] = [
             {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free, strict=True)
@@ -37,8 +37,8 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
         found["largest_model"] = int(
             _WEIGHTS_SHARE * sum(free) / (1 if found["precision"] in QUANTISED else dtype.itemsize)
         )
-        if recipe:
-            _try_model(replace(recipe, precision=found["precision"]), devices, memory_sharers, found)
+        if load_config:
+            _try_model(replace(load_config, precision=found["precision"]), devices, memory_sharers, found)
         else:
             sets = [select_kernels(device, dtype, TYPICAL, notices.append) for device in devices]
             found["kernels"] = ",".join(dict.fromkeys(each.name for each in sets))
@@ -48,8 +48,8 @@ def diagnose(recipe: Recipe | None, precision: str | None, memory_sharers: int) 
     return found
 
 
-def _try_model(recipe: Recipe, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
-    engine = load_engine(recipe, devices, found["notices"].append, memory_sharers)
+def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
+    engine = load_engine(load_config, devices, found["notices"].append, memory_sharers)
     network, slots = engine.network, engine.scheduler.cache.slots.capacity
     found["kernels"] = engine.kernels
     found["model"] = {

@@ -13,7 +13,7 @@ from batchrun.runtime.answers.intake import Intake
 from batchrun.runtime.answers.reader import Pending, Reader
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -46,7 +46,7 @@ class Engine:
 
     def __init__(
         self,
-        recipe: Recipe,
+        load_config: LoadConfig,
         config: ModelConfig,
         renderer: Renderer,
         network: Network,
@@ -58,7 +58,7 @@ class Engine:
         self.renderer = renderer
         self.network = network
         self.speculator = speculator
-        self.execution = recipe.options.execution
+        self.execution = load_config.options.execution
         self.kernels = network.name  # For the identity.
         self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
         self.graphs: Graphs | None = None
@@ -66,7 +66,7 @@ class Engine:
         self._notify = notify
         spare = may_use_graphs(network)  # A slot and a state, for their padding.
         self.cache = network.new_cache(scheduler.cache.slots.capacity + spare, scheduler.cache.states.capacity + spare)
-        self.branches = Branches(recipe, renderer, network, self.cache, pruner)
+        self.branches = Branches(load_config, renderer, network, self.cache, pruner)
         self.branches.start(scheduler)
         self._intake = Intake(self.branches)
         self._reader = Reader(config, network, self.branches, speculator, self.check_health)

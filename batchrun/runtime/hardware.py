@@ -9,7 +9,7 @@ from batchrun.runtime.kernels import native
 from batchrun.runtime.memory import available_memory
 
 
-def seated_devices() -> list[torch.device]:
+def assigned_devices() -> list[torch.device]:
     """Every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not listed:

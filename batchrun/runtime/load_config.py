@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.runtime.options import EngineOptions
-from batchrun.runtime.prompts.prompt_format import Wording
+from batchrun.runtime.prompts.prompt_format import PromptFormat
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadConfig:
     checkpoint: Checkpoint
     precision: str = "fp32"
     options: EngineOptions = field(default_factory=EngineOptions)
-    wording: Wording = field(default_factory=Wording)
+    prompt_format: PromptFormat = field(default_factory=PromptFormat)
     date: str | None = None  # What a chat template takes for today, as YYYY-MM-DD.
     adapter: AdapterFiles | None = None
     placement: str | None = None

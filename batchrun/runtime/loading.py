@@ -17,7 +17,7 @@ from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, 
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -37,15 +37,20 @@ _STATE_SHARE = 0.5
 Notify = Callable[[str], None]
 
 
-def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, memory_sharers: int = 1) -> Engine:
+def load_engine(
+    load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int = 1
+) -> Engine:
     """The model's layers are spread over `devices`. `memory_sharers` is the number of engines that share memory."""
-    config, options, kind = read_config(recipe.checkpoint), recipe.options, devices[0].type
-    _refuse_misfits(recipe, config, len(devices))
+    config, options, kind = read_config(load_config.checkpoint), load_config.options, devices[0].type
+    _refuse_misfits(load_config, config, len(devices))
     for notice in config.notices:
         notify(notice)
-    renderer, recipe = Renderer(recipe, config), replace(recipe, draft_taps=tapped_depths(recipe, config))
+    renderer, load_config = (
+        Renderer(load_config, config),
+        replace(load_config, draft_taps=tapped_depths(load_config, config)),
+    )
     try:
-        network = _load_network(recipe, config, renderer, devices, notify)
+        network = _load_network(load_config, config, renderer, devices, notify)
     except torch.OutOfMemoryError as error:
         remedy = "raise --gpus-per-worker, or use --precision int8"
         raise Refusal(
@@ -55,8 +60,8 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
     speculator, pruner = None, None
     if options.speculate:
         dtype = network.kernels.dtype if isinstance(network, Decoder) else torch.float32
-        kernels_for = partial(_kernels, recipe, notify, devices[-1], dtype)
-        speculator = load_speculator(recipe, config, network, renderer, kernels_for)
+        kernels_for = partial(_kernels, load_config, notify, devices[-1], dtype)
+        speculator = load_speculator(load_config, config, network, renderer, kernels_for)
         network.slot_bytes += speculator.drafter.slot_bytes
     if options.kv_stats and isinstance(network, Decoder):
         pruner = Pruner(network.config, options.kv_stats, *options.pruning, [x.kernels.device for x in network.layers])
@@ -79,7 +84,7 @@ def load_engine(recipe: Recipe, devices: list[torch.device], notify: Notify, mem
     num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance takes two at once.
     scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states)
     try:
-        engine = Engine(recipe, config, renderer, network, scheduler, notify, speculator, pruner)
+        engine = Engine(load_config, config, renderer, network, scheduler, notify, speculator, pruner)
     except RuntimeError as error:
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
@@ -103,59 +108,62 @@ def numerics_of(engine: Engine) -> dict[str, str | None]:
     return numerics
 
 
-def _refuse_misfits(recipe: Recipe, config: ModelConfig, num_devices: int) -> None:
+def _refuse_misfits(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
     if not isinstance(config, DecoderConfig):
-        wanted = {"--adapter": recipe.adapter, f"--precision {recipe.precision}": recipe.precision in QUANTISED}
+        wanted = {
+            "--adapter": load_config.adapter,
+            f"--precision {load_config.precision}": load_config.precision in QUANTISED,
+        }
         for flag, is_wanted in (
-            wanted | {"--tap-layers": recipe.tap_layers, "--gpus-per-worker": num_devices > 1}
+            wanted | {"--tap-layers": load_config.tap_layers, "--gpus-per-worker": num_devices > 1}
         ).items():
             if is_wanted:
                 raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
-    if recipe.options.kv_stats:
+    if load_config.options.kv_stats:
         prunable(config)
     passes = config.passes if isinstance(config, DecoderConfig) else 1
-    if recipe.keeps_first_pass and passes == 1:
+    if load_config.keeps_first_pass and passes == 1:
         raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
-    if max(recipe.tap_layers, default=0) >= config.num_layers:
+    if max(load_config.tap_layers, default=0) >= config.num_layers:
         raise Refusal(f"--tap-layers: the model's layers are numbered from 0 to {config.num_layers - 1}")
     if num_devices > config.num_layers // passes:
         raise Refusal(f"--gpus-per-worker {num_devices} is more than the model's {config.num_layers // passes} layers")
 
 
 def _load_network(
-    recipe: Recipe, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
+    load_config: LoadConfig, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
 ) -> Network:
-    dtype = PRECISIONS[recipe.precision]
+    dtype = PRECISIONS[load_config.precision]
     is_native = all(map(has_native_bf16, devices)) if dtype == torch.bfloat16 else devices[0].type == "cuda"
     if dtype != torch.float32 and not is_native:
         name = "bf16" if dtype == torch.bfloat16 else "fp16"
         notify(f"this device has no native {name}: {name} values are widened to fp32, which takes more memory")
         dtype = torch.float32
-    if recipe.precision == "int8-dynamic" and (cause := why_int8_is_slow(devices[0])):
+    if load_config.precision == "int8-dynamic" and (cause := why_int8_is_slow(devices[0])):
         better = f"--precision {native_precision(devices)} is the better choice unless a trial shows a gain"
         notify(f"int8-dynamic saves memory but may be slower here, because {cause}; {better}")
-    if isinstance(recipe.checkpoint, FileCheckpoint) and recipe.checkpoint.options.model_code:
-        return OwnersNetwork(config, recipe.checkpoint, devices[0], dtype)
+    if isinstance(load_config.checkpoint, FileCheckpoint) and load_config.checkpoint.options.model_code:
+        return OwnersNetwork(config, load_config.checkpoint, devices[0], dtype)
     if not isinstance(config, DecoderConfig):
         from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
         from batchrun.runtime.models.stock.network import StockNetwork
 
-        model = StockModel(recipe, devices[0], dtype)
-        return StockNetwork(config, model, partial(_kernels, recipe, notify, devices[0], dtype), notify)
-    kernel_sets = [_kernels(recipe, notify, device, dtype, config) for device in devices]
+        model = StockModel(load_config, devices[0], dtype)
+        return StockNetwork(config, model, partial(_kernels, load_config, notify, devices[0], dtype), notify)
+    kernel_sets = [_kernels(load_config, notify, device, dtype, config) for device in devices]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
-    return Decoder(config, recipe, kernel_sets, renderer.pictures, letters)
+    return Decoder(config, load_config, kernel_sets, renderer.pictures, letters)
 
 
 def _kernels(
-    recipe: Recipe,
+    load_config: LoadConfig,
     notify: Notify,
     device: torch.device,
     dtype: torch.dtype,
     config: DecoderConfig,
     operations: list[str] = OPERATIONS,
 ) -> PlainKernels:
-    if recipe.options.kernels == "plain":
+    if load_config.options.kernels == "plain":
         return PlainKernels(device, dtype)
     return select_kernels(device, dtype, config, notify, operations)
 

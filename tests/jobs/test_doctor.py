@@ -8,7 +8,7 @@ from batchrun.jobs.job import Job
 from batchrun.runtime import diagnosis
 from batchrun.runtime.kernels import native
 from tests.support.command import run_command
-from tests.support.engines import recipe_of
+from tests.support.engines import load_config_of
 
 
 def test_a_sound_machine_and_model(tiny_model):
@@ -30,7 +30,7 @@ def test_a_gpu_that_cannot_be_used_is_a_problem():
 def test_a_gpu_that_only_the_driver_sees_is_a_problem(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(doctor, "count_driver_gpus", lambda: 2)
-    monkeypatch.setattr(doctor, "_try_seat", lambda *_: {"problems": []})
+    monkeypatch.setattr(doctor, "_try_devices", lambda *_: {"problems": []})
     assert "2 GPU(s) that PyTorch cannot use" in doctor.examine(Job(()), False)["problems"][0]
 
 
@@ -41,4 +41,4 @@ def test_a_wrong_kernel_and_a_damaged_model_are_problems(monkeypatch, tiny_model
     assert found["problems"] == ["the fast gate kernel failed its self-check"] and not found["self_check"]["gate"]
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.safetensors").write_bytes(b"cut")
-    assert "is damaged" in diagnosis.diagnose(recipe_of(tmp_path), None, 1)["problems"][0]
+    assert "is damaged" in diagnosis.diagnose(load_config_of(tmp_path), None, 1)["problems"][0]

@@ -122,13 +122,17 @@ def test_a_bad_typed_request(job, changes, field):
 
 
 def test_adapter_placement_format_and_int8_are_part_of_the_meaning(job, tmp_path):
-    adapter, wording, up = tmp_path / "adapter.safetensors", tmp_path / "format.toml", "model.layers.0.mlp.up_proj"
+    adapter, prompt_format, up = (
+        tmp_path / "adapter.safetensors",
+        tmp_path / "format.toml",
+        "model.layers.0.mlp.up_proj",
+    )
     save_file({f"{up}.lora_a": torch.ones(64, 1), f"{up}.lora_b": torch.ones(1, 112)}, adapter)
-    wording.write_text(
+    prompt_format.write_text(
         'system = "Be {brief}."\ndocument = "<d>{document}</d>\\n"\nquestion = "Q: {question}"\nchoose = ""'
     )
     job.write([{"id": 1, "document": "a {question}", **ASKED}])
-    flags = ["--adapter", adapter, "--prompt-format", wording, "--precision", "int8"]
+    flags = ["--adapter", adapter, "--prompt-format", prompt_format, "--precision", "int8"]
     assert job.run(*flags)["computed"] == 1 and all(line.startswith("batchrun: ") for line in job.log.splitlines())
     assert job.run(*flags[:4])["computed"] == 0 and job.status()["complete"]
     prompt = json.loads(run_command("render", *job.arguments(*flags[2:4])).stdout)["prompt"]

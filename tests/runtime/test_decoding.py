@@ -79,7 +79,7 @@ def draws_of(renderer, cases, logits, kernels):
         for token in sequence[2:]:
             generation.append(token)
         batch.enter(lane, generation)
-    return drawing.Draws(batch, np.arange(len(cases)), logits, kernels).wait()
+    return drawing.Sampler(batch, np.arange(len(cases)), logits, kernels).wait()
 
 
 @pytest.fixture(params=["plain", *dict(NATIVE)])

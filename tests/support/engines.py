@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.requests import Query, Settings
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.options import EngineOptions
@@ -16,21 +16,21 @@ from batchrun.runtime.prompts.renderer import Renderer
 from tests.support.models import prose
 
 
-def recipe_of(folder, precision="fp32", **given):
+def load_config_of(folder, precision="fp32", **given):
     options = {field.name: given.pop(field.name) for field in fields(EngineOptions) if field.name in given}
     if options.get("draft"):
         given["draft"] = find_checkpoint(options["draft"], None)
-    return Recipe(find_checkpoint(str(folder), None), precision, EngineOptions(**options), **given)
+    return LoadConfig(find_checkpoint(str(folder), None), precision, EngineOptions(**options), **given)
 
 
 def engine_of(folder, precision="fp32", device="cpu", **given):
     devices = list(map(torch.device, device.split(",")))
-    return load_engine(recipe_of(folder, precision, **{"cache_bytes": 200_000_000} | given), devices, print)
+    return load_engine(load_config_of(folder, precision, **{"cache_bytes": 200_000_000} | given), devices, print)
 
 
 def renderer_of(folder, **given):
-    recipe = recipe_of(folder, **given)
-    return Renderer(recipe, read_config(recipe.checkpoint))
+    load_config = load_config_of(folder, **given)
+    return Renderer(load_config, read_config(load_config.checkpoint))
 
 
 def answer_all(engine, queries, order=None):

@@ -6,21 +6,21 @@ from batchrun.errors import JobError
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.io.stored import look_up
 from batchrun.jobs import console
-from batchrun.jobs.resume.state import Survey, View
+from batchrun.jobs.resume.state import JobState, View
 from batchrun.requests import content_hash
 from batchrun.shards import WHOLE, Shard
 
 _ATTEMPTS = 8
 
 
-def conclude(survey: Survey) -> None:
-    job, folder, own = survey.job, survey.folder, survey.refreshed(survey.own)
-    survey.own = own  # Frees the earlier one.
-    survey.indexer.check_unchanged()
-    unfinished = survey.plan(own).needs_work
+def conclude(state: JobState) -> None:
+    job, folder, own = state.job, state.folder, state.refreshed(state.own)
+    state.own = own  # Frees the earlier one.
+    state.indexer.check_unchanged()
+    unfinished = state.plan(own).needs_work
     if unfinished.any():
         folder.success.clear()
-        if missing := int(unfinished[: own.index.count_within(survey.job.limit)].sum()):
+        if missing := int(unfinished[: own.index.count_within(state.job.limit)].sum()):
             raise JobError(
                 f"{missing:,} rows are not in {folder.path} after all: a part was damaged, or another run replaced "
                 "them. Run the same command again"
@@ -31,43 +31,43 @@ def conclude(survey: Survey) -> None:
     asked = {
         "manifest_sha256": own.index.digest,
         "settings_sha256": content_hash(
-            [job.defaults, job.pdf, survey.meaning.facts, *filter(None, [job.reading.columns])]
+            [job.defaults, job.pdf, state.meaning.facts, *filter(None, [job.reading.columns])]
         ),
     }
     if own.shard.count == 1:
-        is_complete = _complete(survey, own, asked)
-    elif asked.items() <= (folder.success.read() or {}).items() and not survey.job.prune:
+        is_complete = _complete(state, own, asked)
+    elif asked.items() <= (folder.success.read() or {}).items() and not state.job.prune:
         is_complete = True  # Every write removes _SUCCESS, so it was earned after this shard's last.
     else:
         folder.success.clear()
-        is_complete = not _finds_unfinished_shard(survey, own) and _complete(survey, survey.view(WHOLE), asked)
+        is_complete = not _finds_unfinished_shard(state, own) and _complete(state, state.view(WHOLE), asked)
     if not is_complete:
         console.say(f"shard {own.shard} is done, but the job is not yet: `batchrun status` shows what is left")
 
 
-def _finds_unfinished_shard(survey: Survey, own: View) -> bool:
+def _finds_unfinished_shard(state: JobState, own: View) -> bool:
     """Spares all but the last shard a reading of everything. The markers only say where to look."""
-    split = content_hash([own.index.digest, survey.job.reading, own.shard.count, own.shard.basis])[:16]
-    markers = survey.folder.state / "finished" / split
-    survey.folder.create()
-    survey.folder.write(markers / str(own.shard.index), [])
+    split = content_hash([own.index.digest, state.job.reading, own.shard.count, own.shard.basis])[:16]
+    markers = state.folder.state / "finished" / split
+    state.folder.create()
+    state.folder.write(markers / str(own.shard.index), [])
     finished = {path.name for path in markers.iterdir()}
     unmarked = [index for index in range(own.shard.count) if str(index) not in finished]
     # The last, since arrays start from the first.
-    return bool(unmarked) and bool(survey.plan(survey.view(Shard(unmarked[-1], own.shard.count))).needs_work.any())
+    return bool(unmarked) and bool(state.plan(state.view(Shard(unmarked[-1], own.shard.count))).needs_work.any())
 
 
-def _complete(survey: Survey, view: View, asked: dict[str, str]) -> bool:
+def _complete(state: JobState, view: View, asked: dict[str, str]) -> bool:
     """Leaves one row per key and marks success. Looks again after each change, since other runs may be at work."""
-    folder, entries = survey.folder, view.index.entries
+    folder, entries = state.folder, view.index.entries
     for _ in range(_ATTEMPTS):
-        plan, stored = survey.plan(view), view.stored
+        plan, stored = state.plan(view), view.stored
         if plan.needs_work.any():
             return False
         has_left = np.zeros(len(stored.current), bool)
         if len(stored.current) > len(entries):
             has_left = ~look_up(np.sort(entries["key"]), stored.current["key"])[0]
-        leaving = has_left & (stored.current["is_stand_in"] | survey.job.prune)
+        leaving = has_left & (stored.current["is_stand_in"] | state.job.prune)
         if len(stored.replaced):  # These go first, or an older version would become current again.
             folder.success.clear()
             _report_double_work(view)
@@ -78,18 +78,18 @@ def _complete(survey: Survey, view: View, asked: dict[str, str]) -> bool:
         elif outdated := outdated_parts(folder, stored):
             folder.success.clear()
             upgrade(folder, stored, outdated)
-        elif _mark(survey, view, {**asked, "requests": len(entries), "errors": int(plan.has_error.sum())}):
+        elif _mark(state, view, {**asked, "requests": len(entries), "errors": int(plan.has_error.sum())}):
             if has_left.any():
                 console.say(f"{int(has_left.sum()):,} stored rows are no longer in the manifest; --prune removes them")
             folder.remove_abandoned_files()
             return True
-        view = survey.refreshed(view)
+        view = state.refreshed(view)
     console.say("every request has a row, but another run is still writing; it will mark the job complete")
     return True
 
 
-def _mark(survey: Survey, view: View, facts: dict[str, object]) -> bool:
-    return survey.folder.success.mark(facts, lambda: survey.folder.parts() == view.stored.parts)
+def _mark(state: JobState, view: View, facts: dict[str, object]) -> bool:
+    return state.folder.success.mark(facts, lambda: state.folder.parts() == view.stored.parts)
 
 
 def _report_double_work(view: View) -> None:

@@ -19,17 +19,17 @@ from batchrun.jobs import records
 from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.plan import accepted_fingerprints, meaning_changes
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.options import EngineOptions
-from batchrun.runtime.prompts.prompt_format import read_wording
+from batchrun.runtime.prompts.prompt_format import read_prompt_format
 from batchrun.stamps import Stamp, stamp_of
 
 PIN = "meaning"
 
 
-def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> Recipe:
+def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> LoadConfig:
     """Without the precision and the date, which may depend on the output."""
-    wording, adapter = read_wording(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
+    prompt_format, adapter = read_prompt_format(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
     _check_engine_options(job, folder)
     pinned = folder.pinned_commit(job.hub_name, job.revision) if folder else None
     checkpoint: Checkpoint
@@ -43,11 +43,11 @@ def recipe_for(job: Job, folder: OutputFolder | None, with_weights: bool = True)
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
         )
-    return Recipe(
+    return LoadConfig(
         checkpoint,
         options=job.engine,
         draft=_find_draft(job.engine) if with_weights else None,
-        wording=wording,
+        prompt_format=prompt_format,
         adapter=adapter,
         placement=(job.placement or "question") if adapter else None,
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
@@ -84,21 +84,26 @@ def _find_draft(options: EngineOptions) -> Checkpoint | None:
     return download(name, None, ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"])
 
 
-def first_facts(recipe: Recipe, precision: str | None) -> Facts:
+def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:
     """The meaning, before an output has settled an automatic precision or the date."""
-    facts = _file_digests(recipe) | {"prompt_format": recipe.wording.digest, "placement": recipe.placement}
+    facts = _file_digests(load_config) | {
+        "prompt_format": load_config.prompt_format.digest,
+        "placement": load_config.placement,
+    }
     facts["precision"] = precision
-    if "strftime_now" in str(recipe.checkpoint.chat_template()):
+    if "strftime_now" in str(load_config.checkpoint.chat_template()):
         facts["date"] = date.today().isoformat()
     return facts
 
 
-def _file_digests(recipe: Recipe) -> Facts:
-    facts = checkpoint_digests(recipe.checkpoint) | {"adapter": recipe.adapter.digest() if recipe.adapter else None}
-    if statistics := recipe.options.kv_stats:
+def _file_digests(load_config: LoadConfig) -> Facts:
+    facts = checkpoint_digests(load_config.checkpoint) | {
+        "adapter": load_config.adapter.digest() if load_config.adapter else None
+    }
+    if statistics := load_config.options.kv_stats:
         facts |= {
             "kv_stats": file_digest(statistics),
-            "kv_pruning": "budget {}, window {}".format(*recipe.options.pruning),
+            "kv_pruning": "budget {}, window {}".format(*load_config.options.pruning),
         }
     return facts
 
@@ -109,10 +114,10 @@ class Meaning:
     def __init__(self, job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
         """`stored` holds the rows of this run's shard."""
         self._job, self._folder = job, folder
-        self._recipe = recipe_for(job, folder)
-        self.checkpoint = self._recipe.checkpoint
+        self._load_config = load_config_for(job, folder)
+        self.checkpoint = self._load_config.checkpoint
         self._stamps = self._file_stamps()
-        self.facts = first_facts(self._recipe, job.set_precision)
+        self.facts = first_facts(self._load_config, job.set_precision)
         self._open = ["precision"] * (job.precision == "auto") + ["date"] * ("date" in self.facts)
 
         self.previous = None  # The identity of the newest row.
@@ -122,8 +127,8 @@ class Meaning:
         self._adopt(self.previous.meaning if self.previous else folder.pinned(PIN))
 
     @property
-    def recipe(self) -> Recipe:
-        return replace(self._recipe, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
+    def load_config(self) -> LoadConfig:
+        return replace(self._load_config, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
 
     def accepted(self, stored: StoredIndex) -> np.ndarray:
         """For each of the index's fingerprints, whether rows that bear it may stand."""
@@ -158,12 +163,15 @@ class Meaning:
     def check_files_unchanged(self) -> None:
         """Once a worker has loaded them, since its rows will bear the hashes from before."""
         if (stamps := self._file_stamps()) != self._stamps:
-            if not _file_digests(self._recipe).items() <= self.facts.items():
+            if not _file_digests(self._load_config).items() <= self.facts.items():
                 raise JobError("the files of the model or the adapter changed during the run; finished rows are stored")
             self._stamps = stamps
 
     def _file_stamps(self) -> list[Stamp | None]:
-        others = self._recipe.adapter.weights if self._recipe.adapter else None, self._recipe.options.kv_stats
+        others = (
+            self._load_config.adapter.weights if self._load_config.adapter else None,
+            self._load_config.options.kv_stats,
+        )
         return [*self.checkpoint.stamps(), *(stamp_of(path) for path in others if path)]
 
     def _adopt(self, other: Facts | None) -> bool:

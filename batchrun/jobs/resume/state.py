@@ -22,7 +22,7 @@ class View:
     stored: StoredIndex
 
 
-class Survey:
+class JobState:
     def __init__(self, job: Job, indexer: Indexer, shard: Shard, mends: bool = True) -> None:
         """Does all that can refuse a job without loading the model. It changes only damaged parts."""
         self.job, self.indexer, self.folder = job, indexer, indexer.folder

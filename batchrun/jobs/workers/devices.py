@@ -13,7 +13,7 @@ from batchrun.jobs.job import Job
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceAssignment:
     """A worker's share of the machine. `gpu` is its value of CUDA_VISIBLE_DEVICES, whose entries are never parsed."""
 
     gpu: str | None
@@ -25,12 +25,14 @@ class Seat:
         return {"CUDA_VISIBLE_DEVICES": self.gpu or "", "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
 
 
-def choose_seats(job: Job, warn: Callable[[str], None]) -> list[Seat]:
+def choose_devices(job: Job, warn: Callable[[str], None]) -> list[DeviceAssignment]:
     gpus = [] if job.devices == "cpu" else visible_gpus(os.environ, count_gpus, warn)
-    return assign_seats(gpus, job.devices, job.workers, usable_cores(), job.gpus_per_worker or 1)
+    return assign_devices(gpus, job.devices, job.workers, usable_cores(), job.gpus_per_worker or 1)
 
 
-def assign_seats(gpus: list[str], devices: str | None, workers: int | None, cores: int, each: int = 1) -> list[Seat]:
+def assign_devices(
+    gpus: list[str], devices: str | None, workers: int | None, cores: int, each: int = 1
+) -> list[DeviceAssignment]:
     """`each` is the number of GPUs that a worker takes."""
     if devices not in (None, "cpu"):
         gpus = [_pick(gpus, name.strip()) for name in str(devices).split(",")]
@@ -40,11 +42,11 @@ def assign_seats(gpus: list[str], devices: str | None, workers: int | None, core
         raise Refusal(f"--gpus-per-worker {each} needs a multiple of {each} GPUs, and {len(gpus)} are in use")
     if not gpus:
         count = workers or 1
-        return [Seat(None, max(cores // count + (i < cores % count), 1), count) for i in range(count)]
+        return [DeviceAssignment(None, max(cores // count + (i < cores % count), 1), count) for i in range(count)]
     if workers is not None and workers * each > len(gpus):
         raise Refusal(f"--workers {workers} is more than the {len(gpus)} GPUs in use can hold; a worker takes {each}")
     groups = [",".join(gpus[at : at + each]) for at in range(0, len(gpus), each)][:workers]
-    return [Seat(group, max(cores // len(groups), 1)) for group in groups]
+    return [DeviceAssignment(group, max(cores // len(groups), 1)) for group in groups]
 
 
 def visible_gpus(environment: Mapping[str, str], count: Callable[[], int], warn: Callable[[str], None]) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from batchrun.jobs.signals import STOP_SIGNALS
-from batchrun.jobs.workers.devices import Seat
+from batchrun.jobs.workers.devices import DeviceAssignment
 
 WORKER_COMMAND = [sys.executable, "-P", "-m", "batchrun.jobs.workers.worker"]
 
@@ -32,7 +32,7 @@ class Events(queue.SimpleQueue[tuple["WorkerProcess", Any]]):
 
 
 class WorkerProcess:
-    def __init__(self, seat: Seat, events: Events) -> None:
+    def __init__(self, assignment: DeviceAssignment, events: Events) -> None:
         self._cpu_seconds = 0.0
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         ours, theirs = socket.socketpair()
@@ -43,7 +43,7 @@ class WorkerProcess:
             with theirs:
                 self._process = subprocess.Popen(
                     [*WORKER_COMMAND, str(theirs.fileno())],
-                    env=os.environ | seat.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=2,  # Standard output is for the summary alone.

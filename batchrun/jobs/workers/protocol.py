@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from batchrun.errors import JobError
 from batchrun.io.identity import Facts
 from batchrun.requests import Outcome, Query
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 
 Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.
 
@@ -17,7 +17,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Load:
-    recipe: Recipe
+    load_config: LoadConfig
     memory_sharers: int
 
 

@@ -64,12 +64,12 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
 def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
     collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
-    from batchrun.runtime.hardware import native_precision, seated_devices
+    from batchrun.runtime.hardware import assigned_devices, native_precision
     from batchrun.runtime.loading import load_engine, numerics_of
 
-    devices = seated_devices()
+    devices = assigned_devices()
     load = greet(Hello(native_precision(devices)))
-    engine = load_engine(load.recipe, devices, notify, load.memory_sharers)
+    engine = load_engine(load.load_config, devices, notify, load.memory_sharers)
     keep_freed_memory()
     collect_garbage_rarely()
     return engine, numerics_of(engine)

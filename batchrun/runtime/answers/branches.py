@@ -10,7 +10,7 @@ from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import Answers
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
 from batchrun.runtime.prompts import marks
@@ -26,15 +26,17 @@ Key = tuple[str, str | None]
 
 class Branches:
     def __init__(
-        self, recipe: Recipe, renderer: Renderer, network: Network, cache: Cache, pruner: Pruner | None
+        self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: Cache, pruner: Pruner | None
     ) -> None:
         self.unfinished: dict[int, Task] = {}
         self.finished: list[tuple[int, Outcome]] = []
-        self.adapter_mark = marks.ADAPTED if recipe.placement else 0
+        self.adapter_mark = marks.ADAPTED if load_config.placement else 0
         self._renderer, self._network, self._cache, self._pruner = renderer, network, cache, pruner
-        self._placement = recipe.placement
+        self._placement = load_config.placement
         self._constraints = Constraints(renderer)
-        self._answers = Answers(network, cache, recipe.options.execution, recipe.options.speculate is not None)
+        self._answers = Answers(
+            network, cache, load_config.options.execution, load_config.options.speculate is not None
+        )
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
         """Afresh, with an empty scheduler."""

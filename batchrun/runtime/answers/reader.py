@@ -16,7 +16,7 @@ from batchrun.runtime.kinds.readout import CandidateLetters, Letters, OptionText
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts import marks
-from batchrun.runtime.sampling.sampler import Draws
+from batchrun.runtime.sampling.sampler import Sampler
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.speculation.speculator import Speculator
 from batchrun.runtime.transfers import take_rows
@@ -37,7 +37,7 @@ class Pending:
 
     at_exit: bool
     decisions: list[Readout]
-    draws: Draws | None = None
+    draws: Sampler | None = None
     is_ahead: np.ndarray = field(init=False)  # For each draw: its path was extended with it, unseen.
     states: Tensor = field(init=False)  # The rows that were drawn from, and then those of drafts' nodes.
     logits: Tensor | None = None  # Of those rows, if there are drafts.
@@ -138,7 +138,9 @@ class Reader:
         pending.states = torch.cat([*parts, take_rows(rows, nodes)] if nodes else parts)
         logits = self._network.logits(pending.states)
         pending.logits = logits if nodes else None
-        pending.draws = Draws(self._branches.batch, lanes, logits[:count], self._network.head_kernels, pending.at_exit)
+        pending.draws = Sampler(
+            self._branches.batch, lanes, logits[:count], self._network.head_kernels, pending.at_exit
+        )
         return lanes
 
     def _taker(self, pending: Pending) -> Callable[[list[int], list[int]], object]:
@@ -147,11 +149,11 @@ class Reader:
         def take(lanes: list[int], rows: list[int]) -> None:
             assert pending.logits is not None
             logits = take_rows(pending.logits, rows)
-            self._take(Draws(self._branches.batch, np.array(lanes), logits, self._network.head_kernels))
+            self._take(Sampler(self._branches.batch, np.array(lanes), logits, self._network.head_kernels))
 
         return take
 
-    def _take(self, draws: Draws) -> np.ndarray:
+    def _take(self, draws: Sampler) -> np.ndarray:
         """Gives the generations their tokens or errors. Returns which got one: the others go through more layers."""
         batch, scheduler, lanes, drawn = self._branches.batch, self._branches.scheduler, draws.lanes, draws.wait()
         is_unsure = np.zeros(len(lanes), bool)

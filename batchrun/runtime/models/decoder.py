@@ -11,10 +11,10 @@ from torch import Tensor
 
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.kernels.plain import NO_WINDOW, Placement, PlainKernels
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.config import DecoderConfig
-from batchrun.runtime.models.mixers import GatedDelta, Pass, SelfAttention, plan_read_rows
+from batchrun.runtime.models.mixers import GatedDelta, SelfAttention, StepTables, plan_read_rows
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.refinement import Refinement
@@ -51,7 +51,7 @@ class _Leg(NamedTuple):
 
     kernels: PlainKernels
     layers: list[int]
-    at: Pass
+    at: StepTables
     positions: Tensor
 
 
@@ -71,7 +71,7 @@ class Decoder:
     def __init__(
         self,
         config: DecoderConfig,
-        recipe: Recipe,
+        load_config: LoadConfig,
         kernel_sets: list[PlainKernels],
         pictures: PictureReader | None,
         candidate_ids: Iterable[int],
@@ -83,7 +83,7 @@ class Decoder:
         self.config, self.kernels, last = config, kernel_sets[0], kernel_sets[-1]
         names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
         self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
-        checkpoint, precision, second_pass = recipe.checkpoint, PRECISIONS[recipe.precision], None
+        checkpoint, precision, second_pass = load_config.checkpoint, PRECISIONS[load_config.precision], None
         if isinstance(checkpoint, FileCheckpoint):
             weights, second_pass = lulu_weights(checkpoint, precision)
         else:
@@ -91,7 +91,7 @@ class Decoder:
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
         self.candidate_ids, self.head_kernels, self.num_logits = list(candidate_ids), last, config.vocab_size
         self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
-        base_layers = self._load_layers(recipe, weights, root, kernel_sets)
+        base_layers = self._load_layers(load_config, weights, root, kernel_sets)
         self.layers = base_layers * config.passes  # Each pass has a cache of its own.
         self._refinement = second_pass and Refinement(second_pass, config.hidden_size, [x.kernels for x in base_layers])
         self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
@@ -104,20 +104,22 @@ class Decoder:
 
         self._ropes = {each: Rope(config, each.device) for each in kernel_sets}
         self.stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]
-        tapped = [*(layer + 1 for layer in recipe.tap_layers), config.num_layers] if recipe.tap_layers else []
+        tapped = [*(layer + 1 for layer in load_config.tap_layers), config.num_layers] if load_config.tap_layers else []
         # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
-        self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * recipe.finds_evidence}
-        self._kept_depths |= {len(base_layers)} if recipe.keeps_first_pass else set()
-        self._kept_depths |= set(recipe.draft_taps)
+        self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * load_config.finds_evidence}
+        self._kept_depths |= {len(base_layers)} if load_config.keeps_first_pass else set()
+        self._kept_depths |= set(load_config.draft_taps)
         self._account_for_cache()
 
-    def _load_layers(self, recipe: Recipe, weights: Weights, root: str, kernel_sets: list[PlainKernels]) -> list[Layer]:
-        adapter = Adapter(recipe.adapter) if recipe.adapter else None
+    def _load_layers(
+        self, load_config: LoadConfig, weights: Weights, root: str, kernel_sets: list[PlainKernels]
+    ) -> list[Layer]:
+        adapter = Adapter(load_config.adapter) if load_config.adapter else None
         layers = []
         shares = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
         for kernels, indices in zip(kernel_sets, shares, strict=True):
-            linears = Linears(kernels, recipe.precision)
+            linears = Linears(kernels, load_config.precision)
             for index in indices.tolist():
                 prefix = f"{root}.layers.{index}"
                 layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index)))
@@ -172,7 +174,7 @@ class Decoder:
             range(*self.stage_bounds[step.stage : step.stage + 2]), lambda index: self.layers[index].kernels
         ):
             layers = list(indices)
-            at = Pass(self.config, kernels, step, layers)
+            at = StepTables(self.config, kernels, step, layers)
             at.adapted = _rows_where(is_adapted, kernels)
             legs.append(_Leg(kernels, layers, at, kernels.tables.upload(positions)))
         # A GPU's plans must keep their shapes, for its graphs.

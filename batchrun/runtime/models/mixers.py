@@ -14,7 +14,7 @@ from batchrun.runtime.models.projections import LayerSource
 from batchrun.runtime.scheduling.step import Step, only_rows
 
 
-class Pass:
+class StepTables:
     """What the layers on one device have in common in one step. Making it uploads every table that they read."""
 
     def __init__(self, config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> None:
@@ -83,7 +83,7 @@ class SelfAttention:
         shape = 2, self._config.num_kv_heads, num_slots, self._config.head_dim
         return [torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)]
 
-    def __call__(self, hidden: Tensor, cache: list[Tensor], at: Pass) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: list[Tensor], at: StepTables) -> Tensor:
         qkv, gates = self._inputs(hidden, at.adapted), None
         if self._config.output_gate:
             qkv, gates = qkv[:, : -self._query_size].contiguous(), qkv[:, -self._query_size :]
@@ -122,7 +122,7 @@ class GatedDelta:
             torch.empty((num_states, shape.value_heads, shape.key_dim, shape.value_dim), device=device),
         ]
 
-    def __call__(self, hidden: Tensor, cache: list[Tensor], at: Pass) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: list[Tensor], at: StepTables) -> Tensor:
         (recent_inputs, states), history = cache, at.history
         channels, gates, strength, decay = self._inputs(hidden, at.adapted).split([*self._sizes.values()], 1)
         mixed = self._kernels.convolve(history.advance(channels, recent_inputs), history.taps, self._convolution)

@@ -21,7 +21,7 @@ Escape = Callable[[str], str]
 
 
 @dataclass(frozen=True)
-class Wording:
+class PromptFormat:
     """Only what differs from these defaults is hashed, so they never change, but more can be added."""
 
     system: str | None = None
@@ -83,9 +83,9 @@ def _typed_block(query: Query) -> str:
     return f"{json.dumps(task, ensure_ascii=False)}\nReturn only the selected letter: {labels}.\nAnswer:"
 
 
-def read_wording(path: Path | None) -> Wording:
+def read_prompt_format(path: Path | None) -> PromptFormat:
     if path is None:
-        return Wording()
+        return PromptFormat()
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
@@ -93,7 +93,7 @@ def read_wording(path: Path | None) -> Wording:
         json.dumps(given, ensure_ascii=False, default=str).encode()
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot read the prompt format {path} as JSON or TOML: {one_line(error)}") from error
-    known = [each.name for each in fields(Wording)]
+    known = [each.name for each in fields(PromptFormat)]
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name not in known or not isinstance(value, str):
@@ -104,4 +104,4 @@ def read_wording(path: Path | None) -> Wording:
                 raise Refusal(
                     f"prompt format {path}: '{name}' must hold {{{slot}}} {'once' if slot in needed else 'nowhere'}"
                 )
-    return Wording(**given)
+    return PromptFormat(**given)

@@ -8,7 +8,7 @@ from typing import Any
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import LETTERS, Query
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
 from batchrun.runtime.prompts.letters import letters_after
@@ -38,15 +38,15 @@ class Prompt:
 
 
 class Renderer:
-    def __init__(self, recipe: Recipe, config: ModelConfig) -> None:
-        checkpoint, max_length = recipe.checkpoint, recipe.options.max_length
+    def __init__(self, load_config: LoadConfig, config: ModelConfig) -> None:
+        checkpoint, max_length = load_config.checkpoint, load_config.options.max_length
         if max_length is not None and max_length > config.max_length:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
-        self.config, self._wording = config, recipe.wording
-        self._placement = recipe.placement
-        self._finds_prefix = recipe.placement == "question" or bool(recipe.tap_layers)
-        loaded = self._loaded = load_tokenizer(checkpoint, recipe.date)
+        self.config, self._format = config, load_config.prompt_format
+        self._placement = load_config.placement
+        self._finds_prefix = load_config.placement == "question" or bool(load_config.tap_layers)
+        loaded = self._loaded = load_tokenizer(checkpoint, load_config.date)
         self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
         self.has_tokenizer = loaded.absence is None
         self.spelling = cache(lambda token: loaded.backend.decode([token], skip_special_tokens=False))
@@ -71,7 +71,7 @@ class Renderer:
         elif query.settings.scoring == "text":
             prompts = self._render_options(query)
         else:
-            prompts = list(map(self._render_text, letter_questions(query, self._wording)))
+            prompts = list(map(self._render_text, letter_questions(query, self._format)))
         for prompt in prompts:
             self._place_pictures(prompt, query)
             self._check(prompt, query)
@@ -105,7 +105,7 @@ class Renderer:
     def _render_text(self, query: Query, reply: str | None = None) -> Prompt:
         """`reply` is the start of the model's answer."""
         raw = query.messages is None and not query.primitive and (query.settings.raw or self._chat is None)
-        content = query.prompt if query.question is None else self._wording.content(query, raw, self.control.hide)
+        content = query.prompt if query.question is None else self._format.content(query, raw, self.control.hide)
         marked = self._whole_text(query, content, raw)
         if reply:
             marked += " " * (self._spaces_reply(raw) and not marked[-1].isspace()) + self.control.hide(reply)
@@ -130,7 +130,7 @@ class Renderer:
         if query.choices and reply is None:
             prompt.choice_token_ids = self._letter_ids(query, raw, tokenizer, source, tokens)
         if self._finds_prefix and query.document is not None and query.settings.layout == "document-first":
-            frame, gap = self._wording.frame(query, self.control.hide)
+            frame, gap = self._format.frame(query, self.control.hide)
             before, _, after = self._whole_text(query, frame + gap + _STAND_IN, raw).rpartition(_STAND_IN)
             ends_in_text = not query.images or query.images[-1].at < len(query.document)
             # The last token of a text could merge with what follows. Where more than that does, less is the document's.
@@ -145,13 +145,13 @@ class Renderer:
         messages = query.messages or [{"role": "user", "content": content}]
         system = query.settings.system
         if system is None and not query.primitive and messages[0]["role"] != "system":
-            system = self._loaded.system if self._wording.system is None and not raw else self._wording.system
+            system = self._loaded.system if self._format.system is None and not raw else self._format.system
         if raw:
             if query.settings.chat_template_kwargs:
                 raise RowError(
                     ErrorCode.BAD_FIELD, "chat_template_kwargs", "no chat template is in use; remove the field"
                 )
-            return (fill(self._wording.raw_system, system=system) if system else "") + (content or "")
+            return (fill(self._format.raw_system, system=system) if system else "") + (content or "")
         if self._chat is None:
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, "the model has no chat template; use 'prompt'")
         if system is not None:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from batchrun.requests import Query
-from batchrun.runtime.prompts.prompt_format import Wording, fill
+from batchrun.runtime.prompts.prompt_format import PromptFormat, fill
 
 YES_AND_NO = ["yes", "no"]
 
@@ -14,11 +14,13 @@ def shifts(rotations: int, num_options: int) -> list[int]:
     return [index * num_options // count for index in range(count)]
 
 
-def letter_questions(query: Query, wording: Wording) -> list[Query]:
+def letter_questions(query: Query, prompt_format: PromptFormat) -> list[Query]:
     """For a multi-label question, all orders of the first option's question come first, and so on."""
     asked = [query]
     if query.question_type == "multi_label":
-        texts = (fill(wording.applies, question=query.question or "", choice=each) for each in query.choices or [])
+        texts = (
+            fill(prompt_format.applies, question=query.question or "", choice=each) for each in query.choices or []
+        )
         asked = [replace(query, question=text, choices=YES_AND_NO) for text in texts]
     options = asked[0].choices or []
     orders = [options[shift:] + options[:shift] for shift in shifts(query.settings.rotations, len(options))]

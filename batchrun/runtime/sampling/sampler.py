@@ -1,4 +1,4 @@
-"""Chooses each generation's next token, on the device. Making a Draws only launches work."""
+"""Chooses each generation's next token, on the device. Making a Sampler only launches work."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Drawn(NamedTuple):
     logprobs: dict[int, list[float]]  # As a Generation keeps them.
 
 
-class Draws:
+class Sampler:
     """In this order: guidance, sanitising, penalty, constraint, n-gram ban, and then sampling or the best token.
 
     `tokens` stays on the device, for the next step to read.

@@ -17,7 +17,7 @@ from batchrun.errors import one_line
 from batchrun.runtime.kernels.plain import Placement, PlainKernels
 from batchrun.runtime.models.config import DecoderConfig, layer_config
 from batchrun.runtime.models.decoder import Decoder, Layer
-from batchrun.runtime.models.mixers import Pass
+from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.rope import Rope
@@ -104,7 +104,7 @@ class Eagle:
             embedded = self._embeddings[upload(ids, device)].float()
 
         step.segments = np.array(list(_without_first_token(step)))
-        at = Pass(self._config, kernels, step, [0])
+        at = StepTables(self._config, kernels, step, [0])
         at.placement = Placement(at.slots, *self._rope.cos_and_sin(upload(step.positions, device) - 1))
         normed, read = self._normed(features, self._hidden_norm), upload(step.logit_rows, device)
         inputs = torch.cat([self._normed(embedded, layer.mixer_norm), normed], 1).to(kernels.dtype)

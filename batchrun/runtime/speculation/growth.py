@@ -54,7 +54,7 @@ class SmallerModel:
         return index
 
 
-class Grower:
+class TreeDrafter:
     """Each round takes the likeliest nodes of the newest level, and offers each one's likeliest followers."""
 
     def __init__(self, network: DraftNetwork) -> None:

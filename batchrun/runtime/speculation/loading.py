@@ -8,7 +8,7 @@ import torch
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import Refusal
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -19,7 +19,7 @@ from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.speculation import heads
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.eagle import Eagle, eagle_config
-from batchrun.runtime.speculation.growth import Grower, SmallerModel
+from batchrun.runtime.speculation.growth import SmallerModel, TreeDrafter
 from batchrun.runtime.speculation.ngram import Lookup
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.speculation.speculator import Speculator
@@ -30,20 +30,20 @@ _WEIGHT_FILES = ("heads.safetensors", "medusa_lm_head.safetensors", "medusa_lm_h
 KernelsFor = Callable[[DecoderConfig], PlainKernels]
 
 
-def tapped_depths(recipe: Recipe, config: ModelConfig) -> tuple[int, ...]:
+def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ...]:
     """Refuses what the config alone rules out, before any weights are read."""
-    if recipe.options.speculate and isinstance(config, DecoderConfig) and config.delta:
+    if load_config.options.speculate and isinstance(config, DecoderConfig) and config.delta:
         raise _recurrent(config)
-    if recipe.options.speculate == "eagle3" and recipe.draft and isinstance(config, DecoderConfig):
-        return tuple(eagle_config(recipe.draft, config).taps)
+    if load_config.options.speculate == "eagle3" and load_config.draft and isinstance(config, DecoderConfig):
+        return tuple(eagle_config(load_config.draft, config).taps)
     return ()
 
 
 def load_speculator(
-    recipe: Recipe, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
+    load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Speculator:
-    options, kind = recipe.options, next(iter(network.devices)).type
-    drafter = _drafter(recipe, config, network, renderer, kernels_for)
+    options, kind = load_config.options, next(iter(network.devices)).type
+    drafter = _drafter(load_config, config, network, renderer, kernels_for)
     pacer = Pacer(
         options.draft_tokens or _MOST_NODES[kind],
         is_fixed=options.draft_tokens is not None,
@@ -53,9 +53,9 @@ def load_speculator(
 
 
 def _drafter(
-    recipe: Recipe, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
+    load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
-    kind, draft = recipe.options.speculate, recipe.draft
+    kind, draft = load_config.options.speculate, load_config.draft
     if isinstance(network, OwnersNetwork) and not network.writes_itself:
         if kind != "mtp" or draft or not network.net.mtp_heads:
             raise Refusal(
@@ -73,23 +73,25 @@ def _drafter(
             f"--speculate {kind} needs --draft PATH" + "; `batchrun train-heads` makes one" * (kind != "draft")
         )
     if kind == "draft":
-        return Grower(_smaller_model(recipe, draft, network, renderer, kernels_for))
-    weights = _weights(draft, PRECISIONS[recipe.precision])
+        return TreeDrafter(_smaller_model(load_config, draft, network, renderer, kernels_for))
+    weights = _weights(draft, PRECISIONS[load_config.precision])
     if kind == "eagle3":
         described = eagle_config(draft, network.config)
-        return Grower(Eagle(described, weights, kernels_for(described.layer), network))
+        return TreeDrafter(Eagle(described, weights, kernels_for(described.layer), network))
     return heads.load_heads(str(kind), weights, network)
 
 
 def _smaller_model(
-    recipe: Recipe, draft: Checkpoint, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
+    load_config: LoadConfig, draft: Checkpoint, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
 ) -> SmallerModel:
     config = read_config(draft)
     if not isinstance(config, DecoderConfig) or config.delta:
         raise draft.refusal("a draft model must be of a tuned family, without recurrent layers")
     if load_tokenizer(draft, None).backend.get_vocab() != renderer.tokenizer.get_vocab():
         raise draft.refusal("a draft model needs the same tokenizer as the model")
-    decoder = Decoder(config, replace(Recipe(draft), precision=recipe.precision), [kernels_for(config)], None, [])
+    decoder = Decoder(
+        config, replace(LoadConfig(draft), precision=load_config.precision), [kernels_for(config)], None, []
+    )
     return SmallerModel(decoder, target.config.vocab_size)
 
 

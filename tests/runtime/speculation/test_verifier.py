@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from batchrun.requests import Query, Settings
-from batchrun.runtime.sampling.sampler import Draws
+from batchrun.runtime.sampling.sampler import Sampler
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.pacing import Pacer
@@ -150,9 +150,12 @@ def chi_squared_of_second_tokens(model, break_rule):
             drawn.tokens[(written == 1) & (drawn.tokens == top.indices[2].item())] = top.indices[0].item()
         return drawn
 
-    query, wait = Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8]), Draws.wait
+    query, wait = (
+        Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8]),
+        Sampler.wait,
+    )
     engine = scripted(model, script)
-    with mock.patch.object(Draws, "wait", forced):
+    with mock.patch.object(Sampler, "wait", forced):
         (answer,) = answer_all(engine, [query])
     counts = torch.tensor([each["token_ids"][1] for each in answer.samples]).bincount(minlength=640)[top.indices]
     assert answer.accepted_tokens == counts[:2].sum()

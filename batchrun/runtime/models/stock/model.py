@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from batchrun.errors import one_line
-from batchrun.runtime.load_config import Recipe
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.weights import PRECISIONS
 from batchrun.runtime.transfers import upload
 
 
 class StockModel:
-    def __init__(self, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.module = device, dtype, _load(recipe, device, dtype)
+    def __init__(self, load_config: LoadConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.module = device, dtype, _load(load_config, device, dtype)
         self._accepted = inspect.signature(self.module.forward).parameters.keys()
 
     def logits(self, tokens: Tensor, places: Any, cache: Any = None, positions: Any = None, **inputs: Any) -> Tensor:
@@ -34,21 +34,21 @@ class StockModel:
         return upload(values, self.device)
 
 
-def _load(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Any:
+def _load(load_config: LoadConfig, device: torch.device, dtype: torch.dtype) -> Any:
     disable_progress_bar()
-    stored = PRECISIONS[recipe.precision]
+    stored = PRECISIONS[load_config.precision]
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            recipe.checkpoint.folder,
+            load_config.checkpoint.folder,
             dtype=stored,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
     except Exception as error:  # transformers validates with many kinds of exception.
-        raise recipe.checkpoint.refusal(one_line(error)) from error
+        raise load_config.checkpoint.refusal(one_line(error)) from error
     if missing := sorted(report["missing_keys"]):
-        raise recipe.checkpoint.refusal(f"the weight {missing[0]} is missing")
+        raise load_config.checkpoint.refusal(f"the weight {missing[0]} is missing")
     if dtype != stored:
         model.to(dtype)
     for parameter in model.to(device).parameters():

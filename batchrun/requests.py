@@ -9,8 +9,7 @@ import msgspec
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from batchrun.errors import RowError
-
-LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+from batchrun.settings.table import Settings
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
@@ -38,44 +37,6 @@ def scale_of(choices: list[str]) -> list[float]:
         if all(map(math.isfinite, values := list(map(float, choices)))):
             return values
     return list(map(float, range(len(choices))))
-
-
-class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """Resolved settings. Defaults stay out of the request hash, so a new setting leaves stored hashes valid.
-
-    For the same reason a default never changes, and fields keep their names and order.
-    """
-
-    system: str | None = None
-    raw: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    stop: tuple[str, ...] = ()
-    seed: int = 0
-    effort: str = "high"
-    escalate_below: float = 0.9
-    evidence: int = 0
-    tap_layers: tuple[int, ...] = ()
-    tap_norm: str = "final"
-    layout: str = "document-first"
-    scoring: str = "letter"
-    rotations: int = 1
-    json_schema: str | None = None  # As text, since the order of its properties is the order of the output.
-    regex: str | None = None
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram: int = 0
-    guidance: float = 1.0
-    n: int = 1
-    logprobs: int | None = None  # How many of the likeliest tokens to store beside each chosen one.
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    sanitize_logits: bool = False
-    window: int | None = None
-    pass1_logits: bool = False
 
 
 class Image(msgspec.Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from batchrun.jobs.job import Job
 from batchrun.jobs.session import Session
 from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
-from batchrun.runtime.options import EngineOptions
+from batchrun.settings.table import EngineOptions
 from benchmarks.measure import SMALL_MODEL, print_table, processor, records_of, run_batchrun
 from benchmarks.random_models import save_random_model
 

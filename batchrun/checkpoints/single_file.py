@@ -8,21 +8,11 @@ from typing import Any
 from batchrun.checkpoints.checkpoint import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILES, Checkpoint, download
 from batchrun.checkpoints.outline import outline, second_passes
 from batchrun.errors import Refusal
+from batchrun.settings.table import FileOptions
 from batchrun.stamps import Stamp, stamp_of
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_FILES = (_TOKENIZER, TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
-
-
-@dataclass(frozen=True)
-class FileOptions:
-    """The flags that only a single-file model takes."""
-
-    tokenizer: str | None = None
-    model_config: dict[str, Any] | None = None
-    pass2: Path | None = None
-    passes: int | None = None
-    model_code: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,9 +18,7 @@ ERROR_ROWS_STATUS = 3
 
 @click.command()
 @options.default_model_option
-@options.prompt_options
-@options.limit_option
-@options.allow_errors_option
+@options.flags(*options.PROMPTS, "limit", "allow_errors")
 def render(**flags: Any) -> int:
     """Prints the exact prompts, one JSON line per request."""
     job = job_from(flags)
@@ -38,8 +36,7 @@ def render(**flags: Any) -> int:
 
 @click.command()
 @options.model_option(help="Also find over-long rows and the token cost, with this model's tokenizer.")
-@options.prompt_options
-@options.allow_errors_option
+@options.flags(*options.PROMPTS, "allow_errors")
 @options.json_option
 def check(as_json: bool, **flags: Any) -> int:
     """Lists every bad row and repeated id. Exits with 3 for bad rows, and 2 for repeated ids."""
@@ -57,9 +54,8 @@ def check(as_json: bool, **flags: Any) -> int:
 
 @click.command()
 @options.model_option(help="Count rows of any other model as stale.  [default: the latest run's]")
-@options.prompt_options
+@options.flags(*options.PROMPTS, "shard_by")
 @options.shards_option
-@click.option("--shard-by", metavar="FIELD", help="[default: as last time]")
 @options.json_option
 def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
@@ -71,8 +67,7 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
 
 
 @click.command()
-@options.manifest_option
-@options.output_option
+@options.flags("manifest", "output")
 @click.option("--to", "target", type=options.PATH, help="The file to write.  [default: standard output]")
 @click.option(
     "--format",
@@ -108,8 +103,7 @@ def export(
 
 
 @click.command()
-@options.manifest_option
-@options.output_option
+@options.flags("manifest", "output")
 @options.json_option
 def compact(as_json: bool, **flags: Any) -> int:
     """Merges the results into few large files. If it is stopped, run it again."""
@@ -130,10 +124,7 @@ def compact(as_json: bool, **flags: Any) -> int:
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @options.default_model_option
-@options.prompt_options
-@options.limit_option
-@options.run_options
-@options.allow_errors_option
+@options.flags(*options.RUNNING)
 @options.shards_option
 @click.option("--max-running", type=options.COUNT, metavar="N", help="The most shards to run at once.")
 @click.option(
@@ -172,9 +163,7 @@ def submit(
 
 @click.command()
 @options.model_option(help="Also load this model, and say how much cache it leaves room for.")
-@options.checkpoint_options
-@options.engine_options
-@options.workers_option
+@options.flags("model_files", "loading", "engine", "workers")
 @options.json_option
 def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
@@ -190,9 +179,7 @@ def doctor(as_json: bool, **flags: Any) -> int:
 @options.default_model_option
 @click.option("--document", type=options.PATH, help="A file that PROMPT is a question about.")
 @click.option("--choice", "choices", multiple=True, help="An option, which makes it a decision. Give at least two.")
-@options.checkpoint_options
-@options.setting_options
-@options.engine_options
+@options.flags("model_files", "request", "loading", "engine")
 @options.json_option
 def ask(prompt: str | None, document: Path | None, choices: tuple[str, ...], as_json: bool, **flags: Any) -> int:
     """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""

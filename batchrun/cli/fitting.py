@@ -16,15 +16,14 @@ def _tokens_option(default: int) -> options.Decorator:
 
 
 @click.command("train-heads")
-@options.manifest_option
-@options.output_option
+@options.flags("manifest", "output")
 @options.model_option(help="[default: the latest run's]")
 @click.option("--to", "target", type=options.PATH, required=True, help="The .safetensors file to write.")
 @click.option("--kind", type=click.Choice(["mtp", "medusa"]), default="mtp", help="[default: mtp]")
 @click.option("--heads", type=click.IntRange(1, 16), default=3, metavar="N", help="[default: 3]")
 @click.option("--epochs", type=options.COUNT, default=2, metavar="N", help="[default: 2]")
 @_tokens_option(500_000)
-@options.devices_option
+@options.flags("devices")
 @options.json_option
 def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, as_json: bool, **flags: Any) -> int:
     """Fits heads for --speculate on the frozen model, from what it wrote in a job."""
@@ -40,8 +39,7 @@ def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, a
 
 @click.command("kv-stats")
 @options.default_model_option
-@options.prompt_options
-@options.loading_options
+@options.flags(*options.PROMPTS, "loading")
 @click.option("--to", "target", type=options.PATH, required=True, help="The statistics file to write.")
 @_tokens_option(20_000)
 @options.json_option

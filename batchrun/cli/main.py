@@ -23,11 +23,7 @@ from batchrun.jobs.signals import Stopped, StopSignals
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @options.default_model_option
-@options.prompt_options
-@options.limit_option
-@options.shard_option
-@options.run_options
-@options.allow_errors_option
+@options.flags(*options.RUNNING, "shard")
 @options.json_option
 @click.version_option(__version__, message="batchrun %(version)s")
 @click.pass_context

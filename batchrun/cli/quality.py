@@ -20,8 +20,7 @@ def _judging(command: Callable[..., int]) -> click.Command:
     gold_help = "The field with the right answers. May be repeated.  [default: the question's id, answer or label]"
     return click.command()(
         options.stacked(
-            options.manifest_option,
-            options.output_option,
+            options.flags("manifest", "output"),
             click.option("--gold", multiple=True, metavar="[QUESTION=]FIELD", help=gold_help),
             click.option(
                 "--gold-as",

@@ -1,80 +1,80 @@
-"""From flags to a job, and back to the flags that would give it again."""
+"""From settings by name to a job, and from a job back to the flags that would give it again."""
 
 import json
 import os
 import shlex
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.job import Job
-from batchrun.manifests.settings import FLAG_SETTINGS, PRESETS, SETTING_NAMES, checked_settings
-
-_GROUPS = ("engine", "file_options")  # Fields of a job that hold several flags.
-_NEEDS = [
-    *[("tap_norm", "tap_layers"), ("placement", "adapter"), ("kv_budget", "kv_stats"), ("kv_window", "kv_stats")],
-    *((name, "speculate") for name in ("draft", "draft_tokens", "speculation_trace")),
-]
-_CONFLICTS = [
-    ("cache_bytes", "memory_fraction"),
-    *(
-        (constraint, other)
-        for constraint in ("json_schema", "regex")
-        for other in ("stop", "stop_token_ids", "ignore_eos")
-    ),
-    ("json_schema", "regex"),
-    *(("kv_stats", other) for other in ("window", "pass1_logits")),
-    *(("window", other) for other in ("evidence", "tap_layers", "pass1_logits")),
-]
+from batchrun.settings.option import OPTIONS, Option
+from batchrun.settings.table import PRESETS, EngineOptions, FileOptions, JobOptions, Settings
 
 
-def flag_for(name: str) -> str:
-    return "--cache-size" if name == "cache_bytes" else "--" + name.replace("_", "-")
-
-
-def job_from(flags: dict[str, Any], earlier: Job | None = None) -> Job:
-    """What the flags do not give comes from `earlier`."""
-    flags = {name: value for name, value in flags.items() if value is not None and value != ()}
-    if earlier is None and "manifest" not in flags:
+def job_from(given: Mapping[str, Any], earlier: Job | None = None) -> Job:
+    """Checks the settings. What they do not give comes from `earlier`."""
+    checked = {name: _checked(OPTIONS[name], value) for name, value in given.items() if _is_given(name, value)}
+    checked = PRESETS.get(checked.pop("preset", ""), {}) | checked
+    if earlier is None and "manifest" not in checked:
         raise Refusal("give --manifest FILE; see batchrun --help")
-    base = earlier or Job(flags["manifest"])
-    settings = {name: flags.pop(name) for name in sorted(SETTING_NAMES) if name in flags}
+    base = earlier or Job(checked["manifest"])
+    _refuse_misfits(checked, _settings_of(base) | checked)
+    parts: dict[type, dict[str, Any]] = defaultdict(dict)
+    for name, value in checked.items():
+        parts[OPTIONS[name].owner][name] = value
+    return replace(
+        base,
+        defaults=base.defaults | parts[Settings],
+        engine=replace(base.engine, **parts[EngineOptions]),
+        file_options=replace(base.file_options, **parts[FileOptions]),
+        **parts[JobOptions],
+    )
+
+
+def _is_given(name: str, value: Any) -> bool:
+    is_empty = isinstance(value, tuple) if OPTIONS[name].in_records else isinstance(value, tuple | str)
+    return value is not None and not (is_empty and not value)
+
+
+def _checked(option: Option, value: Any) -> Any:
     try:
-        json.dumps(settings, ensure_ascii=False, default=str).encode()
-        defaults = checked_settings(PRESETS.get(flags.pop("preset", ""), {}) | settings)
+        if option.in_records:
+            json.dumps(value, ensure_ascii=False, default=str).encode()
+        return option.checked(
+            option.parse(value) if option.parse and not option.in_records and type(value) is str else value
+        )
     except UnicodeEncodeError as error:
-        raise Refusal("a flag's text is not valid UTF-8") from error
+        raise Refusal(f"{option.flag}: its text is not valid UTF-8") from error
     except RowError as error:
-        raise Refusal(f"{flag_for(error.field or '')}: {error.problem}") from error
-    defaults |= {name: value for name in FLAG_SETTINGS if (value := flags.pop(name, None))}
-    given = defaults | flags
-    for name, needed in _NEEDS:
-        if name in given and needed not in base.defaults | given:
-            raise Refusal(f"{flag_for(name)} needs {flag_for(needed)}")
-    if "speculate" in given and "kv_stats" in given:
-        raise Refusal("--speculate cannot go with --kv-stats: in a pruned cache, a token's slot is not its position")
-    for name, other in _CONFLICTS:
-        if given.get(name) and given.get(other):
-            raise Refusal(f"{flag_for(name)} cannot be honoured together with {flag_for(other)}; give only one of them")
-    for group in _GROUPS:
-        options = getattr(base, group)
-        flags[group] = replace(options, **{x.name: flags.pop(x.name) for x in fields(options) if x.name in flags})
-    return replace(base, defaults=base.defaults | defaults, **flags)
+        raise Refusal(f"{option.flag}: {error.problem}") from error
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"{option.flag}: {error}") from error
+
+
+def _refuse_misfits(new: dict[str, Any], everything: dict[str, Any]) -> None:
+    for option in map(OPTIONS.__getitem__, everything):
+        if option.needs and option.name in new and option.needs not in everything:
+            raise Refusal(f"{option.flag} needs {OPTIONS[option.needs].flag}")
+        for other in option.conflicts:
+            if everything[option.name] and everything.get(other) and (option.name in new or other in new):
+                flags = f"{OPTIONS[other].flag} cannot be honoured together with {option.flag}"
+                raise Refusal(f"{flags}; give only one of them")
+
+
+def _settings_of(job: Job) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    holders = {JobOptions: job, EngineOptions: job.engine, FileOptions: job.file_options}
+    held = {name: getattr(holders[each.owner], name) for name, each in OPTIONS.items() if each.owner in holders}
+    return {name: value for name, value in held.items() if value != OPTIONS[name].default} | job.defaults
 
 
 def arguments_for(job: Job) -> list[str]:
     """Each is one --flag=value, so that no value can pass for a flag. The model is named even if it is the default."""
-    values = {"manifest": job.manifest, "model": job.model} | _changed(job)
-    for group in _GROUPS:
-        values |= _changed(getattr(job, group))
-    values |= job.defaults
-    return [
-        argument
-        for name, value in values.items()
-        if name not in (*_GROUPS, "defaults")
-        for argument in _arguments(name, value)
-    ]
+    settings = {"manifest": job.manifest, "model": job.model} | _settings_of(job)
+    return [argument for name, value in settings.items() for argument in _arguments(OPTIONS[name], value)]
 
 
 def shell_word(word: str) -> str:
@@ -86,20 +86,10 @@ def shell_word(word: str) -> str:
     )
 
 
-def _changed(options: Any) -> dict[str, Any]:
-    return {each.name: value for each in fields(options) if (value := getattr(options, each.name)) != each.default}
-
-
-def _arguments(name: str, value: Any) -> Iterator[str]:
-    if name == "cache_bytes":
-        yield f"--cache-size={value}B"
-    elif name in ("tap_layers", "stop_token_ids"):
-        yield f"{flag_for(name)}={','.join(map(str, value))}"
-    elif name == "ignore_eos":
-        yield f"--ignore-eos={json.dumps(value)}"
-    elif isinstance(value, tuple | list):
-        yield from (f"{flag_for(name)}={each}" for each in value)
-    elif value is True:
-        yield flag_for(name)
-    elif value is not None and value is not False:
-        yield f"{flag_for(name)}={json.dumps(value) if isinstance(value, dict) else value}"
+def _arguments(option: Option, value: Any) -> Iterator[str]:
+    if option.is_switch:
+        yield from [option.flag] * value
+    elif value is not None:
+        for each in value if option.is_repeatable else [value]:
+            is_json = isinstance(each, dict | list | tuple | bool)
+            yield f"{option.flag}={option.show(each) if option.show else json.dumps(each) if is_json else each}"

@@ -7,47 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from batchrun.checkpoints.single_file import FileOptions
 from batchrun.errors import Refusal
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
-from batchrun.runtime.options import EngineOptions
-from batchrun.shards import Shard
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+from batchrun.settings.table import EngineOptions, FileOptions, JobOptions
 
 
 @dataclass(frozen=True)
-class Job:
-    """Fields are named as their flags are. Run records store them, so none is renamed or changes its default."""
-
-    manifest: tuple[Path, ...]  # Files or glob patterns.
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    output: Path | None = None
+class Job(JobOptions):
     defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
     engine: EngineOptions = field(default_factory=EngineOptions)
-    precision: str = "auto"
     file_options: FileOptions = field(default_factory=FileOptions)
-    adapter: Path | None = None
-    placement: str | None = None
-    prompt_format: Path | None = None
-    pdf: str = "text"
-    questions: Path | None = None
-    document_field: str | None = None
-    id_field: str | None = None
-    devices: str | None = None
-    workers: int | None = None
-    gpus_per_worker: int | None = None
-    shard: Shard | None = None  # None leaves it to SLURM's variables.
-    shard_by: str | None = None
-    limit: int | None = None
-    stall_timeout: float = 600.0
-    retry_errors: bool = False
-    allow_errors: bool = False
-    prune: bool = False
-    on_mismatch: str = "refuse"
 
     @cached_property
     def reading(self) -> Reading:

@@ -23,7 +23,7 @@ from batchrun.runtime.loading import load_engine, numerics_of
 
 class Session:
     def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
-        self._job, self._notify = job, notify
+        self.job, self._notify = job, notify
         devices, load_config = _devices(job), load_config_for(job, None)
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
@@ -32,7 +32,7 @@ class Session:
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
         """With the settings of `job`, if it is given."""
-        parser = RecordParser((job or self._job).reading, self._warn, needs_ids=False)
+        parser = RecordParser((job or self.job).reading, self._warn, needs_ids=False)
         source = Source("requests", "item", Path.cwd())
         for position, record in enumerate(records, 1):
             if not isinstance(record, Mapping):

@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchrun import values
 from batchrun.errors import ErrorCode, RowError, one_line
-from batchrun.manifests import values
 from batchrun.manifests.record import Fields
 from batchrun.requests import Image
 from batchrun.stamps import Stamp, stamp_of

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, folded
-from batchrun.manifests.settings import SETTING_NAMES
+from batchrun.settings.table import RECORD_SETTINGS
 
 _CONTENT = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "questions", "choices")
-KNOWN_FIELDS = frozenset(("id", *_CONTENT, *SETTING_NAMES))
+KNOWN_FIELDS = frozenset(("id", *_CONTENT, *RECORD_SETTINGS))
 
 # What other tools call our fields.
 _SYNONYMS = {

@@ -17,11 +17,13 @@ from batchrun.manifests.parser import Reading, RecordParser, Source
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, Place, Record
 from batchrun.requests import content_hash
+from batchrun.settings.table import RECORD_SETTINGS
 from batchrun.stamps import Stamp, stamp_of
 
 _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _INPUT_COLUMNS = ("prompt", "messages", "prompt_token_ids", "question", "questions", "primitive")
-_TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question", "system", "regex", "effort", "scoring"}
+_TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"}
+_TEXT_COLUMNS |= {name for name, each in RECORD_SETTINGS.items() if each.is_text}
 _JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria"}
 
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from batchrun import values
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests import values
 from batchrun.manifests.record import Fields, folded
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from batchrun import values
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests import openai, values
+from batchrun.manifests import openai
 from batchrun.manifests.columns import Columns
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter

@@ -2,22 +2,19 @@
 
 from typing import Any
 
+from batchrun import values
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests import values
 from batchrun.manifests.documents import Document
 from batchrun.manifests.record import Fields
-from batchrun.manifests.settings import SETTING_NAMES, checked_settings
 from batchrun.manifests.typed import typed_query
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.option import OPTIONS
+from batchrun.settings.table import RECORD_SETTINGS, Settings
 
 _DEFAULTS = Settings()
-_TEMPLATE_SETTINGS = ("system", "raw", "chat_template_kwargs")
-_READOUT_SETTINGS = ("effort", "escalate_below", "evidence", "tap_layers", "tap_norm", "pass1_logits")
-_DECISION_SETTINGS = ("scoring", "rotations")
+_DECISION_SETTINGS = [name for name, each in OPTIONS.items() if each.kinds == ("decision",)]
 _CONSTRAINTS = ("json_schema", "regex")
-_ENDINGS = ("stop", "stop_token_ids", "ignore_eos")
-# Giving one of these its default leaves the request's hash as it is.
-_HASHED_ONLY_IF_CHANGED = frozenset(Settings.__struct_fields__[Settings.__struct_fields__.index("layout") :])
+_ENDINGS = [name for name, each in RECORD_SETTINGS.items() if each.conflicts == _CONSTRAINTS]
 QUESTION_TYPES = ("multi_label", "ordered")
 # Each kind of input, its check, and the fields that cannot go with it.
 _OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
@@ -30,7 +27,7 @@ _INPUTS = {
 
 def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) -> Query:
     """A setting in `fields` that cannot apply is an error. One in `defaults` holds only where it can apply."""
-    own = {} if SETTING_NAMES.isdisjoint(fields) else checked_settings(fields)
+    own = {name: RECORD_SETTINGS[name].checked(value) for name, value in fields.items() if name in RECORD_SETTINGS}
     settings = defaults | own
     if settings:
         _reconcile(settings, has_document=document.text is not None or "primitive" in fields)
@@ -38,7 +35,7 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
         for name in _DECISION_SETTINGS:
             if name in own and name in settings:
                 raise RowError(ErrorCode.BAD_FIELD, name, "a typed request has a fixed prompt; remove the field")
-        return typed_query(fields, Settings(**_only(settings, _READOUT_SETTINGS)))
+        return typed_query(fields, Settings(**_applying_to("typed", settings)))
     if settings and "choices" not in fields:
         _reconcile_generation(settings, own, document)
     for name, (check, excluded) in _INPUTS.items():
@@ -61,8 +58,7 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
         raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
     choices, question_type = None, fields.get("type")
     if "choices" in fields:
-        # Nothing is generated, so a change to max_tokens, say, must not make the row stale.
-        settings = _only(settings, (*_TEMPLATE_SETTINGS, *_READOUT_SETTINGS, *_DECISION_SETTINGS, "layout"))
+        settings = _applying_to("decision", settings)
         are_lettered = "scoring" not in settings and question_type != "multi_label"
         choices = values.choices("choices", fields["choices"], are_lettered)
         _reconcile_decision(settings, own, question_type, len(choices))
@@ -79,8 +75,9 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
     )
 
 
-def _only(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: settings[name] for name in names if name in settings}
+def _applying_to(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """A change to max_tokens, say, must not make a decision's row stale."""
+    return {name: value for name, value in settings.items() if kind in OPTIONS[name].kinds}
 
 
 def _reconcile(settings: dict[str, Any], has_document: bool) -> None:
@@ -90,9 +87,8 @@ def _reconcile(settings: dict[str, Any], has_document: bool) -> None:
     if not has_document:
         settings.pop("evidence", None)
         settings.pop("layout", None)
-    for name in _HASHED_ONLY_IF_CHANGED.intersection(settings):
-        if settings[name] in (getattr(_DEFAULTS, name), []):
-            del settings[name]
+    for name in [name for name, value in settings.items() if value in (OPTIONS[name].default, [])]:
+        del settings[name]
     if "tap_layers" in settings and settings.get("effort", "high") != "high":
         raise RowError(ErrorCode.BAD_FIELD, "effort", "--tap-layers needs every layer to run; use effort high")
 

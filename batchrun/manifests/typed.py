@@ -1,15 +1,17 @@
 """Typed requests: a state, instructions, a primitive and criteria."""
 
-from typing import Any
+from typing import Any, Literal
 
+from batchrun import values
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests import values
 from batchrun.manifests.record import Fields, folded
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 
 TYPED_FIELDS = ("state", "instructions", "primitive", "criteria")
 OTHER_INPUTS = frozenset(("prompt", "messages", "prompt_token_ids", "question", "questions"))
 _MAX_CRITERIA = 16
+_primitive = values.typed(Literal["choice", "noul", "score_level"])
 _YES_AND_NO = [
     {"id": "yes", "description": "The stated proposition is true."},
     {"id": "no", "description": "The stated proposition is false."},
@@ -32,7 +34,7 @@ def typed_query(fields: Fields, settings: Settings) -> Query:
         if fields.get(name):
             raise RowError(ErrorCode.BAD_FIELD, name, "a typed request has a fixed prompt; remove the field")
     state, instructions = (_not_blank(name, fields[name]) for name in ("state", "instructions"))
-    primitive = values.one_of("primitive", fields["primitive"], ("choice", "noul", "score_level"))
+    primitive = _primitive("primitive", fields["primitive"])
     criteria = fields["criteria"]
     if type(criteria) is not list or not 2 <= len(criteria) <= _MAX_CRITERIA or {*map(type, criteria)} != {dict}:
         raise values.bad("criteria", criteria, f"a list of 2 to {_MAX_CRITERIA} objects with an id and a description")

@@ -14,7 +14,7 @@ import numpy as np
 from batchrun.errors import Refusal
 from batchrun.io.schema import Row
 from batchrun.quality import beliefs
-from batchrun.requests import LETTERS
+from batchrun.values import LETTERS
 
 _USUAL_FIELDS = ("answer", "label", "labels", "gold")
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}

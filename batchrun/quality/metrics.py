@@ -12,7 +12,8 @@ import numpy as np
 
 from batchrun.quality import beliefs
 from batchrun.quality.gold import Graded
-from batchrun.requests import LETTERS, scale_of
+from batchrun.requests import scale_of
+from batchrun.values import LETTERS
 
 BINS = 10
 _Z = 1.959964  # For 95% intervals.

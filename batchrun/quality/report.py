@@ -13,7 +13,7 @@ from batchrun.quality import beliefs, metrics
 from batchrun.quality.calibration import Fit
 from batchrun.quality.evaluation import Questions, confusion_labels, evaluate
 from batchrun.quality.gold import Graded
-from batchrun.requests import LETTERS
+from batchrun.values import LETTERS
 
 _MOST_SECTIONS = 30
 _MOST_LABELS = 26

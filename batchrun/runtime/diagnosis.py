@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from batchrun.errors import JobError, RowError
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.hardware import assigned_devices, device_name, free_bytes, native_precision
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
@@ -16,6 +16,7 @@ from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
+from batchrun.settings.table import Settings
 
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
 

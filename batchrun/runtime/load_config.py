@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.prompt_format import PromptFormat
+from batchrun.settings.table import EngineOptions
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from batchrun.errors import JobError, Refusal
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of, requests_of
 

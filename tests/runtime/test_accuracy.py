@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.hardware import has_native_bf16
+from batchrun.settings.table import Settings
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import save_model
 

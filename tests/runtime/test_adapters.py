@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.errors import Refusal
 from batchrun.manifests.documents import DocumentLoader
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import edit_json, prose, save_image
 

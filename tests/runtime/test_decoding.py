@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchrun.errors import JobError
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.streams import advanced, seeded, stream_key
@@ -18,6 +18,7 @@ from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import sampler as drawing
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
+from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, NATIVE, native_kernels
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from batchrun.errors import Refusal
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
+from batchrun.settings.table import Settings
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import prose

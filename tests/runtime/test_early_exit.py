@@ -7,7 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from batchrun.errors import Refusal
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import add_exit, prose
 

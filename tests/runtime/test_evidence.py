@@ -1,6 +1,7 @@
 from batchrun.manifests.documents import DocumentLoader
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.answers.evidence import best_sentences, sentence_spans, word_scores
+from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of
 from tests.support.models import save_image
 

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime import engine as engines
+from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of, mixed_queries
 
 

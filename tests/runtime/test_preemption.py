@@ -6,8 +6,9 @@ import pytest
 
 from batchrun.commands.fitting import write_kv_statistics
 from batchrun.jobs.job import Job
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.scheduling import scheduler
+from batchrun.settings.table import Settings
 from tests.support.command import write_jsonl
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
 from tests.support.models import prose, save_model

@@ -9,7 +9,8 @@ import batchrun
 from batchrun.commands.fitting import write_kv_statistics
 from batchrun.errors import Refusal
 from batchrun.jobs.job import Job
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 from tests.support.command import run_command, write_jsonl
 from tests.support.engines import Stock, answer_all, engine_of
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import batchrun
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
+from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model, tokenizer_of
 

@@ -7,12 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.renderer import Renderer
+from batchrun.settings.table import EngineOptions, Settings
 from tests.support.models import prose
 
 

@@ -10,18 +10,18 @@ import numpy as np
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
 from batchrun.checkpoints.digests import checkpoint_digests, file_digest
-from batchrun.checkpoints.single_file import FileOptions, find_file
+from batchrun.checkpoints.single_file import find_file
 from batchrun.errors import JobError, Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
-from batchrun.jobs.command_line import flag_for
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.plan import accepted_fingerprints, meaning_changes
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.options import EngineOptions
 from batchrun.runtime.prompts.prompt_format import read_prompt_format
+from batchrun.settings.option import OPTIONS
+from batchrun.settings.table import EngineOptions, FileOptions
 from batchrun.stamps import Stamp, stamp_of
 
 PIN = "meaning"
@@ -38,7 +38,7 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
     else:
         checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
         for name in (name for name, value in vars(job.file_options).items() if value is not None):
-            raise Refusal(f"{flag_for(name)} is for a single-file model, and {job.model} is not one")
+            raise Refusal(f"{OPTIONS[name].flag} is for a single-file model, and {job.model} is not one")
     if job.defaults.get("effort", "high") != "high" and not checkpoint.path_of(DEPTH_FILE):
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
-from batchrun.requests import Settings
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
@@ -16,6 +15,7 @@ from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
+from batchrun.settings.table import Settings
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
 _SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}

@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from batchrun.requests import LETTERS
 from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
+from batchrun.values import LETTERS
 
 _CONTEXT_TOKENS = 8
 

@@ -9,7 +9,8 @@ from itertools import groupby
 from pathlib import Path
 
 from batchrun.errors import Refusal, one_line
-from batchrun.requests import LETTERS, Query, content_hash
+from batchrun.requests import Query, content_hash
+from batchrun.values import LETTERS
 
 _SLOTS = {
     **{"document": ["document"], "question": ["question"], "option": ["letter", "choice"]},

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.requests import LETTERS, Query
+from batchrun.requests import Query
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
@@ -18,6 +18,7 @@ from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.prompts.variants import letter_questions
 from batchrun.runtime.scheduling.tree import common_length
+from batchrun.values import LETTERS
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.grammars import grammar_for
-from batchrun.requests import Settings
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
+from batchrun.settings.table import Settings
 
 
 class Constraint:

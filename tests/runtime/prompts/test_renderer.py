@@ -6,8 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchrun.errors import Refusal, RowError
-from batchrun.requests import Query, Settings
+from batchrun.requests import Query
 from batchrun.runtime.prompts.control_tokens import ControlTokens
+from batchrun.settings.table import Settings
 from tests.support.engines import ask, renderer_of
 from tests.support.models import prose, save_model
 

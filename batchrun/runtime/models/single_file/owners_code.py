@@ -9,12 +9,12 @@ from torch import Tensor
 
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import ErrorCode, RowError, one_line
-from batchrun.requests import Settings
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
+from batchrun.settings.table import Settings
 
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (

@@ -1,13 +1,24 @@
 """Checks of single values. Each returns the value as a request holds it, or raises RowError."""
 
-import math
-from typing import Any
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import msgspec
+from msgspec import Meta, inspect
 
 from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import LETTERS
 
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _LARGEST_INTEGER = 2**63 - 1
 _PARTS = 'a string, or a list of parts like {"text": "..."}'
+
+Check = Callable[[str, Any], Any]  # It takes a field's name, for the error, and its value.
+Count = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 def bad(field: str, value: Any, wanted: str) -> RowError:
@@ -24,42 +35,47 @@ def without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def text(field: str, value: Any) -> str:
-    if type(value) is not str:
-        raise bad(field, value, "a string")
-    return value
+def typed(kind: Any, wanted: str | None = None, is_strict: bool = True) -> Check:
+    """The check of a type and its bounds. Unless it is strict, a number may exceed 64 bits, and 1 may mean true."""
+    holder, facts = msgspec.defstruct("Holder", [("value", kind)], array_like=True), inspect.type_info(kind)
+    is_integer, is_switch = isinstance(facts, inspect.IntType), kind is bool and not is_strict
+    wanted = wanted or (f"one of {', '.join(get_args(kind))}" if isinstance(facts, inspect.LiteralType) else None)
+
+    def check(field: str, value: Any) -> Any:
+        # A data frame turns a column of integers with gaps into floats.
+        given = int(value) if is_integer and type(value) is float and value.is_integer() else value
+        given = bool(given) if is_switch and given in (0, 1) else given
+        if fits := not is_strict or type(given) not in (int, float) or abs(given) <= _LARGEST_INTEGER:
+            with contextlib.suppress(msgspec.ValidationError):
+                return msgspec.structs.astuple(msgspec.convert([given], holder, dec_hook=_as_path))[0]
+        raise bad(field, value, wanted or _described(facts, given if fits else None))
+
+    return check
+
+
+def _as_path(kind: type, value: Any) -> Path:
+    return Path(os.fspath(value))
+
+
+def _described(kind: inspect.Type, refused: Any) -> str:
+    """Error rows are hashed by their messages, so these words do not change."""
+    match kind:
+        case inspect.IntType(ge=least, le=int(most)) if type(refused) is int and refused > most:
+            return f"an integer from {least} to {most}"
+        case inspect.IntType(ge=least):
+            return "a 64-bit integer" + f" of at least {least}" * (least is not None)
+        case inspect.FloatType(ge=least, gt=None, le=most):
+            return f"a number of at least {least}" if most is None else f"a number from {least} to {most}"
+        case inspect.FloatType(gt=low, le=most):
+            return f"a number above {low}" + f" and at most {most}" * (most is not None)
+    names = {inspect.BoolType: "true or false", inspect.StrType: "a string", inspect.DictType: "an object"}
+    return names.get(type(kind), "a path")
 
 
 def filled_text(field: str, value: Any) -> str:
     if type(value) is not str or not value:
         raise bad(field, value, "a string that is not empty")
     return value
-
-
-def one_of(field: str, value: Any, allowed: tuple[str, ...]) -> str:
-    if value not in allowed:
-        raise bad(field, value, f"one of {', '.join(allowed)}")
-    return value
-
-
-def boolean(field: str, value: Any) -> bool:
-    if type(value) is not bool:
-        raise bad(field, value, "true or false")
-    return value
-
-
-def integer(field: str, value: Any, least: int = -_LARGEST_INTEGER) -> int:
-    # A data frame turns a column of integers with gaps into floats.
-    whole = int(value) if type(value) is float and value.is_integer() else value
-    if type(whole) is not int or not least <= whole <= _LARGEST_INTEGER:
-        raise bad(field, value, "a 64-bit integer" + f" of at least {least}" * (least > -_LARGEST_INTEGER))
-    return whole
-
-
-def number(field: str, value: Any, wanted: str, most: float = math.inf) -> float:
-    if type(value) not in (int, float) or not 0 <= value <= min(most, _LARGEST_INTEGER):
-        raise bad(field, value, wanted)
-    return float(value)
 
 
 def choices(field: str, value: Any, are_lettered: bool) -> list[str]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from batchrun.jobs.job import Job
 
 StrPath = str | os.PathLike[str]
-_JOB_GROUPS = ("input", "model_files", "request", "files", "loading", "engine", "run", "shard")
+_JOB_GROUPS = ("input", "model_files", "request", "states", "loading", "engine", "run", "shard")
 _ENGINE_GROUPS = ("model_files", "loading", "engine", "evidence")
 
 

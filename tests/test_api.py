@@ -38,12 +38,50 @@ def test_an_interrupted_call_leaves_nothing_for_the_next(tiny_model, monkeypatch
     assert engine.run([{"prompt": "a"}], max_tokens=2)[0]["token_ids"] == expected and engine.run([]) == []
 
 
-def test_bad_arguments(job):
-    for arguments, error in [({"max_token": 1}, TypeError), ({"precision": "fp8"}, batchrun.Refusal)]:
-        with pytest.raises(error):
-            batchrun.run(job.manifest, **arguments)
-    with pytest.raises(batchrun.Refusal, match="does not exist"):
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"precision": "fp8"}, "--precision: got 'fp8'; give one of auto"),
+        ({"workers": 0}, "--workers: got 0"),
+        ({"max_batch": "2"}, "--max-batch: got '2'"),
+        ({"max_tokens": 1.5}, "--max-tokens: got 1.5"),
+        ({"adapter": 5}, "--adapter: got 5; give a path"),
+        ({"prune": "no"}, "--prune: got 'no'"),
+        ({"shard": "2/2"}, "--shard: '2/2' is not like"),
+        ({"tap_norm": "none"}, "--tap-norm needs --tap-layers"),
+        ({"cache_bytes": "1GB", "memory_fraction": 0.5}, "--cache-size cannot be honoured together with"),
+    ],
+)
+def test_a_bad_argument_is_named(job, arguments, said):
+    job.write(RECORDS[:1])
+    with pytest.raises(batchrun.Refusal, match=said):
+        batchrun.run(job.manifest, model=job.model, **arguments)
+    assert not job.output.exists()
+
+
+def test_an_unknown_argument_and_a_missing_manifest(job):
+    with pytest.raises(TypeError, match="'max_token'"):
+        batchrun.run(job.manifest, max_token=1)
+    with pytest.raises(TypeError, match="'workers'"):
+        batchrun.Engine(job.model, workers=2)
+    with pytest.raises(batchrun.Refusal, match=r"jobs\.jsonl does not exist"):
         batchrun.run(job.manifest, model=job.model)
+
+
+def test_defaults_that_are_spelt_out_leave_rows_done(job, warm_workers):
+    job.write([{"id": 1, "document": "a lease", "question": "by", "max_tokens": 2}])
+    batchrun.run(job.manifest, model=job.model, effort="high", temperature=0, tap_layers=[0], tap_norm="final")
+    assert job.status()["done"] == 1 and job.run("--tap-layers", 0, "--top-p", 1)["skipped"] == 1
+
+
+def test_an_engine_finds_evidence(tiny_model):
+    engine, record = (
+        batchrun.Engine(tiny_model, evidence=1),
+        {"document": "It rains. The rent is due.", "question": "rent"},
+    )
+    assert len(engine.run([record], max_tokens=1)[0]["evidence"]) == 1
+    with pytest.raises(batchrun.Refusal, match="--evidence cannot be honoured together with --window"):
+        engine.run([record], window=9)
 
 
 def test_importing_is_light():

@@ -8,7 +8,7 @@ import pyarrow.ipc
 import pytest
 
 from batchrun.io.schema import FORMAT_VERSION, SCHEMA
-from tests.support.command import JobFolder
+from tests.support.command import JobFolder, run_command
 
 STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
 
@@ -35,3 +35,18 @@ def test_a_stored_output_opens_and_resumes(stored, tmp_path):
     assert {pyarrow.ipc.open_file(part).schema for part in job.output.glob("*.arrow")} == {SCHEMA}
     assert json.loads((job.output / "_batchrun" / "format.json").read_text())["format_version"] == FORMAT_VERSION
     assert_rows_are_unchanged()
+
+
+def test_rows_that_were_hashed_with_their_defaults_spelt_out_count_as_done(tmp_path):
+    shutil.copytree(STORED[0].with_name("spelt-defaults"), tmp_path, dirs_exist_ok=True)
+    job = JobFolder(tmp_path, STORED[0].with_name("format-2") / "model")
+    (tmp_path / "output").rename(job.output)
+    before = job.rows()
+    assert job.status("--manifest", job.manifest)["done"] == 5
+    wide = run_command("export", "--manifest", job.manifest, "--wide").stdout
+    assert json.loads(wide.splitlines()[2])["c_label"] == before["d", "c"]["choice"]
+    for flags in ([], ["--effort", "high", "--tap-norm", "final", "--temperature", 0]):
+        assert job.run("--tap-layers", 0, *flags)["skipped"] == 5
+    assert job.rows() == before and job.succeeded
+    job.manifest.write_text(job.manifest.read_text().replace('"seed": 3', '"seed": 4'))
+    assert job.run("--tap-layers", 0)["computed"] == 1

@@ -15,7 +15,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
-PROMPTS = ("input", "model_files", "request", "files")  # The groups that decide a job's prompts.
+PROMPTS = ("input", "model_files", "request", "states")  # The groups that decide a job's prompts.
 RUNNING = (*PROMPTS, "loading", "engine", "run")
 _TYPES = {Path: PATH, tuple[Path, ...]: PATH, int: int, float: float}
 

@@ -17,6 +17,7 @@ from batchrun.jobs import console
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.session import Session
+from batchrun.manifests.hashes import known_hashes
 from batchrun.requests import Request
 from batchrun.runtime import pruning
 from batchrun.runtime.models.decoder import Decoder
@@ -37,16 +38,17 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
     written, count = {}, 0
     for row in results.rows(["id", "question_id", "request_hash", "token_ids", "samples"]):
         if row["token_ids"] and count < most_tokens:
-            texts = written[row["id"], row["question_id"], row["request_hash"]] = [
-                x["token_ids"] for x in row["samples"] or [row]
-            ]
+            texts = [each["token_ids"] for each in row["samples"] or [row]]
+            written[row["id"], row["question_id"]] = row["request_hash"], texts
             count += sum(map(len, texts))
     if not written:
         raise Refusal(f"{job.output_path} holds no generations to learn from")
-    requests = (each for each in _requests(job) if (each.id, each.question_id, each.request_hash) in written)
+    requests = (
+        each for each in _requests(job) if written.get((each.id, each.question_id), [""])[0] in known_hashes(each)
+    )
     engine = _session(job).engine
     rendered = _rendered(requests, engine.renderer)
-    pairs = ((prompt, written[each.id, each.question_id, each.request_hash]) for each, prompt in rendered)
+    pairs = ((prompt, written[each.id, each.question_id][1]) for each, prompt in rendered)
     examples = training.collect(engine, pairs, num_heads)
     assert isinstance(engine.network, Decoder)
     tensors, accuracies = training.fit(engine.network, examples, kind, epochs, console.say)

@@ -13,6 +13,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import Row
 from batchrun.jobs import console, records
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
 from batchrun.requests import Query, key_digest
@@ -87,7 +88,7 @@ def _inputs(folder: OutputFolder, rows: Iterable[Row]) -> dict[Any, str]:
     return {
         (each.id, each.question_id): _shown(each.query, bool(record.job.questions))
         for each in requests
-        if not isinstance(each.query, RowError) and hashes[each.id, each.question_id] == each.request_hash
+        if not isinstance(each.query, RowError) and hashes[each.id, each.question_id] in known_hashes(each)
     }
 
 

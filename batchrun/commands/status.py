@@ -33,7 +33,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
         accepted = Meaning(job, folder, stored).accepted(stored)
     else:
         accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, job.on_mismatch)
-    plan = make_plan(manifest_index.entries, stored, accepted)
+    plan = make_plan(folder, manifest_index, stored, accepted)
     is_stored, stands = plan.stored["version"] > 0, ~plan.needs_work
     masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)
 

@@ -39,7 +39,7 @@ class WideTable:
         self._index = self._indexer.index(WHOLE)
         folder, stored = results.folder, results.stored
         accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, job.on_mismatch)
-        self._plan = make_plan(self._index.entries, stored, accepted)
+        self._plan = make_plan(folder, self._index, stored, accepted)
         if missing := int(self._plan.needs_answer.sum()):
             console.warn(f"{missing:,} requests have no current answer, and are marked so in the error columns")
         self._own = OwnColumns(self._index.manifest)

@@ -1,6 +1,5 @@
 """Turns a record into its requests. Every record gives at least one, if only to carry an error."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from batchrun.manifests import openai
 from batchrun.manifests.columns import Columns
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
+from batchrun.manifests.hashes import as_hashed, document_digest
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.typed import OTHER_INPUTS, claim_typed_fields
@@ -128,7 +128,7 @@ class RecordParser:
             content = self._documents.load(fields, folder)
         except RowError as error:
             return _Document(error=error)
-        return _Document(content, hashlib.sha256((content.text or "").encode()).hexdigest())
+        return _Document(content, document_digest(content.text or ""))
 
     def _requests(
         self,
@@ -182,7 +182,7 @@ class RecordParser:
             if isinstance(query, RowError):
                 request_hash = self._hash(query.describe(origin))  # So the row is rewritten when its message changes.
             else:
-                request_hash = self._hash(query if document.digest is None else _without_paths(query, document.digest))
+                request_hash = self._hash(as_hashed(query, document.digest))
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
             return self._request(request_id, question_id, origin, {}, refused)
@@ -242,8 +242,3 @@ def _check_question(fields: Fields) -> RowError | None:
 def _only_encode(value: object) -> str:
     canonical_json(value)  # Fails where a hash would.
     return ""
-
-
-def _without_paths(query: Query, text_digest: str) -> Query:
-    images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
-    return msgspec.structs.replace(query, document=text_digest, images=images)

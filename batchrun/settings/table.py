@@ -26,7 +26,7 @@ _prompt = partial(option, in_records=True, kinds=("generation", "decision"))
 _any = partial(option, in_records=True, kinds=("generation", "decision", "typed"))
 # In a record, `evidence` or `layout`, say, is more likely to be the user's own column.
 _FLAG_ONLY = {"in_records": False}
-_FILES = {"in_records": False, "group": "files"}  # They store files beside the results.
+_STATES = {"in_records": False, "group": "states"}  # The engine must be loaded to keep hidden states for them.
 _JSON, _SWITCH = {"parse": checks.parse_json_or_text}, {"parse": checks.parse_json_or_text, "bare": "true"}
 _INDICES = {"check": checks.indices, "parse": checks.parse_integers}
 _CONSTRAINED = {"conflicts": ("json_schema", "regex")}
@@ -55,10 +55,10 @@ class Settings:
     seed: int = _generation(0, "Seeds each request's stream, together with its ids.")
     effort: Literal["low", "high", "auto"] = _any("high", "For a model with an early exit.")
     escalate_below: Share = _any(0.9, "The confidence that effort auto wants.", wanted="a probability, from 0 to 1")
-    evidence: Count = _any(0, "Also store the K sentences that best support an answer.", "K", **_FLAG_ONLY)
-    tap_layers: tuple[int, ...] = _any((), "Save these layers' states, from 0.", "I,J,...", **_INDICES, **_FILES)
+    evidence: Index = _any(0, "Also store the K sentences that best support an answer.", "K", **_STATES)
+    tap_layers: tuple[int, ...] = _any((), "Save these layers' states, from 0.", "I,J,...", **_INDICES, **_STATES)
     tap_norm: Literal["final", "none"] = _any(
-        "final", "Whether they pass through the model's final norm.", bare="final", needs="tap_layers", **_FILES
+        "final", "Whether they pass through the model's final norm.", bare="final", needs="tap_layers", **_STATES
     )
     layout: Literal["document-first", "question-first"] = _prompt(
         "document-first", "question-first lets short texts share the question.", **_FLAG_ONLY
@@ -68,7 +68,9 @@ class Settings:
     json_schema: str | None = _generation(  # As text, since the order of its properties is the order of the output.
         None, "Write only JSON of this schema.", "JSON|FILE", check=checks.json_schema, parse=checks.read_json_text
     )
-    regex: str | None = _generation(None, "Write only such text.", check=checks.regex, conflicts=("json_schema",))
+    regex: str | None = _generation(
+        None, "Write only text that matches.", check=checks.regex, conflicts=("json_schema",)
+    )
     min_p: Share = _generation(0.0, "Drop tokens below this share of the likeliest.")
     repetition_penalty: float = _generation(1.0, "For tokens that have occurred.", check=checks.penalty)
     no_repeat_ngram: Index = _generation(0, "Never repeat N tokens. 0 is off.")
@@ -90,7 +92,7 @@ class Settings:
     window: Count | None = _generation(
         None, "Let a generation see only its last N tokens.", conflicts=("evidence", "tap_layers"), **_FLAG_ONLY
     )
-    pass1_logits: bool = _any(False, "Save a two-pass model's logits of pass 1.", conflicts=("window",), **_FILES)
+    pass1_logits: bool = _any(False, "Save a two-pass model's logits of pass 1.", conflicts=("window",), **_STATES)
 
 
 OPTIONS["preset"] = Option(
@@ -138,9 +140,9 @@ class EngineOptions:
     draft_tokens: Annotated[int, Meta(ge=1, le=256)] | None = option(
         None, "Always guess N.  [default: what pays]", needs="speculate"
     )
-    speculation_trace: Path | None = option(None, "Append a JSON line to it for each draft.", needs="speculate")
+    speculation_trace: Path | None = option(None, "A file that gets a JSON line for each draft.", needs="speculate")
     kv_stats: Path | None = option(  # In a pruned cache, a token's slot is not its position.
-        None, "Prune generations' caches by it. It is lossy.", conflicts=("speculate", "window", "pass1_logits")
+        None, "Statistics for pruning the cache, which is lossy.", conflicts=("speculate", "window", "pass1_logits")
     )
     kv_budget: Count | None = option(None, "Tokens to keep, with the prompt.  [default: 2048]", needs="kv_stats")
     kv_window: Count | None = option(None, "Newest tokens that stay.  [default: 128, or budget / 4]", needs="kv_stats")
@@ -188,7 +190,7 @@ class JobOptions:
     )
     shard_by: str | None = option(None, "Keep records with one value of this field in one shard.", "FIELD")
     limit: Count | None = option(None, "Take only the manifest's first N requests.")
-    stall_timeout: Annotated[float, Meta(gt=0)] = option(600.0, "Replace a worker that is silent so long.", "SECONDS")
+    stall_timeout: Annotated[float, Meta(gt=0)] = option(600.0, "Replace a worker that is silent this long.", "SECONDS")
     retry_errors: bool = option(False, "Do the stored error rows again.")
     allow_errors: bool = option(False, "Exit with 0, not 3, despite error rows.")
     prune: bool = option(False, "On completion, set aside rows that have left the manifest.")

@@ -1,8 +1,6 @@
 import json
 import shutil
 
-import torch
-
 from batchrun.commands import doctor
 from batchrun.jobs.job import Job
 from batchrun.runtime import diagnosis
@@ -22,9 +20,10 @@ def test_a_sound_machine_and_model(tiny_model):
 
 
 def test_a_gpu_that_cannot_be_used_is_a_problem():
-    if not torch.cuda.is_available():
-        printed = run_command("doctor", status=1, env={"CUDA_VISIBLE_DEVICES": "0"}).stdout
-        assert "Problem: CUDA_VISIBLE_DEVICES is 0" in printed and "delta_rule ok" in printed
+    absent = "GPU-00000000-0000-0000-0000-000000000000"  # On any machine.
+    report = json.loads(run_command("doctor", "--json", status=1, env={"CUDA_VISIBLE_DEVICES": absent}).stdout)
+    assert report["problems"] == [f"CUDA_VISIBLE_DEVICES is {absent}, but PyTorch can use no GPU here"]
+    assert [(each["gpu"], each["self_check"]["delta_rule"]) for each in report["workers"]] == [(None, True)]
 
 
 def test_a_gpu_that_only_the_driver_sees_is_a_problem(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 from batchrun.errors import JobError, Refusal
 from batchrun.requests import Query
+from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import Settings
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of, requests_of
@@ -79,8 +80,6 @@ def test_the_hash_follows_what_reaches_the_model(read):
     same = [
         hash_of(asked),
         hash_of(asked | {"id": 2, "label": 1}),
-        hash_of(asked, max_tokens=256),
-        hash_of(asked | {"n": 1}),
     ]
     edits = [
         {"document": "e"},
@@ -93,6 +92,16 @@ def test_the_hash_follows_what_reaches_the_model(read):
     assert len(set(same)) == 1
     assert len({same[0], hash_of(asked, max_tokens=5), *(hash_of(asked | edit) for edit in edits)}) == len(edits) + 2
     assert hash_of(asked | edits[-1], max_tokens=5) == hash_of(asked | edits[-1])
+
+
+@pytest.mark.parametrize("name", Settings.__struct_fields__)
+def test_a_default_hashes_alike_whether_or_not_it_is_spelt_out(read, name):
+    default = json.loads(json.dumps(OPTIONS[name].default))  # Equal, but another object.
+    others = {"escalate_below": {"effort": "auto"}, "tap_norm": {"tap_layers": (0,)}}.get(name, {})
+    for record in ({"document": "d", "question": "q"}, {"document": "d", "question": "q", "choices": ["a", "b"]}):
+        requests = [*read(record, **others), *read(record, **others, **{name: default})]
+        requests += read(record | {name: default}, **others)
+        assert len({each.request_hash for each in requests}) == 1 and isinstance(requests[0].query, Query)
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         adapter=adapter,
         placement=(job.placement or "question") if adapter else None,
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
-        finds_evidence="evidence" in job.defaults,
-        keeps_first_pass="pass1_logits" in job.defaults,
+        finds_evidence=bool(job.defaults.get("evidence")),
+        keeps_first_pass=bool(job.defaults.get("pass1_logits")),
     )
 
 

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.stored import StoredIndex
+from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
+from batchrun.manifests.index import ManifestIndex
+from batchrun.requests import request_digest
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,20 @@ class Plan:
         return self.stored["is_error"] & ~self.needs_answer
 
 
-def make_plan(entries: np.ndarray, stored: StoredIndex, accepted: np.ndarray, retry_errors: bool = False) -> Plan:
-    """`accepted` says, for each of the index's fingerprints, whether rows that bear it may stand."""
-    found, rows = stored.find(entries["key"])
-    stands = found & (rows["request"] == entries["request"])
+def make_plan(
+    folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, accepted: np.ndarray, retry_errors: bool = False
+) -> Plan:
+    """`accepted` says, for each of the stored fingerprints, whether rows that bear it may stand."""
+    entries = index.entries
+    stands, rows = stored.find(entries["key"])
     stands[stands] = accepted[rows["identity"][stands]]
+    differing = np.flatnonzero(stands & (rows["request"] != entries["request"]))
+    stands[differing] = False
+    if len(differing):
+        releases = {name: each.numerics.get("batchrun") for name, each in folder.identities().items()}
+        is_early = np.array([releases.get(name) in RELEASES_WITH_SPELT_DEFAULTS for name in stored.fingerprints])
+        for at, request in index.requests(differing[is_early[rows["identity"][differing]]]):
+            stands[at] = rows["request"][at : at + 1].tobytes() in map(request_digest, known_hashes(request))
     if retry_errors:
         stands &= ~rows["is_error"]
     return Plan(rows, ~stands, stands & (rows["metadata"] != entries["metadata"]))

@@ -45,7 +45,7 @@ class JobState:
         return replace(view, stored=self._load_stored(view.shard, view.index))
 
     def plan(self, view: View, retry_errors: bool = False) -> Plan:
-        return make_plan(view.index.entries, view.stored, self.meaning.accepted(view.stored), retry_errors)
+        return make_plan(self.folder, view.index, view.stored, self.meaning.accepted(view.stored), retry_errors)
 
     def _load_stored(self, shard: Shard, index: ManifestIndex) -> StoredIndex:
         return load_index(self.folder, shard, index.entries["key"] if shard.count > 1 else None, self._on_damage)

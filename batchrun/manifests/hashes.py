@@ -1,0 +1,48 @@
+"""A request's hash, by which its stored row is known to answer it."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import msgspec
+
+from batchrun.requests import Query, Request, content_hash
+from batchrun.settings.option import OPTIONS
+from batchrun.settings.table import Settings
+
+# These releases hashed some settings even at their defaults, if the user had spelt them out.
+RELEASES_WITH_SPELT_DEFAULTS = ("0.1.0", "0.2.0")
+_SPELT = ("temperature", "top_p", "effort", "escalate_below", "tap_norm")
+
+
+def document_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def as_hashed(query: Query, text_digest: str | None) -> Query:
+    """With its document's digest for the text, and without the paths of its images."""
+    if text_digest is None:
+        return query
+    images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
+    return msgspec.structs.replace(query, document=text_digest, images=images)
+
+
+def known_hashes(request: Request) -> Iterator[str]:
+    """Its own hash, and then those that an earlier release may have stored for it."""
+    yield request.request_hash
+    if isinstance(query := request.query, Query):
+        query = as_hashed(query, None if query.primitive or query.document is None else document_digest(query.document))
+        values = {name: getattr(query.settings, name) for name, each in OPTIONS.items() if each.owner is Settings}
+        changed = {name for name, value in values.items() if value != OPTIONS[name].default}
+        others = [name for name in _SPELT if name not in changed]
+        for spelt in (each for count in range(len(others)) for each in combinations(others, count + 1)):
+            shown = {name: value for name, value in values.items() if name in changed or name in spelt}
+            yield content_hash(msgspec.structs.replace(query, settings=_struct_of(*shown)(**shown)))
+
+
+@cache
+def _struct_of(*names: str) -> Any:
+    """Unlike a dict, it is written in this order, and unlike Settings, whole."""
+    return msgspec.defstruct(Settings.__name__, names)

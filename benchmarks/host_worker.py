@@ -85,7 +85,7 @@ def idle_engine(model: str) -> Any:
     logits[:, :3] = -torch.inf  # The control tokens.
     weights[:, :3] = 0
     loading.select_kernels = lambda *_: kernels
-    Decoder.run = lambda self, plan, residual, cache: states[: len(plan.read)]
+    Decoder.run = lambda self, plan, residual, cache: states[: len(plan.read.rows)]
     Decoder.logits = lambda self, rows: logits[random.randrange(ROWS) :][: len(rows)]
     engine = load(model)
     engine.runs_ahead = True

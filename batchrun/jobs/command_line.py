@@ -61,7 +61,7 @@ def _refuse_misfits(new: dict[str, Any], everything: dict[str, Any]) -> None:
         for other in option.conflicts:
             if everything[option.name] and everything.get(other) and (option.name in new or other in new):
                 flags = f"{OPTIONS[other].flag} cannot be honoured together with {option.flag}"
-                raise Refusal(f"{flags}; give only one of them")
+                raise Refusal(f"{flags}{option.because and ', since '}{option.because}; give only one of them")
 
 
 def _settings_of(job: Job) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from batchrun.runtime.answers.branches import Branches, Key
 from batchrun.runtime.answers.intake import Intake
 from batchrun.runtime.answers.reader import Pending, Reader
 from batchrun.runtime.answers.tasks import Branch
+from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer

@@ -11,6 +11,7 @@ from batchrun import __version__
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import Refusal
 from batchrun.runtime.answers.tasks import Branch
+from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
 from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, native_precision, why_int8_is_slow
@@ -18,8 +19,9 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
+from batchrun.runtime.models.config import read_config
 from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
@@ -68,9 +70,7 @@ def load_engine(
 
     is_cached = options.execution == "cached"
     step_tokens = options.step_tokens or _STEP_TOKENS[kind]
-    max_batch = (
-        min(options.max_batch or _MAX_BATCH[kind], step_tokens) if is_cached and config.family != "quazimoto" else 1
-    )
+    max_batch = min(options.max_batch or _MAX_BATCH[kind], step_tokens) if is_cached and config.is_batched else 1
     fraction = (options.memory_fraction or _MEMORY_FRACTION[kind]) / memory_sharers
     cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
     num_states = 0
@@ -152,7 +152,7 @@ def _load_network(
         return StockNetwork(config, model, partial(_kernels, load_config, notify, devices[0], dtype), notify)
     kernel_sets = [_kernels(load_config, notify, device, dtype, config) for device in devices]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
-    return Decoder(config, load_config, kernel_sets, renderer.pictures, letters)
+    return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, letters)
 
 
 def _kernels(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import Refusal
+from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import Placement
-from batchrun.runtime.models.config import DecoderConfig, ModelConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.mixers import SelfAttention
 from batchrun.runtime.models.network import Cache

@@ -29,6 +29,7 @@ class Option:
     is_repeatable: bool = False
     needs: str | None = None
     conflicts: tuple[str, ...] = ()
+    because: str = ""  # Why it conflicts, if that is not plain.
     spelling: str | None = None  # Of the flag, if it is not the name.
     # These come from the field.
     name: str = ""

@@ -141,8 +141,11 @@ class EngineOptions:
         None, "Always guess N.  [default: what pays]", needs="speculate"
     )
     speculation_trace: Path | None = option(None, "A file that gets a JSON line for each draft.", needs="speculate")
-    kv_stats: Path | None = option(  # In a pruned cache, a token's slot is not its position.
-        None, "Statistics for pruning the cache, which is lossy.", conflicts=("speculate", "window", "pass1_logits")
+    kv_stats: Path | None = option(
+        None,
+        "Statistics for pruning the cache, which is lossy.",
+        conflicts=("speculate", "window", "pass1_logits"),
+        because="in a pruned cache, a token's slot is not its position",
     )
     kv_budget: Count | None = option(None, "Tokens to keep, with the prompt.  [default: 2048]", needs="kv_stats")
     kv_window: Count | None = option(None, "Newest tokens that stay.  [default: 128, or budget / 4]", needs="kv_stats")

@@ -12,8 +12,8 @@ from torch import Tensor
 from batchrun.errors import ErrorCode, RowError
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.tasks import Branch, Path
+from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.kinds.readout import CandidateLetters, Letters, OptionTexts, Readout
-from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.sampling.sampler import Sampler

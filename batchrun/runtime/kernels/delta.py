@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.runtime.models.config import DeltaShape
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.scheduling.step import expand, in_waves
 from batchrun.runtime.transfers import Tables, upload
 

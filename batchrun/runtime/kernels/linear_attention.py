@@ -5,8 +5,8 @@ import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from torch import Tensor
 
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
-from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.scheduling.step import expand, in_waves
 from batchrun.runtime.transfers import upload
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.panels import Packer, PanelProduct
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
-from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 

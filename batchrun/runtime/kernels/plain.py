@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
 from batchrun.runtime.kernels.filters import filtered_weights
 from batchrun.runtime.kernels.int8 import Int8Products
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.kernels.streams import jumps, next_bits
-from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import Tables, upload
 

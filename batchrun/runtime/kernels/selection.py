@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from batchrun.errors import one_line
+from batchrun.runtime.config import DecoderConfig, DeltaShape
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
-from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import launching_on
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
+from batchrun.runtime.config import DecoderConfig, DeltaShape
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
 from batchrun.runtime.kernels.streams import seeded
-from batchrun.runtime.models.config import DecoderConfig, DeltaShape
 from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
 from batchrun.settings.table import Settings

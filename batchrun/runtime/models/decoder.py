@@ -1,26 +1,22 @@
-"""The one decoder. Families differ only in their DecoderConfig."""
+"""The one decoder. A family subclasses it, and adds only its differences."""
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.checkpoints.single_file import FileCheckpoint
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import NO_WINDOW, Placement, PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.adapter import Adapter
-from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.mixers import GatedDelta, SelfAttention, StepTables, plan_read_rows
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
-from batchrun.runtime.models.refinement import Refinement
 from batchrun.runtime.models.rope import Rope
-from batchrun.runtime.models.single_file.tensors import lulu_weights
-from batchrun.runtime.models.vision import VisionTower, rope_positions
 from batchrun.runtime.models.vocabulary import Vocabulary
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts import marks
@@ -31,9 +27,18 @@ from batchrun.runtime.transfers import launching_on, upload
 _HOST = torch.device("cpu")
 
 
+class ReadRows(NamedTuple):
+    """The rows whose logits are read."""
+
+    rows: Tensor
+    adapted: Tensor | None  # Places among them.
+
+
 class Layer:
+    can_drop_rows = True
+
     def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
-        config, self.kernels = source.config, source.kernels
+        config, self.kernels, self.epsilon = source.config, source.kernels, source.config.norm_epsilon
         hidden, inner = config.hidden_size, config.intermediate_size
         if source.weights.is_free_form:
             inner = source.weights.outputs_of(f"{source.prefix}.mlp.gate_proj")
@@ -44,6 +49,23 @@ class Layer:
         self.mlp_norm = source.norm("post_attention_layernorm", hidden)
         self.gated = source.projection("mlp", hidden, config.mlp_bias, is_gated=True, gate_proj=inner, up_proj=inner)
         self.down = source.projection("mlp", inner, config.mlp_bias, down_proj=hidden)
+
+    def forward(
+        self, residual: Tensor, update: Tensor, cache: list[Tensor], at: StepTables, read: ReadRows | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The stream is `residual` plus `update`, which the next norm adds in place. Only rows in `read` go on."""
+        hidden = self.kernels.add_and_norm(residual, update, self.mixer_norm, self.epsilon)
+        mixed, adapted = self.mixer(hidden, cache, at), at.adapted
+        if read is not None:
+            if not len(read.rows):
+                return residual[:0], update[:0]
+            residual, mixed, adapted = residual[read.rows], mixed[read.rows], read.adapted
+        return residual, self.feed_forward(residual, self.mixer.output(mixed, adapted), adapted)
+
+    def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
+        """Adds `update` to `residual`, and gives the next one."""
+        hidden = self.kernels.add_and_norm(residual, update, self.mlp_norm, self.epsilon)
+        return self.down(self.gated(hidden, adapted), adapted)
 
 
 class _Leg(NamedTuple):
@@ -59,14 +81,14 @@ class Plan(NamedTuple):
     """A step, as tables on the devices."""
 
     legs: list[_Leg]
-    read: Tensor
-    adapted_among_read: Tensor | None
+    read: ReadRows
 
 
 class Decoder:
     can_share = True
     can_run_ahead = True
     writes_itself = False
+    layer_class = Layer
 
     def __init__(
         self,
@@ -83,23 +105,14 @@ class Decoder:
         self.config, self.kernels, last = config, kernel_sets[0], kernel_sets[-1]
         names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
         self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
-        checkpoint, precision, second_pass = load_config.checkpoint, PRECISIONS[load_config.precision], None
-        if isinstance(checkpoint, FileCheckpoint):
-            weights, second_pass = lulu_weights(checkpoint, precision)
-        else:
-            weights = Weights(in_files(checkpoint.weight_files(), checkpoint.refusal), precision, checkpoint.refusal)
+        weights = self.open_weights(load_config)
         root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
         self.candidate_ids, self.head_kernels, self.num_logits = list(candidate_ids), last, config.vocab_size
         self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
-        base_layers = self._load_layers(load_config, weights, root, kernel_sets)
-        self.layers = base_layers * config.passes  # Each pass has a cache of its own.
-        self._refinement = second_pass and Refinement(second_pass, config.hidden_size, [x.kernels for x in base_layers])
+        self.layers = self._load_layers(load_config, weights, root, kernel_sets)
         self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
         self.final_norm += config.norm_offset
-        self.tower = VisionTower(config, weights, pictures, self.kernels) if pictures else None
-        if config.output_gate:  # Qwen3.5 ships a draft head, and a vision tower even where it has no image processor.
-            weights.skip("mtp.")
-            weights.skip("model.visual.")
+        self.load_rest(weights, pictures)
         weights.refuse_leftovers()
 
         self._ropes = {each: Rope(config, each.device) for each in kernel_sets}
@@ -108,9 +121,24 @@ class Decoder:
         # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * load_config.finds_evidence}
-        self._kept_depths |= {len(base_layers)} if load_config.keeps_first_pass else set()
+        self._kept_depths |= {config.num_layers // 2} if load_config.keeps_first_pass else set()
         self._kept_depths |= set(load_config.draft_taps)
         self._account_for_cache()
+
+    def open_weights(self, load_config: LoadConfig) -> Weights:
+        refuse = load_config.checkpoint.refusal
+        return Weights(
+            in_files(load_config.checkpoint.weight_files(), refuse), PRECISIONS[load_config.precision], refuse
+        )
+
+    def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
+        """Takes or skips whatever a family has besides embeddings, layers and a head."""
+
+    def embed(self, step: Step, token_ids: Tensor) -> Tensor:
+        return self.vocabulary.embed(token_ids)
+
+    def positions(self, step: Step) -> Any:
+        return step.positions
 
     def _load_layers(
         self, load_config: LoadConfig, weights: Weights, root: str, kernel_sets: list[PlainKernels]
@@ -122,7 +150,9 @@ class Decoder:
             linears = Linears(kernels, load_config.precision)
             for index in indices.tolist():
                 prefix = f"{root}.layers.{index}"
-                layers.append(Layer(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index)))
+                layers.append(
+                    self.layer_class(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index))
+                )
         if adapter:
             adapter.refuse_leftovers()
         self.has_adapter = adapter is not None
@@ -161,13 +191,10 @@ class Decoder:
         if step.drawn is not None:
             is_drawn = (marked & marks.DRAWN) > 0
             ids = torch.where(is_drawn, step.drawn.to(ids.device, non_blocking=True)[ids * is_drawn], ids)
-        embedded = self.vocabulary.embed(ids)
-        if self.tower:
-            self.tower.write_features(step, embedded)
-        return embedded + self._refinement.first_start if self._refinement else embedded
+        return self.embed(step, ids)
 
     def plan(self, step: Step) -> Plan:
-        positions = rope_positions(step) if self.tower else step.positions
+        positions = self.positions(step)
         is_adapted = (step.token_ids & marks.ADAPTED) > 0 if self.has_adapter else None
         legs = []
         for kernels, indices in groupby(
@@ -182,41 +209,28 @@ class Decoder:
         if may_narrow and self._drops_rows(layers[-1] + 1) and 2 * len(step.logit_rows) < len(step.slots):
             at.attention[layers[-1]] = plan_read_rows(kernels, step, self.config.windows[layers[-1]] or NO_WINDOW)
         among_read = _rows_where(None if is_adapted is None else is_adapted[step.logit_rows], kernels)
-        return Plan(legs, kernels.tables.upload(step.logit_rows), among_read)
+        return Plan(legs, ReadRows(kernels.tables.upload(step.logit_rows), among_read))
 
     def _drops_rows(self, depth: int) -> bool:
         """Whether, in a stage that ends there, the last mixer takes all that is needed of rows that are not read."""
-        return depth not in self._kept_depths and not self._refinement
+        return depth not in self._kept_depths and self.layers[depth - 1].can_drop_rows
 
     def run(self, plan: Plan, residual: Tensor, cache: Cache) -> Tensor:
         """Only launches work, so a CUDA graph can capture it. It overwrites `residual`."""
         epsilon, end = self.config.norm_epsilon, plan.legs[-1].layers[-1] + 1
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
-        drops_rows, conditions = self._drops_rows(end), list[Tensor]()
+        drops_rows = self._drops_rows(end)
         for kernels, layers, at, positions in plan.legs:
             residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
-            at.placement, adapted = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions)), at.adapted
+            at.placement = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions))
             with launching_on(kernels.device):
                 for index in layers:
-                    layer, kept = self.layers[index], cache.residuals.get(index + 1)
-                    hidden = kernels.add_and_norm(residual, update, layer.mixer_norm, epsilon)
-                    entering = residual.clone() if self._refinement else residual
-                    mixed = layer.mixer(hidden, cache.layers[index], at)
-                    if index + 1 == end and drops_rows:
-                        if not len(plan.read):
-                            return update[:0]
-                        residual, mixed, adapted = residual[plan.read], mixed[plan.read], plan.adapted_among_read
-                    hidden = kernels.add_and_norm(residual, layer.mixer.output(mixed, adapted), layer.mlp_norm, epsilon)
-                    update = layer.down(layer.gated(hidden, adapted), adapted)
-                    if kept is not None:
+                    read = plan.read if drops_rows and index + 1 == end else None
+                    residual, update = self.layers[index].forward(residual, update, cache.layers[index], at, read)
+                    if (kept := cache.residuals.get(index + 1)) is not None:
                         kept[at.slots] = residual + update
-                    if self._refinement:
-                        residual = self._refinement.after_layer(index, entering, residual.add_(update), conditions)
-                        update.zero_()
-                        if kept is not None and len(conditions) <= index:
-                            kept[at.slots] = residual
         if not drops_rows:
-            residual, update = residual[plan.read], update[plan.read]
+            residual, update = residual[plan.read.rows], update[plan.read.rows]
         residual, update = (each.to(self.head_kernels.device, non_blocking=True) for each in (residual, update))
         with launching_on(self.head_kernels.device):
             return self.head_kernels.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update

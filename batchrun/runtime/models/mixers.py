@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
-from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.projections import LayerSource
 from batchrun.runtime.scheduling.step import Step, only_rows
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.int8 import quantised
 from batchrun.runtime.kernels.plain import Linear, PlainKernels
 from batchrun.runtime.models.adapter import Adapter
-from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.weights import Factors, Weights
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.config import DecoderConfig
 
 
 class Rope:

@@ -7,8 +7,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
 from batchrun.runtime.scheduling.step import Span, Step

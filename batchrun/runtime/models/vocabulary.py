@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.config import DecoderConfig
 from batchrun.runtime.models.projections import Linears
 from batchrun.runtime.models.weights import Factors, Weights
 

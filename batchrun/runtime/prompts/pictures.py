@@ -12,7 +12,7 @@ from typing import Any
 from batchrun.checkpoints.checkpoint import IMAGE_FILES, Checkpoint
 from batchrun.errors import ErrorCode, RowError, changed_during_run, one_line
 from batchrun.requests import Image
-from batchrun.runtime.models.config import ModelConfig
+from batchrun.runtime.config import ModelConfig
 
 MAX_PIXELS = 100_000_000
 _PDF_SCALE = 2  # 144 dots an inch.
@@ -52,7 +52,7 @@ class PictureReader:
 
     @staticmethod
     def is_offered(checkpoint: Checkpoint, config: ModelConfig) -> bool:
-        return config.family == "qwen3_5" and any((checkpoint.folder / n).exists() for n in IMAGE_FILES)
+        return config.reads_images and any((checkpoint.folder / n).exists() for n in IMAGE_FILES)
 
     def picture(self, image: Image) -> Picture:
         picture = self._alive.get((image.sha256, image.page))

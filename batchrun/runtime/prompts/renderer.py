@@ -8,8 +8,8 @@ from typing import Any
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import Query
+from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
 from batchrun.runtime.prompts.letters import letters_after
 from batchrun.runtime.prompts.pictures import Picture, PictureReader

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import one_line
+from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import Placement, PlainKernels
-from batchrun.runtime.models.config import DecoderConfig, layer_config
+from batchrun.runtime.models.config import layer_config
 from batchrun.runtime.models.decoder import Decoder, Layer
 from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.network import Cache
@@ -115,10 +116,8 @@ class Eagle:
             )
             if not len(step.logit_rows):
                 return residual
-            hidden = kernels.add_and_norm(
-                residual, layer.mixer.output(mixed, None), layer.mlp_norm, self._config.norm_epsilon
-            )
-            return self._handed_on(residual + layer.down(layer.gated(hidden, None), None))
+            update = layer.feed_forward(residual, layer.mixer.output(mixed, None), None)
+            return self._handed_on(residual + update)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(

@@ -1,16 +1,17 @@
 """Builds the drafter that was asked for, or says why this model cannot have it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import Refusal
+from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.config import DecoderConfig, ModelConfig, read_config
+from batchrun.runtime.models.config import read_config
 from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
@@ -89,9 +90,7 @@ def _smaller_model(
         raise draft.refusal("a draft model must be of a tuned family, without recurrent layers")
     if load_tokenizer(draft, None).backend.get_vocab() != renderer.tokenizer.get_vocab():
         raise draft.refusal("a draft model needs the same tokenizer as the model")
-    decoder = Decoder(
-        config, replace(LoadConfig(draft), precision=load_config.precision), [kernels_for(config)], None, []
-    )
+    decoder = FAMILIES[config.family](config, LoadConfig(draft, load_config.precision), [kernels_for(config)], None, [])
     return SmallerModel(decoder, target.config.vocab_size)
 
 

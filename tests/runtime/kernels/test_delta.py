@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels import selection
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.scheduling.step import Span
 from batchrun.runtime.transfers import Tables
 from tests.support.kernels import CPU, NATIVE, native_kernels

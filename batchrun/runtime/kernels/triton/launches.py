@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.merge import Merge
 from batchrun.runtime.kernels.plain import Attention, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
-from batchrun.runtime.models.config import DeltaShape
 from batchrun.runtime.scheduling.step import Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.runtime.models.config import DecoderConfig
+from batchrun.runtime.config import DecoderConfig
 
 EMBEDDINGS = "model.embed_tokens"
 SECOND_PASS = ("pass_embed", "layer_gates", "adapters.")

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import ErrorCode, RowError, one_line
+from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.config import ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
@@ -54,7 +54,9 @@ def config_of(checkpoint: FileCheckpoint) -> ModelConfig:
     if type(length := config.get("block_size") or config.get("max_position_embeddings")) is not int:
         raise checkpoint.refusal("its family_config has no block_size; give it with --model-config")
     layers = {name.split(".")[1] for name in content["model"] if name.startswith("layers.")}
-    return ModelConfig(family="quazimoto", vocab_size=sizes.pop(), num_layers=len(layers) or 1, max_length=length)
+    return ModelConfig(
+        family="quazimoto", vocab_size=sizes.pop(), num_layers=len(layers) or 1, max_length=length, is_batched=False
+    )
 
 
 def check_for_hybrid(settings: Settings) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
+from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.self_check import SAMPLING, TYPICAL, is_within_rounding
-from batchrun.runtime.models.config import DecoderConfig, ModelConfig
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.stock.model import StockModel
 from batchrun.runtime.models.stock.packed import Packed

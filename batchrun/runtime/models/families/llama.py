@@ -1,0 +1,31 @@
+"""Llama 1 to 3, Mistral, Qwen2 and Qwen3, which differ only in their configs."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.families.family import Family
+
+
+class Llama(Family):
+    model_types, absent = ("llama",), ("sliding_window", "layer_types")
+
+
+class Mistral(Family):
+    model_types, absent = ("mistral",), ("attention_bias", "mlp_bias", "layer_types")
+
+
+class Qwen2(Family):
+    model_types, absent = ("qwen2",), ("mlp_bias",)
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        return replace(super().describe(stock), qkv_bias=True, output_bias=False)
+
+
+class Qwen3(Family):
+    model_types, absent = ("qwen3",), ("mlp_bias",)
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        return replace(super().describe(stock), head_norms=True)

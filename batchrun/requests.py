@@ -68,6 +68,19 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     question_type: str | None = None  # multi_label or ordered
 
     @property
+    def kind(self) -> str:
+        """Which of runtime/kinds answers it. It follows from the fields, so it is not hashed."""
+        if not self.choices:
+            return "generation"
+        return (
+            "typed"
+            if self.primitive
+            else "multi_label"
+            if self.question_type == "multi_label"
+            else self.settings.scoring
+        )
+
+    @property
     def input_field(self) -> str:
         """The manifest field to name when the prompt as a whole is at fault."""
         if self.primitive:

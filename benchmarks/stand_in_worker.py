@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from batchrun.jobs.workers import worker
 from batchrun.jobs.workers.protocol import Hello, Load
@@ -14,11 +13,12 @@ class StandInEngine:
 
     def __init__(self) -> None:
         self.waiting: list[tuple[int, Query]] = []
+        self.numerics = {"device": "stand-in"}
 
     @classmethod
-    def load(cls, greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple[Any, dict[str, str | None]]:
+    def load(cls, greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> "StandInEngine":
         greet(Hello("fp32"))
-        return cls(), {"device": "stand-in"}
+        return cls()
 
     @property
     def is_idle(self) -> bool:

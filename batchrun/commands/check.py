@@ -41,6 +41,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
 def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowError], None]) -> dict[str, int]:
     """Takes the requests in the units that one worker would get, so it finds the sharing that a run would."""
     from batchrun.commands.render import renderer_for  # Imports transformers.
+    from batchrun.runtime.kinds import render
     from batchrun.runtime.prompts.marks import marked_ids
 
     renderer, sound = renderer_for(job), np.flatnonzero(~index.entries["is_bad"])
@@ -60,7 +61,7 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
         for at, _, query in unit:
             request = waiting.pop(at)
             try:
-                rendered = renderer.render(query) * query.settings.n
+                rendered = render(renderer, query) * query.settings.n
             except RowError as error:
                 on_bad(request, error)
                 continue

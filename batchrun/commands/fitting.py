@@ -20,6 +20,7 @@ from batchrun.jobs.session import Session
 from batchrun.manifests.hashes import known_hashes
 from batchrun.requests import Request
 from batchrun.runtime import pruning
+from batchrun.runtime.kinds import render
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.speculation import training
@@ -89,6 +90,6 @@ def _rendered(requests: Iterator[Request], renderer: Renderer) -> Iterator[tuple
     for request in requests:
         if not isinstance(request.query, RowError):
             try:
-                yield request, renderer.render(request.query)[0]
+                yield request, render(renderer, request.query)[0]
             except RowError:
                 continue

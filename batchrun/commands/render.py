@@ -13,6 +13,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import PIN, load_config_for
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
+from batchrun.runtime.kinds import render
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
@@ -36,7 +37,7 @@ def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
         try:
             if isinstance(request.query, RowError):
                 raise request.query
-            prompts = [_described(prompt, renderer) for prompt in renderer.render(request.query)]
+            prompts = [_described(prompt, renderer) for prompt in render(renderer, request.query)]
         except RowError as error:
             yield error.describe(request.origin)
             continue

@@ -18,7 +18,7 @@ from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser, Source
 from batchrun.requests import Outcome, Request
 from batchrun.runtime.hardware import native_precision
-from batchrun.runtime.loading import load_engine, numerics_of
+from batchrun.runtime.loading import load_engine
 
 
 class Session:
@@ -28,7 +28,7 @@ class Session:
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
         self.engine = load_engine(replace(load_config, precision=precision, date=facts.get("date")), devices, notify)
-        self.identity = Identity(facts, numerics_of(self.engine))
+        self.identity = Identity(facts, self.engine.numerics)
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
         """With the settings of `job`, if it is given."""

@@ -3,17 +3,21 @@
 import math
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 
 import torch
 
+from batchrun import __version__
 from batchrun.errors import JobError, one_line
 from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
 from batchrun.runtime.answers.intake import Intake
-from batchrun.runtime.answers.reader import Pending, Reader
-from batchrun.runtime.answers.tasks import Branch
+from batchrun.runtime.answers.reader import Reader
+from batchrun.runtime.answers.speculation import Speculation
+from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
+from batchrun.runtime.hardware import device_name
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
@@ -22,7 +26,7 @@ from batchrun.runtime.pruning import Pruner
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.scheduling.lanes import NO_LANE
 from batchrun.runtime.scheduling.scheduler import Scheduler
-from batchrun.runtime.speculation.speculator import Speculator
+from batchrun.runtime.scheduling.step import Step
 
 # Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
 _STEP_SECONDS, _INTAKE_SHARE = 0.010, 0.25
@@ -52,13 +56,13 @@ class Engine:
         network: Network,
         scheduler: Scheduler[Branch],
         notify: Callable[[str], None],
-        speculator: Speculator | None = None,
-        pruner: Pruner | None = None,
+        speculator: Speculation,
+        pruner: Pruner | None,
     ) -> None:
         self.renderer = renderer
         self.network = network
         self.speculator = speculator
-        self.execution = load_config.options.execution
+        self._execution = load_config.options.execution
         self.kernels = network.name  # For the identity.
         self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
         self.graphs: Graphs | None = None
@@ -70,14 +74,19 @@ class Engine:
         self.branches.start(scheduler)
         self._intake = Intake(self.branches)
         self._reader = Reader(config, network, self.branches, speculator, self.check_health)
-        self._unrecorded: Pending | None = None
         self._has_preempted = False
-        if speculator:
-            speculator.start(self.branches, self.cache)
+        speculator.start(self.branches, self.cache)
 
     @property
     def scheduler(self) -> Scheduler[Branch]:
         return self.branches.scheduler
+
+    @property
+    def numerics(self) -> dict[str, str | None]:
+        numerics: dict[str, str | None] = {"device": ", ".join(map(device_name, self.network.devices))}
+        numerics |= {"kernels": self.kernels, "execution": self._execution, "batchrun": __version__}
+        numerics |= {"torch": str(torch.__version__), "transformers": version("transformers")}
+        return numerics | ({"speculation": self.speculator.name} if self.speculator.name else {})
 
     @property
     def is_idle(self) -> bool:
@@ -160,29 +169,25 @@ class Engine:
         )
 
     def _advance(self) -> None:
-        is_drafting = self.speculator is not None and self.speculator.begin_step()
-        if is_drafting or not self.scheduler.reserve():
-            self._record()  # Drafting and preempting need the newest tokens.
-            self._make_room()
-        if self.speculator and is_drafting:
-            self.speculator.propose()
-        step, ready = self.scheduler.schedule()
-        if len(step.slots):
-            step.drawn = self._unrecorded.draws.tokens if self._unrecorded and self._unrecorded.draws else None
-            rows = (self.graphs or self.network).forward(step, self.cache)
-        self._record()
+        """One step: schedule, run, record."""
+        needs_tokens = self.speculator.begin_step()
+        step, ready = self._schedule(needs_tokens)
+        rows = self._run(step)
+        self._reader.record()  # The previous step, if this one ran ahead of it.
         if ready:
-            runs_ahead = self.runs_ahead and not is_drafting
-            self._unrecorded = self._reader.read(step, ready, rows, runs_ahead)
-            if not runs_ahead:
-                self._record()
-        if self.speculator:
-            self.speculator.end_step(step)
+            self._reader.read(step, ready, rows, runs_ahead=self.runs_ahead and not needs_tokens)
+        self.speculator.end_step(step)
 
-    def _record(self) -> None:
-        pending, self._unrecorded = self._unrecorded, None
-        if pending:
-            self._reader.record(pending)
+    def _schedule(self, needs_tokens: bool) -> tuple[Step, list[Path]]:
+        if needs_tokens or not self.scheduler.reserve():  # Preempting needs the newest tokens too.
+            self._reader.record()
+            self._make_room()
+        self.speculator.add_branches()
+        return self.scheduler.schedule()
+
+    def _run(self, step: Step) -> torch.Tensor:
+        step.drawn = self._reader.unrecorded_tokens
+        return (self.graphs or self.network).forward(step, self.cache) if len(step.slots) else torch.empty(0)
 
     def _make_room(self) -> None:
         self.branches.make_room()
@@ -195,4 +200,4 @@ class Engine:
         tasks = self.branches.unfinished.values()
         self._intake.backlog.extendleft((task.ticket, task.key, task.query) for task in reversed(tasks))
         self.branches.start(scheduler)
-        self._unrecorded = None
+        self._reader.forget()

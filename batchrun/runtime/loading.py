@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 
 import torch
 
-from batchrun import __version__
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import Refusal
+from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
-from batchrun.runtime.hardware import device_name, free_bytes, has_native_bf16, native_precision, why_int8_is_slow
+from batchrun.runtime.hardware import free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
@@ -59,12 +58,11 @@ def load_engine(
             f"the model's weights do not fit in the free memory of {len(devices)} GPU(s); {remedy}"
         ) from error
 
-    speculator, pruner = None, None
+    speculator, pruner = Speculation(), None
     if options.speculate:
         dtype = network.kernels.dtype if isinstance(network, Decoder) else torch.float32
         kernels_for = partial(_kernels, load_config, notify, devices[-1], dtype)
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
-        network.slot_bytes += speculator.drafter.slot_bytes
     if options.kv_stats and isinstance(network, Decoder):
         pruner = Pruner(network.config, options.kv_stats, *options.pruning, [x.kernels.device for x in network.layers])
 
@@ -92,20 +90,6 @@ def load_engine(
     if may_use_graphs(network) and kind == "cuda":
         engine.use_graphs(cuda_capture(devices[0]))
     return engine
-
-
-def numerics_of(engine: Engine) -> dict[str, str | None]:
-    numerics: dict[str, str | None] = {
-        "device": ", ".join(map(device_name, engine.network.devices)),
-        "kernels": engine.kernels,
-        "execution": engine.execution,
-        "torch": str(torch.__version__),
-        "transformers": version("transformers"),
-        "batchrun": __version__,
-    }
-    if engine.speculator:
-        numerics["speculation"] = engine.speculator.name
-    return numerics
 
 
 def _refuse_misfits(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from batchrun.requests import Query
 from batchrun.runtime.hardware import has_native_bf16
+from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import save_model
@@ -42,7 +43,7 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 def assert_bf16_rule(folder, queries, device):
     engine = engine_of(folder, "bf16", device)
     decisions = [query for query in queries if query.choices]
-    prompts = [engine.renderer.render(query)[0] for query in decisions]
+    prompts = [render(engine.renderer, query)[0] for query in decisions]
     exact, rounded = (
         torch.cat([stock.probabilities(prompt) for prompt in prompts])
         for stock in (Stock(folder), Stock(folder, torch.bfloat16))

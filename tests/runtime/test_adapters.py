@@ -9,6 +9,7 @@ from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.errors import Refusal
 from batchrun.manifests.documents import DocumentLoader
 from batchrun.requests import Query
+from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import edit_json, prose, save_image
@@ -102,14 +103,14 @@ def test_question_placement_matches_a_slow_version(request, tmp_path, model, exe
 def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(vision_model, smol, tmp_path):
     save_image(tmp_path / "0.png", 0)
     text, images = DocumentLoader("text", print).load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
-    (prompt,) = renderer_of(vision_model, placement="question").render(
-        Query(Settings(), document=text, images=images, question="q")
+    (prompt,) = render(
+        renderer_of(vision_model, placement="question"), Query(Settings(), document=text, images=images, question="q")
     )
     assert prompt.prefix_length == prompt.token_ids.index(4) + 1
 
     renderer = renderer_of(smol, placement="question")
     first, second = (
-        renderer.render(Query(Settings(), document="The end. \n \n", question=each))[0] for each in ("a", "b")
+        render(renderer, Query(Settings(), document="The end. \n \n", question=each))[0] for each in ("a", "b")
     )
     assert first.prefix_length == second.prefix_length
     assert renderer.decode(first.token_ids[: first.prefix_length]).rstrip().endswith("The end.")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from batchrun.runtime.kernels import native
+from batchrun.runtime.kinds import render
 from tests.support.engines import Stock, answer_all, engine_of, mixed_queries
 
 
@@ -14,7 +15,7 @@ def test_decisions_stay_near_stock_but_are_really_quantised(request, model, kern
     for precision in ("bf16", "int8-dynamic"):
         engine = engine_of(model, precision, kernels=kernels)
         assert "+plain" not in engine.kernels
-        expected = [stock.probabilities(engine.renderer.render(query)[0]) for query in queries]
+        expected = [stock.probabilities(render(engine.renderer, query)[0]) for query in queries]
         got = [answer.probabilities for answer in answer_all(engine, queries)]
         errors[precision] = np.abs(np.concatenate(got) - np.concatenate(expected)).mean()
     assert errors["bf16"] < errors["int8-dynamic"] < 0.02

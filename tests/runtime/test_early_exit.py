@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from batchrun.errors import Refusal
 from batchrun.requests import Query
+from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import add_exit, prose
@@ -93,14 +94,14 @@ def test_a_typed_prompt_is_byte_for_byte_the_trained_one(hybrid_model):
         descriptions=["Wait", "Go ín"],
         primitive="choice",
     )
-    assert renderer_of(hybrid_model).render(query)[0].text == (
+    assert render(renderer_of(hybrid_model), query)[0].text == (
         "<|im_start|>user\nShared state:\nThe café is shut.\n\n"
         '{"criteria": [{"description": "Wait", "label": "A"}, {"description": "Go ín", "label": "B"}], '
         '"instructions": "Pick an action.", "primitive": "choice"}\n'
         "Return only the selected letter: A, B.\nAnswer:<|im_end|>\n<|im_start|>assistant\n"
     )
     (answer,) = answer_all(engine_of(hybrid_model), with_effort([query], "low"))
-    prompt = renderer_of(hybrid_model).render(query)[0]
+    prompt = render(renderer_of(hybrid_model), query)[0]
     assert answer.logits == pytest.approx(
         StockAtExit(hybrid_model).logits(prompt.token_ids)[prompt.choice_token_ids].tolist(), abs=1e-3
     )

@@ -1,6 +1,7 @@
 from batchrun.manifests.documents import DocumentLoader
 from batchrun.requests import Query
 from batchrun.runtime.answers.evidence import best_sentences, sentence_spans, word_scores
+from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of
 from tests.support.models import save_image
@@ -45,6 +46,6 @@ def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
     text, images = DocumentLoader("text", print).load({"document": parts}, tmp_path)
     query = Query(Settings(evidence=9, max_tokens=1), document=text, images=images, question="lease was signed")
     engine = engine_of(vision_model, finds_evidence=True)
-    prompt, (answer,) = engine.renderer.render(query)[0], answer_all(engine, [query])
+    prompt, (answer,) = render(engine.renderer, query)[0], answer_all(engine, [query])
     assert len(prompt.token_ends) == len(prompt.token_ids) and prompt.token_ends == sorted(prompt.token_ends)
     assert len(answer.evidence) == 3 and answer.evidence[0]["text"] == "The lease was signed."

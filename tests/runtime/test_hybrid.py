@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from batchrun.runtime.kinds import render
 from tests.support.command import write_jsonl
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
 from tests.support.manifests import requests_of
@@ -34,7 +35,7 @@ def queries_on(folder, *documents):
 def assert_each_document_computed_once(engine, queries, answers):
     for first in range(0, len(queries), len(QUESTIONS)):
         own = slice(first, first + len(QUESTIONS))
-        shared = len(os.path.commonprefix([engine.renderer.render(query)[0].token_ids for query in queries[own]]))
+        shared = len(os.path.commonprefix([render(engine.renderer, query)[0].token_ids for query in queries[own]]))
         assert sorted(answer.reused_tokens >= shared for answer in answers[own]) == [False, True, True, True]
 
 
@@ -47,7 +48,7 @@ class StockVision(Stock):
             AutoTokenizer.from_pretrained(folder),
             Qwen2VLImageProcessorPil.from_pretrained(folder),
         )
-        self._pending = [(renderer.render(query)[0].text, query.images) for query in queries]
+        self._pending = [(render(renderer, query)[0].text, query.images) for query in queries]
 
     def _next_inputs(self, token_ids):
         text, images = self._pending.pop(0)
@@ -106,7 +107,7 @@ def test_text_and_images_are_parted_by_one_line_break(vision_model, tmp_path):
     save_image(tmp_path / "0.png", 0)
     page, marker = {"image": "0.png"}, "<|vision_start|><|image_pad|><|vision_end|>"
     query = queries_on(tmp_path, [{"text": "a"}, {"text": "b<|image_pad|>"}, page, page, {"text": "c"}, page])[0]
-    prompt = engine_of(vision_model).renderer.render(query)[0]
+    prompt = render(engine_of(vision_model).renderer, query)[0]
     assert f"Document:\nab<|image_pad|>\n{marker}{marker}\nc\n{marker}\n\nQuestion:" in prompt.text
     assert prompt.token_ids.count(5) == 3 * 24
 

@@ -9,6 +9,7 @@ import torch
 
 import batchrun
 from batchrun.requests import Query
+from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model, tokenizer_of
@@ -75,7 +76,7 @@ def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rot
     by_order = []
     for first in firsts:
         shown = choices[first:] + choices[:first]
-        (prompt,) = engine.renderer.render(Query(Settings(), document=DOCUMENT, question="the", choices=shown))
+        (prompt,) = render(engine.renderer, Query(Settings(), document=DOCUMENT, question="the", choices=shown))
         shares = dict(zip(shown, stock.probabilities(prompt).tolist(), strict=True))
         by_order.append([shares[option] for option in choices])
     query = Query(Settings(rotations=rotations), document=DOCUMENT, question="the", choices=choices)
@@ -109,5 +110,5 @@ def test_question_types(tiny_model):
 def test_question_first_shares_the_question(tiny_model):
     settings, engine = Settings(layout="question-first"), engine_of(tiny_model)
     queries = [Query(settings, document=prose(n, 4), question=prose(0, 40), choices=["yes", "no"]) for n in range(9)]
-    assert engine.renderer.render(queries[0])[0].text.index(prose(0, 40)) < 40
+    assert render(engine.renderer, queries[0])[0].text.index(prose(0, 40)) < 40
     assert sorted(answer.reused_tokens for answer in answer_all(engine, queries))[1] > 45

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.requests import Query
+from batchrun.runtime.kinds import render
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.config import read_config
@@ -110,7 +111,7 @@ class RememberingStock(Stock):
 def assert_matches_stock(engine, stock, queries):
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):
-        prompt = engine.renderer.render(query)[0]
+        prompt = render(engine.renderer, query)[0]
         if query.choices:
             logits = stock.logits(prompt.token_ids)
             letters = prompt.choice_token_ids

@@ -21,7 +21,7 @@ class FaultyEngine(StandInEngine):
             os.kill(os.getpid(), signal.SIGKILL)
         while (gate := os.environ.get("LOAD_GATE")) and not os.path.exists(gate):
             time.sleep(0.01)
-        return cls(), {"device": "stand-in"}
+        return cls()
 
     def step(self):
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))

@@ -1,6 +1,7 @@
-"""The messages between a job and its workers, in the order in which they are first sent."""
+"""What a worker needs of its engine, and the messages between it and its job, in the order of their first use."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from batchrun.errors import JobError
 from batchrun.io.identity import Facts
@@ -8,6 +9,23 @@ from batchrun.requests import Outcome, Query
 from batchrun.runtime.load_config import LoadConfig
 
 Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.
+
+
+class Engine(Protocol):
+    @property
+    def numerics(self) -> Facts: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    @property
+    def wants_more(self) -> bool: ...
+
+    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
+        """`key` seeds its random stream."""
+
+    def step(self) -> list[tuple[int, Outcome]]:
+        """Does a short piece of work. Returns what has ended, by ticket."""
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,17 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchrun.errors import JobError, one_line
-from batchrun.io.identity import Facts
 from batchrun.jobs.quiet import quiet_libraries
-from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report
+from batchrun.jobs.workers.protocol import Crashed, Engine, Failed, Hello, Load, Ready, Report
 from batchrun.runtime.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
-
-if TYPE_CHECKING:
-    from batchrun.runtime.engine import Engine
 
 _PR_SET_PDEATHSIG = 1
 
-# Gets a way to say hello, which returns what to load, and a way to give notices. Returns the engine and its numerics.
-Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], tuple["Engine", Facts]]
+# Gets a way to say hello, which returns what to load, and a way to give notices.
+Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]
 
 
 def main(descriptor: int, load: Loader) -> None:
@@ -40,8 +36,8 @@ def main(descriptor: int, load: Loader) -> None:
 
     try:
         notices: list[str] = []
-        engine, numerics = load(greet, notices.append)
-        connection.send(Ready(numerics, notices))
+        engine = load(greet, notices.append)
+        connection.send(Ready(engine.numerics, notices))
         _serve(engine, connection, inbox, notices)
     except JobError as error:
         connection.send(Failed(error))
@@ -61,21 +57,21 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
         os._exit(0)  # The job has gone, so nobody would store our answers.
 
 
-def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> tuple["Engine", Facts]:
+def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> Engine:
     collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
     from batchrun.runtime.hardware import assigned_devices, native_precision
-    from batchrun.runtime.loading import load_engine, numerics_of
+    from batchrun.runtime.loading import load_engine
 
     devices = assigned_devices()
     load = greet(Hello(native_precision(devices)))
     engine = load_engine(load.load_config, devices, notify, load.memory_sharers)
     keep_freed_memory()
     collect_garbage_rarely()
-    return engine, numerics_of(engine)
+    return engine
 
 
-def _serve(engine: "Engine", connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
+def _serve(engine: Engine, connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
     has_asked = True
     collect_garbage_briefly()
     while True:

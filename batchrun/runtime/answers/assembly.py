@@ -1,12 +1,10 @@
 """Puts together the answer of a task whose branches have all ended."""
 
-from typing import Any
-
 from batchrun.requests import Answer
 from batchrun.runtime.answers.evidence import best_sentences, state_scores, word_scores
 from batchrun.runtime.answers.taps import Taps
 from batchrun.runtime.answers.tasks import Branch, Task
-from batchrun.runtime.kinds.decisions import decision_columns
+from batchrun.runtime.kinds import KINDS
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
 
@@ -33,7 +31,8 @@ class Answers:
     def of(self, task: Task) -> Answer:
         query, settings = task.query, task.query.settings
         counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
-        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **_columns(task))
+        columns = KINDS[query.kind].columns(query, [each.generation or each.reading for each in task.branches])
+        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **columns)
         if self._speculates and not query.choices:
             answer.drafted_tokens, answer.accepted_tokens = task.drafted_tokens, task.accepted_tokens
             answer.forward_passes = sum(each.generation.num_passes for each in task.branches if each.generation)
@@ -42,17 +41,6 @@ class Answers:
             scores += [] if task.state_scores is None else [task.state_scores]
             answer.evidence = best_sentences(query.document, scores, settings.evidence)
         return answer
-
-
-def _columns(task: Task) -> dict[str, Any]:
-    if task.query.choices:
-        return decision_columns(task.query, [branch.reading for branch in task.branches if branch.reading])
-    generations = [branch.generation for branch in task.branches if branch.generation]
-    samples = [each.columns() for each in generations]
-    columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in generations)}
-    if task.query.settings.sanitize_logits:
-        columns["sanitized_logits"] = sum(each.num_sanitized for each in generations)
-    return columns | {"samples": samples if len(samples) > 1 else None}
 
 
 def _wording(task: Task, answer: Answer) -> str:

@@ -10,6 +10,8 @@ from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import Answers
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
+from batchrun.runtime.kinds import KINDS, render
+from batchrun.runtime.kinds.kind import Decision
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
@@ -47,10 +49,10 @@ class Branches:
         """A task that fails at once has no branches."""
         task = Task(ticket, key, query)
         try:
-            prompts = self._renderer.render(query)
+            prompts = render(self._renderer, query)
             longest = max(prompts, key=lambda each: len(each.token_ids))
             self._check_fit(query, longest, len(longest.token_ids))
-            if query.choices:
+            if isinstance(KINDS[query.kind], Decision):
                 task.branches = [Branch(task, prompt) for prompt in prompts]
             else:
                 task.branches = [self._writing_branch(task, prompts[0], sample) for sample in range(query.settings.n)]

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from batchrun.errors import RowError
 from batchrun.requests import Query
-from batchrun.runtime.kinds.decisions import Reading
+from batchrun.runtime.kinds.kind import Reading
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.scheduling.lanes import Sequence
-from batchrun.runtime.speculation.draft import Draft
 
 
 @dataclass(eq=False, slots=True)
@@ -44,9 +43,6 @@ class Branch:
     rows: dict["Path", Tensor] = field(default_factory=dict)  # Of one of the two, until the other has got as far.
     prunes: bool = False  # Whether pruning is what makes room once its path has none.
     is_counted: bool = False
-    draft: Draft | None = None  # While it is being verified.
-    accepted: list[int] = field(default_factory=list)  # Its nodes so far.
-    state: Tensor | None = None  # The row that the newest token was drawn from.
     memo: Any = None  # The drafter's.
 
 

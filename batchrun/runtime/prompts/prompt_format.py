@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import groupby
 from pathlib import Path
@@ -43,16 +43,12 @@ class PromptFormat:
         """What all questions on the document share, and the line breaks that then lead to a question."""
         if query.document is None:
             return "", ""
-        template = "Shared state:\n{document}\n\n" if query.primitive else self.document
-        body = template.rstrip("\n")
-        return fill(body, document=self._document(query, escape)), template[len(body) :]
+        body = self.document.rstrip("\n")
+        return fill(body, document=self._document(query, escape)), self.document[len(body) :]
 
-    def content(self, query: Query, raw: bool, escape: Escape) -> str:
+    def content(self, query: Query, lettered: Sequence[str], raw: bool, escape: Escape) -> str:
         """The user's whole turn."""
         frame, gap = self.frame(query, escape)
-        if query.primitive:
-            return frame + gap + escape(_typed_block(query))
-        lettered = query.choices if query.choices and query.settings.scoring == "letter" else []
         asked = fill(self.question, question=escape(query.question or ""))
         asked += "".join(fill(self.option, letter=LETTERS[at], choice=escape(text)) for at, text in enumerate(lettered))
         cue = self.raw_answer if raw else self.choose if lettered else ""
@@ -72,16 +68,6 @@ class PromptFormat:
 def fill(template: str, **values: str) -> str:
     """In one pass, so that braces are plain text in the values, and elsewhere in the template."""
     return _SLOT.sub(lambda match: values.get(match[1], match[0]), template)
-
-
-def _typed_block(query: Query) -> str:
-    """The models were trained on these very bytes."""
-    criteria = [
-        {"description": text, "label": label} for text, label in zip(query.descriptions or [], LETTERS, strict=False)
-    ]
-    task = {"criteria": criteria, "instructions": query.question, "primitive": query.primitive}
-    labels = ", ".join(LETTERS[: len(criteria)])
-    return f"{json.dumps(task, ensure_ascii=False)}\nReturn only the selected letter: {labels}.\nAnswer:"
 
 
 def read_prompt_format(path: Path | None) -> PromptFormat:

@@ -1,8 +1,9 @@
 """Turns a query into the exact token ids that the model reads."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
@@ -10,17 +11,16 @@ from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import Query
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokens
-from batchrun.runtime.prompts.letters import letters_after
+from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize, Tokens
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
-from batchrun.runtime.prompts.prompt_format import fill
+from batchrun.runtime.prompts.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
-from batchrun.runtime.prompts.variants import letter_questions
 from batchrun.runtime.scheduling.tree import common_length
 from batchrun.values import LETTERS
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
+_CONTEXT_TOKENS = 8
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Prompt:
     token_ends: list[int] = field(default_factory=list)
     more_ends: frozenset[int] = frozenset()  # Tokens that end this prompt's reply, besides EOS.
     writer: Any = None  # Its generation, for a network that writes by itself.
+    ending: tuple[Tokenize, str] | None = None  # Its last few tokens' text, and what tokenised it.
+    leads: tuple[str, ...] = ()  # What may stand before a reply's first word, the likelier first.
 
 
 class Renderer:
@@ -44,7 +46,7 @@ class Renderer:
         if max_length is not None and max_length > config.max_length:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
-        self.config, self._format = config, load_config.prompt_format
+        self.config, self.format = config, load_config.prompt_format
         self._placement = load_config.placement
         self._finds_prefix = load_config.placement == "question" or bool(load_config.tap_layers)
         loaded = self._loaded = load_tokenizer(checkpoint, load_config.date)
@@ -62,23 +64,13 @@ class Renderer:
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
 
-    def render(self, query: Query) -> list[Prompt]:
-        """One prompt, or one for each order of the options, or for each option."""
-        self._refuse_unsupported(query)
-        if query.prompt_token_ids is not None:
-            prompts = [Prompt(None, query.prompt_token_ids, query.settings.max_tokens)]
-        elif not query.choices:
-            prompts = [self._render_text(query)]
-        elif query.settings.scoring == "text":
-            prompts = self._render_options(query)
-        else:
-            prompts = list(map(self._render_text, letter_questions(query, self._format)))
-        for prompt in prompts:
-            self._place_pictures(prompt, query)
-            self._check(prompt, query)
-        return prompts
+    def finished(self, prompt: Prompt, query: Query) -> Prompt:
+        """With its pictures in place. Raises RowError if the model cannot take it."""
+        self._place_pictures(prompt, query)
+        self._check(prompt, query)
+        return prompt
 
-    def _refuse_unsupported(self, query: Query) -> None:
+    def refuse_unsupported(self, query: Query) -> None:
         settings = query.settings
         needs_text = query.prompt_token_ids is None or settings.stop or settings.json_schema or settings.regex
         if needs_text and not self.has_tokenizer:
@@ -91,25 +83,18 @@ class Renderer:
             problem = "--placement question needs the document first; use --placement full or the default --layout"
             raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
 
-    def _render_options(self, query: Query) -> list[Prompt]:
-        """Scoring starts where any option's tokens leave the question's, so all sums are over the same text."""
-        asked = self._render_text(query, reply="").token_ids
-        prompts = [self._render_text(query, reply=option) for option in query.choices or []]
-        cut = min(min(common_length(asked, each.token_ids), len(each.token_ids) - 1) for each in prompts)
-        if cut < 1:
-            raise RowError(ErrorCode.BAD_FIELD, "question", "it leaves no token before the options; give more text")
-        for prompt in prompts:
-            prompt.scored_ids, prompt.token_ids = prompt.token_ids[cut:], prompt.token_ids[:-1]
-            prompt.token_ends, prompt.prefix_length = prompt.token_ends[:-1], min(prompt.prefix_length, cut - 1)
-        return prompts
-
-    def _render_text(self, query: Query, reply: str | None = None) -> Prompt:
-        """`reply` is the start of the model's answer."""
-        raw = query.messages is None and not query.primitive and (query.settings.raw or self._chat is None)
-        content = query.prompt if query.question is None else self._format.content(query, raw, self.control.hide)
-        marked = self._whole_text(query, content, raw)
+    def text_prompt(
+        self, query: Query, lettered: Sequence[str] = (), reply: str | None = None, fixed: PromptFormat | None = None
+    ) -> Prompt:
+        """`reply` is the start of the model's answer. A `fixed` format is a chat's only turn, whatever the settings."""
+        prompt_format, hide = fixed or self.format, self.control.hide
+        raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
+        content = query.prompt if query.question is None else prompt_format.content(query, lettered, raw, hide)
+        system = None if fixed else self._system_message(query, raw)
+        marked = self._whole_text(query, system, content, raw)
+        is_spaced = raw or bool(self._chat and self._chat.spaces_replies)
         if reply:
-            marked += " " * (self._spaces_reply(raw) and not marked[-1].isspace()) + self.control.hide(reply)
+            marked += " " * (is_spaced and not marked[-1].isspace()) + hide(reply)
         text = self.control.reveal(marked)
         has_hidden = text != marked
         tokenizer = self._exchanged_splicer if has_hidden else self._splicer
@@ -128,31 +113,39 @@ class Renderer:
         if query.settings.evidence:
             ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
             prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
-        if query.choices and reply is None:
-            prompt.choice_token_ids = self._letter_ids(query, raw, tokenizer, source, tokens)
+        if not (raw and self._raw_end):
+            prompt.ending = tokenizer.tokenize, source[tokens[1][-_CONTEXT_TOKENS:][0][0] :] if tokens[1] else ""
+            prompt.leads = (" ", "") if is_spaced else ("", " ")
         if self._finds_prefix and query.document is not None and query.settings.layout == "document-first":
-            frame, gap = self._format.frame(query, self.control.hide)
-            before, _, after = self._whole_text(query, frame + gap + _STAND_IN, raw).rpartition(_STAND_IN)
+            frame, gap = prompt_format.frame(query, hide)
+            before, _, after = self._whole_text(query, system, frame + gap + _STAND_IN, raw).rpartition(_STAND_IN)
             ends_in_text = not query.images or query.images[-1].at < len(query.document)
             # The last token of a text could merge with what follows. Where more than that does, less is the document's.
             length = len(encode(before.removesuffix(gap))[2]) - ends_in_text
             prompt.prefix_length = max(min(length, common_length(encode(f"{before}X{after}")[2], ids[:-1])), 0)
         return prompt
 
-    def _spaces_reply(self, raw: bool) -> bool:
-        return raw or bool(self._chat and self._chat.spaces_replies)
+    def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
+        """Each letter's token as a reply would begin, after the first lead with which each adds one of its own."""
+        for lead in leads:
+            found = _continuations(*prompt.ending, lead, letters) if prompt.ending else None
+            if found and found[0] == prompt.token_ids[-1:] and self.control.by_id.keys().isdisjoint(found[1]):
+                return found[1]
+        return None
 
-    def _whole_text(self, query: Query, content: str | None, raw: bool) -> str:
+    def _system_message(self, query: Query, raw: bool) -> str | None:
+        if query.settings.system is not None or (query.messages and query.messages[0]["role"] == "system"):
+            return query.settings.system
+        return self._loaded.system if self.format.system is None and not raw else self.format.system
+
+    def _whole_text(self, query: Query, system: str | None, content: str | None, raw: bool) -> str:
         messages = query.messages or [{"role": "user", "content": content}]
-        system = query.settings.system
-        if system is None and not query.primitive and messages[0]["role"] != "system":
-            system = self._loaded.system if self._format.system is None and not raw else self._format.system
         if raw:
             if query.settings.chat_template_kwargs:
                 raise RowError(
                     ErrorCode.BAD_FIELD, "chat_template_kwargs", "no chat template is in use; remove the field"
                 )
-            return (fill(self._format.raw_system, system=system) if system else "") + (content or "")
+            return (fill(self.format.raw_system, system=system) if system else "") + (content or "")
         if self._chat is None:
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, "the model has no chat template; use 'prompt'")
         if system is not None:
@@ -162,21 +155,6 @@ class Renderer:
         except Exception as error:  # A template can raise anything.
             problem = f"the model's chat template refused it ({one_line(error)}); change the messages or 'system'"
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem) from error
-
-    def _letter_ids(
-        self, query: Query, raw: bool, tokenizer: SplicingTokenizer, text: str, tokens: Tokens
-    ) -> list[int]:
-        """Each letter's token as the answer would begin: after a space only where the model would write one."""
-        count = len(query.choices or [])
-        leads = [" ", ""] if self._spaces_reply(raw) else ["", " "]
-        for lead in [] if raw and self._raw_end else [""] if query.primitive else leads:
-            found = letters_after(tokenizer.tokenize, text, tokens, lead, count)
-            is_plain = found and self.control.by_id.keys().isdisjoint(found)
-            if found and is_plain and (not query.primitive or found == self.bare_letter_ids[:count]):
-                return found
-        problem = "this tokenizer does not give each option's letter one token of its own after the prompt"
-        name = "criteria" if query.primitive else "choices"
-        raise RowError(ErrorCode.UNSTABLE_LETTERS, name, f"{problem}; ask for free text, or use another model")
 
     def _place_pictures(self, prompt: Prompt, query: Query) -> None:
         """Repeats each image's one placeholder token as often as the image has features."""
@@ -232,3 +210,13 @@ class Renderer:
         encoding = self.tokenizer.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+@lru_cache(maxsize=4096)
+def _continuations(tokenize: Tokenize, ending: str, lead: str, letters: str) -> tuple[list[int], list[int]] | None:
+    """The ending's last id, and the one id that each letter adds. None if a letter does anything else."""
+    before = tokenize(ending)[0]
+    extended = [tokenize(ending + lead + letter)[0] for letter in letters]
+    if any(not ids or ids[:-1] != before for ids in extended) or len({ids[-1] for ids in extended}) < len(letters):
+        return None
+    return before[-1:], [ids[-1] for ids in extended]

@@ -1,12 +1,12 @@
 """A tree of guessed tokens, and what makes one."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.scheduling.tree import ROOT
-
-if TYPE_CHECKING:
-    from batchrun.runtime.answers.tasks import Branch
 
 GRADES = 10
 
@@ -30,6 +30,8 @@ class Draft:
     least_chance: float = 0.0
     trust: list[float] = field(default_factory=lambda: [1.0] * GRADES)  # By grade: a factor on claims.
     nodes: list[Node] = field(default_factory=list)
+    state: Tensor | None = None  # The row that the newest token was drawn from.
+    accepted: list[int] = field(default_factory=list)  # Its nodes so far.
 
     def offer(self, parent: int, token: int, claim: float) -> int | None:
         """The node's index, if it is kept."""
@@ -66,5 +68,5 @@ class Drafter(Protocol):
     def start(self, num_slots: int, cache: Any) -> None:
         """Once the size of the target's cache is known."""
 
-    def fill(self, drafts: dict["Branch", Draft]) -> None:
+    def fill(self, drafts: dict[Branch, Draft]) -> None:
         """Offers nodes to each draft. It is not called in every step, and with no drafts when it is given a rest."""

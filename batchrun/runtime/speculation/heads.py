@@ -38,10 +38,10 @@ class Heads:
         pass
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
-        if not (states := {draft_at: each.state for draft_at, each in enumerate(drafts) if each.state is not None}):
+        if not (states := [each.state for each in drafts.values() if each.state is not None]):
             return
-        guesses, listed = best_guesses(self._logits(torch.stack([*states.values()])), self._width), [*drafts.values()]
-        for draft, tokens, claims in zip((listed[at] for at in states), *guesses, strict=True):
+        guesses, ready = best_guesses(self._logits(torch.stack(states)), self._width), drafts.values()
+        for draft, tokens, claims in zip((each for each in ready if each.state is not None), *guesses, strict=True):
             if self._token_ids:
                 tokens = [[self._token_ids[index] for index in head] for head in tokens]
             level = [ROOT]

@@ -45,6 +45,7 @@ def load_speculator(
 ) -> Speculator:
     options, kind = load_config.options, next(iter(network.devices)).type
     drafter = _drafter(load_config, config, network, renderer, kernels_for)
+    network.slot_bytes += drafter.slot_bytes
     pacer = Pacer(
         options.draft_tokens or _MOST_NODES[kind],
         is_fixed=options.draft_tokens is not None,

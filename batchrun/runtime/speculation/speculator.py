@@ -8,7 +8,6 @@ probability, and stops, penalties and constraints need no rule of their own.
 import json
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +15,23 @@ from torch import Tensor
 
 from batchrun.errors import Refusal
 from batchrun.runtime.answers.branches import Branches
+from batchrun.runtime.answers.speculation import Speculation, Take
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import ROOT
-from batchrun.runtime.speculation.draft import Drafter
+from batchrun.runtime.speculation.draft import Draft, Drafter
 from batchrun.runtime.speculation.pacing import Pacer
+from batchrun.runtime.transfers import take_rows
 
 
-class Speculator:
+class Speculator(Speculation):
     def __init__(self, name: str, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
         self.name, self.drafter, self.pacer = name, drafter, pacer
         self._trace, self._lines = None, list[str]()
         self._moves: list[tuple[int, int]] = []
+        self._drafts: dict[Branch, Draft] = {}
+        self._first_rows: dict[Branch, int] = {}  # Among the logits, of each draft's nodes.
         self._batch = self._rows = self._tokens = 0
         self._states: Tensor | None = None  # The rows that the newest tokens were drawn from.
         self._is_drafting = False
@@ -46,7 +49,6 @@ class Speculator:
         self.drafter.start(branches.scheduler.cache.slots.capacity, cache)
 
     def begin_step(self) -> bool:
-        """Whether this one will have drafts."""
         batch = int(self._branches.scheduler.lanes.is_due.sum())
         self._batch, self._rows, self._tokens, self._moves = batch, batch, batch, []
         self._is_drafting = self.pacer.wants_drafts(batch)
@@ -55,51 +57,53 @@ class Speculator:
             self.drafter.fill({})
         return self._is_drafting
 
-    def propose(self) -> None:
+    def add_branches(self) -> None:
         """A draft lies in slots that its generation has reserved and not yet used. A guided one gets none."""
-        scheduler, drafts = self._branches.scheduler, {}
+        if not self._is_drafting:
+            return
+        scheduler, drafts = self._branches.scheduler, dict[Branch, Draft]()
         decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
         for path in decoding:
             if not path.task.path.companion and (room := scheduler.room_for_guesses(path)):
                 self._branches.batch.sync(path.lane)
                 row = self._state_rows[path.lane]
-                path.task.state = None if row < 0 or self._states is None else self._states[row]
-                drafts[path.task] = self.pacer.new_draft(self._batch, room)
+                draft = drafts[path.task] = self.pacer.new_draft(self._batch, room)
+                draft.state = None if row < 0 or self._states is None else self._states[row]
         self.drafter.fill(drafts)
-        self._rows = len(decoding)
+        self._rows, self._drafts = len(decoding), drafts
         for branch, draft in drafts.items():
             draft.trim()
             if draft.nodes:
-                branch.draft, branch.accepted = draft, []
                 scheduler.guess(branch.path, [(x.token | self._branches.adapter_mark, x.parent) for x in draft.nodes])
                 self._rows += len(draft.nodes)
         self._drafted = time.perf_counter()
 
-    def verify(
-        self,
-        lanes: np.ndarray,
-        states: Tensor,
-        first_nodes: dict[Branch, int],
-        take: Callable[[list[int], list[int]], object],
-    ) -> None:
-        """Walks the drafts a level at a time, once `lanes` have each taken a token from their rows of `states`.
+    def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:
+        self._first_rows, nodes = {}, list[int]()
+        for branch, row in rows.items():
+            if branch.path.guesses:
+                self._first_rows[branch] = first + len(nodes)
+                nodes += range(row + 1, row + 1 + len(branch.path.guesses))
+        return nodes
 
-        `first_nodes` has the row of each draft's first node. `take` has some lanes take a token from some rows.
-        """
+    def verify(self, lanes: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
+        """Walks the drafts a level at a time."""
         self._states, self._state_rows[:], self._state_rows[lanes] = states, -1, np.arange(len(lanes))
-        walking = list(first_nodes)
-        while rows := {x: first_nodes[x] + node for x in walking if (node := self._follow(x)) is not None}:
-            walking, at = list(rows), [each.path.lane for each in rows]
+        walking = list(self._first_rows)
+        while rows := {x: self._first_rows[x] + node for x in walking if (node := self._follow(x)) is not None}:
+            assert logits is not None
+            walking, at = list(rows), np.array([each.path.lane for each in rows])
             self._state_rows[at] = [*rows.values()]
-            take(at, [*rows.values()])
+            take(at, take_rows(logits, [*rows.values()]))
+        self._drafts, self._first_rows = {}, {}
         if self._moves:  # Accepted nodes go to the slots that their positions call for.
             moves, self._moves = self._moves, []
             self._cache.move(*map(list, zip(*moves, strict=True)))
 
     def _follow(self, branch: Branch) -> int | None:
         """The node that holds the token just taken, whose logits are to be read next. None ends the walk."""
-        draft, accepted, task, batch = branch.draft, branch.accepted, branch.task, self._branches.batch
-        assert draft is not None
+        draft, task, batch = self._drafts[branch], branch.task, self._branches.batch
+        accepted = draft.accepted
         token = int(batch.newest[branch.path.lane])
         node = draft.child(accepted[-1] if accepted else ROOT, token)
         if node is not None:
@@ -109,7 +113,6 @@ class Speculator:
                 return node
         kept = accepted[:-1] if node is not None else accepted  # A last token is never fed back.
         self._moves += self._branches.scheduler.accept(branch.path, kept)
-        branch.draft = None
         task.drafted_tokens += len(draft.nodes)
         task.accepted_tokens += len(accepted)
         self.pacer.note_verdict(draft, accepted)

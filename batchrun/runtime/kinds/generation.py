@@ -1,0 +1,19 @@
+"""A generation: one prompt, and a branch for each sample."""
+
+from batchrun.requests import Query
+from batchrun.runtime.kinds.kind import Columns, Kind
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.sampling.generation import Generation
+
+
+class Writing(Kind):
+    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        ids = query.prompt_token_ids
+        return [renderer.text_prompt(query) if ids is None else Prompt(None, ids, query.settings.max_tokens)]
+
+    def columns(self, query: Query, results: list[Generation]) -> Columns:
+        samples = [each.columns() for each in results]
+        columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in results)}
+        if query.settings.sanitize_logits:
+            columns["sanitized_logits"] = sum(each.num_sanitized for each in results)
+        return columns | {"samples": samples if len(samples) > 1 else None}

@@ -1,0 +1,95 @@
+"""Decisions by the logits of the options' letters, in one order of the options or in several."""
+
+import math
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+from msgspec.structs import replace
+from torch import Tensor
+
+from batchrun.errors import ErrorCode, RowError
+from batchrun.requests import Query
+from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout
+from batchrun.runtime.models.network import Network
+from batchrun.runtime.prompts.prompt_format import fill
+from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.sampling.race import best_tokens
+from batchrun.runtime.transfers import Download, upload
+from batchrun.values import LETTERS
+
+
+def shifts(rotations: int, num_options: int) -> list[int]:
+    """Evenly spaced. Under shift s, option s is shown first."""
+    count = min(rotations, num_options)
+    return [index * num_options // count for index in range(count)]
+
+
+def unstable_letters(field: str) -> RowError:
+    problem = "this tokenizer does not give each option's letter one token of its own after the prompt"
+    return RowError(ErrorCode.UNSTABLE_LETTERS, field, f"{problem}; ask for free text, or use another model")
+
+
+class Letters(Decision):
+    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        options, prompts = query.choices or [], []
+        for shift in shifts(query.settings.rotations, len(options)):
+            prompts.append(prompt := renderer.text_prompt(query, options[shift:] + options[:shift]))
+            prompt.choice_token_ids = renderer.tokens_after(prompt, LETTERS[: len(options)], prompt.leads)
+            if not prompt.choice_token_ids:
+                raise unstable_letters("choices")
+        return prompts
+
+    def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
+        logits, letters = network.logits(rows), [each.choice_token_ids or [] for each in prompts]
+        width = max(map(len, letters))
+        padded = upload([ids + ids[:1] * (width - len(ids)) for ids in letters], logits.device)
+        chosen, normalisers = logits.gather(1, padded).float(), logits.float().logsumexp(-1)
+        download = Download(logits=chosen, normalisers=normalisers, best=best_tokens(logits)[1])
+
+        def wait() -> Iterator[Reading]:
+            for ids, found, normaliser, best in zip(
+                letters, *(x.tolist() for x in download.wait().values()), strict=True
+            ):
+                with np.errstate(invalid="ignore"):
+                    mass = np.exp(np.logaddexp.reduce(found[: len(ids)]) - normaliser)
+                mass = np.minimum(mass, 1.0) if math.isfinite(normaliser) else math.nan
+                yield Reading(found[: len(ids)], float(mass), best in ids)
+
+        return wait
+
+    def weigh(self, query: Query, readings: list[Reading]) -> Columns:
+        size = len(readings[0].logits)
+        orders = shifts(query.settings.rotations, size)
+        # [questions, orders, options], with the options as the request has them
+        logits = np.array([np.roll(each.logits, shift) for each, shift in zip(readings, cycle(orders))])
+        logits = logits.reshape(-1, len(orders), size)
+        shares = np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
+        by_order, logits = self._by_order(shares, logits)
+        columns: Columns = {"probabilities": by_order.mean(0).tolist(), "logits": logits.mean(0).tolist()}
+        if len(orders) > 1:
+            agrees = shares.argmax(-1) == shares.mean(1).argmax(-1)[:, None]
+            columns |= {"rotation_probabilities": by_order.tolist(), "agreement": float(agrees.mean())}
+        if readings[0].mass is None:
+            return columns | {"projection": "candidate_rows"}
+        mass = sum(each.mass or 0 for each in readings) / len(readings)
+        return columns | {"mass": mass, "top_is_letter": all(each.top_is_letter for each in readings)}
+
+    def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Both as [orders, choices]."""
+        return shares[0], logits[0]
+
+
+class MultiLabel(Letters):
+    """A question of yes or no about each option."""
+
+    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        texts = (fill(renderer.format.applies, question=query.question or "", choice=x) for x in query.choices or [])
+        asked = (replace(query, question=text, choices=["yes", "no"]) for text in texts)
+        return [prompt for each in asked for prompt in Letters.prompts(self, each, renderer)]
+
+    def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return shares[..., 0].T, (logits[..., 0] - logits[..., 1]).T
+
+    def verdict(self, query: Query, probabilities: list[float]) -> Columns:
+        return {"labels": [label for label, yes in zip(query.choices or [], probabilities, strict=True) if yes > 0.5]}

@@ -2,6 +2,6 @@
 
 from batchrun.api import Engine, Summary, read_results, run
 from batchrun.errors import JobError, Refusal
+from batchrun.version import __version__ as __version__
 
-__version__ = "0.3.0"
 __all__ = ["Engine", "JobError", "Refusal", "Summary", "read_results", "run"]

@@ -49,8 +49,8 @@ class RowError(Exception):
         self.problem = problem
 
     def describe(self, origin: str) -> str:
-        field = f", field '{self.field}'" if self.field else ""
-        return f"{origin}{field}: {self.problem}"
+        place = ", ".join(filter(None, [origin, self.field and f"field '{self.field}'"]))
+        return f"{place}: {self.problem}" if place else self.problem
 
 
 def changed_during_run(what: str) -> JobError:

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 import click
 from click.core import ParameterSource
 
-from batchrun import __version__
 from batchrun.cli import commands, fitting, options, quality
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import say
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.signals import Stopped, StopSignals
+from batchrun.version import __version__
 
 
 @click.group(

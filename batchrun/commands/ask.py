@@ -55,12 +55,14 @@ def _answer(session: Session, record: dict[str, Any], as_json: bool) -> Row:
         if not as_json and (generation := session.engine.written_so_far(0)):
             show(_settled(generation))
 
-    (row,) = session.answer(list(session.requests([record])), after_step)
+    (request,) = session.requests([record])
+    request.origin = request.origin if as_json else ""  # There is only the one.
+    (row,) = session.answer([request], after_step)
     if as_json:
         print(msgspec.json.encode(row).decode(), flush=True)
     elif row["status"] != "ok":
         _write("\n" * bool(shown))
-        console.say(f"error: {row['error'].removeprefix('requests, item 1').lstrip(',: ')}")
+        console.say(f"error: {row['error']}")
     elif row["kind"] == "decision":
         ranked = sorted(zip(row["probabilities"], row["choices"], strict=True), key=lambda pair: -pair[0])
         _write("".join(f"{share:6.1%}  {choice}\n" for share, choice in ranked))

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from batchrun import __version__
 from batchrun.errors import one_line
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import load_config_for
 from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices, count_driver_gpus
 from batchrun.runtime.load_config import LoadConfig
+from batchrun.version import __version__
 
 
 def examine(job: Job, with_model: bool) -> dict[str, Any]:

@@ -25,7 +25,9 @@ class Job(JobOptions):
         columns = Columns(
             self.id_field, self.document_field, read_questions(self.questions) if self.questions else None
         )
-        return Reading(self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns)
+        return Reading(
+            self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns, encoding=self.encoding
+        )
 
     @property
     def hub_name(self) -> str:

@@ -32,7 +32,7 @@ class Session:
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
         """With the settings of `job`, if it is given."""
-        parser = RecordParser((job or self.job).reading, self._warn, needs_ids=False)
+        parser = RecordParser((job or self.job).reading, self._notify, needs_ids=False, is_stored=False)
         source = Source("requests", "item", Path.cwd())
         for position, record in enumerate(records, 1):
             if not isinstance(record, Mapping):
@@ -56,10 +56,6 @@ class Session:
             raise
         rows = (result_row(each, outcomes[at], self.identity.fingerprint, 1) for at, each in enumerate(requests))
         return [dict.fromkeys(SCHEMA.names) | row for row in rows]
-
-    def _warn(self, warning: str) -> None:
-        if "there is no id" not in warning:  # Nothing is stored, so ids may shift.
-            self._notify(warning)
 
 
 def _as_if_read(record: Mapping[str, Any]) -> Any:

@@ -58,10 +58,11 @@ class Reading:
     pdf: str = "text"
     columns: Columns | None = None
     hashes: bool = True  # Without them requests can be checked, but not run.
+    encoding: str | None = None
 
 
 class RecordParser:
-    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
+    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool, is_stored: bool = True) -> None:
         self._defaults = reading.defaults
         self._warn = warn
         self._shard_by = reading.shard_by and folded(reading.shard_by)
@@ -70,9 +71,10 @@ class RecordParser:
         self._documents = DocumentLoader(reading.pdf, warn)
         self._sorter = FieldSorter(warn)
         self._columns = reading.columns
-        self._warned_of_ids = self._warned_of_model = False
+        self._warned_of_ids, self._warned_of_model = True, False
         if reading.columns and reading.columns.questions:
             self._refuse_bad_questions(reading.columns.questions)
+        self._warned_of_ids = not is_stored  # Ids that shift matter only to stored rows.
 
     def _refuse_bad_questions(self, questions: list[Fields]) -> None:
         requests = self._requests("", "--questions", {"questions": questions}, {}, None, _Document(Document("")))
@@ -81,7 +83,6 @@ class RecordParser:
                 raise Refusal(request.query.describe(request.origin))
             if request.question_id in [each.question_id for each in requests[:number]]:
                 raise Refusal(f"{request.origin} repeats the id {request.question_id!r}; ids must be unique")
-        self._warned_of_ids = False
 
     def parse(self, source: Source, line: int, position: int, record: Fields | RowError) -> Parsed:
         """`position` counts the records from 1."""

@@ -7,7 +7,6 @@ from importlib.metadata import version
 
 import torch
 
-from batchrun import __version__
 from batchrun.errors import JobError, one_line
 from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
@@ -27,6 +26,7 @@ from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.scheduling.lanes import NO_LANE
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import Step
+from batchrun.version import __version__
 
 # Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
 _STEP_SECONDS, _INTAKE_SHARE = 0.010, 0.25

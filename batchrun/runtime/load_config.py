@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.runtime.prompts.prompt_format import PromptFormat
+from batchrun.runtime.prompt_format import PromptFormat
 from batchrun.settings.table import EngineOptions
 
 

@@ -48,6 +48,21 @@ def test_a_spreadsheets_file_reads_as_a_clean_one(name, tmp_path):
     assert seen(tmp_path / name) == EXPECTED
 
 
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет"), ("shift_jis", "表示"), ("utf-16", "€")])
+@pytest.mark.parametrize("form", ["ref,text\n1,%s\n", '{"ref": 1, "text": "%s"}\n', '[{"ref": 1,\n"text": "%s"}]'])
+def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, form, encoding, text):
+    (path := tmp_path / "table").write_bytes((form % text).encode(encoding))
+    warnings = []
+    assert seen(path, encoding=encoding, warnings=warnings) == [("1", text, "{}")] and not warnings
+
+
+def test_the_warning_about_windows_1252_names_the_flag(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes(FORMS["windows.CSV"])
+    seen(path, warnings=(warnings := []))
+    assert "read as Windows-1252; --encoding" in warnings[0]
+    assert seen(path, encoding="utf-8")[0][1] == "unreadable_line"
+
+
 def save_dataset(folder, tables):
     folder.mkdir(parents=True)
     for number, table in enumerate(tables):

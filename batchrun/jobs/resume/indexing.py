@@ -3,7 +3,6 @@
 import contextlib
 import time
 
-from batchrun import __version__
 from batchrun.errors import JobError, changed_during_run
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
@@ -14,6 +13,7 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.requests import content_hash
 from batchrun.shards import Shard
 from batchrun.stamps import CLOCK_TICK_SECONDS
+from batchrun.version import __version__
 
 KEPT_FROM_BYTES = 4 << 20
 

@@ -19,7 +19,7 @@ from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.plan import accepted_fingerprints, meaning_changes
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.prompts.prompt_format import read_prompt_format
+from batchrun.runtime.prompt_format import read_prompt_format
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import EngineOptions, FileOptions
 from batchrun.stamps import Stamp, stamp_of

@@ -19,7 +19,6 @@ class ArrowRows:
     unit = "row"
 
     def __init__(self, path: Path, names_classes: bool = False) -> None:
-        """With `names_classes`, a Hugging Face ClassLabel gives its name and not its number."""
         self._path, self._names_classes = path, names_classes
 
     def batches(self) -> Iterator[pa.RecordBatch]:

@@ -1,13 +1,11 @@
 """Reads CSV and TSV as spreadsheets save them."""
 
-import codecs
 import contextlib
 import csv
-import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from statistics import multimode
 from typing import Any, NamedTuple
@@ -15,7 +13,7 @@ from typing import Any, NamedTuple
 from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.formats.jsonl import picked
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Fields, Place, Record, folded
+from batchrun.manifests.record import Fields, Hints, Place, Record, folded
 
 _SUFFIXES = {".csv", ".tsv", ".tab"}
 _DELIMITERS = ",;\t|"
@@ -29,6 +27,17 @@ def is_delimited(file: TextFile) -> bool:
     return not re.match(r'\s*(\[\s*)?\{\s*"', file.opening)
 
 
+def _is_mostly_not_utf8(file: TextFile) -> bool:
+    """Of what is not ASCII, since a stray byte must spoil just its row."""
+    broken = special = 0
+    with file.open_text() as text:
+        while chunk := text.read(1 << 22):
+            if not chunk.isascii():
+                broken += len(_UNDECODED.findall(chunk))
+                special += len(chunk) - len(chunk.encode("ascii", "ignore"))
+    return 2 * broken > special
+
+
 class _Header(NamedTuple):
     delimiter: str
     row: int  # From 0, counting empty ones.
@@ -40,18 +49,17 @@ class DelimitedRows:
 
     unit = "line"
 
-    def __init__(
-        self, file: TextFile, sought: Collection[str], as_json: Collection[str], warn: Callable[[str], None]
-    ) -> None:
-        """The header is the first row that has one of the names `sought`. The columns `as_json` are not text."""
+    def __init__(self, file: TextFile, hints: Hints) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-        self._file, self._warn = file, warn
-        self._encoding = self._find_encoding()
-        self._header = self._find_header(sought)
+        self._file, self._warn = file, hints.warn
+        if file.encoding == "utf-8" and not file.is_declared and _is_mostly_not_utf8(file):
+            file.encoding = "cp1252"
+            self._warn(f"{file.path.name}: it is not UTF-8, and is read as Windows-1252; --encoding names another")
+        self._header = self._find_header(hints.sought)
         self._names = [cell.strip() for cell in self._header.cells]
         if repeated := [name for name, count in Counter(map(folded, self._names)).items() if name and count > 1]:
             raise Refusal(f"manifest {file.path} has two columns named '{repeated[0]}'; rename one")
-        self._converted = [name for name in self._names if folded(name) in as_json]
+        self._converted = [name for name in self._names if folded(name) in hints.as_json]
         self._has_quotes = self._header.delimiter != "\t" or len(self._names) == 1 or self._uses_quotes()
 
     def read_all(self) -> Iterator[Record]:
@@ -60,32 +68,11 @@ class DelimitedRows:
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         return ((place, self._fields(cells)) for place, cells in picked(self._data(), places))
 
-    @contextlib.contextmanager
-    def _text(self) -> Iterator[io.TextIOWrapper]:
-        errors = "surrogatepass" if self._encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        with self._file.open_bytes() as stream:
-            yield io.TextIOWrapper(stream, self._encoding, errors)
-
-    def _find_encoding(self) -> str:
-        """Windows-1252 only if most of what is not ASCII is not UTF-8 either. A stray byte spoils just its row."""
-        if self._file.encoding != "utf-8":
-            return self._file.encoding
-        decoder, broken, special = codecs.getincrementaldecoder("utf-8")("surrogateescape"), 0, 0
-        with self._file.open_bytes() as stream:
-            while chunk := stream.read(1 << 22):
-                if not (text := decoder.decode(chunk)).isascii():
-                    broken += len(_UNDECODED.findall(text))
-                    special += len(text) - len(text.encode("ascii", "ignore"))
-        if 2 * broken <= special:
-            return "utf-8"
-        self._warn(f"{self._file.path.name}: it is not UTF-8, and is read as Windows-1252; check its accents")
-        return "cp1252"
-
     def _find_header(self, sought: Collection[str]) -> _Header:
         found, widest = list[tuple[int, int, int, _Header]](), list[str]()
         for delimiter in _DELIMITERS:
             rows: list[list[str]] = []
-            with self._text() as text, contextlib.suppress(csv.Error):
+            with self._file.open_text(None) as text, contextlib.suppress(csv.Error):
                 rows += islice(csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != "\t"), _OPENING_ROWS)
             widths = [sum(map(bool, row)) for row in rows]
             usual = max(multimode(filter(None, widths)), default=0)
@@ -108,7 +95,7 @@ class DelimitedRows:
 
     def _uses_quotes(self) -> bool:
         """Much TSV has no quoting at all. Taking its quotation marks for such would swallow rows."""
-        with self._text() as text:
+        with self._file.open_text(None) as text:
             tabs = Counter(line.count("\t") for line in islice(text, self._header.row, None) if line.strip())
         try:
             return len(tabs) > 1 or sum(any(cells) for _, cells in self._rows(True)) >= tabs.total()
@@ -118,7 +105,7 @@ class DelimitedRows:
     def _rows(self, has_quotes: bool) -> Iterator[tuple[int, list[str]]]:
         """Each row with its first line."""
         delimiter, line = self._header.delimiter, 1
-        with self._text() as text:
+        with self._file.open_text(None) as text:
             quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
             rows = csv.reader(
                 text, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t"
@@ -152,7 +139,7 @@ class DelimitedRows:
             return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
         if not all(map(str.isascii, cells)) and any(map(_UNDECODED.search, cells)):
             return RowError(
-                ErrorCode.UNREADABLE_LINE, None, f"it is not valid {self._encoding}; save the file as UTF-8"
+                ErrorCode.UNREADABLE_LINE, None, f"it is not valid {self._file.encoding}; save the file as UTF-8"
             )
         fields: Fields = {
             name or f"column {at + 1}": cell.strip() or None

@@ -40,7 +40,10 @@ class JsonArray:
             try:
                 cursor.take("[")
                 while cursor.peek() != "]":
-                    yield (number, number), cursor.value().encode(errors=text.errors or "strict")
+                    yield (
+                        (number, number),
+                        cursor.value().encode(errors="surrogateescape" if self._file.is_utf8 else "surrogatepass"),
+                    )
                     if cursor.peek() != "]":
                         cursor.take(",")
                     number += 1

@@ -1,5 +1,6 @@
-"""Opens a text file, whatever its compression and Unicode encoding."""
+"""Opens a text file, whatever its compression and encoding."""
 
+import codecs
 import contextlib
 import gzip
 import io
@@ -16,13 +17,15 @@ _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.is_declared = path, encoding is not None
         with path.open("rb") as file:
             self._magic = file.read(4)
         with self.open_bytes() as stream:
             start = stream.read(1 << 16)
-        self.encoding = json.detect_encoding(start)
+        self.encoding: str = json.detect_encoding(start)
+        if encoding and self.encoding == "utf-8":  # A byte-order mark is surer than a flag.
+            self.encoding = codecs.lookup(encoding).name
         self.opening = start.decode(self.encoding, "replace")
 
     @property
@@ -49,8 +52,8 @@ class TextFile:
             raise Refusal(f"manifest {self.path} is damaged or cut short: {one_line(error)}") from error
 
     @contextlib.contextmanager
-    def open_text(self) -> Iterator[io.TextIOWrapper]:
+    def open_text(self, newline: str | None = "\n") -> Iterator[io.TextIOWrapper]:
         """What is not valid Unicode comes through as lone surrogates, and so spoils only its own record."""
-        errors = "surrogateescape" if self.is_utf8 else "surrogatepass"
+        errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         with self.open_bytes() as stream:
-            yield io.TextIOWrapper(stream, self.encoding, errors, newline="\n")
+            yield io.TextIOWrapper(stream, self.encoding, errors, newline)

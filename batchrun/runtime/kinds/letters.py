@@ -12,7 +12,7 @@ from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.prompt_format import fill
+from batchrun.runtime.prompt_format import fill
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.race import best_tokens
 from batchrun.runtime.transfers import Download, upload

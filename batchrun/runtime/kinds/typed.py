@@ -10,7 +10,7 @@ from batchrun.runtime.kinds.kind import Columns, Reading, Readout
 from batchrun.runtime.kinds.letters import Letters, unstable_letters
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.prompt_format import PromptFormat
+from batchrun.runtime.prompt_format import PromptFormat
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.transfers import Download
 from batchrun.values import LETTERS

@@ -11,9 +11,9 @@ from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.requests import Query
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
+from batchrun.runtime.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize, Tokens
 from batchrun.runtime.prompts.pictures import Picture, PictureReader
-from batchrun.runtime.prompts.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.scheduling.tree import common_length

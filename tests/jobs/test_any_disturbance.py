@@ -8,6 +8,7 @@ import pytest
 
 import batchrun
 from tests.support import doomed
+from tests.support.cases import quick
 from tests.support.command import JobFolder, warm_client
 
 ROUNDS = 10
@@ -48,7 +49,7 @@ def essence(rows):
     return sorted(repr([row[name] for name in columns]) for row in rows)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", quick(3, range(20)))
 def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_path, seed):
     chance, job = random.Random(seed), quick_job
     records = {key: {"id": key, "prompt": "p", "team": str(key % 5)} for key in range(25)}

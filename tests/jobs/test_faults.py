@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import batchrun
 from batchrun.errors import JobError
+from tests.support.cases import quick
 from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import prose
 
@@ -29,7 +30,7 @@ def error_codes(job):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("times", quick(1, [2, 1]))
 def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, number, times):
     quick_job.write(prompts(5000))
     process = quick_job.start("--workers", "2", env={"STEP_SECONDS": "0.05"})
@@ -52,7 +53,9 @@ def test_a_signal_while_the_model_loads(quick_job, tmp_path):
     assert finish(process, 75)[0]["computed"] == 0
 
 
-@pytest.mark.parametrize(("number", "said"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
+@pytest.mark.parametrize(
+    ("number", "said"), quick(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
+)
 def test_a_real_worker_that_dies_or_hangs_is_replaced(job, number, said):
     job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40} for n in range(120)])
     process = job.start("--execution", "full", "--stall-timeout", "3")

@@ -53,7 +53,10 @@ def test_a_spreadsheets_file_reads_as_a_clean_one(name, tmp_path):
 def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, form, encoding, text):
     (path := tmp_path / "table").write_bytes((form % text).encode(encoding))
     warnings = []
-    assert seen(path, encoding=encoding, warnings=warnings) == [("1", text, "{}")] and not warnings
+    assert (
+        seen(path, encoding=encoding, questions=[{"id": 1, "question": "q"}], warnings=warnings) == [("1", text, "{}")]
+        and not warnings
+    )
 
 
 def test_the_warning_about_windows_1252_names_the_flag(tmp_path):

@@ -54,8 +54,8 @@ def test_submission_is_spread_over_steps_and_a_document_is_still_computed_once(r
     monkeypatch.setattr(engines, "_STEP_SECONDS", 0)
     monkeypatch.setattr(engines, "_INTAKE_SHARE", 0)
     engine, events = engine_of(model), []
-    engine.runs_ahead, render, step = True, engine.renderer.render, engine.step
-    engine.renderer.render = lambda query: events.append("r") or render(query)
+    engine.runs_ahead, submit, step = True, engine.branches.submit, engine.step
+    engine.branches.submit = lambda *work: events.append("r") or submit(*work)
     engine.step = lambda: events.append("s") or step()
     answers = answer_all(engine, queries)
     assert "".join(events).rstrip("s") == "sr" * len(queries)

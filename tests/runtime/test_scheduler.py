@@ -11,6 +11,7 @@ from batchrun.runtime.scheduling import scheduler as scheduling
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import each_span
 from batchrun.runtime.scheduling.tree import ROOT
+from tests.support.cases import quick
 
 UNKNOWN = 9
 
@@ -130,7 +131,7 @@ def least_slots(requests, guided=()):
     return max(len(prompt) + most - 1 + most * (at in guided) for at, (prompt, most) in enumerate(requests))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", quick(1, range(0, 300, 100)))
 def test_each_row_sees_its_own_history_under_any_budget_and_through_preemption(first_seed, monkeypatch):
     num_preemptions = 0
     for seed in range(first_seed, first_seed + 100):

@@ -25,6 +25,7 @@ from tests.runtime.kernels import test_kernels as common
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
 from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys
 from tests.support import torch_signatures
+from tests.support.cases import quick
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -45,7 +46,7 @@ def assert_step_is_right(step, heads, window=NO_WINDOW):
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", quick(1, DTYPES[::-1]))
 def test_attention_on_random_trees(dtype):
     seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
     common.assert_attention_is_right(partial(triton_kernels, dtype=dtype), seeds, dims=(64, 256, 128, 24))
@@ -133,7 +134,7 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
         assert bool(calls) == (rows == 40 and "flash" in name)
 
 
-@pytest.mark.parametrize(("capability", "most_shared_bytes"), [(80, 99 << 10), (90, 227 << 10)])
+@pytest.mark.parametrize(("capability", "most_shared_bytes"), quick(1, [(90, 227 << 10), (80, 99 << 10)]))
 def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, most_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]

@@ -7,6 +7,7 @@ import pty
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -161,3 +162,14 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(job):
     subprocess.run([*COMMAND, *job.arguments()], stderr=theirs, check=True)
     shown = os.read(ours, 1 << 16).decode()
     assert "4/4 [" in shown and "<00:00" in shown and " requests" in shown
+
+
+def test_the_example_is_answered_rightly_and_without_a_warning(job, smol):
+    job.model = smol
+    job.manifest.write_bytes((Path(__file__).parents[2] / "examples/jobs.jsonl").read_bytes())
+    job.run()
+    rows = job.rows()
+    decisions = [row for row in rows.values() if row["choices"]]
+    assert len(decisions) == 3 and all(row["choice"] == json.loads(row["metadata"])["answer"] for row in decisions)
+    assert "Paris" in rows["capital", None]["text"] and rows["lease", "rent"]["text"] == '{"euros_a_month":900}'
+    assert "warning" not in job.log

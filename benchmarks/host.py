@@ -27,7 +27,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
-    rows = [["", "Build", "Steady, a row", "A step, with requests coming and going", "Longest pause"]]
+    rows = [["", "Build", "Steady, a row", "A step, with requests coming and going", "Longest pause", "Longest work"]]
     with tempfile.TemporaryDirectory() as scratch:
         builds = {given.against: checked_out(given.against, Path(scratch))} if given.against else {}
         builds["this"] = ROOT
@@ -36,11 +36,11 @@ def main() -> None:
                 save_random_model(model, shrunk(SHAPES[shape]))
             turns = [{name: measure(tree, model, settings) for name, tree in builds.items()} for _ in range(given.runs)]
             for name in builds:
-                row_s, step_s, pause_s = zip(*(turn[name] for turn in turns), strict=True)
+                row_s, step_s, *pauses_s = zip(*(turn[name] for turn in turns), strict=True)
                 times = (
                     f"{median(row_s) * 1e6:.1f} µs",
                     f"{median(step_s) * 1e3:.1f} ms",
-                    f"{max(pause_s) * 1e3:.0f} ms",
+                    *(f"{max(each) * 1e3:.0f} ms" for each in pauses_s),
                 )
                 rows.append([title, name, *times])
     print(f"{processor()}\n")

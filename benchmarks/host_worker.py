@@ -48,11 +48,11 @@ class Job:
             for number, (length, prompt) in enumerate(zip(lengths, prompts, strict=False))
         ]
         self._units, self._left, self._inbox = UnitQueue(iter(work), len(work), 1), len(work), queue.SimpleQueue[Any]()
-        self.launches: list[tuple[float, int, int]] = []
+        self.launches: list[tuple[float, float, int, int]] = []
         forward = engine.graphs.forward
 
         def noting(step: Any, cache: Any) -> torch.Tensor:
-            self.launches.append((time.perf_counter(), len(step.slots), len(step.logit_rows)))
+            self.launches.append((time.perf_counter(), time.thread_time(), len(step.slots), len(step.logit_rows)))
             return forward(step, cache)
 
         engine.graphs.forward = noting
@@ -70,9 +70,9 @@ class Job:
         if not self._left:
             raise Done
 
-    def intervals(self) -> list[tuple[float, int, int]]:
-        """The seconds from each launch to the next, with its rows and those that are read."""
-        return [(later[0] - at, *rows) for (at, *rows), later in pairwise(self.launches)]
+    def intervals(self) -> list[tuple[float, float, int, int]]:
+        """The seconds from each launch to the next, and those in which this thread ran; its rows, and those read."""
+        return [(later[0] - at, later[1] - own, *rows) for (at, own, *rows), later in pairwise(self.launches)]
 
 
 def idle_engine(model: str) -> Any:
@@ -105,9 +105,9 @@ def main(model: str, given: str) -> None:
     collect_garbage_rarely()
     steady = Job(engine, [400] * ROWS, settings).intervals()
     changing = Job(engine, [chance.randint(32, 480) for _ in range(4 * ROWS)], settings).intervals()
-    row_s = mean(seconds for seconds, rows, read in steady if rows == read == ROWS) / ROWS
-    step_s = mean(seconds for seconds, _, read in changing if read > 0.95 * ROWS)
-    print(json.dumps([row_s, step_s, max(seconds for seconds, _, _ in steady + changing)]))
+    row_s = mean(seconds for seconds, _, rows, read in steady if rows == read == ROWS) / ROWS
+    step_s = mean(seconds for seconds, _, _, read in changing if read > 0.95 * ROWS)
+    print(json.dumps([row_s, step_s, *(max(each[at] for each in steady + changing) for at in (0, 1))]))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from batchrun.errors import Refusal
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
     from batchrun.jobs.job import Job
 
+Table = TypeVar("Table")
 StrPath = str | os.PathLike[str]
 _JOB_GROUPS = ("input", "model_files", "request", "states", "loading", "engine", "run", "shard")
 _ENGINE_GROUPS = ("model_files", "loading", "engine", "evidence")
@@ -36,6 +38,7 @@ class Summary:
     load_s: float
     run_s: float
     fingerprint: str | None
+    estimated_s: float | None = None  # For the whole job, after a `sample`.
 
 
 def run(
@@ -52,16 +55,37 @@ def run(
     from batchrun.jobs.run import run_job
     from batchrun.jobs.signals import StopSignals
 
-    if not manifest:
+    job = _job(_JOB_GROUPS, options, None, manifest=manifest, model=model, output=output)
+    if not job.manifest:
         raise Refusal("give at least one manifest")
-    job = _job(_JOB_GROUPS, options, None, manifest=manifest, model=_model(model), output=output)
     return Summary(job.output_path, **run_job(job, StopSignals()).as_json())  # Signals stay the caller's.
+
+
+def label(
+    table: Table,
+    task: Mapping[str, Any] | StrPath,
+    *,
+    model: StrPath | None = None,
+    output: StrPath | None = None,
+    **options: Any,
+) -> Table:
+    """A pandas, Polars, Arrow or `datasets` table, with the columns that `export --wide` adds.
+
+    With `output`, the answers are stored there, and another call computes only what is missing or changed.
+    """
+    from batchrun.commands.label import label_table
+
+    if "manifest" in options:
+        raise TypeError("unexpected keyword argument 'manifest'")
+    return label_table(table, task, output, partial(_job, _JOB_GROUPS, options, None, model=model))
 
 
 def read_results(output: StrPath) -> "pyarrow.Table":
     """The current row of every (`id`, `question_id`) in an output folder, at any time, during a run too."""
     from batchrun.io.reader import read_current_rows
 
+    if not isinstance(output, str | os.PathLike):
+        raise Refusal(f"output is a {type(output).__name__}; give the path of a results folder")
     return read_current_rows(output)
 
 
@@ -71,7 +95,7 @@ class Engine:
     def __init__(self, model: StrPath | None = None, **options: Any) -> None:
         from batchrun.jobs.session import Session
 
-        self._session = Session(_job(_ENGINE_GROUPS, options, None, model=_model(model)), warnings.warn)
+        self._session = Session(_job(_ENGINE_GROUPS, options, None, model=model), warnings.warn)
 
     @property
     def fingerprint(self) -> str:
@@ -79,19 +103,20 @@ class Engine:
 
     def run(self, requests: Iterable[Mapping[str, Any]], **defaults: Any) -> list[dict[str, Any]]:
         """Takes a manifest's records, and gives a row with the results' columns for each request, in their order."""
+        if (
+            not isinstance(requests, Iterable)
+            or isinstance(requests, Mapping | str | bytes)
+            or hasattr(requests, "columns")
+        ):
+            raise Refusal(f"requests is a {type(requests).__name__}; give a list of dicts, like [{{'prompt': 'Hi'}}]")
         job = _job(("request",), defaults, self._session.job)
         return self._session.answer(list(self._session.requests(requests, job)))
 
 
-def _model(model: StrPath | None) -> StrPath | None:
-    return model or os.environ.get("BATCHRUN_MODEL")
-
-
 def _job(groups: tuple[str, ...], options: dict[str, Any], earlier: "Job | None", **others: Any) -> "Job":
-    from batchrun.jobs.command_line import job_from
-    from batchrun.jobs.job import Job
+    from batchrun.jobs.command_line import blank_job, job_from
     from batchrun.settings.table import options_in
 
     for name in sorted(options.keys() - {each.name for each in options_in(*groups)}):
         raise TypeError(f"unexpected keyword argument {name!r}")
-    return job_from(options | others, earlier or Job(()))
+    return job_from(options | others, earlier or blank_job(), label="{name} or {flag}")

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -10,6 +11,10 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from batchrun.errors import RowError
 from batchrun.settings.table import Settings
+
+# Names in a row's metadata: a task's gold value, and the labels by which a dataset's gold values name its options.
+GOLD, OPTION_LABELS = "_gold", "_option_labels"
+GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
@@ -65,7 +70,17 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     images: tuple[Image, ...] = ()
     primitive: str | None = None
     descriptions: list[str] | None = None
-    question_type: str | None = None  # multi_label or ordered
+    question_type: str | None = None  # multi_label, ordered or noul
+    options: list[str] | None = None  # What the model is shown for the choices, if not those themselves.
+    # Where a table's cells stand in the system message, the prompt or a message by its index: starts and ends in turn.
+    data_spans: dict[str, list[int]] | None = None
+
+    @property
+    def described_options(self) -> list[str]:
+        options = self.options or self.choices or []
+        return [
+            f"{x}: {more}" if more else x for x, more in zip(options, self.descriptions or repeat(""), strict=False)
+        ]
 
     @property
     def kind(self) -> str:
@@ -140,6 +155,11 @@ class Answer(msgspec.Struct, gc=False):
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     forward_passes: int | None = None
+    read_characters: int | None = None
+    document_characters: int | None = None
+    chunks: list[dict[str, Any]] | None = None
+    deciding_chunk: int | None = None
+    texts: list[str] | None = None
 
 
 Outcome = Answer | RowError

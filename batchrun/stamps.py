@@ -1,5 +1,6 @@
 """Tells whether a file has been touched, without reading it."""
 
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -24,3 +25,8 @@ def stamp_of(path: Path) -> Stamp | None:
     except FileNotFoundError:
         return None
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def cache_folder() -> Path:
+    """For what is remembered by stamps."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchrun")

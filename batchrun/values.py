@@ -1,8 +1,12 @@
 """Checks of single values. Each returns the value as a request holds it, or raises RowError."""
 
+import ast
 import contextlib
+import json
 import os
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -13,6 +17,10 @@ from batchrun.errors import ErrorCode, RowError
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _LARGEST_INTEGER = 2**63 - 1
+_MARKED = re.compile(
+    r"\s*(?:[(\[]([A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*|([A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*))(\S.*)", re.DOTALL
+)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _PARTS = 'a string, or a list of parts like {"text": "..."}'
 
 Check = Callable[[str, Any], Any]  # It takes a field's name, for the error, and its value.
@@ -89,6 +97,41 @@ def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
         if type(option) is not str or not option.strip():
             raise bad(field, option, "each option as a string that is not blank")
     return options
+
+
+def are_markers(keys: Iterable[Any]) -> bool:
+    """Whether they run like A, B, C or 1, 2, 3."""
+    found = [str(each).strip(" ().").upper() for each in keys]
+    return len(found) > 1 and found in (list(LETTERS[: len(found)]), [str(at + 1) for at in range(len(found))])
+
+
+def without_markers(options: list[str]) -> list[str] | None:
+    """None unless each option starts with its own, like "(a) Wren", and they run in order."""
+    if not _MARKED.fullmatch(options[0]):
+        return None
+    matches = [match for each in options if (match := _MARKED.fullmatch(each))]
+    is_run = len(matches) == len(options) and are_markers(each[1] or each[2] for each in matches)
+    return [each[3] for each in matches] if is_run else None
+
+
+def parsed_list(value: Any) -> Any:
+    """A cell that holds a list or an object as JSON, Python or NumPy write one. Any other value stays as it is."""
+    if type(value) is not str or not value.lstrip().startswith(("[", "{")):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with (
+        contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # Of an unknown escape.
+        if re.fullmatch(
+            r"\s*\[[\s,]*\]\s*", _QUOTED.sub("", value)
+        ):  # Python would join NumPy's, which have no commas.
+            return [ast.literal_eval(each) for each in _QUOTED.findall(value)]
+        if type(found := ast.literal_eval(value.strip())) in (list, dict):
+            return found
+    return value
 
 
 def token_ids(field: str, value: Any) -> list[int]:

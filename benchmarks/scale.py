@@ -27,7 +27,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=given.scratch) as scratch:
             folder = Path(scratch)
             columns.append({})
-            for title, figure in (*short_rows(folder, rows), *documents(folder, rows)):
+            for title, figure in (*short_rows(folder, rows), *tables(folder, rows), *documents(folder, rows)):
                 columns[-1][title] = figure
     print(processor(), end="\n\n")
     print_table(
@@ -54,6 +54,20 @@ def short_rows(folder: Path, rows: int) -> Iterator[tuple[str, str]]:
     yield "`compact`", _cost(run_batchrun("compact", "--output", output))
     manifest.touch()
     yield "Rerun after that, with the index outdated", _cost(run_batchrun(*job))
+
+
+def tables(folder: Path, rows: int) -> Iterator[tuple[str, str]]:
+    """The same two questions about each row of a CSV file, from a list and from a task."""
+    manifest, questions, task = folder / "table.csv", folder / "questions.jsonl", folder / "task.json"
+    manifest.write_text("id,text,team\n" + "".join(f"{n},Order {n} has not come yet.,shipping\n" for n in range(rows)))
+    asked = [
+        {"id": "team", "question": "Whose?", "choices": ["billing", "shipping"]},
+        {"id": "why", "question": "Why?"},
+    ]
+    questions.write_text("\n".join(map(json.dumps, asked)))
+    task.write_text(json.dumps({"document": "Text: {{ text }}", "questions": [asked[0] | {"gold": "team"}, asked[1]]}))
+    for flags in (["--questions", questions, "--document-field", "text"], ["--task", task]):
+        yield f"`check {flags[0]}` on a CSV file", _cost(run_batchrun("check", "--manifest", manifest, *flags), rows)
 
 
 def documents(folder: Path, rows: int) -> Iterator[tuple[str, str]]:

@@ -88,3 +88,17 @@ def test_importing_is_light():
     subprocess.run(
         [sys.executable, "-c", "import batchrun, sys; assert not {'torch', 'pyarrow'} & {*sys.modules}"], check=True
     )
+
+
+def test_an_argument_of_the_wrong_type_is_named(tiny_model):
+    engine = batchrun.Engine(tiny_model)
+    for call, said in [
+        (lambda: engine.run("Hi"), "requests is a str"),
+        (lambda: engine.run({"prompt": "Hi"}), "requests is a dict"),
+        (lambda: engine.run([{"prompt": "Hi"}], stop=5), "stop or --stop: got 5"),
+        (lambda: batchrun.run([{"prompt": "Hi"}]), "manifest or --manifest"),
+        (lambda: batchrun.run("m", model=5), "model or --model"),
+        (lambda: batchrun.read_results(5), "output is a int"),
+    ]:
+        with pytest.raises(batchrun.Refusal, match=said):
+            call()

@@ -10,7 +10,8 @@ from batchrun.cli.main import batchrun as command
 from batchrun.jobs.command_line import arguments_for, job_from
 from batchrun.settings.option import OPTIONS
 
-SAMPLES = [True, 2, 0.5, "-a b", [1, 3], {"type": "null"}, "1/2", "cp1251"]
+TASK = Path(__file__).parents[1] / "examples" / "exam.yaml"
+SAMPLES = [True, 2, 0.5, "-a b", [1, 3], {"type": "null"}, "1/2", "cp1251", {"7": 1}, TASK]
 
 
 def sample(option):

@@ -19,7 +19,7 @@ from batchrun.checkpoints.checkpoint import (
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import one_line
 from batchrun.requests import content_hash
-from batchrun.stamps import stamp_of
+from batchrun.stamps import cache_folder, stamp_of
 
 _NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
 _CACHED_FROM_BYTES = 16 << 20
@@ -61,8 +61,7 @@ def _file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
 def file_digest(path: Path) -> str:
     """SHA-256 of the file. That of a large one is remembered until the file is touched in any way."""
     stamp = stamp_of(path)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    entry = cache / "batchrun" / "digests" / content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
+    entry = cache_folder() / "digests" / content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
     with contextlib.suppress(OSError, ValueError):
         if len(remembered := entry.read_text()) == 64:  # Shorter while another process is writing it.
             return remembered

@@ -1,6 +1,7 @@
 """The commands around a run."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,17 @@ import click
 from batchrun.cli import options
 from batchrun.cli.common import folder_of, job_as_last_time, show
 from batchrun.errors import JobError, Refusal
-from batchrun.jobs.command_line import job_from
+from batchrun.jobs.command_line import blank_job, job_from
 from batchrun.jobs.console import say
-from batchrun.jobs.job import Job
+from batchrun.remote import is_remote
+from batchrun.settings.option import OPTIONS
 
 ERROR_ROWS_STATUS = 3
 
 
 @click.command()
 @options.default_model_option
-@options.flags(*options.PROMPTS, "limit", "allow_errors")
+@options.flags(*options.PROMPTS, "limit", "sample", "allow_errors")
 def render(**flags: Any) -> int:
     """Prints the exact prompts, one JSON line per request."""
     job = job_from(flags)
@@ -41,7 +43,7 @@ def render(**flags: Any) -> int:
 def check(as_json: bool, **flags: Any) -> int:
     """Lists every bad row and repeated id. Exits with 3 for bad rows, and 2 for repeated ids."""
     job = job_from(flags)
-    if flags["model"] is None and (job.engine.max_length or job.revision):
+    if flags["model"] is None and (flags["max_length"] or flags["revision"]):
         raise Refusal("--max-length and --revision need --model")
     from batchrun.commands.check import check_job, report_lines
 
@@ -67,7 +69,7 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
 
 
 @click.command()
-@options.flags("manifest", "output")
+@options.flags("manifest", "output", "task")
 @click.option("--to", "target", type=options.PATH, help="The file to write.  [default: standard output]")
 @click.option(
     "--format",
@@ -94,7 +96,7 @@ def export(
     from batchrun.commands.export import export_results
 
     job = job_as_last_time(flags) if manifest_order or wide or file_format == "openai" else None
-    if job and not (manifest_order or wide) and not all(path.exists() for path in job.manifest):
+    if job and not (manifest_order or wide) and not all(path.exists() or is_remote(path) for path in job.manifest):
         job = None  # OpenAI's form keeps the input's order where it can, but does not need it.
     rows = export_results(folder_of(flags), target, file_format, job, wide, not uncalibrated)
     say(f"exported {rows:,} rows")
@@ -143,10 +145,15 @@ def submit(
     **flags: Any,
 ) -> int:
     """Submits the unfinished shards to SLURM. Options after `--` go to sbatch."""
-    job = job_from(flags)
     from batchrun.commands.submit import submit
-    from batchrun.jobs.records import Submission, split_in_use
+    from batchrun.jobs.records import Submission, last_job, split_in_use
 
+    last = None if flags["task"] or flags["questions"] else last_job(folder_of(flags), flags)
+    if last and (last.task or not flags["manifest"]):  # What was for that run alone does not carry over.
+        once = {name: flags[name] or OPTIONS[name].default for name in ("limit", "sample", "retry_errors", "prune")}
+        job = replace(last, shard=None, **once)
+    else:
+        job = job_from(flags)
     shards = shards or split_in_use(folder_of(flags))
     if shards is None:
         raise Refusal("give --shards N: the number of array tasks to split the job into")
@@ -169,7 +176,7 @@ def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
     from batchrun.commands.doctor import examine, finding_lines
 
-    report = examine(job_from(flags, Job(())), with_model=flags["model"] is not None)
+    report = examine(job_from(flags, blank_job()), with_model=flags["model"] is not None)
     show(report, finding_lines(report), as_json)
     return JobError.exit_status if report["problems"] else 0
 
@@ -183,10 +190,21 @@ def doctor(as_json: bool, **flags: Any) -> int:
 @options.json_option
 def ask(prompt: str | None, document: Path | None, choices: tuple[str, ...], as_json: bool, **flags: Any) -> int:
     """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""
-    job = job_from(flags, Job(()))
+    job = job_from(flags, blank_job())
     from batchrun.commands.ask import ask
 
     return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), as_json) else 0
 
 
-ALL = [ask, render, check, status, export, compact, submit, doctor]
+@click.command()
+@options.flags("manifest", "encoding", "columns", "table")
+def init(**flags: Any) -> int:
+    """Prints a task file, guessed from the manifest's columns."""
+    job = job_from(flags)
+    from batchrun.commands.init import guessed_task
+
+    click.echo(guessed_task(job), nl=False)
+    return 0
+
+
+ALL = [init, ask, render, check, status, export, compact, submit, doctor]

@@ -19,19 +19,22 @@ if TYPE_CHECKING:
 def folder_of(flags: dict[str, Any]) -> "OutputFolder":
     from batchrun.io.folder import OutputFolder
 
-    if not (flags["output"] or flags["manifest"]):
+    where = {name: flags.get(name) for name in ("output", "manifest", "task")}
+    if not any(where.values()):
         raise Refusal("give --output DIR or --manifest FILE")
-    return OutputFolder(flags["output"] or Job(flags["manifest"]).output_path)
+    job = job_from(where | {"task": None} if where["output"] else where, Job(()))
+    if not (job.output or job.manifest):
+        raise Refusal("give --output DIR or --manifest FILE")
+    return OutputFolder(job.output_path)
 
 
 def job_as_last_time(flags: dict[str, Any]) -> Job:
-    from batchrun.jobs.records import latest
+    from batchrun.jobs.records import last_job
 
     folder = folder_of(flags)
-    if not flags["manifest"]:
+    if not (flags["manifest"] or flags.get("task")):
         folder.require()
-    record = latest(folder)
-    return replace(job_from(flags, record.job if record else None), output=folder.path)
+    return last_job(folder, flags) or replace(job_from(flags), output=folder.path)
 
 
 def show(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
+from batchrun.jobs.console import warn
 from batchrun.settings.option import OPTIONS, Option
 from batchrun.settings.table import DEFAULT_MODEL, options_in
 from batchrun.shards import MAX_SHARDS
@@ -47,17 +48,24 @@ def _flag(option: Option, **overrides: Any) -> Decorator:
         settings = {"is_flag": True, "default": None, "help": option.help}
     elif option.bare:
         settings |= {"is_flag": False, "flag_value": option.bare, "metavar": option.metavar and f"[{option.metavar}]"}
+    if option.name == "document_field":
+        settings |= {"multiple": True, "callback": _last_of}
     return click.option(option.flag, option.name, **settings | overrides)
 
 
-def model_option(help: str, **overrides: Any) -> Decorator:
+def _last_of(context: click.Context, option: click.Parameter, names: tuple[str, ...]) -> str | None:
+    if len(set(names)) > 1:
+        template = " ".join(f"{{{{ {name} }}}}" for name in names)
+        warn(f'only the last --document-field is read; for several, a task file (--task) takes document: "{template}"')
+    return names[-1] if names else None
+
+
+def model_option(help: str) -> Decorator:
     """What --model is for differs among the commands."""
-    return _flag(OPTIONS["model"], help=help, **overrides)
+    return _flag(OPTIONS["model"], help=help)
 
 
-default_model_option = model_option(
-    f"{OPTIONS['model'].help}  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]", envvar="BATCHRUN_MODEL"
-)
+default_model_option = model_option(f"{OPTIONS['model'].help}  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]")
 shards_option = click.option(
     "--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="The number of shards.  [default: as last time]"
 )

@@ -20,7 +20,7 @@ def _judging(command: Callable[..., int]) -> click.Command:
     gold_help = "The field with the right answers. May be repeated.  [default: the question's id, answer or label]"
     return click.command()(
         options.stacked(
-            options.flags("manifest", "output"),
+            options.flags("manifest", "output", "task"),
             click.option("--gold", multiple=True, metavar="[QUESTION=]FIELD", help=gold_help),
             click.option(
                 "--gold-as",
@@ -32,6 +32,10 @@ def _judging(command: Callable[..., int]) -> click.Command:
     )
 
 
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in ("manifest", "task")}
+
+
 def _gold(flags: dict[str, Any]) -> "Gold":
     from batchrun.quality.gold import Gold
 
@@ -40,13 +44,14 @@ def _gold(flags: dict[str, Any]) -> "Gold":
 
 @_judging
 @click.option("--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows.")
-def evaluate(compare: Path | None, as_json: bool, **flags: Any) -> int:
+@click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
+def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) -> int:
     """Measures the answers against a gold field."""
     from batchrun.commands.quality import evaluate_output
     from batchrun.quality.evaluation import evaluation_lines
 
     other = folder_of({"output": compare}) if compare else None
-    figures = evaluate_output(folder_of(flags), _gold(flags), other)
+    figures = evaluate_output(folder_of(flags), _given(flags), _gold(flags), other, by)
     show(figures, evaluation_lines(figures), as_json)
     return 0
 
@@ -67,7 +72,7 @@ def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) ->
     from batchrun.commands.quality import calibrate_output
     from batchrun.quality.calibration import calibration_lines
 
-    fitted = calibrate_output(folder_of(flags), _gold(flags), precision, held_out)
+    fitted = calibrate_output(folder_of(flags), _given(flags), _gold(flags), precision, held_out)
     facts = msgspec.to_builtins(fitted)
     for fit in facts["fits"]:
         del fit["witnesses"]
@@ -84,7 +89,7 @@ def report(target: Path | None, uncalibrated: bool, as_json: bool, **flags: Any)
 
     folder = folder_of(flags)
     target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")
-    write_report(folder, _gold(flags), target, not uncalibrated)
+    write_report(folder, _given(flags), _gold(flags), target, not uncalibrated)
     say(f"the report is {target}")
     show({"file": str(target)}, [], as_json)
     return 0

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from batchrun.errors import RowError
-from batchrun.jobs import console
+from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.jobs.workers.protocol import Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.manifests.index import ManifestIndex, repeats, scan
-from batchrun.manifests.manifest import Manifest
 from batchrun.requests import Request
 from batchrun.runtime.scheduling.tree import common_length
 
@@ -24,10 +23,11 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
         key = {"id": request.id, "question_id": request.question_id}
         problems.append(key | {"error_code": error.code.value, "error": error.describe(request.origin)})
 
-    index = scan(Manifest(job.manifest, replace(job.reading, hashes=False), console.warn), on_bad)
+    index = scan(open_manifest(job, replace(job.reading, hashes=False)), on_bad)
     entries = index.entries
     report: dict[str, Any] = {
-        "records": int(entries["position"][-1]),
+        "records": index.num_records,
+        "left_out": index.num_records - len(np.unique(entries["position"])),
         "requests": len(entries),
         "decisions": int((entries["is_decision"] & ~entries["is_bad"]).sum()),
         "generations": int((~entries["is_decision"] & ~entries["is_bad"]).sum()),
@@ -83,6 +83,8 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
         "{records:,} records hold {requests:,} requests ({decisions:,} decisions, {generations:,} generations): "
         "{errors:,} would be error rows, and {repeated_ids:,} repeat an id"
     ).format(**report)
+    if report["left_out"]:
+        yield f"the task's 'where' leaves out {report['left_out']:,} of those records"
     if "prompt_tokens" in report:
         yield (
             "{prompt_tokens:,} prompt tokens, or about {computed_tokens:,} with sharing; at most "

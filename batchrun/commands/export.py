@@ -2,13 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
-from batchrun.commands.results import Results, writing
-from batchrun.commands.wide import WideTable
 from batchrun.errors import Refusal
 from batchrun.io import export, openai
 from batchrun.io.folder import OutputFolder
@@ -16,8 +14,11 @@ from batchrun.io.schema import SCHEMA
 from batchrun.io.stored import look_up
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
+from batchrun.jobs.results import Results, writing
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.wide import WideTable
 from batchrun.quality.calibration import applied
+from batchrun.remote import is_remote
 from batchrun.shards import WHOLE
 
 FORMATS = (*export.WRITERS, "openai")
@@ -44,7 +45,7 @@ def export_results(
         raise Refusal(f"{file_format} is not text; give --to FILE")
     if wide and file_format == "openai":
         raise Refusal("--wide cannot go with --format openai")
-    results, scratch = Results(folder), target.parent if target else None
+    results, scratch = Results(folder), target.parent if target and not is_remote(target) else None
     if target is not None:
         results.check_target(target, job)
     if fits := results.fits() if calibrated and file_format != "openai" else {}:
@@ -52,8 +53,9 @@ def export_results(
 
     schema, count = SCHEMA, len(results.stored.current)
     if wide and job:
-        table = WideTable(results, job, fits, scratch)
-        tables, schema, count = table.tables(), table.schema, table.num_rows
+        indexer = Indexer(job)
+        table = WideTable(results, index := indexer.index(WHOLE), job.on_mismatch, fits, scratch)
+        tables, schema, count = _then(table.tables(), indexer.check_unchanged), table.schema, index.num_records
     else:
         tables = _ordered(results, job, scratch)
         if fits:
@@ -67,6 +69,11 @@ def export_results(
         else:
             export.WRITERS[file_format](tables, schema, file)
     return count
+
+
+def _then(tables: Iterator[pa.Table], check: Callable[[], None]) -> Iterator[pa.Table]:
+    yield from tables
+    check()
 
 
 def _ordered(results: Results, job: Job | None, scratch: Path | None) -> Iterator[pa.Table]:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from safetensors.torch import save
 
-from batchrun.commands.results import Results, check_target, writing
 from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
+from batchrun.jobs.results import Results, check_target, writing
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.session import Session
 from batchrun.manifests.hashes import known_hashes

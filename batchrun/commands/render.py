@@ -8,11 +8,11 @@ import numpy as np
 
 from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
-from batchrun.jobs import console
+from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import PIN, load_config_for
+from batchrun.jobs.plan import PIN
+from batchrun.jobs.resume.meaning import load_config_for
 from batchrun.manifests.index import scan_unique
-from batchrun.manifests.manifest import Manifest
 from batchrun.runtime.kinds import render
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -31,13 +31,18 @@ def renderer_for(job: Job) -> Renderer:
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
     """For each request, its prompt, or the message of the error row that it would become."""
-    index = scan_unique(Manifest(job.manifest, job.reading, console.warn))
+    index = scan_unique(open_manifest(job))
     renderer = renderer_for(job)
-    for _, request in index.requests(np.arange(index.count_within(job.limit))):
+    sampled = index.sampled_positions(job.sample, job.defaults.get("seed", 0)) if job.sample else None
+    wanted = index.within(job.limit) if sampled is None else np.isin(index.entries["position"], sampled)
+    for _, request in index.requests(np.flatnonzero(wanted)):
         try:
             if isinstance(request.query, RowError):
                 raise request.query
-            prompts = [_described(prompt, renderer) for prompt in render(renderer, request.query)]
+            prompts = [
+                _described(prompt, renderer, request.query.settings.window)
+                for prompt in render(renderer, request.query)
+            ]
         except RowError as error:
             yield error.describe(request.origin)
             continue
@@ -45,7 +50,9 @@ def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
         yield {"id": request.id, "question_id": request.question_id, **prompts[0], **branches}
 
 
-def _described(prompt: Prompt, renderer: Renderer) -> dict[str, Any]:
+def _described(prompt: Prompt, renderer: Renderer, window: int | None) -> dict[str, Any]:
+    if window and len(prompt.token_ids) > window:
+        prompt = replace(prompt, text=None, token_ids=prompt.token_ids[-window:])
     return {
         "prompt": renderer.decode(prompt.token_ids, keep_special=True) if prompt.text is None else prompt.text,
         "prompt_token_ids": prompt.token_ids + prompt.scored_ids[-1:],

@@ -12,9 +12,9 @@ from batchrun.io.stored import load_index
 from batchrun.jobs import console, records
 from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.job import Job
+from batchrun.jobs.plan import make_plan, plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.meaning import PIN, Meaning
-from batchrun.jobs.resume.plan import accepted_fingerprints, make_plan
+from batchrun.jobs.resume.meaning import Meaning
 from batchrun.jobs.slurm.tasks import stored_array
 from batchrun.shards import WHOLE, Shard, as_ranges
 
@@ -30,10 +30,9 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     for damage in damaged:
         console.warn(str(damage))
     if with_model:
-        accepted = Meaning(job, folder, stored).accepted(stored)
+        plan = make_plan(folder, manifest_index, stored, Meaning(job, folder, stored).accepted(stored))
     else:
-        accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, job.on_mismatch)
-    plan = make_plan(folder, manifest_index, stored, accepted)
+        plan = plan_as_last_run(folder, manifest_index, stored, job.on_mismatch)
     is_stored, stands = plan.stored["version"] > 0, ~plan.needs_work
     masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)
 
@@ -71,7 +70,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
 
 def finishing_command(job: Job, folder: OutputFolder) -> str:
     """`batchrun submit` if the job was submitted so, and otherwise one run of everything that is left."""
-    whole = replace(job.with_absolute_paths(), shard=None, limit=None, retry_errors=False, prune=False)
+    whole = replace(job.with_absolute_paths(), shard=None, limit=None, sample=None, retry_errors=False, prune=False)
     words = arguments_for(whole)
     for last in list(records.load(folder, records.Submission))[-1:]:
         words = ["submit", *words, f"--shards={last.shards}", f"--max-requeues={last.max_requeues}"]

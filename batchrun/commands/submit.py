@@ -76,9 +76,8 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
 
 def _tasks_to_submit(state: JobState, count: int) -> list[int]:
     job, index = state.job, state.own.index
-    within = index.count_within(job.limit)
     needs_work = state.plan(state.own, job.retry_errors).needs_work
-    unfinished = np.unique(index.shard_indices(count)[:within][needs_work[:within]]).tolist()
+    unfinished = np.unique(index.shard_indices(count)[needs_work & state.indexer.wanted(index, job)]).tolist()
     queued = _queued_tasks(state.folder, count)
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")

@@ -99,7 +99,7 @@ def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
 def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     names = (name if name.isidentifier() else '"' + _cell(name).replace('"', '""') + '"' for name in schema.names)
     file.write(codecs.BOM_UTF8 + ",".join(names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
-    cell = _cell if "fingerprint" in schema.names else _cell_or_number
+    cell = _cell if schema.names[: len(SCHEMA)] == SCHEMA.names else _cell_or_number
     for rows in _as_python(tables):
         text = io.StringIO()
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
@@ -121,7 +121,22 @@ def _cell_or_number(value: Any) -> Any:
 
 
 def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[Row]]:
-    return (batch.to_pylist() for table in tables for batch in table.to_batches(_ROWS_AT_ONCE))
+    return (batch.to_pylist() for table in map(_convertible, tables) for batch in table.to_batches(_ROWS_AT_ONCE))
+
+
+def _convertible(table: pa.Table) -> pa.Table:
+    """Python has no type for nanoseconds, so those become text."""
+    schema = pa.schema([each.with_type(_without_nanoseconds(each.type)) for each in table.schema])
+    return table if schema == table.schema else table.cast(schema)
+
+
+def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([each.with_type(_without_nanoseconds(each.type)) for each in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(_without_nanoseconds(kind.value_type))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return pa.string() if getattr(kind, "unit", None) == "ns" else kind
 
 
 WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], None]] = {

@@ -16,9 +16,12 @@ def output_line(row: Row, model: str) -> Row:
     line = {"id": f"batchrun-{tag}", "custom_id": custom_id, "response": response, "error": None}
     if row["status"] != "ok":
         response["status_code"] = code = 500 if row["error_code"] in FAULT_CODES else 400
-        return line | {
-            "error": {"error": {"message": row["error"], "type": row["error_code"], "param": None, "code": code}}
-        }
+        # vLLM's readers look inside `error.error`, and OpenAI's at `error` itself.
+        inner = {"message": row["error"], "type": row["error_code"], "param": None, "code": code}
+        return line | {"error": {"code": row["error_code"], "message": row["error"], "error": inner}}
+    if json.loads(row["metadata"]).get("url") == "/v1/responses":
+        response["body"] = _response(row, model, tag)
+        return line
     is_chat, samples = json.loads(row["metadata"]).get("url") != "/v1/completions", row["samples"] or [row]
     read, written = row["prompt_tokens"] // len(samples), row["generated_tokens"]
     response["body"] = {
@@ -31,6 +34,25 @@ def output_line(row: Row, model: str) -> Row:
         "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
     }
     return line
+
+
+def _response(row: Row, model: str, tag: str) -> Row:
+    is_cut, read, written = row["finish_reason"] == "length", row["prompt_tokens"], row["generated_tokens"]
+    status, content = (
+        "incomplete" if is_cut else "completed",
+        {"type": "output_text", "text": row["text"], "annotations": []},
+    )
+    usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+    usage |= {"input_tokens_details": {"cached_tokens": row["reused_tokens"]}}
+    return {
+        **{"id": f"resp_{tag}", "object": "response", "created_at": int(row["created_at"].timestamp()), "model": model},
+        **{"status": status, "error": None, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None},
+        "output": [
+            {"id": f"msg_{tag}", "type": "message", "role": "assistant", "status": status, "content": [content]}
+        ],
+        **{"parallel_tool_calls": False, "tool_choice": "none", "tools": []},
+        "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}},
+    }
 
 
 def _choice(index: int, sample: Row, is_chat: bool) -> Row:

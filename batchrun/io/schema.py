@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchrun.errors import RowError
 from batchrun.requests import Outcome, Query, Request
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _GENERATED = {
     "tokens": pa.list_(pa.string()),
@@ -70,10 +70,19 @@ SCHEMA = pa.schema(
         "drafted_tokens": pa.int32(),
         "accepted_tokens": pa.int32(),
         "forward_passes": pa.int32(),
+        "read_characters": pa.int32(),
+        "document_characters": pa.int32(),
+        "chunks": pa.list_(
+            pa.struct({"start": pa.int32(), "end": pa.int32(), "probabilities": pa.list_(pa.float64())})
+        ),
+        "deciding_chunk": pa.int32(),
+        "texts": pa.list_(pa.string()),
     }
 )
 # A later format only adds columns at the end.
-EARLIER_SCHEMAS = [pa.schema(list(SCHEMA)[: SCHEMA.get_field_index("row_version") + 1])]
+EARLIER_SCHEMAS = [
+    pa.schema(list(SCHEMA)[: SCHEMA.get_field_index(last) + 1]) for last in ("row_version", "forward_passes")
+]
 
 Row = dict[str, Any]
 

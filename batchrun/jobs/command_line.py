@@ -6,21 +6,34 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.job import Job
 from batchrun.settings.option import OPTIONS, Option
-from batchrun.settings.table import PRESETS, EngineOptions, FileOptions, JobOptions, Settings
+from batchrun.settings.table import DEFAULT_MODEL, PRESETS, EngineOptions, FileOptions, JobOptions, Settings
 
 
-def job_from(given: Mapping[str, Any], earlier: Job | None = None) -> Job:
-    """Checks the settings. What they do not give comes from `earlier`."""
-    checked = {name: _checked(OPTIONS[name], value) for name, value in given.items() if _is_given(name, value)}
-    checked = PRESETS.get(checked.pop("preset", ""), {}) | checked
+def blank_job() -> Job:
+    return Job((), model=os.environ.get("BATCHRUN_MODEL") or DEFAULT_MODEL)
+
+
+def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = "{flag}") -> Job:
+    """Checks the settings. What they do not give comes from their task, and then from `earlier`.
+
+    `label` is how a message names a setting.
+    """
+    outright = checked = _checked_all(given, label)
+    if path := outright.get("task"):
+        from batchrun.manifests.tasks.file import read_task, settings_in  # Imports yaml.
+
+        place = f"task {path}".replace("{", "{{").replace("}", "}}")
+        of_task = _checked_all(settings_in(read_task(path)), place + ", key '{name}'")
+        checked = {name: value for name, value in of_task.items() if not _is_overridden(name, outright)} | outright
     if earlier is None and "manifest" not in checked:
         raise Refusal("give --manifest FILE; see batchrun --help")
-    base = earlier or Job(checked["manifest"])
+    base = earlier or blank_job()
     _refuse_misfits(checked, _settings_of(base) | checked)
     parts: dict[type, dict[str, Any]] = defaultdict(dict)
     for name, value in checked.items():
@@ -30,8 +43,27 @@ def job_from(given: Mapping[str, Any], earlier: Job | None = None) -> Job:
         defaults=base.defaults | parts[Settings],
         engine=replace(base.engine, **parts[EngineOptions]),
         file_options=replace(base.file_options, **parts[FileOptions]),
+        given=tuple(sorted({*base.given, *outright})),
         **parts[JobOptions],
     )
+
+
+def with_task_read_again(job: Job, task: Path, given: Mapping[str, Any]) -> Job:
+    """The job that its own flags and `given` would make now."""
+    kept = {name: value for name, value in _settings_of(job).items() if name in job.given or not job.task}
+    kept = {name: value for name, value in kept.items() if name not in OPTIONS["task"].conflicts}
+    new = {name: value for name, value in given.items() if _is_given(name, value)}
+    return job_from(kept | {"task": task} | new, Job(job.manifest, model=job.model))
+
+
+def _checked_all(given: Mapping[str, Any], label: str) -> dict[str, Any]:
+    checked = {name: _checked(OPTIONS[name], value, label) for name, value in given.items() if _is_given(name, value)}
+    return PRESETS.get(checked.pop("preset", ""), {}) | checked
+
+
+def _is_overridden(name: str, outright: dict[str, Any]) -> bool:
+    """A task's `limit` gives way to --sample, say."""
+    return any(outright[x] and (x in OPTIONS[name].conflicts or name in OPTIONS[x].conflicts) for x in outright)
 
 
 def _is_given(name: str, value: Any) -> bool:
@@ -39,7 +71,8 @@ def _is_given(name: str, value: Any) -> bool:
     return value is not None and not (is_empty and not value)
 
 
-def _checked(option: Option, value: Any) -> Any:
+def _checked(option: Option, value: Any, label: str) -> Any:
+    name = label.format(flag=option.flag, name=option.name)
     try:
         if option.in_records:
             json.dumps(value, ensure_ascii=False, default=str).encode()
@@ -47,11 +80,11 @@ def _checked(option: Option, value: Any) -> Any:
             option.parse(value) if option.parse and not option.in_records and type(value) is str else value
         )
     except UnicodeEncodeError as error:
-        raise Refusal(f"{option.flag}: its text is not valid UTF-8") from error
+        raise Refusal(f"{name}: its text is not valid UTF-8") from error
     except RowError as error:
-        raise Refusal(f"{option.flag}: {error.problem}") from error
+        raise Refusal(f"{name}: {error.problem}") from error
     except (ValueError, TypeError) as error:
-        raise Refusal(f"{option.flag}: {error}") from error
+        raise Refusal(f"{name}: {error}") from error
 
 
 def _refuse_misfits(new: dict[str, Any], everything: dict[str, Any]) -> None:
@@ -65,10 +98,14 @@ def _refuse_misfits(new: dict[str, Any], everything: dict[str, Any]) -> None:
 
 
 def _settings_of(job: Job) -> dict[str, Any]:
-    """Those that are not at their defaults."""
+    """Those that are not at their defaults, or that override a task."""
     holders = {JobOptions: job, EngineOptions: job.engine, FileOptions: job.file_options}
     held = {name: getattr(holders[each.owner], name) for name, each in OPTIONS.items() if each.owner in holders}
-    return {name: value for name, value in held.items() if value != OPTIONS[name].default} | job.defaults
+    return {
+        name: value
+        for name, value in held.items()
+        if value != OPTIONS[name].default or (job.task and name in job.given and value is not None)
+    } | job.defaults
 
 
 def arguments_for(job: Job) -> list[str]:

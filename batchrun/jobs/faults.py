@@ -6,7 +6,7 @@ import numpy as np
 
 from batchrun.errors import FAULT_CODES, JobError
 from batchrun.io.schema import Row
-from batchrun.jobs.resume.plan import Plan
+from batchrun.jobs.plan import Plan
 
 _ALLOWANCE = 32
 _MOST_HELD = 1000

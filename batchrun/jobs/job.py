@@ -11,6 +11,7 @@ from batchrun.errors import Refusal
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
+from batchrun.remote import is_remote
 from batchrun.settings.table import EngineOptions, FileOptions, JobOptions
 
 
@@ -19,15 +20,27 @@ class Job(JobOptions):
     defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
     engine: EngineOptions = field(default_factory=EngineOptions)
     file_options: FileOptions = field(default_factory=FileOptions)
+    given: tuple[str, ...] = field(default=(), compare=False)  # Settings given outright, which override a task's.
+
+    @cached_property
+    def task_content(self) -> dict[str, Any] | None:
+        if self.task is None:
+            return None
+        from batchrun.manifests.tasks.file import read_task  # Imports yaml.
+
+        return read_task(self.task)
 
     @cached_property
     def reading(self) -> Reading:
         columns = Columns(
             self.id_field, self.document_field, read_questions(self.questions) if self.questions else None
         )
-        return Reading(
-            self.defaults, self.shard_by, self.pdf, None if columns == Columns() else columns, encoding=self.encoding
-        )
+        # Where a document is cut is part of its request.
+        bound = {"chunk_tokens": self.engine.max_length} if self.engine.max_length else {}
+        defaults = bound | self.defaults if self.task or "long" in self.defaults else self.defaults
+        of_files: dict[str, Any] = {"encoding": self.encoding, "header": self.columns, "table": self.table}
+        columns_or_none = None if columns == Columns() else columns
+        return Reading(defaults, self.shard_by, self.pdf, columns_or_none, task=self.task_content, **of_files)
 
     @property
     def hub_name(self) -> str:
@@ -46,6 +59,7 @@ class Job(JobOptions):
         first, *others = self.manifest
         if others or is_pattern(first):
             raise Refusal("with several manifests or a pattern, give --output DIR")
+        first = Path(first.name) if is_remote(first) else first
         if first.is_dir():
             first = Path(os.path.abspath(first)) if first.name in ("", "..") else first
             return first.parent / f"{first.name}.results"
@@ -54,7 +68,8 @@ class Job(JobOptions):
 
     def with_absolute_paths(self) -> "Job":
         here = Path.cwd()
-        manifest = tuple((Path(glob.escape(str(here))) if is_pattern(path) else here) / path for path in self.manifest)
+        escaped = Path(glob.escape(str(here)))
+        manifest = tuple(x if is_remote(x) else (escaped if is_pattern(x) else here) / x for x in self.manifest)
         job = replace(_absolute(self), manifest=manifest, output=here / self.output_path)
         options = replace(_absolute(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer))
         engine = replace(_absolute(self.engine), draft=_absolute_name(self.engine.draft))

@@ -5,7 +5,8 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import msgspec
 import psutil
 
 from batchrun.io.folder import OutputFolder
+from batchrun.jobs.command_line import job_from, with_task_read_again
 from batchrun.jobs.job import Job
 from batchrun.shards import WHOLE, Shard
 
@@ -68,6 +70,8 @@ def path_of(folder: OutputFolder, name: str, record: RunRecord | Submission) -> 
 
 
 def save(folder: OutputFolder, name: str, record: RunRecord | Submission) -> None:
+    if record.job.task_content and not has_task_of(folder, record.job):
+        folder.write_json(_task_copy(folder), record.job.task_content)
     # Through the standard library, which can write a path that is not valid UTF-8.
     folder.write_json(path_of(folder, name, record), msgspec.to_builtins(record, enc_hook=str))
 
@@ -91,6 +95,34 @@ def live_runs(folder: OutputFolder, shard: Shard = WHOLE) -> list[RunRecord]:
 def latest(folder: OutputFolder) -> RunRecord | Submission | None:
     everything: list[RunRecord | Submission] = [*load(folder, Submission), *load(folder, RunRecord)]
     return max(everything, key=lambda record: record.started_at, default=None)
+
+
+def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
+    """That of the latest run, but for what is given. Its task is read as it is now, or from our copy if it has gone."""
+    if (record := latest(folder)) is None:
+        return None
+    job = record.job
+    if task := job.task or given.get("task"):
+        job = with_task_read_again(job, task if task.exists() else _task_copy(folder), given)
+    else:
+        job = job_from(given, job)
+    return replace(job, output=folder.path)
+
+
+def asks_alike(first: Job, second: Job) -> bool:
+    """Whatever their shards, and whether or not they have been through JSON."""
+    left, right = (
+        json.dumps(msgspec.to_builtins(replace(x, shard=None, given=()), enc_hook=str)) for x in (first, second)
+    )
+    return json.loads(left) == json.loads(right)
+
+
+def has_task_of(folder: OutputFolder, job: Job) -> bool:
+    return job.task is None or folder.read_json(_task_copy(folder)) == job.task_content
+
+
+def _task_copy(folder: OutputFolder) -> Path:
+    return folder.state.absolute() / "task.json"
 
 
 def split_in_use(folder: OutputFolder) -> int | None:

@@ -57,16 +57,20 @@ class _Run:
 
     def run(self) -> None:
         plan, summary = self.plan, self.summary
-        count = summary.requests = self.index.count_within(self.job.limit)
-        to_answer, to_update = np.flatnonzero(plan.needs_answer[:count]), np.flatnonzero(plan.needs_metadata[:count])
-        summary.skipped = count - len(to_answer)
-        summary.errors = int(plan.has_error[:count].sum())
+        wanted = self.state.indexer.wanted(self.index, self.job)
+        to_answer, to_update = np.flatnonzero(plan.needs_answer & wanted), np.flatnonzero(plan.needs_metadata & wanted)
+        summary.requests = int(wanted.sum())
+        summary.skipped = summary.requests - len(to_answer)
+        summary.errors = int((plan.has_error & wanted).sum())
+        if self.job.sample:
+            summary.whole_requests = self.index.num_requests
         if len(to_answer) or len(to_update):
             self.folder.check_writable()
             while not self._work(to_answer, to_update):
                 console.say("a shard that started at the same time chose another precision or date; loading again")
         elif self.folder.exists:
             self.state.indexer.keep()
+            self._remember()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
 
     def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> bool:
@@ -111,14 +115,22 @@ class _Run:
         if meaning.previous and (changes := differences(meaning.previous.numerics, self.identity.numerics)):
             console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
 
+    def _new_record(self) -> records.RunRecord:
+        job = replace(self.job.with_absolute_paths(), shard=self.state.own.shard)
+        job.__dict__["task_content"] = self.job.task_content  # As it was read, whatever the file holds by now.
+        return records.RunRecord(job=job, manifest_sha256=self.index.digest, commit=self.meaning.checkpoint.commit)
+
+    def _remember(self) -> None:
+        """A run with nothing to do may ask for other things than the last, and other commands go by the latest."""
+        self.record, last = self._new_record(), records.latest(self.folder)
+        is_same = last and records.asks_alike(last.job, self.record.job) and records.has_task_of(self.folder, self.job)
+        if not is_same:
+            with contextlib.suppress(JobError):  # The output may be read-only.
+                self._save_record(ended=True)
+
     def _begin(self) -> bool:
         """The record is written before others' are read, so of two runs that start together, one sees the other."""
-        shard = self.state.own.shard
-        self.record = records.RunRecord(
-            job=replace(self.job.with_absolute_paths(), shard=shard),
-            manifest_sha256=self.index.digest,
-            commit=self.meaning.checkpoint.commit,
-        )
+        shard, self.record = self.state.own.shard, self._new_record()
         self.folder.create()
         self._save_record()
         try:
@@ -181,6 +193,7 @@ class _Run:
                 else:
                     yield at, (request.id, request.question_id), request.query
 
+        started = time.monotonic()
         with contextlib.closing(console.Progress(summary.skipped, summary.requests)) as progress:
             try:
                 for finished in pool.answer(UnitQueue(work(), len(chosen), num_workers)):
@@ -193,4 +206,5 @@ class _Run:
                     store(*each)
                 raise
             progress.show(summary.skipped + summary.computed)
+        summary.answer_s = time.monotonic() - started
         gate.close()

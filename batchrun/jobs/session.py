@@ -15,7 +15,8 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import first_facts, load_config_for
 from batchrun.jobs.workers.devices import assign_devices
 from batchrun.manifests.formats.jsonl import decode_line
-from batchrun.manifests.parser import RecordParser, Source
+from batchrun.manifests.parser import RecordParser
+from batchrun.manifests.record import Source
 from batchrun.requests import Outcome, Request
 from batchrun.runtime.hardware import native_precision
 from batchrun.runtime.loading import load_engine

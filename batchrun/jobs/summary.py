@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from batchrun.io.schema import Row
@@ -37,6 +38,15 @@ class Summary:
     low_mass_decisions: int = 0
     first_errors: list[str] = field(default_factory=list)
     stopped_by: str | None = None
+    whole_requests: int = 0  # Of the job that this run is a sample of.
+    answer_s: float = 0.0
+
+    @property
+    def estimated_s(self) -> float | None:
+        """For that whole job, in one run with these workers."""
+        if not (self.whole_requests and self.computed and self.answer_s):
+            return None
+        return self.load_s + self.run_s + self.answer_s * (self.whole_requests / self.computed - 1)
 
     def count(self, row: Row) -> None:
         self.computed += 1
@@ -56,7 +66,7 @@ class Summary:
             self.low_mass_decisions += row["mass"] < LOW_MASS
 
     def as_json(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in _REPORTED}
+        values = {name: getattr(self, name) for name in (*_REPORTED, *["estimated_s"] * bool(self.whole_requests))}
         return {name: round(value, 3) if isinstance(value, float) else value for name, value in values.items()}
 
     def lines(self) -> Iterator[str]:
@@ -82,6 +92,11 @@ class Summary:
                 f"warning: in {self.low_mass_decisions:,} of {self.decisions:,} decisions, under {LOW_MASS:.0%} of "
                 "the probability mass fell on the letters, so the model wanted to write something else. Check the "
                 "`mass` column, and the prompts with `batchrun render`; a larger model may be needed"
+            )
+        if seconds := self.estimated_s:
+            yield (
+                f"at this rate, all {self.whole_requests:,} requests take about {timedelta(seconds=round(seconds))}, "
+                "or less if this sample was too small to fill the batch"
             )
         if self.stopped_by:
             yield f"stopped by {self.stopped_by}; finished rows are stored, and the same command does the rest"

@@ -10,6 +10,8 @@ from batchrun.manifests.formats.jsonl import JsonLines
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import Fields, folded
 
+Required = dict[tuple[str, ...], str]  # Folded names of which some record must have one, and else the remedy.
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -26,12 +28,14 @@ class Columns:
         return roles | {folded(self.id_field or "id"): "id"}
 
     @property
-    def required(self) -> dict[str, tuple[str, ...]]:
-        """By flag, the names of which some record must have one."""
-        required: dict[str, tuple[str, ...]] = {"--id-field": (folded(self.id_field),)} if self.id_field else {}
+    def required(self) -> Required:
+        required: Required = {(folded(self.id_field),): "name one with --id-field"} if self.id_field else {}
         if self.questions or self.document_field:
-            required["--document-field"] = tuple(name for name, role in self.roles.items() if role != "id")
-        return required
+            names = [name for name, role in self.roles.items() if role != "id"]
+            required[tuple(names)] = "name one with --document-field"
+        return {
+            (*names, *(x.partition(".")[0] for x in names if "." in x)): remedy for names, remedy in required.items()
+        }
 
     def split(self, record: Fields) -> tuple[Fields, Fields, Fields]:
         """The id and the document; columns that only pass through; and the rest, which may hold settings."""
@@ -39,9 +43,13 @@ class Columns:
         named: Fields = {}
         passed: Fields = {}
         rest: Fields = {}
+        for dotted in (name for name in roles if "." in name):
+            record = _with_nested(record, dotted)
         for written, value in record.items():
             if value is not None:
                 role = roles.get(name := folded(written))
+                if role and value != value:  # NaN is how pandas writes a gap.
+                    continue
                 if role and role not in named:
                     named[role] = value
                 elif self.questions or role or name in roles.values():
@@ -55,6 +63,14 @@ class Columns:
         if self.questions and type(document) is str and not document.strip():
             return RowError(ErrorCode.MISSING_FIELD, self.document_field or "document", "it is empty; add the text")
         return None
+
+
+def _with_nested(record: Fields, dotted: str) -> Fields:
+    """With what post.body stands for, unless a column has that very name."""
+    value: Any = record
+    for part in () if dotted in map(folded, record) else dotted.split("."):
+        value = next((x for name, x in value.items() if folded(name) == part), None) if type(value) is dict else None
+    return record if value is record else record | {dotted: value}
 
 
 def read_questions(path: Path) -> list[Fields]:

@@ -23,8 +23,6 @@ _SYNONYMS = {
     "options": "choices",
     "context": "document",
     "no_repeat_ngram_size": "no_repeat_ngram",
-    "presence_penalty": "repetition_penalty",
-    "frequency_penalty": "repetition_penalty",
     "response_format": "json_schema",
 }
 _MAX_REMEMBERED_NAMES = 10_000
@@ -48,6 +46,8 @@ class FieldSorter:
                 name = self._learn(written, origin)
             if not name:
                 metadata[written] = value
+            elif value != value:  # NaN is how pandas writes a gap.
+                continue
             elif name in known:
                 clash = RowError(ErrorCode.BAD_FIELD, written, "it is given twice, in different cases; keep one")
             else:

@@ -10,7 +10,7 @@ from batchrun.errors import ErrorCode, JobError, Refusal, RowError, changed_duri
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Place, folded
-from batchrun.requests import Request, key_digest, metadata_digest, request_digest
+from batchrun.requests import Request, content_hash, key_digest, metadata_digest, request_digest
 from batchrun.shards import Shard
 
 ENTRY = np.dtype(
@@ -33,7 +33,8 @@ class ManifestIndex:
     manifest: Manifest
     entries: np.ndarray
     digest: str
-    num_requests: int  # Of the whole manifest.
+    num_requests: int  # This and the next are of the whole manifest.
+    num_records: int
 
     def shard_indices(self, count: int) -> np.ndarray:
         starts = [Shard(index, count).hashes.start for index in range(1, count)]
@@ -45,9 +46,16 @@ class ManifestIndex:
         hashes = self.entries["shard_hash"]
         return replace(self, entries=self.entries[(hashes >= shard.hashes[0]) & (hashes <= shard.hashes[-1])])
 
-    def count_within(self, limit: int | None) -> int:
-        """How many of the entries are among the manifest's first `limit` requests."""
-        return len(self.entries) if limit is None else int((self.entries["number"] < min(limit, 1 << 62)).sum())
+    def within(self, limit: int | None) -> np.ndarray:
+        """Which of the entries are among the manifest's first `limit` requests."""
+        return self.entries["number"] < min(limit or self.num_requests, self.num_requests)
+
+    def sampled_positions(self, count: int, seed: int) -> np.ndarray:
+        """Of `count` records, drawn by their ids. So a larger sample holds a smaller one, whatever the order."""
+        positions, firsts = np.unique(self.entries["position"], return_index=True)
+        keys = self.entries["key"][firsts].astype("S8").view(np.uint64)
+        odd = np.uint64(int(content_hash(seed)[:16], 16) | 1)
+        return positions[np.argsort(keys * odd, kind="stable")[:count]]
 
     def requests(self, chosen: np.ndarray) -> Iterator[tuple[int, Request]]:
         """Reads again the requests at these places in `entries`, in order."""
@@ -94,7 +102,7 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
     digest, parse = manifest.digest(), manifest.parser.parse
     packed = bytearray()
     number = position = 0
-    has_groups, unseen, names = False, manifest.columns.required, dict[str, None]()
+    has_groups, unseen, names = False, manifest.parser.required, dict[str, None]()
     for file, path in enumerate(manifest.paths):
         reader, source = manifest.open(file)
         first_unreadable, any_readable = None, False
@@ -106,7 +114,7 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
             has_groups = has_groups or parsed.group is not None
             if unseen and not isinstance(record, RowError):
                 names |= dict.fromkeys(map(folded, record))
-                unseen = {flag: wanted for flag, wanted in unseen.items() if names.keys().isdisjoint(wanted)}
+                unseen = {wanted: remedy for wanted, remedy in unseen.items() if names.keys().isdisjoint(wanted)}
             if isinstance(record, RowError) and record.code == ErrorCode.UNREADABLE_LINE:
                 first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
             else:
@@ -116,14 +124,14 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
                     on_bad(request, request.query)
         if first_unreadable and not any_readable:
             raise Refusal(f"manifest {path} has no row that can be read ({first_unreadable})")
+    for wanted, remedy in unseen.items() if position else ():
+        raise Refusal(f"manifest {manifest.name} has no column '{wanted[0]}', only {', '.join(names)[:400]}; {remedy}")
     if not number:
-        raise Refusal(f"manifest {manifest.name} has no requests")
-    for flag, wanted in unseen.items():
-        listed = ", ".join(names)[:200]
-        raise Refusal(f"manifest {manifest.name} has no column '{wanted[0]}', only {listed}; name one with {flag}")
+        cause = f": the task's 'where' leaves out all its {position:,} rows" * bool(position)
+        raise Refusal(f"manifest {manifest.name} has no requests{cause}")
     if manifest.shard_by and not has_groups:
         raise Refusal(f"--shard-by: no record of {manifest.name} has a field '{manifest.shard_by}'")
-    return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number)
+    return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number, position)
 
 
 def _entries(parsed: Parsed, number: int, file: int, position: int, place: Place) -> bytes:

@@ -15,7 +15,12 @@ _ENTRIES_AT_ONCE = 1 << 18
 
 
 def encode(index: ManifestIndex, warnings: list[str]) -> Iterator[bytes]:
-    header = {"digest": index.digest, "requests": index.num_requests, "warnings": warnings}
+    header = {
+        "digest": index.digest,
+        "requests": index.num_requests,
+        "records": index.num_records,
+        "warnings": warnings,
+    }
     yield json.dumps(header).encode() + b"\n"
     order = np.argsort(index.entries["shard_hash"])
     for start in range(0, len(order), _ENTRIES_AT_ONCE):
@@ -43,6 +48,5 @@ def read(path: Path, manifest: Manifest, shard: Shard) -> tuple[ManifestIndex, l
         return None
     if not own["position"].all():  # A lost block reads as zeros.
         return None
-    return ManifestIndex(manifest, own[np.argsort(own["number"])], header["digest"], header["requests"]), header[
-        "warnings"
-    ]
+    counts = header["requests"], header["records"]
+    return ManifestIndex(manifest, own[np.argsort(own["number"])], header["digest"], *counts), header["warnings"]

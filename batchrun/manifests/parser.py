@@ -1,4 +1,4 @@
-"""Turns a record into its requests. Every record gives at least one, if only to carry an error."""
+"""Turns a record into its requests. Each gives at least one, if only to carry an error, unless a task leaves it out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,15 +9,16 @@ import msgspec
 
 from batchrun import values
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests import openai
-from batchrun.manifests.columns import Columns
+from batchrun.manifests import shapes
+from batchrun.manifests.advice import Advice
+from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import as_hashed, document_digest
+from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
-from batchrun.manifests.record import Fields, folded
-from batchrun.manifests.typed import OTHER_INPUTS, claim_typed_fields
-from batchrun.requests import Query, Request, canonical_json, content_hash
+from batchrun.manifests.record import Asked, Fields, Source, Split, folded
+from batchrun.requests import GOLD, Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
@@ -33,14 +34,6 @@ class _Document(NamedTuple):
 
 
 _NO_DOCUMENT = _Document()
-
-
-class Source(NamedTuple):
-    """The file that a record comes from."""
-
-    name: str
-    unit: str
-    folder: Path
 
 
 class Parsed(msgspec.Struct, gc=False):
@@ -59,25 +52,41 @@ class Reading:
     columns: Columns | None = None
     hashes: bool = True  # Without them requests can be checked, but not run.
     encoding: str | None = None
+    header: str | None = None
+    table: str | None = None
+    task: Fields | None = None
+    any_columns: bool = False  # The table is only to be looked at.
 
 
 class RecordParser:
     def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool, is_stored: bool = True) -> None:
         self._defaults = reading.defaults
-        self._warn = warn
         self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
         self._documents = DocumentLoader(reading.pdf, warn)
         self._sorter = FieldSorter(warn)
-        self._columns = reading.columns
-        self._warned_of_ids, self._warned_of_model = True, False
-        if reading.columns and reading.columns.questions:
-            self._refuse_bad_questions(reading.columns.questions)
-        self._warned_of_ids = not is_stored  # Ids that shift matter only to stored rows.
+        self._columns, self._advice, self._task = reading.columns, Advice(warn), None
+        self.required: Required = reading.columns.required if reading.columns else {}
+        # Names in the header of a user's own table. None for a table of requests.
+        self.sought: set[str] | None = set() if reading.any_columns else None
+        self._warns_of_ids = False
+        if reading.task:
+            from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
 
-    def _refuse_bad_questions(self, questions: list[Fields]) -> None:
-        requests = self._requests("", "--questions", {"questions": questions}, {}, None, _Document(Document("")))
+            self._task = TaskRows(reading.task, reading.defaults, self._advice)
+            self.required = {(name,): f"mend the task's '{key}'" for key, name in self._task.needed_columns()}
+            self.sought = {name for (name,) in self.required}
+            self._refuse_bad_questions("the task", [x for each in self._task.questions if (x := each.trial())])
+        elif reading.columns and reading.columns.questions:
+            self.sought = set(list(self.required)[-1])
+            self._refuse_bad_questions("--questions", reading.columns.questions)
+        self._warns_of_ids = is_stored  # Ids that shift matter only to stored rows.
+
+    def _refuse_bad_questions(self, origin: str, questions: list[Any]) -> None:
+        requests = (
+            self._requests("", origin, {"questions": questions}, {}, None, _Document(Document(""))) if questions else []
+        )
         for number, request in enumerate(requests):
             if isinstance(request.query, RowError):
                 raise Refusal(request.query.describe(request.origin))
@@ -89,8 +98,10 @@ class RecordParser:
         origin = f"{source.name}, {source.unit} {line}"
         if isinstance(record, RowError):
             return Parsed([self._request(f"!{source.name}:{line}", None, origin, {}, record)])
-        fields, metadata, clash = self._sorted(record, origin)
-        if self._needs_ids and "id" not in fields:
+        if (split := self._task.split(record, source, origin) if self._task else self._sorted(record, origin)) is None:
+            return Parsed([])
+        fields, metadata, clash = split
+        if self._needs_ids and fields.get("id") is None:
             raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
             request_id = self._id(fields.get("id"), position, origin)
@@ -104,24 +115,25 @@ class RecordParser:
         requests = self._requests(request_id, origin, fields, metadata, clash, self._document(fields, source.folder))
         return Parsed(requests, group, names_files(fields))
 
-    def _sorted(self, record: Fields, origin: str) -> tuple[Fields, Fields, RowError | None]:
-        """As FieldSorter.split, for any of the kinds of record."""
+    def _sorted(self, record: Fields, origin: str) -> Split:
+        """As FieldSorter.split, for any of the shapes of record."""
         if columns := self._columns:
             named, passed, rest = columns.split(record)
             if columns.questions:
+                self._advice.on_braces((each.get("question") for each in columns.questions), record, origin)
+                self._advice.on_unused(passed, (columns.document_field or "").lower().split("."), named, origin)
                 return named | {"questions": columns.questions}, passed, columns.missing_document(named)
             fields, metadata, clash = self._sorter.split(rest, origin)
             fields, metadata = fields | named, metadata | passed
         else:
             fields, metadata, clash = self._sorter.split(record, origin)
-        if metadata and OTHER_INPUTS.isdisjoint(fields):
-            if not openai.is_batch_line(metadata):
-                claim_typed_fields(fields, metadata)
-                return fields, metadata, clash
-            clash = openai.claim_batch_line(fields, metadata, self._defaults) or clash
-            if "model" in metadata and not self._warned_of_model:
-                self._warned_of_model = True
-                self._warn(f"{origin}: a body's 'model' does not choose the model; --model does")
+        if metadata:
+            had_model = "model" in metadata
+            clash = shapes.claim(fields, metadata, self._defaults) or clash
+            if "model" in metadata and not had_model:
+                self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
+            self._advice.on_braces((fields.get("question"), fields.get("prompt")), metadata, origin)
+            self._advice.on_unused(metadata, (), fields, origin)
         return fields, metadata, clash
 
     def _document(self, fields: Fields, folder: Path) -> _Document:
@@ -141,10 +153,9 @@ class RecordParser:
         document: _Document,
     ) -> list[Request]:
         if "questions" not in fields:
-            query = clash or self._query(_with_type(fields, metadata), document)
             return [
-                self._request(
-                    request_id, None, origin, metadata, query, document, "choices" in fields or "primitive" in fields
+                self._asked(
+                    request_id, origin, Asked(None, _with_type(fields, metadata), {}, metadata, clash), document
                 )
             ]
         if refused := _check_questions(fields):
@@ -152,21 +163,60 @@ class RecordParser:
 
         requests = []
         for position, item in enumerate(fields["questions"], 1):
-            where = f"{origin}, question {position}"
-            own, own_metadata, own_clash = self._sorter.split(item if type(item) is dict else {"question": item}, where)
-            problem = clash or own_clash or _check_question(own)
-            try:
-                question_id = self._id(own.get("id"), position, where)
-            except RowError as error:
-                question_id, problem = f"!{position}", error
-            # With --questions, a column called `type` is the user's own.
-            typed = own_metadata if self._columns and self._columns.questions else metadata | own_metadata
-            own, own_metadata = _with_type(fields | own, typed), metadata | own_metadata
-            query = problem or self._query(own, document)
-            requests.append(
-                self._request(request_id, question_id, where, own_metadata, query, document, "choices" in own)
+            if isinstance(item, Asked):
+                where = origin if item.id is None else f"{origin}, question '{item.id}'"
+            else:
+                item = self._sorted_question(item, position, metadata, where := f"{origin}, question {position}")
+            is_about_document = "question" in item.fields or not self._task
+            own = Asked(
+                item.id,
+                fields | item.fields if is_about_document else item.fields,
+                item.settings,
+                metadata | item.metadata,
+                clash or item.error,
             )
+            requests.append(self._asked(request_id, where, own, document if is_about_document else _NO_DOCUMENT))
         return requests
+
+    def _sorted_question(self, item: Any, position: int, of_record: Fields, origin: str) -> Asked:
+        fields, metadata, clash = self._sorter.split(item if type(item) is dict else {"question": item}, origin)
+        problem = clash or _check_question(fields)
+        try:
+            question_id = self._id(fields.get("id"), position, origin)
+        except RowError as error:
+            question_id, problem = f"!{position}", error
+        if metadata:
+            self._advice.on_question_keys(metadata, origin)
+        # With --questions, a column called `type` is the user's own.
+        typed = metadata if self._columns and self._columns.questions else of_record | metadata
+        return Asked(question_id, _with_type(fields, typed), {}, metadata, problem)
+
+    def _asked(self, request_id: str, origin: str, asked: Asked, document: _Document) -> Request:
+        question_id, fields, settings, metadata, error = asked
+        if "choices" in fields and (type(given := fields["choices"]) is not list or {*map(type, given)} != {str}):
+            fields, metadata = spread_options(fields, metadata)
+        try:
+            query = (
+                error
+                or document.error
+                or build_query(fields, document.content, self._defaults, settings if self._task else None)
+            )
+            if isinstance(query, Query) and query.messages:
+                query, metadata = self._with_final_message(query, metadata, origin)
+        except RowError as refused:
+            query = refused
+        is_decision = "choices" in fields or "primitive" in fields
+        return self._request(request_id, question_id, origin, metadata, query, document, is_decision)
+
+    def _with_final_message(self, query: Query, metadata: Fields, origin: str) -> tuple[Query, Fields]:
+        messages, settings = query.messages or [], query.settings
+        if settings.drop_final_message:
+            if settings.continue_final_message or len(messages) == 1:
+                raise RowError(ErrorCode.BAD_FIELD, "drop_final_message", "it leaves nothing to continue; remove it")
+            return msgspec.structs.replace(query, messages=messages[:-1]), metadata | {GOLD: messages[-1]["content"]}
+        if not settings.continue_final_message:
+            self._advice.on_messages(messages, origin)
+        return query, metadata
 
     def _request(
         self,
@@ -192,21 +242,13 @@ class RecordParser:
 
     def _id(self, value: Any, position: int, origin: str) -> str:
         if value is None:
-            if not self._warned_of_ids:
-                self._warned_of_ids = True
-                self._warn(
-                    f"{origin}: there is no id, so the position is used; inserting one before it will shift the ids"
-                )
+            if self._warns_of_ids:
+                warning = "there is no id, so the position is used; inserting one before it will shift the ids"
+                self._advice.once("ids", origin, warning)
             return str(position)
         if type(value) is int or (type(value) is str and value):
             return str(value)
         raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
-
-    def _query(self, fields: Fields, document: _Document) -> Query | RowError:
-        try:
-            return document.error or build_query(fields, document.content, self._defaults)
-        except RowError as error:
-            return error
 
 
 def _with_type(fields: Fields, metadata: Fields) -> Fields:

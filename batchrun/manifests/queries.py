@@ -6,15 +6,17 @@ from batchrun import values
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.documents import Document
 from batchrun.manifests.record import Fields
-from batchrun.manifests.typed import typed_query
+from batchrun.manifests.shapes.typed import typed_query
 from batchrun.requests import Query
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import RECORD_SETTINGS, Settings
 
 _DEFAULTS = Settings()
-_DECISION_SETTINGS = [name for name, each in OPTIONS.items() if each.kinds == ("decision",)]
+_DECISION_SETTINGS = [name for name, each in OPTIONS.items() if each.kinds == ("decision",) and each.in_records]
 _CONSTRAINTS = ("json_schema", "regex")
 _ENDINGS = [name for name, each in RECORD_SETTINGS.items() if each.conflicts == _CONSTRAINTS]
+_CHUNKING = ("chunk_tokens", "overlap", "merge")
+_FINAL_MESSAGE = ("continue_final_message", "drop_final_message")
 QUESTION_TYPES = ("multi_label", "ordered")
 # Each kind of input, its check, and the fields that cannot go with it.
 _OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
@@ -25,12 +27,16 @@ _INPUTS = {
 }
 
 
-def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) -> Query:
-    """A setting in `fields` that cannot apply is an error. One in `defaults` holds only where it can apply."""
-    own = {name: RECORD_SETTINGS[name].checked(value) for name, value in fields.items() if name in RECORD_SETTINGS}
+def build_query(fields: Fields, document: Document, defaults: Fields, of_task: Fields | None = None) -> Query:
+    """A setting in `fields`, or among a task's question's, that cannot apply is an error. A default is then dropped."""
+    own = of_task or {name: RECORD_SETTINGS[name].checked(x) for name, x in fields.items() if name in RECORD_SETTINGS}
     settings = defaults | own
     if settings:
-        _reconcile(settings, has_document=document.text is not None or "primitive" in fields)
+        _reconcile(
+            settings,
+            has_document=document.text is not None or "primitive" in fields,
+            is_cut=bool(document.text) and not document.images,
+        )
     if "primitive" in fields:
         for name in _DECISION_SETTINGS:
             if name in own and name in settings:
@@ -38,41 +44,57 @@ def build_query(fields: Fields, document: Document, defaults: dict[str, Any]) ->
         return typed_query(fields, Settings(**_applying_to("typed", settings)))
     if settings and "choices" not in fields:
         _reconcile_generation(settings, own, document)
-    for name, (check, excluded) in _INPUTS.items():
-        if name in fields:
-            if not excluded.isdisjoint(fields):
-                other = min(excluded.intersection(fields))
-                remedy = "keep only one of them (a document or choices are asked about with 'question')"
-                raise RowError(ErrorCode.BAD_FIELD, name, f"it cannot go with '{other}'; {remedy}")
-            value = check(name, fields[name])
-            for setting in _settings_without_effect(name, value) if settings else ():
-                if own.get(setting):
-                    raise RowError(ErrorCode.BAD_FIELD, setting, f"it would have no effect on this '{name}'; remove it")
-                settings.pop(setting, None)
-            return Query(Settings(**settings) if settings else _DEFAULTS, **{name: value})  # type: ignore[arg-type]
-
-    if "question" not in fields:
-        if document.text is not None or "choices" in fields:
-            raise RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add 'question' or 'questions'")
-        remedy = "add one of 'prompt', 'messages', 'prompt_token_ids', 'question' and 'questions'"
-        raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
-    choices, question_type = None, fields.get("type")
+    asked = _input(fields, settings, own, may_have_choices=of_task is not None)
     if "choices" in fields:
         settings = _applying_to("decision", settings)
-        are_lettered = "scoring" not in settings and question_type != "multi_label"
-        choices = values.choices("choices", fields["choices"], are_lettered)
-        _reconcile_decision(settings, own, question_type, len(choices))
-    elif question_type:
-        raise RowError(ErrorCode.MISSING_FIELD, "choices", f"a question of type {question_type} needs them; add them")
-    question = values.filled_text("question", fields["question"])
+        asked |= _choices(fields, settings, own)
+    elif "type" in fields:
+        raise RowError(ErrorCode.MISSING_FIELD, "choices", f"a question of type {fields['type']} needs them; add them")
+    if "question" in fields:
+        asked |= {"question": values.filled_text("question", fields["question"]), "images": document.images}
     return Query(
-        Settings(**settings),
+        Settings(**settings) if settings else _DEFAULTS,
         document=document.text,
-        images=document.images,
-        question=question,
-        choices=choices,
-        question_type=question_type,
+        data_spans=fields.get("data_spans"),
+        **asked,
     )
+
+
+def _input(fields: Fields, settings: Fields, own: Fields, may_have_choices: bool) -> Fields:
+    """The checked prompt, messages or token ids. Nothing for a question."""
+    for name, (check, excluded) in _INPUTS.items():
+        if name in fields:
+            if others := excluded.intersection(fields) - ({"choices"} if may_have_choices else set()):
+                remedy = "keep only one of them (a document or choices are asked about with 'question')"
+                raise RowError(ErrorCode.BAD_FIELD, name, f"it cannot go with '{min(others)}'; {remedy}")
+            value = check(name, fields[name])
+            for setting in _settings_without_effect(name, value) if settings else ():
+                if own.get(setting) and setting not in _FINAL_MESSAGE:  # A table's chats need not all end alike.
+                    raise RowError(ErrorCode.BAD_FIELD, setting, f"it would have no effect on this '{name}'; remove it")
+                settings.pop(setting, None)
+            return {name: value}
+    if "question" in fields:
+        for name in _FINAL_MESSAGE if settings else ():
+            settings.pop(name, None)
+        return {}
+    if not {"document", "document_path", "choices"}.isdisjoint(fields):
+        raise RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add 'question' or 'questions'")
+    remedy = "add one of 'prompt', 'messages', 'prompt_token_ids', 'question' and 'questions'"
+    raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
+
+
+def _choices(fields: Fields, settings: Fields, own: Fields) -> Fields:
+    kind, descriptions = fields.get("type"), fields.get("descriptions")
+    choices = values.choices("choices", fields["choices"], "scoring" not in settings and kind != "multi_label")
+    _reconcile_decision(settings, own, kind, len(choices))
+    if descriptions and "scoring" in settings:
+        raise _conflict("scoring", "descriptions, which it would not show")
+    if "question" not in fields and (
+        kind == "multi_label" or fields.get("messages", [{}])[-1].get("role") == "assistant"
+    ):
+        raise RowError(ErrorCode.BAD_FIELD, "choices", "they have no place in this prompt; ask a 'question'")
+    options = fields.get("options") or values.without_markers(choices)
+    return {"choices": choices, "question_type": kind, "descriptions": descriptions, "options": options}
 
 
 def _applying_to(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -80,21 +102,32 @@ def _applying_to(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if kind in OPTIONS[name].kinds}
 
 
-def _reconcile(settings: dict[str, Any], has_document: bool) -> None:
+def _reconcile(settings: dict[str, Any], has_document: bool, is_cut: bool) -> None:
     """Drops what has no effect on this request, and so must not make its row stale."""
     if settings.get("effort") != "auto":
         settings.pop("escalate_below", None)
     if not has_document:
         settings.pop("evidence", None)
         settings.pop("layout", None)
+    if "long" in settings or "chunk_tokens" in settings or "overlap" in settings or "merge" in settings:
+        _reconcile_chunks(settings, is_cut)
     for name in [name for name, value in settings.items() if value in (OPTIONS[name].default, [])]:
         del settings[name]
     if "tap_layers" in settings and settings.get("effort", "high") != "high":
         raise RowError(ErrorCode.BAD_FIELD, "effort", "--tap-layers needs every layer to run; use effort high")
 
 
+def _reconcile_chunks(settings: dict[str, Any], can_be_cut: bool) -> None:
+    way = settings.get("long", "error") if can_be_cut else "error"
+    for name in {"error": ("long", *_CHUNKING), "head": ("overlap", "merge"), "chunks": ()}[way]:
+        settings.pop(name, None)
+    for name in ("evidence", "tap_layers", "pass1_logits", "window") if way != "error" else ():
+        if settings.get(name):
+            raise _conflict("long", OPTIONS[name].flag)
+
+
 def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], document: Document) -> None:
-    for name in _DECISION_SETTINGS:
+    for name in (*_DECISION_SETTINGS, "merge"):
         settings.pop(name, None)
     # A constraint decides where the output ends. Of two settings that conflict, the request's own beats a flag.
     for constraint in _CONSTRAINTS:
@@ -108,6 +141,8 @@ def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], documen
                     del settings[other]
     if "n" in settings and "pass1_logits" in settings:
         raise _conflict("n", "--pass1-logits")
+    if "n" in settings and settings.get("long") == "chunks":
+        raise _conflict("n", "long chunks")
     if "guidance" in settings and settings.get("effort") == "auto":
         raise _conflict("guidance", "effort auto")
     if "window" in settings and document.images:
@@ -122,6 +157,8 @@ def _reconcile_decision(settings: dict[str, Any], own: dict[str, Any], question_
         settings.pop("rotations", None)  # The options are not shown, so their order changes nothing.
         if settings.get("effort") == "auto":
             raise _conflict("scoring", "effort auto")
+    if settings.get("merge") == "list":
+        raise RowError(ErrorCode.BAD_FIELD, "merge", "a list is for generations; give mean, max or any")
     if "rotations" in settings:
         settings["rotations"] = min(settings["rotations"], 2 if is_multi else count)
     has_many_prompts = is_multi or not settings.keys().isdisjoint(_DECISION_SETTINGS)
@@ -135,8 +172,7 @@ def _conflict(field: str, other: str) -> RowError:
 
 
 def _settings_without_effect(name: str, value: Any) -> tuple[str, ...]:
-    if name == "prompt":
-        return ()
     if name == "messages":
-        return ("raw", "system") if value[0]["role"] == "system" else ("raw",)
-    return ("system", "chat_template_kwargs")
+        unused = ("raw", "system") if value[0]["role"] == "system" else ("raw",)
+        return unused if value[-1]["role"] == "assistant" else (*unused, *_FINAL_MESSAGE)
+    return _FINAL_MESSAGE if name == "prompt" else ("system", "chat_template_kwargs", *_FINAL_MESSAGE)

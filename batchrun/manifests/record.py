@@ -1,7 +1,8 @@
 """What the reader of a format gives: fields as written, and their place in the file."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from batchrun.errors import RowError
 
@@ -13,10 +14,14 @@ Fields = dict[str, Any]
 # The line from 1 (in an Arrow file, the row), and an offset at which the reader can find the record again.
 Place = tuple[int, int]
 Record = tuple[Place, Fields | RowError]
+Split = tuple[Fields, Fields, RowError | None]  # Of a record: our fields, its metadata, and what is wrong.
+Item = TypeVar("Item")
 
 
 class Reader(Protocol):
     unit: str  # What the format calls a record's place.
+    folder: Path | None = None  # What its paths are relative to, if not the file's own.
+    implied: tuple[str, ...] = ()  # Fields that it adds for our sake, and that are not the table's own columns.
 
     def read_all(self) -> Iterator[Record]: ...
 
@@ -31,9 +36,39 @@ class Hints(NamedTuple):
     as_json: Collection[str]  # Its columns that are not text.
     names_classes: bool  # Whether a Hugging Face ClassLabel gives its name and not its number.
     encoding: str | None
+    columns: list[str]  # The header that the file lacks.
+    table: str | None
     warn: Callable[[str], None]
+
+
+class Source(NamedTuple):
+    """The file that a record comes from."""
+
+    name: str
+    unit: str
+    folder: Path
+    implied: tuple[str, ...] = ()
+
+
+class Asked(NamedTuple):
+    """A question that has been sorted into fields, checked settings and metadata already."""
+
+    id: str | None
+    fields: Fields
+    settings: Fields
+    metadata: Fields
+    error: RowError | None = None
 
 
 def folded(name: object) -> str:
     """The form in which names of fields and columns are compared."""
     return str(name).strip().lower()
+
+
+def picked(items: Iterator[tuple[Place, Item]], places: Iterable[Place]) -> Iterator[tuple[Place, Item]]:
+    """For files that can only be read from the start. `places` must be in file order."""
+    for wanted in places:
+        for place, item in items:
+            if place[1] >= wanted[1]:
+                yield place, item
+                break

@@ -38,7 +38,11 @@ class OwnColumns:
             yield pa.table(columns, self.schema)
 
     def _records(self) -> Iterator[list[Fields]]:
-        records = ({} if isinstance(each, RowError) else each for one in self._readers for _, each in one.read_all())
+        records = (
+            {} if isinstance(each, RowError) else {name: each[name] for name in each if name not in one.implied}
+            for one in self._readers
+            for _, each in one.read_all()
+        )
         while some := list(islice(records, _ROWS_AT_ONCE)):
             yield some
 

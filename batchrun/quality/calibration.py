@@ -59,6 +59,9 @@ def _fit(question_ids: list[str | None], graded: list[Graded], precision: float,
     count = min(max(round(len(graded) * held_out_share), 1), len(graded) - 1)
     held_out, fitted = shuffled[:count], shuffled[count:]
     temperature = best_temperature(fitted)
+    errors = [metrics.calibration_error(*_outcomes(held_out, each)) for each in (1.0, temperature)]
+    rejected = {"temperature": temperature, "error": errors[1]} if errors[1] > errors[0] else None
+    temperature = 1.0 if rejected else temperature
     curve = metrics.coverage_curve(*_outcomes(fitted, temperature))
     threshold = min(
         (sure for sure, rows, right in curve if right >= precision and rows >= _LEAST_ACCEPTED), default=None
@@ -69,8 +72,9 @@ def _fit(question_ids: list[str | None], graded: list[Graded], precision: float,
     figures = {
         "rows": len(held_out),
         "accuracy": fmean(rights),
-        "error_before": metrics.calibration_error(*_outcomes(held_out, 1.0)),
-        "error_after": metrics.calibration_error(confidences, rights),
+        "error_before": errors[0],
+        "error_after": min(errors),
+        "rejected": rejected,
         "coverage": len(accepted) / len(held_out),
         "precision": fmean(accepted) if accepted else None,
         "interval": metrics.interval(sum(accepted), len(accepted)) if accepted else None,
@@ -136,6 +140,10 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
         yield f"{title}: temperature {fit.temperature:.2f}, fitted on {fit.fitted_rows:,} rows"
         errors = "{error_before:.3f} before, {error_after:.3f} after".format(**found)
         yield f"  On {found['rows']:,} held-out rows: calibration error {errors}"
+        if worse := found.get("rejected"):
+            yield "  The fitted temperature of {temperature:.2f} is not stored: it made that worse, {error:.3f}".format(
+                **worse
+            )
         if fit.threshold is None:
             yield f"  No confidence reaches a precision of {calibration.precision:.0%}, so all rows need review"
         elif found["precision"] is None:

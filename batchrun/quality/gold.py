@@ -14,9 +14,10 @@ import numpy as np
 from batchrun.errors import Refusal
 from batchrun.io.schema import Row
 from batchrun.quality import beliefs
-from batchrun.values import LETTERS
+from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS
+from batchrun.values import LETTERS, parsed_list, without_markers
 
-_USUAL_FIELDS = ("answer", "label", "labels", "gold")
+STALE = "stale"  # As a row's status.
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -43,6 +44,7 @@ class Question:
     texts: list[Graded] = field(default_factory=list)
     unmatched: list[Any] = field(default_factory=list)  # Gold values that name no option.
     errors: int = 0
+    stale: int = 0  # Answers to what the manifest no longer asks.
 
 
 def _loose(text: object) -> str:
@@ -59,7 +61,10 @@ def _whole(value: Any) -> int | None:
 def _by_text(value: Any, choices: list[str]) -> int | None:
     if value in choices:
         return choices.index(value)
-    loose = list(map(_loose, choices))
+    bare = without_markers(choices)
+    if bare and _loose(value) not in map(_loose, [*bare, *choices]):  # It may be an option's own marker.
+        choices, value = [x.removesuffix(y).strip(" ().:") for x, y in zip(choices, bare, strict=True)], str(value)
+    loose = list(map(_loose, bare if bare and _loose(value) in map(_loose, bare) else choices))
     truth = _TRUTHS.get(_loose(value), {0: False, 1: True}.get(_whole(value)))  # type: ignore[arg-type]
     spellings = [_loose(value), str(_whole(value)), *(word for word, each in _TRUTHS.items() if each is truth)]
     return next((loose.index(each) for each in spellings if loose.count(each) == 1), None)
@@ -86,41 +91,50 @@ class Gold:
         """Each spec is FIELD or QUESTION=FIELD."""
         pairs = (spec.rpartition("=") for spec in specs)
         self._fields = {question or None: name.strip().lower() for question, _, name in pairs}
-        self._read_as = read_as
+        self._read_as, self.is_named = read_as, bool(self._fields)
         self.seen_fields: dict[str, None] = {}
 
     def questions(self, rows: Iterable[Row]) -> dict[str | None, Question]:
+        """Each question has one gold field: the first of the usual ones that any of its rows has."""
+        found: dict[str | None, list[tuple[Row, Row]]] = defaultdict(list)
+        for row in rows:
+            if values := self._candidates(row):
+                found[row["question_id"]].append((row, values))
         questions: dict[str | None, Question] = defaultdict(Question)
         waiting: dict[str | None, list[Graded]] = defaultdict(list)
-        for row in rows:
-            name, value = self._find(row)
-            if name is None:
-                continue
-            question = questions[row["question_id"]]
-            question.fields.add(name)
-            if row["status"] != "ok":
-                question.errors += 1
-            elif row["kind"] == "decision":
-                waiting[row["question_id"]].append(Graded(row, value))
-            else:
-                question.texts.append(Graded(row, list(map(str, value if type(value) is list else [value])) or [""]))
+        for question_id, pairs in found.items():
+            name = min({name for _, values in pairs for name in values}, key=self._names(question_id).index)
+            for row, value in ((row, values[name]) for row, values in pairs if values.get(name) is not None):
+                question = questions[question_id]
+                question.fields.add("gold" if name == GOLD else name)
+                if row["status"] != "ok":
+                    question.errors += row["status"] == "error"
+                    question.stale += row["status"] == STALE
+                elif row["kind"] == "decision":
+                    waiting[question_id].append(Graded(row, value))
+                else:
+                    question.texts.append(Graded(row, _texts(value)))
         for question_id, graded in waiting.items():
             self._resolve(questions[question_id], graded)
         if strangers := sorted(map(str, self._fields.keys() - questions.keys() - {None})):
             raise Refusal(f"--gold: no row of a question '{strangers[0]}' has the field '{self._fields[strangers[0]]}'")
         return dict(sorted(questions.items(), key=lambda item: item[0] or ""))
 
-    def _find(self, row: Row) -> tuple[str | None, Any]:
+    def _names(self, question_id: str | None) -> list[str]:
+        if named := self._fields.get(question_id, self._fields.get(None)):
+            return [named]
+        return [GOLD] if self._fields else [GOLD, (question_id or "").lower(), *GOLD_FIELDS]
+
+    def _candidates(self, row: Row) -> Row:
+        """A task's gold field counts even where it is empty."""
         metadata = {name.strip().lower(): value for name, value in json.loads(row["metadata"]).items()}
         self.seen_fields |= dict.fromkeys(metadata)
-        names = [self._fields.get(row["question_id"], self._fields.get(None))]
-        for name in names if self._fields else [(row["question_id"] or "").lower(), *_USUAL_FIELDS]:
-            if metadata.get(name) not in (None, ""):
-                return name, metadata[name]
-        return None, None
+        blank = {GOLD: None} if GOLD in metadata and GOLD in self._names(row["question_id"]) else {}
+        return blank | {x: metadata[x] for x in self._names(row["question_id"]) if metadata.get(x) not in (None, "")}
 
     def _resolve(self, question: Question, graded: list[Graded]) -> None:
         """All of a question's values are read in one way: the first of those that explain the most."""
+        graded = [each if self._read_as else _through_labels(each) for each in graded]
         names = [self._read_as] if self._read_as else list(READINGS)
         found = {name: [_options(each, READINGS[name]) for each in graded] for name in names}
         counts = {name: sum(option is not None for option in options) for name, options in found.items()}
@@ -137,14 +151,35 @@ class Gold:
                 question.decisions.append(Graded(each.row, options))
 
 
+def _texts(value: Any) -> list[str]:
+    """Of a list, of a cell that holds one, or of an answer as SQuAD has it."""
+    listed = parsed_list(value)
+    if type(listed) is dict and ("text" in listed or "aliases" in listed):
+        listed = listed.get("text", listed.get("aliases"))
+    elif type(listed) is dict or (type(value) is str and not (type(listed) is list and {*map(type, listed)} == {str})):
+        return [value if type(value) is str else json.dumps(value, ensure_ascii=False)]
+    texts = [
+        str(x["text"] if type(x) is dict and "text" in x else x) for x in (listed if type(listed) is list else [listed])
+    ]
+    is_cell = type(value) is str  # The answer may itself be a JSON list.
+    return [*texts, *[value] * is_cell] or [""]
+
+
+def _through_labels(graded: Graded) -> Graded:
+    """Where a row labels its own options, a gold value that is such a label becomes the option's text."""
+    if OPTION_LABELS in graded.row["metadata"]:
+        labels = json.loads(graded.row["metadata"]).get(OPTION_LABELS, [])[: len(graded.row["choices"])]
+        if (at := _by_text(graded.gold, labels) if labels else None) is not None:
+            return Graded(graded.row, graded.row["choices"][at])
+    return graded
+
+
 def _options(graded: Graded, read: Callable[[Any, list[str]], int | None]) -> np.ndarray | None:
     value, choices = graded.gold, graded.row["choices"]
     if not beliefs.is_multi_label(graded.row):
         return None if (index := read(value, choices)) is None else np.array([index])
     if type(value) is str and read(value, choices) is None:
-        try:
-            value = list(json.loads(value))
-        except (ValueError, TypeError):
-            value = [each.strip() for each in re.split("[;,|]", value) if each.strip()]
+        listed = parsed_list(value)
+        value = listed if type(listed) is list else [each.strip() for each in re.split("[;,|]", value) if each.strip()]
     chosen = [read(each, choices) for each in (value if type(value) is list else [value])]
     return None if None in chosen else np.array([int(index not in chosen) for index in range(len(choices))])

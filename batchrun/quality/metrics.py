@@ -1,8 +1,6 @@
 """The figures of an evaluation."""
 
 import math
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -12,12 +10,12 @@ import numpy as np
 
 from batchrun.quality import beliefs
 from batchrun.quality.gold import Graded
+from batchrun.quality.words import words
 from batchrun.requests import scale_of
 from batchrun.values import LETTERS
 
 BINS = 10
 _Z = 1.959964  # For 95% intervals.
-_UNSPACED = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff])")
 
 Figures = dict[str, Any]
 
@@ -81,14 +79,8 @@ def _macro_f1(pairs: list[tuple[list[str], list[str]]]) -> float:
     return fmean(2 * hits[label] / count for label, count in mentions.items()) if mentions else 1.0
 
 
-def _words(text: str) -> list[str]:
-    """As SQuAD compares them: without case, punctuation or English articles. A script without spaces goes by letter."""
-    bare = "".join(char for char in text.casefold() if unicodedata.category(char)[0] != "P")
-    return [word for word in _UNSPACED.sub(r" \1 ", bare).split() if word not in ("a", "an", "the")] or bare.split()
-
-
 def is_exact(graded: Graded) -> bool:
-    return _words(graded.row["text"] or "") in map(_words, graded.gold)
+    return words(graded.row["text"] or "") in map(words, graded.gold)
 
 
 def _overlap(given: list[str], gold: list[str]) -> float:
@@ -97,7 +89,7 @@ def _overlap(given: list[str], gold: list[str]) -> float:
 
 def text_figures(graded: list[Graded]) -> Figures:
     exact = sum(map(is_exact, graded))
-    f1 = fmean(max(_overlap(_words(row["text"] or ""), _words(each)) for each in gold) for row, gold in graded)
+    f1 = fmean(max(_overlap(words(row["text"] or ""), words(each)) for each in gold) for row, gold in graded)
     return {"rows": len(graded), "exact_match": exact / len(graded), "interval": interval(exact, len(graded)), "f1": f1}
 
 

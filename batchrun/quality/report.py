@@ -12,7 +12,7 @@ from batchrun.io.schema import Row
 from batchrun.quality import beliefs, metrics
 from batchrun.quality.calibration import Fit
 from batchrun.quality.evaluation import Questions, confusion_labels, evaluate
-from batchrun.quality.gold import Graded
+from batchrun.quality.gold import STALE, Graded
 from batchrun.values import LETTERS
 
 _MOST_SECTIONS = 30
@@ -42,7 +42,10 @@ class Tally:
         for row in rows:
             self.rows += 1
             self.fingerprints[row["fingerprint"]] += 1
-            if row["status"] != "ok":
+            if row["status"] == STALE:
+                self.errors[STALE] += 1
+                self.messages[STALE] = ["These rows answer what the manifest no longer asks, and are not counted."]
+            elif row["status"] != "ok":
                 self.errors[row["error_code"]] += 1
                 self.messages[row["error_code"]] += [row["error"]] * (
                     self.errors[row["error_code"]] <= _ERRORS_OF_A_KIND

@@ -47,11 +47,11 @@ class PromptFormat:
         return fill(body, document=self._document(query, escape)), self.document[len(body) :]
 
     def content(self, query: Query, lettered: Sequence[str], raw: bool, escape: Escape) -> str:
-        """The user's whole turn."""
+        """The user's whole turn. Without a question, what follows the request's own text."""
         frame, gap = self.frame(query, escape)
-        asked = fill(self.question, question=escape(query.question or ""))
+        asked = "" if query.question is None else fill(self.question, question=escape(query.question))
         asked += "".join(fill(self.option, letter=LETTERS[at], choice=escape(text)) for at, text in enumerate(lettered))
-        cue = self.raw_answer if raw else self.choose if lettered else ""
+        cue = (self.raw_answer if raw else self.choose) if lettered else self.raw_answer * (raw and bool(asked))
         if query.settings.layout == "question-first" and frame:
             return asked + (gap or "\n") + frame + cue
         return frame + gap + asked + cue

@@ -3,14 +3,16 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 from batchrun import values
+from batchrun.errors import ErrorCode, RowError
 from batchrun.grammars import grammar_for
+from batchrun.remote import is_remote
 from batchrun.shards import Shard
 
 # Arguments of transformers' apply_chat_template, which would never reach the template as variables.
@@ -22,6 +24,7 @@ _NOT_TEMPLATE_VARIABLES = {
 _PENALTIES = "a number from 0.01 to 100, or 0 or 1 for off"
 _count, _index, _boolean = map(values.typed, (values.Count, values.Index, bool))
 _top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=20)])
+_bias = values.typed(Annotated[float, Meta(ge=-100, le=100)])
 _penalty = values.typed(Annotated[float, Meta(ge=0.01, le=100)], _PENALTIES)
 
 
@@ -38,12 +41,14 @@ def indices(field: str, value: Any) -> tuple[int, ...]:
 
 
 def name_or_path(field: str, value: Any) -> str:
-    return os.fspath(value) if isinstance(value, os.PathLike) else values.filled_text(field, value)
+    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)):
+        raise values.bad(field, value, "a path")
+    return text
 
 
 def paths(field: str, value: Any) -> tuple[Path, ...]:
-    is_one = isinstance(value, str) or not isinstance(value, Iterable)
-    return tuple(Path(name_or_path(field, each)) for each in ([value] if is_one else value))
+    is_many = isinstance(value, Sequence | Iterator | Set) and not isinstance(value, str | bytes)
+    return tuple(Path(name_or_path(field, each)) for each in (value if is_many else [value]))
 
 
 def devices(field: str, value: Any) -> str:
@@ -87,6 +92,21 @@ def penalty(field: str, value: Any) -> float:
 
 def boolean_or_zero(field: str, value: Any) -> bool:
     return _boolean(field, value != 0 and value)
+
+
+def logit_bias(field: str, value: Any) -> tuple[tuple[int, float], ...]:
+    try:
+        pairs = {int(str(token)): _bias(field, bias) for token, bias in values.without_nulls(dict(value)).items()}
+    except (TypeError, ValueError) as error:
+        raise values.bad(field, value, 'an object from token ids to biases, like {"42": -100}') from error
+    return tuple(sorted((_index(field, token), bias) for token, bias in pairs.items() if bias))
+
+
+def local_path(field: str, value: Any) -> Path:
+    if is_remote(path := Path(name_or_path(field, value))):
+        remedy = "give a local folder or one on a shared disk, and then `batchrun export --to URL`"
+        raise RowError(ErrorCode.BAD_FIELD, field, f"results need renames, which a remote store lacks; {remedy}")
+    return path
 
 
 def regex(field: str, value: Any) -> str:

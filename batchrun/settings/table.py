@@ -31,6 +31,7 @@ _JSON, _SWITCH = {"parse": checks.parse_json_or_text}, {"parse": checks.parse_js
 _INDICES = {"check": checks.indices, "parse": checks.parse_integers}
 _CONSTRAINED = {"conflicts": ("json_schema", "regex")}
 _NAME_OR_PATH = {"metavar": "NAME|PATH", "check": checks.name_or_path}
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _loading, _input, _model = (partial(option, group=group) for group in ("loading", "input", "model_files"))
 
 
@@ -93,6 +94,25 @@ class Settings:
         None, "Let a generation see only its last N tokens.", conflicts=("evidence", "tap_layers"), **_FLAG_ONLY
     )
     pass1_logits: bool = _any(False, "Save a two-pass model's logits of pass 1.", conflicts=("window",), **_STATES)
+    presence_penalty: _Penalty = _generation(0.0, "Taken from the logit of each token that has been written.")
+    frequency_penalty: _Penalty = _generation(0.0, "The same, for each time that it has been written.")
+    logit_bias: tuple[tuple[int, float], ...] = _generation(
+        (), 'Added to logits, like {"42": -100}.', "JSON", check=checks.logit_bias, **_JSON
+    )
+    continue_final_message: bool = _generation(False, "Go on with a chat's last message, if it is the assistant's.")
+    drop_final_message: bool = _generation(
+        False, "Leave out such a message, and keep it as the gold answer.", conflicts=("continue_final_message",)
+    )
+    long: Literal["error", "head", "chunks"] = _prompt(
+        "error", "For a document that does not fit: fail, read its start, or read it in chunks.", **_FLAG_ONLY
+    )
+    chunk_tokens: Count | None = _prompt(
+        None, "With --long, bounds a chunk's prompt.  [default: --max-length]", **_FLAG_ONLY
+    )
+    overlap: Index = _prompt(64, "Tokens that neighbouring chunks have in common.", **_FLAG_ONLY)
+    merge: Literal["mean", "max", "any", "list"] = _decision(
+        "mean", "How chunks' decisions combine. Generations always give a list.", **_FLAG_ONLY
+    )
 
 
 OPTIONS["preset"] = Option(
@@ -160,11 +180,13 @@ class EngineOptions:
 @table("run")
 class JobOptions:
     manifest: tuple[Path, ...] = _input(
-        MISSING, "JSON Lines, CSV, Parquet, Arrow, a dataset or a pattern.", check=checks.paths, is_repeatable=True
+        MISSING, "A table, a folder, a pattern, a URL, or earlier results.", check=checks.paths, is_repeatable=True
     )
     model: str = option(DEFAULT_MODEL, "A hub name, a folder or a .pt file.", group="alone", **_NAME_OR_PATH)
     revision: str | None = _model(None, "A branch, tag or commit of a model on the hub.", "REV")
-    output: Path | None = _input(None, "The results folder.  [default: <manifest stem>.results]")
+    output: Path | None = _input(
+        None, "The results folder.  [default: <manifest stem>.results]", check=checks.local_path
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"] = _loading(
         "auto", "auto: that of the stored rows, else bf16 where it is native, else fp32."
     )
@@ -174,10 +196,15 @@ class JobOptions:
     )
     prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
     pdf: Literal["text", "images"] = option("text", "How to read a PDF.", group="request")
+    task: Path | None = _input(
+        None, "A file that says what to ask of each row.", conflicts=("questions", "document_field", "id_field")
+    )
     questions: Path | None = _input(None, "A JSON Lines file of questions to ask about each row.")
     document_field: str | None = _input(None, "The column with the text.  [default: document]", "NAME")
     id_field: str | None = _input(None, "The column with the id.  [default: id]", "NAME")
     encoding: str | None = _input(None, "Of a manifest that is not Unicode.", "NAME", check=checks.encoding)
+    columns: str | None = _input(None, "The columns' names, for a table without a header.", "A,B,...")
+    table: str | None = _input(None, "The sheet of a workbook, or the list in a JSON object.", "NAME")
     devices: str | None = _loading(
         None, "Where to run.  [default: every visible GPU, else the CPU]", "cpu|0,1,...", check=checks.devices
     )
@@ -193,6 +220,7 @@ class JobOptions:
     )
     shard_by: str | None = option(None, "Keep records with one value of this field in one shard.", "FIELD")
     limit: Count | None = option(None, "Take only the manifest's first N requests.")
+    sample: Count | None = option(None, "Try N random rows, and estimate the whole job's time.", conflicts=("limit",))
     stall_timeout: Annotated[float, Meta(gt=0)] = option(600.0, "Replace a worker that is silent this long.", "SECONDS")
     retry_errors: bool = option(False, "Do the stored error rows again.")
     allow_errors: bool = option(False, "Exit with 0, not 3, despite error rows.")

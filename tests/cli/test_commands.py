@@ -135,3 +135,8 @@ def test_several_files_by_flag_shell_or_pattern(quick_job, tmp_path):
     assert "c.jsonl, line 1 has no id" in run("--manifest", tmp_path / "?.jsonl*", status=2).stderr
     write_jsonl(tmp_path / "c.jsonl", prompts(1))
     assert "a.jsonl, line 1 and c.jsonl, line 1" in run("--manifest", tmp_path / "?.jsonl*", status=2).stderr
+
+
+def test_render_shows_what_a_window_leaves(job):
+    job.write([{"id": 1, "prompt_token_ids": [5, 6, 7, 8], "max_tokens": 1}])
+    assert json.loads(run_command("render", *job.arguments("--window", 3)).stdout)["prompt_token_ids"] == [6, 7, 8]

@@ -38,7 +38,7 @@ def test_bodies_map_onto_settings(tmp_path):
 @pytest.mark.parametrize(
     ("record", "field"),
     [
-        (line("a", presence_penalty=0.5), "body.presence_penalty"),
+        (line("a", presence_penalty=2.5), "presence_penalty"),
         (line("a", tools=[{"type": "function"}]), "body.tools"),
         (line("a", stream=True), "body.stream"),
         (line("a", max_tokens=3, max_completion_tokens=4), "body.max_completion_tokens"),
@@ -79,3 +79,21 @@ def test_a_batch_file_runs_unchanged_and_exports_in_its_own_form(job):
     (choice,) = completion["response"]["body"]["choices"]
     assert (choice["text"], choice["finish_reason"]) == (rows["y", None]["text"], "length")
     assert choice["logprobs"]["token_logprobs"] == rows["y", None]["logprobs"]
+
+
+def test_harmless_options_are_taken_and_penalties_map(tmp_path):
+    harmless = {"parallel_tool_calls": True, "tool_choice": "auto", "prompt_cache_retention": "24h"}
+    acting = {"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"9": -100}, "reasoning_effort": "none"}
+    expected = Settings(presence_penalty=0.5, frequency_penalty=-1, logit_bias=((9, -100),))
+    assert query_of(tmp_path, line("a", **harmless, **acting)) == Query(expected, messages=HI)
+
+
+def test_responses_and_errors_are_where_openais_readers_look(job):
+    job.write([line("a", "/v1/responses", input="the", instructions="by", max_output_tokens=2), line("b", stream=True)])
+    job.run("--allow-errors")
+    printed = run_command("export", "--output", job.output, "--format", "openai", "--manifest-order").stdout
+    good, bad = map(json.loads, printed.splitlines())
+    body, rows = good["response"]["body"], job.rows()
+    assert (body["object"], body["status"], body["usage"]["output_tokens"]) == ("response", "incomplete", 2)
+    assert body["output"][0]["content"][0]["text"] == rows["a", None]["text"]
+    assert (bad["error"]["code"], bad["error"]["message"]) == ("unsupported", rows["b", None]["error"])

@@ -78,7 +78,7 @@ def test_a_lone_surrogate_in_utf16_spoils_only_its_record(saved, layout):
     [
         (b"", "no requests"),
         (b"[]", "no requests"),
-        (b"id,text\n1,a\n", "is not JSON, and as a table it has no column"),
+        (b"id,text\n1,a\n", "as a table has no column 'prompt' or 'question', only id, text"),
         (b"PAR1..", "Parquet"),
         (LAYOUTS["indented array"].encode()[:-20], "item 3, which starts on line 11"),
         (LAYOUTS["array"].encode()[:-1], "not a whole JSON array"),

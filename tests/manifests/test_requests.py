@@ -115,7 +115,7 @@ def test_a_default_hashes_alike_whether_or_not_it_is_spelt_out(read, name):
         ({"prompt": "p", "Prompt": "q"}, "bad_field", "Prompt"),
         ({"prompt": "p", "max_tokens": 0}, "bad_field", "max_tokens"),
         ({"prompt": "p", "max_tokens": True}, "bad_field", "max_tokens"),
-        ({"prompt": "p", "temperature": float("nan")}, "bad_field", "temperature"),
+        ({"prompt": "p", "temperature": float("inf")}, "bad_field", "temperature"),
         ({"prompt": "p", "top_p": 1.5}, "bad_field", "top_p"),
         ({"prompt": "p", "stop": [""]}, "bad_field", "stop"),
         ({"prompt": "p", "min_p": 1.1}, "bad_field", "min_p"),

@@ -17,7 +17,7 @@ from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
 from batchrun.manifests.manifest import Manifest
 
-VALUES = [-2, -1, 0, 0.005, 0.5, 2, 3.0, 21, 101, 1025, 2**63, float("nan"), True, "", "low", "text", "all", [3, 1], {}]
+VALUES = [-2, -1, 0, 0.005, 0.5, 2, 3.0, 21, 101, 1025, 2**63, True, "", "low", "text", "all", [3, 1], {}]
 SETTINGS = (
     "system raw chat_template_kwargs max_tokens temperature top_k top_p stop seed effort escalate_below scoring "
     "rotations json_schema regex min_p repetition_penalty no_repeat_ngram guidance n logprobs stop_token_ids ignore_eos"
@@ -57,17 +57,21 @@ def flags():
                 if getattr(option, "_flag_needs_value", 0)
                 else "one"
             )
-            found[f"{name} {option.opts[0]}".strip()] = takes + ", repeatable" * option.multiple
+            found[f"{name} {option.opts[0]}".strip()] = takes
+            found |= {f"{name} {option.opts[0]} again".strip(): "taken"} if option.multiple else {}
             found |= {f"{name} {option.opts[0]} {x}".strip(): "choice" for x in getattr(option.type, "choices", ())}
     return found
 
 
 def api():
-    def parameters(function):
-        return ", ".join(f"{x.name} {x.kind.name}" for x in inspect.signature(function).parameters.values())
-
-    functions = batchrun.run, batchrun.read_results, batchrun.Engine, batchrun.Engine.run, batchrun.Summary
-    return dict.fromkeys(batchrun.__all__, "name") | {f"{each.__qualname__}()": parameters(each) for each in functions}
+    """The public names, each parameter's kind and place, and which of them must be given."""
+    found = dict.fromkeys(batchrun.__all__, "name")
+    for each in batchrun.run, batchrun.read_results, batchrun.Engine, batchrun.Engine.run, batchrun.Summary:
+        parameters = list(inspect.signature(each).parameters.values())
+        for at, x in enumerate(parameters):
+            found[f"{each.__qualname__}({x.name})"] = at if x.kind is x.POSITIONAL_OR_KEYWORD else x.kind.name
+        found[f"{each.__qualname__}() needs"] = [x.name for x in parameters if x.default is x.empty]
+    return found
 
 
 def record_fields(value=None, path="job"):

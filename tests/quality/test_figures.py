@@ -7,6 +7,7 @@ from batchrun.errors import Refusal
 from batchrun.io.schema import SCHEMA
 from batchrun.quality import calibration, evaluation, metrics
 from batchrun.quality.gold import Gold
+from batchrun.requests import content_hash
 
 
 def row(number, gold, probabilities=None, choices=("cat", "dog", "big_bird"), **columns):
@@ -85,3 +86,28 @@ def test_a_precision_out_of_reach_marks_every_row():
     assert fit.threshold is None and calibration.applied(rows[0], fit)["needs_review"]
     with pytest.raises(Refusal, match="at least 20"):
         calibration.calibrate(Gold([], None).questions(rows[:19]), 0.9, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "is_right"),
+    [
+        *(("-5", "5", False), ("2.5", "25", False), ("C#", "C", False), ("18", 18.0, True), ("29", "$29.00", True)),
+        *(("18", "3 * 6 #### 18", True), ("\u22125", "-5", True), ("cafe\u0301", "Café", True), ("1,000", 1000, True)),
+        *(("Paris.", {"text": ["Paris"], "answer_start": [3]}, True), ("Lutetia", "['Paris', 'lutetia']", True)),
+    ],
+)
+def test_exact_match_minds_a_numbers_value_and_not_its_spelling(text, gold, is_right):
+    assert figures([row(1, gold, text=text)])["texts"]["exact_match"] == is_right
+
+
+def test_a_questions_gold_column_is_chosen_once():
+    cells = [{"pet": "cat", "label": "dog"}, {"pet": "", "label": "dog"}]
+    rows = [row(n, None, SHARES[0], question_id="pet", metadata=json.dumps(each)) for n, each in enumerate(cells)]
+    assert [figures(rows)["decisions"][name] for name in ("rows", "accuracy")] == [1, 1]
+
+
+def test_a_temperature_that_is_worse_on_held_out_rows_is_not_stored():
+    ids = sorted(map(str, range(40)), key=content_hash)  # The first half is held out.
+    golds = ["cat"] * 19 + ["dog"] + ["cat", "dog", "big_bird", "dog"] * 5
+    fitted = calibration.calibrate(Gold([], None).questions(map(row, ids, golds, [SHARES[0]] * 40)), 0.9, 0.5)
+    assert fitted.fits[0].temperature == 1 and "is not stored" in "".join(calibration.calibration_lines(fitted))

@@ -211,3 +211,18 @@ def test_sanitising_is_opt_in_and_counted(tiny_model, tmp_path):
     assert (lenient.sanitized_logits, lenient.generated_tokens) == (6, 3)
     with pytest.raises(JobError, match="not finite"):
         answer_all(engine_of(tmp_path), [ask("the")])
+
+
+def test_biases_and_penalties_are_as_openai_states_them(tiny_model):
+    settings = {"presence_penalty": 0.4, "frequency_penalty": -0.9, "logit_bias": ((9, 4.0), (11, -100.0))}
+    engine, stock, prompt, written = engine_of(tiny_model), Stock(tiny_model), [5, 9, 7], []
+    for _ in range(24):
+        logits = stock.logits(prompt + written)
+        counts = torch.bincount(torch.tensor(written, dtype=torch.long), minlength=len(logits))
+        logits = (
+            logits + 0.9 * counts - 0.4 * (counts > 0) + torch.eye(len(logits))[[9, 11]].T @ torch.tensor([4, -100.0])
+        )
+        written.append(int(logits.argmax()))
+    queries = [Query(Settings(max_tokens=24, ignore_eos=True, **x), prompt_token_ids=prompt) for x in (settings, {})]
+    changed, plain = answer_all(engine, queries)
+    assert changed.token_ids == written != plain.token_ids

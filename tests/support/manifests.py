@@ -1,5 +1,7 @@
 import numpy as np
 
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.inputs import open_manifest
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
@@ -13,3 +15,10 @@ def requests_of(path, defaults=None, warn=print, **reading):
     """As a run reads them: a scan, then each record again from its place."""
     index = index_of(path, defaults, warn, **reading)
     return [request for _, request in index.requests(np.arange(len(index.entries)))]
+
+
+def read(path, **flags):
+    """The requests and the warnings that these flags give."""
+    manifest = open_manifest(job_from({"manifest": path} | flags), warn=lambda warning: None)
+    index = scan_unique(manifest)
+    return [request for _, request in index.requests(np.arange(len(index.entries)))], manifest.warnings

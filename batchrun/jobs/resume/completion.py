@@ -20,18 +20,20 @@ def conclude(state: JobState) -> None:
     unfinished = state.plan(own).needs_work
     if unfinished.any():
         folder.success.clear()
-        if missing := int(unfinished[: own.index.count_within(state.job.limit)].sum()):
+        if missing := int((unfinished & state.indexer.wanted(own.index, job)).sum()):
             raise JobError(
                 f"{missing:,} rows are not in {folder.path} after all: a part was damaged, or another run replaced "
                 "them. Run the same command again"
             )
-        console.say(f"{int(unfinished.sum()):,} requests beyond --limit have no answer yet")
+        console.say(
+            f"{int(unfinished.sum()):,} requests beyond {'--sample' if job.sample else '--limit'} have no answer yet"
+        )
         return
 
     asked = {
         "manifest_sha256": own.index.digest,
         "settings_sha256": content_hash(
-            [job.defaults, job.pdf, state.meaning.facts, *filter(None, [job.reading.columns])]
+            [job.defaults, job.pdf, state.meaning.facts, *filter(None, [job.reading.columns, job.reading.task])]
         ),
     }
     if own.shard.count == 1:

@@ -3,15 +3,16 @@
 import contextlib
 import time
 
+import numpy as np
+
 from batchrun.errors import JobError, changed_during_run
 from batchrun.io.folder import OutputFolder
-from batchrun.jobs import console
+from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.manifests import index_file
 from batchrun.manifests.index import ENTRY, ManifestIndex, scan_unique
-from batchrun.manifests.manifest import Manifest
 from batchrun.requests import content_hash
-from batchrun.shards import Shard
+from batchrun.shards import WHOLE, Shard
 from batchrun.stamps import CLOCK_TICK_SECONDS
 from batchrun.version import __version__
 
@@ -20,8 +21,7 @@ KEPT_FROM_BYTES = 4 << 20
 
 class Indexer:
     def __init__(self, job: Job) -> None:
-        self._warnings: list[str] = []
-        self.manifest = Manifest(job.manifest, job.reading, self._warn)
+        self.manifest = open_manifest(job)
         self.folder = OutputFolder(job.output_path)
         self._stamps = self.manifest.stamps()
         self._is_large = sum(stamp.size for stamp in self._stamps if stamp) >= KEPT_FROM_BYTES
@@ -32,12 +32,13 @@ class Indexer:
         self._file = self.folder.state / "index" / f"{content_hash(made_from)[:32]}.index"
         self._scanned: ManifestIndex | None = None
         self._digest: str | None = None
+        self._sampled: np.ndarray | None = None
 
     def index(self, shard: Shard) -> ManifestIndex:
         if self._scanned is None and (kept := index_file.read(self._file, self.manifest, shard)):
             index, warnings = kept
             for warning in warnings:
-                self._warn(warning)
+                self.manifest.warn(warning)
             index.refresh_documents()
         else:
             self._scanned = self._scanned or scan_unique(self.manifest)
@@ -45,13 +46,22 @@ class Indexer:
         self._digest = self._digest or index.digest
         return index
 
+    def wanted(self, index: ManifestIndex, job: Job) -> np.ndarray:
+        """Which of its entries --limit or --sample leave."""
+        if job.sample is None:
+            return index.within(job.limit)
+        if self._sampled is None:
+            whole = index if len(index.entries) == index.num_requests else self.index(WHOLE)
+            self._sampled = whole.sampled_positions(job.sample, job.defaults.get("seed", 0))
+        return np.isin(index.entries["position"], self._sampled)
+
     def keep(self) -> None:
         """Stores the scan of a large manifest, in place of any earlier one, and frees its memory."""
         if self._scanned is None or not self._is_large or self.manifest.stamps() != self._stamps:
             return
         with contextlib.suppress(JobError, OSError):  # It only saves time.
             outdated = set(self._file.parent.glob("*.index")) - {self._file}
-            self.folder.write(self._file, index_file.encode(self._scanned, self._warnings))
+            self.folder.write(self._file, index_file.encode(self._scanned, self.manifest.warnings))
             self._scanned = None
             for path in outdated:
                 path.unlink()
@@ -64,9 +74,3 @@ class Indexer:
                 return
         self.folder.success.clear()
         raise changed_during_run(self.manifest.name)
-
-    def _warn(self, warning: str) -> None:
-        # A record that is read again would repeat a stored warning under another line number.
-        if not any(warning.partition(": ")[2] == earlier.partition(": ")[2] for earlier in self._warnings):
-            self._warnings.append(warning)
-            console.warn(warning)

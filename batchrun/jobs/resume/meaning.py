@@ -17,14 +17,12 @@ from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.plan import accepted_fingerprints, meaning_changes
+from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import EngineOptions, FileOptions
 from batchrun.stamps import Stamp, stamp_of
-
-PIN = "meaning"
 
 
 def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> LoadConfig:

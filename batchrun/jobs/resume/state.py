@@ -7,9 +7,9 @@ from batchrun.io.folder import DamagedPart
 from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
+from batchrun.jobs.plan import Plan, make_plan
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import Meaning
-from batchrun.jobs.resume.plan import Plan, make_plan
 from batchrun.manifests.index import ManifestIndex
 from batchrun.requests import content_hash
 from batchrun.shards import Shard

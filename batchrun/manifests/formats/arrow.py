@@ -2,24 +2,30 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Place, Record
+from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Place, Reader, Record
 
+FOLDER_KEY = b"batchrun.folder"  # In a copy of a table that we made: what its paths are relative to.
 _ROWS_AT_ONCE = 256
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
 
 
-class ArrowRows:
+class ArrowRows(Reader):
     unit = "row"
 
     def __init__(self, path: Path, names_classes: bool = False) -> None:
         self._path, self._names_classes = path, names_classes
+        for batch in islice(self.batches(), 1):
+            if folder := (batch.schema.metadata or {}).get(FOLDER_KEY):
+                self.folder = Path(os.fsdecode(folder))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return (rows for _, rows in _slices(self._path))

@@ -2,22 +2,20 @@
 
 import contextlib
 import csv
-import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
-from statistics import multimode
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests.formats.jsonl import picked
+from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, header_row, no_header
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Fields, Hints, Place, Record, folded
+from batchrun.manifests.record import Fields, Hints
 
 _SUFFIXES = {".csv", ".tsv", ".tab"}
 _DELIMITERS = ",;\t|"
-_OPENING_ROWS = 100
+_WITHOUT_ASCII = re.compile("[^\x00-\x7f]{4,}")
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -27,76 +25,71 @@ def is_delimited(file: TextFile) -> bool:
     return not re.match(r'\s*(\[\s*)?\{\s*"', file.opening)
 
 
-def _is_mostly_not_utf8(file: TextFile) -> bool:
-    """Of what is not ASCII, since a stray byte must spoil just its row."""
-    broken = special = 0
+def _settle_encoding(file: TextFile, hints: Hints) -> None:
+    """Takes Windows-1252 if most of what is not ASCII is not UTF-8 either. A stray byte spoils just its row."""
+    broken = special = in_words = 0
     with file.open_text() as text:
         while chunk := text.read(1 << 22):
             if not chunk.isascii():
                 broken += len(_UNDECODED.findall(chunk))
                 special += len(chunk) - len(chunk.encode("ascii", "ignore"))
-    return 2 * broken > special
+                in_words += sum(map(len, _WITHOUT_ASCII.findall(chunk)))
+    if 2 * broken > special:
+        if 2 * in_words > special:  # No language of Windows-1252 has whole words like that.
+            raise Refusal(
+                f"manifest {file.path} is neither UTF-8 nor Western text; give --encoding, like cp1251 or gbk"
+            )
+        file.encoding = "cp1252"
+        hints.warn(f"{file.path.name}: it is not UTF-8, and is read as Windows-1252; --encoding names another")
 
 
-class _Header(NamedTuple):
-    delimiter: str
-    row: int  # From 0, counting empty ones.
-    cells: list[str]
-
-
-class DelimitedRows:
-    """Cells stay text, so an id like 007 keeps its zeros. An empty cell is an absent field."""
-
+class DelimitedRows(Grid):
     unit = "line"
 
     def __init__(self, file: TextFile, hints: Hints) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-        self._file, self._warn = file, hints.warn
-        if file.encoding == "utf-8" and not file.is_declared and _is_mostly_not_utf8(file):
-            file.encoding = "cp1252"
-            self._warn(f"{file.path.name}: it is not UTF-8, and is read as Windows-1252; --encoding names another")
-        self._header = self._find_header(hints.sought)
-        self._names = [cell.strip() for cell in self._header.cells]
-        if repeated := [name for name, count in Counter(map(folded, self._names)).items() if name and count > 1]:
-            raise Refusal(f"manifest {file.path} has two columns named '{repeated[0]}'; rename one")
-        self._converted = [name for name in self._names if folded(name) in hints.as_json]
-        self._has_quotes = self._header.delimiter != "\t" or len(self._names) == 1 or self._uses_quotes()
+        self._file = file
+        if file.encoding == "utf-8" and not file.is_declared:
+            _settle_encoding(file, hints)
+        self._delimiter, at, header = self._find_header(hints)
+        super().__init__(file.path, at, header, hints)
+        self._has_quotes = self._delimiter != "\t" or len(header) == 1 or self._uses_quotes()
 
-    def read_all(self) -> Iterator[Record]:
-        return ((place, self._fields(cells)) for place, cells in self._data())
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        return self._rows(self._has_quotes)
 
-    def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        return ((place, self._fields(cells)) for place, cells in picked(self._data(), places))
+    def fields(self, cells: list[str]) -> Fields | RowError:
+        fields = super().fields(cells)
+        if type(fields) is dict and not all(map(str.isascii, cells)) and any(map(_UNDECODED.search, cells)):
+            problem = f"it is not valid {self._file.encoding}; save the file as UTF-8"
+            return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
+        return fields
 
-    def _find_header(self, sought: Collection[str]) -> _Header:
-        found, widest = list[tuple[int, int, int, _Header]](), list[str]()
-        for delimiter in _DELIMITERS:
-            rows: list[list[str]] = []
-            with self._file.open_text(None) as text, contextlib.suppress(csv.Error):
-                rows += islice(csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != "\t"), _OPENING_ROWS)
-            widths = [sum(map(bool, row)) for row in rows]
-            usual = max(multimode(filter(None, widths)), default=0)
-            full = [at for at, width in enumerate(widths) if width >= usual]
-            widest = max(widest, rows[full[0]] if full else [], key=len)
-            named = [at for at, row in enumerate(rows) if any(folded(cell) in sought for cell in row)]
-            if named:  # A title that happens to be such a name is narrower than the rows.
-                at = next((at for at in named if widths[at] >= min(usual, 2)), named[0])
+    def _find_header(self, hints: Hints) -> tuple[str, int, list[str]]:
+        """The delimiter that gives the widest header, and then the fewest rows that are wider still."""
+        openings, found = {each: self._opening(each) for each in _DELIMITERS}, []
+        for place, (delimiter, rows) in enumerate(openings.items()):
+            if hints.columns:
+                found.append(
+                    (0, sum(len(row) != len(hints.columns) for row in rows), place, delimiter, -1, hints.columns)
+                )
+            elif (at := header_row(rows, hints.sought)) is not None:
                 overflowing = sum(len(row) > len(rows[at]) for row in rows[at:])
-                found.append((-widths[at], overflowing, len(found), _Header(delimiter, at, rows[at])))
+                found.append((-sum(map(bool, rows[at])), overflowing, place, delimiter, at, rows[at]))
         if not found:
-            if not widest:
-                raise Refusal(f"manifest {self._file.path} has no requests")
-            wanted = f"'{min(sought)}'" if len(sought) <= 2 else "'prompt' or 'question'"
-            raise Refusal(
-                f"manifest {self._file.path} is not JSON, and as a table it has no column {wanted}, only "
-                f"{', '.join(widest)[:200]}; for a table of texts, give --questions FILE and --document-field NAME"
-            )
-        return min(found)[-1]
+            raise no_header(self._file.path, openings.values(), hints)
+        return min(found)[3:]
+
+    def _opening(self, delimiter: str) -> list[list[str]]:
+        rows: list[list[str]] = []
+        with self._file.open_text(None) as text, contextlib.suppress(csv.Error):
+            rows += islice(csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != "\t"), OPENING_ROWS)
+        return rows
 
     def _uses_quotes(self) -> bool:
         """Much TSV has no quoting at all. Taking its quotation marks for such would swallow rows."""
         with self._file.open_text(None) as text:
-            tabs = Counter(line.count("\t") for line in islice(text, self._header.row, None) if line.strip())
+            tabs = Counter(line.count("\t") for line in islice(text, max(self._header_at, 0), None) if line.strip())
         try:
             return len(tabs) > 1 or sum(any(cells) for _, cells in self._rows(True)) >= tabs.total()
         except Refusal:
@@ -104,7 +97,7 @@ class DelimitedRows:
 
     def _rows(self, has_quotes: bool) -> Iterator[tuple[int, list[str]]]:
         """Each row with its first line."""
-        delimiter, line = self._header.delimiter, 1
+        delimiter, line = self._delimiter, 1
         with self._file.open_text(None) as text:
             quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
             rows = csv.reader(
@@ -119,36 +112,3 @@ class DelimitedRows:
                     f"manifest {self._file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
                     'hides where the next row starts; inside quotes, write " as ""'
                 ) from error
-
-    def _data(self) -> Iterator[tuple[Place, list[str]]]:
-        for number, (line, cells) in enumerate(self._rows(self._has_quotes)):
-            if number == self._header.row or not any(map(str.strip, cells)):
-                continue
-            if number > self._header.row and (cells != self._header.cells or len(cells) == 1):
-                yield (line, line), cells
-            else:
-                what = "stands above the header" if number < self._header.row else "repeats the header"
-                self._warn(f"{self._file.path.name}, line {line}: a row that {what} is left out")
-
-    def _fields(self, cells: list[str]) -> Fields | RowError:
-        names = self._names
-        if any(map(str.strip, cells[len(names) :])):
-            problem = (
-                f"it has {len(cells)} cells under a header of {len(names)}; put quotes around text with a delimiter"
-            )
-            return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
-        if not all(map(str.isascii, cells)) and any(map(_UNDECODED.search, cells)):
-            return RowError(
-                ErrorCode.UNREADABLE_LINE, None, f"it is not valid {self._file.encoding}; save the file as UTF-8"
-            )
-        fields: Fields = {
-            name or f"column {at + 1}": cell.strip() or None
-            for at, (name, cell) in enumerate(zip(names, cells + [""] * len(names), strict=False))
-            if name or cell.strip()
-        }
-        for name in self._converted:
-            with contextlib.suppress(TypeError, ValueError, RecursionError):  # Its own check says what is wrong.
-                cell = fields[name]
-                if folded(name) != "stop" or str(cell).startswith("["):
-                    fields[name] = json.loads(folded(cell) if folded(cell) in ("true", "false") else cell)
-        return fields

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from batchrun.errors import Refusal
-from batchrun.manifests.formats.jsonl import AsObject, decode_line, picked
+from batchrun.manifests.formats.jsonl import AsObject, decode_line
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Place, Record
+from batchrun.manifests.record import Place, Reader, Record, picked
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -20,7 +20,7 @@ def is_array(file: TextFile) -> bool:
     return file.opening.lstrip().startswith("[") and not re.match(r"\s*\[.*\]\s*\n\s*[\[{]", file.opening)
 
 
-class JsonArray:
+class JsonArray(Reader):
     unit = "item"
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:

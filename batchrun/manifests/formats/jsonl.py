@@ -3,25 +3,24 @@
 import codecs
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Fields, Place, Record
+from batchrun.manifests.record import Fields, Place, Reader, Record, picked
 
 MAX_NESTING = 100
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
 
 AsObject = Callable[[Any], Any]  # Makes an object of another JSON value, if it can.
-Item = TypeVar("Item")
 
 _decode = msgspec.json.Decoder().decode
 
 
-class JsonLines:
+class JsonLines(Reader):
     unit = "line"
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
@@ -62,15 +61,6 @@ def _numbered(read_line: Callable[[int], bytes], offset: int) -> Iterator[tuple[
         while line and line[-1] != 10:
             line = read_line(1 << 20)
             offset += len(line)
-
-
-def picked(items: Iterator[tuple[Place, Item]], places: Iterable[Place]) -> Iterator[tuple[Place, Item]]:
-    """For files that can only be read from the start. `places` must be in file order."""
-    for wanted in places:
-        for place, item in items:
-            if place[1] >= wanted[1]:
-                yield place, item
-                break
 
 
 def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowError:

@@ -4,7 +4,7 @@ from batchrun.requests import Answer
 from batchrun.runtime.answers.evidence import best_sentences, state_scores, word_scores
 from batchrun.runtime.answers.taps import Taps
 from batchrun.runtime.answers.tasks import Branch, Task
-from batchrun.runtime.kinds import KINDS
+from batchrun.runtime.kinds import columns
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache, Network
 
@@ -31,8 +31,9 @@ class Answers:
     def of(self, task: Task) -> Answer:
         query, settings = task.query, task.query.settings
         counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
-        columns = KINDS[query.kind].columns(query, [each.generation or each.reading for each in task.branches])
-        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **columns)
+        results = [each.generation or each.reading for each in task.branches]
+        found = columns(query, [each.prompt for each in task.branches], results)
+        answer = Answer(*counts, self._execution, effort=settings.effort, taps=task.taps or None, **found)
         if self._speculates and not query.choices:
             answer.drafted_tokens, answer.accepted_tokens = task.drafted_tokens, task.accepted_tokens
             answer.forward_passes = sum(each.generation.num_passes for each in task.branches if each.generation)
@@ -47,5 +48,5 @@ def _wording(task: Task, answer: Answer) -> str:
     """What the answer says, for evidence to match."""
     if answer.probabilities is None:
         return answer.text or ""
-    options = task.query.descriptions or task.query.choices or []
+    options = (task.query.descriptions if task.query.primitive else None) or task.query.described_options
     return options[answer.probabilities.index(max(answer.probabilities))]

@@ -55,7 +55,7 @@ class Branches:
             if isinstance(KINDS[query.kind], Decision):
                 task.branches = [Branch(task, prompt) for prompt in prompts]
             else:
-                task.branches = [self._writing_branch(task, prompts[0], sample) for sample in range(query.settings.n)]
+                task.branches = [self._writing_branch(task, x, at) for at, x in enumerate(prompts * query.settings.n)]
         except RowError as error:
             self.finished.append((ticket, error))
             return task

@@ -60,7 +60,8 @@ class Decision(Kind):
     def verdict(self, query: Query, probabilities: list[float]) -> Columns:
         choices, index = query.choices or [], int(np.argmax(probabilities))
         expected = float(np.dot(probabilities, scale_of(choices))) if query.question_type == "ordered" else None
-        return {"choice": choices[index], "choice_index": index, "expected_value": expected}
+        yes = probabilities[0] if query.question_type == "noul" else None
+        return {"choice": choices[index], "choice_index": index, "expected_value": expected, "yes_probability": yes}
 
     def columns(self, query: Query, results: list[Reading]) -> Columns:
         columns: Columns = {

@@ -32,7 +32,7 @@ def unstable_letters(field: str) -> RowError:
 
 class Letters(Decision):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        options, prompts = query.choices or [], []
+        options, prompts = query.described_options, []
         for shift in shifts(query.settings.rotations, len(options)):
             prompts.append(prompt := renderer.text_prompt(query, options[shift:] + options[:shift]))
             prompt.choice_token_ids = renderer.tokens_after(prompt, LETTERS[: len(options)], prompt.leads)
@@ -84,8 +84,12 @@ class MultiLabel(Letters):
     """A question of yes or no about each option."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        texts = (fill(renderer.format.applies, question=query.question or "", choice=x) for x in query.choices or [])
-        asked = (replace(query, question=text, choices=["yes", "no"]) for text in texts)
+        texts = (
+            fill(renderer.format.applies, question=query.question or "", choice=x) for x in query.described_options
+        )
+        asked = (
+            replace(query, question=text, choices=["yes", "no"], options=None, descriptions=None) for text in texts
+        )
         return [prompt for each in asked for prompt in Letters.prompts(self, each, renderer)]
 
     def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ class OptionTexts(Decision):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         """Scoring starts where any option's tokens leave the question's, so all sums are over the same text."""
         asked = renderer.text_prompt(query, reply="").token_ids
-        prompts = [renderer.text_prompt(query, reply=option) for option in query.choices or []]
+        prompts = [renderer.text_prompt(query, reply=option) for option in query.described_options]
         cut = min(min(common_length(asked, each.token_ids), len(each.token_ids) - 1) for each in prompts)
         if cut < 1:
             raise RowError(ErrorCode.BAD_FIELD, "question", "it leaves no token before the options; give more text")
@@ -44,5 +44,5 @@ class OptionTexts(Decision):
 
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
         sums = [each.logits[0] for each in readings]
-        per_character = [total / len(choice) for total, choice in zip(sums, query.choices or [], strict=True)]
+        per_character = [total / len(choice) for total, choice in zip(sums, query.described_options, strict=True)]
         return {"logits": sums, "scores": sums, "normalized_scores": per_character, "probabilities": softmax(sums)}

@@ -2,9 +2,12 @@
 
 import json
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+
+_MARK = "Message{}ofbatchrun"
 
 
 class ChatTemplate:
@@ -12,11 +15,35 @@ class ChatTemplate:
         """Raises TemplateSyntaxError if it could render nothing."""
         self._tokenizer = tokenizer
         self._source = _fixed_date(day) + tokenizer.get_chat_template()
+        self._first_left_out = lru_cache(maxsize=256)(self._probe)
         self.spaces_replies = self._spaces_replies()
 
     def apply(self, messages: list[dict[str, Any]], variables: dict[str, Any], reply: bool = True) -> str:
         variables = {"enable_thinking": False, "chat_template": self._source, **variables}
         return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
+
+    def left_out(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str | None:
+        """What the template would drop in silence from a chat of this shape."""
+        shape = [each | {"content": _MARK.format(at) * bool(each["content"])} for at, each in enumerate(messages)]
+        return self._first_left_out(json.dumps([shape, variables], default=str))
+
+    def _probe(self, described: str) -> str | None:
+        messages, variables = json.loads(described)
+        text = self.apply(messages, variables)
+        for number, message in enumerate(messages, 1):
+            if message["content"] not in text:
+                return f"message {number}, whose role is '{message['role']}'"
+            without_calls = [
+                {x: y for x, y in each.items() if each is not message or x != "tool_calls"} for each in messages
+            ]
+            if message.get("tool_calls") and self.apply(without_calls, variables) == text:
+                return f"the tool calls of message {number}"
+        unused = (
+            x
+            for x in ("tools", "documents")
+            if variables.get(x) and self.apply(messages, variables | {x: None}) == text
+        )
+        return next((f"the {name}" for name in unused), None)
 
     def _spaces_replies(self) -> bool:
         """Whether a reply follows the generation prompt after a space, as in the templates of Llama 2 and Mistral."""

@@ -1,10 +1,13 @@
 """Turns a query into the exact token ids that the model reads."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any
+
+from msgspec.structs import replace
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
@@ -38,6 +41,7 @@ class Prompt:
     writer: Any = None  # Its generation, for a network that writes by itself.
     ending: tuple[Tokenize, str] | None = None  # Its last few tokens' text, and what tokenised it.
     leads: tuple[str, ...] = ()  # What may stand before a reply's first word, the likelier first.
+    span: tuple[int, int] | None = None  # The characters of the document that it holds, if that may be cut.
 
 
 class Renderer:
@@ -89,7 +93,8 @@ class Renderer:
         """`reply` is the start of the model's answer. A `fixed` format is a chat's only turn, whatever the settings."""
         prompt_format, hide = fixed or self.format, self.control.hide
         raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
-        content = query.prompt if query.question is None else prompt_format.content(query, lettered, raw, hide)
+        query = _with_data_hidden(query, hide) if query.data_spans else query
+        content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide)
         system = None if fixed else self._system_message(query, raw)
         marked = self._whole_text(query, system, content, raw)
         is_spaced = raw or bool(self._chat and self._chat.spaces_replies)
@@ -138,23 +143,30 @@ class Renderer:
             return query.settings.system
         return self._loaded.system if self.format.system is None and not raw else self.format.system
 
-    def _whole_text(self, query: Query, system: str | None, content: str | None, raw: bool) -> str:
-        messages = query.messages or [{"role": "user", "content": content}]
+    def _whole_text(self, query: Query, system: str | None, content: str, raw: bool) -> str:
+        *earlier, last = query.messages or [{"role": "user", "content": ""}]
+        messages = [*earlier, last | {"content": last["content"] + content}]
         if raw:
             if query.settings.chat_template_kwargs:
                 raise RowError(
                     ErrorCode.BAD_FIELD, "chat_template_kwargs", "no chat template is in use; remove the field"
                 )
-            return (fill(self.format.raw_system, system=system) if system else "") + (content or "")
+            return (fill(self.format.raw_system, system=system) if system else "") + content
         if self._chat is None:
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, "the model has no chat template; use 'prompt'")
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
+        variables, goes_on = query.settings.chat_template_kwargs or {}, query.settings.continue_final_message
         try:
-            return self._chat.apply(messages, query.settings.chat_template_kwargs or {})
+            text = self._chat.apply(messages, variables | {"continue_final_message": goes_on}, reply=not goes_on)
+            left_out = self._chat.left_out(messages, variables)
         except Exception as error:  # A template can raise anything.
             problem = f"the model's chat template refused it ({one_line(error)}); change the messages or 'system'"
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem) from error
+        if left_out:
+            problem = f"the model's chat template leaves out {left_out}; put that into another message, or remove it"
+            raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem)
+        return text
 
     def _place_pictures(self, prompt: Prompt, query: Query) -> None:
         """Repeats each image's one placeholder token as often as the image has features."""
@@ -194,10 +206,15 @@ class Renderer:
         if min(needed, query.settings.window or needed) > self.max_length:
             reply = "" if query.choices else f" plus max_tokens {prompt.max_tokens}"
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
+            remedy += ", or give --long chunks" * bool(
+                query.document and not query.primitive and query.settings.long == "error"
+            )
             problem = f"the prompt's {length} tokens{reply} exceed the maximum length of {self.max_length}; {remedy}"
             raise RowError(ErrorCode.TOO_LONG, name, problem)
         if max(query.settings.stop_token_ids, default=0) >= self.config.vocab_size:
             raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", f"ids must be below {self.config.vocab_size}")
+        if max(dict(query.settings.logit_bias), default=0) >= self.config.vocab_size:
+            raise RowError(ErrorCode.BAD_FIELD, "logit_bias", f"ids must be below {self.config.vocab_size}")
         largest = max(prompt.token_ids + (prompt.choice_token_ids or prompt.scored_ids))
         if largest >= self.config.vocab_size:
             problem = (
@@ -210,6 +227,21 @@ class Renderer:
         encoding = self.tokenizer.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _with_data_hidden(query: Query, hide: Callable[[str], str]) -> Query:
+    """A prompt's own wording may hold control tokens, and the cells that a task put into it may not."""
+
+    def hidden(key: str, text: Any) -> Any:
+        bounds = [0, *(query.data_spans or {}).get(key, ()), None]
+        return text and "".join(hide(text[x:y]) if at % 2 else text[x:y] for at, (x, y) in enumerate(pairwise(bounds)))
+
+    messages = query.messages and [
+        x | {"content": hidden(str(at), x["content"])} for at, x in enumerate(query.messages)
+    ]
+    settings: Any = query.settings
+    settings = replace(settings, system=hidden("system", settings.system))
+    return replace(query, settings=settings, prompt=hidden("prompt", query.prompt), messages=messages)
 
 
 @lru_cache(maxsize=4096)

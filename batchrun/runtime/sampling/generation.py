@@ -19,7 +19,7 @@ class Generation:
     ) -> None:
         """`key` seeds its random stream."""
         self.settings, self.key, self.constraint = settings, key, constraint
-        has_rule = settings.repetition_penalty != 1 or settings.no_repeat_ngram
+        has_rule = Repeats.are_needed(settings)
         self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
         self.token_ids: list[int] = []

@@ -1,4 +1,4 @@
-"""The repetition penalty and the n-gram ban. Both look at the whole sequence, prompt included."""
+"""Biases, penalties and the n-gram ban. The repetition penalty and the ban count the prompt too."""
 
 from array import array
 from collections import defaultdict
@@ -22,9 +22,23 @@ class Repeats:
         self._ending: tuple[int, ...] = ()
         self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
         for token in prompt if self._size else ():
-            self.append(token)
+            self._note(token)
+        self.biases = dict(settings.logit_bias)
+        self.offsets: dict[int, float] = {}  # For presence and frequency.
+        self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
+
+    @staticmethod
+    def are_needed(settings: Settings) -> bool:
+        adds = settings.logit_bias or settings.presence_penalty or settings.frequency_penalty
+        return bool(adds or settings.repetition_penalty != 1 or settings.no_repeat_ngram)
 
     def append(self, token: int) -> None:
+        """One that has been written."""
+        self._note(token)
+        if self._presence or self._frequency:
+            self.offsets[token] = self.offsets.get(token, -self._presence) - self._frequency
+
+    def _note(self, token: int) -> None:
         if self.penalty != 1 and token not in self._seen:
             self._seen.add(token)
             self.seen.append(token)
@@ -40,13 +54,23 @@ class Repeats:
 
 
 def penalise(scores: Tensor, repeats: dict[int, Repeats]) -> None:
-    """In place, on fp32 scores. `repeats` is by row."""
+    """In place, on fp32 scores. `repeats` is by row. The order is vLLM's."""
+    _add(scores, {row: each.biases for row, each in repeats.items() if each.biases})
     if penalised := {row: each for row, each in repeats.items() if each.seen}:
         rows, at = _places({row: each.seen for row, each in penalised.items()}, scores)
         penalties = np.ones(len(scores))
         penalties[list(penalised)] = [each.penalty for each in penalised.values()]
         old, penalty = scores.view(-1)[at], upload(penalties, scores.device, np.float32)[rows]
         scores.view(-1)[at] = torch.where(old > 0, old / penalty, old * penalty)
+    _add(scores, {row: each.offsets for row, each in repeats.items() if each.offsets})
+
+
+def _add(scores: Tensor, amounts: dict[int, dict[int, float]]) -> None:
+    if amounts:
+        _, at = _places({row: list(each) for row, each in amounts.items()}, scores)
+        scores.view(-1)[at] += upload(
+            [x for each in amounts.values() for x in each.values()], scores.device, np.float32
+        )
 
 
 def ban(scores: Tensor, repeats: dict[int, Repeats]) -> None:

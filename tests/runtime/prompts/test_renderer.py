@@ -120,3 +120,17 @@ def test_length_is_bounded_and_never_cut(pieces_model):
 def test_what_the_model_cannot_take_is_an_error_of_the_row(pieces_model, query, said):
     with pytest.raises(RowError, match=said):
         render(renderer_of(pieces_model), query)[0]
+
+
+@pytest.mark.parametrize(
+    ("role", "variables", "said"),
+    [("developer", None, "message 1, whose role is 'developer'"), ("system", {"tools": [{"name": "f"}]}, "the tools")],
+)
+def test_what_a_template_leaves_out_is_an_error(tiny_model, tmp_path, role, variables, said):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    known = "{% for m in messages if m.role in ['system', 'user'] %}{{ m.content }} {% endfor %}"
+    (model / "chat_template.jinja").write_text(known)
+    messages = [{"role": role, "content": "the"}, {"role": "user", "content": "the"}]
+    with pytest.raises(RowError) as caught:
+        render(renderer_of(model), Query(Settings(chat_template_kwargs=variables), messages=messages))
+    assert f"leaves out {said}" in caught.value.problem

@@ -19,7 +19,7 @@ from batchrun.settings.table import Settings
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (
     *("top_p", "min_p", "repetition_penalty", "no_repeat_ngram", "guidance", "json_schema", "regex", "logprobs"),
-    *("window", "sanitize_logits"),
+    *("window", "sanitize_logits", "presence_penalty", "frequency_penalty", "logit_bias"),
 )
 
 

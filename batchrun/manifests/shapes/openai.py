@@ -6,49 +6,75 @@ from typing import Any
 from batchrun import values
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.shapes import system_one
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _COMPLETION_TOKENS = 16
 _SAME = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "n", "repetition_penalty"),
     *("stop_token_ids", "ignore_eos", "chat_template_kwargs", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "logit_bias", "continue_final_message"),
 }
 _RENAMED = {"max_completion_tokens": "max_tokens", "guided_json": "json_schema", "guided_regex": "regex"}
+_RENAMED |= {"max_output_tokens": "max_tokens"}
 _NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+_NO_EFFECT |= {"parallel_tool_calls", "prompt_cache_retention"}
 # Options that we lack, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_tokens", "stream", "echo"), (0,)),
+    **dict.fromkeys(("min_tokens", "stream", "echo", "background"), (0,)),
     **dict.fromkeys(("best_of", "length_penalty", "add_generation_prompt", "skip_special_tokens"), (1,)),
-    **{"logit_bias": ({},), "tools": ([],), "tool_choice": ("none",), "suffix": ("",), "modalities": (["text"],)},
+    **{"tools": ([],), "tool_choice": ("none", "auto"), "suffix": ("",), "modalities": (["text"],)},
+    **{
+        "reasoning_effort": ("none",),
+        "reasoning": ({"effort": "none"},),
+        "truncation": ("disabled",),
+        "include": ([],),
+    },
 }
 
 
-def is_batch_line(metadata: Fields) -> bool:
-    names = set(map(folded, metadata))
-    return "custom_id" in names and not names.isdisjoint(("body", "url"))
-
-
-def claim_batch_line(fields: Fields, metadata: Fields, defaults: dict[str, Any]) -> RowError | None:
-    """Moves the request out of the metadata, where `url` and what has no effect on the answer stay."""
-    written = {folded(name): name for name in metadata}
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+    """`url` stays in the metadata, and so does what has no effect on the answer."""
+    if "custom_id" not in written or written.keys().isdisjoint(("body", "url")):
+        return False
     fields["id"] = metadata.pop(written["custom_id"])
     body, url = metadata.pop(written.get("body", ""), None), metadata.get(written.get("url", ""))
-    try:
-        if url not in (CHAT, COMPLETIONS):
-            raise RowError(ErrorCode.UNSUPPORTED, "url", values.bad("url", url, f"{CHAT} or {COMPLETIONS}").problem)
-        if type(body) is not dict:
-            raise values.bad("body", body, "an object")
-        body = {folded(name): value for name, value in values.without_nulls(body).items()}
-        metadata |= {name: body.pop(name) for name in sorted(_NO_EFFECT & body.keys())}
-        if body.pop("add_special_tokens", url == COMPLETIONS) != (url == COMPLETIONS):
-            raise values.unsupported("body.add_special_tokens", "this value here")
-        fields |= _chat(body) if url == CHAT else _completion(body, defaults)
-        fields |= _options(body)
-        if fields.get("n", 1) != 1 and "temperature" not in defaults:  # Greedy samples would all be the same.
-            fields.setdefault("temperature", 1.0)
-    except RowError as error:
-        return error
-    return None
+    if url not in (CHAT, COMPLETIONS, RESPONSES, system_one.URL):
+        raise RowError(ErrorCode.UNSUPPORTED, "url", values.bad("url", url, f"{CHAT} or {COMPLETIONS}").problem)
+    if type(body) is not dict:
+        raise values.bad("body", body, "an object")
+    body = {folded(name): value for name, value in values.without_nulls(body).items()}
+    if url == system_one.URL:
+        if "state" not in body or type(body.get("questions")) is not dict:
+            raise values.bad("body", body, "a state, and questions by their ids")
+        fields |= {name: body.pop(name) for name in ("questions", "chat_template_kwargs") if name in body}
+        metadata |= body
+        system_one.claim_body(fields, metadata)
+        return True
+    metadata |= {name: body.pop(name) for name in sorted(_NO_EFFECT & body.keys())}
+    if body.pop("add_special_tokens", url == COMPLETIONS) != (url == COMPLETIONS):
+        raise values.unsupported("body.add_special_tokens", "this value here")
+    fields |= _completion(body, defaults) if url == COMPLETIONS else _chat(body if url == CHAT else _as_chat(body))
+    fields |= _options(body)
+    if fields.get("n", 1) != 1 and "temperature" not in defaults:  # Greedy samples would all be the same.
+        fields.setdefault("temperature", 1.0)
+    return True
+
+
+def _as_chat(body: Fields) -> Fields:
+    """Rewrites a body for /v1/responses in place."""
+    given = body.pop("input", None)
+    turns = values.parts("body.input", [{"role": "user", "content": given}] if type(given) is str else given)
+    system = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
+    body["messages"] = system + [{name: each[name] for name in each if name != "type"} for each in turns]
+    match body.pop("text", {}):
+        case {"format": {"type": "json_schema", "schema": schema}, **others} if not any(others.values()):
+            body["guided_json"] = schema
+        case {"format": form, **others} if not any(others.values()):
+            body["response_format"] = form
+        case other if other:
+            raise values.unsupported("body.text", "this form of it")
+    return body
 
 
 def _chat(body: Fields) -> Fields:
@@ -58,6 +84,8 @@ def _chat(body: Fields) -> Fields:
         if body.get("logprobs") is not True:
             raise RowError(ErrorCode.BAD_FIELD, "body.top_logprobs", "it needs logprobs; set that to true")
         body["logprobs"] = top
+    if body.get("continue_final_message") and body.get("add_generation_prompt") is False:
+        del body["add_generation_prompt"]
     messages = values.messages("body.messages", body.pop("messages"))
     return {"messages": [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]}
 

@@ -11,6 +11,8 @@ from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
 from batchrun.requests import request_digest
 
+PIN = "meaning"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -46,6 +48,12 @@ def make_plan(
     if retry_errors:
         stands &= ~rows["is_error"]
     return Plan(rows, ~stands, stands & (rows["metadata"] != entries["metadata"]))
+
+
+def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
+    """Without a model, rows are stale if their meaning is not that of the latest run."""
+    accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, on_mismatch)
+    return make_plan(folder, index, stored, accepted)
 
 
 def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meaning: Facts) -> list[list[str]]:

@@ -4,12 +4,11 @@ from typing import Any, Literal
 
 from batchrun import values
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.record import Fields
 from batchrun.requests import Query
 from batchrun.settings.table import Settings
 
 TYPED_FIELDS = ("state", "instructions", "primitive", "criteria")
-OTHER_INPUTS = frozenset(("prompt", "messages", "prompt_token_ids", "question", "questions"))
 _MAX_CRITERIA = 16
 _primitive = values.typed(Literal["choice", "noul", "score_level"])
 _YES_AND_NO = [
@@ -18,12 +17,11 @@ _YES_AND_NO = [
 ]
 
 
-def claim_typed_fields(fields: Fields, metadata: Fields) -> None:
-    """Moves them out of the metadata. They are common column names, so only for a record without OTHER_INPUTS."""
-    written = {folded(name): name for name in metadata}
-    if "primitive" in written or "criteria" in written:
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+    if is_typed := "primitive" in written or "criteria" in written:
         fields |= {name: metadata.pop(written[name]) for name in TYPED_FIELDS if name in written}
         fields.setdefault("primitive", None)
+    return is_typed
 
 
 def typed_query(fields: Fields, settings: Settings) -> Query:

@@ -1,6 +1,7 @@
 """An output's current rows, with what belongs to them: the job that made them, and their calibration."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +21,17 @@ from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
 from batchrun.manifests.patterns import matching_files
 from batchrun.quality.calibration import Calibration, Fit
+from batchrun.remote import file_system, is_remote, url_of
 from batchrun.requests import key_digest, request_digest
 
 
 class Results:
-    def __init__(self, folder: OutputFolder) -> None:
+    def __init__(self, folder: OutputFolder, warns: bool = True) -> None:
         folder.require()
         self.folder, self.stored = folder, load_index(folder)
         self.is_complete = folder.success.read() is not None
         self._calibration_file = folder.state / "calibration.json"
-        if not self.is_complete:
+        if warns and not self.is_complete:
             console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
 
     def rows(self, columns: list[str]) -> Iterator[Row]:
@@ -83,15 +85,21 @@ class Results:
 
 
 def check_target(target: Path, jobs: list[Job]) -> None:
+    if is_remote(target):
+        if any(target in job.manifest for job in jobs):
+            raise Refusal(f"{url_of(target)} is the job's manifest; name another file")
+        return
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise Refusal(f"cannot write {target}; name a file in a folder that exists")
-    for pattern in {path for job in jobs for path in (*job.manifest, job.questions) if path and target.exists()}:
+    for pattern in {
+        path for job in jobs for path in (*job.manifest, job.questions, job.task) if path and target.exists()
+    }:
         try:
             inputs = matching_files([pattern])
         except Refusal:
             continue
         if any(map(target.samefile, inputs)):
-            raise Refusal(f"{target} is the job's manifest or its questions; name another file")
+            raise Refusal(f"{target} is the job's manifest, its task or its questions; name another file")
     for model in (Path(job.model) for job in jobs):
         if target.exists() and model.exists() and any(map(model.samefile, (target, target.parent))):
             raise Refusal(f"{target} belongs to the model; name another file")
@@ -99,6 +107,13 @@ def check_target(target: Path, jobs: list[Job]) -> None:
 
 @contextlib.contextmanager
 def writing(target: Path) -> Iterator[BinaryIO]:
+    if is_remote(target):  # Only a whole file is sent.
+        with tempfile.NamedTemporaryFile() as whole:
+            with open(whole.name, "wb") as file:
+                yield file
+            with file_system(target, "write") as (system, name):
+                system.put_file(whole.name, name)
+        return
     try:
         with atomic_file(target, target.with_name(f".{unique_name()}.tmp")) as file:
             yield file

@@ -7,13 +7,14 @@ from itertools import repeat
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_digest, xxh3_128_digest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from batchrun.errors import RowError
 from batchrun.settings.table import Settings
 
 # Names in a row's metadata: a task's gold value, and the labels by which a dataset's gold values name its options.
 GOLD, OPTION_LABELS = "_gold", "_option_labels"
+SEEN = "_seen"  # There too: the row is among its question's examples, or its head was fitted on it.
 GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
@@ -53,6 +54,20 @@ class Image(msgspec.Struct, frozen=True, gc=False):
     path: str = ""  # Not hashed.
 
 
+class Head(msgspec.Struct, frozen=True, gc=False):
+    """A linear readout of the prompt's last token after some layers. Without a file, the states themselves are read."""
+
+    sha256: str | None
+    depths: tuple[int, ...]
+
+
+class Example(msgspec.Struct, frozen=True, gc=False):
+    """A question that is shown with its answer."""
+
+    query: "Query"
+    answer: tuple[int, ...] | str  # The right options, or a text.
+
+
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question.
 
@@ -74,13 +89,24 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     options: list[str] | None = None  # What the model is shown for the choices, if not those themselves.
     # Where a table's cells stand in the system message, the prompt or a message by its index: starts and ends in turn.
     data_spans: dict[str, list[int]] | None = None
+    examples: tuple[Example, ...] = ()
+    head: Head | None = None
+
+    @property
+    def option_names(self) -> list[str]:
+        return self.options or self.choices or []
+
+    @property
+    def input_digest(self) -> int:
+        """The same for two rows that show the model the same text, however it is asked to answer."""
+        pictures = [(each.sha256, each.page) for each in self.images]
+        shown = self.document, pictures, self.question, self.prompt, self.messages, sorted(self.option_names)
+        return xxh3_64_intdigest(canonical_json(shown))
 
     @property
     def described_options(self) -> list[str]:
-        options = self.options or self.choices or []
-        return [
-            f"{x}: {more}" if more else x for x, more in zip(options, self.descriptions or repeat(""), strict=False)
-        ]
+        pairs = zip(self.option_names, self.descriptions or repeat(""), strict=False)
+        return [f"{name}: {more}" if more else name for name, more in pairs]
 
     @property
     def kind(self) -> str:
@@ -94,6 +120,11 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             if self.question_type == "multi_label"
             else self.settings.scoring
         )
+
+    @property
+    def writes(self) -> bool:
+        """Whether the model generates tokens after its prompts."""
+        return not self.choices or self.settings.reason > 0
 
     @property
     def input_field(self) -> str:
@@ -160,6 +191,7 @@ class Answer(msgspec.Struct, gc=False):
     chunks: list[dict[str, Any]] | None = None
     deciding_chunk: int | None = None
     texts: list[str] | None = None
+    reasoning: str | None = None
 
 
 Outcome = Answer | RowError

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import folder_of, job_as_last_time, show
+from batchrun.cli.common import folder_of, gold_of, job_as_last_time, show
 from batchrun.errors import JobError, Refusal
 from batchrun.jobs.command_line import blank_job, job_from
 from batchrun.jobs.console import say
@@ -79,6 +79,11 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
 )
 @click.option("--manifest-order", is_flag=True, help="Order the rows as the manifest does.")
 @click.option("--wide", is_flag=True, help="One row per input row: its columns, and each question's label.")
+@click.option("--overlay", type=options.PATH, metavar="DIR", help="Another output, whose answers replace these.")
+@click.option(
+    "--review", type=options.COUNT, metavar="N", help="As --wide, but the N rows most worth a person's label."
+)
+@options.gold_options
 @options.uncalibrated_option
 @options.json_option
 def export(
@@ -86,6 +91,8 @@ def export(
     file_format: str | None,
     manifest_order: bool,
     wide: bool,
+    overlay: Path | None,
+    review: int | None,
     uncalibrated: bool,
     as_json: bool,
     **flags: Any,
@@ -93,12 +100,16 @@ def export(
     """Writes the current rows to one file."""
     if as_json and target is None:
         raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
-    from batchrun.commands.export import export_results
+    from batchrun.commands.export import Shape, export_results
 
+    if (gold := gold_of(flags)).is_named and not review:
+        raise Refusal("--gold and --gold-file say which rows need no review, so they need --review")
+    wide = wide or bool(review)
+    shape = Shape(wide, not uncalibrated, folder_of({"output": overlay}) if overlay else None, review, gold)
     job = job_as_last_time(flags) if manifest_order or wide or file_format == "openai" else None
     if job and not (manifest_order or wide) and not all(path.exists() or is_remote(path) for path in job.manifest):
         job = None  # OpenAI's form keeps the input's order where it can, but does not need it.
-    rows = export_results(folder_of(flags), target, file_format, job, wide, not uncalibrated)
+    rows = export_results(folder_of(flags), target, file_format, job, shape)
     say(f"exported {rows:,} rows")
     show({"rows": rows, "file": str(target)}, [], as_json)
     return 0

@@ -14,6 +14,7 @@ from batchrun.jobs.job import Job
 
 if TYPE_CHECKING:
     from batchrun.io.folder import OutputFolder
+    from batchrun.quality.gold import Gold
 
 
 def folder_of(flags: dict[str, Any]) -> "OutputFolder":
@@ -35,6 +36,14 @@ def job_as_last_time(flags: dict[str, Any]) -> Job:
     if not (flags["manifest"] or flags.get("task")):
         folder.require()
     return last_job(folder, flags) or replace(job_from(flags), output=folder.path)
+
+
+def gold_of(flags: dict[str, Any]) -> "Gold":
+    """Takes its flags out of `flags`."""
+    from batchrun.jobs.review import read_gold_files
+    from batchrun.quality.gold import Gold
+
+    return Gold(flags.pop("gold"), flags.pop("gold_as"), read_gold_files(flags.pop("gold_file")))
 
 
 def show(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:

@@ -69,7 +69,21 @@ default_model_option = model_option(f"{OPTIONS['model'].help}  [default: $BATCHR
 shards_option = click.option(
     "--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="The number of shards.  [default: as last time]"
 )
-uncalibrated_option = click.option("--uncalibrated", is_flag=True, help="Leave out the stored calibration.")
+uncalibrated_option = click.option("--uncalibrated", is_flag=True, help="Leave out the calibration and batch priors.")
+gold_options = stacked(
+    click.option(
+        "--gold",
+        multiple=True,
+        metavar="[QUESTION=]FIELD",
+        help="The field with the right answers. May be repeated.  [default: the question's id, answer or label]",
+    ),
+    click.option(
+        "--gold-as",
+        type=click.Choice(["text", "letter", "index", "number"]),
+        help="How a gold value names an option. index counts from 0, number from 1.  [default: what fits]",
+    ),
+    click.option("--gold-file", type=PATH, multiple=True, help="More gold values by id, such as a finished review."),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
 
 

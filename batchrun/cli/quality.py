@@ -2,48 +2,31 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import folder_of, show
+from batchrun.cli.common import folder_of, gold_of, show
 from batchrun.jobs.console import say
 
-if TYPE_CHECKING:
-    from batchrun.quality.gold import Gold
-
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_COMPARE = click.option(
+    "--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows."
+)
 
 
 def _judging(command: Callable[..., int]) -> click.Command:
-    gold_help = "The field with the right answers. May be repeated.  [default: the question's id, answer or label]"
-    return click.command()(
-        options.stacked(
-            options.flags("manifest", "output", "task"),
-            click.option("--gold", multiple=True, metavar="[QUESTION=]FIELD", help=gold_help),
-            click.option(
-                "--gold-as",
-                type=click.Choice(["text", "letter", "index", "number"]),
-                help="How a gold value names an option. index counts from 0, number from 1.  [default: what fits]",
-            ),
-            options.json_option,
-        )(command)
-    )
+    flags = options.flags("manifest", "output", "task")
+    return click.command()(options.stacked(flags, options.gold_options, options.json_option)(command))
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in ("manifest", "task")}
 
 
-def _gold(flags: dict[str, Any]) -> "Gold":
-    from batchrun.quality.gold import Gold
-
-    return Gold(flags["gold"], flags["gold_as"])
-
-
 @_judging
-@click.option("--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows.")
+@_COMPARE
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
 def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) -> int:
     """Measures the answers against a gold field."""
@@ -51,7 +34,7 @@ def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) 
     from batchrun.quality.evaluation import evaluation_lines
 
     other = folder_of({"output": compare}) if compare else None
-    figures = evaluate_output(folder_of(flags), _given(flags), _gold(flags), other, by)
+    figures = evaluate_output(folder_of(flags), _given(flags), gold_of(flags), other, by)
     show(figures, evaluation_lines(figures), as_json)
     return 0
 
@@ -64,15 +47,16 @@ def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) 
     metavar="SHARE",
     help="How many of the rows that are not marked for review should be right.  [default: 0.9]",
 )
-@click.option("--held-out", type=_SHARE, default=0.5, metavar="SHARE", help="Gold rows not to fit on.  [default: 0.5]")
-def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) -> int:
+@click.option("--confidence", type=_SHARE, default=0.95, metavar="SHARE", help="That it holds.  [default: 0.95]")
+@click.option("--held-out", type=_SHARE, default=0.5, metavar="SHARE", help="Gold rows to test on.  [default: 0.5]")
+def calibrate(precision: float, confidence: float, held_out: float, as_json: bool, **flags: Any) -> int:
     """Fits a temperature and a review threshold for each question, for export and report to apply."""
     import msgspec
 
     from batchrun.commands.quality import calibrate_output
     from batchrun.quality.calibration import calibration_lines
 
-    fitted = calibrate_output(folder_of(flags), _given(flags), _gold(flags), precision, held_out)
+    fitted = calibrate_output(folder_of(flags), _given(flags), gold_of(flags), precision, held_out, confidence)
     facts = msgspec.to_builtins(fitted)
     for fit in facts["fits"]:
         del fit["witnesses"]
@@ -82,14 +66,16 @@ def calibrate(precision: float, held_out: float, as_json: bool, **flags: Any) ->
 
 @_judging
 @click.option("--to", "target", type=options.PATH, help="The page to write.  [default: <output>.html]")
+@_COMPARE
 @options.uncalibrated_option
-def report(target: Path | None, uncalibrated: bool, as_json: bool, **flags: Any) -> int:
+def report(target: Path | None, compare: Path | None, uncalibrated: bool, as_json: bool, **flags: Any) -> int:
     """Writes one self-contained HTML page about the results."""
     from batchrun.commands.quality import write_report
 
     folder = folder_of(flags)
     target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")
-    write_report(folder, _given(flags), _gold(flags), target, not uncalibrated)
+    other = folder_of({"output": compare}) if compare else None
+    write_report(folder, _given(flags), gold_of(flags), other, target, not uncalibrated)
     say(f"the report is {target}")
     show({"file": str(target)}, [], as_json)
     return 0

@@ -67,7 +67,7 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
                 continue
             prompts += (marked_ids(prompt, None) for prompt in rendered)
             held += rendered
-            cost["max_generated_tokens"] += 0 if query.choices else rendered[0].max_tokens * len(rendered)
+            cost["max_generated_tokens"] += rendered[0].max_tokens * len(rendered) * query.writes
         for ids in sorted(prompts):
             cost["prompt_tokens"] += len(ids)
             cost["computed_tokens"] += len(ids) - common_length(previous[:-1], ids[:-1])

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,14 +11,18 @@ import pyarrow as pa
 from batchrun.errors import Refusal
 from batchrun.io import export, openai
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import SCHEMA
+from batchrun.io.schema import SCHEMA, Row
 from batchrun.io.stored import look_up
 from batchrun.jobs import console
+from batchrun.jobs.current import current_rows
 from batchrun.jobs.job import Job
+from batchrun.jobs.overlay import Overlay
 from batchrun.jobs.results import Results, writing
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.review import review_table
 from batchrun.jobs.wide import WideTable
-from batchrun.quality.calibration import applied
+from batchrun.quality.calibration import Corrections
+from batchrun.quality.gold import Gold
 from batchrun.remote import is_remote
 from batchrun.shards import WHOLE
 
@@ -25,13 +30,21 @@ FORMATS = (*export.WRITERS, "openai")
 _CALIBRATED = pa.schema([*SCHEMA, ("confidence", pa.float64()), ("needs_review", pa.bool_())])
 
 
+@dataclass(frozen=True)
+class Shape:
+    wide: bool = False
+    calibrated: bool = True
+    overlay: OutputFolder | None = None
+    review: int | None = None  # Only so many rows of the wide table.
+    gold: Gold = field(default_factory=lambda: Gold((), None))  # What need not be reviewed.
+
+
 def export_results(
     folder: OutputFolder,
     target: Path | None,
     file_format: str | None,
     job: Job | None,
-    wide: bool = False,
-    calibrated: bool = True,
+    shape: Shape,
 ) -> int:
     """To standard output if there is no target, and in the order of the job's manifest if there is a job.
 
@@ -43,27 +56,48 @@ def export_results(
         raise Refusal(f"the name {target} shows no format; give --format {'|'.join(FORMATS)}")
     if target is None and file_format in ("parquet", "arrow") and sys.stdout.isatty():
         raise Refusal(f"{file_format} is not text; give --to FILE")
-    if wide and file_format == "openai":
-        raise Refusal("--wide cannot go with --format openai")
-    results, scratch = Results(folder), target.parent if target and not is_remote(target) else None
+    if shape.wide and file_format == "openai":
+        raise Refusal(f"{'--review' if shape.review else '--wide'} cannot go with --format openai")
+    results, scratch = (
+        Results(folder, task=job.task if job else None),
+        target.parent if target and not is_remote(target) else None,
+    )
     if target is not None:
         results.check_target(target, job)
-    if fits := results.fits() if calibrated and file_format != "openai" else {}:
-        console.say("applying the stored calibration; --uncalibrated leaves it out")
+    corrections = Corrections(results.priors) if file_format == "openai" and shape.calibrated else None
+    corrections = corrections or results.corrections(shape.calibrated)
+    applying = ["the batch prior"] * bool(corrections.priors.question_ids) + ["the stored calibration"] * bool(
+        corrections.fits
+    )
+    if applying:
+        console.say(f"applying {' and '.join(applying)}; --uncalibrated leaves it out")
+    overlay, models = None, results.model_names() if file_format == "openai" else {}
+    if shape.overlay:
+        overlay = Overlay(results, over := Results(shape.overlay), shape.calibrated)
+        models |= over.model_names()
+        if target is not None:
+            over.check_target(target, None)
+
+    def finished(row: Row) -> Row:
+        return overlay.applied(corrections.applied(row)) if overlay else corrections.applied(row)
 
     schema, count = SCHEMA, len(results.stored.current)
-    if wide and job:
+    if shape.wide and job:
         indexer = Indexer(job)
-        table = WideTable(results, index := indexer.index(WHOLE), job.on_mismatch, fits, scratch)
-        tables, schema, count = _then(table.tables(), indexer.check_unchanged), table.schema, index.num_records
+        wide = WideTable(results, index := indexer.index(WHOLE), job.on_mismatch, corrections, scratch, overlay)
+        tables, schema, count = wide.tables(), wide.schema, index.num_records
+        if shape.review:
+            rows = map(finished, current_rows(results, {"manifest": job.manifest}))
+            table = review_table(wide, index, rows, shape.gold, shape.review)
+            tables, schema, count = iter([table]), table.schema, len(table)
+        tables = _then(tables, indexer.check_unchanged)
     else:
         tables = _ordered(results, job, scratch)
-        if fits:
-            rows = (applied(row, fits.get(row["question_id"])) for row in export.as_rows(tables))
-            tables, schema = export.as_tables(rows, _CALIBRATED), _CALIBRATED
+        if applying or overlay:
+            schema = _CALIBRATED.append(pa.field("answered_by", pa.string())) if overlay else _CALIBRATED
+            tables = export.as_tables(map(finished, export.as_rows(tables)), schema)
     with writing(target) if target else contextlib.nullcontext(sys.stdout.buffer) as file:
         if file_format == "openai":
-            models = results.model_names()
             lines = ([openai.output_line(row, models.get(row["fingerprint"], ""))] for row in export.as_rows(tables))
             export.write_json_lines(lines, file)
         else:

@@ -42,7 +42,7 @@ def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) 
         for line in run_job(job, StopSignals()).lines():
             console.say(line)
         results = Results(OutputFolder(job.output_path))
-        wide = WideTable(results, Indexer(job).index(WHOLE), job.on_mismatch, results.fits(), None)
+        wide = WideTable(results, Indexer(job).index(WHOLE), job.on_mismatch, results.corrections(), None)
         return attach(pa.concat_tables(each.select(wide.added.names) for each in wide.tables()))
 
 

@@ -4,60 +4,37 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import Row
 from batchrun.jobs import console, records
-from batchrun.jobs.plan import plan_as_last_run
+from batchrun.jobs.current import current_rows
 from batchrun.jobs.results import Results, writing
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
-from batchrun.quality.gold import STALE, Gold
+from batchrun.quality.gold import Gold
+from batchrun.quality.tuning import Tuning, tuning_file
 from batchrun.requests import Query, key_digest
 from batchrun.shards import WHOLE
 
-_COLUMNS = [
-    *("id", "question_id", "kind", "status", "error_code", "error", "text", "finish_reason", "type", "choices"),
-    *(
-        "choice_index",
-        "probabilities",
-        "normalized_scores",
-        "expected_value",
-        "metadata",
-        "request_hash",
-        "fingerprint",
-    ),
-]
+
+def _judged_rows(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[Row]:
+    rows = current_rows(results, given)
+    return map(results.priors.applied, rows) if with_priors else rows
 
 
-def _current_rows(results: Results, given: Mapping[str, Any]) -> Iterator[Row]:
-    """As the manifest has them now: with its metadata, and stale if it no longer asks what they answer."""
-    try:
-        job = records.last_job(results.folder, given)
-        index = Indexer(job).index(WHOLE) if job else None
-    except JobError as error:
-        console.warn(f"the answers cannot be checked against their manifest, so some may be stale: {error}")
-        job = index = None
-    if job is None or index is None:
-        yield from results.rows(_COLUMNS)
-        return
-    plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
-    current, count = set(index.entries["key"][~plan.needs_answer].tolist()), 0
-    edited = {(x.id, x.question_id): x.metadata for _, x in index.requests(np.flatnonzero(plan.needs_metadata))}
-    for row in results.rows(_COLUMNS):
-        key = row["id"], row["question_id"]
-        is_stale = key_digest(*key).rstrip(b"\0") not in current  # NumPy drops such bytes.
-        count += is_stale
-        yield row | {"status": STALE} if is_stale else row | {"metadata": edited.get(key, row["metadata"])}
-    if count:
-        console.warn(f"{count:,} rows of {results.folder.path} are stale, and are not counted; run the job again")
+def _opened(folder: OutputFolder, given: Mapping[str, Any]) -> Results:
+    return Results(folder, task=given.get("task"))
 
 
 def _graded(rows: Iterable[Row], gold: Gold, folder: OutputFolder) -> evaluation.Questions:
     if questions := gold.questions(rows):
+        if gold.unknown_ids:
+            console.warn(f"{len(gold.unknown_ids):,} ids of --gold-file have no row, like {min(gold.unknown_ids)}")
         return questions
     fields = ", ".join(gold.seen_fields)[:200] or "none"
     raise Refusal(f"no row of {folder.path} has a gold value; give --gold FIELD (the fields are: {fields})")
@@ -67,10 +44,10 @@ def evaluate_output(
     folder: OutputFolder, given: Mapping[str, Any], gold: Gold, other: OutputFolder | None, by: str | None
 ) -> dict[str, Any]:
     """`given` has the flags that override the latest run's."""
-    rows: Iterable[Row] = _current_rows(Results(folder), given)
+    rows: Iterable[Row] = _judged_rows(_opened(folder, given), given)
     figures: dict[str, Any] = {}
     if other:
-        rows, other_rows = list(rows), list(_current_rows(Results(other), {}))
+        rows, other_rows = list(rows), list(_judged_rows(Results(other), {}))
         figures["agreement"] = evaluation.agreement(rows, other_rows)
         if not (by or gold.is_named or gold.questions(rows)):
             return figures
@@ -79,6 +56,8 @@ def evaluate_output(
     if not (figures["decisions"] or figures["texts"] or figures["stale_rows"]):
         examples = ", ".join(figures["unmatched_examples"])[:200]
         cause = f"its gold values, like {examples}, name no option" if examples else "those with gold values are errors"
+        if figures["seen_rows"]:
+            cause = "those with gold values are examples, or a head was fitted on them; label some others"
         raise Refusal(f"no row of {folder.path} can be judged: {cause}")
     if by:
         figures |= {"by": by, "groups": evaluation.breakdown(questions, by)}
@@ -88,28 +67,50 @@ def evaluate_output(
 
 
 def calibrate_output(
-    folder: OutputFolder, given: Mapping[str, Any], gold: Gold, precision: float, held_out: float
+    folder: OutputFolder, given: Mapping[str, Any], gold: Gold, precision: float, held_out: float, confidence: float
 ) -> calibration.Calibration:
-    results = Results(folder)
-    questions = _graded(_current_rows(results, given), gold, folder)
-    fitted = calibration.calibrate(questions, precision, held_out)
+    results = _opened(folder, given)
+    questions = _graded(_judged_rows(results, given), gold, folder)
+    fitted = calibration.calibrate(questions, precision, held_out, confidence)
     if unmatched := sum(len(questions[name].unmatched) for name in fitted.by_question()):
         console.warn(f"{unmatched:,} gold values name no option, and were left out; `batchrun evaluate` shows some")
     results.save_calibration(fitted)
     return fitted
 
 
-def write_report(folder: OutputFolder, given: Mapping[str, Any], gold: Gold, target: Path, is_calibrated: bool) -> None:
-    from batchrun.quality.report import Tally, page  # Imports jinja2.
+def write_report(
+    folder: OutputFolder,
+    given: Mapping[str, Any],
+    gold: Gold,
+    other: OutputFolder | None,
+    target: Path,
+    is_calibrated: bool,
+) -> None:
+    from batchrun.quality.report import Tally, disputed, page  # Imports jinja2.
 
-    results = Results(folder)
+    results = _opened(folder, given)
     results.check_target(target, None)
-    tally = Tally(results.fits() if is_calibrated else {})
-    questions = gold.questions(tally.counting(_current_rows(results, given)))
+    tally = Tally(results.corrections(is_calibrated).fits)
+    questions = gold.questions(tally.counting(_judged_rows(results, given, is_calibrated)))
     facts = {"is_complete": results.is_complete, "models": results.model_names(), "identities": folder.identities()}
-    html = page(folder.path.absolute().name, tally, questions, _inputs(folder, tally.least_certain), **facts)
+    facts["versus"] = other and evaluate_output(folder, given, gold, other, None) | {"name": other.path.absolute().name}
+    facts["tuning"] = _tuning(results)
+    texts = _inputs(folder, [*tally.least_certain, *(each.row for each in disputed(questions, tally))])
+    html = page(folder.path.absolute().name, tally, questions, texts, **facts)
     with writing(target) as file:
         file.write(html.encode(errors="replace"))
+
+
+def _tuning(results: Results) -> Tuning | None:
+    """What `tune` wrote beside the task, if it wrote the task."""
+    task = results.runs[-1].job.task if results.runs else None
+    if task is None or not (path := tuning_file(task)).exists():
+        return None
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Tuning)
+    except (OSError, msgspec.DecodeError) as error:
+        console.warn(f"the report will not show {path}: {error}")
+        return None
 
 
 def _inputs(folder: OutputFolder, rows: Iterable[Row]) -> dict[Any, str]:

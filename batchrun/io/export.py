@@ -115,6 +115,11 @@ def _cell(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
+def unescaped(cell: Any) -> Any:
+    """A cell of our own CSV, as it was before it was kept from being a formula."""
+    return cell[1:] if isinstance(cell, str) and _cell(cell[1:]) == cell != "" else cell
+
+
 def _cell_or_number(value: Any) -> Any:
     """In a user's own table, read as text, -5 is a number and no formula."""
     return value if isinstance(value, str) and _NEGATIVE_NUMBER.fullmatch(value) else _cell(value)

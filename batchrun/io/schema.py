@@ -77,6 +77,7 @@ SCHEMA = pa.schema(
         ),
         "deciding_chunk": pa.int32(),
         "texts": pa.list_(pa.string()),
+        "reasoning": pa.string(),
     }
 )
 # A later format only adds columns at the end.

@@ -52,7 +52,7 @@ def _wide_table(folder: OutputFolder, chain: tuple[Path, ...]) -> Path:
 
     def write(target: Path) -> None:
         results = Results(folder, warns=False)
-        table = WideTable(results, scan_unique(manifest), job.on_mismatch, results.fits(), target)
+        table = WideTable(results, scan_unique(manifest), job.on_mismatch, results.corrections(), target)
         schema = table.schema.with_metadata({FOLDER_KEY: os.fsencode(manifest.open(0)[1].folder.absolute())})
         with (target / name).open("wb") as file:
             WRITERS["arrow"](table.tables(), schema, file)

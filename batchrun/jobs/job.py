@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal
+from batchrun.jobs.attachments import Attachments
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
@@ -30,8 +31,22 @@ class Job(JobOptions):
 
         return read_task(self.task)
 
+    def with_task(self, content: dict[str, Any] | None) -> "Job":
+        """Whatever its task's file holds."""
+        job = replace(self)
+        job.__dict__["task_content"] = content
+        return job
+
+    @cached_property
+    def attachments(self) -> Attachments:
+        return Attachments(self._bare_reading, self.manifest)
+
     @cached_property
     def reading(self) -> Reading:
+        return replace(self._bare_reading, attached=self.attachments.fields)
+
+    @cached_property
+    def _bare_reading(self) -> Reading:
         columns = Columns(
             self.id_field, self.document_field, read_questions(self.questions) if self.questions else None
         )

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 import psutil
 
+from batchrun.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from, with_task_read_again
 from batchrun.jobs.job import Job
@@ -107,6 +108,16 @@ def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
     else:
         job = job_from(given, job)
     return replace(job, output=folder.path)
+
+
+def last_task(folder: OutputFolder, given: Path | None = None) -> dict[str, Any] | None:
+    """The content of that job's task. If it can no longer be read, as it was when it ran."""
+    if not _task_copy(folder).exists() and given is None:
+        return None
+    try:
+        return job.task_content if (job := last_job(folder, {"task": given})) else None
+    except Refusal:
+        return folder.read_json(_task_copy(folder))
 
 
 def asks_alike(first: Job, second: Job) -> bool:

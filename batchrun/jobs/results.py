@@ -1,4 +1,4 @@
-"""An output's current rows, with what belongs to them: the job that made them, and their calibration."""
+"""An output's current rows, with what belongs to them: the job that made them, and their corrections."""
 
 import contextlib
 import tempfile
@@ -20,14 +20,17 @@ from batchrun.io.stored import load_index
 from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
 from batchrun.manifests.patterns import matching_files
-from batchrun.quality.calibration import Calibration, Fit
+from batchrun.quality.calibration import Calibration, Corrections, Fit
+from batchrun.quality.priors import Priors
 from batchrun.remote import file_system, is_remote, url_of
 from batchrun.requests import key_digest, request_digest
 
 
 class Results:
-    def __init__(self, folder: OutputFolder, warns: bool = True) -> None:
+    def __init__(self, folder: OutputFolder, warns: bool = True, task: Path | None = None) -> None:
+        """`task` stands for the latest run's."""
         folder.require()
+        self._task = task
         self.folder, self.stored = folder, load_index(folder)
         self.is_complete = folder.success.read() is not None
         self._calibration_file = folder.state / "calibration.json"
@@ -48,10 +51,29 @@ class Results:
         )
         return {fingerprint: name for run, name in names for fingerprint in run.fingerprints}
 
+    @cached_property
+    def priors(self) -> Priors:
+        """Over all stored rows of the questions that ask for one, so that shards and order change nothing."""
+        questions = (records.last_task(self.folder, self._task) or {}).get("questions", {})
+        wanted = {name or None for name, each in questions.items() if each.get("prior") == "batch"}
+        rows = self.rows(["question_id", "type", "probabilities"]) if wanted else ()
+        priors = Priors(row for row in rows if row["question_id"] in wanted)
+        if priors.num_left:
+            console.warn(f"{priors.num_left:,} rows have no batch prior: too few others have as many options")
+        return priors
+
+    def corrections(self, are_wanted: bool = True) -> Corrections:
+        return Corrections(self.priors, self._fits()) if are_wanted else Corrections()
+
+    def _with_prior(self, fit: Fit) -> list[str | None]:
+        return [name for name in fit.question_ids if name in self.priors.question_ids]
+
     def save_calibration(self, calibration: Calibration) -> None:
+        for fit in calibration.fits:
+            fit.with_prior = self._with_prior(fit)
         self.folder.write_json(self._calibration_file, msgspec.to_builtins(calibration))
 
-    def fits(self) -> dict[str | None, Fit]:
+    def _fits(self) -> dict[str | None, Fit]:
         """By question id. Refuses a calibration that was fitted on other answers than those now stored."""
         if (stored := self.folder.read_json(self._calibration_file)) is None:
             return {}
@@ -67,14 +89,14 @@ class Results:
         return calibration.by_question()
 
     def _still_holds(self, fit: Fit) -> bool:
-        """A corrected text or two do not outdate it. Another question, scoring or model does."""
+        """A corrected text or two do not outdate it. Another question, scoring, prior or model does."""
         meanings = {name: identity.meaning for name, identity in self.folder.identities().items()}
         found, entries = self.stored.find(np.array([key_digest(*each[:2]) for each in fit.witnesses], "S16"))
         is_same = found & (entries["request"] == np.array([request_digest(each[2]) for each in fit.witnesses], "S16"))
         for at in np.flatnonzero(is_same):
             then, now = fit.witnesses[at][3], self.stored.fingerprints[entries["identity"][at]]
             is_same[at] = not differences(meanings.get(then, {}), meanings.get(now, {}))
-        return bool(is_same.mean() > 0.75)
+        return bool(is_same.mean() > 0.75) and fit.with_prior == self._with_prior(fit)
 
     def check_target(self, target: Path, job: Job | None) -> None:
         if target.resolve().is_relative_to(self.folder.path.resolve()):

@@ -117,7 +117,7 @@ class _Run:
 
     def _new_record(self) -> records.RunRecord:
         job = replace(self.job.with_absolute_paths(), shard=self.state.own.shard)
-        job.__dict__["task_content"] = self.job.task_content  # As it was read, whatever the file holds by now.
+        job = job.with_task(self.job.task_content)
         return records.RunRecord(job=job, manifest_sha256=self.index.digest, commit=self.meaning.checkpoint.commit)
 
     def _remember(self) -> None:

@@ -19,13 +19,14 @@ from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
 from batchrun.requests import Outcome, Request
 from batchrun.runtime.hardware import native_precision
+from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 
 
 class Session:
-    def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, notify: Callable[[str], None], load_config: LoadConfig | None = None) -> None:
         self.job, self._notify = job, notify
-        devices, load_config = _devices(job), load_config_for(job, None)
+        devices, load_config = _devices(job), load_config or load_config_for(job, None)
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
         self.engine = load_engine(replace(load_config, precision=precision, date=facts.get("date")), devices, notify)
@@ -41,6 +42,10 @@ class Session:
             yield from parser.parse(source, position, position, _as_if_read(record)).requests
 
     def answer(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Row]:
+        outcomes = zip(requests, self.outcomes(requests, after_step), strict=True)
+        return [dict.fromkeys(SCHEMA.names) | result_row(*each, self.identity.fingerprint, 1) for each in outcomes]
+
+    def outcomes(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Outcome]:
         """In the requests' order. A request's ticket in the engine is its place in the list."""
         engine, outcomes = self.engine, dict[int, Outcome]()
         try:
@@ -55,8 +60,7 @@ class Session:
         except BaseException:  # An interrupt, say. What is left must not turn up among a later call's answers.
             engine.drop_all()
             raise
-        rows = (result_row(each, outcomes[at], self.identity.fingerprint, 1) for at, each in enumerate(requests))
-        return [dict.fromkeys(SCHEMA.names) | row for row in rows]
+        return [outcomes[at] for at in range(len(requests))]
 
 
 def _as_if_read(record: Mapping[str, Any]) -> Any:

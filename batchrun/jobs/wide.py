@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from batchrun.jobs.results import Results
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.table import OwnColumns
 from batchrun.quality import beliefs
-from batchrun.quality.calibration import Fit, applied
+from batchrun.quality.calibration import Corrections
 from batchrun.requests import Request
 
 _MOST_QUESTIONS = 2000
@@ -27,9 +27,15 @@ _TYPES = {
     **{"label": pa.string(), "labels": pa.list_(pa.string()), "confidence": pa.float64()},
     **{"expected": pa.float64(), "text": pa.string(), "texts": pa.list_(pa.string())},
     **{"truncated": pa.bool_(), "read_share": pa.float64(), "chunk": pa.int32()},
-    **{"needs_review": pa.bool_(), "error": pa.string()},
+    **{"needs_review": pa.bool_(), "reasoning": pa.string(), "answered_by": pa.string(), "error": pa.string()},
 }
 _UNANSWERED = {"error": "it has no current answer; run the job again", "needs_review": True}
+
+
+class OtherAnswers(Protocol):
+    question_ids: set[str | None]
+
+    def applied(self, row: Row) -> Row: ...
 
 
 class WideTable:
@@ -40,10 +46,12 @@ class WideTable:
         results: Results,
         index: ManifestIndex,
         on_mismatch: str,
-        fits: dict[str | None, Fit],
+        corrections: Corrections,
         scratch: Path | None,
+        overlay: OtherAnswers | None = None,
     ) -> None:
-        self._results, self._index, self._fits, self._scratch = results, index, fits, scratch
+        self._results, self._index, self._corrections, self._scratch = results, index, corrections, scratch
+        self._overlay = overlay
         self._plan = plan_as_last_run(results.folder, index, results.stored, on_mismatch)
         if missing := int(self._plan.needs_answer.sum()):
             console.warn(f"{missing:,} requests have no current answer, and are marked so in the error columns")
@@ -80,7 +88,9 @@ class WideTable:
             (name, kind): of_kind
             for name, own in kinds.items()
             for kind, of_kind in _TYPES.items()
-            if kind in own or (kind == "needs_review" and name in self._fits)
+            if kind in own
+            or (kind == "needs_review" and name in self._corrections.fits)
+            or (kind == "answered_by" and self._overlay and name in self._overlay.question_ids)
         }
         typed = {
             (name, path): pa.list_(kind) if name in self._chunked else kind
@@ -108,13 +118,14 @@ class WideTable:
             cells: Row = {}
             for at in requests:
                 question_id = self._question_ids[at]
-                values = self._cells(applied(next(rows), self._fits.get(question_id))) if stands[at] else _UNANSWERED
+                values = self._cells(self._corrections.applied(next(rows))) if stands[at] else _UNANSWERED
                 cells |= {self._names[question_id, k]: v for k, v in values.items() if (question_id, k) in self._names}
             yield from [*repeat({}, position - done - 1), cells]
             done = position
         yield from repeat({}, self._index.num_records - done)
 
     def _cells(self, row: Row) -> dict[Any, Any]:
+        row = self._overlay.applied(row) if self._overlay else row
         cells: dict[Any, Any] = _values(row)
         if types := self._properties.get(row["question_id"]):
             try:
@@ -134,14 +145,16 @@ def _kinds_of(request: Request) -> list[str]:
     if not query.choices:
         return [*kinds, "text", "truncated", *["texts"] * (query.settings.long == "chunks")]
     kinds += ["labels" if query.question_type == "multi_label" else "label", "confidence"]
+    kinds += ["reasoning"] * (query.settings.reason > 0)
     return kinds + ["expected"] * (query.question_type == "ordered") + ["chunk"] * (query.settings.long == "chunks")
 
 
 def _values(row: Row) -> Row:
-    values = {name: row[name] for name in ("labels", "confidence", "text", "needs_review", "error")}
+    values = {name: row[name] for name in ("labels", "confidence", "text", "needs_review", "reasoning", "error")}
     if row["probabilities"] is not None and not beliefs.is_multi_label(row):
         values["label"] = beliefs.labels(row)[0]
     return values | {
+        "answered_by": row.get("answered_by"),
         "texts": row["texts"],
         "chunk": row["deciding_chunk"],
         "read_share": row["document_characters"] and row["read_characters"] / row["document_characters"],

@@ -4,15 +4,17 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from pathlib import Path
 
+from batchrun.errors import RowError
 from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.patterns import matching_files
-from batchrun.manifests.record import Hints, Reader, Source
+from batchrun.manifests.record import Fields, Hints, Reader, Source
 from batchrun.requests import content_hash
 from batchrun.settings.table import RECORD_SETTINGS
 from batchrun.stamps import Stamp, stamp_of
@@ -53,6 +55,12 @@ class Manifest:
         reader = open_reader(path, self._hints)
         name = os.path.relpath(path, self._root).encode(errors="replace").decode()
         return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied)
+
+    def records(self) -> Iterator[tuple[Source, int, int, Fields | RowError]]:
+        """Each with what the parser takes besides: its source, its line, and its position from 1."""
+        position = count(1)
+        for reader, source in map(self.open, range(len(self.paths))):
+            yield from ((source, place[0], next(position), record) for place, record in reader.read_all())
 
     def warn(self, warning: str) -> None:
         """Once for each file, since a record that is read again would repeat it under another line."""

@@ -18,7 +18,7 @@ from batchrun.manifests.hashes import as_hashed, document_digest
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
-from batchrun.requests import GOLD, Query, Request, canonical_json, content_hash
+from batchrun.requests import GOLD, SEEN, Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
@@ -55,6 +55,7 @@ class Reading:
     header: str | None = None
     table: str | None = None
     task: Fields | None = None
+    attached: dict[str, Fields] = field(default_factory=dict)  # By question: what the files that the task names hold.
     any_columns: bool = False  # The table is only to be looked at.
 
 
@@ -74,7 +75,7 @@ class RecordParser:
         if reading.task:
             from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
 
-            self._task = TaskRows(reading.task, reading.defaults, self._advice)
+            self._task = TaskRows(reading.task, reading.defaults, reading.attached, self._advice)
             self.required = {(name,): f"mend the task's '{key}'" for key, name in self._task.needed_columns()}
             self.sought = {name for (name,) in self.required}
             self._refuse_bad_questions("the task", [x for each in self._task.questions if (x := each.trial())])
@@ -203,6 +204,8 @@ class RecordParser:
             )
             if isinstance(query, Query) and query.messages:
                 query, metadata = self._with_final_message(query, metadata, origin)
+            if "seen" in fields and isinstance(query, Query) and query.input_digest in fields["seen"]:
+                metadata = metadata | {SEEN: True}
         except RowError as refused:
             query = refused
         is_decision = "choices" in fields or "primitive" in fields

@@ -17,6 +17,7 @@ _CONSTRAINTS = ("json_schema", "regex")
 _ENDINGS = [name for name, each in RECORD_SETTINGS.items() if each.conflicts == _CONSTRAINTS]
 _CHUNKING = ("chunk_tokens", "overlap", "merge")
 _FINAL_MESSAGE = ("continue_final_message", "drop_final_message")
+_NOT_WITH_A_HEAD = ("scoring", "rotations", "reason", "effort", "tap_layers", "pass1_logits")
 QUESTION_TYPES = ("multi_label", "ordered")
 # Each kind of input, its check, and the fields that cannot go with it.
 _OTHER_THAN_QUESTION = ("question", "choices", "document", "document_path")
@@ -47,7 +48,7 @@ def build_query(fields: Fields, document: Document, defaults: Fields, of_task: F
     asked = _input(fields, settings, own, may_have_choices=of_task is not None)
     if "choices" in fields:
         settings = _applying_to("decision", settings)
-        asked |= _choices(fields, settings, own)
+        asked |= _choices(fields, settings, own, document.text is not None)
     elif "type" in fields:
         raise RowError(ErrorCode.MISSING_FIELD, "choices", f"a question of type {fields['type']} needs them; add them")
     if "question" in fields:
@@ -56,6 +57,8 @@ def build_query(fields: Fields, document: Document, defaults: Fields, of_task: F
         Settings(**settings) if settings else _DEFAULTS,
         document=document.text,
         data_spans=fields.get("data_spans"),
+        examples=fields.get("examples", ()),
+        head=fields.get("head"),
         **asked,
     )
 
@@ -83,12 +86,17 @@ def _input(fields: Fields, settings: Fields, own: Fields, may_have_choices: bool
     raise RowError(ErrorCode.MISSING_FIELD, "prompt", f"nothing is asked; {remedy}")
 
 
-def _choices(fields: Fields, settings: Fields, own: Fields) -> Fields:
+def _choices(fields: Fields, settings: Fields, own: Fields, has_document: bool) -> Fields:
     kind, descriptions = fields.get("type"), fields.get("descriptions")
     choices = values.choices("choices", fields["choices"], "scoring" not in settings and kind != "multi_label")
     _reconcile_decision(settings, own, kind, len(choices))
-    if descriptions and "scoring" in settings:
+    if descriptions and settings.get("scoring") == "text":
         raise _conflict("scoring", "descriptions, which it would not show")
+    if settings.get("scoring") == "name" and has_document:
+        settings["layout"] = "question-first"
+    for name in _NOT_WITH_A_HEAD if "head" in fields else ():
+        if settings.get(name) not in (None, "name"):
+            raise _conflict("head", f"{name} {settings[name]}")
     if "question" not in fields and (
         kind == "multi_label" or fields.get("messages", [{}])[-1].get("role") == "assistant"
     ):
@@ -127,7 +135,9 @@ def _reconcile_chunks(settings: dict[str, Any], can_be_cut: bool) -> None:
 
 
 def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], document: Document) -> None:
-    for name in (*_DECISION_SETTINGS, "merge"):
+    if own.get("reason"):
+        raise RowError(ErrorCode.BAD_FIELD, "reason", "it comes before a decision; add 'choices', or remove it")
+    for name in (*_DECISION_SETTINGS, "merge", "reason"):
         settings.pop(name, None)
     # A constraint decides where the output ends. Of two settings that conflict, the request's own beats a flag.
     for constraint in _CONSTRAINTS:
@@ -154,14 +164,16 @@ def _reconcile_decision(settings: dict[str, Any], own: dict[str, Any], question_
     if is_multi and settings.pop("scoring", None) and "scoring" in own:
         raise _conflict("scoring", "the type multi_label")
     if "scoring" in settings:
-        settings.pop("rotations", None)  # The options are not shown, so their order changes nothing.
+        settings.pop("rotations", None)  # They cancel a liking for letters, and there are none.
+        if settings["scoring"] == "text" and "reason" in settings:
+            raise _conflict("reason", "scoring text")
         if settings.get("effort") == "auto":
             raise _conflict("scoring", "effort auto")
     if settings.get("merge") == "list":
         raise RowError(ErrorCode.BAD_FIELD, "merge", "a list is for generations; give mean, max or any")
     if "rotations" in settings:
         settings["rotations"] = min(settings["rotations"], 2 if is_multi else count)
-    has_many_prompts = is_multi or not settings.keys().isdisjoint(_DECISION_SETTINGS)
+    has_many_prompts = is_multi or not settings.keys().isdisjoint((*_DECISION_SETTINGS, "reason"))
     if has_many_prompts and ("tap_layers" in settings or "pass1_logits" in settings):
         problem = "--tap-layers and --pass1-logits need a single prompt; use scoring letter, without rotations"
         raise RowError(ErrorCode.UNSUPPORTED, "choices", problem)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchrun.io.schema import Row
+from batchrun.requests import scale_of
 
 _SMALLEST = 1e-300
 
@@ -41,3 +42,18 @@ def labels(row: Row, chosen: Sequence[int] | np.ndarray | None = None) -> list[s
     if is_multi_label(row):
         return [label for label, pick in zip(row["choices"], chosen, strict=True) if pick == 0]
     return [row["choices"][chosen[0]]]
+
+
+def with_belief(row: Row, parts: np.ndarray) -> Row:
+    """With all the columns that follow from its probabilities."""
+    shares = (parts[:, 0] if is_multi_label(row) else parts[0]).tolist()
+    row = row | {"probabilities": shares, "calibrated": True}
+    if is_multi_label(row):
+        row["labels"] = labels(row)
+    elif row["choice_index"] is not None:
+        row |= {"choice": labels(row)[0], "choice_index": int(picks(row)[0])}
+    if row["expected_value"] is not None:
+        row["expected_value"] = float(np.dot(shares, scale_of(row["choices"])))
+    if row.get("yes_probability") is not None:
+        row["yes_probability"] = shares[0]
+    return row

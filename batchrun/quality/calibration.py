@@ -1,7 +1,9 @@
 """Fits a temperature and a review threshold for each question, and applies them to rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import msgspec
@@ -9,14 +11,14 @@ import numpy as np
 
 from batchrun.errors import Refusal
 from batchrun.io.schema import Row
-from batchrun.quality import beliefs, metrics
+from batchrun.quality import beliefs, metrics, thresholds
 from batchrun.quality.evaluation import Questions
 from batchrun.quality.gold import Graded
 from batchrun.quality.metrics import Figures
-from batchrun.requests import content_hash, scale_of
+from batchrun.quality.priors import Priors
+from batchrun.requests import content_hash
 
 LEAST_ROWS = 20
-_LEAST_ACCEPTED = 10  # Fewer rows say nothing of a precision.
 _TEMPERATURES = (0.05, 50.0)
 _WITNESSES = 32
 
@@ -29,6 +31,8 @@ class Fit(msgspec.Struct):
     held_out: Figures
     # Some of the rows that it was fitted on: id, question id, request hash and fingerprint.
     witnesses: list[tuple[str, str | None, str, str]]
+    rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is right.
+    with_prior: list[str | None] = []  # Those of its questions that had a batch prior.
 
     def needs_review(self, confidence: float) -> bool:
         return self.threshold is None or confidence < self.threshold
@@ -37,24 +41,43 @@ class Fit(msgspec.Struct):
 class Calibration(msgspec.Struct):
     precision: float
     fits: list[Fit]
+    confidence: float | None = None  # That the precision holds. None in a fit that an earlier release stored.
 
     def by_question(self) -> dict[str | None, Fit]:
         return {question_id: fit for fit in self.fits for question_id in fit.question_ids}
 
 
-def calibrate(questions: Questions, precision: float, held_out_share: float) -> Calibration:
+def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
     large = [[name] for name, each in questions.items() if len(each.decisions) >= LEAST_ROWS]
     small = [name for name, each in questions.items() if 0 < len(each.decisions) < LEAST_ROWS]
     groups = [(names, [graded for name in names for graded in questions[name].decisions]) for names in [*large, small]]
-    fits = [_fit(names, graded, precision, held_out_share) for names, graded in groups if len(graded) >= LEAST_ROWS]
+    # The held-out rows also choose between two temperatures, so each of those gets half of the risk.
+    risk = (1 - confidence) / 2
+    fits = [
+        _fit(names, graded, precision, held_out_share, risk) for names, graded in groups if len(graded) >= LEAST_ROWS
+    ]
     if not fits:
+        needed = _gold_rows_needed(precision, held_out_share, risk)
         raise Refusal(
-            f"calibrating needs at least {LEAST_ROWS} decisions with a gold value; `batchrun evaluate` counts them"
+            f"calibrating needs at least {LEAST_ROWS} decisions with a gold value"
+            + (f", and promising a precision of {_share(precision)} at least {needed:,}" if needed else "")
+            + "; `batchrun evaluate` counts them"
         )
-    return Calibration(precision, fits)
+    return Calibration(precision, fits, confidence)
 
 
-def _fit(question_ids: list[str | None], graded: list[Graded], precision: float, held_out_share: float) -> Fit:
+def _gold_rows_needed(precision: float, held_out_share: float, risk: float) -> int | None:
+    tested = thresholds.rows_needed(precision, risk)
+    return tested and max(math.ceil(tested / held_out_share), LEAST_ROWS)
+
+
+def _share(value: float) -> str:
+    return f"{100 * value:g}%"
+
+
+def _fit(
+    question_ids: list[str | None], graded: list[Graded], precision: float, held_out_share: float, risk: float
+) -> Fit:
     shuffled = sorted(graded, key=lambda each: (content_hash(each.key[0]), each.key[1] or ""))  # Documents stay whole.
     count = min(max(round(len(graded) * held_out_share), 1), len(graded) - 1)
     held_out, fitted = shuffled[:count], shuffled[count:]
@@ -62,13 +85,9 @@ def _fit(question_ids: list[str | None], graded: list[Graded], precision: float,
     errors = [metrics.calibration_error(*_outcomes(held_out, each)) for each in (1.0, temperature)]
     rejected = {"temperature": temperature, "error": errors[1]} if errors[1] > errors[0] else None
     temperature = 1.0 if rejected else temperature
-    curve = metrics.coverage_curve(*_outcomes(fitted, temperature))
-    threshold = min(
-        (sure for sure, rows, right in curve if right >= precision and rows >= _LEAST_ACCEPTED), default=None
-    )
-
-    confidences, rights = _outcomes(held_out, temperature)
-    accepted = [right for sure, right in zip(confidences, rights, strict=True) if threshold and sure >= threshold]
+    confidences, rights = tested = _outcomes(held_out, temperature)
+    threshold = thresholds.lowest_threshold(_outcomes(fitted, temperature), tested, precision, risk)
+    accepted = [y for x, y in zip(confidences, rights, strict=True) if threshold is not None and x >= threshold]
     figures = {
         "rows": len(held_out),
         "accuracy": fmean(rights),
@@ -80,7 +99,8 @@ def _fit(question_ids: list[str | None], graded: list[Graded], precision: float,
         "interval": metrics.interval(sum(accepted), len(accepted)) if accepted else None,
     }
     witnesses = [(*each.key, each.row["request_hash"], each.row["fingerprint"]) for each in fitted[:_WITNESSES]]
-    return Fit(question_ids, temperature, threshold, len(fitted), figures, witnesses)
+    needed = _gold_rows_needed(precision, held_out_share, risk)
+    return Fit(question_ids, temperature, threshold, len(fitted), figures, witnesses, needed)
 
 
 def _outcomes(graded: list[Graded], temperature: float) -> tuple[list[float], list[bool]]:
@@ -106,25 +126,23 @@ def best_temperature(graded: list[Graded]) -> float:
     return float(np.exp((low + high) / 2))
 
 
-def applied(row: Row, fit: Fit | None) -> Row:
-    """With `confidence` and `needs_review`. The latter is true for an error row, and null where nothing was fitted."""
-    if row["probabilities"] is None:
-        return row | {"confidence": None, "needs_review": True if row["status"] != "ok" else None}
-    if fit is None:
-        return row | {"confidence": beliefs.confidence(row), "needs_review": None}
-    parts, sure = beliefs.belief(row, fit.temperature), beliefs.confidence(row, fit.temperature)
-    shares = (parts[:, 0] if beliefs.is_multi_label(row) else parts[0]).tolist()
-    row = row | {
-        "probabilities": shares,
-        "calibrated": True,
-        "confidence": sure,
-        "needs_review": fit.needs_review(sure),
-    }
-    if row["expected_value"] is not None:
-        row["expected_value"] = float(np.dot(shares, scale_of(row["choices"])))
-    if row["yes_probability"] is not None:
-        row["yes_probability"] = shares[0]
-    return row
+@dataclass
+class Corrections:
+    """What is applied to stored rows as they are read: batch priors, and then each question's fit."""
+
+    priors: Priors = field(default_factory=Priors)
+    fits: dict[str | None, Fit] = field(default_factory=dict)
+
+    def applied(self, row: Row) -> Row:
+        """With `confidence` and `needs_review`, which is true for an error row, and null where nothing was fitted."""
+        row, fit = self.priors.applied(row), self.fits.get(row["question_id"])
+        if row["probabilities"] is None:
+            return row | {"confidence": None, "needs_review": True if row["status"] != "ok" else None}
+        if fit is None:
+            return row | {"confidence": beliefs.confidence(row), "needs_review": None}
+        sure = beliefs.confidence(row, fit.temperature)
+        row = beliefs.with_belief(row, beliefs.belief(row, fit.temperature))
+        return row | {"confidence": sure, "needs_review": fit.needs_review(sure)}
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
@@ -144,14 +162,16 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
             yield "  The fitted temperature of {temperature:.2f} is not stored: it made that worse, {error:.3f}".format(
                 **worse
             )
-        if fit.threshold is None:
-            yield f"  No confidence reaches a precision of {calibration.precision:.0%}, so all rows need review"
-        elif found["precision"] is None:
-            yield f"  No held-out row reaches the threshold of {fit.threshold:.3f}, so its precision is unchecked"
-        else:
-            is_short = found["precision"] < calibration.precision
-            shortfall = f", short of the {calibration.precision:.0%} wanted" * is_short
+        promise = f"a precision of {_share(calibration.precision)} at {_share(calibration.confidence or 0)} confidence"
+        if fit.threshold is not None:
             yield (
-                f"  A confidence of {fit.threshold:.3f} accepts {found['coverage']:.0%} of them, with a precision of "
-                f"{found['precision']:.1%} ({found['interval'][0]:.1%} to {found['interval'][1]:.1%}){shortfall}"
+                f"  A threshold of {fit.threshold:.3f} accepts {found['coverage']:.0%} of them, of which "
+                f"{found['precision']:.1%} are right. That promises {promise}"
+            )
+            continue
+        yield f"  No threshold can promise {promise}, so all rows need review"
+        if fit.rows_needed:
+            yield (
+                f"  That needs {fit.rows_needed:,} gold rows if every answer is right, and more if only the surest "
+                f"are; there are {fit.fitted_rows + found['rows']:,}"
             )

@@ -29,6 +29,7 @@ def evaluate(questions: Questions) -> Figures:
         whole.unmatched += each.unmatched
         whole.errors += each.errors
         whole.stale += each.stale
+        whole.seen += each.seen
     whole.read_as = next(iter(ways)) if len(ways := {x.read_as for x in questions.values()} - {None}) == 1 else None
     return _figures(whole) | {"questions": {name: _figures(each) for name, each in questions.items() if name}}
 
@@ -39,6 +40,7 @@ def _figures(question: Question) -> Figures:
         "gold_read_as": question.read_as,
         "error_rows": question.errors,
         "stale_rows": question.stale,
+        "seen_rows": question.seen,
         "unmatched_gold": len(question.unmatched),
         "unmatched_examples": list(dict.fromkeys(map(str, question.unmatched)))[:3],
         "decisions": metrics.decision_figures(question.decisions) if question.decisions else None,
@@ -159,6 +161,8 @@ def _lines(title: str, figures: Figures, with_confusion: bool) -> Iterator[str]:
         yield f"  Not counted: {figures['error_rows']:,} error rows"
     if figures["stale_rows"]:
         yield f"  Not counted: {figures['stale_rows']:,} stale rows, which answer what is no longer asked"
+    if figures["seen_rows"]:
+        yield f"  Not counted: {figures['seen_rows']:,} rows that are examples, or that a head was fitted on"
     if figures["unmatched_gold"]:
         examples = ", ".join(f"'{each[:40]}'" for each in figures["unmatched_examples"])
         yield f"  Not counted: {figures['unmatched_gold']:,} rows whose gold value names no option, like {examples}"

@@ -14,10 +14,12 @@ import numpy as np
 from batchrun.errors import Refusal
 from batchrun.io.schema import Row
 from batchrun.quality import beliefs
-from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS
+from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 from batchrun.values import LETTERS, parsed_list, without_markers
 
 STALE = "stale"  # As a row's status.
+REVIEW_ID = "batchrun_id"  # The column by which a review's file names its rows.
+_REVIEWED = "_reviewed"
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -45,6 +47,7 @@ class Question:
     unmatched: list[Any] = field(default_factory=list)  # Gold values that name no option.
     errors: int = 0
     stale: int = 0  # Answers to what the manifest no longer asks.
+    seen: int = 0  # Rows whose gold values the model was shown, or a head was fitted on.
 
 
 def _loose(text: object) -> str:
@@ -86,13 +89,21 @@ def _counting_from(first: int) -> Callable[[Any, list[str]], int | None]:
 READINGS = {"text": _by_text, "letter": _by_letter, "index": _counting_from(0), "number": _counting_from(1)}
 
 
+def reviewed_column(question_id: str | None) -> str:
+    return f"{'predicted' if question_id is None else question_id}_reviewed"
+
+
 class Gold:
-    def __init__(self, specs: Iterable[str], read_as: str | None) -> None:
-        """Each spec is FIELD or QUESTION=FIELD."""
+    def __init__(self, specs: Iterable[str], read_as: str | None, files: dict[str, list[Row]] | None = None) -> None:
+        """Each spec is FIELD or QUESTION=FIELD. `files` has further rows by id, whose values beat the manifest's."""
         pairs = (spec.rpartition("=") for spec in specs)
         self._fields = {question or None: name.strip().lower() for question, _, name in pairs}
-        self._read_as, self.is_named = read_as, bool(self._fields)
+        self._read_as, self._files, self.is_named = read_as, files or {}, bool(self._fields or files)
         self.seen_fields: dict[str, None] = {}
+        self.unknown_ids = set(self._files)
+
+    def has_value(self, row: Row) -> bool:
+        return any(each is not None for each in self._candidates(row).values())
 
     def questions(self, rows: Iterable[Row]) -> dict[str | None, Question]:
         """Each question has one gold field: the first of the usual ones that any of its rows has."""
@@ -101,24 +112,39 @@ class Gold:
             if values := self._candidates(row):
                 found[row["question_id"]].append((row, values))
         questions: dict[str | None, Question] = defaultdict(Question)
-        waiting: dict[str | None, list[Graded]] = defaultdict(list)
+        waiting: dict[tuple[str | None, str], list[Graded]] = defaultdict(list)
         for question_id, pairs in found.items():
-            name = min({name for _, values in pairs for name in values}, key=self._names(question_id).index)
-            for row, value in ((row, values[name]) for row, values in pairs if values.get(name) is not None):
+            present = {name for _, values in pairs for name in values}
+            usual = next((name for name in self._names(question_id) if name in present), "")
+            for row, values in pairs:
+                if values.get(name := _REVIEWED if _REVIEWED in values else usual) is None:
+                    continue
                 question = questions[question_id]
-                question.fields.add("gold" if name == GOLD else name)
+                question.fields.add(name.removeprefix("_") if name in (GOLD, _REVIEWED) else name)
                 if row["status"] != "ok":
                     question.errors += row["status"] == "error"
                     question.stale += row["status"] == STALE
+                elif _is_seen(row):
+                    question.seen += 1
                 elif row["kind"] == "decision":
-                    waiting[question_id].append(Graded(row, value))
+                    waiting[question_id, name].append(Graded(row, values[name]))
                 else:
-                    question.texts.append(Graded(row, _texts(value)))
-        for question_id, graded in waiting.items():
+                    question.texts.append(Graded(row, _texts(values[name])))
+        for (question_id, _), graded in waiting.items():
             self._resolve(questions[question_id], graded)
+        if self._files and all(name != _REVIEWED for pairs in found.values() for _, x in pairs for name in x):
+            raise Refusal(
+                "--gold-file has no gold value for any of these rows; fill in its columns that end in _reviewed, or "
+                "name the column that you corrected with --gold"
+            )
         if strangers := sorted(map(str, self._fields.keys() - questions.keys() - {None})):
             raise Refusal(f"--gold: no row of a question '{strangers[0]}' has the field '{self._fields[strangers[0]]}'")
         return dict(sorted(questions.items(), key=lambda item: item[0] or ""))
+
+    def values_of(self, question_id: str | None, fields: Row) -> Row:
+        """Those of its fields that could be the question's gold and are not empty, the likeliest first."""
+        fields = {name.strip().lower(): value for name, value in fields.items()}
+        return {name: fields[name] for name in self._names(question_id) if fields.get(name) not in (None, "")}
 
     def _names(self, question_id: str | None) -> list[str]:
         if named := self._fields.get(question_id, self._fields.get(None)):
@@ -129,8 +155,16 @@ class Gold:
         """A task's gold field counts even where it is empty."""
         metadata = {name.strip().lower(): value for name, value in json.loads(row["metadata"]).items()}
         self.seen_fields |= dict.fromkeys(metadata)
-        blank = {GOLD: None} if GOLD in metadata and GOLD in self._names(row["question_id"]) else {}
-        return blank | {x: metadata[x] for x in self._names(row["question_id"]) if metadata.get(x) not in (None, "")}
+        self.unknown_ids.discard(row["id"])
+        question_id, column = row["question_id"], reviewed_column(row["question_id"]).lower()
+        found = {GOLD: None} if GOLD in metadata and GOLD in self._names(question_id) else {}
+        found |= self.values_of(question_id, metadata)
+        reviews = [metadata.get(column)]
+        for other in self._files.get(row["id"], ()):  # A review's file also has the manifest's own columns.
+            is_plain = self._fields or REVIEW_ID not in other
+            reviews[:0] = [other.get(column), *(self.values_of(question_id, other).values() if is_plain else ())]
+        latest = next((each for each in reviews if each not in (None, "")), None)
+        return found if latest is None else found | {_REVIEWED: latest}
 
     def _resolve(self, question: Question, graded: list[Graded]) -> None:
         """All of a question's values are read in one way: the first of those that explain the most."""
@@ -149,6 +183,10 @@ class Gold:
                 question.unmatched.append(each.gold)
             else:
                 question.decisions.append(Graded(each.row, options))
+
+
+def _is_seen(row: Row) -> bool:
+    return SEEN in row["metadata"] and json.loads(row["metadata"]).get(SEEN) is True
 
 
 def _texts(value: Any) -> list[str]:

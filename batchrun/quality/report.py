@@ -75,16 +75,25 @@ class Tally:
         push(self._doubts, (-sure, row["id"], name or "", row))
 
 
+def disputed(questions: Questions, tally: Tally) -> list[Graded]:
+    """The gold rows on which the model is surest of another answer."""
+    wrong = (each for question in questions.values() for each in question.decisions if not each.is_right)
+    return heapq.nlargest(_LEAST_CERTAIN, wrong, lambda each: (tally.confidence(each.row), each.key[0]))
+
+
 def page(title: str, tally: Tally, questions: Questions, texts: dict[Any, str], **facts: Any) -> str:
     """`texts` has the input of some rows, by key."""
     names = sorted({*tally.labels, *questions}, key=lambda name: name or "")
     groups = [[name] for name in names] if len(names) <= _MOST_SECTIONS else [names]
     gold = {each.key: beliefs.labels(each.row, each.gold) for one in questions.values() for each in one.decisions}
-    doubts = [
-        {"row": row, "label": beliefs.labels(row), "confidence": tally.confidence(row)}
-        | {"gold": gold.get(key := (row["id"], row["question_id"])), "text": texts.get(key)}
-        for row in tally.least_certain
-    ]
+    doubts, disputes = (
+        [
+            {"row": row, "label": beliefs.labels(row), "confidence": tally.confidence(row)}
+            | {"gold": gold.get(key := (row["id"], row["question_id"])), "text": texts.get(key)}
+            for row in rows
+        ]
+        for rows in (tally.least_certain, [each.row for each in disputed(questions, tally)])
+    )
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -94,7 +103,7 @@ def page(title: str, tally: Tally, questions: Questions, texts: dict[Any, str], 
     environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format}
     sections = [_section(group, tally, questions) for group in groups if group]
     template = environment.get_template("report.html.jinja")
-    return template.render(title=title, tally=tally, sections=sections, doubts=doubts, **facts)
+    return template.render(title=title, tally=tally, sections=sections, doubts=doubts, disputes=disputes, **facts)
 
 
 def _section(names: list[str | None], tally: Tally, questions: Questions) -> dict[str, Any]:

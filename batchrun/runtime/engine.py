@@ -10,6 +10,7 @@ import torch
 from batchrun.errors import JobError, one_line
 from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
+from batchrun.runtime.answers.heads import Heads
 from batchrun.runtime.answers.intake import Intake
 from batchrun.runtime.answers.reader import Reader
 from batchrun.runtime.answers.speculation import Speculation
@@ -73,7 +74,8 @@ class Engine:
         self.branches = Branches(load_config, renderer, network, self.cache, pruner)
         self.branches.start(scheduler)
         self._intake = Intake(self.branches)
-        self._reader = Reader(config, network, self.branches, speculator, self.check_health)
+        heads = Heads(load_config.heads, network, self.cache)
+        self._reader = Reader(config, network, self.branches, heads, speculator, self.check_health)
         self._has_preempted = False
         speculator.start(self.branches, self.cache)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.checkpoints.head_file import HeadFile
 from batchrun.runtime.prompt_format import PromptFormat
 from batchrun.settings.table import EngineOptions
 
@@ -22,3 +23,5 @@ class LoadConfig:
     keeps_first_pass: bool = False
     draft: Checkpoint | None = None  # Its folder may be one file of heads.
     draft_taps: tuple[int, ...] = ()
+    heads: tuple[HeadFile, ...] = ()
+    head_depths: tuple[int, ...] = ()  # Those that the heads read, or that new ones are to be fitted at.

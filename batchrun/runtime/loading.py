@@ -50,6 +50,7 @@ def load_engine(
         Renderer(load_config, config),
         replace(load_config, draft_taps=tapped_depths(load_config, config)),
     )
+    config = _with_exit_at_heads(config, load_config)  # The renderer knows only of a trained exit.
     try:
         network = _load_network(load_config, config, renderer, devices, notify)
     except torch.OutOfMemoryError as error:
@@ -92,10 +93,22 @@ def load_engine(
     return engine
 
 
+def _with_exit_at_heads(config: ModelConfig, load_config: LoadConfig) -> ModelConfig:
+    """The first stage ends with the last layer that a fitted head reads. Other requests go on from there."""
+    options, depths = load_config.options, load_config.head_depths
+    if not (depths and isinstance(config, DecoderConfig)):
+        return config
+    if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
+        return config
+    depth = max(*depths, (config.num_layers + 1) // 2 * load_config.finds_evidence)
+    return replace(config, exit_depth=depth) if depth < config.num_layers else config
+
+
 def _refuse_misfits(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
     if not isinstance(config, DecoderConfig):
         wanted = {
             "--adapter": load_config.adapter,
+            "a fitted head": load_config.heads,
             f"--precision {load_config.precision}": load_config.precision in QUANTISED,
         }
         for flag, is_wanted in (

@@ -14,7 +14,7 @@ from batchrun.values import LETTERS
 
 _SLOTS = {
     **{"document": ["document"], "question": ["question"], "option": ["letter", "choice"]},
-    **{"raw_system": ["system"], "applies": ["question", "choice"]},
+    **{"raw_system": ["system"], "applies": ["question", "choice"], "listed": ["choice"]},
 }
 _SLOT = re.compile(r"\{(\w+)\}")
 
@@ -34,6 +34,11 @@ class PromptFormat:
     raw_system: str = "{system}\n\n"
     raw_answer: str = "\nAnswer:"
     applies: str = "{question}\nDoes this answer apply: {choice}?"
+    listed: str = "\n- {choice}"
+    choose_name: str = "\nAnswer with the option's name only."
+    think: str = "\nThink step by step, briefly, and then answer."
+    raw_think: str = "\nAnswer: Let's think step by step."
+    conclude: str = "\n\nFinal answer:"
 
     @property
     def digest(self) -> str:
@@ -46,14 +51,25 @@ class PromptFormat:
         body = self.document.rstrip("\n")
         return fill(body, document=self._document(query, escape)), self.document[len(body) :]
 
-    def content(self, query: Query, lettered: Sequence[str], raw: bool, escape: Escape) -> str:
-        """The user's whole turn. Without a question, what follows the request's own text."""
+    def content(
+        self, query: Query, lettered: Sequence[str], raw: bool, escape: Escape, previous: Query | None = None
+    ) -> str:
+        """The user's whole turn, after that of `previous`. Without a question, what follows the request's own text."""
         frame, gap = self.frame(query, escape)
         asked = "" if query.question is None else fill(self.question, question=escape(query.question))
         asked += "".join(fill(self.option, letter=LETTERS[at], choice=escape(text)) for at, text in enumerate(lettered))
         cue = (self.raw_answer if raw else self.choose) if lettered else self.raw_answer * (raw and bool(asked))
+        if query.kind == "name":  # What the turn before has said is not repeated.
+            cue = self.raw_answer * raw
+            if previous is None or previous.described_options != query.described_options:
+                asked += "".join(fill(self.listed, choice=escape(text)) for text in query.described_options)
+                asked += self.choose_name * (not raw and not query.settings.reason)
+            elif frame and previous.question == query.question:
+                asked = gap = ""
+        if query.settings.reason:
+            cue = self.raw_think if raw else self.think
         if query.settings.layout == "question-first" and frame:
-            return asked + (gap or "\n") + frame + cue
+            return asked + (gap or "\n" * bool(asked)) + frame + cue
         return frame + gap + asked + cue
 
     def _document(self, query: Query, escape: Escape) -> str:

@@ -82,6 +82,14 @@ def rotations(field: str, value: Any) -> int:
     return len(values.LETTERS) if value is True or value == "all" else 1 if value is False else _count(field, value)
 
 
+def reason(field: str, value: Any) -> int:
+    """The most tokens to write."""
+    count = value["max_tokens"] if type(value) is dict and value.keys() == {"max_tokens"} else value
+    if count is not False and (type(count) is not int or not 0 <= count < 1 << 31):
+        raise values.bad(field, value, "the most tokens to write, like {max_tokens: 128}")
+    return int(count)
+
+
 def logprobs(field: str, value: Any) -> int | None:
     return (0 if value else None) if type(value) is bool else _top_logprobs(field, value)
 

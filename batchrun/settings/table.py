@@ -64,7 +64,7 @@ class Settings:
     layout: Literal["document-first", "question-first"] = _prompt(
         "document-first", "question-first lets short texts share the question.", **_FLAG_ONLY
     )
-    scoring: Literal["letter", "text"] = _decision("letter", "How a decision weighs its options.")
+    scoring: Literal["letter", "text", "name"] = _decision("letter", "How a decision weighs its options.")
     rotations: int = _decision(1, "Average over N orders of the options.", "N|all", check=checks.rotations, **_JSON)
     json_schema: str | None = _generation(  # As text, since the order of its properties is the order of the output.
         None, "Write only JSON of this schema.", "JSON|FILE", check=checks.json_schema, parse=checks.read_json_text
@@ -112,6 +112,9 @@ class Settings:
     overlap: Index = _prompt(64, "Tokens that neighbouring chunks have in common.", **_FLAG_ONLY)
     merge: Literal["mean", "max", "any", "list"] = _decision(
         "mean", "How chunks' decisions combine. Generations always give a list.", **_FLAG_ONLY
+    )
+    reason: int = _decision(
+        0, "Write up to N tokens of reasoning before a decision.", check=checks.reason, **_JSON, **_FLAG_ONLY
     )
 
 

@@ -51,6 +51,8 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
         finds_evidence=bool(job.defaults.get("evidence")),
         keeps_first_pass=bool(job.defaults.get("pass1_logits")),
+        heads=tuple(heads := job.attachments.heads.values()),
+        head_depths=tuple(sorted({each.depth for each in heads})),
     )
 
 
@@ -83,15 +85,26 @@ def _find_draft(options: EngineOptions) -> Checkpoint | None:
 
 
 def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:
-    """The meaning, before an output has settled an automatic precision or the date."""
+    """The meaning, before an output has settled an automatic precision or the date. Refuses another model's heads."""
     facts = _file_digests(load_config) | {
         "prompt_format": load_config.prompt_format.digest,
         "placement": load_config.placement,
     }
+    for head in load_config.heads:
+        if changes := differences(head.model, model_facts(facts)):
+            raise Refusal(
+                f"the head {head.path} was fitted on a model that differs from this one in: {', '.join(changes)}. "
+                "Run `batchrun tune` again, or remove 'head' from the task"
+            )
     facts["precision"] = precision
     if "strftime_now" in str(load_config.checkpoint.chat_template()):
         facts["date"] = date.today().isoformat()
     return facts
+
+
+def model_facts(facts: Facts) -> Facts:
+    """Those that a fitted head depends on. Rounding moves its states too little to matter."""
+    return {name: each for name, each in facts.items() if name not in ("precision", "date", "kv_stats", "kv_pruning")}
 
 
 def _file_digests(load_config: LoadConfig) -> Facts:

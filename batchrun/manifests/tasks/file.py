@@ -16,10 +16,11 @@ from batchrun.settings.table import Settings
 
 ROW_KEYS = ("id", "where", "document", "document_path", "images", "folder")
 INPUT_KEYS = ("question", "prompt", "messages")
-QUESTION_KEYS = (*INPUT_KEYS, "choices", "choices_from", "type", "gold", "tools")
+QUESTION_KEYS = (*INPUT_KEYS, "choices", "choices_from", "type", "gold", "tools", "examples", "head", "prior")
 _NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
 _JOB_SETTINGS = {each.flag[2:].replace("-", "_"): each for each in OPTIONS.values()} | OPTIONS
 _QUESTION_SETTINGS = [name for name, each in OPTIONS.items() if each.owner is Settings and each.group == "request"]
+_READ_FROM_FILES = (checks.read_json, checks.read_json_text)
 _YAML_TRUTHS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -55,6 +56,30 @@ def checked_task(given: Any, where: str, folder: Path) -> Fields:
         if not any("question" in each for each in task["questions"].values()):
             raise Refusal(f"{where}: the model would never see '{name}', since only a 'question' is asked about it")
     return task
+
+
+def with_relative_paths(task: Fields, folder: Path) -> Fields:
+    """A checked task, as a file in that folder would have it."""
+    task, base = dict(task), Path(task["folder"])
+    if task.keys().isdisjoint(("document_path", "images")):  # Nothing else needs its `folder`.
+        base = folder
+    task["folder"] = os.path.relpath(base, folder)
+
+    def relative(name: str, value: Any) -> Any:
+        if name == "manifest":
+            return [relative("from", each) for each in value]
+        if name in ("questions", "examples") and type(value) is dict:
+            inner = value.items() if name == "questions" else [("", value)]
+            found = {key: {x: relative(x, y) for x, y in each.items()} for key, each in inner}
+            return found if name == "questions" else found[""]
+        is_path = name in ("from", "head") or (name in OPTIONS and _takes_path(OPTIONS[name]))
+        return os.path.join(".", os.path.relpath(value, base)) if is_path and os.path.isabs(str(value)) else value
+
+    return {name: relative(name, value) for name, value in task.items() if (name, value) != ("folder", ".")}
+
+
+def _takes_path(option: Option) -> bool:
+    return option.type is Path or option.check is checks.name_or_path or option.parse in _READ_FROM_FILES
 
 
 def place_of(where: str, question_id: str) -> str:
@@ -99,8 +124,20 @@ def _question(given: Any, where: str, folder: Path) -> Fields:
         raise Refusal(f"{where} needs exactly one of 'question', 'prompt' and 'messages'")
     if "choices" in found and "choices_from" in found:
         raise Refusal(f"{where}: 'choices' cannot go with 'choices_from'; keep only one of them")
+    if "head" in found and "choices" not in found:
+        raise Refusal(f"{where}: a 'head' needs the same 'choices' in every row; remove it")
+    if "prior" in found and found.keys().isdisjoint(("choices", "choices_from")):
+        raise Refusal(f"{where}: 'prior' corrects a decision; add 'choices', or remove it")
+    if "examples" in found and "messages" in found:
+        raise Refusal(f"{where}: 'examples' cannot go with 'messages'; write them there as turns")
 
     def checked(name: str, value: Any) -> Any:
+        if name == "examples":
+            return _examples(value, where, folder)
+        if name == "head":
+            return _beside(folder, _text(value, name, where))
+        if name == "prior" and value not in ("batch", "none"):
+            raise Refusal(f"{where}: 'prior' is {value}; give batch or none")
         if name not in QUESTION_KEYS:
             return _setting(OPTIONS[name], value, folder)
         is_structure = name in ("choices", "messages") and isinstance(value, list | tuple | dict)
@@ -113,6 +150,21 @@ def _question(given: Any, where: str, folder: Path) -> Fields:
         return as_text(value) if is_structure else _text(value, name, where)
 
     return {name: checked(name, value) for name, value in found.items()}
+
+
+def _examples(value: Any, where: str, folder: Path) -> list[Fields] | Fields:
+    """Rows, or the file that has them and how many to take."""
+    if isinstance(value, list | tuple) and value and all(isinstance(each, Mapping) for each in value):
+        return as_text([dict(each) for each in value])
+    wanted = "a list of rows, or like {from: gold.csv, per_choice: 2}"
+    given = {"from": value} if isinstance(value, str | os.PathLike) else value
+    if not isinstance(given, Mapping):
+        raise Refusal(f"{where}: 'examples' must be {wanted}")
+    found = _known_keys(given, ("from", "per_choice", "n"), f"{where}, examples")
+    counts: Fields = {name: as_typed(found[name]) for name in ("per_choice", "n") if name in found}
+    if "from" not in found or len(counts) > 1 or any(type(each) is not int or each < 1 for each in counts.values()):
+        raise Refusal(f"{where}: 'examples' needs 'from', and may have a count in 'per_choice' or in 'n'")
+    return {"from": _beside(folder, _text(found["from"], "from", where)), **counts}
 
 
 def _text(value: Any, name: str, where: str) -> str:
@@ -130,7 +182,7 @@ def _setting(option: Option, value: Any, folder: Path) -> Any:
         return [_beside(folder, each) for each in as_text(value if isinstance(value, list | tuple) else [value])]
     value = as_text(value) if option.is_text or option.check is checks.texts else as_typed(value)
     if isinstance(value, str | os.PathLike):
-        if option.type is Path or option.parse in (checks.read_json, checks.read_json_text):
+        if option.type is Path or option.parse in _READ_FROM_FILES:
             return value if str(value).lstrip().startswith("{") else _beside(folder, value)
         if option.check is checks.name_or_path and ((folder / value).exists() or str(value).startswith((".", "~"))):
             return _beside(folder, value)

@@ -21,10 +21,10 @@ _WHERE = "the task"
 
 
 class _Question:
-    def __init__(self, name: str, given: Fields, system: str | None) -> None:
+    def __init__(self, name: str, given: Fields, system: str | None, attached: Fields) -> None:
         where = place_of(_WHERE, name)
         self.id = name or None
-        self.fixed: Fields = {key: given[key] for key in ("choices", "type") if key in given}
+        self.fixed: Fields = {key: given[key] for key in ("choices", "type") if key in given} | attached
         given = given if system is None else {"system": system} | given
         if "type" in given:
             self.fixed["type"] = folded(given["type"]).replace("-", "_")
@@ -104,9 +104,11 @@ def _setting(name: str, value: Any) -> Any:
 
 
 class TaskRows:
-    def __init__(self, task: Fields, defaults: Fields, advice: Advice) -> None:
+    def __init__(self, task: Fields, defaults: Fields, attached: dict[str, Fields], advice: Advice) -> None:
         system = None if "system" in defaults else task.get("system")  # A flag overrides it.
-        self.questions = [_Question(name, each, system) for name, each in task["questions"].items()]
+        self.questions = [
+            _Question(name, each, system, attached.get(name, {})) for name, each in task["questions"].items()
+        ]
         self._document = Template("document", task["document"], _WHERE) if "document" in task else None
         computed = (key for key in ("id", "where", "document_path", "images") if key in task)
         self._expressions = {key: Expression(key, task[key], _WHERE) for key in computed}

@@ -30,6 +30,9 @@ class Answers:
 
     def of(self, task: Task) -> Answer:
         query, settings = task.query, task.query.settings
+        for at, branch in enumerate(task.branches):
+            if branch.reading and branch.reading.states:
+                task.taps[str(at)] = branch.reading.states
         counts = task.prompt_tokens, task.reused_tokens, task.executed_layers
         results = [each.generation or each.reading for each in task.branches]
         found = columns(query, [each.prompt for each in task.branches], results)

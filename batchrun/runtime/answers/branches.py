@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchrun.errors import ErrorCode, RowError
@@ -10,8 +12,7 @@ from batchrun.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import Answers
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
-from batchrun.runtime.kinds import KINDS, render
-from batchrun.runtime.kinds.kind import Decision
+from batchrun.runtime.kinds import after_reasoning, render
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
@@ -52,10 +53,10 @@ class Branches:
             prompts = render(self._renderer, query)
             longest = max(prompts, key=lambda each: len(each.token_ids))
             self._check_fit(query, longest, len(longest.token_ids))
-            if isinstance(KINDS[query.kind], Decision):
-                task.branches = [Branch(task, prompt) for prompt in prompts]
-            else:
+            if query.writes:
                 task.branches = [self._writing_branch(task, x, at) for at, x in enumerate(prompts * query.settings.n)]
+            else:
+                task.branches = [Branch(task, prompt) for prompt in prompts]
         except RowError as error:
             self.finished.append((ticket, error))
             return task
@@ -85,6 +86,8 @@ class Branches:
 
     def end(self, branch: Branch, error: RowError | None = None) -> None:
         task = branch.task
+        if branch.generation and task.query.settings.reason and not (error or task.error):
+            error = self._read_after(branch, branch.generation)
         task.num_open, task.error = task.num_open - 1, task.error or error
         self.batch.leave(branch.path.lane)
         if task.error is None:
@@ -95,6 +98,22 @@ class Branches:
             del self.unfinished[task.ticket]
             while task.branches:  # These cycles would keep its pictures until a collection.
                 del task.branches.pop().path
+
+    def _read_after(self, branch: Branch, thought: Generation) -> RowError | None:
+        """Puts readings in the place of a branch that has reasoned. They join the tree while it holds their prefix."""
+        task = branch.task
+        try:
+            prompts = after_reasoning(self._renderer, task.query, branch.prompt, thought)
+            for prompt in prompts:
+                self._check_fit(task.query, prompt, len(prompt.token_ids))
+        except RowError as error:
+            return error
+        at = task.branches.index(branch)
+        task.branches[at : at + 1] = readings = [Branch(task, prompt) for prompt in prompts]
+        task.num_open += len(readings)
+        for each in readings:
+            self._enter(each)
+        return None
 
     def _attend_to(self, branch: Branch) -> None:
         """A generation that has ended, or whose path has no room for the token that it has just taken."""
@@ -118,7 +137,8 @@ class Branches:
             self._enter(branch)
 
     def _writing_branch(self, task: Task, prompt: Prompt, sample: int) -> Branch:
-        settings = task.query.settings
+        settings: Any = task.query.settings
+        settings = msgspec.structs.replace(settings, max_tokens=prompt.max_tokens)
         key, constraint = stream_key(settings.seed, *task.key, sample), self._constraints.new(settings)
         generation = Generation(self._renderer, settings, prompt, key, constraint)
         if self._network.writes_itself:

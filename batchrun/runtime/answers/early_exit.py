@@ -1,4 +1,4 @@
-"""Decides which rows are read at a model's early exit, and sends the others on through its later layers."""
+"""Decides which rows are read at a model's early exit or a fitted head's layer, and sends the others on."""
 
 import numpy as np
 
@@ -27,10 +27,13 @@ class EarlyExit:
         return self._config.exit_depth is None or branch.task.query.settings.effort != "high"
 
     def escalates(self, path: Path, reading: Reading | None = None) -> bool:
-        """Sends it on if it wants every layer, or if it has a reading and is not sure enough of that."""
+        """Sends it on if it wants later layers, or if it has a reading and is not sure enough of that."""
         branch = path.task
         is_unsure = reading and max(reading.probabilities) < _least_confidence(branch)
-        if goes_on := bool(is_unsure or branch.task.query.settings.effort == "high"):
+        goes_on = bool(is_unsure or branch.task.query.settings.effort == "high")
+        if head := branch.prompt.head:
+            goes_on = max(head.depths) > self.depth(at_exit=True)
+        if goes_on:
             self._branches.scheduler.deepen(path)
         return goes_on
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError
+from batchrun.requests import Head
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.early_exit import EarlyExit
+from batchrun.runtime.answers.heads import Heads
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
@@ -51,11 +53,12 @@ class Reader:
         config: ModelConfig,
         network: Network,
         branches: Branches,
+        heads: Heads,
         speculation: Speculation,
         check_health: Callable[[], None],
     ) -> None:
         self._network, self._branches, self._exit = network, branches, EarlyExit(config, branches)
-        self._speculation, self._check_health = speculation, check_health
+        self._heads, self._speculation, self._check_health = heads, speculation, check_health
         # By lane: a generation that draws from its own row of the first stage.
         self._is_direct = np.zeros(len(branches.scheduler.lanes.sequences), bool)
         self._pending: _Pending | None = None
@@ -79,9 +82,12 @@ class Reader:
         routes = self._route(places, rows, at_exit)
 
         pending = self._pending = _Pending(at_exit, [])
-        for kind, (paths, at) in routes.deciding.items():
-            prompts = [path.task.prompt for path in paths]
-            pending.decisions.append((paths, kind.read(self._network, prompts, take_rows(rows, at), at_exit)))
+        for way, (paths, at) in routes.deciding.items():
+            if isinstance(way, Head):
+                readout = self._heads.read(way, paths)
+            else:
+                readout = way.read(self._network, [path.task.prompt for path in paths], take_rows(rows, at), at_exit)
+            pending.decisions.append((paths, readout))
         if is_direct.any() or routes.writing or routes.guided:
             drawing = self._draw(pending, step.lanes[is_direct], np.flatnonzero(is_direct), routes, rows)
             batch.num_passes[drawing] += 1
@@ -127,7 +133,7 @@ class Reader:
             elif branch.generation:
                 routes.writing[branch] = start
             else:
-                paths, at = routes.deciding[KINDS[branch.task.query.kind]]
+                paths, at = routes.deciding[branch.prompt.head or KINDS[branch.task.query.kind]]
                 paths.append(path)
                 at += range(start, start + path.num_read)
         return routes

@@ -2,14 +2,16 @@
 
 from batchrun.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Kind
-from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.sampling.generation import Generation
 
 
 class Writing(Kind):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         ids = query.prompt_token_ids
-        return [renderer.text_prompt(query) if ids is None else Prompt(None, ids, query.settings.max_tokens)]
+        if ids is not None:
+            return [Prompt(None, ids, query.settings.max_tokens)]
+        return [renderer.text_prompt(query, shown=[Shown(each.query, str(each.answer)) for each in query.examples])]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:
         samples = [each.columns() for each in results]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from batchrun.requests import Query, scale_of
+from batchrun.requests import Example, Query, scale_of
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
@@ -21,6 +21,7 @@ class Reading(NamedTuple):
     logits: list[float]
     mass: float | None = None
     top_is_letter: bool | None = None
+    states: bytes | None = None  # In fp32, where a head is yet to be fitted.
 
     @property
     def probabilities(self) -> list[float]:
@@ -37,6 +38,11 @@ Readout = Callable[[], Iterable[Reading]]  # Waits for work that has been launch
 def softmax(logits: list[float]) -> list[float]:
     with np.errstate(invalid="ignore"):
         return np.exp(np.array(logits) - np.logaddexp.reduce(logits)).tolist()
+
+
+def right_options(example: Example) -> tuple[int, ...]:
+    assert not isinstance(example.answer, str)
+    return example.answer
 
 
 class Kind(ABC):
@@ -70,4 +76,5 @@ class Decision(Kind):
             "projection": "full_head",
         }
         columns |= {"scoring": query.settings.scoring} | self.weigh(query, results)
+        columns |= {"projection": "fitted_head"} if query.head else {}
         return columns | self.verdict(query, columns["probabilities"])

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterator
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Query
-from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout
+from batchrun.requests import Example, Query
+from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import fill
-from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.sampling.race import best_tokens
 from batchrun.runtime.transfers import Download, upload
 from batchrun.values import LETTERS
@@ -30,15 +31,38 @@ def unstable_letters(field: str) -> RowError:
     return RowError(ErrorCode.UNSTABLE_LETTERS, field, f"{problem}; ask for free text, or use another model")
 
 
+def _lettered(example: Example, shift: int) -> Shown:
+    options = example.query.described_options
+    shift %= len(options)
+    letter = LETTERS[(right_options(example)[0] - shift) % len(options)]
+    return Shown(example.query, letter, options[shift:] + options[:shift])
+
+
 class Letters(Decision):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        """With reasoning, they are written after, and `readings` gives those to read once that is done."""
+        asked = self.asks(query, renderer)
+        for prompt in asked:
+            prompt.head = query.head
+        if query.head or query.settings.reason:
+            return asked
+        return [prompt for each in asked for prompt in self.readings(each, renderer)]
+
+    def asks(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        """Each ends where a reply starts."""
         options, prompts = query.described_options, []
         for shift in shifts(query.settings.rotations, len(options)):
-            prompts.append(prompt := renderer.text_prompt(query, options[shift:] + options[:shift]))
-            prompt.choice_token_ids = renderer.tokens_after(prompt, LETTERS[: len(options)], prompt.leads)
-            if not prompt.choice_token_ids:
-                raise unstable_letters("choices")
+            shown = [_lettered(each, shift) for each in query.examples]
+            prompts.append(prompt := renderer.text_prompt(query, options[shift:] + options[:shift], shown=shown))
+            prompt.options = LETTERS[: len(options)]
         return prompts
+
+    def readings(self, asked: Prompt, renderer: Renderer) -> list[Prompt]:
+        """The prompts whose next tokens tell the reply."""
+        asked.choice_token_ids = renderer.tokens_after(asked, "".join(asked.options), asked.leads)
+        if not asked.choice_token_ids:
+            raise unstable_letters("choices")
+        return [asked]
 
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
         logits, letters = network.logits(rows), [each.choice_token_ids or [] for each in prompts]
@@ -83,14 +107,21 @@ class Letters(Decision):
 class MultiLabel(Letters):
     """A question of yes or no about each option."""
 
-    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        texts = (
-            fill(renderer.format.applies, question=query.question or "", choice=x) for x in query.described_options
-        )
-        asked = (
-            replace(query, question=text, choices=["yes", "no"], options=None, descriptions=None) for text in texts
-        )
-        return [prompt for each in asked for prompt in Letters.prompts(self, each, renderer)]
+    def asks(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        def about(asked: Query, option: str, examples: tuple[Example, ...] = ()) -> Query:
+            text = fill(renderer.format.applies, question=asked.question or "", choice=option)
+            yes_or_no: dict[str, Any] = {"choices": ["yes", "no"], "options": None, "descriptions": None}
+            return replace(asked, question=text, examples=examples, **yes_or_no)
+
+        prompts = []
+        for option in query.described_options:
+            examples = tuple(
+                Example(about(each.query, option), (int(own.index(option) not in right_options(each)),))
+                for each in query.examples
+                if option in (own := each.query.described_options)
+            )
+            prompts += super().asks(about(query, option, examples), renderer)
+        return prompts
 
     def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return shares[..., 0].T, (logits[..., 0] - logits[..., 1]).T

@@ -27,7 +27,7 @@ def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
         prompts = kind.prompts(replace(query, document=document[start:end]), renderer)
         for prompt in prompts:
             prompt.span = start, end
-        return prompts, max(len(each.token_ids) for each in prompts) + (0 if query.choices else settings.max_tokens)
+        return prompts, max(len(each.token_ids) for each in prompts) + renderer.added_tokens(query)
 
     starts = _token_starts(renderer.control, document)
     if len(starts) <= limit and (whole := prompts_of(0, len(document)))[1] <= limit:

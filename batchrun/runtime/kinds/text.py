@@ -7,9 +7,9 @@ from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import Query
-from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, softmax
+from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options, softmax
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.scheduling.tree import common_length
 from batchrun.runtime.transfers import Download, upload
 
@@ -19,8 +19,9 @@ _ROWS_AT_ONCE = 256
 class OptionTexts(Decision):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         """Scoring starts where any option's tokens leave the question's, so all sums are over the same text."""
-        asked = renderer.text_prompt(query, reply="").token_ids
-        prompts = [renderer.text_prompt(query, reply=option) for option in query.described_options]
+        shown = [Shown(each.query, each.query.described_options[right_options(each)[0]]) for each in query.examples]
+        asked = renderer.text_prompt(query, reply="", shown=shown).token_ids
+        prompts = [renderer.text_prompt(query, reply=option, shown=shown) for option in query.described_options]
         cut = min(min(common_length(asked, each.token_ids), len(each.token_ids) - 1) for each in prompts)
         if cut < 1:
             raise RowError(ErrorCode.BAD_FIELD, "question", "it leaves no token before the options; give more text")

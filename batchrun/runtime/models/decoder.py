@@ -122,7 +122,7 @@ class Decoder:
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * load_config.finds_evidence}
         self._kept_depths |= {config.num_layers // 2} if load_config.keeps_first_pass else set()
-        self._kept_depths |= set(load_config.draft_taps)
+        self._kept_depths |= {*load_config.draft_taps, *load_config.head_depths}
         self._account_for_cache()
 
     def open_weights(self, load_config: LoadConfig) -> Weights:

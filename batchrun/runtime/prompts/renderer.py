@@ -3,15 +3,16 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from dataclasses import replace as with_changes
 from functools import cache, lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.requests import Query
+from batchrun.requests import Head, Query
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
@@ -42,6 +43,18 @@ class Prompt:
     ending: tuple[Tokenize, str] | None = None  # Its last few tokens' text, and what tokenised it.
     leads: tuple[str, ...] = ()  # What may stand before a reply's first word, the likelier first.
     span: tuple[int, int] | None = None  # The characters of the document that it holds, if that may be cut.
+    options: Sequence[str] = ()  # What a decision's reply may be: letters, or names.
+    leads_to: Sequence[tuple[int, ...]] = ()  # For each of `choice_token_ids`, the names that go on with it.
+    head: Head | None = None  # Reads it, in place of the model's own.
+    thought: Any = None  # The generation whose tokens it holds as its reasoning.
+
+
+class Shown(NamedTuple):
+    """An example, as one prompt shows it."""
+
+    query: Query
+    reply: str
+    lettered: Sequence[str] = ()
 
 
 class Renderer:
@@ -88,15 +101,21 @@ class Renderer:
             raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
 
     def text_prompt(
-        self, query: Query, lettered: Sequence[str] = (), reply: str | None = None, fixed: PromptFormat | None = None
+        self,
+        query: Query,
+        lettered: Sequence[str] = (),
+        reply: str | None = None,
+        fixed: PromptFormat | None = None,
+        shown: Sequence[Shown] = (),
     ) -> Prompt:
         """`reply` is the start of the model's answer. A `fixed` format is a chat's only turn, whatever the settings."""
         prompt_format, hide = fixed or self.format, self.control.hide
         raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
         query = _with_data_hidden(query, hide) if query.data_spans else query
-        content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide)
+        turns, previous = self._turns(query, shown, raw)
+        content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide, previous)
         system = None if fixed else self._system_message(query, raw)
-        marked = self._whole_text(query, system, content, raw)
+        marked = self._whole_text(query, system, turns, content, raw)
         is_spaced = raw or bool(self._chat and self._chat.spaces_replies)
         if reply:
             marked += " " * (is_spaced and not marked[-1].isspace()) + hide(reply)
@@ -111,7 +130,7 @@ class Renderer:
             return source, tokens, self._raw_start + tokens[0] if needs_start else tokens[0]
 
         source, tokens, ids = encode(marked)
-        max_tokens = 1 if query.choices else query.settings.max_tokens
+        max_tokens = (query.settings.reason or 1) if query.choices else query.settings.max_tokens
         prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
         if not raw:
             prompt.more_ends = self._loaded.chat_ends
@@ -119,16 +138,45 @@ class Renderer:
             ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
             prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
         if not (raw and self._raw_end):
-            prompt.ending = tokenizer.tokenize, source[tokens[1][-_CONTEXT_TOKENS:][0][0] :] if tokens[1] else ""
+            # Nothing merges across a control token, and from there on all prompts end alike.
+            near = range(len(tokens[0]))[-_CONTEXT_TOKENS:]
+            first = max((at for at in near if tokens[0][at] in self.control.by_id), default=near.start)
+            prompt.ending = tokenizer.tokenize, source[tokens[1][first][0] :] if near else ""
             prompt.leads = (" ", "") if is_spaced else ("", " ")
         if self._finds_prefix and query.document is not None and query.settings.layout == "document-first":
             frame, gap = prompt_format.frame(query, hide)
-            before, _, after = self._whole_text(query, system, frame + gap + _STAND_IN, raw).rpartition(_STAND_IN)
+            whole = self._whole_text(query, system, turns, frame + gap + _STAND_IN, raw)
+            before, _, after = whole.rpartition(_STAND_IN)
             ends_in_text = not query.images or query.images[-1].at < len(query.document)
             # The last token of a text could merge with what follows. Where more than that does, less is the document's.
             length = len(encode(before.removesuffix(gap))[2]) - ends_in_text
             prompt.prefix_length = max(min(length, common_length(encode(f"{before}X{after}")[2], ids[:-1])), 0)
         return prompt
+
+    def after_thought(self, prompt: Prompt, written: list[int], thought: Any) -> Prompt:
+        """With the tokens that the model wrote after it, and the words that ask for a conclusion."""
+        tokenize = prompt.ending[0] if prompt.ending else self.control.tokenize
+        ids = prompt.token_ids + written + tokenize(self.format.conclude)[0]
+        ends = prompt.token_ends + prompt.token_ends[-1:] * (len(ids) - len(prompt.token_ids))
+        ending = tokenize, self.format.conclude
+        return with_changes(
+            prompt,
+            text=None,
+            token_ids=ids,
+            token_ends=ends,
+            max_tokens=1,
+            ending=ending,
+            leads=(" ", ""),
+            thought=thought,
+        )
+
+    def added_tokens(self, query: Query) -> int:
+        """The most that are written or appended after one of its prompts."""
+        if not query.choices or not query.settings.reason:
+            return 0 if query.choices else query.settings.max_tokens
+        names = query.option_names if query.kind == "name" else []
+        longest = max((len(self.control.tokenize(f" {name}")[0]) for name in names), default=0)
+        return query.settings.reason + len(self.control.tokenize(self.format.conclude)[0]) + longest
 
     def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
         """Each letter's token as a reply would begin, after the first lead with which each adds one of its own."""
@@ -143,15 +191,34 @@ class Renderer:
             return query.settings.system
         return self._loaded.system if self.format.system is None and not raw else self.format.system
 
-    def _whole_text(self, query: Query, system: str | None, content: str, raw: bool) -> str:
+    def _turns(self, query: Query, shown: Sequence[Shown], raw: bool) -> tuple[list[tuple[str, str]], Query | None]:
+        """The examples as pairs of a user's turn and a reply, and the last one's query."""
+        turns, previous, hide = [], None, self.control.hide
+        for example, reply, lettered in shown:
+            settings: Any = query.settings
+            example = replace(example, settings=replace(settings, reason=0))
+            example = _with_data_hidden(example, hide) if example.data_spans else example
+            turns.append(
+                ((example.prompt or "") + self.format.content(example, lettered, raw, hide, previous), hide(reply))
+            )
+            previous = example
+        return turns, previous
+
+    def _whole_text(
+        self, query: Query, system: str | None, turns: list[tuple[str, str]], content: str, raw: bool
+    ) -> str:
         *earlier, last = query.messages or [{"role": "user", "content": ""}]
+        earlier += [
+            {"role": x, "content": y} for turn in turns for x, y in zip(("user", "assistant"), turn, strict=True)
+        ]
         messages = [*earlier, last | {"content": last["content"] + content}]
         if raw:
             if query.settings.chat_template_kwargs:
                 raise RowError(
                     ErrorCode.BAD_FIELD, "chat_template_kwargs", "no chat template is in use; remove the field"
                 )
-            return (fill(self.format.raw_system, system=system) if system else "") + content
+            examples = "".join(f"{asked}{' ' * (not asked[-1].isspace())}{reply}\n\n" for asked, reply in turns)
+            return (fill(self.format.raw_system, system=system) if system else "") + examples + content
         if self._chat is None:
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, "the model has no chat template; use 'prompt'")
         if system is not None:
@@ -202,10 +269,11 @@ class Renderer:
         name, length = query.input_field, len(prompt.token_ids)
         if length == 0:
             raise RowError(ErrorCode.BAD_FIELD, name, "it encodes to no tokens; give some text")
-        needed = length if query.choices else length + prompt.max_tokens  # A decision adds no token.
+        needed = length + self.added_tokens(query)
         if min(needed, query.settings.window or needed) > self.max_length:
-            reply = "" if query.choices else f" plus max_tokens {prompt.max_tokens}"
+            reply = f" plus max_tokens {prompt.max_tokens}" * (needed > length)
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
+            remedy += ", or show fewer examples" * bool(query.examples)
             remedy += ", or give --long chunks" * bool(
                 query.document and not query.primitive and query.settings.long == "error"
             )

@@ -1,6 +1,6 @@
 """The token tree: sequences that start alike share the runs near the root."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -10,7 +10,7 @@ NUM_STAGES, DRAFTING = 3, 2
 ROOT = -1  # As the parent of a guessed token: the newest real one.
 
 
-def common_length(left: str | list[int], right: str | list[int]) -> int:
+def common_length(left: Sequence[object], right: Sequence[object]) -> int:
     """Length of the common prefix, by bisection, because slices compare at C speed."""
     low, high = 0, min(len(left), len(right))
     while low < high:

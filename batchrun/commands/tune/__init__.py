@@ -1,0 +1,1 @@
+"""`tune`: finds the best way to ask each decision of a task."""

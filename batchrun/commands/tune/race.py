@@ -1,0 +1,176 @@
+"""Runs all ways on more and more gold rows, and drops those that fall behind."""
+
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from batchrun.commands.tune.trials import Trial, Variant, distinct_tokens
+from batchrun.commands.tune.ways import GoldRows, gold_questions, without_fits
+from batchrun.commands.tune.writing import TunedTask
+from batchrun.errors import Refusal, RowError
+from batchrun.jobs import console
+from batchrun.jobs.job import Job
+from batchrun.jobs.resume.meaning import load_config_for, model_facts
+from batchrun.jobs.session import Session
+from batchrun.quality import tuning
+from batchrun.quality.gold import Gold, Question
+from batchrun.quality.tuning import Compared, Score, Tuning
+from batchrun.requests import Answer
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.config import read_config
+from batchrun.runtime.prompts.renderer import Renderer
+
+_LEAST_ROWS = 10
+_FIRST_ROUND = 32
+_SIXTHS = (2, 3, 4, 5, 6)  # Of the layers, where heads are tried.
+
+
+def tune_task(job: Job, gold: Gold, target: Path, max_cost: float) -> Tuning:
+    if job.task is None:
+        raise Refusal("give --task FILE, with the questions to tune; `batchrun init` writes one")
+    tuned, job = TunedTask(job, target), without_fits(job)
+    rows, compared = _gold_rows(job, gold)
+    load_config = load_config_for(job, None)
+    config = read_config(load_config.checkpoint)
+    depths = tuple(sorted({max(config.num_layers * each // 6, 1) for each in _SIXTHS}))
+    if not isinstance(config, DecoderConfig):
+        console.warn(f"no head is tried, since {config.family} takes the general path")
+        depths = ()
+    with tempfile.TemporaryDirectory() as scratch:
+        races = [
+            _Race(job, each, compared[each.name], depths, Path(scratch, f"{at}.jsonl")) for at, each in enumerate(rows)
+        ]
+        session = Session(job, console.warn, replace(load_config, head_depths=depths))
+        _cost(races, session.engine.renderer, max_cost)
+        count = _FIRST_ROUND
+        while running := [each for each in races if each.is_running]:
+            _run_round(session, running, count)
+            for race in running:
+                race.judge(config.num_layers)
+            count *= 2
+        found = Tuning(job.model, list(compared.values()))
+        winners = {each.rows.name: each.winner() for each in races}
+        tuned.write(job, winners, model_facts(session.identity.meaning), found)
+    return found
+
+
+def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared]]:
+    task, questions, found, compared = job.task_content or {}, gold_questions(job, gold), [], {}
+    for name, keys in task["questions"].items():
+        question, compared[name] = questions.get(name or None, Question()), Compared(name or None)
+        if left := len(question.unmatched) + question.errors:
+            console.warn(f"{left:,} gold rows of '{name}' are left out: they are bad, or their values name no option")
+        if "choices" not in keys and "choices_from" not in keys:
+            compared[name].note = "left as it is, since it has no choices"
+        elif len(question.decisions) < _LEAST_ROWS:
+            compared[
+                name
+            ].note = f"left as it is, since it has {len(question.decisions)} gold rows of {_LEAST_ROWS} needed"
+        else:
+            reads_files = "document_path" in task or "images" in task or question.decisions[0].row["record"][0].implied
+            found.append(GoldRows(name, keys, question.decisions, bool(reads_files)))
+    if not found:
+        raise Refusal(
+            f"no question with choices has the {_LEAST_ROWS} gold rows that tuning needs; give it a 'gold' in the "
+            f"task, or give --gold FIELD (the fields are: {', '.join(gold.seen_fields)[:200] or 'none'})"
+        )
+    return found, compared
+
+
+class _Race:
+    """Of one question. The task's own way is first, and is never dropped."""
+
+    def __init__(self, job: Job, rows: GoldRows, compared: Compared, depths: tuple[int, ...], examples: Path) -> None:
+        self.rows, self._compared, self._skipped = rows, compared, list[Score]()
+        self.live, self._dropped = list[Trial](), list[Trial]()
+        for way in rows.ways(examples):
+            try:
+                self.live.append(Trial(job, rows, way, depths))
+            except Refusal as error:
+                if not self.live:
+                    raise
+                self._skipped.append(Score(way.name, note=f"not tried: {error}"))
+
+    @property
+    def is_running(self) -> bool:
+        return len(self.live[0].answers) < len(self.rows.graded)
+
+    def skip(self, trial: Trial, why: str) -> None:
+        if trial is self.live[0]:
+            raise Refusal(f"the question '{self.rows.name}' fails on most gold rows: {why}")
+        self.live.remove(trial)
+        self._skipped.append(Score(trial.way.name, note=f"not tried: {why}"))
+
+    def judge(self, num_layers: int) -> None:
+        """A head gains from every further row, so the best one goes on however far behind it is."""
+        for trial in self.live:
+            trial.judge(num_layers)
+        variants = sorted((x for each in self.live for x in each.variants), key=lambda x: (-x.rights.sum(), x.cost))
+        kept = [self.live[0], *[each.trial for each in variants if each.addition == "head"][:1]]
+        kept += [each.trial for each in variants if not tuning.is_poor(each.rights, variants[0].rights)]
+        if self.is_running:
+            self._dropped += [each for each in self.live if each not in kept]
+            self.live = [each for each in self.live if each in kept]
+
+    def winner(self) -> Variant:
+        """It also fills in the comparison."""
+        variants, compared = [x for each in self.live for x in each.variants], self._compared
+        chosen = variants[tuning.best([each.rights for each in variants], [each.cost for each in variants])]
+        for trial in (*self.live, *self._dropped):
+            errors = sum(not isinstance(each, Answer) for each in trial.answers)
+            notes = ["dropped"] * (trial in self._dropped) + [f"{errors:,} error rows"] * bool(errors)
+            for variant in trial.variants:
+                variant.score.note = "; ".join(notes)
+                compared.ways.append(variant.score)
+        compared.ways.sort(key=lambda each: (-each.rows, -(each.accuracy or 0)))
+        compared.ways += self._skipped
+        compared.chosen, compared.majority = chosen.score.name, self.rows.majority
+        if chosen.addition == "head" and not self.rows.is_multi_label:
+            known = {int(self.rows.graded[at].gold[0]) for at in chosen.trial.fitted_rows}
+            if unknown := [x for at, x in enumerate(self.rows.queries[0].choices or ()) if at not in known]:
+                compared.note = f"The head had no gold row of these, so it will not give them: {', '.join(unknown)}"
+        return chosen
+
+
+def _cost(races: list[_Race], renderer: Renderer, max_cost: float) -> None:
+    """Finds each way's tokens a row, and skips the dear ones. Questions asked in one way split what they share."""
+    by_way: dict[str, list[tuple[_Race, Trial]]] = defaultdict(list)
+    for race in races:
+        for trial in race.live:
+            by_way[trial.way.name].append((race, trial))
+    for pairs in by_way.values():
+        prompts, totals = {}, {}
+        for race, trial in pairs:
+            try:
+                prompts[trial] = trial.prompts(renderer)
+            except RowError as error:
+                race.skip(trial, error.problem)
+                continue
+            totals[trial] = distinct_tokens(chain(*prompts[trial]))
+        share = distinct_tokens(x for each in prompts.values() for x in chain(*each)) / max(sum(totals.values()), 1)
+        for trial, own in prompts.items():  # The first row pays for what all rows share.
+            trial.tokens = share * (totals[trial] - distinct_tokens(own[0])) / max(len(own) - 1, 1)
+    for race in races:
+        costs = {each: each.tokens + 2 * each.queries[0].settings.reason for each in race.live}
+        for trial, tokens in costs.items():
+            if tokens > max_cost * max(costs[race.live[0]], 1):
+                race.skip(trial, f"{tokens:,.0f} tokens a row is more than --max-cost allows")
+
+
+def _run_round(session: Session, races: list[_Race], count: int) -> None:
+    """Requests that start alike go together, so that their start is computed once."""
+    trials, started = [trial for race in races for trial in race.live], time.monotonic()
+    work = [
+        ((-1, trial.rows.groups[at]) if trial.shares_documents else (number, ""), request, outcomes)
+        for number, trial in enumerate(trials)
+        for at, request, outcomes in trial.work(count)
+    ]
+    work.sort(key=lambda each: each[0])
+    most = min(count, max(len(each.rows.graded) for each in races))
+    console.say(f"trying {len(trials)} ways, up to gold row {most:,}")
+    for (_, _, outcomes), outcome in zip(work, session.outcomes([each[1] for each in work]), strict=True):
+        outcomes.append(outcome)
+    console.say(f"that took {time.monotonic() - started:.0f} s")

@@ -29,6 +29,11 @@ def as_hashed(query: Query, text_digest: str | None) -> Query:
     return msgspec.structs.replace(query, document=text_digest, images=images)
 
 
+def as_first_worded(message: str) -> str:
+    """An error row is hashed by its message, which must not change as a setting gains a value."""
+    return message.replace("one of letter, text, name", "one of letter, text")
+
+
 def known_hashes(request: Request) -> Iterator[str]:
     """Its own hash, and then those that an earlier release may have stored for it."""
     yield request.request_hash

@@ -14,7 +14,7 @@ from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.fields import FieldSorter
-from batchrun.manifests.hashes import as_hashed, document_digest
+from batchrun.manifests.hashes import as_first_worded, as_hashed, document_digest
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
@@ -234,7 +234,7 @@ class RecordParser:
         try:
             metadata_json = _encode(metadata).decode() if metadata else "{}"
             if isinstance(query, RowError):
-                request_hash = self._hash(query.describe(origin))  # So the row is rewritten when its message changes.
+                request_hash = self._hash(as_first_worded(query.describe(origin)))  # Another fault rewrites the row.
             else:
                 request_hash = self._hash(as_hashed(query, document.digest))
         except (TypeError, ValueError, OverflowError, RecursionError) as error:

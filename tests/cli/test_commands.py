@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import batchrun
-from batchrun.commands.export import export_results
+from batchrun.commands.export import Shape, export_results
 from batchrun.io import export
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.job import Job
@@ -102,7 +102,7 @@ def test_export_in_manifest_order_through_many_buckets(finished, tmp_path, monke
     assert [json.loads(line)["id"] for line in printed.splitlines()] == finished.ids
     monkeypatch.setattr(export, "BUCKET_BYTES", 3000)
     finished.write([{"id": each, "prompt": each} for each in finished.ids[:0:-1]])
-    export_results(OutputFolder(finished.output), tmp_path / "all.arrow", None, Job((finished.manifest,)))
+    export_results(OutputFolder(finished.output), tmp_path / "all.arrow", None, Job((finished.manifest,)), Shape())
     assert pa.ipc.open_file(tmp_path / "all.arrow").read_all()["id"].to_pylist() == finished.ids[::-1]
 
 

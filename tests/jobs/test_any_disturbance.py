@@ -92,18 +92,19 @@ def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_pa
     assert kills
 
 
-def test_compact_survives_a_kill_at_every_step(quick_job):
+@pytest.mark.parametrize("count", [40, pytest.param(100, marks=pytest.mark.slow)])
+def test_compact_survives_a_kill_at_every_step(quick_job, count):
     job = quick_job
-    job.write([{"id": key, "prompt": "p"} for key in range(100)])
+    job.write([{"id": key, "prompt": "p"} for key in range(count)])
     together(job, (job.arguments(), None))
     original, expected, files = job.output, job.rows(), len(list(job.output.glob("*.arrow")))
     for killed_at in range(999):
         job.output = job.output.with_name(f"copy-{killed_at}")
         shutil.copytree(original, job.output)
         (status,) = together(job, (["compact", "--output", job.output], killed_at))
-        assert job.rows() == expected and (not job.succeeded or len(job.plain_rows()) == 100)
+        assert job.rows() == expected and (not job.succeeded or len(job.plain_rows()) == count)
         assert together(job, (["compact", "--output", job.output], None)) == [0]
-        job.assert_complete(100)
+        job.assert_complete(count)
         assert job.rows() == expected and len(list(job.output.glob("*.arrow"))) < files / 2
         if status == 0:
             break

@@ -71,21 +71,25 @@ def too_sure(count, temperature, **columns):
 def test_calibration_recovers_each_questions_temperature_and_reaches_the_precision():
     rows = too_sure(4000, 3, question_id="a") + too_sure(2000, 0.5, question_id="b")
     rows += too_sure(15, 1, question_id="c") + too_sure(15, 1, question_id="d")
-    first, second, pooled = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5).fits
+    first, second, pooled = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5, 0.95).fits
     assert (first.temperature, second.temperature) == pytest.approx((3, 0.5), rel=0.1)
     assert pooled.question_ids == ["c", "d"] and first.fitted_rows == first.held_out["rows"] == 2000
     assert first.held_out["error_after"] < 0.04 < 0.1 < first.held_out["error_before"]
     assert first.held_out["precision"] == pytest.approx(0.9, abs=0.03)
-    kept = [each for each in (calibration.applied(x, first) for x in rows[:4000]) if not each["needs_review"]]
+    kept = [
+        each
+        for each in (calibration.Corrections(fits={"a": first}).applied(x) for x in rows[:4000])
+        if not each["needs_review"]
+    ]
     assert figures(kept)["decisions"]["accuracy"] == pytest.approx(0.9, abs=0.02)
 
 
 def test_a_precision_out_of_reach_marks_every_row():
     rows = [row(n, n % 3, [0.9, 0.05, 0.05]) for n in range(60)]
-    (fit,) = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5).fits
-    assert fit.threshold is None and calibration.applied(rows[0], fit)["needs_review"]
+    (fit,) = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5, 0.95).fits
+    assert fit.threshold is None and calibration.Corrections(fits={None: fit}).applied(rows[0])["needs_review"]
     with pytest.raises(Refusal, match="at least 20"):
-        calibration.calibrate(Gold([], None).questions(rows[:19]), 0.9, 0.5)
+        calibration.calibrate(Gold([], None).questions(rows[:19]), 0.9, 0.5, 0.95)
 
 
 @pytest.mark.parametrize(
@@ -109,5 +113,5 @@ def test_a_questions_gold_column_is_chosen_once():
 def test_a_temperature_that_is_worse_on_held_out_rows_is_not_stored():
     ids = sorted(map(str, range(40)), key=content_hash)  # The first half is held out.
     golds = ["cat"] * 19 + ["dog"] + ["cat", "dog", "big_bird", "dog"] * 5
-    fitted = calibration.calibrate(Gold([], None).questions(map(row, ids, golds, [SHARES[0]] * 40)), 0.9, 0.5)
+    fitted = calibration.calibrate(Gold([], None).questions(map(row, ids, golds, [SHARES[0]] * 40)), 0.9, 0.5, 0.95)
     assert fitted.fits[0].temperature == 1 and "is not stored" in "".join(calibration.calibration_lines(fitted))

@@ -59,7 +59,7 @@ def checked_task(given: Any, where: str, folder: Path) -> Fields:
 
 
 def with_relative_paths(task: Fields, folder: Path) -> Fields:
-    """A checked task, as a file in that folder would have it."""
+    """A checked task, as a file in that folder would have it. What lies outside it keeps its whole path."""
     task, base = dict(task), Path(task["folder"])
     if task.keys().isdisjoint(("document_path", "images")):  # Nothing else needs its `folder`.
         base = folder
@@ -73,7 +73,7 @@ def with_relative_paths(task: Fields, folder: Path) -> Fields:
             found = {key: {x: relative(x, y) for x, y in each.items()} for key, each in inner}
             return found if name == "questions" else found[""]
         is_path = name in ("from", "head") or (name in OPTIONS and _takes_path(OPTIONS[name]))
-        return os.path.join(".", os.path.relpath(value, base)) if is_path and os.path.isabs(str(value)) else value
+        return f"./{Path(value).relative_to(base)}" if is_path and Path(str(value)).is_relative_to(base) else value
 
     return {name: relative(name, value) for name, value in task.items() if (name, value) != ("folder", ".")}
 

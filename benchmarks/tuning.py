@@ -1,0 +1,122 @@
+"""Accuracy and cost of plain letters and of what `tune` chooses, on rows that nothing was fitted or chosen on."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import msgspec
+
+from batchrun.quality.tuning import Tuning, tuning_lines
+from batchrun.settings.table import DEFAULT_MODEL
+from benchmarks.measure import BATCHRUN, print_table, processor, records_of, run_batchrun
+
+Fields = dict[str, Any]
+
+GOLD_ROWS = 200
+TOPICS = {  # A model wrote the descriptions.
+    "auto and commute": "cars, fuel, traffic and directions",
+    "banking": "bank accounts, bills and transfers",
+    "credit cards": "cards, their limits, rewards and fees",
+    "home": "lists, reminders, calendar, music and orders",
+    "kitchen and dining": "recipes, food and restaurants",
+    "meta": "the assistant's settings, and replies like yes, no or cancel",
+    "small talk": "greetings, jokes and questions about the assistant",
+    "travel": "flights, hotels, visas and other countries",
+    "utility": "time, weather, alarms, calls, sums and definitions",
+    "work": "pay, taxes, benefits, meetings and days off",
+}
+
+
+class Data(NamedTuple):
+    gold: list[Fields]
+    new: list[Fields]
+    tasks: dict[str, Fields]  # By their names in the table.
+    to_tune: Fields
+
+
+def texts() -> Data:
+    rows = records_of("texts")
+    task = {"document": "{{ document }}", "question": "Which topic is this request to a virtual assistant about?"}
+    described = task | {"choices": TOPICS}
+    shown = described | {"scoring": "name", "examples": {"from": "gold.jsonl", "per_choice": 2}, "prior": "batch"}
+    tasks = {"letters": task | {"choices": list(TOPICS)}, "names, 2 examples each, prior": shown}
+    return Data(rows[:GOLD_ROWS], rows[GOLD_ROWS:], tasks, described)
+
+
+def choices() -> Data:
+    rows, task = records_of("choices"), {"question": "{{ question }}", "choices_from": "choices"}
+    return Data(rows[:GOLD_ROWS], rows[GOLD_ROWS:], {"letters": task}, task)
+
+
+def contracts() -> Data:
+    """A row is a contract and a statement. No contract is on both sides."""
+    gold, new = (
+        [
+            each | {"id": f"{record['id']}/{each['id']}", "document": record["document"]}
+            for record in records_of(name)
+            for each in record["questions"]
+        ]
+        for name in ("fanout", "contracts")
+    )
+    task = {"document": "{{ document }}", "question": "{{ question }}", "choices": gold[0]["choices"]}
+    return Data(gold, new, {"letters": task}, task)
+
+
+DATA = {each.__name__: each for each in (texts, choices, contracts)}
+
+
+def majority(data: Data) -> float:
+    """The accuracy of giving each question's commonest gold answer, unread."""
+    answers: dict[Any, Counter[str]] = defaultdict(Counter)
+    field = "label" if "label" in data.gold[0] else "answer"
+    for row in data.gold:
+        for key in {None, row.get("question")}:
+            answers[key][row[field]] += 1
+    return fmean(answers.get(x.get("question"), answers[None]).most_common(1)[0][0] == x[field] for x in data.new)
+
+
+def measure(name: str, model: str, folder: Path) -> list[list[str]]:
+    data, table = DATA[name](), []
+    for stem, rows in (("gold", data.gold), ("new", data.new)):
+        (folder / f"{stem}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    for stem, task in (data.tasks | {"start": data.to_tune}).items():
+        (folder / f"{stem}.json").write_text(json.dumps({"id": "id", "model": model} | task))
+    files = "--manifest", folder / "gold.jsonl", "--task", folder / "start.json", "--to", folder / "tuned.json"
+    tuned = run_batchrun("tune", *files, log=sys.stderr)
+    print(*tuning_lines(found := msgspec.convert(tuned, Tuning)), sep="\n", file=sys.stderr)
+    labels = {x: x for x in data.tasks} | {"tuned": f"tuned in {tuned['wall_s']:.0f} s: {found.questions[0].chosen}"}
+    for stem, label in labels.items():
+        output = folder / f"{stem}.results"
+        ran = run_batchrun("--manifest", folder / "new.jsonl", "--task", folder / f"{stem}.json", "--output", output)
+        against = [] if stem == "letters" else ["--compare", str(folder / "letters.results")]
+        command = [*BATCHRUN, "evaluate", "--output", str(output), *against, "--json"]
+        judged = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        accuracy = "{accuracy:.1%} ({interval[0]:.0%} to {interval[1]:.0%})".format(**judged["decisions"])
+        gain = against and "{difference:+.1%} ({interval[0]:+.0%} to {interval[1]:+.0%})".format(**judged["comparison"])
+        table.append([f"`{name}`", label, accuracy, gain or "", f"{ran['computed_tokens']:,}", f"{ran['run_s']:.0f} s"])
+        print(*table[-1], sep=" | ", file=sys.stderr)  # The whole can take an hour.
+    return [[f"`{name}`", "the commonest answer to each question", f"{majority(data):.1%}", "", "", ""], *table]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
+    given = parser.parse_args()
+
+    table = [["Data", "Way", "Accuracy", "Gain on letters", "Computed tokens", "Time"]]
+    for name in given.data:
+        with tempfile.TemporaryDirectory() as scratch:
+            table += measure(name, given.model, Path(scratch))
+    print(f"{given.model}, {processor()}\n")
+    print_table(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -90,7 +90,9 @@ def measure(name: str, model: str, folder: Path) -> list[list[str]]:
     files = "--manifest", folder / "gold.jsonl", "--task", folder / "start.json", "--to", folder / "tuned.json"
     tuned = run_batchrun("tune", *files, log=sys.stderr)
     print(*tuning_lines(found := msgspec.convert(tuned, Tuning)), sep="\n", file=sys.stderr)
-    labels = {x: x for x in data.tasks} | {"tuned": f"tuned in {tuned['wall_s']:.0f} s: {found.questions[0].chosen}"}
+    labels = {x: x for x in data.tasks} | {"tuned": f"`tune` chose {found.questions[0].chosen}"}
+    if found.questions[0].chosen == "letters" and data.to_tune == data.tasks["letters"]:
+        labels = {"letters": "letters, which `tune` chose"}
     for stem, label in labels.items():
         output = folder / f"{stem}.results"
         ran = run_batchrun("--manifest", folder / "new.jsonl", "--task", folder / f"{stem}.json", "--output", output)
@@ -99,21 +101,23 @@ def measure(name: str, model: str, folder: Path) -> list[list[str]]:
         judged = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         accuracy = "{accuracy:.1%} ({interval[0]:.0%} to {interval[1]:.0%})".format(**judged["decisions"])
         gain = against and "{difference:+.1%} ({interval[0]:+.0%} to {interval[1]:+.0%})".format(**judged["comparison"])
-        table.append([f"`{name}`", label, accuracy, gain or "", f"{ran['computed_tokens']:,}", f"{ran['run_s']:.0f} s"])
+        table.append([f"`{name}`", label, accuracy, gain or "", f"{ran['computed_tokens']:,}"])
         print(*table[-1], sep=" | ", file=sys.stderr)  # The whole can take an hour.
-    return [[f"`{name}`", "the commonest answer to each question", f"{majority(data):.1%}", "", "", ""], *table]
+    return [[f"`{name}`", "the commonest answer to each question", f"{majority(data):.1%}", "", ""], *table]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
+    parser.add_argument("--keep", type=Path, help="a new folder for the tasks and results")
     given = parser.parse_args()
 
-    table = [["Data", "Way", "Accuracy", "Gain on letters", "Computed tokens", "Time"]]
+    table = [["Data", "Way", "Accuracy", "Gain on letters", "Computed tokens"]]
     for name in given.data:
         with tempfile.TemporaryDirectory() as scratch:
-            table += measure(name, given.model, Path(scratch))
+            (folder := (given.keep or Path(scratch)) / name).mkdir(parents=True)
+            table += measure(name, given.model, folder)
     print(f"{given.model}, {processor()}\n")
     print_table(table)
 

@@ -95,7 +95,7 @@ class Engine:
     def __init__(self, model: StrPath | None = None, **options: Any) -> None:
         from batchrun.jobs.session import Session
 
-        self._session = Session(_job(_ENGINE_GROUPS, options, None, model=model), warnings.warn)
+        self._session = Session(_job(_ENGINE_GROUPS, options, None, model=model), warnings.warn, keeps_documents=True)
 
     @property
     def fingerprint(self) -> str:

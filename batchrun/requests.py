@@ -46,12 +46,15 @@ def scale_of(choices: list[str]) -> list[float]:
 
 
 class Image(msgspec.Struct, frozen=True, gc=False):
-    """A picture that stands before character `at` of a document's text: an image file, or a page of a PDF."""
+    """A picture that stands before character `at` of a document's text: an image file, or a page of a PDF.
+
+    In a chat, `at` counts through the messages' texts, with one character between each and the next.
+    """
 
     at: int
     sha256: str  # Of the file.
     page: int | None = None
-    path: str = ""  # Not hashed.
+    path: str = ""  # Or a data URL. Not hashed.
 
 
 class Head(msgspec.Struct, frozen=True, gc=False):
@@ -192,6 +195,7 @@ class Answer(msgspec.Struct, gc=False):
     deciding_chunk: int | None = None
     texts: list[str] | None = None
     reasoning: str | None = None
+    sample_reasonings: list[str | None] | None = None
 
 
 Outcome = Answer | RowError

@@ -21,6 +21,7 @@ _MARKED = re.compile(
     r"\s*(?:[(\[]([A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*|([A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*))(\S.*)", re.DOTALL
 )
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+IMAGES = "_images"
 _PARTS = 'a string, or a list of parts like {"text": "..."}'
 
 Check = Callable[[str, Any], Any]  # It takes a field's name, for the error, and its value.
@@ -140,7 +141,12 @@ def token_ids(field: str, value: Any) -> list[int]:
     return value
 
 
+class ImageParts(list[tuple[int, str]]):
+    """Each image's place in a message's text, and its path or URL."""
+
+
 def messages(field: str, value: Any) -> list[dict[str, Any]]:
+    """Each one's content becomes its text, and any images go under the key IMAGES."""
     wanted = 'a list of objects like {"role": "user", "content": "Hi"}'
     if type(value) is not list or not value or not all(type(message) is dict for message in value):
         raise bad(field, value, wanted)
@@ -148,7 +154,13 @@ def messages(field: str, value: Any) -> list[dict[str, Any]]:
     for message in checked:
         if type(message.get("role")) is not str or not ("content" in message or "tool_calls" in message):
             raise bad(field, message, wanted)
-        message["content"] = joined_parts(field, message.get("content", ""))
+        content, text, images = message.get("content", ""), "", ImageParts()
+        for part in [{"text": content}] if type(content) is str else parts(field, content):
+            if (image := part.get("image_url", part.get("image"))) is None:
+                text += part_text(field, part)
+            else:
+                images.append((len(text), filled_text(field, image.get("url") if type(image) is dict else image)))
+        message |= {"content": text, IMAGES: images} if images else {"content": text}
     return checked
 
 

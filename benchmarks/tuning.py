@@ -81,14 +81,15 @@ def majority(data: Data) -> float:
     return fmean(answers.get(x.get("question"), answers[None]).most_common(1)[0][0] == x[field] for x in data.new)
 
 
-def measure(name: str, model: str, folder: Path) -> list[list[str]]:
-    data, table = DATA[name](), []
+def measure(name: str, given: argparse.Namespace, folder: Path) -> list[list[str]]:
+    data, model, table = DATA[name](), given.model, []
+    data = data._replace(gold=data.gold[: given.gold], new=data.new[: given.new])
     for stem, rows in (("gold", data.gold), ("new", data.new)):
         (folder / f"{stem}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
     for stem, task in (data.tasks | {"start": data.to_tune}).items():
         (folder / f"{stem}.json").write_text(json.dumps({"id": "id", "model": model} | task))
     files = "--manifest", folder / "gold.jsonl", "--task", folder / "start.json", "--to", folder / "tuned.json"
-    tuned = run_batchrun("tune", *files, log=sys.stderr)
+    tuned = run_batchrun("tune", *files, *(["--max-cost", given.max_cost] if given.max_cost else []), log=sys.stderr)
     print(*tuning_lines(found := msgspec.convert(tuned, Tuning)), sep="\n", file=sys.stderr)
     labels = {x: x for x in data.tasks} | {"tuned": f"`tune` chose {found.questions[0].chosen}"}
     if found.questions[0].chosen == "letters" and data.to_tune == data.tasks["letters"]:
@@ -110,6 +111,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
+    parser.add_argument("--gold", type=int, help="the most gold rows")
+    parser.add_argument("--new", type=int, help="the most rows to judge on")
+    parser.add_argument("--max-cost", type=float, help="as for tune")
     parser.add_argument("--keep", type=Path, help="a new folder for the tasks and results")
     given = parser.parse_args()
 
@@ -117,7 +121,7 @@ def main() -> None:
     for name in given.data:
         with tempfile.TemporaryDirectory() as scratch:
             (folder := (given.keep or Path(scratch)) / name).mkdir(parents=True)
-            table += measure(name, given.model, folder)
+            table += measure(name, given, folder)
     print(f"{given.model}, {processor()}\n")
     print_table(table)
 

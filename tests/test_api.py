@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import batchrun
+from tests.support.models import prose, save_model, tokenizer_of
 
 RECORDS = [
     {"id": "p", "prompt": "the rent", "temperature": 1},
@@ -102,3 +103,32 @@ def test_an_argument_of_the_wrong_type_is_named(tiny_model):
     ]:
         with pytest.raises(batchrun.Refusal, match=said):
             call()
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
+def test_an_engine_keeps_documents_between_calls(request, model):
+    model = request.getfixturevalue(model)
+    engine, fresh = (batchrun.Engine(model, precision="fp32", execution=each) for each in ("cached", "full"))
+    for number, question in enumerate(["the rent", "the river", "a party", "by a tenant"]):
+        asked = [{"document": prose(number % 2, 200), "question": question, "choices": ["yes", "no"]}]
+        (row,), (expected,) = engine.run(asked), fresh.run(asked)
+        assert row["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
+        assert (row["reused_tokens"] > 200) == (number > 1)
+
+
+def test_a_prompt_format_can_give_the_question_verbatim(tiny_model, tmp_path):
+    (wording := tmp_path / "format.json").write_text('{"question": "{question}", "option": "", "choose": ""}')
+    engine, block = batchrun.Engine(tiny_model, precision="fp32", prompt_format=wording), "the rent?\n(A) yes (B) no"
+    asked = {"question": block, "choices": ["yes", "no"]}
+    decided, written, rotated = engine.run([asked, {"prompt": block, "max_tokens": 1}, asked | {"rotations": 2}])
+    assert (
+        decided["prompt_tokens"] == written["prompt_tokens"] == decided["reused_tokens"] + written["reused_tokens"] + 1
+    )
+    assert decided["choice"] and rotated["error_code"] == "unsupported"
+
+
+def test_sentencepiece_keeps_the_space_before_a_token_and_a_raw_completion(tmp_path):
+    engine, tokenizer = batchrun.Engine(save_model(tmp_path, tokenizer="pieces")), tokenizer_of("pieces")
+    settings = {"max_tokens": 2, "logprobs": 1, "logit_bias": {str(tokenizer.convert_tokens_to_ids("▁to")): 100}}
+    raw, chat = engine.run([{"prompt": "the", "raw": True}, {"prompt": "the"}], **settings)
+    assert (raw["text"], chat["text"], raw["tokens"], chat["tokens"]) == (" to to", "to to", [" to"] * 2, [" to"] * 2)

@@ -14,10 +14,13 @@ _CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = ("tokenizer.json", TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS = "model.safetensors"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", TEMPLATE_FILE, _WEIGHT_INDEX, DEPTH_FILE),
+    _PROCESSOR_TEMPLATE,
     *IMAGE_FILES,
     *VOCABULARY_FILES,
     *TOKENIZER_SETTINGS_FILES,
@@ -29,6 +32,7 @@ class Checkpoint:
     name: str
     folder: Path
     commit: str | None = None  # Only for a model from the hub.
+    template_file: Path | None = None  # It takes the place of the model's own chat template.
 
     def refusal(self, problem: str) -> Refusal:
         return Refusal(f"model {self.name}: {problem}")
@@ -60,16 +64,23 @@ class Checkpoint:
         return files
 
     def stamps(self) -> list[Stamp | None]:
+        return [*self.own_stamps(), *map(stamp_of, filter(None, [self.template_file]))]
+
+    def own_stamps(self) -> list[Stamp | None]:
         return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, *self.weight_names())]
 
     def chat_template(self) -> Any:
         """As it is stored: a string, a list of named templates, or None."""
         try:
-            if path := self.path_of(TEMPLATE_FILE):
-                return path.read_text(encoding="utf-8")
-            return self.read_json("tokenizer_config.json").get("chat_template")
+            return self.template_file.read_text(encoding="utf-8") if self.template_file else self.own_template()
         except (OSError, UnicodeDecodeError) as error:
-            raise self.refusal(f"cannot read {TEMPLATE_FILE}: {one_line(error)}") from error
+            raise self.refusal(f"cannot read {self.template_file or TEMPLATE_FILE}: {one_line(error)}") from error
+
+    def own_template(self) -> Any:
+        if path := self.path_of(TEMPLATE_FILE):
+            return path.read_text(encoding="utf-8")
+        holders = map(self.read_json, ("tokenizer_config.json", _PROCESSOR_TEMPLATE))
+        return next((each["chat_template"] for each in holders if each.get("chat_template") is not None), None)
 
     def eos_token_ids(self) -> list[int]:
         """Those of both config files: chat models often list their end-of-turn token in only one."""

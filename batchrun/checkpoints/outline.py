@@ -18,6 +18,7 @@ _HARMLESS = {
     "collections.Counter",
     "_codecs.encode",
 }
+_BARRED = ("os", "posix", "nt", "sys", "subprocess")  # No metadata is made of these.
 _LEGACY_HEADERS = 3
 
 
@@ -32,6 +33,22 @@ class _Inert(str):
         return self
 
 
+class StandIn(dict[Any, Any]):
+    """Takes the place of an object of any other class, whose code is never imported. It holds its attributes."""
+
+    def __init__(self, *_: Any) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
+
+    def __call__(self, *_: Any) -> "StandIn":
+        return self
+
+    def extend(self, items: Any) -> None:
+        pass
+
+
 class _Outliner(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -42,7 +59,9 @@ class _Outliner(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if module in ("torch", "torch.storage", "torch.torch_version") or f"{module}.{name}" in _HARMLESS:
             return _Inert(name)
-        raise PermissionError(f"{module}.{name}")
+        if module in _BARRED or (module in ("builtins", "__builtin__") and name in ("eval", "exec", "__import__")):
+            raise PermissionError(f"{module}.{name}")
+        return StandIn
 
     def persistent_load(self, identifier: Any) -> None:
         return None

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from batchrun.checkpoints.checkpoint import TEMPLATE_FILE, TOKENIZER_SETTINGS_FILES, Checkpoint, download
+from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download
 from batchrun.checkpoints.outline import outline, second_passes
 from batchrun.errors import Refusal
 from batchrun.settings.table import FileOptions
 from batchrun.stamps import Stamp, stamp_of
 
 _TOKENIZER = "tokenizer.json"
-_TOKENIZER_FILES = (_TOKENIZER, TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,15 +26,15 @@ class FileCheckpoint(Checkpoint):
     content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Its outline.
 
     def path_of(self, file_name: str) -> Path | None:
-        if self.no_tokenizer or file_name not in _TOKENIZER_FILES:
+        if self.no_tokenizer or file_name not in TOKENIZER_FILES:
             return None
         return super().path_of(self.tokenizer_name if file_name == _TOKENIZER else file_name)
 
     def weight_files(self) -> list[Path]:
         return [self.file, *filter(None, [self.options.pass2])]
 
-    def stamps(self) -> list[Stamp | None]:
-        paths = [*map(self.path_of, _TOKENIZER_FILES), *self.weight_files(), self.options.model_code]
+    def own_stamps(self) -> list[Stamp | None]:
+        paths = [*map(self.path_of, TOKENIZER_FILES), *self.weight_files(), self.options.model_code]
         return [stamp_of(path) for path in paths if path]
 
 
@@ -43,8 +42,10 @@ def find_file(name: str, revision: str | None, options: FileOptions) -> FileChec
     """`revision` is that of a tokenizer on the hub."""
     file = Path(name).expanduser().absolute()
     found = FileCheckpoint(name, file.parent, file=file, options=options)
-    if file.suffix in (".safetensors", ".json", ".gguf"):
-        raise found.refusal("give the folder that holds config.json and the weights, or one file of torch.save")
+    if file.suffix in (".safetensors", ".json"):
+        raise found.refusal(
+            "give the folder that holds config.json and the weights, a GGUF file, or one file of torch.save"
+        )
     try:
         content = outline(file)
     except ValueError as error:
@@ -85,7 +86,7 @@ def _with_tokenizer(found: FileCheckpoint, revision: str | None) -> FileCheckpoi
             return replace(found, folder=path)
     is_hub_name = name.count("/") <= 1 and not name.startswith((".", "/", "~"))
     with contextlib.nullcontext() if chosen else contextlib.suppress(Refusal):
-        fetched = download(name, revision, list(_TOKENIZER_FILES), is_offline=not chosen) if is_hub_name else None
+        fetched = download(name, revision, list(TOKENIZER_FILES), is_offline=not chosen) if is_hub_name else None
         if fetched and fetched.path_of(_TOKENIZER):
             return replace(found, folder=fetched.folder, commit=fetched.commit)
     if chosen:

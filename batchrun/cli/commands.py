@@ -197,14 +197,25 @@ def doctor(as_json: bool, **flags: Any) -> int:
 @options.default_model_option
 @click.option("--document", type=options.PATH, help="A file that PROMPT is a question about.")
 @click.option("--choice", "choices", multiple=True, help="An option, which makes it a decision. Give at least two.")
+@click.option("--echo", is_flag=True, help="Print the prompt first, as the model reads it.")
+@click.option("--show-special", is_flag=True, help="Print special tokens too, and any thought.")
 @options.flags("model_files", "request", "loading", "engine")
 @options.json_option
-def ask(prompt: str | None, document: Path | None, choices: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+def ask(
+    prompt: str | None,
+    document: Path | None,
+    choices: tuple[str, ...],
+    echo: bool,
+    show_special: bool,
+    as_json: bool,
+    **flags: Any,
+) -> int:
     """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""
     job = job_from(flags, blank_job())
-    from batchrun.commands.ask import ask
+    from batchrun.commands.ask import Display, ask
 
-    return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), as_json) else 0
+    display = Display(as_json, echo, show_special)
+    return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), display, bool(flags["preset"])) else 0
 
 
 @click.command()

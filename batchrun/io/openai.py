@@ -23,6 +23,8 @@ def output_line(row: Row, model: str) -> Row:
         response["body"] = _response(row, model, tag)
         return line
     is_chat, samples = json.loads(row["metadata"]).get("url") != "/v1/completions", row["samples"] or [row]
+    thoughts = row["sample_reasonings"] or [row["reasoning"]] * len(samples)
+    samples = [sample | {"reasoning": thought} for sample, thought in zip(samples, thoughts, strict=True)]
     read, written = row["prompt_tokens"] // len(samples), row["generated_tokens"]
     response["body"] = {
         "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{tag}",
@@ -42,13 +44,15 @@ def _response(row: Row, model: str, tag: str) -> Row:
         "incomplete" if is_cut else "completed",
         {"type": "output_text", "text": row["text"], "annotations": []},
     )
+    thought = {"type": "reasoning_text", "text": row["reasoning"]}
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     usage |= {"input_tokens_details": {"cached_tokens": row["reused_tokens"]}}
     return {
         **{"id": f"resp_{tag}", "object": "response", "created_at": int(row["created_at"].timestamp()), "model": model},
         **{"status": status, "error": None, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None},
         "output": [
-            {"id": f"msg_{tag}", "type": "message", "role": "assistant", "status": status, "content": [content]}
+            *[{"id": f"rs_{tag}", "type": "reasoning", "summary": [], "content": [thought]}] * bool(row["reasoning"]),
+            {"id": f"msg_{tag}", "type": "message", "role": "assistant", "status": status, "content": [content]},
         ],
         **{"parallel_tool_calls": False, "tool_choice": "none", "tools": []},
         "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}},
@@ -57,7 +61,8 @@ def _response(row: Row, model: str, tag: str) -> Row:
 
 def _choice(index: int, sample: Row, is_chat: bool) -> Row:
     text = sample.get("choice") or sample["text"] or ", ".join(sample.get("labels") or [])
-    content = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    thought = {} if sample["reasoning"] is None else {"reasoning": sample["reasoning"]}
+    content = {"message": {"role": "assistant", "content": text} | thought} if is_chat else {"text": text}
     logprobs = None if sample["logprobs"] is None else _chat_logprobs(sample) if is_chat else _text_logprobs(sample)
     reason = "length" if sample["finish_reason"] == "length" else "stop"
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason, "stop_reason": None}

@@ -78,6 +78,7 @@ SCHEMA = pa.schema(
         "deciding_chunk": pa.int32(),
         "texts": pa.list_(pa.string()),
         "reasoning": pa.string(),
+        "sample_reasonings": pa.list_(pa.string()),
     }
 )
 # A later format only adds columns at the end.

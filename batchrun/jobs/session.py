@@ -12,7 +12,7 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.identity import Identity
 from batchrun.io.schema import SCHEMA, Row, result_row
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.jobs.resume.meaning import first_facts, load_config_for, placement_notice
 from batchrun.jobs.workers.devices import assign_devices
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
@@ -24,12 +24,21 @@ from batchrun.runtime.loading import load_engine
 
 
 class Session:
-    def __init__(self, job: Job, notify: Callable[[str], None], load_config: LoadConfig | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        notify: Callable[[str], None],
+        load_config: LoadConfig | None = None,
+        keeps_documents: bool = False,
+    ) -> None:
         self.job, self._notify = job, notify
         devices, load_config = _devices(job), load_config or load_config_for(job, None)
+        if notice := placement_notice(job, load_config):
+            notify(notice)
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
-        self.engine = load_engine(replace(load_config, precision=precision, date=facts.get("date")), devices, notify)
+        load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)
+        self.engine = load_engine(load_config, devices, notify)
         self.identity = Identity(facts, self.engine.numerics)
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:

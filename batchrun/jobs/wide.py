@@ -83,6 +83,9 @@ class WideTable:
                 }
         if len(kinds) > _MOST_QUESTIONS:
             raise Refusal(f"--wide would have columns for {len(kinds):,} question ids; export without it")
+        for table in export.in_stored_order(self._results.folder, self._results.stored):  # Only the model knows.
+            for name in kinds.keys() & table["question_id"].filter(table["reasoning"].is_valid()).unique().to_pylist():
+                kinds[name].add("reasoning")
         self._chunked = {name for name, own in kinds.items() if "texts" in own}
         usual = {
             (name, kind): of_kind

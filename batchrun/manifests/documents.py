@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname, urlopen
 
 from batchrun import values
 from batchrun.errors import ErrorCode, RowError, one_line
@@ -79,11 +81,29 @@ def _from_parts(value: Any, folder: Path) -> Document:
         elif "text" in part:
             raise values.bad("document", part, "either text or an image in each part")
         else:
-            name = values.filled_text("document", part["image"])
-            with _reading(name, ErrorCode.UNREADABLE_IMAGE, "document"):
-                digest = hashlib.sha256(_content(folder / name)).hexdigest()
-            images.append(Image(len(text), digest, None, str((folder / name).absolute())))
+            images.append(_image(len(text), values.filled_text("document", part["image"]), folder, "document"))
     return Document(text, tuple(images))
+
+
+def images_of(messages: list[Fields], folder: Path) -> tuple[Image, ...]:
+    """It takes them out of the messages."""
+    images, start = [], 0
+    for message in messages:
+        if type(message.get(values.IMAGES)) is values.ImageParts:
+            images += [_image(start + at, name, folder, "messages") for at, name in message.pop(values.IMAGES)]
+        start += len(message["content"]) + 1
+    return tuple(images)
+
+
+def _image(at: int, name: str, folder: Path, field: str) -> Image:
+    is_data = name.startswith("data:")
+    with _reading(name[:40] if is_data else name, ErrorCode.UNREADABLE_IMAGE, field):
+        if is_data:
+            return Image(at, hashlib.sha256(urlopen(name).read()).hexdigest(), None, name)
+        if name.startswith(("http://", "https://")):
+            raise ValueError("is not fetched; download it, and give its path or a data URL")
+        path = folder / (url2pathname(urlsplit(name).path) if name.startswith("file://") else name)
+        return Image(at, hashlib.sha256(_content(path)).hexdigest(), None, str(path.absolute()))
 
 
 def names_files(fields: Fields) -> bool:

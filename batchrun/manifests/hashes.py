@@ -23,7 +23,7 @@ def document_digest(text: str) -> str:
 
 def as_hashed(query: Query, text_digest: str | None) -> Query:
     """With its document's digest for the text, and without the paths of its images."""
-    if text_digest is None:
+    if text_digest is None and not query.images:
         return query
     images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
     return msgspec.structs.replace(query, document=text_digest, images=images)

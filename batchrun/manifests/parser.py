@@ -12,7 +12,7 @@ from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
-from batchrun.manifests.documents import Document, DocumentLoader, names_files
+from batchrun.manifests.documents import Document, DocumentLoader, images_of, names_files
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import as_first_worded, as_hashed, document_digest
 from batchrun.manifests.options import spread_options
@@ -72,6 +72,7 @@ class RecordParser:
         # Names in the header of a user's own table. None for a table of requests.
         self.sought: set[str] | None = set() if reading.any_columns else None
         self._warns_of_ids = False
+        self._folder, self._has_images = Path(), False  # Of the record at hand: whether a message of it has any.
         if reading.task:
             from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
 
@@ -111,10 +112,11 @@ class RecordParser:
         group = None
         if self._shard_by:
             group = next((value for name, value in record.items() if folded(name) == self._shard_by), None)
-        if "document" not in fields and "document_path" not in fields:
-            return Parsed(self._requests(request_id, origin, fields, metadata, clash, _NO_DOCUMENT), group)
-        requests = self._requests(request_id, origin, fields, metadata, clash, self._document(fields, source.folder))
-        return Parsed(requests, group, names_files(fields))
+        self._folder, self._has_images = source.folder, False
+        has_document = "document" in fields or "document_path" in fields
+        document = self._document(fields, source.folder) if has_document else _NO_DOCUMENT
+        requests = self._requests(request_id, origin, fields, metadata, clash, document)
+        return Parsed(requests, group, self._has_images or (has_document and names_files(fields)))
 
     def _sorted(self, record: Fields, origin: str) -> Split:
         """As FieldSorter.split, for any of the shapes of record."""
@@ -204,12 +206,21 @@ class RecordParser:
             )
             if isinstance(query, Query) and query.messages:
                 query, metadata = self._with_final_message(query, metadata, origin)
+                query = self._with_images(query)
             if "seen" in fields and isinstance(query, Query) and query.input_digest in fields["seen"]:
                 metadata = metadata | {SEEN: True}
         except RowError as refused:
             query = refused
         is_decision = "choices" in fields or "primitive" in fields
         return self._request(request_id, question_id, origin, metadata, query, document, is_decision)
+
+    def _with_images(self, query: Query) -> Query:
+        if not any(values.IMAGES in message for message in query.messages or []):
+            return query
+        self._has_images = True
+        if query.settings.window:
+            raise RowError(ErrorCode.UNSUPPORTED, "messages", "--window cannot slide over images; leave it out")
+        return msgspec.structs.replace(query, images=images_of(query.messages or [], self._folder))
 
     def _with_final_message(self, query: Query, metadata: Fields, origin: str) -> tuple[Query, Fields]:
         messages, settings = query.messages or [], query.settings

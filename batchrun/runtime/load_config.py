@@ -21,6 +21,7 @@ class LoadConfig:
     tap_layers: tuple[int, ...] = ()
     finds_evidence: bool = False
     keeps_first_pass: bool = False
+    keeps_documents: bool = False  # In the cache, for requests that are yet to come.
     draft: Checkpoint | None = None  # Its folder may be one file of heads.
     draft_taps: tuple[int, ...] = ()
     heads: tuple[HeadFile, ...] = ()

@@ -34,6 +34,7 @@ _MAX_BATCH = {"cpu": 256, "cuda": 1024}
 _MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
 _LEAST_SHARE_FOR_CACHE = 0.25
 _STATE_SHARE = 0.5
+_SPARE_STATES = 64  # For guesses, and for documents that are kept.
 
 Notify = Callable[[str], None]
 
@@ -74,7 +75,8 @@ def load_engine(
     cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
     num_states = 0
     if network.state_bytes:  # One for each running sequence, and one for each branch point above them.
-        num_states = min(max(int(cache_bytes * _STATE_SHARE) // network.state_bytes, 1), 2 * max_batch)
+        most = 2 * max_batch + _SPARE_STATES * bool(options.speculate or load_config.keeps_documents)
+        num_states = min(max(int(cache_bytes * _STATE_SHARE) // network.state_bytes, 1), most)
     num_slots = (cache_bytes - num_states * network.state_bytes) // network.slot_bytes
     if num_slots < 1:
         raise Refusal(
@@ -116,6 +118,10 @@ def _refuse_misfits(load_config: LoadConfig, config: ModelConfig, num_devices: i
         ).items():
             if is_wanted:
                 raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
+    elif config.is_quantised and load_config.precision in QUANTISED:
+        raise Refusal(
+            f"--precision {load_config.precision} would quantise a model that is quantised already; leave it out"
+        )
     if load_config.options.kv_stats:
         prunable(config)
     passes = config.passes if isinstance(config, DecoderConfig) else 1
@@ -145,8 +151,9 @@ def _load_network(
         from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
         from batchrun.runtime.models.stock.network import StockNetwork
 
-        model = StockModel(load_config, devices[0], dtype)
-        return StockNetwork(config, model, partial(_kernels, load_config, notify, devices[0], dtype), notify)
+        model = StockModel(load_config, config, devices[0], dtype)
+        return StockNetwork(config, model, partial(_kernels, load_config, notify, devices[0], dtype), renderer, notify)
+    config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")
     kernel_sets = [_kernels(load_config, notify, device, dtype, config) for device in devices]
     letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
     return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, letters)
@@ -161,7 +168,7 @@ def _kernels(
     operations: list[str] = OPERATIONS,
 ) -> PlainKernels:
     if load_config.options.kernels == "plain":
-        return PlainKernels(device, dtype)
+        return PlainKernels(device, dtype, config.nonlinearities)
     return select_kernels(device, dtype, config, notify, operations)
 
 

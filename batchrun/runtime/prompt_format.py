@@ -16,6 +16,7 @@ _SLOTS = {
     **{"document": ["document"], "question": ["question"], "option": ["letter", "choice"]},
     **{"raw_system": ["system"], "applies": ["question", "choice"], "listed": ["choice"]},
 }
+_MAY_BE_EMPTY = ("option", "listed")  # For questions that list their own options.
 _SLOT = re.compile(r"\{(\w+)\}")
 
 Escape = Callable[[str], str]
@@ -102,6 +103,7 @@ def read_prompt_format(path: Path | None) -> PromptFormat:
         if name not in known or not isinstance(value, str):
             raise Refusal(f"prompt format {path}: '{name}' is not one of the strings {', '.join(known)}")
         found, needed = _SLOT.findall(value), _SLOTS.get(name, [])
+        needed = needed if value or name not in _MAY_BE_EMPTY else []
         for slot in {*needed, *(slot for slots in _SLOTS.values() for slot in slots if slot in found)}:
             if found.count(slot) != (slot in needed):
                 raise Refusal(

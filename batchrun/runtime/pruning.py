@@ -27,8 +27,14 @@ def prunable(config: ModelConfig) -> DecoderConfig:
         or config.delta
         or any(config.windows.values())
         or config.rope_amplitude != 1
+        or config.score_scale != 1
+        or config.second_rope_layers
+        or 2 * len(config.rope_frequencies) != config.head_dim
     ):
-        raise Refusal("KV pruning needs a model of a tuned family, with no recurrent layer, sliding window or YaRN")
+        raise Refusal(
+            "KV pruning needs a model of a tuned family, with no recurrent layer, sliding window or YaRN, "
+            "and with Llama's RoPE and attention scale in every layer"
+        )
     return config
 
 

@@ -116,6 +116,9 @@ class Settings:
     reason: int = _decision(
         0, "Write up to N tokens of reasoning before a decision.", check=checks.reason, **_JSON, **_FLAG_ONLY
     )
+    thinking_budget: Index | None = _generation(
+        None, "Let a reasoning model think, and close its thought after N tokens."
+    )
 
 
 OPTIONS["preset"] = Option(
@@ -127,7 +130,7 @@ OPTIONS["preset"] = Option(
 class FileOptions:
     """Those that only a single-file model takes."""
 
-    tokenizer: str | None = option(None, "For a .pt model.  [default: the one that it names]", **_NAME_OR_PATH)
+    tokenizer: str | None = option(None, "For a .pt or .gguf model.  [default: its own]", **_NAME_OR_PATH)
     model_config: dict[str, Any] | None = option(
         None, "Overrides a .pt model's config.", "JSON|FILE", parse=checks.read_json
     )
@@ -185,7 +188,7 @@ class JobOptions:
     manifest: tuple[Path, ...] = _input(
         MISSING, "A table, a folder, a pattern, a URL, or earlier results.", check=checks.paths, is_repeatable=True
     )
-    model: str = option(DEFAULT_MODEL, "A hub name, a folder or a .pt file.", group="alone", **_NAME_OR_PATH)
+    model: str = option(DEFAULT_MODEL, "A hub name, a folder, or a .gguf or .pt file.", group="alone", **_NAME_OR_PATH)
     revision: str | None = _model(None, "A branch, tag or commit of a model on the hub.", "REV")
     output: Path | None = _input(
         None, "The results folder.  [default: <manifest stem>.results]", check=checks.local_path
@@ -198,6 +201,7 @@ class JobOptions:
         None, "Adapt the tokens after the document, or all.  [default: question]", needs="adapter"
     )
     prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
+    chat_template: Path | None = _model(None, "A Jinja file that replaces the model's chat template.")
     pdf: Literal["text", "images"] = option("text", "How to read a PDF.", group="request")
     task: Path | None = _input(
         None, "A file that says what to ask of each row.", conflicts=("questions", "document_field", "id_field")

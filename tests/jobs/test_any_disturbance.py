@@ -49,7 +49,7 @@ def essence(rows):
     return sorted(repr([row[name] for name in columns]) for row in rows)
 
 
-@pytest.mark.parametrize("seed", quick(3, range(20)))
+@pytest.mark.parametrize("seed", quick(1, range(20)))
 def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_path, seed):
     chance, job = random.Random(seed), quick_job
     records = {key: {"id": key, "prompt": "p", "team": str(key % 5)} for key in range(25)}
@@ -96,6 +96,8 @@ def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_pa
 def test_compact_survives_a_kill_at_every_step(quick_job, count):
     job = quick_job
     job.write([{"id": key, "prompt": "p"} for key in range(count)])
+    for limit in range(6, count, count // 7 + 1):  # Each run adds a part at least.
+        together(job, (job.arguments("--limit", limit), None))
     together(job, (job.arguments(), None))
     original, expected, files = job.output, job.rows(), len(list(job.output.glob("*.arrow")))
     for killed_at in range(999):

@@ -2,11 +2,12 @@ import json
 
 import pytest
 
+from tests.support.cases import quick
 from tests.support.command import STAND_IN, run_command
 from tests.support.stores import stores
 
 
-@pytest.mark.parametrize("root", ["s3://bucket", "gs://bucket", "hf://datasets/team/data"])
+@pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
 def test_a_remote_file_folder_and_pattern(root, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,p\n"}
     with stores(files) as env:

@@ -12,11 +12,21 @@ from batchrun.runtime.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
-from tests.support.models import save_model
+from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 64, "rope_theta": 5e5}
+LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
+MULTIPLIERS = {
+    "attention_multiplier": 0.5,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 20, "tie_word_embeddings": False}
+FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
+LONGROPE = {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | FACTORS}
 FAMILIES = {
     "llama-1": {"num_key_value_heads": 4, "tokenizer": "pieces"},
     "llama-2-linear-rope": {"tokenizer": "pieces", "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
@@ -36,12 +46,22 @@ FAMILIES = {
         "linear_value_head_dim": 10,
         "tie_word_embeddings": True,
     },
+    "qwen3.5-moe": {"family": "qwen3_5_moe_text"} | SHARED_EXPERT,
+    "qwen3-moe": {"family": "qwen3_moe", "head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]} | EXPERTS,
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    "granite": {"family": "granite", "attention_bias": True, "mlp_bias": True} | MULTIPLIERS,
+    "granite-moe": {"family": "granitemoe", "num_local_experts": 9, "num_experts_per_tok": 4} | MULTIPLIERS,
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0} | GEMMA,
+    "gemma3": {"family": "gemma3_text", "sliding_window_pattern": 2, "rope_scaling": LINEAR_ROPE} | GEMMA,
+    "phi3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 50},
+    "phi4-longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 400} | LONGROPE,
+    "smollm3": {"family": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2},
 }
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
-def assert_bf16_rule(folder, queries, device):
-    engine = engine_of(folder, "bf16", device)
+def assert_bf16_rule(folder, queries, device, quantised=None):
+    engine = engine_of(quantised or folder, "bf16", device)
     decisions = [query for query in queries if query.choices]
     prompts = [render(engine.renderer, query)[0] for query in decisions]
     exact, rounded = (
@@ -53,18 +73,38 @@ def assert_bf16_rule(folder, queries, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5", "granite-moe", "gemma2"])
 def test_a_tiny_model_on_a_gpu(name, tmp_path):
     test_a_tiny_model_of_each_family(name, tmp_path, "cuda")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+VARIANTS = ["llama-dynamic-rope", "llama-2-linear-rope", "mistral", "qwen2", "qwen3", "qwen3.5-odd", "granite", "phi3"]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in FAMILIES]
+)
 def test_a_tiny_model_of_each_family(name, tmp_path, device="cpu"):
     save_model(tmp_path, **FAMILIES[name])
     stock = RememberingStock(tmp_path)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
-        assert_matches_stock(engine_of(tmp_path, device=device, **options), stock, mixed_queries())
+        assert_matches_stock(engine := engine_of(tmp_path, device=device, **options), stock, mixed_queries())
+        assert "stock" not in engine.kernels and "+plain" not in engine.kernels
     assert_bf16_rule(tmp_path, mixed_queries(documents=4, questions=10, words=40), device)
+
+
+def test_gemma3_with_a_vision_tower_runs_its_text_on_the_tuned_path(tmp_path):
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+    }
+    text, ids = SHAPE | GEMMA | {"sliding_window_pattern": 2}, {"image_token_index": 639, "eos_token_id": 2}
+    save_model(tmp_path, "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=4, **ids)
+    assert_matches_stock(engine := engine_of(tmp_path), Stock(tmp_path), mixed_queries(1))
+    assert "stock" not in engine.kernels
 
 
 def real_queries(num_choices):
@@ -89,7 +129,9 @@ def test_smollm2_in_fp32(smol, device):
     assert_matches_stock(engine_of(smol, device=device), Stock(smol), real_queries(3))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device", [pytest.param(x, marks=[pytest.mark.slow] * (not has_native_bf16(torch.device(x)))) for x in DEVICES]
+)
 def test_smollm2_in_bf16(smol, device):
     # Without native bf16, stock transformers is very slow.
     assert_bf16_rule(smol, real_queries(12 if has_native_bf16(torch.device(device)) else 4), device)

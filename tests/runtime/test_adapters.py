@@ -163,3 +163,12 @@ def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, t
     assert all(
         x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, 2 * exact, strict=True)
     )
+
+
+def test_a_peft_folder_without_a_placement_gets_a_notice(job, tiny_model, tmp_path):
+    job.write([{"id": 1, "prompt": "the", "max_tokens": 1}])
+    for flags in ([], ["--placement", "question"]):
+        job.run(
+            "--adapter", save_peft(tiny_model, tmp_path / "lora"), "--output", tmp_path / f"out{len(flags)}", *flags
+        )
+        assert ("only after the document" in job.log) == (not flags)

@@ -9,6 +9,7 @@ from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
 from batchrun.settings.table import Settings
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
+from tests.support.cases import quick
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import prose
 from tests.support.stand_in_devices import StandInDevices
@@ -86,7 +87,7 @@ def interpreted(monkeypatch):
     return lambda: monkeypatch.setattr(loading, "select_kernels", select)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", quick(1, MODELS))
 def test_padded_steps_on_static_buffers_give_the_same_answers(request, model, interpreted):
     model = request.getfixturevalue(model)
     ids = [[7, 8, 9, 10], [7, 8, 11, 12], [13, 14]]

@@ -1,18 +1,17 @@
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchrun.errors import Refusal
-from tests.support.engines import Stock, assert_matches_stock, engine_of, mixed_queries
-from tests.support.models import save_model
+from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
+from tests.support.models import prose, save_model, tokenizer_of
 
-PADDED = {"gemma2", "bloom", "llama4_text"}  # Their attention has a soft cap, ALiBi, and chunks.
+PADDED = {"vaultgemma", "bloom", "llama4_text"}  # Their attention has a soft cap, ALiBi, and chunks.
 MODELS = {
     "gpt2": {},
-    "gemma2": {"head_dim": 16, "sliding_window": 20},
-    "gemma3_text": {"head_dim": 16, "sliding_window": 33, "layer_types": ["sliding_attention", "full_attention"]},
-    "mixtral": {"num_local_experts": 4, "sliding_window": None},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "granite": {"attention_multiplier": 0.5},
+    "vaultgemma": {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 0.5},
+    "olmo3": {"sliding_window": 33, "layer_types": ["sliding_attention", "full_attention"]},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "bloom": {},
     "llama4_text": {"attention_chunk_size": 40, "head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 32},
 }
@@ -34,7 +33,7 @@ def test_other_families_run_batched_with_documents_reused(family, tmp_path, caps
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["gemma3_text", "bloom"])
+@pytest.mark.parametrize("family", ["olmo3", "bloom"])
 def test_on_a_gpu(family, tmp_path):
     engine = engine_of(save_model(tmp_path, family, **MODELS[family]), device="cuda:0", step_tokens=100)
     assert_matches_stock(engine, Stock(tmp_path), mixed_queries())
@@ -51,6 +50,38 @@ def test_a_model_that_cannot_share_is_right_without_reuse(family, shape, tmp_pat
     stock.greedy = stock.slow_greedy
     answers = assert_matches_stock(engine, stock, mixed_queries(words=20))
     assert "nothing is reused" in capsys.readouterr().out and not any(answer.reused_tokens for answer in answers)
+
+
+def test_a_family_with_an_option_that_it_lacks_takes_the_general_path(tmp_path, capsys):
+    engine = engine_of(save_model(tmp_path, "granite", attention_multiplier=0.5, hidden_act="relu"))
+    assert_matches_stock(engine, Stock(tmp_path), mixed_queries(1))
+    assert "hidden_act to relu" in capsys.readouterr().out and engine.kernels.startswith("stock+")
+
+
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+LATENT |= {"num_key_value_heads": 4, "index_n_heads": 16, "index_head_dim": 16, "first_k_dense_replace": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("llama4_text", MODELS["llama4_text"] | {"no_rope_layer_interval": 2, "floor_scale": 24, "attn_scale": 0.5}),
+        ("doge", {"keep_window_size": 24}),
+        ("deepseek_v32", LATENT | {"index_topk": 24}),
+    ],
+)
+def test_past_a_length_at_which_a_model_changes_its_attention_answers_depend_on_no_batch(family, shape, tmp_path):
+    stock = Stock(save_model(tmp_path, family, **shape))
+    stock.greedy = stock.slow_greedy
+    assert_matches_stock(engine_of(tmp_path, step_tokens=70), stock, mixed_queries(words=30))
+
+
+def test_mpts_own_name_for_its_length_is_read(tmp_path):
+    config = AutoConfig.for_model("mpt", d_model=32, n_heads=2, n_layers=1, vocab_size=640, max_seq_len=40)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer_of("bytes").save_pretrained(tmp_path)
+    short, long = answer_all(engine_of(tmp_path), [ask(prose(0, words), max_tokens=2) for words in (3, 60)])
+    assert short.token_ids and long.code == "too_long"
 
 
 def test_what_the_general_path_refuses(tmp_path):

@@ -50,7 +50,7 @@ class Model:
         return [list(cache[rows[row][2]]) for row in step.logit_rows]
 
 
-def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0, guesses=0.0, guided=(), stops=0.1):
+def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0, guesses=0.0, guided=(), stops=0.1, keeps=0.0):
     """Plays an engine with random tokens. Returns the reused tokens of each request, and the rows computed."""
     model, lanes, reused, pending = Model(scheduler), scheduler.lanes, {}, list(enumerate(requests))
     histories, arrived, preempted = {}, set(), []
@@ -58,7 +58,8 @@ def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0, guesses=0.
         for _ in range(min(len(pending), chance.choice(arrivals) if arrivals else len(pending))):
             number, (prompt, max_tokens) = pending.pop(0)
             companion = prompt[-1:] if number in guided else None
-            sequence = scheduler.add(number, list(prompt), max_tokens - 1, companion=companion)
+            num_kept = chance.randrange(len(prompt)) if keeps and chance.random() < keeps else 0
+            sequence = scheduler.add(number, list(prompt), max_tokens - 1, companion=companion, num_kept=num_kept)
             histories |= dict(zip(sequence.with_companion, [list(prompt), prompt[-1:]], strict=False))
         if scheduler.is_idle:
             continue
@@ -102,6 +103,7 @@ def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0, guesses=0.
             lanes.replace_newest(chosen, tokens)
     assert len(reused) == len(requests) and len(preempted) == scheduler.num_preemptions
     assert scheduler.num_waiting_tokens == lanes.num_taken == 0
+    scheduler._drop_prefixes([*scheduler._kept])
     assert all(each.num_free == each.capacity for each in (scheduler.cache.slots, scheduler.cache.states))
     return reused, model.num_rows
 
@@ -114,7 +116,8 @@ def accept_some(scheduler, model, sequence, history, behind_guesses, chance):
     kept = chance.choice([*paths.values()])
     history += [sequence.guesses[each][0] for each in kept]
     cache = model.caches[0]
-    cache |= {target: cache[source] for source, target in scheduler.accept(sequence, kept)}
+    for held, moves in zip((cache, model.states[0]), scheduler.accept(sequence, kept), strict=True):
+        held |= {target: held[source] for source, target in moves}
 
 
 def random_requests(chance, lengths=(1, 1, 3, 12)):
@@ -143,8 +146,10 @@ def test_each_row_sees_its_own_history_under_any_budget_and_through_preemption(f
         slots = least_slots(requests, guided) + chance.choice([0, 5, 30, 1000])
         scheduler = Scheduler(slots, step_tokens, chance.randint(1, step_tokens), chance.random() < 0.9, num_states)
         deepens = chance.choice([0, 0, 0.3, 1])
-        guesses = 0 if deepens or num_states else chance.choice([0, 0.5])
-        simulate(scheduler, requests, chance, [0, 1, 4, 30], deepens, guesses, guided, chance.choice([0, 0.1]))
+        guesses = 0 if deepens else chance.choice([0, 0.5])
+        simulate(
+            scheduler, requests, chance, [0, 1, 4, 30], deepens, guesses, guided, chance.choice([0, 0.1]), seed % 3 / 2
+        )
         num_preemptions += scheduler.num_preemptions
     assert num_preemptions > 30
 
@@ -160,6 +165,17 @@ def test_a_generous_limit_costs_no_batch_and_a_wrong_forecast_little_work():
 
     assert batch_and_waste(1400, stops=0.1) == batch_and_waste(129, stops=0.1) == (10, 0)
     assert 0 < batch_and_waste(170, stops=0)[1] < 0.1
+
+
+@pytest.mark.parametrize("num_states", [0, 9])
+def test_kept_prefixes_outlast_their_sequences_and_the_longest_unused_goes_first(num_states):
+    scheduler, reused = Scheduler(35, 100, 8, True, num_states), []
+    for number, document in enumerate("abacadab"):
+        sequence = scheduler.add(number, [ord(document)] * 10 + [number, number], num_kept=10)
+        assert scheduler.schedule()[1] == [sequence]
+        scheduler.finish(sequence)
+        reused.append(sequence.num_reused_tokens)
+    assert reused == [0, 0, 10, 0, 10, 0, 10, 0]
 
 
 def test_held_sequences_wait_and_keep_their_prefix():

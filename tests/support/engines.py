@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.checkpoints.gguf_file import find_gguf
 from batchrun.requests import Query
 from batchrun.runtime.kinds import render
 from batchrun.runtime.load_config import LoadConfig
@@ -21,7 +22,10 @@ def load_config_of(folder, precision="fp32", **given):
     options = {field.name: given.pop(field.name) for field in fields(EngineOptions) if field.name in given}
     if options.get("draft"):
         given["draft"] = find_checkpoint(options["draft"], None)
-    return LoadConfig(find_checkpoint(str(folder), None), precision, EngineOptions(**options), **given)
+    checkpoint = (
+        find_gguf(str(folder), None, None) if str(folder).endswith(".gguf") else find_checkpoint(str(folder), None)
+    )
+    return LoadConfig(checkpoint, precision, EngineOptions(**options), **given)
 
 
 def engine_of(folder, precision="fp32", device="cpu", **given):
@@ -66,6 +70,8 @@ class Stock:
 
     def __init__(self, folder, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        if getattr(self.model.config, "attn_logit_softcapping", None):  # Its other attention leaves the cap out.
+            self.model.set_attn_implementation("eager")
 
     @torch.inference_mode()
     def logits(self, token_ids):

@@ -9,6 +9,7 @@ import PIL.Image
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.idefics3 import Idefics3ImageProcessorPil, Idefics3Processor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 _TEXT = (
@@ -85,20 +86,27 @@ HYBRID = SHAPE | {
         "mrope_section": [4, 2, 2],
     },
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
 
 
 def save_model(folder, family="llama", tokenizer="bytes", seed=0, shard_size="1GB", **options):
-    shape = HYBRID if family == "qwen3_5_text" else SHAPE
+    shape = HYBRID if family.startswith("qwen3_5") else {} if "text_config" in options else SHAPE
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | options)))
     return _save(model, folder, tokenizer, seed, shard_size)
 
 
-def save_vision_model(folder):
+def save_vision_model(folder, family="qwen3_5"):
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+    vision |= {"out_hidden_size": 64, "num_position_embeddings": 36}
+    text = HYBRID | (SHARED_EXPERT if family == "qwen3_5_moe" else {})
+    if family == "qwen2_vl":
+        vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4}
+        text = SHAPE | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [4, 2, 2]}}
     config = AutoConfig.for_model(
-        "qwen3_5",
-        text_config=copy.deepcopy(HYBRID),
-        vision_config=vision | {"out_hidden_size": 64, "num_position_embeddings": 36},
+        family,
+        text_config=copy.deepcopy(text),
+        vision_config=vision,
         vision_start_token_id=3,
         vision_end_token_id=4,
         image_token_id=5,
@@ -106,6 +114,25 @@ def save_vision_model(folder):
     )
     Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 6400}).save_pretrained(folder)
     return _save(AutoModelForImageTextToText.from_config(config), folder, "vision")
+
+
+def save_tiling_model(folder):
+    """Like SmolVLM, it cuts a picture into tiles. Its template takes only lists of parts."""
+    tokenizer = copy.deepcopy(tokenizer_of("bytes"))
+    template = CHATML.replace("{{ m.content }}", "{% for x in m.content %}{{ x.text or '<image>' }}{% endfor %}")
+    tiles = Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
+    processor = Idefics3Processor(tiles, tokenizer, image_seq_len=4, chat_template=template)
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config=SHAPE | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},
+        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+    )
+    _save(AutoModelForImageTextToText.from_config(config), folder, "bytes")
+    processor.save_pretrained(folder)
+    return folder
 
 
 def add_exit(folder, **changes):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from batchrun.checkpoints import gguf_file
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
 from batchrun.checkpoints.digests import checkpoint_digests, file_digest
@@ -30,13 +31,8 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
     prompt_format, adapter = read_prompt_format(job.prompt_format), find_adapter(job.adapter) if job.adapter else None
     _check_engine_options(job, folder)
     pinned = folder.pinned_commit(job.hub_name, job.revision) if folder else None
-    checkpoint: Checkpoint
-    if os.path.isfile(os.path.expanduser(job.model)):
-        checkpoint = find_file(job.model, pinned or job.revision, job.file_options)
-    else:
-        checkpoint = find_checkpoint(job.model, pinned or job.revision, with_weights)
-        for name in (name for name, value in vars(job.file_options).items() if value is not None):
-            raise Refusal(f"{OPTIONS[name].flag} is for a single-file model, and {job.model} is not one")
+    checkpoint = _find_model(job.model, pinned or job.revision, job.file_options, with_weights)
+    checkpoint = replace(checkpoint, template_file=job.chat_template and job.chat_template.absolute())
     if job.defaults.get("effort", "high") != "high" and not checkpoint.path_of(DEPTH_FILE):
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
@@ -54,6 +50,17 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         heads=tuple(heads := job.attachments.heads.values()),
         head_depths=tuple(sorted({each.depth for each in heads})),
     )
+
+
+def _find_model(name: str, revision: str | None, options: FileOptions, with_weights: bool = True) -> Checkpoint:
+    is_gguf = name.lower().endswith(gguf_file.SUFFIX) and not os.path.isdir(name)
+    if not is_gguf and os.path.isfile(os.path.expanduser(name)):
+        return find_file(name, revision, options)
+    for option in (x for x, value in vars(options).items() if value is not None and not (is_gguf and x == "tokenizer")):
+        raise Refusal(f"{OPTIONS[option].flag} is for a single-file model of torch.save, and {name} is not one")
+    if is_gguf:
+        return gguf_file.find_gguf(name, revision, options.tokenizer)
+    return find_checkpoint(name, revision, with_weights)
 
 
 def _check_engine_options(job: Job, folder: OutputFolder | None) -> None:
@@ -76,12 +83,21 @@ def _find_draft(options: EngineOptions) -> Checkpoint | None:
     if options.speculate == "ngram":
         raise Refusal("--speculate ngram takes no --draft")
     if options.speculate == "draft":
-        return find_file(name, None, FileOptions()) if os.path.isfile(name) else find_checkpoint(name, None)
+        return _find_model(name, None, FileOptions())
     if os.path.exists(name):
         return Checkpoint(name, Path(name).absolute())
     if name.startswith((".", "/")) or name.count("/") != 1:
         raise Refusal(f"--draft {name} does not exist")
     return download(name, None, ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"])
+
+
+def placement_notice(job: Job, load_config: LoadConfig) -> str | None:
+    if job.placement or not load_config.adapter or load_config.adapter.peft_scaling is None:
+        return None
+    return (
+        "the adapter is applied only after the document. If it was trained in the usual way, on every token, give "
+        "--placement full; --placement question ends this notice"
+    )
 
 
 def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:

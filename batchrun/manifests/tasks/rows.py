@@ -36,6 +36,10 @@ class _Question:
             self.settings = {key: _setting(key, each) for key, each in given.items() if key not in QUESTION_KEYS}
             listed = type(given.get("messages")) is list
             self.messages = values.messages("messages", given["messages"]) if listed else []
+            if any(values.IMAGES in each for each in self.messages):
+                raise RowError(
+                    ErrorCode.UNSUPPORTED, "messages", "a task's own messages take no images; use 'document'"
+                )
         except RowError as error:
             raise Refusal(error.describe(where)) from error
         self.templates: dict[str, Template] = {

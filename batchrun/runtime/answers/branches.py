@@ -35,7 +35,7 @@ class Branches:
         self.finished: list[tuple[int, Outcome]] = []
         self.adapter_mark = marks.ADAPTED if load_config.placement else 0
         self._renderer, self._network, self._cache, self._pruner = renderer, network, cache, pruner
-        self._placement = load_config.placement
+        self._placement, self._keeps_documents = load_config.placement, load_config.keeps_documents
         self._constraints = Constraints(renderer)
         self._answers = Answers(
             network, cache, load_config.options.execution, load_config.options.speculate is not None
@@ -161,7 +161,8 @@ class Branches:
         branch.prunes = self._unpruned(len(ids)) <= room
         room = min(room, self._unpruned(len(ids)))
         origin = prompt if prompt.pictures or prompt.writer else None
-        branch.path = self.scheduler.add(branch, ids, room, origin, len(prompt.scored_ids) or 1, unguided)
+        num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
+        branch.path = self.scheduler.add(branch, ids, room, origin, len(prompt.scored_ids) or 1, unguided, num_kept)
 
     def _leave(self, branch: Branch) -> None:
         if not branch.is_counted:

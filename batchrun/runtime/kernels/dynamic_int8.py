@@ -17,13 +17,13 @@ _TINY = 1e-30
 _ROWS_AT_ONCE = 256
 
 
-class QuantisedWeight(NamedTuple):
+class DynamicInt8(NamedTuple):
     integers: Tensor  # [outputs, inputs padded to whole blocks of mixing]
     scales: Tensor  # [outputs]
     balance: Tensor  # [inputs]
 
     @classmethod
-    def of(cls, weight: Tensor) -> "QuantisedWeight":
+    def of(cls, weight: Tensor) -> "DynamicInt8":
         pieces = weight.split(_ROWS_AT_ONCE)  # Each stays in the processor's cache.
         balance = (torch.stack([each.float().square().sum(0) for each in pieces]).sum(0) / len(weight)).sqrt()
         balance = balance.clamp(min=_TINY).maximum(balance.median() / 1024)

@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.runtime.config import DeltaShape
+from batchrun.runtime.config import DeltaShape, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule
-from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
-from batchrun.runtime.kernels.panels import Packer, PanelProduct
-from batchrun.runtime.kernels.plain import Attention, HeadNorms, Linear, Placement, PlainKernels
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
+from batchrun.runtime.kernels.panels import Gate, Matrix, Packer, PanelProduct, fits_panels
+from batchrun.runtime.kernels.plain import (
+    USUAL,
+    Attention,
+    Experts,
+    HeadNorms,
+    Linear,
+    Placement,
+    PlainKernels,
+    Weight,
+    in_turn,
+)
+from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
@@ -55,8 +66,9 @@ def library_path(variant: str) -> str | None:
 class NativeKernels(PlainKernels):
     """Passes bare pointers: every tensor must be contiguous, and of the type that PlainKernels documents."""
 
-    def __init__(self, variant: str, path: str, dtype: torch.dtype) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+    def __init__(self, variant: str, path: str, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
+        super().__init__(torch.device("cpu"), dtype, nonlinearities)
+        self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
         self.name = f"native-{variant}"
         self._threads = torch.get_num_threads()
         library = ctypes.CDLL(path)
@@ -67,9 +79,9 @@ class NativeKernels(PlainKernels):
             return function
 
         self._add_and_norm = bind("add_and_norm", "ppppiifi")
-        self._gate = bind("gate", "ppiii")
+        self._gate = bind("gate", "ppiiii")
         self._rotate_and_store = bind("rotate_and_store", "pppppppppiiiilfi")
-        self._attend = bind("attend", "ppppppiiiiilii")
+        self._attend = bind("attend", "ppppppiiiiilifi")
         self._convolve = bind("convolve", "ppppiiii")
         self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
         self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
@@ -77,38 +89,42 @@ class NativeKernels(PlainKernels):
         self._random_bits = bind("random_bits", "pppiii", torch.int64)
         self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
         self._multiply = partial(bind("multiply", "ipppi"), self._threads)
-        self._multiply_widening = {
-            stored: partial(bind("multiply_widening", "ipppi", stored), self._threads)
-            for stored in (torch.bfloat16, torch.int8)
-        }
-        self._multiply_int8 = partial(bind("multiply_int8", "ipipppi"), self._threads)
+        self._mix_experts = bind("mix_experts", "pppppiiii")
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        depth, multiply = weight.shape[1], self._multiply
         if self.dtype == torch.bfloat16:
-            is_large = depth >= _NARROW_DEPTH and weight.numel() >= _SMALL_WEIGHTS
-            if is_large or depth % 2 or has_matrix_units():
+            is_large = weight.shape[1] >= _NARROW_DEPTH and weight.numel() >= _SMALL_WEIGHTS
+            if is_large or not fits_panels(weight, self.dtype) or has_matrix_units():
                 return self.gated_if(is_gated, _onednn_linear(weight.to(self.dtype), bias))
-        if weight.dtype == torch.bfloat16 != self.dtype and depth % 2 == 0:
-            multiply = self._multiply_widening[weight.dtype]
-        else:
-            weight = weight.to(self.dtype)
-        return PanelProduct(self._packer, multiply, weight, None, bias, is_gated, (self.dtype, depth))
+        return self._on_panels(weight, bias, is_gated)
 
-    def int8_linear(self, integers: Tensor, scales: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        depth, multiply = integers.shape[1], self._multiply_widening[torch.int8]
-        if self.dtype != torch.float32 or depth % 4:
-            return super().int8_linear(integers, scales, bias, is_gated)
-        return PanelProduct(self._packer, multiply, integers, scales, bias, is_gated, (self.dtype, depth))
+    def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        make = self._on_panels if fits_panels(weight, self.dtype) else super().quantised_linear
+        return make(weight, bias, is_gated)
 
-    def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        (integers, scales, balance), depth = QuantisedWeight.of(weight), weight.shape[1]
+    def dynamic_int8_linear(self, weight: DynamicInt8, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        return self._on_panels(weight, bias, is_gated)
 
-        def multiply(*arguments: object) -> None:
-            self._multiply_int8(balance.data_ptr(), depth, *arguments)
+    def _on_panels(self, weight: Weight, bias: Tensor | None, is_gated: bool) -> Linear:
+        gate = self._activation if is_gated else Gate.UNGATED
+        return PanelProduct(self._packer, self._multiply, weight, bias, gate, self.dtype)
 
-        unsigned = integers.view(torch.uint8).bitwise_xor_(128)
-        return PanelProduct(self._packer, multiply, unsigned, scales, bias, is_gated, (self.dtype, depth))
+    def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+        def made(weight: Weight, is_gated: bool) -> Linear:
+            return (self._on_panels if fits_panels(weight, self.dtype) else self.product)(weight, None, is_gated)
+
+        products = [(made(first, True), made(second, False)) for first, second in weights]
+        matrices = [each.matrix for pair in products for each in pair if isinstance(each, PanelProduct)]
+        if len(matrices) < 2 * len(products):
+            return in_turn(products)
+        table = (Matrix * len(matrices))(*matrices)
+
+        def mix(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            output, count = torch.empty_like(inputs), len(products)  # Naming them keeps their panels alive.
+            self._mix_experts(*_pointers(inputs, chosen, shares, output), table, *chosen.shape, count, self._threads)
+            return output
+
+        return mix
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output = torch.empty_like(update)
@@ -117,7 +133,7 @@ class NativeKernels(PlainKernels):
 
     def gate(self, gate_up: Tensor) -> Tensor:
         output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
-        self._gate(*_pointers(gate_up, output), *output.shape, self._threads)
+        self._gate(*_pointers(gate_up, output), *output.shape, self._activation, self._threads)
         return output
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
@@ -175,7 +191,8 @@ class NativeKernels(PlainKernels):
             output = torch.empty_like(queries)
             self._attend(
                 *_pointers(queries, cache[0], cache[1], output, positions, segments),
-                *(len(step.segments), *queries.shape[:2], kv_heads, dim, num_slots, window, self._threads),
+                *(len(step.segments), *queries.shape[:2], kv_heads, dim, num_slots, window),
+                *(self.nonlinearities.score_cap, self._threads),
             )
             return output
 

@@ -4,19 +4,37 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Callable
+from enum import IntEnum
 
 import torch
 from torch import Tensor
+
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
+from batchrun.runtime.kernels.plain import Weight
+from batchrun.runtime.kernels.quantised import FP8, INT4, INT8, Quantised
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 
 
-class _Matrix(ctypes.Structure):  # As in csrc/product.h.
+Gate = IntEnum("Gate", "UNGATED SILU GELU", start=0)  # As in csrc/rowwise.h.
+_Stored = IntEnum("_Stored", "ALIKE BFLOAT16 INT4 INT8 FP8 DYNAMIC_INT8", start=0)  # As in csrc/product.h.
+_CODES = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8}
+
+
+class Matrix(ctypes.Structure):  # As in csrc/product.h.
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "scales", "bias")),
-        *((name, ctypes.c_int) for name in ("words", "width", "is_gated")),
+        *((name, ctypes.c_void_p) for name in ("panels", "scales", "bias", "group_scales", "group_offsets", "balance")),
+        *((name, ctypes.c_int) for name in ("words", "width", "gate", "stored", "depth", "group_words")),
     )
+
+
+def fits_panels(weight: Weight, dtype: torch.dtype) -> bool:
+    """Whether its rows, and any groups, are whole words."""
+    if not isinstance(weight, Quantised):
+        return isinstance(weight, DynamicInt8) or weight.shape[1] * dtype.itemsize % 4 == 0
+    per_word = 8 if weight.codes.dtype == INT4 else 4
+    return weight.columns is None and weight.shape[1] % per_word == weight.group % per_word == 0
 
 
 class Packer:
@@ -30,7 +48,7 @@ class Packer:
         rows = rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
         width, outputs = len(rows) // (1 + is_gated), self._panel // (1 + is_gated)
         panels = self._allocate(-(-width // outputs) * self._panel * rows.shape[1])
-        layout = _Matrix(panels.data_ptr(), None, None, rows.shape[1] // 4, width, is_gated)
+        layout = Matrix(panels.data_ptr(), words=rows.shape[1] // 4, width=width, gate=is_gated)
         self._pack(rows.data_ptr(), ctypes.byref(layout), self._threads)
         return panels
 
@@ -54,19 +72,34 @@ class PanelProduct:
         self,
         packer: Packer,
         multiply: Callable[..., None],
-        weight: Tensor,
-        scales: Tensor | None,
+        weight: Weight,
         bias: Tensor | None,
-        is_gated: bool,
-        inputs: tuple[torch.dtype, int],
+        gate: Gate,
+        dtype: torch.dtype,
     ) -> None:
-        self._multiply, self._width = multiply, len(weight) // (1 + is_gated)
-        self._dtype, self._depth = inputs
-        columns = (None if each is None else packer.packed(each.float()[:, None], is_gated) for each in (scales, bias))
-        self._kept = packer.packed(weight, is_gated), *columns
-        pointers = (None if each is None else each.data_ptr() for each in self._kept)
-        words = weight.shape[1] * weight.itemsize // 4
-        self._matrix = ctypes.byref(_Matrix(*pointers, words, self._width, is_gated))
+        """The inputs are of `dtype`."""
+        floats, self._kept, group = {"bias": bias}, dict[str, Tensor](), None
+        if isinstance(weight, DynamicInt8):
+            rows, stored, depth = weight.integers.view(torch.uint8) ^ 128, _Stored.DYNAMIC_INT8, len(weight.balance)
+            floats["scales"], self._kept["balance"] = weight.scales, weight.balance
+        elif isinstance(weight, Quantised):
+            rows, stored, depth, group = weight.codes, _CODES[weight.codes.dtype], weight.shape[1], weight.group
+            floats["scales" if weight.is_by_output else "group_scales"] = weight.scales
+            floats["group_offsets"] = weight.offsets
+        else:
+            depth = weight.shape[1]
+            is_narrow = weight.dtype == torch.bfloat16 != dtype and depth % 2 == 0
+            rows, stored = (weight, _Stored.BFLOAT16) if is_narrow else (weight.to(dtype), _Stored.ALIKE)
+        arrays = {name: each.float().reshape(len(rows), -1) for name, each in floats.items() if each is not None}
+        self._kept |= {name: packer.packed(each, bool(gate)) for name, each in (arrays | {"panels": rows}).items()}
+        self._multiply, self._dtype, self._depth, self._width = multiply, dtype, depth, len(rows) // (2 if gate else 1)
+        words = rows.shape[1] * rows.itemsize // 4
+        self.matrix = Matrix(
+            **{name: each.data_ptr() for name, each in self._kept.items()},
+            **{"words": words, "width": self._width, "gate": gate, "stored": stored, "depth": depth},
+            group_words=words * group // depth if group else words,
+        )
+        self._matrix = ctypes.byref(self.matrix)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != self._dtype or inputs.shape[1:] != (self._depth,):

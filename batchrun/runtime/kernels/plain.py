@@ -1,8 +1,8 @@
 """Every operation in plain PyTorch: the definition, the fallback, and the twin that faster kernels must match."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.runtime.config import DeltaShape
+from batchrun.runtime.config import DeltaShape, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
-from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filtered_weights
-from batchrun.runtime.kernels.int8 import Int8Products
 from batchrun.runtime.kernels.merge import Merge, merge_partials
+from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.streams import jumps, next_bits
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import Tables, upload
@@ -23,7 +23,11 @@ from batchrun.runtime.transfers import Tables, upload
 Linear = Callable[[Tensor], Tensor]
 # (queries [rows, heads, dim], one layer's cache [2, kv_heads, slots, dim]) -> [rows, heads, dim]
 Attention = Callable[[Tensor, Tensor], Tensor]
+# (inputs [rows, size], each row's experts [rows, chosen], their fp32 shares) -> [rows, size]
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+Weight = Tensor | Quantised | DynamicInt8
 
+USUAL = Nonlinearities()
 NO_WINDOW = 1 << 30
 _PIECE_ROWS = 128
 _PIECE_KEYS = 1024
@@ -55,24 +59,43 @@ class PlainKernels:
     name = "plain"
     can_be_captured = False  # Whether the launches of a step depend only on the shapes of its tables.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
+        self.device, self.dtype, self.nonlinearities = device, dtype, nonlinearities
         self.tables = Tables(device)
         self.failed: list[str] = []  # Fast operations that failed their start-up check.
         self._jump_tables: dict[int, Tensor] = {}
-        self._int8_products = Int8Products(dtype)
+
+    def twin(self) -> "PlainKernels":
+        return PlainKernels(self.device, self.dtype, self.nonlinearities)
+
+    def product(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        if isinstance(weight, Tensor):
+            return self.linear(weight, bias, is_gated)
+        if isinstance(weight, DynamicInt8):
+            return self.dynamic_int8_linear(weight, bias, is_gated)
+        multiply, columns = self.quantised_linear(replace(weight, columns=None), bias, is_gated), weight.columns
+        return multiply if columns is None else lambda inputs: multiply(inputs.index_select(1, columns))
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         """`weight` may be of a narrower type than `dtype`. A gated product is followed by `gate`."""
         return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
 
-    def int8_linear(self, integers: Tensor, scales: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        return self.gated_if(is_gated, self._int8_products.product(integers, scales, bias))
+    def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        def multiply(inputs: Tensor) -> Tensor:
+            if not weight.is_by_output:
+                return F.linear(inputs, weight.float().to(self.dtype), bias)
+            outputs = F.linear(inputs, weight.values().to(self.dtype)).mul_(weight.scales[:, 0])
+            return outputs if bias is None else outputs.add_(bias)
 
-    def dynamic_int8_linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        multiply, offset = QuantisedWeight.of(weight).multiply, 0 if bias is None else bias
-        return self.gated_if(is_gated, lambda inputs: (multiply(inputs) + offset).to(self.dtype))
+        return self.gated_if(is_gated, multiply)
+
+    def dynamic_int8_linear(self, weight: DynamicInt8, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        offset = 0 if bias is None else bias
+        return self.gated_if(is_gated, lambda inputs: (weight.multiply(inputs) + offset).to(self.dtype))
+
+    def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+        """Each has a gated product, and a second that follows it."""
+        return in_turn([(self.product(first, None, True), self.product(second, None)) for first, second in weights])
 
     def gated_if(self, is_gated: bool, product: Linear) -> Linear:
         return (lambda inputs: self.gate(product(inputs))) if is_gated else product
@@ -84,7 +107,7 @@ class PlainKernels:
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if self.nonlinearities.is_gelu else F.silu(gate)) * up
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         """Applies RoPE, writes keys and values to the layer's cache, and returns the queries [rows, heads, dim]."""
@@ -135,7 +158,8 @@ class PlainKernels:
         merge = PlainKernels.plan_merge(self, rows, len(step.positions))
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
-            outputs, log_sums = zip(*(batch.attend(queries, cache) for batch in batches), strict=True)
+            cap = self.nonlinearities.score_cap
+            outputs, log_sums = zip(*(batch.attend(queries, cache, cap) for batch in batches), strict=True)
             return merge(torch.cat(outputs), torch.cat(log_sums))
 
         return attend
@@ -146,6 +170,17 @@ class PlainKernels:
         return lambda outputs, log_sums: merge_partials(outputs, log_sums, owners, num_rows).to(self.dtype)
 
 
+def in_turn(products: list[tuple[Linear, Linear]]) -> Experts:
+    def mix(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        results = inputs.new_empty((*chosen.shape, inputs.shape[1]))
+        for expert in chosen.unique().tolist():
+            (first, second), (rows, places) = products[expert], torch.where(chosen == expert)
+            results[rows, places] = second(first(inputs[rows]))
+        return (results * shares[..., None]).sum(1).to(inputs.dtype)
+
+    return mix
+
+
 @dataclass(frozen=True)
 class _Pieces:
     """Rectangles of one shape, cut from segments: rows [pieces, r], slots [pieces, k] and hidden [pieces, r, k]."""
@@ -154,12 +189,14 @@ class _Pieces:
     slots: Tensor
     hidden: Tensor | None
 
-    def attend(self, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, queries: Tensor, cache: Tensor, cap: float) -> tuple[Tensor, Tensor]:
         _, kv_heads, _, dim = cache.shape
         pieces, rows = self.rows.shape
         keys, values = cache.index_select(2, self.slots.flatten()).view(2, kv_heads, pieces, -1, dim).float()
         grouped = queries[self.rows].view(pieces, rows, kv_heads, -1, dim).permute(2, 0, 1, 3, 4)
         scores = ((grouped.float() * dim**-0.5).flatten(2, 3) @ keys.mT).unflatten(2, (rows, -1))
+        if cap:
+            scores.div_(cap).tanh_().mul_(cap)
         if self.hidden is not None:
             scores.masked_fill_(self.hidden[:, :, None], -1e30)  # Finite, so a row that sees nothing gives no NaN.
         peaks = scores.amax(-1, keepdim=True)

@@ -37,9 +37,9 @@ def select_kernels(
         kernels = checked(_fast_kernels(device, dtype, config), config, notify, operations)
     except (Unusable, ImportError, OSError, AttributeError) as error:
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
-        kernels = PlainKernels(device, dtype)
+        kernels = PlainKernels(device, dtype, config.nonlinearities)
     if device.type == "cuda":
-        if dtype != torch.float32 and "plan_attention" in operations:
+        if dtype != torch.float32 and "plan_attention" in operations and not config.nonlinearities.score_cap:
             add_flash_attention(kernels, config, notify)
         if config.delta:
             add_linear_attention(kernels, config, notify)
@@ -50,7 +50,7 @@ def checked(
     kernels: PlainKernels, config: DecoderConfig, notify: Notify, operations: list[str] = OPERATIONS
 ) -> PlainKernels:
     """Puts the plain twin in the place of each operation that fails, and says so in the set's name."""
-    family, twin = kernels.name, PlainKernels(kernels.device, kernels.dtype)
+    family, twin = kernels.name, kernels.twin()
     for operation in operations:
         if fault := fault_of(kernels, operation, config):
             title = operation.removeprefix("plan_")
@@ -58,7 +58,7 @@ def checked(
             setattr(kernels, operation, getattr(twin, operation))
             kernels.failed.append(operation)
             kernels.name += f"+plain_{title}"
-            if operation.startswith("plan_"):
+            if operation.startswith("plan_") or operation == "experts":
                 kernels.can_be_captured = False
                 kernels.plan_merge = twin.plan_merge  # type: ignore[method-assign]
     return kernels
@@ -95,7 +95,7 @@ def _has_own(kernels: PlainKernels, operation: str) -> bool:
 
 
 def _fault_with(kernels: PlainKernels, operation: str, plan: Callable[..., Any], config: DecoderConfig) -> str | None:
-    trial = PlainKernels(kernels.device, kernels.dtype)
+    trial = kernels.twin()
     setattr(trial, operation, plan)
     return fault_of(trial, operation, config)
 
@@ -132,7 +132,8 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
 
         if (card := Card.of(device)).capability < 8:
             raise Unusable("the Triton kernels need a GPU of compute capability 8.0 or later")
-        return TritonKernels(device, dtype, card, (config.num_heads, config.num_kv_heads, config.head_dim))
+        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        return TritonKernels(device, dtype, card, heads, config.nonlinearities)
     if config.head_dim > native.MAX_HEAD_DIM:
         raise Unusable(f"the CPU kernels take heads of up to {native.MAX_HEAD_DIM} dimensions")
     variants = native.supported_variants()
@@ -140,5 +141,5 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
         raise Unusable("the CPU kernels need an x86-64 processor with AVX2")
     for variant in variants[:1] if dtype == torch.bfloat16 else variants:
         if path := native.library_path(variant):
-            return native.NativeKernels(variant, path, dtype)
+            return native.NativeKernels(variant, path, dtype, config.nonlinearities)
     raise Unusable("the CPU kernels were not built; install batchrun again where g++ 10 or later is available")

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from batchrun.errors import one_line
-from batchrun.runtime.config import DecoderConfig, DeltaShape
+from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape
 from batchrun.runtime.kernels.delta import History
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filters_of
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels, Weight
+from batchrun.runtime.kernels.quantised import FP8, Quantised
 from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
@@ -32,6 +34,8 @@ TYPICAL = DecoderConfig(
     num_kv_heads=8,
     head_dim=128,
     delta=DeltaShape(4, 8, 128, 128, 4),
+    experts=ExpertShape(8, 2, 512, frozenset()),
+    is_quantised=True,
     norm_epsilon=1e-6,
     rope_frequencies=(),
     head_norms=True,
@@ -76,15 +80,29 @@ class _Exercises:
     def linear(self) -> Results:
         return self._products(self._kernels.linear)
 
-    def int8_linear(self) -> Results:
-        def linear(weight: Tensor, bias: Tensor, is_gated: bool) -> Linear:
-            scales = weight.abs().amax(1) / 120
-            return self._kernels.int8_linear((weight / scales[:, None]).to(torch.int8), scales, bias, is_gated)
+    def quantised_linear(self) -> Results:
+        if self._config.is_quantised:
+            for rows, bits, kind, groups in ((5, 4, torch.int8, 6), (107, 8, torch.int8, 1), (5, 8, FP8, 3)):
+                weight = self._quantised(80, 192, bits, kind, groups)
+                yield self._kernels.quantised_linear(weight, self._random(80), rows > 5)(self._random(rows, 192))
 
-        return self._products(linear)
+    def _quantised(self, width: int, depth: int, bits: int, kind: torch.dtype, groups: int) -> Quantised:
+        values = (2 * self._random(width, depth, dtype=_WIDE)).clamp(-8, 7).to(kind)
+        scales, offsets = self._random(2, width, groups, dtype=_WIDE) / 64
+        return Quantised.of(values, bits, scales, offsets if bits == 4 else None, depth // groups)
 
     def dynamic_int8_linear(self) -> Results:
-        return self._products(self._kernels.dynamic_int8_linear)
+        return self._products(lambda weight, *rest: self._kernels.dynamic_int8_linear(DynamicInt8.of(weight), *rest))
+
+    def experts(self) -> Results:
+        if not self._config.experts:
+            return
+        makers: list[Callable[[int, int], Weight]] = [lambda *shape: self._random(*shape) / 12]
+        makers += [lambda width, depth: self._quantised(width, depth, 4, torch.int8, 2)] * self._config.is_quantised
+        for make, rows in product(makers, (3, 107)):
+            shares, chosen = self._random(rows, 5, dtype=_WIDE).softmax(1).topk(2)
+            mix = self._kernels.experts([(make(128, 128), make(128, 64)) for _ in range(5)])
+            yield mix(self._random(rows, 128), chosen, shares)
 
     def _products(self, linear: Callable[[Tensor, Tensor, bool], Linear]) -> Results:
         stored = {self._kernels.dtype, torch.bfloat16} if self._kernels.dtype == _WIDE else {self._kernels.dtype}
@@ -165,7 +183,7 @@ def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> st
     tolerance = TOLERANCE[kernels.dtype]
     try:
         with launching_on(kernels.device):
-            twins = zip(results(kernels), results(PlainKernels(kernels.device, kernels.dtype)), strict=True)
+            twins = zip(results(kernels), results(kernels.twin()), strict=True)
             for got, expected in twins:
                 if got.shape != expected.shape or not got.float().allclose(expected.float(), tolerance, tolerance):
                     return "it disagreed with its plain twin in the start-up check"

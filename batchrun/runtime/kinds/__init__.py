@@ -44,7 +44,9 @@ def columns(query: Query, prompts: list[Prompt], results: list[Any]) -> Columns:
     found = kind.columns(query, results) if is_whole else merged_columns(kind, query, prompts, results)
     if query.choices and query.settings.reason:
         thoughts = dict.fromkeys(each.thought for each in prompts)
-        found["reasoning"] = "\n\n".join(each.text() for each in thoughts)
+        found["reasoning"] = "\n\n".join(
+            filter(None, (x for each in thoughts for x in (each.reasoning(), each.text())))
+        )
         found["generated_tokens"] = sum(len(each.token_ids) for each in thoughts)
         found["finish_reason"] = "length" if any(each.finish_reason == "length" for each in thoughts) else "eos"
     return found

@@ -10,7 +10,7 @@ class Writing(Kind):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         ids = query.prompt_token_ids
         if ids is not None:
-            return [Prompt(None, ids, query.settings.max_tokens)]
+            return [Prompt(None, ids, query.settings.max_tokens, is_continued=True)]
         return [renderer.text_prompt(query, shown=[Shown(each.query, str(each.answer)) for each in query.examples])]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:
@@ -18,4 +18,7 @@ class Writing(Kind):
         columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in results)}
         if query.settings.sanitize_logits:
             columns["sanitized_logits"] = sum(each.num_sanitized for each in results)
+        thoughts = [each.reasoning() for each in results]
+        if any(each is not None for each in thoughts):
+            columns |= {"reasoning": thoughts[0], "sample_reasonings": thoughts if len(thoughts) > 1 else None}
         return columns | {"samples": samples if len(samples) > 1 else None}

@@ -82,9 +82,11 @@ def _written(query: Query, parts: list[Columns]) -> Columns:
     texts, reasons = [each["text"] for each in parts], [each["finish_reason"] for each in parts]
     joined = {name: [x for each in parts for x in each[name]] for name in parts[0] if type(parts[0][name]) is list}
     sums = {name: sum(each[name] for each in parts) for name in parts[0] if type(parts[0][name]) is int}
+    thoughts = [each["reasoning"] for each in parts if each.get("reasoning") is not None]
     return (
         joined
         | sums
+        | {"reasoning": "\n\n".join(thoughts) if thoughts else None}
         | {"texts": texts, "text": "\n".join(texts), "finish_reason": "length" if "length" in reasons else reasons[0]}
     )
 

@@ -3,18 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint
+from batchrun.checkpoints.gguf_file import GgufCheckpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import one_line
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.models.families import FAMILIES
-from batchrun.runtime.models.families.family import Honoured
+from batchrun.runtime.models.families.family import longrope_length
+from batchrun.runtime.models.quantised import gguf_model
+from batchrun.runtime.models.quantised.schemes import scheme_of
 from batchrun.runtime.models.single_file import lulu, owners_code
 
-_HONOURED_IN_GENERAL: Honoured = {"quantization_config": ()}
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 _EXIT_PROMPT_VERSION = "jev.dynamic.prompt.v2"
 _EXIT_MAX_LENGTH = 8192
+_LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "n_positions")
 _UNSTATED_MAX_LENGTH = 32768
 
 
@@ -23,15 +28,18 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         return owners_code.config_of(checkpoint) if checkpoint.options.model_code else lulu.lulu_config(checkpoint)
     from transformers import AutoConfig
 
-    _refuse_unhonoured(checkpoint)
+    is_gguf = isinstance(checkpoint, GgufCheckpoint)
+    written = {} if is_gguf else checkpoint.read_json("config.json")
     try:
+        if isinstance(checkpoint, GgufCheckpoint):
+            return _of_gguf(checkpoint)
         stock = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        config = FAMILIES[stock.model_type].describe(stock) if stock.model_type in FAMILIES else _general(stock)
+        config = _described(stock, written | (written.get("text_config") or {}))
     except Exception as error:  # transformers validates with many kinds of exception.
-        raise checkpoint.refusal(f"config.json: {one_line(error)}") from error
+        raise checkpoint.refusal("config.json: " * (not is_gguf) + one_line(error)) from error
     placeholders = {getattr(stock, name, None) for name in _PLACEHOLDERS}
     config = replace(config, placeholder_ids=frozenset(each for each in placeholders if each is not None))
-    return _with_exit(config, checkpoint) if (checkpoint.folder / DEPTH_FILE).exists() else config
+    return _with_exit(config, checkpoint) if checkpoint.path_of(DEPTH_FILE) else config
 
 
 def layer_config(written: dict[str, Any]) -> DecoderConfig:
@@ -45,16 +53,38 @@ def layer_config(written: dict[str, Any]) -> DecoderConfig:
     return FAMILIES[family].describe(AutoConfig.for_model(family, **own | {"num_hidden_layers": 1}))
 
 
-def _refuse_unhonoured(checkpoint: Checkpoint) -> None:
-    written = checkpoint.read_json("config.json")
-    family = FAMILIES.get(str(written.get("model_type")))
-    written |= written.get("text_config") or {}
-    honoured, absent = (family.honoured, family.absent) if family else (_HONOURED_IN_GENERAL, ())
-    unhonoured = [name for name, values in honoured.items() if written.get(name) not in (None, *values)]
-    unhonoured += [name for name in absent if written.get(name)]
-    if unhonoured:
-        value = str(written[unhonoured[0]])[:80]
-        raise checkpoint.refusal(f"config.json sets {unhonoured[0]} to {value}, which batchrun does not support")
+def _described(stock: Any, written: dict[str, Any]) -> ModelConfig:
+    """A family's model with an option that the family lacks takes the general path, and a notice names the option."""
+    scheme = scheme_of(written["quantization_config"]) if written.get("quantization_config") else None
+    try:
+        config = _tuned(stock, written) if stock.model_type in FAMILIES else None
+    except ValueError as error:
+        if scheme or not FAMILIES[stock.model_type].may_take_general_path:
+            raise
+        return replace(_general(stock), notices=(f"config.json: {error}",))
+    if config is None and scheme:
+        raise ValueError(f"quantization_config needs a model of a tuned family, and {stock.model_type} is not one")
+    if config is None or scheme is None:
+        return config or _general(stock)
+    notice = "only the model's weights stay quantised: activations keep the full precision"
+    return replace(config, is_quantised=True, notices=(notice,) * scheme.quantises_activations)
+
+
+def _tuned(stock: Any, written: dict[str, Any]) -> DecoderConfig:
+    family = FAMILIES[stock.model_type]
+    unhonoured = [name for name, values in family.honoured.items() if written.get(name) not in (None, *values)]
+    for name in unhonoured + [name for name in family.absent if written.get(name)]:
+        raise ValueError(f"it sets {name} to {written[name]!s:.80}, which the tuned path does not support")
+    return family.describe(stock)
+
+
+def _of_gguf(checkpoint: GgufCheckpoint) -> DecoderConfig:
+    from transformers import AutoConfig
+
+    written = gguf_model.written_config(checkpoint)
+    config = _tuned(AutoConfig.for_model(**written), written)
+    frequencies = torch.tensor(config.rope_frequencies) / gguf_model.rope_divisors(checkpoint)
+    return replace(config, rope_frequencies=tuple(frequencies.tolist()), is_quantised=True)
 
 
 def _with_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
@@ -77,11 +107,11 @@ def _with_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 
 def _general(stock: Any) -> ModelConfig:
     text = stock.get_text_config()
-    max_length = getattr(text, "max_position_embeddings", None) or 0
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # Past this length, a prefix's keys would depend on what follows it.
-        max_length = rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
+    max_length = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), 0)
+    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        max_length = longrope_length(text)
     return ModelConfig(
+        reads_images=getattr(stock, "vision_config", None) is not None,
         family=stock.model_type,
         stock=stock,
         vocab_size=text.vocab_size,

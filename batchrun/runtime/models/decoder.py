@@ -9,13 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.checkpoints.gguf_file import GgufCheckpoint
 from batchrun.runtime.config import DecoderConfig
-from batchrun.runtime.kernels.plain import NO_WINDOW, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.mixers import GatedDelta, SelfAttention, StepTables, plan_read_rows
+from batchrun.runtime.models.mlps import DenseMlp, Mixture
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
+from batchrun.runtime.models.quantised.gguf_model import gguf_sources
+from batchrun.runtime.models.quantised.schemes import scheme_of, with_scheme
 from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.models.vocabulary import Vocabulary
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
@@ -25,6 +29,7 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on, upload
 
 _HOST = torch.device("cpu")
+_ROOTS = ("model.language_model", "language_model.model")  # Of the decoder, in a model with a vision tower.
 
 
 class ReadRows(NamedTuple):
@@ -36,19 +41,21 @@ class ReadRows(NamedTuple):
 
 class Layer:
     can_drop_rows = True
+    mlp_norm_name = "post_attention_layernorm"
 
     def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
         config, self.kernels, self.epsilon = source.config, source.kernels, source.config.norm_epsilon
-        hidden, inner = config.hidden_size, config.intermediate_size
-        if source.weights.is_free_form:
-            inner = source.weights.outputs_of(f"{source.prefix}.mlp.gate_proj")
+        hidden, experts = config.hidden_size, config.experts
         self.mixer_norm = source.norm("input_layernorm", hidden)
         self.mixer = (
             SelfAttention(source, mixer_inputs or hidden) if source.index in config.windows else GatedDelta(source)
         )
-        self.mlp_norm = source.norm("post_attention_layernorm", hidden)
-        self.gated = source.projection("mlp", hidden, config.mlp_bias, is_gated=True, gate_proj=inner, up_proj=inner)
-        self.down = source.projection("mlp", inner, config.mlp_bias, down_proj=hidden)
+        self.mlp_norm = source.norm(self.mlp_norm_name, hidden)
+        self.mlp = (
+            Mixture(source, experts)
+            if experts and source.index in experts.layers
+            else DenseMlp(source, "mlp", config.intermediate_size)
+        )
 
     def forward(
         self, residual: Tensor, update: Tensor, cache: list[Tensor], at: StepTables, read: ReadRows | None = None
@@ -65,7 +72,7 @@ class Layer:
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
         """Adds `update` to `residual`, and gives the next one."""
         hidden = self.kernels.add_and_norm(residual, update, self.mlp_norm, self.epsilon)
-        return self.down(self.gated(hidden, adapted), adapted)
+        return self.mlp(hidden, adapted)
 
 
 class _Leg(NamedTuple):
@@ -88,7 +95,7 @@ class Decoder:
     can_share = True
     can_run_ahead = True
     writes_itself = False
-    layer_class = Layer
+    layer_class: type[Layer] = Layer
 
     def __init__(
         self,
@@ -106,7 +113,7 @@ class Decoder:
         names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
         self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
         weights = self.open_weights(load_config)
-        root = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
+        root = next((each for each in _ROOTS if f"{each}.embed_tokens.weight" in weights), "model")
         self.candidate_ids, self.head_kernels, self.num_logits = list(candidate_ids), last, config.vocab_size
         self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
         self.layers = self._load_layers(load_config, weights, root, kernel_sets)
@@ -126,10 +133,17 @@ class Decoder:
         self._account_for_cache()
 
     def open_weights(self, load_config: LoadConfig) -> Weights:
-        refuse = load_config.checkpoint.refusal
-        return Weights(
-            in_files(load_config.checkpoint.weight_files(), refuse), PRECISIONS[load_config.precision], refuse
-        )
+        checkpoint = load_config.checkpoint
+        if isinstance(checkpoint, GgufCheckpoint):
+            sources = gguf_sources(checkpoint)
+        else:
+            sources, written = (
+                in_files(checkpoint.weight_files(), checkpoint.refusal),
+                checkpoint.read_json("config.json"),
+            )
+            if described := (written | (written.get("text_config") or {})).get("quantization_config"):
+                sources = with_scheme(sources, scheme_of(described))
+        return Weights(sources, PRECISIONS[load_config.precision], checkpoint.refusal)
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
         """Takes or skips whatever a family has besides embeddings, layers and a head."""
@@ -139,6 +153,10 @@ class Decoder:
 
     def positions(self, step: Step) -> Any:
         return step.positions
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        """What a family does to the head's products. It may do so in place."""
+        return logits
 
     def _load_layers(
         self, load_config: LoadConfig, weights: Weights, root: str, kernel_sets: list[PlainKernels]
@@ -170,12 +188,14 @@ class Decoder:
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
         shape = num_slots, self.config.hidden_size
         kept = {depth: torch.empty(shape, device=self.layers[depth - 1].kernels.device) for depth in self._kept_depths}
-        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept, slot_axis=2)
+        recurrent = frozenset(index for index, layer in enumerate(self.layers) if layer.mixer.state_bytes)
+        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept, 2, recurrent)
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
         """In fp32 values: the MLP's activations, attention's partial results, and the logits with their copies."""
         config = self.config
-        per_token = 3 * config.intermediate_size + 16 * config.num_heads * config.head_dim
+        routed = config.experts.chosen * (3 * config.experts.size + config.hidden_size) if config.experts else 0
+        per_token = max(3 * config.intermediate_size, routed) + 16 * config.num_heads * config.head_dim
         return 4 * (step_tokens * per_token + 4 * max_batch * config.vocab_size)
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
@@ -222,7 +242,7 @@ class Decoder:
         drops_rows = self._drops_rows(end)
         for kernels, layers, at, positions in plan.legs:
             residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
-            at.placement = Placement(at.slots, *self._ropes[kernels].cos_and_sin(positions))
+            at.placements = self._ropes[kernels].placements(at.slots, positions)
             with launching_on(kernels.device):
                 for index in layers:
                     read = plan.read if drops_rows and index + 1 == end else None
@@ -236,10 +256,10 @@ class Decoder:
             return self.head_kernels.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self.vocabulary.head(rows)
+        return self.adjusted(self.vocabulary.head(rows))
 
     def candidate_logits(self, rows: Tensor) -> Tensor:
-        return F.linear(rows, self.vocabulary.candidate_rows)
+        return self.adjusted(F.linear(rows, self.vocabulary.candidate_rows))
 
     def final_normed(self, residual: Tensor) -> Tensor:
         weight = self.final_norm

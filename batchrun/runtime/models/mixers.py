@@ -26,7 +26,7 @@ class StepTables:
         if config.delta and not config.windows.keys() >= set(layers):
             self.history = History(step.spans, config.delta.kernel_size, kernels.tables)
             self.delta_rule = kernels.plan_delta_rule(step.spans, config.delta)
-        self.placement: Placement
+        self.placements: list[Placement]
         self.adapted: Tensor | None = None  # Row numbers.
 
 
@@ -70,9 +70,9 @@ class SelfAttention:
         order = torch.cat(
             [each.flatten() for each in (queries[:, within], keys.view(-1, dim)[:, within], values, gates)]
         )
-        self._inputs = source.projection(
-            "self_attn", inputs, config.qkv_bias, order, q_proj=stored_size, k_proj=kv_size, v_proj=kv_size
-        )
+        sizes = {"q_proj": stored_size, "k_proj": kv_size, "v_proj": kv_size}
+        sizes = {"qkv_proj": len(order)} if config.is_fused else sizes
+        self._inputs = source.projection("self_attn", inputs, config.qkv_bias, order, False, **sizes)
         self.output = source.projection("self_attn", self._query_size, config.output_bias, o_proj=config.hidden_size)
         self._norms = None
         if config.head_norms:
@@ -87,9 +87,10 @@ class SelfAttention:
         qkv, gates = self._inputs(hidden, at.adapted), None
         if self._config.output_gate:
             qkv, gates = qkv[:, : -self._query_size].contiguous(), qkv[:, -self._query_size :]
-        queries = self._kernels.rotate_and_store(qkv, cache[0], at.placement, self._norms)
+        placement = at.placements[self._index in self._config.second_rope_layers]
+        queries = self._kernels.rotate_and_store(qkv, cache[0], placement, self._norms)
         if self.observer:
-            self.observer(queries, at.placement)
+            self.observer(queries, placement)
         attended = at.attention[self._index](queries, cache[0]).flatten(1)
         return attended if gates is None else attended * gates.sigmoid()
 

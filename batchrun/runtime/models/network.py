@@ -17,12 +17,16 @@ class Cache:
     # The residual stream [slots, hidden] after some numbers of layers: at the early exit, and for taps.
     residuals: dict[int, Tensor] = field(default_factory=dict)
     slot_axis: int = 0  # Of the tensors in `layers`.
+    recurrent: frozenset[int] = frozenset()  # Layers whose tensors are by state, and not by slot.
 
-    def move(self, sources: list[int], targets: list[int]) -> None:
-        """Copies what these slots hold. There must be no recurrent layer."""
-        tensors = [(each, self.slot_axis) for layer in self.layers for each in layer]
-        tensors += [(each, 0) for each in self.residuals.values()]
-        slots = {device: upload([sources, targets], device).unbind() for device in {x.device for x, _ in tensors}}
+    def move(self, moves: list[tuple[int, int]], of_states: bool = False) -> None:
+        """Copies what these slots, or these states, hold: each from its first number to its second."""
+        layers = (layer for index, layer in enumerate(self.layers) if (index in self.recurrent) == of_states)
+        tensors = [(each, 0 if of_states else self.slot_axis) for layer in layers for each in layer]
+        tensors += [] if of_states else [(each, 0) for each in self.residuals.values()]
+        slots = {
+            device: upload(list(zip(*moves, strict=True)), device).unbind() for device in {x.device for x, _ in tensors}
+        }
         for tensor, axis in tensors:
             source, target = slots[tensor.device]
             tensor.index_copy_(axis, target, tensor.index_select(axis, source))

@@ -1,14 +1,14 @@
 """A layer's linear maps and norms, from the checkpoint and the adapter to the kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig
-from batchrun.runtime.kernels.int8 import quantised
-from batchrun.runtime.kernels.plain import Linear, PlainKernels
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
+from batchrun.runtime.kernels.plain import Linear, PlainKernels, Weight
+from batchrun.runtime.kernels.quantised import Quantised, are_alike, in_int8, joined
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.weights import Factors, Weights
 
@@ -34,17 +34,21 @@ class Linears:
 
     def __init__(self, kernels: PlainKernels, precision: str | None = None) -> None:
         """`precision` matters only if it is a quantised one."""
-        self._kernels = kernels
-        self._make: Callable[[Tensor, Tensor | None, bool], Linear] = kernels.linear
-        if precision == "int8-dynamic":
-            self._make = kernels.dynamic_int8_linear
-        elif precision == "int8":
-            self._make = lambda weight, bias, is_gated: kernels.int8_linear(*quantised(weight), bias, is_gated)
+        self._kernels, self._precision = kernels, precision
         self._prepared: dict[int, tuple[Tensor, Linear]] = {}
+
+    def prepared(self, matrix: Tensor | Quantised) -> Weight:
+        """On the device, and in the precision."""
+        if isinstance(matrix, Quantised):
+            return matrix.to(self._kernels.device)
+        placed = self._placed(matrix)
+        if self._precision == "int8-dynamic":
+            return DynamicInt8.of(placed)
+        return in_int8(placed) if self._precision == "int8" else placed
 
     def of(
         self,
-        matrices: list[Tensor | Factors],
+        matrices: list[Tensor | Quantised | Factors],
         biases: list[Tensor | None],
         order: Tensor | None = None,
         is_gated: bool = False,
@@ -55,27 +59,28 @@ class Linears:
         if any(each is not None for each in biases):
             filled = (torch.zeros(size) if each is None else each for each, size in zip(biases, sizes, strict=True))
             bias = self._placed(torch.cat(list(filled))[arranged]).to(self._kernels.dtype)
-        if len(dense := [each for each in matrices if isinstance(each, Tensor)]) == len(matrices):
-            return self._make(self._placed((torch.cat(dense) if dense[1:] else dense[0])[arranged]), bias, is_gated)
-        assert order is None or order.equal(torch.arange(len(order)))
+        if are_alike(matrices):
+            return self._kernels.product(self.prepared(joined(matrices)[arranged]), bias, is_gated)
+        moved = None if order is None or order.equal(torch.arange(len(order))) else self._placed(order)
         parts = list(map(self._part, matrices))
 
         def multiply(inputs: Tensor) -> Tensor:
             outputs = torch.cat([part(inputs) for part in parts], 1) if parts[1:] else parts[0](inputs)
+            outputs = outputs if moved is None else outputs.index_select(1, moved)
             return outputs if bias is None else outputs.add_(bias)
 
         return self._kernels.gated_if(is_gated, multiply)
 
-    def _part(self, matrix: Tensor | Factors) -> Linear:
-        if isinstance(matrix, Tensor):
-            return self._make(self._placed(matrix), None, False)
+    def _part(self, matrix: Tensor | Quantised | Factors) -> Linear:
+        if not isinstance(matrix, Factors):
+            return self._kernels.product(self.prepared(matrix), None)
         down, scale, up = self._factor(matrix.down, True), self._placed(matrix.scale), self._factor(matrix.up, False)
         return lambda inputs: up(down(inputs).mul_(scale))
 
     def _factor(self, factor: Tensor, is_down: bool) -> Linear:
         key = 2 * id(factor) + is_down
         if key not in self._prepared:
-            self._prepared[key] = factor, self._make(self._placed(factor.T if is_down else factor), None, False)
+            self._prepared[key] = factor, self._part(factor.T if is_down else factor)
         return self._prepared[key][1]
 
     def _placed(self, tensor: Tensor) -> Tensor:

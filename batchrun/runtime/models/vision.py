@@ -1,9 +1,10 @@
 """Puts pictures into a step: their features from the stock vision tower, and their three-axis positions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import compress, count
 from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,22 +26,23 @@ class VisionTower:
             tensor.copy_(weights.take(f"model.visual.{name}", *tensor.shape))
         self.module.to(kernels.device)
 
-    def write_features(self, step: Step, embeddings: Tensor) -> None:
-        for span, position, start, picture in _pictures_before(step):
-            first = max(start, position)
-            end = min(start + picture.rows * picture.columns, position + span.row_end - span.row_start)
-            if first < end:
-                row = span.row_start + first - position
-                embeddings[row : row + end - first] = self._features(picture)[first - start : end - start]
+    def features(self, picture: Picture) -> Tensor:
+        inputs, device = self._reader.pixels(picture), self._kernels.device
+        patches = upload(inputs["pixel_values"], device, "float32").to(self._kernels.dtype)
+        return self.module(patches, grid_thw=upload(inputs["image_grid_thw"], device)).pooler_output
 
-    def _features(self, picture: Picture) -> Tensor:
-        if picture.features is None:
-            inputs, device = self._reader.patches(picture), self._kernels.device
-            patches = upload(inputs["pixel_values"], device, "float32").to(self._kernels.dtype)
-            grid = upload(inputs["image_grid_thw"], device)
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Its convolution would use TF32.
-                picture.features = self.module(patches, grid_thw=grid).pooler_output
-        return picture.features
+
+def write_features(step: Step, embeddings: Tensor, token_id: int, features_of: Callable[[Picture], Tensor]) -> None:
+    """Into the rows of pictures whose token is `token_id`. Other tokens of theirs mark tiles, and keep their own."""
+    for span, position, start, picture in _pictures_before(step):
+        places = start + np.flatnonzero(np.equal(picture.token_ids, token_id))
+        first, end = places.searchsorted([position, position + span.row_end - span.row_start])
+        if first < end:
+            if picture.features is None:
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Its convolution would use TF32.
+                    picture.features = features_of(picture)
+            rows = upload(places[first:end] + span.row_start - position, embeddings.device)
+            embeddings[rows] = picture.features[first:end].to(embeddings.dtype)
 
 
 def rope_positions(step: Step) -> Tensor:
@@ -48,11 +50,12 @@ def rope_positions(step: Step) -> Tensor:
     indices = torch.tensor(step.positions)
     positions = indices[:, None].repeat(1, 3)
     for span, _, start, picture in _pictures_before(step):
-        rows, size = slice(span.row_start, span.row_end), picture.rows * picture.columns
+        assert picture.grid is not None
+        rows, size, columns = slice(span.row_start, span.row_end), len(picture.token_ids), picture.grid[1]
         within = indices[rows] - start
-        grid = torch.stack([0 * within, within // picture.columns, within % picture.columns], 1)
+        grid = torch.stack([0 * within, within // columns, within % columns], 1)
         positions[rows] += (grid - within[:, None]) * ((within >= 0) & (within < size))[:, None]
-        positions[rows] += (max(picture.rows, picture.columns) - size) * (within >= size)[:, None]
+        positions[rows] += (max(picture.grid) - size) * (within >= size)[:, None]
     return positions
 
 

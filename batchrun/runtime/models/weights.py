@@ -1,7 +1,7 @@
 """Gives a model's tensors one at a time, and accounts for every one of them."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from batchrun.checkpoints.outline import StandIn
 from batchrun.errors import Refusal, one_line
+from batchrun.runtime.kernels.quantised import Quantised
 
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANTISED = ("int8", "int8-dynamic")
@@ -33,11 +35,21 @@ class Factors(NamedTuple):
     down: Tensor
 
 
+def _plain_dict(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
 def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
+    """It runs no code that the file names."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        # PyTorch fills only a plain dict with items.
+        with torch.serialization.safe_globals(
+            [(_plain_dict if x.lower().endswith("dict") else StandIn, x) for x in names]
+        ):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         raise refuse(f"{path.name} is an unsafe or damaged pickle; save only tensors and plain values in it") from error
     except Exception as error:  # A damaged pickle can raise anything.
@@ -91,7 +103,8 @@ class Weights:
         return tuple(self._peek(name).shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return self._checked(name, shape).to(self._precision, copy=True)
+        stored = self._checked(name, shape)
+        return (stored if isinstance(stored, Tensor) else stored.float()).to(self._precision, copy=True)
 
     def take_exact(self, name: str, *shape: int) -> Tensor:
         """For a table of indices."""
@@ -100,12 +113,22 @@ class Weights:
     def outputs_of(self, prefix: str) -> int:
         return self.shape_of(f"{prefix}.A" if self._is_factorised(prefix) else f"{prefix}.weight")[0]
 
-    def matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Factors:
+    def stored_matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Quantised:
+        return self._copied(self._checked(f"{prefix}.weight", (outputs, inputs)))
+
+    def matrices(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor | Quantised]:
+        return map(self._copied, self._checked(name, (count, outputs, inputs)))
+
+    def _copied(self, stored: Tensor | Quantised) -> Tensor | Quantised:
         """A dense one stays in bf16 if that loses nothing: a CPU's fp32 products widen it as they go."""
+        if isinstance(stored, Quantised):
+            return stored[torch.arange(len(stored))]
+        is_narrow = stored.dtype == torch.bfloat16 and self._precision == torch.float32
+        return stored.to(stored.dtype if is_narrow else self._precision, copy=True)
+
+    def matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Quantised | Factors:
         if not self._is_factorised(prefix):
-            stored = self._checked(f"{prefix}.weight", (outputs, inputs))
-            is_narrow = stored.dtype == torch.bfloat16 and self._precision == torch.float32
-            return stored.to(stored.dtype if is_narrow else self._precision, copy=True)
+            return self.stored_matrix(prefix, outputs, inputs)
         scale = self.take(f"{prefix}.c", self._peek(f"{prefix}.c").numel())
         return Factors(
             self._bank(f"{prefix}.A", outputs, len(scale)), scale, self._bank(f"{prefix}.B", inputs, len(scale))
@@ -121,6 +144,8 @@ class Weights:
     def refuse_leftovers(self) -> None:
         # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
         leftovers = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
+        # Old GPTQ writers give every module a bias, of zeros if it had none.
+        leftovers = [name for name in leftovers if not name.endswith("_proj.bias") or self._peek(name).any()]
         if leftovers:
             more = f" and {len(leftovers) - 1} more" if len(leftovers) > 1 else ""
             raise self.refuse(f"its config has no place for the weight {leftovers[0]}{more}")
@@ -134,18 +159,25 @@ class Weights:
             self._shared[id(stored)] = stored, stored.to(self._precision, copy=True)
         return self._shared[id(stored)][1]
 
-    def _peek(self, name: str) -> Tensor:
+    def _peek(self, name: str) -> Any:
+        """A tensor, or a quantised matrix."""
         if name not in self._unread:
             raise self.refuse(f"the weight {name} is missing")
-        if not isinstance(tensor := self._unread[name](), Tensor):
+        try:
+            tensor = self._unread[name]()
+        except KeyError as error:
+            raise self.refuse(f"the quantised weight {name} lacks its {error.args[0]}") from error
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise self.refuse(f"the weight {name} cannot be read: {one_line(error)}") from error
+        if not isinstance(tensor, Tensor | Quantised):
             raise self.refuse(f"the weight {name} is not a tensor")
-        return tensor.requires_grad_(False)
+        return tensor.requires_grad_(False) if isinstance(tensor, Tensor) else tensor
 
-    def _checked(self, name: str, shape: tuple[int, ...], is_float: bool = True) -> Tensor:
+    def _checked(self, name: str, shape: tuple[int, ...], is_float: bool = True) -> Any:
         tensor = self._peek(name)
         del self._unread[name]
         if tensor.shape != shape:
             raise self.refuse(f"the weight {name} has shape {list(tensor.shape)}, but its config implies {list(shape)}")
-        if is_float and tensor.dtype not in _FLOAT_TYPES:
-            raise self.refuse(f"the weight {name} is quantised ({tensor.dtype}): not supported")
+        if is_float and isinstance(tensor, Tensor) and tensor.dtype not in _FLOAT_TYPES:
+            raise self.refuse(f"the weight {name} is quantised ({tensor.dtype}) in a way that is not supported")
         return tensor

@@ -16,8 +16,8 @@ def _picture_mark(serial: int) -> int:
 def marked_ids(prompt: Prompt, adapted_from: int | None) -> list[int]:
     ids = list(prompt.token_ids)
     for start, picture in prompt.pictures:
-        count = picture.rows * picture.columns
-        ids[start : start + count] = [ids[start] | _picture_mark(picture.serial)] * count
+        mark = _picture_mark(picture.serial)
+        ids[start : start + len(picture.token_ids)] = [token | mark for token in picture.token_ids]
     if adapted_from is not None:
         ids[adapted_from:] = [token | ADAPTED for token in ids[adapted_from:]]
     return ids

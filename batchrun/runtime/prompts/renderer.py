@@ -1,6 +1,7 @@
 """Turns a query into the exact token ids that the model reads."""
 
 import secrets
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from dataclasses import replace as with_changes
@@ -17,8 +18,9 @@ from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize, Tokens
-from batchrun.runtime.prompts.pictures import Picture, PictureReader
+from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
+from batchrun.runtime.prompts.thinking import is_open_after, markers_of
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.scheduling.tree import common_length
 from batchrun.values import LETTERS
@@ -35,7 +37,7 @@ class Prompt:
     choice_token_ids: list[int] | None = None
     scored_ids: list[int] = field(default_factory=list)  # An option's tokens. All but the last end `token_ids`.
     pictures: list[tuple[int, Picture]] = field(default_factory=list)  # With the index of each one's first token.
-    prefix_length: int = 0  # The tokens that belong to the document. Found only for adapters and taps.
+    prefix_length: int = 0  # The tokens that belong to the document. Found only if something needs it.
     source: str = ""  # For evidence: the text that was tokenised, and where in it each token ends.
     token_ends: list[int] = field(default_factory=list)
     more_ends: frozenset[int] = frozenset()  # Tokens that end this prompt's reply, besides EOS.
@@ -47,6 +49,8 @@ class Prompt:
     leads_to: Sequence[tuple[int, ...]] = ()  # For each of `choice_token_ids`, the names that go on with it.
     head: Head | None = None  # Reads it, in place of the model's own.
     thought: Any = None  # The generation whose tokens it holds as its reasoning.
+    is_thinking: bool | None = False  # Whether it ends within a thought. None if the model may open one.
+    is_continued: bool = False  # Whether the reply goes on with its text, so that a first space counts.
 
 
 class Shown(NamedTuple):
@@ -66,12 +70,23 @@ class Renderer:
         self.config, self.format = config, load_config.prompt_format
         self._placement = load_config.placement
         self._finds_prefix = load_config.placement == "question" or bool(load_config.tap_layers)
-        loaded = self._loaded = load_tokenizer(checkpoint, load_config.date)
+        self._finds_prefix |= load_config.keeps_documents
+        self.pictures: PictureReader | None = None
+        self.no_pictures = "the model takes no images, or lacks its image processor"
+        try:
+            self.pictures = reader_for(checkpoint, config)
+        except ValueError as error:
+            self.no_pictures = str(error)
+        if (part := self.pictures and self.pictures.placeholder) and self.format.image == PromptFormat.image:
+            self.format = with_changes(self.format, image=part)
+        loaded = self._loaded = load_tokenizer(checkpoint, load_config.date, part or None)
         self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
         self.has_tokenizer = loaded.absence is None
-        self.spelling = cache(lambda token: loaded.backend.decode([token], skip_special_tokens=False))
+        self.spelling = cache(lambda token: self.decode_after([token], keep_special=True))
         self.control = ControlTokens(self.tokenizer)
-        self.pictures = PictureReader(checkpoint, config) if PictureReader.is_offered(checkpoint, config) else None
+        self._anchor = self.control.tokenize("a")[0]
+        self._anchor_text = self.decode(self._anchor)
+        self.markers = markers_of(self._chat.source, self.tokenizer.token_to_id) if self._chat else None
         self._splicer = SplicingTokenizer(self.control.tokenize)
         self._exchanged_splicer = SplicingTokenizer(self.control.tokenize_exchanged)
         self._raw_start, self._raw_end = self._added_special_tokens()
@@ -80,6 +95,21 @@ class Renderer:
 
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
+
+    def decode_after(self, token_ids: list[int], keep_special: bool = False) -> str:
+        """As they read after other text. At the start of one, SentencePiece drops a space."""
+        text = self.decode(self._anchor + token_ids, keep_special)
+        # Where the anchor is a byte too, it is garbled along with bytes after it that make no character.
+        return (
+            text.removeprefix(self._anchor_text)
+            if text.startswith(self._anchor_text)
+            else self.decode(token_ids, keep_special)
+        )
+
+    def tokens_of(self, text: str) -> list[int]:
+        """As they follow other text, where SentencePiece adds no space."""
+        ids, count = self.control.tokenize(f"a{text}")[0], len(self._anchor)
+        return ids[count:] if ids[:count] == self._anchor else self.control.tokenize(text)[0]
 
     def finished(self, prompt: Prompt, query: Query) -> Prompt:
         """With its pictures in place. Raises RowError if the model cannot take it."""
@@ -96,6 +126,13 @@ class Renderer:
         if settings.effort != "high" and self.config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
+        if settings.thinking_budget is not None and (not self.markers or settings.raw or query.prompt_token_ids):
+            problem = "it needs a chat with a model that marks its thoughts, like <think>; remove it"
+            raise RowError(ErrorCode.UNSUPPORTED, "thinking_budget", problem)
+        if settings.rotations > 1 and not self.format.option:
+            raise RowError(
+                ErrorCode.UNSUPPORTED, "rotations", "the prompt format shows no options to rotate; remove it"
+            )
         if settings.layout == "question-first" and self._placement == "question":
             problem = "--placement question needs the document first; use --placement full or the default --layout"
             raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
@@ -111,12 +148,17 @@ class Renderer:
         """`reply` is the start of the model's answer. A `fixed` format is a chat's only turn, whatever the settings."""
         prompt_format, hide = fixed or self.format, self.control.hide
         raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
-        query = _with_data_hidden(query, hide) if query.data_spans else query
+        if query.data_spans or (query.messages and query.images):
+            query = _as_given_to_template(query, hide, prompt_format.image)
         turns, previous = self._turns(query, shown, raw)
         content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide, previous)
         system = None if fixed else self._system_message(query, raw)
         marked = self._whole_text(query, system, turns, content, raw)
         is_spaced = raw or bool(self._chat and self._chat.spaces_replies)
+        begun = query.messages[-1]["content"] if query.messages and query.settings.continue_final_message else ""
+        is_thinking = is_open_after(self.markers, marked, begun) if self.markers and not raw else False
+        if self.markers and is_thinking and not query.writes:  # A decision is read where the answer starts.
+            marked, is_thinking, is_spaced = marked + self.markers.whole_closing, False, False
         if reply:
             marked += " " * (is_spaced and not marked[-1].isspace()) + hide(reply)
         text = self.control.reveal(marked)
@@ -132,6 +174,7 @@ class Renderer:
         source, tokens, ids = encode(marked)
         max_tokens = (query.settings.reason or 1) if query.choices else query.settings.max_tokens
         prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
+        prompt.is_thinking, prompt.is_continued = is_thinking, raw or bool(begun)
         if not raw:
             prompt.more_ends = self._loaded.chat_ends
         if query.settings.evidence:
@@ -156,6 +199,8 @@ class Renderer:
     def after_thought(self, prompt: Prompt, written: list[int], thought: Any) -> Prompt:
         """With the tokens that the model wrote after it, and the words that ask for a conclusion."""
         tokenize = prompt.ending[0] if prompt.ending else self.control.tokenize
+        if self.markers and thought.is_thinking:
+            written = written + self.tokens_of(self.markers.before_closing + self.markers.closing)
         ids = prompt.token_ids + written + tokenize(self.format.conclude)[0]
         ends = prompt.token_ends + prompt.token_ends[-1:] * (len(ids) - len(prompt.token_ids))
         ending = tokenize, self.format.conclude
@@ -176,7 +221,8 @@ class Renderer:
             return 0 if query.choices else query.settings.max_tokens
         names = query.option_names if query.kind == "name" else []
         longest = max((len(self.control.tokenize(f" {name}")[0]) for name in names), default=0)
-        return query.settings.reason + len(self.control.tokenize(self.format.conclude)[0]) + longest
+        closing = len(self.tokens_of(self.markers.whole_closing)) if self.markers else 0
+        return query.settings.reason + closing + len(self.control.tokenize(self.format.conclude)[0]) + longest
 
     def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
         """Each letter's token as a reply would begin, after the first lead with which each adds one of its own."""
@@ -197,7 +243,7 @@ class Renderer:
         for example, reply, lettered in shown:
             settings: Any = query.settings
             example = replace(example, settings=replace(settings, reason=0))
-            example = _with_data_hidden(example, hide) if example.data_spans else example
+            example = _as_given_to_template(example, hide) if example.data_spans else example
             turns.append(
                 ((example.prompt or "") + self.format.content(example, lettered, raw, hide, previous), hide(reply))
             )
@@ -224,6 +270,7 @@ class Renderer:
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
         variables, goes_on = query.settings.chat_template_kwargs or {}, query.settings.continue_final_message
+        variables = variables if query.settings.thinking_budget is None else {"enable_thinking": True} | variables
         try:
             text = self._chat.apply(messages, variables | {"continue_final_message": goes_on}, reply=not goes_on)
             left_out = self._chat.left_out(messages, variables)
@@ -236,34 +283,32 @@ class Renderer:
         return text
 
     def _place_pictures(self, prompt: Prompt, query: Query) -> None:
-        """Repeats each image's one placeholder token as often as the image has features."""
-        ids, placeholders = prompt.token_ids, self.config.placeholder_ids
+        """Puts each image's tokens in the place of its one placeholder."""
+        ids, placeholders, field = prompt.token_ids, self.config.placeholder_ids, query.input_field
         if not query.images:
             if placeholders and not placeholders.isdisjoint(ids):
-                problem = "it holds the model's image or video token; give images as parts of 'document'"
-                raise RowError(ErrorCode.BAD_FIELD, query.input_field, problem)
+                problem = "it holds the model's image or video token; give images as parts of a document or a message"
+                raise RowError(ErrorCode.BAD_FIELD, field, problem)
             return
         if self.pictures is None:
-            raise RowError(
-                ErrorCode.UNSUPPORTED, "document", "images need a Qwen3.5 model with its image processor; give text"
-            )
+            raise RowError(ErrorCode.UNSUPPORTED, field, f"{self.no_pictures}; give text")
         places = [index for index, token in enumerate(ids) if token == self.pictures.token_id]
         if len(places) != len(query.images):
             problem = f"the prompt has {len(places)} image tokens for {len(query.images)} images"
-            raise RowError(ErrorCode.BAD_FIELD, "document", f"{problem}; check 'system' and --prompt-format")
+            raise RowError(ErrorCode.BAD_FIELD, field, f"{problem}; check 'system' and --prompt-format")
         expanded: list[int] = []
         done = growth = 0
         for place, image in zip(places, query.images, strict=True):
             picture = self.pictures.picture(image)
             expanded += ids[done:place]
             prompt.pictures.append((len(expanded), picture))
-            expanded += [ids[place]] * (picture.rows * picture.columns)
+            expanded += picture.token_ids
             done = place + 1
             growth = len(expanded) - done if place < prompt.prefix_length else growth
         prompt.token_ids = expanded + ids[done:]
         prompt.prefix_length += growth
         for start, picture in prompt.pictures:
-            prompt.token_ends[start : start + 1] *= picture.rows * picture.columns
+            prompt.token_ends[start : start + 1] *= len(picture.token_ids)
 
     def _check(self, prompt: Prompt, query: Query) -> None:
         name, length = query.input_field, len(prompt.token_ids)
@@ -297,19 +342,31 @@ class Renderer:
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
-def _with_data_hidden(query: Query, hide: Callable[[str], str]) -> Query:
-    """A prompt's own wording may hold control tokens, and the cells that a task put into it may not."""
+def _as_given_to_template(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:
+    """A prompt's own wording may hold control tokens, and the cells that a task put into it may not.
 
-    def hidden(key: str, text: Any) -> Any:
-        bounds = [0, *(query.data_spans or {}).get(key, ()), None]
-        return text and "".join(hide(text[x:y]) if at % 2 else text[x:y] for at, (x, y) in enumerate(pairwise(bounds)))
+    `picture` stands for each image of a chat.
+    """
 
-    messages = query.messages and [
-        x | {"content": hidden(str(at), x["content"])} for at, x in enumerate(query.messages)
-    ]
+    def hidden(key: str, text: Any, places: Sequence[int] = ()) -> Any:
+        if text is None:
+            return None
+        bounds = (query.data_spans or {}).get(key, ())
+        cuts = pairwise([*sorted({0, *bounds, *places}), None])
+        return "".join(
+            picture * places.count(x) + (hide(text[x:y]) if bisect_right(bounds, x or 0) % 2 else text[x:y])
+            for x, y in cuts
+        )
+
+    messages, start = [], 0
+    for at, message in enumerate(query.messages or []):
+        end = start + len(message["content"])
+        places = [image.at - start for image in query.images if start <= image.at <= end]
+        messages.append(message | {"content": hidden(str(at), message["content"], places)})
+        start = end + 1
     settings: Any = query.settings
     settings = replace(settings, system=hidden("system", settings.system))
-    return replace(query, settings=settings, prompt=hidden("prompt", query.prompt), messages=messages)
+    return replace(query, settings=settings, prompt=hidden("prompt", query.prompt), messages=messages or None)
 
 
 @lru_cache(maxsize=4096)

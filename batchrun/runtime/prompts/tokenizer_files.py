@@ -1,16 +1,20 @@
 """Loads a model's tokenizer, with its chat template and the tokens that end a text."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer, models
 
 from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.checkpoints.gguf_file import GgufCheckpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import one_line
 from batchrun.runtime.prompts.chat import ChatTemplate
+from batchrun.runtime.prompts.gguf_tokenizer import gguf_tokenizer, usual_ends
 from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
 
+_PROBE = "the rent of the month"
 _LULU_SYSTEM = "You are a helpful assistant. Answer directly and naturally."
 _LULU_ENDS = ("<|im_end|>", "<|endoftext|>", "</s>")
 _TURNS = (
@@ -30,23 +34,44 @@ class LoadedTokenizer:
     absence: str | None = None  # Why the backend is an empty stand-in.
 
 
-def load_tokenizer(checkpoint: Checkpoint, day: str | None) -> LoadedTokenizer:
+def load_tokenizer(checkpoint: Checkpoint, day: str | None, picture: str | None = None) -> LoadedTokenizer:
+    """`picture` is as for ChatTemplate."""
     try:
-        if isinstance(checkpoint, FileCheckpoint):
-            loaded = _of_single_file(checkpoint, day)
-        else:
-            from transformers import AutoTokenizer
-
-            stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            ends = frozenset({*checkpoint.eos_token_ids(), stock.eos_token_id} - {None})
-            loaded = LoadedTokenizer(
-                stock.backend_tokenizer, ChatTemplate(stock, day) if stock.chat_template else None, ends
-            )
+        loaded = (
+            _of_single_file(checkpoint, day)
+            if isinstance(checkpoint, FileCheckpoint)
+            else _of_stock(checkpoint, day, picture)
+        )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise checkpoint.refusal(f"cannot load the tokenizer or its chat template: {one_line(error)}") from error
     loaded.backend.no_truncation()
     loaded.backend.no_padding()
     return loaded
+
+
+def _of_stock(checkpoint: Checkpoint, day: str | None, picture: str | None) -> LoadedTokenizer:
+    from transformers import AutoTokenizer
+
+    ends = set(checkpoint.eos_token_ids())
+    if isinstance(checkpoint, GgufCheckpoint):
+        ends |= usual_ends(stock := gguf_tokenizer(checkpoint))
+    else:
+        stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    _check_round_trip(stock.backend_tokenizer)
+    if checkpoint.template_file or not stock.chat_template:
+        stock.chat_template = checkpoint.chat_template()
+    chat = ChatTemplate(stock, day, picture) if stock.chat_template else None
+    return LoadedTokenizer(stock.backend_tokenizer, chat, frozenset({*ends, stock.eos_token_id} - {None}))
+
+
+def _check_round_trip(tokenizer: Tokenizer) -> None:
+    """One that lacks these letters gives other text, which proves nothing."""
+    back = tokenizer.decode(tokenizer.encode(_PROBE, add_special_tokens=False).ids)
+    if back.split() != _PROBE.split() and re.sub("[ Ġ▁]", "", back) == _PROBE.replace(" ", ""):
+        raise ValueError(
+            f"it turns {_PROBE!r} into {back!r}; upgrade transformers to 5.22 or later, or set tokenizer_class to "
+            "PreTrainedTokenizerFast in tokenizer_config.json"
+        )
 
 
 def _of_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokenizer:
@@ -70,7 +95,9 @@ def _of_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokeni
 
     if checkpoint.options.model_code:
         ends, chat_ends = frozenset(ids("<eos>", "<|endoftext|>")), frozenset(ids("<|im_end|>"))
-        return LoadedTokenizer(backend, chat(_QUAZIMOTO_CHAT), ends, chat_ends)
+        return LoadedTokenizer(
+            backend, chat(checkpoint.chat_template() if checkpoint.template_file else _QUAZIMOTO_CHAT), ends, chat_ends
+        )
     settings = checkpoint.read_json("tokenizer_config.json") | checkpoint.read_json("special_tokens_map.json")
     named = {name: settings[name] for name in ("bos_token", "eos_token", "pad_token") if settings.get(name)}
     named = {name: token["content"] if type(token) is dict else token for name, token in named.items()}

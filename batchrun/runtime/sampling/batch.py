@@ -36,7 +36,7 @@ class Batch:
         settings = generation.settings
         self.generations[lane], self.is_writing[lane], self.num_passes[lane] = generation, True, 0
         self.adjusts_logits[lane], self.has_logprobs[lane] = generation.adjusts_logits, settings.logprobs is not None
-        self.is_sampled[lane], self._has_stop[lane] = settings.temperature > 0, bool(settings.stop)
+        self.is_sampled[lane], self._has_stop[lane] = settings.temperature > 0, bool(generation.watched_texts)
         if settings.temperature > 0:
             num_drawn = len(generation.token_ids) * self._numbers_per_token
             self.filters[lane], self.streams[lane] = filters_of([settings]), streams.seeded(generation.key, num_drawn)

@@ -71,13 +71,18 @@ class Constraints:
             return one_line(error)
 
 
-def forbidden_tokens(constraints: list[Constraint], vocab_size: int, device: torch.device) -> Tensor:
-    """[constraints, vocab_size]. The masks are computed side by side, on as many threads as torch has."""
+def forbidden_tokens(
+    constraints: list[Constraint], vocab_size: int, device: torch.device, others: list[int | None]
+) -> Tensor:
+    """[constraints, vocab_size]. `others` has a token that each also allows. The masks are computed side by side."""
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
     words = allocate_token_bitmask(len(constraints), constraints[0].tokenizer.vocab_size)
     fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(constraints)], words)
     packed = words.view(np.uint8)
+    for row, token in enumerate(others):
+        if token is not None:
+            packed[row, token // 8] |= 1 << token % 8
     bits = upload(packed, device, np.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
     return (bits & 1).flatten(1)[:, :vocab_size] == 0
 

@@ -8,6 +8,7 @@ from batchrun.errors import RowError
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.constraints import Constraint
 from batchrun.runtime.sampling.repetition import Repeats
+from batchrun.runtime.sampling.thought import Thought
 from batchrun.settings.table import Settings
 
 _DECODE_MARGIN = 4  # A decoder may drop a leading space or garble a leading partial character.
@@ -22,6 +23,11 @@ class Generation:
         has_rule = Repeats.are_needed(settings)
         self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
+        self.thought: Thought | None = None
+        if renderer.markers and prompt.is_thinking is not False:
+            self.thought = Thought(renderer, bool(prompt.is_thinking), settings.thinking_budget, bool(constraint))
+            self.adjusts_logits |= settings.thinking_budget is not None
+        self._is_continued = prompt.is_continued
         self.token_ids: list[int] = []
         # For each token: its log-probability, the likeliest tokens, and theirs. Flat, so the collector has few objects.
         self.logprobs: list[Any] = []
@@ -39,37 +45,64 @@ class Generation:
         return not (self.finish_reason or self.error)
 
     @property
+    def is_thinking(self) -> bool:
+        return bool(self.thought and (self.thought.is_open or self.thought.forced))
+
+    @property
+    def watched_texts(self) -> tuple[str, ...]:
+        """Those that it must see the last token of."""
+        return (*self.settings.stop, self.thought.markers.closing) if self.thought else self.settings.stop
+
+    @property
     def num_free_tokens(self) -> int:
         """How many tokens it may take through `extend`, before one must go through `append`."""
         is_free = self.token_ids and not (self.constraint or self.repeats)
-        return self.settings.max_tokens - len(self.token_ids) - 1 if is_free else 0
+        left = self.settings.max_tokens - len(self.token_ids) - 1 if is_free else 0
+        return min(left, self.thought.num_free_tokens) if self.thought and not self.thought.is_over else left
 
     def extend(self, tokens: list[int]) -> None:
         """With tokens that `Endings` has passed."""
         self.token_ids += tokens
-        self._text_ids += tokens
+        (self.thought.token_ids if self.thought and self.thought.is_open else self._text_ids).extend(tokens)
 
     def append(self, token: int) -> None:
-        settings = self.settings
-        if self.constraint and (error := self.constraint.accept(token)):
-            self.error = error
-            return
+        settings, thought = self.settings, self.thought
+        is_last = token in self.ends or token in settings.stop_token_ids
+        is_thought = self.is_thinking if is_last else bool(thought and not thought.is_over and thought.takes(token))
+        if is_thought:
+            self._text_ids = []  # They were the start of its opening marker.
+        elif self.constraint:
+            if error := self.constraint.accept(token):
+                self.error = error
+                return
+            if thought and thought.may_open:
+                self.thought = None
         if self.repeats:
             self.repeats.append(token)
         self.token_ids.append(token)
         if token in self.ends:
             self.finish_reason = "eos"
-        elif token in settings.stop_token_ids or self._completes_stop(token):
+        elif token in settings.stop_token_ids or (not is_thought and self._completes_stop(token)):
             self.finish_reason = "stop"
         elif len(self.token_ids) >= settings.max_tokens:
-            self.finish_reason = "stop" if self.constraint and self.constraint.is_complete else "length"
+            is_whole = self.constraint and self.constraint.is_complete and not self.is_thinking
+            self.finish_reason = "stop" if is_whole else "length"
 
     def text(self) -> str | None:
         """None for a model without a tokenizer."""
         if self.constraint:
             return self.constraint.text(self._text_ids)
-        text = self._renderer.decode(self._text_ids)
+        text = self._uncut_text()
         return text[: self._find_stop(text)] if self._renderer.has_tokenizer else None
+
+    def reasoning(self) -> str | None:
+        return self.thought.parts()[0] if self.thought else None
+
+    def _uncut_text(self) -> str:
+        thought, start = self.thought.parts() if self.thought else (None, "")
+        if thought is not None:
+            return (start + self._renderer.decode_after(self._text_ids)).lstrip()
+        return (self._renderer.decode_after if self._is_continued else self._renderer.decode)(self._text_ids)
 
     def columns(self) -> dict[str, Any]:
         columns = {"text": self.text(), "token_ids": self.token_ids, "finish_reason": self.finish_reason}
@@ -94,9 +127,9 @@ class Generation:
         if control := self._renderer.control.by_id.get(token):
             return control.content in stop
         self._text_ids.append(token)
-        if not stop or self._find_stop(self._renderer.decode(self._text_ids[-self._stop_reach :])) is None:
+        if not stop or self._find_stop(self._renderer.decode_after(self._text_ids[-self._stop_reach :])) is None:
             return False
-        return self._find_stop(self._renderer.decode(self._text_ids)) is not None
+        return not (self.thought and self.thought.may_open) and self._find_stop(self._uncut_text()) is not None
 
     def _find_stop(self, text: str) -> int | None:
         return min((index for stop in self.settings.stop if (index := text.find(stop)) >= 0), default=None)
@@ -114,7 +147,7 @@ class Endings:
 
     def include(self, generation: Generation) -> None:
         self._include_ids({*generation.ends, *generation.settings.stop_token_ids})
-        if new := {stop[-1] for stop in generation.settings.stop} - self._last_characters:
+        if new := {stop[-1] for stop in generation.watched_texts} - self._last_characters:
             self._last_characters |= new if "".join(new).isascii() else {*new, "\ufffd"}  # A part of any character.
             self._is_read[:] = False
 

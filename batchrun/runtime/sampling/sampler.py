@@ -85,11 +85,17 @@ class Sampler:
     def _restrict(self, scores: Tensor, adjusted: dict[int, Generation]) -> None:
         repeats = {row: each.repeats for row, each in adjusted.items() if each.repeats}
         penalise(scores, repeats)
-        if constraints := {row: each.constraint for row, each in adjusted.items() if each.constraint}:
+        thoughts = {row: each.thought for row, each in adjusted.items() if each.thought}
+        if constraints := {row: x.constraint for row, x in adjusted.items() if x.constraint and not x.is_thinking}:
             rows = upload([*constraints], self._device)
-            forbidden = forbidden_tokens([*constraints.values()], scores.shape[1], self._device)
+            openings = [thoughts[row].opening_token if row in thoughts else None for row in constraints]
+            forbidden = forbidden_tokens([*constraints.values()], scores.shape[1], self._device, openings)
             scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
         ban(scores, repeats)
+        if forced := {row: each.forced[0] for row, each in thoughts.items() if each.forced}:
+            rows, tokens = upload([[*forced], [*forced.values()]], self._device)
+            scores[rows] = -torch.inf
+            scores[rows, tokens] = 0
 
     def _add_logprobs(self, logits: Tensor, asking: dict[int, Generation]) -> None:
         """The model's own, before any adjustment."""

@@ -36,6 +36,7 @@ class Sequence(Generic[Task]):
     is_finished: bool = False
     # Tokens to try after the newest, each with its parent's index. The next step reads their logits too.
     guesses: list[tuple[int, int]] = field(default_factory=list)
+    guess_states: list[int] = field(default_factory=list)  # A recurrent state cannot be wound back: each has its own.
 
     @property
     def with_companion(self) -> "list[Sequence[Task]]":

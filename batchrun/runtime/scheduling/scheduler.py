@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any, Generic
 
 import numpy as np
@@ -16,6 +16,8 @@ from batchrun.runtime.scheduling.tree import NUM_STAGES, ROOT, Run
 # Smaller chunks cut a full cache into so many runs that attention slows, and they raise the batch only a little.
 _LEAST_CHUNK = 128
 _FORECAST_MEMORY = 16  # In generations.
+
+Moves = list[tuple[int, int]]  # From, and to.
 
 
 class Scheduler(Generic[Task]):
@@ -41,6 +43,9 @@ class Scheduler(Generic[Task]):
         self._running: dict[Sequence[Task], None] = {}  # The oldest first, and without companions.
         self._prefilling: list[deque[Sequence[Task]]] = [deque() for _ in range(NUM_STAGES)]
         self._guessing: list[Sequence[Task]] = []
+        # The last runs of prefixes that outlast their sequences, the longest unused first. They are found by their
+        # tokens, since a run with a recurrent state can lose its place among the branches.
+        self._kept: dict[tuple[int, ...], Run] = {}
         self._forecast = float(_LEAST_CHUNK)  # The tokens that generations have lately written.
 
     @property
@@ -60,16 +65,24 @@ class Scheduler(Generic[Task]):
         origin: Any = None,
         num_read: int = 1,
         companion: list[int] | None = None,
+        num_kept: int = 0,
     ) -> Sequence[Task]:
-        """`room` is the most tokens that it may be extended with. With all of them, it must fit the cache alone."""
+        """`room` is the most tokens that it may be extended with. With all of them, it must fit the cache alone.
+
+        Its first `num_kept` tokens stay in the cache after it, until their room is needed.
+        """
         if sum(len(each) + room for each in (prompt, companion) if each) > self.cache.slots.capacity:
             raise ValueError("the sequence is larger than the cache")
         num_shareable = len(prompt) - num_read if self.share else 0
-        parent, num_new = self._root.insert(prompt[:num_shareable], origin, self.lanes.note_split)
+        num_kept = min(num_kept, num_shareable)
+        kept, num_new = self._keep(prompt[:num_kept], origin) if num_kept else (self._root, 0)
+        parent, num_more = kept.insert(prompt[num_kept:num_shareable], origin, self.lanes.note_split)
         for run in parent.lineage():
             run.num_users += 1
         leaf = _private_run(parent, prompt[num_shareable:], origin)
-        sequence = Sequence(task, leaf, leaf, len(prompt), room, num_new + leaf.size, num_read, self.num_added)
+        sequence = Sequence(
+            task, leaf, leaf, len(prompt), room, num_new + num_more + leaf.size, num_read, self.num_added
+        )
         if companion:
             other = _private_run(self._root, list(companion), None)
             sequence.companion = Sequence(task, other, other, len(companion), room)
@@ -81,8 +94,9 @@ class Scheduler(Generic[Task]):
         """Finds a slot for the token that each decoding sequence will take next. False if some had to go without."""
         lanes = self.lanes
         for lane in np.flatnonzero(lanes.is_due & (lanes.num_spare == 0) & (lanes.room > 0)).tolist():
-            if not self.cache.slots.num_free:
-                return False
+            while not self.cache.slots.num_free:
+                if not self._drop_idle_prefix():
+                    return False
             sequence = lanes.sequences[lane]
             sequence.leaf = self.cache.grow(sequence.leaf, _chunk(int(lanes.num_written[lane]), int(lanes.room[lane])))
             lanes.note_slots(sequence)
@@ -90,6 +104,7 @@ class Scheduler(Generic[Task]):
 
     def preempt(self, warn: Callable[[Sequence[Task]], object]) -> None:
         """Frees some slots. The newest tokens must be known. `warn` gets a sequence that is about to lose its lane."""
+        self._drop_prefixes([*self._kept])
         if len(self._running) == 1:
             (alone,) = self._running
             self.cache.evict(self._root, kept=set(alone.leaf.lineage()))
@@ -136,24 +151,29 @@ class Scheduler(Generic[Task]):
             run.num_computed[stage] += count
         return step, self.lanes.sequences[lanes].tolist() + ready
 
-    def room_for_guesses(self, sequence: Sequence[Task]) -> int:
+    def room_for_guesses(self, sequence: Sequence[Task], num_guessing: int = 1) -> int:
         """They lie in its tail's spare slots, and leave one for the token after them. It syncs the tail."""
         room, num_spare = int(self.lanes.room[sequence.lane]), int(self.lanes.num_spare[sequence.lane])
-        return min(len(self.lanes.sync(sequence).spare_slots), num_spare - (num_spare < room))
+        most = min(len(self.lanes.sync(sequence).spare_slots), num_spare - (num_spare < room))
+        return min(most, self.cache.states.num_free // num_guessing) if self.cache.states.capacity else most
 
     def guess(self, sequence: Sequence[Task], guesses: list[tuple[int, int]]) -> None:
         """For the next step, which must be of the first stage."""
-        sequence.guesses = guesses
+        sequence.guesses, states = guesses, self.cache.states
+        sequence.guess_states = [states.take(1)[0] for _ in guesses] if states.capacity else []
         self._guessing.append(sequence)
 
-    def accept(self, sequence: Sequence[Task], places: list[int]) -> list[tuple[int, int]]:
-        """Keeps these of its computed guesses, and drops the rest. Returns the moves that their slots need."""
+    def accept(self, sequence: Sequence[Task], places: list[int]) -> tuple[Moves, Moves]:
+        """Keeps these of its computed guesses, and drops the rest. Returns the moves of slots, and those of states."""
         moves = sequence.tail.adopt(places, [sequence.guesses[place][0] for place in places])
         self.lanes.room[sequence.lane] -= len(places)
         self.lanes.num_written[sequence.lane] += len(places)
         self.lanes.note_tail(sequence)
-        sequence.guesses = []
-        return moves
+        states, own = sequence.guess_states, sequence.tail.state
+        for state in states:
+            self.cache.states.give_back(state, 1)
+        sequence.guesses, sequence.guess_states = [], []
+        return moves, [(states[places[-1]], own)] if places and own is not None else []
 
     def shorten(self, sequence: Sequence[Task], count: int) -> None:
         """For pruning: its last `count` slots are spare again, and it has room for as many more tokens."""
@@ -175,6 +195,27 @@ class Scheduler(Generic[Task]):
             each.is_finished = True
             for run in each.leaf.lineage():
                 self._leave(run)
+
+    def _keep(self, prefix: list[int], origin: Any) -> tuple[Run, int]:
+        """As one more user of its runs. Returns the last of them, and how many tokens were new."""
+        end, num_new = self._kept.pop(key := tuple(prefix), None), 0
+        if end is None:
+            end, num_new = self._root.insert(prefix, origin, self.lanes.note_split)
+            for run in end.lineage():
+                run.num_users += 1
+        self._kept[key] = end
+        return end, num_new
+
+    def _drop_idle_prefix(self) -> bool:
+        """False if no kept prefix is in the cache only for being kept."""
+        return self._drop_prefixes(list(islice((key for key, end in self._kept.items() if end.num_users == 1), 1)))
+
+    def _drop_prefixes(self, keys: list[tuple[int, ...]]) -> bool:
+        """All go before an eviction, which knows only of the runs that sequences hold."""
+        for key in keys:
+            for run in self._kept.pop(key).lineage():
+                self._leave(run)
+        return bool(keys)
 
     def _wait(self, sequence: Sequence[Task], is_first: bool = False) -> None:
         self._waiting[sequence.leaf] = sequence
@@ -200,10 +241,13 @@ class Scheduler(Generic[Task]):
             each.size, each.ends_path = len(each.tokens) + chunk, not chunk
         if self.cache.states.capacity:
             self._save_states(leaf, self.cache.states.capacity - len(together) + 1)
-        if self._running:
-            if not self.cache.can_place(leaves, self._expected_growth()):
-                return False
-        elif not self.cache.can_place(leaves, 0):
+        headroom = self._expected_growth() if self._running else 0
+        while not (fits := self.cache.can_place(leaves, headroom)) and self._drop_idle_prefix():
+            pass
+        if not fits and self._running:
+            return False
+        if not fits:
+            self._drop_prefixes([*self._kept])
             self.cache.evict(self._root, kept=set(leaf.lineage()))
             if not self.cache.can_place(leaves, 0):
                 self.cache.evict(self._root)
@@ -278,8 +322,9 @@ def _private_run(parent: Run, tokens: list[int], origin: Any) -> Run:
 
 def _newest_and_guesses(sequence: Sequence[Task]) -> list[Run]:
     runs = [sequence.tail]
-    for (token, parent), slot in zip(sequence.guesses, sequence.tail.spare_slots, strict=False):
-        runs.append(runs[parent - ROOT].guess(token, slot))
+    states = sequence.guess_states or repeat(None)
+    for (token, parent), slot, state in zip(sequence.guesses, sequence.tail.spare_slots, states, strict=False):
+        runs.append(runs[parent - ROOT].guess(token, slot, state))
     return runs
 
 

@@ -52,9 +52,9 @@ class Run:
         assert self.slot is not None
         return range(self.slot + len(self.tokens), self.slot + self.size)
 
-    def guess(self, token: int, slot: int) -> "Run":
+    def guess(self, token: int, slot: int, state: int | None = None) -> "Run":
         """A child for one step, in a spare slot. The tree does not know of it."""
-        return Run(self, self.end, [token], 1, self.origin, slot)
+        return Run(self, self.end, [token], 1, self.origin, slot, state)
 
     def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
         """Appends computed guesses, from these places among the spare slots. Returns the slots' moves: from, to."""

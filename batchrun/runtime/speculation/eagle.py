@@ -1,32 +1,23 @@
-"""An EAGLE-3 draft layer, in its authors' layout or in that of the speculators library.
+"""An EAGLE-3 draft layer, in its authors' layout or in that of the speculators library."""
 
-The row of token t + 1 holds the draft's step at position t, so a prefix's rows do not depend on what follows it. The
-row of the first token then holds nothing, and is hidden from the others.
-"""
-
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import one_line
 from batchrun.runtime.config import DecoderConfig
-from batchrun.runtime.kernels.plain import Placement, PlainKernels
+from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import layer_config
 from batchrun.runtime.models.decoder import Decoder, Layer
-from batchrun.runtime.models.mixers import StepTables
-from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.projections import LayerSource, Linears
-from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts import marks
-from batchrun.runtime.scheduling.step import Segment, Step
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import Run
-from batchrun.runtime.transfers import launching_on, upload
+from batchrun.runtime.speculation.shifted import ShiftedLayer
+from batchrun.runtime.transfers import upload
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -60,17 +51,17 @@ def eagle_config(draft: Checkpoint, target: DecoderConfig) -> EagleConfig:
     return EagleConfig(layer, taps, written)
 
 
-class Eagle:
+class Eagle(ShiftedLayer):
     def __init__(self, config: EagleConfig, weights: Weights, kernels: PlainKernels, target: Decoder) -> None:
         layer, self._taps, written = config
-        self._config, self._kernels, self._target = layer, kernels, target
         hidden, tapped, linears = layer.hidden_size, target.config.hidden_size, Linears(kernels)
 
         def norm(name: str, size: int) -> Tensor:
             return weights.take(f"{name}.weight", size).to(kernels.device, torch.float32)
 
         prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-        self._layer = Layer(LayerSource(layer, kernels, weights, None, linears, prefix, 0), mixer_inputs=2 * hidden)
+        source = LayerSource(layer, kernels, weights, None, linears, prefix, 0)
+        super().__init__(layer, Layer(source, mixer_inputs=2 * hidden), target)
         self._hidden_norm, self._final_norm = norm(f"{prefix}.hidden_norm", hidden), norm("norm", hidden)
         self._fuse = linears.of([weights.take("fc.weight", hidden, len(self._taps) * tapped)], [None])
         self._tap_norms = (
@@ -90,34 +81,17 @@ class Eagle:
         for unused in ("d2t", "t2d", "verifier_"):  # The last is for training.
             weights.skip(unused)
         weights.refuse_leftovers()
-        self._rope, self.slot_bytes = Rope(layer, kernels.device), self._layer.mixer.slot_bytes
-
-    def start(self, num_slots: int, cache: Cache) -> None:
-        self._residuals, self._cache = cache.residuals, self._layer.mixer.new_cache(num_slots, 0)
 
     def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
-        kernels, layer, device = self._kernels, self._layer, self._kernels.device
         features = torch.stack([handed_on[run] for run in step.runs]) if handed_on else self._fused_taps(step)
-        ids = step.token_ids & marks.ID_BITS
         if self._embeddings is None:
-            embedded = self._target.vocabulary.embed(upload(ids, self._target.kernels.device)).to(device)
+            embedded = self._target_embeddings(step)
         else:
-            embedded = self._embeddings[upload(ids, device)].float()
-
-        step.segments = np.array(list(_without_first_token(step)))
-        at = StepTables(self._config, kernels, step, [0])
-        at.placement = Placement(at.slots, *self._rope.cos_and_sin(upload(step.positions, device) - 1))
-        normed, read = self._normed(features, self._hidden_norm), upload(step.logit_rows, device)
-        inputs = torch.cat([self._normed(embedded, layer.mixer_norm), normed], 1).to(kernels.dtype)
-        with launching_on(device):
-            mixed, residual = (
-                layer.mixer(inputs, self._cache, at)[read],
-                (normed if self._norms_residual else features)[read],
-            )
-            if not len(step.logit_rows):
-                return residual
-            update = layer.feed_forward(residual, layer.mixer.output(mixed, None), None)
-            return self._handed_on(residual + update)
+            embedded = self._embeddings[upload(step.token_ids & marks.ID_BITS, self._kernels.device)].float()
+        normed = self._normed(features, self._hidden_norm)
+        inputs = torch.cat([self._normed(embedded, self._layer.mixer_norm), normed], 1)
+        states = self._through_layer(step, inputs, normed if self._norms_residual else features)
+        return self._normed(states, self._final_norm) if self._norms_output else states
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(
@@ -127,31 +101,8 @@ class Eagle:
     def token_of(self, index: int) -> int:
         return index + self._offsets[index]
 
-    def _handed_on(self, states: Tensor) -> Tensor:
-        return self._normed(states, self._final_norm) if self._norms_output else states
-
     def _fused_taps(self, step: Step) -> Tensor:
-        """Of the token before each row's own. The first token has none, and gets its own."""
-        before = step.slots - 1
-        for row, run in zip(step.spans[:, 0].tolist(), step.runs, strict=True):
-            if step.slots[row] == run.slot:
-                before[row] = run.parent.spare_slots.start - 1 if run.parent and run.parent.parent else run.slot
-        kept = [self._residuals[tap] for tap in self._taps]
-        taps = [each[upload(before, each.device)].to(self._kernels.device) for each in kept]
+        taps = self._target_states(step, self._taps)
         joined = torch.cat(list(map(self._normed, taps, self._tap_norms)) if self._tap_norms else taps, 1)
         joined = joined if self._joint_norm is None else self._normed(joined, self._joint_norm)
         return self._fuse(joined.to(self._kernels.dtype)).float()
-
-    def _normed(self, states: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(states, weight.shape, weight, self._config.norm_epsilon)
-
-
-def _without_first_token(step: Step) -> Iterator[Segment]:
-    for segment in step.each_segment():
-        if segment.position == 0:
-            if step.positions[first := segment.row_start] == 0:  # Its own row must see something.
-                yield Segment(first, first + 1, first + 1, segment.slot, 0, 1)
-                segment = segment._replace(row_start=first + 1)
-            segment = segment._replace(slot=segment.slot + 1, position=1, length=segment.length - 1)
-        if segment.length and segment.row_start < segment.row_end:
-            yield segment

@@ -66,7 +66,7 @@ class OwnersHeads(Heads):
 def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
     """The weights and the bias of the target's head, whatever form they are held in."""
     kernels, hidden = target.head_kernels, target.config.hidden_size
-    logits = target.logits(torch.eye(hidden + 1, hidden, device=kernels.device, dtype=kernels.dtype))
+    logits = target.vocabulary.head(torch.eye(hidden + 1, hidden, device=kernels.device, dtype=kernels.dtype))
     return (logits[:-1] - logits[-1]).T.contiguous(), logits[-1].clone()
 
 
@@ -79,7 +79,8 @@ def load_heads(kind: str, weights: Weights, target: Decoder) -> Heads:
         if not token_ids or not 0 <= min(token_ids) <= max(token_ids) < target.config.vocab_size:
             raise weights.refuse("its heads were made for another vocabulary")
         table, bias = head_matrix(target)
-        head = target.head_kernels.linear(table[token_ids], bias[token_ids])
+        product = target.head_kernels.linear(table[token_ids], bias[token_ids])
+        head = lambda states: target.adjusted(product(states))  # noqa: E731
     return Heads((_mtp if kind == "mtp" else _medusa)(weights, target, head), token_ids)
 
 

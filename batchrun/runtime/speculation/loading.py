@@ -17,7 +17,7 @@ from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
-from batchrun.runtime.speculation import heads
+from batchrun.runtime.speculation import heads, own_mtp
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.eagle import Eagle, eagle_config
 from batchrun.runtime.speculation.growth import SmallerModel, TreeDrafter
@@ -33,8 +33,10 @@ KernelsFor = Callable[[DecoderConfig], PlainKernels]
 
 def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ...]:
     """Refuses what the config alone rules out, before any weights are read."""
-    if load_config.options.speculate and isinstance(config, DecoderConfig) and config.delta:
-        raise _recurrent(config)
+    if load_config.options.speculate and isinstance(config, DecoderConfig) and config.delta and config.exit_depth:
+        raise Refusal("--speculate cannot serve a model that has both recurrent layers and an early exit")
+    if load_config.options.speculate == "mtp" and not load_config.draft and isinstance(config, DecoderConfig):
+        return (config.num_layers,)
     if load_config.options.speculate == "eagle3" and load_config.draft and isinstance(config, DecoderConfig):
         return tuple(eagle_config(load_config.draft, config).taps)
     return ()
@@ -65,11 +67,13 @@ def _drafter(
             )
         return heads.OwnersHeads(network)
     if not network.can_share:
-        raise _recurrent(config)
+        raise Refusal(f"--speculate cannot serve this {config.family} model: its cache cannot be wound back")
     if kind == "ngram":
         return Lookup()
     if not isinstance(network, Decoder):
         raise Refusal(f"--speculate {kind} needs a model of a tuned family, and {config.family} takes the general path")
+    if draft is None and kind == "mtp" and own_mtp.FIRST_WEIGHT in (own := network.open_weights(load_config)):
+        return TreeDrafter(own_mtp.OwnMtp(own, network))
     if draft is None:
         raise Refusal(
             f"--speculate {kind} needs --draft PATH" + "; `batchrun train-heads` makes one" * (kind != "draft")
@@ -100,10 +104,3 @@ def _weights(draft: Checkpoint, precision: torch.dtype) -> Weights:
     has_safetensors = draft.folder.is_dir() and draft.path_of("model.safetensors")
     files = draft.weight_files() if not found or (has_safetensors and found[0].suffix == ".bin") else found
     return Weights(in_files(files, draft.refusal), precision, draft.refusal)
-
-
-def _recurrent(config: ModelConfig) -> Refusal:
-    return Refusal(
-        f"--speculate cannot serve this {config.family} model: its recurrent state cannot be wound back after a "
-        "rejected guess"
-    )

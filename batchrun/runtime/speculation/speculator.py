@@ -30,6 +30,7 @@ class Speculator(Speculation):
         self.name, self.drafter, self.pacer = name, drafter, pacer
         self._trace, self._lines = None, list[str]()
         self._moves: list[tuple[int, int]] = []
+        self._state_moves: list[tuple[int, int]] = []
         self._drafts: dict[Branch, Draft] = {}
         self._first_rows: dict[Branch, int] = {}  # Among the logits, of each draft's nodes.
         self._batch = self._rows = self._tokens = 0
@@ -64,7 +65,7 @@ class Speculator(Speculation):
         scheduler, drafts = self._branches.scheduler, dict[Branch, Draft]()
         decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
         for path in decoding:
-            if not path.task.path.companion and (room := scheduler.room_for_guesses(path)):
+            if not path.task.path.companion and (room := scheduler.room_for_guesses(path, len(decoding))):
                 self._branches.batch.sync(path.lane)
                 row = self._state_rows[path.lane]
                 draft = drafts[path.task] = self.pacer.new_draft(self._batch, room)
@@ -96,9 +97,10 @@ class Speculator(Speculation):
             self._state_rows[at] = [*rows.values()]
             take(at, take_rows(logits, [*rows.values()]))
         self._drafts, self._first_rows = {}, {}
-        if self._moves:  # Accepted nodes go to the slots that their positions call for.
-            moves, self._moves = self._moves, []
-            self._cache.move(*map(list, zip(*moves, strict=True)))
+        for moves, of_states in ((self._moves, False), (self._state_moves, True)):
+            if moves:  # Accepted nodes go where their positions call for.
+                self._cache.move(moves, of_states)
+                moves.clear()
 
     def _follow(self, branch: Branch) -> int | None:
         """The node that holds the token just taken, whose logits are to be read next. None ends the walk."""
@@ -112,7 +114,9 @@ class Speculator(Speculation):
                 self._tokens += 1
                 return node
         kept = accepted[:-1] if node is not None else accepted  # A last token is never fed back.
-        self._moves += self._branches.scheduler.accept(branch.path, kept)
+        moves, state_moves = self._branches.scheduler.accept(branch.path, kept)
+        self._moves += moves
+        self._state_moves += state_moves
         task.drafted_tokens += len(draft.nodes)
         task.accepted_tokens += len(accepted)
         self.pacer.note_verdict(draft, accepted)

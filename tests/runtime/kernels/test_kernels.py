@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
@@ -36,7 +37,7 @@ def random_steps(chance):
                 scheduler.lanes.extend(np.array([sequence.lane]), np.array([0]))
 
 
-def attend_row_by_row(step, window, queries, cache):
+def attend_row_by_row(step, window, queries, cache, cap=0):
     rows = []
     for row, position in enumerate(step.positions):
         slots = [
@@ -48,6 +49,7 @@ def attend_row_by_row(step, window, queries, cache):
         ]
         keys, values = cache[:, :, slots].double().repeat_interleave(queries.shape[1] // cache.shape[1], 1)
         scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / queries.shape[2] ** 0.5
+        scores = cap * (scores / cap).tanh() if cap else scores
         rows.append(torch.einsum("hk,hkd->hd", scores.softmax(-1), values))
     return torch.stack(rows)
 
@@ -65,7 +67,7 @@ def assert_attention_is_right(kernels_for, seeds=12, dims=(16, 24, 64, 128, 256)
             cache[:, :, step.slots] = torch.randn(2, kv_heads, len(step.slots), dim).to(kernels.dtype)
             queries = (2 * torch.randn(len(step.slots), kv_heads * group, dim)).to(kernels.dtype)
             got = kernels.plan_attention(step, window)(queries.to(kernels.device), cache.to(kernels.device))
-            expected = attend_row_by_row(step, window, queries, cache)
+            expected = attend_row_by_row(step, window, queries, cache, kernels.nonlinearities.score_cap)
             torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[kernels.dtype], rtol=0)
 
 
@@ -77,6 +79,19 @@ def test_plain_attention(dtype):
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
 def test_native_attention(variant, dtype):
     assert_attention_is_right(lambda _: native_kernels(variant, dtype))
+
+
+GEMMAS = Nonlinearities(is_gelu=True, score_cap=3.0)
+
+
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+def test_a_soft_cap_and_a_gelu_gate(variant, dtype):
+    kernels = native.NativeKernels(variant, native.library_path(variant), dtype, GEMMAS)
+    assert_attention_is_right(lambda _: kernels, 4)
+    gate_up = (4 * torch.randn(9, 140)).to(dtype)
+    expected = torch.nn.functional.gelu(gate_up[:, :70].double(), approximate="tanh") * gate_up[:, 70:]
+    for got in (kernels.gate(gate_up), kernels.linear(torch.eye(140), None, True)(gate_up)):
+        torch.testing.assert_close(got.double(), expected, atol=1e-4, rtol=TOLERANCE[dtype])
 
 
 ROW_SHAPES = [(1, 6), (17, 70), (40, 128)]
@@ -107,7 +122,7 @@ def assert_row_operations_match_their_twins(fast, rows, size, **tolerance):
             random(rows, 3, size, dtype=wide), random(rows, 3 * size), random(size, dtype=wide), 1e-6
         )
 
-    torch.testing.assert_close([*results(fast)], [*results(PlainKernels(fast.device, fast.dtype))], **tolerance)
+    torch.testing.assert_close([*results(fast)], [*results(fast.twin())], **tolerance)
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from batchrun.runtime.kernels.dynamic_int8 import QuantisedWeight
-from batchrun.runtime.kernels.int8 import quantised
+from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.kernels.quantised import FP8, Quantised, in_int8
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
 # Beside each edge: of a tile, a block of rows, a group, a chunk, a vector and a panel.
@@ -50,26 +50,84 @@ def test_products_on_ragged_shapes(variant, dtype, threads):
 def test_int8_products_match_their_twin_on_ragged_shapes(variant, dtype):
     kernels = native_kernels(variant, dtype)
     for inputs, weight, bias, is_gated in ragged_cases(dtype):
-        got = kernels.dynamic_int8_linear(weight, bias, is_gated)(inputs)
-        assert_is_product(got, QuantisedWeight.of(weight).multiply(inputs).double(), bias, is_gated)
+        got = kernels.dynamic_int8_linear(DynamicInt8.of(weight), bias, is_gated)(inputs)
+        assert_is_product(got, DynamicInt8.of(weight).multiply(inputs).double(), bias, is_gated)
 
 
-@pytest.mark.parametrize("variant", [variant for variant, dtype in NATIVE if dtype == torch.float32])
-def test_products_with_int8_weights_on_ragged_shapes(variant):
-    kernels = native_kernels(variant, torch.float32)
-    for inputs, weight, bias, is_gated in ragged_cases(torch.float32):
-        integers = torch.randint(-128, 128, weight.shape, dtype=torch.int8)
-        scales = (torch.rand(len(weight)) / 64 / weight.shape[1] ** 0.5).bfloat16()
-        got = kernels.int8_linear(integers, scales, bias, is_gated)(inputs)
-        assert_is_product(got, inputs.double() @ integers.double().T * scales.double(), bias, is_gated)
+def random_quantised(chance, width, depth):
+    """And what it stands for, in double precision."""
+    bits, kind = chance.choice([(4, torch.int8), (8, torch.int8), (8, FP8)])
+    group, size = chance.choice([16, 32, 128, depth]), 2 ** (bits - 1) * (3 if kind == FP8 else 1)
+    values = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (width, depth), dtype=torch.int8)
+    values = values.masked_fill(values & 127 == 127, 0).view(FP8) if kind == FP8 else values  # But for NaN, any byte.
+    scales, offsets = torch.rand(2, width, -(-depth // group)) / depth**0.5
+    scales, offsets, groups = scales / size, offsets * chance.choice([0, 1]), torch.arange(depth) // group
+    weight = values.double() * scales.double()[:, groups] + offsets.double()[:, groups]
+    return Quantised.of(values, bits, scales, offsets, group), weight
+
+
+def assert_quantised_products_are_right(kernels, count, all_rows=ROWS, depths=(7, 64, 136, 1096)):
+    chance = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(count):
+        rows, depth, width, is_gated = *map(chance.choice, (all_rows, depths, WIDTHS)), chance.random() < 0.4
+        (quantised, weight), inputs = random_quantised(chance, width * (1 + is_gated), depth), torch.randn(rows, depth)
+        bias, inputs = torch.randn(len(weight)).to(kernels.dtype), inputs.to(kernels.dtype)
+        product = kernels.product(quantised.to(kernels.device), bias.to(kernels.device), is_gated)
+        got, sums = product(inputs.to(kernels.device)).cpu(), inputs.double() @ weight.T
+        if kernels.dtype == torch.float32:
+            assert_is_product(got, sums, bias, is_gated)
+        else:
+            assert_is_within_rounding(got, gated(sums + bias) if is_gated else sums + bias)
+
+
+def gated(sums):
+    return F.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1]
+
+
+def assert_is_within_rounding(got, expected):
+    """In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum."""
+    assert got.shape == expected.shape
+    assert (got - expected).norm() <= (1e-5 if got.dtype == torch.float32 else 0.03) * (expected.norm() + 1)
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, (None, torch.float32), (None, torch.bfloat16)])
+def test_quantised_products_on_ragged_shapes(variant, dtype):
+    assert_quantised_products_are_right(native_kernels(variant, dtype) if variant else PlainKernels(CPU, dtype), 80)
+
+
+def assert_experts_are_right(kernels, cases):
+    torch.manual_seed(0)
+    for seed, (count, num_chosen, rows) in enumerate(cases):
+
+        def matrix(width, depth, seed=seed):
+            if seed % 2:
+                return random_quantised(random.Random(seed), width, depth)
+            weight = (torch.randn(width, depth) / depth**0.5).bfloat16()
+            return weight, weight.double()
+
+        experts, inputs = [(matrix(2 * 40, 72), matrix(72, 40)) for _ in range(count)], torch.randn(rows, 72)
+        shares, chosen = (torch.randn(rows, count) + torch.randn(count)).softmax(1).topk(num_chosen)
+        inputs, expected = inputs.to(kernels.dtype), torch.zeros(rows, 72, dtype=torch.float64)
+        for row, place in np.ndindex(rows, num_chosen):
+            (_, first), (_, second) = experts[chosen[row, place]]
+            expected[row] += shares[row, place] * (second @ gated(first @ inputs[row].double()))
+        mix = kernels.experts((x.to(kernels.device), y.to(kernels.device)) for (x, _), (y, _) in experts)
+        assert_is_within_rounding(mix(*(x.to(kernels.device) for x in (inputs, chosen, shares))).cpu(), expected)
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, (None, torch.float32)])
+def test_experts_against_each_rows_own_sum(variant, dtype):
+    kernels = native_kernels(variant, dtype) if variant else PlainKernels(CPU, dtype)
+    assert_experts_are_right(kernels, [(1, 1, 1), (3, 2, 600), (30, 4, 50), (30, 2, 3), (4, 4, 0), (9, 3, 130)])
 
 
 def test_quantised_weights_are_freed_without_a_garbage_collection():
     weight = torch.randn(8, 64)
-    quantised(weight)  # The first call imports torchao, which keeps that call's frame.
+    in_int8(weight)  # The first call imports torchao, which keeps that call's frame.
     gc.disable()
     try:
-        integers = weakref.ref(quantised(weight)[0])
+        integers = weakref.ref(in_int8(weight).codes)
         assert integers() is None
     finally:
         gc.enable()
@@ -86,7 +144,7 @@ def test_the_int8_recipe_is_the_documented_one():
     expected = (
         rounded((inputs * sizes @ mixing).reshape(9, 2, 128)).reshape(9, 256) @ rounded(weight / sizes @ mixing).T
     )
-    got = QuantisedWeight.of(torch.tensor(weight).float()).multiply(torch.tensor(inputs).float())
+    got = DynamicInt8.of(torch.tensor(weight).float()).multiply(torch.tensor(inputs).float())
     np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
@@ -98,17 +156,17 @@ def test_int8_survives_outliers_and_zeros_and_passes_on_what_is_not_finite(varia
     inputs[:, 3], weight[:, 3] = 300 * inputs[:, 3], weight[:, 3] / 300
     inputs[0], weight[:, 9], weight[7] = 0, 0, 0
     inputs[1, 200], inputs[2, 319] = torch.nan, torch.inf
-    got = kernels.dynamic_int8_linear(weight, None)(inputs.to(dtype)).float()
+    got = kernels.dynamic_int8_linear(DynamicInt8.of(weight), None)(inputs.to(dtype)).float()
     assert not got[0].any() and not got[3:, 7].any() and not got[1:3].isfinite().any()
     assert (got[3:] - inputs[3:] @ weight.T).norm() < 0.015 * got[3:].norm()
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-@pytest.mark.parametrize("kind", ["linear", "dynamic_int8_linear"])
+@pytest.mark.parametrize("kind", [torch.clone, DynamicInt8.of, in_int8])
 def test_a_rows_result_does_not_depend_on_its_batch(variant, dtype, kind):
     torch.manual_seed(0)
-    product = getattr(native_kernels(variant, dtype), kind)(torch.randn(70, 700).bfloat16(), None)
+    product = native_kernels(variant, dtype).product(kind(torch.randn(70, 700).bfloat16()), None)
     inputs = torch.randn(130, 700).to(dtype)
-    if dtype == torch.bfloat16 and kind == "linear" and torch.cpu._is_amx_tile_supported():
+    if dtype == torch.bfloat16 and kind is torch.clone and torch.cpu._is_amx_tile_supported():
         pytest.skip("oneDNN multiplies here")
     assert product(inputs)[-3:].equal(product(inputs[-3:]))

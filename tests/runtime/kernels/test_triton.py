@@ -14,8 +14,8 @@ import torch
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.kernels import selection
-from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
-from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
+from batchrun.runtime.kernels.plain import NO_WINDOW, USUAL, PlainKernels
+from batchrun.runtime.kernels.triton import attention, delta, pieces, product, rowwise, sampling
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.scheduling.layout import lay_out
@@ -23,6 +23,7 @@ from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.scheduling.tree import Run
 from tests.runtime.kernels import test_kernels as common
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
+from tests.runtime.kernels.test_products import assert_experts_are_right, assert_quantised_products_are_right
 from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys
 from tests.support import torch_signatures
 from tests.support.cases import quick
@@ -33,20 +34,22 @@ DTYPES = [torch.float32, torch.bfloat16 if HAS_GPU else torch.float16]
 on_any_gpu = pytest.mark.gpu if HAS_GPU else lambda test: test
 
 
-def triton_kernels(heads, dtype=torch.float32):
-    return TritonKernels(DEVICE, dtype, Card.of(DEVICE) if HAS_GPU else Card(9, 4), heads)
+def triton_kernels(heads, dtype=torch.float32, nonlinearities=USUAL):
+    return TritonKernels(DEVICE, dtype, Card.of(DEVICE) if HAS_GPU else Card(9, 4), heads, nonlinearities)
 
 
-def assert_step_is_right(step, heads, window=NO_WINDOW):
+def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=USUAL):
     torch.manual_seed(0)
     cache, queries = torch.randn(2, heads[1], 3000, heads[2]), 2 * torch.randn(len(step.positions), *heads[::2])
-    got = triton_kernels(heads).plan_attention(step, window)(queries.to(DEVICE), cache.to(DEVICE))
-    expected = common.attend_row_by_row(step, window, queries, cache)
+    got = triton_kernels(heads, nonlinearities=nonlinearities).plan_attention(step, window)(
+        queries.to(DEVICE), cache.to(DEVICE)
+    )
+    expected = common.attend_row_by_row(step, window, queries, cache, nonlinearities.score_cap)
     torch.testing.assert_close(got.cpu().double(), expected, atol=2e-5, rtol=0)
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", quick(1, DTYPES[::-1]))
+@pytest.mark.parametrize("dtype", quick(HAS_GPU, DTYPES[::-1]))
 def test_attention_on_random_trees(dtype):
     seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
     common.assert_attention_is_right(partial(triton_kernels, dtype=dtype), seeds, dims=(64, 256, 128, 24))
@@ -97,6 +100,23 @@ def test_row_operations(dtype, rows, size):
 
 
 @on_any_gpu
+@pytest.mark.parametrize("dtype", quick(1, DTYPES))
+def test_quantised_products_and_experts(dtype):
+    kernels = triton_kernels((1, 1, 16), dtype)
+    assert_quantised_products_are_right(kernels, 16 if HAS_GPU else 8, (0, 5, 70), (64, 136))
+    assert_experts_are_right(kernels, [(5, 2, 3), (3, 2, 90), (4, 4, 0), (9, 3, 20)])
+    assert kernels.can_be_captured
+
+
+@on_any_gpu
+def test_a_soft_cap_and_a_gelu_gate():
+    step = Step(positions=np.arange(90, 99), segments=np.array([Segment(0, 9, 9, 5, 0, 99)]))
+    assert_step_is_right(step, (4, 2, 64), nonlinearities=common.GEMMAS)
+    kernels = triton_kernels((6, 2, 70), nonlinearities=common.GEMMAS)
+    common.assert_row_operations_match_their_twins(kernels, 3, 70, rtol=1e-4, atol=1e-4)
+
+
+@on_any_gpu
 def test_sampling():
     assert_filters_are_right(triton_kernels((1, 1, 16)), 64 if HAS_GPU else 12)
     assert_random_bits_are_numpys(triton_kernels((1, 1, 16)))
@@ -143,7 +163,7 @@ def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, most
     used = json.loads(done.stdout)
     kernels = {
         name
-        for module in (attention, delta, rowwise, sampling)
+        for module in (attention, delta, product, rowwise, sampling)
         for name, each in vars(module).items()
         if hasattr(each, "fn")
     }

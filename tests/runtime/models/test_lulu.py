@@ -1,10 +1,14 @@
 """LULUV2 files, against what the original runtime computed."""
 
 import argparse
+import collections
 import json
+import logging
+import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -19,6 +23,16 @@ GOLDEN = Path(__file__).parents[2] / "fixtures" / "lulu"
 CASES = json.loads((GOLDEN / "expected.json").read_text())
 PASS2 = GOLDEN / "two_pass.pass2.safetensors"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(no config|no native)")
+
+
+class Touching:
+    """Unpickling it calls `function`."""
+
+    def __init__(self, path, function):
+        self._call = function, (path,)
+
+    def __reduce__(self):
+        return self._call
 
 
 def engine_for(name, **options):
@@ -108,7 +122,7 @@ def test_a_bank_is_prepared_once(monkeypatch):
         (lambda c: c["model"].update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has shape \[3\]"),
         (lambda c: c["model"].pop("model.embed_tokens.weight"), "a delta"),
         (lambda c: c.pop("model"), "under the key 'model'"),
-        (lambda c: c.update(args=argparse.Namespace()), "unsafe pickle.*argparse.Namespace"),
+        (lambda c: c.update(args=Touching(None, os.system)), "unsafe pickle.*system"),
         (lambda c: c["model_config"].update(num_hidden_layers=1), "no place for the weight model.layers.1"),
         (lambda c: c["model_config"].update(rope_scaling={"type": "linear", "factor": 2}), "RoPE scaling"),
         (lambda c: c.pop("model_config"), "1 heads and 1 key-value heads .* do not fit .*--model-config"),
@@ -118,6 +132,15 @@ def test_a_bank_is_prepared_once(monkeypatch):
 def test_a_bad_file_is_refused_with_its_cause(change, message, tmp_path):
     with pytest.raises(Refusal, match=message):
         batchrun.Engine(saved(tmp_path, "dense_tied", change))
+
+
+def test_python_objects_in_the_metadata_are_never_run(tmp_path):
+    objects = {"args": argparse.Namespace(out=Path("out")), "scores": np.arange(3.0), "best": np.float64(1)}
+    objects |= {"counts": collections.defaultdict(int, a=1), "trap": Touching(tmp_path / "ran", logging.FileHandler)}
+    assert_logits(
+        batchrun.Engine(saved(tmp_path, "dense_tied", lambda x: x.update(objects)), precision="fp32"), "dense_tied"
+    )
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_config_can_be_given_or_nested_and_a_guess_is_said(tmp_path):

@@ -56,6 +56,12 @@ def test_weights_that_do_not_fit(model, tiny_model, damage, named):
         engine_of(model)
 
 
+def test_a_tokenizer_that_loses_spaces(model):
+    edit_json(model / "tokenizer.json", pre_tokenizer={"type": "WhitespaceSplit"}, decoder={"type": "Fuse"})
+    with pytest.raises(Refusal, match=r"into 'therentofthemonth'; upgrade transformers"):
+        engine_of(model)
+
+
 @pytest.mark.parametrize("file_name", ["config.json", "model.safetensors", "tokenizer.json"])
 def test_a_file_that_is_cut_short_or_missing(model, file_name):
     path = model / file_name

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import batchrun
 from batchrun.errors import Refusal
@@ -94,6 +94,35 @@ def test_heads_guess_as_their_formulas_say(tiny_model, layout, tmp_path, monkeyp
     assert_claims(
         watched_run(tiny_model, monkeypatch, speculate=layout.removesuffix("_head."), draft=draft)[1], slow_logits
     )
+
+
+def test_a_hybrids_own_mtp_layer_guesses_as_a_stock_layer_on_shifted_rows(tmp_path, monkeypatch):
+    model, shape = (
+        save_model(tmp_path / "model", "qwen3_5_text"),
+        {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
+    )
+    stock, layer = (
+        Stock(model).model,
+        Stock(save_model(tmp_path / "layer", "qwen3_5_text", seed=1, **shape)).model.model,
+    )
+    own = {f"mtp.{name}": each for name, each in layer.state_dict().items() if "embed" not in name}
+    own |= {f"mtp.pre_fc_norm_{name}.weight": random(HIDDEN) for name in ("embedding", "hidden")}
+    own["mtp.fc.weight"] = random(HIDDEN, 2 * HIDDEN)
+    weights = {name: each.clone() for name, each in load_file(model / "model.safetensors").items()}
+    save_file(weights | own, model / "model.safetensors")
+
+    def slow_logits(known, path):
+        states = stock.model(torch.tensor([known[:-1]])).last_hidden_state[0]
+        for count in range(len(path) + 1):
+            halves = {"embedding": stock.model.embed_tokens(torch.tensor(known[1:] + path[:count])), "hidden": states}
+            normed = [
+                F.rms_norm(x, (HIDDEN,), 1 + own[f"mtp.pre_fc_norm_{name}.weight"], 1e-6) for name, x in halves.items()
+            ]
+            last = layer(inputs_embeds=(torch.cat(normed, 1) @ own["mtp.fc.weight"].T)[None]).last_hidden_state[0, -1]
+            states = torch.cat([states, last[None]])
+        return stock.lm_head(last)
+
+    assert_claims(watched_run(model, monkeypatch, speculate="mtp")[1], slow_logits)
 
 
 def test_a_draft_model_guesses_as_it_would_alone(tiny_model, tmp_path, monkeypatch):
@@ -205,7 +234,7 @@ def test_an_owners_own_heads_draft_for_it(tmp_path):
     )
     assert fast["token_ids"] == plain["token_ids"] and fast["accepted_tokens"] >= 8
     save_quazimoto(tmp_path, is_hybrid=True)
-    with pytest.raises(Refusal, match="recurrent state"):
+    with pytest.raises(Refusal, match="cannot be wound back"):
         engine_in(tmp_path, speculate="mtp")
 
 
@@ -213,7 +242,7 @@ def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
     other = save_model(tmp_path / "other", tokenizer="pieces")
     save_eagle(tmp_path, False)
     for model, options, message in [
-        (hybrid_model, {"speculate": "ngram"}, "recurrent state cannot be wound back"),
+        (hybrid_model, {"speculate": "ngram"}, "both recurrent layers and an early exit"),
         (tiny_model, {"speculate": "ngram", "kv_stats": "x"}, "pruned cache"),
         (tiny_model, {"speculate": "mtp"}, "needs --draft"),
         (tiny_model, {"draft": other}, "needs --speculate"),

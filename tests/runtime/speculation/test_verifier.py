@@ -55,7 +55,9 @@ def guessing(model, expected, seed=0, **options):
         ({}, {}),
         ({}, {"kernels": "plain", "cache_bytes": 45_000}),
         ({"family": "mistral", "sliding_window": 5}, {}),
-        ({"family": "gemma2", "head_dim": 16}, {}),
+        ({"family": "vaultgemma", "head_dim": 16}, {}),
+        ({"family": "qwen3_5_text"}, {}),
+        ({"family": "qwen3_5_text"}, {"kernels": "plain", "cache_bytes": 450_000}),
     ],
 )
 def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape, options, tmp_path):

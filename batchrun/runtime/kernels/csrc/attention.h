@@ -35,6 +35,7 @@ struct AttentionInputs {
   int num_segments, num_rows, num_heads, num_kv_heads, head_dim;
   int64_t num_slots;
   int window;
+  float score_cap;  // Or 0.
 };
 
 // finish(i, v, sum over k of a[i * row_stride + k * depth_stride] * b[k][v]), for i < rows and v < VECTORS.
@@ -147,6 +148,8 @@ class Tile {
     for (int v = 0; v < VECTORS; v++) {
       const int at = base + v * WIDTH;
       active[v] = (load<Ints>(lane + at) >= begin) & (load<Ints>(lane + at) < end);
+      if (in.score_cap)
+        for (int key = 0; key < block.length; key++) store(&scores[key][at], capped(load<Floats>(&scores[key][at])));
       if (!block.all_visible) hide_unseen_keys(block, at);
       decay[v] = weigh(block.length, at, active[v]);
     }
@@ -156,6 +159,12 @@ class Tile {
                            const Floats old = load<Floats>(target);
                            store(target, active[v] ? old * decay[v] + sum : old);
                          });
+  }
+
+  // Of products that `scale` has yet to be applied to.
+  Floats capped(Floats products) const {
+    const float cap = in.score_cap * LOG2_E / scale;
+    return cap - 2 * cap / one_plus_exp(products * (2 / cap));
   }
 
   void hide_unseen_keys(const Block& block, int at) {
@@ -181,7 +190,7 @@ class Tile {
       Words word = weight_of(key);
       if constexpr (PER_WORD<T> == 2) {
         const Words next = key + 1 < num_keys ? weight_of(key + 1) : Words{};
-        word = ((word + 0x8000) >> 16) | ((next + 0x8000) & 0xffff0000);
+        word = as_pairs(word, next);
       }
       store(&weights[key / PER_WORD<T>][at], word);
     }
@@ -259,7 +268,8 @@ class Tile {
       }
       const Ints key = load<Ints>(lane) + first, distance = position[query] - block.position - key;
       const Ints visible = (key < block.length) & (distance >= 0) & (distance < in.window);
-      const Floats score = visible ? sum_each(sums) * scale : splat(-INFINITY);
+      const Floats products = in.score_cap ? capped(sum_each(sums)) : sum_each(sums);
+      const Floats score = visible ? products * scale : splat(-INFINITY);
       store(weight + first, score);
       peaks = larger(peaks, score);
     }

@@ -1,9 +1,8 @@
 // The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
 #include "attention.h"
 #include "delta.h"
+#include "experts.h"
 #include "filters.h"
-#include "product.h"
-#include "quantise.h"
 #include "random.h"
 #include "rowwise.h"
 
@@ -12,8 +11,8 @@
                                       int size, float epsilon, int threads) {                                            \
     add_and_norm(residual, update, weight, output, rows, size, epsilon, threads);                                        \
   }                                                                                                                      \
-  extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int threads) {                            \
-    gate(gate_up, output, rows, size, threads);                                                                          \
+  extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int kind, int threads) {                  \
+    gate(gate_up, output, rows, size, kind, threads);                                                                    \
   }                                                                                                                      \
   extern "C" void rotate_and_store_##NAME(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots,            \
                                           const float* cos, const float* sin, const float* query_norm,                   \
@@ -37,18 +36,18 @@
                 value_dim},                                                                                              \
                threads);                                                                                                 \
   }                                                                                                                      \
-  extern "C" void multiply_##NAME(int threads, const Word* inputs, const Matrix* matrix, T* output, int rows) {          \
-    Product<Alike<T>, T>{inputs, *matrix, output, rows}.run(threads);                                                    \
+  extern "C" void multiply_##NAME(int threads, const T* inputs, const Matrix* matrix, T* output, int rows) {             \
+    multiply_matrix(inputs, *matrix, output, rows, threads);                                                             \
   }                                                                                                                      \
-  extern "C" void multiply_int8_##NAME(int threads, const float* balance, int depth, const T* inputs,                    \
-                                       const Matrix* matrix, T* output, int rows) {                                      \
-    multiply_int8(inputs, balance, depth, *matrix, output, rows, threads);                                               \
+  extern "C" void mix_experts_##NAME(const T* inputs, const int64_t* chosen, const float* shares, T* output,             \
+                                     const Matrix* matrices, int rows, int num_chosen, int num_experts, int threads) {   \
+    mix_experts(inputs, matrices, chosen, shares, output, rows, num_chosen, num_experts, threads);                       \
   }                                                                                                                      \
   extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions,   \
                                 const Segment* segments, int num_segments, int rows, int heads, int kv_heads, int dim,   \
-                                int64_t num_slots, int window, int threads) {                                            \
+                                int64_t num_slots, int window, float score_cap, int threads) {                           \
     attend<T>({queries, keys, values, output, positions, segments, num_segments, rows, heads, kv_heads, dim, num_slots,  \
-               window},                                                                                                  \
+               window, score_cap},                                                                                       \
               threads);                                                                                                  \
   }
 
@@ -60,14 +59,6 @@ extern "C" void sampling_weights_float32(const float* logits, const Filters* fil
 extern "C" void random_bits_int64(const Stream* streams, const Wide* jumps, uint64_t* output, int rows, int count,
                                   int threads) {
   random_bits(streams, jumps, output, rows, count, threads);
-}
-
-extern "C" void multiply_widening_bfloat16(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
-  Product<Widening<BFloat16>, float>{inputs, *matrix, output, rows}.run(threads);
-}
-
-extern "C" void multiply_widening_int8(int threads, const Word* inputs, const Matrix* matrix, float* output, int rows) {
-  Product<Widening<int8_t>, float>{inputs, *matrix, output, rows}.run(threads);
 }
 
 extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }

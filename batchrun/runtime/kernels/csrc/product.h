@@ -7,20 +7,30 @@
 #include <atomic>
 #include <vector>
 
+#include "codes.h"
 #include "rowwise.h"
-#include "tiles.h"
 
 constexpr int BLOCK_BYTES = 384 << 10;  // Of inputs.
 constexpr int LEAST_BLOCK_TILES = 24, MOST_BLOCK_TILES = 64;
 constexpr int HELPED_THREADS = 3;
+// So few tiles would not repay a trip to the second-level cache, so their weights are widened in smaller chunks.
+constexpr int FEW_TILES = 3, SMALL_CHUNK_BYTES = 16 << 10;
+
+enum Stored { ALIKE, BFLOAT16, INT4, INT8, FP8, DYNAMIC_INT8 };  // As in panels.py.
 
 // If a matrix is gated, its first `width` rows are gates and the rest what they scale. A panel holds half of each.
 struct Matrix {  // As in panels.py.
   Word* panels;
   const float *scales, *bias;  // Packed like one word of input, or null.
-  int words, width, is_gated;
+  const float *group_scales, *group_offsets;  // Packed like a word for each group, or null.
+  const float* balance;
+  int words, width, gate, stored, depth, group_words;
 
-  int panel_outputs() const { return is_gated ? PANEL / 2 : PANEL; }
+  Groups groups_of(int64_t panel) const {
+    const int64_t at = panel * ((words + group_words - 1) / group_words) * PANEL;
+    return {group_scales ? group_scales + at : nullptr, group_offsets ? group_offsets + at : nullptr, group_words};
+  }
+  int panel_outputs() const { return gate ? PANEL / 2 : PANEL; }
   int num_panels() const { return (width + panel_outputs() - 1) / panel_outputs(); }
 };
 
@@ -51,7 +61,6 @@ struct Product {
   static constexpr int ROWS = Arithmetic::MOST_ROWS, WIDENS_BY = Arithmetic::WIDENS_BY;
   static constexpr bool MAY_WIDEN = WIDENS_BY > 1;
   static constexpr int CHUNK = MAY_WIDEN ? 576 / WIDENS_BY : 768;  // In words.
-  static constexpr int MOST_TILES_UNWIDENED = WIDTH / WIDENS_BY - 1;
 
   const Word* inputs;
   const Matrix& matrix;
@@ -90,17 +99,22 @@ struct Product {
   void multiply_panel(int panel, int first_tile, int num_tiles) const {
     Floats totals[MOST_BLOCK_TILES * ROWS][PANEL_VECTORS];
     alignas(64) Word widened[MAY_WIDEN ? WIDENS_BY * CHUNK * PANEL : 1];
-    const bool widens = MAY_WIDEN && num_tiles > MOST_TILES_UNWIDENED;
+    bool widens = false;
+    if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MOST_TILES_UNWIDENED;
+    const int most = widens && num_tiles <= FEW_TILES ? SMALL_CHUNK_BYTES / (4 * PANEL * WIDENS_BY) : CHUNK;
+    // Tiles differ by one row at most, since a thin one would wait on its own sums.
+    const int all_tiles = (rows + ROWS - 1) / ROWS, thin = rows / all_tiles, num_thick = rows % all_tiles;
     const int64_t row_words = Arithmetic::input_words(matrix.words);
-    for (int done = 0; done < matrix.words; done += CHUNK) {
-      const int words = std::min(CHUNK, matrix.words - done), left = matrix.words - done - words;
+    for (int done = 0; done < matrix.words; done += most) {
+      const int words = std::min(most, matrix.words - done), left = matrix.words - done - words;
       const Word* chunk = matrix.panels + (int64_t(panel) * matrix.words + done) * PANEL;
-      const int next_bytes = std::min(CHUNK, left ? left : matrix.words) * PANEL * 4;
+      const int next_bytes = std::min(most, left ? left : matrix.words) * PANEL * 4;
       const int turns = widens ? WIDENS_BY * words : words;
       if constexpr (MAY_WIDEN)
-        if (widens) Arithmetic::widen(chunk, words, widened);
+        if (widens) Arithmetic::widen(chunk, done, words, matrix.groups_of(panel), widened);
       for (int tile = 0; tile < num_tiles; tile++) {
-        const int first_row = (first_tile + tile) * ROWS, num_rows = std::min(ROWS, rows - first_row);
+        const int number = first_tile + tile;
+        const int first_row = number * thin + std::min(number, num_thick), num_rows = thin + (number < num_thick);
         const Operands operands = {
             inputs + first_row * row_words + Arithmetic::input_words(done),
             row_words,
@@ -109,7 +123,7 @@ struct Product {
             reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
             next_bytes / num_tiles / turns + 1};
         with_constant<ROWS>(num_rows, [&](auto count) {
-          if (widens) multiply_tile<Alike<float>, count.value>(operands, totals + tile * ROWS, done == 0);
+          if (widens) multiply_tile<Alike<T>, count.value>(operands, totals + tile * ROWS, done == 0);
           else multiply_tile<Arithmetic, count.value>(operands, totals + tile * ROWS, done == 0);
         });
         if (left == 0)
@@ -125,7 +139,7 @@ struct Product {
       if (matrix.scales) sums[v] *= load<Floats>(matrix.scales + panel * PANEL + v * WIDTH);
       if (matrix.bias) sums[v] += load<Floats>(matrix.bias + panel * PANEL + v * WIDTH);
     }
-    if (matrix.is_gated) UNROLLED(v, PANEL_VECTORS / 2) sums[v] = silu(sums[v]) * sums[v + PANEL_VECTORS / 2];
+    if (matrix.gate) UNROLLED(v, PANEL_VECTORS / 2) sums[v] = activated(sums[v], matrix.gate) * sums[v + PANEL_VECTORS / 2];
     const int first = panel * matrix.panel_outputs(), count = std::min(matrix.panel_outputs(), matrix.width - first);
     UNROLLED(v, PANEL_VECTORS)
       if (v * WIDTH < count) store_some(output + row * matrix.width + first + v * WIDTH, sums[v], count - v * WIDTH);

@@ -52,12 +52,13 @@ inline void quantise_group(const T* inputs, const float* balance, int count, Gro
 }
 
 template <class T>
-void multiply_int8(const T* inputs, const float* balance, int depth, const Matrix& matrix, T* output, int rows, int threads) {
+void multiply_int8(const T* inputs, const Matrix& matrix, T* output, int rows, int threads) {
+  const int depth = matrix.depth;
   const int64_t num_groups = (depth + GROUP - 1) / GROUP;
   const std::unique_ptr<Group[]> groups(new Group[rows * num_groups]);
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++)
     for (int at = 0; at < depth; at += GROUP)
-      quantise_group(inputs + row * depth + at, balance + at, depth - at, groups[row * num_groups + at / GROUP]);
+      quantise_group(inputs + row * depth + at, matrix.balance + at, depth - at, groups[row * num_groups + at / GROUP]);
   Product<Integers, T>{reinterpret_cast<const Word*>(groups.get()), matrix, output, rows}.run(threads);
 }

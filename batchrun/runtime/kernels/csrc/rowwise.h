@@ -7,9 +7,12 @@
 
 constexpr int PARALLEL_ROWS = 16;  // Below this, waking the other threads costs more than it saves.
 
-inline Floats silu(Floats x) {
-  const Floats exponent = x * -LOG2_E;
-  return x / (1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent));
+enum Gate { UNGATED, SILU, GELU };  // As in panels.py.
+
+inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
+
+inline Floats activated(Floats x, int gate) {
+  return gate == SILU ? silu(x) : x / one_plus_exp(x * (x * x * -0.07135481627f - 1.595769122f));  // GELU's tanh form.
 }
 
 template <class T>
@@ -37,12 +40,12 @@ void add_and_norm(float* residual, const T* update, const float* weight, T* outp
 }
 
 template <class T>
-void gate(const T* gate_up, T* output, int rows, int size, int threads) {
+void gate(const T* gate_up, T* output, int rows, int size, int kind, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
     const T* source = gate_up + row * 2 * size;
     for (int i = 0; i < size; i += WIDTH) {
-      const Floats gated = silu(load_some(source + i, size - i)) * load_some(source + size + i, size - i);
+      const Floats gated = activated(load_some(source + i, size - i), kind) * load_some(source + size + i, size - i);
       store_some(output + row * size + i, gated, size - i);
     }
   }

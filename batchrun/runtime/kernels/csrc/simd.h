@@ -126,6 +126,14 @@ inline Floats exp2(Floats x) {
 
 constexpr float LOG2_E = 1.44269504f;
 
+inline Floats one_plus_exp(Floats x) {
+  const Floats exponent = x * LOG2_E;
+  return 1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent);
+}
+
+// Two floats as the bfloat16 values of one word, each rounded to the nearest.
+inline Words as_pairs(Words first, Words second) { return ((first + 0x8000) >> 16) | ((second + 0x8000) & 0xffff0000); }
+
 // The given lanes of a followed by b.
 template <int... LANE>
 inline Floats shuffle(Floats a, Floats b) {

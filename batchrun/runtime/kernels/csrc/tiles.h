@@ -1,6 +1,6 @@
 // The inner loops of a matrix product: a few rows of inputs against one panel of weights, with the sums in registers.
 //
-// A panel is [words of input][PANEL outputs]. A word holds one float, two bfloat16 values or four 8-bit integers.
+// A panel is [words of input][PANEL outputs]. A word holds one float, two bfloat16 values or several codes.
 #pragma once
 
 #include <algorithm>
@@ -54,16 +54,19 @@ struct Alike {
   }
 };
 
-// Inputs in fp32, and weights that are stored in bfloat16 or int8. Widening is exact, and less memory is read.
-template <class Stored>
+// Of one panel of quantised weights, each [groups][PANEL] or null.
+struct Groups {
+  const float *scales, *offsets;
+  int words;  // In each.
+};
+
+// Inputs in fp32, and weights that are stored in bfloat16. Widening is exact, and less memory is read.
 struct Widening {
-  static constexpr int MOST_ROWS = PANEL_ROWS, WIDENS_BY = PER_WORD<Stored>;
+  static constexpr int MOST_ROWS = PANEL_ROWS, WIDENS_BY = 2, MOST_TILES_UNWIDENED = WIDTH / 2 - 1;
   static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
 
   static Words widened(const Word* weights, int part) {
-    const Words words = load<Words>(weights);
-    if constexpr (WIDENS_BY == 2) return part ? words & 0xffff0000 : words << 16;
-    else return (Words)__builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
+    return part ? load<Words>(weights) & 0xffff0000 : load<Words>(weights) << 16;
   }
 
   template <int ROWS>
@@ -78,7 +81,7 @@ struct Widening {
   }
 
   // For many rows, which then take Alike<float> and the same sums in the same order.
-  static void widen(const Word* weights, int words, Word* target) {
+  static void widen(const Word* weights, int, int words, const Groups&, Word* target) {
     for (int k = 0; k < words; k++)
       UNROLLED(part, WIDENS_BY) UNROLLED(v, PANEL_VECTORS)
         store(target + (WIDENS_BY * k + part) * PANEL + v * WIDTH, widened(weights + k * PANEL + v * WIDTH, part));

@@ -20,6 +20,7 @@ def _attend_range(
     total: tl.tensor,
     output: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
@@ -36,6 +37,8 @@ def _attend_range(
         else:
             key_block, value_block = tl.load(keys + at), tl.load(values + at)
         scores = tl.dot(query, tl.trans(key_block), input_precision="ieee") * SCALE
+        if CAP > 0:
+            scores = 2 * CAP * tl.sigmoid(scores * (2 / CAP)) - CAP
         if MASKED:
             distance = own_key[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, float("-inf"))
@@ -58,6 +61,7 @@ def attend_pieces(
     num_slots: tl.tensor,
     window: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -89,10 +93,40 @@ def attend_pieces(
         peak, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
         output = tl.zeros([QUERIES, DIM_BLOCK], tl.float32)
         peak, total, output = _attend_range(
-            query, keys, values, own_key, window, begin, clear, peak, total, output, SCALE, DIM, DIM_BLOCK, KEYS, False
+            query,
+            keys,
+            values,
+            own_key,
+            window,
+            begin,
+            clear,
+            peak,
+            total,
+            output,
+            SCALE,
+            CAP,
+            DIM,
+            DIM_BLOCK,
+            KEYS,
+            False,
         )
         peak, total, output = _attend_range(
-            query, keys, values, own_key, window, clear, end, peak, total, output, SCALE, DIM, DIM_BLOCK, KEYS, True
+            query,
+            keys,
+            values,
+            own_key,
+            window,
+            clear,
+            end,
+            peak,
+            total,
+            output,
+            SCALE,
+            CAP,
+            DIM,
+            DIM_BLOCK,
+            KEYS,
+            True,
         )
 
         total = tl.where(total == 0, 1.0, total)  # It saw no key, and its peak gives it no weight.

@@ -1,7 +1,7 @@
 """The Triton kernels behind the common interface: their grids, block sizes and tables."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from batchrun.runtime.config import DeltaShape
+from batchrun.runtime.config import DeltaShape, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.merge import Merge
-from batchrun.runtime.kernels.plain import Attention, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import USUAL, Attention, Experts, HeadNorms, Linear, Placement, PlainKernels, Weight
+from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
+from batchrun.runtime.kernels.triton.stack import Stack, can_stack
 from batchrun.runtime.scheduling.step import Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 
@@ -61,15 +63,50 @@ class TritonKernels(PlainKernels):
     name = "triton"
     can_be_captured = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card, heads: tuple[int, int, int]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        card: Card,
+        heads: tuple[int, int, int],
+        nonlinearities: Nonlinearities = USUAL,
+    ) -> None:
         """`heads` is the number of query heads, that of key-value heads, and their size."""
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, nonlinearities)
         self._heads, self._kv_heads, self._dim = heads
         self._dim_block = max(next_power_of_2(self._dim), 16)
         self._tilings = _tilings(card, self._dim_block, dtype)
         self._enough_pieces = cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, self._kv_heads)
         self.prefill_attention: Callable[[Step, int], Attention] | None = None
         self.prefill_delta_rule: Callable[[np.ndarray, DeltaShape], DeltaRule] | None = None
+
+    def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
+        if not can_stack([weight]):
+            return super().quantised_linear(weight, bias, is_gated)
+        stack = Stack([weight], self.dtype)
+
+        def multiply(inputs: Tensor) -> Tensor:
+            with launching_on(self.device):  # A head's product is launched from outside the layers.
+                return stack.multiply(inputs) if bias is None else stack.multiply(inputs).add_(bias)
+
+        return self.gated_if(is_gated, multiply)
+
+    def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+        pairs = list(weights)
+        sides = [list(side) for side in zip(*pairs, strict=True)]
+        if not all(map(can_stack, sides)):
+            self.can_be_captured = False
+            return super().experts(pairs)
+        first, second = (Stack(side, self.dtype) for side in sides)
+        numbers = torch.arange(len(pairs) + 1, device=self.device)
+
+        def mix(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            experts, order = chosen.flatten().sort(stable=True)
+            routes = order, torch.searchsorted(experts, numbers, out_int32=True)
+            results = second.multiply(self.gate(first.multiply(inputs, routes)), routes)
+            return results.view(*chosen.shape, inputs.shape[1]).mul_(shares[..., None]).sum(1)
+
+        return mix
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, (rows, size) = torch.empty_like(update), residual.shape
@@ -81,7 +118,7 @@ class TritonKernels(PlainKernels):
     def gate(self, gate_up: Tensor) -> Tensor:
         rows, size = len(gate_up), gate_up.shape[1] // 2
         output = gate_up.new_empty((rows, size))
-        rowwise.gate[rows, cdiv(size, _COLUMNS)](gate_up, output, size, _COLUMNS)
+        rowwise.gate[rows, cdiv(size, _COLUMNS)](gate_up, output, size, _COLUMNS, self.nonlinearities.is_gelu)
         return output
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
@@ -163,7 +200,7 @@ class TritonKernels(PlainKernels):
             for table, tiling in zip((wide, narrow), self._tilings, strict=True)
             if is_fixed or len(table) > 1
         ]
-        scale = math.log2(math.e) * self._dim**-0.5
+        scale, cap = (math.log2(math.e) * each for each in (self._dim**-0.5, self.nonlinearities.score_cap))
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             outputs = queries.new_empty((num_partials, self._heads, self._dim))
@@ -171,7 +208,7 @@ class TritonKernels(PlainKernels):
             for table, tiling, programs in launches:
                 attention.attend_pieces[programs, self._kv_heads](
                     *(queries, cache[0], cache[1], positions, table, outputs, log_sums, cache.shape[2], window),
-                    *(scale, self._heads, group, self._dim, self._dim_block, tiling.queries, tiling.keys),
+                    *(scale, cap, self._heads, group, self._dim, self._dim_block, tiling.queries, tiling.keys),
                     num_warps=tiling.warps,
                     num_stages=tiling.stages,
                 )

@@ -28,12 +28,13 @@ def add_and_norm(
 
 
 @triton.jit
-def gate(gate_up: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gate(gate_up: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, IS_GELU: tl.constexpr) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start, is_real = tl.program_id(0).to(tl.int64) * SIZE, columns < SIZE
     gates = tl.load(gate_up + 2 * start + columns, is_real, 0.0).to(tl.float32)
     ups = tl.load(gate_up + 2 * start + SIZE + columns, is_real, 0.0).to(tl.float32)
-    tl.store(output + start + columns, (_silu(gates) * ups).to(output.dtype.element_ty), is_real)
+    gates = gates * tl.sigmoid(gates * (1.595769122 + 0.07135481627 * gates * gates) if IS_GELU else gates)
+    tl.store(output + start + columns, (gates * ups).to(output.dtype.element_ty), is_real)
 
 
 @triton.jit

@@ -1,21 +1,28 @@
 """Llama 1 to 3, Mistral, Qwen2 and Qwen3, which differ only in their configs."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.models.families.family import Family
 
 
-class Llama(Family):
+class _Strict(Family):
+    """Other models borrow these model types, and transformers would pass over their options in silence."""
+
+    model_types: ClassVar[tuple[str, ...]] = ()
+    may_take_general_path = False
+
+
+class Llama(_Strict):
     model_types, absent = ("llama",), ("sliding_window", "layer_types")
 
 
-class Mistral(Family):
+class Mistral(_Strict):
     model_types, absent = ("mistral",), ("attention_bias", "mlp_bias", "layer_types")
 
 
-class Qwen2(Family):
+class Qwen2(_Strict):
     model_types, absent = ("qwen2",), ("mlp_bias",)
 
     @classmethod
@@ -23,7 +30,7 @@ class Qwen2(Family):
         return replace(super().describe(stock), qkv_bias=True, output_bias=False)
 
 
-class Qwen3(Family):
+class Qwen3(_Strict):
     model_types, absent = ("qwen3",), ("mlp_bias",)
 
     @classmethod

@@ -1,24 +1,27 @@
 """Qwen3.5: gated-delta layers among gated attention, and images."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig, DeltaShape
-from batchrun.runtime.models.families.family import HONOURED, Family
-from batchrun.runtime.models.vision import VisionTower, rope_positions
+from batchrun.runtime.models.families.family import HONOURED, Family, without
+from batchrun.runtime.models.vision import VisionTower, rope_positions, write_features
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.scheduling.step import Step
 
-_HONOURED = {name: values for name, values in HONOURED.items() if name != "partial_rotary_factor"}
-
 
 class Qwen35(Family):
-    model_types, absent = ("qwen3_5", "qwen3_5_text"), ("mlp_bias", "sliding_window")
-    honoured = _HONOURED | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
+    absent = ("mlp_bias", "sliding_window")
+    honoured = without(HONOURED, "partial_rotary_factor") | {
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+    }
     has_recurrence = may_exit_early = True
+    may_take_general_path = False
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
@@ -30,7 +33,7 @@ class Qwen35(Family):
             rope_axes=_rope_axes(config, len(dense.rope_frequencies)),
             head_norms=True,
             output_gate=True,
-            reads_images=stock.model_type == "qwen3_5",
+            reads_images=config is not stock,
         )
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
@@ -41,7 +44,7 @@ class Qwen35(Family):
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
         embedded = super().embed(step, token_ids)
         if self.tower:
-            self.tower.write_features(step, embedded)
+            write_features(step, embedded, self.config.stock.image_token_id, self.tower.features)
         return embedded
 
     def positions(self, step: Step) -> Any:

@@ -5,19 +5,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
 from batchrun.errors import one_line
+from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
+from batchrun.runtime.models.stock.pictures import StockPictures
 from batchrun.runtime.models.weights import PRECISIONS
+from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 
 class StockModel:
-    def __init__(self, load_config: LoadConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.module = device, dtype, _load(load_config, device, dtype)
+    def __init__(self, load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.module = device, dtype, _load(load_config, config, device, dtype)
+        self.pictures: StockPictures | None = None
         self._accepted = inspect.signature(self.module.forward).parameters.keys()
+
+    @property
+    def attention(self) -> str:
+        return self.module.config.get_text_config()._attn_implementation
+
+    def set_attention(self, implementation: str) -> None:
+        """Of the text alone: a vision tower keeps its own."""
+        config = self.module.config
+        parts = [name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config()]
+        self.module.set_attn_implementation(dict.fromkeys(parts, implementation) or implementation)
+
+    def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Each row's token or embedding, and its position: one number, or three."""
+        if self.pictures:
+            return self.pictures.inputs(step)
+        return self.tensor(step.token_ids), self.tensor(step.positions)
 
     def logits(self, tokens: Tensor, places: Any, cache: Any = None, positions: Any = None, **inputs: Any) -> Tensor:
         """At `places`, which are rows of the batch `tokens` and then their columns."""
@@ -25,25 +45,31 @@ class StockModel:
         if "logits_to_keep" in self._accepted:
             inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
         if positions is not None and "position_ids" in self._accepted:
-            inputs["position_ids"] = positions
+            inputs["position_ids"] = positions if positions.dim() == 2 else positions.movedim(2, 0)
         if cache is not None:
             inputs["cache" if "cache" in self._accepted else "past_key_values"] = cache
-        return self.module(input_ids=tokens, use_cache=cache is not None, **inputs).logits[rows, columns]
+        inputs["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens
+        return self.module(use_cache=cache is not None, **inputs).logits[rows, columns]
 
     def tensor(self, values: Any) -> Tensor:
         return upload(values, self.device)
 
 
-def _load(load_config: LoadConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def _load(load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
     disable_progress_bar()
     stored = PRECISIONS[load_config.precision]
+    sees = config.reads_images and type(config.stock) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             load_config.checkpoint.folder,
             dtype=stored,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            # PyTorch's attention has no soft cap, and transformers would drop it in silence.
+            attn_implementation="eager"
+            if getattr(config.stock.get_text_config(), "attn_logit_softcapping", None)
+            else None,
         )
     except Exception as error:  # transformers validates with many kinds of exception.
         raise load_config.checkpoint.refusal(one_line(error)) from error

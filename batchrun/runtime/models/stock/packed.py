@@ -50,8 +50,8 @@ class Packed:
         self._model, self._layers = model, list[_Layer]()
         if not model.module.is_backend_compatible():
             raise ValueError("it does not take another attention")
-        model.module.set_attn_implementation(IMPLEMENTATION)
-        self._run(np.zeros(3), np.arange(3), np.array([2]), self._note_layer)
+        model.set_attention(IMPLEMENTATION)
+        self._run(model.tensor([0] * 3), model.tensor(range(3)), np.array([2]), self._note_layer)
         self._kernels = {layer.heads: kernels_for(layer.heads) for layer in self._layers}
         self.name = f"stock+{self._kernels[self._layers[0].heads].name}"
 
@@ -80,13 +80,12 @@ class Packed:
 
         # Asked for no logits, a model gives them all.
         rows = step.logit_rows if len(step.logit_rows) else np.zeros(1, np.int64)
-        return self._run(step.token_ids, step.positions, rows, attend)[: len(step.logit_rows)]
+        return self._run(*self._model.inputs(step), rows, attend)[: len(step.logit_rows)]
 
-    def _run(self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Any) -> Tensor:
-        tokens, at = self._model.tensor([[token_ids], [positions]])
+    def _run(self, tokens: Tensor, positions: Tensor, rows: np.ndarray, attend: Any) -> Tensor:
         # Without a mask, transformers would search the positions for where sequences start.
-        inputs = {"attention_mask": torch.ones_like(tokens), "batchrun_attention": attend}
-        return self._model.logits(tokens, [0 * rows, rows], positions=at, **inputs)
+        inputs = {"attention_mask": positions.new_ones((1, len(tokens))), "batchrun_attention": attend}
+        return self._model.logits(tokens[None], [0 * rows, rows], positions=positions[None], **inputs)
 
     def _note_layer(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: _Mask, scaling: float | None = None, **options: Any

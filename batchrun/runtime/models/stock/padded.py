@@ -1,5 +1,6 @@
 """Runs a stock model with its own attention, on padded batches of a step's branches."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from batchrun.runtime.models.stock.model import StockModel
 from batchrun.runtime.scheduling.step import Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
+# From these lengths on, Llama 4, Doge and DeepSeek-V3.2 go by the length of the cache, which padding would change.
+_HORIZONS = ("floor_scale", "keep_window_size", "index_topk")
 
 
 class _Branch(NamedTuple):
@@ -29,11 +32,15 @@ def _branches(step: Step) -> Iterator[list[_Branch]]:
         yield [_Branch(range(*rows), runs[at].slots_before(step.positions[rows[1] - 1] + 1)) for at, rows in bounds]
 
 
-def _batches(branches: Iterable[_Branch], by_new_tokens: bool) -> Iterator[list[_Branch]]:
-    """Branches whose lengths are within a factor of two of each other."""
-    alike: dict[tuple[int, int], list[_Branch]] = defaultdict(list)
+def _batches(branches: Iterable[_Branch], by_new_tokens: bool, horizon: float = math.inf) -> Iterator[list[_Branch]]:
+    """Branches whose lengths are within a factor of two. Where padding could reach `horizon`, they need none."""
+    alike: dict[tuple[Any, int], list[_Branch]] = defaultdict(list)
     for each in branches:
-        alike[len(each.rows).bit_length() * by_new_tokens, max((len(each.slots) - 1).bit_length(), 7)].append(each)
+        bits = max((len(each.slots) - 1).bit_length(), 7)
+        is_near = 2 << bits >= horizon
+        alike[
+            (len(each.rows), len(each.slots)) if is_near else len(each.rows).bit_length() * by_new_tokens, bits
+        ].append(each)
     for (_, length_bits), group in alike.items():
         size = max((_BATCH_TOKENS if by_new_tokens else _BATCH_TOKENS // 16) >> length_bits, 1)
         yield from (group[at : at + size] for at in range(0, len(group), size))
@@ -47,6 +54,11 @@ def _rows_to_read(step: Step, batch: list[_Branch]) -> dict[int, int]:
 
 def _stacked(step: Step, logits: dict[int, Tensor]) -> Tensor:
     return torch.stack([logits[row] for row in step.logit_rows.tolist()]) if len(step.logit_rows) else torch.empty(0)
+
+
+def horizon_of(model: StockModel) -> float:
+    text = model.module.config.get_text_config()
+    return min(filter(None, (getattr(text, name, None) for name in _HORIZONS)), default=math.inf)
 
 
 class _Gathering(DynamicLayer):
@@ -82,6 +94,7 @@ class Padded:
         self._shapes = [[each[0, :, 2].shape for each in (layer.keys, layer.values)] for layer in probe.layers]
         if not self._shapes:
             raise ValueError("it keeps no keys and values")
+        self._horizon = horizon_of(model)
 
     def new_cache(self, num_slots: int) -> Cache:
         options: dict[str, Any] = {"dtype": self._model.dtype, "device": self._model.device}
@@ -91,14 +104,16 @@ class Padded:
         return 2 * _BATCH_TOKENS
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        logits: dict[int, Tensor] = {}
-        for batch in (batch for wave in _branches(step) for batch in _batches(wave, by_new_tokens=True)):
+        logits, inputs = dict[int, Tensor](), self._model.inputs(step)
+        for batch in (batch for wave in _branches(step) for batch in _batches(wave, True, self._horizon)):
             read = _rows_to_read(step, batch)
             places = [[*read.values()], [row - batch[at].rows.start for row, at in read.items()]]
-            logits.update(zip(read, self._extend(step, batch, cache, places), strict=True))
+            logits.update(zip(read, self._extend(inputs, batch, cache, places), strict=True))
         return _stacked(step, logits)
 
-    def _extend(self, step: Step, batch: list[_Branch], cache: Cache, places: list[list[int]]) -> Tensor:
+    def _extend(
+        self, inputs: tuple[Tensor, Tensor], batch: list[_Branch], cache: Cache, places: list[list[int]]
+    ) -> Tensor:
         """The past is padded on the left and the new tokens on the right, so no padding lies within a window.
 
         Padding repeats a real slot, since one that was never written may hold NaN.
@@ -113,7 +128,7 @@ class Padded:
         gathered, (branch, column) = tensor(slots), tensor(np.nonzero(columns[num_past:] < num_new))
         past = DynamicCache()
         past.layers += [_Gathering(layer, gathered, (branch, column), num_past) for layer in cache.layers]
-        tokens, positions = tensor([step.token_ids[rows], step.positions[rows]])
+        tokens, positions = (each[tensor(rows)] for each in inputs)
         return self._model.logits(tokens, places, past, positions, attention_mask=tensor(within >= 0))
 
 
@@ -135,7 +150,7 @@ class Rereading:
         tokens, read, logits = cache.layers[0][0], set(step.logit_rows.tolist()), dict[int, Tensor]()
         tokens[self._model.tensor(step.slots)] = self._model.tensor(step.token_ids)
         ending = (each for wave in _branches(step) for each in wave if each.rows[-1] in read)
-        for batch in _batches(ending, by_new_tokens=False):
+        for batch in _batches(ending, False, horizon_of(self._model)):
             rows, columns = _rows_to_read(step, batch), range(max(len(each.slots) for each in batch))
             padded = self._model.tensor([np.take(each.slots, columns, mode="clip") for each in batch])
             mask = self._model.tensor([np.less(columns, len(each.slots)) for each in batch])  # Not all are causal.

@@ -1,0 +1,36 @@
+"""Granite and its mixture of experts: a Llama with multipliers on its embeddings, scores, updates and logits."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.decoder import Layer
+from batchrun.runtime.models.families.family import Family, with_experts
+from batchrun.runtime.models.projections import LayerSource
+
+
+class _Layer(Layer):
+    def __init__(self, source: LayerSource) -> None:
+        super().__init__(source)
+        self._multiplier = source.config.stock.residual_multiplier
+
+    def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
+        return super().feed_forward(residual, update.mul_(self._multiplier), adapted).mul_(self._multiplier)
+
+
+class Granite(Family):
+    model_types, absent, layer_class = ("granite", "granitemoe"), ("sliding_window", "layer_types"), _Layer
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        config = super().describe(stock)
+        scale = stock.attention_multiplier * config.head_dim**0.5
+        config = replace(config, score_scale=scale, embedding_scale=stock.embedding_multiplier)
+        if stock.model_type == "granite":
+            return config
+        return with_experts(config, stock.num_local_experts, stock.intermediate_size)
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        return logits.div_(self.config.stock.logits_scaling)

@@ -1,0 +1,14 @@
+"""Mixtral: a Mistral whose every MLP is a mixture of experts."""
+
+from typing import Any
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.families.family import Family, with_experts
+
+
+class Mixtral(Family):
+    model_types, absent = ("mixtral",), ("attention_bias", "mlp_bias", "layer_types")
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        return with_experts(super().describe(stock), stock.num_local_experts, stock.intermediate_size)

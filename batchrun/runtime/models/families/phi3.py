@@ -1,0 +1,16 @@
+"""Phi-3 and Phi-4: a Llama whose files join its projections, and whose RoPE may turn only some dimensions."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.families.family import HONOURED, Family, without
+
+
+class Phi3(Family):
+    model_types, absent = ("phi3",), ("attention_bias", "mlp_bias", "layer_types")
+    honoured = without(HONOURED, "partial_rotary_factor")
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        return replace(super().describe(stock), is_fused=True)

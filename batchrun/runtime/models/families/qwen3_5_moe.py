@@ -1,0 +1,18 @@
+"""Qwen3.5's mixture of experts, with a shared one that every token takes."""
+
+from typing import Any
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.families.family import with_experts
+from batchrun.runtime.models.families.qwen3_5 import Qwen35
+
+
+class Qwen35Moe(Qwen35):
+    model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+    may_take_general_path = True
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        text = stock.get_text_config()
+        shared = text.shared_expert_intermediate_size
+        return with_experts(super().describe(stock), text.num_experts, text.moe_intermediate_size, shared_size=shared)

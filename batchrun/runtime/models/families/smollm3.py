@@ -1,0 +1,18 @@
+"""SmolLM3: a Llama in which some layers have no RoPE."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.models.families.family import Family
+
+
+class SmolLm3(Family):
+    model_types = ("smollm3",)
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        config = super().describe(stock)
+        # Despite its name, a 1 there is a layer with RoPE.
+        still = frozenset(layer for layer in range(config.num_layers) if not stock.no_rope_layers[layer])
+        return replace(config, second_rope_frequencies=(0.0,) * len(config.rope_frequencies), second_rope_layers=still)

@@ -27,10 +27,16 @@ def needed_flops(model: Any, requests: list[Rendered], answers: list[list[int]] 
         num_read += len(answer) - 1
     tokens, keys = sum(map(len, spans)), sum(sum(span) + len(span) for span in spans)
     config, (*layers, last) = model.config, model.model.layers
-    weights = sum(each.numel() for layer in layers for each in layer.parameters() if each.dim() == 2)
-    for_answers = sum(each.numel() for each in last.parameters()) + model.lm_head.weight.numel()
+
+    def multiplied(layer: Any) -> float:
+        """The weights that a token meets. A tensor of three dimensions holds all experts."""
+        share = config.num_experts_per_tok / config.num_local_experts if hasattr(config, "num_local_experts") else 0
+        return sum(each.numel() * {2: 1, 3: share}.get(each.dim(), 0) for each in layer.parameters())
+
+    weights, for_answers = sum(map(multiplied, layers)), multiplied(last) + model.lm_head.weight.numel()
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     attending = sum(hasattr(layer, "self_attn") for layer in layers)
-    attention = 2 * keys * attending * config.num_attention_heads * config.head_dim
+    attention = 2 * keys * attending * config.num_attention_heads * head_dim
     return 2 * (tokens * weights + num_read * for_answers + attention)
 
 

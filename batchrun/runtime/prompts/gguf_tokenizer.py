@@ -18,14 +18,14 @@ _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "
 
 
 def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if checkpoint.has_other_tokenizer:
         return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
     kind, name = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
     if kind != "llama" and (kind != "gpt2" or name not in _SPLITS):
         raise ValueError(f"GGUF's {kind} tokenizer {name} is not supported; give the original model as --tokenizer")
-    stock = AutoTokenizer.from_pretrained(checkpoint.file.parent, gguf_file=checkpoint.file.name)
+    stock = PreTrainedTokenizerFast.from_pretrained(checkpoint.file.parent, gguf_file=checkpoint.file.name)
     if kind == "gpt2":
         pattern, then_gpt2 = _SPLITS[str(name)]
         first = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []

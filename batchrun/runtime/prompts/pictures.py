@@ -138,10 +138,10 @@ def reader_for(checkpoint: Checkpoint, config: ModelConfig) -> PictureReader | N
 
 
 def sample_image() -> Image:
-    """Noise, for a start-up check."""
+    """Noise, for a start-up check. It is a strip, which makes few tiles."""
     import PIL.Image
 
-    width, height, file = 168, 56, io.BytesIO()
+    width, height, file = 224, 56, io.BytesIO()
     PIL.Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height)).save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return Image(0, hashlib.sha256(file.getvalue()).hexdigest(), None, url)

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchrun.quality.metrics import interval
 
-_DROP_AT = 2.0  # Standard errors behind the leader.
+_DROP_AT, _DROP_DEAR_AT = 2.0, 1.0  # Standard errors behind the leader.
 
 
 class Score(msgspec.Struct):
@@ -44,21 +44,23 @@ def score_of(name: str, rights: np.ndarray, tokens: float, layers: int) -> Score
 
 
 def lead(first: np.ndarray, second: np.ndarray) -> float:
-    """How far the first is ahead on the same rows, in standard errors."""
+    """How far the first is ahead on the rows that both have answered, in standard errors."""
+    first, second = first[: len(second)], second[: len(first)]
     wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
     return (wins - losses) / math.sqrt(wins + losses or 1)
 
 
-def is_poor(rights: np.ndarray, leader: np.ndarray) -> bool:
-    return lead(leader, rights) >= _DROP_AT
+def is_poor(rights: np.ndarray, leader: np.ndarray, is_dear: bool = False) -> bool:
+    """A dear way costs at least twice what the leader does."""
+    return lead(leader, rights) >= (_DROP_DEAR_AT if is_dear else _DROP_AT)
 
 
-def best(rights: list[np.ndarray], costs: list[float]) -> int:
-    """The first is the task's own way. Another must lead it by a standard error, or match it at half the cost."""
+def best(rights: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:
+    """If the first is the task's own way, another must lead it by a standard error, or match it at half the cost."""
     worthy = (
         at
         for at, each in enumerate(rights)
-        if at == 0 or lead(each, rights[0]) >= (0 if 2 * costs[at] <= costs[0] else 1)
+        if at == 0 or not has_own or lead(each, rights[0]) >= (0 if 2 * costs[at] <= costs[0] else 1)
     )
     return max(worthy, key=lambda at: (rights[at].sum(), -costs[at]))
 

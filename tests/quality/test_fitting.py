@@ -95,3 +95,5 @@ def test_the_tasks_own_way_stays_unless_another_is_clearly_better_or_much_cheape
     assert tuning.best([own, luckier], [10, 10]) == 0 and tuning.best([own, luckier], [10, 4]) == 1
     assert tuning.best([own, luckier, better], [10, 4, 30]) == 2
     assert tuning.is_poor(own, better) and not tuning.is_poor(own, luckier)
+    assert tuning.best([own, luckier], [10, 10], has_own=False) == 1
+    assert tuning.is_poor(own[:72], better, is_dear=True) and not tuning.is_poor(own[:72], better)

@@ -65,6 +65,9 @@ def test_images_in_messages_as_files_and_as_data_urls(tiling_model, job, tmp_pat
         assert row["logprobs"][0] == pytest.approx(logprobs.max().item(), abs=1e-3)
     assert len({row["request_hash"] for row in rows[:3]}) == 1
     assert [row["error_code"] for row in rows[3:]] == ["unreadable_image"] * 2 and "download it" in rows[3]["error"]
+    body = {"messages": chat(lambda x: {"type": "image_url", "image_url": {"url": urls["data"](x)}}, "the")}
+    line = {"custom_id": "a", "url": "/v1/chat/completions", "body": body | {"max_tokens": 6, "temperature": 0}}
+    assert batchrun.Engine(tiling_model, precision="fp32").run([line])[0]["token_ids"] == tokens
     save_image(second, 2, 20, 70)
     assert job.run(*flags)["computed"] == 2
 

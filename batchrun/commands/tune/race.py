@@ -25,6 +25,7 @@ from batchrun.runtime.prompts.renderer import Renderer
 
 _LEAST_ROWS = 10
 _FIRST_ROUND = 32
+_LEAST_PACE, _MOST_PACE = 0.5, 8
 _SIXTHS = (2, 3, 4, 5, 6)  # Of the layers, where heads are tried.
 
 
@@ -81,7 +82,7 @@ def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared
 
 
 class _Race:
-    """Of one question. The task's own way is first, and is never dropped."""
+    """Of one question. The task's own way starts first in `live`."""
 
     def __init__(self, job: Job, rows: GoldRows, compared: Compared, depths: tuple[int, ...], examples: Path) -> None:
         self.rows, self._compared, self._skipped = rows, compared, list[Score]()
@@ -93,13 +94,18 @@ class _Race:
                 if not self.live:
                     raise
                 self._skipped.append(Score(way.name, note=f"not tried: {error}"))
+        self.own = self.live[0]
 
     @property
     def is_running(self) -> bool:
-        return len(self.live[0].answers) < len(self.rows.graded)
+        return any(len(each.answers) < len(self.rows.graded) for each in self.live)
+
+    def rows_for(self, trial: Trial, count: int) -> int:
+        """Where the task's own way gets `count`. All get about as many tokens, so a cheap way soon sets the mark."""
+        return round(count * min(max(self.own.likely_tokens / trial.likely_tokens, _LEAST_PACE), _MOST_PACE))
 
     def skip(self, trial: Trial, why: str) -> None:
-        if trial is self.live[0]:
+        if trial is self.own:
             raise Refusal(f"the question '{self.rows.name}' fails on most gold rows: {why}")
         self.live.remove(trial)
         self._skipped.append(Score(trial.way.name, note=f"not tried: {why}"))
@@ -108,9 +114,12 @@ class _Race:
         """A head gains from every further row, so the best one goes on however far behind it is."""
         for trial in self.live:
             trial.judge(num_layers)
-        variants = sorted((x for each in self.live for x in each.variants), key=lambda x: (-x.rights.sum(), x.cost))
-        kept = [self.live[0], *[each.trial for each in variants if each.addition == "head"][:1]]
-        kept += [each.trial for each in variants if not tuning.is_poor(each.rights, variants[0].rights)]
+        variants = [x for each in self.live for x in each.variants]
+        leader, *_ = variants = sorted(variants, key=lambda x: (-(x.score.interval or [0])[0], x.cost))
+        kept = [each.trial for each in variants if each.addition == "head"][:1]
+        for each in variants:
+            is_dear = each.trial is not self.own and each.cost >= 2 * leader.cost
+            kept += [] if tuning.is_poor(each.rights, leader.rights, is_dear) else [each.trial]
         if self.is_running:
             self._dropped += [each for each in self.live if each not in kept]
             self.live = [each for each in self.live if each in kept]
@@ -118,7 +127,7 @@ class _Race:
     def winner(self) -> Variant:
         """It also fills in the comparison."""
         variants, compared = [x for each in self.live for x in each.variants], self._compared
-        chosen = variants[tuning.best([each.rights for each in variants], [each.cost for each in variants])]
+        chosen = variants[tuning.best([x.rights for x in variants], [x.cost for x in variants], self.own in self.live)]
         for trial in (*self.live, *self._dropped):
             errors = sum(not isinstance(each, Answer) for each in trial.answers)
             notes = ["dropped"] * (trial in self._dropped) + [f"{errors:,} error rows"] * bool(errors)
@@ -154,23 +163,21 @@ def _cost(races: list[_Race], renderer: Renderer, max_cost: float) -> None:
         for trial, own in prompts.items():  # The first row pays for what all rows share.
             trial.tokens = share * (totals[trial] - distinct_tokens(own[0])) / max(len(own) - 1, 1)
     for race in races:
-        costs = {each: each.tokens + 2 * each.queries[0].settings.reason for each in race.live}
-        for trial, tokens in costs.items():
-            if tokens > max_cost * max(costs[race.live[0]], 1):
+        for trial in [*race.live]:
+            if (tokens := trial.likely_tokens) > max_cost * race.own.likely_tokens:
                 race.skip(trial, f"{tokens:,.0f} tokens a row is more than --max-cost allows")
 
 
 def _run_round(session: Session, races: list[_Race], count: int) -> None:
     """Requests that start alike go together, so that their start is computed once."""
-    trials, started = [trial for race in races for trial in race.live], time.monotonic()
+    trials, started = [(trial, race.rows_for(trial, count)) for race in races for trial in race.live], time.monotonic()
     work = [
         ((-1, trial.rows.groups[at]) if trial.shares_documents else (number, ""), request, outcomes)
-        for number, trial in enumerate(trials)
-        for at, request, outcomes in trial.work(count)
+        for number, (trial, rows) in enumerate(trials)
+        for at, request, outcomes in trial.work(rows)
     ]
     work.sort(key=lambda each: each[0])
-    most = min(count, max(len(each.rows.graded) for each in races))
-    console.say(f"trying {len(trials)} ways, up to gold row {most:,}")
+    console.say(f"trying {len(trials)} ways, with {len(work):,} requests")
     for (_, _, outcomes), outcome in zip(work, session.outcomes([each[1] for each in work]), strict=True):
         outcomes.append(outcome)
     console.say(f"that took {time.monotonic() - started:.0f} s")

@@ -48,6 +48,11 @@ class Trial:
         self.tokens, self.note = 0.0, ""
 
     @property
+    def likely_tokens(self) -> float:
+        """Of a row. Reasoning is written, and then read again."""
+        return max(self.tokens + 2 * self.queries[0].settings.reason, 1)
+
+    @property
     def shares_documents(self) -> bool:
         """With the other ways, and the other questions."""
         return all(not each.examples and each.settings.layout == "document-first" for each in self.queries)
@@ -80,7 +85,6 @@ class Trial:
         count, graded = len(self.answers), self.rows.graded
         answers = {at: each for at, each in enumerate(self.answers) if isinstance(each, Answer)}
         rows = {at: graded[at].row | msgspec.structs.asdict(each) for at, each in answers.items()}
-        # Reasoning is written, and then read again.
         tokens = self.tokens + 2 * sum(each.generated_tokens for each in answers.values()) / count
         picks = {"": {at: beliefs.picks(row) for at, row in rows.items()}}
         if self.rows.has_fixed_options or "scoring" not in self.way.keys:

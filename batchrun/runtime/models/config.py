@@ -84,7 +84,9 @@ def _of_gguf(checkpoint: GgufCheckpoint) -> DecoderConfig:
     written = gguf_model.written_config(checkpoint)
     config = _tuned(AutoConfig.for_model(**written), written)
     frequencies = torch.tensor(config.rope_frequencies) / gguf_model.rope_divisors(checkpoint)
-    return replace(config, rope_frequencies=tuple(frequencies.tolist()), is_quantised=True)
+    return replace(
+        config, rope_frequencies=tuple(frequencies.tolist()), is_quantised=gguf_model.is_quantised(checkpoint)
+    )
 
 
 def _with_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

@@ -1,12 +1,10 @@
 """Turns a query into the exact token ids that the model reads."""
 
 import secrets
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from dataclasses import replace as with_changes
 from functools import cache, lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +15,7 @@ from batchrun.requests import Head, Query
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
+from batchrun.runtime.prompts.cells import as_given_to_template
 from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize, Tokens
 from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
@@ -149,7 +148,7 @@ class Renderer:
         prompt_format, hide = fixed or self.format, self.control.hide
         raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
         if query.data_spans or (query.messages and query.images):
-            query = _as_given_to_template(query, hide, prompt_format.image)
+            query = as_given_to_template(query, hide, prompt_format.image)
         turns, previous = self._turns(query, shown, raw)
         content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide, previous)
         system = None if fixed else self._system_message(query, raw)
@@ -243,7 +242,7 @@ class Renderer:
         for example, reply, lettered in shown:
             settings: Any = query.settings
             example = replace(example, settings=replace(settings, reason=0))
-            example = _as_given_to_template(example, hide) if example.data_spans else example
+            example = as_given_to_template(example, hide) if example.data_spans else example
             turns.append(
                 ((example.prompt or "") + self.format.content(example, lettered, raw, hide, previous), hide(reply))
             )
@@ -340,33 +339,6 @@ class Renderer:
         encoding = self.tokenizer.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
-
-
-def _as_given_to_template(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:
-    """A prompt's own wording may hold control tokens, and the cells that a task put into it may not.
-
-    `picture` stands for each image of a chat.
-    """
-
-    def hidden(key: str, text: Any, places: Sequence[int] = ()) -> Any:
-        if text is None:
-            return None
-        bounds = (query.data_spans or {}).get(key, ())
-        cuts = pairwise([*sorted({0, *bounds, *places}), None])
-        return "".join(
-            picture * places.count(x) + (hide(text[x:y]) if bisect_right(bounds, x or 0) % 2 else text[x:y])
-            for x, y in cuts
-        )
-
-    messages, start = [], 0
-    for at, message in enumerate(query.messages or []):
-        end = start + len(message["content"])
-        places = [image.at - start for image in query.images if start <= image.at <= end]
-        messages.append(message | {"content": hidden(str(at), message["content"], places)})
-        start = end + 1
-    settings: Any = query.settings
-    settings = replace(settings, system=hidden("system", settings.system))
-    return replace(query, settings=settings, prompt=hidden("prompt", query.prompt), messages=messages or None)
 
 
 @lru_cache(maxsize=4096)

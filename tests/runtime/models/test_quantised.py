@@ -162,7 +162,7 @@ def test_a_gguf_job_resumes_and_what_cannot_be_read_is_refused(job, tiny_model, 
     (expected,) = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "the rent", "max_tokens": 5}])
     assert job.rows()["1", None]["text"] == expected["text"]
     with pytest.raises(Refusal, match="quantised already"):
-        batchrun.Engine(job.model, precision="int8")
+        batchrun.Engine(packed_model("awq", tmp_path)[0], precision="int8")
     with pytest.raises(Refusal, match="TQ1_0, which is not supported"):
         wide = save_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
         batchrun.Engine(to_gguf(wide, tmp_path / "ternary.gguf", "TQ1_0"))

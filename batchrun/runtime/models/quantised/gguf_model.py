@@ -13,6 +13,7 @@ from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.models.weights import Sources
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe"}
 _CONFIG = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -75,7 +76,7 @@ def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
     if rope.setdefault("rope_type", "linear" if "factor" in rope else "none") == "none":
         rope["rope_type"] = "default"
     return config | {
-        "model_type": "qwen3_moe" if "num_local_experts" in config and kind != "llama" else _llama(kind, config),
+        "model_type": _WITH_EXPERTS.get(kind, kind) if "num_local_experts" in config else kind,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in entries,
         "rope_parameters": {"rope_theta": 10000.0} | rope,
@@ -83,8 +84,8 @@ def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
     }
 
 
-def _llama(kind: str, config: dict[str, Any]) -> str:
-    return "mixtral" if "num_local_experts" in config else kind
+def is_quantised(checkpoint: GgufCheckpoint) -> bool:
+    return any(entry.kind in _BLOCKS for entry in checkpoint.entries.values())
 
 
 def rope_divisors(checkpoint: GgufCheckpoint) -> Tensor | float:

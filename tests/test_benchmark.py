@@ -16,6 +16,7 @@ def warm_jobs(monkeypatch):
     monkeypatch.setattr(measure, "BATCHRUN", [*warm_client("models"), "batchrun"])
 
 
+@pytest.mark.slow
 def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
     questions = [{"question": "a", "choices": ["yes", "no"]}, {"question": "the rent", "max_tokens": 3}]
     job.write(
@@ -32,6 +33,7 @@ def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
     assert figures["batchrun"]["computed_tokens"] == figures["distinct_tokens"]
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_rehearses_on_a_cpu_and_goes_on_after_a_failure(tmp_path, monkeypatch):
     manifest = gpu.Bench.manifest
     monkeypatch.setattr(

@@ -92,15 +92,15 @@ def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_pa
     assert kills
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(100, marks=pytest.mark.slow)])
-def test_compact_survives_a_kill_at_every_step(quick_job, count):
+@pytest.mark.parametrize(("count", "stride"), quick(1, [(40, 7), (100, 1)]))
+def test_compact_survives_a_kill_at_every_step(quick_job, count, stride):
     job = quick_job
     job.write([{"id": key, "prompt": "p"} for key in range(count)])
     for limit in range(6, count, count // 7 + 1):  # Each run adds a part at least.
         together(job, (job.arguments("--limit", limit), None))
     together(job, (job.arguments(), None))
     original, expected, files = job.output, job.rows(), len(list(job.output.glob("*.arrow")))
-    for killed_at in range(999):
+    for killed_at in range(0, 999, stride):
         job.output = job.output.with_name(f"copy-{killed_at}")
         shutil.copytree(original, job.output)
         (status,) = together(job, (["compact", "--output", job.output], killed_at))

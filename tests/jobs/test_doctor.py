@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from batchrun.commands import doctor
 from batchrun.jobs.job import Job
 from batchrun.runtime import diagnosis
@@ -19,6 +21,7 @@ def test_a_sound_machine_and_model(tiny_model):
     assert lines[-1] == "No problem found." and "more than 195 tokens will not fit" in lines[-2]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_cannot_be_used_is_a_problem():
     absent = "GPU-00000000-0000-0000-0000-000000000000"  # On any machine.
     report = json.loads(run_command("doctor", "--json", status=1, env={"CUDA_VISIBLE_DEVICES": absent}).stdout)

@@ -29,7 +29,7 @@ def error_codes(job):
     return {key[0]: row["error_code"] for key, row in job.rows().items() if row["error_code"]}
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", quick(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
 @pytest.mark.parametrize("times", quick(1, [2, 1]))
 def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, number, times):
     quick_job.write(prompts(5000))
@@ -56,6 +56,7 @@ def test_a_signal_while_the_model_loads(quick_job, tmp_path):
 @pytest.mark.parametrize(
     ("number", "said"), quick(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
 )
+@pytest.mark.slow
 def test_a_real_worker_that_dies_or_hangs_is_replaced(job, number, said):
     job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40} for n in range(120)])
     process = job.start("--execution", "full", "--stall-timeout", "3")
@@ -67,7 +68,7 @@ def test_a_real_worker_that_dies_or_hangs_is_replaced(job, number, said):
     job.assert_complete(120)
 
 
-@pytest.mark.parametrize("poison", ["die", "raise", "hang"])
+@pytest.mark.parametrize("poison", quick(2, ["die", "raise", "hang"]))
 def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, poison):
     unlucky = {"id": "unlucky", "prompt": f"die-once {tmp_path / 'died'}"}
     quick_job.write([*prompts(60), {"id": "poison", "prompt": poison}, unlucky])
@@ -77,7 +78,8 @@ def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, p
 
 
 @pytest.mark.parametrize(
-    ("prompt", "good", "count"), [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]
+    ("prompt", "good", "count"),
+    quick(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
 )
 def test_when_nearly_everything_fails_the_rows_are_not_blamed(quick_job, prompt, good, count):
     quick_job.write([*prompts(good), *({"id": f"f{n}", "prompt": prompt, "system": "late"} for n in range(count))])

@@ -119,6 +119,7 @@ def test_other_weights_behind_the_same_path_are_refused(job, tmp_path):
     assert summary["fingerprint"] != before["p", None]["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_job_moves_to_a_processor_without_bf16_and_keeps_its_precision(job):
     job.write(RECORDS)
     assert job.run("--precision", "bf16", "--limit", "1")["computed"] == 1 and not job.succeeded
@@ -155,6 +156,7 @@ def test_retry_errors_redoes_only_error_rows(job):
     assert (summary["computed"], summary["errors"], len(job.plain_rows())) == (2, 0, 4)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(job):
     job.write(RECORDS)
     ours, theirs = pty.openpty()

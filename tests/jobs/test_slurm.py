@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from tests.support.cases import quick
 from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import SMOL, prose
 from tests.support.slurm import private_slurm, why_unavailable
@@ -57,7 +58,7 @@ def test_a_first_array_with_gaps_does_nothing(slurm, quick_job):
 
 @pytest.mark.parametrize(
     ("options", "launcher", "runs"),
-    [(["--ntasks=3"], "srun ", 3), (["--ntasks=3"], "", 1), (["--array=1-2", "--ntasks=2"], "srun ", 4)],
+    quick(2, [(["--ntasks=3"], "srun ", 3), (["--ntasks=3"], "", 1), (["--array=1-2", "--ntasks=2"], "srun ", 4)]),
 )
 def test_tasks_split_the_job_only_under_srun(slurm, quick_job, options, launcher, runs):
     quick_job.write(prompts(60))
@@ -118,6 +119,7 @@ def test_a_job_requeues_itself_at_the_warning_a_bounded_number_of_times(slurm, j
     job.assert_complete(3000)
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_does_not_requeue(slurm, job):
     job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 60} for n in range(3000)])
     job_id = submit(slurm, job, "--execution=full", "--shards=1")["job_id"]

@@ -33,10 +33,11 @@ def simulated_failures(count, accuracy_at, precision, confidence):
     ("count", "accuracy_at", "least_promises"),
     [
         pytest.param(60, lambda x: np.full_like(x, 0.795), 0, id="just short everywhere"),
-        pytest.param(400, lambda x: x, 500, id="calibrated", marks=pytest.mark.slow),
-        pytest.param(400, lambda x: 0.95 - 3.2 * (x - 0.9) ** 2, 100, id="not monotone", marks=pytest.mark.slow),
+        pytest.param(400, lambda x: x, 500, id="calibrated"),
+        pytest.param(400, lambda x: 0.95 - 3.2 * (x - 0.9) ** 2, 100, id="not monotone"),
     ],
 )
+@pytest.mark.slow
 def test_the_promised_precision_fails_no_more_often_than_the_confidence_allows(count, accuracy_at, least_promises):
     promises, failures = simulated_failures(count, accuracy_at, 0.8, 0.9)
     print(promises, "promises and", failures, "failures")

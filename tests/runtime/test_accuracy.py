@@ -11,6 +11,7 @@ from batchrun.requests import Query
 from batchrun.runtime.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
 from batchrun.settings.table import Settings
+from tests.support.cases import quick
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model
 
@@ -78,7 +79,19 @@ def test_a_tiny_model_on_a_gpu(name, tmp_path):
     test_a_tiny_model_of_each_family(name, tmp_path, "cuda")
 
 
-VARIANTS = ["llama-dynamic-rope", "llama-2-linear-rope", "mistral", "qwen2", "qwen3", "qwen3.5-odd", "granite", "phi3"]
+VARIANTS = [
+    "llama-biases",
+    "qwen2-window",
+    "qwen3.5",
+    "llama-dynamic-rope",
+    "llama-2-linear-rope",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3.5-odd",
+    "granite",
+    "phi3",
+]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +150,7 @@ def test_smollm2_in_bf16(smol, device):
     assert_bf16_rule(smol, real_queries(12 if has_native_bf16(torch.device(device)) else 4), device)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", quick(2, range(6)))
 @pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
 def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model, seed):
     chance, model = random.Random(seed), request.getfixturevalue(model)

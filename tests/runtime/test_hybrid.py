@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from batchrun.runtime.kinds import render
+from tests.support.cases import quick
 from tests.support.command import write_jsonl
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
 from tests.support.manifests import requests_of
@@ -80,14 +81,14 @@ class StockVision(Stock):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
-@pytest.mark.parametrize("tokens", [100, 527, 1500])
+@pytest.mark.parametrize("tokens", quick(2, [100, 527, 1500]))
 def test_text_documents(hybrid_model, tmp_path, tokens, kernels):
     queries = queries_on(tmp_path, text_of(tokens), text_of(tokens, seed=1))
     engine = engine_of(hybrid_model, kernels=kernels, step_tokens=300)
     assert_each_document_computed_once(engine, queries, assert_matches_stock(engine, Stock(hybrid_model), queries))
 
 
-@pytest.mark.parametrize("tokens", [100, 527, 1500])
+@pytest.mark.parametrize("tokens", quick(1, [100, 527, 1500]))
 def test_image_documents(vision_model, tmp_path, tokens):
     for seed, size in enumerate([(48, 32), (48, 32), (30, 170)]):
         save_image(tmp_path / f"{seed}.png", seed, *size)

@@ -128,7 +128,7 @@ def test_delta_rule():
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
-@pytest.mark.parametrize(("flash_seconds", "name"), [(0.5, "triton+flash"), (0.95, "triton")])
+@pytest.mark.parametrize(("flash_seconds", "name"), quick(1, [(0.5, "triton+flash"), (0.95, "triton")]))
 def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
     tiny_model, monkeypatch, flash_seconds, name
 ):

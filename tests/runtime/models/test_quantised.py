@@ -46,7 +46,7 @@ def with_weights(source, target, weights, **config):
 @pytest.mark.parametrize(
     ("preset", "changes"),
     quick(
-        3,
+        2,
         [
             ("W4A16_ASYM", {"group_size": 32}),
             ("W8A16", {}),
@@ -120,7 +120,7 @@ def test_a_scheme_that_we_lack_is_named(config, named, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    quick(3, [("llama-3", "Q4_0"), ("qwen3-moe", "Q8_0"), ("qwen2", "Q4_1"), ("mixtral", "Q5_1"), ("qwen3", "BF16")]),
+    quick(2, [("llama-3", "Q4_0"), ("qwen3-moe", "Q8_0"), ("qwen2", "Q4_1"), ("mixtral", "Q5_1"), ("qwen3", "BF16")]),
 )
 def test_gguf(family, kind, tmp_path):
     shape = FAMILIES[family] | WIDE | {"shard_size": "1GB"}

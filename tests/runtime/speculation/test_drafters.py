@@ -12,6 +12,7 @@ from batchrun.errors import Refusal
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from tests.runtime.models.test_owners_code import engine_in, save_quazimoto
+from tests.support.cases import quick
 from tests.support.command import run_command
 from tests.support.engines import Stock
 from tests.support.models import SHAPE, VOCABULARY, prose, save_model
@@ -254,7 +255,7 @@ def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
             batchrun.Engine(model, **options)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "medusa"])
+@pytest.mark.parametrize("kind", quick(1, ["mtp", "medusa"]))
 def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind, tmp_path, warm_workers):
     def requests(first, count):  # The pattern gives a random model something to learn.
         return [{"id": n, "prompt": prose(n, 4), "regex": "(the rent ){9}"} for n in range(first, first + count)]

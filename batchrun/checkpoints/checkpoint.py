@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. No torch."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,10 +115,16 @@ def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) 
 
 
 def download(name: str, revision: str | None, files: list[str], is_offline: bool = False) -> Checkpoint:
-    from huggingface_hub import snapshot_download  # Slow to import, and a local model has no need of it.
+    """Those of `files` that exist, at the commit from which the first of them is served."""
+    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and only for the hub.
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=is_offline))
+        commit = revision
+        with suppress(EntryNotFoundError):  # A mirror's API can name a commit whose files it does not have.
+            first = Path(hf_hub_download(name, files[0], revision=revision, local_files_only=is_offline))
+            commit = first.parents[files[0].count("/")].name
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, local_files_only=is_offline))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         at = f" at revision {revision}" if revision else ""
         raise Refusal(

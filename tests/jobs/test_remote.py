@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.cases import quick
 from tests.support.command import STAND_IN, run_command
-from tests.support.stores import stores
+from tests.support.stores import COMMIT, stores
 
 
 @pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
@@ -34,3 +34,12 @@ def test_a_remote_output_is_refused_with_the_remedy(quick_job, tmp_path):
     quick_job.write([{"id": 1, "prompt": "p"}])
     quick_job.run("--output", "s3://bucket/x", status=2, cwd=tmp_path)
     assert "export --to URL" in quick_job.log and not (tmp_path / "s3:").exists()
+
+
+def test_a_model_comes_from_the_commit_that_a_mirror_serves(quick_job, tmp_path):
+    with stores({path.name: path.read_bytes() for path in quick_job.model.iterdir()}) as env:
+        quick_job.model = "team/mirrored"
+        quick_job.write([{"id": 1, "prompt": "p"}])
+        quick_job.run(env=env | {"HF_HUB_CACHE": str(tmp_path / "cache")})
+    quick_job.assert_complete(1)
+    assert [path.name for path in (tmp_path / "cache").glob("*/snapshots/*")] == [COMMIT]

@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlparse
 
-COMMIT = "c" * 40
+COMMIT, UNSERVED_COMMIT = "c" * 40, "d" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -21,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
         url, self.files = urlparse(self.path), self.server.files
         self.query, self.body = {x: y[0] for x, y in parse_qs(url.query, True).items()}, self.read_body()
         path = unquote(url.path)
-        store = self.google if "/storage/v1/" in path else self.hub if "/datasets/" in path else self.s3
+        store = self.google if "/storage/v1/" in path else self.hub if "/team/" in path else self.s3
         store = self.token if path.startswith("/computeMetadata/") else store
         content, status, headers = store(path) or (b"", 404, {})
         content = content if type(content) is bytes else json.dumps(content).encode()
@@ -92,6 +92,8 @@ class Handler(BaseHTTPRequestHandler):
         def described(name):
             return {"type": "file", "path": name, "size": len(self.files[name]), "oid": digest(self.files[name])}
 
+        if UNSERVED_COMMIT in path:
+            return None
         if found := re.search(r"/resolve/[^/]+/(.*)", path):
             return found[1] in self.files and (self.files[found[1]], 200, {"X-Repo-Commit": COMMIT})
         if found := re.search(r"/tree/[^/]+/?(.*)", path):
@@ -107,7 +109,8 @@ class Handler(BaseHTTPRequestHandler):
                 if any(y.startswith(f"{x}/") for y in self.files)
             ]
             return [described(x) for x in asked if x in self.files] + folders, 200, {}
-        return {"id": "team/data", "sha": COMMIT}, 200, {}
+        is_ahead = "/team/mirrored" in path and COMMIT not in path  # As a mirror's API can be, of its files.
+        return {"id": "team/data", "sha": UNSERVED_COMMIT if is_ahead else COMMIT}, 200, {}
 
 
 def digest(content):

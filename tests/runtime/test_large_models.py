@@ -40,9 +40,13 @@ def test_in_bf16(name):
 
 
 def test_smollm3_thinks_within_a_budget_and_then_follows_a_constraint():
-    request = {"system": "/system_override /think", "prompt": "What is 12 + 30?", "regex": "[0-9]+", "max_tokens": 30}
-    (row,) = batchrun.Engine(SMOLLM3, cache_bytes="200MB").run([request], thinking_budget=12)
-    assert row["reasoning"] and "think>" not in row["reasoning"] and row["text"] == "42"
+    engine = batchrun.Engine(SMOLLM3, cache_bytes="200MB", precision="fp32")
+    request = {"prompt": "What is 12 + 30?", "max_tokens": 30}
+    (free,) = engine.run([request | {"chat_template_kwargs": {"enable_thinking": True}}])
+    (bound,) = engine.run([request | {"regex": "[0-9]+"}], thinking_budget=12)
+    assert free["text"] == "" and free["token_ids"][:10] == bound["token_ids"][:10]
+    assert 10 < len(bound["reasoning"]) < len(free["reasoning"]) and free["reasoning"].startswith(bound["reasoning"])
+    assert "think>" not in bound["reasoning"] and bound["text"].isdigit() and bound["finish_reason"] == "eos"
 
 
 def test_smolvlm_on_a_photograph_and_a_chart():

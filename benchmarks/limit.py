@@ -44,8 +44,8 @@ def matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
     """FLOP/s of a square product, PyTorch's or ours. The values are random: zeros draw less power, and run faster."""
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     products = [partial(F.linear, weight=right)]
-    for variant in native.supported_variants()[:1] if device == "cpu" else ():
-        if (path := native.library_path(variant)) and (dtype == torch.float32 or native.has_native_bf16()):
+    for variant in native.variants_for(dtype)[:1] if device == "cpu" else ():
+        if path := native.library_path(variant):
             products.append(native.NativeKernels(variant, path, dtype).linear(right, None))
     times = []
     for product in products * 4:

@@ -18,9 +18,10 @@ from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import sampler as drawing
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
+from batchrun.runtime.kernels.native import supported_variants
 from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
-from tests.support.kernels import CPU, NATIVE, native_kernels
+from tests.support.kernels import CPU, native_kernels
 
 
 def slow_scores(logits, unguided, sequence, settings):
@@ -83,7 +84,7 @@ def draws_of(renderer, cases, logits, kernels):
     return drawing.Sampler(batch, np.arange(len(cases)), logits, kernels).wait()
 
 
-@pytest.fixture(params=["plain", *dict(NATIVE)])
+@pytest.fixture(params=["plain", *supported_variants()])
 def kernels(request):
     is_plain = request.param == "plain"
     return PlainKernels(CPU, torch.float32) if is_plain else native_kernels(request.param, torch.float32)

@@ -5,8 +5,7 @@ import torch
 from batchrun.runtime.kernels import native
 
 CPU = torch.device("cpu")
-NATIVE = [(variant, torch.float32) for variant in native.supported_variants()]
-NATIVE += [("avx512_bf16", torch.bfloat16)] * native.has_native_bf16()
+NATIVE = [(variant, dtype) for dtype in (torch.float32, torch.bfloat16) for variant in native.variants_for(dtype)]
 
 
 def native_kernels(variant, dtype, threads=2):

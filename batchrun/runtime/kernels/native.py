@@ -30,7 +30,7 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
-# In bf16, ours is faster on narrow or small matrices. On others, oneDNN's prefill is a few percent faster.
+# In bf16 without AMX, ours is faster on narrow or small matrices. On others, oneDNN prefills a few percent faster.
 _NARROW_DEPTH, _SMALL_WEIGHTS = 1024, 2_000_000
 
 _C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
@@ -45,17 +45,25 @@ def has_int8_dots() -> bool:
 
 
 def has_matrix_units() -> bool:
-    return has_native_bf16() and torch.cpu._is_amx_tile_supported()
+    """Also asks the system to let this process use them."""
+    return has_native_bf16() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
 def supported_variants() -> list[str]:
-    """The builds that this processor can run, fastest first. ATEN_CPU_CAPABILITY limits them, as it does PyTorch."""
+    """The vector builds that can run here, fastest first. ATEN_CPU_CAPABILITY limits them, as it does PyTorch."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability != "AVX512":
         return ["avx2"] if capability == "AVX2" else []
     has_vnni = torch.cpu._is_vnni_supported()
     has_bf16 = has_vnni and torch.cpu._is_avx512_bf16_supported()
     return [*["avx512_bf16"] * has_bf16, *["avx512_vnni"] * has_vnni, "avx512", "avx2"]
+
+
+def variants_for(dtype: torch.dtype) -> list[str]:
+    """The builds that can run here in that type, fastest first."""
+    if dtype == torch.bfloat16:
+        return ["amx"] * has_matrix_units() + ["avx512_bf16"] * has_native_bf16()
+    return supported_variants()
 
 
 def library_path(variant: str) -> str | None:
@@ -70,7 +78,7 @@ class NativeKernels(PlainKernels):
         super().__init__(torch.device("cpu"), dtype, nonlinearities)
         self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
         self.name = f"native-{variant}"
-        self._threads = torch.get_num_threads()
+        self._threads, self._is_amx = torch.get_num_threads(), variant == "amx"
         library = ctypes.CDLL(path)
 
         def bind(name: str, signature: str, dtype: torch.dtype = dtype) -> Callable[..., None]:
@@ -94,7 +102,7 @@ class NativeKernels(PlainKernels):
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if self.dtype == torch.bfloat16:
             is_large = weight.shape[1] >= _NARROW_DEPTH and weight.numel() >= _SMALL_WEIGHTS
-            if is_large or not fits_panels(weight, self.dtype) or has_matrix_units():
+            if (is_large and not self._is_amx) or not fits_panels(weight, self.dtype):
                 return self.gated_if(is_gated, _onednn_linear(weight.to(self.dtype), bias))
         return self._on_panels(weight, bias, is_gated)
 

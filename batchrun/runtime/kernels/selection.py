@@ -136,10 +136,10 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
         return TritonKernels(device, dtype, card, heads, config.nonlinearities)
     if config.head_dim > native.MAX_HEAD_DIM:
         raise Unusable(f"the CPU kernels take heads of up to {native.MAX_HEAD_DIM} dimensions")
-    variants = native.supported_variants()
+    variants = native.variants_for(dtype)
     if not variants:
         raise Unusable("the CPU kernels need an x86-64 processor with AVX2")
-    for variant in variants[:1] if dtype == torch.bfloat16 else variants:
+    for variant in variants:
         if path := native.library_path(variant):
             return native.NativeKernels(variant, path, dtype, config.nonlinearities)
     raise Unusable("the CPU kernels were not built; install batchrun again where g++ 10 or later is available")

@@ -15,7 +15,7 @@ from batchrun.runtime.kernels.quantised import FP8, Quantised, in_int8
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
 # Beside each edge: of a tile, a block of rows, a group, a chunk, a vector and a panel.
-ROWS, DEPTHS, WIDTHS = [0, 1, 5, 6, 7, 50, 410], [2, 7, 66, 128, 190, 578, 3100], [1, 17, 32, 64, 70]
+ROWS, DEPTHS, WIDTHS = [0, 1, 5, 6, 7, 17, 50, 410, 530], [2, 7, 66, 128, 190, 578, 3100], [1, 17, 32, 64, 70]
 
 
 def ragged_cases(dtype):
@@ -167,6 +167,4 @@ def test_a_rows_result_does_not_depend_on_its_batch(variant, dtype, kind):
     torch.manual_seed(0)
     product = native_kernels(variant, dtype).product(kind(torch.randn(70, 700).bfloat16()), None)
     inputs = torch.randn(130, 700).to(dtype)
-    if dtype == torch.bfloat16 and kind is torch.clone and torch.cpu._is_amx_tile_supported():
-        pytest.skip("oneDNN multiplies here")
     assert product(inputs)[-3:].equal(product(inputs[-3:]))

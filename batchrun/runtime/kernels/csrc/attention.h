@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd.h"
+#include "amx.h"
 
 constexpr int TILE_VECTORS = WIDTH == 16 ? 4 : 3;  // As many as leave four rows of sums in registers.
 constexpr int TILE = TILE_VECTORS * WIDTH;
@@ -66,6 +66,22 @@ inline void multiply(const Word* a, int rows, int row_stride, int depth_stride, 
   }
 }
 
+// The same on the matrix units, where a is whole squares and its depth_stride 1.
+template <int VECTORS, class Finish>
+inline void multiply_on_amx(const Word* a, int rows, int row_stride, const Word* b, int depth, Finish finish) {
+  alignas(64) float sums[2 * amx::SIDE][TILE];
+  for (int first = 0; first < rows; first += 2 * amx::SIDE) {
+    const int count = std::min(rows - first, 2 * amx::SIDE);
+    const amx::Left left = {a + first * row_stride, row_stride, amx::SIDE};
+    with_constant<2>(amx::whole(count) / amx::SIDE, [&](auto squares) {
+      amx::multiply<squares.value, std::min(VECTORS, 2), TILE>(left, b, depth, sums[0], true, [] {});
+      if constexpr (VECTORS > 2)
+        amx::multiply<squares.value, VECTORS - 2, TILE>(left, b + 2 * WIDTH, depth, sums[0] + 2 * WIDTH, true, [] {});
+    });
+    for (int i = 0; i < count; i++) UNROLLED(v, VECTORS) finish(first + i, v, load<Floats>(sums[i] + v * WIDTH));
+  }
+}
+
 template <class T>
 class Tile {
  public:
@@ -74,6 +90,7 @@ class Tile {
         kv_head(kv_head), first_query(first_query), num_queries(num_queries), scale(LOG2_E / std::sqrt(float(dim))) {}
 
   void run() {
+    const amx::Registers<ON_AMX<T>> registers;
     start();
     for (int index = 0; index < in.num_segments; index++) {
       const Segment& segment = in.segments[index];
@@ -141,8 +158,11 @@ class Tile {
   void attend_many(const Block& block) {
     const int begin = block.begin, end = block.end;
     const int base = begin / WIDTH * WIDTH;
-    multiply<T, VECTORS>(reinterpret_cast<const Word*>(block.keys), block.length, words, 1, &query_columns[0][base], words,
-                         [&](int key, int v, Floats sum) { store(&scores[key][base + v * WIDTH], sum); });
+    const bool is_on_amx = ON_AMX<T> && words % amx::SIDE == 0;
+    const auto keep_score = [&](int key, int v, Floats sum) { store(&scores[key][base + v * WIDTH], sum); };
+    const Word *keys = reinterpret_cast<const Word*>(block.keys), *queries = &query_columns[0][base];
+    if (!is_on_amx) multiply<T, VECTORS>(keys, block.length, words, 1, queries, words, keep_score);
+    else if constexpr (ON_AMX<T>) multiply_on_amx<VECTORS>(key_squares(block), block.length, words, queries, words, keep_score);
     Floats decay[VECTORS];
     Ints active[VECTORS];
     for (int v = 0; v < VECTORS; v++) {
@@ -153,12 +173,44 @@ class Tile {
       if (!block.all_visible) hide_unseen_keys(block, at);
       decay[v] = weigh(block.length, at, active[v]);
     }
-    multiply<T, VECTORS>(value_words(block), dim, 1, dim, &weights[0][base], (block.length + PER_WORD<T> - 1) / PER_WORD<T>,
-                         [&](int d, int v, Floats sum) {
-                           float* target = &many_output[d][base + v * WIDTH];
-                           const Floats old = load<Floats>(target);
-                           store(target, active[v] ? old * decay[v] + sum : old);
-                         });
+    const auto add_output = [&](int d, int v, Floats sum) {
+      float* target = &many_output[d][base + v * WIDTH];
+      const Floats old = load<Floats>(target);
+      store(target, active[v] ? old * decay[v] + sum : old);
+    };
+    const int depth = (block.length + PER_WORD<T> - 1) / PER_WORD<T>;
+    if (!is_on_amx) {
+      multiply<T, VECTORS>(value_words(block), dim, 1, dim, &weights[0][base], depth, add_output);
+    } else if constexpr (ON_AMX<T>) {
+      std::memset(weights + depth, 0, (amx::whole(depth) - depth) * sizeof weights[0]);
+      multiply_on_amx<VECTORS>(value_squares(block), dim, KEY_BLOCK / 2, &weights[0][base], amx::whole(depth), add_output);
+    }
+  }
+
+  // A square that the block does not fill could reach past the cache's end.
+  const Word* key_squares(const Block& block) {
+    if (block.length % amx::SIDE == 0) return reinterpret_cast<const Word*>(block.keys);
+    return static_cast<Word*>(std::memcpy(rearranged, block.keys, block.length * words * 4));
+  }
+
+  // The block's values as [dim][KEY_BLOCK / 2] words, each a key's and the next's, padded with zeros to whole squares.
+  const Word* value_squares(const Block& block) {
+    const Word* values = reinterpret_cast<const Word*>(block.values);
+    for (int first = 0; first < block.length; first += 2 * WIDTH) {
+      for (int word = 0; word < words; word += WIDTH) {
+        const auto of_key = [&](int key) { return key < block.length ? load<Words>(values + key * words + word) : Words{}; };
+        UNROLLED(half, 2) {
+          Floats pairs[WIDTH];
+          UNROLLED(i, WIDTH) {
+            const Words even = of_key(first + 2 * i), odd = of_key(first + 2 * i + 1);
+            pairs[i] = (Floats)(half ? (even >> 16) | (odd & 0xffff0000) : (even & 0xffff) | (odd << 16));
+          }
+          transpose(pairs);
+          UNROLLED(i, WIDTH) store(rearranged + (2 * (word + i) + half) * (KEY_BLOCK / 2) + first / 2, pairs[i]);
+        }
+      }
+    }
+    return rearranged;
   }
 
   // Of products that `scale` has yet to be applied to.
@@ -209,10 +261,10 @@ class Tile {
         const T* even = block.values + key * dim;
         for (int d = 0; d < dim; d += WIDTH) {
           const Words odd = key + 1 < block.length ? (Words)load_some(even + dim + d, dim - d) : Words{};
-          store(value_pairs + key / 2 * dim + d, ((Words)load_some(even + d, dim - d) >> 16) | odd);
+          store(rearranged + key / 2 * dim + d, ((Words)load_some(even + d, dim - d) >> 16) | odd);
         }
       }
-      return value_pairs;
+      return rearranged;
     }
   }
 
@@ -306,7 +358,7 @@ class Tile {
   alignas(64) Word query_columns[MAX_HEAD_DIM / PER_WORD<T>][TILE];
   alignas(64) float scores[KEY_BLOCK][TILE];
   alignas(64) Word weights[KEY_BLOCK / PER_WORD<T>][TILE];
-  alignas(64) Word value_pairs[KEY_BLOCK / 2 * MAX_HEAD_DIM + WIDTH];
+  alignas(64) Word rearranged[KEY_BLOCK / 2 * MAX_HEAD_DIM + WIDTH];
   alignas(64) float many_output[MAX_HEAD_DIM][TILE];
   alignas(64) float few_output[TILE * MAX_HEAD_DIM];
 };

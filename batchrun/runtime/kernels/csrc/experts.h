@@ -5,7 +5,7 @@
 
 #include "quantise.h"
 
-constexpr int EXPERT_BLOCK_ROWS = 40 * PANEL_ROWS;
+constexpr int EXPERT_BLOCK_ROWS = ON_AMX<BFloat16> ? 12 * AMX_ROWS : 40 * PANEL_ROWS;
 
 template <class T>
 void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows, int threads) {
@@ -22,14 +22,6 @@ void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows,
     case FP8: return with(Coded<E4M3, T>{});
     case DYNAMIC_INT8: return multiply_int8(inputs, matrix, output, rows, threads);
   }
-}
-
-// Kept between calls, since fresh pages are slow. Each thread has its own of each USE.
-template <class T, int USE>
-T* scratch(int64_t count) {
-  static thread_local std::vector<T> values;
-  if (int64_t(values.size()) < count) values.resize(count);
-  return values.data();
 }
 
 // `matrices` has each expert's gated product and then its second. A pair is a row and one of the experts that it chose.

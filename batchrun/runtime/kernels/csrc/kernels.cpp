@@ -64,7 +64,9 @@ extern "C" void random_bits_int64(const Stream* streams, const Wide* jumps, uint
 extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }
 extern "C" int panel_width() { return PANEL; }
 
+#ifndef __AMX_BF16__  // The matrix units take no fp32.
 EXPORT_KERNELS(float, float32)
+#endif
 #ifdef __AVX512BF16__
 EXPORT_KERNELS(BFloat16, bfloat16)
 #endif

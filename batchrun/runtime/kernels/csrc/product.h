@@ -11,7 +11,6 @@
 #include "rowwise.h"
 
 constexpr int BLOCK_BYTES = 384 << 10;  // Of inputs.
-constexpr int LEAST_BLOCK_TILES = 24, MOST_BLOCK_TILES = 64;
 constexpr int HELPED_THREADS = 3;
 // So few tiles would not repay a trip to the second-level cache, so their weights are widened in smaller chunks.
 constexpr int FEW_TILES = 3, SMALL_CHUNK_BYTES = 16 << 10;
@@ -48,6 +47,27 @@ inline void pack(const Word* rows, const Matrix& matrix, int threads) {
   }
 }
 
+// Kept between calls, since fresh pages are slow. Each thread has its own of each USE.
+template <class T, int USE>
+T* scratch(int64_t count) {
+  static thread_local std::vector<Words> vectors;
+  vectors.resize(std::max<size_t>(vectors.size(), count * sizeof(T) / sizeof(Words) + 1));
+  return reinterpret_cast<T*>(vectors.data());
+}
+
+// Rows of inputs, a tile after another, as add_on_amx takes them.
+inline const Word* in_squares(const Word* inputs, int rows, int64_t words, int threads) {
+  const int64_t padded = amx::whole(words);
+  Word* squares = scratch<Word, 3>(amx::whole(rows, AMX_ROWS) * padded);
+#pragma omp parallel for num_threads(threads) if (rows > AMX_ROWS)
+  for (int row = 0; row < amx::whole(rows); row++) {
+    Word* target = squares + row / AMX_ROWS * AMX_ROWS * padded + row % AMX_ROWS * amx::SIDE;
+    const float* source = reinterpret_cast<const float*>(inputs) + row * words;
+    for (int k = 0; k < words; k += WIDTH) store(target + k * AMX_ROWS, row < rows ? load_some(source + k, words - k) : Floats{});
+  }
+  return squares;
+}
+
 template <class Arithmetic, int ROWS>
 __attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*totals)[PANEL_VECTORS], bool is_first) {
   Sums<ROWS> sums;
@@ -59,8 +79,9 @@ __attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*
 template <class Arithmetic, class T>
 struct Product {
   static constexpr int ROWS = Arithmetic::MOST_ROWS, WIDENS_BY = Arithmetic::WIDENS_BY;
-  static constexpr bool MAY_WIDEN = WIDENS_BY > 1;
-  static constexpr int CHUNK = MAY_WIDEN ? 576 / WIDENS_BY : 768;  // In words.
+  static constexpr bool MAY_WIDEN = WIDENS_BY > 1, USES_AMX = ROWS == AMX_ROWS;
+  static constexpr int LEAST_BLOCK_TILES = USES_AMX ? 8 : 24, MOST_BLOCK_TILES = USES_AMX ? 16 : 64;
+  static constexpr int CHUNK = MAY_WIDEN ? 576 / WIDENS_BY : USES_AMX ? 256 : 768;  // In words.
 
   const Word* inputs;
   const Matrix& matrix;
@@ -69,7 +90,8 @@ struct Product {
 
   // Each thread has an equal stretch of the tiles, in the order: block of rows, panel, tile. One that is done helps
   // its neighbours, since cores that are shared with other jobs do not keep pace.
-  void run(int threads) const {
+  void run(int threads) {
+    if constexpr (USES_AMX) inputs = in_squares(inputs, rows, Arithmetic::input_words(matrix.words), threads);
     const int num_tiles = (rows + ROWS - 1) / ROWS, num_panels = matrix.num_panels();
     const int tile_bytes = Arithmetic::input_words(matrix.words) * 4 * ROWS;
     const int most_tiles = std::clamp(BLOCK_BYTES / tile_bytes, LEAST_BLOCK_TILES, MOST_BLOCK_TILES);
@@ -83,6 +105,7 @@ struct Product {
     std::vector<Cursor> cursors(threads);
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int thread = 0; thread < threads; thread++) {
+      const amx::Registers<USES_AMX> registers;
       for (int turn = 0; turn < std::min(threads, 1 + HELPED_THREADS); turn++) {
         const int owner = (thread + turn) % threads;
         const int64_t begin = count * owner / threads, end = count * (owner + 1) / threads;
@@ -102,9 +125,10 @@ struct Product {
     bool widens = false;
     if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MOST_TILES_UNWIDENED;
     const int most = widens && num_tiles <= FEW_TILES ? SMALL_CHUNK_BYTES / (4 * PANEL * WIDENS_BY) : CHUNK;
-    // Tiles differ by one row at most, since a thin one would wait on its own sums.
-    const int all_tiles = (rows + ROWS - 1) / ROWS, thin = rows / all_tiles, num_thick = rows % all_tiles;
-    const int64_t row_words = Arithmetic::input_words(matrix.words);
+    // In vectors, tiles differ by one row at most, since a thin one would wait on its own sums.
+    const int all_tiles = (rows + ROWS - 1) / ROWS;
+    const int thin = USES_AMX ? ROWS : rows / all_tiles, num_thick = USES_AMX ? 0 : rows % all_tiles;
+    const int64_t row_words = amx::whole(Arithmetic::input_words(matrix.words), USES_AMX ? amx::SIDE : 1);
     for (int done = 0; done < matrix.words; done += most) {
       const int words = std::min(most, matrix.words - done), left = matrix.words - done - words;
       const Word* chunk = matrix.panels + (int64_t(panel) * matrix.words + done) * PANEL;
@@ -114,18 +138,24 @@ struct Product {
         if (widens) Arithmetic::widen(chunk, done, words, matrix.groups_of(panel), widened);
       for (int tile = 0; tile < num_tiles; tile++) {
         const int number = first_tile + tile;
-        const int first_row = number * thin + std::min(number, num_thick), num_rows = thin + (number < num_thick);
+        const int first_row = number * thin + std::min(number, num_thick);
+        const int num_rows = std::min(thin + (number < num_thick), rows - first_row);
         const Operands operands = {
-            inputs + first_row * row_words + Arithmetic::input_words(done),
+            inputs + first_row * row_words + Arithmetic::input_words(done) * (USES_AMX ? ROWS : 1),
             row_words,
             widens ? widened : chunk,
             turns,
             reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
             next_bytes / num_tiles / turns + 1};
-        with_constant<ROWS>(num_rows, [&](auto count) {
-          if (widens) multiply_tile<Alike<T>, count.value>(operands, totals + tile * ROWS, done == 0);
-          else multiply_tile<Arithmetic, count.value>(operands, totals + tile * ROWS, done == 0);
-        });
+        if constexpr (USES_AMX) {
+          float* sums = reinterpret_cast<float*>(totals + tile * ROWS);
+          (num_rows > amx::SIDE ? add_on_amx<2> : add_on_amx<1>)(sums, operands, done == 0);
+        } else {
+          with_constant<ROWS>(num_rows, [&](auto count) {
+            if (widens) multiply_tile<Alike<T>, count.value>(operands, totals + tile * ROWS, done == 0);
+            else multiply_tile<Arithmetic, count.value>(operands, totals + tile * ROWS, done == 0);
+          });
+        }
         if (left == 0)
           for (int i = 0; i < num_rows; i++) finish(totals[tile * ROWS + i], first_row + i, panel);
       }

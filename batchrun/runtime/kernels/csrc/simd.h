@@ -160,6 +160,14 @@ inline void interleave(Floats& a, Floats& b, std::integer_sequence<int, LANE...>
 
 constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
 
+inline void transpose(Floats (&rows)[WIDTH]) {
+  UNROLLED(round, __builtin_ctz(WIDTH)) {
+    Floats next[WIDTH];
+    UNROLLED(i, WIDTH / 2) interleave(next[2 * i] = rows[i], next[2 * i + 1] = rows[i + WIDTH / 2], LANES);
+    UNROLLED(i, WIDTH) rows[i] = next[i];
+  }
+}
+
 inline Floats add_neighbours(Floats a, Floats b) { return alternate<0>(a, b, LANES) + alternate<1>(a, b, LANES); }
 
 // Lane i of the result is the sum of vectors[i], for WIDTH vectors.

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "amx.h"
 
-constexpr int PANEL_VECTORS = WIDTH / 4, PANEL = PANEL_VECTORS * WIDTH, PANEL_ROWS = 6;
+constexpr int PANEL_VECTORS = WIDTH / 4, PANEL = PANEL_VECTORS * WIDTH, PANEL_ROWS = 6, AMX_ROWS = 2 * amx::SIDE;
 
 template <int ROWS>
 using Sums = Floats[ROWS][PANEL_VECTORS];
@@ -39,7 +39,7 @@ inline void add_outer_product(Sums<ROWS>& sums, const Word* inputs, int64_t row_
 // Inputs and weights of one floating-point type.
 template <class T>
 struct Alike {
-  static constexpr int MOST_ROWS = PANEL_ROWS, WIDENS_BY = 1;
+  static constexpr int MOST_ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS, WIDENS_BY = 1;
   static constexpr int input_words(int weight_words) { return weight_words; }
 
   template <int ROWS>
@@ -53,6 +53,28 @@ struct Alike {
     }
   }
 };
+
+// Alike<BFloat16> on the matrix units. The inputs are [words / SIDE][AMX_ROWS][SIDE], padded with zeros.
+template <int SQUARES>  // Of rows.
+inline void add_on_amx(float* sums, Operands in, bool is_first) {
+  constexpr int COLUMNS = 4 / SQUARES, SIDE = amx::SIDE;
+  const int depth = in.words / SIDE * SIDE, ahead_bytes = in.ahead_stride * SIDE / SQUARES;
+  const auto fetch = [&] {
+    for (int at = 0; at < ahead_bytes; at += 64) __builtin_prefetch(in.ahead + at, 0, 2);
+    in.ahead += ahead_bytes;
+  };
+  const auto add = [&](const Word* inputs, const Word* weights, int words) {
+    for (int at = 0; at < PANEL; at += COLUMNS * SIDE)
+      amx::multiply<SQUARES, COLUMNS, PANEL>({inputs, SIDE, AMX_ROWS * SIDE}, weights + at, words, sums + at, is_first, fetch);
+    is_first = false;
+  };
+  add(in.inputs, in.weights, depth);
+  if (depth < in.words) {
+    alignas(64) Word padded[SIDE * PANEL] = {};
+    std::memcpy(padded, in.weights + depth * PANEL, (in.words - depth) * PANEL * 4);
+    add(in.inputs + depth * AMX_ROWS, padded, SIDE);
+  }
+}
 
 // Of one panel of quantised weights, each [groups][PANEL] or null.
 struct Groups {

@@ -42,6 +42,12 @@ inline void load(const void* source, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
 }
 
+// For what is read once, and should not push the other operand out of the first-level cache.
+template <int TO>
+inline void stream(const void* source, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
+}
+
 template <int FROM>
 inline void store(void* target, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(target), "r"(stride), "i"(FROM) : "memory");
@@ -80,7 +86,7 @@ inline void multiply(Left left, const Word* right, int depth, float* sums, bool 
   for (int k = 0; k < depth; k += SIDE, left.first += left.step, right += SIDE * STRIDE) {
     each_square([&](auto square) {
       constexpr int ROW = square.value % ROWS, COLUMN = square.value / ROWS;
-      if constexpr (COLUMN == 0) load<4 + ROW>(left.first + ROW * SIDE * left.stride, left.stride);
+      if constexpr (COLUMN == 0) stream<4 + ROW>(left.first + ROW * SIDE * left.stride, left.stride);
       if constexpr (ROW == 0) load<6 + COLUMN % 2>(right + COLUMN * SIDE, STRIDE);
       add_product<square.value, 4 + ROW, 6 + COLUMN % 2>();
     });

@@ -230,11 +230,13 @@ class Tile {
   Floats weigh(int num_keys, int at, Ints active) {
     const Floats old_peak = load<Floats>(many_peak + at), old_total = load<Floats>(many_total + at);
     Floats peak = splat(NO_SCORE);
-    for (int key = 0; key < num_keys; key++) peak = larger(peak, load<Floats>(&scores[key][at]));
+    const auto score_of = [&](int key) { return load<Floats>(&scores[std::min(key, num_keys - 1)][at]); };
+    for (int key = 0; key < num_keys; key += 4)  // In fours, since each step waits for the last.
+      peak = larger(peak, larger(larger(score_of(key), score_of(key + 1)), larger(score_of(key + 2), score_of(key + 3))));
     peak = larger(old_peak, peak * scale);
     Floats total = {};
     const auto weight_of = [&](int key) {
-      const Floats weight = exp2(load<Floats>(&scores[key][at]) * scale - peak);
+      const Floats weight = exp2_for<T>(load<Floats>(&scores[key][at]) * scale - peak);
       total += weight;
       return (Words)weight;
     };
@@ -338,14 +340,23 @@ class Tile {
   }
 
   void merge_and_store() {
-    for (int query = 0; query < num_queries; query++) {
-      const float peak = std::max(many_peak[query], few_peak[query]);
-      const Floats shares = exp2(Floats{many_peak[query] - peak, few_peak[query] - peak});
-      const float normaliser = 1 / (shares[0] * many_total[query] + shares[1] * few_total[query]);
-      float* row = few_output + query * dim;
-      for (int d = 0; d < dim; d++) row[d] = (shares[0] * many_output[d][query] + shares[1] * row[d]) * normaliser;
-      T* target = in.output + offset_of(query);
-      for (int d = 0; d < dim; d += WIDTH) store_some(target + d, load_some(row + d, dim - d), dim - d);
+    for (int first = 0; first < num_queries; first += WIDTH) merge_and_store(first, std::min(WIDTH, num_queries - first));
+  }
+
+  void merge_and_store(int first, int count) {
+    const Floats of_many = load<Floats>(many_peak + first), of_few = load<Floats>(few_peak + first);
+    const Floats many = exp2(of_many - larger(of_many, of_few)), few = exp2(of_few - larger(of_many, of_few));
+    const Floats normaliser = 1 / (many * load<Floats>(many_total + first) + few * load<Floats>(few_total + first));
+    T* targets[WIDTH];
+    for (int i = 0; i < count; i++) targets[i] = in.output + offset_of(first + i);
+    for (int d = 0; d < dim; d += WIDTH) {
+      Floats rows[WIDTH];
+      UNROLLED(i, WIDTH) rows[i] = load<Floats>(&many_output[std::min(d + i, dim - 1)][first]) * many;
+      transpose(rows);
+      for (int i = 0; i < count; i++) {
+        const Floats sum = rows[i] + load_some(few_output + (first + i) * dim + d, dim - d) * few[i];
+        store_some(targets[i] + d, sum * normaliser[i], dim - d);
+      }
     }
   }
 

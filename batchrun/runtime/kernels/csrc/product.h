@@ -81,7 +81,8 @@ struct Product {
   static constexpr int ROWS = Arithmetic::MOST_ROWS, WIDENS_BY = Arithmetic::WIDENS_BY;
   static constexpr bool MAY_WIDEN = WIDENS_BY > 1, USES_AMX = ROWS == AMX_ROWS;
   static constexpr int LEAST_BLOCK_TILES = USES_AMX ? 8 : 24, MOST_BLOCK_TILES = USES_AMX ? 16 : 64;
-  static constexpr int CHUNK = MAY_WIDEN ? 576 / WIDENS_BY : USES_AMX ? 256 : 768;  // In words.
+  // In words. The matrix units outrun the second-level cache, so theirs fits the first.
+  static constexpr int CHUNK = (USES_AMX ? 128 : MAY_WIDEN ? 576 : 768) / WIDENS_BY;
 
   const Word* inputs;
   const Matrix& matrix;
@@ -148,6 +149,10 @@ struct Product {
             reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
             next_bytes / num_tiles / turns + 1};
         if constexpr (USES_AMX) {
+          for (int64_t row = first_row; left == 0 && row < first_row + num_rows; row++) {
+            const T* place = output + row * matrix.width + panel * matrix.panel_outputs();
+            for (int at = 0; at < matrix.panel_outputs(); at += 64 / sizeof(T)) __builtin_prefetch(place + at, 1);
+          }
           float* sums = reinterpret_cast<float*>(totals + tile * ROWS);
           (num_rows > amx::SIDE ? add_on_amx<2> : add_on_amx<1>)(sums, operands, done == 0);
         } else {

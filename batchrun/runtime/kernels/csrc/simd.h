@@ -124,6 +124,21 @@ inline Floats exp2(Floats x) {
   return power * (Floats)((Words)shifted << 23);
 }
 
+// The same, only as exactly as a T can hold it.
+template <class T>
+inline Floats exp2_for(Floats x) {
+  return exp2(x);
+}
+
+#ifdef __AVX512BF16__
+template <>
+inline Floats exp2_for<BFloat16>(Floats x) {  // To a relative 1e-4.
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+  const Floats power = ((0.07706704f * fraction + 0.22764499f) * fraction + 0.69511679f) * fraction + 1.0f;
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ), power, x);
+}
+#endif
+
 constexpr float LOG2_E = 1.44269504f;
 
 inline Floats one_plus_exp(Floats x) {

@@ -71,14 +71,18 @@ def contracts() -> Data:
 DATA = {each.__name__: each for each in (texts, choices, contracts)}
 
 
-def majority(data: Data) -> float:
-    """The accuracy of giving each question's commonest gold answer, unread."""
+def majorities(data: Data) -> dict[str, float]:
+    """The accuracies of giving the commonest gold answer, unread."""
     answers: dict[Any, Counter[str]] = defaultdict(Counter)
     field = "label" if "label" in data.gold[0] else "answer"
     for row in data.gold:
         for key in {None, row.get("question")}:
             answers[key][row[field]] += 1
-    return fmean(answers.get(x.get("question"), answers[None]).most_common(1)[0][0] == x[field] for x in data.new)
+    commonest = {key: counts.most_common(1)[0][0] for key, counts in answers.items()}
+    found = {"the commonest answer": fmean(commonest[None] == row[field] for row in data.new)}
+    if all(row.get("question", "") in commonest for row in data.new):
+        found["each question's commonest answer"] = fmean(commonest[x["question"]] == x[field] for x in data.new)
+    return found
 
 
 def measure(name: str, given: argparse.Namespace, folder: Path) -> list[list[str]]:
@@ -104,7 +108,7 @@ def measure(name: str, given: argparse.Namespace, folder: Path) -> list[list[str
         gain = against and "{difference:+.1%} ({interval[0]:+.0%} to {interval[1]:+.0%})".format(**judged["comparison"])
         table.append([f"`{name}`", label, accuracy, gain or "", f"{ran['computed_tokens']:,}"])
         print(*table[-1], sep=" | ", file=sys.stderr)  # The whole can take an hour.
-    return [[f"`{name}`", "the commonest answer to each question", f"{majority(data):.1%}", "", ""], *table]
+    return [[f"`{name}`", way, f"{share:.1%}", "", ""] for way, share in majorities(data).items()] + table
 
 
 def main() -> None:

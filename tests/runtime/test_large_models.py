@@ -6,10 +6,12 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import batchrun
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.hardware import has_native_bf16
+from benchmarks.quantise import to_compressed_tensors
 from tests.runtime.test_accuracy import assert_bf16_rule, real_queries
 from tests.runtime.test_general_images import stock_reply
 from tests.support.engines import Stock, assert_matches_stock, engine_of
@@ -37,6 +39,16 @@ def test_in_fp32(name):
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
 def test_in_bf16(name):
     assert_bf16_rule(find_checkpoint(name, None).folder, real_queries(12), "cpu")
+
+
+def test_smollm2_in_4_bits(tmp_path):
+    source = find_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", None).folder
+    folder, stock, queries = to_compressed_tensors(source, tmp_path / "model", "W4A16"), Stock(source), real_queries(2)
+    unpacking = CompressedTensorsConfig(dequantize=True)
+    unpacked = AutoModelForCausalLM.from_pretrained(folder, quantization_config=unpacking, dtype=torch.float32)
+    assert not stock.model.load_state_dict(unpacked.state_dict(), strict=False).missing_keys
+    del unpacked
+    assert_matches_stock(engine_of(folder), stock, queries[:3] + queries[-2:])
 
 
 def test_smollm3_thinks_within_a_budget_and_then_follows_a_constraint():

@@ -6,7 +6,14 @@
 template <int BITS>
 struct Signed {
   static constexpr int PER_WORD = 32 / BITS;
+
+  template <int... CODE>
+  static Floats every_value(std::integer_sequence<int, CODE...>) {
+    return Floats{float(CODE < WIDTH / 2 ? CODE : CODE - WIDTH)...};
+  }
+
   static Floats value(Words words, int part) {
+    if constexpr (WIDTH == 1 << BITS) return look_up(every_value(LANES), words >> (BITS * part));
     return __builtin_convertvector((Ints)(words << (32 - BITS * (part + 1))) >> (32 - BITS), Floats);
   }
 };
@@ -21,6 +28,8 @@ struct E4M3 {
   }
 };
 
+constexpr int CODES_AHEAD = 32 * PANEL;  // With few rows, widening is most of the work, so the fetching goes on meanwhile.
+
 template <class Code, class T>
 struct Coded : Alike<T> {
   static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>, MOST_TILES_UNWIDENED = 0;
@@ -34,7 +43,10 @@ struct Coded : Alike<T> {
         const int at = group * PANEL + v * WIDTH;
         const Floats scale = groups.scales ? load<Floats>(groups.scales + at) : splat(1);
         const Floats offset = groups.offsets ? load<Floats>(groups.offsets + at) : Floats{};
+        if (groups.scales) __builtin_prefetch(groups.scales + at + 2 * PANEL);
+        if (groups.offsets) __builtin_prefetch(groups.offsets + at + 2 * PANEL);
         for (int word = k; word < end; word++) {
+          __builtin_prefetch(weights + word * PANEL + v * WIDTH + CODES_AHEAD, 0, 2);
           const Words codes = load<Words>(weights + word * PANEL + v * WIDTH);
           const auto wide = [&](int part) { return (Words)(Code::value(codes, part) * scale + offset); };
           UNROLLED(part, WIDENS_BY) {

@@ -125,7 +125,7 @@ struct Product {
     alignas(64) Word widened[MAY_WIDEN ? WIDENS_BY * CHUNK * PANEL : 1];
     bool widens = false;
     if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MOST_TILES_UNWIDENED;
-    const int most = widens && num_tiles <= FEW_TILES ? SMALL_CHUNK_BYTES / (4 * PANEL * WIDENS_BY) : CHUNK;
+    const int most = widens && !USES_AMX && num_tiles <= FEW_TILES ? SMALL_CHUNK_BYTES / (4 * PANEL * WIDENS_BY) : CHUNK;
     // In vectors, tiles differ by one row at most, since a thin one would wait on its own sums.
     const int all_tiles = (rows + ROWS - 1) / ROWS;
     const int thin = USES_AMX ? ROWS : rows / all_tiles, num_thick = USES_AMX ? 0 : rows % all_tiles;

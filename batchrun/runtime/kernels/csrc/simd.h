@@ -72,9 +72,11 @@ inline void store_floats(BFloat16* target, Floats values) { store(target, _mm512
 #endif
 
 #ifdef __AVX512F__
+inline Floats look_up(Floats table, Words lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }  // Modulo WIDTH.
 inline Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 #else
+inline Floats look_up(Floats table, Words lanes) { return _mm256_permutevar8x32_ps(table, (__m256i)lanes); }
 inline Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif

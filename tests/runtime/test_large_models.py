@@ -6,7 +6,8 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from compressed_tensors.compressors import unpack_from_int32
+from safetensors.torch import load_file
 
 import batchrun
 from batchrun.checkpoints.checkpoint import find_checkpoint
@@ -44,10 +45,11 @@ def test_in_bf16(name):
 def test_smollm2_in_4_bits(tmp_path):
     source = find_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", None).folder
     folder, stock, queries = to_compressed_tensors(source, tmp_path / "model", "W4A16"), Stock(source), real_queries(2)
-    unpacking = CompressedTensorsConfig(dequantize=True)
-    unpacked = AutoModelForCausalLM.from_pretrained(folder, quantization_config=unpacking, dtype=torch.float32)
-    assert not stock.model.load_state_dict(unpacked.state_dict(), strict=False).missing_keys
-    del unpacked
+    stored = load_file(folder / "model.safetensors")
+    for name, layer in stock.model.named_modules():  # transformers would round each code times its scale to bf16.
+        if (packed := stored.get(f"{name}.weight_packed")) is not None:
+            scales = stored[f"{name}.weight_scale"].float().repeat_interleave(128, 1)
+            layer.weight.data = unpack_from_int32(packed, 4, layer.weight.shape) * scales
     assert_matches_stock(engine_of(folder), stock, queries[:3] + queries[-2:])
 
 

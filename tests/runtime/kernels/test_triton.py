@@ -154,7 +154,8 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
         assert bool(calls) == (rows == 40 and "flash" in name)
 
 
-@pytest.mark.parametrize(("capability", "most_shared_bytes"), quick(1, [(90, 227 << 10), (80, 99 << 10)]))
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "most_shared_bytes"), [(90, 227 << 10), (80, 99 << 10)])
 def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, most_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]

@@ -75,6 +75,7 @@ class Transformers:
         self._batch_size = batch_size
         self._mode = torch.inference_mode
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        self._model.config.use_cache = self._model.generation_config.use_cache = True  # SmolLM3's files turn it off.
         self._eos = torch.tensor(self._model.generation_config.eos_token_id).flatten().tolist()
 
     def answer(self, requests: list[Rendered]) -> list[list[int]]:

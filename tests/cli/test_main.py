@@ -44,9 +44,9 @@ def test_bad_paths_are_refused(job):
 def test_a_finished_job_and_the_commands_around_it_never_import_torch(job):
     tracing = {"PYTHONPROFILEIMPORTTIME": "1"}
     job.write([{"id": 1, "prompt": "a", "max_tokens": 1}])
-    job.run()
     job.run(env=tracing)
-    assert " pyarrow\n" in job.log
+    assert " torch\n" in job.log
+    job.run(env=tracing)
     for command in ("--help", "check", "status", "export", "compact"):
         job.log += run_command(command, "--manifest", job.manifest, env=tracing).stderr
     assert " torch\n" not in job.log and " transformers\n" not in job.log

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -39,6 +40,8 @@ def shared_options() -> argparse.ArgumentParser:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--precision", choices=DTYPES, default=native_precision())
     parser.add_argument("--cache-size", default="2GB", help="batchrun's")
+    parser.add_argument("--engine", choices=["batchrun", "vllm"], default="batchrun", help="batchrun's")
+    parser.add_argument("--flags", type=shlex.split, default=[], help="more for batchrun, as one argument")
     environment = Path(__file__).parents[1] / ".venv-vllm"
     parser.add_argument("--vllm-environment", type=Path, default=environment, metavar="FOLDER")
     return parser
@@ -85,7 +88,9 @@ def measure(
             found["matrix_flops"] = matrix_rate("cpu", getattr(torch, DTYPES[given.precision]), 1024)
             job = ["--manifest", manifest, "--model", given.model, "--output", output, "--devices", "cpu"]
             job += ["--limit", limit] if limit else []
-            found["batchrun"] = run_batchrun(*job, "--precision", given.precision, "--cache-size", given.cache_size)
+            job += ["--precision", given.precision, "--cache-size", given.cache_size, "--engine", given.engine]
+            python = vllm_python(given.vllm_environment) if given.engine == "vllm" else sys.executable
+            found["batchrun"] = run_batchrun(*job, *given.flags, command=[str(python), "-m", "batchrun"])
             answers = stored_answers(output, requests)
             found["needed_flops"] = needed_flops(outline, requests, answers)
             for name, peer in peers.items():

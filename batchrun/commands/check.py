@@ -14,6 +14,7 @@ from batchrun.jobs.workers.units import UnitQueue
 from batchrun.manifests.index import ManifestIndex, repeats, scan
 from batchrun.requests import Request
 from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.vllm_engine.limits import refusal_of
 
 
 def check_job(job: Job, with_model: bool) -> dict[str, Any]:
@@ -61,6 +62,8 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
         for at, _, query in unit:
             request = waiting.pop(at)
             try:
+                if job.engine.is_vllm and (refusal := refusal_of(query)):
+                    raise refusal
                 rendered = render(renderer, query) * query.settings.n
             except RowError as error:
                 on_bad(request, error)

@@ -20,15 +20,16 @@ from batchrun.jobs.session import Session
 from batchrun.manifests.hashes import known_hashes
 from batchrun.requests import Request
 from batchrun.runtime import pruning
+from batchrun.runtime.engine import Engine
 from batchrun.runtime.kinds import render
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.speculation import training
 from batchrun.shards import WHOLE
 
-_PLAIN = dict.fromkeys(
+_PLAIN: dict[str, Any] = dict.fromkeys(
     ("speculate", "draft", "draft_tokens", "speculation_trace", "kv_stats", "kv_budget", "kv_window")
-)
+) | {"engine": "batchrun", "engine_option": ()}
 
 
 def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, most_tokens: int) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
     requests = (
         each for each in _requests(job) if written.get((each.id, each.question_id), [""])[0] in known_hashes(each)
     )
-    engine = _session(job).engine
+    engine = _own_engine(job)
     rendered = _rendered(requests, engine.renderer)
     pairs = ((prompt, written[each.id, each.question_id][1]) for each, prompt in rendered)
     examples = training.collect(engine, pairs, num_heads)
@@ -61,7 +62,7 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
 def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, Any]:
     check_target(target, [job])
     requests = _requests(job)
-    requests, engine = chain([next(requests)], requests), _session(job).engine  # A bad manifest is refused first.
+    requests, engine = chain([next(requests)], requests), _own_engine(job)  # A bad manifest is refused first.
     pruning.prunable(engine.renderer.config)
     assert isinstance(engine.network, Decoder)
     scheduler = engine.scheduler.emptied()
@@ -77,8 +78,11 @@ def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, A
     return {"file": str(target), "tokens": statistics["metadata"]["tokens"]}
 
 
-def _session(job: Job) -> Session:
-    return Session(replace(job, engine=replace(job.engine, **_PLAIN)), console.say)  # type: ignore[arg-type]
+def _own_engine(job: Job) -> Engine:
+    """Whichever the job names, since only ours shows its states."""
+    engine = Session(replace(job, engine=replace(job.engine, **_PLAIN)), console.say).engine
+    assert isinstance(engine, Engine)
+    return engine
 
 
 def _requests(job: Job) -> Iterator[Request]:

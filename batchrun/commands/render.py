@@ -26,7 +26,7 @@ def renderer_for(job: Job) -> Renderer:
         folder = None
     pinned = (folder.pinned(PIN) if folder else None) or {}
     load_config = replace(load_config_for(job, folder, with_weights=False), date=pinned.get("date"))
-    return Renderer(load_config, read_config(load_config.checkpoint))
+    return Renderer(load_config, read_config(load_config.checkpoint, job.engine.is_vllm))
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:

@@ -29,6 +29,7 @@ from batchrun.jobs.workers.pool import WorkerPool
 from batchrun.jobs.workers.protocol import Load, Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.requests import Answer, Outcome, Request
+from batchrun.runtime.vllm_engine.limits import refusal_of
 
 _METADATA_ROWS_AT_ONCE = 65_536
 
@@ -67,12 +68,20 @@ class _Run:
             summary.whole_requests = self.index.num_requests
         if len(to_answer) or len(to_update):
             self.folder.check_writable()
+            if self.job.engine.is_vllm:
+                self._refuse_what_vllm_lacks(to_answer)
             while not self._work(to_answer, to_update):
                 console.say("a shard that started at the same time chose another precision or date; loading again")
         elif self.folder.exists:
             self.state.indexer.keep()
             self._remember()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
+
+    def _refuse_what_vllm_lacks(self, chosen: np.ndarray) -> None:
+        """An error row would pass for done on the other engine too."""
+        for _, request in self.index.requests(chosen):
+            if not isinstance(request.query, RowError) and (refusal := refusal_of(request.query)):
+                raise Refusal(refusal.describe(request.origin))
 
     def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> bool:
         """False if it must start again under another meaning."""
@@ -98,7 +107,7 @@ class _Run:
         started, meaning = time.monotonic(), self.meaning
         gpus = len(assignments) * (self.job.gpus_per_worker or 1)
         where = f"{gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
-        console.say(f"loading {self.job.model} on {where}")
+        console.say(f"loading {self.job.model}{' with vLLM' * self.job.engine.is_vllm} on {where}")
         if notice := placement_notice(self.job, meaning.load_config):
             console.warn(notice)
 

@@ -13,14 +13,14 @@ from batchrun.io.identity import Identity
 from batchrun.io.schema import SCHEMA, Row, result_row
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import first_facts, load_config_for, placement_notice
-from batchrun.jobs.workers.devices import assign_devices
+from batchrun.jobs.workers.devices import assign_for
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
 from batchrun.requests import Outcome, Request
+from batchrun.runtime.engines import load_named_engine
 from batchrun.runtime.hardware import native_precision
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.loading import load_engine
 
 
 class Session:
@@ -38,7 +38,7 @@ class Session:
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
         load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)
-        self.engine = load_engine(load_config, devices, notify)
+        self.engine = load_named_engine(load_config, devices, notify)
         self.identity = Identity(facts, self.engine.numerics)
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
@@ -87,9 +87,9 @@ def _as_if_read(record: Mapping[str, Any]) -> Any:
 def _devices(job: Job) -> list[torch.device]:
     """Those of a job's first worker."""
     count = torch.cuda.device_count() if job.devices != "cpu" and torch.cuda.is_available() else 0
-    (assignment,) = assign_devices(list(map(str, range(count))), job.devices, 1, 1, job.gpus_per_worker or 1)
+    (assignment,) = assign_for(job, list(map(str, range(count))), 1, 1)
     return (
         [torch.device("cuda", int(each)) for each in assignment.gpu.split(",")]
         if assignment.gpu
-        else [torch.device("cpu")]
+        else [torch.device("cpu")] * assignment.cpu_ranks
     )

@@ -8,12 +8,13 @@ import transformers
 
 from batchrun.errors import JobError, RowError
 from batchrun.requests import Query
+from batchrun.runtime.engine import Engine
+from batchrun.runtime.engines import load_named_engine
 from batchrun.runtime.hardware import assigned_devices, device_name, free_bytes, native_precision
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
 from batchrun.settings.table import Settings
@@ -50,7 +51,17 @@ def diagnose(load_config: LoadConfig | None, precision: str | None, memory_share
 
 
 def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
-    engine = load_engine(load_config, devices, found["notices"].append, memory_sharers)
+    engine = load_named_engine(load_config, devices, found["notices"].append, memory_sharers)
+    if isinstance(engine, Engine):
+        _describe(engine, found)
+    else:
+        found["kernels"] = engine.numerics["engine"]
+    engine.submit(0, ("doctor", None), Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3]))
+    while not engine.is_idle:
+        found["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
+
+
+def _describe(engine: Engine, found: Findings) -> None:
     network, slots = engine.network, engine.scheduler.cache.slots.capacity
     found["kernels"] = engine.kernels
     found["model"] = {
@@ -63,9 +74,6 @@ def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_shar
         found["notices"].append(f"requests of more than {slots:,} tokens will not fit in the cache")
     if isinstance(network, Decoder):
         _note_self_check(list({layer.kernels for layer in network.layers}), found)
-    engine.submit(0, ("doctor", None), Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3]))
-    while not engine.is_idle:
-        found["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
 
 
 def _note_self_check(sets: list[PlainKernels], found: Findings) -> None:

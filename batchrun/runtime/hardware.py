@@ -10,10 +10,10 @@ from batchrun.runtime.memory import available_memory
 
 
 def assigned_devices() -> list[torch.device]:
-    """Every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU."""
+    """Every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU, once for each rank."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not listed:
-        return [torch.device("cpu")]
+        return [torch.device("cpu")] * int(os.environ.get("BATCHRUN_CPU_RANKS", 1))
     count = listed.count(",") + 1
     if not torch.cuda.is_available() or torch.cuda.device_count() < count:
         together = " together" if count > 1 else ""

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.errors import Refusal
 from batchrun.runtime.answers.speculation import Speculation
@@ -35,6 +36,7 @@ _MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
 _LEAST_SHARE_FOR_CACHE = 0.25
 _STATE_SHARE = 0.5
 _SPARE_STATES = 64  # For guesses, and for documents that are kept.
+_BEYOND_US = ("the model's weights do not fit", "--gpus-per-worker")  # How those refusals start.
 
 Notify = Callable[[str], None]
 
@@ -43,6 +45,18 @@ def load_engine(
     load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int = 1
 ) -> Engine:
     """The model's layers are spread over `devices`. `memory_sharers` is the number of engines that share memory."""
+    if len(devices) > 1:
+        notify("the GPUs of a worker take turns, which adds room and no speed; with --engine vllm they work together")
+    try:
+        return _load_engine(load_config, devices, notify, memory_sharers)
+    except Refusal as error:
+        checkpoint = load_config.checkpoint
+        if type(checkpoint) is Checkpoint and str(error).startswith((str(checkpoint.refusal("")), *_BEYOND_US)):
+            raise Refusal(f"{error}; --engine vllm may run it") from error
+        raise
+
+
+def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int) -> Engine:
     config, options, kind = read_config(load_config.checkpoint), load_config.options, devices[0].type
     _refuse_misfits(load_config, config, len(devices))
     for notice in config.notices:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,7 @@ _NOT_TEMPLATE_VARIABLES = {
     *("padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tokenizer_kwargs"),
     "truncation",
 }
+_CONSTANTS = {"True": True, "False": False, "None": None}
 _PENALTIES = "a number from 0.01 to 100, or 0 or 1 for off"
 _count, _index, _boolean = map(values.typed, (values.Count, values.Index, bool))
 _top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=20)])
@@ -38,6 +39,19 @@ def texts(field: str, value: Any) -> tuple[str, ...]:
 
 def indices(field: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted({_index(field, each) for each in _listed(value)}))
+
+
+def assignments(field: str, value: Any) -> tuple[str, ...]:
+    """Each as key=JSON. A value that is not JSON is text, but for Python's three constants."""
+    pairs = {}
+    for each in value.items() if isinstance(value, Mapping) else _listed(value):
+        if isinstance(each, str):
+            key, _, text = each.partition("=")
+            each = key, _CONSTANTS.get(text, parse_json_or_text(text))
+        if not re.fullmatch(r"\w[\w-]*", key := str(each[0]).lstrip("-")) or each[1] == "":
+            raise values.bad(field, value, "KEY=VALUE, like quantization=fp8")
+        pairs[key.replace("-", "_")] = json.dumps(each[1], sort_keys=True)
+    return tuple(f"{key}={text}" for key, text in sorted(pairs.items()))
 
 
 def name_or_path(field: str, value: Any) -> str:

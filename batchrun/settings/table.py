@@ -175,6 +175,14 @@ class EngineOptions:
     )
     kv_budget: Count | None = option(None, "Tokens to keep, with the prompt.  [default: 2048]", needs="kv_stats")
     kv_window: Count | None = option(None, "Newest tokens that stay.  [default: 128, or budget / 4]", needs="kv_stats")
+    engine: Literal["batchrun", "vllm"] = _model("batchrun", "vllm has tensor parallelism, and more models.")
+    engine_option: tuple[str, ...] = _model(
+        (), "One of vLLM's own arguments.", "KEY=VALUE", check=checks.assignments, is_repeatable=True
+    )
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.engine == "vllm"
 
     @property
     def pruning(self) -> tuple[int, int]:
@@ -216,7 +224,7 @@ class JobOptions:
         None, "Where to run.  [default: every visible GPU, else the CPU]", "cpu|0,1,...", check=checks.devices
     )
     workers: Count | None = option(None, "Processes with a model each.  [default: one per GPU, or one on the CPU]")
-    gpus_per_worker: Count | None = _loading(None, "Spread the layers over N GPUs.  [default: 1]")
+    gpus_per_worker: Count | None = _loading(None, "Spread the model over N GPUs.  [default: 1]")
     shard: Shard | None = option(
         None,
         "Run one of N shards, from 0.  [default: from SLURM, else all]",

@@ -35,10 +35,11 @@ def tune_task(job: Job, gold: Gold, target: Path, max_cost: float) -> Tuning:
     tuned, job = TunedTask(job, target), without_fits(job)
     rows, compared = _gold_rows(job, gold)
     load_config = load_config_for(job, None)
-    config = read_config(load_config.checkpoint)
+    config = read_config(load_config.checkpoint, job.engine.is_vllm)
     depths = tuple(sorted({max(config.num_layers * each // 6, 1) for each in _SIXTHS}))
     if not isinstance(config, DecoderConfig):
-        console.warn(f"no head is tried, since {config.family} takes the general path")
+        cause = "vLLM shows no states" if job.engine.is_vllm else f"{config.family} takes the general path"
+        console.warn(f"no head is tried, since {cause}")
         depths = ()
     with tempfile.TemporaryDirectory() as scratch:
         races = [

@@ -21,6 +21,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
+from batchrun.runtime.vllm_engine import limits
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import EngineOptions, FileOptions
 from batchrun.stamps import Stamp, stamp_of
@@ -37,7 +38,7 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
         )
-    return LoadConfig(
+    load_config = LoadConfig(
         checkpoint,
         options=job.engine,
         draft=_find_draft(job.engine) if with_weights else None,
@@ -50,6 +51,9 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         heads=tuple(heads := job.attachments.heads.values()),
         head_depths=tuple(sorted({each.depth for each in heads})),
     )
+    if job.engine.is_vllm:
+        limits.refuse_job(load_config, job.precision, job.defaults, is_to_run=with_weights)
+    return load_config
 
 
 def _find_model(name: str, revision: str | None, options: FileOptions, with_weights: bool = True) -> Checkpoint:
@@ -65,6 +69,8 @@ def _find_model(name: str, revision: str | None, options: FileOptions, with_weig
 
 def _check_engine_options(job: Job, folder: OutputFolder | None) -> None:
     options, trace = job.engine, job.engine.speculation_trace
+    if options.engine_option and not options.is_vllm:
+        raise Refusal("--engine-option needs --engine vllm")
     if options.kv_stats and not options.kv_stats.is_file():
         raise Refusal(f"--kv-stats {options.kv_stats} is not a file; `batchrun kv-stats` makes one")
     if options.pruning[1] > options.pruning[0]:
@@ -105,6 +111,7 @@ def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:
     facts = _file_digests(load_config) | {
         "prompt_format": load_config.prompt_format.digest,
         "placement": load_config.placement,
+        **limits.lossy_arguments(load_config.options),
     }
     for head in load_config.heads:
         if changes := differences(head.model, model_facts(facts)):

@@ -61,11 +61,12 @@ class WorkerProcess:
         self._process.kill()
 
     def has_worked(self) -> bool:
-        """Whether it has used the processor since the last call."""
+        """Whether it or its children have used the processor since the last call."""
         before = self._cpu_seconds
         with contextlib.suppress(psutil.Error):
-            self._cpu_seconds = sum(psutil.Process(self._process.pid).cpu_times()[:2])
-        return self._cpu_seconds > before
+            own = psutil.Process(self._process.pid)
+            self._cpu_seconds = sum(sum(each.cpu_times()[:2]) for each in (own, *own.children(recursive=True)))
+        return self._cpu_seconds != before
 
     def wait(self, seconds: float) -> str:
         """Reaps the process, and says how it ended."""

@@ -1,9 +1,7 @@
 """A worker process: loads the engine once, then answers the units that it pulls from the job."""
 
-import ctypes
 import os
 import queue
-import signal
 import sys
 import threading
 import traceback
@@ -15,8 +13,7 @@ from batchrun.errors import JobError, one_line
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.workers.protocol import Crashed, Engine, Failed, Hello, Load, Ready, Report
 from batchrun.runtime.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
-
-_PR_SET_PDEATHSIG = 1
+from batchrun.runtime.parent import end_with_parent
 
 # Gets a way to say hello, which returns what to load, and a way to give notices.
 Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]
@@ -25,8 +22,7 @@ Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]
 def main(descriptor: int, load: Loader) -> None:
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    if sys.platform == "linux":  # Works even while the interpreter is stuck in a kernel.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
     quiet_libraries()
 
@@ -60,12 +56,12 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
 def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> Engine:
     collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
+    from batchrun.runtime.engines import load_named_engine
     from batchrun.runtime.hardware import assigned_devices, native_precision
-    from batchrun.runtime.loading import load_engine
 
     devices = assigned_devices()
     load = greet(Hello(native_precision(devices)))
-    engine = load_engine(load.load_config, devices, notify, load.memory_sharers)
+    engine = load_named_engine(load.load_config, devices, notify, load.memory_sharers)
     keep_freed_memory()
     collect_garbage_rarely()
     return engine

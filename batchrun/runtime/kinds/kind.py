@@ -59,6 +59,10 @@ class Decision(Kind):
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
         """Only launches work. There is a row for each of a prompt's `scored_ids`, or else one."""
 
+    def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:
+        """What `weigh` takes, from the reading of the prompt's `choice_token_ids`."""
+        return reading
+
     @abstractmethod
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
         """The options' `probabilities`, and how they came about."""

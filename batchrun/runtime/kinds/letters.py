@@ -72,13 +72,13 @@ class Letters(Decision):
         download = Download(logits=chosen, normalisers=normalisers, best=best_tokens(logits)[1])
 
         def wait() -> Iterator[Reading]:
-            for ids, found, normaliser, best in zip(
-                letters, *(x.tolist() for x in download.wait().values()), strict=True
+            for prompt, ids, found, normaliser, best in zip(
+                prompts, letters, *(x.tolist() for x in download.wait().values()), strict=True
             ):
                 with np.errstate(invalid="ignore"):
                     mass = np.exp(np.logaddexp.reduce(found[: len(ids)]) - normaliser)
                 mass = np.minimum(mass, 1.0) if math.isfinite(normaliser) else math.nan
-                yield Reading(found[: len(ids)], float(mass), best in ids)
+                yield self.interpreted(prompt, Reading(found[: len(ids)], float(mass), best in ids))
 
         return wait
 

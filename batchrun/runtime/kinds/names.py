@@ -2,19 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import Query
-from batchrun.runtime.kinds.kind import Columns, Reading, Readout, right_options, softmax
+from batchrun.runtime.kinds.kind import Columns, Reading, right_options, softmax
 from batchrun.runtime.kinds.letters import Letters
-from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.control_tokens import Tokenize
 from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 
@@ -44,22 +41,16 @@ class Names(Letters):
         problem = "this tokenizer joins a name with the end of the prompt; use scoring letter or text"
         raise RowError(ErrorCode.UNSUPPORTED, "choices", problem)
 
-    def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
-        """A reading has a term of each name's log-probability."""
-        of_tokens = super().read(network, prompts, rows, at_exit)
-
-        def wait() -> Iterator[Reading]:
-            for prompt, reading in zip(prompts, of_tokens(), strict=True):
-                ways, terms = dict[tuple[int, ...], float](), np.zeros(len(prompt.options))
-                with np.errstate(invalid="ignore"):
-                    for names, logit in zip(prompt.leads_to, reading.logits, strict=True):
-                        ways[names] = np.logaddexp(ways.get(names, -math.inf), logit)
-                    total = np.logaddexp.reduce(reading.logits)
-                    for names, logit in ways.items():
-                        terms[list(names)] = logit - total
-                yield reading._replace(logits=terms.tolist())
-
-        return wait
+    def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:
+        """With a term of each name's log-probability."""
+        ways, terms = dict[tuple[int, ...], float](), np.zeros(len(prompt.options))
+        with np.errstate(invalid="ignore"):
+            for names, logit in zip(prompt.leads_to, reading.logits, strict=True):
+                ways[names] = np.logaddexp(ways.get(names, -math.inf), logit)
+            total = np.logaddexp.reduce(reading.logits)
+            for names, logit in ways.items():
+                terms[list(names)] = logit - total
+        return reading._replace(logits=terms.tolist())
 
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
         copies = Counter(query.option_names)

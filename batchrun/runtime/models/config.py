@@ -23,7 +23,7 @@ _LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "n
 _UNSTATED_MAX_LENGTH = 32768
 
 
-def read_config(checkpoint: Checkpoint) -> ModelConfig:
+def read_config(checkpoint: Checkpoint, is_for_vllm: bool = False) -> ModelConfig:
     if isinstance(checkpoint, FileCheckpoint):
         return owners_code.config_of(checkpoint) if checkpoint.options.model_code else lulu.lulu_config(checkpoint)
     from transformers import AutoConfig
@@ -34,11 +34,12 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         if isinstance(checkpoint, GgufCheckpoint):
             return _of_gguf(checkpoint)
         stock = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if is_for_vllm:
+            return general_config(stock)
         config = _described(stock, written | (written.get("text_config") or {}))
     except Exception as error:  # transformers validates with many kinds of exception.
         raise checkpoint.refusal("config.json: " * (not is_gguf) + one_line(error)) from error
-    placeholders = {getattr(stock, name, None) for name in _PLACEHOLDERS}
-    config = replace(config, placeholder_ids=frozenset(each for each in placeholders if each is not None))
+    config = replace(config, placeholder_ids=_placeholder_ids(stock))
     return _with_exit(config, checkpoint) if checkpoint.path_of(DEPTH_FILE) else config
 
 
@@ -61,11 +62,11 @@ def _described(stock: Any, written: dict[str, Any]) -> ModelConfig:
     except ValueError as error:
         if scheme or not FAMILIES[stock.model_type].may_take_general_path:
             raise
-        return replace(_general(stock), notices=(f"config.json: {error}",))
+        return replace(general_config(stock), notices=(f"config.json: {error}",))
     if config is None and scheme:
         raise ValueError(f"quantization_config needs a model of a tuned family, and {stock.model_type} is not one")
     if config is None or scheme is None:
-        return config or _general(stock)
+        return config or general_config(stock)
     notice = "only the model's weights stay quantised: activations keep the full precision"
     return replace(config, is_quantised=True, notices=(notice,) * scheme.quantises_activations)
 
@@ -107,7 +108,11 @@ def _with_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     raise checkpoint.refusal(f"{DEPTH_FILE}: {problem}")
 
 
-def _general(stock: Any) -> ModelConfig:
+def _placeholder_ids(stock: Any) -> frozenset[int]:
+    return frozenset(each for name in _PLACEHOLDERS if (each := getattr(stock, name, None)) is not None)
+
+
+def general_config(stock: Any) -> ModelConfig:
     text = stock.get_text_config()
     max_length = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), 0)
     if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
@@ -116,6 +121,7 @@ def _general(stock: Any) -> ModelConfig:
         reads_images=getattr(stock, "vision_config", None) is not None,
         family=stock.model_type,
         stock=stock,
+        placeholder_ids=_placeholder_ids(stock),
         vocab_size=text.vocab_size,
         num_layers=text.num_hidden_layers,
         max_length=max_length if max_length > 0 else _UNSTATED_MAX_LENGTH,

@@ -1,0 +1,1 @@
+"""`--engine vllm`: vLLM computes the prompts that batchrun renders. Only backend.py imports it."""

@@ -36,7 +36,15 @@ setup(
             f"batchrun.runtime.kernels._cpu_{name}",
             sources=["batchrun/runtime/kernels/csrc/kernels.cpp"],
             depends=sorted(glob("batchrun/runtime/kernels/csrc/*.h")),
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", *OPENMP, *flags],
+            extra_compile_args=[
+                "-std=c++17",
+                "-O3",
+                "-g0",
+                "-fno-semantic-interposition",
+                "-ffp-contract=fast",
+                *OPENMP,
+                *flags,
+            ],
             extra_link_args=OPENMP,
             optional=True,  # Without a compiler, batchrun runs on its PyTorch kernels and says so.
         )

@@ -21,10 +21,11 @@ _NOT_TEMPLATE_VARIABLES = {
     *("padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tokenizer_kwargs"),
     "truncation",
 }
+MOST_LOGPROBS = 20
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _PENALTIES = "a number from 0.01 to 100, or 0 or 1 for off"
 _count, _index, _boolean = map(values.typed, (values.Count, values.Index, bool))
-_top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=20)])
+_top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)])
 _bias = values.typed(Annotated[float, Meta(ge=-100, le=100)])
 _penalty = values.typed(Annotated[float, Meta(ge=0.01, le=100)], _PENALTIES)
 

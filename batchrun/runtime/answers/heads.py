@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 
 from batchrun.checkpoints.head_file import HeadFile
 from batchrun.requests import Head
@@ -17,8 +16,11 @@ from batchrun.runtime.transfers import Download, upload
 class Heads:
     def __init__(self, files: Iterable[HeadFile], network: Network, cache: Cache) -> None:
         self._network, self._cache = network, cache
-        self._weights = {
-            each.sha256: [torch.tensor(x, device=network.head_kernels.device) for x in (each.weight, each.bias)]
+        kernels = network.head_kernels
+        self._products = {
+            each.sha256: kernels.wide_linear(
+                *(torch.tensor(x, device=kernels.device) for x in (each.weight, each.bias))
+            )
             for each in files
         }
 
@@ -28,7 +30,7 @@ class Heads:
         slots, kept = [path.prompt_slots()[-1] for path in paths], [self._cache.residuals[x] for x in head.depths]
         states = torch.stack([self._network.final_normed(each[upload(slots, each.device)]) for each in kept], 1)
         if head.sha256:
-            download = Download(logits=F.linear(states[:, 0], *self._weights[head.sha256]))
+            download = Download(logits=self._products[head.sha256](states[:, 0]))
             return lambda: map(Reading, download.wait()["logits"].tolist())
         download, counts = Download(states=states), [len(path.task.prompt.options) for path in paths]
         # Equal logits, which are finite only if the states are.

@@ -1,4 +1,4 @@
-"""The CPU's fast path: our compiled kernels in csrc/, and oneDNN's bf16 products where those are faster than ours."""
+"""The CPU's fast path: our compiled kernels in csrc/. No row's result depends on other rows, or on threads."""
 
 import ctypes
 import importlib.util
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.config import DeltaShape, Nonlinearities
@@ -30,8 +31,6 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
-# In bf16 without AMX, ours is faster on narrow or small matrices. On others, oneDNN prefills a few percent faster.
-_NARROW_DEPTH, _SMALL_WEIGHTS = 1024, 2_000_000
 
 _C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -78,7 +77,7 @@ class NativeKernels(PlainKernels):
         super().__init__(torch.device("cpu"), dtype, nonlinearities)
         self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
         self.name = f"native-{variant}"
-        self._threads, self._is_amx = torch.get_num_threads(), variant == "amx"
+        self._threads = torch.get_num_threads()
         library = ctypes.CDLL(path)
 
         def bind(name: str, signature: str, dtype: torch.dtype = dtype) -> Callable[..., None]:
@@ -97,18 +96,22 @@ class NativeKernels(PlainKernels):
         self._random_bits = bind("random_bits", "pppiii", torch.int64)
         self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
         self._multiply = partial(bind("multiply", "ipppi"), self._threads)
+        self._multiply_wide = partial(bind("multiply", "ipppi", torch.float32), self._threads)
         self._mix_experts = bind("mix_experts", "pppppiiii")
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        if self.dtype == torch.bfloat16:
-            is_large = weight.shape[1] >= _NARROW_DEPTH and weight.numel() >= _SMALL_WEIGHTS
-            if (is_large and not self._is_amx) or not fits_panels(weight, self.dtype):
-                return self.gated_if(is_gated, _onednn_linear(weight.to(self.dtype), bias))
-        return self._on_panels(weight, bias, is_gated)
+        if fits_panels(weight, self.dtype):
+            return self._on_panels(weight, bias, is_gated)
+        product = self._on_panels(F.pad(weight, (0, 1)), bias, is_gated)
+        return lambda inputs: product(F.pad(inputs, (0, 1)))
+
+    def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return PanelProduct(self._packer, self._multiply_wide, weight.float(), bias, Gate.UNGATED, torch.float32)
 
     def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        make = self._on_panels if fits_panels(weight, self.dtype) else super().quantised_linear
-        return make(weight, bias, is_gated)
+        if fits_panels(weight, self.dtype):
+            return self._on_panels(weight, bias, is_gated)
+        return self.linear(weight.float(), bias, is_gated)
 
     def dynamic_int8_linear(self, weight: DynamicInt8, bias: Tensor | None, is_gated: bool = False) -> Linear:
         return self._on_panels(weight, bias, is_gated)
@@ -143,6 +146,13 @@ class NativeKernels(PlainKernels):
         output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
         self._gate(*_pointers(gate_up, output), *output.shape, self._activation, self._threads)
         return output
+
+    # PyTorch's own versions of these two round a tensor's last few values differently. Its exp and log1p do not.
+    def sigmoid(self, values: Tensor) -> Tensor:
+        return values.float().neg().exp_().add_(1).reciprocal_().to(values.dtype)
+
+    def softplus(self, values: Tensor) -> Tensor:
+        return values.abs().neg_().exp_().log1p_().add_(values.clamp(min=0))
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
@@ -205,12 +215,6 @@ class NativeKernels(PlainKernels):
             return output
 
         return attend
-
-
-def _onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
 
 
 def _pointers(*tensors: Tensor) -> list[int]:

@@ -80,6 +80,10 @@ class PlainKernels:
         """`weight` may be of a narrower type than `dtype`. A gated product is followed by `gate`."""
         return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
 
+    def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """In fp32, whatever `dtype` is."""
+        return partial(F.linear, weight=weight.float(), bias=bias)
+
     def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
         def multiply(inputs: Tensor) -> Tensor:
             if not weight.is_by_output:
@@ -108,6 +112,12 @@ class PlainKernels:
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return (F.gelu(gate, approximate="tanh") if self.nonlinearities.is_gelu else F.silu(gate)) * up
+
+    def sigmoid(self, values: Tensor) -> Tensor:
+        return values.sigmoid()
+
+    def softplus(self, values: Tensor) -> Tensor:
+        return F.softplus(values)
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         """Applies RoPE, writes keys and values to the layer's cache, and returns the queries [rows, heads, dim]."""

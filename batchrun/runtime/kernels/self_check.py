@@ -80,6 +80,10 @@ class _Exercises:
     def linear(self) -> Results:
         return self._products(self._kernels.linear)
 
+    def wide_linear(self) -> Results:
+        weight, bias = self._random(11, 200, dtype=_WIDE) / 32, self._random(11, dtype=_WIDE)
+        yield self._kernels.wide_linear(weight, bias)(self._random(19, 200, dtype=_WIDE))
+
     def quantised_linear(self) -> Results:
         if self._config.is_quantised:
             for rows, bits, kind, groups in ((5, 4, torch.int8, 6), (107, 8, torch.int8, 1), (5, 8, FP8, 3)):

@@ -1,11 +1,11 @@
 """Decisions by the logits of the options' letters, in one order of the options or in several."""
 
-import math
 from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -68,16 +68,16 @@ class Letters(Decision):
         logits, letters = network.logits(rows), [each.choice_token_ids or [] for each in prompts]
         width = max(map(len, letters))
         padded = upload([ids + ids[:1] * (width - len(ids)) for ids in letters], logits.device)
-        chosen, normalisers = logits.gather(1, padded).float(), logits.float().logsumexp(-1)
-        download = Download(logits=chosen, normalisers=normalisers, best=best_tokens(logits)[1])
+        # Unlike logsumexp, log_softmax sums a row alike however many there are.
+        logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, padded)
+        download = Download(logits=logits.gather(1, padded).float(), logprobs=logprobs, best=best_tokens(logits)[1])
 
         def wait() -> Iterator[Reading]:
-            for prompt, ids, found, normaliser, best in zip(
+            for prompt, ids, found, shares, best in zip(
                 prompts, letters, *(x.tolist() for x in download.wait().values()), strict=True
             ):
                 with np.errstate(invalid="ignore"):
-                    mass = np.exp(np.logaddexp.reduce(found[: len(ids)]) - normaliser)
-                mass = np.minimum(mass, 1.0) if math.isfinite(normaliser) else math.nan
+                    mass = np.minimum(np.exp(np.logaddexp.reduce(shares[: len(ids)])), 1.0)
                 yield self.interpreted(prompt, Reading(found[: len(ids)], float(mass), best in ids))
 
         return wait

@@ -33,8 +33,8 @@ class OptionTexts(Decision):
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
         tokens, pieces = upload([token for each in prompts for token in each.scored_ids], rows.device), []
         for some_rows, some_tokens in zip(rows.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
-            logits = network.logits(some_rows).float()
-            pieces.append(logits.gather(1, some_tokens[:, None])[:, 0] - logits.logsumexp(-1))
+            logprobs = network.logits(some_rows).log_softmax(-1, dtype=torch.float32)
+            pieces.append(logprobs.gather(1, some_tokens[:, None])[:, 0])
         download = Download(logprobs=torch.cat(pieces))
 
         def wait() -> list[Reading]:

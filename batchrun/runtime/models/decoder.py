@@ -259,7 +259,8 @@ class Decoder:
         return self.adjusted(self.vocabulary.head(rows))
 
     def candidate_logits(self, rows: Tensor) -> Tensor:
-        return self.adjusted(F.linear(rows, self.vocabulary.candidate_rows))
+        assert self.vocabulary.candidate_head is not None
+        return self.adjusted(self.vocabulary.candidate_head(rows))
 
     def final_normed(self, residual: Tensor) -> Tensor:
         weight = self.final_norm

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig
@@ -92,7 +91,7 @@ class SelfAttention:
         if self.observer:
             self.observer(queries, placement)
         attended = at.attention[self._index](queries, cache[0]).flatten(1)
-        return attended if gates is None else attended * gates.sigmoid()
+        return attended if gates is None else attended * self._kernels.sigmoid(gates)
 
 
 class GatedDelta:
@@ -127,6 +126,6 @@ class GatedDelta:
         (recent_inputs, states), history = cache, at.history
         channels, gates, strength, decay = self._inputs(hidden, at.adapted).split([*self._sizes.values()], 1)
         mixed = self._kernels.convolve(history.advance(channels, recent_inputs), history.taps, self._convolution)
-        log_decay = -self._decay_rate * F.softplus(decay.float() + self._decay_bias)
-        recalled = at.delta_rule(mixed, log_decay, strength.float().sigmoid(), states)
+        log_decay = -self._decay_rate * self._kernels.softplus(decay.float() + self._decay_bias)
+        recalled = at.delta_rule(mixed, log_decay, self._kernels.sigmoid(strength.float()), states)
         return self._kernels.norm_and_gate(recalled, gates.contiguous(), self._norm, self._epsilon)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.config import ExpertShape
@@ -35,22 +34,23 @@ class Mixture:
             f"{block}.{name}" for block in ("block_sparse_moe", "mlp") for name in ("router.layer", "router", "gate")
         )
         router = next((each for each in routers if f"{source.prefix}.{each}.weight" in source.weights), "mlp.gate")
-        self._router = source.tensor(f"{router}.weight", shape.count, size)
+        rows = source.tensor(f"{router}.weight", shape.count, size)
         pairs = _expert_weights(source, f"{source.prefix}.{router.split('.')[0]}", shape)
         self._mix = source.kernels.experts((source.linears.prepared(x), source.linears.prepared(y)) for x, y in pairs)
         self._shared = DenseMlp(source, "mlp.shared_expert", shape.shared_size) if shape.shared_size else None
         if self._shared:
-            self._router = torch.cat([self._router, source.tensor("mlp.shared_expert_gate.weight", 1, size)])
+            rows = torch.cat([rows, source.tensor("mlp.shared_expert_gate.weight", 1, size)])
+        self._router, self._sigmoid = source.kernels.wide_linear(rows), source.kernels.sigmoid
 
     def __call__(self, hidden: Tensor, adapted: Tensor | None) -> Tensor:
-        shape, logits = self._shape, F.linear(hidden.float(), self._router)
+        shape, logits = self._shape, self._router(hidden.float())
         if shape.renormalises:
             best, chosen = logits[:, : shape.count].topk(shape.chosen)
             shares = best.softmax(1)
         else:
             shares, chosen = logits[:, : shape.count].softmax(1).topk(shape.chosen)
         mixed = self._mix(hidden, chosen, shares)
-        return mixed.addcmul_(self._shared(hidden, adapted), logits[:, -1:].sigmoid()) if self._shared else mixed
+        return mixed.add_(self._shared(hidden, adapted) * self._sigmoid(logits[:, -1:])) if self._shared else mixed
 
 
 def _expert_weights(source: LayerSource, block: str, shape: ExpertShape) -> Iterator[tuple[Matrix, Matrix]]:

@@ -18,14 +18,14 @@ class Projection:
     """The adapter is never merged: it is added in fp32, to the adapted rows alone."""
 
     base: Linear
-    low_rank: tuple[Tensor, Tensor] | None = None
+    low_rank: tuple[Linear, Linear] | None = None
     gate: Linear | None = None  # Unless the product has applied it.
 
     def __call__(self, inputs: Tensor, adapted: Tensor | None) -> Tensor:
         outputs = self.base(inputs)
         if self.low_rank is not None and adapted is not None:
             down, up = self.low_rank
-            outputs[adapted] += (inputs[adapted].float() @ down @ up).to(outputs.dtype)
+            outputs[adapted] += up(down(inputs[adapted].float())).to(outputs.dtype)
         return outputs if self.gate is None else self.gate(outputs)
 
 
@@ -125,5 +125,6 @@ class LayerSource:
         down, up = torch.cat([pair[0] for pair in pairs], 1), torch.block_diag(*(pair[1] for pair in pairs))
         if not len(up):
             return Projection(self.linears.of(matrices, biases, order, is_gated))
-        low_rank, gate = (down.to(device), up[:, arranged].to(device)), self.kernels.gate if is_gated else None
+        low_rank = self.kernels.wide_linear(down.T.to(device)), self.kernels.wide_linear(up.T[arranged].to(device))
+        gate = self.kernels.gate if is_gated else None
         return Projection(self.linears.of(matrices, biases, order), low_rank, gate)

@@ -27,9 +27,12 @@ class Vocabulary:
         head = table if is_tied else weights.matrix(name, *shape)
         bias = None if is_tied else weights.bias(name, config.vocab_size, is_expected=False)
         self._table = (table.up if isinstance(table, Factors) else table).to(first.device)
-        self._widening = (table.down.float() * table.scale).T.to(first.device) if isinstance(table, Factors) else None
+        self._widening = None
+        if isinstance(table, Factors):
+            self._widening = first.wide_linear((table.down.float() * table.scale).to(first.device))
         if not isinstance(head, Factors):
-            self.candidate_rows = head[candidates].float().to(last.device, last.dtype)
+            rows = head[candidates].float().to(last.device, last.dtype)
+            self.candidate_head = last.linear(rows, None) if candidates else None
             head = self._table if is_tied else head  # On one device, it is then stored once.
         self.head = Linears(last).of([head], [bias])
 
@@ -37,4 +40,4 @@ class Vocabulary:
         """In fp32."""
         rows = self._table[token_ids].float()
         rows = rows if self._scale == 1 else rows.mul_(self._scale)
-        return rows if self._widening is None else rows @ self._widening
+        return rows if self._widening is None else self._widening(rows)

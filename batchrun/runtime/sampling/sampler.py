@@ -13,6 +13,7 @@ from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.race import best_tokens, sample
 from batchrun.runtime.sampling.repetition import ban, penalise
 from batchrun.runtime.transfers import Download, take_rows, upload
+from batchrun.settings.checks import MOST_LOGPROBS
 
 _SANITIZED_BOUND = 1e4
 
@@ -102,7 +103,8 @@ class Sampler:
         counts = self._logprob_counts = {row: each.settings.logprobs or 0 for row, each in asking.items()}
         if counts:
             logprobs = _sanitized(take_rows(logits, [*counts]).float()).log_softmax(-1)
-            top = logprobs.topk(min(max(counts.values()), logprobs.shape[1]))
+            # Which of two equal ones comes first depends on how many are taken, so that is not left to the batch.
+            top = logprobs.topk(min(MOST_LOGPROBS * any(counts.values()), logprobs.shape[1]))
             chosen = logprobs.gather(1, take_rows(self.tokens, [*counts])[:, None])[:, 0]
             self._columns |= {"logprobs": chosen, "top_tokens": top.indices, "top_logprobs": top.values}
 

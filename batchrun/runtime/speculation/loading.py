@@ -48,11 +48,7 @@ def load_speculator(
     options, kind = load_config.options, next(iter(network.devices)).type
     drafter = _drafter(load_config, config, network, renderer, kernels_for)
     network.slot_bytes += drafter.slot_bytes
-    pacer = Pacer(
-        options.draft_tokens or _MOST_NODES[kind],
-        is_fixed=options.draft_tokens is not None,
-        guesses_are_free=isinstance(drafter, Lookup),
-    )
+    pacer = Pacer(options.draft_tokens or _MOST_NODES[kind], is_fixed=options.draft_tokens is not None)
     return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
 
 

@@ -8,12 +8,10 @@ from batchrun.runtime.speculation.draft import GRADES, Draft, grade
 _MEMORY = 0.95  # What a measurement keeps of its weight from one step to the next.
 _PRIOR_CLAIMS = 4.0
 _PRIOR_ROWS = 50.0  # The squared spread of rows that the prefill's cost per row is worth.
-_FULL = 0.25  # From this share of a step's time in its rows' arithmetic, more rows are no longer cheap.
-_FULL_IF_FREE = 0.5  # Where guessing itself costs nothing, a likely guess pays for a dearer row.
-# Acceptance comes in bursts, so a trial is long unless it goes very badly.
-_TRIAL_STEPS, _HOPELESS_STEPS = 48, 6
-_LEAST_GAIN, _HOPELESS_GAIN = 1.02, 0.7
-_SHORTEST_REST, _LONGEST_REST = 64, 2048
+_FULL = 0.5  # From this share of a step's time in its rows' arithmetic and in guessing, a guess can save too little.
+_ALLOWANCE = 0.01  # The share of the job's time that drafts may lose in trying.
+_MOST_CREDIT = 8  # In steps. Acceptance comes in bursts, so what has been gained may be lost again.
+_FADING = 0.99  # What the drafter's cost keeps in a step without it, so that it is measured again in time.
 
 
 @dataclass
@@ -44,28 +42,27 @@ class _Costs:
 class Pacer:
     """A node is drafted if its chance, per second that its row costs, beats the rate at which tokens come anyway.
 
-    If the drafter's own time eats the gain, it rests, for twice as long after each failed trial.
+    The drafter has an account of seconds, into which go its gains and losses and an allowance. In debt, it rests.
     """
 
-    def __init__(self, most_nodes: int, is_fixed: bool, guesses_are_free: bool = False) -> None:
+    def __init__(self, most_nodes: int, is_fixed: bool) -> None:
         self._most_nodes, self._is_fixed = most_nodes, is_fixed
-        self._full = _FULL_IF_FREE if guesses_are_free else _FULL
         self._costs: dict[int, _Costs] = {}
         self._row_seconds: float | None = None  # Of the prefill, which is bound by arithmetic.
         self._claimed, self._accepted = [_PRIOR_CLAIMS] * GRADES, [_PRIOR_CLAIMS] * GRADES
         self._gain = 1.0  # Lately: tokens per second, against what plain steps would give.
-        self._trial = [0, 0.0, 0.0]  # Steps, what their tokens would have cost without drafts, and what they did cost.
-        self._resting, self._rest = 0, _SHORTEST_REST
+        self._guess_seconds = 0.0  # What the drafter has lately taken in a step.
+        self._credit = 0.0
 
     def wants_drafts(self, batch: int) -> bool:
         """Called once before each step."""
         if self._is_fixed or not batch:
             return bool(batch)
-        self._resting = max(self._resting - 1, 0)
+        self._guess_seconds *= _FADING
         costs, prior = self._costs.get(batch.bit_length()), self._row_seconds
-        if self._resting or costs is None or prior is None:
+        if self._credit < 0 or costs is None or prior is None:
             return False
-        return batch * prior < self._full * costs.at(batch, prior)
+        return batch * prior + self._guess_seconds < _FULL * costs.at(batch, prior)
 
     def new_draft(self, batch: int, room: int) -> Draft:
         size = min(self._most_nodes, room)
@@ -89,21 +86,19 @@ class Pacer:
     def note_prefill(self, rows: int, seconds: float) -> None:
         """A short one mostly shows what any step costs, so the least per row is kept."""
         self._row_seconds = min(self._row_seconds or seconds, seconds / max(rows, 32))
+        self._credit += _ALLOWANCE * seconds
 
     def note_step(self, batch: int, rows: int, seconds: float) -> None:
         """Of one that only decoded, without the drafter's time."""
         self._costs.setdefault(batch.bit_length(), _Costs()).add(rows, seconds)
+        self._credit += _ALLOWANCE * seconds
 
-    def note_gain(self, batch: int, tokens: int, seconds: float) -> None:
-        """Of one for which the drafter was asked, with its time."""
+    def note_gain(self, batch: int, tokens: int, seconds: float, guess_seconds: float) -> None:
+        """Of one for which the drafter was asked, with its time, which is the last."""
         if self._is_fixed:
             return
-        plain = tokens / batch * self._costs[batch.bit_length()].at(batch, self._row_seconds or 0.0)
-        self._trial = [total + new for total, new in zip(self._trial, (1, plain, seconds), strict=True)]
-        gain = self._trial[1] / self._trial[2]
-        if self._trial[0] >= (_TRIAL_STEPS if gain > _HOPELESS_GAIN else _HOPELESS_STEPS):
-            self._gain, self._trial = (self._gain + gain) / 2, [0, 0.0, 0.0]
-            if self._gain < 1 / _LEAST_GAIN:
-                self._gain, self._resting, self._rest = 1.0, self._rest, min(2 * self._rest, _LONGEST_REST)
-            elif gain > _LEAST_GAIN:
-                self._rest = _SHORTEST_REST
+        step = self._costs[batch.bit_length()].at(batch, self._row_seconds or 0.0)
+        plain = tokens / batch * step
+        self._credit = min(self._credit + plain - seconds, _MOST_CREDIT * step)
+        self._gain += (1 - _MEMORY) * (max(plain / seconds, 1.0) - self._gain)
+        self._guess_seconds += (guess_seconds - self._guess_seconds) / 4

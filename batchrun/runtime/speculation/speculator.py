@@ -133,7 +133,7 @@ class Speculator(Speculation):
         elif self._batch:
             self.pacer.note_step(self._batch, rows, now - self._drafted)
             if self._is_drafting:
-                self.pacer.note_gain(self._batch, self._tokens, now - self._started)
+                self.pacer.note_gain(self._batch, self._tokens, now - self._started, self._drafted - self._started)
         if self._trace and self._lines:  # In one write, since other workers append to the same file.
             os.write(self._trace.fileno(), "".join(f"{line}\n" for line in self._lines).encode())
             self._lines.clear()

@@ -172,7 +172,7 @@ def test_sampling_keeps_the_targets_distribution_and_a_broken_rule_would_show(ti
 
 def paced(batch, acceptance, drafter_seconds, steps=600):
     """On a made-up machine. Returns the tokens per second against plain steps, and the last draft's size."""
-    pacer = Pacer(24, is_fixed=False, guesses_are_free=not drafter_seconds)
+    pacer = Pacer(24, is_fixed=False)
     chance, tokens, seconds, size = random.Random(0), 0, 0.0, 0
     pacer.note_prefill(1000, 0.5)
     for _ in range(steps):
@@ -188,7 +188,7 @@ def paced(batch, acceptance, drafter_seconds, steps=600):
         cost = 0.012 + 0.0005 * (batch + size)
         pacer.note_step(batch, batch + size, cost)
         if is_drafting:
-            pacer.note_gain(batch, gained, cost := cost + drafter_seconds)
+            pacer.note_gain(batch, gained, cost := cost + drafter_seconds, drafter_seconds)
         tokens, seconds = tokens + gained, seconds + cost
     return tokens / seconds / (batch / (0.012 + 0.0005 * batch)), size / batch
 
@@ -197,13 +197,14 @@ def test_the_draft_size_follows_acceptance_and_cost():
     (good, large), (fair, small), (poor, _) = (paced(2, acceptance, 0.0001) for acceptance in (0.95, 0.5, 0.02))
     assert good > 4 and fair > 1.4 and poor > 0.97 and large > 3 * small > 0
     assert paced(200, 0.95, 0.0001) == (pytest.approx(1), 0)
-    assert paced(2, 0.5, drafter_seconds=0.03)[0] > 0.9
+    assert paced(2, 0.5, drafter_seconds=0.03)[0] > 0.98
 
 
-def test_free_guesses_are_made_where_rows_take_a_third_of_a_step_but_not_at_a_full_batch():
+def test_a_cheap_drafter_works_in_a_fuller_batch_than_a_dear_one_and_neither_loses_much():
     assert paced(12, 0.95, drafter_seconds=0)[0] > 1.7
-    assert paced(12, 0.02, drafter_seconds=0)[0] > 0.97
-    assert paced(12, 0.95, drafter_seconds=0.001) == (pytest.approx(1), 0)
+    assert paced(12, 0.02, drafter_seconds=0)[0] > 0.98
+    assert paced(12, 0.95, drafter_seconds=0.001)[0] > 1.7
+    assert 0.98 < paced(12, 0.95, drafter_seconds=0.05)[0] < 1.05
     assert paced(200, 0.95, drafter_seconds=0) == (pytest.approx(1), 0)
 
 

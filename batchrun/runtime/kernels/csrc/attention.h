@@ -1,27 +1,28 @@
 // Attention over the token tree, with an online softmax in fp32.
 //
-// A query is one row of the step under one query head. A tile is up to TILE consecutive queries of one key-value head,
-// and goes once through each segment that any of them can see.
-//  - Where many of its queries see a segment, queries lie along the vector lanes. Keys are then used as the cache holds
-//    them, and the softmax needs no sum across lanes.
-//  - Where few do, as in a sequence's own generated tokens, the head dimension lies along the lanes.
-// Each way keeps its own running softmax, and the two are merged at the end.
+// A query is one row of the step under one query head. Its keys are taken in blocks that start at multiples of
+// KEY_BLOCK along its path, wherever the tree branches, and every query meets a block with the same arithmetic. So its
+// result depends on its own keys alone. A block belongs to the segment in which it ends, and gathers its start from the
+// segments above. A tile of adjacent queries rearranges each block once for all of them that see it.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 
-#include "amx.h"
+#include "product.h"
 
-constexpr int TILE_VECTORS = WIDTH == 16 ? 4 : 3;  // As many as leave four rows of sums in registers.
-constexpr int TILE = TILE_VECTORS * WIDTH;
-constexpr int KEY_BLOCK = 64;
+constexpr int KEY_BLOCK = 64, BLOCK_VECTORS = KEY_BLOCK / WIDTH;
 constexpr int MAX_HEAD_DIM = 256;
-constexpr int FEW_QUERIES = WIDTH / 2;
+constexpr int MOST_TILE_QUERIES = 384, TILES_PER_THREAD = 6;
 constexpr float NO_SCORE = -1e30f;  // Finite, so that the difference of two is not NaN.
+constexpr float HEADROOM = 16;      // Weights may grow by so many powers of two before earlier sums are scaled down.
 
 struct Segment {  // As in step.py.
   int32_t row_start, own_end, row_end, slot, position, length;
+};
+
+struct Link {
+  int parent;  // Or -1.
+  int start;   // The keys above it on its path. That is its position, unless the cache is pruned.
 };
 
 template <class T>
@@ -38,76 +39,62 @@ struct AttentionInputs {
   float score_cap;  // Or 0.
 };
 
-// finish(i, v, sum over k of a[i * row_stride + k * depth_stride] * b[k][v]), for i < rows and v < VECTORS.
-template <class T, int VECTORS, class Finish>
-inline void multiply(const Word* a, int rows, int row_stride, int depth_stride, const Word* b, int depth, Finish finish) {
-  constexpr int ROWS = VECTORS == 1 ? 8 : 4;
-  for (int first = 0; first < rows; first += ROWS) {
-    const Word* row[ROWS];
-    for (int i = 0; i < ROWS; i++) row[i] = a + std::min(first + i, rows - 1) * row_stride;
-    Floats sums[ROWS][VECTORS] = {};
-    for (int k = 0; k < depth; k++) {
-      Words column[VECTORS];
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) column[v] = load<Words>(b + k * TILE + v * WIDTH);
-#pragma GCC unroll 8
-      for (int i = 0; i < ROWS; i++) {
-        const Words word = row[i][k * depth_stride] + Words{};
-#pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++) sums[i][v] = dot<T>(sums[i][v], column[v], word);
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < ROWS; i++) {
-      if (first + i >= rows) break;
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) finish(first + i, v, sums[i][v]);
-    }
-  }
-}
+// Memory that is needed next, and is fetched a line at a time meanwhile: decoding is bound by it.
+struct Ahead {
+  const char *next, *end;
 
-// The same on the matrix units, where a is whole squares and its depth_stride 1.
-template <int VECTORS, class Finish>
-inline void multiply_on_amx(const Word* a, int rows, int row_stride, const Word* b, int depth, Finish finish) {
-  alignas(64) float sums[2 * amx::SIDE][TILE];
-  for (int first = 0; first < rows; first += 2 * amx::SIDE) {
-    const int count = std::min(rows - first, 2 * amx::SIDE);
-    const amx::Left left = {a + first * row_stride, row_stride, amx::SIDE};
-    with_constant<2>(amx::whole(count) / amx::SIDE, [&](auto squares) {
-      amx::multiply<squares.value, std::min(VECTORS, 2), TILE>(left, b, depth, sums[0], true, [] {});
-      if constexpr (VECTORS > 2)
-        amx::multiply<squares.value, VECTORS - 2, TILE>(left, b + 2 * WIDTH, depth, sums[0] + 2 * WIDTH, true, [] {});
-    });
-    for (int i = 0; i < count; i++) UNROLLED(v, VECTORS) finish(first + i, v, load<Floats>(sums[i] + v * WIDTH));
+  void fetch(int lines) {
+    for (; lines > 0 && next < end; lines--, next += 64) __builtin_prefetch(next, 0, 2);
   }
+};
+
+// Rows of `left` times [depth][KEY_BLOCK] words of `right`, set or added to the first vectors of [ROWS][KEY_BLOCK] sums.
+template <class T, int ROWS, int VECTORS, bool ADDS>
+__attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, const Word* right, int depth, float* target,
+                                             Ahead& ahead) {
+  Floats sums[ROWS][VECTORS];
+  UNROLLED(i, ROWS) UNROLLED(v, VECTORS) sums[i][v] = ADDS ? load<Floats>(target + i * KEY_BLOCK + v * WIDTH) : Floats{};
+  const auto add = [&] {
+    Words column[VECTORS];
+    UNROLLED(v, VECTORS) column[v] = load<Words>(right + v * WIDTH);
+    UNROLLED(i, ROWS) {
+      const Words word = left[i * stride] + Words{};
+      UNROLLED(v, VECTORS) sums[i][v] = dot<T>(sums[i][v], column[v], word);
+    }
+    left++, right += KEY_BLOCK;
+  };
+  const Word* end = left + depth;
+  for (; left < end && ahead.next < ahead.end; ahead.next += 128)
+    __builtin_prefetch(ahead.next, 0, 2), __builtin_prefetch(ahead.next + 64, 0, 2), add();
+  while (left < end) add();
+  UNROLLED(i, ROWS) UNROLLED(v, VECTORS) store(target + i * KEY_BLOCK + v * WIDTH, sums[i][v]);
 }
 
 template <class T>
 class Tile {
  public:
-  Tile(const AttentionInputs<T>& inputs, int kv_head, int first_query, int num_queries)
-      : in(inputs), dim(inputs.head_dim), words(dim / PER_WORD<T>), group(inputs.num_heads / inputs.num_kv_heads),
-        kv_head(kv_head), first_query(first_query), num_queries(num_queries), scale(LOG2_E / std::sqrt(float(dim))) {}
+  static constexpr int ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;  // The queries that meet a block together.
+
+  Tile(const AttentionInputs<T>& inputs, const Link* links, int kv_head, int first_query, int num_queries)
+      : in(inputs), links(links), dim(inputs.head_dim), words(dim / PER_WORD<T>), padded_words(amx::whole(words, WIDTH)),
+        vectors(padded_words * PER_WORD<T> / WIDTH), group(inputs.num_heads / inputs.num_kv_heads), kv_head(kv_head),
+        first_query(first_query), num_queries(num_queries), scale(LOG2_E / std::sqrt(float(dim))) {}
 
   void run() {
     const amx::Registers<ON_AMX<T>> registers;
     start();
-    for (int index = 0; index < in.num_segments; index++) {
-      const Segment& segment = in.segments[index];
-      const int begin = std::max(segment.row_start * group - first_query, 0);
-      const int end = std::min(segment.row_end * group - first_query, num_queries);
-      if (begin < end) cut_into_blocks(segment, begin, end);
-    }
-    advance(upcoming);
-    merge_and_store();
+    for (int index = 0; index < in.num_segments; index++) cut_into_blocks(index);
+    advance({});
+    for (int query = 0; query < num_queries; query++) finish(query);
   }
 
  private:
+  static constexpr int DEPTH = KEY_BLOCK / PER_WORD<T>;  // Of a block's weights, in words.
+
   struct Block {
-    const T *keys, *values;
-    int position, length;
-    int begin, end;  // The tile's queries that see the segment.
-    bool all_visible;
+    int segment, start, length;  // `start` counts along the path.
+    int begin, end;              // The tile's queries that see it.
+    bool is_all_seen;
   };
 
   int64_t offset_of(int query) const {
@@ -115,273 +102,234 @@ class Tile {
     return (int64_t(index / group) * in.num_heads + kv_head * group + index % group) * dim;
   }
 
+  // Outputs and values lie in panels of KEY_BLOCK columns. In bfloat16, a vector of even dimensions precedes one of odd.
+  float* output_at(int query, int v) const {
+    return outputs + (v / BLOCK_VECTORS * num_queries + query) * KEY_BLOCK + v % BLOCK_VECTORS * WIDTH;
+  }
+
   void start() {
-    for (int query = 0; query < TILE; query++) {
-      const int real = std::min(query, num_queries - 1);
-      const Word* source = reinterpret_cast<const Word*>(in.queries + offset_of(real));
-      for (int word = 0; word < words; word++) query_columns[word][query] = source[word];
-      position[query] = in.positions[(first_query + real) / group];
-      lane[query] = query;
-      many_peak[query] = few_peak[query] = NO_SCORE;
-      many_total[query] = few_total[query] = 0;
-    }
-    std::memset(many_output, 0, dim * sizeof many_output[0]);
-    std::memset(few_output, 0, num_queries * dim * sizeof(float));
-  }
-
-  void cut_into_blocks(const Segment& segment, int begin, int end) {
-    const auto [earliest, latest] = std::minmax_element(position + begin, position + end);
-    const int first_key = std::max(*earliest - in.window + 1 - segment.position, 0);
-    const int end_key = std::min(*latest + 1 - segment.position, segment.length);
-    for (int key = first_key; key < end_key; key += KEY_BLOCK) {
-      const int64_t offset = (kv_head * in.num_slots + segment.slot + key) * dim;
-      const int start = segment.position + key, length = std::min(KEY_BLOCK, end_key - key);
-      const bool all_visible = start + length - 1 <= *earliest && start > *latest - in.window;
-      advance({in.keys + offset, in.values + offset, start, length, begin, end, all_visible});
+    const int num_outputs = amx::whole(vectors * WIDTH, KEY_BLOCK) * num_queries;
+    queries = scratch<Word, 4>((num_queries + ROWS) * padded_words), outputs = scratch<float, 5>(num_outputs);
+    std::memset(outputs, 0, num_outputs * sizeof(float));
+    for (int query = 0; query < num_queries; query++) {
+      const T* source = in.queries + offset_of(query);
+      for (int word = 0; word < words; word += WIDTH) store(queries + query * padded_words + word, words_of(source, word));
+      position[query] = in.positions[(first_query + query) / group];
+      peak[query] = NO_SCORE, total[query] = Floats{};
     }
   }
 
-  // Works one block behind, so that the next can be fetched meanwhile: decoding is bound by memory.
+  Floats words_of(const T* row, int first) const { return load_some(reinterpret_cast<const float*>(row) + first, words - first); }
+
+  void cut_into_blocks(int index) {
+    const Segment& segment = in.segments[index];
+    const int begin = std::max(segment.row_start * group - first_query, 0);
+    const int end = std::min(segment.row_end * group - first_query, num_queries);
+    if (begin >= end) return;
+    const int shift = links[index].start - segment.position, end_key = links[index].start + segment.length;
+    int own_end = begin;  // Own queries come first, by position.
+    while (own_end < end && position[own_end] + shift < end_key) own_end++;
+    const auto [lowest, highest] = std::minmax_element(position + begin, position + end);
+    const int earliest = *lowest + shift - in.window + 1;
+    for (int start = std::max(links[index].start, earliest) / KEY_BLOCK * KEY_BLOCK, from = begin; start < end_key; start += KEY_BLOCK) {
+      while (from < own_end && position[from] + shift < start) from++;
+      const int until = start + KEY_BLOCK <= end_key ? end : own_end;
+      const int last = until > own_end || from == until ? end_key : position[until - 1] + shift + 1;
+      const bool is_all_seen = start + KEY_BLOCK - 1 <= *lowest + shift && *highest + shift - start < in.window;
+      if (from < until) advance({index, start, std::min(last - start, KEY_BLOCK), from, until, is_all_seen});
+    }
+  }
+
+  // Works one block behind, so that the next can be fetched meanwhile.
   void advance(Block next) {
     const Block block = std::exchange(upcoming, next);
     if (block.length == 0) return;
-    if (block.end - block.begin <= FEW_QUERIES && words % WIDTH == 0) {
-      for (int query = block.begin; query < block.end; query += 4)
-        with_constant<4>(block.end - query, [&](auto count) { attend_few<count.value>(block, query); });
-    } else {
-      with_constant<TILE_VECTORS>((block.end - 1) / WIDTH - block.begin / WIDTH + 1,
-                                  [&](auto count) { attend_many<count.value>(block); });
-    }
-  }
-
-  template <int VECTORS>
-  void attend_many(const Block& block) {
-    const int begin = block.begin, end = block.end;
-    const int base = begin / WIDTH * WIDTH;
-    const bool is_on_amx = ON_AMX<T> && words % amx::SIDE == 0;
-    const auto keep_score = [&](int key, int v, Floats sum) { store(&scores[key][base + v * WIDTH], sum); };
-    const Word *keys = reinterpret_cast<const Word*>(block.keys), *queries = &query_columns[0][base];
-    if (!is_on_amx) multiply<T, VECTORS>(keys, block.length, words, 1, queries, words, keep_score);
-    else if constexpr (ON_AMX<T>) multiply_on_amx<VECTORS>(key_squares(block), block.length, words, queries, words, keep_score);
-    Floats decay[VECTORS];
-    Ints active[VECTORS];
-    for (int v = 0; v < VECTORS; v++) {
-      const int at = base + v * WIDTH;
-      active[v] = (load<Ints>(lane + at) >= begin) & (load<Ints>(lane + at) < end);
-      if (in.score_cap)
-        for (int key = 0; key < block.length; key++) store(&scores[key][at], capped(load<Floats>(&scores[key][at])));
-      if (!block.all_visible) hide_unseen_keys(block, at);
-      decay[v] = weigh(block.length, at, active[v]);
-    }
-    const auto add_output = [&](int d, int v, Floats sum) {
-      float* target = &many_output[d][base + v * WIDTH];
-      const Floats old = load<Floats>(target);
-      store(target, active[v] ? old * decay[v] + sum : old);
+    const int skipped = std::max(links[next.segment].start - next.start, 0);
+    const auto ahead_in = [&](const T* cache) {
+      const T* first = cache + place_of(next.segment, next.start + skipped);
+      return Ahead{reinterpret_cast<const char*>(first), reinterpret_cast<const char*>(first + std::max(next.length - skipped, 0) * dim)};
     };
-    const int depth = (block.length + PER_WORD<T> - 1) / PER_WORD<T>;
-    if (!is_on_amx) {
-      multiply<T, VECTORS>(value_words(block), dim, 1, dim, &weights[0][base], depth, add_output);
-    } else if constexpr (ON_AMX<T>) {
-      std::memset(weights + depth, 0, (amx::whole(depth) - depth) * sizeof weights[0]);
-      multiply_on_amx<VECTORS>(value_squares(block), dim, KEY_BLOCK / 2, &weights[0][base], amx::whole(depth), add_output);
+    Ahead next_keys = ahead_in(in.keys), next_values = ahead_in(in.values);
+    gather(block, next_keys);
+    // Groups differ by one query at most, since a thin one would wait on its own sums.
+    const int count = block.end - block.begin, num_groups = (count + ROWS - 1) / ROWS;
+    for (int at = 0; at < num_groups; at++)
+      attend(block, block.begin + count * at / num_groups, block.begin + count * (at + 1) / num_groups, next_values);
+  }
+
+  int64_t place_of(int segment, int key) const {
+    return (kv_head * in.num_slots + in.segments[segment].slot + key - links[segment].start) * dim;
+  }
+
+  // Keys as [word][key], and values as [word of keys][dimension]. Both are padded with the last key, which gets no weight.
+  void gather(const Block& block, Ahead& ahead) {
+    int64_t places[KEY_BLOCK];
+    for (int key = block.length - 1, segment = block.segment; key >= 0; key--) {
+      while (block.start + key < links[segment].start) segment = links[segment].parent;
+      places[key] = place_of(segment, block.start + key);
     }
-  }
-
-  // A square that the block does not fill could reach past the cache's end.
-  const Word* key_squares(const Block& block) {
-    if (block.length % amx::SIDE == 0) return reinterpret_cast<const Word*>(block.keys);
-    return static_cast<Word*>(std::memcpy(rearranged, block.keys, block.length * words * 4));
-  }
-
-  // The block's values as [dim][KEY_BLOCK / 2] words, each a key's and the next's, padded with zeros to whole squares.
-  const Word* value_squares(const Block& block) {
-    const Word* values = reinterpret_cast<const Word*>(block.values);
-    for (int first = 0; first < block.length; first += 2 * WIDTH) {
+    std::fill(places + block.length, places + KEY_BLOCK, places[block.length - 1]);
+    for (int first = 0; first < block.length; first += WIDTH) {
       for (int word = 0; word < words; word += WIDTH) {
-        const auto of_key = [&](int key) { return key < block.length ? load<Words>(values + key * words + word) : Words{}; };
-        UNROLLED(half, 2) {
-          Floats pairs[WIDTH];
-          UNROLLED(i, WIDTH) {
-            const Words even = of_key(first + 2 * i), odd = of_key(first + 2 * i + 1);
-            pairs[i] = (Floats)(half ? (even >> 16) | (odd & 0xffff0000) : (even & 0xffff) | (odd << 16));
-          }
-          transpose(pairs);
-          UNROLLED(i, WIDTH) store(rearranged + (2 * (word + i) + half) * (KEY_BLOCK / 2) + first / 2, pairs[i]);
-        }
+        Floats square[WIDTH];
+        if (word + WIDTH <= words) UNROLLED(i, WIDTH) square[i] = load<Floats>(in.keys + places[first + i] + word * PER_WORD<T>);
+        else for (int i = 0; i < WIDTH; i++) square[i] = words_of(in.keys + places[first + i], word);
+        ahead.fetch(WIDTH * WIDTH / 32);
+        transpose(square);
+        UNROLLED(i, WIDTH) store(&keys[word + i][first], square[i]);
       }
     }
-    return rearranged;
-  }
-
-  // Of products that `scale` has yet to be applied to.
-  Floats capped(Floats products) const {
-    const float cap = in.score_cap * LOG2_E / scale;
-    return cap - 2 * cap / one_plus_exp(products * (2 / cap));
-  }
-
-  void hide_unseen_keys(const Block& block, int at) {
-    for (int key = 0; key < block.length; key++) {
-      const Ints distance = load<Ints>(position + at) - (block.position + key);
-      store(&scores[key][at], (distance >= 0) & (distance < in.window) ? load<Floats>(&scores[key][at]) : splat(-INFINITY));
-    }
-  }
-
-  // Turns one vector of queries' scores into weights. Returns the factor by which their earlier sums shrink.
-  Floats weigh(int num_keys, int at, Ints active) {
-    const Floats old_peak = load<Floats>(many_peak + at), old_total = load<Floats>(many_total + at);
-    Floats peak = splat(NO_SCORE);
-    const auto score_of = [&](int key) { return load<Floats>(&scores[std::min(key, num_keys - 1)][at]); };
-    for (int key = 0; key < num_keys; key += 4)  // In fours, since each step waits for the last.
-      peak = larger(peak, larger(larger(score_of(key), score_of(key + 1)), larger(score_of(key + 2), score_of(key + 3))));
-    peak = larger(old_peak, peak * scale);
-    Floats total = {};
-    const auto weight_of = [&](int key) {
-      const Floats weight = exp2_for<T>(load<Floats>(&scores[key][at]) * scale - peak);
-      total += weight;
-      return (Words)weight;
-    };
-    for (int key = 0; key < num_keys; key += PER_WORD<T>) {
-      Words word = weight_of(key);
-      if constexpr (PER_WORD<T> == 2) {
-        const Words next = key + 1 < num_keys ? weight_of(key + 1) : Words{};
-        word = as_pairs(word, next);
-      }
-      store(&weights[key / PER_WORD<T>][at], word);
-    }
-    const Floats decay = exp2(old_peak - peak);
-    store(many_peak + at, active ? peak : old_peak);
-    store(many_total + at, active ? old_total * decay + total : old_total);
-    return decay;
-  }
-
-  // The block's values as [keys / PER_WORD][dim] words: bfloat16 products pair each key with the next.
-  const Word* value_words(const Block& block) {
-    if constexpr (PER_WORD<T> == 1) {
-      return reinterpret_cast<const Word*>(block.values);
-    } else {
-      for (int key = 0; key < block.length; key += 2) {
-        const T* even = block.values + key * dim;
-        for (int d = 0; d < dim; d += WIDTH) {
-          const Words odd = key + 1 < block.length ? (Words)load_some(even + dim + d, dim - d) : Words{};
-          store(rearranged + key / 2 * dim + d, ((Words)load_some(even + d, dim - d) >> 16) | odd);
-        }
-      }
-      return rearranged;
-    }
-  }
-
-  template <int QUERIES>
-  void attend_few(const Block& block, int first) {
-    alignas(64) float weight[QUERIES][KEY_BLOCK];
-    float decay[QUERIES];
-    for (int i = 0; i < QUERIES; i++) decay[i] = weigh_one(block, first + i, weight[i]);
-    const Word *values = reinterpret_cast<const Word*>(block.values);
-    const Word *next_keys = reinterpret_cast<const Word*>(upcoming.keys);
-    const Word *next_values = reinterpret_cast<const Word*>(upcoming.values);
     for (int word = 0; word < words; word += WIDTH) {
-      Floats sums[QUERIES][PER_WORD<T>] = {};
-      const int fetched = word * upcoming.length;
-      for (int key = 0; key < std::max(block.length, upcoming.length); key++) {
-        if (key < upcoming.length) {
-          __builtin_prefetch(next_keys + fetched + key * WIDTH, 0, 2);
-          __builtin_prefetch(next_values + fetched + key * WIDTH, 0, 2);
+      const int column = word * PER_WORD<T>;
+      for (int k = 0; k < depth_of(block.length); k++) {
+        Word* target = &values[column / KEY_BLOCK][k][column % KEY_BLOCK];
+        const Words first = (Words)words_of(in.values + places[k * PER_WORD<T>], word);
+        if constexpr (PER_WORD<T> == 1) {
+          store(target, first);
+        } else {
+          const Words second = (Words)words_of(in.values + places[2 * k + 1], word);
+          store(target, (first & 0xffff) | (second << 16));
+          store(target + WIDTH, (first >> 16) | (second & 0xffff0000));
         }
-        if (key >= block.length) continue;
-        const Words value = load<Words>(values + key * words + word);
-        for (int i = 0; i < QUERIES; i++) {
-          if constexpr (PER_WORD<T> == 1) {
-            sums[i][0] += (Floats)value * weight[i][key];
-          } else {
-            sums[i][0] += (Floats)(value << 16) * weight[i][key];
-            sums[i][1] += (Floats)(value & 0xffff0000) * weight[i][key];
-          }
-        }
-      }
-      for (int i = 0; i < QUERIES; i++) {
-        if constexpr (PER_WORD<T> == 2) interleave(sums[i][0], sums[i][1], LANES);
-        for (int part = 0; part < PER_WORD<T>; part++) {
-          float* target = few_output + (first + i) * dim + word * PER_WORD<T> + part * WIDTH;
-          store(target, load<Floats>(target) * decay[i] + sums[i][part]);
-        }
+        ahead.fetch(1);
       }
     }
   }
 
-  // One query's weights for a block, padded with zeros to whole vectors. Returns the decay of its earlier sums.
-  float weigh_one(const Block& block, int query, float* weight) {
-    const Word* source = reinterpret_cast<const Word*>(in.queries + offset_of(query));
-    const Word* keys = reinterpret_cast<const Word*>(block.keys);
-    Floats peaks = splat(few_peak[query]);
-    for (int first = 0; first < block.length; first += WIDTH) {
-      Floats sums[WIDTH] = {};
-      for (int word = 0; word < words; word += WIDTH) {
-        const Words part = load<Words>(source + word);
-#pragma GCC unroll 16
-        for (int i = 0; i < WIDTH; i++)
-          sums[i] = dot<T>(sums[i], part, load<Words>(keys + std::min(first + i, block.length - 1) * words + word));
-      }
-      const Ints key = load<Ints>(lane) + first, distance = position[query] - block.position - key;
-      const Ints visible = (key < block.length) & (distance >= 0) & (distance < in.window);
-      const Floats products = in.score_cap ? capped(sum_each(sums)) : sum_each(sums);
-      const Floats score = visible ? products * scale : splat(-INFINITY);
-      store(weight + first, score);
-      peaks = larger(peaks, score);
-    }
-    const float peak = largest_of(peaks), decay = exp2(splat(few_peak[query] - peak))[0];
-    Floats totals = {};
-    for (int first = 0; first < block.length; first += WIDTH) {
-      const Floats part = exp2(load<Floats>(weight + first) - peak);
-      store(weight + first, part);
-      totals += part;
-    }
-    few_peak[query] = peak;
-    few_total[query] = few_total[query] * decay + sum_of(totals);
-    return decay;
+  static int depth_of(int num_keys) { return amx::whole((num_keys + PER_WORD<T> - 1) / PER_WORD<T>, ON_AMX<T> ? amx::SIDE : 1); }
+
+  // Keys that none of the queries sees are left out. They would only add zeros.
+  void attend(const Block& block, int begin, int end, Ahead& ahead) {
+    const int rows = end - begin, origin = block.start + in.segments[block.segment].position - links[block.segment].start;
+    const int length = block.is_all_seen ? KEY_BLOCK : std::min(*std::max_element(position + begin, position + end) - origin + 1, block.length);
+    multiply<false>(queries + begin * padded_words, padded_words, rows, keys[0], ON_AMX<T> ? padded_words : words,
+                    (length + WIDTH - 1) / WIDTH, scores[0], ahead);
+    if (in.score_cap) cap_scores(rows, length);
+    if (block.is_all_seen) weigh<false>(begin, rows, origin, length);
+    else weigh<true>(begin, rows, origin, length);
+    for (int v = 0; v < vectors; v += BLOCK_VECTORS)
+      multiply<true>(weights[0], DEPTH, rows, values[v / BLOCK_VECTORS][0], depth_of(length),
+                     std::min(vectors - v, BLOCK_VECTORS), output_at(begin, v), ahead);
   }
 
-  void merge_and_store() {
-    for (int first = 0; first < num_queries; first += WIDTH) merge_and_store(first, std::min(WIDTH, num_queries - first));
+  template <bool ADDS>
+  void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int count, float* target, Ahead& ahead) {
+    if constexpr (ON_AMX<T>) {
+      // Whole squares would reach the sums of other queries, so those are added afterwards.
+      float* sums = scores[0];
+      for (int v = 0; v < count; v += 2)
+        with_constant<2>(amx::whole(rows) / amx::SIDE, [&](auto high) {
+          with_constant<2>(count - v, [&](auto wide) {
+            amx::multiply<high.value, wide.value, KEY_BLOCK>({left, stride, amx::SIDE}, right + v * WIDTH, depth,
+                                                             sums + v * WIDTH, true, [&] { ahead.fetch(16); });
+          });
+        });
+      for (int i = 0; ADDS && i < rows; i++)
+        for (int at = i * KEY_BLOCK; at < i * KEY_BLOCK + count * WIDTH; at += WIDTH)
+          store(target + at, load<Floats>(target + at) + load<Floats>(sums + at));
+    } else {
+      // Few rows leave registers for more columns, which keeps enough sums under way.
+      with_constant<ROWS>(rows, [&](auto high) {
+        constexpr int WIDE = WIDTH == 16 ? PANEL_VECTORS : high.value <= 2 ? 4 : PANEL_VECTORS;
+        for (int v = 0; v < count; v += WIDE)
+          with_constant<WIDE>(count - v, [&](auto wide) {
+            multiply_rows<T, high.value, wide.value, ADDS>(left, stride, right + v * WIDTH, depth, target + v * WIDTH, ahead);
+          });
+      });
+    }
   }
 
-  void merge_and_store(int first, int count) {
-    const Floats of_many = load<Floats>(many_peak + first), of_few = load<Floats>(few_peak + first);
-    const Floats many = exp2(of_many - larger(of_many, of_few)), few = exp2(of_few - larger(of_many, of_few));
-    const Floats normaliser = 1 / (many * load<Floats>(many_total + first) + few * load<Floats>(few_total + first));
-    T* targets[WIDTH];
-    for (int i = 0; i < count; i++) targets[i] = in.output + offset_of(first + i);
-    for (int d = 0; d < dim; d += WIDTH) {
-      Floats rows[WIDTH];
-      UNROLLED(i, WIDTH) rows[i] = load<Floats>(&many_output[std::min(d + i, dim - 1)][first]) * many;
-      transpose(rows);
-      for (int i = 0; i < count; i++) {
-        const Floats sum = rows[i] + load_some(few_output + (first + i) * dim + d, dim - d) * few[i];
-        store_some(targets[i] + d, sum * normaliser[i], dim - d);
+  // Turns scores into weights. `origin` is the position of the block's first key.
+  template <bool IS_PARTIAL>
+  __attribute__((noinline)) void weigh(int begin, int rows, int origin, int length) {
+    const int count = IS_PARTIAL ? (length + WIDTH - 1) / WIDTH : BLOCK_VECTORS;
+    const Floats factor = splat(scale);
+    for (int row = 0; row < rows; row++) {
+      Floats largest = splat(NO_SCORE);
+      for (int v = 0; v < count; v++) {
+        Floats score = load<Floats>(&scores[row][v * WIDTH]);
+        if constexpr (IS_PARTIAL) {
+          const Words distance = (Words)(position[begin + row] - origin - v * WIDTH - lane_numbers(LANES));
+          store(&scores[row][v * WIDTH], score = distance < uint32_t(in.window) ? score : splat(-INFINITY));
+        }
+        largest = larger(largest, score);
       }
+      largest *= factor;
+      if (any_above(largest, peak[begin + row] + HEADROOM)) raise_peak(begin + row, largest_of(largest));
+    }
+    for (int row = 0; row < rows; row++) {
+      const Floats lowered = splat(-peak[begin + row]);
+      Floats own[BLOCK_VECTORS], sum = total[begin + row];
+      UNROLLED(v, BLOCK_VECTORS)
+        sum += own[v] = v < count ? exp2_for<T>(fused(load<Floats>(&scores[row][v * WIDTH]), factor, lowered)) : Floats{};
+      total[begin + row] = sum;
+      UNROLLED(v, BLOCK_VECTORS / PER_WORD<T>) store_several(reinterpret_cast<T*>(&weights[row][v * WIDTH]), own + v * PER_WORD<T>);
+    }
+  }
+
+  __attribute__((noinline)) void raise_peak(int query, float higher) {
+    const float before = std::exchange(peak[query], higher);
+    if (before == NO_SCORE) return;
+    const Floats decay = exp2(splat(before - higher));
+    total[query] *= decay;
+    for (int v = 0; v < vectors; v++) store(output_at(query, v), load<Floats>(output_at(query, v)) * decay);
+  }
+
+  void cap_scores(int rows, int length) {
+    const float cap = in.score_cap * LOG2_E / scale;  // `scale` has yet to be applied.
+    for (int row = 0; row < rows; row++)
+      for (float* at = scores[row]; at < scores[row] + length; at += WIDTH)
+        store(at, cap - 2 * cap / one_plus_exp(load<Floats>(at) * (2 / cap)));
+  }
+
+  void finish(int query) {
+    const float normaliser = 1 / sum_of(total[query]);
+    T* target = in.output + offset_of(query);
+    for (int v = 0; v < vectors; v += PER_WORD<T>) {
+      Floats parts[PER_WORD<T>];
+      UNROLLED(part, PER_WORD<T>) parts[part] = load<Floats>(output_at(query, v + part)) * normaliser;
+      if constexpr (PER_WORD<T> == 2) interleave(parts[0], parts[1], LANES);
+      UNROLLED(part, PER_WORD<T>)
+        if (const int at = (v + part) * WIDTH; at < dim) store_some(target + at, parts[part], dim - at);
     }
   }
 
   const AttentionInputs<T>& in;
-  const int dim, words, group, kv_head, first_query, num_queries;
+  const Link* links;
+  const int dim, words, padded_words, vectors, group, kv_head, first_query, num_queries;
   const float scale;
   Block upcoming = {};
-  alignas(64) int32_t lane[TILE], position[TILE];
-  alignas(64) float many_peak[TILE], many_total[TILE], few_peak[TILE], few_total[TILE];
-  alignas(64) Word query_columns[MAX_HEAD_DIM / PER_WORD<T>][TILE];
-  alignas(64) float scores[KEY_BLOCK][TILE];
-  alignas(64) Word weights[KEY_BLOCK / PER_WORD<T>][TILE];
-  alignas(64) Word rearranged[KEY_BLOCK / 2 * MAX_HEAD_DIM + WIDTH];
-  alignas(64) float many_output[MAX_HEAD_DIM][TILE];
-  alignas(64) float few_output[TILE * MAX_HEAD_DIM];
+  Word* queries;
+  float* outputs;
+  int32_t position[MOST_TILE_QUERIES];
+  float peak[MOST_TILE_QUERIES];
+  Floats total[MOST_TILE_QUERIES];  // A lane for each of a vector's keys.
+  alignas(64) Word keys[MAX_HEAD_DIM / PER_WORD<T>][KEY_BLOCK];
+  alignas(64) Word values[MAX_HEAD_DIM / KEY_BLOCK][DEPTH][KEY_BLOCK];
+  alignas(64) float scores[ROWS][KEY_BLOCK];
+  alignas(64) Word weights[ROWS][DEPTH];
 };
+
+// Segments come depth first, so one's parent is the latest whose rows hold its own.
+inline std::vector<Link> links_of(const Segment* segments, int count) {
+  std::vector<Link> links(count);
+  for (int index = 0; index < count; index++) {
+    int parent = index - 1;
+    while (parent >= 0 && segments[parent].row_end <= segments[index].row_start) parent = links[parent].parent;
+    links[index] = {parent, parent < 0 ? 0 : links[parent].start + segments[parent].length};
+  }
+  return links;
+}
 
 template <class T>
 void attend(const AttentionInputs<T>& in, int threads) {
-  const int num_queries = in.num_rows * (in.num_heads / in.num_kv_heads);
-  const int size = num_queries * in.num_kv_heads >= 2 * threads * TILE ? TILE : WIDTH;
-  const int num_tiles = (num_queries + size - 1) / size;
+  const std::vector<Link> links = links_of(in.segments, in.num_segments);
+  const int group = in.num_heads / in.num_kv_heads, num_queries = in.num_rows * group;
+  const int wanted = amx::whole(num_queries * in.num_kv_heads / (TILES_PER_THREAD * threads) + 1, group);
+  const int size = std::min(amx::whole(wanted, Tile<T>::ROWS), MOST_TILE_QUERIES), num_tiles = (num_queries + size - 1) / size;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int task = 0; task < num_tiles * in.num_kv_heads; task++) {
-    const int first = (num_tiles - 1 - task % num_tiles) * size;  // Late rows see the most keys, so they start first.
-    Tile<T>(in, task / num_tiles, first, std::min(size, num_queries - first)).run();
+    const int first = (num_tiles - 1 - task / in.num_kv_heads) * size;  // Late rows see the most keys, so they start first.
+    Tile<T>(in, links.data(), task % in.num_kv_heads, first, std::min(size, num_queries - first)).run();
   }
 }

@@ -42,7 +42,7 @@ void recur(const DeltaInputs& in, int head, int column) {
     for (int i = 0; i < in.key_dim; i++) {
       for (int v = 0; v < VECTORS; v++) {
         state[i * VECTORS + v] = span->source < 0 ? Floats{} : load<Floats>(stored(span->source, i, v));
-        recalled[v] += state[i * VECTORS + v] * keys[span->row_start * channels + i];
+        recalled[v] = fused(state[i * VECTORS + v], splat(keys[span->row_start * channels + i]), recalled[v]);
       }
     }
     for (int64_t row = span->row_start; row < span->row_end; row++) {
@@ -65,7 +65,7 @@ void recur(const DeltaInputs& in, int head, int column) {
           const Floats updated = state[i * VECTORS + v] * decay + write[v] * key[i];
           state[i * VECTORS + v] = updated;
           output[v] += updated * query[i];
-          recalled[v] += updated * next_key[i];
+          recalled[v] = fused(updated, splat(next_key[i]), recalled[v]);
         }
       }
       for (int v = 0; v < VECTORS; v++)

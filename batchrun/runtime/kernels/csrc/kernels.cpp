@@ -64,7 +64,11 @@ extern "C" void random_bits_int64(const Stream* streams, const Wide* jumps, uint
 extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }
 extern "C" int panel_width() { return PANEL; }
 
-#ifndef __AMX_BF16__  // The matrix units take no fp32.
+#ifdef __AMX_BF16__  // The matrix units take no fp32, and a model in bfloat16 needs it only for a few small products.
+extern "C" void multiply_float32(int threads, const float* inputs, const Matrix* matrix, float* output, int rows) {
+  Product<Alike<float>, float>{reinterpret_cast<const Word*>(inputs), *matrix, output, rows}.run(threads);
+}
+#else
 EXPORT_KERNELS(float, float32)
 #endif
 #ifdef __AVX512BF16__

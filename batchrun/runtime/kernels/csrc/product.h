@@ -70,10 +70,14 @@ inline const Word* in_squares(const Word* inputs, int rows, int64_t words, int t
 
 template <class Arithmetic, int ROWS>
 __attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*totals)[PANEL_VECTORS], bool is_first) {
-  Sums<ROWS> sums;
-  UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) sums[i][v] = is_first ? Floats{} : totals[i][v];
-  Arithmetic::add(sums, operands);
-  UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) totals[i][v] = sums[i][v];
+  if constexpr (std::is_same_v<Arithmetic, Integers>) {
+    Integers::add<ROWS>(totals, operands, is_first);
+  } else {
+    Sums<ROWS> sums;
+    UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) sums[i][v] = is_first ? Floats{} : totals[i][v];
+    Arithmetic::add(sums, operands);
+    UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) totals[i][v] = sums[i][v];
+  }
 }
 
 template <class Arithmetic, class T>
@@ -148,11 +152,11 @@ struct Product {
             turns,
             reinterpret_cast<const char*>(chunk + words * PANEL) + next_bytes / num_tiles * tile,  // Its share.
             next_bytes / num_tiles / turns + 1};
+        for (int64_t row = first_row; left == 0 && row < first_row + num_rows; row++) {
+          const T* place = output + row * matrix.width + panel * matrix.panel_outputs();
+          for (int at = 0; at < matrix.panel_outputs(); at += 64 / sizeof(T)) __builtin_prefetch(place + at, 1);
+        }
         if constexpr (USES_AMX) {
-          for (int64_t row = first_row; left == 0 && row < first_row + num_rows; row++) {
-            const T* place = output + row * matrix.width + panel * matrix.panel_outputs();
-            for (int at = 0; at < matrix.panel_outputs(); at += 64 / sizeof(T)) __builtin_prefetch(place + at, 1);
-          }
           float* sums = reinterpret_cast<float*>(totals + tile * ROWS);
           (num_rows > amx::SIDE ? add_on_amx<2> : add_on_amx<1>)(sums, operands, done == 0);
         } else {
@@ -174,7 +178,7 @@ struct Product {
       if (matrix.scales) sums[v] *= load<Floats>(matrix.scales + panel * PANEL + v * WIDTH);
       if (matrix.bias) sums[v] += load<Floats>(matrix.bias + panel * PANEL + v * WIDTH);
     }
-    if (matrix.gate) UNROLLED(v, PANEL_VECTORS / 2) sums[v] = activated(sums[v], matrix.gate) * sums[v + PANEL_VECTORS / 2];
+    if (matrix.gate) UNROLLED(v, PANEL_VECTORS / 2) sums[v] = activated<T>(sums[v], matrix.gate) * sums[v + PANEL_VECTORS / 2];
     const int first = panel * matrix.panel_outputs(), count = std::min(matrix.panel_outputs(), matrix.width - first);
     UNROLLED(v, PANEL_VECTORS)
       if (v * WIDTH < count) store_some(output + row * matrix.width + first + v * WIDTH, sums[v], count - v * WIDTH);

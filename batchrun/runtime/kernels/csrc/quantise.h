@@ -1,13 +1,16 @@
 // Turns rows of activations into groups of 8-bit integers. dynamic_int8.py defines it, and this gives the same bits.
 #pragma once
 
-#include <memory>
-
 #include "product.h"
 
 constexpr int MIXING_STAGES = WIDTH == 16 ? 2 : 3;  // Between vectors, for blocks of 64.
 
-typedef int8_t NarrowInts __attribute__((vector_size(WIDTH)));
+typedef Narrow NarrowInts __attribute__((vector_size(WIDTH * sizeof(Narrow))));
+
+template <int... LANE>
+inline Floats in_stored_order(Floats values, std::integer_sequence<int, LANE...>) {
+  return sizeof(Narrow) == 1 ? values : shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + LANE % 4 / 2)...>(values, values);
+}
 
 // Lanes that are DISTANCE apart become their sum and their difference.
 template <int DISTANCE, int... LANE>
@@ -42,7 +45,7 @@ inline void quantise_group(const T* inputs, const float* balance, int count, Gro
   const float factor = 1 / group.scale;
   Words totals = {};
   UNROLLED(v, VECTORS) {
-    const Ints rounded = nearest(values[v] * factor);
+    const Ints rounded = nearest(in_stored_order(values[v], LANES) * factor);
     totals += (Words)rounded;
     store(group.values + v * WIDTH, __builtin_convertvector(rounded, NarrowInts));
   }
@@ -55,10 +58,10 @@ template <class T>
 void multiply_int8(const T* inputs, const Matrix& matrix, T* output, int rows, int threads) {
   const int depth = matrix.depth;
   const int64_t num_groups = (depth + GROUP - 1) / GROUP;
-  const std::unique_ptr<Group[]> groups(new Group[rows * num_groups]);
+  Group* groups = scratch<Group, 6>(rows * num_groups);
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++)
     for (int at = 0; at < depth; at += GROUP)
       quantise_group(inputs + row * depth + at, matrix.balance + at, depth - at, groups[row * num_groups + at / GROUP]);
-  Product<Integers, T>{reinterpret_cast<const Word*>(groups.get()), matrix, output, rows}.run(threads);
+  Product<Integers, T>{reinterpret_cast<const Word*>(groups), matrix, output, rows}.run(threads);
 }

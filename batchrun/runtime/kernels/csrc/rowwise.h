@@ -11,8 +11,9 @@ enum Gate { UNGATED, SILU, GELU };  // As in panels.py.
 
 inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
 
+template <class T>  // Of the result.
 inline Floats activated(Floats x, int gate) {
-  return gate == SILU ? silu(x) : x / one_plus_exp(x * (x * x * -0.07135481627f - 1.595769122f));  // GELU's tanh form.
+  return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));  // GELU's tanh form.
 }
 
 template <class T>
@@ -45,7 +46,7 @@ void gate(const T* gate_up, T* output, int rows, int size, int kind, int threads
   for (int64_t row = 0; row < rows; row++) {
     const T* source = gate_up + row * 2 * size;
     for (int i = 0; i < size; i += WIDTH) {
-      const Floats gated = activated(load_some(source + i, size - i), kind) * load_some(source + size + i, size - i);
+      const Floats gated = activated<T>(load_some(source + i, size - i), kind) * load_some(source + size + i, size - i);
       store_some(output + row * size + i, gated, size - i);
     }
   }

@@ -46,17 +46,25 @@ inline void store(void* target, Vector vector) {
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// a * b + c, rounded once. Left to choose, a compiler may fuse one copy of a loop and not another.
+#ifdef __AVX512F__
+inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#else
+inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#endif
+
 // sum + a * b, over the one or two values in each word.
 template <class T>
 inline Floats dot(Floats sum, Words a, Words b);
 
 template <>
 inline Floats dot<float>(Floats sum, Words a, Words b) {
-  return sum + (Floats)a * (Floats)b;
+  return fused((Floats)a, (Floats)b, sum);
 }
 
 inline Floats load_floats(const float* source) { return load<Floats>(source); }
 inline void store_floats(float* target, Floats values) { store(target, values); }
+inline void store_several(float* target, const Floats* values) { store(target, *values); }  // As many as fill a vector.
 
 #ifdef __AVX512BF16__
 template <>
@@ -69,27 +77,33 @@ inline Floats load_floats(const BFloat16* source) {
 }
 
 inline void store_floats(BFloat16* target, Floats values) { store(target, _mm512_cvtneps_pbh(values)); }
+inline void store_several(BFloat16* target, const Floats* values) { store(target, _mm512_cvtne2ps_pbh(values[1], values[0])); }
 #endif
 
 #ifdef __AVX512F__
 inline Floats look_up(Floats table, Words lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }  // Modulo WIDTH.
+inline bool any_above(Floats values, float bound) { return _mm512_cmp_ps_mask(values, splat(bound), _CMP_GT_OQ); }
 inline Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 #else
 inline Floats look_up(Floats table, Words lanes) { return _mm256_permutevar8x32_ps(table, (__m256i)lanes); }
+inline bool any_above(Floats values, float bound) { return _mm256_movemask_ps((Floats)(values > bound)); }
 inline Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
 
-// sum + a * b, over the four bytes in each word. Those of a are unsigned.
+// sum + a * b, over the four bytes in each word of a, which are unsigned. b is one word's four values, as they are stored.
 #ifdef __AVX512VNNI__
-constexpr bool HAS_BYTE_DOTS = true;
-inline Ints dot_bytes(Ints sum, Words a, Words b) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+typedef int8_t Narrow;
+inline Ints dot_bytes(Ints sum, Words a, const Word* b) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)(*b + Words{}));
+}
 #else
-constexpr bool HAS_BYTE_DOTS = false;
-inline Ints dot_bytes(Ints sum, Words a, Words b) {  // The older instruction for bytes would saturate.
-  const Shorts even = (Shorts)((Halves)b << 8) >> 8, odd = (Shorts)b >> 8;
-  return sum + dot_shorts((Shorts)(a & 0x00ff00ff), even) + dot_shorts((Shorts)((Halves)a >> 8), odd);
+typedef int16_t Narrow;  // The older instruction for bytes would saturate. These are stored in the order 0, 2, 1, 3.
+inline Ints dot_bytes(Ints sum, Words a, const Word* b) {
+  sum += dot_shorts((Shorts)(a & 0x00ff00ff), (Shorts)(b[0] + Words{}));
+  asm("" : "+v"(sum));  // Added up in another order, they would need more registers than there are.
+  return sum + dot_shorts((Shorts)((Halves)a >> 8), (Shorts)(b[1] + Words{}));
 }
 #endif
 
@@ -134,18 +148,19 @@ inline Floats exp2_for(Floats x) {
 
 #ifdef __AVX512BF16__
 template <>
-inline Floats exp2_for<BFloat16>(Floats x) {  // To a relative 1e-4.
-  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
-  const Floats power = ((0.07706704f * fraction + 0.22764499f) * fraction + 0.69511679f) * fraction + 1.0f;
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ), power, x);
+inline Floats exp2_for<BFloat16>(Floats x) {  // To a relative 1e-4. The instructions made for this are slower on AMD's.
+  const Floats rounder = splat(12582912.0f + 127.0f), shifted = x + rounder, fraction = x - (shifted - rounder);
+  const Floats power = ((0.05517166f * fraction + 0.24261113f) * fraction + 0.69326099f) * fraction + 0.99992807f;
+  return _mm512_maskz_mul_ps(_mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ), power, (Floats)((Words)shifted << 23));
 }
 #endif
 
 constexpr float LOG2_E = 1.44269504f;
 
+template <class T = float>
 inline Floats one_plus_exp(Floats x) {
   const Floats exponent = x * LOG2_E;
-  return 1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent);
+  return 1.0f + exp2_for<T>(exponent > 100.0f ? splat(100.0f) : exponent);
 }
 
 // Two floats as the bfloat16 values of one word, each rounded to the nearest.
@@ -177,6 +192,11 @@ inline void interleave(Floats& a, Floats& b, std::integer_sequence<int, LANE...>
 
 constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
 
+template <int... LANE>
+inline Ints lane_numbers(std::integer_sequence<int, LANE...>) {
+  return Ints{LANE...};
+}
+
 inline void transpose(Floats (&rows)[WIDTH]) {
   UNROLLED(round, __builtin_ctz(WIDTH)) {
     Floats next[WIDTH];
@@ -186,13 +206,6 @@ inline void transpose(Floats (&rows)[WIDTH]) {
 }
 
 inline Floats add_neighbours(Floats a, Floats b) { return alternate<0>(a, b, LANES) + alternate<1>(a, b, LANES); }
-
-// Lane i of the result is the sum of vectors[i], for WIDTH vectors.
-template <int COUNT = WIDTH>
-inline Floats sum_each(const Floats* vectors) {
-  if constexpr (COUNT == 1) return vectors[0];
-  else return add_neighbours(sum_each<COUNT / 2>(vectors), sum_each<COUNT / 2>(vectors + COUNT / 2));
-}
 
 inline float sum_of(Floats values) {
   for (int left = WIDTH; left > 1; left /= 2) values = add_neighbours(values, values);

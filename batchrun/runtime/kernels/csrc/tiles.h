@@ -46,7 +46,7 @@ struct Alike {
   static void add(Sums<ROWS>& sums, Operands in) {
 #pragma GCC unroll 2
     for (int k = 0; k < in.words; k++, in.advance()) {
-      if constexpr (PER_WORD<T> == 1) UNROLLED(line, PANEL / 16) __builtin_prefetch(in.weights + 4 * PANEL + 16 * line);
+      UNROLLED(line, PANEL / 16) __builtin_prefetch(in.weights + 4 * PANEL + 16 * line);
       Words column[PANEL_VECTORS];
       UNROLLED(v, PANEL_VECTORS) column[v] = load<Words>(in.weights + v * WIDTH);
       add_outer_product<T>(sums, in.inputs + k, in.row_words, column);
@@ -113,7 +113,7 @@ struct Widening {
 constexpr int GROUP = 128, GROUP_WORDS = GROUP / 4;  // As in dynamic_int8.py.
 
 struct Group {  // Of one row's quantised inputs.
-  int8_t values[GROUP];
+  Narrow values[GROUP];
   float scale;
   int32_t offset;  // The instruction wants one side unsigned, so weights are stored plus 128. This takes that off.
 };
@@ -121,27 +121,29 @@ struct Group {  // Of one row's quantised inputs.
 // Inputs in groups, and weights of 8 bits. A group's sum is an exact integer, the same on every processor.
 struct Integers {
   static constexpr int STRIDE = sizeof(Group) / 4;
-  static constexpr int MOST_ROWS = HAS_BYTE_DOTS ? PANEL_ROWS : 4, WIDENS_BY = 1;
+  static constexpr int MOST_ROWS = sizeof(Narrow) == 1 ? PANEL_ROWS : 4, WIDENS_BY = 1;
   static constexpr int input_words(int weight_words) { return (weight_words + GROUP_WORDS - 1) / GROUP_WORDS * STRIDE; }
 
+  // The registers are for the integers, so these sums stay in memory.
   template <int ROWS>
-  static void add(Sums<ROWS>& sums, Operands in) {
-    for (; in.words > 0; in.words -= GROUP_WORDS, in.inputs += STRIDE) {
+  static void add(Floats (*sums)[PANEL_VECTORS], Operands in, bool is_first) {
+    for (; in.words > 0; in.words -= GROUP_WORDS, in.inputs += STRIDE, is_first = false) {
       Ints exact[ROWS][PANEL_VECTORS];
       UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS) exact[i][v] = (Ints)(in.inputs[i * in.row_words + STRIDE - 1] + Words{});
       for (int k = 0, end = std::min(in.words, GROUP_WORDS); k < end; k++, in.advance()) {
         Words column[PANEL_VECTORS];
         UNROLLED(v, PANEL_VECTORS) column[v] = load<Words>(in.weights + v * WIDTH);
+        UNROLLED(i, ROWS) UNROLLED(v, PANEL_VECTORS)
+          exact[i][v] = dot_bytes(exact[i][v], column[v], in.inputs + i * in.row_words + k * sizeof(Narrow));
+      }
+      const auto keep = [&](auto earlier) {
         UNROLLED(i, ROWS) {
-          const Words word = in.inputs[i * in.row_words + k] + Words{};
-          UNROLLED(v, PANEL_VECTORS) exact[i][v] = dot_bytes(exact[i][v], column[v], word);
+          const Floats scale = (Floats)(in.inputs[i * in.row_words + STRIDE - 2] + Words{});
+          UNROLLED(v, PANEL_VECTORS) sums[i][v] = fused(__builtin_convertvector(exact[i][v], Floats), scale, earlier(i, v));
         }
-      }
-      UNROLLED(i, ROWS) {
-        const Floats scale = (Floats)(in.inputs[i * in.row_words + GROUP_WORDS] + Words{});
-        UNROLLED(v, PANEL_VECTORS) sums[i][v] += __builtin_convertvector(exact[i][v], Floats) * scale;
-      }
-      asm volatile("" : : "r"(sums) : "memory");  // The registers are for the integers.
+      };
+      if (is_first) keep([](int, int) { return Floats{}; });
+      else keep([&](int i, int v) { return sums[i][v]; });
     }
   }
 };

@@ -26,6 +26,7 @@ class _Adapter:
             return weights.take(f"{prefix}.{name}", *shape).to(kernels.device, torch.float32)
 
         rank, self._dtype = weights.outputs_of(f"{prefix}.down"), kernels.dtype
+        self._sigmoid = kernels.sigmoid
         self._norms = wide("x_norm.weight", hidden), wide("cond_norm.weight", hidden)
         halves = wide("down.weight", rank, 2 * hidden).to(kernels.dtype).chunk(2, 1)
         self._downs = [kernels.linear(half.contiguous(), None) for half in halves]
@@ -36,9 +37,11 @@ class _Adapter:
         self._condition = self._half(1, first_pass)
 
     def refined(self, entering: Tensor, leaving: Tensor) -> Tensor:
-        nudge = self._up(F.silu(self._half(0, entering) + self._condition))
+        inner = self._half(0, entering) + self._condition
+        nudge = self._up((inner * self._sigmoid(inner.float())).to(self._dtype))
         del self._condition
-        return entering.lerp_(leaving, self._layer_gate).add_(nudge, alpha=self._gate)
+        # A fused operation of PyTorch's may round a tensor's last few values differently.
+        return entering.add_((leaving - entering).mul_(self._layer_gate)).add_(nudge.float().mul_(self._gate))
 
     def _half(self, which: int, state: Tensor) -> Tensor:
         norm = self._norms[which]

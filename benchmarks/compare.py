@@ -1,9 +1,8 @@
-"""Times batchrun beside transformers and vLLM on the CPU, one engine at a time, on the same token ids."""
+"""Times batchrun beside its peers on the CPU, one engine at a time, on the same token ids."""
 
 import argparse
 import contextlib
 import json
-import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from batchrun.commands.render import render_job
 from batchrun.jobs.job import Job
 from benchmarks.limit import distinct_spans, matrix_rate, needed_flops
 from benchmarks.measure import (
+    ROOT,
     SMALL_MODEL,
     WORKLOAD_FOLDER,
     WORKLOADS,
@@ -27,9 +27,12 @@ from benchmarks.measure import (
     run_batchrun,
 )
 from benchmarks.peer_process import DTYPES, PeerProcess
+from benchmarks.peers import CACHE_GIB
 from benchmarks.vllm_environment import vllm_python
 
-PEERS = ["vllm-compiled", "vllm-eager", "transformers"]
+PEERS = ["vllm-compiled", "openvino", "llama.cpp", "transformers"]
+PEERS_IN_8_BITS = ["openvino", "llama.cpp"]
+ON_VLLM = "batchrun --engine vllm"
 
 Figures = dict[str, Any]
 
@@ -37,13 +40,11 @@ Figures = dict[str, Any]
 def shared_options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "vllm-eager"], default=PEERS)
     parser.add_argument("--precision", choices=DTYPES, default=native_precision())
     parser.add_argument("--cache-size", default="2GB", help="batchrun's")
-    parser.add_argument("--engine", choices=["batchrun", "vllm"], default="batchrun", help="batchrun's")
-    parser.add_argument("--flags", type=shlex.split, default=[], help="more for batchrun, as one argument")
-    environment = Path(__file__).parents[1] / ".venv-vllm"
-    parser.add_argument("--vllm-environment", type=Path, default=environment, metavar="FOLDER")
+    parser.add_argument("--on-vllm", action="store_true", help=f"also time {ON_VLLM}, with vLLM's cache size")
+    parser.add_argument("--peer-folder", type=Path, default=ROOT / ".peers", help="for their programs and models")
     return parser
 
 
@@ -57,6 +58,8 @@ def main(arguments: list[str] | None = None) -> None:
     if len(given.limit) not in (1, len(given.workloads)):
         parser.error("--limit takes one number, or one for each workload")
 
+    if given.precision == "int8-dynamic":
+        given.peers = [each for each in given.peers if each in PEERS_IN_8_BITS]
     manifests = [WORKLOAD_FOLDER / f"{each}.jsonl" if each in WORKLOADS else Path(each) for each in given.workloads]
     with tempfile.TemporaryDirectory() as scratch:
         jobs = list(zip(manifests, given.limit * len(manifests), strict=False))
@@ -73,24 +76,28 @@ def measure(
     """`jobs` are manifests and their limits. The engines take turns on each."""
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given.model))
-    figures, peers = {}, {}
+    figures, floating = {}, given.precision.replace("int8-dynamic", native_precision())
+    peers = {name: PeerProcess(name, given.model, given.precision, given.peer_folder) for name in given.peers}
     with contextlib.ExitStack() as stack:
-        for name in given.peers:
-            python = Path(sys.executable) if name == "transformers" else vllm_python(given.vllm_environment)
-            peers[name] = PeerProcess(python, name, given.model, given.precision)
-            stack.callback(peers[name].close)
-            peers[name].start(scratch)
+        for peer in peers.values():
+            stack.callback(peer.close)
+            peer.launch(scratch)
+        for peer in peers.values():
+            peer.wait_until_loaded(scratch)
         for manifest, limit in jobs:
             requests: list[Any] = list(render_job(Job((manifest,), given.model, limit=limit)))
             rendered, output = scratch / f"{manifest.stem}.jsonl", scratch / f"{manifest.stem}.results"
             rendered.write_text("".join(json.dumps(request) + "\n" for request in requests))
             found = figures[manifest.stem] = {"distinct_tokens": sum(map(len, distinct_spans(requests)))}
-            found["matrix_flops"] = matrix_rate("cpu", getattr(torch, DTYPES[given.precision]), 1024)
-            job = ["--manifest", manifest, "--model", given.model, "--output", output, "--devices", "cpu"]
+            found["matrix_flops"] = matrix_rate("cpu", getattr(torch, DTYPES[floating]), 1024)
+            job = ["--manifest", manifest, "--model", given.model, "--precision", given.precision, "--devices", "cpu"]
             job += ["--limit", limit] if limit else []
-            job += ["--precision", given.precision, "--cache-size", given.cache_size, "--engine", given.engine]
-            python = vllm_python(given.vllm_environment) if given.engine == "vllm" else sys.executable
-            found["batchrun"] = run_batchrun(*job, *given.flags, command=[str(python), "-m", "batchrun"])
+            found["batchrun"] = run_batchrun(*job, "--output", output, "--cache-size", given.cache_size)
+            if given.on_vllm:
+                job += ["--output", f"{output}-vllm", "--engine", "vllm", "--cache-size", f"{CACHE_GIB}GiB"]
+                found[ON_VLLM] = run_batchrun(
+                    *job, command=[str(vllm_python(given.peer_folder / "vllm")), "-m", "batchrun"]
+                )
             answers = stored_answers(output, requests)
             found["needed_flops"] = needed_flops(outline, requests, answers)
             for name, peer in peers.items():
@@ -98,7 +105,7 @@ def measure(
                 if theirs:
                     pairs = list(zip(answers, theirs.pop("answers"), strict=True))
                     theirs["generated_tokens"] = sum(len(their) for _, their in pairs)
-                    theirs["same_first_token"] = sum(our[0] == their[0] for our, their in pairs) / len(pairs)
+                    theirs["same_first_token"] = sum(our[:1] == their[:1] for our, their in pairs) / len(pairs)
             print(manifest.stem, json.dumps(found), file=sys.stderr)
     return figures
 
@@ -124,7 +131,8 @@ def report(figures: dict[str, Figures], peers: list[str]) -> None:
         return lambda each: f"{each[engine]['run_s']:.1f} s" if each[engine] else "cut off"
 
     rate = max(each["matrix_flops"] for each in figures.values())
-    table = [["", *figures], *(row(engine, time_of(engine)) for engine in ["batchrun", *peers])]
+    engines = ["batchrun", *[ON_VLLM] * all(ON_VLLM in each for each in figures.values()), *peers]
+    table = [["", *figures], *(row(engine, time_of(engine)) for engine in engines)]
     if peers:
         mean = geometric_mean(map(lead, figures.values()))
         table.append(row(f"Times as fast as the fastest peer: {mean:.2f}", lambda each: f"{lead(each):.2f}"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable
@@ -10,25 +11,34 @@ from typing import Any
 
 import psutil
 
-DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+from benchmarks.peer_files import prepared
+
+DTYPES = {"bf16": "bfloat16", "fp32": "float32", "int8-dynamic": "int8"}
 
 
 class PeerProcess:
-    def __init__(self, python: Path, name: str, model: str, precision: str) -> None:
+    def __init__(self, name: str, model: str, precision: str, folder: Path) -> None:
+        python, model, self._variables = prepared(name, model, precision, folder)
         self._command = [python, Path(__file__).with_name("peers.py"), name, model, DTYPES[precision]]
         self._name = name
         self._process: psutil.Popen | None = None
 
-    def start(self, scratch: Path) -> None:
-        if self._process is None:
-            (ready := scratch / f"{self._name}.ready").unlink(missing_ok=True)
-            self._process = psutil.Popen([*self._command, ready], stdin=subprocess.PIPE, stdout=2, text=True)
-            self._wait_for(ready, None)
-            self._each_process(psutil.Process.suspend)
+    def launch(self, scratch: Path) -> None:
+        """Several may load at once."""
+        (ready := scratch / f"{self._name}.ready").unlink(missing_ok=True)
+        self._process = psutil.Popen(
+            [*self._command, ready], stdin=subprocess.PIPE, stdout=2, text=True, env=os.environ | self._variables
+        )
+
+    def wait_until_loaded(self, scratch: Path) -> None:
+        self._wait_for(scratch / f"{self._name}.ready", None)
+        self._each_process(psutil.Process.suspend)
 
     def answer(self, rendered: Path, most_seconds: float | None) -> dict[str, Any] | None:
         """Its time, version and answers, or None if it was cut off."""
-        self.start(rendered.parent)
+        if self._process is None:
+            self.launch(rendered.parent)
+            self.wait_until_loaded(rendered.parent)
         assert self._process is not None
         self._each_process(psutil.Process.resume)
         print(rendered, file=self._process.stdin, flush=True)

@@ -79,18 +79,21 @@ def untrained(folder: Path) -> Drafters:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the trained heads there, for another run")
-    keep, prompts, ngram = parser.parse_args().keep, records_of("prompts"), {"ngram": {"speculate": "ngram"}}
+    parser.add_argument("--only-ngram", action="store_true", help="train nothing")
+    given = parser.parse_args()
+    keep, prompts, ngram = given.keep, records_of("prompts"), {"ngram": {"speculate": "ngram"}}
     passages = [" ".join(each["document"].split()[:110]) for each in records_of("evidence")[:16]]
     quoting = [{"prompt": f"Repeat this text word for word.\n\n{text}", "max_tokens": 160} for text in passages]
 
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)
-        heads = trained(folder, prompts)
-        fixed = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
+        heads = {} if given.only_ngram else trained(folder, prompts)
         table = [["Work", "Drafter", "Tokens/s", "Times as fast", "Tokens per pass"]]
         table += compare("Quoting, `--max-batch 4`", quoting, ngram, 4)
-        table += compare("Unseen prompts, `--max-batch 1`", prompts[:: 2 * HELD_OUT], heads | fixed, 1)
-        table += compare("`prompts`, all at once", prompts, ngram | heads | untrained(folder), None)
+        if heads:
+            fixed = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
+            table += compare("Unseen prompts, `--max-batch 1`", prompts[:: 2 * HELD_OUT], heads | fixed, 1)
+        table += compare("`prompts`, all at once", prompts, ngram | heads | (heads and untrained(folder)), None)
     print(f"{processor()}\n")
     print_table(table)
 

@@ -23,6 +23,11 @@ class PartWriter:
         self._unflushed: list[Row] = []
         self._flushed_at = time.monotonic()
 
+    @staticmethod
+    def warm_up() -> None:
+        """Arrow imports pandas on first use, if that is installed, which would take a core from the workers."""
+        pa.array([0])
+
     def add(self, row: Row) -> None:
         self._unflushed.append(row)
 

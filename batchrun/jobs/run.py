@@ -116,7 +116,7 @@ class _Run:
             return Identity(dict(meaning.facts), numerics)
 
         try:
-            native_precision = pool.start()
+            native_precision = pool.start(meanwhile=PartWriter.warm_up)
             meaning.facts["precision"] = meaning.facts["precision"] or native_precision
             self.identity, *_ = pool.load(
                 lambda assignment: Load(meaning.load_config, assignment.memory_sharers), identify

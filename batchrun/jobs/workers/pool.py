@@ -69,10 +69,11 @@ class WorkerPool:
         for worker in self._workers:
             worker.process.wait(max(deadline - time.monotonic(), 0))
 
-    def start(self) -> str:
+    def start(self, meanwhile: Callable[[], object] = lambda: None) -> str:
         """Returns the fastest precision that all workers have natively."""
         for assignment in self._assignments:
             self._workers.append(_Worker(assignment, WorkerProcess(assignment, self._events)))
+        meanwhile()
         while not all(worker.native_precision for worker in self._workers):
             self._listen()
         return "bf16" if all(worker.native_precision == "bf16" for worker in self._workers) else "fp32"

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from batchrun.errors import ErrorCode, RowError, one_line
+from batchrun.schemas import why_not_compiled
 
 # With no white space to write, a model cannot spend its tokens on it. No keyword may be passed over either.
 _COMPACT_AND_STRICT: Any = {
@@ -17,6 +18,8 @@ def grammar_for(field: str, source: str) -> str:
     """`field` is json_schema or regex. Raises RowError unless all of the source can be enforced."""
     from llguidance import LLMatcher
 
+    if field == "json_schema" and (problem := why_not_compiled(source)):
+        raise RowError(ErrorCode.BAD_FIELD, field, problem)
     try:
         if field == "regex":
             grammar = LLMatcher.grammar_from_regex(source)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -17,7 +18,12 @@ GOLD, OPTION_LABELS = "_gold", "_option_labels"
 SEEN = "_seen"  # There too: the row is among its question's examples, or its head was fitted on it.
 GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
+# A manifest is compared with stored rows by the starts of digests. Only keys must differ from all others: the other
+# two need only differ from the one stored value of the same key.
+KEY_TYPE, REQUEST_TYPE, METADATA_TYPE = "S12", "S8", "S6"
+
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
+_members_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def content_hash(value: object) -> str:
@@ -25,12 +31,15 @@ def content_hash(value: object) -> str:
 
 
 def key_digest(request_id: str, question_id: str | None) -> bytes:
-    """This and the next two are the fixed-width forms by which a manifest is compared with stored rows."""
     return xxh3_128_digest(canonical_json((request_id, question_id)))
 
 
+def key_digests(keys: Iterable[tuple[str, str | None]]) -> Iterator[bytes]:
+    return map(xxh3_128_digest, map(canonical_json, keys))
+
+
 def request_digest(request_hash: str) -> bytes:
-    return bytes.fromhex(request_hash[:32])
+    return bytes.fromhex(request_hash[:16])
 
 
 def metadata_digest(metadata: str) -> bytes:
@@ -144,10 +153,17 @@ class Request(msgspec.Struct, gc=False):
     id: str
     question_id: str | None
     origin: str
-    metadata: str
+    own_metadata: str
     request_hash: str
     query: Query | RowError
     kind: str
+    shared_metadata: str = ""  # The record's, where that is large. All its questions then hold the same string.
+
+    @property
+    def metadata(self) -> str:
+        if not self.shared_metadata or self.own_metadata == "{}":
+            return self.shared_metadata or self.own_metadata
+        return msgspec.json.encode(_members_of(self.shared_metadata) | _members_of(self.own_metadata)).decode()
 
 
 class Answer(msgspec.Struct, gc=False):

@@ -16,6 +16,7 @@ from msgspec import Meta, inspect
 from batchrun.errors import ErrorCode, RowError
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_MOST_OPTIONS = 10_000
 _LARGEST_INTEGER = 2**63 - 1
 _MARKED = re.compile(
     r"\s*(?:[(\[]([A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*|([A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*))(\S.*)", re.DOTALL
@@ -93,6 +94,8 @@ def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
     if are_lettered and len(value) > len(LETTERS):
         problem = f"got {len(value)} options; give at most {len(LETTERS)}, or use scoring text"
         raise RowError(ErrorCode.BAD_FIELD, field, problem)
+    if len(value) > _MOST_OPTIONS:
+        raise RowError(ErrorCode.BAD_FIELD, field, f"got {len(value)} options; give at most {_MOST_OPTIONS}")
     options = [str(option) if type(option) is int else option for option in value]
     for option in options:
         if type(option) is not str or not option.strip():

@@ -50,11 +50,16 @@ def run_batchrun(*arguments: object, command: list[str] | None = None, log: IO[s
         return json.load(printed) | {"wall_s": wall_s, "peak_bytes": sum(peaks.values())}
 
 
-def checked_out(revision: str, scratch: Path) -> Path:
-    """A folder with that revision of the source, and its kernels built."""
+def source_of(revision: str, scratch: Path) -> Path:
     (tree := scratch / "revision").mkdir()
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x"], cwd=tree, input=archive, check=True)
+    return tree
+
+
+def checked_out(revision: str, scratch: Path) -> Path:
+    """A folder with that revision of the source, and its kernels built."""
+    tree = source_of(revision, scratch)
     build = subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=tree, capture_output=True)
     if build.returncode:
         raise SystemExit(f"{revision} does not build:\n{build.stderr.decode()}")

@@ -1,96 +1,89 @@
-"""Times the job layer on large manifests. A stand-in takes the model's place."""
+"""Times the job layer on a large table. A stand-in takes the model's place."""
 
 import argparse
+import contextlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import print_table, processor, run_batchrun
+from benchmarks.measure import ROOT, print_table, processor, run_batchrun, source_of
 from benchmarks.stand_in import save_empty_model
 
 STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "benchmarks.stand_in_worker"]
-SHARDS = 256
-DOCUMENT_BYTES = 8000
+TEAMS = ["billing", "shipping", "returns", "other"]
+PAIRED = ["The run", "`export --wide`", "`evaluate`"]
+
+Costs = dict[str, dict[str, Any]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--scratch", type=Path, help="a folder with room for 8 KB a row")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--against", metavar="REVISION", help="also time that, in turns, on the first number of rows")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for 1.5 KB a row")
     given = parser.parse_args()
 
-    columns = []
+    columns: dict[str, Costs] = {}
     for rows in given.rows:
         with tempfile.TemporaryDirectory(dir=given.scratch) as scratch:
-            folder = Path(scratch)
-            columns.append({})
-            for title, figure in (*short_rows(folder, rows), *tables(folder, rows), *documents(folder, rows)):
-                columns[-1][title] = figure
+            trees = {f"{rows:,} rows": ROOT}
+            if given.against and rows == given.rows[0]:
+                trees[f"{given.against}, {rows:,} rows"] = with_our_answers(source_of(given.against, Path(scratch)))
+            job = written_job(Path(scratch), rows)
+            steps = {name: commands(job, Path(scratch, f"{at}.results")) for at, name in enumerate(trees)}
+            for title in steps[next(iter(trees))]:
+                for name in (each for each, tree in trees.items() if tree == ROOT or title in PAIRED):
+                    with contextlib.chdir(trees[name]):
+                        found = columns.setdefault(name, {})[title] = run_batchrun(
+                            *steps[name][title], command=STAND_IN
+                        )
+                    print(name, title, cost(found), file=sys.stderr)
+    titles = next(iter(columns.values()))
     print(processor(), end="\n\n")
-    print_table(
-        [["", *(f"{rows:,} rows" for rows in given.rows)], *([t, *(c[t] for c in columns)] for t in columns[0])]
-    )
+    print_table([["", *columns], *([title, *(cost(each.get(title)) for each in columns.values())] for title in titles)])
 
 
-def short_rows(folder: Path, rows: int) -> Iterator[tuple[str, str]]:
-    manifest, output = folder / "short.jsonl", folder / "short.results"
+def written_job(folder: Path, rows: int) -> list[object]:
+    """One decision about each row of a CSV file, with its gold value."""
+    manifest, questions = folder / "tickets.csv", folder / "questions.jsonl"
     with manifest.open("w") as file:
-        for number in range(rows):
-            record = {"id": f"row-{number}", "prompt": f"Say something about the number {number}.", "label": number % 7}
-            print(json.dumps(record), file=file)
-    job = ["--manifest", manifest, "--model", save_empty_model(folder / "model")]
-
-    yield "`check`", _cost(run_batchrun("check", "--manifest", manifest), rows)
-    yield "First run", _cost(run_batchrun(*job, command=STAND_IN), rows)
-    parts = list(output.glob("*.arrow"))
-    yield "Its results", f"{sum(part.stat().st_size for part in parts) / 1e6:,.0f} MB in {len(parts)} files"
-    yield "Rerun", _cost(run_batchrun(*job))
-    yield "`status`", _cost(run_batchrun("status", "--output", output))
-    export = ["export", "--output", output, "--to", folder / "all.parquet", "--manifest-order"]
-    yield "`export` to Parquet, in manifest order", _cost(run_batchrun(*export))
-    yield "`compact`", _cost(run_batchrun("compact", "--output", output))
-    manifest.touch()
-    yield "Rerun after that, with the index outdated", _cost(run_batchrun(*job))
+        file.write("id,text,team\n")
+        file.writelines(f"row-{n},Order {n} has still not come.,{TEAMS[n % 4]}\n" for n in range(rows))
+    questions.write_text(json.dumps({"id": "team", "question": "Which team should handle this?", "choices": TEAMS}))
+    model = save_empty_model(folder / "model")
+    return ["--manifest", manifest, "--questions", questions, "--document-field", "text", "--model", model]
 
 
-def tables(folder: Path, rows: int) -> Iterator[tuple[str, str]]:
-    """The same two questions about each row of a CSV file, from a list and from a task."""
-    manifest, questions, task = folder / "table.csv", folder / "questions.jsonl", folder / "task.json"
-    manifest.write_text("id,text,team\n" + "".join(f"{n},Order {n} has not come yet.,shipping\n" for n in range(rows)))
-    asked = [
-        {"id": "team", "question": "Whose?", "choices": ["billing", "shipping"]},
-        {"id": "why", "question": "Why?"},
-    ]
-    questions.write_text("\n".join(map(json.dumps, asked)))
-    task.write_text(json.dumps({"document": "Text: {{ text }}", "questions": [asked[0] | {"gold": "team"}, asked[1]]}))
-    for flags in (["--questions", questions, "--document-field", "text"], ["--task", task]):
-        yield f"`check {flags[0]}` on a CSV file", _cost(run_batchrun("check", "--manifest", manifest, *flags), rows)
+def commands(job: list[object], output: Path) -> dict[str, list[object]]:
+    at = ["--output", output]
+    return {
+        "The run": [*job, *at],
+        "A rerun": [*job, *at],
+        "Shard 1/256 of a rerun": [*job, *at, "--shard=1/256"],
+        "`status`": ["status", *at],
+        "`export --wide`": ["export", *at, "--wide", "--to", output.with_suffix(".parquet")],
+        "`evaluate`": ["evaluate", *at],
+        "`calibrate`": ["calibrate", *at],
+        "`report`": ["report", *at],
+        "`compact`": ["compact", *at],
+    }
 
 
-def documents(folder: Path, rows: int) -> Iterator[tuple[str, str]]:
-    manifest = folder / "documents.jsonl"
-    filler = ("The parties agree to the terms that follow. " * DOCUMENT_BYTES)[:DOCUMENT_BYTES]
-    with manifest.open("w") as file:
-        for number in range(rows):
-            print(f'{{"id": {number}, "document": "{number} {filler}", "question": "Signed?"}}', file=file)
-    job = ["--manifest", manifest, "--model", save_empty_model(folder / "model")]
-
-    yield (
-        "8 KB documents: shard 0/256, which builds the index",
-        _cost(run_batchrun(*job, f"--shard=0/{SHARDS}", command=STAND_IN)),
+def with_our_answers(tree: Path) -> Path:
+    """Its stand-in gets our way to answer, since the early ones made no decisions."""
+    start, end = "    def answer(", "\n\nif __name__"
+    ours, theirs = ((each / "benchmarks" / "stand_in_worker.py").read_text() for each in (ROOT, tree))
+    own = ours[ours.index(start) : ours.index(end)]
+    (tree / "benchmarks" / "stand_in_worker.py").write_text(
+        theirs[: theirs.index(start)] + own + theirs[theirs.index(end) :]
     )
-    (index,) = (folder / "documents.results").rglob("*.index")
-    yield "The index", f"{index.stat().st_size / 1e6:,.0f} MB"
-    yield "Shard 1/256, start to end", _cost(run_batchrun(*job, f"--shard=1/{SHARDS}", command=STAND_IN))
-    yield "Shard 1/256 again: start-up alone", _cost(run_batchrun(*job, f"--shard=1/{SHARDS}"))
+    return tree
 
 
-def _cost(measured: dict[str, Any], rows: int | None = None) -> str:
-    rate = f" ({rows / measured['wall_s']:,.0f} rows/s)" if rows else ""
-    return f"{measured['wall_s']:.1f} s{rate}, {measured['peak_bytes'] / 1e6:,.0f} MB"
+def cost(measured: dict[str, Any] | None) -> str:
+    return f"{measured['wall_s']:.1f} s, {measured['peak_bytes'] / 1e6:,.0f} MB" if measured else ""
 
 
 if __name__ == "__main__":

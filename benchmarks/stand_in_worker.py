@@ -37,6 +37,11 @@ class StandInEngine:
 
     def answer(self, query: Query) -> Outcome:
         text = content_hash(query)
+        if query.choices:
+            weights = [1 + int(text[at % 32 * 2 :][:2], 16) for at in range(len(query.choices))]
+            total, best = sum(weights), weights.index(max(weights))
+            chosen = {"choice": query.choices[best], "choice_index": best, "mass": 1.0}
+            return Answer(20, 0, 1, "cached", probabilities=[each / total for each in weights], **chosen)
         return Answer(20, 0, 1, "cached", 16, text, token_ids=list(text[:16].encode()), finish_reason="length")
 
 

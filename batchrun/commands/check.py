@@ -44,9 +44,10 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
     from batchrun.commands.render import renderer_for  # Imports transformers.
     from batchrun.runtime.kinds import render
     from batchrun.runtime.prompts.marks import marked_ids
+    from batchrun.runtime.sampling.constraints import Constraints
 
     renderer, sound = renderer_for(job), np.flatnonzero(~index.entries["is_bad"])
-    waiting: dict[int, Request] = {}
+    constraints, waiting = Constraints(renderer), dict[int, Request]()
 
     def work() -> Iterator[Work]:
         for at, request in index.requests(sound):
@@ -65,6 +66,7 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
                 if job.engine.is_vllm and (refusal := refusal_of(query)):
                     raise refusal
                 rendered = render(renderer, query) * query.settings.n
+                constraints.try_out(query.settings)
             except RowError as error:
                 on_bad(request, error)
                 continue

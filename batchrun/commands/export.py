@@ -11,10 +11,9 @@ import pyarrow as pa
 from batchrun.errors import Refusal
 from batchrun.io import export, openai
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import SCHEMA, Row
-from batchrun.io.stored import look_up
+from batchrun.io.schema import SCHEMA
 from batchrun.jobs import console
-from batchrun.jobs.current import current_rows
+from batchrun.jobs.current import current_tables
 from batchrun.jobs.job import Job
 from batchrun.jobs.overlay import Overlay
 from batchrun.jobs.results import Results, writing
@@ -78,8 +77,8 @@ def export_results(
         if target is not None:
             over.check_target(target, None)
 
-    def finished(row: Row) -> Row:
-        return overlay.applied(corrections.applied(row)) if overlay else corrections.applied(row)
+    def finished(table: pa.Table) -> pa.Table:
+        return overlay.applied(corrections.applied(table)) if overlay else corrections.applied(table)
 
     schema, count = SCHEMA, len(results.stored.current)
     if shape.wide and job:
@@ -87,7 +86,7 @@ def export_results(
         wide = WideTable(results, index := indexer.index(WHOLE), job.on_mismatch, corrections, scratch, overlay)
         tables, schema, count = wide.tables(), wide.schema, index.num_records
         if shape.review:
-            rows = map(finished, current_rows(results, {"manifest": job.manifest}))
+            rows = export.as_rows(map(finished, current_tables(results, {"manifest": job.manifest})))
             table = review_table(wide, index, rows, shape.gold, shape.review)
             tables, schema, count = iter([table]), table.schema, len(table)
         tables = _then(tables, indexer.check_unchanged)
@@ -95,7 +94,7 @@ def export_results(
         tables = _ordered(results, job, scratch)
         if applying or overlay:
             schema = _CALIBRATED.append(pa.field("answered_by", pa.string())) if overlay else _CALIBRATED
-            tables = export.as_tables(map(finished, export.as_rows(tables)), schema)
+            tables = map(finished, tables)
     with writing(target) if target else contextlib.nullcontext(sys.stdout.buffer) as file:
         if file_format == "openai":
             lines = ([openai.output_line(row, models.get(row["fingerprint"], ""))] for row in export.as_rows(tables))
@@ -114,5 +113,7 @@ def _ordered(results: Results, job: Job | None, scratch: Path | None) -> Iterato
     stored = results.stored
     if job is None:
         return export.in_stored_order(results.folder, stored)
-    found, places = look_up(stored.current["key"], Indexer(job).index(WHOLE).entries["key"])
-    return export.in_order(results.folder, stored, export.ranks_with_first(places[found], len(stored.current)), scratch)
+    places = stored.places(Indexer(job).index(WHOLE).entries["key"])
+    return export.in_order(
+        results.folder, stored, export.ranks_with_first(places[places >= 0], len(stored.current)), scratch
+    )

@@ -6,33 +6,42 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import Row
+from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
-from batchrun.jobs.current import current_rows
+from batchrun.jobs.current import current_tables
 from batchrun.jobs.results import Results, writing
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
+from batchrun.quality.graded import Questions
+from batchrun.quality.tally import Tally
 from batchrun.quality.tuning import Tuning, tuning_file
-from batchrun.requests import Query, key_digest
+from batchrun.requests import Query
 from batchrun.shards import WHOLE
 
 
-def _judged_rows(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[Row]:
-    rows = current_rows(results, given)
-    return map(results.priors.applied, rows) if with_priors else rows
+def _judged(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[pa.Table]:
+    tables = current_tables(results, given)
+    return map(results.priors.applied, tables) if with_priors else tables
+
+
+def _noting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> Iterator[pa.Table]:
+    for table in tables:
+        answers.append(evaluation.answers_in(table))
+        yield table
 
 
 def _opened(folder: OutputFolder, given: Mapping[str, Any]) -> Results:
     return Results(folder, task=given.get("task"))
 
 
-def _graded(rows: Iterable[Row], gold: Gold, folder: OutputFolder) -> evaluation.Questions:
-    if questions := gold.questions(rows):
+def _needing_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> Questions:
+    if questions:
         if gold.unknown_ids:
             console.warn(f"{len(gold.unknown_ids):,} ids of --gold-file have no row, like {min(gold.unknown_ids)}")
         return questions
@@ -44,15 +53,16 @@ def evaluate_output(
     folder: OutputFolder, given: Mapping[str, Any], gold: Gold, other: OutputFolder | None, by: str | None
 ) -> dict[str, Any]:
     """`given` has the flags that override the latest run's."""
-    rows: Iterable[Row] = _judged_rows(_opened(folder, given), given)
+    tables, answers = _judged(_opened(folder, given), given), (list[pa.Table](), list[pa.Table]())
+    tables = (evaluation.with_groups(each, by) for each in tables) if by else tables
+    questions, theirs = gold.questions(_noting_answers(tables, answers[0]) if other else tables), Questions()
     figures: dict[str, Any] = {}
     if other:
-        rows, other_rows = list(rows), list(_judged_rows(Results(other), {}))
-        figures["agreement"] = evaluation.agreement(rows, other_rows)
-        if not (by or gold.is_named or gold.questions(rows)):
+        theirs = gold.questions(_noting_answers(_judged(Results(other), {}), answers[1]))
+        figures["agreement"] = evaluation.agreement(*answers)
+        if not (by or gold.is_named or questions):
             return figures
-    questions = _graded(rows, gold, folder)
-    figures |= evaluation.evaluate(questions)
+    figures |= evaluation.evaluate(_needing_gold(questions, gold, folder))
     if not (figures["decisions"] or figures["texts"] or figures["stale_rows"]):
         examples = ", ".join(figures["unmatched_examples"])[:200]
         cause = f"its gold values, like {examples}, name no option" if examples else "those with gold values are errors"
@@ -61,7 +71,7 @@ def evaluate_output(
         raise Refusal(f"no row of {folder.path} can be judged: {cause}")
     if by:
         figures |= {"by": by, "groups": evaluation.breakdown(questions, by)}
-    if other and (theirs := gold.questions(other_rows)):
+    if theirs:
         figures["comparison"] = evaluation.compare(questions, theirs)
     return figures
 
@@ -70,9 +80,9 @@ def calibrate_output(
     folder: OutputFolder, given: Mapping[str, Any], gold: Gold, precision: float, held_out: float, confidence: float
 ) -> calibration.Calibration:
     results = _opened(folder, given)
-    questions = _graded(_judged_rows(results, given), gold, folder)
+    questions = _needing_gold(gold.questions(_judged(results, given)), gold, folder)
     fitted = calibration.calibrate(questions, precision, held_out, confidence)
-    if unmatched := sum(len(questions[name].unmatched) for name in fitted.by_question()):
+    if unmatched := sum(questions[name].unmatched for name in fitted.by_question()):
         console.warn(f"{unmatched:,} gold values name no option, and were left out; `batchrun evaluate` shows some")
     results.save_calibration(fitted)
     return fitted
@@ -86,17 +96,24 @@ def write_report(
     target: Path,
     is_calibrated: bool,
 ) -> None:
-    from batchrun.quality.report import Tally, disputed, page  # Imports jinja2.
+    from batchrun.quality.report import page, sections_of  # Imports jinja2.
 
     results = _opened(folder, given)
     results.check_target(target, None)
-    tally = Tally(results.corrections(is_calibrated).fits)
-    questions = gold.questions(tally.counting(_judged_rows(results, given, is_calibrated)))
+    tally = Tally(results.corrections(is_calibrated))
+    questions = gold.questions(tally.counting(_judged(results, given, is_calibrated)))
     facts = {"is_complete": results.is_complete, "models": results.model_names(), "identities": folder.identities()}
+    facts["tuning"], lists = (
+        _tuning(results),
+        {"doubts": tally.doubts(questions), "disputes": tally.disputes(questions)},
+    )
+    keys = [each.key for rows in lists.values() for each in rows]
+    hashes = {key: origin[0] for key, origin in zip(keys, results.origins(keys), strict=True)}
+    del results  # This and the questions take much of the memory.
+    facts["sections"] = sections_of(tally, questions)
+    del questions
     facts["versus"] = other and evaluate_output(folder, given, gold, other, None) | {"name": other.path.absolute().name}
-    facts["tuning"] = _tuning(results)
-    texts = _inputs(folder, [*tally.least_certain, *(each.row for each in disputed(questions, tally))])
-    html = page(folder.path.absolute().name, tally, questions, texts, **facts)
+    html = page(folder.path.absolute().name, tally, lists, _inputs(folder, hashes), **facts)
     with writing(target) as file:
         file.write(html.encode(errors="replace"))
 
@@ -113,14 +130,13 @@ def _tuning(results: Results) -> Tuning | None:
         return None
 
 
-def _inputs(folder: OutputFolder, rows: Iterable[Row]) -> dict[Any, str]:
+def _inputs(folder: OutputFolder, hashes: dict[tuple[str, str | None], str]) -> dict[Any, str]:
     """The results do not hold the texts, so they are shown only while the manifest still has the same requests."""
-    hashes = {(row["id"], row["question_id"]): row["request_hash"] for row in rows}
     try:
         if not hashes or (job := records.last_job(folder, {})) is None:
             return {}
         index = Indexer(job).index(WHOLE)
-        chosen = np.flatnonzero(np.isin(index.entries["key"], np.array([key_digest(*key) for key in hashes], "S16")))
+        chosen = look_up(np.sort(keys_for(hashes)), index.entries["key"]) >= 0
         requests = [request for _, request in index.requests(chosen)]
     except JobError as error:
         console.warn(f"the report will not show the rows' texts: {error}")
@@ -128,7 +144,8 @@ def _inputs(folder: OutputFolder, rows: Iterable[Row]) -> dict[Any, str]:
     return {
         (each.id, each.question_id): _shown(each.query, bool(job.questions or (job.task and each.query.document)))
         for each in requests
-        if not isinstance(each.query, RowError) and hashes[each.id, each.question_id] in known_hashes(each)
+        if not isinstance(each.query, RowError)
+        and any(x.startswith(hashes[each.id, each.question_id]) for x in known_hashes(each))
     }
 
 

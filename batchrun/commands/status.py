@@ -33,9 +33,11 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
         plan = make_plan(folder, manifest_index, stored, Meaning(job, folder, stored).accepted(stored))
     else:
         plan = plan_as_last_run(folder, manifest_index, stored, job.on_mismatch)
-    is_stored, stands = plan.stored["version"] > 0, ~plan.needs_work
+    is_stored, stands = plan.places >= 0, ~plan.needs_work
     masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)
 
+    has_doubles = len(stored.replaced) > 0
+    del stored, plan
     count = num_shards or records.split_in_use(folder) or 1
     shard_of = manifest_index.shard_indices(count)
     columns = [np.bincount(shard_of[mask], minlength=count).tolist() for mask in masks]
@@ -54,7 +56,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     # With nothing running, it is what the unfinished shards would reach side by side, at the mean rate of past runs.
     past_rate = sum(run.rate for run in newest.values()) / max(len(newest), 1)
     rate = sum(run.rate for run in live) or past_rate * len(unfinished)
-    is_complete = not unfinished and not len(stored.replaced) and folder.success.read() is not None
+    is_complete = not unfinished and not has_doubles and folder.success.read() is not None
     array = stored_array(folder)
     return {
         **_progress([sum(column) for column in columns], rate),

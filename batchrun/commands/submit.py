@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchrun.commands.render import renderer_for
-from batchrun.errors import JobError, Refusal, one_line
+from batchrun.errors import Refusal, one_line
 from batchrun.io.files import unique_name
-from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console, records
 from batchrun.jobs.records import Submission
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.state import JobState
+from batchrun.jobs.slurm.queue import own_cluster, queued_tasks
 from batchrun.jobs.slurm.script import sbatch_options, sbatch_script
 from batchrun.jobs.slurm.tasks import store_array
 from batchrun.shards import WHOLE, as_ranges
@@ -64,7 +64,12 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
         raise Refusal(f"sbatch refused the job: {one_line(Exception(sent.stderr))}")
     for line in sent.stderr.splitlines():
         console.say(line)
-    submission.slurm_job_id = (sent.stdout.split() or [""])[-1].partition(";")[0] or None
+    job_id, _, cluster = (sent.stdout.split() or [""])[-1].partition(";")
+    submission.slurm_job_id, submission.cluster, submission.user = (
+        job_id or None,
+        cluster or own_cluster(),
+        getpass.getuser(),
+    )
     if submission.slurm_job_id:  # Not with --test-only.
         folder.success.clear()
         store_array(folder, range(submission.shards), replace=True)
@@ -78,7 +83,7 @@ def _tasks_to_submit(state: JobState, count: int) -> list[int]:
     job, index = state.job, state.own.index
     needs_work = state.plan(state.own, job.retry_errors).needs_work
     unfinished = np.unique(index.shard_indices(count)[needs_work & state.indexer.wanted(index, job)]).tolist()
-    queued = _queued_tasks(state.folder, count)
+    queued = queued_tasks(each for each in records.load(state.folder, Submission) if each.shards == count)
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")
     elif not needs_work.any() and (
@@ -88,15 +93,3 @@ def _tasks_to_submit(state: JobState, count: int) -> list[int]:
     elif not unfinished:
         console.say("there is nothing left to do")
     return [task for task in unfinished if task not in queued]
-
-
-def _queued_tasks(folder: OutputFolder, count: int) -> set[int]:
-    earlier = {each.slurm_job_id for each in records.load(folder, Submission) if each.shards == count}
-    if not earlier or shutil.which("squeue") is None:
-        return set()
-    query = ["squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%F %K"]
-    listed = subprocess.run(query, capture_output=True, text=True, check=False)
-    if listed.returncode:
-        raise JobError(f"squeue cannot say which shards are still queued: {one_line(Exception(listed.stderr))}")
-    pairs = (line.partition(" ") for line in listed.stdout.splitlines())
-    return {int(task) for job_id, _, task in pairs if job_id in earlier and task.isdecimal()}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchrun.io.files import sync_folder, unique_name
 from batchrun.io.folder import OutputFolder
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
-from batchrun.io.stored import StoredIndex, changed_meanwhile, load_index
+from batchrun.io.stored import RowsMissing, StoredIndex, changed_meanwhile, load_index
 from batchrun.stamps import stamp_of
 
 MERGED_BYTES = 128 << 20
@@ -22,19 +22,26 @@ def compact(folder: OutputFolder) -> dict[str, int]:
 
     Its name sorts before theirs. Its copies are therefore the current ones, which nobody sets aside.
     """
-    stored = load_index(folder)
+    try:
+        stored = load_index(folder)
+    except RowsMissing:
+        folder.success.hold()  # Plain readers have nothing else to go by.
+        raise
     files_before = len(stored.parts)
+    folder.restore()
     folder.success.hold()
     if len(stored.replaced):
         set_aside(folder, stored, stored.replaced)
+        del stored
         stored = load_index(folder)
         if len(stored.replaced):
             raise changed_meanwhile(folder)
     generations = [int(match[1]) for part in stored.parts if (match := re.match(r"merged-(\d+)", part.name))]
     generation = min(generations, default=_FIRST_GENERATION + 1) - 1
     expected = dict(stored.parts)
+    numbers = np.ascontiguousarray(stored.current["part"])
     for group in _groups(stored):
-        entries = stored.current[np.isin(stored.current["part"], list(group))]
+        entries = stored.current[np.isin(np.arange(len(stored.parts)), list(group))[numbers]]
         if tables := [table for _, table in stored.fetch(folder, entries)]:
             merged = folder.path / f"merged-{generation:06}-{unique_name()}.arrow"
             folder.add_part(merged, pa.concat_tables(tables), only_moves_rows=True)

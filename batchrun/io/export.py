@@ -4,11 +4,8 @@ import codecs
 import csv
 import io
 import re
-import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +16,8 @@ import pyarrow as pa
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import SCHEMA, Row
 from batchrun.io.stored import StoredIndex
+from batchrun.io.tables import Sorter
 
-BUCKET_BYTES = 64 << 20
 _ROWS_AT_ONCE = 4096
 _JSON = msgspec.json.Encoder(enc_hook=str)
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*")
@@ -28,8 +25,8 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
-def in_stored_order(folder: OutputFolder, stored: StoredIndex) -> Iterator[pa.Table]:
-    return (table for _, table in stored.fetch(folder, stored.current))
+def in_stored_order(folder: OutputFolder, stored: StoredIndex, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    return (table for _, table in stored.fetch(folder, stored.current, columns))
 
 
 def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
@@ -41,33 +38,15 @@ def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
 
 
 def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scratch: Path | None) -> Iterator[pa.Table]:
-    """By `ranks`, a permutation with one item per current entry. Rows wait on disk, in buckets that fit in memory."""
-    stored_bytes = sum(stamp.size for stamp in stored.parts.values() if stamp)
-    bucket_rows = max(len(ranks) * BUCKET_BYTES // max(stored_bytes, 1), 1)
-    batches_of: dict[int, list[int]] = defaultdict(list)
-    with tempfile.TemporaryFile(dir=scratch) as spill:
-        with pa.ipc.new_file(spill, SCHEMA.append(pa.field("rank", pa.int64()))) as writer:
-            for chosen, table in stored.fetch(folder, stored.current):
-                ranked = table.append_column("rank", pa.array(ranks[chosen])).sort_by("rank")
-                buckets, starts, counts = np.unique(
-                    ranked["rank"].to_numpy() // bucket_rows, return_index=True, return_counts=True
-                )
-                for bucket, start, count in zip(buckets.tolist(), starts, counts, strict=True):
-                    for batch in ranked.slice(start, count).to_batches():
-                        batches_of[bucket].append(writer.stats.num_record_batches)
-                        writer.write_batch(batch)
-        reader = pa.ipc.open_file(spill)
-        for bucket in sorted(batches_of):
-            yield pa.Table.from_batches(map(reader.get_batch, batches_of[bucket])).sort_by("rank").drop_columns("rank")
+    """By `ranks`, a permutation with one item per current entry."""
+    sorter = Sorter(len(ranks), stored.size, scratch)
+    for chosen, table in stored.fetch(folder, stored.current):
+        sorter.add(table, ranks[chosen])
+    yield from sorter.tables()
 
 
 def as_rows(tables: Iterable[pa.Table]) -> Iterator[Row]:
     return (row for rows in _as_python(tables) for row in rows)
-
-
-def as_tables(rows: Iterator[Row], schema: pa.Schema) -> Iterator[pa.Table]:
-    while some := list(islice(rows, _ROWS_AT_ONCE)):
-        yield pa.Table.from_pylist(some, schema)
 
 
 def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:

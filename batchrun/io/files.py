@@ -4,16 +4,44 @@ import contextlib
 import errno
 import json
 import os
+import re
 import secrets
+import shutil
+import socket
+import time
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
+
+ABANDONED_SECONDS = 3600
+# The second is how earlier releases named them.
+_TEMPORARY = re.compile(r"\.batchrun-(\w{8})-(\w{8})-(\d+)-[\w-]+\.tmp|\.\d{8}T\d{12}-[0-9a-f]{8}\.tmp")
+
 
 def unique_name() -> str:
     """Names sort by time, and differ between processes and machines."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
+
+
+def temporary_beside(target: Path, is_shared: bool = False) -> Path:
+    """A hidden name in a folder that is not ours alone. It first clears what killed processes have left there.
+
+    Unless several processes may rightly be making the same target, another host's try at that goes too.
+    """
+    name, host = (f"{zlib.crc32(os.fsencode(each)):08x}" for each in (target.name, socket.gethostname()))
+    with contextlib.suppress(OSError):
+        for found in filter(None, map(_TEMPORARY.fullmatch, os.listdir(target.parent))):
+            with contextlib.suppress(OSError):
+                path = target.parent / found[0]
+                idle = time.time() - max(each.lstat().st_mtime for each in (path, *path.glob("**/*")))
+                is_over = not psutil.pid_exists(int(found[3])) if found[2] == host else idle > ABANDONED_SECONDS
+                if is_over or (found[1] == name and found[2] != host and not is_shared):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return target.with_name(f".batchrun-{name}-{host}-{os.getpid()}-{unique_name()}.tmp")
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

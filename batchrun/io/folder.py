@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from batchrun.errors import JobError, Refusal, one_line
 from batchrun.io import parts
-from batchrun.io.files import atomic_file, json_bytes, unique_name
+from batchrun.io.files import ABANDONED_SECONDS, atomic_file, json_bytes, unique_name
 from batchrun.io.identity import Identity
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
@@ -20,7 +21,13 @@ from batchrun.requests import content_hash
 from batchrun.shards import WHOLE, Shard
 from batchrun.stamps import Stamp, stamp_of
 
-_ABANDONED_SECONDS = 3600
+_PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
+_WRITE_ATTEMPTS = 3
+
+
+def is_output(path: Path) -> bool:
+    """Also one that has lost all but its parts."""
+    return (path / "_batchrun").is_dir() or (path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(path))))
 
 
 class DamagedPart(JobError):
@@ -37,6 +44,7 @@ class OutputFolder:
         self.state = path / "_batchrun"
         self._format_file = self.state / "format.json"
         self._is_current = False
+        self._identities: dict[str, Identity] = {}  # Those that were saved, or came with the parts that were read.
         self.success = SuccessMarker(path, self.state, self.write)
         try:
             self._check()
@@ -52,22 +60,34 @@ class OutputFolder:
                     f"{self.path} has format version {stored.get('format_version')}, and this batchrun reads "
                     f"versions up to {FORMAT_VERSION}; upgrade batchrun"
                 )
-        elif strangers := [name for name in names if not name.startswith(("_", "."))]:
+        elif strangers := [name for name in names if name[0] not in "_." and not _PART_NAME.fullmatch(name)]:
             raise Refusal(
                 f"{self.path} is not a batchrun output, and holds {min(strangers)}; give a new or empty folder"
             )
 
     @property
     def exists(self) -> bool:
-        return self._format_file.exists()
+        return self._format_file.exists() or self._has_parts()
+
+    def _has_parts(self) -> bool:
+        return self.path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(self.path)))
 
     def require(self) -> None:
         if not self.exists:
             raise Refusal(f"{self.path} holds no results of batchrun; check --output")
 
     def create(self) -> None:
-        if not self.exists:
-            self.write_json(self._format_file, {"format_version": FORMAT_VERSION})
+        if not self._format_file.exists():  # Parts that have lost it may be of any format.
+            self.write_json(
+                self._format_file,
+                {"format_version": FORMAT_VERSION} | ({"upgraded_from": 1} if self._has_parts() else {}),
+            )
+
+    def restore(self) -> None:
+        """Writes again what the parts can tell of a lost `_batchrun`."""
+        self.create()
+        for identity in list(self._identities.values()):
+            self.save_identity(identity)
 
     @property
     def was_upgraded(self) -> bool:
@@ -96,36 +116,47 @@ class OutputFolder:
     def read_part(self, part: Path) -> pa.Table:
         """Raises FileNotFoundError if another process has merged the part or set it aside."""
         try:
-            return parts.decode(part.read_bytes())
+            table, identities = parts.decode(part.read_bytes())
+        except parts.LaterFormat as error:
+            raise Refusal(f"{part} has columns that this batchrun does not know; upgrade batchrun") from error
         except ValueError as error:
             if not part.name.startswith(("part-", "merged-")):
                 raise Refusal(f"{part} is not a part of batchrun's results; move it out of the folder") from error
             raise DamagedPart(part, one_line(error)) from error
+        self._identities |= {each.fingerprint: each for each in identities}
+        return table
 
     def add_part(self, part: Path, table: pa.Table, only_moves_rows: bool = False) -> None:
         """Writes a part with rows that it did not have before."""
         self._raise_version()
         with self._writing():
-            self.success.add_part(part, parts.encode(table), only_moves_rows)
+            self.success.add_part(part, self._encoded(table), only_moves_rows)
 
     def write_part(self, part: Path, table: pa.Table) -> None:
         self._raise_version()
-        self.write(part, [parts.encode(table)])
+        self.write(part, [self._encoded(table)])
+
+    def _encoded(self, table: pa.Table) -> bytearray:
+        wanted = set(table["fingerprint"].unique().drop_null().to_pylist())
+        known = self._identities if wanted <= self._identities.keys() else self.identities()
+        return parts.encode(table, [known[each] for each in sorted(wanted & known.keys())])
 
     def quarantine(self, part: Path) -> Path:
         self.success.clear()
         target = self.state / "damaged" / f"{unique_name()}-{part.name}"
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
             part.rename(target)
         return target
 
     def identities(self) -> dict[str, Identity]:
         found = {path.stem: self.read_json(path) for path in (self.state / "identities").glob("*.json")}
-        return {name: Identity(each["meaning"], each["numerics"]) for name, each in found.items() if each}
+        self._identities |= {name: Identity(each["meaning"], each["numerics"]) for name, each in found.items() if each}
+        return dict(self._identities)
 
     def save_identity(self, identity: Identity) -> None:
         path = self.state / "identities" / f"{identity.fingerprint}.json"
+        self._identities[identity.fingerprint] = identity
         if not path.exists():
             self.write(path, [identity.json])
 
@@ -148,7 +179,7 @@ class OutputFolder:
     def remove_abandoned_files(self) -> None:
         for path in (self.state / "tmp").glob("*"):
             with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
     def read_json(self, path: Path) -> dict[str, Any] | None:
@@ -163,12 +194,15 @@ class OutputFolder:
         self.write(path, [json_bytes(content)])
 
     def write(self, path: Path, chunks: Iterable[bytes | bytearray], replace: bool = True) -> None:
-        temporary = self.state / "tmp" / unique_name()
         with self._writing():
-            temporary.parent.mkdir(parents=True, exist_ok=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_file(path, temporary, replace) as file:
-                file.writelines(chunks)
+            # A folder may be deleted at any time. Only a list can be written again.
+            for left in reversed(range(_WRITE_ATTEMPTS if isinstance(chunks, list) else 1)):
+                with contextlib.suppress(*[FileNotFoundError] * bool(left)):
+                    (temporary := self.state / "tmp" / unique_name()).parent.mkdir(parents=True, exist_ok=True)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with atomic_file(path, temporary, replace) as file:
+                        file.writelines(chunks)
+                    return
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -5,22 +5,29 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
+from batchrun.columns import with_column
 from batchrun.io.folder import OutputFolder
 from batchrun.io.parts import is_outdated
-from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
-from batchrun.requests import content_hash
+from batchrun.requests import Request, content_hash
 from batchrun.stamps import stamp_of
+
+_METADATA_AT_ONCE = 8 << 20
 
 
 def with_new_metadata(
-    folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, metadata: list[str]
-) -> Iterator[Row]:
-    """The next version of each entry's row, equal but for its metadata."""
+    folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, requests: list[Request]
+) -> Iterator[pa.Table]:
+    """The next version of each entry's row, equal but for its metadata, which is its request's."""
     for chosen, table in stored.fetch(folder, entries):
-        for index, row in zip(chosen, table.to_pylist(), strict=True):
-            yield row | {"metadata": metadata[index], "row_version": row["row_version"] + 1}
+        own = [requests[at] for at in chosen.tolist()]
+        size = max(_METADATA_AT_ONCE // max(len(each.own_metadata) + len(each.shared_metadata) for each in own), 1)
+        for start in range(0, len(own), size):
+            rows = table.slice(start, size)
+            rows = with_column(rows, "metadata", [each.metadata for each in own[start : start + size]])
+            yield with_column(rows, "row_version", rows["row_version"].to_numpy() + 1)
 
 
 def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray) -> None:

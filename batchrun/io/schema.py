@@ -1,5 +1,6 @@
 """The columns of the results."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from batchrun.errors import RowError
-from batchrun.requests import Outcome, Query, Request
+from batchrun.requests import Answer, Outcome, Query, Request
 
 FORMAT_VERSION = 3
 
@@ -87,6 +88,7 @@ EARLIER_SCHEMAS = [
 ]
 
 Row = dict[str, Any]
+_NO_ANSWER = (None,) * len(Answer.__struct_fields__)
 
 
 def tap_path(fingerprint: str, name: str) -> str:
@@ -94,21 +96,53 @@ def tap_path(fingerprint: str, name: str) -> str:
     return f"_taps/{fingerprint[:16]}/{name[:2]}/{name}.safetensors"
 
 
-def result_row(request: Request, outcome: Outcome, fingerprint: str, row_version: int) -> Row:
-    if isinstance(outcome, RowError):
-        row: Row = {"status": "error", "error_code": outcome.code.value, "error": outcome.describe(request.origin)}
-    else:
-        row = msgspec.structs.asdict(outcome) | {"status": "ok", "error_code": None}
-        row["taps"] = outcome.taps and [tap_path(fingerprint, name) for name in outcome.taps]
-    row.update(
-        id=request.id,
-        question_id=request.question_id,
-        kind=request.kind,
-        choices=request.query.choices if isinstance(request.query, Query) else None,
-        metadata=request.metadata,
-        request_hash=request.request_hash,
-        fingerprint=fingerprint,
-        created_at=datetime.now(UTC),
-        row_version=row_version,
-    )
-    return row
+class Result(msgspec.Struct, gc=False):
+    """A row to be stored."""
+
+    request: Request
+    outcome: Outcome
+    fingerprint: str
+    row_version: int
+
+    @property
+    def error(self) -> str | None:
+        return self.outcome.describe(self.request.origin) if isinstance(self.outcome, RowError) else None
+
+
+def result_columns(results: list[Result]) -> dict[str, Sequence[Any]]:
+    """Every column of SCHEMA, in its order."""
+    requests, outcomes = [each.request for each in results], [each.outcome for each in results]
+    values = (_NO_ANSWER if isinstance(each, RowError) else msgspec.structs.astuple(each) for each in outcomes)
+    columns: dict[str, Sequence[Any]] = dict(zip(Answer.__struct_fields__, zip(*values, strict=True), strict=True))
+    codes = [each.code.value if isinstance(each, RowError) else None for each in outcomes]
+    if any(columns["taps"]):
+        pairs = zip(results, columns["taps"], strict=True)
+        columns["taps"] = [taps and [tap_path(each.fingerprint, name) for name in taps] for each, taps in pairs]
+    columns |= {
+        "id": [each.id for each in requests],
+        "question_id": [each.question_id for each in requests],
+        "kind": [each.kind for each in requests],
+        "status": ["error" if code else "ok" for code in codes],
+        "error_code": codes,
+        "error": [each.error for each in results] if any(codes) else codes,
+        "choices": [each.query.choices if isinstance(each.query, Query) else None for each in requests],
+        "metadata": [each.metadata for each in requests],
+        "request_hash": [each.request_hash for each in requests],
+        "fingerprint": [each.fingerprint for each in results],
+        "created_at": [datetime.now(UTC)] * len(results),
+        "row_version": [each.row_version for each in results],
+    }
+    return {name: columns[name] for name in SCHEMA.names}
+
+
+def result_table(results: list[Result]) -> pa.Table:
+    def array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+        # Many columns hold one value. An equal number could be another zero, or a list hold one.
+        is_alike = (
+            values[0] is values[-1]
+            and not isinstance(values[0], float | list)
+            and values.count(values[0]) == len(values)
+        )
+        return pa.repeat(pa.scalar(values[0], kind), len(values)) if is_alike else pa.array(values, kind)
+
+    return pa.table(list(map(array, result_columns(results).values(), SCHEMA.types)), SCHEMA)

@@ -1,9 +1,10 @@
-"""An index of the stored rows, and the rule for which row of a key is the current one."""
+"""An index of the stored rows."""
 
+import binascii
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +12,16 @@ import pyarrow.compute as pc
 
 from batchrun.errors import FAULT_CODES, ErrorCode, JobError
 from batchrun.io.folder import DamagedPart, OutputFolder
-from batchrun.requests import key_digest, metadata_digest, request_digest
+from batchrun.io.keys import current_and_replaced, keys_of, look_up, strings_of
+from batchrun.requests import KEY_TYPE, METADATA_TYPE, REQUEST_TYPE, metadata_digest
 from batchrun.shards import WHOLE, Shard
-from batchrun.stamps import Stamp
+from batchrun.stamps import Stamp, stamp_of
 
 ENTRY = np.dtype(
     [
-        *[("key", "S16"), ("request", "S16"), ("metadata", "S8"), ("version", "<i4"), ("created_at", "<i8")],
-        *[("identity", "<i4"), ("part", "<i4"), ("is_error", "?"), ("is_fault", "?"), ("is_stand_in", "?")],
+        *[("key", KEY_TYPE), ("request", REQUEST_TYPE), ("metadata", METADATA_TYPE), ("version", "<i4")],
+        *[("identity", "<u2"), ("part", "<i4"), ("row", "<i4")],
+        *[("is_error", "?"), ("is_fault", "?"), ("is_stand_in", "?")],
     ]
 )
 # Rows under a key that only stands in for one which could not be read.
@@ -28,81 +31,64 @@ _LISTINGS = 20
 Result = TypeVar("Result")
 
 
-def _strings(column: pa.ChunkedArray) -> list[Any]:
-    return column.to_numpy().tolist()  # Several times as fast as to_pylist.
-
-
-def keys_of(table: pa.Table) -> np.ndarray:
-    return np.array(list(map(key_digest, _strings(table["id"]), _strings(table["question_id"]))), "S16")
-
-
-def _leading(keys: np.ndarray) -> np.ndarray:
-    """Their first halves as numbers, which sort many times as fast and in the same order."""
-    return keys.astype("S8").view(">u8").astype(np.uint64)
-
-
-def look_up(sorted_keys: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each of `keys` is among `sorted_keys`, and if so where."""
-    if not len(sorted_keys):
-        return np.zeros(len(keys), bool), np.zeros(len(keys), int)
-    order, places = np.argsort(_leading(keys)), np.empty(len(keys), int)  # A search in order stays in the cache.
-    places[order] = np.searchsorted(np.ascontiguousarray(sorted_keys), keys[order]).clip(max=len(sorted_keys) - 1)
-    return sorted_keys[places] == keys, places
-
-
-def current_rows(keys: np.ndarray, versions: np.ndarray) -> np.ndarray:
-    """Where each key's current row is, in key order, given rows in the order of their parts' names.
-
-    The highest version wins, so no clock is trusted. Among equals the first wins, so a run never displaces what an
-    earlier run, perhaps still going, has written.
-    """
-    leading = _leading(keys)
-    order = np.argsort(leading)
-    if np.diff(leading[order]).all():  # No key has two rows.
-        return order
-    order = np.argsort(-versions, kind="stable")
-    return order[np.unique(keys[order], return_index=True)[1]]
-
-
 @dataclass(frozen=True)
 class StoredIndex:
-    parts: dict[Path, Stamp | None]  # As they were before they were read.
-    fingerprints: list[str]
-    current: np.ndarray  # ENTRY, in key order
-    replaced: np.ndarray  # ENTRY
+    parts: dict[Path, Stamp | None] = field(default_factory=dict)  # As they were before they were read.
+    fingerprints: list[str] = field(default_factory=list)
+    current: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # In key order.
+    replaced: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))
+    newest: str | None = None  # The fingerprint of the latest row.
+    part_rows: dict[Path, int] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(stamp.size for stamp in self.parts.values() if stamp)
+
+    def places(self, keys: np.ndarray) -> np.ndarray:
+        """In `current`, or -1."""
+        return look_up(self.current["key"], keys)
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each key is stored, and its current entry. That of a key which is not stored is all zeros."""
-        found, places = look_up(self.current["key"], keys)
-        entries = self.current[places] if len(self.current) else np.zeros(len(keys), ENTRY)
-        entries[~found] = np.zeros(1, ENTRY)
-        return found, entries
+        places, entries = self.places(keys), np.zeros(len(keys), ENTRY)
+        entries[places >= 0] = self.current[places[places >= 0]]
+        return places >= 0, entries
 
     def locate(
         self, folder: OutputFolder, entries: np.ndarray
     ) -> Iterator[tuple[Path, pa.Table, np.ndarray, np.ndarray]]:
-        """Per part: its table, the places in `entries` of its rows, and their places in the table, or -1 if gone.
-
-        Rows are found by key and version, since another process may have rewritten the part after it was indexed.
-        """
-        paths, by_part = list(self.parts), np.argsort(entries["part"], kind="stable")
-        numbers, starts = np.unique(entries["part"][by_part], return_index=True)
-        for number, chosen in zip(numbers, np.split(by_part, starts[1:]), strict=False):
+        """Per part: its table, the places in `entries` of its rows, and their places in the table, or -1 if gone."""
+        by_part, ends = np.argsort(entries["part"]), np.bincount(entries["part"]).cumsum().tolist()
+        by_part = by_part.astype(np.min_scalar_type(len(entries)))
+        for path, start, end in zip(self.parts, [0, *ends], ends, strict=False):
+            if start == end:
+                continue
             try:
-                table = folder.read_part(paths[number])
+                table, chosen = folder.read_part(path), by_part[start:end]
             except FileNotFoundError as error:
                 raise changed_meanwhile(folder) from error
+            if stamp_of(path) == self.parts[path] and len(table) == self.part_rows[path]:
+                yield path, table, chosen, entries["row"][chosen]
+                continue
+            # Another process has rewritten it since it was indexed.
             pairs = zip(keys_of(table).tolist(), table["row_version"].to_numpy().tolist(), strict=True)
             row_of = {pair: row for row, pair in enumerate(pairs)}
-            rows = [row_of.get(pair, -1) for pair in entries[chosen][["key", "version"]].tolist()]
-            yield paths[number], table, chosen, np.array(rows)
+            yield (
+                path,
+                table,
+                chosen,
+                np.array([row_of.get(x, -1) for x in entries[chosen][["key", "version"]].tolist()]),
+            )
 
-    def fetch(self, folder: OutputFolder, entries: np.ndarray) -> Iterator[tuple[np.ndarray, pa.Table]]:
+    def fetch(
+        self, folder: OutputFolder, entries: np.ndarray, columns: list[str] | None = None
+    ) -> Iterator[tuple[np.ndarray, pa.Table]]:
         """Per part: places in `entries`, and those entries' rows. Both are in the part's own order."""
-        for _, table, chosen, rows in self.locate(folder, entries):
+        for _, whole, chosen, rows in self.locate(folder, entries):
             if (rows < 0).any():
                 raise changed_meanwhile(folder)
-            order = np.argsort(rows)
+            order, table = np.argsort(rows), whole if columns is None else whole.select(columns)
             yield chosen[order], table if len(rows) == len(table) else table.take(rows[order])
 
 
@@ -110,13 +96,30 @@ def changed_meanwhile(folder: OutputFolder) -> JobError:
     return JobError(f"another process changed {folder.path} meanwhile; nothing is lost, so run the same command again")
 
 
-def despite_merges(folder: OutputFolder, read: Callable[[], Result]) -> Result:
-    """Starts `read` again when a part that it listed has gone: its rows are in one that it did not list."""
+class RowsMissing(JobError):
+    pass
+
+
+def read_whole(folder: OutputFolder, read: Callable[[], Result], count: Callable[[Result], int] | None) -> Result:
+    """Starts `read` again when a part that it listed has gone: its rows are in one that it did not list.
+
+    With a way to count its current rows, raises RowsMissing if the job was marked complete with more.
+    """
+    short = None
     for _ in range(_LISTINGS):
+        promised = folder.success.promised_rows() if count else 0
         try:
-            return read()
+            found = read()
         except FileNotFoundError:
             continue
+        if count is None or count(found) >= promised:
+            return found
+        if short == (short := (count(found), promised)):  # Twice, since a run may have begun, or a listing be old.
+            raise RowsMissing(
+                f"{folder.path} holds {short[0]:,} of the {promised:,} rows that it was finished with, so part files "
+                "are missing. Put them back, or run the job again to redo their rows; `batchrun status` has the command"
+            )
+        del found
     raise changed_meanwhile(folder)
 
 
@@ -126,43 +129,59 @@ def load_index(
     keys: np.ndarray | None = None,
     on_damage: Callable[[DamagedPart], None] | None = None,
 ) -> StoredIndex:
-    """Of the parts that concern the shard, and only of `keys` if given. With `on_damage`, a damaged part is skipped."""
+    """Of the parts that concern the shard, and only of `keys` if given.
+
+    With `on_damage`, a damaged part is skipped, and it is left to the caller to notice a missing one.
+    """
     wanted = None if keys is None else np.sort(keys)
 
     def read() -> StoredIndex:
-        parts = folder.parts(shard)
-        fingerprints: dict[str, int] = {}
-        pieces = [np.zeros(0, ENTRY)]
+        parts, fingerprints, part_rows = folder.parts(shard), dict[str, int](), {}
+        packed, newest = bytearray(), (0, -1)  # It grows in place.
         for number, part in enumerate(parts):
             try:
-                piece = _entries(folder.read_part(part), number, fingerprints)
+                table = folder.read_part(part)
             except DamagedPart as damage:
                 if on_damage is None:
                     raise
                 on_damage(damage)
                 continue
-            pieces.append(piece if wanted is None else piece[look_up(wanted, piece["key"])[0]])
-        entries = np.concatenate(pieces)
-        del pieces
-        current = current_rows(entries["key"], entries["version"])
-        return StoredIndex(parts, list(fingerprints), entries[current], np.delete(entries, current))
+            part_rows[part], piece = len(table), _entries(table, number, fingerprints)
+            piece = piece if wanted is None else piece[look_up(wanted, piece["key"]) >= 0]
+            if len(times := table["created_at"].cast(pa.int64()).to_numpy()[piece["row"]]):
+                newest = max(newest, (int(times.max()), int(piece["identity"][times.argmax()])))
+            packed += piece.tobytes()
+        entries, names = np.frombuffer(packed, ENTRY), list(fingerprints)
+        current, others = current_and_replaced(entries["key"], entries["version"])
+        replaced = entries[np.sort(others)]
+        for name in ENTRY.names or ():  # A copy of all at once would double the memory.
+            entries[name][: len(current)] = entries[name][current]
+        return StoredIndex(
+            parts, names, entries[: len(current)], replaced, names[newest[1]] if packed else None, part_rows
+        )
 
-    return despite_merges(folder, read)
+    return read_whole(folder, read, None if on_damage else lambda stored: len(stored.current))
 
 
 def _entries(table: pa.Table, part: int, fingerprints: dict[str, int]) -> np.ndarray:
     def has_code(codes: tuple[ErrorCode, ...]) -> np.ndarray:
         return pc.is_in(table["error_code"], pa.array(map(str, codes))).to_numpy()
 
+    def by_value(name: str, convert: Callable[[str], object], kind: str) -> np.ndarray:
+        encoded = table[name].combine_chunks().dictionary_encode()
+        return np.array(list(map(convert, strings_of(encoded.dictionary))), kind)[encoded.indices.to_numpy()]
+
     entries = np.zeros(len(table), ENTRY)
+    if not len(table):
+        return entries
     entries["key"] = keys_of(table)
-    entries["request"] = list(map(request_digest, _strings(table["request_hash"])))
-    entries["metadata"] = list(map(metadata_digest, _strings(table["metadata"])))
+    hashes = table["request_hash"].combine_chunks().cast(pa.binary(64))
+    entries["request"] = np.frombuffer(binascii.a2b_hex(hashes.buffers()[1][: 64 * len(table)]), "S32")
+    entries["metadata"] = by_value("metadata", metadata_digest, METADATA_TYPE)
     entries["version"] = table["row_version"].to_numpy()
-    entries["created_at"] = table["created_at"].cast(pa.int64()).to_numpy()
-    entries["identity"] = [fingerprints.setdefault(each, len(fingerprints)) for each in _strings(table["fingerprint"])]
-    entries["part"] = part
-    entries["is_error"] = table["error_code"].is_valid().to_numpy()
-    entries["is_fault"] = has_code(FAULT_CODES)
-    entries["is_stand_in"] = has_code(_STAND_IN_CODES)
+    entries["identity"] = by_value("fingerprint", lambda each: fingerprints.setdefault(each, len(fingerprints)), "<u2")
+    entries["part"], entries["row"] = part, np.arange(len(table))
+    if table["error_code"].null_count < len(table):
+        entries["is_error"] = table["error_code"].is_valid().to_numpy()
+        entries["is_fault"], entries["is_stand_in"] = has_code(FAULT_CODES), has_code(_STAND_IN_CODES)
     return entries

@@ -23,12 +23,12 @@ class SuccessMarker:
         self._write = write
 
     def read(self) -> dict[str, Any] | None:
-        try:
-            return dict(json.loads(self._file.read_bytes()))
-        except FileNotFoundError:
-            return None
-        except (ValueError, TypeError):
-            return {}
+        return _facts_in(self._file)
+
+    def promised_rows(self) -> int:
+        """How many keys had a row when the job was marked complete, if none has changed since."""
+        facts = self.read() or _facts_in(self._held) or {}
+        return count if type(count := facts.get("rows", facts.get("requests"))) is int else 0
 
     def mark(self, facts: dict[str, Any], parts_are_as_seen: Callable[[], bool]) -> bool:
         if self.read() == facts:
@@ -73,6 +73,15 @@ class SuccessMarker:
             with contextlib.suppress(FileNotFoundError):
                 path.unlink()
                 sync_folder(path.parent)
+
+
+def _facts_in(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        return {}
 
 
 def _renamed(source: Path, target: Path) -> bool:

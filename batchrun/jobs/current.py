@@ -1,29 +1,54 @@
 """An output's rows as the manifest has them now."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from batchrun.columns import with_cells
 from batchrun.errors import JobError
-from batchrun.io.schema import Row
+from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
 from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.quality.gold import STALE
-from batchrun.requests import key_digest
 from batchrun.shards import WHOLE
 
 _JUDGED = [
     *("id", "question_id", "kind", "status", "error_code", "error", "text", "finish_reason", "type", "choices"),
-    *("choice_index", "probabilities", "normalized_scores", "expected_value", "metadata", "request_hash"),
-    "fingerprint",
+    *("choice_index", "probabilities", "normalized_scores", "expected_value", "metadata", "fingerprint"),
 ]
 
 
-def current_rows(results: Results, given: Mapping[str, Any], columns: list[str] = _JUDGED) -> Iterator[Row]:
+class _Changes(NamedTuple):
+    """By the places of the current entries."""
+
+    is_stale: np.ndarray
+    edited: np.ndarray  # In order.
+    metadata: pa.Array  # Of those.
+
+
+def current_tables(results: Results, given: Mapping[str, Any], columns: list[str] = _JUDGED) -> Iterator[pa.Table]:
     """With the manifest's metadata, and stale if it no longer asks what they answer."""
+    changes = _changes(results, given)
+
+    def changed(places: np.ndarray, table: pa.Table) -> pa.Table:
+        stale, edited = np.flatnonzero(changes.is_stale[places]), changes.edited.searchsorted(places)
+        table = with_cells(table, "status", stale, pa.repeat(STALE, len(stale)))
+        rows = np.flatnonzero(changes.edited.searchsorted(places, "right") > edited)
+        return with_cells(table, "metadata", rows, changes.metadata.take(edited[rows]))
+
+    stored = results.stored
+    yield from in_batches(changed(*each) for each in stored.fetch(results.folder, stored.current, columns))
+    if count := int(changes.is_stale.sum()):
+        console.warn(f"{count:,} rows of {results.folder.path} are stale, and are not counted; run the job again")
+
+
+def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
+    is_stale, pieces = np.zeros(len(results.stored.current), bool), [pa.array([], pa.large_string())]
     try:
         job = records.last_job(results.folder, given)
         index = Indexer(job).index(WHOLE) if job else None
@@ -31,15 +56,12 @@ def current_rows(results: Results, given: Mapping[str, Any], columns: list[str] 
         console.warn(f"the answers cannot be checked against their manifest, so some may be stale: {error}")
         job = index = None
     if job is None or index is None:
-        yield from results.rows(columns)
-        return
+        return _Changes(is_stale, np.zeros(0, int), pieces[0])
     plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
-    current, count = set(index.entries["key"][~plan.needs_answer].tolist()), 0
-    edited = {(x.id, x.question_id): x.metadata for _, x in index.requests(np.flatnonzero(plan.needs_metadata))}
-    for row in results.rows(columns):
-        key = row["id"], row["question_id"]
-        is_stale = key_digest(*key).rstrip(b"\0") not in current  # NumPy drops such bytes.
-        count += is_stale
-        yield row | {"status": STALE} if is_stale else row | {"metadata": edited.get(key, row["metadata"])}
-    if count:
-        console.warn(f"{count:,} rows of {results.folder.path} are stale, and are not counted; run the job again")
+    is_stale[plan.places[~plan.needs_answer]] = True
+    edited, metadata = plan.places[plan.needs_metadata], (x.metadata for _, x in index.requests(plan.needs_metadata))
+    while some := list(islice(metadata, 4096)):
+        pieces.append(pa.array(some, pa.large_string()))
+    del index, metadata, plan
+    order = np.argsort(edited)
+    return _Changes(~is_stale, edited[order].astype(np.int64), pa.concat_arrays(pieces).take(order))

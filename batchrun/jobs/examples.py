@@ -18,7 +18,8 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.record import Fields, Source
 from batchrun.manifests.tasks.file import place_of
-from batchrun.quality.gold import Gold, Graded, Question
+from batchrun.quality.gold import Gold
+from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.requests import GOLD, Example, Query, Request
 from batchrun.settings.table import Settings
 
@@ -65,7 +66,11 @@ def read_examples(reading: Reading, name: str) -> tuple[Example, ...]:
         rows = [_listed(reading, name, at, each, where) for at, each in enumerate(given, 1)]
         examples, found = _labelled(rows, where)
         if len(examples) < len(rows):
-            cause = f"'{found.unmatched[0]}' names no option" if found.unmatched else "each needs an 'answer'"
+            cause = (
+                f"'{found.unmatched_examples[0]}' names no option"
+                if found.unmatched_examples
+                else "each needs an 'answer'"
+            )
             raise Refusal(f"{where}: {cause}")
     else:
         examples = _from_file(reading, given, where)
@@ -74,9 +79,9 @@ def read_examples(reading: Reading, name: str) -> tuple[Example, ...]:
     return tuple(examples)
 
 
-def _labelled(rows: list[Fields], where: str) -> tuple[list[Example], Question]:
+def _labelled(rows: list[Fields], where: str) -> tuple[list[Example], Labelled]:
     try:
-        found = next(iter(Gold((), None).questions(rows).values()), Question())
+        found = next(iter(labelled(Gold((), None), rows).values()), Labelled())
     except Refusal as error:
         raise Refusal(f"{where}: 0 and 1 may count the options, or mean no and yes; give the options' names") from error
     return list(map(example_of, [*found.decisions, *found.texts])), found
@@ -108,7 +113,7 @@ def _from_file(reading: Reading, given: Fields, where: str) -> list[Example]:
         stream = _rows_of(Manifest([Path(given["from"])], reading, lambda _: None))
     except Refusal as error:
         raise Refusal(f"{where}: {str(error).replace('manifest ', 'the file ')}") from error
-    examples, found, lacking = list[Example](), Question(), list[str]()
+    examples, found, lacking = list[Example](), Labelled(), list[str]()
     while more := list(islice(stream, max(_FIRST_ROWS, len(rows)))):
         rows += more
         examples, found = _labelled(rows, where)
@@ -120,8 +125,7 @@ def _from_file(reading: Reading, given: Fields, where: str) -> list[Example]:
     if not examples:
         cause = next((each["problem"] for each in rows if each["problem"]), "no row has a gold value that can be used")
         raise Refusal(f"{where}: {given['from']} gives none: {cause}")
-    if found.unmatched or found.errors:
-        count_left = len(found.unmatched) + found.errors
+    if count_left := found.num_unusable:
         _warn_once(f"{where}: {count_left:,} rows are passed over, as they are bad or their gold names no option")
     if lacking or len(examples) < (count or 0):
         short = f"of {', '.join(lacking)[:200]}" if lacking else "rows"

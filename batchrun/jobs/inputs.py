@@ -5,12 +5,12 @@ import glob
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from batchrun.errors import Refusal
+from batchrun.io.files import temporary_beside
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
@@ -106,7 +106,7 @@ def _cached(source: object, version: object, fill: Callable[[Path], None]) -> Pa
     if not folder.exists():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = Path(tempfile.mkdtemp(prefix=".", dir=folder.parent))
+            (unfinished := temporary_beside(folder, is_shared=True)).mkdir(0o700)
         except OSError as error:
             raise Refusal(f"cannot write to {folder.parent}: {error.strerror}; set XDG_CACHE_HOME") from error
         try:

@@ -2,13 +2,14 @@
 
 import json
 
-import numpy as np
+import pyarrow as pa
 
 from batchrun.errors import Refusal
+from batchrun.io.export import as_rows
+from batchrun.io.keys import keys_for
 from batchrun.io.schema import SCHEMA, Row
-from batchrun.jobs.current import current_rows
+from batchrun.jobs.current import current_tables
 from batchrun.jobs.results import Results
-from batchrun.requests import key_digest
 
 _REMEDY = "the two tasks need the same 'id', and the same names for their questions"
 
@@ -20,17 +21,25 @@ class Overlay:
         if paths[0] == paths[1]:
             raise Refusal("--overlay is the output itself; name the other one")
         self._names = [str(each) if paths[0].name == paths[1].name else each.name for each in paths]
-        rows = (each for each in current_rows(over, {}, SCHEMA.names) if each["status"] == "ok")
-        self._rows = {(each["id"], each["question_id"]): corrections.applied(each) for each in rows}
+        rows = (
+            each
+            for each in as_rows(map(corrections.applied, current_tables(over, {}, SCHEMA.names)))
+            if each["status"] == "ok"
+        )
+        self._rows = {(each["id"], each["question_id"]): each for each in rows}
         self.question_ids = {question_id for _, question_id in self._rows}
-        found, _ = under.stored.find(np.array([key_digest(*key) for key in self._rows], "S16"))
+        found, _ = under.stored.find(keys_for(self._rows))
         for (request_id, question_id), is_found in zip(self._rows, found, strict=True):
             if not is_found:
                 row = f"id {request_id}" + f", question {question_id}" * (question_id is not None)
                 raise Refusal(f"{self._names[1]} answers {row}, which {self._names[0]} does not have; {_REMEDY}")
 
-    def applied(self, row: Row) -> Row:
+    def applied(self, table: pa.Table) -> pa.Table:
         """With `answered_by`."""
+        schema = table.schema.append(pa.field("answered_by", pa.string()))
+        return pa.Table.from_pylist(list(map(self._applied, table.to_pylist())), schema)
+
+    def _applied(self, row: Row) -> Row:
         if (other := self._rows.get((row["id"], row["question_id"]))) is None:
             return row | {"answered_by": self._names[0]}
         ours, theirs = json.loads(row["metadata"]), json.loads(other["metadata"])

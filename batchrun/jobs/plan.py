@@ -6,6 +6,7 @@ import numpy as np
 
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, Identity, differences
+from batchrun.io.keys import AT_ONCE
 from batchrun.io.stored import StoredIndex
 from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
@@ -18,42 +19,45 @@ PIN = "meaning"
 class Plan:
     """Each array has one item per request."""
 
-    stored: np.ndarray  # The current entry of its key; zeros if there is none.
+    places: np.ndarray  # Of its key among the current entries, or -1.
     needs_answer: np.ndarray
     needs_metadata: np.ndarray
+    has_error: np.ndarray  # In a row that stands.
 
     @property
     def needs_work(self) -> np.ndarray:
         return self.needs_answer | self.needs_metadata
-
-    @property
-    def has_error(self) -> np.ndarray:
-        return self.stored["is_error"] & ~self.needs_answer
 
 
 def make_plan(
     folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, accepted: np.ndarray, retry_errors: bool = False
 ) -> Plan:
     """`accepted` says, for each of the stored fingerprints, whether rows that bear it may stand."""
-    entries = index.entries
-    stands, rows = stored.find(entries["key"])
-    stands[stands] = accepted[rows["identity"][stands]]
-    differing = np.flatnonzero(stands & (rows["request"] != entries["request"]))
-    stands[differing] = False
-    if len(differing):
+    places = stored.places(index.entries["key"])
+    stands, differs, is_edited, is_error = np.zeros((4, len(places)), bool)
+    for start in range(0, len(places), AT_ONCE):
+        found = start + np.flatnonzero(places[start : start + AT_ONCE] >= 0)
+        rows, own = stored.current[places[found]], index.entries[found]
+        stands[found], differs[found] = accepted[rows["identity"]], rows["request"] != own["request"]
+        is_edited[found], is_error[found] = rows["metadata"] != own["metadata"], rows["is_error"]
+    differs &= stands
+    stands &= ~differs
+    if differs.any():
         releases = {name: each.numerics.get("batchrun") for name, each in folder.identities().items()}
         is_early = np.array([releases.get(name) in RELEASES_WITH_SPELT_DEFAULTS for name in stored.fingerprints])
-        for at, request in index.requests(differing[is_early[rows["identity"][differing]]]):
-            stands[at] = rows["request"][at : at + 1].tobytes() in map(request_digest, known_hashes(request))
+        for at, request in index.requests(differs & is_early[stored.current["identity"]][places]):
+            digest = stored.current["request"][places[at : at + 1]].tobytes()
+            stands[at] = digest in map(request_digest, known_hashes(request))
     if retry_errors:
-        stands &= ~rows["is_error"]
-    return Plan(rows, ~stands, stands & (rows["metadata"] != entries["metadata"]))
+        stands &= ~is_error
+    return Plan(places, ~stands, stands & is_edited, stands & is_error)
 
 
 def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
     """Without a model, rows are stale if their meaning is not that of the latest run."""
-    accepted = accepted_fingerprints(stored, folder.identities(), folder.pinned(PIN) or {}, on_mismatch)
-    return make_plan(folder, index, stored, accepted)
+    identities = folder.identities()
+    meaning = folder.pinned(PIN) or (identities[stored.newest].meaning if stored.newest in identities else {})
+    return make_plan(folder, index, stored, accepted_fingerprints(stored, identities, meaning, on_mismatch))
 
 
 def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meaning: Facts) -> list[list[str]]:

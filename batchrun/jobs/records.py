@@ -59,6 +59,8 @@ class Submission(msgspec.Struct, kw_only=True):
     max_requeues: int
     max_running: int | None
     slurm_job_id: str | None = None
+    cluster: str | None = None
+    user: str | None = None
     started_at: float = msgspec.field(default_factory=time.time)
 
 

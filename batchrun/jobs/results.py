@@ -9,21 +9,25 @@ from typing import BinaryIO
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchrun.errors import JobError, Refusal
 from batchrun.io import export
-from batchrun.io.files import atomic_file, unique_name
+from batchrun.io.files import atomic_file, temporary_beside
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import differences
+from batchrun.io.keys import keys_for
 from batchrun.io.schema import Row
 from batchrun.io.stored import load_index
+from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
 from batchrun.manifests.patterns import matching_files
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
 from batchrun.remote import file_system, is_remote, url_of
-from batchrun.requests import key_digest, request_digest
+from batchrun.requests import REQUEST_TYPE, request_digest
 
 
 class Results:
@@ -38,7 +42,7 @@ class Results:
             console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
 
     def rows(self, columns: list[str]) -> Iterator[Row]:
-        return export.as_rows(table.select(columns) for table in export.in_stored_order(self.folder, self.stored))
+        return export.as_rows(export.in_stored_order(self.folder, self.stored, columns))
 
     @cached_property
     def runs(self) -> list[records.RunRecord]:
@@ -56,8 +60,11 @@ class Results:
         """Over all stored rows of the questions that ask for one, so that shards and order change nothing."""
         questions = (records.last_task(self.folder, self._task) or {}).get("questions", {})
         wanted = {name or None for name, each in questions.items() if each.get("prior") == "batch"}
-        rows = self.rows(["question_id", "type", "probabilities"]) if wanted else ()
-        priors = Priors(row for row in rows if row["question_id"] in wanted)
+        tables = (
+            export.in_stored_order(self.folder, self.stored, ["question_id", "type", "probabilities"]) if wanted else ()
+        )
+        names = pa.array(list(wanted), pa.string())
+        priors = Priors(in_batches(each.filter(pc.is_in(each["question_id"], names)) for each in tables))
         if priors.num_left:
             console.warn(f"{priors.num_left:,} rows have no batch prior: too few others have as many options")
         return priors
@@ -68,9 +75,16 @@ class Results:
     def _with_prior(self, fit: Fit) -> list[str | None]:
         return [name for name in fit.question_ids if name in self.priors.question_ids]
 
+    def origins(self, keys: list[tuple[str, str | None]]) -> list[tuple[str, str]]:
+        """Of those stored rows: the start of the request's hash, and the fingerprint."""
+        _, entries = self.stored.find(keys_for(keys))
+        digests = (entries["request"][at : at + 1].tobytes().hex() for at in range(len(keys)))
+        return list(zip(digests, (self.stored.fingerprints[each] for each in entries["identity"]), strict=True))
+
     def save_calibration(self, calibration: Calibration) -> None:
         for fit in calibration.fits:
-            fit.with_prior = self._with_prior(fit)
+            fit.with_prior, keys = self._with_prior(fit), [each[:2] for each in fit.witnesses]
+            fit.witnesses = [(*key, *origin) for key, origin in zip(keys, self.origins(keys), strict=True)]
         self.folder.write_json(self._calibration_file, msgspec.to_builtins(calibration))
 
     def _fits(self) -> dict[str | None, Fit]:
@@ -91,8 +105,10 @@ class Results:
     def _still_holds(self, fit: Fit) -> bool:
         """A corrected text or two do not outdate it. Another question, scoring, prior or model does."""
         meanings = {name: identity.meaning for name, identity in self.folder.identities().items()}
-        found, entries = self.stored.find(np.array([key_digest(*each[:2]) for each in fit.witnesses], "S16"))
-        is_same = found & (entries["request"] == np.array([request_digest(each[2]) for each in fit.witnesses], "S16"))
+        found, entries = self.stored.find(keys_for(each[:2] for each in fit.witnesses))
+        is_same = found & (
+            entries["request"] == np.array([request_digest(each[2]) for each in fit.witnesses], REQUEST_TYPE)
+        )
         for at in np.flatnonzero(is_same):
             then, now = fit.witnesses[at][3], self.stored.fingerprints[entries["identity"][at]]
             is_same[at] = not differences(meanings.get(then, {}), meanings.get(now, {}))
@@ -137,7 +153,7 @@ def writing(target: Path) -> Iterator[BinaryIO]:
                 system.put_file(whole.name, name)
         return
     try:
-        with atomic_file(target, target.with_name(f".{unique_name()}.tmp")) as file:
+        with atomic_file(target, temporary_beside(target)) as file:
             yield file
     except OSError as error:
         raise JobError(f"cannot write {target}: {error.strerror or error}") from error

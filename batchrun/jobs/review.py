@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchrun.errors import Refusal, RowError
 from batchrun.io.export import unescaped
+from batchrun.io.keys import keys_for, look_up
 from batchrun.io.schema import Row
 from batchrun.jobs import console
 from batchrun.jobs.wide import WideTable
@@ -17,7 +18,6 @@ from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Hints, folded
 from batchrun.quality.gold import REVIEW_ID, Gold, reviewed_column
-from batchrun.requests import key_digest
 
 
 def review_table(wide: WideTable, index: ManifestIndex, rows: Iterable[Row], gold: Gold, count: int) -> pa.Table:
@@ -30,8 +30,8 @@ def review_table(wide: WideTable, index: ManifestIndex, rows: Iterable[Row], gol
                 doubts[row["id"]] = row["confidence"], row["id"], row["question_id"]
     if not (chosen := heapq.nsmallest(count, doubts.values())):
         raise Refusal("there is nothing to review: no decision is without a gold value")
-    keys, entries = np.array([key_digest(*each[1:]) for each in chosen], "S16"), index.entries
-    own = entries[np.isin(entries["key"], keys)]
+    keys, entries = keys_for(each[1:] for each in chosen), index.entries
+    own = entries[look_up(np.sort(keys), entries["key"]) >= 0]
     place_of = dict(zip(own["key"].tolist(), (own["position"].astype(int) - 1).tolist(), strict=True))
     places, pieces, start = np.array([place_of[key] for key in keys.tolist()]), [], 0
     for table in wide.tables():
@@ -48,7 +48,7 @@ def read_gold_files(paths: Iterable[Path]) -> dict[str, list[Row]]:
     """Their rows by id, in the order of the files."""
     found: dict[str, list[Row]] = {}
     for path in matching_files(list(paths), console.warn) if paths else ():
-        reader = open_reader(path, Hints((REVIEW_ID, "id"), (), True, None, [], None, console.warn))
+        reader = open_reader(path, Hints((REVIEW_ID, "id"), (), True, None, [], None, console.warn, {}))
         for (line, _), record in reader.read_all():
             if isinstance(record, RowError):
                 raise Refusal(record.describe(f"{path}, {reader.unit} {line}"))

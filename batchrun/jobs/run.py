@@ -12,11 +12,12 @@ from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.files import unique_name
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.revise import with_new_metadata
-from batchrun.io.schema import result_row, tap_path
+from batchrun.io.schema import Result, tap_path
 from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, records
 from batchrun.jobs.faults import FaultGate
 from batchrun.jobs.job import Job
+from batchrun.jobs.resume.adoption import recover_identities
 from batchrun.jobs.resume.completion import conclude
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import placement_notice
@@ -32,6 +33,7 @@ from batchrun.requests import Answer, Outcome, Request
 from batchrun.runtime.vllm_engine.limits import refusal_of
 
 _METADATA_ROWS_AT_ONCE = 65_536
+_DUTY_SECONDS = 0.01
 
 
 def run_job(job: Job, signals: StopSignals) -> Summary:
@@ -39,7 +41,7 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
     started = time.monotonic()
     try:
         indexer = Indexer(job)
-        state = JobState(job, indexer, job.shard or shard_of_task(indexer.folder))
+        state = JobState(job, indexer, job.shard or shard_of_task(indexer.folder), recover=recover_identities)
         summary.load_s = state.model_seconds
         _Run(state, summary, signals).run()
         conclude(state)
@@ -60,13 +62,13 @@ class _Run:
     def run(self) -> None:
         plan, summary = self.plan, self.summary
         wanted = self.state.indexer.wanted(self.index, self.job)
-        to_answer, to_update = np.flatnonzero(plan.needs_answer & wanted), np.flatnonzero(plan.needs_metadata & wanted)
+        to_answer, to_update = plan.needs_answer & wanted, plan.needs_metadata & wanted
         summary.requests = int(wanted.sum())
-        summary.skipped = summary.requests - len(to_answer)
+        summary.skipped = summary.requests - int(to_answer.sum())
         summary.errors = int((plan.has_error & wanted).sum())
         if self.job.sample:
             summary.whole_requests = self.index.num_requests
-        if len(to_answer) or len(to_update):
+        if to_answer.any() or to_update.any():
             self.folder.check_writable()
             if self.job.engine.is_vllm:
                 self._refuse_what_vllm_lacks(to_answer)
@@ -75,6 +77,10 @@ class _Run:
         elif self.folder.exists:
             self.state.indexer.keep()
             self._remember()
+        if self.folder.exists:
+            with contextlib.suppress(JobError):  # The output may be read-only.
+                self.folder.restore()
+                self.meaning.pin_if_lost()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
 
     def _refuse_what_vllm_lacks(self, chosen: np.ndarray) -> None:
@@ -86,7 +92,7 @@ class _Run:
     def _work(self, to_answer: np.ndarray, to_update: np.ndarray) -> bool:
         """False if it must start again under another meaning."""
         has_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
-        needs_model = len(to_answer) and not (has_identity and self.index.entries["is_bad"][to_answer].all())
+        needs_model = to_answer.any() and not (has_identity and self.index.entries["is_bad"][to_answer].all())
         assignments = choose_devices(self.job, console.warn) if needs_model else []
         with WorkerPool(assignments, self.job.stall_timeout) as pool:
             if assignments:
@@ -172,32 +178,35 @@ class _Run:
 
     def _update_metadata(self, chosen: np.ndarray, writer: PartWriter) -> None:
         requests, stored = self.index.requests(chosen), self.state.own.stored
-        while batch := {at: request.metadata for at, request in islice(requests, _METADATA_ROWS_AT_ONCE)}:
-            for row in with_new_metadata(self.folder, stored, self.plan.stored[list(batch)], [*batch.values()]):
-                writer.add(row)
-                self.summary.metadata_updates += 1
+        while batch := dict(islice(requests, _METADATA_ROWS_AT_ONCE)):
+            entries = stored.current[self.plan.places[list(batch)]]
+            for table in with_new_metadata(self.folder, stored, entries, [*batch.values()]):
+                writer.add_table(table)
+                self.summary.metadata_updates += len(table)
                 self._attend_to_duties(writer)
 
     def _answer(self, chosen: np.ndarray, pool: WorkerPool, num_workers: int, writer: PartWriter) -> None:
-        summary, versions, gate = self.summary, self.plan.stored["version"], FaultGate(self.plan)
-        in_progress: dict[int, Request] = {}
+        summary, stored, places = self.summary, self.state.own.stored, self.plan.places
+        gate, in_progress, versions = FaultGate(self.plan, stored), dict[int, Request](), stored.current["version"]
 
         def store(at: int, outcome: Outcome, identity: Identity) -> None:
-            if identity.fingerprint not in self.record.fingerprints:
+            if (fingerprint := identity.fingerprint) not in self.record.fingerprints:
                 self.folder.save_identity(identity)
-                self.record.fingerprints.append(identity.fingerprint)
+                self.record.fingerprints.append(fingerprint)
             for name, content in outcome.taps.items() if isinstance(outcome, Answer) and outcome.taps else ():
                 if content is not None:
-                    self.folder.write(self.folder.path / tap_path(identity.fingerprint, name), [content])
-            for row in gate.admit(
-                result_row(in_progress.pop(at), outcome, identity.fingerprint, int(versions[at]) + 1)
-            ):
-                writer.add(row)
-                summary.count(row)
+                    self.folder.write(self.folder.path / tap_path(fingerprint, name), [content])
+            version = versions.item(place) + 1 if (place := places.item(at)) >= 0 else 1
+            for result in gate.admit(Result(in_progress.pop(at), outcome, fingerprint, version)):
+                writer.add(result)
+                summary.count(result)
 
         def work() -> Iterator[Work]:
+            attended_at = 0.0
             for at, request in self.index.requests(chosen):
-                self._attend_to_duties(writer)
+                if (now := time.monotonic()) - attended_at > _DUTY_SECONDS:
+                    attended_at = now
+                    self._attend_to_duties(writer)
                 in_progress[at] = request
                 if isinstance(request.query, RowError):
                     assert self.identity is not None
@@ -208,7 +217,7 @@ class _Run:
         started = time.monotonic()
         with contextlib.closing(console.Progress(summary.skipped, summary.requests)) as progress:
             try:
-                for finished in pool.answer(UnitQueue(work(), len(chosen), num_workers)):
+                for finished in pool.answer(UnitQueue(work(), int(chosen.sum()), num_workers)):
                     for each in finished:
                         store(*each)
                     progress.show(summary.skipped + summary.computed)

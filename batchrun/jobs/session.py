@@ -10,10 +10,10 @@ import torch
 
 from batchrun.errors import Refusal, RowError
 from batchrun.io.identity import Identity
-from batchrun.io.schema import SCHEMA, Row, result_row
+from batchrun.io.schema import Result, Row, result_columns
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import first_facts, load_config_for, placement_notice
-from batchrun.jobs.workers.devices import assign_for
+from batchrun.jobs.workers.devices import assign_for, usable_cores
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
@@ -32,6 +32,7 @@ class Session:
         keeps_documents: bool = False,
     ) -> None:
         self.job, self._notify = job, notify
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         devices, load_config = _devices(job), load_config or load_config_for(job, None)
         if notice := placement_notice(job, load_config):
             notify(notice)
@@ -52,7 +53,8 @@ class Session:
 
     def answer(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Row]:
         outcomes = zip(requests, self.outcomes(requests, after_step), strict=True)
-        return [dict.fromkeys(SCHEMA.names) | result_row(*each, self.identity.fingerprint, 1) for each in outcomes]
+        columns = result_columns([Result(*each, self.identity.fingerprint, 1) for each in outcomes]) if requests else {}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def outcomes(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Outcome]:
         """In the requests' order. A request's ticket in the engine is its place in the list."""

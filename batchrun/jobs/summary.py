@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from batchrun.io.schema import Row
+from batchrun.errors import RowError
+from batchrun.io.schema import Result
 
 LOW_MASS = 0.5
 _LOW_MASS_SHARE = 0.1
@@ -48,22 +49,22 @@ class Summary:
             return None
         return self.load_s + self.run_s + self.answer_s * (self.whole_requests / self.computed - 1)
 
-    def count(self, row: Row) -> None:
+    def count(self, result: Result) -> None:
         self.computed += 1
-        if row["status"] == "error":
+        if isinstance(answer := result.outcome, RowError):
             self.errors += 1
             if len(self.first_errors) < _ERRORS_SHOWN:
-                self.first_errors.append(row["error"])
+                self.first_errors.append(str(result.error))
             return
-        self.prompt_tokens += row["prompt_tokens"]
-        self.computed_tokens += row["prompt_tokens"] - row["reused_tokens"]
-        self.generated_tokens += row["generated_tokens"]
-        self.drafted_tokens += row["drafted_tokens"] or 0
-        self.accepted_tokens += row["accepted_tokens"] or 0
-        self.sanitized_logits += row["sanitized_logits"] or 0
-        if row["mass"] is not None:
+        self.prompt_tokens += answer.prompt_tokens
+        self.computed_tokens += answer.prompt_tokens - answer.reused_tokens
+        self.generated_tokens += answer.generated_tokens
+        self.drafted_tokens += answer.drafted_tokens or 0
+        self.accepted_tokens += answer.accepted_tokens or 0
+        self.sanitized_logits += answer.sanitized_logits or 0
+        if answer.mass is not None:
             self.decisions += 1
-            self.low_mass_decisions += row["mass"] < LOW_MASS
+            self.low_mass_decisions += answer.mass < LOW_MASS
 
     def as_json(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*_REPORTED, *["estimated_s"] * bool(self.whole_requests))}

@@ -1,41 +1,46 @@
 """One row for each record of the manifest: its own columns, and a label and a confidence for each question."""
 
 from collections.abc import Iterator
-from itertools import groupby, islice, repeat
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from batchrun.errors import Refusal, RowError
-from batchrun.io import export
-from batchrun.io.schema import Row
-from batchrun.io.stored import look_up
+from batchrun.columns import grouped, with_cells
+from batchrun.errors import Refusal
+from batchrun.io.keys import strings_of
+from batchrun.io.tables import Cursor, Sorter, in_batches
 from batchrun.jobs import console
 from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.properties import JSON_TEXT, property_types, property_values
 from batchrun.jobs.results import Results
+from batchrun.manifests.catalogue import MOST_QUESTIONS, Form
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.table import OwnColumns
 from batchrun.quality import beliefs
 from batchrun.quality.calibration import Corrections
-from batchrun.requests import Request
 
-_MOST_QUESTIONS = 2000
 _TYPES = {
     **{"label": pa.string(), "labels": pa.list_(pa.string()), "confidence": pa.float64()},
     **{"expected": pa.float64(), "text": pa.string(), "texts": pa.list_(pa.string())},
     **{"truncated": pa.bool_(), "read_share": pa.float64(), "chunk": pa.int32()},
     **{"needs_review": pa.bool_(), "reasoning": pa.string(), "answered_by": pa.string(), "error": pa.string()},
 }
+_CELLS = pa.schema(_TYPES | {"id": pa.string()})
+_READ = [
+    *("id", "question_id", "status", "error", "text", "texts", "finish_reason", "reasoning", "type", "choices"),
+    *("probabilities", "labels", "expected_value", "deciding_chunk", "read_characters", "document_characters"),
+]
 _UNANSWERED = {"error": "it has no current answer; run the job again", "needs_review": True}
+_CELLS_AT_ONCE = 1 << 20
 
 
 class OtherAnswers(Protocol):
     question_ids: set[str | None]
 
-    def applied(self, row: Row) -> Row: ...
+    def applied(self, table: pa.Table) -> pa.Table: ...
 
 
 class WideTable:
@@ -50,43 +55,65 @@ class WideTable:
         scratch: Path | None,
         overlay: OtherAnswers | None = None,
     ) -> None:
-        self._results, self._index, self._corrections, self._scratch = results, index, corrections, scratch
-        self._overlay = overlay
-        self._plan = plan_as_last_run(results.folder, index, results.stored, on_mismatch)
-        if missing := int(self._plan.needs_answer.sum()):
+        if not index.questions.is_whole:
+            raise Refusal(f"--wide would have columns for over {MOST_QUESTIONS:,} question ids; export without it")
+        self._index, self._corrections, self._overlay = index, corrections, overlay
+        plan = plan_as_last_run(results.folder, index, results.stored, on_mismatch)
+        if missing := int(plan.needs_answer.sum()):
             console.warn(f"{missing:,} requests have no current answer, and are marked so in the error columns")
+        self._stands, forms = ~plan.needs_answer, index.questions.forms()
+        kinds = {name: {kind for form in own for kind in _kinds_of(form)} for name, own in forms}
+        for number in np.unique(index.entries["question"][plan.needs_answer | plan.has_error]).tolist():
+            kinds[forms[number][0]].add("error")
+        ranks = np.full(len(results.stored.current) + 1, -1, plan.places.dtype)  # The last takes what is not stored.
+        ranks[np.where(self._stands, plan.places, -1)] = np.arange(len(plan.places), dtype=ranks.dtype)
+        del plan
+        self._sorter = Sorter(len(index.entries), results.stored.size, scratch)
+        for name in self._sort_cells(results, ranks) & kinds.keys():  # Only the model knows.
+            kinds[name].add("reasoning")
+
         self._own = OwnColumns(index.manifest)
-        self._names: dict[tuple[str | None, Any], str] = {}  # By question id, and by a kind or a property's path.
-        self._question_ids: list[str | None] = []  # Of each request.
-        self._properties: dict[str | None, dict[Any, pa.DataType]] = {}
-        self._chunked: set[str | None] = set()
-        self.added = self._added_columns()
+        self._question_ids = [name for name, _ in forms]
+        self._properties = {name: types for name, own in forms if (types := _properties_of(own))}
+        self._chunked = {name for name, own in kinds.items() if "texts" in own}
+        # By question id, and by a kind or a property's path.
+        self._names: dict[str | None, dict[Any, str]] = {name: {} for name in kinds}
+        self.added = self._added_columns(kinds)
         self.schema = pa.schema([*self._own.schema, *self.added])
 
     def tables(self) -> Iterator[pa.Table]:
-        answers = self._answers()
-        for own in self._own.tables():
-            added = pa.Table.from_pylist(list(islice(answers, len(own))), self.added)
-            yield pa.table([*own.columns, *added.columns], self.schema)
+        """It can be gone through once."""
+        answers, unanswered = Cursor(self._sorter.tables()), pa.Table.from_pylist([_UNANSWERED], _CELLS)
+        positions, done, first = np.ascontiguousarray(self._index.entries["position"]), 0, 0
+        for own in in_batches(self._own.tables(), max(min(_CELLS_AT_ONCE // max(len(self.schema), 1), 1 << 16), 256)):
+            end = int(positions.searchsorted(np.uint32(done + len(own)), "right"))
+            stands, numbers = self._stands[first:end], self._index.entries["question"][first:end]
+            cells = pa.concat_tables([unanswered, *answers.take(int(stands.sum()))])
+            sources, records = stands.cumsum() * stands, positions[first:end] - 1 - done
+            added: dict[str, Any] = {each.name: None for each in self.added}
+            for at in grouped(numbers):
+                rows = np.full(len(own), -1)
+                rows[records[at]] = sources[at]
+                added |= self._columns_of(self._question_ids[numbers[at[0]]], cells, pa.array(rows, mask=rows < 0))
+            columns = (pa.nulls(len(own), x.type) if added[x.name] is None else added[x.name] for x in self.added)
+            yield pa.table([*own.columns, *columns], self.schema)
+            done, first = done + len(own), end
 
-    def _added_columns(self) -> pa.Schema:
-        kinds: dict[str | None, set[str]] = {}
-        is_lacking = self._plan.needs_answer | self._plan.has_error
-        known: dict[str | None, str | None] = {}
-        for at, request in self._index.requests(np.arange(len(self._index.entries))):
-            self._question_ids.append(known.setdefault(request.question_id, request.question_id))
-            kinds.setdefault(request.question_id, set()).update(_kinds_of(request), ["error"] * int(is_lacking[at]))
-            if not isinstance(request.query, RowError) and (schema := request.query.settings.json_schema):
-                types = self._properties.setdefault(request.question_id, {})
-                types |= {
-                    x: kind if types.get(x, kind) == kind else JSON_TEXT for x, kind in property_types(schema).items()
-                }
-        if len(kinds) > _MOST_QUESTIONS:
-            raise Refusal(f"--wide would have columns for {len(kinds):,} question ids; export without it")
-        for table in export.in_stored_order(self._results.folder, self._results.stored):  # Only the model knows.
-            for name in kinds.keys() & table["question_id"].filter(table["reasoning"].is_valid()).unique().to_pylist():
-                kinds[name].add("reasoning")
-        self._chunked = {name for name, own in kinds.items() if "texts" in own}
+    def _sort_cells(self, results: Results, ranks: np.ndarray) -> set[str | None]:
+        """Returns the questions of which some row has reasoning."""
+        stored, reasoning = results.stored, set()
+        found = stored.fetch(results.folder, stored.current, None if self._overlay else _READ)
+        for table in in_batches(each.append_column("rank", pa.array(ranks[places])) for places, each in found):
+            own = table["rank"].to_numpy()
+            table = self._corrections.applied(
+                table.drop_columns("rank") if own.min() >= 0 else table.drop_columns("rank").filter(own >= 0)
+            )
+            table = self._overlay.applied(table) if self._overlay else table
+            reasoning |= set(table["question_id"].filter(table["reasoning"].is_valid()).unique().to_pylist())
+            self._sorter.add(_cells_of(table), own[own >= 0])
+        return reasoning
+
+    def _added_columns(self, kinds: dict[str | None, set[str]]) -> pa.Schema:
         usual = {
             (name, kind): of_kind
             for name, own in kinds.items()
@@ -107,60 +134,60 @@ class WideTable:
             )
             while name in taken:
                 name = f"batchrun_{name}"
-            taken.add(self._names.setdefault((question_id, kind), name))
+            taken.add(self._names[question_id].setdefault(kind, name))
         places = {name: place for place, name in enumerate(kinds)}
         by_question = sorted((usual | typed).items(), key=lambda item: places[item[0][0]])
-        return pa.schema({self._names[key]: kind for key, kind in by_question})
+        return pa.schema({self._names[name][key]: kind for (name, key), kind in by_question})
 
-    def _answers(self) -> Iterator[Row]:
-        """The added cells of each record."""
-        stored, entries, stands = self._results.stored, self._index.entries, ~self._plan.needs_answer
-        ranks = export.ranks_with_first(look_up(stored.current["key"], entries["key"][stands])[1], len(stored.current))
-        rows, done = export.as_rows(export.in_order(self._results.folder, stored, ranks, self._scratch)), 0
-        for position, requests in groupby(range(len(entries)), entries["position"].item):
-            cells: Row = {}
-            for at in requests:
-                question_id = self._question_ids[at]
-                values = self._cells(self._corrections.applied(next(rows))) if stands[at] else _UNANSWERED
-                cells |= {self._names[question_id, k]: v for k, v in values.items() if (question_id, k) in self._names}
-            yield from [*repeat({}, position - done - 1), cells]
-            done = position
-        yield from repeat({}, self._index.num_records - done)
+    def _columns_of(self, question_id: str | None, cells: pa.Table, rows: pa.Array) -> dict[str, Any]:
+        names = self._names[question_id]
+        columns = {name: cells[kind].take(rows) for kind, name in names.items() if kind in _TYPES}
+        if types := self._properties.get(question_id):
+            own = cells.select(["id", "text", "texts"]).take(rows)
+            found = zip(strings_of(own["id"]), strings_of(own["text"]), own["texts"].to_pylist(), strict=True)
+            values = [self._typed_values(question_id, *each) for each in found]
+            for path in types:
+                columns[names[path]] = pa.array([each.get(path) for each in values], self.added.field(names[path]).type)
+        return columns
 
-    def _cells(self, row: Row) -> dict[Any, Any]:
-        row = self._overlay.applied(row) if self._overlay else row
-        cells: dict[Any, Any] = _values(row)
-        if types := self._properties.get(row["question_id"]):
-            try:
-                found = [property_values(text, types) for text in row["texts"] or [row["text"]]]
-                is_list = row["question_id"] in self._chunked and row["text"] is not None
-                cells |= {path: [each[path] for each in found] for path in types} if is_list else found[0]
-            except (ValueError, TypeError) as error:
-                console.warn(f"id {row['id']} has no typed values: {error}")
-        return cells
+    def _typed_values(self, question_id: str | None, request_id: str, text: str | None, texts: Any) -> dict[Any, Any]:
+        types = self._properties[question_id]
+        try:
+            found = [property_values(each, types) for each in texts or [text]] if text is not None else []
+        except (ValueError, TypeError) as error:
+            console.warn(f"id {request_id} has no typed values: {error}")
+            return {}
+        if found and question_id in self._chunked:
+            return {path: [each[path] for each in found] for path in types}
+        return found[0] if found else {}
 
 
-def _kinds_of(request: Request) -> list[str]:
-    query = request.query
-    if isinstance(query, RowError):
-        return []
-    kinds = ["read_share"] * (query.settings.long != "error")
-    if not query.choices:
-        return [*kinds, "text", "truncated", *["texts"] * (query.settings.long == "chunks")]
-    kinds += ["labels" if query.question_type == "multi_label" else "label", "confidence"]
-    kinds += ["reasoning"] * (query.settings.reason > 0)
-    return kinds + ["expected"] * (query.question_type == "ordered") + ["chunk"] * (query.settings.long == "chunks")
+def _kinds_of(form: Form) -> list[str]:
+    kinds = ["read_share"] * (form.long != "error")
+    if not form.is_decision:
+        return [*kinds, "text", "truncated", *["texts"] * (form.long == "chunks")]
+    kinds += ["labels" if form.question_type == "multi_label" else "label", "confidence"]
+    kinds += ["reasoning"] * form.reasons
+    return kinds + ["expected"] * (form.question_type == "ordered") + ["chunk"] * (form.long == "chunks")
 
 
-def _values(row: Row) -> Row:
-    values = {name: row[name] for name in ("labels", "confidence", "text", "needs_review", "reasoning", "error")}
-    if row["probabilities"] is not None and not beliefs.is_multi_label(row):
-        values["label"] = beliefs.labels(row)[0]
-    return values | {
-        "answered_by": row.get("answered_by"),
-        "texts": row["texts"],
-        "chunk": row["deciding_chunk"],
-        "read_share": row["document_characters"] and row["read_characters"] / row["document_characters"],
-        "expected": row["expected_value"],
-        "truncated": row["finish_reason"] and row["finish_reason"] == "length",
+def _properties_of(forms: list[Form]) -> dict[Any, pa.DataType]:
+    types: dict[Any, pa.DataType] = {}
+    for schema in filter(None, (each.json_schema for each in forms)):
+        types |= {x: kind if types.get(x, kind) == kind else JSON_TEXT for x, kind in property_types(schema).items()}
+    return types
+
+
+def _cells_of(table: pa.Table) -> pa.Table:
+    read, whole = (table[name].cast(pa.float64()) for name in ("read_characters", "document_characters"))
+    columns = dict(zip(table.schema.names, table.columns, strict=True)) | {
+        "chunk": table["deciding_chunk"],
+        "read_share": pc.divide(read, pc.max_element_wise(whole, 1.0)),
+        "expected": table["expected_value"],
+        "truncated": pc.equal(table["finish_reason"], "length"),
     }
+    cells = pa.table([columns[x.name] if x.name in columns else pa.nulls(len(table), x.type) for x in _CELLS], _CELLS)
+    for rows, found in beliefs.beliefs_in(table):
+        if not found.is_multi_label:
+            cells = with_cells(cells, "label", rows, beliefs.labels_in(table, rows, found).values)
+    return cells

@@ -1,6 +1,7 @@
 """Reads a user's own table as requests: which columns hold the id and the text, and what is asked of each row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,17 @@ class Columns:
     document_field: str | None = None
     questions: list[Fields] | None = None
 
-    @property
+    @cached_property
     def roles(self) -> dict[str, str]:
         """From a column's folded name to the field that it stands for."""
         roles = {"document": "document", "document_path": "document_path"}
         if self.document_field:
             roles = {folded(self.document_field): roles.get(folded(self.document_field), "document")}
         return roles | {folded(self.id_field or "id"): "id"}
+
+    @cached_property
+    def _dotted(self) -> list[str]:
+        return [name for name in self.roles if "." in name]
 
     @property
     def required(self) -> Required:
@@ -43,7 +48,7 @@ class Columns:
         named: Fields = {}
         passed: Fields = {}
         rest: Fields = {}
-        for dotted in (name for name in roles if "." in name):
+        for dotted in self._dotted:
             record = _with_nested(record, dotted)
         for written, value in record.items():
             if value is not None:

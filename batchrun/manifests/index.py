@@ -1,26 +1,39 @@
 """One pass over a manifest, kept as a few dozen bytes a request: enough to plan a run and to find each record."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby, tee
 
 import numpy as np
 
 from batchrun.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
+from batchrun.manifests.catalogue import Catalogue
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Place, folded
-from batchrun.requests import Request, content_hash, key_digest, metadata_digest, request_digest
+from batchrun.requests import (
+    KEY_TYPE,
+    METADATA_TYPE,
+    REQUEST_TYPE,
+    Request,
+    content_hash,
+    key_digest,
+    metadata_digest,
+    request_digest,
+)
 from batchrun.shards import Shard
 
 ENTRY = np.dtype(
     [
-        *[("key", "S16"), ("request", "S16"), ("metadata", "S8"), ("shard_hash", "<u4"), ("number", "<i8")],
-        *[("file", "<i4"), ("position", "<i8"), ("line", "<i8"), ("offset", "<i8")],
+        *[("key", KEY_TYPE), ("request", REQUEST_TYPE), ("metadata", METADATA_TYPE), ("shard_hash", "<u4")],
+        *[("number", "<u4"), ("position", "<u4"), ("line", "<u4"), ("offset", "<i8"), ("question", "<u2")],
         *[("is_bad", "?"), ("is_decision", "?"), ("reads_file", "?")],
     ]
 )
-_pack = struct.Struct("<16s16s8s4sqiqqq???").pack
+_pack = struct.Struct("<12s8s6s4sIIIqH???").pack
+AT_ONCE = 1 << 16  # Entries.
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,12 @@ class ManifestIndex:
     digest: str
     num_requests: int  # This and the next are of the whole manifest.
     num_records: int
+    file_starts: list[int]  # The position of each file's first record.
+    questions: Catalogue
 
     def shard_indices(self, count: int) -> np.ndarray:
         starts = [Shard(index, count).hashes.start for index in range(1, count)]
-        return np.searchsorted(starts, self.entries["shard_hash"], side="right")
+        return np.searchsorted(np.array(starts, np.uint32), self.entries["shard_hash"], side="right")
 
     def select(self, shard: Shard) -> "ManifestIndex":
         if shard.count == 1:
@@ -58,39 +73,48 @@ class ManifestIndex:
         return positions[np.argsort(keys * odd, kind="stable")[:count]]
 
     def requests(self, chosen: np.ndarray) -> Iterator[tuple[int, Request]]:
-        """Reads again the requests at these places in `entries`, in order."""
+        """Reads again the requests at these places in `entries`, or under this mask, in order."""
         wanted = np.zeros(len(self.entries), bool)
         wanted[chosen] = True
-        for first, requests, packed in self._read_again(chosen):
-            if packed != self.entries[first : first + len(requests)].tobytes():
+        is_wanted, scanned = wanted.data, self.entries.view(np.uint8).data
+        for first, requests, packed in self._read_again(wanted):
+            if packed != scanned[first * ENTRY.itemsize : (first + len(requests)) * ENTRY.itemsize].tobytes():
                 raise self._changed(requests[0].origin)
             for at, request in enumerate(requests, first):
-                if wanted[at]:
+                if is_wanted[at]:
                     yield at, request
 
     def refresh_documents(self) -> None:
         """Brings entries from an earlier scan up to date with the files that their records name."""
-        for first, requests, packed in self._read_again(np.flatnonzero(self.entries["reads_file"])):
+        for first, requests, packed in self._read_again(self.entries["reads_file"].copy()):
             fresh, span = np.frombuffer(packed, ENTRY), slice(first, first + len(requests))
             if not np.array_equal(fresh["key"], self.entries["key"][span]):
                 raise self._changed(requests[0].origin)
             self.entries[span] = fresh
 
-    def _read_again(self, chosen: np.ndarray) -> Iterator[tuple[int, list[Request], bytes]]:
+    def _read_again(self, is_chosen: np.ndarray) -> Iterator[tuple[int, list[Request], bytes]]:
         """For each record that holds a chosen entry: where its entries start, its requests, and their entries now."""
-        positions = self.entries["position"]
-        firsts = np.searchsorted(positions, np.unique(positions[chosen]))
-        heads = self.entries[["file", "number", "position", "line", "offset"]]
-        for in_file in np.split(firsts, np.flatnonzero(np.diff(heads["file"][firsts])) + 1) if len(firsts) else []:
+        parse, starts = self.manifest.parser.parse, self.file_starts
+        for after, in_file in groupby(self._heads(is_chosen), lambda head: bisect_right(starts, head[2])):
             try:
-                reader, source = self.manifest.open(heads[in_file[0]]["file"])
-                records = reader.read_at(heads[first].item()[3:] for first in in_file)
-                for first, (place, record) in zip(in_file.tolist(), records, strict=True):
-                    file, number, position, _, _ = heads[first].item()
-                    parsed = self.manifest.parser.parse(source, place[0], position, record)
-                    yield first, parsed.requests, _entries(parsed, number, file, position, place)
+                (reader, source), (heads, ahead) = self.manifest.open(after - 1), tee(in_file)
+                records = reader.read_at(head[3:] for head in ahead)
+                for (first, number, position, _, _), (place, record) in zip(heads, records, strict=True):
+                    parsed = parse(source, place[0], position, record)
+                    yield first, parsed.requests, _entries(parsed, number, position, place, self.questions)
             except (Refusal, OSError, ValueError) as error:  # It could be read, and was long enough, in the scan.
                 raise self._changed(f"manifest {self.manifest.name}") from error
+
+    def _heads(self, is_chosen: np.ndarray) -> Iterator[tuple[int, int, int, int, int]]:
+        """Of each record that holds a chosen entry: its first entry's place, number, position, line and offset."""
+        if not is_chosen.any():
+            return
+        positions, last = np.ascontiguousarray(self.entries["position"]), 0
+        for start in range(0, len(positions), AT_ONCE):
+            own = np.unique(positions[start : start + AT_ONCE][is_chosen[start : start + AT_ONCE]])
+            firsts, last = positions.searchsorted(own[own > last]), own.max(initial=last)
+            columns = (self.entries[name][firsts].tolist() for name in ("number", "position", "line", "offset"))
+            yield from zip(firsts.tolist(), *columns, strict=True)
 
     @staticmethod
     def _changed(what: str) -> JobError:
@@ -100,16 +124,20 @@ class ManifestIndex:
 def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None = None) -> ManifestIndex:
     """Refuses a file with no readable record. Keys may repeat: see `repeats`."""
     digest, parse = manifest.digest(), manifest.parser.parse
-    packed = bytearray()
+    packed, file_starts, questions = bytearray(), [], Catalogue()
     number = position = 0
     has_groups, unseen, names = False, manifest.parser.required, dict[str, None]()
     for file, path in enumerate(manifest.paths):
         reader, source = manifest.open(file)
         first_unreadable, any_readable = None, False
+        file_starts.append(position + 1)
         for place, record in reader.read_all():
             position += 1
             parsed = parse(source, place[0], position, record)
-            packed += _entries(parsed, number, file, position, place)
+            try:
+                packed += _entries(parsed, number, position, place, questions)
+            except struct.error as error:
+                raise Refusal(f"manifest {manifest.name} has over 2^32 requests or lines; split it") from error
             number += len(parsed.requests)
             has_groups = has_groups or parsed.group is not None
             if unseen and not isinstance(record, RowError):
@@ -119,7 +147,7 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
                 first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
             else:
                 any_readable = True
-            for request in parsed.requests:
+            for request in parsed.requests if on_bad else ():
                 if on_bad and isinstance(request.query, RowError):
                     on_bad(request, request.query)
         if first_unreadable and not any_readable:
@@ -131,10 +159,10 @@ def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None 
         raise Refusal(f"manifest {manifest.name} has no requests{cause}")
     if manifest.shard_by and not has_groups:
         raise Refusal(f"--shard-by: no record of {manifest.name} has a field '{manifest.shard_by}'")
-    return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number, position)
+    return ManifestIndex(manifest, np.frombuffer(packed, ENTRY), digest, number, position, file_starts, questions)
 
 
-def _entries(parsed: Parsed, number: int, file: int, position: int, place: Place) -> bytes:
+def _entries(parsed: Parsed, number: int, position: int, place: Place, questions: Catalogue) -> bytes:
     packed: list[bytes] = []
     shard_hash = b"" if parsed.group is None else key_digest(str(parsed.group), None)
     for request in parsed.requests:
@@ -147,10 +175,10 @@ def _entries(parsed: Parsed, number: int, file: int, position: int, place: Place
                 metadata_digest(request.metadata),
                 shard_hash,
                 number + len(packed),
-                file,
                 position,
                 place[0],
                 place[1],
+                questions.note(request),
                 isinstance(request.query, RowError),
                 request.kind == "decision",
                 parsed.reads_file,
@@ -162,7 +190,8 @@ def _entries(parsed: Parsed, number: int, file: int, position: int, place: Place
 def repeats(index: ManifestIndex, most: int | None = None) -> tuple[int, list[str]]:
     """How many requests repeat an earlier key, and messages for the first `most` of them."""
     keys = index.entries["key"]
-    halves = np.sort(keys.astype("S8").view(np.uint64))  # Far quicker to sort, and nearly always enough.
+    halves = keys.astype("S8").view(np.uint64)  # Far quicker to sort, and nearly always enough.
+    halves.sort()
     if (halves[1:] != halves[:-1]).all():
         return 0, []
     _, firsts, of_entry = np.unique(keys, return_index=True, return_inverse=True)

@@ -7,28 +7,30 @@ from pathlib import Path
 
 import numpy as np
 
-from batchrun.manifests.index import ENTRY, ManifestIndex
+from batchrun.manifests.catalogue import Catalogue
+from batchrun.manifests.index import AT_ONCE, ENTRY, ManifestIndex
 from batchrun.manifests.manifest import Manifest
 from batchrun.shards import Shard
 
-_ENTRIES_AT_ONCE = 1 << 18
 
-
-def encode(index: ManifestIndex, warnings: list[str]) -> Iterator[bytes]:
+def encode(index: ManifestIndex) -> Iterator[bytes]:
     header = {
         "digest": index.digest,
         "requests": index.num_requests,
         "records": index.num_records,
-        "warnings": warnings,
+        "file_starts": index.file_starts,
+        "questions": [index.questions.forms(), index.questions.is_whole],
+        "warnings": index.manifest.warnings,
+        "layouts": index.manifest.layouts,
     }
     yield json.dumps(header).encode() + b"\n"
     order = np.argsort(index.entries["shard_hash"])
-    for start in range(0, len(order), _ENTRIES_AT_ONCE):
-        yield index.entries[order[start : start + _ENTRIES_AT_ONCE]].tobytes()
+    for start in range(0, len(order), AT_ONCE):
+        yield index.entries[order[start : start + AT_ONCE]].tobytes()
 
 
-def read(path: Path, manifest: Manifest, shard: Shard) -> tuple[ManifestIndex, list[str]] | None:
-    """The shard's index and the scan's warnings. None if the file is absent or not whole."""
+def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
+    """The shard's index, or None if the file is absent or not whole. It also tells the manifest what the scan found."""
     try:
         with path.open("rb") as file:
             header, start = json.loads(file.readline()), file.tell()
@@ -43,10 +45,19 @@ def read(path: Path, manifest: Manifest, shard: Shard) -> tuple[ManifestIndex, l
                 bisect_left(range(header["requests"]), bound, key=lambda at: int(entries(at, 1)["shard_hash"][0]))
                 for bound in (shard.hashes.start, shard.hashes.stop)
             )
-            own = entries(first, end - first)
-    except (OSError, ValueError, KeyError, TypeError):
+            own = np.zeros(end - first, ENTRY)
+            for at in range(first, end, AT_ONCE):
+                some = entries(at, min(AT_ONCE, end - at))
+                own[some["number"] if shard.count == 1 else slice(at - first, at - first + len(some))] = some
+        own = own if shard.count == 1 else own[np.argsort(own["number"])]
+        facts = (header[name] for name in ("digest", "requests", "records", "file_starts"))
+        index = ManifestIndex(manifest, own, *facts, Catalogue(*header["questions"]))  # type: ignore[call-arg]
+        warnings, layouts = header["warnings"], header["layouts"]
+    except (OSError, ValueError, LookupError, TypeError):
         return None
     if not own["position"].all():  # A lost block reads as zeros.
         return None
-    counts = header["requests"], header["records"]
-    return ManifestIndex(manifest, own[np.argsort(own["number"])], header["digest"], *counts), header["warnings"]
+    manifest.layouts.update(layouts)
+    for warning in warnings:
+        manifest.warn(warning)
+    return index

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from batchrun.errors import RowError
 from batchrun.manifests.fields import KNOWN_FIELDS
@@ -40,6 +41,7 @@ class Manifest:
     def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
         patterns = list(patterns)
         self.warnings: list[str] = []
+        self.layouts: dict[str, Any] = {}
         self._warn, self._alike, self._warned = warn, Counter[str](), set[tuple[str, str]]()
         self.paths, self.shard_by = matching_files(patterns, self.warn), reading.shard_by
         self.name = str(self.paths[0]) + (f" (and {len(self.paths) - 1} more)" if len(self.paths) > 1 else "")
@@ -47,7 +49,9 @@ class Manifest:
         self.parser = RecordParser(reading, self.warn, needs_ids=len(self.paths) > 1 and not is_one_table)
         sought, header = self.parser.sought, [each.strip() for each in (reading.header or "").split(",") if each]
         names, as_json = (_INPUT_COLUMNS, _JSON_COLUMNS) if sought is None else (sought, ())
-        self._hints = Hints(names, as_json, sought is not None, reading.encoding, header, reading.table, self.warn)
+        self._hints = Hints(
+            names, as_json, sought is not None, reading.encoding, header, reading.table, self.warn, self.layouts
+        )
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
     def open(self, number: int) -> tuple[Reader, Source]:

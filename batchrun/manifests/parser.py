@@ -21,6 +21,9 @@ from batchrun.manifests.record import Asked, Fields, Source, Split, folded
 from batchrun.requests import GOLD, SEEN, Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
+_MOST_QUESTIONS = 100_000  # Of one record.
+_LARGE_METADATA = 1000  # In bytes.
+_OF_A_ROW = {"id", "document", "document_path", "questions"}
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
 _NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
 
@@ -72,6 +75,8 @@ class RecordParser:
         # Names in the header of a user's own table. None for a table of requests.
         self.sought: set[str] | None = set() if reading.any_columns else None
         self._warns_of_ids = False
+        self._given: dict[int, Asked] = {}  # Those of --questions, by their positions.
+        self._latest: dict[str | None, tuple[Asked, bool, Query]] = {}  # By question id: with whether it had a text.
         self._folder, self._has_images = Path(), False  # Of the record at hand: whether a message of it has any.
         if reading.task:
             from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
@@ -83,6 +88,7 @@ class RecordParser:
         elif reading.columns and reading.columns.questions:
             self.sought = set(list(self.required)[-1])
             self._refuse_bad_questions("--questions", reading.columns.questions)
+        self._given.clear()
         self._warns_of_ids = is_stored  # Ids that shift matter only to stored rows.
 
     def _refuse_bad_questions(self, origin: str, questions: list[Any]) -> None:
@@ -164,22 +170,41 @@ class RecordParser:
         if refused := _check_questions(fields):
             return [self._request(request_id, None, origin, metadata, refused)]
 
-        requests = []
+        is_given = self._columns is not None and fields["questions"] is self._columns.questions
+        # The job's own questions are the same for every row, unless a template makes them differ.
+        may_repeat = (is_given or self._task) and not (clash or document.error or document.content.images)
+        may_repeat = may_repeat and fields.keys() <= _OF_A_ROW
+        shared, requests = _encoded_if_large(metadata) if len(fields["questions"]) > 1 else "", []
         for position, item in enumerate(fields["questions"], 1):
             if isinstance(item, Asked):
                 where = origin if item.id is None else f"{origin}, question '{item.id}'"
             else:
-                item = self._sorted_question(item, position, metadata, where := f"{origin}, question {position}")
-            is_about_document = "question" in item.fields or not self._task
-            own = Asked(
-                item.id,
-                fields | item.fields if is_about_document else item.fields,
-                item.settings,
-                metadata | item.metadata,
-                clash or item.error,
-            )
-            requests.append(self._asked(request_id, where, own, document if is_about_document else _NO_DOCUMENT))
+                where = f"{origin}, question {position}"
+                item = self._given.get(position) or self._sorted_question(item, position, metadata, where)
+                if is_given:
+                    self._given[position] = item
+            own_metadata = item.metadata if shared else metadata | item.metadata
+            if may_repeat and (query := self._as_last_time(item, document)):
+                request = self._request(request_id, item.id, where, own_metadata, query, document, bool(query.choices))
+            else:
+                is_about_document = "question" in item.fields or not self._task
+                own_fields = fields | item.fields if is_about_document else item.fields
+                own = Asked(item.id, own_fields, item.settings, own_metadata, clash or item.error)
+                request = self._asked(request_id, where, own, document if is_about_document else _NO_DOCUMENT)
+                if may_repeat and _depends_on_text_alone(item) and isinstance(request.query, Query):
+                    self._latest[item.id] = item, bool(document.content.text), request.query
+            request.shared_metadata = shared
+            requests.append(request)
         return requests
+
+    def _as_last_time(self, asked: Asked, document: _Document) -> Query | None:
+        """The query that the same question last gave, about this document."""
+        if (latest := self._latest.get(asked.id)) is None or not (latest[1] and document.content.text):
+            return None
+        is_same = asked is latest[0] or (asked.settings is latest[0].settings and asked.fields == latest[0].fields)
+        return (
+            msgspec.structs.replace(latest[2], document=document.content.text) if is_same and not asked.error else None
+        )
 
     def _sorted_question(self, item: Any, position: int, of_record: Fields, origin: str) -> Asked:
         fields, metadata, clash = self._sorter.split(item if type(item) is dict else {"question": item}, origin)
@@ -265,6 +290,21 @@ class RecordParser:
         raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
 
 
+def _encoded_if_large(metadata: Fields) -> str:
+    try:
+        encoded = _encode(metadata)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return ""  # Each request will say so.
+    return encoded.decode() if len(encoded) > _LARGE_METADATA else ""
+
+
+def _depends_on_text_alone(asked: Asked) -> bool:
+    """Whether its query differs between rows only in the document, and adds nothing to their metadata."""
+    options = asked.fields.get("choices", [])
+    is_plain = type(options) is list and all(type(each) is str for each in options)
+    return is_plain and "question" in asked.fields and "seen" not in asked.fields
+
+
 def _with_type(fields: Fields, metadata: Fields) -> Fields:
     """`type` is a common column, so it counts only with one of our values, and stays in the metadata too."""
     for name, value in metadata.items() if "question" in fields else ():
@@ -280,6 +320,9 @@ def _with_type(fields: Fields, metadata: Fields) -> Fields:
 def _check_questions(fields: Fields) -> RowError | None:
     if type(fields["questions"]) is not list or not fields["questions"]:
         problem = values.bad("questions", fields["questions"], "a list of at least one question").problem
+        return RowError(ErrorCode.BAD_QUESTIONS, "questions", problem)
+    if len(fields["questions"]) > _MOST_QUESTIONS:
+        problem = f"there are more than the limit of {_MOST_QUESTIONS:,}; split them among several records"
         return RowError(ErrorCode.BAD_QUESTIONS, "questions", problem)
     for name in _NOT_BESIDE_QUESTIONS:
         if name in fields:

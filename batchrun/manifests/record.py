@@ -39,6 +39,7 @@ class Hints(NamedTuple):
     columns: list[str]  # The header that the file lacks.
     table: str | None
     warn: Callable[[str], None]
+    layouts: dict[str, Any]  # By path: what a reader had to go through all of its file to learn.
 
 
 class Source(NamedTuple):

@@ -1,5 +1,6 @@
 """A manifest's own columns, as Arrow tables with one row for each record."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from batchrun.errors import RowError
 from batchrun.manifests.formats.arrow import ArrowRows
+from batchrun.manifests.formats.grid import Grid
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import Fields
 
@@ -25,17 +27,34 @@ class OwnColumns:
         self._readers = [manifest.open(number)[0] for number in range(len(manifest.paths))]
         self._typed = [each for each in self._readers if isinstance(each, ArrowRows)]
         schemas = [batch.schema for reader in self._typed for batch in islice(reader.batches(), 1)]
-        if len(self._typed) == len(self._readers) and all(map(schemas[0].equals, schemas)):
+        self._grids = [each for each in self._readers if isinstance(each, Grid) and each.plain_names]
+        if len(self._grids) == len(self._readers):
+            self.schema = pa.schema({name: pa.string() for each in self._grids for name in each.plain_names or ()})
+        elif len(self._typed) == len(self._readers) and all(map(schemas[0].equals, schemas)):
             self.schema = pa.schema([(each.name, _without_dictionary(each.type)) for each in schemas[0]])
         else:
-            self._typed, self.schema = [], self._inferred_schema()
+            self._typed, self._grids, self.schema = [], [], self._inferred_schema()
 
     def tables(self) -> Iterator[pa.Table]:
         for reader in self._typed:
             yield from (pa.Table.from_batches([batch]).cast(self.schema) for batch in reader.batches())
-        for records in () if self._typed else self._records():
-            columns = [_column([record.get(each.name) for record in records], each.type) for each in self.schema]
-            yield pa.table(columns, self.schema)
+        for grid in self._grids:
+            rows = (cells for _, cells in grid.data())
+            while some := list(islice(rows, _ROWS_AT_ONCE)):
+                yield self._of_cells(grid, some)
+        yield from map(self._of_records, () if self._typed or self._grids else self._records())
+
+    def _of_cells(self, grid: Grid, rows: list[list[str]]) -> pa.Table:
+        with contextlib.suppress(ValueError):  # Rows of other lengths, or that are not valid text.
+            texts = dict(zip(grid.plain_names or (), zip(*rows, strict=True), strict=True))
+            columns = (
+                [each.strip() or None for each in texts.get(name, [""] * len(rows))] for name in self.schema.names
+            )
+            return pa.table([pa.array(each, pa.string()) for each in columns], self.schema)
+        return self._of_records([{} if isinstance(each, RowError) else each for each in map(grid.fields, rows)])
+
+    def _of_records(self, records: list[Fields]) -> pa.Table:
+        return pa.table([_column([record.get(x.name) for record in records], x.type) for x in self.schema], self.schema)
 
     def _records(self) -> Iterator[list[Fields]]:
         records = (

@@ -1,22 +1,23 @@
 """Fits a temperature and a review threshold for each question, and applies them to rows."""
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import fmean
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
+from batchrun.columns import codes_of, column_of, distinct, has_value
 from batchrun.errors import Refusal
-from batchrun.io.schema import Row
+from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics, thresholds
-from batchrun.quality.evaluation import Questions
-from batchrun.quality.gold import Graded
+from batchrun.quality.graded import Decisions, Questions, count_of, outcomes_of
 from batchrun.quality.metrics import Figures
 from batchrun.quality.priors import Priors
-from batchrun.requests import content_hash
+from batchrun.requests import canonical_json
 
 LEAST_ROWS = 20
 _TEMPERATURES = (0.05, 50.0)
@@ -29,13 +30,10 @@ class Fit(msgspec.Struct):
     threshold: float | None  # None if no confidence reaches the wanted precision.
     fitted_rows: int
     held_out: Figures
-    # Some of the rows that it was fitted on: id, question id, request hash and fingerprint.
+    # Some of the rows that it was fitted on: id, question id, and once it is stored, request hash and fingerprint.
     witnesses: list[tuple[str, str | None, str, str]]
     rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is right.
     with_prior: list[str | None] = []  # Those of its questions that had a batch prior.
-
-    def needs_review(self, confidence: float) -> bool:
-        return self.threshold is None or confidence < self.threshold
 
 
 class Calibration(msgspec.Struct):
@@ -48,13 +46,15 @@ class Calibration(msgspec.Struct):
 
 
 def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
-    large = [[name] for name, each in questions.items() if len(each.decisions) >= LEAST_ROWS]
-    small = [name for name, each in questions.items() if 0 < len(each.decisions) < LEAST_ROWS]
+    large = [[name] for name, each in questions.items() if count_of(each.decisions) >= LEAST_ROWS]
+    small = [name for name, each in questions.items() if 0 < count_of(each.decisions) < LEAST_ROWS]
     groups = [(names, [graded for name in names for graded in questions[name].decisions]) for names in [*large, small]]
     # The held-out rows also choose between two temperatures, so each of those gets half of the risk.
     risk = (1 - confidence) / 2
     fits = [
-        _fit(names, graded, precision, held_out_share, risk) for names, graded in groups if len(graded) >= LEAST_ROWS
+        _fit(names, graded, precision, held_out_share, risk)
+        for names, graded in groups
+        if count_of(graded) >= LEAST_ROWS
     ]
     if not fits:
         needed = _gold_rows_needed(precision, held_out_share, risk)
@@ -76,48 +76,63 @@ def _share(value: float) -> str:
 
 
 def _fit(
-    question_ids: list[str | None], graded: list[Graded], precision: float, held_out_share: float, risk: float
+    question_ids: list[str | None], graded: list[Decisions], precision: float, held_out_share: float, risk: float
 ) -> Fit:
-    shuffled = sorted(graded, key=lambda each: (content_hash(each.key[0]), each.key[1] or ""))  # Documents stay whole.
-    count = min(max(round(len(graded) * held_out_share), 1), len(graded) - 1)
-    held_out, fitted = shuffled[:count], shuffled[count:]
-    temperature = best_temperature(fitted)
-    errors = [metrics.calibration_error(*_outcomes(held_out, each)) for each in (1.0, temperature)]
+    count = min(max(round(count_of(graded) * held_out_share), 1), count_of(graded) - 1)
+    is_held, witnesses = _split(graded, count)
+    temperature = best_temperature(graded, ~is_held)
+    errors = [
+        metrics.calibration_error(*(x[is_held] for x in outcomes_of(graded, each))) for each in (1.0, temperature)
+    ]
     rejected = {"temperature": temperature, "error": errors[1]} if errors[1] > errors[0] else None
     temperature = 1.0 if rejected else temperature
-    confidences, rights = tested = _outcomes(held_out, temperature)
-    threshold = thresholds.lowest_threshold(_outcomes(fitted, temperature), tested, precision, risk)
-    accepted = [y for x, y in zip(confidences, rights, strict=True) if threshold is not None and x >= threshold]
+    confidences, rights = outcomes_of(graded, temperature)
+    planning = confidences[~is_held], rights[~is_held]
+    confidences, rights = tested = confidences[is_held], rights[is_held]
+    threshold = thresholds.lowest_threshold(planning, tested, precision, risk)
+    accepted = rights[confidences >= (math.inf if threshold is None else threshold)]
     figures = {
-        "rows": len(held_out),
-        "accuracy": fmean(rights),
+        "rows": count,
+        "accuracy": float(rights.mean()),
         "error_before": errors[0],
         "error_after": min(errors),
         "rejected": rejected,
-        "coverage": len(accepted) / len(held_out),
-        "precision": fmean(accepted) if accepted else None,
-        "interval": metrics.interval(sum(accepted), len(accepted)) if accepted else None,
+        "coverage": len(accepted) / count,
+        "precision": float(accepted.mean()) if len(accepted) else None,
+        "interval": metrics.interval(int(accepted.sum()), len(accepted)) if len(accepted) else None,
     }
-    witnesses = [(*each.key, each.row["request_hash"], each.row["fingerprint"]) for each in fitted[:_WITNESSES]]
     needed = _gold_rows_needed(precision, held_out_share, risk)
-    return Fit(question_ids, temperature, threshold, len(fitted), figures, witnesses, needed)
+    return Fit(question_ids, temperature, threshold, len(is_held) - count, figures, witnesses, needed)
 
 
-def _outcomes(graded: list[Graded], temperature: float) -> tuple[list[float], list[bool]]:
-    return [beliefs.confidence(each.row, temperature) for each in graded], [each.is_right for each in graded]
+def _split(graded: list[Decisions], count: int) -> tuple[np.ndarray, list[tuple[str, str | None, str, str]]]:
+    """Which rows are held out: the first by a hash of their ids, so that documents stay whole. And the next few."""
+    ends = np.cumsum([len(each) for each in graded])
+    hashes = np.zeros(ends[-1], np.uint64)
+    for block, end in zip(graded, ends, strict=True):
+        digests = b"".join(hashlib.sha256(x).digest() for x in map(canonical_json, strings_of(block.rows["id"])))
+        hashes[end - len(block) : end] = np.frombuffer(digests, ">u8")[::4]
+    order, is_held = np.argsort(hashes, kind="stable"), np.zeros(len(hashes), bool)
+    is_held[order[:count]] = True
+    places = (
+        (graded[at := ends.searchsorted(x, "right")], int(x - ends[at])) for x in order[count : count + _WITNESSES]
+    )
+    return is_held, [(block.rows["id"][at].as_py(), block.question_id, "", "") for block, at in places]
 
 
-def best_temperature(graded: list[Graded]) -> float:
+def best_temperature(graded: list[Decisions], is_used: np.ndarray) -> float:
     """By the gold options' likelihood, which has one peak."""
-    by_width: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-    for row, gold in graded:
-        parts = beliefs.belief(row)
-        by_width[parts.shape[1]].append((parts, gold))
-    groups = [[np.concatenate(column) for column in zip(*pairs, strict=True)] for pairs in by_width.values()]
+    by_width, of_gold = defaultdict(list), 0.0
+    for block, own in zip(graded, np.split(is_used, np.cumsum([len(each) for each in graded])), strict=False):
+        logs = beliefs.relative_logs(block.beliefs.take(own).parts())
+        of_gold += np.take_along_axis(logs, block.gold[own, :, None].astype(int), 2).sum()
+        by_width[logs.shape[2]].append(logs.reshape(-1, logs.shape[2]).T.copy())
+    # Small blocks are joined, and large ones stay within the processor's cache.
+    groups = [x for each in by_width.values() for x in ([np.hstack(each)] if len(is_used) < 1 << 18 else each)]
 
     def likelihood(log_temperature: float) -> float:
-        scaled = ((beliefs.log_shares(parts, np.exp(log_temperature)), gold) for parts, gold in groups)
-        return sum(np.take_along_axis(shares, gold[:, None], 1).sum() for shares, gold in scaled)
+        sharpness = math.exp(-log_temperature)
+        return of_gold * sharpness - sum(np.log(np.exp(logs * sharpness).sum(0)).sum() for logs in groups)
 
     low, high = np.log(_TEMPERATURES)
     while high - low > 1e-4:
@@ -133,16 +148,29 @@ class Corrections:
     priors: Priors = field(default_factory=Priors)
     fits: dict[str | None, Fit] = field(default_factory=dict)
 
-    def applied(self, row: Row) -> Row:
+    def fitted(self, question_ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """For each row: its temperature, and the confidence below which it needs review, which is NaN without a fit."""
+        firsts, numbers = distinct(codes_of(question_ids))
+        fits = map(self.fits.get, strings_of(question_ids.take(firsts)))
+        pairs = [
+            (x.temperature, math.inf if x.threshold is None else x.threshold) if x else (1, math.nan) for x in fits
+        ]
+        temperatures, least = np.reshape(pairs, (-1, 2))[numbers].T
+        return temperatures, least
+
+    def applied(self, table: pa.Table) -> pa.Table:
         """With `confidence` and `needs_review`, which is true for an error row, and null where nothing was fitted."""
-        row, fit = self.priors.applied(row), self.fits.get(row["question_id"])
-        if row["probabilities"] is None:
-            return row | {"confidence": None, "needs_review": True if row["status"] != "ok" else None}
-        if fit is None:
-            return row | {"confidence": beliefs.confidence(row), "needs_review": None}
-        sure = beliefs.confidence(row, fit.temperature)
-        row = beliefs.with_belief(row, beliefs.belief(row, fit.temperature))
-        return row | {"confidence": sure, "needs_review": fit.needs_review(sure)}
+        table, confidences = self.priors.applied(table), np.full(len(table), math.nan)
+        temperatures, least = self.fitted(column_of(table, "question_id"))
+        for rows, stored in list(beliefs.beliefs_in(table)):
+            parts, has_fit = stored.parts(temperatures[rows]), ~np.isnan(least[rows])
+            confidences[rows] = parts.max(2).prod(1)
+            if has_fit.any():
+                table = beliefs.with_beliefs(table, rows[has_fit], stored.with_parts(parts[has_fit]))
+        is_failed = np.isnan(confidences) & ~has_value(table["status"], "ok")
+        is_open = (np.isnan(confidences) | np.isnan(least)) & ~is_failed
+        table = table.append_column("confidence", pa.array(confidences, mask=np.isnan(confidences)))
+        return table.append_column("needs_review", pa.array((confidences < least) | is_failed, mask=is_open))
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:

@@ -2,17 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchrun.columns import codes_of, column_of, distinct, grouped, has_value, with_cells
 from batchrun.errors import Refusal
-from batchrun.io.schema import Row
+from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics
-from batchrun.quality.gold import Question
+from batchrun.quality.graded import Decisions, Question, Questions
 from batchrun.quality.metrics import Figures
 
-Questions = dict[str | None, Question]
-
+_NO_QUESTION = "\0"  # For joins, in which a null matches nothing.
 _MOST_QUESTIONS_SHOWN = 30
 _MOST_LABELS_SHOWN = 12
 _MOST_DIFFERENCES_SHOWN = 20
@@ -23,13 +27,7 @@ _READ_AS = {"text": "the option's text", "letter": "letters", "index": "places f
 def evaluate(questions: Questions) -> Figures:
     whole = Question()
     for each in questions.values():
-        whole.fields |= each.fields
-        whole.decisions += each.decisions
-        whole.texts += each.texts
-        whole.unmatched += each.unmatched
-        whole.errors += each.errors
-        whole.stale += each.stale
-        whole.seen += each.seen
+        whole.include(each)
     whole.read_as = next(iter(ways)) if len(ways := {x.read_as for x in questions.values()} - {None}) == 1 else None
     return _figures(whole) | {"questions": {name: _figures(each) for name, each in questions.items() if name}}
 
@@ -41,29 +39,38 @@ def _figures(question: Question) -> Figures:
         "error_rows": question.errors,
         "stale_rows": question.stale,
         "seen_rows": question.seen,
-        "unmatched_gold": len(question.unmatched),
-        "unmatched_examples": list(dict.fromkeys(map(str, question.unmatched)))[:3],
+        "unmatched_gold": question.unmatched,
+        "unmatched_examples": question.unmatched_examples,
         "decisions": metrics.decision_figures(question.decisions) if question.decisions else None,
         "texts": metrics.text_figures(question.texts) if question.texts else None,
     }
+
+
+def with_groups(table: pa.Table, column: str) -> pa.Table:
+    """With each row's value of that column of the manifest, for `breakdown`."""
+    metadata, ids = column_of(table, "metadata"), column_of(table, "id")
+    firsts, numbers = distinct(codes_of(metadata), *[codes_of(ids)] * (column.lower() == "id"))
+    values = map(_cell, strings_of(ids.take(firsts)), strings_of(metadata.take(firsts)), [column] * len(firsts))
+    names = ["(none)" if each is None else each if type(each) is str else json.dumps(each) for each in values]
+    return table.append_column("group", pa.array(names, pa.string()).take(numbers))
 
 
 def breakdown(questions: Questions, column: str) -> Figures:
     """For each value of a column, the figures of the rows that have it."""
     groups: dict[str, Questions] = defaultdict(lambda: defaultdict(Question))
     for name, question in questions.items():
-        for graded in (*question.decisions, *question.texts):
-            value = _cell(graded.row, column)
-            group = groups["(none)" if value is None else value if type(value) is str else json.dumps(value)][name]
-            group.fields, group.read_as = question.fields, question.read_as
-            (group.decisions if graded.row["kind"] == "decision" else group.texts).append(graded)
+        for block in (*question.decisions, *question.texts):
+            for rows in grouped(codes_of(values := column_of(block.rows, "group"))):  # type: ignore[attr-defined]
+                group, own = groups[values[rows[0]].as_py()][name], block.take(rows)  # type: ignore[attr-defined]
+                group.fields, group.read_as = question.fields, question.read_as
+                group.decisions.append(own) if isinstance(own, Decisions) else group.texts.append(own)
     if groups.keys() <= {"(none)"}:
         raise Refusal(f"--by: no judged row has a value in a column '{column}'")
     return {value: evaluate(groups[value]) for value in sorted(groups)}
 
 
-def _cell(row: Row, column: str) -> Any:
-    value = {"id": row["id"]} | json.loads(row["metadata"])
+def _cell(request_id: str, metadata: str, column: str) -> Any:
+    value = {"id": request_id} | json.loads(metadata)
     for part in [column] if column.lower() in map(str.lower, value) else column.split("."):
         value = (
             {x.strip().lower(): each for x, each in value.items()}.get(part.lower()) if type(value) is dict else None
@@ -71,40 +78,58 @@ def _cell(row: Row, column: str) -> Any:
     return value
 
 
-def agreement(first: Iterable[Row], second: Iterable[Row]) -> Figures:
-    """Of two outputs' answers, on the rows that both have. It needs no gold."""
+def answers_in(table: pa.Table) -> pa.Table:
+    """Of its rows that have one, for `agreement`."""
+    answers = pa.table({"answer": pc.utf8_trim_whitespace(table["text"].fill_null(""))})
+    for rows, found in beliefs.beliefs_in(table):
+        chosen = beliefs.labels_in(table, rows, found)
+        texts = ["; ".join(sorted(each)) for each in chosen.to_pylist()] if found.is_multi_label else chosen.values
+        answers = with_cells(answers, "answer", rows, texts)
+    keyed = {
+        "id": table["id"],
+        "question_id": table["question_id"].fill_null(_NO_QUESTION),
+        "answer": answers["answer"],
+    }
+    return pa.table(keyed).filter(has_value(table["status"], "ok"))
+
+
+def _joined(first: list[pa.Table], second: list[pa.Table]) -> pa.Table | None:
+    """The rows that both have, with `this` and `other` for their last columns."""
+    if not (first and second):
+        return None
     ours, theirs = (
-        {(x["id"], x["question_id"]): _answer(x) for x in rows if x["status"] == "ok"} for rows in (first, second)
+        pa.concat_tables(tables).rename_columns(["id", "question_id", name])
+        for tables, name in ((first, "this"), (second, "other"))
     )
-    if not (common := sorted((key for key in ours if key in theirs), key=lambda key: (key[0], key[1] or ""))):
+    return ours.join(theirs, ["id", "question_id"], join_type="inner") or None
+
+
+def agreement(first: list[pa.Table], second: list[pa.Table]) -> Figures:
+    """Of two outputs' answers, on the rows that both have. It needs no gold."""
+    if (common := _joined(first, second)) is None:
         raise Refusal("the two outputs have no answered row in common")
-    differing = [
-        {"id": key[0], "question_id": key[1], "this": ours[key], "other": theirs[key]}
-        for key in common
-        if ours[key] != theirs[key]
-    ]
+    differing = common.filter(pc.not_equal(common["this"], common["other"]))
+    rows = differing.sort_by([("id", "ascending"), ("question_id", "ascending")]).to_pylist()
     same = len(common) - len(differing)
     return {
         "rows": len(common),
         "agreement": same / len(common),
         "interval": metrics.interval(same, len(common)),
-        "differing": differing,
+        "differing": [each | {"question_id": None} if each["question_id"] == _NO_QUESTION else each for each in rows],
     }
 
 
-def _answer(row: Row) -> str:
-    return "; ".join(sorted(beliefs.labels(row))) if row["kind"] == "decision" else (row["text"] or "").strip()
-
-
 def compare(first: Questions, second: Questions) -> Figures:
-    ours, theirs = (
-        {each.key: each.is_right for question in output.values() for each in question.decisions}
-        | {each.key: metrics.is_exact(each) for question in output.values() for each in question.texts}
-        for output in (first, second)
-    )
-    if not (common := [key for key in ours if key in theirs]):
+    def verdicts(questions: Questions) -> list[pa.Table]:
+        blocks: list[Any] = [x for each in questions.values() for x in (*each.decisions, *each.texts)]
+        return [
+            pa.table([x.rows["id"], pa.repeat(x.question_id or _NO_QUESTION, len(x)), x.is_right], ["0", "1", "2"])
+            for x in blocks
+        ]
+
+    if (common := _joined(verdicts(first), verdicts(second))) is None:
         raise Refusal("the two outputs have no answered row with a gold value in common")
-    return metrics.paired_difference([ours[key] for key in common], [theirs[key] for key in common])
+    return metrics.paired_difference(*(np.asarray(common[name]) for name in ("this", "other")))
 
 
 def evaluation_lines(figures: Figures) -> Iterator[str]:

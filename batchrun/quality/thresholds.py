@@ -1,13 +1,12 @@
 """A review threshold whose precision holds at a stated confidence, by Learn then Test."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from batchrun.quality.metrics import coverage_curve
 
-Outcomes = tuple[Sequence[float], Sequence[bool]]  # Rows' confidences, and whether they are right.
+Outcomes = tuple[np.ndarray, np.ndarray]  # Rows' confidences, and whether they are right.
 
 _MOST_CANDIDATES = 200
 
@@ -32,14 +31,14 @@ def lowest_threshold(planning: Outcomes, testing: Outcomes, precision: float, ri
     The planning rows give the candidates, and the one to start with. Each is then tested on the other rows, downwards,
     until one fails. A fixed sequence of tests needs no correction for their number.
     """
-    *curve, (_, count, accuracy) = coverage_curve(*planning)
-    curve = [*curve[:: len(curve) // _MOST_CANDIDATES + 1], (0.0, count, accuracy)]
+    *curve, (_, count, accuracy) = coverage_curve(*planning, _MOST_CANDIDATES, from_top=True)
+    curve = [*curve, (0.0, count, accuracy)]
     chances = [chance_of(round(rows * right), rows, precision) for _, rows, right in curve]
-    confidences, rights = map(np.array, testing)
+    ranked, of_right = np.sort(testing[0]), np.sort(testing[0][testing[1]])
     found = None
     for threshold, _, _ in curve[int(np.argmin(chances)) :]:
-        accepted = rights[confidences >= threshold]
-        if chance_of(int(accepted.sum()), len(accepted), precision) > risk:
+        right, accepted = (len(each) - int(each.searchsorted(threshold)) for each in (of_right, ranked))
+        if chance_of(right, accepted, precision) > risk:
             break
         found = threshold
     return found

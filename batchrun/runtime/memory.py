@@ -4,39 +4,17 @@ import atexit
 import contextlib
 import ctypes
 import gc
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-# Per cgroup version: where it is mounted, its limit, its usage, and its reclaimable page cache in memory.stat.
-_V2 = ("", "memory.max", "memory.current", ("active_file", "inactive_file"))
-_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+from batchrun.runtime.cgroups import memory_headrooms
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
-
-
-def cgroup_headrooms(root: Path) -> Iterator[int]:
-    """What is left under each limit above this process. SLURM sets its limit on the job, not on the task's leaf."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, name = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, cache_keys = _V1 if controllers else _V2
-        leaf = Path(name.lstrip("/"))
-        for group in (leaf, *leaf.parents):
-            folder = root / "sys/fs/cgroup" / mount / group
-            with contextlib.suppress(OSError, ValueError):  # No such group here, or the limit is "max".
-                headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
-                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield max(headroom + sum(int(statistics.get(key, 0)) for key in cache_keys), 0)
+    return min([psutil.virtual_memory().available, *memory_headrooms(Path("/"))])
 
 
 def keep_freed_memory() -> None:

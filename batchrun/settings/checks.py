@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Annotated, Any
@@ -146,7 +147,7 @@ def json_schema(field: str, value: Any) -> str:
     if type(schema) is not dict:
         raise values.bad(field, value, 'a JSON schema, like {"type": "object"}')
     grammar_for(field, text)
-    return text
+    return sys.intern(text)  # All questions of a record may have it.
 
 
 def _without_absent(schema: Any) -> Any:

@@ -10,7 +10,7 @@ import pytest
 
 import batchrun
 from batchrun.commands.export import Shape, export_results
-from batchrun.io import export
+from batchrun.io import tables
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.job import Job
 from tests.support.command import STAND_IN, prompts, run_command, write_jsonl
@@ -100,7 +100,7 @@ def test_every_export_format_holds_the_current_rows(finished, tmp_path):
 def test_export_in_manifest_order_through_many_buckets(finished, tmp_path, monkeypatch):
     printed = run_command("export", "--output", finished.output, "--manifest-order").stdout
     assert [json.loads(line)["id"] for line in printed.splitlines()] == finished.ids
-    monkeypatch.setattr(export, "BUCKET_BYTES", 3000)
+    monkeypatch.setattr(tables, "BUCKET_BYTES", 3000)
     finished.write([{"id": each, "prompt": each} for each in finished.ids[:0:-1]])
     export_results(OutputFolder(finished.output), tmp_path / "all.arrow", None, Job((finished.manifest,)), Shape())
     assert pa.ipc.open_file(tmp_path / "all.arrow").read_all()["id"].to_pylist() == finished.ids[::-1]

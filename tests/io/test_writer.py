@@ -5,12 +5,13 @@ import batchrun
 from batchrun.errors import Refusal
 from batchrun.io import writer
 from batchrun.io.folder import OutputFolder
+from batchrun.io.schema import SCHEMA
 
 
 def write(folder, run_name, rows):
     parts = writer.PartWriter(folder, run_name)
     for row in rows:
-        parts.add({"row_version": 1} | row)
+        parts.add_table(pyarrow.Table.from_pylist([{"row_version": 1} | row], SCHEMA))
         parts.flush()
 
 

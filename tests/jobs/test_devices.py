@@ -1,7 +1,7 @@
 import pytest
 
 from batchrun.errors import Refusal
-from batchrun.jobs.workers.devices import assign_devices, visible_gpus
+from batchrun.jobs.workers.devices import assign_devices, usable_cores, visible_gpus
 
 
 @pytest.mark.parametrize(
@@ -54,3 +54,41 @@ def test_a_worker_can_take_several_gpus():
     for visible, workers in ((gpus, None), ([], None), (gpus, 3)):
         with pytest.raises(Refusal, match="GPUs"):
             assign_devices(visible, None, workers, 8, each=2)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 3),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/cpu.max": "250000 100000",
+                "sys/fs/cgroup/a/b/cpu.max": "max 9",
+            },
+            2,
+        ),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        *(
+            (
+                {
+                    "proc/self/cgroup": "3:cpu,cpuacct:/",
+                    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota,
+                    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
+                },
+                count,
+            )
+            for quota, count in (("200", 2), ("-1", 3))
+        ),
+    ],
+)
+def test_threads_follow_physical_cores_and_the_quota(tmp_path, monkeypatch, files, expected):
+    siblings = {
+        f"sys/devices/system/cpu/cpu{x}/topology/thread_siblings_list": f"{x % 8},{x % 8 + 8}" for x in range(16)
+    }
+    for name, text in (siblings | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 8, 9})
+    assert usable_cores(tmp_path) == expected

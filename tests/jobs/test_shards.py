@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 
 import psutil
 import pytest
@@ -144,13 +146,29 @@ def test_a_first_array_with_gaps_is_refused(tmp_path, ids):
     ("environment", "expected"),
     [
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, WHOLE),
-        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}, WHOLE),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}, Shard(0, 4)),
         ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}, Shard(3, 4)),
         (array(range(3), 2) | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, Shard(5, 6)),
     ],
 )
 def test_only_a_real_step_splits_by_task(tmp_path, environment, expected):
-    assert shard_of_task(OutputFolder(tmp_path), environment) == expected
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as task:
+        assert shard_of_task(OutputFolder(tmp_path), environment | {"SLURM_TASK_PID": str(task.pid)}) == expected
+
+
+def test_a_shell_with_a_terminal_is_no_shard(tmp_path):
+    terminal, other_end = os.openpty()
+    with subprocess.Popen(["setsid", "--ctty", "head", "-1"], stdin=other_end, stdout=subprocess.DEVNULL) as shell:
+        wait_until(psutil.Process(shell.pid).terminal, 20)
+        step = {
+            "SLURM_STEP_NUM_TASKS": "4",
+            "SLURM_PROCID": "0",
+            "SLURM_PTY_PORT": "1",
+            "SLURM_TASK_PID": str(shell.pid),
+        }
+        found = shard_of_task(OutputFolder(tmp_path), step)
+        os.write(terminal, b"\n")
+    assert found == WHOLE
 
 
 def test_ranges_are_written_as_slurm_reads_them():

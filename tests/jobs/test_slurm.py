@@ -3,9 +3,12 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 
+from batchrun.jobs.records import Submission
+from batchrun.jobs.slurm.queue import queued_tasks
 from tests.support.cases import quick
 from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import SMOL, prose
@@ -148,3 +151,44 @@ def test_a_dry_run_prints_the_script_and_touches_nothing(job):
 def test_what_submit_refuses(job, flags, said):
     job.write(prompts(3))
     assert said in run_command("submit", *job.arguments("--dry-run", *flags), status=2).stderr
+
+
+def test_waiting_tasks_are_seen_whatever_would_narrow_the_listing(slurm, job):
+    job.write(prompts(8))
+    slurm("scontrol", "create", "PartitionName=unseen", "Nodes=ALL", "Hidden=YES")
+    first = submit(slurm, job, "--shards=2", "--", "--hold", "--partition=unseen")
+    narrowed = slurm.environment | {"SQUEUE_STATES": "RUNNING", "SQUEUE_NAMES": "other", "SQUEUE_PARTITION": "none"}
+    again = run_command("submit", *job.arguments("--shards=2"), env=narrowed)
+    slurm("scancel", first["job_id"])
+    assert "shards 0-1 are already queued" in again.stderr and "submitted" not in again.stderr
+
+
+def test_the_cluster_that_took_a_job_is_the_one_asked(tmp_path, monkeypatch):
+    programs = {
+        "scontrol": "echo 'ClusterName = home'",
+        "squeue": 'case "$*" in *--all*--clusters=far*) echo "CLUSTER: far"; echo 7 1;; '
+        "*--all*) echo 7 5; echo 8 2;; esac",
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    common = {"job": None, "shards": 9, "sbatch_options": [], "max_requeues": 0, "max_running": None}
+    earlier = [Submission(slurm_job_id=x, cluster=y, **common) for x, y in (("7", "far"), ("8", "home"))]
+    assert queued_tasks(earlier) == {1, 2}
+
+
+@pytest.mark.slow
+def test_a_step_started_from_an_interactive_shell_splits_the_job(slurm, quick_job):
+    quick_job.write(prompts(40))
+    command = shlex.join([*quick_job.command, *quick_job.arguments()])
+    inner = f"{command} --output={quick_job.output}-alone; srun --overlap --overcommit -n4 {command}"
+    slurm(
+        "script",
+        "-qec",
+        shlex.join(["srun", "--pty", "--overcommit", "-n2", "sh", "-c", f"[ $SLURM_PROCID != 0 ] || ({inner})"]),
+        "/dev/null",
+    )
+    quick_job.assert_complete(40)
+    assert sorted(each.name.split("-")[3] for each in quick_job.output.glob("*.arrow")) == [f"{x}of4" for x in range(4)]
+    assert all("-0of1-" in each.name for each in Path(f"{quick_job.output}-alone").glob("*.arrow"))

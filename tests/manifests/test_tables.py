@@ -4,14 +4,17 @@ import gzip
 import json
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs.job import Job
+from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from tests.support.command import write_jsonl
+from tests.support.manifests import index_of
 
 CLEAN = 'Ref,Text,Seed\n007,"Café, ""open"";\nnow €5",x\n8,plain,\n'
 ROWS = [{"Ref": "007", "Text": 'Café, "open";\nnow €5', "Seed": "x"}, {"Ref": "8", "Text": "plain", "Seed": None}]
@@ -146,3 +149,21 @@ def test_a_table_of_requests_hashes_as_its_json_does(tmp_path):
         requests_of(each, None) for each in (tmp_path / "t.csv", write_jsonl(tmp_path / "t.jsonl", records))
     )
     assert [each.request_hash for each in ours] == [each.request_hash for each in theirs]
+
+
+def test_a_shard_decodes_only_its_own_rows(tmp_path, monkeypatch):
+    rows = [{"id": str(at), "prompt": f"é\n{at}"} for at in range(3000)]
+    pyarrow.csv.write_csv(pyarrow.Table.from_pylist(rows), tmp_path / "a.csv")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=100)
+    indices, decoded, chosen = [index_of(tmp_path / name) for name in ("a.csv", "a.parquet")], [], [5, 6, 2950]
+    lines, batches = DelimitedRows._lines, pyarrow.parquet.ParquetFile.iter_batches
+    monkeypatch.setattr(DelimitedRows, "_lines", lambda *given: (decoded.append(1) or x for x in lines(*given)))
+    monkeypatch.setattr(
+        pyarrow.parquet.ParquetFile,
+        "iter_batches",
+        lambda *given, **more: (decoded.append(len(x)) or x for x in batches(*given, **more)),
+    )
+    for index in indices:
+        decoded.clear()
+        assert [each.query.prompt for _, each in index.requests(chosen)] == [rows[at]["prompt"] for at in chosen]
+        assert 0 < sum(decoded) < 900  # With the opening, where the header is sought.

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from batchrun.errors import Refusal
@@ -16,8 +17,18 @@ def row(number, gold, probabilities=None, choices=("cat", "dog", "big_bird"), **
     return dict.fromkeys(SCHEMA.names) | known | {"request_hash": "", "fingerprint": ""} | columns
 
 
+def table(rows):
+    return pa.Table.from_pylist(list(rows), SCHEMA)
+
+
+def graded(rows, read_as=None):
+    """From several tables, so that no figure may depend on which rows come together."""
+    whole = table(rows)
+    return Gold([], read_as).questions([whole[:1], whole[1:3], whole[3:]])
+
+
 def figures(rows, read_as=None):
-    return evaluation.evaluate(Gold([], read_as).questions(rows))
+    return evaluation.evaluate(graded(rows, read_as))
 
 
 SHARES = [[0.95, 0.03, 0.02], [0.65, 0.3, 0.05], [0.05, 0.92, 0.03], [0.2, 0.62, 0.18], [0.1, 0.15, 0.75]]
@@ -56,7 +67,7 @@ def test_several_labels_and_texts():
 
 
 def test_a_comparison_uses_the_exact_test():
-    found = metrics.paired_difference([True] * 9 + [False] + [True] * 10, [False] * 9 + [True] * 11)
+    found = metrics.paired_difference(np.arange(20) != 9, np.arange(20) >= 9)
     assert (found["difference"], found["p_value"]) == (0.4, pytest.approx(22 / 1024))
     assert 0 < found["interval"][0] < 0.4 < found["interval"][1]
 
@@ -71,25 +82,28 @@ def too_sure(count, temperature, **columns):
 def test_calibration_recovers_each_questions_temperature_and_reaches_the_precision():
     rows = too_sure(4000, 3, question_id="a") + too_sure(2000, 0.5, question_id="b")
     rows += too_sure(15, 1, question_id="c") + too_sure(15, 1, question_id="d")
-    first, second, pooled = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5, 0.95).fits
+    first, second, pooled = calibration.calibrate(graded(rows), 0.9, 0.5, 0.95).fits
     assert (first.temperature, second.temperature) == pytest.approx((3, 0.5), rel=0.1)
     assert pooled.question_ids == ["c", "d"] and first.fitted_rows == first.held_out["rows"] == 2000
     assert first.held_out["error_after"] < 0.04 < 0.1 < first.held_out["error_before"]
     assert first.held_out["precision"] == pytest.approx(0.9, abs=0.03)
     kept = [
-        each
-        for each in (calibration.Corrections(fits={"a": first}).applied(x) for x in rows[:4000])
-        if not each["needs_review"]
+        x
+        for x in calibration.Corrections(fits={"a": first}).applied(table(rows[:4000])).to_pylist()
+        if not x["needs_review"]
     ]
     assert figures(kept)["decisions"]["accuracy"] == pytest.approx(0.9, abs=0.02)
 
 
 def test_a_precision_out_of_reach_marks_every_row():
     rows = [row(n, n % 3, [0.9, 0.05, 0.05]) for n in range(60)]
-    (fit,) = calibration.calibrate(Gold([], None).questions(rows), 0.9, 0.5, 0.95).fits
-    assert fit.threshold is None and calibration.Corrections(fits={None: fit}).applied(rows[0])["needs_review"]
+    (fit,) = calibration.calibrate(graded(rows), 0.9, 0.5, 0.95).fits
+    assert (
+        fit.threshold is None
+        and calibration.Corrections(fits={None: fit}).applied(table(rows))["needs_review"].to_pylist() == [True] * 60
+    )
     with pytest.raises(Refusal, match="at least 20"):
-        calibration.calibrate(Gold([], None).questions(rows[:19]), 0.9, 0.5, 0.95)
+        calibration.calibrate(graded(rows[:19]), 0.9, 0.5, 0.95)
 
 
 @pytest.mark.parametrize(
@@ -113,5 +127,5 @@ def test_a_questions_gold_column_is_chosen_once():
 def test_a_temperature_that_is_worse_on_held_out_rows_is_not_stored():
     ids = sorted(map(str, range(40)), key=content_hash)  # The first half is held out.
     golds = ["cat"] * 19 + ["dog"] + ["cat", "dog", "big_bird", "dog"] * 5
-    fitted = calibration.calibrate(Gold([], None).questions(map(row, ids, golds, [SHARES[0]] * 40)), 0.9, 0.5, 0.95)
+    fitted = calibration.calibrate(graded(map(row, ids, golds, [SHARES[0]] * 40)), 0.9, 0.5, 0.95)
     assert fitted.fits[0].temperature == 1 and "is not stored" in "".join(calibration.calibration_lines(fitted))

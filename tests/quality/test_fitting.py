@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from batchrun.quality import calibration, ridge, thresholds, tuning
-from batchrun.quality.gold import Graded, Question
 from batchrun.quality.priors import Priors
-from tests.quality.test_figures import row
+from tests.quality.test_figures import graded, row, table
 
 
 def simulated_failures(count, accuracy_at, precision, confidence):
@@ -19,10 +18,8 @@ def simulated_failures(count, accuracy_at, precision, confidence):
         chance = np.random.default_rng(seed)
         shares = chance.uniform(0.5, 1, count)
         golds = (chance.random(count) > accuracy_at(shares)).astype(int)
-        graded = [
-            Graded(row(at, None, [share, 1 - share], ("a", "b")), golds[at : at + 1]) for at, share in enumerate(shares)
-        ]
-        (fit,) = calibration.calibrate({None: Question(decisions=graded)}, precision, 0.5, confidence).fits
+        rows = [row(at, "ab"[golds[at]], [share, 1 - share], ("a", "b")) for at, share in enumerate(shares)]
+        (fit,) = calibration.calibrate(graded(rows), precision, 0.5, confidence).fits
         if fit.threshold is not None:
             accepted = grid[1 / (1 + (1 / grid - 1) ** (1 / fit.temperature)) >= fit.threshold]
             promises, failures = promises + 1, failures + (accuracy_at(accepted).mean() < precision)
@@ -46,8 +43,9 @@ def test_the_promised_precision_fails_no_more_often_than_the_confidence_allows(c
 
 def test_ten_right_rows_out_of_ten_promise_nothing_and_it_says_how_many_would():
     def fitted(count):
-        graded = [Graded(row(at, None, [0.99, 0.01], ("a", "b")), np.array([0])) for at in range(count)]
-        return calibration.calibrate({None: Question(decisions=graded)}, 0.95, 0.5, 0.95)
+        return calibration.calibrate(
+            graded(row(at, "a", [0.99, 0.01], ("a", "b")) for at in range(count)), 0.95, 0.5, 0.95
+        )
 
     assert "needs 144 gold rows" in "".join(calibration.calibration_lines(fitted(20)))
     assert [fitted(count).fits[0].threshold is None for count in (20, 142, 144)] == [True, True, False]
@@ -82,12 +80,13 @@ def test_cross_validation_gives_no_credit_for_remembering_a_document():
 def test_the_prior_divides_by_the_mean_and_has_the_same_bits_in_any_order():
     shares = np.random.default_rng(0).dirichlet([9, 1, 0.1], 300)
     rows = [row(at, None, each.tolist(), choice_index=int(each.argmax())) for at, each in enumerate(shares)]
-    found = list(map(Priors(rows).applied, rows))
+    found = Priors([table(rows)]).applied(table(rows)).to_pylist()
     divided = shares / shares.mean(0)
     np.testing.assert_allclose([x["probabilities"] for x in found], divided / divided.sum(1, keepdims=True), rtol=1e-9)
     assert [each["choice"] for each in found] == [rows[0]["choices"][at] for at in divided.argmax(1)]
-    assert list(map(Priors(random.Random(0).sample(rows, 300)).applied, rows)) == found
-    assert Priors(rows[:2]).applied(rows[0]) == rows[0]
+    shuffled = table(random.Random(0).sample(rows, 300))
+    assert Priors([shuffled[:7], shuffled[7:]]).applied(table(rows)).to_pylist() == found
+    assert Priors([table(rows[:2])]).applied(table(rows)) == table(rows)
 
 
 def test_the_tasks_own_way_stays_unless_another_is_clearly_better_or_much_cheaper():

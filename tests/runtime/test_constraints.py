@@ -7,6 +7,12 @@ import jsonschema
 import pytest
 
 import batchrun
+from batchrun.runtime.prompts.renderer import Prompt
+from batchrun.runtime.sampling.constraints import Constraints
+from batchrun.runtime.sampling.generation import Generation
+from batchrun.settings.table import Settings
+from tests.support.command import run_command
+from tests.support.engines import renderer_of
 from tests.support.models import save_model
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -62,3 +68,33 @@ def test_bad_constraints_are_error_rows_and_a_cut_output_is_marked(tiny_model):
     *bad, cut, whole = batchrun.Engine(tiny_model).run([{"prompt": "the"} | rule for rule in rules])
     assert [row["error_code"] for row in bad] == ["bad_field"] * 7
     assert (cut["finish_reason"], whole["finish_reason"], whole["text"]) == ("length", "stop", "a")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "is_valid"),
+    [
+        ({"type": "string", "format": "date"}, '"2023-02-29"', False),
+        ({"type": "string", "format": "date"}, '"2024-02-29"', True),
+        ({"properties": {"a": {"format": "date-time"}}}, '{"a":"2023-02-29T10:00:00Z"}', False),
+        ({"type": "integer", "maximum": 2**53 + 3}, str(2**53 + 4), False),
+        ({"type": "number", "multipleOf": 0.01}, "0.07", True),
+        ({"type": "string", "pattern": r"^\p{L}+$"}, '"é"', True),
+    ],
+)
+def test_a_finished_output_is_held_to_its_schema(tiny_model, schema, text, is_valid):
+    renderer, settings = renderer_of(tiny_model), Settings(json_schema=json.dumps(schema))
+    generation = Generation(renderer, settings, Prompt(None, [1], 99), "0", Constraints(renderer).new(settings))
+    for token in [*renderer.tokenizer.encode(text).ids, 2]:
+        generation.append(token)
+    assert generation.finish_reason == "eos" and (generation.error is None) == is_valid
+    assert is_valid or "answer breaks it" in generation.error.problem
+
+
+def test_check_finds_schemas_that_cannot_be_followed_and_huge_prompts(job):
+    wide = {"type": "object", "properties": {f"p{at}": {"type": "integer"} for at in range(5000)}}
+    fields = [{"json_schema": {"$ref": "#"}}, {"json_schema": wide}, {"prompt": "rent " * 10_000_000}, {"regex": "a+"}]
+    job.write([{"id": at, "prompt": "a"} | each for at, each in enumerate(fields)])
+    report = json.loads(run_command("check", *job.arguments("--json"), status=3).stdout)
+    said = {each["id"]: each["error"] for each in report["problems"]}
+    assert "no text can satisfy it" in said.pop("0") and "too large to be followed" in said.pop("1")
+    assert "characters exceed the maximum length" in said.pop("2") and not said

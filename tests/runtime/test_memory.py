@@ -1,4 +1,4 @@
-from batchrun.runtime.memory import cgroup_headrooms
+from batchrun.runtime.cgroups import memory_headrooms
 
 
 def lay_out(root, files):
@@ -17,7 +17,7 @@ def test_a_version_2_limit_on_an_ancestor_counts_and_page_cache_is_free(tmp_path
         f"{job}/memory.stat": "anon 500\nactive_file 50\ninactive_file 150\n",
     }
     lay_out(tmp_path, files)
-    assert list(cgroup_headrooms(tmp_path)) == [500]
+    assert list(memory_headrooms(tmp_path)) == [500]
 
 
 def test_version_1(tmp_path):
@@ -28,4 +28,4 @@ def test_version_1(tmp_path):
         "sys/fs/cgroup/memory/a/memory.stat": "total_inactive_file 10\n",
     }
     lay_out(tmp_path, files)
-    assert list(cgroup_headrooms(tmp_path)) == [610]
+    assert list(memory_headrooms(tmp_path)) == [610]

@@ -16,7 +16,8 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import load_config_for, model_facts
 from batchrun.jobs.session import Session
 from batchrun.quality import tuning
-from batchrun.quality.gold import Gold, Question
+from batchrun.quality.gold import Gold
+from batchrun.quality.labelled import Labelled
 from batchrun.quality.tuning import Compared, Score, Tuning
 from batchrun.requests import Answer
 from batchrun.runtime.config import DecoderConfig
@@ -62,8 +63,8 @@ def tune_task(job: Job, gold: Gold, target: Path, max_cost: float) -> Tuning:
 def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared]]:
     task, questions, found, compared = job.task_content or {}, gold_questions(job, gold), [], {}
     for name, keys in task["questions"].items():
-        question, compared[name] = questions.get(name or None, Question()), Compared(name or None)
-        if left := len(question.unmatched) + question.errors:
+        question, compared[name] = questions.get(name or None, Labelled()), Compared(name or None)
+        if left := question.num_unusable:
             console.warn(f"{left:,} gold rows of '{name}' are left out: they are bad, or their values name no option")
         if "choices" not in keys and "choices_from" not in keys:
             compared[name].note = "left as it is, since it has no choices"
@@ -73,7 +74,7 @@ def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared
             ].note = f"left as it is, since it has {len(question.decisions)} gold rows of {_LEAST_ROWS} needed"
         else:
             reads_files = "document_path" in task or "images" in task or question.decisions[0].row["record"][0].implied
-            found.append(GoldRows(name, keys, question.decisions, bool(reads_files)))
+            found.append(GoldRows(name, keys, list(question.decisions), bool(reads_files)))
     if not found:
         raise Refusal(
             f"no question with choices has the {_LEAST_ROWS} gold rows that tuning needs; give it a 'gold' in the "

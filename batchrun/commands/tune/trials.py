@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from batchrun.commands.tune.ways import GoldRows, Way
 from batchrun.errors import RowError
+from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
 from batchrun.manifests.parser import RecordParser
 from batchrun.quality import beliefs, ridge
@@ -20,6 +22,7 @@ from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.scheduling.tree import common_length
 
 _COSTED_ROWS = 128
+_BELIEFS = pa.schema(map(SCHEMA.field, ("question_id", "type", "probabilities")))
 
 
 class Variant(NamedTuple):
@@ -84,12 +87,13 @@ class Trial:
         """On the rows answered so far, but for the examples. An error counts as a wrong answer."""
         count, graded = len(self.answers), self.rows.graded
         answers = {at: each for at, each in enumerate(self.answers) if isinstance(each, Answer)}
-        rows = {at: graded[at].row | msgspec.structs.asdict(each) for at, each in answers.items()}
+        table = pa.Table.from_pylist(
+            [{"type": x.type, "probabilities": x.probabilities} for x in answers.values()], _BELIEFS
+        )
         tokens = self.tokens + 2 * sum(each.generated_tokens for each in answers.values()) / count
-        picks = {"": {at: beliefs.picks(row) for at, row in rows.items()}}
+        picks = {"": _picks(table, list(answers))}
         if self.rows.has_fixed_options or "scoring" not in self.way.keys:
-            priors = Priors(rows.values())
-            picks["prior"] = {at: beliefs.picks(priors.applied(row)) for at, row in rows.items()}
+            picks["prior"] = _picks(Priors([table]).applied(table), list(answers))
         if self.way.keys.get("prior") == "batch":
             picks[""] = picks.pop("prior", picks[""])
         layers = dict.fromkeys(picks, num_layers)
@@ -119,6 +123,13 @@ class Trial:
         states = np.array([part for parts in found.values() for part in parts])
         size = 2 if rows.is_multi_label else len(rows.queries[0].choices or ())
         return places, states, gold.ravel(), size, groups.repeat(gold.shape[1])
+
+
+def _picks(table: pa.Table, places: list[int]) -> dict[int, np.ndarray]:
+    """By the places of the table's rows."""
+    return {
+        places[at]: x for rows, found in beliefs.beliefs_in(table) for at, x in zip(rows, found.picks(), strict=True)
+    }
 
 
 def _can_have_head(query: Query) -> bool:

@@ -15,7 +15,8 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.record import Fields, Source
 from batchrun.quality import beliefs
-from batchrun.quality.gold import Gold, Graded, Question
+from batchrun.quality.gold import Gold
+from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.requests import GOLD, Query, content_hash
 from batchrun.values import LETTERS
 
@@ -47,7 +48,7 @@ def without_fits(job: Job) -> Job:
     return replace(job, defaults=defaults).with_task(task | {"questions": questions})
 
 
-def gold_questions(job: Job, gold: Gold) -> dict[str | None, Question]:
+def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
     """Each row has its `query`, and in `record` what a parser takes to ask it in another way."""
     manifest = open_manifest(job)
     scan_unique(manifest)
@@ -56,7 +57,7 @@ def gold_questions(job: Job, gold: Gold) -> dict[str | None, Question]:
         for record in manifest.records()
         for request in manifest.parser.parse(*record).requests
     )
-    return gold.questions(rows)
+    return labelled(gold, rows)
 
 
 class GoldRows:

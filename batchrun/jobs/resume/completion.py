@@ -4,8 +4,8 @@ import numpy as np
 
 from batchrun.errors import JobError
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
-from batchrun.io.stored import look_up
 from batchrun.jobs import console
+from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
 from batchrun.requests import content_hash
 from batchrun.shards import WHOLE, Shard
@@ -14,11 +14,11 @@ _ATTEMPTS = 8
 
 
 def conclude(state: JobState) -> None:
-    job, folder, own = state.job, state.folder, state.refreshed(state.own)
-    state.own = own  # Frees the earlier one.
+    job, folder, own = state.job, state.folder, state.own
+    state.refresh(own)
     state.indexer.check_unchanged()
-    unfinished = state.plan(own).needs_work
-    if unfinished.any():
+    plan = state.plan(own)
+    if (unfinished := plan.needs_work).any():
         folder.success.clear()
         if missing := int((unfinished & state.indexer.wanted(own.index, job)).sum()):
             raise JobError(
@@ -37,7 +37,7 @@ def conclude(state: JobState) -> None:
         ),
     }
     if own.shard.count == 1:
-        is_complete = _complete(state, own, asked)
+        is_complete = _complete(state, own, asked, plan)
     elif asked.items() <= (folder.success.read() or {}).items() and not state.job.prune:
         is_complete = True  # Every write removes _SUCCESS, so it was earned after this shard's last.
     else:
@@ -53,22 +53,23 @@ def _finds_unfinished_shard(state: JobState, own: View) -> bool:
     markers = state.folder.state / "finished" / split
     state.folder.create()
     state.folder.write(markers / str(own.shard.index), [])
-    finished = {path.name for path in markers.iterdir()}
+    finished = {path.name for path in markers.glob("*")}
     unmarked = [index for index in range(own.shard.count) if str(index) not in finished]
     # The last, since arrays start from the first.
     return bool(unmarked) and bool(state.plan(state.view(Shard(unmarked[-1], own.shard.count))).needs_work.any())
 
 
-def _complete(state: JobState, view: View, asked: dict[str, str]) -> bool:
+def _complete(state: JobState, view: View, asked: dict[str, str], plan: Plan | None = None) -> bool:
     """Leaves one row per key and marks success. Looks again after each change, since other runs may be at work."""
     folder, entries = state.folder, view.index.entries
     for _ in range(_ATTEMPTS):
-        plan, stored = state.plan(view), view.stored
+        plan, stored = plan or state.plan(view), view.stored
         if plan.needs_work.any():
             return False
-        has_left = np.zeros(len(stored.current), bool)
-        if len(stored.current) > len(entries):
-            has_left = ~look_up(np.sort(entries["key"]), stored.current["key"])[0]
+        has_left = np.ones(len(stored.current), bool)
+        has_left[plan.places] = False
+        counts = {"requests": len(entries), "errors": int(plan.has_error.sum())}
+        counts |= {"rows": len(stored.current)} if has_left.any() else {}
         leaving = has_left & (stored.current["is_stand_in"] | state.job.prune)
         if len(stored.replaced):  # These go first, or an older version would become current again.
             folder.success.clear()
@@ -80,12 +81,14 @@ def _complete(state: JobState, view: View, asked: dict[str, str]) -> bool:
         elif outdated := outdated_parts(folder, stored):
             folder.success.clear()
             upgrade(folder, stored, outdated)
-        elif _mark(state, view, {**asked, "requests": len(entries), "errors": int(plan.has_error.sum())}):
+        elif _mark(state, view, {**asked, **counts}):
             if has_left.any():
                 console.say(f"{int(has_left.sum()):,} stored rows are no longer in the manifest; --prune removes them")
             folder.remove_abandoned_files()
             return True
-        view = state.refreshed(view)
+        del stored
+        plan = None
+        state.refresh(view)
     console.say("every request has a row, but another run is still writing; it will mark the job complete")
     return True
 

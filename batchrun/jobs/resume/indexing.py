@@ -35,10 +35,7 @@ class Indexer:
         self._sampled: np.ndarray | None = None
 
     def index(self, shard: Shard) -> ManifestIndex:
-        if self._scanned is None and (kept := index_file.read(self._file, self.manifest, shard)):
-            index, warnings = kept
-            for warning in warnings:
-                self.manifest.warn(warning)
+        if self._scanned is None and (index := index_file.read(self._file, self.manifest, shard)):
             index.refresh_documents()
         else:
             self._scanned = self._scanned or scan_unique(self.manifest)
@@ -61,7 +58,7 @@ class Indexer:
             return
         with contextlib.suppress(JobError, OSError):  # It only saves time.
             outdated = set(self._file.parent.glob("*.index")) - {self._file}
-            self.folder.write(self._file, index_file.encode(self._scanned, self.manifest.warnings))
+            self.folder.write(self._file, index_file.encode(self._scanned))
             self._scanned = None
             for path in outdated:
                 path.unlink()

@@ -154,10 +154,7 @@ class Meaning:
         self.facts = first_facts(self._load_config, job.set_precision)
         self._open = ["precision"] * (job.precision == "auto") + ["date"] * ("date" in self.facts)
 
-        self.previous = None  # The identity of the newest row.
-        if len(stored.current):
-            newest = stored.current["identity"][stored.current["created_at"].argmax()]
-            self.previous = folder.identities().get(stored.fingerprints[newest])
+        self.previous = folder.identities().get(stored.newest or "")  # The identity of the newest row.
         self._adopt(self.previous.meaning if self.previous else folder.pinned(PIN))
 
     @property
@@ -174,9 +171,9 @@ class Meaning:
         """Rows that have left the manifest count only if no stored row has this meaning."""
         matches = self.accepted(stored)
         if self._job.on_mismatch == "refuse" and not matches.all():
-            found, rows = stored.find(keys)
-            judged = rows[found] if matches[stored.current["identity"]].any() else stored.current
-            if len(others := judged["identity"][~matches[judged["identity"]]]):
+            places, judged = stored.places(keys), stored.current["identity"]
+            judged = judged[places[places >= 0]] if matches[judged].any() else judged
+            if len(others := judged[~matches[judged]]):
                 changes = meaning_changes(stored, self._folder.identities(), self.facts)[others[0]]
                 raise self._refusal(f"{len(others):,} rows", changes)
         if pinned := self._folder.pinned(PIN):
@@ -193,6 +190,10 @@ class Meaning:
         if self.checkpoint.commit:
             self._folder.pin_commit(self._job.hub_name, self._job.revision, self.checkpoint.commit)
         return True
+
+    def pin_if_lost(self) -> None:
+        if self.facts["precision"] and self._folder.pinned(PIN) is None:
+            self.claim()
 
     def check_files_unchanged(self) -> None:
         """Once a worker has loaded them, since its rows will bear the hashes from before."""

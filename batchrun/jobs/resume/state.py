@@ -1,9 +1,10 @@
 """What a shard is asked for, what the output holds of it, and so what is left to do."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from batchrun.io.folder import DamagedPart
+from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
@@ -15,7 +16,7 @@ from batchrun.requests import content_hash
 from batchrun.shards import Shard
 
 
-@dataclass(frozen=True)
+@dataclass
 class View:
     shard: Shard
     index: ManifestIndex
@@ -23,12 +24,24 @@ class View:
 
 
 class JobState:
-    def __init__(self, job: Job, indexer: Indexer, shard: Shard, mends: bool = True) -> None:
-        """Does all that can refuse a job without loading the model. It changes only damaged parts."""
+    def __init__(
+        self,
+        job: Job,
+        indexer: Indexer,
+        shard: Shard,
+        mends: bool = True,
+        recover: Callable[[Job, OutputFolder, StoredIndex], None] | None = None,
+    ) -> None:
+        """Does all that can refuse a job without loading the model. It changes only damaged parts.
+
+        `recover` may find the identities of stored rows that have lost them.
+        """
         self.job, self.indexer, self.folder = job, indexer, indexer.folder
         self._mends = mends
         self.own = self.view(shard)
         started = time.monotonic()
+        if recover and job.on_mismatch != "keep":
+            recover(job, self.folder, self.own.stored)
         self.meaning = Meaning(job, self.folder, self.own.stored)
         self.model_seconds = time.monotonic() - started
         self.meaning.refuse_others(self.own.index.entries["key"], self.own.stored)
@@ -39,10 +52,10 @@ class JobState:
             shard = replace(shard, basis=content_hash([self.job.shard_by, index.digest])[:12])
         return View(shard, index, self._load_stored(shard, index))
 
-    def refreshed(self, view: View) -> View:
-        if self.folder.parts(view.shard) == view.stored.parts:
-            return view
-        return replace(view, stored=self._load_stored(view.shard, view.index))
+    def refresh(self, view: View) -> None:
+        if self.folder.parts(view.shard) != view.stored.parts:
+            view.stored = StoredIndex()  # Two would take twice the memory.
+            view.stored = self._load_stored(view.shard, view.index)
 
     def plan(self, view: View, retry_errors: bool = False) -> Plan:
         return make_plan(self.folder, view.index, view.stored, self.meaning.accepted(view.stored), retry_errors)

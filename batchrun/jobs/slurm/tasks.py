@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 
+import psutil
+
 from batchrun.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
@@ -16,7 +18,7 @@ def shard_of_task(folder: OutputFolder, environment: Mapping[str, str] = os.envi
     """An array splits the job, and the tasks of an srun step split their array task's share."""
     rank, count = _array_rank(folder, environment) if "SLURM_ARRAY_TASK_ID" in environment else (0, 1)
     # A batch script sees SLURM_NTASKS and SLURM_PROCID too, but runs once. So does a shell under `srun --pty`.
-    if "SLURM_STEP_NUM_TASKS" in environment and "SLURM_PTY_PORT" not in environment:
+    if "SLURM_STEP_NUM_TASKS" in environment and not _is_interactive(environment):
         task, tasks = _number(environment, "SLURM_PROCID"), _number(environment, "SLURM_STEP_NUM_TASKS")
         if task >= tasks:
             raise Refusal(f"SLURM_PROCID is {task} in a step of {tasks} tasks; {_REMEDY}")
@@ -24,6 +26,16 @@ def shard_of_task(folder: OutputFolder, environment: Mapping[str, str] = os.envi
     if count > 1:
         console.say(f"this SLURM task runs shard {rank}/{count}; --shard 0/1 would run the whole manifest")
     return Shard(rank, count)
+
+
+def _is_interactive(environment: Mapping[str, str]) -> bool:
+    """Steps that such a shell starts inherit its variable, but their tasks have no terminal."""
+    if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0":
+        return False
+    try:
+        return psutil.Process(int(environment.get("SLURM_TASK_PID", ""))).terminal() is not None
+    except (ValueError, psutil.Error):  # In a container, say.
+        return psutil.Process().terminal() is not None
 
 
 def stored_array(folder: OutputFolder) -> range | None:

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 
 from batchrun.errors import Refusal
 from batchrun.jobs.job import Job
+from batchrun.runtime.cgroups import cpu_quotas
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,17 @@ def count_torch_gpus() -> int:
     return int(answer[-1]) if answer and answer[-1].isdigit() else 0
 
 
-def usable_cores() -> int:
-    """Physical cores that this process may run on, or OMP_NUM_THREADS if that is set and lower."""
-    import psutil
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores that this process may run on, within its quota, or OMP_NUM_THREADS if that is set and lower."""
 
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    def core_of(cpu: int) -> str:
+        try:
+            return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+        except OSError:
+            return str(cpu)
+
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = min([len(set(map(core_of, allowed))), *cpu_quotas(root)])
     wanted = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, int(wanted)) if wanted.isdecimal() and int(wanted) > 0 else cores
 

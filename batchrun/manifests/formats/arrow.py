@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,34 +30,38 @@ class ArrowRows(Reader):
     def batches(self) -> Iterator[pa.RecordBatch]:
         return (rows for _, rows in _slices(self._path))
 
-    def _slices(self) -> Iterator[tuple[int, pa.RecordBatch]]:
-        return ((at, _with_class_names(rows) if self._names_classes else rows) for at, rows in _slices(self._path))
-
     def read_all(self) -> Iterator[Record]:
-        for start, rows in self._slices():
-            for offset, fields in enumerate(_to_fields(rows), start):
+        for start, rows in _slices(self._path):
+            for offset, fields in enumerate(self._fields_of(rows), start):
                 yield (offset + 1, offset), fields
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         wanted = iter(places)
         place = next(wanted, None)
-        for start, rows in self._slices():
+        for start, rows in _slices(self._path, lambda end: place is not None and place[1] < end):  # noqa: B023
             chosen = []
             while place is not None and place[1] < start + len(rows):
                 chosen.append(place)
                 place = next(wanted, None)
             if len(chosen) == len(rows):
-                yield from zip(chosen, _to_fields(rows), strict=True)
+                yield from zip(chosen, self._fields_of(rows), strict=True)
             else:
-                yield from ((each, _to_fields(rows.slice(each[1] - start, 1))[0]) for each in chosen)
+                yield from ((each, self._fields_of(rows.slice(each[1] - start, 1))[0]) for each in chosen)
             if place is None:
                 return
 
+    def _fields_of(self, rows: pa.RecordBatch) -> list[Fields | RowError]:
+        return _to_fields(_with_class_names(rows) if self._names_classes else rows)
 
-def _slices(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
+
+def _slices(path: Path, is_needed: Callable[[int], bool] = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """A row group of Parquet is passed over unless some row before its end is needed."""
     start = 0
     try:
-        for batch in _batches(path):
+        for batch in _batches(path, is_needed):
+            if isinstance(batch, int):
+                start += batch
+                continue
             batch.validate()
             if len(set(batch.schema.names)) < batch.num_columns:
                 raise Refusal(f"manifest {path} has two columns of the same name; rename one")
@@ -70,7 +74,8 @@ def _slices(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
         ) from error
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+def _batches(path: Path, is_needed: Callable[[int], bool]) -> Iterator[pa.RecordBatch | int]:
+    """A number stands for so many rows that were passed over."""
     with path.open("rb") as file:  # Not mapped: a mapped file that is cut short kills the process.
         magic = file.read(len(ARROW_FILE_MAGIC))
         file.seek(0)
@@ -80,7 +85,12 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
         elif magic.startswith(PARQUET_MAGIC):
             import pyarrow.parquet
 
-            yield from pyarrow.parquet.ParquetFile(file).iter_batches(16 * _ROWS_AT_ONCE, use_threads=False)
+            table, end = pyarrow.parquet.ParquetFile(file), 0
+            for group in range(table.num_row_groups):
+                end += (count := table.metadata.row_group(group).num_rows)
+                yield from (
+                    table.iter_batches(16 * _ROWS_AT_ONCE, [group], use_threads=False) if is_needed(end) else [count]
+                )
         else:
             yield from pa.ipc.open_stream(file)
 

@@ -50,29 +50,36 @@ class Grid(Reader, ABC):
         if repeated := [name for name, count in Counter(map(folded, self._names)).items() if name and count > 1]:
             raise Refusal(f"manifest {path} has two columns named '{repeated[0]}'; rename one")
         self._converted = [name for name in self._names if folded(name) in hints.as_json]
+        self._is_plain = self.plain_names is not None
 
     @abstractmethod
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row with its first line."""
+    def rows(self) -> Iterator[tuple[Place, list[str]]]: ...
+
+    @property
+    def plain_names(self) -> list[str] | None:
+        """Its columns, if each has a name and holds only text."""
+        return self._names if all(self._names) and not self._converted else None
 
     def read_all(self) -> Iterator[Record]:
-        return ((place, self.fields(cells)) for place, cells in self._data())
+        return ((place, self.fields(cells)) for place, cells in self.data())
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        return ((place, self.fields(cells)) for place, cells in picked(self._data(), places))
+        return ((place, self.fields(cells)) for place, cells in picked(self.data(), places))
 
-    def _data(self) -> Iterator[tuple[Place, list[str]]]:
-        for number, (line, cells) in enumerate(self.rows()):
+    def data(self) -> Iterator[tuple[Place, list[str]]]:
+        for number, (place, cells) in enumerate(self.rows()):
             if number == self._header_at or not any(map(str.strip, cells)):
                 continue
             if number > self._header_at and (cells != self._header or len(cells) == 1):
-                yield (line, line), cells
+                yield place, cells
             else:
                 what = "stands above the header" if number < self._header_at else "repeats the header"
-                self._warn(f"{self._path.name}, {self.unit} {line}: a row that {what} is left out")
+                self._warn(f"{self._path.name}, {self.unit} {place[0]}: a row that {what} is left out")
 
     def fields(self, cells: list[str]) -> Fields | RowError:
         names = self._names
+        if len(cells) == len(names) and self._is_plain:
+            return {name: cell.strip() or None for name, cell in zip(names, cells, strict=True)}
         if any(map(str.strip, cells[len(names) :])):
             problem = (
                 f"it has {len(cells)} cells under a header of {len(names)}; put quotes around text with a delimiter"

@@ -9,7 +9,7 @@ from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import Fields, Hints, Place, Reader, Record, folded
 
-_MOST_CHARACTERS = 1 << 30
+_MOST_CHARACTERS = 256 << 20
 
 
 class JsonObject(Reader):
@@ -33,8 +33,15 @@ def open_object(file: TextFile, hints: Hints) -> JsonObject | None:
         first, second = next(lines, ""), next(lines, "")
         if not first.lstrip().startswith("{") or (second.lstrip().startswith("{") and first.rstrip()[-1] not in "[,"):
             return None
+        whole = first + second + text.read(max(_MOST_CHARACTERS + 1 - len(first) - len(second), 0))
+        if len(whole) > _MOST_CHARACTERS:
+            if first.rstrip()[-1] in "{[":
+                raise Refusal(
+                    f"manifest {file.path} is one object of over {_MOST_CHARACTERS >> 20} MiB; save it as JSON Lines"
+                )
+            return None
         try:
-            content = json.loads(first + second + text.read(_MOST_CHARACTERS))
+            content = json.loads(whole)
         except (ValueError, RecursionError):
             return None
     records = _records(content, file, hints)

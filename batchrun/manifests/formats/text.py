@@ -26,6 +26,7 @@ class TextFile:
         self.encoding: str = json.detect_encoding(start)
         if encoding and self.encoding == "utf-8":  # A byte-order mark is surer than a flag.
             self.encoding = codecs.lookup(encoding).name
+        self.has_utf8_mark = start.startswith(codecs.BOM_UTF8)
         self.opening = start.decode(self.encoding, "replace")
 
     @property
@@ -33,8 +34,12 @@ class TextFile:
         return self.encoding.startswith("utf-8")
 
     @property
+    def is_compressed(self) -> bool:
+        return self._magic.startswith((_GZIP, _ZSTD))
+
+    @property
     def can_seek(self) -> bool:
-        return self.is_utf8 and not self._magic.startswith((_GZIP, _ZSTD))
+        return self.is_utf8 and not self.is_compressed
 
     @contextlib.contextmanager
     def open_bytes(self) -> Iterator[BinaryIO]:

@@ -4,6 +4,8 @@ import json
 import re
 import tomllib
 from collections import Counter
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import yaml
 from batchrun.errors import Refusal, one_line
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_MOST_VALUES = 1_000_000
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
@@ -47,6 +50,16 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        @cache
+        def size(part: yaml.Node) -> int:
+            items = chain(*part.value) if isinstance(part, yaml.MappingNode) else part.value
+            return 1 if isinstance(part, yaml.ScalarNode) else 1 + sum(map(size, items))
+
+        if size(node) > _MOST_VALUES:
+            raise ValueError(f"with its aliases written out, it has more than the limit of {_MOST_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else Bare(node.value)

@@ -1,5 +1,7 @@
 """A document that does not fit: its start alone, or all of it in chunks whose answers are merged."""
 
+from array import array
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Decision, Kind
-from batchrun.runtime.prompts.control_tokens import ControlTokens
+from batchrun.runtime.prompts.control_tokens import ControlTokens, in_pieces
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
 _MARGIN = 8  # A piece alone may be tokenised differently at its ends.
@@ -43,13 +45,13 @@ def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
 
 
 @lru_cache(maxsize=2)
-def _token_starts(control: ControlTokens, document: str) -> list[int]:
+def _token_starts(control: ControlTokens, document: str) -> Sequence[int]:
     """What looks like a control token is text in a document, and so takes several."""
     tokenize = control.tokenize if control.hide(document) == document else control.tokenize_exchanged
-    return [start for start, _ in tokenize(document)[1]]
+    return array("q", (at + start for at, (_, spans) in in_pieces(tokenize, document) for start, _ in spans))
 
 
-def _spans(document: str, starts: list[int], size: int, overlap: int) -> list[tuple[int, int]]:
+def _spans(document: str, starts: Sequence[int], size: int, overlap: int) -> list[tuple[int, int]]:
     """Of at most `size` tokens each, with every character in one at least. They break between words where they can."""
 
     def between_words(at: int, earliest: int) -> int:

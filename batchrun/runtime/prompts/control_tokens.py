@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from tokenizers import AddedToken, Tokenizer
@@ -10,6 +10,19 @@ from tokenizers import AddedToken, Tokenizer
 # Token ids, and the range of characters that each one covers.
 Tokens = tuple[list[int], list[tuple[int, int]]]
 Tokenize = Callable[[str], Tokens]
+
+
+PIECE_CHARACTERS = 1 << 18
+
+
+def in_pieces(tokenize: Tokenize, text: str) -> Iterator[tuple[int, Tokens]]:
+    """Each with where it starts. A tokenizer takes over a hundred bytes for each character that it is given at once."""
+    start = 0
+    while start < len(text):
+        end = start + PIECE_CHARACTERS
+        end = max(text.rfind(" ", end - 1000, end), end - 1000) if end < len(text) else end
+        yield start, tokenize(text[start:end])
+        start = end
 
 
 class ControlTokens:

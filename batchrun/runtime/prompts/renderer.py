@@ -16,7 +16,7 @@ from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.cells import as_given_to_template
-from batchrun.runtime.prompts.control_tokens import ControlTokens, Tokenize, Tokens
+from batchrun.runtime.prompts.control_tokens import PIECE_CHARACTERS, ControlTokens, Tokenize, Tokens, in_pieces
 from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.thinking import is_open_after, markers_of
@@ -26,6 +26,7 @@ from batchrun.values import LETTERS
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
 _CONTEXT_TOKENS = 8
+_MOST_BEFORE_A_WINDOW = 1 << 20  # Tokens.
 
 
 @dataclass
@@ -122,6 +123,8 @@ class Renderer:
         if needs_text and not self.has_tokenizer:
             problem = f"{self._loaded.absence}; give --tokenizer, or only prompt_token_ids and stop_token_ids"
             raise RowError(ErrorCode.UNSUPPORTED, query.input_field, problem)
+        for option in query.option_names:
+            self.refuse_huge(option, query)
         if settings.effort != "high" and self.config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
@@ -135,6 +138,17 @@ class Renderer:
         if settings.layout == "question-first" and self._placement == "question":
             problem = "--placement question needs the document first; use --placement full or the default --layout"
             raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
+
+    def refuse_huge(self, text: str, query: Query) -> None:
+        """Counts its tokens only as far as it takes to know that they are far too many."""
+        most, count = max(self.max_length, _MOST_BEFORE_A_WINDOW * bool(query.settings.window)), 0
+        for _, (ids, _) in in_pieces(self.control.tokenize, text) if len(text) > max(PIECE_CHARACTERS, most) else ():
+            if (count := count + len(ids) - _CONTEXT_TOKENS) > most:
+                problem = f"its {len(text):,} characters exceed the maximum length of {most} tokens; shorten the text"
+                may_cut = query.document and not query.primitive and query.settings.long == "error"
+                raise RowError(
+                    ErrorCode.TOO_LONG, query.input_field, problem + ", or give --long chunks" * bool(may_cut)
+                )
 
     def text_prompt(
         self,
@@ -166,6 +180,7 @@ class Renderer:
 
         def encode(marked: str) -> tuple[str, Tokens, list[int]]:
             source = self.control.exchange(marked) if has_hidden else marked
+            self.refuse_huge(source, query)
             tokens = tokenizer(source)
             needs_start = raw and tokens[0][: len(self._raw_start)] != self._raw_start
             return source, tokens, self._raw_start + tokens[0] if needs_start else tokens[0]

@@ -1,6 +1,7 @@
 """Keeps a generation within its JSON schema or regular expression."""
 
 import json
+import re
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -12,21 +13,42 @@ from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.grammars import grammar_for
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
+from batchrun.schemas import violation_in
 from batchrun.settings.table import Settings
+
+_TRIAL_TOKENS = 64
 
 
 class Constraint:
-    def __init__(self, field: str, matcher: Any, tokenizer: Any) -> None:
-        self._field, self.matcher, self.tokenizer = field, matcher, tokenizer
+    def __init__(self, field: str, source: str, matcher: Any, tokenizer: Any) -> None:
+        self._field, self._source, self.matcher, self.tokenizer = field, source, matcher, tokenizer
 
     def accept(self, token: int) -> RowError | None:
         """An error if the constraint can no longer be followed."""
         is_followed = not self.matcher.is_error() and self.matcher.consume_token(token)
         return None if is_followed else _failure(self._field, self.matcher.get_error())
 
+    def walk(self, count: int) -> RowError | None:
+        """Accepts up to so many tokens, drawn evenly from those that it allows."""
+        chance = np.random.default_rng(0)
+        for _ in range(count):
+            allowed = np.flatnonzero(np.frombuffer(self.matcher.compute_logit_bias(), np.uint8))
+            if self.is_complete and not self.matcher.is_error():
+                break
+            if error := self.accept(int(chance.choice(allowed)) if len(allowed) else 0):
+                return error
+        return None
+
     @property
     def is_complete(self) -> bool:
         return self.matcher.is_stopped() and self.matcher.is_accepting()
+
+    def violation_in(self, token_ids: list[int]) -> RowError | None:
+        """Of a whole output. The grammar lets through some that the schema does not, like 29 February of any year."""
+        if self._field != "json_schema" or not (found := violation_in(self._source, self.text(token_ids))):
+            return None
+        problem = f"the model's answer breaks it ({one_line(Exception(found))}); sample again with another seed"
+        return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, problem)
 
     def text(self, token_ids: list[int]) -> str:
         """The very bytes that were matched. A tokenizer's own decoder may drop a leading space."""
@@ -37,10 +59,20 @@ class Constraints:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer, self._vocab_size = renderer, renderer.config.vocab_size
         self._compiled = lru_cache(maxsize=64)(self._compile)
+        self._tried: dict[object, RowError | None] = {}
 
     def new(self, settings: Settings) -> Constraint | None:
         field, source = ("regex", settings.regex) if settings.regex else ("json_schema", settings.json_schema)
-        return Constraint(field, self._compiled(field, source).deep_copy(), self._tokenizer) if source else None
+        return Constraint(field, source, self._compiled(field, source).deep_copy(), self._tokenizer) if source else None
+
+    def try_out(self, settings: Settings) -> None:
+        """Raises the error that the first tokens of a random output meet."""
+        if constraint := self.new(settings):
+            key = "regex" if settings.regex else "json_schema", settings.regex or settings.json_schema
+            if key not in self._tried:
+                self._tried[key] = constraint.walk(min(settings.max_tokens, _TRIAL_TOKENS))
+            if error := self._tried[key]:
+                raise error
 
     def _compile(self, field: str, source: str) -> Any:
         from llguidance import LLMatcher
@@ -95,5 +127,11 @@ def _executor() -> Any:
 
 
 def _failure(field: str, cause: str) -> RowError:
-    problem = f"it could not be followed ({one_line(Exception(cause.partition(chr(10))[0]))}); simplify it"
+    said = one_line(Exception(cause.partition("\n")[0]))
+    if "NoExtension" in said:
+        problem = "no text can satisfy it, as when a $ref leads only back to itself; mend it"
+    elif re.search("too many|too big|too complex|too large|fuel|limit|; max is", said, re.IGNORECASE):
+        problem = "it is too large to be followed; give it fewer properties, alternatives or repetitions"
+    else:
+        problem = f"it could not be followed ({said}); simplify it"
     return RowError(ErrorCode.CONSTRAINT_FAILED, field, problem)

@@ -87,6 +87,8 @@ class Generation:
         elif len(self.token_ids) >= settings.max_tokens:
             is_whole = self.constraint and self.constraint.is_complete and not self.is_thinking
             self.finish_reason = "stop" if is_whole else "length"
+        if self.constraint and self.finish_reason in ("eos", "stop") and not self.is_thinking:
+            self.error = self.constraint.violation_in(self._text_ids)
 
     def text(self) -> str | None:
         """None for a model without a tokenizer."""

@@ -1,0 +1,56 @@
+"""Requests with their gold values, one by one: for examples, and for tuning."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchrun.io.schema import SCHEMA, Row
+from batchrun.quality.gold import Gold
+
+_READ = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
+_UNANSWERED = ("text", "probabilities", "normalized_scores", "expected_value")
+_SCHEMA = pa.schema([*map(SCHEMA.field, (*_READ, *_UNANSWERED)), ("place", pa.int64()), ("acceptable", pa.null())])
+
+
+class Graded(NamedTuple):
+    row: Row
+    gold: Any  # For a decision, the right option of each part. For a generation, the acceptable texts.
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.row["id"], self.row["question_id"]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Of one question, in the order of its rows."""
+
+    decisions: tuple[Graded, ...] = ()
+    texts: tuple[Graded, ...] = ()
+    num_unusable: int = 0  # Bad requests, and gold values that name no option.
+    unmatched_examples: tuple[str, ...] = ()
+
+
+def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
+    rows = [each for each in requests if gold.has_field(each)]
+    table = pa.Table.from_pylist([{x: row[x] for x in _READ} | {"place": at} for at, row in enumerate(rows)], _SCHEMA)
+
+    def in_order(pairs: Iterable[tuple[int, Any]]) -> tuple[Graded, ...]:
+        return tuple(Graded(rows[at], value) for at, value in sorted(pairs, key=lambda pair: pair[0]))
+
+    return {
+        name: Labelled(
+            in_order(
+                x
+                for b in each.decisions
+                for x in zip(b.rows["place"].to_pylist(), b.gold.astype(np.int64), strict=True)
+            ),
+            in_order((x["place"], x["acceptable"]) for block in each.texts for x in block.rows.to_pylist()),
+            each.unmatched + each.errors,
+            tuple(each.unmatched_examples),
+        )
+        for name, each in gold.questions([table]).items()
+    }

@@ -127,7 +127,7 @@ class OutputFolder:
         return table
 
     def add_part(self, part: Path, table: pa.Table, only_moves_rows: bool = False) -> None:
-        """Writes a part with rows that it did not have before."""
+        """Writes a part with other rows than it had before."""
         self._raise_version()
         with self._writing():
             self.success.add_part(part, self._encoded(table), only_moves_rows)

@@ -30,12 +30,14 @@ def with_new_metadata(
             yield with_column(rows, "row_version", rows["row_version"].to_numpy() + 1)
 
 
-def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray) -> None:
+def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, are_current: bool = False) -> None:
     """Moves these rows under _batchrun/replaced. Two processes that do it at once write the same files.
 
     A part that changed after it was indexed is left for a later call: a live run may be adding to it. A part that ends
     up empty stays, because a reader may have listed it already.
     """
+    # A rival may just have counted the current rows into _SUCCESS.
+    write = folder.add_part if are_current else folder.write_part
     for part, table, _, rows in stored.locate(folder, entries):
         leaving = np.isin(np.arange(len(table)), rows)
         if not leaving.any():
@@ -44,7 +46,7 @@ def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray) ->
         name = f"{part.stem}-{content_hash(moved.select(['id', 'question_id', 'row_version']).to_pydict())[:16]}.arrow"
         folder.write_part(folder.state / "replaced" / name, moved)
         if stamp_of(part) == stored.parts[part]:
-            folder.write_part(part, table.filter(~leaving))
+            write(part, table.filter(~leaving))
 
 
 def outdated_parts(folder: OutputFolder, stored: StoredIndex) -> list[Path]:

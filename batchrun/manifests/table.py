@@ -54,6 +54,8 @@ class OwnColumns:
         return self._of_records([{} if isinstance(each, RowError) else each for each in map(grid.fields, rows)])
 
     def _of_records(self, records: list[Fields]) -> pa.Table:
+        if not self.schema.names:
+            return pa.table({"": pa.nulls(len(records))}).select([])  # It still has a length.
         return pa.table([_column([record.get(x.name) for record in records], x.type) for x in self.schema], self.schema)
 
     def _records(self) -> Iterator[list[Fields]]:

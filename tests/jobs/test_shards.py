@@ -156,19 +156,15 @@ def test_only_a_real_step_splits_by_task(tmp_path, environment, expected):
         assert shard_of_task(OutputFolder(tmp_path), environment | {"SLURM_TASK_PID": str(task.pid)}) == expected
 
 
-def test_a_shell_with_a_terminal_is_no_shard(tmp_path):
-    terminal, other_end = os.openpty()
-    with subprocess.Popen(["setsid", "--ctty", "head", "-1"], stdin=other_end, stdout=subprocess.DEVNULL) as shell:
-        wait_until(psutil.Process(shell.pid).terminal, 20)
-        step = {
-            "SLURM_STEP_NUM_TASKS": "4",
-            "SLURM_PROCID": "0",
-            "SLURM_PTY_PORT": "1",
-            "SLURM_TASK_PID": str(shell.pid),
-        }
-        found = shard_of_task(OutputFolder(tmp_path), step)
-        os.write(terminal, b"\n")
-    assert found == WHOLE
+def test_a_shell_with_a_terminal_is_no_shard(quick_job):
+    quick_job.write(prompts(20))
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    shell = ["setsid", "--wait", "--ctty", "sh", "-c", 'SLURM_TASK_PID=$$ "$@"', "sh", *quick_job.command]
+    ends = os.openpty()
+    subprocess.run([*shell, *quick_job.arguments()], stdin=ends[1], env=os.environ | step, check=True, timeout=100)
+    for each in ends:
+        os.close(each)
+    quick_job.assert_complete(20)
 
 
 def test_ranges_are_written_as_slurm_reads_them():

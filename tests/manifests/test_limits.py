@@ -130,8 +130,8 @@ def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
 
 @pytest.mark.slow
 def test_memory_does_not_follow_metadata_times_questions(quick_job):
-    questions = [{"question": "a", "gold": at} for at in range(3000)]
-    quick_job.write([{"id": 1, "document": "d", "note": "x" * 300_000, "questions": questions}])
+    questions = [{"question": "a", "gold": at} for at in range(2000)]
+    quick_job.write([{"id": 1, "document": "d", "note": "x" * 450_000, "questions": questions}])
     for command in ([], ["export", "--wide", "--to", quick_job.manifest.with_suffix(".parquet")], ["evaluate"]):
         arguments = [*command, "--output", quick_job.output] if command else quick_job.arguments()
         assert run_batchrun(*arguments, command=STAND_IN)["peak_bytes"] < 450e6

@@ -77,7 +77,7 @@ def _complete(state: JobState, view: View, asked: dict[str, str], plan: Plan | N
             set_aside(folder, stored, stored.replaced)
         elif leaving.any():
             folder.success.clear()
-            set_aside(folder, stored, stored.current[leaving])
+            set_aside(folder, stored, stored.current[leaving], are_current=True)
         elif outdated := outdated_parts(folder, stored):
             folder.success.clear()
             upgrade(folder, stored, outdated)

@@ -62,10 +62,13 @@ class SuccessMarker:
 
     def _publish(self, prepared: Path, parts_are_as_seen: Callable[[], bool]) -> bool:
         self._remove(*self._prepared.glob("*.part"))
-        if parts_are_as_seen():
-            return _renamed(prepared, self._file)
-        self._remove(prepared)
-        return False
+        if not (parts_are_as_seen() and _renamed(prepared, self._file)):
+            self._remove(prepared)
+            return False
+        # A network file system may have given an old listing, which it drops once we have changed the folder.
+        if not (is_true := parts_are_as_seen()):
+            self._remove(self._file)
+        return is_true
 
     @staticmethod
     def _remove(*paths: Path) -> None:

@@ -58,3 +58,9 @@ def test_success_never_stands_beside_a_part_that_it_did_not_see(tmp_path, monkey
             assert not (part.exists() and folder.success.read() is not None), seed
         assert part.exists()
     assert marked
+
+
+def test_a_mark_that_went_by_an_old_listing_is_taken_back(tmp_path):
+    (folder := OutputFolder(tmp_path)).create()
+    assert not folder.success.mark({}, lambda: folder.success.read() is None)
+    assert folder.success.read() is None

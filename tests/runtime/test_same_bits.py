@@ -148,7 +148,7 @@ def test_nor_do_shards_workers_and_a_kill(models, name, precision, tmp_path):
 def test_nor_on_real_weights(smol, precision, tmp_path):
     records = [
         *records_of("choices"),
-        *(each | {"max_tokens": 24, "logprobs": 1} for each in records_of("prompts")[:75]),
+        *(each | {"max_tokens": 24, "logprobs": 1} for each in records_of("prompts")[:77]),
     ]
     records += [each | {"questions": each["questions"][:25]} for each in records_of("docqa")[:1]]
     assert sum(len(each.get("questions", [0])) for each in records) == 500

@@ -89,7 +89,9 @@ class StoredIndex:
             if (rows < 0).any():
                 raise changed_meanwhile(folder)
             order, table = np.argsort(rows), whole if columns is None else whole.select(columns)
-            yield chosen[order], table if len(rows) == len(table) else table.take(rows[order])
+            # Without a copy, a few small columns would keep all of the part in memory.
+            can_share = len(rows) == len(table) and 8 * table.nbytes >= whole.nbytes
+            yield chosen[order], table if can_share else table.take(rows[order])
 
 
 def changed_meanwhile(folder: OutputFolder) -> JobError:

@@ -27,7 +27,11 @@ _WRITE_ATTEMPTS = 3
 
 def is_output(path: Path) -> bool:
     """Also one that has lost all but its parts."""
-    return (path / "_batchrun").is_dir() or (path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(path))))
+    return (path / "_batchrun").is_dir() or _has_parts(path)
+
+
+def _has_parts(path: Path) -> bool:
+    return path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(path)))
 
 
 class DamagedPart(JobError):
@@ -67,10 +71,7 @@ class OutputFolder:
 
     @property
     def exists(self) -> bool:
-        return self._format_file.exists() or self._has_parts()
-
-    def _has_parts(self) -> bool:
-        return self.path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(self.path)))
+        return self._format_file.exists() or _has_parts(self.path)
 
     def require(self) -> None:
         if not self.exists:
@@ -80,7 +81,7 @@ class OutputFolder:
         if not self._format_file.exists():  # Parts that have lost it may be of any format.
             self.write_json(
                 self._format_file,
-                {"format_version": FORMAT_VERSION} | ({"upgraded_from": 1} if self._has_parts() else {}),
+                {"format_version": FORMAT_VERSION} | ({"upgraded_from": 1} if _has_parts(self.path) else {}),
             )
 
     def restore(self) -> None:

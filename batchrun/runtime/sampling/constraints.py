@@ -67,12 +67,12 @@ class Constraints:
 
     def try_out(self, settings: Settings) -> None:
         """Raises the error that the first tokens of a random output meet."""
-        if constraint := self.new(settings):
-            key = "regex" if settings.regex else "json_schema", settings.regex or settings.json_schema
-            if key not in self._tried:
-                self._tried[key] = constraint.walk(min(settings.max_tokens, _TRIAL_TOKENS))
-            if error := self._tried[key]:
-                raise error
+        key = settings.regex, settings.json_schema
+        if key not in self._tried:
+            constraint = self.new(settings)
+            self._tried[key] = constraint.walk(min(settings.max_tokens, _TRIAL_TOKENS)) if constraint else None
+        if error := self._tried[key]:
+            raise error
 
     def _compile(self, field: str, source: str) -> Any:
         from llguidance import LLMatcher

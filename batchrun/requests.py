@@ -104,6 +104,10 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     examples: tuple[Example, ...] = ()
     head: Head | None = None
 
+    def with_settings(self, **changes: Any) -> "Query":
+        settings: Any = self.settings  # It is a Struct, which its declaration does not show.
+        return msgspec.structs.replace(self, settings=msgspec.structs.replace(settings, **changes))
+
     @property
     def option_names(self) -> list[str]:
         return self.options or self.choices or []

@@ -162,7 +162,7 @@ def submit(
     last = None if flags["task"] or flags["questions"] else last_job(folder_of(flags), flags)
     if last and (last.task or not flags["manifest"]):  # What was for that run alone does not carry over.
         once = {name: flags[name] or OPTIONS[name].default for name in ("limit", "sample", "retry_errors", "prune")}
-        job = replace(last, shard=None, **once)
+        job = replace(last, shard=None, only_reads=False, **once)
     else:
         job = job_from(flags)
     shards = shards or split_in_use(folder_of(flags))

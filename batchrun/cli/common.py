@@ -35,7 +35,7 @@ def job_as_last_time(flags: dict[str, Any]) -> Job:
     folder = folder_of(flags)
     if not (flags["manifest"] or flags.get("task")):
         folder.require()
-    return last_job(folder, flags) or replace(job_from(flags), output=folder.path)
+    return last_job(folder, flags) or replace(job_from(flags), output=folder.path, only_reads=True)
 
 
 def gold_of(flags: dict[str, Any]) -> "Gold":

@@ -16,9 +16,10 @@ from batchrun.jobs import console
 from batchrun.jobs.current import current_tables
 from batchrun.jobs.job import Job
 from batchrun.jobs.overlay import Overlay
-from batchrun.jobs.results import Results, writing
+from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.review import review_table
+from batchrun.jobs.targets import writing
 from batchrun.jobs.wide import WideTable
 from batchrun.quality.calibration import Corrections
 from batchrun.quality.gold import Gold

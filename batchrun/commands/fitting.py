@@ -14,9 +14,10 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
-from batchrun.jobs.results import Results, check_target, writing
+from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.session import Session
+from batchrun.jobs.targets import check_target, writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.requests import Request
 from batchrun.runtime import pruning

@@ -13,8 +13,9 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
 from batchrun.jobs.current import current_tables
-from batchrun.jobs.results import Results, writing
+from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.targets import writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold

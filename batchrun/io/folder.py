@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from batchrun.stamps import Stamp, stamp_of
 
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3
+_LAST_EARLIER_FORMAT = 3
+_FORMATS_OF_RELEASES = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3}
 
 
 def is_output(path: Path) -> bool:
@@ -32,6 +35,14 @@ def is_output(path: Path) -> bool:
 
 def _has_parts(path: Path) -> bool:
     return path.is_dir() and any(map(_PART_NAME.fullmatch, os.listdir(path)))
+
+
+@dataclass(frozen=True)
+class OutputAge:
+    """Format 4 came with new defaults, and with new refusals of doubtful input."""
+
+    has_earlier_defaults: bool = False  # The output was begun in an earlier format.
+    is_earlier_format: bool = False  # It is still in that format.
 
 
 class DamagedPart(JobError):
@@ -78,11 +89,31 @@ class OutputFolder:
             raise Refusal(f"{self.path} holds no results of batchrun; check --output")
 
     def create(self) -> None:
-        if not self._format_file.exists():  # Parts that have lost it may be of any format.
-            self.write_json(
-                self._format_file,
-                {"format_version": FORMAT_VERSION} | ({"upgraded_from": 1} if _has_parts(self.path) else {}),
-            )
+        if self._format_file.exists():
+            return
+        content = {"format_version": FORMAT_VERSION}
+        if (first_format := self._format_of_oldest_rows()) < FORMAT_VERSION:
+            content["upgraded_from"] = first_format
+        self.write_json(self._format_file, content)
+
+    def age(self) -> OutputAge:
+        stored = self.read_json(self._format_file) or {"format_version": self._format_of_oldest_rows()}
+        current_format = stored["format_version"]
+        first_format = stored.get("upgraded_from", current_format)
+        return OutputAge(first_format <= _LAST_EARLIER_FORMAT, current_format <= _LAST_EARLIER_FORMAT)
+
+    def _format_of_oldest_rows(self) -> int:
+        """Tell it from the parts, for a folder that has lost its format file. A new folder has today's format."""
+        for part in self.parts():
+            try:
+                table, identities = parts.decode(part.read_bytes())
+            except (OSError, ValueError):
+                continue
+            if len(table):
+                releases = [str(identity.numerics.get("batchrun")) for identity in identities]
+                # Parts of the first two formats do not hold their identities.
+                return min((_FORMATS_OF_RELEASES.get(release, FORMAT_VERSION) for release in releases), default=1)
+        return FORMAT_VERSION
 
     def restore(self) -> None:
         """Writes again what the parts can tell of a lost `_batchrun`."""
@@ -98,9 +129,11 @@ class OutputFolder:
     def _raise_version(self) -> None:
         """Before a part of this format is written, so that an earlier release refuses the folder whole."""
         if not self._is_current:
-            version = (self.read_json(self._format_file) or {}).get("format_version", FORMAT_VERSION)
+            stored = self.read_json(self._format_file) or {}
+            version = stored.get("format_version", FORMAT_VERSION)
             if version < FORMAT_VERSION:
-                self.write_json(self._format_file, {"format_version": FORMAT_VERSION, "upgraded_from": version})
+                first_format = stored.get("upgraded_from", version)
+                self.write_json(self._format_file, {"format_version": FORMAT_VERSION, "upgraded_from": first_format})
             self._is_current = True
 
     def check_writable(self) -> None:

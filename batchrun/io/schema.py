@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchrun.errors import RowError
 from batchrun.requests import Answer, Outcome, Query, Request
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _GENERATED = {
     "tokens": pa.list_(pa.string()),

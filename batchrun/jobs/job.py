@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchrun.errors import Refusal
 from batchrun.jobs.attachments import Attachments
@@ -15,6 +15,9 @@ from batchrun.manifests.patterns import is_pattern
 from batchrun.remote import is_remote
 from batchrun.settings.table import EngineOptions, FileOptions, JobOptions
 
+if TYPE_CHECKING:
+    from batchrun.io.folder import OutputAge
+
 
 @dataclass(frozen=True)
 class Job(JobOptions):
@@ -22,6 +25,7 @@ class Job(JobOptions):
     engine: EngineOptions = field(default_factory=EngineOptions)
     file_options: FileOptions = field(default_factory=FileOptions)
     given: tuple[str, ...] = field(default=(), compare=False)  # Settings given outright, which override a task's.
+    only_reads: bool = field(default=False, compare=False)  # A command reads its results, and does not run it.
 
     @cached_property
     def task_content(self) -> dict[str, Any] | None:
@@ -55,7 +59,27 @@ class Job(JobOptions):
         defaults = bound | self.defaults if self.task or "long" in self.defaults else self.defaults
         of_files: dict[str, Any] = {"encoding": self.encoding, "header": self.columns, "table": self.table}
         columns_or_none = None if columns == Columns() else columns
-        return Reading(defaults, self.shard_by, self.pdf, columns_or_none, task=self.task_content, **of_files)
+        return Reading(
+            defaults,
+            self.shard_by,
+            self.pdf,
+            columns_or_none,
+            task=self.task_content,
+            earlier_defaults=self.output_age.has_earlier_defaults,
+            earlier_rules=self.only_reads and self.output_age.is_earlier_format,
+            **of_files,
+        )
+
+    @cached_property
+    def output_age(self) -> "OutputAge":
+        from batchrun.io.folder import OutputAge, OutputFolder  # Imports pyarrow.
+
+        if self.output is None and not self.manifest:
+            return OutputAge()
+        try:
+            return OutputFolder(self.output_path).age()
+        except Refusal:  # The job has no output yet, or the command that needs one will say what is wrong with it.
+            return OutputAge()
 
     @property
     def hub_name(self) -> str:

@@ -109,7 +109,7 @@ def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
         job = with_task_read_again(job, task if task.exists() else _task_copy(folder), given)
     else:
         job = job_from(given, job)
-    return replace(job, output=folder.path)
+    return replace(job, output=folder.path, only_reads=True)
 
 
 def last_task(folder: OutputFolder, given: Path | None = None) -> dict[str, Any] | None:

@@ -1,20 +1,16 @@
 """An output's current rows, with what belongs to them: the job that made them, and their corrections."""
 
-import contextlib
-import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.errors import JobError, Refusal
+from batchrun.errors import Refusal
 from batchrun.io import export
-from batchrun.io.files import atomic_file, temporary_beside
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import differences
 from batchrun.io.keys import keys_for
@@ -23,10 +19,9 @@ from batchrun.io.stored import load_index
 from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
-from batchrun.manifests.patterns import matching_files
+from batchrun.jobs.targets import check_target
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
-from batchrun.remote import file_system, is_remote, url_of
 from batchrun.requests import REQUEST_TYPE, request_digest
 
 
@@ -120,40 +115,3 @@ class Results:
                 f"{target} is inside the results, where readers would take it for a part; name another folder"
             )
         check_target(target, [run.job for run in self.runs] + ([job] if job else []))
-
-
-def check_target(target: Path, jobs: list[Job]) -> None:
-    if is_remote(target):
-        if any(target in job.manifest for job in jobs):
-            raise Refusal(f"{url_of(target)} is the job's manifest; name another file")
-        return
-    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-        raise Refusal(f"cannot write {target}; name a file in a folder that exists")
-    for pattern in {
-        path for job in jobs for path in (*job.manifest, job.questions, job.task) if path and target.exists()
-    }:
-        try:
-            inputs = matching_files([pattern])
-        except Refusal:
-            continue
-        if any(map(target.samefile, inputs)):
-            raise Refusal(f"{target} is the job's manifest, its task or its questions; name another file")
-    for model in (Path(job.model) for job in jobs):
-        if target.exists() and model.exists() and any(map(model.samefile, (target, target.parent))):
-            raise Refusal(f"{target} belongs to the model; name another file")
-
-
-@contextlib.contextmanager
-def writing(target: Path) -> Iterator[BinaryIO]:
-    if is_remote(target):  # Only a whole file is sent.
-        with tempfile.NamedTemporaryFile() as whole:
-            with open(whole.name, "wb") as file:
-                yield file
-            with file_system(target, "write") as (system, name):
-                system.put_file(whole.name, name)
-        return
-    try:
-        with atomic_file(target, temporary_beside(target)) as file:
-            yield file
-    except OSError as error:
-        raise JobError(f"cannot write {target}: {error.strerror or error}") from error

@@ -44,7 +44,7 @@ class Session:
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
         """With the settings of `job`, if it is given."""
-        parser = RecordParser((job or self.job).reading, self._notify, needs_ids=False, is_stored=False)
+        parser = RecordParser((job or self.job).reading, self._notify, needs_ids=False)
         source = Source("requests", "item", Path.cwd())
         for position, record in enumerate(records, 1):
             if not isinstance(record, Mapping):

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from batchrun.requests import Query, Request, content_hash
+from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
+from batchrun.requests import Example, Query, Request, content_hash
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import Settings
 
@@ -23,10 +24,28 @@ def document_digest(text: str) -> str:
 
 def as_hashed(query: Query, text_digest: str | None) -> Query:
     """With its document's digest for the text, and without the paths of its images."""
+    if not query.choices:
+        query = _with_limit_as_hashed(query)
     if text_digest is None and not query.images:
         return query
     images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
     return msgspec.structs.replace(query, document=text_digest, images=images)
+
+
+def _with_limit_as_hashed(query: Query) -> Query:
+    """Return the generation with its token limit in the form that keeps stored hashes valid.
+
+    A hash leaves out a limit of 256, which was once the default. So today's default has to be spelt out.
+    """
+    limit = query.settings.max_tokens
+    if limit is None:
+        return query.with_settings(max_tokens="default")
+    if limit != EARLIER_MAX_TOKENS:
+        return query
+    examples = tuple(
+        Example(example.query.with_settings(max_tokens=None), example.answer) for example in query.examples
+    )
+    return msgspec.structs.replace(query.with_settings(max_tokens=None), examples=examples)
 
 
 def as_first_worded(message: str) -> str:

@@ -13,6 +13,7 @@ from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, images_of, names_files
+from batchrun.manifests.earlier import with_earlier_defaults
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import as_first_worded, as_hashed, document_digest
 from batchrun.manifests.options import spread_options
@@ -43,6 +44,7 @@ class Parsed(msgspec.Struct, gc=False):
     requests: list[Request]
     group: Any = None  # The record's value of the field to shard by.
     reads_file: bool = False  # Its requests can change while the manifest does not.
+    has_id: bool = False  # Otherwise its requests are named by its position.
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,15 @@ class Reading:
     task: Fields | None = None
     attached: dict[str, Fields] = field(default_factory=dict)  # By question: what the files that the task names hold.
     any_columns: bool = False  # The table is only to be looked at.
+    earlier_defaults: bool = False  # Release 0.3 or an earlier one began the output, which keeps their defaults.
+    # Only such releases have written to the output, and it is only being read. So what they accepted is not refused.
+    earlier_rules: bool = False
 
 
 class RecordParser:
-    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool, is_stored: bool = True) -> None:
+    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
         self._defaults = reading.defaults
+        self._earlier_defaults = reading.earlier_defaults
         self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
@@ -74,7 +80,6 @@ class RecordParser:
         self.required: Required = reading.columns.required if reading.columns else {}
         # Names in the header of a user's own table. None for a table of requests.
         self.sought: set[str] | None = set() if reading.any_columns else None
-        self._warns_of_ids = False
         self._given: dict[int, Asked] = {}  # Those of --questions, by their positions.
         self._latest: dict[str | None, tuple[Asked, bool, Query]] = {}  # By question id: with whether it had a text.
         self._folder, self._has_images = Path(), False  # Of the record at hand: whether a message of it has any.
@@ -89,7 +94,6 @@ class RecordParser:
             self.sought = set(list(self.required)[-1])
             self._refuse_bad_questions("--questions", reading.columns.questions)
         self._given.clear()
-        self._warns_of_ids = is_stored  # Ids that shift matter only to stored rows.
 
     def _refuse_bad_questions(self, origin: str, questions: list[Any]) -> None:
         requests = (
@@ -112,7 +116,7 @@ class RecordParser:
         if self._needs_ids and fields.get("id") is None:
             raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
-            request_id = self._id(fields.get("id"), position, origin)
+            request_id = self._id(fields.get("id"), position)
         except RowError as error:
             return Parsed([self._request(f"!{source.name}:{line}", None, origin, metadata, error)])
         group = None
@@ -122,7 +126,8 @@ class RecordParser:
         has_document = "document" in fields or "document_path" in fields
         document = self._document(fields, source.folder) if has_document else _NO_DOCUMENT
         requests = self._requests(request_id, origin, fields, metadata, clash, document)
-        return Parsed(requests, group, self._has_images or (has_document and names_files(fields)))
+        reads_file = self._has_images or (has_document and names_files(fields))
+        return Parsed(requests, group, reads_file, has_id=fields.get("id") is not None)
 
     def _sorted(self, record: Fields, origin: str) -> Split:
         """As FieldSorter.split, for any of the shapes of record."""
@@ -210,7 +215,7 @@ class RecordParser:
         fields, metadata, clash = self._sorter.split(item if type(item) is dict else {"question": item}, origin)
         problem = clash or _check_question(fields)
         try:
-            question_id = self._id(fields.get("id"), position, origin)
+            question_id = self._id(fields.get("id"), position)
         except RowError as error:
             question_id, problem = f"!{position}", error
         if metadata:
@@ -232,6 +237,8 @@ class RecordParser:
             if isinstance(query, Query) and query.messages:
                 query, metadata = self._with_final_message(query, metadata, origin)
                 query = self._with_images(query)
+            if isinstance(query, Query) and self._earlier_defaults:
+                query = with_earlier_defaults(query)
             if "seen" in fields and isinstance(query, Query) and query.input_digest in fields["seen"]:
                 metadata = metadata | {SEEN: True}
         except RowError as refused:
@@ -279,11 +286,8 @@ class RecordParser:
         kind = "decision" if has_choices else "generation"
         return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
 
-    def _id(self, value: Any, position: int, origin: str) -> str:
+    def _id(self, value: Any, position: int) -> str:
         if value is None:
-            if self._warns_of_ids:
-                warning = "there is no id, so the position is used; inserting one before it will shift the ids"
-                self._advice.once("ids", origin, warning)
             return str(position)
         if type(value) is int or (type(value) is str and value):
             return str(value)

@@ -94,6 +94,10 @@ def template_variables(field: str, value: Any) -> dict[str, Any] | None:
     return variables or None
 
 
+def max_tokens(field: str, value: Any) -> int | str:
+    return "all" if value == "all" else _count(field, value)
+
+
 def rotations(field: str, value: Any) -> int:
     return len(values.LETTERS) if value is True or value == "all" else 1 if value is False else _count(field, value)
 

@@ -1,4 +1,7 @@
-"""Every setting. Run records store them by name, so none is renamed, and no default changes."""
+"""Every setting. Run records store them by name, so none is renamed.
+
+When a default changes, an existing output keeps the one that it was made with: see `manifests/earlier.py`.
+"""
 
 from dataclasses import MISSING
 from functools import partial
@@ -13,6 +16,7 @@ from batchrun.shards import Shard
 from batchrun.values import Count, Index, Share
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MAX_TOKENS = 4096
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": {"max_tokens": 200, "temperature": 0.9, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.1},
     "anti-drift": {"max_tokens": 200, "temperature": 0.7, "min_p": 0.05, "repetition_penalty": 1.1}
@@ -44,7 +48,13 @@ class Settings:
     chat_template_kwargs: dict[str, Any] | None = _prompt(
         None, "Variables for the template.", "JSON", check=checks.template_variables, **_JSON
     )
-    max_tokens: Count = _generation(256, "The most tokens to generate.")
+    max_tokens: Count | Literal["all"] | None = _generation(
+        None,
+        "The most tokens to generate. all is the model's length.  [default: 4096, or the room that is left]",
+        "N|all",
+        check=checks.max_tokens,
+        **_JSON,
+    )
     temperature: Annotated[float, Meta(ge=0)] = _generation(0.0, "0 is greedy.")
     top_k: Annotated[int, Meta(ge=-1)] = _generation(  # vLLM writes -1 for off.
         0, "Sample among the K likeliest tokens. 0 is off.", "K", normalise=partial(max, 0)

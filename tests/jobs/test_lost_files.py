@@ -88,7 +88,7 @@ def test_the_next_export_clears_what_a_killed_one_left(quick_job, tmp_path):
     quick_job.write(prompts(2))
     quick_job.run()
     (folder := tmp_path / "exports").mkdir()
-    leave = "import sys, os, pathlib; from batchrun.jobs.results import writing\n"
+    leave = "import sys, os, pathlib; from batchrun.jobs.targets import writing\n"
     leave += "with writing(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", leave, folder / "other.csv"], check=False)
     assert len(os.listdir(folder)) == 1

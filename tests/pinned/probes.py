@@ -5,6 +5,7 @@
 records it for a release. A recorded file never changes.
 """
 
+import dataclasses
 import inspect
 import json
 import tempfile
@@ -87,11 +88,12 @@ def record_fields(value=None, path="job"):
 
 
 def hashes(records, defaults):
-    """An error's hash is that of its message."""
+    """They are those for an output that the release began. An error's hash is that of its message."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.jsonl")
         path.write_text("".join(json.dumps({"id": 1} | record) + "\n" for record in records))
-        manifest = Manifest([path], Job((path,), defaults=defaults).reading, lambda warning: None)
+        reading = dataclasses.replace(Job((path,), defaults=defaults).reading, earlier_defaults=True)
+        manifest = Manifest([path], reading, lambda warning: None)
         reader, source = manifest.open(0)
         parsed = (manifest.parser.parse(source, 1, 1, record).requests for _, record in reader.read_all())
         return " ".join(f"{each.kind[0]}{each.request_hash[:7]}" for (each,) in parsed)
@@ -102,6 +104,8 @@ def request_hashes():
     for name in SETTINGS.split():
         # Release 0.2.0 gave a temperature of 0 a hash of its own. tests/stored has such rows.
         values = [value for value in VALUES if (name, value) != ("temperature", 0)]
+        if name == "max_tokens":
+            values.remove("all")  # It refused this value.
         base = CHOSEN if name in ("scoring", "rotations") else ASKED | {"effort": "auto"} | {"guidance": 1}
         found[name] = hashes([base | {name: value} for value in values], {})
     for number, shape in enumerate(SHAPES):

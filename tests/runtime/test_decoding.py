@@ -77,7 +77,7 @@ def draws_of(renderer, cases, logits, kernels):
     """Each case is a sequence so far, and its settings."""
     batch = Batch(len(cases), logits.shape[1], renderer)
     for lane, (sequence, settings) in enumerate(cases):
-        generation = Generation(renderer, settings, Prompt(None, sequence[:2], 0), str(lane))
+        generation = Generation(renderer, settings, Prompt(None, sequence[:2], 256), str(lane))
         for token in sequence[2:]:
             generation.append(token)
         batch.enter(lane, generation)

@@ -12,7 +12,7 @@ from tests.support.models import edit_json, prose, save_model, tokenizer_of
 
 
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
-    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), Prompt(None, [], 0), "0")
+    generation = Generation(renderer, Settings(max_tokens=max_tokens, stop=stop), Prompt(None, [], max_tokens), "0")
     batch, lanes = Batch(1, 640, renderer), np.array([0])
     batch.enter(0, generation)
     for token in token_ids:

@@ -16,7 +16,7 @@ from batchrun.commands.tune.trials import Variant
 from batchrun.errors import Refusal
 from batchrun.io.identity import Facts
 from batchrun.jobs.job import Job
-from batchrun.jobs.results import check_target, writing
+from batchrun.jobs.targets import check_target, writing
 from batchrun.manifests.record import Fields
 from batchrun.manifests.tasks.file import with_relative_paths
 from batchrun.quality.tuning import Tuning, tuning_file

@@ -10,7 +10,7 @@ class Writing(Kind):
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         ids = query.prompt_token_ids
         if ids is not None:
-            return [Prompt(None, ids, query.settings.max_tokens, is_continued=True)]
+            return [Prompt(None, ids, renderer.reply_limit(query, len(ids)), is_continued=True)]
         return [renderer.text_prompt(query, shown=[Shown(each.query, str(each.answer)) for each in query.examples])]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:

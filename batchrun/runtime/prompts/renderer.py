@@ -22,6 +22,7 @@ from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.thinking import is_open_after, markers_of
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.scheduling.tree import common_length
+from batchrun.settings.table import DEFAULT_MAX_TOKENS
 from batchrun.values import LETTERS
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
@@ -186,7 +187,7 @@ class Renderer:
             return source, tokens, self._raw_start + tokens[0] if needs_start else tokens[0]
 
         source, tokens, ids = encode(marked)
-        max_tokens = (query.settings.reason or 1) if query.choices else query.settings.max_tokens
+        max_tokens = (query.settings.reason or 1) if query.choices else self.reply_limit(query, len(ids))
         prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
         prompt.is_thinking, prompt.is_continued = is_thinking, raw or bool(begun)
         if not raw:
@@ -229,10 +230,18 @@ class Renderer:
             thought=thought,
         )
 
+    def reply_limit(self, query: Query, prompt_length: int) -> int:
+        """Return the most tokens that a generation may write after a prompt of this length."""
+        limit = query.settings.max_tokens
+        if isinstance(limit, int):
+            return limit
+        room = max(self.max_length - prompt_length, 1)
+        return room if limit == "all" else min(room, DEFAULT_MAX_TOKENS)
+
     def added_tokens(self, query: Query) -> int:
         """The most that are written or appended after one of its prompts."""
         if not query.choices or not query.settings.reason:
-            return 0 if query.choices else query.settings.max_tokens
+            return 0 if query.choices else self.reply_limit(query, self.max_length)
         names = query.option_names if query.kind == "name" else []
         longest = max((len(self.control.tokenize(f" {name}")[0]) for name in names), default=0)
         closing = len(self.tokens_of(self.markers.whole_closing)) if self.markers else 0

@@ -70,7 +70,8 @@ class Constraints:
         key = settings.regex, settings.json_schema
         if key not in self._tried:
             constraint = self.new(settings)
-            self._tried[key] = constraint.walk(min(settings.max_tokens, _TRIAL_TOKENS)) if constraint else None
+            limit = settings.max_tokens if isinstance(settings.max_tokens, int) else _TRIAL_TOKENS
+            self._tried[key] = constraint.walk(min(limit, _TRIAL_TOKENS)) if constraint else None
         if error := self._tried[key]:
             raise error
 

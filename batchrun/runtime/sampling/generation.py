@@ -20,6 +20,7 @@ class Generation:
     ) -> None:
         """`key` seeds its random stream."""
         self.settings, self.key, self.constraint = settings, key, constraint
+        self.max_tokens = prompt.max_tokens
         has_rule = Repeats.are_needed(settings)
         self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
@@ -57,7 +58,7 @@ class Generation:
     def num_free_tokens(self) -> int:
         """How many tokens it may take through `extend`, before one must go through `append`."""
         is_free = self.token_ids and not (self.constraint or self.repeats)
-        left = self.settings.max_tokens - len(self.token_ids) - 1 if is_free else 0
+        left = self.max_tokens - len(self.token_ids) - 1 if is_free else 0
         return min(left, self.thought.num_free_tokens) if self.thought and not self.thought.is_over else left
 
     def extend(self, tokens: list[int]) -> None:
@@ -84,7 +85,7 @@ class Generation:
             self.finish_reason = "eos"
         elif token in settings.stop_token_ids or (not is_thought and self._completes_stop(token)):
             self.finish_reason = "stop"
-        elif len(self.token_ids) >= settings.max_tokens:
+        elif len(self.token_ids) >= self.max_tokens:
             is_whole = self.constraint and self.constraint.is_complete and not self.is_thinking
             self.finish_reason = "stop" if is_whole else "length"
         if self.constraint and self.finish_reason in ("eos", "stop") and not self.is_thinking:

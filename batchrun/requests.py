@@ -103,6 +103,7 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     data_spans: dict[str, list[int]] | None = None
     examples: tuple[Example, ...] = ()
     head: Head | None = None
+    scores_ending: bool = False  # With text scoring in a chat, the end of the reply is scored after each option.
 
     def with_settings(self, **changes: Any) -> "Query":
         settings: Any = self.settings  # It is a Struct, which its declaration does not show.

@@ -71,6 +71,7 @@ class RecordParser:
     def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
         self._defaults = reading.defaults
         self._earlier_defaults = reading.earlier_defaults
+        self._earlier_rules = reading.earlier_rules
         self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
@@ -238,7 +239,7 @@ class RecordParser:
                 query, metadata = self._with_final_message(query, metadata, origin)
                 query = self._with_images(query)
             if isinstance(query, Query) and self._earlier_defaults:
-                query = with_earlier_defaults(query)
+                query = with_earlier_defaults(query, self._earlier_rules)
             if "seen" in fields and isinstance(query, Query) and query.input_digest in fields["seen"]:
                 metadata = metadata | {SEEN: True}
         except RowError as refused:

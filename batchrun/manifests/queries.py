@@ -102,7 +102,8 @@ def _choices(fields: Fields, settings: Fields, own: Fields, has_document: bool) 
     ):
         raise RowError(ErrorCode.BAD_FIELD, "choices", "they have no place in this prompt; ask a 'question'")
     options = fields.get("options") or values.without_markers(choices)
-    return {"choices": choices, "question_type": kind, "descriptions": descriptions, "options": options}
+    asked = {"choices": choices, "question_type": kind, "descriptions": descriptions, "options": options}
+    return asked | {"scores_ending": settings.get("scoring") == "text" and not settings.get("raw")}
 
 
 def _applying_to(kind: str, settings: dict[str, Any]) -> dict[str, Any]:

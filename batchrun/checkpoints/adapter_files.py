@@ -11,11 +11,12 @@ from batchrun.checkpoints.digests import file_digest
 from batchrun.errors import Refusal, one_line
 from batchrun.requests import content_hash
 
+MERGE_REMEDY = "merge it into its base model with peft's merge_and_unload, and give the result as --model"
 _PAIRS_SCALE = 2.0
 _SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 _NOT_PLAIN_LORA = (
     *("alora_invocation_tokens", "fan_in_fan_out", "layer_replication", "lora_bias", "modules_to_save"),
-    *("target_parameters", "trainable_token_indices", "arrow_config"),
+    *("target_parameters", "trainable_token_indices", "arrow_config", "kasa_config"),
 )
 # The others rewrite the base model's weights.
 _HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -62,7 +63,7 @@ def find_adapter(path: Path) -> AdapterFiles:
         raise Refusal(f"adapter {path}: cannot read adapter_config.json: {one_line(error)}") from error
     files = AdapterFiles(path.absolute() / "adapter_model.safetensors", {name: config.get(name) for name in _SCALING})
     if not files.weights.is_file():
-        raise files.refusal("the file is missing")
+        raise files.refusal("the file is missing; load the adapter with peft, and save it again with save_pretrained")
     refused = [
         name
         for name, value in config.items()
@@ -72,5 +73,6 @@ def find_adapter(path: Path) -> AdapterFiles:
     refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in _HARMLESS_INITIALISATIONS)
     refused += [name for name in ("r", "lora_alpha") if type(config.get(name)) not in (int, float)]
     if refused:
-        raise files.refusal(f"adapter_config.json sets {refused[0]} to {config.get(refused[0])}; only plain LoRA runs")
+        problem = f"adapter_config.json sets {refused[0]} to {config.get(refused[0])}, and only plain LoRA runs"
+        raise files.refusal(f"{problem}; {MERGE_REMEDY}")
     return files

@@ -34,6 +34,7 @@ class Checkpoint:
     folder: Path
     commit: str | None = None  # Only for a model from the hub.
     template_file: Path | None = None  # It takes the place of the model's own chat template.
+    adapter_folder: "Checkpoint | None" = None  # A PEFT folder. Its tokenizer and its template replace the model's.
 
     def refusal(self, problem: str) -> Refusal:
         return Refusal(f"model {self.name}: {problem}")
@@ -52,6 +53,10 @@ class Checkpoint:
             raise self.refusal(f"{file_name} does not hold a JSON object")
         return content
 
+    @property
+    def has_vocabulary(self) -> bool:
+        return any(map(self.path_of, VOCABULARY_FILES))
+
     def weight_names(self) -> list[str]:
         if (self.folder / _SINGLE_WEIGHTS).exists():
             return [_SINGLE_WEIGHTS]
@@ -65,7 +70,12 @@ class Checkpoint:
         return files
 
     def stamps(self) -> list[Stamp | None]:
-        return [*self.own_stamps(), *map(stamp_of, filter(None, [self.template_file]))]
+        stamps = self.own_stamps()
+        if self.template_file:
+            stamps.append(stamp_of(self.template_file))
+        if self.adapter_folder:
+            stamps += self.adapter_folder.own_stamps()
+        return stamps
 
     def own_stamps(self) -> list[Stamp | None]:
         return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, *self.weight_names())]
@@ -73,7 +83,10 @@ class Checkpoint:
     def chat_template(self) -> Any:
         """As it is stored: a string, a list of named templates, or None."""
         try:
-            return self.template_file.read_text(encoding="utf-8") if self.template_file else self.own_template()
+            if self.template_file:
+                return self.template_file.read_text(encoding="utf-8")
+            adapter_template = self.adapter_folder.chat_template() if self.adapter_folder else None
+            return adapter_template or self.own_template()
         except (OSError, UnicodeDecodeError) as error:
             raise self.refusal(f"cannot read {self.template_file or TEMPLATE_FILE}: {one_line(error)}") from error
 
@@ -82,6 +95,11 @@ class Checkpoint:
             return path.read_text(encoding="utf-8")
         holders = map(self.read_json, ("tokenizer_config.json", _PROCESSOR_TEMPLATE))
         return next((each["chat_template"] for each in holders if each.get("chat_template") is not None), None)
+
+    def vocab_size(self) -> int | None:
+        """Return the number of tokens that the model has logits for, if its config states that."""
+        config = self.read_json("config.json")
+        return (config.get("text_config") or config).get("vocab_size")
 
     def eos_token_ids(self) -> list[int]:
         """Those of both config files: chat models often list their end-of-turn token in only one."""
@@ -144,5 +162,5 @@ def _check_supported(checkpoint: Checkpoint) -> None:
     architectures = config.get("architectures") or []
     if config.get("is_encoder_decoder") or not all(str(name).endswith(_CAUSAL_ARCHITECTURES) for name in architectures):
         raise checkpoint.refusal(f"config.json sets architectures to {architectures}: not a causal language model")
-    if not any((checkpoint.folder / file_name).exists() for file_name in VOCABULARY_FILES):
+    if not checkpoint.has_vocabulary:
         raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

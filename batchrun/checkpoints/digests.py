@@ -26,16 +26,13 @@ _CACHED_FROM_BYTES = 16 << 20
 
 
 def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
-    def settings(file_name: str) -> dict[str, object]:
-        return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _NOT_CONTENT}
-
     def if_present(*file_names: str) -> str | None:
-        return content_hash(found) if any(found := list(map(settings, file_names))) else None
+        found = [_settings(checkpoint, name) for name in file_names]
+        return content_hash(found) if any(found) else None
 
-    tokenizer_settings = {name: settings(name) for name in TOKENIZER_SETTINGS_FILES}
-    tokenizer_settings["tokenizer_config.json"].pop("chat_template", None)
     try:
-        vocabulary = {name: file_digest(path) for name in VOCABULARY_FILES if (path := checkpoint.path_of(name))}
+        tokenizer = tokenizer_digest(checkpoint)
+        adapter_folder = _adapter_folder_digests(checkpoint.adapter_folder) if checkpoint.adapter_folder else {}
         single_file = _file_digests(checkpoint) if isinstance(checkpoint, FileCheckpoint) else {}
         with ThreadPoolExecutor(8) as threads:
             weights = list(threads.map(file_digest, checkpoint.weight_files()))
@@ -43,12 +40,40 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
         raise checkpoint.refusal(one_line(error)) from error
     return {
         "weights": content_hash(weights),
-        "config": content_hash([settings("config.json"), checkpoint.eos_token_ids()]),
-        "tokenizer": content_hash([vocabulary, tokenizer_settings]),
+        "config": content_hash([_settings(checkpoint, "config.json"), checkpoint.eos_token_ids()]),
+        "tokenizer": tokenizer,
         "chat_template": content_hash(checkpoint.chat_template()),
         "image_processor": if_present(*IMAGE_FILES),
         "depth_config": if_present(DEPTH_FILE),
-    } | single_file
+        **adapter_folder,
+        **single_file,
+    }
+
+
+def tokenizer_digest(checkpoint: Checkpoint) -> str:
+    return content_hash([_vocabulary_digests(checkpoint), _tokenizer_settings(checkpoint)])
+
+
+def _vocabulary_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    return {name: file_digest(path) for name in VOCABULARY_FILES if (path := checkpoint.path_of(name))}
+
+
+def _tokenizer_settings(checkpoint: Checkpoint) -> dict[str, dict[str, object]]:
+    settings = {name: _settings(checkpoint, name) for name in TOKENIZER_SETTINGS_FILES}
+    settings["tokenizer_config.json"].pop("chat_template", None)  # The template has a digest of its own.
+    return settings
+
+
+def _settings(checkpoint: Checkpoint, file_name: str) -> dict[str, object]:
+    return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _NOT_CONTENT}
+
+
+def _adapter_folder_digests(folder: Checkpoint) -> dict[str, str | None]:
+    """Hash the tokenizer and the end tokens that were saved with an adapter, if any were."""
+    end_ids = folder.eos_token_ids()
+    if not (folder.has_vocabulary or end_ids or any(_tokenizer_settings(folder).values())):
+        return {}
+    return {"adapter_tokenizer": content_hash([tokenizer_digest(folder), end_ids])}
 
 
 def _file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:

@@ -43,6 +43,10 @@ class GgufCheckpoint(Checkpoint):
     def own_template(self) -> Any:
         return super().own_template() or self.metadata.get("tokenizer.chat_template")
 
+    def vocab_size(self) -> int | None:
+        embeddings = self.entries.get("token_embd.weight")
+        return embeddings.shape[0] if embeddings else None
+
     def eos_token_ids(self) -> list[int]:
         keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
         return sorted({self.metadata[key] for key in keys if key in self.metadata})

@@ -20,7 +20,6 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.resume.adoption import recover_identities
 from batchrun.jobs.resume.completion import conclude
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.meaning import placement_notice
 from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
@@ -114,8 +113,6 @@ class _Run:
         gpus = len(assignments) * (self.job.gpus_per_worker or 1)
         where = f"{gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
         console.say(f"loading {self.job.model}{' with vLLM' * self.job.engine.is_vllm} on {where}")
-        if notice := placement_notice(self.job, meaning.load_config):
-            console.warn(notice)
 
         def identify(numerics: Facts) -> Identity:
             meaning.check_files_unchanged()

@@ -12,7 +12,7 @@ from batchrun.errors import Refusal, RowError
 from batchrun.io.identity import Identity
 from batchrun.io.schema import Result, Row, result_columns
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import first_facts, load_config_for, placement_notice
+from batchrun.jobs.resume.meaning import first_facts, load_config_for
 from batchrun.jobs.workers.devices import assign_for, usable_cores
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
@@ -34,8 +34,6 @@ class Session:
         self.job, self._notify = job, notify
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         devices, load_config = _devices(job), load_config or load_config_for(job, None)
-        if notice := placement_notice(job, load_config):
-            notify(notice)
         facts = first_facts(load_config, job.set_precision)
         facts["precision"] = precision = facts["precision"] or native_precision(devices)
         load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)

@@ -216,7 +216,9 @@ class JobOptions:
     )
     adapter: Path | None = _loading(None, "A LoRA adapter: a safetensors file or a PEFT folder.")
     placement: Literal["question", "full"] | None = _loading(
-        None, "Adapt the tokens after the document, or all.  [default: question]", needs="adapter"
+        None,
+        "Adapt the tokens after the document, or all.  [default: full for a PEFT folder, else question]",
+        needs="adapter",
     )
     prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
     chat_template: Path | None = _model(None, "A Jinja file that replaces the model's chat template.")

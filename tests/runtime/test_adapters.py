@@ -5,7 +5,6 @@ from safetensors.torch import save_file
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoTokenizer
 
-import batchrun
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.errors import Refusal
 from batchrun.manifests.documents import DocumentLoader
@@ -164,11 +163,3 @@ def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, t
     assert all(
         x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, 2 * exact, strict=True)
     )
-
-
-def test_a_peft_folder_without_a_placement_gets_a_notice(job, tiny_model, tmp_path, recwarn):
-    job.write([{"id": 1, "prompt": "the", "max_tokens": 1}])
-    job.run("--adapter", adapter := save_peft(tiny_model, tmp_path / "lora"))
-    assert "only after the document" in job.log
-    batchrun.Engine(tiny_model, adapter=adapter, placement="question")
-    assert not any("only after the document" in str(each.message) for each in recwarn)

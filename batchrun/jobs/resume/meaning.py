@@ -19,6 +19,7 @@ from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
+from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
 from batchrun.runtime.vllm_engine import limits
@@ -38,17 +39,21 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"
         )
+    heads = tuple(job.attachments.heads.values())
+    placement = None
+    if adapter:
+        checkpoint, placement = apply_adapter_defaults(job, folder, checkpoint, adapter, heads)
     load_config = LoadConfig(
         checkpoint,
         options=job.engine,
         draft=_find_draft(job.engine) if with_weights else None,
         prompt_format=prompt_format,
         adapter=adapter,
-        placement=(job.placement or "question") if adapter else None,
+        placement=placement,
         tap_layers=tuple(job.defaults.get("tap_layers", ())),
         finds_evidence=bool(job.defaults.get("evidence")),
         keeps_first_pass=bool(job.defaults.get("pass1_logits")),
-        heads=tuple(heads := job.attachments.heads.values()),
+        heads=heads,
         head_depths=tuple(sorted({each.depth for each in heads})),
     )
     if job.engine.is_vllm:
@@ -95,15 +100,6 @@ def _find_draft(options: EngineOptions) -> Checkpoint | None:
     if name.startswith((".", "/")) or name.count("/") != 1:
         raise Refusal(f"--draft {name} does not exist")
     return download(name, None, ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"])
-
-
-def placement_notice(job: Job, load_config: LoadConfig) -> str | None:
-    if job.placement or not load_config.adapter or load_config.adapter.peft_scaling is None:
-        return None
-    return (
-        "the adapter is applied only after the document. If it was trained in the usual way, on every token, give "
-        "--placement full; --placement question ends this notice"
-    )
 
 
 def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:

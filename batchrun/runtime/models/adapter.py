@@ -6,7 +6,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from batchrun.checkpoints.adapter_files import AdapterFiles
+from batchrun.checkpoints.adapter_files import MERGE_REMEDY, AdapterFiles
 from batchrun.errors import one_line
 
 _PAIR_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
@@ -32,7 +32,7 @@ class Adapter:
             match = (_PEFT_NAME if is_peft else _PAIR_NAME).fullmatch(name)
             key = (int(match["layer"]), match["path"], match["side"].lower()) if match else None
             if match is None or key is None or key in self._sides or tensor.dim() != 2:
-                raise files.refusal(f"{name} is not one matrix of a LoRA pair in a decoder layer")
+                raise files.refusal(f"{name} is not one matrix of a LoRA pair in a decoder layer; {MERGE_REMEDY}")
             self._modules[key[:2]] = match["module"]
             self._sides[key] = (tensor.T if is_peft else tensor).float().clone()
 
@@ -53,4 +53,5 @@ class Adapter:
 
     def refuse_leftovers(self) -> None:
         if self._modules:
-            raise self._files.refusal(f"the model has no linear layer {min(self._modules.values())}")
+            problem = f"the model has no linear layer {min(self._modules.values())} that can be adapted"
+            raise self._files.refusal(f"{problem}; check that --model is its base model, or {MERGE_REMEDY}")

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, with its chat template and the tokens that end a text."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -50,18 +51,60 @@ def load_tokenizer(checkpoint: Checkpoint, day: str | None, picture: str | None 
 
 
 def _of_stock(checkpoint: Checkpoint, day: str | None, picture: str | None) -> LoadedTokenizer:
-    from transformers import AutoTokenizer
+    stock = _stock_tokenizer(checkpoint)
+    _check_round_trip(stock.backend_tokenizer)
+    if checkpoint.template_file or checkpoint.adapter_folder or not stock.chat_template:
+        stock.chat_template = _by_name(checkpoint.chat_template()) or stock.chat_template
+    chat = ChatTemplate(stock, day, picture) if stock.chat_template else None
+    return LoadedTokenizer(stock.backend_tokenizer, chat, _end_ids(checkpoint, stock))
 
-    ends = set(checkpoint.eos_token_ids())
+
+def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Return the tokenizer of transformers. An adapter was trained with the one in its own folder, if it has one."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    adapter_folder = checkpoint.adapter_folder
+    is_gguf = isinstance(checkpoint, GgufCheckpoint)
+    is_chosen = isinstance(checkpoint, GgufCheckpoint) and checkpoint.has_other_tokenizer
+    if adapter_folder and adapter_folder.path_of("tokenizer.json") and not is_chosen:
+        # transformers chooses the tokenizer's class by the model's config, which a PEFT folder lacks.
+        config = None if is_gguf else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(adapter_folder.folder, config=config, trust_remote_code=False)
+
     if isinstance(checkpoint, GgufCheckpoint):
-        ends |= usual_ends(stock := gguf_tokenizer(checkpoint))
+        stock = gguf_tokenizer(checkpoint)
     else:
         stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    _check_round_trip(stock.backend_tokenizer)
-    if checkpoint.template_file or not stock.chat_template:
-        stock.chat_template = checkpoint.chat_template()
-    chat = ChatTemplate(stock, day, picture) if stock.chat_template else None
-    return LoadedTokenizer(stock.backend_tokenizer, chat, frozenset({*ends, stock.eos_token_id} - {None}))
+    if adapter_folder:
+        for name, token in _named_tokens(adapter_folder).items():
+            if stock.backend_tokenizer.token_to_id(token) is not None:
+                setattr(stock, name, token)
+    return stock
+
+
+def _end_ids(checkpoint: Checkpoint, stock: Any) -> frozenset[int]:
+    """Return the tokens that end a text. One that the model has no logit for is left out."""
+    ends = {*checkpoint.eos_token_ids(), stock.eos_token_id}
+    if checkpoint.adapter_folder:
+        ends.update(checkpoint.adapter_folder.eos_token_ids())
+    if isinstance(checkpoint, GgufCheckpoint):
+        ends.update(usual_ends(stock))
+    vocab_size = checkpoint.vocab_size() or math.inf
+    return frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
+
+
+def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the texts of the special tokens that a chat template may use, such as `eos_token`."""
+    settings = checkpoint.read_json("tokenizer_config.json") | checkpoint.read_json("special_tokens_map.json")
+    named = {name: settings[name] for name in ("bos_token", "eos_token", "pad_token") if settings.get(name)}
+    return {name: token["content"] if type(token) is dict else token for name, token in named.items()}
+
+
+def _by_name(template: Any) -> Any:
+    """Turn a stored list of named templates into the dict that transformers takes."""
+    if type(template) is list:
+        return {entry["name"]: entry["template"] for entry in template}
+    return template
 
 
 def _check_round_trip(tokenizer: Tokenizer) -> None:
@@ -88,8 +131,7 @@ def _of_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokeni
         return [id_ for id_ in map(backend.token_to_id, tokens) if id_ is not None]
 
     def chat(template: Any, **tokens: str) -> ChatTemplate:
-        if type(template) is list:
-            template = {each["name"]: each["template"] for each in template}
+        template = _by_name(template)
         holder = Tokenizer(models.BPE())  # Only the template is used, and transformers would add tokens to ours.
         return ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=holder, chat_template=template, **tokens), day)
 
@@ -98,8 +140,6 @@ def _of_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokeni
         return LoadedTokenizer(
             backend, chat(checkpoint.chat_template() if checkpoint.template_file else _QUAZIMOTO_CHAT), ends, chat_ends
         )
-    settings = checkpoint.read_json("tokenizer_config.json") | checkpoint.read_json("special_tokens_map.json")
-    named = {name: settings[name] for name in ("bos_token", "eos_token", "pad_token") if settings.get(name)}
-    named = {name: token["content"] if type(token) is dict else token for name, token in named.items()}
+    named = _named_tokens(checkpoint)
     ends = frozenset(ids(named.get("eos_token", ""), *_LULU_ENDS)[:1])
     return LoadedTokenizer(backend, chat(checkpoint.chat_template() or _LULU_CHAT, **named), ends, system=_LULU_SYSTEM)

@@ -1,0 +1,52 @@
+"""Decides where an adapter applies, and whose tokenizer and chat template go with it.
+
+A PEFT folder is applied to every token, with the tokenizer and the template that were saved in it. Releases up to 0.3
+applied it only after the document, with those of the base model. Their outputs and fitted heads keep that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batchrun.checkpoints.adapter_files import AdapterFiles
+from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.checkpoints.head_file import HeadFile
+from batchrun.io.folder import OutputFolder
+from batchrun.io.identity import Facts
+from batchrun.jobs.job import Job
+from batchrun.jobs.plan import PIN
+from batchrun.requests import content_hash
+
+
+def apply_adapter_defaults(
+    job: Job, folder: OutputFolder | None, checkpoint: Checkpoint, adapter: AdapterFiles, heads: Sequence[HeadFile]
+) -> tuple[Checkpoint, str]:
+    """Return the checkpoint, joined with the adapter's folder if that is to be used, and the adapter's placement."""
+    if adapter.peft_scaling is None:
+        return checkpoint, job.placement or "question"
+
+    with_adapter_folder = replace(checkpoint, adapter_folder=Checkpoint(str(job.adapter), adapter.weights.parent))
+    if heads:
+        recorded = [head.model for head in heads]
+    elif folder is not None and job.output_age.has_earlier_defaults:
+        recorded = _recorded_meanings(folder)
+        if not recorded:  # The output has lost its records, so only the earlier defaults can match its rows.
+            return checkpoint, job.placement or "question"
+    else:
+        recorded = []
+
+    for meaning in recorded:
+        placement = job.placement or meaning.get("placement")
+        if placement and placement == meaning.get("placement") and meaning.get("adapter") == adapter.digest():
+            return (checkpoint if _used_base_tokenizer(meaning, checkpoint) else with_adapter_folder), placement
+    return with_adapter_folder, job.placement or "full"
+
+
+def _recorded_meanings(folder: OutputFolder) -> list[Facts]:
+    if pinned := folder.pinned(PIN):
+        return [pinned]
+    return [identity.meaning for identity in folder.identities().values()]
+
+
+def _used_base_tokenizer(meaning: Facts, checkpoint: Checkpoint) -> bool:
+    has_base_template = meaning.get("chat_template") == content_hash(checkpoint.chat_template())
+    return has_base_template and meaning.get("adapter_tokenizer") is None

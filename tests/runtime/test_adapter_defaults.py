@@ -1,0 +1,118 @@
+"""A PEFT folder runs as it was trained, and what was made under the earlier default goes on working."""
+
+import copy
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
+
+import batchrun
+from batchrun.checkpoints.head_file import HeadFile
+from batchrun.errors import Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.resume.meaning import first_facts, load_config_for, model_facts
+from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from tests.support.engines import Stock
+from tests.support.models import prose, tokenizer_of
+
+TEMPLATE = "{% for m in messages %}{{ m.role }} signed {{ m.content }}{{ eos_token }}{% endfor %}Answer"
+REQUEST = {"id": 1, "document": prose(0, 30), "question": "the rent", "max_tokens": 6}
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(Stock(tiny_model).model, config).save_pretrained(tmp_path / "lora")
+    return tmp_path / "lora"
+
+
+def add_tokenizer(adapter):
+    """Save one as a trainer does: it has another template and another EOS token than the base model's."""
+    tokenizer = copy.deepcopy(tokenizer_of("bytes"))
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(adapter)
+
+
+def configured(model, **settings):
+    return load_config_for(job_from({"manifest": [], "model": str(model)} | settings), None)
+
+
+def test_a_peft_folder_answers_as_peft_does_with_the_folders_tokenizer(tiny_model, adapter):
+    add_tokenizer(adapter)
+    (row,) = batchrun.Engine(tiny_model, adapter=adapter, precision="fp32").run([REQUEST])
+
+    message = {"role": "user", "content": f"Document:\n{REQUEST['document']}\n\nQuestion: the rent"}
+    inputs = AutoTokenizer.from_pretrained(adapter).apply_chat_template([message], return_tensors="pt")
+    reference = PeftModel.from_pretrained(Stock(tiny_model).model, adapter)
+    written = reference.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=[0, 2])
+    assert row["prompt_tokens"] == inputs["input_ids"].shape[1]
+    assert row["token_ids"] == written[0, row["prompt_tokens"] :].tolist()
+
+
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_the_folders_eos_token_is_written_and_ends_a_reply(tiny_model, adapter, has_vocabulary):
+    add_tokenizer(adapter)
+    if not has_vocabulary:
+        (adapter / "tokenizer.json").unlink()
+    loaded = load_tokenizer(configured(tiny_model, adapter=adapter).checkpoint, None)
+    assert loaded.chat.apply([{"role": "user", "content": "a"}], {}) == "user signed a<|endoftext|>Answer"
+    assert loaded.ends == {0, 2}
+
+
+def test_the_folders_template_is_in_the_identity_unless_the_flag_replaces_it(tiny_model, adapter, tmp_path):
+    flagged = tmp_path / "flagged.jinja"
+    flagged.write_text("{{ messages[0].content }} flagged")
+    before = first_facts(configured(tiny_model, adapter=adapter), "fp32")
+    flagged_before = first_facts(configured(tiny_model, adapter=adapter, chat_template=flagged), "fp32")
+
+    (adapter / "chat_template.jinja").write_text(TEMPLATE)
+    assert first_facts(configured(tiny_model, adapter=adapter), "fp32")["chat_template"] != before["chat_template"]
+    load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
+    assert first_facts(load_config, "fp32") == flagged_before
+    assert load_tokenizer(load_config.checkpoint, None).chat.apply([{"content": "a"}], {}) == "a flagged"
+
+
+def test_a_bare_file_of_pairs_is_applied_after_the_document(tiny_model, tmp_path):
+    save_file({"model.layers.1.mlp.up_proj.lora_a": torch.ones(64, 2)}, tmp_path / "pairs.safetensors")
+    assert configured(tiny_model, adapter=tmp_path / "pairs.safetensors").placement == "question"
+
+
+def test_an_earlier_output_keeps_its_placement_and_template(quick_job, adapter):
+    quick_job.write([REQUEST])
+    quick_job.run("--adapter", adapter, "--placement", "question")
+    add_tokenizer(adapter)  # Earlier releases did not read it.
+    quick_job.run("--adapter", adapter, status=2)
+    assert "placement (question then, full now)" in quick_job.log
+
+    (quick_job.output / "_batchrun" / "format.json").write_text(json.dumps({"format_version": 4, "upgraded_from": 3}))
+    assert quick_job.run("--adapter", adapter)["computed"] == 0
+
+    assert quick_job.run("--adapter", adapter, "--placement", "full", "--on-mismatch", "recompute")["computed"] == 1
+    job = job_from({"manifest": [quick_job.manifest], "model": str(quick_job.model), "adapter": adapter})
+    load_config = load_config_for(job, OutputFolder(quick_job.output))
+    assert load_config.placement == "full" and load_config.checkpoint.chat_template() == TEMPLATE
+
+
+def test_a_head_keeps_the_placement_and_template_that_it_was_fitted_with(tiny_model, adapter, tmp_path):
+    question = {"question": "Document", "choices": ["rent", "water"]}
+    task = tmp_path / "task.json"
+    task.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": question}}))
+    job = job_from({"manifest": [], "model": str(tiny_model), "adapter": adapter, "task": task})
+    fitted_on = model_facts(first_facts(load_config_for(replace(job, placement="question"), None), "fp32"))
+    seen = np.zeros(1, np.uint64)
+    head = HeadFile(np.zeros((2, 64)), np.zeros(2), seen, 1, fitted_on, job.attachments.prompt_digest("q"))
+    (tmp_path / "head.safetensors").write_bytes(head.encode())
+    task.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": question | {"head": "head.safetensors"}}}))
+    add_tokenizer(adapter)
+
+    assert model_facts(first_facts(configured(tiny_model, adapter=adapter, task=task), "fp32")) == fitted_on
+    with pytest.raises(Refusal, match="question then, full now"):
+        first_facts(configured(tiny_model, adapter=adapter, task=task, placement="full"), "fp32")

@@ -46,7 +46,7 @@ def _response(row: Row, model: str, tag: str) -> Row:
     )
     thought = {"type": "reasoning_text", "text": row["reasoning"]}
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-    usage |= {"input_tokens_details": {"cached_tokens": row["reused_tokens"]}}
+    usage |= {"input_tokens_details": {"cached_tokens": row["reused_tokens"], "cache_write_tokens": 0}}
     return {
         **{"id": f"resp_{tag}", "object": "response", "created_at": int(row["created_at"].timestamp()), "model": model},
         **{"status": status, "error": None, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None},

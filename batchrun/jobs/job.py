@@ -12,6 +12,7 @@ from batchrun.jobs.attachments import Attachments
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
+from batchrun.manifests.shapes.context import short_model_name
 from batchrun.remote import is_remote
 from batchrun.settings.table import EngineOptions, FileOptions, JobOptions
 
@@ -67,6 +68,7 @@ class Job(JobOptions):
             task=self.task_content,
             earlier_defaults=self.output_age.has_earlier_defaults,
             earlier_rules=self.only_reads and self.output_age.is_earlier_format,
+            model_name=short_model_name(self.model),
             **of_files,
         )
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from batchrun.errors import ErrorCode, RowError
 from batchrun.requests import Example, Query
 
 EARLIER_MAX_TOKENS = 256
@@ -19,6 +20,13 @@ def with_earlier_defaults(query: Query, only_reads: bool = False) -> Query:
     if not query.choices and query.settings.max_tokens is None:
         return query.with_settings(max_tokens=EARLIER_MAX_TOKENS)
     return query
+
+
+def refuse_as_earlier(query: Query) -> None:
+    """Raise the error that those releases stored for a request which now runs."""
+    if query.settings.json_schema and query.settings.stop:
+        problem = "it cannot be honoured together with stop; keep only one of them"
+        raise RowError(ErrorCode.BAD_FIELD, "json_schema", problem)
 
 
 def _has_option_that_starts_another(query: Query) -> bool:

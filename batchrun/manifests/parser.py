@@ -13,12 +13,13 @@ from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, images_of, names_files
-from batchrun.manifests.earlier import with_earlier_defaults
+from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import as_first_worded, as_hashed, document_digest
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
+from batchrun.manifests.shapes.context import JobContext
 from batchrun.requests import GOLD, SEEN, Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -65,6 +66,7 @@ class Reading:
     earlier_defaults: bool = False  # Release 0.3 or an earlier one began the output, which keeps their defaults.
     # Only such releases have written to the output, and it is only being read. So what they accepted is not refused.
     earlier_rules: bool = False
+    model_name: str = ""  # Token ids in a body that names another model are an error.
 
 
 class RecordParser:
@@ -72,6 +74,7 @@ class RecordParser:
         self._defaults = reading.defaults
         self._earlier_defaults = reading.earlier_defaults
         self._earlier_rules = reading.earlier_rules
+        self._job = JobContext(reading.defaults, reading.model_name, reading.earlier_defaults, reading.earlier_rules)
         self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
@@ -144,7 +147,7 @@ class RecordParser:
             fields, metadata, clash = self._sorter.split(record, origin)
         if metadata:
             had_model = "model" in metadata
-            clash = shapes.claim(fields, metadata, self._defaults) or clash
+            clash = shapes.claim(fields, metadata, self._job) or clash
             if "model" in metadata and not had_model:
                 self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
             self._advice.on_braces((fields.get("question"), fields.get("prompt")), metadata, origin)
@@ -238,6 +241,8 @@ class RecordParser:
             if isinstance(query, Query) and query.messages:
                 query, metadata = self._with_final_message(query, metadata, origin)
                 query = self._with_images(query)
+            if isinstance(query, Query) and self._earlier_rules:
+                refuse_as_earlier(query)
             if isinstance(query, Query) and self._earlier_defaults:
                 query = with_earlier_defaults(query, self._earlier_rules)
             if "seen" in fields and isinstance(query, Query) and query.input_digest in fields["seen"]:

@@ -14,7 +14,7 @@ from batchrun.settings.table import RECORD_SETTINGS, Settings
 _DEFAULTS = Settings()
 _DECISION_SETTINGS = [name for name, each in OPTIONS.items() if each.kinds == ("decision",) and each.in_records]
 _CONSTRAINTS = ("json_schema", "regex")
-_ENDINGS = [name for name, each in RECORD_SETTINGS.items() if each.conflicts == _CONSTRAINTS]
+_ENDINGS = ("stop", "stop_token_ids", "ignore_eos")
 _CHUNKING = ("chunk_tokens", "overlap", "merge")
 _FINAL_MESSAGE = ("continue_final_message", "drop_final_message")
 _NOT_WITH_A_HEAD = ("scoring", "rotations", "reason", "effort", "tap_layers", "pass1_logits")
@@ -146,10 +146,10 @@ def _reconcile_generation(settings: dict[str, Any], own: dict[str, Any], documen
             if other != constraint and settings.get(constraint) and settings.get(other):
                 if other in _CONSTRAINTS and other in own and constraint not in own:
                     del settings[constraint]
-                elif other in own or constraint not in own:
-                    raise _conflict(constraint, other)
-                else:
+                elif constraint in own and other not in own:
                     del settings[other]
+                elif (constraint, other) != ("json_schema", "stop"):  # OpenAI takes these two together.
+                    raise _conflict(constraint, other)
     if "n" in settings and "pass1_logits" in settings:
         raise _conflict("n", "--pass1-logits")
     if "n" in settings and settings.get("long") == "chunks":

@@ -61,7 +61,7 @@ class Settings:
     )
     top_p: Annotated[float, Meta(gt=0, le=1)] = _generation(1.0, "Sample within this much probability.")
     stop: tuple[str, ...] = _generation(
-        (), "End at this text, and cut it off.", check=checks.texts, is_repeatable=True, **_CONSTRAINED
+        (), "End at this text, and cut it off.", check=checks.texts, is_repeatable=True, conflicts=("regex",)
     )
     seed: int = _generation(0, "Seeds each request's stream, together with its ids.")
     effort: Literal["low", "high", "auto"] = _any("high", "For a model with an early exit.")

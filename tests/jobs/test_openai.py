@@ -27,7 +27,7 @@ def test_bodies_map_onto_settings(tmp_path):
     expected = Settings(max_tokens=5, n=2, temperature=0.5, logprobs=3, stop=("a",))
     assert query_of(tmp_path, line("a", **body, **neutral)) == Query(expected, messages=HI)
     assert query_of(tmp_path, line("a", COMPLETIONS, prompt="x")) == Query(
-        Settings(raw=True, max_tokens=16), prompt="x"
+        Settings(raw=True, max_tokens=16, temperature=1), prompt="x"
     )
     assert query_of(tmp_path, line("a", COMPLETIONS, prompt=[4, 5], logprobs=0)).settings.logprobs == 0
     wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "null"}}}
@@ -82,9 +82,15 @@ def test_a_batch_file_runs_unchanged_and_exports_in_its_own_form(job):
 
 
 def test_harmless_options_are_taken_and_penalties_map(tmp_path):
-    harmless = {"parallel_tool_calls": True, "tool_choice": "auto", "prompt_cache_retention": "24h"}
+    harmless = {
+        "model": None,
+        "temperature": 0,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "prompt_cache_retention": "24h",
+    }
     acting = {"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"9": -100}, "reasoning_effort": "none"}
-    expected = Settings(presence_penalty=0.5, frequency_penalty=-1, logit_bias=((9, -100),))
+    expected = Settings(max_tokens="all", presence_penalty=0.5, frequency_penalty=-1, logit_bias=((9, -100),))
     assert query_of(tmp_path, line("a", **harmless, **acting)) == Query(expected, messages=HI)
 
 

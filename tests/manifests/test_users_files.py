@@ -28,7 +28,7 @@ TWO = [Query(Settings(), prompt="Name a colour."), Query(Settings(), prompt="Nam
         ("nan-setting.jsonl", ["z1"], TWO[:1]),
         ("options-object.jsonl", ["o1"], [Query(Settings(), question="Which is a fish?", choices=["Carp", "Crow"])]),
         ("python-list-cell.csv", ["c1"], [Query(Settings(), question="Which is red?", choices=["a lime", "a cherry"])]),
-        ("responses-batch.jsonl", ["b1"], [Query(Settings(max_tokens=8), messages=[BRIEF, PLANET])]),
+        ("responses-batch.jsonl", ["b1"], [Query(Settings(max_tokens=8, temperature=1), messages=[BRIEF, PLANET])]),
         (
             "instruction-and-conversations.jsonl",
             ["a1", "s1"],
@@ -41,8 +41,8 @@ TWO = [Query(Settings(), prompt="Name a colour."), Query(Settings(), prompt="Nam
             "other-vendors-batch.jsonl",
             ["v1", "v2"],
             [
-                Query(Settings(system="Be brief.", max_tokens=8), messages=[PLANET]),
-                Query(Settings(), messages=[PLANET]),
+                Query(Settings(system="Be brief.", max_tokens=8, temperature=1), messages=[PLANET]),
+                Query(Settings(max_tokens="all", temperature=1), messages=[PLANET]),
             ],
         ),
     ],

@@ -2,11 +2,12 @@
 
 from batchrun import values
 from batchrun.manifests.record import Fields
+from batchrun.manifests.shapes.context import JobContext
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
-def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
     if "document" in fields or "document_path" in fields or "choices" in fields:
         return False
     if "instruction" in written:

@@ -7,9 +7,13 @@ from batchrun import values
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import system_one
+from batchrun.manifests.shapes.context import JobContext
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _COMPLETION_TOKENS = 16
+REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+# Our fields that hold token ids, with their names in a body.
+_TOKEN_FIELDS = {"logit_bias": "logit_bias", "stop_token_ids": "stop_token_ids", "prompt_token_ids": "prompt"}
 _SAME = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "n", "repetition_penalty"),
     *("stop_token_ids", "ignore_eos", "chat_template_kwargs", "logprobs"),
@@ -33,7 +37,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
     """`url` stays in the metadata, and so does what has no effect on the answer."""
     if "custom_id" not in written or written.keys().isdisjoint(("body", "url")):
         return False
@@ -54,11 +58,48 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: F
     metadata |= {name: body.pop(name) for name in sorted(_NO_EFFECT & body.keys())}
     if body.pop("add_special_tokens", url == COMPLETIONS) != (url == COMPLETIONS):
         raise values.unsupported("body.add_special_tokens", "this value here")
-    fields |= _completion(body, defaults) if url == COMPLETIONS else _chat(body if url == CHAT else _as_chat(body))
+    fields |= _completion(body, job.defaults) if url == COMPLETIONS else _chat(body if url == CHAT else _as_chat(body))
+    effort = None if url == COMPLETIONS or job.earlier_rules else _pop_reasoning_effort(body)
     fields |= _options(body)
-    if fields.get("n", 1) != 1 and "temperature" not in defaults:  # Greedy samples would all be the same.
+    if effort:
+        add_reasoning_effort(fields, effort, job.defaults)
+    for name, in_body in _TOKEN_FIELDS.items():
+        if fields.get(name):
+            check_vocabulary(f"body.{in_body}", metadata.get("model"), job)
+    job.add_service_defaults(fields)
+    if fields.get("n", 1) != 1 and "temperature" not in job.defaults:  # Under the earlier defaults too.
         fields.setdefault("temperature", 1.0)
     return True
+
+
+def check_vocabulary(field: str, model: object, job: JobContext) -> None:
+    """Raise RowError if the token ids in this field were written for another model, in which they mean other text."""
+    if job.is_other_model(model):
+        problem = (
+            f"its token ids are those of {str(model)[:100]}, and would mean other text to the model that runs; "
+            "remove them, or give this model's ids, and its name as the body's 'model'"
+        )
+        raise RowError(ErrorCode.UNSUPPORTED, field, problem)
+
+
+def add_reasoning_effort(fields: Fields, effort: str, defaults: Fields) -> None:
+    """Pass the effort to the chat template. As in vLLM, it also turns on a template that only has a switch."""
+    variables = fields.get("chat_template_kwargs", defaults.get("chat_template_kwargs") or {})
+    if type(variables) is dict:  # Its own check says what is wrong with anything else.
+        fields["chat_template_kwargs"] = {"enable_thinking": True} | variables | {"reasoning_effort": effort}
+
+
+def _pop_reasoning_effort(body: Fields) -> str | None:
+    """Take the effort out of a body for either URL. What is left in it is refused as an unknown option."""
+    reasoning = body.get("reasoning")
+    # A summary is only a view of the thought, which the output holds whole.
+    if type(reasoning) is dict and values.without_nulls(reasoning).keys() <= {"effort", "summary"}:
+        del body["reasoning"]
+        if reasoning.get("effort") is not None:
+            body.setdefault("reasoning_effort", reasoning["effort"])
+    if body.get("reasoning_effort") in REASONING_EFFORTS:
+        return body.pop("reasoning_effort")
+    return None
 
 
 def _as_chat(body: Fields) -> Fields:

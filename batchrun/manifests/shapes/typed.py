@@ -5,6 +5,7 @@ from typing import Any, Literal
 from batchrun import values
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields
+from batchrun.manifests.shapes.context import JobContext
 from batchrun.requests import Query
 from batchrun.settings.table import Settings
 
@@ -17,7 +18,7 @@ _YES_AND_NO = [
 ]
 
 
-def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
     if is_typed := "primitive" in written or "criteria" in written:
         fields |= {name: metadata.pop(written[name]) for name in TYPED_FIELDS if name in written}
         fields.setdefault("primitive", None)

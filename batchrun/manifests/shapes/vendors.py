@@ -4,6 +4,7 @@ from typing import Any
 
 from batchrun import values
 from batchrun.manifests.record import Fields
+from batchrun.manifests.shapes.context import JobContext
 
 _ANTHROPIC = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_k", "top_p")}
 _GEMINI = {
@@ -13,14 +14,16 @@ _GEMINI = {
 }
 
 
-def claim(fields: Fields, metadata: Fields, written: dict[str, str], defaults: Fields) -> bool:
+def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
     if "custom_id" in written and type(metadata.get(written.get("params", ""))) is dict:
         fields["id"] = metadata.pop(written["custom_id"])
         _anthropic(values.without_nulls(metadata.pop(written["params"])), fields, metadata)
+        job.add_service_defaults(fields)
         return True
     if type(request := metadata.get(written.get("request", ""))) is dict and "contents" in request:
         fields |= {"id": metadata.pop(written["key"])} if "key" in written else {}
         _gemini(_in_one_spelling(metadata.pop(written["request"])), fields, metadata)
+        job.add_service_defaults(fields)
         return True
     return False
 

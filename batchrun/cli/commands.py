@@ -101,7 +101,10 @@ def export(
     if as_json and target is None:
         raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
     from batchrun.commands.export import Shape, export_results
+    from batchrun.jobs.targets import refuse_gold_file
 
+    if target is not None:
+        refuse_gold_file(target, flags["gold_file"])
     if (gold := gold_of(flags)).is_named and not review:
         raise Refusal("--gold and --gold-file say which rows need no review, so they need --review")
     wide = wide or bool(review)

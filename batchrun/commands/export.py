@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -16,10 +18,11 @@ from batchrun.jobs import console
 from batchrun.jobs.current import current_tables
 from batchrun.jobs.job import Job
 from batchrun.jobs.overlay import Overlay
+from batchrun.jobs.overwrites import exporting
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.review import review_table
-from batchrun.jobs.targets import writing
+from batchrun.jobs.targets import explaining_errors, followed
 from batchrun.jobs.wide import WideTable
 from batchrun.quality.calibration import Corrections
 from batchrun.quality.gold import Gold
@@ -60,7 +63,7 @@ def export_results(
         raise Refusal(f"{'--review' if shape.review else '--wide'} cannot go with --format openai")
     results, scratch = (
         Results(folder, task=job.task if job else None),
-        target.parent if target and not is_remote(target) else None,
+        followed(target).parent if target and not is_remote(target) else None,
     )
     if target is not None:
         results.check_target(target, job)
@@ -84,7 +87,9 @@ def export_results(
     schema, count = SCHEMA, len(results.stored.current)
     if shape.wide and job:
         indexer = Indexer(job)
-        wide = WideTable(results, index := indexer.index(WHOLE), job.on_mismatch, corrections, scratch, overlay)
+        index = indexer.index(WHOLE)
+        with explaining_errors(target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"):
+            wide = WideTable(results, index, job.on_mismatch, corrections, scratch, overlay)
         tables, schema, count = wide.tables(), wide.schema, index.num_records
         if shape.review:
             rows = export.as_rows(map(finished, current_tables(results, {"manifest": job.manifest})))
@@ -96,13 +101,22 @@ def export_results(
         if applying or overlay:
             schema = _CALIBRATED.append(pa.field("answered_by", pa.string())) if overlay else _CALIBRATED
             tables = map(finished, tables)
-    with writing(target) if target else contextlib.nullcontext(sys.stdout.buffer) as file:
+    outputs = [folder, shape.overlay] if shape.overlay else [folder]
+    with exporting(target, outputs, job) if target else _standard_output() as file:
         if file_format == "openai":
             lines = ([openai.output_line(row, models.get(row["fingerprint"], ""))] for row in export.as_rows(tables))
             export.write_json_lines(lines, file)
         else:
             export.WRITERS[file_format](tables, schema, file)
     return count
+
+
+@contextlib.contextmanager
+def _standard_output() -> Iterator[BinaryIO]:
+    """Give a buffer of our own, since Python would try again at exit to write what is left in its own."""
+    place = f"to standard output, or to a temporary file in {tempfile.gettempdir()}"
+    with explaining_errors(place), open(sys.stdout.fileno(), "wb", closefd=False) as file:
+        yield file
 
 
 def _then(tables: Iterator[pa.Table], check: Callable[[], None]) -> Iterator[pa.Table]:

@@ -10,7 +10,7 @@ import shutil
 import socket
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -49,10 +49,12 @@ def json_bytes(content: dict[str, Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, temporary: Path, replace: bool = True) -> Iterator[BinaryIO]:
-    """Without `replace`, the first writer wins, and the others' content is dropped."""
+def atomic_file(
+    path: Path, temporary: Path, replace: bool = True, opener: Callable[[str, int], int] | None = None
+) -> Iterator[BinaryIO]:
+    """Without `replace`, the first writer wins, and the others' content is dropped. `opener` is as for `open`."""
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=opener) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+_OWNER_ONLY = 0o600
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,42 @@ class Readers:
         denied = stat.S_IRWXO if status.st_gid == self.group else stat.S_IRWXO | stat.S_IRWXG
         with contextlib.suppress(PermissionError):  # Some file systems have no modes.
             os.chmod(made, stat.S_IMODE(status.st_mode) & ~denied)
+
+    def create(self, name: str, flags: int) -> int:
+        """Open a new file that nobody else can read at any moment, and return its descriptor. It suits `open`."""
+        if self.is_public:
+            return os.open(name, flags, 0o666)
+        descriptor = os.open(name, flags, _OWNER_ONLY)
+        if self.group is not None:
+            with contextlib.suppress(OSError):  # Only a member may give a file to a group.
+                os.chown(descriptor, -1, self.group)
+                os.chmod(descriptor, 0o660 & ~_umask())
+        return descriptor
+
+
+PUBLIC = Readers()
+
+
+def create_like(original: Path, name: str, flags: int) -> int:
+    """Open a new file with the owner, group, mode and access list of the one that it will replace."""
+    status = original.stat()
+    descriptor = os.open(name, flags, _OWNER_ONLY)
+    with contextlib.suppress(OSError):  # Only root may give a file to another user.
+        os.chown(descriptor, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        os.chown(descriptor, -1, status.st_gid)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        if os.stat(descriptor).st_gid == status.st_gid:
+            shutil.copystat(original, name)
+            os.utime(descriptor)
+        else:  # The rights of the original's group must not pass to ours.
+            rights_of_others = status.st_mode & stat.S_IRWXO
+            os.chmod(descriptor, status.st_mode & stat.S_IRWXU | rights_of_others << 3 | rights_of_others)
+    return descriptor
+
+
+def _umask() -> int:
+    """Return the process's mask, which can only be read by setting it."""
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask

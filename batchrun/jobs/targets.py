@@ -1,50 +1,164 @@
 """Checks and writes the files that a command makes for the user."""
 
 import contextlib
+import glob
+import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from batchrun.errors import JobError, Refusal
 from batchrun.io.files import atomic_file, temporary_beside
+from batchrun.io.permissions import PUBLIC, Readers, create_like
 from batchrun.jobs.job import Job
-from batchrun.manifests.patterns import matching_files
+from batchrun.jobs.sources import attached_files, is_first_pass, manifest_files, with_earlier_passes
+from batchrun.manifests.patterns import is_pattern, matching_files
 from batchrun.remote import file_system, is_remote, url_of
+
+# What we write that is neither a table nor a document, and so does not become a part of a manifest's folder.
+_SUFFIXES_WITHOUT_ROWS = (".html", ".htm", ".yaml", ".yml", ".safetensors", ".pt")
+_ESCAPED_WILDCARD = re.compile(r"\[([*?[])\]")
+
+
+def followed(target: Path) -> Path:
+    """Return the file that a local target stands for, past any symbolic links. It need not exist."""
+    return Path(os.path.realpath(target))
 
 
 def check_target(target: Path, jobs: list[Job]) -> None:
-    if is_remote(target):
-        if any(target in job.manifest for job in jobs):
-            raise Refusal(f"{url_of(target)} is the job's manifest; name another file")
-        return
-    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-        raise Refusal(f"cannot write {target}; name a file in a folder that exists")
-    for pattern in {
-        path for job in jobs for path in (*job.manifest, job.questions, job.task) if path and target.exists()
-    }:
-        try:
-            inputs = matching_files([pattern])
-        except Refusal:
-            continue
-        if any(map(target.samefile, inputs)):
-            raise Refusal(f"{target} is the job's manifest, its task or its questions; name another file")
-    for model in (Path(job.model) for job in jobs):
-        if target.exists() and model.exists() and any(map(model.samefile, (target, target.parent))):
-            raise Refusal(f"{target} belongs to the model; name another file")
+    """Refuse a target that cannot be written, or that these jobs read. The last of them is the one in use."""
+    if not is_remote(target):
+        _check_writable(target)
+    for job in with_earlier_passes(jobs):
+        _refuse_input(target, job)
+    for job in with_earlier_passes(jobs[-1:]):
+        for manifest in job.manifest:
+            if _would_join(target, manifest):
+                raise Refusal(
+                    f"{url_of(target)} would be read as a part of the manifest {url_of(manifest)}; "
+                    "name a file that it does not include"
+                )
+
+
+def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:
+    """Refuse a target that is among the files from which the command reads a person's labels."""
+    if any(_is_same_file(target, file) for file in matching_files(gold_files)):
+        raise Refusal(f"{target} is also the --gold-file, whose labels would be lost; name another file")
 
 
 @contextlib.contextmanager
-def writing(target: Path) -> Iterator[BinaryIO]:
-    if is_remote(target):  # Only a whole file is sent.
-        with tempfile.NamedTemporaryFile() as whole:
-            with open(whole.name, "wb") as file:
-                yield file
-            with file_system(target, "write") as (system, name):
-                system.put_file(whole.name, name)
-        return
-    try:
-        with atomic_file(target, temporary_beside(target)) as file:
+def writing(target: Path, readers: Readers = PUBLIC) -> Iterator[BinaryIO]:
+    """Give a temporary file that then becomes the target. A new target gets these readers, and an old keeps its own."""
+    if is_remote(target):
+        with _uploading(target) as file:
             yield file
+        return
+    path = followed(target)
+    opener = partial(create_like, path) if path.exists() else readers.create
+    with explaining_errors(target), atomic_file(path, temporary_beside(path), opener=opener) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def explaining_errors(target: Path | str) -> Iterator[None]:
+    """Turn a full disk, or any other failure to write, into a message."""
+    try:
+        yield
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        raise
     except OSError as error:
-        raise JobError(f"cannot write {target}: {error.strerror or error}") from error
+        cause = error.strerror or error
+        raise JobError(f"cannot write {target}: {cause}; mend this, or name another place with --to") from error
+
+
+@contextlib.contextmanager
+def _uploading(target: Path) -> Iterator[BinaryIO]:
+    """Send the file only when it is whole."""
+    with explaining_errors(f"a temporary copy of {url_of(target)}"), tempfile.NamedTemporaryFile() as whole:
+        with open(whole.name, "wb") as file:
+            yield file
+        with file_system(target, "write") as (system, name):
+            system.put_file(whole.name, name)
+
+
+def _check_writable(target: Path) -> None:
+    path = followed(target)
+    if not os.path.isdir(path.parent) or (os.path.lexists(path) and not path.is_file()):
+        raise Refusal(f"cannot write {target}; name a file in a folder that exists")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise Refusal(f"cannot write {target}: the folder {path.parent} is read-only; name a file in another")
+
+
+def _refuse_input(target: Path, job: Job) -> None:
+    if is_remote(target):
+        if target in job.manifest:
+            raise Refusal(f"{url_of(target)} is the job's manifest; name another file")
+    else:
+        _refuse_local_input(target, job)
+
+
+def _refuse_local_input(target: Path, job: Job) -> None:
+    path = followed(target)
+    for manifest in job.manifest:
+        if is_first_pass(manifest) and path.is_relative_to(followed(manifest)):
+            raise Refusal(f"{target} is inside {manifest}, the results that this job reads; name another folder")
+    if not path.exists():
+        return
+    if any(_is_same_file(path, file) for file in manifest_files(job)):
+        raise Refusal(f"{target} is the manifest of this job, or of the pass before it; name another file")
+    for setting, file in attached_files(job):
+        if _is_same_file(path, file) or _is_same_file(path.parent, file):
+            raise Refusal(f"{target} is read by the job, like its manifest, as its '{setting}'; name another file")
+    model = Path(job.model)
+    # The files in the hub's cache are links, so the target's own folder counts too.
+    if any(_is_same_file(place, model) for place in (path, path.parent, target.parent)):
+        raise Refusal(f"{target} belongs to the model; name another file")
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    """Return whether two paths lead to one file that exists."""
+    try:
+        return first.samefile(second)
+    except (OSError, ValueError):
+        return False
+
+
+def _would_join(target: Path, manifest: Path) -> bool:
+    """Return whether the manifest's name, pattern or folder takes in the target, once that has been written."""
+    if is_remote(target) != is_remote(manifest):
+        return False
+    if is_remote(target):
+        return _takes_in(manifest.parts, target.parts)
+    if (manifest / "state.json").is_file():  # A saved dataset lists its files.
+        return False
+    pattern = _without_links(manifest)
+    places = {followed(target), followed(target.parent) / target.name}
+    return any(_takes_in(pattern.parts, place.parts) for place in places)
+
+
+def _without_links(manifest: Path) -> Path:
+    """Return the manifest as an absolute pattern, in which the part before the first wildcard is a real path."""
+    if not is_pattern(manifest):
+        return Path(glob.escape(str(followed(manifest))))
+    start = manifest
+    while glob.has_magic(_ESCAPED_WILDCARD.sub("", str(start))):
+        start = start.parent
+    real_start = followed(Path(_ESCAPED_WILDCARD.sub(r"\1", str(start))))
+    return Path(glob.escape(str(real_start))) / manifest.relative_to(start)
+
+
+def _takes_in(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    """Return whether a pattern matches a path as `glob` would, or matches a folder in which the path would be read."""
+    if not path:
+        return not pattern
+    if not pattern:
+        is_hidden = any(name.startswith(".") for name in path)
+        return not is_hidden and not path[-1].lower().endswith(_SUFFIXES_WITHOUT_ROWS)
+    escapes_wildcards = path[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _takes_in(pattern[1:], path) or (not escapes_wildcards and _takes_in(pattern, path[1:]))
+    return not escapes_wildcards and fnmatchcase(path[0], pattern[0]) and _takes_in(pattern[1:], path[1:])

@@ -1,0 +1,85 @@
+"""Lists the local files and folders that a job is made from."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from batchrun.errors import Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.io.permissions import Readers
+from batchrun.jobs import records
+from batchrun.jobs.job import Job
+from batchrun.manifests.patterns import matching_files
+from batchrun.remote import is_remote
+
+
+def is_first_pass(manifest: Path) -> bool:
+    """Return whether a manifest is the results of another job."""
+    return (manifest / "_batchrun").is_dir()
+
+
+def with_earlier_passes(jobs: Iterable[Job]) -> list[Job]:
+    """Return the jobs, followed by the latest job of every output that they read, directly or through others."""
+    found = list(jobs)
+    visited: set[Path] = set()
+    for job in found:  # The list grows as passes are found.
+        for manifest in job.manifest:
+            if not is_first_pass(manifest) or manifest.resolve() in visited:
+                continue
+            visited.add(manifest.resolve())
+            record = records.latest(OutputFolder(manifest))
+            if record is not None:
+                found.append(record.job)
+    return found
+
+
+def manifest_files(job: Job) -> Iterator[Path]:
+    """Yield the local files and folders that the job's manifest names, as far as they still exist."""
+    for manifest in job.manifest:
+        if is_remote(manifest):
+            continue
+        yield manifest
+        if not is_first_pass(manifest):
+            with contextlib.suppress(Refusal):
+                yield from matching_files([manifest])
+
+
+def attached_files(job: Job) -> Iterator[tuple[str, Path]]:
+    """Yield every file besides the manifest that the job's flags or its task name, with the name of its setting."""
+    settings = {
+        "task": job.task,
+        "questions": job.questions,
+        "adapter": job.adapter,
+        "prompt_format": job.prompt_format,
+        "chat_template": job.chat_template,
+        "tokenizer": job.file_options.tokenizer,
+        "pass2": job.file_options.pass2,
+        "model_code": job.file_options.model_code,
+    }
+    yield from _paths_among(settings)
+    try:
+        task = job.task_content
+    except Refusal:  # The task has gone or is being edited, so the output's copy says what it named.
+        task = records.last_task(OutputFolder(job.output_path))
+    if task is None:
+        return
+    yield from _paths_among({name: task.get(name) for name in ("json_schema", "model_config")})
+    for question in task["questions"].values():
+        yield from _paths_among({name: question.get(name) for name in ("json_schema", "head")})
+        if isinstance(question.get("examples"), dict):
+            yield "examples", Path(question["examples"]["from"])
+
+
+def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:
+    """Return who may read all the manifests of these jobs, and these output folders."""
+    sources = list(outputs)
+    for job in with_earlier_passes(jobs):
+        sources.extend(manifest_files(job))
+    return Readers.of(sources)
+
+
+def _paths_among(settings: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+    for name, value in settings.items():
+        if isinstance(value, str | Path):
+            yield name, Path(value)

@@ -214,8 +214,8 @@ class JobOptions:
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"] = _loading(
         "auto", "auto: that of the stored rows, else bf16 where it is native, else fp32."
     )
-    adapter: Path | None = _loading(None, "A LoRA adapter: a safetensors file or a PEFT folder.")
-    placement: Literal["question", "full"] | None = _loading(
+    adapter: Path | None = _model(None, "A LoRA adapter: a safetensors file or a PEFT folder.")
+    placement: Literal["question", "full"] | None = _model(
         None,
         "Adapt the tokens after the document, or all.  [default: full for a PEFT folder, else question]",
         needs="adapter",

@@ -18,6 +18,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.resume.meaning import first_facts, load_config_for, model_facts
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from tests.support.command import run_command
 from tests.support.engines import Stock
 from tests.support.models import prose, tokenizer_of
 
@@ -78,6 +79,14 @@ def test_the_folders_template_is_in_the_identity_unless_the_flag_replaces_it(tin
     load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
     assert first_facts(load_config, "fp32") == flagged_before
     assert load_tokenizer(load_config.checkpoint, None).chat.apply([{"content": "a"}], {}) == "a flagged"
+
+
+@pytest.mark.slow
+def test_render_shows_the_prompt_of_the_folders_template(quick_job, tiny_model, adapter):
+    add_tokenizer(adapter)
+    quick_job.write([{"id": 1, "prompt": "the rent"}])
+    shown = run_command("render", "--manifest", quick_job.manifest, "--model", tiny_model, "--adapter", adapter)
+    assert json.loads(shown.stdout)["prompt"] == "user signed the rent<|endoftext|>Answer"
 
 
 def test_a_bare_file_of_pairs_is_applied_after_the_document(tiny_model, tmp_path):

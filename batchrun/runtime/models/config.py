@@ -62,6 +62,8 @@ def _described(stock: Any, written: dict[str, Any]) -> ModelConfig:
     except ValueError as error:
         if scheme or not FAMILIES[stock.model_type].may_take_general_path:
             raise
+        if _has_option_for_own_code(stock, written):
+            raise ValueError(f"{error}; it is for the model's own code (auto_map), which is never run") from error
         return replace(general_config(stock), notices=(f"config.json: {error}",))
     if config is None and scheme:
         raise ValueError(f"quantization_config needs a model of a tuned family, and {stock.model_type} is not one")
@@ -71,12 +73,25 @@ def _described(stock: Any, written: dict[str, Any]) -> ModelConfig:
     return replace(config, is_quantised=True, notices=(notice,) * scheme.quantises_activations)
 
 
-def _tuned(stock: Any, written: dict[str, Any]) -> DecoderConfig:
+def _has_option_for_own_code(stock: Any, written: dict[str, Any]) -> bool:
+    """Return whether a model that has its own code sets an option that transformers would pass over in silence."""
+    if "AutoModelForCausalLM" not in (written.get("auto_map") or {}):
+        return False
+    known = type(stock.get_text_config())().to_dict()
+    return any(name not in known for name in _unsupported_options(stock, written))
+
+
+def _unsupported_options(stock: Any, written: dict[str, Any]) -> list[str]:
     family = FAMILIES[stock.model_type]
     unhonoured = [name for name, values in family.honoured.items() if written.get(name) not in (None, *values)]
-    for name in unhonoured + [name for name in family.absent if written.get(name)]:
+    return unhonoured + [name for name in family.absent if written.get(name)]
+
+
+def _tuned(stock: Any, written: dict[str, Any]) -> DecoderConfig:
+    if unsupported := _unsupported_options(stock, written):
+        name = unsupported[0]
         raise ValueError(f"it sets {name} to {written[name]!s:.80}, which the tuned path does not support")
-    return family.describe(stock)
+    return FAMILIES[stock.model_type].describe(stock)
 
 
 def _of_gguf(checkpoint: GgufCheckpoint) -> DecoderConfig:

@@ -120,7 +120,7 @@ class Decoder:
         self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
         self.final_norm += config.norm_offset
         self.load_rest(weights, pictures)
-        weights.refuse_leftovers()
+        weights.refuse_leftovers(config.stock)
 
         self._ropes = {each: Rope(config, each.device) for each in kernel_sets}
         self.stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]

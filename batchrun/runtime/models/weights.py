@@ -13,6 +13,7 @@ from torch import Tensor
 from batchrun.checkpoints.outline import StandIn
 from batchrun.errors import Refusal, one_line
 from batchrun.runtime.kernels.quantised import Quantised
+from batchrun.runtime.models.unused_tensors import QUANTISED_REMEDY, problem_with_unused
 
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANTISED = ("int8", "int8-dynamic")
@@ -141,14 +142,12 @@ class Weights:
     def skip(self, prefix: str) -> None:
         self._unread = {name: source for name, source in self._unread.items() if not name.startswith(prefix)}
 
-    def refuse_leftovers(self) -> None:
-        # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
-        leftovers = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
-        # Old GPTQ writers give every module a bias, of zeros if it had none.
-        leftovers = [name for name in leftovers if not name.endswith("_proj.bias") or self._peek(name).any()]
-        if leftovers:
-            more = f" and {len(leftovers) - 1} more" if len(leftovers) > 1 else ""
-            raise self.refuse(f"its config has no place for the weight {leftovers[0]}{more}")
+    def refuse_leftovers(self, stock_config: Any = None) -> None:
+        if problem := problem_with_unused(self._unread, self._is_zero, stock_config):
+            raise self.refuse(problem)
+
+    def _is_zero(self, name: str) -> bool:
+        return not self._peek(name).any()
 
     def _is_factorised(self, prefix: str) -> bool:
         return self.is_free_form and all(f"{prefix}.{name}" in self for name in "ABc")
@@ -179,5 +178,6 @@ class Weights:
         if tensor.shape != shape:
             raise self.refuse(f"the weight {name} has shape {list(tensor.shape)}, but its config implies {list(shape)}")
         if is_float and isinstance(tensor, Tensor) and tensor.dtype not in _FLOAT_TYPES:
-            raise self.refuse(f"the weight {name} is quantised ({tensor.dtype}) in a way that is not supported")
+            problem = f"the weight {name} is quantised ({tensor.dtype}) in a way that is not supported"
+            raise self.refuse(f"{problem}, such as ModelOpt's; {QUANTISED_REMEDY}")
         return tensor

@@ -1,6 +1,7 @@
 """A model of transformers, loaded and called in the same way whichever arguments it takes."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
+from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.errors import one_line
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.stock.pictures import StockPictures
-from batchrun.runtime.models.weights import PRECISIONS
+from batchrun.runtime.models.unused_tensors import problem_with_unused
+from batchrun.runtime.models.weights import PRECISIONS, in_files
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
@@ -73,6 +76,7 @@ def _load(load_config: LoadConfig, config: ModelConfig, device: torch.device, dt
         )
     except Exception as error:  # transformers validates with many kinds of exception.
         raise load_config.checkpoint.refusal(one_line(error)) from error
+    _refuse_unused(load_config.checkpoint, report["unexpected_keys"], config)
     if missing := sorted(report["missing_keys"]):
         raise load_config.checkpoint.refusal(f"the weight {missing[0]} is missing")
     if dtype != stored:
@@ -80,3 +84,16 @@ def _load(load_config: LoadConfig, config: ModelConfig, device: torch.device, dt
     for parameter in model.to(device).parameters():
         parameter.data = parameter.data.clone()  # Or it may map the file, and follow a later edit.
     return model.eval()
+
+
+def _refuse_unused(checkpoint: Checkpoint, names: Collection[str], config: ModelConfig) -> None:
+    """Refuse a model whose answers need a tensor that transformers has dropped."""
+    if not names:
+        return
+    stored = in_files(checkpoint.weight_files(), checkpoint.refusal)
+
+    def is_zero(name: str) -> bool:
+        return name in stored and not stored[name]().any()
+
+    if problem := problem_with_unused(names, is_zero, config.stock):
+        raise checkpoint.refusal(problem)

@@ -10,6 +10,13 @@ import pyarrow.compute as pc
 _BETWEEN_ITEMS = "\0\x1f\uffff"
 
 
+def without_surrogates(text: str) -> str:
+    """Return text that Arrow can hold. Half of a surrogate pair becomes the replacement character."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def column_of(table: pa.Table, name: str) -> pa.Array:
     """In one piece."""
     column = table[name]

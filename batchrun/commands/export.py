@@ -90,6 +90,10 @@ def export_results(
         index = indexer.index(WHOLE)
         with explaining_errors(target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"):
             wide = WideTable(results, index, job.on_mismatch, corrections, scratch, overlay)
+        if wide.num_unanswered:
+            console.warn(
+                f"{wide.num_unanswered:,} requests have no current answer, and are marked so in the error columns"
+            )
         tables, schema, count = wide.tables(), wide.schema, index.num_records
         if shape.review:
             rows = export.as_rows(map(finished, current_tables(results, {"manifest": job.manifest})))

@@ -29,7 +29,7 @@ def open_manifest(
             if path.resolve() in chain or (job.output and path.resolve() == job.output.resolve()):
                 raise Refusal(f"{path} cannot be both a job's manifest and its results; give another --output")
             open_its_manifest = partial(open_manifest, warn=lambda warning: None, chain=(*chain, path.resolve()))
-            paths.append(first_pass_table(OutputFolder(path), open_its_manifest))
+            paths.append(first_pass_table(OutputFolder(path), job.table, open_its_manifest))
         else:
             paths += _fetched(path) if is_remote(path) else [path]
     return Manifest(paths, reading or job.reading, warn)

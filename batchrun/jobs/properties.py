@@ -6,12 +6,17 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchrun.columns import without_surrogates
+
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _OF_VALUES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _DEEPEST = 8
 JSON_TEXT = (
     pa.large_string()
 )  # For a value of no one type. It is another type than a string, so that the two never mix.
+
+# It matches every JSON text with a number that is too large for an int64 or a float64, and few others.
+LARGE_NUMBER = r"(^|[^.0-9])[0-9]{19}|[0-9][eE]\+?[0-9]"
 
 Path = tuple[str, ...]
 
@@ -31,7 +36,7 @@ def property_types(schema: str) -> dict[Path, pa.DataType]:
 
 
 def property_values(text: str | None, types: dict[Path, pa.DataType]) -> dict[Path, Any]:
-    """All null for a text that was cut short. Raises ValueError for a number that its column cannot hold."""
+    """All null for a text that was cut short. Raises ValueError for a value that its column cannot hold."""
     try:
         whole = json.loads(text or "")
     except ValueError:
@@ -45,16 +50,34 @@ def property_values(text: str | None, types: dict[Path, pa.DataType]) -> dict[Pa
     return found
 
 
+def misfit_properties(text: str | None, types: dict[Path, pa.DataType]) -> list[Path]:
+    """Return the properties whose values in this text need a column of JSON text."""
+    misfits = []
+    for path, kind in types.items():
+        try:
+            property_values(text, {path: kind})
+        except ValueError:
+            misfits.append(path)
+    return misfits
+
+
 def _held(value: Any, kind: pa.DataType) -> Any:
     if value is None:
         return None
     if kind == JSON_TEXT:
-        return json.dumps(value, ensure_ascii=False)
-    if pa.types.is_list(kind):
-        return [_held(each, kind.value_type) for each in value]
-    if kind in (pa.int64(), pa.float64()) and not abs(value) < (2**63 if kind == pa.int64() else 1e308):
-        raise ValueError(f"the number {str(value)[:30]} is too large for its column; it is in the text")
-    return int(value) if kind == pa.int64() else float(value) if kind == pa.float64() else value
+        return without_surrogates(json.dumps(value, ensure_ascii=False))
+    if type(value) is str and kind == _SCALARS["string"]:
+        return without_surrogates(value)  # JSON can spell half of a pair, as in \ud83d.
+    if type(value) is bool and kind == _SCALARS["boolean"]:
+        return value
+    if type(value) is list and pa.types.is_list(kind):
+        return [_held(item, kind.value_type) for item in value]
+    if type(value) in (int, float):
+        if kind == _SCALARS["number"] and abs(value) < 1e308:
+            return float(value)
+        if kind == _SCALARS["integer"] and abs(value) < 2**63 and value == int(value):
+            return int(value)
+    raise ValueError(f"{str(value)[:30]} does not fit a column of {kind}; it is in the text")
 
 
 def _resolved(node: Any, root: Any) -> dict[str, Any]:

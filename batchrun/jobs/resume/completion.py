@@ -5,6 +5,7 @@ import numpy as np
 from batchrun.errors import JobError
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.jobs import console
+from batchrun.jobs.passes import lack_of_answers
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
 from batchrun.requests import content_hash
@@ -28,6 +29,12 @@ def conclude(state: JobState) -> None:
         console.say(
             f"{int(unfinished.sum()):,} requests beyond {'--sample' if job.sample else '--limit'} have no answer yet"
         )
+        return
+    if lack := lack_of_answers(job, state.indexer.manifest):
+        folder.success.clear()
+        if not (job.limit or job.sample):
+            raise JobError(f"the answers so far are stored, but the job is not complete: {lack}")
+        console.say(f"the trial is done, but the job is not complete: {lack}")
         return
 
     asked = {

@@ -101,7 +101,7 @@ def _answer(session: Session, record: dict[str, Any], display: Display) -> Row:
 
 def _settled(generation: Generation) -> str:
     """Without an ending that may yet turn out to be half a character, or the start of a stop string or a thought."""
-    if generation.thought and generation.thought.may_open:
+    if generation.thought and not generation.thought.is_over:
         return ""
     text = (generation.text() or "").rstrip("\ufffd")
     starts = (

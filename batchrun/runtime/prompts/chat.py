@@ -1,12 +1,14 @@
 """A model's chat template."""
 
 import json
+import re
 from datetime import date
 from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+INSTRUCTING_ROLES = ("system", "developer")
 _MARK = "Message{}ofbatchrun"
 
 
@@ -17,12 +19,32 @@ class ChatTemplate:
         self.source = _fixed_date(day) + tokenizer.get_chat_template()
         self._first_left_out = lru_cache(maxsize=256)(self._probe)
         self._needs_parts = bool(picture) and not self._takes_strings()
-        self.spaces_replies = self._spaces_replies()
+        self._check_syntax()
+        self._knows_developer = self._has_developer_role()
 
     def apply(self, messages: list[dict[str, Any]], variables: dict[str, Any], reply: bool = True) -> str:
         variables = {"enable_thinking": False, "chat_template": self.source, **variables}
         messages = list(map(self._in_parts, messages)) if self._picture else messages
         return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
+
+    def with_known_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the chat with a developer's message as a system message, unless the template knows that role.
+
+        Instructions that stand together become one message, since many templates take only one.
+        """
+        if all(message["role"] != "developer" for message in messages):
+            return messages
+        if self._knows_developer and not self.left_out(messages, {}):
+            return messages
+        known: list[dict[str, Any]] = []
+        for message in messages:
+            if message["role"] not in INSTRUCTING_ROLES:
+                known.append(message)
+            elif known and known[-1]["role"] == "system":
+                known[-1] = known[-1] | {"content": f"{known[-1]['content']}\n\n{message['content']}"}
+            else:
+                known.append(message | {"role": "system"})
+        return known
 
     def left_out(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str | None:
         """What the template would drop in silence from a chat of this shape."""
@@ -61,15 +83,21 @@ class ChatTemplate:
         )
         return next((f"the {name}" for name in unused), None)
 
-    def _spaces_replies(self) -> bool:
-        """Whether a reply follows the generation prompt after a space, as in the templates of Llama 2 and Mistral."""
-        question = [{"role": "user", "content": "Q"}]
+    def _check_syntax(self) -> None:
         try:
-            answered = self.apply([*question, {"role": "assistant", "content": "A"}], {}, reply=False)
-            return answered.startswith(self.apply(question, {}) + " A")
+            self.apply([{"role": "user", "content": _MARK}], {})
         except TemplateSyntaxError:
             raise
         except Exception:  # Each request that it refuses will report that.
+            return
+
+    def _has_developer_role(self) -> bool:
+        """Return whether it names the role. Most templates print any role, to models that never saw this one."""
+        if not re.search(r"""['"]developer['"]""", self.source):
+            return False
+        try:
+            return _MARK in self.apply([{"role": "developer", "content": _MARK}, {"role": "user", "content": "Q"}], {})
+        except Exception:  # A template can raise anything.
             return False
 
 

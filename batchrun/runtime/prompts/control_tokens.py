@@ -1,5 +1,6 @@
 """Keeps control-token text in a user's data from acting as control tokens."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -33,11 +34,19 @@ class ControlTokens:
     tokenizer in which only the markers are special, so white space around them is treated as it normally is.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str = "", separators: str = "") -> None:
+        """`separators` is what the chat template, whose source is `template`, writes between messages."""
         self._tokenizer = tokenizer
-        self.by_id = {id_: token for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self.by_id = {id_: token for id_, token in added.items() if token.special}  # Decoding leaves these out.
+        self._structural = {
+            id_: token
+            for id_, token in added.items()
+            if token.special or _is_structure(token.content, template, separators)
+        }
+        self.structural_ids = frozenset(self._structural)
         nonce = secrets.token_hex(8)
-        self._markers = {token.content: f"<{nonce}-{id_}>" for id_, token in self.by_id.items()}
+        self._markers = {token.content: f"<{nonce}-{id_}>" for id_, token in self._structural.items()}
         self._texts = {marker: text for text, marker in self._markers.items()}
         longest_first = "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(longest_first)
@@ -64,14 +73,31 @@ class ControlTokens:
 
     @cached_property
     def _marker_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        described = json.loads(self._tokenizer.to_str())
+        for token in described["added_tokens"]:
+            token["special"] = token["id"] in self._structural  # Only special tokens can be read as text.
+        tokenizer = Tokenizer.from_str(json.dumps(described))
         tokenizer.encode_special_tokens = True
-        markers = {id_: self._markers[token.content] for id_, token in self.by_id.items()}
+        markers = {id_: self._markers[token.content] for id_, token in self._structural.items()}
         tokenizer.add_tokens(
             [
                 AddedToken(markers[id_], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
-                for id_, token in self.by_id.items()
+                for id_, token in self._structural.items()
             ]
         )
         new_ids = tokenizer.get_vocab()
         return tokenizer, {new_ids[marker]: id_ for id_, marker in markers.items()}
+
+
+def _is_structure(content: str, template: str, separators: str) -> bool:
+    """Return whether an added token that is not marked special, like DeepSeek's token for the user, shapes a chat.
+
+    Runs of white space and words are ordinary text, wherever a template has them.
+    """
+    core = content.strip()
+    is_word = core[:1].isalnum() and core[-1:].isalnum()
+    if is_word or (len(core) < 2 and core.isascii()):
+        return False
+    # Mere punctuation in the source may be Jinja's own.
+    has_letters = any(character.isalpha() for character in core)
+    return content in separators or (has_letters and content in template)

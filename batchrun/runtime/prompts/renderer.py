@@ -16,10 +16,11 @@ from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
 from batchrun.runtime.prompts.cells import as_given_to_template
+from batchrun.runtime.prompts.chat import INSTRUCTING_ROLES
 from batchrun.runtime.prompts.control_tokens import PIECE_CHARACTERS, ControlTokens, Tokenize, Tokens, in_pieces
 from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
+from batchrun.runtime.prompts.reply_shape import ReplyShape, ReplyStart
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
-from batchrun.runtime.prompts.thinking import is_open_after, markers_of
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.scheduling.tree import common_length
 from batchrun.settings.table import DEFAULT_MAX_TOKENS
@@ -52,6 +53,7 @@ class Prompt:
     thought: Any = None  # The generation whose tokens it holds as its reasoning.
     is_thinking: bool | None = False  # Whether it ends within a thought. None if the model may open one.
     is_continued: bool = False  # Whether the reply goes on with its text, so that a first space counts.
+    after_answer: str = ""  # What the model writes between its answer and its end token.
 
 
 class Shown(NamedTuple):
@@ -84,10 +86,15 @@ class Renderer:
         self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
         self.has_tokenizer = loaded.absence is None
         self.spelling = cache(lambda token: self.decode_after([token], keep_special=True))
-        self.control = ControlTokens(self.tokenizer)
+        self.shape = self._reply_shape()
+        self.markers = self.shape.markers if self.shape else None
+        self.control = ControlTokens(
+            self.tokenizer, self._chat.source if self._chat else "", self.shape.separators if self.shape else ""
+        )
         self._anchor = self.control.tokenize("a")[0]
         self._anchor_text = self.decode(self._anchor)
-        self.markers = markers_of(self._chat.source, self.tokenizer.token_to_id) if self._chat else None
+        self.marker_tokens = cache(self.tokens_of)
+        self._after_answer = self._text_after_answer()
         self._splicer = SplicingTokenizer(self.control.tokenize)
         self._exchanged_splicer = SplicingTokenizer(self.control.tokenize_exchanged)
         self._raw_start, self._raw_end = self._added_special_tokens()
@@ -168,13 +175,16 @@ class Renderer:
         content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide, previous)
         system = None if fixed else self._system_message(query, raw)
         marked = self._whole_text(query, system, turns, content, raw)
-        is_spaced = raw or bool(self._chat and self._chat.spaces_replies)
         begun = query.messages[-1]["content"] if query.messages and query.settings.continue_final_message else ""
-        is_thinking = is_open_after(self.markers, marked, begun) if self.markers and not raw else False
-        if self.markers and is_thinking and not query.writes:  # A decision is read where the answer starts.
-            marked, is_thinking, is_spaced = marked + self.markers.whole_closing, False, False
+        start = self.shape.start_after(marked, begun) if self.shape and not raw else ReplyStart(is_spaced=True)
+        is_thinking, to_answer, is_spaced = start
+        if _starts_at_answer(query, start):
+            marked += to_answer
+            is_thinking = False
         if reply:
             marked += " " * (is_spaced and not marked[-1].isspace()) + hide(reply)
+            if query.scores_ending and self.shape and not raw:
+                marked += self.shape.ending
         text = self.control.reveal(marked)
         has_hidden = text != marked
         tokenizer = self._exchanged_splicer if has_hidden else self._splicer
@@ -192,6 +202,7 @@ class Renderer:
         prompt.is_thinking, prompt.is_continued = is_thinking, raw or bool(begun)
         if not raw:
             prompt.more_ends = self._loaded.chat_ends
+            prompt.after_answer = self._after_answer
         if query.settings.evidence:
             ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
             prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
@@ -214,8 +225,8 @@ class Renderer:
     def after_thought(self, prompt: Prompt, written: list[int], thought: Any) -> Prompt:
         """With the tokens that the model wrote after it, and the words that ask for a conclusion."""
         tokenize = prompt.ending[0] if prompt.ending else self.control.tokenize
-        if self.markers and thought.is_thinking:
-            written = written + self.tokens_of(self.markers.before_closing + self.markers.closing)
+        if thought.thought and not thought.thought.is_over:
+            written = written + self.tokens_of(thought.thought.way_out())
         ids = prompt.token_ids + written + tokenize(self.format.conclude)[0]
         ends = prompt.token_ends + prompt.token_ends[-1:] * (len(ids) - len(prompt.token_ids))
         ending = tokenize, self.format.conclude
@@ -255,8 +266,21 @@ class Renderer:
                 return found[1]
         return None
 
+    def _reply_shape(self) -> ReplyShape | None:
+        if self._chat is None:
+            return None
+        ends = (self.tokenizer.id_to_token(token) for token in self.eos_token_ids | self._loaded.chat_ends)
+        return ReplyShape(self._chat, lambda text: self.tokenizer.token_to_id(text) is not None, [*filter(None, ends)])
+
+    def _text_after_answer(self) -> str:
+        """Return as much of the template's closing of an answer as decoding does not leave out."""
+        if self.shape is None:
+            return ""
+        closing = (self.markers.after_answer if self.markers else "") or self.shape.before_end
+        return self.decode(self.tokens_of(closing)).strip()
+
     def _system_message(self, query: Query, raw: bool) -> str | None:
-        if query.settings.system is not None or (query.messages and query.messages[0]["role"] == "system"):
+        if query.settings.system is not None or (query.messages and query.messages[0]["role"] in INSTRUCTING_ROLES):
             return query.settings.system
         return self._loaded.system if self.format.system is None and not raw else self.format.system
 
@@ -295,6 +319,7 @@ class Renderer:
         variables, goes_on = query.settings.chat_template_kwargs or {}, query.settings.continue_final_message
         variables = variables if query.settings.thinking_budget is None else {"enable_thinking": True} | variables
         try:
+            messages = self._chat.with_known_roles(messages)
             text = self._chat.apply(messages, variables | {"continue_final_message": goes_on}, reply=not goes_on)
             left_out = self._chat.left_out(messages, variables)
         except Exception as error:  # A template can raise anything.
@@ -363,6 +388,19 @@ class Renderer:
         encoding = self.tokenizer.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _starts_at_answer(query: Query, start: ReplyStart) -> bool:
+    """Return whether the prompt goes on to the answer's first word, rather than leave the way there to the model."""
+    settings = query.settings
+    if not query.writes:
+        return True
+    if start.is_thinking is not False or settings.continue_final_message:
+        return False
+    if settings.json_schema or settings.regex:
+        return True
+    has_tools = bool((settings.chat_template_kwargs or {}).get("tools"))  # A tool call has another header.
+    return bool(start.to_answer.strip()) and not has_tools
 
 
 @lru_cache(maxsize=4096)

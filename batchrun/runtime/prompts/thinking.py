@@ -1,32 +1,48 @@
 """How a reasoning model marks its thought, and where a prompt leaves off with regard to one."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Markers(NamedTuple):
+    """A reply with a thought reads: opening, thought, before_closing, closing, gap, answer, after_answer."""
+
     opening: str
     closing: str
     before_closing: str = ""
-    gap: str = ""  # Between the thought and the answer.
+    gap: str = ""  # Line breaks, or a header such as that of gpt-oss's final channel.
+    after_answer: str = ""
 
     @property
     def whole_closing(self) -> str:
         return self.before_closing + self.closing + self.gap
 
 
-_KNOWN = (Markers("<think>", "</think>", "\n", "\n\n"), Markers("[THINK]", "[/THINK]"))
+# Some templates never write a thought, so rendering one shows nothing. Each is known by a text in its source.
+USUAL_MARKERS = {
+    "<think>": Markers("<think>", "</think>", "\n", "\n\n"),
+    "</think>": Markers("<think>", "</think>", "\n", "\n\n"),
+    "[THINK]": Markers("[THINK]", "[/THINK]"),
+    "[/THINK]": Markers("[THINK]", "[/THINK]"),
+    "</seed:think>": Markers("<seed:think>", "</seed:think>"),
+    "<channel|>": Markers("<|channel>thought", "<channel|>", "\n"),
+    "<|inner_suffix|>": Markers("<|inner_prefix|>", "<|inner_suffix|>"),
+    "<|channel|>final<|message|>": Markers(
+        "<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant<|channel|>final<|message|>"
+    ),
+    "[BEGIN FINAL RESPONSE]": Markers(
+        "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "\n", "\n", "[END FINAL RESPONSE]"
+    ),
+}
 
 
-def markers_of(template: str, token_id: Callable[[str], int | None]) -> Markers | None:
-    return next(
-        (each for each in _KNOWN if each.closing in template or each.opening in template or token_id(each.closing)),
-        None,
-    )
+def is_open_after(markers: Markers, text: str, reply: str = "") -> bool | None:
+    """Return whether a thought is open at the end of a prompt's text, which ends with `reply`.
 
-
-def is_open_after(markers: Markers, text: str, reply: str) -> bool | None:
-    """Whether a thought is open at the end of a prompt's text, which ends with `reply`. None if one may yet open."""
-    if text.rstrip().endswith(markers.opening) or reply.rfind(markers.opening) > reply.rfind(markers.closing):
-        return True
-    return False if reply or text.rstrip().endswith(markers.closing) else None
+    None means that the model may yet open one.
+    """
+    if reply:
+        return reply.rfind(markers.opening) > reply.rfind(markers.closing)
+    text = text.rstrip()
+    if text.endswith((markers.closing, (markers.closing + markers.gap).rstrip())):
+        return False
+    return True if text.endswith(markers.opening) else None

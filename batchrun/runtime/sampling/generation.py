@@ -29,6 +29,7 @@ class Generation:
             self.thought = Thought(renderer, bool(prompt.is_thinking), settings.thinking_budget, bool(constraint))
             self.adjusts_logits |= settings.thinking_budget is not None
         self._is_continued = prompt.is_continued
+        self._after_answer = prompt.after_answer
         self.token_ids: list[int] = []
         # For each token: its log-probability, the likeliest tokens, and theirs. Flat, so the collector has few objects.
         self.logprobs: list[Any] = []
@@ -47,7 +48,7 @@ class Generation:
 
     @property
     def is_thinking(self) -> bool:
-        return bool(self.thought and (self.thought.is_open or self.thought.forced))
+        return bool(self.thought and (self.thought.is_open or self.thought.only_tokens))
 
     @property
     def watched_texts(self) -> tuple[str, ...]:
@@ -68,7 +69,8 @@ class Generation:
 
     def append(self, token: int) -> None:
         settings, thought = self.settings, self.thought
-        is_last = token in self.ends or token in settings.stop_token_ids
+        is_eos = token in self.ends and not self._closes_thought(token)
+        is_last = is_eos or token in settings.stop_token_ids
         is_thought = self.is_thinking if is_last else bool(thought and not thought.is_over and thought.takes(token))
         if is_thought:
             self._text_ids = []  # They were the start of its opening marker.
@@ -76,12 +78,10 @@ class Generation:
             if error := self.constraint.accept(token):
                 self.error = error
                 return
-            if thought and thought.may_open:
-                self.thought = None
         if self.repeats:
             self.repeats.append(token)
         self.token_ids.append(token)
-        if token in self.ends:
+        if is_eos:
             self.finish_reason = "eos"
         elif token in settings.stop_token_ids or (not is_thought and self._completes_stop(token)):
             self.finish_reason = "stop"
@@ -96,14 +96,16 @@ class Generation:
         if self.constraint:
             return self.constraint.text(self._text_ids)
         text = self._uncut_text()
+        if self._after_answer and text.rstrip().endswith(self._after_answer):
+            text = text.rstrip().removesuffix(self._after_answer).rstrip()
         return text[: self._find_stop(text)] if self._renderer.has_tokenizer else None
 
     def reasoning(self) -> str | None:
         return self.thought.parts()[0] if self.thought else None
 
     def _uncut_text(self) -> str:
-        thought, start = self.thought.parts() if self.thought else (None, "")
-        if thought is not None:
+        start = self.thought.parts()[1] if self.thought else None
+        if start is not None:
             return (start + self._renderer.decode_after(self._text_ids)).lstrip()
         return (self._renderer.decode_after if self._is_continued else self._renderer.decode)(self._text_ids)
 
@@ -125,6 +127,13 @@ class Generation:
             ],
         }
 
+    def _closes_thought(self, token: int) -> bool:
+        """Some models end a thought with the token that also ends a turn."""
+        thought = self.thought
+        if thought is None or not thought.is_open:
+            return False
+        return self._renderer.marker_tokens(thought.markers.closing) == [token]
+
     def _completes_stop(self, token: int) -> bool:
         stop = self.settings.stop
         if control := self._renderer.control.by_id.get(token):
@@ -132,7 +141,7 @@ class Generation:
         self._text_ids.append(token)
         if not stop or self._find_stop(self._renderer.decode_after(self._text_ids[-self._stop_reach :])) is None:
             return False
-        return not (self.thought and self.thought.may_open) and self._find_stop(self._uncut_text()) is not None
+        return (self.thought is None or self.thought.is_over) and self._find_stop(self._uncut_text()) is not None
 
     def _find_stop(self, text: str) -> int | None:
         return min((index for stop in self.settings.stop if (index := text.find(stop)) >= 0), default=None)

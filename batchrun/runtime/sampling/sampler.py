@@ -93,10 +93,12 @@ class Sampler:
             forbidden = forbidden_tokens([*constraints.values()], scores.shape[1], self._device, openings)
             scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
         ban(scores, repeats)
-        if forced := {row: each.forced[0] for row, each in thoughts.items() if each.forced}:
-            rows, tokens = upload([[*forced], [*forced.values()]], self._device)
+        allowed = [(row, token) for row, thought in thoughts.items() for token in thought.only_tokens]
+        if allowed:
+            rows, tokens = upload([[row for row, _ in allowed], [token for _, token in allowed]], self._device)
+            own_scores = _sanitized(scores[rows, tokens])  # A ban must not leave a row without any token.
             scores[rows] = -torch.inf
-            scores[rows, tokens] = 0
+            scores[rows, tokens] = own_scores
 
     def _add_logprobs(self, logits: Tensor, asking: dict[int, Generation]) -> None:
         """The model's own, before any adjustment."""

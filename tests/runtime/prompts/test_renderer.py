@@ -124,7 +124,7 @@ def test_what_the_model_cannot_take_is_an_error_of_the_row(pieces_model, query, 
 
 @pytest.mark.parametrize(
     ("role", "variables", "said"),
-    [("developer", None, "message 1, whose role is 'developer'"), ("system", {"tools": [{"name": "f"}]}, "the tools")],
+    [("tool", None, "message 1, whose role is 'tool'"), ("system", {"tools": [{"name": "f"}]}, "the tools")],
 )
 def test_what_a_template_leaves_out_is_an_error(tiny_model, tmp_path, role, variables, said):
     model = shutil.copytree(tiny_model, tmp_path / "model")

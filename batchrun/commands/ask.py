@@ -95,7 +95,7 @@ def _answer(session: Session, record: dict[str, Any], display: Display) -> Row:
         if row["sanitized_logits"]:
             console.say(f"{row['sanitized_logits']:,} logits were not finite, and were replaced")
         if row["finish_reason"] == "length":
-            console.say("cut by --max-tokens")
+            console.say(f"cut after {len(row['token_ids']):,} tokens, by --max-tokens or the maximum length")
     return row
 
 

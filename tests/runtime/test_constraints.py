@@ -37,9 +37,8 @@ def test_every_finished_output_validates(tokenizer, tmp_path):
     requests = [{"prompt": "the", "max_tokens": 40} | rule | decoding for rule in rules for decoding in decodings]
     finished = 0
     for request, row in zip(requests, engine.run(requests), strict=True):
-        assert row["status"] == "ok", row["error"]
-        if row["finish_reason"] == "length":
-            assert row["generated_tokens"] == 40
+        if row["status"] != "ok":
+            assert "cut at max_tokens (40)" in row["error"]
             continue
         finished += 1
         if "regex" in request:
@@ -53,10 +52,10 @@ def test_every_finished_output_validates(tokenizer, tmp_path):
     assert finished > 0.75 * len(requests)
 
 
-def test_bad_constraints_are_error_rows_and_a_cut_output_is_marked(tiny_model):
+def test_bad_constraints_are_error_rows_and_so_is_a_cut_output(tiny_model):
     rules = [
         {"json_schema": {"type": "nothing"}},
-        {"json_schema": {"type": "array", "uniqueItems": True}},
+        {"json_schema": {"type": "string", "pattern": "(a"}},
         {"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}},
         {"json_schema": "{"},
         {"regex": "(a"},
@@ -67,7 +66,7 @@ def test_bad_constraints_are_error_rows_and_a_cut_output_is_marked(tiny_model):
     ]
     *bad, cut, whole = batchrun.Engine(tiny_model).run([{"prompt": "the"} | rule for rule in rules])
     assert [row["error_code"] for row in bad] == ["bad_field"] * 7
-    assert (cut["finish_reason"], whole["finish_reason"], whole["text"]) == ("length", "stop", "a")
+    assert (cut["error_code"], whole["finish_reason"], whole["text"]) == ("constraint_failed", "stop", "a")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from batchrun.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Decision, Kind
 from batchrun.runtime.prompts.control_tokens import ControlTokens, in_pieces
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
+from batchrun.settings.table import DEFAULT_MAX_TOKENS
 
 _MARGIN = 8  # A piece alone may be tokenised differently at its ends.
 _NOTHING_FOUND = ("no", "false", "none", "not mentioned", "not stated", "n/a")
@@ -24,12 +25,14 @@ def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
     document, settings = query.document or "", query.settings
     limit = min(settings.chunk_tokens or renderer.max_length, renderer.max_length)
 
+    added = _room_after_prompt(kind, query, renderer, limit)
+
     def prompts_of(start: int, end: int) -> tuple[list[Prompt], int]:
         """With the most tokens that any of them needs."""
         prompts = kind.prompts(replace(query, document=document[start:end]), renderer)
         for prompt in prompts:
             prompt.span = start, end
-        return prompts, max(len(each.token_ids) for each in prompts) + renderer.added_tokens(query)
+        return prompts, max(len(each.token_ids) for each in prompts) + added
 
     starts = _token_starts(renderer.control, document)
     if len(starts) <= limit and (whole := prompts_of(0, len(document)))[1] <= limit:
@@ -38,10 +41,24 @@ def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
     step, rest = max(limit // 16, min(limit // 4, 128), 1), prompts_of(0, 0)[1] + _MARGIN
     size = limit - -(-rest // step) * step if rest + 2 * step <= limit else limit - rest
     if size < 1:
-        problem = f"without the document it needs {rest} of {limit} tokens; shorten the question, or lower max_tokens"
+        remedy = "shorten the question"
+        if added > 1:
+            remedy += ", or lower max_tokens"
+        problem = f"without the document it needs {rest} of {limit} tokens; {remedy}"
         raise RowError(ErrorCode.TOO_LONG, "document", problem)
     spans = _spans(document, starts, size, min(settings.overlap, size // 2))
     return [prompt for span in (spans[:1] if settings.long == "head" else spans) for prompt in prompts_of(*span)[0]]
+
+
+def _room_after_prompt(kind: Kind, query: Query, renderer: Renderer, limit: int) -> int:
+    """Return how many of a chunk's `limit` tokens are kept for what follows its prompt."""
+    if query.choices or isinstance(query.settings.max_tokens, int):
+        return renderer.added_tokens(query)
+    # A reply without a set limit takes the room that is left, so a chunk must not take it all.
+    wanted = min(DEFAULT_MAX_TOKENS, renderer.max_length // 4)
+    beyond_chunk = renderer.max_length - limit
+    question = max(len(prompt.token_ids) for prompt in kind.prompts(replace(query, document=""), renderer))
+    return max(min(wanted - beyond_chunk, (limit - question) // 2), 1)
 
 
 @lru_cache(maxsize=2)

@@ -122,6 +122,8 @@ class Renderer:
     def finished(self, prompt: Prompt, query: Query) -> Prompt:
         """With its pictures in place. Raises RowError if the model cannot take it."""
         self._place_pictures(prompt, query)
+        if not query.choices:  # Only now is the room that is left known.
+            prompt.max_tokens = self.reply_limit(query, len(prompt.token_ids))
         self._check(prompt, query)
         return prompt
 
@@ -246,16 +248,20 @@ class Renderer:
         limit = query.settings.max_tokens
         if isinstance(limit, int):
             return limit
-        room = max(self.max_length - prompt_length, 1)
+        window = query.settings.window
+        slides = window is not None and window <= self.max_length
+        room = self.max_length if slides else max(self.max_length - prompt_length, 1)
         return room if limit == "all" else min(room, DEFAULT_MAX_TOKENS)
 
     def added_tokens(self, query: Query) -> int:
-        """The most that are written or appended after one of its prompts."""
-        if not query.choices or not query.settings.reason:
-            return 0 if query.choices else self.reply_limit(query, self.max_length)
+        """Return how many tokens must fit after one of its prompts. A reply without a set limit needs only one."""
+        if not query.choices:
+            return query.settings.max_tokens if isinstance(query.settings.max_tokens, int) else 1
+        if not query.settings.reason:
+            return 0
         names = query.option_names if query.kind == "name" else []
         longest = max((len(self.control.tokenize(f" {name}")[0]) for name in names), default=0)
-        closing = len(self.tokens_of(self.markers.whole_closing)) if self.markers else 0
+        closing = len(self.marker_tokens(self.markers.whole_closing)) if self.markers else 0
         return query.settings.reason + closing + len(self.control.tokenize(self.format.conclude)[0]) + longest
 
     def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
@@ -365,6 +371,8 @@ class Renderer:
         needed = length + self.added_tokens(query)
         if min(needed, query.settings.window or needed) > self.max_length:
             reply = f" plus max_tokens {prompt.max_tokens}" * (needed > length)
+            if not query.choices and not isinstance(query.settings.max_tokens, int):
+                reply = " and a reply"
             remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
             remedy += ", or show fewer examples" * bool(query.examples)
             remedy += ", or give --long chunks" * bool(

@@ -13,7 +13,7 @@ from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.grammars import grammar_for
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
-from batchrun.schemas import violation_in
+from batchrun.schemas.validation import checked
 from batchrun.settings.table import Settings
 
 _TRIAL_TOKENS = 64
@@ -21,7 +21,10 @@ _TRIAL_TOKENS = 64
 
 class Constraint:
     def __init__(self, field: str, source: str, matcher: Any, tokenizer: Any) -> None:
-        self._field, self._source, self.matcher, self.tokenizer = field, source, matcher, tokenizer
+        """`matcher` is shared, and stays at its start."""
+        self._field, self._source, self.tokenizer = field, source, tokenizer
+        self._at_start = matcher
+        self.matcher = matcher.deep_copy()
 
     def accept(self, token: int) -> RowError | None:
         """An error if the constraint can no longer be followed."""
@@ -43,11 +46,27 @@ class Constraint:
     def is_complete(self) -> bool:
         return self.matcher.is_stopped() and self.matcher.is_accepting()
 
-    def violation_in(self, token_ids: list[int]) -> RowError | None:
-        """Of a whole output. The grammar lets through some that the schema does not, like 29 February of any year."""
-        if self._field != "json_schema" or not (found := violation_in(self._source, self.text(token_ids))):
-            return None
-        problem = f"the model's answer breaks it ({one_line(Exception(found))}); sample again with another seed"
+    @property
+    def is_pattern(self) -> bool:
+        return self._field == "regex"
+
+    def matches(self, text: str) -> bool:
+        """Return whether the text as a whole satisfies it."""
+        matcher = self._at_start.deep_copy()
+        tokens = self.tokenizer.tokenize_str(text)
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    def unfinished(self, cause: str) -> RowError:
+        return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, f"the answer is not complete, since {cause}")
+
+    def answer(self, token_ids: list[int]) -> str | RowError:
+        """Return a whole output's text. The grammar lets through some that the schema does not, like 2023-02-29."""
+        if self.is_pattern:
+            return self.text(token_ids)
+        text, violation = checked(self._source, self.text(token_ids))
+        if violation is None:
+            return text
+        problem = f"the model's answer breaks it ({one_line(Exception(violation))}); sample again with another seed"
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, problem)
 
     def text(self, token_ids: list[int]) -> str:
@@ -63,7 +82,7 @@ class Constraints:
 
     def new(self, settings: Settings) -> Constraint | None:
         field, source = ("regex", settings.regex) if settings.regex else ("json_schema", settings.json_schema)
-        return Constraint(field, source, self._compiled(field, source).deep_copy(), self._tokenizer) if source else None
+        return Constraint(field, source, self._compiled(field, source), self._tokenizer) if source else None
 
     def try_out(self, settings: Settings) -> None:
         """Raises the error that the first tokens of a random output meet."""

@@ -21,6 +21,8 @@ class Generation:
         """`key` seeds its random stream."""
         self.settings, self.key, self.constraint = settings, key, constraint
         self.max_tokens = prompt.max_tokens
+        self._fills_length = len(prompt.token_ids) + prompt.max_tokens == renderer.max_length
+        self._answer: str | None = None  # A constrained one's text, once it is whole and has been checked.
         has_rule = Repeats.are_needed(settings)
         self.repeats = Repeats(settings, prompt.token_ids) if has_rule else None
         self.adjusts_logits = bool(has_rule or constraint or settings.guidance != 1 or settings.sanitize_logits)
@@ -75,8 +77,8 @@ class Generation:
         if is_thought:
             self._text_ids = []  # They were the start of its opening marker.
         elif self.constraint:
-            if error := self.constraint.accept(token):
-                self.error = error
+            self.error = self.constraint.accept(token)
+            if self.error:
                 return
         if self.repeats:
             self.repeats.append(token)
@@ -88,13 +90,17 @@ class Generation:
         elif len(self.token_ids) >= self.max_tokens:
             is_whole = self.constraint and self.constraint.is_complete and not self.is_thinking
             self.finish_reason = "stop" if is_whole else "length"
-        if self.constraint and self.finish_reason in ("eos", "stop") and not self.is_thinking:
-            self.error = self.constraint.violation_in(self._text_ids)
+        if self.constraint and self.finish_reason and self._answer is None:
+            outcome = self._constrained_answer(self.constraint)
+            if isinstance(outcome, RowError):
+                self.error = outcome
+            else:
+                self._answer = outcome
 
     def text(self) -> str | None:
         """None for a model without a tokenizer."""
         if self.constraint:
-            return self.constraint.text(self._text_ids)
+            return self.constraint.text(self._text_ids) if self._answer is None else self._answer
         text = self._uncut_text()
         if self._after_answer and text.rstrip().endswith(self._after_answer):
             text = text.rstrip().removesuffix(self._after_answer).rstrip()
@@ -127,6 +133,34 @@ class Generation:
             ],
         }
 
+    def _constrained_answer(self, constraint: Constraint) -> str | RowError:
+        """Return the text of a generation that has ended, or an error unless that satisfies its constraint."""
+        is_valid = not self.is_thinking and constraint.matcher.is_accepting()
+        if self.finish_reason != "length":
+            if is_valid:
+                return constraint.answer(self._text_ids)
+            return constraint.unfinished("the model ended its reply first; sample again with another seed")
+        if is_valid and constraint.is_pattern:  # A JSON number that is cut is valid too, but is another number.
+            return constraint.answer(self._text_ids)
+        remedy = "shorten the prompt" if self._fills_length else "raise max_tokens"
+        if self.is_thinking:
+            remedy += ", or give a thinking_budget"
+        elif not constraint.is_pattern:
+            remedy += ", or bound the schema with maxLength and maxItems"
+        limit = "the room that is left for max_tokens" if self._fills_length else "max_tokens"
+        return constraint.unfinished(f"it was cut at {limit} ({self.max_tokens}); {remedy}")
+
+    def _stops_after_match(self, constraint: Constraint) -> bool:
+        """A stop string counts only after a whole match of a pattern. Within JSON it is part of the value."""
+        if not constraint.is_pattern:
+            return False
+        text = constraint.text(self._text_ids)
+        num_earlier = len(constraint.text(self._text_ids[:-1]).rstrip("\ufffd"))
+        places = range(max(num_earlier - self._stop_reach, 0), len(text))
+        stops = (place for place in places if text.startswith(tuple(self.settings.stop), place))
+        self._answer = next((text[:place] for place in stops if constraint.matches(text[:place])), None)
+        return self._answer is not None
+
     def _closes_thought(self, token: int) -> bool:
         """Some models end a thought with the token that also ends a turn."""
         thought = self.thought
@@ -141,6 +175,8 @@ class Generation:
         self._text_ids.append(token)
         if not stop or self._find_stop(self._renderer.decode_after(self._text_ids[-self._stop_reach :])) is None:
             return False
+        if self.constraint:
+            return self._stops_after_match(self.constraint)
         return (self.thought is None or self.thought.is_over) and self._find_stop(self._uncut_text()) is not None
 
     def _find_stop(self, text: str) -> int | None:

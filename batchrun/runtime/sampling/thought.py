@@ -6,7 +6,7 @@ from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.prompts.reply_shape import TAG
 
 _DECODE_MARGIN = 4
-_MOST_HEADER_TOKENS = 16  # For a header that holds more than the template's.
+_MOST_EXTRA_CHARACTERS = 40  # In a header that holds more than the template's.
 _LAST_TAG = re.compile(rf"({TAG})$")
 
 
@@ -119,7 +119,7 @@ class Thought:
             self._after_header = written.removeprefix(header)
         elif is_longer_kind and written.endswith(last_tag):
             self._after_header = ""
-        elif header.startswith(written) or (is_longer_kind and len(token_ids) < _MOST_HEADER_TOKENS):
+        elif header.startswith(written) or (is_longer_kind and len(written) < len(header) + _MOST_EXTRA_CHARACTERS):
             return self._is_constrained or self._holds_marker(token_ids)
         if self._is_constrained:
             self.forced = self._renderer.tokens_of(self._header.removeprefix(self._header.rstrip()))

@@ -12,9 +12,10 @@ from batchrun.grammars import grammar_for
 from batchrun.runtime.kinds.kind import Reading
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
+from batchrun.runtime.sampling.thought import Thought
 
 MOST_CHOSEN = 128  # vLLM's bound on logprob_token_ids.
-_ALIKE = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "logprobs")
+_ALIKE = ("temperature", "top_k", "top_p", "min_p", "logprobs")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
 
@@ -39,6 +40,8 @@ class Call(ABC):
     settings: dict[str, Any]
     # Which log-probabilities it needs. vLLM's older model runner gives all of a batch the chosen ones if any asks.
     reads: str | None = None
+    must_restart = False  # It is to be aborted, and tried again.
+    num_written = 0  # How many of its `token_ids` are not the prompt's.
 
     @abstractmethod
     def take(self, output: Output) -> bool:
@@ -50,10 +53,18 @@ class Call(ABC):
 
 
 class Write(Call):
-    """The generation sees every token, so it ends, is cut and is checked as on our own engine."""
+    """The generation sees every token, so it ends, is cut and is checked as on our own engine.
 
-    def __init__(self, prompt: Prompt, generation: Generation) -> None:
-        self.token_ids, self.generation, own = prompt.token_ids, generation, generation.settings
+    vLLM applies a grammar from a call's first token. So a thought is written freely, and the call is then started
+    again with the thought in its prompt.
+    """
+
+    def __init__(self, prompt: Prompt, generation: Generation, max_length: int) -> None:
+        """`max_length` is what vLLM's cache can hold."""
+        self._prompt_ids = prompt.token_ids
+        self._max_length = max_length
+        self.generation = generation
+        own = generation.settings
         self.reads = "likeliest" if own.logprobs else None
         self.settings = (
             {name: getattr(own, name) for name in (*_ALIKE, *_PENALTIES)}
@@ -64,27 +75,62 @@ class Write(Call):
                 "seed": int(generation.key[:15], 16) if own.temperature else None,
             }
         )
-        if generation.constraint:
-            field = "regex" if own.regex else "json_schema"
-            if generation.thought:
-                remedy = 'give chat_template_kwargs {"enable_thinking": false}'
-                raise RowError(ErrorCode.UNSUPPORTED, field, f"--engine vllm cannot let a thought come first; {remedy}")
-            (own_form,) = json.loads(grammar_for(field, getattr(own, field)))["grammars"]
-            self.settings["grammar"] = own_form["lark_grammar"] or f"start: %json {json.dumps(own_form['json_schema'])}"
+        self._prepare(with_grammar=generation.thought is None)
+
+    @property
+    def has_filled_cache(self) -> bool:
+        return len(self._prompt_ids) + len(self.generation.token_ids) >= self._max_length
 
     def take(self, output: Output) -> bool:
         generation, count = self.generation, self.generation.settings.logprobs
+        # A thought that must lead to a constrained answer.
+        thought = generation.thought if generation.constraint and "grammar" not in self.settings else None
         for at, token in enumerate(output.token_ids):
-            generation.append(token)
-            if generation.error:
-                raise generation.error
+            if thought and thought.may_open and token not in (thought.opening_token, *thought.only_tokens):
+                return self._restart(thought)
+            self._append(token)
             if count is not None:
                 found = output.logprobs[at]
                 best = sorted(found, key=found.__getitem__, reverse=True)[:count]
                 generation.logprobs += [found[token], *best, *map(found.__getitem__, best)]
             if not generation.is_writing:
                 return True
+            if thought and (thought.forced or thought.is_over):
+                return self._restart(thought)
         return False
+
+    def can_retry(self) -> bool:
+        must_restart = self.must_restart
+        self.must_restart = False
+        return must_restart and not self.has_filled_cache
+
+    def _append(self, token: int) -> None:
+        self.generation.append(token)
+        if self.generation.error:
+            raise self.generation.error
+
+    def _restart(self, thought: Thought) -> bool:
+        """Write the tokens that the model has no say in, and prepare to go on. Return whether that ended it."""
+        generation = self.generation
+        while thought.only_tokens and generation.is_writing:
+            if generation.settings.logprobs is not None:
+                problem = "--engine vllm cannot give them between a thought and a constraint; batchrun's own engine can"
+                raise RowError(ErrorCode.UNSUPPORTED, "logprobs", problem)
+            self._append(thought.only_tokens[-1])
+        self._prepare(with_grammar=not thought.is_open)
+        self.must_restart = generation.is_writing
+        return not generation.is_writing
+
+    def _prepare(self, with_grammar: bool) -> None:
+        generation, own = self.generation, self.generation.settings
+        self.num_written = len(generation.token_ids)
+        self.token_ids = self._prompt_ids + generation.token_ids
+        room = self._max_length - len(self.token_ids)
+        self.settings["max_tokens"] = min(generation.max_tokens - self.num_written, room)
+        if generation.constraint and with_grammar:
+            field = "regex" if own.regex else "json_schema"
+            (own_form,) = json.loads(grammar_for(field, getattr(own, field)))["grammars"]
+            self.settings["grammar"] = own_form["lark_grammar"] or f"start: %json {json.dumps(own_form['json_schema'])}"
 
 
 class Choose(Call):

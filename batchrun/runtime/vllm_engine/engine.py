@@ -131,7 +131,8 @@ class VllmEngine:
     def _writing(self, query: Query, prompt: Prompt, stream: str) -> Call:
         own: Any = query.settings
         settings: Settings = msgspec.structs.replace(own, max_tokens=prompt.max_tokens)
-        return Write(prompt, Generation(self.renderer, settings, prompt, stream, self._constraints.new(settings)))
+        generation = Generation(self.renderer, settings, prompt, stream, self._constraints.new(settings))
+        return Write(prompt, generation, self.backend.max_length)
 
     def _open(self, task: _Task, branches: list[tuple[Prompt, list[Any]]]) -> None:
         calls = [call for _, own in branches for call in own]
@@ -163,7 +164,7 @@ class VllmEngine:
             is_done = call.take(output)
         except RowError as raised:
             is_done, error = True, raised
-        if not (is_done or output.is_finished):
+        if not (is_done or output.is_finished or call.must_restart):
             return
         del self._running[output.name]
         self._reading[call.reads] -= 1
@@ -171,9 +172,14 @@ class VllmEngine:
             self.backend.abort([output.name])
         if not is_done and call.can_retry():
             return self._start(task, call)
-        task.prompt_tokens += len(call.token_ids)
-        task.reused_tokens += output.num_cached
-        if not is_done:
+        prompt_length = len(call.token_ids) - call.num_written
+        task.prompt_tokens += prompt_length
+        task.reused_tokens += min(output.num_cached, prompt_length)
+        if not is_done and isinstance(call, Write) and call.has_filled_cache:
+            problem = f"the reply outgrew the {self.backend.max_length} tokens that vLLM's cache holds"
+            remedy = "raise --cache-size, and --retry-errors"
+            error = RowError(ErrorCode.CACHE_TOO_SMALL, task.query.input_field, f"{problem}; {remedy}")
+        elif not is_done:
             code = ErrorCode.CONSTRAINT_FAILED if "grammar" in call.settings else ErrorCode.WORKER_CRASHED
             error = RowError(code, task.query.input_field, "vLLM ended it without an answer; try --retry-errors")
         elif isinstance(call, Write) and task.query.settings.reason and not (error or task.error):

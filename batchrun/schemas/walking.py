@@ -1,10 +1,8 @@
-"""What a grammar alone would get wrong about a JSON schema: before it is compiled, and after it has been followed."""
+"""Walks a JSON schema, and finds what a grammar's compiler would get wrong about it."""
 
 import json
+import re
 from collections.abc import Iterator
-from datetime import date
-from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,12 +14,33 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependen
 
 def why_not_compiled(source: str) -> str | None:
     root = json.loads(source)
-    for value in (each[name] for each in _schemas_in(root, True) for name in _LITERALS if name in each):
+    for value in (each[name] for each in schemas_in(root, True) for name in _LITERALS if name in each):
         for number in (each for each in _values_in(value) if type(each) is int and abs(each) > _LARGEST_EXACT):
             return f"the number {str(number)[:40]} would be rounded, as any beyond 2^53 is; write it as a string"
     if source.count('"$ref"') > MOST_REFERENCES and _longest_chain(root) > MOST_REFERENCES:
         return f"its $refs lead from one to the next more often than the limit of {MOST_REFERENCES} times; flatten it"
     return None
+
+
+def resolve(root: Any, reference: Any) -> Any:
+    """Return what a $ref points to, or None unless it is a pointer into the schema itself."""
+    if type(reference) is not str or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node = root
+    for escaped in unquote(reference).split("/")[1:]:
+        members = {str(index): item for index, item in enumerate(node)} if type(node) is list else node
+        node = members.get(escaped.replace("~1", "/").replace("~0", "~")) if type(members) is dict else None
+    return node
+
+
+def python_pattern(pattern: str) -> re.Pattern[str] | None:
+    """Return the compiled pattern, or None if it uses syntax that Python lacks or reads otherwise."""
+    if "[:" in pattern or "&&" in pattern:
+        return None
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError):
+        return None
 
 
 def _values_in(value: Any) -> Iterator[Any]:
@@ -31,7 +50,7 @@ def _values_in(value: Any) -> Iterator[Any]:
         waiting += value.values() if type(value) is dict else value if type(value) is list else ()
 
 
-def _schemas_in(schema: Any, with_definitions: bool) -> Iterator[dict[str, Any]]:
+def schemas_in(schema: Any, with_definitions: bool) -> Iterator[dict[str, Any]]:
     waiting = [schema]
     while waiting:
         if type(node := waiting.pop()) is list:
@@ -47,13 +66,10 @@ def _longest_chain(root: Any) -> int:
     """A reference that is not a pointer could lead anywhere, so each of those counts as one more link."""
 
     def references_at(pointer: str) -> list[str]:
-        node = root
-        for name in (each.replace("~1", "/").replace("~0", "~") for each in unquote(pointer).split("/")[1:]):
-            items = dict(zip(map(str, range(len(node))), node, strict=True)) if type(node) is list else node
-            node = items.get(name) if type(items) is dict else None
-        return [x for each in _schemas_in(node, False) if (x := str(each.get("$ref"))) == "#" or x.startswith("#/")]
+        node = resolve(root, pointer)
+        return [x for each in schemas_in(node, False) if (x := str(each.get("$ref"))) == "#" or x.startswith("#/")]
 
-    every = {str(each["$ref"]) for each in _schemas_in(root, True) if "$ref" in each}
+    every = {str(each["$ref"]) for each in schemas_in(root, True) if "$ref" in each}
     lengths: dict[str, int] = {}
     for start in ("#", *sorted(each for each in every if each.startswith("#/"))):
         path = [] if start in lengths else [(start, references_at(start))]
@@ -70,26 +86,3 @@ def _longest_chain(root: Any) -> int:
                 lengths[target] = 0
                 path.append((target, references_at(target)))
     return max(lengths.values()) + sum(not each.startswith("#/") for each in every - {"#"})
-
-
-def violation_in(source: str, text: str) -> str | None:
-    """Of a finished output. A schema that only the grammar's dialect can read is left to the grammar."""
-    from jsonschema.exceptions import best_match
-
-    try:
-        found = best_match(_validator(source).iter_errors(json.loads(text, parse_float=Decimal)))
-    except Exception:  # It raises whatever such a schema makes it meet.
-        return None
-    return found and f"at {found.json_path}, {found.message}"
-
-
-@lru_cache(maxsize=64)
-def _validator(source: str) -> Any:
-    from jsonschema import Draft202012Validator, FormatChecker, validators
-    from referencing import Registry
-
-    schema, formats = json.loads(source, parse_float=Decimal), FormatChecker(["date", "ipv4", "ipv6", "uuid"])
-    formats.checks("date-time", ValueError)(lambda text: type(text) is not str or bool(date.fromisoformat(text[:10])))
-    # The grammar follows patterns exactly, in a syntax that is not Python's.
-    dialect = validators.extend(validators.validator_for(schema, Draft202012Validator), {"pattern": lambda *_: None})
-    return dialect(schema, format_checker=formats, registry=Registry())  # An empty one fetches nothing.

@@ -1,0 +1,159 @@
+"""Which JSON a schema lets a model write, and what is checked afterwards."""
+
+import csv
+import decimal
+import enum
+import fractions
+import ipaddress
+import json
+import pathlib
+import uuid
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from batchrun.errors import RowError
+from batchrun.runtime.sampling.constraints import Constraints
+from batchrun.settings.table import Settings
+from tests.support.command import run_command
+from tests.support.engines import renderer_of
+
+CASES = pathlib.Path(__file__).parents[1] / "fixtures" / "field-cases"
+WITH_A = {"type": "object", "properties": {"a": {"type": "integer"}}}
+WITH_B = {"type": "object", "properties": {"b": {"type": "integer"}}}
+BASE = {"$ref": "#/$defs/base"}
+
+
+@pytest.fixture(scope="module")
+def constraint_of(tiny_model):
+    constraints = Constraints(renderer_of(tiny_model))
+    return lambda schema: constraints.new(Settings(json_schema=json.dumps(schema)))
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"))
+
+
+def answer_to(constraint, text):
+    return constraint.answer(constraint.tokenizer.tokenize_str(text))
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        (WITH_A, [{"a": 1}, {}], [{"a": 1, "x": 1}]),
+        ({"type": "object"}, [{"x": 1}], []),
+        (WITH_A | {"additionalProperties": True}, [{"a": 1, "x": 1}], []),
+        (WITH_A | {"additionalProperties": WITH_B}, [{"x": {"b": 1}}], [{"x": {"y": 1}}]),
+        (WITH_A | {"required": ["r"]}, [{"a": 1, "r": 1}], [{"r": 1, "x": 1}]),
+        (WITH_A | {"minProperties": 2}, [{"a": 1, "x": 1}], []),
+        (WITH_A | {"patternProperties": {"^p": {}}}, [{"a": 1, "p1": 1}], [{"x": 1}]),
+        (WITH_A | {"dependentRequired": {"a": ["c"]}}, [{"a": 1, "c": 1}], [{"x": 1}]),
+        ({"type": "array", "items": WITH_A}, [[{"a": 1}]], [[{"x": 1}]]),
+        ({"anyOf": [WITH_A, WITH_B, {"type": "null"}]}, [{"a": 1}, {"b": 1}, None], [{"a": 1, "b": 1}]),
+        ({"allOf": [WITH_A, WITH_B]}, [{"a": 1, "b": 1}], [{"a": 1, "x": 1}, {"a": "text"}]),
+        ({"allOf": [WITH_A, {"additionalProperties": {"type": "integer"}}]}, [{"a": 1, "x": 1}], []),
+        ({"allOf": [WITH_A, {"patternProperties": {"^p": {}}}]}, [{"a": 1, "p": 1}], [{"x": 1}]),
+        (WITH_A | {"oneOf": [WITH_B, {"required": ["c"]}]}, [{"a": 1, "b": 1}, {"c": 1}], [{"b": 1, "c": 1}]),
+        (
+            {"allOf": [{"properties": {"n": WITH_A}}, {"properties": {"n": WITH_B}}]},
+            [{"n": {"a": 1, "b": 1}}],
+            [{"n": {"x": 1}}],
+        ),
+        (
+            {"$defs": {"base": WITH_A}, "properties": {"alone": BASE, "extended": BASE | WITH_B}},
+            [{"alone": {"a": 1}, "extended": {"a": 1, "b": 1}}],
+            [{"alone": {"b": 1}}, {"extended": {"x": 1}}],
+        ),
+        (
+            {"$defs": {"base": WITH_A}, "allOf": [BASE, {"properties": {"child": {"$ref": "#"}}}]},
+            [{"a": 1, "child": {"child": {"a": 1}}}],
+            [{"child": {"x": 1}}],
+        ),
+        ({"properties": {"not": WITH_A, "format": WITH_B}}, [{"not": {"a": 1}, "format": {"b": 1}}], [{"x": 1}]),
+    ],
+)
+def test_only_declared_properties_are_written_unless_the_schema_asks_for_more(
+    constraint_of, schema, allowed, forbidden
+):
+    constraint = constraint_of(schema)
+    assert [value for value in allowed + forbidden if constraint.matches(compact(value))] == allowed
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+@pytest.mark.parametrize(
+    ("annotation", "good", "bad"),
+    [
+        (set[int], [2, 1], ["a"]),
+        (frozenset[Colour], ["blue", "red"], ["green"]),
+        (pathlib.Path, "a/b.txt", 1),
+        (dict[Colour, int], {"red": 1, "blue": 2}, {"green": 1}),
+        (dict[Level, int], {"2": 1}, {"3": 1}),
+        (dict[Literal["x", "y"], int], {"y": 1}, {"z": 1}),
+        (dict[uuid.UUID, int], {"12345678-1234-4234-8234-123456789012": 1}, {"z": 1}),
+        (dict[Annotated[str, pydantic.Field(max_length=2)], int], {"ab": 1}, {"abc": 1}),
+        (pydantic.UUID4, "12345678-1234-4234-8234-123456789012", "12345678-1234-1234-8234-123456789012"),
+        (decimal.Decimal, 41.9, [1]),
+        (fractions.Fraction, "1/3", "a third"),
+        (bytes, "abc", 1),
+        (pydantic.SecretStr, "abc", 1),
+        (pydantic.Base64Str, "YQ==", "Y"),
+        (pydantic.IPvAnyAddress, "::1", "home"),
+        (ipaddress.IPv4Network, "10.0.0.0/8", "10.0.0.1/8"),
+    ],
+)
+def test_pydantics_types_give_what_pydantic_reads(constraint_of, annotation, good, bad):
+    model = pydantic.create_model("Answer", value=(annotation, ...))
+    constraint = constraint_of(model.model_json_schema())
+    text = compact({"value": good})
+    assert constraint.matches(text) and answer_to(constraint, text) == text
+    model.model_validate_json(text)
+
+    text = compact({"value": bad})
+    assert not constraint.matches(text) or isinstance(answer_to(constraint, text), RowError)
+
+
+def test_a_set_holds_each_item_once(constraint_of):
+    unique = {"type": "array", "uniqueItems": True, "minItems": 2}
+    constraint = constraint_of({"properties": {"tags": {"anyOf": [unique, {"type": "null"}]}}})
+    assert answer_to(constraint, '{"tags":["é",1.50,"é",true,1]}') == '{"tags":["é",1.50,true,1]}'
+    assert "breaks it" in answer_to(constraint, '{"tags":[1,1]}').problem
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (json.loads((CASES / "decimal-schema.jsonl").read_text())["json_schema"], {"total": "41.90"}, {"total": "-."}),
+        ({"type": "string", "pattern": r"^(?=.*[0-9])(?!(a|b)\))\w{2}\b$"}, "a1", "ab"),
+        ({"type": "string", "pattern": r"^(\w)-\1$"}, "a-a", "a-b"),
+        ({"type": "string", "not": {"pattern": "^a"}}, "ba", "ab"),
+        ({"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
+        ({"oneOf": [{"type": "integer", "minimum": 1}, {"type": "integer", "maximum": 5}]}, 7, 3),
+    ],
+)
+def test_what_the_grammar_cannot_enforce_is_checked_afterwards(constraint_of, schema, good, bad):
+    constraint = constraint_of(schema)
+    assert constraint.matches(compact(good)) and answer_to(constraint, compact(good)) == compact(good)
+    assert constraint.matches(compact(bad)) and "breaks it" in answer_to(constraint, compact(bad)).problem
+
+
+@pytest.mark.slow
+def test_a_small_model_fills_every_row_of_pydantics_default_schema(smol, tmp_path):
+    table, output = tmp_path / "wide.csv", tmp_path / "output"
+    inputs = "--manifest", CASES / "open-schema.csv", "--task", CASES / "open-schema.yaml"
+    run_command(*inputs, "--model", smol, "--output", output)
+    run_command("export", "--output", output, "--wide", "--to", table)
+    with table.open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 6
+    assert all(row["q_name"] and row["q_city"] for row in rows)

@@ -1,17 +1,23 @@
 """Lists the local files and folders that a job is made from."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import Refusal
+from batchrun.errors import Refusal, RowError
 from batchrun.io.folder import OutputFolder
 from batchrun.io.permissions import Readers
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import matching_files
+from batchrun.manifests.record import Fields, folded
 from batchrun.remote import is_remote
+
+_RECORDS_TRIED = 1000
 
 
 def is_first_pass(manifest: Path) -> bool:
@@ -69,6 +75,46 @@ def attached_files(job: Job) -> Iterator[tuple[str, Path]]:
         yield from _paths_among({name: question.get(name) for name in ("json_schema", "head")})
         if isinstance(question.get("examples"), dict):
             yield "examples", Path(question["examples"]["from"])
+
+
+def document_files(job: Job) -> Iterator[Path]:
+    """Yield the files that the rows of a local manifest name as their documents.
+
+    To spare an ordinary job a pass over its manifest, it stops if none of the first records names a file.
+    """
+    if any(is_remote(manifest) or is_first_pass(manifest) for manifest in job.manifest):
+        return
+    with contextlib.suppress(Refusal):  # A manifest that cannot be read names nothing.
+        task = job.task_content or {}
+        if task and "document_path" not in task:
+            return
+        document_of = _document_path_reader(task)
+        reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
+        names_files = bool(task)
+        for source, _, position, record in Manifest(job.manifest, reading, lambda warning: None).records():
+            name = None if isinstance(record, RowError) else document_of(record)
+            if isinstance(name, str):
+                names_files = True
+                is_beside_task = task and not os.path.exists(source.folder / name)
+                yield Path(task["folder"], name) if is_beside_task else source.folder / name
+            elif position >= _RECORDS_TRIED and not names_files:
+                return
+
+
+def _document_path_reader(task: Fields) -> Callable[[Fields], Any]:
+    if not task:
+        return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
+    from batchrun.manifests.tasks.templates import Expression  # Imports jinja2.
+
+    expression = Expression("document_path", task["document_path"], "the task")
+
+    def evaluate(record: Fields) -> Any:
+        try:
+            return expression(record)
+        except RowError:
+            return None
+
+    return evaluate
 
 
 def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:

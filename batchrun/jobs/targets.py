@@ -15,7 +15,7 @@ from batchrun.errors import JobError, Refusal
 from batchrun.io.files import atomic_file, temporary_beside
 from batchrun.io.permissions import PUBLIC, Readers, create_like
 from batchrun.jobs.job import Job
-from batchrun.jobs.sources import attached_files, is_first_pass, manifest_files, with_earlier_passes
+from batchrun.jobs.sources import attached_files, document_files, is_first_pass, manifest_files, with_earlier_passes
 from batchrun.manifests.patterns import is_pattern, matching_files
 from batchrun.remote import file_system, is_remote, url_of
 
@@ -42,6 +42,8 @@ def check_target(target: Path, jobs: list[Job]) -> None:
                     f"{url_of(target)} would be read as a part of the manifest {url_of(manifest)}; "
                     "name a file that it does not include"
                 )
+        if os.path.exists(target) and any(_is_same_file(target, file) for file in document_files(job)):
+            raise Refusal(f"{target} is a document that a row of the manifest names; name another file")
 
 
 def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:

@@ -52,11 +52,10 @@ def sign_of_editing(old: Path, new: Path, is_up_to_date: bool) -> str | None:
         if old_row is None:
             return _NOT_OURS
         new_row = next(_readable_rows_of(new), {})
-        return (
-            _sign_in_columns(list(old_row), list(new_row))
-            or _sign_in_review(_rows_of(old))
-            or _sign_in_cells(_rows_of(old), _readable_rows_of(new), is_up_to_date)
-        )
+        sign = _sign_in_columns(list(old_row), list(new_row)) or _sign_in_review(_rows_of(old))
+        if sign is None and _shape_of(old_row) == _shape_of(new_row):
+            return _sign_in_cells(_rows_of(old), _readable_rows_of(new), is_up_to_date)
+        return sign
     except _READ_ERRORS:
         return _NOT_OURS
 
@@ -67,6 +66,14 @@ def _is_report(path: Path) -> bool:
         file.seek(max(path.stat().st_size - 16, 0))
         end = file.read().rstrip()
     return start.startswith(b"<!doctype html>") and b"batchrun report</title>" in start and end.endswith(b"</html>")
+
+
+def _shape_of(row: Row) -> str:
+    if list(row) == _OPENAI_COLUMNS:
+        return "openai"
+    if _are_result_columns(list(row)):
+        return "results"
+    return "review" if REVIEW_ID in row else "wide"
 
 
 def _sign_in_columns(old_columns: list[str], new_columns: list[str]) -> str | None:

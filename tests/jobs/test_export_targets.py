@@ -110,7 +110,8 @@ def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
 def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, suffix, is_known):
     target = tmp_path / f"out.{suffix}"
     target.touch()
-    for shape in ({"wide": True}, {"wide": True, "review": 2}, {"wide": True}, {}, {"file_format": "openai"}, {}):
+    wide = {"wide": True}
+    for shape in (wide, wide | {"review": 2}, wide, {}, wide, {"file_format": "openai"}, {}):
         before = target.read_bytes()
         export(finished, target, **shape)
         assert target.read_bytes() != before
@@ -218,6 +219,18 @@ def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp
         with pytest.raises(Refusal, match="name another"):
             check_target(target, [job])
     check_target(finished / "new.csv", [job])
+
+
+def test_a_target_must_not_be_a_document_that_a_row_names(tmp_path):
+    (tmp_path / "rows.csv").write_text("name,document_path,question\na,b.csv,Q\n")
+    (tmp_path / "task.yaml").write_text("document_path: name ~ '.csv'\nquestion: Q\n")
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text("text")
+    for task, named, other in [(tmp_path / "task.yaml", "a.csv", "b.csv"), (None, "b.csv", "a.csv")]:
+        job = job_from({"manifest": tmp_path / "rows.csv", "task": task})
+        with pytest.raises(Refusal, match="a document that a row"):
+            check_target(tmp_path / named, [job])
+        check_target(tmp_path / other, [job])
 
 
 def test_a_new_target_is_as_private_as_its_sources(finished, tmp_path):

@@ -13,10 +13,13 @@ DEPTH_FILE = "depth_config.json"
 IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
 _CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "JevForDecision")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+SPARE_VOCABULARY_FILES = VOCABULARY_FILES[1:]  # They are not read where there is a tokenizer.json.
+TEKKEN_FILE = "tekken.json"
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
 _PROCESSOR_TEMPLATE = "chat_template.json"
+_MODELOPT_FILE = "hf_quant_config.json"  # Only vLLM reads it.
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS = "model.safetensors"
 _SMALL_FILES = (
@@ -35,6 +38,7 @@ class Checkpoint:
     commit: str | None = None  # Only for a model from the hub.
     template_file: Path | None = None  # It takes the place of the model's own chat template.
     adapter_folder: "Checkpoint | None" = None  # A PEFT folder. Its tokenizer and its template replace the model's.
+    unhashed_files: tuple[str, ...] = ()  # Spare vocabulary files that were not there when the output was begun.
 
     def refusal(self, problem: str) -> Refusal:
         return Refusal(f"model {self.name}: {problem}")
@@ -57,6 +61,11 @@ class Checkpoint:
     def has_vocabulary(self) -> bool:
         return any(map(self.path_of, VOCABULARY_FILES))
 
+    @property
+    def has_only_tekken(self) -> bool:
+        """Whether its one vocabulary is in Mistral's own format."""
+        return not self.has_vocabulary and self.path_of(TEKKEN_FILE) is not None
+
     def weight_names(self) -> list[str]:
         if (self.folder / _SINGLE_WEIGHTS).exists():
             return [_SINGLE_WEIGHTS]
@@ -78,7 +87,7 @@ class Checkpoint:
         return stamps
 
     def own_stamps(self) -> list[Stamp | None]:
-        return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, *self.weight_names())]
+        return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, TEKKEN_FILE, *self.weight_names())]
 
     def chat_template(self) -> Any:
         """As it is stored: a string, a list of named templates, or None."""
@@ -123,12 +132,26 @@ def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) 
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".pt", ".pth")):
         raise Refusal(f"the model {name} does not exist")
     else:
-        checkpoint = download(name, revision, list(_SMALL_FILES))
+        checkpoint = _download_small_files(name, revision)
     _check_supported(checkpoint)  # Before gigabytes are fetched or hashed.
     if with_weights and checkpoint.commit is not None:
         names = checkpoint.weight_names()
         if not all((checkpoint.folder / file_name).exists() for file_name in names):
             download(name, checkpoint.commit, names)
+    return checkpoint
+
+
+def _download_small_files(name: str, revision: str | None) -> Checkpoint:
+    try:
+        checkpoint = download(name, revision, [*_SMALL_FILES, _MODELOPT_FILE])
+    except Refusal:
+        # A cache that another program filled may lack the spare files, and a node with no network cannot fetch them.
+        needed = [file_name for file_name in _SMALL_FILES if file_name not in SPARE_VOCABULARY_FILES]
+        checkpoint = download(name, revision, needed)
+        if not checkpoint.path_of("tokenizer.json"):
+            raise
+    if not checkpoint.has_vocabulary:
+        download(name, checkpoint.commit, ["config.json", TEKKEN_FILE])
     return checkpoint
 
 
@@ -162,5 +185,5 @@ def _check_supported(checkpoint: Checkpoint) -> None:
     architectures = config.get("architectures") or []
     if config.get("is_encoder_decoder") or not all(str(name).endswith(_CAUSAL_ARCHITECTURES) for name in architectures):
         raise checkpoint.refusal(f"config.json sets architectures to {architectures}: not a causal language model")
-    if not checkpoint.has_vocabulary:
+    if not (checkpoint.has_vocabulary or checkpoint.has_only_tekken):
         raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

@@ -7,11 +7,15 @@ import contextlib
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 from batchrun.checkpoints.checkpoint import (
     DEPTH_FILE,
     IMAGE_FILES,
+    SPARE_VOCABULARY_FILES,
+    TEKKEN_FILE,
     TOKENIZER_SETTINGS_FILES,
     VOCABULARY_FILES,
     Checkpoint,
@@ -54,8 +58,26 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
     return content_hash([_vocabulary_digests(checkpoint), _tokenizer_settings(checkpoint)])
 
 
+def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | None) -> Checkpoint:
+    """Leave out of the hash those files that nothing reads, if they alone have arrived since the recorded digest.
+
+    That happens when a job is begun on an offline cache, and goes on where the hub can be reached.
+    """
+    if not (checkpoint.commit and checkpoint.path_of("tokenizer.json")):
+        return checkpoint
+    spare = [name for name in SPARE_VOCABULARY_FILES if checkpoint.path_of(name)]
+    for count in range(len(spare) + 1):
+        for names in combinations(spare, count):
+            candidate = replace(checkpoint, unhashed_files=names)
+            if tokenizer_digest(candidate) == recorded_digest:
+                return candidate
+    return checkpoint
+
+
 def _vocabulary_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    return {name: file_digest(path) for name in VOCABULARY_FILES if (path := checkpoint.path_of(name))}
+    names = [TEKKEN_FILE] if checkpoint.has_only_tekken else list(VOCABULARY_FILES)
+    names = [name for name in names if name not in checkpoint.unhashed_files]
+    return {name: file_digest(path) for name in names if (path := checkpoint.path_of(name))}
 
 
 def _tokenizer_settings(checkpoint: Checkpoint) -> dict[str, dict[str, object]]:

@@ -10,7 +10,6 @@ from batchrun.stamps import Stamp, stamp_of
 
 SUFFIX = ".gguf"
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
-_LONG_LISTS = ("tokens", "merges", "scores", "token_type")
 
 
 class Entry(NamedTuple):
@@ -83,7 +82,7 @@ def _with_header(found: GgufCheckpoint) -> GgufCheckpoint:
         reader = GGUFReader(found.file)
         if reader.byte_order != "I":
             raise ValueError("its byte order is not this machine's")
-        metadata = {name: x.contents() for name, x in reader.fields.items() if not name.endswith(_LONG_LISTS)}
+        metadata = {name: stored.contents() for name, stored in reader.fields.items()}
         entries = {
             x.name: Entry(x.tensor_type.name, tuple(x.shape[::-1].tolist()), int(x.data_offset), int(x.n_bytes))
             for x in reader.tensors

@@ -10,7 +10,7 @@ import numpy as np
 from batchrun.checkpoints import gguf_file
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
-from batchrun.checkpoints.digests import checkpoint_digests, file_digest
+from batchrun.checkpoints.digests import checkpoint_digests, file_digest, without_later_spare_files
 from batchrun.checkpoints.single_file import find_file
 from batchrun.errors import JobError, Refusal
 from batchrun.io.folder import OutputFolder
@@ -35,6 +35,8 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
     pinned = folder.pinned_commit(job.hub_name, job.revision) if folder else None
     checkpoint = _find_model(job.model, pinned or job.revision, job.file_options, with_weights)
     checkpoint = replace(checkpoint, template_file=job.chat_template and job.chat_template.absolute())
+    if folder and (pinned_meaning := folder.pinned(PIN)):
+        checkpoint = without_later_spare_files(checkpoint, pinned_meaning.get("tokenizer"))
     if job.defaults.get("effort", "high") != "high" and not checkpoint.path_of(DEPTH_FILE):
         raise checkpoint.refusal(
             f"--effort {job.defaults['effort']} needs a trained early exit, and it has no {DEPTH_FILE}"

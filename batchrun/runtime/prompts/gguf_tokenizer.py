@@ -1,40 +1,207 @@
-"""The tokenizer inside a GGUF file. The file only names how text is split before merging, so that is set here."""
+"""Builds the tokenizer inside a GGUF file, so that it gives the ids that llama.cpp gives."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from batchrun.checkpoints.gguf_file import GgufCheckpoint
+from batchrun.runtime.prompts.tekken import TEKKEN_PATTERN
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# The values of tokenizer.ggml.token_type that matter here.
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+
+_SPACE = "▁"  # How SentencePiece writes a space.
+_SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+
+# A file states only one EOS, and not always the end of a turn. llama.cpp knows these by their text.
+_ENDS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
-_LLAMA3, _QWEN2 = (_WORDS.replace("DIGITS", digits) for digits in (r"\p{N}{1,3}", r"\p{N}"))
-# A first split, and whether GPT-2's follows it.
-_SPLITS = {"gpt-2": (None, True), "smollm": (r"\p{N}", True)}
-_SPLITS |= dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), (_LLAMA3, False))
-_SPLITS |= dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2, False))
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")  # As in llama.cpp.
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WHITE_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORD = r"[^\r\n\p{L}\p{N}]?\p{L}+"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_LLAMA3_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}{1,3}", _SYMBOLS, _WHITE_SPACE])
+_QWEN2_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}", _SYMBOLS, _WHITE_SPACE])
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How a byte-level tokenizer splits text before it merges. The file holds only a name for this."""
+
+    pattern: str | None = None
+    then_like_gpt2: bool = False
+    takes_whole_words: bool = False  # A word of the vocabulary is one token, whatever the merges say.
+    adds_bos: bool = False  # Unless the file says otherwise.
+
+
+_GPT2 = _Splitting(then_like_gpt2=True)
+_SINGLE_DIGITS = _Splitting(r"\p{N}", then_like_gpt2=True)
+_LLAMA3 = _Splitting(_LLAMA3_PATTERN, takes_whole_words=True, adds_bos=True)
+_QWEN2 = _Splitting(_QWEN2_PATTERN)
+_TEKKEN = _Splitting(TEKKEN_PATTERN, takes_whole_words=True, adds_bos=True)
+_SPLITTINGS = {
+    "gpt-2": _GPT2,
+    "smollm": _SINGLE_DIGITS,
+    "starcoder": _SINGLE_DIGITS,
+    "refact": _SINGLE_DIGITS,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "llama-bpe": _LLAMA3,
+    "smaug-bpe": _Splitting(_LLAMA3_PATTERN),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
+}
+
+
+class _Vocabulary:
+    """The tokenizer's part of the file's metadata."""
+
+    def __init__(self, checkpoint: GgufCheckpoint) -> None:
+        self._metadata = checkpoint.metadata
+        self.kind = self.get("model")
+        self.tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self.get("tokens", []))]
+        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        self.types = self.get("token_type") or [_NORMAL] * len(self.tokens)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def named_token(self, name: str) -> str | None:
+        """Return the text of the token that the file names, such as `bos`. An id past the vocabulary is ignored."""
+        default = _SENTENCEPIECE_DEFAULT_IDS.get(name) if self.kind == "llama" else None
+        for index in (self.get(f"{name}_token_id"), default):
+            if index is not None and 0 <= index < len(self.tokens):
+                return self.tokens[index]
+        return None
 
 
 def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    """Return a tokenizer of transformers. Raises ValueError for a kind that we lack."""
+    from transformers import PreTrainedTokenizerFast
 
-    if checkpoint.has_other_tokenizer:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    kind, name = (checkpoint.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-    if kind != "llama" and (kind != "gpt2" or name not in _SPLITS):
-        raise ValueError(f"GGUF's {kind} tokenizer {name} is not supported; give the original model as --tokenizer")
-    stock = PreTrainedTokenizerFast.from_pretrained(checkpoint.file.parent, gguf_file=checkpoint.file.name)
-    if kind == "gpt2":
-        pattern, then_gpt2 = _SPLITS[str(name)]
-        first = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-        bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=then_gpt2)
-        stock.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*first, bytewise])
-        stock.backend_tokenizer.model.ignore_merges = pattern == _LLAMA3
+    vocabulary = _Vocabulary(checkpoint)
+    splitting = _SPLITTINGS.get(vocabulary.get("pre"))
+    if vocabulary.kind == "llama":
+        backend = _sentencepiece(vocabulary)
+        adds_bos = True
+    elif vocabulary.kind == "gpt2" and splitting:
+        backend = _byte_level(vocabulary, splitting)
+        adds_bos = splitting.adds_bos
+    else:
+        problem = f"GGUF's {vocabulary.kind} tokenizer {vocabulary.get('pre')} is not supported"
+        raise ValueError(f"{problem}; give the original model as --tokenizer")
+    backend.add_tokens(_added_tokens(vocabulary, str(checkpoint.metadata.get("general.name", ""))))
+
+    stock = PreTrainedTokenizerFast(tokenizer_object=backend)
+    # These are only for the chat template. Given to the constructor, they would change how text is split.
+    stock.bos_token = vocabulary.named_token("bos")
+    stock.eos_token = vocabulary.named_token("eos")
+    stock.unk_token = vocabulary.named_token("unknown")
+    stock.pad_token = vocabulary.named_token("padding")
+    stock.backend_tokenizer.post_processor = _bos_and_eos(vocabulary, adds_bos)
     return stock
 
 
-def usual_ends(stock: Any) -> set[int]:
-    """A file states only one EOS, and not always the end of a turn."""
-    return set(map(stock.backend_tokenizer.token_to_id, _ENDS)) - {None}
+def usual_ends(tokenizer: Tokenizer) -> set[int]:
+    """Return the ids of the tokens that end a text in llama.cpp, whether or not the file names them."""
+    added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    return {added[text] for text in (*_ENDS, "</s>") if text in added}
+
+
+def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
+    unknown = vocabulary.named_token("unknown")
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
+    )
+    normalising: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if vocabulary.get("add_space_prefix", True):
+        # Every stretch of text between control tokens gets a space, even one that already starts with a space.
+        normalising.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(normalising)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """Return every pair of pieces that makes another piece, with the best score first.
+
+    Among equal scores llama.cpp merges the leftmost pair, which lets one piece grow before the next begins. Putting
+    the longer left piece first does the same. It matters for runs of spaces, whose pieces all have one score.
+    """
+    scores = vocabulary.get("scores") or [0.0] * len(vocabulary.tokens)
+    pieces = {
+        token: score
+        for token, score, token_type in zip(vocabulary.tokens, scores, vocabulary.types, strict=False)
+        if token_type in (_NORMAL, _USER_DEFINED)
+    }
+    merges = []
+    for piece in pieces:
+        for cut in range(1, len(piece)):
+            if piece[:cut] in pieces and piece[cut:] in pieces:
+                merges.append((piece[:cut], piece[cut:]))
+    return sorted(merges, key=lambda pair: (-pieces[pair[0] + pair[1]], -len(pair[0])))
+
+
+def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
+    merges = []
+    for merge in vocabulary.get("merges", []):
+        left, _, right = merge.partition(" ")
+        if left in vocabulary.ids and right in vocabulary.ids and left + right in vocabulary.ids:
+            merges.append((left, right))
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=splitting.takes_whole_words))
+
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.then_like_gpt2)]
+    if splitting.pattern:
+        steps.insert(0, pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    if vocabulary.get("normalizer.nfc"):
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def _added_tokens(vocabulary: _Vocabulary, model_name: str) -> list[AddedToken]:
+    """Return the tokens that are found in a text before the rest of it is split."""
+    is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    added = []
+    for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=False):
+        is_control = token_type in (_CONTROL, _UNKNOWN) or token in _ENDS
+        if is_control or token_type == _USER_DEFINED:
+            # The format has no field for this, so llama.cpp too goes by the model's name.
+            eats_space = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+            added.append(AddedToken(token, special=is_control, normalized=False, rstrip=eats_space))
+    return added
+
+
+def _bos_and_eos(vocabulary: _Vocabulary, adds_bos_by_default: bool) -> Any:
+    """Return the step that puts BOS before a raw prompt, and EOS after it, where the file asks for them."""
+    template = ["$A"]
+    special_tokens = []
+    bos = vocabulary.named_token("bos")
+    if bos and vocabulary.get("add_bos_token", adds_bos_by_default):
+        template.insert(0, "BOS")
+        special_tokens.append({"id": "BOS", "ids": [vocabulary.ids[bos]], "tokens": [bos]})
+    eos = vocabulary.named_token("eos")
+    if eos and vocabulary.get("add_eos_token", False):
+        template.append("EOS")
+        special_tokens.append({"id": "EOS", "ids": [vocabulary.ids[eos]], "tokens": [eos]})
+    return processors.TemplateProcessing(single=template, special_tokens=special_tokens)

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -14,8 +16,10 @@ from batchrun.errors import one_line
 from batchrun.runtime.prompts.chat import ChatTemplate
 from batchrun.runtime.prompts.gguf_tokenizer import gguf_tokenizer, usual_ends
 from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
+from batchrun.runtime.prompts.tekken import fix_tekken_splitting, tekken_tokenizer
 
 _PROBE = "the rent of the month"
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
 _LULU_SYSTEM = "You are a helpful assistant. Answer directly and naturally."
 _LULU_ENDS = ("<|im_end|>", "<|endoftext|>", "</s>")
 _TURNS = (
@@ -56,12 +60,18 @@ def _of_stock(checkpoint: Checkpoint, day: str | None, picture: str | None) -> L
     if checkpoint.template_file or checkpoint.adapter_folder or not stock.chat_template:
         stock.chat_template = _by_name(checkpoint.chat_template()) or stock.chat_template
     chat = ChatTemplate(stock, day, picture) if stock.chat_template else None
-    return LoadedTokenizer(stock.backend_tokenizer, chat, _end_ids(checkpoint, stock))
+    chat_ends = _turn_ends(chat, stock.backend_tokenizer) if chat else frozenset()
+    ends = {*checkpoint.eos_token_ids(), stock.eos_token_id}
+    if checkpoint.adapter_folder:
+        ends.update(checkpoint.adapter_folder.eos_token_ids())
+    if isinstance(checkpoint, GgufCheckpoint):
+        ends.update(usual_ends(stock.backend_tokenizer))
+    return LoadedTokenizer(stock.backend_tokenizer, chat, _writable(ends, checkpoint), _writable(chat_ends, checkpoint))
 
 
 def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
     """Return the tokenizer of transformers. An adapter was trained with the one in its own folder, if it has one."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
     adapter_folder = checkpoint.adapter_folder
     is_gguf = isinstance(checkpoint, GgufCheckpoint)
@@ -69,12 +79,14 @@ def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
     if adapter_folder and adapter_folder.path_of("tokenizer.json") and not is_chosen:
         # transformers chooses the tokenizer's class by the model's config, which a PEFT folder lacks.
         config = None if is_gguf else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        return AutoTokenizer.from_pretrained(adapter_folder.folder, config=config, trust_remote_code=False)
+        return _from_folder(adapter_folder.folder, config)
 
-    if isinstance(checkpoint, GgufCheckpoint):
+    if isinstance(checkpoint, GgufCheckpoint) and not is_chosen:
         stock = gguf_tokenizer(checkpoint)
+    elif checkpoint.has_only_tekken:
+        stock = tekken_tokenizer(checkpoint)
     else:
-        stock = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        stock = _from_folder(checkpoint.folder)
     if adapter_folder:
         for name, token in _named_tokens(adapter_folder).items():
             if stock.backend_tokenizer.token_to_id(token) is not None:
@@ -82,15 +94,26 @@ def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
     return stock
 
 
-def _end_ids(checkpoint: Checkpoint, stock: Any) -> frozenset[int]:
-    """Return the tokens that end a text. One that the model has no logit for is left out."""
-    ends = {*checkpoint.eos_token_ids(), stock.eos_token_id}
-    if checkpoint.adapter_folder:
-        ends.update(checkpoint.adapter_folder.eos_token_ids())
-    if isinstance(checkpoint, GgufCheckpoint):
-        ends.update(usual_ends(stock))
+def _from_folder(folder: Path, config: Any = None) -> Any:
+    from transformers import AutoTokenizer
+
+    # Once mistral-common is installed, transformers prefers it for a folder with tekken.json, and it gives no offsets.
+    # Naming fix_mistral_regex turns that off, and also a warning about the fault that the next line fixes.
+    stock = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, fix_mistral_regex=False)
+    fix_tekken_splitting(stock.backend_tokenizer)
+    return stock
+
+
+def _turn_ends(chat: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
+    """Return the tokens with which the template ends a turn. Many fine-tuned models do not list theirs as EOS."""
+    added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    return frozenset(added[text] for text in _TURN_ENDS if text in added and text in chat.source)
+
+
+def _writable(tokens: Iterable[int | None], checkpoint: Checkpoint) -> frozenset[int]:
+    """Return those of the tokens that the model has a logit for."""
     vocab_size = checkpoint.vocab_size() or math.inf
-    return frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
+    return frozenset(token for token in tokens if token is not None and 0 <= token < vocab_size)
 
 
 def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:

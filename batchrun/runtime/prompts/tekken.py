@@ -1,0 +1,41 @@
+"""Mistral's Tekken tokenizer."""
+
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
+
+from batchrun.checkpoints.checkpoint import TEKKEN_FILE, Checkpoint
+
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_VOCABULARY_SIZE = 131_072
+_LAST_SPECIAL_TOKEN = "<SPECIAL_999>"
+
+
+def tekken_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Return a tokenizer of transformers for a folder whose only vocabulary is tekken.json."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    # Without a stored template, transformers has mistral-common write one.
+    stock = convert_tekken_tokenizer(str(checkpoint.folder / TEKKEN_FILE), checkpoint.chat_template())
+    if not stock.chat_template:
+        raise ValueError(f"the chat format of {TEKKEN_FILE} needs `pip install mistral-common`, or --chat-template")
+    # mistral-common starts every text with BOS, and the conversion loses that.
+    bos = (stock.bos_token, stock.bos_token_id)
+    stock.backend_tokenizer.post_processor = processors.TemplateProcessing(single=[bos[0], "$A"], special_tokens=[bos])
+    return stock
+
+
+def fix_tekken_splitting(tokenizer: Tokenizer) -> None:
+    """Have Tekken's vocabulary split text as it was trained to. Other vocabularies are left alone.
+
+    The tokenizer.json of Mistral Small 3 and of its descendants was published with another model's pattern.
+    """
+    is_tekken = tokenizer.token_to_id(_LAST_SPECIAL_TOKEN) == 999
+    if is_tekken and tokenizer.get_vocab_size(with_added_tokens=False) == _VOCABULARY_SIZE:
+        words = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
+        bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bytewise])

@@ -1,0 +1,95 @@
+"""A GGUF file's tokenizer gives the ids of llama.cpp, whose own output for these vocabularies is written out here."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from batchrun.checkpoints.gguf_file import find_gguf
+from batchrun.requests import Query
+from batchrun.runtime.kinds import render
+from batchrun.runtime.loading import load_engine
+from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from batchrun.settings.table import Settings
+from benchmarks.quantise import to_gguf
+from tests.support.engines import answer_all, ask, load_config_of
+from tests.support.models import INSTRUCT, VOCABULARY, prose
+
+# In the order of their scores. Runs of spaces share the lowest, as they do in Llama 2.
+MERGED = ["▁t", "he", "▁the", "▁[", "IN", "ST", "INST", "▁A", "▁B"]
+SPACES = ["▁▁", "▁▁▁", "▁▁▁▁"]
+LETTERS = list("▁theINST[]/AB")
+SENTENCEPIECE = {
+    "model": "llama",
+    "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *MERGED, *LETTERS, *SPACES],
+    "token_type": [2, 3, 3] + [6] * 256 + [1] * len(MERGED + LETTERS + SPACES),
+    "scores": [0.0] * 259 + [-float(rank) for rank in range(len(MERGED + LETTERS))] + [-1e9] * len(SPACES),
+}
+PIECES = [
+    ("the", {}, "<s> ▁the"),
+    (" the", {}, "<s> ▁ ▁the"),
+    ("      the", {}, "<s> ▁▁▁▁ ▁▁ ▁the"),
+    ("<s>[INST] the</s>the", {}, "<s> <s> ▁[ INST ] ▁the </s> ▁the"),
+    ("é\n", {}, "<s> ▁ <0xC3> <0xA9> <0x0A>"),
+    ("the the", {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}, "t he ▁the </s>"),
+]
+
+
+@pytest.fixture(scope="module")
+def model_file(tiny_model, tmp_path_factory):
+    return to_gguf(tiny_model, tmp_path_factory.mktemp("gguf") / "model.gguf", split="llama-bpe")
+
+
+def with_tokenizer(model_file, keys, without=()):
+    checkpoint = find_gguf(str(model_file), None, None)
+    metadata = {key: value for key, value in checkpoint.metadata.items() if not key.endswith(without)}
+    return replace(checkpoint, metadata=metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+
+
+def sentencepiece(model_file, **keys):
+    checkpoint = with_tokenizer(model_file, SENTENCEPIECE | keys, without=("merges", "pre", "_token", "_token_id"))
+    return replace(checkpoint, metadata=checkpoint.metadata | {"tokenizer.chat_template": INSTRUCT})
+
+
+def engine_for(checkpoint):
+    load_config = replace(load_config_of(checkpoint.file, cache_bytes=10_000_000), checkpoint=checkpoint)
+    return load_engine(load_config, [torch.device("cpu")], print)
+
+
+@pytest.mark.parametrize(("text", "keys", "pieces"), PIECES)
+def test_sentencepiece_gives_the_pieces_of_llama_cpp(model_file, text, keys, pieces):
+    tokenizer = load_tokenizer(sentencepiece(model_file, **keys), None).backend
+    assert [tokenizer.id_to_token(token) for token in tokenizer.encode(text).ids] == pieces.split()
+
+
+def test_a_sentencepiece_model_decides_and_follows_a_pattern(model_file):
+    engine = engine_for(sentencepiece(model_file))
+    tokenizer = engine.renderer.tokenizer
+    decisions = [
+        Query(Settings(), document=prose(0, 40), question=question, choices=["yes", "no"]) for question in ("the", "a")
+    ]
+    for query in decisions:
+        (prompt,) = render(engine.renderer, query)
+        assert prompt.token_ids == tokenizer.encode(prompt.text, add_special_tokens=False).ids
+        assert list(map(tokenizer.id_to_token, prompt.choice_token_ids)) == ["▁A", "▁B"]
+
+    (prompt,) = render(engine.renderer, Query(Settings(), document="the </s>", question="the"))
+    assert tokenizer.token_to_id("</s>") not in prompt.token_ids
+    (answer,) = answer_all(engine, [ask("the", regex="he the", max_tokens=12)])
+    assert answer.text == "he the"
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_bos"), [({}, True), ({"add_bos_token": False}, False), ({"pre": "qwen2"}, False)]
+)
+def test_llama_3_starts_with_bos_unless_the_file_says_otherwise(model_file, keys, has_bos):
+    checkpoint = with_tokenizer(model_file, {"bos_token_id": 1} | keys, without=("add_bos_token",))
+    assert (load_tokenizer(checkpoint, None).backend.encode("the").ids[0] == 1) == has_bos
+
+
+def test_no_end_token_is_past_the_vocabulary_so_names_can_be_scored(model_file):
+    engine = engine_for(with_tokenizer(model_file, {"bos_token_id": 1, "eot_token_id": VOCABULARY + 1}))
+    assert engine.renderer.eos_token_ids == {0, 2}
+    assert engine.renderer.tokenizer.get_vocab_size() == VOCABULARY
+    (answer,) = answer_all(engine, [Query(Settings(scoring="name"), question="the", choices=["rent", "rent lease"])])
+    assert sum(answer.probabilities) == pytest.approx(1)

@@ -1,0 +1,111 @@
+"""Tokenizers in the forms that folders and the hub's cache hold them."""
+
+import base64
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.checkpoints.digests import tokenizer_digest
+from batchrun.errors import Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.plan import PIN
+from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.runtime.kinds import render
+from batchrun.runtime.prompts.tekken import TEKKEN_PATTERN
+from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from tests.support.engines import ask, renderer_of
+from tests.support.models import INSTRUCT, edit_json
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def write_tekken(folder, words):
+    pieces = [bytes([byte]) for byte in range(256)] + words
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    content = {
+        "config": {"pattern": TEKKEN_PATTERN, "default_num_special_tokens": len(special), "version": "v3"},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(piece).decode()} for rank, piece in enumerate(pieces)],
+        "special_tokens": [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(special)],
+    }
+    (folder / "tekken.json").write_text(json.dumps(content))
+
+
+def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkeypatch):
+    edit_json(model / "config.json", model_type="mistral")
+    before = tokenizer_digest(find_checkpoint(str(model), None))
+    expected = load_tokenizer(find_checkpoint(str(model), None), None).backend.encode("the rent").ids
+
+    # This is what transformers does on finding that mistral-common is installed.
+    automatic = "transformers.models.auto.tokenization_auto"
+    monkeypatch.setattr(f"{automatic}.TOKENIZER_MAPPING_NAMES", {"mistral": "MistralCommonBackend"})
+    monkeypatch.setattr(f"{automatic}._use_mistral_format", lambda *arguments, **options: True)
+    write_tekken(model, [])
+    checkpoint = find_checkpoint(str(model), None)
+    assert load_tokenizer(checkpoint, None).backend.encode("the rent").ids == expected
+    assert tokenizer_digest(checkpoint) == before
+
+
+def test_tekken_alone_is_the_tokenizer(model):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (model / name).unlink()
+    (model / "chat_template.jinja").write_text(INSTRUCT)
+    write_tekken(model, [b"he"])
+    checkpoint = find_checkpoint(str(model), None)
+    assert load_tokenizer(checkpoint, None).backend.encode("[INST]the").ids == [1, 3, 6 + ord("t"), 6 + 256]
+
+    before = tokenizer_digest(checkpoint)
+    write_tekken(model, [b"th"])
+    assert tokenizer_digest(checkpoint) != before
+
+
+def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
+    for name in ("config.json", "generation_config.json"):
+        edit_json(model / name, eos_token_id=[0, 9999])
+    edit_json(model / "tokenizer_config.json", eos_token="<|endoftext|>")
+    renderer = renderer_of(model)
+    assert renderer.eos_token_ids == {0}
+    assert render(renderer, ask("the"))[0].more_ends == {renderer.tokenizer.token_to_id("<|im_end|>")}
+    assert not render(renderer, ask("the", raw=True))[0].more_ends
+
+
+@pytest.fixture
+def snapshot(tiny_model, tmp_path, monkeypatch):
+    """A model in an offline cache, whose listing of the repository also has merges.txt."""
+    repository = tmp_path / "cache" / "models--owner--tiny"
+    folder = shutil.copytree(tiny_model, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    tree_cache = pytest.importorskip("huggingface_hub._tree_cache")
+    names = ["merges.txt", *(path.name for path in folder.iterdir())]
+    listing = {name: tree_cache.TreeCacheEntry(size=1, blob_id="b" * 40) for name in names}
+    tree_cache.write_tree_cache(str(repository), COMMIT, listing)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return folder
+
+
+def test_an_offline_cache_may_lack_only_files_that_are_not_read(snapshot):
+    assert find_checkpoint("owner/tiny", None).folder == snapshot
+    (snapshot / "chat_template.jinja").unlink()
+    with pytest.raises(Refusal, match="could not be fetched"):
+        find_checkpoint("owner/tiny", None)
+
+
+def test_an_output_stays_valid_when_the_spare_files_arrive(snapshot, tmp_path):
+    output = OutputFolder(tmp_path / "results")
+    job = job_from({"manifest": [], "model": "owner/tiny", "output": output.path})
+    facts = output.pin(PIN, first_facts(load_config_for(job, output), "fp32"))
+
+    (snapshot / "merges.txt").write_text("t h")
+    assert first_facts(load_config_for(job, output), "fp32") == facts
+    edit_json(snapshot / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert first_facts(load_config_for(job, output), "fp32")["tokenizer"] != facts["tokenizer"]

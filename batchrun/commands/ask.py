@@ -91,7 +91,9 @@ def _answer(session: Session, record: dict[str, Any], display: Display) -> Row:
         _write("".join(f"{share:6.1%}  {choice}\n" for share, choice in ranked))
     else:
         samples = row["samples"] or [row]
-        show("\n---\n".join(with_special(x["token_ids"]) if display.special else x["text"] for x in samples) + "\n")
+        whole = "\n---\n".join(with_special(x["token_ids"]) if display.special else x["text"] for x in samples) + "\n"
+        # The stored text may differ from what was streamed, as when a set has lost its repeated items.
+        _write(whole.removeprefix(shown) if whole.startswith(shown) else f"\n{whole}")
         if row["sanitized_logits"]:
             console.say(f"{row['sanitized_logits']:,} logits were not finite, and were replaced")
         if row["finish_reason"] == "length":

@@ -22,6 +22,7 @@ from batchrun.jobs.overwrites import exporting
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.review import review_table
+from batchrun.jobs.stale import with_stale_rows_marked
 from batchrun.jobs.targets import explaining_errors, followed
 from batchrun.jobs.wide import WideTable
 from batchrun.quality.calibration import Corrections
@@ -101,7 +102,7 @@ def export_results(
             tables, schema, count = iter([table]), table.schema, len(table)
         tables = _then(tables, indexer.check_unchanged)
     else:
-        tables = _ordered(results, job, scratch)
+        tables = with_stale_rows_marked(_ordered(results, job, scratch), results)
         if applying or overlay:
             schema = _CALIBRATED.append(pa.field("answered_by", pa.string())) if overlay else _CALIBRATED
             tables = map(finished, tables)

@@ -193,12 +193,19 @@ class WideTable:
             if "samples" in kinds[name]:
                 sampled[name, _OfEachSample(path)] = pa.list_(of_path)
         columns = usual | typed | sampled  # In this order, so that none takes a name that an earlier release gave.
-        taken = set(self._own.schema.names)
+        own_names = set(self._own.schema.names)
+        taken = set(own_names)
+        renamed = []
         for question_id, kind in columns:
             name = f"{'predicted' if question_id is None else question_id}_{_ending_of(kind)}"
+            is_own_name = name in own_names
             while name in taken:
                 name = f"batchrun_{name}"
+            if is_own_name:
+                renamed.append(name)
             taken.add(self._names[question_id].setdefault(kind, name))
+        if renamed:
+            console.say(f"the table keeps its own columns, so the new answers are in {', '.join(renamed)[:400]}")
         places = {name: place for place, name in enumerate(kinds)}
         by_question = sorted(columns.items(), key=lambda item: places[item[0][0]])
         return pa.schema({self._names[name][key]: kind for (name, key), kind in by_question})

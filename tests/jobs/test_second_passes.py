@@ -127,3 +127,13 @@ def test_where_does_not_pass_over_error_rows_unasked(run):
 
     (copy,) = open_manifest(job_from({"manifest": "first.results"})).paths
     assert copy.stat().st_mode & 0o077 == 0
+
+
+def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(run):
+    manifest = write_jsonl(Path("rows.jsonl"), [{"id": number, "text": f"text {number}"} for number in range(2)])
+    run("first", manifest, {"question": "Why?"})
+    run("first", manifest, {"question": "How?"}, limit=1)
+    export_results(OutputFolder(Path("first.results")), Path("out.jsonl"), "openai", None, Shape())
+    lines = {line["custom_id"]: line for line in map(json.loads, Path("out.jsonl").read_text().splitlines())}
+    assert lines["0"]["error"] is None
+    assert lines["1"]["error"]["code"] == "stale"

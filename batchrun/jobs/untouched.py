@@ -133,21 +133,32 @@ def _sign_in_review(rows: Iterator[Row]) -> str | None:
 
 
 def _sign_in_cells(old_rows: Iterator[Row], new_rows: Iterator[Row], is_up_to_date: bool) -> str | None:
-    for number, old in enumerate(old_rows, 1):
-        new = next(new_rows, {})
+    """Look for a cell that was typed over, in the rows that hold the same answers as the new export's."""
+    sign = None
+    num_matched = 0
+    num_unmatched = 0
+    for number, (old, new) in enumerate(zip(old_rows, new_rows, strict=False), 1):
         differing = [name for name in old if name in new and old[name] != new[name]]
         differing = [name for name in differing if _comparable(old[name]) != _comparable(new[name])]
         if any(map(_IDENTIFYING_COLUMN.fullmatch, differing)):
+            num_unmatched += 1
             continue
-        for name in differing:
-            if _comparable(old[name]) == "" or _CALIBRATED_COLUMN.fullmatch(name):
-                continue
-            # A label follows from the confidence or the probabilities beside it, and those are the same.
-            confidence = f"{name.rpartition('_')[0]}_confidence"
-            is_decided = _LABEL_COLUMN.fullmatch(name) and (old.get(confidence) or old.get("probabilities"))
-            if is_decided or (is_up_to_date and _is_plain(old[name]) and _is_plain(new[name])):
-                return f"its row {number} has another '{name}' than the job"
-    return None
+        num_matched += 1
+        typed = [name for name in differing if _comparable(old[name]) != "" and not _CALIBRATED_COLUMN.fullmatch(name)]
+        if is_up_to_date:
+            typed = [name for name in typed if _is_label(name, old) or (_is_plain(old[name]) and _is_plain(new[name]))]
+        elif not all(_is_label(name, old) for name in typed):  # The row's input may have changed since.
+            continue
+        if typed and sign is None:
+            sign = f"its row {number} has another '{typed[0]}' than the job"
+    # In 16 bits, different answers often have the same confidence, so a few matches are only chance.
+    return sign if num_matched > num_unmatched else None
+
+
+def _is_label(name: str, row: Row) -> bool:
+    """Return whether the column holds a decision, which cannot change while its confidence stays the same."""
+    confidence = row.get(f"{name.rpartition('_')[0]}_confidence") or row.get("probabilities")
+    return bool(_LABEL_COLUMN.fullmatch(name) and confidence)
 
 
 def _is_plain(value: Any) -> bool:

@@ -22,6 +22,7 @@ from batchrun.io.permissions import Readers
 from batchrun.jobs import records
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.targets import check_target, writing
+from batchrun.jobs.untouched import sign_of_editing
 from benchmarks.stand_in import save_empty_model
 from tests.support.command import COMMAND, STAND_IN, run_command
 from tests.support.stores import stores
@@ -175,6 +176,17 @@ def test_an_export_of_older_answers_is_replaced_though_it_was_forgotten(tmp_path
     run(tmp_path, "--manifest", "rows.csv", "--task", "task.yaml")
     export(tmp_path, target, wide=True)
     assert len(pandas.read_csv(target)["summary_text"]) == 4
+
+
+def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path):
+    def table(name, *answers):
+        lines = [f'{{"topic_label":"{label}","topic_confidence":{confidence}}}\n' for label, confidence in answers]
+        (tmp_path / name).write_text("".join(lines))
+        return tmp_path / name
+
+    new = table("new", ("food", 0.5), ("food", 0.6), ("cars", 0.7))
+    assert sign_of_editing(table("rerun", ("cars", 0.5), ("food", 0.8), ("cars", 0.9)), new, False) is None
+    assert "row 1" in sign_of_editing(table("edited", ("cars", 0.5), ("food", 0.6), ("cars", 0.9)), new, False)
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,8 @@ def mode_of(path):
 def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
     review = tmp_path / "review.csv"
     command = "export", "--output", finished / "rows.results", "--review", 2, "--to", review
-    run_command(*command)
-    assert "--gold-file" in run_command(*command, "--gold-file", review, status=2).stderr
+    run_command(*command, command=STAND_IN)
+    assert "--gold-file" in run_command(*command, "--gold-file", review, status=2, command=STAND_IN).stderr
     with review.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     rows[0]["topic_reviewed"] = "cars"
@@ -100,7 +100,7 @@ def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
         writer.writeheader()
         writer.writerows(rows)
     typed = review.read_bytes()
-    assert "changed since batchrun wrote it" in run_command(*command, status=2).stderr
+    assert "changed since batchrun wrote it" in run_command(*command, status=2, command=STAND_IN).stderr
     assert review.read_bytes() == typed
     forget(finished)
     assert_is_kept(finished, review, "'topic_reviewed' has been filled in", wide=True, review=2)
@@ -164,6 +164,7 @@ def test_a_file_that_was_never_an_export_is_kept(finished, tmp_path):
         assert_is_kept(finished, tmp_path / name, "not an export", file_format="csv")
 
 
+@pytest.mark.slow
 def test_an_export_of_older_answers_is_replaced_though_it_was_forgotten(tmp_path, finished):
     for name in ("rows.csv", "task.yaml"):
         shutil.copy(finished / name, tmp_path)

@@ -13,7 +13,7 @@ _TAG = re.compile(r"-(\d+)of(\d+)(?:by([0-9a-f]+))?[-.]")
 class Shard:
     index: int
     count: int
-    # Empty when ids are hashed. Otherwise it names field and manifest, since an edit can move a row between shards.
+    # A digest of the manifest's requests, since an edit can move a row between shards. Empty for a whole job.
     basis: str = ""
 
     @classmethod

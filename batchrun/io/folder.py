@@ -147,6 +147,16 @@ class OutputFolder:
         paths = [self.path / n for n in names if n.endswith(".arrow") and n[0] not in "_." and shard.concerns(n)]
         return {path: stamp_of(path) for path in paths}
 
+    def replaced_parts(self, shard: Shard = WHOLE) -> list[Path]:
+        """Return the files of rows that were replaced or pruned, and that may be the shard's."""
+        return sorted(path for path in (self.state / "replaced").glob("*.arrow") if shard.concerns(path.name))
+
+    def scratch(self) -> Path:
+        """Return a folder for nameless temporary files, on the disk that has room for the results."""
+        folder = self.state / "tmp"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
     def read_part(self, part: Path) -> pa.Table:
         """Raises FileNotFoundError if another process has merged the part or set it aside."""
         try:
@@ -171,9 +181,13 @@ class OutputFolder:
         self.write(part, [self._encoded(table)])
 
     def _encoded(self, table: pa.Table) -> bytearray:
-        wanted = set(table["fingerprint"].unique().drop_null().to_pylist())
+        return parts.encode(table, self.identities_of(table["fingerprint"].unique().drop_null().to_pylist()))
+
+    def identities_of(self, fingerprints: Iterable[str]) -> list[Identity]:
+        """Return those that are on record, in the order of their fingerprints."""
+        wanted = set(fingerprints)
         known = self._identities if wanted <= self._identities.keys() else self.identities()
-        return parts.encode(table, [known[each] for each in sorted(wanted & known.keys())])
+        return [known[fingerprint] for fingerprint in sorted(wanted & known.keys())]
 
     def quarantine(self, part: Path) -> Path:
         self.success.clear()
@@ -243,10 +257,13 @@ class OutputFolder:
         try:
             yield
         except OSError as error:
-            raise JobError(
-                f"cannot write to {self.path}: {error.strerror}. The rows stored so far are safe; "
-                "mend this and run the same command again"
-            ) from error
+            raise self.write_error(error) from error
+
+    def write_error(self, error: OSError) -> JobError:
+        return JobError(
+            f"cannot write to {self.path}: {error.strerror or error}. The rows stored so far are safe; "
+            "mend this and run the same command again"
+        )
 
 
 def _commit_pin(model: str, revision: str | None) -> str:

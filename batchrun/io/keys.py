@@ -1,12 +1,13 @@
 """The keys of rows, as arrays that can be sorted and searched."""
 
+import binascii
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchrun.requests import KEY_TYPE, key_digests
+from batchrun.requests import KEY_TYPE, REQUEST_TYPE, key_digests
 
 AT_ONCE = 1 << 18  # Rows, where a copy of all would take too much memory.
 
@@ -22,6 +23,14 @@ def keys_for(pairs: Iterable[tuple[str, str | None]]) -> np.ndarray:
 
 def keys_of(table: pa.Table) -> np.ndarray:
     return keys_for(zip(strings_of(table["id"]), strings_of(table["question_id"]), strict=True))
+
+
+def request_digests_of(table: pa.Table) -> np.ndarray:
+    """Return the start of each row's request hash."""
+    if not len(table):
+        return np.zeros(0, REQUEST_TYPE)
+    hashes = table["request_hash"].combine_chunks().cast(pa.binary(64))
+    return np.frombuffer(binascii.a2b_hex(hashes.buffers()[1][: 64 * len(table)]), "S32").astype(REQUEST_TYPE)
 
 
 def _leading(keys: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """An index of the stored rows."""
 
-import binascii
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 
 from batchrun.errors import FAULT_CODES, ErrorCode, JobError
 from batchrun.io.folder import DamagedPart, OutputFolder
-from batchrun.io.keys import current_and_replaced, keys_of, look_up, strings_of
+from batchrun.io.keys import current_and_replaced, keys_of, look_up, request_digests_of, strings_of
 from batchrun.requests import KEY_TYPE, METADATA_TYPE, REQUEST_TYPE, metadata_digest
 from batchrun.shards import WHOLE, Shard
 from batchrun.stamps import Stamp, stamp_of
@@ -177,8 +176,7 @@ def _entries(table: pa.Table, part: int, fingerprints: dict[str, int]) -> np.nda
     if not len(table):
         return entries
     entries["key"] = keys_of(table)
-    hashes = table["request_hash"].combine_chunks().cast(pa.binary(64))
-    entries["request"] = np.frombuffer(binascii.a2b_hex(hashes.buffers()[1][: 64 * len(table)]), "S32")
+    entries["request"] = request_digests_of(table)
     entries["metadata"] = by_value("metadata", metadata_digest, METADATA_TYPE)
     entries["version"] = table["row_version"].to_numpy()
     entries["identity"] = by_value("fingerprint", lambda each: fingerprints.setdefault(each, len(fingerprints)), "<u2")

@@ -1,6 +1,7 @@
 """Appends rows to an output folder."""
 
 import time
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -24,6 +25,7 @@ class PartWriter:
         self._tables: list[pa.Table] = []
         self._unflushed_bytes = 0
         self._flushed_at = time.monotonic()
+        self.written: dict[Path, None] = {}  # Its parts so far, in order.
 
     @staticmethod
     def warm_up() -> None:
@@ -48,7 +50,9 @@ class PartWriter:
         if not (tables := self._tables + ([result_table(self._results)] if self._results else [])):
             return
         part = pa.concat_tables([self._part, *tables]).combine_chunks()
-        self._folder.add_part(self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow", part)
+        path = self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow"
+        self._folder.add_part(path, part)
+        self.written[path] = None
         self._part, self._results, self._tables = part, [], []
         self._unflushed_bytes, self._flushed_at = 0, time.monotonic()
         if part.nbytes >= PART_BYTES:

@@ -21,6 +21,10 @@ class FaultGate:
         self._faults = int(np.count_nonzero(stored.current["is_fault"][plan.places[plan.has_error]]))
         self._held: list[Result] = []
 
+    def count_copies(self, count: int) -> None:
+        """Stored answers that were copied show that the engine works, as those that stand do."""
+        self._good += count
+
     def admit(self, row: Result) -> list[Result]:
         """The rows that may be stored now."""
         passed = [row]

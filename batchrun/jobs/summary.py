@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import pyarrow as pa
+
+from batchrun.columns import column_of, has_value
 from batchrun.errors import RowError
 from batchrun.io.schema import Result
 
@@ -14,12 +17,16 @@ _ERRORS_SHOWN = 3
 _REPORTED = (
     *("requests", "computed", "skipped", "errors", "prompt_tokens", "computed_tokens", "generated_tokens"),
     *("drafted_tokens", "accepted_tokens", "load_s", "run_s", "fingerprint"),
+    *("copied", "truncated", "left_out"),
 )
 
 
 @dataclass
 class Summary:
-    """`computed` and the token counts are this run's. `errors` includes the error rows that it skipped."""
+    """`computed` and the token counts are this run's. `errors` includes the error rows that it skipped.
+
+    `skipped` counts every row that needed no model: those that were there already, and those that were copied.
+    """
 
     requests: int = 0
     computed: int = 0
@@ -33,6 +40,9 @@ class Summary:
     load_s: float = 0.0
     run_s: float = 0.0
     fingerprint: str | None = None
+    copied: int = 0
+    truncated: int = 0  # Rows that this run wrote, and whose text the token limit cut.
+    left_out: int = 0  # Records that the task's `where` leaves out.
     metadata_updates: int = 0
     sanitized_logits: int = 0
     decisions: int = 0
@@ -62,9 +72,21 @@ class Summary:
         self.drafted_tokens += answer.drafted_tokens or 0
         self.accepted_tokens += answer.accepted_tokens or 0
         self.sanitized_logits += answer.sanitized_logits or 0
+        finish_reasons = [sample["finish_reason"] for sample in answer.samples or ()]
+        if answer.finish_reason == "length" or "length" in finish_reasons:
+            self.truncated += 1
         if answer.mass is not None:
             self.decisions += 1
             self.low_mass_decisions += answer.mass < LOW_MASS
+
+    def count_copies(self, rows: pa.Table) -> None:
+        self.copied += len(rows)
+        self.skipped += len(rows)
+        is_truncated = has_value(rows["finish_reason"], "length").copy()
+        samples = column_of(rows, "samples")
+        row_of_sample = samples.value_parent_indices().to_numpy()
+        is_truncated[row_of_sample[has_value(samples.flatten().field("finish_reason"), "length")]] = True
+        self.truncated += int(is_truncated.sum())
 
     def as_json(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*_REPORTED, *["estimated_s"] * bool(self.whole_requests))}
@@ -72,10 +94,15 @@ class Summary:
 
     def lines(self) -> Iterator[str]:
         updated = f" ({self.metadata_updates:,} with new metadata)" if self.metadata_updates else ""
+        copied = f"{self.copied:,} copied from equal requests, " if self.copied else ""
         yield (
-            f"{self.requests:,} requests: {self.computed:,} computed, {self.skipped:,} already done{updated}, "
-            f"{self.errors:,} with errors"
+            f"{self.requests:,} requests: {self.computed:,} computed, {copied}"
+            f"{self.skipped - self.copied:,} already done{updated}, {self.errors:,} with errors"
         )
+        if self.left_out:
+            yield f"the task's 'where' leaves out {self.left_out:,} rows of the table"
+        if self.truncated:
+            yield f"{self.truncated:,} new rows were cut at their token limit; --max-tokens sets it"
         if self.prompt_tokens:
             yield (
                 f"{self.prompt_tokens:,} prompt tokens ({self.computed_tokens:,} computed, the rest shared) and "

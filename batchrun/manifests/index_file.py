@@ -20,6 +20,8 @@ def encode(index: ManifestIndex) -> Iterator[bytes]:
         "records": index.num_records,
         "file_starts": index.file_starts,
         "questions": [index.questions.forms(), index.questions.is_whole],
+        "left_out": index.num_left_out,
+        "basis": index.basis,
         "warnings": index.manifest.warnings,
         "layouts": index.manifest.layouts,
     }
@@ -50,8 +52,17 @@ def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
                 some = entries(at, min(AT_ONCE, end - at))
                 own[some["number"] if shard.count == 1 else slice(at - first, at - first + len(some))] = some
         own = own if shard.count == 1 else own[np.argsort(own["number"])]
-        facts = (header[name] for name in ("digest", "requests", "records", "file_starts"))
-        index = ManifestIndex(manifest, own, *facts, Catalogue(*header["questions"]))  # type: ignore[call-arg]
+        index = ManifestIndex(
+            manifest,
+            own,
+            digest=header["digest"],
+            num_requests=header["requests"],
+            num_records=header["records"],
+            file_starts=header["file_starts"],
+            questions=Catalogue(*header["questions"]),
+            num_left_out=header["left_out"],
+            basis=header["basis"],
+        )
         warnings, layouts = header["warnings"], header["layouts"]
     except (OSError, ValueError, LookupError, TypeError):
         return None

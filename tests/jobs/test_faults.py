@@ -82,7 +82,8 @@ def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, p
     quick(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
 )
 def test_when_nearly_everything_fails_the_rows_are_not_blamed(quick_job, prompt, good, count):
-    quick_job.write([*prompts(good), *({"id": f"f{n}", "prompt": prompt, "system": "late"} for n in range(count))])
+    failing = [{"id": f"f{n}", "prompt": prompt, "system": "late", "max_tokens": n + 1} for n in range(count)]
+    quick_job.write([*prompts(good), *failing])
     quick_job.run("--allow-errors", status=1)
     assert "the model or the machine" in quick_job.log and not quick_job.succeeded
     assert good or not quick_job.plain_rows()

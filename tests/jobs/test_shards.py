@@ -16,7 +16,7 @@ from tests.support.command import prompts, wait_until
 
 
 def test_shards_share_out_whole_documents_and_the_last_marks_success(quick_job):
-    quick_job.write([{"id": n, "document": "d", "questions": ["a", "b", "c"]} for n in range(100)])
+    quick_job.write([{"id": n, "document": f"d{n}", "questions": ["a", "b", "c"]} for n in range(100)])
     computed = []
     for index in (2, 0, 1):
         assert not quick_job.succeeded

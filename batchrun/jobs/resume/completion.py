@@ -8,6 +8,7 @@ from batchrun.jobs import console
 from batchrun.jobs.passes import lack_of_answers
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
+from batchrun.manifests.index import HAS_ID, ManifestIndex
 from batchrun.requests import content_hash
 from batchrun.shards import WHOLE, Shard
 
@@ -78,6 +79,8 @@ def _complete(state: JobState, view: View, asked: dict[str, str], plan: Plan | N
         counts = {"requests": len(entries), "errors": int(plan.has_error.sum())}
         counts |= {"rows": len(stored.current)} if has_left.any() else {}
         leaving = has_left & (stored.current["is_stand_in"] | state.job.prune)
+        if has_left.any():
+            leaving[has_left] |= _have_moved(stored.current["request"][has_left], view.index)
         if len(stored.replaced):  # These go first, or an older version would become current again.
             folder.success.clear()
             _report_double_work(view)
@@ -98,6 +101,19 @@ def _complete(state: JobState, view: View, asked: dict[str, str], plan: Plan | N
         state.refresh(view)
     console.say("every request has a row, but another run is still writing; it will mark the job complete")
     return True
+
+
+def _have_moved(request_digests: np.ndarray, index: ManifestIndex) -> np.ndarray:
+    """Say which of these stored requests a table without ids now has at another position.
+
+    When such a table loses a row, it is the last position that leaves, though its text is still there.
+    """
+    if index.has_flag(HAS_ID).any():
+        return np.zeros(len(request_digests), bool)
+    asked = index.entries["request"].copy().view(np.uint64)
+    asked.sort()
+    stored = request_digests.view(np.uint64)
+    return asked[asked.searchsorted(stored).clip(max=len(asked) - 1)] == stored
 
 
 def _mark(state: JobState, view: View, facts: dict[str, object]) -> bool:

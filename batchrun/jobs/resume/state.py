@@ -12,7 +12,6 @@ from batchrun.jobs.plan import Plan, make_plan
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import Meaning
 from batchrun.manifests.index import ManifestIndex
-from batchrun.requests import content_hash
 from batchrun.shards import Shard
 
 
@@ -48,8 +47,8 @@ class JobState:
 
     def view(self, shard: Shard) -> View:
         index = self.indexer.index(shard)
-        if self.job.shard_by and shard.count > 1:
-            shard = replace(shard, basis=content_hash([self.job.shard_by, index.digest])[:12])
+        if shard.count > 1:
+            shard = replace(shard, basis=index.basis)
         return View(shard, index, self._load_stored(shard, index))
 
     def refresh(self, view: View) -> None:

@@ -26,6 +26,7 @@ _HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 class AdapterFiles:
     weights: Path
     peft_scaling: dict[str, Any] | None  # None for a bare file of lora_a and lora_b pairs.
+    base_model: str | None = None  # The name or the path of the model that a PEFT folder was trained on.
 
     def refusal(self, problem: str) -> Refusal:
         return Refusal(f"adapter {self.weights}: {problem}")
@@ -61,7 +62,8 @@ def find_adapter(path: Path) -> AdapterFiles:
         config = dict(json.loads((path / "adapter_config.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise Refusal(f"adapter {path}: cannot read adapter_config.json: {one_line(error)}") from error
-    files = AdapterFiles(path.absolute() / "adapter_model.safetensors", {name: config.get(name) for name in _SCALING})
+    scaling = {name: config.get(name) for name in _SCALING}
+    files = AdapterFiles(path.absolute() / "adapter_model.safetensors", scaling, config.get("base_model_name_or_path"))
     if not files.weights.is_file():
         raise files.refusal("the file is missing; load the adapter with peft, and save it again with save_pretrained")
     refused = [

@@ -12,15 +12,19 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import batchrun
+from batchrun.checkpoints.adapter_files import find_adapter
+from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.checkpoints.head_file import HeadFile
 from batchrun.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
+from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
 from batchrun.jobs.resume.meaning import first_facts, load_config_for, model_facts
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from batchrun.settings.table import DEFAULT_MODEL
 from tests.support.command import run_command
 from tests.support.engines import Stock
-from tests.support.models import prose, tokenizer_of
+from tests.support.models import edit_json, prose, tokenizer_of
 
 TEMPLATE = "{% for m in messages %}{{ m.role }} signed {{ m.content }}{{ eos_token }}{% endfor %}Answer"
 REQUEST = {"id": 1, "document": prose(0, 30), "question": "the rent", "max_tokens": 6}
@@ -125,3 +129,18 @@ def test_a_head_keeps_the_placement_and_template_that_it_was_fitted_with(tiny_mo
     assert model_facts(first_facts(configured(tiny_model, adapter=adapter, task=task), "fp32")) == fitted_on
     with pytest.raises(Refusal, match="question then, full now"):
         first_facts(configured(tiny_model, adapter=adapter, task=task, placement="full"), "fp32")
+
+
+def test_the_default_model_is_not_taken_for_another_base(tiny_model, adapter):
+    checkpoint = find_checkpoint(str(tiny_model), None)
+
+    def placement_with(**settings):
+        job = job_from({"manifest": [], "adapter": adapter} | settings)
+        return apply_adapter_defaults(job, None, checkpoint, find_adapter(adapter), ())[1]
+
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="HuggingFaceTB/SmolLM2-1.7B")
+    with pytest.raises(Refusal, match=r"SmolLM2-1\.7B, not on the default model; give --model"):
+        placement_with()
+    assert placement_with(model=DEFAULT_MODEL) == "full"
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=DEFAULT_MODEL)
+    assert placement_with() == "full"

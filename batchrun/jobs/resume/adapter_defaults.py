@@ -15,6 +15,7 @@ from batchrun.io.identity import Facts
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN
 from batchrun.requests import content_hash
+from batchrun.settings.table import DEFAULT_MODEL
 
 
 def apply_adapter_defaults(
@@ -38,7 +39,17 @@ def apply_adapter_defaults(
         placement = job.placement or meaning.get("placement")
         if placement and placement == meaning.get("placement") and meaning.get("adapter") == adapter.digest():
             return (checkpoint if _used_base_tokenizer(meaning, checkpoint) else with_adapter_folder), placement
+    _refuse_default_model_of_another_base(job, adapter)
     return with_adapter_folder, job.placement or "full"
+
+
+def _refuse_default_model_of_another_base(job: Job, adapter: AdapterFiles) -> None:
+    """An adapter fits any model of its base's shape, and answers wrongly on all but that one."""
+    is_model_chosen = job.model != DEFAULT_MODEL or "model" in job.given or "model" in (job.task_content or {})
+    if is_model_chosen or not adapter.base_model:
+        return
+    if DEFAULT_MODEL.partition("/")[2].lower() not in str(adapter.base_model).lower():
+        raise adapter.refusal(f"it was trained on {adapter.base_model}, not on the default model; give --model")
 
 
 def _recorded_meanings(folder: OutputFolder) -> list[Facts]:

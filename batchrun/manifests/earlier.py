@@ -1,6 +1,10 @@
 """The defaults of releases up to 0.3, which an output that one of them began goes on with."""
 
+import contextlib
+import operator
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -40,3 +44,27 @@ def _has_option_that_starts_another(query: Query) -> bool:
 def _without_scored_ending(query: Query) -> Query:
     examples = tuple(Example(replace(example.query, scores_ending=False), example.answer) for example in query.examples)
     return replace(query, scores_ending=False, examples=examples)
+
+
+def _by_value(compare: Callable[[Any, Any], bool]) -> Any:
+    def compared(cell: str, other: Any) -> bool:
+        if type(other) is bool and cell.lower() in ("true", "false"):
+            return compare(cell.lower() == "true", other)
+        with contextlib.suppress(ValueError):
+            if type(other) in (int, float, bool):
+                return compare(int(cell) if cell.isdecimal() else float(cell), other)
+        return compare(str(cell), other)
+
+    return compared
+
+
+class EarlierCell(str):
+    """A text in a task's `where`, which those releases read by value only beside a number or a truth value."""
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
+        _by_value, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+    )
+    __hash__ = str.__hash__
+
+    def __bool__(self) -> bool:
+        return self.lower() not in ("", "0", "0.0", "false")

@@ -29,7 +29,7 @@ def test_bodies_map_onto_settings(tmp_path):
     assert query_of(tmp_path, line("a", COMPLETIONS, prompt="x")) == Query(
         Settings(raw=True, max_tokens=16, temperature=1), prompt="x"
     )
-    assert query_of(tmp_path, line("a", COMPLETIONS, prompt=[4, 5], logprobs=0)).settings.logprobs == 0
+    assert query_of(tmp_path, line("a", COMPLETIONS, prompt=[4, 5], model=None, logprobs=0)).settings.logprobs == 0
     wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "null"}}}
     assert query_of(tmp_path, line("a", response_format=wrapped)).settings.json_schema == '{"type":"null"}'
     assert query_of(tmp_path, line("a", structured_outputs={"choice": ["a.b", "c"]})).settings.regex == r"a\.b|c"

@@ -10,6 +10,8 @@ from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.queries import QUESTION_TYPES
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
+from batchrun.manifests.tasks.cells import CellError, Dialect
+from batchrun.manifests.tasks.dialects import dialect_of
 from batchrun.manifests.tasks.file import QUESTION_KEYS, place_of
 from batchrun.manifests.tasks.templates import Expression, Template
 from batchrun.requests import GOLD
@@ -21,7 +23,7 @@ _WHERE = "the task"
 
 
 class _Question:
-    def __init__(self, name: str, given: Fields, system: str | None, attached: Fields) -> None:
+    def __init__(self, name: str, given: Fields, system: str | None, attached: Fields, earlier_rules: bool) -> None:
         where = place_of(_WHERE, name)
         self.id = name or None
         self.fixed: Fields = {key: given[key] for key in ("choices", "type") if key in given} | attached
@@ -43,13 +45,16 @@ class _Question:
         except RowError as error:
             raise Refusal(error.describe(where)) from error
         self.templates: dict[str, Template] = {
-            key: Template(key, given[key], where) for key in ("question", "prompt", "system") if key in given
+            key: Template(key, given[key], where, earlier_rules)
+            for key in ("question", "prompt", "system")
+            if key in given
         }
         self.templates |= {
-            str(at): Template("messages", each["content"], where) for at, each in enumerate(self.messages)
+            str(at): Template("messages", each["content"], where, earlier_rules)
+            for at, each in enumerate(self.messages)
         }
         computed = (key for key in ("choices_from", "messages", "tools", "gold") if type(given.get(key)) is str)
-        self.expressions = {key: Expression(key, given[key], where) for key in computed}
+        self.expressions = {key: Expression(key, given[key], where, earlier_rules) for key in computed}
         self._gold, self._tools = self.expressions.get("gold"), given.get("tools")
 
     def trial(self) -> Asked | None:
@@ -61,41 +66,50 @@ class _Question:
             else None
         )
 
-    def ask(self, row: Fields) -> Asked:
+    def ask(self, row: Fields, dialect: Dialect) -> Asked:
         metadata: Fields = {}
-        if self._gold:
-            metadata[GOLD] = None
-            with contextlib.suppress(RowError):  # Most rows of a table have no gold value.
-                metadata[GOLD] = self._gold(row)
         try:
-            return Asked(self.id, *self._rendered(row), metadata)
+            if self._gold:
+                metadata[GOLD] = None
+                metadata[GOLD] = _gold_value(self._gold, row, dialect)
+            return Asked(self.id, *self._rendered(row, dialect), metadata)
         except RowError as error:
             is_decision = "choices" in self.fixed or "choices_from" in self.expressions
             return Asked(self.id, {"choices": []} if is_decision else {}, {}, metadata, error)
 
-    def _rendered(self, row: Fields) -> tuple[Fields, Fields]:
+    def _rendered(self, row: Fields, dialect: Dialect) -> tuple[Fields, Fields]:
         fields, settings, spans = dict(self.fixed), self.settings, dict[str, list[int]]()
         for key, template in self.templates.items():
             if key == "question":
-                fields[key] = template(row)
+                fields[key] = template(row, dialect)
             else:
-                fields[key], spans[key] = template.with_spans(row)
+                fields[key], spans[key] = template.with_spans(row, dialect)
         if "system" in fields:
             settings = settings | {"system": fields.pop("system")}
         if self.messages:
             fields["messages"] = [each | {"content": fields.pop(str(at))} for at, each in enumerate(self.messages)]
         elif chat := self.expressions.get("messages"):
-            fields["messages"] = values.messages("messages", values.parsed_list(chat(row)))
+            fields["messages"] = values.messages("messages", values.parsed_list(chat(row, dialect)))
             spans |= {str(at): [0, len(each["content"])] for at, each in enumerate(fields["messages"])}
         if options := self.expressions.get("choices_from"):
-            fields["choices"] = options(row)
-        tools = self.expressions["tools"](row) if "tools" in self.expressions else self._tools
+            fields["choices"] = options(row, dialect)
+        tools = self.expressions["tools"](row, dialect) if "tools" in self.expressions else self._tools
         if tools:
             variables = (settings.get("chat_template_kwargs") or {}) | {"tools": values.parsed_list(tools)}
             settings = settings | {"chat_template_kwargs": variables}
         if spans := {key: bounds for key, bounds in spans.items() if bounds}:
             fields["data_spans"] = spans
         return fields, settings
+
+
+def _gold_value(gold: Expression, row: Fields, dialect: Dialect) -> Any:
+    """Return None for a row without one, as most are. A cell that is there but cannot be read raises RowError."""
+    try:
+        return gold(row, dialect)
+    except RowError as error:
+        if isinstance(error.__cause__, CellError):
+            raise
+        return None
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -108,14 +122,26 @@ def _setting(name: str, value: Any) -> Any:
 
 
 class TaskRows:
-    def __init__(self, task: Fields, defaults: Fields, attached: dict[str, Fields], advice: Advice) -> None:
+    def __init__(
+        self,
+        task: Fields,
+        defaults: Fields,
+        attached: dict[str, Fields],
+        advice: Advice,
+        encoding: str | None,
+        earlier_rules: bool,
+    ) -> None:
+        self._encoding = encoding
+        self._source: Source | None = None  # That of the latest row, which has this dialect.
+        self._dialect = Dialect.PLAIN
         system = None if "system" in defaults else task.get("system")  # A flag overrides it.
         self.questions = [
-            _Question(name, each, system, attached.get(name, {})) for name, each in task["questions"].items()
+            _Question(name, each, system, attached.get(name, {}), earlier_rules)
+            for name, each in task["questions"].items()
         ]
-        self._document = Template("document", task["document"], _WHERE) if "document" in task else None
+        self._document = Template("document", task["document"], _WHERE, earlier_rules) if "document" in task else None
         computed = (key for key in ("id", "where", "document_path", "images") if key in task)
-        self._expressions = {key: Expression(key, task[key], _WHERE) for key in computed}
+        self._expressions = {key: Expression(key, task[key], _WHERE, earlier_rules) for key in computed}
         self._folder, self._advice = Path(task["folder"]), advice
         self._templates = [x for each in self.questions for x in each.templates.values()] + [
             *filter(None, [self._document])
@@ -138,6 +164,10 @@ class TaskRows:
 
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:
         """None for a row that `where` leaves out."""
+        if source is not self._source:
+            self._source = source
+            self._dialect = dialect_of(source, len(row), self._encoding)
+        dialect = self._dialect
         fields: Fields = {}
         problem, expressions = None, self._expressions
         metadata = {
@@ -148,7 +178,7 @@ class TaskRows:
             and name not in source.implied
         }
         try:
-            fields["id"] = expressions["id"](row) if "id" in expressions else _own_id(row, metadata)
+            fields["id"] = expressions["id"](row, dialect) if "id" in expressions else _own_id(row, metadata)
             if type(fields["id"]) is float and fields["id"].is_integer():
                 fields["id"] = int(fields["id"])
             if fields["id"] is None and "id" in expressions:
@@ -156,22 +186,22 @@ class TaskRows:
         except RowError:
             fields["id"] = ""
         try:
-            if "where" in expressions and not expressions["where"].holds(row):
+            if "where" in expressions and not expressions["where"].holds(row, dialect):
                 return None
-            fields |= self._document_of(row, source)
+            fields |= self._document_of(row, source, dialect)
         except RowError as error:
             problem = error
         self._advice.on_unused(metadata, self._used, self._inputs | fields, origin)
         self._advice.on_braces(self._texts, row, origin)
-        fields["questions"] = [each.ask(row) for each in self.questions]
+        fields["questions"] = [each.ask(row, dialect) for each in self.questions]
         return fields, metadata, problem
 
-    def _document_of(self, row: Fields, source: Source) -> Fields:
+    def _document_of(self, row: Fields, source: Source, dialect: Dialect) -> Fields:
         if path := self._expressions.get("document_path"):
-            return {"document_path": self._located(path(row), "document_path", source)}
-        text = self._document(row) if self._document else None
+            return {"document_path": self._located(path(row, dialect), "document_path", source)}
+        text = self._document(row, dialect) if self._document else None
         if images := self._expressions.get("images"):
-            found = values.parsed_list(images(row))
+            found = values.parsed_list(images(row, dialect))
             paths = [
                 self._located(each, "images", source) for each in (found if type(found) is list else [found]) if each
             ]

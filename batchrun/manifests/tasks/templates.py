@@ -1,62 +1,32 @@
 """Jinja's templates and expressions, in a sandbox, over one row at a time."""
 
-import contextlib
 import json
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jinja2 import ChainableUndefined, StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
+from jinja2.runtime import Context, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
+from jinja2.utils import Namespace
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
+from batchrun.manifests.earlier import EarlierCell
 from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.tasks import filters, limits
+from batchrun.manifests.tasks.cells import CellError, Dialect
+from batchrun.manifests.tasks.comparisons import as_list
+from batchrun.manifests.tasks.null import NULL, or_null
+from batchrun.manifests.tasks.rewrite import rewritten
 
-_HELPERS: dict[str, Any] = {"dict": dict, "enumerate": enumerate, "zip": zip}
+_HELPERS: dict[str, Any] = {
+    "dict": dict,
+    "enumerate": enumerate,
+    "zip": zip,
+    "range": safe_range,
+    "namespace": Namespace,
+}
 _ABSENT = object()
-
-
-class _Null(ChainableUndefined):
-    """An empty cell. Unlike None it is no text in any filter, and it is neither more nor less than anything."""
-
-    def __eq__(self, other: object) -> bool:
-        return other is None or other is self or other == ""
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def _never(self, other: object) -> bool:
-        return False
-
-    __hash__ = ChainableUndefined.__hash__
-    __lt__ = __le__ = __gt__ = __ge__ = _never  # type: ignore[assignment]
-
-
-_NULL = _Null("a cell that it computes with is empty")
-
-
-def _by_value(compare: Callable[[Any, Any], bool]) -> Any:
-    def compared(cell: str, other: Any) -> bool:
-        if type(other) is bool and cell.lower() in ("true", "false"):
-            return compare(cell.lower() == "true", other)
-        with contextlib.suppress(ValueError):
-            if type(other) in (int, float, bool):
-                return compare(int(cell) if cell.isdecimal() else float(cell), other)
-        return compare(str(cell), other)
-
-    return compared
-
-
-class _Cell(str):
-    """In a CSV file all is text, so in a condition it compares with a number or a truth value by what it says."""
-
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
-        _by_value, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-    )
-    __hash__ = str.__hash__
-
-    def __bool__(self) -> bool:
-        return self.lower() not in ("", "0", "0.0", "false")
+_PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
 
 
 class _Data(str):
@@ -68,7 +38,7 @@ class _Data(str):
 
 def _as_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(
-        value, ensure_ascii=False, indent=indent, default=lambda each: None if each is _NULL else str(each)
+        value, ensure_ascii=False, indent=indent, default=lambda each: None if each is NULL else str(each)
     )
 
 
@@ -80,37 +50,69 @@ def _as_data(value: Any) -> _Data:
     return _Data("" if value is None else value)
 
 
-def _or_null(value: Any) -> Any:
-    return _NULL if value is None or (type(value) is float and value != value) else value
-
-
 class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(undefined=StrictUndefined, finalize=_as_data, optimized=False)
+        self.tests["none"] = lambda value: value is None or value is NULL
+        self.filters["tojson"] = _as_json  # Jinja's own escapes for HTML.
+        self.globals.clear()  # So that a column may be called `range`.
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A field called `items` or `values` is the user's, and not a method."""
-        return _or_null(obj[attribute] if type(obj) is dict and attribute in obj else super().getattr(obj, attribute))
+        return or_null(obj[attribute] if type(obj) is dict and attribute in obj else super().getattr(obj, attribute))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        return _or_null(super().getitem(obj, argument))
+        return or_null(super().getitem(obj, argument))
 
 
-_ENVIRONMENT = _Environment(undefined=StrictUndefined, finalize=_as_data, optimized=False)
-_ENVIRONMENT.tests["none"] = lambda value: value is None or value is _NULL
-_ENVIRONMENT.filters["tojson"] = _as_json  # Jinja's own escapes for HTML.
-_HELPERS |= {name: _ENVIRONMENT.globals[name] for name in ("range", "namespace")}
-_ENVIRONMENT.globals.clear()  # So that a column may be called `range`.
+class _ByValueEnvironment(_Environment):
+    """It takes a cell for the number or the list that it spells, and keeps to the limits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        filters.install(self)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(argument) is int:
+            obj = as_list(obj)
+        is_index = isinstance(argument, str) and argument.isdecimal()
+        if is_index and (isinstance(obj, list | tuple) or (type(obj) is dict and argument not in obj)):
+            argument = int(argument)
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context.parent[filters.BUDGET].take_steps(limits.STEPS_OF_A_MACRO if isinstance(function, Macro) else 1)
+        if function is safe_range:
+            args = tuple(int(bound) if isinstance(bound, str) else bound for bound in args)
+        elif getattr(function, "__name__", None) in _PADDING_METHODS and args:
+            limits.check_size(args[0])
+        return super().call(context, function, *args, **kwargs)
+
+
+_ENVIRONMENT = _ByValueEnvironment()
+_EARLIER_ENVIRONMENT = _Environment()
 
 
 class _Compiled:
-    def __init__(self, key: str, source: str, where: str) -> None:
+    def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
+        """With `earlier_rules`, cells are text, as they were when the stored prompts were made."""
         self.key, self.source = key, source
+        self._earlier_rules = earlier_rules
+        environment = _EARLIER_ENVIRONMENT if earlier_rules else _ENVIRONMENT
         try:
-            self._tree = _ENVIRONMENT.parse(self._as_template(source))
-            variables = meta.find_undeclared_variables(self._tree)
-            self._template = _ENVIRONMENT.from_string(self._as_template(source))
+            self.tree = environment.parse(self._as_template(source))
+            runnable = environment.parse(self._as_template(source))
+            if not earlier_rules:
+                _refuse_chained_powers(environment, self._as_template(source))
+                runnable = rewritten(runnable, isinstance(self, Expression), is_condition=key == "where")
+                runnable.set_environment(environment)
+            variables = meta.find_undeclared_variables(runnable)
+            self._template = environment.from_string(runnable)
         except TemplateSyntaxError as error:
             raise Refusal(f"{where}: '{key}' is not valid Jinja ({one_line(error)}){self._hint(source)}") from error
         self._variables, self._takes_row = sorted(variables - {"row"}), "row" in variables
-        self._of_row = list(_columns_of_row(self._tree))
+        self._computes = runnable.find((nodes.Filter, nodes.Test, nodes.Call)) is not None  # type: ignore[arg-type]
+        self._of_row = list(_columns_of_row(self.tree))
         self.columns = sorted({*self._variables, *self._of_row} - _HELPERS.keys())
 
     def _as_template(self, source: str) -> str:
@@ -119,15 +121,20 @@ class _Compiled:
     def _hint(self, source: str) -> str:
         return '; a column with a space in its name is row["its name"]'
 
-    def _run(self, row: Fields, wrap: Callable[[Any], Any] = _or_null) -> tuple[list[str], Any]:
+    def _run(self, row: Fields, dialect: Dialect, wrap: Callable[[Any], Any] = or_null) -> tuple[list[str], Any]:
         variables = {name: wrap(value) for name in self._variables if (value := _cell(row, name)) is not _ABSENT}
         if self._takes_row:
             named = {name: wrap(value) for name in self._of_row if (value := _cell(row, name)) is not _ABSENT}
             variables["row"] = row | named
+        if self._computes:
+            variables[filters.DIALECT] = dialect
+            variables[filters.BUDGET] = limits.Budget()
         context = self._template.new_context(_HELPERS | variables, shared=True)
         try:
             pieces = list(self._template.root_render_func(context))
             return pieces, _plain(context.vars.get("result"))
+        except CellError as error:
+            raise self._cell_error(error, row) from error
         except UndefinedError as error:
             problem = f"the task's '{self.key}' needs what this row lacks ({one_line(error)}); add it, or use |default"
             raise RowError(ErrorCode.MISSING_FIELD, None, problem) from error
@@ -135,23 +142,30 @@ class _Compiled:
             problem = f"the task's '{self.key}' fails on this row ({one_line(error)}); mend one or the other"
             raise RowError(ErrorCode.BAD_FIELD, None, problem) from error
 
+    def _cell_error(self, error: CellError, row: Fields) -> RowError:
+        """Name the column that has the cell, unless the text is a part of one or was computed."""
+        column = next((name for name in self.columns if _cell(row, name) == error.cell), None)
+        written = "it" if column is None else column if column.isidentifier() else f"row[{column!r}]"
+        problem = error.problem.replace("COLUMN", written)
+        return RowError(ErrorCode.BAD_FIELD, column, f"in the task's '{self.key}', {str(error.cell)[:60]!r} {problem}")
+
 
 class Template(_Compiled):
-    def __init__(self, key: str, source: str, where: str) -> None:
-        super().__init__(key, source, where)
-        self.literals = {each.data for each in self._tree.find_all(nodes.TemplateData)}
+    def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
+        super().__init__(key, source, where, earlier_rules)
+        self.literals = {each.data for each in self.tree.find_all(nodes.TemplateData)}
         self._is_constant = not any(mark in source for mark in ("{{", "{%", "{#"))
 
     def _as_template(self, source: str) -> str:
         return source + "\n"  # Jinja drops the last one.
 
-    def __call__(self, row: Fields) -> str:
-        return self.source if self._is_constant else "".join(["", *self._run(row)[0]])
+    def __call__(self, row: Fields, dialect: Dialect) -> str:
+        return self.source if self._is_constant else "".join(["", *self._run(row, dialect)[0]])
 
-    def with_spans(self, row: Fields) -> tuple[str, list[int]]:
+    def with_spans(self, row: Fields, dialect: Dialect) -> tuple[str, list[int]]:
         """With the start and end of each piece that came from the row, unless none could hold a control token."""
         text, bounds = "", list[int]()
-        for piece in [self.source] if self._is_constant else self._run(row)[0]:
+        for piece in [self.source] if self._is_constant else self._run(row, dialect)[0]:
             if not self._is_constant and (type(piece) is _Data or piece not in self.literals):
                 # Neighbours are joined, since each could hold half of a token.
                 bounds = bounds[:-1] if bounds[-1:] == [len(text)] else [*bounds, len(text)]
@@ -162,11 +176,11 @@ class Template(_Compiled):
 
 
 class Expression(_Compiled):
-    def __init__(self, key: str, source: str, where: str) -> None:
+    def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
         source = source.strip()
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
-        super().__init__(key, source, where)
+        super().__init__(key, source, where, earlier_rules)
         self.column = source if [source] == self.columns else None  # If it is nothing but a column's name.
 
     def _as_template(self, source: str) -> str:
@@ -179,14 +193,25 @@ class Expression(_Compiled):
             else super()._hint(source)
         )
 
-    def __call__(self, row: Fields) -> Any:
+    def __call__(self, row: Fields, dialect: Dialect) -> Any:
         """An empty cell is None."""
         if self.column and type(value := row.get(self.column)) in (str, int):
             return value
-        return self._run(row)[1]
+        return self._run(row, dialect)[1]
 
-    def holds(self, row: Fields) -> bool:
-        return bool(self._run(row, lambda value: _Cell(value) if type(value) is str else _or_null(value))[1])
+    def holds(self, row: Fields, dialect: Dialect) -> bool:
+        return bool(self._run(row, dialect, _as_earlier_cell if self._earlier_rules else or_null)[1])
+
+
+def _refuse_chained_powers(environment: _Environment, source: str) -> None:
+    """Jinja groups 10**10**10 from the left, where Python and mathematics start from the right."""
+    tokens = [token.type for token in environment.lexer.tokenize(source)]
+    if any(first == third == "pow" for first, third in zip(tokens, tokens[2:], strict=False)):
+        raise TemplateSyntaxError("a ** b ** c has two readings, so it needs parentheses", 1)
+
+
+def _as_earlier_cell(value: Any) -> Any:
+    return EarlierCell(value) if type(value) is str else or_null(value)
 
 
 def _cell(row: Fields, name: str) -> Any:
@@ -206,5 +231,5 @@ def _columns_of_row(tree: nodes.Template) -> Iterator[str]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Undefined):
-        return None if value is _NULL else str(value)  # The latter raises.
+        return None if value is NULL else str(value)  # The latter raises.
     return list(map(_plain, value)) if isinstance(value, list | tuple | Iterator | range) else value

@@ -1,0 +1,176 @@
+"""Reads the text of a cell as the number, date, time or truth value that it spells."""
+
+import re
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+_LONGEST_VALUE = 64  # In characters.
+_CURRENCY = re.compile(r"[$€£¥₹]|(?<![A-Za-z])(?:USD|EUR|GBP|CHF)(?![A-Za-z])")
+_POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ]\d{2,3})*[, ]\d{3}|(?=\.\d))(\.\d*)?([eE][-+]?\d{1,3})?")
+_SWAP_MARKS = str.maketrans(".,", ",.")
+# Spreadsheets write these for a minus sign, and between thousands.
+_PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "'": " ", "\u2019": " "})
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_LOOKS_LIKE_DATE = re.compile(r"\d[-/.]\d+[-/.]\d|\d:\d\d|[A-Za-z]{3}.*\d\d$|\d ?[AaPp][Mm]$")
+_CLEAR_DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
+_MONTH_NAME_FIRST = ("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y")
+_MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
+_DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
+_CLOCK = re.compile(r"(?:^|,? |T)(\d{1,2}:\d\d(?::\d\d)?(?: ?[AaPp][Mm])?)$")
+_CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p")
+
+# A spreadsheet saves truth values in its user's language.
+_TRUTHS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
+_TRUTHS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
+ANSWERS = {"yes": True, "y": True, "t": True, "on": True, "no": False, "n": False, "f": False, "off": False}
+GAP_MARKS = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-"))
+
+
+class Dialect(Enum):
+    """What the kind of file says about the texts in it."""
+
+    PLAIN = "plain"
+    SEMICOLONS = "semicolons"  # Such CSV is saved where the comma is the decimal mark, so 1.500 may be 1500.
+    JSON = "json"  # It could have held a number as a number.
+
+
+class Readings(NamedTuple):
+    """A value under two conventions: a decimal point or comma, the month or the day first, percent or fraction.
+
+    A reading is None where the text is not valid under that convention.
+    """
+
+    first: Any
+    second: Any
+
+    @property
+    def any(self) -> Any:
+        """One of the valid readings."""
+        return self.second if self.first is None else self.first
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether both readings are valid, and they differ."""
+        return self.first is not None and self.second is not None and self.first != self.second
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a number. As in Python, a truth value is one."""
+        return isinstance(self.any, Decimal | bool)
+
+
+class CellError(Exception):
+    """A cell has no single value for what a task does with it. The problem follows the cell's text in a message."""
+
+    def __init__(self, cell: Any, problem: str) -> None:
+        super().__init__(problem)
+        self.cell = cell
+        self.problem = problem
+
+
+def readings_of(value: Any, dialect: Dialect) -> Readings | None:
+    """Return what a text or a typed value is worth, or None if it is no number, date, time or truth value."""
+    if isinstance(value, str):
+        return _readings_of_text(value.strip(), dialect) if len(value) <= _LONGEST_VALUE else None
+    if isinstance(value, bool | datetime):
+        return Readings(value, value)
+    if isinstance(value, int | float | Decimal):
+        number = Decimal(repr(value) if isinstance(value, float) else value)
+        return Readings(number, number)
+    if isinstance(value, date):
+        midnight = datetime(value.year, value.month, value.day)
+        return Readings(midnight, midnight)
+    return None
+
+
+def is_gap_mark(value: Any) -> bool:
+    """Return whether it is a text like NaN, which some programs write for a missing value."""
+    return isinstance(value, str) and len(value) <= _LONGEST_VALUE and value.strip().lower() in GAP_MARKS
+
+
+def is_code(value: Any) -> bool:
+    """Return whether it is digits with zeros in front, like 007, which a number would lose."""
+    return isinstance(value, str) and len(value) > 1 and value.startswith("0") and value.isdecimal()
+
+
+def currency_of(value: Any) -> str | None:
+    """Return the currency sign that a text has beside its number."""
+    found = _CURRENCY.search(value) if isinstance(value, str) else None
+    return found[0] if found else None
+
+
+@lru_cache(maxsize=4096)
+def _readings_of_text(text: str, dialect: Dialect) -> Readings | None:
+    if text.isdecimal():
+        return Readings(Decimal(text), Decimal(text))
+    word = text.lower()
+    if word in _TRUTHS:
+        return Readings(_TRUTHS[word], _TRUTHS[word])
+    if word.lstrip("+-") in ("inf", "infinity") and not word.startswith(("++", "--", "+-", "-+")):
+        return Readings(Decimal(word), Decimal(word))
+    if not any(map(str.isdecimal, text)):
+        return None
+    return _number(text, dialect) or _moment(text)
+
+
+def _number(text: str, dialect: Dialect) -> Readings | None:
+    text = _CURRENCY.sub("", text.translate(_PLAIN_SIGNS), count=1).strip()
+    if text.startswith("(") and text.endswith(")"):  # Accountants write a negative amount so.
+        text = "-" + text[1:-1].strip()
+    if text.endswith("%"):
+        percent = _number(text[:-1], dialect)
+        if percent is None:
+            return None
+        return Readings(percent.any, percent.any / 100)
+    with_point = _with_decimal_point(text)
+    with_comma = _with_decimal_point(text.translate(_SWAP_MARKS))
+    if with_point is None and with_comma is None:
+        return None
+    if with_point is not None and "," not in text and dialect is not Dialect.SEMICOLONS:
+        return Readings(with_point, with_point)
+    return Readings(with_point, with_comma)
+
+
+def _with_decimal_point(text: str) -> Decimal | None:
+    if not _POINT_NUMBER.fullmatch(text):
+        return None
+    return Decimal(text.replace(",", "").replace(" ", ""))
+
+
+def _moment(text: str) -> Readings | None:
+    """Return a date as a datetime, or a time of day as a time."""
+    if _ISO_DATE.match(text):
+        try:
+            moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
+            return Readings(moment, moment)
+        except ValueError:
+            pass  # It may be followed by a time like 9:30 AM.
+    if not _LOOKS_LIKE_DATE.search(text):
+        return None
+    clock = datetime.min
+    written_clock = _CLOCK.search(text)
+    if written_clock:
+        parsed_clock = _parsed(written_clock[1].replace(" ", ""), _CLOCKS)
+        if parsed_clock is None:
+            return None
+        clock = parsed_clock
+        text = text[: written_clock.start()]
+    if not text:
+        return Readings(clock.time(), clock.time())
+    clear_day = _parsed(text, _CLEAR_DATES + _MONTH_NAME_FIRST)
+    days = [clear_day or _parsed(text, formats) for formats in (_MONTH_FIRST, _DAY_FIRST)]
+    if days == [None, None]:
+        return None
+    return Readings(*(day and datetime.combine(day, clock.time()) for day in days))
+
+
+def _parsed(text: str, formats: tuple[str, ...]) -> datetime | None:
+    for form in formats:
+        try:
+            return datetime.strptime(text, form)
+        except ValueError:
+            continue
+    return None

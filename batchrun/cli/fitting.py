@@ -7,6 +7,7 @@ import click
 
 from batchrun.cli import options
 from batchrun.cli.common import gold_of, job_as_last_time, show
+from batchrun.cli.quality import skip_unmatched_option
 from batchrun.jobs.command_line import job_from
 
 
@@ -57,6 +58,7 @@ def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
 @options.default_model_option
 @options.flags("manifest", "task", "encoding", "columns", "table", "model_files", "loading")
 @options.gold_options
+@skip_unmatched_option
 @click.option("--to", "target", type=options.PATH, required=True, help="The task file to write.")
 @click.option(
     "--max-cost",
@@ -66,15 +68,16 @@ def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
     help="Skip ways that take more tokens than this many times the task's own.  [default: 5]",
 )
 @options.json_option
-def tune(target: Path, max_cost: float, as_json: bool, **flags: Any) -> int:
+def tune(target: Path, max_cost: float, skip_unmatched: bool, as_json: bool, **flags: Any) -> int:
     """Tries the ways to ask each of a task's decisions on gold rows, and writes a task with the best."""
+    gold_files = flags["gold_file"]
     gold, job = gold_of(flags), job_from(flags)
     import msgspec
 
     from batchrun.commands.tune.race import tune_task
     from batchrun.quality.tuning import tuning_lines
 
-    found = tune_task(job, gold, target, max_cost)
+    found = tune_task(job, gold, target, max_cost, gold_files, skip_unmatched)
     show(msgspec.to_builtins(found), [*tuning_lines(found), f"Run it with --task {target}"], as_json)
     return 0
 

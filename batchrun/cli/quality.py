@@ -14,11 +14,16 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _COMPARE = click.option(
     "--compare", type=options.PATH, metavar="DIR", help="Another output, to compare on the same rows."
 )
+skip_unmatched_option = click.option(
+    "--skip-unmatched", is_flag=True, help="Leave out the rows whose gold value names no option."
+)
 
 
 def _judging(command: Callable[..., int]) -> click.Command:
     flags = options.flags("manifest", "output", "task")
-    return click.command()(options.stacked(flags, options.gold_options, options.json_option)(command))
+    return click.command()(
+        options.stacked(flags, options.gold_options, skip_unmatched_option, options.json_option)(command)
+    )
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -28,13 +33,13 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 @_judging
 @_COMPARE
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
-def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) -> int:
+def evaluate(compare: Path | None, by: str | None, skip_unmatched: bool, as_json: bool, **flags: Any) -> int:
     """Measures the answers against a gold field."""
     from batchrun.commands.quality import evaluate_output
     from batchrun.quality.evaluation import evaluation_lines
 
     other = folder_of({"output": compare}) if compare else None
-    figures = evaluate_output(folder_of(flags), _given(flags), gold_of(flags), other, by)
+    figures = evaluate_output(folder_of(flags), _given(flags), gold_of(flags), other, by, skip_unmatched)
     show(figures, evaluation_lines(figures), as_json)
     return 0
 
@@ -49,14 +54,18 @@ def evaluate(compare: Path | None, by: str | None, as_json: bool, **flags: Any) 
 )
 @click.option("--confidence", type=_SHARE, default=0.95, metavar="SHARE", help="That it holds.  [default: 0.95]")
 @click.option("--held-out", type=_SHARE, default=0.5, metavar="SHARE", help="Gold rows to test on.  [default: 0.5]")
-def calibrate(precision: float, confidence: float, held_out: float, as_json: bool, **flags: Any) -> int:
+def calibrate(
+    precision: float, confidence: float, held_out: float, skip_unmatched: bool, as_json: bool, **flags: Any
+) -> int:
     """Fits a temperature and a review threshold for each question, for export and report to apply."""
     import msgspec
 
     from batchrun.commands.quality import calibrate_output
     from batchrun.quality.calibration import calibration_lines
 
-    fitted = calibrate_output(folder_of(flags), _given(flags), gold_of(flags), precision, held_out, confidence)
+    fitted = calibrate_output(
+        folder_of(flags), _given(flags), gold_of(flags), precision, held_out, confidence, skip_unmatched
+    )
     facts = msgspec.to_builtins(fitted)
     for fit in facts["fits"]:
         del fit["witnesses"]
@@ -68,14 +77,16 @@ def calibrate(precision: float, confidence: float, held_out: float, as_json: boo
 @click.option("--to", "target", type=options.PATH, help="The page to write.  [default: <output>.html]")
 @_COMPARE
 @options.uncalibrated_option
-def report(target: Path | None, compare: Path | None, uncalibrated: bool, as_json: bool, **flags: Any) -> int:
+def report(
+    target: Path | None, compare: Path | None, uncalibrated: bool, skip_unmatched: bool, as_json: bool, **flags: Any
+) -> int:
     """Writes one self-contained HTML page about the results."""
     from batchrun.commands.quality import write_report
 
     folder = folder_of(flags)
     target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")
     other = folder_of({"output": compare}) if compare else None
-    write_report(folder, _given(flags), gold_of(flags), other, target, not uncalibrated)
+    write_report(folder, _given(flags), gold_of(flags), other, target, not uncalibrated, skip_unmatched)
     say(f"the report is {target}")
     show({"file": str(target)}, [], as_json)
     return 0

@@ -17,6 +17,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.session import Session
+from batchrun.jobs.sources import readers_of
 from batchrun.jobs.targets import check_target, writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.requests import Request
@@ -55,7 +56,7 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
     examples = training.collect(engine, pairs, num_heads)
     assert isinstance(engine.network, Decoder)
     tensors, accuracies = training.fit(engine.network, examples, kind, epochs, console.say)
-    with writing(target) as file:
+    with writing(target, readers_of([job], [job.output_path])) as file:  # Heads can repeat what they were fitted on.
         file.write(save(tensors, {"kind": kind}))
     return {"file": str(target), "tokens": len(examples.states), "held_out_accuracy": accuracies}
 

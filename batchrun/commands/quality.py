@@ -13,15 +13,18 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
 from batchrun.jobs.current import current_tables
+from batchrun.jobs.pairing import pairing_of
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.sources import readers_of
 from batchrun.jobs.targets import writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
 from batchrun.quality.graded import Questions
 from batchrun.quality.tally import Tally
-from batchrun.quality.tuning import Tuning, tuning_file
+from batchrun.quality.tuning import Tuning, digest_of_task, tuning_file
+from batchrun.quality.unread import refuse_unreadable
 from batchrun.requests import Query
 from batchrun.shards import WHOLE
 
@@ -41,6 +44,20 @@ def _opened(folder: OutputFolder, given: Mapping[str, Any]) -> Results:
     return Results(folder, task=given.get("task"))
 
 
+def _graded(gold: Gold, tables: Iterable[pa.Table], skips_unmatched: bool) -> Questions:
+    questions = gold.questions(tables)
+    if not skips_unmatched:
+        refuse_unreadable(questions)
+    return questions
+
+
+def _take_reading_of_job(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
+    """Without the flag, gold values are read as the job or its task says."""
+    record = records.latest(folder)
+    of_run = record.job.gold_as if record and "gold_as" in record.job.given else None
+    gold.read_as = gold.read_as or of_run or (records.last_task(folder, given.get("task")) or {}).get("gold_as")
+
+
 def _needing_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> Questions:
     if questions:
         if gold.unknown_ids:
@@ -51,15 +68,28 @@ def _needing_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> Que
 
 
 def evaluate_output(
-    folder: OutputFolder, given: Mapping[str, Any], gold: Gold, other: OutputFolder | None, by: str | None
+    folder: OutputFolder,
+    given: Mapping[str, Any],
+    gold: Gold,
+    other: OutputFolder | None,
+    by: str | None,
+    skips_unmatched: bool = False,
 ) -> dict[str, Any]:
     """`given` has the flags that override the latest run's."""
-    tables, answers = _judged(_opened(folder, given), given), (list[pa.Table](), list[pa.Table]())
+    results = _opened(folder, given)
+    _take_reading_of_job(gold, folder, given)
+    tables, answers = _judged(results, given), (list[pa.Table](), list[pa.Table]())
     tables = (evaluation.with_groups(each, by) for each in tables) if by else tables
-    questions, theirs = gold.questions(_noting_answers(tables, answers[0]) if other else tables), Questions()
+    questions = _graded(gold, _noting_answers(tables, answers[0]) if other else tables, skips_unmatched)
+    theirs = Questions()
     figures: dict[str, Any] = {}
     if other:
-        theirs = gold.questions(_noting_answers(_judged(Results(other), {}), answers[1]))
+        their_results = Results(other)
+        their_tables = _judged(their_results, {})
+        pairing = pairing_of(results, their_results, given)
+        if pairing is not None:
+            their_tables = map(pairing.renamed, their_tables)
+        theirs = _graded(gold, _noting_answers(their_tables, answers[1]), skips_unmatched)
         figures["agreement"] = evaluation.agreement(*answers)
         if not (by or gold.is_named or questions):
             return figures
@@ -78,10 +108,17 @@ def evaluate_output(
 
 
 def calibrate_output(
-    folder: OutputFolder, given: Mapping[str, Any], gold: Gold, precision: float, held_out: float, confidence: float
+    folder: OutputFolder,
+    given: Mapping[str, Any],
+    gold: Gold,
+    precision: float,
+    held_out: float,
+    confidence: float,
+    skips_unmatched: bool = False,
 ) -> calibration.Calibration:
     results = _opened(folder, given)
-    questions = _needing_gold(gold.questions(_judged(results, given)), gold, folder)
+    _take_reading_of_job(gold, folder, given)
+    questions = _needing_gold(_graded(gold, _judged(results, given), skips_unmatched), gold, folder)
     fitted = calibration.calibrate(questions, precision, held_out, confidence)
     if unmatched := sum(questions[name].unmatched for name in fitted.by_question()):
         console.warn(f"{unmatched:,} gold values name no option, and were left out; `batchrun evaluate` shows some")
@@ -96,13 +133,16 @@ def write_report(
     other: OutputFolder | None,
     target: Path,
     is_calibrated: bool,
+    skips_unmatched: bool = False,
 ) -> None:
     from batchrun.quality.report import page, sections_of  # Imports jinja2.
 
     results = _opened(folder, given)
     results.check_target(target, None)
     tally = Tally(results.corrections(is_calibrated))
-    questions = gold.questions(tally.counting(_judged(results, given, is_calibrated)))
+    _take_reading_of_job(gold, folder, given)
+    questions = _graded(gold, tally.counting(_judged(results, given, is_calibrated)), skips_unmatched)
+    readers = readers_of([run.job for run in results.runs[-1:]], [folder.path])  # The page quotes rows.
     facts = {"is_complete": results.is_complete, "models": results.model_names(), "identities": folder.identities()}
     facts["tuning"], lists = (
         _tuning(results),
@@ -113,22 +153,31 @@ def write_report(
     del results  # This and the questions take much of the memory.
     facts["sections"] = sections_of(tally, questions)
     del questions
-    facts["versus"] = other and evaluate_output(folder, given, gold, other, None) | {"name": other.path.absolute().name}
+    facts["versus"] = None
+    if other:
+        comparison = evaluate_output(folder, given, gold, other, None, skips_unmatched)
+        facts["versus"] = comparison | {"name": other.path.absolute().name}
     html = page(folder.path.absolute().name, tally, lists, _inputs(folder, hashes), **facts)
-    with writing(target) as file:
+    with writing(target, readers) as file:
         file.write(html.encode(errors="replace"))
 
 
 def _tuning(results: Results) -> Tuning | None:
     """What `tune` wrote beside the task, if it wrote the task."""
+    from batchrun.manifests.tasks.syntax import read_file  # Imports yaml.
+
     task = results.runs[-1].job.task if results.runs else None
     if task is None or not (path := tuning_file(task)).exists():
         return None
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Tuning)
-    except (OSError, msgspec.DecodeError) as error:
-        console.warn(f"the report will not show {path}: {error}")
-        return None
+        tuning = msgspec.json.decode(path.read_bytes(), type=Tuning)
+        if tuning.task_digest in (None, digest_of_task(read_file(task))):
+            return tuning
+        cause = "it is of other questions than the task now has"
+    except (OSError, msgspec.DecodeError, Refusal) as error:
+        cause = str(error)
+    console.warn(f"the report will not show {path}: {cause}")
+    return None
 
 
 def _inputs(folder: OutputFolder, hashes: dict[tuple[str, str | None], str]) -> dict[Any, str]:

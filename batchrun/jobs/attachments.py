@@ -17,7 +17,8 @@ _WORDING_SETTINGS = ("raw", "chat_template_kwargs", "layout", "scoring")
 
 
 class Attachments:
-    def __init__(self, reading: Reading, manifest: Collection[Path]) -> None:
+    def __init__(self, reading: Reading, manifest: Collection[Path], gold_as: str | None = None) -> None:
+        self._gold_as = gold_as or (reading.task or {}).get("gold_as")
         self._reading, self._manifest = reading, manifest
         self._questions: dict[str, Fields] = reading.task["questions"] if reading.task else {}
 
@@ -64,4 +65,4 @@ class Attachments:
         given, reading = self._questions[name]["examples"], self._reading
         if type(given) is dict and Path(given["from"]).resolve() not in {each.resolve() for each in self._manifest}:
             reading = replace(reading, encoding=None, header=None, table=None)  # These describe the manifest.
-        return read_examples(reading, name)
+        return read_examples(reading, name, self._gold_as)

@@ -20,6 +20,8 @@ from batchrun.manifests.record import Fields, Source
 from batchrun.manifests.tasks.file import place_of
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled
+from batchrun.quality.readings import READING_NAMES, WAYS, acceptable_texts
+from batchrun.quality.ties import AmbiguousGold
 from batchrun.requests import GOLD, Example, Query, Request
 from batchrun.settings.table import Settings
 
@@ -35,11 +37,24 @@ def as_row(request: Request) -> Fields:
     return row | {"query": query, "choices": query and query.choices, "type": query and query.question_type}
 
 
-def example_of(graded: Graded) -> Example:
+def example_of(graded: Graded, earlier_rules: bool = False) -> Example:
     query, gold = msgspec.structs.replace(graded.row["query"], settings=Settings(), examples=()), graded.gold
-    if not query.choices:  # A cell that holds a list is last as a whole.
-        return Example(query, gold[-1 if graded.row["query"].settings.json_schema else 0])
+    if not query.choices:
+        return Example(query, _reply_of(gold, graded.row["query"].settings.json_schema, earlier_rules))
     return Example(query, tuple((np.flatnonzero(gold == 0) if query.question_type == "multi_label" else gold).tolist()))
+
+
+def _reply_of(gold: Any, schema: str | None, earlier_rules: bool) -> str:
+    """Return what an example's turn says: the first right answer, or under a schema the whole JSON value."""
+    texts = acceptable_texts(gold)
+    if not schema:
+        return texts[0]
+    described = json.loads(schema)
+    if earlier_rules or (isinstance(described, dict) and described.get("type") == "string"):
+        return texts[-1]
+    if isinstance(gold, dict | list | bool):
+        return json.dumps(gold, ensure_ascii=False)
+    return gold if isinstance(gold, str) else texts[0]
 
 
 def balanced(examples: Iterable[Example], per_choice: int | None = None, n: int | None = None) -> list[Example]:
@@ -55,7 +70,7 @@ def balanced(examples: Iterable[Example], per_choice: int | None = None, n: int 
     return sorted(chosen, key=lambda each: each.query.input_digest)
 
 
-def read_examples(reading: Reading, name: str) -> tuple[Example, ...]:
+def read_examples(reading: Reading, name: str, gold_as: str | None) -> tuple[Example, ...]:
     """Of the question of that id in the reading's task."""
     assert reading.task is not None
     question, where = dict(reading.task["questions"][name]), f"{place_of('the task', name)}, examples"
@@ -64,27 +79,34 @@ def read_examples(reading: Reading, name: str) -> tuple[Example, ...]:
     reading = replace(reading, task=task | {"questions": {name: question}}, hashes=False)
     if type(given) is list:
         rows = [_listed(reading, name, at, each, where) for at, each in enumerate(given, 1)]
-        examples, found = _labelled(rows, where)
+        examples, found = _labelled(rows, reading, gold_as, where, are_names=True)
         if len(examples) < len(rows):
-            cause = (
-                f"'{found.unmatched_examples[0]}' names no option"
-                if found.unmatched_examples
-                else "each needs an 'answer'"
-            )
+            unmatched = found.question.unmatched_examples
+            cause = f"'{unmatched[0]}' names no option" if unmatched else "each needs an 'answer'"
             raise Refusal(f"{where}: {cause}")
     else:
-        examples = _from_file(reading, given, where)
+        examples = _from_file(reading, given, gold_as, where)
     if any(each.query.images for each in examples):
         raise Refusal(f"{where}: an example cannot hold images")
     return tuple(examples)
 
 
-def _labelled(rows: list[Fields], where: str) -> tuple[list[Example], Labelled]:
+def _labelled(
+    rows: list[Fields], reading: Reading, gold_as: str | None, where: str, are_names: bool
+) -> tuple[list[Example], Labelled]:
+    """`are_names` is for answers that were written for this very task, where one that spells an option means it."""
+    if reading.earlier_rules:
+        gold = Gold((), None, preferred=WAYS, earlier_rules=True)
+    elif are_names:
+        gold = Gold((), None, preferred=["text", gold_as or "text"])
+    else:
+        gold = Gold((), gold_as)
     try:
-        found = next(iter(labelled(Gold((), None), rows).values()), Labelled())
-    except Refusal as error:
-        raise Refusal(f"{where}: 0 and 1 may count the options, or mean no and yes; give the options' names") from error
-    return list(map(example_of, [*found.decisions, *found.texts])), found
+        found = next(iter(labelled(gold, rows).values()), Labelled())
+    except AmbiguousGold as error:
+        raise AmbiguousGold(f"{where}: {error}, which at the top of a task is 'gold_as'") from error
+    examples = [example_of(graded, reading.earlier_rules) for graded in (*found.decisions, *found.texts)]
+    return examples, found
 
 
 def _listed(reading: Reading, name: str, number: int, item: Fields, where: str) -> Fields:
@@ -106,7 +128,7 @@ def _listed(reading: Reading, name: str, number: int, item: Fields, where: str) 
     raise Refusal(errors[0])
 
 
-def _from_file(reading: Reading, given: Fields, where: str) -> list[Example]:
+def _from_file(reading: Reading, given: Fields, gold_as: str | None, where: str) -> list[Example]:
     """A large file is read only as far as it takes."""
     per_choice, count, rows = given.get("per_choice"), given.get("n"), list[Fields]()
     try:
@@ -114,18 +136,34 @@ def _from_file(reading: Reading, given: Fields, where: str) -> list[Example]:
     except Refusal as error:
         raise Refusal(f"{where}: {str(error).replace('manifest ', 'the file ')}") from error
     examples, found, lacking = list[Example](), Labelled(), list[str]()
+    tie = None
     while more := list(islice(stream, max(_FIRST_ROWS, len(rows)))):
         rows += more
-        examples, found = _labelled(rows, where)
+        try:
+            examples, found = _labelled(rows, reading, gold_as, where, all(row["has_own_gold"] for row in rows))
+        except AmbiguousGold as error:
+            tie = error  # A later row may settle it.
+            continue
+        tie = None
         if examples and (per_choice or count):
             examples = balanced(examples, per_choice, count)
             lacking = _lacking(examples, per_choice, where) if per_choice else []
             if not lacking and len(examples) >= (count or 0):
                 break
+    if tie:
+        raise tie
+    question = found.question
+    if question.unreadable and question.read_as in ("index", "number") and not (gold_as or reading.earlier_rules):
+        # With -1, 0 and 1, say, the numbers that do fit would each teach the wrong option.
+        raise Refusal(
+            f"{where}: gold values like '{question.unmatched_examples[0]}' name no option, so the others may not be "
+            f"{READING_NAMES[question.read_as]} either; give the options' names, or else --gold-as {question.read_as}, "
+            "which at the top of a task is 'gold_as'"
+        )
     if not examples:
         cause = next((each["problem"] for each in rows if each["problem"]), "no row has a gold value that can be used")
         raise Refusal(f"{where}: {given['from']} gives none: {cause}")
-    if count_left := found.num_unusable:
+    if count_left := question.unmatched + question.errors:
         _warn_once(f"{where}: {count_left:,} rows are passed over, as they are bad or their gold names no option")
     if lacking or len(examples) < (count or 0):
         short = f"of {', '.join(lacking)[:200]}" if lacking else "rows"
@@ -146,4 +184,4 @@ def _rows_of(manifest: Manifest) -> Iterator[Fields]:
         for request in manifest.parser.parse(source, line, position, record).requests:
             problem = request.query.describe(request.origin) if isinstance(request.query, RowError) else None
             own = {"metadata": json.dumps({GOLD: record[GOLD]})} if type(record) is dict and GOLD in record else {}
-            yield as_row(request) | own | {"problem": problem}
+            yield as_row(request) | own | {"problem": problem, "has_own_gold": bool(own)}

@@ -1,5 +1,6 @@
 """An output's current rows, with what belongs to them: the job that made them, and their corrections."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from batchrun.errors import Refusal
 from batchrun.io import export
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import differences
-from batchrun.io.keys import keys_for
+from batchrun.io.keys import keys_for, look_up, strings_of
 from batchrun.io.schema import Row
 from batchrun.io.stored import load_index
 from batchrun.io.tables import in_batches
@@ -23,6 +24,8 @@ from batchrun.jobs.targets import check_target
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
 from batchrun.requests import REQUEST_TYPE, request_digest
+
+_CORRECTED_TEXTS = 2
 
 
 class Results:
@@ -99,15 +102,44 @@ class Results:
 
     def _still_holds(self, fit: Fit) -> bool:
         """A corrected text or two do not outdate it. Another question, scoring, prior or model does."""
+        stands = self._standing_witnesses(fit)
+        by_question = defaultdict(list)
+        for witness, is_standing in zip(fit.witnesses, stands.tolist(), strict=True):
+            by_question[witness[1]].append(is_standing)
+        for own in by_question.values():
+            num_lost = own.count(False)
+            if num_lost == len(own) or num_lost > max(_CORRECTED_TEXTS, len(own) / 4):
+                return False
+        return bool(stands.mean() > 0.75) and fit.with_prior == self._with_prior(fit)
+
+    def _standing_witnesses(self, fit: Fit) -> np.ndarray:
+        """Return, for each witness, whether its question still has that request's answer from the same model."""
         meanings = {name: identity.meaning for name, identity in self.folder.identities().items()}
-        found, entries = self.stored.find(keys_for(each[:2] for each in fit.witnesses))
-        is_same = found & (
-            entries["request"] == np.array([request_digest(each[2]) for each in fit.witnesses], REQUEST_TYPE)
-        )
-        for at in np.flatnonzero(is_same):
-            then, now = fit.witnesses[at][3], self.stored.fingerprints[entries["identity"][at]]
-            is_same[at] = not differences(meanings.get(then, {}), meanings.get(now, {}))
-        return bool(is_same.mean() > 0.75) and fit.with_prior == self._with_prior(fit)
+        digests = np.array([request_digest(witness[2]) for witness in fit.witnesses], REQUEST_TYPE)
+
+        def is_same_model(at: int, identity: int) -> bool:
+            then = meanings.get(fit.witnesses[at][3], {})
+            now = meanings.get(self.stored.fingerprints[identity], {})
+            return not differences(then, now)
+
+        stands = np.zeros(len(digests), bool)
+        found, entries = self.stored.find(keys_for(witness[:2] for witness in fit.witnesses))
+        for at in np.flatnonzero(found & (entries["request"] == digests)).tolist():
+            stands[at] = is_same_model(at, entries["identity"][at])
+        if stands.all():
+            return stands
+
+        # After a table without ids was sorted, the same requests stand under other ids.
+        sought = defaultdict(list)
+        for at in np.flatnonzero(~stands).tolist():
+            sought[fit.witnesses[at][1], digests[at]].append(at)
+        current = self.stored.current
+        entries = current[look_up(np.unique(digests[~stands]), current["request"]) >= 0]
+        for places, table in self.stored.fetch(self.folder, entries, ["question_id"]):
+            for entry, question_id in zip(entries[places], strings_of(table["question_id"]), strict=True):
+                for at in sought.get((question_id, entry["request"]), ()):
+                    stands[at] |= is_same_model(at, entry["identity"])
+        return stands
 
     def check_target(self, target: Path, job: Job | None) -> None:
         if target.resolve().is_relative_to(self.folder.path.resolve()):

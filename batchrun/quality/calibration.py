@@ -14,7 +14,7 @@ from batchrun.columns import codes_of, column_of, distinct, has_value
 from batchrun.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics, thresholds
-from batchrun.quality.graded import Decisions, Questions, count_of, outcomes_of
+from batchrun.quality.graded import Decisions, Questions, count_of, outcomes_of, without_review
 from batchrun.quality.metrics import Figures
 from batchrun.quality.priors import Priors
 from batchrun.requests import canonical_json
@@ -22,6 +22,7 @@ from batchrun.requests import canonical_json
 LEAST_ROWS = 20
 _TEMPERATURES = (0.05, 50.0)
 _WITNESSES = 32
+_LEAST_WITNESSES = 8  # Of each question in a pooled fit, if it has so many gold rows.
 
 
 class Fit(msgspec.Struct):
@@ -30,7 +31,7 @@ class Fit(msgspec.Struct):
     threshold: float | None  # None if no confidence reaches the wanted precision.
     fitted_rows: int
     held_out: Figures
-    # Some of the rows that it was fitted on: id, question id, and once it is stored, request hash and fingerprint.
+    # Some gold rows of each of its questions: id, question id, and once it is stored, request hash and fingerprint.
     witnesses: list[tuple[str, str | None, str, str]]
     rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is right.
     with_prior: list[str | None] = []  # Those of its questions that had a batch prior.
@@ -40,12 +41,18 @@ class Calibration(msgspec.Struct):
     precision: float
     fits: list[Fit]
     confidence: float | None = None  # That the precision holds. None in a fit that an earlier release stored.
+    reviewed_rows: int = 0  # They were left out.
+    not_fitted: list[str | None] = []  # Questions that have decisions with gold values, but too few.
 
     def by_question(self) -> dict[str | None, Fit]:
         return {question_id: fit for fit in self.fits for question_id in fit.question_ids}
 
 
 def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
+    """Leave out the rows that a review chose. They are the least confident, and say nothing of the accepted ones."""
+    num_decisions = {name: count_of(question.decisions) for name, question in questions.items()}
+    questions = without_review(questions)
+    num_reviewed = sum(num_decisions.values()) - sum(count_of(question.decisions) for question in questions.values())
     large = [[name] for name, each in questions.items() if count_of(each.decisions) >= LEAST_ROWS]
     small = [name for name, each in questions.items() if 0 < count_of(each.decisions) < LEAST_ROWS]
     groups = [(names, [graded for name in names for graded in questions[name].decisions]) for names in [*large, small]]
@@ -58,12 +65,18 @@ def calibrate(questions: Questions, precision: float, held_out_share: float, con
     ]
     if not fits:
         needed = _gold_rows_needed(precision, held_out_share, risk)
+        remedy = (
+            f". The {num_reviewed:,} from a review do not count, since they were chosen as the least confident; "
+            "label a random sample of the rows"
+        )
         raise Refusal(
             f"calibrating needs at least {LEAST_ROWS} decisions with a gold value"
             + (f", and promising a precision of {_share(precision)} at least {needed:,}" if needed else "")
-            + "; `batchrun evaluate` counts them"
+            + (remedy if num_reviewed else "; `batchrun evaluate` counts them")
         )
-    return Calibration(precision, fits, confidence)
+    fitted = {name for fit in fits for name in fit.question_ids}
+    not_fitted = [name for name, count in num_decisions.items() if count and name not in fitted]
+    return Calibration(precision, fits, confidence, num_reviewed, not_fitted)
 
 
 def _gold_rows_needed(precision: float, held_out_share: float, risk: float) -> int | None:
@@ -79,7 +92,7 @@ def _fit(
     question_ids: list[str | None], graded: list[Decisions], precision: float, held_out_share: float, risk: float
 ) -> Fit:
     count = min(max(round(count_of(graded) * held_out_share), 1), count_of(graded) - 1)
-    is_held, witnesses = _split(graded, count)
+    is_held, witnesses = _split(graded, count, len(question_ids))
     temperature = best_temperature(graded, ~is_held)
     errors = [
         metrics.calibration_error(*(x[is_held] for x in outcomes_of(graded, each))) for each in (1.0, temperature)
@@ -105,8 +118,10 @@ def _fit(
     return Fit(question_ids, temperature, threshold, len(is_held) - count, figures, witnesses, needed)
 
 
-def _split(graded: list[Decisions], count: int) -> tuple[np.ndarray, list[tuple[str, str | None, str, str]]]:
-    """Which rows are held out: the first by a hash of their ids, so that documents stay whole. And the next few."""
+def _split(
+    graded: list[Decisions], count: int, num_questions: int
+) -> tuple[np.ndarray, list[tuple[str, str | None, str, str]]]:
+    """Return which rows are held out, and the witnesses. Both go by a hash of the ids, so documents stay whole."""
     ends = np.cumsum([len(each) for each in graded])
     hashes = np.zeros(ends[-1], np.uint64)
     for block, end in zip(graded, ends, strict=True):
@@ -114,10 +129,16 @@ def _split(graded: list[Decisions], count: int) -> tuple[np.ndarray, list[tuple[
         hashes[end - len(block) : end] = np.frombuffer(digests, ">u8")[::4]
     order, is_held = np.argsort(hashes, kind="stable"), np.zeros(len(hashes), bool)
     is_held[order[:count]] = True
-    places = (
-        (graded[at := ends.searchsorted(x, "right")], int(x - ends[at])) for x in order[count : count + _WITNESSES]
-    )
-    return is_held, [(block.rows["id"][at].as_py(), block.question_id, "", "") for block, at in places]
+    # Any one of a pooled fit's questions may be reworded, so each needs witnesses of its own.
+    wanted = max(_WITNESSES // num_questions, _LEAST_WITNESSES)
+    witnesses: dict[str | None, list[tuple[str, str | None, str, str]]] = defaultdict(list)
+    for place in order[: _WITNESSES if num_questions == 1 else None]:
+        number = int(ends.searchsorted(place, "right"))
+        block = graded[number]
+        if len(witnesses[block.question_id]) < wanted:
+            request_id = block.rows["id"][int(place - ends[number])].as_py()
+            witnesses[block.question_id].append((request_id, block.question_id, "", ""))
+    return is_held, [witness for own in witnesses.values() for witness in own]
 
 
 def best_temperature(graded: list[Decisions], is_used: np.ndarray) -> float:
@@ -174,6 +195,11 @@ class Corrections:
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
+    if calibration.reviewed_rows:
+        yield f"Left out: {calibration.reviewed_rows:,} rows from a review, which are no random sample"
+    if calibration.not_fitted:
+        listed = ", ".join(name or "(no id)" for name in calibration.not_fitted)[:200]
+        yield f"Not calibrated, with too few gold rows: {listed}"
     for fit in calibration.fits:
         names, found = fit.question_ids, fit.held_out
         title = (

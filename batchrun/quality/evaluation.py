@@ -13,15 +13,15 @@ from batchrun.columns import codes_of, column_of, distinct, grouped, has_value, 
 from batchrun.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics
-from batchrun.quality.graded import Decisions, Question, Questions
+from batchrun.quality.graded import Decisions, Question, Questions, without_review
 from batchrun.quality.metrics import Figures
+from batchrun.quality.readings import READING_NAMES
 
 _NO_QUESTION = "\0"  # For joins, in which a null matches nothing.
 _MOST_QUESTIONS_SHOWN = 30
 _MOST_LABELS_SHOWN = 12
 _MOST_DIFFERENCES_SHOWN = 20
 _SHARES = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "accuracy by normalised score"}
-_READ_AS = {"text": "the option's text", "letter": "letters", "index": "places from 0", "number": "places from 1"}
 
 
 def evaluate(questions: Questions) -> Figures:
@@ -33,7 +33,7 @@ def evaluate(questions: Questions) -> Figures:
 
 
 def _figures(question: Question) -> Figures:
-    return {
+    figures = {
         "gold_fields": sorted(question.fields),
         "gold_read_as": question.read_as,
         "error_rows": question.errors,
@@ -41,6 +41,17 @@ def _figures(question: Question) -> Figures:
         "seen_rows": question.seen,
         "unmatched_gold": question.unmatched,
         "unmatched_examples": question.unmatched_examples,
+        **_scores(question),
+    }
+    reviewed = question.part(is_from_review=True)
+    if reviewed.blocks:
+        figures["reviewed"] = _scores(reviewed)
+        figures["without_reviewed"] = _scores(question.part(is_from_review=False))
+    return figures
+
+
+def _scores(question: Question) -> Figures:
+    return {
         "decisions": metrics.decision_figures(question.decisions) if question.decisions else None,
         "texts": metrics.text_figures(question.texts) if question.texts else None,
     }
@@ -120,6 +131,8 @@ def agreement(first: list[pa.Table], second: list[pa.Table]) -> Figures:
 
 
 def compare(first: Questions, second: Questions) -> Figures:
+    """Rows from a review are those that one output doubted, which favours the other. So they are a last resort."""
+
     def verdicts(questions: Questions) -> list[pa.Table]:
         blocks: list[Any] = [x for each in questions.values() for x in (*each.decisions, *each.texts)]
         return [
@@ -127,9 +140,14 @@ def compare(first: Questions, second: Questions) -> Figures:
             for x in blocks
         ]
 
-    if (common := _joined(verdicts(first), verdicts(second))) is None:
+    common = _joined(verdicts(without_review(first)), verdicts(second))
+    is_from_review = common is None
+    if common is None:
+        common = _joined(verdicts(first), verdicts(second))
+    if common is None:
         raise Refusal("the two outputs have no answered row with a gold value in common")
-    return metrics.paired_difference(*(np.asarray(common[name]) for name in ("this", "other")))
+    figures = metrics.paired_difference(*(np.asarray(common[name]) for name in ("this", "other")))
+    return figures | {"is_from_review": is_from_review}
 
 
 def evaluation_lines(figures: Figures) -> Iterator[str]:
@@ -164,13 +182,15 @@ def _gold_lines(figures: Figures) -> Iterator[str]:
             "{difference:+.1%} ({interval[0]:+.1%} to {interval[1]:+.1%}; p = {p_value:.3f}). Only this one is right "
             "in {only_this_right:,}, and only the other in {only_other_right:,}"
         ).format(**versus)
+        if versus["is_from_review"]:
+            yield "  These rows are from a review, so the difference says nothing of the other rows."
 
 
 def _lines(title: str, figures: Figures, with_confusion: bool) -> Iterator[str]:
-    read_as = f", read as {_READ_AS[figures['gold_read_as']]}" if figures["gold_read_as"] else ""
+    read_as = f", read as {READING_NAMES[figures['gold_read_as']]}" if figures["gold_read_as"] else ""
     yield f"{title}, against {', '.join(figures['gold_fields'])}{read_as}"
     for kind, main in (("decisions", "accuracy"), ("texts", "exact_match")):
-        if each := figures[kind]:
+        if each := figures.get("without_reviewed", figures)[kind]:
             parts = [
                 f"{main.replace('_', ' ')} {each[main]:.1%} ({each['interval'][0]:.1%} to {each['interval'][1]:.1%})"
             ]
@@ -182,6 +202,11 @@ def _lines(title: str, figures: Figures, with_confusion: bool) -> Iterator[str]:
             ]
             yield f"  {each['rows']:,} {kind}: {', '.join(parts)}"
             yield from _confusion_lines(each["confusion"]) if with_confusion and "confusion" in each else ()
+        if reviewed := figures.get("reviewed", {}).get(kind):
+            yield (
+                f"  {reviewed['rows']:,} {kind} from a review: {reviewed[main]:.1%} are right. They were the least "
+                "confident, so that is no estimate for the other rows"
+            )
     if figures["error_rows"]:
         yield f"  Not counted: {figures['error_rows']:,} error rows"
     if figures["stale_rows"]:

@@ -3,8 +3,8 @@
 Rows come as tables. Python sees each distinct metadata of a table once, and each distinct value and options.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,17 +19,19 @@ from batchrun.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality.beliefs import MULTI_LABEL, Beliefs, lengths_of, matrix_of
-from batchrun.quality.graded import Decisions, Question, Questions, Texts
-from batchrun.quality.readings import READINGS, acceptable_texts, right_options, starts_with_yes, through_labels
-from batchrun.quality.words import match_of
+from batchrun.quality.graded import Decisions, Question, Questions, Texts, count_of
+from batchrun.quality.matching import match_of
+from batchrun.quality.ties import best_readings, choose_reading, num_explained
+from batchrun.quality.unread import Unread, resolved, unread_of
 from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 
 STALE = "stale"  # As a row's status.
 REVIEW_ID = "batchrun_id"  # The column by which a review's file names its rows.
-# Columns that stay with the rows, if a table has them. The last is filled in with a generation's acceptable texts.
-KEPT = ("id", "group", "place", "acceptable")
+# Columns that stay with the rows, if a table has them. The last is filled in with a generation's gold value, as JSON.
+KEPT = ("id", "group", "place", "gold")
 _REVIEWED = "_reviewed"
 _MOST_FIELDS_SEEN = 1000
+_MOST_VALUES_KEPT = 1000
 
 _decode = msgspec.json.Decoder().decode
 
@@ -40,15 +42,7 @@ class _Cell(NamedTuple):
     values: Row  # By field. A task's gold field counts even where it is empty.
     is_seen: bool
     labels: list[str]
-
-
-class _Unread(NamedTuple):
-    """Decisions, with what each way of reading makes of each distinct gold value. -1 is no option."""
-
-    block: Decisions
-    case_of: np.ndarray
-    options: dict[str, np.ndarray]
-    unmatched: dict[str, list[str]]
+    is_from_review: bool  # A review gave it a value, and no other file of gold values did.
 
 
 @dataclass
@@ -56,7 +50,15 @@ class _Field:
     """One question's rows, if this is their gold field."""
 
     question: Question = field(default_factory=Question)
-    unread: list[_Unread] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    values: set[str] = field(default_factory=set)  # The distinct ones, unless there are many.
+
+    def num_explained(self) -> int:
+        cases = [block.cases for block in self.unread]
+        return num_explained(cases, best_readings(cases)[0])
+
+    def is_read_whole(self) -> bool:
+        return self.num_explained() == sum(len(block.decisions) for block in self.unread)
 
 
 def reviewed_column(question_id: str | None) -> str:
@@ -64,11 +66,23 @@ def reviewed_column(question_id: str | None) -> str:
 
 
 class Gold:
-    def __init__(self, specs: Iterable[str], read_as: str | None, files: dict[str, list[Row]] | None = None) -> None:
-        """Each spec is FIELD or QUESTION=FIELD. `files` has further rows by id, whose values beat the manifest's."""
+    def __init__(
+        self,
+        specs: Iterable[str],
+        read_as: str | None,
+        files: dict[str, list[Row]] | None = None,
+        preferred: Sequence[str] = (),
+        earlier_rules: bool = False,
+    ) -> None:
+        """Each spec is FIELD or QUESTION=FIELD. `files` has further rows by id, whose values beat the manifest's.
+
+        A tie between readings goes to the first of `preferred` that is in it.
+        """
+        self._preferred = preferred
+        self._earlier_rules = earlier_rules
         pairs = (spec.rpartition("=") for spec in specs)
         self._fields = {question or None: name.strip().lower() for question, _, name in pairs}
-        self._read_as, self._files, self.is_named = read_as, files or {}, bool(self._fields or files)
+        self.read_as, self._files, self.is_named = read_as, files or {}, bool(self._fields or files)
         self._file_ids = pa.array(list(self._files), pa.string())
         self._spellings = lru_cache(maxsize=4096)(self._find_spellings)
         self.seen_fields: dict[str, None] = {}
@@ -85,21 +99,39 @@ class Gold:
         """Each question has one gold field: the first of the usual ones that any of its rows has."""
         present: dict[str | None, set[str]] = defaultdict(set)
         fields: dict[tuple[str | None, str], _Field] = defaultdict(_Field)
+        num_answered = Counter[str | None]()
         for table in tables:
             names = column_of(table, "question_id")
             for rows in grouped(codes_of(names)):
                 name, own = names[rows[0]].as_py(), table if len(rows) == len(table) else table.take(rows)
                 cells, cell_of = self._cells(name, own)
                 present[name] |= {each for cell in cells for each in cell.values}
-                for gold in (self._usual(name, present[name]), _REVIEWED):
+                num_answered[name] += int(has_value(own["status"], "ok").sum())
+                usual = self._usual(name, present[name])
+                # A review may also correct a value that the manifest has. That row was not picked for its doubt.
+                is_picked = np.array([cell.is_from_review and cell.values.get(usual) is None for cell in cells])
+                for gold in (usual, _REVIEWED):
                     has = np.array([x.values.get(gold) is not None for x in cells])
                     has &= np.array([gold == _REVIEWED or _REVIEWED not in x.values for x in cells])
-                    if has.any():
-                        self._add(fields[name, gold], name, gold, own, cells, cell_of, has[cell_of])
-        questions: Questions = defaultdict(Question)
+                    for is_from_review in (False, True):
+                        in_part = has & (is_picked == is_from_review)
+                        if in_part.any():
+                            rows_in_part = in_part[cell_of]
+                            self._add(fields[name, gold], name, gold, own, cells, cell_of, rows_in_part, is_from_review)
+        by_field: dict[str, dict[str | None, _Field]] = defaultdict(dict)
         for name, found in present.items():
-            for gold in (each for each in (self._usual(name, found), _REVIEWED) if (name, each) in fields):
-                questions[name].include(self._resolved(fields.pop((name, gold))))
+            for gold in (self._usual(name, found), _REVIEWED):
+                if (name, gold) in fields:
+                    by_field[gold][name] = fields.pop((name, gold))
+        questions: Questions = defaultdict(Question)
+        for gold in sorted(by_field, key=lambda field_name: field_name == _REVIEWED):
+            for name, question in self._read_field(gold, by_field.pop(gold)).items():
+                questions[name].include(question)
+        for name, question in questions.items():
+            if count_of(question.blocks) + question.unmatched + question.seen == num_answered[name]:
+                # Every row has a gold value, so how some came by theirs biases nothing.
+                question.decisions = [replace(block, is_from_review=False) for block in question.decisions]
+                question.texts = [replace(block, is_from_review=False) for block in question.texts]
         if self._files and all(_REVIEWED not in each for each in present.values()):
             raise Refusal(
                 "--gold-file has no gold value for any of these rows; fill in its columns that end in _reviewed, or "
@@ -137,14 +169,19 @@ class Gold:
             if (value := metadata[written]) not in (None, "") or name == GOLD:
                 values[name] = None if value == "" else value
         reviews = [metadata.get(reviewed)]
+        is_in_sample = False
         for other in self._files.get(request_id or "", ()):  # A review's file also has the manifest's own columns.
             self.unknown_ids.discard(request_id or "")
             plain = self.values_of(question_id, other).values() if self._fields or REVIEW_ID not in other else ()
-            reviews[:0] = [other.get(reviewed_column(question_id).lower()), *plain]
+            of_file = [other.get(reviewed_column(question_id).lower()), *plain]
+            reviews[:0] = of_file
+            if REVIEW_ID not in other and any(value not in (None, "") for value in of_file):
+                is_in_sample = True
         for each in reversed(reviews):
             if each not in (None, ""):
                 values[_REVIEWED] = each
-        return _Cell(values, metadata.get(SEEN) is True, metadata.get(OPTION_LABELS, []))
+        is_from_review = _REVIEWED in values and not is_in_sample
+        return _Cell(values, metadata.get(SEEN) is True, metadata.get(OPTION_LABELS, []), is_from_review)
 
     def _cells(self, question_id: str | None, table: pa.Table) -> tuple[list[_Cell], np.ndarray]:
         """The distinct ones, and each row's."""
@@ -168,6 +205,7 @@ class Gold:
         cells: list[_Cell],
         cell_of: np.ndarray,
         has_gold: np.ndarray,
+        is_from_review: bool,
     ) -> None:
         question, kept = to.question, table.select([each for each in KEPT if each in table.schema.names])
         question.fields.add(name.removeprefix("_") if name in (GOLD, _REVIEWED) else name)
@@ -177,56 +215,69 @@ class Gold:
         question.seen += int((is_ok & is_seen).sum())
         is_judged, is_decision = is_ok & ~is_seen, has_value(table["kind"], "decision")
 
+        if len(to.values) < _MOST_VALUES_KEPT:
+            to.values |= {str(cells[at].values[name]) for at in np.unique(cell_of[has_gold])[:_MOST_VALUES_KEPT]}
+
         if len(rows := np.flatnonzero(is_judged & ~is_decision)):
-            golds = {at: acceptable_texts(cells[at].values[name]) for at in np.unique(cell_of[rows]).tolist()}
+            golds = {at: msgspec.json.encode(cells[at].values[name]) for at in np.unique(cell_of[rows]).tolist()}
             own, texts = [golds[at] for at in cell_of[rows].tolist()], strings_of(table["text"].take(rows))
-            is_exact, f1 = zip(*(match_of(x or "", tuple(y)) for x, y in zip(texts, own, strict=True)), strict=True)
+            is_exact, f1 = zip(*(match_of(x or "", y) for x, y in zip(texts, own, strict=True)), strict=True)
             about = kept.take(rows)
-            if "acceptable" in kept.schema.names:
-                about = about.drop_columns("acceptable").append_column("acceptable", pa.array(own))
-            question.texts.append(Texts(question_id, about, np.array(is_exact), np.array(f1)))
+            if "gold" in kept.schema.names:
+                about = about.drop_columns("gold").append_column("gold", pa.array(own))
+            question.texts.append(Texts(question_id, about, np.array(is_exact), np.array(f1), is_from_review))
 
-        judged, choices = np.flatnonzero(is_judged & is_decision), column_of(table, "choices")
+        # The values of rows that are never judged still show how the others are to be read.
+        answered, choices = np.flatnonzero(is_ok & is_decision), column_of(table, "choices")
         widths, is_multi = lengths_of(choices), has_value(table["type"], MULTI_LABEL)
-        for rows in (judged[each] for each in grouped(widths[judged], is_multi[judged])):
+        for group in grouped(widths[answered], is_multi[answered], is_seen[answered]):
+            rows = answered[group]
             block = _decisions(question_id, table, kept, rows, int(widths[rows[0]]), bool(is_multi[rows[0]]))
+            block = replace(block, is_from_review=is_from_review)
             firsts, case_of = distinct(cell_of[rows], block.set_of)
-            sets, own_cells = block.option_sets.to_pylist(), [cells[at] for at in cell_of[rows[firsts]]]
-            cases = [(cell, sets[at]) for cell, at in zip(own_cells, block.set_of[firsts], strict=True)]
-            to.unread.append(_Unread(block, _narrow(case_of), *self._read(name, cases, block.beliefs.is_multi_label)))
+            cases = [
+                (cells[cell].values[name], cells[cell].labels, option_set)
+                for cell, option_set in zip(cell_of[rows[firsts]].tolist(), block.set_of[firsts].tolist(), strict=True)
+            ]
+            is_counted = not is_seen[rows[0]]
+            to.unread.append(unread_of(block, cases, _narrow(case_of), is_counted, self.read_as, self._earlier_rules))
 
-    def _read(
-        self, name: str, cases: list[tuple[_Cell, list[str]]], is_multi_label: bool
-    ) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-        values = [x.values[name] if self._read_as else through_labels(x.values[name], x.labels, y) for x, y in cases]
-        nothing, options, unmatched = [-1] * (len(cases[0][1]) if is_multi_label else 1), {}, {}
-        for way in [self._read_as] if self._read_as else READINGS:
-            found = [right_options(x, y, is_multi_label, way) for x, (_, y) in zip(values, cases, strict=True)]
-            options[way] = np.array([each or nothing for each in found], np.int16)
-            unmatched[way] = list(dict.fromkeys(str(x) for x, y in zip(values, found, strict=True) if y is None))[:3]
-        return options, unmatched
+    def _read_field(self, name: str, of_questions: dict[str | None, _Field]) -> Questions:
+        """Read the values of the questions whose gold field has this name. Each question has one reading."""
+        # These two names stand for another column in each question.
+        is_one_column = name not in (GOLD, _REVIEWED)
+        is_guessed = is_one_column and not self._fields
+        if is_guessed:
+            of_questions = _without_strangers(of_questions)
+        explained = [found for found in of_questions.values() if found.num_explained()]
+        of_siblings = {tuple(best_readings([block.cases for block in found.unread])) for found in explained}
+        questions: Questions = {}
+        for question_id, found in of_questions.items():
+            questions[question_id] = found.question
+            if not found.unread:
+                continue
+            subject = f"the gold values of the question '{question_id}'" if question_id else "the gold values"
+            cases = [block.cases for block in found.unread]
+            siblings = list(of_siblings) if is_one_column else []
+            way = choose_reading(cases, self.read_as, self._preferred, siblings, subject)
+            found.question.include(resolved(found.unread, way))
+            if is_guessed and not explained:  # The column only has a likely name, and holds something else.
+                found.question.unreadable = 0
+        return questions
 
-    def _resolved(self, found: _Field) -> Question:
-        """All of a question's values are read in one way: the first of those that explain the most."""
-        question, unread = found.question, found.unread
-        if not unread:
-            return question
-        counts = {way: sum(int((x.options[way][x.case_of, 0] >= 0).sum()) for x in unread) for way in unread[0].options}
-        best = max(counts, key=counts.__getitem__)
-        if (
-            best == "text"
-            and 0 < counts[best] == counts.get("index")
-            and starts_with_yes(unread[0].block.row(0)["choices"])
-        ):
-            raise Refusal(
-                "the gold values 0 and 1 may count the options, or mean no and yes; give --gold-as index or text"
-            )
-        for block, case_of, options, unmatched in unread:
-            block = replace(block, gold=options[best][case_of])
-            matched = np.flatnonzero(block.gold[:, 0] >= 0)
-            kept = [block] if len(matched) == len(block) else [block.take(matched)] * bool(len(matched))
-            question.include(Question(set(), best, kept, [], len(block) - len(matched), unmatched[best]))
-        return question
+
+def _without_strangers(of_questions: dict[str | None, _Field]) -> dict[str | None, _Field]:
+    """Leave out the questions that only see another's gold, as when several are asked of a table with one `label`."""
+    whole = {name: found for name, found in of_questions.items() if found.is_read_whole()}
+    of_decisions = {frozenset(found.values) for found in whole.values() if found.unread}
+    of_texts = {frozenset(found.values) for found in whole.values() if found.question.texts}
+    kept = {}
+    for name, found in of_questions.items():
+        values = frozenset(found.values)
+        is_stranger = values in of_decisions or (values in of_texts and not found.num_explained())
+        if name in whole or not is_stranger:
+            kept[name] = found
+    return kept
 
 
 def _narrow(numbers: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ class Decisions:
     gold: np.ndarray  # [rows, parts]: the right options.
     normalized_picks: np.ndarray | None = None  # -1 for a row without normalised scores.
     expected_values: np.ndarray | None = None  # NaN for a row without one.
+    is_from_review: bool = False  # The rows have gold values because the model doubted them, so they are no sample.
 
     def __len__(self) -> int:
         return len(self.gold)
@@ -33,7 +34,7 @@ class Decisions:
     def take(self, at: np.ndarray) -> "Decisions":
         picks, values = (x if x is None else x[at] for x in (self.normalized_picks, self.expected_values))
         own = self.set_of[at], self.beliefs.take(at), self.gold[at], picks, values
-        return Decisions(self.question_id, self.rows.take(at), self.option_sets, *own)
+        return Decisions(self.question_id, self.rows.take(at), self.option_sets, *own, self.is_from_review)
 
     def row(self, at: int) -> Row:
         """As much of a stored row as it holds."""
@@ -54,6 +55,7 @@ class Texts:
     rows: pa.Table
     is_right: np.ndarray  # Whether it matches exactly.
     f1: np.ndarray
+    is_from_review: bool = False
 
     def __len__(self) -> int:
         return len(self.f1)
@@ -71,6 +73,7 @@ class Question:
     decisions: list[Decisions] = field(default_factory=list)
     texts: list[Texts] = field(default_factory=list)
     unmatched: int = 0  # Gold values that name no option.
+    unreadable: int = 0  # Those of them that do not just stand for a missing value. Leaving them out biases a figure.
     unmatched_examples: list[str] = field(default_factory=list)
     errors: int = 0
     stale: int = 0  # Answers to what the manifest no longer asks.
@@ -79,13 +82,28 @@ class Question:
     def include(self, other: "Question") -> None:
         self.fields, self.read_as = self.fields | other.fields, other.read_as or self.read_as
         self.unmatched_examples = list(dict.fromkeys(self.unmatched_examples + other.unmatched_examples))[:3]
-        for name in ("decisions", "texts", "unmatched", "errors", "stale", "seen"):
+        for name in ("decisions", "texts", "unmatched", "unreadable", "errors", "stale", "seen"):
             total = getattr(self, name)
             total += getattr(other, name)
             setattr(self, name, total)
 
+    def part(self, is_from_review: bool) -> "Question":
+        """Return the rows that a review chose, or else the others."""
+        decisions = [block for block in self.decisions if block.is_from_review == is_from_review]
+        texts = [block for block in self.texts if block.is_from_review == is_from_review]
+        return replace(self, decisions=decisions, texts=texts)
+
+    @property
+    def blocks(self) -> list[Decisions | Texts]:
+        return [*self.decisions, *self.texts]
+
 
 Questions = dict[str | None, Question]
+
+
+def without_review(questions: Questions) -> Questions:
+    """Return the gold rows that can stand for all rows."""
+    return {name: question.part(is_from_review=False) for name, question in questions.items()}
 
 
 def count_of(blocks: Iterable[Decisions | Texts]) -> int:

@@ -1,23 +1,25 @@
 """Requests with their gold values, one by one: for examples, and for tuning."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from batchrun.io.schema import SCHEMA, Row
 from batchrun.quality.gold import Gold
+from batchrun.quality.graded import Question
 
 _READ = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
 _UNANSWERED = ("text", "probabilities", "normalized_scores", "expected_value")
-_SCHEMA = pa.schema([*map(SCHEMA.field, (*_READ, *_UNANSWERED)), ("place", pa.int64()), ("acceptable", pa.null())])
+_SCHEMA = pa.schema([*map(SCHEMA.field, (*_READ, *_UNANSWERED)), ("place", pa.int64()), ("gold", pa.null())])
 
 
 class Graded(NamedTuple):
     row: Row
-    gold: Any  # For a decision, the right option of each part. For a generation, the acceptable texts.
+    gold: Any  # For a decision, the right option of each part. For a generation, the value as it was given.
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -30,8 +32,7 @@ class Labelled:
 
     decisions: tuple[Graded, ...] = ()
     texts: tuple[Graded, ...] = ()
-    num_unusable: int = 0  # Bad requests, and gold values that name no option.
-    unmatched_examples: tuple[str, ...] = ()
+    question: Question = field(default_factory=Question)  # It counts the rows that cannot be used.
 
 
 def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
@@ -48,9 +49,10 @@ def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
                 for b in each.decisions
                 for x in zip(b.rows["place"].to_pylist(), b.gold.astype(np.int64), strict=True)
             ),
-            in_order((x["place"], x["acceptable"]) for block in each.texts for x in block.rows.to_pylist()),
-            each.unmatched + each.errors,
-            tuple(each.unmatched_examples),
+            in_order(
+                (x["place"], msgspec.json.decode(x["gold"])) for block in each.texts for x in block.rows.to_pylist()
+            ),
+            each,
         )
         for name, each in gold.questions([table]).items()
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchrun.quality import beliefs, metrics
 from batchrun.quality.evaluation import confusion_labels, evaluate
-from batchrun.quality.graded import Decisions, Questions, outcomes_of
+from batchrun.quality.graded import Decisions, Questions, outcomes_of, without_review
 from batchrun.quality.tally import MOST_LABELS_COUNTED, Doubt, Tally
 
 _MOST_SECTIONS = 30
@@ -41,7 +41,7 @@ def page(title: str, tally: Tally, lists: dict[str, list[Doubt]], texts: dict[An
 
 def _section(names: list[str | None], tally: Tally, questions: Questions) -> dict[str, Any]:
     own = {name: questions[name] for name in names if name in questions}
-    graded = [each for question in own.values() for each in question.decisions]
+    graded = [each for question in without_review(own).values() for each in question.decisions]
     labels, places = (sum((counts[name] for name in names), Counter[str]()) for counts in (tally.labels, tally.places))
     total = sum(tally.decisions[name] for name in names)
     if places and len(labels) > max(
@@ -49,6 +49,8 @@ def _section(names: list[str | None], tally: Tally, questions: Questions) -> dic
     ):  # Each row has options of its own.
         labels = places
     figures = evaluate(own) if own else None
+    if figures:
+        figures |= figures.get("without_reviewed", {})
     confusion = figures["decisions"].get("confusion") if figures and graded else None
     return {
         "title": "All questions" if names[1:] else f"Question: {names[0]}" if names[0] else "All rows",

@@ -1,13 +1,16 @@
 """How ways to ask a question compare: which to drop, which to choose, and the table of them."""
 
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from batchrun.quality.metrics import interval
+from batchrun.requests import content_hash
 
 _DROP_AT, _DROP_DEAR_AT = 2.0, 1.0  # Standard errors behind the leader.
 
@@ -30,9 +33,16 @@ class Compared(msgspec.Struct):
     note: str = ""
 
 
-class Tuning(msgspec.Struct):
+class Tuning(msgspec.Struct, omit_defaults=True):
     model: str
     questions: list[Compared]
+    task_digest: str | None = None  # Of the task that was written with it. Earlier releases stored none.
+
+
+def digest_of_task(content: Any) -> str:
+    """Return a digest of the questions in a task file's content, which a new `where`, say, does not change."""
+    questions = content.get("questions", content) if isinstance(content, dict) else content
+    return content_hash(json.dumps(questions, default=str))
 
 
 def tuning_file(task: Path) -> Path:

@@ -2,33 +2,21 @@
 
 import re
 import unicodedata
-from collections import Counter
-from functools import lru_cache
 
 _UNSPACED = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff])")
 _NUMBER = re.compile(
     r"(?<![\w.])(?P<sign>-?)[$€£¥]?(?P<inner>-?)(?=\.?\d)(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d*)(?:\.(?P<part>\d+))?(?!\.?\d)"
 )
-_MEANINGFUL = re.compile(r"(?<=\w)#|(?<=\d)[.,:/](?=\d)")  # As in C#, 1.2.3, 2,5 and 1/2.
-
-
-@lru_cache(maxsize=4096)
-def match_of(text: str, acceptable: tuple[str, ...]) -> tuple[bool, float]:
-    """Whether it has the same words as one of them, and its best F1 in words."""
-    given, golds = words(text), list(map(words, acceptable))
-    return given in golds, max(_overlap(given, each) for each in golds)
-
-
-def _overlap(given: list[str], gold: list[str]) -> float:
-    return 2 * (Counter(given) & Counter(gold)).total() / (len(given) + len(gold)) if given or gold else 1.0
+_MEANINGFUL = re.compile(r"(?<=\w)#|(?<=\d)[.,:/-](?=\d)")  # As in C#, 1.2.3, 2,5, 1/2 and 3-4.
+_OPERATOR = re.compile(r"([=+<>^])")
 
 
 def words(text: str) -> list[str]:
     """As SQuAD has them: without case, punctuation or English articles. But a number keeps its value.
 
-    What follows #### is the answer, as in GSM8K. A script without spaces goes by letter.
+    A script without spaces goes by letter.
     """
-    text = re.split(r"####(?=\s*[-$]*\d)", unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-"))[-1]
+    text = _OPERATOR.sub(r" \1 ", text.casefold())
     pieces, done = [], 0
     for match in _NUMBER.finditer(text):
         part = (match["part"] or "").rstrip("0")

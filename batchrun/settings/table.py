@@ -223,6 +223,9 @@ class JobOptions:
     prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
     chat_template: Path | None = _model(None, "A Jinja file that replaces the model's chat template.")
     pdf: Literal["text", "images"] = option("text", "How to read a PDF.", group="request")
+    gold_as: Literal["text", "letter", "index", "number"] | None = option(
+        None, "How the gold values of a task's examples name options. index counts from 0.", group="request"
+    )
     task: Path | None = _input(
         None, "A file that says what to ask of each row.", conflicts=("questions", "document_field", "id_field")
     )

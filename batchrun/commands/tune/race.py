@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,13 +13,16 @@ from batchrun.commands.tune.ways import GoldRows, gold_questions, without_fits
 from batchrun.commands.tune.writing import TunedTask
 from batchrun.errors import Refusal, RowError
 from batchrun.jobs import console
+from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.meaning import load_config_for, model_facts
 from batchrun.jobs.session import Session
 from batchrun.quality import tuning
 from batchrun.quality.gold import Gold
+from batchrun.quality.graded import count_of
 from batchrun.quality.labelled import Labelled
 from batchrun.quality.tuning import Compared, Score, Tuning
+from batchrun.quality.unread import refuse_unreadable
 from batchrun.requests import Answer
 from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.models.config import read_config
@@ -30,11 +34,16 @@ _LEAST_PACE, _MOST_PACE = 0.5, 8
 _SIXTHS = (2, 3, 4, 5, 6)  # Of the layers, where heads are tried.
 
 
-def tune_task(job: Job, gold: Gold, target: Path, max_cost: float) -> Tuning:
+def tune_task(
+    job: Job, gold: Gold, target: Path, max_cost: float, gold_files: Sequence[Path] = (), skips_unmatched: bool = False
+) -> Tuning:
     if job.task is None:
         raise Refusal("give --task FILE, with the questions to tune; `batchrun init` writes one")
-    tuned, job = TunedTask(job, target), without_fits(job)
-    rows, compared = _gold_rows(job, gold)
+    gold.read_as = gold.read_as or job.gold_as
+    if gold.read_as:  # The task's own examples need it too, now and whenever the tuned task is run.
+        job = job_from({"gold_as": gold.read_as}, job).with_task((job.task_content or {}) | {"gold_as": gold.read_as})
+    tuned, job = TunedTask(job, target, gold_files), without_fits(job)
+    rows, compared = _gold_rows(job, gold, skips_unmatched)
     load_config = load_config_for(job, None)
     config = read_config(load_config.checkpoint, job.engine.is_vllm)
     depths = tuple(sorted({max(config.num_layers * each // 6, 1) for each in _SIXTHS}))
@@ -60,11 +69,13 @@ def tune_task(job: Job, gold: Gold, target: Path, max_cost: float) -> Tuning:
     return found
 
 
-def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared]]:
+def _gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
     task, questions, found, compared = job.task_content or {}, gold_questions(job, gold), [], {}
     for name, keys in task["questions"].items():
         question, compared[name] = questions.get(name or None, Labelled()), Compared(name or None)
-        if left := question.num_unusable:
+        if not skips_unmatched:
+            refuse_unreadable({name: question.question})
+        if left := question.question.unmatched + question.question.errors:
             console.warn(f"{left:,} gold rows of '{name}' are left out: they are bad, or their values name no option")
         if "choices" not in keys and "choices_from" not in keys:
             compared[name].note = "left as it is, since it has no choices"
@@ -75,6 +86,8 @@ def _gold_rows(job: Job, gold: Gold) -> tuple[list[GoldRows], dict[str, Compared
         else:
             reads_files = "document_path" in task or "images" in task or question.decisions[0].row["record"][0].implied
             found.append(GoldRows(name, keys, list(question.decisions), bool(reads_files)))
+            if num_reviewed := count_of(question.question.part(is_from_review=True).decisions):
+                compared[name].note = f"{num_reviewed:,} rows are from a review, so other rows will do better."
     if not found:
         raise Refusal(
             f"no question with choices has the {_LEAST_ROWS} gold rows that tuning needs; give it a 'gold' in the "
@@ -89,7 +102,7 @@ class _Race:
     def __init__(self, job: Job, rows: GoldRows, compared: Compared, depths: tuple[int, ...], examples: Path) -> None:
         self.rows, self._compared, self._skipped = rows, compared, list[Score]()
         self.live, self._dropped = list[Trial](), list[Trial]()
-        for way in rows.ways(examples):
+        for way in rows.ways(job, examples):
             try:
                 self.live.append(Trial(job, rows, way, depths))
             except Refusal as error:
@@ -142,7 +155,8 @@ class _Race:
         if chosen.addition == "head" and not self.rows.is_multi_label:
             known = {int(self.rows.graded[at].gold[0]) for at in chosen.trial.fitted_rows}
             if unknown := [x for at, x in enumerate(self.rows.queries[0].choices or ()) if at not in known]:
-                compared.note = f"The head had no gold row of these, so it will not give them: {', '.join(unknown)}"
+                note = f"The head had no gold row of these, so it will not give them: {', '.join(unknown)}"
+                compared.note = f"{compared.note} {note}".strip()
         return chosen
 
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
+from batchrun.commands.tune.example_rows import encode_examples
 from batchrun.errors import RowError
 from batchrun.jobs.examples import as_row, balanced, example_of
 from batchrun.jobs.inputs import open_manifest
@@ -17,7 +17,7 @@ from batchrun.manifests.record import Fields, Source
 from batchrun.quality import beliefs
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled
-from batchrun.requests import GOLD, Query, content_hash
+from batchrun.requests import Query, content_hash
 from batchrun.values import LETTERS
 
 WAY_SETTINGS = ("scoring", "rotations", "reason")
@@ -83,12 +83,12 @@ class GoldRows:
         judged = [each for each, is_shown in zip(self.graded, self.is_example, strict=True) if not is_shown]
         return max(Counter(tuple(each.gold) for each in judged).values()) / len(judged)
 
-    def ways(self, examples_file: Path) -> list[Way]:
+    def ways(self, job: Job, examples_file: Path) -> list[Way]:
         """The task's own is first. It writes the examples that they name."""
         plain = {key: each for key, each in self._keys.items() if key not in _WAY_KEYS}
         shown = {"examples": self._keys["examples"]} if "examples" in self._keys else {}
         if self._examples:
-            examples_file.write_bytes(msgspec.json.Encoder(enc_hook=str).encode_lines(map(_as_record, self._examples)))
+            examples_file.write_bytes(encode_examples(job, self.name, plain, self._examples))
             shown = {"examples": {"from": str(examples_file)}}
         most = max(len(each.choices or ()) for each in self.queries)
         letters: dict[str, Fields] = {
@@ -115,8 +115,3 @@ class GoldRows:
 
 def _group(query: Query) -> str:
     return content_hash(query.document or query.input_digest)
-
-
-def _as_record(graded: Graded) -> dict[str, Any]:
-    labels = beliefs.labels(graded.row, graded.gold)
-    return graded.row["record"][-1] | {GOLD: labels if beliefs.is_multi_label(graded.row) else labels[0]}

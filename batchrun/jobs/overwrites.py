@@ -97,9 +97,7 @@ def _forget_oldest(folder: Path) -> None:
 
 
 def _refusal(target: Path, reason: str) -> Refusal:
-    return Refusal(
-        f"{url_of(target)} may hold somebody's work, since {reason}; name another file, or delete this one first"
-    )
+    return Refusal(f"{url_of(target)} may hold somebody's work: {reason}; name another file, or delete this one first")
 
 
 def _digest_of(path: Path) -> str:

@@ -39,6 +39,9 @@ class Summary:
     run_s: float
     fingerprint: str | None
     estimated_s: float | None = None  # For the whole job, after a `sample`.
+    copied: int = 0
+    truncated: int = 0
+    left_out: int = 0
 
 
 def run(

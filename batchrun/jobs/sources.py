@@ -104,13 +104,14 @@ def document_files(job: Job) -> Iterator[Path]:
 def _document_path_reader(task: Fields) -> Callable[[Fields], Any]:
     if not task:
         return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
+    from batchrun.manifests.tasks.cells import Dialect
     from batchrun.manifests.tasks.templates import Expression  # Imports jinja2.
 
     expression = Expression("document_path", task["document_path"], "the task")
 
     def evaluate(record: Fields) -> Any:
         try:
-            return expression(record)
+            return expression(record, Dialect.PLAIN)
         except RowError:
             return None
 

@@ -90,7 +90,9 @@ class Gold:
 
     def has_value(self, row: Row) -> bool:
         cell = self._cell(row["question_id"], row["metadata"], row["id"])
-        return any(each is not None for each in cell.values.values())
+        # Where the task names the gold, a column that happens to be called `label` is not it.
+        names = (GOLD, _REVIEWED) if GOLD in cell.values else cell.values
+        return any(cell.values.get(name) is not None for name in names)
 
     def has_field(self, row: Row) -> bool:
         return bool(self._cell(row["question_id"], row["metadata"], row["id"]).values)

@@ -180,6 +180,12 @@ def test_an_objects_f1_is_over_its_values():
     assert found["f1"] == pytest.approx(2 * 2 / (3 + 4))
 
 
+def test_a_row_with_an_empty_task_gold_can_be_reviewed_whatever_its_other_columns():
+    cells = [{"_gold": None, "label": 1}, {"_gold": "cat"}, {"label": 1}]
+    rows = [row(1, None, metadata=json.dumps(metadata)) for metadata in cells]
+    assert list(map(Gold([], None).has_value, rows)) == [False, True, True]
+
+
 def with_review(num_sampled, num_reviewed, num_unlabelled=1, id_column="batchrun_id"):
     """The model is wrong on the sample, and right on the rows of the file."""
     values = ["dog"] * num_sampled + [None] * (num_reviewed + num_unlabelled)

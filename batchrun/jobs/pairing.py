@@ -122,7 +122,9 @@ def _shown_columns(jobs: list[Job], manifests: list[Manifest]) -> list[str]:
     for job in jobs:
         own = {folded(job.document_field or "document")} if job.questions else set()
         if job.task_content:
-            task = TaskRows(job.task_content, job.defaults, {}, Advice(lambda warning: None))
+            task = TaskRows(
+                job.task_content, job.defaults, {}, Advice(lambda warning: None), job.encoding, earlier_rules=True
+            )
             own = {name for key, name in task.needed_columns() if key not in _NOT_SHOWN}
         if own <= our_columns & their_columns:
             shown |= own

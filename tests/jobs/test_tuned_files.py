@@ -65,6 +65,18 @@ def test_the_examples_hold_only_what_the_model_is_shown(tmp_path):
     assert {example.query.document: example.answer for example in shown} == {f"old {n}": (n % 2,) for n in range(5)}
 
 
+def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
+    manifest = tmp_path / "gold.csv"
+    manifest.write_text("paid,due,label\n" + "".join(f"9,{10 + n},{'AB'[n % 2]}\n" for n in range(20)))
+    question = QUESTION | {"question": "Enough?"}
+    (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ paid + due }}", "questions": {"q": question}}))
+    job = without_fits(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
+    gold_rows = GoldRows("q", question, list(gold_questions(job, Gold((), None))["q"].decisions), False)
+    way = next(way for way in gold_rows.ways(job, tmp_path / "scratch.jsonl") if way.name == "letters, examples")
+    shown = job.with_task(job.task_content | {"questions": {"q": way.keys}}).attachments.examples["q"]
+    assert sorted(example.query.document for example in shown) == ["19", "20", "21", "22", "23"]
+
+
 @pytest.mark.parametrize("failing_step", range(3))
 def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path, monkeypatch, failing_step):
     write_tuned(tmp_path, "old")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchrun.commands.tune.example_rows import encode_examples
+from batchrun.commands.tune.example_rows import write_examples
 from batchrun.errors import RowError
 from batchrun.jobs.examples import as_row, balanced, example_of
 from batchrun.jobs.inputs import open_manifest
@@ -87,8 +87,7 @@ class GoldRows:
         """The task's own is first. It writes the examples that they name."""
         plain = {key: each for key, each in self._keys.items() if key not in _WAY_KEYS}
         shown = {"examples": self._keys["examples"]} if "examples" in self._keys else {}
-        if self._examples:
-            examples_file.write_bytes(encode_examples(job, self.name, plain, self._examples))
+        if self._examples and write_examples(examples_file, job, self.name, plain, self._examples):
             shown = {"examples": {"from": str(examples_file)}}
         most = max(len(each.choices or ()) for each in self.queries)
         letters: dict[str, Fields] = {

@@ -74,7 +74,7 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
 @click.option(
     "--format",
     "file_format",
-    type=click.Choice(["parquet", "jsonl", "csv", "arrow", "openai"]),
+    type=click.Choice(["parquet", "jsonl", "csv", "xlsx", "arrow", "openai"]),
     help="[default: from the file's name, else jsonl]",
 )
 @click.option("--manifest-order", is_flag=True, help="Order the rows as the manifest does.")

@@ -58,7 +58,7 @@ def export_results(
     file_format = file_format or (target.suffix[1:].lower() if target else "jsonl")
     if file_format not in FORMATS:
         raise Refusal(f"the name {target} shows no format; give --format {'|'.join(FORMATS)}")
-    if target is None and file_format in ("parquet", "arrow") and sys.stdout.isatty():
+    if target is None and file_format in ("parquet", "arrow", "xlsx") and sys.stdout.isatty():
         raise Refusal(f"{file_format} is not text; give --to FILE")
     if shape.wide and file_format == "openai":
         raise Refusal(f"{'--review' if shape.review else '--wide'} cannot go with --format openai")

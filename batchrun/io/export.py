@@ -1,28 +1,28 @@
 """Streams the current rows into one file of another format."""
 
+import base64
 import codecs
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
+from types import NoneType
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from batchrun.cells import cell_text, guarded, unguarded
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import SCHEMA, Row
+from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
 from batchrun.io.tables import Sorter
 
 _ROWS_AT_ONCE = 4096
 _JSON = msgspec.json.Encoder(enc_hook=str)
-_NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*")
-# With the full-width forms, which some spreadsheets accept too.
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+_CELL_TYPES = {str, int, float, Decimal, bool, NoneType}
 
 
 def in_stored_order(folder: OutputFolder, stored: StoredIndex, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -76,32 +76,48 @@ def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
 
 
 def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    names = (name if name.isidentifier() else '"' + _cell(name).replace('"', '""') + '"' for name in schema.names)
+    names = (name if name.isidentifier() else '"' + guarded(name).replace('"', '""') + '"' for name in schema.names)
     file.write(codecs.BOM_UTF8 + ",".join(names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
-    cell = _cell if schema.names[: len(SCHEMA)] == SCHEMA.names else _cell_or_number
-    for rows in _as_python(tables):
+    for columns in _cell_columns(tables):
+        safe_columns = [[guarded(cell) if type(cell) is str else cell for cell in column] for column in columns]
         text = io.StringIO()
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, row.values()) for row in rows)
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*safe_columns, strict=True))
         file.write(text.getvalue().encode())
 
 
+def _write_xlsx(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    from batchrun.io.xlsx import write_workbook
+
+    rows = (row for columns in _cell_columns(tables) for row in zip(*columns, strict=True))
+    write_workbook(schema.names, rows, file)
+
+
+def _cell_columns(tables: Iterable[pa.Table]) -> Iterator[list[list[Any]]]:
+    """Yield the columns of some rows at a time. Each value is text, a number, a boolean or None."""
+    for table in map(_convertible, tables):
+        for batch in table.to_batches(_ROWS_AT_ONCE):
+            yield [_cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)]
+
+
+def _cells(field: pa.Field, column: pa.Array) -> list[Any]:
+    values = column.to_pylist()
+    return values if _CELL_TYPES.issuperset(map(type, values)) else list(map(_cell, values))
+
+
 def _cell(value: Any) -> Any:
-    if isinstance(value, str):
-        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")) else value
+    if type(value) in _CELL_TYPES:
+        return value
     if isinstance(value, list | dict):
         return _JSON.encode(value).decode()
-    return value.isoformat() if isinstance(value, datetime) else value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()  # As in JSON Lines.
+    return cell_text(value)
 
 
 def unescaped(cell: Any) -> Any:
-    """A cell of our own CSV, as it was before it was kept from being a formula."""
-    return cell[1:] if isinstance(cell, str) and _cell(cell[1:]) == cell != "" else cell
-
-
-def _cell_or_number(value: Any) -> Any:
-    """In a user's own table, read as text, -5 is a number and no formula."""
-    return value if isinstance(value, str) and _NEGATIVE_NUMBER.fullmatch(value) else _cell(value)
+    """Return a cell of our own CSV as it was before it was kept from being a formula."""
+    return unguarded(cell) if isinstance(cell, str) else cell
 
 
 def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[Row]]:
@@ -127,5 +143,6 @@ WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], None]] = 
     "parquet": _write_parquet,
     "jsonl": _write_jsonl,
     "csv": _write_csv,
+    "xlsx": _write_xlsx,
     "arrow": _write_arrow,
 }

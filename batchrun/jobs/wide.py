@@ -94,7 +94,7 @@ class WideTable:
         # By question id, and by a kind or a property's path.
         self._names: dict[str | None, dict[Any, str]] = {name: {} for name in kinds}
         self.added = self._added_columns(kinds)
-        self.schema = pa.schema([*self._own.schema, *self.added])
+        self.schema = pa.schema([*self._own.schema, *self.added], self._own.schema.metadata)
 
     def tables(self) -> Iterator[pa.Table]:
         """It can be gone through once."""

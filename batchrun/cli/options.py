@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
-from batchrun.jobs.console import warn
+from batchrun.errors import Refusal
 from batchrun.settings.option import OPTIONS, Option
 from batchrun.settings.table import DEFAULT_MODEL, options_in
 from batchrun.shards import MAX_SHARDS
@@ -48,15 +48,17 @@ def _flag(option: Option, **overrides: Any) -> Decorator:
         settings = {"is_flag": True, "default": None, "help": option.help}
     elif option.bare:
         settings |= {"is_flag": False, "flag_value": option.bare, "metavar": option.metavar and f"[{option.metavar}]"}
-    if option.name == "document_field":
-        settings |= {"multiple": True, "callback": _last_of}
+    if option.name in ("document_field", "questions"):  # Users repeat these to give several.
+        settings |= {"multiple": True, "callback": _only_one}
     return click.option(option.flag, option.name, **settings | overrides)
 
 
-def _last_of(context: click.Context, option: click.Parameter, names: tuple[str, ...]) -> str | None:
+def _only_one(context: click.Context, option: click.Parameter, names: tuple[Any, ...]) -> Any:
+    if len(set(names)) > 1 and option.name == "questions":
+        raise Refusal("--questions takes one file; put all the questions in it")
     if len(set(names)) > 1:
         template = " ".join(f"{{{{ {name} }}}}" for name in names)
-        warn(f'only the last --document-field is read; for several, a task file (--task) takes document: "{template}"')
+        raise Refusal(f'--document-field takes one column; for several, a task (--task) takes document: "{template}"')
     return names[-1] if names else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from batchrun.errors import Refusal
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
-from batchrun.manifests.advice import option_columns
+from batchrun.manifests.extras.options import option_columns
 from batchrun.manifests.record import Fields, folded
 from batchrun.requests import GOLD_FIELDS
 

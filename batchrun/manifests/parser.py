@@ -14,6 +14,10 @@ from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, images_of, names_files
 from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
+from batchrun.manifests.extras import adoption
+from batchrun.manifests.extras.record import Draft
+from batchrun.manifests.extras.settings import refuse_task_keys
+from batchrun.manifests.extras.slots import slots_in
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import as_first_worded, as_hashed, document_digest
 from batchrun.manifests.options import spread_options
@@ -79,7 +83,7 @@ class RecordParser:
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
         self._documents = DocumentLoader(reading.pdf, warn)
-        self._sorter = FieldSorter(warn)
+        self._sorter = FieldSorter()
         self._columns, self._advice, self._task = reading.columns, Advice(warn), None
         self.required: Required = reading.columns.required if reading.columns else {}
         # Names in the header of a user's own table. None for a table of requests.
@@ -87,6 +91,7 @@ class RecordParser:
         self._given: dict[int, Asked] = {}  # Those of --questions, by their positions.
         self._latest: dict[str | None, tuple[Asked, bool, Query]] = {}  # By question id: with whether it had a text.
         self._folder, self._has_images = Path(), False  # Of the record at hand: whether a message of it has any.
+        self._slots = {} if reading.earlier_rules else _slots_of_job(reading)
         if reading.task:
             from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
 
@@ -137,24 +142,41 @@ class RecordParser:
 
     def _sorted(self, record: Fields, origin: str) -> Split:
         """As FieldSorter.split, for any of the shapes of record."""
+        if self._slots:
+            adoption.refuse_slots_of_job(self._slots, record, origin)
         if columns := self._columns:
             named, passed, rest = columns.split(record)
             if columns.questions:
-                self._advice.on_braces((each.get("question") for each in columns.questions), record, origin)
                 self._advice.on_unused(passed, (columns.document_field or "").lower().split("."), named, origin)
                 return named | {"questions": columns.questions}, passed, columns.missing_document(named)
-            fields, metadata, clash = self._sorter.split(rest, origin)
+            fields, metadata, clash = self._sorter.split(rest)
             fields, metadata = fields | named, metadata | passed
         else:
-            fields, metadata, clash = self._sorter.split(record, origin)
+            fields, metadata, clash = self._sorter.split(record)
         if metadata:
             had_model = "model" in metadata
             clash = shapes.claim(fields, metadata, self._job) or clash
             if "model" in metadata and not had_model:
                 self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
-            self._advice.on_braces((fields.get("question"), fields.get("prompt")), metadata, origin)
-            self._advice.on_unused(metadata, (), fields, origin)
+            suspects = None
+            if not clash and not self._earlier_rules:
+                suspects = adoption.suspects_among(tuple(record))
+                clash = self._use_extras(Draft(fields, metadata, self._defaults, origin), suspects)
+            self._advice.on_unused(metadata, suspects.used if suspects else (), fields, origin)
         return fields, metadata, clash
+
+    def _use_extras(
+        self, draft: Draft, suspects: adoption.Suspects | None, of_record: Fields | None = None
+    ) -> RowError | None:
+        """Use what the metadata has for the model, and return the error if its value is bad."""
+        try:
+            if suspects:
+                adoption.use_extras(draft, suspects, of_record)
+        except RowError as error:
+            return error
+        if "{" in draft.text:
+            adoption.refuse_slots_of_record(draft.text, draft.metadata, draft.origin)
+        return None
 
     def _document(self, fields: Fields, folder: Path) -> _Document:
         try:
@@ -191,7 +213,7 @@ class RecordParser:
                 where = origin if item.id is None else f"{origin}, question '{item.id}'"
             else:
                 where = f"{origin}, question {position}"
-                item = self._given.get(position) or self._sorted_question(item, position, metadata, where)
+                item = self._given.get(position) or self._sorted_question(item, position, fields, metadata, where)
                 if is_given:
                     self._given[position] = item
             own_metadata = item.metadata if shared else metadata | item.metadata
@@ -217,17 +239,27 @@ class RecordParser:
             msgspec.structs.replace(latest[2], document=document.content.text) if is_same and not asked.error else None
         )
 
-    def _sorted_question(self, item: Any, position: int, of_record: Fields, origin: str) -> Asked:
-        fields, metadata, clash = self._sorter.split(item if type(item) is dict else {"question": item}, origin)
+    def _sorted_question(
+        self, item: Any, position: int, record_fields: Fields, of_record: Fields, origin: str
+    ) -> Asked:
+        fields, metadata, clash = self._sorter.split(item if type(item) is dict else {"question": item})
         problem = clash or _check_question(fields)
         try:
             question_id = self._id(fields.get("id"), position)
         except RowError as error:
             question_id, problem = f"!{position}", error
-        if metadata:
-            self._advice.on_question_keys(metadata, origin)
+        is_of_job = bool(self._columns and self._columns.questions)
+        if not problem and not self._earlier_rules:
+            draft = Draft(fields, metadata, self._defaults, origin)
+            if metadata:
+                refuse_task_keys(draft, is_of_job)
+                # With --questions there is always a document.
+                beside = {"document": ""} if is_of_job else record_fields
+                problem = self._use_extras(draft, adoption.suspects_among(tuple(item)), beside)
+            if "{" in draft.text and not is_of_job:
+                adoption.refuse_slots_of_record(draft.text, of_record, origin)
         # With --questions, a column called `type` is the user's own.
-        typed = metadata if self._columns and self._columns.questions else of_record | metadata
+        typed = metadata if is_of_job else of_record | metadata
         return Asked(question_id, _with_type(fields, typed), {}, metadata, problem)
 
     def _asked(self, request_id: str, origin: str, asked: Asked, document: _Document) -> Request:
@@ -241,7 +273,8 @@ class RecordParser:
                 or build_query(fields, document.content, self._defaults, settings if self._task else None)
             )
             if isinstance(query, Query) and query.messages:
-                query, metadata = self._with_final_message(query, metadata, origin)
+                query, metadata = self._with_final_message(query, metadata)
+                self._refuse_final_reply(query, asked, origin)
                 query = self._with_images(query)
             if isinstance(query, Query) and self._earlier_rules:
                 refuse_as_earlier(query)
@@ -262,15 +295,25 @@ class RecordParser:
             raise RowError(ErrorCode.UNSUPPORTED, "messages", "--window cannot slide over images; leave it out")
         return msgspec.structs.replace(query, images=images_of(query.messages or [], self._folder))
 
-    def _with_final_message(self, query: Query, metadata: Fields, origin: str) -> tuple[Query, Fields]:
+    def _with_final_message(self, query: Query, metadata: Fields) -> tuple[Query, Fields]:
         messages, settings = query.messages or [], query.settings
         if settings.drop_final_message:
             if settings.continue_final_message or len(messages) == 1:
                 raise RowError(ErrorCode.BAD_FIELD, "drop_final_message", "it leaves nothing to continue; remove it")
             return msgspec.structs.replace(query, messages=messages[:-1]), metadata | {GOLD: messages[-1]["content"]}
-        if not settings.continue_final_message:
-            self._advice.on_messages(messages, origin)
         return query, metadata
+
+    def _refuse_final_reply(self, query: Query, asked: Asked, origin: str) -> None:
+        """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
+        if not query.messages or query.messages[-1]["role"] != "assistant" or self._earlier_rules:
+            return
+        # Where it is false in so many words, the user asks for another reply.
+        is_stated = any("continue_final_message" in given for given in (asked.fields, asked.settings, self._defaults))
+        if not is_stated and not query.settings.drop_final_message:
+            raise Refusal(
+                f"{origin}: the chat ends with the assistant's message; give --drop-final-message to answer in its "
+                "place and keep it as the gold answer, or --continue-final-message to go on with it"
+            )
 
     def _request(
         self,
@@ -300,6 +343,13 @@ class RecordParser:
         if type(value) is int or (type(value) is str and value):
             return str(value)
         raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
+
+
+def _slots_of_job(reading: Reading) -> dict[str, str]:
+    """Return what --questions and --system have in braces."""
+    questions = reading.columns.questions if reading.columns else None
+    texts = [question.get(key) for question in questions or () for key in ("question", "system")]
+    return slots_in([*texts, reading.defaults.get("system")])
 
 
 def _encoded_if_large(metadata: Fields) -> str:

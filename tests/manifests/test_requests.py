@@ -63,13 +63,12 @@ def test_other_fields_pass_through_and_names_match_in_any_case(read):
         "ID": "a",
         "Document": "d",
         "URL": "u",
-        "max_token": 3,
+        "tokens": 3,
         "Questions": [{"Id": 1, "QUESTION": "q", "gold": [1]}],
     }
     (request,) = read(record)
     assert (request.id, request.query) == ("a", Query(Settings(), document="d", question="q"))
-    assert json.loads(request.metadata) == {"URL": "u", "max_token": 3, "gold": [1]}
-    assert len(read.warnings) == 1 and "did you mean 'max_tokens'" in read.warnings[0]
+    assert json.loads(request.metadata) == {"URL": "u", "tokens": 3, "gold": [1]}
 
 
 def test_the_hash_follows_what_reaches_the_model(read):

@@ -53,22 +53,6 @@ def test_a_layout_with_one_reading_just_works(name, ids, queries):
     assert all("does not choose the model" in each for each in warnings)
 
 
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("passage-dropped.jsonl", ["will not see the text in 'passage'"]),
-        ("option-columns.csv", ['A, B, C, D look like options, and are not shown; give choices_from: "[A, B, C, D]"']),
-        ("final-assistant-turn.jsonl", ["--continue-final-message"]),
-        ("images-and-tools.jsonl", ["will not see 'images'", "will not see 'tools'"]),
-    ],
-)
-def test_what_the_model_will_not_see_is_named_by_check_and_by_a_run(name, said, quick_job):
-    quick_job.manifest = FILES / name
-    quick_job.run("--output", quick_job.output)
-    for log in (quick_job.log, run_command("check", "--manifest", FILES / name).stderr):
-        assert [log.count(each) for each in said] == [1] * len(said) and log.count("warning") == len(said)
-
-
 def test_long_text_is_named_whatever_it_is_called_and_however_late_it_comes(tmp_path):
     records = [{"id": n, "question": "q", "notes": "short", "answer": "long " * 50} for n in range(300)]
     assert not read(write_jsonl(tmp_path / "m.jsonl", records))[1]
@@ -76,14 +60,6 @@ def test_long_text_is_named_whatever_it_is_called_and_however_late_it_comes(tmp_
     assert (
         "line 300: the model will not see the text in 'notes'" in read(write_jsonl(tmp_path / "m.jsonl", records))[1][0]
     )
-
-
-def test_a_pair_of_columns_points_to_task_files(tmp_path):
-    questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?", "examples": []}])
-    flags = "--questions", questions, "--document-field", "left", "--document-field", "right"
-    log = run_command("check", "--manifest", FILES / "pair-columns.csv", *flags).stderr
-    assert 'document: "{{ left }} {{ right }}"' in log and "{left} reaches the model as it stands" in log
-    assert "'examples' is kept as metadata and not used" in log
 
 
 def test_a_final_assistant_turn_is_continued_or_becomes_gold(job):

@@ -149,7 +149,7 @@ def _options(body: Fields) -> Fields:
         if name in _SAME or name in _RENAMED:
             given = {_RENAMED.get(name, name): value}
         elif name in ("response_format", "structured_outputs") and type(value) is dict:
-            given = _constraint(name, values.without_nulls(value))
+            given = constraint_of(name, values.without_nulls(value))
         elif value in _NEUTRAL.get(name, ()):
             continue
         else:
@@ -159,7 +159,8 @@ def _options(body: Fields) -> Fields:
     return fields
 
 
-def _constraint(name: str, value: Fields) -> Fields:
+def constraint_of(name: str, value: Fields) -> Fields:
+    """Return our settings for the option `response_format` or `structured_outputs`."""
     match name, value:
         case "response_format", {"type": "text"}:
             return {}

@@ -1,6 +1,7 @@
 """A task's content: checked, with absolute paths, and in one form whichever way it was written."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,13 +40,16 @@ def checked_task(given: Any, where: str, folder: Path) -> Fields:
         raise Refusal(
             f"{where} must hold keys and values, like 'document:' and 'questions:'; `batchrun init` writes one"
         )
-    known = {*ROW_KEYS, *QUESTION_KEYS, *_JOB_SETTINGS} - set(_NOT_IN_A_TASK) | {"questions"}
+    known = {*ROW_KEYS, "unused", *QUESTION_KEYS, *_JOB_SETTINGS} - set(_NOT_IN_A_TASK) | {"questions"}
     top = _known_keys(given, known, where)
     alone = {name: top.pop(name) for name in QUESTION_KEYS if name in top}
     questions = top.pop("questions", None)
     if alone and questions is not None:
         raise Refusal(f"{where}: '{next(iter(alone))}' belongs under one of the questions; indent it there")
     task: Fields = {name: _text(top.pop(name), name, where) for name in ROW_KEYS if name in top}
+    if "unused" in top:
+        unused = top.pop("unused")
+        task["unused"] = as_text(unused if isinstance(unused, list | tuple) else [unused])
     task["folder"] = str(folder := folder / task.get("folder", ""))
     task |= {_JOB_SETTINGS[name].name: _setting(_JOB_SETTINGS[name], value, folder) for name, value in top.items()}
     by_id = {"": alone} if alone else _by_id(questions, where)
@@ -113,6 +117,11 @@ def _by_id(questions: Any, where: str) -> Fields:
         questions = by_id
     if not isinstance(questions, Mapping) or not questions:
         raise Refusal(f"{where} asks nothing; add 'questions', each under a name of its own")
+    for name, value in questions.items():
+        # A question may be called `type` or `reason`, but then it has more than one word.
+        is_key = name in (*QUESTION_KEYS, *_QUESTION_SETTINGS) and name not in INPUT_KEYS
+        if is_key and not isinstance(value, Mapping) and re.fullmatch(r"[\w.-]+", str(value), re.ASCII):
+            raise Refusal(f"{where}: '{name}: {value}' would be asked as a question; indent it under a question's name")
     return {as_text(name): each for name, each in questions.items()}
 
 
@@ -176,10 +185,12 @@ def _text(value: Any, name: str, where: str) -> str:
 
 
 def _setting(option: Option, value: Any, folder: Path) -> Any:
-    if option.type is bool and isinstance(value, Bare):
-        value = Bare(_YAML_TRUTHS.get(value.lower(), value))
+    if option.type is bool:
+        value = _as_switch(value)
     if option.name == "manifest":
         return [_beside(folder, each) for each in as_text(value if isinstance(value, list | tuple) else [value])]
+    if option.name == "chat_template_kwargs" and isinstance(value, Mapping):  # As text, `no` would be true.
+        value = {name: _as_switch(variable) for name, variable in value.items()}
     value = as_text(value) if option.is_text or option.check is checks.texts else as_typed(value)
     if isinstance(value, str | os.PathLike):
         if option.type is Path or option.parse in _READ_FROM_FILES:
@@ -187,6 +198,11 @@ def _setting(option: Option, value: Any, folder: Path) -> Any:
         if option.check is checks.name_or_path and ((folder / value).exists() or str(value).startswith((".", "~"))):
             return _beside(folder, value)
     return value
+
+
+def _as_switch(value: Any) -> Any:
+    """Return YAML's other words for true and false as those two."""
+    return Bare(_YAML_TRUTHS.get(value.lower(), value)) if isinstance(value, Bare) else value
 
 
 def _beside(folder: Path, path: Any) -> str:

@@ -8,11 +8,14 @@ from typing import Any
 from batchrun import values
 from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.advice import Advice
+from batchrun.manifests.extras.slots import slot_problem, slots_in
 from batchrun.manifests.queries import QUESTION_TYPES
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
 from batchrun.manifests.tasks.cells import CellError, Dialect
 from batchrun.manifests.tasks.dialects import dialect_of
 from batchrun.manifests.tasks.file import QUESTION_KEYS, place_of
+from batchrun.manifests.tasks.leaks import leaked_column
+from batchrun.manifests.tasks.omissions import Omissions
 from batchrun.manifests.tasks.templates import Expression, Template
 from batchrun.requests import GOLD
 from batchrun.settings import checks
@@ -55,6 +58,7 @@ class _Question:
         }
         computed = (key for key in ("choices_from", "messages", "tools", "gold") if type(given.get(key)) is str)
         self.expressions = {key: Expression(key, given[key], where, earlier_rules) for key in computed}
+        self.takes_chat = "messages" in self.expressions
         self._gold, self._tools = self.expressions.get("gold"), given.get("tools")
 
     def trial(self) -> Asked | None:
@@ -154,8 +158,49 @@ class TaskRows:
         self._inputs |= (
             {"choices": ""} if any({"choices", "choices_from"} & x.keys() for x in task["questions"].values()) else {}
         )
-        self._texts = [text for each in self._templates for text in each.literals]
-        self._texts += [str(option) for each in self.questions for option in each.fixed.get("choices", ())]
+        self._used |= set(map(folded, task.get("unused", ())))
+        self._slots: dict[str, str] = {}
+        self._omissions: Omissions | None = None
+        if not earlier_rules:
+            if "images" in task and "document_path" in task:
+                raise Refusal(f"{_WHERE}: the model would not see 'images' beside 'document_path'; keep only one")
+            self._refuse_leaks()
+            self._slots = self._slots_in_braces()
+            chats = [question.expressions["messages"] for question in self.questions if question.takes_chat]
+            shown = self._shown | {folded(name) for chat in chats for name in chat.columns}
+            omissions = Omissions(task, shown, self._used)
+            self._omissions = omissions if omissions.are_possible else None
+
+    def _refuse_leaks(self) -> None:
+        """Refuse a question whose prompt gives its gold value away, since its accuracy would mean nothing."""
+        for question in self.questions:
+            gold = question.expressions.get("gold")
+            if gold is None:
+                continue
+            templates = list(question.templates.values())
+            if self._document and "question" in question.templates:
+                templates.append(self._document)
+            for template in templates:
+                column = leaked_column(gold.tree, template.tree)
+                if column is not None:
+                    raise Refusal(
+                        f"{place_of(_WHERE, question.id or '')}: '{template.key}' shows the model the gold column "
+                        f"'{column}'; take it out of that template, or remove 'gold'"
+                    )
+
+    def _slots_in_braces(self) -> dict[str, str]:
+        """Return what the task has in braces that Jinja will not fill in."""
+        templates = [template for template in self._templates if "endraw" not in template.source]
+        texts = [text for template in templates for text in template.literals]
+        texts += [str(option) for question in self.questions for option in question.fixed.get("choices", ())]
+        return slots_in(texts)
+
+    def _refuse_doubtful(self, row: Fields, source: Source, origin: str) -> None:
+        for name in row if self._slots else ():
+            if folded(name) in self._slots:
+                raise Refusal(f"{_WHERE}: {slot_problem(self._slots[folded(name)])}")
+        if self._omissions and not source.implied:
+            self._omissions.check(row, origin)
 
     def needed_columns(self) -> Iterator[tuple[str, str]]:
         """Each key of the task, with each folded name that it uses."""
@@ -192,7 +237,8 @@ class TaskRows:
         except RowError as error:
             problem = error
         self._advice.on_unused(metadata, self._used, self._inputs | fields, origin)
-        self._advice.on_braces(self._texts, row, origin)
+        if self._slots or self._omissions:
+            self._refuse_doubtful(row, source, origin)
         fields["questions"] = [each.ask(row, dialect) for each in self.questions]
         return fields, metadata, problem
 

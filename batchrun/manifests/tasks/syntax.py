@@ -14,6 +14,8 @@ import yaml
 from batchrun.errors import Refusal, one_line
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_TEXT_KEYS = ("question", "prompt", "system", "document", "content")
+_CUT_TEXT = re.compile(r" #(\S|.*\?$)")
 _MOST_VALUES = 1_000_000
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
@@ -30,8 +32,15 @@ def as_typed(value: Any) -> Any:
         is_number = _NUMBER.fullmatch(value) and re.match(r"[-+]?\.?[0-9]", value)
         return str(value) if not is_number else int(value) if value.lstrip("+-").isdecimal() else float(value)
     if isinstance(value, dict):
-        return {str(name): as_typed(each) for name, each in value.items()}
+        return {str(name): _as_type_names(item) if name == "type" else as_typed(item) for name, item in value.items()}
     return list(map(as_typed, value)) if isinstance(value, list | tuple) else value
+
+
+def _as_type_names(value: Any) -> Any:
+    """In a JSON schema, the type null is a name like any other, and no absent value."""
+    if isinstance(value, list):
+        return list(map(_as_type_names, value))
+    return "null" if isinstance(value, Bare) and value == "null" else as_typed(value)
 
 
 def as_text(value: Any) -> Any:
@@ -49,7 +58,13 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return dict(pairs)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
+    """It is libyaml's, since PyYAML's own parser ends a text at a question mark inside braces."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._lines = text.splitlines()
+
     def construct_document(self, node: yaml.Node) -> Any:
         @cache
         def size(part: yaml.Node) -> int:
@@ -69,7 +84,18 @@ class _Loader(yaml.SafeLoader):
         if any(not isinstance(name, yaml.ScalarNode) for name, _ in node.value):
             raise ValueError(f"on line {node.start_mark.line + 1}, a text that starts with {{{{ needs quotes around it")
         _without_repeats([(name.value, None) for name, _ in node.value])
+        for name, value in node.value:
+            if name.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.style:
+                self._refuse_cut_text(value)
         return super().construct_mapping(node, deep)
+
+    def _refuse_cut_text(self, node: yaml.ScalarNode) -> None:
+        """YAML reads `Is issue #12 fixed?` as `Is issue` and a comment."""
+        end = node.end_mark
+        rest = self._lines[end.line][end.column :] if end.line < len(self._lines) else ""
+        if _CUT_TEXT.match(rest) and not node.value.endswith(("?", ".", "!", "}}")):
+            problem = f"on line {end.line + 1}, the text ends at '#', which starts a comment"
+            raise ValueError(f"{problem}; put quotes around the text")
 
 
 def read_file(path: Path) -> Any:

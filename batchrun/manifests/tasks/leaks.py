@@ -1,0 +1,101 @@
+"""Finds a gold value that a template shows to the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jinja2 import nodes
+
+from batchrun.manifests.record import folded
+
+Path = tuple[Any, ...]  # A column's folded name, and the keys that lead into its value. Empty for the whole row.
+
+# What these give still tells the value.
+_REVEALING_FILTERS = (
+    *("trim", "lower", "upper", "title", "capitalize", "string", "int", "float", "number", "round"),
+    *("default", "d", "tojson", "join", "list", "first", "last", "sort", "truncate"),
+)
+_REVEALING_METHODS = ("strip", "lower", "upper", "title", "capitalize", "items", "values")
+
+
+def leaked_column(gold: nodes.Template, template: nodes.Template) -> str | None:
+    """Return the column that `gold` takes its value from, if the template shows that value.
+
+    A gold value that is computed, like `a + b`, is not given away by its inputs.
+    """
+    assignment: Any = gold.body[0]
+    for source in _sources(assignment.node):
+        for shown in _shown(template):
+            common = min(len(source), len(shown))
+            if source and source[:common] == shown[:common]:
+                return str(source[0])
+    return None
+
+
+def _sources(node: Any) -> Iterator[Path]:
+    """Yield the cells that a gold expression reads its value from."""
+    match node:
+        # The last part of a worked answer, like answer.split("####")[-1].
+        case nodes.Getitem(node=nodes.Call(node=nodes.Getattr(node=whole, attr="split" | "rsplit"))):
+            yield from _revealed(whole)
+        case nodes.Filter(node=inner, name=name) if name in _REVEALING_FILTERS:
+            yield from _sources(inner)
+        case nodes.Call(node=nodes.Getattr(node=inner, attr=name)) if name in _REVEALING_METHODS:
+            yield from _sources(inner)
+        case _:
+            yield from _revealed(node, is_gold=True)
+
+
+def _shown(template: nodes.Template) -> Iterator[Path]:
+    for output in template.find_all(nodes.Output):
+        for piece in output.nodes:
+            yield from _revealed(piece)
+    for loop in template.find_all(nodes.For):
+        yield from _revealed(loop.iter)
+    for assignment in template.find_all(nodes.Assign):
+        yield from _revealed(assignment.node)
+    for branch in template.find_all(nodes.If):
+        if isinstance(branch.test, nodes.Compare):
+            yield from _revealed(branch.test)
+
+
+def _revealed(node: Any, is_gold: bool = False) -> Iterator[Path]:
+    """Yield the cells whose values can be told from that of the expression."""
+    path = _path(node)
+    if path is not None:
+        yield path
+        return
+    parts: list[Any] = []
+    match node:
+        case nodes.Filter(name=name) if name in _REVEALING_FILTERS:
+            parts = [node.node]
+        case nodes.Call(node=nodes.Getattr(node=inner, attr=name)) if name in _REVEALING_METHODS:
+            parts = [inner]
+        case nodes.Getitem(arg=key) if not isinstance(key, nodes.Slice):  # Like names[label].
+            parts = [key]
+        case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne", expr=nodes.Const(value=value))]) if value != "":
+            parts = [node.expr]
+        case nodes.CondExpr():
+            parts = [node.expr1, node.expr2]
+            if isinstance(node.test, nodes.Compare):
+                parts.append(node.test)
+        case nodes.Or():
+            parts = [node.left, node.right]
+        case nodes.Add() if not is_gold:
+            parts = [node.left, node.right]
+        case nodes.Concat() if not is_gold:
+            parts = node.nodes
+    for part in parts:
+        yield from _revealed(part, is_gold)
+
+
+def _path(node: Any) -> Path | None:
+    """Return where in the row a plain reference like post.label points, and None for any other expression."""
+    match node:
+        case nodes.Name(name=name):
+            return () if name == "row" else (folded(name),)
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
+            parent = _path(node.node)
+            if parent is None:
+                return None
+            return (*parent, key) if parent else (folded(key),)
+    return None

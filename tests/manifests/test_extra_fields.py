@@ -1,0 +1,221 @@
+"""What is meant for the model reaches it, or the run is refused with the remedy."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from batchrun.errors import Refusal
+from batchrun.requests import Query
+from tests.support.command import run_command, write_jsonl
+from tests.support.manifests import read, requests_of
+
+FILES = Path(__file__).parents[1] / "fixtures" / "users-files"
+TEXT = "The ferry leaves at seven."
+ASK = {"question": "When?"}
+HI = {"role": "user", "content": "Hi"}
+REPLY = {"role": "assistant", "content": "Hello"}
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+
+
+@pytest.fixture
+def query_of(tmp_path):
+    PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
+
+    def query_of(record, **reading):
+        (request,) = requests_of(write_jsonl(tmp_path / "m.jsonl", [record]), **reading)
+        assert isinstance(request.query, Query), request.query
+        return request.query
+
+    return query_of
+
+
+def user_turn(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+@pytest.mark.parametrize(
+    ("given", "in_our_words"),
+    [
+        (ASK | {"passage": TEXT}, ASK | {"document": TEXT}),
+        ({"Article": TEXT, "questions": ["When?"]}, {"document": TEXT, "questions": ["When?"]}),
+        (ASK | {"A": "x", "B": "y", "C": None}, ASK | {"choices": ["x", "y"]}),
+        (ASK | {"option2": 8, "option1": 7}, ASK | {"choices": ["7", "8"]}),
+        (ASK | {"options": ["x", "y"]}, ASK | {"choices": ["x", "y"]}),
+        ({"questions": [ASK | {"options": ["x", "y"]}]}, {"questions": [ASK | {"choices": ["x", "y"]}]}),
+        (ASK | {"image": "a.png", "context": TEXT}, ASK | {"document": [{"image": "a.png"}, {"text": TEXT}]}),
+        ({"prompt": "p", "images": ["a.png"]}, user_turn({"image": "a.png"}, {"text": "p"})),
+        (
+            user_turn({"text": "p"}, {"type": "image"}) | {"images": ["a.png"]},
+            user_turn({"text": "p"}, {"image": "a.png"}),
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "p<image>"}], "image": "a.png"},
+            user_turn({"text": "p"}, {"image": "a.png"}),
+        ),
+        ({"messages": [HI], "tools": TOOLS}, {"messages": [HI], "chat_template_kwargs": {"tools": TOOLS}}),
+        ({"prompt": "p", "max_new_tokens": "9", "topP": 0.5}, {"prompt": "p", "max_tokens": 9, "top_p": 0.5}),
+        ({"prompt": "p", "system_prompt": "Be brief."}, {"prompt": "p", "system": "Be brief."}),
+        ({"prompt": "p", "do_sample": False, "temperature": 0.7}, {"prompt": "p"}),
+        (
+            {"prompt": "p", "response_format": {"type": "json_object"}},
+            {"prompt": "p", "json_schema": {"type": "object"}},
+        ),
+        ({"instruction": "Hi", "history": [["Hi", "Hello"]]}, {"messages": [HI, REPLY, HI]}),
+    ],
+)
+def test_a_field_with_one_reading_is_used(query_of, given, in_our_words):
+    assert query_of(given) == query_of(in_our_words)
+
+
+@pytest.mark.parametrize(
+    ("asked", "metadata"),
+    [
+        ({"question": f"{TEXT} When?"}, {"passage": TEXT}),
+        (ASK, {"article": "A-17", "paragraph": 3, "explanation": TEXT}),
+        ({"question": "When?\nA. x\nB. y"}, {"A": "x", "B": "y", "options": ["x", "y"]}),
+        ({"question": "What is 3 + 4?"}, {"a": 3, "b": 4}),
+        ({"prompt": "p"}, {"image": "ubuntu:22.04", "tools": ["hammer"], "response_format": "essay"}),
+        ({"prompt": "p"}, {"speed": 3, "temp": 21, "temperature_c": 1, "prompt_tokens": 5, "score": 1}),
+        ({"prompt": r"Put \frac{x}{y} in \boxed{answer}, or say {answer}"}, {"x": 1, "y": 2, "answer": 3}),
+        ({"prompt": 'Fix print(f"{name}")'}, {"name": "greeting"}),
+    ],
+)
+def test_what_is_only_metadata_changes_nothing(query_of, asked, metadata):
+    assert query_of(asked | metadata) == query_of(asked)
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        (ASK | {"passage": TEXT, "story": "It was late."}, "would not see 'passage' or 'story'"),
+        (ASK | {"text": TEXT}, "give --document-field text"),
+        (ASK | {"context": [["Title", [TEXT]]]}, "would not see 'context'"),
+        (ASK | {"sol1": "x", "sol2": "y"}, 'choices_from: "[sol1, sol2]"'),
+        ({"prompt": "p", "A": "x", "B": "y"}, "would not see the options"),
+        ({"messages": [HI, REPLY, HI], "images": ["a.png"]}, "not clear where they go"),
+        ({"question": "Translate {word}", "word": "Haus"}, "{word} would reach the model as it stands"),
+        ({"prompt": "p", "max_token": 3}, "call it 'max_tokens'"),
+        ({"prompt": "p", "temprature": 0.5}, "call it 'temperature'"),
+        (ASK | {"choises": ["x", "y"]}, "call it 'choices'"),
+        ({"prompt": "p", "max_tokens": 3, "max_new_tokens": 4}, "disagree"),
+        ({"prompt": "p", "sampling_params": {"temperature": 1}}, "would have no effect"),
+        ({"questions": [ASK | {"choices": ["x", "y"], "reason": 64}]}, "'reason' would have no effect here"),
+        ({"messages": [HI, REPLY]}, "--drop-final-message to answer in its place"),
+    ],
+)
+def test_a_doubtful_field_is_refused_but_an_earlier_output_is_still_read(query_of, record, said):
+    with pytest.raises(Refusal, match=re.escape(said)):
+        query_of(record)
+    query_of(record, earlier_rules=True)
+
+
+def test_an_earlier_output_is_read_without_the_passage(query_of):
+    assert query_of(ASK | {"passage": TEXT}, earlier_rules=True).document is None
+
+
+def test_a_reply_can_follow_the_assistant_if_the_record_says_so(query_of):
+    assert query_of({"messages": [HI, REPLY], "continue_final_message": False}).messages == [HI, REPLY]
+
+
+def test_option_columns_of_a_csv_file_and_the_bytes_of_an_image(tmp_path):
+    (request,), warnings = read(FILES / "option-columns.csv")
+    assert (request.query.choices, warnings) == (["Neon", "Iron", "Argon", "Sulfur"], [])
+    picture = io.BytesIO()
+    PIL.Image.new("RGB", (2, 2)).save(picture, "PNG")
+    table = pa.Table.from_pylist([ASK | {"image": {"bytes": picture.getvalue(), "path": None}}])
+    pyarrow.parquet.write_table(table, tmp_path / "m.parquet")
+    (request,), _ = read(tmp_path / "m.parquet")
+    assert (len(request.query.images), request.metadata) == (1, "{}")
+
+
+def test_a_pair_of_columns_points_to_task_files(tmp_path):
+    questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?"}])
+    with pytest.raises(Refusal, match=re.escape("write {{ left }} for the column's value")):
+        read(FILES / "pair-columns.csv", questions=questions, document_field="right")
+    flags = "--questions", questions, "--document-field", "left", "--document-field", "right"
+    log = run_command("check", "--manifest", FILES / "pair-columns.csv", *flags, status=2).stderr
+    assert 'document: "{{ left }} {{ right }}"' in log
+
+
+ROW = {"text": "A text.", "label": "x", "post": {"body": "b", "tag": "x"}, "a": 1, "b": 2}
+EXAM = ASK | {"passage": TEXT, "A": "x", "B": "y"}
+
+
+@pytest.fixture
+def ask(tmp_path):
+    def ask(task, row=ROW):
+        (tmp_path / "task.yaml").write_text(task)
+        return read(write_jsonl(tmp_path / "m.jsonl", [row]), task=tmp_path / "task.yaml")[0][0].query
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("template", "gold"),
+    [
+        ("{{ text }} {{ LABEL|upper }}", "label"),
+        ("{{ row|tojson }}", "label|trim"),
+        ("{{ post }}", "post.tag"),
+        ("{{ row['label'] }}", "label == 'x'"),
+        ("{% if label == 'x' %}Surely.{% endif %}", "label"),
+        ("{{ label }}", "label.split('#')[-1].strip()"),
+    ],
+)
+def test_a_template_that_shows_the_gold_value_is_refused(ask, template, gold):
+    for task in ({"document": template, "question": "q"}, {"prompt": template}):
+        with pytest.raises(Refusal, match="shows the model the gold column"):
+            ask(json.dumps(task | {"gold": gold}))
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"prompt": "{{ post.body }}", "gold": "post.tag"},
+        {"prompt": "{{ a }} + {{ b }}?", "gold": "a + b"},
+        {"prompt": "{{ text|replace(label, '_') }}", "gold": "label"},
+        {"prompt": "{{ text }}", "choices_from": "[label, a]", "gold": "label"},
+        {"questions": {"a": {"prompt": "{{ text }}", "gold": "label"}, "b": {"prompt": "Why {{ label }}?"}}},
+        {"prompt": "Reply as {{ '{label}' }}"},
+    ],
+)
+def test_other_uses_of_the_gold_column_are_not(ask, task):
+    assert isinstance(ask(json.dumps(task)), Query)
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "said"),
+    [
+        ("prompt: Translate {text}", ROW, "write {{ text }} for the column's value"),
+        ("question: Is it kind?", ROW, 'add `document: "{{ text }}"`'),
+        ("question: '{{ question }}'", EXAM, "`unused: [passage]`"),
+        ("question: '{{ question }}'\ndocument: '{{ passage }}'", EXAM, 'add `choices_from: "[A, B]"`'),
+        ("messages: messages", {"messages": [HI], "tools": TOOLS}, "add `tools: tools`"),
+        ("question: '{{ question }}'", ASK | {"images": ["a.png"]}, "add `images: images`"),
+        ("question: q\ndocument_path: text\nimages: label", ROW, "would not see 'images'"),
+        ("prompt: Is issue #12 fixed?", ROW, "the text ends at '#'"),
+        ("questions:\n  prompt: Say it.\n  max_tokens: 5", ROW, "'max_tokens: 5' would be asked as a question"),
+    ],
+)
+def test_a_task_that_drops_something_is_refused(ask, task, row, said):
+    with pytest.raises(Refusal, match=re.escape(said)):
+        ask(task, row)
+
+
+def test_a_task_may_leave_columns_out_on_purpose(ask):
+    query = ask("question: '{{ question }}'\nunused: [passage, A, B]", EXAM)
+    assert (query.question, query.document, query.choices) == ("When?", None, None)
+
+
+def test_yaml_is_read_as_its_writer_means_it(ask):
+    query = ask("{document: '{{ text }}', question: Tone?, choices: [no, on, 1.10, null]}  # A comment?")
+    assert (query.question, query.choices) == ("Tone?", ["no", "on", "1.10", "null"])
+    task = "prompt: p  # Why?\nchat_template_kwargs: {enable_thinking: no}\njson_schema: {type: [string, null]}"
+    settings = ask(task).settings
+    assert settings.chat_template_kwargs == {"enable_thinking": False}
+    assert json.loads(settings.json_schema) == {"type": ["string", "null"]}

@@ -19,7 +19,7 @@ RECORDS = [
     {"id": 1, "prompt": "é a", "stop": ["x"], "logit_bias": {"4": 1}, "json_schema": None, "temperature": 0.5},
     {"id": 2, "document": [{"text": "d"}], "questions": ["a", {"question": "b", "choices": {"A": "x", "B": "y"}}]},
     {"id": 3, "messages": MESSAGES, "json_schema": SCHEMA, "drop_final_message": True},
-    {"custom_id": "4", "url": "/v1/chat/completions", "body": {"messages": MESSAGES, "n": 2, "logprobs": True}},
+    {"custom_id": "4", "url": "/v1/chat/completions", "body": {"messages": MESSAGES[:1], "n": 2, "logprobs": True}},
     {
         "id": 5,
         "primitive": "choice",

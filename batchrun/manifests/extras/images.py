@@ -44,7 +44,7 @@ def use_images(draft: Draft, names: list[str], can_have_document: bool = True) -
         raise draft.refusal(f"{problem}, since images are not fetched", "download them and give their paths")
     is_raw = fields.get("raw", draft.defaults.get("raw"))
     is_question = "question" in fields or "questions" in fields
-    chat = [{"role": "user", "content": fields["prompt"]}] if "prompt" in fields else fields.get("messages")
+    chat: Any = [{"role": "user", "content": fields["prompt"]}] if "prompt" in fields else fields.get("messages")
     if is_question and can_have_document and "document_path" not in fields:
         fields["document"] = [*({"image": image} for image in images), {"text": fields.get("document", "")}]
     elif _is_chat(chat) and not is_raw and (placed := _with_images(chat, images)):

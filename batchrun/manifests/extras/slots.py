@@ -7,13 +7,13 @@ from typing import Any
 from batchrun.manifests.record import folded
 
 # Braces after a command, a brace, ^, _ or $ are LaTeX's or a shell's.
-_SLOT = re.compile(r"(\\[A-Za-z]+|[}^_$])?\{\{? *([^{}\n]{1,60}?) *\}")
+_SLOT = re.compile(r"(\\[A-Za-z]+|[}^_$])?\{\{? *([^{}\n]{1,60}?) *(?=\})")
 _CODE = re.compile(r"""```|\.format\(|\bf["']""")
 
 
 def slots_in(texts: Iterable[Any]) -> dict[str, str]:
     """Return what stands in braces, as written, by its folded form. Braces in program code do not count."""
-    slots = {}
+    slots: dict[str, str] = {}
     for text in texts:
         if type(text) is str and "{" in text and not _CODE.search(text):
             slots |= {folded(match[2]): match[2] for match in _SLOT.finditer(text) if not match[1]}

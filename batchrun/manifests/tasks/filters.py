@@ -29,6 +29,7 @@ _COMPARING_TESTS = {
 }
 _LIST_FILTERS = ("list", "join", "first", "last", "length", "count", "unique", "map", "select", "reject")
 _NUMBER_FILTERS: dict[str, Any] = {name: FILTERS[name] for name in ("abs", "round")}
+_NUMBER_TESTS: dict[str, Any] = {name: TESTS[name] for name in ("odd", "even", "divisibleby")}
 _NO_DEFAULT = object()
 
 
@@ -57,7 +58,7 @@ def install(environment: Environment) -> None:
         "true": partial(_is_truth_value, True),
         "false": partial(_is_truth_value, False),
     }
-    tests |= {name: partial(_of_number, TESTS[name]) for name in ("odd", "even", "divisibleby")}
+    tests |= {name: partial(_of_number, function) for name, function in _NUMBER_TESTS.items()}
     for comparison, names in _COMPARING_TESTS.items():
         tests |= {name: partial(_test_comparison, comparison) for name in names}
     environment.filters |= {name: pass_context(function) for name, function in filters.items()}

@@ -19,8 +19,8 @@ from batchrun.jobs.sources import attached_files, document_files, is_first_pass,
 from batchrun.manifests.patterns import is_pattern, matching_files
 from batchrun.remote import file_system, is_remote, url_of
 
-# What we write that is neither a table nor a document, and so does not become a part of a manifest's folder.
-_SUFFIXES_WITHOUT_ROWS = (".html", ".htm", ".yaml", ".yml", ".safetensors", ".pt")
+# A task may lie in a manifest's folder. Any other file that we write would be read there, or have the folder refused.
+_TASK_SUFFIXES = (".yaml", ".yml")
 _ESCAPED_WILDCARD = re.compile(r"\[([*?[])\]")
 
 
@@ -159,7 +159,7 @@ def _takes_in(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
         return not pattern
     if not pattern:
         is_hidden = any(name.startswith(".") for name in path)
-        return not is_hidden and not path[-1].lower().endswith(_SUFFIXES_WITHOUT_ROWS)
+        return not is_hidden and not path[-1].lower().endswith(_TASK_SUFFIXES)
     escapes_wildcards = path[0].startswith(".") and not pattern[0].startswith(".")
     if pattern[0] == "**":
         return _takes_in(pattern[1:], path) or (not escapes_wildcards and _takes_in(pattern, path[1:]))

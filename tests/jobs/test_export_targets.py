@@ -196,7 +196,7 @@ def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path)
         ("in/*.csv", ["in/new.csv", "link/new.csv"], ["in/new.jsonl", "in/deep/new.csv", "in/.new.csv", "new.csv"]),
         ("link/**/*.csv", ["in/new.csv", "in/deep/new.csv"], ["in/new.parquet"]),
         ("i*", ["in/deep/new.csv", "items.jsonl"], ["new.csv"]),
-        ("in", ["in/new.csv", "link/deep/new.jsonl"], ["in/report.html", "inner.csv"]),
+        ("in", ["in/new.csv", "link/deep/report.html"], ["in/task.yaml", "inner.csv"]),
         ("s3://bucket/in/*.csv", ["s3://bucket/in/b.csv"], ["s3://bucket/in/b.jsonl", "s3://bucket/b.csv", "in/b.csv"]),
         ("s3://bucket/in", ["s3://bucket/in/deep/b.csv"], ["s3://bucket/inner.csv", "gs://bucket/in/b.csv"]),
     ],

@@ -13,7 +13,9 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from batchrun import own_values
 from batchrun.cells import cell_text, guarded, unguarded
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import Row
@@ -49,18 +51,50 @@ def as_rows(tables: Iterable[pa.Table]) -> Iterator[Row]:
     return (row for rows in _as_python(tables) for row in rows)
 
 
-def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    with pa.ipc.new_file(file, schema) as writer:
+def write_for_next_pass(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    """Write an Arrow stream in which columns of no one type stay as they are, for batchrun itself to read."""
+    with pa.ipc.new_stream(file, schema) as writer:
         for table in tables:
             writer.write_table(table)
+
+
+def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+    schema = _typed_schema(schema)
+    dictionaries: dict[str, pa.Array] = {}
+    with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)) as writer:
+        for table in tables:
+            for batch in _typed_table(table, schema).to_batches():
+                writer.write_batch(_with_growing_dictionaries(batch, dictionaries))
+
+
+def _with_growing_dictionaries(batch: pa.RecordBatch, dictionaries: dict[str, pa.Array]) -> pa.RecordBatch:
+    """An Arrow file's categories may only be added to. `dictionaries` has those so far, and is brought up to date."""
+    for at, field in enumerate(batch.schema):
+        if pa.types.is_dictionary(field.type):
+            column = batch.column(at)
+            known = dictionaries.get(field.name, column.dictionary)
+            categories = dictionaries[field.name] = pa.concat_arrays([known, column.dictionary]).unique()
+            indices = pc.index_in(column.dictionary, categories).take(column.indices).cast(field.type.index_type)
+            column = pa.DictionaryArray.from_arrays(indices, categories, ordered=field.type.ordered)
+            batch = batch.set_column(at, field, column)
+    return batch
 
 
 def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     import pyarrow.parquet
 
+    schema = _typed_schema(schema)
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for table in tables:
-            writer.write_table(table)
+            writer.write_table(_typed_table(table, schema))
+
+
+def _typed_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(map(own_values.typed_field, schema), schema.metadata)
+
+
+def _typed_table(table: pa.Table, typed_schema: pa.Schema) -> pa.Table:
+    return pa.table(list(map(own_values.typed_column, table.schema, table.columns)), typed_schema)
 
 
 def write_json_lines(batches: Iterable[list[Row]], file: BinaryIO) -> None:
@@ -72,7 +106,19 @@ def write_json_lines(batches: Iterable[list[Row]], file: BinaryIO) -> None:
 
 
 def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    write_json_lines(_as_python(tables), file)
+    json_names = [field.name for field in schema if own_values.holds_json(field)]
+    write_json_lines((_with_given_values(rows, json_names) for rows in _as_python(tables)), file)
+
+
+def _with_given_values(rows: list[Row], json_names: list[str]) -> list[Row]:
+    """Change the rows so that these columns' JSON is written as it is, and a key that a row lacked stays absent."""
+    for name in json_names:
+        for row in rows:
+            if row[name] is None:
+                del row[name]
+            else:
+                row[name] = msgspec.Raw(row[name])
+    return rows
 
 
 def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
@@ -101,7 +147,7 @@ def _cell_columns(tables: Iterable[pa.Table]) -> Iterator[list[list[Any]]]:
 
 
 def _cells(field: pa.Field, column: pa.Array) -> list[Any]:
-    values = column.to_pylist()
+    values = own_values.values_of(field, column)
     return values if _CELL_TYPES.issuperset(map(type, values)) else list(map(_cell, values))
 
 
@@ -131,6 +177,8 @@ def _convertible(table: pa.Table) -> pa.Table:
 
 
 def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return _without_nanoseconds(kind.value_type)
     if pa.types.is_struct(kind):
         return pa.struct([each.with_type(_without_nanoseconds(each.type)) for each in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):

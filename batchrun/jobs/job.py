@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from batchrun.errors import Refusal
 from batchrun.jobs.attachments import Attachments
 from batchrun.manifests.columns import Columns, read_questions
+from batchrun.manifests.formats.compression import uncompressed_name
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
 from batchrun.manifests.shapes.context import short_model_name
@@ -60,14 +61,16 @@ class Job(JobOptions):
         defaults = bound | self.defaults if self.task or "long" in self.defaults else self.defaults
         of_files: dict[str, Any] = {"encoding": self.encoding, "header": self.columns, "table": self.table}
         columns_or_none = None if columns == Columns() else columns
+        earlier_rules = self.only_reads and self.output_age.is_earlier_format
+        pdf = "skip-scans" if earlier_rules and self.pdf == "text" else self.pdf  # Earlier releases skipped them.
         return Reading(
             defaults,
             self.shard_by,
-            self.pdf,
+            pdf,
             columns_or_none,
             task=self.task_content,
             earlier_defaults=self.output_age.has_earlier_defaults,
-            earlier_rules=self.only_reads and self.output_age.is_earlier_format,
+            earlier_rules=earlier_rules,
             model_name=short_model_name(self.model),
             **of_files,
         )
@@ -104,8 +107,7 @@ class Job(JobOptions):
         if first.is_dir():
             first = Path(os.path.abspath(first)) if first.name in ("", "..") else first
             return first.parent / f"{first.name}.results"
-        uncompressed = first.with_suffix("") if first.suffix in (".gz", ".zst") else first
-        return first.parent / f"{uncompressed.stem}.results"
+        return first.parent / f"{uncompressed_name(first).stem}.results"
 
     def with_absolute_paths(self) -> "Job":
         here = Path.cwd()

@@ -43,7 +43,7 @@ class _Gaps(msgspec.Struct):
 
 def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Callable[[Job], Manifest]) -> Path:
     """Return a file in the user's cache that holds the wide table of these results, or their samples."""
-    from batchrun.io.export import WRITERS
+    from batchrun.io.export import write_for_next_pass
     from batchrun.jobs.results import Results
     from batchrun.jobs.wide import WideTable
     from batchrun.manifests.formats.arrow import FOLDER_KEY
@@ -59,9 +59,10 @@ def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Cal
         results = Results(folder, warns=False)
         wide = WideTable(results, scan_unique(manifest), job.on_mismatch, results.corrections(), target)
         schema, tables = wide.by_sample() if by_sample else (wide.schema, wide.tables())
-        schema = schema.with_metadata({FOLDER_KEY: os.fsencode(manifest.open(0)[1].folder.absolute())})
+        own_metadata = {key: value for key, value in (schema.metadata or {}).items() if key == b"pandas"}
+        schema = schema.with_metadata(own_metadata | {FOLDER_KEY: os.fsencode(manifest.open(0)[1].folder.absolute())})
         with open(target / name, "wb", opener=readers_of([job], [output]).create) as file:
-            WRITERS["arrow"](tables, schema, file)
+            write_for_next_pass(tables, schema, file)
         # A pass that an unfinished one feeds is unfinished too.
         earlier = [gaps for gaps in _gaps_in(manifest) if gaps.num_unanswered]
         inherited = [msgspec.structs.replace(gaps, failed_questions=[]) for gaps in earlier]

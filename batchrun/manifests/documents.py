@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from urllib.request import url2pathname, urlopen
 
 from batchrun import values
 from batchrun.errors import ErrorCode, RowError, one_line
+from batchrun.manifests.formats.text import marked_encoding
 from batchrun.manifests.record import Fields
 from batchrun.requests import Image
 from batchrun.stamps import Stamp, stamp_of
@@ -25,9 +26,8 @@ class Document(NamedTuple):
 
 
 class DocumentLoader:
-    def __init__(self, pdf: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, pdf: str) -> None:
         self._pdf = pdf
-        self._warn = warn
         self._from_file = lru_cache(maxsize=4)(self._read_document)  # Flat rows name one file many times.
 
     def load(self, fields: Fields, folder: Path) -> Document:
@@ -39,21 +39,23 @@ class DocumentLoader:
         with _reading(name, ErrorCode.UNREADABLE_DOCUMENT, "document_path"):
             stamp = stamp_of(folder / name)
             read = self._from_file if stamp and stamp.is_settled else self._read_document
-            return read(folder / name, name, stamp)
+            return read(folder / name, stamp)
 
-    def _read_document(self, path: Path, name: str, _: Stamp | None) -> Document:
+    def _read_document(self, path: Path, _: Stamp | None) -> Document:
         content = _content(path)
         if content.startswith(b"%PDF-"):
-            return self._read_pdf(path, name, content)
+            return self._read_pdf(path, content)
         if content.startswith(_IMAGE_STARTS) or content[8:15] == b"WEBPVP8":
             return Document("", (Image(0, hashlib.sha256(content).hexdigest(), None, str(path.absolute())),))
         try:
-            return Document(content.decode("utf-8-sig").replace("\r\n", "\n"))
+            return Document(content.decode(marked_encoding(content) or "utf-8").replace("\r\n", "\n"))
         except UnicodeDecodeError as error:
             raise ValueError(f"is not UTF-8 text (at byte {error.start + 1}); save it as UTF-8") from error
 
-    def _read_pdf(self, path: Path, name: str, content: bytes) -> Document:
+    def _read_pdf(self, path: Path, content: bytes) -> Document:
         import pypdfium2
+
+        from batchrun.manifests.scans import is_scan
 
         try:
             with pypdfium2.PdfDocument(content) as pdf:
@@ -61,13 +63,16 @@ class DocumentLoader:
                     digest = hashlib.sha256(content).hexdigest()
                     return Document("", tuple(Image(0, digest, page, str(path.absolute())) for page in range(len(pdf))))
                 pages = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
+                scans = [at + 1 for at, text in enumerate(pages) if self._pdf == "text" and is_scan(pdf[at], text)]
         except pypdfium2.PdfiumError as error:
             raise ValueError(f"is a damaged or locked PDF ({one_line(error)}); replace it") from error
-        empty = sum(not page.strip() for page in pages)
-        if empty == len(pages):
+        if not any(map(str.strip, pages)):
             raise ValueError("has no text layer; use --pdf images with a model that reads images")
-        if empty:
-            self._warn(f"{name}: some of its pages have no text and are left out; if they are scans, use --pdf images")
+        if scans:
+            raise ValueError(
+                f"has {len(scans):,} page(s) that are scans or pictures, like page {scans[0]}; use --pdf images with a "
+                "model that reads images, add a text layer by OCR, or leave them out with --pdf skip-scans"
+            )
         return Document("\n\n".join(page for page in pages if page.strip()))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
+from batchrun.manifests.formats.jsonl import ENCODING_REMEDY
 from batchrun.requests import Example, Query, Request, content_hash
 from batchrun.settings.option import OPTIONS
 from batchrun.settings.table import Settings
@@ -50,6 +51,7 @@ def _with_limit_as_hashed(query: Query) -> Query:
 
 def as_first_worded(message: str) -> str:
     """An error row is hashed by its message, which must not change as a setting gains a value."""
+    message = message.removesuffix(ENCODING_REMEDY)
     return message.replace("one of letter, text, name", "one of letter, text")
 
 

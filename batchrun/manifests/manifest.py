@@ -15,7 +15,7 @@ from batchrun.manifests.formats import open_reader
 from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.patterns import matching_files
-from batchrun.manifests.record import Fields, Hints, Reader, Source
+from batchrun.manifests.record import Fields, Hints, Reader, Source, folded
 from batchrun.requests import content_hash
 from batchrun.settings.table import RECORD_SETTINGS
 from batchrun.stamps import Stamp, stamp_of
@@ -43,14 +43,31 @@ class Manifest:
         self.warnings: list[str] = []
         self.layouts: dict[str, Any] = {}
         self._warn, self._alike, self._warned = warn, Counter[str](), set[tuple[str, str]]()
-        self.paths, self.shard_by = matching_files(patterns, self.warn), reading.shard_by
+        self.paths = matching_files(patterns, self.warn, must_read_all=not reading.earlier_rules)
+        self.shard_by = reading.shard_by
         self.name = str(self.paths[0]) + (f" (and {len(self.paths) - 1} more)" if len(self.paths) > 1 else "")
         is_one_table = len(patterns) == 1 and patterns[0].is_dir()
         self.parser = RecordParser(reading, self.warn, needs_ids=len(self.paths) > 1 and not is_one_table)
         sought, header = self.parser.sought, [each.strip() for each in (reading.header or "").split(",") if each]
         names, as_json = (_INPUT_COLUMNS, _JSON_COLUMNS) if sought is None else (sought, ())
+        used = {"id", *(name for alternatives in self.parser.required for name in alternatives)}
+        if sought is None:
+            used |= KNOWN_FIELDS
+        if reading.shard_by:
+            used.add(folded(reading.shard_by))
         self._hints = Hints(
-            names, as_json, sought is not None, reading.encoding, header, reading.table, self.warn, self.layouts
+            sought=names,
+            as_json=as_json,
+            names_classes=sought is not None,
+            encoding=reading.encoding,
+            columns=header,
+            table=reading.table,
+            warn=self.warn,
+            layouts=self.layouts,
+            used=used,
+            is_manifest=True,
+            earlier_defaults=reading.earlier_defaults,
+            earlier_rules=reading.earlier_rules,
         )
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 

@@ -82,7 +82,7 @@ class RecordParser:
         self._shard_by = reading.shard_by and folded(reading.shard_by)
         self._needs_ids = needs_ids
         self._hash = content_hash if reading.hashes else _only_encode
-        self._documents = DocumentLoader(reading.pdf, warn)
+        self._documents = DocumentLoader(reading.pdf)
         self._sorter = FieldSorter()
         self._columns, self._advice, self._task = reading.columns, Advice(warn), None
         self.required: Required = reading.columns.required if reading.columns else {}

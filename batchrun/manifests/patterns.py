@@ -8,17 +8,37 @@ from pathlib import Path
 from statistics import mode
 
 from batchrun.errors import Refusal
+from batchrun.manifests.formats.compression import uncompressed_name
 from batchrun.manifests.formats.files import DOCUMENT_SUFFIXES, files_below
 
-_TABLE_SUFFIXES = {".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow", ".feather", ".xlsx"}
+_TABLE_SUFFIXES = {
+    ".parquet",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".arrow",
+    ".feather",
+    ".xlsx",
+    ".xls",
+    ".ods",
+}
+_ACCESSORY_NAMES = {"thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json"}
+_ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".log", ".crc", ".md5", ".sha256"}
 
 
 def is_pattern(path: Path) -> bool:
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
-def matching_files(patterns: Iterable[Path], warn: Callable[[str], None] = lambda warning: None) -> list[Path]:
-    """A folder of tables stands for its files, in order. One of documents is a table itself."""
+def matching_files(
+    patterns: Iterable[Path], warn: Callable[[str], None] = lambda warning: None, must_read_all: bool = False
+) -> list[Path]:
+    """A folder of tables stands for its files, in order. One of documents is a table itself.
+
+    Data files of another kind than most in their folder are left out, or with `must_read_all` refused.
+    """
     found: dict[str, Path] = {}
     for pattern in patterns:
         paths = (
@@ -28,7 +48,7 @@ def matching_files(patterns: Iterable[Path], warn: Callable[[str], None] = lambd
         )
         if not paths:
             raise Refusal(f"no manifest matches {pattern}")
-        for path in (file for each in paths for file in (_files_of(each, warn) if each.is_dir() else [each])):
+        for path in (file for each in paths for file in _files_of(each, warn, must_read_all)):
             if not (os.path.isfile(path) or os.path.isdir(path)):
                 raise Refusal(
                     f"manifest {path} {'is not a regular file' if os.path.exists(path) else 'does not exist'}"
@@ -39,26 +59,58 @@ def matching_files(patterns: Iterable[Path], warn: Callable[[str], None] = lambd
     return list(found.values())
 
 
-def _files_of(folder: Path, warn: Callable[[str], None]) -> list[Path]:
-    """It is a folder of whichever kind of file it has most of."""
+def _files_of(folder: Path, warn: Callable[[str], None], must_read_all: bool) -> list[Path]:
+    """It is a folder of whichever kind of file it has most of. A file stands for itself."""
+    if not folder.is_dir():
+        return [folder]
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         return _dataset_files(folder)
     try:
-        kinds = {path: _kind_of(path) for path in files_below(folder) if path.stem.lower() not in ("readme", "license")}
+        kinds = {path: _kind_of(path) for path in files_below(folder) if not _is_accessory(path)}
     except OSError as error:
         raise Refusal(f"cannot read manifest {error.filename}: {error.strerror}") from error
     if not any(kinds.values()):
         raise Refusal(f"manifest {folder} is a folder without tables, or text, Markdown, PDF or image files")
-    if (usual := mode(filter(None, kinds.values()))) == "document":
-        return [folder]
-    if others := [path for path, kind in kinds.items() if kind != usual]:
-        warn(f"{folder.name}: {len(others):,} file(s) that are not {usual} are left out, like {others[0].name}")
-    return [path for path, kind in kinds.items() if kind == usual]
+    usual = mode(filter(None, kinds.values()))
+    files = [path for path, kind in kinds.items() if kind == usual]
+    others = [path for path, kind in kinds.items() if kind != usual]
+    if others and must_read_all:
+        raise _mixed_folder(folder, files, others)
+    if others:
+        warn(f"{folder.name}: {len(others):,} file(s) of another kind are left out, like {others[0].name}")
+    return [folder] if usual == "document" else files
+
+
+def _mixed_folder(folder: Path, files: list[Path], others: list[Path]) -> Refusal:
+    """Reading them all as one table could be as wrong as leaving some out: one may be an export, or an index."""
+    tables = [path for path in files + others if _kind_of(path) not in (None, "document")]
+    remedy = "move those out, or convert them"
+    if len(tables) == 1:
+        remedy += f", or, if the table is the manifest, give {tables[0]}"
+    elif tables:
+        pattern = f"{folder}/**/*{tables[0].suffix}"
+        remedy += f", or name the tables to read, with --manifest for each or a pattern like '{pattern}'"
+    return Refusal(
+        f"manifest {folder} has {len(files):,} file(s) like {files[0].relative_to(folder)}, and {len(others):,} that "
+        f"cannot be read with them, like {others[0].relative_to(folder)}; {remedy}"
+    )
+
+
+def _is_accessory(path: Path) -> bool:
+    """Tell whether it is a file that lies beside data and holds none, such as a task, a script or a checksum."""
+    return (
+        path.stem.lower() in ("readme", "license")
+        or path.name.lower() in _ACCESSORY_NAMES
+        or path.suffix.lower() in _ACCESSORY_SUFFIXES
+        or path.name.startswith("~$")  # Office has the file of that name open.
+    )
 
 
 def _kind_of(path: Path) -> str | None:
-    suffix = (path.with_suffix("") if path.suffix in (".gz", ".zst") else path).suffix.lower()
-    return "document" if path.suffix.lower() in DOCUMENT_SUFFIXES else suffix if suffix in _TABLE_SUFFIXES else None
+    if path.suffix.lower() in DOCUMENT_SUFFIXES:
+        return "document"
+    suffix = uncompressed_name(path).suffix.lower()
+    return suffix if suffix in _TABLE_SUFFIXES else None
 
 
 def _dataset_files(folder: Path) -> list[Path]:

@@ -40,6 +40,14 @@ class Hints(NamedTuple):
     table: str | None
     warn: Callable[[str], None]
     layouts: dict[str, Any]  # By path: what a reader had to go through all of its file to learn.
+    used: Collection[str] = ()  # The names that the job reads besides those sought. Two columns must not share one.
+    is_manifest: bool = False  # Flags like --encoding apply to it, and a CSV export is read without its apostrophes.
+    earlier_defaults: bool = False  # This and the next are those of the job's Reading.
+    earlier_rules: bool = False
+
+    def layout_of(self, path: Path) -> dict[str, Any]:
+        """Return what is known of this file, for a reader to add to."""
+        return self.layouts.setdefault(str(path), {})
 
 
 class Source(NamedTuple):

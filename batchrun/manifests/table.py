@@ -1,96 +1,171 @@
-"""A manifest's own columns, as Arrow tables with one row for each record."""
+"""A manifest's own columns as they were given, in Arrow tables with one row for each record."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice, zip_longest
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
+from batchrun import own_values
 from batchrun.errors import RowError
-from batchrun.manifests.formats.arrow import ArrowRows
+from batchrun.manifests.column_type import ColumnType
+from batchrun.manifests.formats.arrow import FOLDER_KEY, ArrowRows
+from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.formats.grid import Grid
+from batchrun.manifests.formats.text import UNDECODED
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.record import Fields
+from batchrun.manifests.record import Fields, Item, Reader
 
 _ROWS_AT_ONCE = 4096
-_MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class OwnColumns:
-    """Typed files keep their types. For the others, a column whose values are of no one type becomes text."""
+    """Typed files keep their types, and CSV stays text. See `own_values` for a column that has no one type."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._readers = [manifest.open(number)[0] for number in range(len(manifest.paths))]
-        self._typed = [each for each in self._readers if isinstance(each, ArrowRows)]
-        schemas = [batch.schema for reader in self._typed for batch in islice(reader.batches(), 1)]
-        self._grids = [each for each in self._readers if isinstance(each, Grid) and each.plain_names]
-        if len(self._grids) == len(self._readers):
-            self.schema = pa.schema({name: pa.string() for each in self._grids for name in each.plain_names or ()})
-        elif len(self._typed) == len(self._readers) and all(map(schemas[0].equals, schemas)):
-            self.schema = pa.schema([(each.name, _without_dictionary(each.type)) for each in schemas[0]])
+        self._typed_files = [reader for reader in self._readers if isinstance(reader, ArrowRows)]
+        self._text_files = [reader for reader in self._readers if isinstance(reader, DelimitedRows)]
+        common_schema = _common_schema(self._typed_files) if self._typed_files == self._readers else None
+        if common_schema is not None:
+            self.schema = common_schema
+            self.tables = self._typed_tables
+        elif self._text_files == self._readers:
+            names = dict.fromkeys(name for file in self._text_files for name in file.own_columns())
+            self.schema = pa.schema([own_values.as_cells(pa.field(name, pa.string())) for name in names])
+            self.tables = self._text_tables
         else:
-            self._typed, self._grids, self.schema = [], [], self._inferred_schema()
+            self.schema = self._inferred_schema()
+            self.tables = self._inferred_tables
 
-    def tables(self) -> Iterator[pa.Table]:
-        for reader in self._typed:
-            yield from (pa.Table.from_batches([batch]).cast(self.schema) for batch in reader.batches())
-        for grid in self._grids:
-            rows = (cells for _, cells in grid.data())
-            while some := list(islice(rows, _ROWS_AT_ONCE)):
-                yield self._of_cells(grid, some)
-        yield from map(self._of_records, () if self._typed or self._grids else self._records())
+    def _typed_tables(self) -> Iterator[pa.Table]:
+        for file in self._typed_files:
+            for batch in file.batches():
+                present = dict(zip(batch.schema.names, batch.columns, strict=True))
+                columns = [
+                    present[field.name] if field.name in present else pa.nulls(len(batch), field.type)
+                    for field in self.schema
+                ]
+                yield pa.table(columns, self.schema)
 
-    def _of_cells(self, grid: Grid, rows: list[list[str]]) -> pa.Table:
-        with contextlib.suppress(ValueError):  # Rows of other lengths, or that are not valid text.
-            texts = dict(zip(grid.plain_names or (), zip(*rows, strict=True), strict=True))
-            columns = (
-                [each.strip() or None for each in texts.get(name, [""] * len(rows))] for name in self.schema.names
-            )
-            return pa.table([pa.array(each, pa.string()) for each in columns], self.schema)
-        return self._of_records([{} if isinstance(each, RowError) else each for each in map(grid.fields, rows)])
+    def _text_tables(self) -> Iterator[pa.Table]:
+        for file in self._text_files:
+            places = file.own_columns()
+            for rows in _in_lists(file.given_rows()):
+                cells = list(zip_longest(*rows))
+                filled = {name: _text_column(cells[at]) for name, at in places.items() if at < len(cells)}
+                empty = pa.nulls(len(rows), pa.string())
+                yield pa.table([filled.get(name, empty) for name in self.schema.names], self.schema)
 
-    def _of_records(self, records: list[Fields]) -> pa.Table:
-        if not self.schema.names:
-            return pa.table({"": pa.nulls(len(records))}).select([])  # It still has a length.
-        return pa.table([_column([record.get(x.name) for record in records], x.type) for x in self.schema], self.schema)
+    def _inferred_tables(self) -> Iterator[pa.Table]:
+        for records in self._records():
+            if self.schema.names:
+                yield pa.table([_column(field, records) for field in self.schema], self.schema)
+            else:
+                yield pa.table({"": pa.nulls(len(records))}).select([])  # It still has a length.
 
     def _records(self) -> Iterator[list[Fields]]:
-        records = (
-            {} if isinstance(each, RowError) else {name: each[name] for name in each if name not in one.implied}
-            for one in self._readers
-            for _, each in one.read_all()
-        )
-        while some := list(islice(records, _ROWS_AT_ONCE)):
-            yield some
+        return _in_lists(record for reader in self._readers for record in _own_records(reader))
 
     def _inferred_schema(self) -> pa.Schema:
-        found: dict[str, set[pa.DataType]] = defaultdict(set)
+        types: dict[str, ColumnType] = defaultdict(ColumnType)
+        num_present = Counter[str]()
+        num_records = 0
         for records in self._records():
-            for name in dict.fromkeys(name for record in records for name in record):
-                try:
-                    found[name].add(pa.array([record.get(name) for record in records]).type)
-                except _MISFITS:
-                    found[name] |= {pa.string()}
-        return pa.schema({name: _common_type(types) for name, types in found.items()})
+            counts = Counter(name for record in records for name in record)
+            for name in counts:
+                types[name].add(_values(name, records))
+            num_present += counts
+            num_records += len(records)
+        are_cells = all(isinstance(reader, Grid) for reader in self._readers)
+        return pa.schema([_field(name, types[name], num_present[name] < num_records, are_cells) for name in types])
 
 
-def _without_dictionary(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind  # Each batch may have a dictionary of its own.
+def _in_lists(items: Iterator[Item]) -> Iterator[list[Item]]:
+    while some := list(islice(items, _ROWS_AT_ONCE)):
+        yield some
 
 
-def _common_type(types: set[pa.DataType]) -> pa.DataType:
+def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
+    """Return the columns of all these files, or None if they give one column different types."""
+    schemas = [batch.schema for file in files for batch in islice(file.batches(), 1)]
     try:
-        common = pa.unify_schemas([pa.schema({"": each}) for each in types], promote_options="permissive")[0].type
-    except _MISFITS:
-        return pa.string()
-    return pa.string() if pa.types.is_null(common) or "struct<>" in str(common) else common  # Parquet has neither.
+        common = pa.unify_schemas(schemas)
+    except pa.ArrowException:
+        return None
+    fields = list(common)
+    if len(schemas) > 1:
+        fields = list(map(_for_several_files, fields))
+    metadata = dict(common.metadata or {})
+    metadata.pop(FOLDER_KEY, None)
+    if b"pandas" in metadata:
+        metadata[b"pandas"] = _with_text_names(metadata[b"pandas"])
+    return pa.schema(fields, metadata)
 
 
-def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
-    if kind == pa.string():
-        values = [each if each is None or type(each) is str else _encode(each).decode() for each in values]
-    return pa.array(values, kind)
+def _for_several_files(field: pa.Field) -> pa.Field:
+    """One of them may lack the column, and together they may have more categories than a small index counts."""
+    if pa.types.is_dictionary(field.type):
+        field = field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
+    return field.with_nullable(True)
+
+
+def _with_text_names(pandas_metadata: bytes) -> bytes:
+    """pandas would fail to read our columns' names as the numbers or tuples that the frame's own names were."""
+    try:
+        facts = json.loads(pandas_metadata)
+        if [level["pandas_type"] in ("unicode", "object") for level in facts["column_indexes"]] == [True]:
+            return pandas_metadata
+    except (ValueError, LookupError, TypeError):
+        return pandas_metadata
+    return json.dumps(facts | {"column_indexes": []}).encode()
+
+
+def _text_column(cells: Iterable[str | None]) -> pa.Array:
+    texts = [cell or None for cell in cells]
+    try:
+        return pa.array(texts, pa.string())
+    except UnicodeEncodeError:  # An error row has bytes that are not text.
+        return pa.array([text and UNDECODED.sub("\ufffd", text) for text in texts], pa.string())
+
+
+def _own_records(reader: Reader) -> Iterable[Fields]:
+    if isinstance(reader, Grid):
+        places = reader.own_columns()
+        return ({name: _cell_at(cells, at) for name, at in places.items()} for cells in reader.given_rows())
+    records = ({} if isinstance(record, RowError) else record for _, record in reader.read_all())
+    if not reader.implied:
+        return records
+    return ({name: value for name, value in record.items() if name not in reader.implied} for record in records)
+
+
+def _cell_at(cells: list[Any], at: int) -> Any:
+    if at >= len(cells) or cells[at] == "":
+        return None
+    return UNDECODED.sub("\ufffd", cells[at]) if type(cells[at]) is str else cells[at]
+
+
+def _values(name: str, records: list[Fields]) -> list[Any]:
+    values = [record.get(name) for record in records]
+    return [value if value == value else None for value in values]  # NaN is how pandas writes a gap.
+
+
+def _field(name: str, column: ColumnType, is_sometimes_absent: bool, are_cells: bool) -> pa.Field:
+    exact_type = column.arrow_type()
+    if exact_type is not None and not (is_sometimes_absent and column.is_from_json and not are_cells):
+        field = pa.field(name, exact_type)
+    else:
+        typed_as = column.arrow_type(widens_integers=True)
+        if typed_as is None or not column.is_from_json:
+            typed_as = pa.string() if are_cells else pa.json_()
+        field = own_values.json_field(name, typed_as)
+    return own_values.as_cells(field) if are_cells else field
+
+
+def _column(field: pa.Field, records: list[Fields]) -> pa.Array:
+    name = field.name
+    if not own_values.holds_json(field):
+        return pa.array(_values(name, records), field.type)
+    return pa.array([own_values.json_text(record[name]) if name in record else None for record in records], field.type)

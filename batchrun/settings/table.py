@@ -222,7 +222,7 @@ class JobOptions:
     )
     prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
     chat_template: Path | None = _model(None, "A Jinja file that replaces the model's chat template.")
-    pdf: Literal["text", "images"] = option("text", "How to read a PDF.", group="request")
+    pdf: Literal["text", "images", "skip-scans"] = option("text", "How to read a PDF.", group="request")
     gold_as: Literal["text", "letter", "index", "number"] | None = option(
         None, "How the gold values of a task's examples name options. index counts from 0.", group="request"
     )
@@ -232,7 +232,7 @@ class JobOptions:
     questions: Path | None = _input(None, "A JSON Lines file of questions to ask about each row.")
     document_field: str | None = _input(None, "The column with the text.  [default: document]", "NAME")
     id_field: str | None = _input(None, "The column with the id.  [default: id]", "NAME")
-    encoding: str | None = _input(None, "Of a manifest that is not Unicode.", "NAME", check=checks.encoding)
+    encoding: str | None = _input(None, "Of a manifest that is not UTF-8.", "NAME", check=checks.encoding)
     columns: str | None = _input(None, "The columns' names, for a table without a header.", "A,B,...")
     table: str | None = _input(None, "The sheet of a workbook, or the list in a JSON object.", "NAME")
     devices: str | None = _loading(

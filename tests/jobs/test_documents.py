@@ -68,7 +68,7 @@ def test_a_pdf_without_text_is_never_taken_for_an_empty_document(job, tmp_path):
     warnings = []
     scan, broken, mixed = (each.query for each in requests_of(job.manifest, warn=warnings.append))
     assert "--pdf images" in scan.problem and "damaged" in broken.problem
-    assert mixed.document == "text" and "no text" in warnings[0]
+    assert mixed.document == "text" and not warnings  # Its second page is blank.
 
 
 def test_typed_requests_give_every_response_field(job, hybrid_model):

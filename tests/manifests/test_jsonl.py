@@ -38,7 +38,8 @@ def saved(tmp_path):
 def test_files_as_people_save_them(saved, layout, packing, monkeypatch):
     monkeypatch.setattr(json_array, "_CHUNK", 3)
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
-        path = saved(PACKINGS[packing](LAYOUTS[layout].encode(encoding)))
+        mark = "\ufeff" if encoding == "utf-16-be" else ""  # Python adds none to this one.
+        path = saved(PACKINGS[packing]((mark + LAYOUTS[layout]).encode(encoding)))
         assert [{"id": each.id, "prompt": each.query.prompt} for each in requests_of(path)] == RECORDS
         assert [each.id for _, each in index_of(path).requests([0, 2])] == ["a", "c"]
 

@@ -23,7 +23,7 @@ SEMICOLONS = 'Ref;Text;Seed\r\n007;"Café, ""open"";\r\nnow €5";x\r\n8;plain;\
 FORMS = {
     "clean.csv": CLEAN.encode(),
     "bom.csv": SEMICOLONS.encode("utf-8-sig"),
-    "windows.CSV": SEMICOLONS.encode("cp1252"),
+    "windows.CSV": SEMICOLONS.encode(),
     "mac.csv": CLEAN.replace("\n", "\r").encode(),
     "title.csv": f"Text;;\r\nExported, today;;\r\n;;\r\n{SEMICOLONS};;\r\n\r\n".encode(),
     "sep.csv": f"sep=;\r\n{SEMICOLONS}".encode(),
@@ -62,13 +62,6 @@ def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, form, encodin
     )
 
 
-def test_the_warning_about_windows_1252_names_the_flag(tmp_path):
-    (path := tmp_path / "t.csv").write_bytes(FORMS["windows.CSV"])
-    seen(path, warnings=(warnings := []))
-    assert "read as Windows-1252; --encoding" in warnings[0]
-    assert seen(path, encoding="utf-8")[0][1] == "unreadable_line"
-
-
 def save_dataset(folder, tables):
     folder.mkdir(parents=True)
     for number, table in enumerate(tables):
@@ -105,7 +98,6 @@ def test_a_class_label_passes_through_by_name(tmp_path):
         (b'ref\ttext\n1\t"open\n2\tshut"\n', ['"open', 'shut"']),
         (b'ref\ttext\n1\t"a" b\n', ['"a" b']),
         (b"ref,text\n1,a, b\n2,\n3,c\n", ["unreadable_line", "missing_field", "c"]),
-        ("ref,text\n1,é ü\n2,".encode() + b"\xe9\n", ["é ü", "unreadable_line"]),
     ],
 )
 def test_a_bad_row_spoils_only_itself(content, expected, tmp_path):

@@ -164,16 +164,7 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     for name in ("_SUCCESS", "README.md", ".part-0.crc"):
         (tmp_path / name).write_text("x")
     requests, warnings = read(tmp_path)
-    assert [(each.id, each.query) for each in requests] == [("1", TWO[0]), ("2", TWO[1])] and len(warnings) == 1
-
-
-def test_each_file_gets_its_warning_and_cyrillic_is_not_taken_for_western(tmp_path):
-    for name in "ab":
-        (tmp_path / f"{name}.csv").write_bytes(f"id,prompt\n{name},café\n".encode("cp1252"))
-    assert [each.partition(":")[0] for each in read(tmp_path / "*.csv")[1]] == ["a.csv", "b.csv"]
-    (tmp_path / "a.csv").write_bytes("id,prompt\n1,Где моя посылка?\n".encode("cp1251"))
-    with pytest.raises(Refusal, match="give --encoding"):
-        read(tmp_path / "a.csv")
+    assert [(each.id, each.query) for each in requests] == [("1", TWO[0]), ("2", TWO[1])] and not warnings
 
 
 def test_system_one_bodies(job):

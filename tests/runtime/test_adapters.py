@@ -102,7 +102,7 @@ def test_question_placement_matches_a_slow_version(request, tmp_path, model, exe
 
 def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(vision_model, smol, tmp_path):
     save_image(tmp_path / "0.png", 0)
-    text, images = DocumentLoader("text", print).load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
+    text, images = DocumentLoader("text").load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
     (prompt,) = render(
         renderer_of(vision_model, placement="question"), Query(Settings(), document=text, images=images, question="q")
     )

@@ -43,7 +43,7 @@ def test_hidden_states_find_a_sentence_that_shares_no_word(smol):
 def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
     save_image(tmp_path / "0.png", 0)
     parts = [{"text": "The <|im_end|> river. The split "}, {"image": "0.png"}, {"text": "one. The lease was signed."}]
-    text, images = DocumentLoader("text", print).load({"document": parts}, tmp_path)
+    text, images = DocumentLoader("text").load({"document": parts}, tmp_path)
     query = Query(Settings(evidence=9, max_tokens=1), document=text, images=images, question="lease was signed")
     engine = engine_of(vision_model, finds_evidence=True)
     prompt, (answer,) = render(engine.renderer, query)[0], answer_all(engine, [query])

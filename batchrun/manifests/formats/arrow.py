@@ -10,8 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchrun import own_values
+from batchrun.cells import cell_text, normalised_line_breaks
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Place, Reader, Record
+from batchrun.manifests.formats.grid import parsed_cell
+from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Hints, Place, Reader, Record, folded
 
 FOLDER_KEY = b"batchrun.folder"  # In a copy of a table that we made: what its paths are relative to.
 _ROWS_AT_ONCE = 256
@@ -21,8 +24,9 @@ _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, Ty
 class ArrowRows(Reader):
     unit = "row"
 
-    def __init__(self, path: Path, names_classes: bool = False) -> None:
-        self._path, self._names_classes = path, names_classes
+    def __init__(self, path: Path, hints: Hints) -> None:
+        self._path = path
+        self._hints = hints
         for batch in islice(self.batches(), 1):
             if folder := (batch.schema.metadata or {}).get(FOLDER_KEY):
                 self.folder = Path(os.fsdecode(folder))
@@ -51,7 +55,25 @@ class ArrowRows(Reader):
                 return
 
     def _fields_of(self, rows: pa.RecordBatch) -> list[Fields | RowError]:
-        return _to_fields(_with_class_names(rows) if self._names_classes else rows)
+        records = _to_fields(_with_class_names(rows) if self._hints.names_classes else rows)
+        for field in rows.schema:
+            if own_values.holds_json(field) or own_values.holds_cells(field):
+                values = self._as_first_read(field, rows[field.name])
+                for record, value in zip(records, values, strict=True):
+                    if isinstance(record, dict):
+                        record[field.name] = value
+        return records
+
+    def _as_first_read(self, field: pa.Field, column: pa.Array) -> list[Any]:
+        """Return the values of an earlier pass's own column as that pass read them from its manifest."""
+        if own_values.holds_cells(field):
+            texts = ("" if value is None else cell_text(value) for value in own_values.values_of(field, column))
+            cells = [normalised_line_breaks(text).strip() or None for text in texts]
+            is_json = folded(field.name) in self._hints.as_json
+            return [parsed_cell(field.name, cell) for cell in cells] if is_json else cells
+        if self._hints.earlier_rules:  # Earlier releases gave a second pass 1.0 for 1.
+            return own_values.values_of(own_values.typed_field(field), own_values.typed_column(field, column))
+        return own_values.values_of(field, column)
 
 
 def _slices(path: Path, is_needed: Callable[[int], bool] = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:

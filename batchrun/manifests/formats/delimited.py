@@ -1,48 +1,43 @@
-"""Reads CSV and TSV as spreadsheets save them."""
+"""Reads CSV and TSV as spreadsheets save them, and text files of one text a line."""
 
 import codecs
 import contextlib
 import csv
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any, TextIO
+from typing import TextIO
 
+from batchrun.cells import is_export_header, normalised_line_breaks, unguarded
 from batchrun.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, header_row, no_header
-from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
+from batchrun.manifests.formats.dialect import Dialect, Quoting
+from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
+from batchrun.manifests.formats.header import header_row, no_header, num_label_rows
+from batchrun.manifests.formats.text import MAX_RECORD_BYTES, UNDECODED, TextFile
 from batchrun.manifests.record import Fields, Hints, Place, Record
 
-_SUFFIXES = {".csv", ".tsv", ".tab"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
+_TEXT_SUFFIXES = {".txt", ".text"}
 _DELIMITERS = ",;\t|"
-_WITHOUT_ASCII = re.compile("[^\x00-\x7f]{4,}")
-_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
-def is_delimited(file: TextFile) -> bool:
-    if _SUFFIXES.isdisjoint(suffix.lower() for suffix in file.path.suffixes):
+def is_delimited(file: TextFile, hints: Hints) -> bool:
+    if _has_suffix(file, _TEXT_SUFFIXES) and hints.columns and not hints.earlier_rules:
+        return True
+    if not _has_suffix(file, _TABLE_SUFFIXES):
         return bool(file.opening.strip()) and not re.search(r"[{\[]\s*[\"{}\]]|^\s*[{\[]", file.opening)
     return not re.match(r'\s*(\[\s*)?\{\s*"', file.opening)
 
 
-def _settle_encoding(file: TextFile, hints: Hints) -> None:
-    """Takes Windows-1252 if most of what is not ASCII is not UTF-8 either. A stray byte spoils just its row."""
-    broken = special = in_words = 0
-    with file.open_text() as text:
-        while chunk := text.read(1 << 22):
-            if not chunk.isascii():
-                broken += len(_UNDECODED.findall(chunk))
-                special += len(chunk) - len(chunk.encode("ascii", "ignore"))
-                in_words += sum(map(len, _WITHOUT_ASCII.findall(chunk)))
-    if 2 * broken > special:
-        if 2 * in_words > special:  # No language of Windows-1252 has whole words like that.
-            raise Refusal(
-                f"manifest {file.path} is neither UTF-8 nor Western text; give --encoding, like cp1251 or gbk"
-            )
-        file.encoding = "cp1252"
-        hints.warn(f"{file.path.name}: it is not UTF-8, and is read as Windows-1252; --encoding names another")
+def _has_suffix(file: TextFile, suffixes: set[str]) -> bool:
+    return any(suffix.lower() in suffixes for suffix in file.path.suffixes)
+
+
+def _is_one_text_a_line(file: TextFile, hints: Hints) -> bool:
+    return len(hints.columns) == 1 and not _has_suffix(file, _TABLE_SUFFIXES) and not hints.earlier_rules
 
 
 class DelimitedRows(Grid):
@@ -51,22 +46,27 @@ class DelimitedRows(Grid):
     def __init__(self, file: TextFile, hints: Hints) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         self._file = file
-        has_quotes = None
-        if layout := hints.layouts.get(str(file.path)):
-            file.encoding, has_quotes = layout
-        elif file.encoding == "utf-8" and not file.is_declared:
-            _settle_encoding(file, hints)
-        self._delimiter, at, header = self._find_header(hints)
-        if any(map(_UNDECODED.search, header)):
-            raise Refusal(f"manifest {file.path} has a header that is not valid {file.encoding}; save it as UTF-8")
-        super().__init__(file.path, at, header, hints)
         self._can_seek = not file.is_compressed and file.encoding.startswith(("utf-8", "cp125", "iso8859", "ascii"))
-        if has_quotes is None:
-            has_quotes = self._delimiter != "\t" or len(header) == 1 or self._uses_quotes()
-        self._has_quotes, hints.layouts[str(file.path)] = has_quotes, [file.encoding, has_quotes]
+        layout = hints.layout_of(file.path)
+        if "quoting" not in layout and not file.is_declared:
+            file.refuse_undecodable("CSV UTF-8, or as xlsx", takes_flags=hints.is_manifest)
+        delimiter, header_at, header = self._find_header(hints)
+        if any(map(UNDECODED.search, header)):
+            raise Refusal(f"manifest {file.path} has a header that is not valid {file.encoding}; save it as UTF-8")
+        self._is_guarded = hints.is_manifest and not hints.earlier_rules and is_export_header(header)
+        opening = self._opening(delimiter)
+        if self._is_guarded:
+            header = list(map(unguarded, header))
+        super().__init__(file.path, opening, header_at, header, num_label_rows(opening, header_at), hints)
+        if "quoting" not in layout:
+            layout["quoting"] = self._find_quoting(delimiter, len(header), hints)
+        self._dialect = Dialect(delimiter, layout["quoting"])
 
-    def rows(self) -> Iterator[tuple[Place, list[str]]]:
-        return self._all_rows(self._has_quotes)
+    def rows(self) -> Iterator[Row]:
+        return self._all_rows(self._dialect)
+
+    def given_rows(self) -> Iterator[list[str]]:
+        return (cells for _, cells in self.records_among(self._untrimmed_rows()))
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         if not self._can_seek:
@@ -78,20 +78,25 @@ class DelimitedRows(Grid):
             for place in places:
                 if place[1] != after:
                     text.seek(place[1])
-                    rows = self._rows(text, self._has_quotes, place)
+                    rows = self._rows(text, self._dialect, place)
                 for _, cells, end in islice(rows, 1):
                     after = end
                     yield place, self.fields(cells)
 
     def fields(self, cells: list[str]) -> Fields | RowError:
+        joined = "".join(cells)
+        if "\r" in joined:  # A prompt does not depend on which system saved the file.
+            cells = list(map(normalised_line_breaks, cells))
         fields = super().fields(cells)
-        if type(fields) is dict and not "".join(cells).isascii() and any(map(_UNDECODED.search, cells)):
+        if type(fields) is dict and not joined.isascii() and UNDECODED.search(joined):
             problem = f"it is not valid {self._file.encoding}; save the file as UTF-8"
             return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
         return fields
 
-    def _find_header(self, hints: Hints) -> tuple[str, int, list[str]]:
+    def _find_header(self, hints: Hints) -> tuple[str | None, int, list[str]]:
         """The delimiter that gives the widest header, and then the fewest rows that are wider still."""
+        if _is_one_text_a_line(self._file, hints):
+            return None, -1, hints.columns
         openings, found = {each: self._opening(each) for each in _DELIMITERS}, []
         for place, (delimiter, rows) in enumerate(openings.items()):
             if hints.columns:
@@ -105,22 +110,47 @@ class DelimitedRows(Grid):
             raise no_header(self._file.path, openings.values(), hints)
         return min(found)[3:]
 
-    def _opening(self, delimiter: str) -> list[list[str]]:
+    def _opening(self, delimiter: str | None) -> list[list[str]]:
         rows: list[list[str]] = []
         with self._file.open_text(None) as text, contextlib.suppress(csv.Error):
-            rows += islice(
-                csv.reader(self._lines(text), delimiter=delimiter, skipinitialspace=delimiter != "\t"), OPENING_ROWS
-            )
+            rows += islice(Dialect(delimiter).rows(self._lines(text), is_strict=False), OPENING_ROWS)
         return rows
 
-    def _uses_quotes(self) -> bool:
+    def _find_quoting(self, delimiter: str | None, width: int, hints: Hints) -> Quoting:
+        if delimiter is None:
+            return "none"
+        if not hints.earlier_rules and self._uses_backslashes(delimiter, width):
+            return "backslash"
+        if delimiter == "\t" and width > 1 and not self._tsv_uses_quotes():
+            return "none"
+        return "doubled"
+
+    def _uses_backslashes(self, delimiter: str, width: int) -> bool:
+        """Tell whether only that reading makes a table of the file. Otherwise a backslash is plain text."""
+        if not any('\\"' in chunk for chunk in self._file.chunks()):
+            return False
+        usual_misfits = self._num_misfits(Dialect(delimiter), width)
+        if not usual_misfits:
+            return False
+        misfits = self._num_misfits(Dialect(delimiter, "backslash"), width)
+        return misfits == 0 or misfits < usual_misfits == math.inf
+
+    def _num_misfits(self, dialect: Dialect, width: int) -> float:
+        """Count the rows that are not as wide as the header. Broken quotes count as infinitely many."""
+        rows = islice(self._all_rows(dialect), self._header_at + 1, None)
+        try:
+            return sum(len(cells) != width for _, cells in rows if any(cells))
+        except Refusal:
+            return math.inf
+
+    def _tsv_uses_quotes(self) -> bool:
         """Much TSV has no quoting at all. Taking its quotation marks for such would swallow rows."""
         with self._file.open_text(None) as text:
             tabs = Counter(
                 line.count("\t") for line in islice(self._lines(text), max(self._header_at, 0), None) if line.strip()
             )
         try:
-            return len(tabs) > 1 or sum(any(cells) for _, cells in self._all_rows(True)) >= tabs.total()
+            return len(tabs) > 1 or sum(any(cells) for _, cells in self._all_rows(Dialect("\t"))) >= tabs.total()
         except Refusal:
             return False
 
@@ -130,33 +160,61 @@ class DelimitedRows(Grid):
                 raise Refusal(f"manifest {self._file.path} has a line over the limit of {MAX_RECORD_BYTES >> 20} MiB")
             yield line
 
-    def _all_rows(self, has_quotes: bool) -> Iterator[tuple[Place, list[str]]]:
+    def _all_rows(self, dialect: Dialect) -> Iterator[Row]:
         with self._file.open_text("") as text:
-            start = len(codecs.BOM_UTF8) * self._file.has_utf8_mark
-            for place, cells, _ in self._rows(text, has_quotes, (1, start)):
+            start = len(codecs.BOM_UTF8) if self._file.has_utf8_mark else 0
+            for place, cells, _ in self._rows(text, dialect, (1, start)):
                 yield place, cells
 
-    def _rows(self, text: TextIO, has_quotes: bool, first: Place) -> Iterator[tuple[Place, list[str], int]]:
+    def _rows(self, text: TextIO, dialect: Dialect, first: Place) -> Iterator[tuple[Place, list[str], int]]:
         """Each with the offset after it. Offsets count bytes where the file can be sought, and else characters."""
-        delimiter, (line, offset), end = self._delimiter, first, first[1]
+        place = first
+        next_line, end = first
         is_wide = self._can_seek and self._file.is_utf8
 
-        def counted() -> Iterator[str]:
-            nonlocal end
-            for each in self._lines(text):
-                end += len(each.encode(errors="surrogateescape")) if is_wide and not each.isascii() else len(each)
-                yield each.rstrip("\r\n") + "\n" if "\r" in each else each
+        def counted_lines() -> Iterator[str]:
+            nonlocal next_line, end
+            for line in self._lines(text):
+                next_line += 1
+                end += len(line.encode(errors="surrogateescape")) if is_wide and not line.isascii() else len(line)
+                yield line
 
-        quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-        rows = csv.reader(
-            counted(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t"
-        )
         try:
-            for cells in rows:
-                yield (line, offset), cells, end
-                line, offset = first[0] + rows.line_num, end
+            for cells in dialect.rows(counted_lines()):
+                yield place, list(map(unguarded, cells)) if self._is_guarded else cells, end
+                place = (next_line, end)
         except csv.Error as error:
-            raise Refusal(
-                f"manifest {self._file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
-                'hides where the next row starts; inside quotes, write " as ""'
-            ) from error
+            raise self._broken_quotes(place[0], error) from error
+
+    def _untrimmed_rows(self) -> Iterator[Row]:
+        """Yield the same rows as `rows`, but with the spaces at the start of their cells, and without offsets."""
+        row_lines: list[str] = []
+        line_number = 1
+
+        def noted_lines(text: TextIO) -> Iterator[str]:
+            for line in self._lines(text):
+                row_lines.append(line)
+                yield line
+
+        with self._file.open_text("") as text:
+            try:
+                for cells in self._dialect.rows(noted_lines(text)):
+                    if "".join(row_lines).count(" ") != "".join(cells).count(" "):
+                        cells = self._with_leading_spaces(cells, row_lines)
+                    yield (line_number, 0), list(map(unguarded, cells)) if self._is_guarded else cells
+                    line_number += len(row_lines)
+                    row_lines.clear()
+            except csv.Error as error:
+                raise self._broken_quotes(line_number, error) from error
+
+    def _with_leading_spaces(self, cells: list[str], lines: list[str]) -> list[str]:
+        """Read a row again with its spaces, unless they stand before a quoted cell and so are only padding."""
+        spaced = next(self._dialect.rows(lines, keeps_spaces=True, is_strict=False))
+        is_same_row = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
+        return spaced if is_same_row else cells
+
+    def _broken_quotes(self, line: int, error: csv.Error) -> Refusal:
+        return Refusal(
+            f"manifest {self._file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
+            'hides where the next row starts; inside quotes, write " as ""'
+        )

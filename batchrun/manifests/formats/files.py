@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from batchrun.errors import ErrorCode, RowError
-from batchrun.manifests.record import Fields, Hints, Place, Reader, Record
+from batchrun.manifests.record import Fields, Place, Reader, Record
 
 DOCUMENT_SUFFIXES = {
     ".txt",
@@ -41,12 +41,9 @@ def files_below(folder: Path) -> list[Path]:
 class FileRows(Reader):
     unit, implied = "file", ("id", "document_path")
 
-    def __init__(self, folder: Path, hints: Hints) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder, files = folder, [each.relative_to(folder) for each in files_below(folder)]
         self._files = [each for each in files if each.suffix.lower() in DOCUMENT_SUFFIXES]
-        if others := [each for each in files if each.suffix.lower() not in DOCUMENT_SUFFIXES]:
-            what = f"{len(others):,} file(s) that are not text, Markdown, PDF or images are left out"
-            hints.warn(f"{folder.name}: {what}, like {others[0]}")
 
     def read_all(self) -> Iterator[Record]:
         return self.read_at((number, number) for number in range(1, len(self._files) + 1))

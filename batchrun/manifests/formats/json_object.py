@@ -45,7 +45,11 @@ def open_object(file: TextFile, hints: Hints) -> JsonObject | None:
         except (ValueError, RecursionError):
             return None
     records = _records(content, file, hints)
-    return JsonObject(records or [content]) if records or second else None
+    if not (records or second):
+        return None
+    if not file.is_declared:
+        file.refuse_undecodable("UTF-8", takes_flags=hints.is_manifest)
+    return JsonObject(records or [content])
 
 
 def _records(content: Fields, file: TextFile, hints: Hints) -> list[Any] | None:

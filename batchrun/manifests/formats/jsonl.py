@@ -12,6 +12,7 @@ from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
 from batchrun.manifests.record import Fields, Place, Reader, Record, picked
 
 MAX_NESTING = 100
+ENCODING_REMEDY = ", or name its encoding with --encoding"
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
 
@@ -76,7 +77,7 @@ def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowE
     except UnicodeDecodeError as error:
         if b"\xed\xa0" <= line[error.start : error.start + 2] <= b"\xed\xbf":
             return _unreadable(_LONE_SURROGATE)
-        return _unreadable(f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8")
+        return _unreadable(f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8{ENCODING_REMEDY}")
     except UnicodeEncodeError:
         return _unreadable(_LONE_SURROGATE)
     except json.JSONDecodeError as error:

@@ -1,92 +1,105 @@
 """Reads one sheet of an Excel or OpenDocument workbook."""
 
-import contextlib
-import re
-import zipfile
-import zlib
 from collections.abc import Iterator
-from datetime import date, time
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
-
-from batchrun.errors import Refusal, one_line
-from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, header_row, no_header
-from batchrun.manifests.record import Hints, Place
-
-_MOST_UNPACKED_BYTES, _MOST_CELLS = 1 << 30, 50_000_000
-_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})([0-9]{1,7})"[^>]*(?<!/)>')
+from batchrun.cells import cell_text, is_export_header, normalised_line_breaks
+from batchrun.errors import Refusal, RowError
+from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
+from batchrun.manifests.formats.header import header_row, no_header, num_label_rows
+from batchrun.manifests.formats.workbook import MergedRange, Sheet, load_sheets
+from batchrun.manifests.record import Fields, Hints, folded
 
 
 class SheetRows(Grid):
     unit = "row"
 
     def __init__(self, path: Path, hints: Hints) -> None:
-        sheets = _sheets(path, hints.table)
-        found = {
-            name: -1 if hints.columns else header_row(rows[:OPENING_ROWS], hints.sought)
-            for name, rows in sheets.items()
-        }
-        usable = {name: at for name, at in found.items() if at is not None and sheets[name]}
-        if not usable:
-            raise no_header(path, (rows[:OPENING_ROWS] for rows in sheets.values()), hints)
-        (name, at), *others = usable.items()
-        if others:
-            raise Refusal(f"manifest {path} has tables on the sheets {', '.join(usable)}; name one with --table")
-        if passed := [each for each, rows in sheets.items() if rows and each != name]:
-            hints.warn(
-                f"{path.name}: only the sheet {name} is read, and not {', '.join(passed)}; --table names another"
-            )
-        self._rows = sheets[name]
-        super().__init__(path, at, list(hints.columns) or self._rows[at], hints)
+        sheets = load_sheets(path, hints.table)
+        openings = {name: [_texts(row) for row in sheet.values[:OPENING_ROWS]] for name, sheet in sheets.items()}
+        name, header_at = _find_table(path, openings, hints)
+        sheet = sheets[name]
+        opening = openings[name]
+        header = list(hints.columns) or opening[header_at]
+        num_labels = num_label_rows(opening, header_at)
+        if not hints.earlier_rules:
+            num_merged = _num_rows_merged_with_header(sheet, header_at)
+            header = _joined_header(header, opening[header_at + 1 : header_at + 1 + num_merged], hints)
+            num_labels = max(num_labels, num_merged)
+            _fill_merged_ranges(sheet, header, header_at + 1 + num_labels)
+        self._values = sheet.values
+        self._is_export = is_export_header(header)
+        super().__init__(path, opening, header_at, header, num_labels, hints)
 
-    def rows(self) -> Iterator[tuple[Place, list[str]]]:
-        return (((number, number), cells) for number, cells in enumerate(self._rows, 1))
+    def rows(self) -> Iterator[Row]:
+        return (((number, number), _texts(row)) for number, row in enumerate(self._values, 1))
 
+    def fields(self, cells: list[str]) -> Fields | RowError:
+        # An export has the line breaks of the CSV file that it came from, and must give the same prompts.
+        return super().fields(list(map(normalised_line_breaks, cells)) if self._is_export else cells)
 
-def _refuse_huge(path: Path) -> None:
-    """A sheet is read as a full rectangle, so one cell in a far corner would take all memory."""
-    # The reader says what is wrong with a damaged one.
-    with (
-        contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
-        zipfile.ZipFile(path) as book,
-    ):
-        if sum(each.file_size for each in book.infolist()) > _MOST_UNPACKED_BYTES:
-            raise Refusal(f"manifest {path} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GiB; save it as CSV")
-        for name in (each for each in book.namelist() if each.startswith("xl/worksheets/")):
-            columns, height = {b"A"}, 0
-            with book.open(name) as sheet:
-                while chunk := sheet.read(1 << 22) + sheet.readline(1 << 10):
-                    found = _FILLED_CELL.findall(chunk)
-                    columns, height = columns | {x for x, _ in found}, max([height, *(int(x) for _, x in found)])
-            width = max(sum((x - 64) * 26**at for at, x in enumerate(reversed(each))) for each in columns)
-            if width * height > _MOST_CELLS:
-                problem = (
-                    f"its sheet spans {height:,} rows by {width:,} columns, over the limit of {_MOST_CELLS:,} cells"
-                )
-                raise Refusal(f"manifest {path}: {problem}; remove stray cells, or save it as CSV")
+    def given_rows(self) -> Iterator[list[Any]]:
+        for (number, _), _ in self.records_among(self.rows()):
+            yield list(map(_number_or_text, self._values[number - 1]))
 
 
-def _sheets(path: Path, wanted: str | None) -> dict[str, list[list[str]]]:
-    _refuse_huge(path)
-    try:
-        with path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file)
-        names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
-        if wanted is not None and wanted not in names:
-            raise Refusal(f"manifest {path} has no sheet {wanted}, only {', '.join(names)}")
-        cells = {
-            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            for name in ([wanted] if wanted else names)
-        }
-    except CalamineError as error:
-        raise Refusal(f"manifest {path} is a damaged workbook, or an archive ({one_line(error)}); unpack it") from error
-    return {name: [list(map(_text, row)) for row in rows] for name, rows in cells.items()}
+def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) -> tuple[str, int]:
+    """Return the name of the one sheet that has the job's columns, and the row of its header."""
+    found = {name: -1 if hints.columns else header_row(rows, hints.sought) for name, rows in openings.items() if rows}
+    usable = {name: header_at for name, header_at in found.items() if header_at is not None}
+    if not usable:
+        raise no_header(path, openings.values(), hints)
+    if len(usable) > 1:
+        raise Refusal(f"manifest {path} has tables on the sheets {', '.join(usable)}; name one with --table")
+    name, header_at = usable.popitem()
+    others = [other for other in found if other != name]
+    if others:
+        hints.warn(f"{path.name}: only the sheet {name} is read, and not {', '.join(others)}; --table names another")
+    return name, header_at
 
 
-def _text(cell: Any) -> str:
-    """As a spreadsheet would save it in CSV, but for dates, which are in ISO's form."""
-    if type(cell) is float:
-        return str(int(cell)) if cell.is_integer() and abs(cell) < 1e15 else f"{cell:.15g}"
-    return str(cell).upper() if type(cell) is bool else cell.isoformat() if isinstance(cell, date | time) else str(cell)
+def _num_rows_merged_with_header(sheet: Sheet, header_at: int) -> int:
+    return max((merged.rows[-1] - header_at for merged in sheet.merged_ranges if header_at in merged.rows), default=0)
+
+
+def _joined_header(header: list[str], lower_rows: list[list[str]], hints: Hints) -> list[str]:
+    """In a header of several rows, a column goes by the name that the job uses, or else by its lowest."""
+    for row in lower_rows:
+        header = [
+            upper if folded(upper) in hints.sought else lower or upper for upper, lower in zip(header, row, strict=True)
+        ]
+    return header
+
+
+def _fill_merged_ranges(sheet: Sheet, header: list[str], first_record_at: int) -> None:
+    """Give each cell of a merged range its value, which the file holds only in the first."""
+    # A row that holds nothing of its own only makes the one above it taller.
+    is_record = [any(value != "" for value in row) for row in sheet.values]
+    named_columns = [at for at, name in enumerate(header) if name]
+    for merged in sheet.merged_ranges:
+        top = merged.rows[0]
+        left = merged.columns[0]
+        if not (first_record_at <= top < len(sheet.values) and left < len(sheet.values[top])):
+            continue
+        columns = [at for at in _filled_columns(merged, named_columns) if at < len(sheet.values[top])]
+        for row_at in range(top, min(merged.rows.stop, len(sheet.values))):
+            if is_record[row_at]:
+                for column_at in columns:
+                    sheet.values[row_at][column_at] = sheet.values[top][left]
+
+
+def _filled_columns(merged: MergedRange, named_columns: list[int]) -> list[int]:
+    """A heading or a note across the whole table is not the value of each column."""
+    covered = [at for at in named_columns if at in merged.columns]
+    return [merged.columns[0]] if covered == named_columns else [merged.columns[0], *covered]
+
+
+def _texts(row: list[Any]) -> list[str]:
+    return list(map(cell_text, row))
+
+
+def _number_or_text(value: Any) -> Any:
+    if type(value) is float and value.is_integer() and abs(value) < 1e15:
+        return int(value)  # A workbook has only floats.
+    return value if type(value) in (int, float) else cell_text(value)

@@ -1,0 +1,161 @@
+"""Tables as survey tools, trackers, Spark and spreadsheets lay them out."""
+
+import csv
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from batchrun.errors import Refusal, RowError
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Reading
+from batchrun.manifests.table import OwnColumns
+from tests.support.manifests import read
+
+CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
+
+
+def case_requests(name):
+    return read(CASES / name, task=(CASES / name).with_suffix(".yaml"))[0]
+
+
+def manifest_of(path, **reading):
+    return Manifest([path], Reading(any_columns=True, **reading), lambda warning: None)
+
+
+def records_of(path, content=None, **reading):
+    if content is not None:
+        path.write_bytes(content.encode())
+    return [record for *_, record in manifest_of(path, **reading).records()]
+
+
+def test_the_further_header_rows_of_qualtrics_are_no_respondents(tmp_path):
+    assert [request.id for request in case_requests("qualtrics.csv")] == ["R_a1", "R_b2", "R_c3"]
+    content = (CASES / "qualtrics.csv").read_text()
+    assert len(records_of(tmp_path / "joined.csv", content + "\ufeff" + content)) == 6
+    assert len(records_of(CASES / "qualtrics.csv", earlier_rules=True)) == 5
+
+    book = openpyxl.Workbook()  # Its workbooks have no row of import ids.
+    for row in csv.reader(io.StringIO(content)):
+        if "ImportId" not in row[0]:
+            book.active.append(row)
+    book.save(tmp_path / "survey.xlsx")
+    assert records_of(tmp_path / "survey.xlsx") == records_of(CASES / "qualtrics.csv")
+
+
+def test_the_second_header_row_of_survey_monkey_is_no_respondent(tmp_path):
+    content = "Respondent ID,Collector ID,Why?\n,,Open-Ended Response\n11,5,Price\n"
+    assert [record["Why?"] for record in records_of(tmp_path / "t.csv", content)] == ["Price"]
+
+
+def test_each_row_of_a_merged_range_has_its_value():
+    sheet = openpyxl.load_workbook(CASES / "merged-cells.xlsx").active
+    column = [cell.value for cell in sheet[1]].index("product") + 1
+    products = {row: sheet.cell(row, column).value for row in range(2, 7)}
+    for merged in sheet.merged_cells.ranges:
+        products |= dict.fromkeys(range(merged.min_row, merged.max_row + 1), merged.start_cell.value)
+    first_lines = [request.query.document.splitlines()[0] for request in case_requests("merged-cells.xlsx")]
+    assert first_lines == [f"Product: {product}" for product in products.values()]
+
+
+def test_merged_headers_headings_and_tall_rows(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["id", "review", None], [None, "title", "text"], ["Heading"], [1, "a", "b"], [], [2, "none"], [3, "", "c"]]
+    for row in rows:
+        book.active.append(row)
+    for cells in ("A1:A2", "B1:C1", "A3:C3", "A4:A5", "B4:B5", "C4:C5", "B6:C6"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    task = {"document": "{{ id }}{{ text }}", "folder": ".", "questions": {"q": {"question": "Why?"}}}
+    assert [list(record.items()) for record in records_of(tmp_path / "t.xlsx", task=task)] == [
+        list(zip(("id", "title", "text"), cells, strict=True))
+        for cells in (("Heading", None, None), ("1", "a", "b"), ("2", "none", "none"), ("3", None, "c"))
+    ]
+
+
+def test_merged_cells_of_an_open_document_sheet(tmp_path):
+    def cell(text, span=""):
+        return f'<table:table-cell office:value-type="string" {span}><text:p>{text}</text:p></table:table-cell>'
+
+    rows = [
+        cell("product") + cell("text"),
+        cell("Kettle", 'table:number-rows-spanned="2"') + cell("a"),
+        "<table:covered-table-cell/>" + cell("b"),
+        "<table:table-cell/>" + cell("c"),
+    ]
+    spaces = " ".join(f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text"))
+    body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="s">{body}'
+            "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    assert [record["product"] for record in records_of(tmp_path / "t.ods")] == ["Kettle", "Kettle", None]
+
+
+def test_repeated_columns_keep_every_cell_unless_the_job_uses_one(tmp_path):
+    first, _ = case_requests("repeated-columns.csv")
+    assert json.loads(first.metadata)["Labels 2"] == "perf"
+    (table,) = OwnColumns(manifest_of(CASES / "repeated-columns.csv")).tables()
+    with (CASES / "repeated-columns.csv").open(newline="") as file:
+        _, *given = csv.reader(file)
+    assert [[cell or "" for cell in row.values()] for row in table.to_pylist()] == given
+    for header in ("prompt,id,ID", "prompt,system,system"):
+        (tmp_path / "t.csv").write_text(f"{header}\na,b,c\n")
+        with pytest.raises(Refusal, match="two columns named"):
+            read(tmp_path / "t.csv")
+
+
+def test_quotes_that_spark_escapes_with_a_backslash():
+    assert [request.query.document for request in case_requests("backslash-quotes.csv")] == [
+        'The clerk said "come back tomorrow", and shut the door.',
+        'A 27" screen, and it works.',
+        "Plain and fine.",
+        'They call it "fresh"',
+        "Quick.",
+    ]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(
+    ("cells", "texts"),
+    [
+        (['"a \\"b\\"\n\\"c\\" \\\\"', "\\\\host\\new", '""'], ['a "b"\n"c" \\', "\\\\host\\new", None]),
+        (['"C:\\new\\"', '"{""a"": ""\\""""}"'], ["C:\\new\\", '{"a": "\\""}']),
+    ],
+)
+def test_a_backslash_is_an_escape_only_where_the_file_needs_it(tmp_path, delimiter, cells, texts):
+    content = "".join(f"{cell}{delimiter}x\n" for cell in ["text", *cells]).replace("x\n", "more\n", 1)
+    assert [record["text"] for record in records_of(tmp_path / "t.csv", content)] == texts
+
+
+def test_a_text_file_with_one_column_name_has_one_text_a_line(tmp_path):
+    texts = ['["odd"] start', '"Quoted," she said; a\tb|c', '"never closed', "text", '"whole"', '{"a": 1}']
+    (tmp_path / "t.txt").write_bytes("\r\n\r\n".join(texts).encode("utf-8-sig"))
+    requests, warnings = read(tmp_path / "t.txt", columns="prompt")
+    assert [request.query.prompt for request in requests] == texts
+    assert not any("left out" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,a\n2,b\n3,c\n4,prompt\n5,e\n", "full rows above its header, which seems to be row 4"),
+        ("id,prompt\n1,a\nprompt,id\nb,2\n", "line 3 repeats the header in another order"),
+    ],
+)
+def test_rows_that_would_be_lost_or_misread_refuse_the_file(tmp_path, content, message):
+    (tmp_path / "t.csv").write_text(content)
+    with pytest.raises(Refusal, match=message):
+        read(tmp_path / "t.csv")
+
+
+def test_apostrophes_stay_in_a_table_that_is_no_export(tmp_path):
+    (record,) = records_of(tmp_path / "t.csv", '\ufefftext,more\r\n"\'@ann said so\'","\'=1"\r\n')
+    assert not isinstance(record, RowError) and list(record.values()) == ["'@ann said so'", "'=1"]

@@ -25,7 +25,7 @@ class ColumnType:
     def add(self, values: list[Any]) -> None:
         kinds = set(map(type, values)) - {NoneType}
         for kind in kinds - _SCALAR_TYPES.keys():
-            of_kind = [value for value in values if type(value) is kind]
+            of_kind: list[Any] = [value for value in values if type(value) is kind]
             if kind is int:
                 self._least_integer = min(self._least_integer, min(of_kind))
                 self._greatest_integer = max(self._greatest_integer, max(of_kind))

@@ -216,6 +216,7 @@ def test_yaml_is_read_as_its_writer_means_it(ask):
     query = ask("{document: '{{ text }}', question: Tone?, choices: [no, on, 1.10, null]}  # A comment?")
     assert (query.question, query.choices) == ("Tone?", ["no", "on", "1.10", "null"])
     task = "prompt: p  # Why?\nchat_template_kwargs: {enable_thinking: no}\njson_schema: {type: [string, null]}"
-    settings = ask(task).settings
+    settings = ask(task + "\nmax_tokens: '12'\ntemperature: '0.5'").settings
+    assert (settings.max_tokens, settings.temperature) == (12, 0.5)
     assert settings.chat_template_kwargs == {"enable_thinking": False}
     assert json.loads(settings.json_schema) == {"type": ["string", "null"]}

@@ -3,7 +3,7 @@
 import re
 from datetime import date, datetime
 from decimal import Decimal
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,8 +11,20 @@ _LONGEST_VALUE = 64  # In characters.
 _CURRENCY = re.compile(r"[$€£¥₹]|(?<![A-Za-z])(?:USD|EUR|GBP|CHF)(?![A-Za-z])")
 _POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ]\d{2,3})*[, ]\d{3}|(?=\.\d))(\.\d*)?([eE][-+]?\d{1,3})?")
 _SWAP_MARKS = str.maketrans(".,", ",.")
-# Spreadsheets write these for a minus sign, and between thousands.
-_PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "'": " ", "\u2019": " "})
+# Spreadsheets write these for a minus sign, as full-width marks, and between thousands.
+_PLAIN_SIGNS = str.maketrans(
+    {
+        "\u2212": "-",
+        "\uff0d": "-",
+        "\uff0e": ".",
+        "\uff0c": ",",
+        "\u00a0": " ",
+        "\u202f": " ",
+        "\u2009": " ",
+        "'": " ",
+        "\u2019": " ",
+    }
+)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _LOOKS_LIKE_DATE = re.compile(r"\d[-/.]\d+[-/.]\d|\d:\d\d|[A-Za-z]{3}.*\d\d$|\d ?[AaPp][Mm]$")
 _CLEAR_DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
@@ -29,7 +41,7 @@ ANSWERS = {"yes": True, "y": True, "t": True, "on": True, "no": False, "n": Fals
 GAP_MARKS = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-"))
 
 
-class Dialect(Enum):
+class Dialect(StrEnum):
     """What the kind of file says about the texts in it."""
 
     PLAIN = "plain"
@@ -117,6 +129,8 @@ def _readings_of_text(text: str, dialect: Dialect) -> Readings | None:
 
 
 def _number(text: str, dialect: Dialect) -> Readings | None:
+    # Where these signs stand in front, and cells are not between semicolons, a comma only groups thousands.
+    groups_by_comma = text.lstrip("-(").startswith(("$", "£", "¥", "₹"))
     text = _CURRENCY.sub("", text.translate(_PLAIN_SIGNS), count=1).strip()
     if text.startswith("(") and text.endswith(")"):  # Accountants write a negative amount so.
         text = "-" + text[1:-1].strip()
@@ -129,7 +143,7 @@ def _number(text: str, dialect: Dialect) -> Readings | None:
     with_comma = _with_decimal_point(text.translate(_SWAP_MARKS))
     if with_point is None and with_comma is None:
         return None
-    if with_point is not None and "," not in text and dialect is not Dialect.SEMICOLONS:
+    if with_point is not None and (groups_by_comma or "," not in text) and dialect is not Dialect.SEMICOLONS:
         return Readings(with_point, with_point)
     return Readings(with_point, with_comma)
 

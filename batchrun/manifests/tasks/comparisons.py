@@ -23,6 +23,8 @@ from batchrun.manifests.tasks.cells import (
 from batchrun.manifests.tasks.null import NULL, is_blank
 
 ORDERINGS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
+_SIMPLE = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
+_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # A float tells all of these apart.
 _STARTS_WITH_YEAR = re.compile(r"\d{4}(-|$)")
 _DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
 _NUMBER_TYPES = (int, float)
@@ -30,6 +32,12 @@ _NUMBER_TYPES = (int, float)
 
 def compare(name: str, left: Any, right: Any, has_literal: bool, dialect: Dialect) -> bool:
     """Apply the comparison that Jinja's parser calls `name`. `has_literal` says that the task spells out a side."""
+    # Most conditions are like lang == "en" or amount > 100, and they run for every row.
+    if type(left) is str and name in _SIMPLE:
+        if type(right) is str and name not in ORDERINGS and readings_of(right, dialect) is None:
+            return _SIMPLE[name](left, right)
+        if type(right) in _NUMBER_TYPES and dialect is not Dialect.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
+            return _SIMPLE[name](float(left), right)
     if name in ("eq", "ne"):
         return _equal(left, right, has_literal, dialect) == (name == "eq")
     if name in ("in", "notin"):

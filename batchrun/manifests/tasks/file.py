@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from batchrun.errors import Refusal
 from batchrun.manifests.record import Fields
@@ -191,6 +191,8 @@ def _setting(option: Option, value: Any, folder: Path) -> Any:
         return [_beside(folder, each) for each in as_text(value if isinstance(value, list | tuple) else [value])]
     if option.name == "chat_template_kwargs" and isinstance(value, Mapping):  # As text, `no` would be true.
         value = {name: _as_switch(variable) for name, variable in value.items()}
+    if type(value) is str and value.replace(".", "", 1).isdecimal() and _takes_number(option):
+        value = Bare(value)  # Quotes around a number change nothing.
     value = as_text(value) if option.is_text or option.check is checks.texts else as_typed(value)
     if isinstance(value, str | os.PathLike):
         if option.type is Path or option.parse in _READ_FROM_FILES:
@@ -198,6 +200,11 @@ def _setting(option: Option, value: Any, folder: Path) -> Any:
         if option.check is checks.name_or_path and ((folder / value).exists() or str(value).startswith((".", "~"))):
             return _beside(folder, value)
     return value
+
+
+def _takes_number(option: Option) -> bool:
+    kind = get_args(option.type)[0] if get_origin(option.type) is Annotated else option.type
+    return kind in (int, float) and option.parse is not checks.parse_size
 
 
 def _as_switch(value: Any) -> Any:

@@ -162,6 +162,7 @@ def ask(tmp_path):
         ("{{ text }} {{ LABEL|upper }}", "label"),
         ("{{ row|tojson }}", "label|trim"),
         ("{{ post }}", "post.tag"),
+        ("{{ row.get('label')|replace('_', ' ') }}", "label"),
         ("{{ row['label'] }}", "label == 'x'"),
         ("{% if label == 'x' %}Surely.{% endif %}", "label"),
         ("{{ label }}", "label.split('#')[-1].strip()"),
@@ -181,6 +182,7 @@ def test_a_template_that_shows_the_gold_value_is_refused(ask, template, gold):
         {"prompt": "{{ text|replace(label, '_') }}", "gold": "label"},
         {"prompt": "{{ text }}", "choices_from": "[label, a]", "gold": "label"},
         {"questions": {"a": {"prompt": "{{ text }}", "gold": "label"}, "b": {"prompt": "Why {{ label }}?"}}},
+        {"prompt": "{{ a }} or {{ b }}?", "choices_from": "[a, b]", "gold": "b"},
         {"prompt": "Reply as {{ '{label}' }}"},
     ],
 )
@@ -205,6 +207,13 @@ def test_other_uses_of_the_gold_column_are_not(ask, task):
 def test_a_task_that_drops_something_is_refused(ask, task, row, said):
     with pytest.raises(Refusal, match=re.escape(said)):
         ask(task, row)
+
+
+@pytest.mark.parametrize(("row", "gold"), [({"answer": "x"}, None), ({"answer": "x", "label": "y"}, "y")])
+def test_a_shown_column_is_not_taken_for_gold_by_its_name(tmp_path, row, gold):
+    (tmp_path / "task.yaml").write_text("prompt: Is {{ answer }} right?")
+    (request,), _ = read(write_jsonl(tmp_path / "m.jsonl", [row]), task=tmp_path / "task.yaml")
+    assert json.loads(request.metadata)["_gold"] == gold
 
 
 def test_a_task_may_leave_columns_out_on_purpose(ask):

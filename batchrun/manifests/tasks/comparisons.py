@@ -50,7 +50,7 @@ def is_true(value: Any, dialect: Dialect, is_shown: bool = False) -> bool:
     if not isinstance(value, str):
         return bool(value)
     readings = readings_of(value, dialect)
-    if readings and readings.is_number:
+    if readings and readings.is_number and not (is_shown and is_code(value)):
         return bool(readings.any)
     if not is_shown and len(value) < 8 and value.strip().lower() in _DOUBTFUL_TRUTHS:
         raise CellError(value, 'may mean false, or be a text like any other; write COLUMN == "yes", or COLUMN != ""')

@@ -78,6 +78,10 @@ def _revealed(node: Any, is_gold: bool = False) -> Iterator[Path]:
             parts = [node.expr1, node.expr2]
             if isinstance(node.test, nodes.Compare):
                 parts.append(node.test)
+        case nodes.Filter(name="replace", args=[nodes.Const(value="_"), *_]):
+            parts = [node.node]
+        case nodes.Filter(name="format", args=arguments):
+            parts = arguments
         case nodes.Or():
             parts = [node.left, node.right]
         case nodes.Add() if not is_gold:
@@ -98,4 +102,6 @@ def _path(node: Any) -> Path | None:
             if parent is None:
                 return None
             return (*parent, key) if parent else (folded(key),)
+        case nodes.Call(node=nodes.Getattr(node=owner, attr="get"), args=[key, *_]):
+            return _path(nodes.Getitem(owner, key, "load"))
     return None

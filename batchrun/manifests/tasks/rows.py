@@ -17,7 +17,7 @@ from batchrun.manifests.tasks.file import QUESTION_KEYS, place_of
 from batchrun.manifests.tasks.leaks import leaked_column
 from batchrun.manifests.tasks.omissions import Omissions
 from batchrun.manifests.tasks.templates import Expression, Template
-from batchrun.requests import GOLD
+from batchrun.requests import GOLD, GOLD_FIELDS
 from batchrun.settings import checks
 from batchrun.settings.option import OPTIONS
 
@@ -58,8 +58,28 @@ class _Question:
         }
         computed = (key for key in ("choices_from", "messages", "tools", "gold") if type(given.get(key)) is str)
         self.expressions = {key: Expression(key, given[key], where, earlier_rules) for key in computed}
+        self._unshown_gold_names: list[str] | None = None
         self.takes_chat = "messages" in self.expressions
         self._gold, self._tools = self.expressions.get("gold"), given.get("tools")
+
+    def keep_gold_apart(self, templates: list[Template]) -> None:
+        """See that no accuracy rests on a column that these templates show, since it would mean nothing."""
+        shown = {folded(name) for template in templates for name in template.columns}
+        if self._gold is None:
+            usual_names = [folded(self.id or ""), *GOLD_FIELDS]  # Without `gold`, `evaluate` goes by these.
+            if not shown.isdisjoint(usual_names):
+                self._unshown_gold_names = [name for name in usual_names if name not in shown]
+            return
+        choices = self.expressions.get("choices_from")
+        option_columns = set(map(folded, choices.columns)) if choices else set()
+        for template in templates:
+            column = leaked_column(self._gold.tree, template.tree)
+            # A prompt that lists all the options lists the right one too.
+            if column is not None and not (column in option_columns and option_columns <= shown):
+                raise Refusal(
+                    f"{place_of(_WHERE, self.id or '')}: '{template.key}' shows the model the gold column "
+                    f"'{column}'; take it out of that template, or remove 'gold'"
+                )
 
     def trial(self) -> Asked | None:
         """With what is the same in every row, so that a fault in that refuses the run."""
@@ -76,6 +96,8 @@ class _Question:
             if self._gold:
                 metadata[GOLD] = None
                 metadata[GOLD] = _gold_value(self._gold, row, dialect)
+            elif self._unshown_gold_names is not None:
+                metadata[GOLD] = _first_filled(row, self._unshown_gold_names)
             return Asked(self.id, *self._rendered(row, dialect), metadata)
         except RowError as error:
             is_decision = "choices" in self.fixed or "choices_from" in self.expressions
@@ -114,6 +136,12 @@ def _gold_value(gold: Expression, row: Fields, dialect: Dialect) -> Any:
         if isinstance(error.__cause__, CellError):
             raise
         return None
+
+
+def _first_filled(row: Fields, names: list[str]) -> Any:
+    """Return the value of the first of these folded names that the row has one for."""
+    cells = {folded(name): value for name, value in row.items()}
+    return next((cells[name] for name in names if cells.get(name) not in (None, "")), None)
 
 
 def _setting(name: str, value: Any) -> Any:
@@ -164,29 +192,19 @@ class TaskRows:
         if not earlier_rules:
             if "images" in task and "document_path" in task:
                 raise Refusal(f"{_WHERE}: the model would not see 'images' beside 'document_path'; keep only one")
-            self._refuse_leaks()
+            self._keep_gold_apart()
             self._slots = self._slots_in_braces()
             chats = [question.expressions["messages"] for question in self.questions if question.takes_chat]
             shown = self._shown | {folded(name) for chat in chats for name in chat.columns}
             omissions = Omissions(task, shown, self._used)
             self._omissions = omissions if omissions.are_possible else None
 
-    def _refuse_leaks(self) -> None:
-        """Refuse a question whose prompt gives its gold value away, since its accuracy would mean nothing."""
+    def _keep_gold_apart(self) -> None:
         for question in self.questions:
-            gold = question.expressions.get("gold")
-            if gold is None:
-                continue
             templates = list(question.templates.values())
             if self._document and "question" in question.templates:
                 templates.append(self._document)
-            for template in templates:
-                column = leaked_column(gold.tree, template.tree)
-                if column is not None:
-                    raise Refusal(
-                        f"{place_of(_WHERE, question.id or '')}: '{template.key}' shows the model the gold column "
-                        f"'{column}'; take it out of that template, or remove 'gold'"
-                    )
+            question.keep_gold_apart(templates)
 
     def _slots_in_braces(self) -> dict[str, str]:
         """Return what the task has in braces that Jinja will not fill in."""

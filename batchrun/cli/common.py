@@ -1,7 +1,7 @@
 """What several commands do with their flags and their findings."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +38,15 @@ def job_as_last_time(flags: dict[str, Any]) -> Job:
     return last_job(folder, flags) or replace(job_from(flags), output=folder.path, only_reads=True)
 
 
-def gold_of(flags: dict[str, Any]) -> "Gold":
-    """Takes its flags out of `flags`."""
+def gold_of(flags: dict[str, Any], job_of: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
+    """Take the gold's flags out of `flags`. `job_of` makes the job from the rest, if a file's rows must be found."""
     from batchrun.jobs.review import read_gold_files
     from batchrun.quality.gold import Gold
 
-    return Gold(flags.pop("gold"), flags.pop("gold_as"), read_gold_files(flags.pop("gold_file")))
+    fields = flags.pop("gold")
+    read_as = flags.pop("gold_as")
+    paths = flags.pop("gold_file")
+    return Gold(fields, read_as, read_gold_files(paths, job_of(flags)) if paths else {})
 
 
 def show(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:

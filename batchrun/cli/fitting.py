@@ -71,7 +71,7 @@ def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
 def tune(target: Path, max_cost: float, skip_unmatched: bool, as_json: bool, **flags: Any) -> int:
     """Tries the ways to ask each of a task's decisions on gold rows, and writes a task with the best."""
     gold_files = flags["gold_file"]
-    gold, job = gold_of(flags), job_from(flags)
+    gold, job = gold_of(flags, job_from), job_from(flags)
     import msgspec
 
     from batchrun.commands.tune.race import tune_task

@@ -77,7 +77,7 @@ def export_results(
         console.say(f"applying {' and '.join(applying)}; --uncalibrated leaves it out")
     overlay, models = None, results.model_names() if file_format == "openai" else {}
     if shape.overlay:
-        overlay = Overlay(results, over := Results(shape.overlay), shape.calibrated)
+        overlay = Overlay(results, over := Results(shape.overlay), shape.calibrated, job)
         models |= over.model_names()
         if target is not None:
             over.check_target(target, None)

@@ -20,6 +20,7 @@ from batchrun.shards import WHOLE
 _JUDGED = [
     *("id", "question_id", "kind", "status", "error_code", "error", "text", "finish_reason", "type", "choices"),
     *("choice_index", "probabilities", "normalized_scores", "expected_value", "metadata", "fingerprint"),
+    "request_hash",
 ]
 
 

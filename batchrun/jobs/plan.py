@@ -54,10 +54,14 @@ def make_plan(
 
 
 def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
+    return make_plan(folder, index, stored, accepted_by_last_run(folder, stored, on_mismatch))
+
+
+def accepted_by_last_run(folder: OutputFolder, stored: StoredIndex, on_mismatch: str) -> np.ndarray:
     """Without a model, rows are stale if their meaning is not that of the latest run."""
     identities = folder.identities()
     meaning = folder.pinned(PIN) or (identities[stored.newest].meaning if stored.newest in identities else {})
-    return make_plan(folder, index, stored, accepted_fingerprints(stored, identities, meaning, on_mismatch))
+    return accepted_fingerprints(stored, identities, meaning, on_mismatch)
 
 
 def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meaning: Facts) -> list[list[str]]:

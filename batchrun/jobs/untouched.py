@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from batchrun.io.export import as_rows
 from batchrun.io.schema import EARLIER_SCHEMAS, SCHEMA, Row
+from batchrun.manifests.content import REVIEW_CONTENT
 from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC
 from batchrun.quality.gold import REVIEW_ID
 
@@ -111,7 +112,7 @@ def _added_to_wide_table(old_columns: list[str], new_columns: list[str], questio
 
 
 def _is_answer_column(name: str, questions: set[str], columns: list[str]) -> bool:
-    if name == REVIEW_ID:
+    if name in (REVIEW_ID, REVIEW_CONTENT):
         return True
     name = name.removeprefix("batchrun_")
     found = _ANSWER_COLUMN.fullmatch(name)

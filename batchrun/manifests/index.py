@@ -14,7 +14,7 @@ from batchrun.manifests.catalogue import Catalogue
 from batchrun.manifests.equal import equal_requests
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
-from batchrun.manifests.record import Place, folded
+from batchrun.manifests.record import Fields, Place, folded
 from batchrun.requests import (
     KEY_TYPE,
     METADATA_TYPE,
@@ -92,7 +92,7 @@ class ManifestIndex:
         wanted[chosen] = True
         is_wanted = wanted.data
         scanned = self.entries.view(np.uint8).data
-        for span, parsed in self._read_again(wanted):
+        for span, _, parsed in self._read_again(wanted):
             # A shard may have only some of a record's requests, so they are found by their content.
             by_content = {_content_of(request): request for request in parsed.requests}
             for at in span:
@@ -103,9 +103,13 @@ class ManifestIndex:
                 if is_wanted[at]:
                     yield at, request
 
+    def records(self, is_chosen: np.ndarray) -> Iterator[tuple[Fields | RowError, Parsed]]:
+        """Read again, in order, the records that hold the entries under this mask."""
+        return ((record, parsed) for _, record, parsed in self._read_again(is_chosen))
+
     def refresh_documents(self) -> None:
         """Brings entries from an earlier scan up to date with the files that their records name."""
-        for span, parsed in self._read_again(self.has_flag(READS_FILE)):
+        for span, _, parsed in self._read_again(self.has_flag(READS_FILE)):
             fresh = np.frombuffer(_entries(parsed, 0, 0, (0, 0), self.questions), ENTRY)
             by_key = dict(zip(fresh["key"].tolist(), fresh, strict=True))
             for at in span:
@@ -115,7 +119,7 @@ class ManifestIndex:
                 for name in ("request", "metadata", "question", "is_bad", "is_decision", "flags"):
                     self.entries[name][at] = fresh_entry[name]
 
-    def _read_again(self, is_chosen: np.ndarray) -> Iterator[tuple[range, Parsed]]:
+    def _read_again(self, is_chosen: np.ndarray) -> Iterator[tuple[range, Fields | RowError, Parsed]]:
         """Parse each record that holds a chosen entry, and give it with the places of all its entries."""
         parse, starts = self.manifest.parser.parse, self.file_starts
         for after, in_file in groupby(self._heads(is_chosen), lambda head: bisect_right(starts, head[2])):
@@ -123,7 +127,7 @@ class ManifestIndex:
                 (reader, source), (heads, ahead) = self.manifest.open(after - 1), tee(in_file)
                 records = reader.read_at(head[3:] for head in ahead)
                 for (first, end, position, _, _), (place, record) in zip(heads, records, strict=True):
-                    yield range(first, end), parse(source, place[0], position, record)
+                    yield range(first, end), record, parse(source, place[0], position, record)
             except (Refusal, OSError, ValueError) as error:  # It could be read, and was long enough, in the scan.
                 raise self._changed(f"manifest {self.manifest.name}") from error
 

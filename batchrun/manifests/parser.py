@@ -178,6 +178,15 @@ class RecordParser:
             adoption.refuse_slots_of_record(draft.text, draft.metadata, draft.origin)
         return None
 
+    def shown_columns(self) -> list[str] | None:
+        """Return the folded names of the columns that reach the model, or None if that differs from row to row."""
+        if self._task:
+            needed = self._task.needed_columns()
+            return sorted({name for key, name in needed if key not in ("id", "where", "gold")})
+        if self._columns and self._columns.questions:
+            return sorted(self.sought or ())
+        return None
+
     def _document(self, fields: Fields, folder: Path) -> _Document:
         try:
             content = self._documents.load(fields, folder)

@@ -1,0 +1,176 @@
+"""Answers, review labels and overlays stay with their text when a table without ids is edited."""
+
+import csv
+import json
+import random
+
+import pytest
+
+from tests.support.command import STAND_IN, run_command, write_jsonl
+
+TEAMS = ["billing", "shipping", "returns"]
+TASK = "document: '{{ text }}'\nquestions:\n  team: {question: '%s', choices: [billing, shipping, returns]}\n"
+
+
+class Project:
+    """A CSV file without ids, a task, and their results."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.model = model
+        self.table = folder / "table.csv"
+        self.task = folder / "task.yaml"
+        self.output = folder / "table.results"
+        self.review = folder / "review.csv"
+        self.task.write_text(TASK % "Which team")
+
+    def write(self, texts, **more_columns):
+        # The second column lets `evaluate --by` show which text each label was counted for.
+        write_csv(self.table, [{"text": text, "about": text, **more_columns} for text in texts])
+
+    def run(self, *flags):
+        job = ["--manifest", self.table, "--task", self.task, "--model", self.model]
+        return json.loads(run_command(*job, "--json", *flags, command=STAND_IN).stdout)
+
+    def read(self, command, *flags, status=0):
+        return run_command(command, "--output", self.output, *flags, command=STAND_IN, status=status)
+
+    def wide(self, *flags):
+        return [json.loads(line) for line in self.read("export", "--wide", *flags).stdout.splitlines()]
+
+    def fill_in_review(self, count, label_of, keep=lambda name: True):
+        self.read("export", "--review", count, "--to", self.review)
+        with self.review.open(encoding="utf-8-sig", newline="") as file:
+            rows = list(csv.DictReader(file))
+        labels = {row["text"]: label_of(row) for row in rows}
+        assert len(labels) == len(rows) == count
+        filled = [row | {"team_reviewed": labels[row["text"]]} for row in rows]
+        write_csv(self.review, [{name: cell for name, cell in row.items() if keep(name)} for row in filled])
+        return labels
+
+    def labels_counted(self):
+        """Return, by text, the gold values that `evaluate` used."""
+        figures = json.loads(self.read("evaluate", "--gold-file", self.review, "--by", "about", "--json").stdout)
+        return {text: gold_values(group) for text, group in figures["groups"].items()}
+
+
+def gold_values(group):
+    confusion = group["decisions"]["confusion"]
+    return [gold for gold, counts in confusion.items() for _ in range(sum(counts.values()))]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def edited(texts, edit, chance):
+    texts = list(texts)
+    if edit == "sort":
+        texts.sort(reverse=chance.random() < 0.5)
+    for _ in range(chance.randint(1, 3)):
+        if edit == "insert":
+            texts.insert(chance.randrange(3), f"text {chance.randrange(60)}")  # It may be one that was deleted.
+        elif edit == "delete":
+            del texts[chance.randrange(len(texts))]
+        elif edit == "duplicate":
+            texts.insert(chance.randrange(len(texts)), chance.choice(texts))
+    return texts
+
+
+@pytest.fixture
+def project(tmp_path, quick_job):
+    return Project(tmp_path, quick_job.model)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
+    chance = random.Random(seed)
+    texts = [f"text {number}" for number in chance.sample(range(60), 24)]
+    project.write(texts)
+    project.run()
+    answers = {row["text"]: row["team_confidence"] for row in project.wide()}
+    labels = project.fill_in_review(12, lambda row: chance.choice(TEAMS))
+
+    edits = ["sort", "insert", "delete", "duplicate"] * (1 if seed == 0 else 3)
+    chance.shuffle(edits)
+    for edit in edits:
+        texts = edited(texts, edit, chance)
+        project.write(texts)
+        num_shards = chance.choice([1, 2, 3])
+        summaries = [project.run("--shard", f"{index}/{num_shards}") for index in range(num_shards)]
+        assert sum(summary["computed"] for summary in summaries) == len(set(texts) - answers.keys())
+
+        wide = project.wide()
+        assert [row["text"] for row in wide] == texts
+        for row in wide:
+            assert answers.setdefault(row["text"], row["team_confidence"]) == row["team_confidence"]
+        assert project.labels_counted() == {text: [label] for text, label in labels.items() if text in texts}
+
+
+@pytest.mark.parametrize(
+    "lacks", ["batchrun_content", pytest.param("text", marks=pytest.mark.slow)], ids=["an earlier release's", "no text"]
+)
+def test_labels_outlast_a_new_wording_and_a_new_column(project, lacks):
+    texts = [f"text {number}" for number in range(10)]
+    project.write(texts)
+    project.run()
+    labels = project.fill_in_review(4, lambda row: TEAMS[int(row["text"][-1]) % 3], keep=lambda name: name != lacks)
+    project.write(texts[::-1], note="new")
+    project.task.write_text(TASK % "Whose is it")
+    project.run()
+    assert project.labels_counted() == {text: [label] for text, label in labels.items()}
+
+
+def test_positions_alone_are_refused_once_the_table_has_changed(project):
+    project.write(["a", "b", "c"])
+    project.run()
+    write_csv(project.review, [{"id": 1, "team": "billing"}])
+    assert project.labels_counted() == {"a": ["billing"]}
+    project.write(["c", "b", "a"])
+    project.run()
+    assert "add the column 'text'" in project.read("evaluate", "--gold-file", project.review, status=2).stderr
+
+
+@pytest.mark.slow
+def test_labels_follow_the_requests_of_a_plain_manifest(quick_job, tmp_path):
+    records = [{"question": f"q{number}", "choices": TEAMS, "about": f"q{number}"} for number in range(8)]
+    quick_job.write(records)
+    quick_job.run()
+    project = Project(tmp_path, quick_job.model)
+    project.output = quick_job.output
+    project.review = tmp_path / "review.jsonl"
+    sheet = [json.loads(line) for line in project.read("export", "--review", 3).stdout.splitlines()]
+    write_jsonl(project.review, [row | {"predicted_reviewed": "returns"} for row in sheet])
+    quick_job.write([record | {"note": 1} for record in records[::-1]])
+    quick_job.run()
+    assert project.labels_counted() == {row["question"]: ["returns"] for row in sheet}
+
+
+@pytest.mark.parametrize("source", ["the first pass", pytest.param("another file", marks=pytest.mark.slow)])
+def test_an_overlay_follows_its_texts(project, tmp_path, source):
+    texts = [f"text {number}" for number in range(8)]
+    project.write(texts)
+    project.run()
+    second_task = tmp_path / "second.yaml"
+    second_task.write_text(TASK % "Think again" + "where: text in ['text 1', 'text 2']\n")
+    manifest = project.output
+    if source == "another file":
+        manifest = tmp_path / "doubtful.csv"
+        write_csv(manifest, [{"text": "text 2"}, {"text": "text 1"}])
+    larger = tmp_path / "larger"
+    run_command(
+        "--manifest", manifest, "--task", second_task, "--model", project.model, "--output", larger, command=STAND_IN
+    )
+
+    def overlaid():
+        rows = project.wide("--overlay", larger)
+        return {row["text"]: row["team_confidence"] for row in rows if row["team_answered_by"] == "larger"}
+
+    before = overlaid()
+    assert before.keys() == {"text 1", "text 2"} and before["text 1"] != before["text 2"]
+    project.write(texts[::-1])
+    project.run()
+    assert overlaid() == before

@@ -11,6 +11,14 @@ from batchrun.errors import Refusal, one_line
 # A Path has only one slash after the scheme.
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _SCHEMES = ("s3", "gs", "hf")
+_CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")
+_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # A signed URL has its secret there.
+# How Arrow's clients for S3 and Google Cloud Storage say that no server answered.
+_NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|curlCode: |CURL error \[")
+
+
+class Unreachable(Refusal):
+    """The store gave no answer at all, as on a node without a network."""
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -21,12 +29,21 @@ def url_of(path: str | os.PathLike[str]) -> str:
     return _URL.sub(r"\1://\2", os.fspath(path), 1)
 
 
+def without_credentials(text: str) -> str:
+    """Return a message in which no URL shows its user and password."""
+    return _CREDENTIALS.sub(r"\1***@", text)
+
+
 @contextlib.contextmanager
 def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any, str]]:
     """An fsspec file system, and the name within it. Whatever goes wrong there becomes a Refusal."""
-    scheme, _, name = url_of(path).partition("://")
+    url = url_of(path)
+    scheme, _, name = url.partition("://")
+    failure = f"cannot {action} {_QUERY.sub('?***', without_credentials(url))}"
     if scheme not in _SCHEMES:
-        raise Refusal(f"cannot {action} {url_of(path)}; give a local file, or a URL of s3://, gs:// or hf://datasets/")
+        raise Refusal(f"{failure}; give a local file, or a URL of s3://, gs:// or hf://datasets/")
+    if _CREDENTIALS.match(url):
+        raise Refusal(f"{failure}; take the credentials out of the URL, and give them in the store's usual variables")
     try:
         if scheme == "hf":
             from huggingface_hub import HfFileSystem
@@ -45,4 +62,16 @@ def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any
     except Refusal:
         raise
     except Exception as error:  # Each client raises errors of its own.
-        raise Refusal(f"cannot {action} {url_of(path)}: {one_line(error)}") from error
+        kind = Unreachable if _got_no_answer(error) else Refusal
+        raise kind(f"{failure}: {one_line(error)}") from error
+
+
+def _got_no_answer(error: BaseException | None) -> bool:
+    while error is not None:
+        # The hub's releases use different HTTP libraries, which give these errors the same names.
+        if type(error).__name__ in ("ConnectError", "ConnectTimeout", "OfflineModeIsEnabled"):
+            return True
+        if _NO_CONNECTION.search(str(error)):
+            return True
+        error = error.__cause__
+    return False

@@ -12,12 +12,15 @@ from batchrun.commands.render import renderer_for
 from batchrun.errors import Refusal, one_line
 from batchrun.io.files import unique_name
 from batchrun.jobs import console, records
+from batchrun.jobs.fetching import keep_for_compute_nodes
 from batchrun.jobs.records import Submission
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.slurm.queue import own_cluster, queued_tasks
 from batchrun.jobs.slurm.script import sbatch_options, sbatch_script
 from batchrun.jobs.slurm.tasks import store_array
+from batchrun.jobs.sources import readers_of
+from batchrun.remote import is_remote
 from batchrun.shards import WHOLE, as_ranges
 
 
@@ -42,6 +45,9 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     if num_bad := int(state.own.index.entries["is_bad"].sum()):
         console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")
 
+    for url in filter(is_remote, job.manifest):
+        keep_for_compute_nodes(url)
+
     tasks = _tasks_to_submit(state, submission.shards)
     if not tasks:
         return Submitted([])
@@ -50,7 +56,7 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     if dry_run:
         return Submitted(tasks, script)
 
-    folder.create()
+    folder.create(readers_of([job]))
     state.indexer.keep()
     if commit := state.meaning.checkpoint.commit:
         folder.pin_commit(job.hub_name, job.revision, commit)

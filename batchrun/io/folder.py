@@ -16,6 +16,7 @@ from batchrun.errors import JobError, Refusal, one_line
 from batchrun.io import parts
 from batchrun.io.files import ABANDONED_SECONDS, atomic_file, json_bytes, unique_name
 from batchrun.io.identity import Identity
+from batchrun.io.permissions import PUBLIC, Readers
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
 from batchrun.requests import content_hash
@@ -88,7 +89,12 @@ class OutputFolder:
         if not self.exists:
             raise Refusal(f"{self.path} holds no results of batchrun; check --output")
 
-    def create(self) -> None:
+    def create(self, readers: Readers = PUBLIC) -> None:
+        """Make it if need be, and close it to all but `readers`. Its files then get the folder's own readers."""
+        if not readers.is_public:
+            with self._writing():
+                self.path.mkdir(parents=True, exist_ok=True)
+                readers.restrict(self.path)
         if self._format_file.exists():
             return
         content = {"format_version": FORMAT_VERSION}
@@ -248,7 +254,7 @@ class OutputFolder:
                 with contextlib.suppress(*[FileNotFoundError] * bool(left)):
                     (temporary := self.state / "tmp" / unique_name()).parent.mkdir(parents=True, exist_ok=True)
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    with atomic_file(path, temporary, replace) as file:
+                    with atomic_file(path, temporary, replace, Readers.of([self.path]).create) as file:
                         file.writelines(chunks)
                     return
 

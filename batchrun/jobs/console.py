@@ -5,6 +5,8 @@ import sys
 import time
 from typing import Any
 
+from batchrun.remote import without_credentials
+
 LOG_SECONDS = 30.0
 _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
 
@@ -22,7 +24,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):  # A full or closed log must not stop the job.
-        _tqdm().write(f"batchrun: {printable(message)}", file=sys.stderr)
+        _tqdm().write(f"batchrun: {printable(without_credentials(message))}", file=sys.stderr)
 
 
 def warn(message: str) -> None:

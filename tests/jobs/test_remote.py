@@ -2,14 +2,16 @@ import json
 
 import pytest
 
+from batchrun.errors import Refusal
+from batchrun.remote import file_system
 from tests.support.cases import quick
 from tests.support.command import STAND_IN, run_command
-from tests.support.stores import COMMIT, stores
+from tests.support.stores import COMMIT, FORBIDDEN, stores
 
 
 @pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
 def test_a_remote_file_folder_and_pattern(root, quick_job, tmp_path):
-    files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,p\n"}
+    files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,q\n"}
     with stores(files) as env:
         env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
 
@@ -19,20 +21,52 @@ def test_a_remote_file_folder_and_pattern(root, quick_job, tmp_path):
 
         assert json.loads(run("in/a.csv").stdout)["computed"] == 1
         assert json.loads(run("in", "--output", "a.results").stdout)["computed"] == 1
-        files["in/b.csv"] += b"3,p\n"
+        files["in/b.csv"] += b"3,r\n"
         assert json.loads(run("in/*.csv", "--output", "a.results").stdout)["computed"] == 1
         assert f"cannot read {root}/in/c.csv" in run("in/c.csv", status=2).stderr
-        if root.startswith("hf"):  # Its client is the quickest to give up.
-            env["HF_HUB_OFFLINE"] = "1"
-            assert "using the copy that was made earlier" in run("in/*.csv", "--output", "a.results").stderr
-        else:
+        if not root.startswith("hf"):
             run_command("export", "--output", "a.results", "--wide", "--to", f"{root}/out.jsonl", cwd=tmp_path, env=env)
             assert [json.loads(line)["id"] for line in files["out.jsonl"].splitlines()] == ["1", "2", "3"]
 
 
+@pytest.mark.parametrize("root", quick(1, ["hf://datasets/team/data", "s3://bucket"]))
+def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, job, quick_job, tmp_path):
+    files = {"in/a.csv": b"id,prompt\n1,p\n"}
+    manifest = ["--manifest", f"{root}/in/a.csv", "--output", tmp_path / "out"]
+    on_node = {"SLURM_JOB_ID": "7"}
+
+    def run(more_variables, status):
+        arguments = [*manifest, "--model", quick_job.model]
+        return run_command(*arguments, command=STAND_IN, env=env | more_variables, status=status).stderr
+
+    with stores(files) as env:
+        env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        run_command("submit", *manifest, "--model", job.model, "--shards", 1, "--dry-run", env=env)
+        files[FORBIDDEN] = b""
+        assert "cannot read" in run(on_node, status=2)
+    env["HF_HUB_OFFLINE"] = "1"  # The server has gone too, but this client would keep trying.
+    assert "cannot read" in run({}, status=2)
+    assert "the copy that `batchrun submit` made" in run(on_node, status=0)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:se/cr@t@example.invalid/a.csv",
+        "https://example.invalid/a.csv?signature=se/cr@t",
+        "s3://key:se/cr@t@bucket/a.csv",
+    ],
+)
+def test_a_secret_in_a_url_is_not_echoed(url):
+    with pytest.raises(Refusal, match="cannot read") as refusal, file_system(url, "read"):
+        pass
+    assert "se/cr" not in str(refusal.value)
+
+
 def test_a_remote_output_is_refused_with_the_remedy(quick_job, tmp_path):
     quick_job.write([{"id": 1, "prompt": "p"}])
-    quick_job.run("--output", "s3://bucket/x", status=2, cwd=tmp_path)
+    quick_job.run("--output", "s3://key:secret@bucket/x", status=2, cwd=tmp_path)
+    assert "secret" not in quick_job.log
     assert "export --to URL" in quick_job.log and not (tmp_path / "s3:").exists()
 
 

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlparse
 
 COMMIT, UNSERVED_COMMIT = "c" * 40, "d" * 40
+FORBIDDEN = "forbidden"  # While a file has this name, every request gets a 403.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -23,7 +24,7 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(url.path)
         store = self.google if "/storage/v1/" in path else self.hub if "/team/" in path else self.s3
         store = self.token if path.startswith("/computeMetadata/") else store
-        content, status, headers = store(path) or (b"", 404, {})
+        content, status, headers = (b"", 403, {}) if FORBIDDEN in self.files else store(path) or (b"", 404, {})
         content = content if type(content) is bytes else json.dumps(content).encode()
         if status == 200 and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             start, size = int(wanted[1]), len(content)

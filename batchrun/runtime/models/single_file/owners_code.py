@@ -16,6 +16,7 @@ from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
 from batchrun.settings.table import Settings
 
+_HYBRID_PIECE = 256  # Its loop does not stop at EOS, so a generous limit is asked for in pieces.
 _MODULE = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (
     *("top_p", "min_p", "repetition_penalty", "no_repeat_ngram", "guidance", "json_schema", "regex", "logprobs"),
@@ -122,7 +123,9 @@ class OwnersNetwork:
     def _last_logits(self, prompt: Any, ids: list[int], known: _Progress | None, count: int) -> tuple[Tensor, Any]:
         generation = prompt.writer if prompt else None
         if generation is not None:
-            written = known.past if known and generation.token_ids else self._generate_hybrid(ids, generation)
+            written = known.past if known and generation.token_ids else []
+            if len(written) <= len(ids):
+                written = self._generate_hybrid(ids, generation)
             logits = torch.full((1, self.num_logits), -torch.inf, device=self._device)
             logits[0, written[len(ids)]] = 0
             return logits, written
@@ -138,12 +141,12 @@ class OwnersNetwork:
     def _generate_hybrid(self, ids: list[int], generation: Any) -> list[int]:
         """It draws from torch's global stream, which is seeded from the request's own."""
         settings = generation.settings
+        num_written = len(generation.token_ids)
+        count = min(settings.max_tokens - num_written, _HYBRID_PIECE)
         temperature, top_k = (settings.temperature, settings.top_k) if settings.temperature else (1.0, 1)
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(int(generation.key[:15], 16))
-            written = self.net.generate_hybrid(
-                self._tensor(ids), settings.max_tokens, temperature=temperature, top_k=top_k
-            )
+            torch.manual_seed(int(generation.key[:15], 16) + num_written // _HYBRID_PIECE)
+            written = self.net.generate_hybrid(self._tensor(ids), count, temperature=temperature, top_k=top_k)
         return written[0].tolist()
 
     def _tensor(self, ids: list[int]) -> Tensor:

@@ -13,11 +13,10 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
 from batchrun.jobs.current import current_tables
+from batchrun.jobs.overwrites import exporting
 from batchrun.jobs.pairing import pairing_of
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.sources import readers_of
-from batchrun.jobs.targets import writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
@@ -142,7 +141,6 @@ def write_report(
     tally = Tally(results.corrections(is_calibrated))
     _take_reading_of_job(gold, folder, given)
     questions = _graded(gold, tally.counting(_judged(results, given, is_calibrated)), skips_unmatched)
-    readers = readers_of([run.job for run in results.runs[-1:]], [folder.path])  # The page quotes rows.
     facts = {"is_complete": results.is_complete, "models": results.model_names(), "identities": folder.identities()}
     facts["tuning"], lists = (
         _tuning(results),
@@ -158,7 +156,7 @@ def write_report(
         comparison = evaluate_output(folder, given, gold, other, None, skips_unmatched)
         facts["versus"] = comparison | {"name": other.path.absolute().name}
     html = page(folder.path.absolute().name, tally, lists, _inputs(folder, hashes), **facts)
-    with writing(target, readers) as file:
+    with exporting(target, [folder]) as file:
         file.write(html.encode(errors="replace"))
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.columns import with_cells
-from batchrun.errors import JobError
+from batchrun.errors import JobError, Refusal
 from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
 from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.sources import manifest_files
 from batchrun.quality.gold import STALE
 from batchrun.shards import WHOLE
 
@@ -54,7 +55,9 @@ def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
         job = records.last_job(results.folder, given)
         index = Indexer(job).index(WHOLE) if job else None
     except JobError as error:
-        console.warn(f"the answers cannot be checked against their manifest, so some may be stale: {error}")
+        if _may_be_outdated(results) or given.get("manifest"):
+            raise Refusal(f"the answers must be checked against their manifest: {error}") from error
+        console.say(f"the rows are judged as they were stored, since their manifest cannot be read: {error}")
         job = index = None
     if job is None or index is None:
         return _Changes(is_stale, np.zeros(0, int), pieces[0])
@@ -66,3 +69,16 @@ def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
     del index, metadata, plan
     order = np.argsort(edited)
     return _Changes(~is_stale, edited[order].astype(np.int64), pa.concat_arrays(pieces).take(order))
+
+
+def _may_be_outdated(results: Results) -> bool:
+    """Return True if the manifest was edited after the latest run, or that run left the rows of another in place."""
+    if not results.runs:
+        return False
+    latest = max(results.runs, key=lambda run: run.started_at)
+    files = [path for path in manifest_files(latest.job) if path.is_file()]
+    if any(path.stat().st_mtime > latest.started_at for path in files):
+        return True
+    others = [run for run in results.runs if run.computed and run is not latest]
+    is_one_job = all(run.manifest_sha256 == latest.manifest_sha256 for run in others)
+    return not (results.is_complete or is_one_job)

@@ -45,7 +45,7 @@ class Job(JobOptions):
 
     @cached_property
     def attachments(self) -> Attachments:
-        return Attachments(self._bare_reading, self.manifest)
+        return Attachments(self._bare_reading, self.manifest, self.gold_as)
 
     @cached_property
     def reading(self) -> Reading:

@@ -18,7 +18,6 @@ from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.keys import keys_for, keys_of, look_up
 from batchrun.jobs import records
 from batchrun.jobs.inputs import open_manifest
-from batchrun.jobs.job import Job
 from batchrun.jobs.results import Results
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import folded
@@ -27,7 +26,6 @@ from batchrun.requests import KEY_TYPE, Query
 _DIGESTS = np.dtype([("key", KEY_TYPE), ("content", "<u8"), ("metadata", "<u8")])
 _RECORDS_LOOKED_AT = 1000
 _AT_ONCE = 4096
-_NOT_SHOWN = ("id", "where", "gold")  # The keys of a task whose columns never reach the model.
 
 
 class _Rows(NamedTuple):
@@ -57,15 +55,14 @@ class Pairing:
 
 def pairing_of(ours: Results, theirs: Results, given: Mapping[str, Any]) -> Pairing | None:
     """Return None if equal ids already mean equal rows. Refuse if nothing shows which rows belong together."""
-    opened = [_job_and_manifest(ours, given), _job_and_manifest(theirs, {})]
-    jobs = [side[0] for side in opened if side]
-    manifests = [side[1] for side in opened if side]
+    opened = [_manifest_of(ours, given), _manifest_of(theirs, {})]
+    manifests = [manifest for manifest in opened if manifest]
     if len(manifests) == 2:
         our_files, their_files = ([path.resolve() for path in manifest.paths] for manifest in manifests)
         # In one manifest, a row that has moved since its run is stale, and is not compared.
         if our_files == their_files or all(map(_has_ids, manifests)):
             return None
-        columns = _shown_columns(jobs, manifests)
+        columns = _shown_columns(manifests)
         our_rows, their_rows = (_rows_of(_current_requests(manifest, columns)) for manifest in manifests)
     else:
         our_rows, their_rows = (_rows_of(_stored_requests(results)) for results in (ours, theirs))
@@ -91,11 +88,11 @@ def pairing_of(ours: Results, theirs: Results, given: Mapping[str, Any]) -> Pair
     )
 
 
-def _job_and_manifest(results: Results, given: Mapping[str, Any]) -> tuple[Job, Manifest] | None:
+def _manifest_of(results: Results, given: Mapping[str, Any]) -> Manifest | None:
     """Return None if the manifest has gone. Whatever reads the output's rows says so."""
     try:
         job = records.last_job(results.folder, given)
-        return None if job is None else (job, open_manifest(job, warn=lambda warning: None))
+        return None if job is None else open_manifest(job, warn=lambda warning: None)
     except JobError:
         return None
 
@@ -112,20 +109,13 @@ def _may_be_positions(ids: pa.Array) -> bool:
     return bool(pc.all(pc.match_substring_regex(ids, "^[1-9][0-9]*$")).as_py())
 
 
-def _shown_columns(jobs: list[Job], manifests: list[Manifest]) -> list[str]:
+def _shown_columns(manifests: list[Manifest]) -> list[str]:
     """Return the columns that a job shows to its model, for each job whose columns both tables have."""
-    from batchrun.manifests.advice import Advice
-    from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
-
     our_columns, their_columns = map(_columns_of, manifests)
     shown: set[str] = set()
-    for job in jobs:
-        own = {folded(job.document_field or "document")} if job.questions else set()
-        if job.task_content:
-            task = TaskRows(
-                job.task_content, job.defaults, {}, Advice(lambda warning: None), job.encoding, earlier_rules=True
-            )
-            own = {name for key, name in task.needed_columns() if key not in _NOT_SHOWN}
+    for manifest in manifests:
+        # With --questions, the names are alternatives, of which a table has one.
+        own = set(manifest.parser.shown_columns() or ()) & (our_columns | their_columns)
         if own <= our_columns & their_columns:
             shown |= own
     return sorted(shown)

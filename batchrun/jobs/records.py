@@ -17,6 +17,7 @@ from batchrun.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from, with_task_read_again
 from batchrun.jobs.job import Job
+from batchrun.jobs.moving import moved_with_output
 from batchrun.shards import WHOLE, Shard
 
 HEARTBEAT_SECONDS = 20.0
@@ -88,7 +89,9 @@ def load(folder: OutputFolder, kind: type[Record], shard: Shard = WHOLE) -> Iter
     for path in sorted((folder.state / _FOLDERS[kind]).glob("*.json")):
         if shard.concerns(path.name):
             with contextlib.suppress(OSError, ValueError):
-                yield msgspec.convert(json.loads(path.read_bytes()), kind, dec_hook=as_path)
+                record = msgspec.convert(json.loads(path.read_bytes()), kind, dec_hook=as_path)
+                record.job = moved_with_output(record.job, folder.path)
+                yield record
 
 
 def live_runs(folder: OutputFolder, shard: Shard = WHOLE) -> list[RunRecord]:

@@ -20,7 +20,7 @@ from batchrun.io.stored import load_index
 from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
 from batchrun.jobs.job import Job
-from batchrun.jobs.targets import check_target
+from batchrun.jobs.targets import check_target, followed
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
 from batchrun.requests import REQUEST_TYPE, request_digest
@@ -142,7 +142,7 @@ class Results:
         return stands
 
     def check_target(self, target: Path, job: Job | None) -> None:
-        if target.resolve().is_relative_to(self.folder.path.resolve()):
+        if followed(target).is_relative_to(self.folder.path.resolve()):
             raise Refusal(
                 f"{target} is inside the results, where readers would take it for a part; name another folder"
             )

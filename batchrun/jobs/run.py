@@ -12,6 +12,7 @@ import numpy as np
 from batchrun.errors import JobError, Refusal, RowError
 from batchrun.io.files import unique_name
 from batchrun.io.identity import Facts, Identity, differences
+from batchrun.io.permissions import Readers
 from batchrun.io.revise import with_new_metadata
 from batchrun.io.schema import Result, tap_path
 from batchrun.io.writer import PartWriter
@@ -26,6 +27,7 @@ from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
+from batchrun.jobs.sources import readers_of
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices
 from batchrun.jobs.workers.pool import WorkerPool
@@ -89,6 +91,7 @@ class _Run:
             self._remember()
         if self.folder.exists:
             with contextlib.suppress(JobError):  # The output may be read-only.
+                self.folder.create(self._readers())
                 self.folder.restore()
                 self.meaning.pin_if_lost()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
@@ -164,6 +167,10 @@ class _Run:
         if meaning.previous and (changes := differences(meaning.previous.numerics, self.identity.numerics)):
             console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
 
+    def _readers(self) -> Readers:
+        """The results hold the manifest's columns, so they are for those who may read it."""
+        return readers_of([self.job])
+
     def _new_record(self) -> records.RunRecord:
         job = replace(self.job.with_absolute_paths(), shard=self.state.own.shard)
         job = job.with_task(self.job.task_content)
@@ -180,7 +187,7 @@ class _Run:
     def _begin(self) -> bool:
         """The record is written before others' are read, so of two runs that start together, one sees the other."""
         shard, self.record = self.state.own.shard, self._new_record()
-        self.folder.create()
+        self.folder.create(self._readers())
         self._save_record()
         try:
             if not self.meaning.claim():

@@ -11,6 +11,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.permissions import Readers
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
+from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import matching_files
@@ -122,7 +123,10 @@ def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:
     """Return who may read all the manifests of these jobs, and these output folders."""
     sources = list(outputs)
     for job in with_earlier_passes(jobs):
-        sources.extend(manifest_files(job))
+        for path in manifest_files(job):
+            sources.append(path)
+            if path.is_dir() and not is_first_pass(path):  # It is a folder of documents.
+                sources.extend(files_below(path))
     return Readers.of(sources)
 
 

@@ -1,0 +1,58 @@
+"""Finds a recorded job's files again after they were moved or copied together with its results."""
+
+import glob
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from batchrun.jobs.job import Job
+from batchrun.manifests.patterns import is_pattern
+from batchrun.remote import is_remote
+
+
+def moved_with_output(job: Job, output: Path) -> Job:
+    """Return the job with each path as it lies from `output`, if something is there. The others stay as they were."""
+    if job.output is None or os.path.realpath(job.output) == os.path.realpath(output):
+        return job
+    move = _Move(Path(os.path.abspath(job.output)), Path(os.path.abspath(output)))
+    file_options = replace(move.options(job.file_options), tokenizer=move.name(job.file_options.tokenizer))
+    engine = replace(move.options(job.engine), draft=move.name(job.engine.draft))
+    return replace(
+        move.options(job),
+        manifest=tuple(map(move.manifest, job.manifest)),
+        model=move.name(job.model),
+        file_options=file_options,
+        engine=engine,
+    )
+
+
+class _Move:
+    def __init__(self, old_output: Path, new_output: Path) -> None:
+        self._old_output = old_output
+        self._new_output = new_output
+
+    def path(self, old: Path) -> Path:
+        new = _moved(old, str(self._old_output), str(self._new_output))
+        return new if new.exists() else old
+
+    def manifest(self, old: Path) -> Path:
+        if is_remote(old):
+            return old
+        if (new := self.path(old)) != old or not is_pattern(old):
+            return new
+        # The folders' own names are escaped in a pattern.
+        pattern = _moved(old, glob.escape(str(self._old_output)), glob.escape(str(self._new_output)))
+        return pattern if any(glob.iglob(str(pattern), recursive=True)) else old
+
+    def name(self, old: Any) -> Any:
+        """Move a setting that is either an absolute path or a name on the hub."""
+        return str(self.path(Path(old))) if old and os.path.isabs(old) else old
+
+    def options(self, options: Any) -> Any:
+        values = {field.name: getattr(options, field.name) for field in fields(options)}
+        return replace(options, **{name: self.path(value) for name, value in values.items() if isinstance(value, Path)})
+
+
+def _moved(path: Path, old_base: str, new_base: str) -> Path:
+    return Path(os.path.normpath(os.path.join(new_base, os.path.relpath(path, old_base))))

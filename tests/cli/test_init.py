@@ -67,3 +67,8 @@ def test_a_table_of_chats_is_asked_without_the_replies(requests_for):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     request, _ = requests_for("table.jsonl", [json.dumps({"messages": chat})] * 2)
     assert (request.query.messages, golds([request])) == (chat[:1], ["Hello"])
+
+
+def test_the_questions_of_a_form_are_its_header(requests_for):
+    rows = [f"3/4/2025 9:0{number}:00,It came on day {number} at last." for number in range(3)]
+    assert len(requests_for("form.csv", ["Timestamp,Tell us how the delivery went.", *rows])) == 3

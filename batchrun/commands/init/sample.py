@@ -20,6 +20,7 @@ from batchrun.manifests.tasks.templates import Expression
 from batchrun.requests import GOLD_FIELDS
 
 _ROWS = 1000
+_SURVEY_QUESTION = re.compile(r"\?|:$|^(Please|Describe|Select|Rate|Tell us)\b")  # A form's header has these.
 _JINJA_WORDS = ("row", "true", "false", "none", "self", "loop")
 _USUAL_NAMES = {"id", "text", "question", "prompt", "document", "sentence", "review", "comment", "body", "title"}
 _USUAL_NAMES |= {"content", "message", "name", "category", "class", "sentiment", *GOLD_FIELDS}
@@ -151,11 +152,13 @@ def _header_votes(rows: list[Fields]) -> int:
             votes += -1 if _has_value(name) else 3
         elif cells and not is_prose(cells) and all(map(_has_digit, cells)) and not _has_digit(name):
             votes += 3
+        elif "?" in name and cells and not any("?" in cell for cell in cells) and not is_prose(cells):
+            votes += 2
         elif len(cells) >= 10 and len(set(cells)) * 4 <= len(cells):
             votes += 1  # The labels recur, and the name is not one of them.
         elif is_prose(cells) and re.fullmatch(r"[\w.-]{1,30}", name, re.ASCII):
             votes += 2
-        elif _is_sentence(name) and not name.endswith(("?", ":")):  # A survey's header has its questions.
+        elif is_prose(cells) and _is_sentence(name) and not _SURVEY_QUESTION.search(name):
             votes -= 2
     return votes
 

@@ -60,7 +60,12 @@ class Omissions:
                 raise _refusal(origin, columns, f'choices_from: "{options.as_expression(columns)}"')
         for name in suspects.images:
             if self._lacks_images and images.images_in(row[name]):
-                raise _refusal(origin, [name], f"images: {name}")
+                if self._lacks_passage:
+                    raise _refusal(origin, [name], f"images: {name}")
+                raise Refusal(
+                    f"{origin}: the model would not see {name}, which a task gives only to a 'question'; run the "
+                    f"manifest without the task, or add `unused: [{name}]` to ask without"
+                )
         for name in suspects.settings:
             if self._lacks_tools and folded(name) == "tools" and settings.tools_in(row[name]):
                 raise _refusal(origin, [name], f"tools: {name}")

@@ -66,6 +66,7 @@ class Manifest:
             layouts=self.layouts,
             used=used,
             is_manifest=True,
+            folders=[pattern for pattern in patterns if pattern.is_dir()],
             earlier_defaults=reading.earlier_defaults,
             earlier_rules=reading.earlier_rules,
         )

@@ -42,6 +42,7 @@ class Hints(NamedTuple):
     layouts: dict[str, Any]  # By path: what a reader had to go through all of its file to learn.
     used: Collection[str] = ()  # The names that the job reads besides those sought. Two columns must not share one.
     is_manifest: bool = False  # Flags like --encoding apply to it, and a CSV export is read without its apostrophes.
+    folders: Collection[Path] = ()  # Those that were given as manifests. The names of folders below may hold values.
     earlier_defaults: bool = False  # This and the next are those of the job's Reading.
     earlier_rules: bool = False
 

@@ -101,7 +101,8 @@ def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
     metadata = dict(common.metadata or {})
     metadata.pop(FOLDER_KEY, None)
     if b"pandas" in metadata:
-        metadata[b"pandas"] = _with_text_names(metadata[b"pandas"])
+        partition_names = {name for file in files for name in file.partition}
+        metadata[b"pandas"] = _pandas_metadata(metadata[b"pandas"], partition_names)
     return pa.schema(fields, metadata)
 
 
@@ -112,15 +113,20 @@ def _for_several_files(field: pa.Field) -> pa.Field:
     return field.with_nullable(True)
 
 
-def _with_text_names(pandas_metadata: bytes) -> bytes:
-    """pandas would fail to read our columns' names as the numbers or tuples that the frame's own names were."""
+def _pandas_metadata(given: bytes, partition_names: set[str]) -> bytes:
+    """Return it without what no longer holds of the table, on which pandas would fail."""
     try:
-        facts = json.loads(pandas_metadata)
-        if [level["pandas_type"] in ("unicode", "object") for level in facts["column_indexes"]] == [True]:
-            return pandas_metadata
+        facts = json.loads(given)
+        # Our columns' names cannot be read as the numbers or tuples that the frame's own names were.
+        levels = facts["column_indexes"]
+        if len(levels) != 1 or levels[0]["pandas_type"] not in ("unicode", "object"):
+            facts["column_indexes"] = []
+        for column in facts["columns"]:
+            if column["name"] in partition_names:
+                column.update(pandas_type="unicode", numpy_type="object", metadata=None)
     except (ValueError, LookupError, TypeError):
-        return pandas_metadata
-    return json.dumps(facts | {"column_indexes": []}).encode()
+        return given
+    return json.dumps(facts).encode()
 
 
 def _text_column(cells: Iterable[str | None]) -> pa.Array:

@@ -255,3 +255,30 @@ def test_an_export_gives_the_first_passs_ids_and_prompts(quick_job, tmp_path):
             "phone": "'+44 20 7946 0000",
             "delta": "-12.50",
         }
+
+
+def test_the_space_after_each_delimiter_of_a_padded_file_is_not_the_cells(tmp_path):
+    (tmp_path / "t.csv").write_text("id, text\n1, a\n")
+    assert rows_of_jsonl(exported("jsonl", tmp_path / "t.csv")) == [{"id": "1", "text": "a"}]
+
+
+def test_errors_and_uncalculated_formulas_of_a_workbook_are_not_lost(tmp_path):
+    given = {"prompt": "a", "looked_up": "#N/A", "double": "=A2*2"}
+    book = openpyxl.Workbook()
+    book.active.append(list(given))
+    book.active.append(list(given.values()))
+    book.save(path := tmp_path / "t.xlsx")
+    assert rows_of_xlsx(exported("xlsx", path)) == [given]
+    assert read(path)[0][0].metadata == "{}"
+    book.active.append(["=C2"])
+    book.save(path)
+    with pytest.raises(Refusal, match=r"row 3, column 'prompt' has a formula with no stored result \(=C2\)"):
+        read(path)
+
+
+def test_the_columns_by_which_a_table_is_partitioned_come_back(tmp_path):
+    frame = pd.DataFrame({"text": ["a", "b"], "place": ["x/y z", "é"], "year": pd.array([2024, 2025], "Int64")})
+    frame.to_parquet(folder := tmp_path / "run=1", partition_cols=["year", "place"])
+    expected = frame.astype(str).to_dict("records")
+    assert [record for *_, record in manifest_of(folder).records()] == expected
+    assert own_part(pd.read_parquet(exported("parquet", folder)).to_dict("records")) == expected

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -27,22 +28,23 @@ class ArrowRows(Reader):
     def __init__(self, path: Path, hints: Hints) -> None:
         self._path = path
         self._hints = hints
+        self.partition = _partition_of(path, hints.folders)
         for batch in islice(self.batches(), 1):
             if folder := (batch.schema.metadata or {}).get(FOLDER_KEY):
                 self.folder = Path(os.fsdecode(folder))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        return (rows for _, rows in _slices(self._path))
+        return (rows for _, rows in self._slices())
 
     def read_all(self) -> Iterator[Record]:
-        for start, rows in _slices(self._path):
+        for start, rows in self._slices():
             for offset, fields in enumerate(self._fields_of(rows), start):
                 yield (offset + 1, offset), fields
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         wanted = iter(places)
         place = next(wanted, None)
-        for start, rows in _slices(self._path, lambda end: place is not None and place[1] < end):  # noqa: B023
+        for start, rows in self._slices(lambda end: place is not None and place[1] < end):  # noqa: B023
             chosen = []
             while place is not None and place[1] < start + len(rows):
                 chosen.append(place)
@@ -53,6 +55,13 @@ class ArrowRows(Reader):
                 yield from ((each, self._fields_of(rows.slice(each[1] - start, 1))[0]) for each in chosen)
             if place is None:
                 return
+
+    def _slices(self, is_needed: Callable[[int], bool] = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:
+        for start, rows in _slices(self._path, is_needed):
+            for name, text in self.partition.items():
+                if name not in rows.schema.names:
+                    rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
+            yield start, rows
 
     def _fields_of(self, rows: pa.RecordBatch) -> list[Fields | RowError]:
         records = _to_fields(_with_class_names(rows) if self._hints.names_classes else rows)
@@ -76,7 +85,18 @@ class ArrowRows(Reader):
         return own_values.values_of(field, column)
 
 
-def _slices(path: Path, is_needed: Callable[[int], bool] = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _partition_of(path: Path, folders: Iterable[Path]) -> dict[str, str | None]:
+    """Return the columns that Spark and pandas store only in the names of folders, like `language=en`."""
+    folder = next((folder for folder in folders if path.is_relative_to(folder)), path.parent)
+    values = {}
+    for folder_name in path.relative_to(folder).parent.parts:
+        name, _, text = os.fsencode(folder_name).decode(errors="replace").partition("=")
+        if name and text:
+            values[unquote(name)] = None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text)
+    return values
+
+
+def _slices(path: Path, is_needed: Callable[[int], bool]) -> Iterator[tuple[int, pa.RecordBatch]]:
     """A row group of Parquet is passed over unless some row before its end is needed."""
     start = 0
     try:

@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, count, islice, repeat
+from operator import itemgetter
 from typing import TextIO
 
 from batchrun.cells import is_export_header, normalised_line_breaks, unguarded
@@ -22,6 +23,7 @@ from batchrun.manifests.record import Fields, Hints, Place, Record
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text"}
 _DELIMITERS = ",;\t|"
+_ROWS_AT_ONCE = 256
 
 
 def is_delimited(file: TextFile, hints: Hints) -> bool:
@@ -66,7 +68,9 @@ class DelimitedRows(Grid):
         return self._all_rows(self._dialect)
 
     def given_rows(self) -> Iterator[list[str]]:
-        return (cells for _, cells in self.records_among(self._untrimmed_rows()))
+        rows = chain.from_iterable(self._untrimmed_batches())
+        places = zip(count(1), repeat(0))  # They are only for warnings, which the scan has given already.
+        return map(itemgetter(1), self.records_among(zip(places, rows, strict=False)))
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         if not self._can_seek:
@@ -186,35 +190,51 @@ class DelimitedRows(Grid):
         except csv.Error as error:
             raise self._broken_quotes(place[0], error) from error
 
-    def _untrimmed_rows(self) -> Iterator[Row]:
-        """Yield the same rows as `rows`, but with the spaces at the start of their cells, and without offsets."""
-        row_lines: list[str] = []
-        line_number = 1
-
-        def noted_lines(text: TextIO) -> Iterator[str]:
-            for line in self._lines(text):
-                row_lines.append(line)
-                yield line
-
+    def _untrimmed_batches(self) -> Iterator[list[list[str]]]:
+        """Yield the same rows as `rows`, but with the spaces at the start of their cells."""
+        batch_lines: list[str] = []
+        first_line = 1
+        is_padded = self._has_padded_header()
         with self._file.open_text("") as text:
+            rows = self._dialect.rows(_noted(text, batch_lines))
             try:
-                for cells in self._dialect.rows(noted_lines(text)):
-                    if "".join(row_lines).count(" ") != "".join(cells).count(" "):
-                        cells = self._with_leading_spaces(cells, row_lines)
-                    yield (line_number, 0), list(map(unguarded, cells)) if self._is_guarded else cells
-                    line_number += len(row_lines)
-                    row_lines.clear()
+                while batch := list(islice(rows, _ROWS_AT_ONCE)):
+                    # Counting shows whether any were skipped, and costs far less than parsing twice.
+                    if not is_padded and _num_spaces(batch_lines) != _num_spaces(chain.from_iterable(batch)):
+                        batch = list(self._with_leading_spaces(batch_lines))
+                    yield [list(map(unguarded, cells)) for cells in batch] if self._is_guarded else batch
+                    first_line += len(batch_lines)
+                    batch_lines.clear()
             except csv.Error as error:
-                raise self._broken_quotes(line_number, error) from error
+                raise self._broken_quotes(first_line + len(batch_lines) - 1, error) from error
 
-    def _with_leading_spaces(self, cells: list[str], lines: list[str]) -> list[str]:
-        """Read a row again with its spaces, unless they stand before a quoted cell and so are only padding."""
-        spaced = next(self._dialect.rows(lines, keeps_spaces=True, is_strict=False))
-        is_same_row = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
-        return spaced if is_same_row else cells
+    def _has_padded_header(self) -> bool:
+        """Tell whether it is written like `id, text`. Then the space belongs to the delimiter in each row."""
+        padded_header = f"{self._dialect.delimiter} ".join(self._header)
+        return len(self._header) > 1 and padded_header in self._file.opening.splitlines()
+
+    def _with_leading_spaces(self, lines: list[str]) -> Iterator[list[str]]:
+        """Read each row with its spaces, unless they stand before a quoted cell and so are only padding."""
+        row_lines: list[str] = []
+        for cells in self._dialect.rows(_noted(lines, row_lines)):
+            spaced = next(self._dialect.rows(row_lines, keeps_spaces=True, is_strict=False))
+            is_same_row = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
+            yield spaced if is_same_row else cells
+            row_lines.clear()
 
     def _broken_quotes(self, line: int, error: csv.Error) -> Refusal:
         return Refusal(
             f"manifest {self._file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
             'hides where the next row starts; inside quotes, write " as ""'
         )
+
+
+def _noted(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
+    """Yield the lines, and add each to `taken` as it is taken."""
+    for line in lines:
+        taken.append(line)
+        yield line
+
+
+def _num_spaces(texts: Iterable[str]) -> int:
+    return "".join(texts).count(" ")

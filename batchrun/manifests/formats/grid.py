@@ -79,7 +79,8 @@ class Grid(Reader, ABC):
         padding = " " if self._hints.earlier_rules else ' "\ufeff'
         for number, row in enumerate(rows):
             place, cells = row
-            if not any(map(str.strip, cells)):
+            first_cell = cells[0].strip() if cells else ""
+            if not first_cell and not any(map(str.strip, cells)):
                 continue
             if number < self._first_record_at:
                 if number < self._header_at:

@@ -1,5 +1,6 @@
 """Reads one sheet of an Excel or OpenDocument workbook."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,11 @@ class SheetRows(Grid):
             header = _joined_header(header, opening[header_at + 1 : header_at + 1 + num_merged], hints)
             num_labels = max(num_labels, num_merged)
             _fill_merged_ranges(sheet, header, header_at + 1 + num_labels)
+            _refuse_uncalculated(path, sheet, header, header_at, hints)
         self._values = sheet.values
+        self._valueless_cells: dict[int, dict[int, str]] = defaultdict(dict)  # By row, and then by column.
+        for cell in sheet.valueless_cells:
+            self._valueless_cells[cell.row][cell.column] = cell.text
         self._is_export = is_export_header(header)
         super().__init__(path, opening, header_at, header, num_labels, hints)
 
@@ -41,7 +46,9 @@ class SheetRows(Grid):
 
     def given_rows(self) -> Iterator[list[Any]]:
         for (number, _), _ in self.records_among(self.rows()):
-            yield list(map(_number_or_text, self._values[number - 1]))
+            values = self._values[number - 1]
+            texts = self._valueless_cells.get(number - 1, {})
+            yield [texts.get(at) or _number_or_text(value) for at, value in enumerate(values)]
 
 
 def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) -> tuple[str, int]:
@@ -57,6 +64,18 @@ def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) 
     if others:
         hints.warn(f"{path.name}: only the sheet {name} is read, and not {', '.join(others)}; --table names another")
     return name, header_at
+
+
+def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_at: int, hints: Hints) -> None:
+    """Libraries such as openpyxl write a formula without its result, and the job would take it for an empty cell."""
+    used = {at for at, name in enumerate(header) if folded(name) in hints.sought or folded(name) in hints.used}
+    uncalculated = (cell for cell in sheet.valueless_cells if cell.is_formula and cell.row > header_at)
+    cell = next((cell for cell in uncalculated if cell.column in used), None)
+    if cell is not None:
+        raise Refusal(
+            f"manifest {path}, row {cell.row + 1}, column '{header[cell.column]}' has a formula with no stored result "
+            f"({cell.text[:60]}); open the workbook in a spreadsheet and save it, or, if that is text, write it as CSV"
+        )
 
 
 def _num_rows_merged_with_header(sheet: Sheet, header_at: int) -> int:

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from batchrun.errors import Refusal, one_line
+from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_number, valueless_cells
 
 _MOST_UNPACKED_BYTES, _MOST_CELLS = 1 << 30, 50_000_000
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})([0-9]{1,7})"[^>]*(?<!/)>')
@@ -27,6 +28,7 @@ class MergedRange(NamedTuple):
 class Sheet(NamedTuple):
     values: list[list[Any]]  # An empty cell is "".
     merged_ranges: list[MergedRange]
+    valueless_cells: list[ValuelessCell]
 
 
 def load_sheets(path: Path, wanted: str | None) -> dict[str, Sheet]:
@@ -46,10 +48,18 @@ def load_sheets(path: Path, wanted: str | None) -> dict[str, Sheet]:
                 MergedRange(range(top, bottom + 1), range(left, right + 1))
                 for (top, left), (bottom, right) in sheet.merged_cell_ranges or ()
             ]
-            sheets[name] = Sheet(sheet.to_python(skip_empty_area=False), ods_ranges.get(name, ranges))
+            values = sheet.to_python(skip_empty_area=False)
+            sheets[name] = Sheet(values, ods_ranges.get(name, ranges), _valueless_cells_of(path, name))
     except (CalamineError, ElementTree.ParseError, zipfile.BadZipFile, zlib.error, ValueError) as error:
         raise Refusal(f"manifest {path} is a damaged workbook, or an archive ({one_line(error)}); unpack it") from error
     return sheets
+
+
+def _valueless_cells_of(path: Path, sheet_name: str) -> list[ValuelessCell]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as book:
+        return list(valueless_cells(book, sheet_name))
 
 
 def _merged_ranges_of_ods(path: Path) -> dict[str, list[MergedRange]]:
@@ -105,7 +115,7 @@ def _refuse_huge(path: Path) -> None:
                 while chunk := sheet.read(1 << 22) + sheet.readline(1 << 10):
                     found = _FILLED_CELL.findall(chunk)
                     columns, height = columns | {x for x, _ in found}, max([height, *(int(x) for _, x in found)])
-            width = max(sum((x - 64) * 26**at for at, x in enumerate(reversed(each))) for each in columns)
+            width = max(column_number(letters.decode()) for letters in columns)
             if width * height > _MOST_CELLS:
                 problem = (
                     f"its sheet spans {height:,} rows by {width:,} columns, over the limit of {_MOST_CELLS:,} cells"

@@ -25,7 +25,7 @@ _TABLE_SUFFIXES = {
     ".ods",
 }
 _ACCESSORY_NAMES = {"thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json"}
-_ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".log", ".crc", ".md5", ".sha256"}
+_ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".crc", ".md5", ".sha256"}
 
 
 def is_pattern(path: Path) -> bool:
@@ -66,7 +66,7 @@ def _files_of(folder: Path, warn: Callable[[str], None], must_read_all: bool) ->
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         return _dataset_files(folder)
     try:
-        kinds = {path: _kind_of(path) for path in files_below(folder) if not _is_accessory(path)}
+        kinds = {path: _kind_of(path) for path in files_below(folder) if not _is_accessory(path, must_read_all)}
     except OSError as error:
         raise Refusal(f"cannot read manifest {error.filename}: {error.strerror}") from error
     if not any(kinds.values()):
@@ -74,6 +74,8 @@ def _files_of(folder: Path, warn: Callable[[str], None], must_read_all: bool) ->
     usual = mode(filter(None, kinds.values()))
     files = [path for path, kind in kinds.items() if kind == usual]
     others = [path for path, kind in kinds.items() if kind != usual]
+    if usual != "document":  # Among documents, a log may be one of them.
+        others = [path for path in others if path.suffix.lower() != ".log"]
     if others and must_read_all:
         raise _mixed_folder(folder, files, others)
     if others:
@@ -96,11 +98,12 @@ def _mixed_folder(folder: Path, files: list[Path], others: list[Path]) -> Refusa
     )
 
 
-def _is_accessory(path: Path) -> bool:
+def _is_accessory(path: Path, must_read_all: bool) -> bool:
     """Tell whether it is a file that lies beside data and holds none, such as a task, a script or a checksum."""
+    if path.stem.lower() in ("readme", "license"):
+        return not (must_read_all and path.suffix.lower() in _TABLE_SUFFIXES)  # license.csv is a table like any other.
     return (
-        path.stem.lower() in ("readme", "license")
-        or path.name.lower() in _ACCESSORY_NAMES
+        path.name.lower() in _ACCESSORY_NAMES
         or path.suffix.lower() in _ACCESSORY_SUFFIXES
         or path.name.startswith("~$")  # Office has the file of that name open.
     )

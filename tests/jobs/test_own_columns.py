@@ -282,3 +282,10 @@ def test_the_columns_by_which_a_table_is_partitioned_come_back(tmp_path):
     expected = frame.astype(str).to_dict("records")
     assert [record for *_, record in manifest_of(folder).records()] == expected
     assert own_part(pd.read_parquet(exported("parquet", folder)).to_dict("records")) == expected
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_the_index_of_a_table_in_one_json_object_comes_back(tmp_path, orient):
+    pd.DataFrame({"prompt": ["a", "b"]}, [7, 3]).to_json(tmp_path / "t.json", orient=orient)
+    requests, _ = read(tmp_path / "t.json")
+    assert [str(json.loads(request.metadata)["index"]) for request in requests] == ["7", "3"]

@@ -111,7 +111,9 @@ def test_an_archive_of_anything_but_one_text_file_is_refused(tmp_path, content):
         read(tmp_path / "t.zip")
 
 
-@pytest.mark.parametrize("names", ["a.csv b.jsonl", "a.txt b.txt c.csv", "a.txt b.docx", "a.csv b.csv part-0"])
+@pytest.mark.parametrize(
+    "names", ["a.csv b.jsonl", "a.txt b.txt c.csv", "a.txt b.docx", "a.txt b.log", "a.csv b.csv part-0"]
+)
 def test_a_folder_with_two_kinds_of_data_file_is_refused(tmp_path, names):
     *usual, other = names.split()
     for name in (*usual, "task.yaml", "Thumbs.db", "README.md"):

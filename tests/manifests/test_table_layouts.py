@@ -10,8 +10,10 @@ import openpyxl
 import pytest
 
 from batchrun.errors import Refusal, RowError
+from batchrun.manifests.formats import open_reader
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
+from batchrun.manifests.record import Hints
 from batchrun.manifests.table import OwnColumns
 from tests.support.manifests import read
 
@@ -159,3 +161,9 @@ def test_rows_that_would_be_lost_or_misread_refuse_the_file(tmp_path, content, m
 def test_apostrophes_stay_in_a_table_that_is_no_export(tmp_path):
     (record,) = records_of(tmp_path / "t.csv", '\ufefftext,more\r\n"\'@ann said so\'","\'=1"\r\n')
     assert not isinstance(record, RowError) and list(record.values()) == ["'@ann said so'", "'=1"]
+
+
+def test_a_gold_file_cannot_repeat_a_column(tmp_path):
+    (tmp_path / "gold.csv").write_text("id,label,label\n1,a,b\n")
+    with pytest.raises(Refusal, match="two columns named 'label'"):
+        open_reader(tmp_path / "gold.csv", Hints(["id"], (), True, None, [], None, print, {}))

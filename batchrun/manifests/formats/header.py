@@ -76,6 +76,8 @@ def column_names(path: Path, header: list[str], hints: Hints) -> list[str]:
     if ambiguous:
         raise Refusal(f"manifest {path} has two columns named '{ambiguous[0]}'; rename one")
     repeated = {name for name, count in Counter(names).items() if name and count > 1}
+    if repeated and not hints.is_manifest:  # Any column of a gold file may hold labels.
+        raise Refusal(f"{path} has two columns named '{min(repeated)}'; rename one")
     numbers = Counter[str]()
     for at, name in enumerate(names):
         if name in repeated:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchrun.errors import Refusal
+from batchrun.manifests.formats.header import unused_name
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import Fields, Hints, Place, Reader, Record, folded
@@ -56,9 +57,10 @@ def _records(content: Fields, file: TextFile, hints: Hints) -> list[Any] | None:
     members, is_named = list(content.values()), any(folded(name) in hints.sought for name in content)
     if all(type(each) is dict and each.keys() == members[0].keys() for each in members) and members:
         if all(key.isdecimal() for key in members[0]) and (is_named or not hints.sought):
-            return [{name: column[key] for name, column in content.items()} for key in members[0]]
+            records = [{name: column[key] for name, column in content.items()} for key in members[0]]
+            return _with_index(records, list(members[0]))
         if not is_named and len(members) > 1:
-            return members
+            return _with_index(members, list(content))
     tables = {name: each for name, each in content.items() if _is_table(each, hints)}
     if hints.table is not None:
         if hints.table not in tables:
@@ -68,10 +70,19 @@ def _records(content: Fields, file: TextFile, hints: Hints) -> list[Any] | None:
         return None
     columns, rows = content.get("columns"), content.get("data")
     if type(columns) is list and type(rows) is list and all(type(x) is list and len(x) == len(columns) for x in rows):
-        return [dict(zip(map(str, columns), row, strict=True)) for row in rows]
+        records = [dict(zip(map(str, columns), row, strict=True)) for row in rows]
+        return _with_index(records, content.get("index"))
     if len(tables) > 1:
         raise Refusal(f"manifest {file.path} has the lists {', '.join(tables)[:200]}; name one with --table")
     return next(iter(tables.values()), None)
+
+
+def _with_index(records: list[Fields], keys: Any) -> list[Fields]:
+    """Keep the keys of the records as a column, unless they only count from 0."""
+    if type(keys) is not list or len(keys) != len(records) or all(str(key) == str(at) for at, key in enumerate(keys)):
+        return records
+    name = unused_name("index", records[0])
+    return [{name: key} | record for key, record in zip(keys, records, strict=True)]
 
 
 def _is_table(value: Any, hints: Hints) -> bool:

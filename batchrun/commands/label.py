@@ -66,7 +66,8 @@ def _answers(private_job: Job, manifest: Path, task: Path | None) -> pa.Table:
             f"another process has stored the answers to another table in {job.output_path}; "
             "give each table an output of its own"
         )
-    return pa.concat_tables(batch.select(wide.added.names) for batch in wide.tables())
+    added = pa.concat_tables(batch.select(wide.added.names) for batch in wide.tables())
+    return added.replace_schema_metadata()  # That describes the table's own columns.
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ def test_every_export_format_holds_the_current_rows(finished, tmp_path):
     assert [(x["id"], x["token_ids"]) for x in lines] == [(x["id"], x["token_ids"]) for x in expected.to_pylist()]
     with (tmp_path / "all.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = list(csv.DictReader(file))
-    assert {row["id"] for row in cells} == {*(f"'{each}" for each in finished.ids[:4]), *finished.ids[4:]}
+    assert {row["id"] for row in cells} == {"'=1+1", "-2", "'@x", "'\t+a", *finished.ids[4:]}
     assert json.loads(cells[0]["token_ids"]) == expected["token_ids"][0].as_py()
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchrun import own_values
-from batchrun.cells import cell_text, guarded, unguarded
+from batchrun.cells import cell_text, guarded
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
@@ -159,11 +159,6 @@ def _cell(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()  # As in JSON Lines.
     return cell_text(value)
-
-
-def unescaped(cell: Any) -> Any:
-    """Return a cell of our own CSV as it was before it was kept from being a formula."""
-    return unguarded(cell) if isinstance(cell, str) else cell
 
 
 def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[Row]]:

@@ -46,7 +46,7 @@ def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Cal
     from batchrun.io.export import write_for_next_pass
     from batchrun.jobs.results import Results
     from batchrun.jobs.wide import WideTable
-    from batchrun.manifests.formats.arrow import FOLDER_KEY
+    from batchrun.manifests.formats.arrow import FOLDER_KEY, NOTATION_KEY
 
     if (job := records.last_job(folder, {})) is None:
         raise Refusal(f"{folder.path} has no record of its run; use `batchrun export --wide`, and give that file")
@@ -60,7 +60,9 @@ def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Cal
         wide = WideTable(results, scan_unique(manifest), job.on_mismatch, results.corrections(), target)
         schema, tables = wide.by_sample() if by_sample else (wide.schema, wide.tables())
         own_metadata = {key: value for key, value in (schema.metadata or {}).items() if key == b"pandas"}
-        schema = schema.with_metadata(own_metadata | {FOLDER_KEY: os.fsencode(manifest.open(0)[1].folder.absolute())})
+        _, source = manifest.open(0)
+        of_source = {FOLDER_KEY: os.fsencode(source.folder.absolute()), NOTATION_KEY: source.notation.encode()}
+        schema = schema.with_metadata(own_metadata | of_source)
         with open(target / name, "wb", opener=readers_of([job], [output]).create) as file:
             write_for_next_pass(tables, schema, file)
         # A pass that an unfinished one feeds is unfinished too.

@@ -107,12 +107,21 @@ def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
     """That of the latest run, but for what is given. Its task is read as it is now, or from our copy if it has gone."""
     if (record := latest(folder)) is None:
         return None
-    job = record.job
-    if task := job.task or given.get("task"):
-        job = with_task_read_again(job, task if task.exists() else _task_copy(folder), given)
-    else:
-        job = job_from(given, job)
+    task = record.job.task or given.get("task")
+    job = _with_task(record.job, task, folder, given) if task else job_from(given, record.job)
     return replace(job, output=folder.path, only_reads=True)
+
+
+def _with_task(job: Job, task: Path, folder: OutputFolder, given: Mapping[str, Any]) -> Job:
+    if not task.exists():
+        return with_task_read_again(job, _task_copy(folder), given)
+    try:
+        return with_task_read_again(job, task, given)
+    except Refusal:
+        # What an earlier release stored must stay readable, even if we would refuse the task that it accepted.
+        if given.get("task") or not folder.age().is_earlier_format or not _task_copy(folder).exists():
+            raise
+        return with_task_read_again(job, _task_copy(folder), given)
 
 
 def last_task(folder: OutputFolder, given: Path | None = None) -> dict[str, Any] | None:

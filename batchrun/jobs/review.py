@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from batchrun.cells import unguarded
 from batchrun.errors import Refusal, RowError
-from batchrun.io.export import unescaped
 from batchrun.io.keys import keys_for, look_up
 from batchrun.io.schema import Row
 from batchrun.jobs import console
@@ -17,9 +17,10 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.wide import WideTable
 from batchrun.manifests.content import REVIEW_CONTENT, Mention, by_folded_name, content_digest, shown_names
 from batchrun.manifests.formats import open_reader
+from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.patterns import matching_files
-from batchrun.manifests.record import Hints, folded
+from batchrun.manifests.record import Hints
 from batchrun.quality.gold import REVIEW_ID, Gold, reviewed_column
 
 
@@ -93,7 +94,7 @@ def _content_digests(index: ManifestIndex, is_chosen: np.ndarray) -> dict[str, s
 def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:
     """Return their rows, in the order of the files, by the ids that their content has in the job's manifest now."""
     found: dict[str, list[Row]] = {}
-    for path in matching_files(list(paths), console.warn):
+    for path in matching_files(paths, must_read_all=True):
         mentions = list(_mentions_in(path))
         is_review = any(REVIEW_ID in mention.cells for mention in mentions)
         places = follow(job, mentions, f"--gold-file {path}", ids_are_own=not is_review)
@@ -109,7 +110,9 @@ def _mentions_in(path: Path) -> Iterator[Mention]:
     for (line, _), record in reader.read_all():
         if isinstance(record, RowError):
             raise Refusal(record.describe(f"{path}, {reader.unit} {line}"))
-        row = {folded(name): unescaped(value) for name, value in record.items()}
+        row = by_folded_name(record)
+        if isinstance(reader, DelimitedRows):  # Our CSV keeps a spreadsheet from running a cell.
+            row = {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in row.items()}
         if (request_id := row.get(REVIEW_ID, row.get("id"))) is None:
             raise Refusal(f"{path}, {reader.unit} {line} has no '{REVIEW_ID}' and no 'id'")
         yield Mention(str(request_id), row, row.get(REVIEW_CONTENT))

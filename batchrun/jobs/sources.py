@@ -15,7 +15,7 @@ from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import matching_files
-from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.remote import is_remote
 
 _RECORDS_TRIED = 1000
@@ -105,14 +105,13 @@ def document_files(job: Job) -> Iterator[Path]:
 def _document_path_reader(task: Fields) -> Callable[[Fields], Any]:
     if not task:
         return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
-    from batchrun.manifests.tasks.cells import Dialect
     from batchrun.manifests.tasks.templates import Expression  # Imports jinja2.
 
     expression = Expression("document_path", task["document_path"], "the task")
 
     def evaluate(record: Fields) -> Any:
         try:
-            return expression(record, Dialect.PLAIN)
+            return expression(record, Notation.PLAIN)
         except RowError:
             return None
 

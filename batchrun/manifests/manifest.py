@@ -76,7 +76,7 @@ class Manifest:
         path = self.paths[number]
         reader = open_reader(path, self._hints)
         name = os.path.relpath(path, self._root).encode(errors="replace").decode()
-        return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied)
+        return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied, reader.notation)
 
     def records(self) -> Iterator[tuple[Source, int, int, Fields | RowError]]:
         """Each with what the parser takes besides: its source, its line, and its position from 1."""

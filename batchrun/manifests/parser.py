@@ -95,9 +95,7 @@ class RecordParser:
         if reading.task:
             from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
 
-            self._task = TaskRows(
-                reading.task, reading.defaults, reading.attached, self._advice, reading.encoding, reading.earlier_rules
-            )
+            self._task = TaskRows(reading.task, reading.defaults, reading.attached, self._advice, reading.earlier_rules)
             self.required = {(name,): f"mend the task's '{key}'" for key, name in self._task.needed_columns()}
             self.sought = {name for (name,) in self.required}
             self._refuse_bad_questions("the task", [x for each in self._task.questions if (x := each.trial())])

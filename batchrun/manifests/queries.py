@@ -186,6 +186,6 @@ def _conflict(field: str, other: str) -> RowError:
 
 def _settings_without_effect(name: str, value: Any) -> tuple[str, ...]:
     if name == "messages":
-        unused = ("raw", "system") if value[0]["role"] == "system" else ("raw",)
+        unused = ("raw", "system") if value[0]["role"] in ("system", "developer") else ("raw",)
         return unused if value[-1]["role"] == "assistant" else (*unused, *_FINAL_MESSAGE)
     return _FINAL_MESSAGE if name == "prompt" else ("system", "chat_template_kwargs", *_FINAL_MESSAGE)

@@ -1,6 +1,7 @@
 """What the reader of a format gives: fields as written, and their place in the file."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -18,10 +19,19 @@ Split = tuple[Fields, Fields, RowError | None]  # Of a record: our fields, its m
 Item = TypeVar("Item")
 
 
+class Notation(StrEnum):
+    """What the kind of file says about how the numbers in its cells may be written."""
+
+    PLAIN = "plain"
+    SEMICOLONS = "semicolons"  # Such CSV is saved where the comma is the decimal mark, so 1.500 may be 1500.
+    JSON = "json"  # It could have held a number as a number.
+
+
 class Reader(Protocol):
     unit: str  # What the format calls a record's place.
     folder: Path | None = None  # What its paths are relative to, if not the file's own.
     implied: tuple[str, ...] = ()  # Fields that it adds for our sake, and that are not the table's own columns.
+    notation: Notation = Notation.PLAIN
 
     def read_all(self) -> Iterator[Record]: ...
 
@@ -58,6 +68,7 @@ class Source(NamedTuple):
     unit: str
     folder: Path
     implied: tuple[str, ...] = ()
+    notation: Notation = Notation.PLAIN
 
 
 class Asked(NamedTuple):

@@ -13,7 +13,7 @@ from batchrun.jobs import records
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.inputs import open_manifest
 from benchmarks.stand_in import save_empty_model
-from tests.support.command import warm_client, write_jsonl
+from tests.support.command import STAND_IN, run_command, warm_client, write_jsonl
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 PEOPLE = {"question": "Who?", "n": 3, "temperature": 1, "json_schema": SCHEMA}
@@ -137,3 +137,13 @@ def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(r
     lines = {line["custom_id"]: line for line in map(json.loads, Path("out.jsonl").read_text().splitlines())}
     assert lines["0"]["error"] is None
     assert lines["1"]["error"]["code"] == "stale"
+
+
+def test_a_second_pass_knows_that_its_cells_came_from_a_semicolon_table(quick_job, tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text("prompt;amount\np;1.500\n")
+    run_command("--manifest", table, "--model", quick_job.model, command=STAND_IN)
+    task = tmp_path / "second.yaml"
+    task.write_text("where: amount > 100\nprompt: '{{ predicted_text }}'\n")
+    checked = run_command("check", "--manifest", tmp_path / "table.results", "--task", task, status=3)
+    assert "may be 1.5 or 1500" in checked.stdout + checked.stderr

@@ -126,7 +126,7 @@ def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp
 
 def test_a_sample_counts_towards_the_job_whatever_the_shards(quick_job, tmp_path):
     job = quick_job
-    job.write({"id": n, "questions": ["a", "b"]} for n in range(200))
+    job.write({"id": n, "questions": [f"a{n}", f"b{n}"]} for n in range(200))
     summary = job.run("--sample", 10)
     ids = {int(key[0]) for key in job.rows()}
     assert (summary["computed"], len(ids)) == (20, 10) and max(ids) > 100 and not job.succeeded

@@ -53,9 +53,9 @@ def test_a_question_overrides_its_record_which_overrides_the_flag(read):
     ]
 
 
-def test_missing_ids_are_positions_with_one_warning(read):
+def test_missing_ids_are_positions(read):
     assert [each.id for each in read({"prompt": "a"}, "", {"prompt": "b"})] == ["1", "2"]
-    assert len(read.warnings) == 1 and "shift" in read.warnings[0]
+    assert not read.warnings
 
 
 def test_other_fields_pass_through_and_names_match_in_any_case(read):

@@ -88,6 +88,3 @@ def test_a_constrained_answer_that_is_cut_is_an_error(engine, constraint, script
 def test_a_stop_string_never_breaks_a_constraint(engine):
     query = ask("the", json_schema='{"type":"object"}', stop=("}", "rent"))
     assert json.loads(steered(engine, '{"a":{"b":"the rent"}}<|im_end|>', query).text) == {"a": {"b": "the rent"}}
-
-    answer = steered(engine, "1.2.3.4.5", ask("the", regex=r"[0-9](\.[0-9]){2,}", stop=(".",)))
-    assert (answer.text, answer.finish_reason) == ("1.2.3", "stop")

@@ -14,8 +14,8 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.formats.grid import Grid
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.record import Fields, folded
-from batchrun.manifests.tasks.cells import Dialect, readings_of
+from batchrun.manifests.record import Fields, Notation, folded
+from batchrun.manifests.tasks.cells import readings_of
 from batchrun.manifests.tasks.templates import Expression
 from batchrun.requests import GOLD_FIELDS
 
@@ -50,7 +50,7 @@ class Sample:
         expression = Expression("gold", column, "the task")
         for *_, record in self.manifest.records():
             try:
-                value = None if isinstance(record, RowError) else expression(record, Dialect.PLAIN)
+                value = None if isinstance(record, RowError) else expression(record, Notation.PLAIN)
             except RowError:  # The row lacks the column.
                 continue
             if value not in (None, ""):
@@ -132,7 +132,7 @@ def _is_sentence(text: str) -> bool:
 
 
 def _has_value(text: Any) -> bool:
-    return readings_of(text, Dialect.PLAIN) is not None
+    return readings_of(text, Notation.PLAIN) is not None
 
 
 def _has_digit(text: str) -> bool:

@@ -15,9 +15,20 @@ from batchrun import own_values
 from batchrun.cells import cell_text, normalised_line_breaks
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.manifests.formats.grid import parsed_cell
-from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC, Fields, Hints, Place, Reader, Record, folded
+from batchrun.manifests.record import (
+    ARROW_FILE_MAGIC,
+    PARQUET_MAGIC,
+    Fields,
+    Hints,
+    Notation,
+    Place,
+    Reader,
+    Record,
+    folded,
+)
 
 FOLDER_KEY = b"batchrun.folder"  # In a copy of a table that we made: what its paths are relative to.
+NOTATION_KEY = b"batchrun.notation"  # There too: that of the file which its cells came from.
 _ROWS_AT_ONCE = 256
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
 
@@ -30,8 +41,11 @@ class ArrowRows(Reader):
         self._hints = hints
         self.partition = _partition_of(path, hints.folders)
         for batch in islice(self.batches(), 1):
-            if folder := (batch.schema.metadata or {}).get(FOLDER_KEY):
-                self.folder = Path(os.fsdecode(folder))
+            metadata = batch.schema.metadata or {}
+            if FOLDER_KEY in metadata:
+                self.folder = Path(os.fsdecode(metadata[FOLDER_KEY]))
+            if NOTATION_KEY in metadata:
+                self.notation = Notation(metadata[NOTATION_KEY].decode())
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return (rows for _, rows in self._slices())

@@ -18,7 +18,7 @@ from batchrun.manifests.formats.dialect import Dialect, Quoting
 from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
 from batchrun.manifests.formats.header import header_row, no_header, num_label_rows
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, UNDECODED, TextFile
-from batchrun.manifests.record import Fields, Hints, Place, Record
+from batchrun.manifests.record import Fields, Hints, Notation, Place, Record
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text"}
@@ -63,6 +63,8 @@ class DelimitedRows(Grid):
         if "quoting" not in layout:
             layout["quoting"] = self._find_quoting(delimiter, len(header), hints)
         self._dialect = Dialect(delimiter, layout["quoting"])
+        if delimiter == ";":
+            self.notation = Notation.SEMICOLONS
 
     def rows(self) -> Iterator[Row]:
         return self._all_rows(self._dialect)

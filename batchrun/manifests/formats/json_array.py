@@ -8,7 +8,7 @@ from typing import TextIO
 from batchrun.errors import Refusal
 from batchrun.manifests.formats.jsonl import AsObject, decode_line
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Place, Reader, Record, picked
+from batchrun.manifests.record import Notation, Place, Reader, Record, picked
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -22,6 +22,7 @@ def is_array(file: TextFile) -> bool:
 
 class JsonArray(Reader):
     unit = "item"
+    notation = Notation.JSON
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
         self._file, self._as_object = file, as_object

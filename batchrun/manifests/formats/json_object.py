@@ -8,13 +8,14 @@ from batchrun.errors import Refusal
 from batchrun.manifests.formats.header import unused_name
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.formats.text import TextFile
-from batchrun.manifests.record import Fields, Hints, Place, Reader, Record, folded
+from batchrun.manifests.record import Fields, Hints, Notation, Place, Reader, Record, folded
 
 _MOST_CHARACTERS = 256 << 20
 
 
 class JsonObject(Reader):
     unit = "item"
+    notation = Notation.JSON
 
     def __init__(self, records: list[Any]) -> None:
         self._records = records

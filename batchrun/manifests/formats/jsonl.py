@@ -9,7 +9,7 @@ import msgspec
 
 from batchrun.errors import ErrorCode, RowError
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
-from batchrun.manifests.record import Fields, Place, Reader, Record, picked
+from batchrun.manifests.record import Fields, Notation, Place, Reader, Record, picked
 
 MAX_NESTING = 100
 ENCODING_REMEDY = ", or name its encoding with --encoding"
@@ -23,6 +23,7 @@ _decode = msgspec.json.Decoder().decode
 
 class JsonLines(Reader):
     unit = "line"
+    notation = Notation.JSON
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
         self._file, self._as_object = file, as_object

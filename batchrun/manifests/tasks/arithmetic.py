@@ -4,8 +4,9 @@ import operator
 from decimal import Decimal
 from typing import Any
 
+from batchrun.manifests.record import Notation
 from batchrun.manifests.tasks import limits
-from batchrun.manifests.tasks.cells import CellError, Dialect, is_code, is_gap_mark, readings_of
+from batchrun.manifests.tasks.cells import CellError, is_code, is_gap_mark, readings_of
 from batchrun.manifests.tasks.comparisons import ambiguity, not_a_number
 from batchrun.manifests.tasks.null import NULL, is_blank
 
@@ -21,19 +22,19 @@ OPERATORS = {
 }
 
 
-def is_number(value: Any, dialect: Dialect) -> bool:
+def is_number(value: Any, notation: Notation) -> bool:
     """Return whether the value is a number, or a text that spells one."""
-    readings = readings_of(value, dialect)
+    readings = readings_of(value, notation)
     return readings is not None and readings.is_number
 
 
-def as_number(value: Any, dialect: Dialect) -> Any:
+def as_number(value: Any, notation: Notation) -> Any:
     """Return the number that a text spells, or raise CellError. A value of another type stays as it is."""
     if not isinstance(value, str):
         return value
     if is_blank(value):
         return NULL
-    readings = readings_of(value, dialect)
+    readings = readings_of(value, notation)
     if readings is None or not readings.is_number:
         raise not_a_number(value)
     if readings.is_ambiguous:
@@ -46,23 +47,23 @@ def plain_number(number: Decimal) -> int | float:
     return int(number) if number.as_tuple().exponent == 0 else float(number)
 
 
-def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_text: bool, dialect: Dialect) -> Any:
+def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_text: bool, notation: Notation) -> Any:
     """Apply an operator. A side `is_text` if the task spells it out in quotes, or joins it from such."""
-    if symbol == "+" and _joins(left, right, left_is_text or right_is_text, dialect):
+    if symbol == "+" and _joins(left, right, left_is_text or right_is_text, notation):
         joined = left + right
         if isinstance(joined, list | tuple):
             limits.check_size(len(joined))
         return joined
-    if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, dialect)):
+    if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, notation)):
         return left % right
     if symbol == "*":
-        left_is_text = left_is_text or (type(right) is int and _is_prose(left, dialect))
-        right_is_text = right_is_text or (type(left) is int and _is_prose(right, dialect))
+        left_is_text = left_is_text or (type(right) is int and _is_prose(left, notation))
+        right_is_text = right_is_text or (type(left) is int and _is_prose(right, notation))
     has_cell = isinstance(left, str) or isinstance(right, str)
     if not (symbol == "*" and left_is_text):
-        left = as_number(left, dialect)
+        left = as_number(left, notation)
     if not (symbol == "*" and right_is_text):
-        right = as_number(right, dialect)
+        right = as_number(right, notation)
     if symbol == "*":
         limits.check_product(left, right)
     if symbol == "**":
@@ -72,23 +73,23 @@ def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_t
     return OPERATORS[symbol](left, right)
 
 
-def _is_prose(value: Any, dialect: Dialect) -> bool:
+def _is_prose(value: Any, notation: Notation) -> bool:
     """Return whether a count times this cell repeats it. NaN and "12 kg" are more likely faulty numbers."""
-    if not isinstance(value, str) or is_gap_mark(value) or is_number(value, dialect):
+    if not isinstance(value, str) or is_gap_mark(value) or is_number(value, notation):
         return False
     return len(value) > _LONGEST_QUANTITY or not any(map(str.isdecimal, value))
 
 
-def _joins(left: Any, right: Any, has_text: bool, dialect: Dialect) -> bool:
+def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
     """Return whether + puts these two side by side. Otherwise it adds them."""
     if has_text or isinstance(left, list | tuple):
         return True
     if not isinstance(left, str) or not isinstance(right, str):
         return False
-    numbers = [side for side in (left, right) if is_number(side, dialect)]
+    numbers = [side for side in (left, right) if is_number(side, notation)]
     if len(numbers) < 2:
         return not (numbers and (is_gap_mark(left) or is_gap_mark(right)))
-    if dialect is Dialect.JSON or is_code(left) or is_code(right):
+    if notation is Notation.JSON or is_code(left) or is_code(right):
         remedy = "write a ~ b to join them, or a|number + b|number to add them"
         raise CellError(left, f"and {right!r} may be texts or numbers; {remedy}")
     return False

@@ -3,9 +3,10 @@
 import re
 from datetime import date, datetime
 from decimal import Decimal
-from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from batchrun.manifests.record import Notation
 
 _LONGEST_VALUE = 64  # In characters.
 _CURRENCY = re.compile(r"[$€£¥₹]|(?<![A-Za-z])(?:USD|EUR|GBP|CHF)(?![A-Za-z])")
@@ -39,14 +40,6 @@ _TRUTHS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
 _TRUTHS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
 ANSWERS = {"yes": True, "y": True, "t": True, "on": True, "no": False, "n": False, "f": False, "off": False}
 GAP_MARKS = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-"))
-
-
-class Dialect(StrEnum):
-    """What the kind of file says about the texts in it."""
-
-    PLAIN = "plain"
-    SEMICOLONS = "semicolons"  # Such CSV is saved where the comma is the decimal mark, so 1.500 may be 1500.
-    JSON = "json"  # It could have held a number as a number.
 
 
 class Readings(NamedTuple):
@@ -83,10 +76,10 @@ class CellError(Exception):
         self.problem = problem
 
 
-def readings_of(value: Any, dialect: Dialect) -> Readings | None:
+def readings_of(value: Any, notation: Notation) -> Readings | None:
     """Return what a text or a typed value is worth, or None if it is no number, date, time or truth value."""
     if isinstance(value, str):
-        return _readings_of_text(value.strip(), dialect) if len(value) <= _LONGEST_VALUE else None
+        return _readings_of_text(value.strip(), notation) if len(value) <= _LONGEST_VALUE else None
     if isinstance(value, bool | datetime):
         return Readings(value, value)
     if isinstance(value, int | float | Decimal):
@@ -115,7 +108,7 @@ def currency_of(value: Any) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _readings_of_text(text: str, dialect: Dialect) -> Readings | None:
+def _readings_of_text(text: str, notation: Notation) -> Readings | None:
     if text.isdecimal():
         return Readings(Decimal(text), Decimal(text))
     word = text.lower()
@@ -125,17 +118,17 @@ def _readings_of_text(text: str, dialect: Dialect) -> Readings | None:
         return Readings(Decimal(word), Decimal(word))
     if not any(map(str.isdecimal, text)):
         return None
-    return _number(text, dialect) or _moment(text)
+    return _number(text, notation) or _moment(text)
 
 
-def _number(text: str, dialect: Dialect) -> Readings | None:
+def _number(text: str, notation: Notation) -> Readings | None:
     # Where these signs stand in front, and cells are not between semicolons, a comma only groups thousands.
     groups_by_comma = text.lstrip("-(").startswith(("$", "£", "¥", "₹"))
     text = _CURRENCY.sub("", text.translate(_PLAIN_SIGNS), count=1).strip()
     if text.startswith("(") and text.endswith(")"):  # Accountants write a negative amount so.
         text = "-" + text[1:-1].strip()
     if text.endswith("%"):
-        percent = _number(text[:-1], dialect)
+        percent = _number(text[:-1], notation)
         if percent is None:
             return None
         return Readings(percent.any, percent.any / 100)
@@ -143,7 +136,7 @@ def _number(text: str, dialect: Dialect) -> Readings | None:
     with_comma = _with_decimal_point(text.translate(_SWAP_MARKS))
     if with_point is None and with_comma is None:
         return None
-    if with_point is not None and (groups_by_comma or "," not in text) and dialect is not Dialect.SEMICOLONS:
+    if with_point is not None and (groups_by_comma or "," not in text) and notation is not Notation.SEMICOLONS:
         return Readings(with_point, with_point)
     return Readings(with_point, with_comma)
 

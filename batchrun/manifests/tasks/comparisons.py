@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import Undefined
 
 from batchrun import values
+from batchrun.manifests.record import Notation
 from batchrun.manifests.tasks.cells import (
     ANSWERS,
     CellError,
-    Dialect,
     Readings,
     currency_of,
     is_code,
@@ -30,26 +30,26 @@ _DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
 _NUMBER_TYPES = (int, float)
 
 
-def compare(name: str, left: Any, right: Any, has_literal: bool, dialect: Dialect) -> bool:
+def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
     """Apply the comparison that Jinja's parser calls `name`. `has_literal` says that the task spells out a side."""
     # Most conditions are like lang == "en" or amount > 100, and they run for every row.
     if type(left) is str and name in _SIMPLE:
-        if type(right) is str and name not in ORDERINGS and readings_of(right, dialect) is None:
+        if type(right) is str and name not in ORDERINGS and readings_of(right, notation) is None:
             return _SIMPLE[name](left, right)
-        if type(right) in _NUMBER_TYPES and dialect is not Dialect.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
+        if type(right) in _NUMBER_TYPES and notation is not Notation.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
             return _SIMPLE[name](float(left), right)
     if name in ("eq", "ne"):
-        return _equal(left, right, has_literal, dialect) == (name == "eq")
+        return _equal(left, right, has_literal, notation) == (name == "eq")
     if name in ("in", "notin"):
-        return _contains(right, left, has_literal, dialect) == (name == "in")
-    return _in_order(ORDERINGS[name], left, right, has_literal, dialect)
+        return _contains(right, left, has_literal, notation) == (name == "in")
+    return _in_order(ORDERINGS[name], left, right, has_literal, notation)
 
 
-def is_true(value: Any, dialect: Dialect, is_shown: bool = False) -> bool:
+def is_true(value: Any, notation: Notation, is_shown: bool = False) -> bool:
     """Return whether a condition holds. `is_shown` says that it guards text which prints the same cell."""
     if not isinstance(value, str):
         return bool(value)
-    readings = readings_of(value, dialect)
+    readings = readings_of(value, notation)
     if readings and readings.is_number and not (is_shown and is_code(value)):
         return bool(readings.any)
     if not is_shown and len(value) < 8 and value.strip().lower() in _DOUBTFUL_TRUTHS:
@@ -78,15 +78,15 @@ def not_a_number(cell: Any) -> CellError:
     return CellError(cell, "is not a number; mend or empty the cell, or test first that COLUMN is number")
 
 
-def _equal(left: Any, right: Any, has_literal: bool, dialect: Dialect) -> bool:
+def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
     if left == right:
         return True
     are_texts = isinstance(left, str) and isinstance(right, str)
     if type(left) is bool or type(right) is bool:
         left = _with_answer_as_truth(left)
         right = _with_answer_as_truth(right)
-    right_readings = readings_of(right, dialect)
-    left_readings = right_readings and readings_of(left, dialect)
+    right_readings = readings_of(right, notation)
+    left_readings = right_readings and readings_of(left, notation)
     if not left_readings or not right_readings or not _are_alike(left_readings, right_readings):
         return False
     has_number = Decimal in (type(left_readings.any), type(right_readings.any))
@@ -100,35 +100,35 @@ def _with_answer_as_truth(value: Any) -> Any:
     return ANSWERS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
-def _contains(container: Any, item: Any, has_literal: bool, dialect: Dialect) -> bool:
+def _contains(container: Any, item: Any, has_literal: bool, notation: Notation) -> bool:
     if isinstance(container, str):
-        return _text_contains(container, item, has_literal, dialect)
+        return _text_contains(container, item, has_literal, notation)
     if item in container:
         return True
-    if not isinstance(container, list | tuple | dict | range) or not readings_of(item, dialect):
+    if not isinstance(container, list | tuple | dict | range) or not readings_of(item, notation):
         return False
-    return any(_equal(member, item, has_literal, dialect) for member in container)
+    return any(_equal(member, item, has_literal, notation) for member in container)
 
 
-def _text_contains(text: str, item: Any, has_literal: bool, dialect: Dialect) -> bool:
+def _text_contains(text: str, item: Any, has_literal: bool, notation: Notation) -> bool:
     members = as_list(text)
     if members is text:
         return item is not NULL and item in text
-    is_member = _contains(members, item, has_literal, dialect)
+    is_member = _contains(members, item, has_literal, notation)
     if not is_member and isinstance(item, str) and item in text:
         remedy = "write COLUMN|list to look among its items, or COLUMN.count(...) to search its text"
         raise CellError(text, f"has {item[:60]!r} only as a part of an item; {remedy}")
     return is_member
 
 
-def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_literal: bool, dialect: Dialect) -> bool:
+def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
     if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
         return order(left, right)
     if is_blank(left) or is_blank(right):
         # Only a text is more than the text "" that a task spells out.
         return has_literal and isinstance(left, str) and isinstance(right, str) and order(left, right)
-    left_readings = readings_of(left, dialect)
-    right_readings = readings_of(right, dialect)
+    left_readings = readings_of(left, notation)
+    right_readings = readings_of(right, notation)
     if left_readings and right_readings and _are_alike(left_readings, right_readings):
         return _under_both_conventions(order, left, right, left_readings, right_readings)
     texts = [side for side in (left, right) if isinstance(side, str)]
@@ -140,7 +140,7 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
         are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))  # One may be only a year or a month.
         if not valued or are_iso_dates or (has_literal and are_numbers):
             return order(left, right)
-    cell = next((text for text in texts if is_gap_mark(text) or not readings_of(text, dialect)), texts[0])
+    cell = next((text for text in texts if is_gap_mark(text) or not readings_of(text, notation)), texts[0])
     if are_numbers:
         raise not_a_number(cell)
     raise CellError(cell, 'cannot be compared as a date; write dates like 2024-12-31, or use COLUMN|date("%d/%m/%Y")')

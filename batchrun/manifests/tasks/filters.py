@@ -10,12 +10,13 @@ from jinja2.filters import FILTERS, make_attrgetter
 from jinja2.runtime import Context
 from jinja2.tests import TESTS
 
+from batchrun.manifests.record import Notation
 from batchrun.manifests.tasks import arithmetic, comparisons, limits
-from batchrun.manifests.tasks.cells import CellError, Dialect, is_gap_mark, readings_of
+from batchrun.manifests.tasks.cells import CellError, is_gap_mark, readings_of
 from batchrun.manifests.tasks.null import NULL, is_blank
 
 # Variables of a rendering. No template can spell these names.
-DIALECT = "the dialect"
+DIALECT = "the notation"
 BUDGET = "the budget"
 
 _COMPARING_TESTS = {
@@ -65,7 +66,7 @@ def install(environment: Environment) -> None:
     environment.tests |= {name: pass_context(function) for name, function in tests.items()}
 
 
-def _dialect(context: Context) -> Dialect:
+def _notation(context: Context) -> Notation:
     return context.parent[DIALECT]
 
 
@@ -80,11 +81,11 @@ def _jinjas_own(context: Context, name: str, value: Any, *args: Any, **kwargs: A
 
 
 def _compare(context: Context, left: Any, name: str, right: Any, has_literal: bool) -> bool:
-    return comparisons.compare(name, left, right, has_literal, _dialect(context))
+    return comparisons.compare(name, left, right, has_literal, _notation(context))
 
 
 def _test_comparison(name: str, context: Context, value: Any, other: Any) -> bool:
-    return comparisons.compare(name, value, other, True, _dialect(context))
+    return comparisons.compare(name, value, other, True, _notation(context))
 
 
 def _is_truth_value(wanted: bool, context: Context, value: Any) -> bool:
@@ -92,15 +93,15 @@ def _is_truth_value(wanted: bool, context: Context, value: Any) -> bool:
 
 
 def _calculate(context: Context, left: Any, symbol: str, right: Any, left_is_text: bool, right_is_text: bool) -> Any:
-    return arithmetic.calculate(symbol, left, right, left_is_text, right_is_text, _dialect(context))
+    return arithmetic.calculate(symbol, left, right, left_is_text, right_is_text, _notation(context))
 
 
 def _is_true(context: Context, value: Any, is_shown: bool) -> bool:
-    return comparisons.is_true(value, _dialect(context), is_shown)
+    return comparisons.is_true(value, _notation(context), is_shown)
 
 
 def _is_number(context: Context, value: Any) -> bool:
-    return arithmetic.is_number(value, _dialect(context))
+    return arithmetic.is_number(value, _notation(context))
 
 
 def _loop(context: Context, items: Any, depth: int) -> Iterable[Any]:
@@ -112,7 +113,7 @@ def _counted(context: Context, value: Any) -> Any:
 
 
 def _of_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
-    return function(arithmetic.as_number(value, _dialect(context)), *args, **kwargs)
+    return function(arithmetic.as_number(value, _notation(context)), *args, **kwargs)
 
 
 def _of_list(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,10 +132,10 @@ def _number(context: Context, value: Any, decimal_mark: str | None = None) -> An
     if decimal_mark not in (None, ".", ","):
         raise ValueError('the decimal mark must be "." or ","')
     if decimal_mark is None or not isinstance(value, str) or is_blank(value):
-        return arithmetic.as_number(value, _dialect(context))
-    readings = readings_of(value, Dialect.SEMICOLONS)
+        return arithmetic.as_number(value, _notation(context))
+    readings = readings_of(value, Notation.SEMICOLONS)
     if readings is None or not readings.is_number or "%" in value:
-        return arithmetic.as_number(value, Dialect.SEMICOLONS)
+        return arithmetic.as_number(value, Notation.SEMICOLONS)
     number = readings.first if decimal_mark == "." else readings.second
     if number is None:
         raise CellError(value, f"is not a number with the decimal mark {decimal_mark!r}; mend the cell")
@@ -155,26 +156,26 @@ def _date(context: Context, value: Any, form: str) -> Any:
 
 
 def _float(context: Context, value: Any, default: Any = _NO_DEFAULT) -> Any:
-    return _converted(float, value, default, _dialect(context))
+    return _converted(float, value, default, _notation(context))
 
 
 def _int(context: Context, value: Any, default: Any = _NO_DEFAULT, base: int = 10) -> Any:
     if base != 10:
         return _jinjas_own(context, "int", value, 0 if default is _NO_DEFAULT else default, base)
-    return _converted(int, value, default, _dialect(context))
+    return _converted(int, value, default, _notation(context))
 
 
-def _converted(kind: type, value: Any, default: Any, dialect: Dialect) -> Any:
+def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
     """Convert a cell. Jinja would give 0 for one that it cannot read, which here takes a default that says so."""
     if isinstance(value, Undefined) and value is not NULL:
         return kind(value)  # This raises.
-    if default is not _NO_DEFAULT and not arithmetic.is_number(value, dialect):
+    if default is not _NO_DEFAULT and not arithmetic.is_number(value, notation):
         return default
     if is_blank(value):
         return NULL
-    if isinstance(value, str) and not arithmetic.is_number(value, dialect):
+    if isinstance(value, str) and not arithmetic.is_number(value, notation):
         raise CellError(value, f"is not a number; mend or empty the cell, or give a default, like |{kind.__name__}(0)")
-    return kind(arithmetic.as_number(value, dialect))
+    return kind(arithmetic.as_number(value, notation))
 
 
 def _getter(context: Context, attribute: str | int | None) -> Callable[[Any], Any]:
@@ -186,7 +187,7 @@ def _sum(context: Context, items: Any, attribute: str | int | None = None, start
     total = start
     for value in map(_getter(context, attribute), comparisons.as_list(items)):
         if not is_blank(value):
-            total = arithmetic.calculate("+", total, value, False, False, _dialect(context))
+            total = arithmetic.calculate("+", total, value, False, False, _notation(context))
     return total
 
 
@@ -220,14 +221,14 @@ def _extreme(name: str, context: Context, items: Any, case_sensitive: bool = Fal
 
 def _key_by_value(context: Context, items: list[Any], get: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
     """Return a sort key, or None if these are ordinary texts. Comparing a number with NaN raises CellError."""
-    dialect = _dialect(context)
+    notation = _notation(context)
     cells = [cell for cell in map(get, items) if not is_gap_mark(cell)]
-    if not cells or not all(readings_of(cell, dialect) for cell in cells):
+    if not cells or not all(readings_of(cell, notation) for cell in cells):
         return None
 
     def order(left: Any, right: Any) -> int:
-        is_less = comparisons.compare("lt", get(left), get(right), False, dialect)
-        is_more = comparisons.compare("gt", get(left), get(right), False, dialect)
+        is_less = comparisons.compare("lt", get(left), get(right), False, notation)
+        is_more = comparisons.compare("gt", get(left), get(right), False, notation)
         return is_more - is_less
 
     return cmp_to_key(order)

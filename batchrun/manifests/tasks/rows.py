@@ -10,9 +10,8 @@ from batchrun.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.extras.slots import slot_problem, slots_in
 from batchrun.manifests.queries import QUESTION_TYPES
-from batchrun.manifests.record import Asked, Fields, Source, Split, folded
-from batchrun.manifests.tasks.cells import CellError, Dialect
-from batchrun.manifests.tasks.dialects import dialect_of
+from batchrun.manifests.record import Asked, Fields, Notation, Source, Split, folded
+from batchrun.manifests.tasks.cells import CellError
 from batchrun.manifests.tasks.file import QUESTION_KEYS, place_of
 from batchrun.manifests.tasks.leaks import leaked_column
 from batchrun.manifests.tasks.omissions import Omissions
@@ -90,36 +89,36 @@ class _Question:
             else None
         )
 
-    def ask(self, row: Fields, dialect: Dialect) -> Asked:
+    def ask(self, row: Fields, notation: Notation) -> Asked:
         metadata: Fields = {}
         try:
             if self._gold:
                 metadata[GOLD] = None
-                metadata[GOLD] = _gold_value(self._gold, row, dialect)
+                metadata[GOLD] = _gold_value(self._gold, row, notation)
             elif self._unshown_gold_names is not None:
                 metadata[GOLD] = _first_filled(row, self._unshown_gold_names)
-            return Asked(self.id, *self._rendered(row, dialect), metadata)
+            return Asked(self.id, *self._rendered(row, notation), metadata)
         except RowError as error:
             is_decision = "choices" in self.fixed or "choices_from" in self.expressions
             return Asked(self.id, {"choices": []} if is_decision else {}, {}, metadata, error)
 
-    def _rendered(self, row: Fields, dialect: Dialect) -> tuple[Fields, Fields]:
+    def _rendered(self, row: Fields, notation: Notation) -> tuple[Fields, Fields]:
         fields, settings, spans = dict(self.fixed), self.settings, dict[str, list[int]]()
         for key, template in self.templates.items():
             if key == "question":
-                fields[key] = template(row, dialect)
+                fields[key] = template(row, notation)
             else:
-                fields[key], spans[key] = template.with_spans(row, dialect)
+                fields[key], spans[key] = template.with_spans(row, notation)
         if "system" in fields:
             settings = settings | {"system": fields.pop("system")}
         if self.messages:
             fields["messages"] = [each | {"content": fields.pop(str(at))} for at, each in enumerate(self.messages)]
         elif chat := self.expressions.get("messages"):
-            fields["messages"] = values.messages("messages", values.parsed_list(chat(row, dialect)))
+            fields["messages"] = values.messages("messages", values.parsed_list(chat(row, notation)))
             spans |= {str(at): [0, len(each["content"])] for at, each in enumerate(fields["messages"])}
         if options := self.expressions.get("choices_from"):
-            fields["choices"] = options(row, dialect)
-        tools = self.expressions["tools"](row, dialect) if "tools" in self.expressions else self._tools
+            fields["choices"] = options(row, notation)
+        tools = self.expressions["tools"](row, notation) if "tools" in self.expressions else self._tools
         if tools:
             variables = (settings.get("chat_template_kwargs") or {}) | {"tools": values.parsed_list(tools)}
             settings = settings | {"chat_template_kwargs": variables}
@@ -128,10 +127,10 @@ class _Question:
         return fields, settings
 
 
-def _gold_value(gold: Expression, row: Fields, dialect: Dialect) -> Any:
+def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
     """Return None for a row without one, as most are. A cell that is there but cannot be read raises RowError."""
     try:
-        return gold(row, dialect)
+        return gold(row, notation)
     except RowError as error:
         if isinstance(error.__cause__, CellError):
             raise
@@ -160,12 +159,8 @@ class TaskRows:
         defaults: Fields,
         attached: dict[str, Fields],
         advice: Advice,
-        encoding: str | None,
         earlier_rules: bool,
     ) -> None:
-        self._encoding = encoding
-        self._source: Source | None = None  # That of the latest row, which has this dialect.
-        self._dialect = Dialect.PLAIN
         system = None if "system" in defaults else task.get("system")  # A flag overrides it.
         self.questions = [
             _Question(name, each, system, attached.get(name, {}), earlier_rules)
@@ -227,10 +222,7 @@ class TaskRows:
 
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:
         """None for a row that `where` leaves out."""
-        if source is not self._source:
-            self._source = source
-            self._dialect = dialect_of(source, len(row), self._encoding)
-        dialect = self._dialect
+        notation = source.notation
         fields: Fields = {}
         problem, expressions = None, self._expressions
         metadata = {
@@ -241,7 +233,7 @@ class TaskRows:
             and name not in source.implied
         }
         try:
-            fields["id"] = expressions["id"](row, dialect) if "id" in expressions else _own_id(row, metadata)
+            fields["id"] = expressions["id"](row, notation) if "id" in expressions else _own_id(row, metadata)
             if type(fields["id"]) is float and fields["id"].is_integer():
                 fields["id"] = int(fields["id"])
             if fields["id"] is None and "id" in expressions:
@@ -249,23 +241,23 @@ class TaskRows:
         except RowError:
             fields["id"] = ""
         try:
-            if "where" in expressions and not expressions["where"].holds(row, dialect):
+            if "where" in expressions and not expressions["where"].holds(row, notation):
                 return None
-            fields |= self._document_of(row, source, dialect)
+            fields |= self._document_of(row, source, notation)
         except RowError as error:
             problem = error
         self._advice.on_unused(metadata, self._used, self._inputs | fields, origin)
         if self._slots or self._omissions:
             self._refuse_doubtful(row, source, origin)
-        fields["questions"] = [each.ask(row, dialect) for each in self.questions]
+        fields["questions"] = [each.ask(row, notation) for each in self.questions]
         return fields, metadata, problem
 
-    def _document_of(self, row: Fields, source: Source, dialect: Dialect) -> Fields:
+    def _document_of(self, row: Fields, source: Source, notation: Notation) -> Fields:
         if path := self._expressions.get("document_path"):
-            return {"document_path": self._located(path(row, dialect), "document_path", source)}
-        text = self._document(row, dialect) if self._document else None
+            return {"document_path": self._located(path(row, notation), "document_path", source)}
+        text = self._document(row, notation) if self._document else None
         if images := self._expressions.get("images"):
-            found = values.parsed_list(images(row, dialect))
+            found = values.parsed_list(images(row, notation))
             paths = [
                 self._located(each, "images", source) for each in (found if type(found) is list else [found]) if each
             ]

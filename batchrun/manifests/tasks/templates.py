@@ -11,9 +11,9 @@ from jinja2.utils import Namespace
 
 from batchrun.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.manifests.earlier import EarlierCell
-from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.manifests.tasks import filters, limits
-from batchrun.manifests.tasks.cells import CellError, Dialect
+from batchrun.manifests.tasks.cells import CellError
 from batchrun.manifests.tasks.comparisons import as_list
 from batchrun.manifests.tasks.null import NULL, or_null
 from batchrun.manifests.tasks.rewrite import rewritten
@@ -121,13 +121,13 @@ class _Compiled:
     def _hint(self, source: str) -> str:
         return '; a column with a space in its name is row["its name"]'
 
-    def _run(self, row: Fields, dialect: Dialect, wrap: Callable[[Any], Any] = or_null) -> tuple[list[str], Any]:
+    def _run(self, row: Fields, notation: Notation, wrap: Callable[[Any], Any] = or_null) -> tuple[list[str], Any]:
         variables = {name: wrap(value) for name in self._variables if (value := _cell(row, name)) is not _ABSENT}
         if self._takes_row:
             named = {name: wrap(value) for name in self._of_row if (value := _cell(row, name)) is not _ABSENT}
             variables["row"] = row | named
         if self._computes:
-            variables[filters.DIALECT] = dialect
+            variables[filters.DIALECT] = notation
             variables[filters.BUDGET] = limits.Budget()
         context = self._template.new_context(_HELPERS | variables, shared=True)
         try:
@@ -159,13 +159,13 @@ class Template(_Compiled):
     def _as_template(self, source: str) -> str:
         return source + "\n"  # Jinja drops the last one.
 
-    def __call__(self, row: Fields, dialect: Dialect) -> str:
-        return self.source if self._is_constant else "".join(["", *self._run(row, dialect)[0]])
+    def __call__(self, row: Fields, notation: Notation) -> str:
+        return self.source if self._is_constant else "".join(["", *self._run(row, notation)[0]])
 
-    def with_spans(self, row: Fields, dialect: Dialect) -> tuple[str, list[int]]:
+    def with_spans(self, row: Fields, notation: Notation) -> tuple[str, list[int]]:
         """With the start and end of each piece that came from the row, unless none could hold a control token."""
         text, bounds = "", list[int]()
-        for piece in [self.source] if self._is_constant else self._run(row, dialect)[0]:
+        for piece in [self.source] if self._is_constant else self._run(row, notation)[0]:
             if not self._is_constant and (type(piece) is _Data or piece not in self.literals):
                 # Neighbours are joined, since each could hold half of a token.
                 bounds = bounds[:-1] if bounds[-1:] == [len(text)] else [*bounds, len(text)]
@@ -193,14 +193,14 @@ class Expression(_Compiled):
             else super()._hint(source)
         )
 
-    def __call__(self, row: Fields, dialect: Dialect) -> Any:
+    def __call__(self, row: Fields, notation: Notation) -> Any:
         """An empty cell is None."""
         if self.column and type(value := row.get(self.column)) in (str, int):
             return value
-        return self._run(row, dialect)[1]
+        return self._run(row, notation)[1]
 
-    def holds(self, row: Fields, dialect: Dialect) -> bool:
-        return bool(self._run(row, dialect, _as_earlier_cell if self._earlier_rules else or_null)[1])
+    def holds(self, row: Fields, notation: Notation) -> bool:
+        return bool(self._run(row, notation, _as_earlier_cell if self._earlier_rules else or_null)[1])
 
 
 def _refuse_chained_powers(environment: _Environment, source: str) -> None:

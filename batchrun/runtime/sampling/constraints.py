@@ -50,12 +50,6 @@ class Constraint:
     def is_pattern(self) -> bool:
         return self._field == "regex"
 
-    def matches(self, text: str) -> bool:
-        """Return whether the text as a whole satisfies it."""
-        matcher = self._at_start.deep_copy()
-        tokens = self.tokenizer.tokenize_str(text)
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
     def unfinished(self, cause: str) -> RowError:
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, f"the answer is not complete, since {cause}")
 

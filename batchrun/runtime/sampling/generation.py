@@ -90,7 +90,7 @@ class Generation:
         elif len(self.token_ids) >= self.max_tokens:
             is_whole = self.constraint and self.constraint.is_complete and not self.is_thinking
             self.finish_reason = "stop" if is_whole else "length"
-        if self.constraint and self.finish_reason and self._answer is None:
+        if self.constraint and self.finish_reason:
             outcome = self._constrained_answer(self.constraint)
             if isinstance(outcome, RowError):
                 self.error = outcome
@@ -150,17 +150,6 @@ class Generation:
         limit = "the room that is left for max_tokens" if self._fills_length else "max_tokens"
         return constraint.unfinished(f"it was cut at {limit} ({self.max_tokens}); {remedy}")
 
-    def _stops_after_match(self, constraint: Constraint) -> bool:
-        """A stop string counts only after a whole match of a pattern. Within JSON it is part of the value."""
-        if not constraint.is_pattern:
-            return False
-        text = constraint.text(self._text_ids)
-        num_earlier = len(constraint.text(self._text_ids[:-1]).rstrip("\ufffd"))
-        places = range(max(num_earlier - self._stop_reach, 0), len(text))
-        stops = (place for place in places if text.startswith(tuple(self.settings.stop), place))
-        self._answer = next((text[:place] for place in stops if constraint.matches(text[:place])), None)
-        return self._answer is not None
-
     def _closes_thought(self, token: int) -> bool:
         """Some models end a thought with the token that also ends a turn."""
         thought = self.thought
@@ -175,8 +164,8 @@ class Generation:
         self._text_ids.append(token)
         if not stop or self._find_stop(self._renderer.decode_after(self._text_ids[-self._stop_reach :])) is None:
             return False
-        if self.constraint:
-            return self._stops_after_match(self.constraint)
+        if self.constraint:  # Within JSON, a stop string is part of the value.
+            return False
         return (self.thought is None or self.thought.is_over) and self._find_stop(self._uncut_text()) is not None
 
     def _find_stop(self, text: str) -> int | None:

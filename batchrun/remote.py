@@ -34,12 +34,17 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub(r"\1***@", text)
 
 
+def without_secrets(name: str) -> str:
+    """Return a path as it is, and a URL without its password and its query."""
+    return _QUERY.sub("?***", without_credentials(name)) if _URL.match(name) else name
+
+
 @contextlib.contextmanager
 def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any, str]]:
     """An fsspec file system, and the name within it. Whatever goes wrong there becomes a Refusal."""
     url = url_of(path)
     scheme, _, name = url.partition("://")
-    failure = f"cannot {action} {_QUERY.sub('?***', without_credentials(url))}"
+    failure = f"cannot {action} {without_secrets(url)}"
     if scheme not in _SCHEMES:
         raise Refusal(f"{failure}; give a local file, or a URL of s3://, gs:// or hf://datasets/")
     if _CREDENTIALS.match(url):

@@ -133,3 +133,8 @@ def test_without_locks_a_call_that_was_disturbed_is_refused(label, tmp_path, mon
     monkeypatch.setattr(label_module, "run_job", run_after_another_call)
     with pytest.raises(batchrun.Refusal, match="give each table an output of its own"):
         label(pandas.DataFrame({"text": TEXTS}), output=tmp_path / "out")
+
+
+def test_a_refusal_names_no_copy_of_the_table(label):
+    with pytest.raises(batchrun.Refusal, match=r"^the table has no column"):
+        label(pandas.DataFrame({"other": ["a"]}))

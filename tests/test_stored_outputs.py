@@ -50,3 +50,26 @@ def test_rows_that_were_hashed_with_their_defaults_spelt_out_count_as_done(tmp_p
     assert job.rows() == before and job.succeeded
     job.manifest.write_text(job.manifest.read_text().replace('"seed": 3', '"seed": 4'))
     assert job.run("--tap-layers", 0)["computed"] == 1
+
+
+def released_job(folder):
+    shutil.copytree(STORED[0].with_name("format-3"), folder, dirs_exist_ok=True)
+    job = JobFolder(folder, folder / "model")
+    (folder / "output").rename(job.output)
+    return job
+
+
+def test_status_says_that_a_run_would_now_be_refused(tmp_path):
+    job = released_job(tmp_path)
+    assert job.status("--manifest", job.manifest)["caveat"] is None
+    job.manifest.write_text(job.manifest.read_text().replace('"max_tokens": 4,', '"max_tokens": 4, "temprature": 1,'))
+    assert "would refuse a further run" in job.status("--manifest", job.manifest)["caveat"]
+
+
+def test_an_earlier_output_goes_on_replying_to_a_final_assistant_message(tmp_path):
+    job = released_job(tmp_path)
+    chat = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "a"}]
+    with job.manifest.open("a") as file:
+        print(json.dumps({"id": "new", "messages": chat, "max_tokens": 2}), file=file)
+    assert job.run("--allow-errors")["computed"] == 1
+    assert job.rows()["new", None]["status"] == "ok"

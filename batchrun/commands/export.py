@@ -21,7 +21,7 @@ from batchrun.jobs.overlay import Overlay
 from batchrun.jobs.overwrites import exporting
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.review import review_table
+from batchrun.jobs.review import gold_columns_of, review_table
 from batchrun.jobs.stale import with_stale_rows_marked
 from batchrun.jobs.targets import explaining_errors, followed
 from batchrun.jobs.wide import WideTable
@@ -98,6 +98,7 @@ def export_results(
         tables, schema, count = wide.tables(), wide.schema, index.num_records
         if shape.review:
             rows = export.as_rows(map(finished, current_tables(results, {"manifest": job.manifest})))
+            shape.gold.claimed_columns = gold_columns_of(job.task_content)
             table = review_table(wide, index, rows, shape.gold, shape.review)
             tables, schema, count = iter([table]), table.schema, len(table)
         tables = _then(tables, indexer.check_unchanged)

@@ -36,14 +36,24 @@ def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) 
     rows, attach = opened_table(table, content.get("id", "id"))
     with tempfile.TemporaryDirectory() as scratch:
         private_job = job_of(**_saved(OutputFolder(Path(scratch, "results")), rows, content))
+        _check_table(private_job)
         chosen_output = output or content.get("output")
         if not chosen_output:
             return attach(_answers(private_job, private_job.manifest[0], private_job.task))
         folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
-        Indexer(private_job).index(WHOLE)  # This refuses what is wrong before the output is touched.
         with _taking_turns(folder):
             copies = _saved(folder, rows, content)
             return attach(_answers(replace(private_job, output=folder.path), copies["manifest"], copies["task"]))
+
+
+def _check_table(private_job: Job) -> None:
+    """Refuse what is wrong before the output is touched, without naming our copy of the table."""
+    try:
+        Indexer(private_job).index(WHOLE)
+    except Refusal as refusal:
+        copy = private_job.manifest[0]
+        message = str(refusal).replace(f"manifest {copy}", "the table").replace(str(copy), "the table")
+        raise Refusal(message) from None
 
 
 def _answers(private_job: Job, manifest: Path, task: Path | None) -> pa.Table:

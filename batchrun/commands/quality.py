@@ -17,6 +17,7 @@ from batchrun.jobs.overwrites import exporting
 from batchrun.jobs.pairing import pairing_of
 from batchrun.jobs.results import Results
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.review import gold_columns_of
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
@@ -50,17 +51,22 @@ def _graded(gold: Gold, tables: Iterable[pa.Table], skips_unmatched: bool) -> Qu
     return questions
 
 
-def _take_reading_of_job(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
-    """Without the flag, gold values are read as the job or its task says."""
+def _follow_job(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
+    """Have gold values found and read as the job or its task says, where no flag says otherwise."""
+    task = records.last_task(folder, given.get("task")) or {}
     record = records.latest(folder)
     of_run = record.job.gold_as if record and "gold_as" in record.job.given else None
-    gold.read_as = gold.read_as or of_run or (records.last_task(folder, given.get("task")) or {}).get("gold_as")
+    gold.read_as = gold.read_as or of_run or task.get("gold_as")
+    gold.claimed_columns = gold_columns_of(task)
 
 
 def _needing_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> Questions:
     if questions:
         if gold.unknown_ids:
-            console.warn(f"{len(gold.unknown_ids):,} ids of --gold-file have no row, like {min(gold.unknown_ids)}")
+            console.warn(
+                f"{len(gold.unknown_ids):,} ids of --gold-file have no row with an answer, and are not used, like "
+                f"{min(gold.unknown_ids)}"
+            )
         return questions
     fields = ", ".join(gold.seen_fields)[:200] or "none"
     raise Refusal(f"no row of {folder.path} has a gold value; give --gold FIELD (the fields are: {fields})")
@@ -76,7 +82,7 @@ def evaluate_output(
 ) -> dict[str, Any]:
     """`given` has the flags that override the latest run's."""
     results = _opened(folder, given)
-    _take_reading_of_job(gold, folder, given)
+    _follow_job(gold, folder, given)
     tables, answers = _judged(results, given), (list[pa.Table](), list[pa.Table]())
     tables = (evaluation.with_groups(each, by) for each in tables) if by else tables
     questions = _graded(gold, _noting_answers(tables, answers[0]) if other else tables, skips_unmatched)
@@ -116,7 +122,7 @@ def calibrate_output(
     skips_unmatched: bool = False,
 ) -> calibration.Calibration:
     results = _opened(folder, given)
-    _take_reading_of_job(gold, folder, given)
+    _follow_job(gold, folder, given)
     questions = _needing_gold(_graded(gold, _judged(results, given), skips_unmatched), gold, folder)
     fitted = calibration.calibrate(questions, precision, held_out, confidence)
     if unmatched := sum(questions[name].unmatched for name in fitted.by_question()):
@@ -139,7 +145,7 @@ def write_report(
     results = _opened(folder, given)
     results.check_target(target, None)
     tally = Tally(results.corrections(is_calibrated))
-    _take_reading_of_job(gold, folder, given)
+    _follow_job(gold, folder, given)
     questions = _graded(gold, tally.counting(_judged(results, given, is_calibrated)), skips_unmatched)
     facts = {"is_complete": results.is_complete, "models": results.model_names(), "identities": folder.identities()}
     facts["tuning"], lists = (

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from batchrun.errors import Refusal
 from batchrun.io.folder import DamagedPart, OutputFolder
-from batchrun.io.stored import load_index
+from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console, records
 from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.job import Job
+from batchrun.jobs.passes import lack_of_answers
 from batchrun.jobs.plan import make_plan, plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import Meaning
@@ -37,7 +39,12 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)
 
     has_doubles = len(stored.replaced) > 0
-    del stored, plan
+    num_to_answer = int(plan.needs_answer.sum())
+    del plan
+    caveat = lack_of_answers(job, indexer.manifest)
+    if job.output_age.is_earlier_format:
+        caveat = _effect_of_upgrade(job, folder, stored, num_to_answer) or caveat
+    del stored
     count = num_shards or records.split_in_use(folder) or 1
     shard_of = manifest_index.shard_indices(count)
     columns = [np.bincount(shard_of[mask], minlength=count).tolist() for mask in masks]
@@ -66,8 +73,23 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
         "unfinished_shards": unfinished,
         "unfinished_array": as_ranges([array[i] for i in unfinished]) if array and len(array) == count else None,
         "command": None if is_complete else finishing_command(job, folder),
+        "caveat": caveat,
         "shards": shards,
     }
+
+
+def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_to_answer: int) -> str | None:
+    """Return what a run would do that the counts do not show, since they follow the release that wrote the rows."""
+    as_run = replace(job, only_reads=False).with_task(job.task_content)
+    try:
+        index = Indexer(as_run, warn=lambda warning: None).index(WHOLE)
+    except Refusal as refusal:
+        return f"this release would refuse a further run: {refusal}"
+    plan = plan_as_last_run(folder, index, stored, job.on_mismatch)
+    num_changed = int(plan.needs_answer.sum()) - num_to_answer
+    if num_changed <= 0:
+        return None
+    return f"an earlier release asked {num_changed:,} requests wrongly, so a further run computes them again"
 
 
 def finishing_command(job: Job, folder: OutputFolder) -> str:
@@ -100,6 +122,8 @@ def status_lines(status: dict[str, Any]) -> Iterator[str]:
     yield line("all", status)
     if status["failed"]:
         yield "Failed requests have error rows, which --retry-errors redoes."
+    if status["caveat"]:
+        yield f"Note: {status['caveat']}."
     if status["complete"]:
         yield "The job is complete."
         return

@@ -31,6 +31,7 @@ class _Changes(NamedTuple):
     is_stale: np.ndarray
     edited: np.ndarray  # In order.
     metadata: pa.Array  # Of those.
+    num_left: int = 0  # Stale rows that the manifest no longer asks for at all.
 
 
 def current_tables(results: Results, given: Mapping[str, Any], columns: list[str] = _JUDGED) -> Iterator[pa.Table]:
@@ -45,8 +46,14 @@ def current_tables(results: Results, given: Mapping[str, Any], columns: list[str
 
     stored = results.stored
     yield from in_batches(changed(*each) for each in stored.fetch(results.folder, stored.current, columns))
-    if count := int(changes.is_stale.sum()):
-        console.warn(f"{count:,} rows of {results.folder.path} are stale, and are not counted; run the job again")
+    output = results.folder.path
+    if num_outdated := int(changes.is_stale.sum()) - changes.num_left:
+        console.warn(f"{num_outdated:,} rows of {output} are stale, and are not counted; run the job again")
+    if changes.num_left:
+        console.say(
+            f"{changes.num_left:,} rows of {output} are no longer asked for, and are not counted; "
+            "a run with --prune removes them"
+        )
 
 
 def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
@@ -66,9 +73,10 @@ def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
     edited, metadata = plan.places[plan.needs_metadata], (x.metadata for _, x in index.requests(plan.needs_metadata))
     while some := list(islice(metadata, 4096)):
         pieces.append(pa.array(some, pa.large_string()))
+    num_left = len(is_stale) - int((plan.places >= 0).sum())
     del index, metadata, plan
     order = np.argsort(edited)
-    return _Changes(~is_stale, edited[order].astype(np.int64), pa.concat_arrays(pieces).take(order))
+    return _Changes(~is_stale, edited[order].astype(np.int64), pa.concat_arrays(pieces).take(order), num_left)
 
 
 def _may_be_outdated(results: Results) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +20,8 @@ from batchrun.manifests.formats import open_reader
 from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.patterns import matching_files
-from batchrun.manifests.record import Hints
-from batchrun.quality.gold import REVIEW_ID, Gold, reviewed_column
+from batchrun.manifests.record import Hints, folded
+from batchrun.quality.gold import REVIEW_ID, SOURCE_FILE, Gold, reviewed_column
 
 
 class _Doubt(NamedTuple):
@@ -73,7 +73,10 @@ def _most_doubtful(rows: Iterable[Row], gold: Gold, count: int) -> tuple[list[_D
         if len(chosen) == count:
             break
     if not chosen:
-        raise Refusal("there is nothing to review: no decision is without a gold value")
+        raise Refusal(
+            "there is nothing to review: no decision is without a gold value. If a column like 'label' or 'answer' "
+            "holds something else, name the right one with --gold QUESTION=FIELD"
+        )
     return list(chosen.values()), columns
 
 
@@ -91,6 +94,17 @@ def _content_digests(index: ManifestIndex, is_chosen: np.ndarray) -> dict[str, s
     return digests
 
 
+def gold_columns_of(task: dict[str, Any] | None) -> set[str]:
+    """Return the folded names of the columns from which a task's questions take their gold values."""
+    questions = (task or {}).get("questions", {}).values()
+    sources = [question["gold"] for question in questions if isinstance(question.get("gold"), str)]
+    if not sources:
+        return set()
+    from batchrun.manifests.tasks.templates import Expression  # Imports jinja2.
+
+    return {folded(column) for source in sources for column in Expression("gold", source, "the task").columns}
+
+
 def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:
     """Return their rows, in the order of the files, by the ids that their content has in the job's manifest now."""
     found: dict[str, list[Row]] = {}
@@ -100,8 +114,8 @@ def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:
         places = follow(job, mentions, f"--gold-file {path}", ids_are_own=not is_review)
         for mention, place in zip(mentions, places, strict=True):
             # No row has the second kind of id, so the label is counted as one that was not used.
-            request_id = place.id if place else f"{mention.id}, whose text has changed or gone"
-            found.setdefault(request_id, []).append(mention.cells)
+            request_id = place.id if place else f"{mention.id}, whose text has changed, gone or been left out"
+            found.setdefault(request_id, []).append(mention.cells | {SOURCE_FILE: str(path)})
     return found
 
 

@@ -102,7 +102,10 @@ class Summary:
         if self.left_out:
             yield f"the task's 'where' leaves out {self.left_out:,} rows of the table"
         if self.truncated:
-            yield f"{self.truncated:,} new rows were cut at their token limit; --max-tokens sets it"
+            yield (
+                f"{self.truncated:,} computed or copied rows were cut at their token limit, "
+                "which is their own max_tokens, or else --max-tokens"
+            )
         if self.prompt_tokens:
             yield (
                 f"{self.prompt_tokens:,} prompt tokens ({self.computed_tokens:,} computed, the rest shared) and "

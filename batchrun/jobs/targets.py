@@ -89,7 +89,9 @@ def _uploading(target: Path) -> Iterator[BinaryIO]:
 
 def _check_writable(target: Path) -> None:
     path = followed(target)
-    if not os.path.isdir(path.parent) or (os.path.lexists(path) and not path.is_file()):
+    if os.path.lexists(path) and not path.is_file():
+        raise Refusal(f"cannot write {target}, which is a folder or a device; name a file")
+    if not os.path.isdir(path.parent):
         raise Refusal(f"cannot write {target}; name a file in a folder that exists")
     if not os.access(path.parent, os.W_OK | os.X_OK):
         raise Refusal(f"cannot write {target}: the folder {path.parent} is read-only; name a file in another")

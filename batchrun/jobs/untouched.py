@@ -53,7 +53,11 @@ def sign_of_editing(old: Path, new: Path, is_up_to_date: bool) -> str | None:
         if old_row is None:
             return _NOT_OURS
         new_row = next(_readable_rows_of(new), {})
-        sign = _sign_in_columns(list(old_row), list(new_row)) or _sign_in_review(_rows_of(old))
+        sign = _sign_in_columns(list(old_row), list(new_row))
+        if sign:  # In JSON Lines, a column may first appear in a later row.
+            all_columns = dict.fromkeys(name for row in _readable_rows_of(new) for name in row)
+            sign = _sign_in_columns(list(old_row), list(all_columns))
+        sign = sign or _sign_in_review(_rows_of(old))
         if sign is None and _shape_of(old_row) == _shape_of(new_row):
             return _sign_in_cells(_rows_of(old), _readable_rows_of(new), is_up_to_date)
         return sign

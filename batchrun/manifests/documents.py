@@ -13,6 +13,7 @@ from batchrun import values
 from batchrun.errors import ErrorCode, RowError, one_line
 from batchrun.manifests.formats.text import marked_encoding
 from batchrun.manifests.record import Fields
+from batchrun.remote import without_secrets
 from batchrun.requests import Image
 from batchrun.stamps import Stamp, stamp_of
 
@@ -130,7 +131,7 @@ def _reading(name: str, code: ErrorCode, field: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise RowError(code, field, f"{name[:200]} {error}") from error
+        raise RowError(code, field, f"{without_secrets(name)[:200]} {error}") from error
     except OSError as error:
-        problem = f"cannot read {name[:200]} ({error.strerror or one_line(error)}); make it readable"
+        problem = f"cannot read {without_secrets(name)[:200]} ({error.strerror or one_line(error)}); make it readable"
         raise RowError(code, field, problem) from error

@@ -312,7 +312,9 @@ class RecordParser:
 
     def _refuse_final_reply(self, query: Query, asked: Asked, origin: str) -> None:
         """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
-        if not query.messages or query.messages[-1]["role"] != "assistant" or self._earlier_rules:
+        if not query.messages or query.messages[-1]["role"] != "assistant":
+            return
+        if self._earlier_defaults or self._earlier_rules:
             return
         # Where it is false in so many words, the user asks for another reply.
         is_stated = any("continue_final_message" in given for given in (asked.fields, asked.settings, self._defaults))

@@ -4,7 +4,7 @@ Rows come as tables. Python sees each distinct metadata of a table once, and eac
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from batchrun.columns import codes_of, column_of, distinct, grouped, has_value
 from batchrun.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
+from batchrun.quality import readings
 from batchrun.quality.beliefs import MULTI_LABEL, Beliefs, lengths_of, matrix_of
 from batchrun.quality.graded import Decisions, Question, Questions, Texts, count_of
 from batchrun.quality.matching import match_of
@@ -27,6 +28,7 @@ from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 
 STALE = "stale"  # As a row's status.
 REVIEW_ID = "batchrun_id"  # The column by which a review's file names its rows.
+SOURCE_FILE = "the file"  # In a row of a gold file: that file's name.
 # Columns that stay with the rows, if a table has them. The last is filled in with a generation's gold value, as JSON.
 KEPT = ("id", "group", "place", "gold")
 _REVIEWED = "_reviewed"
@@ -87,12 +89,18 @@ class Gold:
         self._spellings = lru_cache(maxsize=4096)(self._find_spellings)
         self.seen_fields: dict[str, None] = {}
         self.unknown_ids = set(self._files)
+        self.claimed_columns: Collection[str] = ()  # A task gives these to some question, so no other may guess them.
 
     def has_value(self, row: Row) -> bool:
+        """Return whether the row has a gold value. A column with a likely name counts only if it could be one."""
         cell = self._cell(row["question_id"], row["metadata"], row["id"])
-        # Where the task names the gold, a column that happens to be called `label` is not it.
-        names = (GOLD, _REVIEWED) if GOLD in cell.values else cell.values
-        return any(cell.values.get(name) is not None for name in names)
+        if cell.values.get(_REVIEWED) is not None:
+            return True
+        if GOLD in cell.values:
+            return cell.values[GOLD] is not None
+        if self._fields or not row.get("choices"):
+            return bool(cell.values)
+        return any(_names_option(value, row, cell.labels) for value in cell.values.values())
 
     def has_field(self, row: Row) -> bool:
         return bool(self._cell(row["question_id"], row["metadata"], row["id"]).values)
@@ -151,7 +159,10 @@ class Gold:
     def _names(self, question_id: str | None) -> list[str]:
         if named := self._fields.get(question_id, self._fields.get(None)):
             return [named]
-        return [GOLD] if self._fields else [GOLD, (question_id or "").lower(), *GOLD_FIELDS]
+        if self._fields:
+            return [GOLD]
+        guesses = [(question_id or "").lower(), *GOLD_FIELDS]
+        return [GOLD, *(name for name in guesses if name not in self.claimed_columns)]
 
     def _usual(self, question_id: str | None, present: set[str]) -> str:
         return next((name for name in self._names(question_id) if name in present), "")
@@ -172,12 +183,17 @@ class Gold:
                 values[name] = None if value == "" else value
         reviews = [metadata.get(reviewed)]
         is_in_sample = False
+        value_by_file: dict[str, Any] = {}
         for other in self._files.get(request_id or "", ()):  # A review's file also has the manifest's own columns.
             self.unknown_ids.discard(request_id or "")
             plain = self.values_of(question_id, other).values() if self._fields or REVIEW_ID not in other else ()
             of_file = [other.get(reviewed_column(question_id).lower()), *plain]
             reviews[:0] = of_file
-            if REVIEW_ID not in other and any(value not in (None, "") for value in of_file):
+            given = next((value for value in of_file if value not in (None, "")), None)
+            if given is None:
+                continue
+            _refuse_contradiction(value_by_file.setdefault(other.get(SOURCE_FILE, ""), given), given, other)
+            if REVIEW_ID not in other:
                 is_in_sample = True
         for each in reversed(reviews):
             if each not in (None, ""):
@@ -266,6 +282,26 @@ class Gold:
             if is_guessed and not explained:  # The column only has a likely name, and holds something else.
                 found.question.unreadable = 0
         return questions
+
+
+def _names_option(value: Any, row: Row, labels: list[str]) -> bool:
+    """Return whether some reading of the value names an option of the row."""
+    is_multi_label = row.get("type") == MULTI_LABEL
+    return any(
+        readings.right_options(value, row["choices"], labels, is_multi_label, way, False) is not None
+        for way in readings.WAYS
+    )
+
+
+def _refuse_contradiction(first: Any, second: Any, row_of_file: Row) -> None:
+    """Refuse two gold values of one file for one row, since the file's order would decide between them."""
+    if str(first).strip().casefold() == str(second).strip().casefold():
+        return
+    row_id = row_of_file.get(REVIEW_ID, row_of_file.get("id"))
+    raise Refusal(
+        f"--gold-file {row_of_file.get(SOURCE_FILE, '')} gives the row {row_id} two gold values, "
+        f"'{str(first)[:40]}' and '{str(second)[:40]}'; keep only one of them"
+    )
 
 
 def _without_strangers(of_questions: dict[str | None, _Field]) -> dict[str | None, _Field]:

@@ -72,3 +72,15 @@ def test_a_table_of_chats_is_asked_without_the_replies(requests_for):
 def test_the_questions_of_a_form_are_its_header(requests_for):
     rows = [f"3/4/2025 9:0{number}:00,It came on day {number} at last." for number in range(3)]
     assert len(requests_for("form.csv", ["Timestamp,Tell us how the delivery went.", *rows])) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("__index_level_0__", ["1", "2", "2", "3"]),
+        ("Note", ["call him back", "call him back", "ask for more", "a b c"]),
+    ],
+)
+def test_an_index_or_notes_are_not_taken_for_gold(requests_for, name, cells):
+    lines = [f"{text}\t{cell}" for text, cell in zip(TEXTS, cells, strict=True)]
+    assert golds(requests_for("table.tsv", [f"text\t{name}", *lines])) == [None] * 4

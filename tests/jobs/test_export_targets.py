@@ -325,3 +325,12 @@ def test_a_remote_file_that_was_edited_is_kept(finished):
         files["out.csv"] = files["out.csv"].replace(b"-5%", b"checked")
         assert "changed since" in run_command(*command, "--wide", env=env, status=2).stderr
         assert b"checked" in files["out.csv"]
+
+
+def test_a_column_that_the_first_row_lacks_is_no_sign_of_editing(tmp_path):
+    answer = '"topic_label":"food","topic_confidence":0.5'
+    old = tmp_path / "old.jsonl"
+    old.write_text(f'{{"note":null,{answer}}}\n{{"note":"a",{answer}}}\n')
+    new = tmp_path / "new.jsonl"
+    new.write_text(f'{{{answer}}}\n{{"note":"a",{answer}}}\n')
+    assert sign_of_editing(old, new, True) is None

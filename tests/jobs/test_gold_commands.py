@@ -149,3 +149,39 @@ def test_a_comparison_is_refused_if_nothing_pairs_the_rows(quick_job, tmp_path):
         quick_job.run()
     arguments = ["evaluate", "--output", tmp_path / "first.results", "--compare", tmp_path / "second.results"]
     assert "'id' column" in run_command(*arguments, status=2).stderr
+
+
+def reviewed_ids(job, path):
+    run_command("export", "--output", job.output, "--review", 10, "--to", path)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return sorted(row["batchrun_id"] for row in csv.DictReader(file))
+
+
+def test_one_questions_gold_column_is_not_guessed_for_another(quick_job, tmp_path):
+    quick_job.write([{"text": "a", "label": "yes"}, {"text": "b", "label": "no"}])
+    questions = {
+        "spam": {"question": "Spam?", "choices": ["yes", "no"], "gold": "label"},
+        "urgent": {"question": "Urgent?", "choices": ["yes", "no"]},
+    }
+    quick_job.run("--task", write_task(tmp_path / "t.yaml", questions))
+    assert evaluated(quick_job.output)["decisions"]["rows"] == 2
+    assert reviewed_ids(quick_job, tmp_path / "review.csv") == ["1", "2"]
+
+
+def test_a_column_that_only_has_a_gold_name_keeps_no_row_from_a_review(quick_job, tmp_path):
+    answers = ["It came late", "yes", None]
+    quick_job.write({"text": f"t{number}", "Answer": answer} for number, answer in enumerate(answers))
+    quick_job.run("--task", write_task(tmp_path / "t.yaml", {"angry": {"question": "?", "choices": ["yes", "no"]}}))
+    assert reviewed_ids(quick_job, tmp_path / "review.csv") == ["1", "3"]
+
+
+def test_a_gold_file_that_contradicts_itself_is_refused(quick_job, tmp_path):
+    quick_job.write([{"id": "a", "text": "a"}, {"id": "b", "text": "b"}])
+    quick_job.run("--task", write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": FOUR}}))
+    gold_file = tmp_path / "gold.csv"
+    gold_file.write_text("id,q_reviewed\na,Tin\nb,Wood\na,tin\na,\n")
+    assert evaluated(quick_job.output, "--gold-file", gold_file)["decisions"]["rows"] == 2
+
+    gold_file.write_text("id,q_reviewed\na,Tin\nb,Wood\na,Clay\n")
+    refused = run_command("evaluate", "--output", quick_job.output, "--gold-file", gold_file, status=2)
+    assert "the row a two gold values, 'Tin' and 'Clay'" in refused.stderr

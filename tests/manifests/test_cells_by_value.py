@@ -166,3 +166,13 @@ def test_a_gold_cell_that_cannot_be_read_is_not_passed_over(queries_of):
     task = {"prompt": "p", "gold": "score > 3"}
     queries = queries_of(task, [{"score": "NaN"}, {"score": ""}])
     assert [type(query) is RowError for query in queries.values()] == [True, False]
+
+
+def test_an_empty_cell_stays_empty_under_round_and_abs(printed):
+    assert printed("{{ a|round(1) }}/{{ a|abs }}/{{ b|abs }}", "", "-2") == "//2"
+
+
+@pytest.mark.parametrize("template", ["{{ '%.2f'|format(CELL) }}", "{{ '{:.2f}'.format(CELL) }}"])
+def test_a_number_format_names_its_remedy(printed, template):
+    assert "give it |number" in printed(template.replace("CELL", "a"), "1.5")
+    assert printed(template.replace("CELL", "a|number"), "1.5") == "1.50"

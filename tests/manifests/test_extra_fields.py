@@ -229,3 +229,39 @@ def test_yaml_is_read_as_its_writer_means_it(ask):
     assert (settings.max_tokens, settings.temperature) == (12, 0.5)
     assert settings.chat_template_kwargs == {"enable_thinking": False}
     assert json.loads(settings.json_schema) == {"type": ["string", "null"]}
+
+
+@pytest.mark.parametrize("name", ["image_url", "img", "Picture", "photo_path", "file_name"])
+def test_an_image_is_found_under_its_other_names(query_of, name):
+    assert len(query_of(ASK | {name: "a.png"}).images) == 1
+
+
+def test_a_file_name_beside_a_text_is_only_its_source(query_of):
+    assert query_of(ASK | {"document": TEXT, "file_name": "a.png"}).images == ()
+
+
+def test_functions_are_tools(query_of):
+    function = {"name": "weather", "parameters": {"type": "object"}}
+    query = query_of({"messages": [HI], "functions": [function]})
+    assert query.settings.chat_template_kwargs == {"tools": [{"type": "function", "function": function}]}
+
+
+@pytest.mark.parametrize(("prompt", "article"), [("Summarise the article.", TEXT), ("Summarise.", TEXT * 10)])
+def test_a_prompt_without_its_passage_is_refused(query_of, prompt, article):
+    with pytest.raises(Refusal, match="would not see 'article'"):
+        query_of({"prompt": prompt, "article": article})
+    whole_prompt = f"{prompt}\n{article[:50]}"
+    assert query_of({"prompt": whole_prompt, "article": article}).prompt == whole_prompt
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        ASK | {"document_path": "https://ann:hunter2@example.com/a.txt"},
+        ASK | {"document": [{"image": "https://example.com/a.png?signature=hunter2"}]},
+    ],
+)
+def test_an_error_row_keeps_no_secret_of_a_url(tmp_path, record):
+    (request,) = requests_of(write_jsonl(tmp_path / "m.jsonl", [record]))
+    assert "example.com" in request.query.problem
+    assert "hunter2" not in request.query.problem

@@ -69,7 +69,8 @@ def test_images_in_messages_as_files_and_as_data_urls(tiling_model, job, tmp_pat
     line = {"custom_id": "a", "url": "/v1/chat/completions", "body": body | {"max_tokens": 6, "temperature": 0}}
     assert batchrun.Engine(tiling_model, precision="fp32").run([line])[0]["token_ids"] == tokens
     save_image(second, 2, 20, 70)
-    assert job.run(*flags)["computed"] == 2
+    summary = job.run(*flags)
+    assert (summary["computed"], summary["copied"]) == (1, 1)  # The two rows that name the file are equal.
 
 
 def test_a_page_is_encoded_and_prefilled_once_for_all_its_questions_even_between_calls(tiling_model, tmp_path):

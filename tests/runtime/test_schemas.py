@@ -35,6 +35,12 @@ def compact(value):
     return json.dumps(value, separators=(",", ":"))
 
 
+def matches(constraint, text):
+    matcher = constraint._at_start.deep_copy()
+    tokens = constraint.tokenizer.tokenize_str(text)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
 def answer_to(constraint, text):
     return constraint.answer(constraint.tokenizer.tokenize_str(text))
 
@@ -78,7 +84,7 @@ def test_only_declared_properties_are_written_unless_the_schema_asks_for_more(
     constraint_of, schema, allowed, forbidden
 ):
     constraint = constraint_of(schema)
-    assert [value for value in allowed + forbidden if constraint.matches(compact(value))] == allowed
+    assert [value for value in allowed + forbidden if matches(constraint, compact(value))] == allowed
 
 
 class Colour(enum.StrEnum):
@@ -116,11 +122,11 @@ def test_pydantics_types_give_what_pydantic_reads(constraint_of, annotation, goo
     model = pydantic.create_model("Answer", value=(annotation, ...))
     constraint = constraint_of(model.model_json_schema())
     text = compact({"value": good})
-    assert constraint.matches(text) and answer_to(constraint, text) == text
+    assert matches(constraint, text) and answer_to(constraint, text) == text
     model.model_validate_json(text)
 
     text = compact({"value": bad})
-    assert not constraint.matches(text) or isinstance(answer_to(constraint, text), RowError)
+    assert not matches(constraint, text) or isinstance(answer_to(constraint, text), RowError)
 
 
 def test_a_set_holds_each_item_once(constraint_of):
@@ -143,8 +149,8 @@ def test_a_set_holds_each_item_once(constraint_of):
 )
 def test_what_the_grammar_cannot_enforce_is_checked_afterwards(constraint_of, schema, good, bad):
     constraint = constraint_of(schema)
-    assert constraint.matches(compact(good)) and answer_to(constraint, compact(good)) == compact(good)
-    assert constraint.matches(compact(bad)) and "breaks it" in answer_to(constraint, compact(bad)).problem
+    assert matches(constraint, compact(good)) and answer_to(constraint, compact(good)) == compact(good)
+    assert matches(constraint, compact(bad)) and "breaks it" in answer_to(constraint, compact(bad)).problem
 
 
 @pytest.mark.slow

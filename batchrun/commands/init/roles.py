@@ -22,6 +22,7 @@ _LONGEST_CLASS = 200  # In characters.
 _ID_NAME = re.compile(r"(^|[^a-z])(id|key|uid|uuid|ref|no|number)$")
 _ANSWER_NAME = re.compile(r"(^|[^a-z])(gold|labels?|answers?|solution|truth|correct|expected|target)([^a-z]|$)")
 _CLASS_NAME = re.compile(r"(^|[^a-z])(category|class|intent|sentiment|topic|emotion|verdict)([^a-z]|$)")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|unnamed: 0")
 _EXPLANATIONS = ("explanation", "rationale", "reasoning", "justification")
 
 
@@ -136,12 +137,18 @@ def _gold_column(columns: Columns, is_asked: bool) -> str | None:
         candidates.insert(0, names["label_text"])
     candidates += [column for name, column in names.items() if _CLASS_NAME.search(name) and column != longest]
     candidates += [
-        column
-        for column, cells in reversed(columns.items())
-        if column != longest and classes_among(cells, _FEW_CLASSES) and (len(cells) > 2 or not is_prose(cells))
+        column for column, cells in reversed(columns.items()) if column != longest and _holds_labels(column, cells)
     ]
     has_other_text = [column for column in candidates if _longest_text(_without(columns, column))]
     return next(iter(has_other_text), None)
+
+
+def _holds_labels(column: str, cells: list[Any]) -> bool:
+    """Return whether the cells look like labels. Notes are sentences too, but they seldom recur."""
+    classes = classes_among(cells, _FEW_CLASSES)
+    if not classes or _PANDAS_INDEX.fullmatch(name_of(column)):
+        return False
+    return not is_prose(cells) or 3 * len(classes) <= 2 * len(cells)
 
 
 def _without(columns: Columns, unwanted: str) -> Columns:

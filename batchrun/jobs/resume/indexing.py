@@ -2,11 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from batchrun.errors import JobError, changed_during_run
 from batchrun.io.folder import OutputFolder
+from batchrun.jobs import console
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.manifests import index_file
@@ -20,8 +22,8 @@ KEPT_FROM_BYTES = 4 << 20
 
 
 class Indexer:
-    def __init__(self, job: Job) -> None:
-        self.manifest = open_manifest(job)
+    def __init__(self, job: Job, warn: Callable[[str], None] = console.warn) -> None:
+        self.manifest = open_manifest(job, warn=warn)
         self.folder = OutputFolder(job.output_path)
         self._stamps = self.manifest.stamps()
         self._is_large = sum(stamp.size for stamp in self._stamps if stamp) >= KEPT_FROM_BYTES

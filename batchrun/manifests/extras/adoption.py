@@ -31,7 +31,7 @@ def suspects_among(names: tuple[str, ...]) -> Suspects | None:
     option_lists = [name for name in names if folded(name) in options.OPTION_LISTS]
     suspects = Suspects(
         passages=[name for name in names if passages.names_passage(folded(name))],
-        images=sorted(name for name in names if images.IMAGE_NAME.fullmatch(folded(name))),
+        images=sorted(name for name in names if images.names_image(folded(name))),
         option_lists=option_lists,
         option_columns=option_columns,
         settings={name: settings.probably_meant(folded(name)) for name in setting_names},

@@ -6,13 +6,19 @@ from typing import Any
 
 from batchrun import values
 from batchrun.manifests.extras.record import IN_A_TASK, Draft
-from batchrun.manifests.record import Fields
+from batchrun.manifests.record import Fields, folded
 
-IMAGE_NAME = re.compile(r"images?([ _-]?(paths?|files?|[0-9]))?")
+IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([ _-]?(paths?|files?|urls?|[0-9]))?")
+FILE_NAME = "file_name"  # An image folder on the Hugging Face hub names each row's image so.
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _TAG = "<image>"
 _PLACE = {"type": "image"}  # A part of a message that only says where an image goes.
 _LONGEST_NAME = 1000  # In characters. A longer text is more likely an image in base64.
+
+
+def names_image(name: str) -> bool:
+    """Return whether a column of this folded name may hold images."""
+    return name == FILE_NAME or bool(IMAGE_NAME.fullmatch(name))
 
 
 def images_in(value: Any) -> list[str]:
@@ -33,8 +39,10 @@ def images_in(value: Any) -> list[str]:
 
 def use_images(draft: Draft, names: list[str], can_have_document: bool = True) -> None:
     """Show the model the images in these fields: before the document, or where the chat has places for them."""
-    images = [image for name in names for image in images_in(draft.metadata[name])]
     fields = draft.fields
+    if "question" not in fields or "document" in fields or "document_path" in fields:
+        names = [name for name in names if folded(name) != FILE_NAME]  # Beside a text, it only says where that is from.
+    images = [image for name in names for image in images_in(draft.metadata[name])]
     if not images or images == [fields.get("document_path")]:
         return
     problem = f"the model would not see '{names[0]}'"

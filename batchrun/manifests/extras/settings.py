@@ -22,7 +22,7 @@ _SYNONYMS |= dict.fromkeys(("systemprompt", "systemmessage", "systeminstruction"
 _SYNONYMS |= dict.fromkeys(("stopsequences", "stopstrings"), "stop")
 _SYNONYMS |= {"norepeatngramsize": "no_repeat_ngram", "numreturnsequences": "n"}
 _SYNONYMS |= {"guidedjson": "json_schema", "guidedregex": "regex"}
-_TRANSLATED = ("dosample", "responseformat", "toplogprobs", "tools", "enablethinking", "reasoningeffort")
+_TRANSLATED = ("dosample", "responseformat", "toplogprobs", "tools", "functions", "enablethinking", "reasoningeffort")
 _GROUPS = ("samplingparams", "generationconfig", "generationkwargs", "genkwargs", "parameters", "options")
 _MISSPELLABLE = sorted({*RECORD_SETTINGS, "document", "document_path", "choices"} - {"n", "raw"})
 # These are near one of our names, and are common columns in their own right.
@@ -150,6 +150,11 @@ def _translate(draft: Draft, written: str, joined: str, value: Any) -> None:
         _add_template_variable(draft, "enable_thinking", value)
     elif joined == "tools" and tools_in(value):
         _add_template_variable(draft, "tools", tools_in(value))
+    elif joined == "functions":  # OpenAI's earlier form of tools. A dataset of code may use the name for its own.
+        functions = [function for function in tools_in(value) or [] if {"name", "parameters"} <= function.keys()]
+        if functions:
+            tools = [{"type": "function", "function": function} for function in functions]
+            _add_template_variable(draft, "tools", tools)
 
 
 def _add_template_variable(draft: Draft, name: str, value: Any) -> None:

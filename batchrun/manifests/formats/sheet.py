@@ -119,6 +119,6 @@ def _texts(row: list[Any]) -> list[str]:
 
 
 def _number_or_text(value: Any) -> Any:
-    if type(value) is float and value.is_integer() and abs(value) < 1e15:
+    if type(value) is float and value.is_integer() and abs(value) <= 2**53:
         return int(value)  # A workbook has only floats.
     return value if type(value) in (int, float) else cell_text(value)

@@ -16,7 +16,7 @@ from batchrun.manifests.tasks.cells import CellError, is_gap_mark, readings_of
 from batchrun.manifests.tasks.null import NULL, is_blank
 
 # Variables of a rendering. No template can spell these names.
-DIALECT = "the notation"
+NOTATION = "the notation"
 BUDGET = "the budget"
 
 _COMPARING_TESTS = {
@@ -67,7 +67,7 @@ def install(environment: Environment) -> None:
 
 
 def _notation(context: Context) -> Notation:
-    return context.parent[DIALECT]
+    return context.parent[NOTATION]
 
 
 def _jinjas_own(context: Context, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +113,8 @@ def _counted(context: Context, value: Any) -> Any:
 
 
 def _of_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_blank(value):
+        return NULL
     return function(arithmetic.as_number(value, _notation(context)), *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Jinja's templates and expressions, in a sandbox, over one row at a time."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ _HELPERS: dict[str, Any] = {
 }
 _ABSENT = object()
 _PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+# What Python says when a format like %.2f or {:d} gets a text.
+_NUMBER_FORMAT_ON_TEXT = re.compile(r"real number|Unknown format code|Cannot specify ',' with")
 
 
 class _Data(str):
@@ -127,7 +130,7 @@ class _Compiled:
             named = {name: wrap(value) for name in self._of_row if (value := _cell(row, name)) is not _ABSENT}
             variables["row"] = row | named
         if self._computes:
-            variables[filters.DIALECT] = notation
+            variables[filters.NOTATION] = notation
             variables[filters.BUDGET] = limits.Budget()
         context = self._template.new_context(_HELPERS | variables, shared=True)
         try:
@@ -139,7 +142,10 @@ class _Compiled:
             problem = f"the task's '{self.key}' needs what this row lacks ({one_line(error)}); add it, or use |default"
             raise RowError(ErrorCode.MISSING_FIELD, None, problem) from error
         except Exception as error:  # An expression can raise anything.
-            problem = f"the task's '{self.key}' fails on this row ({one_line(error)}); mend one or the other"
+            remedy = "mend one or the other"
+            if _NUMBER_FORMAT_ON_TEXT.search(str(error)) and not self._earlier_rules:
+                remedy = "to format a cell as a number, give it |number, and |default(0) if it may be empty"
+            problem = f"the task's '{self.key}' fails on this row ({one_line(error)}); {remedy}"
             raise RowError(ErrorCode.BAD_FIELD, None, problem) from error
 
     def _cell_error(self, error: CellError, row: Fields) -> RowError:

@@ -1,6 +1,8 @@
 import io
 import json
 
+import pytest
+
 import batchrun
 from batchrun.commands import ask
 from batchrun.jobs.command_line import job_from
@@ -11,6 +13,7 @@ from tests.support.models import prose
 PLAIN = ask.Display(False, False, False)
 
 
+@pytest.mark.slow
 def test_a_chat_remembers_its_turns(tiny_model):
     engine, messages, replies = batchrun.Engine(tiny_model, precision="fp32"), [], ""
     for text in ("the rent", "a river"):

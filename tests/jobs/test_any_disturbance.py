@@ -93,6 +93,7 @@ def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_pa
 
 
 @pytest.mark.parametrize(("count", "stride"), quick(1, [(40, 7), (100, 1)]))
+@pytest.mark.slow
 def test_compact_survives_a_kill_at_every_step(quick_job, count, stride):
     job = quick_job
     job.write([{"id": key, "prompt": "p"} for key in range(count)])

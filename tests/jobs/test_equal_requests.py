@@ -130,4 +130,4 @@ def test_the_summary_counts_rows_that_were_cut_or_left_out(quick_job, tmp_path):
     quick_job.write([{"text": "a", "keep": True}, {"text": "a", "keep": True}, {"text": "b", "keep": False}])
     summary = quick_job.run("--task", task)  # The stand-in ends every text at its limit.
     assert (summary["requests"], summary["truncated"], summary["left_out"]) == (2, 2, 1)
-    assert "leaves out 1 rows" in quick_job.log and "2 new rows were cut" in quick_job.log
+    assert "leaves out 1 rows" in quick_job.log and "2 computed or copied rows were cut" in quick_job.log

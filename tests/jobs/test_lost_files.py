@@ -15,6 +15,7 @@ from batchrun.io.files import temporary_beside
 from tests.support.command import prompts, run_command, wait_until
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     command = [sys.executable, "-m", "tests.support.soak", "--faults=120", "--processes=1"]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=200)

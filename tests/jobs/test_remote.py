@@ -30,6 +30,7 @@ def test_a_remote_file_folder_and_pattern(root, quick_job, tmp_path):
 
 
 @pytest.mark.parametrize("root", quick(1, ["hf://datasets/team/data", "s3://bucket"]))
+@pytest.mark.slow
 def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, job, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n"}
     manifest = ["--manifest", f"{root}/in/a.csv", "--output", tmp_path / "out"]

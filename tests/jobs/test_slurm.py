@@ -104,6 +104,7 @@ def test_submit_sends_only_unfinished_shards_and_needs_no_network(slurm, job, tm
     assert "0 already done" in logs_of(job) and submit(slurm, job, *flags)["shards"] == []
 
 
+@pytest.mark.slow
 def test_a_job_requeues_itself_at_the_warning_a_bounded_number_of_times(slurm, job):
     job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 60} for n in range(3000)])
     # SLURM itself sends the first warning: the limit is nearer than the script's margin from the start.
@@ -153,6 +154,7 @@ def test_what_submit_refuses(job, flags, said):
     assert said in run_command("submit", *job.arguments("--dry-run", *flags), status=2).stderr
 
 
+@pytest.mark.slow
 def test_waiting_tasks_are_seen_whatever_would_narrow_the_listing(slurm, job):
     job.write(prompts(8))
     slurm("scontrol", "create", "PartitionName=unseen", "Nodes=ALL", "Hidden=YES")

@@ -256,6 +256,7 @@ def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
 
 
 @pytest.mark.parametrize("kind", quick(1, ["mtp", "medusa"]))
+@pytest.mark.slow
 def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind, tmp_path, warm_workers):
     def requests(first, count):  # The pattern gives a random model something to learn.
         return [{"id": n, "prompt": prose(n, 4), "regex": "(the rent ){9}"} for n in range(first, first + count)]

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 
 if TYPE_CHECKING:
     import pyarrow
@@ -76,7 +76,7 @@ def label(
 
     With `output`, the answers are stored there, and another call computes only what is missing or changed.
     """
-    from batchrun.commands.label import label_table
+    from batchrun.results.label import label_table
 
     if "manifest" in options:
         raise TypeError("unexpected keyword argument 'manifest'")
@@ -117,8 +117,8 @@ class Engine:
 
 
 def _job(groups: tuple[str, ...], options: dict[str, Any], earlier: "Job | None", **others: Any) -> "Job":
+    from batchrun.core.settings.table import options_in
     from batchrun.jobs.command_line import blank_job, job_from
-    from batchrun.settings.table import options_in
 
     for name in sorted(options.keys() - {each.name for each in options_in(*groups)}):
         raise TypeError(f"unexpected keyword argument {name!r}")

@@ -13,8 +13,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import batchrun
-from batchrun.commands.render import render_job
 from batchrun.jobs.job import Job
+from batchrun.jobs.render import render_job
 from benchmarks.limit import distinct_spans, matrix_rate, needed_flops
 from benchmarks.measure import (
     ROOT,

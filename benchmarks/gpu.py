@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchrun.commands.render import render_job
 from batchrun.jobs.job import Job
+from batchrun.jobs.render import render_job
 from benchmarks.limit import matrix_rate, needed_flops
 from benchmarks.measure import copies, processor, run_batchrun, save_figures
 from benchmarks.peers import Transformers

@@ -18,16 +18,16 @@ from typing import Any
 import torch
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import EngineOptions, Settings
 from batchrun.jobs.workers import worker
 from batchrun.jobs.workers.protocol import Report, Unit
 from batchrun.jobs.workers.units import UnitQueue
-from batchrun.requests import Query
 from batchrun.runtime import loading
+from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.models.decoder import Decoder
-from batchrun.settings.table import EngineOptions, Settings
 
 ROWS, _STEP_TOKENS, _NUM_LOGITS = 1024, 8192, 256
 _H100 = Card(9, 132)

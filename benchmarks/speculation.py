@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
 
+from batchrun.core.settings.table import EngineOptions
 from batchrun.jobs.job import Job
 from batchrun.jobs.session import Session
-from batchrun.runtime.memory import collect_garbage_rarely, keep_freed_memory
-from batchrun.settings.table import EngineOptions
+from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_memory
 from benchmarks.measure import SMALL_MODEL, print_table, processor, records_of, run_batchrun
 from benchmarks.random_models import save_random_model
 

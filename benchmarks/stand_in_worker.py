@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Callable
 
+from batchrun.core.requests import Answer, Outcome, Query, content_hash
 from batchrun.jobs.workers import worker
 from batchrun.jobs.workers.protocol import Hello, Load
-from batchrun.requests import Answer, Outcome, Query, content_hash
 
 
 class StandInEngine:

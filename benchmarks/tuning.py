@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.quality.tuning import Tuning, tuning_lines
-from batchrun.settings.table import DEFAULT_MODEL
 from benchmarks.measure import BATCHRUN, print_table, processor, records_of, run_batchrun
 
 Fields = dict[str, Any]

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import batchrun
-from batchrun.commands.render import render_job
 from batchrun.jobs.job import Job
+from batchrun.jobs.render import render_job
 from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, native_precision, print_table, processor, run_batchrun
 
 # Qwen2-0.5B's shape, which the format's offline rule assumes, with the MLP factorised in shared banks.

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.checkpoints.digests import file_digest
-from batchrun.errors import Refusal, one_line
-from batchrun.requests import content_hash
+from batchrun.core.errors import Refusal, one_line
+from batchrun.core.requests import content_hash
 
 MERGE_REMEDY = "merge it into its base model with peft's merge_and_unload, and give the result as --model"
 _PAIRS_SCALE = 2.0

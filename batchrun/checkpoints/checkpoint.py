@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import Refusal, one_line
-from batchrun.stamps import Stamp, stamp_of
+from batchrun.core.errors import Refusal, one_line
+from batchrun.core.stamps import Stamp, stamp_of
 
 DEPTH_FILE = "depth_config.json"
 IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")

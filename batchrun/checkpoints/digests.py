@@ -21,9 +21,9 @@ from batchrun.checkpoints.checkpoint import (
     Checkpoint,
 )
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.errors import one_line
-from batchrun.requests import content_hash
-from batchrun.stamps import cache_folder, stamp_of
+from batchrun.core.errors import one_line
+from batchrun.core.requests import content_hash
+from batchrun.core.stamps import cache_folder, stamp_of
 
 _NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
 _CACHED_FROM_BYTES = 16 << 20

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download
-from batchrun.errors import Refusal, one_line
-from batchrun.stamps import Stamp, stamp_of
+from batchrun.core.errors import Refusal, one_line
+from batchrun.core.stamps import Stamp, stamp_of
 
 SUFFIX = ".gguf"
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")

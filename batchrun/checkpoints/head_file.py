@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from batchrun.errors import Refusal, one_line
+from batchrun.core.errors import Refusal, one_line
 
 _KEY = "batchrun_head"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 
 # What torch.load allows with weights_only, besides torch's own types.
 _HARMLESS = {

@@ -7,9 +7,9 @@ from typing import Any
 
 from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download
 from batchrun.checkpoints.outline import outline, second_passes
-from batchrun.errors import Refusal
-from batchrun.settings.table import FileOptions
-from batchrun.stamps import Stamp, stamp_of
+from batchrun.core.errors import Refusal
+from batchrun.core.settings.table import FileOptions
+from batchrun.core.stamps import Stamp, stamp_of
 
 _TOKENIZER = "tokenizer.json"
 

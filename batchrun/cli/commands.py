@@ -9,11 +9,11 @@ import click
 
 from batchrun.cli import options
 from batchrun.cli.common import folder_of, gold_of, job_as_last_time, show
-from batchrun.errors import JobError, Refusal
+from batchrun.core.errors import JobError, Refusal
+from batchrun.core.remote import is_remote
+from batchrun.core.settings.option import OPTIONS
 from batchrun.jobs.command_line import blank_job, job_from
 from batchrun.jobs.console import say
-from batchrun.remote import is_remote
-from batchrun.settings.option import OPTIONS
 
 ERROR_ROWS_STATUS = 3
 
@@ -24,7 +24,7 @@ ERROR_ROWS_STATUS = 3
 def render(**flags: Any) -> int:
     """Prints the exact prompts, one JSON line per request."""
     job = job_from(flags)
-    from batchrun.commands.render import render_job
+    from batchrun.jobs.render import render_job
 
     status = 0
     for rendered in render_job(job):
@@ -45,7 +45,7 @@ def check(as_json: bool, **flags: Any) -> int:
     job = job_from(flags)
     if flags["model"] is None and (flags["max_length"] or flags["revision"]):
         raise Refusal("--max-length and --revision need --model")
-    from batchrun.commands.check import check_job, report_lines
+    from batchrun.jobs.check import check_job, report_lines
 
     report = check_job(job, with_model=flags["model"] is not None)
     show(report, report_lines(report), as_json)
@@ -61,7 +61,7 @@ def check(as_json: bool, **flags: Any) -> int:
 @options.json_option
 def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """Shows how far each shard is, and how to finish. What is not given is as in the latest run."""
-    from batchrun.commands.status import job_status, status_lines
+    from batchrun.jobs.status import job_status, status_lines
 
     found = job_status(job_as_last_time(flags), shards, with_model=bool(flags["model"] or flags["prompt_format"]))
     show(found, status_lines(found), as_json)
@@ -100,8 +100,8 @@ def export(
     """Writes the current rows to one file."""
     if as_json and target is None:
         raise Refusal("--json needs --to FILE, since the rows would go to standard output too")
-    from batchrun.commands.export import Shape, export_results
     from batchrun.jobs.targets import refuse_gold_file
+    from batchrun.results.export import Shape, export_results
 
     if target is not None:
         refuse_gold_file(target, flags["gold_file"])
@@ -159,8 +159,8 @@ def submit(
     **flags: Any,
 ) -> int:
     """Submits the unfinished shards to SLURM. Options after `--` go to sbatch."""
-    from batchrun.commands.submit import submit
     from batchrun.jobs.records import Submission, last_job, split_in_use
+    from batchrun.jobs.slurm.submit import submit
 
     last = None if flags["task"] or flags["questions"] else last_job(folder_of(flags), flags)
     if last and (last.task or not flags["manifest"]):  # What was for that run alone does not carry over.
@@ -188,7 +188,7 @@ def submit(
 @options.json_option
 def doctor(as_json: bool, **flags: Any) -> int:
     """Reports the devices, kernels, self-check and memory. Exits with 1 if something is wrong."""
-    from batchrun.commands.doctor import examine, finding_lines
+    from batchrun.jobs.doctor import examine, finding_lines
 
     report = examine(job_from(flags, blank_job()), with_model=flags["model"] is not None)
     show(report, finding_lines(report), as_json)
@@ -215,7 +215,7 @@ def ask(
 ) -> int:
     """Streams the answer to PROMPT, or to standard input if that is -. Without one, it holds a chat."""
     job = job_from(flags, blank_job())
-    from batchrun.commands.ask import Display, ask
+    from batchrun.cli.chat import Display, ask
 
     display = Display(as_json, echo, show_special)
     return ERROR_ROWS_STATUS if ask(job, prompt, document, list(choices), display, bool(flags["preset"])) else 0
@@ -226,7 +226,7 @@ def ask(
 def init(**flags: Any) -> int:
     """Prints a task file, guessed from the manifest's columns."""
     job = job_from(flags)
-    from batchrun.commands.init import guessed_task
+    from batchrun.tasks.init import guessed_task
 
     click.echo(guessed_task(job), nl=False)
     return 0

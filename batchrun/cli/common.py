@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import printable
 from batchrun.jobs.job import Job
@@ -40,8 +40,8 @@ def job_as_last_time(flags: dict[str, Any]) -> Job:
 
 def gold_of(flags: dict[str, Any], job_of: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
     """Take the gold's flags out of `flags`. `job_of` makes the job from the rest, if a file's rows must be found."""
-    from batchrun.jobs.review import read_gold_files
     from batchrun.quality.gold import Gold
+    from batchrun.results.review import read_gold_files
 
     fields = flags.pop("gold")
     read_as = flags.pop("gold_as")

@@ -29,7 +29,7 @@ def _tokens_option(default: int) -> options.Decorator:
 def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, as_json: bool, **flags: Any) -> int:
     """Fits heads for --speculate on the frozen model, from what it wrote in a job."""
     job = job_as_last_time(flags)
-    from batchrun.commands.fitting import train_heads
+    from batchrun.training.fitting import train_heads
 
     found = train_heads(job, target, kind, heads, epochs, tokens)
     shares = ", ".join(f"{share:.0%}" for share in found["held_out_accuracy"] if share is not None) or "not measured"
@@ -47,7 +47,7 @@ def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, a
 def kv_stats(target: Path, tokens: int, as_json: bool, **flags: Any) -> int:
     """Measures the model's queries on a manifest's prompts, for --kv-stats."""
     job = job_from(flags)
-    from batchrun.commands.fitting import write_kv_statistics
+    from batchrun.training.fitting import write_kv_statistics
 
     found = write_kv_statistics(job, target, tokens)
     show(found, [f"Measured on {found['tokens']:,} tokens. Use it with --kv-stats {target}"], as_json)
@@ -74,8 +74,8 @@ def tune(target: Path, max_cost: float, skip_unmatched: bool, as_json: bool, **f
     gold, job = gold_of(flags, job_from), job_from(flags)
     import msgspec
 
-    from batchrun.commands.tune.race import tune_task
     from batchrun.quality.tuning import tuning_lines
+    from batchrun.training.tune.race import tune_task
 
     found = tune_task(job, gold, target, max_cost, gold_files, skip_unmatched)
     show(msgspec.to_builtins(found), [*tuning_lines(found), f"Run it with --task {target}"], as_json)

@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from batchrun.cli import commands, fitting, options, quality
-from batchrun.errors import JobError, Refusal, one_line
+from batchrun.core.errors import JobError, Refusal, one_line
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import say
 from batchrun.jobs.quiet import quiet_libraries

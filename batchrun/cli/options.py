@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
-from batchrun.errors import Refusal
-from batchrun.settings.option import OPTIONS, Option
-from batchrun.settings.table import DEFAULT_MODEL, options_in
-from batchrun.shards import MAX_SHARDS
+from batchrun.core.errors import Refusal
+from batchrun.core.settings.option import OPTIONS, Option
+from batchrun.core.settings.table import DEFAULT_MODEL, options_in
+from batchrun.core.shards import MAX_SHARDS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -35,8 +35,8 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column.")
 def evaluate(compare: Path | None, by: str | None, skip_unmatched: bool, as_json: bool, **flags: Any) -> int:
     """Measures the answers against a gold field."""
-    from batchrun.commands.quality import evaluate_output
     from batchrun.quality.evaluation import evaluation_lines
+    from batchrun.results.judging import evaluate_output
 
     other = folder_of({"output": compare}) if compare else None
     figures = evaluate_output(folder_of(flags), _given(flags), gold_of(flags), other, by, skip_unmatched)
@@ -60,8 +60,8 @@ def calibrate(
     """Fits a temperature and a review threshold for each question, for export and report to apply."""
     import msgspec
 
-    from batchrun.commands.quality import calibrate_output
     from batchrun.quality.calibration import calibration_lines
+    from batchrun.results.judging import calibrate_output
 
     fitted = calibrate_output(
         folder_of(flags), _given(flags), gold_of(flags), precision, held_out, confidence, skip_unmatched
@@ -81,7 +81,7 @@ def report(
     target: Path | None, compare: Path | None, uncalibrated: bool, skip_unmatched: bool, as_json: bool, **flags: Any
 ) -> int:
     """Writes one self-contained HTML page about the results."""
-    from batchrun.commands.quality import write_report
+    from batchrun.results.judging import write_report
 
     folder = folder_of(flags)
     target = target or Path(f"{folder.path if folder.path.name else folder.path.absolute()}.html")

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from batchrun.core.stamps import stamp_of
 from batchrun.io.files import sync_folder, unique_name
 from batchrun.io.folder import OutputFolder
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.io.stored import RowsMissing, StoredIndex, changed_meanwhile, load_index
-from batchrun.stamps import stamp_of
 
 MERGED_BYTES = 128 << 20
 _FIRST_GENERATION = 999_999

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun import own_values
-from batchrun.cells import cell_text, guarded
+from batchrun.core import own_values
+from batchrun.core.cells import cell_text, guarded
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex

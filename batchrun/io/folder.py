@@ -12,16 +12,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchrun.errors import JobError, Refusal, one_line
+from batchrun.core.errors import JobError, Refusal, one_line
+from batchrun.core.requests import content_hash
+from batchrun.core.shards import WHOLE, Shard
+from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io import parts
 from batchrun.io.files import ABANDONED_SECONDS, atomic_file, json_bytes, unique_name
 from batchrun.io.identity import Identity
 from batchrun.io.permissions import PUBLIC, Readers
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
-from batchrun.requests import content_hash
-from batchrun.shards import WHOLE, Shard
-from batchrun.stamps import Stamp, stamp_of
 
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchrun.requests import KEY_TYPE, REQUEST_TYPE, key_digests
+from batchrun.core.requests import KEY_TYPE, REQUEST_TYPE, key_digests
 
 AT_ONCE = 1 << 18  # Rows, where a copy of all would take too much memory.
 

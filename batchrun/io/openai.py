@@ -4,9 +4,9 @@ import json
 from itertools import accumulate
 from typing import Any
 
-from batchrun.errors import FAULT_CODES
+from batchrun.core.errors import FAULT_CODES
+from batchrun.core.requests import content_hash
 from batchrun.io.schema import Row
-from batchrun.requests import content_hash
 
 
 def output_line(row: Row, model: str) -> Row:

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from batchrun.columns import with_column
+from batchrun.core.columns import with_column
+from batchrun.core.requests import Request, content_hash
+from batchrun.core.stamps import stamp_of
 from batchrun.io.folder import OutputFolder
 from batchrun.io.parts import is_outdated
 from batchrun.io.stored import StoredIndex
-from batchrun.requests import Request, content_hash
-from batchrun.stamps import stamp_of
 
 _METADATA_AT_ONCE = 8 << 20
 

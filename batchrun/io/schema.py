@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from batchrun.errors import RowError
-from batchrun.requests import Answer, Outcome, Query, Request
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Answer, Outcome, Query, Request
 
 FORMAT_VERSION = 4
 

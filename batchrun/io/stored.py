@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.errors import FAULT_CODES, ErrorCode, JobError
+from batchrun.core.errors import FAULT_CODES, ErrorCode, JobError
+from batchrun.core.requests import KEY_TYPE, METADATA_TYPE, REQUEST_TYPE, metadata_digest
+from batchrun.core.shards import WHOLE, Shard
+from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.keys import current_and_replaced, keys_of, look_up, request_digests_of, strings_of
-from batchrun.requests import KEY_TYPE, METADATA_TYPE, REQUEST_TYPE, metadata_digest
-from batchrun.shards import WHOLE, Shard
-from batchrun.stamps import Stamp, stamp_of
 
 ENTRY = np.dtype(
     [

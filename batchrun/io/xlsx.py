@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any, BinaryIO
 from xml.sax.saxutils import escape
 
-from batchrun.cells import cell_text, guarded
-from batchrun.errors import Refusal
+from batchrun.core.cells import cell_text, guarded
+from batchrun.core.errors import Refusal
 
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384

@@ -1,1 +1,1 @@
-"""The run: plan, workers, signals and progress. The only part that knows all the others."""
+"""Runs a job: its plan, its workers, its shards and its progress."""

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import Refusal, RowError
+from batchrun.core.errors import Refusal, RowError
+from batchrun.core.settings.option import OPTIONS, Option
+from batchrun.core.settings.table import DEFAULT_MODEL, PRESETS, EngineOptions, FileOptions, JobOptions, Settings
 from batchrun.jobs.job import Job
-from batchrun.settings.option import OPTIONS, Option
-from batchrun.settings.table import DEFAULT_MODEL, PRESETS, EngineOptions, FileOptions, JobOptions, Settings
 
 
 def blank_job() -> Job:
@@ -26,7 +26,7 @@ def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = 
     """
     outright = checked = _checked_all(given, label)
     if path := outright.get("task"):
-        from batchrun.manifests.tasks.file import read_task, settings_in  # Imports yaml.
+        from batchrun.tasks.file import read_task, settings_in  # Imports yaml.
 
         place = f"task {path}".replace("{", "{{").replace("}", "}}")
         of_task = _checked_all(settings_in(read_task(path)), place + ", key '{name}'")

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from batchrun.remote import without_credentials
+from batchrun.core.remote import without_credentials
 
 LOG_SECONDS = 30.0
 _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.columns import has_value
+from batchrun.core.columns import has_value
+from batchrun.core.requests import Request
 from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.identity import Facts, differences
 from batchrun.io.keys import request_digests_of
 from batchrun.io.schema import SCHEMA
 from batchrun.io.tables import Sorter, in_batches
 from batchrun.manifests.index import ManifestIndex
-from batchrun.requests import Request
 
 # A copy takes these from its own request.
 _OWN_COLUMNS = ["id", "question_id", "metadata", "row_version"]

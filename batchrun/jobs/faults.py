@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from batchrun.errors import FAULT_CODES, JobError, RowError
+from batchrun.core.errors import FAULT_CODES, JobError, RowError
 from batchrun.io.schema import Result
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs.plan import Plan

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from batchrun.core.remote import Unreachable, file_system, url_of
 from batchrun.jobs import console
 from batchrun.jobs.input_cache import cached, home_of
-from batchrun.remote import Unreachable, file_system, url_of
 
 _SUBMITTED = "submitted"  # Beside a URL's copy, this file holds the name of the copy that `submit` checked.
 _SLURM_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")

@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import content_hash
+from batchrun.core.stamps import cache_folder
 from batchrun.io.files import temporary_beside
-from batchrun.requests import content_hash
-from batchrun.stamps import cache_folder
 
 
 def home_of(source: object) -> Path:

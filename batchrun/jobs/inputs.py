@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.remote import is_remote
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.fetching import fetched
 from batchrun.jobs.job import Job
-from batchrun.jobs.passes import first_pass_table
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
-from batchrun.remote import is_remote
+from batchrun.results.passes import first_pass_table
 
 
 def open_manifest(

@@ -7,15 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchrun.errors import Refusal
-from batchrun.jobs.attachments import Attachments
+from batchrun.core.errors import Refusal
+from batchrun.core.remote import is_remote
+from batchrun.core.settings.table import EngineOptions, FileOptions, JobOptions
 from batchrun.manifests.columns import Columns, read_questions
 from batchrun.manifests.formats.compression import uncompressed_name
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
 from batchrun.manifests.shapes.context import short_model_name
-from batchrun.remote import is_remote
-from batchrun.settings.table import EngineOptions, FileOptions, JobOptions
+from batchrun.tasks.attachments import Attachments
 
 if TYPE_CHECKING:
     from batchrun.io.folder import OutputAge
@@ -33,7 +33,7 @@ class Job(JobOptions):
     def task_content(self) -> dict[str, Any] | None:
         if self.task is None:
             return None
-        from batchrun.manifests.tasks.file import read_task  # Imports yaml.
+        from batchrun.tasks.file import read_task  # Imports yaml.
 
         return read_task(self.task)
 

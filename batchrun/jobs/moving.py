@@ -6,9 +6,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from batchrun.core.remote import is_remote
 from batchrun.jobs.job import Job
 from batchrun.manifests.patterns import is_pattern
-from batchrun.remote import is_remote
 
 
 def moved_with_output(job: Job, output: Path) -> Job:

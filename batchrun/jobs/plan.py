@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchrun.core.requests import request_digest
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.keys import AT_ONCE
 from batchrun.io.stored import StoredIndex
 from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
-from batchrun.requests import request_digest
 
 PIN = "meaning"
 

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import msgspec
 import psutil
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.shards import WHOLE, Shard
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from, with_task_read_again
 from batchrun.jobs.job import Job
 from batchrun.jobs.moving import moved_with_output
-from batchrun.shards import WHOLE, Shard
 
 HEARTBEAT_SECONDS = 20.0
 _SILENT_SECONDS = 6 * HEARTBEAT_SECONDS

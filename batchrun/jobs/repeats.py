@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Request
 from batchrun.manifests.equal import equal_requests
 from batchrun.manifests.index import ManifestIndex
-from batchrun.requests import Request
 
 _MOST_ERRORS = 100_000  # They are kept in memory. The repeats of any more are computed.
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from batchrun.errors import JobError, Refusal, RowError
+from batchrun.core.errors import JobError, Refusal, RowError
+from batchrun.core.requests import Answer, Outcome, Request
+from batchrun.core.shards import WHOLE
 from batchrun.io.files import unique_name
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.permissions import Readers
@@ -34,9 +36,7 @@ from batchrun.jobs.workers.pool import WorkerPool
 from batchrun.jobs.workers.protocol import Load, Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.manifests.index import IS_DETERMINISTIC, READS_FILE
-from batchrun.requests import Answer, Outcome, Request
-from batchrun.runtime.vllm_engine.limits import refusal_of
-from batchrun.shards import WHOLE
+from batchrun.runtime.engines.vllm.limits import refusal_of
 
 _METADATA_ROWS_AT_ONCE = 65_536
 _DUTY_SECONDS = 0.01

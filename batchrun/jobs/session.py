@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 import torch
 
-from batchrun.errors import Refusal, RowError
+from batchrun.core.errors import Refusal, RowError
+from batchrun.core.requests import Outcome, Request
 from batchrun.io.identity import Identity
 from batchrun.io.schema import Result, Row, result_columns
 from batchrun.jobs.job import Job
@@ -17,9 +18,8 @@ from batchrun.jobs.workers.devices import assign_for, usable_cores
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
-from batchrun.requests import Outcome, Request
-from batchrun.runtime.engines import load_named_engine
-from batchrun.runtime.hardware import native_precision
+from batchrun.runtime.device.hardware import native_precision
+from batchrun.runtime.engines.loading import load_named_engine
 from batchrun.runtime.load_config import LoadConfig
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import Refusal, RowError
+from batchrun.core.errors import Refusal, RowError
+from batchrun.core.remote import is_remote
 from batchrun.io.folder import OutputFolder
 from batchrun.io.permissions import Readers
 from batchrun.jobs import records
@@ -16,7 +17,6 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
-from batchrun.remote import is_remote
 
 _RECORDS_TRIED = 1000
 
@@ -105,7 +105,7 @@ def document_files(job: Job) -> Iterator[Path]:
 def _document_path_reader(task: Fields) -> Callable[[Fields], Any]:
     if not task:
         return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
-    from batchrun.manifests.tasks.templates import Expression  # Imports jinja2.
+    from batchrun.tasks.templates import Expression  # Imports jinja2.
 
     expression = Expression("document_path", task["document_path"], "the task")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchrun.columns import column_of, has_value
-from batchrun.errors import RowError
+from batchrun.core.columns import column_of, has_value
+from batchrun.core.errors import RowError
 from batchrun.io.schema import Result
 
 LOW_MASS = 0.5

@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from batchrun.errors import JobError, Refusal
+from batchrun.core.errors import JobError, Refusal
+from batchrun.core.remote import file_system, is_remote, url_of
 from batchrun.io.files import atomic_file, temporary_beside
 from batchrun.io.permissions import PUBLIC, Readers, create_like
 from batchrun.jobs.job import Job
 from batchrun.jobs.sources import attached_files, document_files, is_first_pass, manifest_files, with_earlier_passes
 from batchrun.manifests.patterns import is_pattern, matching_files
-from batchrun.remote import file_system, is_remote, url_of
 
 # A task may lie in a manifest's folder. Any other file that we write would be read there, or have the folder refused.
 _TASK_SUFFIXES = (".yaml", ".yml")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection
 
+from batchrun.core.requests import GOLD_FIELDS
 from batchrun.manifests.extras.record import IN_A_TASK
 from batchrun.manifests.record import Fields, folded
-from batchrun.requests import GOLD_FIELDS
 
 _LONG_ALONE = 80  # In characters, beside a question without a document.
 _LONG_BESIDE_TEXT = 200  # Beside any other request.

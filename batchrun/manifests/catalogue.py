@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from batchrun.requests import Query, Request
+from batchrun.core.requests import Query, Request
 
 MOST_QUESTIONS = 2000
 

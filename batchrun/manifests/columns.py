@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import ErrorCode, Refusal, RowError
+from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.formats import json_array
 from batchrun.manifests.formats.jsonl import JsonLines
 from batchrun.manifests.formats.text import TextFile

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
+from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Fields, folded
-from batchrun.settings.table import RECORD_SETTINGS
 
 REVIEW_CONTENT = "batchrun_content"  # The column of a review's file that holds each row's digest.
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname, urlopen
 
-from batchrun import values
-from batchrun.errors import ErrorCode, RowError, one_line
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, RowError, one_line
+from batchrun.core.remote import without_secrets
+from batchrun.core.requests import Image
+from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.manifests.formats.text import marked_encoding
 from batchrun.manifests.record import Fields
-from batchrun.remote import without_secrets
-from batchrun.requests import Image
-from batchrun.stamps import Stamp, stamp_of
 
 MAX_DOCUMENT_BYTES = 64 << 20
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Example, Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Example, Query
 
 EARLIER_MAX_TOKENS = 256
 

@@ -1,8 +1,8 @@
 """Sorts an object's fields into those that batchrun reads and those that pass through."""
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.record import Fields, folded
-from batchrun.settings.table import RECORD_SETTINGS
 
 _CONTENT = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "questions", "choices")
 KNOWN_FIELDS = frozenset(("id", *_CONTENT, *RECORD_SETTINGS))

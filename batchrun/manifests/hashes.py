@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from batchrun.core.requests import Example, Query, Request, content_hash
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import Settings
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
 from batchrun.manifests.formats.jsonl import ENCODING_REMEDY
-from batchrun.requests import Example, Query, Request, content_hash
-from batchrun.settings.option import OPTIONS
-from batchrun.settings.table import Settings
 
 # These releases hashed some settings even at their defaults, if the user had spelt them out.
 RELEASES_WITH_SPELT_DEFAULTS = ("0.1.0", "0.2.0")

@@ -9,13 +9,8 @@ from itertools import groupby, tee
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from batchrun.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
-from batchrun.manifests.catalogue import Catalogue
-from batchrun.manifests.equal import equal_requests
-from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Parsed
-from batchrun.manifests.record import Fields, Place, folded
-from batchrun.requests import (
+from batchrun.core.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
+from batchrun.core.requests import (
     KEY_TYPE,
     METADATA_TYPE,
     REQUEST_TYPE,
@@ -25,7 +20,12 @@ from batchrun.requests import (
     metadata_digest,
     request_digest,
 )
-from batchrun.shards import Shard
+from batchrun.core.shards import Shard
+from batchrun.manifests.catalogue import Catalogue
+from batchrun.manifests.equal import equal_requests
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Parsed
+from batchrun.manifests.record import Fields, Place, folded
 
 ENTRY = np.dtype(
     [

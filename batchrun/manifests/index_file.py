@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from batchrun.core.shards import Shard
 from batchrun.manifests.catalogue import Catalogue
 from batchrun.manifests.index import AT_ONCE, ENTRY, ManifestIndex
 from batchrun.manifests.manifest import Manifest
-from batchrun.shards import Shard
 
 
 def encode(index: ManifestIndex) -> Iterator[bytes]:

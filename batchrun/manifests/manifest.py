@@ -9,16 +9,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
+from batchrun.core.requests import content_hash
+from batchrun.core.settings.table import RECORD_SETTINGS
+from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Hints, Reader, Source, folded
-from batchrun.requests import content_hash
-from batchrun.settings.table import RECORD_SETTINGS
-from batchrun.stamps import Stamp, stamp_of
 
 _INPUT_COLUMNS = (
     "prompt",

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from batchrun import values
+from batchrun.core import values
+from batchrun.core.requests import OPTION_LABELS
+from batchrun.core.values import are_markers
 from batchrun.manifests.record import Fields
-from batchrun.requests import OPTION_LABELS
-from batchrun.values import are_markers
 
 
 def spread_options(fields: Fields, metadata: Fields) -> tuple[Fields, Fields]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun import values
-from batchrun.errors import ErrorCode, Refusal, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.requests import GOLD, SEEN, Query, Request, canonical_json, content_hash
 from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
@@ -24,7 +25,6 @@ from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import QUESTION_TYPES, build_query
 from batchrun.manifests.record import Asked, Fields, Source, Split, folded
 from batchrun.manifests.shapes.context import JobContext
-from batchrun.requests import GOLD, SEEN, Query, Request, canonical_json, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _MOST_QUESTIONS = 100_000  # Of one record.
@@ -93,7 +93,7 @@ class RecordParser:
         self._folder, self._has_images = Path(), False  # Of the record at hand: whether a message of it has any.
         self._slots = {} if reading.earlier_rules else _slots_of_job(reading)
         if reading.task:
-            from batchrun.manifests.tasks.rows import TaskRows  # Imports jinja2.
+            from batchrun.tasks.rows import TaskRows  # Imports jinja2.
 
             self._task = TaskRows(reading.task, reading.defaults, reading.attached, self._advice, reading.earlier_rules)
             self.required = {(name,): f"mend the task's '{key}'" for key, name in self._task.needed_columns()}

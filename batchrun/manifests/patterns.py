@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import mode
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.formats.compression import uncompressed_name
 from batchrun.manifests.formats.files import DOCUMENT_SUFFIXES, files_below
 

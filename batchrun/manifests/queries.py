@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from batchrun import values
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import RECORD_SETTINGS, Settings
 from batchrun.manifests.documents import Document
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.typed import typed_query
-from batchrun.requests import Query
-from batchrun.settings.option import OPTIONS
-from batchrun.settings.table import RECORD_SETTINGS, Settings
 
 _DEFAULTS = Settings()
 _DECISION_SETTINGS = [name for name, each in OPTIONS.items() if each.kinds == ("decision",) and each.in_records]

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchrun import own_values
-from batchrun.errors import RowError
+from batchrun.core import own_values
+from batchrun.core.errors import RowError
 from batchrun.manifests.column_type import ColumnType
 from batchrun.manifests.formats.arrow import FOLDER_KEY, ArrowRows
 from batchrun.manifests.formats.delimited import DelimitedRows

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.columns import codes_of, column_of, distinct, grouped, has_value, is_filled, with_cells
+from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value, is_filled, with_cells
+from batchrun.core.requests import scale_of
 from batchrun.io.schema import Row
-from batchrun.requests import scale_of
 
 _SMALLEST = 1e-300
 MULTI_LABEL = "multi_label"

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from batchrun.columns import codes_of, column_of, distinct, has_value
-from batchrun.errors import Refusal
+from batchrun.core.columns import codes_of, column_of, distinct, has_value
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import canonical_json
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics, thresholds
 from batchrun.quality.graded import Decisions, Questions, count_of, outcomes_of, without_review
 from batchrun.quality.metrics import Figures
 from batchrun.quality.priors import Priors
-from batchrun.requests import canonical_json
 
 LEAST_ROWS = 20
 _TEMPERATURES = (0.05, 50.0)

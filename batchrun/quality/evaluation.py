@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.columns import codes_of, column_of, distinct, grouped, has_value, with_cells
-from batchrun.errors import Refusal
+from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value, with_cells
+from batchrun.core.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics
 from batchrun.quality.graded import Decisions, Question, Questions, without_review

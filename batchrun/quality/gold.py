@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.columns import codes_of, column_of, distinct, grouped, has_value
-from batchrun.errors import Refusal
+from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality import readings
@@ -24,7 +25,6 @@ from batchrun.quality.graded import Decisions, Question, Questions, Texts, count
 from batchrun.quality.matching import match_of
 from batchrun.quality.ties import best_readings, choose_reading, num_explained
 from batchrun.quality.unread import Unread, resolved, unread_of
-from batchrun.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 
 STALE = "stale"  # As a row's status.
 REVIEW_ID = "batchrun_id"  # The column by which a review's file names its rows.

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from batchrun.values import parsed_list
+from batchrun.core.values import parsed_list
 
 Place = tuple[str | int, ...]  # The keys and indices that lead to a value.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from batchrun.values import parsed_list
+from batchrun.core.values import parsed_list
 
 _SEPARATOR = re.compile(r"([;,|\n])")
 _STRONG_SEPARATOR = re.compile(r"([;|\n])")

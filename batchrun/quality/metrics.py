@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from batchrun.columns import distinct
+from batchrun.core.columns import distinct
+from batchrun.core.values import LETTERS
 from batchrun.quality import beliefs
 from batchrun.quality.graded import Decisions, Texts, count_of, outcomes_of
-from batchrun.values import LETTERS
 
 BINS = 10
 _AT_ONCE = 1 << 18

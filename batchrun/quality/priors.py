@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from batchrun.columns import codes_of, column_of, grouped
+from batchrun.core.columns import codes_of, column_of, grouped
 from batchrun.quality.beliefs import Beliefs, beliefs_in, with_beliefs
 
 _DIGITS, _DIGIT_BITS = 8, 32  # The sums are of integers, so that the rows' order cannot change their last bits.

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from batchrun.core.values import LETTERS, are_markers, parsed_list, without_markers
 from batchrun.quality.lists import flags_of, items_of, split_into_options
-from batchrun.values import LETTERS, are_markers, parsed_list, without_markers
 
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _PLACEHOLDERS = ("", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "[]")

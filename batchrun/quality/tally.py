@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchrun.columns import column_of, has_value, is_filled
+from batchrun.core.columns import column_of, has_value, is_filled
+from batchrun.core.values import LETTERS
 from batchrun.io.schema import Row
 from batchrun.quality import beliefs
 from batchrun.quality.calibration import Corrections
 from batchrun.quality.gold import STALE
 from batchrun.quality.graded import Questions
-from batchrun.values import LETTERS
 
 MOST_LABELS_COUNTED = 100_000  # Past this, rows plainly have options of their own.
 _ROWS_SHOWN = 25

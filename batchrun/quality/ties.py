@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.quality.readings import READING_NAMES, WAYS
 
 

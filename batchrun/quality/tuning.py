@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchrun.core.requests import content_hash
 from batchrun.quality.metrics import interval
-from batchrun.requests import content_hash
 
 _DROP_AT, _DROP_DEAR_AT = 2.0, 1.0  # Standard errors behind the leader.
 

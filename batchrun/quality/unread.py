@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.quality import readings
 from batchrun.quality.graded import Decisions, Question, Questions
 from batchrun.quality.ties import Cases

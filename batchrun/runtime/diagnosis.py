@@ -6,18 +6,18 @@ from typing import Any
 import torch
 import transformers
 
-from batchrun.errors import JobError, RowError
-from batchrun.requests import Query
+from batchrun.core.errors import JobError, RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
+from batchrun.runtime.device.hardware import assigned_devices, device_name, free_bytes, native_precision
 from batchrun.runtime.engine import Engine
-from batchrun.runtime.engines import load_named_engine
-from batchrun.runtime.hardware import assigned_devices, device_name, free_bytes, native_precision
+from batchrun.runtime.engines.loading import load_named_engine
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
-from batchrun.settings.table import Settings
 
 _WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
 

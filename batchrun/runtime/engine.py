@@ -7,8 +7,8 @@ from importlib.metadata import version
 
 import torch
 
-from batchrun.errors import JobError, one_line
-from batchrun.requests import Outcome, Query
+from batchrun.core.errors import JobError, one_line
+from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
 from batchrun.runtime.answers.heads import Heads
 from batchrun.runtime.answers.intake import Intake
@@ -16,8 +16,8 @@ from batchrun.runtime.answers.reader import Reader
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
+from batchrun.runtime.device.hardware import device_name
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
-from batchrun.runtime.hardware import device_name
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Network

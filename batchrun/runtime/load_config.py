@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.head_file import HeadFile
+from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.prompt_format import PromptFormat
-from batchrun.settings.table import EngineOptions
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import torch
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.config import DecoderConfig, ModelConfig
+from batchrun.runtime.device.hardware import free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
-from batchrun.runtime.hardware import free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS

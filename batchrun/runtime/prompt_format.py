@@ -8,9 +8,9 @@ from dataclasses import dataclass, fields
 from itertools import groupby
 from pathlib import Path
 
-from batchrun.errors import Refusal, one_line
-from batchrun.requests import Query, content_hash
-from batchrun.values import LETTERS
+from batchrun.core.errors import Refusal, one_line
+from batchrun.core.requests import Query, content_hash
+from batchrun.core.values import LETTERS
 
 _SLOTS = {
     **{"document": ["document"], "question": ["question"], "option": ["letter", "choice"]},

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import Placement
 from batchrun.runtime.models.decoder import Decoder

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import batchrun
-from batchrun.commands import ask
+from batchrun.cli import chat as ask
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 from tests.support.command import run_command

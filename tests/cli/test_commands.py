@@ -9,10 +9,10 @@ import pyarrow.parquet
 import pytest
 
 import batchrun
-from batchrun.commands.export import Shape, export_results
 from batchrun.io import tables
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.job import Job
+from batchrun.results.export import Shape, export_results
 from tests.support.command import STAND_IN, prompts, run_command, write_jsonl
 from tests.support.models import prose
 

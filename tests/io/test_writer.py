@@ -2,7 +2,7 @@ import pyarrow.dataset
 import pytest
 
 import batchrun
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.io import writer
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import SCHEMA

@@ -1,6 +1,6 @@
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.jobs.workers.devices import assign_devices, usable_cores, visible_gpus
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from batchrun.commands import doctor
+from batchrun.jobs import doctor
 from batchrun.jobs.job import Job
 from batchrun.runtime import diagnosis
 from batchrun.runtime.kernels import native

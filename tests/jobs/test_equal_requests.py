@@ -109,10 +109,10 @@ def test_a_copy_is_what_the_model_gives_and_a_repeated_error_names_its_own_line(
 
 
 def test_two_hashes_that_start_alike_are_both_computed(quick_job, monkeypatch):
+    from batchrun.core.requests import content_hash
     from batchrun.jobs.job import Job
     from batchrun.jobs.run import run_job
     from batchrun.jobs.signals import StopSignals
-    from batchrun.requests import content_hash
     from tests.support.command import warm_client
 
     command = [*warm_client("stand-ins"), "benchmarks.stand_in_worker"]

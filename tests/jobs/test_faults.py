@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import batchrun
-from batchrun.errors import JobError
+from batchrun.core.errors import JobError
 from tests.support.cases import quick
 from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import prose

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from batchrun.errors import RowError
-from batchrun.requests import Query
-from batchrun.settings.table import Settings
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from tests.manifests.test_tables import requests_of
 from tests.support.command import run_command, write_jsonl
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from batchrun.errors import Refusal
-from batchrun.remote import file_system
+from batchrun.core.errors import Refusal
+from batchrun.core.remote import file_system
 from tests.support.cases import quick
 from tests.support.command import STAND_IN, run_command
 from tests.support.stores import COMMIT, FORBIDDEN, stores

@@ -5,13 +5,13 @@ import subprocess
 import psutil
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.shards import WHOLE, Shard, as_ranges
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume import indexing
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.manifests import parser
-from batchrun.shards import WHOLE, Shard, as_ranges
 from tests.support.command import prompts, wait_until
 
 
@@ -75,7 +75,7 @@ def test_shards_that_start_together_on_unlike_processors_agree_on_a_precision(qu
 def kept_index(quick_job, monkeypatch):
     """Indexes a manifest as if it were large. Returns how to index it again, and the lines parsed from then on."""
     monkeypatch.setattr(indexing, "KEPT_FROM_BYTES", 0)
-    monkeypatch.setattr("batchrun.stamps.CLOCK_TICK_SECONDS", 0.05)
+    monkeypatch.setattr("batchrun.core.stamps.CLOCK_TICK_SECONDS", 0.05)
     monkeypatch.setattr(indexing, "CLOCK_TICK_SECONDS", 0.05)
     quick_job.manifest.with_name("d.txt").write_text("old")
     quick_job.write([*prompts(200), {"id": "d", "document_path": "d.txt", "question": "q"}])

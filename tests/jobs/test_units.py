@@ -1,8 +1,8 @@
 import random
 
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.jobs.workers.units import UnitQueue
-from batchrun.requests import Query
-from batchrun.settings.table import Settings
 
 
 def test_scattered_rows_of_one_document_meet_in_one_unit_and_none_is_lost():

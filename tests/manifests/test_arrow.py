@@ -4,7 +4,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of, requests_of
 

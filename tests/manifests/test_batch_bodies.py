@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
 from batchrun.jobs.command_line import arguments_for, job_from
 from tests.jobs.test_openai import CHAT, COMPLETIONS, HI, line
 from tests.support.command import run_command, write_jsonl

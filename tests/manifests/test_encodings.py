@@ -14,7 +14,7 @@ import pyarrow as pa
 import pypdfium2
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.jobs.job import Job
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.record import Hints

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from batchrun.errors import Refusal
-from batchrun.requests import Query
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
 from tests.support.command import run_command, write_jsonl
 from tests.support.manifests import read, requests_of
 

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.inputs import open_manifest
 from batchrun.manifests.index import scan

@@ -4,7 +4,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.formats import json_array, jsonl
 from tests.support.manifests import index_of, requests_of
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from batchrun.errors import JobError, Refusal
-from batchrun.requests import Query
-from batchrun.settings.option import OPTIONS
-from batchrun.settings.table import Settings
+from batchrun.core.errors import JobError, Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import Settings
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of, requests_of
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from batchrun.errors import Refusal, RowError
+from batchrun.core.errors import Refusal, RowError
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading

@@ -8,7 +8,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from batchrun.errors import Refusal, RowError
+from batchrun.core.errors import Refusal, RowError
 from batchrun.jobs.job import Job
 from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.index import scan_unique

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from batchrun.errors import Refusal
-from batchrun.requests import Query
-from batchrun.settings.table import Settings
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from tests.support.command import run_command, write_jsonl
 from tests.support.manifests import read
 

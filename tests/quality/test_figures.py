@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import content_hash
 from batchrun.io.schema import SCHEMA
 from batchrun.quality import calibration, evaluation, metrics
 from batchrun.quality.gold import Gold
-from batchrun.requests import content_hash
 
 
 def row(number, gold, probabilities=None, choices=("cat", "dog", "big_bird"), **columns):

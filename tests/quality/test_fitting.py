@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from batchrun.quality import calibration, ridge, thresholds, tuning
+from batchrun.quality import calibration, thresholds, tuning
 from batchrun.quality.priors import Priors
+from batchrun.training import ridge
 from tests.quality.test_figures import graded, row, table
 
 

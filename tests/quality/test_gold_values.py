@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.quality import beliefs, calibration, evaluation
 from batchrun.quality.gold import Gold
 from batchrun.quality.unread import refuse_unreadable

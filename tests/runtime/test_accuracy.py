@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchrun.requests import Query
-from batchrun.runtime.hardware import has_native_bf16
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
+from batchrun.runtime.device.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.cases import quick
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model

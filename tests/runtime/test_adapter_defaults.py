@@ -15,13 +15,13 @@ import batchrun
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.checkpoints.head_file import HeadFile
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
 from batchrun.jobs.resume.meaning import first_facts, load_config_for, model_facts
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
-from batchrun.settings.table import DEFAULT_MODEL
 from tests.support.command import run_command
 from tests.support.engines import Stock
 from tests.support.models import edit_json, prose, tokenizer_of

@@ -6,11 +6,11 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoTokenizer
 
 from batchrun.checkpoints.adapter_files import find_adapter
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.manifests.documents import DocumentLoader
-from batchrun.requests import Query
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import edit_json, prose, save_image
 

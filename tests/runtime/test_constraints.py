@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 
 import batchrun
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.constraints import Constraints
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.settings.table import Settings
 from tests.support.command import run_command
 from tests.support.engines import renderer_of
 from tests.support.models import save_model

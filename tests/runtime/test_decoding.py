@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchrun.errors import JobError
-from batchrun.requests import Query
+from batchrun.core.errors import JobError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.kernels.native import supported_variants
 from batchrun.runtime.kernels.plain import PlainKernels
@@ -19,7 +20,6 @@ from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling import sampler as drawing
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, native_kernels
 

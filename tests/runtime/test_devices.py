@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from batchrun.errors import Refusal
-from batchrun.requests import Query
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
-from batchrun.settings.table import Settings
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
 from tests.support.cases import quick
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries

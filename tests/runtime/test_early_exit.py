@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from batchrun.errors import Refusal
-from batchrun.requests import Query
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
 from tests.support.models import add_exit, prose
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchrun.errors import JobError
-from batchrun.requests import Answer, Query
-from batchrun.settings.table import Settings
+from batchrun.core.errors import JobError
+from batchrun.core.requests import Answer, Query
+from batchrun.core.settings.table import Settings
 from tests.support.engines import answer_all, ask, engine_of, mixed_queries
 from tests.support.models import prose
 

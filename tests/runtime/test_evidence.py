@@ -1,8 +1,8 @@
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.manifests.documents import DocumentLoader
-from batchrun.requests import Query
 from batchrun.runtime.answers.evidence import best_sentences, sentence_spans, word_scores
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of
 from tests.support.models import save_image
 

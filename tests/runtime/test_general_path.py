@@ -2,7 +2,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import prose, save_model, tokenizer_of
 

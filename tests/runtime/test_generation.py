@@ -3,10 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import edit_json, prose, save_model, tokenizer_of
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime import engine as engines
-from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of, mixed_queries
 
 

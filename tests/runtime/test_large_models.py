@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import batchrun
 from batchrun.checkpoints.checkpoint import find_checkpoint
-from batchrun.runtime.hardware import has_native_bf16
+from batchrun.runtime.device.hardware import has_native_bf16
 from benchmarks.quantise import to_compressed_tensors
 from tests.runtime.test_accuracy import assert_bf16_rule, real_queries
 from tests.runtime.test_general_images import stock_reply

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import answer_all, engine_of, renderer_of
 from tests.support.models import prose
 

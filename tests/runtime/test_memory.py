@@ -1,4 +1,4 @@
-from batchrun.runtime.cgroups import memory_headrooms
+from batchrun.runtime.device.cgroups import memory_headrooms
 
 
 def lay_out(root, files):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from batchrun.commands.fitting import write_kv_statistics
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.jobs.job import Job
-from batchrun.requests import Query
 from batchrun.runtime.scheduling import scheduler
-from batchrun.settings.table import Settings
+from batchrun.training.fitting import write_kv_statistics
 from tests.support.command import write_jsonl
 from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
 from tests.support.models import prose, save_model

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import batchrun
-from batchrun.commands.fitting import write_kv_statistics
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.jobs.job import Job
-from batchrun.requests import Query
-from batchrun.settings.table import Settings
+from batchrun.training.fitting import write_kv_statistics
 from tests.support.command import run_command, write_jsonl
 from tests.support.engines import Stock, answer_all, engine_of
 

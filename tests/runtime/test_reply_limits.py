@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Image, Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Image, Query
+from batchrun.core.settings.table import Settings
+from batchrun.runtime.engines.vllm.engine import VllmEngine
 from batchrun.runtime.kinds import render
-from batchrun.runtime.vllm_engine.engine import VllmEngine
-from batchrun.settings.table import Settings
-from tests.runtime.vllm_engine.test_adapter import StandIn
+from tests.runtime.engines.test_adapter import StandIn
 from tests.support.chats import steering
 from tests.support.engines import answer_all, ask, engine_of, load_config_of, renderer_of
 from tests.support.models import prose, save_image

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
+from batchrun.runtime.engines.vllm.engine import VllmEngine
 from batchrun.runtime.kinds import render
-from batchrun.runtime.vllm_engine.engine import VllmEngine
-from batchrun.settings.table import Settings
-from tests.runtime.vllm_engine.test_adapter import StandIn
+from tests.runtime.engines.test_adapter import StandIn
 from tests.support.chats import SHAPES, SPARE_TOKENS, steering, template, with_template
 from tests.support.engines import answer_all, ask, engine_of, load_config_of, renderer_of
 from tests.support.models import CHATML, VOCABULARY, save_model

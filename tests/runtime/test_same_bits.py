@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from batchrun.checkpoints.adapter_files import find_adapter
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels import native
 from batchrun.runtime.scheduling import scheduler
-from batchrun.settings.table import Settings
 from benchmarks.measure import records_of
 from tests.support.command import JobFolder, wait_until
 from tests.support.engines import answer_all, ask, engine_of, mixed_queries

@@ -5,11 +5,11 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels.filters import filtered_weights, filters_of
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.streams import seeded, stream_key
 from batchrun.runtime.sampling.race import best_tokens, numbers_per_token, sample
-from batchrun.settings.table import Settings
 
 KERNELS = PlainKernels(torch.device("cpu"), torch.float32)
 

@@ -13,9 +13,9 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.sampling.constraints import Constraints
-from batchrun.settings.table import Settings
 from tests.support.command import run_command
 from tests.support.engines import renderer_of
 

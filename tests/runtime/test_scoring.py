@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import batchrun
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model, tokenizer_of
 

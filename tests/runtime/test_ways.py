@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from batchrun.checkpoints.head_file import HeadFile
-from batchrun.errors import Refusal
-from batchrun.requests import Example, Head, Query
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import Example, Head, Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from batchrun.settings.table import Settings
 from tests.support.engines import RememberingStock, Stock, answer_all, engine_of
 from tests.support.models import WORDS, prose, save_model, tokenizer_of
 

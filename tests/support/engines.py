@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.checkpoints.gguf_file import find_gguf
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import EngineOptions, Settings
 from batchrun.runtime.kinds import render
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.settings.table import EngineOptions, Settings
 from tests.support.models import prose
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core.errors import ErrorCode, RowError
 from batchrun.jobs.workers import worker
 from batchrun.jobs.workers.protocol import Hello
 from benchmarks.stand_in_worker import StandInEngine

@@ -3,8 +3,8 @@
 import json
 import sys
 
+from batchrun.core.requests import Answer
 from batchrun.jobs.workers import worker
-from batchrun.requests import Answer
 from benchmarks.stand_in_worker import StandInEngine
 
 

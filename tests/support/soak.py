@@ -24,11 +24,11 @@ import pyarrow as pa
 
 import batchrun
 from batchrun.cli.main import main
+from batchrun.core.requests import Answer
 from batchrun.io import compact, writer
 from batchrun.jobs import console, run  # noqa: F401  Once, before the forks.
 from batchrun.jobs.workers import pool, units
 from batchrun.jobs.workers.protocol import Hello, Load, Ready, Report
-from batchrun.requests import Answer
 from benchmarks.stand_in import save_empty_model
 
 INJECTED = ["kill", "full disk", "failed rename", "stale listing", "deleted state"]

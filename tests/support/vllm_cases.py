@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from batchrun.requests import Answer, Query
-from batchrun.settings.table import Settings
+from batchrun.core.requests import Answer, Query
+from batchrun.core.settings.table import Settings
 from tests.support.engines import ask, mixed_queries
 from tests.support.models import prose
 

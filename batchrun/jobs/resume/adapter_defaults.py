@@ -10,12 +10,12 @@ from dataclasses import replace
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.head_file import HeadFile
+from batchrun.core.requests import content_hash
+from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN
-from batchrun.requests import content_hash
-from batchrun.settings.table import DEFAULT_MODEL
 
 
 def apply_adapter_defaults(

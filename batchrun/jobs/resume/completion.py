@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from batchrun.errors import JobError
+from batchrun.core.errors import JobError
+from batchrun.core.requests import content_hash
+from batchrun.core.shards import WHOLE, Shard
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.jobs import console
-from batchrun.jobs.passes import lack_of_answers
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
 from batchrun.manifests.index import HAS_ID, ManifestIndex
-from batchrun.requests import content_hash
-from batchrun.shards import WHOLE, Shard
+from batchrun.results.passes import lack_of_answers
 
 _ATTEMPTS = 8
 

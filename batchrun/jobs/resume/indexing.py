@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from batchrun.errors import JobError, changed_during_run
+from batchrun.core.errors import JobError, changed_during_run
+from batchrun.core.requests import content_hash
+from batchrun.core.shards import WHOLE, Shard
+from batchrun.core.stamps import CLOCK_TICK_SECONDS
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.manifests import index_file
 from batchrun.manifests.index import ENTRY, ManifestIndex, scan_unique
-from batchrun.requests import content_hash
-from batchrun.shards import WHOLE, Shard
-from batchrun.stamps import CLOCK_TICK_SECONDS
 from batchrun.version import __version__
 
 KEPT_FROM_BYTES = 4 << 20

@@ -12,7 +12,10 @@ from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint, download, find_checkpoint
 from batchrun.checkpoints.digests import checkpoint_digests, file_digest, without_later_spare_files
 from batchrun.checkpoints.single_file import find_file
-from batchrun.errors import JobError, Refusal
+from batchrun.core.errors import JobError, Refusal
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import EngineOptions, FileOptions
+from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
@@ -20,12 +23,9 @@ from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
+from batchrun.runtime.engines.vllm import limits
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
-from batchrun.runtime.vllm_engine import limits
-from batchrun.settings.option import OPTIONS
-from batchrun.settings.table import EngineOptions, FileOptions
-from batchrun.stamps import Stamp, stamp_of
 
 
 def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> LoadConfig:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from batchrun.core.shards import Shard
 from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console
@@ -12,7 +13,6 @@ from batchrun.jobs.plan import Plan, make_plan
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import Meaning
 from batchrun.manifests.index import ManifestIndex
-from batchrun.shards import Shard
 
 
 @dataclass

@@ -8,7 +8,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
 
-from batchrun.errors import JobError, one_line
+from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.records import Submission
 
 

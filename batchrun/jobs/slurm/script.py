@@ -4,10 +4,10 @@ import re
 import sys
 from pathlib import Path
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.shards import as_ranges
 from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.records import Submission
-from batchrun.shards import as_ranges
 
 _WARNING_SECONDS = 60
 _SET_BY_US = re.compile(r"-a|--(arr(ay?)?|wrap)(=|$)")

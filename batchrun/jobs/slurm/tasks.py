@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import psutil
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.shards import Shard
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
-from batchrun.shards import Shard
 
 _PIN = "array"
 _REMEDY = "give each task its --shard I/N"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.jobs.job import Job
-from batchrun.runtime.cgroups import cpu_quotas
+from batchrun.runtime.device.cgroups import cpu_quotas
 
 
 @dataclass(frozen=True)

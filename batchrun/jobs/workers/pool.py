@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from batchrun.errors import ErrorCode, JobError, RowError
+from batchrun.core.errors import ErrorCode, JobError, RowError
+from batchrun.core.requests import Outcome
 from batchrun.io.identity import Facts, Identity
 from batchrun.jobs import console
 from batchrun.jobs.workers.devices import DeviceAssignment
 from batchrun.jobs.workers.process import Events, Exited, WorkerProcess
 from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report, Unit, Work
 from batchrun.jobs.workers.units import UnitQueue
-from batchrun.requests import Outcome
 
 _TICK_SECONDS = 0.2
 _LOAD_SECONDS = 3600.0

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from batchrun.errors import JobError
+from batchrun.core.errors import JobError
+from batchrun.core.requests import Outcome, Query
 from batchrun.io.identity import Facts
-from batchrun.requests import Outcome, Query
 from batchrun.runtime.load_config import LoadConfig
 
 Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.

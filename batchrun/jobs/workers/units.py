@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
+from batchrun.core.requests import Query
 from batchrun.jobs.workers.protocol import Work
-from batchrun.requests import Query
 
 WINDOW_REQUESTS = 8192
 WINDOW_CHARACTERS = 32 << 20

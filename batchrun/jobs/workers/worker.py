@@ -9,11 +9,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from batchrun.errors import JobError, one_line
+from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.workers.protocol import Crashed, Engine, Failed, Hello, Load, Ready, Report
-from batchrun.runtime.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
-from batchrun.runtime.parent import end_with_parent
+from batchrun.runtime.device.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
+from batchrun.runtime.device.parent import end_with_parent
 
 # Gets a way to say hello, which returns what to load, and a way to give notices.
 Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]
@@ -56,8 +56,8 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
 def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> Engine:
     collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
-    from batchrun.runtime.engines import load_named_engine
-    from batchrun.runtime.hardware import assigned_devices, native_precision
+    from batchrun.runtime.device.hardware import assigned_devices, native_precision
+    from batchrun.runtime.engines.loading import load_named_engine
 
     devices = assigned_devices()
     load = greet(Hello(native_precision(devices)))

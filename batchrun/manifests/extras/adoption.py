@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
+from batchrun.core.requests import GOLD_FIELDS
 from batchrun.manifests.extras import images, options, passages, settings
 from batchrun.manifests.extras.record import IN_A_TASK, Draft
 from batchrun.manifests.extras.slots import slot_problem, slots_in
 from batchrun.manifests.record import Fields, folded
-from batchrun.requests import GOLD_FIELDS
 
 
 class Suspects(NamedTuple):

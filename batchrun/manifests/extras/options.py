@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from batchrun import values
+from batchrun.core import values
 from batchrun.manifests.extras.record import IN_A_TASK, Draft
 from batchrun.manifests.record import folded
 

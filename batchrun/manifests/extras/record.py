@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.record import Fields
 
 IN_A_TASK = "a task file (--task; `batchrun init` writes one)"

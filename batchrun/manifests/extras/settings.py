@@ -5,15 +5,15 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from batchrun import values
-from batchrun.errors import RowError
+from batchrun.core import values
+from batchrun.core.errors import RowError
+from batchrun.core.settings.checks import parse_json_or_text
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.extras.record import IN_A_TASK, Draft
 from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import openai
-from batchrun.settings.checks import parse_json_or_text
-from batchrun.settings.option import OPTIONS
-from batchrun.settings.table import RECORD_SETTINGS
 
 # By their names without separators, so that maxTokens and max-tokens are found too.
 _SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name}

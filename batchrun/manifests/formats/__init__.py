@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.formats import delimited, json_array
 from batchrun.manifests.formats.compression import ZIP_MAGIC, is_archive
 from batchrun.manifests.formats.earlier import earlier_encoding

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchrun import own_values
-from batchrun.cells import cell_text, normalised_line_breaks
-from batchrun.errors import ErrorCode, Refusal, RowError, one_line
+from batchrun.core import own_values
+from batchrun.core.cells import cell_text, normalised_line_breaks
+from batchrun.core.errors import ErrorCode, Refusal, RowError, one_line
 from batchrun.manifests.formats.grid import parsed_cell
 from batchrun.manifests.record import (
     ARROW_FILE_MAGIC,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 
 ZIP_MAGIC = b"PK\x03\x04"
 DAMAGE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

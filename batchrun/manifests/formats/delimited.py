@@ -12,8 +12,8 @@ from itertools import chain, count, islice, repeat
 from operator import itemgetter
 from typing import TextIO
 
-from batchrun.cells import is_export_header, normalised_line_breaks, unguarded
-from batchrun.errors import ErrorCode, Refusal, RowError
+from batchrun.core.cells import is_export_header, normalised_line_breaks, unguarded
+from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.formats.dialect import Dialect, Quoting
 from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
 from batchrun.manifests.formats.header import header_row, no_header, num_label_rows

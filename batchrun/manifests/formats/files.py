@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, Place, Reader, Record
 
 DOCUMENT_SUFFIXES = {

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from batchrun import values
-from batchrun.errors import ErrorCode, Refusal, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.formats.header import column_names, refuse_records_above, unused_name
 from batchrun.manifests.record import Fields, Hints, Place, Reader, Record, folded, picked
 

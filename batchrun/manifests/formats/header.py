@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from statistics import multimode
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.record import Hints, folded
 
 _MOST_FULL_TITLE_ROWS = 2

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.formats.jsonl import AsObject, decode_line
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
 from batchrun.manifests.record import Notation, Place, Reader, Record, picked

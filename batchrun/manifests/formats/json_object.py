@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.manifests.formats.header import unused_name
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.formats.text import TextFile

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
 from batchrun.manifests.record import Fields, Notation, Place, Reader, Record, picked
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from batchrun.cells import cell_text, is_export_header, normalised_line_breaks
-from batchrun.errors import Refusal, RowError
+from batchrun.core.cells import cell_text, is_export_header, normalised_line_breaks
+from batchrun.core.errors import Refusal, RowError
 from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
 from batchrun.manifests.formats.header import header_row, no_header, num_label_rows
 from batchrun.manifests.formats.workbook import MergedRange, Sheet, load_sheets

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from batchrun.errors import Refusal, one_line
+from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.compression import DAMAGE_ERRORS, decompressor_of
 
 MAX_RECORD_BYTES = 64 << 20

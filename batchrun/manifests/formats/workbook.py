@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
-from batchrun.errors import Refusal, one_line
+from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_number, valueless_cells
 
 _MOST_UNPACKED_BYTES, _MOST_CELLS = 1 << 30, 50_000_000

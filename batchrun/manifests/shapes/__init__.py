@@ -1,6 +1,6 @@
 """Requests as other tools write them. Each shape moves what it recognises from a record's metadata into our fields."""
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import datasets, openai, system_one, typed, vendors
 from batchrun.manifests.shapes.context import JobContext

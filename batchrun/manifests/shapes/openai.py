@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from batchrun import values
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import system_one
 from batchrun.manifests.shapes.context import JobContext

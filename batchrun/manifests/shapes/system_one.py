@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from batchrun import values
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.record import Asked, Fields
 
 URL = "/v1/systemone"

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
-from batchrun import values
-from batchrun.errors import ErrorCode, RowError
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.context import JobContext
-from batchrun.requests import Query
-from batchrun.settings.table import Settings
 
 TYPED_FIELDS = ("state", "instructions", "primitive", "criteria")
 _MAX_CRITERIA = 16

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchrun import values
+from batchrun.core import values
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.context import JobContext
 

@@ -1,6 +1,6 @@
 """Puts together the answer of a task whose branches have all ended."""
 
-from batchrun.requests import Answer
+from batchrun.core.requests import Answer
 from batchrun.runtime.answers.evidence import best_sentences, state_scores, word_scores
 from batchrun.runtime.answers.taps import Taps
 from batchrun.runtime.answers.tasks import Branch, Task

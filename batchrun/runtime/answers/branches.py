@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Outcome, Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import Answers
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key

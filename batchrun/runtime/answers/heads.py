@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from batchrun.checkpoints.head_file import HeadFile
-from batchrun.requests import Head
+from batchrun.core.requests import Head
 from batchrun.runtime.answers.tasks import Path
 from batchrun.runtime.kinds.kind import Reading, Readout
 from batchrun.runtime.models.decoder import Decoder

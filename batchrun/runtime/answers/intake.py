@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
 from batchrun.runtime.answers.branches import Branches, Key
 
 

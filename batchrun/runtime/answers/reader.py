@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Head
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Head
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.early_exit import EarlyExit
 from batchrun.runtime.answers.heads import Heads

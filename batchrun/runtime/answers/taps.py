@@ -3,12 +3,12 @@
 import torch
 from safetensors.torch import save
 
-from batchrun.requests import content_hash
+from batchrun.core.requests import content_hash
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.settings.table import Settings
 
 _REMEMBERED = 4096
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from batchrun.errors import RowError
-from batchrun.requests import Query
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Reading
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation

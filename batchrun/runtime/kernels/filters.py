@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.transfers import take_rows, upload
-from batchrun.settings.table import Settings
 
 _DIGIT_BITS = 10
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig, DeltaShape
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.delta import DeltaRule

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
@@ -17,7 +18,6 @@ from batchrun.runtime.kernels.quantised import FP8, Quantised
 from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
-from batchrun.settings.table import Settings
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
 _SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}

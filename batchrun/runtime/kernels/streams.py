@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchrun.requests import content_hash
+from batchrun.core.requests import content_hash
 
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _MODULUS = 1 << 128

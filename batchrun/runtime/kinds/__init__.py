@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
 from batchrun.runtime.kinds.generation import Writing
 from batchrun.runtime.kinds.kind import Columns, Kind
 from batchrun.runtime.kinds.letters import Letters, MultiLabel

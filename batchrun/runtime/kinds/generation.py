@@ -1,6 +1,6 @@
 """A generation: one prompt, and a branch for each sample."""
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Kind
 from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.sampling.generation import Generation

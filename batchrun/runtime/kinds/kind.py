@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from batchrun.requests import Example, Query, scale_of
+from batchrun.core.requests import Example, Query, scale_of
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 

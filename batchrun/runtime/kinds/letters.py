@@ -9,15 +9,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Example, Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Example, Query
+from batchrun.core.values import LETTERS
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import fill
 from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.sampling.race import best_tokens
 from batchrun.runtime.transfers import Download, upload
-from batchrun.values import LETTERS
 
 
 def shifts(rotations: int, num_options: int) -> list[int]:

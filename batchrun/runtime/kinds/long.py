@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import DEFAULT_MAX_TOKENS
 from batchrun.runtime.kinds.kind import Columns, Decision, Kind
 from batchrun.runtime.prompts.control_tokens import ControlTokens, in_pieces
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
-from batchrun.settings.table import DEFAULT_MAX_TOKENS
 
 _MARGIN = 8  # A piece alone may be tokenised differently at its ends.
 _NOTHING_FOUND = ("no", "false", "none", "not mentioned", "not stated", "n/a")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Reading, right_options, softmax
 from batchrun.runtime.kinds.letters import Letters
 from batchrun.runtime.prompts.control_tokens import Tokenize

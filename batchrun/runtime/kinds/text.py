@@ -5,8 +5,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, RowError
-from batchrun.requests import Query
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options, softmax
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown

@@ -5,7 +5,8 @@ import json
 from msgspec.structs import replace
 from torch import Tensor
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.values import LETTERS
 from batchrun.runtime.kinds.kind import Columns, Reading, Readout
 from batchrun.runtime.kinds.letters import Letters, unstable_letters
 from batchrun.runtime.models.decoder import Decoder
@@ -13,7 +14,6 @@ from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import PromptFormat
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.transfers import Download
-from batchrun.values import LETTERS
 
 _FORMAT = PromptFormat(document="Shared state:\n{document}\n\n", question="{question}")
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from batchrun.checkpoints.adapter_files import MERGE_REMEDY, AdapterFiles
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 
 _PAIR_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
 _PEFT_NAME = re.compile(

@@ -8,7 +8,7 @@ import torch
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint
 from batchrun.checkpoints.gguf_file import GgufCheckpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.families.family import longrope_length

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchrun.checkpoints.outline import StandIn
-from batchrun.errors import Refusal, one_line
+from batchrun.core.errors import Refusal, one_line
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.models.unused_tensors import QUANTISED_REMEDY, problem_with_unused
 

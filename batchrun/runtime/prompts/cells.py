@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
 
 
 def as_given_to_template(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.request import urlopen
 
 from batchrun.checkpoints.checkpoint import IMAGE_FILES, Checkpoint
-from batchrun.errors import ErrorCode, RowError, changed_during_run, one_line
-from batchrun.requests import Image
+from batchrun.core.errors import ErrorCode, RowError, changed_during_run, one_line
+from batchrun.core.requests import Image
 from batchrun.runtime.config import ModelConfig
 
 MAX_PIXELS = 100_000_000

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
-from batchrun.errors import ErrorCode, Refusal, RowError, one_line
-from batchrun.requests import Head, Query
+from batchrun.core.errors import ErrorCode, Refusal, RowError, one_line
+from batchrun.core.requests import Head, Query
+from batchrun.core.settings.table import DEFAULT_MAX_TOKENS
+from batchrun.core.values import LETTERS
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import PromptFormat, fill
@@ -23,8 +25,6 @@ from batchrun.runtime.prompts.reply_shape import ReplyShape, ReplyStart
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.scheduling.tree import common_length
-from batchrun.settings.table import DEFAULT_MAX_TOKENS
-from batchrun.values import LETTERS
 
 _STAND_IN = f"X{secrets.token_hex(8)}"
 _CONTEXT_TOKENS = 8

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.gguf_file import GgufCheckpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.prompts.chat import ChatTemplate
 from batchrun.runtime.prompts.gguf_tokenizer import gguf_tokenizer, usual_ends
 from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer

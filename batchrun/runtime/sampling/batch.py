@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
 from batchrun.runtime.kernels import streams
 from batchrun.runtime.kernels.filters import filters_of
 from batchrun.runtime.prompts.renderer import Renderer

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.errors import ErrorCode, RowError, one_line
-from batchrun.grammars import grammar_for
+from batchrun.core.errors import ErrorCode, RowError, one_line
+from batchrun.core.grammars import grammar_for
+from batchrun.core.schemas.validation import checked
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
-from batchrun.schemas.validation import checked
-from batchrun.settings.table import Settings
 
 _TRIAL_TOKENS = 64
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from batchrun.errors import RowError
+from batchrun.core.errors import RowError
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.constraints import Constraint
 from batchrun.runtime.sampling.repetition import Repeats
 from batchrun.runtime.sampling.thought import Thought
-from batchrun.settings.table import Settings
 
 _DECODE_MARGIN = 4  # A decoder may drop a leading space or garble a leading partial character.
 

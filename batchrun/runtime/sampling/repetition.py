@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.transfers import upload
-from batchrun.settings.table import Settings
 
 
 class Repeats:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.core.settings.checks import MOST_LOGPROBS
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.constraints import forbidden_tokens
@@ -13,7 +14,6 @@ from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.race import best_tokens, sample
 from batchrun.runtime.sampling.repetition import ban, penalise
 from batchrun.runtime.transfers import Download, take_rows, upload
-from batchrun.settings.checks import MOST_LOGPROBS
 
 _SANITIZED_BOUND = 1e4
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import layer_config

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig

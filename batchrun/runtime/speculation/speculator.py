@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.speculation import Speculation, Take
 from batchrun.runtime.answers.tasks import Branch

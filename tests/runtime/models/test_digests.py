@@ -32,7 +32,7 @@ def test_digests_follow_content_and_not_paths(tiny_model, tmp_path, edit, change
 def test_a_remembered_digest_does_not_survive_an_edit_that_keeps_size_and_time(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_CACHED_FROM_BYTES", 1)
-    monkeypatch.setattr("batchrun.stamps.CLOCK_TICK_SECONDS", -1)
+    monkeypatch.setattr("batchrun.core.stamps.CLOCK_TICK_SECONDS", -1)
     path = tmp_path / "weights"
     path.write_bytes(b"old")
     before = path.stat()

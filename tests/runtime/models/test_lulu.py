@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import batchrun
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from tests.support.command import JobFolder

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import batchrun
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
 from tests.support import quazimoto
 from tests.support.command import JobFolder

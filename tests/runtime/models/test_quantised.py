@@ -15,7 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import batchrun
 from batchrun.checkpoints.gguf_file import Entry, GgufCheckpoint, find_gguf
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.models.quantised import gguf_model
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from benchmarks.quantise import to_compressed_tensors, to_gguf

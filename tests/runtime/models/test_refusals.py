@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from tests.support.engines import engine_of
 from tests.support.models import edit_json
 

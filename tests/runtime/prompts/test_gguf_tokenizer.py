@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from batchrun.checkpoints.gguf_file import find_gguf
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
 from batchrun.runtime.loading import load_engine
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
-from batchrun.settings.table import Settings
 from benchmarks.quantise import to_gguf
 from tests.support.engines import answer_all, ask, load_config_of
 from tests.support.models import INSTRUCT, VOCABULARY, prose

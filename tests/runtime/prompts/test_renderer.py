@@ -5,11 +5,11 @@ import string
 import pytest
 from transformers import AutoTokenizer
 
-from batchrun.errors import Refusal, RowError
-from batchrun.requests import Query
+from batchrun.core.errors import Refusal, RowError
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.control_tokens import ControlTokens
-from batchrun.settings.table import Settings
 from tests.support.engines import ask, renderer_of
 from tests.support.models import prose, save_model
 

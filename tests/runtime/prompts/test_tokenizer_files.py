@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.checkpoints.digests import tokenizer_digest
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.plan import PIN

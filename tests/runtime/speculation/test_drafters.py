@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import batchrun
-from batchrun.errors import Refusal
+from batchrun.core.errors import Refusal
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from tests.runtime.models.test_owners_code import engine_in, save_quazimoto

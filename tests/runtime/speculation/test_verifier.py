@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from batchrun.requests import Query
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.sampling.sampler import Sampler
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.pacing import Pacer
-from batchrun.settings.table import Settings
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from batchrun.checkpoints.single_file import FileCheckpoint
-from batchrun.errors import ErrorCode, RowError, one_line
+from batchrun.core.errors import ErrorCode, RowError, one_line
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
-from batchrun.settings.table import Settings
 
 _HYBRID_PIECE = 256  # Its loop does not stop at EOS, so a generous limit is asked for in pieces.
 _MODULE = "batchrun_owners_model"

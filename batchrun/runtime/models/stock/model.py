@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausa
 from transformers.utils.logging import disable_progress_bar
 
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.stock.pictures import StockPictures

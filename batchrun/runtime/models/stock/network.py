@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchrun.errors import one_line
+from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.self_check import SAMPLING, TYPICAL, is_within_rounding

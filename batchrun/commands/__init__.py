@@ -1,1 +1,0 @@
-"""What each command does, besides the run itself."""

@@ -1,0 +1,1 @@
+"""What all packages share: requests, settings, shards, errors and JSON schemas."""

@@ -1,0 +1,112 @@
+"""Labels a table that is in memory, as a job over a copy of it."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from batchrun.core.errors import Refusal
+from batchrun.core.shards import WHOLE
+from batchrun.io.files import json_bytes
+from batchrun.io.folder import OutputFolder
+from batchrun.jobs import console
+from batchrun.jobs.job import Job
+from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.run import run_job
+from batchrun.jobs.signals import StopSignals
+from batchrun.jobs.slurm.tasks import shard_of_task
+from batchrun.manifests.formats.arrow import FOLDER_KEY
+from batchrun.results.frames import opened_table
+from batchrun.results.results import Results
+from batchrun.results.wide import WideTable
+from batchrun.tasks.file import checked_task, read_task
+
+
+def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) -> Any:
+    """`job_of` takes a manifest, a task and an output."""
+    if not isinstance(task, Mapping | str | os.PathLike):
+        raise Refusal(f"task is a {type(task).__name__}; give a dict, or the path of a task file")
+    content = checked_task(task, "task", Path.cwd()) if isinstance(task, Mapping) else read_task(Path(task))
+    rows, attach = opened_table(table, content.get("id", "id"))
+    with tempfile.TemporaryDirectory() as scratch:
+        private_job = job_of(**_saved(OutputFolder(Path(scratch, "results")), rows, content))
+        _check_table(private_job)
+        chosen_output = output or content.get("output")
+        if not chosen_output:
+            return attach(_answers(private_job, private_job.manifest[0], private_job.task))
+        folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
+        with _taking_turns(folder):
+            copies = _saved(folder, rows, content)
+            return attach(_answers(replace(private_job, output=folder.path), copies["manifest"], copies["task"]))
+
+
+def _check_table(private_job: Job) -> None:
+    """Refuse what is wrong before the output is touched, without naming our copy of the table."""
+    try:
+        Indexer(private_job).index(WHOLE)
+    except Refusal as refusal:
+        copy = private_job.manifest[0]
+        message = str(refusal).replace(f"manifest {copy}", "the table").replace(str(copy), "the table")
+        raise Refusal(message) from None
+
+
+def _answers(private_job: Job, manifest: Path, task: Path | None) -> pa.Table:
+    """Run the job on the output's copies of its table and its task, and return the new columns.
+
+    Another process can replace those copies. It cannot touch the private job's own, so an answer that is matched
+    with these is always an answer to the caller's own row.
+    """
+    folder = OutputFolder(private_job.output_path)
+    shard = private_job.shard or shard_of_task(folder)
+    job = replace(private_job, manifest=(manifest,), task=task, shard=shard).with_task(private_job.task_content)
+    for line in run_job(job, StopSignals()).lines():
+        console.say(line)
+    index = Indexer(private_job).index(WHOLE)
+    results = Results(folder, task=private_job.task)
+    wide = WideTable(results, index, job.on_mismatch, results.corrections(), None)
+    is_partial = job.limit or job.sample or shard.count > 1
+    if wide.num_unanswered and not is_partial:
+        raise Refusal(
+            f"another process has stored the answers to another table in {job.output_path}; "
+            "give each table an output of its own"
+        )
+    added = pa.concat_tables(batch.select(wide.added.names) for batch in wide.tables())
+    return added.replace_schema_metadata()  # That describes the table's own columns.
+
+
+@contextlib.contextmanager
+def _taking_turns(folder: OutputFolder) -> Iterator[None]:
+    """Wait for other calls that use this output. Without locks, calls that disturb each other are refused."""
+    path = folder.state / "label.lock"
+    folder.check_writable()
+    folder.write(path, [], replace=False)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            lock = stack.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                console.say(f"waiting for another call that uses {folder.path}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _saved(folder: OutputFolder, rows: pa.Table, task: dict[str, Any]) -> dict[str, Path]:
+    """In the output, so that its commands work on it as on any other."""
+    manifest, task_file, sink = folder.state / "table.arrow", folder.state / "task.json", pa.BufferOutputStream()
+    rows = rows.replace_schema_metadata((rows.schema.metadata or {}) | {FOLDER_KEY: os.getcwdb()}).unify_dictionaries()
+    with pa.ipc.new_file(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    folder.check_writable()
+    folder.write(manifest, [sink.getvalue()])
+    try:
+        folder.write(task_file, [json_bytes(task)])
+    except TypeError as error:
+        raise Refusal(f"task holds a value that is not plain data: {error}") from error
+    return {"manifest": manifest, "task": task_file, "output": folder.path}

@@ -1,0 +1,1 @@
+"""The machine that a worker runs on: its devices, its memory and its limits."""

@@ -1,0 +1,103 @@
+"""Computes with cells by what they say, and still joins and repeats those that are only text."""
+
+import operator
+from decimal import Decimal
+from typing import Any
+
+from batchrun.manifests.record import Notation
+from batchrun.tasks import limits
+from batchrun.tasks.cells import CellError, is_code, is_gap_mark, readings_of
+from batchrun.tasks.comparisons import ambiguity, not_a_number
+from batchrun.tasks.null import NULL, is_blank
+
+_LONGEST_QUANTITY = 20  # In characters.
+OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+}
+
+
+def is_number(value: Any, notation: Notation) -> bool:
+    """Return whether the value is a number, or a text that spells one."""
+    readings = readings_of(value, notation)
+    return readings is not None and readings.is_number
+
+
+def as_number(value: Any, notation: Notation) -> Any:
+    """Return the number that a text spells, or raise CellError. A value of another type stays as it is."""
+    if not isinstance(value, str):
+        return value
+    if is_blank(value):
+        return NULL
+    readings = readings_of(value, notation)
+    if readings is None or not readings.is_number:
+        raise not_a_number(value)
+    if readings.is_ambiguous:
+        raise ambiguity(value, readings)
+    return plain_number(Decimal(readings.any))
+
+
+def plain_number(number: Decimal) -> int | float:
+    """Return an int for a number that was written without a fraction, and else a float."""
+    return int(number) if number.as_tuple().exponent == 0 else float(number)
+
+
+def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_text: bool, notation: Notation) -> Any:
+    """Apply an operator. A side `is_text` if the task spells it out in quotes, or joins it from such."""
+    if symbol == "+" and _joins(left, right, left_is_text or right_is_text, notation):
+        joined = left + right
+        if isinstance(joined, list | tuple):
+            limits.check_size(len(joined))
+        return joined
+    if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, notation)):
+        return left % right
+    if symbol == "*":
+        left_is_text = left_is_text or (type(right) is int and _is_prose(left, notation))
+        right_is_text = right_is_text or (type(left) is int and _is_prose(right, notation))
+    has_cell = isinstance(left, str) or isinstance(right, str)
+    if not (symbol == "*" and left_is_text):
+        left = as_number(left, notation)
+    if not (symbol == "*" and right_is_text):
+        right = as_number(right, notation)
+    if symbol == "*":
+        limits.check_product(left, right)
+    if symbol == "**":
+        limits.check_power(left, right)
+    if has_cell and symbol in ("+", "-", "*"):
+        return _exactly(symbol, left, right)
+    return OPERATORS[symbol](left, right)
+
+
+def _is_prose(value: Any, notation: Notation) -> bool:
+    """Return whether a count times this cell repeats it. NaN and "12 kg" are more likely faulty numbers."""
+    if not isinstance(value, str) or is_gap_mark(value) or is_number(value, notation):
+        return False
+    return len(value) > _LONGEST_QUANTITY or not any(map(str.isdecimal, value))
+
+
+def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
+    """Return whether + puts these two side by side. Otherwise it adds them."""
+    if has_text or isinstance(left, list | tuple):
+        return True
+    if not isinstance(left, str) or not isinstance(right, str):
+        return False
+    numbers = [side for side in (left, right) if is_number(side, notation)]
+    if len(numbers) < 2:
+        return not (numbers and (is_gap_mark(left) or is_gap_mark(right)))
+    if notation is Notation.JSON or is_code(left) or is_code(right):
+        remedy = "write a ~ b to join them, or a|number + b|number to add them"
+        raise CellError(left, f"and {right!r} may be texts or numbers; {remedy}")
+    return False
+
+
+def _exactly(symbol: str, left: Any, right: Any) -> Any:
+    """Compute in decimal, so that cells of 0.1 and 0.2 come to 0.3."""
+    are_numbers = all(type(side) in (int, float, Decimal) for side in (left, right))
+    if not are_numbers or (type(left) is int and type(right) is int):
+        return OPERATORS[symbol](left, right)
+    return float(OPERATORS[symbol](Decimal(str(left)), Decimal(str(right))))

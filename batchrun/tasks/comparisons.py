@@ -1,0 +1,177 @@
+"""Compares cells and tests their truth by what they say, since in a CSV file all is text."""
+
+import operator
+import re
+from collections.abc import Callable
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from jinja2 import Undefined
+
+from batchrun.core import values
+from batchrun.manifests.record import Notation
+from batchrun.tasks.cells import (
+    ANSWERS,
+    CellError,
+    Readings,
+    currency_of,
+    is_code,
+    is_gap_mark,
+    readings_of,
+)
+from batchrun.tasks.null import NULL, is_blank
+
+ORDERINGS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
+_SIMPLE = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
+_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # A float tells all of these apart.
+_STARTS_WITH_YEAR = re.compile(r"\d{4}(-|$)")
+_DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
+_NUMBER_TYPES = (int, float)
+
+
+def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
+    """Apply the comparison that Jinja's parser calls `name`. `has_literal` says that the task spells out a side."""
+    # Most conditions are like lang == "en" or amount > 100, and they run for every row.
+    if type(left) is str and name in _SIMPLE:
+        if type(right) is str and name not in ORDERINGS and readings_of(right, notation) is None:
+            return _SIMPLE[name](left, right)
+        if type(right) in _NUMBER_TYPES and notation is not Notation.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
+            return _SIMPLE[name](float(left), right)
+    if name in ("eq", "ne"):
+        return _equal(left, right, has_literal, notation) == (name == "eq")
+    if name in ("in", "notin"):
+        return _contains(right, left, has_literal, notation) == (name == "in")
+    return _in_order(ORDERINGS[name], left, right, has_literal, notation)
+
+
+def is_true(value: Any, notation: Notation, is_shown: bool = False) -> bool:
+    """Return whether a condition holds. `is_shown` says that it guards text which prints the same cell."""
+    if not isinstance(value, str):
+        return bool(value)
+    readings = readings_of(value, notation)
+    if readings and readings.is_number and not (is_shown and is_code(value)):
+        return bool(readings.any)
+    if not is_shown and len(value) < 8 and value.strip().lower() in _DOUBTFUL_TRUTHS:
+        raise CellError(value, 'may mean false, or be a text like any other; write COLUMN == "yes", or COLUMN != ""')
+    return bool(value)
+
+
+def as_list(value: Any) -> Any:
+    """Return the list that a cell holds as JSON or as Python writes it, and any other value as it is."""
+    parsed = values.parsed_list(value)
+    return parsed if type(parsed) is list else value
+
+
+def ambiguity(cell: Any, readings: Readings) -> CellError:
+    """Return the error for a cell whose two readings give different results."""
+    if not readings.is_number:
+        return CellError(cell, 'may have the day or the month first; write COLUMN|date("%d/%m/%Y"), or "%m/%d/%Y"')
+    either = f"may be {readings.first.normalize():f} or {readings.second.normalize():f}"
+    if "%" in cell:
+        return CellError(cell, f'{either}; write COLUMN|replace("%", "")|float')
+    return CellError(cell, f'{either}; name the decimal mark, as in COLUMN|number(",") or COLUMN|number(".")')
+
+
+def not_a_number(cell: Any) -> CellError:
+    """Return the error for a text where a number is needed."""
+    return CellError(cell, "is not a number; mend or empty the cell, or test first that COLUMN is number")
+
+
+def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
+    if left == right:
+        return True
+    are_texts = isinstance(left, str) and isinstance(right, str)
+    if type(left) is bool or type(right) is bool:
+        left = _with_answer_as_truth(left)
+        right = _with_answer_as_truth(right)
+    right_readings = readings_of(right, notation)
+    left_readings = right_readings and readings_of(left, notation)
+    if not left_readings or not right_readings or not _are_alike(left_readings, right_readings):
+        return False
+    has_number = Decimal in (type(left_readings.any), type(right_readings.any))
+    # Quotes ask for that very text, and the code 007 is not the code 7.
+    if are_texts and has_number and (has_literal or is_code(left) or is_code(right)):
+        return False
+    return _under_both_conventions(operator.eq, left, right, left_readings, right_readings)
+
+
+def _with_answer_as_truth(value: Any) -> Any:
+    return ANSWERS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def _contains(container: Any, item: Any, has_literal: bool, notation: Notation) -> bool:
+    if isinstance(container, str):
+        return _text_contains(container, item, has_literal, notation)
+    if item in container:
+        return True
+    if not isinstance(container, list | tuple | dict | range) or not readings_of(item, notation):
+        return False
+    return any(_equal(member, item, has_literal, notation) for member in container)
+
+
+def _text_contains(text: str, item: Any, has_literal: bool, notation: Notation) -> bool:
+    members = as_list(text)
+    if members is text:
+        return item is not NULL and item in text
+    is_member = _contains(members, item, has_literal, notation)
+    if not is_member and isinstance(item, str) and item in text:
+        remedy = "write COLUMN|list to look among its items, or COLUMN.count(...) to search its text"
+        raise CellError(text, f"has {item[:60]!r} only as a part of an item; {remedy}")
+    return is_member
+
+
+def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
+    if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
+        return order(left, right)
+    if is_blank(left) or is_blank(right):
+        # Only a text is more than the text "" that a task spells out.
+        return has_literal and isinstance(left, str) and isinstance(right, str) and order(left, right)
+    left_readings = readings_of(left, notation)
+    right_readings = readings_of(right, notation)
+    if left_readings and right_readings and _are_alike(left_readings, right_readings):
+        return _under_both_conventions(order, left, right, left_readings, right_readings)
+    texts = [side for side in (left, right) if isinstance(side, str)]
+    if not texts or isinstance(left, Undefined) or isinstance(right, Undefined):
+        return order(left, right)
+    valued = [readings for readings in (left_readings, right_readings) if readings]
+    are_numbers = all(readings.is_number for readings in valued)
+    if len(texts) == 2 and not any(map(is_gap_mark, texts)):
+        are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))  # One may be only a year or a month.
+        if not valued or are_iso_dates or (has_literal and are_numbers):
+            return order(left, right)
+    cell = next((text for text in texts if is_gap_mark(text) or not readings_of(text, notation)), texts[0])
+    if are_numbers:
+        raise not_a_number(cell)
+    raise CellError(cell, 'cannot be compared as a date; write dates like 2024-12-31, or use COLUMN|date("%d/%m/%Y")')
+
+
+def _are_alike(left: Readings, right: Readings) -> bool:
+    if left.is_number or right.is_number:
+        return left.is_number and right.is_number
+    return isinstance(left.any, datetime) == isinstance(right.any, datetime)
+
+
+def _under_both_conventions(
+    test: Callable[[Any, Any], bool], left: Any, right: Any, left_readings: Readings, right_readings: Readings
+) -> bool:
+    """Return the result, if it does not depend on the convention. Two cells are taken to follow the same one."""
+    left_currency = currency_of(left)
+    if left_currency and currency_of(right) not in (None, left_currency):
+        raise CellError(left, f"is in another currency than {right!r}; convert one of them")
+    pairs = [pair for pair in zip(left_readings, right_readings, strict=True) if None not in pair]
+    if not pairs:
+        pairs = [(left_readings.any, right_readings.any)]
+    results = {test(*_in_one_zone(*pair)) for pair in pairs}
+    if len(results) == 1:
+        return results.pop()
+    if left_readings.is_ambiguous:
+        raise ambiguity(left, left_readings)
+    raise ambiguity(right, right_readings)
+
+
+def _in_one_zone(left: Any, right: Any) -> tuple[Any, Any]:
+    """Take a moment without a time zone to be in that of the other."""
+    if isinstance(left, datetime) and (left.tzinfo is None) != (right.tzinfo is None):
+        return left.replace(tzinfo=None), right.replace(tzinfo=None)
+    return left, right

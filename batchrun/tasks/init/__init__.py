@@ -1,0 +1,118 @@
+"""Guesses a task file from a table."""
+
+import json
+import re
+from typing import Any
+
+from batchrun.core.values import LETTERS
+from batchrun.jobs.job import Job
+from batchrun.tasks.init.roles import Roles, classes_among, name_of, roles_in
+from batchrun.tasks.init.sample import Sample, sample_of
+
+_MORE_QUESTIONS = [
+    "  # urgent:",
+    "  #   question: Does this need an answer today?",
+    "  #   choices: [yes, no]",
+    "  # facts:",
+    "  #   question: Extract the amount, as JSON.",
+    "  #   json_schema: {type: object, properties: {amount: {type: number}}, required: [amount]}",
+]
+
+
+def guessed_task(job: Job) -> str:
+    """Return the text of a task that runs on the job's manifest as it is."""
+    sample = sample_of(job)
+    lines = [
+        "# Use it with --task. `batchrun render` shows the prompts, and --sample 20 tries them.",
+        f"# The columns are: {_quoted(', '.join(sample.columns))[1:-1]}",
+        "",
+        *_reading_lines(sample, job),
+        "# Any flag may be a key too:",
+        "# model: HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "# long: chunks",
+        "",
+        "# Which rows to take, as an expression:",
+        '# where: language == "en"',
+        "",
+    ]
+    if sample.is_folder_of_documents:
+        roles = Roles()
+        lines += ["# Each file is a document.", "id: path", "document_path: path", ""]
+    else:
+        roles = roles_in(sample.columns, sample.num_rows)
+        lines += _row_lines(roles)
+    return "\n".join([*lines, *_question_lines(roles, sample), *_MORE_QUESTIONS, ""])
+
+
+def _reading_lines(sample: Sample, job: Job) -> list[str]:
+    """Return the keys without which the table would be read in another way."""
+    lines = []
+    if sample.job.columns != job.columns:
+        lines.append("# The first line looks like data, so these name the columns. If it is a header, remove this key.")
+    for key in ("columns", "encoding", "table"):
+        value = getattr(sample.job, key)
+        if value:
+            lines.append(f"{key}: {_quoted(value)}")
+    return [*lines, ""] if lines else []
+
+
+def _row_lines(roles: Roles) -> list[str]:
+    lines = ["# Unique in each row. Without it, a row's position is its id."]
+    lines += [f"id: {_quoted(roles.id)}" if roles.id else "# id: ticket", ""]
+    if roles.chat:
+        return lines
+    pieces = [f"{{{{ {column} }}}}" for column in roles.texts]
+    if len(pieces) > 1:
+        pieces = [f"{_title(column).capitalize()}: {piece}" for column, piece in zip(roles.texts, pieces, strict=True)]
+    document = "\n".join(pieces)
+    lines.append("# What the model reads, as a Jinja template. It is computed once for all questions.")
+    lines.append(f"document: {_quoted(document)}" if document else '# document: "{{ text }}"')
+    if roles.images:
+        listed = roles.images[0] if len(roles.images) == 1 else f"[{', '.join(roles.images)}]"
+        lines.append(f"images: {_quoted(listed)}")
+    return [*lines, ""]
+
+
+def _question_lines(roles: Roles, sample: Sample) -> list[str]:
+    name = re.sub("[^a-z0-9]+", "_", name_of(roles.gold or "")).strip("_") or "answer"
+    lines = ["questions:", f"  {name}:"]
+    lines += [f"    {key}: {_quoted(value)}" for key, value in _question_keys(roles, sample).items()]
+    if roles.gold:
+        lines.append(
+            f"    gold: {_quoted(roles.gold)}  # The right answer, where it is known, for `batchrun evaluate`."
+        )
+    return lines
+
+
+def _question_keys(roles: Roles, sample: Sample) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if roles.chat:
+        keys["messages"] = roles.chat
+        if roles.chat_has_reply:
+            keys["drop_final_message"] = True
+    elif roles.question:
+        keys["question"] = f"{{{{ {roles.question} }}}}"
+        if roles.options:
+            keys["choices_from"] = roles.options
+    else:
+        # A table that is sorted by its label has only some of the classes in its first rows.
+        classes = classes_among(sample.all_values(roles.gold)) if roles.gold else []
+        keys["question"] = "What is this about? Answer in one sentence."
+        if roles.gold and classes:
+            keys = {"question": f"Which {_title(roles.gold)} fits best?", "choices": classes}
+        if len(classes) > len(LETTERS):
+            keys["scoring"] = "name"
+    if roles.tools:
+        keys["tools"] = roles.tools
+    return keys
+
+
+def _title(column: str) -> str:
+    """Return the column's name without what Jinja would act on."""
+    return re.sub("[{}]", "", name_of(column))
+
+
+def _quoted(value: Any) -> str:
+    """JSON is YAML too, once what YAML takes for a line break or a control code is escaped."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

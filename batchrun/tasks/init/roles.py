@@ -1,0 +1,172 @@
+"""Guesses what each column of a table is for."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from batchrun.core import values
+from batchrun.core.requests import GOLD_FIELDS
+from batchrun.manifests.extras.images import IMAGE_NAME, images_in
+from batchrun.manifests.extras.options import OPTION_LISTS, option_columns
+from batchrun.manifests.extras.passages import is_unseen_text, names_passage
+from batchrun.manifests.extras.settings import tools_in
+from batchrun.manifests.record import folded
+
+Columns = dict[str, list[Any]]  # By a task's expression for the column: the values that are not empty.
+
+_FEW_CLASSES = 20  # For a column whose name does not say that it holds labels.
+_MOST_CLASSES = 200
+_LONGEST_CLASS = 200  # In characters.
+_ID_NAME = re.compile(r"(^|[^a-z])(id|key|uid|uuid|ref|no|number)$")
+_ANSWER_NAME = re.compile(r"(^|[^a-z])(gold|labels?|answers?|solution|truth|correct|expected|target)([^a-z]|$)")
+_CLASS_NAME = re.compile(r"(^|[^a-z])(category|class|intent|sentiment|topic|emotion|verdict)([^a-z]|$)")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|unnamed: 0")
+_EXPLANATIONS = ("explanation", "rationale", "reasoning", "justification")
+
+
+@dataclass
+class Roles:
+    """Each is a task's expression."""
+
+    id: str | None = None
+    gold: str | None = None
+    question: str | None = None
+    options: str | None = None
+    chat: str | None = None
+    chat_has_reply: bool = False
+    tools: str | None = None
+    images: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+
+
+def name_of(column: str) -> str:
+    """Return the folded name at the end of an expression like post.body or row["Ticket text"]."""
+    match = re.search(r"\[['\"](.*)['\"]\]$", column)
+    return folded(match[1] if match else column.rpartition(".")[2])
+
+
+def is_prose(cells: list[Any]) -> bool:
+    """Return whether these are texts of several words."""
+    if {*map(type, cells)} != {str}:
+        return False
+    return fmean(len(text.split()) for text in cells) >= 3 or fmean(map(len, cells)) >= 40
+
+
+def classes_among(cells: Iterable[Any], most: int = _MOST_CLASSES) -> list[str]:
+    """Return the sorted labels, or none if these do not look like labels."""
+    classes: set[str] = set()
+    count = 0
+    for cell in cells:
+        count += 1
+        classes.add(str(cell))
+        if type(cell) not in (str, int, bool) or len(str(cell)) > _LONGEST_CLASS or len(classes) > most:
+            return []
+    classes = {name for name in classes if name.strip()}
+    # A few labels may each come only once in a small table, but many must recur.
+    recur = len(classes) < max(count, 3) if len(classes) <= _FEW_CLASSES else 2 * len(classes) <= count
+    return sorted(classes) if len(classes) >= 2 and recur else []
+
+
+def roles_in(columns: Columns, num_rows: int) -> Roles:
+    """Return the roles, in which no column that may give the answer away is among the texts."""
+    roles = Roles(id=_id_column(columns, num_rows))
+    by_name = {name_of(column): column for column, cells in columns.items() if cells and column != roles.id}
+    roles.question = by_name.get("question")
+    if "tools" in by_name and any(map(tools_in, columns[by_name["tools"]])):
+        roles.tools = by_name["tools"]
+    roles.images = [
+        column for name, column in by_name.items() if IMAGE_NAME.fullmatch(name) and _are_local_images(columns[column])
+    ]
+    options = [by_name[name] for name in option_columns(by_name)] if roles.question else []
+    option_lists = [by_name[name] for name in ("choices", *OPTION_LISTS) if name in by_name and roles.question]
+    roles.options = f"[{', '.join(options)}]" if options else next(iter(option_lists), None)
+    if "messages" in by_name and not roles.question:
+        chats = [chat for chat in map(values.parsed_list, columns[by_name["messages"]]) if _is_chat(chat)]
+        roles.chat = by_name["messages"] if chats else None
+        roles.chat_has_reply = any(chat[-1].get("role") == "assistant" for chat in chats)
+    taken = (roles.question, roles.chat, roles.tools, *roles.images, *options, *option_lists)
+    rest = {column: columns[column] for column in by_name.values() if column not in taken}
+    is_asked = bool(roles.question or roles.chat)
+    roles.gold = None if roles.chat_has_reply else _gold_column(rest, is_asked)
+    rest.pop(roles.gold or "", None)
+    roles.texts = _text_columns(rest, is_asked)
+    return roles
+
+
+def _id_column(columns: Columns, num_rows: int) -> str | None:
+    unique = [
+        column
+        for column, cells in columns.items()
+        if {*map(type, cells)} <= {str, int} and len(set(cells)) == num_rows and name_of(column) not in GOLD_FIELDS
+    ]
+    named = [column for column in unique if _ID_NAME.search(name_of(column))]
+    if named:
+        return named[0]
+    first = next(iter(columns), None)
+    if len(columns) < 2 or first not in unique or name_of(first) in ("text", "question"):
+        return None
+    is_code = all(" " not in str(cell) and str(cell).isascii() for cell in columns[first])
+    return first if is_code and not IMAGE_NAME.fullmatch(name_of(first)) else None
+
+
+def _are_local_images(cells: list[Any]) -> bool:
+    images = [image for cell in cells for image in images_in(cell)]
+    return bool(images) and not any(image.startswith(("http://", "https://")) for image in images)
+
+
+def _is_chat(value: Any) -> bool:
+    return type(value) is list and bool(value) and all(type(message) is dict for message in value)
+
+
+def _longest_text(columns: Columns) -> str | None:
+    texts = [column for column, cells in columns.items() if {*map(type, cells)} == {str}]
+    return max(texts, key=lambda column: fmean(map(len, columns[column])), default=None)
+
+
+def _gold_column(columns: Columns, is_asked: bool) -> str | None:
+    """Go by the names first. Where the rows have no questions of their own, any column of labels will do."""
+    names = {name_of(column): column for column in columns}
+    candidates = [names[name] for name in GOLD_FIELDS if name in names]
+    candidates += [column for name, column in names.items() if _ANSWER_NAME.search(name)]
+    if is_asked:
+        return next(iter(candidates), None)
+    longest = _longest_text(columns)
+    if "label_text" in names:  # Beside a number in `label`, it has the class's name.
+        candidates.insert(0, names["label_text"])
+    candidates += [column for name, column in names.items() if _CLASS_NAME.search(name) and column != longest]
+    candidates += [
+        column for column, cells in reversed(columns.items()) if column != longest and _holds_labels(column, cells)
+    ]
+    has_other_text = [column for column in candidates if _longest_text(_without(columns, column))]
+    return next(iter(has_other_text), None)
+
+
+def _holds_labels(column: str, cells: list[Any]) -> bool:
+    """Return whether the cells look like labels. Notes are sentences too, but they seldom recur."""
+    classes = classes_among(cells, _FEW_CLASSES)
+    if not classes or _PANDAS_INDEX.fullmatch(name_of(column)):
+        return False
+    return not is_prose(cells) or 3 * len(classes) <= 2 * len(cells)
+
+
+def _without(columns: Columns, unwanted: str) -> Columns:
+    return {column: cells for column, cells in columns.items() if column != unwanted}
+
+
+def _text_columns(columns: Columns, is_asked: bool) -> list[str]:
+    def tells_answer(name: str) -> bool:
+        is_class = not is_asked and _CLASS_NAME.search(name)
+        return bool(is_class or _ANSWER_NAME.search(name)) or name in (*GOLD_FIELDS, *_EXPLANATIONS)
+
+    harmless = {column: cells for column, cells in columns.items() if not tells_answer(name_of(column))}
+    texts = [
+        column
+        for column, cells in harmless.items()
+        if is_prose(cells) or (names_passage(name_of(column)) and is_unseen_text(cells, ""))
+    ]
+    if texts or is_asked:
+        return texts
+    longest = _longest_text(harmless) or _longest_text(columns)
+    return [longest] if longest else []

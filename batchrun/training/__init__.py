@@ -1,0 +1,1 @@
+"""Fits things to a model: tuned tasks, linear probes, draft heads and statistics of the KV cache."""

@@ -1,0 +1,336 @@
+"""An export replaces only an untouched export, is as private as its sources, and says why it cannot write."""
+
+import csv
+import errno
+import json
+import os
+import resource
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import openpyxl
+import pandas
+import pyarrow as pa
+import pytest
+
+from batchrun.core.errors import JobError, Refusal
+from batchrun.io.folder import OutputFolder
+from batchrun.io.permissions import Readers
+from batchrun.jobs import records
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.targets import check_target, writing
+from batchrun.results.export import Shape, export_results
+from batchrun.results.untouched import sign_of_editing
+from benchmarks.stand_in import save_empty_model
+from tests.support.command import COMMAND, STAND_IN, run_command
+from tests.support.stores import stores
+
+TASK = """document: "{{ text }}"
+questions:
+  topic: {question: About what, choices: [food, cars]}
+  gist: Say it briefly
+"""
+TABLE = 'id,text,remark\n1,"an apple,\nor ""two""",\n2, a wheel,-5%\n3,=soup,\n'
+
+
+def run(folder, *flags):
+    return run_command(*flags, "--model", folder / "model", command=STAND_IN, cwd=folder)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    save_empty_model(folder / "model")
+    (folder / "rows.csv").write_text(TABLE)
+    (folder / "task.yaml").write_text(TASK)
+    run(folder, "--manifest", "rows.csv", "--task", "task.yaml")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    mask = os.umask(0o022)
+    yield
+    os.umask(mask)
+
+
+def export(folder, target, file_format=None, **shape):
+    output = OutputFolder(folder / "rows.results")
+    job = records.last_job(output, {}) if shape.get("wide") else None
+    export_results(output, target, file_format, job, Shape(**shape))
+
+
+def forget(folder):
+    """Make every export look like one of an earlier release, which kept no digests."""
+    shutil.rmtree(folder / "rows.results/_batchrun/exports", ignore_errors=True)
+    shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+
+def replace_once(path, old, new):
+    content = path.read_bytes()
+    assert old.encode() in content
+    path.write_bytes(content.replace(old.encode(), new.encode(), 1))
+
+
+def assert_is_kept(folder, target, reason="", **shape):
+    before = target.read_bytes()
+    with pytest.raises(Refusal, match=f"{reason}.*name another file, or delete this one"):
+        export(folder, target, **shape)
+    assert target.read_bytes() == before
+    assert not list(target.parent.glob(".batchrun-*"))
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
+    review = tmp_path / "review.csv"
+    command = "export", "--output", finished / "rows.results", "--review", 2, "--to", review
+    run_command(*command, command=STAND_IN)
+    assert "--gold-file" in run_command(*command, "--gold-file", review, status=2, command=STAND_IN).stderr
+    with review.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    rows[0]["topic_reviewed"] = "cars"
+    with review.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], quoting=csv.QUOTE_ALL)
+        writer.writeheader()
+        writer.writerows(rows)
+    typed = review.read_bytes()
+    assert "changed since batchrun wrote it" in run_command(*command, status=2, command=STAND_IN).stderr
+    assert review.read_bytes() == typed
+    forget(finished)
+    assert_is_kept(finished, review, "'topic_reviewed' has been filled in", wide=True, review=2)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "arrow"])
+def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, suffix, is_known):
+    target = tmp_path / f"out.{suffix}"
+    target.touch()
+    wide = {"wide": True}
+    for shape in (wide, wide | {"review": 2}, wide, {}, wide, {"file_format": "openai"}, {}):
+        before = target.read_bytes()
+        export(finished, target, **shape)
+        assert target.read_bytes() != before
+        if not is_known:
+            forget(finished)
+
+
+def type_over_label(path):
+    label = pandas.read_csv(path)["topic_label"][0]
+    replace_once(path, f'"{label}"', '"cars"' if label == "food" else '"food"')
+
+
+def type_over_text(path):
+    replace_once(path, pandas.read_csv(path)["gist_text"][1], "a wheel")
+
+
+def fill_own_cell(path):
+    replace_once(path, '""two""",""', '""two""","check this"')
+
+
+def add_column(path):
+    table = pandas.read_csv(path, dtype=str, keep_default_na=False).assign(topic_notes="doubtful")
+    table.to_csv(path, index=False, quoting=csv.QUOTE_ALL, encoding="utf-8-sig", lineterminator="\r\n")
+
+
+def save_with_another_program(path):
+    pandas.read_csv(path).round(2).assign(topic_label="cars").to_csv(path, index=False, encoding="utf-8-sig")
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize(
+    "edit", [type_over_label, type_over_text, fill_own_cell, add_column, save_with_another_program]
+)
+def test_an_edited_table_is_kept(finished, tmp_path, edit, is_known):
+    target = tmp_path / "wide.csv"
+    export(finished, target, wide=True)
+    edit(target)
+    if not is_known:
+        forget(finished)
+    assert_is_kept(finished, target, wide=True)
+
+
+def test_a_file_that_was_never_an_export_is_kept(finished, tmp_path):
+    (tmp_path / "notes.csv").write_text("Call Ann back\n")
+    (tmp_path / "data.jsonl").write_text('{"id":1,"label":"food"}\n')
+    pandas.DataFrame({"id": [1]}).to_parquet(tmp_path / "data.parquet", compression="zstd")
+    openpyxl.Workbook().save(tmp_path / "book.xlsx")
+    for name in ("notes.csv", "data.jsonl", "data.parquet", "book.xlsx"):
+        assert_is_kept(finished, tmp_path / name, "not an export", file_format="csv")
+
+
+@pytest.mark.slow
+def test_an_export_of_older_answers_is_replaced_though_it_was_forgotten(tmp_path, finished):
+    for name in ("rows.csv", "task.yaml"):
+        shutil.copy(finished / name, tmp_path)
+    shutil.copytree(finished / "model", tmp_path / "model")
+    target = tmp_path / "wide.csv"
+    export(finished, target, wide=True)
+    forget(finished)
+    replace_once(tmp_path / "task.yaml", "gist: Say it briefly", "summary: Sum it up")
+    (tmp_path / "rows.csv").write_text(TABLE.replace("soup", "stew") + "4,a van,\n")
+    run(tmp_path, "--manifest", "rows.csv", "--task", "task.yaml")
+    export(tmp_path, target, wide=True)
+    assert len(pandas.read_csv(target)["summary_text"]) == 4
+
+
+def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path):
+    def table(name, *answers):
+        lines = [f'{{"topic_label":"{label}","topic_confidence":{confidence}}}\n' for label, confidence in answers]
+        (tmp_path / name).write_text("".join(lines))
+        return tmp_path / name
+
+    new = table("new", ("food", 0.5), ("food", 0.6), ("cars", 0.7))
+    assert sign_of_editing(table("rerun", ("cars", 0.5), ("food", 0.8), ("cars", 0.9)), new, False) is None
+    assert "row 1" in sign_of_editing(table("edited", ("cars", 0.5), ("food", 0.6), ("cars", 0.9)), new, False)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "refused", "allowed"),
+    [
+        ("in/*.csv", ["in/new.csv", "link/new.csv"], ["in/new.jsonl", "in/deep/new.csv", "in/.new.csv", "new.csv"]),
+        ("link/**/*.csv", ["in/new.csv", "in/deep/new.csv"], ["in/new.parquet"]),
+        ("i*", ["in/deep/new.csv", "items.jsonl"], ["new.csv"]),
+        ("in", ["in/new.csv", "link/deep/report.html"], ["in/task.yaml", "inner.csv"]),
+        ("s3://bucket/in/*.csv", ["s3://bucket/in/b.csv"], ["s3://bucket/in/b.jsonl", "s3://bucket/b.csv", "in/b.csv"]),
+        ("s3://bucket/in", ["s3://bucket/in/deep/b.csv"], ["s3://bucket/inner.csv", "gs://bucket/in/b.csv"]),
+    ],
+)
+def test_a_target_must_not_join_the_manifest(tmp_path, monkeypatch, manifest, refused, allowed):
+    home = tmp_path / "run [1]"
+    (home / "in/deep").mkdir(parents=True)
+    (home / "in/a.csv").write_text("id,prompt\n1,p\n")
+    (home / "link").symlink_to("in")
+    monkeypatch.chdir(home)
+    job = job_from({"manifest": manifest, "output": "out"})
+    for jobs in ([job], [job.with_absolute_paths()]):
+        for target in refused:
+            with pytest.raises(Refusal, match="a part of the manifest"):
+                check_target(Path(target), jobs)
+        for target in allowed:
+            check_target(Path(target), jobs)
+
+
+def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp_path):
+    question = {"question": "Q", "choices": ["a", "b"], "examples": "gold.csv", "head": "head.safetensors"}
+    questions = {"a": question, "b": {"question": "Q", "json_schema": "schema.json"}}
+    (tmp_path / "second.json").write_text(json.dumps({"document": "{{ text }}", "questions": questions}))
+    for name in ("gold.csv", "head.safetensors", "schema.json", "chat.jinja"):
+        (tmp_path / name).write_text("{}")
+    (tmp_path / "link.csv").symlink_to(finished / "rows.csv")
+    flags = {"task": tmp_path / "second.json", "chat_template": tmp_path / "chat.jinja"}
+    job = job_from({"manifest": finished / "rows.results"} | flags)
+    refused = [path for path in tmp_path.iterdir() if path.is_file()]
+    refused += [finished / "rows.csv", finished / "task.yaml", finished / "rows.results/new.arrow"]
+    assert len(refused) == 9
+    for target in refused:
+        with pytest.raises(Refusal, match="name another"):
+            check_target(target, [job])
+    check_target(finished / "new.csv", [job])
+
+
+def test_a_target_must_not_be_a_document_that_a_row_names(tmp_path):
+    (tmp_path / "rows.csv").write_text("name,document_path,question\na,b.csv,Q\n")
+    (tmp_path / "task.yaml").write_text("document_path: name ~ '.csv'\nquestion: Q\n")
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text("text")
+    for task, named, other in [(tmp_path / "task.yaml", "a.csv", "b.csv"), (None, "b.csv", "a.csv")]:
+        job = job_from({"manifest": tmp_path / "rows.csv", "task": task})
+        with pytest.raises(Refusal, match="a document that a row"):
+            check_target(tmp_path / named, [job])
+        check_target(tmp_path / other, [job])
+
+
+def test_a_new_target_is_as_private_as_its_sources(finished, tmp_path):
+    export(finished, tmp_path / "public.csv")
+    assert mode_of(tmp_path / "public.csv") == 0o644
+    for source, mode in [("rows.csv", 0o600), ("rows.csv", 0o640), ("rows.results", 0o700)]:
+        target = tmp_path / f"{mode}.csv"
+        mode_before = mode_of(finished / source)
+        (finished / source).chmod(mode)
+        try:
+            export(finished, target)
+        finally:
+            (finished / source).chmod(mode_before)
+        assert mode_of(target) == mode & 0o666
+
+
+def test_a_temporary_file_is_private_from_its_creation(tmp_path):
+    with writing(tmp_path / "new.csv", Readers(is_public=False)) as file:
+        assert mode_of(Path(file.name)) == 0o600
+    with writing(tmp_path / "new.csv") as file:
+        assert mode_of(Path(file.name)) == 0o600
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_an_old_target_keeps_its_mode_and_a_link_is_followed(finished, tmp_path, mode):
+    (tmp_path / "elsewhere").mkdir()
+    real = tmp_path / "elsewhere/real.csv"
+    link = tmp_path / "link.csv"
+    link.symlink_to("elsewhere/real.csv")
+    export(finished, link)
+    real.chmod(mode)
+    os.utime(real, (0, 0))
+    export(finished, link, wide=True)
+    assert link.is_symlink() and "topic_label" in real.read_text()
+    assert mode_of(real) == mode and real.stat().st_mtime > 0
+
+
+def test_a_read_only_folder_is_refused(finished, tmp_path, monkeypatch):
+    tmp_path.chmod(0o555)
+    if os.geteuid() == 0:  # Modes do not bind root.
+        access = os.access
+        monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != tmp_path and access(path, mode))
+    with pytest.raises(Refusal, match="is read-only; name a file in another"):
+        export(finished, tmp_path / "wide.csv", wide=True)
+
+
+def test_a_disk_that_fills_while_rows_are_sorted_gives_a_message(finished, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(pa.ipc, "new_file", fail)
+    with pytest.raises(JobError, match=r"cannot write .*wide.csv: No space left"):
+        export(finished, tmp_path / "wide.csv", wide=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--wide"], ["--manifest-order"], []])
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "arrow"])
+def test_a_full_disk_gives_one_line(finished, tmp_path, flags, suffix):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    command = ["export", "--output", finished / "rows.results", *flags, "--format", suffix]
+    said = run_command(*command, "--to", tmp_path / "out", status=1, preexec_fn=limit_files).stderr
+    assert said.startswith("batchrun: error: cannot write") and said.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run([*COMMAND, *command], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space left" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_remote_file_that_was_edited_is_kept(finished):
+    files = {}
+    with stores(files) as env:
+        command = "export", "--output", finished / "rows.results", "--to", "s3://bucket/out.csv"
+        run_command(*command, env=env)
+        run_command(*command, "--wide", env=env)
+        files["out.csv"] = files["out.csv"].replace(b"-5%", b"checked")
+        assert "changed since" in run_command(*command, "--wide", env=env, status=2).stderr
+        assert b"checked" in files["out.csv"]
+
+
+def test_a_column_that_the_first_row_lacks_is_no_sign_of_editing(tmp_path):
+    answer = '"topic_label":"food","topic_confidence":0.5'
+    old = tmp_path / "old.jsonl"
+    old.write_text(f'{{"note":null,{answer}}}\n{{"note":"a",{answer}}}\n')
+    new = tmp_path / "new.jsonl"
+    new.write_text(f'{{{answer}}}\n{{"note":"a",{answer}}}\n')
+    assert sign_of_editing(old, new, True) is None

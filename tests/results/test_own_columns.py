@@ -1,0 +1,291 @@
+"""The user's own columns come back as given in every format, as other readers see them."""
+
+import csv
+import datetime
+import decimal
+import io
+import json
+import random
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from openpyxl.utils.escape import unescape
+
+from batchrun.core.errors import Refusal
+from batchrun.io import xlsx
+from batchrun.io.export import WRITERS, write_for_next_pass
+from batchrun.io.tables import in_batches
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Reading
+from batchrun.manifests.table import OwnColumns
+from tests.support.command import run_command, write_jsonl
+from tests.support.manifests import read
+
+CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
+FORMULAS = ["=1+1", "@ann hi", "+44 20 79", "- fast", "-1-2", " =A1", "\tx", "\uff1d1", "'=1", "''-5"]
+HARMLESS = ["-1.5e-05", "-.5", "-5%", "-1,234.50", "+3", "-", "007", "7", "  indented", "after ", "'tis", "n/a", "null"]
+HARMLESS += ['say "hi", go', "a\r\nb\rc\n", "a, b;\tc", "é日本😀", "<r>&</r>", "_x0041_", "bell\a", "#N/A", "C:\\new"]
+TEXTS = FORMULAS + HARMLESS
+VALUE_POOLS = [
+    TEXTS,
+    [1, 2.5, 3.0, 0.1 + 0.2, -1.5e-05],
+    [7, "7", "n/a", "=1", True],
+    [-4, 2**53 + 1],
+    [2**63 + 1, 0.5, 10**30],
+    [True, False],
+    [{"a": 1}, {"b": [1, 2.5]}, {}, {"a": None}],
+    [{"a": 1, "b": "x"}, {"a": 2, "b": None}],
+    [[], [1, 2], [None]],
+    [[1, 2.5], ["x", 1], [{"a": 1}, {"b": 2}]],
+]
+SEEDS = range(12)
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    """A column's type then changes between batches, as it may after thousands of rows."""
+    monkeypatch.setattr("batchrun.manifests.table._ROWS_AT_ONCE", 3)
+
+
+def manifest_of(*paths):
+    return Manifest(paths, Reading(any_columns=True), lambda warning: None)
+
+
+def exported(writer, *paths):
+    """Return the own columns as this writer writes them, beside two that stand for a question's."""
+    own = OwnColumns(manifest_of(*paths))
+    added = [pa.field("q_label", pa.string()), pa.field("q_confidence", pa.float64())]
+    schema = pa.schema([*own.schema, *added], own.schema.metadata)
+    tables = (
+        pa.table([*table.columns, ["yes"] * len(table), [0.5] * len(table)], schema)
+        for table in in_batches(own.tables(), 5)
+    )
+    file = io.BytesIO()
+    WRITERS.get(writer, writer)(tables, schema, file)
+    file.seek(0)
+    return file
+
+
+def own_part(rows):
+    return [{name: value for name, value in row.items() if not name.startswith("q_")} for row in rows]
+
+
+def rows_of_csv(file):
+    return own_part(csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", newline="")))
+
+
+def rows_of_jsonl(file):
+    return own_part(map(json.loads, file))
+
+
+def rows_of_parquet(file):
+    table = pyarrow.parquet.read_table(file)
+    rows = own_part(table.to_pylist())
+    for name in (field.name for field in table.schema if field.type == pa.json_()):
+        for row in rows:
+            row[name] = row[name] and json.loads(row[name])
+    return rows
+
+
+def rows_of_xlsx(file):
+    sheet = openpyxl.load_workbook(file).active
+    assert {cell.data_type for row in sheet for cell in row} <= {"s", "n"}
+    names, *rows = ([unescape(value) if type(value) is str else value for value in row] for row in sheet.values)
+    return own_part(dict(zip(names, row, strict=True)) for row in rows)
+
+
+def read_back(file, path):
+    path.write_bytes(file.getvalue())
+    return own_part(record for *_, record in manifest_of(path).records())
+
+
+def as_csv_cell(value):
+    if isinstance(value, list | dict):
+        return json.dumps(value, separators=(",", ":"))
+    if value in FORMULAS or value == "=1":
+        return f"'{value}"
+    return "" if value is None else str(value)
+
+
+def as_xlsx_cell(value):
+    if isinstance(value, list | dict) or (type(value) is int and value >= 10**15):
+        return as_csv_cell(value)
+    return str(value).upper() if type(value) is bool else value
+
+
+def mapped(convert, rows):
+    return [{name: convert(value) for name, value in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_cells_of_csv_survive(tmp_path, seed):
+    chance = random.Random(seed)
+    given = [{"n": str(number)} | {name: chance.choice([*TEXTS, None]) for name in "abc"} for number in range(20)]
+    path = tmp_path / "t.csv"
+    with path.open("w", newline="") as file:
+        quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        writer = csv.DictWriter(file, list(given[0]), delimiter=chance.choice(",;\t"), quoting=quoting)
+        writer.writeheader()
+        writer.writerows(given)
+
+    assert rows_of_csv(exported("csv", path)) == mapped(as_csv_cell, given)
+    assert rows_of_jsonl(exported("jsonl", path)) == given
+    assert rows_of_parquet(exported("parquet", path)) == given
+    assert rows_of_xlsx(exported("xlsx", path)) == given
+
+    first_pass = [record for *_, record in manifest_of(path).records()]
+    for writer in ("csv", "parquet", "xlsx", write_for_next_pass):
+        copy = tmp_path / ("copy.csv" if writer == "csv" else "copy")
+        assert read_back(exported(writer, path), copy) == first_pass
+        assert rows_of_jsonl(exported("jsonl", copy)) == given
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_values_of_json_lines_survive(tmp_path, seed):
+    chance = random.Random(seed)
+    given = [{"n": number} for number in range(12)]
+    for name, pool in zip("abcdefghij", VALUE_POOLS, strict=True):
+        values = chance.sample([*pool, None], chance.randint(1, min(len(pool) + 1, 6)))
+        for row in chance.sample(given, chance.choice([8, 12])):
+            row[name] = chance.choice(values)
+    path = write_jsonl(tmp_path / "t.jsonl", given)
+    filled = [{name: row.get(name) for name in "nabcdefghij"} for row in given]
+
+    def spelt(rows):  # To Python, 1 equals 1.0 and True.
+        return json.dumps(rows, sort_keys=True)
+
+    assert spelt(rows_of_jsonl(exported("jsonl", path))) == spelt(given)
+    assert rows_of_csv(exported("csv", path)) == mapped(as_csv_cell, filled)
+    assert rows_of_parquet(exported("parquet", path)) == filled
+    assert rows_of_xlsx(exported("xlsx", path)) == mapped(as_xlsx_cell, filled)
+    assert spelt(read_back(exported(write_for_next_pass, path), tmp_path / "next")) == spelt(filled)
+    assert spelt(rows_of_jsonl(exported("jsonl", tmp_path / "next"))) == spelt(given)
+
+
+def frame_with_types():
+    columns = {
+        "size": pd.Categorical(["s", "l", None, "s"] * 3, ["s", "m", "l"], ordered=True),
+        "count": pd.array([2**53 + 1, None, 3, 4] * 3, "Int64"),
+        "when": pd.date_range("2024-03-01", periods=12, tz="Europe/Dublin", unit="ns"),
+        "price": [decimal.Decimal("-1.50")] * 12,
+        "blob": [b"\xff"] * 12,
+    }
+    return pd.DataFrame(columns, pd.Index([f"r{number}" for number in range(12)], name="key"))
+
+
+@pytest.mark.parametrize("shape", ["named index", "range index", "numbered columns"])
+def test_a_frame_from_pandas_keeps_its_types(tmp_path, shape):
+    frame = frame_with_types()
+    if shape == "range index":
+        frame.index = pd.RangeIndex(5, 17)
+    if shape == "numbered columns":
+        frame.columns = range(5)
+    frame.to_parquet(tmp_path / "t.parquet", row_group_size=4)
+    for writer, read_frame in (("parquet", pd.read_parquet), ("arrow", pd.read_feather)):
+        found = read_frame(exported(writer, tmp_path / "t.parquet")).iloc[:, :5]
+        pd.testing.assert_frame_equal(found, frame.rename(columns=str), check_freq=False)
+    first = list(rows_of_xlsx(exported("xlsx", tmp_path / "t.parquet"))[0].values())
+    assert first[:2] + first[3:5] == ["s", str(2**53 + 1), -1.5, "/w=="]
+
+
+def test_typed_files_with_other_columns_and_categories_keep_their_types(tmp_path):
+    day = datetime.date(2024, 2, 1)
+    pd.DataFrame({"kind": pd.Categorical(["a"] * 5), "day": day}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"kind": pd.Categorical(["c", "b"])}).to_parquet(tmp_path / "b.parquet")
+    table = pa.ipc.open_file(exported("arrow", tmp_path / "a.parquet", tmp_path / "b.parquet")).read_all()
+    assert pa.types.is_dictionary(table["kind"].type) and table["kind"].to_pylist() == list("aaaaacb")
+    assert table["day"].to_pylist() == [day] * 5 + [None] * 2
+
+
+def test_a_workbooks_numbers_stay_numbers_and_its_text_stays_text(tmp_path):
+    given = [{"code": "007", "amount": 0.25, "mixed": 7}, {"code": "8", "amount": 3, "mixed": " n/a"}]
+    book = openpyxl.Workbook()
+    for row in (given[0].keys(), *(row.values() for row in given)):
+        book.active.append(list(row))
+    book.save(path := tmp_path / "t.xlsx")
+    assert rows_of_xlsx(exported("xlsx", path)) == rows_of_jsonl(exported("jsonl", path)) == given
+    assert [row["mixed"] for row in rows_of_parquet(exported("parquet", path))] == ["7", " n/a"]
+    second_pass = read_back(exported(write_for_next_pass, path), tmp_path / "next")
+    assert second_pass == [record for *_, record in manifest_of(path).records()]
+
+
+def test_ragged_and_padded_rows_keep_their_cells(tmp_path):
+    (tmp_path / "t.csv").write_text('id,text\n1,a, b,c\n2\n3, "d, e"\n')
+    assert [list(row.values()) for row in rows_of_jsonl(exported("jsonl", tmp_path / "t.csv"))] == [
+        ["1", "a", " b", "c"],
+        ["2", None, None, None],
+        ["3", "d, e", None, None],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "message"),
+    [
+        (["a"], [["x"], ["😀" * 16_384]], "row 2 has 32,768 characters in the column 'a'"),
+        (["a"], [[1]] * 3, "more than the 2 rows"),
+        (["a"] * 16_385, [], "16,385 columns"),
+    ],
+)
+def test_what_a_sheet_cannot_hold_is_refused(monkeypatch, names, rows, message):
+    monkeypatch.setattr(xlsx, "MAX_ROWS", 3)
+    with pytest.raises(Refusal, match=f"{message}.*export to CSV"):
+        xlsx.write_workbook(names, rows, io.BytesIO())
+
+
+def test_an_export_gives_the_first_passs_ids_and_prompts(quick_job, tmp_path):
+    quick_job.manifest = Path(shutil.copy(CASES / "round-trip.csv", tmp_path))
+    task = CASES / "round-trip.yaml"
+    quick_job.run("--task", task, "--output", quick_job.output)
+
+    def asked(path):
+        return [(request.id, request.query) for request in read(path, task=task)[0]]
+
+    for name in ("wide.csv", "wide.xlsx"):
+        run_command("export", "--output", quick_job.output, "--wide", "--to", tmp_path / name)
+        assert asked(tmp_path / name) == asked(quick_job.manifest)
+    with (tmp_path / "wide.csv").open("rb") as file:
+        assert rows_of_csv(file)[0] == {
+            "id": "'-Xk3a",
+            "text": "'@airline my bag is lost again",
+            "phone": "'+44 20 7946 0000",
+            "delta": "-12.50",
+        }
+
+
+def test_the_space_after_each_delimiter_of_a_padded_file_is_not_the_cells(tmp_path):
+    (tmp_path / "t.csv").write_text("id, text\n1, a\n")
+    assert rows_of_jsonl(exported("jsonl", tmp_path / "t.csv")) == [{"id": "1", "text": "a"}]
+
+
+def test_errors_and_uncalculated_formulas_of_a_workbook_are_not_lost(tmp_path):
+    given = {"prompt": "a", "looked_up": "#N/A", "double": "=A2*2"}
+    book = openpyxl.Workbook()
+    book.active.append(list(given))
+    book.active.append(list(given.values()))
+    book.save(path := tmp_path / "t.xlsx")
+    assert rows_of_xlsx(exported("xlsx", path)) == [given]
+    assert read(path)[0][0].metadata == "{}"
+    book.active.append(["=C2"])
+    book.save(path)
+    with pytest.raises(Refusal, match=r"row 3, column 'prompt' has a formula with no stored result \(=C2\)"):
+        read(path)
+
+
+def test_the_columns_by_which_a_table_is_partitioned_come_back(tmp_path):
+    frame = pd.DataFrame({"text": ["a", "b"], "place": ["x/y z", "é"], "year": pd.array([2024, 2025], "Int64")})
+    frame.to_parquet(folder := tmp_path / "run=1", partition_cols=["year", "place"])
+    expected = frame.astype(str).to_dict("records")
+    assert [record for *_, record in manifest_of(folder).records()] == expected
+    assert own_part(pd.read_parquet(exported("parquet", folder)).to_dict("records")) == expected
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_the_index_of_a_table_in_one_json_object_comes_back(tmp_path, orient):
+    pd.DataFrame({"prompt": ["a", "b"]}, [7, 3]).to_json(tmp_path / "t.json", orient=orient)
+    requests, _ = read(tmp_path / "t.json")
+    assert [str(json.loads(request.metadata)["index"]) for request in requests] == ["7", "3"]

@@ -1,0 +1,178 @@
+"""In a task, a cell of text counts as the number, date or truth value that it spells, or the row says why not."""
+
+import csv
+import random
+
+import pytest
+
+from batchrun.core.errors import Refusal, RowError
+from batchrun.tasks.file import checked_task
+from tests.support.command import write_jsonl
+from tests.support.manifests import requests_of
+
+
+@pytest.fixture
+def queries_of(tmp_path):
+    def queries_of(task, rows, delimiter=",", **reading):
+        """Read the rows from a CSV file, or without a delimiter from JSON Lines."""
+        rows = [{"id": number} | row for number, row in enumerate(rows)]
+        path = tmp_path / ("rows.csv" if delimiter else "rows.jsonl")
+        if delimiter:
+            with path.open("w", newline="") as file:
+                writer = csv.DictWriter(file, rows[0], delimiter=delimiter)
+                writer.writeheader()
+                writer.writerows(rows)
+        else:
+            write_jsonl(path, rows)
+        requests = requests_of(path, task=checked_task(task, "task", tmp_path), **reading)
+        return {int(request.id): request.query for request in requests}
+
+    return queries_of
+
+
+@pytest.fixture
+def printed(queries_of):
+    def printed(template, a="", b="", delimiter=",", **reading):
+        query = queries_of({"prompt": ">" + template}, [{"a": a, "b": b}], delimiter, **reading)[0]
+        return query.describe("") if isinstance(query, RowError) else query.prompt[1:]
+
+    return printed
+
+
+@pytest.mark.parametrize(
+    ("template", "a", "b", "expected"),
+    [
+        ("{{ a + b }} {{ a - b }} {{ a * 2 }} {{ a / b }} {{ -a }} {{ b % a }}", "9", "10", "19 -1 18 0.9 -9 1"),
+        ("{{ a + b }}", "0.1", "0.2", "0.3"),
+        ("{{ a + b }}", "$1,200.50", "(200)", "1000.5"),
+        ("{{ a + b }}", "$2,000", "\uff11\uff0e\uff15", "2001.5"),
+        ("{{ a > b }} {{ a|trim < b|trim }} {{ 1 < a < b }} {{ a < '10' }}", "9", "10", "False True True True"),
+        ("{{ a == b }} {{ a == 1.5 }} {{ a in [1.5] }} {{ a == '1.5' }}", "1.50", "1.5", "True True True False"),
+        ("{{ a == b }} {{ a == 7 }} {{ b in range(9) }}", "007", "7", "False True True"),
+        ("{{ a == b }}", "9007199254740993", "9007199254740992", "False"),
+        ("{{ [a, b]|max }} {{ [b, a]|sort }} {{ [a, b]|sum }}", "9", "10", '10 ["9", "10"] 19'),
+        ("{{ [a, b]|min }} {{ [a, b]|sum }} {{ a < b }} {{ a|float > 1 }}", "", "10", "10 10 False False"),
+        ("{{ [a, b]|select('gt', 9)|list }} {{ a is odd }}", "9", "10", '["10"] True'),
+        ("{{ a|round(1) }} {{ b|float }} {{ b|int }}", "2.26", "1.234,5", "2.3 1234.5 1234"),
+        ("{% if a %}A{% elif not b %}B{% endif %}", "FALSE", "0.00", "B"),
+        ("{{ 'y' if a and b else 'n' }} {{ a and 'y' or 'n' }} {{ a == 0 }}", "false", "1", "n n True"),
+        ("{% set c = a or b %}{% set d = a and b %}{{ c }} {{ d }}", "false", "true", "true false"),
+        ("{{ a == true }} {{ b is false }} {{ b == 'false' }}", "yes", "False", "True True True"),
+        ("{{ a < b }} {{ a > '2024-09-01' }}", "9/30/2024", "10/1/2024", "True True"),
+        ("{{ a < b }} {{ b >= '2024' }}", "31.12.2023", "2024-01-01T08:00:00Z", "True True"),
+        ("{{ a < b }}", "9:30 AM", "10:00", "True"),
+        ("{{ a < b }}", "2 Feb 2024", "Jan 3, 2025", "True"),
+        ("{{ a|date('%d/%m/%Y') > '2024-01-15' }}", "01/02/2024", "", "True"),
+        ("{% for x in a %}<{{ x }}>{% endfor %} {{ a|length }} {{ a[b|int] }}", "['p', 'q']", "1", "<p><q> 2 q"),
+        ("{{ ['x', 'y'][a] }} {{ '*' * b }}", "1", "3", "y ***"),
+        ("{{ a is number and a > 1 }} {{ a|float(0) }}", "NaN", "", "False 0"),
+        # These were right as text.
+        ("{{ a }} {{ a ~ b }} {{ a + '-' + b }} {{ '%s!' % a }}", "007", "1.50", "007 0071.50 007-1.50 007!"),
+        ("{{ a + b }} {{ a < 'N' }} {{ a * 2 }} {{ 'ai' in a }}", "Main", "12", "Main12 True MainMain True"),
+        ("{{ a or 'none' }} {{ [a, b]|select|list }}", "0", "", '0 ["0"]'),
+        ("{% if a %}Comment: {{ a }}{% endif %} {{ [a, b]|sort }}", "No", "12", 'Comment: No ["12", "No"]'),
+    ],
+)
+def test_a_cell_counts_by_value(printed, template, a, b, expected):
+    assert printed(template, a, b) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "a", "b", "delimiter", "said"),
+    [
+        ("{{ a > 100 }}", "1.500", "", ";", "'1.500' may be 1.5 or 1500; name the decimal mark, as in a|number(\",\")"),
+        ("{{ a|float }}", "1,500", "", ",", "may be 1500 or 1.5"),
+        ("{{ a > 0.1 }}", "5%", "", ",", "may be 5 or 0.05"),
+        ("{{ a > 100 }}", "NaN", "", ",", "'NaN' is not a number; mend or empty the cell"),
+        ("{{ a > b }}", "unknown", "3", ",", "'unknown' is not a number"),
+        ("{{ a + b }}", "n/a", "3", ",", "is not a number"),
+        ("{{ [a, b]|max }}", "NaN", "3", ",", "is not a number"),
+        ("{{ a|int }}", "few", "", ",", "give a default, like |int(0)"),
+        ("{{ a > '2024-01-15' }}", "01/02/2024", "", ",", "may have the day or the month first"),
+        ("{{ a > '2024-01-15' }}", "last week", "", ",", "cannot be compared as a date"),
+        ("{% if a %}VIP{% endif %}", "no", "", ",", 'write a == "yes", or a != ""'),
+        ("{{ a + b }}", "020", "7946", ",", "write a ~ b to join them"),
+        ("{{ a + b }}", "415", "5551234", None, "write a ~ b to join them"),
+        ("{{ 'art' in a }}", '["party"]', "", ",", "only as a part of an item"),
+    ],
+)
+def test_a_cell_without_one_value_is_named_with_the_remedy(printed, template, a, b, delimiter, said):
+    message = printed(template, a, b, delimiter)
+    assert message.startswith("field 'a': in the task's 'prompt', ") and said in message
+
+
+def test_a_point_is_doubtful_only_among_semicolons_and_only_if_it_matters(printed):
+    assert printed("{{ a > 100 }}", "1.500") == "False"
+    assert printed("{{ a > 1 }} {{ a|number(',') }} {{ b * 2 }}", "1.500", "2,25", ";") == "True 1500 4.5"
+
+
+def test_where_gives_an_error_row_and_does_not_leave_out_a_doubtful_cell(queries_of):
+    rows = [{"amount": cell} for cell in ("1.500", "NaN", "99,5", "100,5", "")]
+    queries = queries_of({"where": "amount > 100", "prompt": "p"}, rows, ";")
+    assert {number: type(query) is RowError for number, query in queries.items()} == {0: True, 1: True, 3: False}
+
+
+@pytest.mark.parametrize("condition", ["a > b", "a + b >= 3 and not flag", "flag or a == b", "[a, b]|max * 2 < 9"])
+def test_where_takes_the_rows_that_python_takes_by_their_typed_values(queries_of, condition):
+    draw = random.Random(0).choice
+    numbers = [-10, -2.5, 0, 0.5, 2, 2.0, 9, 10, 100, 1e-05]
+    rows = [{"a": draw(numbers), "b": draw(numbers), "flag": draw([True, False])} for _ in range(100)]
+    in_python = condition.replace("[a, b]|max", "max(a, b)")
+    expected = [number for number, row in enumerate(rows) if eval(in_python, {}, row)]
+    assert list(queries_of({"where": condition, "prompt": "p"}, rows)) == expected
+
+
+def test_an_earlier_output_is_read_with_the_prompts_that_it_has(printed, queries_of):
+    assert printed("{{ a + b }} {{ a > b }}", "9", "10", earlier_rules=True) == "910 True"
+    rows = [{"a": "NaN"}, {"a": "200"}]
+    assert list(queries_of({"where": "a > 100", "prompt": "p"}, rows, earlier_rules=True)) == [1]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ a * 10**9 }}",
+        "{{ 10**(10**10) }}",
+        "{{ [[a] * 100000] * 100000 }}",
+        "{{ 'x'|center(1000000000) }}",
+        "{{ a.ljust(10**9) }}",
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        pytest.param(
+            "{% set n = namespace(s=a) %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            marks=pytest.mark.slow,
+        ),
+        "{% set n = namespace(x=9) %}{% for i in range(99) %}{% set n.x = n.x * n.x %}{% endfor %}",
+        pytest.param(
+            "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_template_without_bounds_ends_in_an_error(printed, template):
+    assert "over the limit of" in printed(template, "some text")
+
+
+def test_a_chain_of_powers_needs_parentheses(printed):
+    with pytest.raises(Refusal, match="needs parentheses"):
+        printed("{{ 10**10**10 }}")
+
+
+def test_loops_within_the_limit_run_whole(printed):
+    template = "{% for i in range(30) %}{% for j in range(30) %}{{ loop.length }}{% endfor %}{% endfor %}"
+    assert printed(template) == "30" * 900
+
+
+def test_a_gold_cell_that_cannot_be_read_is_not_passed_over(queries_of):
+    task = {"prompt": "p", "gold": "score > 3"}
+    queries = queries_of(task, [{"score": "NaN"}, {"score": ""}])
+    assert [type(query) is RowError for query in queries.values()] == [True, False]
+
+
+def test_an_empty_cell_stays_empty_under_round_and_abs(printed):
+    assert printed("{{ a|round(1) }}/{{ a|abs }}/{{ b|abs }}", "", "-2") == "//2"
+
+
+@pytest.mark.parametrize("template", ["{{ '%.2f'|format(CELL) }}", "{{ '{:.2f}'.format(CELL) }}"])
+def test_a_number_format_names_its_remedy(printed, template):
+    assert "give it |number" in printed(template.replace("CELL", "a"), "1.5")
+    assert printed(template.replace("CELL", "a|number"), "1.5") == "1.50"

@@ -13,7 +13,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.workers.protocol import Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.manifests.index import ManifestIndex, repeats, scan
-from batchrun.runtime.engines.vllm.limits import refusal_of
+from batchrun.runtime.engines import spec_of
 from batchrun.runtime.scheduling.tree import common_length
 
 
@@ -63,7 +63,7 @@ def _token_cost(job: Job, index: ManifestIndex, on_bad: Callable[[Request, RowEr
         for at, _, query in unit:
             request = waiting.pop(at)
             try:
-                if job.engine.is_vllm and (refusal := refusal_of(query)):
+                if refusal := spec_of(job.engine).refusal_of(query):
                     raise refusal
                 rendered = render(renderer, query) * query.settings.n
                 constraints.try_out(query.settings)

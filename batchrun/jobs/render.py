@@ -13,6 +13,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN
 from batchrun.jobs.resume.meaning import load_config_for
 from batchrun.manifests.index import scan_unique
+from batchrun.runtime.engines import spec_of
 from batchrun.runtime.kinds import render
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -26,7 +27,7 @@ def renderer_for(job: Job) -> Renderer:
         folder = None
     pinned = (folder.pinned(PIN) if folder else None) or {}
     load_config = replace(load_config_for(job, folder, with_weights=False), date=pinned.get("date"))
-    return Renderer(load_config, read_config(load_config.checkpoint, job.engine.is_vllm))
+    return Renderer(load_config, read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks))
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:

@@ -36,7 +36,7 @@ from batchrun.jobs.workers.pool import WorkerPool
 from batchrun.jobs.workers.protocol import Load, Work
 from batchrun.jobs.workers.units import UnitQueue
 from batchrun.manifests.index import IS_DETERMINISTIC, READS_FILE
-from batchrun.runtime.engines.vllm.limits import refusal_of
+from batchrun.runtime.engines import spec_of
 
 _METADATA_ROWS_AT_ONCE = 65_536
 _DUTY_SECONDS = 0.01
@@ -79,8 +79,8 @@ class _Run:
             summary.whole_requests = self.index.num_requests
         if to_answer.any() or to_update.any():
             self.folder.check_writable()
-            if self.job.engine.is_vllm:
-                self._refuse_what_vllm_lacks(to_answer)
+            if spec_of(self.job.engine).refuses_requests:
+                self._refuse_what_engine_lacks(to_answer)
             while not self._work(to_answer, to_update, self.index.has_flag(IS_DETERMINISTIC)):
                 console.say("a shard that started at the same time chose another precision or date; loading again")
             if to_answer.any():  # They seemed to equal other requests, but got no answer from those.
@@ -96,10 +96,12 @@ class _Run:
                 self.meaning.pin_if_lost()
         summary.fingerprint = self.identity.fingerprint if self.identity else None
 
-    def _refuse_what_vllm_lacks(self, chosen: np.ndarray) -> None:
+    def _refuse_what_engine_lacks(self, chosen: np.ndarray) -> None:
         """An error row would pass for done on the other engine too."""
         for _, request in self.index.requests(chosen):
-            if not isinstance(request.query, RowError) and (refusal := refusal_of(request.query)):
+            if not isinstance(request.query, RowError) and (
+                refusal := spec_of(self.job.engine).refusal_of(request.query)
+            ):
                 raise Refusal(refusal.describe(request.origin))
 
     def _work(self, to_answer: np.ndarray, to_update: np.ndarray, can_share: np.ndarray) -> bool:
@@ -149,7 +151,9 @@ class _Run:
         started, meaning = time.monotonic(), self.meaning
         gpus = len(assignments) * (self.job.gpus_per_worker or 1)
         where = f"{gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
-        console.say(f"loading {self.job.model}{' with vLLM' * self.job.engine.is_vllm} on {where}")
+        engine = spec_of(self.job.engine)
+        with_engine = "" if engine.runs_own_networks else f" with {engine.title}"
+        console.say(f"loading {self.job.model}{with_engine} on {where}")
 
         def identify(numerics: Facts) -> Identity:
             meaning.check_files_unchanged()

@@ -191,10 +191,6 @@ class EngineOptions:
     )
 
     @property
-    def is_vllm(self) -> bool:
-        return self.engine == "vllm"
-
-    @property
     def pruning(self) -> tuple[int, int]:
         """The budget, and the window."""
         budget = self.kv_budget or 2048

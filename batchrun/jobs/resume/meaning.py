@@ -23,7 +23,7 @@ from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
-from batchrun.runtime.engines.vllm import limits
+from batchrun.runtime.engines import spec_of
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
 
@@ -58,8 +58,7 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         heads=heads,
         head_depths=tuple(sorted({each.depth for each in heads})),
     )
-    if job.engine.is_vllm:
-        limits.refuse_job(load_config, job.precision, job.defaults, is_to_run=with_weights)
+    spec_of(job.engine).refuse_job(load_config, job.precision, job.defaults, is_to_run=with_weights)
     return load_config
 
 
@@ -76,8 +75,6 @@ def _find_model(name: str, revision: str | None, options: FileOptions, with_weig
 
 def _check_engine_options(job: Job, folder: OutputFolder | None) -> None:
     options, trace = job.engine, job.engine.speculation_trace
-    if options.engine_option and not options.is_vllm:
-        raise Refusal("--engine-option needs --engine vllm")
     if options.kv_stats and not options.kv_stats.is_file():
         raise Refusal(f"--kv-stats {options.kv_stats} is not a file; `batchrun kv-stats` makes one")
     if options.pruning[1] > options.pruning[0]:
@@ -109,7 +106,7 @@ def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:
     facts = _file_digests(load_config) | {
         "prompt_format": load_config.prompt_format.digest,
         "placement": load_config.placement,
-        **limits.lossy_arguments(load_config.options),
+        **spec_of(load_config.options).identity_facts(load_config.options),
     }
     for head in load_config.heads:
         if changes := differences(head.model, model_facts(facts)):

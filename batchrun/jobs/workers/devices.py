@@ -12,6 +12,7 @@ from pathlib import Path
 from batchrun.core.errors import Refusal
 from batchrun.jobs.job import Job
 from batchrun.runtime.device.cgroups import cpu_quotas
+from batchrun.runtime.engines import spec_of
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class DeviceAssignment:
 
 
 def choose_devices(job: Job, warn: Callable[[str], None]) -> list[DeviceAssignment]:
-    count = count_torch_gpus if job.engine.is_vllm else count_gpus  # vLLM also runs on AMD's.
+    count = count_torch_gpus if spec_of(job.engine).runs_without_cuda else count_gpus
     gpus = [] if job.devices == "cpu" else visible_gpus(os.environ, count, warn)
     return assign_for(job, gpus, job.workers, usable_cores())
 
 
 def assign_for(job: Job, gpus: list[str], workers: int | None, cores: int) -> list[DeviceAssignment]:
     each = job.gpus_per_worker or 1
-    if job.engine.is_vllm and job.devices == "cpu":
+    if spec_of(job.engine).has_cpu_ranks and job.devices == "cpu":
         return [replace(x, cpu_ranks=each) for x in assign_devices([], "cpu", workers, cores)]
     return assign_devices(gpus, job.devices, workers, cores, each)
 

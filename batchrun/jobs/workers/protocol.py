@@ -1,7 +1,6 @@
-"""What a worker needs of its engine, and the messages between it and its job, in the order of their first use."""
+"""The messages between a worker and its job, in the order of their first use."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from batchrun.core.errors import JobError
 from batchrun.core.requests import Outcome, Query
@@ -9,23 +8,6 @@ from batchrun.io.identity import Facts
 from batchrun.runtime.load_config import LoadConfig
 
 Work = tuple[int, tuple[str, str | None], Query]  # A request's number, key and query.
-
-
-class Engine(Protocol):
-    @property
-    def numerics(self) -> Facts: ...
-
-    @property
-    def is_idle(self) -> bool: ...
-
-    @property
-    def wants_more(self) -> bool: ...
-
-    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
-        """`key` seeds its random stream."""
-
-    def step(self) -> list[tuple[int, Outcome]]:
-        """Does a short piece of work. Returns what has ended, by ticket."""
 
 
 @dataclass(frozen=True)

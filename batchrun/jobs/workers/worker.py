@@ -11,9 +11,10 @@ from typing import Any
 
 from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.quiet import quiet_libraries
-from batchrun.jobs.workers.protocol import Crashed, Engine, Failed, Hello, Load, Ready, Report
+from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report
 from batchrun.runtime.device.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.device.parent import end_with_parent
+from batchrun.runtime.engines.interface import Engine
 
 # Gets a way to say hello, which returns what to load, and a way to give notices.
 Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]

@@ -23,7 +23,7 @@ _LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "n
 _UNSTATED_MAX_LENGTH = 32768
 
 
-def read_config(checkpoint: Checkpoint, is_for_vllm: bool = False) -> ModelConfig:
+def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelConfig:
     if isinstance(checkpoint, FileCheckpoint):
         return owners_code.config_of(checkpoint) if checkpoint.options.model_code else lulu.lulu_config(checkpoint)
     from transformers import AutoConfig
@@ -34,7 +34,7 @@ def read_config(checkpoint: Checkpoint, is_for_vllm: bool = False) -> ModelConfi
         if isinstance(checkpoint, GgufCheckpoint):
             return _of_gguf(checkpoint)
         stock = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        if is_for_vllm:
+        if not for_own_networks:
             return general_config(stock)
         config = _described(stock, written | (written.get("text_config") or {}))
     except Exception as error:  # transformers validates with many kinds of exception.

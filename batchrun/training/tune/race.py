@@ -22,6 +22,7 @@ from batchrun.quality.labelled import Labelled
 from batchrun.quality.tuning import Compared, Score, Tuning
 from batchrun.quality.unread import refuse_unreadable
 from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.engines import spec_of
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.training.tune.trials import Trial, Variant, distinct_tokens
@@ -45,10 +46,14 @@ def tune_task(
     tuned, job = TunedTask(job, target, gold_files), without_fits(job)
     rows, compared = _gold_rows(job, gold, skips_unmatched)
     load_config = load_config_for(job, None)
-    config = read_config(load_config.checkpoint, job.engine.is_vllm)
+    config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)
     depths = tuple(sorted({max(config.num_layers * each // 6, 1) for each in _SIXTHS}))
     if not isinstance(config, DecoderConfig):
-        cause = "vLLM shows no states" if job.engine.is_vllm else f"{config.family} takes the general path"
+        engine = spec_of(job.engine)
+        if engine.runs_own_networks:
+            cause = f"{config.family} takes the general path"
+        else:
+            cause = f"{engine.title} shows no states"
         console.warn(f"no head is tried, since {cause}")
         depths = ()
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,9 +16,9 @@ from batchrun.core.settings.table import Settings
 from batchrun.jobs.command_line import arguments_for, job_from
 from batchrun.jobs.resume.meaning import first_facts, load_config_for
 from batchrun.jobs.workers.devices import assign_for
-from batchrun.runtime.engines.vllm import limits
 from batchrun.runtime.engines.vllm.calls import Output
 from batchrun.runtime.engines.vllm.engine import VllmEngine
+from batchrun.runtime.engines.vllm.spec import arguments_in
 from batchrun.runtime.models.config import read_config
 from tests.support.command import prompts
 from tests.support.engines import Stock, answer_all, ask, engine_of, load_config_of
@@ -32,7 +32,7 @@ class StandIn:
     max_batch = 8
 
     def __init__(self, folder):
-        self.config, self.numerics = read_config(load_config_of(folder).checkpoint, True), {}
+        self.config, self.numerics = read_config(load_config_of(folder).checkpoint, False), {}
         self.max_length, self.model = self.config.max_length, Stock(folder).model
         self.tokenizer = llguidance.LLTokenizer(str(folder / "tokenizer.json"), eos_token=2)
         self.running, self.blocks, self.added = {}, set(), []
@@ -164,7 +164,7 @@ def test_options_come_back_from_their_flags(tiny_model):
     given = {"hf_overrides": {"a": "b=c"}, "quantization": "1", "enforce_eager": False}
     job, _ = configured(tiny_model, engine_option=given)
     flags = [each.partition("=")[2] for each in arguments_for(job) if each.startswith("--engine-option")]
-    assert limits.arguments_in(configured(tiny_model, engine_option=flags)[0].engine) == given
+    assert arguments_in(configured(tiny_model, engine_option=flags)[0].engine) == given
 
 
 @pytest.mark.parametrize(
@@ -205,4 +205,4 @@ def test_our_engine_names_the_flag_when_it_refuses_a_model(tmp_path):
     edit_json(save_model(tmp_path) / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     with pytest.raises(Refusal, match="--engine vllm may run it"):
         engine_of(tmp_path)
-    assert read_config(load_config_of(tmp_path).checkpoint, is_for_vllm=True).num_layers == 2
+    assert read_config(load_config_of(tmp_path).checkpoint, for_own_networks=False).num_layers == 2

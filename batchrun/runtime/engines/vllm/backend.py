@@ -12,7 +12,7 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.runtime.device.memory import available_memory
 from batchrun.runtime.engines.vllm import ranks
 from batchrun.runtime.engines.vllm.calls import MOST_CHOSEN, Logprobs, Output
-from batchrun.runtime.engines.vllm.limits import RELEASE, arguments_in
+from batchrun.runtime.engines.vllm.spec import RELEASE, arguments_in
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import general_config
 from batchrun.version import __version__

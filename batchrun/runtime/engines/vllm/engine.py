@@ -12,7 +12,7 @@ from batchrun.core.requests import Answer, Outcome, Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.engines.vllm.calls import Call, Output, Write, reading_calls, reading_of
-from batchrun.runtime.engines.vllm.limits import refusal_of
+from batchrun.runtime.engines.vllm.spec import VllmSpec
 from batchrun.runtime.kernels.streams import stream_key
 from batchrun.runtime.kinds import KINDS, after_reasoning, columns, render
 from batchrun.runtime.kinds.kind import Decision
@@ -72,7 +72,7 @@ class VllmEngine:
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
         task = _Task(ticket, query)
         try:
-            if refusal := refusal_of(query):
+            if refusal := VllmSpec().refusal_of(query):
                 raise refusal
             for sample, prompt in enumerate(render(self.renderer, query) * query.settings.n):
                 self._check_fit(query, prompt)

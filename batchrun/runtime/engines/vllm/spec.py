@@ -12,6 +12,7 @@ from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.requests import Query
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import EngineOptions
+from batchrun.runtime.engines.spec import EngineSpec
 from batchrun.runtime.load_config import LoadConfig
 
 RELEASE = "0.32"  # Whose source every call was checked against.
@@ -53,44 +54,71 @@ def arguments_in(options: EngineOptions) -> dict[str, Any]:
     return {key: json.loads(value) for key, _, value in (each.partition("=") for each in options.engine_option)}
 
 
-def lossy_arguments(options: EngineOptions) -> dict[str, str]:
-    """As facts of the meaning."""
-    given = arguments_in(options)
-    return {f"vllm.{key}": json.dumps(given[key], sort_keys=True) for key in given.keys() - _LOSSLESS}
+class VllmSpec(EngineSpec):
+    """Describes vLLM as an engine."""
+
+    title = "vLLM"
+    loader = "batchrun.runtime.engines.vllm.loading:load_vllm"
+    runs_without_cuda = True
+    has_cpu_ranks = True
+    refuses_requests = True
+
+    def refuse_job(self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], is_to_run: bool) -> None:
+        conflict = next(_conflicts_of_job(load_config, precision, defaults), None)
+        if conflict:
+            what, hint = conflict
+            raise Refusal(f"--engine vllm cannot honour {what}{hint or '; leave out one of the two'}")
+        reserved = sorted(arguments_in(load_config.options).keys() & _RESERVED.keys())
+        if reserved:
+            own_flag = _RESERVED[reserved[0]]
+            remedy = f"use {own_flag}" if own_flag else "remove it"
+            raise Refusal(f"--engine-option {reserved[0]}: batchrun sets it; {remedy}")
+        if is_to_run and find_spec("vllm") is None:
+            raise Refusal(f"--engine vllm needs vLLM: pip install 'vllm=={RELEASE}.*'")
+
+    def refusal_of(self, query: Query) -> RowError | None:
+        conflict = next(_conflicts_of_query(query), None)
+        if conflict is None:
+            return None
+        field, hint = conflict
+        problem = f"--engine vllm cannot honour it{hint}; batchrun's own engine can"
+        return RowError(ErrorCode.UNSUPPORTED, field, problem)
+
+    def identity_facts(self, options: EngineOptions) -> dict[str, str]:
+        arguments = arguments_in(options)
+        return {f"vllm.{name}": json.dumps(arguments[name], sort_keys=True) for name in arguments.keys() - _LOSSLESS}
 
 
-def refuse_job(load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], is_to_run: bool) -> None:
-    options = load_config.options
-    own = [(OPTIONS[x].flag, hint) for x, hint in _ENGINE_SETTINGS.items() if getattr(options, x) != OPTIONS[x].default]
-    own += [(OPTIONS[name].flag, hint) for name, hint in _misfits(defaults)]
-    wanted = {
-        ("--adapter", "; merge it into the model"): load_config.adapter,
-        ("a fitted head", ""): load_config.heads,
-        (f"--precision {precision}", "; try --engine-option quantization=fp8"): precision.startswith("int8"),
-        ("a single-file model", ""): type(load_config.checkpoint) is not Checkpoint,
-    }
-    for what, hint in [*own, *(each for each, is_wanted in wanted.items() if is_wanted)]:
-        raise Refusal(f"--engine vllm cannot honour {what}{hint or '; leave out one of the two'}")
-    for key in sorted(arguments_in(options).keys() & _RESERVED.keys()):
-        raise Refusal(
-            f"--engine-option {key}: batchrun sets it; " + (f"use {x}" if (x := _RESERVED[key]) else "remove it")
-        )
-    if is_to_run and find_spec("vllm") is None:
-        raise Refusal(f"--engine vllm needs vLLM: pip install 'vllm=={RELEASE}.*'")
+def _conflicts_of_job(
+    load_config: LoadConfig, precision: str, defaults: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """Yield each thing that the job asks for and vLLM lacks, with a hint that follows it in the message."""
+    for name, hint in _ENGINE_SETTINGS.items():
+        if getattr(load_config.options, name) != OPTIONS[name].default:
+            yield OPTIONS[name].flag, hint
+    for name, hint in _conflicting_settings(defaults):
+        yield OPTIONS[name].flag, hint
+    if load_config.adapter:
+        yield "--adapter", "; merge it into the model"
+    if load_config.heads:
+        yield "a fitted head", ""
+    if precision.startswith("int8"):
+        yield f"--precision {precision}", "; try --engine-option quantization=fp8"
+    if type(load_config.checkpoint) is not Checkpoint:
+        yield "a single-file model", ""
 
 
-def refusal_of(query: Query) -> RowError | None:
+def _conflicts_of_query(query: Query) -> Iterator[tuple[str, str]]:
+    """Yield each field of the query that vLLM cannot honour, with a hint that follows it in the message."""
     settings: Any = query.settings
-    found = [*_misfits(msgspec.structs.asdict(settings)), *[("head", "")] * bool(query.head)]
-    found += [(query.input_field, ", since it holds images")] * bool(query.images)
-    for field, hint in found:
-        return RowError(
-            ErrorCode.UNSUPPORTED, field, f"--engine vllm cannot honour it{hint}; batchrun's own engine can"
-        )
-    return None
+    yield from _conflicting_settings(msgspec.structs.asdict(settings))
+    if query.head:
+        yield "head", ""
+    if query.images:
+        yield query.input_field, ", since it holds images"
 
 
-def _misfits(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _conflicting_settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name in _REQUEST_SETTINGS:
         if name in settings and settings[name] != OPTIONS[name].default:
             yield name, ""

@@ -226,7 +226,7 @@ def ask(
 def init(**flags: Any) -> int:
     """Prints a task file, guessed from the manifest's columns."""
     job = job_from(flags)
-    from batchrun.tasks.init import guessed_task
+    from batchrun.jobs.init import guessed_task
 
     click.echo(guessed_task(job), nl=False)
     return 0

@@ -26,10 +26,10 @@ def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = 
     """
     outright = checked = _checked_all(given, label)
     if path := outright.get("task"):
-        from batchrun.tasks.file import read_task, settings_in  # Imports yaml.
+        from batchrun.tasks.file import read_task  # Imports yaml.
 
         place = f"task {path}".replace("{", "{{").replace("}", "}}")
-        of_task = _checked_all(settings_in(read_task(path)), place + ", key '{name}'")
+        of_task = _checked_all(read_task(path).flags, place + ", key '{name}'")
         checked = {name: value for name, value in of_task.items() if not _is_overridden(name, outright)} | outright
     if earlier is None and "manifest" not in checked:
         raise Refusal("give --manifest FILE; see batchrun --help")

@@ -3,22 +3,28 @@
 import glob
 import os
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchrun.core.errors import Refusal
 from batchrun.core.remote import is_remote
 from batchrun.core.settings.table import EngineOptions, FileOptions, JobOptions
-from batchrun.manifests.columns import Columns, read_questions
+from batchrun.jobs import console
+from batchrun.manifests.columns import Columns
 from batchrun.manifests.formats.compression import uncompressed_name
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import is_pattern
 from batchrun.manifests.shapes.context import short_model_name
 from batchrun.tasks.attachments import Attachments
+from batchrun.tasks.compiled import FileTask, FlagTask
+from batchrun.tasks.plain import read_questions
+from batchrun.tasks.task import Task
 
 if TYPE_CHECKING:
     from batchrun.io.folder import OutputAge
+
+_warn_once = cache(console.warn)  # A process reads a task's examples for several copies of its job.
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,14 @@ class Job(JobOptions):
     only_reads: bool = field(default=False, compare=False)  # A command reads its results, and does not run it.
 
     @cached_property
-    def task_content(self) -> dict[str, Any] | None:
+    def task_content(self) -> Task | None:
         if self.task is None:
             return None
         from batchrun.tasks.file import read_task  # Imports yaml.
 
         return read_task(self.task)
 
-    def with_task(self, content: dict[str, Any] | None) -> "Job":
+    def with_task(self, content: Task | None) -> "Job":
         """Whatever its task's file holds."""
         job = replace(self)
         job.__dict__["task_content"] = content
@@ -45,30 +51,34 @@ class Job(JobOptions):
 
     @cached_property
     def attachments(self) -> Attachments:
-        return Attachments(self._bare_reading, self.manifest, self.gold_as)
+        return Attachments(
+            self.task_content, self._bare_reading, manifest=self.manifest, gold_as=self.gold_as, warn=_warn_once
+        )
 
     @cached_property
     def reading(self) -> Reading:
-        return replace(self._bare_reading, attached=self.attachments.fields)
+        """How the manifest is read, with the task that a task file or --questions gives."""
+        reading = self._bare_reading
+        if self.task_content is not None:
+            return replace(reading, task=FileTask(self.task_content, self.attachments.fields))
+        columns = Columns(self.id_field, self.document_field)
+        if self.questions:
+            return replace(reading, task=FlagTask(columns, read_questions(self.questions)))
+        return reading if columns == Columns() else replace(reading, columns=columns)
 
     @cached_property
     def _bare_reading(self) -> Reading:
-        columns = Columns(
-            self.id_field, self.document_field, read_questions(self.questions) if self.questions else None
-        )
+        """The reading without its task and its columns."""
         # Where a document is cut is part of its request.
         bound = {"chunk_tokens": self.engine.max_length} if self.engine.max_length else {}
         defaults = bound | self.defaults if self.task or "long" in self.defaults else self.defaults
         of_files: dict[str, Any] = {"encoding": self.encoding, "header": self.columns, "table": self.table}
-        columns_or_none = None if columns == Columns() else columns
         earlier_rules = self.only_reads and self.output_age.is_earlier_format
         pdf = "skip-scans" if earlier_rules and self.pdf == "text" else self.pdf  # Earlier releases skipped them.
         return Reading(
             defaults,
             self.shard_by,
             pdf,
-            columns_or_none,
-            task=self.task_content,
             earlier_defaults=self.output_age.has_earlier_defaults,
             earlier_rules=earlier_rules,
             model_name=short_model_name(self.model),

@@ -19,6 +19,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from, with_task_read_again
 from batchrun.jobs.job import Job
 from batchrun.jobs.moving import moved_with_output
+from batchrun.tasks.task import Task
 
 HEARTBEAT_SECONDS = 20.0
 _SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
@@ -75,7 +76,7 @@ def path_of(folder: OutputFolder, name: str, record: RunRecord | Submission) -> 
 
 def save(folder: OutputFolder, name: str, record: RunRecord | Submission) -> None:
     if record.job.task_content and not has_task_of(folder, record.job):
-        folder.write_json(_task_copy(folder), record.job.task_content)
+        folder.write_json(_task_copy(folder), record.job.task_content.to_dict())
     # Through the standard library, which can write a path that is not valid UTF-8.
     folder.write_json(path_of(folder, name, record), msgspec.to_builtins(record, enc_hook=str))
 
@@ -124,14 +125,15 @@ def _with_task(job: Job, task: Path, folder: OutputFolder, given: Mapping[str, A
         return with_task_read_again(job, _task_copy(folder), given)
 
 
-def last_task(folder: OutputFolder, given: Path | None = None) -> dict[str, Any] | None:
+def last_task(folder: OutputFolder, given: Path | None = None) -> Task | None:
     """The content of that job's task. If it can no longer be read, as it was when it ran."""
     if not _task_copy(folder).exists() and given is None:
         return None
     try:
         return job.task_content if (job := last_job(folder, {"task": given})) else None
     except Refusal:
-        return folder.read_json(_task_copy(folder))
+        content = folder.read_json(_task_copy(folder))
+        return None if content is None else Task.from_dict(content)
 
 
 def asks_alike(first: Job, second: Job) -> bool:
@@ -143,7 +145,9 @@ def asks_alike(first: Job, second: Job) -> bool:
 
 
 def has_task_of(folder: OutputFolder, job: Job) -> bool:
-    return job.task is None or folder.read_json(_task_copy(folder)) == job.task_content
+    if job.task is None or job.task_content is None:
+        return True
+    return folder.read_json(_task_copy(folder)) == job.task_content.to_dict()
 
 
 def _task_copy(folder: OutputFolder) -> Path:

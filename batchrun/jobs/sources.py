@@ -17,6 +17,7 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
+from batchrun.tasks.task import THE_TASK, ExampleFile, Task
 
 _RECORDS_TRIED = 1000
 
@@ -71,11 +72,11 @@ def attached_files(job: Job) -> Iterator[tuple[str, Path]]:
         task = records.last_task(OutputFolder(job.output_path))
     if task is None:
         return
-    yield from _paths_among({name: task.get(name) for name in ("json_schema", "model_config")})
-    for question in task["questions"].values():
-        yield from _paths_among({name: question.get(name) for name in ("json_schema", "head")})
-        if isinstance(question.get("examples"), dict):
-            yield "examples", Path(question["examples"]["from"])
+    yield from _paths_among({name: task.settings.get(name) for name in ("json_schema", "model_config")})
+    for question in task.questions.values():
+        yield from _paths_among({"json_schema": question.settings.get("json_schema"), "head": question.head})
+        if isinstance(question.examples, ExampleFile):
+            yield "examples", Path(question.examples.path)
 
 
 def document_files(job: Job) -> Iterator[Path]:
@@ -86,28 +87,30 @@ def document_files(job: Job) -> Iterator[Path]:
     if any(is_remote(manifest) or is_first_pass(manifest) for manifest in job.manifest):
         return
     with contextlib.suppress(Refusal):  # A manifest that cannot be read names nothing.
-        task = job.task_content or {}
-        if task and "document_path" not in task:
+        task = job.task_content
+        if task and task.document_path is None:
             return
         document_of = _document_path_reader(task)
         reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
-        names_files = bool(task)
+        names_files = task is not None
         for source, _, position, record in Manifest(job.manifest, reading, lambda warning: None).records():
             name = None if isinstance(record, RowError) else document_of(record)
             if isinstance(name, str):
                 names_files = True
-                is_beside_task = task and not os.path.exists(source.folder / name)
-                yield Path(task["folder"], name) if is_beside_task else source.folder / name
+                if task and not os.path.exists(source.folder / name):
+                    yield Path(task.folder, name)
+                else:
+                    yield source.folder / name
             elif position >= _RECORDS_TRIED and not names_files:
                 return
 
 
-def _document_path_reader(task: Fields) -> Callable[[Fields], Any]:
-    if not task:
+def _document_path_reader(task: Task | None) -> Callable[[Fields], Any]:
+    if task is None or task.document_path is None:
         return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
     from batchrun.tasks.templates import Expression  # Imports jinja2.
 
-    expression = Expression("document_path", task["document_path"], "the task")
+    expression = Expression("document_path", task.document_path, THE_TASK)
 
     def evaluate(record: Fields) -> Any:
         try:

@@ -53,10 +53,11 @@ def _graded(gold: Gold, tables: Iterable[pa.Table], skips_unmatched: bool) -> Qu
 
 def _follow_job(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
     """Have gold values found and read as the job or its task says, where no flag says otherwise."""
-    task = records.last_task(folder, given.get("task")) or {}
+    task = records.last_task(folder, given.get("task"))
     record = records.latest(folder)
     of_run = record.job.gold_as if record and "gold_as" in record.job.given else None
-    gold.read_as = gold.read_as or of_run or task.get("gold_as")
+    of_task = task.settings.get("gold_as") if task else None
+    gold.read_as = gold.read_as or of_run or of_task
     gold.claimed_columns = gold_columns_of(task)
 
 

@@ -26,6 +26,7 @@ from batchrun.results.frames import opened_table
 from batchrun.results.results import Results
 from batchrun.results.wide import WideTable
 from batchrun.tasks.file import checked_task, read_task
+from batchrun.tasks.task import Task
 
 
 def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) -> Any:
@@ -33,11 +34,11 @@ def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) 
     if not isinstance(task, Mapping | str | os.PathLike):
         raise Refusal(f"task is a {type(task).__name__}; give a dict, or the path of a task file")
     content = checked_task(task, "task", Path.cwd()) if isinstance(task, Mapping) else read_task(Path(task))
-    rows, attach = opened_table(table, content.get("id", "id"))
+    rows, attach = opened_table(table, "id" if content.id is None else content.id)
     with tempfile.TemporaryDirectory() as scratch:
         private_job = job_of(**_saved(OutputFolder(Path(scratch, "results")), rows, content))
         _check_table(private_job)
-        chosen_output = output or content.get("output")
+        chosen_output = output or content.settings.get("output")
         if not chosen_output:
             return attach(_answers(private_job, private_job.manifest[0], private_job.task))
         folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
@@ -97,7 +98,7 @@ def _taking_turns(folder: OutputFolder) -> Iterator[None]:
         yield
 
 
-def _saved(folder: OutputFolder, rows: pa.Table, task: dict[str, Any]) -> dict[str, Path]:
+def _saved(folder: OutputFolder, rows: pa.Table, task: Task) -> dict[str, Path]:
     """In the output, so that its commands work on it as on any other."""
     manifest, task_file, sink = folder.state / "table.arrow", folder.state / "task.json", pa.BufferOutputStream()
     rows = rows.replace_schema_metadata((rows.schema.metadata or {}) | {FOLDER_KEY: os.getcwdb()}).unify_dictionaries()
@@ -106,7 +107,7 @@ def _saved(folder: OutputFolder, rows: pa.Table, task: dict[str, Any]) -> dict[s
     folder.check_writable()
     folder.write(manifest, [sink.getvalue()])
     try:
-        folder.write(task_file, [json_bytes(task)])
+        folder.write(task_file, [json_bytes(task.to_dict())])
     except TypeError as error:
         raise Refusal(f"task holds a value that is not plain data: {error}") from error
     return {"manifest": manifest, "task": task_file, "output": folder.path}

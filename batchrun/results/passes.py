@@ -17,6 +17,7 @@ from batchrun.jobs.sources import readers_of
 from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import folded
+from batchrun.tasks.task import THE_TASK
 from batchrun.version import __version__
 
 if TYPE_CHECKING:
@@ -107,11 +108,11 @@ def lack_of_answers(job: Job, manifest: Manifest) -> str | None:
 
 
 def _columns_in_where(job: Job) -> set[str]:
-    if job.task_content is None or "where" not in job.task_content:
+    if job.task_content is None or job.task_content.where is None:
         return set()
     from batchrun.tasks.templates import Expression  # Imports jinja2.
 
-    return set(map(folded, Expression("where", job.task_content["where"], "the task").columns))
+    return set(map(folded, Expression("where", job.task_content.where, THE_TASK).columns))
 
 
 def _gaps_of(wide: "WideTable", job: Job, output: Path) -> _Gaps:

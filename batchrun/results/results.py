@@ -56,8 +56,9 @@ class Results:
     @cached_property
     def priors(self) -> Priors:
         """Over all stored rows of the questions that ask for one, so that shards and order change nothing."""
-        questions = (records.last_task(self.folder, self._task) or {}).get("questions", {})
-        wanted = {name or None for name, each in questions.items() if each.get("prior") == "batch"}
+        task = records.last_task(self.folder, self._task)
+        questions = task.questions if task else {}
+        wanted = {name or None for name, question in questions.items() if question.prior == "batch"}
         tables = (
             export.in_stored_order(self.folder, self.stored, ["question_id", "type", "probabilities"]) if wanted else ()
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from batchrun.manifests.record import Hints, folded
 from batchrun.quality.gold import REVIEW_ID, SOURCE_FILE, Gold, reviewed_column
 from batchrun.results.following import follow
 from batchrun.results.wide import WideTable
+from batchrun.tasks.task import THE_TASK, Task
 
 
 class _Doubt(NamedTuple):
@@ -94,15 +95,15 @@ def _content_digests(index: ManifestIndex, is_chosen: np.ndarray) -> dict[str, s
     return digests
 
 
-def gold_columns_of(task: dict[str, Any] | None) -> set[str]:
+def gold_columns_of(task: Task | None) -> set[str]:
     """Return the folded names of the columns from which a task's questions take their gold values."""
-    questions = (task or {}).get("questions", {}).values()
-    sources = [question["gold"] for question in questions if isinstance(question.get("gold"), str)]
+    questions = task.questions.values() if task else ()
+    sources = [question.gold for question in questions if question.gold is not None]
     if not sources:
         return set()
     from batchrun.tasks.templates import Expression  # Imports jinja2.
 
-    return {folded(column) for source in sources for column in Expression("gold", source, "the task").columns}
+    return {folded(column) for source in sources for column in Expression("gold", source, THE_TASK).columns}
 
 
 def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:

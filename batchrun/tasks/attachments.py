@@ -1,6 +1,6 @@
-"""What the files that a task's questions name hold: examples, and fitted heads."""
+"""Loads the files that a task's questions name: few-shot examples, and linear probes (a question's `head`)."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,27 +11,52 @@ from batchrun.core.requests import Example, Head, content_hash
 from batchrun.core.settings.option import OPTIONS
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.record import Fields
+from batchrun.tasks.task import ExampleFile, Task
 
+# The keys and the settings that decide how a question is worded.
 _WORDING_KEYS = ("document", "document_path", "images", "question", "prompt", "messages", "tools", "system", "type")
 _WORDING_SETTINGS = ("raw", "chat_template_kwargs", "layout", "scoring")
+_NO_TASK = Task(folder="", questions={})
 
 
 class Attachments:
-    def __init__(self, reading: Reading, manifest: Collection[Path], gold_as: str | None = None) -> None:
-        self._gold_as = gold_as or (reading.task or {}).get("gold_as")
-        self._reading, self._manifest = reading, manifest
-        self._questions: dict[str, Fields] = reading.task["questions"] if reading.task else {}
+    """What a task's files hold, by question id. Each kind is read when it is first needed."""
+
+    def __init__(
+        self,
+        task: Task | None,
+        reading: Reading,
+        *,
+        manifest: Collection[Path],
+        gold_as: str | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`reading` says how the job reads `manifest`, and so how the rows of examples are read."""
+        self._task = task or _NO_TASK
+        self._reading = reading
+        self._manifest = manifest
+        self._gold_as = gold_as or self._task.settings.get("gold_as")
+        self._warn = warn
 
     @cached_property
     def examples(self) -> dict[str, tuple[Example, ...]]:
-        """This and the next two are by question id."""
-        return {name: self._examples_of(name) for name, each in self._questions.items() if "examples" in each}
+        """The few-shot examples of the questions that have any."""
+        return {
+            question_id: self._read_examples(question_id)
+            for question_id, question in self._task.questions.items()
+            if question.examples is not None
+        }
 
     @cached_property
     def heads(self) -> dict[str, HeadFile]:
-        heads = {name: read_head(each["head"]) for name, each in self._questions.items() if "head" in each}
-        for name, head in heads.items():
-            if head.prompt != self.prompt_digest(name):
+        """The linear probes. One that was fitted on another prompt than the task now gives is refused."""
+        heads = {
+            question_id: read_head(question.head)
+            for question_id, question in self._task.questions.items()
+            if question.head is not None
+        }
+        for question_id, head in heads.items():
+            if head.prompt != self.prompt_digest(question_id):
                 raise Refusal(
                     f"the head {head.path} was fitted on another prompt: the document, the question, its choices, its "
                     "examples or a setting has changed. Run `batchrun tune` again, or remove 'head' from the task"
@@ -40,29 +65,38 @@ class Attachments:
 
     @cached_property
     def fields(self) -> dict[str, Fields]:
-        """What a question's requests get. `seen` has the digests of the rows that must not be judged."""
-        found: dict[str, Fields] = {
-            name: {"examples": examples, "seen": frozenset(each.query.input_digest for each in examples)}
-            for name, examples in self.examples.items()
-        }
-        for name, head in self.heads.items():
-            own = found.setdefault(name, {"seen": frozenset()})
-            own |= {"head": Head(head.sha256, (head.depth,)), "seen": own["seen"].union(head.seen.tolist())}
-        return found
+        """The fields that a question's requests get. `seen` has the digests of the rows that must not be judged."""
+        by_question: dict[str, Fields] = {}
+        for question_id, examples in self.examples.items():
+            seen = frozenset(example.query.input_digest for example in examples)
+            by_question[question_id] = {"examples": examples, "seen": seen}
+        for question_id, head in self.heads.items():
+            fields = by_question.setdefault(question_id, {"seen": frozenset()})
+            fields["head"] = Head(head.sha256, (head.depth,))
+            fields["seen"] = fields["seen"].union(head.seen.tolist())
+        return by_question
 
-    def prompt_digest(self, name: str) -> str:
-        """Of all that a task says about how the question is worded."""
-        given = (self._reading.task or {}) | self._reading.defaults | self._questions[name]
-        settings = {key: OPTIONS[key].checked(given[key]) for key in _WORDING_SETTINGS if key in given}
-        wording = {key: each for key, each in settings.items() if each != OPTIONS[key].default}
-        wording |= {key: given[key] for key in _WORDING_KEYS if key in given}
-        choices = given["choices"]  # Their order counts.
-        return content_hash([wording, list(choices), choices, self.examples.get(name, ())])
+    def prompt_digest(self, question_id: str) -> str:
+        """Return a digest of all that the task says about how the question is worded.
 
-    def _examples_of(self, name: str) -> tuple[Example, ...]:
-        from batchrun.tasks.examples import read_examples  # Imports pyarrow.
+        A probe's file stores it, so it is made of the keys as a task file has them.
+        """
+        question = self._task.questions[question_id]
+        keys = self._task.to_dict() | self._reading.defaults | question.to_dict()
+        settings = {name: OPTIONS[name].checked(keys[name]) for name in _WORDING_SETTINGS if name in keys}
+        wording = {name: value for name, value in settings.items() if value != OPTIONS[name].default}
+        wording |= {key: keys[key] for key in _WORDING_KEYS if key in keys}
+        option_order = list(question.choices or ())  # A hash sorts the keys of options with descriptions.
+        return content_hash([wording, option_order, question.choices, self.examples.get(question_id, ())])
 
-        given, reading = self._questions[name]["examples"], self._reading
-        if type(given) is dict and Path(given["from"]).resolve() not in {each.resolve() for each in self._manifest}:
+    def _read_examples(self, question_id: str) -> tuple[Example, ...]:
+        from batchrun.tasks.examples import ExampleReader  # Imports pyarrow.
+
+        examples = self._task.questions[question_id].examples
+        reading = self._reading
+        if isinstance(examples, ExampleFile) and not self._is_manifest(Path(examples.path)):
             reading = replace(reading, encoding=None, header=None, table=None)  # These describe the manifest.
-        return read_examples(reading, name, self._gold_as)
+        return ExampleReader(self._task, question_id, reading, gold_as=self._gold_as, warn=self._warn).read()
+
+    def _is_manifest(self, path: Path) -> bool:
+        return path.resolve() in {manifest.resolve() for manifest in self._manifest}

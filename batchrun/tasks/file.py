@@ -1,216 +1,256 @@
-"""A task's content: checked, with absolute paths, and in one form whichever way it was written."""
+"""Reads a task file into a checked `Task`, whichever way it was written, and gives the content to write one.
+
+The keys are the fields of `Task` and `Question`, and the names of settings. They are checked here, and not by msgspec,
+so that a message can name the nearest key or say where a key belongs.
+"""
 
 import os
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 from batchrun.core.errors import Refusal
-from batchrun.core.remote import is_remote
-from batchrun.core.settings import checks
-from batchrun.core.settings.option import OPTIONS, Option
+from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.record import Fields
+from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
+from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
 
-ROW_KEYS = ("id", "where", "document", "document_path", "images", "folder")
-INPUT_KEYS = ("question", "prompt", "messages")
-QUESTION_KEYS = (*INPUT_KEYS, "choices", "choices_from", "type", "gold", "tools", "examples", "head", "prior")
-_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
-_JOB_SETTINGS = {each.flag[2:].replace("-", "_"): each for each in OPTIONS.values()} | OPTIONS
-_QUESTION_SETTINGS = [name for name, each in OPTIONS.items() if each.owner is Settings and each.group == "request"]
-_READ_FROM_FILES = (checks.read_json, checks.read_json_text)
-_YAML_TRUTHS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_INPUT_KEYS = ("question", "prompt", "messages")
+_DOCUMENT_KEYS = ("document", "document_path", "images")
+_FLAGS_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
+# A setting goes by its name, or by its flag's where that differs.
+_JOB_SETTINGS = {option.flag.removeprefix("--").replace("-", "_"): option for option in OPTIONS.values()} | OPTIONS
+_QUESTION_SETTINGS = [
+    name for name, option in OPTIONS.items() if option.owner is Settings and option.group == "request"
+]
+_KEYS_OF_A_TASK = {*TASK_KEYS, *QUESTION_KEYS, *_JOB_SETTINGS}.difference(_FLAGS_NOT_IN_A_TASK) | {"questions"}
+_KEYS_OF_A_QUESTION = {*QUESTION_KEYS, *_QUESTION_SETTINGS}
+_USUAL_MISNOMERS = {"options": "choices"}
 
 
-def read_task(path: Path) -> Fields:
+def read_task(path: Path) -> Task:
+    """Return the task in a YAML, TOML or JSON file."""
     return checked_task(read_file(path), f"task {path}", path.absolute().parent)
 
 
-def settings_in(task: Fields) -> Fields:
-    """Those that stand for flags. A system message that is a template belongs to the questions."""
-    return {name: value for name, value in task.items() if name in OPTIONS and name not in ("questions", "system")}
-
-
-def checked_task(given: Any, where: str, folder: Path) -> Fields:
-    """The result is itself a task. Its `questions` are by id, which is empty for a question at the top level."""
-    if not isinstance(given, Mapping):
+def checked_task(content: Any, where: str, folder: Path) -> Task:
+    """Return the task that a file in this folder has, or raise a Refusal that calls it `where`."""
+    if not isinstance(content, Mapping):
         raise Refusal(
             f"{where} must hold keys and values, like 'document:' and 'questions:'; `batchrun init` writes one"
         )
-    known = {*ROW_KEYS, "unused", *QUESTION_KEYS, *_JOB_SETTINGS} - set(_NOT_IN_A_TASK) | {"questions"}
-    top = _known_keys(given, known, where)
-    alone = {name: top.pop(name) for name in QUESTION_KEYS if name in top}
-    questions = top.pop("questions", None)
-    if alone and questions is not None:
-        raise Refusal(f"{where}: '{next(iter(alone))}' belongs under one of the questions; indent it there")
-    task: Fields = {name: _text(top.pop(name), name, where) for name in ROW_KEYS if name in top}
-    if "unused" in top:
-        unused = top.pop("unused")
-        task["unused"] = as_text(unused if isinstance(unused, list | tuple) else [unused])
-    task["folder"] = str(folder := folder / task.get("folder", ""))
-    task |= {_JOB_SETTINGS[name].name: _setting(_JOB_SETTINGS[name], value, folder) for name, value in top.items()}
-    by_id = {"": alone} if alone else _by_id(questions, where)
-    task["questions"] = {name: _question(each, place_of(where, name), folder) for name, each in by_id.items()}
-    if "document" in task and "document_path" in task:
-        raise Refusal(f"{where}: 'document' cannot go with 'document_path'; keep only one of them")
-    for name in {"document", "document_path", "images"} & task.keys():
-        if not any("question" in each for each in task["questions"].values()):
-            raise Refusal(f"{where}: the model would never see '{name}', since only a 'question' is asked about it")
+    keys = _known_keys(content, _KEYS_OF_A_TASK, where)
+    top_level_question = {key: keys.pop(key) for key in QUESTION_KEYS if key in keys}
+    listed_questions = keys.pop("questions", None)
+    if top_level_question and listed_questions is not None:
+        first_key = next(iter(top_level_question))
+        raise Refusal(f"{where}: '{first_key}' belongs under one of the questions; indent it there")
+
+    row_keys = {key: _row_value(key, keys.pop(key), where) for key in TASK_KEYS if key in keys}
+    folder = folder / row_keys.pop("folder", "")
+    settings = {}
+    for key, written in keys.items():
+        option = _JOB_SETTINGS[key]
+        settings[option.name] = setting_value(option, written, folder)
+
+    by_id = {"": top_level_question} if top_level_question else _questions_by_id(listed_questions, where)
+    questions = {
+        question_id: _checked_question(written, place_of(where, question_id), folder)
+        for question_id, written in by_id.items()
+    }
+    task = Task(**row_keys, folder=str(folder), settings=settings, questions=questions)
+    _refuse_unseen_document(task, where)
     return task
 
 
-def with_relative_paths(task: Fields, folder: Path) -> Fields:
-    """A checked task, as a file in that folder would have it. What lies outside it keeps its whole path."""
-    task, base = dict(task), Path(task["folder"])
-    if task.keys().isdisjoint(("document_path", "images")):  # Nothing else needs its `folder`.
-        base = folder
-    task["folder"] = os.path.relpath(base, folder)
+def content_for_folder(task: Task, folder: Path) -> Fields:
+    """Return the task as a file in that folder would have it. What lies outside it keeps its whole path."""
+    base = Path(task.folder) if task.reads_files else folder  # Nothing else needs the task's own `folder`.
+    portable = task.replace(
+        folder=os.path.relpath(base, folder),
+        settings=_with_relative_settings(task.settings, base),
+        questions={name: _with_relative_paths(question, base) for name, question in task.questions.items()},
+    )
+    content = portable.to_dict()
+    if portable.folder == ".":
+        del content["folder"]
+    if "" in task.questions:
+        content |= content.pop("questions")[""]
+    return content
 
-    def relative(name: str, value: Any) -> Any:
+
+def _with_relative_paths(question: Question, base: Path) -> Question:
+    question = question.replace(settings=_with_relative_settings(question.settings, base))
+    if question.head is not None:
+        question = question.replace(head=_relative_path(question.head, base))
+    examples = question.examples
+    if isinstance(examples, ExampleFile):
+        path = _relative_path(examples.path, base)
+        question = question.replace(examples=ExampleFile(path, examples.per_choice, examples.n))
+    return question
+
+
+def _with_relative_settings(settings: Fields, base: Path) -> Fields:
+    relative = dict(settings)
+    for name, value in settings.items():
         if name == "manifest":
-            return [relative("from", each) for each in value]
-        if name in ("questions", "examples") and type(value) is dict:
-            inner = value.items() if name == "questions" else [("", value)]
-            found = {key: {x: relative(x, y) for x, y in each.items()} for key, each in inner}
-            return found if name == "questions" else found[""]
-        is_path = name in ("from", "head") or (name in OPTIONS and _takes_path(OPTIONS[name]))
-        return f"./{Path(value).relative_to(base)}" if is_path and Path(str(value)).is_relative_to(base) else value
-
-    return {name: relative(name, value) for name, value in task.items() if (name, value) != ("folder", ".")}
+            relative[name] = [_relative_path(path, base) for path in value]
+        elif may_take_path(OPTIONS[name]):
+            relative[name] = _relative_path(value, base)
+    return relative
 
 
-def _takes_path(option: Option) -> bool:
-    return option.type is Path or option.check is checks.name_or_path or option.parse in _READ_FROM_FILES
+def _relative_path(value: Any, base: Path) -> Any:
+    """Return a path below `base` as a relative one, and any other value as it is."""
+    if Path(str(value)).is_relative_to(base):
+        return f"./{Path(value).relative_to(base)}"
+    return value
 
 
-def place_of(where: str, question_id: str) -> str:
-    return f"{where}, question '{question_id}'" if question_id else where
-
-
-def _known_keys(given: Mapping[Any, Any], known: Collection[str], where: str) -> Fields:
-    found: Fields = {}
-    for written, value in given.items():
-        name = str(written).strip().lower().replace("-", "_")
-        if name in found:
+def _known_keys(content: Mapping[Any, Any], known: Collection[str], where: str) -> Fields:
+    """Return the values that are not null, by the usual spelling of their keys. Refuse a key that is not known."""
+    keys: Fields = {}
+    for written, value in content.items():
+        key = str(written).strip().lower().replace("-", "_")
+        if key in keys:
             raise Refusal(f"{where}: the key '{written}' is there twice")
-        if name not in known:
-            nearest = get_close_matches({"options": "choices"}.get(name, name), sorted(known), 1, 0)[0]
-            is_job_wide = name in OPTIONS and name not in _NOT_IN_A_TASK
-            remedy = (
-                "it holds for the whole job, so move it to the top" if is_job_wide else f"did you mean '{nearest}'?"
-            )
-            raise Refusal(f"{where}: '{written}' is not a key here; {remedy}")
-        if value is not None and not (isinstance(value, Bare) and as_typed(value) is None):
-            found[name] = value
-    return found
+        if key not in known:
+            raise Refusal(f"{where}: '{written}' is not a key here; {_remedy_for_unknown_key(key, known)}")
+        is_null = value is None or (isinstance(value, Bare) and as_typed(value) is None)
+        if not is_null:
+            keys[key] = value
+    return keys
 
 
-def _by_id(questions: Any, where: str) -> Fields:
+def _remedy_for_unknown_key(key: str, known: Collection[str]) -> str:
+    if key in OPTIONS and key not in _FLAGS_NOT_IN_A_TASK:
+        return "it holds for the whole job, so move it to the top"
+    (nearest,) = get_close_matches(_USUAL_MISNOMERS.get(key, key), sorted(known), n=1, cutoff=0)
+    return f"did you mean '{nearest}'?"
+
+
+def _row_value(key: str, written: Any, where: str) -> Any:
+    if key == "unused":
+        return as_text(written if isinstance(written, list | tuple) else [written])
+    return _text(written, key, where)
+
+
+def _refuse_unseen_document(task: Task, where: str) -> None:
+    if task.document is not None and task.document_path is not None:
+        raise Refusal(f"{where}: 'document' cannot go with 'document_path'; keep only one of them")
+    if any(question.question is not None for question in task.questions.values()):
+        return
+    for key in _DOCUMENT_KEYS:
+        if getattr(task, key) is not None:
+            raise Refusal(f"{where}: the model would never see '{key}', since only a 'question' is asked about it")
+
+
+def _questions_by_id(questions: Any, where: str) -> Fields:
+    """Return the questions as they were written, by id. They may have been a list or a mapping."""
     if isinstance(questions, list):
-        items = [dict(each) if isinstance(each, Mapping) else {"question": each} for each in questions]
-        by_id = {as_text(each.pop("id", number)): each for number, each in enumerate(items, 1)}
-        if len(by_id) < len(items):
-            raise Refusal(f"{where}: two questions have the same id; ids must be unique")
-        questions = by_id
+        questions = _listed_questions_by_id(questions, where)
     if not isinstance(questions, Mapping) or not questions:
         raise Refusal(f"{where} asks nothing; add 'questions', each under a name of its own")
     for name, value in questions.items():
         # A question may be called `type` or `reason`, but then it has more than one word.
-        is_key = name in (*QUESTION_KEYS, *_QUESTION_SETTINGS) and name not in INPUT_KEYS
+        is_key = name in _KEYS_OF_A_QUESTION and name not in _INPUT_KEYS
         if is_key and not isinstance(value, Mapping) and re.fullmatch(r"[\w.-]+", str(value), re.ASCII):
             raise Refusal(f"{where}: '{name}: {value}' would be asked as a question; indent it under a question's name")
-    return {as_text(name): each for name, each in questions.items()}
+    return {as_text(name): value for name, value in questions.items()}
 
 
-def _question(given: Any, where: str, folder: Path) -> Fields:
-    found = _known_keys(
-        given if isinstance(given, Mapping) else {"question": given}, {*QUESTION_KEYS, *_QUESTION_SETTINGS}, where
-    )
-    if sum(name in found for name in INPUT_KEYS) != 1:
+def _listed_questions_by_id(items: list[Any], where: str) -> Fields:
+    by_id = {}
+    for number, item in enumerate(items, 1):
+        keys = dict(item) if isinstance(item, Mapping) else {"question": item}
+        question_id = as_text(keys.pop("id", number))
+        by_id[question_id] = keys
+    if len(by_id) < len(items):
+        raise Refusal(f"{where}: two questions have the same id; ids must be unique")
+    return by_id
+
+
+def _checked_question(written: Any, where: str, folder: Path) -> Question:
+    """Return the question for its keys and values, or for its bare text."""
+    content = written if isinstance(written, Mapping) else {"question": written}
+    keys = _known_keys(content, _KEYS_OF_A_QUESTION, where)
+    _refuse_conflicting_keys(keys, where)
+    values: Fields = {}
+    settings: Fields = {}
+    for key, value in keys.items():
+        if key in QUESTION_KEYS:
+            values[key] = _question_value(key, value, where, folder)
+        else:
+            settings[key] = setting_value(OPTIONS[key], value, folder)
+    return Question(**values, settings=settings)
+
+
+def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
+    if sum(key in keys for key in _INPUT_KEYS) != 1:
         raise Refusal(f"{where} needs exactly one of 'question', 'prompt' and 'messages'")
-    if "choices" in found and "choices_from" in found:
+    if "choices" in keys and "choices_from" in keys:
         raise Refusal(f"{where}: 'choices' cannot go with 'choices_from'; keep only one of them")
-    if "head" in found and "choices" not in found:
+    if "head" in keys and "choices" not in keys:
         raise Refusal(f"{where}: a 'head' needs the same 'choices' in every row; remove it")
-    if "prior" in found and found.keys().isdisjoint(("choices", "choices_from")):
+    if "prior" in keys and "choices" not in keys and "choices_from" not in keys:
         raise Refusal(f"{where}: 'prior' corrects a decision; add 'choices', or remove it")
-    if "examples" in found and "messages" in found:
+    if "examples" in keys and "messages" in keys:
         raise Refusal(f"{where}: 'examples' cannot go with 'messages'; write them there as turns")
 
-    def checked(name: str, value: Any) -> Any:
-        if name == "examples":
-            return _examples(value, where, folder)
-        if name == "head":
-            return _beside(folder, _text(value, name, where))
-        if name == "prior" and value not in ("batch", "none"):
-            raise Refusal(f"{where}: 'prior' is {value}; give batch or none")
-        if name not in QUESTION_KEYS:
-            return _setting(OPTIONS[name], value, folder)
-        is_structure = name in ("choices", "messages") and isinstance(value, list | tuple | dict)
-        if name == "choices" and not is_structure:
-            raise Refusal(f"{where}: 'choices' must be a list like [yes, no]; for a row's own, use 'choices_from'")
-        if name == "choices" and isinstance(value, dict):
-            return {as_text(key): None if as_typed(each) is None else as_text(each) for key, each in value.items()}
-        if name == "tools" and isinstance(value, list):
-            return as_typed(value)
-        return as_text(value) if is_structure else _text(value, name, where)
 
-    return {name: checked(name, value) for name, value in found.items()}
+def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
+    """Return the value of the `Question` field of that name."""
+    if key == "examples":
+        return _examples(written, where, folder)
+    if key == "choices":
+        return _choices(written, where)
+    if key == "head":
+        return absolute_path(folder, _text(written, key, where))
+    if key == "prior" and written not in ("batch", "none"):
+        raise Refusal(f"{where}: 'prior' is {written}; give batch or none")
+    if key == "tools" and isinstance(written, list):
+        return as_typed(written)
+    if key == "messages" and isinstance(written, list | tuple | dict):
+        return as_text(written)
+    return _text(written, key, where)
 
 
-def _examples(value: Any, where: str, folder: Path) -> list[Fields] | Fields:
-    """Rows, or the file that has them and how many to take."""
-    if isinstance(value, list | tuple) and value and all(isinstance(each, Mapping) for each in value):
-        return as_text([dict(each) for each in value])
-    wanted = "a list of rows, or like {from: gold.csv, per_choice: 2}"
-    given = {"from": value} if isinstance(value, str | os.PathLike) else value
-    if not isinstance(given, Mapping):
-        raise Refusal(f"{where}: 'examples' must be {wanted}")
-    found = _known_keys(given, ("from", "per_choice", "n"), f"{where}, examples")
-    counts: Fields = {name: as_typed(found[name]) for name in ("per_choice", "n") if name in found}
-    if "from" not in found or len(counts) > 1 or any(type(each) is not int or each < 1 for each in counts.values()):
+def _choices(written: Any, where: str) -> list[Any] | Fields:
+    if isinstance(written, list | tuple):
+        return as_text(written)
+    if not isinstance(written, dict):
+        raise Refusal(f"{where}: 'choices' must be a list like [yes, no]; for a row's own, use 'choices_from'")
+    return {
+        as_text(option): None if as_typed(description) is None else as_text(description)
+        for option, description in written.items()
+    }
+
+
+def _examples(written: Any, where: str, folder: Path) -> list[Fields] | ExampleFile:
+    """Return the rows that are listed, or the file that has them and how many to take."""
+    is_list = isinstance(written, list | tuple) and len(written) > 0
+    if is_list and all(isinstance(row, Mapping) for row in written):
+        return as_text([dict(row) for row in written])
+    content = {"from": written} if isinstance(written, str | os.PathLike) else written
+    if not isinstance(content, Mapping):
+        raise Refusal(f"{where}: 'examples' must be a list of rows, or like {{from: gold.csv, per_choice: 2}}")
+    keys = _known_keys(content, ("from", "per_choice", "n"), f"{where}, examples")
+    counts = {key: as_typed(keys[key]) for key in ("per_choice", "n") if key in keys}
+    are_counts_valid = len(counts) <= 1 and all(type(count) is int and count >= 1 for count in counts.values())
+    if "from" not in keys or not are_counts_valid:
         raise Refusal(f"{where}: 'examples' needs 'from', and may have a count in 'per_choice' or in 'n'")
-    return {"from": _beside(folder, _text(found["from"], "from", where)), **counts}
+    return ExampleFile(absolute_path(folder, _text(keys["from"], "from", where)), **counts)
 
 
-def _text(value: Any, name: str, where: str) -> str:
-    if isinstance(value, list) and name in ("choices_from", "images") and all(isinstance(x, str) for x in value):
-        return f"[{', '.join(value)}]"  # Without quotes, YAML takes the expression for a list.
-    if isinstance(value, list | dict):
-        raise Refusal(f"{where}: '{name}' must be text; put quotes around it")
-    return as_text(value)
-
-
-def _setting(option: Option, value: Any, folder: Path) -> Any:
-    if option.type is bool:
-        value = _as_switch(value)
-    if option.name == "manifest":
-        return [_beside(folder, each) for each in as_text(value if isinstance(value, list | tuple) else [value])]
-    if option.name == "chat_template_kwargs" and isinstance(value, Mapping):  # As text, `no` would be true.
-        value = {name: _as_switch(variable) for name, variable in value.items()}
-    if type(value) is str and value.replace(".", "", 1).isdecimal() and _takes_number(option):
-        value = Bare(value)  # Quotes around a number change nothing.
-    value = as_text(value) if option.is_text or option.check is checks.texts else as_typed(value)
-    if isinstance(value, str | os.PathLike):
-        if option.type is Path or option.parse in _READ_FROM_FILES:
-            return value if str(value).lstrip().startswith("{") else _beside(folder, value)
-        if option.check is checks.name_or_path and ((folder / value).exists() or str(value).startswith((".", "~"))):
-            return _beside(folder, value)
-    return value
-
-
-def _takes_number(option: Option) -> bool:
-    kind = get_args(option.type)[0] if get_origin(option.type) is Annotated else option.type
-    return kind in (int, float) and option.parse is not checks.parse_size
-
-
-def _as_switch(value: Any) -> Any:
-    """Return YAML's other words for true and false as those two."""
-    return Bare(_YAML_TRUTHS.get(value.lower(), value)) if isinstance(value, Bare) else value
-
-
-def _beside(folder: Path, path: Any) -> str:
-    return str(path) if is_remote(path) else os.path.normpath(folder / os.path.expanduser(path))
+def _text(written: Any, key: str, where: str) -> str:
+    """Return the value of a key that takes a text, a template or an expression."""
+    is_list_of_texts = isinstance(written, list) and all(isinstance(item, str) for item in written)
+    if is_list_of_texts and key in ("choices_from", "images"):
+        return f"[{', '.join(written)}]"  # Without quotes, YAML takes the expression for a list.
+    if isinstance(written, list | dict):
+        raise Refusal(f"{where}: '{key}' must be text; put quotes around it")
+    return as_text(written)

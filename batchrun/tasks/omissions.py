@@ -8,6 +8,7 @@ from batchrun.core.errors import Refusal
 from batchrun.manifests.extras import images, options, passages, settings
 from batchrun.manifests.extras.adoption import suspects_among
 from batchrun.manifests.record import Fields, folded
+from batchrun.tasks.task import Task
 
 _REQUEST_COLUMNS = frozenset(("question", "prompt", "messages"))
 
@@ -15,18 +16,18 @@ _REQUEST_COLUMNS = frozenset(("question", "prompt", "messages"))
 class Omissions:
     """A task that words its own prompt from a table's columns has chosen among them, and is not questioned."""
 
-    def __init__(self, task: Fields, shown: Collection[str], used: Collection[str]) -> None:
+    def __init__(self, task: Task, shown: Collection[str], used: Collection[str]) -> None:
         """`shown` has the folded names of the columns in the prompts, and `used` all that the task mentions."""
-        keys = {key for question in task["questions"].values() for key in question} | task.keys()
+        questions = task.questions.values()
         self._shown = shown
         self._used = used
-        has_document = not keys.isdisjoint(("document", "document_path", "images"))
+        has_document = task.document is not None or task.reads_files
         is_bare = _REQUEST_COLUMNS.issuperset(shown) and not has_document
-        self._lacks_passage = is_bare and "question" in keys
+        self._lacks_passage = is_bare and any(question.question is not None for question in questions)
         self._shows_nothing = self._lacks_passage and not shown
         self._lacks_images = is_bare
-        self._lacks_tools = is_bare and "tools" not in keys
-        self._lacks_options = "question" in shown and keys.isdisjoint(("choices", "choices_from"))
+        self._lacks_tools = is_bare and all(question.tools is None for question in questions)
+        self._lacks_options = "question" in shown and not any(question.has_choices for question in questions)
         self.are_possible = is_bare or self._lacks_options
         self._unused_suspects = lru_cache(maxsize=1024)(self._find_unused_suspects)
 

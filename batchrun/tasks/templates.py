@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.runtime import Context, Macro
@@ -156,23 +156,49 @@ class _Compiled:
         return RowError(ErrorCode.BAD_FIELD, column, f"in the task's '{self.key}', {str(error.cell)[:60]!r} {problem}")
 
 
+class ColumnReference(NamedTuple):
+    """A plain `{{ column }}` or `{{ row["column"] }}` in a template."""
+
+    name: str
+
+
 class Template(_Compiled):
     def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
         super().__init__(key, source, where, earlier_rules)
         self.literals = {each.data for each in self.tree.find_all(nodes.TemplateData)}
-        self._is_constant = not any(mark in source for mark in ("{{", "{%", "{#"))
+        self.is_constant = not any(mark in source for mark in ("{{", "{%", "{#"))
 
     def _as_template(self, source: str) -> str:
         return source + "\n"  # Jinja drops the last one.
 
+    def plain_parts(self) -> list[str | ColumnReference] | None:
+        """Return its literal texts and its columns in order, or None if it has any other Jinja."""
+        if self.is_constant:
+            return [self.source]
+        parts: list[str | ColumnReference] = []
+        for statement in self.tree.body:
+            if not isinstance(statement, nodes.Output):
+                return None
+            for node in statement.nodes:
+                match node:
+                    case nodes.TemplateData(data=text):
+                        parts.append(text)
+                    case nodes.Name(name=name) if name in self.columns and name != "row":
+                        parts.append(ColumnReference(name))
+                    case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(name))):
+                        parts.append(ColumnReference(name))
+                    case _:
+                        return None
+        return parts
+
     def __call__(self, row: Fields, notation: Notation) -> str:
-        return self.source if self._is_constant else "".join(["", *self._run(row, notation)[0]])
+        return self.source if self.is_constant else "".join(["", *self._run(row, notation)[0]])
 
     def with_spans(self, row: Fields, notation: Notation) -> tuple[str, list[int]]:
         """With the start and end of each piece that came from the row, unless none could hold a control token."""
         text, bounds = "", list[int]()
-        for piece in [self.source] if self._is_constant else self._run(row, notation)[0]:
-            if not self._is_constant and (type(piece) is _Data or piece not in self.literals):
+        for piece in [self.source] if self.is_constant else self._run(row, notation)[0]:
+            if not self.is_constant and (type(piece) is _Data or piece not in self.literals):
                 # Neighbours are joined, since each could hold half of a token.
                 bounds = bounds[:-1] if bounds[-1:] == [len(text)] else [*bounds, len(text)]
                 bounds.append(len(text) + len(piece))

@@ -76,10 +76,9 @@ def api():
 
 
 def record_fields(value=None, path="job"):
-    """The defaults of all that a run record holds, and the fields of what names an index."""
+    """The defaults of all that a run record holds."""
     if value is None:
-        reading = Job((), id_field="id").reading
-        return record_fields(Job(())) | record_fields(reading, "reading")
+        return record_fields(Job(()))
     found = {}
     for each in fields(value):
         name, held = f"{path}.{each.name}", getattr(value, each.name)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from batchrun.core.errors import Refusal, RowError
+from batchrun.tasks.compiled import FileTask
 from batchrun.tasks.file import checked_task
 from tests.support.command import write_jsonl
 from tests.support.manifests import requests_of
@@ -24,7 +25,7 @@ def queries_of(tmp_path):
                 writer.writerows(rows)
         else:
             write_jsonl(path, rows)
-        requests = requests_of(path, task=checked_task(task, "task", tmp_path), **reading)
+        requests = requests_of(path, task=FileTask(checked_task(task, "task", tmp_path)), **reading)
         return {int(request.id): request.query for request in requests}
 
     return queries_of

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchrun.jobs.command_line import job_from
-from batchrun.tasks.init import guessed_task
+from batchrun.jobs.init import guessed_task
 from tests.support.manifests import read
 
 TEXTS = ["It came late, and wet.", '"Great" value for the money', "Would buy again, I think", "Not as shown here"]

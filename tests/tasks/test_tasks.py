@@ -7,8 +7,8 @@ import pytest
 
 from batchrun.core.errors import Refusal
 from batchrun.jobs.command_line import job_from
+from batchrun.jobs.init import guessed_task
 from batchrun.runtime.kinds import render
-from batchrun.tasks.init import guessed_task
 from tests.support.command import write_jsonl
 from tests.support.engines import renderer_of
 from tests.support.manifests import read
@@ -108,7 +108,7 @@ def test_where_compares_a_csv_cell_by_what_it_says(ask, condition, ids):
         ("question: {{ n }}", "needs quotes"),
         (
             "question: '{{ titel }}'",
-            "has no column 'titel', only ref, ticket text, post, n, tags; mend the task's 'question'",
+            "has no column 'titel', only ref, ticket text, post, n, tags; fix the task's 'question'",
         ),
         ("question: '{{ n'", "not valid Jinja"),
         ("question: q\nchoices: [a]", "at least two options"),

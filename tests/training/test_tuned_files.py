@@ -37,7 +37,9 @@ def write_tuned(folder, word):
     job = job_from({"manifest": (manifest,), "task": folder / "task.yaml"})
     tuned = TunedTask(job, folder / "out" / "tuned.yaml", ())
     job = without_fits(job)
-    gold_rows = GoldRows("q", QUESTION, list(gold_questions(job, Gold((), None))["q"].decisions), False)
+    gold_rows = GoldRows(
+        "q", job.task_content.questions["q"], list(gold_questions(job, Gold((), None))["q"].decisions), False
+    )
     way = next(way for way in gold_rows.ways(job, folder / "scratch.jsonl") if way.name == "letters, examples")
     winner = SimpleNamespace(trial=SimpleNamespace(way=way), addition="")
     tuned.write(job, {"q": winner}, {}, Tuning(word, []))
@@ -71,9 +73,11 @@ def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
     question = QUESTION | {"question": "Enough?"}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ paid + due }}", "questions": {"q": question}}))
     job = without_fits(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
-    gold_rows = GoldRows("q", question, list(gold_questions(job, Gold((), None))["q"].decisions), False)
+    gold_rows = GoldRows(
+        "q", job.task_content.questions["q"], list(gold_questions(job, Gold((), None))["q"].decisions), False
+    )
     way = next(way for way in gold_rows.ways(job, tmp_path / "scratch.jsonl") if way.name == "letters, examples")
-    shown = job.with_task(job.task_content | {"questions": {"q": way.keys}}).attachments.examples["q"]
+    shown = job.with_task(job.task_content.asking_only("q", way.question)).attachments.examples["q"]
     assert sorted(example.query.document for example in shown) == ["19", "20", "21", "22", "23"]
 
 

@@ -45,7 +45,8 @@ def apply_adapter_defaults(
 
 def _refuse_default_model_of_another_base(job: Job, adapter: AdapterFiles) -> None:
     """An adapter fits any model of its base's shape, and answers wrongly on all but that one."""
-    is_model_chosen = job.model != DEFAULT_MODEL or "model" in job.given or "model" in (job.task_content or {})
+    is_in_task = job.task_content is not None and "model" in job.task_content.settings
+    is_model_chosen = job.model != DEFAULT_MODEL or "model" in job.given or is_in_task
     if is_model_chosen or not adapter.base_model:
         return
     if DEFAULT_MODEL.partition("/")[2].lower() not in str(adapter.base_model).lower():

@@ -1,5 +1,6 @@
 """The end of a run: is its shard whole, and is the job? Judged from the disk, not from what the run believes."""
 
+import msgspec
 import numpy as np
 
 from batchrun.core.errors import JobError
@@ -7,10 +8,13 @@ from batchrun.core.requests import content_hash
 from batchrun.core.shards import WHOLE, Shard
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.jobs import console
+from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
 from batchrun.manifests.index import HAS_ID, ManifestIndex
+from batchrun.manifests.record import Fields
 from batchrun.results.passes import lack_of_answers
+from batchrun.tasks.compiled import FlagTask
 
 _ATTEMPTS = 8
 
@@ -40,9 +44,7 @@ def conclude(state: JobState) -> None:
 
     asked = {
         "manifest_sha256": own.index.digest,
-        "settings_sha256": content_hash(
-            [job.defaults, job.pdf, state.meaning.facts, *filter(None, [job.reading.columns, job.reading.task])]
-        ),
+        "settings_sha256": content_hash([job.defaults, job.pdf, state.meaning.facts, *_task_as_hashed(job)]),
     }
     if own.shard.count == 1:
         is_complete = _complete(state, own, asked, plan)
@@ -53,6 +55,26 @@ def conclude(state: JobState) -> None:
         is_complete = not _finds_unfinished_shard(state, own) and _complete(state, state.view(WHOLE), asked)
     if not is_complete:
         console.say(f"shard {own.shard} is done, but the job is not yet: `batchrun status` shows what is left")
+
+
+class _ColumnFlags(msgspec.Struct):
+    """--id-field, --document-field and --questions. `settings_sha256` depends on these names and their order."""
+
+    id_field: str | None
+    document_field: str | None
+    questions: list[Fields] | None
+
+
+def _task_as_hashed(job: Job) -> list[object]:
+    """Return what `settings_sha256` has of the job's task, or of the flags that stand for one."""
+    if job.task_content is not None:
+        return [job.task_content.to_dict()]
+    task = job.reading.task
+    if isinstance(task, FlagTask):
+        return [_ColumnFlags(job.id_field, job.document_field, task.questions)]
+    if job.reading.columns:
+        return [_ColumnFlags(job.id_field, job.document_field, None)]
+    return []
 
 
 def _finds_unfinished_shard(state: JobState, own: View) -> bool:

@@ -5,9 +5,8 @@ import re
 from typing import Any
 
 from batchrun.core.values import LETTERS
-from batchrun.jobs.job import Job
 from batchrun.tasks.init.roles import Roles, classes_among, name_of, roles_in
-from batchrun.tasks.init.sample import Sample, sample_of
+from batchrun.tasks.init.sample import Sample, Table, sample_of
 
 _MORE_QUESTIONS = [
     "  # urgent:",
@@ -19,14 +18,14 @@ _MORE_QUESTIONS = [
 ]
 
 
-def guessed_task(job: Job) -> str:
-    """Return the text of a task that runs on the job's manifest as it is."""
-    sample = sample_of(job)
+def task_text_for(table: Table) -> str:
+    """Return the text of a task that runs on the table as it is."""
+    sample = sample_of(table)
     lines = [
         "# Use it with --task. `batchrun render` shows the prompts, and --sample 20 tries them.",
         f"# The columns are: {_quoted(', '.join(sample.columns))[1:-1]}",
         "",
-        *_reading_lines(sample, job),
+        *_reading_lines(sample, table),
         "# Any flag may be a key too:",
         "# model: HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "# long: chunks",
@@ -44,13 +43,13 @@ def guessed_task(job: Job) -> str:
     return "\n".join([*lines, *_question_lines(roles, sample), *_MORE_QUESTIONS, ""])
 
 
-def _reading_lines(sample: Sample, job: Job) -> list[str]:
+def _reading_lines(sample: Sample, table: Table) -> list[str]:
     """Return the keys without which the table would be read in another way."""
     lines = []
-    if sample.job.columns != job.columns:
+    reading = sample.table.reading
+    if reading.header != table.reading.header:
         lines.append("# The first line looks like data, so these name the columns. If it is a header, remove this key.")
-    for key in ("columns", "encoding", "table"):
-        value = getattr(sample.job, key)
+    for key, value in {"columns": reading.header, "encoding": reading.encoding, "table": reading.table}.items():
         if value:
             lines.append(f"{key}: {_quoted(value)}")
     return [*lines, ""] if lines else []

@@ -2,18 +2,18 @@
 
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from batchrun.core.errors import Refusal, RowError
 from batchrun.core.requests import GOLD_FIELDS
-from batchrun.jobs.inputs import open_manifest
-from batchrun.jobs.job import Job
 from batchrun.manifests.formats.grid import Grid
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.parser import Reading
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.cells import readings_of
 from batchrun.tasks.init.roles import Columns, classes_among, is_prose, name_of
@@ -27,10 +27,23 @@ _USUAL_NAMES |= {"content", "message", "name", "category", "class", "sentiment",
 
 
 @dataclass(frozen=True)
-class Sample:
-    """What the first rows hold, and the job that reads them rightly."""
+class Table:
+    """The table to guess a task for."""
 
-    job: Job
+    path: Path  # The first manifest, as the user named it.
+    reading: Reading
+    open: Callable[[Reading], Manifest]
+
+    def with_header(self, header: str) -> "Table":
+        """Return the table read with these names, joined by commas, for its columns. Its first line is then data."""
+        return replace(self, reading=replace(self.reading, header=header))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the first rows hold, and the table that reads them rightly."""
+
+    table: Table
     manifest: Manifest
     rows: list[Fields]
     num_unreadable: int
@@ -57,29 +70,29 @@ class Sample:
                 yield value
 
 
-def sample_of(job: Job) -> Sample:
-    """Read the first rows. If the first line is data, the sample's job has `columns`."""
-    if job.columns:
-        return _checked(_read(job))
-    suffixes = {suffix.lower() for suffix in job.manifest[0].suffixes}
-    num_columns = _num_tab_columns(job) if suffixes & {".txt", ".tsv", ".tab"} else 1
+def sample_of(table: Table) -> Sample:
+    """Read the first rows. If the first line is data, the sample's table has a header."""
+    if table.reading.header:
+        return _checked(_read(table))
+    suffixes = {suffix.lower() for suffix in table.path.suffixes}
+    num_columns = _num_tab_columns(table) if suffixes & {".txt", ".tsv", ".tab"} else 1
     if num_columns > 1:
         # With the width given, the reader cannot take a comma in the first text for the delimiter.
-        first, *others = _checked(_read(replace(job, columns=",".join(map(str, range(num_columns)))))).rows
+        first, *others = _checked(_read(table.with_header(",".join(map(str, range(num_columns)))))).rows
         rows = [{first[at] or at: row[at] for at in first} for row in others]
         if rows and _header_votes(rows) >= 0:
-            return _checked(_read(job))
-        return _checked(_read(replace(job, columns=",".join(_made_up_names([first, *others], has_names=False)))))
-    if ".txt" in suffixes and not _is_table(job):
-        return _checked(_read(replace(job, columns="text")))
-    sample = _read(job)
+            return _checked(_read(table))
+        return _checked(_read(table.with_header(",".join(_made_up_names([first, *others], has_names=False)))))
+    if ".txt" in suffixes and not _is_table(table):
+        return _checked(_read(table.with_header("text")))
+    sample = _read(table)
     if sample.is_grid and sample.rows and _header_votes(sample.rows) < 0:
-        return _checked(_read(replace(job, columns=",".join(_made_up_names(sample.rows, has_names=True)))))
+        return _checked(_read(table.with_header(",".join(_made_up_names(sample.rows, has_names=True)))))
     return _checked(sample)
 
 
-def _read(job: Job) -> Sample:
-    manifest = open_manifest(job, replace(job.reading, any_columns=True), warn=lambda warning: None)
+def _read(table: Table) -> Sample:
+    manifest = table.open(replace(table.reading, any_columns=True))
     reader, source = manifest.open(0)
     records = [record for _, record in islice(reader.read_all(), _ROWS)]
     rows = [
@@ -87,7 +100,7 @@ def _read(job: Job) -> Sample:
         for record in records
         if not isinstance(record, RowError)
     ]
-    return Sample(job, manifest, rows, len(records) - len(rows), isinstance(reader, Grid), bool(source.implied))
+    return Sample(table, manifest, rows, len(records) - len(rows), isinstance(reader, Grid), bool(source.implied))
 
 
 def _checked(sample: Sample) -> Sample:
@@ -96,20 +109,20 @@ def _checked(sample: Sample) -> Sample:
     return sample
 
 
-def _num_tab_columns(job: Job) -> int:
+def _num_tab_columns(table: Table) -> int:
     """Return how many columns the first lines have between tabs, or 1 if they differ in that."""
-    path = open_manifest(job, warn=lambda warning: None).paths[0]
+    path = table.open(table.reading).paths[0]
     if not path.is_file():
         return 1
-    with TextFile(path, job.encoding).open_text(None) as text:
+    with TextFile(path, table.reading.encoding).open_text(None) as text:
         widths = {line.count("\t") + 1 for line in islice(text, _ROWS) if line.strip()}
     return widths.pop() if len(widths) == 1 else 1
 
 
-def _is_table(job: Job) -> bool:
+def _is_table(table: Table) -> bool:
     """Return whether a .txt file has a structure. Otherwise it has one text on each line, commas and all."""
     try:
-        sample = _read(job)
+        sample = _read(table)
     except Refusal:
         return False
     if not sample.is_grid or not sample.rows:

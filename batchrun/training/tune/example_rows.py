@@ -16,18 +16,19 @@ from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Fields
 from batchrun.quality import beliefs
 from batchrun.quality.labelled import Graded
+from batchrun.tasks.task import Question
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
 
-def write_examples(path: Path, job: Job, name: str, question: Fields, examples: list[Graded]) -> bool:
+def write_examples(path: Path, job: Job, name: str, question: Question, examples: list[Graded]) -> bool:
     """Write JSON Lines with each example's answer, and the cells that its prompt for that question depends on.
 
     Return False if the rows would not give the same prompts from that file, as when a cell's type has no JSON form.
     """
-    task = {key: value for key, value in (job.task_content or {}).items() if key not in ("id", "where")}
-    asked = {key: value for key, value in question.items() if key != "gold"}
-    reading = replace(job.with_task(task | {"questions": {name: asked}}).reading, hashes=False)
+    assert job.task_content is not None
+    task = job.task_content.for_examples(name, question.replace(gold=None))
+    reading = replace(job.with_task(task).reading, hashes=False)
     parser = RecordParser(reading, lambda warning: None, needs_ids=False)
     rows = []
     for example in examples:

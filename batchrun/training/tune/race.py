@@ -26,7 +26,7 @@ from batchrun.runtime.engines import spec_of
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.training.tune.trials import Trial, Variant, distinct_tokens
-from batchrun.training.tune.ways import GoldRows, gold_questions, without_fits
+from batchrun.training.tune.ways import GoldRows, gold_questions, task_of, without_fits
 from batchrun.training.tune.writing import TunedTask
 
 _LEAST_ROWS = 10
@@ -38,11 +38,12 @@ _SIXTHS = (2, 3, 4, 5, 6)  # Of the layers, where heads are tried.
 def tune_task(
     job: Job, gold: Gold, target: Path, max_cost: float, gold_files: Sequence[Path] = (), skips_unmatched: bool = False
 ) -> Tuning:
-    if job.task is None:
+    task = job.task_content
+    if task is None:
         raise Refusal("give --task FILE, with the questions to tune; `batchrun init` writes one")
     gold.read_as = gold.read_as or job.gold_as
     if gold.read_as:  # The task's own examples need it too, now and whenever the tuned task is run.
-        job = job_from({"gold_as": gold.read_as}, job).with_task((job.task_content or {}) | {"gold_as": gold.read_as})
+        job = job_from({"gold_as": gold.read_as}, job).with_task(task.with_settings(gold_as=gold.read_as))
     tuned, job = TunedTask(job, target, gold_files), without_fits(job)
     rows, compared = _gold_rows(job, gold, skips_unmatched)
     load_config = load_config_for(job, None)
@@ -75,21 +76,21 @@ def tune_task(
 
 
 def _gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
-    task, questions, found, compared = job.task_content or {}, gold_questions(job, gold), [], {}
-    for name, keys in task["questions"].items():
+    task, questions, found, compared = task_of(job), gold_questions(job, gold), [], {}
+    for name, keys in task.questions.items():
         question, compared[name] = questions.get(name or None, Labelled()), Compared(name or None)
         if not skips_unmatched:
             refuse_unreadable({name: question.question})
         if left := question.question.unmatched + question.question.errors:
             console.warn(f"{left:,} gold rows of '{name}' are left out: they are bad, or their values name no option")
-        if "choices" not in keys and "choices_from" not in keys:
+        if not keys.has_choices:
             compared[name].note = "left as it is, since it has no choices"
         elif len(question.decisions) < _LEAST_ROWS:
             compared[
                 name
             ].note = f"left as it is, since it has {len(question.decisions)} gold rows of {_LEAST_ROWS} needed"
         else:
-            reads_files = "document_path" in task or "images" in task or question.decisions[0].row["record"][0].implied
+            reads_files = task.reads_files or question.decisions[0].row["record"][0].implied
             found.append(GoldRows(name, keys, list(question.decisions), bool(reads_files)))
             if num_reviewed := count_of(question.question.part(is_from_review=True).decisions):
                 compared[name].note = f"{num_reviewed:,} rows are from a review, so other rows will do better."

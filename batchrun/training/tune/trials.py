@@ -20,7 +20,7 @@ from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.scheduling.tree import common_length
 from batchrun.training import ridge
-from batchrun.training.tune.ways import GoldRows, Way
+from batchrun.training.tune.ways import GoldRows, Way, task_of
 
 _COSTED_ROWS = 128
 _BELIEFS = pa.schema(map(SCHEMA.field, ("question_id", "type", "probabilities")))
@@ -41,7 +41,7 @@ class Trial:
     def __init__(self, job: Job, rows: GoldRows, way: Way, depths: tuple[int, ...]) -> None:
         """Heads are tried at `depths`. Raises Refusal if the question cannot be asked in this way."""
         self.rows, self.way = rows, way
-        self.job = job.with_task((job.task_content or {}) | {"questions": {rows.name: way.keys}})
+        self.job = job.with_task(task_of(job).asking_only(rows.name, way.question))
         parser = RecordParser(replace(self.job.reading, hashes=False), lambda _: None, needs_ids=False)
         self.requests = [parser.parse(*rows.record(at)).requests[0] for at in range(len(rows.graded))]
         self.queries = [each.query for each in self.requests if isinstance(each.query, Query)]
@@ -93,9 +93,9 @@ class Trial:
         )
         tokens = self.tokens + 2 * sum(each.generated_tokens for each in answers.values()) / count
         picks = {"": _picks(table, list(answers))}
-        if self.rows.has_fixed_options or "scoring" not in self.way.keys:
+        if self.rows.has_fixed_options or "scoring" not in self.way.question.settings:
             picks["prior"] = _picks(Priors([table]).applied(table), list(answers))
-        if self.way.keys.get("prior") == "batch":
+        if self.way.question.prior == "batch":
             picks[""] = picks.pop("prior", picks[""])
         layers = dict.fromkeys(picks, num_layers)
         if training := self._training():
@@ -111,7 +111,7 @@ class Trial:
 
     def _training(self) -> tuple[list[int], np.ndarray, np.ndarray, int, np.ndarray] | None:
         """The rows' places, and what `ridge.fit` takes. Each label of a multi-label row is a case of yes or no."""
-        rows, shows = self.rows, "examples" in self.way.keys
+        rows, shows = self.rows, self.way.question.examples is not None
         found = {
             at: [np.frombuffer(part or b"", np.float32).reshape(len(self.depths), -1) for part in each.taps.values()]
             for at, each in enumerate(self.states)

@@ -18,10 +18,10 @@ from batchrun.quality import beliefs
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.tasks.examples import as_row, balanced, example_of
+from batchrun.tasks.task import ExampleFile, Question, Task
 from batchrun.training.tune.example_rows import write_examples
 
-WAY_SETTINGS = ("scoring", "rotations", "reason")
-_WAY_KEYS = (*WAY_SETTINGS, "examples", "prior", "head")
+_STRATEGY_SETTINGS = ("scoring", "rotations", "reason")
 _ROTATIONS, _REASON_TOKENS = 4, 96
 _LEAST_EXAMPLES, _MOST_EXAMPLES, _OWN_OPTIONS_EXAMPLES = 8, 100, 4
 _ROWS_PER_EXAMPLE = 4
@@ -29,23 +29,44 @@ _ROWS_PER_EXAMPLE = 4
 
 class Way(NamedTuple):
     name: str
-    keys: Fields  # The whole question, as a task has it.
+    question: Question
+
+
+def task_of(job: Job) -> Task:
+    """Return the task of a job that is being tuned, which always has one."""
+    assert job.task_content is not None
+    return job.task_content
 
 
 def without_fits(job: Job) -> Job:
-    """With a task that can be read whatever its heads were fitted on, and whose decisions each say how they ask."""
-    task = {key: each for key, each in (job.task_content or {}).items() if key not in WAY_SETTINGS}
-    general = {key: job.defaults[key] for key in WAY_SETTINGS if key in job.defaults}
-    questions = {}
-    for name, question in task["questions"].items():
-        question = {key: each for key, each in question.items() if key != "head"}
-        if "choices" in question or "choices_from" in question:
-            is_multi = "multi" in question.get("type", "").lower()
-            many = {"scoring": "name"} if len(question.get("choices", ())) > len(LETTERS) else {}
-            question = {x: y for x, y in (many | general).items() if not (is_multi and x == "scoring")} | question
-        questions[name] = question
-    defaults = {key: each for key, each in job.defaults.items() if key not in WAY_SETTINGS}
-    return replace(job, defaults=defaults).with_task(task | {"questions": questions})
+    """Return the job with a task that can be read whatever its linear probes were fitted on.
+
+    Each of its decisions says itself how it is asked, so that one can be asked in another way than the others.
+    """
+    task = task_of(job)
+    job_settings = {name: job.defaults[name] for name in _STRATEGY_SETTINGS if name in job.defaults}
+    questions = {
+        question_id: _with_own_strategy(question.replace(head=None), job_settings)
+        for question_id, question in task.questions.items()
+    }
+    task = task.replace(settings=_without_strategy(task.settings), questions=questions)
+    return replace(job, defaults=_without_strategy(job.defaults)).with_task(task)
+
+
+def _with_own_strategy(question: Question, job_settings: Fields) -> Question:
+    """Return a decision with the settings by which the job would ask it as its own."""
+    if not question.has_choices:
+        return question
+    settings = dict(job_settings)
+    if len(question.choices or ()) > len(LETTERS):
+        settings = {"scoring": "name"} | settings
+    if "multi" in (question.type or "").lower():
+        settings.pop("scoring", None)
+    return question.replace(settings=settings | question.settings)
+
+
+def _without_strategy(settings: Fields) -> Fields:
+    return {name: value for name, value in settings.items() if name not in _STRATEGY_SETTINGS}
 
 
 def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
@@ -63,14 +84,14 @@ def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
 class GoldRows:
     """Shuffled, but with those of one document together."""
 
-    def __init__(self, name: str, keys: Fields, graded: list[Graded], reads_files: bool) -> None:
+    def __init__(self, name: str, keys: Question, graded: list[Graded], reads_files: bool) -> None:
         self.name, self._keys = name, keys
         self.graded = sorted(graded, key=lambda each: (_group(each.row["query"]), each.key[0]))
         self.queries: list[Query] = [each.row["query"] for each in self.graded]
         self.groups = np.array(list(map(_group, self.queries)))
-        self.has_fixed_options = "choices" in keys
+        self.has_fixed_options = keys.choices is not None
         self.is_multi_label = beliefs.is_multi_label(graded[0].row)
-        can_show = not ("examples" in keys or "messages" in keys or reads_files)
+        can_show = keys.examples is None and keys.messages is None and not reads_files
         self._examples = self._chosen_examples(graded) if can_show else []
         shown = {each.row["query"].input_digest for each in self._examples}
         self.is_example = np.array([each.input_digest in shown for each in self.queries])
@@ -85,27 +106,34 @@ class GoldRows:
 
     def ways(self, job: Job, examples_file: Path) -> list[Way]:
         """The task's own is first. It writes the examples that they name."""
-        plain = {key: each for key, each in self._keys.items() if key not in _WAY_KEYS}
-        shown = {"examples": self._keys["examples"]} if "examples" in self._keys else {}
+        own = self._keys
+        plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy(own.settings))
+        examples = own.examples
         if self._examples and write_examples(examples_file, job, self.name, plain, self._examples):
-            shown = {"examples": {"from": str(examples_file)}}
-        most = max(len(each.choices or ()) for each in self.queries)
-        letters: dict[str, Fields] = {
-            "letters": {},
-            "letters, rotations": {"rotations": min(_ROTATIONS, 2 if self.is_multi_label else most)},
-            "letters, examples": shown,
-            "letters, reasoning": {"reason": {"max_tokens": _REASON_TOKENS}},
-        }
-        others: dict[str, Fields] = {"names": {"scoring": "name"}, "names, examples": {"scoring": "name"} | shown}
-        others |= {} if any(each.descriptions for each in self.queries) else {"text": {"scoring": "text"}}
-        chosen = letters if self.is_multi_label else others if most > len(LETTERS) else letters | others
-        ways = [Way(name, plain | keys) for name, keys in chosen.items() if shown or "examples" not in name]
-        own = next((each for each in ways if each.keys == self._keys), Way("as given", self._keys))
-        return [own, *(each for each in ways if each is not own)]
+            examples = ExampleFile(str(examples_file))
+
+        max_options = max(len(query.choices or ()) for query in self.queries)
+        ways = []
+        if self.is_multi_label or max_options <= len(LETTERS):
+            rotations = min(_ROTATIONS, 2 if self.is_multi_label else max_options)
+            ways.append(Way("letters", plain))
+            ways.append(Way("letters, rotations", plain.with_settings(rotations=rotations)))
+            if examples is not None:
+                ways.append(Way("letters, examples", plain.replace(examples=examples)))
+            ways.append(Way("letters, reasoning", plain.with_settings(reason={"max_tokens": _REASON_TOKENS})))
+        if not self.is_multi_label:
+            by_name = plain.with_settings(scoring="name")
+            ways.append(Way("names", by_name))
+            if examples is not None:
+                ways.append(Way("names, examples", by_name.replace(examples=examples)))
+            if not any(query.descriptions for query in self.queries):
+                ways.append(Way("text", plain.with_settings(scoring="text")))
+        first = next((way for way in ways if way.question == own), Way("as given", own))
+        return [first, *(way for way in ways if way is not first)]
 
     def _chosen_examples(self, graded: list[Graded]) -> list[Graded]:
         by_digest = {each.row["query"].input_digest: each for each in graded}
-        examples, size = list(map(example_of, graded)), len(self._keys.get("choices", ()))
+        examples, size = list(map(example_of, graded)), len(self._keys.choices or ())
         count = max(2 * size, _LEAST_EXAMPLES) if size else _OWN_OPTIONS_EXAMPLES
         count = min(count, _MOST_EXAMPLES, len(by_digest) // _ROWS_PER_EXAMPLE)
         chosen = balanced(examples, n=count) if count >= _OWN_OPTIONS_EXAMPLES else []

@@ -30,9 +30,11 @@ from batchrun.jobs.sources import manifest_files, with_earlier_passes
 from batchrun.jobs.targets import check_target, refuse_gold_file, writing
 from batchrun.manifests.record import Fields
 from batchrun.quality.tuning import Tuning, digest_of_task, tuning_file
-from batchrun.tasks.file import with_relative_paths
+from batchrun.tasks.file import content_for_folder
 from batchrun.tasks.syntax import read_file
+from batchrun.tasks.task import ExampleFile, Question
 from batchrun.training.tune.trials import Variant
+from batchrun.training.tune.ways import task_of
 
 
 class TunedTask:
@@ -49,17 +51,17 @@ class TunedTask:
         if not os.access(target.parent, os.W_OK):
             raise Refusal(f"cannot write to the folder of {target}; name another")
         self._target, self._files = target.absolute(), dict[Path, bytes]()
-        self._before: dict[str, Fields] = (job.task_content or {})["questions"]
+        self._before = task_of(job).questions
 
     def write(self, job: Job, winners: dict[str, Variant], model: Facts, found: Tuning) -> None:
-        task = dict(job.task_content or {})
-        questions = {
-            name: self._question(name, winners[name], model) if name in winners else keys | self._before[name]
-            for name, keys in task.pop("questions").items()
-        }
-        task |= _model_settings(job) | {"questions": questions}
-        task = with_relative_paths(task, self._target.parent)
-        task |= task.pop("questions")[""] if "" in questions else {}
+        questions = {}
+        for name, question in task_of(job).questions.items():
+            if name in winners:
+                questions[name] = self._question(name, winners[name], model)
+            else:
+                questions[name] = question.replace(head=self._before[name].head)
+        tuned = task_of(job).with_settings(**_model_settings(job)).replace(questions=questions)
+        task = content_for_folder(tuned, self._target.parent)
         is_json = self._target.suffix.lower() == ".json"
         text = json.dumps(task, indent=2) if is_json else yaml.safe_dump(task, sort_keys=False, allow_unicode=True)
         # A kill can come between the figures and the task, so the figures say which task they are of.
@@ -90,18 +92,18 @@ class TunedTask:
                         _write(figures_file, earlier_figures, self._readers_of_task)
             raise
 
-    def _question(self, name: str, chosen: Variant, model: Facts) -> Fields:
-        trial, keys = chosen.trial, dict(chosen.trial.way.keys)
-        if keys.get("examples") != self._before[name].get("examples") and "examples" in keys:
-            keys["examples"] = {"from": self._add(name, "examples.jsonl", Path(keys["examples"]["from"]).read_bytes())}
+    def _question(self, name: str, chosen: Variant, model: Facts) -> Question:
+        trial = chosen.trial
+        question = trial.way.question
+        if isinstance(question.examples, ExampleFile) and question.examples != self._before[name].examples:
+            path = self._add(name, "examples.jsonl", Path(question.examples.path).read_bytes())
+            question = question.replace(examples=ExampleFile(path))
         if chosen.addition == "head":
             seen = np.array([trial.rows.queries[at].input_digest for at in trial.fitted_rows], np.uint64)
             facts = trial.depths[trial.head.layer], model, trial.job.attachments.prompt_digest(name)
-            keys["head"] = self._add(
-                name, "head.safetensors", HeadFile(trial.head.weight, trial.head.bias, seen, *facts).encode()
-            )
-            keys.pop("prior", None)
-        return keys | ({"prior": "batch"} if chosen.addition == "prior" else {})
+            head = HeadFile(trial.head.weight, trial.head.bias, seen, *facts)
+            return question.replace(head=self._add(name, "head.safetensors", head.encode()), prior=None)
+        return question.replace(prior="batch") if chosen.addition == "prior" else question
 
     def _add(self, question: str, ending: str, content: bytes) -> str:
         stem = ".".join(filter(None, [self._target.stem, re.sub(r"[^a-z0-9_-]+", "_", question.lower())[:60]]))

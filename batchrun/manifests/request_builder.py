@@ -1,0 +1,153 @@
+"""The parser's last step: makes a hashed request of a question whose fields have been sorted."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from batchrun.core import values
+from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.requests import GOLD, SEEN, Query, Request
+from batchrun.manifests.documents import Document, images_of
+from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
+from batchrun.manifests.hashes import as_first_worded, as_hashed
+from batchrun.manifests.options import spread_options
+from batchrun.manifests.queries import build_query
+from batchrun.manifests.record import Asked, Fields
+
+_encode_json = msgspec.json.Encoder(enc_hook=str).encode
+_ENCODING_ERRORS = (TypeError, ValueError, OverflowError, RecursionError)
+_LARGE_METADATA_BYTES = 1000
+
+
+class HashedDocument(NamedTuple):
+    """A record's document, hashed once for all of its questions."""
+
+    content: Document = Document()
+    digest: str | None = None
+    error: RowError | None = None
+
+
+NO_DOCUMENT = HashedDocument()
+
+
+class RequestBuilder:
+    """Builds the requests of one record at a time."""
+
+    def __init__(
+        self,
+        hash_of: Callable[[object], str],
+        *,
+        defaults: Fields,
+        has_task: bool,
+        earlier_defaults: bool,
+        earlier_rules: bool,
+    ) -> None:
+        self._hash_of = hash_of
+        self._defaults = defaults
+        self._has_task = has_task
+        self._earlier_defaults = earlier_defaults
+        self._earlier_rules = earlier_rules
+        # These two are of the record at hand, and the parser resets them for the next.
+        self.folder = Path()  # What the paths of its images are relative to.
+        self.has_images = False  # Whether one of its messages has had any.
+
+    def build(self, request_id: str, origin: str, asked: Asked, document: HashedDocument) -> Request:
+        """Return the request for a question about this document. If it is faulty, the request carries the error."""
+        fields = asked.fields
+        metadata = asked.metadata
+        if "choices" in fields and not _is_list_of_texts(fields["choices"]):
+            fields, metadata = spread_options(fields, metadata)
+        query: Query | RowError | None = asked.error or document.error
+        if query is None:
+            try:
+                task_settings = asked.settings if self._has_task else None
+                query = build_query(fields, document.content, self._defaults, task_settings)
+                if query.messages:
+                    query, metadata = _without_final_message(query, metadata)
+                    self._refuse_final_reply(query, asked, origin)
+                    query = self._with_images(query)
+                if self._earlier_rules:
+                    refuse_as_earlier(query)
+                if self._earlier_defaults:
+                    query = with_earlier_defaults(query, self._earlier_rules)
+                if "seen" in fields and query.input_digest in fields["seen"]:
+                    metadata = metadata | {SEEN: True}
+            except RowError as error:
+                query = error
+        is_decision = "choices" in fields or "primitive" in fields
+        return self.request(request_id, asked.id, origin, metadata, query, document, is_decision)
+
+    def request(
+        self,
+        request_id: str,
+        question_id: str | None,
+        origin: str,
+        metadata: Fields,
+        query: Query | RowError,
+        document: HashedDocument = NO_DOCUMENT,
+        is_decision: bool = False,
+    ) -> Request:
+        """Return the request for a finished query or an error, with its hash and its metadata as JSON."""
+        try:
+            metadata_json = _encode_json(metadata).decode() if metadata else "{}"
+            if isinstance(query, RowError):
+                # The message is hashed, so that another fault rewrites the row.
+                request_hash = self._hash_of(as_first_worded(query.describe(origin)))
+            else:
+                request_hash = self._hash_of(as_hashed(query, document.digest))
+        except _ENCODING_ERRORS as error:
+            refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
+            return self.request(request_id, question_id, origin, {}, refused)
+        kind = "decision" if is_decision else "generation"
+        return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
+
+    def _with_images(self, query: Query) -> Query:
+        """Return the chat with the images that its messages name."""
+        messages = query.messages or []
+        if not any(values.IMAGES in message for message in messages):
+            return query
+        self.has_images = True
+        if query.settings.window:
+            raise RowError(ErrorCode.UNSUPPORTED, "messages", "--window cannot slide over images; leave it out")
+        return msgspec.structs.replace(query, images=images_of(messages, self.folder))
+
+    def _refuse_final_reply(self, query: Query, asked: Asked, origin: str) -> None:
+        """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
+        if not query.messages or query.messages[-1]["role"] != "assistant":
+            return
+        if self._earlier_defaults or self._earlier_rules:
+            return
+        # Where it is false in so many words, the user asks for another reply.
+        places = (asked.fields, asked.settings, self._defaults)
+        is_stated = any("continue_final_message" in place for place in places)
+        if not is_stated and not query.settings.drop_final_message:
+            raise Refusal(
+                f"{origin}: the chat ends with the assistant's message; give --drop-final-message to answer in its "
+                "place and keep it as the gold answer, or --continue-final-message to go on with it"
+            )
+
+
+def encoded_if_large(metadata: Fields) -> str:
+    """Return a record's metadata as JSON if it is so large that its requests should share one copy, and else ""."""
+    try:
+        encoded = _encode_json(metadata)
+    except _ENCODING_ERRORS:
+        return ""  # Each request will say so.
+    return encoded.decode() if len(encoded) > _LARGE_METADATA_BYTES else ""
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return type(value) is list and set(map(type, value)) == {str}
+
+
+def _without_final_message(query: Query, metadata: Fields) -> tuple[Query, Fields]:
+    """Move a chat's last message into the metadata as its gold answer, if `drop_final_message` says so."""
+    if not query.settings.drop_final_message:
+        return query, metadata
+    messages = query.messages or []
+    if query.settings.continue_final_message or len(messages) == 1:
+        raise RowError(ErrorCode.BAD_FIELD, "drop_final_message", "it leaves nothing to continue; remove it")
+    shortened = msgspec.structs.replace(query, messages=messages[:-1])
+    return shortened, metadata | {GOLD: messages[-1]["content"]}

@@ -11,7 +11,7 @@ import msgspec
 import pyarrow as pa
 
 _JSON_KEY = b"batchrun.json"
-_CELLS_KEY = b"batchrun.core.cells"
+_CELLS_KEY = b"batchrun.cells"
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode = msgspec.json.Decoder().decode

@@ -1,11 +1,15 @@
-"""The text of a spreadsheet's cells, and the apostrophe that keeps a spreadsheet from running a cell of CSV."""
+"""The text of spreadsheet cells, for the readers of manifests and the writers of exports.
+
+A spreadsheet runs a CSV cell that starts like a formula. Exports guard such a cell with a leading apostrophe, which
+is taken off again when an export is read back.
+"""
 
 import re
 from collections.abc import Collection
 from datetime import date, time
 from typing import Any
 
-# With the full-width forms, which some spreadsheets accept too.
+# How a formula starts. This includes the full-width forms of = + - @, which some spreadsheets accept too.
 _FORMULA_START = r"(?:[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 # Text that has apostrophes before such a start gets one more, so that reading can always take one off.
 _NEEDS_GUARD = re.compile(f"'*{_FORMULA_START}")
@@ -19,13 +23,15 @@ _EXPORTED_PAIRS = (
     ("_texts", "_truncated"),
     ("request_hash", "fingerprint"),
 )
+_SPREADSHEET_DIGITS = 15  # The significant digits that a spreadsheet keeps of a number.
 
 
 def guarded(text: str) -> str:
     """Return the text as a CSV export has it: with an apostrophe first, if a spreadsheet would run it."""
-    if _NEEDS_GUARD.match(text) and text != "-" and not _SIGNED_NUMBER.fullmatch(text):
-        return f"'{text}"
-    return text
+    if not _NEEDS_GUARD.match(text):
+        return text
+    is_harmless = text == "-" or _SIGNED_NUMBER.fullmatch(text)
+    return text if is_harmless else f"'{text}"
 
 
 def unguarded(cell: str) -> str:
@@ -35,9 +41,9 @@ def unguarded(cell: str) -> str:
 
 def is_export_header(names: Collection[str]) -> bool:
     """Tell whether these columns are an export's. Unlike its quoting, they outlast a spreadsheet or pandas."""
-    for first, second in _EXPORTED_PAIRS:
-        questions = [name.removesuffix(first) for name in names if name.endswith(first)]
-        if any(question + second in names for question in questions):
+    for first_suffix, second_suffix in _EXPORTED_PAIRS:
+        questions = [name.removesuffix(first_suffix) for name in names if name.endswith(first_suffix)]
+        if any(question + second_suffix in names for question in questions):
             return True
     return False
 
@@ -45,11 +51,16 @@ def is_export_header(names: Collection[str]) -> bool:
 def cell_text(value: Any) -> str:
     """Return a workbook's value as a spreadsheet would save it in CSV, but with dates in ISO's form."""
     if type(value) is float:
-        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.15g}"
+        if value.is_integer() and abs(value) < 10**_SPREADSHEET_DIGITS:
+            return str(int(value))
+        return f"{value:.{_SPREADSHEET_DIGITS}g}"
     if type(value) is bool:
         return str(value).upper()
-    return value.isoformat() if isinstance(value, date | time) else str(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return str(value)
 
 
 def normalised_line_breaks(text: str) -> str:
+    """Return the text with every kind of line break as a line feed."""
     return text.replace("\r\n", "\n").replace("\r", "\n")

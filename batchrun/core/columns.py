@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_BETWEEN_ITEMS = "\0\x1f\uffff"
+# Joins the items of a list into one text. No real item holds it.
+_ITEM_SEPARATOR = "\0\x1f\uffff"
 
 
 def without_surrogates(text: str) -> str:
@@ -18,55 +19,76 @@ def without_surrogates(text: str) -> str:
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:
-    """In one piece."""
+    """Return a table's column as one array, without a copy if it has a single chunk."""
     column = table[name]
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def has_value(column: pa.Array | pa.ChunkedArray, value: object) -> np.ndarray:
+    """Return a boolean mask of the rows that equal `value`. A null equals nothing."""
     return pc.equal(column, value).fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def is_filled(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Return a boolean mask of the rows that are not null."""
     return column.is_valid().to_numpy(zero_copy_only=False)
 
 
 def with_column(table: pa.Table, name: str, values: Any) -> pa.Table:
+    """Return the table with new values in one of its columns, which keeps its type and position."""
     field = table.field(name)
-    values = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, field.type)
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = pa.array(values, field.type)
     return table.set_column(table.schema.get_field_index(name), field, values.cast(field.type))
 
 
 def with_cells(table: pa.Table, name: str, rows: np.ndarray, values: Any) -> pa.Table:
-    """With other values in those rows of a column, if it has the column."""
+    """Return the table with new values in some rows of a column. A table that lacks the column is returned as it is."""
     if name not in table.schema.names or not len(rows):
         return table
-    column, sources = column_of(table, name), np.arange(len(table))
-    values = values if isinstance(values, pa.Array) else pa.array(values)
+    column = column_of(table, name)
+    if not isinstance(values, pa.Array):
+        values = pa.array(values)
+    # Arrow arrays are immutable, so each row is taken from either the old values or the new ones after them.
+    old_and_new = pa.concat_arrays([column, values.cast(column.type)])
+    sources = np.arange(len(table))
     sources[rows] = len(table) + np.arange(len(rows))
-    return with_column(table, name, pa.concat_arrays([column, values.cast(column.type)]).take(sources))
+    return with_column(table, name, old_and_new.take(sources))
 
 
 def codes_of(column: pa.Array) -> np.ndarray:
-    """A small number for each value, null too. The values are texts, or lists of texts."""
-    column = pc.binary_join(column, _BETWEEN_ITEMS) if pa.types.is_list(column.type) else column
-    return column.dictionary_encode("encode").indices.to_numpy()
+    """Return a small integer for each row, which is the same for equal values. Null gets one too.
+
+    The values are texts, or lists of texts.
+    """
+    if pa.types.is_list(column.type):
+        column = pc.binary_join(column, _ITEM_SEPARATOR)
+    return column.dictionary_encode(null_encoding="encode").indices.to_numpy()
 
 
 def distinct(*codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of the combinations of up to three codes: a row that has each, in order, and each row's number among them."""
-    joined = np.zeros(len(codes[0]), np.int64)
-    for each in codes:
-        joined = joined * (int(each.max(initial=0)) + 1) + each
-    numbers = pa.array(joined).dictionary_encode().indices.to_numpy()  # They count up as they first occur.
-    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
-    return firsts, numbers
+    """Group rows by their combination of up to three arrays from `codes_of`. More could overflow 64 bits.
+
+    Return the first row of each group, and each row's group number. Groups are numbered as they first occur.
+    """
+    combined = np.zeros(len(codes[0]), np.int64)
+    for column_codes in codes:
+        num_codes = int(column_codes.max(initial=0)) + 1
+        combined = combined * num_codes + column_codes
+    group_numbers = pa.array(combined).dictionary_encode().indices.to_numpy()
+    # The highest number so far rises exactly at the first row of each group.
+    highest_so_far = np.maximum.accumulate(group_numbers)
+    first_rows = np.flatnonzero(np.diff(highest_so_far, prepend=-1))
+    return first_rows, group_numbers
 
 
 def grouped(*codes: np.ndarray) -> Iterator[np.ndarray]:
-    """The rows of each combination, in order."""
-    firsts, numbers = distinct(*codes)
-    if len(firsts) == 1:
-        yield np.arange(len(numbers))
-    elif len(firsts):
-        yield from np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
+    """Yield the row numbers of each combination of the codes, in the order in which the combinations first occur."""
+    first_rows, group_numbers = distinct(*codes)
+    num_groups = len(first_rows)
+    if num_groups == 1:
+        yield np.arange(len(group_numbers))
+    elif num_groups > 1:
+        rows_by_group = np.argsort(group_numbers, kind="stable")
+        group_ends = np.bincount(group_numbers).cumsum()
+        yield from np.split(rows_by_group, group_ends[:-1])

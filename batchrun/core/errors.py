@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+_MAX_QUOTED_CHARACTERS = 300
+
 
 class JobError(Exception):
     """The job cannot go on. The message is one line, written for the user."""
@@ -40,7 +42,7 @@ FAULT_CODES = (ErrorCode.CACHE_TOO_SMALL, ErrorCode.NON_FINITE_LOGITS, ErrorCode
 
 
 class RowError(Exception):
-    """One request is bad and the rest go on. `problem` says what is wrong and how to mend it."""
+    """One request is bad and the rest go on. `problem` says what is wrong and how to fix it."""
 
     def __init__(self, code: ErrorCode, field: str | None, problem: str) -> None:
         super().__init__(code, field, problem)
@@ -49,15 +51,25 @@ class RowError(Exception):
         self.problem = problem
 
     def describe(self, origin: str) -> str:
-        place = ", ".join(filter(None, [origin, self.field and f"field '{self.field}'"]))
-        return f"{place}: {self.problem}" if place else self.problem
+        """Return the message for the user. `origin` says where the request came from, and may be empty."""
+        places = []
+        if origin:
+            places.append(origin)
+        if self.field:
+            places.append(f"field '{self.field}'")
+        if not places:
+            return self.problem
+        return f"{', '.join(places)}: {self.problem}"
 
 
 def changed_during_run(what: str) -> JobError:
+    """Return the error for an input file that was edited while the job was reading it."""
     return JobError(f"{what} changed during the run; finished rows are stored, so run the same command again")
 
 
 def one_line(error: BaseException) -> str:
-    """A library's exception, cut to fit inside one of our messages."""
+    """Return a library's exception as one short line, to be quoted in a message of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= 300 else text[:297] + "..."
+    if len(text) <= _MAX_QUOTED_CHARACTERS:
+        return text
+    return text[: _MAX_QUOTED_CHARACTERS - len("...")] + "..."

@@ -1,4 +1,7 @@
-"""From a JSON schema or a regular expression to llguidance's grammar. No torch."""
+"""Compiles a JSON schema or a regular expression into a grammar for llguidance, which constrains decoding.
+
+It imports no torch, so a request can be checked before any model is loaded.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,17 +16,27 @@ from batchrun.core.schemas.walking import why_not_compiled
 
 # With no white space to write, a model cannot spend its tokens on it. No keyword may be passed over either.
 _COMPACT_AND_STRICT: Any = {
-    **{"item_separator": ",", "key_separator": ":", "whitespace_flexible": False, "whitespace_pattern": None},
-    **{"lenient": False, "coerce_one_of": False},
+    "item_separator": ",",
+    "key_separator": ":",
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "lenient": False,
+    "coerce_one_of": False,
 }
 
 
 @lru_cache(maxsize=1024)
 def grammar_for(field: str, source: str) -> str:
-    """`field` is json_schema or regex. Raises RowError unless all of the source can be enforced or checked."""
-    if field == "json_schema" and (problem := why_not_compiled(source)):
-        raise RowError(ErrorCode.BAD_FIELD, field, problem)
-    for version in [source] if field == "regex" else _versions_of_schema(source):
+    """Return the grammar for the value `source` of a request's `field`, which is "json_schema" or "regex".
+
+    Raises RowError unless all of the source can be enforced while decoding, or checked afterwards.
+    """
+    if field == "json_schema":
+        problem = why_not_compiled(source)
+        if problem:
+            raise RowError(ErrorCode.BAD_FIELD, field, problem)
+    versions = [source] if field == "regex" else _versions_of_schema(source)
+    for version in versions:
         grammar, problems = _compiled(field, version)
         if not problems:
             return grammar
@@ -53,6 +66,7 @@ def _compiled(field: str, source: str) -> tuple[str, list[str]]:
             grammar = LLMatcher.grammar_from_regex(source)
         else:
             grammar = LLMatcher.grammar_from_json_schema(source, overrides=_COMPACT_AND_STRICT)
-        return grammar, LLMatcher.validate_grammar_with_warnings(grammar)[1]
+        _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+        return grammar, problems
     except ValueError as error:
         return "", [str(error)]

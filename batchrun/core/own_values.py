@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+# Keys of a field's metadata. They are stored in files.
 _JSON_KEY = b"batchrun.json"
 _CELLS_KEY = b"batchrun.cells"
 
@@ -18,12 +19,16 @@ _decode = msgspec.json.Decoder().decode
 
 
 def json_field(name: str, typed_as: pa.DataType) -> pa.Field:
-    """`typed_as` is Arrow's JSON type if no plainer one holds all the values."""
+    """Return the field of a column that holds its values as JSON text.
+
+    `typed_as` is the column's type in a typed file. That is Arrow's JSON type if no plainer one holds all the values.
+    """
     serialized_type = pa.schema({"": typed_as}).serialize().to_pybytes()
     return pa.field(name, pa.string(), metadata={_JSON_KEY: base64.b64encode(serialized_type)})
 
 
 def holds_json(field: pa.Field) -> bool:
+    """Return whether the field was made by `json_field`."""
     return _JSON_KEY in (field.metadata or {})
 
 
@@ -33,10 +38,12 @@ def as_cells(field: pa.Field) -> pa.Field:
 
 
 def holds_cells(field: pa.Field) -> bool:
+    """Return whether the field was marked by `as_cells`."""
     return _CELLS_KEY in (field.metadata or {})
 
 
 def json_text(value: Any) -> str:
+    """Return a value as JSON. What JSON has no type for becomes a string."""
     return _encode(value).decode()
 
 
@@ -52,9 +59,10 @@ def typed_field(field: pa.Field) -> pa.Field:
     """Return the field as Parquet and Arrow files have it."""
     if not holds_json(field):
         return field
-    kind = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(field.metadata[_JSON_KEY]))).types[0]
-    typed = field.with_type(kind)
-    if kind == pa.json_():
+    serialized_type = base64.b64decode(field.metadata[_JSON_KEY])
+    data_type = pa.ipc.read_schema(pa.py_buffer(serialized_type)).types[0]
+    typed = field.with_type(data_type)
+    if data_type == pa.json_():
         return typed
     typed = typed.remove_metadata()
     return as_cells(typed) if holds_cells(field) else typed
@@ -64,10 +72,11 @@ def typed_column(field: pa.Field, column: pa.Array | pa.ChunkedArray) -> pa.Arra
     """Return the column in the type of `typed_field`."""
     if not holds_json(field):
         return column
-    kind = typed_field(field).type
+    data_type = typed_field(field).type
     values = values_of(field, column)
-    if kind == pa.json_():
-        return pa.array([None if value is None else json_text(value) for value in values], pa.string()).cast(kind)
-    if kind == pa.string():
+    if data_type == pa.json_():
+        texts = [None if value is None else json_text(value) for value in values]
+        return pa.array(texts, pa.string()).cast(data_type)
+    if data_type == pa.string():
         values = [value if value is None or type(value) is str else json_text(value) for value in values]
-    return pa.array(values, kind)
+    return pa.array(values, data_type)

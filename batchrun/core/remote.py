@@ -1,4 +1,4 @@
-"""Files in S3, Google Cloud Storage or on the Hugging Face hub."""
+"""Reaches files in S3, in Google Cloud Storage or on the Hugging Face hub, and keeps secrets out of messages."""
 
 import contextlib
 import os
@@ -8,13 +8,15 @@ from typing import Any
 
 from batchrun.core.errors import Refusal, one_line
 
-# A Path has only one slash after the scheme.
+# A URL that went through pathlib has only one slash after its scheme.
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _SCHEMES = ("s3", "gs", "hf")
 _CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")
 _QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # A signed URL has its secret there.
 # How Arrow's clients for S3 and Google Cloud Storage say that no server answered.
 _NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|curlCode: |CURL error \[")
+# The hub's releases use different HTTP libraries, which give these errors the same names.
+_NO_CONNECTION_ERRORS = ("ConnectError", "ConnectTimeout", "OfflineModeIsEnabled")
 
 
 class Unreachable(Refusal):
@@ -22,11 +24,13 @@ class Unreachable(Refusal):
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Return whether the path is a URL. A local file that is named like one takes precedence."""
     return bool(_URL.fullmatch(os.fspath(path))) and not os.path.lexists(path)
 
 
 def url_of(path: str | os.PathLike[str]) -> str:
-    return _URL.sub(r"\1://\2", os.fspath(path), 1)
+    """Return the URL with both slashes after its scheme."""
+    return _URL.sub(r"\1://\2", os.fspath(path), count=1)
 
 
 def without_credentials(text: str) -> str:
@@ -41,7 +45,10 @@ def without_secrets(name: str) -> str:
 
 @contextlib.contextmanager
 def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any, str]]:
-    """An fsspec file system, and the name within it. Whatever goes wrong there becomes a Refusal."""
+    """Yield the fsspec file system of a URL, and the file's name within it.
+
+    Whatever goes wrong in the block becomes a Refusal. `action` is the verb for its message, such as "read".
+    """
     url = url_of(path)
     scheme, _, name = url.partition("://")
     failure = f"cannot {action} {without_secrets(url)}"
@@ -50,31 +57,36 @@ def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any
     if _CREDENTIALS.match(url):
         raise Refusal(f"{failure}; take the credentials out of the URL, and give them in the store's usual variables")
     try:
-        if scheme == "hf":
-            from huggingface_hub import HfFileSystem
-
-            yield HfFileSystem(skip_instance_cache=True), name
-        else:
-            import pyarrow.fs
-            from fsspec.implementations.arrow import ArrowFSWrapper
-
-            stock = (
-                pyarrow.fs.GcsFileSystem()
-                if scheme == "gs"
-                else pyarrow.fs.FileSystem.from_uri(f"s3://{name.partition('/')[0]}")[0]
-            )
-            yield ArrowFSWrapper(stock, skip_instance_cache=True), name
+        yield _connect(scheme, name), name
     except Refusal:
         raise
     except Exception as error:  # Each client raises errors of its own.
-        kind = Unreachable if _got_no_answer(error) else Refusal
-        raise kind(f"{failure}: {one_line(error)}") from error
+        refusal_type = Unreachable if _got_no_answer(error) else Refusal
+        raise refusal_type(f"{failure}: {one_line(error)}") from error
+
+
+def _connect(scheme: str, name: str) -> Any:
+    """Return a fresh fsspec file system for the store that holds the named file."""
+    if scheme == "hf":
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem(skip_instance_cache=True)
+
+    import pyarrow.fs
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    if scheme == "gs":
+        arrow_file_system = pyarrow.fs.GcsFileSystem()
+    else:
+        bucket = name.partition("/")[0]
+        arrow_file_system, _ = pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")
+    return ArrowFSWrapper(arrow_file_system, skip_instance_cache=True)
 
 
 def _got_no_answer(error: BaseException | None) -> bool:
+    """Return whether the error, or any that caused it, says that no server could be reached."""
     while error is not None:
-        # The hub's releases use different HTTP libraries, which give these errors the same names.
-        if type(error).__name__ in ("ConnectError", "ConnectTimeout", "OfflineModeIsEnabled"):
+        if type(error).__name__ in _NO_CONNECTION_ERRORS:
             return True
         if _NO_CONNECTION.search(str(error)):
             return True

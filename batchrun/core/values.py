@@ -1,4 +1,7 @@
-"""Checks of single values. Each returns the value as a request holds it, or raises RowError."""
+"""Checks the values of a request's fields, one at a time.
+
+A check takes the field's name and its value. It returns the value as a request holds it, or raises RowError.
+"""
 
 import ast
 import contextlib
@@ -18,12 +21,20 @@ from batchrun.core.errors import ErrorCode, RowError
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _MOST_OPTIONS = 10_000
 _LARGEST_INTEGER = 2**63 - 1
+_MAX_SHOWN_CHARACTERS = 60
+# An option that starts with a marker: "(a) Wren" or "[1] Wren" in the first form, "A. Wren" or "1) Wren" in the second.
 _MARKED = re.compile(
-    r"\s*(?:[(\[]([A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*|([A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*))(\S.*)", re.DOTALL
+    r"\s*(?:"
+    r"[(\[](?P<bracketed>[A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*"
+    r"|(?P<bare>[A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*)"
+    r")(?P<text>\S.*)",
+    re.DOTALL,
 )
+# A string literal of Python, in either kind of quotes.
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
-IMAGES = "_images"
-_PARTS = 'a string, or a list of parts like {"text": "..."}'
+_EMPTY_LIST = re.compile(r"\s*\[[\s,]*\]\s*")
+IMAGES = "_images"  # The key under which a checked message holds its ImageParts.
+_WANTED_PARTS = 'a string, or a list of parts like {"text": "..."}'
 
 Check = Callable[[str, Any], Any]  # It takes a field's name, for the error, and its value.
 Count = Annotated[int, Meta(ge=1)]
@@ -32,63 +43,91 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 def bad(field: str, value: Any, wanted: str) -> RowError:
+    """Return the error for a value that is not what the field takes. `wanted` describes what it does take."""
     shown = repr(value)
-    return RowError(ErrorCode.BAD_FIELD, field, f"got {shown[:60] + '...' * (len(shown) > 60)}; give {wanted}")
+    if len(shown) > _MAX_SHOWN_CHARACTERS:
+        shown = shown[:_MAX_SHOWN_CHARACTERS] + "..."
+    return RowError(ErrorCode.BAD_FIELD, field, f"got {shown}; give {wanted}")
 
 
 def unsupported(field: str, what: str) -> RowError:
+    """Return the error for a valid value that asks for a feature which batchrun lacks."""
     return RowError(ErrorCode.UNSUPPORTED, field, f"this version does not support {what}; remove it")
 
 
 def without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
-    """A null field is an absent one. Arrow gives every struct in a column the fields of all the others."""
+    """Return the fields that are not null. Arrow gives every struct in a column the fields of all the others."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def typed(kind: Any, wanted: str | None = None, is_strict: bool = True) -> Check:
-    """The check of a type and its bounds. Unless it is strict, a number may exceed 64 bits, and 1 may mean true."""
-    holder, facts = msgspec.defstruct("Holder", [("value", kind)], array_like=True), inspect.type_info(kind)
-    is_integer, is_switch = isinstance(facts, inspect.IntType), kind is bool and not is_strict
-    wanted = wanted or (f"one of {', '.join(get_args(kind))}" if isinstance(facts, inspect.LiteralType) else None)
+    """Return the check for a type annotation, with the bounds that msgspec's Meta gives it.
+
+    `wanted` describes the type in the error. Unless the check is strict, a number may exceed 64 bits, and 0 and 1 may
+    stand for false and true.
+    """
+    # msgspec analyses a struct's types only once, and any other type on every conversion.
+    holder_type = msgspec.defstruct("Holder", [("value", kind)], array_like=True)
+    type_info = inspect.type_info(kind)
+    wants_integer = isinstance(type_info, inspect.IntType)
+    takes_bits_as_bool = kind is bool and not is_strict
+    if not wanted and isinstance(type_info, inspect.LiteralType):
+        wanted = f"one of {', '.join(get_args(kind))}"
 
     def check(field: str, value: Any) -> Any:
+        coerced = value
         # A data frame turns a column of integers with gaps into floats.
-        given = int(value) if is_integer and type(value) is float and value.is_integer() else value
-        given = bool(given) if is_switch and given in (0, 1) else given
-        if fits := not is_strict or type(given) not in (int, float) or abs(given) <= _LARGEST_INTEGER:
-            with contextlib.suppress(msgspec.ValidationError):
-                return msgspec.structs.astuple(msgspec.convert([given], holder, dec_hook=_as_path))[0]
-        raise bad(field, value, wanted or _described(facts, given if fits else None))
+        if wants_integer and type(value) is float and value.is_integer():
+            coerced = int(value)
+        elif takes_bits_as_bool and value in (0, 1):
+            coerced = bool(value)
+        fits_64_bits = type(coerced) not in (int, float) or abs(coerced) <= _LARGEST_INTEGER
+        if is_strict and not fits_64_bits:
+            raise bad(field, value, wanted or _described(type_info, refused=None))
+        try:
+            holder: Any = msgspec.convert([coerced], holder_type, dec_hook=_as_path)
+        except msgspec.ValidationError:
+            raise bad(field, value, wanted or _described(type_info, refused=coerced)) from None
+        return holder.value
 
     return check
 
 
 def _as_path(kind: type, value: Any) -> Path:
+    """Convert to a Path, the one type of a setting that msgspec does not know."""
     return Path(os.fspath(value))
 
 
-def _described(kind: inspect.Type, refused: Any) -> str:
-    """Error rows are hashed by their messages, so these words do not change."""
-    match kind:
+def _described(type_info: inspect.Type, refused: Any) -> str:
+    """Return the words for what a type accepts. Error rows are hashed by their messages, so these do not change."""
+    match type_info:
         case inspect.IntType(ge=least, le=int(most)) if type(refused) is int and refused > most:
             return f"an integer from {least} to {most}"
+        case inspect.IntType(ge=None):
+            return "a 64-bit integer"
         case inspect.IntType(ge=least):
-            return "a 64-bit integer" + f" of at least {least}" * (least is not None)
+            return f"a 64-bit integer of at least {least}"
+        case inspect.FloatType(ge=least, gt=None, le=None):
+            return f"a number of at least {least}"
         case inspect.FloatType(ge=least, gt=None, le=most):
-            return f"a number of at least {least}" if most is None else f"a number from {least} to {most}"
+            return f"a number from {least} to {most}"
+        case inspect.FloatType(gt=low, le=None):
+            return f"a number above {low}"
         case inspect.FloatType(gt=low, le=most):
-            return f"a number above {low}" + f" and at most {most}" * (most is not None)
+            return f"a number above {low} and at most {most}"
     names = {inspect.BoolType: "true or false", inspect.StrType: "a string", inspect.DictType: "an object"}
-    return names.get(type(kind), "a path")
+    return names.get(type(type_info), "a path")
 
 
 def filled_text(field: str, value: Any) -> str:
+    """Check that the value is a string that is not empty."""
     if type(value) is not str or not value:
         raise bad(field, value, "a string that is not empty")
     return value
 
 
 def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
+    """Return a decision's options as strings. Options that `are_lettered` are limited to one for each letter."""
     if type(value) is not list or len(value) < 2:
         raise bad(field, value, "a list of at least two options")
     if are_lettered and len(value) > len(LETTERS):
@@ -104,41 +143,57 @@ def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
 
 
 def are_markers(keys: Iterable[Any]) -> bool:
-    """Whether they run like A, B, C or 1, 2, 3."""
-    found = [str(each).strip(" ().").upper() for each in keys]
-    return len(found) > 1 and found in (list(LETTERS[: len(found)]), [str(at + 1) for at in range(len(found))])
+    """Return whether the keys run like A, B, C or 1, 2, 3, with or without brackets and full stops."""
+    markers = [str(key).strip(" ().").upper() for key in keys]
+    if len(markers) < 2:
+        return False
+    if markers == list(LETTERS[: len(markers)]):
+        return True
+    return markers == [str(number) for number in range(1, len(markers) + 1)]
 
 
 def without_markers(options: list[str]) -> list[str] | None:
-    """None unless each option starts with its own, like "(a) Wren", and they run in order."""
-    if not _MARKED.fullmatch(options[0]):
-        return None
-    matches = [match for each in options if (match := _MARKED.fullmatch(each))]
-    is_run = len(matches) == len(options) and are_markers(each[1] or each[2] for each in matches)
-    return [each[3] for each in matches] if is_run else None
+    """Return the options without their markers, as "Wren" for "(a) Wren".
+
+    Return None unless every option starts with a marker, and the markers run in order.
+    """
+    markers = []
+    texts = []
+    for option in options:
+        match = _MARKED.fullmatch(option)
+        if match is None:
+            return None
+        markers.append(match["bracketed"] or match["bare"])
+        texts.append(match["text"])
+    return texts if are_markers(markers) else None
 
 
 def parsed_list(value: Any) -> Any:
-    """A cell that holds a list or an object as JSON, Python or NumPy write one. Any other value stays as it is."""
+    """Return the list or object in a cell, as JSON, Python or NumPy write one. Any other value is returned as it is."""
     if type(value) is not str or not value.lstrip().startswith(("[", "{")):
         return value
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value)
-    with (
-        contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")  # Of an unknown escape.
-        if re.fullmatch(
-            r"\s*\[[\s,]*\]\s*", _QUOTED.sub("", value)
-        ):  # Python would join NumPy's, which have no commas.
-            return [ast.literal_eval(each) for each in _QUOTED.findall(value)]
-        if type(found := ast.literal_eval(value.strip())) in (list, dict):
-            return found
-    return value
+    try:
+        literal = _python_literal(value)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return value
+    return literal if type(literal) in (list, dict) else value
+
+
+def _python_literal(text: str) -> Any:
+    """Return the value of a Python literal, or of a list of strings as NumPy prints one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python warns of an unknown escape.
+        is_list_of_strings = _EMPTY_LIST.fullmatch(_QUOTED.sub("", text))
+        if is_list_of_strings:
+            # NumPy writes no commas, so Python would join the strings into one.
+            return [ast.literal_eval(quoted) for quoted in _QUOTED.findall(text)]
+        return ast.literal_eval(text.strip())
 
 
 def token_ids(field: str, value: Any) -> list[int]:
+    """Check that the value is a list of at least one token id."""
     if type(value) is not list or not value or not all(type(token) is int and token >= 0 for token in value):
         raise bad(field, value, "a list of token ids: integers from 0, and at least one")
     return value
@@ -149,7 +204,7 @@ class ImageParts(list[tuple[int, str]]):
 
 
 def messages(field: str, value: Any) -> list[dict[str, Any]]:
-    """Each one's content becomes its text, and any images go under the key IMAGES."""
+    """Return a chat's messages, each with its text as its content, and with any images under the key IMAGES."""
     wanted = 'a list of objects like {"role": "user", "content": "Hi"}'
     if type(value) is not list or not value or not all(type(message) is dict for message in value):
         raise bad(field, value, wanted)
@@ -157,32 +212,50 @@ def messages(field: str, value: Any) -> list[dict[str, Any]]:
     for message in checked:
         if type(message.get("role")) is not str or not ("content" in message or "tool_calls" in message):
             raise bad(field, message, wanted)
-        content, text, images = message.get("content", ""), "", ImageParts()
-        for part in [{"text": content}] if type(content) is str else parts(field, content):
-            if (image := part.get("image_url", part.get("image"))) is None:
-                text += part_text(field, part)
-            else:
-                images.append((len(text), filled_text(field, image.get("url") if type(image) is dict else image)))
-        message |= {"content": text, IMAGES: images} if images else {"content": text}
+        text, images = _text_and_images(field, message.get("content", ""))
+        message["content"] = text
+        if images:
+            message[IMAGES] = images
     return checked
 
 
+def _text_and_images(field: str, content: Any) -> tuple[str, ImageParts]:
+    """Split a message's content, which is a string or a list of parts, into its text and its images."""
+    images = ImageParts()
+    if type(content) is str:
+        return content, images
+    text = ""
+    for part in parts(field, content):
+        image = part.get("image_url", part.get("image"))
+        if image is None:
+            text += part_text(field, part)
+        else:
+            location = image.get("url") if type(image) is dict else image
+            images.append((len(text), filled_text(field, location)))
+    return text, images
+
+
 def joined_parts(field: str, value: Any) -> str:
-    """A string, or a list of text parts, which are joined with nothing between them."""
+    """Return a string as it is, and a list of text parts joined with nothing between them."""
     if type(value) is str:
         return value
     return "".join(part_text(field, part) for part in parts(field, value))
 
 
 def parts(field: str, value: Any) -> list[dict[str, Any]]:
+    """Return a list of content parts, with their keys in lower case and without null values."""
     if type(value) is not list or not all(type(part) is dict for part in value):
-        raise bad(field, value, _PARTS)
-    return [{str(name).lower(): item for name, item in without_nulls(part).items()} for part in value]
+        raise bad(field, value, _WANTED_PARTS)
+    checked = []
+    for part in value:
+        checked.append({str(name).lower(): item for name, item in without_nulls(part).items()})
+    return checked
 
 
 def part_text(field: str, part: dict[str, Any]) -> str:
+    """Return the text of a content part, in a place where no image may stand."""
     if "image" in part or "image_url" in part:
         raise RowError(ErrorCode.UNSUPPORTED, field, 'an image must be a part {"image": PATH} of a document; move it')
     if type(part.get("text")) is not str:
-        raise bad(field, part, _PARTS)
+        raise bad(field, part, _WANTED_PARTS)
     return part["text"]

@@ -6,14 +6,13 @@ JSON Schema allows any other property by default, and a model that may go on oft
 import copy
 from typing import Any
 
-from batchrun.core.schemas.walking import resolve
+from batchrun.core.schemas.walking import DEFINITION_KEYWORDS, Schema, resolve
 
-Schema = dict[str, Any]
-
-_OF_ITEMS = ("items", "additionalItems")
-_OF_MEMBERS = ("properties", "patternProperties", "additionalProperties", "required", "minProperties")
-_SHAPING = (*_OF_MEMBERS, *_OF_ITEMS, "prefixItems")
-_OF_DOCUMENT = ("$defs", "definitions", "$schema", "$id")
+_ITEM_KEYWORDS = ("items", "additionalItems")
+_MEMBER_KEYWORDS = ("properties", "patternProperties", "additionalProperties", "required", "minProperties")
+# A schema "shapes" a value if it says something of the value's members or items.
+_SHAPING_KEYWORDS = (*_MEMBER_KEYWORDS, *_ITEM_KEYWORDS, "prefixItems")
+_DOCUMENT_KEYWORDS = (*DEFINITION_KEYWORDS, "$schema", "$id")
 _MOST_MERGES = 2000  # Alternatives multiply, and references may lead in a circle.
 
 
@@ -24,7 +23,7 @@ class TooInvolved(Exception):
 def closed(schema: Schema) -> Schema:
     """Return a copy in which every object that declares properties allows no others, unless it says so.
 
-    The schema has no oneOf. Raises TooInvolved.
+    The schema must have no oneOf, which `enforceable` restates. Raises TooInvolved.
     """
     return _Closer(schema).run()
 
@@ -49,26 +48,28 @@ class _Closer:
 
     def _close(self, node: Schema) -> list[Any]:
         """Close the value that the node describes, and return the nodes that are to be closed next."""
-        references = [resolve(self._root, node.get("$ref"))]
+        referred = resolve(self._root, node.get("$ref"))
         if self._num_shaping_parts(node) > 1:
             return self._merge(node)
         _forbid_other_properties(node, [node])
-        return [*references, *_listed(node, "allOf"), *_listed(node, "anyOf"), *_member_schemas(node)]
+        return [referred, *_listed(node, "allOf"), *_listed(node, "anyOf"), *_member_schemas(node)]
 
     def _num_shaping_parts(self, node: Schema) -> int:
-        groups = [[resolve(self._open_root, node.get("$ref"))], _listed(node, "anyOf")]
-        groups += [[part] for part in _listed(node, "allOf")]
-        has_own = any(keyword in node for keyword in _SHAPING)
-        return has_own + sum(self._any_shapes(group) for group in groups)
+        """Return how many schemas shape the node's value at once. Its alternatives count as one."""
+        referred = resolve(self._open_root, node.get("$ref"))
+        are_shaping = [_shapes(node), self._any_shapes([referred]), self._any_shapes(_listed(node, "anyOf"))]
+        are_shaping += [self._any_shapes([part]) for part in _listed(node, "allOf")]
+        return sum(are_shaping)
 
     def _any_shapes(self, nodes: list[Any]) -> bool:
-        """Return whether any of them says something of a value's members or items."""
-        waiting, seen = list(nodes), set()
+        """Return whether any of the nodes shapes a value, itself or through $ref, allOf or anyOf."""
+        waiting = list(nodes)
+        seen = set()
         while waiting:
             node = waiting.pop()
             if type(node) is not dict or id(node) in seen:
                 continue
-            if any(keyword in node for keyword in _SHAPING):
+            if _shapes(node):
                 return True
             seen.add(id(node))
             waiting += [resolve(self._open_root, node.get("$ref")), *_listed(node, "allOf"), *_listed(node, "anyOf")]
@@ -76,30 +77,19 @@ class _Closer:
 
     def _merge(self, node: Schema) -> list[Any]:
         """Replace the node's content by one schema for each of its alternatives, and return what is to be closed."""
-        definitions: Schema = {name: node.pop(name) for name in _OF_DOCUMENT if name in node}
+        definitions: Schema = {name: node.pop(name) for name in _DOCUMENT_KEYWORDS if name in node}
         parts = self._flattened(node)
         node.clear()
         node.update(definitions)
-        choice = next((part for part in parts if self._any_shapes(_listed(part, "anyOf"))), None)
-        if choice is not None:
-            alternatives = choice.pop("anyOf")
-            node["anyOf"] = [{"allOf": [*copy.deepcopy(parts), alternative]} for alternative in alternatives]
-            return node["anyOf"]
-
-        # The schemas of a member move up, and are closed together. Each part keeps the names, for its own rules.
-        by_name: dict[str, list[Any]] = {}
         for part in parts:
-            for name, value in _named(part, "properties").items():
-                by_name.setdefault(name, []).append(value)
-                part["properties"][name] = True
-        if by_name:
-            node["properties"] = {name: _all_of(values) for name, values in by_name.items()}
-        patterns = {pattern: True for part in parts for pattern in _named(part, "patternProperties")}
-        if patterns:
-            node["patternProperties"] = patterns
-        if not any("prefixItems" in part for part in parts):
-            items = [part.pop("items") for part in parts if type(part.get("items")) is dict]
-            node.update({"items": _all_of(items)} if items else {})
+            if self._any_shapes(_listed(part, "anyOf")):
+                # Each alternative is merged with all the other parts, when its own turn comes.
+                alternatives = part.pop("anyOf")
+                node["anyOf"] = [{"allOf": [*copy.deepcopy(parts), alternative]} for alternative in alternatives]
+                return node["anyOf"]
+
+        _lift_properties(node, parts)
+        _lift_items(node, parts)
         _forbid_other_properties(node, parts)
         node["allOf"] = parts
         return _member_schemas(node)
@@ -109,39 +99,80 @@ class _Closer:
         self._num_merges += 1
         if self._num_merges > _MOST_MERGES or type(node) not in (dict, bool):
             raise TooInvolved
-        if type(node) is bool:
-            return [] if node else [{"enum": []}]
-        own = {name: value for name, value in node.items() if name not in ("$ref", "allOf", "$defs", "definitions")}
-        own = copy.deepcopy(own)
-        parts = [] if "properties" in node else [own]
+        if node is True:
+            return []
+        if node is False:
+            return [{"enum": []}]
+        left_out = ("$ref", "allOf", *DEFINITION_KEYWORDS)
+        own_part = copy.deepcopy({keyword: value for keyword, value in node.items() if keyword not in left_out})
+        parts = [] if "properties" in node else [own_part]
         for keyword, value in node.items():  # Properties are written in the order in which they are declared.
             if keyword == "properties":
-                parts.append(own)
+                parts.append(own_part)
             elif keyword == "$ref":
                 parts += self._flattened(resolve(self._open_root, value))
             elif keyword == "allOf":
-                parts += [part for member in _listed(node, "allOf") for part in self._flattened(member)]
+                for member in _listed(node, "allOf"):
+                    parts += self._flattened(member)
         return parts
+
+
+def _shapes(node: Schema) -> bool:
+    """Return whether the node itself says something of a value's members or items."""
+    return any(keyword in node for keyword in _SHAPING_KEYWORDS)
+
+
+def _lift_properties(node: Schema, parts: list[Schema]) -> None:
+    """Move each property's schemas from the parts up into the node, where they are closed together.
+
+    A part keeps the names, which its own rules may depend on.
+    """
+    schemas_by_name: dict[str, list[Any]] = {}
+    patterns: Schema = {}
+    for part in parts:
+        for name, schema in _named(part, "properties").items():
+            schemas_by_name.setdefault(name, []).append(schema)
+            part["properties"][name] = True
+        for pattern in _named(part, "patternProperties"):
+            patterns[pattern] = True
+    if schemas_by_name:
+        node["properties"] = {name: _all_of(schemas) for name, schemas in schemas_by_name.items()}
+    if patterns:
+        node["patternProperties"] = patterns
+
+
+def _lift_items(node: Schema, parts: list[Schema]) -> None:
+    """Move the schemas of an array's items from the parts up into the node, unless a part describes a tuple."""
+    if any("prefixItems" in part for part in parts):
+        return
+    item_schemas = [part.pop("items") for part in parts if type(part.get("items")) is dict]
+    if item_schemas:
+        node["items"] = _all_of(item_schemas)
 
 
 def _forbid_other_properties(node: Schema, parts: list[Schema]) -> None:
     """Close the node, if it declares properties and none of the parts that it stands for asks for more."""
-    properties = _named(node, "properties")
+    properties = dict(_named(node, "properties"))
     if not properties and not _named(node, "patternProperties"):
         return
-    if any(part.get("additionalProperties", False) is not False for part in parts) or "additionalProperties" in node:
+    a_part_allows_others = any(part.get("additionalProperties", False) is not False for part in parts)
+    if a_part_allows_others or "additionalProperties" in node:
         return
-    required = [name for part in parts for name in _listed(part, "required") if type(name) is str]
-    properties = properties | {name: True for name in required if name not in properties}
-    least = max((part["minProperties"] for part in parts if type(part.get("minProperties")) is int), default=0)
-    if least <= len(properties) or node.get("patternProperties"):
+    min_properties = 0
+    for part in parts:
+        for name in _listed(part, "required"):
+            if type(name) is str:
+                properties.setdefault(name, True)
+        if type(part.get("minProperties")) is int:
+            min_properties = max(min_properties, part["minProperties"])
+    if min_properties <= len(properties) or node.get("patternProperties"):
         node.update(properties=properties, additionalProperties=False)
 
 
 def _member_schemas(node: Schema) -> list[Any]:
     """Return the schemas of the members and items of the node's value."""
     members = [*_named(node, "properties").values(), *_named(node, "patternProperties").values()]
-    others = [node.get(keyword) for keyword in ("additionalProperties", *_OF_ITEMS)]
+    others = [node.get(keyword) for keyword in ("additionalProperties", *_ITEM_KEYWORDS)]
     return [*members, *others, *_listed(node, "prefixItems"), *_listed(node, "items")]
 
 
@@ -150,9 +181,10 @@ def _all_of(schemas: list[Any]) -> Any:
 
 
 def _listed(node: Schema, keyword: str) -> list[Any]:
-    """A keyword with a value of the wrong type is left for the compiler to report."""
+    """Return a keyword's list, or an empty one. A value of the wrong type is left for the compiler to report."""
     return node[keyword] if type(node.get(keyword)) is list else []
 
 
 def _named(node: Schema, keyword: str) -> Schema:
+    """Return a keyword's mapping of names to schemas, or an empty one."""
     return node[keyword] if type(node.get(keyword)) is dict else {}

@@ -5,14 +5,13 @@ import json
 import re
 from typing import Any
 
-from batchrun.core.schemas.walking import python_pattern, resolve, schemas_in
+from batchrun.core.schemas.walking import Schema, python_pattern, resolve, schemas_in
 
-Schema = dict[str, Any]
-
-_CHECKED_AFTERWARDS = (
-    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
-    *("not", "if", "then", "else", "dependentRequired", "dependentSchemas", "dependencies"),
-)
+_DEPENDENCY_KEYWORDS = ("dependentRequired", "dependentSchemas", "dependencies")
+_CONDITION_KEYWORDS = ("not", "if", "then", "else")
+_ARRAY_KEYWORDS = ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems")
+_CHECKED_AFTERWARDS = _ARRAY_KEYWORDS + _CONDITION_KEYWORDS + _DEPENDENCY_KEYWORDS
+# The formats that llguidance enforces by itself.
 _GRAMMAR_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -27,11 +26,15 @@ _FORMAT_PATTERNS = {
     "ipv4interface": _IPV4_WITH_PREFIX,
     "ipv4network": _IPV4_WITH_PREFIX,
 }
+# A key has no format in a grammar, so these need patterns too.
 _KEY_PATTERNS = _FORMAT_PATTERNS | {
     "uuid": _UUID.replace("VERSION", "[1-8]"),
     "date": "^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$",
 }
+# One piece of a pattern: an escape, a character class, the opening of a look-around, or a single character.
 _PATTERN_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_BACK_REFERENCE = re.compile(r"\\[1-9]")
+_WORD_BOUNDARIES = (r"\b", r"\B")
 
 
 def enforceable(schema: Schema) -> Schema:
@@ -45,21 +48,20 @@ def enforceable(schema: Schema) -> Schema:
         _restate_property_counts(node)
         _bound_set(node, schema)
         _declare_conditional_properties(node)
-        if "unevaluatedProperties" in node:
-            others = node.pop("unevaluatedProperties")
-            if others is not False:
-                node.setdefault("additionalProperties", others)
+        _restate_unevaluated_properties(node)
         for keyword in _CHECKED_AFTERWARDS:
             node.pop(keyword, None)
     return root
 
 
 def _restate_one_of(node: Schema) -> None:
+    """Turn oneOf into anyOf. That only one alternative fits is checked afterwards."""
     if "oneOf" in node:
         _add_alternatives(node, node.pop("oneOf"))
 
 
 def _add_alternatives(node: Schema, alternatives: Any) -> None:
+    """Require one of the alternatives, besides one of any that the node already has."""
     if "anyOf" in node:
         node["allOf"] = [{"anyOf": alternatives}, *node.get("allOf", [])]
     else:
@@ -67,6 +69,7 @@ def _add_alternatives(node: Schema, alternatives: Any) -> None:
 
 
 def _restate_format(node: Schema) -> None:
+    """Replace a format that the grammar lacks by a pattern, or drop it if we have none."""
     name = node.get("format")
     if type(name) is not str or name in _GRAMMAR_FORMATS:
         return
@@ -78,61 +81,81 @@ def _restate_format(node: Schema) -> None:
 
 
 def _restate_pattern(node: Schema) -> None:
-    """Without its look-arounds and word boundaries, a pattern matches all that it did, and somewhat more."""
+    """Replace a pattern by a looser one that a grammar can follow."""
     pattern = node.get("pattern")
     compiled = python_pattern(pattern) if type(pattern) is str else None
     if compiled is None:  # It could not be checked afterwards.
         return
-    kept = []
-    depth = 0  # Of the brackets within a look-around.
-    for piece in _PATTERN_PIECE.findall(compiled.pattern):
-        if piece.startswith("(?") or (depth and piece == "("):
-            depth += 1
-        elif depth:
-            depth -= piece == ")"
-        elif re.fullmatch(r"\\[1-9]", piece):  # A reference to a group.
-            kept.append("(?:.*)")
-        elif piece not in (r"\b", r"\B"):
-            kept.append(piece)
-    if "".join(kept) != pattern:
-        node["pattern"] = "".join(kept)
+    loosened = _loosened(compiled.pattern)
+    if loosened != pattern:
+        node["pattern"] = loosened
         if not compiled.search(""):
             node.setdefault("minLength", 1)
 
 
+def _loosened(pattern: str) -> str:
+    """Return the pattern without its look-arounds, word boundaries and back-references.
+
+    It matches all that it did, and somewhat more.
+    """
+    kept = []
+    depth = 0  # Of the brackets within a look-around.
+    for piece in _PATTERN_PIECE.findall(pattern):
+        if piece.startswith("(?"):
+            depth += 1
+        elif depth:
+            if piece == "(":
+                depth += 1
+            elif piece == ")":
+                depth -= 1
+        elif _BACK_REFERENCE.fullmatch(piece):
+            kept.append("(?:.*)")
+        elif piece not in _WORD_BOUNDARIES:
+            kept.append(piece)
+    return "".join(kept)
+
+
 def _restate_property_names(node: Schema, root: Schema) -> None:
-    """A mapping's keys become its properties if they can be listed, and else a pattern."""
+    """Turn the rule for a mapping's keys into properties if the keys can be listed, and else into a pattern."""
     names = _own_or_referred(node.pop("propertyNames", None), root)
     if not names or "properties" in node or "patternProperties" in node:
         return
-    values = node.get("additionalProperties", True)
+    value_schema = node.get("additionalProperties", True)
     keys = [names["const"]] if "const" in names else names.get("enum")
     if type(keys) is list:
-        node["properties"] = {key if type(key) is str else json.dumps(key): copy.deepcopy(values) for key in keys}
-    elif pattern := _key_pattern(names):
-        node["patternProperties"] = {pattern: values}
+        key_texts = [key if type(key) is str else json.dumps(key) for key in keys]
+        node["properties"] = {key: copy.deepcopy(value_schema) for key in key_texts}
     else:
-        return
+        pattern = _key_pattern(names)
+        if not pattern:
+            return
+        node["patternProperties"] = {pattern: value_schema}
     node["additionalProperties"] = False
 
 
 def _key_pattern(names: Schema) -> str | None:
+    """Return a pattern for the keys that a propertyNames schema allows, or None if we have none."""
     if type(names.get("pattern")) is str:
         restated = {"pattern": names["pattern"]}
         _restate_pattern(restated)
         return restated["pattern"]
     if "minLength" in names or "maxLength" in names:
-        return f"^.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
+        min_length = names.get("minLength", 0)
+        max_length = names.get("maxLength", "")
+        return f"^.{{{min_length},{max_length}}}$"
     return _KEY_PATTERNS.get(str(names.get("format")))
 
 
 def _restate_property_counts(node: Schema) -> None:
-    """Where properties are optional, the grammar can count only as far as one."""
-    properties, required = node.get("properties"), node.get("required", [])
-    if type(properties) is not dict or type(required) is not list or all(name in required for name in properties):
+    """Drop bounds above one on the number of properties, which the grammar cannot count where some are optional."""
+    properties = node.get("properties")
+    required = node.get("required", [])
+    if type(properties) is not dict or type(required) is not list:
         return
-    least = node.get("minProperties")
-    if type(least) is int and least > len(properties):
+    if all(name in required for name in properties):
+        return
+    min_properties = node.get("minProperties")
+    if type(min_properties) is int and min_properties > len(properties):
         node.setdefault("additionalProperties", True)
     for keyword in ("minProperties", "maxProperties"):
         if type(node.get(keyword)) is int and node[keyword] > 1:
@@ -140,7 +163,7 @@ def _restate_property_counts(node: Schema) -> None:
 
 
 def _bound_set(node: Schema, root: Schema) -> None:
-    """A set of listed values is no larger than the list, which keeps a model from repeating them without end."""
+    """Limit a set of listed values to the length of the list, so that a model cannot repeat them without end."""
     values = _own_or_referred(node.get("items"), root).get("enum")
     if node.get("uniqueItems") is True and type(values) is list and "prefixItems" not in node:
         node.setdefault("maxItems", len(values))
@@ -150,17 +173,25 @@ def _declare_conditional_properties(node: Schema) -> None:
     """Keep the properties that only a condition names, which would be lost when the object is closed."""
     if type(node.get("properties")) is not dict or node.get("additionalProperties", True) is False:
         return
-    conditional = [node.get("then"), node.get("else")]
-    for keyword in ("dependentRequired", "dependentSchemas", "dependencies"):
+    rules = [node.get("then"), node.get("else")]
+    for keyword in _DEPENDENCY_KEYWORDS:
         if type(node.get(keyword)) is dict:
-            conditional += [{"required": rule} if type(rule) is list else rule for rule in node[keyword].values()]
-    for rule in conditional:
+            rules += [{"required": rule} if type(rule) is list else rule for rule in node[keyword].values()]
+    for rule in rules:
         if type(rule) is dict:
             for name in [*rule.get("properties", ()), *rule.get("required", ())]:
                 node["properties"].setdefault(name, node.get("additionalProperties", True))
 
 
+def _restate_unevaluated_properties(node: Schema) -> None:
+    """Turn unevaluatedProperties into additionalProperties. False is dropped, since objects are closed anyway."""
+    schema = node.pop("unevaluatedProperties", False)
+    if schema is not False:
+        node.setdefault("additionalProperties", schema)
+
+
 def _own_or_referred(schema: Any, root: Schema) -> Schema:
+    """Return a schema's keywords together with those of the schema that its $ref points to."""
     if type(schema) is not dict:
         return {}
     referred = resolve(root, schema.get("$ref"))

@@ -1,6 +1,5 @@
 """Holds a finished answer to its whole JSON schema, of which the grammar enforces only a part."""
 
-import contextlib
 import ipaddress
 import json
 import re
@@ -30,12 +29,14 @@ _FORMAT_PARSERS: dict[str, Callable[[str], object]] = {
 
 
 class Checked(NamedTuple):
+    """An answer, and how it breaks its schema, if it does."""
+
     text: str  # The answer, in which a set holds each item once.
     violation: str | None = None
 
 
 def checked(source: str, text: str) -> Checked:
-    """Return the answer to the schema in `source`, and how it breaks that, if it does."""
+    """Check the answer `text` against the schema in `source`, after dropping repeated items from its sets."""
     from jsonschema.exceptions import best_match
 
     try:
@@ -45,10 +46,14 @@ def checked(source: str, text: str) -> Checked:
         while errors and _drop_repeated_items(errors):
             text = _encode(value).decode()
             errors = list(validator.iter_errors(value))
-        found = best_match(errors)
-    except Exception as error:  # It raises whatever a schema in the grammar's own dialect makes it meet.
-        return Checked(text, None if _is_left_to_grammar(source) else f"it cannot be checked: {one_line(error)}")
-    return Checked(text, found and f"at {found.json_path}, {found.message}")
+        violation = best_match(errors)
+    except Exception as error:  # jsonschema can raise anything for a schema in the grammar's own dialect.
+        if _is_left_to_grammar(source):
+            return Checked(text)
+        return Checked(text, f"it cannot be checked: {one_line(error)}")
+    if violation is None:
+        return Checked(text)
+    return Checked(text, f"at {violation.json_path}, {violation.message}")
 
 
 def _drop_repeated_items(errors: Iterable[Any]) -> bool:
@@ -57,19 +62,23 @@ def _drop_repeated_items(errors: Iterable[Any]) -> bool:
     for error in errors:
         if error.validator == "uniqueItems":
             items = error.instance
-            kept = {_identity(item): item for item in reversed(items)}
-            has_dropped |= len(kept) < len(items)
-            items[:] = [kept[identity] for identity in dict.fromkeys(map(_identity, items))]
+            first_items: dict[str, Any] = {}
+            for item in items:
+                first_items.setdefault(_identity(item), item)
+            has_dropped |= len(first_items) < len(items)
+            items[:] = first_items.values()
         has_dropped |= _drop_repeated_items(error.context)  # The set may be one of several alternatives.
     return has_dropped
 
 
 def _identity(item: Any) -> str:
+    """Return a text that is the same for equal JSON values."""
     return json.dumps(item, sort_keys=True, default=float)
 
 
 @lru_cache(maxsize=64)
 def _is_left_to_grammar(source: str) -> bool:
+    """Return whether the grammar enforces the whole schema, since nothing in it had to be restated."""
     schema = json.loads(source)
     try:
         return enforceable(schema) == schema
@@ -79,31 +88,35 @@ def _is_left_to_grammar(source: str) -> bool:
 
 @lru_cache(maxsize=64)
 def _validator(source: str) -> Any:
+    """Return jsonschema's validator for the schema in `source`."""
     from jsonschema import Draft202012Validator, FormatChecker, validators
     from referencing import Registry
 
     formats = FormatChecker(["date", "ipv4", "ipv6", "uuid"])
     for name, parse in _FORMAT_PARSERS.items():
-        formats.checks(name, (ValueError, re.error))(partial(_is_parsed_by, parse))
+        register = formats.checks(name, raises=(ValueError, re.error))
+        register(partial(_is_parsed_by, parse))
     # The grammar follows patterns exactly, in a syntax that is not quite Python's.
     check_pattern = _skip if _is_left_to_grammar(source) else _check_pattern
     schema = json.loads(source, parse_float=Decimal)
-    own_checks = {"pattern": check_pattern, "propertyNames": _check_property_names}
-    dialect = validators.extend(validators.validator_for(schema, Draft202012Validator), own_checks)
-    return dialect(schema, format_checker=formats, registry=Registry())  # An empty one fetches nothing.
+    custom_checks = {"pattern": check_pattern, "propertyNames": _check_property_names}
+    dialect = validators.extend(validators.validator_for(schema, Draft202012Validator), custom_checks)
+    return dialect(schema, format_checker=formats, registry=Registry())  # An empty registry fetches nothing.
 
 
 def _is_parsed_by(parse: Callable[[str], object], value: Any) -> bool:
+    """Return True, or let `parse` raise its error. A format says nothing of values that are not strings."""
     if type(value) is str:
         parse(value)
     return True
 
 
 def _skip(*_: Any) -> None:
-    return None
+    """Check nothing, in the place of a keyword's check."""
 
 
 def _check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+    """Check the keyword `pattern`, unless Python cannot read the pattern as the grammar does."""
     from jsonschema import ValidationError
 
     compiled = python_pattern(pattern)
@@ -112,11 +125,21 @@ def _check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Ite
 
 
 def _check_property_names(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Exception]:
-    """A key is always a string, but pydantic gives the keys of an integer enum as numbers."""
-    for key in value if type(value) is dict else ():
+    """Check the keyword `propertyNames`. A key is always a string, but pydantic lists an integer enum's as numbers."""
+    if type(value) is not dict:
+        return
+    for key in value:
         errors = list(validator.descend(key, names))
-        with contextlib.suppress(ValueError):
-            is_listed = errors and all(error.validator in ("enum", "const", "type") for error in errors)
-            if is_listed and not list(validator.descend(json.loads(key), names)):
-                continue
-        yield from errors
+        if not errors:
+            continue
+        is_only_unlisted = all(error.validator in ("enum", "const", "type") for error in errors)
+        if not (is_only_unlisted and _is_valid_as_json(validator, key, names)):
+            yield from errors
+
+
+def _is_valid_as_json(validator: Any, key: str, schema: Any) -> bool:
+    """Return whether the key is the JSON text of a value that the schema allows."""
+    try:
+        return not list(validator.descend(json.loads(key), schema))
+    except ValueError:
+        return False

@@ -1,1 +1,1 @@
-"""From requests to token ids."""
+"""Turns requests into the token ids that a model reads. `renderer.py` is the way in."""

@@ -1,4 +1,4 @@
-"""Prepares the texts of a prompt or a chat that hold a table's cells, or images."""
+"""Prepares the texts of a prompt or a chat that hold a table's cells, or images, for the chat template."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -11,27 +11,34 @@ from batchrun.core.requests import Query
 
 
 def as_given_to_template(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:
-    """A prompt's own wording may hold control tokens, and the cells that a task put into it may not.
+    """Return the query with control tokens hidden in its cells, and with the text `picture` for each image of a chat.
 
-    `picture` stands for each image of a chat.
+    A prompt's own wording may hold control tokens, but the cells that a task put into it may not. `query.data_spans`
+    says where they are, under the keys "system", "prompt", and each message's index.
     """
+    data_spans = query.data_spans or {}
 
-    def hidden(key: str, text: Any, places: Sequence[int] = ()) -> Any:
+    def prepared(key: str, text: str | None, image_places: Sequence[int] = ()) -> str | None:
         if text is None:
             return None
-        bounds = (query.data_spans or {}).get(key, ())
-        cuts = pairwise([*sorted({0, *bounds, *places}), None])
-        return "".join(
-            picture * places.count(x) + (hide(text[x:y]) if bisect_right(bounds, x or 0) % 2 else text[x:y])
-            for x, y in cuts
-        )
+        cell_bounds = data_spans.get(key, ())  # A cell's start, its end, the next cell's start, and so on.
+        cuts = sorted({0, *cell_bounds, *image_places})
+        pieces = []
+        for start, end in pairwise([*cuts, max(len(text), cuts[-1])]):
+            pieces.append(picture * image_places.count(start))
+            is_in_cell = bisect_right(cell_bounds, start) % 2 == 1
+            pieces.append(hide(text[start:end]) if is_in_cell else text[start:end])
+        return "".join(pieces)
 
-    messages, start = [], 0
-    for at, message in enumerate(query.messages or []):
-        end = start + len(message["content"])
-        places = [image.at - start for image in query.images if start <= image.at <= end]
-        messages.append(message | {"content": hidden(str(at), message["content"], places)})
-        start = end + 1
+    # An image's place counts through all the messages, with one character between each and the next.
+    messages = []
+    message_start = 0
+    for index, message in enumerate(query.messages or []):
+        message_end = message_start + len(message["content"])
+        places = [image.at - message_start for image in query.images if message_start <= image.at <= message_end]
+        messages.append(message | {"content": prepared(str(index), message["content"], places)})
+        message_start = message_end + 1
+
     settings: Any = query.settings
-    settings = replace(settings, system=hidden("system", settings.system))
-    return replace(query, settings=settings, prompt=hidden("prompt", query.prompt), messages=messages or None)
+    settings = replace(settings, system=prepared("system", settings.system))
+    return replace(query, settings=settings, prompt=prepared("prompt", query.prompt), messages=messages or None)

@@ -1,4 +1,4 @@
-"""A model's chat template."""
+"""Applies a model's chat template, and probes it with dummy chats to learn what it takes and what it drops."""
 
 import json
 import re
@@ -9,25 +9,39 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 INSTRUCTING_ROLES = ("system", "developer")
-_MARK = "Message{}ofbatchrun"
+Message = dict[str, Any]
+
+_DUMMY_TEXT = "Message{}ofbatchrun"  # No template writes this by itself. The braces take a message's index.
+_STRFTIME_LETTERS = "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"
 
 
 class ChatTemplate:
+    """The chat template of one tokenizer of transformers."""
+
     def __init__(self, tokenizer: Any, day: str | None, picture: str | None = None) -> None:
-        """Raises TemplateSyntaxError if it could render nothing. `picture`, in a text, becomes an image part."""
-        self._tokenizer, self._picture, self._needs_parts = tokenizer, picture, False
+        """Raises TemplateSyntaxError if the template could render nothing.
+
+        `day` is the ISO date that the template sees as today. The text `picture` in a message becomes an image part.
+        """
+        self._tokenizer = tokenizer
+        self._picture = picture
         self.source = _fixed_date(day) + tokenizer.get_chat_template()
-        self._first_left_out = lru_cache(maxsize=256)(self._probe)
-        self._needs_parts = bool(picture) and not self._takes_strings()
+        self._cached_left_out = lru_cache(maxsize=256)(self._find_left_out)
+        # Some vision models' templates take a message's content only as a list of parts. The probe gives a string.
+        self._needs_parts = False
+        if picture:
+            self._needs_parts = not self._shows_dummy_text([{"role": "user", "content": _DUMMY_TEXT}])
         self._check_syntax()
         self._knows_developer = self._has_developer_role()
 
-    def apply(self, messages: list[dict[str, Any]], variables: dict[str, Any], reply: bool = True) -> str:
+    def apply(self, messages: list[Message], variables: dict[str, Any], reply: bool = True) -> str:
+        """Return the chat as text. With `reply`, it ends with the start of the assistant's turn."""
         variables = {"enable_thinking": False, "chat_template": self.source, **variables}
-        messages = list(map(self._in_parts, messages)) if self._picture else messages
+        if self._picture:
+            messages = [self._in_parts(message) for message in messages]
         return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
 
-    def with_known_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def with_known_roles(self, messages: list[Message]) -> list[Message]:
         """Return the chat with a developer's message as a system message, unless the template knows that role.
 
         Instructions that stand together become one message, since many templates take only one.
@@ -36,56 +50,66 @@ class ChatTemplate:
             return messages
         if self._knows_developer and not self.left_out(messages, {}):
             return messages
-        known: list[dict[str, Any]] = []
+        converted: list[Message] = []
         for message in messages:
             if message["role"] not in INSTRUCTING_ROLES:
-                known.append(message)
-            elif known and known[-1]["role"] == "system":
-                known[-1] = known[-1] | {"content": f"{known[-1]['content']}\n\n{message['content']}"}
+                converted.append(message)
+            elif converted and converted[-1]["role"] == "system":
+                joined = f"{converted[-1]['content']}\n\n{message['content']}"
+                converted[-1] = converted[-1] | {"content": joined}
             else:
-                known.append(message | {"role": "system"})
-        return known
+                converted.append(message | {"role": "system"})
+        return converted
 
-    def left_out(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str | None:
-        """What the template would drop in silence from a chat of this shape."""
-        shape = [each | {"content": _MARK.format(at) * bool(each["content"])} for at, each in enumerate(messages)]
-        return self._first_left_out(json.dumps([shape, variables], default=str))
+    def left_out(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
+        """Return words for the first part of the chat that the template would silently drop, or None."""
+        # With dummy texts, all chats of one shape share an entry of the cache.
+        dummies = []
+        for index, message in enumerate(messages):
+            content = _DUMMY_TEXT.format(index) if message["content"] else ""
+            dummies.append(message | {"content": content})
+        return self._cached_left_out(json.dumps([dummies, variables], default=str))
 
-    def _in_parts(self, message: dict[str, Any]) -> dict[str, Any]:
-        first, *others = message["content"].split(self._picture)
-        if not (others or self._needs_parts):
+    def _find_left_out(self, chat_json: str) -> str | None:
+        """Do the work of `left_out`. A part is dropped if the text is the same without it."""
+        messages, variables = json.loads(chat_json)
+        text = self.apply(messages, variables)
+        for index, message in enumerate(messages):
+            if message["content"] not in text:
+                return f"message {index + 1}, whose role is '{message['role']}'"
+            if message.get("tool_calls"):
+                without_calls = list(messages)
+                without_calls[index] = {key: value for key, value in message.items() if key != "tool_calls"}
+                if self.apply(without_calls, variables) == text:
+                    return f"the tool calls of message {index + 1}"
+        for name in ("tools", "documents"):
+            if variables.get(name) and self.apply(messages, variables | {name: None}) == text:
+                return f"the {name}"
+        return None
+
+    def _in_parts(self, message: Message) -> Message:
+        """Return the message with its content as parts of text and image, if it has an image or needs parts."""
+        first_text, *texts_after_images = message["content"].split(self._picture)
+        if not (texts_after_images or self._needs_parts):
             return message
-        parts = [{"type": "text", "text": first}]
-        parts += [part for text in others for part in ({"type": "image"}, {"type": "text", "text": text})]
-        return message | {"content": [part for part in parts if part.get("text") != ""] or parts}
+        parts = []
+        if first_text or not texts_after_images:
+            parts.append({"type": "text", "text": first_text})
+        for text in texts_after_images:
+            parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
+        return message | {"content": parts}
 
-    def _takes_strings(self) -> bool:
+    def _shows_dummy_text(self, messages: list[Message]) -> bool:
         try:
-            return _MARK in self.apply([{"role": "user", "content": _MARK}], {})
+            return _DUMMY_TEXT in self.apply(messages, {})
         except Exception:  # A template can raise anything.
             return False
 
-    def _probe(self, described: str) -> str | None:
-        messages, variables = json.loads(described)
-        text = self.apply(messages, variables)
-        for number, message in enumerate(messages, 1):
-            if message["content"] not in text:
-                return f"message {number}, whose role is '{message['role']}'"
-            without_calls = [
-                {x: y for x, y in each.items() if each is not message or x != "tool_calls"} for each in messages
-            ]
-            if message.get("tool_calls") and self.apply(without_calls, variables) == text:
-                return f"the tool calls of message {number}"
-        unused = (
-            x
-            for x in ("tools", "documents")
-            if variables.get(x) and self.apply(messages, variables | {x: None}) == text
-        )
-        return next((f"the {name}" for name in unused), None)
-
     def _check_syntax(self) -> None:
         try:
-            self.apply([{"role": "user", "content": _MARK}], {})
+            self.apply([{"role": "user", "content": _DUMMY_TEXT}], {})
         except TemplateSyntaxError:
             raise
         except Exception:  # Each request that it refuses will report that.
@@ -95,16 +119,20 @@ class ChatTemplate:
         """Return whether it names the role. Most templates print any role, to models that never saw this one."""
         if not re.search(r"""['"]developer['"]""", self.source):
             return False
-        try:
-            return _MARK in self.apply([{"role": "developer", "content": _MARK}, {"role": "user", "content": "Q"}], {})
-        except Exception:  # A template can raise anything.
-            return False
+        return self._shows_dummy_text([{"role": "developer", "content": _DUMMY_TEXT}, {"role": "user", "content": "Q"}])
 
 
 def _fixed_date(day: str | None) -> str:
-    """A macro that shadows the template's clock. It cannot be a variable: transformers drops callable ones."""
+    """Return a Jinja macro that shadows the template's clock, `strftime_now`, and always gives this day.
+
+    It cannot be a variable, because transformers drops callable ones.
+    """
     if day is None:
         return ""
-    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"]
-    filters = "".join(f"|replace('{code}', {json.dumps(date.fromisoformat(day).strftime(code))})" for code in codes)
+    today = date.fromisoformat(day)
+    filters = ""
+    for flag in ("", "-"):
+        for letter in _STRFTIME_LETTERS:
+            code = f"%{flag}{letter}"
+            filters += f"|replace('{code}', {json.dumps(today.strftime(code))})"
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"

@@ -5,23 +5,36 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-# Token ids, and the range of characters that each one covers.
-Tokens = tuple[list[int], list[tuple[int, int]]]
+PIECE_CHARACTERS = 1 << 18
+_CUT_SEARCH_CHARACTERS = 1000  # How far back from a piece's end we look for a space to cut at.
+_NEVER_MATCHES = "(?!)"
+
+
+class Tokens(NamedTuple):
+    """A tokenised text."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]  # The range of characters that each token covers.
+
+
 Tokenize = Callable[[str], Tokens]
 
 
-PIECE_CHARACTERS = 1 << 18
-
-
 def in_pieces(tokenize: Tokenize, text: str) -> Iterator[tuple[int, Tokens]]:
-    """Each with where it starts. A tokenizer takes over a hundred bytes for each character that it is given at once."""
+    """Tokenise a long text a piece at a time, and yield where each piece starts, with its tokens.
+
+    A tokenizer takes over a hundred bytes for each character that it is given at once.
+    """
     start = 0
     while start < len(text):
         end = start + PIECE_CHARACTERS
-        end = max(text.rfind(" ", end - 1000, end), end - 1000) if end < len(text) else end
+        if end < len(text):
+            earliest_end = end - _CUT_SEARCH_CHARACTERS
+            end = max(text.rfind(" ", earliest_end, end), earliest_end)
         yield start, tokenize(text[start:end])
         start = end
 
@@ -38,55 +51,66 @@ class ControlTokens:
         """`separators` is what the chat template, whose source is `template`, writes between messages."""
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        self.by_id = {id_: token for id_, token in added.items() if token.special}  # Decoding leaves these out.
+        # The special tokens, which decoding leaves out.
+        self.by_id = {token_id: token for token_id, token in added.items() if token.special}
+        # Those, and any other added tokens that shape a chat.
         self._structural = {
-            id_: token
-            for id_, token in added.items()
+            token_id: token
+            for token_id, token in added.items()
             if token.special or _is_structure(token.content, template, separators)
         }
         self.structural_ids = frozenset(self._structural)
-        nonce = secrets.token_hex(8)
-        self._markers = {token.content: f"<{nonce}-{id_}>" for id_, token in self._structural.items()}
-        self._texts = {marker: text for text, marker in self._markers.items()}
-        longest_first = "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
-        self._control = re.compile(longest_first)
-        self._marker = re.compile(rf"<{nonce}-\d+>")
-        self._either = re.compile(f"{self._marker.pattern}|{longest_first}")
+
+        nonce = secrets.token_hex(8)  # So that no data holds a marker.
+        self._marker_of = {token.content: f"<{nonce}-{token_id}>" for token_id, token in self._structural.items()}
+        self._text_of = {marker: text for text, marker in self._marker_of.items()}
+        longest_first = sorted(self._marker_of, key=len, reverse=True)
+        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or _NEVER_MATCHES)
+        self._marker_pattern = re.compile(rf"<{nonce}-\d+>")
+        self._either_pattern = re.compile(f"{self._marker_pattern.pattern}|{self._control_pattern.pattern}")
 
     def hide(self, text: str) -> str:
-        return self._control.sub(lambda match: self._markers[match[0]], text)
+        """Return the text with a marker in the place of each control token's text."""
+        return self._control_pattern.sub(lambda match: self._marker_of[match[0]], text)
 
     def reveal(self, text: str) -> str:
-        return self._marker.sub(lambda match: self._texts[match[0]], text)
+        """Undo `hide`."""
+        return self._marker_pattern.sub(lambda match: self._text_of[match[0]], text)
 
     def exchange(self, text: str) -> str:
-        return self._either.sub(lambda match: self._texts.get(match[0]) or self._markers[match[0]], text)
+        """Reveal what is hidden, and hide the control tokens that are not."""
+        return self._either_pattern.sub(lambda match: self._text_of.get(match[0]) or self._marker_of[match[0]], text)
 
     def tokenize(self, text: str) -> Tokens:
+        """Tokenise a text in which every control token is real. No BOS or EOS is added."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
+        return Tokens(encoding.ids, encoding.offsets)
 
     def tokenize_exchanged(self, text: str) -> Tokens:
+        """Tokenise the result of `exchange`, in which only markers are control tokens."""
         tokenizer, real_ids = self._marker_tokenizer
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        return [real_ids.get(id_, id_) for id_ in encoding.ids], encoding.offsets
+        token_ids = [real_ids.get(token_id, token_id) for token_id in encoding.ids]
+        return Tokens(token_ids, encoding.offsets)
 
     @cached_property
     def _marker_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
-        described = json.loads(self._tokenizer.to_str())
-        for token in described["added_tokens"]:
+        """A copy of the tokenizer that reads control tokens as text, and the real id for each of its markers' ids."""
+        definition = json.loads(self._tokenizer.to_str())
+        for token in definition["added_tokens"]:
             token["special"] = token["id"] in self._structural  # Only special tokens can be read as text.
-        tokenizer = Tokenizer.from_str(json.dumps(described))
+        tokenizer = Tokenizer.from_str(json.dumps(definition))
         tokenizer.encode_special_tokens = True
-        markers = {id_: self._markers[token.content] for id_, token in self._structural.items()}
-        tokenizer.add_tokens(
-            [
-                AddedToken(markers[id_], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
-                for id_, token in self._structural.items()
-            ]
-        )
-        new_ids = tokenizer.get_vocab()
-        return tokenizer, {new_ids[marker]: id_ for id_, marker in markers.items()}
+
+        markers = {token_id: self._marker_of[token.content] for token_id, token in self._structural.items()}
+        marker_tokens = [
+            AddedToken(markers[token_id], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
+            for token_id, token in self._structural.items()
+        ]
+        tokenizer.add_tokens(marker_tokens)
+        vocabulary = tokenizer.get_vocab()
+        real_ids = {vocabulary[marker]: token_id for token_id, marker in markers.items()}
+        return tokenizer, real_ids
 
 
 def _is_structure(content: str, template: str, separators: str) -> bool:

@@ -18,7 +18,7 @@ _SPACE = "▁"  # How SentencePiece writes a space.
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 # A file states only one EOS, and not always the end of a turn. llama.cpp knows these by their text.
-_ENDS = (
+_END_TEXTS = (
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -43,8 +43,8 @@ _QWEN2_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}", _SYMBOLS, _WHITE_SPAC
 class _Splitting:
     """How a byte-level tokenizer splits text before it merges. The file holds only a name for this."""
 
-    pattern: str | None = None
-    then_like_gpt2: bool = False
+    pattern: str | None = None  # Each match becomes a word.
+    then_like_gpt2: bool = False  # Whether GPT-2's own pattern splits the words further.
     takes_whole_words: bool = False  # A word of the vocabulary is one token, whatever the merges say.
     adds_bos: bool = False  # Unless the file says otherwise.
 
@@ -54,6 +54,7 @@ _SINGLE_DIGITS = _Splitting(r"\p{N}", then_like_gpt2=True)
 _LLAMA3 = _Splitting(_LLAMA3_PATTERN, takes_whole_words=True, adds_bos=True)
 _QWEN2 = _Splitting(_QWEN2_PATTERN)
 _TEKKEN = _Splitting(TEKKEN_PATTERN, takes_whole_words=True, adds_bos=True)
+# By the value of tokenizer.ggml.pre.
 _SPLITTINGS = {
     "gpt-2": _GPT2,
     "smollm": _SINGLE_DIGITS,
@@ -75,12 +76,13 @@ class _Vocabulary:
 
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
         self._metadata = checkpoint.metadata
-        self.kind = self.get("model")
+        self.kind = self.get("model")  # "llama" is SentencePiece, and "gpt2" is byte-level BPE.
         self.tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self.get("tokens", []))]
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         self.types = self.get("token_type") or [_NORMAL] * len(self.tokens)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the metadata's value for `tokenizer.ggml.KEY`."""
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
 
     def named_token(self, name: str) -> str | None:
@@ -107,29 +109,30 @@ def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
     else:
         problem = f"GGUF's {vocabulary.kind} tokenizer {vocabulary.get('pre')} is not supported"
         raise ValueError(f"{problem}; give the original model as --tokenizer")
-    backend.add_tokens(_added_tokens(vocabulary, str(checkpoint.metadata.get("general.name", ""))))
+    model_name = str(checkpoint.metadata.get("general.name", ""))
+    backend.add_tokens(_added_tokens(vocabulary, model_name))
 
-    stock = PreTrainedTokenizerFast(tokenizer_object=backend)
+    wrapper = PreTrainedTokenizerFast(tokenizer_object=backend)
     # These are only for the chat template. Given to the constructor, they would change how text is split.
-    stock.bos_token = vocabulary.named_token("bos")
-    stock.eos_token = vocabulary.named_token("eos")
-    stock.unk_token = vocabulary.named_token("unknown")
-    stock.pad_token = vocabulary.named_token("padding")
-    stock.backend_tokenizer.post_processor = _bos_and_eos(vocabulary, adds_bos)
-    return stock
+    wrapper.bos_token = vocabulary.named_token("bos")
+    wrapper.eos_token = vocabulary.named_token("eos")
+    wrapper.unk_token = vocabulary.named_token("unknown")
+    wrapper.pad_token = vocabulary.named_token("padding")
+    wrapper.backend_tokenizer.post_processor = _bos_and_eos(vocabulary, adds_bos)
+    return wrapper
 
 
 def usual_ends(tokenizer: Tokenizer) -> set[int]:
     """Return the ids of the tokens that end a text in llama.cpp, whether or not the file names them."""
     added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
-    return {added[text] for text in (*_ENDS, "</s>") if text in added}
+    return {added[text] for text in (*_END_TEXTS, "</s>") if text in added}
 
 
 def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
+    """Return a BPE tokenizer that works as SentencePiece does, with bytes for the characters that it lacks."""
     unknown = vocabulary.named_token("unknown")
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
-    )
+    model = models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
+    tokenizer = Tokenizer(model)
     normalising: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.get("add_space_prefix", True):
@@ -158,10 +161,16 @@ def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
         for cut in range(1, len(piece)):
             if piece[:cut] in pieces and piece[cut:] in pieces:
                 merges.append((piece[:cut], piece[cut:]))
-    return sorted(merges, key=lambda pair: (-pieces[pair[0] + pair[1]], -len(pair[0])))
+
+    def priority(merge: tuple[str, str]) -> tuple[float, int]:
+        left, right = merge
+        return -pieces[left + right], -len(left)
+
+    return sorted(merges, key=priority)
 
 
 def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
+    """Return a byte-level BPE tokenizer, without any merge that involves a token which the vocabulary lacks."""
     merges = []
     for merge in vocabulary.get("merges", []):
         left, _, right = merge.partition(" ")
@@ -184,7 +193,7 @@ def _added_tokens(vocabulary: _Vocabulary, model_name: str) -> list[AddedToken]:
     is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
     added = []
     for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=False):
-        is_control = token_type in (_CONTROL, _UNKNOWN) or token in _ENDS
+        is_control = token_type in (_CONTROL, _UNKNOWN) or token in _END_TEXTS
         if is_control or token_type == _USER_DEFINED:
             # The format has no field for this, so llama.cpp too goes by the model's name.
             eats_space = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
@@ -194,7 +203,7 @@ def _added_tokens(vocabulary: _Vocabulary, model_name: str) -> list[AddedToken]:
 
 def _bos_and_eos(vocabulary: _Vocabulary, adds_bos_by_default: bool) -> Any:
     """Return the step that puts BOS before a raw prompt, and EOS after it, where the file asks for them."""
-    template = ["$A"]
+    template = ["$A"]  # The library's name for the text itself.
     special_tokens = []
     bos = vocabulary.named_token("bos")
     if bos and vocabulary.get("add_bos_token", adds_bos_by_default):

@@ -1,4 +1,7 @@
-"""Opens a document's images, and works out how many tokens each one takes."""
+"""Opens a document's images, and works out how many tokens each one takes.
+
+An `Image` is a request's reference to a file. A `Picture` is that image as one model sees it.
+"""
 
 import base64
 import hashlib
@@ -10,7 +13,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import urlopen
 
 from batchrun.checkpoints.checkpoint import IMAGE_FILES, Checkpoint
@@ -25,46 +28,61 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
 
 @dataclass(eq=False)
 class Picture:
-    """There is one for each distinct image while any prompt holds it, so its features are computed once."""
+    """An image with its tokens.
+
+    There is one for each distinct image while any prompt holds it, so that its features are computed once.
+    """
 
     image: Image
-    serial: int
+    serial: int  # Tells it from other pictures in the radix tree.
     token_ids: list[int]
     grid: tuple[int, int] | None = None  # Rows and columns of tokens, if its positions follow them.
-    features: Any = None  # One for each of its tokens that is the model's image token.
+    features: Any = None  # The vision tower's output: a row for each of its tokens that is the model's image token.
+
+
+class _Layout(NamedTuple):
+    """The fields of a Picture that follow from the image's size."""
+
+    token_ids: list[int]
+    grid: tuple[int, int] | None = None
 
 
 class PictureReader(ABC):
-    token_id: int
+    """Turns images into pictures for one model."""
+
+    token_id: int  # The model's image token.
     placeholder = ""  # What a chat template writes for an image part. Empty if the prompt format has all of it.
-    has_grid = False
+    has_grid = False  # Whether its pictures have a grid.
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[tuple[str, int | None], Picture] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
 
     def picture(self, image: Image) -> Picture:
-        picture = self._alive.get((image.sha256, image.page))
+        """Return the image's picture. Raises RowError if it cannot be opened, or the model cannot take its size."""
+        key = (image.sha256, image.page)
+        picture = self._alive.get(key)
         if picture is None:
-            size = _checked_size(image)
+            width, height = _checked_size(image)
             try:
-                picture = Picture(image, next(self._serials), *self._layout(*size))
+                layout = self._layout(width, height)
             except ValueError as error:
                 raise _unreadable(image, one_line(error)) from error
-            self._alive[image.sha256, image.page] = picture
+            picture = Picture(image, next(self._serials), layout.token_ids, layout.grid)
+            self._alive[key] = picture
         return picture
 
     @abstractmethod
-    def _layout(self, width: int, height: int) -> tuple[list[int], tuple[int, int] | None]:
-        """The tokens and the grid of a picture of this size."""
+    def _layout(self, width: int, height: int) -> _Layout:
+        """Return the tokens and the grid of a picture of this size."""
 
     @abstractmethod
     def pixels(self, picture: Picture) -> dict[str, Any]:
-        """The tower's inputs. Made only when it needs them, since they are many times the size of the file."""
+        """Return the vision tower's inputs. They are not kept, since they are many times the size of the file."""
 
 
 class _GridReader(PictureReader):
-    """Qwen's."""
+    """Reads images for Qwen's models, which have one token for each square of a grid over the image."""
 
     has_grid = True
 
@@ -78,26 +96,29 @@ class _GridReader(PictureReader):
         except Exception as error:  # transformers validates with many kinds of exception.
             raise checkpoint.refusal(f"cannot load the image processor: {one_line(error)}") from error
         vision = config.stock.vision_config
-        patches = self._processor.patch_size, self._processor.merge_size, self._processor.temporal_patch_size
-        if patches != (vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size):
+        processor = self._processor
+        processor_sizes = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
+        if processor_sizes != (vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size):
             raise checkpoint.refusal("the image processor's patch sizes are not those of config.json")
         if not self._processor.do_resize:
             raise checkpoint.refusal("the image processor must have do_resize")
-        self.token_id, self._resize = config.stock.image_token_id, smart_resize
+        self.token_id = config.stock.image_token_id
+        self._resize = smart_resize
 
-    def _layout(self, width: int, height: int) -> tuple[list[int], tuple[int, int] | None]:
-        side, size = self._processor.patch_size * self._processor.merge_size, self._processor.size
-        rows, columns = (
-            x // side for x in self._resize(height, width, side, size["shortest_edge"], size["longest_edge"])
-        )
-        return [self.token_id] * (rows * columns), (rows, columns)
+    def _layout(self, width: int, height: int) -> _Layout:
+        token_side = self._processor.patch_size * self._processor.merge_size  # In pixels.
+        limits = self._processor.size  # In spite of their names, they count all of an image's pixels.
+        new_height, new_width = self._resize(height, width, token_side, limits["shortest_edge"], limits["longest_edge"])
+        rows = new_height // token_side
+        columns = new_width // token_side
+        return _Layout([self.token_id] * (rows * columns), grid=(rows, columns))
 
     def pixels(self, picture: Picture) -> dict[str, Any]:
         return self._processor(images=[_open(picture.image)], return_tensors="pt")
 
 
 class _ProcessorReader(PictureReader):
-    """Any other model's, through its own processor."""
+    """Reads images for any other model, through its processor in transformers."""
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         from transformers import AutoProcessor
@@ -105,55 +126,71 @@ class _ProcessorReader(PictureReader):
         super().__init__()
         try:
             self._processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self.placeholder, self.token_id = str(self._processor.image_token), config.stock.image_token_id
+            self.placeholder = str(self._processor.image_token)
+            self.token_id = config.stock.image_token_id
         except Exception as error:  # transformers validates with many kinds of exception.
             raise ValueError(f"the model's image processor cannot be loaded ({one_line(error)})") from error
         self._tokens_for = lru_cache(maxsize=256)(self._blank_tokens)
 
-    def _layout(self, width: int, height: int) -> tuple[list[int], tuple[int, int] | None]:
-        return self._tokens_for(width, height), None
+    def _layout(self, width: int, height: int) -> _Layout:
+        return _Layout(self._tokens_for(width, height))
 
     def _blank_tokens(self, width: int, height: int) -> list[int]:
+        """Return the tokens that the processor gives to a blank image of this size."""
         import PIL.Image
 
-        return self._processed(PIL.Image.new("RGB", (width, height)))["input_ids"][0].tolist()
+        blank = PIL.Image.new("RGB", (width, height))
+        return self._processed(blank)["input_ids"][0].tolist()
 
     def pixels(self, picture: Picture) -> dict[str, Any]:
-        found = dict(self._processed(_open(picture.image)))
-        if found["input_ids"][0].tolist() != picture.token_ids:
+        inputs = dict(self._processed(_open(picture.image)))
+        if inputs["input_ids"][0].tolist() != picture.token_ids:
             raise ValueError("the image processor gives pictures of one size different tokens")
-        return {name: each for name, each in found.items() if name != "attention_mask" and not name.endswith("_ids")}
+        # The mask and the ids are inputs of the language model.
+        return {name: value for name, value in inputs.items() if name != "attention_mask" and not name.endswith("_ids")}
 
     def _processed(self, opened: Any) -> Any:
+        """Return the processor's output for a prompt that is only this PIL image."""
         return self._processor(
             text=[self.placeholder], images=[[opened]], add_special_tokens=False, return_tensors="pt"
         )
 
 
 def reader_for(checkpoint: Checkpoint, config: ModelConfig) -> PictureReader | None:
-    """Raises ValueError if only text can be used, for a reason that the user may mend."""
-    if not (config.reads_images and any(map(checkpoint.path_of, IMAGE_FILES))):
+    """Return the model's reader, or None if it takes no images or lacks its image processor.
+
+    Raises ValueError if only text can be used, for a reason that the user may fix.
+    """
+    if not config.reads_images or not any(checkpoint.path_of(name) for name in IMAGE_FILES):
         return None
-    return (_GridReader if hasattr(config.stock, "vision_start_token_id") else _ProcessorReader)(checkpoint, config)
+    if hasattr(config.stock, "vision_start_token_id"):
+        return _GridReader(checkpoint, config)
+    return _ProcessorReader(checkpoint, config)
 
 
 def sample_image() -> Image:
-    """Noise, for a start-up check. It is a strip, which makes few tiles."""
+    """Return an image of noise, for a start-up check. It is a strip, which makes few tiles."""
     import PIL.Image
 
-    width, height, file = 224, 56, io.BytesIO()
-    PIL.Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height)).save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return Image(0, hashlib.sha256(file.getvalue()).hexdigest(), None, url)
+    width = 224
+    height = 56
+    noise = random.Random(0).randbytes(len("RGB") * width * height)
+    file = io.BytesIO()
+    PIL.Image.frombytes("RGB", (width, height), noise).save(file, "PNG")
+    content = file.getvalue()
+    url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    return Image(at=0, sha256=hashlib.sha256(content).hexdigest(), page=None, path=url)
 
 
 @lru_cache(maxsize=64)
 def _checked_size(image: Image) -> tuple[int, int]:
+    """Return the width and height. The whole image is decoded, so that a broken one is an error of its row."""
     return _open(image).size
 
 
 @lru_cache(maxsize=1)  # For the pages of a PDF.
 def _content(path: str, sha256: str) -> bytes:
+    """Return the bytes of a file or a data URL. Raises JobError unless they are those that the request hashed."""
     try:
         content = urlopen(path).read() if path.startswith("data:") else Path(path).read_bytes()
     except OSError:
@@ -164,27 +201,14 @@ def _content(path: str, sha256: str) -> bytes:
 
 
 def _open(image: Image) -> Any:
-    import PIL.Image
-    import PIL.ImageOps
-
-    def check(width: float, height: float) -> None:
-        if width * height > MAX_PIXELS:
-            raise ValueError(f"it has {width:.0f} by {height:.0f} pixels, and the limit is {MAX_PIXELS:,}")
+    """Return the image as a PIL image in RGB. Raises RowError if it cannot be decoded."""
+    import PIL
 
     content = _content(image.path, image.sha256)
     try:
         if image.page is not None:
-            import pypdfium2
-
-            with pypdfium2.PdfDocument(content) as pdf:
-                page = pdf[image.page]
-                check(*(side * _PDF_SCALE for side in page.get_size()))
-                return page.render(scale=_PDF_SCALE).to_pil().convert("RGB")
-        opened = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
-        check(*opened.size)
-        if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
-            raise ValueError("it has several pages, and each needs a file of its own")
-        return PIL.ImageOps.exif_transpose(opened).convert("RGB")
+            return _rendered_page(content, image.page)
+        return _decoded(content)
     except PIL.UnidentifiedImageError as error:
         raise _unreadable(image, f"it is none of {', '.join(_FORMATS)}") from error
     except MemoryError:
@@ -193,7 +217,35 @@ def _open(image: Image) -> Any:
         raise _unreadable(image, one_line(error)) from error
 
 
+def _rendered_page(pdf_content: bytes, page_index: int) -> Any:
+    import pypdfium2
+
+    with pypdfium2.PdfDocument(pdf_content) as pdf:
+        page = pdf[page_index]
+        width, height = page.get_size()
+        _check_pixels(width * _PDF_SCALE, height * _PDF_SCALE)
+        return page.render(scale=_PDF_SCALE).to_pil().convert("RGB")
+
+
+def _decoded(content: bytes) -> Any:
+    """Return the image in a file's bytes, turned upright as its EXIF data says."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    opened = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+    _check_pixels(opened.width, opened.height)
+    if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+        raise ValueError("it has several pages, and each needs a file of its own")
+    return PIL.ImageOps.exif_transpose(opened).convert("RGB")
+
+
+def _check_pixels(width: float, height: float) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width:.0f} by {height:.0f} pixels, and the limit is {MAX_PIXELS:,}")
+
+
 def _unreadable(image: Image, problem: str) -> RowError:
     name = "a data URL" if image.path.startswith("data:") else Path(image.path).name
-    name += "" if image.page is None else f", page {image.page + 1},"
+    if image.page is not None:
+        name += f", page {image.page + 1},"
     return RowError(ErrorCode.UNREADABLE_IMAGE, "document", f"{name} cannot be used ({problem}); replace or shrink it")

@@ -1,140 +1,142 @@
-"""Turns a query into the exact token ids that the model reads."""
+"""Turns a query into the exact token ids that the model reads.
+
+Each kind of request (`runtime/kinds`) asks the renderer for its prompts. `wording.py` makes their text, and this module
+tokenises it and notes what the engine needs to know about the tokens. `limits.py` checks that the result fits.
+"""
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from dataclasses import replace as with_changes
-from functools import cache, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
-from batchrun.core.errors import ErrorCode, Refusal, RowError, one_line
+from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.requests import Head, Query
 from batchrun.core.settings.table import DEFAULT_MAX_TOKENS
-from batchrun.core.values import LETTERS
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.prompt_format import PromptFormat, fill
-from batchrun.runtime.prompts.cells import as_given_to_template
-from batchrun.runtime.prompts.chat import INSTRUCTING_ROLES
-from batchrun.runtime.prompts.control_tokens import PIECE_CHARACTERS, ControlTokens, Tokenize, Tokens, in_pieces
+from batchrun.runtime.prompt_format import PromptFormat
+from batchrun.runtime.prompts import limits
+from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
+from batchrun.runtime.prompts.model_tokenizer import ModelTokenizer
 from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
-from batchrun.runtime.prompts.reply_shape import ReplyShape, ReplyStart
+from batchrun.runtime.prompts.reply_shape import ReplyStart
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
+from batchrun.runtime.prompts.wording import Conversation, Wording
 from batchrun.runtime.scheduling.tree import common_length
 
-_STAND_IN = f"X{secrets.token_hex(8)}"
-_CONTEXT_TOKENS = 8
-_MOST_BEFORE_A_WINDOW = 1 << 20  # Tokens.
+# Stands for a question, to find where one would start in a rendered chat. No document holds it.
+_QUESTION_STAND_IN = f"X{secrets.token_hex(8)}"
+# How many of a prompt's last tokens could affect the tokens of a text that is appended to it.
+_ENDING_TOKENS = 8
 
 
 @dataclass
 class Prompt:
-    text: str | None  # None when the request gave token ids.
+    """One sequence of tokens for the model, with all that the engine needs to read or continue it."""
+
+    # None when the request gave token ids.
+    text: str | None
     token_ids: list[int]
+    # The most tokens that may be generated after it.
     max_tokens: int
+    # For a decision, the next tokens whose probabilities are read.
     choice_token_ids: list[int] | None = None
-    scored_ids: list[int] = field(default_factory=list)  # An option's tokens. All but the last end `token_ids`.
-    pictures: list[tuple[int, Picture]] = field(default_factory=list)  # With the index of each one's first token.
-    prefix_length: int = 0  # The tokens that belong to the document. Found only if something needs it.
-    source: str = ""  # For evidence: the text that was tokenised, and where in it each token ends.
+    # For scoring by text, an option's tokens. All but the last are also the end of `token_ids`.
+    scored_ids: list[int] = field(default_factory=list)
+    # Each picture, with the index of its first token.
+    pictures: list[tuple[int, Picture]] = field(default_factory=list)
+    # How many of the first tokens belong to the document. It is found only if something needs it.
+    prefix_length: int = 0
+    # For evidence: the text that was tokenised, and where in it each token ends.
+    source: str = ""
     token_ends: list[int] = field(default_factory=list)
-    more_ends: frozenset[int] = frozenset()  # Tokens that end this prompt's reply, besides EOS.
-    writer: Any = None  # Its generation, for a network that writes by itself.
-    ending: tuple[Tokenize, str] | None = None  # Its last few tokens' text, and what tokenised it.
-    leads: tuple[str, ...] = ()  # What may stand before a reply's first word, the likelier first.
-    span: tuple[int, int] | None = None  # The characters of the document that it holds, if that may be cut.
-    options: Sequence[str] = ()  # What a decision's reply may be: letters, or names.
-    leads_to: Sequence[tuple[int, ...]] = ()  # For each of `choice_token_ids`, the names that go on with it.
-    head: Head | None = None  # Reads it, in place of the model's own.
-    thought: Any = None  # The generation whose tokens it holds as its reasoning.
-    is_thinking: bool | None = False  # Whether it ends within a thought. None if the model may open one.
-    is_continued: bool = False  # Whether the reply goes on with its text, so that a first space counts.
-    after_answer: str = ""  # What the model writes between its answer and its end token.
+    # The tokens that end this prompt's reply, besides EOS.
+    more_ends: frozenset[int] = frozenset()
+    # Its generation, for a network that writes by itself.
+    writer: Any = None
+    # The function that tokenised it, and the text of its last few tokens.
+    ending: tuple[Tokenize, str] | None = None
+    # What may stand before a reply's first word: a space or nothing, with the likelier first.
+    leads: tuple[str, ...] = ()
+    # The characters of the document that it holds, if the document may be cut.
+    span: tuple[int, int] | None = None
+    # What a decision's reply may be: letters, or names.
+    options: Sequence[str] = ()
+    # For each of `choice_token_ids`, the names that go on with that token.
+    leads_to: Sequence[tuple[int, ...]] = ()
+    # A linear probe that reads it, in place of the model's own output layer.
+    head: Head | None = None
+    # The generation whose tokens it holds as its reasoning.
+    thought: Any = None
+    # Whether it ends within a thought. None if the model may open one.
+    is_thinking: bool | None = False
+    # Whether the reply goes on with the prompt's own text, so that a first space counts.
+    is_continued: bool = False
+    # What the model writes between its answer and its end token.
+    after_answer: str = ""
 
 
 class Shown(NamedTuple):
-    """An example, as one prompt shows it."""
+    """A few-shot example, as one prompt shows it."""
 
     query: Query
     reply: str
-    lettered: Sequence[str] = ()
+    lettered: Sequence[str] = ()  # Its options, in the order of their letters.
 
 
-class Renderer:
+class _Encoded(NamedTuple):
+    """A prompt's text, tokenised."""
+
+    source: str  # The text that the tokenizer was given.
+    tokens: Tokens
+    token_ids: list[int]  # Those of `tokens`, after any BOS that a raw prompt needs.
+
+
+class Renderer(ModelTokenizer):
+    """Makes the prompts of one model. It needs no weights."""
+
     def __init__(self, load_config: LoadConfig, config: ModelConfig) -> None:
-        checkpoint, max_length = load_config.checkpoint, load_config.options.max_length
+        max_length = load_config.options.max_length
         if max_length is not None and max_length > config.max_length:
             raise Refusal(f"--max-length {max_length} is more than the model's {config.max_length} tokens")
         self.max_length = max_length or config.max_length
-        self.config, self.format = config, load_config.prompt_format
+        self.config = config
         self._placement = load_config.placement
-        self._finds_prefix = load_config.placement == "question" or bool(load_config.tap_layers)
-        self._finds_prefix |= load_config.keeps_documents
+        self._finds_prefix = (
+            load_config.placement == "question" or bool(load_config.tap_layers) or load_config.keeps_documents
+        )
+
         self.pictures: PictureReader | None = None
-        self.no_pictures = "the model takes no images, or lacks its image processor"
+        self.no_pictures = "the model takes no images, or lacks its image processor"  # Why `pictures` is None.
         try:
-            self.pictures = reader_for(checkpoint, config)
+            self.pictures = reader_for(load_config.checkpoint, config)
         except ValueError as error:
             self.no_pictures = str(error)
-        if (part := self.pictures and self.pictures.placeholder) and self.format.image == PromptFormat.image:
-            self.format = with_changes(self.format, image=part)
-        loaded = self._loaded = load_tokenizer(checkpoint, load_config.date, part or None)
-        self.tokenizer, self._chat, self.eos_token_ids = loaded.backend, loaded.chat, loaded.ends
-        self.has_tokenizer = loaded.absence is None
-        self.spelling = cache(lambda token: self.decode_after([token], keep_special=True))
-        self.shape = self._reply_shape()
-        self.markers = self.shape.markers if self.shape else None
-        self.control = ControlTokens(
-            self.tokenizer, self._chat.source if self._chat else "", self.shape.separators if self.shape else ""
-        )
-        self._anchor = self.control.tokenize("a")[0]
-        self._anchor_text = self.decode(self._anchor)
-        self.marker_tokens = cache(self.tokens_of)
-        self._after_answer = self._text_after_answer()
+        placeholder = self.pictures.placeholder if self.pictures else ""
+        self.format = load_config.prompt_format
+        if placeholder and self.format.image == PromptFormat.image:
+            self.format = replace(self.format, image=placeholder)
+
+        self._loaded = load_tokenizer(load_config.checkpoint, load_config.date, placeholder or None)
+        super().__init__(self._loaded)
+        self._wording = Wording(self.format, self._loaded, self.control.hide)
         self._splicer = SplicingTokenizer(self.control.tokenize)
         self._exchanged_splicer = SplicingTokenizer(self.control.tokenize_exchanged)
         self._raw_start, self._raw_end = self._added_special_tokens()
-        alone = (self.control.tokenize(letter)[0] for letter in LETTERS)
-        self.bare_letter_ids = [ids[0] if len(ids) == 1 else None for ids in alone]
-
-    def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
-
-    def decode_after(self, token_ids: list[int], keep_special: bool = False) -> str:
-        """As they read after other text. At the start of one, SentencePiece drops a space."""
-        text = self.decode(self._anchor + token_ids, keep_special)
-        # Where the anchor is a byte too, it is garbled along with bytes after it that make no character.
-        return (
-            text.removeprefix(self._anchor_text)
-            if text.startswith(self._anchor_text)
-            else self.decode(token_ids, keep_special)
-        )
-
-    def tokens_of(self, text: str) -> list[int]:
-        """As they follow other text, where SentencePiece adds no space."""
-        ids, count = self.control.tokenize(f"a{text}")[0], len(self._anchor)
-        return ids[count:] if ids[:count] == self._anchor else self.control.tokenize(text)[0]
-
-    def finished(self, prompt: Prompt, query: Query) -> Prompt:
-        """With its pictures in place. Raises RowError if the model cannot take it."""
-        self._place_pictures(prompt, query)
-        if not query.choices:  # Only now is the room that is left known.
-            prompt.max_tokens = self.reply_limit(query, len(prompt.token_ids))
-        self._check(prompt, query)
-        return prompt
+        self._after_answer = self._text_after_answer()
 
     def refuse_unsupported(self, query: Query) -> None:
+        """Raise RowError if the query asks for something that this model or this job cannot do."""
         settings = query.settings
         needs_text = query.prompt_token_ids is None or settings.stop or settings.json_schema or settings.regex
         if needs_text and not self.has_tokenizer:
             problem = f"{self._loaded.absence}; give --tokenizer, or only prompt_token_ids and stop_token_ids"
             raise RowError(ErrorCode.UNSUPPORTED, query.input_field, problem)
         for option in query.option_names:
-            self.refuse_huge(option, query)
+            limits.refuse_huge(option, query, self.control.tokenize, self.max_length)
         if settings.effort != "high" and self.config.exit_depth is None:
             problem = f"the model has no trained early exit ({DEPTH_FILE}); use effort high"
             raise RowError(ErrorCode.UNSUPPORTED, "effort", problem)
@@ -142,23 +144,11 @@ class Renderer:
             problem = "it needs a chat with a model that marks its thoughts, like <think>; remove it"
             raise RowError(ErrorCode.UNSUPPORTED, "thinking_budget", problem)
         if settings.rotations > 1 and not self.format.option:
-            raise RowError(
-                ErrorCode.UNSUPPORTED, "rotations", "the prompt format shows no options to rotate; remove it"
-            )
+            problem = "the prompt format shows no options to rotate; remove it"
+            raise RowError(ErrorCode.UNSUPPORTED, "rotations", problem)
         if settings.layout == "question-first" and self._placement == "question":
             problem = "--placement question needs the document first; use --placement full or the default --layout"
             raise RowError(ErrorCode.UNSUPPORTED, "document", problem)
-
-    def refuse_huge(self, text: str, query: Query) -> None:
-        """Counts its tokens only as far as it takes to know that they are far too many."""
-        most, count = max(self.max_length, _MOST_BEFORE_A_WINDOW * bool(query.settings.window)), 0
-        for _, (ids, _) in in_pieces(self.control.tokenize, text) if len(text) > max(PIECE_CHARACTERS, most) else ():
-            if (count := count + len(ids) - _CONTEXT_TOKENS) > most:
-                problem = f"its {len(text):,} characters exceed the maximum length of {most} tokens; shorten the text"
-                may_cut = query.document and not query.primitive and query.settings.long == "error"
-                raise RowError(
-                    ErrorCode.TOO_LONG, query.input_field, problem + ", or give --long chunks" * bool(may_cut)
-                )
 
     def text_prompt(
         self,
@@ -168,80 +158,81 @@ class Renderer:
         fixed: PromptFormat | None = None,
         shown: Sequence[Shown] = (),
     ) -> Prompt:
-        """`reply` is the start of the model's answer. A `fixed` format is a chat's only turn, whatever the settings."""
-        prompt_format, hide = fixed or self.format, self.control.hide
-        raw = query.messages is None and not fixed and (query.settings.raw or self._chat is None)
-        if query.data_spans or (query.messages and query.images):
-            query = as_given_to_template(query, hide, prompt_format.image)
-        turns, previous = self._turns(query, shown, raw)
-        content = (query.prompt or "") + prompt_format.content(query, lettered, raw, hide, previous)
-        system = None if fixed else self._system_message(query, raw)
-        marked = self._whole_text(query, system, turns, content, raw)
-        begun = query.messages[-1]["content"] if query.messages and query.settings.continue_final_message else ""
-        start = self.shape.start_after(marked, begun) if self.shape and not raw else ReplyStart(is_spaced=True)
-        is_thinking, to_answer, is_spaced = start
-        if _starts_at_answer(query, start):
-            marked += to_answer
-            is_thinking = False
-        if reply:
-            marked += " " * (is_spaced and not marked[-1].isspace()) + hide(reply)
-            if query.scores_ending and self.shape and not raw:
-                marked += self.shape.ending
-        text = self.control.reveal(marked)
-        has_hidden = text != marked
-        tokenizer = self._exchanged_splicer if has_hidden else self._splicer
+        """Return the prompt for a query that has text. It has yet to go through `finished`.
 
-        def encode(marked: str) -> tuple[str, Tokens, list[int]]:
-            source = self.control.exchange(marked) if has_hidden else marked
-            self.refuse_huge(source, query)
-            tokens = tokenizer(source)
-            needs_start = raw and tokens[0][: len(self._raw_start)] != self._raw_start
-            return source, tokens, self._raw_start + tokens[0] if needs_start else tokens[0]
+        `lettered` are the options to list as A, B, C. `reply` is the start of the model's answer, and `shown` are
+        few-shot examples. With a `fixed` format, the prompt is a chat's only turn, whatever the settings say.
+        """
+        conversation = self._wording.conversation(query, lettered, fixed, shown)
+        query = conversation.query
+        is_raw = conversation.is_raw
+        hidden_text, start = self._text_with_reply(conversation, reply)
+        text = self.control.reveal(hidden_text)
+        splicer = self._splicer if text == hidden_text else self._exchanged_splicer
+        encoded = self._encode(hidden_text, conversation, splicer)
 
-        source, tokens, ids = encode(marked)
-        max_tokens = (query.settings.reason or 1) if query.choices else self.reply_limit(query, len(ids))
-        prompt = Prompt(text, ids + self._raw_end if raw and reply is None else ids, max_tokens)
-        prompt.is_thinking, prompt.is_continued = is_thinking, raw or bool(begun)
-        if not raw:
+        token_ids = encoded.token_ids
+        decision_limit = query.settings.reason or 1
+        max_tokens = decision_limit if query.choices else self.reply_limit(query, len(token_ids))
+        if is_raw and reply is None:
+            token_ids = token_ids + self._raw_end
+        prompt = Prompt(text, token_ids, max_tokens, is_thinking=start.is_thinking)
+        prompt.is_continued = is_raw or bool(conversation.begun_reply)
+
+        if not is_raw:
             prompt.more_ends = self._loaded.chat_ends
             prompt.after_answer = self._after_answer
         if query.settings.evidence:
-            ends = [0] * (len(ids) - len(tokens[0])) + [end for _, end in tokens[1]]
-            prompt.source, prompt.token_ends = source, ends + ends[-1:] * (len(prompt.token_ids) - len(ends))
-        if not (raw and self._raw_end):
-            # Nothing merges across a control token, and from there on all prompts end alike.
-            near = range(len(tokens[0]))[-_CONTEXT_TOKENS:]
-            first = max((at for at in near if tokens[0][at] in self.control.by_id), default=near.start)
-            prompt.ending = tokenizer.tokenize, source[tokens[1][first][0] :] if near else ""
-            prompt.leads = (" ", "") if is_spaced else ("", " ")
+            prompt.source = encoded.source
+            prompt.token_ends = _padded(_token_ends(encoded), len(token_ids))
+        if not (is_raw and self._raw_end):
+            prompt.ending = (splicer.tokenize, self._ending_text(encoded))
+            prompt.leads = (" ", "") if start.is_spaced else ("", " ")
         if self._finds_prefix and query.document is not None and query.settings.layout == "document-first":
-            frame, gap = prompt_format.frame(query, hide)
-            whole = self._whole_text(query, system, turns, frame + gap + _STAND_IN, raw)
-            before, _, after = whole.rpartition(_STAND_IN)
-            ends_in_text = not query.images or query.images[-1].at < len(query.document)
-            # The last token of a text could merge with what follows. Where more than that does, less is the document's.
-            length = len(encode(before.removesuffix(gap))[2]) - ends_in_text
-            prompt.prefix_length = max(min(length, common_length(encode(f"{before}X{after}")[2], ids[:-1])), 0)
+            prompt.prefix_length = self._prefix_length(conversation, fixed or self.format, splicer, encoded.token_ids)
         return prompt
 
     def after_thought(self, prompt: Prompt, written: list[int], thought: Any) -> Prompt:
-        """With the tokens that the model wrote after it, and the words that ask for a conclusion."""
+        """Return the prompt with the reasoning that the model wrote after it, and the words that ask for a conclusion.
+
+        `thought` is the generation that wrote the tokens `written`.
+        """
         tokenize = prompt.ending[0] if prompt.ending else self.control.tokenize
-        if thought.thought and not thought.thought.is_over:
-            written = written + self.tokens_of(thought.thought.way_out())
-        ids = prompt.token_ids + written + tokenize(self.format.conclude)[0]
-        ends = prompt.token_ends + prompt.token_ends[-1:] * (len(ids) - len(prompt.token_ids))
-        ending = tokenize, self.format.conclude
-        return with_changes(
+        marked_thought = thought.thought
+        if marked_thought and not marked_thought.is_over:
+            written = written + self.tokens_of(marked_thought.way_out())
+        token_ids = prompt.token_ids + written + tokenize(self.format.conclude).ids
+        num_added = len(token_ids) - len(prompt.token_ids)
+        return replace(
             prompt,
             text=None,
-            token_ids=ids,
-            token_ends=ends,
+            token_ids=token_ids,
+            token_ends=_padded(prompt.token_ends, len(prompt.token_ends) + num_added),
             max_tokens=1,
-            ending=ending,
+            ending=(tokenize, self.format.conclude),
             leads=(" ", ""),
             thought=thought,
         )
+
+    def finished(self, prompt: Prompt, query: Query) -> Prompt:
+        """Put the prompt's pictures in place, and return it. Raises RowError if the model cannot take it."""
+        if query.images:
+            self._place_pictures(prompt, query)
+        else:
+            self._refuse_placeholders(prompt, query)
+        prompt_length = len(prompt.token_ids)
+        if not query.choices:  # Only with the pictures in place is the room that is left known.
+            prompt.max_tokens = self.reply_limit(query, prompt_length)
+        limits.check_length(
+            query,
+            prompt_length,
+            added_tokens=self.added_tokens(query),
+            max_tokens=prompt.max_tokens,
+            max_length=self.max_length,
+        )
+        read_ids = prompt.choice_token_ids or prompt.scored_ids
+        limits.check_vocabulary(query, prompt.token_ids + read_ids, self.config.vocab_size)
+        return prompt
 
     def reply_limit(self, query: Query, prompt_length: int) -> int:
         """Return the most tokens that a generation may write after a prompt of this length."""
@@ -254,148 +245,126 @@ class Renderer:
         return room if limit == "all" else min(room, DEFAULT_MAX_TOKENS)
 
     def added_tokens(self, query: Query) -> int:
-        """Return how many tokens must fit after one of its prompts. A reply without a set limit needs only one."""
+        """Return how many tokens must fit after a prompt of the query. A reply without a set limit needs only one."""
+        settings = query.settings
         if not query.choices:
-            return query.settings.max_tokens if isinstance(query.settings.max_tokens, int) else 1
-        if not query.settings.reason:
+            return settings.max_tokens if isinstance(settings.max_tokens, int) else 1
+        if not settings.reason:
             return 0
         names = query.option_names if query.kind == "name" else []
-        longest = max((len(self.control.tokenize(f" {name}")[0]) for name in names), default=0)
+        longest_name = max((len(self.control.tokenize(f" {name}").ids) for name in names), default=0)
         closing = len(self.marker_tokens(self.markers.whole_closing)) if self.markers else 0
-        return query.settings.reason + closing + len(self.control.tokenize(self.format.conclude)[0]) + longest
+        conclusion = len(self.control.tokenize(self.format.conclude).ids)
+        return settings.reason + closing + conclusion + longest_name
 
     def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
-        """Each letter's token as a reply would begin, after the first lead with which each adds one of its own."""
+        """Return the token with which a reply to the prompt would begin, for each of the letters.
+
+        The first of the `leads` is used after which each letter adds exactly one token of its own. None if none does.
+        """
+        if prompt.ending is None:
+            return None
+        tokenize, ending = prompt.ending
         for lead in leads:
-            found = _continuations(*prompt.ending, lead, letters) if prompt.ending else None
-            if found and found[0] == prompt.token_ids[-1:] and self.control.by_id.keys().isdisjoint(found[1]):
-                return found[1]
+            continuations = _continuations(tokenize, ending, lead, letters)
+            if continuations is None:
+                continue
+            last_ids, letter_ids = continuations
+            if last_ids == prompt.token_ids[-1:] and self.control.by_id.keys().isdisjoint(letter_ids):
+                return letter_ids
         return None
 
-    def _reply_shape(self) -> ReplyShape | None:
-        if self._chat is None:
-            return None
-        ends = (self.tokenizer.id_to_token(token) for token in self.eos_token_ids | self._loaded.chat_ends)
-        return ReplyShape(self._chat, lambda text: self.tokenizer.token_to_id(text) is not None, [*filter(None, ends)])
+    def _text_with_reply(self, conversation: Conversation, reply: str | None) -> tuple[str, ReplyStart]:
+        """Return the prompt's text, with as much of the model's turn as is given, and where that leaves off."""
+        text = self._wording.text(conversation)
+        shape = None if conversation.is_raw else self.shape
+        start = shape.start_after(text, conversation.begun_reply) if shape else ReplyStart(is_spaced=True)
+        if _starts_at_answer(conversation.query, start):
+            text += start.to_answer
+            start = ReplyStart(is_thinking=False, is_spaced=start.is_spaced)
+        if reply:
+            if start.is_spaced and not text[-1].isspace():
+                text += " "
+            text += self.control.hide(reply)
+            if shape and conversation.query.scores_ending:
+                text += shape.ending
+        return text, start
 
-    def _text_after_answer(self) -> str:
-        """Return as much of the template's closing of an answer as decoding does not leave out."""
-        if self.shape is None:
+    def _encode(self, hidden_text: str, conversation: Conversation, splicer: SplicingTokenizer) -> _Encoded:
+        """Tokenise a text of the conversation. One that hides control tokens needs the exchanged splicer."""
+        source = self.control.exchange(hidden_text) if splicer is self._exchanged_splicer else hidden_text
+        limits.refuse_huge(source, conversation.query, self.control.tokenize, self.max_length)
+        tokens = splicer(source)
+        token_ids = tokens.ids
+        if conversation.is_raw and token_ids[: len(self._raw_start)] != self._raw_start:
+            token_ids = self._raw_start + token_ids
+        return _Encoded(source, tokens, token_ids)
+
+    def _ending_text(self, encoded: _Encoded) -> str:
+        """Return the text of the last few tokens, which is enough to tell how an appended text would be tokenised."""
+        token_ids, spans = encoded.tokens
+        if not token_ids:
             return ""
-        closing = (self.markers.after_answer if self.markers else "") or self.shape.before_end
-        return self.decode(self.tokens_of(closing)).strip()
+        first = max(len(token_ids) - _ENDING_TOKENS, 0)
+        # Nothing merges across a control token, and from the last one on all prompts end alike.
+        for position in range(first, len(token_ids)):
+            if token_ids[position] in self.control.by_id:
+                first = position
+        first_character, _ = spans[first]
+        return encoded.source[first_character:]
 
-    def _system_message(self, query: Query, raw: bool) -> str | None:
-        if query.settings.system is not None or (query.messages and query.messages[0]["role"] in INSTRUCTING_ROLES):
-            return query.settings.system
-        return self._loaded.system if self.format.system is None and not raw else self.format.system
+    def _prefix_length(
+        self, conversation: Conversation, prompt_format: PromptFormat, splicer: SplicingTokenizer, token_ids: list[int]
+    ) -> int:
+        """Return how many of a prompt's `token_ids` belong to its document, whatever question follows."""
+        query = conversation.query
+        frame, gap = prompt_format.frame(query, self.control.hide)
+        whole_text = self._wording.text(conversation._replace(content=frame + gap + _QUESTION_STAND_IN))
+        before, _, after = whole_text.rpartition(_QUESTION_STAND_IN)
 
-    def _turns(self, query: Query, shown: Sequence[Shown], raw: bool) -> tuple[list[tuple[str, str]], Query | None]:
-        """The examples as pairs of a user's turn and a reply, and the last one's query."""
-        turns, previous, hide = [], None, self.control.hide
-        for example, reply, lettered in shown:
-            settings: Any = query.settings
-            example = replace(example, settings=replace(settings, reason=0))
-            example = as_given_to_template(example, hide) if example.data_spans else example
-            turns.append(
-                ((example.prompt or "") + self.format.content(example, lettered, raw, hide, previous), hide(reply))
-            )
-            previous = example
-        return turns, previous
+        length = len(self._encode(before.removesuffix(gap), conversation, splicer).token_ids)
+        ends_in_text = not query.images or query.images[-1].at < len(query.document or "")
+        if ends_in_text:
+            length -= 1  # The last token of a text could merge with what follows.
+        # Where more than that one merges, less is the document's.
+        with_other_question = self._encode(f"{before}X{after}", conversation, splicer).token_ids
+        length = min(length, common_length(with_other_question, token_ids[:-1]))
+        return max(length, 0)
 
-    def _whole_text(
-        self, query: Query, system: str | None, turns: list[tuple[str, str]], content: str, raw: bool
-    ) -> str:
-        *earlier, last = query.messages or [{"role": "user", "content": ""}]
-        earlier += [
-            {"role": x, "content": y} for turn in turns for x, y in zip(("user", "assistant"), turn, strict=True)
-        ]
-        messages = [*earlier, last | {"content": last["content"] + content}]
-        if raw:
-            if query.settings.chat_template_kwargs:
-                raise RowError(
-                    ErrorCode.BAD_FIELD, "chat_template_kwargs", "no chat template is in use; remove the field"
-                )
-            examples = "".join(f"{asked}{' ' * (not asked[-1].isspace())}{reply}\n\n" for asked, reply in turns)
-            return (fill(self.format.raw_system, system=system) if system else "") + examples + content
-        if self._chat is None:
-            raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, "the model has no chat template; use 'prompt'")
-        if system is not None:
-            messages = [{"role": "system", "content": system}, *messages]
-        variables, goes_on = query.settings.chat_template_kwargs or {}, query.settings.continue_final_message
-        variables = variables if query.settings.thinking_budget is None else {"enable_thinking": True} | variables
-        try:
-            messages = self._chat.with_known_roles(messages)
-            text = self._chat.apply(messages, variables | {"continue_final_message": goes_on}, reply=not goes_on)
-            left_out = self._chat.left_out(messages, variables)
-        except Exception as error:  # A template can raise anything.
-            problem = f"the model's chat template refused it ({one_line(error)}); change the messages or 'system'"
-            raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem) from error
-        if left_out:
-            problem = f"the model's chat template leaves out {left_out}; put that into another message, or remove it"
-            raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem)
-        return text
+    def _refuse_placeholders(self, prompt: Prompt, query: Query) -> None:
+        """Raise RowError if a prompt without images holds a token that stands for one."""
+        placeholder_ids = self.config.placeholder_ids
+        if placeholder_ids and not placeholder_ids.isdisjoint(prompt.token_ids):
+            problem = "it holds the model's image or video token; give images as parts of a document or a message"
+            raise RowError(ErrorCode.BAD_FIELD, query.input_field, problem)
 
     def _place_pictures(self, prompt: Prompt, query: Query) -> None:
-        """Puts each image's tokens in the place of its one placeholder."""
-        ids, placeholders, field = prompt.token_ids, self.config.placeholder_ids, query.input_field
-        if not query.images:
-            if placeholders and not placeholders.isdisjoint(ids):
-                problem = "it holds the model's image or video token; give images as parts of a document or a message"
-                raise RowError(ErrorCode.BAD_FIELD, field, problem)
-            return
+        """Put each image's tokens in the place of its one placeholder token."""
         if self.pictures is None:
-            raise RowError(ErrorCode.UNSUPPORTED, field, f"{self.no_pictures}; give text")
-        places = [index for index, token in enumerate(ids) if token == self.pictures.token_id]
+            raise RowError(ErrorCode.UNSUPPORTED, query.input_field, f"{self.no_pictures}; give text")
+        token_ids = prompt.token_ids
+        places = [index for index, token in enumerate(token_ids) if token == self.pictures.token_id]
         if len(places) != len(query.images):
             problem = f"the prompt has {len(places)} image tokens for {len(query.images)} images"
-            raise RowError(ErrorCode.BAD_FIELD, field, f"{problem}; check 'system' and --prompt-format")
+            raise RowError(ErrorCode.BAD_FIELD, query.input_field, f"{problem}; check 'system' and --prompt-format")
+
         expanded: list[int] = []
-        done = growth = 0
+        num_copied = 0
+        prefix_growth = 0
         for place, image in zip(places, query.images, strict=True):
             picture = self.pictures.picture(image)
-            expanded += ids[done:place]
+            expanded += token_ids[num_copied:place]
             prompt.pictures.append((len(expanded), picture))
             expanded += picture.token_ids
-            done = place + 1
-            growth = len(expanded) - done if place < prompt.prefix_length else growth
-        prompt.token_ids = expanded + ids[done:]
-        prompt.prefix_length += growth
+            num_copied = place + 1
+            if place < prompt.prefix_length:
+                prefix_growth = len(expanded) - num_copied
+        prompt.token_ids = expanded + token_ids[num_copied:]
+        prompt.prefix_length += prefix_growth
+        # All of a picture's tokens end where its placeholder did.
         for start, picture in prompt.pictures:
-            prompt.token_ends[start : start + 1] *= len(picture.token_ids)
-
-    def _check(self, prompt: Prompt, query: Query) -> None:
-        name, length = query.input_field, len(prompt.token_ids)
-        if length == 0:
-            raise RowError(ErrorCode.BAD_FIELD, name, "it encodes to no tokens; give some text")
-        needed = length + self.added_tokens(query)
-        if min(needed, query.settings.window or needed) > self.max_length:
-            reply = f" plus max_tokens {prompt.max_tokens}" * (needed > length)
-            if not query.choices and not isinstance(query.settings.max_tokens, int):
-                reply = " and a reply"
-            remedy = "shorten the text" + (" or lower max_tokens" if length < self.max_length else "")
-            remedy += ", or show fewer examples" * bool(query.examples)
-            remedy += ", or give --long chunks" * bool(
-                query.document and not query.primitive and query.settings.long == "error"
-            )
-            problem = f"the prompt's {length} tokens{reply} exceed the maximum length of {self.max_length}; {remedy}"
-            raise RowError(ErrorCode.TOO_LONG, name, problem)
-        if max(query.settings.stop_token_ids, default=0) >= self.config.vocab_size:
-            raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", f"ids must be below {self.config.vocab_size}")
-        if max(dict(query.settings.logit_bias), default=0) >= self.config.vocab_size:
-            raise RowError(ErrorCode.BAD_FIELD, "logit_bias", f"ids must be below {self.config.vocab_size}")
-        largest = max(prompt.token_ids + (prompt.choice_token_ids or prompt.scored_ids))
-        if largest >= self.config.vocab_size:
-            problem = (
-                f"token id {largest} is outside the model's vocabulary; ids must be below {self.config.vocab_size}"
-            )
-            raise RowError(ErrorCode.BAD_FIELD, name, problem)
-
-    def _added_special_tokens(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer itself puts before and after a text."""
-        encoding = self.tokenizer.encode("a", add_special_tokens=True)
-        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
-        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+            placeholder_end = prompt.token_ends[start : start + 1]  # Empty unless evidence is asked for.
+            prompt.token_ends[start : start + 1] = placeholder_end * len(picture.token_ids)
 
 
 def _starts_at_answer(query: Query, start: ReplyStart) -> bool:
@@ -411,11 +380,30 @@ def _starts_at_answer(query: Query, start: ReplyStart) -> bool:
     return bool(start.to_answer.strip()) and not has_tools
 
 
+def _token_ends(encoded: _Encoded) -> list[int]:
+    """Return where in the source each token ends. An added BOS ends at the start."""
+    num_added = len(encoded.token_ids) - len(encoded.tokens.ids)
+    return [0] * num_added + [end for _, end in encoded.tokens.spans]
+
+
+def _padded(token_ends: list[int], length: int) -> list[int]:
+    """Return the ends with the last one repeated, for tokens that are not in the source. An empty list stays empty."""
+    return token_ends + token_ends[-1:] * (length - len(token_ends))
+
+
 @lru_cache(maxsize=4096)
 def _continuations(tokenize: Tokenize, ending: str, lead: str, letters: str) -> tuple[list[int], list[int]] | None:
-    """The ending's last id, and the one id that each letter adds. None if a letter does anything else."""
-    before = tokenize(ending)[0]
-    extended = [tokenize(ending + lead + letter)[0] for letter in letters]
-    if any(not ids or ids[:-1] != before for ids in extended) or len({ids[-1] for ids in extended}) < len(letters):
+    """Return the ending's last token (in a list), and the one token that each letter adds after the lead.
+
+    Return None if a letter changes the ending's tokens, adds several, or shares its token with another letter.
+    """
+    ending_ids = tokenize(ending).ids
+    letter_ids = []
+    for letter in letters:
+        extended = tokenize(ending + lead + letter).ids
+        if not extended or extended[:-1] != ending_ids:
+            return None
+        letter_ids.append(extended[-1])
+    if len(set(letter_ids)) < len(letters):
         return None
-    return before[-1:], [ids[-1] for ids in extended]
+    return ending_ids[-1:], letter_ids

@@ -1,21 +1,26 @@
-"""What a chat template puts around a reply, found by rendering a dummy reply with and without a dummy thought."""
+"""Finds what a chat template puts around a reply, by rendering dummy replies with and without a thought.
+
+The "cue" is the text that ends a prompt and asks for a reply: all that the template writes after the user's words.
+A "header" is what some models write before their answer, such as the name of gpt-oss's final channel.
+"""
 
 import re
 from collections.abc import Callable, Collection
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-from batchrun.runtime.prompts.chat import ChatTemplate
+from batchrun.runtime.prompts.chat import ChatTemplate, Message
 from batchrun.runtime.prompts.thinking import USUAL_MARKERS, Markers, is_open_after
 
+# Dummy texts, which no template writes by itself.
 _QUESTION = "Questionofbatchrun"
 _ANSWER = "Answerofbatchrun"
 _THOUGHT = "Thoughtofbatchrun"
 _FOLLOW_UP = "Followupofbatchrun"
+# The fields of a message from which templates take its thought.
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
 _TOOL_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
 
-TAG = r"<[^<>\s]+>|\[[^\[\]\n]+\]"
+TAG = r"<[^<>\s]+>|\[[^\[\]\n]+\]"  # Such as <think> or [THINK].
 _PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)  # Texts are compared by these, so that no marker is cut in two.
 
 
@@ -28,8 +33,10 @@ class ReplyStart(NamedTuple):
 
 
 class ReplyShape:
+    """How one chat template starts and ends a reply, and how it marks a thought."""
+
     def __init__(self, chat: ChatTemplate, has_token: Callable[[str], bool], end_texts: Collection[str]) -> None:
-        """`end_texts` are those of the tokens that end a reply."""
+        """`has_token` tells whether a text is one token. `end_texts` are those of the tokens that end a reply."""
         self._chat = chat
         self.markers = self._find_markers(has_token)
         self._starts = self._find_starts()
@@ -52,16 +59,18 @@ class ReplyShape:
             if start.is_thinking is is_thinking and text.endswith(cue):
                 return start
         if self.markers and is_thinking:
-            return ReplyStart(True, self.markers.whole_closing)
+            return ReplyStart(is_thinking=True, to_answer=self.markers.whole_closing)
         if self.markers and self.markers.gap.strip() and text.endswith(self.markers.closing):
-            return ReplyStart(False, self.markers.gap)
+            return ReplyStart(is_thinking=False, to_answer=self.markers.gap)
         if self.header and is_thinking is None:
-            return ReplyStart(False) if text.endswith(self.header) else ReplyStart(None, self.header)
+            if text.endswith(self.header):
+                return ReplyStart(is_thinking=False)
+            return ReplyStart(is_thinking=None, to_answer=self.header)
         # A template may end a tool's message otherwise than the user's, and still space its replies.
-        is_spaced = any(start == ReplyStart(is_thinking, "", True) for start in self._starts.values())
-        return ReplyStart(is_thinking, "", is_spaced)
+        spaced_start = ReplyStart(is_thinking, is_spaced=True)
+        return spaced_start if spaced_start in self._starts.values() else ReplyStart(is_thinking)
 
-    def _after_question(self, messages: list[dict[str, Any]], with_cue: bool, thinks: bool = False) -> str | None:
+    def _after_question(self, messages: list[Message], with_cue: bool, thinks: bool = False) -> str | None:
         """Return what the template writes after the user's words, or None if it refuses such a chat."""
         chat = [{"role": "user", "content": _QUESTION}, *messages]
         try:
@@ -74,67 +83,87 @@ class ReplyShape:
         """Return the end of a prompt that asks for a reply."""
         return self._after_question([], with_cue=True, thinks=thinks)
 
-    def _before_answer(self, messages: list[dict[str, Any]], thinks: bool) -> str | None:
+    def _before_answer(self, messages: list[Message], thinks: bool) -> str | None:
+        """Return what the template writes between the user's words and the dummy answer in `messages`."""
         text = self._after_question(messages, with_cue=False, thinks=thinks) or ""
         return text.partition(_ANSWER)[0] if _ANSWER in text else None
 
     def _find_markers(self, has_token: Callable[[str], bool]) -> Markers | None:
-        named = (markers for sign, markers in USUAL_MARKERS.items() if sign in self._chat.source)
-        in_vocabulary = (USUAL_MARKERS[sign] for sign in ("</think>", "[/THINK]") if has_token(sign))
+        """Return the markers of a thought from the surest source that shows any, or None if the model has none."""
         return (
             self._markers_before_answer()
             or self._markers_before_tool_call()
-            or next(named, None)
+            or self._markers_named_in_source()
             or self._markers_of_empty_thought()
-            or next(in_vocabulary, None)
+            or _markers_in_vocabulary(has_token)
         )
 
     def _markers_before_answer(self) -> Markers | None:
+        """Return the markers that the template puts around a thought which an answer follows."""
         for field in _THOUGHT_FIELDS:
             text = self._before_answer([_reply(**{field: _THOUGHT})], thinks=True) or ""
             before, _, between = text.partition(_THOUGHT)
             if not between.strip():
                 continue
-            found = re.fullmatch(rf"(\s*)({TAG}|.*\S)(.*)", between, re.DOTALL)
-            assert found is not None
-            before_closing, closing, gap = found.groups()
+            # The closing marker is the first tag after the thought, or else all the words up to the answer.
+            match = re.fullmatch(rf"(\s*)({TAG}|.*\S)(.*)", between, re.DOTALL)
+            assert match is not None
+            before_closing, closing, gap = match.groups()
             opening = self._opening_in(before, closing)
             return Markers(opening, closing, before_closing, gap) if opening else None
         return None
 
     def _markers_before_tool_call(self) -> Markers | None:
-        """Gemma 4 and Kimi K2 write a thought back only where a tool call follows it."""
+        """Return the markers around a thought that a tool call follows. Gemma 4 and Kimi K2 write no other back."""
         for field in _THOUGHT_FIELDS:
             message = _reply(content="", tool_calls=[_TOOL_CALL], **{field: _THOUGHT})
             text = self._after_question([message], with_cue=False, thinks=True) or ""
             before, _, after = text.partition(_THOUGHT)
-            found = re.match(rf"(\s*)({TAG})(\s*)", after)
-            if found is None:
+            match = re.match(rf"(\s*)({TAG})(\s*)", after)
+            if match is None:
                 continue
-            before_closing, closing, gap = found.groups()
+            before_closing, closing, gap = match.groups()
             opening = self._opening_in(before, closing)
             return Markers(opening, closing, before_closing, gap) if opening else None
         return None
 
+    def _markers_named_in_source(self) -> Markers | None:
+        """Return well-known markers, if the template's source mentions them."""
+        for sign, markers in USUAL_MARKERS.items():
+            if sign in self._chat.source:
+                return markers
+        return None
+
     def _markers_of_empty_thought(self) -> Markers | None:
-        """A template may switch thinking off by writing an empty thought."""
-        free, switched_off = self._cue(thinks=True), self._cue(thinks=False)
-        if free is None or switched_off is None or not switched_off.startswith(free):
+        """Return the markers of the empty thought with which a template switches thinking off."""
+        switched_on = self._cue(thinks=True)
+        switched_off = self._cue(thinks=False)
+        if switched_on is None or switched_off is None or not switched_off.startswith(switched_on):
             return None
-        found = re.fullmatch(rf"\s*((?:{TAG})\w*)\s*({TAG})(\s*)", switched_off.removeprefix(free))
-        return Markers(found[1], found[2], gap=found[3]) if found else None
+        match = re.fullmatch(rf"\s*((?:{TAG})\w*)\s*({TAG})(\s*)", switched_off.removeprefix(switched_on))
+        if match is None:
+            return None
+        opening, closing, gap = match.groups()
+        return Markers(opening, closing, gap=gap)
 
     def _opening_in(self, before_thought: str, closing: str) -> str:
         """Return the marker that opens a thought, whether the model writes it or the prompt does."""
         cue = self._cue(thinks=True) or ""
-        if before_thought.startswith(cue) and before_thought.removeprefix(cue).strip():
-            return before_thought.removeprefix(cue).strip()
-        opens_with_more = cue.startswith(before_thought) and closing not in cue.removeprefix(before_thought)
-        opened = cue if opens_with_more else before_thought
+        if before_thought.startswith(cue):
+            written_by_model = before_thought.removeprefix(cue).strip()
+            if written_by_model:
+                return written_by_model
+
+        # The prompt opens the thought. It may do so with words that a thought in a written reply lacks.
+        cue_opens_with_more = cue.startswith(before_thought) and closing not in cue.removeprefix(before_thought)
+        opened = cue if cue_opens_with_more else before_thought
         without_thought = self._before_answer([_reply()], thinks=True)
-        own_part = _past_common_start(opened, without_thought).strip() if without_thought else ""
+        if without_thought:
+            only_with_thought = _past_common_start(opened, without_thought).strip()
+            if only_with_thought:
+                return only_with_thought
         last_tag = re.search(rf"({TAG})\s*$", opened)
-        return own_part or (last_tag[1] if last_tag else "")
+        return last_tag[1] if last_tag else ""
 
     def _find_starts(self) -> dict[str, ReplyStart]:
         """Return the start of a reply for each way in which a prompt ends, the longest first."""
@@ -146,11 +175,15 @@ class ReplyShape:
             is_thinking = is_open_after(self.markers, cue) if self.markers else False
             to_answer = self._way_to_answer(cue, is_thinking, thinks)
             # Without the end of the user's turn, it also ends a chat whose last message is a tool's.
-            own_part = _past_common_start(cue, self._after_question([], with_cue=False, thinks=thinks) or "")
-            starts[own_part or cue] = ReplyStart(is_thinking, to_answer.removesuffix(" "), to_answer.endswith(" "))
+            end_of_user_turn = self._after_question([], with_cue=False, thinks=thinks) or ""
+            start_of_reply = _past_common_start(cue, end_of_user_turn) or cue
+            starts[start_of_reply] = ReplyStart(
+                is_thinking, to_answer=to_answer.removesuffix(" "), is_spaced=to_answer.endswith(" ")
+            )
         return {cue: starts[cue] for cue in sorted(starts, key=len, reverse=True)}
 
     def _way_to_answer(self, cue: str, is_thinking: bool | None, thinks: bool) -> str:
+        """Return the text that leads from the end of the cue to the answer's first word, with no thought."""
         before_answer = self._before_answer([_reply()], thinks) or ""
         way = before_answer.removeprefix(cue) if before_answer.startswith(cue) else ""
         if self.markers is None:
@@ -177,8 +210,10 @@ class ReplyShape:
     def _find_header(self) -> str:
         """Return what a model that may think writes before its answer when it does not."""
         for start in self._starts.values():
+            if self.markers is None or start.is_thinking is not None:
+                continue
             way = start.to_answer.strip()
-            if self.markers and start.is_thinking is None and way and not way.startswith(self.markers.opening):
+            if way and not way.startswith(self.markers.opening):
                 return start.to_answer
         return ""
 
@@ -196,17 +231,28 @@ class ReplyShape:
         return after_last.rstrip() or after_earlier.rstrip() or "\n", ""
 
 
-def _reply(**fields: Any) -> dict[str, Any]:
+def _markers_in_vocabulary(has_token: Callable[[str], bool]) -> Markers | None:
+    """Return well-known markers, if the tokenizer has a token for the closing one."""
+    for closing in ("</think>", "[/THINK]"):
+        if has_token(closing):
+            return USUAL_MARKERS[closing]
+    return None
+
+
+def _reply(**fields: Any) -> Message:
     return {"role": "assistant", "content": _ANSWER} | fields
 
 
-def _follow_up() -> dict[str, Any]:
+def _follow_up() -> Message:
     return {"role": "user", "content": _FOLLOW_UP}
 
 
 def _past_common_start(text: str, other: str) -> str:
     """Return the rest of `text`, from the first piece in which it differs from `other`."""
     pieces = _PIECE.findall(text)
-    pairs = zip(pieces, _PIECE.findall(other), strict=False)
-    num_common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    num_common = 0
+    for piece, other_piece in zip(pieces, _PIECE.findall(other), strict=False):
+        if piece != other_piece:
+            break
+        num_common += 1
     return "".join(pieces[num_common:])

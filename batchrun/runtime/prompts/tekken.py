@@ -1,4 +1,4 @@
-"""Mistral's Tekken tokenizer."""
+"""Loads Mistral's Tekken tokenizer, and fixes published copies of it that split text wrongly."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 from batchrun.checkpoints.checkpoint import TEKKEN_FILE, Checkpoint
 
+# How Tekken splits a text into words before it merges their bytes.
 TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -13,6 +14,7 @@ TEKKEN_PATTERN = (
 )
 _VOCABULARY_SIZE = 131_072
 _LAST_SPECIAL_TOKEN = "<SPECIAL_999>"
+_LAST_SPECIAL_ID = 999
 
 
 def tekken_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -20,13 +22,14 @@ def tekken_tokenizer(checkpoint: Checkpoint) -> Any:
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
     # Without a stored template, transformers has mistral-common write one.
-    stock = convert_tekken_tokenizer(str(checkpoint.folder / TEKKEN_FILE), checkpoint.chat_template())
-    if not stock.chat_template:
+    wrapper = convert_tekken_tokenizer(str(checkpoint.folder / TEKKEN_FILE), checkpoint.chat_template())
+    if not wrapper.chat_template:
         raise ValueError(f"the chat format of {TEKKEN_FILE} needs `pip install mistral-common`, or --chat-template")
     # mistral-common starts every text with BOS, and the conversion loses that.
-    bos = (stock.bos_token, stock.bos_token_id)
-    stock.backend_tokenizer.post_processor = processors.TemplateProcessing(single=[bos[0], "$A"], special_tokens=[bos])
-    return stock
+    wrapper.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=[wrapper.bos_token, "$A"], special_tokens=[(wrapper.bos_token, wrapper.bos_token_id)]
+    )
+    return wrapper
 
 
 def fix_tekken_splitting(tokenizer: Tokenizer) -> None:
@@ -34,7 +37,7 @@ def fix_tekken_splitting(tokenizer: Tokenizer) -> None:
 
     The tokenizer.json of Mistral Small 3 and of its descendants was published with another model's pattern.
     """
-    is_tekken = tokenizer.token_to_id(_LAST_SPECIAL_TOKEN) == 999
+    is_tekken = tokenizer.token_to_id(_LAST_SPECIAL_TOKEN) == _LAST_SPECIAL_ID
     if is_tekken and tokenizer.get_vocab_size(with_added_tokens=False) == _VOCABULARY_SIZE:
         words = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
         bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

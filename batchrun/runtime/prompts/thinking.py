@@ -14,23 +14,28 @@ class Markers(NamedTuple):
 
     @property
     def whole_closing(self) -> str:
+        """All the text between a thought's last word and the answer's first."""
         return self.before_closing + self.closing + self.gap
 
 
 # Some templates never write a thought, so rendering one shows nothing. Each is known by a text in its source.
 USUAL_MARKERS = {
-    "<think>": Markers("<think>", "</think>", "\n", "\n\n"),
-    "</think>": Markers("<think>", "</think>", "\n", "\n\n"),
+    "<think>": Markers("<think>", "</think>", before_closing="\n", gap="\n\n"),
+    "</think>": Markers("<think>", "</think>", before_closing="\n", gap="\n\n"),
     "[THINK]": Markers("[THINK]", "[/THINK]"),
     "[/THINK]": Markers("[THINK]", "[/THINK]"),
     "</seed:think>": Markers("<seed:think>", "</seed:think>"),
-    "<channel|>": Markers("<|channel>thought", "<channel|>", "\n"),
+    "<channel|>": Markers("<|channel>thought", "<channel|>", before_closing="\n"),
     "<|inner_suffix|>": Markers("<|inner_prefix|>", "<|inner_suffix|>"),
     "<|channel|>final<|message|>": Markers(
         "<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant<|channel|>final<|message|>"
     ),
     "[BEGIN FINAL RESPONSE]": Markers(
-        "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "\n", "\n", "[END FINAL RESPONSE]"
+        "Here are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        before_closing="\n",
+        gap="\n",
+        after_answer="[END FINAL RESPONSE]",
     ),
 }
 
@@ -43,6 +48,9 @@ def is_open_after(markers: Markers, text: str, reply: str = "") -> bool | None:
     if reply:
         return reply.rfind(markers.opening) > reply.rfind(markers.closing)
     text = text.rstrip()
-    if text.endswith((markers.closing, (markers.closing + markers.gap).rstrip())):
+    closing_with_header = (markers.closing + markers.gap).rstrip()
+    if text.endswith((markers.closing, closing_with_header)):
         return False
-    return True if text.endswith(markers.opening) else None
+    if text.endswith(markers.opening):
+        return True
+    return None

@@ -1,0 +1,95 @@
+"""A model's tokenizer, together with what its chat template says about replies. It is the base of the renderer."""
+
+from functools import cache
+
+from batchrun.core.values import LETTERS
+from batchrun.runtime.prompts.control_tokens import ControlTokens
+from batchrun.runtime.prompts.reply_shape import ReplyShape
+from batchrun.runtime.prompts.tokenizer_files import LoadedTokenizer
+
+# SentencePiece adds or drops a space at the start of a text. So a fragment is converted after this anchor, which is
+# then taken off again.
+_ANCHOR = "a"
+
+
+class ModelTokenizer:
+    """Converts between text and token ids, for whole texts and for the fragments of a reply."""
+
+    def __init__(self, loaded: LoadedTokenizer) -> None:
+        self.tokenizer = loaded.backend
+        self.has_tokenizer = loaded.absence is None
+        self.eos_token_ids = loaded.ends
+
+        # These are None for a model without a chat template, and `markers` also for one that marks no thoughts.
+        self.shape = _reply_shape(loaded)
+        self.markers = self.shape.markers if self.shape else None
+        self.control = ControlTokens(
+            self.tokenizer,
+            template=loaded.chat.source if loaded.chat else "",
+            separators=self.shape.separators if self.shape else "",
+        )
+
+        self._anchor_ids = self.control.tokenize(_ANCHOR).ids
+        self._anchor_text = self.decode(self._anchor_ids)
+        # Cached conversions: the text of one token, and the tokens of a text that recurs, such as a thought's marker.
+        self.spelling = cache(self._spelling)
+        self.marker_tokens = cache(self.tokens_of)
+        # The token of each of A to Z with no space before it, or None where that takes several.
+        self.bare_letter_ids = [self._single_token(letter) for letter in LETTERS]
+
+    def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
+        """Return the text of tokens that stand at the start of a text."""
+        return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
+
+    def decode_after(self, token_ids: list[int], keep_special: bool = False) -> str:
+        """Return the text of tokens as they read after other text, with any space that they start with."""
+        text = self.decode(self._anchor_ids + token_ids, keep_special)
+        if text.startswith(self._anchor_text):
+            return text.removeprefix(self._anchor_text)
+        # Where the anchor is a byte too, it is garbled along with bytes after it that make no character.
+        return self.decode(token_ids, keep_special)
+
+    def tokens_of(self, text: str) -> list[int]:
+        """Return the tokens of a text as it follows other text, with no space added before it."""
+        token_ids = self.control.tokenize(_ANCHOR + text).ids
+        anchor_length = len(self._anchor_ids)
+        if token_ids[:anchor_length] == self._anchor_ids:
+            return token_ids[anchor_length:]
+        return self.control.tokenize(text).ids
+
+    def _spelling(self, token: int) -> str:
+        return self.decode_after([token], keep_special=True)
+
+    def _single_token(self, text: str) -> int | None:
+        token_ids = self.control.tokenize(text).ids
+        return token_ids[0] if len(token_ids) == 1 else None
+
+    def _added_special_tokens(self) -> tuple[list[int], list[int]]:
+        """Return the tokens that the tokenizer itself puts before a text, such as BOS, and those after it."""
+        encoding = self.tokenizer.encode(_ANCHOR, add_special_tokens=True)
+        text_positions = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        if not text_positions:
+            return encoding.ids, []
+        return encoding.ids[: text_positions[0]], encoding.ids[text_positions[-1] + 1 :]
+
+    def _text_after_answer(self) -> str:
+        """Return as much of the template's closing of an answer as decoding does not leave out."""
+        if self.shape is None:
+            return ""
+        closing = self.shape.before_end
+        if self.markers and self.markers.after_answer:
+            closing = self.markers.after_answer
+        return self.decode(self.tokens_of(closing)).strip()
+
+
+def _reply_shape(loaded: LoadedTokenizer) -> ReplyShape | None:
+    """Return what the chat template puts around a reply, or None if there is no template."""
+    if loaded.chat is None:
+        return None
+    tokenizer = loaded.backend
+    end_texts = [tokenizer.id_to_token(token) for token in loaded.ends | loaded.chat_ends]
+    return ReplyShape(
+        loaded.chat,
+        has_token=lambda text: tokenizer.token_to_id(text) is not None,
+        end_texts=[text for text in end_texts if text],
+    )

@@ -1,4 +1,7 @@
-"""vLLM's engine, in this process. With tensor parallelism it starts a process for each rank."""
+"""vLLM's engine, in this process, behind the small interface `engine.Backend`.
+
+With tensor parallelism, vLLM starts a process for each rank (see `ranks.py`).
+"""
 
 import os
 from collections.abc import Callable
@@ -18,26 +21,36 @@ from batchrun.runtime.models.config import general_config
 from batchrun.version import __version__
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_CPU_FRACTION, _GPU_FRACTION = 0.25, 0.9  # vLLM fills its cache with zeros, so it takes all of it at once.
-_CPU_BLOCK = 32  # Only whole blocks are shared, and its own choice is 128 tokens.
-_REQUIRED = {
+# The default shares of memory. vLLM fills its KV cache with zeros, so it takes all of it at once.
+_CPU_MEMORY_FRACTION = 0.25
+_GPU_MEMORY_FRACTION = 0.9
+_CPU_BLOCK_TOKENS = 32  # Only whole blocks of the KV cache are shared, and vLLM's own choice is 128 tokens.
+
+# Environment variables that override the user's.
+_REQUIRED_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads, and may have used a GPU.
     "VLLM_RAISE_ON_LOGIT_NANS": "1",  # Or a generation would go on with token 0.
 }
-_PREFERRED = {
+# Those that the user's override.
+_DEFAULT_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Or all workers on a node would take the same cores.
     # Ranks meet through a file and on loopback, at ports that the system picks.
-    **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 
 
 class VllmBackend:
+    """A model loaded by vLLM. `engine.Backend` describes its attributes and methods."""
+
     def __init__(
         self, load_config: LoadConfig, devices: list[torch.device], notify: Callable[[str], None], memory_sharers: int
     ) -> None:
-        logging = {"VLLM_LOGGING_LEVEL": "INFO" if os.environ.get("BATCHRUN_DEBUG") else "ERROR"}
-        os.environ.update(_PREFERRED | logging | {"VLLM_LOGGING_STREAM": "ext://sys.stderr"} | os.environ | _REQUIRED)
+        """`memory_sharers` is the number of this job's workers that share the machine's memory."""
+        _set_environment()  # vLLM reads some of it on import.
         import vllm
         from vllm.platforms import current_platform as platform
 
@@ -45,7 +58,7 @@ class VllmBackend:
             notify(f"batchrun was checked against vLLM {RELEASE}, and this is {vllm.__version__}")
         if platform.is_cpu() and devices[0].type != "cpu":
             raise Refusal("this is a CPU build of vLLM; give --devices cpu, or install one for the GPUs")
-        arguments = _arguments(load_config, devices, platform.is_cpu(), memory_sharers)
+        arguments = _llm_arguments(load_config, devices, platform.is_cpu(), memory_sharers)
         try:
             with ranks.tied_to_this_process(len(devices)):
                 self._engine = vllm.LLM(**arguments).llm_engine
@@ -53,24 +66,29 @@ class VllmBackend:
             problem = f"vLLM cannot load it: {one_line(error)} (BATCHRUN_DEBUG=1 shows its log)"
             raise load_config.checkpoint.refusal(problem) from error
         self._engine.collective_rpc(ranks.Rank.unlink_shared_memory.__name__)
-        self._vllm, model = vllm, self._engine.model_config
-        self.config = general_config(model.hf_config)
-        self.max_length = model.max_model_len
+        self._vllm = vllm
+
+        model_config = self._engine.model_config
+        self.config = general_config(model_config.hf_config)
+        self.max_length = model_config.max_model_len
         self.max_batch = self._engine.vllm_config.scheduler_config.max_num_seqs
         self.numerics: dict[str, str | None] = {
             "engine": f"vllm {vllm.__version__}",
             "device": ", ".join([platform.get_device_name()] * len(devices)),
             "engine_options": " ".join(load_config.options.engine_option) or None,
-            **{"batchrun": __version__, "torch": str(torch.__version__), "transformers": version("transformers")},
+            "batchrun": __version__,
+            "torch": str(torch.__version__),
+            "transformers": version("transformers"),
         }
 
     def add(self, name: str, token_ids: list[int], settings: dict[str, Any]) -> None:
-        sampling, own = self._vllm.sampling_params, {key: each for key, each in settings.items() if key != "grammar"}
+        sampling = self._vllm.sampling_params
+        arguments = {key: value for key, value in settings.items() if key != "grammar"}
         if "grammar" in settings:
-            own["structured_outputs"] = sampling.StructuredOutputsParams(grammar=settings["grammar"])
+            arguments["structured_outputs"] = sampling.StructuredOutputsParams(grammar=settings["grammar"])
         try:
             params = sampling.SamplingParams(
-                **own, detokenize=False, output_kind=sampling.RequestOutputKind.DELTA, skip_clone=True
+                **arguments, detokenize=False, output_kind=sampling.RequestOutputKind.DELTA, skip_clone=True
             )
             self._engine.add_request(name, self._vllm.inputs.tokens_input(token_ids), params)
         except self._vllm.exceptions.VLLMClientError as error:
@@ -80,29 +98,46 @@ class VllmBackend:
         self._engine.abort_request(names)
 
     def step(self) -> list[Output]:
-        return [
-            Output(
-                each.request_id,
-                list(each.outputs[0].token_ids),
-                _plain(each.outputs[0].logprobs),
-                _plain(each.prompt_logprobs),
-                each.num_cached_tokens or 0,
-                each.finished,
-            )
-            for each in self._engine.step()
-        ]
+        return [_as_output(request_output) for request_output in self._engine.step()]
 
 
-def _plain(positions: Any) -> list[Logprobs]:
-    return [{token: each.logprob for token, each in (found or {}).items()} for found in positions or ()]
+def _as_output(request_output: Any) -> Output:
+    """Return what we need of vLLM's RequestOutput."""
+    completion = request_output.outputs[0]
+    return Output(
+        name=request_output.request_id,
+        token_ids=list(completion.token_ids),
+        logprobs=_as_logprobs(completion.logprobs),
+        prompt_logprobs=_as_logprobs(request_output.prompt_logprobs),
+        num_cached=request_output.num_cached_tokens or 0,
+        is_finished=request_output.finished,
+    )
 
 
-def _arguments(load_config: LoadConfig, devices: list[torch.device], is_cpu: bool, sharers: int) -> dict[str, Any]:
-    options, checkpoint = load_config.options, load_config.checkpoint
+def _as_logprobs(positions: Any) -> list[Logprobs]:
+    """Return vLLM's Logprob objects as floats. It gives None for no positions, and for a position without any."""
+    converted = []
+    for by_token in positions or ():
+        converted.append({token: entry.logprob for token, entry in (by_token or {}).items()})
+    return converted
+
+
+def _set_environment() -> None:
+    for name, value in _DEFAULT_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if os.environ.get("BATCHRUN_DEBUG") else "ERROR")
+    os.environ.update(_REQUIRED_ENVIRONMENT)
+
+
+def _llm_arguments(
+    load_config: LoadConfig, devices: list[torch.device], is_cpu: bool, memory_sharers: int
+) -> dict[str, Any]:
+    """Return the arguments of `vllm.LLM`. Those from --engine-option take precedence."""
+    options = load_config.options
     arguments: dict[str, Any] = {
-        "model": str(checkpoint.folder),
+        "model": str(load_config.checkpoint.folder),
         "dtype": _DTYPES[load_config.precision],
-        "max_model_len": -1,  # The model's, or as much as the cache holds.
+        "max_model_len": -1,  # The model's, or as much as the KV cache holds.
         "tensor_parallel_size": len(devices),
         "enable_prefix_caching": True,
         "max_logprobs": MOST_CHOSEN,
@@ -112,21 +147,37 @@ def _arguments(load_config: LoadConfig, devices: list[torch.device], is_cpu: boo
         "worker_extension_cls": f"{ranks.__name__}.Rank",
         "use_tqdm_on_load": False,
         # Only the files that the fingerprint covers, and none of the model's own defaults for sampling.
-        **{"config_format": "hf", "load_format": "hf", "tokenizer_mode": "hf", "generation_config": "vllm"},
+        "config_format": "hf",
+        "load_format": "hf",
+        "tokenizer_mode": "hf",
+        "generation_config": "vllm",
     }
     cache_bytes = options.cache_bytes
     if is_cpu:
-        # Other tasks on the node may be starting too, so each takes as much of its memory as of its cores.
-        node = psutil.virtual_memory().available * torch.get_num_threads() / (psutil.cpu_count(logical=False) or 1)
-        weights = sum(each.stat().st_size for each in checkpoint.weight_files()) * (
-            1 + (load_config.precision == "fp32")
-        )
-        share = min(available_memory() / sharers, node)
-        cache_bytes = cache_bytes or int(max(share - weights, share / 4) * (options.memory_fraction or _CPU_FRACTION))
-        arguments["block_size"] = _CPU_BLOCK
+        cache_bytes = cache_bytes or _cpu_cache_bytes(load_config, memory_sharers)
+        arguments["block_size"] = _CPU_BLOCK_TOKENS
     else:
-        arguments["gpu_memory_utilization"] = options.memory_fraction or _GPU_FRACTION
-        if (indices := [each.index for each in devices]) != list(range(len(devices))) and devices[0].type == "cuda":
+        arguments["gpu_memory_utilization"] = options.memory_fraction or _GPU_MEMORY_FRACTION
+        indices = [device.index for device in devices]
+        are_first_devices = indices == list(range(len(devices)))
+        if devices[0].type == "cuda" and not are_first_devices:
             arguments["device_ids"] = indices
-    arguments["kv_cache_memory_bytes"] = cache_bytes and cache_bytes // len(devices)
-    return {key: each for key, each in arguments.items() if each is not None} | arguments_in(options)
+    if cache_bytes is not None:
+        arguments["kv_cache_memory_bytes"] = cache_bytes // len(devices)  # For each rank.
+    without_unset = {key: value for key, value in arguments.items() if value is not None}
+    return without_unset | arguments_in(options)
+
+
+def _cpu_cache_bytes(load_config: LoadConfig, memory_sharers: int) -> int:
+    """Return the default size of the KV cache on a CPU: a fraction of this worker's memory, less the weights."""
+    # Other tasks on the node may be starting too, so each takes as much of its memory as of its cores.
+    num_cores = psutil.cpu_count(logical=False) or 1
+    share_of_node = psutil.virtual_memory().available * torch.get_num_threads() / num_cores
+    worker_bytes = min(available_memory() / memory_sharers, share_of_node)
+
+    weight_bytes = sum(path.stat().st_size for path in load_config.checkpoint.weight_files())
+    if load_config.precision == "fp32":
+        weight_bytes *= 2  # Most files hold 16 bits for each weight.
+    # However large the weights are, a quarter of the worker's memory counts as spare.
+    spare_bytes = max(worker_bytes - weight_bytes, worker_bytes / 4)
+    return int(spare_bytes * (load_config.options.memory_fraction or _CPU_MEMORY_FRACTION))

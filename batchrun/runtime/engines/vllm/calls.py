@@ -1,4 +1,8 @@
-"""One request to vLLM, and what is made of its outputs."""
+"""Calls: single requests to vLLM, and what is made of their outputs.
+
+A query takes one or more calls. `Write` generates text, `Choose` reads the next token's log-probabilities, and `Score`
+reads those of a prompt's own last tokens.
+"""
 
 import json
 import math
@@ -15,9 +19,19 @@ from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.thought import Thought
 
 MOST_CHOSEN = 128  # vLLM's bound on logprob_token_ids.
-_ALIKE = ("temperature", "top_k", "top_p", "min_p", "logprobs")
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+# Settings that have the same name and meaning in vLLM.
+_SHARED_SETTINGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "logprobs",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
+_SEED_HEX_DIGITS = 15  # 60 bits, which fit a signed 64-bit seed.
 
 Logprobs = dict[int, float]  # By token.
 
@@ -25,74 +39,77 @@ Logprobs = dict[int, float]  # By token.
 class Output(NamedTuple):
     """What a step has added to a call."""
 
-    name: str
-    token_ids: list[int]
+    name: str  # The call's request id in vLLM.
+    token_ids: list[int]  # The new tokens.
     logprobs: list[Logprobs]  # For each of those.
     prompt_logprobs: list[Logprobs]  # For the prompt's last tokens. Those of cached tokens mean nothing.
-    num_cached: int
+    num_cached: int  # The prompt's tokens that came from the prefix cache.
     is_finished: bool
 
 
 class Call(ABC):
-    """`settings` are arguments of vLLM's SamplingParams, and a `grammar` in Lark's syntax."""
+    """One request to vLLM, which gathers its own outputs."""
 
     token_ids: list[int]
+    # Arguments of vLLM's SamplingParams, and a `grammar` in Lark's syntax.
     settings: dict[str, Any]
-    # Which log-probabilities it needs. vLLM's older model runner gives all of a batch the chosen ones if any asks.
+    # Which log-probabilities it needs: those of the "likeliest" tokens, or of "chosen" ones. The two must not run
+    # together, since vLLM's older model runner gives all of a batch the chosen ones if any asks for them.
     reads: str | None = None
-    must_restart = False  # It is to be aborted, and tried again.
-    num_written = 0  # How many of its `token_ids` are not the prompt's.
+    # Whether it is to be aborted, and started again.
+    must_restart = False
+    # How many of its `token_ids` were generated before a restart, and so are not the prompt's.
+    num_written = 0
 
     @abstractmethod
     def take(self, output: Output) -> bool:
-        """Whether it has all that it needs. Raises RowError if it cannot get that."""
+        """Take in an output, and return whether the call has all that it needs. Raises RowError if it never will."""
 
     def can_retry(self) -> bool:
-        """After vLLM has ended it too early. It may change its settings."""
+        """Return whether to start the call again, after it ended unfinished. This may change its settings."""
         return False
 
 
 class Write(Call):
-    """The generation sees every token, so it ends, is cut and is checked as on our own engine.
+    """Generates a reply. The generation sees every token, so it ends, is cut and is checked as on our own engine.
 
     vLLM applies a grammar from a call's first token. So a thought is written freely, and the call is then started
     again with the thought in its prompt.
     """
 
     def __init__(self, prompt: Prompt, generation: Generation, max_length: int) -> None:
-        """`max_length` is what vLLM's cache can hold."""
+        """`max_length` is the most tokens that vLLM's KV cache can hold."""
         self._prompt_ids = prompt.token_ids
         self._max_length = max_length
         self.generation = generation
-        own = generation.settings
-        self.reads = "likeliest" if own.logprobs else None
-        self.settings = (
-            {name: getattr(own, name) for name in (*_ALIKE, *_PENALTIES)}
-            | {
-                "ignore_eos": True,  # Its own idea of which tokens those are.
-                "stop_token_ids": sorted(generation.ends.union(own.stop_token_ids)),
-                "logit_bias": dict(own.logit_bias) or None,
-                "seed": int(generation.key[:15], 16) if own.temperature else None,
-            }
+        settings = generation.settings
+        self.reads = "likeliest" if settings.logprobs else None
+        self.settings = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
+        self.settings.update(
+            ignore_eos=True,  # vLLM has its own idea of which tokens those are.
+            stop_token_ids=sorted(generation.ends.union(settings.stop_token_ids)),
+            logit_bias=dict(settings.logit_bias) or None,
+            seed=int(generation.key[:_SEED_HEX_DIGITS], 16) if settings.temperature else None,
         )
         self._prepare(with_grammar=generation.thought is None)
 
     @property
     def has_filled_cache(self) -> bool:
+        """Whether the prompt and the reply so far leave no room in vLLM's KV cache."""
         return len(self._prompt_ids) + len(self.generation.token_ids) >= self._max_length
 
     def take(self, output: Output) -> bool:
-        generation, count = self.generation, self.generation.settings.logprobs
-        # A thought that must lead to a constrained answer.
-        thought = generation.thought if generation.constraint and "grammar" not in self.settings else None
-        for at, token in enumerate(output.token_ids):
+        generation = self.generation
+        num_logprobs = generation.settings.logprobs
+        # While a constraint waits for the end of a thought, we watch for the moment to restart with its grammar.
+        awaits_grammar = generation.constraint and "grammar" not in self.settings
+        thought = generation.thought if awaits_grammar else None
+        for position, token in enumerate(output.token_ids):
             if thought and thought.may_open and token not in (thought.opening_token, *thought.only_tokens):
-                return self._restart(thought)
+                return self._restart(thought)  # The model does not think, so its first token is constrained too.
             self._append(token)
-            if count is not None:
-                found = output.logprobs[at]
-                best = sorted(found, key=found.__getitem__, reverse=True)[:count]
-                generation.logprobs += [found[token], *best, *map(found.__getitem__, best)]
+            if num_logprobs is not None:
+                self._record_logprobs(token, output.logprobs[position], num_logprobs)
             if not generation.is_writing:
                 return True
             if thought and (thought.forced or thought.is_over):
@@ -109,6 +126,12 @@ class Write(Call):
         if self.generation.error:
             raise self.generation.error
 
+    def _record_logprobs(self, token: int, logprobs: Logprobs, num_likeliest: int) -> None:
+        """Add to the generation's flat list: the token's log-probability, the likeliest tokens, and then theirs."""
+        likeliest = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:num_likeliest]
+        likeliest_logprobs = [logprobs[candidate] for candidate in likeliest]
+        self.generation.logprobs += [logprobs[token], *likeliest, *likeliest_logprobs]
+
     def _restart(self, thought: Thought) -> bool:
         """Write the tokens that the model has no say in, and prepare to go on. Return whether that ended it."""
         generation = self.generation
@@ -122,65 +145,93 @@ class Write(Call):
         return not generation.is_writing
 
     def _prepare(self, with_grammar: bool) -> None:
-        generation, own = self.generation, self.generation.settings
+        """Set the tokens and settings with which the call starts, from what has been generated so far."""
+        generation = self.generation
         self.num_written = len(generation.token_ids)
         self.token_ids = self._prompt_ids + generation.token_ids
         room = self._max_length - len(self.token_ids)
         self.settings["max_tokens"] = min(generation.max_tokens - self.num_written, room)
         if generation.constraint and with_grammar:
-            field = "regex" if own.regex else "json_schema"
-            (own_form,) = json.loads(grammar_for(field, getattr(own, field)))["grammars"]
-            self.settings["grammar"] = own_form["lark_grammar"] or f"start: %json {json.dumps(own_form['json_schema'])}"
+            field = "regex" if generation.settings.regex else "json_schema"
+            self.settings["grammar"] = _lark_grammar(field, getattr(generation.settings, field))
+
+
+def _lark_grammar(field: str, source: str) -> str:
+    """Return the grammar that our own engine would follow, in the syntax that vLLM takes."""
+    (grammar,) = json.loads(grammar_for(field, source))["grammars"]
+    return grammar["lark_grammar"] or f"start: %json {json.dumps(grammar['json_schema'])}"
 
 
 class Choose(Call):
-    """The log-probabilities of some tokens after a prompt."""
+    """Reads the log-probabilities of up to MOST_CHOSEN tokens after a prompt."""
 
     reads = "chosen"
+    # The results, once `take` has returned True.
+    likeliest_token: int
+    logprobs: Logprobs
 
     def __init__(self, token_ids: list[int], chosen: list[int]) -> None:
-        self.token_ids, self.settings = token_ids, _ONE_TOKEN | {"logprob_token_ids": chosen}
+        self.token_ids = token_ids
+        self.settings = _ONE_TOKEN | {"logprob_token_ids": chosen}
 
     def take(self, output: Output) -> bool:
-        if output.token_ids:
-            self.best, self.found = output.token_ids[0], output.logprobs[0]
-        return bool(output.token_ids)
+        if not output.token_ids:
+            return False
+        self.likeliest_token = output.token_ids[0]
+        self.logprobs = output.logprobs[0]
+        return True
 
 
 class Score(Call):
-    """The log-probability of a prompt's last tokens."""
+    """Reads the total log-probability of a prompt's scored tokens."""
+
+    total: float  # The result, once `take` has returned True.
 
     def __init__(self, prompt: Prompt) -> None:
-        self.token_ids, self._scored = prompt.token_ids + prompt.scored_ids[-1:], prompt.scored_ids
+        self.token_ids = prompt.token_ids + prompt.scored_ids[-1:]
+        self._scored_ids = prompt.scored_ids
         # Left to itself, vLLM would compute the whole prompt again for every option.
         self.settings = _ONE_TOKEN | {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
 
     def take(self, output: Output) -> bool:
-        count = len(self._scored)
-        pairs = list(zip(output.prompt_logprobs[-count:], self._scored, strict=False))
-        was_computed = output.num_cached < len(self.token_ids) - count
-        if not (was_computed and len(pairs) == count and all(token in found for found, token in pairs)):
+        num_scored = len(self._scored_ids)
+        positions = output.prompt_logprobs[-num_scored:]
+        # The first scored token's log-probability comes from the token before it, which must not have been cached.
+        was_computed = output.num_cached < len(self.token_ids) - num_scored
+        if not was_computed or len(positions) < num_scored:
             return False
-        self.total = sum(found[token] for found, token in pairs)
+        scored = list(zip(self._scored_ids, positions, strict=True))
+        if not all(token in logprobs for token, logprobs in scored):
+            return False
+        self.total = sum(logprobs[token] for token, logprobs in scored)
         return True
 
     def can_retry(self) -> bool:
-        was_skipping, self.settings["skip_reading_prefix_cache"] = self.settings["skip_reading_prefix_cache"], True
-        return not was_skipping
+        """Try once more, without the prefix cache."""
+        has_tried = self.settings["skip_reading_prefix_cache"]
+        self.settings["skip_reading_prefix_cache"] = True
+        return not has_tried
 
 
 def reading_calls(prompt: Prompt) -> list[Call]:
+    """Return the calls that read what a decision needs from one of its prompts."""
     if prompt.scored_ids:
         return [Score(prompt)]
-    ids = prompt.choice_token_ids or []
-    return [Choose(prompt.token_ids, ids[at : at + MOST_CHOSEN]) for at in range(0, len(ids), MOST_CHOSEN)]
+    choice_ids = prompt.choice_token_ids or []
+    starts = range(0, len(choice_ids), MOST_CHOSEN)
+    return [Choose(prompt.token_ids, choice_ids[start : start + MOST_CHOSEN]) for start in starts]
 
 
 def reading_of(prompt: Prompt, calls: list[Any]) -> Reading:
-    """Its logits are log-probabilities, since vLLM gives no others beside those."""
+    """Return the result of a prompt's finished `reading_calls`.
+
+    Its logits are log-probabilities, since vLLM gives no raw logits beside those.
+    """
     if prompt.scored_ids:
         return Reading([calls[0].total])
-    ids = prompt.choice_token_ids or []
-    logprobs = [calls[at // MOST_CHOSEN].found[token] for at, token in enumerate(ids)]
+    choice_ids = prompt.choice_token_ids or []
+    logprobs = [calls[index // MOST_CHOSEN].logprobs[token] for index, token in enumerate(choice_ids)]
     with np.errstate(invalid="ignore"):
-        return Reading(logprobs, min(math.exp(np.logaddexp.reduce(logprobs)), 1.0), calls[0].best in ids)
+        mass = min(math.exp(np.logaddexp.reduce(logprobs)), 1.0)
+    top_is_choice = calls[0].likeliest_token in choice_ids
+    return Reading(logprobs, mass, top_is_choice)

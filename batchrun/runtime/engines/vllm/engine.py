@@ -1,9 +1,13 @@
-"""Answers queries with vLLM, a step at a time."""
+"""Answers queries with vLLM, a step at a time, behind the same interface as batchrun's own engine.
+
+A query is rendered here into prompts, and each prompt becomes one or more calls (`calls.py`). When the last of its
+calls has ended, the query's answer is made from their results.
+"""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -21,197 +25,282 @@ from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.constraints import Constraints
 from batchrun.runtime.sampling.generation import Generation
 
+_CACHE_REMEDY = "raise --cache-size, and --retry-errors"
+
 
 class Backend(Protocol):
+    """What the engine needs of vLLM. `backend.py` has the real one, and the tests have a stand-in."""
+
     config: ModelConfig
-    numerics: dict[str, str | None]
-    max_length: int  # That its cache can hold.
+    numerics: dict[str, str | None]  # The versions and devices that affect rounding.
+    max_length: int  # The longest sequence that its KV cache can hold.
     max_batch: int
 
     def add(self, name: str, token_ids: list[int], settings: dict[str, Any]) -> None:
-        """Raises ValueError if vLLM refuses it."""
+        """Start a call, under a name that no other has. Raises ValueError if vLLM refuses it."""
 
-    def abort(self, names: list[str]) -> None: ...
+    def abort(self, names: list[str]) -> None:
+        """End these calls at once."""
 
-    def step(self) -> list[Output]: ...
+    def step(self) -> list[Output]:
+        """Run one step of the model, and return what it added to each call."""
+
+
+class _Branch(NamedTuple):
+    """One of a query's prompts, with its calls."""
+
+    prompt: Prompt
+    calls: list[Any]
 
 
 @dataclass(eq=False)
 class _Task:
-    ticket: int
+    """A query that is being answered."""
+
+    request_id: int
     query: Query
-    branches: list[tuple[Prompt, list[Any]]] = field(default_factory=list)  # With their calls.
-    num_open: int = 0
+    branches: list[_Branch] = field(default_factory=list)
+    num_open_calls: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
-    error: RowError | None = None
+    error: RowError | None = None  # The first that any of its calls met.
 
 
 class VllmEngine:
-    """Calls reach vLLM in the order of the queries, so a document's questions are adjacent and share its blocks."""
+    """An engine that has vLLM compute its prompts.
+
+    Calls reach vLLM in the order of the queries, so a document's questions are adjacent and share its cached blocks.
+    """
 
     def __init__(self, load_config: LoadConfig, backend: Backend) -> None:
-        self.backend, self.numerics = backend, backend.numerics
+        self.backend = backend
+        self.numerics = backend.numerics
         self.renderer = Renderer(load_config, backend.config)
         self._constraints = Constraints(self.renderer)
-        self._names = map(str, count())
-        self._tasks: dict[int, _Task] = {}
-        self._running: dict[str, tuple[_Task, Call]] = {}
-        self._held: deque[tuple[_Task, Call]] = deque()  # Until no running call reads other log-probabilities.
-        self._reading = Counter[str | None]()
+        self._call_names = map(str, count())
+        self._tasks: dict[int, _Task] = {}  # By request id.
+        self._running: dict[str, tuple[_Task, Call]] = {}  # By the call's name.
+        self._num_running_by_reads = Counter[str | None]()  # By `Call.reads`.
+        # Calls that wait until no running call reads another kind of log-probabilities.
+        self._held: deque[tuple[_Task, Call]] = deque()
         self._finished: list[tuple[int, Outcome]] = []
 
     @property
     def is_idle(self) -> bool:
+        """Whether every query's outcome has been handed back."""
         return not (self._tasks or self._finished)
 
     @property
     def wants_more(self) -> bool:
+        """Whether there are fewer calls than one batch to run and another to follow it."""
         return len(self._running) + len(self._held) < 2 * self.backend.max_batch
 
     def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
-        task = _Task(ticket, query)
+        """Take a query, whose outcome `step` will return with the request id `ticket`. `key` seeds its samples."""
         try:
-            if refusal := VllmSpec().refusal_of(query):
-                raise refusal
-            for sample, prompt in enumerate(render(self.renderer, query) * query.settings.n):
-                self._check_fit(query, prompt)
-                stream = stream_key(query.settings.seed, *key, sample)
-                calls = [self._writing(query, prompt, stream)] if query.writes else reading_calls(prompt)
-                task.branches.append((prompt, calls))
+            branches = self._branches_of(key, query)
         except RowError as error:
             self._finished.append((ticket, error))
             return
+        task = _Task(ticket, query, branches)
         self._tasks[ticket] = task
-        self._open(task, task.branches)
+        self._open(task, branches)
 
     def step(self) -> list[tuple[int, Outcome]]:
-        while self._held and self._may_start(self._held[0][1]):
-            self._start(*self._held.popleft())
-        for output in self.backend.step() if self._running else ():
-            if output.name in self._running:
-                self._take(output)
-        finished, self._finished = self._finished, []
+        """Run one step, and return the request id and the outcome of each query that has finished."""
+        self._start_held_calls()
+        if self._running:
+            for output in self.backend.step():
+                if output.name in self._running:
+                    self._take(output)
+        finished = self._finished
+        self._finished = []
         return finished
 
     def drop_all(self) -> None:
+        """Forget every query, as after an interrupt."""
         self.backend.abort(list(self._running))
-        for each in (self._tasks, self._running, self._held, self._reading, self._finished):
-            each.clear()
+        self._tasks.clear()
+        self._running.clear()
+        self._num_running_by_reads.clear()
+        self._held.clear()
+        self._finished.clear()
 
     def written_so_far(self, ticket: int) -> Generation | None:
-        call = task.branches[0][1][0] if (task := self._tasks.get(ticket)) else None
+        """Return the first generation of an unfinished query, or None if it is not writing."""
+        task = self._tasks.get(ticket)
+        if task is None:
+            return None
+        call = task.branches[0].calls[0]
         return call.generation if isinstance(call, Write) else None
 
     def check_health(self) -> None:
-        """A trivial prompt must get finite logits. It also has vLLM compile what it only compiles on first use."""
+        """Raise JobError unless a trivial prompt gets finite logits.
+
+        It also has vLLM compile what it only compiles on first use.
+        """
         token = self.backend.config.vocab_size // 2
-        prompt = Prompt(None, [token] * 2, 1, [token])
-        (call,) = calls = reading_calls(prompt)
-        self.backend.add(name := next(self._names), call.token_ids, call.settings)
-        while not any(call.take(each) for each in self.backend.step() if each.name == name):
-            pass
-        if not reading_of(prompt, calls).is_finite:
+        prompt = Prompt(text=None, token_ids=[token, token], max_tokens=1, choice_token_ids=[token])
+        (call,) = reading_calls(prompt)
+        name = next(self._call_names)
+        self.backend.add(name, call.token_ids, call.settings)
+        is_done = False
+        while not is_done:
+            is_done = any(call.take(output) for output in self.backend.step() if output.name == name)
+        if not reading_of(prompt, [call]).is_finite:
             raise JobError("the model's logits are not finite even for a trivial prompt; try another --precision")
 
-    def _check_fit(self, query: Query, prompt: Prompt) -> None:
-        # vLLM writes a token even where we only read.
-        needed = (
-            len(prompt.token_ids) + bool(prompt.scored_ids) + self.renderer.added_tokens(query) + bool(query.choices)
-        )
-        if needed > (most := self.backend.max_length):
-            if most < self.renderer.max_length:
-                problem = (
-                    f"vLLM's cache holds {most} tokens, and it needs {needed}; raise --cache-size, and --retry-errors"
-                )
-                raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
-            problem = f"vLLM writes a token after every prompt, so it needs {needed} of {most}; shorten the text"
-            raise RowError(ErrorCode.TOO_LONG, query.input_field, problem)
+    def _branches_of(self, key: tuple[str, str | None], query: Query) -> list[_Branch]:
+        """Return a branch for each prompt and sample of the query. Raises RowError if vLLM cannot answer it."""
+        refusal = VllmSpec().refusal_of(query)
+        if refusal:
+            raise refusal
+        branches = []
+        prompts = render(self.renderer, query) * query.settings.n
+        for sample, prompt in enumerate(prompts):
+            self._check_fit(query, prompt)
+            if query.writes:
+                random_stream = stream_key(query.settings.seed, *key, sample)
+                calls = [self._writing_call(query, prompt, random_stream)]
+            else:
+                calls = reading_calls(prompt)
+            branches.append(_Branch(prompt, calls))
+        return branches
 
-    def _writing(self, query: Query, prompt: Prompt, stream: str) -> Call:
-        own: Any = query.settings
-        settings: Settings = msgspec.structs.replace(own, max_tokens=prompt.max_tokens)
-        generation = Generation(self.renderer, settings, prompt, stream, self._constraints.new(settings))
+    def _check_fit(self, query: Query, prompt: Prompt) -> None:
+        """Raise RowError if the prompt, which the model could take, does not fit into vLLM."""
+        needed = len(prompt.token_ids) + self.renderer.added_tokens(query)
+        if prompt.scored_ids:
+            needed += 1  # The last scored token must be in vLLM's prompt too.
+        if query.choices:
+            needed += 1  # vLLM writes a token even where we only read.
+        limit = self.backend.max_length
+        if needed <= limit:
+            return
+        if limit < self.renderer.max_length:
+            problem = f"vLLM's cache holds {limit} tokens, and it needs {needed}; {_CACHE_REMEDY}"
+            raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
+        problem = f"vLLM writes a token after every prompt, so it needs {needed} of {limit}; shorten the text"
+        raise RowError(ErrorCode.TOO_LONG, query.input_field, problem)
+
+    def _writing_call(self, query: Query, prompt: Prompt, random_stream: str) -> Call:
+        query_settings: Any = query.settings
+        settings: Settings = msgspec.structs.replace(query_settings, max_tokens=prompt.max_tokens)
+        generation = Generation(self.renderer, settings, prompt, random_stream, self._constraints.new(settings))
         return Write(prompt, generation, self.backend.max_length)
 
-    def _open(self, task: _Task, branches: list[tuple[Prompt, list[Any]]]) -> None:
-        calls = [call for _, own in branches for call in own]
-        task.num_open += len(calls)
+    def _open(self, task: _Task, branches: list[_Branch]) -> None:
+        """Start the branches' calls, or hold those that must wait."""
+        calls = [call for branch in branches for call in branch.calls]
+        task.num_open_calls += len(calls)
         for call in calls:
-            if self._may_start(call) and not (call.reads and self._held):
+            would_overtake = call.reads and self._held  # That could keep the held calls waiting for ever.
+            if self._may_start(call) and not would_overtake:
                 self._start(task, call)
             else:
                 self._held.append((task, call))
 
+    def _start_held_calls(self) -> None:
+        while self._held:
+            task, call = self._held[0]
+            if not self._may_start(call):
+                return
+            self._held.popleft()
+            self._start(task, call)
+
     def _may_start(self, call: Call) -> bool:
-        return not call.reads or not any(
-            self._reading[each] for each in self._reading if each not in (None, call.reads)
+        """Return False while a running call reads another kind of log-probabilities than this one."""
+        if not call.reads:
+            return True
+        return not any(
+            num_running for reads, num_running in self._num_running_by_reads.items() if reads not in (None, call.reads)
         )
 
     def _start(self, task: _Task, call: Call) -> None:
+        name = next(self._call_names)
         try:
-            self.backend.add(name := next(self._names), call.token_ids, call.settings)
+            self.backend.add(name, call.token_ids, call.settings)
         except ValueError as error:
-            return self._close(
-                task, RowError(ErrorCode.UNSUPPORTED, task.query.input_field, f"vLLM refused it: {error}")
-            )
-        self._running[name] = task, call
-        self._reading[call.reads] += 1
+            refusal = RowError(ErrorCode.UNSUPPORTED, task.query.input_field, f"vLLM refused it: {error}")
+            self._close(task, refusal)
+            return
+        self._running[name] = (task, call)
+        self._num_running_by_reads[call.reads] += 1
 
     def _take(self, output: Output) -> None:
-        (task, call), error = self._running[output.name], None
+        """Give an output to its call. If that ends the call, restart or close it."""
+        task, call = self._running[output.name]
+        error = None
         try:
             is_done = call.take(output)
         except RowError as raised:
-            is_done, error = True, raised
+            is_done = True
+            error = raised
         if not (is_done or output.is_finished or call.must_restart):
             return
+
         del self._running[output.name]
-        self._reading[call.reads] -= 1
+        self._num_running_by_reads[call.reads] -= 1
         if not output.is_finished:
             self.backend.abort([output.name])
         if not is_done and call.can_retry():
-            return self._start(task, call)
+            self._start(task, call)
+            return
+
         prompt_length = len(call.token_ids) - call.num_written
         task.prompt_tokens += prompt_length
         task.reused_tokens += min(output.num_cached, prompt_length)
-        if not is_done and isinstance(call, Write) and call.has_filled_cache:
-            problem = f"the reply outgrew the {self.backend.max_length} tokens that vLLM's cache holds"
-            remedy = "raise --cache-size, and --retry-errors"
-            error = RowError(ErrorCode.CACHE_TOO_SMALL, task.query.input_field, f"{problem}; {remedy}")
-        elif not is_done:
-            code = ErrorCode.CONSTRAINT_FAILED if "grammar" in call.settings else ErrorCode.WORKER_CRASHED
-            error = RowError(code, task.query.input_field, "vLLM ended it without an answer; try --retry-errors")
+        if not is_done:
+            error = self._error_of_unfinished(task.query, call)
         elif isinstance(call, Write) and task.query.settings.reason and not (error or task.error):
-            error = self._read_after(task, call)
+            error = self._read_after_reasoning(task, call)
         self._close(task, error)
 
-    def _read_after(self, task: _Task, thought: Write) -> RowError | None:
-        """Puts readings in the place of a branch that has reasoned."""
-        at = next(at for at, (_, calls) in enumerate(task.branches) if calls[0] is thought)
+    def _error_of_unfinished(self, query: Query, call: Call) -> RowError:
+        """Return why a call ended without all that it needs."""
+        if isinstance(call, Write) and call.has_filled_cache:
+            problem = f"the reply outgrew the {self.backend.max_length} tokens that vLLM's cache holds"
+            return RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, f"{problem}; {_CACHE_REMEDY}")
+        code = ErrorCode.CONSTRAINT_FAILED if "grammar" in call.settings else ErrorCode.WORKER_CRASHED
+        return RowError(code, query.input_field, "vLLM ended it without an answer; try --retry-errors")
+
+    def _read_after_reasoning(self, task: _Task, reasoning: Write) -> RowError | None:
+        """Replace a decision's branch that has reasoned by those that read its answer. Return the error, if any."""
+        index = next(index for index, branch in enumerate(task.branches) if branch.calls[0] is reasoning)
         try:
-            prompts = after_reasoning(self.renderer, task.query, task.branches[at][0], thought.generation)
+            prompts = after_reasoning(self.renderer, task.query, task.branches[index].prompt, reasoning.generation)
         except RowError as error:
             return error
-        task.branches[at : at + 1] = readings = [(each, reading_calls(each)) for each in prompts]
+        readings = [_Branch(prompt, reading_calls(prompt)) for prompt in prompts]
+        task.branches[index : index + 1] = readings
         self._open(task, readings)
         return None
 
     def _close(self, task: _Task, error: RowError | None) -> None:
-        task.num_open, task.error = task.num_open - 1, task.error or error
-        if task.num_open == 0:
-            del self._tasks[task.ticket]
-            self._finished.append((task.ticket, task.error or self._answer(task)))
+        """Count one of the task's calls as ended. After the last one, its outcome is ready."""
+        task.num_open_calls -= 1
+        task.error = task.error or error
+        if task.num_open_calls == 0:
+            del self._tasks[task.request_id]
+            self._finished.append((task.request_id, task.error or self._answer(task)))
 
     def _answer(self, task: _Task) -> Outcome:
-        query, kind = task.query, KINDS[task.query.kind]
+        """Return the outcome of a task whose calls have all succeeded."""
+        query = task.query
+        kind = KINDS[query.kind]
         if isinstance(kind, Decision):
             results = [kind.interpreted(prompt, reading_of(prompt, calls)) for prompt, calls in task.branches]
-            if not all(each.is_finite for each in results):
+            if not all(result.is_finite for result in results):
                 problem = "the model's logits are not finite; check its weights, or try --precision fp32"
                 return RowError(ErrorCode.NON_FINITE_LOGITS, query.input_field, problem)
         else:
-            results = [calls[0].generation for _, calls in task.branches]
-        found = columns(query, [prompt for prompt, _ in task.branches], results)
-        counts = task.prompt_tokens, task.reused_tokens, self.backend.config.num_layers
-        return Answer(*counts, "cached", effort=query.settings.effort, **found)
+            results = [branch.calls[0].generation for branch in task.branches]
+        prompts = [branch.prompt for branch in task.branches]
+        return Answer(
+            prompt_tokens=task.prompt_tokens,
+            reused_tokens=task.reused_tokens,
+            executed_layers=self.backend.config.num_layers,
+            execution="cached",
+            effort=query.settings.effort,
+            **columns(query, prompts, results),
+        )

@@ -1,9 +1,12 @@
-"""What this engine cannot honour, and what vLLM's own arguments mean for a job. No torch, and no vLLM."""
+"""What vLLM as an engine does not support, and what its own arguments mean for a job.
+
+It imports neither torch nor vLLM, so a job can be refused before anything is loaded.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,43 +18,115 @@ from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.engines.spec import EngineSpec
 from batchrun.runtime.load_config import LoadConfig
 
-RELEASE = "0.32"  # Whose source every call was checked against.
+RELEASE = "0.32"  # The release of vLLM whose source every call was checked against.
 
-_REQUEST_SETTINGS = (
-    *("effort", "evidence", "tap_layers", "pass1_logits", "no_repeat_ngram", "guidance", "sanitize_logits", "window"),
+# Settings of a request that must keep their defaults.
+_UNSUPPORTED_REQUEST_SETTINGS = (
+    "effort",
+    "evidence",
+    "tap_layers",
+    "pass1_logits",
+    "no_repeat_ngram",
+    "guidance",
+    "sanitize_logits",
+    "window",
     "thinking_budget",
 )
-_ENGINE_SETTINGS = {
+# Options of the engine that must keep theirs, each with the hint for its conflict.
+_UNSUPPORTED_ENGINE_OPTIONS = {
     "execution": "",
     "kernels": "; --engine-option enforce_eager=true is the nearest",
     "speculate": "; --engine-option speculative_config=JSON sets up its own",
     "kv_stats": "",
 }
-_TEMPERATURES, _MOST_BIASES = (0.01, 2), 1024  # It raises a lower temperature without a word.
-# vLLM's arguments that are batchrun's to set, with the flag that does so.
+_MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one, other than 0, to this.
+_MAX_TEMPERATURE = 2
+_MAX_BIASED_TOKENS = 1024
+
+# vLLM's arguments that are batchrun's to set, with the flag that does so, if there is one.
 _RESERVED: dict[str, str | None] = {
-    **{"model": "--model", "revision": "--revision", "dtype": "--precision", "max_model_len": "--max-length"},
-    **{"tensor_parallel_size": "--gpus-per-worker", "data_parallel_size": "--workers", "device_ids": "--devices"},
-    **{"seed": "--seed", "hf_token": "the variable HF_TOKEN", "nnodes": "--shard"},
-    **dict.fromkeys(("model_weights", "hf_config_path", "tokenizer", "skip_tokenizer_init", "runner", "convert")),
-    **dict.fromkeys(("logprobs_mode", "structured_outputs_config", "generation_config", "stream_interval")),
-    **dict.fromkeys(("pipeline_parallel_size", "distributed_executor_backend", "worker_extension_cls")),
+    "model": "--model",
+    "revision": "--revision",
+    "dtype": "--precision",
+    "max_model_len": "--max-length",
+    "tensor_parallel_size": "--gpus-per-worker",
+    "data_parallel_size": "--workers",
+    "device_ids": "--devices",
+    "seed": "--seed",
+    "hf_token": "the variable HF_TOKEN",
+    "nnodes": "--shard",
+    "model_weights": None,
+    "hf_config_path": None,
+    "tokenizer": None,
+    "skip_tokenizer_init": None,
+    "runner": None,
+    "convert": None,
+    "logprobs_mode": None,
+    "structured_outputs_config": None,
+    "generation_config": None,
+    "stream_interval": None,
+    "pipeline_parallel_size": None,
+    "distributed_executor_backend": None,
+    "worker_extension_cls": None,
 }
-# Those that change only speed, memory or rounding. Any other is taken to change answers.
+# vLLM's arguments that change only speed, memory or rounding. Any other is taken to change answers.
 _LOSSLESS = {
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "cpu_offload_gb", "block_size"),
-    *("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "long_prefill_token_threshold"),
-    *("enable_prefix_caching", "prefix_caching_hash_algo", "async_scheduling", "scheduling_policy"),
-    *("enforce_eager", "compilation_config", "optimization_level", "performance_mode", "cudagraph_capture_sizes"),
-    *("max_cudagraph_capture_size", "attention_backend", "disable_cascade_attn", "disable_custom_all_reduce"),
-    *("enable_expert_parallel", "max_parallel_loading_workers", "safetensors_load_strategy", "trust_remote_code"),
-    *("language_model_only", "limit_mm_per_prompt", "skip_mm_profiling", "disable_log_stats", "use_tqdm_on_load"),
-    *("distributed_timeout_seconds", "cpu_distributed_timeout_seconds", "numa_bind"),
+    # Memory.
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+    "cpu_offload_gb",
+    "block_size",
+    # Scheduling.
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_chunked_prefill",
+    "long_prefill_token_threshold",
+    "enable_prefix_caching",
+    "prefix_caching_hash_algo",
+    "async_scheduling",
+    "scheduling_policy",
+    # Kernels and compilation.
+    "enforce_eager",
+    "compilation_config",
+    "optimization_level",
+    "performance_mode",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "attention_backend",
+    "disable_cascade_attn",
+    # Ranks.
+    "disable_custom_all_reduce",
+    "enable_expert_parallel",
+    "distributed_timeout_seconds",
+    "cpu_distributed_timeout_seconds",
+    "numa_bind",
+    # Loading and logging.
+    "max_parallel_loading_workers",
+    "safetensors_load_strategy",
+    "trust_remote_code",
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "skip_mm_profiling",
+    "disable_log_stats",
+    "use_tqdm_on_load",
 }
+
+
+class _Conflict(NamedTuple):
+    """Something that is asked for and that vLLM lacks."""
+
+    what: str
+    hint: str = ""  # Follows it in the message, and so starts with its own space or punctuation.
 
 
 def arguments_in(options: EngineOptions) -> dict[str, Any]:
-    return {key: json.loads(value) for key, _, value in (each.partition("=") for each in options.engine_option)}
+    """Return the arguments for vLLM that were given with --engine-option, which holds each as KEY=JSON."""
+    arguments = {}
+    for option in options.engine_option:
+        key, _, value = option.partition("=")
+        arguments[key] = json.loads(value)
+    return arguments
 
 
 class VllmSpec(EngineSpec):
@@ -89,40 +164,40 @@ class VllmSpec(EngineSpec):
         return {f"vllm.{name}": json.dumps(arguments[name], sort_keys=True) for name in arguments.keys() - _LOSSLESS}
 
 
-def _conflicts_of_job(
-    load_config: LoadConfig, precision: str, defaults: Mapping[str, Any]
-) -> Iterator[tuple[str, str]]:
-    """Yield each thing that the job asks for and vLLM lacks, with a hint that follows it in the message."""
-    for name, hint in _ENGINE_SETTINGS.items():
+def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping[str, Any]) -> Iterator[_Conflict]:
+    """Yield each thing that the job asks for and vLLM lacks. `defaults` are its settings for all requests."""
+    for name, hint in _UNSUPPORTED_ENGINE_OPTIONS.items():
         if getattr(load_config.options, name) != OPTIONS[name].default:
-            yield OPTIONS[name].flag, hint
+            yield _Conflict(OPTIONS[name].flag, hint)
     for name, hint in _conflicting_settings(defaults):
-        yield OPTIONS[name].flag, hint
+        yield _Conflict(OPTIONS[name].flag, hint)
     if load_config.adapter:
-        yield "--adapter", "; merge it into the model"
+        yield _Conflict("--adapter", "; merge it into the model")
     if load_config.heads:
-        yield "a fitted head", ""
+        yield _Conflict("a fitted head")
     if precision.startswith("int8"):
-        yield f"--precision {precision}", "; try --engine-option quantization=fp8"
+        yield _Conflict(f"--precision {precision}", "; try --engine-option quantization=fp8")
     if type(load_config.checkpoint) is not Checkpoint:
-        yield "a single-file model", ""
+        yield _Conflict("a single-file model")
 
 
-def _conflicts_of_query(query: Query) -> Iterator[tuple[str, str]]:
-    """Yield each field of the query that vLLM cannot honour, with a hint that follows it in the message."""
+def _conflicts_of_query(query: Query) -> Iterator[_Conflict]:
+    """Yield each field of the query that vLLM does not support."""
     settings: Any = query.settings
     yield from _conflicting_settings(msgspec.structs.asdict(settings))
     if query.head:
-        yield "head", ""
+        yield _Conflict("head")
     if query.images:
-        yield query.input_field, ", since it holds images"
+        yield _Conflict(query.input_field, ", since it holds images")
 
 
-def _conflicting_settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name in _REQUEST_SETTINGS:
+def _conflicting_settings(settings: Mapping[str, Any]) -> Iterator[_Conflict]:
+    """Yield each of a request's settings whose value vLLM does not support."""
+    for name in _UNSUPPORTED_REQUEST_SETTINGS:
         if name in settings and settings[name] != OPTIONS[name].default:
-            yield name, ""
-    if (temperature := settings.get("temperature")) and not _TEMPERATURES[0] <= temperature <= _TEMPERATURES[1]:
-        yield "temperature", " unless it is 0, or from {} to {}".format(*_TEMPERATURES)
-    if len(settings.get("logit_bias", ())) > _MOST_BIASES:
-        yield "logit_bias", f" for more than {_MOST_BIASES} tokens"
+            yield _Conflict(name)
+    temperature = settings.get("temperature")
+    if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
+        yield _Conflict("temperature", f" unless it is 0, or from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}")
+    if len(settings.get("logit_bias", ())) > _MAX_BIASED_TOKENS:
+        yield _Conflict("logit_bias", f" for more than {_MAX_BIASED_TOKENS} tokens")

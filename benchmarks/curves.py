@@ -1,71 +1,114 @@
 """Plots time against the length of a document, and against the number of its questions. It needs `.[plots]`."""
 
 import argparse
-import json
 import tempfile
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, StrMethodFormatter
 from transformers import AutoTokenizer
 
 from benchmarks import compare
-from benchmarks.measure import print_table, processor, records_of
+from benchmarks.measure import ROOT, print_table, processor, records_of, write_jsonl
 
-LENGTHS, QUESTIONS = [500, 1000, 2000, 4000, 8000], [1, 4, 16, 64, 256]
-USUAL_LENGTH, USUAL_QUESTIONS = 1000, 8
-COLOURS = {"batchrun": "#0b5cad", "vllm-compiled": "#c2410c", "vllm-eager": "#a16207", "transformers": "#6b7280"}
+LENGTHS = [500, 1000, 2000, 4000, 8000]
+QUESTION_COUNTS = [1, 4, 16, 64, 256]
+USUAL_LENGTH = 1000
+USUAL_QUESTION_COUNT = 8
+COLOURS = {
+    "batchrun": "#0b5cad",
+    "vllm-compiled": "#c2410c",
+    "vllm-eager": "#a16207",
+    "transformers": "#6b7280",
+    "openvino": "#7e22ce",
+    "llama.cpp": "#15803d",
+}
+_MARKERS = "osD^vP"
+_NUMBER_TOKENS = 2  # Taken by the number that starts a document.
 
 
-def write_points(model: str, folder: Path) -> list[Path]:
-    """One document each. Every one starts differently, so that no peer's cache helps it with the next."""
-    tokenizer, articles = AutoTokenizer.from_pretrained(model), records_of("docqa")
-    text = tokenizer.encode("\n\n".join(each["document"] for each in articles))
-    asked = [question["question"] for each in articles for question in each["questions"]]
-    points = [*((each, USUAL_QUESTIONS) for each in LENGTHS), *((USUAL_LENGTH, each) for each in QUESTIONS)]
-    paths = []
-    for number, (length, count) in enumerate(points):
+class Point(NamedTuple):
+    """One measurement: a document of `length` tokens, with so many questions."""
+
+    length: int
+    question_count: int
+
+
+# The left panel's points, and then the right panel's.
+POINTS = [Point(length, USUAL_QUESTION_COUNT) for length in LENGTHS]
+POINTS += [Point(USUAL_LENGTH, count) for count in QUESTION_COUNTS]
+
+
+def write_manifests(model: str, data: Path | None, folder: Path) -> list[Path]:
+    """Write a manifest of one document for each point.
+
+    Every document starts differently, so that no peer's prefix cache helps it with the next.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    articles = records_of("docqa", data)
+    token_ids = tokenizer.encode("\n\n".join(article["document"] for article in articles))
+    question_texts = [question["question"] for article in articles for question in article["questions"]]
+
+    manifests = []
+    for number, point in enumerate(POINTS):
         questions = [
-            {"question": f"{place}. Does it answer this? {question}", "choices": ["yes", "no"]}
-            for place, question in enumerate(islice(cycle(asked), count))
+            {"question": f"{position}. Does it answer this? {text}", "choices": ["yes", "no"]}
+            for position, text in enumerate(islice(cycle(question_texts), point.question_count))
         ]
-        record = {"id": "d", "document": f"{number}. {tokenizer.decode(text[: length - 2])}", "questions": questions}
-        paths.append(folder / f"{length}-tokens-{count}-questions.jsonl")
-        paths[-1].write_text(json.dumps(record) + "\n")
-    return paths
+        body = tokenizer.decode(token_ids[: point.length - _NUMBER_TOKENS])
+        record = {"id": "d", "document": f"{number}. {body}", "questions": questions}
+        path = folder / f"{point.length}-tokens-{point.question_count}-questions.jsonl"
+        manifests.append(write_jsonl(path, [record]))
+    return manifests
 
 
-def draw(seconds: dict[str, list[float]], title: str, path: Path) -> None:
+def draw(seconds_by_engine: dict[str, list[float]], title: str, path: Path) -> None:
+    """Save the two panels as an image. Each engine has one time for each of POINTS."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    panels = [
-        (LENGTHS, slice(len(LENGTHS)), f"Tokens in the document ({USUAL_QUESTIONS} questions)"),
-        (QUESTIONS, slice(len(LENGTHS), None), f"Questions (a document of {USUAL_LENGTH:,} tokens)"),
-    ]
-    for axes, (ticks, part, label) in zip(figure.subplots(1, 2), panels, strict=True):
-        for (engine, times), marker in zip(seconds.items(), "osD^", strict=False):
-            axes.plot(ticks, times[part], marker=marker, markersize=4, color=COLOURS[engine], label=engine)
-        axes.set(xscale="log", xticks=ticks, xlabel=label, ylabel="Seconds", ylim=0)
-        axes.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_locator=NullLocator())
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", alpha=0.3)
-        axes.legend(frameon=False)
+    left, right = figure.subplots(1, 2)
+    by_length = {engine: seconds[: len(LENGTHS)] for engine, seconds in seconds_by_engine.items()}
+    by_question_count = {engine: seconds[len(LENGTHS) :] for engine, seconds in seconds_by_engine.items()}
+    _draw_panel(left, LENGTHS, by_length, f"Tokens in the document ({USUAL_QUESTION_COUNT} questions)")
+    _draw_panel(right, QUESTION_COUNTS, by_question_count, f"Questions (a document of {USUAL_LENGTH:,} tokens)")
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=110)
 
 
+def _draw_panel(axes: Any, ticks: list[int], seconds_by_engine: dict[str, list[float]], label: str) -> None:
+    from matplotlib.ticker import NullLocator, StrMethodFormatter
+
+    for (engine, seconds), marker in zip(seconds_by_engine.items(), _MARKERS, strict=False):
+        axes.plot(ticks, seconds, marker=marker, markersize=4, color=COLOURS[engine], label=engine)
+    axes.set(xscale="log", xticks=ticks, xlabel=label, ylabel="Seconds", ylim=0)
+    axes.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_locator=NullLocator())
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(frameon=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[compare.shared_options()])
-    parser.add_argument("--to", type=Path, default=Path(__file__).parents[1] / "docs" / "curves.png", metavar="FILE")
-    given = parser.parse_args()
+    parser.add_argument("--to", type=Path, default=ROOT / "docs" / "curves.png", metavar="FILE")
+    options = parser.parse_args()
+    if find_spec("matplotlib") is None:
+        parser.error("the plot needs matplotlib: pip install '.[plots]'")
+
     with tempfile.TemporaryDirectory() as scratch:
-        (manifests := Path(scratch) / "manifests").mkdir()
-        jobs: list[Any] = [(path, None) for path in write_points(given.model, manifests)]
-        figures = compare.measure(given, jobs, Path(scratch))
-    seconds = {engine: [each[engine]["run_s"] for each in figures.values()] for engine in ["batchrun", *given.peers]}
-    print_table([["", *figures], *([engine, *map("{:.1f} s".format, times)] for engine, times in seconds.items())])
-    draw(seconds, f"{given.model}, {given.precision}, {processor()}", given.to)
+        folder = Path(scratch, "manifests")
+        folder.mkdir()
+        workloads = [compare.Workload(path) for path in write_manifests(options.model, options.data, folder)]
+        metrics_by_point = compare.measure(options, workloads, Path(scratch))
+
+    seconds_by_engine = {}
+    table = [["", *metrics_by_point]]
+    for engine in ["batchrun", *options.peers]:
+        seconds_by_engine[engine] = [metrics[engine]["run_s"] for metrics in metrics_by_point.values()]
+        table.append([engine, *(f"{seconds:.1f} s" for seconds in seconds_by_engine[engine])])
+    print_table(table)
+    draw(seconds_by_engine, f"{options.model}, {options.precision}, {processor()}", options.to)
 
 
 if __name__ == "__main__":

@@ -1,60 +1,87 @@
-"""How often a way of ranking sentences puts first one that holds the gold answer."""
+"""Measures how often each way of ranking a document's sentences puts first one that holds the gold answer."""
 
 import argparse
-import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import batchrun
 from batchrun.runtime.answers.evidence import sentence_spans, word_scores, words
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, run_batchrun
+from benchmarks.measure import SMALL_MODEL, add_data_option, manifest_of, print_table, read_jsonl, run_batchrun
 
-MANIFEST = WORKLOAD_FOLDER / "evidence.jsonl"
 TOP = 3
+
+Span = tuple[int, int]  # A sentence's start and end in its document, in characters.
+
+
+class Outcome(NamedTuple):
+    """Where one ranking put the gold answer of one question."""
+
+    is_first: bool
+    is_in_top: bool
+    is_english: bool
+
+
+def rankings(document: str, question: str, row: dict[str, Any]) -> dict[str, list[Span]]:
+    """Return the TOP best sentences by each ranking. The baselines see the question and the model's own answer."""
+    spans = sentence_spans(document)
+    query = f"{question} {row['text']}"
+
+    def best_spans(scores: np.ndarray) -> list[Span]:
+        return [spans[index] for index in np.argsort(-scores, kind="stable")[:TOP]]
+
+    overlaps = np.array([len(words(query) & words(document[start:end])) for start, end in spans])
+    return {
+        "`--evidence`": [(sentence["start"], sentence["end"]) for sentence in row["evidence"]],
+        "Word overlap, weighted by rarity": best_spans(word_scores(document, query)),
+        "Plain word overlap": best_spans(overlaps),
+    }
+
+
+def judge(records: list[dict[str, Any]], rows: list[dict[str, Any]]) -> dict[str, list[Outcome]]:
+    """Return each ranking's outcome for every result row."""
+    records_by_id = {record["id"]: record for record in records}
+    outcomes = defaultdict(list)
+    for row in rows:
+        record = records_by_id[row["id"]]
+        document = record["document"]
+        (question,) = (question for question in record["questions"] if question["id"] == row["question_id"])
+        for method, spans in rankings(document, question["question"], row).items():
+            holds_answer = [question["answer"] in document[start:end] for start, end in spans]
+            outcome = Outcome(is_first=holds_answer[0], is_in_top=any(holds_answer), is_english="-en-" in row["id"])
+            outcomes[method].append(outcome)
+    return outcomes
+
+
+def _format_share(hits: list[bool]) -> str:
+    return f"{mean(hits):.1%}" if hits else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
-    given = parser.parse_args()
+    add_data_option(parser)
+    options = parser.parse_args()
 
-    records = {record["id"]: record for record in map(json.loads, MANIFEST.read_bytes().splitlines())}
-    hits: dict[str, list[tuple[bool, bool, bool]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "results"
-        job = ["--manifest", MANIFEST, "--model", given.model, "--output", output]
-        run_batchrun(*job, "--evidence", TOP)
-        for row in batchrun.read_results(output).to_pylist():
-            if row["status"] == "ok":
-                record = records[row["id"]]
-                (asked,) = (each for each in record["questions"] if each["id"] == row["question_id"])
-                for method, best in rankings(record["document"], asked["question"], row):
-                    found = [asked["answer"] in record["document"][start:end] for start, end in best]
-                    hits[method].append((found[0], any(found), "-en-" in row["id"]))
+        manifest = manifest_of("evidence", options.data, Path(scratch))
+        output = Path(scratch, "results")
+        run_batchrun("--manifest", manifest, "--model", options.model, "--output", output, "--evidence", TOP)
+        records = read_jsonl(manifest)
+        rows = [row for row in batchrun.read_results(output).to_pylist() if row["status"] == "ok"]
 
     table = [["Ranking", "First", f"Among the first {TOP}", "First, English only"]]
-    for method, results in hits.items():
-        shares = [mean(r[0] for r in results), mean(r[1] for r in results), mean(r[0] for r in results if r[2])]
-        table.append([method, *(f"{share:.1%}" for share in shares)])
-    print(f"{given.model}, {len(results)} questions\n")
+    for method, outcomes in judge(records, rows).items():
+        first = _format_share([outcome.is_first for outcome in outcomes])
+        in_top = _format_share([outcome.is_in_top for outcome in outcomes])
+        first_in_english = _format_share([outcome.is_first for outcome in outcomes if outcome.is_english])
+        table.append([method, first, in_top, first_in_english])
+    print(f"{options.model}, {len(rows)} questions\n")
     print_table(table)
-
-
-def rankings(document: str, question: str, row: dict[str, Any]) -> Iterator[tuple[str, list[tuple[int, int]]]]:
-    spans, wanted = sentence_spans(document), f"{question} {row['text']}"
-
-    def best(scores: np.ndarray) -> list[tuple[int, int]]:
-        return [spans[index] for index in np.argsort(-scores, kind="stable")[:TOP]]
-
-    yield "`--evidence`", [(each["start"], each["end"]) for each in row["evidence"]]
-    yield "Word overlap, weighted by rarity", best(word_scores(document, wanted))
-    yield "Plain word overlap", best(np.array([len(words(wanted) & words(document[slice(*span)])) for span in spans]))
 
 
 if __name__ == "__main__":

@@ -1,36 +1,76 @@
-"""What a generous max_tokens costs on `prompts` whose answers end early, in a cache that cannot reserve it."""
+"""Measures what a generous max_tokens costs when answers end early, in a KV cache too small to reserve it."""
 
-import json
+import argparse
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import batchrun
-from benchmarks.measure import SMALL_MODEL, print_table, processor, records_of, run_batchrun
+from benchmarks.measure import (
+    SMALL_MODEL,
+    add_data_option,
+    print_table,
+    processor,
+    records_of,
+    run_batchrun,
+    write_jsonl,
+)
+from benchmarks.workloads import Record
 
-LIMITS = 128, 7000
-CACHES = "400MB", "200MB"  # In fp32, 8,680 and 4,340 tokens.
+TIGHT_LIMIT = 128
+GENEROUS_LIMIT = 7000
+CACHE_SIZES = ["400MB", "200MB"]  # In fp32, 8,680 and 4,340 tokens.
+ROUNDS = 3
+
+
+class Run(NamedTuple):
+    """A job's time, and its result rows in the order of their ids."""
+
+    seconds: float
+    rows: list[dict[str, Any]]
+
+
+def run(records: list[Record], *, max_tokens: int, cache_size: str) -> Run:
+    """Answer the prompts, ending each answer at its first line break."""
+    with tempfile.TemporaryDirectory() as scratch:
+        manifest = write_jsonl(Path(scratch, "job.jsonl"), (record | {"max_tokens": max_tokens} for record in records))
+        flags = ["--model", SMALL_MODEL, "--precision", "fp32", "--stop", "\n", "--cache-size", cache_size]
+        summary = run_batchrun("--manifest", manifest, *flags)
+        rows = batchrun.read_results(manifest.with_suffix(".results")).sort_by("id").to_pylist()
+    return Run(summary["run_s"], rows)
+
+
+def compare_limits(records: list[Record], expected_rows: list[dict[str, Any]], cache_size: str) -> list[str]:
+    """Time both limits in turns, and return the table's row for this size of KV cache."""
+    tight_runs = []
+    generous_runs = []
+    for _ in range(ROUNDS):
+        tight_runs.append(run(records, max_tokens=TIGHT_LIMIT, cache_size=cache_size))
+        generous_runs.append(run(records, max_tokens=GENEROUS_LIMIT, cache_size=cache_size))
+
+    tight_s = median(tight.seconds for tight in tight_runs)
+    generous_s = median(generous.seconds for generous in generous_runs)
+    row_pairs = zip(expected_rows, generous_runs[0].rows, strict=True)
+    num_same = sum(expected["token_ids"] == row["token_ids"] for expected, row in row_pairs)
+    return [cache_size, f"{tight_s:.1f} s", f"{generous_s:.1f} s", f"{generous_s / tight_s:.2f}", str(num_same)]
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_data_option(parser)
+    prompts = records_of("prompts", parser.parse_args().data)
 
-        def run(records: list[dict[str, object]], limit: int, cache: str) -> tuple[float, list[dict[str, object]]]:
-            manifest = Path(tempfile.mkdtemp(dir=scratch), "job.jsonl")
-            manifest.write_text("".join(json.dumps(each | {"max_tokens": limit}) + "\n" for each in records))
-            flags = "--model", SMALL_MODEL, "--precision", "fp32", "--stop", "\n", "--cache-size", cache
-            seconds = run_batchrun("--manifest", manifest, *flags)["run_s"]
-            return seconds, batchrun.read_results(manifest.with_suffix(".results")).sort_by("id").to_pylist()
+    # Only a prompt whose answer ends by itself does the same work under both limits.
+    all_rows = run(prompts, max_tokens=TIGHT_LIMIT, cache_size="2GB").rows
+    early_rows = [row for row in all_rows if row["finish_reason"] != "length"]
+    early_ids = {row["id"] for row in early_rows}
+    records = [record for record in prompts if record["id"] in early_ids]
 
-        early = [row for row in run(records_of("prompts"), LIMITS[0], "2GB")[1] if row["finish_reason"] != "length"]
-        records = [each for each in records_of("prompts") if each["id"] in {row["id"] for row in early}]
-        table = [["Cache", *(f"`max_tokens` {limit:,}" for limit in LIMITS), "Ratio", "Same answers"]]
-        for cache in CACHES:
-            turns = [[run(records, limit, cache) for limit in LIMITS] for _ in range(3)]
-            tight, generous = (median(turn[at][0] for turn in turns) for at in range(2))
-            same = sum(x["token_ids"] == y["token_ids"] for x, y in zip(early, turns[0][1][1], strict=True))
-            table.append([cache, f"{tight:.1f} s", f"{generous:.1f} s", f"{generous / tight:.2f}", str(same)])
-    print(f"{processor()}: {len(early)} prompts, {sum(len(row['token_ids']) for row in early)} tokens written\n")
+    table = [["Cache", f"`max_tokens` {TIGHT_LIMIT:,}", f"`max_tokens` {GENEROUS_LIMIT:,}", "Ratio", "Same answers"]]
+    table += [compare_limits(records, early_rows, cache_size) for cache_size in CACHE_SIZES]
+    num_tokens = sum(len(row["token_ids"]) for row in early_rows)
+    print(f"{processor()}: {len(early_rows)} prompts, {num_tokens} tokens written\n")
     print_table(table)
 
 

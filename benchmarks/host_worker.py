@@ -2,9 +2,13 @@
 
 The host does all that it would for a GPU, Triton's tables and a graph's padding included. The logits are few, since
 the processor must also choose among them, and draw the random numbers.
+
+Usage: BENCHMARK_PROMPTS=MANIFEST python host_worker.py MODEL SETTINGS_AS_JSON
 """
 
+import contextlib
 import json
+import os
 import pickle
 import queue
 import random
@@ -13,7 +17,7 @@ import time
 from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,86 +32,141 @@ from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_me
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Decoder
+from benchmarks.measure import read_jsonl
 
-ROWS, _STEP_TOKENS, _NUM_LOGITS = 1024, 8192, 256
-_H100 = Card(9, 132)
-_PROMPTS = Path(__file__).parent / "workloads" / "prompts.jsonl"
+BATCH_SIZE = 1024
+_STEP_TOKENS = 8192
+_CACHE_BYTES = 2 << 30
+_NUM_LOGITS = 256
+_NUM_CONTROL_TOKENS = 3  # They have the lowest ids, and must not be drawn, since one of them ends an answer.
+_H100 = Card(9, 132)  # Its compute capability and its multiprocessors.
+_ATTENTION_SHAPE = (16, 8, 128)  # Qwen3-0.6B's query heads, KV heads and head size.
+_NEARLY_FULL = 0.95
 
 
-class Done(Exception):
-    """The job has all its answers."""
+class Launch(NamedTuple):
+    """The clocks at the moment when a step was launched, and the step's size."""
+
+    wall_s: float
+    thread_s: float
+    num_tokens: int
+    num_logit_rows: int
 
 
-class Job:
-    """The job's end of a worker's connection. It notes when each step is launched, and with how many rows."""
+class Interval(NamedTuple):
+    """The time from one step's launch to the next, and the part of it in which this thread ran."""
 
-    def __init__(self, engine: Any, lengths: list[int], settings: dict[str, Any]) -> None:
-        prompts = cycle(json.loads(line)["prompt"] for line in _PROMPTS.read_bytes().splitlines())
-        work = [
-            (number, (str(number), None), Query(Settings(max_tokens=length, **settings), prompt=f"{number}. {prompt}"))
-            for number, (length, prompt) in enumerate(zip(lengths, prompts, strict=False))
-        ]
-        self._units, self._left, self._inbox = UnitQueue(iter(work), len(work), 1), len(work), queue.SimpleQueue[Any]()
-        self.launches: list[tuple[float, float, int, int]] = []
-        forward = engine.graphs.forward
+    wall_s: float
+    thread_s: float
+    launch: Launch
 
-        def noting(step: Any, cache: Any) -> torch.Tensor:
-            self.launches.append((time.perf_counter(), time.thread_time(), len(step.slots), len(step.logit_rows)))
-            return forward(step, cache)
 
-        engine.graphs.forward = noting
-        try:
-            self.send(Report([], True, []))
-            worker._serve(engine, self, self._inbox, [])
-        except Done:
-            engine.graphs.forward = forward
+class JobFinished(Exception):
+    """Ends the worker's loop once every request has its answer."""
+
+
+class StandInJob:
+    """The job's end of a worker's connection. It pickles every message, as a real connection would."""
+
+    def __init__(self, queries: list[Query]) -> None:
+        requests = [(request_id, (str(request_id), None), query) for request_id, query in enumerate(queries)]
+        self._work_batches = UnitQueue(iter(requests), len(requests), 1)
+        self._num_unanswered = len(requests)
+        self.inbox = queue.SimpleQueue[Any]()
 
     def send(self, report: Report) -> None:
+        """Take a report from the worker, and give it more work if it asks."""
         pickle.dumps(report)
-        if report.wants_unit and (work := self._units.take()):
-            self._inbox.put(pickle.loads(pickle.dumps(Unit(work))))
-        self._left -= len(report.outcomes)
-        if not self._left:
-            raise Done
+        if report.wants_unit:
+            work = self._work_batches.take()
+            if work:
+                self.inbox.put(pickle.loads(pickle.dumps(Unit(work))))
+        self._num_unanswered -= len(report.outcomes)
+        if not self._num_unanswered:
+            raise JobFinished
 
-    def intervals(self) -> list[tuple[float, float, int, int]]:
-        """The seconds from each launch to the next, and those in which this thread ran; its rows, and those read."""
-        return [(later[0] - at, later[1] - own, *rows) for (at, own, *rows), later in pairwise(self.launches)]
+
+def time_steps(engine: Any, queries: list[Query]) -> list[Interval]:
+    """Answer the queries in the worker's loop, and return the intervals between the launches of its steps."""
+    launches = []
+    forward = engine.graphs.forward
+
+    def timed_forward(step: Any, cache: Any) -> torch.Tensor:
+        launches.append(Launch(time.perf_counter(), time.thread_time(), len(step.slots), len(step.logit_rows)))
+        return forward(step, cache)
+
+    job = StandInJob(queries)
+    engine.graphs.forward = timed_forward
+    with contextlib.suppress(JobFinished):
+        job.send(Report([], True, []))  # A worker's first report only asks for work.
+        worker._serve(engine, job, job.inbox, [])
+    engine.graphs.forward = forward
+
+    return [
+        Interval(wall_s=later.wall_s - launch.wall_s, thread_s=later.thread_s - launch.thread_s, launch=launch)
+        for launch, later in pairwise(launches)
+    ]
 
 
 def idle_engine(model: str) -> Any:
-    config = (native := load(model)).network.config
-    kernels = TritonKernels(torch.device("cpu"), torch.float32, _H100, (16, 8, 128))
-    weights = torch.rand(ROWS, _NUM_LOGITS)
-    kernels.sampling_weights = lambda logits, filters: weights[: len(logits)]
-    kernels.random_bits = native.network.kernels.random_bits
-    states, logits = torch.randn(_STEP_TOKENS, config.hidden_size), 3 * torch.randn(2 * ROWS, _NUM_LOGITS)
-    logits[:, :3] = -torch.inf  # The control tokens.
-    weights[:, :3] = 0
+    """Return an engine that plans its steps as for an H100, but whose network returns ready-made tensors."""
+    real_network = load(model).network
+    sampling_weights = torch.rand(BATCH_SIZE, _NUM_LOGITS)
+    hidden_states = torch.randn(_STEP_TOKENS, real_network.config.hidden_size)
+    logits = 3 * torch.randn(2 * BATCH_SIZE, _NUM_LOGITS)  # Each step takes a window from a random row on.
+    logits[:, :_NUM_CONTROL_TOKENS] = -torch.inf
+    sampling_weights[:, :_NUM_CONTROL_TOKENS] = 0
+
+    kernels = TritonKernels(torch.device("cpu"), torch.float32, _H100, _ATTENTION_SHAPE)
+    kernels.sampling_weights = lambda step_logits, filters: sampling_weights[: len(step_logits)]
+    kernels.random_bits = real_network.kernels.random_bits
     loading.select_kernels = lambda *_: kernels
-    Decoder.run = lambda self, plan, residual, cache: states[: len(plan.read.rows)]
-    Decoder.logits = lambda self, rows: logits[random.randrange(ROWS) :][: len(rows)]
+    Decoder.run = lambda self, plan, residual, cache: hidden_states[: len(plan.read.rows)]
+    Decoder.logits = lambda self, rows: logits[random.randrange(BATCH_SIZE) :][: len(rows)]
+
     engine = load(model)
     engine.runs_ahead = True
-    engine.use_graphs(lambda work: work)
+    engine.use_graphs(lambda work: work)  # Steps are padded as for a graph, but nothing is captured.
     return engine
 
 
 def load(model: str) -> Any:
-    options = EngineOptions(cache_bytes=2 << 30, step_tokens=_STEP_TOKENS, max_batch=ROWS)
-    return loading.load_engine(LoadConfig(find_checkpoint(model, None), "fp32", options), [torch.device("cpu")], print)
+    options = EngineOptions(cache_bytes=_CACHE_BYTES, step_tokens=_STEP_TOKENS, max_batch=BATCH_SIZE)
+    config = LoadConfig(find_checkpoint(model, None), "fp32", options)
+    return loading.load_engine(config, [torch.device("cpu")], print)
 
 
-def main(model: str, given: str) -> None:
-    settings = {name: tuple(each) if isinstance(each, list) else each for name, each in json.loads(given).items()}
-    engine, chance = idle_engine(model), random.Random(0)
+def make_queries(lengths: list[int], settings: dict[str, Any]) -> list[Query]:
+    """Return a query for each answer length. Each prompt starts with its own number, so that none shares a prefix."""
+    prompts = cycle(record["prompt"] for record in read_jsonl(Path(os.environ["BENCHMARK_PROMPTS"])))
+    return [
+        Query(Settings(max_tokens=length, **settings), prompt=f"{number}. {next(prompts)}")
+        for number, length in enumerate(lengths)
+    ]
+
+
+def main(model: str, settings_json: str) -> None:
+    """Print the fields of host.py's HostTimes as a JSON list."""
+    settings = json.loads(settings_json)
+    if "stop" in settings:
+        settings["stop"] = tuple(settings["stop"])
+    engine = idle_engine(model)
     keep_freed_memory()
     collect_garbage_rarely()
-    steady = Job(engine, [400] * ROWS, settings).intervals()
-    changing = Job(engine, [chance.randint(32, 480) for _ in range(4 * ROWS)], settings).intervals()
-    row_s = mean(seconds for seconds, _, rows, read in steady if rows == read == ROWS) / ROWS
-    step_s = mean(seconds for seconds, _, _, read in changing if read > 0.95 * ROWS)
-    print(json.dumps([row_s, step_s, *(max(each[at] for each in steady + changing) for at in (0, 1))]))
+
+    rng = random.Random(0)
+    equal_lengths = [400] * BATCH_SIZE
+    mixed_lengths = [rng.randint(32, 480) for _ in range(4 * BATCH_SIZE)]
+    steady = time_steps(engine, make_queries(equal_lengths, settings))
+    changing = time_steps(engine, make_queries(mixed_lengths, settings))
+
+    only_decoding = [step for step in steady if step.launch.num_tokens == step.launch.num_logit_rows == BATCH_SIZE]
+    nearly_full = [step for step in changing if step.launch.num_logit_rows > _NEARLY_FULL * BATCH_SIZE]
+    steady_row_s = mean(step.wall_s for step in only_decoding) / BATCH_SIZE
+    changing_step_s = mean(step.wall_s for step in nearly_full)
+    longest_pause_s = max(step.wall_s for step in steady + changing)
+    longest_work_s = max(step.thread_s for step in steady + changing)
+    print(json.dumps([steady_row_s, changing_step_s, longest_pause_s, longest_work_s]))
 
 
 if __name__ == "__main__":

@@ -8,30 +8,35 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks import compare
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, run_batchrun
+from benchmarks.measure import SMALL_MODEL, add_data_option, manifest_of, print_table, run_batchrun
 from benchmarks.random_models import SHAPES, save_random_model
+
+_EXIT_AT_HALF_DEPTH = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 24, "exit_depth": 12}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--limit", default="51", help="requests of the fanout workload: 17 for each contract")
-    limit = parser.parse_args().limit
+    add_data_option(parser)
+    options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch) / "hybrid"
+    with tempfile.TemporaryDirectory() as scratch_name:
+        scratch = Path(scratch_name)
+        manifest = manifest_of("fanout", options.data, scratch)
+        model = scratch / "hybrid"
         save_random_model(model, SHAPES["qwen3.5-hybrid"])
         AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(model)
-        compare.main(["--model", str(model), "--workloads", "fanout", "--peers", "transformers", "--limit", limit])
+        shared_flags = ["--model", str(model), "--limit", options.limit]
+        compare.main([*shared_flags, "--workloads", str(manifest), "--peers", "transformers"])
 
-        depths = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 24, "exit_depth": 12}
-        (model / "depth_config.json").write_text(json.dumps(depths))
-        job = ["--manifest", WORKLOAD_FOLDER / "fanout.jsonl", "--model", model, "--limit", limit, "--devices", "cpu"]
-        high, low = (
-            run_batchrun(*job, "--effort", effort, "--output", Path(scratch) / effort)["run_s"]
-            for effort in ("high", "low")
-        )
+        (model / "depth_config.json").write_text(json.dumps(_EXIT_AT_HALF_DEPTH))
+        job = [*shared_flags, "--manifest", manifest, "--devices", "cpu"]
+        high_s = run_batchrun(*job, "--effort", "high", "--output", scratch / "high")["run_s"]
+        low_s = run_batchrun(*job, "--effort", "low", "--output", scratch / "low")["run_s"]
+
     print()
-    print_table([["Effort high", "Effort low", "Share"], [f"{high:.1f} s", f"{low:.1f} s", f"{low / high:.0%}"]])
+    header = ["Effort high", "Effort low", "Share"]
+    print_table([header, [f"{high_s:.1f} s", f"{low_s:.1f} s", f"{low_s / high_s:.0%}"]])
 
 
 if __name__ == "__main__":

@@ -5,13 +5,67 @@ import json
 import tempfile
 from pathlib import Path
 from statistics import mean
+from string import ascii_uppercase
+from typing import Any, NamedTuple
 
 import batchrun
 from batchrun.checkpoints.checkpoint import find_checkpoint
-from benchmarks.measure import WORKLOAD_FOLDER, print_table, processor, run_batchrun
+from benchmarks.measure import Metrics, add_data_option, manifest_of, print_table, processor, run_batchrun
 from benchmarks.quantise import to_compressed_tensors
 
-KINDS = ["int8", "int8-dynamic", "W4A16"]
+FOUR_BITS = "W4A16"  # A compressed-tensors preset. The others are values of --precision.
+PRECISIONS = ["int8", "int8-dynamic", FOUR_BITS]
+
+
+class Measurement(NamedTuple):
+    """The summaries of one precision's two jobs, and the rows of its decisions in the order of their ids."""
+
+    decisions: Metrics
+    generations: Metrics
+    decision_rows: list[dict[str, Any]]
+
+
+def measure(precision: str, options: argparse.Namespace, scratch: Path) -> Measurement:
+    """Run the first requests of `choices` and of `prompts` in one precision."""
+    if precision == FOUR_BITS:
+        source = find_checkpoint(options.model, None).folder
+        flags = ["--model", to_compressed_tensors(source, scratch / "model", FOUR_BITS), "--precision", "bf16"]
+    else:
+        flags = ["--model", options.model, "--precision", precision]
+    flags += ["--devices", "cpu", "--cache-size", "500MB"]
+
+    def run(workload: str, *more_flags: object) -> Metrics:
+        manifest = manifest_of(workload, options.data, scratch)
+        return run_batchrun("--manifest", manifest, "--output", scratch / precision / workload, *flags, *more_flags)
+
+    decisions = run("choices", "--limit", options.decisions)
+    # The batch must stay full, whatever each precision writes.
+    generations = run("prompts", "--limit", options.generations, "--ignore-eos")
+    rows = batchrun.read_results(scratch / precision / "choices").sort_by("id").to_pylist()
+    return Measurement(decisions, generations, rows)
+
+
+def table_cells(measurement: Measurement, reference: Measurement) -> list[str]:
+    """Return a precision's costs, its accuracy, and how far its decisions are from the reference's."""
+    num_correct = 0
+    num_same = 0
+    differences = []
+    for row, reference_row in zip(measurement.decision_rows, reference.decision_rows, strict=True):
+        num_correct += ascii_uppercase[row["choice_index"]] == json.loads(row["metadata"])["answer"]
+        num_same += row["choice"] == reference_row["choice"]
+        for probability, expected in zip(row["probabilities"], reference_row["probabilities"], strict=True):
+            differences.append(abs(probability - expected))
+
+    peak_bytes = max(measurement.decisions["peak_bytes"], measurement.generations["peak_bytes"])
+    tokens_per_s = measurement.generations["generated_tokens"] / measurement.generations["run_s"]
+    return [
+        f"{peak_bytes / 1e9:.2f} GB",
+        f"{measurement.decisions['run_s']:.1f} s",
+        f"{tokens_per_s:.1f} tokens/s",
+        str(num_correct),
+        str(num_same),
+        f"{mean(differences):.3f}, {max(differences):.3f}",
+    ]
 
 
 def main() -> None:
@@ -19,46 +73,25 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--decisions", type=int, default=150)
     parser.add_argument("--generations", type=int, default=8)
-    parser.add_argument("--precisions", nargs="+", choices=KINDS, default=KINDS)
-    given = parser.parse_args()
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    add_data_option(parser)
+    options = parser.parse_args()
 
-    table = [["", "Peak memory", f"{given.decisions} decisions", f"{given.generations} generations", "Right"]]
-    table[0] += ["Same choice as bf16", "Difference in a probability: mean, largest"]
-    decisions = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for precision in ("bf16", *given.precisions):
-            output = Path(scratch) / precision
-            job = ["--model", given.model, "--precision", precision]
-            if precision == "W4A16":
-                source = find_checkpoint(given.model, None).folder
-                job = [
-                    "--model",
-                    to_compressed_tensors(source, Path(scratch) / "model", precision),
-                    "--precision",
-                    "bf16",
-                ]
-            job += ["--devices", "cpu", "--cache-size", "500MB"]
-            choices, prompts = (
-                run_batchrun(
-                    "--manifest", WORKLOAD_FOLDER / f"{name}.jsonl", "--output", output / name, "--limit", *flags, *job
-                )
-                # The batch must stay full, whatever each precision writes.
-                for name, *flags in (("choices", given.decisions), ("prompts", given.generations, "--ignore-eos"))
-            )
-            rows = decisions[precision] = batchrun.read_results(output / "choices").sort_by("id").to_pylist()
-            right = sum("ABCD"[row["choice_index"]] == json.loads(row["metadata"])["answer"] for row in rows)
-            speed = f"{prompts['generated_tokens'] / prompts['run_s']:.1f} tokens/s"
-            pairs = list(zip(decisions["bf16"], rows, strict=True))
-            gaps = [abs(x - y) for a, b in pairs for x, y in zip(a["probabilities"], b["probabilities"], strict=True)]
-            costs = (
-                f"{max(choices['peak_bytes'], prompts['peak_bytes']) / 1e9:.2f} GB",
-                f"{choices['run_s']:.1f} s",
-                speed,
-            )
-            same = sum(old["choice"] == new["choice"] for old, new in pairs)
-            table.append([precision, *costs, str(right), str(same), f"{mean(gaps):.3f}, {max(gaps):.3f}"])
-    print(f"{given.model}, {processor()}\n")
-    print_table(table)
+        measurements = {name: measure(name, options, Path(scratch)) for name in ["bf16", *options.precisions]}
+
+    header = [
+        "",
+        "Peak memory",
+        f"{options.decisions} decisions",
+        f"{options.generations} generations",
+        "Right",
+        "Same choice as bf16",
+        "Difference in a probability: mean, largest",
+    ]
+    rows = [[name, *table_cells(measurement, measurements["bf16"])] for name, measurement in measurements.items()]
+    print(f"{options.model}, {processor()}\n")
+    print_table([header, *rows])
 
 
 if __name__ == "__main__":

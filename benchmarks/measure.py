@@ -1,5 +1,6 @@
-"""What every benchmark needs: the real command's summary and memory, and a name for the machine."""
+"""What the benchmarks share: their workloads, a timed run of the real command, and a description of the machine."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -9,56 +10,142 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
 from benchmarks.peers import is_held_to_avx2
+from benchmarks.workloads import Record, generate
 
 ROOT = Path(__file__).parents[1]
-WORKLOAD_FOLDER = Path(__file__).parent / "workloads"
-WORKLOADS = ["fanout", "docqa", "choices", "prompts"]
+WORKLOADS = ["fanout", "docqa", "choices", "prompts"]  # Those on which engines and revisions are compared.
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
+_FINISHED_STATUSES = (0, 3)  # 3 means that the job finished with error rows.
+_MEMORY_POLL_SECONDS = 0.1
+_VECTOR_EXTENSIONS = ("amx_bf16", "avx512_bf16", "avx512_vnni", "avx512f", "avx2")  # The best comes first.
 
-def run_batchrun(*arguments: object, command: list[str] | None = None, log: IO[str] | None = None) -> dict[str, Any]:
-    """The command's JSON object, with `wall_s` and `peak_bytes`: the sum of its processes' own resident peaks.
+Metrics = dict[str, Any]
 
-    Its messages go to `log`, or else are shown only if it fails.
+
+def add_data_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--data`, whose value is the `data` argument of `records_of` and `manifest_of`."""
+    parser.add_argument(
+        "--data",
+        type=lambda text: Path(text).resolve(),  # Some benchmarks run commands in other folders.
+        metavar="FOLDER",
+        help="real workloads to use in place of the generated ones: docs/performance.md lists the files",
+    )
+
+
+def records_of(workload: str, data: Path | None = None) -> list[Record]:
+    """Return a workload's records: from the folder `data` if one is given, and else generated."""
+    if data is None:
+        return generate(workload)
+    return read_jsonl(_real_manifest(workload, data))
+
+
+def manifest_of(workload: str, data: Path | None, scratch: Path) -> Path:
+    """Return the path of a workload's manifest: in the folder `data` if one is given, and else written to `scratch`."""
+    if data is not None:
+        return _real_manifest(workload, data)
+    folder = scratch / "workloads"
+    folder.mkdir(exist_ok=True)
+    return write_jsonl(folder / f"{workload}.jsonl", generate(workload))
+
+
+def named_manifest(name: str, data: Path | None, scratch: Path) -> Path:
+    """Return the manifest that a value of `--workloads` names: one of WORKLOADS, or else a path."""
+    if name in WORKLOADS:
+        return manifest_of(name, data, scratch)
+    return Path(name).resolve()
+
+
+def _real_manifest(workload: str, data: Path) -> Path:
+    path = data / f"{workload}.jsonl"
+    if not path.is_file():
+        raise SystemExit(f"--data {data} has no {path.name}, which this benchmark needs. See docs/performance.md.")
+    return path
+
+
+def read_jsonl(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def write_jsonl(path: Path, records: Iterable[Record]) -> Path:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def numbered_copies(
+    records: list[Record],
+    *,
+    text_field: str,
+    count: int,
+    settings: Callable[[], Record] = dict,
+    max_characters: int | None = None,
+) -> list[Record]:
+    """Repeat the records until there are `count`. Each text starts with its own number, so copies share no prefix.
+
+    `settings` is called for each copy, and returns fields to add to it.
     """
-    peaks: dict[int, int] = {}
-    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as kept:
+    copies = []
+    for number in range(count):
+        record = records[number % len(records)]
+        text = f"{number}. {record[text_field][:max_characters]}"
+        copies.append(record | settings() | {"id": number, text_field: text})
+    return copies
+
+
+def run_batchrun(*arguments: object, command: list[str] | None = None, log: IO[str] | None = None) -> Metrics:
+    """Run the command with `--json`, and return what it prints, with `wall_s` and `peak_bytes` added.
+
+    `peak_bytes` is the sum of its processes' own resident peaks. Its messages go to `log`, or else are shown only if it
+    fails.
+    """
+    command_line = [*(command or BATCHRUN), *map(str, arguments), "--json"]
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         started = time.perf_counter()
-        process = psutil.Popen(
-            [*(command or BATCHRUN), *map(str, arguments), "--json"], stdout=printed, stderr=log or kept
-        )
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError):
-                for pid in [process.pid, *(child.pid for child in process.children())]:
-                    if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
-                        peaks[pid] = int(peak[1]) * 1024
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(0.1)
+        process = psutil.Popen(command_line, stdout=stdout, stderr=log or stderr)
+        peak_bytes = _wait_and_measure_memory(process)
         wall_s = time.perf_counter() - started
-        printed.seek(0)
-        kept.seek(0)
-        if process.returncode not in (0, 3):
-            raise SystemExit(f"batchrun exited with {process.returncode}:\n{kept.read().decode()}")
-        return json.load(printed) | {"wall_s": wall_s, "peak_bytes": sum(peaks.values())}
+
+        if process.returncode not in _FINISHED_STATUSES:
+            stderr.seek(0)
+            raise SystemExit(f"batchrun exited with {process.returncode}:\n{stderr.read().decode()}")
+        stdout.seek(0)
+        return json.load(stdout) | {"wall_s": wall_s, "peak_bytes": peak_bytes}
+
+
+def _wait_and_measure_memory(process: psutil.Popen) -> int:
+    """Wait for the process to end, and return the sum of its own and its children's peak resident bytes."""
+    peak_bytes_by_pid: dict[int, int] = {}
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):  # A process may end while it is being read.
+            for member in [process, *process.children()]:
+                status = Path(f"/proc/{member.pid}/status").read_text()
+                peak_kib = re.search(r"VmHWM:\s*(\d+)", status)
+                if peak_kib:
+                    peak_bytes_by_pid[member.pid] = int(peak_kib[1]) * 1024
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(_MEMORY_POLL_SECONDS)
+    return sum(peak_bytes_by_pid.values())
 
 
 def source_of(revision: str, scratch: Path) -> Path:
-    (tree := scratch / "revision").mkdir()
-    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    """Unpack a git revision of the source into `scratch`, and return its folder."""
+    tree = scratch / "revision"
+    tree.mkdir()
+    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
     subprocess.run(["tar", "-x"], cwd=tree, input=archive, check=True)
     return tree
 
 
 def checked_out(revision: str, scratch: Path) -> Path:
-    """A folder with that revision of the source, and its kernels built."""
+    """Unpack a git revision of the source into `scratch`, build its kernels, and return its folder."""
     tree = source_of(revision, scratch)
     build = subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=tree, capture_output=True)
     if build.returncode:
@@ -67,50 +154,34 @@ def checked_out(revision: str, scratch: Path) -> Path:
 
 
 def processor() -> str:
-    described = Path("/proc/cpuinfo").read_text()
-    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", described, re.MULTILINE))
-    vectors = next(
-        (name for name in ("amx_bf16", "avx512_bf16", "avx512_vnni", "avx512f", "avx2") if name in described), "no AVX2"
-    )
-    name = (
-        f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family')}, model {facts.get('model')})"
-    )
-    return f"{name}, {vectors}{' held to avx2' * is_held_to_avx2()}, {len(os.sched_getaffinity(0))} cores"
+    """Return one line that names the processor, its best vector extension and the cores that we may use."""
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", cpuinfo, re.MULTILINE))
+    name = fields.get("model name", platform.machine())
+    extension = next((flag for flag in _VECTOR_EXTENSIONS if flag in cpuinfo), "no AVX2")
+    if is_held_to_avx2():
+        extension += " held to avx2"
+    num_cores = len(os.sched_getaffinity(0))
+    return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')}), {extension}, {num_cores} cores"
 
 
 def native_precision() -> str:
-    return "bf16" if "_bf16" in processor() and not is_held_to_avx2() else "fp32"
+    """Return "bf16" if the processor has instructions for it that we may use, and else "fp32"."""
+    if "_bf16" in processor() and not is_held_to_avx2():
+        return "bf16"
+    return "fp32"
 
 
 def print_table(rows: list[list[str]]) -> None:
+    """Print a Markdown table. The first row is its header."""
     header, *body = rows
-    for cells in (header, ["---"] * len(header), *body):
+    rule = ["---"] * len(header)
+    for cells in (header, rule, *body):
         print("|", " | ".join(cells), "|")
 
 
-def records_of(workload: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (WORKLOAD_FOLDER / f"{workload}.jsonl").read_bytes().splitlines()]
-
-
-def copies(
-    workload: str,
-    field: str,
-    count: int,
-    path: Path,
-    settings: Callable[[int], dict[str, Any]],
-    characters: int | None = None,
-) -> Path:
-    """Writes the workload again and again. Each text starts with its own number, so copies share nothing."""
-    records = records_of(workload)
-    with path.open("w") as file:
-        for number in range(count):
-            record = records[number % len(records)]
-            text = f"{number}. {record[field][:characters]}"
-            print(json.dumps(record | settings(number) | {"id": number, field: text}), file=file)
-    return path
-
-
-def save_figures(path: Path, figures: dict[str, Any]) -> None:
-    """Whole, even if the process is killed."""
-    (unfinished := path.with_suffix(".tmp")).write_text(json.dumps(figures, indent=1))
+def save_metrics(path: Path, metrics: Metrics) -> None:
+    """Write the metrics as JSON. The file is whole even if the process is killed meanwhile."""
+    unfinished = path.with_suffix(".tmp")
+    unfinished.write_text(json.dumps(metrics, indent=1))
     unfinished.replace(path)

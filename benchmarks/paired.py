@@ -1,58 +1,134 @@
-"""Times the workloads on this source and on a revision from git, in turns, and compares their answers."""
+"""Times the workloads on this source and on a git revision, in turns, and compares what the two store.
+
+Request hashes and probabilities are compared bit for bit. The exit status is 1 if anything differs.
+"""
 
 import argparse
+import struct
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import batchrun
 from benchmarks.measure import (
     ROOT,
     SMALL_MODEL,
-    WORKLOAD_FOLDER,
     WORKLOADS,
+    add_data_option,
     checked_out,
+    named_manifest,
     print_table,
     processor,
     run_batchrun,
 )
 
+Row = dict[str, Any]
+RowsByKey = dict[tuple[str, str | None], Row]  # The key is the record's id and the question's id.
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to batchrun.")
+
+class Agreement(NamedTuple):
+    """How many rows two outputs have in all, and in how many of them they agree. A row that one lacks differs."""
+
+    rows: int
+    answers: int
+    request_hashes: int
+    probabilities: int
+
+    @property
+    def is_total(self) -> bool:
+        return self.rows == self.answers == self.request_hashes == self.probabilities
+
+
+class Measurement(NamedTuple):
+    """One source tree's time for each run of a workload, and the rows of its last run."""
+
+    seconds: list[float]
+    rows: RowsByKey
+
+
+def compare_rows(before: RowsByKey, after: RowsByKey) -> Agreement:
+    """Count the rows whose answers, request hashes and probabilities are the same in both outputs."""
+    pairs = [(before[key], after[key]) for key in before.keys() & after.keys()]
+    return Agreement(
+        rows=len(before.keys() | after.keys()),
+        answers=sum(_answer(old) == _answer(new) for old, new in pairs),
+        request_hashes=sum(old["request_hash"] == new["request_hash"] for old, new in pairs),
+        probabilities=sum(_probability_bits(old) == _probability_bits(new) for old, new in pairs),
+    )
+
+
+def _answer(row: Row) -> list[Any]:
+    return [row["choice"], row["text"], row["token_ids"]]
+
+
+def _probability_bits(row: Row) -> bytes:
+    """Return the row's probabilities as bytes, in which a NaN equals itself and the two zeros differ."""
+    probabilities = row["probabilities"] or []
+    return struct.pack(f"{len(probabilities)}d", *probabilities)
+
+
+def measure_in_turns(trees: list[Path], job: list[object], num_runs: int, scratch: Path) -> list[Measurement]:
+    """Run the job with each source tree. The order alternates, so that the machine's drift favours neither."""
+    seconds: dict[Path, list[float]] = {tree: [] for tree in trees}
+    last_output = {}
+    order = list(trees)
+    for _ in range(num_runs):
+        for tree in order:
+            last_output[tree] = tempfile.mkdtemp(dir=scratch)
+            # `python -m` imports from the current folder first, whichever tree is installed.
+            command = ["env", "-C", str(tree), sys.executable, "-m", "batchrun"]
+            summary = run_batchrun(*job, "--output", last_output[tree], command=command)
+            seconds[tree].append(summary["run_s"])
+        order.reverse()
+    return [Measurement(seconds[tree], _stored_rows(last_output[tree])) for tree in trees]
+
+
+def _stored_rows(output: str) -> RowsByKey:
+    return {(row["id"], row["question_id"]): row for row in batchrun.read_results(output).to_pylist()}
+
+
+def _table_row(workload: str, before: Measurement, after: Measurement, agreement: Agreement) -> list[str]:
+    before_s = median(before.seconds)
+    after_s = median(after.seconds)
+    return [
+        f"`{workload}`",
+        f"{before_s:.1f} s",
+        f"{after_s:.1f} s",
+        f"{after_s / before_s:.2f}",
+        f"{agreement.answers} of {agreement.rows}",
+        f"{agreement.request_hashes} of {agreement.rows}",
+        f"{agreement.probabilities} of {agreement.rows}",
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to batchrun.", allow_abbrev=False)
     parser.add_argument("revision")
-    parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="names of ours, or paths of manifests")
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--runs", type=int, default=3)
-    given, flags = parser.parse_known_args()
-    table = [["", given.revision, "This", "Ratio", "Same answers"]]
-    with tempfile.TemporaryDirectory() as scratch:
-        trees = [checked_out(given.revision, Path(scratch)), ROOT]
-        for workload in given.workloads:
-            times, answers = {tree: list[float]() for tree in trees}, {}
-            for run in range(given.runs):
-                for tree in trees[:: -1 if run % 2 else 1]:
-                    output = tempfile.mkdtemp(dir=scratch)
-                    job = (
-                        "--manifest",
-                        WORKLOAD_FOLDER / f"{workload}.jsonl",
-                        "--model",
-                        given.model,
-                        "--output",
-                        output,
-                    )
-                    command = ["env", "-C", str(tree), sys.executable, "-m", "batchrun"]
-                    times[tree].append(run_batchrun(*job, *flags, command=command)["run_s"])
-                    rows = batchrun.read_results(output).to_pylist()
-                    answers[tree] = {(x["id"], x["question_id"], x["choice"], x["text"]) for x in rows}
-            print(workload, *times.values(), file=sys.stderr)
-            before, after = map(median, times.values())
-            same = f"{len(set.intersection(*answers.values()))} of {len(rows)}"
-            table.append([f"`{workload}`", f"{before:.1f} s", f"{after:.1f} s", f"{after / before:.2f}", same])
-    print(f"{given.model}, {processor()}\n")
+    add_data_option(parser)
+    options, batchrun_flags = parser.parse_known_args()
+
+    table = [["", options.revision, "This", "Ratio", "Same answers", "Same request hashes", "Same probabilities"]]
+    agreements = []
+    with tempfile.TemporaryDirectory() as scratch_name:
+        scratch = Path(scratch_name)
+        manifests = {name: named_manifest(name, options.data, scratch) for name in options.workloads}
+        trees = [checked_out(options.revision, scratch), ROOT]
+        for workload, manifest in manifests.items():
+            job = ["--manifest", manifest, "--model", options.model, *batchrun_flags]
+            before, after = measure_in_turns(trees, job, options.runs, scratch)
+            print(workload, before.seconds, after.seconds, file=sys.stderr)
+            agreement = compare_rows(before.rows, after.rows)
+            agreements.append(agreement)
+            table.append(_table_row(workload, before, after, agreement))
+    print(f"{options.model}, {processor()}\n")
     print_table(table)
+    return 0 if all(agreement.is_total for agreement in agreements) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,61 +12,81 @@ from typing import Any
 
 import psutil
 
-from benchmarks.peer_files import prepared
+from benchmarks.peer_files import prepare
 
 DTYPES = {"bf16": "bfloat16", "fp32": "float32", "int8-dynamic": "int8"}
+_POLL_SECONDS = 0.2
 
 
 class PeerProcess:
+    """A process that runs peers.py. It is told of work on its standard input, and replies by creating files."""
+
     def __init__(self, name: str, model: str, precision: str, folder: Path) -> None:
-        python, model, self._variables = prepared(name, model, precision, folder)
-        self._command = [python, Path(__file__).with_name("peers.py"), name, model, DTYPES[precision]]
+        files = prepare(name, model, precision, folder)
         self._name = name
+        self._command = [files.python, Path(__file__).with_name("peers.py"), name, files.model, DTYPES[precision]]
+        self._environment = os.environ | files.variables
         self._process: psutil.Popen | None = None
 
     def launch(self, scratch: Path) -> None:
-        """Several may load at once."""
-        (ready := scratch / f"{self._name}.ready").unlink(missing_ok=True)
+        """Start loading the model, and return at once, so that several peers can load side by side."""
+        ready_file = self._ready_file(scratch)
+        ready_file.unlink(missing_ok=True)
         self._process = psutil.Popen(
-            [*self._command, ready], stdin=subprocess.PIPE, stdout=2, text=True, env=os.environ | self._variables
+            [*self._command, ready_file],
+            stdin=subprocess.PIPE,
+            stdout=sys.__stderr__,  # Standard output is kept for the table.
+            text=True,
+            env=self._environment,
         )
 
     def wait_until_loaded(self, scratch: Path) -> None:
-        self._wait_for(scratch / f"{self._name}.ready", None)
-        self._each_process(psutil.Process.suspend)
+        """Wait for the model to load, and suspend the peer."""
+        self._wait_for(self._ready_file(scratch), timeout_s=None)
+        self._for_all_processes(psutil.Process.suspend)
 
-    def answer(self, rendered: Path, most_seconds: float | None) -> dict[str, Any] | None:
-        """Its time, version and answers, or None if it was cut off."""
+    def answer(self, rendered_file: Path, timeout_s: float | None) -> dict[str, Any] | None:
+        """Return the peer's time, version and answers for a file of rendered requests.
+
+        After `timeout_s`, kill the peer and return None. The next call then launches it again.
+        """
         if self._process is None:
-            self.launch(rendered.parent)
-            self.wait_until_loaded(rendered.parent)
+            self.launch(rendered_file.parent)
+            self.wait_until_loaded(rendered_file.parent)
         assert self._process is not None
-        self._each_process(psutil.Process.resume)
-        print(rendered, file=self._process.stdin, flush=True)
-        if not self._wait_for(reply := rendered.with_suffix(f".{self._name}.json"), most_seconds):
+        self._for_all_processes(psutil.Process.resume)
+        print(rendered_file, file=self._process.stdin, flush=True)
+
+        reply_file = rendered_file.with_suffix(f".{self._name}.json")
+        if not self._wait_for(reply_file, timeout_s):
             self.close()
             return None
-        self._each_process(psutil.Process.suspend)
-        return json.loads(reply.read_text())
+        self._for_all_processes(psutil.Process.suspend)
+        return json.loads(reply_file.read_text())
 
     def close(self) -> None:
         if self._process is not None:
-            self._each_process(psutil.Process.kill)
+            self._for_all_processes(psutil.Process.kill)
             self._process.wait()
             self._process = None
 
-    def _wait_for(self, path: Path, seconds: float | None) -> bool:
+    def _ready_file(self, scratch: Path) -> Path:
+        return scratch / f"{self._name}.ready"
+
+    def _wait_for(self, path: Path, timeout_s: float | None) -> bool:
+        """Return whether the peer creates the file in time."""
         assert self._process is not None
         started = time.monotonic()
         while not path.exists():
             if self._process.poll() is not None:
                 raise SystemExit(f"{self._name} exited with {self._process.returncode}")
-            if seconds is not None and time.monotonic() - started > seconds:
+            if timeout_s is not None and time.monotonic() - started > timeout_s:
                 return False
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
         return True
 
-    def _each_process(self, action: Callable[[psutil.Process], None]) -> None:
+    def _for_all_processes(self, action: Callable[[psutil.Process], None]) -> None:
+        """Apply the action to the peer's process and to its descendants, any of which may have ended."""
         assert self._process is not None
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [self._process, *self._process.children(recursive=True)]:

@@ -1,9 +1,10 @@
-"""What KV pruning saves and loses: perplexity on real text that is fed as if the model had generated it."""
+"""Measures what KV pruning saves and loses: perplexity on text that is fed as if the model had generated it."""
 
 import argparse
 import math
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,35 +14,78 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.session import Session
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.pruning import Pruner
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, records_of, run_batchrun
+from benchmarks.measure import (
+    SMALL_MODEL,
+    add_data_option,
+    manifest_of,
+    print_table,
+    processor,
+    records_of,
+    run_batchrun,
+)
 
-PROMPT, WINDOW = 8, 32
+PROMPT_TOKENS = 8
+WINDOW = 32
+NUM_TEXTS = 8
+_STATISTICS_TOKENS = 8000
+_NUM_CANDIDATE_TEXTS = 32  # In the published data, the articles after these are not in English.
+
+
+class Measurement(NamedTuple):
+    """The perplexity of the texts, and the KV cache slots that one sequence needed."""
+
+    perplexity: float
+    num_slots: int
 
 
 class NewestOnly(Pruner):
+    """The baseline, which keeps the newest keys whatever they hold."""
+
     def scores(self, *arguments: object) -> Tensor:
         return super().scores(*arguments).zero_()  # Among equals, the newest win.
 
 
 @torch.inference_mode()
-def perplexity(engine: Engine, texts: list[list[int]], pruner: Pruner | None) -> tuple[float, int]:
-    """With the slots that one sequence needs."""
-    scheduler, fed, loss = engine.scheduler.emptied(), len(texts[0]) - PROMPT - 1, 0.0
-    reserved = min(fed, pruner.num_kept(PROMPT) + pruner.interval) if pruner else fed
+def measure(engine: Engine, texts: list[list[int]], pruner: Pruner | None) -> Measurement:
+    """Feed texts of equal length, one token of each in a step, and prune a sequence whenever its slots are full."""
+    text_length = len(texts[0])
+    num_predicted = text_length - PROMPT_TOKENS
+    num_reserved = num_predicted - 1  # The last token is predicted, but never fed.
+    if pruner:
+        num_reserved = min(num_reserved, pruner.num_kept(PROMPT_TOKENS) + pruner.interval)
+
+    scheduler = engine.scheduler.emptied()
     for text in texts:
-        scheduler.add(text, text[:PROMPT], reserved)
-    for position in range(PROMPT, len(texts[0])):
+        scheduler.add(text, text[:PROMPT_TOKENS], num_reserved)  # The whole text comes back as `sequence.task`.
+
+    loss = 0.0
+    for position in range(PROMPT_TOKENS, text_length):
         scheduler.reserve()
-        step, ready = scheduler.schedule()
-        logprobs = engine.network.logits(engine.network.forward(step, engine.cache)).float().log_softmax(-1)
-        for sequence, row in zip(ready, logprobs, strict=True):
-            loss -= row[sequence.task[position]].item()
-            if position + 1 < len(sequence.task):
-                if pruner and not scheduler.lanes.room[sequence.lane]:
-                    pruner.prune(sequence.leaf, PROMPT, pruner.num_kept(PROMPT), engine.cache)
-                    scheduler.shorten(sequence, pruner.interval)
-                scheduler.lanes.extend(np.array([sequence.lane]), np.array([sequence.task[position]]))
-    return math.exp(loss / len(texts) / (fed + 1)), PROMPT + reserved
+        step, sequences = scheduler.schedule()
+        hidden_states = engine.network.forward(step, engine.cache)
+        logprobs = engine.network.logits(hidden_states).float().log_softmax(-1)  # [texts, vocabulary]
+        for sequence, sequence_logprobs in zip(sequences, logprobs, strict=True):
+            token_id = sequence.task[position]
+            loss -= sequence_logprobs[token_id].item()
+            if position + 1 == text_length:
+                continue
+            if pruner and not scheduler.lanes.room[sequence.lane]:
+                pruner.prune(sequence.leaf, PROMPT_TOKENS, pruner.num_kept(PROMPT_TOKENS), engine.cache)
+                scheduler.shorten(sequence, pruner.interval)
+            scheduler.lanes.extend(np.array([sequence.lane]), np.array([token_id]))
+    return Measurement(math.exp(loss / len(texts) / num_predicted), PROMPT_TOKENS + num_reserved)
+
+
+def long_texts(engine: Engine, length: int, data: Path | None) -> list[list[int]]:
+    """Return the first `length` token ids of the first articles that have so many."""
+    texts = []
+    for article in records_of("evidence", data)[:_NUM_CANDIDATE_TEXTS]:
+        token_ids = engine.renderer.tokenizer.encode(article["document"]).ids
+        if len(token_ids) >= length:
+            texts.append(token_ids[:length])
+    if not texts:
+        raise SystemExit(f"No article has {length} tokens. Give a smaller --length.")
+    return texts[:NUM_TEXTS]
 
 
 def main() -> None:
@@ -49,23 +93,27 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--length", type=int, default=768)
     parser.add_argument("--budgets", type=int, nargs="+", default=[384, 192, 96])
-    given = parser.parse_args()
-    engine = Session(Job((), given.model), print).engine
-    encoded = (engine.renderer.tokenizer.encode(each["document"]).ids for each in records_of("evidence")[:32])
-    texts = [ids[: given.length] for ids in encoded if len(ids) >= given.length][:8]
-    whole, all_slots = perplexity(engine, texts, None)
+    add_data_option(parser)
+    options = parser.parse_args()
+
+    engine = Session(Job((), options.model), print).engine
+    texts = long_texts(engine, options.length, options.data)
+    unpruned = measure(engine, texts, None)
     table = [["`--kv-budget`", "Cache for a sequence", "Perplexity", "Keeping only the newest"]]
-    table.append(["none", f"{all_slots} tokens", f"{whole:.2f}", ""])
+    table.append(["none", f"{unpruned.num_slots} tokens", f"{unpruned.perplexity:.2f}", ""])
 
     with tempfile.TemporaryDirectory() as scratch:
-        statistics, network = Path(scratch) / "stats.pt", engine.network
-        sample = "--manifest", WORKLOAD_FOLDER / "fanout.jsonl", "--tokens", 8000
-        run_batchrun("kv-stats", *sample, "--model", given.model, "--to", statistics)
-        for budget in given.budgets:
-            arguments = network.config, statistics, budget, WINDOW, [layer.kernels.device for layer in network.layers]
-            (ours, slots), (newest, _) = (perplexity(engine, texts, kind(*arguments)) for kind in (Pruner, NewestOnly))
-            table.append([str(budget), f"{slots} tokens, {slots / all_slots:.0%}", f"{ours:.2f}", f"{newest:.2f}"])
-    print(f"{given.model}, {len(texts)} texts, {processor()}\n")
+        statistics_file = Path(scratch, "stats.pt")
+        sample = ["--manifest", manifest_of("fanout", options.data, Path(scratch)), "--tokens", _STATISTICS_TOKENS]
+        run_batchrun("kv-stats", *sample, "--model", options.model, "--to", statistics_file)
+        devices = [layer.kernels.device for layer in engine.network.layers]
+        for budget in options.budgets:
+            pruner_arguments = (engine.network.config, statistics_file, budget, WINDOW, devices)
+            pruned = measure(engine, texts, Pruner(*pruner_arguments))
+            baseline = measure(engine, texts, NewestOnly(*pruner_arguments))
+            size = f"{pruned.num_slots} tokens, {pruned.num_slots / unpruned.num_slots:.0%}"
+            table.append([str(budget), size, f"{pruned.perplexity:.2f}", f"{baseline.perplexity:.2f}"])
+    print(f"{options.model}, {len(texts)} texts, {processor()}\n")
     print_table(table)
 
 

@@ -1,5 +1,6 @@
 """Models of published shapes with random weights, and a tokenizer trained on the workloads, so nothing is fetched."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,52 +9,90 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.measure import WORKLOAD_FOLDER
+from benchmarks.measure import records_of
+
+Shape = dict[str, Any]  # The arguments of a transformers config.
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
-SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3-0.6b": _QWEN3
-    | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
-    | {"tie_word_embeddings": True},
-    "qwen3-8b": _QWEN3
-    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+SHAPES: dict[str, Shape] = {
+    "qwen3-0.6b": {
+        **_QWEN3,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-8b": {
+        **_QWEN3,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+    },
     # 750M parameters. Every fourth layer attends, and heads have the family's own sizes.
-    "qwen3.5-hybrid": {"model_type": "qwen3_5_text", "tie_word_embeddings": True, "linear_num_value_heads": 16}
-    | {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
-    | {"num_attention_heads": 8, "num_key_value_heads": 2},
+    "qwen3.5-hybrid": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
 }
-_TOKENS = 8192
+
+_MAX_TOKENIZER_SIZE = 8192
+_SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_EOS_TOKEN = "<|im_end|>"
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_TINY_SIZES = {
+    "vocab_size": _MAX_TOKENIZER_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 
 
-def shrunk(shape: dict[str, Any]) -> dict[str, Any]:
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "head_dim": 32, "vocab_size": _TOKENS}
-    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
-    return shape | sizes | {"num_attention_heads": 4, "num_key_value_heads": 2} | linear | {"linear_value_head_dim": 16}
+def shrunk(shape: Shape) -> Shape:
+    """Return the shape of a tiny model of the same family."""
+    return shape | _TINY_SIZES
 
 
-def save_random_model(folder: Path, shape: dict[str, Any], device: str = "cpu") -> Any:
-    """With the offline tokenizer. Returns the model, for its sizes, with the weights let go."""
+def save_random_model(folder: Path, shape: Shape, device: str = "cpu", data: Path | None = None) -> Any:
+    """Save a bf16 model with the offline tokenizer. Return it on the meta device, where it has sizes but no weights."""
     torch.manual_seed(0)
+    config = AutoConfig.for_model(**shape, eos_token_id=_SPECIAL_TOKENS.index(_EOS_TOKEN))
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape, eos_token_id=2), dtype="bfloat16")
+        model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
     model.save_pretrained(folder, max_shard_size="2GB")
-    offline_tokenizer().save_pretrained(folder)
+    offline_tokenizer(data).save_pretrained(folder)
     return model.to("meta")
 
 
 @cache
-def offline_tokenizer() -> PreTrainedTokenizerFast:
+def offline_tokenizer(data: Path | None) -> PreTrainedTokenizerFast:
+    """Return a byte-level BPE tokenizer that is trained on the `fanout` and `prompts` workloads."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=_TOKENS,
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        vocab_size=_MAX_TOKENIZER_SIZE,
+        special_tokens=_SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train([str(WORKLOAD_FOLDER / f"{name}.jsonl") for name in ("fanout", "prompts")], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=_CHATML)
+    records = records_of("fanout", data) + records_of("prompts", data)
+    tokenizer.train_from_iterator([json.dumps(record) for record in records], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS_TOKEN, chat_template=_CHATML)

@@ -1,24 +1,40 @@
-"""What sampling with top-p, a penalty and an n-gram ban costs over greedy decoding, on the `prompts` workload."""
+"""Measures what sampling with top-p, a penalty and an n-gram ban costs over greedy decoding, on `prompts`."""
 
+import argparse
 import tempfile
+from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import SMALL_MODEL, WORKLOAD_FOLDER, print_table, processor, run_batchrun
+from benchmarks.measure import SMALL_MODEL, add_data_option, manifest_of, print_table, processor, run_batchrun
 
-SAMPLING = "--temperature 0.9 --top-p 0.95 --repetition-penalty 1.1 --no-repeat-ngram 3"
+SAMPLING_FLAGS = "--temperature 0.9 --top-p 0.95 --repetition-penalty 1.1 --no-repeat-ngram 3"
+ROUNDS = 3
+
+
+def time_job(data: Path | None, flags: list[str]) -> float:
+    """Return the seconds of one job. It writes past EOS, so that every job writes as many tokens."""
+    with tempfile.TemporaryDirectory() as scratch:
+        manifest = manifest_of("prompts", data, Path(scratch))
+        job = ["--manifest", manifest, "--model", SMALL_MODEL, "--output", Path(scratch, "results")]
+        return run_batchrun(*job, "--ignore-eos", *flags)["run_s"]
 
 
 def main() -> None:
-    times: dict[str, list[float]] = {"": [], SAMPLING: []}
-    for flags in [*times] * 3:  # In turns, and past EOS, so that both meet the same noise and write as many tokens.
-        with tempfile.TemporaryDirectory() as output:
-            job = "--manifest", WORKLOAD_FOLDER / "prompts.jsonl", "--model", SMALL_MODEL, "--output", output
-            times[flags].append(run_batchrun(*job, "--ignore-eos", *flags.split())["run_s"])
-    greedy, sampled = map(median, times.values())
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_data_option(parser)
+    data = parser.parse_args().data
+
+    greedy_times = []
+    sampled_times = []
+    for _ in range(ROUNDS):  # In turns, so that both meet the same noise.
+        greedy_times.append(time_job(data, []))
+        sampled_times.append(time_job(data, SAMPLING_FLAGS.split()))
+    greedy_s = median(greedy_times)
+    sampled_s = median(sampled_times)
+
     print(f"{processor()}\n")
-    print_table(
-        [["Greedy", f"`{SAMPLING}`", "Cost"], [f"{greedy:.1f} s", f"{sampled:.1f} s", f"{sampled / greedy - 1:+.0%}"]]
-    )
+    header = ["Greedy", f"`{SAMPLING_FLAGS}`", "Cost"]
+    print_table([header, [f"{greedy_s:.1f} s", f"{sampled_s:.1f} s", f"{sampled_s / greedy_s - 1:+.0%}"]])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Speculation against plain decoding: on outputs that quote, with heads trained here, and at a full batch."""
+"""Times speculation against plain decoding: on outputs that quote, with heads trained here, and at a full batch."""
 
 import argparse
 import json
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,85 +16,170 @@ from batchrun.core.settings.table import EngineOptions
 from batchrun.jobs.job import Job
 from batchrun.jobs.session import Session
 from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_memory
-from benchmarks.measure import SMALL_MODEL, print_table, processor, records_of, run_batchrun
+from benchmarks.measure import (
+    SMALL_MODEL,
+    add_data_option,
+    print_table,
+    processor,
+    records_of,
+    run_batchrun,
+    write_jsonl,
+)
 from benchmarks.random_models import save_random_model
+from benchmarks.workloads import Record
 
 HELD_OUT = 4  # One in this many of `prompts` is kept from training.
+_TRAINING_QUESTIONS = 200
+_QUOTED_PASSAGES = 16
+_PASSAGE_WORDS = 110
 
-Drafters = dict[str, dict[str, Any]]
+Drafters = dict[str, dict[str, Any]]  # Each drafter's EngineOptions, under its name in the table.
 
 
-def compare(title: str, records: list[dict[str, Any]], drafters: Drafters, max_batch: int | None) -> list[list[str]]:
-    """The engines take steps in turn, so that the machine's drift, which exceeds 5%, meets all of them alike."""
-    engines, seconds, answers = {}, {}, {}
-    for name, options in ({"none": {}} | drafters).items():
-        session = Session(Job((), SMALL_MODEL, engine=EngineOptions(max_batch=max_batch, **options)), print)
-        engines[name], seconds[name], answers[name] = session.engine, 0.0, []
-        for ticket, request in enumerate(session.requests(records)):
-            session.engine.submit(ticket, (request.id, None), request.query)
+@dataclass
+class TimedEngine:
+    """An engine, with the answers that it has given and the time that its steps have taken."""
+
+    engine: Any
+    seconds: float = 0.0
+    answers: list[Any] = field(default_factory=list)
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        self.answers += [answer for _, answer in self.engine.step()]
+        self.seconds += time.perf_counter() - started
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(answer.generated_tokens for answer in self.answers)
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.generated_tokens / self.seconds
+
+    @property
+    def tokens_per_pass(self) -> float:
+        # An answer without speculation does not count its passes, and has one for each token.
+        num_passes = sum(answer.forward_passes or answer.generated_tokens for answer in self.answers)
+        return self.generated_tokens / num_passes
+
+
+def engine_with_requests(records: list[Record], options: EngineOptions) -> TimedEngine:
+    session = Session(Job((), SMALL_MODEL, engine=options), print)
+    for request_id, request in enumerate(session.requests(records)):
+        session.engine.submit(request_id, (request.id, None), request.query)
+    return TimedEngine(session.engine)
+
+
+def compare(title: str, records: list[Record], drafters: Drafters, max_batch: int | None) -> list[list[str]]:
+    """Answer the records without a drafter and with each one, and return the table's rows.
+
+    The engines take steps in turn, so that the machine's drift, which exceeds 5%, meets all of them alike.
+    """
+    plain = engine_with_requests(records, EngineOptions(max_batch=max_batch))
+    speculating = {
+        name: engine_with_requests(records, EngineOptions(max_batch=max_batch, **options))
+        for name, options in drafters.items()
+    }
     keep_freed_memory()
     collect_garbage_rarely()
-    while busy := [name for name, engine in engines.items() if not engine.is_idle]:
-        name, started = min(busy, key=seconds.__getitem__), time.perf_counter()
-        answers[name] += [answer for _, answer in engines[name].step()]
-        seconds[name] += time.perf_counter() - started
 
-    rows, rates = [], {name: sum(x.generated_tokens for x in answers[name]) / seconds[name] for name in engines}
-    for name, rate in rates.items():
-        passes = sum(each.forward_passes or each.generated_tokens for each in answers[name])
-        figures = f"{rate:.0f}", f"{rate / rates['none']:.2f}", f"{rate * seconds[name] / passes:.2f}"
-        rows.append(["" if rows else title, f"`{name}`" if rows else name, *figures])
+    busy = [plain, *speculating.values()]
+    while busy:
+        furthest_behind = min(busy, key=lambda timed: timed.seconds)
+        furthest_behind.step()
+        busy = [timed for timed in busy if not timed.engine.is_idle]
+
+    def cells(timed: TimedEngine) -> list[str]:
+        speedup = timed.tokens_per_s / plain.tokens_per_s
+        return [f"{timed.tokens_per_s:.0f}", f"{speedup:.2f}", f"{timed.tokens_per_pass:.2f}"]
+
+    rows = [[title, "none", *cells(plain)]]
+    rows += [["", f"`{name}`", *cells(timed)] for name, timed in speculating.items()]
     return rows
 
 
-def trained(folder: Path, prompts: list[dict[str, Any]]) -> Drafters:
-    """What the folder already holds is used again."""
-    seen = [each | {"temperature": 0.5, "n": 5} for number, each in enumerate(prompts) if number % HELD_OUT]
-    seen += [{"id": each["id"], "prompt": each["question"]} for each in records_of("choices")[:200]]
-    manifest, files = folder / "training.jsonl", {kind: folder / f"{kind}.safetensors" for kind in ("mtp", "medusa")}
-    manifest.write_text("".join(json.dumps(record) + "\n" for record in seen))
+def trained_heads(folder: Path, data: Path | None) -> Drafters:
+    """Train both kinds of head on the model's own answers. What the folder already holds is used again."""
+    records = []
+    for number, record in enumerate(records_of("prompts", data)):
+        if number % HELD_OUT != 0:
+            records.append(record | {"temperature": 0.5, "n": 5})
+    for record in records_of("choices", data)[:_TRAINING_QUESTIONS]:
+        records.append({"id": record["id"], "prompt": record["question"]})
+    manifest = write_jsonl(folder / "training.jsonl", records)
     run_batchrun("--manifest", manifest, "--model", SMALL_MODEL, "--max-tokens", 128)
-    for kind, file in files.items():
-        if not file.exists():
-            print(kind, run_batchrun("train-heads", "--manifest", manifest, "--kind", kind, "--to", file))
-    return {kind: {"speculate": kind, "draft": str(file)} for kind, file in files.items()}
+
+    drafters = {}
+    for kind in ("mtp", "medusa"):
+        heads_file = folder / f"{kind}.safetensors"
+        if not heads_file.exists():
+            print(kind, run_batchrun("train-heads", "--manifest", manifest, "--kind", kind, "--to", heads_file))
+        drafters[kind] = {"speculate": kind, "draft": str(heads_file)}
+    return drafters
 
 
-def untrained(folder: Path) -> Drafters:
-    """Networks of a real size with random weights: all of their cost, and none of their gain."""
+def untrained_networks(folder: Path) -> Drafters:
+    """Save an EAGLE-3 network and a draft model of a real size with random weights: all of their cost, and no gain."""
     shape = AutoConfig.from_pretrained(SMALL_MODEL).to_dict() | {"num_hidden_layers": 4}
     del shape["eos_token_id"]
-    layer = save_random_model(folder / "draft", shape).model.layers[0]
+    draft_model = save_random_model(folder / "draft", shape)
     AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder / "draft")
-    hidden, eagle = shape["hidden_size"], folder / "eagle3"
-    sizes = {f"midlayer.{name}": [*each.shape] for name, each in layer.named_parameters()}
-    sizes |= {name: [size[0], 2 * hidden] for name, size in sizes.items() if name[-13:-11] in ("q_", "k_", "v_")}
-    sizes |= {"midlayer.hidden_norm.weight": [hidden], "norm.weight": [hidden], "fc.weight": [hidden, 3 * hidden]}
-    sizes["lm_head.weight"] = [shape["vocab_size"], hidden]
-    eagle.mkdir(exist_ok=True)
-    save_file({name: torch.randn(size) / 20 for name, size in sizes.items()}, eagle / "model.safetensors")
-    (eagle / "config.json").write_text(json.dumps(shape))
+    _save_random_eagle3(folder / "eagle3", shape, draft_model.model.layers[0])
     return {kind: {"speculate": kind, "draft": str(folder / kind)} for kind in ("eagle3", "draft")}
+
+
+def _save_random_eagle3(folder: Path, shape: dict[str, Any], layer: torch.nn.Module) -> None:
+    """Save an EAGLE-3 checkpoint whose one layer is shaped like `layer`."""
+    hidden_size = shape["hidden_size"]
+    tensor_shapes = {}
+    for name, parameter in layer.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            # Its attention reads a token's embedding and a hidden state side by side.
+            tensor_shapes[f"midlayer.{name}"] = [parameter.shape[0], 2 * hidden_size]
+        else:
+            tensor_shapes[f"midlayer.{name}"] = list(parameter.shape)
+    tensor_shapes["midlayer.hidden_norm.weight"] = [hidden_size]
+    tensor_shapes["norm.weight"] = [hidden_size]
+    tensor_shapes["fc.weight"] = [hidden_size, 3 * hidden_size]  # It joins three of the target's layers.
+    tensor_shapes["lm_head.weight"] = [shape["vocab_size"], hidden_size]
+
+    folder.mkdir(exist_ok=True)
+    save_file({name: torch.randn(size) / 20 for name, size in tensor_shapes.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(shape))
+
+
+def quoting_records(data: Path | None) -> list[Record]:
+    """Return prompts whose answers repeat a passage, which is the n-gram proposer's best case."""
+    records = []
+    for article in records_of("evidence", data)[:_QUOTED_PASSAGES]:
+        passage = " ".join(article["document"].split()[:_PASSAGE_WORDS])
+        records.append({"prompt": f"Repeat this text word for word.\n\n{passage}", "max_tokens": 160})
+    return records
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the trained heads there, for another run")
     parser.add_argument("--only-ngram", action="store_true", help="train nothing")
-    given = parser.parse_args()
-    keep, prompts, ngram = given.keep, records_of("prompts"), {"ngram": {"speculate": "ngram"}}
-    passages = [" ".join(each["document"].split()[:110]) for each in records_of("evidence")[:16]]
-    quoting = [{"prompt": f"Repeat this text word for word.\n\n{text}", "max_tokens": 160} for text in passages]
+    add_data_option(parser)
+    options = parser.parse_args()
+
+    prompts = records_of("prompts", options.data)
+    drafters: Drafters = {"ngram": {"speculate": "ngram"}}
+    table = [["Work", "Drafter", "Tokens/s", "Times as fast", "Tokens per pass"]]
+    table += compare("Quoting, `--max-batch 4`", quoting_records(options.data), drafters, max_batch=4)
 
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := keep or Path(scratch)).mkdir(exist_ok=True)
-        heads = {} if given.only_ngram else trained(folder, prompts)
-        table = [["Work", "Drafter", "Tokens/s", "Times as fast", "Tokens per pass"]]
-        table += compare("Quoting, `--max-batch 4`", quoting, ngram, 4)
-        if heads:
-            fixed = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
-            table += compare("Unseen prompts, `--max-batch 1`", prompts[:: 2 * HELD_OUT], heads | fixed, 1)
-        table += compare("`prompts`, all at once", prompts, ngram | heads | (heads and untrained(folder)), None)
+        if not options.only_ngram:
+            folder = options.keep or Path(scratch)
+            folder.mkdir(exist_ok=True)
+            heads = trained_heads(folder, options.data)
+            fixed_length = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
+            half_of_the_unseen = prompts[:: 2 * HELD_OUT]
+            table += compare("Unseen prompts, `--max-batch 1`", half_of_the_unseen, heads | fixed_length, max_batch=1)
+            drafters |= heads | untrained_networks(folder)
+        table += compare("`prompts`, all at once", prompts, drafters, max_batch=None)
     print(f"{processor()}\n")
     print_table(table)
 

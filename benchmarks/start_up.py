@@ -1,5 +1,6 @@
-"""A three-row job as a whole process, beside a bare transformers script that writes the same answers."""
+"""Times a three-row job as a whole process, beside a bare transformers script that writes the same answers."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -9,13 +10,22 @@ from pathlib import Path
 from statistics import median
 
 import batchrun
-from benchmarks.measure import BATCHRUN, SMALL_MODEL, native_precision, print_table, processor
+from benchmarks.measure import (
+    BATCHRUN,
+    SMALL_MODEL,
+    add_data_option,
+    native_precision,
+    print_table,
+    processor,
+    records_of,
+    write_jsonl,
+)
 from benchmarks.peer_process import DTYPES
 
 PROMPTS = ["Name a prime.", "Say hello in French.", "What is the largest planet?"]
 MAX_TOKENS = 16
 ROUNDS = 5
-SCRIPT = """
+TRANSFORMERS_SCRIPT = """
 import json, sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,28 +39,53 @@ print(json.dumps(tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] 
 """
 
 
-def timed(command: list[str]) -> tuple[float, bytes]:
+def time_command(command: list[str]) -> tuple[float, bytes]:
+    """Return the seconds that the command takes, and what it prints."""
     started = time.perf_counter()
     printed = subprocess.run(command, capture_output=True, check=True).stdout
     return time.perf_counter() - started, printed
 
 
-def main() -> None:
-    ours, theirs = [], []
+def time_batchrun(prompts: list[str]) -> tuple[float, list[str]]:
+    """Return the seconds of a whole job, and its answers."""
     with tempfile.TemporaryDirectory() as scratch:
-        manifest = Path(scratch) / "jobs.jsonl"
-        manifest.write_text("".join(json.dumps({"prompt": each, "max_tokens": MAX_TOKENS}) + "\n" for each in PROMPTS))
-        for number in range(ROUNDS):
-            output = f"{scratch}/{number}"
-            job = ["--manifest", str(manifest), "--model", SMALL_MODEL, "--output", output, "--devices", "cpu"]
-            ours.append(timed([*BATCHRUN, *job])[0])
-            arguments = SMALL_MODEL, DTYPES[native_precision()], str(MAX_TOKENS), *PROMPTS
-            seconds, printed = timed([sys.executable, "-c", SCRIPT, *arguments])
-            theirs.append(seconds)
-        is_same = batchrun.read_results(output).sort_by("id")["text"].to_pylist() == json.loads(printed)
+        records = [{"prompt": prompt, "max_tokens": MAX_TOKENS} for prompt in prompts]
+        manifest = write_jsonl(Path(scratch, "jobs.jsonl"), records)
+        seconds, _ = time_command([*BATCHRUN, "--manifest", str(manifest), "--model", SMALL_MODEL, "--devices", "cpu"])
+        results = batchrun.read_results(manifest.with_suffix(".results"))
+        return seconds, results.sort_by("id")["text"].to_pylist()
+
+
+def time_transformers(prompts: list[str]) -> tuple[float, list[str]]:
+    """Return the seconds of the whole script, and its answers."""
+    arguments = [SMALL_MODEL, DTYPES[native_precision()], str(MAX_TOKENS), *prompts]
+    seconds, printed = time_command([sys.executable, "-c", TRANSFORMERS_SCRIPT, *arguments])
+    return seconds, json.loads(printed)
+
+
+def _format_times(seconds: list[float]) -> str:
+    return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="With --data, the rows are the first of `prompts`.")
+    add_data_option(parser)
+    data = parser.parse_args().data
+    prompts = PROMPTS
+    if data is not None:
+        prompts = [record["prompt"] for record in records_of("prompts", data)[: len(PROMPTS)]]
+
+    our_times = []
+    their_times = []
+    for _ in range(ROUNDS):
+        seconds, our_answers = time_batchrun(prompts)
+        our_times.append(seconds)
+        seconds, their_answers = time_transformers(prompts)
+        their_times.append(seconds)
+
     print(f"{processor()}\n")
-    cells = [f"{median(each):.1f} s ({min(each):.1f} to {max(each):.1f})" for each in (ours, theirs)]
-    print_table([["batchrun", "transformers", "Same answers"], [*cells, "yes" if is_same else "no"]])
+    cells = [_format_times(our_times), _format_times(their_times), "yes" if our_answers == their_answers else "no"]
+    print_table([["batchrun", "transformers", "Same answers"], cells])
 
 
 if __name__ == "__main__":

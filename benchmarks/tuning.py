@@ -1,4 +1,4 @@
-"""Accuracy and cost of plain letters and of what `tune` chooses, on rows that nothing was fitted or chosen on."""
+"""Compares plain letters with what `tune` chooses, on rows that nothing was fitted or chosen on."""
 
 import argparse
 import json
@@ -14,11 +14,13 @@ import msgspec
 
 from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.quality.tuning import Tuning, tuning_lines
-from benchmarks.measure import BATCHRUN, print_table, processor, records_of, run_batchrun
+from benchmarks.measure import BATCHRUN, add_data_option, print_table, processor, records_of, run_batchrun, write_jsonl
+from benchmarks.workloads import Record
 
-Fields = dict[str, Any]
+Task = dict[str, Any]  # The contents of a task file.
 
 GOLD_ROWS = 200
+BASELINE = "letters"
 TOPICS = {  # A model wrote the descriptions.
     "auto and commute": "cars, fuel, traffic and directions",
     "banking": "bank accounts, bills and transfers",
@@ -33,100 +35,150 @@ TOPICS = {  # A model wrote the descriptions.
 }
 
 
-class Data(NamedTuple):
-    gold: list[Fields]
-    new: list[Fields]
-    tasks: dict[str, Fields]  # By their names in the table.
-    to_tune: Fields
+class Problem(NamedTuple):
+    """A labelling problem: rows to tune on, rows to judge on, and the tasks to compare."""
+
+    gold_rows: list[Record]
+    new_rows: list[Record]
+    fixed_tasks: dict[str, Task]  # By their names in the table. BASELINE comes first.
+    task_to_tune: Task
 
 
-def texts() -> Data:
-    rows = records_of("texts")
+def texts_problem(data: Path | None) -> Problem:
+    """Return the problem of sorting short requests into ten topics."""
+    rows = records_of("texts", data)
     task = {"document": "{{ document }}", "question": "Which topic is this request to a virtual assistant about?"}
     described = task | {"choices": TOPICS}
-    shown = described | {"scoring": "name", "examples": {"from": "gold.jsonl", "per_choice": 2}, "prior": "batch"}
-    tasks = {"letters": task | {"choices": list(TOPICS)}, "names, 2 examples each, prior": shown}
-    return Data(rows[:GOLD_ROWS], rows[GOLD_ROWS:], tasks, described)
+    few_shot = described | {"scoring": "name", "examples": {"from": "gold.jsonl", "per_choice": 2}, "prior": "batch"}
+    fixed_tasks = {BASELINE: task | {"choices": list(TOPICS)}, "names, 2 examples each, prior": few_shot}
+    return Problem(rows[:GOLD_ROWS], rows[GOLD_ROWS:], fixed_tasks, task_to_tune=described)
 
 
-def choices() -> Data:
-    rows, task = records_of("choices"), {"question": "{{ question }}", "choices_from": "choices"}
-    return Data(rows[:GOLD_ROWS], rows[GOLD_ROWS:], {"letters": task}, task)
+def choices_problem(data: Path | None) -> Problem:
+    """Return an exam, in which each row has its own options."""
+    rows = records_of("choices", data)
+    task = {"question": "{{ question }}", "choices_from": "choices"}
+    return Problem(rows[:GOLD_ROWS], rows[GOLD_ROWS:], {BASELINE: task}, task_to_tune=task)
 
 
-def contracts() -> Data:
-    """A row is a contract and a statement. No contract is on both sides."""
-    gold, new = (
-        [
-            each | {"id": f"{record['id']}/{each['id']}", "document": record["document"]}
-            for record in records_of(name)
-            for each in record["questions"]
-        ]
-        for name in ("fanout", "contracts")
-    )
-    task = {"document": "{{ document }}", "question": "{{ question }}", "choices": gold[0]["choices"]}
-    return Data(gold, new, {"letters": task}, task)
+def contracts_problem(data: Path | None) -> Problem:
+    """Return the problem in which a row is a contract and a statement. No contract is among both kinds of row."""
+    gold_rows = _one_row_per_question(records_of("fanout", data))
+    new_rows = _one_row_per_question(records_of("contracts", data))
+    task = {"document": "{{ document }}", "question": "{{ question }}", "choices": gold_rows[0]["choices"]}
+    return Problem(gold_rows, new_rows, {BASELINE: task}, task_to_tune=task)
 
 
-DATA = {each.__name__: each for each in (texts, choices, contracts)}
+def _one_row_per_question(records: list[Record]) -> list[Record]:
+    rows = []
+    for record in records:
+        for question in record["questions"]:
+            rows.append(question | {"id": f"{record['id']}/{question['id']}", "document": record["document"]})
+    return rows
 
 
-def majorities(data: Data) -> dict[str, float]:
-    """The accuracies of giving the commonest gold answer, unread."""
-    answers: dict[Any, Counter[str]] = defaultdict(Counter)
-    field = "label" if "label" in data.gold[0] else "answer"
-    for row in data.gold:
-        for key in {None, row.get("question")}:
-            answers[key][row[field]] += 1
-    commonest = {key: counts.most_common(1)[0][0] for key, counts in answers.items()}
-    found = {"the commonest answer": fmean(commonest[None] == row[field] for row in data.new)}
-    if all(row.get("question", "") in commonest for row in data.new):
-        found["each question's commonest answer"] = fmean(commonest[x["question"]] == x[field] for x in data.new)
-    return found
+PROBLEMS = {"texts": texts_problem, "choices": choices_problem, "contracts": contracts_problem}
 
 
-def measure(name: str, given: argparse.Namespace, folder: Path) -> list[list[str]]:
-    data, model, table = DATA[name](), given.model, []
-    data = data._replace(gold=data.gold[: given.gold], new=data.new[: given.new])
-    for stem, rows in (("gold", data.gold), ("new", data.new)):
-        (folder / f"{stem}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
-    for stem, task in (data.tasks | {"start": data.to_tune}).items():
-        (folder / f"{stem}.json").write_text(json.dumps({"id": "id", "model": model} | task))
-    files = "--manifest", folder / "gold.jsonl", "--task", folder / "start.json", "--to", folder / "tuned.json"
-    tuned = run_batchrun("tune", *files, *(["--max-cost", given.max_cost] if given.max_cost else []), log=sys.stderr)
-    print(*tuning_lines(found := msgspec.convert(tuned, Tuning)), sep="\n", file=sys.stderr)
-    labels = {x: x for x in data.tasks} | {"tuned": f"`tune` chose {found.questions[0].chosen}"}
-    if found.questions[0].chosen == "letters" and data.to_tune == data.tasks["letters"]:
-        labels = {"letters": "letters, which `tune` chose"}
-    for stem, label in labels.items():
-        output = folder / f"{stem}.results"
-        ran = run_batchrun("--manifest", folder / "new.jsonl", "--task", folder / f"{stem}.json", "--output", output)
-        against = [] if stem == "letters" else ["--compare", str(folder / "letters.results")]
-        command = [*BATCHRUN, "evaluate", "--output", str(output), *against, "--json"]
-        judged = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        accuracy = "{accuracy:.1%} ({interval[0]:.0%} to {interval[1]:.0%})".format(**judged["decisions"])
-        gain = against and "{difference:+.1%} ({interval[0]:+.0%} to {interval[1]:+.0%})".format(**judged["comparison"])
-        table.append([f"`{name}`", label, accuracy, gain or "", f"{ran['computed_tokens']:,}"])
-        print(*table[-1], sep=" | ", file=sys.stderr)  # The whole can take an hour.
-    return [[f"`{name}`", way, f"{share:.1%}", "", ""] for way, share in majorities(data).items()] + table
+def majority_accuracies(problem: Problem) -> dict[str, float]:
+    """Return the accuracies of giving the commonest gold answer without reading the text."""
+    gold_field = "label" if "label" in problem.gold_rows[0] else "answer"
+    counts = Counter(row[gold_field] for row in problem.gold_rows)
+    commonest = _commonest(counts)
+    accuracies = {"the commonest answer": fmean(row[gold_field] == commonest for row in problem.new_rows)}
+
+    counts_by_question: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in problem.gold_rows:
+        if "question" in row:
+            counts_by_question[row["question"]][row[gold_field]] += 1
+    if all(row.get("question") in counts_by_question for row in problem.new_rows):
+        is_correct = [row[gold_field] == _commonest(counts_by_question[row["question"]]) for row in problem.new_rows]
+        accuracies["each question's commonest answer"] = fmean(is_correct)
+    return accuracies
+
+
+def _commonest(counts: Counter[str]) -> str:
+    return max(counts, key=counts.__getitem__)
+
+
+def write_files(problem: Problem, model: str, folder: Path) -> None:
+    """Write gold.jsonl, new.jsonl, a task file named for each fixed task, and start.json for `tune`."""
+    write_jsonl(folder / "gold.jsonl", problem.gold_rows)
+    write_jsonl(folder / "new.jsonl", problem.new_rows)
+    tasks = problem.fixed_tasks | {"start": problem.task_to_tune}
+    for task_name, task in tasks.items():
+        (folder / f"{task_name}.json").write_text(json.dumps({"id": "id", "model": model} | task))
+
+
+def tune(folder: Path, max_cost: float | None) -> str:
+    """Tune start.json on the gold rows into tuned.json, and return the name of the chosen strategy."""
+    flags = ["--manifest", folder / "gold.jsonl", "--task", folder / "start.json", "--to", folder / "tuned.json"]
+    if max_cost:
+        flags += ["--max-cost", max_cost]
+    tuning = msgspec.convert(run_batchrun("tune", *flags, log=sys.stderr), Tuning)
+    print(*tuning_lines(tuning), sep="\n", file=sys.stderr)
+    return tuning.questions[0].chosen
+
+
+def judge(task_name: str, folder: Path) -> list[str]:
+    """Run a task on the new rows, and return its accuracy, its gain on the baseline and its cost, as table cells."""
+    output = folder / f"{task_name}.results"
+    task_file = folder / f"{task_name}.json"
+    summary = run_batchrun("--manifest", folder / "new.jsonl", "--task", task_file, "--output", output)
+
+    evaluate = [*BATCHRUN, "evaluate", "--output", str(output), "--json"]
+    if task_name != BASELINE:
+        evaluate += ["--compare", str(folder / f"{BASELINE}.results")]
+    evaluation = json.loads(subprocess.check_output(evaluate))
+
+    accuracy = "{accuracy:.1%} ({interval[0]:.0%} to {interval[1]:.0%})".format(**evaluation["decisions"])
+    gain = ""
+    if task_name != BASELINE:
+        gain = "{difference:+.1%} ({interval[0]:+.0%} to {interval[1]:+.0%})".format(**evaluation["comparison"])
+    return [accuracy, gain, f"{summary['computed_tokens']:,}"]
+
+
+def measure(problem_name: str, options: argparse.Namespace, folder: Path) -> list[list[str]]:
+    """Return the table's rows for one problem."""
+    problem = PROBLEMS[problem_name](options.data)
+    problem = problem._replace(gold_rows=problem.gold_rows[: options.gold], new_rows=problem.new_rows[: options.new])
+    write_files(problem, options.model, folder)
+    chosen = tune(folder, options.max_cost)
+
+    if chosen == "letters" and problem.task_to_tune == problem.fixed_tasks[BASELINE]:
+        titles = {BASELINE: "letters, which `tune` chose"}
+    else:
+        titles = {task_name: task_name for task_name in problem.fixed_tasks}
+        titles["tuned"] = f"`tune` chose {chosen}"
+
+    rows = []
+    for title, accuracy in majority_accuracies(problem).items():
+        rows.append([f"`{problem_name}`", title, f"{accuracy:.1%}", "", ""])
+    for task_name, title in titles.items():
+        row = [f"`{problem_name}`", title, *judge(task_name, folder)]
+        print(*row, sep=" | ", file=sys.stderr)  # The whole table can take an hour.
+        rows.append(row)
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
+    parser.add_argument("--workloads", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--gold", type=int, help="the most gold rows")
     parser.add_argument("--new", type=int, help="the most rows to judge on")
     parser.add_argument("--max-cost", type=float, help="as for tune")
     parser.add_argument("--keep", type=Path, help="a new folder for the tasks and results")
-    given = parser.parse_args()
+    add_data_option(parser)
+    options = parser.parse_args()
 
     table = [["Data", "Way", "Accuracy", "Gain on letters", "Computed tokens"]]
-    for name in given.data:
+    for problem_name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            (folder := (given.keep or Path(scratch)) / name).mkdir(parents=True)
-            table += measure(name, given, folder)
-    print(f"{given.model}, {processor()}\n")
+            folder = (options.keep or Path(scratch)) / problem_name
+            folder.mkdir(parents=True)
+            table += measure(problem_name, options, folder)
+    print(f"{options.model}, {processor()}\n")
     print_table(table)
 
 

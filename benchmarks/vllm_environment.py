@@ -1,4 +1,7 @@
-"""Installs a CPU build of vLLM into an environment of its own, where this source runs too."""
+"""Installs a CPU build of vLLM into an environment of its own, where this source runs too.
+
+Usage: python -m benchmarks.vllm_environment FOLDER, which prints the path of that environment's Python.
+"""
 
 import subprocess
 import sys
@@ -15,20 +18,28 @@ _LIST_REQUIREMENTS = "import importlib.metadata as m; print(*m.requires('vllm-cp
 
 
 def vllm_python(folder: Path) -> Path:
-    python, marker = folder / "bin" / "python", folder / "ready"
-    if not marker.exists():
-        venv.create(folder, with_pip=True)
-        install = [python, "-m", "pip", "install", "--quiet"]
-        subprocess.run([_ROOT / "scripts" / "install-torch", python], check=True)
-        subprocess.run([*install, "--no-deps", VLLM], check=True)
-        listed = subprocess.check_output([python, "-c", _LIST_REQUIREMENTS], text=True).splitlines()
-        needed = [each for each in listed if "extra ==" not in each and not each.startswith(_LEFT_OUT)]
-        subprocess.run([*install, TORCH, *needed, *_own_requirements(), "pytest"], check=True)
-        marker.touch()
+    """Return the Python of the environment in `folder`, which is installed first unless it is complete."""
+    python = folder / "bin" / "python"
+    ready_marker = folder / "ready"
+    if ready_marker.exists():
+        return python
+
+    venv.create(folder, with_pip=True)
+    pip_install = [python, "-m", "pip", "install", "--quiet"]
+    subprocess.run([_ROOT / "scripts" / "install-torch", python], check=True)
+    subprocess.run([*pip_install, "--no-deps", VLLM], check=True)
+    subprocess.run([*pip_install, TORCH, *_vllm_requirements(python), *_batchrun_requirements(), "pytest"], check=True)
+    ready_marker.touch()
     return python
 
 
-def _own_requirements() -> list[str]:
+def _vllm_requirements(python: Path) -> list[str]:
+    """Return what the installed vLLM requires, without its extras and what we leave out."""
+    requirements = subprocess.check_output([python, "-c", _LIST_REQUIREMENTS], text=True).splitlines()
+    return [line for line in requirements if "extra ==" not in line and not line.startswith(_LEFT_OUT)]
+
+
+def _batchrun_requirements() -> list[str]:
     return tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 

@@ -6,8 +6,13 @@ import batchrun
 
 results = batchrun.read_results(sys.argv[1]).sort_by([("id", "ascending"), ("question_id", "ascending")])
 for row in results.to_pylist():
-    key = "/".join(filter(None, [row["id"], row["question_id"]]))
-    if row["choice"] is not None:
-        print(f"{key}: {row['choice']!r} (probability {max(row['probabilities']):.2f})")
+    name = row["id"]
+    if row["question_id"]:
+        name += f"/{row['question_id']}"
+
+    if row["error"]:
+        print(f"{name}: {row['error']!r}")
+    elif row["choice"] is not None:
+        print(f"{name}: {row['choice']!r} (probability {max(row['probabilities']):.2f})")
     else:
-        print(f"{key}: {row['error'] or row['text']!r}")
+        print(f"{name}: {row['text']!r}")

@@ -1,88 +1,230 @@
+"""The benchmarks' workloads and plumbing. Nothing here judges a speed."""
+
+import contextlib
+import io
 import json
+import math
+import shutil
 import tomllib
+from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from benchmarks import compare, gpu, measure
+from benchmarks import compare, gpu, measure, paired
 from benchmarks.trial import __main__ as trial
+from benchmarks.workloads import GENERATORS, generate
 from tests.support.command import warm_client
 from tests.support.models import prose
 
 
-@pytest.fixture(autouse=True)
-def warm_jobs(monkeypatch):
-    monkeypatch.setattr(measure, "BATCHRUN", [*warm_client("models"), "batchrun"])
+@pytest.fixture(scope="module", autouse=True)
+def warm_jobs():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(measure, "BATCHRUN", [*warm_client("models"), "batchrun"])
+        yield
+
+
+@pytest.mark.parametrize(
+    ("workload", "num_records", "num_requests"),
+    [
+        ("fanout", 8, 136),
+        ("contracts", 12, 204),
+        ("docqa", 8, 198),
+        ("evidence", 40, 1000),
+        ("choices", 400, 400),
+        ("prompts", 96, 96),
+        ("texts", 500, 500),
+    ],
+)
+def test_a_generated_workload_has_its_size(workload, num_records, num_requests):
+    records = generate(workload)
+    assert len({record["id"] for record in records}) == num_records
+    assert sum(len(record.get("questions", [record])) for record in records) == num_requests
+
+
+@pytest.mark.parametrize("workload", GENERATORS)
+def test_a_generated_workload_is_the_same_every_time(workload):
+    assert generate(workload) == generate(workload)
+
+
+@pytest.mark.parametrize("workload", GENERATORS)
+def test_no_generated_record_repeats_another(workload):
+    contents = Counter(json.dumps(record | {"id": None}) for record in generate(workload))
+    assert max(contents.values()) == 1
+
+
+def test_a_generated_article_holds_its_answers():
+    for article in generate("evidence"):
+        for question in article["questions"]:
+            assert question["answer"] in article["document"]
+
+
+def test_a_data_folder_takes_the_generators_place(tmp_path):
+    records = [{"id": "mine", "prompt": "Say hello."}]
+    manifest = measure.write_jsonl(tmp_path / "prompts.jsonl", records)
+    assert measure.records_of("prompts", tmp_path) == records
+    assert measure.manifest_of("prompts", data=tmp_path, scratch=tmp_path / "unused") == manifest
+
+
+def test_a_file_that_the_data_folder_lacks_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"has no fanout\.jsonl"):
+        measure.records_of("fanout", tmp_path)
+
+
+DECISION = {"choice": "a", "text": None, "token_ids": None, "request_hash": "0f", "probabilities": [0.75, 0.25]}
+
+
+@pytest.mark.parametrize(
+    ("change", "differing_field"),
+    [
+        ({"choice": "b"}, "answers"),
+        ({"request_hash": "1f"}, "request_hashes"),
+        ({"probabilities": [math.nextafter(0.75, 1), 0.25]}, "probabilities"),
+    ],
+)
+def test_the_paired_comparison_sees_the_smallest_change(change, differing_field):
+    before = {("same", None): DECISION, ("changed", None): DECISION}
+    after = {("same", None): DECISION, ("changed", None): DECISION | change}
+    agreement = paired.compare_rows(before, after)
+    expected = {"rows": 2, "answers": 2, "request_hashes": 2, "probabilities": 2} | {differing_field: 1}
+    assert agreement._asdict() == expected
+    assert not agreement.is_total
+
+
+def test_the_paired_comparison_counts_a_missing_row_as_a_difference():
+    rows = {("first", None): DECISION}
+    assert paired.compare_rows(rows, rows).is_total
+    assert not paired.compare_rows(rows | {("second", None): DECISION}, rows).is_total
 
 
 @pytest.mark.slow
 def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
     questions = [{"question": "a", "choices": ["yes", "no"]}, {"question": "the rent", "max_tokens": 3}]
-    job.write(
-        [
-            {"id": "d", "document": prose(0, 50), "questions": questions},
-            *({"id": f"p{n}", "prompt": prose(n, 2 + n), "max_tokens": 3} for n in range(3)),
-            *({"id": f"c{n}", "question": prose(n, 2 + n), "choices": ["a", "b", "c"]} for n in range(3)),
-        ]
-    )
+    document = {"id": "d", "document": prose(0, 50), "questions": questions}
+    generations = [{"id": f"p{seed}", "prompt": prose(seed, 2 + seed), "max_tokens": 3} for seed in range(3)]
+    decisions = [{"id": f"c{seed}", "question": prose(seed, 2 + seed), "choices": ["a", "b", "c"]} for seed in range(3)]
+    job.write([document, *generations, *decisions])
+    saved = tmp_path / "figures.json"
+
     flags = ["--workloads", job.manifest, "--model", job.model, "--peers", "transformers", "--precision", "fp32"]
-    compare.main([*map(str, flags), "--save", str(tmp_path / "figures.json")])
-    figures = json.loads((tmp_path / "figures.json").read_text())["workloads"]["jobs"]
-    assert figures["transformers"]["same_first_token"] == 1
-    assert figures["batchrun"]["computed_tokens"] == figures["distinct_tokens"]
+    compare.main([*map(str, flags), "--save", str(saved)])
+
+    metrics = json.loads(saved.read_text())["workloads"]["jobs"]
+    assert metrics["transformers"]["same_first_token"] == 1
+    assert metrics["batchrun"]["computed_tokens"] == metrics["distinct_tokens"]
+
+
+@pytest.fixture(scope="module")
+def gpu_rehearsal(tmp_path_factory):
+    """A run of the GPU benchmark on the CPU, in which the manifest of `sampled` is missing."""
+    folder = tmp_path_factory.mktemp("rehearsal")
+    real_manifest = gpu.Bench.manifest
+
+    def manifest(bench, workload):
+        if workload == "sampled":
+            return folder / "none"
+        return real_manifest(bench, workload)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(gpu.Bench, "manifest", manifest)
+        status = gpu.main(["qwen3.5-hybrid", "--tiny", "--save", str(folder / "figures.json")])
+    return SimpleNamespace(status=status, metrics=json.loads((folder / "figures.json").read_text()))
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_rehearses_on_a_cpu_and_goes_on_after_a_failure(tmp_path, monkeypatch):
-    manifest = gpu.Bench.manifest
-    monkeypatch.setattr(
-        gpu.Bench, "manifest", lambda self, x: tmp_path / "none" if x == "sampled" else manifest(self, x)
-    )
-    assert gpu.main(["qwen3.5-hybrid", "--tiny", "--save", str(tmp_path / "figures.json")]) == 1
-    figures = json.loads((tmp_path / "figures.json").read_text())
-    assert [name for name in gpu.WORKLOADS if "problem" in figures[name]] == ["sampled"]
-    assert figures["fanout"]["computed"] == 34 and 0 < figures["fanout"]["share_of_matrix_rate"] < 1
-    assert figures["greedy"]["generated_tokens"] == 6 * 16 != figures["mixed"]["generated_tokens"]
-    assert 6 < figures["generous"]["generated_tokens"] < 600 and figures["transformers"]["greedy_output_tokens_per_s"]
+def test_the_gpu_benchmark_goes_on_after_a_failure(gpu_rehearsal):
+    assert gpu_rehearsal.status == 1
+    assert [name for name in gpu.WORKLOADS if "problem" in gpu_rehearsal.metrics[name]] == ["sampled"]
 
 
-STAGE = """
+@pytest.mark.slow
+def test_the_gpu_benchmark_measures_each_workload(gpu_rehearsal):
+    metrics = gpu_rehearsal.metrics
+    assert metrics["fanout"]["computed"] == 2 * 17
+    assert 0 < metrics["fanout"]["share_of_matrix_rate"] < 1
+    assert metrics["greedy"]["generated_tokens"] == 6 * 16
+    assert metrics["mixed"]["generated_tokens"] != 6 * 16
+    assert 6 < metrics["generous"]["generated_tokens"] < 600
+    assert metrics["transformers"]["greedy_output_tokens_per_s"] > 0
+
+
+# A stage that starts a child, saves the child's pid as its metrics, and then passes, fails or hangs.
+STAGE_SCRIPT = """
 import json, subprocess, sys, time
-kind, _, path = sys.argv[1:]
-print("said by", kind, file=sys.stderr)
-with open(path, "w") as file:
-    json.dump(subprocess.Popen(["sleep", "99"]).pid, file)
-time.sleep(99 * (kind == "hangs"))
-sys.exit(kind == "fails")
+
+behaviour, _, metrics_file = sys.argv[1:]
+print("said by", behaviour, file=sys.stderr)
+child = subprocess.Popen(["sleep", "99"])
+with open(metrics_file, "w") as file:
+    json.dump(child.pid, file)
+if behaviour == "hangs":
+    time.sleep(99)
+if behaviour == "fails":
+    sys.exit(1)
 """
+STAGES = {
+    "fails": trial.Stage(["stage", "fails"], seconds=60),
+    "hangs": trial.Stage(["stage", "hangs"], seconds=3),
+    "passes": trial.Stage(["stage", "passes"], seconds=60),
+}
 
 
-def test_the_trial_keeps_each_stages_figures_and_log_and_goes_on(tmp_path, monkeypatch, capsys):
-    (tmp_path / "stage.py").write_text(STAGE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    limits = {"fails": 60, "hangs": 3, "passes": 60}
-    monkeypatch.setattr(trial, "STAGES", {name: trial.Stage(["stage", name], limit) for name, limit in limits.items()})
-    assert trial.main(["--out", str(tmp_path)]) == 1 and "scripts/gpu-trial fails hangs\n" in capsys.readouterr().out
-    figures = json.loads((tmp_path / "figures.json").read_text())
-    assert [each["outcome"] for each in figures.values()] == ["failed with status 1", "out of time", "passed"]
-    assert all(f"said by {name}" in (tmp_path / "trial.log").read_text() for name in limits)
-    alive = {each.pid for each in psutil.process_iter(["status"]) if each.info["status"] == psutil.STATUS_SLEEPING}
-    assert alive.isdisjoint(each["figures"] for each in figures.values())
+@pytest.fixture(scope="module")
+def finished_trial(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trial")
+    (folder / "stage.py").write_text(STAGE_SCRIPT)
+    with pytest.MonkeyPatch.context() as monkeypatch, contextlib.redirect_stdout(io.StringIO()) as printed:
+        monkeypatch.setenv("PYTHONPATH", str(folder))
+        monkeypatch.setattr(trial, "STAGES", STAGES)
+        status = trial.main(["--out", str(folder)])
+    results = json.loads((folder / "figures.json").read_text())
+    return SimpleNamespace(folder=folder, status=status, printed=printed.getvalue(), results=results)
 
+
+def test_the_trial_goes_on_after_a_stage_fails_or_hangs(finished_trial):
+    outcomes = [result["outcome"] for result in finished_trial.results.values()]
+    assert outcomes == ["failed with status 1", "out of time", "passed"]
+
+
+def test_the_trial_names_the_stages_to_try_again(finished_trial):
+    assert finished_trial.status == 1
+    assert "scripts/gpu-trial fails hangs\n" in finished_trial.printed
+
+
+def test_the_trial_logs_every_stage(finished_trial):
+    log = (finished_trial.folder / "trial.log").read_text()
+    for name in STAGES:
+        assert f"said by {name}" in log
+
+
+def test_the_trial_leaves_no_child_of_a_stage_running(finished_trial):
+    child_pids = {result["figures"] for result in finished_trial.results.values()}
+    processes = psutil.process_iter(["status"])
+    sleeping_pids = {process.pid for process in processes if process.info["status"] == psutil.STATUS_SLEEPING}
+    assert child_pids.isdisjoint(sleeping_pids)
+
+
+def test_a_later_trial_starts_no_stage_without_time_and_keeps_the_other_results(finished_trial, tmp_path, monkeypatch):
+    shutil.copy(finished_trial.folder / "figures.json", tmp_path)
+    monkeypatch.setattr(trial, "STAGES", STAGES)
     assert trial.main(["fails", "--out", str(tmp_path), "--minutes", "0.1"]) == 1
-    again = json.loads((tmp_path / "figures.json").read_text())
-    assert again["fails"]["outcome"] == "not started" and again["passes"] == figures["passes"]
+    results = json.loads((tmp_path / "figures.json").read_text())
+    assert results["fails"]["outcome"] == "not started"
+    assert results["passes"] == finished_trial.results["passes"]
 
 
 def test_every_dependency_is_on_the_trials_machine_or_is_carried_there():
-    lines = [
-        line for path in (measure.ROOT / "benchmarks/trial").glob("*.txt") for line in path.read_text().splitlines()
-    ]
-    needed = tomllib.loads((measure.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {Requirement(each).name for each in needed} <= {Requirement(x).name for x in lines if x[0] != "#"}
+    available = set()
+    for path in (measure.ROOT / "benchmarks/trial").glob("*.txt"):
+        available |= {Requirement(line).name for line in path.read_text().splitlines() if not line.startswith("#")}
+    dependencies = tomllib.loads((measure.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {Requirement(line).name for line in dependencies} <= available
 
 
 def test_a_run_that_is_held_to_avx2_says_so_and_takes_fp32(monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
-    assert "held to avx2" in measure.processor() and measure.native_precision() == "fp32"
+    assert "held to avx2" in measure.processor()
+    assert measure.native_precision() == "fp32"

@@ -1,1 +1,1 @@
-"""What `scripts/gpu-trial` runs: all that is to be learnt on a GPU, in stages."""
+"""What `scripts/gpu-trial` runs: the checks and measurements that need a GPU, in stages."""

@@ -14,79 +14,117 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 ROOT = Path(__file__).parents[2]
-_LEAST_SECONDS = 45  # A stage with less would only load its model.
+_MIN_STAGE_SECONDS = 45  # A stage with less would only load its model.
 
 
 class Stage(NamedTuple):
-    command: list[str]  # A module and its arguments. It writes its figures to the file after --save.
-    seconds: float  # Its limit on a GPU.
-    extra_packages: bool = False
+    """One process of the trial."""
+
+    command: list[str]  # A module and its arguments. It takes --tiny, --data, and --save for the file of its metrics.
+    seconds: float  # Its time limit on a GPU.
+    extra_packages: bool = False  # Whether it may import the packages in $TRIAL_EXTRAS.
 
 
 STAGES = {
-    "environment": Stage(["benchmarks.trial.checks", "environment"], 45),
-    "doctor": Stage(["benchmarks.trial.checks", "doctor"], 150),
-    "tests": Stage(["benchmarks.trial.checks", "tests"], 240),
-    "resume": Stage(["benchmarks.trial.checks", "resume"], 150),
-    "qwen3-0.6b": Stage(["benchmarks.gpu", "qwen3-0.6b"], 300),
-    "qwen3-8b": Stage(["benchmarks.gpu", "qwen3-8b"], 540),
-    "qwen3.5-hybrid": Stage(["benchmarks.gpu", "qwen3.5-hybrid"], 300),
-    "qwen3.5-fla": Stage(["benchmarks.gpu", "qwen3.5-hybrid", "--workloads", "fanout", "--no-peer"], 240, True),
+    "environment": Stage(["benchmarks.trial.checks", "environment"], seconds=45),
+    "doctor": Stage(["benchmarks.trial.checks", "doctor"], seconds=150),
+    "tests": Stage(["benchmarks.trial.checks", "tests"], seconds=240),
+    "resume": Stage(["benchmarks.trial.checks", "resume"], seconds=150),
+    "qwen3-0.6b": Stage(["benchmarks.gpu", "qwen3-0.6b"], seconds=300),
+    "qwen3-8b": Stage(["benchmarks.gpu", "qwen3-8b"], seconds=540),
+    "qwen3.5-hybrid": Stage(["benchmarks.gpu", "qwen3.5-hybrid"], seconds=300),
+    "qwen3.5-fla": Stage(
+        ["benchmarks.gpu", "qwen3.5-hybrid", "--workloads", "fanout", "--no-peer"], seconds=240, extra_packages=True
+    ),
 }
 
 
-def main(arguments: list[str] | None = None) -> int:
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/gpu-trial", description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"all by default: {', '.join(STAGES)}")
     parser.add_argument("--out", type=Path, default=Path("gpu-trial"), help="for figures.json and trial.log")
     parser.add_argument("--minutes", type=float, default=9.5, help="stages that no longer fit are left for later")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny models and no time limit")
-    given = parser.parse_args(arguments)
-    if unknown := [name for name in given.stages if name not in STAGES]:
-        parser.error(f"there is no stage {unknown[0]}")
-    given.out.mkdir(parents=True, exist_ok=True)
-    deadline, saved, names = (
-        time.monotonic() + 60 * given.minutes,
-        given.out / "figures.json",
-        given.stages or [*STAGES],
-    )
-    figures = json.loads(saved.read_text()) if saved.exists() else {}
-    with (given.out / "trial.log").open("a", buffering=1) as log:
-        for name in names:
-            left = deadline - time.monotonic()
-            if given.rehearse or left >= _LEAST_SECONDS:
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="real workloads, in place of the generated ones")
+    options = parser.parse_args(arguments)
+    for name in options.stages:
+        if name not in STAGES:
+            parser.error(f"there is no stage {name}")
+    return options
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse_options(arguments)
+    deadline = time.monotonic() + 60 * options.minutes
+    stage_names = options.stages or list(STAGES)
+    options.out.mkdir(parents=True, exist_ok=True)
+    log_file = options.out / "trial.log"
+    results_file = options.out / "figures.json"
+    # A trial may take several calls. Stages that this one does not name keep their results.
+    results = json.loads(results_file.read_text()) if results_file.exists() else {}
+
+    with log_file.open("a", buffering=1) as log:
+        for name in stage_names:
+            seconds_left = deadline - time.monotonic()
+            if options.rehearse or seconds_left >= _MIN_STAGE_SECONDS:
                 print(f"\n===== {name} =====", file=log)
-                limit = None if given.rehearse else min(STAGES[name].seconds, left)
-                figures[name] = run(STAGES[name], limit, given.rehearse, log)
+                results[name] = run_stage(STAGES[name], options, seconds_left, log)
             else:
-                figures[name] = {"outcome": "not started", "seconds": 0}
-            saved.write_text(json.dumps(figures, indent=1))
-            print(f"{name}: {figures[name]['outcome']} ({figures[name]['seconds']:.0f} s)", flush=True)
-    if again := [name for name in names if figures[name]["outcome"] != "passed"]:
-        print(f"{given.out / 'trial.log'} has all output. To try these again: scripts/gpu-trial {' '.join(again)}")
-    return 1 if again else 0
+                results[name] = {"outcome": "not started", "seconds": 0}
+            results_file.write_text(json.dumps(results, indent=1))
+            print(f"{name}: {results[name]['outcome']} ({results[name]['seconds']:.0f} s)", flush=True)
+
+    not_passed = [name for name in stage_names if results[name]["outcome"] != "passed"]
+    if not_passed:
+        print(f"{log_file} has all output. To try these again: scripts/gpu-trial {' '.join(not_passed)}")
+        return 1
+    return 0
 
 
-def run(stage: Stage, limit: float | None, is_rehearsal: bool, log: IO[str]) -> dict[str, Any]:
-    paths = [str(ROOT), os.environ.get("PYTHONPATH"), os.environ.get("TRIAL_EXTRAS") if stage.extra_packages else None]
-    with tempfile.TemporaryDirectory() as scratch:  # The stage's too, so that one which is killed leaves no model.
-        environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONUNBUFFERED": "1", "TMPDIR": scratch}
-        environment |= {"HF_HUB_OFFLINE": "1", "BATCHRUN_DEBUG": "1", "PYTHONFAULTHANDLER": "1"}
-        saved, started = Path(scratch, "figures.json"), time.monotonic()
-        command = [sys.executable, "-m", *stage.command, "--save", str(saved), *["--tiny"] * is_rehearsal]
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            outcome = "passed" if process.wait(limit) == 0 else f"failed with status {process.returncode}"
-        except subprocess.TimeoutExpired:
-            outcome = "out of time"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # Nothing may keep the card from the next stage.
-            process.wait()
-        found = json.loads(saved.read_text()) if saved.exists() else None
-    return {"outcome": outcome, "seconds": time.monotonic() - started, "figures": found}
+def run_stage(stage: Stage, options: argparse.Namespace, seconds_left: float, log: IO[str]) -> dict[str, Any]:
+    """Run the stage, and return its outcome, its time, and the metrics that it saved, even if it was killed."""
+    timeout_s = None if options.rehearse else min(stage.seconds, seconds_left)
+    with tempfile.TemporaryDirectory() as scratch:
+        metrics_file = Path(scratch, "figures.json")
+        command = [sys.executable, "-m", *stage.command, "--save", str(metrics_file)]
+        if options.rehearse:
+            command.append("--tiny")
+        if options.data:
+            command += ["--data", str(options.data.resolve())]
+
+        started = time.monotonic()
+        environment = _stage_environment(stage, scratch)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
+        outcome = _wait_for_outcome(process, timeout_s)
+        metrics = json.loads(metrics_file.read_text()) if metrics_file.exists() else None
+    return {"outcome": outcome, "seconds": time.monotonic() - started, "figures": metrics}
+
+
+def _stage_environment(stage: Stage, scratch: str) -> dict[str, str]:
+    import_paths = [str(ROOT), os.environ.get("PYTHONPATH")]
+    if stage.extra_packages:
+        import_paths.append(os.environ.get("TRIAL_EXTRAS"))
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(path for path in import_paths if path),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+        "TMPDIR": scratch,  # So that a stage which is killed leaves no model behind.
+        "HF_HUB_OFFLINE": "1",
+        "BATCHRUN_DEBUG": "1",
+    }
+
+
+def _wait_for_outcome(process: subprocess.Popen, timeout_s: float | None) -> str:
+    """Wait for a stage, and then kill its whole process group: nothing may keep the card from the next stage."""
+    try:
+        status = process.wait(timeout_s)
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    return "passed" if status == 0 else f"failed with status {status}"
 
 
 if __name__ == "__main__":

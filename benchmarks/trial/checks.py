@@ -1,4 +1,4 @@
-"""The trial's stages before the benchmark. Each gives its figures, and its problems among them."""
+"""The trial's stages before the benchmark. Each returns its metrics, among which is a list of "problems"."""
 
 import argparse
 import json
@@ -12,103 +12,160 @@ import time
 import tomllib
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 import psutil
 from packaging.requirements import Requirement
 
 from benchmarks import measure
-from benchmarks.measure import ROOT, copies, run_batchrun, save_figures
+from benchmarks.measure import (
+    ROOT,
+    Metrics,
+    add_data_option,
+    numbered_copies,
+    records_of,
+    run_batchrun,
+    save_metrics,
+    write_jsonl,
+)
 
-Figures = dict[str, Any]
 _RESUMED_ROWS = 1024
-_TWINS = "gpu or each_family or test_preemption or layers_spread or compiles"
+_MIN_SAME_ANSWERS = 0.97  # Rounding differs with the batch, and now and then decides a near tie.
+_MAX_TEST_WORKERS = 12
+_REHEARSED_TESTS = "gpu or each_family or test_preemption or layers_spread or compiles"
 
 
-def environment(is_tiny: bool, scratch: Path) -> Figures:
-    installed = {each.name.lower().replace("_", "-"): each.version for each in reversed([*metadata.distributions()])}
-    needed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    problems = [
-        f"{each} is needed, and {installed.get(each.name, 'none')} is installed"
-        for each in needed
-        if not each.specifier.contains(installed.get(each.name, "0"), prereleases=True)
-    ]
+def check_environment(options: argparse.Namespace, scratch: Path) -> Metrics:
+    """List the installed packages. A dependency that is missing or of another version is a problem."""
+    installed: dict[str, str] = {}
+    for distribution in metadata.distributions():
+        name = distribution.name.lower().replace("_", "-")
+        installed.setdefault(name, distribution.version)  # The first on the path is the one that is imported.
+
+    problems = []
+    for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        requirement = Requirement(line)
+        if not requirement.specifier.contains(installed.get(requirement.name, "0"), prereleases=True):
+            problems.append(f"{requirement} is needed, and {installed.get(requirement.name, 'none')} is installed")
+
     if shutil.which("nvidia-smi"):
-        subprocess.run(["nvidia-smi"])
-    found = {"python": platform.python_version(), "processor": measure.processor(), "packages": installed}
-    return found | {"problems": problems}
+        subprocess.run(["nvidia-smi"])  # For the log.
+    return {
+        "python": platform.python_version(),
+        "processor": measure.processor(),
+        "packages": installed,
+        "problems": problems,
+    }
 
 
-def doctor(is_tiny: bool, scratch: Path) -> Figures:
-    command = [*measure.BATCHRUN, "doctor", "--json", "--devices", "cpu" if is_tiny else "0"]
+def check_doctor(options: argparse.Namespace, scratch: Path) -> Metrics:
+    command = [*measure.BATCHRUN, "doctor", "--json", "--devices", _device(options)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
 
 
-def tests(is_tiny: bool, scratch: Path) -> Figures:
-    """A rehearsal runs their twins for the CPU in their place, and compiles the kernels."""
+def check_tests(options: argparse.Namespace, scratch: Path) -> Metrics:
+    """Run the tests marked `gpu`. A rehearsal runs their twins for the CPU in their place, and compiles the kernels."""
     files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if "mark.gpu" in path.read_text()]
-    chosen = ["-k", _TWINS] if is_tiny else ["-m", "gpu"]
-    workers, report = min(len(os.sched_getaffinity(0)), 12), scratch / "tests.xml"
-    command = [sys.executable, "-m", "pytest", "-v", f"-n{workers}", f"--junitxml={report}", *chosen, *files]
+    selection = ["-k", _REHEARSED_TESTS] if options.tiny else ["-m", "gpu"]
+    num_workers = min(len(os.sched_getaffinity(0)), _MAX_TEST_WORKERS)
+    report = scratch / "tests.xml"
+    command = [sys.executable, "-m", "pytest", "-v", f"-n{num_workers}", f"--junitxml={report}", *selection, *files]
     status = subprocess.run(command).returncode
+
     suite = ElementTree.parse(report).getroot()[0]
     counts = {name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")}
-    problems = [case.attrib["name"] for case in suite if {"failure", "error"} & {each.tag for each in case}]
-    if not problems and (status or counts["tests"] == counts["skipped"]):
+    problems = [case.attrib["name"] for case in suite if _has_failed(case)]
+    ran_nothing = counts["tests"] == counts["skipped"]
+    if not problems and (status or ran_nothing):
         problems.append(f"pytest ran nothing, or ended with status {status}")
     return counts | {"problems": problems}
 
 
-def resume(is_tiny: bool, scratch: Path) -> Figures:
-    """Kills a sampling job, and finishes it in a cache that forces preemption. An undisturbed job is the reference."""
+def _has_failed(test_case: ElementTree.Element) -> bool:
+    return any(child.tag in ("failure", "error") for child in test_case)
+
+
+def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
+    """Kill a sampling job, and finish it in a KV cache that forces preemption. An undisturbed job is the reference."""
     import batchrun
+
+    job = _write_sampling_job(options, scratch)
+    output = scratch / "job.results"
+    reference_output = scratch / "reference"
+
+    slow_job = psutil.Popen([*measure.BATCHRUN, *job, "--max-batch", "2"])
+    while slow_job.poll() is None and not any(output.glob("*.arrow")):
+        time.sleep(0.05)
+    if slow_job.poll() is not None:
+        return {"problems": [f"the job ended with status {slow_job.returncode} before it could be killed"]}
+    surviving_workers = _kill_and_find_survivors(slow_job)
+    resumed = run_batchrun(*job, "--cache-size", "80MB", log=sys.stderr)
+    run_batchrun(*job, "--output", reference_output, log=sys.stderr)
+
+    rows = batchrun.read_results(output).sort_by("id")
+    expected = batchrun.read_results(reference_output).sort_by("id")
+    answer_pairs = zip(rows["token_ids"].to_pylist(), expected["token_ids"].to_pylist(), strict=False)
+    num_same = sum(answer == expected_answer for answer, expected_answer in answer_pairs)
+
+    problems = []
+    if surviving_workers:
+        problems.append("a worker outlived its job")
+    if rows["id"] != expected["id"] or len(rows) != _RESUMED_ROWS:
+        problems.append("the rows are not there once each")
+    if not resumed["skipped"] or not resumed["computed"]:
+        problems.append("the second run did not go on from the first")
+    if resumed["errors"]:
+        problems.append("there are error rows")
+    if num_same < _MIN_SAME_ANSWERS * _RESUMED_ROWS:
+        problems.append("the answers changed")
+    return {"resumed": resumed, "same_answers": num_same, "problems": problems}
+
+
+def _write_sampling_job(options: argparse.Namespace, scratch: Path) -> list[str]:
+    """Save a tiny model and job.jsonl, and return the job's flags."""
     from benchmarks.random_models import SHAPES, save_random_model, shrunk
 
-    save_random_model(scratch / "model", shrunk(SHAPES["qwen3-0.6b"]))
-    manifest = copies("prompts", "prompt", _RESUMED_ROWS, scratch / "job.jsonl", lambda _: {"max_tokens": 200})
-    job = ["--manifest", manifest, "--model", scratch / "model", "--devices", "cpu" if is_tiny else "0"]
-    job += ["--precision", "fp32", "--temperature", "1", "--top-k", "40"]
-    output, reference = scratch / "job.results", scratch / "reference"
-    slow = psutil.Popen([*measure.BATCHRUN, *map(str, job), "--max-batch", "2"])
-    while slow.poll() is None and not any(output.glob("*.arrow")):
-        time.sleep(0.05)
-    if slow.poll() is not None:
-        return {"problems": [f"the job ended with status {slow.returncode} before it could be killed"]}
-    workers = slow.children(recursive=True)
-    slow.kill()
-    left = [each for each in psutil.wait_procs(workers, timeout=10)[1] if each.status() != psutil.STATUS_ZOMBIE]
-    resumed = run_batchrun(*job, "--cache-size", "80MB", log=sys.stderr)
-    run_batchrun(*job, "--output", reference, log=sys.stderr)
+    model = scratch / "model"
+    save_random_model(model, shrunk(SHAPES["qwen3-0.6b"]), data=options.data)
+    records = numbered_copies(
+        records_of("prompts", options.data),
+        text_field="prompt",
+        count=_RESUMED_ROWS,
+        settings=lambda: {"max_tokens": 200},
+    )
+    manifest = write_jsonl(scratch / "job.jsonl", records)
+    flags = ["--manifest", str(manifest), "--model", str(model), "--devices", _device(options)]
+    return [*flags, "--precision", "fp32", "--temperature", "1", "--top-k", "40"]
 
-    rows, expected = (batchrun.read_results(each).sort_by("id") for each in (output, reference))
-    same = sum(x == y for x, y in zip(*(each["token_ids"].to_pylist() for each in (rows, expected)), strict=False))
-    checks = {
-        "a worker outlived its job": not left,
-        "the rows are not there once each": rows["id"] == expected["id"] and len(rows) == _RESUMED_ROWS,
-        "the second run did not go on from the first": resumed["skipped"] > 0 and resumed["computed"] > 0,
-        "there are error rows": not resumed["errors"],
-        # Rounding differs with the batch, and now and then decides a near tie.
-        "the answers changed": same >= 0.97 * _RESUMED_ROWS,
-    }
-    return {
-        "resumed": resumed,
-        "same_answers": same,
-        "problems": [fault for fault, holds in checks.items() if not holds],
-    }
+
+def _kill_and_find_survivors(job: psutil.Popen) -> list[psutil.Process]:
+    """Kill the job's own process, and return those of its workers that do not end by themselves."""
+    workers = job.children(recursive=True)
+    job.kill()
+    _, remaining = psutil.wait_procs(workers, timeout=10)
+    return [worker for worker in remaining if worker.status() != psutil.STATUS_ZOMBIE]
+
+
+def _device(options: argparse.Namespace) -> str:
+    return "cpu" if options.tiny else "0"
+
+
+CHECKS = {"environment": check_environment, "doctor": check_doctor, "tests": check_tests, "resume": check_resume}
 
 
 def main() -> None:
-    checks = {each.__name__: each for each in (environment, doctor, tests, resume)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=checks)
+    parser.add_argument("check", choices=CHECKS)
     parser.add_argument("--save", type=Path, required=True)
     parser.add_argument("--tiny", action="store_true")
-    given = parser.parse_args()
+    add_data_option(parser)
+    options = parser.parse_args()
+
     with tempfile.TemporaryDirectory() as scratch:
-        figures = checks[given.check](given.tiny, Path(scratch))
-    save_figures(given.save, figures)
-    sys.exit("\n".join(figures["problems"]) or 0)
+        metrics = CHECKS[options.check](options, Path(scratch))
+    save_metrics(options.save, metrics)
+    if metrics["problems"]:
+        sys.exit("\n".join(metrics["problems"]))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-"""The accuracy rule, against stock transformers."""
+"""The accuracy rule: fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are."""
 
-import json
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,13 +9,13 @@ from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.device.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
+from benchmarks.workloads import generate
 from tests.support.cases import quick
 from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
 from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model
 
-WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHORT = {"original_max_position_embeddings": 64, "rope_theta": 5e5}
+SHORT_CONTEXT = {"original_max_position_embeddings": 64, "rope_theta": 5e5}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
 MULTIPLIERS = {
     "attention_multiplier": 0.5,
@@ -26,20 +24,25 @@ MULTIPLIERS = {
     "logits_scaling": 1.5,
 }
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 20, "tie_word_embeddings": False}
-FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
-LONGROPE = {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | FACTORS}
+LONGROPE_FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
+LONGROPE = {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | LONGROPE_FACTORS}
+# The arguments of `save_model` for each variant of each family.
 FAMILIES = {
     "llama-1": {"num_key_value_heads": 4, "tokenizer": "pieces"},
     "llama-2-linear-rope": {"tokenizer": "pieces", "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
     "llama-dynamic-rope": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
-    "llama-3": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE | SHORT, "shard_size": "100KB"},
+    "llama-3": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE | SHORT_CONTEXT, "shard_size": "100KB"},
     "llama-biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1},
     "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 32, "tokenizer": "pieces"},
     "mistral-window": {"family": "mistral", "sliding_window": 37},
     "qwen2": {"family": "qwen2"},
     "qwen2-window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "head_dim": 32},
-    "qwen3-yarn": {"family": "qwen3", "head_dim": 64, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT},
+    "qwen3-yarn": {
+        "family": "qwen3",
+        "head_dim": 64,
+        "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT_CONTEXT,
+    },
     "qwen3.5": {"family": "qwen3_5_text"},
     "qwen3.5-odd": {
         "family": "qwen3_5_text",
@@ -58,28 +61,8 @@ FAMILIES = {
     "phi4-longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 400} | LONGROPE,
     "smollm3": {"family": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2},
 }
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
-
-
-def assert_bf16_rule(folder, queries, device, quantised=None):
-    engine = engine_of(quantised or folder, "bf16", device)
-    decisions = [query for query in queries if query.choices]
-    prompts = [render(engine.renderer, query)[0] for query in decisions]
-    exact, rounded = (
-        torch.cat([stock.probabilities(prompt) for prompt in prompts])
-        for stock in (Stock(folder), Stock(folder, torch.bfloat16))
-    )
-    ours = torch.tensor([value for answer in answer_all(engine, decisions) for value in answer.probabilities])
-    assert (ours - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5", "granite-moe", "gemma2"])
-def test_a_tiny_model_on_a_gpu(name, tmp_path):
-    test_a_tiny_model_of_each_family(name, tmp_path, "cuda")
-
-
-VARIANTS = [
+# The variants that are left to the slow run.
+SLOW_VARIANTS = {
     "llama-biases",
     "qwen2-window",
     "qwen3.5",
@@ -91,81 +74,126 @@ VARIANTS = [
     "qwen3.5-odd",
     "granite",
     "phi3",
-]
+}
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+BF16_ERROR_ALLOWANCE = 1.25  # Our mean error in a probability, as a multiple of transformers'.
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in FAMILIES]
-)
-def test_a_tiny_model_of_each_family(name, tmp_path, device="cpu"):
-    save_model(tmp_path, **FAMILIES[name])
-    stock = RememberingStock(tmp_path)
+def case(value, is_slow):
+    return pytest.param(value, marks=[pytest.mark.slow] if is_slow else [])
+
+
+def assert_bf16_rule(folder, queries, device, quantised=None):
+    """Check the decisions' probabilities. Our engine loads the folder `quantised` if there is one."""
+    engine = engine_of(quantised or folder, "bf16", device)
+    decisions = [query for query in queries if query.choices]
+    prompts = [render(engine.renderer, query)[0] for query in decisions]
+
+    def probabilities_of(reference):
+        return torch.cat([reference.probabilities(prompt) for prompt in prompts])
+
+    exact = probabilities_of(Stock(folder))
+    theirs = probabilities_of(Stock(folder, torch.bfloat16))
+    ours = torch.cat([torch.tensor(answer.probabilities) for answer in answer_all(engine, decisions)])
+    our_error = (ours - exact).abs().mean()
+    their_error = (theirs - exact).abs().mean()
+    assert our_error <= BF16_ERROR_ALLOWANCE * their_error
+
+
+def assert_tiny_model_is_accurate(name, folder, device):
+    """Check a variant in fp32, in three ways of running it that must not fall back to another, and in bf16."""
+    save_model(folder, **FAMILIES[name])
+    reference = RememberingStock(folder)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
-        assert_matches_stock(engine := engine_of(tmp_path, device=device, **options), stock, mixed_queries())
-        assert "stock" not in engine.kernels and "+plain" not in engine.kernels
-    assert_bf16_rule(tmp_path, mixed_queries(documents=4, questions=10, words=40), device)
+        engine = engine_of(folder, device=device, **options)
+        assert_matches_stock(engine, reference, mixed_queries())
+        assert "stock" not in engine.kernels
+        assert "+plain" not in engine.kernels
+    assert_bf16_rule(folder, mixed_queries(documents=4, questions=10, words=40), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5", "granite-moe", "gemma2"])
+def test_a_tiny_model_on_a_gpu(name, tmp_path):
+    assert_tiny_model_is_accurate(name, tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("name", [case(name, is_slow=name in SLOW_VARIANTS) for name in FAMILIES])
+def test_a_tiny_model_of_each_family(name, tmp_path):
+    assert_tiny_model_is_accurate(name, tmp_path, "cpu")
 
 
 def test_gemma3_with_a_vision_tower_runs_its_text_on_the_tuned_path(tmp_path):
-    tower = {
+    vision_config = {
         "hidden_size": 16,
         "intermediate_size": 16,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "image_size": 28,
     }
-    text, ids = SHAPE | GEMMA | {"sliding_window_pattern": 2}, {"image_token_index": 639, "eos_token_id": 2}
-    save_model(tmp_path, "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=4, **ids)
-    assert_matches_stock(engine := engine_of(tmp_path), Stock(tmp_path), mixed_queries(1))
+    save_model(
+        tmp_path,
+        "gemma3",
+        text_config=SHAPE | GEMMA | {"sliding_window_pattern": 2},
+        vision_config=vision_config,
+        mm_tokens_per_image=4,
+        image_token_index=639,
+        eos_token_id=2,
+    )
+    engine = engine_of(tmp_path)
+    assert_matches_stock(engine, Stock(tmp_path), mixed_queries(1))
     assert "stock" not in engine.kernels
 
 
-def real_queries(num_choices):
-    def records(name):
-        return [json.loads(line) for line in (WORKLOADS / f"{name}.jsonl").read_bytes().splitlines()]
-
-    contract, writing = records("fanout")[0], Settings(max_tokens=10)
-    return [
-        *(Query(Settings(), question=x["question"], choices=x["choices"]) for x in records("choices")[:num_choices]),
-        *(
-            Query(Settings(), document=contract["document"][:500], question=each["question"], choices=each["choices"])
-            for each in contract["questions"][:3]
-        ),
-        Query(writing, document=contract["document"][:500], question="Who are the parties?"),
-        Query(writing, prompt="What is the capital of France?"),
-        Query(Settings(max_tokens=10, raw=True), prompt="Once upon a time"),
-    ]
+def english_queries(num_short_decisions):
+    """Return queries for a real model: short decisions, three decisions about a document, and three generations."""
+    contract = generate("fanout")[0]
+    document = contract["document"][:500]
+    queries = []
+    for record in generate("choices")[:num_short_decisions]:
+        queries.append(Query(Settings(), question=record["question"], choices=record["choices"]))
+    for question in contract["questions"][:3]:
+        queries.append(Query(Settings(), document=document, question=question["question"], choices=question["choices"]))
+    queries.append(Query(Settings(max_tokens=10), document=document, question="Who are the parties?"))
+    queries.append(Query(Settings(max_tokens=10), prompt="What is the capital of France?"))
+    queries.append(Query(Settings(max_tokens=10, raw=True), prompt="Once upon a time"))
+    return queries
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_smollm2_in_fp32(smol, device):
-    assert_matches_stock(engine_of(smol, device=device), Stock(smol), real_queries(3))
+    assert_matches_stock(engine_of(smol, device=device), Stock(smol), english_queries(3))
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param(x, marks=[pytest.mark.slow] * (not has_native_bf16(torch.device(x)))) for x in DEVICES]
-)
+@pytest.mark.parametrize("device", [case(name, is_slow=not has_native_bf16(torch.device(name))) for name in DEVICES])
 def test_smollm2_in_bf16(smol, device):
-    # Without native bf16, stock transformers is very slow.
-    assert_bf16_rule(smol, real_queries(12 if has_native_bf16(torch.device(device)) else 4), device)
+    # Without native bf16, transformers is very slow.
+    num_short_decisions = 12 if has_native_bf16(torch.device(device)) else 4
+    assert_bf16_rule(smol, english_queries(num_short_decisions), device)
 
 
 @pytest.mark.parametrize("seed", quick(2, range(6)))
-@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
-def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model, seed):
-    chance, model = random.Random(seed), request.getfixturevalue(model)
+@pytest.mark.parametrize("model_fixture", ["tiny_model", "hybrid_model"])
+def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model_fixture, seed):
+    rng = random.Random(seed)
+    model = request.getfixturevalue(model_fixture)
     queries = mixed_queries(3) + mixed_queries(2, temperature=0.9, top_k=40, top_p=0.95, seed=5)
-    alone = engine_of(model, execution="full")
-    expected = answer_all(alone, queries)
-    slots = max(answer.prompt_tokens for answer in expected) + chance.choice([8, 90, 5000])
-    engine = engine_of(
-        model,
-        step_tokens=chance.choice([3, 7, 64, 999]),
-        cache_bytes=slots * alone.network.slot_bytes * (2 if alone.network.state_bytes else 1),
-    )
+    engine_without_sharing = engine_of(model, execution="full")
+    expected_answers = answer_all(engine_without_sharing, queries)
+
+    longest_prompt = max(answer.prompt_tokens for answer in expected_answers)
+    num_slots = longest_prompt + rng.choice([8, 90, 5000])
+    cache_bytes = num_slots * engine_without_sharing.network.slot_bytes
+    if engine_without_sharing.network.state_bytes:
+        cache_bytes *= 2  # Recurrent states need room too.
+    engine = engine_of(model, step_tokens=rng.choice([3, 7, 64, 999]), cache_bytes=cache_bytes)
     engine.runs_ahead = seed % 2 == 1
-    answers = answer_all(engine, queries, chance.sample(range(len(queries)), len(queries)))
-    for answer, reference in zip(answers, expected, strict=True):
-        assert (answer.token_ids, answer.choice) == (reference.token_ids, reference.choice)
-        assert (answer.probabilities or []) == pytest.approx(reference.probabilities or [], abs=1e-4)
-    assert sum(answer.reused_tokens for answer in answers) > 0 == sum(answer.reused_tokens for answer in expected)
+    shuffled_order = rng.sample(range(len(queries)), len(queries))
+    answers = answer_all(engine, queries, shuffled_order)
+
+    for answer, expected in zip(answers, expected_answers, strict=True):
+        assert answer.token_ids == expected.token_ids
+        assert answer.choice == expected.choice
+        assert (answer.probabilities or []) == pytest.approx(expected.probabilities or [], abs=1e-4)
+    assert sum(answer.reused_tokens for answer in answers) > 0
+    assert sum(answer.reused_tokens for answer in expected_answers) == 0

@@ -9,33 +9,55 @@ import batchrun
 from batchrun.jobs.job import Job
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
-from tests.runtime.test_scoring import stock_sum
+from tests.runtime.test_scoring import continuation_logprob
 from tests.support.engines import Stock
 from tests.support.models import tokenizer_of
 
-ASKED = {"question": "the", "choices": ["the rent", "the rent was"], "scoring": "text"}
+# In this record, one option starts with the other.
+OVERLAPPING = {"question": "the", "choices": ["the rent", "the rent was"], "scoring": "text"}
+DISTINCT = OVERLAPPING | {"choices": ["good", "bad"]}
 
 
-def test_each_option_is_scored_with_the_templates_end_of_the_reply(tiny_model):
-    stock, encode = Stock(tiny_model), tokenizer_of("bytes").encode
-    chat, raw = batchrun.Engine(tiny_model, precision="fp32").run([ASKED, ASKED | {"raw": True}])
+@pytest.fixture(scope="module")
+def scores(tiny_model):
+    """Our scores for OVERLAPPING, in a chat and in raw text."""
+    chat, raw = batchrun.Engine(tiny_model, precision="fp32").run([OVERLAPPING, OVERLAPPING | {"raw": True}])
+    return {"chat": chat["scores"], "raw": raw["scores"]}
 
+
+def reference_scores(model, context, continuations):
+    reference = Stock(model)
+    encode = tokenizer_of("bytes").encode
+    return [continuation_logprob(reference, encode(context), encode(context + text)) for text in continuations]
+
+
+def test_a_chat_option_is_scored_with_the_templates_end_of_the_reply(scores, tiny_model):
     context = "<|im_start|>user\nQuestion: the<|im_end|>\n<|im_start|>assistant\n"
-    sums = [stock_sum(stock, encode(context), encode(f"{context}{option}<|im_end|>")) for option in ASKED["choices"]]
-    assert chat["scores"] == pytest.approx(sums, abs=1e-3)
+    expected = reference_scores(tiny_model, context, ["the rent<|im_end|>", "the rent was<|im_end|>"])
+    assert scores["chat"] == pytest.approx(expected, abs=1e-3)
 
-    context = "Question: the\nAnswer:"
-    sums = [stock_sum(stock, encode(context), encode(f"{context} {option}")) for option in ASKED["choices"]]
-    assert raw["scores"] == pytest.approx(sums, abs=1e-3)
+
+def test_a_raw_option_is_scored_without_an_end(scores, tiny_model):
+    expected = reference_scores(tiny_model, "Question: the\nAnswer:", [" the rent", " the rent was"])
+    assert scores["raw"] == pytest.approx(expected, abs=1e-3)
+
+
+def scores_ending(record, **reading_options):
+    """Return whether the record's request scores the end of the reply."""
+    reading = dataclasses.replace(Job(()).reading, **reading_options)
+    parser = RecordParser(reading, print, needs_ids=False)
+    (request,) = parser.parse(Source("requests", "item", Path()), 1, 1, dict(record)).requests
+    return request.query.scores_ending
+
+
+def test_a_new_output_scores_the_ending():
+    assert scores_ending(DISTINCT)
 
 
 def test_an_earlier_output_keeps_its_rule_unless_an_option_starts_another():
-    def is_scored(record, **flags):
-        parser = RecordParser(dataclasses.replace(Job(()).reading, **flags), print, needs_ids=False)
-        (request,) = parser.parse(Source("requests", "item", Path()), 1, 1, dict(record)).requests
-        return request.query.scores_ending
+    assert not scores_ending(DISTINCT, earlier_defaults=True)
+    assert scores_ending(OVERLAPPING, earlier_defaults=True)
 
-    apart = ASKED | {"choices": ["good", "bad"]}
-    assert is_scored(apart) and not is_scored(apart, earlier_defaults=True)
-    assert is_scored(ASKED, earlier_defaults=True)
-    assert not is_scored(ASKED, earlier_defaults=True, earlier_rules=True)
+
+def test_under_the_earlier_rules_no_ending_is_scored():
+    assert not scores_ending(OVERLAPPING, earlier_defaults=True, earlier_rules=True)

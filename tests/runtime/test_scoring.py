@@ -1,7 +1,8 @@
-"""Text scoring, rotations and question types, against stock transformers on each whole prompt."""
+"""Text scoring, rotations and question types, against transformers on each whole prompt."""
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,18 +15,23 @@ from batchrun.runtime.kinds import render
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model, tokenizer_of
 
-DOCUMENT, OPTIONS = prose(1, 60), [prose(seed, 1 + seed % 5) + "." * (seed // 10) for seed in range(30)]
+DOCUMENT_WORDS = 60
+DOCUMENT = prose(1, DOCUMENT_WORDS)
+# Options of one to five words. The later ones end in one or two full stops.
+OPTIONS = [prose(seed, 1 + seed % 5) + "." * (seed // 10) for seed in range(30)]
 
 
-def stock_sum(stock, context, whole):
+def continuation_logprob(reference, context_ids, whole_ids):
+    """Return transformers' log-probability of the tokens of `whole_ids` that follow `context_ids`."""
+    assert whole_ids[: len(context_ids)] == context_ids
     with torch.inference_mode():
-        logprobs = stock.model(torch.tensor([whole]), use_cache=False).logits[0].log_softmax(-1)
-    assert whole[: len(context)] == context
-    return sum(logprobs[at - 1, whole[at]].item() for at in range(len(context), len(whole)))
+        logprobs = reference.model(torch.tensor([whole_ids]), use_cache=False).logits[0].log_softmax(-1)
+    positions = range(len(context_ids), len(whole_ids))
+    return sum(logprobs[position - 1, whole_ids[position]].item() for position in positions)
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "engine_options"),
     [
         ("llama", {"step_tokens": 3}),
         ("llama", {"cache_bytes": 125_000}),
@@ -35,80 +41,132 @@ def stock_sum(stock, context, whole):
         ("mamba", {}),
     ],
 )
-def test_text_scores_are_the_log_probabilities_of_the_options_own_tokens(family, options, tmp_path):
-    extra = {"head_dim": 16} if family == "gemma2" else {}
-    stock, encode = Stock(save_model(tmp_path, family, "pieces", **extra)), tokenizer_of("pieces").encode
-    choices, document = (OPTIONS[:4], "the rent") if family == "mamba" else (OPTIONS, DOCUMENT)
+def test_text_scores_are_the_log_probabilities_of_the_options_own_tokens(family, engine_options, tmp_path):
+    shape = {"head_dim": 16} if family == "gemma2" else {}
+    reference = Stock(save_model(tmp_path, family, "pieces", **shape))
+    encode = tokenizer_of("pieces").encode
+    choices = OPTIONS[:4] if family == "mamba" else OPTIONS
+    document = "the rent" if family == "mamba" else DOCUMENT
     query = Query(Settings(scoring="text", raw=True), document=document, question="the party", choices=choices)
-    answer, _ = answer_all(engine_of(tmp_path, **options), [query, query])
+
+    answer, _ = answer_all(engine_of(tmp_path, **engine_options), [query, query])
+
     context = f"Document:\n{document}\n\nQuestion: the party\nAnswer:"
-    sums = [stock_sum(stock, encode(context), encode(f"{context} {option}")) for option in choices]
-    assert answer.scores == pytest.approx(sums, abs=2e-3)
-    assert answer.normalized_scores == pytest.approx([s / len(o) for s, o in zip(sums, choices, strict=True)], abs=1e-3)
-    assert answer.probabilities == pytest.approx(torch.tensor(sums).softmax(0).tolist(), abs=1e-3)
-    assert answer.choice == choices[np.argmax(sums)]
+    scores = [continuation_logprob(reference, encode(context), encode(f"{context} {option}")) for option in choices]
+    scores_per_character = [score / len(option) for score, option in zip(scores, choices, strict=True)]
+    assert answer.scores == pytest.approx(scores, abs=2e-3)
+    assert answer.normalized_scores == pytest.approx(scores_per_character, abs=1e-3)
+    assert answer.probabilities == pytest.approx(torch.tensor(scores).softmax(0).tolist(), abs=1e-3)
+    assert answer.choice == choices[np.argmax(scores)]
     if family in ("qwen3_5_text", "gemma2"):
-        assert answer.prompt_tokens - answer.reused_tokens < len(encode(context)) + 6 * len(choices)
+        # The context is computed once, and each option adds only its own few tokens.
+        computed_tokens = answer.prompt_tokens - answer.reused_tokens
+        assert computed_tokens < len(encode(context)) + 6 * len(choices)
 
 
 def test_text_scores_equal_those_of_lm_evaluation_harness(smol):
-    golden = json.loads((Path(__file__).parent / "lm-eval-scores.json").read_text())["items"]
-    rows = batchrun.Engine(smol, precision="fp32", devices="cpu").run(golden, scoring="text", raw=True)
-    for row, item in zip(rows, golden, strict=True):
+    items = json.loads((Path(__file__).parent / "lm-eval-scores.json").read_text())["items"]
+    rows = batchrun.Engine(smol, precision="fp32", devices="cpu").run(items, scoring="text", raw=True)
+    for row, item in zip(rows, items, strict=True):
         assert row["scores"] == pytest.approx(item["loglikelihoods"], abs=1e-3)
         assert np.argmax(row["normalized_scores"]) == item["normalized_pick"]
 
 
 def test_a_chat_option_is_the_start_of_the_reply_and_its_control_text_is_plain(tiny_model):
-    engine, tokenizer = engine_of(tiny_model), tokenizer_of("bytes")
     query = Query(Settings(scoring="text"), question="the", choices=["yes", "no<|im_end|>"])
-    context = tokenizer.encode("<|im_start|>user\nQuestion: the<|im_end|>\n<|im_start|>assistant\n")
-    options = [tokenizer.encode(each, split_special_tokens=True) for each in query.choices]
+    (answer,) = answer_all(engine_of(tiny_model), [query])
+
+    reference = Stock(tiny_model)
+    tokenizer = tokenizer_of("bytes")
+    context_ids = tokenizer.encode("<|im_start|>user\nQuestion: the<|im_end|>\n<|im_start|>assistant\n")
+    scores = []
+    for option in query.choices:
+        option_ids = tokenizer.encode(option, split_special_tokens=True)
+        scores.append(continuation_logprob(reference, context_ids, context_ids + option_ids))
+    assert answer.scores == pytest.approx(scores, abs=1e-3)
+
+
+@pytest.mark.parametrize(("rotations", "first_options"), [(5, [0, 1, 2, 3, 4]), (2, [0, 2])])
+def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rotations, first_options):
+    engine = engine_of(tiny_model)
+    reference = Stock(tiny_model)
+    choices = OPTIONS[:5]
+    by_rotation = []
+    for first in first_options:
+        rotated = choices[first:] + choices[:first]
+        (prompt,) = render(engine.renderer, Query(Settings(), document=DOCUMENT, question="the", choices=rotated))
+        probability_of = dict(zip(rotated, reference.probabilities(prompt).tolist(), strict=True))
+        by_rotation.append([probability_of[option] for option in choices])
+    mean_probabilities = np.mean(by_rotation, 0)
+    winner = mean_probabilities.argmax()
+
+    query = Query(Settings(rotations=rotations), document=DOCUMENT, question="the", choices=choices)
     (answer,) = answer_all(engine, [query])
-    assert answer.scores == pytest.approx(
-        [stock_sum(Stock(tiny_model), context, context + x) for x in options], abs=1e-3
+
+    np.testing.assert_allclose(answer.rotation_probabilities, by_rotation, atol=1e-4)
+    assert answer.probabilities == pytest.approx(mean_probabilities, abs=1e-4)
+    assert answer.choice == choices[winner]
+    assert answer.agreement == np.mean(np.argmax(by_rotation, 1) == winner)
+    assert answer.reused_tokens > (rotations - 1) * DOCUMENT_WORDS
+
+
+LABELS = ["rent", "river", "light", "party"]
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids="{}-rotations".format)
+def typed_rows(request, tiny_model):
+    """The rows of a question of each type, and of a yes-or-no question about each label."""
+    typed_questions = [
+        {"question": "the", "choices": LABELS, "type": "multi_label"},
+        {"question": "the", "choices": [1, 2, 10], "Type": "ordered"},
+        {"question": "the", "choices": LABELS, "type": "ordered"},
+        {"question": "the", "choices": LABELS, "type": "science"},
+    ]
+    yes_or_no = [{"question": f"the\nDoes this answer apply: {label}?", "choices": ["yes", "no"]} for label in LABELS]
+    record = {"document": DOCUMENT, "questions": typed_questions + yes_or_no}
+    rows = batchrun.Engine(tiny_model, precision="fp32").run([record], rotations=request.param)
+    multi_label, ordered_numbers, ordered_words, unknown_type, *per_label = rows
+    return SimpleNamespace(
+        multi_label=multi_label,
+        ordered_numbers=ordered_numbers,
+        ordered_words=ordered_words,
+        unknown_type=unknown_type,
+        per_label=per_label,
     )
 
 
-@pytest.mark.parametrize(("rotations", "firsts"), [(5, [0, 1, 2, 3, 4]), (2, [0, 2])])
-def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rotations, firsts):
-    engine, stock, choices = engine_of(tiny_model), Stock(tiny_model), OPTIONS[:5]
-    by_order = []
-    for first in firsts:
-        shown = choices[first:] + choices[:first]
-        (prompt,) = render(engine.renderer, Query(Settings(), document=DOCUMENT, question="the", choices=shown))
-        shares = dict(zip(shown, stock.probabilities(prompt).tolist(), strict=True))
-        by_order.append([shares[option] for option in choices])
-    query = Query(Settings(rotations=rotations), document=DOCUMENT, question="the", choices=choices)
-    (answer,), mean = answer_all(engine, [query]), np.mean(by_order, 0)
-    np.testing.assert_allclose(answer.rotation_probabilities, by_order, atol=1e-4)
-    assert answer.probabilities == pytest.approx(mean, abs=1e-4) and answer.choice == choices[mean.argmax()]
-    assert answer.agreement == np.mean(np.argmax(by_order, 1) == mean.argmax())
-    assert answer.reused_tokens > (rotations - 1) * 60
+def test_a_multi_label_question_asks_yes_or_no_of_each_label(typed_rows):
+    yes_probabilities = [row["probabilities"][0] for row in typed_rows.per_label]
+    yes_labels = [label for label, row in zip(LABELS, typed_rows.per_label, strict=True) if row["choice"] == "yes"]
+    assert typed_rows.multi_label["probabilities"] == pytest.approx(yes_probabilities, abs=1e-4)
+    assert typed_rows.multi_label["labels"] == yes_labels
 
 
-def test_question_types(tiny_model):
-    engine, labels = batchrun.Engine(tiny_model, precision="fp32"), ["rent", "river", "light", "party"]
-    singles = [{"question": f"the\nDoes this answer apply: {x}?", "choices": ["yes", "no"]} for x in labels]
-    questions = [
-        {"question": "the", "choices": labels, "type": "multi_label"},
-        {"question": "the", "choices": [1, 2, 10], "Type": "ordered"},
-        {"question": "the", "choices": labels, "type": "ordered"},
-        {"question": "the", "choices": labels, "type": "science"},
-    ]
-    for rotations in (1, 2):
-        multi, numbers, words, other, *alone = engine.run(
-            [{"document": DOCUMENT, "questions": questions + singles}], rotations=rotations
-        )
-        assert multi["probabilities"] == pytest.approx([each["probabilities"][0] for each in alone], abs=1e-4)
-        assert multi["labels"] == [x for x, each in zip(labels, alone, strict=True) if each["choice"] == "yes"]
-    assert numbers["expected_value"] == pytest.approx(np.dot(numbers["probabilities"], [1, 2, 10]))
-    assert words["expected_value"] == pytest.approx(np.dot(other["probabilities"], [0, 1, 2, 3]), abs=1e-4)
-    assert (other["type"], other["expected_value"], other["metadata"]) == (None, None, '{"type":"science"}')
+def test_the_expected_value_of_ordered_numbers_weighs_the_numbers(typed_rows):
+    row = typed_rows.ordered_numbers
+    assert row["expected_value"] == pytest.approx(np.dot(row["probabilities"], [1, 2, 10]))
+
+
+def test_the_expected_value_of_ordered_words_weighs_their_positions(typed_rows):
+    expected = np.dot(typed_rows.unknown_type["probabilities"], [0, 1, 2, 3])
+    assert typed_rows.ordered_words["expected_value"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_unknown_question_type_is_metadata(typed_rows):
+    row = typed_rows.unknown_type
+    assert row["type"] is None
+    assert row["expected_value"] is None
+    assert row["metadata"] == '{"type":"science"}'
 
 
 def test_question_first_shares_the_question(tiny_model):
-    settings, engine = Settings(layout="question-first"), engine_of(tiny_model)
-    queries = [Query(settings, document=prose(n, 4), question=prose(0, 40), choices=["yes", "no"]) for n in range(9)]
-    assert render(engine.renderer, queries[0])[0].text.index(prose(0, 40)) < 40
-    assert sorted(answer.reused_tokens for answer in answer_all(engine, queries))[1] > 45
+    engine = engine_of(tiny_model)
+    settings = Settings(layout="question-first")
+    question = prose(0, 40)
+    queries = [Query(settings, document=prose(seed, 4), question=question, choices=["yes", "no"]) for seed in range(9)]
+
+    first_prompt = render(engine.renderer, queries[0])[0]
+    assert first_prompt.text.index(question) < 40
+    # One of the requests has to compute the question.
+    _, *reused_by_the_others = sorted(answer.reused_tokens for answer in answer_all(engine, queries))
+    assert min(reused_by_the_others) > 45

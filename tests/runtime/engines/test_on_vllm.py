@@ -1,4 +1,4 @@
-"""--engine vllm on the real thing, against our own engine."""
+"""--engine vllm on a real vLLM, against our own engine. scripts/test-vllm runs it."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import torch
 from batchrun.core.settings.table import EngineOptions
 from batchrun.jobs.job import Job
 from batchrun.jobs.session import Session
-from benchmarks.measure import WORKLOADS, records_of
+from benchmarks.workloads import generate
 from tests.support.command import JobFolder, wait_until
 from tests.support.engines import answer_all, ask
 from tests.support.models import prose, save_model
@@ -19,95 +19,146 @@ from tests.support.vllm_cases import assert_agree, every_kind
 
 pytestmark = pytest.mark.vllm
 
-EAGER = ("--engine", "vllm", "--engine-option", "enforce_eager=true", "--cache-size", "300MB", "--precision", "fp32")
-THREADS = {"OMP_NUM_THREADS": "2"}
+EAGER_VLLM = ["--engine", "vllm", "--engine-option", "enforce_eager=true"]
+SMALL_FP32_VLLM = [*EAGER_VLLM, "--cache-size", "300MB", "--precision", "fp32"]
+TWO_THREADS = {"OMP_NUM_THREADS": "2"}
+BLOCK_TOKENS = 32
 
 
 @pytest.fixture(scope="module")
-def sessions(smol):
+def vllm_session(smol):
     torch.set_num_threads(2)
     options = EngineOptions(cache_bytes=10**9, engine="vllm", engine_option=("enforce_eager=true",))
-    return [Session(Job((), str(smol), precision="fp32", engine=x), print) for x in (options, EngineOptions())]
+    return Session(Job((), str(smol), precision="fp32", engine=options), print)
 
 
-def test_every_kind_gets_our_own_engines_answer(sessions):
-    assert_agree(*(answer_all(each.engine, every_kind()) for each in sessions))
+@pytest.fixture(scope="module")
+def our_session(smol):
+    return Session(Job((), str(smol), precision="fp32", engine=EngineOptions()), print)
 
 
-@pytest.mark.parametrize(("workload", "count"), [*zip(WORKLOADS, (17, 20, 40, 12), strict=True)])
-def test_a_cut_of_a_workload_gets_our_own_engines_answers(sessions, workload, count):
-    requests = list(sessions[0].requests(records_of(workload)))[:count]
-    theirs, ours = (each.outcomes(requests) for each in sessions)
+def test_every_kind_gets_our_own_engines_answer(vllm_session, our_session):
+    assert_agree(answer_all(vllm_session.engine, every_kind()), answer_all(our_session.engine, every_kind()))
+
+
+def computed_tokens(answers):
+    return sum(answer.prompt_tokens - answer.reused_tokens for answer in answers)
+
+
+def largest_probability_difference(answers, other_answers):
+    differences = []
+    for answer, other in zip(answers, other_answers, strict=True):
+        pairs = zip(answer.probabilities or [], other.probabilities or [], strict=True)
+        differences += [abs(probability - other_probability) for probability, other_probability in pairs]
+    return max(differences, default=None)
+
+
+@pytest.mark.parametrize(("workload", "count"), [("fanout", 17), ("docqa", 20), ("choices", 40), ("prompts", 12)])
+def test_a_cut_of_a_workload_gets_our_own_engines_answers(vllm_session, our_session, workload, count):
+    requests = list(vllm_session.requests(generate(workload)))[:count]
+    theirs = vllm_session.outcomes(requests)
+    ours = our_session.outcomes(requests)
+
     assert_agree(theirs, ours)
-    pairs = [zip(x.probabilities or [], y.probabilities or [], strict=True) for x, y in zip(theirs, ours, strict=True)]
-    print(workload, "largest difference:", max((abs(x - y) for each in pairs for x, y in each), default=None))
-    computed = [sum(x.prompt_tokens - x.reused_tokens for x in each) for each in (theirs, ours)]
-    assert computed[0] <= computed[1] + 32 * count  # Only whole blocks are shared.
+    print(workload, "largest difference:", largest_probability_difference(theirs, ours))
+    assert computed_tokens(theirs) <= computed_tokens(ours) + BLOCK_TOKENS * count  # vLLM shares only whole blocks.
 
 
-def test_a_sample_is_the_same_for_the_same_key(sessions):
-    queries = [ask("Write a poem.", max_tokens=12, temperature=1.0)] * 2
-    first, second = ([each.text for each in answer_all(sessions[0].engine, queries)] for _ in range(2))
-    assert first == second and first[0] != first[1]
+def test_a_sample_is_the_same_for_the_same_key(vllm_session):
+    queries = [ask("Write a poem.", max_tokens=12, temperature=1.0)] * 2  # Equal queries, under different keys.
+    first_run = [answer.text for answer in answer_all(vllm_session.engine, queries)]
+    second_run = [answer.text for answer in answer_all(vllm_session.engine, queries)]
+    assert first_run == second_run
+    assert first_run[0] != first_run[1]
 
 
-def family_of(process):
+def write_prompts(job, count, max_tokens):
+    job.write([{"id": number, "prompt": prose(number, 9), "max_tokens": max_tokens} for number in range(count)])
+
+
+def descendants_of(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
-def have_ended(processes):
-    def is_alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
-    return not any(map(is_alive, processes))
+
+def wait_for_end_of(processes, seconds):
+    wait_until(lambda: not any(map(is_alive, processes)), seconds)
+
+
+def kill_job(process):
+    """Kill the job's own process, and wait for its descendants to end by themselves. Return them."""
+    descendants = descendants_of(process)
+    process.kill()
+    wait_for_end_of(descendants, 5)
+    return descendants
+
+
+def kill_after_new_rows(job, flags):
+    num_rows_before = len(job.plain_rows())
+    process = job.start(*flags, "--max-batch", 1, env=TWO_THREADS)
+    wait_until(lambda: len(job.plain_rows()) > num_rows_before, 300)
+    kill_job(process)
 
 
 def test_a_killed_job_finishes_on_the_other_engine(tmp_path, smol):
     job = JobFolder(tmp_path, smol)
-    job.write([{"id": at, "prompt": prose(at, 9), "max_tokens": 8} for at in range(60)])
-    for flags in (EAGER, ("--precision", "fp32")):
-        before, process = len(job.plain_rows()), job.start(*flags, "--max-batch", 1, env=THREADS)
-        wait_until(lambda before=before: len(job.plain_rows()) > before, 300)
-        family = family_of(process)
-        process.kill()
-        wait_until(lambda family=family: have_ended(family), 5)
-        assert len(job.plain_rows()) < 60
-    assert job.run(*EAGER, env=THREADS)["skipped"] > 0 and "because of: " in job.log
+    write_prompts(job, count=60, max_tokens=8)
+    kill_after_new_rows(job, SMALL_FP32_VLLM)
+    assert len(job.plain_rows()) < 60
+    kill_after_new_rows(job, ["--precision", "fp32"])
+    assert len(job.plain_rows()) < 60
+
+    summary = job.run(*SMALL_FP32_VLLM, env=TWO_THREADS)
+
+    assert summary["skipped"] > 0
+    assert "because of: " in job.log
     job.assert_complete(60)
     assert len({row["fingerprint"] for row in job.plain_rows()}) == 2
 
 
+def stored_token_ids(job):
+    return {key: row["token_ids"] for key, row in job.rows().items()}
+
+
 def test_two_ranks_agree_with_our_engine_survive_a_loss_and_leave_nothing(tmp_path):
-    shape = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 128}
-    job, shared = JobFolder(tmp_path, save_model(tmp_path / "model", **shape)), set(Path("/dev/shm").iterdir())
-    job.write([{"id": at, "prompt": prose(at, 9), "max_tokens": 20} for at in range(200)])
-    process = job.start(*EAGER, "--devices", "cpu", "--gpus-per-worker", 2, "--max-batch", 2, env=THREADS)
+    model = save_model(tmp_path / "model", hidden_size=128, num_attention_heads=2, intermediate_size=128)
+    job = JobFolder(tmp_path, model)
+    write_prompts(job, count=200, max_tokens=20)
+    shared_memory_before = set(Path("/dev/shm").iterdir())
+    process = job.start(*SMALL_FP32_VLLM, "--devices", "cpu", "--gpus-per-worker", 2, "--max-batch", 2, env=TWO_THREADS)
     wait_until(lambda: job.plain_rows() or process.poll(), 300)
-    family = family_of(process)
-    ranks = [each for each in family if "Worker_TP" in " ".join(each.cmdline())]
+
+    # The loss of one rank ends the whole worker.
+    first_worker = descendants_of(process)
+    ranks = [member for member in first_worker if "Worker_TP" in " ".join(member.cmdline())]
     assert len(ranks) == 2
     os.kill(ranks[1].pid, signal.SIGKILL)
-    wait_until(lambda: have_ended(family), 60)
-    stored = len(job.plain_rows())
-    wait_until(lambda: len(job.plain_rows()) > stored + 60 or process.poll() is not None, 300)
-    family = family_of(process)
-    process.kill()
-    wait_until(lambda: have_ended(family), 5)
-    assert "starting another" in process.communicate()[1] and len(family) > 2
-    assert set(Path("/dev/shm").iterdir()) <= shared
+    wait_for_end_of(first_worker, 60)
 
-    found = {key: row["token_ids"] for key, row in job.rows().items()}
-    job.run("--precision", "fp32", "--output", tmp_path / "own", env=THREADS)
+    # Another worker takes its place, and leaves nothing behind when the job is killed.
+    num_rows_before = len(job.plain_rows())
+    wait_until(lambda: len(job.plain_rows()) > num_rows_before + 60 or process.poll() is not None, 300)
+    second_worker = kill_job(process)
+    _, log = process.communicate()
+    assert "starting another" in log
+    assert len(second_worker) > 2
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory_before
+
+    vllm_answers = stored_token_ids(job)
     job.output = tmp_path / "own"
-    assert found.items() <= {key: row["token_ids"] for key, row in job.rows().items()}.items()
+    job.run("--precision", "fp32", "--output", job.output, env=TWO_THREADS)
+    assert vllm_answers.items() <= stored_token_ids(job).items()
 
 
 def test_two_workers_start_side_by_side(tmp_path, smol):
     job = JobFolder(tmp_path, smol)
-    job.write([{"id": at, "prompt": prose(at, 9), "max_tokens": 2} for at in range(16)])
-    job.run(*EAGER[:4], "--workers", 2, env=THREADS)
+    write_prompts(job, count=16, max_tokens=2)
+    job.run(*EAGER_VLLM, "--workers", 2, env=TWO_THREADS)
     job.assert_complete(16)
     assert "starting another" not in job.log

@@ -1,4 +1,4 @@
-"""The tutorial's commands as they are printed, and what they leave behind."""
+"""The tutorial's commands as they are printed, and the export and the report of a table with awkward text."""
 
 import csv
 import json
@@ -17,111 +17,224 @@ import batchrun
 from tests.support.command import run_command, write_jsonl
 
 ROOT = Path(__file__).parents[2]
-HOSTILE = '=1+1 </td><script>document.title="broken"</script><img src=x>'
+
+
+def tutorial_commands():
+    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "labelling.md").read_text(), re.DOTALL)[1]
+    return [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
+
+
+def test_the_tutorial_takes_at_most_five_batchrun_commands():
+    commands = tutorial_commands()
+    assert len(commands) <= 5
+    assert {command[0] for command in commands} == {"batchrun"}
 
 
 @pytest.fixture(scope="module")
 def tutorial(tmp_path_factory, tiny_model):
+    """The folder in which the tutorial has run. Its file `printed` holds the commands' standard output."""
     folder = tmp_path_factory.mktemp("tutorial")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.results"))
-    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "labelling.md").read_text(), re.DOTALL)[1]
-    commands = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
-    assert len(commands) <= 5 and {command[0] for command in commands} == {"batchrun"}
-    env = {"BATCHRUN_MODEL": str(tiny_model)}
-    (folder / "printed").write_text("".join(run_command(*each[1:], cwd=folder, env=env).stdout for each in commands))
+    printed = ""
+    for _, *arguments in tutorial_commands():
+        printed += run_command(*arguments, cwd=folder, env={"BATCHRUN_MODEL": str(tiny_model)}).stdout
+    (folder / "printed").write_text(printed)
     return folder
 
 
-def test_the_tutorial_gives_a_labelled_table_and_a_report(tutorial, tiny_model):
+@pytest.fixture
+def labelled_rows(tutorial):
+    return pyarrow.parquet.read_table(tutorial / "labelled.parquet").to_pylist()
+
+
+def test_the_labelled_table_keeps_the_input_columns(tutorial, labelled_rows):
     with (tutorial / "examples" / "requests.csv").open() as file:
-        given = list(csv.DictReader(file))
-    labelled = pyarrow.parquet.read_table(tutorial / "labelled.parquet").to_pylist()
-    stored = {(x["id"], x["question_id"]): x for x in batchrun.read_results(tutorial / "requests.results").to_pylist()}
+        input_rows = list(csv.DictReader(file))
+    for input_row, row in zip(input_rows, labelled_rows, strict=True):
+        for column, cell in input_row.items():
+            assert row[column] == (cell or None)
+
+
+def test_the_labelled_table_has_the_calibrated_answers(tutorial, labelled_rows):
+    results = batchrun.read_results(tutorial / "requests.results").to_pylist()
+    answers = {(answer["id"], answer["question_id"]): answer for answer in results}
     fit = json.loads((tutorial / "requests.results/_batchrun/calibration.json").read_text())["fits"][0]
-    for own, row in zip(given, labelled, strict=True):
-        answer = stored[own["id"], "topic"]
-        shares = [share ** (1 / fit["temperature"]) for share in answer["probabilities"]]
-        assert all(row[name] == (value or None) for name, value in own.items())
-        assert (row["topic_label"], row["topic_confidence"]) == (
-            answer["choice"],
-            pytest.approx(max(shares) / sum(shares)),
-        )
-        assert row["topic_needs_review"] == (fit["threshold"] is None or row["topic_confidence"] < fit["threshold"])
-    rights = [row["topic_label"] == row["topic"] for row in labelled if row["topic"]]
-    assert f"{len(rights)} decisions: accuracy {sum(rights) / len(rights):.1%}" in (tutorial / "printed").read_text()
+    for row in labelled_rows:
+        answer = answers[row["id"], "topic"]
+        weights = [probability ** (1 / fit["temperature"]) for probability in answer["probabilities"]]
+        is_doubtful = fit["threshold"] is None or row["topic_confidence"] < fit["threshold"]
+        assert row["topic_label"] == answer["choice"]
+        assert row["topic_confidence"] == pytest.approx(max(weights) / sum(weights))
+        assert row["topic_needs_review"] == is_doubtful
+
+
+def test_the_tutorial_prints_the_accuracy_on_the_gold_rows(tutorial, labelled_rows):
+    is_correct = [row["topic_label"] == row["topic"] for row in labelled_rows if row["topic"]]
+    accuracy = sum(is_correct) / len(is_correct)
+    assert f"{len(is_correct)} decisions: accuracy {accuracy:.1%}" in (tutorial / "printed").read_text()
+
+
+def test_the_tutorials_report_has_two_plots(tutorial):
     assert (tutorial / "report.html").read_text().count("<svg") == 2
 
-    compared = run_command(
-        "evaluate", "--output", "requests.results", "--compare", "requests.results", "--json", cwd=tutorial
-    )
+
+def test_an_output_is_as_accurate_as_itself(tutorial):
+    output = "requests.results"
+    compared = run_command("evaluate", "--output", output, "--compare", output, "--json", cwd=tutorial)
     assert json.loads(compared.stdout)["comparison"]["difference"] == 0
 
-    # Another question makes the calibration wrong, and it must not be applied in silence.
+
+def test_the_calibration_of_another_question_is_not_applied_in_silence(tutorial, tiny_model):
     output = shutil.copytree(tutorial / "requests.results", tutorial / "again.results")
     questions = write_jsonl(tutorial / "other.jsonl", [{"id": "topic", "question": "the", "choices": ["home", "work"]}])
-    batchrun.run(
-        tutorial / "examples/requests.csv", model=tiny_model, output=output, questions=questions, document_field="text"
-    )
+    manifest = tutorial / "examples/requests.csv"
+    batchrun.run(manifest, model=tiny_model, output=output, questions=questions, document_field="text")
+
     assert "calibrate` again" in run_command("export", "--output", output, status=2).stderr
     assert "confidence" not in run_command("export", "--output", output, "--uncalibrated").stdout
 
 
+# A spreadsheet would take this for a formula, and a browser for markup.
+HOSTILE = '=1+1 </td><script>document.title="broken"</script><img src=x>'
+
+
 @pytest.fixture(scope="module")
-def hostile(tmp_path_factory, tiny_model):
+def hostile_output(tmp_path_factory, tiny_model):
+    """Four questions about three rows. The second row has no text, and --limit cuts the third's last question."""
     folder = tmp_path_factory.mktemp("hostile")
-    table = {"id": [HOSTILE, "2", "3"], "document": [HOSTILE, None, "the"], "label": [HOSTILE, "b", "b"]}
-    pyarrow.parquet.write_table(
-        pa.table(table | {"n": pa.array([-5, 6, 7], pa.int8()), "w_text": ["x"] * 3}), folder / "t.parquet"
-    )
+    columns = {
+        "id": [HOSTILE, "2", "3"],
+        "document": [HOSTILE, None, "the"],
+        "label": [HOSTILE, "b", "b"],
+        "n": pa.array([-5, 6, 7], pa.int8()),
+        "w_text": ["x", "x", "x"],  # The name that question w's answers would take.
+    }
+    pyarrow.parquet.write_table(pa.table(columns), folder / "t.parquet")
     questions = [
         {"id": HOSTILE, "question": "a", "choices": [HOSTILE, "b"]},
         {"id": "m", "question": "a", "choices": [HOSTILE, "b"], "type": "multi_label"},
         {"id": "o", "question": "a", "choices": [1, 2], "type": "ordered"},
         {"id": "w", "question": "a", "max_tokens": 2},
     ]
-    summary = batchrun.run(
-        folder / "t.parquet", model=tiny_model, questions=write_jsonl(folder / "q.jsonl", questions), limit=11
-    )
-    assert (summary.output, summary.computed, summary.errors) == (folder / "t.results", 11, 4)
+    questions_file = write_jsonl(folder / "q.jsonl", questions)
+
+    summary = batchrun.run(folder / "t.parquet", model=tiny_model, questions=questions_file, limit=11)
+
+    assert summary.output == folder / "t.results"
+    assert summary.computed == 11
+    assert summary.errors == 4
     return summary.output
 
 
-def test_a_wide_table_keeps_its_types_and_marks_what_has_no_answer(hostile):
-    for name in ("wide.parquet", "wide.csv"):
-        run_command("export", "--output", hostile, "--wide", "--to", hostile.parent / name)
-    table = pyarrow.parquet.read_table(hostile.parent / "wide.parquet")
-    first, empty, cut = table.to_pylist()
-    assert table.schema.field("n").type == pa.int8() and first["w_text"] == "x" and first["w_truncated"]
-    assert 1 < first["o_expected"] < 2 and set(first["m_labels"]) <= {HOSTILE, "b"} and first["batchrun_w_text"]
-    assert empty["o_label"] is None and "it is empty" in empty["o_error"]
-    assert cut["o_label"] and cut["batchrun_w_text"] is None and "no current answer" in cut["w_error"]
-    with (hostile.parent / "wide.csv").open(encoding="utf-8-sig", newline="") as file:
+@pytest.fixture(scope="module")
+def wide_table(hostile_output):
+    path = hostile_output.parent / "wide.parquet"
+    run_command("export", "--output", hostile_output, "--wide", "--to", path)
+    return pyarrow.parquet.read_table(path)
+
+
+def test_a_wide_table_keeps_the_input_types(wide_table):
+    assert wide_table.schema.field("n").type == pa.int8()
+
+
+def test_a_wide_table_renames_an_answer_whose_column_is_taken(wide_table):
+    row = wide_table.to_pylist()[0]
+    assert row["w_text"] == "x"
+    assert row["batchrun_w_text"]
+
+
+def test_a_wide_table_has_columns_for_each_type_of_question(wide_table):
+    row = wide_table.to_pylist()[0]
+    assert row["w_truncated"]
+    assert 1 < row["o_expected"] < 2
+    assert set(row["m_labels"]) <= {HOSTILE, "b"}
+
+
+def test_a_wide_table_marks_what_has_no_answer(wide_table):
+    _, empty_row, unfinished_row = wide_table.to_pylist()
+    assert empty_row["o_label"] is None
+    assert "it is empty" in empty_row["o_error"]
+    assert unfinished_row["o_label"]
+    assert unfinished_row["batchrun_w_text"] is None
+    assert "no current answer" in unfinished_row["w_error"]
+
+
+def test_no_cell_of_a_wide_csv_file_is_a_formula(hostile_output):
+    path = hostile_output.parent / "wide.csv"
+    run_command("export", "--output", hostile_output, "--wide", "--to", path)
+    with path.open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for row in csv.reader(file) for cell in row]
-    assert f"'{HOSTILE}_label" in cells and not any(cell.startswith("=") for cell in cells)
-    assert "manifest" in run_command("export", "--output", hostile, "--to", hostile.parent / "q.jsonl", status=2).stderr
+    assert f"'{HOSTILE}_label" in cells
+    assert not any(cell.startswith("=") for cell in cells)
 
 
-def test_the_report_in_a_real_browser_shows_users_text_as_text(hostile, tmp_path):
+def test_an_export_does_not_overwrite_the_questions(hostile_output):
+    refused = run_command("export", "--output", hostile_output, "--to", hostile_output.parent / "q.jsonl", status=2)
+    assert "manifest" in refused.stderr
+
+
+# This page loads the report at a phone's width, and replaces its own body with what it finds there.
+INSPECTING_PAGE = """<iframe src="report.html" width="380" onload="const page = this.contentDocument;
+document.body.textContent = JSON.stringify({
+    title: page.title,
+    foreign_elements: page.querySelectorAll('script, img, link').length,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    dots_visible: [...page.querySelectorAll('circle')].map(dot => dot.getBoundingClientRect().width > 0),
+    shows_markup: page.querySelector('#least-certain').innerText.includes('<script>document.title'),
+    headings: [...page.querySelectorAll('h2, h3')].map(heading => heading.innerText.split(':')[0]),
+})"></iframe>"""
+BROWSER_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--allow-file-access-from-files",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+@pytest.fixture(scope="module")
+def report_in_browser(hostile_output, tmp_path_factory):
+    """What INSPECTING_PAGE finds in the report, in a real browser."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None and not os.environ.get("BATCHRUN_REQUIRE_BROWSER"):
         pytest.skip("needs Chromium")
-    run_command("report", "--output", hostile, "--to", tmp_path / "report.html")
-    (tmp_path / "frame.html").write_text(
-        """<iframe src="report.html" width="380" onload="const page = this.contentDocument;
-        document.body.textContent = JSON.stringify({
-            title: page.title, foreign: page.querySelectorAll('script, img, link').length,
-            overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-            dots: [...page.querySelectorAll('circle')].map(dot => dot.getBoundingClientRect().width > 0),
-            doubts: page.querySelector('#least-certain').innerText.includes('<script>document.title'),
-            headings: [...page.querySelectorAll('h2, h3')].map(each => each.innerText.split(':')[0]),
-        })"></iframe>"""
-    )
-    quiet = "--no-first-run --disable-background-networking --disable-component-update --disable-sync --disable-quic"
-    flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += [*quiet.split(), *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom", (tmp_path / "frame.html").as_uri()]
-    dom = subprocess.run([browser, *flags], capture_output=True, text=True, timeout=120).stdout
-    found = json.loads(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])
-    assert (found["title"], found["foreign"], found["overflow"]) == ("t.results · batchrun report", 0, 0)
-    assert found["dots"] and all(found["dots"]) and found["doubts"]
-    wanted = {"Label distribution", "Reliability", "Accuracy against coverage", "Least certain rows", "missing_field"}
-    assert wanted | {"Identity"} <= set(found["headings"])
+    folder = tmp_path_factory.mktemp("browser")
+    run_command("report", "--output", hostile_output, "--to", folder / "report.html")
+    page = folder / "frame.html"
+    page.write_text(INSPECTING_PAGE)
+
+    command = [browser, *BROWSER_FLAGS, f"--user-data-dir={folder / 'profile'}"]
+    if os.geteuid() == 0:
+        command.append("--no-sandbox")  # Chromium does not start as root without it.
+    dom = subprocess.run([*command, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120).stdout
+    return json.loads(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])
+
+
+def test_the_report_shows_users_text_as_text(report_in_browser):
+    assert report_in_browser["title"] == "t.results · batchrun report"
+    assert report_in_browser["foreign_elements"] == 0
+    assert report_in_browser["shows_markup"]
+
+
+def test_the_report_fits_a_narrow_screen(report_in_browser):
+    assert report_in_browser["overflow"] == 0
+
+
+def test_the_reports_plots_are_visible(report_in_browser):
+    assert report_in_browser["dots_visible"]
+    assert all(report_in_browser["dots_visible"])
+
+
+def test_the_report_has_every_section(report_in_browser):
+    sections = {
+        "Label distribution",
+        "Reliability",
+        "Accuracy against coverage",
+        "Least certain rows",
+        "missing_field",
+        "Identity",
+    }
+    assert sections <= set(report_in_browser["headings"])

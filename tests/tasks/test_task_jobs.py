@@ -21,181 +21,286 @@ ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "tasks.md").read_text()
 
 
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+def code_blocks(markdown, language):
+    return re.findall(rf"```{language}\n(.*?)```", markdown, re.DOTALL)
+
+
+TRIAGE_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUAL, "sh")[:4]
+
+
+def run_script(script, folder, model):
+    """Run each line of the script, giving the model to those that run a job. Return what the last one prints."""
+    for line in script.splitlines():
+        _, *arguments = shlex.split(line)
+        if arguments[0] == "--manifest":
+            arguments += ["--model", model]
+        finished = run_command(*arguments, cwd=folder)
+        assert "will not see" not in finished.stderr
+        assert "no id" not in finished.stderr
+    return finished.stdout
 
 
 @pytest.fixture(scope="module")
-def examples(tmp_path_factory, smol):
-    """With the real model, so that JSON ends and the first pass flags something."""
+def clone(tmp_path_factory):
+    """A folder with a copy of examples/, in which the manual's commands can run."""
     folder = tmp_path_factory.mktemp("examples")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.results"))
     return folder
 
 
 def test_the_manual_shows_the_examples_own_files():
-    assert sorted(blocks(MANUAL, "yaml")) == sorted(path.read_text() for path in (ROOT / "examples").glob("*.yaml"))
+    task_files = [path.read_text() for path in (ROOT / "examples").glob("*.yaml")]
+    assert sorted(code_blocks(MANUAL, "yaml")) == sorted(task_files)
 
 
-def run_example(script, folder, model):
-    commands = [shlex.split(line)[1:] for line in script.splitlines()]
-    done = [run_command(*each, *["--model", model] * (each[0] == "--manifest"), cwd=folder) for each in commands]
-    assert not any("will not see" in each.stderr or "no id" in each.stderr for each in done)
-    return done[-1].stdout
+@pytest.fixture(scope="module")
+def triaged_tickets(clone, smol):
+    """The triage example's wide table. The model is real, so that JSON ends and the first pass flags something."""
+    run_script(TRIAGE_SCRIPT, clone, smol)
+    return pyarrow.parquet.read_table(clone / "tickets.parquet")
 
 
-def test_triage_then_a_second_pass_and_the_same_from_a_data_frame(examples, smol, monkeypatch, warm_workers):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(examples / "cache"))
-    for script in blocks(MANUAL, "sh")[:2]:
-        run_example(script, examples, smol)
-    table = pyarrow.parquet.read_table(examples / "tickets.parquet")
-    first = table.to_pylist()
-    assert table.schema.field("facts_amount").type == pa.float64() and first[2]["team_label"] is None
-    assert (first[0]["ticket"], first[0]["facts_order"], first[0]["facts_amount"]) == ("007", "A-1041", 29.9)
-    with (examples / "refunds.csv").open(encoding="utf-8-sig") as file:
-        asked = [bool(row["refund_label"]) for row in csv.DictReader(file)]
-    flagged = [row["team_label"] == "billing" or (row["facts_amount"] or 0) > 100 for row in first]
-    assert any(asked) and asked == flagged
+def test_triage_gives_typed_facts(triaged_tickets):
+    first = triaged_tickets.to_pylist()[0]
+    assert triaged_tickets.schema.field("facts_amount").type == pa.float64()
+    assert first["ticket"] == "007"
+    assert first["facts_order"] == "A-1041"
+    assert first["facts_amount"] == 29.9
 
+
+def test_triage_leaves_out_the_german_ticket(triaged_tickets):
+    assert triaged_tickets.to_pylist()[2]["team_label"] is None
+
+
+def test_the_second_pass_asks_only_the_flagged_tickets(triaged_tickets, clone, smol):
+    run_script(REFUNDS_SCRIPT, clone, smol)
+    with (clone / "refunds.csv").open(encoding="utf-8-sig") as file:
+        was_asked = [bool(row["refund_label"]) for row in csv.DictReader(file)]
+    tickets = triaged_tickets.to_pylist()
+    is_flagged = [ticket["team_label"] == "billing" or (ticket["facts_amount"] or 0) > 100 for ticket in tickets]
+    assert any(was_asked)
+    assert was_asked == is_flagged
+
+
+def test_triage_of_a_data_frame_gives_the_same_facts(triaged_tickets, clone, smol, monkeypatch, warm_workers):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(clone / "cache"))
     monkeypatch.setenv("BATCHRUN_MODEL", str(smol))
-    with contextlib.chdir(examples):
-        exec(blocks(MANUAL, "python")[0], names := {})
-    assert names["labelled"]["facts_order"].dropna().tolist() == table["facts_order"].drop_null().to_pylist()
+    variables = {}
+    with contextlib.chdir(clone):
+        exec(code_blocks(MANUAL, "python")[0], variables)
+    orders = variables["labelled"]["facts_order"].dropna().tolist()
+    assert orders == triaged_tickets["facts_order"].drop_null().to_pylist()
 
 
-def test_an_exam_by_subject(examples, tiny_model):
-    printed = run_example(blocks(MANUAL, "sh")[2], examples, tiny_model)
-    picks = {
-        row["id"]: "ABCD"[row["choice_index"]] for row in batchrun.read_results(examples / "exam.results").to_pylist()
-    }
-    given = pandas.read_csv(examples / "examples/exam.csv")
-    for subject, share in (given["answer"] == given["id"].map(picks)).groupby(given["subject"]).mean().items():
-        assert f"subject {subject}: 2 decisions: accuracy {share:.1%}" in printed
+def test_an_exam_by_subject(clone, tiny_model):
+    printed = run_script(EXAM_SCRIPT, clone, tiny_model)
+    rows = batchrun.read_results(clone / "exam.results").to_pylist()
+    predictions = {row["id"]: "ABCD"[row["choice_index"]] for row in rows}
+    exam = pandas.read_csv(clone / "examples/exam.csv")
+    is_correct = exam["answer"] == exam["id"].map(predictions)
+    for subject, accuracy in is_correct.groupby(exam["subject"]).mean().items():
+        assert f"subject {subject}: 2 decisions: accuracy {accuracy:.1%}" in printed
 
 
-def test_a_folder_of_contracts_longer_than_the_context(examples, tiny_model):
-    run_example(blocks(MANUAL, "sh")[3], examples, tiny_model)
-    rows = list(map(json.loads, (examples / "contracts.jsonl").read_text().splitlines()))
-    assert [row["path"] for row in rows] == sorted(path.name for path in (examples / "examples/contracts").iterdir())
-    assert all(row["return_read_share"] == 1 and row["return_label"] in ("yes", "no") for row in rows)
-    assert all(
-        len(chunks) > 1 for chunks in batchrun.read_results(examples / "contracts.results")["chunks"].to_pylist()
-    )
-    flags = "--manifest", "examples/contracts", "--task", "examples/contracts.yaml", "--long", "error"
-    assert "or give --long chunks" in run_command("check", *flags, "--model", tiny_model, cwd=examples, status=3).stdout
+def test_a_folder_of_contracts_longer_than_the_context_is_read_in_chunks(clone, tiny_model):
+    run_script(CONTRACTS_SCRIPT, clone, tiny_model)
+    rows = [json.loads(line) for line in (clone / "contracts.jsonl").read_text().splitlines()]
+    assert [row["path"] for row in rows] == sorted(path.name for path in (clone / "examples/contracts").iterdir())
+    for row in rows:
+        assert row["return_read_share"] == 1
+        assert row["return_label"] in ("yes", "no")
+    for chunks in batchrun.read_results(clone / "contracts.results")["chunks"].to_pylist():
+        assert len(chunks) > 1
 
 
-def test_the_readme_leads_from_a_csv_to_labels(examples, tiny_model):
+def test_check_suggests_chunks_for_contracts_that_do_not_fit(clone, tiny_model):
+    flags = ["--manifest", "examples/contracts", "--task", "examples/contracts.yaml", "--long", "error"]
+    checked = run_command("check", *flags, "--model", tiny_model, cwd=clone, status=3)
+    assert "or give --long chunks" in checked.stdout
+
+
+def test_the_readme_leads_from_a_csv_to_labels(clone, tiny_model):
     readme = (ROOT / "README.md").read_text()
-    (examples / "task.yaml").write_text(blocks(readme, "yaml")[0])
-    run_example(blocks(readme, "sh")[0], examples, tiny_model)
-    assert pandas.read_csv(examples / "labelled.csv")["team_label"].isin(["billing", "shipping", "other"]).all()
+    (clone / "task.yaml").write_text(code_blocks(readme, "yaml")[0])
+    run_script(code_blocks(readme, "sh")[0], clone, tiny_model)
+    labels = pandas.read_csv(clone / "labelled.csv")["team_label"]
+    assert labels.isin(["billing", "shipping", "other"]).all()
+
+
+TWO_QUESTIONS = """\
+document: '{{ text }}'
+max_tokens: 2
+questions:
+  a: {question: q, choices: [x, y], gold: first}
+  b: r
+"""
 
 
 def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp_path):
-    job.write({"id": n, "text": f"the {n}", "first": "x", "second": "y"} for n in range(4))
+    """Each edit builds on the output that the ones before it left."""
+    job.write({"id": number, "text": f"the {number}", "first": "x", "second": "y"} for number in range(4))
     task = tmp_path / "t.yaml"
-    task.write_text(
-        "document: '{{ text }}'\nmax_tokens: 2\nquestions:\n  a: {question: q, choices: [x, y], gold: first}\n  b: r\n"
-    )
+    task.write_text(TWO_QUESTIONS)
 
-    def edit(old, new):
+    def edit_task(old, new):
         task.write_text(task.read_text().replace(old, new))
 
-    def evaluated():
+    def evaluate():
         return json.loads(run_command("evaluate", "--output", job.output, "--json").stdout)
 
     assert job.run("--task", task)["computed"] == 8
-    accuracy = evaluated()["decisions"]["accuracy"]
-    edit("gold: first", "gold: second")
-    assert evaluated()["decisions"]["accuracy"] == 1 - accuracy and job.run("--task", task)["computed"] == 0
-    edit("question: q", "question: by")
-    assert (evaluated()["stale_rows"], evaluated()["decisions"], job.run("--task", task)["computed"]) == (4, None, 4)
-    edit("max_tokens: 2", "max_tokens: 3")
+    first_accuracy = evaluate()["decisions"]["accuracy"]
+
+    # Another gold column counts at once, and makes no answer stale.
+    edit_task("gold: first", "gold: second")
+    assert evaluate()["decisions"]["accuracy"] == 1 - first_accuracy
+    assert job.run("--task", task)["computed"] == 0
+
+    # A reworded question makes only its own answers stale.
+    edit_task("question: q", "question: by")
+    evaluation = evaluate()
+    assert evaluation["stale_rows"] == 4
+    assert evaluation["decisions"] is None
+    assert job.run("--task", task)["computed"] == 4
+
+    # Only the generation depends on max_tokens.
+    edit_task("max_tokens: 2", "max_tokens: 3")
     assert job.status()["stale"] == 4
 
-    edit("  b: r\n", "")
+    # Dropping a question and renaming the manifest need no new answer.
+    edit_task("  b: r\n", "")
     job.manifest = job.manifest.rename(tmp_path / "renamed.jsonl")
     assert job.run("--task", task, "--output", job.output)["computed"] == 0
+
+    # Without the task file, commands use the output's own copy.
     task.unlink()
-    assert (job.status()["requests"], job.status()["complete"]) == (4, True)
+    status = job.status()
+    assert status["requests"] == 4
+    assert status["complete"] is True
     assert "b_text" not in run_command("export", "--output", job.output, "--wide").stdout
     job.write([{"id": 9, "text": "new", "second": "x"}])
     assert "_batchrun/task.json" in run_command("submit", "--output", job.output, "--dry-run").stdout
 
 
-def test_a_sample_counts_towards_the_job_whatever_the_shards(quick_job, tmp_path):
+def test_a_sample_counts_towards_the_job_whatever_the_shards(quick_job):
     job = quick_job
-    job.write({"id": n, "questions": [f"a{n}", f"b{n}"]} for n in range(200))
+    job.write({"id": number, "questions": [f"a{number}", f"b{number}"]} for number in range(200))
+
     summary = job.run("--sample", 10)
-    ids = {int(key[0]) for key in job.rows()}
-    assert (summary["computed"], len(ids)) == (20, 10) and max(ids) > 100 and not job.succeeded
-    assert summary["estimated_s"] > summary["run_s"] and "all 400 requests take about" in job.log
-    assert sum(job.run("--sample", 30, "--shard", f"{n}/2")["computed"] for n in range(2)) == 40
+    sampled_ids = {int(record_id) for record_id, _ in job.rows()}
+    assert summary["computed"] == 20
+    assert len(sampled_ids) == 10
+    assert max(sampled_ids) > 100
+    assert not job.succeeded
+    assert summary["estimated_s"] > summary["run_s"]
+    assert "all 400 requests take about" in job.log
+
+    shard_summaries = [job.run("--sample", 30, "--shard", shard) for shard in ("0/2", "1/2")]
+    assert sum(summary["computed"] for summary in shard_summaries) == 40
     assert job.run()["computed"] == 340
 
 
 def test_two_outputs_compare_without_gold(job, tmp_path):
-    job.write({"id": n, "prompt": f"the {n}", "max_tokens": 1 + n % 2} for n in range(4))
-    job.run()
-    write_jsonl(tmp_path / "other.jsonl", ({"id": n, "prompt": f"the {n}", "max_tokens": 1} for n in range(4)))
+    records = [{"id": number, "prompt": f"the {number}", "max_tokens": 1} for number in range(4)]
+    write_jsonl(tmp_path / "other.jsonl", records)
     run_command("--manifest", tmp_path / "other.jsonl", "--model", job.model)
+    records[1]["max_tokens"] = 2
+    records[3]["max_tokens"] = 2
+    job.write(records)
+    job.run()
+
     printed = run_command("evaluate", "--output", job.output, "--compare", tmp_path / "other.results", "--json").stdout
-    found = json.loads(printed)["agreement"]
-    assert found["agreement"] == 0.5 and [each["id"] for each in found["differing"]] == ["1", "3"]
+
+    comparison = json.loads(printed)["agreement"]
+    assert comparison["agreement"] == 0.5
+    assert [row["id"] for row in comparison["differing"]] == ["1", "3"]
 
 
 def test_a_wide_export_keeps_nanoseconds_and_minds_no_column_called_fingerprint(quick_job, tmp_path):
+    timestamps = pa.array([1_000_000_001], pa.timestamp("ns"))
+    table = pa.table({"id": [1], "prompt": ["p"], "at": timestamps, "fingerprint": ["-5"]})
     quick_job.manifest = tmp_path / "jobs.parquet"
-    at = pa.array([1_000_000_001], pa.timestamp("ns"))
-    pyarrow.parquet.write_table(
-        pa.table({"id": [1], "prompt": ["p"], "at": at, "fingerprint": ["-5"]}), quick_job.manifest
-    )
+    pyarrow.parquet.write_table(table, quick_job.manifest)
     quick_job.run()
+
     for suffix in ("parquet", "csv", "jsonl"):
         run_command("export", "--output", quick_job.output, "--wide", "--to", tmp_path / f"wide.{suffix}")
-    assert pyarrow.parquet.read_table(tmp_path / "wide.parquet")["at"].chunk(0) == at
+
+    assert pyarrow.parquet.read_table(tmp_path / "wide.parquet")["at"].chunk(0) == timestamps
     assert '"1970-01-01 00:00:01.000000001","-5"' in (tmp_path / "wide.csv").read_text()
     assert "01.000000001" in (tmp_path / "wide.jsonl").read_text()
 
 
+SCHEMA = {
+    "properties": {
+        "n": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "who": {"$ref": "#/$defs/Who"},
+        "tags": {"type": "array", "items": {"enum": ["a", "b"]}},
+        "any": {"type": ["string", "number"]},
+    },
+    "$defs": {"Who": {"properties": {"ok": {"type": "boolean"}}}},
+}
+
+
 def test_the_types_of_a_schemas_properties():
-    properties = {"n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "who": {"$ref": "#/$defs/Who"}}
-    properties |= {"tags": {"type": "array", "items": {"enum": ["a", "b"]}}, "any": {"type": ["string", "number"]}}
-    types = property_types(
-        json.dumps({"properties": properties, "$defs": {"Who": {"properties": {"ok": {"type": "boolean"}}}}})
-    )
+    types = property_types(json.dumps(SCHEMA))
     assert list(types.values())[:3] == [pa.int64(), pa.bool_(), pa.list_(pa.string())]
-    found = property_values('{"n":3,"who":{"ok":true},"tags":["b"],"any":"x"}', types)
-    assert found == {("n",): 3, ("who", "ok"): True, ("tags",): ["b"], ("any",): '"x"'}
-    assert not any(property_values('{"n":3,"wh', types).values())
 
 
-def _polars(rows):
-    return pytest.importorskip("polars").DataFrame(rows)
+def test_a_reply_gives_each_property_a_value():
+    values = property_values('{"n":3,"who":{"ok":true},"tags":["b"],"any":"x"}', property_types(json.dumps(SCHEMA)))
+    assert values == {("n",): 3, ("who", "ok"): True, ("tags",): ["b"], ("any",): '"x"'}
 
 
-def _dataset(rows):
-    return pytest.importorskip("datasets").Dataset.from_dict(rows)
+def test_a_reply_that_was_cut_gives_no_property_a_value():
+    values = property_values('{"n":3,"wh', property_types(json.dumps(SCHEMA)))
+    assert not any(values.values())
 
 
-@pytest.mark.parametrize("make", [pa.table, lambda rows: pandas.DataFrame(rows, index=[7, 7, 3]), _polars, _dataset])
-def test_label_gives_back_the_same_kind_of_table_and_resumes(make, tiny_model, tmp_path, warm_workers):
-    rows, output = {"text": ["the rent", None, "a river"]}, tmp_path / "out"
-    task = {"document": "{{ text }}", "questions": {"t": {"question": "by", "choices": ["x", "y"]}}}
-    table = make(rows)
-    labelled = batchrun.label(table, task, model=tiny_model, output=output)
-    stored = {row["id"]: row for row in batchrun.read_results(output).to_pylist()}
-    labels = [
-        None if each != each else each for each in pa.array(list(labelled["t_label"]), from_pandas=True).to_pylist()
-    ]
-    assert type(labelled) is type(table) and labels == [stored["1"]["choice"], None, stored["3"]["choice"]]
-    batchrun.label(make({"text": [*rows["text"][:2], "edited"]}), task, model=tiny_model, output=output)
-    assert {row["id"]: row["row_version"] for row in batchrun.read_results(output).to_pylist()} == {
-        "1": 1,
-        "2": 1,
-        "3": 2,
-    }
-    for arguments, said in [(([], task), "table is a list"), ((table, 5), "task is a int")]:
-        with pytest.raises(batchrun.Refusal, match=said):
-            batchrun.label(*arguments)
+def pandas_frame(columns):
+    return pandas.DataFrame(columns, index=[7, 7, 3])
+
+
+def polars_frame(columns):
+    return pytest.importorskip("polars").DataFrame(columns)
+
+
+def hub_dataset(columns):
+    return pytest.importorskip("datasets").Dataset.from_dict(columns)
+
+
+ONE_DECISION = {"document": "{{ text }}", "questions": {"t": {"question": "by", "choices": ["x", "y"]}}}
+TABLE_MAKERS = [pa.table, pandas_frame, polars_frame, hub_dataset]
+TEXTS = ["the rent", None, "a river"]
+
+
+def stored_by_id(output, column):
+    return {row["id"]: row[column] for row in batchrun.read_results(output).to_pylist()}
+
+
+@pytest.mark.parametrize("make_table", TABLE_MAKERS)
+def test_label_gives_back_the_same_kind_of_table_and_resumes(make_table, tiny_model, tmp_path, warm_workers):
+    output = tmp_path / "out"
+    table = make_table({"text": TEXTS})
+
+    labelled = batchrun.label(table, ONE_DECISION, model=tiny_model, output=output)
+
+    choices = stored_by_id(output, "choice")
+    labels = pa.array(list(labelled["t_label"]), from_pandas=True).to_pylist()  # pandas' NaN becomes None.
+    assert type(labelled) is type(table)
+    assert labels == [choices["1"], None, choices["3"]]
+
+    edited_table = make_table({"text": [*TEXTS[:2], "edited"]})
+    batchrun.label(edited_table, ONE_DECISION, model=tiny_model, output=output)
+    assert stored_by_id(output, "row_version") == {"1": 1, "2": 1, "3": 2}
+
+
+def test_label_refuses_what_is_no_table():
+    with pytest.raises(batchrun.Refusal, match="table is a list"):
+        batchrun.label([], ONE_DECISION)
+
+
+@pytest.mark.parametrize("make_table", TABLE_MAKERS)
+def test_label_refuses_what_is_no_task(make_table):
+    with pytest.raises(batchrun.Refusal, match="task is a int"):
+        batchrun.label(make_table({"text": TEXTS}), 5)

@@ -1,4 +1,7 @@
-"""Finds the Arrow type that holds all the values of a column unchanged, if there is one."""
+"""Finds the Arrow type that holds all the values of a column unchanged, if there is one.
+
+`table.py` needs it for a manifest whose format has no types of its own, such as JSON Lines.
+"""
 
 from itertools import chain
 from types import NoneType
@@ -11,42 +14,50 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 
 class ColumnType:
-    """Takes the values a few thousand at a time, and keeps none of them."""
+    """What is known of a column's type so far. It takes the values a few thousand at a time, and keeps none."""
 
     def __init__(self) -> None:
-        self._kinds: set[type] = set()
-        self._least_integer = 0
-        self._greatest_integer = 0
-        self._items: ColumnType | None = None
-        self._members: dict[str, ColumnType] = {}
+        self._python_types: set[type] = set()  # Of the values that are not null.
+        self._min_integer = 0
+        self._max_integer = 0
+        self._item_type: ColumnType | None = None  # Of the items of its lists.
+        self._member_types: dict[str, ColumnType] = {}  # Of the members of its objects.
         self._other_types: set[pa.DataType] = set()  # Of values from typed files, such as dates.
-        self._is_irregular = False
+        self._is_irregular = False  # Its objects differ in their keys, or Arrow has no type for some value.
 
     def add(self, values: list[Any]) -> None:
-        kinds = set(map(type, values)) - {NoneType}
-        for kind in kinds - _SCALAR_TYPES.keys():
-            of_kind: list[Any] = [value for value in values if type(value) is kind]
-            if kind is int:
-                self._least_integer = min(self._least_integer, min(of_kind))
-                self._greatest_integer = max(self._greatest_integer, max(of_kind))
-            elif kind is list:
-                self._items = self._items or ColumnType()
-                self._items.add(list(chain.from_iterable(of_kind)))
-            elif kind is dict:
-                self._add_objects(of_kind)
+        """Take more of the column's values into account."""
+        python_types = set(map(type, values)) - {NoneType}
+        for python_type in python_types - _SCALAR_TYPES.keys():
+            values_of_type: list[Any] = [value for value in values if type(value) is python_type]
+            if python_type is int:
+                self._min_integer = min(self._min_integer, min(values_of_type))
+                self._max_integer = max(self._max_integer, max(values_of_type))
+            elif python_type is list:
+                self._add_lists(values_of_type)
+            elif python_type is dict:
+                self._add_objects(values_of_type)
             else:
-                self._add_others(of_kind)
-        self._kinds |= kinds
+                self._add_others(values_of_type)
+        self._python_types |= python_types
+
+    def _add_lists(self, lists: list[list[Any]]) -> None:
+        if self._item_type is None:
+            self._item_type = ColumnType()
+        self._item_type.add(list(chain.from_iterable(lists)))
 
     def _add_objects(self, objects: list[dict[str, Any]]) -> None:
-        if dict not in self._kinds:
-            self._members = {key: ColumnType() for key in objects[0]}
-        has_names = self._members and all(type(key) is str for key in self._members)
-        if not has_names or any(item.keys() != self._members.keys() for item in objects):
+        """Objects fit a struct only if all have the keys of the first."""
+        if dict not in self._python_types:
+            self._member_types = {key: ColumnType() for key in objects[0]}
+        keys = self._member_types.keys()
+        keys_are_names = bool(keys) and all(type(key) is str for key in keys)
+        if not keys_are_names or any(value.keys() != keys for value in objects):
             self._is_irregular = True
-        if not self._is_irregular:
-            for key, member in self._members.items():
-                member.add([item[key] for item in objects])
+        if self._is_irregular:
+            return
+        for key, member_type in self._member_types.items():
+            member_type.add([value[key] for value in objects])
 
     def _add_others(self, values: list[Any]) -> None:
         try:
@@ -55,32 +66,46 @@ class ColumnType:
             self._is_irregular = True
 
     def arrow_type(self, widens_integers: bool = False) -> pa.DataType | None:
-        """Return None if no type fits. With `widens_integers`, 1 may become 1.0 beside 2.5."""
-        if self._kinds == {int, float} and widens_integers:
-            is_exact = max(-self._least_integer, self._greatest_integer) <= _LARGEST_EXACT_FLOAT
+        """Return the type of the values so far, or None if none fits. With `widens_integers`, 1 may become 1.0."""
+        if widens_integers and self._python_types == {int, float}:
+            is_exact = max(-self._min_integer, self._max_integer) <= _LARGEST_EXACT_FLOAT
             return pa.float64() if is_exact else None
-        if len(self._kinds) > 1 or len(self._other_types) > 1 or self._is_irregular:
+        if len(self._python_types) > 1 or len(self._other_types) > 1 or self._is_irregular:
             return None
-        kind = next(iter(self._kinds), str)
-        if kind is int:
+        if not self._python_types:  # All its values are null.
+            return pa.string()
+
+        (python_type,) = self._python_types
+        if python_type in _SCALAR_TYPES:
+            return _SCALAR_TYPES[python_type]
+        if python_type is int:
             return self._integer_type()
-        if self._items is not None:
-            item_type = self._items.arrow_type(widens_integers)
+        if self._item_type is not None:
+            item_type = self._item_type.arrow_type(widens_integers)
             return None if item_type is None else pa.list_(item_type)
-        if kind is dict:
-            types = {key: member.arrow_type(widens_integers) for key, member in self._members.items()}
-            return None if any(member is None for member in types.values()) else pa.struct(types)
-        return _SCALAR_TYPES[kind] if kind in _SCALAR_TYPES else next(iter(self._other_types))
+        if python_type is dict:
+            return self._struct_type(widens_integers)
+        (other_type,) = self._other_types
+        return other_type
 
     def _integer_type(self) -> pa.DataType | None:
-        if self._least_integer >= -(2**63) and self._greatest_integer < 2**63:
+        if self._min_integer >= -(2**63) and self._max_integer < 2**63:
             return pa.int64()
-        if self._least_integer >= 0 and self._greatest_integer < 2**64:
+        if self._min_integer >= 0 and self._max_integer < 2**64:
             return pa.uint64()
         return None
 
+    def _struct_type(self, widens_integers: bool) -> pa.DataType | None:
+        arrow_types = {key: member.arrow_type(widens_integers) for key, member in self._member_types.items()}
+        if any(arrow_type is None for arrow_type in arrow_types.values()):
+            return None
+        return pa.struct(arrow_types)
+
     @property
     def is_from_json(self) -> bool:
-        """Tell whether JSON text gives its values back with their types, as it does not for a date."""
-        inner = [*self._members.values(), *filter(None, [self._items])]
-        return not self._other_types and all(part.is_from_json for part in inner)
+        """Whether JSON text gives its values back with their types, as it does not for a date."""
+        if self._other_types:
+            return False
+        if self._item_type is not None and not self._item_type.is_from_json:
+            return False
+        return all(member.is_from_json for member in self._member_types.values())

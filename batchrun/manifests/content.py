@@ -1,4 +1,4 @@
-"""Knows a record by the cells that the model is shown, so that it can be found again after its table has changed.
+"""Identifies a record by the cells that the model is shown, so that it can be found again after its table has changed.
 
 Rewording a question, sorting the table and editing any other column all leave this content as it is.
 """
@@ -19,6 +19,8 @@ from batchrun.manifests.record import Fields, folded
 
 REVIEW_CONTENT = "batchrun_content"  # The column of a review's file that holds each row's digest.
 
+_DIGEST_DIGITS = 20
+
 Names = tuple[str, ...]  # Of columns: folded, and sorted.
 
 _encode = msgspec.json.Encoder(enc_hook=str, order="sorted").encode
@@ -26,112 +28,140 @@ _encode = msgspec.json.Encoder(enc_hook=str, order="sorted").encode
 
 @dataclass(frozen=True)
 class Mention:
-    """A row of another file that is about one of the manifest's records."""
+    """A row of another file, such as a review, that is about one of the manifest's records."""
 
-    id: str  # The record's, at the time.
+    id: str  # The record's, when that file was written.
     cells: Fields  # By folded name.
     digest: str | None = None  # That of the record's content at the time, if it was noted.
 
 
 class _Candidate(NamedTuple):
+    """A record that has the content of some mention."""
+
     position: int
     parsed: Parsed
 
+    @property
+    def id(self) -> str:
+        return self.parsed.requests[0].id
+
 
 def content_digest(cells: Fields, names: Names) -> str:
-    """It starts with a letter, so that a spreadsheet does not take it for a number."""
+    """Return a digest of the named cells. It starts with a letter, so that no spreadsheet takes it for a number."""
     texts = [_as_text(cells.get(name)) for name in names]
-    return "c" + xxh3_128_hexdigest(_encode(texts))[:20]
+    return "c" + xxh3_128_hexdigest(_encode(texts))[:_DIGEST_DIGITS]
 
 
 def by_folded_name(record: Fields) -> Fields:
+    """Return the record with its names in the form in which they are compared."""
     return {folded(name): value for name, value in record.items()}
 
 
 def shown_names(manifest: Manifest, record: Fields, parsed: Parsed) -> Names:
     """Return the columns that are this record's content."""
-    if names := manifest.parser.shown_columns():
-        return tuple(names)
-    passed_through = {folded(name) for request in parsed.requests for name in msgspec.json.decode(request.metadata)}
-    others = {"id", *RECORD_SETTINGS, *passed_through}
+    shown_columns = manifest.parser.shown_columns()
+    if shown_columns:
+        return tuple(shown_columns)
+
+    # In a manifest of requests, the content is whatever is not an id, a setting or metadata.
     filled = {folded(name) for name, value in record.items() if value is not None}
-    if parsed.has_id and not filled.isdisjoint(("document", "document_path")):
-        others.add("questions")  # The document is the same one when it gets a further question.
-    return tuple(sorted(filled - others))
+    not_content = {"id", *RECORD_SETTINGS}
+    for request in parsed.requests:
+        not_content.update(folded(name) for name in msgspec.json.decode(request.metadata))
+    has_document = "document" in filled or "document_path" in filled
+    if parsed.has_id and has_document:
+        not_content.add("questions")  # The document is the same one when it gets a further question.
+    return tuple(sorted(filled - not_content))
 
 
 def find_records(manifest: Manifest, mentions: Sequence[Mention]) -> list[Parsed | None]:
-    """Return the record that now has each mention's content, or None if none has.
+    """Return the record that has each mention's content, or None if none has.
 
     Of several records with that content, a mention gets the one with its id, and else one that no other has taken.
     """
-    by_noted_digest, by_cells = _candidates(manifest, mentions)
-    candidates = [by_noted_digest.get(number) or by_cells.get(number, []) for number in range(len(mentions))]
-    found: list[_Candidate | None] = [None] * len(mentions)
-    for number, mention in enumerate(mentions):
-        with_same_id = (candidate for candidate in candidates[number] if _id_of(candidate) == mention.id)
-        found[number] = next(with_same_id, None)
-    taken = {candidate.position for candidate in found if candidate}
-    moved: dict[tuple[str, int], _Candidate] = {}  # So that two mentions of one record stay together.
-    for number, mention in enumerate(mentions):
-        if found[number] is None and candidates[number]:
-            first = candidates[number][0]
-            if (mention.id, first.position) not in moved:
-                free = next((candidate for candidate in candidates[number] if candidate.position not in taken), first)
-                moved[mention.id, first.position] = free
-                taken.add(free.position)
-            found[number] = moved[mention.id, first.position]
-    return [candidate.parsed if candidate else None for candidate in found]
+    all_candidates = _candidates_of(manifest, mentions)
+    matches = [_with_id(candidates, mention.id) for mention, candidates in zip(mentions, all_candidates, strict=True)]
+
+    # The other mentions are of records whose ids have changed.
+    taken_positions = {match.position for match in matches if match is not None}
+    moved: dict[tuple[str, int], _Candidate] = {}
+    for index, mention in enumerate(mentions):
+        candidates = all_candidates[index]
+        if matches[index] is not None or not candidates:
+            continue
+        # Two mentions with one id and one content are of the same record, and stay together.
+        key = (mention.id, candidates[0].position)
+        if key not in moved:
+            untaken = (candidate for candidate in candidates if candidate.position not in taken_positions)
+            moved[key] = next(untaken, candidates[0])
+            taken_positions.add(moved[key].position)
+        matches[index] = moved[key]
+    return [None if match is None else match.parsed for match in matches]
 
 
-def _candidates(
-    manifest: Manifest, mentions: Sequence[Mention]
-) -> tuple[dict[int, list[_Candidate]], dict[int, list[_Candidate]]]:
-    """Return, by each mention's number, the records that have its noted digest, and those that have its cells."""
-    noted = _Search([mention.digest for mention in mentions], mentions)
-    searches: dict[Names, _Search] = {}
+def _with_id(candidates: list[_Candidate], record_id: str) -> _Candidate | None:
+    return next((candidate for candidate in candidates if candidate.id == record_id), None)
+
+
+def _candidates_of(manifest: Manifest, mentions: Sequence[Mention]) -> list[list[_Candidate]]:
+    """Return for each mention the records that have its noted digest, or else those that have its cells."""
+    digest_search = _Search(mentions, [mention.digest for mention in mentions])
+    cell_searches: dict[Names, _Search] = {}  # There is one for each set of columns that is some record's content.
     fixed_names = tuple(manifest.parser.shown_columns() or ())
     for source, line, position, record in manifest.records():
         if isinstance(record, RowError):
             continue
-        # Parsing is slow, so it is left out wherever the columns are known without it.
-        parsed = None if fixed_names else manifest.parser.parse(source, line, position, record)
-        names = fixed_names if parsed is None else shown_names(manifest, record, parsed)
-        if names not in searches:
-            searches[names] = _Search([content_digest(mention.cells, names) for mention in mentions], mentions)
+        # Parsing is slow, so it is put off wherever the columns are known without it.
+        parsed = None
+        names = fixed_names
+        if not fixed_names:
+            parsed = manifest.parser.parse(source, line, position, record)
+            names = shown_names(manifest, record, parsed)
+        if names not in cell_searches:
+            cell_searches[names] = _Search(mentions, [content_digest(mention.cells, names) for mention in mentions])
+
         digest = content_digest(by_folded_name(record), names)
-        for search in (noted, searches[names]):
-            if digest in search.ids:
-                parsed = parsed or manifest.parser.parse(source, line, position, record)
+        for search in (digest_search, cell_searches[names]):
+            if digest in search.ids_by_digest:
+                if parsed is None:
+                    parsed = manifest.parser.parse(source, line, position, record)
                 search.add(digest, _Candidate(position, parsed))
-    by_cells: dict[int, list[_Candidate]] = {}
-    for names in sorted(searches, key=len):  # A match in more columns is the better one.
-        by_cells |= searches[names].by_mention()
-    return noted.by_mention(), by_cells
+
+    # Better matches overwrite worse ones: a match in more columns is better, and one of the noted digest is best.
+    best: dict[int, list[_Candidate]] = {}
+    for names in sorted(cell_searches, key=len):
+        best.update(cell_searches[names].by_mention())
+    best.update(digest_search.by_mention())
+    return [best.get(index, []) for index in range(len(mentions))]
 
 
 class _Search:
     """Collects the records that have some digests. Of many equal ones, it keeps only as many as can be needed."""
 
-    def __init__(self, digests: Sequence[str | None], mentions: Sequence[Mention]) -> None:
+    def __init__(self, mentions: Sequence[Mention], digests: Sequence[str | None]) -> None:
+        """`digests` has the one that is sought for each mention."""
         self._digests = digests
-        self.ids: dict[str | None, set[str]] = defaultdict(set)  # Those of the mentions, by digest.
-        for digest, mention in zip(digests, mentions, strict=True):
-            self.ids[digest].add(mention.id)
-        self._found: dict[str | None, list[_Candidate]] = defaultdict(list)
+        self.ids_by_digest: dict[str | None, set[str]] = defaultdict(set)  # The ids of the mentions.
+        for mention, digest in zip(mentions, digests, strict=True):
+            self.ids_by_digest[digest].add(mention.id)
+        self._candidates: dict[str | None, list[_Candidate]] = defaultdict(list)
 
     def add(self, digest: str, candidate: _Candidate) -> None:
+        """Keep a record that has one of the digests, if a mention may need it."""
         if not candidate.parsed.requests:  # The task's `where` leaves it out.
             return
-        if len(self._found[digest]) < len(self.ids[digest]) or _id_of(candidate) in self.ids[digest]:
-            self._found[digest].append(candidate)
+        mentioned_ids = self.ids_by_digest[digest]
+        kept = self._candidates[digest]
+        if len(kept) < len(mentioned_ids) or candidate.id in mentioned_ids:
+            kept.append(candidate)
 
     def by_mention(self) -> dict[int, list[_Candidate]]:
-        return {number: self._found[digest] for number, digest in enumerate(self._digests) if self._found.get(digest)}
-
-
-def _id_of(candidate: _Candidate) -> str:
-    return candidate.parsed.requests[0].id
+        """Return the records that were kept, by the index of each mention that has any."""
+        return {
+            index: self._candidates[digest]
+            for index, digest in enumerate(self._digests)
+            if self._candidates.get(digest)
+        }
 
 
 def _as_text(value: Any) -> str:

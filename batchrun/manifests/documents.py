@@ -1,4 +1,7 @@
-"""A request's document: given in the manifest, or in files beside it."""
+"""Loads a request's document and its images, which are given in the manifest or in files beside it.
+
+An image is not decoded here. It is only hashed, so that its request's hash changes when the image does.
+"""
 
 import contextlib
 import hashlib
@@ -18,107 +21,157 @@ from batchrun.manifests.formats.text import marked_encoding
 from batchrun.manifests.record import Fields
 
 MAX_DOCUMENT_BYTES = 64 << 20
-_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
+
+_PDF_MAGIC = b"%PDF-"
+_IMAGE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")  # PNG, JPEG, and TIFF in either byte order.
+_WEBP_MAGIC = b"WEBPVP8"
+_WEBP_MAGIC_OFFSET = 8
+_NUM_CACHED_FILES = 4
+# A message shows at most so many characters.
+_SHOWN_OF_NAME = 200
+_SHOWN_OF_DATA_URL = 40
 
 
 class Document(NamedTuple):
+    """What a question is about. Each image knows its position in the text."""
+
     text: str | None = None
     images: tuple[Image, ...] = ()
 
 
 class DocumentLoader:
+    """Loads the documents of a manifest's records. `pdf` is the value of --pdf."""
+
     def __init__(self, pdf: str) -> None:
-        self._pdf = pdf
-        self._from_file = lru_cache(maxsize=4)(self._read_document)  # Flat rows name one file many times.
+        self._pdf_mode = pdf
+        # A table with a row for each question names one file many times in a row.
+        self._read_file_cached = lru_cache(maxsize=_NUM_CACHED_FILES)(self._read_file)
 
     def load(self, fields: Fields, folder: Path) -> Document:
+        """Return the record's `document` or `document_path`, or raise RowError. Paths are relative to `folder`."""
         if "document_path" not in fields:
-            return _from_parts(fields["document"], folder)
+            return _inline_document(fields["document"], folder)
         if "document" in fields:
             raise RowError(ErrorCode.BAD_FIELD, "document_path", "it cannot go with 'document'; keep only one of them")
         name = values.filled_text("document_path", fields["document_path"])
-        with _reading(name, ErrorCode.UNREADABLE_DOCUMENT, "document_path"):
-            stamp = stamp_of(folder / name)
-            read = self._from_file if stamp and stamp.is_settled else self._read_document
-            return read(folder / name, stamp)
+        with _failing_as_row_error(name, ErrorCode.UNREADABLE_DOCUMENT, "document_path"):
+            path = folder / name
+            stamp = stamp_of(path)
+            # A file that has just changed could change again and keep its stamp.
+            if stamp and stamp.is_settled:
+                return self._read_file_cached(path, stamp)
+            return self._read_file(path, stamp)
 
-    def _read_document(self, path: Path, _: Stamp | None) -> Document:
-        content = _content(path)
-        if content.startswith(b"%PDF-"):
+    def _read_file(self, path: Path, stamp: Stamp | None) -> Document:
+        """Read a PDF, an image or a text, as its first bytes say. The stamp only serves as part of the cache's key."""
+        content = _read_bytes(path)
+        if content.startswith(_PDF_MAGIC):
             return self._read_pdf(path, content)
-        if content.startswith(_IMAGE_STARTS) or content[8:15] == b"WEBPVP8":
-            return Document("", (Image(0, hashlib.sha256(content).hexdigest(), None, str(path.absolute())),))
+        if content.startswith(_IMAGE_MAGICS) or content.startswith(_WEBP_MAGIC, _WEBP_MAGIC_OFFSET):
+            return Document("", (_file_image(path, _digest(content)),))
         try:
-            return Document(content.decode(marked_encoding(content) or "utf-8").replace("\r\n", "\n"))
+            text = content.decode(marked_encoding(content) or "utf-8")
         except UnicodeDecodeError as error:
             raise ValueError(f"is not UTF-8 text (at byte {error.start + 1}); save it as UTF-8") from error
+        return Document(text.replace("\r\n", "\n"))
 
     def _read_pdf(self, path: Path, content: bytes) -> Document:
+        """Return a PDF's text layer, or with --pdf images an image of each page."""
         import pypdfium2
 
         from batchrun.manifests.scans import is_scan
 
         try:
             with pypdfium2.PdfDocument(content) as pdf:
-                if self._pdf == "images":
-                    digest = hashlib.sha256(content).hexdigest()
-                    return Document("", tuple(Image(0, digest, page, str(path.absolute())) for page in range(len(pdf))))
-                pages = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
-                scans = [at + 1 for at, text in enumerate(pages) if self._pdf == "text" and is_scan(pdf[at], text)]
+                if self._pdf_mode == "images":
+                    digest = _digest(content)
+                    images = tuple(_file_image(path, digest, page=page) for page in range(len(pdf)))
+                    return Document("", images)
+                page_texts = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
+                scanned_pages = []
+                if self._pdf_mode == "text":
+                    scanned_pages = [index + 1 for index, text in enumerate(page_texts) if is_scan(pdf[index], text)]
         except pypdfium2.PdfiumError as error:
             raise ValueError(f"is a damaged or locked PDF ({one_line(error)}); replace it") from error
-        if not any(map(str.strip, pages)):
+
+        filled_texts = [text for text in page_texts if text.strip()]
+        if not filled_texts:
             raise ValueError("has no text layer; use --pdf images with a model that reads images")
-        if scans:
+        if scanned_pages:
             raise ValueError(
-                f"has {len(scans):,} page(s) that are scans or pictures, like page {scans[0]}; use --pdf images with a "
-                "model that reads images, add a text layer by OCR, or leave them out with --pdf skip-scans"
+                f"has {len(scanned_pages):,} page(s) that are scans or pictures, like page {scanned_pages[0]}; "
+                "use --pdf images with a model that reads images, add a text layer by OCR, "
+                "or leave them out with --pdf skip-scans"
             )
-        return Document("\n\n".join(page for page in pages if page.strip()))
+        return Document("\n\n".join(filled_texts))
 
 
-def _from_parts(value: Any, folder: Path) -> Document:
+def _inline_document(value: Any, folder: Path) -> Document:
+    """Return the document for a `document` field, which is a text or a list of texts and images."""
     if type(value) is str:
         return Document(value)
-    text, images = "", []
+    text = ""
+    images = []
     for part in values.parts("document", value):
         if "image" not in part:
             text += values.part_text("document", part)
         elif "text" in part:
             raise values.bad("document", part, "either text or an image in each part")
         else:
-            images.append(_image(len(text), values.filled_text("document", part["image"]), folder, "document"))
+            name = values.filled_text("document", part["image"])
+            images.append(_load_image(name, folder, position=len(text), field="document"))
     return Document(text, tuple(images))
 
 
 def images_of(messages: list[Fields], folder: Path) -> tuple[Image, ...]:
-    """It takes them out of the messages."""
-    images, start = [], 0
+    """Take the images out of the messages, in place, and return them.
+
+    Their positions count through the contents of all the messages, with one more character after each message.
+    """
+    images = []
+    message_start = 0
     for message in messages:
         if type(message.get(values.IMAGES)) is values.ImageParts:
-            images += [_image(start + at, name, folder, "messages") for at, name in message.pop(values.IMAGES)]
-        start += len(message["content"]) + 1
+            for offset, name in message.pop(values.IMAGES):
+                images.append(_load_image(name, folder, position=message_start + offset, field="messages"))
+        message_start += len(message["content"]) + 1
     return tuple(images)
 
 
-def _image(at: int, name: str, folder: Path, field: str) -> Image:
-    is_data = name.startswith("data:")
-    with _reading(name[:40] if is_data else name, ErrorCode.UNREADABLE_IMAGE, field):
-        if is_data:
-            return Image(at, hashlib.sha256(urlopen(name).read()).hexdigest(), None, name)
+def names_files(fields: Fields) -> bool:
+    """Tell whether the record's document may come from other files, and so change while the manifest does not."""
+    if "document_path" in fields:
+        return True
+    # The parts may be malformed, so their text is searched. A false alarm only costs time.
+    document = fields.get("document")
+    return type(document) is list and "image" in repr(document).lower()
+
+
+def _load_image(name: str, folder: Path, position: int, field: str) -> Image:
+    """Return the image at a path, a file URL or a data URL, or raise RowError."""
+    is_data_url = name.startswith("data:")
+    shown_name = name[:_SHOWN_OF_DATA_URL] if is_data_url else name
+    with _failing_as_row_error(shown_name, ErrorCode.UNREADABLE_IMAGE, field):
+        if is_data_url:
+            content = urlopen(name).read()  # This only decodes the URL itself.
+            return Image(at=position, sha256=_digest(content), path=name)
         if name.startswith(("http://", "https://")):
             raise ValueError("is not fetched; download it, and give its path or a data URL")
-        path = folder / (url2pathname(urlsplit(name).path) if name.startswith("file://") else name)
-        return Image(at, hashlib.sha256(_content(path)).hexdigest(), None, str(path.absolute()))
+        if name.startswith("file://"):
+            name = url2pathname(urlsplit(name).path)
+        path = folder / name
+        return _file_image(path, _digest(_read_bytes(path)), position=position)
 
 
-def names_files(fields: Fields) -> bool:
-    return "document_path" in fields or (
-        type(fields.get("document")) is list and "image" in repr(fields["document"]).lower()
-    )
+def _file_image(path: Path, digest: str, position: int = 0, page: int | None = None) -> Image:
+    return Image(at=position, sha256=digest, page=page, path=str(path.absolute()))
 
 
-def _content(path: Path) -> bytes:
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_bytes(path: Path) -> bytes:
     if not path.is_file():
         raise ValueError("is not a file; give a path relative to the manifest's folder")
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
@@ -127,11 +180,16 @@ def _content(path: Path) -> bytes:
 
 
 @contextlib.contextmanager
-def _reading(name: str, code: ErrorCode, field: str) -> Iterator[None]:
+def _failing_as_row_error(name: str, code: ErrorCode, field: str) -> Iterator[None]:
+    """Turn a failure to read the named file into a RowError. A ValueError's text must go on from the file's name."""
     try:
         yield
     except ValueError as error:
-        raise RowError(code, field, f"{without_secrets(name)[:200]} {error}") from error
+        raise RowError(code, field, f"{_shown(name)} {error}") from error
     except OSError as error:
-        problem = f"cannot read {without_secrets(name)[:200]} ({error.strerror or one_line(error)}); make it readable"
-        raise RowError(code, field, problem) from error
+        reason = error.strerror or one_line(error)
+        raise RowError(code, field, f"cannot read {_shown(name)} ({reason}); make it readable") from error
+
+
+def _shown(name: str) -> str:
+    return without_secrets(name)[:_SHOWN_OF_NAME]

@@ -1,43 +1,59 @@
-"""Sorts an object's fields into those that batchrun reads and those that pass through."""
+"""Sorts a record's fields into those that batchrun reads and those that pass through as metadata."""
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.record import Fields, folded
 
-_CONTENT = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "questions", "choices")
-KNOWN_FIELDS = frozenset(("id", *_CONTENT, *RECORD_SETTINGS))
+_CONTENT_FIELDS = (
+    "prompt",
+    "messages",
+    "prompt_token_ids",
+    "document",
+    "document_path",
+    "question",
+    "questions",
+    "choices",
+)
+KNOWN_FIELDS = frozenset(("id", *_CONTENT_FIELDS, *RECORD_SETTINGS))
 
-_MAX_REMEMBERED_NAMES = 10_000
+_MAX_REMEMBERED_NAMES = 10_000  # In some manifests, every record has names of its own.
 
 
 class FieldSorter:
+    """Sorts fields by their names, in any case. It remembers the names, since most records have the same ones."""
+
     def __init__(self) -> None:
-        self._known_as: dict[str, str] = {}  # Empty for a field that passes through.
+        # Our name for each name as it is written. It is empty for a field that passes through.
+        self._our_names: dict[str, str] = {}
 
     def split(self, fields: Fields) -> tuple[Fields, Fields, RowError | None]:
-        """The known fields under their lower-case names, the rest as written, and an error if a name came twice."""
+        """Return the known fields under our names, the rest as written, and an error if a known one came twice.
+
+        A null counts as an absent field.
+        """
         known: Fields = {}
         metadata: Fields = {}
-        clash = None
-        for written, value in fields.items():
+        error = None
+        for written_name, value in fields.items():
             if value is None:
                 continue
-            name = self._known_as.get(written)
+            name = self._our_names.get(written_name)
             if name is None:
-                name = self._learn(written)
+                name = self._learn(written_name)
             if not name:
-                metadata[written] = value
+                metadata[written_name] = value
             elif value != value:  # NaN is how pandas writes a gap.
                 continue
             elif name in known:
-                clash = RowError(ErrorCode.BAD_FIELD, written, "it is given twice, in different cases; keep one")
+                error = RowError(ErrorCode.BAD_FIELD, written_name, "it is given twice, in different cases; keep one")
             else:
                 known[name] = value
-        return known, metadata, clash
+        return known, metadata, error
 
-    def _learn(self, written: str) -> str:
-        lower = folded(written)
-        name = lower if lower in KNOWN_FIELDS else ""
-        if len(self._known_as) < _MAX_REMEMBERED_NAMES:
-            self._known_as[written] = name
+    def _learn(self, written_name: str) -> str:
+        """Return our name for a field, or "" if we have none, and remember it."""
+        folded_name = folded(written_name)
+        name = folded_name if folded_name in KNOWN_FIELDS else ""
+        if len(self._our_names) < _MAX_REMEMBERED_NAMES:
+            self._our_names[written_name] = name
         return name

@@ -1,33 +1,60 @@
-"""A question's options, in the forms that datasets give them."""
+"""Turns a question's `choices`, in any of the forms that datasets give them, into a plain list."""
 
 from typing import Any
 
 from batchrun.core import values
 from batchrun.core.requests import OPTION_LABELS
-from batchrun.core.values import are_markers
 from batchrun.manifests.record import Fields
 
 
 def spread_options(fields: Fields, metadata: Fields) -> tuple[Fields, Fields]:
-    """With `choices` as a list. Descriptions become a field, and the labels that gold values use metadata."""
-    given, labels = values.parsed_list(fields["choices"]), None
-    if type(given) is list and given and all(type(each) is dict and "text" in each for each in given):
-        given = {name: [each.get(name) for each in given] for name in ("text", "label")}
-    if type(given) is dict and type(given.get("text")) is list:
-        given, labels = given["text"], given.get("label")
-    elif type(given) is dict and are_markers(filled := values.without_nulls(given)):
-        given, labels = [*filled.values()], [*filled]
-    elif type(given) is dict and all(type(each) in (str, type(None)) for each in given.values()):
-        descriptions = [each or "" for each in given.values()]
-        given, fields = [*given], fields | {"descriptions": descriptions} if any(descriptions) else fields
-    if type(given) is list:
-        given = list(map(_as_text, given))
-        while given[-1:] == [None]:  # A row with fewer options than the table has columns.
-            given.pop()
-    if type(labels) is list and len(labels) >= len(given) and None not in labels:
-        metadata = metadata | {OPTION_LABELS: list(map(str, labels))}
-    return fields | {"choices": given}, metadata
+    """Return the fields with `choices` as a list, and the metadata. Neither argument is changed.
+
+    The options' descriptions become a field. Their labels, which gold values may use, become metadata. A form that is
+    not recognised is left as it is, for the query's own checks to report.
+    """
+    choices = values.parsed_list(fields["choices"])
+    labels: Any = None
+    if _is_list_of_labelled_texts(choices):
+        # [{"label": "A", "text": "x"}, ...]
+        labels = [option.get("label") for option in choices]
+        choices = [option["text"] for option in choices]
+    elif type(choices) is dict:
+        filled = values.without_nulls(choices)
+        if type(choices.get("text")) is list:
+            # {"label": ["A", ...], "text": ["x", ...]}
+            labels = choices.get("label")
+            choices = choices["text"]
+        elif values.are_markers(filled):
+            # {"A": "x", "B": "y"}
+            labels = list(filled)
+            choices = list(filled.values())
+        elif all(value is None or type(value) is str for value in choices.values()):
+            # {"cat": "It purrs", "dog": null}
+            descriptions = [description or "" for description in choices.values()]
+            if any(descriptions):
+                fields = fields | {"descriptions": descriptions}
+            choices = list(choices)
+
+    if type(choices) is list:
+        choices = [_as_text(option) for option in choices]
+        while choices and choices[-1] is None:  # The row has fewer options than the table has columns.
+            choices.pop()
+    if type(labels) is list and len(labels) >= len(choices) and None not in labels:
+        metadata = metadata | {OPTION_LABELS: [str(label) for label in labels]}
+    return fields | {"choices": choices}, metadata
+
+
+def _is_list_of_labelled_texts(choices: Any) -> bool:
+    if type(choices) is not list or not choices:
+        return False
+    return all(type(option) is dict and "text" in option for option in choices)
 
 
 def _as_text(option: Any) -> Any:
-    return None if option != option else str(option) if type(option) in (float, bool) else option
+    """Return a float or a boolean as text, a gap as None, and anything else as it is."""
+    if option != option:  # NaN is how pandas writes a gap.
+        return None
+    if type(option) in (float, bool):
+        return str(option)
+    return option

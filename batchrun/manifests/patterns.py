@@ -1,4 +1,4 @@
-"""From what --manifest names to files."""
+"""Expands what --manifest names (files, folders and glob patterns) into the paths that are read."""
 
 import glob
 import json
@@ -26,110 +26,135 @@ _TABLE_SUFFIXES = {
 }
 _ACCESSORY_NAMES = {"thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json"}
 _ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".crc", ".md5", ".sha256"}
+_DOCUMENT_KIND = "document"  # All documents are of one kind. A table's kind is its suffix.
+
+# Hugging Face's `save_to_disk` writes the first for a dataset with splits, and the second for each split.
+_SPLITS_FILE = "dataset_dict.json"
+_STATE_FILE = "state.json"
 
 
 def is_pattern(path: Path) -> bool:
+    """Tell whether the path is a glob pattern. A file that really has such a name is not one."""
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
 def matching_files(
     patterns: Iterable[Path], warn: Callable[[str], None] = lambda warning: None, must_read_all: bool = False
 ) -> list[Path]:
-    """A folder of tables stands for its files, in order. One of documents is a table itself.
+    """Return the paths to read, in order and each once.
 
+    A folder of tables stands for its files. A folder of documents is returned as it is, since it is read as one table.
     Data files of another kind than most in their folder are left out, or with `must_read_all` refused.
     """
-    found: dict[str, Path] = {}
+    by_absolute_path: dict[str, Path] = {}
     for pattern in patterns:
-        paths = (
-            [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
-            if is_pattern(pattern)
-            else [pattern]
-        )
-        if not paths:
-            raise Refusal(f"no manifest matches {pattern}")
-        for path in (file for each in paths for file in _files_of(each, warn, must_read_all)):
-            if not (os.path.isfile(path) or os.path.isdir(path)):
-                raise Refusal(
-                    f"manifest {path} {'is not a regular file' if os.path.exists(path) else 'does not exist'}"
-                )
-            if not os.access(path, os.R_OK):
-                raise Refusal(f"cannot read manifest {path}: permission denied")
-            found.setdefault(os.path.abspath(path), path)
-    return list(found.values())
+        for match in _matches_of(pattern):
+            paths = _files_of_folder(match, warn, must_read_all) if match.is_dir() else [match]
+            for path in paths:
+                _refuse_unreadable(path)
+                by_absolute_path.setdefault(os.path.abspath(path), path)
+    return list(by_absolute_path.values())
 
 
-def _files_of(folder: Path, warn: Callable[[str], None], must_read_all: bool) -> list[Path]:
-    """It is a folder of whichever kind of file it has most of. A file stands for itself."""
-    if not folder.is_dir():
-        return [folder]
-    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+def _matches_of(pattern: Path) -> list[Path]:
+    if not is_pattern(pattern):
+        return [pattern]
+    names = sorted(glob.glob(str(pattern), recursive=True))
+    if not names:
+        raise Refusal(f"no manifest matches {pattern}")
+    return [Path(name) for name in names]
+
+
+def _refuse_unreadable(path: Path) -> None:
+    if not os.path.exists(path):
+        raise Refusal(f"manifest {path} does not exist")
+    if not os.path.isfile(path) and not os.path.isdir(path):
+        raise Refusal(f"manifest {path} is not a regular file")
+    if not os.access(path, os.R_OK):
+        raise Refusal(f"cannot read manifest {path}: permission denied")
+
+
+def _files_of_folder(folder: Path, warn: Callable[[str], None], must_read_all: bool) -> list[Path]:
+    """Return what to read of a folder. It counts as a folder of whichever kind of file it has most of."""
+    if (folder / _SPLITS_FILE).exists() or (folder / _STATE_FILE).exists():
         return _dataset_files(folder)
     try:
-        kinds = {path: _kind_of(path) for path in files_below(folder) if not _is_accessory(path, must_read_all)}
+        paths = files_below(folder)
     except OSError as error:
         raise Refusal(f"cannot read manifest {error.filename}: {error.strerror}") from error
-    if not any(kinds.values()):
+
+    kinds = {path: _kind_of(path) for path in paths if not _is_accessory(path, must_read_all)}
+    readable_kinds = [kind for kind in kinds.values() if kind is not None]
+    if not readable_kinds:
         raise Refusal(f"manifest {folder} is a folder without tables, or text, Markdown, PDF or image files")
-    usual = mode(filter(None, kinds.values()))
-    files = [path for path, kind in kinds.items() if kind == usual]
-    others = [path for path, kind in kinds.items() if kind != usual]
-    if usual != "document":  # Among documents, a log may be one of them.
-        others = [path for path in others if path.suffix.lower() != ".log"]
-    if others and must_read_all:
-        raise _mixed_folder(folder, files, others)
-    if others:
-        warn(f"{folder.name}: {len(others):,} file(s) of another kind are left out, like {others[0].name}")
-    return [folder] if usual == "document" else files
+    usual_kind = mode(readable_kinds)
+    usual_files = [path for path, kind in kinds.items() if kind == usual_kind]
+    other_files = [path for path, kind in kinds.items() if kind != usual_kind]
+    if usual_kind != _DOCUMENT_KIND:
+        # Beside tables a log is no data, but among documents it may be one of them.
+        other_files = [path for path in other_files if path.suffix.lower() != ".log"]
+
+    if other_files:
+        if must_read_all:
+            raise _mixed_folder_refusal(folder, usual_files, other_files)
+        warn(f"{folder.name}: {len(other_files):,} file(s) of another kind are left out, like {other_files[0].name}")
+    return [folder] if usual_kind == _DOCUMENT_KIND else usual_files
 
 
-def _mixed_folder(folder: Path, files: list[Path], others: list[Path]) -> Refusal:
-    """Reading them all as one table could be as wrong as leaving some out: one may be an export, or an index."""
-    tables = [path for path in files + others if _kind_of(path) not in (None, "document")]
+def _mixed_folder_refusal(folder: Path, usual_files: list[Path], other_files: list[Path]) -> Refusal:
+    """Return the refusal of a folder with several kinds of data file.
+
+    Reading them all as one table could be as wrong as leaving some out: one may be an export, or an index.
+    """
+    tables = [path for path in usual_files + other_files if _kind_of(path) in _TABLE_SUFFIXES]
     remedy = "move those out, or convert them"
     if len(tables) == 1:
         remedy += f", or, if the table is the manifest, give {tables[0]}"
     elif tables:
         pattern = f"{folder}/**/*{tables[0].suffix}"
         remedy += f", or name the tables to read, with --manifest for each or a pattern like '{pattern}'"
+    usual_example = usual_files[0].relative_to(folder)
+    other_example = other_files[0].relative_to(folder)
     return Refusal(
-        f"manifest {folder} has {len(files):,} file(s) like {files[0].relative_to(folder)}, and {len(others):,} that "
-        f"cannot be read with them, like {others[0].relative_to(folder)}; {remedy}"
+        f"manifest {folder} has {len(usual_files):,} file(s) like {usual_example}, and {len(other_files):,} that "
+        f"cannot be read with them, like {other_example}; {remedy}"
     )
 
 
 def _is_accessory(path: Path, must_read_all: bool) -> bool:
     """Tell whether it is a file that lies beside data and holds none, such as a task, a script or a checksum."""
+    suffix = path.suffix.lower()
     if path.stem.lower() in ("readme", "license"):
-        return not (must_read_all and path.suffix.lower() in _TABLE_SUFFIXES)  # license.csv is a table like any other.
-    return (
-        path.name.lower() in _ACCESSORY_NAMES
-        or path.suffix.lower() in _ACCESSORY_SUFFIXES
-        or path.name.startswith("~$")  # Office has the file of that name open.
-    )
+        is_table = must_read_all and suffix in _TABLE_SUFFIXES  # license.csv is a table like any other.
+        return not is_table
+    is_office_lock = path.name.startswith("~$")  # Office has the file of that name open.
+    return path.name.lower() in _ACCESSORY_NAMES or suffix in _ACCESSORY_SUFFIXES or is_office_lock
 
 
 def _kind_of(path: Path) -> str | None:
+    """Return "document", or a table's suffix whatever its compression, or None for a file that cannot be read."""
     if path.suffix.lower() in DOCUMENT_SUFFIXES:
-        return "document"
+        return _DOCUMENT_KIND
     suffix = uncompressed_name(path).suffix.lower()
     return suffix if suffix in _TABLE_SUFFIXES else None
 
 
 def _dataset_files(folder: Path) -> list[Path]:
+    """Return the Arrow files of a dataset that `save_to_disk` wrote. Refuse one that has several splits."""
     try:
-        if (folder / "dataset_dict.json").exists():
-            first, *others = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            if others:
-                splits = ", ".join([first, *others])
-                raise Refusal(f"manifest {folder} has the splits {splits}; name one, like {folder / first}")
-            return _dataset_files(folder / first)
-        state = json.loads((folder / "state.json").read_bytes())
-        if files := [folder / each["filename"] for each in state["_data_files"]]:
-            return files
-        raise Refusal(f"manifest {folder} has no requests")
+        if (folder / _SPLITS_FILE).exists():
+            first_split, *other_splits = json.loads((folder / _SPLITS_FILE).read_bytes())["splits"]
+            if other_splits:
+                splits = ", ".join([first_split, *other_splits])
+                raise Refusal(f"manifest {folder} has the splits {splits}; name one, like {folder / first_split}")
+            return _dataset_files(folder / first_split)
+        state = json.loads((folder / _STATE_FILE).read_bytes())
+        files = [folder / entry["filename"] for entry in state["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Refusal(
             f"manifest {folder} is a folder, but no dataset that save_to_disk wrote; name its files, with a pattern "
             f"like '{folder}/*.parquet'"
         ) from error
+    if not files:
+        raise Refusal(f"manifest {folder} has no requests")
+    return files

@@ -1,8 +1,11 @@
-"""A manifest's own columns as they were given, in Arrow tables with one row for each record."""
+"""Reads a manifest's own columns as they were given, into Arrow tables with one row for each record.
+
+`export --wide` puts the answers beside these columns.
+"""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -22,19 +25,28 @@ _ROWS_AT_ONCE = 4096
 
 
 class OwnColumns:
-    """Typed files keep their types, and CSV stays text. See `own_values` for a column that has no one type."""
+    """The columns of all a manifest's files, under one schema.
+
+    Typed files keep their types, and CSV stays text. For other formats, and for a mixture, the types are inferred from
+    the values. See `own_values` for a column that has no one type.
+    """
+
+    schema: pa.Schema
+    tables: Callable[[], Iterator[pa.Table]]  # It yields all the records in order, a few thousand at a time.
 
     def __init__(self, manifest: Manifest) -> None:
         self._readers = [manifest.open(number)[0] for number in range(len(manifest.paths))]
         self._typed_files = [reader for reader in self._readers if isinstance(reader, ArrowRows)]
         self._text_files = [reader for reader in self._readers if isinstance(reader, DelimitedRows)]
-        common_schema = _common_schema(self._typed_files) if self._typed_files == self._readers else None
+        are_all_typed = len(self._typed_files) == len(self._readers)
+        are_all_text = len(self._text_files) == len(self._readers)
+
+        common_schema = _common_schema(self._typed_files) if are_all_typed else None
         if common_schema is not None:
             self.schema = common_schema
             self.tables = self._typed_tables
-        elif self._text_files == self._readers:
-            names = dict.fromkeys(name for file in self._text_files for name in file.own_columns())
-            self.schema = pa.schema([own_values.as_cells(pa.field(name, pa.string())) for name in names])
+        elif are_all_text:
+            self.schema = self._text_schema()
             self.tables = self._text_tables
         else:
             self.schema = self._inferred_schema()
@@ -50,54 +62,72 @@ class OwnColumns:
                 ]
                 yield pa.table(columns, self.schema)
 
+    def _text_schema(self) -> pa.Schema:
+        """Return a column of text for each name in any of the files, in the order in which they first appear."""
+        names = dict.fromkeys(name for file in self._text_files for name in file.own_columns())
+        return pa.schema([own_values.as_cells(pa.field(name, pa.string())) for name in names])
+
     def _text_tables(self) -> Iterator[pa.Table]:
         for file in self._text_files:
-            places = file.own_columns()
+            column_indices = file.own_columns()
             for rows in _in_lists(file.given_rows()):
-                cells = list(zip_longest(*rows))
-                filled = {name: _text_column(cells[at]) for name, at in places.items() if at < len(cells)}
+                cells_by_column = list(zip_longest(*rows))  # Rows may be shorter than the header.
+                present = {
+                    name: _text_column(cells_by_column[index])
+                    for name, index in column_indices.items()
+                    if index < len(cells_by_column)
+                }
                 empty = pa.nulls(len(rows), pa.string())
-                yield pa.table([filled.get(name, empty) for name in self.schema.names], self.schema)
-
-    def _inferred_tables(self) -> Iterator[pa.Table]:
-        for records in self._records():
-            if self.schema.names:
-                yield pa.table([_column(field, records) for field in self.schema], self.schema)
-            else:
-                yield pa.table({"": pa.nulls(len(records))}).select([])  # It still has a length.
-
-    def _records(self) -> Iterator[list[Fields]]:
-        return _in_lists(record for reader in self._readers for record in _own_records(reader))
+                yield pa.table([present.get(name, empty) for name in self.schema.names], self.schema)
 
     def _inferred_schema(self) -> pa.Schema:
-        types: dict[str, ColumnType] = defaultdict(ColumnType)
+        """Go through all the records, and return a field for each name that any of them has."""
+        column_types: dict[str, ColumnType] = defaultdict(ColumnType)
         num_present = Counter[str]()
         num_records = 0
-        for records in self._records():
+        for records in self._record_lists():
             counts = Counter(name for record in records for name in record)
             for name in counts:
-                types[name].add(_values(name, records))
+                column_types[name].add(_values_of(name, records))
             num_present += counts
             num_records += len(records)
+
         are_cells = all(isinstance(reader, Grid) for reader in self._readers)
-        return pa.schema([_field(name, types[name], num_present[name] < num_records, are_cells) for name in types])
+        fields = [
+            _inferred_field(name, column_type, is_sometimes_absent=num_present[name] < num_records, are_cells=are_cells)
+            for name, column_type in column_types.items()
+        ]
+        return pa.schema(fields)
+
+    def _inferred_tables(self) -> Iterator[pa.Table]:
+        for records in self._record_lists():
+            if self.schema.names:
+                yield pa.table([_inferred_column(field, records) for field in self.schema], self.schema)
+            else:
+                # A table keeps its length when its only column is dropped.
+                yield pa.table({"": pa.nulls(len(records))}).select([])
+
+    def _record_lists(self) -> Iterator[list[Fields]]:
+        return _in_lists(record for reader in self._readers for record in _own_records(reader))
 
 
 def _in_lists(items: Iterator[Item]) -> Iterator[list[Item]]:
-    while some := list(islice(items, _ROWS_AT_ONCE)):
-        yield some
+    """Yield the items in lists of a few thousand."""
+    while chunk := list(islice(items, _ROWS_AT_ONCE)):
+        yield chunk
 
 
 def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
     """Return the columns of all these files, or None if they give one column different types."""
-    schemas = [batch.schema for file in files for batch in islice(file.batches(), 1)]
+    first_batches = (next(file.batches(), None) for file in files)
+    schemas = [batch.schema for batch in first_batches if batch is not None]
     try:
         common = pa.unify_schemas(schemas)
     except pa.ArrowException:
         return None
     fields = list(common)
     if len(schemas) > 1:
-        fields = list(map(_for_several_files, fields))
+        fields = [_for_several_files(field) for field in fields]
     metadata = dict(common.metadata or {})
     metadata.pop(FOLDER_KEY, None)
     if b"pandas" in metadata:
@@ -107,71 +137,94 @@ def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
 
 
 def _for_several_files(field: pa.Field) -> pa.Field:
-    """One of them may lack the column, and together they may have more categories than a small index counts."""
+    """Return the field in a form that holds the column of several files.
+
+    One of them may lack the column, and together they may have more categories than a small index counts.
+    """
     if pa.types.is_dictionary(field.type):
         field = field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
     return field.with_nullable(True)
 
 
-def _pandas_metadata(given: bytes, partition_names: set[str]) -> bytes:
-    """Return it without what no longer holds of the table, on which pandas would fail."""
+def _pandas_metadata(original: bytes, partition_names: set[str]) -> bytes:
+    """Return pandas's description of a table, without what is untrue of ours and would make pandas fail."""
     try:
-        facts = json.loads(given)
+        description = json.loads(original)
         # Our columns' names cannot be read as the numbers or tuples that the frame's own names were.
-        levels = facts["column_indexes"]
+        levels = description["column_indexes"]
         if len(levels) != 1 or levels[0]["pandas_type"] not in ("unicode", "object"):
-            facts["column_indexes"] = []
-        for column in facts["columns"]:
+            description["column_indexes"] = []
+        # A partition's values come from the names of folders, and so are text.
+        for column in description["columns"]:
             if column["name"] in partition_names:
                 column.update(pandas_type="unicode", numpy_type="object", metadata=None)
     except (ValueError, LookupError, TypeError):
-        return given
-    return json.dumps(facts).encode()
+        return original
+    return json.dumps(description).encode()
 
 
 def _text_column(cells: Iterable[str | None]) -> pa.Array:
+    """Return the cells as strings, with a null for each empty one."""
     texts = [cell or None for cell in cells]
     try:
         return pa.array(texts, pa.string())
     except UnicodeEncodeError:  # An error row has bytes that are not text.
-        return pa.array([text and UNDECODED.sub("\ufffd", text) for text in texts], pa.string())
+        return pa.array([_as_valid_unicode(text) for text in texts], pa.string())
 
 
-def _own_records(reader: Reader) -> Iterable[Fields]:
+def _as_valid_unicode(cell: Any) -> Any:
+    return UNDECODED.sub("\ufffd", cell) if type(cell) is str else cell
+
+
+def _own_records(reader: Reader) -> Iterator[Fields]:
+    """Yield each record with only what the file itself holds. One that cannot be read is empty."""
     if isinstance(reader, Grid):
-        places = reader.own_columns()
-        return ({name: _cell_at(cells, at) for name, at in places.items()} for cells in reader.given_rows())
-    records = ({} if isinstance(record, RowError) else record for _, record in reader.read_all())
-    if not reader.implied:
-        return records
-    return ({name: value for name, value in record.items() if name not in reader.implied} for record in records)
+        column_indices = reader.own_columns()
+        for cells in reader.given_rows():
+            yield {name: _cell_at(cells, index) for name, index in column_indices.items()}
+        return
+    for _, record in reader.read_all():
+        if isinstance(record, RowError):
+            yield {}
+        elif reader.implied:
+            yield {name: value for name, value in record.items() if name not in reader.implied}
+        else:
+            yield record
 
 
-def _cell_at(cells: list[Any], at: int) -> Any:
-    if at >= len(cells) or cells[at] == "":
+def _cell_at(cells: list[Any], index: int) -> Any:
+    if index >= len(cells) or cells[index] == "":
         return None
-    return UNDECODED.sub("\ufffd", cells[at]) if type(cells[at]) is str else cells[at]
+    return _as_valid_unicode(cells[index])
 
 
-def _values(name: str, records: list[Fields]) -> list[Any]:
+def _values_of(name: str, records: list[Fields]) -> list[Any]:
+    """Return one column's values, with None for each gap. NaN is how pandas writes a gap, and is unequal to itself."""
     values = [record.get(name) for record in records]
-    return [value if value == value else None for value in values]  # NaN is how pandas writes a gap.
+    return [value if value == value else None for value in values]
 
 
-def _field(name: str, column: ColumnType, is_sometimes_absent: bool, are_cells: bool) -> pa.Field:
-    exact_type = column.arrow_type()
-    if exact_type is not None and not (is_sometimes_absent and column.is_from_json and not are_cells):
+def _inferred_field(name: str, column_type: ColumnType, is_sometimes_absent: bool, are_cells: bool) -> pa.Field:
+    """Return a field of the column's own type if that loses nothing, and else one that holds each value as JSON.
+
+    `are_cells` says that all the files are sheets or CSV.
+    """
+    exact_type = column_type.arrow_type()
+    # In JSON a key that is absent differs from one that is null, and a typed column could not tell them apart.
+    must_mark_absence = is_sometimes_absent and column_type.is_from_json and not are_cells
+    if exact_type is not None and not must_mark_absence:
         field = pa.field(name, exact_type)
     else:
-        typed_as = column.arrow_type(widens_integers=True)
-        if typed_as is None or not column.is_from_json:
-            typed_as = pa.string() if are_cells else pa.json_()
-        field = own_values.json_field(name, typed_as)
+        nearest_type = column_type.arrow_type(widens_integers=True)
+        if nearest_type is None or not column_type.is_from_json:
+            nearest_type = pa.string() if are_cells else pa.json_()
+        field = own_values.json_field(name, nearest_type)
     return own_values.as_cells(field) if are_cells else field
 
 
-def _column(field: pa.Field, records: list[Fields]) -> pa.Array:
+def _inferred_column(field: pa.Field, records: list[Fields]) -> pa.Array:
     name = field.name
     if not own_values.holds_json(field):
-        return pa.array(_values(name, records), field.type)
-    return pa.array([own_values.json_text(record[name]) if name in record else None for record in records], field.type)
+        return pa.array(_values_of(name, records), field.type)
+    texts = [own_values.json_text(record[name]) if name in record else None for record in records]
+    return pa.array(texts, field.type)

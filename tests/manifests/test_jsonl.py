@@ -1,3 +1,5 @@
+"""JSON Lines and JSON arrays are read as people save them, and a bad record spoils only itself."""
+
 import gzip
 import json
 
@@ -17,35 +19,47 @@ LAYOUTS = {
     "array": json.dumps(RECORDS),
     "indented array": "\n" + json.dumps(RECORDS, indent=2, ensure_ascii=False) + "\n",
 }
-PACKINGS = {
-    "plain": bytes,
-    "gzip": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
-    "zstd": lambda data: b"".join(pa.compress(part, "zstd", asbytes=True) for part in (data[:9], data[9:])),
-}
+
+
+def gzip_in_two_members(content):
+    return gzip.compress(content[:9]) + gzip.compress(content[9:])
+
+
+def zstd_in_two_frames(content):
+    return pa.compress(content[:9], "zstd", asbytes=True) + pa.compress(content[9:], "zstd", asbytes=True)
+
+
+PACKINGS = {"plain": bytes, "gzip": gzip_in_two_members, "zstd": zstd_in_two_frames}
 
 
 @pytest.fixture
 def saved(tmp_path):
+    """A function that saves these bytes as the manifest, and returns its path."""
+
     def save(content):
-        (tmp_path / "m.jsonl").write_bytes(content)
-        return tmp_path / "m.jsonl"
+        path = tmp_path / "m.jsonl"
+        path.write_bytes(content)
+        return path
 
     return save
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("packing", PACKINGS)
-def test_files_as_people_save_them(saved, layout, packing, monkeypatch):
-    monkeypatch.setattr(json_array, "_CHUNK", 3)
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
-        mark = "\ufeff" if encoding == "utf-16-be" else ""  # Python adds none to this one.
-        path = saved(PACKINGS[packing]((mark + LAYOUTS[layout]).encode(encoding)))
-        assert [{"id": each.id, "prompt": each.query.prompt} for each in requests_of(path)] == RECORDS
-        assert [each.id for _, each in index_of(path).requests([0, 2])] == ["a", "c"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_are_read_as_people_save_them(saved, layout, packing, encoding, monkeypatch):
+    monkeypatch.setattr(json_array, "_CHUNK_CHARACTERS", 3)  # So that every item lies across chunks.
+    text = LAYOUTS[layout]
+    if encoding == "utf-16-be":  # Python adds no byte-order mark to this one.
+        text = "\ufeff" + text
+    pack = PACKINGS[packing]
+    path = saved(pack(text.encode(encoding)))
+    assert [{"id": request.id, "prompt": request.query.prompt} for request in requests_of(path)] == RECORDS
+    assert [request.id for _, request in index_of(path).requests([0, 2])] == ["a", "c"]
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "message"),
     [
         (b'{"id": "t", "prompt": "to', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
@@ -57,10 +71,11 @@ def test_files_as_people_save_them(saved, layout, packing, monkeypatch):
     ],
     ids=range(7),
 )
-def test_an_unreadable_line_is_one_error_row(saved, line, said, monkeypatch):
+def test_an_unreadable_line_is_one_error_row(saved, line, message, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_RECORD_BYTES", 1 << 20)
-    first, *others = requests_of(saved(b"\n".join([line, *map(str.encode, LINES)])))
-    assert [each.id for each in (first, *others)] == ["!m.jsonl:1", "a", "b", "c"] and said in first.query.problem
+    requests = requests_of(saved(line + b"\n" + "\n".join(LINES).encode()))
+    assert [request.id for request in requests] == ["!m.jsonl:1", "a", "b", "c"]
+    assert message in requests[0].query.problem
 
 
 def test_nesting_up_to_the_limit_passes_through(saved):
@@ -70,12 +85,29 @@ def test_nesting_up_to_the_limit_passes_through(saved):
 
 @pytest.mark.parametrize("layout", ["crlf", "indented array"])
 def test_a_lone_surrogate_in_utf16_spoils_only_its_record(saved, layout):
-    requests = requests_of(saved(LAYOUTS[layout].replace("y", "\ud800").encode("utf-16", "surrogatepass")))
-    assert (requests[0].id, requests[2].id) == ("a", "c") and "surrogate" in requests[1].query.problem
+    text = LAYOUTS[layout].replace("y", "\ud800")
+    first, bad, last = requests_of(saved(text.encode("utf-16", "surrogatepass")))
+    assert first.id == "a"
+    assert "surrogate" in bad.query.problem
+    assert last.id == "c"
+
+
+def test_an_array_keeps_long_integers_and_takes_nan_for_a_gap(saved):
+    content = b'[{"prompt": "a", "temperature": NaN, "key": 123456789012345678901234567890}]'
+    (request,) = requests_of(saved(content))
+    assert request.query.settings.temperature == 0
+    assert json.loads(request.metadata) == {"key": 123456789012345678901234567890}
+
+
+def test_a_bad_byte_in_an_array_spoils_only_its_item(saved):
+    bad, good = requests_of(saved(b'[{"prompt": "\xff"}, {"prompt": "b"}]'))
+    assert bad.origin == "m.jsonl, item 1"
+    assert "not valid UTF-8" in bad.query.problem
+    assert good.query.prompt == "b"
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (b"", "no requests"),
         (b"[]", "no requests"),
@@ -84,11 +116,11 @@ def test_a_lone_surrogate_in_utf16_spoils_only_its_record(saved, layout):
         (LAYOUTS["indented array"].encode()[:-20], "item 3, which starts on line 11"),
         (LAYOUTS["array"].encode()[:-1], "not a whole JSON array"),
         (b"[" * 100_000, "nesting too deep"),
-        (PACKINGS["gzip"](LAYOUTS["crlf"].encode())[:-12], "cut short"),
-        (PACKINGS["zstd"](LAYOUTS["crlf"].encode())[:-12], "cut short"),
+        (gzip_in_two_members(LAYOUTS["crlf"].encode())[:-12], "cut short"),
+        (zstd_in_two_frames(LAYOUTS["crlf"].encode())[:-12], "cut short"),
     ],
     ids=range(9),
 )
-def test_a_file_that_may_hide_requests_or_has_none_is_refused(saved, content, said):
-    with pytest.raises(Refusal, match=said):
+def test_a_file_that_may_hide_requests_or_has_none_is_refused(saved, content, message):
+    with pytest.raises(Refusal, match=message):
         requests_of(saved(content))

@@ -1,4 +1,4 @@
-"""Goes through the fields that a request would only pass on as metadata."""
+"""Finds the fields of a record that may be meant for the model, and hands each to the module that knows its kind."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -19,13 +19,13 @@ class Suspects(NamedTuple):
     images: list[str]
     option_lists: list[str]
     option_columns: list[str]
-    settings: dict[str, str | None]  # With the name of ours that each may misspell.
+    settings: dict[str, str | None]  # With the name of ours of which each may be a misspelling.
     used: frozenset[str]  # The folded names of those that, if they are let pass, need no warning.
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)  # Records with the same fields share the work.
 def suspects_among(names: tuple[str, ...]) -> Suspects | None:
-    """Return None if there are none, as in most manifests. Records with the same fields share the work."""
+    """Return the suspects among a record's names, or None if there are none, as in most manifests."""
     option_columns = options.option_columns(names)
     setting_names = [name for name in names if settings.may_be_setting(folded(name))]
     option_lists = [name for name in names if folded(name) in options.OPTION_LISTS]
@@ -37,7 +37,8 @@ def suspects_among(names: tuple[str, ...]) -> Suspects | None:
         settings={name: settings.probably_meant(folded(name)) for name in setting_names},
         used=frozenset(map(folded, option_columns + option_lists + setting_names)),
     )
-    return suspects if any(suspects) else None
+    has_any = any(len(group) > 0 for group in suspects)
+    return suspects if has_any else None
 
 
 def use_extras(draft: Draft, suspects: Suspects, of_record: Fields | None = None) -> None:
@@ -45,30 +46,35 @@ def use_extras(draft: Draft, suspects: Suspects, of_record: Fields | None = None
 
     `of_record` has the record's fields if the draft is one of its questions, which cannot have a document of its own.
     """
-    is_record = of_record is None
-    for name, meant in suspects.settings.items():
+    for name, probably_meant in suspects.settings.items():
         if name in draft.metadata:
-            settings.use_setting(draft, name, meant)
+            settings.use_setting(draft, name, probably_meant)
+
+    is_record = of_record is None
     record_fields = draft.fields if of_record is None else of_record
     if "document" not in record_fields and "document_path" not in record_fields:
-        passages.use_passage(draft, _present(suspects.passages, draft), is_record)
-    for name in _present(suspects.option_lists, draft):
+        passages.use_passage(draft, _in_metadata(suspects.passages, draft), can_have_document=is_record)
+
+    for name in _in_metadata(suspects.option_lists, draft):
         options.use_option_list(draft, name)
     if suspects.option_columns:
         options.use_option_columns(draft, suspects.option_columns)
+
+    # Images come last, because they are put before the text of a passage that has become the document.
     if suspects.images:
-        images.use_images(draft, _present(suspects.images, draft), is_record)
+        images.use_images(draft, _in_metadata(suspects.images, draft), can_have_document=is_record)
 
 
-def _present(names: list[str], draft: Draft) -> list[str]:
+def _in_metadata(names: list[str], draft: Draft) -> list[str]:
+    """Return those of the names that are not null in this record, and that nothing has used yet."""
     return [name for name in names if name in draft.metadata]
 
 
 def refuse_slots_of_job(slots: dict[str, str], names: Iterable[Any], origin: str) -> None:
     """Refuse the run if the job's own questions or system message have one of these columns' names in braces."""
-    found = [slots[name] for name in map(folded, names) if name in slots]
-    if found:
-        raise Refusal(f"{origin}: {slot_problem(found[0])} of {IN_A_TASK}")
+    for name in map(folded, names):
+        if name in slots:
+            raise Refusal(f"{origin}: {slot_problem(slots[name])} of {IN_A_TASK}")
 
 
 def refuse_slots_of_record(text: str, metadata: Fields, origin: str) -> None:
@@ -76,9 +82,12 @@ def refuse_slots_of_record(text: str, metadata: Fields, origin: str) -> None:
     slots = slots_in([text])
     if not slots:
         return
-    for written, value in metadata.items():
-        name = folded(written)
-        # "Reply as {answer}" asks for a form, and a text that has the value was already filled in.
-        if name in slots and name not in GOLD_FIELDS and str(value) not in text:
-            remedy = f"fill it in, or rename the field '{written}' if the braces are meant"
+    for written_name, value in metadata.items():
+        name = folded(written_name)
+        if name not in slots:
+            continue
+        asks_for_a_form = name in GOLD_FIELDS  # As in "Reply as {answer}".
+        is_filled_in = str(value) in text
+        if not asks_for_a_form and not is_filled_in:
+            remedy = f"fill it in, or rename the field '{written_name}' if the braces are meant"
             raise Refusal(f"{origin}: {{{slots[name]}}} would reach the model as it stands; {remedy}")

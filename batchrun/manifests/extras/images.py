@@ -1,4 +1,4 @@
-"""Images in a field of their own, as datasets for vision models have them."""
+"""Moves images from a field of their own, as datasets for vision models have them, into the document or the chat."""
 
 import base64
 import re
@@ -11,9 +11,11 @@ from batchrun.manifests.record import Fields, folded
 IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([ _-]?(paths?|files?|urls?|[0-9]))?")
 FILE_NAME = "file_name"  # An image folder on the Hugging Face hub names each row's image so.
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
-_TAG = "<image>"
-_PLACE = {"type": "image"}  # A part of a message that only says where an image goes.
-_LONGEST_NAME = 1000  # In characters. A longer text is more likely an image in base64.
+_IMAGE_TAG = "<image>"  # In a message's text, it says where an image goes.
+_PLACEHOLDER = {"type": "image"}  # A part of a message that says the same.
+_WEB_SCHEMES = ("http://", "https://")
+_DATA_URL_PREFIX = "data:;base64,"
+_MAX_NAME_CHARACTERS = 1000  # A longer text is more likely an image in base64.
 
 
 def names_image(name: str) -> bool:
@@ -26,84 +28,118 @@ def images_in(value: Any) -> list[str]:
     value = values.parsed_list(value)
     if type(value) is list:
         return [image for item in value for image in images_in(item)]
-    if type(value) is dict:
+    if type(value) is dict:  # Hugging Face stores an image as an object.
         return images_in(value.get("bytes") or value.get("path") or value.get("url") or value.get("src"))
     if type(value) is bytes:
-        return ["data:;base64," + base64.b64encode(value).decode()]
+        return [_DATA_URL_PREFIX + base64.b64encode(value).decode()]
     if type(value) is not str:
         return []
-    if value.startswith(("data:", "http://", "https://")) or _IMAGE_FILE.search(value):
+    if value.startswith("data:") or value.startswith(_WEB_SCHEMES) or _IMAGE_FILE.search(value):
         return [value]
-    return ["data:;base64," + value] if len(value) > _LONGEST_NAME and " " not in value else []
+    if len(value) > _MAX_NAME_CHARACTERS and " " not in value:
+        return [_DATA_URL_PREFIX + value]
+    return []
 
 
 def use_images(draft: Draft, names: list[str], can_have_document: bool = True) -> None:
-    """Show the model the images in these fields: before the document, or where the chat has places for them."""
+    """Show the model the images in these fields, or refuse the run if that cannot be done."""
     fields = draft.fields
-    if "question" not in fields or "document" in fields or "document_path" in fields:
-        names = [name for name in names if folded(name) != FILE_NAME]  # Beside a text, it only says where that is from.
+    has_own_text = "question" not in fields or "document" in fields or "document_path" in fields
+    if has_own_text:  # Beside a text, a file's name only says where that is from.
+        names = [name for name in names if folded(name) != FILE_NAME]
     images = [image for name in names for image in images_in(draft.metadata[name])]
     if not images or images == [fields.get("document_path")]:
         return
-    problem = f"the model would not see '{names[0]}'"
     if type(fields.get("document")) is list or _has_images(fields.get("messages")):
         return  # The request places its images itself.
-    if any(image.startswith(("http://", "https://")) for image in images):
+
+    problem = f"the model would not see '{names[0]}'"
+    if any(image.startswith(_WEB_SCHEMES) for image in images):
         raise draft.refusal(f"{problem}, since images are not fetched", "download them and give their paths")
-    is_raw = fields.get("raw", draft.defaults.get("raw"))
     is_question = "question" in fields or "questions" in fields
-    chat: Any = [{"role": "user", "content": fields["prompt"]}] if "prompt" in fields else fields.get("messages")
     if is_question and can_have_document and "document_path" not in fields:
-        fields["document"] = [*({"image": image} for image in images), {"text": fields.get("document", "")}]
-    elif _is_chat(chat) and not is_raw and (placed := _with_images(chat, images)):
-        fields.pop("prompt", None)
-        fields["messages"] = placed
-    else:
+        _put_before_document(fields, images)
+    elif not _put_into_chat(draft, images):
         remedy = f"give images as parts of 'document' or of a message, or give 'images' in {IN_A_TASK}"
         raise draft.refusal(f"{problem}, since it is not clear where they go", remedy)
+
     if any(image.startswith("data:") for image in images):  # They are too large to store with every answer.
         for name in names:
             del draft.metadata[name]
+
+
+def _put_before_document(fields: Fields, images: list[str]) -> None:
+    parts = [{"image": image} for image in images]
+    parts.append({"text": fields.get("document", "")})
+    fields["document"] = parts
+
+
+def _put_into_chat(draft: Draft, images: list[str]) -> bool:
+    """Put the images into the request's messages, or into one made of its prompt. Return whether that worked."""
+    fields = draft.fields
+    is_raw = fields.get("raw", draft.defaults.get("raw"))
+    messages: Any = fields.get("messages")
+    if "prompt" in fields:
+        messages = [{"role": "user", "content": fields["prompt"]}]
+    if is_raw or not _is_chat(messages):
+        return False
+    messages_with_images = _with_images(messages, images)
+    if not messages_with_images:
+        return False
+    fields.pop("prompt", None)
+    fields["messages"] = messages_with_images
+    return True
 
 
 def _is_chat(messages: Any) -> bool:
     return type(messages) is list and all(type(message) is dict for message in messages)
 
 
-def _parts(message: Fields) -> list[Any]:
-    """Return a message's content as parts, with one for each place of an image."""
+def _parts_of(message: Fields) -> list[Any]:
+    """Return a message's content as a list of parts, with a placeholder for each image tag in its text."""
     content = message.get("content")
     if type(content) is list:
         return [values.without_nulls(part) if type(part) is dict else part for part in content]
     if type(content) is not str:
         return []
-    pieces = re.split(f"({_TAG})", content)
-    return [_PLACE if piece == _TAG else {"text": piece} for piece in pieces]
+    pieces = re.split(f"({_IMAGE_TAG})", content)  # The group keeps the tags among the pieces.
+    return [_PLACEHOLDER if piece == _IMAGE_TAG else {"text": piece} for piece in pieces]
 
 
 def _has_images(messages: Any) -> bool:
+    """Return whether a chat holds images of its own, and not only placeholders."""
     if not _is_chat(messages):
         return False
-    parts = [part for message in messages for part in _parts(message) if type(part) is dict]
-    has_part = any("image" in part or "image_url" in part for part in parts)
-    return has_part or any(values.IMAGES in message for message in messages)
+    for message in messages:
+        if values.IMAGES in message:
+            return True
+        for part in _parts_of(message):
+            if type(part) is dict and ("image" in part or "image_url" in part):
+                return True
+    return False
 
 
-def _is_place(part: Any) -> bool:
+def _is_placeholder(part: Any) -> bool:
     return type(part) is dict and part.get("type") == "image"
 
 
 def _with_images(messages: list[Fields], images: list[str]) -> list[Fields] | None:
-    """Return None unless there is a place for each image, or only one message of the user's."""
-    contents = [_parts(message) for message in messages]
-    num_places = sum(_is_place(part) for parts in contents for part in parts)
-    user_turns = [at for at, message in enumerate(messages) if message.get("role") == "user"]
-    if num_places == 0 and len(user_turns) == 1:
-        contents[user_turns[0]][:0] = [_PLACE] * len(images)
-    elif num_places != len(images):
+    """Return the messages with an image in each placeholder, or None if the numbers of the two differ.
+
+    A chat without placeholders gets its images at the start of the user's message, if it has only one.
+    """
+    contents = [_parts_of(message) for message in messages]
+    num_placeholders = sum(_is_placeholder(part) for parts in contents for part in parts)
+    user_turns = [index for index, message in enumerate(messages) if message.get("role") == "user"]
+    if num_placeholders == 0 and len(user_turns) == 1:
+        (turn,) = user_turns
+        contents[turn] = [_PLACEHOLDER] * len(images) + contents[turn]
+    elif num_placeholders != len(images):
         return None
-    waiting = iter(images)
-    return [
-        message | {"content": [{"image": next(waiting)} if _is_place(part) else part for part in parts]}
-        for message, parts in zip(messages, contents, strict=True)
-    ]
+
+    remaining_images = iter(images)
+    filled_messages = []
+    for message, parts in zip(messages, contents, strict=True):
+        content = [{"image": next(remaining_images)} if _is_placeholder(part) else part for part in parts]
+        filled_messages.append(message | {"content": content})
+    return filled_messages

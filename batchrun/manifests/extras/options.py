@@ -1,4 +1,4 @@
-"""A question's options, in columns of their own or in a list under another name."""
+"""Makes `choices` of options that are in columns of their own, or in a list under another name."""
 
 import re
 from collections.abc import Iterable
@@ -9,34 +9,48 @@ from batchrun.manifests.extras.record import IN_A_TASK, Draft
 from batchrun.manifests.record import folded
 
 OPTION_LISTS = ("options", "answer_choices", "answer_options", "endings")
-_OPTION_COLUMN = re.compile(r"(|op|opt|option|choice|answer|ending|sol|solution)[ _-]?([a-j]|[0-9])")
+_OPTION_COLUMN = re.compile(
+    r"(?P<prefix>|op|opt|option|choice|answer|ending|sol|solution)[ _-]?(?P<marker>[a-j]|[0-9])"
+)
 _CLEAR_PREFIXES = ("op", "opt", "option", "choice", "ending")
+_FIRST_MARKERS = ("a", "0", "1")
+_MIN_LOWER_CASE_OPTIONS = 4  # Fewer columns called a, b and c may be the operands of a sum.
+# What comes before an option in a text: the start of a line or a marker like b), and then perhaps a bullet.
+_BEFORE_LISTED_OPTION = r"(^|\n|\b[A-Ja-j0-9][.):\]])[\s*-]*"
 
 
 def option_columns(names: Iterable[str]) -> list[str]:
-    """Return the names like A, B and C, or option_1 and option_2, in order."""
-    groups: dict[str, dict[str, str]] = {}
+    """Return the longest series of names like A, B and C, or option_1 and option_2, in order."""
+    series_by_prefix: dict[str, dict[str, str]] = {}  # Each series has its names by their markers.
     for name in names:
-        if match := _OPTION_COLUMN.fullmatch(folded(name)):
-            groups.setdefault(match[1], {})[match[2]] = name
-    runs = (group for group in groups.values() if len(group) > 1 and min(group) in "a01")
-    return [name for _, name in sorted(max(runs, key=len, default={}).items())]
+        match = _OPTION_COLUMN.fullmatch(folded(name))
+        if match:
+            series = series_by_prefix.setdefault(match["prefix"], {})
+            series[match["marker"]] = name
+    candidates = [series for series in series_by_prefix.values() if len(series) > 1 and min(series) in _FIRST_MARKERS]
+    longest = max(candidates, key=len, default={})
+    return [longest[marker] for marker in sorted(longest)]
 
 
 def are_clearly_options(names: list[str]) -> bool:
     """Return whether these option columns can be nothing else. a and b may be operands, and answer_1 a gold value."""
-    matches = [match for name in names if (match := _OPTION_COLUMN.fullmatch(folded(name)))]
-    prefix = matches[0][1]
-    is_lettered = matches[0][2] == "a"
-    if prefix == "":
-        return is_lettered and (names[0].isupper() or len(names) >= 4)
-    return prefix in _CLEAR_PREFIXES or (prefix == "answer" and is_lettered)
+    first = _OPTION_COLUMN.fullmatch(folded(names[0]))
+    assert first is not None  # The names come from `option_columns`.
+    is_lettered = first["marker"] == "a"
+    if first["prefix"] == "":
+        return is_lettered and (names[0].isupper() or len(names) >= _MIN_LOWER_CASE_OPTIONS)
+    if first["prefix"] == "answer":
+        return is_lettered
+    return first["prefix"] in _CLEAR_PREFIXES
 
 
 def are_listed_in(options: Iterable[Any], text: str) -> bool:
     """Return whether the text shows these options itself, each on a line of its own or after a marker like (b)."""
-    patterns = (rf"(^|\n|\b[A-Ja-j0-9][.):\]])[\s*-]*{re.escape(str(option).strip())}" for option in options)
-    return all(re.search(pattern, text) for pattern in patterns)
+    for option in options:
+        pattern = _BEFORE_LISTED_OPTION + re.escape(str(option).strip())
+        if not re.search(pattern, text):
+            return False
+    return True
 
 
 def as_expression(names: list[str]) -> str:
@@ -46,33 +60,43 @@ def as_expression(names: list[str]) -> str:
 
 
 def use_option_list(draft: Draft, name: str) -> None:
-    """Make the list of this name the choices."""
+    """Make the list of this name the choices, unless the request shows them already."""
     options = values.parsed_list(draft.metadata[name])
-    if "choices" in draft.fields or not draft.text or type(options) not in (list, dict) or len(options) < 2:
+    if "choices" in draft.fields or not draft.text:
+        return
+    if type(options) not in (list, dict) or len(options) < 2:
         return
     texts = options.values() if type(options) is dict else options
     if not are_listed_in(texts, draft.text):
-        _use(draft, options, f"'{name}'", name)
+        _set_choices(draft, options, source=f"'{name}'", expression=name)
 
 
 def use_option_columns(draft: Draft, names: list[str]) -> None:
-    """Make these columns the choices. `names` has those that are empty in this record too."""
-    options = [draft.metadata.get(name) for name in names]
-    options = [None if option != option or option == "" else option for option in options]
-    filled = [option for option in options if option is not None]
-    if "choices" in draft.fields or not draft.text or not filled or are_listed_in(filled, draft.text):
+    """Make these columns the choices, unless the request shows them already. `names` has the empty ones too."""
+    if "choices" in draft.fields or not draft.text:
         return
-    described = f"the columns {', '.join(names)}"
+    options = [_none_if_empty(draft.metadata.get(name)) for name in names]
+    filled = [option for option in options if option is not None]
+    if not filled or are_listed_in(filled, draft.text):
+        return
+    source = f"the columns {', '.join(names)}"
+    expression = as_expression(names)
     if are_clearly_options(names):
-        _use(draft, options, described, as_expression(names))
+        _set_choices(draft, options, source=source, expression=expression)
     elif "question" in draft.fields and not all(str(option) in draft.text for option in filled):
-        raise draft.refusal(f"{described} may be options, which the model would not see", _remedy(as_expression(names)))
+        raise draft.refusal(f"{source} may be options, which the model would not see", _remedy(expression))
 
 
-def _use(draft: Draft, options: Any, described: str, expression: str) -> None:
+def _none_if_empty(cell: Any) -> Any:
+    is_nan = cell != cell  # That is how pandas writes a gap.
+    return None if is_nan or cell == "" else cell
+
+
+def _set_choices(draft: Draft, options: Any, source: str, expression: str) -> None:
+    """Make the request a decision, or refuse the run if it cannot be one. The last two arguments word the refusal."""
     is_constrained = any(name in draft.fields or name in draft.defaults for name in ("json_schema", "regex"))
     if is_constrained or "question" not in draft.fields:
-        raise draft.refusal(f"the model would not see the options in {described}", _remedy(expression))
+        raise draft.refusal(f"the model would not see the options in {source}", _remedy(expression))
     draft.fields["choices"] = options
 
 

@@ -1,4 +1,4 @@
-"""A passage beside a question that has no document, or beside a prompt that lacks it."""
+"""Makes a passage the document of a question that has none, and refuses a prompt that lacks its passage."""
 
 import re
 from typing import Any
@@ -10,12 +10,24 @@ from batchrun.manifests.record import folded
 PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "context")
 # These may as well hold the answer, or the whole example in another form.
 _DOUBTFUL_NAMES = (
-    *("text", "content", "body", "doc", "input", "premise", "abstract", "transcript"),
-    *("passages", "paragraphs", "contexts", "documents", "docs", "ctxs"),
+    "text",
+    "content",
+    "body",
+    "doc",
+    "input",
+    "premise",
+    "abstract",
+    "transcript",
+    "passages",
+    "paragraphs",
+    "contexts",
+    "documents",
+    "docs",
+    "ctxs",
 )
-_IDENTIFIER = re.compile(r"[!-~]{0,40}")
+_IDENTIFIER = re.compile(r"[!-~]{0,40}")  # A short run of ASCII without spaces, like A-17.
 _LONG_PASSAGE = 200  # In characters. A shorter text beside a prompt is more likely a note, unless the prompt names it.
-_OPENING_WORDS = 6
+_OPENING_WORDS = 6  # A prompt that has so many of a passage's first words is taken to hold it.
 
 
 def names_passage(name: str) -> bool:
@@ -25,30 +37,40 @@ def names_passage(name: str) -> bool:
 
 def is_unseen_text(value: Any, shown: str) -> bool:
     """Return whether the value has prose that `shown` lacks. A number or a code is none."""
-    if type(value) in (list, dict):
-        return any(is_unseen_text(part, shown) for part in (value.values() if type(value) is dict else value))
-    return type(value) is str and not _IDENTIFIER.fullmatch(value.strip()) and value.strip() not in shown
+    if type(value) is dict:
+        return any(is_unseen_text(member, shown) for member in value.values())
+    if type(value) is list:
+        return any(is_unseen_text(item, shown) for item in value)
+    if type(value) is not str:
+        return False
+    text = value.strip()
+    return not _IDENTIFIER.fullmatch(text) and text not in shown
 
 
 def use_passage(draft: Draft, names: list[str], can_have_document: bool = True) -> None:
-    """Make the passage the document. `names` are those of the fields that could be it."""
+    """Make the passage the document, or refuse the run if it is unclear which it is. `names` are the possible ones."""
     if "question" not in draft.fields and "questions" not in draft.fields:
         _refuse_passage_beside_prompt(draft, names)
         return
-    unseen = [name for name in names if is_unseen_text(draft.metadata[name], draft.text)]
-    passages = [name for name in unseen if folded(name) in PASSAGE_NAMES] or unseen
-    if not passages:
+    unseen_names = [name for name in names if is_unseen_text(draft.metadata[name], draft.text)]
+    if not unseen_names:
         return
-    name = passages[0]
+    clear_names = [name for name in unseen_names if folded(name) in PASSAGE_NAMES]
+    candidates = clear_names or unseen_names
+
+    name = candidates[0]
     passage = draft.metadata[name]
-    is_text = type(passage) is str and type(values.parsed_list(passage)) is str
-    if len(passages) == 1 and folded(name) in PASSAGE_NAMES and is_text and can_have_document:
+    is_plain_text = type(passage) is str and type(values.parsed_list(passage)) is str  # A cell may spell out a list.
+    can_be_document = is_plain_text and can_have_document
+    if len(clear_names) == 1 and can_be_document:
         draft.fields["document"] = draft.metadata.pop(name)
         return
-    listed = " or ".join(f"'{name}'" for name in passages)
-    remedy = f"give a template as 'document' in {IN_A_TASK}"
-    if is_text and can_have_document:
+
+    if can_be_document:
         remedy = f"give --document-field {name}, or a template as 'document' in {IN_A_TASK}"
+    else:
+        remedy = f"give a template as 'document' in {IN_A_TASK}"
+    listed = " or ".join(f"'{candidate}'" for candidate in candidates)
     raise draft.refusal(f"the question has no document, and the model would not see {listed}", remedy)
 
 
@@ -57,14 +79,16 @@ def _refuse_passage_beside_prompt(draft: Draft, names: list[str]) -> None:
     prompt = " ".join(draft.text.split())
     if not prompt:
         return
-    for name in names:
-        passage = draft.metadata[name]
+    for written_name in names:
+        name = folded(written_name)
+        passage = draft.metadata[written_name]
         # Beside a prompt, a story is what somebody wrote in reply.
-        if folded(name) not in PASSAGE_NAMES or folded(name) == "story" or type(passage) is not str:
+        if name not in PASSAGE_NAMES or name == "story" or type(passage) is not str:
             continue
         opening = " ".join(passage.split()[:_OPENING_WORDS])  # The prompt may hold only the passage's start.
         if opening in prompt or _IDENTIFIER.fullmatch(passage.strip()):
             continue
-        if len(passage) >= _LONG_PASSAGE or folded(name) in re.findall(r"\w+", prompt.lower()):
+        prompt_words = re.findall(r"\w+", prompt.lower())
+        if len(passage) >= _LONG_PASSAGE or name in prompt_words:
             remedy = f"put it into the prompt, as a template in {IN_A_TASK} can"
-            raise draft.refusal(f"the model would not see '{name}'", remedy)
+            raise draft.refusal(f"the model would not see '{written_name}'", remedy)

@@ -1,4 +1,4 @@
-"""A record of a manifest of requests, while its extra fields are looked at."""
+"""The record that the modules of this package examine and change."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ IN_A_TASK = "a task file (--task; `batchrun init` writes one)"
 class Draft(NamedTuple):
     """A request or one of its questions. Its fields and its metadata are changed in place."""
 
-    fields: Fields
-    metadata: Fields
-    defaults: Fields
-    origin: str
+    fields: Fields  # What batchrun reads, under our names.
+    metadata: Fields  # The rest, under the names as they are written.
+    defaults: Fields  # The settings that flags give.
+    origin: str  # Where the record is, for messages.
 
     @property
     def text(self) -> str:

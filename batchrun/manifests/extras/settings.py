@@ -1,4 +1,7 @@
-"""Settings under the names that other tools give them, and misspelt ones."""
+"""Applies settings that have the names which other tools give them, and refuses misspelt ones.
+
+Names are compared in their joined form, in lower case and without separators, so that maxTokens and max-tokens match.
+"""
 
 import re
 from difflib import get_close_matches
@@ -15,74 +18,101 @@ from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import openai
 
-# By their names without separators, so that maxTokens and max-tokens are found too.
-_SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name}
-_SYNONYMS |= dict.fromkeys(("maxnewtokens", "maxcompletiontokens", "maxoutputtokens"), "max_tokens")
-_SYNONYMS |= dict.fromkeys(("systemprompt", "systemmessage", "systeminstruction"), "system")
-_SYNONYMS |= dict.fromkeys(("stopsequences", "stopstrings"), "stop")
-_SYNONYMS |= {"norepeatngramsize": "no_repeat_ngram", "numreturnsequences": "n"}
-_SYNONYMS |= {"guidedjson": "json_schema", "guidedregex": "regex"}
+# Settings that differ from ours only in name. Our own names are here too, for their other spellings.
+_SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name} | {
+    "guidedjson": "json_schema",
+    "guidedregex": "regex",
+    "maxcompletiontokens": "max_tokens",
+    "maxnewtokens": "max_tokens",
+    "maxoutputtokens": "max_tokens",
+    "norepeatngramsize": "no_repeat_ngram",
+    "numreturnsequences": "n",
+    "stopsequences": "stop",
+    "stopstrings": "stop",
+    "systeminstruction": "system",
+    "systemmessage": "system",
+    "systemprompt": "system",
+}
+# Settings whose values differ from ours too. See `_translate`.
 _TRANSLATED = ("dosample", "responseformat", "toplogprobs", "tools", "functions", "enablethinking", "reasoningeffort")
+# Objects in which other tools gather settings.
 _GROUPS = ("samplingparams", "generationconfig", "generationkwargs", "genkwargs", "parameters", "options")
+
 _MISSPELLABLE = sorted({*RECORD_SETTINGS, "document", "document_path", "choices"} - {"n", "raw"})
 # These are near one of our names, and are common columns in their own right.
 _OTHER_WORDS = ("speed", "seeds", "stops", "rotation", "choice", "logprob", "systems", "efforts", "documents")
-_LEAST_LIKENESS = 0.85  # That of two names that differ by about one letter.
+_MIN_SIMILARITY = 0.85  # That of two names that differ by about one letter.
+# A name like temperature_c, choice_a or seed2 says more than ours, and so means something else.
+_QUALIFIER = re.compile(r"([0-9]|[ _-][a-z]{1,2})$")
+_MAX_SAMPLING_TEMPERATURE = 2  # A higher one is more likely the weather.
+
+# In a dataset's own questions these may well be notes, so they are refused only in those of --questions.
+_DOUBTFUL_TASK_KEYS = ("descriptions", "examples", "head", "prior")
 
 
 def may_be_setting(name: str) -> bool:
     """Return whether a field of this folded name needs a look at its value."""
-    joined = _joined(name)
-    return joined in _SYNONYMS or joined in _TRANSLATED or joined in _GROUPS or probably_meant(name) is not None
+    joined_name = _joined(name)
+    if joined_name in _SYNONYMS or joined_name in _TRANSLATED or joined_name in _GROUPS:
+        return True
+    return probably_meant(name) is not None
 
 
 @lru_cache(maxsize=10_000)
 def probably_meant(name: str) -> str | None:
-    """Return the name of ours of which this one is a misspelling."""
+    """Return the name of ours of which this one is a misspelling, or None."""
     if name == "temp":
         return "temperature"
     if name in _OTHER_WORDS or name in KNOWN_FIELDS:
         return None
-    for known in get_close_matches(name, _MISSPELLABLE, n=1, cutoff=_LEAST_LIKENESS):
-        # A name like temperature_c, choice_a or seed2 says more than ours, and so means something else.
-        if not re.search(r"([0-9]|[ _-][a-z]{1,2})$", name) or "_" in known:
-            return known
-    return None
+    close_names = get_close_matches(name, _MISSPELLABLE, n=1, cutoff=_MIN_SIMILARITY)
+    if not close_names:
+        return None
+    (our_name,) = close_names
+    if _QUALIFIER.search(name) and "_" not in our_name:  # Our own top_p ends like a qualified name.
+        return None
+    return our_name
 
 
-def use_setting(draft: Draft, written: str, meant: str | None) -> None:
+def use_setting(draft: Draft, written_name: str, meant: str | None) -> None:
     """Apply the field if it is a setting by another name, and refuse it if it is only nearly one, namely `meant`."""
-    joined = _joined(folded(written))
-    value = draft.metadata[written]
-    if value != value or value == "":
+    joined_name = _joined(folded(written_name))
+    value = draft.metadata[written_name]
+    is_nan = value != value  # That is how pandas writes a gap.
+    if is_nan or value == "":
         return
-    if joined in _SYNONYMS:
-        name = _SYNONYMS[joined]
-        _set(draft, written, name, _typed(name, value))
-    elif joined in _TRANSLATED:
-        _translate(draft, written, joined, _from_json(value))
-    elif joined in _GROUPS:
-        _refuse_group(draft, written, _from_json(value))
+    if joined_name in _SYNONYMS:
+        name = _SYNONYMS[joined_name]
+        _set(draft, written_name, name, _as_value_of(name, value))
+    elif joined_name in _TRANSLATED:
+        _translate(draft, written_name, joined_name, _from_json(value))
+    elif joined_name in _GROUPS:
+        _refuse_group(draft, written_name, _from_json(value))
     elif meant and meant not in draft.fields and _would_fit(meant, value, draft):
-        raise draft.refusal(f"the field '{written}' would have no effect", f"call it '{meant}'")
+        raise draft.refusal(f"the field '{written_name}' would have no effect", f"call it '{meant}'")
 
 
 def refuse_task_keys(draft: Draft, is_of_job: bool) -> None:
     """Refuse a question that has a key which only a task takes. `is_of_job` says that --questions gave it."""
-    for written, value in draft.metadata.items():
-        name = folded(written)
-        is_flag = name in OPTIONS and OPTIONS[name].group in ("request", "states") and name != "evidence"
-        # In a dataset's own questions, `examples` may well be a note.
-        is_key = name == "choices_from" or (is_of_job and name in ("descriptions", "examples", "head", "prior"))
-        if value and (is_key or (is_flag and _passes(name, value))):
-            raise draft.refusal(f"'{written}' would have no effect here", f"give it in {IN_A_TASK}")
+    for written_name, value in draft.metadata.items():
+        if value and _is_task_key(folded(written_name), value, is_of_job):
+            raise draft.refusal(f"'{written_name}' would have no effect here", f"give it in {IN_A_TASK}")
+
+
+def _is_task_key(name: str, value: Any, is_of_job: bool) -> bool:
+    if name == "choices_from" or (is_of_job and name in _DOUBTFUL_TASK_KEYS):
+        return True
+    # A task's question also takes these flags. `evidence` is a common field of datasets.
+    is_flag = name in OPTIONS and OPTIONS[name].group in ("request", "states") and name != "evidence"
+    return is_flag and _is_valid(name, value)
 
 
 def tools_in(value: Any) -> list[Any] | None:
-    """Return the functions that a field describes. A list of mere names is something else."""
+    """Return the functions that a field describes, or None. A list of mere names is something else."""
     tools = values.parsed_list(value)
-    is_described = type(tools) is list and tools and all(type(tool) is dict for tool in tools)
-    return tools if is_described else None
+    if type(tools) is list and tools and all(type(tool) is dict for tool in tools):
+        return tools
+    return None
 
 
 def _joined(name: str) -> str:
@@ -93,16 +123,22 @@ def _from_json(value: Any) -> Any:
     """Read a cell of CSV as the manual asks for a setting to be written there."""
     if type(value) is not str:
         return value
-    return parse_json_or_text(value.lower() if value.lower() in ("true", "false") else value)
+    if value.lower() in ("true", "false"):  # A spreadsheet writes TRUE.
+        value = value.lower()
+    return parse_json_or_text(value)
 
 
-def _typed(name: str, value: Any) -> Any:
+def _as_value_of(name: str, value: Any) -> Any:
+    """Return a field's value, which may be the text of a cell, in the type that this setting takes."""
     if name == "stop":
-        return values.parsed_list(value) if str(value).startswith("[") else value
-    return value if OPTIONS[name].is_text else _from_json(value)
+        is_list = str(value).startswith("[")
+        return values.parsed_list(value) if is_list else value
+    if OPTIONS[name].is_text:
+        return value
+    return _from_json(value)
 
 
-def _passes(name: str, value: Any) -> bool:
+def _is_valid(name: str, value: Any) -> bool:
     try:
         OPTIONS[name].checked(value)
     except RowError:
@@ -111,64 +147,87 @@ def _passes(name: str, value: Any) -> bool:
 
 
 def _would_fit(name: str, value: Any, draft: Draft) -> bool:
-    if name not in RECORD_SETTINGS:
+    """Return whether the value would make sense under this name of ours."""
+    if name not in RECORD_SETTINGS:  # It is a document or choices, which only a question has.
         return "question" in draft.fields or "questions" in draft.fields
-    value = _typed(name, value)
-    is_weather = name == "temperature" and type(value) in (int, float) and value > 2
-    return _passes(name, value) and not is_weather
+    value = _as_value_of(name, value)
+    if name == "temperature" and type(value) in (int, float) and value > _MAX_SAMPLING_TEMPERATURE:
+        return False
+    return _is_valid(name, value)
 
 
-def _set(draft: Draft, written: str, name: str, value: Any) -> None:
+def _set(draft: Draft, written_name: str, name: str, value: Any) -> None:
+    """Set one of our fields, and refuse the run if it has another value already."""
     if name == "system" and _has_system_message(draft, value):
         return
-    if draft.fields.setdefault(name, value) != value:
-        raise draft.refusal(f"'{written}' and '{name}' disagree", "keep only one of them")
+    draft.fields.setdefault(name, value)
+    if draft.fields[name] != value:
+        raise draft.refusal(f"'{written_name}' and '{name}' disagree", "keep only one of them")
 
 
 def _has_system_message(draft: Draft, text: Any) -> bool:
     """Return whether the prompt was already made with its system message, so that the field is only a copy."""
-    match draft.fields:
-        case {"messages": [{"role": "system" | "developer"}, *_]} | {"prompt_token_ids": _}:
+    if "prompt_token_ids" in draft.fields:
+        return True
+    match draft.fields.get("messages"):
+        case [{"role": "system" | "developer"}, *_]:
             return True
     return type(text) is str and text in draft.text
 
 
-def _translate(draft: Draft, written: str, joined: str, value: Any) -> None:
+def _translate(draft: Draft, written_name: str, joined_name: str, value: Any) -> None:
+    """Apply one of `_TRANSLATED`. If its value is of another type, the field means something else, and is left."""
     fields = draft.fields
-    if joined == "dosample" and value is False:
-        fields["temperature"] = 0  # transformers then ignores the temperature.
-    elif joined == "dosample" and value is True and "temperature" not in draft.defaults:
-        fields.setdefault("temperature", 1.0)
-    elif joined == "toplogprobs" and type(value) is int and fields.get("logprobs") is True:
-        fields["logprobs"] = value
-    elif joined == "responseformat" and type(value) is dict:
-        for name, constraint in openai.constraint_of("response_format", values.without_nulls(value)).items():
-            _set(draft, written, name, constraint)
-    elif joined == "reasoningeffort" and value in openai.REASONING_EFFORTS:
-        openai.add_reasoning_effort(fields, value, draft.defaults)
-    elif joined == "enablethinking" and type(value) is bool:
-        _add_template_variable(draft, "enable_thinking", value)
-    elif joined == "tools" and tools_in(value):
-        _add_template_variable(draft, "tools", tools_in(value))
-    elif joined == "functions":  # OpenAI's earlier form of tools. A dataset of code may use the name for its own.
-        functions = [function for function in tools_in(value) or [] if {"name", "parameters"} <= function.keys()]
-        if functions:
-            tools = [{"type": "function", "function": function} for function in functions]
+    if joined_name == "dosample":
+        if value is False:
+            fields["temperature"] = 0  # transformers then ignores the temperature.
+        elif value is True and "temperature" not in draft.defaults:
+            fields.setdefault("temperature", 1.0)
+    elif joined_name == "toplogprobs":
+        if type(value) is int and fields.get("logprobs") is True:
+            fields["logprobs"] = value
+    elif joined_name == "responseformat":
+        if type(value) is dict:
+            constraints = openai.constraint_of("response_format", values.without_nulls(value))
+            for name, constraint in constraints.items():
+                _set(draft, written_name, name, constraint)
+    elif joined_name == "reasoningeffort":
+        if value in openai.REASONING_EFFORTS:
+            openai.add_reasoning_effort(fields, value, draft.defaults)
+    elif joined_name == "enablethinking":
+        if type(value) is bool:
+            _add_template_variable(draft, "enable_thinking", value)
+    else:
+        tools = tools_in(value) if joined_name == "tools" else _functions_as_tools(value)
+        if tools:
             _add_template_variable(draft, "tools", tools)
 
 
+def _functions_as_tools(value: Any) -> list[Fields]:
+    """Return the tools in `functions`, OpenAI's earlier form of them. A dataset of code may mean other things."""
+    functions = tools_in(value) or []
+    return [
+        {"type": "function", "function": function}
+        for function in functions
+        if "name" in function and "parameters" in function
+    ]
+
+
 def _add_template_variable(draft: Draft, name: str, value: Any) -> None:
-    own: Fields = draft.fields.get("chat_template_kwargs", {})
-    if type(own) is dict and own.get(name) is None:
-        variables = own or draft.defaults.get("chat_template_kwargs") or {}
+    """Pass a variable to the chat template, unless the record's `chat_template_kwargs` has it."""
+    record_variables: Fields = draft.fields.get("chat_template_kwargs", {})
+    if type(record_variables) is dict and record_variables.get(name) is None:
+        variables = record_variables or draft.defaults.get("chat_template_kwargs") or {}
         draft.fields["chat_template_kwargs"] = variables | {name: value}
 
 
-def _refuse_group(draft: Draft, written: str, value: Any) -> None:
+def _refuse_group(draft: Draft, written_name: str, value: Any) -> None:
+    """Refuse an object like `sampling_params` if it holds a setting that the record itself lacks."""
     if type(value) is not dict:
         return
-    names = [_SYNONYMS.get(_joined(folded(key)), folded(key)) for key in values.without_nulls(value)]
-    unused = [name for name in names if name in RECORD_SETTINGS and name not in ("n", "system", *draft.fields)]
-    if unused:
-        problem = f"the settings in '{written}', such as {unused[0]}, would have no effect"
-        raise draft.refusal(problem, "make them fields of the record itself")
+    for key in values.without_nulls(value):
+        name = _SYNONYMS.get(_joined(folded(key)), folded(key))
+        is_too_common = name in ("n", "system")  # A group like `parameters` may use these for anything.
+        if name in RECORD_SETTINGS and not is_too_common and name not in draft.fields:
+            problem = f"the settings in '{written_name}', such as {name}, would have no effect"
+            raise draft.refusal(problem, "make them fields of the record itself")

@@ -1,4 +1,4 @@
-"""One reader for each format of file."""
+"""One reader for each format of file. A reader yields records as they are written, and knows nothing of requests."""
 
 from pathlib import Path
 
@@ -13,41 +13,61 @@ from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, Hints, Reader
 
 _XLS_MAGIC = b"\xd0\xcf\x11\xe0"
-_ARROW_MAGIC = (ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC)
+_ARROW_MAGICS = (ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC)
+_MAGIC_BYTES = 8  # Enough for the longest of them.
 
 
 def open_reader(path: Path, hints: Hints) -> Reader:
-    """The format is told from the file's content. Only for a table does its name count too."""
+    """Return the reader for a file or a folder of documents.
+
+    The format is told from the file's content. Only for CSV and TSV does its name count too.
+    """
     if path.is_dir():
         return FileRows(path)
     with path.open("rb") as file:
-        start = file.read(8)
-    if start.startswith(_XLS_MAGIC) or (start.startswith(ZIP_MAGIC) and not is_archive(path)):
+        first_bytes = file.read(_MAGIC_BYTES)
+
+    # These two readers are imported on demand, because their libraries are slow to import.
+    if _is_workbook(path, first_bytes):
         from batchrun.manifests.formats.sheet import SheetRows
 
         return SheetRows(path, hints)
-    if start.startswith(_ARROW_MAGIC):
-        from batchrun.manifests.formats.arrow import ArrowRows  # pyarrow is slow to import.
+    if first_bytes.startswith(_ARROW_MAGICS):
+        from batchrun.manifests.formats.arrow import ArrowRows
 
         return ArrowRows(path, hints)
-    text = _open_text(path, hints)
-    if delimited.is_delimited(text, hints):
-        return delimited.DelimitedRows(text, hints)
-    return json_array.JsonArray(text) if json_array.is_array(text) else open_object(text, hints) or JsonLines(text)
+
+    text_file = _open_text(path, hints)
+    if delimited.is_delimited(text_file, hints):
+        return delimited.DelimitedRows(text_file, hints)
+    if json_array.is_array(text_file):
+        return json_array.JsonArray(text_file)
+    return open_object(text_file, hints) or JsonLines(text_file)
+
+
+def _is_workbook(path: Path, first_bytes: bytes) -> bool:
+    if first_bytes.startswith(ZIP_MAGIC):
+        return not is_archive(path)
+    return first_bytes.startswith(_XLS_MAGIC)
 
 
 def _open_text(path: Path, hints: Hints) -> TextFile:
-    text = TextFile(path, hints.encoding)
-    if text.first_bytes.startswith((ZIP_MAGIC, _XLS_MAGIC, *_ARROW_MAGIC)):
+    """Open the file in its encoding, and refuse it if what it holds is plainly not text."""
+    text_file = TextFile(path, hints.encoding)
+    if text_file.first_bytes.startswith((ZIP_MAGIC, _XLS_MAGIC, *_ARROW_MAGICS)):
         raise Refusal(f"manifest {path} holds a workbook, an archive, or an Arrow or Parquet file; unpack it")
-    if hints.earlier_defaults and not text.is_declared:
+
+    if hints.earlier_defaults and not text_file.is_declared:
         layout = hints.layout_of(path)
         if "encoding" not in layout:
-            layout["encoding"] = earlier_encoding(text, delimited.is_delimited(text, hints), hints)
+            is_table = delimited.is_delimited(text_file, hints)
+            layout["encoding"] = earlier_encoding(text_file, is_table, hints)
         return TextFile(path, layout["encoding"])
-    if "\0" in text.opening[:2]:
-        raise Refusal(
-            f"{path}, line 1 is not UTF-8 ({text.opening[:20]!r}); save it as UTF-8"
-            + (", or name its encoding, like --encoding utf-16-le" if hints.is_manifest else "")
-        )
-    return text
+
+    # UTF-16 or UTF-32 without a byte-order mark has a zero in one of its first two bytes.
+    if "\0" in text_file.opening[:2]:
+        remedy = "save it as UTF-8"
+        if hints.is_manifest:
+            remedy += ", or name its encoding, like --encoding utf-16-le"
+        raise Refusal(f"{path}, line 1 is not UTF-8 ({text_file.opening[:20]!r}); {remedy}")
+    return text_file

@@ -1,12 +1,11 @@
-"""Reads Arrow IPC files and streams, and Parquet."""
+"""Reads a manifest that is an Arrow IPC file or stream, or Parquet."""
 
 import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -27,58 +26,88 @@ from batchrun.manifests.record import (
     folded,
 )
 
-FOLDER_KEY = b"batchrun.folder"  # In a copy of a table that we made: what its paths are relative to.
-NOTATION_KEY = b"batchrun.notation"  # There too: that of the file which its cells came from.
-_ROWS_AT_ONCE = 256
+# Keys of the schema's metadata, in a copy of a table that batchrun made.
+FOLDER_KEY = b"batchrun.folder"  # The folder that its paths are relative to.
+NOTATION_KEY = b"batchrun.notation"  # The Notation of the file that its cells came from.
+
+_ROWS_PER_SLICE = 256  # So many are converted to Python at a time.
+_ROWS_PER_PARQUET_BATCH = 16 * _ROWS_PER_SLICE
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
+
+# Takes a count of rows from the start of the file, and tells whether any of them is still to be read.
+NeedsRowBefore = Callable[[int], bool]
+
+
+class _SkippedRows(NamedTuple):
+    """Stands for a row group of Parquet that was not read."""
+
+    num_rows: int
 
 
 class ArrowRows(Reader):
+    """Reads the rows of a typed table. A row's place is its number from 1, and its index from 0."""
+
     unit = "row"
 
     def __init__(self, path: Path, hints: Hints) -> None:
         self._path = path
         self._hints = hints
         self.partition = _partition_of(path, hints.folders)
-        for batch in islice(self.batches(), 1):
-            metadata = batch.schema.metadata or {}
-            if FOLDER_KEY in metadata:
-                self.folder = Path(os.fsdecode(metadata[FOLDER_KEY]))
-            if NOTATION_KEY in metadata:
-                self.notation = Notation(metadata[NOTATION_KEY].decode())
+        first_batch = next(self.batches(), None)
+        if first_batch is None:
+            return
+        metadata = first_batch.schema.metadata or {}
+        if FOLDER_KEY in metadata:
+            self.folder = Path(os.fsdecode(metadata[FOLDER_KEY]))
+        if NOTATION_KEY in metadata:
+            self.notation = Notation(metadata[NOTATION_KEY].decode())
 
     def batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield all the rows as Arrow, with the partition's columns."""
         return (rows for _, rows in self._slices())
 
     def read_all(self) -> Iterator[Record]:
         for start, rows in self._slices():
-            for offset, fields in enumerate(self._fields_of(rows), start):
-                yield (offset + 1, offset), fields
+            for index, fields in enumerate(self._records_of(rows), start):
+                yield (index + 1, index), fields
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        wanted = iter(places)
-        place = next(wanted, None)
-        for start, rows in self._slices(lambda end: place is not None and place[1] < end):  # noqa: B023
-            chosen = []
-            while place is not None and place[1] < start + len(rows):
-                chosen.append(place)
-                place = next(wanted, None)
-            if len(chosen) == len(rows):
-                yield from zip(chosen, self._fields_of(rows), strict=True)
+        remaining = iter(places)
+        next_place = next(remaining, None)
+
+        def needs_row_before(end: int) -> bool:
+            return next_place is not None and next_place[1] < end
+
+        for start, rows in self._slices(needs_row_before):
+            end = start + len(rows)
+            places_in_slice = []
+            while next_place is not None and next_place[1] < end:
+                places_in_slice.append(next_place)
+                next_place = next(remaining, None)
+
+            if len(places_in_slice) == len(rows):
+                yield from zip(places_in_slice, self._records_of(rows), strict=True)
             else:
-                yield from ((each, self._fields_of(rows.slice(each[1] - start, 1))[0]) for each in chosen)
-            if place is None:
+                for place in places_in_slice:
+                    one_row = rows.slice(place[1] - start, 1)
+                    yield place, self._records_of(one_row)[0]
+            if next_place is None:
                 return
 
-    def _slices(self, is_needed: Callable[[int], bool] = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:
-        for start, rows in _slices(self._path, is_needed):
+    def _slices(self, needs_row_before: NeedsRowBefore = lambda end: True) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield the file's slices as `_read_slices` does, with the partition's columns added."""
+        for start, rows in _read_slices(self._path, needs_row_before):
             for name, text in self.partition.items():
                 if name not in rows.schema.names:
-                    rows = rows.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(rows)))
+                    column = pa.repeat(pa.scalar(text, pa.string()), len(rows))
+                    rows = rows.append_column(name, column)
             yield start, rows
 
-    def _fields_of(self, rows: pa.RecordBatch) -> list[Fields | RowError]:
-        records = _to_fields(_with_class_names(rows) if self._hints.names_classes else rows)
+    def _records_of(self, rows: pa.RecordBatch) -> list[Fields | RowError]:
+        """Return each row as Python values, or as the error that converting it gave."""
+        named_rows = _with_class_names(rows) if self._hints.names_classes else rows
+        records = _to_records(named_rows)
         for field in rows.schema:
             if own_values.holds_json(field) or own_values.holds_cells(field):
                 values = self._as_first_read(field, rows[field.name])
@@ -88,98 +117,119 @@ class ArrowRows(Reader):
         return records
 
     def _as_first_read(self, field: pa.Field, column: pa.Array) -> list[Any]:
-        """Return the values of an earlier pass's own column as that pass read them from its manifest."""
+        """Return the values of a column that an earlier pass copied from its manifest, as that pass read them."""
         if own_values.holds_cells(field):
-            texts = ("" if value is None else cell_text(value) for value in own_values.values_of(field, column))
-            cells = [normalised_line_breaks(text).strip() or None for text in texts]
-            is_json = folded(field.name) in self._hints.as_json
-            return [parsed_cell(field.name, cell) for cell in cells] if is_json else cells
+            cells = [_as_cell(value) for value in own_values.values_of(field, column)]
+            if folded(field.name) in self._hints.as_json:
+                return [parsed_cell(field.name, cell) for cell in cells]
+            return cells
         if self._hints.earlier_rules:  # Earlier releases gave a second pass 1.0 for 1.
             return own_values.values_of(own_values.typed_field(field), own_values.typed_column(field, column))
         return own_values.values_of(field, column)
 
 
-def _partition_of(path: Path, folders: Iterable[Path]) -> dict[str, str | None]:
+def _as_cell(value: Any) -> str | None:
+    """Return the value as a cell of CSV is read: as trimmed text, or None if it is empty."""
+    if value is None:
+        return None
+    return normalised_line_breaks(cell_text(value)).strip() or None
+
+
+def _partition_of(path: Path, manifest_folders: Iterable[Path]) -> dict[str, str | None]:
     """Return the columns that Spark and pandas store only in the names of folders, like `language=en`."""
-    folder = next((folder for folder in folders if path.is_relative_to(folder)), path.parent)
-    values = {}
-    for folder_name in path.relative_to(folder).parent.parts:
-        name, _, text = os.fsencode(folder_name).decode(errors="replace").partition("=")
-        if name and text:
-            values[unquote(name)] = None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text)
-    return values
+    root = next((folder for folder in manifest_folders if path.is_relative_to(folder)), path.parent)
+    partition = {}
+    for folder_name in path.relative_to(root).parent.parts:
+        valid_name = os.fsencode(folder_name).decode(errors="replace")
+        column, _, text = valid_name.partition("=")
+        if column and text:
+            partition[unquote(column)] = None if text == _NULL_PARTITION else unquote(text)
+    return partition
 
 
-def _slices(path: Path, is_needed: Callable[[int], bool]) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """A row group of Parquet is passed over unless some row before its end is needed."""
+def _read_slices(path: Path, needs_row_before: NeedsRowBefore) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield the file's rows in small slices, each with the index of its first row. Refuse a damaged file."""
     start = 0
     try:
-        for batch in _batches(path, is_needed):
-            if isinstance(batch, int):
-                start += batch
-                continue
-            batch.validate()
-            if len(set(batch.schema.names)) < batch.num_columns:
-                raise Refusal(f"manifest {path} has two columns of the same name; rename one")
-            for first in range(0, len(batch), _ROWS_AT_ONCE):
-                yield start + first, batch.slice(first, _ROWS_AT_ONCE)
-            start += len(batch)
+        for batch in _read_batches(path, needs_row_before):
+            if not isinstance(batch, _SkippedRows):
+                batch.validate()
+                if len(set(batch.schema.names)) < batch.num_columns:
+                    raise Refusal(f"manifest {path} has two columns of the same name; rename one")
+                for offset in range(0, batch.num_rows, _ROWS_PER_SLICE):
+                    yield start + offset, batch.slice(offset, _ROWS_PER_SLICE)
+            start += batch.num_rows
     except (pa.ArrowException, OSError) as error:
         raise Refusal(
             f"manifest {path} is a damaged Arrow or Parquet file (after row {start}): {one_line(error)}"
         ) from error
 
 
-def _batches(path: Path, is_needed: Callable[[int], bool]) -> Iterator[pa.RecordBatch | int]:
-    """A number stands for so many rows that were passed over."""
-    with path.open("rb") as file:  # Not mapped: a mapped file that is cut short kills the process.
+def _read_batches(path: Path, needs_row_before: NeedsRowBefore) -> Iterator[pa.RecordBatch | _SkippedRows]:
+    """Yield the record batches of a file in any of the three formats."""
+    # The file is not memory-mapped, because a mapped file that is cut short kills the process.
+    with path.open("rb") as file:
         magic = file.read(len(ARROW_FILE_MAGIC))
         file.seek(0)
         if magic == ARROW_FILE_MAGIC:
             reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
+            for index in range(reader.num_record_batches):
+                yield reader.get_batch(index)
         elif magic.startswith(PARQUET_MAGIC):
-            import pyarrow.parquet
-
-            table, end = pyarrow.parquet.ParquetFile(file), 0
-            for group in range(table.num_row_groups):
-                end += (count := table.metadata.row_group(group).num_rows)
-                yield from (
-                    table.iter_batches(16 * _ROWS_AT_ONCE, [group], use_threads=False) if is_needed(end) else [count]
-                )
+            yield from _read_parquet(file, needs_row_before)
         else:
             yield from pa.ipc.open_stream(file)
 
 
+def _read_parquet(file: BinaryIO, needs_row_before: NeedsRowBefore) -> Iterator[pa.RecordBatch | _SkippedRows]:
+    """Yield the batches of a Parquet file, and skip each row group in which no row is needed."""
+    import pyarrow.parquet
+
+    parquet = pyarrow.parquet.ParquetFile(file)
+    end = 0
+    for group in range(parquet.num_row_groups):
+        num_rows = parquet.metadata.row_group(group).num_rows
+        end += num_rows
+        if needs_row_before(end):
+            yield from parquet.iter_batches(batch_size=_ROWS_PER_PARQUET_BATCH, row_groups=[group], use_threads=False)
+        else:
+            yield _SkippedRows(num_rows)
+
+
 def _with_class_names(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Return the rows with names in place of the numbers in each ClassLabel column of a Hugging Face dataset."""
+    # Most files have no such metadata, and malformed metadata counts as none.
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        for name, feature in json.loads(rows.schema.metadata[b"huggingface"])["info"]["features"].items():
+        features = json.loads(rows.schema.metadata[b"huggingface"])["info"]["features"]
+        for name, feature in features.items():
             if type(feature) is dict and feature.get("_type") == "ClassLabel":
-                names = dict(enumerate(feature["names"]))  # -1 stands for no label.
-                column = pa.array(map(names.get, rows[name].to_pylist()), pa.string())
-                rows = rows.set_column(rows.schema.get_field_index(name), name, column)
+                class_names = dict(enumerate(feature["names"]))  # It lacks -1, which stands for no label.
+                labels = [class_names.get(number) for number in rows[name].to_pylist()]
+                rows = rows.set_column(rows.schema.get_field_index(name), name, pa.array(labels, pa.string()))
     return rows
 
 
-def _to_fields(rows: pa.RecordBatch) -> list[Fields | RowError]:
+def _to_records(rows: pa.RecordBatch) -> list[Fields | RowError]:
+    """Convert all the rows at once, or else one by one, so that a bad value spoils only its own row."""
     try:
         return rows.to_pylist(maps_as_pydicts="strict")
     except _CONVERSION_ERRORS:
-        return [_one_row(rows, index) for index in range(len(rows))]
+        return [_to_record(rows, index) for index in range(len(rows))]
 
 
-def _one_row(rows: pa.RecordBatch, index: int) -> Fields | RowError:
+def _to_record(rows: pa.RecordBatch, index: int) -> Fields | RowError:
     fields = {}
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         try:
-            fields[name] = _one_value(column[index])
+            fields[name] = _to_value(column[index])
         except _CONVERSION_ERRORS as error:
             return RowError(ErrorCode.UNREADABLE_LINE, name, f"cannot be read ({one_line(error)}); mend the value")
     return fields
 
 
-def _one_value(scalar: pa.Scalar) -> Any:
+def _to_value(scalar: pa.Scalar) -> Any:
+    """Return the Python value, or text for one that Python has no type for, such as a time in nanoseconds."""
     try:
         return scalar.as_py(maps_as_pydicts="strict")
     except _CONVERSION_ERRORS:
-        return scalar.cast(pa.string()).as_py()  # Such as a time in nanoseconds, which Python has no type for.
+        return scalar.cast(pa.string()).as_py()

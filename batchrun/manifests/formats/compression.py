@@ -13,35 +13,43 @@ from typing import Any, BinaryIO
 from batchrun.core.errors import Refusal
 
 ZIP_MAGIC = b"PK\x03\x04"
+# What the decompressors raise for a file that is damaged or cut short.
 DAMAGE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_SUFFIXES = (".gz", ".zst", ".xz", ".bz2", ".zip")
 
+_COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2", ".zip")
+_WORKBOOK_MEMBERS = {"[Content_Types].xml", "mimetype"}  # Of xlsx and of ods.
+_MAGIC_BYTES = 16  # Enough for the longest pattern in _DECOMPRESSORS.
+
+# Takes an open compressed file, and returns a stream of what it holds.
 Decompressor = Callable[[BinaryIO], Any]
 
 
 def uncompressed_name(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in _SUFFIXES else path
+    """Return the path without its compression suffix: data.csv for data.csv.gz."""
+    if path.suffix.lower() in _COMPRESSION_SUFFIXES:
+        return path.with_suffix("")
+    return path
 
 
 def is_archive(path: Path) -> bool:
     """Tell whether a zip file is a plain archive. A workbook is a zip file too."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist())
+            return _WORKBOOK_MEMBERS.isdisjoint(archive.namelist())
     except zipfile.BadZipFile:
         return path.suffix.lower() == ".zip"  # Either reader then says that it is damaged.
 
 
 def _open_zstd(file: BinaryIO) -> Any:
-    import pyarrow as pa  # Slow to import.
+    import pyarrow as pa  # It is slow to import.
 
     return pa.CompressedInputStream(file, "zstd")
 
 
 def _open_zip(file: BinaryIO) -> Any:
+    """Open the only file in an archive, and refuse an archive that has any other number of them."""
     archive = zipfile.ZipFile(file)
-    # A Mac adds a hidden file for each one that it packs.
-    names = [name for name in archive.namelist() if name[-1:] != "/" and not PurePosixPath(name).name.startswith(".")]
+    names = [name for name in archive.namelist() if _is_visible_file(name)]
     if len(names) != 1:
         raise Refusal(f"manifest {file.name} is an archive of {len(names):,} files, and not of one table; unpack it")
     try:
@@ -50,7 +58,13 @@ def _open_zip(file: BinaryIO) -> Any:
         raise Refusal(f"manifest {file.name} has a password, or an unusual compression; unpack it") from error
 
 
-# By how the file starts.
+def _is_visible_file(member: str) -> bool:
+    is_folder = member.endswith("/")
+    is_hidden = PurePosixPath(member).name.startswith(".")  # A Mac adds a hidden file for each one that it packs.
+    return not is_folder and not is_hidden
+
+
+# Each key is a regular expression for the first bytes of the file.
 _DECOMPRESSORS: dict[bytes, Decompressor] = {
     rb"\x1f\x8b": gzip.open,
     rb"\x28\xb5\x2f\xfd": _open_zstd,
@@ -61,7 +75,10 @@ _DECOMPRESSORS: dict[bytes, Decompressor] = {
 
 
 def decompressor_of(path: Path) -> Decompressor | None:
-    """Return None for a file that is not compressed."""
+    """Return the function that decompresses this file, or None if it is not compressed."""
     with path.open("rb") as file:
-        start = file.read(16)
-    return next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+        first_bytes = file.read(_MAGIC_BYTES)
+    for magic, decompressor in _DECOMPRESSORS.items():
+        if re.match(magic, first_bytes):
+            return decompressor
+    return None

@@ -1,4 +1,4 @@
-"""How a CSV or TSV file parts its cells, and how it quotes them."""
+"""How a CSV or TSV file separates its cells, and how it quotes them."""
 
 import csv
 import re
@@ -9,9 +9,13 @@ from typing import Literal, NamedTuple
 Quoting = Literal["doubled", "backslash", "none"]
 
 _ESCAPE = re.compile(r'\\(["\\])')
+# The closing quote is absent if the cell goes on in the next line.
+_QUOTED_CELL = r'(?P<opening> *")(?P<text>(?:[^"\\]|\\.|"")*+)(?P<closing>"?)'
 
 
 class Dialect(NamedTuple):
+    """The delimiter and the quoting of one file."""
+
     delimiter: str | None  # None if each line is one text.
     quoting: Quoting = "doubled"
 
@@ -31,21 +35,30 @@ class Dialect(NamedTuple):
 
 
 def _with_doubled_quotes(lines: Iterable[str], delimiter: str) -> Iterator[str]:
-    """Rewrite the escapes. The csv module's own option would also drop the backslashes of a path like C:\\new."""
-    separator = re.escape(delimiter)
-    cell = re.compile(rf'(?P<opening> *")(?P<text>(?:[^"\\]|\\.|"")*+)(?P<closing>"?)|[^{separator}]+', re.DOTALL)
+    """Yield the lines with backslash escapes rewritten as standard CSV has them.
+
+    The csv module's own `escapechar` would also drop the backslashes of a path like C:\\new.
+    """
+    unquoted_cell = f"[^{re.escape(delimiter)}]+"
+    cell_pattern = re.compile(f"{_QUOTED_CELL}|{unquoted_cell}", re.DOTALL)
     is_in_quotes = False
 
-    def rewritten(match: re.Match[str]) -> str:
+    def rewrite_cell(cell: re.Match[str]) -> str:
         nonlocal is_in_quotes
-        is_in_quotes = bool(match["opening"]) and not match["closing"]
-        if not match["opening"]:
-            return match[0].replace('\\"', '"')
-        text = _ESCAPE.sub(lambda escape: '""' if escape[1] == '"' else "\\", match["text"])
-        return match["opening"] + text + match["closing"]
+        if not cell["opening"]:
+            is_in_quotes = False
+            return cell[0].replace('\\"', '"')
+        is_in_quotes = not cell["closing"]
+        text = _ESCAPE.sub(_rewrite_escape, cell["text"])
+        return cell["opening"] + text + cell["closing"]
 
     for line in lines:
-        if is_in_quotes:  # The line goes on with a cell, so it is read as if it opened one.
-            yield cell.sub(rewritten, f'"{line}')[1:]
+        if is_in_quotes:
+            # The line goes on with a quoted cell. So a quote is put before it, and taken off again afterwards.
+            yield cell_pattern.sub(rewrite_cell, f'"{line}')[1:]
         else:
-            yield cell.sub(rewritten, line)
+            yield cell_pattern.sub(rewrite_cell, line)
+
+
+def _rewrite_escape(escape: re.Match[str]) -> str:
+    return '""' if escape[1] == '"' else "\\"

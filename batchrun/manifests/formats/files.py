@@ -7,52 +7,62 @@ from pathlib import Path
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.record import Fields, Place, Reader, Record
 
-DOCUMENT_SUFFIXES = {
-    ".txt",
-    ".text",
-    ".md",
-    ".markdown",
-    ".rst",
-    ".pdf",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".webp",
-    ".tif",
-    ".tiff",
-}
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
+_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff"}
+DOCUMENT_SUFFIXES = _TEXT_SUFFIXES | _IMAGE_SUFFIXES | {".pdf"}
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Sorted, and without hidden files, markers like _SUCCESS, and batchrun's own results."""
+    """Return the files at any depth, sorted, without hidden files, markers like _SUCCESS, and batchrun's outputs."""
 
-    def fail(error: OSError) -> None:
+    def raise_error(error: OSError) -> None:
         raise error
 
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [
-            x for x in folders if x[0] != "." and x != "__MACOSX" and not Path(parent, x, "_batchrun").exists()
-        ]
-        found += (Path(parent, name) for name in names if name[0] != "." and not (name[0] == "_" and "." not in name))
-    return sorted(found)
+    paths: list[Path] = []
+    for parent, folder_names, file_names in os.walk(folder, onerror=raise_error, followlinks=True):
+        # The walk enters only the folders that stay in this list.
+        folder_names[:] = [name for name in folder_names if not _is_ignored_folder(parent, name)]
+        paths.extend(Path(parent, name) for name in file_names if not _is_ignored_file(name))
+    return sorted(paths)
+
+
+def _is_ignored_folder(parent: str, name: str) -> bool:
+    if name.startswith(".") or name == "__MACOSX":
+        return True
+    return Path(parent, name, "_batchrun").exists()  # It is an output.
+
+
+def _is_ignored_file(name: str) -> bool:
+    is_marker = name.startswith("_") and "." not in name
+    return is_marker or name.startswith(".")
 
 
 class FileRows(Reader):
-    unit, implied = "file", ("id", "document_path")
+    """Reads a folder's documents in the order of their paths. Both parts of a place are the file's number from 1."""
+
+    unit = "file"
+    implied = ("id", "document_path")
 
     def __init__(self, folder: Path) -> None:
-        self.folder, files = folder, [each.relative_to(folder) for each in files_below(folder)]
-        self._files = [each for each in files if each.suffix.lower() in DOCUMENT_SUFFIXES]
+        self.folder = folder
+        self._relative_paths = [
+            path.relative_to(folder) for path in files_below(folder) if path.suffix.lower() in DOCUMENT_SUFFIXES
+        ]
 
     def read_all(self) -> Iterator[Record]:
-        return self.read_at((number, number) for number in range(1, len(self._files) + 1))
+        numbers = range(1, len(self._relative_paths) + 1)
+        return self.read_at((number, number) for number in numbers)
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        return ((place, _row(self._files[place[1] - 1])) for place in places if place[1] <= len(self._files))
+        for place in places:
+            _, number = place
+            if number <= len(self._relative_paths):
+                yield place, _record_of(self._relative_paths[number - 1])
 
 
-def _row(file: Path) -> Fields | RowError:
-    if (path := file.as_posix()) != path.encode(errors="replace").decode():
+def _record_of(relative_path: Path) -> Fields | RowError:
+    path = relative_path.as_posix()
+    is_valid_utf8 = path == path.encode(errors="replace").decode()
+    if not is_valid_utf8:
         return RowError(ErrorCode.UNREADABLE_LINE, None, f"the name {path!a} is not valid UTF-8; rename the file")
-    return {"path": path, "name": file.name, "id": path, "document_path": path}
+    return {"path": path, "name": relative_path.name, "id": path, "document_path": path}

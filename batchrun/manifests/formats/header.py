@@ -1,4 +1,7 @@
-"""Finds a table's header among its first rows, and names its columns."""
+"""Finds the header of a CSV file or a sheet among its first rows, and names its columns.
+
+Those first rows are called the table's opening. Rows count from 0, and the header's is -1 if --columns replaces it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -8,60 +11,84 @@ from statistics import multimode
 from batchrun.core.errors import Refusal
 from batchrun.manifests.record import Hints, folded
 
-_MOST_FULL_TITLE_ROWS = 2
+_MAX_FULL_TITLE_ROWS = 2  # More rows than this, just above the header and as wide as it, are probably records.
+_MAX_LABEL_ROWS = 2
 # What Qualtrics has in its second row, under these names.
 _QUALTRICS_LABELS = {"ResponseId": "Response ID", "StartDate": "Start Date", "V1": "ResponseID"}
 
 
 def header_row(rows: list[list[str]], sought: Collection[str]) -> int | None:
-    """The first that has one of these names. If none is sought, the first that is as wide as most."""
-    widths = [sum(map(bool, row)) for row in rows]
-    usual = max(multimode(filter(None, widths)), default=0)
+    """Return the index of the header, or None if there is none.
+
+    It is the first row that has one of the sought names. If none is sought, it is the first that is as wide as most.
+    """
+    widths = [_num_filled(row) for row in rows]
+    commonest_widths = multimode(width for width in widths if width > 0)
+    usual_width = max(commonest_widths, default=0)
     if not sought:
-        return next((at for at, width in enumerate(widths) if width >= max(usual, 1)), None)
-    named = [at for at, row in enumerate(rows) if any(folded(cell) in sought for cell in row)]
-    # A title that happens to be such a name is narrower than the rows.
-    return next((at for at in named if widths[at] >= min(usual, 2)), named[0] if named else None)
+        min_width = max(usual_width, 1)
+        return next((index for index, width in enumerate(widths) if width >= min_width), None)
+
+    candidates = [index for index, row in enumerate(rows) if any(folded(cell) in sought for cell in row)]
+    if not candidates:
+        return None
+    # A title that happens to be such a name is a single cell, and so narrower than the rows.
+    min_width = min(usual_width, 2)
+    return next((index for index in candidates if widths[index] >= min_width), candidates[0])
+
+
+def _num_filled(row: list[str]) -> int:
+    return sum(map(bool, row))
 
 
 def no_header(path: Path, openings: Iterable[list[list[str]]], hints: Hints) -> Refusal:
-    firsts = (rows[at] for rows in openings if (at := header_row(rows, ())) is not None)
-    if not (widest := max(firsts, key=len, default=None)):
+    """Return the refusal of a file that lacks the job's columns. `openings` has one for each way to read the file."""
+    likely_headers = []
+    for opening in openings:
+        header_index = header_row(opening, sought=())
+        if header_index is not None:
+            likely_headers.append(opening[header_index])
+    if not likely_headers:
         return Refusal(f"manifest {path} has no requests")
-    wanted = f"'{min(hints.sought)}'" if len(hints.sought) <= 2 or not hints.as_json else "'prompt' or 'question'"
-    remedy = "for a table of texts, give --task FILE, which `batchrun init` writes, or --questions; " * bool(
-        hints.as_json
-    )
-    return Refusal(
-        f"manifest {path} as a table has no column {wanted}, only {', '.join(widest)[:200]}; {remedy}if that is a row "
-        "and the header is missing, name the columns with --columns A,B"
-    )
+
+    expects_requests = bool(hints.as_json)  # Only a table of requests has columns of JSON.
+    any_field_would_do = expects_requests and len(hints.sought) > 2
+    wanted = "'prompt' or 'question'" if any_field_would_do else f"'{min(hints.sought)}'"
+    widest_header = max(likely_headers, key=len)
+    present = ", ".join(widest_header)
+    remedy = "if that is a row and the header is missing, name the columns with --columns A,B"
+    if expects_requests:
+        remedy = f"for a table of texts, give --task FILE, which `batchrun init` writes, or --questions; {remedy}"
+    return Refusal(f"manifest {path} as a table has no column {wanted}, only {present[:200]}; {remedy}")
 
 
 def refuse_records_above(path: Path, opening: list[list[str]], header_at: int) -> None:
     """Refuse a table whose supposed titles look like records, since those would be lost."""
-    if header_at <= _MOST_FULL_TITLE_ROWS:
+    if header_at <= _MAX_FULL_TITLE_ROWS:
         return
-    width = sum(map(bool, opening[header_at]))
-    rows_above = opening[header_at - _MOST_FULL_TITLE_ROWS - 1 : header_at]
-    if all(sum(map(bool, row)) >= width and not row[0].startswith("#") for row in rows_above):
-        raise Refusal(
-            f"manifest {path} has full rows above its header, which seems to be row {header_at + 1} "
-            f"({', '.join(opening[header_at])[:100]}); remove them if they are titles, or, if the header is missing, "
-            "name the columns with --columns A,B"
-        )
+    header = opening[header_at]
+    rows_above = opening[header_at - _MAX_FULL_TITLE_ROWS - 1 : header_at]
+    for row in rows_above:
+        if _num_filled(row) < _num_filled(header) or row[0].startswith("#"):
+            return
+    raise Refusal(
+        f"manifest {path} has full rows above its header, which seems to be row {header_at + 1} "
+        f"({', '.join(header)[:100]}); remove them if they are titles, or, if the header is missing, "
+        "name the columns with --columns A,B"
+    )
 
 
 def num_label_rows(opening: list[list[str]], header_at: int) -> int:
     """Count the rows under the header in which a survey tool describes the columns again."""
     if header_at < 0:
         return 0
-    rows_below = opening[header_at + 1 : header_at + 3]
+    rows_below = opening[header_at + 1 : header_at + 1 + _MAX_LABEL_ROWS]
+    if not rows_below:
+        return 0
+    # The last of Qualtrics's label rows may hold nothing but its import ids.
     for count, row in enumerate(rows_below, 1):
         if any(row) and all(cell.startswith('{"ImportId":') for cell in row if cell):
             return count
-    if not rows_below:
-        return 0
     labels = dict(zip(opening[header_at], rows_below[0], strict=False))
     is_qualtrics = any(labels.get(name) == label for name, label in _QUALTRICS_LABELS.items())
     is_survey_monkey = labels.get("Respondent ID") == "" and labels.get("Collector ID") == ""
@@ -69,24 +96,30 @@ def num_label_rows(opening: list[list[str]], header_at: int) -> int:
 
 
 def column_names(path: Path, header: list[str], hints: Hints) -> list[str]:
-    """Return a name of its own for each column that has one. Two called Labels become `Labels 1` and `Labels 2`."""
+    """Return a distinct name for each column that has one. Two called Labels become `Labels 1` and `Labels 2`."""
     names = [cell.strip() for cell in header]
-    counts = Counter(map(folded, filter(None, names)))
-    ambiguous = [name for name, count in counts.items() if count > 1 and (name in hints.sought or name in hints.used)]
-    if ambiguous:
-        raise Refusal(f"manifest {path} has two columns named '{ambiguous[0]}'; rename one")
+    _refuse_ambiguous_columns(path, names, hints)
     repeated = {name for name, count in Counter(names).items() if name and count > 1}
     if repeated and not hints.is_manifest:  # Any column of a gold file may hold labels.
         raise Refusal(f"{path} has two columns named '{min(repeated)}'; rename one")
-    numbers = Counter[str]()
-    for at, name in enumerate(names):
+    times_seen = Counter[str]()
+    for index, name in enumerate(names):
         if name in repeated:
-            numbers[name] += 1
-            names[at] = unused_name(f"{name} {numbers[name]}", names)
+            times_seen[name] += 1
+            names[index] = unused_name(f"{name} {times_seen[name]}", names)
     return names
 
 
+def _refuse_ambiguous_columns(path: Path, names: list[str], hints: Hints) -> None:
+    """Refuse a table in which two columns share a name that the job reads, whatever their case."""
+    counts = Counter(folded(name) for name in names if name)
+    for name, count in counts.items():
+        if count > 1 and (name in hints.sought or name in hints.used):
+            raise Refusal(f"manifest {path} has two columns named '{name}'; rename one")
+
+
 def unused_name(name: str, taken: Collection[str]) -> str:
+    """Return the name, with as many underscores after it as make it differ from those taken."""
     while name in taken:
         name += "_"
     return name

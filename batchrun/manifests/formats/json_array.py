@@ -1,4 +1,9 @@
-"""Reads a file that is one JSON array, an item at a time."""
+"""Reads a file that is one JSON array, an item at a time.
+
+The standard library's decoder finds where each item ends, and the item's text is then read like a line of JSON Lines.
+So a bad byte or half a surrogate pair spoils only its own item, and NaN and long integers are read exactly. Streaming
+parsers such as ijson give up on the whole file at a NaN or a bad byte, and msgspec needs all of it in memory.
+"""
 
 import json
 import re
@@ -10,92 +15,131 @@ from batchrun.manifests.formats.jsonl import AsObject, decode_line
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
 from batchrun.manifests.record import Notation, Place, Reader, Record, picked
 
-_CHUNK = 1 << 20
-_SPACE = re.compile(r"[ \t\r\n]*")
-_find_end = json.JSONDecoder(strict=False, parse_int=str).raw_decode
+_CHUNK_CHARACTERS = 1 << 20
+_WHITE_SPACE = re.compile(r"[ \t\r\n]*")
+_ARRAY_LINE_AND_MORE = re.compile(r"\s*\[.*\]\s*\n\s*[\[{]")
+# It passes control characters and huge integers, so that `decode_line` can make error rows of them.
+_lenient_decode = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
 def is_array(file: TextFile) -> bool:
-    """Not if the first line is a whole array and more follows: that is JSON Lines with a bad first row."""
-    return file.opening.lstrip().startswith("[") and not re.match(r"\s*\[.*\]\s*\n\s*[\[{]", file.opening)
+    """Tell whether the file is one JSON array.
+
+    If its first line is a whole array and more follows, it is JSON Lines with a bad first row.
+    """
+    return file.opening.lstrip().startswith("[") and not _ARRAY_LINE_AND_MORE.match(file.opening)
 
 
 class JsonArray(Reader):
+    """Reads the items of an array. Both parts of a place are the item's number from 1."""
+
     unit = "item"
     notation = Notation.JSON
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
-        self._file, self._as_object = file, as_object
+        self._file = file
+        self._as_object = as_object
 
     def read_all(self) -> Iterator[Record]:
-        return ((place, decode_line(item, self._as_object)) for place, item in self._items())
+        for place, item in self._items():
+            yield place, decode_line(item, self._as_object)
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        return ((place, decode_line(item)) for place, item in picked(self._items(), places))
+        for place, item in picked(self._items(), places):
+            yield place, decode_line(item)
 
     def _items(self) -> Iterator[tuple[Place, bytes]]:
-        """Broken syntax refuses the file, because nothing shows where the next item would start."""
+        """Yield each item's JSON text, in UTF-8.
+
+        Broken syntax refuses the file, because nothing shows where the next item would start.
+        """
+        # What was not valid in the file stays so in the item.
+        error_handler = "surrogateescape" if self._file.is_utf8 else "surrogatepass"
         number = 1
-        with self._file.open_text() as text:
-            cursor = _Cursor(text)
+        with self._file.open_text() as stream:
+            cursor = _Cursor(stream)
             try:
-                cursor.take("[")
+                cursor.expect("[")
                 while cursor.peek() != "]":
-                    yield (
-                        (number, number),
-                        cursor.value().encode(errors="surrogateescape" if self._file.is_utf8 else "surrogatepass"),
-                    )
+                    item = cursor.take_value()
+                    yield (number, number), item.encode(errors=error_handler)
                     if cursor.peek() != "]":
-                        cursor.take(",")
+                        cursor.expect(",")
                     number += 1
-                cursor.take("]")
+                cursor.expect("]")
                 if cursor.peek():
                     raise ValueError("text follows the closing bracket")
             except (ValueError, RecursionError) as error:
-                problem = "nesting too deep" if isinstance(error, RecursionError) else getattr(error, "msg", error)
                 raise Refusal(
                     f"manifest {self._file.path} is not a whole JSON array: item {number}, which starts on line "
-                    f"{cursor.line}, is broken or over {MAX_RECORD_BYTES >> 20} MiB ({problem}); mend it"
+                    f"{cursor.line}, is broken or over {MAX_RECORD_BYTES >> 20} MiB ({_problem_of(error)}); fix it"
                 ) from error
 
 
+def _problem_of(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "nesting too deep"
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg  # Without its position, which is one in the buffer.
+    return str(error)
+
+
 class _Cursor:
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
+    """A position in a stream of JSON. It keeps in memory only a chunk of the stream, or the value at hand."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
         self._buffer = ""
-        self._at = 0
-        self._lines_dropped = 0
+        self._position = 0  # In the buffer.
+        self._lines_before_buffer = 0
 
     @property
     def line(self) -> int:
-        return 1 + self._lines_dropped + self._buffer.count("\n", 0, self._at)
+        """The line of the file that the cursor is on, from 1."""
+        return 1 + self._lines_before_buffer + self._buffer.count("\n", 0, self._position)
 
     def peek(self) -> str:
-        """Skips white space and gives the next character: none at the end."""
+        """Skip white space, and return the next character without taking it. Return "" at the end of the stream."""
         while True:
-            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
+            white_space = _WHITE_SPACE.match(self._buffer, self._position)
+            assert white_space is not None  # It may be empty.
+            self._position = white_space.end()
+            if self._position < len(self._buffer):
+                return self._buffer[self._position]
+            if not self._read_more():
+                return ""
 
-    def take(self, character: str) -> None:
+    def expect(self, character: str) -> None:
+        """Take this character, and raise ValueError if another comes next."""
         if self.peek() != character:
             raise ValueError(f"expected '{character}'")
-        self._at += 1
+        self._position += 1
 
-    def value(self) -> str:
+    def take_value(self) -> str:
+        """Take the JSON value that starts at the cursor, and return its text."""
         while True:
             try:
-                end = _find_end(self._buffer, self._at)[1]
+                _, end = _lenient_decode(self._buffer, self._position)
             except ValueError:
-                if len(self._buffer) - self._at > MAX_RECORD_BYTES or not self._read_more():
+                # The value is broken, or only the rest of it has not been read yet.
+                is_too_long = len(self._buffer) - self._position > MAX_RECORD_BYTES
+                if is_too_long or not self._read_more():
                     raise
-            else:
-                if end < len(self._buffer) or not self._read_more():  # A number may go on in the next chunk.
-                    start, self._at = self._at, end
-                    return self._buffer[start:end]
+                continue
+            if end == len(self._buffer) and self._read_more():
+                continue  # A number may go on in the next chunk.
+            text = self._buffer[self._position : end]
+            self._position = end
+            return text
 
     def _read_more(self) -> bool:
-        if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
-            self._lines_dropped = self.line - 1
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
+        """Add a chunk to the buffer, and drop what has been taken. Return False at the end of the stream."""
+        num_untaken = len(self._buffer) - self._position
+        # The buffer at least doubles, so that a long value is decoded only a few times.
+        chunk = self._stream.read(max(_CHUNK_CHARACTERS, num_untaken))
+        if not chunk:
+            return False
+        self._lines_before_buffer = self.line - 1
+        self._buffer = self._buffer[self._position :] + chunk
+        self._position = 0
+        return True

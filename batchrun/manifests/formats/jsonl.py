@@ -1,4 +1,4 @@
-"""Reads JSON Lines."""
+"""Reads JSON Lines. The other JSON readers also check each of their records with `decode_line`."""
 
 import codecs
 import json
@@ -15,18 +15,27 @@ MAX_NESTING = 100
 ENCODING_REMEDY = ", or name its encoding with --encoding"
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
+# The range of the first two bytes of a surrogate in UTF-8.
+_FIRST_SURROGATE = b"\xed\xa0"
+_LAST_SURROGATE = b"\xed\xbf"
+_LINE_FEED = ord("\n")
+_SKIP_BYTES = 1 << 20  # The rest of a line that is too long is skipped in pieces of this size.
 
-AsObject = Callable[[Any], Any]  # Makes an object of another JSON value, if it can.
+# Makes an object of another JSON value, if it can.
+AsObject = Callable[[Any], Any]
 
-_decode = msgspec.json.Decoder().decode
+_fast_decode = msgspec.json.Decoder().decode
 
 
 class JsonLines(Reader):
+    """Reads one record from each line that is not blank. A place is the line's number from 1, and its byte offset."""
+
     unit = "line"
     notation = Notation.JSON
 
     def __init__(self, file: TextFile, as_object: AsObject | None = None) -> None:
-        self._file, self._as_object = file, as_object
+        self._file = file
+        self._as_object = as_object
 
     def read_all(self) -> Iterator[Record]:
         for place, line in self._lines():
@@ -39,68 +48,100 @@ class JsonLines(Reader):
             return
         with self._file.open_bytes() as stream:
             for place in places:
-                stream.seek(place[1])
+                _, offset = place
+                stream.seek(offset)
                 yield place, decode_line(stream.readline(MAX_RECORD_BYTES + 1))
 
     def _lines(self) -> Iterator[tuple[Place, bytes]]:
+        """Yield the lines in UTF-8, whatever the file's encoding."""
         if self._file.is_utf8:
             with self._file.open_bytes() as stream:
-                skipped = stream.read(len(codecs.BOM_UTF8)) if self._file.encoding == "utf-8-sig" else b""
-                yield from _numbered(stream.readline, len(skipped))
-        else:
-            with self._file.open_text() as text:
-                yield from _numbered(lambda most: text.readline(most).encode(errors="surrogatepass"), 0)
+                offset = 0
+                if self._file.encoding == "utf-8-sig":
+                    offset = len(stream.read(len(codecs.BOM_UTF8)))
+                yield from _numbered_lines(stream.readline, offset)
+            return
+
+        with self._file.open_text() as text:
+
+            def read_line(limit: int) -> bytes:
+                return text.readline(limit).encode(errors="surrogatepass")
+
+            yield from _numbered_lines(read_line, offset=0)
 
 
-def _numbered(read_line: Callable[[int], bytes], offset: int) -> Iterator[tuple[Place, bytes]]:
-    """The lines that are not blank. Of one that is too long, only enough to show that it is."""
+def _numbered_lines(read_line: Callable[[int], bytes], offset: int) -> Iterator[tuple[Place, bytes]]:
+    """Yield the lines that are not blank. Of one that is too long, yield only enough to show that it is."""
     number = 0
     while line := read_line(MAX_RECORD_BYTES + 1):
         number += 1
         if len(line) > MAX_RECORD_BYTES or not line.isspace():
             yield (number, offset), line
         offset += len(line)
-        while line and line[-1] != 10:
-            line = read_line(1 << 20)
+        while line and line[-1] != _LINE_FEED:
+            line = read_line(_SKIP_BYTES)
             offset += len(line)
 
 
 def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowError:
+    """Return the object that a line of UTF-8 holds, or an error that says why it cannot be a record."""
     if len(line) > MAX_RECORD_BYTES:
         return _unreadable(f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB; split it")
     try:
         try:
-            value = _decode(line)
+            value = _fast_decode(line)
         except (msgspec.MsgspecError, UnicodeDecodeError):
-            # The standard parser says better what is wrong, and takes the NaN that Python's own writer emits.
-            value = json.loads(line.decode().rstrip())
-            json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeDecodeError as error:
-        if b"\xed\xa0" <= line[error.start : error.start + 2] <= b"\xed\xbf":
-            return _unreadable(_LONE_SURROGATE)
-        return _unreadable(f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8{ENCODING_REMEDY}")
-    except UnicodeEncodeError:
-        return _unreadable(_LONE_SURROGATE)
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at")
-        return _unreadable(f"not valid JSON ({problem} at column {error.colno}); write one whole object on each line")
-    except RecursionError:
-        return _unreadable(_TOO_DEEP)
-    except ValueError:
-        return _unreadable("it holds a number with thousands of digits; write that as a string")
-    if type(value) is not dict and type(value := as_object and as_object(value)) is not dict:
+            value = _standard_decode(line)
+    except (ValueError, RecursionError) as error:
+        return _unreadable(_problem_of(error, line))
+
+    if type(value) is not dict and as_object is not None:
+        value = as_object(value)
+    if type(value) is not dict:
         return _unreadable('it is not a JSON object; write one like {"id": "1", "prompt": "Hi"} on each line')
-    if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING and _is_too_deep(value):
+
+    # Each level takes two brackets, so most lines are cleared without a walk through their values.
+    may_be_too_deep = len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
+    if may_be_too_deep and _is_too_deep(value):
         return _unreadable(_TOO_DEEP)
     return value
 
 
+def _standard_decode(line: bytes) -> Any:
+    """Decode with the slower parser, which says better what is wrong, and takes the NaN that Python's writer emits."""
+    value = json.loads(line.decode().rstrip())
+    json.dumps(value, ensure_ascii=False).encode()  # This raises UnicodeEncodeError for half of a surrogate pair.
+    return value
+
+
+def _problem_of(error: Exception, line: bytes) -> str:
+    """Return the cause and the remedy of a failure to decode the line."""
+    if isinstance(error, UnicodeDecodeError):
+        bad_bytes = line[error.start : error.start + 2]
+        if _FIRST_SURROGATE <= bad_bytes <= _LAST_SURROGATE:
+            return _LONE_SURROGATE
+        return f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8{ENCODING_REMEDY}"
+    if isinstance(error, UnicodeEncodeError):
+        return _LONE_SURROGATE
+    if isinstance(error, json.JSONDecodeError):
+        problem = error.msg.removesuffix(" at")
+        return f"not valid JSON ({problem} at column {error.colno}); write one whole object on each line"
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    # The only other ValueError is for Python's limit on the digits of an integer.
+    return "it holds a number with thousands of digits; write that as a string"
+
+
 def _is_too_deep(fields: Fields) -> bool:
-    level: list[Any] = [fields]
+    """Tell whether any list or object lies more than MAX_NESTING levels deep."""
+    containers: list[Any] = [fields]
     for _ in range(MAX_NESTING):
-        items = (item for each in level for item in (each.values() if type(each) is dict else each))
-        level = [item for item in items if type(item) in (dict, list)]
-    return bool(level)
+        inner_containers = []
+        for container in containers:
+            children = container.values() if type(container) is dict else container
+            inner_containers += [child for child in children if type(child) in (dict, list)]
+        containers = inner_containers
+    return bool(containers)
 
 
 def _unreadable(problem: str) -> RowError:

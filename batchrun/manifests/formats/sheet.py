@@ -1,4 +1,4 @@
-"""Reads one sheet of an Excel or OpenDocument workbook."""
+"""Reads one sheet of an Excel or OpenDocument workbook as a table. Indices of rows and columns count from 0."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,113 +12,149 @@ from batchrun.manifests.formats.header import header_row, no_header, num_label_r
 from batchrun.manifests.formats.workbook import MergedRange, Sheet, load_sheets
 from batchrun.manifests.record import Fields, Hints, folded
 
+_LARGEST_EXACT_FLOAT = 2**53
+
 
 class SheetRows(Grid):
+    """Reads the sheet that has the job's columns. Both parts of a place are the row's number from 1."""
+
     unit = "row"
 
     def __init__(self, path: Path, hints: Hints) -> None:
         sheets = load_sheets(path, hints.table)
-        openings = {name: [_texts(row) for row in sheet.values[:OPENING_ROWS]] for name, sheet in sheets.items()}
-        name, header_at = _find_table(path, openings, hints)
-        sheet = sheets[name]
-        opening = openings[name]
-        header = list(hints.columns) or opening[header_at]
-        num_labels = num_label_rows(opening, header_at)
+        openings = {name: _opening_of(sheet) for name, sheet in sheets.items()}
+        sheet_name, header_index = _find_table(path, openings, hints)
+        sheet = sheets[sheet_name]
+        opening = openings[sheet_name]
+
+        header = list(hints.columns) or opening[header_index]
+        num_labels = num_label_rows(opening, header_index)
         if not hints.earlier_rules:
-            num_merged = _num_rows_merged_with_header(sheet, header_at)
-            header = _joined_header(header, opening[header_at + 1 : header_at + 1 + num_merged], hints)
+            below_header = header_index + 1
+            num_merged = _num_rows_merged_with_header(sheet, header_index)
+            header = _joined_header(header, opening[below_header : below_header + num_merged], hints)
             num_labels = max(num_labels, num_merged)
-            _fill_merged_ranges(sheet, header, header_at + 1 + num_labels)
-            _refuse_uncalculated(path, sheet, header, header_at, hints)
+            _fill_merged_ranges(sheet, header, first_record_index=below_header + num_labels)
+            _refuse_uncalculated(path, sheet, header, header_index, hints)
+
         self._values = sheet.values
         self._valueless_cells: dict[int, dict[int, str]] = defaultdict(dict)  # By row, and then by column.
         for cell in sheet.valueless_cells:
             self._valueless_cells[cell.row][cell.column] = cell.text
         self._is_export = is_export_header(header)
-        super().__init__(path, opening, header_at, header, num_labels, hints)
+        super().__init__(path, opening, header_index, header, num_labels, hints)
 
     def rows(self) -> Iterator[Row]:
-        return (((number, number), _texts(row)) for number, row in enumerate(self._values, 1))
+        for number, values in enumerate(self._values, 1):
+            yield (number, number), _texts(values)
 
     def fields(self, cells: list[str]) -> Fields | RowError:
-        # An export has the line breaks of the CSV file that it came from, and must give the same prompts.
-        return super().fields(list(map(normalised_line_breaks, cells)) if self._is_export else cells)
+        if self._is_export:
+            # An export has the line breaks of the CSV file that it came from, and must give the same prompts.
+            cells = [normalised_line_breaks(cell) for cell in cells]
+        return super().fields(cells)
 
     def given_rows(self) -> Iterator[list[Any]]:
+        """Yield each record's cells as the user sees them: numbers as numbers, and an error like #N/A as its text."""
         for (number, _), _ in self.records_among(self.rows()):
             values = self._values[number - 1]
-            texts = self._valueless_cells.get(number - 1, {})
-            yield [texts.get(at) or _number_or_text(value) for at, value in enumerate(values)]
+            error_texts = self._valueless_cells.get(number - 1, {})
+            yield [error_texts.get(column) or _number_or_text(value) for column, value in enumerate(values)]
+
+
+def _opening_of(sheet: Sheet) -> list[list[str]]:
+    """Return the first rows, among which the header is sought."""
+    return [_texts(values) for values in sheet.values[:OPENING_ROWS]]
 
 
 def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) -> tuple[str, int]:
-    """Return the name of the one sheet that has the job's columns, and the row of its header."""
-    found = {name: -1 if hints.columns else header_row(rows, hints.sought) for name, rows in openings.items() if rows}
-    usable = {name: header_at for name, header_at in found.items() if header_at is not None}
-    if not usable:
+    """Return the name of the one sheet that has the job's columns, and its header's row, or -1 with --columns."""
+    filled_sheets = [name for name, opening in openings.items() if opening]
+    header_indices = {}
+    for name in filled_sheets:
+        header_index = -1 if hints.columns else header_row(openings[name], hints.sought)
+        if header_index is not None:
+            header_indices[name] = header_index
+    if not header_indices:
         raise no_header(path, openings.values(), hints)
-    if len(usable) > 1:
-        raise Refusal(f"manifest {path} has tables on the sheets {', '.join(usable)}; name one with --table")
-    name, header_at = usable.popitem()
-    others = [other for other in found if other != name]
+    if len(header_indices) > 1:
+        raise Refusal(f"manifest {path} has tables on the sheets {', '.join(header_indices)}; name one with --table")
+
+    (chosen,) = header_indices
+    others = [name for name in filled_sheets if name != chosen]
     if others:
-        hints.warn(f"{path.name}: only the sheet {name} is read, and not {', '.join(others)}; --table names another")
-    return name, header_at
+        hints.warn(f"{path.name}: only the sheet {chosen} is read, and not {', '.join(others)}; --table names another")
+    return chosen, header_indices[chosen]
 
 
-def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_at: int, hints: Hints) -> None:
-    """Libraries such as openpyxl write a formula without its result, and the job would take it for an empty cell."""
-    used = {at for at, name in enumerate(header) if folded(name) in hints.sought or folded(name) in hints.used}
-    uncalculated = (cell for cell in sheet.valueless_cells if cell.is_formula and cell.row > header_at)
-    cell = next((cell for cell in uncalculated if cell.column in used), None)
-    if cell is not None:
-        raise Refusal(
-            f"manifest {path}, row {cell.row + 1}, column '{header[cell.column]}' has a formula with no stored result "
-            f"({cell.text[:60]}); open the workbook in a spreadsheet and save it, or, if that is text, write it as CSV"
-        )
+def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_index: int, hints: Hints) -> None:
+    """Refuse a formula without a result in a column that the job reads, since it would pass for an empty cell.
+
+    Libraries such as openpyxl write formulas so.
+    """
+    used_columns = {
+        column for column, name in enumerate(header) if folded(name) in hints.sought or folded(name) in hints.used
+    }
+    for cell in sheet.valueless_cells:
+        if cell.is_formula and cell.row > header_index and cell.column in used_columns:
+            raise Refusal(
+                f"manifest {path}, row {cell.row + 1}, column '{header[cell.column]}' has a formula with no stored "
+                f"result ({cell.text[:60]}); open the workbook in a spreadsheet and save it, or, if that is text, "
+                "write it as CSV"
+            )
 
 
-def _num_rows_merged_with_header(sheet: Sheet, header_at: int) -> int:
-    return max((merged.rows[-1] - header_at for merged in sheet.merged_ranges if header_at in merged.rows), default=0)
+def _num_rows_merged_with_header(sheet: Sheet, header_index: int) -> int:
+    """Count the rows below the header that any of its cells reaches into."""
+    last_rows = [merged.rows[-1] for merged in sheet.merged_ranges if header_index in merged.rows]
+    return max(last_rows, default=header_index) - header_index
 
 
 def _joined_header(header: list[str], lower_rows: list[list[str]], hints: Hints) -> list[str]:
-    """In a header of several rows, a column goes by the name that the job uses, or else by its lowest."""
+    """Return one name for each column of a header of several rows: the one that the job uses, or else the lowest."""
+    names = list(header)
     for row in lower_rows:
-        header = [
-            upper if folded(upper) in hints.sought else lower or upper for upper, lower in zip(header, row, strict=True)
-        ]
-    return header
+        for column, (upper_name, lower_name) in enumerate(zip(names, row, strict=True)):
+            if lower_name and folded(upper_name) not in hints.sought:
+                names[column] = lower_name
+    return names
 
 
-def _fill_merged_ranges(sheet: Sheet, header: list[str], first_record_at: int) -> None:
-    """Give each cell of a merged range its value, which the file holds only in the first."""
+def _fill_merged_ranges(sheet: Sheet, header: list[str], first_record_index: int) -> None:
+    """Copy the value of each merged range, which the file holds only in its first cell, to its other cells."""
+    values = sheet.values
     # A row that holds nothing of its own only makes the one above it taller.
-    is_record = [any(value != "" for value in row) for row in sheet.values]
-    named_columns = [at for at, name in enumerate(header) if name]
+    is_record = [any(value != "" for value in row) for row in values]
+    named_columns = [column for column, name in enumerate(header) if name]
     for merged in sheet.merged_ranges:
         top = merged.rows[0]
         left = merged.columns[0]
-        if not (first_record_at <= top < len(sheet.values) and left < len(sheet.values[top])):
+        is_among_records = first_record_index <= top < len(values) and left < len(values[top])
+        if not is_among_records:
             continue
-        columns = [at for at in _filled_columns(merged, named_columns) if at < len(sheet.values[top])]
-        for row_at in range(top, min(merged.rows.stop, len(sheet.values))):
-            if is_record[row_at]:
-                for column_at in columns:
-                    sheet.values[row_at][column_at] = sheet.values[top][left]
+        columns = [column for column in _columns_to_fill(merged, named_columns) if column < len(values[top])]
+        for row in range(top, min(merged.rows.stop, len(values))):
+            if is_record[row]:
+                for column in columns:
+                    values[row][column] = values[top][left]
 
 
-def _filled_columns(merged: MergedRange, named_columns: list[int]) -> list[int]:
-    """A heading or a note across the whole table is not the value of each column."""
-    covered = [at for at in named_columns if at in merged.columns]
-    return [merged.columns[0]] if covered == named_columns else [merged.columns[0], *covered]
+def _columns_to_fill(merged: MergedRange, named_columns: list[int]) -> list[int]:
+    """Return the columns that get a merged range's value."""
+    left = merged.columns[0]
+    covered = [column for column in named_columns if column in merged.columns]
+    if covered == named_columns:  # A heading or a note across the whole table is not the value of each column.
+        return [left]
+    return [left, *covered]
 
 
-def _texts(row: list[Any]) -> list[str]:
-    return list(map(cell_text, row))
+def _texts(values: list[Any]) -> list[str]:
+    return list(map(cell_text, values))
 
 
 def _number_or_text(value: Any) -> Any:
-    if type(value) is float and value.is_integer() and abs(value) <= 2**53:
+    if type(value) is float and value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
         return int(value)  # A workbook has only floats.
-    return value if type(value) in (int, float) else cell_text(value)
+    if type(value) in (int, float):
+        return value
+    return cell_text(value)

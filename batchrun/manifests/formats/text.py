@@ -12,6 +12,9 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.compression import DAMAGE_ERRORS, decompressor_of
 
 MAX_RECORD_BYTES = 64 << 20
+_OPENING_BYTES = 1 << 16  # The format is told from so much of the file.
+_CHUNK_CHARACTERS = 1 << 22
+_EXCERPT_CHARACTERS = 40  # A message shows so many on each side of a bad byte.
 UNDECODED = re.compile("[\ud800-\udfff]")  # What stands for a byte that is not valid in the file's encoding.
 # UTF-32's come first, since one of them starts with one of UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -25,22 +28,29 @@ _BYTE_ORDER_MARKS = {
 
 def marked_encoding(start: bytes) -> str | None:
     """Return the encoding that a byte-order mark at the start of these bytes names."""
-    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    return None
 
 
 class TextFile:
+    """A text file that can be read any number of times. It is open only while it is being read."""
+
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.is_declared = encoding is not None
+        self.is_declared = encoding is not None  # Whether the user named its encoding.
         self._decompressor = decompressor_of(path)
         with self.open_bytes() as stream:
-            self.first_bytes = stream.read(1 << 16)
+            self.first_bytes = stream.read(_OPENING_BYTES)
         self.has_utf8_mark = self.first_bytes.startswith(codecs.BOM_UTF8)
-        named = codecs.lookup(encoding or "utf-8").name
-        if named == "utf-8-sig":  # The mark is skipped only where there is one.
-            named = "utf-8"
-        self.encoding = marked_encoding(self.first_bytes) or named  # A byte-order mark is surer than a flag.
-        self.opening = self.first_bytes.decode(self.encoding, "replace")
+
+        named_encoding = codecs.lookup(encoding or "utf-8").name
+        if named_encoding == "utf-8-sig":  # The mark is skipped only where there is one.
+            named_encoding = "utf-8"
+        # A byte-order mark is surer than a flag.
+        self.encoding = marked_encoding(self.first_bytes) or named_encoding
+        self.opening = self.first_bytes.decode(self.encoding, "replace")  # The first bytes, as text.
 
     @property
     def is_utf8(self) -> bool:
@@ -52,31 +62,37 @@ class TextFile:
 
     @property
     def can_seek(self) -> bool:
+        """Whether an offset in the text's UTF-8 is also one in the file."""
         return self.is_utf8 and not self.is_compressed
 
     @contextlib.contextmanager
     def open_bytes(self) -> Iterator[BinaryIO]:
+        """Open the decompressed bytes. Damage that shows while they are read or decoded refuses the file."""
         try:
             with self.path.open("rb") as file:
-                yield io.BufferedReader(self._decompressor(file)) if self._decompressor else file
+                if self._decompressor is None:
+                    yield file
+                else:
+                    yield io.BufferedReader(self._decompressor(file))
         except (*DAMAGE_ERRORS, UnicodeDecodeError) as error:
             raise Refusal(f"manifest {self.path} is damaged or cut short: {one_line(error)}") from error
-        except UnicodeError as error:
+        except UnicodeError as error:  # The decoders of UTF-16 and UTF-32 raise it if they cannot tell the order.
             raise Refusal(
                 f"manifest {self.path} has no byte-order mark; give --encoding {self.encoding}-le or {self.encoding}-be"
             ) from error
 
     @contextlib.contextmanager
     def open_text(self, newline: str | None = "\n") -> Iterator[io.TextIOWrapper]:
-        """What is not valid Unicode comes through as lone surrogates, and so spoils only its own record."""
-        errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        """Open the text. What is not valid Unicode comes through as lone surrogates, and spoils only its own record."""
+        is_wide = self.encoding.startswith(("utf-16", "utf-32"))
+        error_handler = "surrogatepass" if is_wide else "surrogateescape"
         with self.open_bytes() as stream:
-            yield io.TextIOWrapper(stream, self.encoding, errors, newline)
+            yield io.TextIOWrapper(stream, encoding=self.encoding, errors=error_handler, newline=newline)
 
     def chunks(self) -> Iterator[str]:
         """Yield the whole text in large pieces, each of which ends with a line."""
-        with self.open_text(None) as text:
-            while chunk := text.read(1 << 22):
+        with self.open_text(newline=None) as text:
+            while chunk := text.read(_CHUNK_CHARACTERS):
                 yield chunk + text.readline(MAX_RECORD_BYTES)
 
     def refuse_undecodable(self, better_format: str, takes_flags: bool) -> None:
@@ -86,15 +102,21 @@ class TextFile:
             try:
                 chunk.encode()
             except UnicodeEncodeError as error:
-                number = lines_before + chunk.count("\n", 0, error.start) + 1
-                before = chunk[max(error.start - 40, 0) : error.start].rpartition("\n")[2]
-                after = chunk[error.start : error.start + 40].partition("\n")[0]
-                shown = UNDECODED.sub("\ufffd", before + after)
+                line_number = lines_before + chunk.count("\n", 0, error.start) + 1
+                excerpt = _excerpt_around(chunk, error.start)
                 remedy = f"save it as {better_format}"
                 if takes_flags:
                     remedy += (
                         ", or name its encoding, like --encoding cp1252 (Western Europe) or cp1250 (Central Europe). "
                         "If only a few lines are damaged, --encoding utf-8 makes error rows of them"
                     )
-                raise Refusal(f"{self.path}, line {number} is not UTF-8 ({shown!r}); {remedy}") from error
+                raise Refusal(f"{self.path}, line {line_number} is not UTF-8 ({excerpt!r}); {remedy}") from error
             lines_before += chunk.count("\n")
+
+
+def _excerpt_around(text: str, position: int) -> str:
+    """Return the part of a line that is near this position, in a form that can be printed."""
+    before = text[max(position - _EXCERPT_CHARACTERS, 0) : position]
+    after = text[position : position + _EXCERPT_CHARACTERS]
+    within_line = before.split("\n")[-1] + after.split("\n")[0]
+    return UNDECODED.sub("\ufffd", within_line)

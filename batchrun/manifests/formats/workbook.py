@@ -1,4 +1,4 @@
-"""Loads the values and the merged ranges of a workbook's sheets."""
+"""Loads the values and the merged ranges of a workbook's sheets with calamine. `sheet.py` makes a table of them."""
 
 import contextlib
 import re
@@ -8,25 +8,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_number, valueless_cells
 
-_MOST_UNPACKED_BYTES, _MOST_CELLS = 1 << 30, 50_000_000
+_MAX_UNPACKED_BYTES = 1 << 30
+_MAX_CELLS = 50_000_000
+_CHUNK_BYTES = 1 << 22
+_MAX_LINE_END_BYTES = 1 << 10  # A chunk is extended by up to so much, to end with a line.
+# The opening tag of a cell that has content, like <c r="B12">. The groups are its column's letters and its row.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})([0-9]{1,7})"[^>]*(?<!/)>')
 _ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 class MergedRange(NamedTuple):
-    """Its rows and columns count from 0."""
+    """A rectangle of cells that are merged into one. Its rows and columns count from 0."""
 
     rows: range
     columns: range
 
 
 class Sheet(NamedTuple):
-    values: list[list[Any]]  # An empty cell is "".
+    """All that is read of one sheet."""
+
+    values: list[list[Any]]  # By row, and then by column. An empty cell is "".
     merged_ranges: list[MergedRange]
     valueless_cells: list[ValuelessCell]
 
@@ -41,15 +47,16 @@ def load_sheets(path: Path, wanted: str | None) -> dict[str, Sheet]:
         names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
         if wanted is not None and wanted not in names:
             raise Refusal(f"manifest {path} has no sheet {wanted}, only {', '.join(names)}")
+        if wanted:
+            names = [wanted]
         ods_ranges = _merged_ranges_of_ods(path)
-        for name in [wanted] if wanted else names:
+        for name in names:
             sheet = book.get_sheet_by_name(name)
-            ranges = [
-                MergedRange(range(top, bottom + 1), range(left, right + 1))
-                for (top, left), (bottom, right) in sheet.merged_cell_ranges or ()
-            ]
-            values = sheet.to_python(skip_empty_area=False)
-            sheets[name] = Sheet(values, ods_ranges.get(name, ranges), _valueless_cells_of(path, name))
+            sheets[name] = Sheet(
+                values=sheet.to_python(skip_empty_area=False),
+                merged_ranges=ods_ranges.get(name, _merged_ranges_of_excel(sheet)),
+                valueless_cells=_valueless_cells_of(path, name),
+            )
     except (CalamineError, ElementTree.ParseError, zipfile.BadZipFile, zlib.error, ValueError) as error:
         raise Refusal(f"manifest {path} is a damaged workbook, or an archive ({one_line(error)}); unpack it") from error
     return sheets
@@ -62,11 +69,19 @@ def _valueless_cells_of(path: Path, sheet_name: str) -> list[ValuelessCell]:
         return list(valueless_cells(book, sheet_name))
 
 
+def _merged_ranges_of_excel(sheet: CalamineSheet) -> list[MergedRange]:
+    corners = sheet.merged_cell_ranges or []
+    return [
+        MergedRange(rows=range(top, bottom + 1), columns=range(left, right + 1))
+        for (top, left), (bottom, right) in corners
+    ]
+
+
 def _merged_ranges_of_ods(path: Path) -> dict[str, list[MergedRange]]:
-    """Return them by sheet, or nothing for another kind of workbook. Calamine gives them only for Excel's."""
+    """Return the merged ranges of an OpenDocument workbook by sheet, which calamine does not. Others give none."""
     if not zipfile.is_zipfile(path):
         return {}
-    found: dict[str, list[MergedRange]] = {}
+    ranges_by_sheet: dict[str, list[MergedRange]] = {}
     with zipfile.ZipFile(path) as book:
         if "content.xml" not in book.namelist():
             return {}
@@ -78,46 +93,63 @@ def _merged_ranges_of_ods(path: Path) -> dict[str, list[MergedRange]]:
                 top += _count_of(element, "rows-repeated")
                 element.clear()
             elif element.tag == f"{_ODS_TABLE}table":
-                found[element.get(f"{_ODS_TABLE}name", "")] = ranges
+                # An element is reported when it ends, so a table comes after its rows.
+                sheet_name = element.get(f"{_ODS_TABLE}name", "")
+                ranges_by_sheet[sheet_name] = ranges
                 ranges = []
                 top = 0
-    return found
+    return ranges_by_sheet
 
 
 def _ranges_starting_in(row: ElementTree.Element, top: int) -> list[MergedRange]:
+    """Return the merged ranges that start in this row of an OpenDocument sheet, whose index is `top`."""
     ranges = []
     left = 0
     for cell in row:
         height = _count_of(cell, "rows-spanned")
         width = _count_of(cell, "columns-spanned")
         if height > 1 or width > 1:
-            ranges.append(MergedRange(range(top, top + height), range(left, left + width)))
+            ranges.append(MergedRange(rows=range(top, top + height), columns=range(left, left + width)))
         left += _count_of(cell, "columns-repeated")
     return ranges
 
 
 def _count_of(element: ElementTree.Element, what: str) -> int:
+    """Return an attribute like `number-rows-spanned`, which is 1 if it is left out."""
     return int(element.get(f"{_ODS_TABLE}number-{what}", 1))
 
 
 def _refuse_huge(path: Path) -> None:
-    """A sheet is read as a full rectangle, so one cell in a far corner would take all memory."""
-    # The reader says what is wrong with a damaged one.
+    """Refuse a workbook that would take all memory. A sheet is read as a full rectangle, so one far cell is enough."""
+    # Calamine says afterwards what is wrong with a damaged one.
     with (
         contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
         zipfile.ZipFile(path) as book,
     ):
-        if sum(each.file_size for each in book.infolist()) > _MOST_UNPACKED_BYTES:
-            raise Refusal(f"manifest {path} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GiB; save it as CSV")
-        for name in (each for each in book.namelist() if each.startswith("xl/worksheets/")):
-            columns, height = {b"A"}, 0
-            with book.open(name) as sheet:
-                while chunk := sheet.read(1 << 22) + sheet.readline(1 << 10):
-                    found = _FILLED_CELL.findall(chunk)
-                    columns, height = columns | {x for x, _ in found}, max([height, *(int(x) for _, x in found)])
-            width = max(column_number(letters.decode()) for letters in columns)
-            if width * height > _MOST_CELLS:
-                problem = (
-                    f"its sheet spans {height:,} rows by {width:,} columns, over the limit of {_MOST_CELLS:,} cells"
+        unpacked_bytes = sum(member.file_size for member in book.infolist())
+        if unpacked_bytes > _MAX_UNPACKED_BYTES:
+            raise Refusal(f"manifest {path} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB; save it as CSV")
+        for part in book.namelist():
+            if not part.startswith("xl/worksheets/"):
+                continue
+            height, width = _extent_of(book, part)
+            if height * width > _MAX_CELLS:
+                raise Refusal(
+                    f"manifest {path}: its sheet spans {height:,} rows by {width:,} columns, over the limit of "
+                    f"{_MAX_CELLS:,} cells; remove stray cells, or save it as CSV"
                 )
-                raise Refusal(f"manifest {path}: {problem}; remove stray cells, or save it as CSV")
+
+
+def _extent_of(book: zipfile.ZipFile, part: str) -> tuple[int, int]:
+    """Return the last row and the last column of an xlsx sheet that have a filled cell, counted from 1."""
+    column_letters = {b"A"}
+    height = 0
+    with book.open(part) as sheet:
+        while chunk := sheet.read(_CHUNK_BYTES):
+            chunk += sheet.readline(_MAX_LINE_END_BYTES)
+            references = _FILLED_CELL.findall(chunk)
+            column_letters.update(letters for letters, _ in references)
+            last_row = max((int(digits) for _, digits in references), default=0)
+            height = max(height, last_row)
+    width = max(column_number(letters.decode()) for letters in column_letters)
+    return height, width

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from batchrun.manifests.record import Fields
 
+# A folder in the Hugging Face cache, like models--Qwen--Qwen3-4B/snapshots/<commit>. The group is the name.
 _HUB_SNAPSHOT = re.compile(r"models--[^/]*?--([^/]+)/snapshots/[^/]+$")
 
 
 class JobContext(NamedTuple):
     """The job's flags and model, with the two flags of `Reading` that concern earlier releases."""
 
-    defaults: Fields
+    defaults: Fields  # The settings that flags give.
     model_name: str  # As `short_model_name` gives it.
     earlier_defaults: bool
     earlier_rules: bool

@@ -1,4 +1,7 @@
-"""The body that vLLM and SGLang take at /v1/systemone: a state, and typed questions by id."""
+"""Reads the body that vLLM and SGLang take at /v1/systemone: a state, and typed questions by id.
+
+The state becomes our document. A question's type is "choice", "noul" (true or false) or "score" (ordered levels).
+"""
 
 import json
 from typing import Any
@@ -9,52 +12,86 @@ from batchrun.manifests.record import Asked, Fields
 
 URL = "/v1/systemone"
 
+_QUESTION_KEYS = {"type", "instructions", "criteria"}
+_QUESTION_TYPES = ("choice", "noul", "score")
+_DEFAULT_QUESTION = "Which of these applies?"
+
 
 def claim_body(fields: Fields, metadata: Fields) -> None:
-    """`fields` has its `questions`, and `metadata` the rest."""
+    """Rewrite a body as a record of ours, in place. `fields` has its `questions`, and `metadata` the rest."""
     questions = values.without_nulls(fields.pop("questions"))
     for name in ("images", "decision_template"):
         if metadata.get(name):
             raise values.unsupported(name, "this option of a System One request")
-    fields["document"] = _text(metadata.pop("state"))
+    fields["document"] = _as_text(metadata.pop("state"))
     if "instructions" in metadata:
-        fields["system"] = _text(metadata.pop("instructions"))
-    fields["questions"] = [_asked(str(name), each) for name, each in questions.items()]
+        fields["system"] = _as_text(metadata.pop("instructions"))
+    fields["questions"] = [_as_asked(str(question_id), question) for question_id, question in questions.items()]
 
 
-def _text(value: Any) -> str:
-    return value if type(value) is str else "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+def _as_text(value: Any) -> str:
+    """Return text as it is, null as empty text, and any other value as JSON."""
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _asked(name: str, given: Any) -> Asked:
+def _as_asked(question_id: str, question: Any) -> Asked:
+    """Return the question in our form. A bad one carries its error, and so does not spoil the others."""
     try:
-        return Asked(name, _question(given), {}, {})
+        return Asked(question_id, _fields_of(question), settings={}, metadata={})
     except RowError as error:
-        return Asked(name, {"choices": []}, {}, {}, error)
+        # The empty choices make its error row one of a decision.
+        return Asked(question_id, {"choices": []}, settings={}, metadata={}, error=error)
 
 
-def _question(given: Any) -> Fields:
-    if type(given) is not dict:
-        raise values.bad("questions", given, "an object with a type, instructions and criteria")
-    for name in sorted(values.without_nulls(given).keys() - {"type", "instructions", "criteria"}):
-        raise RowError(ErrorCode.BAD_FIELD, name, "a question has only a type, instructions and criteria; remove it")
-    criteria, asked = given.get("criteria"), {"question": _text(given.get("instructions")) or "Which of these applies?"}
-    match given.get("type"), criteria:
-        case "choice", dict():
-            return asked | {"choices": list(criteria)} | _described(list(criteria.values()))
-        case "noul", None | dict() if (criteria or {}).keys() <= {"true", "false"}:
-            meanings = _described([(criteria or {}).get(name) for name in ("true", "false")])
-            if meanings or given.get("instructions"):
-                return asked | {"choices": ["yes", "no"], "type": "noul"} | meanings
+def _fields_of(question: Any) -> Fields:
+    """Return our fields for one question, or raise RowError."""
+    if type(question) is not dict:
+        raise values.bad("questions", question, "an object with a type, instructions and criteria")
+    unknown_keys = values.without_nulls(question).keys() - _QUESTION_KEYS
+    if unknown_keys:
+        problem = "a question has only a type, instructions and criteria; remove it"
+        raise RowError(ErrorCode.BAD_FIELD, min(unknown_keys), problem)
+
+    question_type = question.get("type")
+    instructions = question.get("instructions")
+    criteria = question.get("criteria")
+    if question_type not in _QUESTION_TYPES:
+        raise values.bad("type", question_type, "one of choice, noul, score")
+
+    fields: Fields = {"question": _as_text(instructions) or _DEFAULT_QUESTION}
+    if question_type == "choice" and isinstance(criteria, dict):
+        fields["choices"] = list(criteria)
+        _add_descriptions(fields, list(criteria.values()))
+    elif question_type == "noul" and _describes_true_and_false(criteria):
+        meanings = criteria or {}
+        fields["choices"] = ["yes", "no"]
+        fields["type"] = "noul"
+        _add_descriptions(fields, [meanings.get("true"), meanings.get("false")])
+        if "descriptions" not in fields and not instructions:
             raise RowError(ErrorCode.MISSING_FIELD, "instructions", "nothing is asked; add them, or criteria")
-        case "score", list():
-            levels = {"choices": list(map(str, range(len(criteria)))), "options": list(map(_text, criteria))}
-            return asked | levels | {"type": "ordered"}
-        case (("choice" | "noul" | "score"), _):
-            wanted = "names with descriptions for choice, true and false for noul, or a list of levels for score"
-            raise values.bad("criteria", criteria, wanted)
-    raise values.bad("type", given.get("type"), "one of choice, noul, score")
+    elif question_type == "score" and isinstance(criteria, list):
+        fields["choices"] = [str(level) for level in range(len(criteria))]
+        fields["options"] = [_as_text(description) for description in criteria]
+        fields["type"] = "ordered"
+    else:
+        wanted = "names with descriptions for choice, true and false for noul, or a list of levels for score"
+        raise values.bad("criteria", criteria, wanted)
+    return fields
 
 
-def _described(descriptions: list[Any]) -> Fields:
-    return {"descriptions": texts} if any(texts := list(map(_text, descriptions))) else {}
+def _describes_true_and_false(criteria: Any) -> bool:
+    """Tell whether these criteria suit a "noul" question. Either description may be left out, and so may both."""
+    if criteria is None:
+        return True
+    return isinstance(criteria, dict) and criteria.keys() <= {"true", "false"}
+
+
+def _add_descriptions(fields: Fields, descriptions: list[Any]) -> None:
+    """Add the descriptions of the choices, unless all are empty."""
+    texts = [_as_text(description) for description in descriptions]
+    if any(texts):
+        fields["descriptions"] = texts

@@ -1,4 +1,4 @@
-"""Lines of Anthropic's and Google's batch files."""
+"""Turns a line of Anthropic's or Google's batch files into a record of ours."""
 
 from typing import Any
 
@@ -6,61 +6,100 @@ from batchrun.core import values
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.context import JobContext
 
-_ANTHROPIC = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_k", "top_p")}
-_GEMINI = {
-    **{"maxoutputtokens": "max_tokens", "temperature": "temperature", "topp": "top_p", "topk": "top_k"},
-    **{"stopsequences": "stop", "candidatecount": "n", "seed": "seed", "responsejsonschema": "json_schema"},
-    **{"presencepenalty": "presence_penalty", "frequencypenalty": "frequency_penalty"},
+# Each vendor's options, with our names for them. Google's are spelt as `_in_one_spelling` leaves them.
+_ANTHROPIC_SETTINGS = {
+    "max_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+_GEMINI_SETTINGS = {
+    "candidatecount": "n",
+    "frequencypenalty": "frequency_penalty",
+    "maxoutputtokens": "max_tokens",
+    "presencepenalty": "presence_penalty",
+    "responsejsonschema": "json_schema",
+    "seed": "seed",
+    "stopsequences": "stop",
+    "temperature": "temperature",
+    "topk": "top_k",
+    "topp": "top_p",
 }
 
 
 def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
-    if "custom_id" in written and type(metadata.get(written.get("params", ""))) is dict:
+    """Move the request of a batch line into the fields. Return whether the record is such a line."""
+    params = metadata[written["params"]] if "params" in written else None
+    if "custom_id" in written and type(params) is dict:
         fields["id"] = metadata.pop(written["custom_id"])
-        _anthropic(values.without_nulls(metadata.pop(written["params"])), fields, metadata)
+        del metadata[written["params"]]
+        _claim_anthropic(values.without_nulls(params), fields, metadata)
         job.add_service_defaults(fields)
         return True
-    if type(request := metadata.get(written.get("request", ""))) is dict and "contents" in request:
-        fields |= {"id": metadata.pop(written["key"])} if "key" in written else {}
-        _gemini(_in_one_spelling(metadata.pop(written["request"])), fields, metadata)
+
+    request = metadata[written["request"]] if "request" in written else None
+    if type(request) is dict and "contents" in request:
+        if "key" in written:
+            fields["id"] = metadata.pop(written["key"])
+        del metadata[written["request"]]
+        _claim_gemini(_in_one_spelling(request), fields, metadata)
         job.add_service_defaults(fields)
         return True
     return False
 
 
-def _anthropic(params: Fields, fields: Fields, metadata: Fields) -> None:
-    fields["messages"] = values.messages("params.messages", params.pop("messages", None))
-    if fields["messages"][-1]["role"] == "assistant":  # That is what such a message means there.
+def _claim_anthropic(params: Fields, fields: Fields, metadata: Fields) -> None:
+    """Move the `params` of Anthropic's line into the fields and the metadata."""
+    messages = values.messages("params.messages", params.pop("messages", None))
+    fields["messages"] = messages
+    if messages[-1]["role"] == "assistant":  # There, such a message is the start of the reply.
         fields["continue_final_message"] = True
     if "system" in params:
         fields["system"] = values.joined_parts("params.system", params.pop("system"))
-    metadata |= {name: params.pop(name) for name in ("model", "metadata", "service_tier") if name in params}
-    fields |= _renamed(params, _ANTHROPIC, "params.{}", "Anthropic's")
+    for name in ("model", "metadata", "service_tier"):
+        if name in params:
+            metadata[name] = params.pop(name)
+    fields.update(_as_settings(params, _ANTHROPIC_SETTINGS, parent_field="params", vendor="Anthropic"))
 
 
-def _gemini(request: Fields, fields: Fields, metadata: Fields) -> None:
+def _claim_gemini(request: Fields, fields: Fields, metadata: Fields) -> None:
+    """Move the `request` of Google's line into the fields and the metadata."""
     turns = values.parts("request.contents", request.pop("contents", None))
-    roles = ("assistant" if each.get("role") == "model" else each.get("role", "user") for each in turns)
-    texts = (values.joined_parts("request.contents", each.get("parts")) for each in turns)
-    fields["messages"] = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    fields["messages"] = [_gemini_message(turn) for turn in turns]
     if "systeminstruction" in request:
         (system,) = values.parts("request.system_instruction", [request.pop("systeminstruction")])
         fields["system"] = values.joined_parts("request.system_instruction", system.get("parts"))
-    metadata |= {name: request.pop(name) for name in ("model", "labels") if name in request}
+    for name in ("model", "labels"):
+        if name in request:
+            metadata[name] = request.pop(name)
+
     config = _in_one_spelling(request.pop("generationconfig", {}))
-    if config.get("responsemimetype") in ("application/json", "text/plain"):
-        fields |= {"json_schema": {"type": "object"}} if config.pop("responsemimetype") != "text/plain" else {}
-    fields |= _renamed(request | config, _GEMINI, "request.{}", "Gemini's")
+    mime_type = config.get("responsemimetype")
+    if mime_type == "application/json":
+        fields["json_schema"] = {"type": "object"}
+    if mime_type in ("application/json", "text/plain"):  # Any other stays, and is refused below.
+        del config["responsemimetype"]
+    fields.update(_as_settings(request | config, _GEMINI_SETTINGS, parent_field="request", vendor="Gemini"))
 
 
-def _in_one_spelling(given: Any) -> Fields:
-    """Google takes both camelCase and snake_case."""
-    if type(given) is not dict:
-        raise values.bad("request", given, "an object")
-    return {str(name).lower().replace("_", ""): value for name, value in values.without_nulls(given).items()}
+def _gemini_message(turn: Fields) -> Fields:
+    role = turn.get("role", "user")
+    if role == "model":
+        role = "assistant"
+    return {"role": role, "content": values.joined_parts("request.contents", turn.get("parts"))}
 
 
-def _renamed(options: Fields, names: dict[str, str], field: str, whose: str) -> Fields:
-    for name in sorted(options.keys() - names.keys()):
-        raise values.unsupported(field.format(name), f"this option of {whose} batch format")
-    return {names[name]: value for name, value in options.items()}
+def _in_one_spelling(options: Any) -> Fields:
+    """Return the object with keys in lower case and without underscores. Google takes camelCase and snake_case."""
+    if type(options) is not dict:
+        raise values.bad("request", options, "an object")
+    return {str(name).lower().replace("_", ""): value for name, value in values.without_nulls(options).items()}
+
+
+def _as_settings(options: Fields, our_names: dict[str, str], parent_field: str, vendor: str) -> Fields:
+    """Return the options under our names, or raise RowError if one of them has none."""
+    unknown = options.keys() - our_names.keys()
+    if unknown:
+        raise values.unsupported(f"{parent_field}.{min(unknown)}", f"this option of {vendor}'s batch format")
+    return {our_names[name]: value for name, value in options.items()}

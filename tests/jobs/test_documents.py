@@ -1,13 +1,15 @@
-"""The document engine's flags and fields, through the real command."""
+"""The flags and fields for documents, through the real command."""
 
 import json
+from types import SimpleNamespace
 
 import PIL.Image
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.command import run_command
+from tests.manifests.samples import save_pdf
+from tests.support.command import JobFolder, run_command
 from tests.support.engines import Stock
 from tests.support.manifests import requests_of
 from tests.support.models import prose, save_image, save_model
@@ -18,61 +20,80 @@ YES_AND_NO = [
 ]
 TYPED = {"group_id": "g", "state": prose(0, 40), "instructions": "Pick.", "primitive": "choice"}
 CRITERIA = [{"id": "wait", "description": "Wait"}, {"id": "go", "description": "Go in"}]
-ASKED = {"question": "signed", "choices": ["yes", "no"]}
+QUESTION = {"question": "signed", "choices": ["yes", "no"]}
 
 
-def save_pdf(path, *pages):
-    """One line of text on each page."""
-    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>"]
-    font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
-    for index, text in enumerate(pages):
-        drawing = f"BT /F 9 Tf 5 20 Td ({text}) Tj ET"
-        objects.append(f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 120 40]{font}/Contents {4 + 2 * index} 0 R>>")
-        objects.append(f"<</Length {len(drawing)}>>stream\n{drawing}\nendstream")
-    body = "".join(f"{number} 0 obj\n{each}\nendobj\n" for number, each in enumerate(objects, 1))
-    path.write_text(f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF\n")
+def foreign_lines(log):
+    """Return the lines that a library printed, and not batchrun."""
+    return [line for line in log.splitlines() if not line.startswith("batchrun: ")]
 
 
-def test_images_and_pdfs(job, vision_model, tmp_path):
-    job.model = vision_model
-    save_image(tmp_path / "page.png", 0)
-    save_pdf(tmp_path / "lease.pdf", "the lease", "was signed")
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory, vision_model):
+    """A job with an image and a PDF. It runs once, and then again with another image and --pdf images."""
+    folder = tmp_path_factory.mktemp("pictures")
+    save_image(folder / "page.png", 0)
+    save_pdf(folder / "lease.pdf", "the lease", "was signed")
+    job = JobFolder(folder, vision_model)
     job.write(
         [
-            {"id": "image", "document": [{"text": "a"}, {"image": "page.png"}], **ASKED},
-            {"id": "pdf", "document_path": "lease.pdf", **ASKED},
-            {"id": "text", "document": "the lease\n\nwas signed", **ASKED},
-            {"id": "missing", "document": [{"image": "absent.png"}], **ASKED},
+            {"id": "image", "document": [{"text": "a"}, {"image": "page.png"}], **QUESTION},
+            {"id": "pdf", "document_path": "lease.pdf", **QUESTION},
+            {"id": "text", "document": "the lease\n\nwas signed", **QUESTION},
+            {"id": "missing", "document": [{"image": "absent.png"}], **QUESTION},
         ]
     )
     job.run("--precision", "fp32", status=3)
-    before = job.rows()
-    assert before["missing", None]["error_code"] == "unreadable_image"
-    assert before["pdf", None]["request_hash"] == before["text", None]["request_hash"]
-    assert all(line.startswith("batchrun: ") for line in job.log.splitlines())
+    first = SimpleNamespace(rows=job.rows(), log=job.log)
 
-    save_image(tmp_path / "page.png", 1)
-    assert job.run("--pdf", "images", status=3)["computed"] == 2
-    assert job.rows()["image", None]["probabilities"] != before["image", None]["probabilities"]
-    rendered = run_command("render", *job.arguments("--pdf", "images"), status=3).stdout.splitlines()
-    assert json.loads(rendered[1])["prompt"].count("<|image_pad|>") == 2
-    assert len(json.loads(rendered[1])["prompt_token_ids"]) == job.rows()["pdf", None]["prompt_tokens"]
+    save_image(folder / "page.png", 1)
+    summary = job.run("--pdf", "images", status=3)
+    second = SimpleNamespace(rows=job.rows(), summary=summary)
+    return SimpleNamespace(job=job, first=first, second=second)
+
+
+def test_a_missing_image_is_an_error_row(pictures):
+    assert pictures.first.rows["missing", None]["error_code"] == "unreadable_image"
+
+
+def test_a_pdf_is_the_same_request_as_its_text(pictures):
+    rows = pictures.first.rows
+    assert rows["pdf", None]["request_hash"] == rows["text", None]["request_hash"]
+
+
+def test_a_job_with_images_prints_only_its_own_messages(pictures):
+    assert foreign_lines(pictures.first.log) == []
+
+
+def test_a_changed_image_and_a_pdf_read_as_images_are_answered_again(pictures):
+    assert pictures.second.summary["computed"] == 2
+    assert pictures.second.rows["image", None]["probabilities"] != pictures.first.rows["image", None]["probabilities"]
+
+
+def test_render_shows_an_image_for_each_page_of_a_pdf(pictures):
+    lines = run_command("render", *pictures.job.arguments("--pdf", "images"), status=3).stdout.splitlines()
+    rendered = json.loads(lines[1])
+    assert rendered["prompt"].count("<|image_pad|>") == 2
+    assert len(rendered["prompt_token_ids"]) == pictures.second.rows["pdf", None]["prompt_tokens"]
 
 
 def test_a_pdf_without_text_is_never_taken_for_an_empty_document(job, tmp_path):
     PIL.Image.new("RGB", (20, 20)).save(tmp_path / "scan.pdf")
     (tmp_path / "broken.pdf").write_text("%PDF-1.4 and no more")
     save_pdf(tmp_path / "mixed.pdf", "text", "")
-    job.write([{"id": name, "document_path": f"{name}.pdf", **ASKED} for name in ("scan", "broken", "mixed")])
+    job.write([{"id": name, "document_path": f"{name}.pdf", **QUESTION} for name in ("scan", "broken", "mixed")])
     warnings = []
-    scan, broken, mixed = (each.query for each in requests_of(job.manifest, warn=warnings.append))
-    assert "--pdf images" in scan.problem and "damaged" in broken.problem
-    assert mixed.document == "text" and not warnings  # Its second page is blank.
+    scan, broken, mixed = requests_of(job.manifest, warn=warnings.append)
+    assert "--pdf images" in scan.query.problem
+    assert "damaged" in broken.query.problem
+    assert mixed.query.document == "text"  # Its second page is blank.
+    assert not warnings
 
 
-def test_typed_requests_give_every_response_field(job, hybrid_model):
-    job.model = hybrid_model
+@pytest.fixture(scope="module")
+def typed(tmp_path_factory, hybrid_model):
+    """A job with two typed requests and a plain one, and its rows after a run with --effort low."""
+    job = JobFolder(tmp_path_factory.mktemp("typed"), hybrid_model)
     job.write(
         [
             TYPED | {"id": "choice", "criteria": CRITERIA},
@@ -81,25 +102,41 @@ def test_typed_requests_give_every_response_field(job, hybrid_model):
         ]
     )
     job.run("--effort", "low")
-    choice, noul, plain = (job.rows()[name, None] for name in ("choice", "noul", "plain"))
-    columns = ("type", "choices", "effort", "executed_layers", "projection", "calibrated", "metadata")
-    assert [choice[name] for name in columns] == [
-        "choice",
-        ["wait", "go"],
-        "low",
-        2,
-        "candidate_rows",
-        False,
-        '{"group_id":"g"}',
-    ]
-    assert [noul[name] for name in columns[:5]] == ["noul", ["yes", "no"], "high", 4, "full_head"]
-    assert (
-        choice["choice"] == ["wait", "go"][choice["logits"][1] > choice["logits"][0]]
-        and choice["yes_probability"] is None
-    )
-    assert noul["yes_probability"] == noul["probabilities"][0] and noul["choice"] is None
-    assert json.loads(plain["metadata"]) == {"state": "CA", "criteria": 1}
-    assert job.run("--effort", "auto", "--escalate-below", "1")["computed"] == 2
+    return SimpleNamespace(job=job, rows=job.rows())
+
+
+def test_a_typed_choice_gives_every_response_field(typed):
+    row = typed.rows["choice", None]
+    assert row["type"] == "choice"
+    assert row["choices"] == ["wait", "go"]
+    assert row["effort"] == "low"
+    assert row["executed_layers"] == 2
+    assert row["projection"] == "candidate_rows"
+    assert row["calibrated"] is False
+    assert row["metadata"] == '{"group_id":"g"}'
+    assert row["yes_probability"] is None
+    wait_logit, go_logit = row["logits"]
+    assert row["choice"] == ("go" if go_logit > wait_logit else "wait")
+
+
+def test_a_typed_proposition_gives_every_response_field(typed):
+    row = typed.rows["noul", None]
+    assert row["type"] == "noul"
+    assert row["choices"] == ["yes", "no"]
+    assert row["effort"] == "high"
+    assert row["executed_layers"] == 4
+    assert row["projection"] == "full_head"
+    assert row["yes_probability"] == row["probabilities"][0]
+    assert row["choice"] is None
+
+
+def test_beside_a_prompt_the_typed_names_are_metadata(typed):
+    assert json.loads(typed.rows["plain", None]["metadata"]) == {"state": "CA", "criteria": 1}
+
+
+def test_another_effort_answers_two_requests_again(typed):
+    summary = typed.job.run("--effort", "auto", "--escalate-below", "1")
+    assert summary["computed"] == 2
 
 
 @pytest.mark.parametrize(
@@ -110,44 +147,65 @@ def test_typed_requests_give_every_response_field(job, hybrid_model):
         ({"primitive": "rank"}, "primitive"),
         ({"criteria": CRITERIA[:1]}, "criteria"),
         ({"criteria": CRITERIA[:1] * 2}, "criteria"),
-        ({"criteria": [{"id": str(n), "description": "d"} for n in range(17)]}, "criteria"),
+        ({"criteria": [{"id": str(number), "description": "d"} for number in range(17)]}, "criteria"),
         ({"primitive": "score_level", "criteria": YES_AND_NO[::-1]}, "criteria"),
         ({"system": "s"}, "system"),
         ({"effort": "medium"}, "effort"),
     ],
 )
-def test_a_bad_typed_request(job, changes, field):
+def test_a_bad_typed_request_names_its_field(job, changes, field):
     job.write([TYPED | {"id": 1, "criteria": CRITERIA} | changes])
-    assert requests_of(job.manifest)[0].query.field == field
+    (request,) = requests_of(job.manifest)
+    assert request.query.field == field
 
 
-def test_adapter_placement_format_and_int8_are_part_of_the_meaning(job, tmp_path):
-    adapter, prompt_format, up = (
-        tmp_path / "adapter.safetensors",
-        tmp_path / "format.toml",
-        "model.layers.0.mlp.up_proj",
-    )
-    save_file({f"{up}.lora_a": torch.ones(64, 1), f"{up}.lora_b": torch.ones(1, 112)}, adapter)
-    prompt_format.write_text(
+@pytest.fixture(scope="module")
+def adapted(tmp_path_factory, tiny_model):
+    """A job that has run in int8 with an adapter and a prompt format, and the flags for those two."""
+    folder = tmp_path_factory.mktemp("adapted")
+    layer = "model.layers.0.mlp.up_proj"
+    weights = {f"{layer}.lora_a": torch.ones(64, 1), f"{layer}.lora_b": torch.ones(1, 112)}
+    save_file(weights, folder / "adapter.safetensors")
+    (folder / "format.toml").write_text(
         'system = "Be {brief}."\ndocument = "<d>{document}</d>\\n"\nquestion = "Q: {question}"\nchoose = ""'
     )
-    job.write([{"id": 1, "document": "a {question}", **ASKED}])
-    flags = ["--adapter", adapter, "--prompt-format", prompt_format, "--precision", "int8"]
-    assert job.run(*flags)["computed"] == 1 and all(line.startswith("batchrun: ") for line in job.log.splitlines())
-    assert job.run(*flags[:4])["computed"] == 0 and job.status()["complete"]
-    prompt = json.loads(run_command("render", *job.arguments(*flags[2:4])).stdout)["prompt"]
-    assert (
-        "system\nBe {brief}.<|im_end|>" in prompt
-        and "user\n<d>a {question}</d>\nQ: signed\nA. yes\nB. no<|im_end|>" in prompt
-    )
-    for other, said in [
-        ([*flags, "--placement", "full"], "placement"),
-        (flags[2:], "adapter"),
-        (flags[:2], "prompt_format"),
-        ([*flags[:4], "--precision", "bf16"], "precision"),
-    ]:
-        job.run(*other, status=2)
-        assert f"differ from this run in: {said}" in job.log
+    adapter = ["--adapter", folder / "adapter.safetensors"]
+    prompt_format = ["--prompt-format", folder / "format.toml"]
+
+    job = JobFolder(folder, tiny_model)
+    job.write([{"id": 1, "document": "a {question}", **QUESTION}])
+    summary = job.run(*adapter, *prompt_format, "--precision", "int8")
+    return SimpleNamespace(job=job, summary=summary, log=job.log, adapter=adapter, prompt_format=prompt_format)
+
+
+def test_an_adapter_runs_in_int8_and_prints_only_our_own_messages(adapted):
+    assert adapted.summary["computed"] == 1
+    assert foreign_lines(adapted.log) == []
+
+
+def test_a_rerun_need_not_repeat_the_precision(adapted):
+    summary = adapted.job.run(*adapted.adapter, *adapted.prompt_format)
+    assert summary["computed"] == 0
+    assert adapted.job.status()["complete"]
+
+
+def test_a_prompt_format_fills_only_its_own_slots(adapted):
+    printed = run_command("render", *adapted.job.arguments(*adapted.prompt_format)).stdout
+    prompt = json.loads(printed)["prompt"]
+    assert "system\nBe {brief}.<|im_end|>" in prompt
+    assert "user\n<d>a {question}</d>\nQ: signed\nA. yes\nB. no<|im_end|>" in prompt
+
+
+@pytest.mark.parametrize("changed", ["placement", "adapter", "prompt_format", "precision"])
+def test_a_change_of_the_models_identity_is_refused(adapted, changed):
+    flags_by_change = {
+        "placement": [*adapted.adapter, *adapted.prompt_format, "--precision", "int8", "--placement", "full"],
+        "adapter": [*adapted.prompt_format, "--precision", "int8"],
+        "prompt_format": adapted.adapter,
+        "precision": [*adapted.adapter, *adapted.prompt_format, "--precision", "bf16"],
+    }
+    adapted.job.run(*flags_by_change[changed], status=2)
+    assert f"differ from this run in: {changed}" in adapted.job.log
 
 
 @pytest.mark.parametrize(
@@ -160,35 +218,51 @@ def test_a_bad_prompt_format_is_refused(job, tmp_path, content):
     assert "prompt format" in job.log
 
 
-@pytest.mark.parametrize("norm", ["final", "none"])
-def test_taps_and_evidence(job, hybrid_model, norm):
-    job.model, document = hybrid_model, "The river is water. The lease was signed. The planet is light."
-    job.write([{"id": "d", "document": document, "questions": [ASKED, {"question": "planet", "max_tokens": 2}]}])
-    job.run("--precision", "fp32", "--tap-layers", "0,2", "--tap-norm", norm, "--evidence", "2")
-    first, second = job.rows()["d", "1"], job.rows()["d", "2"]
-    assert len(first["evidence"]) == 2 and first["evidence"][0] | {"score": 0} == {
-        "start": 20,
-        "end": 41,
-        "text": "The lease was signed.",
-        "score": 0,
-    }
-    assert first["taps"][0] == second["taps"][0] and len(list(job.output.rglob("*.safetensors"))) == 3
-    job.assert_complete(2)
+@pytest.fixture(scope="module", params=["final", "none"])
+def tapped(request, tmp_path_factory, hybrid_model):
+    """A job with two questions about one document, which has saved hidden states and evidence."""
+    job = JobFolder(tmp_path_factory.mktemp("tapped"), hybrid_model)
+    document = "The river is water. The lease was signed. The planet is light."
+    job.write([{"id": "d", "document": document, "questions": [QUESTION, {"question": "planet", "max_tokens": 2}]}])
+    job.run("--precision", "fp32", "--tap-layers", "0,2", "--tap-norm", request.param, "--evidence", "2")
+    rows = job.rows()
+    return SimpleNamespace(job=job, norm=request.param, first=rows["d", "1"], second=rows["d", "2"])
 
-    files, model = [load_file(job.output / name) for name in second["taps"]], Stock(job.model).model.model
-    saved = {name: torch.cat([each[name] for each in files]) for name in files[0]}
-    assert len(saved["token_ids"]) == second["prompt_tokens"]
+
+def test_evidence_gives_sentences_with_their_places(tapped):
+    best, _ = tapped.first["evidence"]
+    assert best.keys() == {"start", "end", "text", "score"}
+    assert best["text"] == "The lease was signed."
+    assert best["start"] == 20
+    assert best["end"] == 41
+
+
+def test_questions_share_the_file_of_their_documents_taps(tapped):
+    assert tapped.first["taps"][0] == tapped.second["taps"][0]
+    assert len(list(tapped.job.output.rglob("*.safetensors"))) == 3
+    tapped.job.assert_complete(2)
+
+
+def test_taps_are_the_hidden_states_of_transformers(tapped):
+    files = [load_file(tapped.job.output / name) for name in tapped.second["taps"]]
+    saved = {name: torch.cat([file[name] for file in files]) for name in files[0]}
+    token_ids = saved.pop("token_ids")
+    assert len(token_ids) == tapped.second["prompt_tokens"]
+
+    model = Stock(tapped.job.model).model.model
     with torch.inference_mode():
-        stock = model(saved.pop("token_ids")[None], output_hidden_states=True)
-        expected = {
-            str(i): (model.norm if norm == "final" else torch.clone)(stock.hidden_states[i + 1][0]) for i in (0, 2)
-        }
-    torch.testing.assert_close(saved, expected | {"final": stock.last_hidden_state[0]}, atol=1e-3, rtol=1e-3)
+        output = model(token_ids[None], output_hidden_states=True)
+        expected = {"final": output.last_hidden_state[0]}
+        for layer in (0, 2):
+            states = output.hidden_states[layer + 1][0]  # The embeddings come first.
+            expected[str(layer)] = model.norm(states) if tapped.norm == "final" else states
+    torch.testing.assert_close(saved, expected, atol=1e-3, rtol=1e-3)
 
 
-def test_the_general_path_says_that_it_is_slower(job, tmp_path):
+def test_the_general_path_says_that_it_is_slower_and_still_shares_the_document(job, tmp_path):
     job.model = save_model(tmp_path / "gpt2", "gpt2")
-    job.write([{"id": 1, "document": prose(0, 30), "questions": [ASKED, ASKED | {"question": "by"}]}])
+    job.write([{"id": 1, "document": prose(0, 30), "questions": [QUESTION, QUESTION | {"question": "by"}]}])
     summary = job.run()
-    assert "general path" in job.log and summary["computed_tokens"] < 0.8 * summary["prompt_tokens"]
-    assert all(line.startswith("batchrun: ") for line in job.log.splitlines())
+    assert "general path" in job.log
+    assert summary["computed_tokens"] < 0.8 * summary["prompt_tokens"]
+    assert foreign_lines(job.log) == []

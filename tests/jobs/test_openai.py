@@ -1,105 +1,101 @@
+"""An OpenAI Batch file runs unchanged, and its results are exported in OpenAI's own form."""
+
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from batchrun.core.errors import RowError
-from batchrun.core.requests import Query
-from batchrun.core.settings.table import Settings
-from tests.manifests.test_tables import requests_of
-from tests.support.command import run_command, write_jsonl
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-HI = [{"role": "user", "content": "the"}]
+from tests.manifests.samples import COMPLETIONS, RESPONSES, batch_line
+from tests.support.command import JobFolder, run_command
 
 
-def line(custom_id, url=CHAT, **body):
-    asked = {"messages": HI} if url == CHAT else {}
-    return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "gpt-x"} | asked | body}
+def exported_lines(job, *flags):
+    printed = run_command("export", "--output", job.output, "--format", "openai", *flags).stdout
+    return [json.loads(line) for line in printed.splitlines()]
 
 
-def query_of(tmp_path, record):
-    return requests_of(write_jsonl(tmp_path / "batch.jsonl", [record]), None)[0].query
-
-
-def test_bodies_map_onto_settings(tmp_path):
-    body = {"max_completion_tokens": 5, "n": 2, "temperature": 0.5, "logprobs": True, "top_logprobs": 3, "stop": "a"}
-    neutral = {"stream": False, "presence_penalty": 0.0, "user": "u", "tools": None, "logit_bias": {}}
-    expected = Settings(max_tokens=5, n=2, temperature=0.5, logprobs=3, stop=("a",))
-    assert query_of(tmp_path, line("a", **body, **neutral)) == Query(expected, messages=HI)
-    assert query_of(tmp_path, line("a", COMPLETIONS, prompt="x")) == Query(
-        Settings(raw=True, max_tokens=16, temperature=1), prompt="x"
-    )
-    assert query_of(tmp_path, line("a", COMPLETIONS, prompt=[4, 5], model=None, logprobs=0)).settings.logprobs == 0
-    wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "null"}}}
-    assert query_of(tmp_path, line("a", response_format=wrapped)).settings.json_schema == '{"type":"null"}'
-    assert query_of(tmp_path, line("a", structured_outputs={"choice": ["a.b", "c"]})).settings.regex == r"a\.b|c"
-
-
-@pytest.mark.parametrize(
-    ("record", "field"),
-    [
-        (line("a", presence_penalty=2.5), "presence_penalty"),
-        (line("a", tools=[{"type": "function"}]), "body.tools"),
-        (line("a", stream=True), "body.stream"),
-        (line("a", max_tokens=3, max_completion_tokens=4), "body.max_completion_tokens"),
-        (line("a", top_logprobs=2), "body.top_logprobs"),
-        (line("a", COMPLETIONS, prompt=["a", "b"]), "body.prompt"),
-        (line("a", COMPLETIONS, prompt="a", echo=True), "body.echo"),
-        (line("a", "/v1/embeddings", input="a"), "url"),
-        (line("a") | {"body": "text"}, "body"),
-    ],
-)
-def test_an_option_that_cannot_be_honoured_is_an_error_row(record, field, tmp_path):
-    error = query_of(tmp_path, record)
-    assert isinstance(error, RowError) and error.field == field
-
-
-def test_a_batch_file_runs_unchanged_and_exports_in_its_own_form(job):
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory, tiny_model):
+    """A finished job with a chat, a completion and a line that fails."""
+    job = JobFolder(tmp_path_factory.mktemp("batch"), tiny_model)
     job.write(
         [
-            line("z", max_tokens=3, n=2, logprobs=True, top_logprobs=2),
-            line("y", COMPLETIONS, prompt="the", max_tokens=2, logprobs=1),
-            line("x", stream=True),
+            batch_line("z", max_tokens=3, n=2, logprobs=True, top_logprobs=2),
+            batch_line("y", COMPLETIONS, prompt="the", max_tokens=2, logprobs=1),
+            batch_line("x", stream=True),
         ]
     )
     job.run(status=3)
-    assert job.log.count("does not choose the model") == 1
-    printed = run_command("export", "--output", job.output, "--format", "openai").stdout
-    chat, completion, failed = lines = list(map(json.loads, printed.splitlines()))
-    assert [(x["custom_id"], x["response"]["status_code"]) for x in lines] == [("z", 200), ("y", 200), ("x", 400)]
-    assert failed["response"]["body"] is None and "stream" in failed["error"]["error"]["message"]
-    body, rows = chat["response"]["body"], job.rows()
-    assert chat["error"] is None and (body["object"], body["model"]) == ("chat.completion", job.model.name)
-    assert [x["message"]["content"] for x in body["choices"]] == [x["text"] for x in rows["z", None]["samples"]]
-    assert (
-        body["usage"]["completion_tokens"] == 6
-        and body["usage"]["prompt_tokens"] * 2 == rows["z", None]["prompt_tokens"]
-    )
-    assert [len(each["top_logprobs"]) for each in body["choices"][1]["logprobs"]["content"]] == [2, 2, 2]
+    return SimpleNamespace(job=job, rows=job.rows(), lines=exported_lines(job))
+
+
+def test_the_model_in_the_bodies_is_warned_of_once(batch):
+    assert batch.job.log.count("does not choose the model") == 1
+
+
+def test_lines_are_exported_in_order_with_their_status(batch):
+    assert [line["custom_id"] for line in batch.lines] == ["z", "y", "x"]
+    assert [line["response"]["status_code"] for line in batch.lines] == [200, 200, 400]
+
+
+def test_a_chat_is_exported_as_a_chat_completion(batch):
+    chat, _, _ = batch.lines
+    body = chat["response"]["body"]
+    row = batch.rows["z", None]
+    assert chat["error"] is None
+    assert body["object"] == "chat.completion"
+    assert body["model"] == batch.job.model.name
+    assert [choice["message"]["content"] for choice in body["choices"]] == [sample["text"] for sample in row["samples"]]
+    tokens = body["choices"][1]["logprobs"]["content"]
+    assert [len(token["top_logprobs"]) for token in tokens] == [2, 2, 2]
+
+
+def test_usage_counts_the_prompt_once_for_two_samples(batch):
+    chat, _, _ = batch.lines
+    usage = chat["response"]["body"]["usage"]
+    assert usage["completion_tokens"] == 6
+    assert usage["prompt_tokens"] * 2 == batch.rows["z", None]["prompt_tokens"]
+
+
+def test_a_completion_is_exported_with_its_text_and_logprobs(batch):
+    _, completion, _ = batch.lines
     (choice,) = completion["response"]["body"]["choices"]
-    assert (choice["text"], choice["finish_reason"]) == (rows["y", None]["text"], "length")
-    assert choice["logprobs"]["token_logprobs"] == rows["y", None]["logprobs"]
+    row = batch.rows["y", None]
+    assert choice["text"] == row["text"]
+    assert choice["finish_reason"] == "length"
+    assert choice["logprobs"]["token_logprobs"] == row["logprobs"]
 
 
-def test_harmless_options_are_taken_and_penalties_map(tmp_path):
-    harmless = {
-        "model": None,
-        "temperature": 0,
-        "parallel_tool_calls": True,
-        "tool_choice": "auto",
-        "prompt_cache_retention": "24h",
-    }
-    acting = {"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"9": -100}, "reasoning_effort": "none"}
-    expected = Settings(max_tokens="all", presence_penalty=0.5, frequency_penalty=-1, logit_bias=((9, -100),))
-    assert query_of(tmp_path, line("a", **harmless, **acting)) == Query(expected, messages=HI)
+def test_a_failed_line_is_exported_with_its_error_and_no_body(batch):
+    _, _, failed = batch.lines
+    assert failed["response"]["body"] is None
+    assert "stream" in failed["error"]["error"]["message"]
 
 
-def test_responses_and_errors_are_where_openais_readers_look(job):
-    job.write([line("a", "/v1/responses", input="the", instructions="by", max_output_tokens=2), line("b", stream=True)])
+@pytest.fixture(scope="module")
+def responses(tmp_path_factory, tiny_model):
+    """A finished job with a line for /v1/responses, and one that fails."""
+    job = JobFolder(tmp_path_factory.mktemp("responses"), tiny_model)
+    job.write(
+        [batch_line("a", RESPONSES, input="the", instructions="by", max_output_tokens=2), batch_line("b", stream=True)]
+    )
     job.run("--allow-errors")
-    printed = run_command("export", "--output", job.output, "--format", "openai", "--manifest-order").stdout
-    good, bad = map(json.loads, printed.splitlines())
-    body, rows = good["response"]["body"], job.rows()
-    assert (body["object"], body["status"], body["usage"]["output_tokens"]) == ("response", "incomplete", 2)
-    assert body["output"][0]["content"][0]["text"] == rows["a", None]["text"]
-    assert (bad["error"]["code"], bad["error"]["message"]) == ("unsupported", rows["b", None]["error"])
+    good, bad = exported_lines(job, "--manifest-order")
+    return SimpleNamespace(rows=job.rows(), body=good["response"]["body"], error=bad["error"])
+
+
+def test_a_response_is_where_openais_readers_look(responses):
+    assert responses.body["object"] == "response"
+    assert responses.body["status"] == "incomplete"
+    assert responses.body["usage"]["output_tokens"] == 2
+    assert responses.body["output"][0]["content"][0]["text"] == responses.rows["a", None]["text"]
+
+
+def test_a_response_has_the_usage_fields_that_the_official_client_requires(responses):
+    details = responses.body["usage"]["input_tokens_details"]
+    assert details.keys() == {"cached_tokens", "cache_write_tokens"}
+
+
+def test_an_error_is_where_openais_readers_look(responses):
+    assert responses.error["code"] == "unsupported"
+    assert responses.error["message"] == responses.rows["b", None]["error"]

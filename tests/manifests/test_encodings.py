@@ -17,16 +17,17 @@ import pytest
 from batchrun.core.errors import Refusal
 from batchrun.jobs.job import Job
 from batchrun.manifests.formats import open_reader
-from batchrun.manifests.record import Hints
-from tests.jobs.test_documents import save_pdf
+from tests.manifests.samples import gold_file_hints, save_pdf
 from tests.support.command import run_command
 from tests.support.manifests import read, requests_of
 
 STORED = Path(__file__).parents[1] / "stored"
 POLISH = "id,prompt\n1,Plain\n2,Zażółć gęślą jaźń\n"
+POLISH_PROMPTS = ["Plain", "Zażółć gęślą jaźń"]
 
 
 def zipped(*contents):
+    """Return an archive with a file for each content, as a Mac would pack it."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__MACOSX/._table.csv", "hidden")
@@ -45,7 +46,8 @@ COMPRESSORS = {
 
 
 def prompts_of(path, **flags):
-    return [request.query.prompt for request in read(path, **flags)[0]]
+    requests, _ = read(path, **flags)
+    return [request.query.prompt for request in requests]
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1250", 3), ("utf-16-le", 1), ("utf-16-be", 1)])
@@ -54,13 +56,18 @@ def test_text_that_is_not_utf8_is_refused_until_its_encoding_is_named(tmp_path, 
     path.write_bytes(POLISH.encode(encoding))
     with pytest.raises(Refusal, match=rf"line {line} is not UTF-8 \('(2,Za|.*i).*--encoding"):
         read(path)
-    assert prompts_of(path, encoding=encoding) == ["Plain", "Zażółć gęślą jaźń"]
+    assert prompts_of(path, encoding=encoding) == POLISH_PROMPTS
 
 
-def test_json_that_is_not_utf8_names_the_flag_too(tmp_path):
+def test_a_json_line_that_is_not_utf8_names_the_flag_too(tmp_path):
     path = tmp_path / "t.json"
     path.write_bytes('{"prompt": "a"}\n{"prompt": "é"}\n'.encode("cp1252"))
-    assert "--encoding" in read(path)[0][1].query.problem
+    (_, bad), _ = read(path)
+    assert "--encoding" in bad.query.problem
+
+
+def test_a_json_object_that_is_not_utf8_names_the_flag_too(tmp_path):
+    path = tmp_path / "t.json"
     path.write_bytes('{"rows": [{"prompt": "a"},\n{"prompt": "é"}]}'.encode("cp1252"))
     with pytest.raises(Refusal, match=r"line 2 is not UTF-8.*--encoding"):
         read(path)
@@ -75,30 +82,43 @@ def test_with_the_flag_a_stray_byte_spoils_only_its_row(tmp_path):
 def test_a_file_that_takes_no_flags_gets_a_remedy_that_works(tmp_path):
     (tmp_path / "review.csv").write_bytes("id,label\n1,café\n".encode("cp1252"))
     with pytest.raises(Refusal, match=r"line 2 .*; save it as CSV UTF-8, or as xlsx$"):
-        open_reader(tmp_path / "review.csv", Hints(["id"], (), True, None, [], None, print, {}))
+        open_reader(tmp_path / "review.csv", gold_file_hints())
 
 
 def test_an_output_that_was_begun_with_the_guess_still_exports_and_resumes(tmp_path):
     shutil.copytree(STORED / "windows-1252", tmp_path, dirs_exist_ok=True)
     flags = ["--manifest", "jobs.csv", "--output", "output"]
 
-    def exported():
+    def prompts_and_whether_answered():
         lines = run_command("export", "--wide", *flags, cwd=tmp_path).stdout.splitlines()
-        return [(row["prompt"], row["predicted_text"] is not None) for row in map(json.loads, lines)]
+        rows = [json.loads(line) for line in lines]
+        return [(row["prompt"], row["predicted_text"] is not None) for row in rows]
 
-    assert exported() == [("Café €5", True), ("naïve", True), ("Grüße", False)]
-    summary = json.loads(run_command(*flags, "--model", STORED / "format-3" / "model", "--json", cwd=tmp_path).stdout)
-    assert summary["computed"] == 1
-    assert exported() == [("Café €5", True), ("naïve", True), ("Grüße", True)]
+    assert prompts_and_whether_answered() == [("Café €5", True), ("naïve", True), ("Grüße", False)]
+    printed = run_command(*flags, "--model", STORED / "format-3" / "model", "--json", cwd=tmp_path).stdout
+    assert json.loads(printed)["computed"] == 1
+    assert prompts_and_whether_answered() == [("Café €5", True), ("naïve", True), ("Grüße", True)]
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
-def test_each_compression(tmp_path, suffix):
+def test_a_compressed_table_is_read_by_itself_or_through_its_folder(tmp_path, suffix):
+    path = tmp_path / f"table.csv.{suffix}"
+    path.write_bytes(COMPRESSORS[suffix](POLISH.encode()))
+    assert prompts_of(path) == POLISH_PROMPTS
+    assert prompts_of(tmp_path) == POLISH_PROMPTS
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_the_outputs_name_leaves_out_the_compression(tmp_path, suffix):
+    path = tmp_path / f"table.csv.{suffix}"
+    path.write_bytes(COMPRESSORS[suffix](POLISH.encode()))
+    assert Job((path,)).output_path == tmp_path / "table.results"
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_table_that_is_cut_short_is_refused(tmp_path, suffix):
     path = tmp_path / f"table.csv.{suffix}"
     content = COMPRESSORS[suffix](POLISH.encode())
-    path.write_bytes(content)
-    assert prompts_of(path) == prompts_of(tmp_path) == ["Plain", "Zażółć gęślą jaźń"]
-    assert Job((path,)).output_path == tmp_path / "table.results"
     path.write_bytes(content[:-6])
     with pytest.raises(Refusal, match="damaged or cut short"):
         read(path)
@@ -115,33 +135,44 @@ def test_an_archive_of_anything_but_one_text_file_is_refused(tmp_path, content):
     "names", ["a.csv b.jsonl", "a.txt b.txt c.csv", "a.txt b.docx", "a.txt b.log", "a.csv b.csv part-0"]
 )
 def test_a_folder_with_two_kinds_of_data_file_is_refused(tmp_path, names):
-    *usual, other = names.split()
-    for name in (*usual, "task.yaml", "Thumbs.db", "README.md"):
+    *usual_names, other = names.split()
+    for name in (*usual_names, "task.yaml", "Thumbs.db", "README.md"):
         (tmp_path / name).write_text("prompt\nHi\n")
-    assert not any("left out" in warning for warning in read(tmp_path)[1])
+    _, warnings = read(tmp_path)
+    assert not any("left out" in warning for warning in warnings)
+
     (tmp_path / other).write_text("x")
     with pytest.raises(Refusal, match=f"cannot be read with them, like {other}; move those out"):
         read(tmp_path)
     assert requests_of(tmp_path, earlier_rules=True)
 
 
-@pytest.mark.parametrize("stamp", ["", "Page 2"])
-def test_a_pdf_with_a_scanned_page_is_an_error_row_unless_scans_are_skipped(tmp_path, stamp):
-    save_pdf(tmp_path / "text.pdf", "words", stamp)
-    with pypdfium2.PdfDocument(tmp_path / "text.pdf") as pdf:
+def cover_second_page_with_a_picture(source, target):
+    with pypdfium2.PdfDocument(source) as pdf:
         page = pdf[1]
         image = pypdfium2.PdfImage.new(pdf)
         image.set_bitmap(pypdfium2.PdfBitmap.from_pil(PIL.Image.new("RGB", (8, 8))))
         image.set_matrix(pypdfium2.PdfMatrix().scale(*page.get_size()))
         page.insert_obj(image)
         page.gen_content()
-        pdf.save(tmp_path / "mixed.pdf")
-    (tmp_path / "m.jsonl").write_text('{"id": 1, "document_path": "mixed.pdf", "question": "Why?"}')
-    assert "like page 2; use --pdf images" in requests_of(tmp_path / "m.jsonl")[0].query.problem
-    assert requests_of(tmp_path / "m.jsonl", pdf="skip-scans")[0].query.document.split() == ["words", *stamp.split()]
+        pdf.save(target)
+
+
+@pytest.mark.parametrize("stamp", ["", "Page 2"])
+def test_a_pdf_with_a_scanned_page_is_an_error_row_unless_scans_are_skipped(tmp_path, stamp):
+    save_pdf(tmp_path / "text.pdf", "words", stamp)
+    cover_second_page_with_a_picture(tmp_path / "text.pdf", tmp_path / "mixed.pdf")
+    manifest = tmp_path / "m.jsonl"
+    manifest.write_text('{"id": 1, "document_path": "mixed.pdf", "question": "Why?"}')
+
+    (failed,) = requests_of(manifest)
+    assert "like page 2; use --pdf images" in failed.query.problem
+    (request,) = requests_of(manifest, pdf="skip-scans")
+    assert request.query.document.split() == ["words", *stamp.split()]
 
 
 def test_a_documents_byte_order_mark_names_its_encoding(tmp_path):
     (tmp_path / "a.txt").write_bytes("Zażółć".encode("utf-16"))
     (tmp_path / "m.jsonl").write_text('{"id": 1, "document_path": "a.txt", "question": "Why?"}')
-    assert requests_of(tmp_path / "m.jsonl")[0].query.document == "Zażółć"
+    (request,) = requests_of(tmp_path / "m.jsonl")
+    assert request.query.document == "Zażółć"

@@ -17,7 +17,7 @@ from tests.support.manifests import read, requests_of
 
 FILES = Path(__file__).parents[1] / "fixtures" / "users-files"
 TEXT = "The ferry leaves at seven."
-ASK = {"question": "When?"}
+QUESTION = {"question": "When?"}
 HI = {"role": "user", "content": "Hi"}
 REPLY = {"role": "assistant", "content": "Hello"}
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
@@ -25,6 +25,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
 @pytest.fixture
 def query_of(tmp_path):
+    """A function that returns the query of one record, which may name the image a.png."""
     PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
 
     def query_of(record, **reading):
@@ -40,15 +41,15 @@ def user_turn(*parts):
 
 
 @pytest.mark.parametrize(
-    ("given", "in_our_words"),
+    ("record", "in_our_words"),
     [
-        (ASK | {"passage": TEXT}, ASK | {"document": TEXT}),
+        (QUESTION | {"passage": TEXT}, QUESTION | {"document": TEXT}),
         ({"Article": TEXT, "questions": ["When?"]}, {"document": TEXT, "questions": ["When?"]}),
-        (ASK | {"A": "x", "B": "y", "C": None}, ASK | {"choices": ["x", "y"]}),
-        (ASK | {"option2": 8, "option1": 7}, ASK | {"choices": ["7", "8"]}),
-        (ASK | {"options": ["x", "y"]}, ASK | {"choices": ["x", "y"]}),
-        ({"questions": [ASK | {"options": ["x", "y"]}]}, {"questions": [ASK | {"choices": ["x", "y"]}]}),
-        (ASK | {"image": "a.png", "context": TEXT}, ASK | {"document": [{"image": "a.png"}, {"text": TEXT}]}),
+        (QUESTION | {"A": "x", "B": "y", "C": None}, QUESTION | {"choices": ["x", "y"]}),
+        (QUESTION | {"option2": 8, "option1": 7}, QUESTION | {"choices": ["7", "8"]}),
+        (QUESTION | {"options": ["x", "y"]}, QUESTION | {"choices": ["x", "y"]}),
+        ({"questions": [QUESTION | {"options": ["x", "y"]}]}, {"questions": [QUESTION | {"choices": ["x", "y"]}]}),
+        (QUESTION | {"image": "a.png", "context": TEXT}, QUESTION | {"document": [{"image": "a.png"}, {"text": TEXT}]}),
         ({"prompt": "p", "images": ["a.png"]}, user_turn({"image": "a.png"}, {"text": "p"})),
         (
             user_turn({"text": "p"}, {"type": "image"}) | {"images": ["a.png"]},
@@ -69,15 +70,15 @@ def user_turn(*parts):
         ({"instruction": "Hi", "history": [["Hi", "Hello"]]}, {"messages": [HI, REPLY, HI]}),
     ],
 )
-def test_a_field_with_one_reading_is_used(query_of, given, in_our_words):
-    assert query_of(given) == query_of(in_our_words)
+def test_a_field_with_one_reading_is_used(query_of, record, in_our_words):
+    assert query_of(record) == query_of(in_our_words)
 
 
 @pytest.mark.parametrize(
     ("asked", "metadata"),
     [
         ({"question": f"{TEXT} When?"}, {"passage": TEXT}),
-        (ASK, {"article": "A-17", "paragraph": 3, "explanation": TEXT}),
+        (QUESTION, {"article": "A-17", "paragraph": 3, "explanation": TEXT}),
         ({"question": "When?\nA. x\nB. y"}, {"A": "x", "B": "y", "options": ["x", "y"]}),
         ({"question": "What is 3 + 4?"}, {"a": 3, "b": 4}),
         ({"prompt": "p"}, {"image": "ubuntu:22.04", "tools": ["hammer"], "response_format": "essay"}),
@@ -91,69 +92,81 @@ def test_what_is_only_metadata_changes_nothing(query_of, asked, metadata):
 
 
 @pytest.mark.parametrize(
-    ("record", "said"),
+    ("record", "message"),
     [
-        (ASK | {"passage": TEXT, "story": "It was late."}, "would not see 'passage' or 'story'"),
-        (ASK | {"text": TEXT}, "give --document-field text"),
-        (ASK | {"context": [["Title", [TEXT]]]}, "would not see 'context'"),
-        (ASK | {"sol1": "x", "sol2": "y"}, 'choices_from: "[sol1, sol2]"'),
+        (QUESTION | {"passage": TEXT, "story": "It was late."}, "would not see 'passage' or 'story'"),
+        (QUESTION | {"text": TEXT}, "give --document-field text"),
+        (QUESTION | {"context": [["Title", [TEXT]]]}, "would not see 'context'"),
+        (QUESTION | {"sol1": "x", "sol2": "y"}, 'choices_from: "[sol1, sol2]"'),
         ({"prompt": "p", "A": "x", "B": "y"}, "would not see the options"),
         ({"messages": [HI, REPLY, HI], "images": ["a.png"]}, "not clear where they go"),
         ({"question": "Translate {word}", "word": "Haus"}, "{word} would reach the model as it stands"),
         ({"prompt": "p", "max_token": 3}, "call it 'max_tokens'"),
         ({"prompt": "p", "temprature": 0.5}, "call it 'temperature'"),
-        (ASK | {"choises": ["x", "y"]}, "call it 'choices'"),
+        (QUESTION | {"choises": ["x", "y"]}, "call it 'choices'"),
         ({"prompt": "p", "max_tokens": 3, "max_new_tokens": 4}, "disagree"),
         ({"prompt": "p", "sampling_params": {"temperature": 1}}, "would have no effect"),
-        ({"questions": [ASK | {"choices": ["x", "y"], "reason": 64}]}, "'reason' would have no effect here"),
+        ({"questions": [QUESTION | {"choices": ["x", "y"], "reason": 64}]}, "'reason' would have no effect here"),
         ({"messages": [HI, REPLY]}, "--drop-final-message to answer in its place"),
     ],
 )
-def test_a_doubtful_field_is_refused_but_an_earlier_output_is_still_read(query_of, record, said):
-    with pytest.raises(Refusal, match=re.escape(said)):
+def test_a_doubtful_field_is_refused_but_an_earlier_output_is_still_read(query_of, record, message):
+    with pytest.raises(Refusal, match=re.escape(message)):
         query_of(record)
     query_of(record, earlier_rules=True)
 
 
 def test_an_earlier_output_is_read_without_the_passage(query_of):
-    assert query_of(ASK | {"passage": TEXT}, earlier_rules=True).document is None
+    assert query_of(QUESTION | {"passage": TEXT}, earlier_rules=True).document is None
 
 
 def test_a_reply_can_follow_the_assistant_if_the_record_says_so(query_of):
     assert query_of({"messages": [HI, REPLY], "continue_final_message": False}).messages == [HI, REPLY]
 
 
-def test_option_columns_of_a_csv_file_and_the_bytes_of_an_image(tmp_path):
+def test_option_columns_of_a_csv_file_become_the_choices():
     (request,), warnings = read(FILES / "option-columns.csv")
-    assert (request.query.choices, warnings) == (["Neon", "Iron", "Argon", "Sulfur"], [])
+    assert request.query.choices == ["Neon", "Iron", "Argon", "Sulfur"]
+    assert warnings == []
+
+
+def test_the_bytes_of_an_image_reach_the_model_and_not_the_metadata(tmp_path):
     picture = io.BytesIO()
     PIL.Image.new("RGB", (2, 2)).save(picture, "PNG")
-    table = pa.Table.from_pylist([ASK | {"image": {"bytes": picture.getvalue(), "path": None}}])
+    table = pa.Table.from_pylist([QUESTION | {"image": {"bytes": picture.getvalue(), "path": None}}])
     pyarrow.parquet.write_table(table, tmp_path / "m.parquet")
     (request,), _ = read(tmp_path / "m.parquet")
-    assert (len(request.query.images), request.metadata) == (1, "{}")
+    assert len(request.query.images) == 1
+    assert request.metadata == "{}"
 
 
-def test_a_pair_of_columns_points_to_task_files(tmp_path):
+def test_a_column_in_braces_in_the_questions_points_to_a_template(tmp_path):
     questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?"}])
     with pytest.raises(Refusal, match=re.escape("write {{ left }} for the column's value")):
         read(FILES / "pair-columns.csv", questions=questions, document_field="right")
-    flags = "--questions", questions, "--document-field", "left", "--document-field", "right"
+
+
+def test_two_document_fields_point_to_a_template(tmp_path):
+    questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?"}])
+    flags = ["--questions", questions, "--document-field", "left", "--document-field", "right"]
     log = run_command("check", "--manifest", FILES / "pair-columns.csv", *flags, status=2).stderr
     assert 'document: "{{ left }} {{ right }}"' in log
 
 
 ROW = {"text": "A text.", "label": "x", "post": {"body": "b", "tag": "x"}, "a": 1, "b": 2}
-EXAM = ASK | {"passage": TEXT, "A": "x", "B": "y"}
+EXAM = QUESTION | {"passage": TEXT, "A": "x", "B": "y"}
 
 
 @pytest.fixture
-def ask(tmp_path):
-    def ask(task, row=ROW):
-        (tmp_path / "task.yaml").write_text(task)
-        return read(write_jsonl(tmp_path / "m.jsonl", [row]), task=tmp_path / "task.yaml")[0][0].query
+def query_of_task(tmp_path):
+    """A function that returns the first query that a task's text gives for one row."""
 
-    return ask
+    def query_of_task(task, row=ROW):
+        (tmp_path / "task.yaml").write_text(task)
+        requests, _ = read(write_jsonl(tmp_path / "m.jsonl", [row]), task=tmp_path / "task.yaml")
+        return requests[0].query
+
+    return query_of_task
 
 
 @pytest.mark.parametrize(
@@ -168,10 +181,10 @@ def ask(tmp_path):
         ("{{ label }}", "label.split('#')[-1].strip()"),
     ],
 )
-def test_a_template_that_shows_the_gold_value_is_refused(ask, template, gold):
+def test_a_template_that_shows_the_gold_value_is_refused(query_of_task, template, gold):
     for task in ({"document": template, "question": "q"}, {"prompt": template}):
         with pytest.raises(Refusal, match="shows the model the gold column"):
-            ask(json.dumps(task | {"gold": gold}))
+            query_of_task(json.dumps(task | {"gold": gold}))
 
 
 @pytest.mark.parametrize(
@@ -186,27 +199,27 @@ def test_a_template_that_shows_the_gold_value_is_refused(ask, template, gold):
         {"prompt": "Reply as {{ '{label}' }}"},
     ],
 )
-def test_other_uses_of_the_gold_column_are_not(ask, task):
-    assert isinstance(ask(json.dumps(task)), Query)
+def test_other_uses_of_the_gold_column_are_allowed(query_of_task, task):
+    assert isinstance(query_of_task(json.dumps(task)), Query)
 
 
 @pytest.mark.parametrize(
-    ("task", "row", "said"),
+    ("task", "row", "message"),
     [
         ("prompt: Translate {text}", ROW, "write {{ text }} for the column's value"),
         ("question: Is it kind?", ROW, 'add `document: "{{ text }}"`'),
         ("question: '{{ question }}'", EXAM, "`unused: [passage]`"),
         ("question: '{{ question }}'\ndocument: '{{ passage }}'", EXAM, 'add `choices_from: "[A, B]"`'),
         ("messages: messages", {"messages": [HI], "tools": TOOLS}, "add `tools: tools`"),
-        ("question: '{{ question }}'", ASK | {"images": ["a.png"]}, "add `images: images`"),
+        ("question: '{{ question }}'", QUESTION | {"images": ["a.png"]}, "add `images: images`"),
         ("question: q\ndocument_path: text\nimages: label", ROW, "would not see 'images'"),
         ("prompt: Is issue #12 fixed?", ROW, "the text ends at '#'"),
         ("questions:\n  prompt: Say it.\n  max_tokens: 5", ROW, "'max_tokens: 5' would be asked as a question"),
     ],
 )
-def test_a_task_that_drops_something_is_refused(ask, task, row, said):
-    with pytest.raises(Refusal, match=re.escape(said)):
-        ask(task, row)
+def test_a_task_that_drops_something_is_refused(query_of_task, task, row, message):
+    with pytest.raises(Refusal, match=re.escape(message)):
+        query_of_task(task, row)
 
 
 @pytest.mark.parametrize(("row", "gold"), [({"answer": "x"}, None), ({"answer": "x", "label": "y"}, "y")])
@@ -216,28 +229,41 @@ def test_a_shown_column_is_not_taken_for_gold_by_its_name(tmp_path, row, gold):
     assert json.loads(request.metadata)["_gold"] == gold
 
 
-def test_a_task_may_leave_columns_out_on_purpose(ask):
-    query = ask("question: '{{ question }}'\nunused: [passage, A, B]", EXAM)
-    assert (query.question, query.document, query.choices) == ("When?", None, None)
+def test_a_task_may_leave_columns_out_on_purpose(query_of_task):
+    query = query_of_task("question: '{{ question }}'\nunused: [passage, A, B]", EXAM)
+    assert query.question == "When?"
+    assert query.document is None
+    assert query.choices is None
 
 
-def test_yaml_is_read_as_its_writer_means_it(ask):
-    query = ask("{document: '{{ text }}', question: Tone?, choices: [no, on, 1.10, null]}  # A comment?")
-    assert (query.question, query.choices) == ("Tone?", ["no", "on", "1.10", "null"])
-    task = "prompt: p  # Why?\nchat_template_kwargs: {enable_thinking: no}\njson_schema: {type: [string, null]}"
-    settings = ask(task + "\nmax_tokens: '12'\ntemperature: '0.5'").settings
-    assert (settings.max_tokens, settings.temperature) == (12, 0.5)
+def test_choices_in_yaml_are_read_as_text(query_of_task):
+    query = query_of_task("{document: '{{ text }}', question: Tone?, choices: [no, on, 1.10, null]}  # A comment?")
+    assert query.question == "Tone?"
+    assert query.choices == ["no", "on", "1.10", "null"]
+
+
+def test_settings_in_yaml_are_read_as_their_writer_means_them(query_of_task):
+    task = (
+        "prompt: p  # Why?\n"
+        "chat_template_kwargs: {enable_thinking: no}\n"
+        "json_schema: {type: [string, null]}\n"
+        "max_tokens: '12'\n"
+        "temperature: '0.5'"
+    )
+    settings = query_of_task(task).settings
+    assert settings.max_tokens == 12
+    assert settings.temperature == 0.5
     assert settings.chat_template_kwargs == {"enable_thinking": False}
     assert json.loads(settings.json_schema) == {"type": ["string", "null"]}
 
 
 @pytest.mark.parametrize("name", ["image_url", "img", "Picture", "photo_path", "file_name"])
 def test_an_image_is_found_under_its_other_names(query_of, name):
-    assert len(query_of(ASK | {name: "a.png"}).images) == 1
+    assert len(query_of(QUESTION | {name: "a.png"}).images) == 1
 
 
 def test_a_file_name_beside_a_text_is_only_its_source(query_of):
-    assert query_of(ASK | {"document": TEXT, "file_name": "a.png"}).images == ()
+    assert query_of(QUESTION | {"document": TEXT, "file_name": "a.png"}).images == ()
 
 
 def test_functions_are_tools(query_of):
@@ -257,8 +283,8 @@ def test_a_prompt_without_its_passage_is_refused(query_of, prompt, article):
 @pytest.mark.parametrize(
     "record",
     [
-        ASK | {"document_path": "https://ann:hunter2@example.com/a.txt"},
-        ASK | {"document": [{"image": "https://example.com/a.png?signature=hunter2"}]},
+        QUESTION | {"document_path": "https://ann:hunter2@example.com/a.txt"},
+        QUESTION | {"document": [{"image": "https://example.com/a.png?signature=hunter2"}]},
     ],
 )
 def test_an_error_row_keeps_no_secret_of_a_url(tmp_path, record):

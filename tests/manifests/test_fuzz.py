@@ -37,11 +37,19 @@ RECORDS = [
     {"key": "10", "request": {"contents": [{"parts": [{"text": "a"}]}], "generationConfig": {"topK": 2}}},
 ]
 TABLE = 'title\r\nid,question,choices,n\r\n1,"a ""é""\r\nb","[\'x\' \'y\']",\r\n\r\n2,日本,"[""x"", 1]",2\r3,c\n'
-TASK = "id: id\nwhere: id != 2\ndocument: '{{ question }}'\nquestions:\n  a: {question: b, choices: [x, no], gold: n}\n"
-TASK += "  c:\n    prompt: \"{% for x in [1] %}{{ row['id'] }}{% endfor %}\"\n"
-TASK += "    max_tokens: 3\n    json_schema: {type: string}\n"
+TASK = """\
+id: id
+where: id != 2
+document: '{{ question }}'
+questions:
+  a: {question: b, choices: [x, no], gold: n}
+  c:
+    prompt: "{% for x in [1] %}{{ row['id'] }}{% endfor %}"
+    max_tokens: 3
+    json_schema: {type: string}
+"""
 FILES = {
-    "a.jsonl": "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in RECORDS),
+    "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
     "array.json": json.dumps(RECORDS[:3], indent=1),
     "object.json": json.dumps(
         {"columns": ["id", "prompt"], "data": [[1, "a"], [2, "b"]], "rows": RECORDS[:1]}, indent=1
@@ -51,8 +59,9 @@ FILES = {
     "a.tsv": TABLE.replace(",", "\t"),
     "task.yaml": TASK,
 }
-PIECES = [*"{}[]\",:\n\r\t\\\0 -*&!|'", "{{", "}}", "null", "NaN", "1e999", "\\ud800", "9" * 30, "[[", "é", "\ufeff"]
-VALUES = [
+SPECIAL_CHARACTERS = "{}[]\",:\n\r\t\\\0 -*&!|'"
+SYNTAX = [*SPECIAL_CHARACTERS, "{{", "}}", "null", "NaN", "1e999", "\\ud800", "9" * 30, "[[", "é", "\ufeff"]
+ODD_VALUES = [
     None,
     True,
     0,
@@ -75,49 +84,74 @@ VALUES = [
 ]
 
 
-def with_bytes_changed(content, chance):
-    for _ in range(chance.choice([1, 1, 2, 5])):
-        start = chance.randrange(len(content) + 1)
-        end, elsewhere = start + chance.choice([0, 0, 1, 1, 5, 40]), chance.randrange(len(content) + 1)
-        new = [chance.choice(PIECES).encode(), chance.randbytes(1), b"", content[elsewhere : elsewhere + 20]]
-        content = content[:start] + chance.choice(new) + content[end:]
+def with_bytes_changed(content, rng):
+    """Replace a few short runs of the bytes, each with syntax, a random byte, nothing, or another run."""
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        start = rng.randrange(len(content) + 1)
+        end = start + rng.choice([0, 0, 1, 1, 5, 40])
+        elsewhere = rng.randrange(len(content) + 1)
+        replacements = [rng.choice(SYNTAX).encode(), rng.randbytes(1), b"", content[elsewhere : elsewhere + 20]]
+        content = content[:start] + rng.choice(replacements) + content[end:]
     return content
 
 
-def with_values_changed(value, chance):
-    if chance.random() < 0.07:
-        return chance.choice([*VALUES, *chance.choice(RECORDS).values()])
-    if type(value) is dict:
-        more = dict([chance.choice(list(chance.choice(RECORDS).items()))]) if chance.random() < 0.1 else {}
-        return {
-            name: with_values_changed(each, chance) for name, each in value.items() if chance.random() > 0.04
-        } | more
-    return [with_values_changed(each, chance) for each in value] if type(value) is list else value
+def with_values_changed(value, rng):
+    """Replace a few values at any depth, drop a few fields, and add a few from other records."""
+    if rng.random() < 0.07:
+        other_record = rng.choice(RECORDS)
+        return rng.choice(ODD_VALUES + list(other_record.values()))
+    if type(value) is list:
+        return [with_values_changed(item, rng) for item in value]
+    if type(value) is not dict:
+        return value
+
+    added = {}
+    if rng.random() < 0.1:
+        other_record = rng.choice(RECORDS)
+        name = rng.choice(list(other_record))
+        added[name] = other_record[name]
+    kept = {name: with_values_changed(member, rng) for name, member in value.items() if rng.random() > 0.04}
+    return kept | added
+
+
+def mutated_file(rng):
+    """Return a name and a content: one of FILES with bytes changed, or valid JSON Lines with values changed."""
+    name = rng.choice([*FILES, "values.jsonl"])
+    if name in FILES:
+        return name, with_bytes_changed(FILES[name].encode(), rng)
+    lines = [json.dumps(with_values_changed(record, rng)) + "\n" for record in RECORDS]
+    return name, "".join(lines).encode()
 
 
 def read_twice(**flags):
+    """Scan the manifest, and then read every other record again, and its own columns."""
     manifest = open_manifest(job_from(flags), warn=lambda warning: None)
     index = scan(manifest)
     chosen = np.flatnonzero(index.entries["position"] % 2)
-    assert [at for at, _ in index.requests(chosen)] == chosen.tolist()  # It raises if one has changed.
-    assert sum(map(len, OwnColumns(manifest).tables())) == index.num_records
+    read_again = [entry for entry, _ in index.requests(chosen)]  # It raises if a request has changed.
+    assert read_again == chosen.tolist()
+    num_rows = sum(len(table) for table in OwnColumns(manifest).tables())
+    assert num_rows == index.num_records
 
 
-@pytest.mark.parametrize(("seed", "count"), quick(1, [(0, 400), *((seed, 5000) for seed in range(1, 5))]))
-def test_a_mutated_file_gives_rows_or_a_refusal(tmp_path, seed, count):
-    chance, refused, table = random.Random(seed), 0, tmp_path / "table.csv"
+@pytest.mark.parametrize(("seed", "num_files"), quick(1, [(0, 400), (1, 5000), (2, 5000), (3, 5000), (4, 5000)]))
+def test_a_mutated_file_gives_rows_or_a_refusal(tmp_path, seed, num_files):
+    rng = random.Random(seed)
+    table = tmp_path / "table.csv"
     table.write_text(TABLE)
-    for _ in range(count):
-        name = chance.choice([*FILES, "values.jsonl"])
-        if name in FILES:
-            content = with_bytes_changed(FILES[name].encode(), chance)
-        else:
-            content = "".join(json.dumps(with_values_changed(each, chance)) + "\n" for each in RECORDS).encode()
-        (path := tmp_path / name).write_bytes(content)
+    num_refused = 0
+    for _ in range(num_files):
+        name, content = mutated_file(rng)
+        path = tmp_path / name
+        path.write_bytes(content)
         try:
-            read_twice(**({"manifest": table, "task": path} if name == "task.yaml" else {"manifest": path}))
+            if name == "task.yaml":
+                read_twice(manifest=table, task=path)
+            else:
+                read_twice(manifest=path)
         except Refusal:
-            refused += 1
+            num_refused += 1
         except Exception as error:
             pytest.fail(f"{error!r} from {name}: {content!r}")
-    assert count / 20 < refused < 0.7 * count
+    # The mutations are neither harmless nor always fatal.
+    assert num_files / 20 < num_refused < 0.7 * num_files

@@ -15,39 +15,57 @@ from tests.support.command import COMMAND, STAND_IN, write_jsonl
 from tests.support.manifests import requests_of
 
 MIB = 1 << 20
+MEMORY_LIMIT = 2 * 10**9
 
 
-def chain(count, through=lambda reference: reference):
-    links = {f"d{at}": through({"$ref": f"#/$defs/d{at + 1}"}) for at in range(count)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"type": "boolean"}}}
+def reference_chain(length, wrap=lambda reference: reference):
+    """Return a schema in which each definition refers to the next. `wrap` may put a schema around each reference."""
+    definitions = {f"d{index}": wrap({"$ref": f"#/$defs/d{index + 1}"}) for index in range(length)}
+    definitions[f"d{length}"] = {"type": "boolean"}
+    return {"$ref": "#/$defs/d0", "$defs": definitions}
 
 
 def within_an_object(reference):
     return {"type": "object", "properties": {"enum": reference}, "required": ["enum"]}
 
 
+# A writer saves its input in a folder, and returns the arguments that follow --manifest.
+
+
 def record(**fields):
-    return lambda folder: [write_jsonl(folder / "a.jsonl", [{"id": 0, "prompt": "a"}, {"id": 1} | fields])]
+    """Return the writer of a good record, and then one with these fields."""
 
-
-def packed(name, start, repeated, megabytes):
     def write(folder):
-        block = gzip.compress(repeated * (MIB // len(repeated)))
-        (folder / name).write_bytes(gzip.compress(start) + block * megabytes)
-        return [folder / name]
+        records = [{"id": 0, "prompt": "a"}, {"id": 1} | fields]
+        return [write_jsonl(folder / "a.jsonl", records)]
+
+    return write
+
+
+def gzipped(name, start, repeated, mebibytes):
+    """Return the writer of a small file that unpacks to `start`, and then so many MiB of `repeated`."""
+
+    def write(folder):
+        one_mebibyte = gzip.compress(repeated * (MIB // len(repeated)))
+        path = folder / name
+        path.write_bytes(gzip.compress(start) + one_mebibyte * mebibytes)
+        return [path]
 
     return write
 
 
 def large_document(folder):
     with (folder / "a.txt").open("wb") as file:
-        file.truncate(5000 * MIB)
-    return record(document_path="a.txt", question="a")(folder)
+        file.truncate(5000 * MIB)  # It is sparse, and takes no space.
+    write_manifest = record(document_path="a.txt", question="a")
+    return write_manifest(folder)
 
 
 def far_cell(folder):
     book = openpyxl.Workbook()
-    book.active["A1"], book.active["A2"], book.active["XFD1000000"] = "prompt", "a", "x"
+    book.active["A1"] = "prompt"
+    book.active["A2"] = "a"
+    book.active["XFD1000000"] = "x"
     book.save(folder / "a.xlsx")
     return [folder / "a.xlsx"]
 
@@ -61,17 +79,27 @@ def large_workbook(folder):
     return [folder / "a.xlsx"]
 
 
-def aliases(folder):
-    levels = "".join(f"  l{at + 1}: &l{at + 1} [{', '.join([f'*l{at}'] * 9)}]\n" for at in range(12))
-    (folder / "task.yaml").write_text(f"question: a\nchat_template_kwargs:\n  l0: &l0 [a]\n{levels}")
-    return [*record()(folder), "--task", folder / "task.yaml"]
+def nested_aliases(folder):
+    """Write a task in which each of twelve lists holds the one before it nine times."""
+    task = "question: a\nchat_template_kwargs:\n  l0: &l0 [a]\n"
+    for level in range(1, 13):
+        aliases = ", ".join([f"*l{level - 1}"] * 9)
+        task += f"  l{level}: &l{level} [{aliases}]\n"
+    (folder / "task.yaml").write_text(task)
+    write_manifest = record()
+    return [*write_manifest(folder), "--task", folder / "task.yaml"]
 
 
+def limit_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+
+
+# Each case has a writer, and a part of the message that it must give.
 CASES = {
-    "references": (record(prompt="a", json_schema=chain(3000)), "limit of 500"),
-    "references in objects": (record(prompt="a", json_schema=chain(3000, within_an_object)), "limit of 500"),
+    "references": (record(prompt="a", json_schema=reference_chain(3000)), "limit of 500"),
+    "references in objects": (record(prompt="a", json_schema=reference_chain(3000, within_an_object)), "limit of 500"),
     "a far cell": (far_cell, "limit of 50,000,000 cells"),
-    "aliases": (aliases, "limit of 1,000,000 values"),
+    "aliases": (nested_aliases, "limit of 1,000,000 values"),
     "questions": (record(document="a", questions=["a"] * 100_001), "limit of 100,000"),
     "a rounded number": (record(prompt="a", json_schema={"enum": [1234567890123456789]}), "would be rounded"),
     "options": (record(question="a", choices=["a"] * 10_001, scoring="text"), "at most 10000"),
@@ -81,19 +109,19 @@ CASES = {
             primitive="choice",
             state="a",
             instructions="a",
-            criteria=[{"id": str(x), "description": "a"} for x in range(17)],
+            criteria=[{"id": str(number), "description": "a"} for number in range(17)],
         ),
         "16",
     ),
     "samples": (record(prompt="a", n=1025), "1 to 1024"),
     "log-probabilities": (record(prompt="a", logprobs=21), "0 to 20"),
     "a regex": (record(prompt="a", regex="(" * 5000 + "a" + ")" * 5000), "cannot be enforced"),
-    "nesting": (packed("a.jsonl.gz", b'{"prompt": "a"}\n{"a": ', b"[", 1), "limit of 100 levels"),
-    "a line": (packed("a.jsonl.gz", b'{"prompt": "a"}\n{"prompt": "', b"a", 2500), "limit of 64 MiB"),
-    "a line of CSV": (packed("a.csv.gz", b"prompt\na\n", b"a", 2500), "limit of 64 MiB"),
-    "a cell of CSV": (packed("a.csv.gz", b'prompt\n"', b"a" * 63 + b"\n", 2500), "field limit"),
-    "an item": (packed("a.json.gz", b'[{"prompt": "', b"a", 2500), "over 64 MiB"),
-    "an object": (packed("a.json.gz", b'{\n"rows": [\n', b'{"prompt": "a"},\n', 2500), "over 256 MiB"),
+    "nesting": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"a": ', b"[", 1), "limit of 100 levels"),
+    "a line": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"prompt": "', b"a", 2500), "limit of 64 MiB"),
+    "a line of CSV": (gzipped("a.csv.gz", b"prompt\na\n", b"a", 2500), "limit of 64 MiB"),
+    "a cell of CSV": (gzipped("a.csv.gz", b'prompt\n"', b"a" * 63 + b"\n", 2500), "field limit"),
+    "an item": (gzipped("a.json.gz", b'[{"prompt": "', b"a", 2500), "over 64 MiB"),
+    "an object": (gzipped("a.json.gz", b'{\n"rows": [\n', b'{"prompt": "a"},\n', 2500), "over 256 MiB"),
     "a document": (large_document, "larger than 64 MiB"),
     "a workbook": (large_workbook, "over 1 GiB"),
 }
@@ -101,22 +129,29 @@ CASES = {
 
 @pytest.mark.parametrize("name", quick(6, CASES))
 def test_input_past_a_limit_is_refused_within_2_gb(tmp_path, name):
-    write, said = CASES[name]
-    done = subprocess.run(
-        [*COMMAND, "check", "--manifest", *write(tmp_path)],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2),
-    )
-    assert done.returncode in (2, 3) and said in done.stdout + done.stderr, done
+    write, message = CASES[name]
+    command = [*COMMAND, "check", "--manifest", *write(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_memory)
+    assert done.returncode in (2, 3), done
+    assert message in done.stdout + done.stderr, done
 
 
-def test_the_longest_chain_that_is_allowed_compiles_and_many_short_ones_are_no_chain(tmp_path):
-    many = {"properties": {f"p{x}": {"$ref": f"#/$defs/d{x}"} for x in range(600)}}
-    many["$defs"] = {f"d{x}": {"type": "null"} for x in range(600)}
-    schemas = [chain(499), chain(499, within_an_object), many, {"type": "integer", "maximum": 2**63 - 1}]
-    manifest = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "json_schema": each} for each in schemas])
-    assert [each.query.prompt for each in requests_of(manifest)] == ["a"] * 4
+ALLOWED_SCHEMAS = {
+    "the longest chain": reference_chain(499),
+    "the longest chain through objects": reference_chain(499, within_an_object),
+    "many short chains": {
+        "properties": {f"p{index}": {"$ref": f"#/$defs/d{index}"} for index in range(600)},
+        "$defs": {f"d{index}": {"type": "null"} for index in range(600)},
+    },
+    "a large bound": {"type": "integer", "maximum": 2**63 - 1},
+}
+
+
+@pytest.mark.parametrize("name", ALLOWED_SCHEMAS)
+def test_a_schema_within_the_limits_compiles(tmp_path, name):
+    manifest = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "json_schema": ALLOWED_SCHEMAS[name]}])
+    (request,) = requests_of(manifest)
+    assert request.query.prompt == "a"
 
 
 def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
@@ -124,14 +159,22 @@ def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
     records = [
         {"id": size, "document": "d", "note": 1, "text": "é" * size, "questions": questions} for size in (1, 999)
     ]
-    found = [each.metadata for each in requests_of(write_jsonl(tmp_path / "a.jsonl", records))]
-    assert [each.replace("é" * 999, "é") for each in found[3:]] == found[:3] and json.loads(found[1])["note"] == [1.5]
+    requests = requests_of(write_jsonl(tmp_path / "a.jsonl", records))
+    small = [request.metadata for request in requests[:3]]
+    large = [request.metadata for request in requests[3:]]
+    assert [metadata.replace("é" * 999, "é") for metadata in large] == small
+    assert json.loads(small[1])["note"] == [1.5]
 
 
 @pytest.mark.slow
 def test_memory_does_not_follow_metadata_times_questions(quick_job):
-    questions = [{"question": "a", "gold": at} for at in range(2000)]
+    questions = [{"question": "a", "gold": number} for number in range(2000)]
     quick_job.write([{"id": 1, "document": "d", "note": "x" * 450_000, "questions": questions}])
-    for command in ([], ["export", "--wide", "--to", quick_job.manifest.with_suffix(".parquet")], ["evaluate"]):
-        arguments = [*command, "--output", quick_job.output] if command else quick_job.arguments()
+    parquet = quick_job.manifest.with_suffix(".parquet")
+    commands = [
+        quick_job.arguments(),
+        ["export", "--wide", "--to", parquet, "--output", quick_job.output],
+        ["evaluate", "--output", quick_job.output],
+    ]
+    for arguments in commands:
         assert run_batchrun(*arguments, command=STAND_IN)["peak_bytes"] < 450e6

@@ -11,17 +11,23 @@ from batchrun.core.settings.table import Settings
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of, requests_of
 
+GENERATION = {"document": "d", "question": "q"}
+DECISION = GENERATION | {"choices": ["a", "b"]}
+# These settings are allowed only beside others.
+NEEDED_BESIDE = {"escalate_below": {"effort": "auto"}, "tap_norm": {"tap_layers": (0,)}}
+
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*records, **defaults):
-        return requests_of(write_jsonl(tmp_path / "m.jsonl", records), defaults, read.warnings.append)
+    """A function that returns the requests of some records. Its keywords are the settings that flags would give."""
 
-    read.warnings = []
+    def read(*records, **defaults):
+        return requests_of(write_jsonl(tmp_path / "m.jsonl", records), defaults)
+
     return read
 
 
-def test_every_shape(read, tmp_path):
+def test_every_shape_of_record_gives_its_query(read, tmp_path):
     (tmp_path / "d.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
     messages = [{"role": "user", "content": "Hi"}]
     requests = read(
@@ -33,7 +39,7 @@ def test_every_shape(read, tmp_path):
         {"id": "d", "document_path": "d.txt", "questions": ["bare", {"id": "z", "question": "q", "choices": [1, 2]}]},
     )
     plain = Settings()
-    assert [(each.id, each.question_id, each.kind, each.query) for each in requests] == [
+    assert [(request.id, request.question_id, request.kind, request.query) for request in requests] == [
         ("7", None, "generation", Query(Settings(max_tokens=16, stop=("x",)), prompt="p")),
         ("m", None, "generation", Query(plain, messages=messages)),
         ("t", None, "generation", Query(plain, prompt_token_ids=[1, 2])),
@@ -47,15 +53,18 @@ def test_every_shape(read, tmp_path):
 def test_a_question_overrides_its_record_which_overrides_the_flag(read):
     questions = [{"id": 1, "question": "q", "max_tokens": 3, "seed": None}, {"id": 2, "question": "q"}]
     requests = read({"id": 1, "document": "d", "max_tokens": 2, "questions": questions}, max_tokens=1, seed=9)
-    assert [each.query.settings for each in requests] == [
+    assert [request.query.settings for request in requests] == [
         Settings(max_tokens=3, seed=9),
         Settings(max_tokens=2, seed=9),
     ]
 
 
-def test_missing_ids_are_positions(read):
-    assert [each.id for each in read({"prompt": "a"}, "", {"prompt": "b"})] == ["1", "2"]
-    assert not read.warnings
+def test_missing_ids_are_positions(tmp_path):
+    manifest = write_jsonl(tmp_path / "m.jsonl", [{"prompt": "a"}, "", {"prompt": "b"}])
+    warnings = []
+    requests = requests_of(manifest, warn=warnings.append)
+    assert [request.id for request in requests] == ["1", "2"]
+    assert not warnings
 
 
 def test_other_fields_pass_through_and_names_match_in_any_case(read):
@@ -67,19 +76,25 @@ def test_other_fields_pass_through_and_names_match_in_any_case(read):
         "Questions": [{"Id": 1, "QUESTION": "q", "gold": [1]}],
     }
     (request,) = read(record)
-    assert (request.id, request.query) == ("a", Query(Settings(), document="d", question="q"))
+    assert request.id == "a"
+    assert request.query == Query(Settings(), document="d", question="q")
     assert json.loads(request.metadata) == {"URL": "u", "tokens": 3, "gold": [1]}
 
 
-def test_the_hash_follows_what_reaches_the_model(read):
+@pytest.fixture
+def hash_of(read):
     def hash_of(record, **defaults):
-        return read({"id": 1} | record, **defaults)[0].request_hash
+        (request,) = read({"id": 1} | record, **defaults)
+        return request.request_hash
 
-    asked = {"document": "d", "question": "q"}
-    same = [
-        hash_of(asked),
-        hash_of(asked | {"id": 2, "label": 1}),
-    ]
+    return hash_of
+
+
+def test_the_hash_ignores_the_id_and_the_metadata(hash_of):
+    assert hash_of(GENERATION | {"id": 2, "label": 1}) == hash_of(GENERATION)
+
+
+def test_the_hash_follows_what_reaches_the_model(hash_of):
     edits = [
         {"document": "e"},
         {"question": "r"},
@@ -88,19 +103,27 @@ def test_the_hash_follows_what_reaches_the_model(read):
         {"choices": ["a", "b"]},
         {"choices": ["b", "a"]},
     ]
-    assert len(set(same)) == 1
-    assert len({same[0], hash_of(asked, max_tokens=5), *(hash_of(asked | edit) for edit in edits)}) == len(edits) + 2
-    assert hash_of(asked | edits[-1], max_tokens=5) == hash_of(asked | edits[-1])
+    hashes = [hash_of(GENERATION), hash_of(GENERATION, max_tokens=5)]
+    hashes += [hash_of(GENERATION | edit) for edit in edits]
+    assert len(set(hashes)) == len(hashes)
+
+
+def test_the_hash_of_a_decision_ignores_max_tokens(hash_of):
+    decision = GENERATION | {"choices": ["b", "a"]}
+    assert hash_of(decision, max_tokens=5) == hash_of(decision)
 
 
 @pytest.mark.parametrize("name", Settings.__struct_fields__)
 def test_a_default_hashes_alike_whether_or_not_it_is_spelt_out(read, name):
-    default = json.loads(json.dumps(OPTIONS[name].default))  # Equal, but another object.
-    others = {"escalate_below": {"effort": "auto"}, "tap_norm": {"tap_layers": (0,)}}.get(name, {})
-    for record in ({"document": "d", "question": "q"}, {"document": "d", "question": "q", "choices": ["a", "b"]}):
-        requests = [*read(record, **others), *read(record, **others, **{name: default})]
-        requests += read(record | {name: default}, **others)
-        assert len({each.request_hash for each in requests}) == 1 and isinstance(requests[0].query, Query)
+    default = json.loads(json.dumps(OPTIONS[name].default))  # It is equal, but another object.
+    flags = NEEDED_BESIDE.get(name, {})
+    for record in (GENERATION, DECISION):
+        (left_out,) = read(record, **flags)
+        (as_flag,) = read(record, **flags, **{name: default})
+        (as_field,) = read(record | {name: default}, **flags)
+        assert isinstance(left_out.query, Query)
+        assert as_flag.request_hash == left_out.request_hash
+        assert as_field.request_hash == left_out.request_hash
 
 
 @pytest.mark.parametrize(
@@ -133,13 +156,16 @@ def test_a_bad_record_names_file_line_field_and_remedy(read, record, code, field
     _, bad, after = read({"id": "before", "prompt": "p"}, {"id": "bad"} | record, {"id": "after", "prompt": "p"})
     assert bad.query.code == code
     assert bad.query.describe(bad.origin).startswith(f"m.jsonl, line 2, field '{field}': ")
-    assert "; " in bad.query.problem and after.query.prompt == "p"
+    assert "; " in bad.query.problem  # The remedy follows it.
+    assert after.query.prompt == "p"
 
 
 def test_a_bad_question_spares_the_others(read):
     good, bad, last = read({"id": 1, "document": "d", "questions": ["a", {"question": 5}, "c"]})
-    assert (good.query.question, bad.origin, last.query.question) == ("a", "m.jsonl, line 1, question 2", "c")
+    assert good.query.question == "a"
+    assert bad.origin == "m.jsonl, line 1, question 2"
     assert bad.query.code == "bad_field"
+    assert last.query.question == "c"
 
 
 def test_a_repeated_key_is_refused_with_both_lines(read):

@@ -13,15 +13,18 @@ from batchrun.core.errors import Refusal, RowError
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
-from batchrun.manifests.record import Hints
 from batchrun.manifests.table import OwnColumns
+from tests.manifests.samples import gold_file_hints
 from tests.support.manifests import read
 
 CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
 
 
 def case_requests(name):
-    return read(CASES / name, task=(CASES / name).with_suffix(".yaml"))[0]
+    """Return the requests of one of the cases, under the task of the same name."""
+    table = CASES / name
+    requests, _ = read(table, task=table.with_suffix(".yaml"))
+    return requests
 
 
 def manifest_of(path, **reading):
@@ -29,17 +32,27 @@ def manifest_of(path, **reading):
 
 
 def records_of(path, content=None, **reading):
+    """Return the file's records as its reader gives them. With `content`, save that as the file first."""
     if content is not None:
         path.write_bytes(content.encode())
     return [record for *_, record in manifest_of(path, **reading).records()]
 
 
-def test_the_further_header_rows_of_qualtrics_are_no_respondents(tmp_path):
+def test_the_further_header_rows_of_qualtrics_are_no_respondents():
     assert [request.id for request in case_requests("qualtrics.csv")] == ["R_a1", "R_b2", "R_c3"]
+
+
+def test_two_qualtrics_files_can_be_joined(tmp_path):
     content = (CASES / "qualtrics.csv").read_text()
     assert len(records_of(tmp_path / "joined.csv", content + "\ufeff" + content)) == 6
+
+
+def test_an_earlier_output_keeps_the_further_header_rows_as_records():
     assert len(records_of(CASES / "qualtrics.csv", earlier_rules=True)) == 5
 
+
+def test_a_qualtrics_workbook_gives_the_records_of_its_csv(tmp_path):
+    content = (CASES / "qualtrics.csv").read_text()
     book = openpyxl.Workbook()  # Its workbooks have no row of import ids.
     for row in csv.reader(io.StringIO(content)):
         if "ImportId" not in row[0]:
@@ -58,12 +71,13 @@ def test_each_row_of_a_merged_range_has_its_value():
     column = [cell.value for cell in sheet[1]].index("product") + 1
     products = {row: sheet.cell(row, column).value for row in range(2, 7)}
     for merged in sheet.merged_cells.ranges:
-        products |= dict.fromkeys(range(merged.min_row, merged.max_row + 1), merged.start_cell.value)
+        for row in range(merged.min_row, merged.max_row + 1):
+            products[row] = merged.start_cell.value
     first_lines = [request.query.document.splitlines()[0] for request in case_requests("merged-cells.xlsx")]
     assert first_lines == [f"Product: {product}" for product in products.values()]
 
 
-def test_merged_headers_headings_and_tall_rows(tmp_path):
+def test_merged_headers_headings_and_tall_rows_are_read_as_they_look(tmp_path):
     book = openpyxl.Workbook()
     rows = [["id", "review", None], [None, "title", "text"], ["Heading"], [1, "a", "b"], [], [2, "none"], [3, "", "c"]]
     for row in rows:
@@ -72,13 +86,17 @@ def test_merged_headers_headings_and_tall_rows(tmp_path):
         book.active.merge_cells(cells)
     book.save(tmp_path / "t.xlsx")
     task = {"document": "{{ id }}{{ text }}", "folder": ".", "questions": {"q": {"question": "Why?"}}}
-    assert [list(record.items()) for record in records_of(tmp_path / "t.xlsx", task=task)] == [
-        list(zip(("id", "title", "text"), cells, strict=True))
-        for cells in (("Heading", None, None), ("1", "a", "b"), ("2", "none", "none"), ("3", None, "c"))
+    records = records_of(tmp_path / "t.xlsx", task=task)
+    assert all(list(record) == ["id", "title", "text"] for record in records)
+    assert [list(record.values()) for record in records] == [
+        ["Heading", None, None],
+        ["1", "a", "b"],
+        ["2", "none", "none"],
+        ["3", None, "c"],
     ]
 
 
-def test_merged_cells_of_an_open_document_sheet(tmp_path):
+def test_merged_cells_of_an_open_document_sheet_are_filled(tmp_path):
     def cell(text, span=""):
         return f'<table:table-cell office:value-type="string" {span}><text:p>{text}</text:p></table:table-cell>'
 
@@ -88,33 +106,43 @@ def test_merged_cells_of_an_open_document_sheet(tmp_path):
         "<table:covered-table-cell/>" + cell("b"),
         "<table:table-cell/>" + cell("c"),
     ]
-    spaces = " ".join(f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text"))
+    namespaces = " ".join(
+        f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{prefix}:1.0"' for prefix in ("office", "table", "text")
+    )
     body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
     with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest/>")
         book.writestr(
             "content.xml",
-            f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="s">{body}'
-            "</table:table></office:spreadsheet></office:body></office:document-content>",
+            f"<office:document-content {namespaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="s">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
         )
     assert [record["product"] for record in records_of(tmp_path / "t.ods")] == ["Kettle", "Kettle", None]
 
 
-def test_repeated_columns_keep_every_cell_unless_the_job_uses_one(tmp_path):
+def test_repeated_columns_are_numbered_in_the_metadata():
     first, _ = case_requests("repeated-columns.csv")
     assert json.loads(first.metadata)["Labels 2"] == "perf"
-    (table,) = OwnColumns(manifest_of(CASES / "repeated-columns.csv")).tables()
+
+
+def test_repeated_columns_keep_every_cell():
     with (CASES / "repeated-columns.csv").open(newline="") as file:
-        _, *given = csv.reader(file)
-    assert [[cell or "" for cell in row.values()] for row in table.to_pylist()] == given
-    for header in ("prompt,id,ID", "prompt,system,system"):
-        (tmp_path / "t.csv").write_text(f"{header}\na,b,c\n")
-        with pytest.raises(Refusal, match="two columns named"):
-            read(tmp_path / "t.csv")
+        _, *rows_in_file = csv.reader(file)
+    (table,) = OwnColumns(manifest_of(CASES / "repeated-columns.csv")).tables()
+    rows_read = [[cell or "" for cell in row.values()] for row in table.to_pylist()]
+    assert rows_read == rows_in_file
 
 
-def test_quotes_that_spark_escapes_with_a_backslash():
+@pytest.mark.parametrize("header", ["prompt,id,ID", "prompt,system,system"])
+def test_a_repeated_column_that_the_job_uses_is_refused(tmp_path, header):
+    (tmp_path / "t.csv").write_text(f"{header}\na,b,c\n")
+    with pytest.raises(Refusal, match="two columns named"):
+        read(tmp_path / "t.csv")
+
+
+def test_quotes_that_spark_escapes_with_a_backslash_are_read():
     assert [request.query.document for request in case_requests("backslash-quotes.csv")] == [
         'The clerk said "come back tomorrow", and shut the door.',
         'A 27" screen, and it works.',
@@ -133,7 +161,8 @@ def test_quotes_that_spark_escapes_with_a_backslash():
     ],
 )
 def test_a_backslash_is_an_escape_only_where_the_file_needs_it(tmp_path, delimiter, cells, texts):
-    content = "".join(f"{cell}{delimiter}x\n" for cell in ["text", *cells]).replace("x\n", "more\n", 1)
+    header = f"text{delimiter}more\n"
+    content = header + "".join(f"{cell}{delimiter}x\n" for cell in cells)
     assert [record["text"] for record in records_of(tmp_path / "t.csv", content)] == texts
 
 
@@ -160,10 +189,11 @@ def test_rows_that_would_be_lost_or_misread_refuse_the_file(tmp_path, content, m
 
 def test_apostrophes_stay_in_a_table_that_is_no_export(tmp_path):
     (record,) = records_of(tmp_path / "t.csv", '\ufefftext,more\r\n"\'@ann said so\'","\'=1"\r\n')
-    assert not isinstance(record, RowError) and list(record.values()) == ["'@ann said so'", "'=1"]
+    assert not isinstance(record, RowError)
+    assert list(record.values()) == ["'@ann said so'", "'=1"]
 
 
 def test_a_gold_file_cannot_repeat_a_column(tmp_path):
     (tmp_path / "gold.csv").write_text("id,label,label\n1,a,b\n")
     with pytest.raises(Refusal, match="two columns named 'label'"):
-        open_reader(tmp_path / "gold.csv", Hints(["id"], (), True, None, [], None, print, {}))
+        open_reader(tmp_path / "gold.csv", gold_file_hints())

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.csv
@@ -18,7 +19,6 @@ from tests.support.manifests import index_of
 
 CLEAN = 'Ref,Text,Seed\n007,"Café, ""open"";\nnow €5",x\n8,plain,\n'
 ROWS = [{"Ref": "007", "Text": 'Café, "open";\nnow €5', "Seed": "x"}, {"Ref": "8", "Text": "plain", "Seed": None}]
-EXPECTED = [("007", ROWS[0]["Text"], '{"Seed":"x"}'), ("8", "plain", "{}")]
 SEMICOLONS = 'Ref;Text;Seed\r\n007;"Café, ""open"";\r\nnow €5";x\r\n8;plain;\r\n'
 FORMS = {
     "clean.csv": CLEAN.encode(),
@@ -33,36 +33,54 @@ FORMS = {
 }
 
 
-def requests_of(path, questions=("Why?",), warnings=None, **flags):
-    asked = write_jsonl(path.parent / "questions.jsonl", list(map(json.dumps, questions))) if questions else None
-    job = Job((path,), questions=asked, **flags)
-    index = scan_unique(Manifest(job.manifest, job.reading, ([] if warnings is None else warnings).append))
+class Summary(NamedTuple):
+    id: str
+    document: str  # Or the code of an error row.
+    metadata: str
+
+
+EXPECTED = [Summary("007", ROWS[0]["Text"], '{"Seed":"x"}'), Summary("8", "plain", "{}")]
+
+
+def requests_of(path, questions=("Why?",), warn=lambda warning: None, **flags):
+    """Return the requests that --questions gives for this table. With no questions, it is a table of requests."""
+    questions_path = None
+    if questions:
+        lines = [json.dumps(question) for question in questions]
+        questions_path = write_jsonl(path.parent / "questions.jsonl", lines)
+    job = Job((path,), questions=questions_path, **flags)
+    index = scan_unique(Manifest(job.manifest, job.reading, warn))
     return [request for _, request in index.requests(range(len(index.entries)))]
 
 
-def seen(path, **flags):
-    requests = requests_of(path, **{"document_field": "TEXT", "id_field": "ref"} | flags)
-    return [(x.id, x.query.code if isinstance(x.query, RowError) else x.query.document, x.metadata) for x in requests]
+def summaries_of(path, id_field="ref", **flags):
+    """Return a summary of each request about the table's column of texts."""
+    summaries = []
+    for request in requests_of(path, document_field="TEXT", id_field=id_field, **flags):
+        document = request.query.code if isinstance(request.query, RowError) else request.query.document
+        summaries.append(Summary(request.id, document, request.metadata))
+    return summaries
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_spreadsheets_file_reads_as_a_clean_one(name, tmp_path):
     (tmp_path / name).write_bytes(FORMS[name])
-    assert seen(tmp_path / name) == EXPECTED
+    assert summaries_of(tmp_path / name) == EXPECTED
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет"), ("shift_jis", "表示"), ("utf-16", "€")])
 @pytest.mark.parametrize("form", ["ref,text\n1,%s\n", '{"ref": 1, "text": "%s"}\n', '[{"ref": 1,\n"text": "%s"}]'])
 def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, form, encoding, text):
-    (path := tmp_path / "table").write_bytes((form % text).encode(encoding))
+    path = tmp_path / "table"
+    path.write_bytes((form % text).encode(encoding))
     warnings = []
-    assert (
-        seen(path, encoding=encoding, questions=[{"id": 1, "question": "q"}], warnings=warnings) == [("1", text, "{}")]
-        and not warnings
-    )
+    summaries = summaries_of(path, encoding=encoding, questions=[{"id": 1, "question": "q"}], warn=warnings.append)
+    assert summaries == [Summary("1", text, "{}")]
+    assert not warnings
 
 
 def save_dataset(folder, tables):
+    """Save the tables as Hugging Face's `save_to_disk` would, with a file for each."""
     folder.mkdir(parents=True)
     for number, table in enumerate(tables):
         with pa.ipc.new_stream(folder / f"data-{number}.arrow", table.schema) as writer:
@@ -72,24 +90,42 @@ def save_dataset(folder, tables):
     return folder
 
 
-def test_parquet_json_lines_and_a_saved_dataset(tmp_path):
+def test_parquet_reads_as_a_clean_table(tmp_path):
+    pyarrow.parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / "t.parquet", row_group_size=1)
+    assert summaries_of(tmp_path / "t.parquet") == EXPECTED
+
+
+def test_json_lines_read_as_a_clean_table(tmp_path):
+    assert summaries_of(write_jsonl(tmp_path / "t.jsonl", ROWS)) == EXPECTED
+
+
+@pytest.fixture
+def train_split(tmp_path):
+    """The folder of a saved dataset, with each of ROWS in a file of its own."""
     table = pa.Table.from_pylist(ROWS)
-    pyarrow.parquet.write_table(table, tmp_path / "t.parquet", row_group_size=1)
-    folder = save_dataset(tmp_path / "set" / "train", [table[:1], table[1:]])
-    assert seen(tmp_path / "t.parquet") == seen(write_jsonl(tmp_path / "t.jsonl", ROWS)) == seen(folder) == EXPECTED
-    assert [each[0] for each in seen(folder, id_field=None)] == ["1", "2"]
-    (tmp_path / "set" / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
+    return save_dataset(tmp_path / "set" / "train", [table[:1], table[1:]])
+
+
+def test_a_saved_dataset_reads_as_a_clean_table(train_split):
+    assert summaries_of(train_split) == EXPECTED
+
+
+def test_positions_count_on_through_the_files_of_a_saved_dataset(train_split):
+    assert [summary.id for summary in summaries_of(train_split, id_field=None)] == ["1", "2"]
+
+
+def test_a_saved_dataset_with_several_splits_is_refused(train_split):
+    dataset = train_split.parent
+    (dataset / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
     with pytest.raises(Refusal, match="has the splits train, test"):
-        seen(tmp_path / "set")
+        summaries_of(dataset)
 
 
 def test_a_class_label_passes_through_by_name(tmp_path):
     features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["bad", "good"]}}}}
     table = pa.table({"document": ["a", "b"], "label": [1, -1]}, metadata={"huggingface": json.dumps(features)})
-    assert [each.metadata for each in requests_of(save_dataset(tmp_path / "set", [table]))] == [
-        '{"label":"good"}',
-        "{}",
-    ]
+    requests = requests_of(save_dataset(tmp_path / "set", [table]))
+    assert [request.metadata for request in requests] == ['{"label":"good"}', "{}"]
 
 
 @pytest.mark.parametrize(
@@ -102,12 +138,12 @@ def test_a_class_label_passes_through_by_name(tmp_path):
 )
 def test_a_bad_row_spoils_only_itself(content, expected, tmp_path):
     (tmp_path / "t.csv").write_bytes(content)
-    assert [each[1] for each in seen(tmp_path / "t.csv")] == expected
+    assert [summary.document for summary in summaries_of(tmp_path / "t.csv")] == expected
 
 
 def test_one_column_keeps_its_commas(tmp_path):
     (tmp_path / "t.csv").write_text('text\na, b; c\n"d\ne"\n')
-    assert [each[1] for each in seen(tmp_path / "t.csv", id_field=None)] == ["a, b; c", "d\ne"]
+    assert [summary.document for summary in summaries_of(tmp_path / "t.csv", id_field=None)] == ["a, b; c", "d\ne"]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +162,7 @@ def test_one_column_keeps_its_commas(tmp_path):
 def test_refusals_name_their_cause(content, flags, message, tmp_path):
     (tmp_path / "t.csv").write_text(content)
     with pytest.raises(Refusal, match=message):
-        seen(tmp_path / "t.csv", **flags)
+        summaries_of(tmp_path / "t.csv", **flags)
 
 
 def test_a_table_of_requests_hashes_as_its_json_does(tmp_path):
@@ -137,25 +173,41 @@ def test_a_table_of_requests_hashes_as_its_json_does(tmp_path):
         {"id": 1, "prompt": "12", "max_tokens": 8, "raw": True, "stop": "5"},
         {"id": 2, "question": "Q", "choices": ["a", "b"], "n": 1, "rotations": 1, "scoring": "letter", "min_p": 0},
     ]
-    ours, theirs = (
-        requests_of(each, None) for each in (tmp_path / "t.csv", write_jsonl(tmp_path / "t.jsonl", records))
-    )
-    assert [each.request_hash for each in ours] == [each.request_hash for each in theirs]
+    from_csv = requests_of(tmp_path / "t.csv", questions=None)
+    from_json = requests_of(write_jsonl(tmp_path / "t.jsonl", records), questions=None)
+    assert [request.request_hash for request in from_csv] == [request.request_hash for request in from_json]
 
 
-def test_a_shard_decodes_only_its_own_rows(tmp_path, monkeypatch):
-    rows = [{"id": str(at), "prompt": f"é\n{at}"} for at in range(3000)]
-    pyarrow.csv.write_csv(pyarrow.Table.from_pylist(rows), tmp_path / "a.csv")
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=100)
-    indices, decoded, chosen = [index_of(tmp_path / name) for name in ("a.csv", "a.parquet")], [], [5, 6, 2950]
-    lines, batches = DelimitedRows._lines, pyarrow.parquet.ParquetFile.iter_batches
-    monkeypatch.setattr(DelimitedRows, "_lines", lambda *given: (decoded.append(1) or x for x in lines(*given)))
-    monkeypatch.setattr(
-        pyarrow.parquet.ParquetFile,
-        "iter_batches",
-        lambda *given, **more: (decoded.append(len(x)) or x for x in batches(*given, **more)),
-    )
-    for index in indices:
-        decoded.clear()
-        assert [each.query.prompt for _, each in index.requests(chosen)] == [rows[at]["prompt"] for at in chosen]
-        assert 0 < sum(decoded) < 900  # With the opening, where the header is sought.
+LONG_TABLE = pa.Table.from_pylist([{"id": str(number), "prompt": f"é\n{number}"} for number in range(3000)])
+SHARD = [5, 6, 2950]
+SHARD_PROMPTS = [f"é\n{number}" for number in SHARD]
+
+
+def record_yields(monkeypatch, owner, method_name):
+    """Return a list that collects whatever this generator method yields from here on."""
+    method = getattr(owner, method_name)
+    yielded = []
+
+    def recording_method(*arguments, **keywords):
+        for item in method(*arguments, **keywords):
+            yielded.append(item)
+            yield item
+
+    monkeypatch.setattr(owner, method_name, recording_method)
+    return yielded
+
+
+def test_a_shard_decodes_only_its_own_lines_of_csv(tmp_path, monkeypatch):
+    pyarrow.csv.write_csv(LONG_TABLE, tmp_path / "a.csv")
+    index = index_of(tmp_path / "a.csv")
+    lines = record_yields(monkeypatch, DelimitedRows, "_lines")
+    assert [request.query.prompt for _, request in index.requests(SHARD)] == SHARD_PROMPTS
+    assert 0 < len(lines) < 900  # With the opening, where the header is sought.
+
+
+def test_a_shard_decodes_only_its_own_row_groups_of_parquet(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(LONG_TABLE, tmp_path / "a.parquet", row_group_size=100)
+    index = index_of(tmp_path / "a.parquet")
+    batches = record_yields(monkeypatch, pyarrow.parquet.ParquetFile, "iter_batches")
+    assert [request.query.prompt for _, request in index.requests(SHARD)] == SHARD_PROMPTS
+    assert 0 < sum(len(batch) for batch in batches) < 900

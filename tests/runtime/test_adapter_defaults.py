@@ -39,7 +39,7 @@ def adapter(tiny_model, tmp_path):
 
 
 def add_tokenizer(adapter):
-    """Save one as a trainer does: it has another template and another EOS token than the base model's."""
+    """Save a tokenizer as a trainer does. It has another template and another EOS token than the base model's."""
     tokenizer = copy.deepcopy(tokenizer_of("bytes"))
     tokenizer.chat_template = TEMPLATE
     tokenizer.eos_token = "<|endoftext|>"
@@ -47,7 +47,12 @@ def add_tokenizer(adapter):
 
 
 def configured(model, **settings):
-    return load_config_for(job_from({"manifest": [], "model": str(model)} | settings), None)
+    job = job_from({"manifest": [], "model": str(model)} | settings)
+    return load_config_for(job, None)
+
+
+def identity_of(model, **settings):
+    return first_facts(configured(model, **settings), "fp32")
 
 
 def test_a_peft_folder_answers_as_peft_does_with_the_folders_tokenizer(tiny_model, adapter):
@@ -72,17 +77,22 @@ def test_the_folders_eos_token_is_written_and_ends_a_reply(tiny_model, adapter, 
     assert loaded.ends == {0, 2}
 
 
-def test_the_folders_template_is_in_the_identity_unless_the_flag_replaces_it(tiny_model, adapter, tmp_path):
+def test_the_folders_template_is_in_the_model_identity(tiny_model, adapter):
+    before = identity_of(tiny_model, adapter=adapter)
+    (adapter / "chat_template.jinja").write_text(TEMPLATE)
+    assert identity_of(tiny_model, adapter=adapter)["chat_template"] != before["chat_template"]
+
+
+def test_the_flag_replaces_the_folders_template(tiny_model, adapter, tmp_path):
     flagged = tmp_path / "flagged.jinja"
     flagged.write_text("{{ messages[0].content }} flagged")
-    before = first_facts(configured(tiny_model, adapter=adapter), "fp32")
-    flagged_before = first_facts(configured(tiny_model, adapter=adapter, chat_template=flagged), "fp32")
+    before = identity_of(tiny_model, adapter=adapter, chat_template=flagged)
 
     (adapter / "chat_template.jinja").write_text(TEMPLATE)
-    assert first_facts(configured(tiny_model, adapter=adapter), "fp32")["chat_template"] != before["chat_template"]
     load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
-    assert first_facts(load_config, "fp32") == flagged_before
-    assert load_tokenizer(load_config.checkpoint, None).chat.apply([{"content": "a"}], {}) == "a flagged"
+    assert first_facts(load_config, "fp32") == before
+    chat = load_tokenizer(load_config.checkpoint, None).chat
+    assert chat.apply([{"content": "a"}], {}) == "a flagged"
 
 
 @pytest.mark.slow
@@ -105,30 +115,40 @@ def test_an_earlier_output_keeps_its_placement_and_template(quick_job, adapter):
     quick_job.run("--adapter", adapter, status=2)
     assert "placement (question then, full now)" in quick_job.log
 
+    # Make it an output that an earlier release began.
     (quick_job.output / "_batchrun" / "format.json").write_text(json.dumps({"format_version": 4, "upgraded_from": 3}))
     assert quick_job.run("--adapter", adapter)["computed"] == 0
 
+    # Recomputing it takes up the current defaults.
     assert quick_job.run("--adapter", adapter, "--placement", "full", "--on-mismatch", "recompute")["computed"] == 1
     job = job_from({"manifest": [quick_job.manifest], "model": str(quick_job.model), "adapter": adapter})
     load_config = load_config_for(job, OutputFolder(quick_job.output))
-    assert load_config.placement == "full" and load_config.checkpoint.chat_template() == TEMPLATE
+    assert load_config.placement == "full"
+    assert load_config.checkpoint.chat_template() == TEMPLATE
 
 
-def test_a_head_keeps_the_placement_and_template_that_it_was_fitted_with(tiny_model, adapter, tmp_path):
-    question = {"question": "Document", "choices": ["rent", "water"]}
+def write_task(path, **question_fields):
+    question = {"question": "Document", "choices": ["rent", "water"]} | question_fields
+    path.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": question}}))
+
+
+def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with(tiny_model, adapter, tmp_path):
     task = tmp_path / "task.json"
-    task.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": question}}))
+    write_task(task)
     job = job_from({"manifest": [], "model": str(tiny_model), "adapter": adapter, "task": task})
-    fitted_on = model_facts(first_facts(load_config_for(replace(job, placement="question"), None), "fp32"))
+    load_config = load_config_for(replace(job, placement="question"), None)
+    fitted_on = model_facts(first_facts(load_config, "fp32"))
+    weights = np.zeros((2, 64))
+    biases = np.zeros(2)
     seen = np.zeros(1, np.uint64)
-    head = HeadFile(np.zeros((2, 64)), np.zeros(2), seen, 1, fitted_on, job.attachments.prompt_digest("q"))
-    (tmp_path / "head.safetensors").write_bytes(head.encode())
-    task.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": question | {"head": "head.safetensors"}}}))
+    probe = HeadFile(weights, biases, seen, 1, fitted_on, job.attachments.prompt_digest("q"))
+    (tmp_path / "head.safetensors").write_bytes(probe.encode())
+    write_task(task, head="head.safetensors")
     add_tokenizer(adapter)
 
-    assert model_facts(first_facts(configured(tiny_model, adapter=adapter, task=task), "fp32")) == fitted_on
+    assert model_facts(identity_of(tiny_model, adapter=adapter, task=task)) == fitted_on
     with pytest.raises(Refusal, match="question then, full now"):
-        first_facts(configured(tiny_model, adapter=adapter, task=task, placement="full"), "fp32")
+        identity_of(tiny_model, adapter=adapter, task=task, placement="full")
 
 
 def test_the_default_model_is_not_taken_for_another_base(tiny_model, adapter):
@@ -136,7 +156,8 @@ def test_the_default_model_is_not_taken_for_another_base(tiny_model, adapter):
 
     def placement_with(**settings):
         job = job_from({"manifest": [], "adapter": adapter} | settings)
-        return apply_adapter_defaults(job, None, checkpoint, find_adapter(adapter), ())[1]
+        _, placement = apply_adapter_defaults(job, None, checkpoint, find_adapter(adapter), ())
+        return placement
 
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="HuggingFaceTB/SmolLM2-1.7B")
     with pytest.raises(Refusal, match=r"SmolLM2-1\.7B, not on the default model; give --model"):

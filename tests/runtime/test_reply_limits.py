@@ -8,12 +8,11 @@ import pytest
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Image, Query
 from batchrun.core.settings.table import Settings
-from batchrun.runtime.engines.vllm.engine import VllmEngine
 from batchrun.runtime.kinds import render
-from tests.runtime.engines.test_adapter import StandIn
-from tests.support.chats import steering
-from tests.support.engines import answer_all, ask, engine_of, load_config_of, renderer_of
+from tests.support.chats import steered
+from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import prose, save_image
+from tests.support.vllm_stand_in import engine_on_stand_in
 
 
 @pytest.fixture(scope="module")
@@ -21,21 +20,29 @@ def engine(tiny_model):
     return engine_of(tiny_model, cache_bytes=60_000)
 
 
-def steered(engine, script, query):
-    with steering(engine.renderer.control.tokenize(script)[0]):
-        return answer_all(engine, [query])[0]
+@pytest.fixture(scope="module")
+def smol_renderer(smol):
+    """Its model's context holds 8192 tokens."""
+    return renderer_of(smol)
 
 
-def test_the_limit_is_4096_or_the_room_that_is_left(smol):
-    renderer = renderer_of(smol)
+@pytest.fixture(scope="module")
+def tiny_renderer(tiny_model):
+    return renderer_of(tiny_model)
 
-    def limit(length, **settings):
-        return render(renderer, Query(Settings(**settings), prompt_token_ids=[5] * length))[0].max_tokens
 
-    assert [limit(10), limit(8000), limit(8191), limit(10, max_tokens="all")] == [4096, 192, 1, 8182]
-    assert limit(9000, window=100) == 4096
+@pytest.mark.parametrize(
+    ("prompt_length", "settings", "limit"),
+    [(10, {}, 4096), (8000, {}, 192), (8191, {}, 1), (10, {"max_tokens": "all"}, 8182), (9000, {"window": 100}, 4096)],
+)
+def test_the_limit_is_4096_or_the_room_that_is_left(smol_renderer, prompt_length, settings, limit):
+    (prompt,) = render(smol_renderer, Query(Settings(**settings), prompt_token_ids=[5] * prompt_length))
+    assert prompt.max_tokens == limit
+
+
+def test_a_prompt_that_leaves_no_room_for_a_reply_is_an_error(smol_renderer):
     with pytest.raises(RowError, match="8192 tokens and a reply exceed the maximum length of 8192; shorten the text"):
-        limit(8192)
+        render(smol_renderer, Query(Settings(), prompt_token_ids=[5] * 8192))
 
 
 def test_pictures_take_their_room_first(vision_model, tmp_path):
@@ -43,20 +50,27 @@ def test_pictures_take_their_room_first(vision_model, tmp_path):
     picture = Image(0, hashlib.sha256(path.read_bytes()).hexdigest(), path=str(path))
     query = Query(Settings(), document="the", question="the", images=(picture,))
     (prompt,) = render(renderer_of(vision_model, max_length=200), query)
-    assert prompt.pictures and len(prompt.token_ids) + prompt.max_tokens == 200
+    assert prompt.pictures
+    assert len(prompt.token_ids) + prompt.max_tokens == 200
 
 
-def test_chunks_leave_room_for_a_reply(tiny_model):
-    renderer = renderer_of(tiny_model)
+def test_chunks_leave_room_for_a_reply(tiny_renderer):
     query = Query(Settings(long="chunks"), document=prose(0, 2000), question="the")
-    limits = [prompt.max_tokens for prompt in render(renderer, query)]
-    assert len(limits) > 2 and 256 <= min(limits) < 400
+    limits = [prompt.max_tokens for prompt in render(tiny_renderer, query)]
+    assert len(limits) > 2
+    assert 256 <= min(limits) < 400
 
-    small_chunks = render(renderer, query.with_settings(chunk_tokens=256))
-    assert 128 < max(len(prompt.token_ids) for prompt in small_chunks) <= 256
 
-    long_question = Query(Settings(long="head"), document=prose(0, 2000), question="the " * 800)
-    assert render(renderer, long_question)[0].max_tokens > 50
+def test_the_room_for_a_reply_is_not_taken_from_a_set_chunk_size(tiny_renderer):
+    query = Query(Settings(long="chunks", chunk_tokens=256), document=prose(0, 2000), question="the")
+    lengths = [len(prompt.token_ids) for prompt in render(tiny_renderer, query)]
+    assert 128 < max(lengths) <= 256
+
+
+def test_a_long_question_on_a_cut_document_leaves_room_for_a_reply(tiny_renderer):
+    query = Query(Settings(long="head"), document=prose(0, 2000), question="the " * 800)
+    (prompt,) = render(tiny_renderer, query)
+    assert prompt.max_tokens > 50
 
 
 @pytest.mark.parametrize("settings", [{}, {"guidance": 1.1}, {"n": 3}])
@@ -66,10 +80,12 @@ def test_a_reply_needs_only_the_cache_that_it_uses(engine, settings):
 
 
 def test_a_reply_that_outgrows_the_cache_is_an_error_on_either_engine(engine, tiny_model):
-    on_vllm = VllmEngine(load_config_of(tiny_model, engine="vllm"), StandIn(tiny_model))
+    on_vllm = engine_on_stand_in(tiny_model)
     on_vllm.backend.max_length = 30
-    for error in (answer_all(runner, [ask("the", ignore_eos=True)])[0] for runner in (engine, on_vllm)):
-        assert error.code == ErrorCode.CACHE_TOO_SMALL and "--cache-size" in error.problem
+    for either_engine in (engine, on_vllm):
+        (error,) = answer_all(either_engine, [ask("the", ignore_eos=True)])
+        assert error.code == ErrorCode.CACHE_TOO_SMALL
+        assert "--cache-size" in error.problem
 
 
 @pytest.mark.parametrize(
@@ -82,9 +98,11 @@ def test_a_reply_that_outgrows_the_cache_is_an_error_on_either_engine(engine, ti
 )
 def test_a_constrained_answer_that_is_cut_is_an_error(engine, constraint, script):
     error = steered(engine, script, ask("the", max_tokens=3, **constraint))
-    assert error.code == ErrorCode.CONSTRAINT_FAILED and "raise max_tokens" in error.problem
+    assert error.code == ErrorCode.CONSTRAINT_FAILED
+    assert "raise max_tokens" in error.problem
 
 
 def test_a_stop_string_never_breaks_a_constraint(engine):
     query = ask("the", json_schema='{"type":"object"}', stop=("}", "rent"))
-    assert json.loads(steered(engine, '{"a":{"b":"the rent"}}<|im_end|>', query).text) == {"a": {"b": "the rent"}}
+    answer = steered(engine, '{"a":{"b":"the rent"}}<|im_end|>', query)
+    assert json.loads(answer.text) == {"a": {"b": "the rent"}}

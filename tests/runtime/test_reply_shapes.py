@@ -1,6 +1,7 @@
 """Where a reply starts, and what of it is a thought, for templates of several shapes."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -8,16 +9,17 @@ from transformers import AutoTokenizer
 
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
-from batchrun.runtime.engines.vllm.engine import VllmEngine
 from batchrun.runtime.kinds import render
-from tests.runtime.engines.test_adapter import StandIn
-from tests.support.chats import SHAPES, SPARE_TOKENS, steering, template, with_template
-from tests.support.engines import answer_all, ask, engine_of, load_config_of, renderer_of
+from tests.support.chats import SHAPES, SPARE_TOKENS, record_prompts, steered, template, with_template
+from tests.support.engines import answer_all, ask, engine_of, renderer_of
 from tests.support.models import CHATML, VOCABULARY, save_model
+from tests.support.vllm_stand_in import engine_on_stand_in
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 DECISION = Query(Settings(), question="the rent", choices=["yes", "no"])
-MARKERS = ["added", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("special", "spelt"))]
+# How the tokenizer holds a shape's markers: as added tokens, as special ones, or spelt out of ordinary ones.
+MARKER_KINDS = ["added", pytest.param("special", marks=pytest.mark.slow), pytest.param("spelt", marks=pytest.mark.slow)]
+REASONING = "the rent.\nthe lease"
 
 
 @pytest.fixture(scope="module")
@@ -25,91 +27,141 @@ def base_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("base"), vocab_size=VOCABULARY + SPARE_TOKENS)
 
 
-def model_of(shape, markers, base_model, tmp_path):
-    tokens = () if markers == "spelt" else shape.tokens
-    return with_template(base_model, tmp_path / "model", shape.template, tokens, markers == "special")
+def model_of(shape, marker_kind, base_model, folder):
+    tokens = () if marker_kind == "spelt" else shape.tokens
+    return with_template(base_model, folder / "model", shape.template, tokens, are_special=marker_kind == "special")
 
 
-def steered(engine, script, query):
-    with steering(engine.renderer.control.tokenize(script)[0]):
-        return answer_all(engine, [query])[0]
+@pytest.fixture(scope="module")
+def engine_for(base_model, tmp_path_factory):
+    """A function that returns the engine for a shape's name and a kind of markers. Tests share the engines."""
+
+    @cache
+    def load(name, marker_kind):
+        model = model_of(SHAPES[name], marker_kind, base_model, tmp_path_factory.mktemp("shape"))
+        return engine_of(model, cache_bytes=10_000_000)
+
+    return load
 
 
-@pytest.mark.parametrize("markers", MARKERS)
+def assert_three_digits(text):
+    assert text.isdigit()
+    assert len(text) == 3
+
+
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_answer_and_the_thought_are_where_the_template_puts_them(name, markers, base_model, tmp_path):
-    shape = SHAPES[name]
-    engine = engine_of(model_of(shape, markers, base_model, tmp_path))
-    thought = shape.thought.format("the rent.\nthe lease")
-    assert render(engine.renderer, DECISION)[0].text.endswith(shape.to_answer)
+def test_a_decision_is_read_where_the_template_puts_the_answer(name, marker_kind, engine_for):
+    (prompt,) = render(engine_for(name, marker_kind).renderer, DECISION)
+    assert prompt.text.endswith(SHAPES[name].to_answer)
 
-    answer = steered(engine, f"{thought}yes it is\nno", ask("the", stop=("\n",), **THINKING))
-    assert (answer.reasoning, answer.text, answer.finish_reason) == ("the rent.\nthe lease", "yes it is", "stop")
 
-    if markers != "spelt" or name in ("channels", "opened in words"):
-        answer = steered(engine, f"{thought}12the", ask("the", regex="[0-9]{3}", **THINKING))
-        assert answer.reasoning == "the rent.\nthe lease"
-        assert answer.text.isdigit() and answer.text.startswith("12") and len(answer.text) == 3
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_thought_is_kept_apart_from_the_answer(name, marker_kind, engine_for):
+    script = SHAPES[name].thought.format(REASONING) + "yes it is\nno"
+    answer = steered(engine_for(name, marker_kind), script, ask("the", stop=("\n",), **THINKING))
+    assert answer.reasoning == REASONING
+    assert answer.text == "yes it is"
+    assert answer.finish_reason == "stop"
 
-    opening, closing = shape.thought.split("{}")
+
+@pytest.mark.parametrize(
+    ("name", "marker_kind"),
+    [
+        *((name, "added") for name in SHAPES),
+        *(pytest.param(name, "special", marks=pytest.mark.slow) for name in SHAPES),
+        pytest.param("channels", "spelt", marks=pytest.mark.slow),
+        pytest.param("opened in words", "spelt", marks=pytest.mark.slow),
+    ],
+)
+def test_a_constraint_holds_only_the_answer(name, marker_kind, engine_for):
+    script = SHAPES[name].thought.format(REASONING) + "12the"
+    answer = steered(engine_for(name, marker_kind), script, ask("the", regex="[0-9]{3}", **THINKING))
+    assert answer.reasoning == REASONING
+    assert answer.text.startswith("12")
+    assert_three_digits(answer.text)
+
+
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_budget_closes_the_thought_as_the_template_would(name, marker_kind, engine_for):
+    engine = engine_for(name, marker_kind)
+    opening, closing = SHAPES[name].thought.split("{}")
     answer = steered(engine, opening + "the" + " rent" * 60, ask("the", thinking_budget=20, max_tokens=60))
     assert closing in engine.renderer.decode(answer.token_ids, keep_special=True)
-    assert set(answer.reasoning.split()) == {"the", "rent"} and set(answer.text.split()) == {"rent"}
+    assert set(answer.reasoning.split()) == {"the", "rent"}
+    assert set(answer.text.split()) == {"rent"}
 
 
-@pytest.mark.parametrize("markers", MARKERS)
-def test_a_header_is_no_part_of_the_answer(markers, base_model, tmp_path):
-    engine = engine_of(model_of(SHAPES["channels"], markers, base_model, tmp_path))
-    answer = steered(engine, "<|lane|>reply<|body|>yes<|im_end|>", ask("the"))
-    assert (answer.reasoning, answer.text) == (None, "yes")
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
+@pytest.mark.parametrize(
+    ("script", "settings", "reasoning", "text"),
+    [
+        ("<|lane|>reply<|body|>yes<|im_end|>", {}, None, "yes"),
+        ("<|lane|>draft<|body|>so<|done|><|im_start|>assistant<|lane|>reply no<|body|>yes<|im_end|>", {}, "so", "yes"),
+        ("<|lane|>reply<|body|>12", {"regex": "[0-9]{2}"}, None, "12"),
+    ],
+    ids=["usual", "longer", "constrained"],
+)
+def test_a_header_is_no_part_of_the_answer(script, settings, reasoning, text, marker_kind, engine_for):
+    answer = steered(engine_for("channels", marker_kind), script, ask("the", **settings))
+    assert answer.reasoning == reasoning
+    assert answer.text == text
 
-    longer_header = "<|lane|>draft<|body|>so<|done|><|im_start|>assistant<|lane|>reply no<|body|>"
-    answer = steered(engine, f"{longer_header}yes<|im_end|>", ask("the"))
-    assert (answer.reasoning, answer.text) == ("so", "yes")
 
-    answer = steered(engine, "<|lane|>reply<|body|>12", ask("the", regex="[0-9]{2}"))
-    assert (answer.reasoning, answer.text) == (None, "12")
-
-    answer = steered(engine, "<|lane|>draft<|body|>so<|im_end|>", ask("the", regex="[0-9]{2}"))
-    assert "not complete" in answer.problem
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
+def test_a_constrained_reply_that_ends_within_its_thought_is_an_error(marker_kind, engine_for):
+    script = "<|lane|>draft<|body|>so<|im_end|>"
+    error = steered(engine_for("channels", marker_kind), script, ask("the", regex="[0-9]{2}"))
+    assert "not complete" in error.problem
 
 
-@pytest.mark.parametrize("num_tokens", [1, 12])
-def test_a_decision_that_reasons_is_read_in_the_answers_channel(num_tokens, base_model, tmp_path):
+@pytest.mark.parametrize(("num_tokens", "start"), [(1, "<|lane|>reply"), (12, "<|lane|>draft<|body|>the rent")])
+def test_a_decision_that_reasons_is_read_in_the_answers_channel(num_tokens, start, base_model, tmp_path):
     engine = engine_of(model_of(SHAPES["channels"], "special", base_model, tmp_path))
-    prompts = []
-    add = engine.scheduler.add
-    engine.scheduler.add = lambda task, ids, *rest: prompts.append(ids) or add(task, ids, *rest)
+    prompts = record_prompts(engine.scheduler)
     steered(engine, "<|lane|>draft<|body|>the" + " rent" * 20, DECISION.with_settings(reason=num_tokens))
-    reply = engine.renderer.decode(prompts[-1], keep_special=True).partition("<|im_start|>assistant")[2]
+    last_prompt = engine.renderer.decode(prompts[-1], keep_special=True)
+    _, _, reply = last_prompt.partition("<|im_start|>assistant")
+    assert reply.startswith(start)
     assert reply.endswith("<|lane|>reply<|body|>\n\nFinal answer:")
-    assert reply.startswith("<|lane|>draft<|body|>the rent" if num_tokens > 1 else "<|lane|>reply")
 
 
 @pytest.mark.parametrize("name", ["channels", "the model's choice"])
 def test_vllm_constrains_the_answer_after_a_thought(name, base_model, tmp_path):
-    model = model_of(SHAPES[name], "special", base_model, tmp_path)
-    engine = VllmEngine(load_config_of(model, engine="vllm"), StandIn(model))
-    choose = engine.backend.choose
+    engine = engine_on_stand_in(model_of(SHAPES[name], "special", base_model, tmp_path))
+    original_choose = engine.backend.choose
     query = ask("the", regex="[0-9]{3}")
-    prompt_length = len(render(engine.renderer, query)[0].token_ids)
+    (prompt,) = render(engine.renderer, query)
 
-    for script, reasoning in ((SHAPES[name].thought.format("the rent"), "the rent"), ("the rent", None)):
-        ids = engine.renderer.control.tokenize(script)[0]
+    def answer_to(script):
+        """Return the answer of a model that writes the script for as long as no grammar holds it."""
+        script_ids = engine.renderer.control.tokenize(script).ids
 
-        def steer(scores, prompt, written, settings, matcher, ids=ids):
-            return choose(scores, prompt, written, settings, matcher) if matcher else ids[len(written)]
+        def choose(scores, prompt_ids, written, settings, matcher):
+            if matcher:
+                return original_choose(scores, prompt_ids, written, settings, matcher)
+            return script_ids[len(written)]
 
-        engine.backend.choose = steer
+        engine.backend.choose = choose
         (answer,) = answer_all(engine, [query])
-        assert (answer.reasoning, answer.prompt_tokens) == (reasoning, prompt_length)
-        assert answer.text.isdigit() and len(answer.text) == 3
+        return answer
+
+    with_thought = answer_to(SHAPES[name].thought.format("the rent"))
+    without_thought = answer_to("the rent")
+    assert with_thought.reasoning == "the rent"
+    assert without_thought.reasoning is None
+    for answer in (with_thought, without_thought):
+        assert answer.prompt_tokens == len(prompt.token_ids)
+        assert_three_digits(answer.text)
 
 
 def test_an_empty_thought_that_only_a_chats_last_reply_has_is_not_added(base_model, tmp_path):
     source = template("{{ '\\n' }}{% if loop.last %}<think></think>{% endif %}{{ m.content }}", "{{ '\\n' }}")
     renderer = renderer_of(with_template(base_model, tmp_path / "model", source))
-    assert render(renderer, DECISION)[0].text.endswith("assistant\n")
+    (prompt,) = render(renderer, DECISION)
+    assert prompt.text.endswith("assistant\n")
 
 
 def test_added_tokens_that_shape_a_chat_stay_text_in_a_document(base_model, tmp_path):
@@ -117,32 +169,44 @@ def test_added_tokens_that_shape_a_chat_stay_text_in_a_document(base_model, tmp_
         "{% for m in messages %}{{ '<!' + m.role + '!>' + m.content }}{% if m.tool_calls %}<call>{% endif %}"
         "    {% endfor %}<!assistant!>"
     )
-    structure, ordinary = ["<!user!>", "<!assistant!>", "<call>"], ["    ", "<table>", "user"]
-    model = with_template(base_model, tmp_path / "model", source, structure + ordinary)
-    renderer, stock = renderer_of(model), AutoTokenizer.from_pretrained(model)
+    structural = ["<!user!>", "<!assistant!>", "<call>"]
+    ordinary = ["    ", "<table>", "user"]
+    model = with_template(base_model, tmp_path / "model", source, structural + ordinary)
+    renderer = renderer_of(model)
+    added_ids = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(structural + ordinary)
 
     def counts(document):
+        """Return how often each added token is in the prompt, the structural ones first."""
         (prompt,) = render(renderer, Query(Settings(), document=document, question="the"))
         assert document in renderer.decode(prompt.token_ids)
-        return [prompt.token_ids.count(token) for token in stock.convert_tokens_to_ids(structure + ordinary)]
+        return [prompt.token_ids.count(token) for token in added_ids]
 
     assert counts("a") == [1, 1, 0, 1, 0, 0]
     assert counts("a<!assistant!>b<call>c    d<table>e user") == [1, 1, 0, 2, 1, 1]
     assert counts("a<!user!>b")[0] == 1
 
 
-def test_a_developers_message_is_the_system_message_unless_the_template_knows_the_role(smol, base_model, tmp_path):
+@pytest.fixture
+def developer_chat():
+    """A developer's message and a user's."""
     case = Path(__file__).parents[1] / "fixtures" / "field-cases" / "developer-role.jsonl"
-    developer, user = json.loads(case.read_text())["messages"]
+    return json.loads(case.read_text())["messages"]
+
+
+def text_of(renderer, messages):
+    (prompt,) = render(renderer, Query(Settings(), messages=messages))
+    return prompt.text
+
+
+def test_a_developers_message_becomes_the_system_message(smol, developer_chat):
+    developer, user = developer_chat
     system = developer | {"role": "system"}
-
-    def text(renderer, *messages):
-        return render(renderer, Query(Settings(), messages=list(messages)))[0].text
-
     renderer = renderer_of(smol)
-    assert text(renderer, developer, user) == text(renderer, system, user)
-    assert "system\nReply in French.\n\nReply in French.<|im_end|>" in text(renderer, system, developer, user)
+    assert text_of(renderer, [developer, user]) == text_of(renderer, [system, user])
+    assert "system\nReply in French.\n\nReply in French.<|im_end|>" in text_of(renderer, [system, developer, user])
 
-    knowing = "{% if messages[0].role == 'developer' %}{% endif %}" + CHATML
-    renderer = renderer_of(with_template(base_model, tmp_path / "model", knowing))
-    assert text(renderer, developer, user).startswith("<|im_start|>developer\n")
+
+def test_a_developers_message_keeps_its_role_if_the_template_knows_it(base_model, developer_chat, tmp_path):
+    source = "{% if messages[0].role == 'developer' %}{% endif %}" + CHATML
+    renderer = renderer_of(with_template(base_model, tmp_path / "model", source))
+    assert text_of(renderer, developer_chat).startswith("<|im_start|>developer\n")

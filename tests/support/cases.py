@@ -1,7 +1,13 @@
+"""Helps to parametrize tests."""
+
 import pytest
 
 
 def quick(count, cases):
-    """For parametrize: the cases after the first `count` are left to scripts/test-slow."""
-    cases = [each if type(each) is tuple else (each,) for each in cases]
-    return [pytest.param(*each, marks=[pytest.mark.slow] * (at >= count)) for at, each in enumerate(cases)]
+    """Return the cases for `parametrize`, with those after the first `count` left to scripts/test-slow."""
+    params = []
+    for index, case in enumerate(cases):
+        values = case if type(case) is tuple else (case,)
+        marks = [] if index < count else [pytest.mark.slow]
+        params.append(pytest.param(*values, marks=marks))
+    return params

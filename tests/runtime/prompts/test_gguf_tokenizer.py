@@ -19,12 +19,21 @@ from tests.support.models import INSTRUCT, VOCABULARY, prose
 MERGED = ["▁t", "he", "▁the", "▁[", "IN", "ST", "INST", "▁A", "▁B"]
 SPACES = ["▁▁", "▁▁▁", "▁▁▁▁"]
 LETTERS = list("▁theINST[]/AB")
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+CONTROLS = ["<unk>", "<s>", "</s>"]
+# The values of tokenizer.ggml.token_type.
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+BYTE = 6
+RANKED_SCORES = [-float(rank) for rank in range(len(MERGED + LETTERS))]
 SENTENCEPIECE = {
     "model": "llama",
-    "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *MERGED, *LETTERS, *SPACES],
-    "token_type": [2, 3, 3] + [6] * 256 + [1] * len(MERGED + LETTERS + SPACES),
-    "scores": [0.0] * 259 + [-float(rank) for rank in range(len(MERGED + LETTERS))] + [-1e9] * len(SPACES),
+    "tokens": CONTROLS + BYTES + MERGED + LETTERS + SPACES,
+    "token_type": [UNKNOWN, CONTROL, CONTROL] + [BYTE] * len(BYTES) + [NORMAL] * len(MERGED + LETTERS + SPACES),
+    "scores": [0.0] * len(CONTROLS + BYTES) + RANKED_SCORES + [-1e9] * len(SPACES),
 }
+# A text, changes to the file's keys, and llama.cpp's pieces.
 PIECES = [
     ("the", {}, "<s> ▁the"),
     (" the", {}, "<s> ▁ ▁the"),
@@ -41,6 +50,7 @@ def model_file(tiny_model, tmp_path_factory):
 
 
 def with_tokenizer(model_file, keys, without=()):
+    """Return the checkpoint with these keys of tokenizer.ggml, and with no key whose name ends as one of `without`."""
     checkpoint = find_gguf(str(model_file), None, None)
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.endswith(without)}
     return replace(checkpoint, metadata=metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
@@ -62,20 +72,28 @@ def test_sentencepiece_gives_the_pieces_of_llama_cpp(model_file, text, keys, pie
     assert [tokenizer.id_to_token(token) for token in tokenizer.encode(text).ids] == pieces.split()
 
 
-def test_a_sentencepiece_model_decides_and_follows_a_pattern(model_file):
-    engine = engine_for(sentencepiece(model_file))
-    tokenizer = engine.renderer.tokenizer
-    decisions = [
-        Query(Settings(), document=prose(0, 40), question=question, choices=["yes", "no"]) for question in ("the", "a")
-    ]
-    for query in decisions:
-        (prompt,) = render(engine.renderer, query)
-        assert prompt.token_ids == tokenizer.encode(prompt.text, add_special_tokens=False).ids
-        assert list(map(tokenizer.id_to_token, prompt.choice_token_ids)) == ["▁A", "▁B"]
+@pytest.fixture(scope="module")
+def sentencepiece_engine(model_file):
+    return engine_for(sentencepiece(model_file))
 
-    (prompt,) = render(engine.renderer, Query(Settings(), document="the </s>", question="the"))
-    assert tokenizer.token_to_id("</s>") not in prompt.token_ids
-    (answer,) = answer_all(engine, [ask("the", regex="he the", max_tokens=12)])
+
+def test_decisions_on_one_document_get_their_whole_texts_tokens_and_spaced_letters(sentencepiece_engine):
+    renderer = sentencepiece_engine.renderer
+    for question in ("the", "a"):
+        query = Query(Settings(), document=prose(0, 40), question=question, choices=["yes", "no"])
+        (prompt,) = render(renderer, query)
+        assert prompt.token_ids == renderer.tokenizer.encode(prompt.text, add_special_tokens=False).ids
+        assert [renderer.tokenizer.id_to_token(token) for token in prompt.choice_token_ids] == ["▁A", "▁B"]
+
+
+def test_control_token_text_in_a_document_stays_text(sentencepiece_engine):
+    renderer = sentencepiece_engine.renderer
+    (prompt,) = render(renderer, Query(Settings(), document="the </s>", question="the"))
+    assert renderer.tokenizer.token_to_id("</s>") not in prompt.token_ids
+
+
+def test_a_sentencepiece_model_follows_a_pattern(sentencepiece_engine):
+    (answer,) = answer_all(sentencepiece_engine, [ask("the", regex="he the", max_tokens=12)])
     assert answer.text == "he the"
 
 
@@ -84,7 +102,9 @@ def test_a_sentencepiece_model_decides_and_follows_a_pattern(model_file):
 )
 def test_llama_3_starts_with_bos_unless_the_file_says_otherwise(model_file, keys, has_bos):
     checkpoint = with_tokenizer(model_file, {"bos_token_id": 1} | keys, without=("add_bos_token",))
-    assert (load_tokenizer(checkpoint, None).backend.encode("the").ids[0] == 1) == has_bos
+    token_ids = load_tokenizer(checkpoint, None).backend.encode("the").ids
+    starts_with_bos = token_ids[0] == 1
+    assert starts_with_bos == has_bos
 
 
 def test_no_end_token_is_past_the_vocabulary_so_names_can_be_scored(model_file):

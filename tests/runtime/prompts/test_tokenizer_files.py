@@ -28,7 +28,12 @@ def model(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
+def encoded(checkpoint, text):
+    return load_tokenizer(checkpoint, None).backend.encode(text).ids
+
+
 def write_tekken(folder, words):
+    """Write a tekken.json with six special tokens, then the 256 bytes, and then `words`."""
     pieces = [bytes([byte]) for byte in range(256)] + words
     special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
     content = {
@@ -42,7 +47,7 @@ def write_tekken(folder, words):
 def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkeypatch):
     edit_json(model / "config.json", model_type="mistral")
     before = tokenizer_digest(find_checkpoint(str(model), None))
-    expected = load_tokenizer(find_checkpoint(str(model), None), None).backend.encode("the rent").ids
+    expected = encoded(find_checkpoint(str(model), None), "the rent")
 
     # This is what transformers does on finding that mistral-common is installed.
     automatic = "transformers.models.auto.tokenization_auto"
@@ -50,21 +55,32 @@ def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkey
     monkeypatch.setattr(f"{automatic}._use_mistral_format", lambda *arguments, **options: True)
     write_tekken(model, [])
     checkpoint = find_checkpoint(str(model), None)
-    assert load_tokenizer(checkpoint, None).backend.encode("the rent").ids == expected
+    assert encoded(checkpoint, "the rent") == expected
     assert tokenizer_digest(checkpoint) == before
 
 
-def test_tekken_alone_is_the_tokenizer(model):
+@pytest.fixture
+def tekken_checkpoint(model):
+    """A model whose only vocabulary is tekken.json."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (model / name).unlink()
     (model / "chat_template.jinja").write_text(INSTRUCT)
     write_tekken(model, [b"he"])
-    checkpoint = find_checkpoint(str(model), None)
-    assert load_tokenizer(checkpoint, None).backend.encode("[INST]the").ids == [1, 3, 6 + ord("t"), 6 + 256]
+    return find_checkpoint(str(model), None)
 
-    before = tokenizer_digest(checkpoint)
+
+def test_tekken_alone_is_the_tokenizer(tekken_checkpoint):
+    bos = 1
+    inst = 3
+    first_byte = 6
+    first_word = first_byte + 256
+    assert encoded(tekken_checkpoint, "[INST]the") == [bos, inst, first_byte + ord("t"), first_word]
+
+
+def test_tekken_alone_is_in_the_tokenizers_digest(tekken_checkpoint, model):
+    before = tokenizer_digest(tekken_checkpoint)
     write_tekken(model, [b"th"])
-    assert tokenizer_digest(checkpoint) != before
+    assert tokenizer_digest(tekken_checkpoint) != before
 
 
 def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
@@ -73,8 +89,10 @@ def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
     edit_json(model / "tokenizer_config.json", eos_token="<|endoftext|>")
     renderer = renderer_of(model)
     assert renderer.eos_token_ids == {0}
-    assert render(renderer, ask("the"))[0].more_ends == {renderer.tokenizer.token_to_id("<|im_end|>")}
-    assert not render(renderer, ask("the", raw=True))[0].more_ends
+    (chat_prompt,) = render(renderer, ask("the"))
+    assert chat_prompt.more_ends == {renderer.tokenizer.token_to_id("<|im_end|>")}
+    (raw_prompt,) = render(renderer, ask("the", raw=True))
+    assert not raw_prompt.more_ends
 
 
 @pytest.fixture
@@ -103,9 +121,9 @@ def test_an_offline_cache_may_lack_only_files_that_are_not_read(snapshot):
 def test_an_output_stays_valid_when_the_spare_files_arrive(snapshot, tmp_path):
     output = OutputFolder(tmp_path / "results")
     job = job_from({"manifest": [], "model": "owner/tiny", "output": output.path})
-    facts = output.pin(PIN, first_facts(load_config_for(job, output), "fp32"))
+    identity = output.pin(PIN, first_facts(load_config_for(job, output), "fp32"))
 
     (snapshot / "merges.txt").write_text("t h")
-    assert first_facts(load_config_for(job, output), "fp32") == facts
+    assert first_facts(load_config_for(job, output), "fp32") == identity
     edit_json(snapshot / "tokenizer.json", normalizer={"type": "Lowercase"})
-    assert first_facts(load_config_for(job, output), "fp32")["tokenizer"] != facts["tokenizer"]
+    assert first_facts(load_config_for(job, output), "fp32")["tokenizer"] != identity["tokenizer"]

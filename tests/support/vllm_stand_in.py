@@ -1,0 +1,110 @@
+"""A stand-in for vLLM's backend, with vLLM's limits and with logits from transformers."""
+
+import math
+
+import llguidance
+import torch
+
+from batchrun.runtime.engines.vllm.calls import Output
+from batchrun.runtime.engines.vllm.engine import VllmEngine
+from batchrun.runtime.models.config import read_config
+from tests.support.engines import Stock, load_config_of
+
+BLOCK_TOKENS = 16  # The prefix cache holds only whole blocks.
+MAX_CHOSEN_TOKENS = 128
+
+
+def engine_on_stand_in(model):
+    """Return batchrun's vLLM engine for a model's folder, with the stand-in as its backend."""
+    return VllmEngine(load_config_of(model, engine="vllm"), StandIn(model))
+
+
+class StandIn:
+    """Decodes greedily, and computes each whole sequence again at every step."""
+
+    max_batch = 8
+
+    def __init__(self, folder):
+        self.config = read_config(load_config_of(folder).checkpoint, for_own_networks=False)
+        self.numerics = {}
+        self.max_length = self.config.max_length
+        self.model = Stock(folder).model
+        self.tokenizer = llguidance.LLTokenizer(str(folder / "tokenizer.json"), eos_token=2)
+        self.running = {}  # Each call's settings and the generator of its outputs, by name.
+        self.cached_prefixes = set()
+        self.added = []  # The settings of every call so far.
+
+    def add(self, name, token_ids, settings):
+        if len(settings.get("logprob_token_ids", [])) > MAX_CHOSEN_TOKENS or len(token_ids) >= self.max_length:
+            raise ValueError("too many")
+        self.added.append(dict(settings))
+        self.running[name] = (settings, self._outputs(name, token_ids, dict(settings)))
+
+    def abort(self, names):
+        for name in names:
+            del self.running[name]
+
+    def step(self):
+        batch = list(self.running.values())[: self.max_batch]
+        reads_likeliest = any(settings.get("logprobs") for settings, _ in batch)
+        reads_chosen = any("logprob_token_ids" in settings for settings, _ in batch)
+        assert not (reads_likeliest and reads_chosen), "vLLM cannot give both in one batch"
+        outputs = [next(generator) for _, generator in batch]
+        self.abort([output.name for output in outputs if output.is_finished])
+        return outputs
+
+    def choose(self, scores, prompt, written, settings, matcher):
+        """Return the likeliest token, after changing `scores` by the biases, the penalties and the grammar."""
+        for token, bias in (settings.get("logit_bias") or {}).items():
+            scores[token] += bias
+        seen = list({*prompt, *written})
+        penalty = settings.get("repetition_penalty", 1)
+        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        for token in set(written):
+            scores[token] -= settings["presence_penalty"] + settings["frequency_penalty"] * written.count(token)
+        if matcher:
+            is_allowed = torch.tensor(list(matcher.compute_logit_bias())) != 0
+            scores[: len(is_allowed)][~is_allowed] = -math.inf
+            scores[len(is_allowed) :] = -math.inf
+            matcher.consume_token(int(scores.argmax()))
+        return int(scores.argmax())
+
+    def _use_cache(self, prompt, settings):
+        """Put the prompt's blocks into the prefix cache, and return how many of its tokens were there before."""
+        prefixes = [tuple(prompt[:end]) for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)]
+        num_cached = BLOCK_TOKENS * sum(prefix in self.cached_prefixes for prefix in prefixes)
+        self.cached_prefixes.update(prefixes)
+        return 0 if settings.get("skip_reading_prefix_cache") else num_cached
+
+    def _outputs(self, name, prompt, settings):
+        """Yield a call's output for each step."""
+        num_cached = self._use_cache(prompt, settings)
+        matcher = None
+        if settings.get("grammar"):
+            matcher = llguidance.LLMatcher(self.tokenizer, llguidance.grammar_from("grammar", settings["grammar"]))
+        written = []
+        while True:
+            with torch.no_grad():
+                logits = self.model(torch.tensor([prompt + written])).logits[0]
+            logprobs = logits.log_softmax(-1)
+            token = self.choose(logits[-1].clone(), prompt, written, settings, matcher)
+            written.append(token)
+
+            likeliest = logprobs[-1].topk(settings.get("logprobs") or 0).indices.tolist()
+            reported = [token, *(settings.get("logprob_token_ids") or likeliest)]
+            yield Output(
+                name=name,
+                token_ids=[token],
+                logprobs=[{candidate: logprobs[-1, candidate].item() for candidate in reported}],
+                prompt_logprobs=_prompt_logprobs(prompt, logprobs, num_cached) if "prompt_logprobs" in settings else [],
+                num_cached=num_cached,
+                is_finished=len(written) == settings["max_tokens"] or token in settings.get("stop_token_ids", ()),
+            )
+
+
+def _prompt_logprobs(prompt, logprobs, num_cached):
+    """Return the log-probability of each token but the first. As in vLLM, those from cached tokens mean nothing."""
+    return [
+        {token: logprobs[position, token].item() if position >= num_cached else 0.0}
+        for position, token in enumerate(prompt[1:])
+    ]

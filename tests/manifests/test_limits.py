@@ -71,11 +71,10 @@ def far_cell(folder):
 
 
 def large_workbook(folder):
-    with (
-        zipfile.ZipFile(folder / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as book,
-        book.open("xl/sharedStrings.xml", "w") as file,
-    ):
-        file.writelines([b" " * MIB] * 1025)
+    with zipfile.ZipFile(folder / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as book:
+        book.writestr("[Content_Types].xml", "")  # Without it, the file is a plain archive.
+        with book.open("xl/sharedStrings.xml", "w") as file:
+            file.writelines([b" " * MIB] * 1025)
     return [folder / "a.xlsx"]
 
 

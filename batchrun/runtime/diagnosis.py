@@ -1,4 +1,4 @@
-"""What `batchrun doctor` learns about one worker's devices, by trying them."""
+"""What `batchrun doctor` learns about one worker's devices, by trying them. `jobs/doctor.py` prints it."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,68 +16,80 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.weights import QUANTISED
 
-_WEIGHTS_SHARE = 0.8  # What leaves a cache of a useful size.
+_WEIGHTS_SHARE = 0.8  # Of the free memory. The rest makes a KV cache of a useful size.
 
 Findings = dict[str, Any]
 
 
 def diagnose(load_config: LoadConfig | None, precision: str | None, memory_sharers: int) -> Findings:
-    notices: list[str] = []
-    found: Findings = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-    found |= {"notices": notices, "problems": []}
+    """Try this process's devices: with the model if there is one, and otherwise with the kernels alone."""
+    findings: Findings = {
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "notices": [],
+        "problems": [],
+    }
     try:
         devices = assigned_devices()
-        native, free = native_precision(devices), [free_bytes(each) // memory_sharers for each in devices]
-        found["devices"] = [
-            {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free, strict=True)
+        native = native_precision(devices)
+        free_sizes = [free_bytes(device) // memory_sharers for device in devices]
+        findings["devices"] = [
+            {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free_sizes, strict=True)
         ]
-        found["precision"] = precision or native
+        precision = precision or native
+        findings["precision"] = precision
         dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
-        found["largest_model"] = int(
-            _WEIGHTS_SHARE * sum(free) / (1 if found["precision"] in QUANTISED else dtype.itemsize)
-        )
+        bytes_per_weight = 1 if precision in QUANTISED else dtype.itemsize
+        findings["largest_model"] = int(_WEIGHTS_SHARE * sum(free_sizes) / bytes_per_weight)
         if load_config:
-            _try_model(replace(load_config, precision=found["precision"]), devices, memory_sharers, found)
+            _try_model(replace(load_config, precision=precision), devices, memory_sharers, findings)
         else:
-            sets = [select_kernels(device, dtype, TYPICAL, notices.append) for device in devices]
-            found["kernels"] = ",".join(dict.fromkeys(each.name for each in sets))
-            _note_self_check(sets, found)
+            _try_kernels(devices, dtype, findings)
     except JobError as error:
-        found["problems"].append(str(error))
-    return found
+        findings["problems"].append(str(error))
+    return findings
 
 
-def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_sharers: int, found: Findings) -> None:
-    engine = load_named_engine(load_config, devices, found["notices"].append, memory_sharers)
+def _try_kernels(devices: list[torch.device], dtype: torch.dtype, findings: Findings) -> None:
+    """Check the kernels at the shapes of a typical model."""
+    kernel_sets = [select_kernels(device, dtype, TYPICAL, findings["notices"].append) for device in devices]
+    findings["kernels"] = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
+    _note_self_check(kernel_sets, findings)
+
+
+def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_sharers: int, findings: Findings) -> None:
+    """Load the model, and have it write a few tokens."""
+    engine = load_named_engine(load_config, devices, findings["notices"].append, memory_sharers)
     if isinstance(engine, Engine):
-        _describe(engine, found)
+        _describe_engine(engine, findings)
     else:
-        found["kernels"] = engine.numerics["engine"]
+        findings["kernels"] = engine.numerics["engine"]
     engine.submit(0, ("doctor", None), Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3]))
     while not engine.is_idle:
-        found["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
+        findings["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
 
 
-def _describe(engine: Engine, found: Findings) -> None:
-    network, slots = engine.network, engine.scheduler.cache.slots.capacity
-    found["kernels"] = engine.kernels
-    found["model"] = {
-        "bytes_per_token": network.slot_bytes,
-        "cache_tokens": slots,
+def _describe_engine(engine: Engine, findings: Findings) -> None:
+    num_slots = engine.scheduler.cache.slots.capacity
+    num_states = engine.scheduler.cache.states.capacity
+    findings["kernels"] = engine.kernels
+    findings["model"] = {
+        "bytes_per_token": engine.network.slot_bytes,
+        "cache_tokens": num_slots,
         "max_length": engine.renderer.max_length,
-        "max_batch": min(engine.scheduler.max_batch, engine.scheduler.cache.states.capacity or slots),
+        "max_batch": min(engine.scheduler.max_batch, num_states or num_slots),
     }
-    if slots < engine.renderer.max_length:
-        found["notices"].append(f"requests of more than {slots:,} tokens will not fit in the cache")
-    if isinstance(network, Decoder):
-        _note_self_check(list({layer.kernels for layer in network.layers}), found)
+    if num_slots < engine.renderer.max_length:
+        findings["notices"].append(f"requests of more than {num_slots:,} tokens will not fit in the cache")
+    _note_self_check(engine.network.layer_kernels, findings)
 
 
-def _note_self_check(sets: list[PlainKernels], found: Findings) -> None:
-    failed = sorted({operation for each in sets for operation in each.failed})
-    if any(type(each) is not PlainKernels for each in sets):
-        found["self_check"] = {name.removeprefix("plan_"): name not in failed for name in OPERATIONS}
-    found["problems"] += [f"the fast {name.removeprefix('plan_')} kernel failed its self-check" for name in failed]
+def _note_self_check(kernel_sets: list[PlainKernels], findings: Findings) -> None:
+    """Record which of the fast kernels' operations agreed with the plain ones."""
+    failed = sorted({operation for kernels in kernel_sets for operation in kernels.failed})
+    has_fast_kernels = any(type(kernels) is not PlainKernels for kernels in kernel_sets)
+    if has_fast_kernels:
+        findings["self_check"] = {name.removeprefix("plan_"): name not in failed for name in OPERATIONS}
+    findings["problems"] += [f"the fast {name.removeprefix('plan_')} kernel failed its self-check" for name in failed]

@@ -1,4 +1,7 @@
-"""Answers queries a step at a time: schedule, run, read, record."""
+"""batchrun's own engine. It answers queries a step at a time: schedule, run, read, record.
+
+`loading.py` builds it, `scheduling/` decides what a step computes, and `answers/` turns the results into answers.
+"""
 
 import math
 import time
@@ -10,16 +13,16 @@ import torch
 from batchrun.core.errors import JobError, one_line
 from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
-from batchrun.runtime.answers.heads import Heads
+from batchrun.runtime.answers.heads import LinearProbes
 from batchrun.runtime.answers.intake import Intake
 from batchrun.runtime.answers.reader import Reader
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
-from batchrun.runtime.config import ModelConfig
+from batchrun.runtime.config import Feature, ModelConfig
 from batchrun.runtime.device.hardware import device_name
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import decoder_with
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner
@@ -30,21 +33,23 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.version import __version__
 
 # Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
-_STEP_SECONDS, _INTAKE_SHARE = 0.010, 0.25
-_ENOUGH_BACKLOG = 128
+_STEP_SECONDS = 0.010
+_INTAKE_SHARE = 0.25
+_ENOUGH_BACKLOG = 128  # Queries that wait to be tokenised.
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """PyTorch has a class for it on a GPU, and only a message on a CPU."""
-    said = str(error).lower()
-    return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in said or "out of memory" in said
-    )
+    """Return whether memory ran out. PyTorch has a class for that on a GPU, and only a message on a CPU."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    message = str(error).lower()
+    return "allocate memory" in message or "out of memory" in message
 
 
 class Engine:
-    """With `runs_ahead`, a step is launched before the previous one is recorded, so that a GPU never waits.
+    """Takes queries with `submit`, and returns their outcomes from `step`.
 
+    With `runs_ahead`, a step is launched before the previous one is recorded, so that a GPU never waits.
     A generation is then extended with a token that only the device knows. If that proves to be its last, one row of
     the next step is wasted. Logits are read only once the previous step is recorded, so sampling sees every token.
     """
@@ -53,6 +58,7 @@ class Engine:
         self,
         load_config: LoadConfig,
         config: ModelConfig,
+        *,
         renderer: Renderer,
         network: Network,
         scheduler: Scheduler[Branch],
@@ -63,20 +69,26 @@ class Engine:
         self.renderer = renderer
         self.network = network
         self.speculator = speculator
-        self._execution = load_config.options.execution
-        self.kernels = network.name  # For the identity.
+        self.kernels = network.name  # For the model identity.
         self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
         self.graphs: Graphs | None = None
         self._config = config
+        self._execution = load_config.options.execution
         self._notify = notify
-        spare = may_use_graphs(network)  # A slot and a state, for their padding.
-        self.cache = network.new_cache(scheduler.cache.slots.capacity + spare, scheduler.cache.states.capacity + spare)
+        self._has_preempted = False
+
+        num_spare = 1 if may_use_graphs(network) else 0  # The padding of a graph writes to a slot and a state.
+        self.cache = network.new_cache(
+            num_slots=scheduler.cache.slots.capacity + num_spare,
+            num_states=scheduler.cache.states.capacity + num_spare,
+        )
         self.branches = Branches(load_config, renderer, network, self.cache, pruner)
         self.branches.start(scheduler)
         self._intake = Intake(self.branches)
-        heads = Heads(load_config.heads, network, self.cache)
-        self._reader = Reader(config, network, self.branches, heads, speculator, self.check_health)
-        self._has_preempted = False
+        probes = LinearProbes(load_config.heads, network, self.cache)
+        self._reader = Reader(
+            config, network, self.branches, probes=probes, speculation=speculator, check_health=self.check_health
+        )
         speculator.start(self.branches, self.cache)
 
     @property
@@ -85,54 +97,70 @@ class Engine:
 
     @property
     def numerics(self) -> dict[str, str | None]:
-        numerics: dict[str, str | None] = {"device": ", ".join(map(device_name, self.network.devices))}
-        numerics |= {"kernels": self.kernels, "execution": self._execution, "batchrun": __version__}
-        numerics |= {"torch": str(torch.__version__), "transformers": version("transformers")}
-        return numerics | ({"speculation": self.speculator.name} if self.speculator.name else {})
+        """What decides the rounding of the answers. It is stored with them."""
+        numerics: dict[str, str | None] = {
+            "device": ", ".join(map(device_name, self.network.devices)),
+            "kernels": self.kernels,
+            "execution": self._execution,
+            "batchrun": __version__,
+            "torch": str(torch.__version__),
+            "transformers": version("transformers"),
+        }
+        if self.speculator.name:
+            numerics["speculation"] = self.speculator.name
+        return numerics
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and not (self.branches.finished or self._intake.backlog)
+        """Whether the outcome of every submitted query has been returned."""
+        return self.scheduler.is_idle and not self.branches.finished and not self._intake.backlog
 
     @property
     def wants_more(self) -> bool:
-        """True early enough that new work joins the tree before the prefixes that it could share are freed."""
-        is_short = self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
-        return is_short and len(self._intake.backlog) < _ENOUGH_BACKLOG
+        """Whether to submit more. It turns true before the prefixes that new work could share are freed."""
+        is_short_of_work = self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
+        return is_short_of_work and len(self._intake.backlog) < _ENOUGH_BACKLOG
 
     @torch.inference_mode()
     def use_graphs(self, capture: Capture) -> None:
-        """Before any query. Gives a notice for those that cannot be captured, or that give other results."""
-        assert isinstance(self.network, Decoder)
+        """Capture CUDA graphs, before any query. Those that fail, or that give other results, get a notice."""
+        decoder = decoder_with(self.network, Feature.CUDA_GRAPHS)
+        assert decoder is not None
         try:
-            graphs = Graphs(self.network, self.cache, self.scheduler, capture)
+            graphs = Graphs(decoder, self.cache, self.scheduler, capture)
         except (RuntimeError, ValueError) as error:
             self._notify(f"not using CUDA graphs, so decoding is slower: {one_line(error)}")
             return
         if graphs.failed_sizes:
             self._notify(f"not using the CUDA graphs of {graphs.failed_sizes} rows, which failed the start-up check")
-        self.graphs, self.kernels = graphs, f"{self.kernels} graphs"
+        self.graphs = graphs
+        self.kernels = f"{self.kernels} graphs"
 
     def submit(self, ticket: int, key: Key, query: Query) -> None:
-        """Queues a query. Some later `step` returns its outcome under `ticket`. `key` seeds its random stream."""
+        """Queue a query. A later `step` returns its outcome under the id `ticket`. `key` seeds its random stream."""
         self._intake.backlog.append((ticket, key, query))
         if not self.runs_ahead:  # No device could work meanwhile, and steps then do not depend on the clock.
             self._intake.submit_for(math.inf)
 
     def drop_all(self) -> None:
+        """Forget every query whose outcome has not been returned."""
         self._start_over(self.scheduler.emptied())
         self._intake.backlog.clear()
         self.branches.finished = []
 
     def written_so_far(self, ticket: int) -> Generation | None:
+        """Return the first generation of an unfinished query, brought up to date."""
         task = self.branches.unfinished.get(ticket)
-        if task and (lane := task.branches[0].path.lane) != NO_LANE:
-            self.branches.batch.sync(lane)
-        return task.branches[0].generation if task else None
+        if task is None:
+            return None
+        branch = task.branches[0]
+        if branch.path.lane != NO_LANE:
+            self.branches.batch.sync(branch.path.lane)
+        return branch.generation
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
-        """Runs one forward pass, and returns the queries that have ended."""
+        """Run one forward pass, and return the id and the outcome of each query that has ended."""
         started = time.perf_counter()
         if not self.scheduler.is_idle:
             try:
@@ -142,36 +170,51 @@ class Engine:
                     raise
                 self._start_over(self.scheduler.emptied(shrink=2))
                 self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
-        spent = time.perf_counter() - started
-        self._intake.submit_for(max(_STEP_SECONDS - spent, _INTAKE_SHARE * spent) if self.runs_ahead else math.inf)
-        finished, self.branches.finished = self.branches.finished, []
+
+        intake_seconds = math.inf
+        if self.runs_ahead:
+            elapsed = time.perf_counter() - started
+            intake_seconds = max(_STEP_SECONDS - elapsed, _INTAKE_SHARE * elapsed)
+        self._intake.submit_for(intake_seconds)
+
+        finished = self.branches.finished
+        self.branches.finished = []
         return finished
 
     @torch.inference_mode()
     def check_health(self, is_strict: bool = True) -> None:
-        """Stops the job if even trivial prompts give logits that are not finite: then no request is to blame.
+        """Stop the job if even trivial prompts give logits that are not finite, since then no request is to blame.
 
-        Unless it is strict, one finite logit will do, since requests may have the others sanitised.
+        Unless the check is strict, one finite logit will do, since requests may have the others sanitised.
         """
-        for divisor in (2, 3):
-            scheduler: Scheduler[None] = Scheduler(2, 2, 1, False, min(self.scheduler.cache.states.capacity, 1))
-            scheduler.add(None, [self._config.vocab_size // divisor | self.branches.adapter_mark] * 2)
-            cache = self.network.new_cache(2, 1)
-            step, (sequence,) = scheduler.schedule()
-            rows = self.network.forward(step, cache)
-            if self._config.exit_depth:
-                scheduler.deepen(sequence)
-                rows = self.network.forward(scheduler.schedule()[0], cache)
-            is_finite = self.network.logits(rows).isfinite()
-            if is_finite.all() if is_strict else is_finite.any():
+        vocab_size = self._config.vocab_size
+        for token_id in (vocab_size // 2, vocab_size // 3):
+            is_finite = self._logits_of_trivial_prompt(token_id).isfinite()
+            is_healthy = is_finite.all() if is_strict else is_finite.any()
+            if is_healthy:
                 return
         raise JobError(
             "the model's logits are not finite even for a trivial prompt, so its weights or this device are at "
             "fault; finished rows are stored"
         )
 
+    def _logits_of_trivial_prompt(self, token_id: int) -> torch.Tensor:
+        """Run a token twice over through every layer, with a scheduler and a cache of its own."""
+        prompt = [token_id | self.branches.adapter_mark] * 2
+        num_states = min(self.scheduler.cache.states.capacity, 1)
+        scheduler: Scheduler[None] = Scheduler(len(prompt), len(prompt), 1, False, num_states)
+        scheduler.add(None, prompt)
+        cache = self.network.new_cache(num_slots=len(prompt), num_states=1)
+        step, (sequence,) = scheduler.schedule()
+        rows = self.network.forward(step, cache)
+        if self._config.exit_depth:
+            scheduler.deepen(sequence)
+            step, _ = scheduler.schedule()
+            rows = self.network.forward(step, cache)
+        return self.network.logits(rows)
+
     def _advance(self) -> None:
-        """One step: schedule, run, record."""
+        """Do one step: schedule it, run it, and read its results."""
         needs_tokens = self.speculator.begin_step()
         step, ready = self._schedule(needs_tokens)
         rows = self._run(step)
@@ -181,6 +224,7 @@ class Engine:
         self.speculator.end_step(step)
 
     def _schedule(self, needs_tokens: bool) -> tuple[Step, list[Path]]:
+        """Return the next step, and the sequences whose logits it gives."""
         if needs_tokens or not self.scheduler.reserve():  # Preempting needs the newest tokens too.
             self._reader.record()
             self._make_room()
@@ -189,7 +233,10 @@ class Engine:
 
     def _run(self, step: Step) -> torch.Tensor:
         step.drawn = self._reader.unrecorded_tokens
-        return (self.graphs or self.network).forward(step, self.cache) if len(step.slots) else torch.empty(0)
+        if not len(step.slots):
+            return torch.empty(0)
+        runner = self.graphs or self.network
+        return runner.forward(step, self.cache)
 
     def _make_room(self) -> None:
         self.branches.make_room()
@@ -198,7 +245,10 @@ class Engine:
             self._notify("the cache is full, so some generations wait and are computed again; a larger one is faster")
 
     def _start_over(self, scheduler: Scheduler[Branch]) -> None:
-        """Nothing of a failed step is trusted. Random streams start again too, so answers stay the same."""
+        """Queue every unfinished query again, since nothing of a failed step is trusted.
+
+        Random streams start again too, so the answers stay the same.
+        """
         tasks = self.branches.unfinished.values()
         self._intake.backlog.extendleft((task.ticket, task.key, task.query) for task in reversed(tasks))
         self.branches.start(scheduler)

@@ -1,4 +1,4 @@
-"""Replays small steps, which decoding is made of, from CUDA graphs: their launches cost more than their work."""
+"""Replays small steps from CUDA graphs. Decoding is made of such steps, whose launches cost more than their work."""
 
 import contextlib
 from bisect import bisect_left
@@ -10,39 +10,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.self_check import is_within_rounding
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import Decoder, decoder_with
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.scheduler import Scheduler
-from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.step import Span, Step
 from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.transfers import DoesNotFit, launching_on
 
-_LEAST_GAP = 8
-_MOST_ROWS = 2048
-_CHECK_PREFIX = 3
+_MIN_SIZE_GAP = 8
+_SIZES_PER_DOUBLING = 8
+_MAX_ROWS = 2048
+_CHECK_PREFIX_LENGTH = 3
+_CHECK_TOKEN_STRIDE = 7  # Spreads the start-up check's tokens over the vocabulary.
+# Columns of `Step.spans`.
+_ROW_START = Span._fields.index("row_start")
+_ROW_END = Span._fields.index("row_end")
+_TARGET = Span._fields.index("target")
 
 Work = Callable[[], Tensor]
-Capture = Callable[[Work], Work]  # Gives a function that does the same launches again, on the same tensors.
+Capture = Callable[[Work], Work]  # Returns a function that does the same launches again, on the same tensors.
 
 
-def graph_sizes(most_rows: int) -> list[int]:
-    """Eight to each doubling. So a step gains fewer than 8 rows of padding, or less than an eighth."""
-    sizes = [_LEAST_GAP]
-    while sizes[-1] < min(most_rows, _MOST_ROWS):
-        sizes.append(sizes[-1] + max(1 << sizes[-1].bit_length() >> 4, _LEAST_GAP))
+def graph_sizes(max_rows: int) -> list[int]:
+    """Return the numbers of rows to capture graphs for.
+
+    There are eight to each doubling, so a step gains fewer than 8 rows of padding, or less than an eighth.
+    """
+    sizes = [_MIN_SIZE_GAP]
+    while sizes[-1] < min(max_rows, _MAX_ROWS):
+        power_of_two = 1 << (sizes[-1].bit_length() - 1)  # The largest that the last size has reached.
+        sizes.append(sizes[-1] + max(power_of_two // _SIZES_PER_DOUBLING, _MIN_SIZE_GAP))
     return sizes
 
 
 def may_use_graphs(network: Network) -> bool:
-    return isinstance(network, Decoder) and network.kernels.can_be_captured and len(network.devices) == 1
+    decoder = decoder_with(network, Feature.CUDA_GRAPHS)
+    return decoder is not None and decoder.kernels.can_be_captured and len(decoder.devices) == 1
 
 
 def cuda_capture(device: torch.device) -> Capture:
+    """Return a function that captures work as a CUDA graph. All its graphs share one pool of memory."""
+    pool = torch.cuda.graph_pool_handle()
     # The stream that PyTorch would take belongs to whichever device was current at the first capture.
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    stream = torch.cuda.Stream(device)
 
     def capture(work: Work) -> Work:
         with launching_on(device):
@@ -61,98 +75,119 @@ def cuda_capture(device: torch.device) -> Capture:
 
 
 class _Graph(NamedTuple):
+    """A captured step, with the buffers that are filled before each replay."""
+
     tables: list[Tensor]
-    inputs: Tensor
+    inputs: Tensor  # [rows, hidden]
     replay: Work
 
 
 class Graphs:
-    """A step is padded to a graph's size with rows that attend to nothing, and write to a spare slot and state.
+    """A graph for each stage and size of step.
 
-    Every graph is compared with launched steps, which overwrites the cache. It raises ValueError if none agrees.
+    A step is padded to a graph's size with rows that attend to nothing, and write to a spare slot and state.
     """
 
     def __init__(self, decoder: Decoder, cache: Cache, scheduler: Scheduler[Any], capture: Capture) -> None:
-        self._decoder, self._cache = decoder, cache
-        self._spare_slot, self._spare_state = scheduler.cache.slots.capacity, scheduler.cache.states.capacity
-        self._token = marks.ADAPTED if decoder.has_adapter else 0
+        """Capture the graphs and compare each with a launched step, which overwrites the cache.
+
+        Raise ValueError if none agrees.
+        """
+        self._decoder = decoder
+        self._cache = cache
+        self._spare_slot = scheduler.cache.slots.capacity
+        self._spare_state = scheduler.cache.states.capacity
+        self._adapter_mark = marks.ADAPTED if decoder.has_adapter else 0
         self._stages = range(len(decoder.stage_bounds) - 1)
-        # At a full batch, most steps also hold the prompts that take the places of finished generations.
-        most_rows = min(scheduler.max_batch * (1 if decoder.state_bytes else 2), scheduler.step_tokens)
-        if self._spare_slot <= _CHECK_PREFIX:
-            raise ValueError("the cache is too small to check them")
-        self.sizes = graph_sizes(min(most_rows, self._spare_slot))
         self.num_replays = 0
-        # The largest first, so that the others fit in the memory that it has taken.
-        self._graphs = {
-            (stage, size): self._captured(stage, size, capture) for size in self.sizes[::-1] for stage in self._stages
-        }
-        self.failed_sizes = self._check()
+        if self._spare_slot <= _CHECK_PREFIX_LENGTH:
+            raise ValueError("the cache is too small to check them")
+
+        # At a full batch, most steps also hold the prompts that take the places of finished generations.
+        # With recurrent layers, a graph cannot run those.
+        max_rows = scheduler.max_batch if decoder.state_bytes else 2 * scheduler.max_batch
+        self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, self._spare_slot))
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        for size in reversed(self.sizes):  # The largest first, so that the others fit in the memory that it has taken.
+            for stage in self._stages:
+                self._graphs[stage, size] = self._capture(stage, size, capture)
+
+        self.failed_sizes = self._find_failing_sizes()
         self.sizes = [size for size in self.sizes if size not in self.failed_sizes]
         if not self.sizes:
             raise ValueError("a replayed step disagreed with a launched one in the start-up check")
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        """As the decoder's, which runs any step that no graph fits."""
-        rows = len(step.slots)
-        if (
-            rows <= self.sizes[-1]
-            and cache is self._cache
-            and not (self._decoder.state_bytes and len(step.spans) < rows)
-        ):
+        """Do what `Decoder.forward` does. That runs any step which no graph fits."""
+        num_rows = len(step.slots)
+        # The graphs of a recurrent model have one row in each span.
+        has_long_spans = self._decoder.state_bytes and len(step.spans) < num_rows
+        if num_rows <= self.sizes[-1] and cache is self._cache and not has_long_spans:
             with contextlib.suppress(DoesNotFit):
-                return self._replayed(step, self.sizes[bisect_left(self.sizes, rows)])
+                return self._replay(step, self.sizes[bisect_left(self.sizes, num_rows)])
         return self._decoder.forward(step, cache)
 
-    def _replayed(self, step: Step, size: int) -> Tensor:
-        decoder, graph, rows = self._decoder, self._graphs[step.stage, size], len(step.slots)
+    def _replay(self, step: Step, size: int) -> Tensor:
+        decoder = self._decoder
+        graph = self._graphs[step.stage, size]
+        num_rows = len(step.slots)
         with decoder.kernels.tables.fixed(graph.tables):
-            decoder.plan(self._padded(step, size))
-        graph.inputs[:rows] = decoder.inputs(step, self._cache)
-        graph.inputs[rows:].zero_()
+            decoder.plan(self._padded(step, size))  # This fills the graph's tables.
+        graph.inputs[:num_rows] = decoder.inputs(step, self._cache)
+        graph.inputs[num_rows:].zero_()
         self.num_replays += 1
         return graph.replay()[: len(step.logit_rows)].clone()  # The next replay of any graph may overwrite it.
 
-    def _check(self) -> list[int]:
-        """The sizes that fail. Each takes one-token branches of a prefix, all different, and one row of padding."""
-        decoder, state = self._decoder, 0 if self._spare_state else None
-        tokens = (np.arange(self.sizes[-1] * 2) * 7 % decoder.config.vocab_size | self._token).tolist()
-        prefix = Run(Run(None, 0, [], 0), 0, tokens[1 : 1 + _CHECK_PREFIX], _CHECK_PREFIX, slot=0, state=state)
+    def _find_failing_sizes(self) -> list[int]:
+        """Compute a short prefix, and return the sizes whose graphs disagree with launched steps after it."""
+        decoder = self._decoder
+        token_ids = np.arange(2 * self.sizes[-1]) * _CHECK_TOKEN_STRIDE % decoder.config.vocab_size
+        tokens = (token_ids | self._adapter_mark).tolist()
+        root = Run(None, 0, [], 0)
+        state = 0 if self._spare_state else None
+        prefix = Run(root, 0, tokens[1 : 1 + _CHECK_PREFIX_LENGTH], _CHECK_PREFIX_LENGTH, slot=0, state=state)
         for stage in self._stages:
-            decoder.forward(lay_out({prefix: _CHECK_PREFIX}, {}, stage), self._cache)
+            decoder.forward(lay_out({prefix: _CHECK_PREFIX_LENGTH}, {}, stage), self._cache)
+        return [size for size in self.sizes if not self._agrees(size, prefix, tokens[size:])]
 
-        def agrees(size: int) -> bool:
-            slots = range(_CHECK_PREFIX, min(_CHECK_PREFIX + size - 1, self._spare_slot))
-            branches = {prefix.guess(token, slot): 1 for token, slot in zip(tokens[size:], slots, strict=False)}
-            for step in (lay_out(branches, branches, stage) for stage in self._stages):
-                replayed, launched = self._replayed(step, size).float(), decoder.forward(step, self._cache).float()
-                if not is_within_rounding(replayed, launched, decoder.kernels.dtype):
-                    return False
-            return True
+    def _agrees(self, size: int, prefix: Run, tokens: list[int]) -> bool:
+        """Check a size on one-token branches of `prefix`, all different, and one row of padding."""
+        slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + size - 1, self._spare_slot))
+        branches = {prefix.guess(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
+        for stage in self._stages:
+            step = lay_out(branches, branches, stage)
+            replayed = self._replay(step, size).float()
+            launched = self._decoder.forward(step, self._cache).float()
+            if not is_within_rounding(replayed, launched, self._decoder.kernels.dtype):
+                return False
+        return True
 
-        return [size for size in self.sizes if not agrees(size)]
-
-    def _captured(self, stage: int, size: int, capture: Capture) -> _Graph:
-        decoder, tables = self._decoder, list[Tensor]()
+    def _capture(self, stage: int, size: int, capture: Capture) -> _Graph:
+        decoder = self._decoder
+        tables: list[Tensor] = []
         with decoder.kernels.tables.fixed(tables):
             plan = decoder.plan(self._padded(Step(stage=stage), size))
         inputs = torch.zeros((size, decoder.config.hidden_size), device=decoder.kernels.device)
         return _Graph(tables, inputs, capture(lambda: decoder.run(plan, inputs, self._cache)))
 
     def _padded(self, step: Step, size: int) -> Step:
-        def filled(values: np.ndarray, padding: Any) -> np.ndarray:
-            return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), padding)])
-
-        spans, spare = step.spans, self._spare_state
+        spans = step.spans
         if self._decoder.state_bytes:  # Every row stores a state, so that the tables' shapes never vary.
-            spans = filled(spans, [0, 0, spare, spare, -1])
-            spans[:, 0], spans[:, 1] = np.arange(size), np.arange(size) + 1
-            spans[spans[:, 3] < 0, 3] = spare
+            spare = self._spare_state
+            spans = _filled_to(size, spans, Span(row_start=0, row_end=0, source=spare, target=spare))
+            spans[:, _ROW_START] = np.arange(size)
+            spans[:, _ROW_END] = np.arange(size) + 1
+            spans[spans[:, _TARGET] < 0, _TARGET] = spare
         return replace(
             step,
-            token_ids=filled(step.token_ids, self._token),
-            positions=filled(step.positions, 0),
-            slots=filled(step.slots, self._spare_slot),
+            token_ids=_filled_to(size, step.token_ids, self._adapter_mark),
+            positions=_filled_to(size, step.positions, 0),
+            slots=_filled_to(size, step.slots, self._spare_slot),
             spans=spans,
-            logit_rows=filled(step.logit_rows, 0),
+            logit_rows=_filled_to(size, step.logit_rows, 0),
         )
+
+
+def _filled_to(size: int, values: np.ndarray, padding: Any) -> np.ndarray:
+    """Return a copy of `values` with as many rows of `padding` appended as make `size` rows."""
+    return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), padding)])

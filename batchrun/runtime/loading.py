@@ -1,4 +1,4 @@
-"""Builds an engine on its devices: precision, kernels, weights and the size of the cache."""
+"""Builds batchrun's own engine on its devices: precision, kernels, weights and the size of the KV cache."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.core.errors import Refusal
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch
-from batchrun.runtime.config import DecoderConfig, ModelConfig
+from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.device.hardware import free_bytes, has_native_bf16, native_precision, why_int8_is_slow
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
@@ -20,8 +20,9 @@ from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import decoder_with
 from batchrun.runtime.models.families import FAMILIES
+from batchrun.runtime.models.features import supports
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
@@ -30,13 +31,16 @@ from batchrun.runtime.pruning import Pruner, prunable
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.loading import load_speculator, tapped_depths
 
+# Defaults, by the type of device.
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MAX_BATCH = {"cpu": 256, "cuda": 1024}
 _MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
-_LEAST_SHARE_FOR_CACHE = 0.25
-_STATE_SHARE = 0.5
-_SPARE_STATES = 64  # For guesses, and for documents that are kept.
-_BEYOND_US = ("the model's weights do not fit", "--gpus-per-worker")  # How those refusals start.
+
+_MIN_CACHE_FRACTION = 0.25  # Of the allowed memory, however large a step's workspace is estimated to be.
+_MAX_STATE_FRACTION = 0.5  # Of the cache, for recurrent states.
+_SPARE_STATES = 64  # For draft tokens, and for documents that are kept.
+# How the refusals of a model that is too large for this engine start.
+_TOO_LARGE = ("the model's weights do not fit", "--gpus-per-worker")
 
 Notify = Callable[[str], None]
 
@@ -44,136 +48,166 @@ Notify = Callable[[str], None]
 def load_engine(
     load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int = 1
 ) -> Engine:
-    """The model's layers are spread over `devices`. `memory_sharers` is the number of engines that share memory."""
+    """Return an engine whose layers are spread over `devices`, or raise a Refusal.
+
+    `memory_sharers` is the number of engines that share these devices' memory.
+    """
     if len(devices) > 1:
         notify("the GPUs of a worker take turns, which adds room and no speed; with --engine vllm they work together")
     try:
         return _load_engine(load_config, devices, notify, memory_sharers)
     except Refusal as error:
         checkpoint = load_config.checkpoint
-        if type(checkpoint) is Checkpoint and str(error).startswith((str(checkpoint.refusal("")), *_BEYOND_US)):
+        is_folder = type(checkpoint) is Checkpoint
+        blames_model = str(error).startswith((str(checkpoint.refusal("")), *_TOO_LARGE))
+        if is_folder and blames_model:
             raise Refusal(f"{error}; --engine vllm may run it") from error
         raise
 
 
 def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int) -> Engine:
-    config, options, kind = read_config(load_config.checkpoint), load_config.options, devices[0].type
-    _refuse_misfits(load_config, config, len(devices))
+    options = load_config.options
+    device_type = devices[0].type
+    config = read_config(load_config.checkpoint)
+    _refuse_missing_features(load_config, config, len(devices))
+    _refuse_conflicts(load_config, config, len(devices))
     for notice in config.notices:
         notify(notice)
-    renderer, load_config = (
-        Renderer(load_config, config),
-        replace(load_config, draft_taps=tapped_depths(load_config, config)),
-    )
-    config = _with_exit_at_heads(config, load_config)  # The renderer knows only of a trained exit.
+    renderer = Renderer(load_config, config)
+    load_config = replace(load_config, draft_taps=tapped_depths(load_config, config))
+    config = _with_exit_at_probes(config, load_config)  # The renderer knows only of a trained exit.
     try:
         network = _load_network(load_config, config, renderer, devices, notify)
     except torch.OutOfMemoryError as error:
-        remedy = "raise --gpus-per-worker, or use --precision int8"
-        raise Refusal(
-            f"the model's weights do not fit in the free memory of {len(devices)} GPU(s); {remedy}"
-        ) from error
+        problem = f"the model's weights do not fit in the free memory of {len(devices)} GPU(s)"
+        raise Refusal(f"{problem}; raise --gpus-per-worker, or use --precision int8") from error
 
-    speculator, pruner = Speculation(), None
+    speculator = Speculation()
     if options.speculate:
-        dtype = network.kernels.dtype if isinstance(network, Decoder) else torch.float32
-        kernels_for = partial(_kernels, load_config, notify, devices[-1], dtype)
+        kernels_for = partial(_choose_kernels, load_config, notify, devices[-1], network.head_kernels.dtype)
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
-    if options.kv_stats and isinstance(network, Decoder):
-        pruner = Pruner(network.config, options.kv_stats, *options.pruning, [x.kernels.device for x in network.layers])
+    pruner = _load_pruner(load_config, network)
 
-    is_cached = options.execution == "cached"
-    step_tokens = options.step_tokens or _STEP_TOKENS[kind]
-    max_batch = min(options.max_batch or _MAX_BATCH[kind], step_tokens) if is_cached and config.is_batched else 1
-    fraction = (options.memory_fraction or _MEMORY_FRACTION[kind]) / memory_sharers
-    cache_bytes = options.cache_bytes or _spare_bytes(network, fraction, step_tokens, max_batch)
-    num_states = 0
-    if network.state_bytes:  # One for each running sequence, and one for each branch point above them.
-        most = 2 * max_batch + _SPARE_STATES * bool(options.speculate or load_config.keeps_documents)
-        num_states = min(max(int(cache_bytes * _STATE_SHARE) // network.state_bytes, 1), most)
-    num_slots = (cache_bytes - num_states * network.state_bytes) // network.slot_bytes
-    if num_slots < 1:
-        raise Refusal(
-            f"there is no room for a cache: one token takes {network.slot_bytes + network.state_bytes:,} bytes"
-        )
-    num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance takes two at once.
-    scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, is_cached and network.can_share, num_states)
+    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
+    max_batch = 1
+    if options.execution == "cached" and config.is_batched:
+        max_batch = min(options.max_batch or _MAX_BATCH[device_type], step_tokens)
+    memory_fraction = (options.memory_fraction or _MEMORY_FRACTION[device_type]) / memory_sharers
+    cache_bytes = options.cache_bytes or _largest_cache_bytes(network, memory_fraction, step_tokens, max_batch)
+    num_slots, num_states = _divide_cache(load_config, network, cache_bytes, max_batch)
+    num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance runs two sequences at once.
+    shares_prefixes = options.execution == "cached" and network.can_share
+    scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, shares_prefixes, num_states)
+
     try:
-        engine = Engine(load_config, config, renderer, network, scheduler, notify, speculator, pruner)
+        engine = Engine(
+            load_config,
+            config,
+            renderer=renderer,
+            network=network,
+            scheduler=scheduler,
+            notify=notify,
+            speculator=speculator,
+            pruner=pruner,
+        )
     except RuntimeError as error:
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health(is_strict=False)
-    if may_use_graphs(network) and kind == "cuda":
+    if may_use_graphs(network) and device_type == "cuda":
         engine.use_graphs(cuda_capture(devices[0]))
     return engine
 
 
-def _with_exit_at_heads(config: ModelConfig, load_config: LoadConfig) -> ModelConfig:
-    """The first stage ends with the last layer that a fitted head reads. Other requests go on from there."""
-    options, depths = load_config.options, load_config.head_depths
-    if not (depths and isinstance(config, DecoderConfig)):
-        return config
-    if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
-        return config
-    depth = max(*depths, (config.num_layers + 1) // 2 * load_config.finds_evidence)
-    return replace(config, exit_depth=depth) if depth < config.num_layers else config
+def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
+    """Refuse a flag that needs a feature which the model lacks."""
+
+    def require(feature: Feature, flag: str) -> None:
+        if not supports(config, feature):
+            raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
+
+    if load_config.adapter:
+        require(Feature.ADAPTERS, "--adapter")
+    if load_config.heads:
+        require(Feature.HIDDEN_STATES, "a fitted head")
+    if load_config.precision in QUANTISED:
+        flag = f"--precision {load_config.precision}"
+        require(Feature.QUANTISED_PRECISIONS, flag)
+        if supports(config, Feature.QUANTISED_PRECISIONS) and config.is_quantised:
+            raise Refusal(f"{flag} would quantise a model that is quantised already; leave it out")
+    if load_config.tap_layers:
+        require(Feature.HIDDEN_STATES, "--tap-layers")
+    if num_devices > 1:
+        require(Feature.SEVERAL_DEVICES, "--gpus-per-worker")
 
 
-def _refuse_misfits(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
-    if not isinstance(config, DecoderConfig):
-        wanted = {
-            "--adapter": load_config.adapter,
-            "a fitted head": load_config.heads,
-            f"--precision {load_config.precision}": load_config.precision in QUANTISED,
-        }
-        for flag, is_wanted in (
-            wanted | {"--tap-layers": load_config.tap_layers, "--gpus-per-worker": num_devices > 1}
-        ).items():
-            if is_wanted:
-                raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
-    elif config.is_quantised and load_config.precision in QUANTISED:
-        raise Refusal(
-            f"--precision {load_config.precision} would quantise a model that is quantised already; leave it out"
-        )
+def _refuse_conflicts(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
+    """Refuse a flag that does not fit the model's shape."""
     if load_config.options.kv_stats:
         prunable(config)
-    passes = config.passes if isinstance(config, DecoderConfig) else 1
-    if load_config.keeps_first_pass and passes == 1:
+    if load_config.keeps_first_pass and config.passes == 1:
         raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
     if max(load_config.tap_layers, default=0) >= config.num_layers:
         raise Refusal(f"--tap-layers: the model's layers are numbered from 0 to {config.num_layers - 1}")
-    if num_devices > config.num_layers // passes:
-        raise Refusal(f"--gpus-per-worker {num_devices} is more than the model's {config.num_layers // passes} layers")
+    layers_per_pass = config.num_layers // config.passes
+    if num_devices > layers_per_pass:
+        raise Refusal(f"--gpus-per-worker {num_devices} is more than the model's {layers_per_pass} layers")
+
+
+def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelConfig:
+    """End the first stage with the last layer that a linear probe reads. Other requests go on from there."""
+    options = load_config.options
+    if not load_config.head_depths or not supports(config, Feature.EARLY_EXIT):
+        return config
+    if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
+        return config
+    depth = max(load_config.head_depths)
+    if load_config.finds_evidence:  # It reads the middle layer.
+        depth = max(depth, (config.num_layers + 1) // 2)
+    return replace(config, exit_depth=depth) if depth < config.num_layers else config
 
 
 def _load_network(
     load_config: LoadConfig, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
 ) -> Network:
-    dtype = PRECISIONS[load_config.precision]
-    is_native = all(map(has_native_bf16, devices)) if dtype == torch.bfloat16 else devices[0].type == "cuda"
+    """Load the model with its owner's code, with batchrun's decoder, or else with transformers."""
+    dtype = _choose_dtype(load_config.precision, devices, notify)
+    checkpoint = load_config.checkpoint
+    if isinstance(checkpoint, FileCheckpoint) and checkpoint.options.model_code:
+        return OwnersNetwork(config, checkpoint, devices[0], dtype)
+
+    if isinstance(config, DecoderConfig):
+        config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")
+        kernel_sets = [_choose_kernels(load_config, notify, device, dtype, config) for device in devices]
+        letter_ids = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
+        return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
+
+    from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
+    from batchrun.runtime.models.stock.network import StockNetwork
+
+    model = StockModel(load_config, config, devices[0], dtype)
+    kernels_for = partial(_choose_kernels, load_config, notify, devices[0], dtype)
+    return StockNetwork(config, model, kernels_for, renderer, notify)
+
+
+def _choose_dtype(precision: str, devices: list[torch.device], notify: Notify) -> torch.dtype:
+    """Return the type to compute in, with a notice if the devices are badly suited to the precision."""
+    dtype = PRECISIONS[precision]
+    is_bf16 = dtype == torch.bfloat16
+    is_native = all(map(has_native_bf16, devices)) if is_bf16 else devices[0].type == "cuda"
     if dtype != torch.float32 and not is_native:
-        name = "bf16" if dtype == torch.bfloat16 else "fp16"
+        name = "bf16" if is_bf16 else "fp16"
         notify(f"this device has no native {name}: {name} values are widened to fp32, which takes more memory")
         dtype = torch.float32
-    if load_config.precision == "int8-dynamic" and (cause := why_int8_is_slow(devices[0])):
-        better = f"--precision {native_precision(devices)} is the better choice unless a trial shows a gain"
-        notify(f"int8-dynamic saves memory but may be slower here, because {cause}; {better}")
-    if isinstance(load_config.checkpoint, FileCheckpoint) and load_config.checkpoint.options.model_code:
-        return OwnersNetwork(config, load_config.checkpoint, devices[0], dtype)
-    if not isinstance(config, DecoderConfig):
-        from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
-        from batchrun.runtime.models.stock.network import StockNetwork
-
-        model = StockModel(load_config, config, devices[0], dtype)
-        return StockNetwork(config, model, partial(_kernels, load_config, notify, devices[0], dtype), renderer, notify)
-    config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")
-    kernel_sets = [_kernels(load_config, notify, device, dtype, config) for device in devices]
-    letters = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
-    return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, letters)
+    if precision == "int8-dynamic":
+        cause = why_int8_is_slow(devices[0])
+        if cause:
+            advice = f"--precision {native_precision(devices)} is the better choice unless a trial shows a gain"
+            notify(f"int8-dynamic saves memory but may be slower here, because {cause}; {advice}")
+    return dtype
 
 
-def _kernels(
+def _choose_kernels(
     load_config: LoadConfig,
     notify: Notify,
     device: torch.device,
@@ -181,17 +215,44 @@ def _kernels(
     config: DecoderConfig,
     operations: list[str] = OPERATIONS,
 ) -> PlainKernels:
+    """Return the fastest kernels whose `operations` pass their self-check, unless plain ones were asked for."""
     if load_config.options.kernels == "plain":
         return PlainKernels(device, dtype, config.nonlinearities)
     return select_kernels(device, dtype, config, notify, operations)
 
 
-def _spare_bytes(network: Network, fraction: float, step_tokens: int, max_batch: int) -> int:
-    """The largest cache of which every device can hold its share, now that the weights are loaded."""
+def _load_pruner(load_config: LoadConfig, network: Network) -> Pruner | None:
+    options = load_config.options
+    decoder = decoder_with(network, Feature.KV_PRUNING)
+    if not options.kv_stats or decoder is None:
+        return None
+    budget, window = options.pruning
+    layer_devices = [kernels.device for kernels in decoder.layer_kernels]
+    return Pruner(decoder.config, options.kv_stats, budget, window, layer_devices)
 
-    def spare(device: torch.device) -> float:
-        allowed = free_bytes(device) * fraction
+
+def _largest_cache_bytes(network: Network, memory_fraction: float, step_tokens: int, max_batch: int) -> int:
+    """Return the size of the largest cache of which every device can hold its share, beside the loaded weights."""
+
+    def spare_bytes(device: torch.device) -> float:
+        allowed = free_bytes(device) * memory_fraction
         workspace = 0 if device.type == "cpu" else network.workspace_bytes(step_tokens, max_batch)
-        return max(allowed - workspace, allowed * _LEAST_SHARE_FOR_CACHE)
+        return max(allowed - workspace, allowed * _MIN_CACHE_FRACTION)
 
-    return int(min(spare(device) / share for device, share in network.devices.items() if share))
+    return int(min(spare_bytes(device) / share for device, share in network.devices.items() if share))
+
+
+def _divide_cache(load_config: LoadConfig, network: Network, cache_bytes: int, max_batch: int) -> tuple[int, int]:
+    """Return the numbers of token slots and of recurrent states that the cache is to hold."""
+    num_states = 0
+    if network.state_bytes:
+        num_useful = 2 * max_batch  # One for each running sequence, and one for each branch point above them.
+        if load_config.options.speculate or load_config.keeps_documents:
+            num_useful += _SPARE_STATES
+        num_fitting = int(cache_bytes * _MAX_STATE_FRACTION) // network.state_bytes
+        num_states = min(max(num_fitting, 1), num_useful)
+    num_slots = (cache_bytes - num_states * network.state_bytes) // network.slot_bytes
+    if num_slots < 1:
+        token_bytes = network.slot_bytes + network.state_bytes
+        raise Refusal(f"there is no room for a cache: one token takes {token_bytes:,} bytes")
+    return num_slots, num_states

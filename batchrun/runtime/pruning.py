@@ -1,146 +1,205 @@
-"""TriAttention: drops the generated keys that a head's typical future query would weigh least."""
+"""KV cache pruning by TriAttention: it drops the generated keys that a head's typical future query would weigh least.
 
+`query_statistics` measures the typical queries for `batchrun kv-stats`, and a Pruner applies them during a job.
+RoPE rotates pairs of a head's dimensions, so each pair is treated here as one complex number.
+"""
+
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from batchrun.core.errors import Refusal
-from batchrun.runtime.config import DecoderConfig, ModelConfig
+from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.kernels.plain import Placement
 from batchrun.runtime.models.decoder import Decoder
-from batchrun.runtime.models.mixers import SelfAttention
+from batchrun.runtime.models.features import supports
+from batchrun.runtime.models.mixers.attention import SelfAttention
+from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.transfers import upload
 
-_OFFSETS = 2.0 ** torch.arange(17, dtype=torch.float64)
-_FIELDS = ("q_mean_real", "q_mean_imag", "q_abs_mean")
+_FUTURE_DISTANCES = 2.0 ** torch.arange(17, dtype=torch.float64)  # Queries are imagined 1, 2, 4, ... tokens ahead.
+_STATISTICS = ("q_mean_real", "q_mean_imag", "q_abs_mean")
+_MIN_DEVIATION = 1e-6
 
 
 def prunable(config: ModelConfig) -> DecoderConfig:
-    if (
-        not isinstance(config, DecoderConfig)
-        or config.delta
-        or any(config.windows.values())
-        or config.rope_amplitude != 1
-        or config.score_scale != 1
-        or config.second_rope_layers
-        or 2 * len(config.rope_frequencies) != config.head_dim
-    ):
-        raise Refusal(
-            "KV pruning needs a model of a tuned family, with no recurrent layer, sliding window or YaRN, "
-            "and with Llama's RoPE and attention scale in every layer"
-        )
-    return config
+    """Return the config of a model whose KV cache can be pruned, or raise a Refusal."""
+    if supports(config, Feature.KV_PRUNING) and _has_plain_attention(config):
+        return config
+    raise Refusal(
+        "KV pruning needs a model of a tuned family, with no recurrent layer, sliding window or YaRN, "
+        "and with Llama's RoPE and attention scale in every layer"
+    )
 
 
-def _name(layer: int, head: int) -> str:
+def _has_plain_attention(config: DecoderConfig) -> bool:
+    return (
+        not any(config.windows.values())
+        and config.rope_amplitude == 1
+        and config.score_scale == 1
+        and not config.second_rope_layers
+        and 2 * len(config.rope_frequencies) == config.head_dim
+    )
+
+
+def _head_name(layer: int, head: int) -> str:
+    """Return a head's key in a statistics file."""
     return f"layer{layer:02}_head{head:02}"
 
 
 @torch.inference_mode()
 def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: Cache) -> dict[str, Any]:
-    """The content of a statistics file, over the distinct tokens of the scheduler's sequences."""
-    config, observed = prunable(decoder.config), list[Tensor]()
+    """Run the scheduler's sequences, and return the content of a statistics file over their distinct tokens."""
+    config = prunable(decoder.config)
+    layer_sums: list[Tensor] = []  # Of the current step. Each is [statistics, heads, head_dim / 2].
 
     def observe(queries: Tensor, placement: Placement) -> None:
-        unturned = torch.complex(*queries.float().chunk(2, -1)) * torch.complex(placement.cos, -placement.sin)[:, None]
-        observed.append(torch.stack([unturned.real, unturned.imag, unturned.abs()]).sum(1).double().cpu())
+        rotated = torch.complex(*queries.float().chunk(2, -1))
+        unrotated = rotated * torch.complex(placement.cos, -placement.sin)[:, None]
+        layer_sums.append(torch.stack([unrotated.real, unrotated.imag, unrotated.abs()]).sum(1).double().cpu())
 
     for layer in decoder.layers:
         assert isinstance(layer.mixer, SelfAttention)
         layer.mixer.observer = observe
-    totals, count = torch.zeros(()), 0
+
+    totals = torch.zeros(())
+    num_tokens = 0
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         decoder.forward(step, cache)
-        totals, count = totals + torch.stack(observed), count + len(step.slots)
-        observed.clear()
+        totals = totals + torch.stack(layer_sums)
+        num_tokens += len(step.slots)
+        layer_sums.clear()
         for sequence in ready:
             scheduler.finish(sequence)
-    means, heads = (totals / count).float(), [[i, j] for i in range(config.num_layers) for j in range(config.num_heads)]
-    return {
-        "metadata": {"head_dim": config.head_dim, "rope_style": "half", "sampled_heads": heads, "tokens": count},
-        "stats": {_name(i, j): {name: means[i, at, j].clone() for at, name in enumerate(_FIELDS)} for i, j in heads},
-    }
+    return _statistics_file(config, (totals / num_tokens).float(), num_tokens)
+
+
+def _statistics_file(config: DecoderConfig, means: Tensor, num_tokens: int) -> dict[str, Any]:
+    """Lay out `means` [layers, statistics, heads, head_dim / 2] as a statistics file holds them."""
+    heads = [[layer, head] for layer, head in product(range(config.num_layers), range(config.num_heads))]
+    stats = {}
+    for layer, head in heads:
+        stats[_head_name(layer, head)] = {
+            name: means[layer, index, head].clone() for index, name in enumerate(_STATISTICS)
+        }
+    metadata = {"head_dim": config.head_dim, "rope_style": "half", "sampled_heads": heads, "tokens": num_tokens}
+    return {"metadata": metadata, "stats": stats}
+
+
+class _LayerStatistics(NamedTuple):
+    """One layer's unrotated queries. The means are [KV heads, query heads of each, head_dim / 2]."""
+
+    mean_real: Tensor
+    mean_imaginary: Tensor
+    mean_magnitude: Tensor
+    is_sampled: Tensor  # [KV heads, query heads of each, 1]: whether the file has the head.
 
 
 class Pruner:
-    """It works within a generation's own runs, so the prompt stays whole, and with it every shared prefix."""
+    """Prunes only a generation's own tokens, so the prompt stays whole, and with it every shared prefix."""
 
     def __init__(
         self, config: DecoderConfig, path: Path, budget: int, window: int, devices: list[torch.device]
     ) -> None:
-        """`devices` has each layer's."""
-        self.budget, self.window, self.interval = budget, window, window
+        """Read the statistics file at `path`. `devices` has each layer's device."""
+        self.budget = budget  # The tokens that a sequence keeps, with its prompt.
+        self.window = window  # The newest tokens, which always stay.
+        self.interval = window  # The tokens that are generated between two prunings.
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float64)
-        table, is_sampled = _read_statistics(path, config)
-        grouped = config.num_kv_heads, -1
-        self._layers = {
-            layer: (table[layer].unflatten(1, grouped).to(device), is_sampled[layer].view(*grouped, 1).to(device))
-            for layer, device in enumerate(devices)
-            if is_sampled[layer].any()
-        }
+        means, is_sampled = _read_statistics(path, config)
+        self._layers: dict[int, _LayerStatistics] = {}
+        for layer, device in enumerate(devices):
+            if is_sampled[layer].any():
+                real, imaginary, magnitude = means[layer].unflatten(1, (config.num_kv_heads, -1)).to(device)
+                grouped_is_sampled = is_sampled[layer].view(config.num_kv_heads, -1, 1).to(device)
+                self._layers[layer] = _LayerStatistics(real, imaginary, magnitude, grouped_is_sampled)
 
     def num_kept(self, prompt_length: int) -> int:
-        """Of the generated tokens. The newest stay even where the prompt takes up all of the budget."""
+        """Return how many generated tokens stay. The newest do, even where the prompt takes all of the budget."""
         return max(self.budget - prompt_length, self.window)
 
     def prune(self, leaf: Run, prompt_length: int, num_kept: int, cache: Cache) -> None:
-        """Moves the keys that stay into the first slots after the prompt. All slots must hold computed tokens."""
+        """Move the keys and values that stay into the first slots after the prompt. Each KV head has its own choice.
+
+        All of the sequence's slots must hold computed tokens.
+        """
         position = leaf.position + leaf.num_pruned + leaf.size
         slots = upload(leaf.slots_before(position)[prompt_length:], cache.layers[0][0].device)
-        older, recent = slots[: -self.window], slots[-self.window :]
-        scores = self.scores(cache, older, position).to(slots.device, non_blocking=True)
-        # From the newest, so that it wins a tie.
-        best = len(older) - 1 - scores.flip(1).argsort(dim=1, descending=True, stable=True)
-        kept = torch.cat([older[best[:, : num_kept - self.window].sort(1).values], recent.expand(len(best), -1)], 1)
-        for (pairs,) in cache.layers:
-            sources, targets = (each.to(pairs.device, non_blocking=True) for each in (kept, slots[:num_kept]))
-            pairs.index_copy_(2, targets, pairs.gather(2, sources[None, :, :, None].expand(2, -1, -1, pairs.shape[3])))
+        older_slots = slots[: -self.window]
+        recent_slots = slots[-self.window :]
+        scores = self.scores(cache, older_slots, position).to(slots.device, non_blocking=True)
+        # They are sorted from the newest, so that it wins a tie.
+        ranking = len(older_slots) - 1 - scores.flip(1).argsort(dim=1, descending=True, stable=True)
+        chosen = ranking[:, : num_kept - self.window].sort(1).values
+        kept_slots = torch.cat([older_slots[chosen], recent_slots.expand(len(chosen), -1)], 1)  # [KV heads, num_kept]
+
+        for (keys_and_values,) in cache.layers:
+            sources = kept_slots.to(keys_and_values.device, non_blocking=True)
+            targets = slots[:num_kept].to(keys_and_values.device, non_blocking=True)
+            head_dim = keys_and_values.shape[3]
+            kept = keys_and_values.gather(KV_SLOT_AXIS, sources[None, :, :, None].expand(2, -1, -1, head_dim))
+            keys_and_values.index_copy_(KV_SLOT_AXIS, targets, kept)
 
     def scores(self, cache: Cache, slots: Tensor, num_processed: int) -> Tensor:
-        """[key-value heads, keys]: standardised per query head, the best of a group, and the mean over the layers."""
-        angles = (num_processed + _OFFSETS[:, None]) * self._frequencies
-        turn = torch.stack([angles.cos().mean(0), angles.sin().mean(0)])
+        """Return how much the keys in `slots` matter, as the mean over the layers: [KV heads, keys]."""
+        angles = (num_processed + _FUTURE_DISTANCES[:, None]) * self._frequencies
+        mean_rotation = torch.stack([angles.cos().mean(0), angles.sin().mean(0)])
+        first_device = next(iter(self._layers.values())).mean_real.device
         total: Any = 0
-        count: Any = 0
-        for layer, ((real, imaginary, size), is_sampled) in self._layers.items():
-            keys = cache.layers[layer][0][0].index_select(1, slots.to(real.device, non_blocking=True)).float()
-            cos, sin = upload(turn, real.device, "float32")
-            expected = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
-            raw = expected @ keys.mT + (size - real.hypot(imaginary)) @ torch.hypot(*keys.chunk(2, -1)).mT
-            standard = (raw - raw.mean(-1, keepdim=True)) / raw.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
-            best, has_any = standard.masked_fill(~is_sampled, -torch.inf).amax(1), is_sampled.any(1)
-            home = total.device if isinstance(total, Tensor) else real.device
-            total = total + torch.where(has_any, best, 0).to(home, non_blocking=True)
-            count = count + has_any.to(home, non_blocking=True)
-        return total / count.clamp(min=1)
+        num_layers: Any = 0  # For each KV head, the layers that have statistics for it.
+        for layer, statistics in self._layers.items():
+            device = statistics.mean_real.device
+            all_keys = cache.layers[layer][0][0]
+            keys = all_keys.index_select(1, slots.to(device, non_blocking=True)).float()
+            layer_scores = _layer_scores(statistics, keys, upload(mean_rotation, device, "float32"))
+            is_scored = statistics.is_sampled.any(1)
+            total = total + torch.where(is_scored, layer_scores, 0).to(first_device, non_blocking=True)
+            num_layers = num_layers + is_scored.to(first_device, non_blocking=True)
+        return total / num_layers.clamp(min=1)
+
+
+def _layer_scores(statistics: _LayerStatistics, keys: Tensor, mean_rotation: Tensor) -> Tensor:
+    """Score `keys` [KV heads, keys, head_dim]: standardised for each query head, and then the best of each group."""
+    real, imaginary, magnitude, is_sampled = statistics
+    cos, sin = mean_rotation
+    expected_queries = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
+    # As far as queries stray from their mean, only a key's magnitude can tell.
+    spread = magnitude - real.hypot(imaginary)
+    key_magnitudes = torch.hypot(*keys.chunk(2, -1))
+    raw = expected_queries @ keys.mT + spread @ key_magnitudes.mT
+    deviation = raw.std(-1, correction=0, keepdim=True).clamp(min=_MIN_DEVIATION)
+    standardised = (raw - raw.mean(-1, keepdim=True)) / deviation
+    return standardised.masked_fill(~is_sampled, -torch.inf).amax(1)
 
 
 def _read_statistics(path: Path, config: DecoderConfig) -> tuple[Tensor, Tensor]:
-    """[layers, 3, heads, dim / 2], and which heads the file has."""
+    """Return the means [layers, statistics, heads, head_dim / 2], and which heads the file has: [layers, heads]."""
 
     def refuse(problem: str) -> Refusal:
         return Refusal(f"--kv-stats {path}: {problem}")
 
-    content, shape = load_pickled(path, refuse), (config.num_layers, config.num_heads)
-    table, is_sampled = torch.zeros(shape[0], 3, shape[1], config.head_dim // 2), torch.zeros(shape, dtype=torch.bool)
+    content = load_pickled(path, refuse)
+    means = torch.zeros(config.num_layers, len(_STATISTICS), config.num_heads, config.head_dim // 2)
+    is_sampled = torch.zeros(config.num_layers, config.num_heads, dtype=torch.bool)
     try:
         metadata = content["metadata"]
-        if (metadata["head_dim"], metadata.get("rope_style", "half")) != (config.head_dim, "half"):
+        if metadata["head_dim"] != config.head_dim or metadata.get("rope_style", "half") != "half":
             raise refuse(f"the model needs a head_dim of {config.head_dim} and the rope_style half")
         for layer, head in metadata["sampled_heads"]:
-            table[layer, :, head] = torch.stack([content["stats"][_name(layer, head)][name] for name in _FIELDS])
+            stored = content["stats"][_head_name(layer, head)]
+            means[layer, :, head] = torch.stack([stored[name] for name in _STATISTICS])
             is_sampled[layer, head] = True
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise refuse(
-            f"it is not a statistics file for this model ({error!r:.100}); `batchrun kv-stats` makes one"
-        ) from error
-    if not is_sampled.any() or not table.isfinite().all():
+        problem = f"it is not a statistics file for this model ({error!r:.100})"
+        raise refuse(f"{problem}; `batchrun kv-stats` makes one") from error
+    if not is_sampled.any() or not means.isfinite().all():
         raise refuse("it has no heads, or values that are not finite")
-    return table, is_sampled
+    return means, is_sampled

@@ -1,6 +1,10 @@
-"""Fits MTP or Medusa heads on a frozen model, from texts that it wrote."""
+"""Trains MTP or Medusa draft heads on a frozen model, from texts that it wrote. `fitting.py` has the command.
 
-from collections.abc import Callable, Iterable
+The model's own head predicts the next token from a hidden state. Draft head k predicts the token k + 1 after that.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,82 +12,160 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.core.errors import Refusal
+from batchrun.runtime.config import Feature
 from batchrun.runtime.engine import Engine
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import Decoder, decoder_with
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.heads import TOKEN_IDS, head_matrix
 
-_BATCH = 256
-_LEARNING_RATE = 2.0  # Over the hidden size.
-_HELD_OUT = 20  # One request in this many.
-_NO_TARGET = -100
+_BATCH_SIZE = 256
+_LEARNING_RATE = 2.0  # It is divided by the hidden size.
+_WEIGHT_DECAY = 0.1
+_WARMUP_STEPS = 10
+_HOLD_OUT_EVERY = 20  # One request in this many is held out.
+_NO_TARGET = -100  # For a head that would look past the end of a text.
 
 
 class Examples(NamedTuple):
+    """One example for each position of the generated texts."""
+
     states: Tensor  # [positions, hidden]
     targets: Tensor  # [positions, heads]
-    is_held_out: Tensor
+    is_held_out: Tensor  # [positions]
+
+
+class _Text(NamedTuple):
+    """One generation to learn from."""
+
+    prompt: Prompt
+    token_ids: list[int]
+    is_held_out: bool
+
+
+def trainable_decoder(engine: Engine) -> Decoder:
+    """Return the engine's model, or raise a Refusal if draft heads cannot be trained on it."""
+    decoder = decoder_with(engine.network, Feature.DRAFT_HEAD_TRAINING)
+    if decoder is None:
+        raise Refusal("heads need a model of a tuned family, without recurrent layers")
+    return decoder
 
 
 @torch.inference_mode()
 def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], num_heads: int) -> Examples:
-    """Each request is a prompt and the texts that were written after it."""
-    network = engine.network
-    pending = ((number, prompt, text) for number, (prompt, texts) in enumerate(requests) for text in texts)
+    """Run the model over its own texts. Each request is a prompt and the texts that were written after it."""
+    decoder = trainable_decoder(engine)
     scheduler: Scheduler[Any] = engine.scheduler.emptied()
-    if not isinstance(network, Decoder) or network.state_bytes:
-        raise Refusal("heads need a model of a tuned family, without recurrent layers")
-    states, targets, is_held_out = [], [], []
+    texts = _texts_of(requests)
+    states = []
+    targets = []
+    is_held_out = []
     while True:
-        for number, prompt, written in pending:
-            ids = engine.branches.marked(prompt, written[:-2])
-            if len(written) > 1 and len(ids) <= scheduler.cache.slots.capacity:
-                scheduler.add((number, written), ids, 0, prompt, num_read=len(written) - 1)
-            if scheduler.num_waiting_tokens > 2 * scheduler.step_tokens:
-                break
+        _top_up(scheduler, texts, engine)
         if scheduler.is_idle:
             break
         step, ready = scheduler.schedule()
-        states.append(network.forward(step, engine.cache))
+        states.append(decoder.forward(step, engine.cache))
         for sequence in ready:
-            number, written = sequence.task
-            targets.append(torch.tensor(written[1:] + [_NO_TARGET] * (num_heads - 1)).unfold(0, num_heads, 1))
-            is_held_out += [number % _HELD_OUT == _HELD_OUT - 1] * sequence.num_read
+            text = sequence.task
+            later_tokens = torch.tensor(text.token_ids[1:] + [_NO_TARGET] * (num_heads - 1))
+            targets.append(later_tokens.unfold(0, num_heads, 1))
+            is_held_out += [text.is_held_out] * sequence.num_read
             scheduler.finish(sequence)
     if all(is_held_out):
         raise Refusal("the results hold no generation of two tokens or more to learn from")
-    device = network.head_kernels.device
-    joined = torch.cat([each for each in states if len(each)])
-    return Examples(joined, torch.cat(targets).to(device), torch.tensor(is_held_out, device=device))
+
+    device = decoder.head_kernels.device
+    return Examples(
+        states=torch.cat([rows for rows in states if len(rows)]),
+        targets=torch.cat(targets).to(device),
+        is_held_out=torch.tensor(is_held_out, device=device),
+    )
+
+
+def _texts_of(requests: Iterable[tuple[Prompt, list[list[int]]]]) -> Iterator[_Text]:
+    for number, (prompt, texts) in enumerate(requests, 1):
+        for token_ids in texts:
+            yield _Text(prompt, token_ids, is_held_out=number % _HOLD_OUT_EVERY == 0)
+
+
+def _top_up(scheduler: Scheduler[Any], texts: Iterator[_Text], engine: Engine) -> None:
+    """Add texts until two steps' worth of tokens are waiting."""
+    for text in texts:
+        token_ids = engine.branches.marked(text.prompt, text.token_ids[:-2])  # The last two are only targets.
+        if len(text.token_ids) > 1 and len(token_ids) <= scheduler.cache.slots.capacity:
+            scheduler.add(text, token_ids, origin=text.prompt, num_read=len(text.token_ids) - 1)
+        if scheduler.num_waiting_tokens > 2 * scheduler.step_tokens:
+            return
+
+
+class _DraftHeads:
+    """The heads in training. Each changes a hidden state, and the model's own frozen head then scores `token_ids`."""
+
+    def __init__(self, decoder: Decoder, kind: str, examples: Examples, token_ids: Tensor) -> None:
+        self._is_mtp = kind == "mtp"
+        self.token_ids = token_ids
+        model_weight, model_bias = head_matrix(decoder)
+        self._model_weight = model_weight[token_ids]
+        self._model_bias = model_bias[token_ids]
+        hidden_size = examples.states.shape[1]
+        num_heads = examples.targets.shape[1]
+        device = examples.states.device
+        self.weight = torch.zeros(num_heads, hidden_size, hidden_size, device=device, requires_grad=True)
+        self.bias = torch.zeros(num_heads, 1, hidden_size, device=device, requires_grad=True)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Return [heads, positions, token_ids] for `states` [positions, hidden]."""
+        change = states @ self.weight.to(states).mT
+        if not self._is_mtp:
+            change = F.silu(change + self.bias.to(states))
+        return F.linear(states + change, self._model_weight, self._model_bias)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the content of the heads' file, under the names that checkpoints of their kind use."""
+        if self._is_mtp:
+            stacked = {"mtp_heads.{}.proj.weight": self.weight}
+        else:
+            stacked = {"{}.0.linear.weight": self.weight, "{}.0.linear.bias": self.bias[:, 0]}
+        tensors = {}
+        for pattern, of_all_heads in stacked.items():
+            for head, tensor in enumerate(of_all_heads):
+                tensors[pattern.format(head)] = tensor.detach().cpu().clone()
+        tensors[TOKEN_IDS] = self.token_ids.cpu()
+        return tensors
 
 
 def fit(
     decoder: Decoder, examples: Examples, kind: str, epochs: int, say: Callable[[str], None]
 ) -> tuple[dict[str, Tensor], list[float | None]]:
-    """The heads' tensors by name, and each head's share of right first guesses on the held-out requests."""
-    states, targets, is_held_out = (each.clone() for each in examples)
-    hidden, num_heads, generator = states.shape[1], targets.shape[1], torch.Generator().manual_seed(0)
-    known = targets[~is_held_out].unique()
-    known = known[known >= 0]
-    table, offsets = (each[known] for each in head_matrix(decoder))
-    weight = torch.zeros(num_heads, hidden, hidden, device=states.device, requires_grad=True)
-    bias = torch.zeros(num_heads, 1, hidden, device=states.device, requires_grad=True)
+    """Return the heads' tensors by name, and each head's top-1 accuracy on the held-out requests."""
+    examples = Examples(*(tensor.clone() for tensor in examples))  # Autograd refuses tensors of inference mode.
+    # The heads choose only among the tokens that they are trained on.
+    token_ids = examples.targets[~examples.is_held_out].unique()
+    heads = _DraftHeads(decoder, kind, examples, token_ids[token_ids >= 0])
+    _train(heads, examples, epochs, say)
+    return heads.tensors(), _held_out_accuracies(heads, examples)
 
-    def shifted(some: Tensor) -> Tensor:
-        change = some @ weight.to(some).mT
-        return some + (change if kind == "mtp" else F.silu(change + bias.to(some)))
 
-    places = torch.where(targets >= 0, torch.searchsorted(known, targets.contiguous()), _NO_TARGET)
-    training = (~is_held_out).nonzero()[:, 0]
-    optimiser = torch.optim.AdamW([weight, bias], _LEARNING_RATE / hidden, weight_decay=0.1)
-    steps = epochs * -(-len(training) // _BATCH)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 10, 1 - step / steps))
+def _train(heads: _DraftHeads, examples: Examples, epochs: int, say: Callable[[str], None]) -> None:
+    states, targets, is_held_out = examples
+    labels = torch.where(targets >= 0, torch.searchsorted(heads.token_ids, targets.contiguous()), _NO_TARGET)
+    training_rows = (~is_held_out).nonzero()[:, 0]
+    num_steps = epochs * math.ceil(len(training_rows) / _BATCH_SIZE)
+
+    def warm_up_and_decay(step: int) -> float:
+        return min((step + 1) / _WARMUP_STEPS, 1 - step / num_steps)
+
+    learning_rate = _LEARNING_RATE / states.shape[1]
+    optimiser = torch.optim.AdamW([heads.weight, heads.bias], learning_rate, weight_decay=_WEIGHT_DECAY)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, warm_up_and_decay)
+    generator = torch.Generator().manual_seed(0)
     for epoch in range(epochs):
         losses = []
-        for rows in training[torch.randperm(len(training), generator=generator)].split(_BATCH):
-            logits = F.linear(shifted(states[rows]), table, offsets)
-            loss = F.cross_entropy(logits.flatten(0, 1).float(), places[rows].T.flatten(), ignore_index=_NO_TARGET)
+        shuffled_rows = training_rows[torch.randperm(len(training_rows), generator=generator)]
+        for rows in shuffled_rows.split(_BATCH_SIZE):
+            logits = heads.logits(states[rows])
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), labels[rows].T.flatten(), ignore_index=_NO_TARGET)
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()
@@ -91,16 +173,14 @@ def fit(
             losses.append(loss.item())
         say(f"epoch {epoch + 1} of {epochs}: loss {sum(losses) / len(losses):.3f}")
 
-    with torch.no_grad():
-        right = torch.zeros(num_heads, device=states.device)
-        for rows in is_held_out.nonzero()[:, 0].split(_BATCH):
-            right += (known[F.linear(shifted(states[rows]), table, offsets).argmax(-1)] == targets[rows].T).sum(1)
-    counts = (targets[is_held_out] >= 0).sum(0).tolist()
-    names = (
-        {"mtp_heads.{}.proj.weight": weight}
-        if kind == "mtp"
-        else {"{}.0.linear.weight": weight, "{}.0.linear.bias": bias[:, 0]}
-    )
-    tensors = {name.format(k): each[k].detach().cpu().clone() for name, each in names.items() for k in range(num_heads)}
-    accuracies = [hits / count if count else None for hits, count in zip(right.tolist(), counts, strict=True)]
-    return tensors | {TOKEN_IDS: known.cpu()}, accuracies
+
+@torch.no_grad()
+def _held_out_accuracies(heads: _DraftHeads, examples: Examples) -> list[float | None]:
+    """Return each head's accuracy, or None for one that has no held-out target."""
+    states, targets, is_held_out = examples
+    num_correct = torch.zeros(targets.shape[1], device=states.device)
+    for rows in is_held_out.nonzero()[:, 0].split(_BATCH_SIZE):
+        predictions = heads.token_ids[heads.logits(states[rows]).argmax(-1)]
+        num_correct += (predictions == targets[rows].T).sum(1)
+    totals = (targets[is_held_out] >= 0).sum(0).tolist()
+    return [correct / total if total else None for correct, total in zip(num_correct.tolist(), totals, strict=True)]

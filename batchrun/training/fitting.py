@@ -1,10 +1,10 @@
-"""`train-heads` and `kv-stats`: files that are fitted to a model, from a job's own texts."""
+"""The work of `train-heads` and `kv-stats`, which fit a file to a model from a job's own texts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,79 +23,126 @@ from batchrun.jobs.targets import check_target, writing
 from batchrun.manifests.hashes import known_hashes
 from batchrun.results.results import Results
 from batchrun.runtime import pruning
+from batchrun.runtime.config import Feature
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.kinds import render
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import decoder_with
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
-from batchrun.training import draft_heads as training
+from batchrun.training import draft_heads
 
-_PLAIN: dict[str, Any] = dict.fromkeys(
-    ("speculate", "draft", "draft_tokens", "speculation_trace", "kv_stats", "kv_budget", "kv_window")
-) | {"engine": "batchrun", "engine_option": ()}
+# Overrides of a job's engine options: batchrun's own engine, with no speculation and no KV pruning.
+_PLAIN_ENGINE: dict[str, Any] = {
+    "engine": "batchrun",
+    "engine_option": (),
+    "speculate": None,
+    "draft": None,
+    "draft_tokens": None,
+    "speculation_trace": None,
+    "kv_stats": None,
+    "kv_budget": None,
+    "kv_window": None,
+}
+
+
+class _Generated(NamedTuple):
+    """What an output holds for one request."""
+
+    request_hash: Any
+    texts: list[list[int]]  # The token ids of each sample.
+
+
+_Generations = dict[tuple[str, str | None], _Generated]  # By id and question id.
 
 
 def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, most_tokens: int) -> dict[str, Any]:
+    """Train draft heads on about `most_tokens` tokens of a job's output, write them, and return a summary."""
     results = Results(OutputFolder(job.output_path))
     results.check_target(target, job)
     if target.suffix != ".safetensors":
         raise Refusal(f"name a .safetensors file, not {target}")
-    written, count = {}, 0
-    for row in results.rows(["id", "question_id", "request_hash", "token_ids", "samples"]):
-        if row["token_ids"] and count < most_tokens:
-            texts = [each["token_ids"] for each in row["samples"] or [row]]
-            written[row["id"], row["question_id"]] = row["request_hash"], texts
-            count += sum(map(len, texts))
-    if not written:
+    generations = _stored_generations(results, most_tokens)
+    if not generations:
         raise Refusal(f"{job.output_path} holds no generations to learn from")
-    requests = (
-        each for each in _requests(job) if written.get((each.id, each.question_id), [""])[0] in known_hashes(each)
-    )
+
+    requests = (request for request in _requests(job) if _has_generation(request, generations))
     engine = _own_engine(job)
-    rendered = _rendered(requests, engine.renderer)
-    pairs = ((prompt, written[each.id, each.question_id][1]) for each, prompt in rendered)
-    examples = training.collect(engine, pairs, num_heads)
-    assert isinstance(engine.network, Decoder)
-    tensors, accuracies = training.fit(engine.network, examples, kind, epochs, console.say)
-    with writing(target, readers_of([job], [job.output_path])) as file:  # Heads can repeat what they were fitted on.
+    prompts_with_texts = (
+        (prompt, generations[request.id, request.question_id].texts)
+        for request, prompt in _with_prompts(requests, engine.renderer)
+    )
+    examples = draft_heads.collect(engine, prompts_with_texts, num_heads)
+    decoder = draft_heads.trainable_decoder(engine)
+    tensors, accuracies = draft_heads.fit(decoder, examples, kind=kind, epochs=epochs, say=console.say)
+    # Heads can repeat what they were trained on, so only those who can read that may read them.
+    with writing(target, readers_of([job], [job.output_path])) as file:
         file.write(save(tensors, {"kind": kind}))
     return {"file": str(target), "tokens": len(examples.states), "held_out_accuracy": accuracies}
 
 
+def _stored_generations(results: Results, max_tokens: int) -> _Generations:
+    """Return an output's first generations, until they hold `max_tokens` tokens."""
+    generations = {}
+    num_tokens = 0
+    for row in results.rows(["id", "question_id", "request_hash", "token_ids", "samples"]):
+        if row["token_ids"] and num_tokens < max_tokens:
+            texts = [sample["token_ids"] for sample in row["samples"] or [row]]
+            generations[row["id"], row["question_id"]] = _Generated(row["request_hash"], texts)
+            num_tokens += sum(map(len, texts))
+    return generations
+
+
+def _has_generation(request: Request, generations: _Generations) -> bool:
+    """Return whether a generation is stored for a request, and the request has not changed since."""
+    generated = generations.get((request.id, request.question_id))
+    return generated is not None and generated.request_hash in known_hashes(request)
+
+
 def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, Any]:
+    """Write the statistics for KV pruning, over about `most_tokens` tokens of a job's prompts. Return a summary."""
     check_target(target, [job])
     requests = _requests(job)
-    requests, engine = chain([next(requests)], requests), _own_engine(job)  # A bad manifest is refused first.
+    first_request = next(requests)  # A bad manifest is refused here, before the model is loaded.
+    engine = _own_engine(job)
     pruning.prunable(engine.renderer.config)
-    assert isinstance(engine.network, Decoder)
-    scheduler = engine.scheduler.emptied()
-    for _, prompt in _rendered(requests, engine.renderer):
-        scheduler.add(None, engine.branches.marked(prompt, [])[: scheduler.cache.slots.capacity])  # type: ignore[arg-type]
+    decoder = decoder_with(engine.network, Feature.KV_PRUNING)
+    assert decoder is not None
+
+    scheduler: Any = engine.scheduler.emptied()
+    for _, prompt in _with_prompts(chain([first_request], requests), engine.renderer):
+        token_ids = engine.branches.marked(prompt, [])
+        scheduler.add(None, token_ids[: scheduler.cache.slots.capacity])
         if scheduler.num_waiting_tokens >= most_tokens:
             break
     if scheduler.is_idle:
         raise Refusal("the manifest has no request that this model can read; `batchrun check` says why")
-    statistics = pruning.query_statistics(engine.network, scheduler, engine.cache)
+
+    statistics = pruning.query_statistics(decoder, scheduler, engine.cache)
     with writing(target) as file:
         torch.save(statistics, file)
     return {"file": str(target), "tokens": statistics["metadata"]["tokens"]}
 
 
 def _own_engine(job: Job) -> Engine:
-    """Whichever the job names, since only ours shows its states."""
-    engine = Session(replace(job, engine=replace(job.engine, **_PLAIN)), console.say).engine
+    """Load batchrun's own engine, whichever the job names, since no other shows its hidden states."""
+    plain_job = replace(job, engine=replace(job.engine, **_PLAIN_ENGINE))
+    engine = Session(plain_job, console.say).engine
     assert isinstance(engine, Engine)
     return engine
 
 
 def _requests(job: Job) -> Iterator[Request]:
+    """Index the job's whole manifest, and return its requests."""
     index = Indexer(job).index(WHOLE)
     return (request for _, request in index.requests(np.arange(len(index.entries))))
 
 
-def _rendered(requests: Iterator[Request], renderer: Renderer) -> Iterator[tuple[Request, Prompt]]:
+def _with_prompts(requests: Iterator[Request], renderer: Renderer) -> Iterator[tuple[Request, Prompt]]:
+    """Yield each request with its first prompt. Requests that would be error rows are skipped."""
     for request in requests:
-        if not isinstance(request.query, RowError):
-            try:
-                yield request, render(renderer, request.query)[0]
-            except RowError:
-                continue
+        if isinstance(request.query, RowError):
+            continue
+        try:
+            prompts = render(renderer, request.query)
+        except RowError:
+            continue
+        yield request, prompts[0]

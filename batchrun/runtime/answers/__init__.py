@@ -1,1 +1,1 @@
-"""A request in progress: from its branches in the tree to its answer."""
+"""A query in progress: from its branches in the radix tree to its answer. Start with `tasks.py`."""

@@ -1,4 +1,4 @@
-"""A task's life in the tree: from a query to branches and their paths, and from their ends to an outcome."""
+"""A task's life in the radix tree: from a query to branches and their paths, and from their ends to an outcome."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Outcome, Query
-from batchrun.runtime.answers.assembly import Answers
+from batchrun.runtime.answers.assembly import AnswerBuilder
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
 from batchrun.runtime.kinds import after_reasoning, render
@@ -24,171 +24,227 @@ from batchrun.runtime.sampling.constraints import Constraints
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.scheduling.scheduler import Scheduler
 
-Key = tuple[str, str | None]
+Key = tuple[str, str | None]  # A request's id and question id.
+
+_NO_LIMIT = 1 << 62
 
 
 class Branches:
+    """Holds the tasks in progress, and adds their branches to the scheduler and removes them again."""
+
     def __init__(
         self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: Cache, pruner: Pruner | None
     ) -> None:
-        self.unfinished: dict[int, Task] = {}
-        self.finished: list[tuple[int, Outcome]] = []
-        self.adapter_mark = marks.ADAPTED if load_config.placement else 0
-        self._renderer, self._network, self._cache, self._pruner = renderer, network, cache, pruner
-        self._placement, self._keeps_documents = load_config.placement, load_config.keeps_documents
+        self.unfinished: dict[int, Task] = {}  # By request id.
+        self.finished: list[tuple[int, Outcome]] = []  # Until the engine returns them.
+        self.adapter_mark = marks.ADAPTED if load_config.placement else 0  # Every generated token carries it.
+        self._renderer = renderer
+        self._network = network
+        self._cache = cache
+        self._pruner = pruner
+        self._adapter_placement = load_config.placement
+        self._keeps_documents = load_config.keeps_documents
         self._constraints = Constraints(renderer)
-        self._answers = Answers(
-            network, cache, load_config.options.execution, load_config.options.speculate is not None
+        options = load_config.options
+        self._answers = AnswerBuilder(
+            network, cache, execution=options.execution, speculates=options.speculate is not None
         )
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
-        """Afresh, with an empty scheduler."""
-        self.scheduler, self.unfinished = scheduler, {}
+        """Start afresh, with an empty scheduler."""
+        self.scheduler = scheduler
+        self.unfinished = {}
         self.batch = Batch(len(scheduler.lanes.sequences), self._network.num_logits, self._renderer)
 
     def submit(self, ticket: int, key: Key, query: Query) -> Task:
-        """A task that fails at once has no branches."""
+        """Tokenise a query and add its branches to the tree. A task that fails at once has no branches."""
         task = Task(ticket, key, query)
         try:
             prompts = render(self._renderer, query)
-            longest = max(prompts, key=lambda each: len(each.token_ids))
-            self._check_fit(query, longest, len(longest.token_ids))
+            longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
+            self._check_fit(query, longest)
             if query.writes:
-                task.branches = [self._writing_branch(task, x, at) for at, x in enumerate(prompts * query.settings.n)]
+                samples = enumerate(prompts * query.settings.n)
+                task.branches = [self._generating_branch(task, prompt, sample) for sample, prompt in samples]
             else:
                 task.branches = [Branch(task, prompt) for prompt in prompts]
         except RowError as error:
             self.finished.append((ticket, error))
             return task
-        self.unfinished[ticket], task.num_open = task, len(task.branches)
+        self.unfinished[ticket] = task
+        task.num_open = len(task.branches)
         for branch in task.branches:
-            self._enter(branch)
+            self._enter_tree(branch)
         return task
 
-    def marked(self, prompt: Prompt, written: list[int]) -> list[int]:
-        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._placement]
-        return marks.marked_ids(prompt, adapted_from) + [token | self.adapter_mark for token in written]
+    def marked(self, prompt: Prompt, generated: list[int]) -> list[int]:
+        """Return the ids of a prompt and of the tokens after it, with the marks of `prompts/marks.py`."""
+        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._adapter_placement]
+        return marks.marked_ids(prompt, adapted_from) + [token | self.adapter_mark for token in generated]
 
     def make_room(self) -> None:
-        """Preempts until every decoding sequence has a slot for its next token."""
+        """Preempt until every decoding sequence has a slot for its next token."""
         while not self.scheduler.reserve():
             self.scheduler.preempt(lambda path: self.batch.leave(path.lane))
 
-    def go_on(self, lanes: np.ndarray, is_ahead: np.ndarray) -> None:
-        """With the tokens that these generations have just taken. Those that are ahead only lack their values."""
-        table, batch = self.scheduler.lanes, self.batch
-        for path in table.sequences[lanes[~batch.is_writing[lanes] | (~is_ahead & (table.room[lanes] == 0))]]:
-            self._attend_to(path.task)
-        tokens, is_writing = batch.newest[lanes] | self.adapter_mark, batch.is_writing[lanes]
-        for is_chosen, give in ((is_writing & is_ahead, table.replace_newest), (is_writing & ~is_ahead, table.extend)):
-            if is_chosen.any():
-                give(lanes[is_chosen], tokens[is_chosen])
+    def advance(self, lanes: np.ndarray, is_ahead: np.ndarray) -> None:
+        """Extend the paths in these batch slots with the tokens that their generations have just taken.
+
+        Those that are ahead were extended when the token was drawn, and lack only its value.
+        """
+        paths = self.scheduler.lanes
+        batch = self.batch
+        has_ended = ~batch.is_writing[lanes]
+        is_full = ~is_ahead & (paths.room[lanes] == 0)
+        for path in paths.sequences[lanes[has_ended | is_full]]:
+            self._end_or_make_room(path.task)
+
+        tokens = batch.newest[lanes] | self.adapter_mark
+        is_writing = batch.is_writing[lanes]
+        needs_value = is_writing & is_ahead
+        if needs_value.any():
+            paths.replace_newest(lanes[needs_value], tokens[needs_value])
+        needs_token = is_writing & ~is_ahead
+        if needs_token.any():
+            paths.extend(lanes[needs_token], tokens[needs_token])
 
     def end(self, branch: Branch, error: RowError | None = None) -> None:
+        """Take a branch out of the tree. If it was its task's last, the task's outcome joins `finished`."""
         task = branch.task
-        if branch.generation and task.query.settings.reason and not (error or task.error):
-            error = self._read_after(branch, branch.generation)
-        task.num_open, task.error = task.num_open - 1, task.error or error
+        if branch.generation and task.query.settings.reason and not error and not task.error:
+            error = self._read_after_reasoning(branch, branch.generation)
+        task.num_open -= 1
+        task.error = task.error or error
         self.batch.leave(branch.path.lane)
         if task.error is None:
             self._answers.observe(branch)
-        self._leave(branch)
+        self._leave_tree(branch)
         if task.num_open == 0:
-            self.finished.append((task.ticket, task.error or self._answers.of(task)))
+            self.finished.append((task.ticket, task.error or self._answers.build(task)))
             del self.unfinished[task.ticket]
-            while task.branches:  # These cycles would keep its pictures until a collection.
+            while task.branches:  # These reference cycles would keep its pictures until a garbage collection.
                 del task.branches.pop().path
 
-    def _read_after(self, branch: Branch, thought: Generation) -> RowError | None:
-        """Puts readings in the place of a branch that has reasoned. They join the tree while it holds their prefix."""
+    def _read_after_reasoning(self, branch: Branch, reasoning: Generation) -> RowError | None:
+        """Replace a branch that has reasoned with branches that take readings, or return why they cannot run.
+
+        They join the tree while it still holds their prefix.
+        """
         task = branch.task
         try:
-            prompts = after_reasoning(self._renderer, task.query, branch.prompt, thought)
+            prompts = after_reasoning(self._renderer, task.query, branch.prompt, reasoning)
             for prompt in prompts:
-                self._check_fit(task.query, prompt, len(prompt.token_ids))
+                self._check_fit(task.query, prompt)
         except RowError as error:
             return error
-        at = task.branches.index(branch)
-        task.branches[at : at + 1] = readings = [Branch(task, prompt) for prompt in prompts]
-        task.num_open += len(readings)
-        for each in readings:
-            self._enter(each)
+        reading_branches = [Branch(task, prompt) for prompt in prompts]
+        index = task.branches.index(branch)
+        task.branches[index : index + 1] = reading_branches
+        task.num_open += len(reading_branches)
+        for reading_branch in reading_branches:
+            self._enter_tree(reading_branch)
         return None
 
-    def _attend_to(self, branch: Branch) -> None:
-        """A generation that has ended, or whose path has no room for the token that it has just taken."""
-        generation, path = self.batch.sync(branch.path.lane), branch.path
+    def _end_or_make_room(self, branch: Branch) -> None:
+        """Deal with a generation that has ended, or whose path has no room for the token that it has just taken."""
+        generation = self.batch.sync(branch.path.lane)
         assert generation is not None
         if not generation.is_writing:
             self.end(branch, generation.error)
         elif self._pruner and branch.prunes:
-            for each in path.with_companion:
-                self._pruner.prune(
-                    each.leaf, each.prompt_length, self._pruner.num_kept(path.prompt_length), self._cache
-                )
-                self.scheduler.shorten(each, self._pruner.interval)
-        else:  # Its window slides, unless it has outgrown the cache.
-            try:
-                self._check_fit(branch.task.query, branch.prompt, len(branch.prompt.token_ids + generation.token_ids))
-            except RowError as error:
-                return self.end(branch, error)
-            self.batch.leave(path.lane)
-            self._leave(branch)
-            self._enter(branch)
+            num_kept = self._pruner.num_kept(branch.path.prompt_length)
+            for path in branch.path.with_companion:
+                self._pruner.prune(path.leaf, path.prompt_length, num_kept, self._cache)
+                self.scheduler.shorten(path, self._pruner.interval)
+        else:
+            self._slide_window(branch, generation)
 
-    def _writing_branch(self, task: Task, prompt: Prompt, sample: int) -> Branch:
-        settings: Any = task.query.settings
+    def _slide_window(self, branch: Branch, generation: Generation) -> None:
+        """Enter a branch again with its newest tokens, unless it has outgrown the cache."""
+        try:
+            self._check_fit(branch.task.query, branch.prompt, num_generated=len(generation.token_ids))
+        except RowError as error:
+            self.end(branch, error)
+            return
+        self.batch.leave(branch.path.lane)
+        self._leave_tree(branch)
+        self._enter_tree(branch)
+
+    def _generating_branch(self, task: Task, prompt: Prompt, sample: int) -> Branch:
+        settings: Any = task.query.settings  # mypy cannot see that it is a Struct.
         settings = msgspec.structs.replace(settings, max_tokens=prompt.max_tokens)
-        key, constraint = stream_key(settings.seed, *task.key, sample), self._constraints.new(settings)
-        generation = Generation(self._renderer, settings, prompt, key, constraint)
+        random_key = stream_key(settings.seed, *task.key, sample)
+        generation = Generation(self._renderer, settings, prompt, random_key, self._constraints.new(settings))
         if self._network.writes_itself:
             check_for_hybrid(settings)
             prompt = replace(prompt, writer=generation)
         return Branch(task, prompt, generation)
 
-    def _enter(self, branch: Branch) -> None:
-        """Adds its path to the tree: at first, and again for every token once a sliding context is full."""
-        prompt, settings = branch.prompt, branch.task.query.settings
-        written = branch.generation.token_ids if branch.generation else []
-        ids = self.marked(prompt, written)
-        unguided = ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
-        room = prompt.max_tokens - len(written) - 1  # The last token is never fed back.
-        if window := settings.window:
-            ids, unguided = ids[-window:], unguided and unguided[-window:]
-            room = min(room, window - len(ids))
-        free = self.scheduler.cache.slots.capacity - len(ids) - len(unguided or [])
-        room = min(room, free // (2 if unguided else 1))
-        branch.prunes = self._unpruned(len(ids)) <= room
-        room = min(room, self._unpruned(len(ids)))
-        origin = prompt if prompt.pictures or prompt.writer else None
-        num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
-        branch.path = self.scheduler.add(branch, ids, room, origin, len(prompt.scored_ids) or 1, unguided, num_kept)
+    def _enter_tree(self, branch: Branch) -> None:
+        """Add a branch's path to the tree: at first, and again for every token once a sliding context is full."""
+        prompt = branch.prompt
+        settings = branch.task.query.settings
+        generated = branch.generation.token_ids if branch.generation else []
+        token_ids = self.marked(prompt, generated)
+        # Guidance runs a second stream, which sees only the last token of the prompt.
+        unguided_ids = token_ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
 
-    def _leave(self, branch: Branch) -> None:
-        if not branch.is_counted:
+        # `room` is the number of tokens that the path may be extended with.
+        room = prompt.max_tokens - len(generated) - 1  # The last token is never fed back.
+        window = settings.window
+        if window:
+            token_ids = token_ids[-window:]
+            if unguided_ids:
+                unguided_ids = unguided_ids[-window:]
+            room = min(room, window - len(token_ids))
+        free_slots = self.scheduler.cache.slots.capacity - len(token_ids)
+        if unguided_ids:
+            free_slots = (free_slots - len(unguided_ids)) // 2
+        room = min(room, free_slots)
+        pruning_limit = self._max_generated_in_cache(len(token_ids))
+        branch.prunes = pruning_limit <= room
+        room = min(room, pruning_limit)
+
+        origin = prompt if prompt.pictures or prompt.writer else None  # Only then does the network need it.
+        num_read = len(prompt.scored_ids) or 1
+        num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
+        branch.path = self.scheduler.add(branch, token_ids, room, origin, num_read, unguided_ids, num_kept)
+
+    def _leave_tree(self, branch: Branch) -> None:
+        if not branch.is_counted:  # A sliding context leaves many times.
             branch.is_counted = True
             branch.task.prompt_tokens += branch.path.prompt_length
             branch.task.reused_tokens += branch.path.num_reused_tokens
         self.scheduler.finish(branch.path)
 
-    def _unpruned(self, prompt_length: int) -> int:
-        """The most generated tokens that the cache ever holds."""
-        return self._pruner.num_kept(prompt_length) + self._pruner.interval if self._pruner else 1 << 62
+    def _max_generated_in_cache(self, prompt_length: int) -> int:
+        """Return the most generated tokens of one sequence that pruning lets the cache hold."""
+        if self._pruner is None:
+            return _NO_LIMIT
+        return self._pruner.num_kept(prompt_length) + self._pruner.interval
 
-    def _check_fit(self, query: Query, prompt: Prompt, length: int) -> None:
-        """Raises RowError unless the cache can hold its first `length` tokens."""
-        starts = [len(prompt.token_ids), *[1] * (query.settings.guidance != 1)]
+    def _check_fit(self, query: Query, prompt: Prompt, num_generated: int = 0) -> None:
+        """Raise RowError unless the cache can hold a prompt and so many generated tokens."""
+        settings = query.settings
+        prompt_length = len(prompt.token_ids)
+        stream_lengths = [prompt_length, 1] if settings.guidance != 1 else [prompt_length]
 
-        def slots_for(num_written: int) -> int:
-            return sum(min(size, query.settings.window or size) for size in (each + num_written for each in starts))
+        def slots_needed(num_new: int) -> int:
+            return sum(min(length + num_new, settings.window or _NO_LIMIT) for length in stream_lengths)
 
-        slots, states = self.scheduler.cache.slots.capacity, self.scheduler.cache.states.capacity
-        if slots_for(length - starts[0]) > slots or 0 < states < len(starts):
-            most = slots_for(min(prompt.max_tokens - 1, self._unpruned(starts[0])))
-            enough, for_states = most * self._network.slot_bytes, len(starts) * self._network.state_bytes
-            enough = 2 * max(enough, for_states) if for_states else enough
-            problem = (
-                f"it needs up to {most} tokens of cache and there are {slots}; rerun with --retry-errors and a "
-                f"--cache-size of at least {math.ceil(enough / 1e6)}MB"
-            )
-            raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
+        num_slots = self.scheduler.cache.slots.capacity
+        num_states = self.scheduler.cache.states.capacity
+        lacks_states = 0 < num_states < len(stream_lengths)
+        if slots_needed(num_generated) <= num_slots and not lacks_states:
+            return
+
+        max_slots = slots_needed(min(prompt.max_tokens - 1, self._max_generated_in_cache(prompt_length)))
+        needed_bytes = max_slots * self._network.slot_bytes
+        state_bytes = len(stream_lengths) * self._network.state_bytes
+        if state_bytes:  # Recurrent states get up to half of the cache.
+            needed_bytes = 2 * max(needed_bytes, state_bytes)
+        problem = (
+            f"it needs up to {max_slots} tokens of cache and there are {num_slots}; rerun with --retry-errors and a "
+            f"--cache-size of at least {math.ceil(needed_bytes / 1e6)}MB"
+        )
+        raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)

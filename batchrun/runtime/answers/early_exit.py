@@ -1,4 +1,7 @@
-"""Decides which rows are read at a model's early exit or a fitted head's layer, and sends the others on."""
+"""Decides which rows are read at a model's early exit or a linear probe's layer, and sends the others on.
+
+To escalate a sequence is to run it through the layers after the exit as well.
+"""
 
 import numpy as np
 
@@ -11,45 +14,57 @@ from batchrun.runtime.scheduling.step import Step
 
 
 class EarlyExit:
-    def __init__(self, config: ModelConfig, branches: Branches) -> None:
-        self._config, self._branches = config, branches
-        self._least_confidence = np.zeros(len(branches.scheduler.lanes.sequences))  # By lane.
+    """Applies the `effort` setting: low stops at the exit, high never does, and auto stops if it is sure enough."""
 
-    def is_at(self, step: Step) -> bool:
+    def __init__(self, config: ModelConfig, branches: Branches) -> None:
+        self._config = config
+        self._branches = branches
+        self._min_confidence = np.zeros(len(branches.scheduler.lanes.sequences))  # By batch slot.
+
+    def ends_at_exit(self, step: Step) -> bool:
         return step.stage == 0 and self._config.exit_depth is not None
 
     def depth(self, at_exit: bool) -> int:
-        return self._config.exit_depth if at_exit and self._config.exit_depth else self._config.num_layers
+        """Return the number of layers that a row has been through."""
+        if at_exit and self._config.exit_depth:
+            return self._config.exit_depth
+        return self._config.num_layers
 
-    def enter(self, branch: Branch) -> bool:
-        """Whether a generation's tokens are drawn after the first stage."""
-        self._least_confidence[branch.path.lane] = _least_confidence(branch)
+    def note_generation(self, branch: Branch) -> None:
+        """Remember the threshold of a generation that has taken a batch slot."""
+        self._min_confidence[branch.path.lane] = _min_confidence(branch)
+
+    def samples_after_first_stage(self, branch: Branch) -> bool:
         return self._config.exit_depth is None or branch.task.query.settings.effort != "high"
 
-    def escalates(self, path: Path, reading: Reading | None = None) -> bool:
-        """Sends it on if it wants later layers, or if it has a reading and is not sure enough of that."""
+    def escalate_if_needed(self, path: Path, reading: Reading | None = None) -> bool:
+        """Send a path on if it wants later layers or is not sure enough of its reading. Return whether it was sent."""
         branch = path.task
-        is_unsure = reading and max(reading.probabilities) < _least_confidence(branch)
-        goes_on = bool(is_unsure or branch.task.query.settings.effort == "high")
-        if head := branch.prompt.head:
-            goes_on = max(head.depths) > self.depth(at_exit=True)
+        probe = branch.prompt.head
+        if probe:
+            goes_on = max(probe.depths) > self.depth(at_exit=True)
+        else:
+            is_unsure = reading is not None and max(reading.probabilities) < _min_confidence(branch)
+            goes_on = is_unsure or branch.task.query.settings.effort == "high"
         if goes_on:
             self._branches.scheduler.deepen(path)
         return goes_on
 
     def may_escalate(self, lanes: np.ndarray) -> np.ndarray:
-        return self._least_confidence[lanes] > 0
+        """Return which of the generations in these batch slots go on when they are unsure of a token."""
+        return self._min_confidence[lanes] > 0
 
     def escalate_unsure(self, lanes: np.ndarray, drawn: Drawn) -> np.ndarray:
-        """Returns which of the generations it sent on. Their tokens are dropped."""
+        """Send on the generations that are unsure of their tokens, which are dropped. Return which they are."""
         if drawn.confidence is None:
             return np.zeros(len(lanes), bool)
-        is_unsure = drawn.is_finite & (drawn.confidence < self._least_confidence[lanes])
+        is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[lanes])
         for path in self._branches.scheduler.lanes.sequences[lanes[is_unsure]]:
             self._branches.scheduler.deepen(path)
         return is_unsure
 
 
-def _least_confidence(branch: Branch) -> float:
+def _min_confidence(branch: Branch) -> float:
+    """Return the top probability below which a branch is escalated."""
     settings = branch.task.query.settings
     return settings.escalate_below if settings.effort == "auto" else 0.0

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +13,34 @@ from torch import Tensor
 
 from batchrun.runtime.prompts.renderer import Prompt
 
-# A sentence ends at a line break, at a stop of some other scripts, or at a Latin one before a space and no lower case.
-_BREAK = re.compile(
-    r"""\n|[\u3002\uff01\uff1f\u0964\u061f]|(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|No|vs))(?<!\bMrs)[.!?]+["'\u201d\u2019)\]]*(?=\s+[^\sa-z])"""
-)
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|((?:[^\W{_UNSPACED}]|[\u0900-\u0963])+)")
+_OTHER_STOPS = r"[\u3002\uff01\uff1f\u0964\u061f]"  # Of Chinese, Japanese, Devanagari and Arabic.
+_NOT_AFTER_ABBREVIATION = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|No|vs))(?<!\bMrs)"
+_LATIN_STOP = r"""[.!?]+["'\u201d\u2019)\]]*"""  # With any closing quotes and brackets.
+_BEFORE_NEW_SENTENCE = r"(?=\s+[^\sa-z])"  # A space, and then no lower case.
+_SENTENCE_END = re.compile(rf"\n|{_OTHER_STOPS}|{_NOT_AFTER_ABBREVIATION}{_LATIN_STOP}{_BEFORE_NEW_SENTENCE}")
+
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Chinese characters.
+_DEVANAGARI = r"\u0900-\u0963"  # Its vowel signs do not count as word characters.
+_WORD = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|((?:[^\W{_UNSPACED}]|[{_DEVANAGARI}])+)")
 _STEM_LETTERS = 5
+_NO_SENTENCE = -1
+
+
+class _Sentences(NamedTuple):
+    """A document, split into sentences."""
+
+    spans: list[tuple[int, int]]
+    stems: list[set[str]]  # Of each sentence.
+    rarity: dict[str, float]  # Each stem's inverse document frequency, over the sentences.
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
-    spans, start = [], 0
-    for end in [*(match.end() for match in _BREAK.finditer(text)), len(text)]:
+    """Return where each sentence starts and ends, without the white space around it."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(text)]
+    ends.append(len(text))
+    spans = []
+    start = 0
+    for end in ends:
         piece = text[start:end]
         if any(map(str.isalnum, piece)):
             spans.append((end - len(piece.lstrip()), start + len(piece.rstrip())))
@@ -33,7 +49,7 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
 
 
 def words(text: str) -> set[str]:
-    """Pairs of characters stand for the words of a script without spaces."""
+    """Return a text's words in lower case. Pairs of characters stand for the words of a script without spaces."""
     return {pair or word for pair, word in _WORD.findall(text.casefold())}
 
 
@@ -42,56 +58,76 @@ def _stems(text: str) -> set[str]:
 
 
 @lru_cache(maxsize=16)
-def _sentences(document: str) -> tuple[list[tuple[int, int]], list[set[str]], dict[str, float]]:
+def _sentences(document: str) -> _Sentences:
     spans = sentence_spans(document)
     stems = [_stems(document[start:end]) for start, end in spans]
-    counts = Counter(stem for each in stems for stem in each)
-    return spans, stems, {stem: math.log(1 + len(spans) / count) for stem, count in counts.items()}
+    counts = Counter(stem for sentence_stems in stems for stem in sentence_stems)
+    rarity = {stem: math.log(1 + len(spans) / count) for stem, count in counts.items()}
+    return _Sentences(spans, stems, rarity)
 
 
 def word_scores(document: str, wanted: str) -> np.ndarray:
-    """For each sentence, the words that it shares with `wanted`, each counting more the rarer it is."""
-    _, stems, rarity = _sentences(document)
-    shared = _stems(wanted)
-    return np.array([math.fsum(rarity[stem] for stem in each & shared) for each in stems])
+    """Score each sentence by the words that it shares with `wanted`. A word counts more the rarer it is."""
+    sentences = _sentences(document)
+    wanted_stems = _stems(wanted)
+    return np.array([math.fsum(sentences.rarity[stem] for stem in stems & wanted_stems) for stems in sentences.stems])
 
 
 def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -> np.ndarray:
-    """For each sentence, how alike its most similar token is to each token of the question, summed.
+    """Score each sentence by how alike its most similar token is to each token of the question, summed.
 
-    `states` has a row for each token of the prompt.
+    `states` is [prompt tokens, hidden].
     """
-    source, ends = prompt.source, np.array(prompt.token_ends)
-    sentence_of = np.full(len(ends), -1)
-    spans = _sentences(document)[0]
-    cursor = max(source.find(document), 0)
-    for index, (start, end) in enumerate(spans):
-        if (found := source.find(document[start:end], cursor)) >= 0:  # Not if an image stands within it.
-            cursor = found + end - start
-            sentence_of[slice(*ends.searchsorted([found, cursor], "right"))] = index
-    after = source.find(question, cursor)
-    found = after if after >= 0 else source.find(question)  # Nowhere if it was escaped as JSON.
-    asked = slice(*ends.searchsorted([found, found + len(question)] if found >= 0 else [cursor, len(source)], "right"))
+    token_ends = np.array(prompt.token_ends)
+    sentence_of_token, document_end = _locate_sentences(document, prompt.source, token_ends)
+    question_tokens = _tokens_between(token_ends, *_locate_question(question, prompt.source, document_end))
 
     # A few dimensions are huge in every token, and would make all of them alike.
     states = F.normalize((states - states.mean(0)) / (states.std(0) + 1e-6), dim=-1)
-    similarity = (states[asked] @ states.T).cpu()
-    groups = torch.from_numpy(sentence_of + 1).expand_as(similarity)
-    return (
-        torch.zeros(len(similarity), len(spans) + 1)
-        .scatter_reduce_(1, groups, similarity, "amax")[:, 1:]
-        .sum(0)
-        .numpy()
-    )
+    similarity = (states[question_tokens] @ states.T).cpu()  # [question tokens, prompt tokens]
+    # Column 0 gathers the tokens that are in no sentence.
+    columns = torch.from_numpy(sentence_of_token - _NO_SENTENCE).expand_as(similarity)
+    best_similarity = torch.zeros(len(similarity), len(_sentences(document).spans) + 1)
+    best_similarity.scatter_reduce_(1, columns, similarity, "amax")
+    return best_similarity[:, 1:].sum(0).numpy()
+
+
+def _locate_sentences(document: str, source: str, token_ends: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return the number of each token's sentence, and where in the prompt's text the last sentence ends."""
+    sentence_of_token = np.full(len(token_ends), _NO_SENTENCE)
+    cursor = max(source.find(document), 0)
+    for index, (start, end) in enumerate(_sentences(document).spans):
+        source_start = source.find(document[start:end], cursor)
+        if source_start >= 0:  # It is not found if an image stands within it.
+            cursor = source_start + end - start
+            sentence_of_token[_tokens_between(token_ends, source_start, cursor)] = index
+    return sentence_of_token, cursor
+
+
+def _locate_question(question: str, source: str, document_end: int) -> tuple[int, int]:
+    """Return where the question starts and ends in the prompt's text."""
+    start = source.find(question, document_end)
+    if start < 0:
+        start = source.find(question)
+    if start < 0:  # It was escaped as JSON, so all that follows the document stands for it.
+        return document_end, len(source)
+    return start, start + len(question)
+
+
+def _tokens_between(token_ends: np.ndarray, start: int, end: int) -> slice:
+    """Return the tokens that end within a range of characters."""
+    return slice(*token_ends.searchsorted([start, end], "right"))
 
 
 def best_sentences(document: str, scores: list[np.ndarray], count: int) -> list[dict[str, Any]]:
-    """By the mean of the kinds of score, each in standard deviations from the document's mean."""
-    spans = _sentences(document)[0]
+    """Return the best sentences by the mean of the kinds of score, each in standard deviations from its own mean."""
+    spans = _sentences(document).spans
     if not spans:
         return []
-    blend = np.mean([(each - each.mean()) / (each.std() + 1e-9) for each in scores], 0)
-    return [
-        {"start": spans[i][0], "end": spans[i][1], "text": document[slice(*spans[i])], "score": float(blend[i])}
-        for i in np.argsort(-blend, kind="stable")[:count]
-    ]
+    standardised = [(kind - kind.mean()) / (kind.std() + 1e-9) for kind in scores]
+    blend = np.mean(standardised, 0)
+    evidence = []
+    for index in np.argsort(-blend, kind="stable")[:count]:
+        start, end = spans[index]
+        evidence.append({"start": start, "end": end, "text": document[start:end], "score": float(blend[index])})
+    return evidence

@@ -1,40 +1,65 @@
-"""Reads decisions with fitted heads, from the states that the cache keeps at their layers."""
+"""Reads decisions with linear probes (a task's "fitted heads"), from the hidden states that the cache keeps."""
 
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from batchrun.checkpoints.head_file import HeadFile
 from batchrun.core.requests import Head
 from batchrun.runtime.answers.tasks import Path
+from batchrun.runtime.config import Feature
+from batchrun.runtime.kernels.plain import Linear
 from batchrun.runtime.kinds.kind import Reading, Readout
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import decoder_with
 from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.transfers import Download, upload
 
 
-class Heads:
-    def __init__(self, files: Iterable[HeadFile], network: Network, cache: Cache) -> None:
-        self._network, self._cache = network, cache
-        kernels = network.head_kernels
-        self._products = {
-            each.sha256: kernels.wide_linear(
-                *(torch.tensor(x, device=kernels.device) for x in (each.weight, each.bias))
-            )
-            for each in files
-        }
+class LinearProbes:
+    """A job's probes, on the device that has the model's head."""
 
-    def read(self, head: Head, paths: list[Path]) -> Readout:
-        """Only launches work."""
-        assert isinstance(self._network, Decoder)
-        slots, kept = [path.prompt_slots()[-1] for path in paths], [self._cache.residuals[x] for x in head.depths]
-        states = torch.stack([self._network.final_normed(each[upload(slots, each.device)]) for each in kept], 1)
-        if head.sha256:
-            download = Download(logits=self._products[head.sha256](states[:, 0]))
-            return lambda: map(Reading, download.wait()["logits"].tolist())
-        download, counts = Download(states=states), [len(path.task.prompt.options) for path in paths]
-        # Equal logits, which are finite only if the states are.
-        return lambda: [
-            Reading([0 * float(each.sum())] * count, states=each.tobytes())
-            for each, count in zip(download.wait()["states"], counts, strict=True)
-        ]
+    def __init__(self, files: Iterable[HeadFile], network: Network, cache: Cache) -> None:
+        self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
+        self._cache = cache
+        kernels = network.head_kernels
+        self._products: dict[str, Linear] = {}  # By the hash of a probe's file.
+        for file in files:
+            weight = torch.tensor(file.weight, device=kernels.device)
+            bias = torch.tensor(file.bias, device=kernels.device)
+            self._products[file.sha256] = kernels.wide_linear(weight, bias)
+
+    def read(self, probe: Head, paths: list[Path]) -> Readout:
+        """Launch the reading of these paths, and return a function that waits for it.
+
+        A probe without a hash is yet to be fitted, so its readings carry the hidden states instead.
+        """
+        states = self._last_states(probe, paths)
+        if not probe.sha256:
+            return _readings_with_states(states, paths)
+        download = Download(logits=self._products[probe.sha256](states[:, 0]))
+        return lambda: map(Reading, download.wait()["logits"].tolist())
+
+    def _last_states(self, probe: Head, paths: list[Path]) -> Tensor:
+        """Return the normed states of each prompt's last token: [paths, depths, hidden]."""
+        assert self._decoder is not None
+        slots = [path.prompt_slots()[-1] for path in paths]
+        by_depth = []
+        for depth in probe.depths:
+            residuals = self._cache.residuals[depth]
+            by_depth.append(self._decoder.final_normed(residuals[upload(slots, residuals.device)]))
+        return torch.stack(by_depth, 1)
+
+
+def _readings_with_states(states: Tensor, paths: list[Path]) -> Readout:
+    download = Download(states=states)
+    option_counts = [len(path.task.prompt.options) for path in paths]
+
+    def wait() -> list[Reading]:
+        readings = []
+        for path_states, num_options in zip(download.wait()["states"], option_counts, strict=True):
+            logit = 0 * float(path_states.sum())  # The same for every option, and finite only if the states are.
+            readings.append(Reading([logit] * num_options, states=path_states.tobytes()))
+        return readings
+
+    return wait

@@ -5,27 +5,36 @@ from collections import deque
 
 from batchrun.core.requests import Query
 from batchrun.runtime.answers.branches import Branches, Key
+from batchrun.runtime.answers.tasks import Path
 
 
 class Intake:
+    """The engine's backlog, which it moves into the radix tree between steps."""
+
     def __init__(self, branches: Branches) -> None:
         self.backlog: deque[tuple[int, Key, Query]] = deque()
         self._branches = branches
 
     def submit_for(self, seconds: float) -> None:
-        """Adds queries to the tree until the time is up: one at least.
-
-        While others are to come, the newest is held back, so that the prefix which the next may share is not freed.
-        A run with a recurrent state cannot be split later, so there all that mostly share with the newest are held.
-        """
-        scheduler, deadline = self._branches.scheduler, time.perf_counter() + seconds
+        """Add queries to the tree until the time is up, and at least one."""
+        deadline = time.perf_counter() + seconds
         while self.backlog:
-            if branches := self._branches.submit(*self.backlog.popleft()).branches:
-                path = branches[0].path
-                joins = scheduler.cache.states.capacity and 2 * path.num_new_tokens < path.prompt_length
-                if scheduler.held_from is None or not joins:
-                    scheduler.held_from = path.serial
+            task = self._branches.submit(*self.backlog.popleft())
+            if task.branches:
+                self._hold_back(task.branches[0].path)
             if time.perf_counter() >= deadline:
                 break
         if not self.backlog:
-            scheduler.held_from = None
+            self._branches.scheduler.held_from = None
+
+    def _hold_back(self, newest: Path) -> None:
+        """Keep the newest query from running while others are to come, so that a prefix they may share is not freed.
+
+        A radix node with a recurrent state cannot be split later. So in a recurrent model, the queries that are
+        held already stay held if the newest shares most of its prompt.
+        """
+        scheduler = self._branches.scheduler
+        is_recurrent = scheduler.cache.states.capacity > 0
+        joins_held = is_recurrent and 2 * newest.num_new_tokens < newest.prompt_length
+        if scheduler.held_from is None or not joins_held:
+            scheduler.held_from = newest.serial

@@ -1,4 +1,7 @@
-"""Turns a step's rows into decisions and tokens: launches the work, and later records its results."""
+"""Turns a step's output rows into decisions and tokens: `read` launches the work, and `record` takes its results.
+
+Most rows belong to generations that are plainly decoding. These are handled as arrays, with no Python for each.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +16,7 @@ from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Head
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.early_exit import EarlyExit
-from batchrun.runtime.answers.heads import Heads
+from batchrun.runtime.answers.heads import LinearProbes
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
@@ -26,151 +29,228 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import take_rows
 
 
+@dataclass(slots=True)
+class _Decisions:
+    """Paths that are read in the same way, and all their rows."""
+
+    paths: list[Path] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+
+
 @dataclass
 class _Routes:
-    """What each of a step's rows is read for, but for those that only decode."""
+    """What each of a step's rows is read for, except for those that are plainly decoding."""
 
-    deciding: dict[Any, tuple[list[Path], list[int]]] = field(default_factory=lambda: defaultdict(lambda: ([], [])))
-    writing: dict[Branch, int] = field(default_factory=dict)
-    guided: list[Branch] = field(default_factory=list)
+    # By the linear probe, or else the kind of request, that reads them.
+    decisions: dict[Any, _Decisions] = field(default_factory=lambda: defaultdict(_Decisions))
+    generating: dict[Branch, int] = field(default_factory=dict)  # With each one's row.
+    guided: list[Branch] = field(default_factory=list)  # Generations whose two streams both have their rows.
 
 
 @dataclass
 class _Pending:
-    """What a step will tell the host."""
+    """Work that has been launched, and whose results the host has yet to take."""
 
     at_exit: bool
-    decisions: list[tuple[list[Path], Readout]]
+    decisions: list[tuple[list[Path], Readout]] = field(default_factory=list)
     sampler: Sampler | None = None
-    is_ahead: np.ndarray = field(init=False)  # For each draw: its path was extended with it, unseen.
-    states: Tensor = field(init=False)  # The rows that were drawn from, and then those that speculation verifies.
+    is_ahead: np.ndarray = field(init=False)  # For each sampled token, whether its path was extended with it unseen.
+    states: Tensor = field(init=False)  # The rows that were sampled from, and then those that speculation verifies.
     logits: Tensor | None = None  # Of those rows, if it verifies any.
 
 
 class Reader:
+    """Reads one step at a time. Each `read` must be recorded before the next."""
+
     def __init__(
         self,
         config: ModelConfig,
         network: Network,
         branches: Branches,
-        heads: Heads,
+        *,
+        probes: LinearProbes,
         speculation: Speculation,
         check_health: Callable[[], None],
     ) -> None:
-        self._network, self._branches, self._exit = network, branches, EarlyExit(config, branches)
-        self._heads, self._speculation, self._check_health = heads, speculation, check_health
-        # By lane: a generation that draws from its own row of the first stage.
-        self._is_direct = np.zeros(len(branches.scheduler.lanes.sequences), bool)
+        self._network = network
+        self._branches = branches
+        self._exit = EarlyExit(config, branches)
+        self._probes = probes
+        self._speculation = speculation
+        self._check_health = check_health
+        # By batch slot: whether its generation is plain, and so samples from its own row of the first stage.
+        self._is_plain = np.zeros(len(branches.scheduler.lanes.sequences), bool)
         self._pending: _Pending | None = None
 
     @property
     def unrecorded_tokens(self) -> Tensor | None:
-        """On the device."""
-        return self._pending.sampler.tokens if self._pending and self._pending.sampler else None
+        """The sampled tokens that only the device knows so far."""
+        if self._pending and self._pending.sampler:
+            return self._pending.sampler.tokens
+        return None
 
     def forget(self) -> None:
+        """Drop what has been read and not recorded."""
         self._pending = None
 
     def read(self, step: Step, ready: list[Path], rows: Tensor, runs_ahead: bool) -> None:
-        """With `runs_ahead` it only launches work, and extends generations with tokens that only the device knows."""
-        batch, lanes, at_exit = self._branches.batch, self._branches.scheduler.lanes, self._exit.is_at(step)
-        is_direct = self._is_direct[step.lanes] & batch.is_writing[step.lanes]
-        places = {ready[row]: row for row in np.flatnonzero(~is_direct).tolist()}
-        end = len(step.lanes)
-        for path in ready[end:]:
-            places[path], end = end, end + path.num_read + len(path.guesses)
-        routes = self._route(places, rows, at_exit)
+        """Read the `rows` that a step gave for the paths in `ready`.
 
-        pending = self._pending = _Pending(at_exit, [])
-        for way, (paths, at) in routes.deciding.items():
-            if isinstance(way, Head):
-                readout = self._heads.read(way, paths)
+        With `runs_ahead` it only launches work, and extends generations with tokens that only the device knows.
+        """
+        batch = self._branches.batch
+        at_exit = self._exit.ends_at_exit(step)
+        is_plain = self._is_plain[step.lanes] & batch.is_writing[step.lanes]
+        routes = self._route(_first_rows(ready, is_plain), rows, at_exit)
+
+        pending = _Pending(at_exit)
+        self._pending = pending
+        for method, decisions in routes.decisions.items():
+            if isinstance(method, Head):
+                readout = self._probes.read(method, decisions.paths)
             else:
-                readout = way.read(self._network, [path.task.prompt for path in paths], take_rows(rows, at), at_exit)
-            pending.decisions.append((paths, readout))
-        if is_direct.any() or routes.writing or routes.guided:
-            drawing = self._draw(pending, step.lanes[is_direct], np.flatnonzero(is_direct), routes, rows)
-            batch.num_passes[drawing] += 1
-            may_escalate = at_exit & self._exit.may_escalate(drawing)
-            pending.is_ahead = runs_ahead & (lanes.room[drawing] > 0) & ~may_escalate
-            if len(ahead := np.flatnonzero(pending.is_ahead)):
-                lanes.extend(drawing[ahead], ahead | marks.DRAWN | self._branches.adapter_mark)
+                prompts = [path.task.prompt for path in decisions.paths]
+                readout = method.read(self._network, prompts, take_rows(rows, decisions.rows), at_exit)
+            pending.decisions.append((decisions.paths, readout))
+
+        if is_plain.any() or routes.generating or routes.guided:
+            lanes = self._launch_sampling(pending, step.lanes[is_plain], np.flatnonzero(is_plain), routes, rows)
+            batch.num_passes[lanes] += 1
+            self._extend_ahead(pending, lanes, runs_ahead)
         if not runs_ahead:
             self.record()
 
     def record(self) -> None:
-        """Waits for what was last read, unless that is recorded already."""
-        pending, self._pending = self._pending, None
+        """Wait for what was last read and hand it to the branches, unless that is done already."""
+        pending = self._pending
         if pending is None:
             return
+        self._pending = None
         for paths, wait in pending.decisions:
             for path, reading in zip(paths, wait(), strict=True):
+                branch = path.task
                 if not reading.is_finite:
-                    self._branches.end(path.task, self._not_finite(path.task))
-                elif not (pending.at_exit and self._exit.escalates(path, reading)):
-                    path.task.reading = reading
-                    self._branches.end(path.task)
-        if sampler := pending.sampler:
-            is_taken = self._take(sampler)
-            self._speculation.verify(sampler.lanes, pending.states, pending.logits, self._take_from)
-            self._branches.go_on(sampler.lanes[is_taken], pending.is_ahead[is_taken])
+                    self._branches.end(branch, self._not_finite_error(branch))
+                    continue
+                if pending.at_exit and self._exit.escalate_if_needed(path, reading):
+                    continue
+                branch.reading = reading
+                self._branches.end(branch)
 
-    def _route(self, places: dict[Path, int], rows: Tensor, at_exit: bool) -> _Routes:
-        routes, batch, depth = _Routes(), self._branches.batch, self._exit.depth(at_exit)
-        for path, start in places.items():
+        sampler = pending.sampler
+        if sampler:
+            is_settled = self._take_tokens(sampler)
+            self._speculation.verify(sampler.lanes, pending.states, pending.logits, self._sample_and_take)
+            self._branches.advance(sampler.lanes[is_settled], pending.is_ahead[is_settled])
+
+    def _route(self, first_rows: dict[Path, int], rows: Tensor, at_exit: bool) -> _Routes:
+        """Sort paths by what their rows are read for. Those that want later layers are sent on instead."""
+        routes = _Routes()
+        depth = self._exit.depth(at_exit)
+        for path, first_row in first_rows.items():
             if path.is_finished:
                 continue
             branch = path.task
             branch.task.executed_layers = max(branch.task.executed_layers, depth)
-            if branch.generation and not batch.is_writing[lane := branch.path.lane]:
-                batch.enter(lane, branch.generation)
-                self._is_direct[lane] = self._exit.enter(branch) and not branch.path.companion
-            if at_exit and self._exit.escalates(path):
+            if branch.generation:
+                self._enter_batch(branch)
+            if at_exit and self._exit.escalate_if_needed(path):
                 continue
             if branch.path.companion:
-                branch.rows[path] = rows[start]
-                routes.guided += [branch] * (len(branch.rows) == 2)
+                branch.rows[path] = rows[first_row]
+                if len(branch.rows) == 2:
+                    routes.guided.append(branch)
             elif branch.generation:
-                routes.writing[branch] = start
+                routes.generating[branch] = first_row
             else:
-                paths, at = routes.deciding[branch.prompt.head or KINDS[branch.task.query.kind]]
-                paths.append(path)
-                at += range(start, start + path.num_read)
+                decisions = routes.decisions[branch.prompt.head or KINDS[branch.task.query.kind]]
+                decisions.paths.append(path)
+                decisions.rows += range(first_row, first_row + path.num_read)
         return routes
 
-    def _draw(self, pending: _Pending, lanes: np.ndarray, at: np.ndarray, routes: _Routes, rows: Tensor) -> np.ndarray:
-        """One product gives all logits: of the generations, then of second streams, then of those to verify."""
-        writing, guided = routes.writing, routes.guided
-        lanes = np.append(lanes, np.array([each.path.lane for each in (*writing, *guided)], np.int64))
-        parts = [take_rows(rows, np.append(at, np.array([*writing.values()], np.int64)))]
-        parts += [each.rows.pop(each.path.with_companion[stream])[None] for stream in (0, 1) for each in guided]
-        others = self._speculation.rows_to_verify(writing, count := len(lanes) + len(guided))
-        pending.states = torch.cat([*parts, take_rows(rows, others)] if others else parts)
+    def _enter_batch(self, branch: Branch) -> None:
+        """Give a generation its place in the sampler's batch, unless it has one."""
+        assert branch.generation is not None
+        batch = self._branches.batch
+        lane = branch.path.lane
+        if not batch.is_writing[lane]:
+            batch.enter(lane, branch.generation)
+            self._exit.note_generation(branch)
+            self._is_plain[lane] = self._exit.samples_after_first_stage(branch) and not branch.path.companion
+
+    def _launch_sampling(
+        self, pending: _Pending, plain_lanes: np.ndarray, plain_rows: np.ndarray, routes: _Routes, rows: Tensor
+    ) -> np.ndarray:
+        """Launch the sampling of every generation's next token, and return their batch slots.
+
+        One product gives all logits: of the generations, then of guidance's second streams, then of draft tokens.
+        """
+        other_lanes = [branch.path.lane for branch in (*routes.generating, *routes.guided)]
+        lanes = np.append(plain_lanes, np.array(other_lanes, np.int64))
+        unguided_rows = np.append(plain_rows, np.array(list(routes.generating.values()), np.int64))
+        states = [take_rows(rows, unguided_rows)]
+        for stream in (0, 1):
+            states += [branch.rows.pop(branch.path.with_companion[stream])[None] for branch in routes.guided]
+
+        num_sampled_rows = len(lanes) + len(routes.guided)
+        draft_rows = self._speculation.rows_to_verify(routes.generating, num_sampled_rows)
+        if draft_rows:
+            states.append(take_rows(rows, draft_rows))
+        pending.states = torch.cat(states)
         logits = self._network.logits(pending.states)
-        pending.logits = logits if others else None
+        pending.logits = logits if draft_rows else None
         pending.sampler = Sampler(
-            self._branches.batch, lanes, logits[:count], self._network.head_kernels, pending.at_exit
+            self._branches.batch, lanes, logits[:num_sampled_rows], self._network.head_kernels, pending.at_exit
         )
         return lanes
 
-    def _take_from(self, lanes: np.ndarray, logits: Tensor) -> None:
-        self._take(Sampler(self._branches.batch, lanes, logits, self._network.head_kernels))
+    def _extend_ahead(self, pending: _Pending, lanes: np.ndarray, runs_ahead: bool) -> None:
+        """Extend the paths that can go on at once, each with the index of its token among those being sampled."""
+        paths = self._branches.scheduler.lanes
+        may_escalate = pending.at_exit & self._exit.may_escalate(lanes)
+        pending.is_ahead = runs_ahead & (paths.room[lanes] > 0) & ~may_escalate
+        indices = np.flatnonzero(pending.is_ahead)
+        if len(indices):
+            paths.extend(lanes[indices], indices | marks.DRAWN | self._branches.adapter_mark)
 
-    def _take(self, sampler: Sampler) -> np.ndarray:
-        """Gives the generations their tokens or errors. Returns which got one: the others go through more layers."""
-        batch, scheduler, lanes, drawn = self._branches.batch, self._branches.scheduler, sampler.lanes, sampler.wait()
+    def _sample_and_take(self, lanes: np.ndarray, logits: Tensor) -> None:
+        self._take_tokens(Sampler(self._branches.batch, lanes, logits, self._network.head_kernels))
+
+    def _take_tokens(self, sampler: Sampler) -> np.ndarray:
+        """Give the generations their tokens or errors. Return which got one: the others go through more layers."""
+        batch = self._branches.batch
+        lanes = sampler.lanes
+        drawn = sampler.wait()
         is_unsure = self._exit.escalate_unsure(lanes, drawn)
-        for path in scheduler.lanes.sequences[lanes[~drawn.is_finite]]:
-            batch.fail(path.lane, self._not_finite(path.task))
-        is_good = drawn.is_finite & ~is_unsure
-        batch.append(lanes[is_good], drawn.tokens[is_good])
+        for path in self._branches.scheduler.lanes.sequences[lanes[~drawn.is_finite]]:
+            batch.fail(path.lane, self._not_finite_error(path.task))
+
+        is_accepted = drawn.is_finite & ~is_unsure
+        batch.append(lanes[is_accepted], drawn.tokens[is_accepted])
         for row, count in drawn.num_sanitized.items():
-            batch.generations[lanes[row]].num_sanitized += count if is_good[row] else 0
+            if is_accepted[row]:
+                batch.generations[lanes[row]].num_sanitized += count
         for row, logprobs in drawn.logprobs.items():
-            batch.generations[lanes[row]].logprobs += logprobs if is_good[row] else []
+            if is_accepted[row]:
+                batch.generations[lanes[row]].logprobs += logprobs
         return ~is_unsure
 
-    def _not_finite(self, branch: Branch) -> RowError:
+    def _not_finite_error(self, branch: Branch) -> RowError:
+        """Return the error for one request. If the model itself is at fault, the job stops here instead."""
         self._check_health()
         problem = "the model's logits are not finite; check its weights, or try --precision fp32"
         return RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem)
+
+
+def _first_rows(ready: list[Path], is_plain: np.ndarray) -> dict[Path, int]:
+    """Return the first output row of each path that is not plainly decoding.
+
+    The decoding paths come first in `ready`, with one row each, and `is_plain` has an entry for each of them.
+    """
+    first_rows = {ready[row]: row for row in np.flatnonzero(~is_plain).tolist()}
+    num_decoding = len(is_plain)
+    next_row = num_decoding
+    for path in ready[num_decoding:]:
+        first_rows[path] = next_row
+        next_row += path.num_read + len(path.guesses)
+    return first_rows

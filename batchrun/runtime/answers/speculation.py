@@ -1,4 +1,4 @@
-"""The points at which speculation takes part in a step."""
+"""The points at which speculative decoding takes part in a step. `speculation/speculator.py` fills them in."""
 
 from collections.abc import Callable
 
@@ -10,30 +10,34 @@ from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.scheduling.step import Step
 
-Take = Callable[[np.ndarray, Tensor], object]  # Has the generations in some lanes take a token each, from its logits.
+# Given batch slots and a row of logits for each, it has their generations sample one token each.
+Take = Callable[[np.ndarray, Tensor], object]
 
 
 class Speculation:
-    """This one guesses nothing."""
+    """The base class, which drafts nothing. After `start`, a step calls the methods in the order given here."""
 
     name: str | None = None
 
     def start(self, branches: Branches, cache: Cache) -> None:
-        pass
+        """Prepare for the first step, once the cache exists."""
 
     def begin_step(self) -> bool:
-        """Whether this step needs every generation's newest token on the host."""
+        """Return whether this step needs every generation's newest token on the host."""
         return False
 
     def add_branches(self) -> None:
-        """Just before the step is scheduled."""
+        """Add draft tokens to the radix tree, just before the step is scheduled."""
 
     def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:
-        """Given the generations' own rows, the others that need logits. Those will start at row `first`."""
+        """Return the rows of draft tokens that need logits, given each generation's own row.
+
+        Among the states and logits that `verify` gets, they will start at row `first`.
+        """
         return []
 
     def verify(self, lanes: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Once `lanes` have each taken a token from their rows of `states`."""
+        """Accept draft tokens, once the generations in `lanes` have each taken a token from their rows of `states`."""
 
     def end_step(self, step: Step) -> None:
-        pass
+        """Finish a step that has been run and read."""

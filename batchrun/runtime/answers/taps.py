@@ -1,4 +1,4 @@
-"""Packs a prompt's hidden states as safetensors: one file for its document, and one for the rest."""
+"""Packs a prompt's hidden states as safetensors, for --tap-layers and --pass1-logits."""
 
 import torch
 from safetensors.torch import save
@@ -10,46 +10,65 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.prompts.renderer import Prompt
 
-_REMEMBERED = 4096
+_REMEMBERED_FILES = 4096
+_NAME_LENGTH = 32  # A file is named by so many digits of the hash of what it was made from.
 
 
 class Taps:
+    """Makes files from the residual streams that the cache keeps."""
+
     def __init__(self, decoder: Decoder, cache: Cache) -> None:
-        self._decoder, self._cache = decoder, cache
-        self._given: dict[str, None] = {}
+        self._decoder = decoder
+        self._cache = cache
+        self._recent_names: dict[str, None] = {}  # An ordered set.
 
     def files(self, prompt: Prompt, slots: list[int], settings: Settings) -> dict[str, bytes | None]:
-        """By name. A document's content is given only the first time."""
-        cut, end = prompt.prefix_length, len(prompt.token_ids)
-        pictures = [(start, each.image.sha256, each.image.page) for start, each in prompt.pictures]
+        """Return a prompt's files by name: one for its document, and one for the rest.
+
+        A file that was returned recently, such as a shared document's, has None for its content.
+        """
+        length = len(prompt.token_ids)
+        if prompt.prefix_length:
+            parts = [slice(0, prompt.prefix_length), slice(prompt.prefix_length, length)]
+        else:
+            parts = [slice(0, length)]
+        pictures = [(start, picture.image.sha256, picture.image.page) for start, picture in prompt.pictures]
+
         files: dict[str, bytes | None] = {}
-        for rows in [slice(0, cut), slice(cut, end)] if cut else [slice(0, end)]:
+        for rows in parts:
             made_from = [prompt.token_ids[: rows.stop], rows.start, pictures, settings.tap_layers, settings.tap_norm]
-            name = content_hash(made_from)[:32]
-            files[name] = None if name in self._given else self._pack(prompt, slots, rows, settings)
-        self._given |= dict.fromkeys(files)
-        while len(self._given) > _REMEMBERED:
-            del self._given[next(iter(self._given))]
+            name = content_hash(made_from)[:_NAME_LENGTH]
+            files[name] = None if name in self._recent_names else self._pack(prompt, slots, rows, settings)
+
+        self._recent_names |= dict.fromkeys(files)
+        while len(self._recent_names) > _REMEMBERED_FILES:
+            oldest = next(iter(self._recent_names))
+            del self._recent_names[oldest]
         return files
 
     def _pack(self, prompt: Prompt, slots: list[int], rows: slice, settings: Settings) -> bytes:
-        decoder, residuals = self._decoder, self._cache.residuals
+        """Return a file with the states [tokens, hidden] of some of a prompt's tokens, at each tapped layer."""
+        decoder = self._decoder
+        residuals = self._cache.residuals
         states = {str(layer): residuals[layer + 1][slots[rows]] for layer in settings.tap_layers}
         if settings.tap_norm == "final":
-            states = {name: decoder.final_normed(each) for name, each in states.items()}
+            states = {name: decoder.final_normed(tensor) for name, tensor in states.items()}
         states["final"] = decoder.final_normed(residuals[decoder.config.num_layers][slots[rows]])
-        tensors = {name: each.to("cpu", decoder.kernels.dtype) for name, each in states.items()}
+
+        tensors = {name: tensor.to("cpu", decoder.kernels.dtype) for name, tensor in states.items()}
+        tensors["token_ids"] = torch.tensor(prompt.token_ids[rows])
         metadata = {"first_position": str(rows.start)}
         if rows.stop == len(prompt.token_ids) and prompt.text is not None:
             metadata["prompt"] = prompt.text
-        return save(tensors | {"token_ids": torch.tensor(prompt.token_ids[rows])}, metadata)
+        return save(tensors, metadata)
 
     def first_pass(self, branch: Branch) -> dict[str, bytes | None]:
-        """Pass 1's logits at each place where a token of the answer was read."""
-        decoder, path = self._decoder, branch.path
-        written = branch.generation.token_ids if branch.generation else [0]
-        slots = path.leaf.slots_before(path.prompt_length + len(written) - 1)
-        states = self._cache.residuals[decoder.config.num_layers // 2][slots[-len(written) :]]
+        """Return a file with a two-pass model's first logits, at each position where a token of the answer was read."""
+        decoder = self._decoder
+        path = branch.path
+        answer_ids = branch.generation.token_ids if branch.generation else [0]  # A decision is read at one position.
+        slots = path.leaf.slots_before(path.prompt_length + len(answer_ids) - 1)
+        states = self._cache.residuals[decoder.config.num_layers // 2][slots[-len(answer_ids) :]]
         logits = decoder.logits(decoder.final_normed(states).to(decoder.kernels.dtype))
-        name = content_hash(["pass1", branch.prompt.token_ids, written[:-1]])[:32]
+        name = content_hash(["pass1", branch.prompt.token_ids, answer_ids[:-1]])[:_NAME_LENGTH]
         return {name: save({"pass1_logits": logits.float().cpu()}, {"first_position": str(path.prompt_length - 1)})}

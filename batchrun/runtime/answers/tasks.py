@@ -1,4 +1,4 @@
-"""A query in progress."""
+"""The records of a query in progress: a Task has Branches, and each Branch has a Path in the radix tree."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,19 +16,21 @@ from batchrun.runtime.scheduling.lanes import Sequence
 
 @dataclass(eq=False, slots=True)
 class Task:
-    ticket: int
-    key: tuple[str, str | None]
+    """A submitted query, and what has been gathered for its answer."""
+
+    ticket: int  # The request id under which its outcome is returned.
+    key: tuple[str, str | None]  # Its id and question id, which seed its random streams.
     query: Query
     branches: list["Branch"] = field(default_factory=list)
-    num_open: int = 0
+    num_open: int = 0  # The branches that have not ended.
     prompt_tokens: int = 0
     reused_tokens: int = 0
     executed_layers: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    state_scores: np.ndarray | None = None  # For evidence.
-    taps: dict[str, bytes | None] = field(default_factory=dict)
-    error: RowError | None = None
+    state_scores: np.ndarray | None = None  # For evidence: a score for each sentence of the document.
+    taps: dict[str, bytes | None] = field(default_factory=dict)  # Files of hidden states, by name.
+    error: RowError | None = None  # The first that any branch met.
 
 
 @dataclass(eq=False, slots=True)
@@ -39,11 +41,12 @@ class Branch:
     prompt: Prompt
     generation: Generation | None = None
     reading: Reading | None = None
-    path: "Path" = field(init=False)  # Its companion is guidance's second stream.
-    rows: dict["Path", Tensor] = field(default_factory=dict)  # Of one of the two, until the other has got as far.
-    prunes: bool = False  # Whether pruning is what makes room once its path has none.
-    is_counted: bool = False
-    memo: Any = None  # The drafter's.
+    path: "Path" = field(init=False)  # With guidance, the path's companion is the second, unguided stream.
+    # With guidance, the output row of one of the two streams waits here until the other has got as far.
+    rows: dict["Path", Tensor] = field(default_factory=dict)
+    prunes: bool = False  # Whether KV pruning is what makes room once its path has none.
+    is_counted: bool = False  # Whether its prompt has been added to the task's counts of tokens.
+    memo: Any = None  # Whatever the drafter wants to remember about it.
 
 
-Path = Sequence[Branch]
+Path = Sequence[Branch]  # The scheduler's sequence. Its `task` attribute is the Branch.

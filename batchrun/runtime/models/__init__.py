@@ -1,1 +1,1 @@
-"""From the files of a checkpoint to a decoder."""
+"""Turns the files of a checkpoint into a network that an engine can run."""

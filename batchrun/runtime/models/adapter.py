@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter's tensors, and accounts for every one of them."""
+"""Reads a LoRA adapter's tensors, and accounts for every one of them. `projections.py` applies them."""
 
 import re
 
@@ -9,7 +9,9 @@ from torch import Tensor
 from batchrun.checkpoints.adapter_files import MERGE_REMEDY, AdapterFiles
 from batchrun.core.errors import one_line
 
+# Such as model.layers.3.mlp.up_proj.lora_a, which is [inputs, rank].
 _PAIR_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
+# Such as base_model.model.model.layers.3.mlp.up_proj.lora_A.weight, which is [rank, inputs].
 _PEFT_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?P<path>.+))"
     r"\.lora_(?P<side>[AB])\.weight"
@@ -17,6 +19,8 @@ _PEFT_NAME = re.compile(
 
 
 class Adapter:
+    """The LoRA pairs that have not been taken yet. A module is found by its layer and its path within that."""
+
     def __init__(self, files: AdapterFiles) -> None:
         self._files = files
         try:
@@ -25,33 +29,48 @@ class Adapter:
             raise files.refusal(f"it is not a whole safetensors file: {one_line(error)}") from error
         if not tensors:
             raise files.refusal("it holds no tensors")
-        is_peft = files.peft_scaling is not None
-        self._modules: dict[tuple[int, str], str] = {}
-        self._sides: dict[tuple[int, str, str], Tensor] = {}
+        self._module_names: dict[tuple[int, str], str] = {}  # As the file spells them.
+        self._matrices: dict[tuple[int, str, str], Tensor] = {}  # By layer, path and side, which is "a" or "b".
         for name, tensor in tensors.items():
-            match = (_PEFT_NAME if is_peft else _PAIR_NAME).fullmatch(name)
-            key = (int(match["layer"]), match["path"], match["side"].lower()) if match else None
-            if match is None or key is None or key in self._sides or tensor.dim() != 2:
+            if not self._add(name, tensor):
                 raise files.refusal(f"{name} is not one matrix of a LoRA pair in a decoder layer; {MERGE_REMEDY}")
-            self._modules[key[:2]] = match["module"]
-            self._sides[key] = (tensor.T if is_peft else tensor).float().clone()
+
+    def _add(self, name: str, tensor: Tensor) -> bool:
+        """Keep a tensor, or return False if it is no LoRA matrix or a second one for its place."""
+        is_peft = self._files.peft_scaling is not None
+        match = (_PEFT_NAME if is_peft else _PAIR_NAME).fullmatch(name)
+        if match is None or tensor.dim() != 2:
+            return False
+        layer = int(match["layer"])
+        key = (layer, match["path"], match["side"].lower())
+        if key in self._matrices:
+            return False
+        self._module_names[layer, match["path"]] = match["module"]
+        self._matrices[key] = (tensor.T if is_peft else tensor).float().clone()
+        return True
 
     def take(self, layer: int, path: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor] | None:
-        """[inputs, rank] and [rank, outputs] in fp32, with the scale folded into the second."""
-        module = self._modules.pop((layer, path), None)
+        """Return a module's matrices [inputs, rank] and [rank, outputs] in fp32, or None if it is not adapted.
+
+        The adapter's scale is folded into the second.
+        """
+        module = self._module_names.pop((layer, path), None)
         if module is None:
             return None
-        down, up = (self._sides.pop((layer, path, side), None) for side in "ab")
+        down = self._matrices.pop((layer, path, "a"), None)
+        up = self._matrices.pop((layer, path, "b"), None)
         if down is None or up is None:
             raise self._files.refusal(f"{module} has only one matrix of its pair")
-        if len(down) != inputs or up.shape != (down.shape[1], outputs):
+        rank = down.shape[1]
+        if len(down) != inputs or up.shape != (rank, outputs):
             shapes = f"{list(down.shape)} and {list(up.shape)}"
             raise self._files.refusal(
                 f"{module} has shapes {shapes}, but the model needs [{inputs}, r], [r, {outputs}]"
             )
-        return down, up * self._files.scale(module, len(up))
+        return down, up * self._files.scale(module, rank)
 
     def refuse_leftovers(self) -> None:
-        if self._modules:
-            problem = f"the model has no linear layer {min(self._modules.values())} that can be adapted"
+        """Raise a Refusal if the model has not taken every pair."""
+        if self._module_names:
+            problem = f"the model has no linear layer {min(self._module_names.values())} that can be adapted"
             raise self._files.refusal(f"{problem}; check that --model is its base model, or {MERGE_REMEDY}")

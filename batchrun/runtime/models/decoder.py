@@ -1,8 +1,11 @@
-"""The one decoder. A family subclasses it, and adds only its differences."""
+"""The decoder of the tuned path. A family (see `families/`) subclasses it, and adds only its differences.
+
+A step is first planned, which uploads its tables, and then run, which only launches work.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,13 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.checkpoints.gguf_file import GgufCheckpoint
-from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.config import ATTENTION, DecoderConfig, Feature
 from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.adapter import Adapter
-from batchrun.runtime.models.mixers import GatedDelta, SelfAttention, StepTables, plan_read_rows
+from batchrun.runtime.models.features import features_of
+from batchrun.runtime.models.mixers import MIXERS, State, StepTables
+from batchrun.runtime.models.mixers.attention import plan_read_rows
+from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
 from batchrun.runtime.models.mlps import DenseMlp, Mixture
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import Cache, Network
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.quantised.gguf_model import gguf_sources
 from batchrun.runtime.models.quantised.schemes import scheme_of, with_scheme
@@ -29,69 +35,83 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on, upload
 
 _HOST = torch.device("cpu")
-_ROOTS = ("model.language_model", "language_model.model")  # Of the decoder, in a model with a vision tower.
+_FP32_BYTES = 4
+# The prefixes of the decoder's weights in a model with a vision tower.
+_MULTIMODAL_ROOTS = ("model.language_model", "language_model.model")
 
 
 class ReadRows(NamedTuple):
-    """The rows whose logits are read."""
+    """The rows of a step whose logits are read."""
 
     rows: Tensor
-    adapted: Tensor | None  # Places among them.
+    adapted: Tensor | None  # The indices into `rows` of those that the adapter applies to.
 
 
 class Layer:
-    can_drop_rows = True
+    """A mixer and an MLP, each with a norm before it."""
+
+    can_drop_rows = True  # Whether `forward` heeds its `read` argument.
     mlp_norm_name = "post_attention_layernorm"
 
     def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
-        config, self.kernels, self.epsilon = source.config, source.kernels, source.config.norm_epsilon
-        hidden, experts = config.hidden_size, config.experts
-        self.mixer_norm = source.norm("input_layernorm", hidden)
-        self.mixer = (
-            SelfAttention(source, mixer_inputs or hidden) if source.index in config.windows else GatedDelta(source)
-        )
-        self.mlp_norm = source.norm(self.mlp_norm_name, hidden)
-        self.mlp = (
-            Mixture(source, experts)
-            if experts and source.index in experts.layers
-            else DenseMlp(source, "mlp", config.intermediate_size)
-        )
+        """`mixer_inputs` is the width of the mixer's input, if that is not the hidden size."""
+        config = source.config
+        self.kernels = source.kernels
+        self.epsilon = config.norm_epsilon
+        self.mixer_norm = source.norm("input_layernorm", config.hidden_size)
+        mixer_class = MIXERS[config.mixer_of(source.index)]
+        self.mixer = mixer_class(source, mixer_inputs or config.hidden_size)
+        self.mlp_norm = source.norm(self.mlp_norm_name, config.hidden_size)
+        self.mlp: Mixture | DenseMlp
+        if config.experts and source.index in config.experts.layers:
+            self.mlp = Mixture(source, config.experts)
+        else:
+            self.mlp = DenseMlp(source, "mlp", config.intermediate_size)
 
     def forward(
-        self, residual: Tensor, update: Tensor, cache: list[Tensor], at: StepTables, read: ReadRows | None = None
+        self, residual: Tensor, update: Tensor, cache: list[Tensor], tables: StepTables, read: ReadRows | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The stream is `residual` plus `update`, which the next norm adds in place. Only rows in `read` go on."""
+        """Return the next `residual` and `update`, both [rows, hidden].
+
+        The residual stream is their sum, which the next norm forms in place. With `read`, only those rows go on
+        past the mixer.
+        """
         hidden = self.kernels.add_and_norm(residual, update, self.mixer_norm, self.epsilon)
-        mixed, adapted = self.mixer(hidden, cache, at), at.adapted
+        mixed = self.mixer(hidden, cache, tables)
+        adapted = tables.adapted
         if read is not None:
             if not len(read.rows):
                 return residual[:0], update[:0]
-            residual, mixed, adapted = residual[read.rows], mixed[read.rows], read.adapted
+            residual = residual[read.rows]
+            mixed = mixed[read.rows]
+            adapted = read.adapted
         return residual, self.feed_forward(residual, self.mixer.output(mixed, adapted), adapted)
 
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
-        """Adds `update` to `residual`, and gives the next one."""
+        """Add the mixer's `update` to `residual` in place, and return the MLP's update."""
         hidden = self.kernels.add_and_norm(residual, update, self.mlp_norm, self.epsilon)
         return self.mlp(hidden, adapted)
 
 
-class _Leg(NamedTuple):
-    """Adjacent layers on one device."""
+class _DevicePlan(NamedTuple):
+    """A step's tables for adjacent layers on one device."""
 
     kernels: PlainKernels
     layers: list[int]
-    at: StepTables
+    tables: StepTables
     positions: Tensor
 
 
 class Plan(NamedTuple):
     """A step, as tables on the devices."""
 
-    legs: list[_Leg]
+    devices: list[_DevicePlan]
     read: ReadRows
 
 
 class Decoder:
+    """A Network of embeddings, layers and a head. A model with an early exit runs its layers in two stages."""
+
     can_share = True
     can_run_ahead = True
     writes_itself = False
@@ -105,167 +125,256 @@ class Decoder:
         pictures: PictureReader | None,
         candidate_ids: Iterable[int],
     ) -> None:
-        """There is one set of kernels for each device. The first holds the embeddings, and the last the head.
+        """Load the model.
 
+        There is one set of kernels for each device. The first device holds the embeddings, and the last the head.
         `candidate_ids` are the tokens whose rows of the head `candidate_logits` multiplies.
         """
-        self.config, self.kernels, last = config, kernel_sets[0], kernel_sets[-1]
-        names = ",".join(dict.fromkeys(each.name for each in kernel_sets))
-        self.name = f"{names} {str(last.dtype).removeprefix('torch.')}"
+        self.config = config
+        self.features = features_of(config)
+        self.kernels = kernel_sets[0]
+        self.head_kernels = kernel_sets[-1]
+        self.candidate_ids = list(candidate_ids)
+        self.num_logits = config.vocab_size
+        kernel_names = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
+        self.name = f"{kernel_names} {str(self.head_kernels.dtype).removeprefix('torch.')}"
+
         weights = self.open_weights(load_config)
-        root = next((each for each in _ROOTS if f"{each}.embed_tokens.weight" in weights), "model")
-        self.candidate_ids, self.head_kernels, self.num_logits = list(candidate_ids), last, config.vocab_size
-        self.vocabulary = Vocabulary(config, weights, root, self.kernels, last, self.candidate_ids)
+        root = _root_of(weights)
+        self.vocabulary = Vocabulary(
+            config, weights, root, kernels=self.kernels, head_kernels=self.head_kernels, candidates=self.candidate_ids
+        )
         self.layers = self._load_layers(load_config, weights, root, kernel_sets)
-        self.final_norm = weights.take(f"{root}.norm.weight", config.hidden_size).to(last.device, torch.float32)
-        self.final_norm += config.norm_offset
+        final_norm = weights.take(f"{root}.norm.weight", config.hidden_size)
+        self.final_norm = final_norm.to(self.head_kernels.device, torch.float32) + config.norm_offset
         self.load_rest(weights, pictures)
         weights.refuse_leftovers(config.stock)
+        self.layer_kernels = [layer.kernels for layer in self.layers]
 
-        self._ropes = {each: Rope(config, each.device) for each in kernel_sets}
-        self.stage_bounds = [0, *filter(None, [config.exit_depth]), config.num_layers]
-        tapped = [*(layer + 1 for layer in load_config.tap_layers), config.num_layers] if load_config.tap_layers else []
+        self._ropes = {kernels: Rope(config, kernels.device) for kernels in kernel_sets}
+        # Stage s runs the layers from stage_bounds[s] up to stage_bounds[s + 1].
+        self.stage_bounds = [0, config.num_layers]
+        if config.exit_depth:
+            self.stage_bounds.insert(1, config.exit_depth)
         # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
-        self._kept_depths = {*tapped, *self.stage_bounds[1:-1], *[self.evidence_depth] * load_config.finds_evidence}
-        self._kept_depths |= {config.num_layers // 2} if load_config.keeps_first_pass else set()
-        self._kept_depths |= {*load_config.draft_taps, *load_config.head_depths}
-        self._account_for_cache()
+        self._kept_depths = self._depths_to_keep(load_config)
+        self._measure_cache()
 
     def open_weights(self, load_config: LoadConfig) -> Weights:
+        """Return the checkpoint's tensors under the names that transformers gives them."""
         checkpoint = load_config.checkpoint
         if isinstance(checkpoint, GgufCheckpoint):
             sources = gguf_sources(checkpoint)
         else:
-            sources, written = (
-                in_files(checkpoint.weight_files(), checkpoint.refusal),
-                checkpoint.read_json("config.json"),
-            )
-            if described := (written | (written.get("text_config") or {})).get("quantization_config"):
-                sources = with_scheme(sources, scheme_of(described))
+            sources = in_files(checkpoint.weight_files(), checkpoint.refusal)
+            config_json = checkpoint.read_json("config.json")
+            options = config_json | (config_json.get("text_config") or {})
+            if options.get("quantization_config"):
+                sources = with_scheme(sources, scheme_of(options["quantization_config"]))
         return Weights(sources, PRECISIONS[load_config.precision], checkpoint.refusal)
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
-        """Takes or skips whatever a family has besides embeddings, layers and a head."""
+        """Take or skip whatever a family has besides embeddings, layers and a head."""
 
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
+        """Return the embeddings [rows, hidden] of a step's tokens, in fp32."""
         return self.vocabulary.embed(token_ids)
 
     def positions(self, step: Step) -> Any:
+        """Return the positions that RoPE uses: [rows], or [rows, 3] in a family that reads pictures."""
         return step.positions
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        """What a family does to the head's products. It may do so in place."""
+        """Apply what a family does to the head's products. It may do so in place."""
         return logits
 
     def _load_layers(
         self, load_config: LoadConfig, weights: Weights, root: str, kernel_sets: list[PlainKernels]
     ) -> list[Layer]:
+        """Load the layers of one pass, spread evenly over the devices."""
         adapter = Adapter(load_config.adapter) if load_config.adapter else None
+        self.has_adapter = adapter is not None
         layers = []
-        shares = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
-        for kernels, indices in zip(kernel_sets, shares, strict=True):
+        indices_by_device = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
+        for kernels, indices in zip(kernel_sets, indices_by_device, strict=True):
             linears = Linears(kernels, load_config.precision)
             for index in indices.tolist():
-                prefix = f"{root}.layers.{index}"
-                layers.append(
-                    self.layer_class(LayerSource(self.config, kernels, weights, adapter, linears, prefix, index))
+                source = LayerSource(
+                    self.config, kernels, weights, adapter, linears, prefix=f"{root}.layers.{index}", index=index
                 )
+                layers.append(self.layer_class(source))
         if adapter:
             adapter.refuse_leftovers()
-        self.has_adapter = adapter is not None
         return layers
 
-    def _account_for_cache(self) -> None:
-        sizes = {layer.kernels.device: np.zeros(2, int) for layer in self.layers}
+    def _depths_to_keep(self, load_config: LoadConfig) -> set[int]:
+        """Return the numbers of layers after which the cache keeps every token's residual stream."""
+        config = self.config
+        depths = {*load_config.draft_taps, *load_config.head_depths}
+        if config.exit_depth:
+            depths.add(config.exit_depth)
+        if load_config.tap_layers:
+            depths.update(layer + 1 for layer in load_config.tap_layers)
+            depths.add(config.num_layers)
+        if load_config.finds_evidence:
+            depths.add(self.evidence_depth)
+        if load_config.keeps_first_pass:
+            depths.add(config.num_layers // 2)
+        return depths
+
+    def _measure_cache(self) -> None:
+        """Set the bytes that a token and a sequence take, and each device's share of them."""
+        slot_bytes = {layer.kernels.device: 0 for layer in self.layers}
+        state_bytes = dict(slot_bytes)
         for depth, layer in enumerate(self.layers, 1):
-            kept = 4 * self.config.hidden_size * (depth in self._kept_depths)
-            sizes[layer.kernels.device] += layer.mixer.slot_bytes + kept, layer.mixer.state_bytes
-        totals = np.sum(list(sizes.values()), 0)
-        self.slot_bytes, self.state_bytes = max(int(totals[0]), 1), int(totals[1])
-        self.devices = {device: float(max(each / totals.clip(1))) for device, each in sizes.items()}
+            device = layer.kernels.device
+            slot_bytes[device] += layer.mixer.slot_bytes
+            state_bytes[device] += layer.mixer.state_bytes
+            if depth in self._kept_depths:
+                slot_bytes[device] += _FP32_BYTES * self.config.hidden_size
+        self.slot_bytes = max(sum(slot_bytes.values()), 1)
+        self.state_bytes = sum(state_bytes.values())
+        self.devices = {
+            device: max(slot_bytes[device] / self.slot_bytes, state_bytes[device] / max(self.state_bytes, 1))
+            for device in slot_bytes
+        }
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
-        shape = num_slots, self.config.hidden_size
-        kept = {depth: torch.empty(shape, device=self.layers[depth - 1].kernels.device) for depth in self._kept_depths}
-        recurrent = frozenset(index for index, layer in enumerate(self.layers) if layer.mixer.state_bytes)
-        return Cache([layer.mixer.new_cache(num_slots, num_states) for layer in self.layers], kept, 2, recurrent)
+        residuals = {
+            depth: torch.empty((num_slots, self.config.hidden_size), device=self.layers[depth - 1].kernels.device)
+            for depth in self._kept_depths
+        }
+        mixers = [layer.mixer for layer in self.layers]
+        return Cache(
+            layers=[mixer.new_cache(num_slots, num_states) for mixer in mixers],
+            residuals=residuals,
+            slot_axis=KV_SLOT_AXIS,
+            recurrent=frozenset(index for index, mixer in enumerate(mixers) if mixer.state is State.RECURRENT),
+        )
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
-        """In fp32 values: the MLP's activations, attention's partial results, and the logits with their copies."""
+        """Estimate, in fp32, the MLP's activations, attention's partial results, and the logits with their copies."""
         config = self.config
-        routed = config.experts.chosen * (3 * config.experts.size + config.hidden_size) if config.experts else 0
-        per_token = max(3 * config.intermediate_size, routed) + 16 * config.num_heads * config.head_dim
-        return 4 * (step_tokens * per_token + 4 * max_batch * config.vocab_size)
+        mlp_values = 3 * config.intermediate_size
+        if config.experts:
+            mlp_values = max(mlp_values, config.experts.chosen * (3 * config.experts.size + config.hidden_size))
+        attention_values = 16 * config.num_heads * config.head_dim
+        logit_values = 4 * config.vocab_size
+        return _FP32_BYTES * (step_tokens * (mlp_values + attention_values) + max_batch * logit_values)
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        """Runs the layers of the step's stage. Returns the final-normed states of `step.logit_rows`."""
+        """Run the layers of the step's stage, and return the final-normed states of `step.logit_rows`."""
         return self.run(self.plan(step), self.inputs(step, cache), cache)
 
     def inputs(self, step: Step, cache: Cache) -> Tensor:
-        """The residual stream as it enters the step's stage, in fp32."""
-        if first := self.stage_bounds[step.stage]:
-            return cache.residuals[first][upload(step.slots, cache.residuals[first].device)]
-        marked = upload(step.token_ids, self.kernels.device)
-        ids = marked & marks.ID_BITS
+        """Return the residual stream [rows, hidden] as it enters the step's stage, in fp32."""
+        first_layer = self.stage_bounds[step.stage]
+        if first_layer > 0:
+            residuals = cache.residuals[first_layer]
+            return residuals[upload(step.slots, residuals.device)]
+        marked_ids = upload(step.token_ids, self.kernels.device)
+        token_ids = marked_ids & marks.ID_BITS
         if step.drawn is not None:
-            is_drawn = (marked & marks.DRAWN) > 0
-            ids = torch.where(is_drawn, step.drawn.to(ids.device, non_blocking=True)[ids * is_drawn], ids)
-        return self.embed(step, ids)
+            # A row that is marked as drawn holds an index into the tokens that the previous step sampled.
+            is_drawn = (marked_ids & marks.DRAWN) > 0
+            drawn = step.drawn.to(token_ids.device, non_blocking=True)
+            token_ids = torch.where(is_drawn, drawn[token_ids * is_drawn], token_ids)
+        return self.embed(step, token_ids)
 
     def plan(self, step: Step) -> Plan:
+        """Upload every table that `run` reads."""
         positions = self.positions(step)
         is_adapted = (step.token_ids & marks.ADAPTED) > 0 if self.has_adapter else None
-        legs = []
-        for kernels, indices in groupby(
-            range(*self.stage_bounds[step.stage : step.stage + 2]), lambda index: self.layers[index].kernels
-        ):
+        stage_layers = range(self.stage_bounds[step.stage], self.stage_bounds[step.stage + 1])
+        device_plans = []
+        for kernels, indices in groupby(stage_layers, lambda index: self.layers[index].kernels):
             layers = list(indices)
-            at = StepTables(self.config, kernels, step, layers)
-            at.adapted = _rows_where(is_adapted, kernels)
-            legs.append(_Leg(kernels, layers, at, kernels.tables.upload(positions)))
-        # A GPU's plans must keep their shapes, for its graphs.
-        may_narrow = kernels.device == _HOST and not kernels.can_be_captured and layers[-1] in self.config.windows
-        if may_narrow and self._drops_rows(layers[-1] + 1) and 2 * len(step.logit_rows) < len(step.slots):
-            at.attention[layers[-1]] = plan_read_rows(kernels, step, self.config.windows[layers[-1]] or NO_WINDOW)
-        among_read = _rows_where(None if is_adapted is None else is_adapted[step.logit_rows], kernels)
-        return Plan(legs, ReadRows(kernels.tables.upload(step.logit_rows), among_read))
+            tables = StepTables(self.config, kernels, step, layers)
+            tables.adapted = _rows_where(is_adapted, kernels)
+            device_plans.append(_DevicePlan(kernels, layers, tables, kernels.tables.upload(positions)))
+
+        last = device_plans[-1]
+        self._narrow_last_attention(last, step)
+        read_is_adapted = None if is_adapted is None else is_adapted[step.logit_rows]
+        read_adapted = _rows_where(read_is_adapted, last.kernels)
+        return Plan(device_plans, ReadRows(last.kernels.tables.upload(step.logit_rows), read_adapted))
+
+    def _narrow_last_attention(self, plan: _DevicePlan, step: Step) -> None:
+        """Have the stage's last layer attend only from the rows that are read, if they are fewer than half."""
+        kernels = plan.kernels
+        if kernels.device != _HOST or kernels.can_be_captured:
+            return  # A GPU's plans must keep their shapes, for its graphs.
+        layer = plan.layers[-1]
+        few_are_read = 2 * len(step.logit_rows) < len(step.slots)
+        if few_are_read and self.config.mixer_of(layer) == ATTENTION and self._drops_rows(layer + 1):
+            window = self.config.windows[layer] or NO_WINDOW
+            plan.tables.plans[ATTENTION][layer] = plan_read_rows(kernels, step, window)
 
     def _drops_rows(self, depth: int) -> bool:
-        """Whether, in a stage that ends there, the last mixer takes all that is needed of rows that are not read."""
+        """Return whether, in a stage that ends at `depth`, rows that are not read can stop at the last mixer."""
         return depth not in self._kept_depths and self.layers[depth - 1].can_drop_rows
 
     def run(self, plan: Plan, residual: Tensor, cache: Cache) -> Tensor:
-        """Only launches work, so a CUDA graph can capture it. It overwrites `residual`."""
-        epsilon, end = self.config.norm_epsilon, plan.legs[-1].layers[-1] + 1
+        """Run a planned step, overwriting `residual`. It only launches work, so a CUDA graph can capture it."""
+        last_layer = plan.devices[-1].layers[-1]
+        drops_rows = self._drops_rows(last_layer + 1)
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
-        drops_rows = self._drops_rows(end)
-        for kernels, layers, at, positions in plan.legs:
-            residual, update = (each.to(kernels.device, non_blocking=True) for each in (residual, update))
-            at.placements = self._ropes[kernels].placements(at.slots, positions)
+        for kernels, layers, tables, positions in plan.devices:
+            residual = residual.to(kernels.device, non_blocking=True)
+            update = update.to(kernels.device, non_blocking=True)
+            tables.placements = self._ropes[kernels].placements(tables.slots, positions)
             with launching_on(kernels.device):
                 for index in layers:
-                    read = plan.read if drops_rows and index + 1 == end else None
-                    residual, update = self.layers[index].forward(residual, update, cache.layers[index], at, read)
-                    if (kept := cache.residuals.get(index + 1)) is not None:
-                        kept[at.slots] = residual + update
+                    read = plan.read if drops_rows and index == last_layer else None
+                    residual, update = self.layers[index].forward(residual, update, cache.layers[index], tables, read)
+                    kept_residuals = cache.residuals.get(index + 1)
+                    if kept_residuals is not None:
+                        kept_residuals[tables.slots] = residual + update
         if not drops_rows:
-            residual, update = residual[plan.read.rows], update[plan.read.rows]
-        residual, update = (each.to(self.head_kernels.device, non_blocking=True) for each in (residual, update))
-        with launching_on(self.head_kernels.device):
-            return self.head_kernels.add_and_norm(residual, update, self.final_norm, epsilon) if len(update) else update
+            residual = residual[plan.read.rows]
+            update = update[plan.read.rows]
+
+        head_device = self.head_kernels.device
+        residual = residual.to(head_device, non_blocking=True)
+        update = update.to(head_device, non_blocking=True)
+        if not len(update):
+            return update
+        with launching_on(head_device):
+            return self.head_kernels.add_and_norm(residual, update, self.final_norm, self.config.norm_epsilon)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.adjusted(self.vocabulary.head(rows))
 
     def candidate_logits(self, rows: Tensor) -> Tensor:
+        """Return the logits of `candidate_ids` alone: [rows, candidates]."""
         assert self.vocabulary.candidate_head is not None
         return self.adjusted(self.vocabulary.candidate_head(rows))
 
     def final_normed(self, residual: Tensor) -> Tensor:
+        """Apply the final norm to a residual stream that the cache kept. The result is on the head's device."""
         weight = self.final_norm
         return F.rms_norm(residual.to(weight.device), weight.shape, weight, self.config.norm_epsilon)
 
 
+def decoder_with(network: Network, feature: Feature) -> Decoder | None:
+    """Return the network if it declares a feature, and otherwise None.
+
+    A network that declares a feature must have those methods of Decoder that the feature uses.
+    """
+    return cast(Decoder, network) if feature in network.features else None
+
+
+def _root_of(weights: Weights) -> str:
+    """Return the prefix of the decoder's weights."""
+    for root in _MULTIMODAL_ROOTS:
+        if f"{root}.embed_tokens.weight" in weights:
+            return root
+    return "model"
+
+
 def _rows_where(is_wanted: np.ndarray | None, kernels: PlainKernels) -> Tensor | None:
-    return kernels.tables.upload(np.flatnonzero(is_wanted)) if is_wanted is not None and is_wanted.any() else None
+    """Upload the numbers of the wanted rows, or return None if there are none."""
+    if is_wanted is None or not is_wanted.any():
+        return None
+    return kernels.tables.upload(np.flatnonzero(is_wanted))

@@ -1,6 +1,7 @@
-"""The two kinds of MLP: a dense one, and a mixture of experts."""
+"""The two kinds of MLP that a decoder layer can have: a dense one, and a mixture of experts."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -11,64 +12,94 @@ from batchrun.runtime.models.projections import LayerSource
 
 Matrix = Tensor | Quantised
 
+_EXPERT_BLOCKS = ("block_sparse_moe", "mlp")
+_ROUTER_NAMES = ("router.layer", "router", "gate")
+# The names of the gate-and-up and the down matrices, in checkpoints that stack all experts in one tensor.
+_STACKED_NAMES = (
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),
+)
+
 
 class DenseMlp:
-    def __init__(self, source: LayerSource, block: str, inner: int) -> None:
-        hidden, has_bias = source.config.hidden_size, source.config.mlp_bias
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
+
+    def __init__(self, source: LayerSource, block: str, intermediate_size: int) -> None:
+        hidden_size = source.config.hidden_size
+        has_bias = source.config.mlp_bias
         if source.weights.is_free_form:
-            inner = source.weights.outputs_of(f"{source.prefix}.{block}.gate_proj")
-        sizes = {"gate_up_proj": 2 * inner} if source.config.is_fused else {"gate_proj": inner, "up_proj": inner}
-        self._gated = source.projection(block, hidden, has_bias, None, True, **sizes)
-        self._down = source.projection(block, inner, has_bias, down_proj=hidden)
+            intermediate_size = source.weights.outputs_of(f"{source.prefix}.{block}.gate_proj")
+        if source.config.is_fused:
+            sizes = {"gate_up_proj": 2 * intermediate_size}
+        else:
+            sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+        self._gate_up = source.projection(block, hidden_size, sizes, has_bias=has_bias, is_gated=True)
+        self._down = source.projection(block, intermediate_size, {"down_proj": hidden_size}, has_bias=has_bias)
 
     def __call__(self, hidden: Tensor, adapted: Tensor | None) -> Tensor:
-        return self._down(self._gated(hidden, adapted), adapted)
+        return self._down(self._gate_up(hidden, adapted), adapted)
 
 
 class Mixture:
-    """The router is in fp32, since its rounding would swap whole experts."""
+    """A mixture of experts. The router is in fp32, since its rounding would swap whole experts."""
 
     def __init__(self, source: LayerSource, shape: ExpertShape) -> None:
-        self._shape, size = shape, source.config.hidden_size
-        routers = (
-            f"{block}.{name}" for block in ("block_sparse_moe", "mlp") for name in ("router.layer", "router", "gate")
-        )
-        router = next((each for each in routers if f"{source.prefix}.{each}.weight" in source.weights), "mlp.gate")
-        rows = source.tensor(f"{router}.weight", shape.count, size)
-        pairs = _expert_weights(source, f"{source.prefix}.{router.split('.')[0]}", shape)
-        self._mix = source.kernels.experts((source.linears.prepared(x), source.linears.prepared(y)) for x, y in pairs)
-        self._shared = DenseMlp(source, "mlp.shared_expert", shape.shared_size) if shape.shared_size else None
-        if self._shared:
-            rows = torch.cat([rows, source.tensor("mlp.shared_expert_gate.weight", 1, size)])
-        self._router, self._sigmoid = source.kernels.wide_linear(rows), source.kernels.sigmoid
+        self._shape = shape
+        self._sigmoid = source.kernels.sigmoid
+        hidden_size = source.config.hidden_size
+        block, router_name = _find_router(source)
+        router = source.tensor(f"{block}.{router_name}.weight", shape.count, hidden_size)
+
+        prepared = source.linears.prepared
+        experts = _expert_matrices(source, f"{source.prefix}.{block}", shape)
+        self._mix = source.kernels.experts((prepared(gate_up), prepared(down)) for gate_up, down in experts)
+
+        self._shared_expert = None
+        if shape.shared_size:
+            self._shared_expert = DenseMlp(source, "mlp.shared_expert", shape.shared_size)
+            # Its gate becomes the router's last output.
+            router = torch.cat([router, source.tensor("mlp.shared_expert_gate.weight", 1, hidden_size)])
+        self._router = source.kernels.wide_linear(router)
 
     def __call__(self, hidden: Tensor, adapted: Tensor | None) -> Tensor:
-        shape, logits = self._shape, self._router(hidden.float())
+        shape = self._shape
+        logits = self._router(hidden.float())
+        expert_logits = logits[:, : shape.count]
         if shape.renormalises:
-            best, chosen = logits[:, : shape.count].topk(shape.chosen)
-            shares = best.softmax(1)
+            top_logits, chosen = expert_logits.topk(shape.chosen)
+            routing_weights = top_logits.softmax(1)
         else:
-            shares, chosen = logits[:, : shape.count].softmax(1).topk(shape.chosen)
-        mixed = self._mix(hidden, chosen, shares)
-        return mixed.add_(self._shared(hidden, adapted) * self._sigmoid(logits[:, -1:])) if self._shared else mixed
+            routing_weights, chosen = expert_logits.softmax(1).topk(shape.chosen)
+        mixed = self._mix(hidden, chosen, routing_weights)
+        if self._shared_expert:
+            mixed.add_(self._shared_expert(hidden, adapted) * self._sigmoid(logits[:, -1:]))
+        return mixed
 
 
-def _expert_weights(source: LayerSource, block: str, shape: ExpertShape) -> Iterator[tuple[Matrix, Matrix]]:
-    """Each one's gated matrix and its second, from any of the layouts that transformers has written."""
-    weights, size, inner = source.weights, source.config.hidden_size, shape.size
-    for first, second in (
-        ("experts.gate_up_proj", "experts.down_proj"),
-        ("input_linear.weight", "output_linear.weight"),
-    ):
-        if f"{block}.{first}" in weights:
-            firsts = weights.matrices(f"{block}.{first}", shape.count, 2 * inner, size)
-            yield from zip(firsts, weights.matrices(f"{block}.{second}", shape.count, size, inner), strict=True)
+def _find_router(source: LayerSource) -> tuple[str, str]:
+    """Return the names of the block of experts and of its router. The usual ones, if the router is missing."""
+    for block, name in product(_EXPERT_BLOCKS, _ROUTER_NAMES):
+        if f"{source.prefix}.{block}.{name}.weight" in source.weights:
+            return block, name
+    return "mlp", "gate"
+
+
+def _expert_matrices(source: LayerSource, block: str, shape: ExpertShape) -> Iterator[tuple[Matrix, Matrix]]:
+    """Yield each expert's gate-and-up matrix and its down matrix, from any layout that transformers has written."""
+    weights = source.weights
+    hidden_size = source.config.hidden_size
+    for gate_up_name, down_name in _STACKED_NAMES:
+        if f"{block}.{gate_up_name}" in weights:
+            gate_ups = weights.matrices(f"{block}.{gate_up_name}", shape.count, 2 * shape.size, hidden_size)
+            downs = weights.matrices(f"{block}.{down_name}", shape.count, hidden_size, shape.size)
+            yield from zip(gate_ups, downs, strict=True)
             return
-    *gated, down = (
-        ("w1", "w3", "w2") if f"{block}.experts.0.w1.weight" in weights else ("gate_proj", "up_proj", "down_proj")
-    )
-    for expert in (f"{block}.experts.{index}" for index in range(shape.count)):
-        halves = [weights.stored_matrix(f"{expert}.{name}", inner, size) for name in gated]
+
+    has_mixtral_names = f"{block}.experts.0.w1.weight" in weights
+    gate, up, down = ("w1", "w3", "w2") if has_mixtral_names else ("gate_proj", "up_proj", "down_proj")
+    for index in range(shape.count):
+        expert = f"{block}.experts.{index}"
+        halves = [weights.stored_matrix(f"{expert}.{name}", shape.size, hidden_size) for name in (gate, up)]
         if not are_alike(halves):
             raise weights.refuse(f"the two halves of {expert} are quantised in different ways, which is not supported")
-        yield joined(halves), weights.stored_matrix(f"{expert}.{down}", size, inner)
+        yield joined(halves), weights.stored_matrix(f"{expert}.{down}", hidden_size, shape.size)

@@ -1,4 +1,4 @@
-"""What an engine needs of a model."""
+"""What an engine needs of a model: the Network protocol, and the cache that a network works on."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
@@ -13,42 +14,60 @@ from batchrun.runtime.transfers import upload
 
 @dataclass
 class Cache:
+    """The tensors of the KV cache and of the recurrent states. The scheduler decides what each slot holds."""
+
     layers: list[list[Tensor]]
     # The residual stream [slots, hidden] after some numbers of layers: at the early exit, and for taps.
     residuals: dict[int, Tensor] = field(default_factory=dict)
-    slot_axis: int = 0  # Of the tensors in `layers`.
-    recurrent: frozenset[int] = frozenset()  # Layers whose tensors are by state, and not by slot.
+    slot_axis: int = 0  # The axis along which the tensors in `layers` have their slots.
+    recurrent: frozenset[int] = frozenset()  # The layers whose tensors are indexed by state, and not by slot.
 
     def move(self, moves: list[tuple[int, int]], of_states: bool = False) -> None:
-        """Copies what these slots, or these states, hold: each from its first number to its second."""
-        layers = (layer for index, layer in enumerate(self.layers) if (index in self.recurrent) == of_states)
-        tensors = [(each, 0 if of_states else self.slot_axis) for layer in layers for each in layer]
-        tensors += [] if of_states else [(each, 0) for each in self.residuals.values()]
-        slots = {
-            device: upload(list(zip(*moves, strict=True)), device).unbind() for device in {x.device for x, _ in tensors}
-        }
+        """Copy the contents of slots, or of recurrent states. Each move is a source and a target."""
+        tensors = self._state_tensors() if of_states else self._slot_tensors()
+        sources_and_targets = list(zip(*moves, strict=True))
+        devices = {tensor.device for tensor, _ in tensors}
+        indices = {device: upload(sources_and_targets, device).unbind() for device in devices}
         for tensor, axis in tensors:
-            source, target = slots[tensor.device]
-            tensor.index_copy_(axis, target, tensor.index_select(axis, source))
+            sources, targets = indices[tensor.device]
+            tensor.index_copy_(axis, targets, tensor.index_select(axis, sources))
+
+    def _state_tensors(self) -> list[tuple[Tensor, int]]:
+        """Return each tensor that is indexed by state, with the axis of its states."""
+        return [(tensor, 0) for index in sorted(self.recurrent) for tensor in self.layers[index]]
+
+    def _slot_tensors(self) -> list[tuple[Tensor, int]]:
+        """Return each tensor that is indexed by slot, with the axis of its slots."""
+        tensors = []
+        for index, layer in enumerate(self.layers):
+            if index not in self.recurrent:
+                tensors += [(tensor, self.slot_axis) for tensor in layer]
+        return tensors + [(residual, 0) for residual in self.residuals.values()]
 
 
 class Network(Protocol):
-    name: str  # For the identity.
-    devices: dict[torch.device, float]  # Each one's share of the cache.
+    """A loaded model: batchrun's own decoder, a model of transformers, or one that its owner's code runs."""
+
+    name: str  # Its kernels and precision, for the model identity.
+    features: frozenset[Feature]
+    devices: dict[torch.device, float]  # Each device's share of the cache.
+    layer_kernels: list[PlainKernels]  # Each layer's. Empty if its layers are not batchrun's own.
     head_kernels: PlainKernels  # For sampling, on the device that has the logits.
     num_logits: int
-    slot_bytes: int
-    state_bytes: int
-    can_share: bool
-    can_run_ahead: bool  # Whether it takes `step.drawn`.
+    slot_bytes: int  # The cache that one token takes.
+    state_bytes: int  # The recurrent state that one sequence takes.
+    can_share: bool  # Whether sequences can share the cache of a common prefix.
+    can_run_ahead: bool  # Whether it takes `step.drawn`: tokens that the host has not seen yet.
     writes_itself: bool  # Whether it has a decoding loop that must be used. Its logits then only replay that.
 
-    def new_cache(self, num_slots: int, num_states: int) -> Cache: ...
+    def new_cache(self, num_slots: int, num_states: int) -> Cache:
+        """Return an uninitialised cache."""
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        """Updates the cache. Returns a row for each of `step.logit_rows`, to be given to `logits`."""
+        """Run a step and update the cache. Return a row for each of `step.logit_rows`, to be given to `logits`."""
 
-    def logits(self, rows: Tensor) -> Tensor: ...
+    def logits(self, rows: Tensor) -> Tensor:
+        """Return the logits [rows, num_logits] of rows that `forward` returned."""
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
-        """An estimate of what a step needs besides the cache."""
+        """Estimate the memory that a step needs besides the cache."""

@@ -1,4 +1,4 @@
-"""A layer's linear maps and norms, from the checkpoint and the adapter to the kernels."""
+"""Builds a layer's linear maps and norms: from the checkpoint and the adapter, for one device's kernels."""
 
 from dataclasses import dataclass
 
@@ -15,13 +15,14 @@ from batchrun.runtime.models.weights import Factors, Weights
 
 @dataclass(frozen=True)
 class Projection:
-    """The adapter is never merged: it is added in fp32, to the adapted rows alone."""
+    """A linear map with an optional LoRA adapter, which is never merged: it is added in fp32, to some rows alone."""
 
     base: Linear
-    low_rank: tuple[Linear, Linear] | None = None
-    gate: Linear | None = None  # Unless the product has applied it.
+    low_rank: tuple[Linear, Linear] | None = None  # The adapter's down and up maps.
+    gate: Linear | None = None  # An MLP's activation, unless `base` has applied it already.
 
     def __call__(self, inputs: Tensor, adapted: Tensor | None) -> Tensor:
+        """Map `inputs` [rows, inputs]. `adapted` has the numbers of the rows that the adapter applies to."""
         outputs = self.base(inputs)
         if self.low_rank is not None and adapted is not None:
             down, up = self.low_rank
@@ -30,21 +31,25 @@ class Projection:
 
 
 class Linears:
-    """Makes the products of one device. A factor that many modules share is prepared, and stored, once."""
+    """Makes the matrix products of one device. A factor that many modules share is prepared, and stored, once."""
 
     def __init__(self, kernels: PlainKernels, precision: str | None = None) -> None:
         """`precision` matters only if it is a quantised one."""
-        self._kernels, self._precision = kernels, precision
-        self._prepared: dict[int, tuple[Tensor, Linear]] = {}
+        self._kernels = kernels
+        self._precision = precision
+        # By a factor's id and whether it is transposed. Holding the factor keeps its id from being reused.
+        self._factor_products: dict[tuple[int, bool], tuple[Tensor, Linear]] = {}
 
     def prepared(self, matrix: Tensor | Quantised) -> Weight:
-        """On the device, and in the precision."""
+        """Return a matrix on the device, quantised if the precision asks for that."""
         if isinstance(matrix, Quantised):
             return matrix.to(self._kernels.device)
-        placed = self._placed(matrix)
+        placed = self._on_device(matrix)
         if self._precision == "int8-dynamic":
             return DynamicInt8.of(placed)
-        return in_int8(placed) if self._precision == "int8" else placed
+        if self._precision == "int8":
+            return in_int8(placed)
+        return placed
 
     def of(
         self,
@@ -53,78 +58,111 @@ class Linears:
         order: Tensor | None = None,
         is_gated: bool = False,
     ) -> Linear:
-        """The maps side by side. Output i is output `order[i]` of the maps laid end to end."""
-        sizes = [len(each.up if isinstance(each, Factors) else each) for each in matrices]
-        arranged, bias = slice(None) if order is None else order, None
-        if any(each is not None for each in biases):
-            filled = (torch.zeros(size) if each is None else each for each, size in zip(biases, sizes, strict=True))
-            bias = self._placed(torch.cat(list(filled))[arranged]).to(self._kernels.dtype)
+        """Return one map that computes several side by side.
+
+        Its output i is output `order[i]` of the maps laid end to end. A gated map also applies an MLP's activation.
+        """
+        rows = slice(None) if order is None else order
+        bias = _joined_bias(matrices, biases)
+        if bias is not None:
+            bias = self._on_device(bias[rows]).to(self._kernels.dtype)
         if are_alike(matrices):
-            return self._kernels.product(self.prepared(joined(matrices)[arranged]), bias, is_gated)
-        moved = None if order is None or order.equal(torch.arange(len(order))) else self._placed(order)
-        parts = list(map(self._part, matrices))
+            return self._kernels.product(self.prepared(joined(matrices)[rows]), bias, is_gated)
+
+        # Matrices that are stored in different ways cannot be joined, so their outputs are.
+        reordering = None
+        if order is not None and not order.equal(torch.arange(len(order))):
+            reordering = self._on_device(order)
+        products = [self._product(matrix) for matrix in matrices]
 
         def multiply(inputs: Tensor) -> Tensor:
-            outputs = torch.cat([part(inputs) for part in parts], 1) if parts[1:] else parts[0](inputs)
-            outputs = outputs if moved is None else outputs.index_select(1, moved)
+            parts = [product(inputs) for product in products]
+            outputs = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            if reordering is not None:
+                outputs = outputs.index_select(1, reordering)
             return outputs if bias is None else outputs.add_(bias)
 
         return self._kernels.gated_if(is_gated, multiply)
 
-    def _part(self, matrix: Tensor | Quantised | Factors) -> Linear:
+    def _product(self, matrix: Tensor | Quantised | Factors) -> Linear:
         if not isinstance(matrix, Factors):
             return self._kernels.product(self.prepared(matrix), None)
-        down, scale, up = self._factor(matrix.down, True), self._placed(matrix.scale), self._factor(matrix.up, False)
+        down = self._factor_product(matrix.down, is_transposed=True)
+        scale = self._on_device(matrix.scale)
+        up = self._factor_product(matrix.up, is_transposed=False)
         return lambda inputs: up(down(inputs).mul_(scale))
 
-    def _factor(self, factor: Tensor, is_down: bool) -> Linear:
-        key = 2 * id(factor) + is_down
-        if key not in self._prepared:
-            self._prepared[key] = factor, self._part(factor.T if is_down else factor)
-        return self._prepared[key][1]
+    def _factor_product(self, factor: Tensor, is_transposed: bool) -> Linear:
+        key = (id(factor), is_transposed)
+        if key not in self._factor_products:
+            self._factor_products[key] = (factor, self._product(factor.T if is_transposed else factor))
+        _, product = self._factor_products[key]
+        return product
 
-    def _placed(self, tensor: Tensor) -> Tensor:
+    def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._kernels.device).contiguous()
+
+
+def _joined_bias(matrices: list[Tensor | Quantised | Factors], biases: list[Tensor | None]) -> Tensor | None:
+    """Return the biases end to end, with zeros for maps that have none. Return None if no map has one."""
+    if all(bias is None for bias in biases):
+        return None
+    parts = []
+    for matrix, bias in zip(matrices, biases, strict=True):
+        num_outputs = len(matrix.up if isinstance(matrix, Factors) else matrix)
+        parts.append(torch.zeros(num_outputs) if bias is None else bias)
+    return torch.cat(parts)
 
 
 @dataclass(frozen=True)
 class LayerSource:
+    """Everything that one layer is built from. Its methods take names within the layer."""
+
     config: DecoderConfig
     kernels: PlainKernels
     weights: Weights
     adapter: Adapter | None
     linears: Linears
-    prefix: str
+    prefix: str  # Such as "model.layers.3".
     index: int
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """Take a tensor, and return it on the layer's device in fp32."""
         return self.weights.take(f"{self.prefix}.{name}", *shape).to(self.kernels.device, torch.float32)
 
     def norm(self, name: str, size: int) -> Tensor:
+        """Take a norm's weight, and return it with the family's offset added."""
         return self.tensor(f"{name}.weight", size) + self.config.norm_offset
 
     def projection(
         self,
         block: str,
-        inputs: int,
-        has_bias: bool,
+        input_size: int,
+        output_sizes: dict[str, int],
+        *,
+        has_bias: bool = False,
         order: Tensor | None = None,
         is_gated: bool = False,
-        **outputs: int,
     ) -> Projection:
-        """The named maps as one product, with `order` as for Linears."""
-        device, arranged = self.kernels.device, slice(None) if order is None else order
-        modules = {f"{self.prefix}.{block}.{name}": size for name, size in outputs.items()}
+        """Take the maps of `block` that `output_sizes` names, and return them as one product. See `Linears.of`."""
+        modules = {f"{self.prefix}.{block}.{name}": size for name, size in output_sizes.items()}
         biases = [self.weights.bias(module, size, has_bias) for module, size in modules.items()]
-        matrices = [self.weights.matrix(module, size, inputs) for module, size in modules.items()]
-        pairs = [
-            (self.adapter and self.adapter.take(self.index, f"{block}.{name}", inputs, size))
-            or (torch.zeros(inputs, 0), torch.zeros(0, size))
-            for name, size in outputs.items()
-        ]
-        down, up = torch.cat([pair[0] for pair in pairs], 1), torch.block_diag(*(pair[1] for pair in pairs))
-        if not len(up):
+        matrices = [self.weights.matrix(module, size, input_size) for module, size in modules.items()]
+        lora_pairs = [self._lora_pair(f"{block}.{name}", input_size, size) for name, size in output_sizes.items()]
+        downs, ups = zip(*lora_pairs, strict=True)
+        down = torch.cat(downs, 1)  # [inputs, total rank]
+        up = torch.block_diag(*ups)  # [total rank, total outputs]
+        if len(up) == 0:
             return Projection(self.linears.of(matrices, biases, order, is_gated))
-        low_rank = self.kernels.wide_linear(down.T.to(device)), self.kernels.wide_linear(up.T[arranged].to(device))
+
+        device = self.kernels.device
+        ordered_up = up.T if order is None else up.T[order]
+        low_rank = (self.kernels.wide_linear(down.T.to(device)), self.kernels.wide_linear(ordered_up.to(device)))
+        # The activation must wait until the adapter has been added.
         gate = self.kernels.gate if is_gated else None
         return Projection(self.linears.of(matrices, biases, order), low_rank, gate)
+
+    def _lora_pair(self, path: str, input_size: int, output_size: int) -> tuple[Tensor, Tensor]:
+        """Take a module's LoRA matrices. They have rank 0 if the module is not adapted."""
+        pair = self.adapter.take(self.index, path, input_size, output_size) if self.adapter else None
+        return pair or (torch.zeros(input_size, 0), torch.zeros(0, output_size))

@@ -35,13 +35,15 @@ def problem_with_unused(names: Iterable[str], is_zero: Callable[[str], bool], st
 
     scales = [name for name in needed if _QUANTISATION.search(name)]
     more = f" and {len(needed) - 1} more" if len(needed) > 1 else ""
-    problem = f"its config has no place for the weight {(scales or needed)[0]}{more}"
+    example = scales[0] if scales else needed[0]
+    problem = f"its config has no place for the weight {example}{more}"
     if scales:
         return f"{problem}: it is quantised in a format that batchrun lacks, such as ModelOpt's; {QUANTISED_REMEDY}"
     return f"{problem}, and it would answer wrongly without; check that the config belongs to these weights"
 
 
 def _is_rightly_unused(name: str, is_zero: Callable[[str], bool], prediction_layers: range) -> bool:
+    """Return whether the next token's logits are the same without this tensor."""
     if _HARMLESS_TENSOR.search(name) or _HARMLESS_MODULE.search(name):
         return True
     layer = _LAYER.search(name)

@@ -1,4 +1,4 @@
-"""A model's two ends: from tokens to states, and from states to logits."""
+"""A decoder's two ends: the embeddings, from tokens to states, and the head, from states to logits."""
 
 from torch import Tensor
 
@@ -7,37 +7,53 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.projections import Linears
 from batchrun.runtime.models.weights import Factors, Weights
 
+_MATRIX_PARTS = ("weight", "A", "B", "c")  # A matrix is stored whole, or as three factors.
+
 
 class Vocabulary:
+    """The embeddings, on the device of `kernels`, and the head, on that of `head_kernels`."""
+
     def __init__(
         self,
         config: DecoderConfig,
         weights: Weights,
         root: str,
-        first: PlainKernels,
-        last: PlainKernels,
+        *,
+        kernels: PlainKernels,
+        head_kernels: PlainKernels,
         candidates: list[int],
     ) -> None:
-        """`candidates` are tokens whose rows of the head are also kept apart."""
-        shape = config.vocab_size, config.hidden_size
-        table = weights.matrix(f"{root}.embed_tokens", *shape)
-        name = "language_model.lm_head" if root == "language_model.model" else "lm_head"
-        is_tied = config.tied_head and not any(f"{name}.{part}" in weights for part in ("weight", "A", "B", "c"))
+        """`candidates` are tokens whose rows of the head are also kept apart, as `candidate_head`."""
+        shape = (config.vocab_size, config.hidden_size)
+        embeddings = weights.matrix(f"{root}.embed_tokens", *shape)
+        head_name = "language_model.lm_head" if root == "language_model.model" else "lm_head"
+        has_own_head = any(f"{head_name}.{part}" in weights for part in _MATRIX_PARTS)
+        is_tied = config.tied_head and not has_own_head
+        if is_tied:
+            head = embeddings
+            bias = None
+        else:
+            head = weights.matrix(head_name, *shape)
+            bias = weights.bias(head_name, config.vocab_size, is_expected=False)
+
         self._scale = config.embedding_scale
-        head = table if is_tied else weights.matrix(name, *shape)
-        bias = None if is_tied else weights.bias(name, config.vocab_size, is_expected=False)
-        self._table = (table.up if isinstance(table, Factors) else table).to(first.device)
-        self._widening = None
-        if isinstance(table, Factors):
-            self._widening = first.wide_linear((table.down.float() * table.scale).to(first.device))
+        self._table = (embeddings.up if isinstance(embeddings, Factors) else embeddings).to(kernels.device)
+        self._widening = None  # Takes a row of factorised embeddings to the hidden size.
+        if isinstance(embeddings, Factors):
+            self._widening = kernels.wide_linear((embeddings.down.float() * embeddings.scale).to(kernels.device))
+
+        self.candidate_head = None
         if not isinstance(head, Factors):
-            rows = head[candidates].float().to(last.device, last.dtype)
-            self.candidate_head = last.linear(rows, None) if candidates else None
-            head = self._table if is_tied else head  # On one device, it is then stored once.
-        self.head = Linears(last).of([head], [bias])
+            if candidates:
+                rows = head[candidates].float().to(head_kernels.device, head_kernels.dtype)
+                self.candidate_head = head_kernels.linear(rows, None)
+            if is_tied:
+                head = self._table  # On one device, it is then stored once.
+        self.head = Linears(head_kernels).of([head], [bias])
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """In fp32."""
+        """Return the tokens' embeddings [tokens, hidden] in fp32."""
         rows = self._table[token_ids].float()
-        rows = rows if self._scale == 1 else rows.mul_(self._scale)
+        if self._scale != 1:
+            rows.mul_(self._scale)
         return rows if self._widening is None else self._widening(rows)

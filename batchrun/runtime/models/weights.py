@@ -1,4 +1,4 @@
-"""Gives a model's tensors one at a time, and accounts for every one of them."""
+"""Hands out a model's tensors one at a time, checks their shapes, and accounts for every one of them."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -15,41 +15,40 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.models.unused_tensors import QUANTISED_REMEDY, problem_with_unused
 
-_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-QUANTISED = ("int8", "int8-dynamic")
+QUANTISED = ("int8", "int8-dynamic")  # The values of --precision that quantise weights as they are loaded.
+# For each value of --precision, the type of the activations and of the weights that are not quantised.
 PRECISIONS = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
-    **dict.fromkeys(QUANTISED, torch.bfloat16),
+    "int8": torch.bfloat16,
+    "int8-dynamic": torch.bfloat16,
 }
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ZIP_MAGIC = b"PK"
 
-Sources = dict[str, Callable[[], Any]]
-Refuse = Callable[[str], Refusal]
+Sources = dict[str, Callable[[], Any]]  # For each tensor's name, a function that reads it.
+Refuse = Callable[[str], Refusal]  # Turns a problem into a Refusal that names the checkpoint.
 
 
 class Factors(NamedTuple):
-    """The matrix up · diag(scale) · downᵀ. Modules that share a bank hold the very same `up` and `down`."""
+    """The matrix up · diag(scale) · downᵀ, stored as A, c and B.
 
-    up: Tensor
-    scale: Tensor
-    down: Tensor
+    Modules that share a bank hold the very same `up` and `down`.
+    """
 
-
-def _plain_dict(*_: Any) -> dict[Any, Any]:
-    return {}
+    up: Tensor  # [outputs, rank]
+    scale: Tensor  # [rank]
+    down: Tensor  # [inputs, rank]
 
 
 def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
-    """It runs no code that the file names."""
+    """Return the dict in a file of torch.save, without running any code that the file names."""
     try:
         with path.open("rb") as file:
-            is_zip = file.read(2) == b"PK"
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        # PyTorch fills only a plain dict with items.
-        with torch.serialization.safe_globals(
-            [(_plain_dict if x.lower().endswith("dict") else StandIn, x) for x in names]
-        ):
+            is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        with torch.serialization.safe_globals([(_substitute_for(name), name) for name in unsafe_names]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         raise refuse(f"{path.name} is an unsafe or damaged pickle; save only tensors and plain values in it") from error
@@ -60,38 +59,56 @@ def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
     return content
 
 
+def _substitute_for(name: str) -> Callable[..., Any]:
+    """Return what is called in the place of a class or function that a pickle names."""
+    return _plain_dict if name.lower().endswith("dict") else StandIn  # PyTorch fills only a plain dict with items.
+
+
+def _plain_dict(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
 def in_memory(tensors: dict[str, Any]) -> Sources:
+    """Return the sources of tensors that are loaded already."""
     return {name: partial(tensors.__getitem__, name) for name in tensors}
 
 
 def in_files(paths: Iterable[Path], refuse: Refuse) -> Sources:
-    """Safetensors, or flat dicts of torch.save."""
+    """Return the sources of the tensors in safetensors files, or in flat dicts of torch.save."""
     sources: Sources = {}
     for path in paths:
         try:
-            if path.suffix != ".safetensors":
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    names = file.keys()
+                sources |= {name: partial(_map_tensor, path, name) for name in names}
+            else:
                 sources |= in_memory(load_pickled(path, refuse))
-                continue
-            with safe_open(path, "pt") as file:
-                sources |= {name: partial(_mapped, path, name) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
             raise refuse(f"{path.name} is damaged: {one_line(error)}") from error
     return sources
 
 
-def _mapped(path: Path, name: str) -> Tensor:
-    """A mapping per tensor, so that the file's pages do not stay resident."""
+def _map_tensor(path: Path, name: str) -> Tensor:
+    """Map the file anew for one tensor, so that its pages do not stay resident."""
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
 
 class Weights:
-    """Gives copies, so a later edit of a file cannot reach us. They are rounded to `precision`."""
+    """The tensors of a checkpoint that have not been taken yet. Each can be taken once.
+
+    What is taken is a copy, so a later edit of a file cannot reach it. It is rounded to `precision`.
+    """
 
     def __init__(self, sources: Sources, precision: torch.dtype, refuse: Refuse, is_free_form: bool = False) -> None:
         """In free form, any module may be factorised or have a bias, whatever the config says."""
-        self._unread, self._precision, self.refuse, self.is_free_form = sources, precision, refuse, is_free_form
-        self._shared: dict[int, tuple[Tensor, Tensor]] = {}
+        self.refuse = refuse
+        self.is_free_form = is_free_form
+        self._unread = sources
+        self._precision = precision
+        # By the id of a stored factor: that factor, which keeps its id from being reused, and its one copy.
+        self._factor_copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -103,63 +120,79 @@ class Weights:
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._peek(name).shape)
 
+    def outputs_of(self, prefix: str) -> int:
+        """Return the number of outputs of the linear module `prefix`, without taking it."""
+        name = f"{prefix}.A" if self._is_factorised(prefix) else f"{prefix}.weight"
+        return self.shape_of(name)[0]
+
     def take(self, name: str, *shape: int) -> Tensor:
-        stored = self._checked(name, shape)
-        return (stored if isinstance(stored, Tensor) else stored.float()).to(self._precision, copy=True)
+        """Take a tensor of this shape. A quantised one is restored to floating point."""
+        stored = self._pop(name, shape)
+        if not isinstance(stored, Tensor):
+            stored = stored.float()
+        return stored.to(self._precision, copy=True)
 
     def take_exact(self, name: str, *shape: int) -> Tensor:
-        """For a table of indices."""
-        return self._checked(name, shape, is_float=False).clone()
-
-    def outputs_of(self, prefix: str) -> int:
-        return self.shape_of(f"{prefix}.A" if self._is_factorised(prefix) else f"{prefix}.weight")[0]
+        """Take a tensor in its stored type, as a table of indices must be."""
+        return self._pop(name, shape, is_float=False).clone()
 
     def stored_matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Quantised:
-        return self._copied(self._checked(f"{prefix}.weight", (outputs, inputs)))
+        """Take a linear module's matrix, which stays quantised if it is."""
+        return self._copy_matrix(self._pop(f"{prefix}.weight", (outputs, inputs)))
 
     def matrices(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor | Quantised]:
-        return map(self._copied, self._checked(name, (count, outputs, inputs)))
-
-    def _copied(self, stored: Tensor | Quantised) -> Tensor | Quantised:
-        """A dense one stays in bf16 if that loses nothing: a CPU's fp32 products widen it as they go."""
-        if isinstance(stored, Quantised):
-            return stored[torch.arange(len(stored))]
-        is_narrow = stored.dtype == torch.bfloat16 and self._precision == torch.float32
-        return stored.to(stored.dtype if is_narrow else self._precision, copy=True)
+        """Take a stack of matrices. Each is copied only when the iterator reaches it."""
+        return map(self._copy_matrix, self._pop(name, (count, outputs, inputs)))
 
     def matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Quantised | Factors:
+        """Take a linear module's matrix in whichever form it is stored."""
         if not self._is_factorised(prefix):
             return self.stored_matrix(prefix, outputs, inputs)
-        scale = self.take(f"{prefix}.c", self._peek(f"{prefix}.c").numel())
-        return Factors(
-            self._bank(f"{prefix}.A", outputs, len(scale)), scale, self._bank(f"{prefix}.B", inputs, len(scale))
-        )
+        rank = self._peek(f"{prefix}.c").numel()
+        scale = self.take(f"{prefix}.c", rank)
+        up = self._take_factor(f"{prefix}.A", outputs, rank)
+        down = self._take_factor(f"{prefix}.B", inputs, rank)
+        return Factors(up, scale, down)
 
     def bias(self, prefix: str, outputs: int, is_expected: bool) -> Tensor | None:
-        is_there = f"{prefix}.bias" in self if self.is_free_form else is_expected
-        return self.take(f"{prefix}.bias", outputs) if is_there else None
+        """Take a linear module's bias if the config expects one, or in free form if there is one."""
+        name = f"{prefix}.bias"
+        has_bias = name in self if self.is_free_form else is_expected
+        return self.take(name, outputs) if has_bias else None
 
     def skip(self, prefix: str) -> None:
+        """Account for all tensors whose names start with `prefix`, without reading them."""
         self._unread = {name: source for name, source in self._unread.items() if not name.startswith(prefix)}
 
     def refuse_leftovers(self, stock_config: Any = None) -> None:
-        if problem := problem_with_unused(self._unread, self._is_zero, stock_config):
+        """Raise a Refusal if the model would answer wrongly without a tensor that has not been taken."""
+        problem = problem_with_unused(self._unread, self._is_zero, stock_config)
+        if problem:
             raise self.refuse(problem)
 
     def _is_zero(self, name: str) -> bool:
         return not self._peek(name).any()
 
     def _is_factorised(self, prefix: str) -> bool:
-        return self.is_free_form and all(f"{prefix}.{name}" in self for name in "ABc")
+        return self.is_free_form and all(f"{prefix}.{part}" in self for part in ("A", "B", "c"))
 
-    def _bank(self, name: str, *shape: int) -> Tensor:
-        stored = self._checked(name, shape)
-        if id(stored) not in self._shared:
-            self._shared[id(stored)] = stored, stored.to(self._precision, copy=True)
-        return self._shared[id(stored)][1]
+    def _copy_matrix(self, stored: Tensor | Quantised) -> Tensor | Quantised:
+        if isinstance(stored, Quantised):
+            return stored[torch.arange(len(stored))]  # Indexing with a tensor copies.
+        # A matrix stays in bf16 if that loses nothing: a CPU's fp32 products widen it as they go.
+        stays_bf16 = stored.dtype == torch.bfloat16 and self._precision == torch.float32
+        return stored.to(stored.dtype if stays_bf16 else self._precision, copy=True)
+
+    def _take_factor(self, name: str, *shape: int) -> Tensor:
+        """Take a factor. Modules that share a stored one all get the same copy."""
+        stored = self._pop(name, shape)
+        if id(stored) not in self._factor_copies:
+            self._factor_copies[id(stored)] = (stored, stored.to(self._precision, copy=True))
+        _, copy = self._factor_copies[id(stored)]
+        return copy
 
     def _peek(self, name: str) -> Any:
-        """A tensor, or a quantised matrix."""
+        """Return a stored tensor or quantised matrix, and leave it untaken."""
         if name not in self._unread:
             raise self.refuse(f"the weight {name} is missing")
         try:
@@ -168,11 +201,14 @@ class Weights:
             raise self.refuse(f"the quantised weight {name} lacks its {error.args[0]}") from error
         except (ValueError, RuntimeError, IndexError) as error:
             raise self.refuse(f"the weight {name} cannot be read: {one_line(error)}") from error
-        if not isinstance(tensor, Tensor | Quantised):
+        if isinstance(tensor, Quantised):
+            return tensor
+        if not isinstance(tensor, Tensor):
             raise self.refuse(f"the weight {name} is not a tensor")
-        return tensor.requires_grad_(False) if isinstance(tensor, Tensor) else tensor
+        return tensor.requires_grad_(False)
 
-    def _checked(self, name: str, shape: tuple[int, ...], is_float: bool = True) -> Any:
+    def _pop(self, name: str, shape: tuple[int, ...], is_float: bool = True) -> Any:
+        """Mark a tensor as taken, check it, and return it without a copy."""
         tensor = self._peek(name)
         del self._unread[name]
         if tensor.shape != shape:

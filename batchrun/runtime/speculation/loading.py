@@ -1,17 +1,17 @@
-"""Builds the drafter that was asked for, or says why this model cannot have it."""
+"""Builds the drafter that --speculate asks for, or says why this model cannot have it."""
 
 from collections.abc import Callable
-
-import torch
+from pathlib import Path
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.core.errors import Refusal
-from batchrun.runtime.config import DecoderConfig, ModelConfig
+from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.decoder import Decoder, decoder_with
 from batchrun.runtime.models.families import FAMILIES
+from batchrun.runtime.models.features import has_recurrent_layers, supports
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
@@ -25,19 +25,25 @@ from batchrun.runtime.speculation.ngram import Lookup
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.speculation.speculator import Speculator
 
-_MOST_NODES = {"cpu": 24, "cuda": 59}
+_MAX_DRAFT_TOKENS = {"cpu": 24, "cuda": 59}  # By the type of device, unless --draft-tokens is given.
 _WEIGHT_FILES = ("heads.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 
 KernelsFor = Callable[[DecoderConfig], PlainKernels]
 
 
 def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ...]:
-    """Refuses what the config alone rules out, before any weights are read."""
-    if load_config.options.speculate and isinstance(config, DecoderConfig) and config.delta and config.exit_depth:
+    """Return the depths whose hidden states the drafter will read.
+
+    It also refuses what the config alone rules out, before any weights are read.
+    """
+    method = load_config.options.speculate
+    if method and config.exit_depth and has_recurrent_layers(config):
         raise Refusal("--speculate cannot serve a model that has both recurrent layers and an early exit")
-    if load_config.options.speculate == "mtp" and not load_config.draft and isinstance(config, DecoderConfig):
+    if not supports(config, Feature.LEARNED_DRAFTERS):
+        return ()
+    if method == "mtp" and not load_config.draft:
         return (config.num_layers,)
-    if load_config.options.speculate == "eagle3" and load_config.draft and isinstance(config, DecoderConfig):
+    if method == "eagle3" and load_config.draft:
         return tuple(eagle_config(load_config.draft, config).taps)
     return ()
 
@@ -45,58 +51,84 @@ def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ..
 def load_speculator(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Speculator:
-    options, kind = load_config.options, next(iter(network.devices)).type
-    drafter = _drafter(load_config, config, network, renderer, kernels_for)
+    """Return the speculator, and add its drafter's own KV cache to what a token of `network` takes."""
+    options = load_config.options
+    drafter = _load_drafter(load_config, config, network, renderer, kernels_for)
     network.slot_bytes += drafter.slot_bytes
-    pacer = Pacer(options.draft_tokens or _MOST_NODES[kind], is_fixed=options.draft_tokens is not None)
+    device_type = next(iter(network.devices)).type
+    pacer = Pacer(options.draft_tokens or _MAX_DRAFT_TOKENS[device_type], is_fixed=options.draft_tokens is not None)
     return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
 
 
-def _drafter(
+def _load_drafter(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
-    kind, draft = load_config.options.speculate, load_config.draft
+    method = str(load_config.options.speculate)
     if isinstance(network, OwnersNetwork) and not network.writes_itself:
-        if kind != "mtp" or draft or not network.net.mtp_heads:
+        if method != "mtp" or load_config.draft or not network.net.mtp_heads:
             raise Refusal(
                 "a --model-code checkpoint can speculate only with mtp, on heads of its own and with no --draft"
             )
         return heads.OwnersHeads(network)
     if not network.can_share:
         raise Refusal(f"--speculate cannot serve this {config.family} model: its cache cannot be wound back")
-    if kind == "ngram":
+    if method == "ngram":
         return Lookup()
-    if not isinstance(network, Decoder):
-        raise Refusal(f"--speculate {kind} needs a model of a tuned family, and {config.family} takes the general path")
-    if draft is None and kind == "mtp" and own_mtp.FIRST_WEIGHT in (own := network.open_weights(load_config)):
-        return TreeDrafter(own_mtp.OwnMtp(own, network))
-    if draft is None:
+    target = decoder_with(network, Feature.LEARNED_DRAFTERS)
+    if target is None:
         raise Refusal(
-            f"--speculate {kind} needs --draft PATH" + "; `batchrun train-heads` makes one" * (kind != "draft")
+            f"--speculate {method} needs a model of a tuned family, and {config.family} takes the general path"
         )
-    if kind == "draft":
-        return TreeDrafter(_smaller_model(load_config, draft, network, renderer, kernels_for))
-    weights = _weights(draft, PRECISIONS[load_config.precision])
-    if kind == "eagle3":
-        described = eagle_config(draft, network.config)
-        return TreeDrafter(Eagle(described, weights, kernels_for(described.layer), network))
-    return heads.load_heads(str(kind), weights, network)
+    return _load_learned_drafter(load_config, target, renderer, kernels_for)
 
 
-def _smaller_model(
+def _load_learned_drafter(
+    load_config: LoadConfig, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
+) -> Drafter:
+    """Load a drafter that has weights: those of --draft, or else the target's own MTP layer."""
+    method = str(load_config.options.speculate)
+    draft = load_config.draft
+    if draft is None:
+        if method == "mtp":
+            target_weights = target.open_weights(load_config)
+            if own_mtp.FIRST_WEIGHT in target_weights:
+                return TreeDrafter(own_mtp.OwnMtp(target_weights, target))
+        advice = "" if method == "draft" else "; `batchrun train-heads` makes one"
+        raise Refusal(f"--speculate {method} needs --draft PATH{advice}")
+
+    if method == "draft":
+        return TreeDrafter(_load_smaller_model(load_config, draft, target, renderer, kernels_for))
+    sources = in_files(_draft_files(draft), draft.refusal)
+    weights = Weights(sources, PRECISIONS[load_config.precision], draft.refusal)
+    if method == "eagle3":
+        config = eagle_config(draft, target.config)
+        return TreeDrafter(Eagle(config, weights, kernels_for(config.layer), target))
+    return heads.load_heads(method, weights, target)
+
+
+def _load_smaller_model(
     load_config: LoadConfig, draft: Checkpoint, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
 ) -> SmallerModel:
     config = read_config(draft)
-    if not isinstance(config, DecoderConfig) or config.delta:
+    if not supports(config, Feature.DRAFT_MODEL):
         raise draft.refusal("a draft model must be of a tuned family, without recurrent layers")
     if load_tokenizer(draft, None).backend.get_vocab() != renderer.tokenizer.get_vocab():
         raise draft.refusal("a draft model needs the same tokenizer as the model")
-    decoder = FAMILIES[config.family](config, LoadConfig(draft, load_config.precision), [kernels_for(config)], None, [])
+    decoder = FAMILIES[config.family](
+        config, LoadConfig(draft, load_config.precision), [kernels_for(config)], pictures=None, candidate_ids=[]
+    )
     return SmallerModel(decoder, target.config.vocab_size)
 
 
-def _weights(draft: Checkpoint, precision: torch.dtype) -> Weights:
-    found = [draft.folder] if draft.folder.is_file() else [*filter(None, map(draft.path_of, _WEIGHT_FILES))][:1]
-    has_safetensors = draft.folder.is_dir() and draft.path_of("model.safetensors")
-    files = draft.weight_files() if not found or (has_safetensors and found[0].suffix == ".bin") else found
-    return Weights(in_files(files, draft.refusal), precision, draft.refusal)
+def _draft_files(draft: Checkpoint) -> list[Path]:
+    """Return the files that hold the weights of draft heads or of an EAGLE-3 layer."""
+    if draft.folder.is_file():
+        return [draft.folder]
+    for name in _WEIGHT_FILES:
+        path = draft.path_of(name)
+        if path is None:
+            continue
+        has_safetensors_twin = path.suffix == ".bin" and draft.path_of("model.safetensors")
+        if not has_safetensors_twin:
+            return [path]
+    return list(draft.weight_files())

@@ -16,7 +16,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 import batchrun
 from batchrun.checkpoints.gguf_file import Entry, GgufCheckpoint, find_gguf
 from batchrun.core.errors import Refusal
-from batchrun.runtime.models.quantised import gguf_model
+from batchrun.runtime.models.quantised import gguf_tensors
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from benchmarks.quantise import to_compressed_tensors, to_gguf
 from tests.runtime.test_accuracy import FAMILIES, assert_bf16_rule
@@ -132,14 +132,14 @@ def test_gguf(family, kind, tmp_path):
     assert_is_like(to_gguf(source, tmp_path / "model.gguf", kind), with_weights(source, tmp_path / "dense", dense))
 
 
-@pytest.mark.parametrize("kind", gguf_model._BLOCKS)
+@pytest.mark.parametrize("kind", gguf_tensors.BLOCK_TYPES)
 def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
     own = gguf.GGMLQuantizationType[kind]
     size, block_bytes = gguf.GGML_QUANT_SIZES[own]
     data = np.random.default_rng(0).integers(256, size=(7, 3 * block_bytes), dtype=np.uint8)
     data[:, 1::2] &= 0xBF  # No scale is then infinite.
     (file := tmp_path / "blocks").write_bytes(data.tobytes())
-    read = gguf_model._read(GgufCheckpoint("", tmp_path, file=file), Entry(kind, (7, 3 * size), 0, data.size))
+    read = gguf_tensors.read_tensor(GgufCheckpoint("", tmp_path, file=file), Entry(kind, (7, 3 * size), 0, data.size))
     np.testing.assert_allclose(read.float(), gguf.dequantize(data, own), rtol=1e-5, atol=1e-4)
     assert read.codes.nbytes == 7 * 3 * size // (2 if kind[1] == "4" else 1)
 

@@ -8,67 +8,79 @@ from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig, Nonlinearities
 from batchrun.runtime.models.decoder import Layer
-from batchrun.runtime.models.families.family import HONOURED, Family, rope_of, without
+from batchrun.runtime.models.families.family import Family, rope_of, with_any_value_of
 from batchrun.runtime.models.projections import LayerSource
 from batchrun.runtime.models.weights import Weights
 
-_TOWER = ("vision_tower.", "multi_modal_projector.")
+_VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
 
 
-class _Layer(Layer):
+class _GemmaLayer(Layer):
+    """A layer that norms both of its updates before they join the residual stream."""
+
     mlp_norm_name = "pre_feedforward_layernorm"
 
     def __init__(self, source: LayerSource) -> None:
         super().__init__(source)
-        size = source.config.hidden_size
-        self._after = [source.norm(f"post_{name}_layernorm", size) for name in ("attention", "feedforward")]
+        self._norm_after_mixer = source.norm("post_attention_layernorm", source.config.hidden_size)
+        self._norm_after_mlp = source.norm("post_feedforward_layernorm", source.config.hidden_size)
 
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
-        return self._normed(super().feed_forward(residual, self._normed(update, 0), adapted), 1)
+        mixer_update = self._normed(update, self._norm_after_mixer)
+        mlp_update = super().feed_forward(residual, mixer_update, adapted)
+        return self._normed(mlp_update, self._norm_after_mlp)
 
-    def _normed(self, update: Tensor, which: int) -> Tensor:
-        nothing = torch.zeros_like(update, dtype=torch.float32)
-        return self.kernels.add_and_norm(nothing, update, self._after[which], self.epsilon)
+    def _normed(self, update: Tensor, weight: Tensor) -> Tensor:
+        zeros = torch.zeros_like(update, dtype=torch.float32)  # The kernels' only norm first adds a residual.
+        return self.kernels.add_and_norm(zeros, update, weight, self.epsilon)
 
 
 class Gemma2(Family):
+    """Its attention scores and its logits are soft-capped."""
+
     model_types: ClassVar[tuple[str, ...]] = ("gemma2",)
-    absent, layer_class = ("mlp_bias",), _Layer
-    honoured = without(HONOURED, "hidden_act", "attn_logit_softcapping", "final_logit_softcapping")
-    honoured |= {"hidden_activation": ("gelu_pytorch_tanh",)}
-
-    @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config, text = super().describe(stock), stock.get_text_config()
-        return replace(
-            config,
-            norm_offset=1.0,
-            embedding_scale=config.hidden_size**0.5,
-            score_scale=(config.head_dim / text.query_pre_attn_scalar) ** 0.5,
-            nonlinearities=Nonlinearities(is_gelu=True, score_cap=text.attn_logit_softcapping or 0.0),
-        )
-
-    def adjusted(self, logits: Tensor) -> Tensor:
-        cap = self.config.stock.get_text_config().final_logit_softcapping
-        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype) if cap else logits
-
-
-class Gemma3(Gemma2):
-    """Of a model with a vision tower, only the text."""
-
-    model_types = ("gemma3", "gemma3_text")
-    honoured = Gemma2.honoured | {"attn_logit_softcapping": (), "final_logit_softcapping": ()}
+    foreign_options = ("mlp_bias",)
+    layer_class = _GemmaLayer
+    supported = with_any_value_of("hidden_act", "attn_logit_softcapping", "final_logit_softcapping")
+    supported |= {"hidden_activation": ("gelu_pytorch_tanh",)}
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
         config = super().describe(stock)
-        local, amplitude, _ = rope_of(stock.get_text_config(), config.head_dim, False, "sliding_attention")
-        if amplitude != config.rope_amplitude:
+        text_config = stock.get_text_config()
+        return replace(
+            config,
+            norm_offset=1.0,
+            embedding_scale=config.hidden_size**0.5,
+            score_scale=(config.head_dim / text_config.query_pre_attn_scalar) ** 0.5,
+            nonlinearities=Nonlinearities(is_gelu=True, score_cap=text_config.attn_logit_softcapping or 0.0),
+        )
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        cap = self.config.stock.get_text_config().final_logit_softcapping
+        if not cap:
+            return logits
+        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+
+
+class Gemma3(Gemma2):
+    """Its sliding-window layers have a RoPE of their own. Of a model with a vision tower, only the text is run."""
+
+    model_types = ("gemma3", "gemma3_text")
+    supported = Gemma2.supported | {"attn_logit_softcapping": (), "final_logit_softcapping": ()}
+
+    @classmethod
+    def describe(cls, stock: Any) -> DecoderConfig:
+        config = super().describe(stock)
+        rope = rope_of(stock.get_text_config(), config.head_dim, may_be_partial=False, layer_type="sliding_attention")
+        if rope.amplitude != config.rope_amplitude:
             raise ValueError("its two kinds of layer scale RoPE's amplitude differently")
-        sliding = frozenset(layer for layer, window in config.windows.items() if window)
-        return replace(config, head_norms=True, second_rope_frequencies=local, second_rope_layers=sliding)
+        sliding_layers = frozenset(layer for layer, window in config.windows.items() if window)
+        return replace(
+            config, head_norms=True, second_rope_frequencies=rope.frequencies, second_rope_layers=sliding_layers
+        )
 
     def load_rest(self, weights: Weights, pictures: object) -> None:
-        for name in _TOWER:
-            weights.skip(name)
-            weights.skip(f"model.{name}")
+        for prefix in _VISION_PREFIXES:
+            weights.skip(prefix)
+            weights.skip(f"model.{prefix}")

@@ -11,26 +11,32 @@ from batchrun.runtime.models.families.family import Family, with_experts
 from batchrun.runtime.models.projections import LayerSource
 
 
-class _Layer(Layer):
+class _GraniteLayer(Layer):
+    """A layer that scales both of its updates before they join the residual stream."""
+
     def __init__(self, source: LayerSource) -> None:
         super().__init__(source)
         self._multiplier = source.config.stock.residual_multiplier
 
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
-        return super().feed_forward(residual, update.mul_(self._multiplier), adapted).mul_(self._multiplier)
+        mlp_update = super().feed_forward(residual, update.mul_(self._multiplier), adapted)
+        return mlp_update.mul_(self._multiplier)
 
 
 class Granite(Family):
-    model_types, absent, layer_class = ("granite", "granitemoe"), ("sliding_window", "layer_types"), _Layer
+    model_types = ("granite", "granitemoe")
+    foreign_options = ("sliding_window", "layer_types")
+    layer_class = _GraniteLayer
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
         config = super().describe(stock)
-        scale = stock.attention_multiplier * config.head_dim**0.5
-        config = replace(config, score_scale=scale, embedding_scale=stock.embedding_multiplier)
+        # Its multiplier takes the place of one over the root of head_dim.
+        score_scale = stock.attention_multiplier * config.head_dim**0.5
+        config = replace(config, score_scale=score_scale, embedding_scale=stock.embedding_multiplier)
         if stock.model_type == "granite":
             return config
-        return with_experts(config, stock.num_local_experts, stock.intermediate_size)
+        return with_experts(config, count=stock.num_local_experts, size=stock.intermediate_size)
 
     def adjusted(self, logits: Tensor) -> Tensor:
         return logits.div_(self.config.stock.logits_scaling)

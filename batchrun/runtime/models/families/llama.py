@@ -8,22 +8,28 @@ from batchrun.runtime.models.families.family import Family
 
 
 class _Strict(Family):
-    """Other models borrow these model types, and transformers would pass over their options in silence."""
+    """A family that refuses unsupported options, and never takes the general path.
+
+    Other models borrow these model types, and transformers would pass over their options in silence.
+    """
 
     model_types: ClassVar[tuple[str, ...]] = ()
     may_take_general_path = False
 
 
 class Llama(_Strict):
-    model_types, absent = ("llama",), ("sliding_window", "layer_types")
+    model_types = ("llama",)
+    foreign_options = ("sliding_window", "layer_types")
 
 
 class Mistral(_Strict):
-    model_types, absent = ("mistral",), ("attention_bias", "mlp_bias", "layer_types")
+    model_types = ("mistral",)
+    foreign_options = ("attention_bias", "mlp_bias", "layer_types")
 
 
 class Qwen2(_Strict):
-    model_types, absent = ("qwen2",), ("mlp_bias",)
+    model_types = ("qwen2",)
+    foreign_options = ("mlp_bias",)
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
@@ -31,7 +37,8 @@ class Qwen2(_Strict):
 
 
 class Qwen3(_Strict):
-    model_types, absent = ("qwen3",), ("mlp_bias",)
+    model_types = ("qwen3",)
+    foreign_options = ("mlp_bias",)
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:

@@ -1,7 +1,6 @@
 """LULUV2. Its second pass runs the same layers again, each one gated, and nudged by what it gave in the first."""
 
-from functools import reduce
-from operator import getitem
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,102 +13,137 @@ from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Layer, ReadRows
 from batchrun.runtime.models.families.family import Family
 from batchrun.runtime.models.mixers import StepTables
-from batchrun.runtime.models.single_file.lulu import SECOND_PASS, base_tensors
-from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files, in_memory, load_pickled
+from batchrun.runtime.models.single_file.lulu import SECOND_PASS_PREFIXES, base_tensors
+from batchrun.runtime.models.weights import PRECISIONS, Refuse, Weights, in_files, in_memory, load_pickled
 
-_EPSILON = 1e-6  # Whatever the config says.
+_REFINER_EPSILON = 1e-6  # Whatever the config says.
 
 
-class _Adapter:
-    def __init__(self, weights: Weights, prefix: str, hidden: int, layer_gate: Tensor, kernels: PlainKernels) -> None:
-        def wide(name: str, *shape: int) -> Tensor:
+class _Refiner:
+    """Corrects one layer's output in the second pass, with a small MLP that also sees its output in the first."""
+
+    def __init__(
+        self, weights: Weights, prefix: str, hidden_size: int, layer_gate: Tensor, kernels: PlainKernels
+    ) -> None:
+        def take(name: str, *shape: int) -> Tensor:
             return weights.take(f"{prefix}.{name}", *shape).to(kernels.device, torch.float32)
 
-        rank, self._dtype = weights.outputs_of(f"{prefix}.down"), kernels.dtype
+        rank = weights.outputs_of(f"{prefix}.down")
+        self._dtype = kernels.dtype
         self._sigmoid = kernels.sigmoid
-        self._norms = wide("x_norm.weight", hidden), wide("cond_norm.weight", hidden)
-        halves = wide("down.weight", rank, 2 * hidden).to(kernels.dtype).chunk(2, 1)
-        self._downs = [kernels.linear(half.contiguous(), None) for half in halves]
-        self._up = kernels.linear(wide("up.weight", hidden, rank).to(kernels.dtype), None)
-        self._gate, self._layer_gate = wide("gate").sigmoid().item(), layer_gate.float().sigmoid().item()
+        self._input_norm = take("x_norm.weight", hidden_size)
+        self._condition_norm = take("cond_norm.weight", hidden_size)
+        # The stored map takes the input and the first pass side by side. Each half is applied in its own pass.
+        input_half, condition_half = take("down.weight", rank, 2 * hidden_size).to(kernels.dtype).chunk(2, 1)
+        self._input_down = kernels.linear(input_half.contiguous(), None)
+        self._condition_down = kernels.linear(condition_half.contiguous(), None)
+        self._up = kernels.linear(take("up.weight", hidden_size, rank).to(kernels.dtype), None)
+        self._nudge_gate = take("gate").sigmoid().item()
+        self._layer_gate = layer_gate.float().sigmoid().item()
 
-    def note(self, first_pass: Tensor) -> None:
-        self._condition = self._half(1, first_pass)
+    def remember(self, first_pass_output: Tensor) -> None:
+        """Keep what `refine` needs of the first pass. Both are called within one step."""
+        self._condition = self._condition_down(self._normed(first_pass_output, self._condition_norm))
 
-    def refined(self, entering: Tensor, leaving: Tensor) -> Tensor:
-        inner = self._half(0, entering) + self._condition
-        nudge = self._up((inner * self._sigmoid(inner.float())).to(self._dtype))
+    def refine(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
+        """Return the second pass's output [rows, hidden], which overwrites `layer_input`."""
+        inner = self._input_down(self._normed(layer_input, self._input_norm)) + self._condition
         del self._condition
-        # A fused operation of PyTorch's may round a tensor's last few values differently.
-        return entering.add_((leaving - entering).mul_(self._layer_gate)).add_(nudge.float().mul_(self._gate))
+        nudge = self._up((inner * self._sigmoid(inner.float())).to(self._dtype))
+        # These stay separate, since a fused operation of PyTorch's may round a tensor's last few values differently.
+        gated_change = (layer_output - layer_input).mul_(self._layer_gate)
+        gated_nudge = nudge.float().mul_(self._nudge_gate)
+        return layer_input.add_(gated_change).add_(gated_nudge)
 
-    def _half(self, which: int, state: Tensor) -> Tensor:
-        norm = self._norms[which]
-        return self._downs[which](F.rms_norm(state, norm.shape, norm, _EPSILON).to(self._dtype))
+    def _normed(self, states: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(states, weight.shape, weight, _REFINER_EPSILON).to(self._dtype)
 
 
-class _FirstPass(Layer):
+class _FirstPassLayer(Layer):
+    """Runs a layer that both passes share, and shows its output to the layer's refiner."""
+
     can_drop_rows = False
 
-    def __init__(self, base: Layer, adapter: _Adapter, start: Tensor | None = None) -> None:
-        """`start` is added to what enters it."""
-        self.kernels, self.mixer, self._base, self._adapter = base.kernels, base.mixer, base, adapter
-        self._start = 0 if start is None else start.to(base.kernels.device)
+    def __init__(self, base: Layer, refiner: _Refiner, pass_embedding: Tensor | None) -> None:
+        """`pass_embedding` is added to its input. Only the first layer of a pass has one."""
+        self.kernels = base.kernels
+        self.mixer = base.mixer
+        self._base = base
+        self._refiner = refiner
+        self._pass_embedding = 0 if pass_embedding is None else pass_embedding.to(base.kernels.device)
 
     def forward(
-        self, residual: Tensor, update: Tensor, cache: list[Tensor], at: StepTables, read: ReadRows | None = None
+        self, residual: Tensor, update: Tensor, cache: list[Tensor], tables: StepTables, read: ReadRows | None = None
     ) -> tuple[Tensor, Tensor]:
-        entering = residual.add_(update).add_(self._start)
-        leaving = torch.add(*self._base.forward(entering.clone(), torch.zeros_like(update), cache, at))
-        return self._after(entering, leaving), torch.zeros_like(update)
+        layer_input = residual.add_(update).add_(self._pass_embedding)
+        residual, base_update = self._base.forward(layer_input.clone(), torch.zeros_like(update), cache, tables)
+        return self._finish(layer_input, residual + base_update), torch.zeros_like(update)
 
-    def _after(self, entering: Tensor, leaving: Tensor) -> Tensor:
-        self._adapter.note(leaving)
-        return leaving
+    def _finish(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
+        self._refiner.remember(layer_output)
+        return layer_output
 
 
-class _SecondPass(_FirstPass):
-    def _after(self, entering: Tensor, leaving: Tensor) -> Tensor:
-        return self._adapter.refined(entering, leaving)
+class _SecondPassLayer(_FirstPassLayer):
+    """Runs the same layer again, and has the refiner correct its output."""
+
+    def _finish(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
+        return self._refiner.refine(layer_input, layer_output)
 
 
 class Lulu(Family):
     model_types = ("luluv2",)
 
     def open_weights(self, load_config: LoadConfig) -> Weights:
-        assert isinstance(load_config.checkpoint, FileCheckpoint)
-        base, self._second_pass = _weights(load_config.checkpoint, PRECISIONS[load_config.precision])
-        return base
+        checkpoint = load_config.checkpoint
+        assert isinstance(checkpoint, FileCheckpoint)
+        precision = PRECISIONS[load_config.precision]
+        content = load_pickled(checkpoint.file, checkpoint.refusal)
+        weights = Weights(in_memory(base_tensors(content)), precision, checkpoint.refusal, is_free_form=True)
+        self._second_pass = None  # Its weights, until `load_rest` takes them.
+        if checkpoint.passes != 1:
+            self._second_pass = _second_pass_weights(checkpoint, content, precision)
+        return weights
 
     def load_rest(self, weights: Weights, pictures: object) -> None:
-        second, self._second_pass, hidden = self._second_pass, None, self.config.hidden_size
-        if second:
-            starts, gates = second.take("pass_embed", 2, hidden).float(), second.take("layer_gates", len(self.layers))
-            pairs = [
-                (x, _Adapter(second, f"adapters.{i}", hidden, gates[i], x.kernels)) for i, x in enumerate(self.layers)
-            ]
-            second.refuse_leftovers()
-            self.layers = [
-                kind(*pair, None if index else start)
-                for kind, start in zip((_FirstPass, _SecondPass), starts, strict=True)
-                for index, pair in enumerate(pairs)
-            ]
+        """Replace the layers of a two-pass model with those of its first pass, followed by those of its second."""
+        second_pass = self._second_pass
+        self._second_pass = None
+        if second_pass is None:
+            return
+        hidden_size = self.config.hidden_size
+        pass_embeddings = second_pass.take("pass_embed", 2, hidden_size).float()
+        layer_gates = second_pass.take("layer_gates", len(self.layers))
+        first_layers: list[Layer] = []
+        second_layers: list[Layer] = []
+        for index, layer in enumerate(self.layers):
+            refiner = _Refiner(second_pass, f"adapters.{index}", hidden_size, layer_gates[index], layer.kernels)
+            first_layers.append(_FirstPassLayer(layer, refiner, pass_embeddings[0] if index == 0 else None))
+            second_layers.append(_SecondPassLayer(layer, refiner, pass_embeddings[1] if index == 0 else None))
+        second_pass.refuse_leftovers()
+        self.layers = first_layers + second_layers
 
 
-def _weights(checkpoint: FileCheckpoint, precision: torch.dtype) -> tuple[Weights, Weights | None]:
-    refuse, separate = checkpoint.refusal, checkpoint.options.pass2
-    content = load_pickled(checkpoint.file, refuse)
-    base = Weights(in_memory(base_tensors(content)), precision, refuse, is_free_form=True)
-    if checkpoint.passes == 1:
-        return base, None
-    if separate and separate.suffix == ".safetensors":
-        sources = in_files([separate], refuse)
+def _second_pass_weights(checkpoint: FileCheckpoint, content: dict[str, Any], precision: torch.dtype) -> Weights:
+    """Return the second pass's weights: from the file of --pass2, or else from the checkpoint's own `content`."""
+    refuse = checkpoint.refusal
+    separate_file = checkpoint.options.pass2
+    if not separate_file:
+        sources = in_memory(_find_second_pass(content, refuse))
+    elif separate_file.suffix == ".safetensors":
+        sources = in_files([separate_file], refuse)
     else:
-        content = load_pickled(separate, refuse) if separate else content
-        places = list(second_passes(content))
-        if len(places) != 1:
-            found = ", ".join("/".join(map(str, place)) for place in places) or "none"
-            raise refuse(f"a second pass needs one dict with pass_embed and layer_gates (found: {found}); give --pass2")
-        sources = in_memory(reduce(getitem, places[0], content))
-    own = {name: source for name, source in sources.items() if str(name).startswith(SECOND_PASS)}
-    return base, Weights(own, precision, lambda problem: refuse(f"in its second pass, {problem}"))
+        sources = in_memory(_find_second_pass(load_pickled(separate_file, refuse), refuse))
+    sources = {name: source for name, source in sources.items() if str(name).startswith(SECOND_PASS_PREFIXES)}
+    return Weights(sources, precision, lambda problem: refuse(f"in its second pass, {problem}"))
+
+
+def _find_second_pass(content: dict[str, Any], refuse: Refuse) -> dict[str, Any]:
+    """Return the one dict, at any depth of `content`, that holds a second pass."""
+    key_paths = list(second_passes(content))
+    if len(key_paths) != 1:
+        listed = ", ".join("/".join(map(str, keys)) for keys in key_paths) or "none"
+        raise refuse(f"a second pass needs one dict with pass_embed and layer_gates (found: {listed}); give --pass2")
+    for key in key_paths[0]:
+        content = content[key]
+    return content

@@ -7,8 +7,9 @@ from batchrun.runtime.models.families.family import Family, with_experts
 
 
 class Mixtral(Family):
-    model_types, absent = ("mixtral",), ("attention_bias", "mlp_bias", "layer_types")
+    model_types = ("mixtral",)
+    foreign_options = ("attention_bias", "mlp_bias", "layer_types")
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
-        return with_experts(super().describe(stock), stock.num_local_experts, stock.intermediate_size)
+        return with_experts(super().describe(stock), count=stock.num_local_experts, size=stock.intermediate_size)

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from batchrun.runtime.config import DecoderConfig
-from batchrun.runtime.models.families.family import HONOURED, Family, without
+from batchrun.runtime.models.families.family import Family, with_any_value_of
 
 
 class Phi3(Family):
-    model_types, absent = ("phi3",), ("attention_bias", "mlp_bias", "layer_types")
-    honoured = without(HONOURED, "partial_rotary_factor")
+    model_types = ("phi3",)
+    foreign_options = ("attention_bias", "mlp_bias", "layer_types")
+    supported = with_any_value_of("partial_rotary_factor")
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:

@@ -1,4 +1,4 @@
-"""Qwen3.5: gated-delta layers among gated attention, and images."""
+"""Qwen3.5: gated-delta layers among gated attention layers, and a vision tower for images."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -6,46 +6,52 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig, DeltaShape
-from batchrun.runtime.models.families.family import HONOURED, Family, without
+from batchrun.runtime.models.families.family import Family, with_any_value_of
+from batchrun.runtime.models.mixers.gated_delta import GatedDelta
 from batchrun.runtime.models.vision import VisionTower, rope_positions, write_features
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.scheduling.step import Step
 
+_NUM_AXES = 3  # Time, row and column.
+_DEFAULT_MROPE_SECTION = (11, 11, 10)  # The number of frequencies that follow each axis.
+
 
 class Qwen35(Family):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
-    absent = ("mlp_bias", "sliding_window")
-    honoured = without(HONOURED, "partial_rotary_factor") | {
+    foreign_options = ("mlp_bias", "sliding_window")
+    supported = with_any_value_of("partial_rotary_factor") | {
         "attn_output_gate": (True,),
         "output_gate_type": ("silu", "swish"),
     }
-    has_recurrence = may_exit_early = True
+    mixers: ClassVar[dict[str, str]] = {"linear_attention": GatedDelta.name}
+    may_exit_early = True
     may_take_general_path = False
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
-        dense, config = super().describe(stock), stock.get_text_config()
+        config = super().describe(stock)
+        text_config = stock.get_text_config()
         return replace(
-            dense,
-            delta=_delta_shape(config) if len(dense.windows) < dense.num_layers else None,
+            config,
+            delta=_delta_shape(text_config) if GatedDelta.name in config.mixer_names else None,
             norm_offset=1.0,
-            rope_axes=_rope_axes(config, len(dense.rope_frequencies)),
+            rope_axes=_rope_axes(text_config, len(config.rope_frequencies)),
             head_norms=True,
             output_gate=True,
-            reads_images=config is not stock,
+            reads_images=text_config is not stock,
         )
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
         self.tower = VisionTower(self.config, weights, pictures, self.kernels) if pictures else None
-        weights.skip("mtp.")
+        weights.skip("mtp.")  # Speculation loads these itself.
         weights.skip("model.visual.")  # It ships a tower even where it has no image processor.
 
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
-        embedded = super().embed(step, token_ids)
+        embeddings = super().embed(step, token_ids)
         if self.tower:
-            write_features(step, embedded, self.config.stock.image_token_id, self.tower.features)
-        return embedded
+            write_features(step, embeddings, self.config.stock.image_token_id, self.tower.features)
+        return embeddings
 
     def positions(self, step: Step) -> Any:
         return rope_positions(step) if self.tower else step.positions
@@ -54,13 +60,25 @@ class Qwen35(Family):
 def _delta_shape(config: Any) -> DeltaShape:
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
-    heads = config.linear_num_key_heads, config.linear_num_value_heads
-    return DeltaShape(*heads, config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim)
+    return DeltaShape(
+        key_heads=config.linear_num_key_heads,
+        value_heads=config.linear_num_value_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+        kernel_size=config.linear_conv_kernel_dim,
+    )
 
 
-def _rope_axes(config: Any, count: int) -> tuple[int, ...]:
-    """The axes take turns, until row and column have each had their share."""
+def _rope_axes(config: Any, num_frequencies: int) -> tuple[int, ...]:
+    """Return the axis that each frequency follows.
+
+    The axes take turns until row and column have each had their number of frequencies. The rest follow time.
+    """
     if config.rope_parameters.get("mrope_interleaved") is False:
         raise ValueError("mrope_interleaved must be true")
-    shares = config.rope_parameters.get("mrope_section", [11, 11, 10])
-    return tuple(index % 3 if index < 3 * shares[index % 3] else 0 for index in range(count))
+    counts = config.rope_parameters.get("mrope_section", _DEFAULT_MROPE_SECTION)
+    axes = []
+    for index in range(num_frequencies):
+        turn, axis = divmod(index, _NUM_AXES)
+        axes.append(axis if turn < counts[axis] else 0)
+    return tuple(axes)

@@ -13,6 +13,10 @@ class Qwen35Moe(Qwen35):
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
-        text = stock.get_text_config()
-        shared = text.shared_expert_intermediate_size
-        return with_experts(super().describe(stock), text.num_experts, text.moe_intermediate_size, shared_size=shared)
+        text_config = stock.get_text_config()
+        return with_experts(
+            super().describe(stock),
+            count=text_config.num_experts,
+            size=text_config.moe_intermediate_size,
+            shared_size=text_config.shared_expert_intermediate_size,
+        )

@@ -8,11 +8,18 @@ from batchrun.runtime.models.families.family import Family, with_experts
 
 
 class Qwen3Moe(Family):
-    model_types, absent = ("qwen3_moe",), ("mlp_bias", "layer_types")
+    model_types = ("qwen3_moe",)
+    foreign_options = ("mlp_bias", "layer_types")
 
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
-        config, step = replace(super().describe(stock), head_norms=True), stock.decoder_sparse_step
-        layers = frozenset(range(step - 1, config.num_layers, step)) - {*stock.mlp_only_layers}
-        size = stock.moe_intermediate_size
-        return with_experts(config, stock.num_experts, size, layers=layers, renormalises=stock.norm_topk_prob)
+        config = replace(super().describe(stock), head_norms=True)
+        interval = stock.decoder_sparse_step
+        sparse_layers = frozenset(range(interval - 1, config.num_layers, interval)) - set(stock.mlp_only_layers)
+        return with_experts(
+            config,
+            count=stock.num_experts,
+            size=stock.moe_intermediate_size,
+            layers=sparse_layers,
+            renormalises=stock.norm_topk_prob,
+        )

@@ -13,6 +13,7 @@ class SmolLm3(Family):
     @classmethod
     def describe(cls, stock: Any) -> DecoderConfig:
         config = super().describe(stock)
-        # Despite its name, a 1 there is a layer with RoPE.
-        still = frozenset(layer for layer in range(config.num_layers) if not stock.no_rope_layers[layer])
-        return replace(config, second_rope_frequencies=(0.0,) * len(config.rope_frequencies), second_rope_layers=still)
+        # Despite its name, a 1 in no_rope_layers is a layer with RoPE.
+        layers_without_rope = frozenset(layer for layer in range(config.num_layers) if not stock.no_rope_layers[layer])
+        zero_frequencies = (0.0,) * len(config.rope_frequencies)
+        return replace(config, second_rope_frequencies=zero_frequencies, second_rope_layers=layers_without_rope)

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from batchrun.checkpoints.gguf_file import Entry, GgufCheckpoint
 from batchrun.runtime.kernels.quantised import Quantised
+from batchrun.runtime.models.quantised.gguf_tensors import BLOCK_TYPES, FLOAT_TYPES, read_tensor
 from batchrun.runtime.models.weights import Sources
 
 _ROPE_DIVISORS = "rope_freqs.weight"
-_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe"}
-_CONFIG = {
+_DEFAULT_ROPE_THETA = 10000.0
+
+# These four tables lead from GGUF's names to those of transformers.
+_MODEL_TYPES_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe"}
+_CONFIG_OPTIONS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -28,133 +31,123 @@ _CONFIG = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
 }
-_ROPE = {"freq_base": "rope_theta", "scaling.type": "rope_type", "scaling.factor": "factor"}
-_ROPE |= {"scaling.original_context_length": "original_max_position_embeddings"}
-_IMPLIED = ("vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.finetuned")
-_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_MODULES |= {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj"}
-_MODULES |= {f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"} | {"ffn_gate_inp": "mlp.gate"}
-_MODULES |= {f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"}
-_MODULES |= {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
-_MODULES |= {f"ffn_{name}_exps": f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")}
+_ROPE_OPTIONS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
+_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_exps": "mlp.experts.{}.gate_proj",
+    "ffn_up_exps": "mlp.experts.{}.up_proj",
+    "ffn_down_exps": "mlp.experts.{}.down_proj",
+}
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_ONE, _ZERO = b"\0\x3c", b"\0\0"  # In fp16.
-
-
-class _Blocks(NamedTuple):
-    bits: int
-    group: int
-    neutral: bytes  # Scales of 1 and offsets of 0, with which the gguf library gives the bare codes.
-    start: int = 0  # Of those bytes.
-
-
-_K_NEUTRAL = _ONE + _ZERO + bytes([1] * 4 + [0] * 4 + [1] * 4)
-_BLOCKS = {f"Q{bits}_0": _Blocks(bits, 32, _ONE) for bits in (4, 5, 8)}
-_BLOCKS |= {f"Q{bits}_1": _Blocks(bits, 32, _ONE + _ZERO) for bits in (4, 5)}
-_BLOCKS |= {f"Q{bits}_K": _Blocks(bits, 32, _K_NEUTRAL) for bits in (4, 5)}
-_BLOCKS["Q6_K"] = _Blocks(6, 16, bytes([1] * 16) + _ONE, start=192)
+_HARMLESS_KEYS = ("vocab_size", "rope.scaling.finetuned")
+_KEYS_EQUAL_TO_HEAD_DIM = ("attention.value_length", "rope.dimension_count")
 
 
 def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
-    """What config.json would hold. Raises ValueError for what we would get wrong."""
-    kind, entries = checkpoint.metadata["general.architecture"], checkpoint.entries
+    """Return what config.json would hold. Raise ValueError for what the decoder would get wrong."""
+    architecture = checkpoint.metadata["general.architecture"]
+    entries = checkpoint.entries
+    supported_types = [*FLOAT_TYPES, *BLOCK_TYPES]
     for name, entry in entries.items():
-        if entry.kind not in _FLOATS | _BLOCKS:
+        if entry.kind not in supported_types:
             raise ValueError(
-                f"{name} is of type {entry.kind}, which is not supported, only {', '.join(_FLOATS | _BLOCKS)}"
+                f"{name} is of type {entry.kind}, which is not supported, only {', '.join(supported_types)}"
             )
-    own = {
-        key.removeprefix(f"{kind}."): x for key, x in checkpoint.metadata.items() if key.startswith(f"{kind}.") and x
+
+    prefix = f"{architecture}."
+    unread = {
+        key.removeprefix(prefix): value
+        for key, value in checkpoint.metadata.items()
+        if key.startswith(prefix) and value
     }
-    config = {name: own.pop(key) for key, name in _CONFIG.items() if key in own}
-    rope = {name: own.pop(f"rope.{key}") for key, name in _ROPE.items() if f"rope.{key}" in own}
-    head_dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    for key, value in own.items():
-        if key not in _IMPLIED or (key.endswith(("value_length", "dimension_count")) and value != head_dim):
-            raise ValueError(f"it sets {kind}.{key} to {value!s:.60}, which batchrun does not support")
-    if rope.setdefault("rope_type", "linear" if "factor" in rope else "none") == "none":
+    config = {name: unread.pop(key) for key, name in _CONFIG_OPTIONS.items() if key in unread}
+    rope = {name: unread.pop(key) for key, name in _ROPE_OPTIONS.items() if key in unread}
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    for key, value in unread.items():
+        is_implied = key in _KEYS_EQUAL_TO_HEAD_DIM and value == config["head_dim"]
+        if not is_implied and key not in _HARMLESS_KEYS:
+            raise ValueError(f"it sets {prefix}{key} to {value!s:.60}, which batchrun does not support")
+
+    rope.setdefault("rope_type", "linear" if "factor" in rope else "default")
+    if rope["rope_type"] == "none":
         rope["rope_type"] = "default"
+    model_type = architecture
+    if "num_local_experts" in config:
+        model_type = _MODEL_TYPES_WITH_EXPERTS.get(architecture, architecture)
     return config | {
-        "model_type": _WITH_EXPERTS.get(kind, kind) if "num_local_experts" in config else kind,
+        "model_type": model_type,
         "vocab_size": entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in entries,
-        "rope_parameters": {"rope_theta": 10000.0} | rope,
+        "rope_parameters": {"rope_theta": _DEFAULT_ROPE_THETA} | rope,
         "norm_topk_prob": True,
     }
 
 
 def is_quantised(checkpoint: GgufCheckpoint) -> bool:
-    return any(entry.kind in _BLOCKS for entry in checkpoint.entries.values())
+    return any(entry.kind in BLOCK_TYPES for entry in checkpoint.entries.values())
 
 
 def rope_divisors(checkpoint: GgufCheckpoint) -> Tensor | float:
-    """Llama 3's scaling is stored as what each frequency is divided by."""
+    """Return what each RoPE frequency is divided by, which is how Llama 3's scaling is stored."""
     entry = checkpoint.entries.get(_ROPE_DIVISORS)
-    return 1.0 if entry is None else _read(checkpoint, entry).float()
+    return 1.0 if entry is None else read_tensor(checkpoint, entry).float()
 
 
 def gguf_sources(checkpoint: GgufCheckpoint) -> Sources:
-    config = written_config(checkpoint)
+    """Return a function that reads each of the file's weights, by the name that transformers gives it."""
+    head_dim = written_config(checkpoint)["head_dim"]
     is_llama = checkpoint.metadata["general.architecture"] == "llama"
-
-    def read(entry: Entry, is_interleaved: bool) -> Tensor | Quantised:
-        tensor = _read(checkpoint, entry)
-        # llama.cpp turns a Llama's dimension with its neighbour, so its converter reorders queries and keys.
-        return (
-            tensor[torch.arange(len(tensor)).view(-1, config["head_dim"] // 2, 2).mT.flatten()]
-            if is_interleaved
-            else tensor
-        )
-
-    return {
-        name: partial(read, entry, is_llama and (".q_proj." in name or ".k_proj." in name))
-        for stored, whole in checkpoint.entries.items()
-        for name, entry in _renamed(stored, whole)
-        if stored != _ROPE_DIVISORS
-    }
+    sources: Sources = {}
+    for gguf_name, gguf_entry in checkpoint.entries.items():
+        if gguf_name == _ROPE_DIVISORS:
+            continue
+        for name, entry in _renamed(gguf_name, gguf_entry):
+            if is_llama and (".q_proj." in name or ".k_proj." in name):
+                sources[name] = partial(_read_interleaved, checkpoint, entry, head_dim)
+            else:
+                sources[name] = partial(read_tensor, checkpoint, entry)
+    return sources
 
 
-def _renamed(stored: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
-    *layer, module, part = stored.split(".") if "." in stored else (stored, "")
-    name = ".".join([*["model.layers"] * bool(layer), *layer[1:], _MODULES.get(module, module), part])
+def _read_interleaved(checkpoint: GgufCheckpoint, entry: Entry, head_dim: int) -> Tensor | Quantised:
+    """Read a Llama's queries or keys, and undo the converter's reordering of each head's outputs.
+
+    llama.cpp rotates a dimension with its neighbour, and transformers with the one half a head further on.
+    """
+    tensor = read_tensor(checkpoint, entry)
+    neighbours = torch.arange(len(tensor)).view(-1, head_dim // 2, 2)
+    return tensor[neighbours.mT.flatten()]
+
+
+def _renamed(gguf_name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Yield a tensor under its usual name. A stack of experts is yielded as one matrix for each."""
+    # A name is like "blk.3.attn_q.weight" or "output.weight".
+    *block, module, part = gguf_name.split(".") if "." in gguf_name else (gguf_name, "")
+    layer = ["model.layers", *block[1:]] if block else []
+    name = ".".join([*layer, _MODULES.get(module, module), part])
     if "{}" not in name:
         yield name, entry
         return
-    count, size = entry.shape[0], entry.size // entry.shape[0]
-    for index in range(count):
+    num_experts = entry.shape[0]
+    size = entry.size // num_experts
+    for index in range(num_experts):
         yield name.format(index), Entry(entry.kind, entry.shape[1:], entry.offset + index * size, size)
-
-
-def _read(checkpoint: GgufCheckpoint, entry: Entry) -> Tensor | Quantised:
-    import gguf
-
-    data = np.fromfile(checkpoint.file, np.uint8, entry.size, offset=entry.offset)  # A mapping would stay resident.
-    if entry.kind in _FLOATS:
-        return torch.from_numpy(data).view(_FLOATS[entry.kind]).view(entry.shape)
-    kind, (bits, group, neutral, start) = gguf.GGMLQuantizationType[entry.kind], _BLOCKS[entry.kind]
-    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    header = blocks[:, start : start + len(neutral)]
-    scales, offsets = _scales_and_offsets(entry.kind, header.copy())
-    header[:] = np.frombuffer(neutral, np.uint8)
-    rows = data.reshape(entry.shape[0], -1)
-    codes = np.concatenate(
-        [gguf.dequantize(x, kind).astype(np.int8) for x in np.array_split(rows, len(rows) // 1024 + 1)]
-    )
-    if offsets is not None and bits == 4:  # Ours are signed.
-        codes, offsets = codes - 8, offsets + 8 * scales
-    shaped = [None if each is None else torch.from_numpy(each.reshape(len(rows), -1)) for each in (scales, offsets)]
-    assert shaped[0] is not None
-    return Quantised.of(torch.from_numpy(codes), bits, shaped[0], shaped[1], group)
-
-
-def _scales_and_offsets(kind: str, header: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    from gguf.quants import Q4_K
-
-    halves = header.view(np.float16).astype(np.float32)
-    if kind == "Q6_K":
-        return halves[:, -1:] * header[:, :16].view(np.int8), None
-    if kind.endswith("K"):
-        scales, minima = Q4_K.get_scale_min(header[:, 4:])
-        return halves[:, :1] * scales, -halves[:, 1:2] * minima
-    return halves[:, :1], halves[:, 1:] if kind.endswith("1") else None

@@ -1,4 +1,7 @@
-"""A LULUV2 file's configuration, from what it stores or else from its tensors' shapes."""
+"""Works out a LULUV2 file's config, from what it stores or else from its tensors' shapes.
+
+`families/luluv2.py` runs the model. Here `shapes` is the file's outline: each tensor's shape, by its name.
+"""
 
 import re
 from typing import Any
@@ -8,35 +11,47 @@ import torch
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.config import DecoderConfig
 
-EMBEDDINGS = "model.embed_tokens"
-SECOND_PASS = ("pass_embed", "layer_gates", "adapters.")
+SECOND_PASS_PREFIXES = ("pass_embed", "layer_gates", "adapters.")
+_EMBEDDINGS = "model.embed_tokens"
+_IGNORED_PREFIXES = (*SECOND_PASS_PREFIXES, "lm_head.embedding_module.")
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768}
 _COUNTS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 _OVERRIDABLE = (*_COUNTS, *_DEFAULTS, "rope_parameters", "rope_scaling")
+# Shapes do not show the numbers of heads, so a file without a config is taken to have these, if they fit.
+_USUAL_HEADS = 14
+_USUAL_KV_HEADS = 2
 
 
 def base_tensors(content: dict[str, Any]) -> dict[str, Any]:
-    """By name, with the banks handed out. It works on an outline too. Modules of a bank get the very same objects."""
-    tensors = {str(name).removeprefix("base."): each for name, each in content["model"].items()}
+    """Return the first pass's tensors by name. Given a file's outline, it returns their shapes.
+
+    A bank holds the factors A and B of several modules. Each of them gets the very same objects.
+    """
+    tensors = {str(name).removeprefix("base."): tensor for name, tensor in content["model"].items()}
     for bank in (content.get("shared_banks") or {}).values():
-        for prefix, own in (bank.get("modules") or {}).items():
-            given = {"A": bank["A"], "B": bank["B"], "c": own["c"], "bias": own.get("bias")}
-            tensors |= {f"{prefix.removeprefix('base.')}.{n}": each for n, each in given.items() if each is not None}
-    unused = {f"{name[:-1]}weight" for name in tensors if name.endswith(".A") and is_factorised(tensors, name[:-2])}
+        for prefix, module in (bank.get("modules") or {}).items():
+            parts = {"A": bank["A"], "B": bank["B"], "c": module["c"], "bias": module.get("bias")}
+            for part, tensor in parts.items():
+                if tensor is not None:
+                    tensors[f"{prefix.removeprefix('base.')}.{part}"] = tensor
+
+    # A factorised module may still hold its dense weight, which is not used.
+    prefixes = [name.removesuffix(".A") for name in tensors if name.endswith(".A")]
+    superseded = {f"{prefix}.weight" for prefix in prefixes if _is_factorised(tensors, prefix)}
     return {
-        name: each
-        for name, each in tensors.items()
-        if name not in unused and not name.startswith((*SECOND_PASS, "lm_head.embedding_module."))
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in superseded and not name.startswith(_IGNORED_PREFIXES)
     }
 
 
-def is_factorised(tensors: Any, prefix: str) -> bool:
-    return all(f"{prefix}.{name}" in tensors for name in "ABc")
+def _is_factorised(tensors: dict[str, Any], prefix: str) -> bool:
+    return all(f"{prefix}.{part}" in tensors for part in ("A", "B", "c"))
 
 
-def _size(shapes: dict[str, Any], prefix: str) -> tuple[int, int]:
-    """Outputs and inputs."""
-    if is_factorised(shapes, prefix):
+def _matrix_shape(shapes: dict[str, Any], prefix: str) -> tuple[int, int]:
+    """Return a linear module's numbers of outputs and inputs."""
+    if _is_factorised(shapes, prefix):
         return shapes[f"{prefix}.A"][0], shapes[f"{prefix}.B"][0]
     if f"{prefix}.weight" not in shapes:
         raise ValueError(f"{prefix} is missing: it has neither a weight nor all of A, B and c")
@@ -45,6 +60,7 @@ def _size(shapes: dict[str, Any], prefix: str) -> tuple[int, int]:
 
 
 def lulu_config(checkpoint: FileCheckpoint) -> DecoderConfig:
+    """Return the file's config, or raise a Refusal."""
     try:
         return _config(checkpoint)
     except KeyError as error:
@@ -54,59 +70,108 @@ def lulu_config(checkpoint: FileCheckpoint) -> DecoderConfig:
 
 
 def _config(checkpoint: FileCheckpoint) -> DecoderConfig:
-    shapes, overrides = base_tensors(checkpoint.content), checkpoint.options.model_config or {}
-    if not any(name.startswith(EMBEDDINGS) for name in shapes):
+    shapes = base_tensors(checkpoint.content)
+    if not any(name.startswith(_EMBEDDINGS) for name in shapes):
         raise ValueError("it has no embedding, so it is a delta and not a full model; give the merged checkpoint")
-    vocab_size, hidden = _size(shapes, EMBEDDINGS)
-    stored = checkpoint.content.get("model_config")
-    if strangers := [name for name in overrides if name not in _OVERRIDABLE and "model_type" not in overrides]:
-        raise ValueError(f"--model-config sets {strangers[0]}, which is none of {', '.join(_OVERRIDABLE)}")
-    given: dict[str, Any] = _DEFAULTS | _flattened(stored if isinstance(stored, dict) else _inferred(shapes, hidden))
-    given |= _flattened(overrides)
-    heads = given["num_attention_heads"]
-    given = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // max(heads, 1)} | given
-    if not all(type(given[name]) is int and given[name] > 0 for name in (*_COUNTS, "max_position_embeddings")):
-        raise ValueError(f"{', '.join(_COUNTS)} and max_position_embeddings must be positive integers")
-    _, layers, _, kv_heads, dim = (given[name] for name in _COUNTS)
+    vocab_size, hidden_size = _matrix_shape(shapes, _EMBEDDINGS)
+    stored: Any = checkpoint.content.get("model_config")
+    has_stored_config = isinstance(stored, dict)
+    overrides = checkpoint.options.model_config or {}
+    options = _merged_options(stored if has_stored_config else _inferred_options(shapes, hidden_size), overrides)
+    _check_heads(options, shapes, hidden_size)
 
-    keys, notices = _size(shapes, "model.layers.0.self_attn.k_proj")[0], []
-    shape = f"{heads} heads and {kv_heads} key-value heads of {dim} dimensions"
-    if given["hidden_size"] != hidden or heads * dim != hidden or kv_heads * dim != keys or heads % kv_heads or dim % 2:
-        problem = f"{shape} do not fit a hidden size of {hidden} and a k_proj of {keys} outputs"
-        raise ValueError(f"{problem}; give the right numbers with --model-config")
-    if not isinstance(stored, dict) and "num_attention_heads" not in overrides:
-        notices.append(f"warning: the checkpoint has no config, so {shape} are a guess; if wrong, give --model-config")
-    if given.get("rope_type", "default") != "default":
-        raise ValueError(f"its config asks for RoPE scaling ({given['rope_type']}), which LULUV2 does not define")
-    if given.get("hidden_act", "silu") != "silu" or given.get("use_sliding_window"):
+    notices: tuple[str, ...] = ()
+    if not has_stored_config and "num_attention_heads" not in overrides:
+        heads = _describe_heads(options)
+        notices = (f"warning: the checkpoint has no config, so {heads} are a guess; if wrong, give --model-config",)
+    if options.get("rope_type", "default") != "default":
+        raise ValueError(f"its config asks for RoPE scaling ({options['rope_type']}), which LULUV2 does not define")
+    if options.get("hidden_act", "silu") != "silu" or options.get("use_sliding_window"):
         raise ValueError("its config asks for a hidden_act or a sliding window that LULUV2 does not define")
+
+    intermediate_size, _ = _matrix_shape(shapes, "model.layers.0.mlp.gate_proj")
+    num_layers = options["num_hidden_layers"] * checkpoint.passes
+    head_dim = options["head_dim"]
+    frequencies = 1.0 / float(options["rope_theta"]) ** (torch.arange(0, head_dim, 2).float() / head_dim)
     return DecoderConfig(
         family="luluv2",
-        notices=tuple(notices),
+        notices=notices,
         vocab_size=vocab_size,
-        num_layers=layers * checkpoint.passes,
+        num_layers=num_layers,
         passes=checkpoint.passes,
-        max_length=given["max_position_embeddings"],
-        hidden_size=hidden,
-        intermediate_size=_size(shapes, "model.layers.0.mlp.gate_proj")[0],
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=dim,
-        windows=dict.fromkeys(range(layers * checkpoint.passes)),
-        norm_epsilon=float(given["rms_norm_eps"]),
-        rope_frequencies=tuple((1.0 / float(given["rope_theta"]) ** (torch.arange(0, dim, 2).float() / dim)).tolist()),
-        tied_head=True,  # Unless it has one of its own, whatever its flag says.
+        max_length=options["max_position_embeddings"],
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        num_heads=options["num_attention_heads"],
+        num_kv_heads=options["num_key_value_heads"],
+        head_dim=head_dim,
+        windows=dict.fromkeys(range(num_layers)),
+        norm_epsilon=float(options["rms_norm_eps"]),
+        rope_frequencies=tuple(frequencies.tolist()),
+        tied_head=True,  # Unless it has a head of its own, whatever its flag says.
     )
 
 
-def _inferred(shapes: dict[str, Any], hidden: int) -> dict[str, Any]:
-    layers = [int(match[1]) for name in shapes if (match := re.match(r"model\.layers\.(\d+)\.", name))]
-    heads, kv_heads = (1, 1) if hidden % 14 else (14, 2)
-    return dict(zip(_COUNTS, (hidden, max(layers, default=0) + 1, heads, kv_heads), strict=False))
+def _merged_options(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return the file's options with defaults filled in, and those of --model-config on top."""
+    if "model_type" not in overrides:  # A whole config.json may hold anything.
+        unknown = [name for name in overrides if name not in _OVERRIDABLE]
+        if unknown:
+            raise ValueError(f"--model-config sets {unknown[0]}, which is none of {', '.join(_OVERRIDABLE)}")
+    options: dict[str, Any] = _DEFAULTS | _flattened(stored) | _flattened(overrides)
+    num_heads = options["num_attention_heads"]
+    options.setdefault("num_key_value_heads", num_heads)
+    options.setdefault("head_dim", options["hidden_size"] // max(num_heads, 1))
+    if not all(type(options[name]) is int and options[name] > 0 for name in (*_COUNTS, "max_position_embeddings")):
+        raise ValueError(f"{', '.join(_COUNTS)} and max_position_embeddings must be positive integers")
+    return options
 
 
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
-    kind = rope.get("rope_type") or rope.get("type") or ("unnamed" if rope.keys() - {"rope_theta"} else None)
-    flat = config | {"rope_theta": rope.get("rope_theta") or config.get("rope_theta"), "rope_type": kind}
+def _check_heads(options: dict[str, Any], shapes: dict[str, Any], hidden_size: int) -> None:
+    """Raise ValueError unless the numbers and the size of the heads fit the tensors."""
+    key_size, _ = _matrix_shape(shapes, "model.layers.0.self_attn.k_proj")
+    num_heads = options["num_attention_heads"]
+    num_kv_heads = options["num_key_value_heads"]
+    head_dim = options["head_dim"]
+    fits = (
+        options["hidden_size"] == hidden_size
+        and num_heads * head_dim == hidden_size
+        and num_kv_heads * head_dim == key_size
+        and num_heads % num_kv_heads == 0
+        and head_dim % 2 == 0
+    )
+    if not fits:
+        raise ValueError(
+            f"{_describe_heads(options)} do not fit a hidden size of {hidden_size} and a k_proj of {key_size} outputs; "
+            "give the right numbers with --model-config"
+        )
+
+
+def _describe_heads(options: dict[str, Any]) -> str:
+    return (
+        f"{options['num_attention_heads']} heads and {options['num_key_value_heads']} key-value heads "
+        f"of {options['head_dim']} dimensions"
+    )
+
+
+def _inferred_options(shapes: dict[str, Any], hidden_size: int) -> dict[str, Any]:
+    """Guess the options of a file that stores no config."""
+    matches = [re.match(r"model\.layers\.(\d+)\.", name) for name in shapes]
+    last_layer = max((int(match[1]) for match in matches if match), default=0)
+    has_usual_heads = hidden_size % _USUAL_HEADS == 0
+    return {
+        "hidden_size": hidden_size,
+        "num_hidden_layers": last_layer + 1,
+        "num_attention_heads": _USUAL_HEADS if has_usual_heads else 1,
+        "num_key_value_heads": _USUAL_KV_HEADS if has_usual_heads else 1,
+    }
+
+
+def _flattened(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that are not null, with rope_theta and rope_type brought to the top level."""
+    rope = (options.get("rope_parameters") or {}) | (options.get("rope_scaling") or {})
+    rope_type = rope.get("rope_type") or rope.get("type") or None
+    if rope_type is None and rope.keys() - {"rope_theta"}:
+        rope_type = "unnamed"
+    flat = options | {"rope_theta": rope.get("rope_theta") or options.get("rope_theta"), "rope_type": rope_type}
     return {name: value for name, value in flat.items() if value is not None}

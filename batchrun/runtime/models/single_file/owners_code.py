@@ -1,7 +1,11 @@
-"""A Quazimoto checkpoint, run one sequence at a time by the model.py that the user named."""
+"""A Quazimoto checkpoint, run one sequence at a time by the model.py that the user named with --model-code.
+
+A "hybrid" checkpoint mixes kinds of attention, and can generate only through its own decoding loop.
+"""
 
 import sys
 import types
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +14,29 @@ from torch import Tensor
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.core.errors import ErrorCode, RowError, one_line
 from batchrun.core.settings.table import Settings
-from batchrun.runtime.config import ModelConfig
+from batchrun.runtime.config import Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
 
-_HYBRID_PIECE = 256  # Its loop does not stop at EOS, so a generous limit is asked for in pieces.
-_MODULE = "batchrun_owners_model"
+_HYBRID_CHUNK = 256  # Its loop does not stop at EOS, so a generous limit is asked for in chunks of so many tokens.
+_SEED_DIGITS = 15  # Of a request's hexadecimal random key. So many fit in a seed of torch.
+_MODULE_NAME = "batchrun_owners_model"
 _NOT_FOR_HYBRIDS = (
-    *("top_p", "min_p", "repetition_penalty", "no_repeat_ngram", "guidance", "json_schema", "regex", "logprobs"),
-    *("window", "sanitize_logits", "presence_penalty", "frequency_penalty", "logit_bias"),
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "no_repeat_ngram",
+    "guidance",
+    "json_schema",
+    "regex",
+    "logprobs",
+    "window",
+    "sanitize_logits",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
 )
 
 
@@ -29,59 +45,76 @@ def _is_hybrid(content: dict[str, Any]) -> bool:
 
 
 def _family_config(content: dict[str, Any], overrides: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the arguments of the owner's config class. A hybrid stores some of them elsewhere in its file."""
     config = dict(content["family_config"]) | (overrides or {})
-    if _is_hybrid(content):
-        pruning = content.get("triattn") or {}
-        defaults = {"morph_k_full": (content.get("morph") or {}).get("k_full", 4)}
-        config["use_morphable"] = True
-        if pruning or content.get("triattn_stats") is not None:
-            config["use_triattention"] = True
-            defaults |= {"triattn_budget": pruning.get("budget", 2048), "triattn_window": pruning.get("window", 128)}
-        config |= {name: value for name, value in defaults.items() if config.get(name) is None}
-    return config
+    if not _is_hybrid(content):
+        return config
+    config["use_morphable"] = True
+    morph = content.get("morph") or {}
+    defaults = {"morph_k_full": morph.get("k_full", 4)}
+    pruning = content.get("triattn") or {}
+    if pruning or content.get("triattn_stats") is not None:
+        config["use_triattention"] = True
+        defaults["triattn_budget"] = pruning.get("budget", 2048)
+        defaults["triattn_window"] = pruning.get("window", 128)
+    return config | {name: value for name, value in defaults.items() if config.get(name) is None}
 
 
 def config_of(checkpoint: FileCheckpoint) -> ModelConfig:
-    """From the file alone: nothing of the owner's is run."""
+    """Return the model's config from its files alone. None of the owner's code is run."""
     content = checkpoint.content
     config = _family_config(content, checkpoint.options.model_config)
-    sizes = {
-        each["vocab_size"]
-        for each in (content, config, checkpoint.read_json("tokenizer.json"))
-        if each.get("vocab_size")
-    }
-    if len(sizes) != 1:
-        raise checkpoint.refusal(f"it, its config and its tokenizer must agree on one vocab_size, not {sorted(sizes)}")
-    if type(length := config.get("block_size") or config.get("max_position_embeddings")) is not int:
+    sources = (content, config, checkpoint.read_json("tokenizer.json"))
+    vocab_sizes = {source["vocab_size"] for source in sources if source.get("vocab_size")}
+    if len(vocab_sizes) != 1:
+        raise checkpoint.refusal(
+            f"it, its config and its tokenizer must agree on one vocab_size, not {sorted(vocab_sizes)}"
+        )
+    max_length = config.get("block_size") or config.get("max_position_embeddings")
+    if type(max_length) is not int:
         raise checkpoint.refusal("its family_config has no block_size; give it with --model-config")
-    layers = {name.split(".")[1] for name in content["model"] if name.startswith("layers.")}
+    layer_numbers = {name.split(".")[1] for name in content["model"] if name.startswith("layers.")}
     return ModelConfig(
-        family="quazimoto", vocab_size=sizes.pop(), num_layers=len(layers) or 1, max_length=length, is_batched=False
+        family="quazimoto",
+        vocab_size=vocab_sizes.pop(),
+        num_layers=len(layer_numbers) or 1,
+        max_length=max_length,
+        is_batched=False,
     )
 
 
 def check_for_hybrid(settings: Settings) -> None:
+    """Raise RowError if a request has a setting that a hybrid's own decoding loop would ignore."""
+    defaults = Settings()
     for name in _NOT_FOR_HYBRIDS:
-        if getattr(settings, name) != getattr(Settings(), name):
+        if getattr(settings, name) != getattr(defaults, name):
             problem = "a hybrid checkpoint's own decoding takes only temperature and top_k; remove it"
             raise RowError(ErrorCode.UNSUPPORTED, name, problem)
 
 
 class _Progress(NamedTuple):
+    """Where a sequence stood after the previous step."""
+
     token_ids: list[int]
-    past: Any  # The owner's cache after them, or what a hybrid has written in all.
+    past: Any  # The owner's cache after those tokens, or all the tokens that a hybrid's loop has returned.
 
 
 class OwnersNetwork:
-    """The slots hold only token ids, since the owner's cache is opaque and so cannot be shared."""
+    """A Network whose slots hold only token ids, since the owner's cache is opaque and so cannot be shared."""
 
-    can_share = can_run_ahead = False
-    slot_bytes, state_bytes = 8, 0
+    features: frozenset[Feature] = frozenset()
+    can_share = False
+    can_run_ahead = False
+    slot_bytes = torch.int64.itemsize
+    state_bytes = 0
 
     def __init__(
         self, config: ModelConfig, checkpoint: FileCheckpoint, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._device, self.num_logits, self.devices = device, config.vocab_size, {device: 1.0}
+        self._device = device
+        self.devices = {device: 1.0}
+        self.num_logits = config.vocab_size
+        self.layer_kernels: list[PlainKernels] = []
         self.head_kernels = PlainKernels(device, dtype)
         self.name = f"model-code {str(dtype).removeprefix('torch.')}"
         content = load_pickled(checkpoint.file, checkpoint.refusal)
@@ -90,7 +123,7 @@ class OwnersNetwork:
             self.net = _build(checkpoint, content).to(device, dtype).eval().requires_grad_(False)
         except Exception as error:  # The owner's code can raise anything.
             raise checkpoint.refusal(f"--model-code could not load it: {one_line(error)}") from error
-        self.gives_heads = False  # If so, a row holds the logits and then those of each MTP head.
+        self.gives_heads = False  # If so, an output row holds the logits and then those of each MTP head.
         self._progress: dict[int, _Progress] = {}  # By a sequence's first slot.
 
     def new_cache(self, num_slots: int, num_states: int) -> Cache:
@@ -103,69 +136,102 @@ class OwnersNetwork:
         return rows[:, : self.num_logits]
 
     def head_logits(self, rows: Tensor) -> Tensor:
+        """Return the logits of the MTP heads: [rows, heads, num_logits]."""
         return rows[:, self.num_logits :].unflatten(1, (-1, self.num_logits))
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        tokens, read, logits = cache.layers[0][0], set(step.logit_rows.tolist()), dict[int, Tensor]()
+        tokens = cache.layers[0][0]
         tokens[step.slots] = torch.tensor(step.token_ids)
-        earlier, self._progress = self._progress, {}  # Every running sequence is in every step.
+        previous = self._progress
+        self._progress = {}  # Every running sequence is in every step, so the others have ended.
+        logit_rows = set(step.logit_rows.tolist())
+        logits_by_row: dict[int, Tensor] = {}
         spans, runs = joined_spans(step)
         for span, run in zip(each_span(spans), runs, strict=True):
-            if rows := [row for row in range(span.row_start, span.row_end) if row in read]:
-                slots = run.slots_before(step.positions[span.row_end - 1] + 1)
-                ids, known = tokens[slots].tolist(), earlier.get(slots[0])
-                known = known if known and known.token_ids == ids[:-1] and known.past is not None else None
-                found, past = self._last_logits(run.origin, ids, known if len(rows) == 1 else None, len(rows))
-                self._progress[slots[0]] = _Progress(ids, past)
-                logits.update(zip(rows, found, strict=True))
-        return torch.stack([logits[row] for row in step.logit_rows.tolist()]) if read else torch.empty(0)
+            rows = [row for row in range(span.row_start, span.row_end) if row in logit_rows]
+            if not rows:
+                continue
+            slots = run.slots_before(step.positions[span.row_end - 1] + 1)
+            token_ids = tokens[slots].tolist()
+            progress = previous.get(slots[0])
+            past = None
+            if progress and len(rows) == 1 and progress.token_ids == token_ids[:-1]:
+                past = progress.past
 
-    def _last_logits(self, prompt: Any, ids: list[int], known: _Progress | None, count: int) -> tuple[Tensor, Any]:
-        generation = prompt.writer if prompt else None
-        if generation is not None:
-            written = known.past if known and generation.token_ids else []
-            if len(written) <= len(ids):
-                written = self._generate_hybrid(ids, generation)
-            logits = torch.full((1, self.num_logits), -torch.inf, device=self._device)
-            logits[0, written[len(ids)]] = 0
-            return logits, written
+            generation = run.origin.writer if run.origin else None
+            if generation is None:
+                logits, past = self._last_logits(token_ids, past, len(rows))
+            else:
+                logits, past = self._replay_hybrid(token_ids, past, generation)
+            self._progress[slots[0]] = _Progress(token_ids, past)
+            logits_by_row.update(zip(rows, logits, strict=True))
+        if not logit_rows:
+            return torch.empty(0)
+        return torch.stack([logits_by_row[row] for row in step.logit_rows.tolist()])
+
+    def _last_logits(self, token_ids: list[int], past: Any, count: int) -> tuple[Tensor, Any]:
+        """Return the logits of the last `count` tokens, and the owner's cache if it gives one.
+
+        `past` is that cache for all but the last token, or None.
+        """
         if self.writes_itself:
-            return self.net(self._tensor(ids))[0][0, -count:], None
+            logits = self.net(self._batch_of(token_ids))[0]
+            return logits[0, -count:], None
         if self.gives_heads:
-            logits, drafts = self.net.forward_drafts(self._tensor(ids))
-            return torch.cat([each[0, -count:] for each in (logits, *drafts)], 1), None
-        arguments = {"past_key_values": known.past} if known else {}
-        logits, *_, past = self.net(self._tensor(ids[-1:] if known else ids), use_cache=True, **arguments)
+            logits, head_logits = self.net.forward_drafts(self._batch_of(token_ids))
+            return torch.cat([part[0, -count:] for part in (logits, *head_logits)], 1), None
+        if past is None:
+            logits, *_, past = self.net(self._batch_of(token_ids), use_cache=True)
+        else:
+            logits, *_, past = self.net(self._batch_of(token_ids[-1:]), use_cache=True, past_key_values=past)
         return logits[0, -count:], past
 
-    def _generate_hybrid(self, ids: list[int], generation: Any) -> list[int]:
-        """It draws from torch's global stream, which is seeded from the request's own."""
-        settings = generation.settings
-        num_written = len(generation.token_ids)
-        count = min(settings.max_tokens - num_written, _HYBRID_PIECE)
-        temperature, top_k = (settings.temperature, settings.top_k) if settings.temperature else (1.0, 1)
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(int(generation.key[:15], 16) + num_written // _HYBRID_PIECE)
-            written = self.net.generate_hybrid(self._tensor(ids), count, temperature=temperature, top_k=top_k)
-        return written[0].tolist()
+    def _replay_hybrid(self, token_ids: list[int], past: Any, generation: Any) -> tuple[Tensor, list[int]]:
+        """Return logits that force the next token that a hybrid's loop wrote, and all that the loop has returned."""
+        all_ids = past if past is not None and generation.token_ids else []
+        if len(all_ids) <= len(token_ids):
+            all_ids = self._generate_hybrid(token_ids, generation)
+        logits = torch.full((1, self.num_logits), -torch.inf, device=self._device)
+        logits[0, all_ids[len(token_ids)]] = 0
+        return logits, all_ids
 
-    def _tensor(self, ids: list[int]) -> Tensor:
-        return torch.tensor([ids], device=self._device)
+    def _generate_hybrid(self, token_ids: list[int], generation: Any) -> list[int]:
+        """Return `token_ids` and one more chunk. The loop samples from torch's global stream, which is seeded here."""
+        settings = generation.settings
+        num_generated = len(generation.token_ids)
+        count = min(settings.max_tokens - num_generated, _HYBRID_CHUNK)
+        sampling = {"temperature": 1.0, "top_k": 1}  # This is greedy.
+        if settings.temperature:
+            sampling = {"temperature": settings.temperature, "top_k": settings.top_k}
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(int(generation.key[:_SEED_DIGITS], 16) + num_generated // _HYBRID_CHUNK)
+            all_ids = self.net.generate_hybrid(self._batch_of(token_ids), count, **sampling)
+        return all_ids[0].tolist()
+
+    def _batch_of(self, token_ids: list[int]) -> Tensor:
+        return torch.tensor([token_ids], device=self._device)
+
+
+def _import_source(path: Path) -> types.ModuleType:
+    """Run the owner's file from its source, which is what was hashed, and not from any bytecode beside it."""
+    module = types.ModuleType(_MODULE_NAME)
+    module.__file__ = str(path)
+    sys.modules[_MODULE_NAME] = module
+    sys.path.append(str(path.absolute().parent))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
 
 
 def _build(checkpoint: FileCheckpoint, content: dict[str, Any]) -> Any:
-    path = checkpoint.options.model_code
-    assert path is not None
-    # From the source itself, which is what was hashed, and not from bytecode beside it.
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    module.__file__ = str(path)
-    sys.path.append(str(path.absolute().parent))
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-
+    """Return the owner's network with its weights. Raise ValueError if any is missing or left over."""
+    assert checkpoint.options.model_code is not None
+    module = _import_source(checkpoint.options.model_code)
     net = module.QuazimotoLM(module.QuazimotoConfig(**_family_config(content, checkpoint.options.model_config)))
     missing, unexpected = net.load_state_dict(content["model"], strict=False)
     statistics = content.get("triattn_stats") if getattr(net, "triattn", None) is not None else None
-    if missing := [name for name in missing if statistics is None or not name.startswith("triattn.")]:
+    if statistics is not None:  # They are stored apart from the weights.
+        missing = [name for name in missing if not name.startswith("triattn.")]
+    if missing:
         raise ValueError(f"the weight {missing[0]} is missing")
     if unexpected:
         raise ValueError(f"the network has no place for the weight {unexpected[0]}")

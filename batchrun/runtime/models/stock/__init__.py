@@ -1,1 +1,1 @@
-"""The general path: any causal model of transformers, with its stock modules, over the same tree and cache."""
+"""The general path: any causal model of transformers, with its own ("stock") modules, over batchrun's KV cache."""

@@ -21,79 +21,94 @@ from batchrun.runtime.transfers import upload
 
 
 class StockModel:
+    """Wraps the module that transformers loads. The strategies in `packed.py` and `padded.py` call it."""
+
     def __init__(self, load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.module = device, dtype, _load(load_config, config, device, dtype)
-        self.pictures: StockPictures | None = None
-        self._accepted = inspect.signature(self.module.forward).parameters.keys()
+        self.device = device
+        self.dtype = dtype
+        self.module = _load_module(load_config, config, device, dtype)
+        self.pictures: StockPictures | None = None  # Set once pictures have passed their start-up check.
+        self._parameter_names = inspect.signature(self.module.forward).parameters.keys()
 
     @property
     def attention(self) -> str:
+        """The name of the attention implementation that the text model uses."""
         return self.module.config.get_text_config()._attn_implementation
 
     def set_attention(self, implementation: str) -> None:
-        """Of the text alone: a vision tower keeps its own."""
+        """Change the attention of the text model alone. A vision tower keeps its own."""
         config = self.module.config
-        parts = [name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config()]
-        self.module.set_attn_implementation(dict.fromkeys(parts, implementation) or implementation)
+        text_parts = [name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config()]
+        self.module.set_attn_implementation(dict.fromkeys(text_parts, implementation) or implementation)
 
     def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Each row's token or embedding, and its position: one number, or three."""
+        """Return each row's token id or embedding, and its position: one number, or three."""
         if self.pictures:
             return self.pictures.inputs(step)
         return self.tensor(step.token_ids), self.tensor(step.positions)
 
     def logits(self, tokens: Tensor, places: Any, cache: Any = None, positions: Any = None, **inputs: Any) -> Tensor:
-        """At `places`, which are rows of the batch `tokens` and then their columns."""
-        rows, columns = self.tensor(places)
-        if "logits_to_keep" in self._accepted:
+        """Run a batch of token ids [sequences, length], or of their embeddings, and return some of its logits.
+
+        `places` is two lists: the sequence of each wanted token, and its column. `cache` is one of transformers.
+        """
+        sequences, columns = self.tensor(places)
+        if "logits_to_keep" in self._parameter_names:
             inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
-        if positions is not None and "position_ids" in self._accepted:
+        if positions is not None and "position_ids" in self._parameter_names:
+            # transformers wants the three axes of a picture's positions first.
             inputs["position_ids"] = positions if positions.dim() == 2 else positions.movedim(2, 0)
         if cache is not None:
-            inputs["cache" if "cache" in self._accepted else "past_key_values"] = cache
+            inputs["cache" if "cache" in self._parameter_names else "past_key_values"] = cache
         inputs["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens
-        return self.module(use_cache=cache is not None, **inputs).logits[rows, columns]
+        return self.module(use_cache=cache is not None, **inputs).logits[sequences, columns]
 
     def tensor(self, values: Any) -> Tensor:
+        """Return integers as a tensor on the model's device."""
         return upload(values, self.device)
 
 
-def _load(load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_module(load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load a model, and refuse it if any weight is missing or wrongly unused."""
     disable_progress_bar()
-    stored = PRECISIONS[load_config.precision]
-    sees = config.reads_images and type(config.stock) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    checkpoint = load_config.checkpoint
+    requested_dtype = PRECISIONS[load_config.precision]
+    reads_images = config.reads_images and type(config.stock) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto_class = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
+    # PyTorch's attention has no soft cap, and transformers would drop it in silence.
+    has_soft_cap = getattr(config.stock.get_text_config(), "attn_logit_softcapping", None)
     try:
-        model, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-            load_config.checkpoint.folder,
-            dtype=stored,
+        module, report = auto_class.from_pretrained(
+            checkpoint.folder,
+            dtype=requested_dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            # PyTorch's attention has no soft cap, and transformers would drop it in silence.
-            attn_implementation="eager"
-            if getattr(config.stock.get_text_config(), "attn_logit_softcapping", None)
-            else None,
+            attn_implementation="eager" if has_soft_cap else None,
         )
     except Exception as error:  # transformers validates with many kinds of exception.
-        raise load_config.checkpoint.refusal(one_line(error)) from error
-    _refuse_unused(load_config.checkpoint, report["unexpected_keys"], config)
-    if missing := sorted(report["missing_keys"]):
-        raise load_config.checkpoint.refusal(f"the weight {missing[0]} is missing")
-    if dtype != stored:
-        model.to(dtype)
-    for parameter in model.to(device).parameters():
+        raise checkpoint.refusal(one_line(error)) from error
+    _refuse_unused(checkpoint, report["unexpected_keys"], config)
+    if report["missing_keys"]:
+        raise checkpoint.refusal(f"the weight {min(report['missing_keys'])} is missing")
+
+    if dtype != requested_dtype:
+        module.to(dtype)
+    module.to(device)
+    for parameter in module.parameters():
         parameter.data = parameter.data.clone()  # Or it may map the file, and follow a later edit.
-    return model.eval()
+    return module.eval()
 
 
 def _refuse_unused(checkpoint: Checkpoint, names: Collection[str], config: ModelConfig) -> None:
     """Refuse a model whose answers need a tensor that transformers has dropped."""
     if not names:
         return
-    stored = in_files(checkpoint.weight_files(), checkpoint.refusal)
+    sources = in_files(checkpoint.weight_files(), checkpoint.refusal)
 
     def is_zero(name: str) -> bool:
-        return name in stored and not stored[name]().any()
+        return name in sources and not sources[name]().any()
 
-    if problem := problem_with_unused(names, is_zero, config.stock):
+    problem = problem_with_unused(names, is_zero, config.stock)
+    if problem:
         raise checkpoint.refusal(problem)

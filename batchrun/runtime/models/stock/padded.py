@@ -1,4 +1,4 @@
-"""Runs a stock model with its own attention, on padded batches of a step's branches."""
+"""The slower strategies of the general path. They run a model with its own attention, on padded batches."""
 
 import math
 from collections import defaultdict
@@ -15,127 +15,185 @@ from batchrun.runtime.models.stock.model import StockModel
 from batchrun.runtime.scheduling.step import Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
+_UNCACHED_BATCH_TOKENS = _BATCH_TOKENS // 16  # Where every token is computed.
+_MIN_LENGTH_BITS = 7  # All branches of up to 128 tokens count as being of one length.
 # From these lengths on, Llama 4, Doge and DeepSeek-V3.2 go by the length of the cache, which padding would change.
-_HORIZONS = ("floor_scale", "keep_window_size", "index_topk")
+_HORIZON_OPTIONS = ("floor_scale", "keep_window_size", "index_topk")
 
 
 class _Branch(NamedTuple):
+    """Consecutive rows of a step that belong to one sequence."""
+
     rows: range
-    slots: list[int]  # Of its whole path. The rows' are last.
-
-
-def _branches(step: Step) -> Iterator[list[_Branch]]:
-    """In waves: each needs the keys of the one before."""
-    spans, runs = joined_spans(step)
-    for wave in in_waves(spans):
-        bounds = zip(wave.tolist(), spans[wave, :2].tolist(), strict=True)
-        yield [_Branch(range(*rows), runs[at].slots_before(step.positions[rows[1] - 1] + 1)) for at, rows in bounds]
-
-
-def _batches(branches: Iterable[_Branch], by_new_tokens: bool, horizon: float = math.inf) -> Iterator[list[_Branch]]:
-    """Branches whose lengths are within a factor of two. Where padding could reach `horizon`, they need none."""
-    alike: dict[tuple[Any, int], list[_Branch]] = defaultdict(list)
-    for each in branches:
-        bits = max((len(each.slots) - 1).bit_length(), 7)
-        is_near = 2 << bits >= horizon
-        alike[
-            (len(each.rows), len(each.slots)) if is_near else len(each.rows).bit_length() * by_new_tokens, bits
-        ].append(each)
-    for (_, length_bits), group in alike.items():
-        size = max((_BATCH_TOKENS if by_new_tokens else _BATCH_TOKENS // 16) >> length_bits, 1)
-        yield from (group[at : at + size] for at in range(0, len(group), size))
-
-
-def _rows_to_read(step: Step, batch: list[_Branch]) -> dict[int, int]:
-    """With the place of each one's branch. Asked for no logits, a model gives them all, so there is one at least."""
-    read = set(step.logit_rows.tolist())
-    return {row: at for at, each in enumerate(batch) for row in each.rows if row in read} or {batch[0].rows[0]: 0}
-
-
-def _stacked(step: Step, logits: dict[int, Tensor]) -> Tensor:
-    return torch.stack([logits[row] for row in step.logit_rows.tolist()]) if len(step.logit_rows) else torch.empty(0)
+    slots: list[int]  # Of its whole path. Those of its rows are last.
 
 
 def horizon_of(model: StockModel) -> float:
-    text = model.module.config.get_text_config()
-    return min(filter(None, (getattr(text, name, None) for name in _HORIZONS)), default=math.inf)
+    """Return the length from which padding would change a model's results. For most it is infinite."""
+    text_config = model.module.config.get_text_config()
+    lengths = [getattr(text_config, name, None) for name in _HORIZON_OPTIONS]
+    return min((length for length in lengths if length), default=math.inf)
 
 
-class _Gathering(DynamicLayer):
-    """Stores a batch's new keys and values in their slots, and gives each branch those of its path."""
+def _waves_of_branches(step: Step) -> Iterator[list[_Branch]]:
+    """Yield a step's branches in waves. Each wave needs the keys of the one before."""
+    spans, runs = joined_spans(step)
+    for wave in in_waves(spans):
+        branches = []
+        for index, (row_start, row_end) in zip(wave.tolist(), spans[wave, :2].tolist(), strict=True):
+            length = step.positions[row_end - 1] + 1
+            branches.append(_Branch(range(row_start, row_end), runs[index].slots_before(length)))
+        yield branches
 
-    def __init__(self, stored: list[Tensor], slots: Tensor, new: tuple[Tensor, Tensor], num_past: int) -> None:
-        """`slots` is [branches, past and new tokens]. `new` has the branch and column of each real new token."""
+
+def _batches(branches: Iterable[_Branch], horizon: float, *, is_cached: bool) -> Iterator[list[_Branch]]:
+    """Yield batches of branches whose lengths are within a factor of two.
+
+    With a cache, so are their numbers of new tokens. Where padding could reach `horizon`, they need no padding.
+    """
+    groups: dict[tuple[Any, int], list[_Branch]] = defaultdict(list)
+    for branch in branches:
+        length_bits = max((len(branch.slots) - 1).bit_length(), _MIN_LENGTH_BITS)
+        max_padded_length = 2 << length_bits  # The past and the new tokens are each padded.
+        shape: Any = None
+        if max_padded_length >= horizon:
+            shape = (len(branch.rows), len(branch.slots))
+        elif is_cached:
+            shape = len(branch.rows).bit_length()
+        groups[shape, length_bits].append(branch)
+
+    batch_tokens = _BATCH_TOKENS if is_cached else _UNCACHED_BATCH_TOKENS
+    for (_, length_bits), group in groups.items():
+        batch_size = max(batch_tokens >> length_bits, 1)
+        for start in range(0, len(group), batch_size):
+            yield group[start : start + batch_size]
+
+
+def _rows_to_read(step: Step, batch: list[_Branch]) -> dict[int, int]:
+    """Return the rows of a batch that need logits, each with the index of its branch.
+
+    There is at least one, since a model that is asked for no logits gives them all.
+    """
+    logit_rows = set(step.logit_rows.tolist())
+    branch_of_row = {}
+    for index, branch in enumerate(batch):
+        branch_of_row.update({row: index for row in branch.rows if row in logit_rows})
+    return branch_of_row or {batch[0].rows[0]: 0}
+
+
+def _stacked(step: Step, logits_by_row: dict[int, Tensor]) -> Tensor:
+    if not len(step.logit_rows):
+        return torch.empty(0)
+    return torch.stack([logits_by_row[row] for row in step.logit_rows.tolist()])
+
+
+class _GatheringLayer(DynamicLayer):
+    """A layer of transformers' cache. It stores new keys and values in their slots, and gathers each branch's."""
+
+    def __init__(self, stored: list[Tensor], slots: Tensor, new_tokens: tuple[Tensor, Tensor], num_past: int) -> None:
+        """`stored` has the keys and the values, each [slots, heads, dim]. `slots` is [branches, past and new tokens].
+
+        `new_tokens` has the branch and the column of each new token that is not padding.
+        """
         super().__init__()
-        self._stored, self._slots, self._new, self._length = stored, slots, new, num_past
+        self._stored = stored
+        self._slots = slots
+        self._new_tokens = new_tokens
+        self._length = num_past
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        for stored, given in zip(self._stored, (keys, values), strict=True):
-            stored[self._slots[:, self._length :][self._new]] = given.transpose(1, 2)[self._new]
-        self.keys, self.values = (
-            each[self._slots[:, None], torch.arange(each.shape[1], device=each.device)[:, None]]
-            for each in self._stored
-        )
-        self.is_initialized, self._length = True, self._slots.shape[1]
+        """Take the new keys and values [branches, heads, new tokens, dim], and return them after the past ones."""
+        new_slots = self._slots[:, self._length :][self._new_tokens]
+        stored_keys, stored_values = self._stored
+        stored_keys[new_slots] = keys.transpose(1, 2)[self._new_tokens]
+        stored_values[new_slots] = values.transpose(1, 2)[self._new_tokens]
+        self.keys = self._gather(stored_keys)
+        self.values = self._gather(stored_values)
+        self.is_initialized = True
+        self._length = self._slots.shape[1]
         return self.keys, self.values
+
+    def _gather(self, stored: Tensor) -> Tensor:
+        heads = torch.arange(stored.shape[1], device=stored.device)
+        return stored[self._slots[:, None], heads[:, None]]
 
     def get_seq_length(self) -> int:
         return self._length
 
 
 class Padded:
-    """Stock attention needs each branch's keys side by side, so every layer gathers them once in a step."""
+    """A model's own attention needs each branch's keys side by side, so every layer gathers them once in a step."""
 
-    can_share, name = True, "stock"
+    can_share = True
+    name = "stock"
 
     def __init__(self, model: StockModel) -> None:
-        self._model, probe = model, DynamicCache()
-        model.logits(model.tensor([[0] * 3]), [[0], [2]], probe)
-        self._shapes = [[each[0, :, 2].shape for each in (layer.keys, layer.values)] for layer in probe.layers]
+        """Learn the shapes of a token's keys and values from a trial run of three tokens."""
+        self._model = model
+        trial_cache = DynamicCache()
+        model.logits(model.tensor([[0, 0, 0]]), places=[[0], [2]], cache=trial_cache)
+        self._shapes = [[layer.keys[0, :, 2].shape, layer.values[0, :, 2].shape] for layer in trial_cache.layers]
         if not self._shapes:
             raise ValueError("it keeps no keys and values")
         self._horizon = horizon_of(model)
 
     def new_cache(self, num_slots: int) -> Cache:
-        options: dict[str, Any] = {"dtype": self._model.dtype, "device": self._model.device}
-        return Cache([[torch.empty((num_slots, *shape), **options) for shape in layer] for layer in self._shapes])
+        def new_tensor(shape: torch.Size) -> Tensor:
+            return torch.empty((num_slots, *shape), dtype=self._model.dtype, device=self._model.device)
+
+        return Cache([[new_tensor(shape) for shape in layer_shapes] for layer_shapes in self._shapes])
 
     def workspace_slots(self, step_tokens: int) -> int:
         return 2 * _BATCH_TOKENS
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        logits, inputs = dict[int, Tensor](), self._model.inputs(step)
-        for batch in (batch for wave in _branches(step) for batch in _batches(wave, True, self._horizon)):
-            read = _rows_to_read(step, batch)
-            places = [[*read.values()], [row - batch[at].rows.start for row, at in read.items()]]
-            logits.update(zip(read, self._extend(inputs, batch, cache, places), strict=True))
-        return _stacked(step, logits)
+        tokens, positions = self._model.inputs(step)
+        logits_by_row: dict[int, Tensor] = {}
+        for wave in _waves_of_branches(step):
+            for batch in _batches(wave, self._horizon, is_cached=True):
+                branch_of_row = _rows_to_read(step, batch)
+                columns = [row - batch[index].rows.start for row, index in branch_of_row.items()]
+                logits = self._run_batch(batch, tokens, positions, cache, [list(branch_of_row.values()), columns])
+                logits_by_row.update(zip(branch_of_row, logits, strict=True))
+        return _stacked(step, logits_by_row)
 
-    def _extend(
-        self, inputs: tuple[Tensor, Tensor], batch: list[_Branch], cache: Cache, places: list[list[int]]
+    def _run_batch(
+        self, batch: list[_Branch], tokens: Tensor, positions: Tensor, cache: Cache, places: list[list[int]]
     ) -> Tensor:
-        """The past is padded on the left and the new tokens on the right, so no padding lies within a window.
+        """Run a batch, given the tokens and positions of the whole step, and return the logits at `places`.
 
+        The past is padded on the left and the new tokens on the right, so no padding lies within a window.
         Padding repeats a real slot, since one that was never written may hold NaN.
         """
-        tensor = self._model.tensor
-        starts, num_new, lengths = np.array([(x.rows.start, len(x.rows), len(x.slots)) for x in batch]).T[..., None]
-        num_past = int((lengths - num_new).max())
-        columns = np.arange(-num_past, num_new.max())
-        within = columns + lengths - num_new
-        slots = [np.take(each.slots, at, mode="clip") for each, at in zip(batch, within, strict=True)]
-        rows = starts + np.minimum(columns[num_past:], num_new - 1)
-        gathered, (branch, column) = tensor(slots), tensor(np.nonzero(columns[num_past:] < num_new))
+        upload = self._model.tensor
+        # These three are [branches, 1].
+        first_rows = np.array([[branch.rows.start] for branch in batch])
+        num_new = np.array([[len(branch.rows)] for branch in batch])
+        num_past = np.array([[len(branch.slots)] for branch in batch]) - num_new
+
+        max_past = int(num_past.max())
+        new_columns = np.arange(num_new.max())
+        path_indices = np.arange(-max_past, len(new_columns)) + num_past  # Negative in the padding on the left.
+        slots = upload(
+            [np.take(branch.slots, indices, mode="clip") for branch, indices in zip(batch, path_indices, strict=True)]
+        )
+        new_branches, real_columns = upload(np.nonzero(new_columns < num_new))
         past = DynamicCache()
-        past.layers += [_Gathering(layer, gathered, (branch, column), num_past) for layer in cache.layers]
-        tokens, positions = (each[tensor(rows)] for each in inputs)
-        return self._model.logits(tokens, places, past, positions, attention_mask=tensor(within >= 0))
+        past.layers += [_GatheringLayer(layer, slots, (new_branches, real_columns), max_past) for layer in cache.layers]
+
+        rows = upload(first_rows + np.minimum(new_columns, num_new - 1))
+        mask = upload(path_indices >= 0)
+        return self._model.logits(tokens[rows], places, cache=past, positions=positions[rows], attention_mask=mask)
 
 
 class Rereading:
-    """For a model whose cache holds anything but keys and values. It reads its whole text again for every token."""
+    """For a model whose cache holds anything but keys and values. It reads its whole text again for every token.
 
-    can_share, name = False, "stock-uncached"
+    The slots hold only token ids.
+    """
+
+    can_share = False
+    name = "stock-uncached"
 
     def __init__(self, model: StockModel) -> None:
         self._model = model
@@ -147,14 +205,22 @@ class Rereading:
         return 0
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
-        tokens, read, logits = cache.layers[0][0], set(step.logit_rows.tolist()), dict[int, Tensor]()
-        tokens[self._model.tensor(step.slots)] = self._model.tensor(step.token_ids)
-        ending = (each for wave in _branches(step) for each in wave if each.rows[-1] in read)
-        for batch in _batches(ending, False, horizon_of(self._model)):
-            rows, columns = _rows_to_read(step, batch), range(max(len(each.slots) for each in batch))
-            padded = self._model.tensor([np.take(each.slots, columns, mode="clip") for each in batch])
-            mask = self._model.tensor([np.less(columns, len(each.slots)) for each in batch])  # Not all are causal.
-            places = [[*rows.values()], step.positions[[*rows]]]
-            found = self._model.logits(tokens[padded], places, attention_mask=mask)
-            logits.update(zip(rows, found, strict=True))
-        return _stacked(step, logits)
+        upload = self._model.tensor
+        tokens = cache.layers[0][0]
+        tokens[upload(step.slots)] = upload(step.token_ids)
+        logit_rows = set(step.logit_rows.tolist())
+        branches_to_read = []
+        for wave in _waves_of_branches(step):
+            branches_to_read += [branch for branch in wave if branch.rows[-1] in logit_rows]
+
+        logits_by_row: dict[int, Tensor] = {}
+        for batch in _batches(branches_to_read, horizon_of(self._model), is_cached=False):
+            branch_of_row = _rows_to_read(step, batch)
+            columns = range(max(len(branch.slots) for branch in batch))
+            slots = upload([np.take(branch.slots, columns, mode="clip") for branch in batch])
+            # The padding on the right is masked, since not all models are causal.
+            mask = upload([np.less(columns, len(branch.slots)) for branch in batch])
+            places = [list(branch_of_row.values()), step.positions[list(branch_of_row)]]
+            logits = self._model.logits(tokens[slots], places, attention_mask=mask)
+            logits_by_row.update(zip(branch_of_row, logits, strict=True))
+        return _stacked(step, logits_by_row)

@@ -1,4 +1,4 @@
-"""Puts pictures into a stock model's steps: their features among the embeddings of the text."""
+"""Puts pictures into the steps of the general path: their features among the embeddings of the text."""
 
 import inspect
 from typing import Any
@@ -14,28 +14,42 @@ from batchrun.runtime.transfers import upload
 
 
 class StockPictures:
+    """Embeds a step itself, since the model would expect each of its pictures whole."""
+
     def __init__(self, module: Any, reader: PictureReader) -> None:
-        self._module, self.reader = module, reader
+        self._module = module
+        self.reader = reader
 
     def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
-        """The step's embeddings, and its positions."""
+        """Return the step's embeddings [rows, hidden], and its positions: [rows] or [rows, 3]."""
         device = self._module.device
-        embeddings = self._module.get_input_embeddings()(upload(step.token_ids & marks.ID_BITS, device))
+        token_ids = upload(step.token_ids & marks.ID_BITS, device)
+        embeddings = self._module.get_input_embeddings()(token_ids)
         write_features(step, embeddings, self.reader.token_id, self._features)
-        return embeddings, upload(rope_positions(step) if self.reader.has_grid else step.positions, device)
+        positions = rope_positions(step) if self.reader.has_grid else step.positions
+        return embeddings, upload(positions, device)
 
     def whole_inputs(self, token_ids: list[int], picture: Picture) -> dict[str, Tensor]:
-        """What the model's processor would give it besides those tokens."""
-        types = (upload([token_ids], self._module.device) == self.reader.token_id).long()
-        accepted = inspect.signature(self._module.forward).parameters
-        names = (name for name in ("mm_token_type_ids", "token_type_ids") if name in accepted)
-        return self._pixels(picture) | dict.fromkeys(names, types)
+        """Return what the model's processor would give it besides the tokens of a whole prompt."""
+        inputs = self._pixels(picture)
+        is_image = upload([token_ids], self._module.device) == self.reader.token_id
+        parameters = inspect.signature(self._module.forward).parameters
+        for name in ("mm_token_type_ids", "token_type_ids"):
+            if name in parameters:
+                inputs[name] = is_image.long()
+        return inputs
 
     def _pixels(self, picture: Picture) -> dict[str, Tensor]:
-        module = self._module
-        given = {name: each for name, each in self.reader.pixels(picture).items() if isinstance(each, Tensor)}
-        return {x: y.to(module.device, module.dtype if y.is_floating_point() else None) for x, y in given.items()}
+        """Return the image processor's tensors, on the model's device and in its precision."""
+        inputs = {}
+        for name, value in self.reader.pixels(picture).items():
+            if isinstance(value, Tensor):
+                dtype = self._module.dtype if value.is_floating_point() else None
+                inputs[name] = value.to(self._module.device, dtype)
+        return inputs
 
     def _features(self, picture: Picture) -> Tensor:
-        found = self._module.get_image_features(**self._pixels(picture), return_dict=True).pooler_output
-        return torch.cat([each.flatten(0, -2) for each in ([found] if isinstance(found, Tensor) else found)])
+        """Return a picture's embeddings [image tokens, hidden]. Models give them in one tensor or in several."""
+        output = self._module.get_image_features(**self._pixels(picture), return_dict=True).pooler_output
+        parts = [output] if isinstance(output, Tensor) else output
+        return torch.cat([part.flatten(0, -2) for part in parts])

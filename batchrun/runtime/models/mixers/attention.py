@@ -1,0 +1,120 @@
+"""Causal self-attention with RoPE, grouped keys and values, and an optional sliding window."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchrun.runtime.config import ATTENTION, DecoderConfig
+from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.models.mixers.mixer import Mixer, State, StepTables
+from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.scheduling.step import Step, only_rows
+
+
+class SelfAttention(Mixer):
+    """Its cache is one tensor of keys and values: [2, KV heads, slots, head_dim]."""
+
+    name = ATTENTION
+    state = State.KV_CACHE
+
+    def __init__(self, source: LayerSource, input_size: int) -> None:
+        config = source.config
+        self._config = config
+        self._kernels = source.kernels
+        self._index = source.index
+        self._query_size = config.num_heads * config.head_dim
+        self.observer: Callable[[Tensor, Placement], None] | None = None  # Is shown the rotated queries.
+
+        kv_size = config.num_kv_heads * config.head_dim
+        self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
+
+        stored_query_size = 2 * self._query_size if config.output_gate else self._query_size
+        order = _output_order(config, stored_query_size, kv_size)
+        if config.is_fused:
+            sizes = {"qkv_proj": len(order)}
+        else:
+            sizes = {"q_proj": stored_query_size, "k_proj": kv_size, "v_proj": kv_size}
+        self._qkv = source.projection("self_attn", input_size, sizes, has_bias=config.qkv_bias, order=order)
+        self.output = source.projection(
+            "self_attn", self._query_size, {"o_proj": config.hidden_size}, has_bias=config.output_bias
+        )
+
+        self._norms = None
+        if config.head_norms:
+            within_head = _order_within_head(config)
+            query_norm = source.norm("self_attn.q_norm", config.head_dim)[within_head]
+            key_norm = source.norm("self_attn.k_norm", config.head_dim)[within_head]
+            self._norms = HeadNorms(query_norm, key_norm, config.norm_epsilon)
+
+    @staticmethod
+    def plan(config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> dict[int, Attention]:
+        """Return each layer's planned attention. Layers with the same window share one plan."""
+        windows = {layer: config.windows[layer] or NO_WINDOW for layer in layers}
+        by_window = {window: kernels.plan_attention(step, window) for window in sorted(set(windows.values()))}
+        layers_per_pass = config.num_layers // config.passes  # A second pass runs the same layers.
+        return {layer % layers_per_pass: by_window[window] for layer, window in windows.items()}
+
+    def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
+        shape = (2, self._config.num_kv_heads, num_slots, self._config.head_dim)
+        return [torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)]
+
+    def __call__(self, hidden: Tensor, cache: list[Tensor], tables: StepTables) -> Tensor:
+        qkv = self._qkv(hidden, tables.adapted)
+        gates = None
+        if self._config.output_gate:
+            gates = qkv[:, -self._query_size :]
+            qkv = qkv[:, : -self._query_size].contiguous()
+
+        uses_second_rope = self._index in self._config.second_rope_layers
+        placement = tables.placements[1 if uses_second_rope else 0]
+        queries = self._kernels.rotate_and_store(qkv, cache[0], placement, self._norms)
+        if self.observer:
+            self.observer(queries, placement)
+
+        attend = tables.plans[ATTENTION][self._index]
+        attended = attend(queries, cache[0]).flatten(1)
+        if gates is None:
+            return attended
+        return attended * self._kernels.sigmoid(gates)
+
+
+def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
+    """Plan attention for the rows whose logits are read. What it returns for other rows means nothing.
+
+    That is enough for a last layer, which needs only the keys and values of the other rows.
+    """
+    rows = np.unique(step.logit_rows)
+    attend = kernels.plan_attention(only_rows(step, rows), window) if len(rows) else None
+
+    def attend_from_read_rows(queries: Tensor, cache: Tensor) -> Tensor:
+        if attend is None:
+            return queries
+        indices = torch.from_numpy(rows)
+        return queries.index_put((indices,), attend(queries[indices], cache))
+
+    return attend_from_read_rows
+
+
+def _order_within_head(config: DecoderConfig) -> Tensor:
+    """Return an order of a head's dimensions in which i rotates with i + head_dim / 2, even if only some rotate.
+
+    Queries and keys are both loaded in this order, which leaves their products as they were.
+    """
+    num_pairs = len(config.rope_frequencies)
+    num_still_pairs = config.head_dim // 2 - num_pairs
+    first, second, still = torch.arange(config.head_dim).tensor_split([num_pairs, 2 * num_pairs])
+    return torch.cat([first, still[:num_still_pairs], second, still[num_still_pairs:]])
+
+
+def _output_order(config: DecoderConfig, stored_query_size: int, kv_size: int) -> Tensor:
+    """Return the stored outputs' numbers in the order that the kernels want: queries, keys, values, gates."""
+    stored_outputs = torch.arange(stored_query_size + 2 * kv_size)
+    queries_and_gates, keys, values = stored_outputs.split([stored_query_size, kv_size, kv_size])
+    # A gated model stores each head's gate right after its query.
+    queries, gates = queries_and_gates.view(config.num_heads, -1).tensor_split([config.head_dim], 1)
+    within_head = _order_within_head(config)
+    queries = queries[:, within_head]
+    keys = keys.view(-1, config.head_dim)[:, within_head]
+    return torch.cat([queries.flatten(), keys.flatten(), values, gates.flatten()])

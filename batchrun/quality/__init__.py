@@ -1,1 +1,1 @@
-"""How good stored answers are: rows in, figures out. No torch, and no files."""
+"""Measures how good stored answers are: rows go in, and metrics come out. It imports no torch and opens no output."""

@@ -1,4 +1,8 @@
-"""Decisions' probabilities in one form, whatever the type of their question."""
+"""Holds decisions' probabilities in one form, whatever the type of their question.
+
+Metrics, calibration and batch priors all compute on this form. The functions here convert between it and the columns
+of a table of results.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,49 +15,67 @@ from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_va
 from batchrun.core.requests import scale_of
 from batchrun.io.schema import Row
 
-_SMALLEST = 1e-300
-MULTI_LABEL = "multi_label"
+MULTI_LABEL = "multi_label"  # A value of the column `type`.
+_YES = 0  # In each part of a multi-label question, the option that says that the label applies.
+_SMALLEST_PROBABILITY = 1e-300  # It keeps logarithms finite.
 
 
-class Beliefs(NamedTuple):
-    """Of rows of one type, with as many options each.
+class Probabilities(NamedTuple):
+    """The probabilities of rows that have the same type of question and the same number of options.
 
-    A multi-label question has a part for each label, of yes and no. Any other has one part.
+    A question consists of parts, in each of which exactly one option is chosen. A multi-label question has a part for
+    each label, with the options yes and no. Any other question has one part.
     """
 
-    shares: np.ndarray  # [rows, options], as they are stored.
+    values: np.ndarray  # [rows, options], as they are stored.
     is_multi_label: bool
 
     @classmethod
-    def of_row(cls, row: Row) -> "Beliefs":
+    def of_row(cls, row: Row) -> "Probabilities":
         return cls(np.array([row["probabilities"]]), is_multi_label(row))
 
-    def take(self, rows: np.ndarray) -> "Beliefs":
-        return self._replace(shares=self.shares[rows])
+    def take(self, rows: np.ndarray) -> "Probabilities":
+        return self._replace(values=self.values[rows])
 
-    def with_parts(self, parts: np.ndarray) -> "Beliefs":
-        return self._replace(shares=parts[:, :, 0] if self.is_multi_label else parts[:, 0])
+    def with_parts(self, parts: np.ndarray) -> "Probabilities":
+        """Return the stored form of a [rows, parts, options] array. This is the inverse of `parts`."""
+        if self.is_multi_label:
+            return self._replace(values=parts[:, :, _YES])
+        return self._replace(values=parts[:, 0])
 
     def parts(self, temperature: float | np.ndarray = 1.0) -> np.ndarray:
-        """[rows, parts, options]. There is one temperature, or one for each row."""
-        parts = np.stack([self.shares, 1 - self.shares], 2) if self.is_multi_label else self.shares[:, None]
-        if np.all((temperatures := np.reshape(temperature, (-1, 1, 1))) == 1):
+        """Return the probabilities as [rows, parts, options], at one temperature or at one for each row.
+
+        The result may be a view of `values`. Rows at a temperature of 1 keep their exact bits.
+        """
+        parts = self._stored_parts()
+        temperatures = np.reshape(temperature, (-1, 1, 1))
+        if np.all(temperatures == 1):
             return parts
         weights = np.exp(relative_logs(parts) / temperatures)
-        return np.where(temperatures == 1, parts, weights / weights.sum(2, keepdims=True))
+        return np.where(temperatures == 1, parts, weights / weights.sum(axis=2, keepdims=True))
+
+    def _stored_parts(self) -> np.ndarray:
+        if self.is_multi_label:
+            return np.stack([self.values, 1 - self.values], axis=2)
+        return self.values[:, None]
 
     def picks(self) -> np.ndarray:
-        """[rows, parts]: the chosen options."""
-        return (self.shares <= 0.5).astype(int) if self.is_multi_label else self.shares.argmax(1)[:, None]
+        """Return the predicted option of each part, as [rows, parts]."""
+        if self.is_multi_label:
+            is_no = self.values <= 0.5
+            return is_no.astype(int)
+        return self.values.argmax(axis=1)[:, None]
 
     def confidences(self, temperature: float | np.ndarray = 1.0) -> np.ndarray:
-        """The probability that the whole answer is right."""
-        return self.parts(temperature).max(2).prod(1)
+        """Return, for each row, the probability that its prediction is correct in every part."""
+        return self.parts(temperature).max(axis=2).prod(axis=1)
 
 
 def relative_logs(parts: np.ndarray) -> np.ndarray:
-    logs = np.log(parts.clip(_SMALLEST))
-    return logs - logs.max(-1, keepdims=True)
+    """Return log-probabilities, shifted so that each part's likeliest option has 0."""
+    logs = np.log(parts.clip(_SMALLEST_PROBABILITY))
+    return logs - logs.max(axis=-1, keepdims=True)
 
 
 def is_multi_label(row: Row) -> bool:
@@ -61,59 +83,90 @@ def is_multi_label(row: Row) -> bool:
 
 
 def labels(row: Row, chosen: Sequence[int] | np.ndarray | None = None) -> list[str]:
-    chosen = Beliefs.of_row(row).picks()[0] if chosen is None else chosen
+    """Return the row's labels for one chosen option in each part. By default, those are its predictions."""
+    if chosen is None:
+        chosen = Probabilities.of_row(row).picks()[0]
     if is_multi_label(row):
-        return [label for label, pick in zip(row["choices"], chosen, strict=True) if pick == 0]
+        return [label for label, option in zip(row["choices"], chosen, strict=True) if option == _YES]
     return [row["choices"][chosen[0]]]
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:
+    """Return the length of each list in a column. A null has the length 0."""
     return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
 def matrix_of(lists: pa.Array, rows: np.ndarray, width: int) -> np.ndarray:
-    return lists.values.to_numpy()[lists.offsets.to_numpy()[rows, None] + np.arange(width)]
+    """Return the first `width` numbers of the lists in these rows, as [rows, width]."""
+    starts = lists.offsets.to_numpy()[rows, None]
+    return lists.values.to_numpy()[starts + np.arange(width)]
 
 
-def beliefs_in(table: pa.Table, is_wanted: np.ndarray | bool = True) -> Iterator[tuple[np.ndarray, Beliefs]]:
-    """With the rows that each is of. Rows without probabilities are in none."""
-    lists, is_multi = column_of(table, "probabilities"), has_value(table["type"], MULTI_LABEL)
+def beliefs_in(table: pa.Table, is_wanted: np.ndarray | bool = True) -> Iterator[tuple[np.ndarray, Probabilities]]:
+    """Yield the row numbers and the probabilities of each group of rows with one type and one number of options.
+
+    Rows without probabilities are in no group.
+    """
+    lists = column_of(table, "probabilities")
+    multi_label_mask = has_value(table["type"], MULTI_LABEL)
     widths = lengths_of(lists)
-    filled = np.flatnonzero((widths > 0) & is_wanted)
-    for rows in (filled[each] for each in grouped(widths[filled], is_multi[filled])):
-        yield rows, Beliefs(matrix_of(lists, rows, widths[rows[0]]), bool(is_multi[rows[0]]))
+    wanted_rows = np.flatnonzero((widths > 0) & is_wanted)
+    for group in grouped(widths[wanted_rows], multi_label_mask[wanted_rows]):
+        rows = wanted_rows[group]
+        values = matrix_of(lists, rows, width=widths[rows[0]])
+        yield rows, Probabilities(values, is_multi_label=bool(multi_label_mask[rows[0]]))
 
 
-def labels_in(table: pa.Table, rows: np.ndarray, beliefs: Beliefs) -> pa.ListArray:
-    """Those that each of the rows has chosen."""
-    choices, picks = column_of(table, "choices"), beliefs.picks()
-    owners, options = np.nonzero(picks == 0) if beliefs.is_multi_label else (np.arange(len(rows)), picks[:, 0])
-    ends = np.append(0, np.bincount(owners, minlength=len(rows)).cumsum())
-    return pa.ListArray.from_arrays(ends, choices.values.take(choices.offsets.to_numpy()[rows[owners]] + options))
+def labels_in(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> pa.ListArray:
+    """Return a list of predicted labels for each of these rows of the table."""
+    predictions = probabilities.picks()
+    # Both arrays have an item for each predicted label: the position of its row in `rows`, and its option.
+    if probabilities.is_multi_label:
+        positions, options = np.nonzero(predictions == _YES)
+    else:
+        positions = np.arange(len(rows))
+        options = predictions[:, 0]
+    choices = column_of(table, "choices")
+    starts = choices.offsets.to_numpy()[rows[positions]]
+    offsets = np.append(0, np.bincount(positions, minlength=len(rows)).cumsum())
+    return pa.ListArray.from_arrays(offsets, choices.values.take(starts + options))
 
 
 def scales_in(choices: pa.Array) -> np.ndarray:
-    """[rows, options]: what the options of ordered questions are worth."""
-    firsts, numbers = distinct(codes_of(choices))
-    return np.array([scale_of(each) for each in choices.take(firsts).to_pylist()])[numbers]
+    """Return the numbers that the options of ordered questions stand for, as [rows, options]."""
+    first_rows, scale_of_row = distinct(codes_of(choices))
+    scales = [scale_of(options) for options in choices.take(first_rows).to_pylist()]
+    return np.array(scales)[scale_of_row]
 
 
-def with_beliefs(table: pa.Table, rows: np.ndarray, beliefs: Beliefs) -> pa.Table:
-    """With all its columns that follow from those rows' probabilities."""
-
-    def among(name: str) -> np.ndarray:
-        return is_filled(table[name])[rows] if name in table.schema.names else np.zeros(len(rows), bool)
-
-    shares, ends = beliefs.shares, np.arange(len(rows) + 1) * beliefs.shares.shape[1]
-    table = with_cells(table, "probabilities", rows, pa.ListArray.from_arrays(ends, shares.ravel()))
+def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> pa.Table:
+    """Return the table with new probabilities in these rows, and with every column that follows from them updated."""
+    values = probabilities.values
+    offsets = np.arange(len(rows) + 1) * values.shape[1]
+    table = with_cells(table, "probabilities", rows, pa.ListArray.from_arrays(offsets, values.ravel()))
     table = with_cells(table, "calibrated", rows, np.ones(len(rows), bool))
-    if beliefs.is_multi_label and "labels" in table.schema.names:
-        table = with_cells(table, "labels", rows, labels_in(table, rows, beliefs))
-    if (has := among("choice_index")).any():
-        table = with_cells(table, "choice", rows[has], labels_in(table, rows[has], beliefs.take(has)).values)
-        table = with_cells(table, "choice_index", rows[has], beliefs.picks()[has, 0])
-    if (has := among("expected_value")).any():
-        scales = scales_in(column_of(table, "choices").take(rows[has]))
-        table = with_cells(table, "expected_value", rows[has], (shares[has] * scales).sum(1))
-    has = among("yes_probability")
-    return with_cells(table, "yes_probability", rows[has], shares[has, 0])
+
+    if probabilities.is_multi_label and "labels" in table.schema.names:
+        table = with_cells(table, "labels", rows, labels_in(table, rows, probabilities))
+
+    has_choice = _is_filled_in(table, "choice_index", rows)
+    if has_choice.any():
+        choices = labels_in(table, rows[has_choice], probabilities.take(has_choice)).values
+        table = with_cells(table, "choice", rows[has_choice], choices)
+        table = with_cells(table, "choice_index", rows[has_choice], probabilities.picks()[has_choice, 0])
+
+    is_ordered = _is_filled_in(table, "expected_value", rows)
+    if is_ordered.any():
+        scales = scales_in(column_of(table, "choices").take(rows[is_ordered]))
+        expected_values = (values[is_ordered] * scales).sum(axis=1)
+        table = with_cells(table, "expected_value", rows[is_ordered], expected_values)
+
+    is_yes_no = _is_filled_in(table, "yes_probability", rows)
+    return with_cells(table, "yes_probability", rows[is_yes_no], values[is_yes_no, 0])
+
+
+def _is_filled_in(table: pa.Table, column: str, rows: np.ndarray) -> np.ndarray:
+    """Return whether each of the rows has a value in a column, which the table may lack."""
+    if column not in table.schema.names:
+        return np.zeros(len(rows), bool)
+    return is_filled(table[column])[rows]

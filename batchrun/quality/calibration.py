@@ -1,4 +1,7 @@
-"""Fits a temperature and a review threshold for each question, and applies them to rows."""
+"""Fits a temperature and a review threshold for each question, and applies them to rows as they are read.
+
+`Calibration` and `Fit` are stored in the output folder, so their fields are part of its format.
+"""
 
 import hashlib
 import math
@@ -15,29 +18,36 @@ from batchrun.core.errors import Refusal
 from batchrun.core.requests import canonical_json
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics, thresholds
-from batchrun.quality.graded import Decisions, Questions, count_of, outcomes_of, without_review
-from batchrun.quality.metrics import Figures
+from batchrun.quality.graded import Decisions, Outcomes, Questions, count_of, outcomes_of, without_review
+from batchrun.quality.metrics import Metrics
 from batchrun.quality.priors import Priors
+from batchrun.quality.temperature import best_temperature
 
-LEAST_ROWS = 20
-_TEMPERATURES = (0.05, 50.0)
-_WITNESSES = 32
-_LEAST_WITNESSES = 8  # Of each question in a pooled fit, if it has so many gold rows.
+_MIN_GOLD_ROWS = 20  # For one fit.
+_WITNESSES_PER_FIT = 32
+_MIN_WITNESSES_PER_QUESTION = 8  # In a pooled fit, if the question has so many gold rows.
+
+# A gold row by which a later run can tell whether a fit still belongs to its question: the id, the question id, the
+# request hash and the fingerprint. The last two are empty until the fit is stored.
+Witness = tuple[str, str | None, str, str]
 
 
 class Fit(msgspec.Struct):
+    """The temperature and the review threshold of one question, or of several that were pooled."""
+
     question_ids: list[str | None]  # Several, if each alone has too few gold rows.
     temperature: float
     threshold: float | None  # None if no confidence reaches the wanted precision.
     fitted_rows: int
-    held_out: Figures
-    # Some gold rows of each of its questions: id, question id, and once it is stored, request hash and fingerprint.
-    witnesses: list[tuple[str, str | None, str, str]]
-    rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is right.
+    held_out: Metrics  # Of the gold rows that the temperature was not fitted on.
+    witnesses: list[Witness]  # Some of each of its questions.
+    rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is correct.
     with_prior: list[str | None] = []  # Those of its questions that had a batch prior.
 
 
 class Calibration(msgspec.Struct):
+    """All the fits of one output, and the precision that their thresholds promise."""
+
     precision: float
     fits: list[Fit]
     confidence: float | None = None  # That the precision holds. None in a fit that an earlier release stored.
@@ -45,121 +55,176 @@ class Calibration(msgspec.Struct):
     not_fitted: list[str | None] = []  # Questions that have decisions with gold values, but too few.
 
     def by_question(self) -> dict[str | None, Fit]:
-        return {question_id: fit for fit in self.fits for question_id in fit.question_ids}
+        fit_of_question = {}
+        for fit in self.fits:
+            for question_id in fit.question_ids:
+                fit_of_question[question_id] = fit
+        return fit_of_question
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """What every fit of one calibration aims at."""
+
+    precision: float
+    held_out_share: float
+    risk: float  # The accepted chance that one threshold's promise is false.
+
+    def gold_rows_needed(self) -> int | None:
+        """Return how many gold rows a threshold takes if every answer is correct, or None if no number is enough."""
+        num_tested = thresholds.rows_needed(self.precision, self.risk)
+        if not num_tested:
+            return num_tested
+        return max(math.ceil(num_tested / self.held_out_share), _MIN_GOLD_ROWS)
 
 
 def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
-    """Leave out the rows that a review chose. They are the least confident, and say nothing of the accepted ones."""
-    num_decisions = {name: count_of(question.decisions) for name, question in questions.items()}
-    questions = without_review(questions)
-    num_reviewed = sum(num_decisions.values()) - sum(count_of(question.decisions) for question in questions.values())
-    large = [[name] for name, each in questions.items() if count_of(each.decisions) >= LEAST_ROWS]
-    small = [name for name, each in questions.items() if 0 < count_of(each.decisions) < LEAST_ROWS]
-    groups = [(names, [graded for name in names for graded in questions[name].decisions]) for names in [*large, small]]
+    """Fit every question that has enough gold decisions, and pool the others into one fit.
+
+    The rows that a review chose are left out. They are the least confident, and say nothing of the accepted ones.
+    """
+    sampled = without_review(questions)
+    num_reviewed = sum(count_of(question.part(is_from_review=True).decisions) for question in questions.values())
     # The held-out rows also choose between two temperatures, so each of those gets half of the risk.
-    risk = (1 - confidence) / 2
-    fits = [
-        _fit(names, graded, precision, held_out_share, risk)
-        for names, graded in groups
-        if count_of(graded) >= LEAST_ROWS
-    ]
+    goal = _Goal(precision, held_out_share, risk=(1 - confidence) / 2)
+
+    fits = []
+    fitted_ids: set[str | None] = set()
+    for question_ids in _pools(sampled):
+        blocks: list[Decisions] = []
+        for question_id in question_ids:
+            blocks += sampled[question_id].decisions
+        if count_of(blocks) >= _MIN_GOLD_ROWS:
+            fits.append(_fit(question_ids, blocks, goal))
+            fitted_ids.update(question_ids)
     if not fits:
-        needed = _gold_rows_needed(precision, held_out_share, risk)
-        remedy = (
+        raise _too_few_rows(goal, num_reviewed)
+
+    with_decisions = [question_id for question_id, question in questions.items() if count_of(question.decisions)]
+    not_fitted = [question_id for question_id in with_decisions if question_id not in fitted_ids]
+    return Calibration(precision, fits, confidence=confidence, reviewed_rows=num_reviewed, not_fitted=not_fitted)
+
+
+def _pools(questions: Questions) -> list[list[str | None]]:
+    """Return the question ids to fit together: each question with enough rows alone, and then all the others."""
+    pools = []
+    small_questions = []
+    for question_id, question in questions.items():
+        num_rows = count_of(question.decisions)
+        if num_rows >= _MIN_GOLD_ROWS:
+            pools.append([question_id])
+        elif num_rows:
+            small_questions.append(question_id)
+    pools.append(small_questions)
+    return pools
+
+
+def _too_few_rows(goal: _Goal, num_reviewed: int) -> Refusal:
+    message = f"calibrating needs at least {_MIN_GOLD_ROWS} decisions with a gold value"
+    rows_needed = goal.gold_rows_needed()
+    if rows_needed:
+        message += f", and promising a precision of {_percent(goal.precision)} at least {rows_needed:,}"
+    if num_reviewed:
+        message += (
             f". The {num_reviewed:,} from a review do not count, since they were chosen as the least confident; "
             "label a random sample of the rows"
         )
-        raise Refusal(
-            f"calibrating needs at least {LEAST_ROWS} decisions with a gold value"
-            + (f", and promising a precision of {_share(precision)} at least {needed:,}" if needed else "")
-            + (remedy if num_reviewed else "; `batchrun evaluate` counts them")
-        )
-    fitted = {name for fit in fits for name in fit.question_ids}
-    not_fitted = [name for name, count in num_decisions.items() if count and name not in fitted]
-    return Calibration(precision, fits, confidence, num_reviewed, not_fitted)
+    else:
+        message += "; `batchrun evaluate` counts them"
+    return Refusal(message)
 
 
-def _gold_rows_needed(precision: float, held_out_share: float, risk: float) -> int | None:
-    tested = thresholds.rows_needed(precision, risk)
-    return tested and max(math.ceil(tested / held_out_share), LEAST_ROWS)
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
 
 
-def _share(value: float) -> str:
-    return f"{100 * value:g}%"
+def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -> Fit:
+    """Fit a temperature on some of the rows, and test it and the threshold on the rest."""
+    num_rows = count_of(blocks)
+    num_held_out = round(num_rows * goal.held_out_share)
+    num_held_out = min(max(num_held_out, 1), num_rows - 1)  # Neither side may be empty.
+    order = _order_by_id_hash(blocks)
+    is_held_out = np.zeros(num_rows, bool)
+    is_held_out[order[:num_held_out]] = True
+    witnesses = _witnesses(blocks, order, len(question_ids))
+    del order  # It takes 8 bytes a row.
 
+    temperature = best_temperature(blocks, is_used=~is_held_out)
+    error_before = metrics.calibration_error(outcomes_of(blocks).where(is_held_out))
+    error_after = metrics.calibration_error(outcomes_of(blocks, temperature).where(is_held_out))
+    rejected = None
+    if error_after > error_before:
+        rejected = {"temperature": temperature, "error": error_after}
+        temperature = 1.0
+        error_after = error_before
 
-def _fit(
-    question_ids: list[str | None], graded: list[Decisions], precision: float, held_out_share: float, risk: float
-) -> Fit:
-    count = min(max(round(count_of(graded) * held_out_share), 1), count_of(graded) - 1)
-    is_held, witnesses = _split(graded, count, len(question_ids))
-    temperature = best_temperature(graded, ~is_held)
-    errors = [
-        metrics.calibration_error(*(x[is_held] for x in outcomes_of(graded, each))) for each in (1.0, temperature)
-    ]
-    rejected = {"temperature": temperature, "error": errors[1]} if errors[1] > errors[0] else None
-    temperature = 1.0 if rejected else temperature
-    confidences, rights = outcomes_of(graded, temperature)
-    planning = confidences[~is_held], rights[~is_held]
-    confidences, rights = tested = confidences[is_held], rights[is_held]
-    threshold = thresholds.lowest_threshold(planning, tested, precision, risk)
-    accepted = rights[confidences >= (math.inf if threshold is None else threshold)]
-    figures = {
-        "rows": count,
-        "accuracy": float(rights.mean()),
-        "error_before": errors[0],
-        "error_after": min(errors),
+    outcomes = outcomes_of(blocks, temperature)
+    planning = outcomes.where(~is_held_out)
+    testing = outcomes.where(is_held_out)
+    del outcomes  # Its two halves are copies, and the search for a threshold needs room to sort them.
+    threshold = thresholds.lowest_threshold(planning, testing, goal.precision, goal.risk)
+    held_out = {
+        "rows": num_held_out,
+        "accuracy": float(testing.is_correct.mean()),
+        "error_before": error_before,
+        "error_after": error_after,
         "rejected": rejected,
-        "coverage": len(accepted) / count,
-        "precision": float(accepted.mean()) if len(accepted) else None,
-        "interval": metrics.interval(int(accepted.sum()), len(accepted)) if len(accepted) else None,
     }
-    needed = _gold_rows_needed(precision, held_out_share, risk)
-    return Fit(question_ids, temperature, threshold, len(is_held) - count, figures, witnesses, needed)
+    return Fit(
+        question_ids=question_ids,
+        temperature=temperature,
+        threshold=threshold,
+        fitted_rows=num_rows - num_held_out,
+        held_out=held_out | _metrics_of_accepted(testing, threshold),
+        witnesses=witnesses,
+        rows_needed=goal.gold_rows_needed(),
+    )
 
 
-def _split(
-    graded: list[Decisions], count: int, num_questions: int
-) -> tuple[np.ndarray, list[tuple[str, str | None, str, str]]]:
-    """Return which rows are held out, and the witnesses. Both go by a hash of the ids, so documents stay whole."""
-    ends = np.cumsum([len(each) for each in graded])
-    hashes = np.zeros(ends[-1], np.uint64)
-    for block, end in zip(graded, ends, strict=True):
-        digests = b"".join(hashlib.sha256(x).digest() for x in map(canonical_json, strings_of(block.rows["id"])))
-        hashes[end - len(block) : end] = np.frombuffer(digests, ">u8")[::4]
-    order, is_held = np.argsort(hashes, kind="stable"), np.zeros(len(hashes), bool)
-    is_held[order[:count]] = True
-    # Any one of a pooled fit's questions may be reworded, so each needs witnesses of its own.
-    wanted = max(_WITNESSES // num_questions, _LEAST_WITNESSES)
-    witnesses: dict[str | None, list[tuple[str, str | None, str, str]]] = defaultdict(list)
-    for place in order[: _WITNESSES if num_questions == 1 else None]:
-        number = int(ends.searchsorted(place, "right"))
-        block = graded[number]
-        if len(witnesses[block.question_id]) < wanted:
-            request_id = block.rows["id"][int(place - ends[number])].as_py()
-            witnesses[block.question_id].append((request_id, block.question_id, "", ""))
-    return is_held, [witness for own in witnesses.values() for witness in own]
+def _metrics_of_accepted(testing: Outcomes, threshold: float | None) -> Metrics:
+    """Return the share of the rows that a threshold accepts, and the precision among those."""
+    is_correct = testing.is_correct[testing.confidences >= _min_confidence(threshold)]
+    if not len(is_correct):
+        return {"coverage": 0.0, "precision": None, "interval": None}
+    return {
+        "coverage": len(is_correct) / len(testing.is_correct),
+        "precision": float(is_correct.mean()),
+        "interval": metrics.interval(int(is_correct.sum()), len(is_correct)),
+    }
 
 
-def best_temperature(graded: list[Decisions], is_used: np.ndarray) -> float:
-    """By the gold options' likelihood, which has one peak."""
-    by_width, of_gold = defaultdict(list), 0.0
-    for block, own in zip(graded, np.split(is_used, np.cumsum([len(each) for each in graded])), strict=False):
-        logs = beliefs.relative_logs(block.beliefs.take(own).parts())
-        of_gold += np.take_along_axis(logs, block.gold[own, :, None].astype(int), 2).sum()
-        by_width[logs.shape[2]].append(logs.reshape(-1, logs.shape[2]).T.copy())
-    # Small blocks are joined, and large ones stay within the processor's cache.
-    groups = [x for each in by_width.values() for x in ([np.hstack(each)] if len(is_used) < 1 << 18 else each)]
+def _min_confidence(threshold: float | None) -> float:
+    """Return the confidence that a row needs to be accepted. Without a threshold, none is enough."""
+    return math.inf if threshold is None else threshold
 
-    def likelihood(log_temperature: float) -> float:
-        sharpness = math.exp(-log_temperature)
-        return of_gold * sharpness - sum(np.log(np.exp(logs * sharpness).sum(0)).sum() for logs in groups)
 
-    low, high = np.log(_TEMPERATURES)
-    while high - low > 1e-4:
-        left, right = (2 * low + high) / 3, (low + 2 * high) / 3
-        low, high = (left, high) if likelihood(left) < likelihood(right) else (low, right)
-    return float(np.exp((low + high) / 2))
+def _order_by_id_hash(blocks: list[Decisions]) -> np.ndarray:
+    """Return the row numbers, counted through all blocks, in a shuffled order that keeps a document's rows together."""
+    hashes = np.zeros(count_of(blocks), np.uint64)
+    start = 0
+    for block in blocks:
+        request_ids = strings_of(block.rows["id"])
+        digests = b"".join(hashlib.sha256(canonical_json(request_id)).digest() for request_id in request_ids)
+        # A digest has four words of 64 bits, and only its first is kept.
+        hashes[start : start + len(block)] = np.frombuffer(digests, ">u8")[::4]
+        start += len(block)
+    return np.argsort(hashes, kind="stable")
+
+
+def _witnesses(blocks: list[Decisions], order: np.ndarray, num_questions: int) -> list[Witness]:
+    """Return the first rows of each question in that order. Any one of a pooled fit's questions may be reworded."""
+    num_per_question = max(_WITNESSES_PER_FIT // num_questions, _MIN_WITNESSES_PER_QUESTION)
+    if num_questions == 1:
+        order = order[:num_per_question]
+    block_starts = np.cumsum([0] + [len(block) for block in blocks])
+    by_question: dict[str | None, list[Witness]] = defaultdict(list)
+    for row in order:
+        block_index = int(block_starts.searchsorted(row, "right")) - 1
+        block = blocks[block_index]
+        if len(by_question[block.question_id]) < num_per_question:
+            request_id = block.rows["id"][int(row - block_starts[block_index])].as_py()
+            by_question[block.question_id].append((request_id, block.question_id, "", ""))
+    return [witness for witnesses in by_question.values() for witness in witnesses]
 
 
 @dataclass
@@ -169,63 +234,88 @@ class Corrections:
     priors: Priors = field(default_factory=Priors)
     fits: dict[str | None, Fit] = field(default_factory=dict)
 
-    def fitted(self, question_ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """For each row: its temperature, and the confidence below which it needs review, which is NaN without a fit."""
-        firsts, numbers = distinct(codes_of(question_ids))
-        fits = map(self.fits.get, strings_of(question_ids.take(firsts)))
-        pairs = [
-            (x.temperature, math.inf if x.threshold is None else x.threshold) if x else (1, math.nan) for x in fits
-        ]
-        temperatures, least = np.reshape(pairs, (-1, 2))[numbers].T
-        return temperatures, least
+    def temperatures_and_thresholds(self, question_ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's temperature, and the confidence below which it needs review, which is NaN without a fit."""
+        first_rows, question_of_row = distinct(codes_of(question_ids))
+        temperatures = np.ones(len(first_rows))
+        min_confidences = np.full(len(first_rows), math.nan)
+        for index, question_id in enumerate(strings_of(question_ids.take(first_rows))):
+            fit = self.fits.get(question_id)
+            if fit is not None:
+                temperatures[index] = fit.temperature
+                min_confidences[index] = _min_confidence(fit.threshold)
+        return temperatures[question_of_row], min_confidences[question_of_row]
 
     def applied(self, table: pa.Table) -> pa.Table:
-        """With `confidence` and `needs_review`, which is true for an error row, and null where nothing was fitted."""
-        table, confidences = self.priors.applied(table), np.full(len(table), math.nan)
-        temperatures, least = self.fitted(column_of(table, "question_id"))
-        for rows, stored in list(beliefs.beliefs_in(table)):
-            parts, has_fit = stored.parts(temperatures[rows]), ~np.isnan(least[rows])
-            confidences[rows] = parts.max(2).prod(1)
+        """Return the table with corrected probabilities, and with the columns `confidence` and `needs_review`.
+
+        `needs_review` is true for an error row, and null where nothing was fitted.
+        """
+        table = self.priors.applied(table)
+        temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
+        confidences = np.full(len(table), math.nan)
+        for rows, probabilities in list(beliefs.beliefs_in(table)):
+            parts = probabilities.parts(temperatures[rows])
+            confidences[rows] = parts.max(axis=2).prod(axis=1)
+            has_fit = ~np.isnan(min_confidences[rows])
             if has_fit.any():
-                table = beliefs.with_beliefs(table, rows[has_fit], stored.with_parts(parts[has_fit]))
-        is_failed = np.isnan(confidences) & ~has_value(table["status"], "ok")
-        is_open = (np.isnan(confidences) | np.isnan(least)) & ~is_failed
-        table = table.append_column("confidence", pa.array(confidences, mask=np.isnan(confidences)))
-        return table.append_column("needs_review", pa.array((confidences < least) | is_failed, mask=is_open))
+                table = beliefs.with_probabilities(table, rows[has_fit], probabilities.with_parts(parts[has_fit]))
+
+        lacks_confidence = np.isnan(confidences)
+        is_failed = lacks_confidence & ~has_value(table["status"], "ok")
+        needs_review = (confidences < min_confidences) | is_failed
+        is_undecided = (lacks_confidence | np.isnan(min_confidences)) & ~is_failed
+        table = table.append_column("confidence", pa.array(confidences, mask=lacks_confidence))
+        return table.append_column("needs_review", pa.array(needs_review, mask=is_undecided))
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
+    """Yield the lines that `batchrun calibrate` prints."""
     if calibration.reviewed_rows:
         yield f"Left out: {calibration.reviewed_rows:,} rows from a review, which are no random sample"
     if calibration.not_fitted:
-        listed = ", ".join(name or "(no id)" for name in calibration.not_fitted)[:200]
-        yield f"Not calibrated, with too few gold rows: {listed}"
+        listed = ", ".join(question_id or "(no id)" for question_id in calibration.not_fitted)
+        yield f"Not calibrated, with too few gold rows: {listed[:200]}"
+    promise = f"a precision of {_percent(calibration.precision)} at {_percent(calibration.confidence or 0)} confidence"
     for fit in calibration.fits:
-        names, found = fit.question_ids, fit.held_out
-        title = (
-            f"{len(names):,} questions with few gold rows"
-            if names[1:]
-            else f"Question {names[0]}"
-            if names[0]
-            else "All rows"
+        yield from _temperature_lines(fit)
+        yield from _threshold_lines(fit, promise)
+
+
+def _title_of(fit: Fit) -> str:
+    if len(fit.question_ids) > 1:
+        return f"{len(fit.question_ids):,} questions with few gold rows"
+    if fit.question_ids[0]:
+        return f"Question {fit.question_ids[0]}"
+    return "All rows"
+
+
+def _temperature_lines(fit: Fit) -> Iterator[str]:
+    held_out = fit.held_out
+    yield f"{_title_of(fit)}: temperature {fit.temperature:.2f}, fitted on {fit.fitted_rows:,} rows"
+    yield (
+        f"  On {held_out['rows']:,} held-out rows: calibration error {held_out['error_before']:.3f} before, "
+        f"{held_out['error_after']:.3f} after"
+    )
+    rejected = held_out.get("rejected")
+    if rejected:
+        yield (
+            f"  The fitted temperature of {rejected['temperature']:.2f} is not stored: it made that worse, "
+            f"{rejected['error']:.3f}"
         )
-        yield f"{title}: temperature {fit.temperature:.2f}, fitted on {fit.fitted_rows:,} rows"
-        errors = "{error_before:.3f} before, {error_after:.3f} after".format(**found)
-        yield f"  On {found['rows']:,} held-out rows: calibration error {errors}"
-        if worse := found.get("rejected"):
-            yield "  The fitted temperature of {temperature:.2f} is not stored: it made that worse, {error:.3f}".format(
-                **worse
-            )
-        promise = f"a precision of {_share(calibration.precision)} at {_share(calibration.confidence or 0)} confidence"
-        if fit.threshold is not None:
-            yield (
-                f"  A threshold of {fit.threshold:.3f} accepts {found['coverage']:.0%} of them, of which "
-                f"{found['precision']:.1%} are right. That promises {promise}"
-            )
-            continue
-        yield f"  No threshold can promise {promise}, so all rows need review"
-        if fit.rows_needed:
-            yield (
-                f"  That needs {fit.rows_needed:,} gold rows if every answer is right, and more if only the surest "
-                f"are; there are {fit.fitted_rows + found['rows']:,}"
-            )
+
+
+def _threshold_lines(fit: Fit, promise: str) -> Iterator[str]:
+    held_out = fit.held_out
+    if fit.threshold is not None:
+        yield (
+            f"  A threshold of {fit.threshold:.3f} accepts {held_out['coverage']:.0%} of them, of which "
+            f"{held_out['precision']:.1%} are right. That promises {promise}"
+        )
+        return
+    yield f"  No threshold can promise {promise}, so all rows need review"
+    if fit.rows_needed:
+        yield (
+            f"  That needs {fit.rows_needed:,} gold rows if every answer is right, and more if only the surest "
+            f"are; there are {fit.fitted_rows + held_out['rows']:,}"
+        )

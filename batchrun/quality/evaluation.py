@@ -1,4 +1,7 @@
-"""An output against its gold values, or against another output: as figures, and in words."""
+"""Evaluates an output against its gold values, or against another output.
+
+The results are what `batchrun evaluate --json` prints. `evaluation_lines` puts them into words.
+"""
 
 import json
 from collections import defaultdict
@@ -14,26 +17,39 @@ from batchrun.core.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.quality import beliefs, metrics
 from batchrun.quality.graded import Decisions, Question, Questions, without_review
-from batchrun.quality.metrics import Figures
+from batchrun.quality.metrics import Metrics
 from batchrun.quality.readings import READING_NAMES
 
-_NO_QUESTION = "\0"  # For joins, in which a null matches nothing.
-_MOST_QUESTIONS_SHOWN = 30
-_MOST_LABELS_SHOWN = 12
-_MOST_DIFFERENCES_SHOWN = 20
-_SHARES = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "accuracy by normalised score"}
+_NO_QUESTION = "\0"  # Stands for a null question id in joins, where a null matches nothing.
+_NO_GROUP = "(none)"  # The group of rows that have no value in the column of --by.
+
+_MAX_QUESTIONS_SHOWN = 30
+_MAX_LABELS_SHOWN = 12
+_MAX_MISTAKES_SHOWN = 5
+_MAX_DIFFERENCES_SHOWN = 20
+_MAIN_METRICS = {"decisions": "accuracy", "texts": "exact_match"}  # By the kind of row.
+# The other metrics' keys, with the words that are printed for them.
+_PERCENT_METRICS = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "accuracy by normalised score"}
+_DECIMAL_METRICS = {"calibration_error": "calibration error", "mean_absolute_error": "mean absolute error"}
 
 
-def evaluate(questions: Questions) -> Figures:
-    whole = Question()
-    for each in questions.values():
-        whole.include(each)
-    whole.read_as = next(iter(ways)) if len(ways := {x.read_as for x in questions.values()} - {None}) == 1 else None
-    return _figures(whole) | {"questions": {name: _figures(each) for name, each in questions.items() if name}}
+def evaluate(questions: Questions) -> Metrics:
+    """Return the metrics of all rows together, with those of each named question under "questions"."""
+    all_rows = Question()
+    for question in questions.values():
+        all_rows.include(question)
+    readings = {question.read_as for question in questions.values()} - {None}
+    all_rows.read_as = readings.pop() if len(readings) == 1 else None
+
+    result = _metrics_of(all_rows)
+    result["questions"] = {
+        question_id: _metrics_of(question) for question_id, question in questions.items() if question_id
+    }
+    return result
 
 
-def _figures(question: Question) -> Figures:
-    figures = {
+def _metrics_of(question: Question) -> Metrics:
+    result = {
         "gold_fields": sorted(question.fields),
         "gold_read_as": question.read_as,
         "error_rows": question.errors,
@@ -41,198 +57,312 @@ def _figures(question: Question) -> Figures:
         "seen_rows": question.seen,
         "unmatched_gold": question.unmatched,
         "unmatched_examples": question.unmatched_examples,
-        **_scores(question),
+        **_metrics_by_kind(question),
     }
     reviewed = question.part(is_from_review=True)
     if reviewed.blocks:
-        figures["reviewed"] = _scores(reviewed)
-        figures["without_reviewed"] = _scores(question.part(is_from_review=False))
-    return figures
+        result["reviewed"] = _metrics_by_kind(reviewed)
+        result["without_reviewed"] = _metrics_by_kind(question.part(is_from_review=False))
+    return result
 
 
-def _scores(question: Question) -> Figures:
+def _metrics_by_kind(question: Question) -> Metrics:
     return {
-        "decisions": metrics.decision_figures(question.decisions) if question.decisions else None,
-        "texts": metrics.text_figures(question.texts) if question.texts else None,
+        "decisions": metrics.decision_metrics(question.decisions) if question.decisions else None,
+        "texts": metrics.text_metrics(question.texts) if question.texts else None,
     }
 
 
 def with_groups(table: pa.Table, column: str) -> pa.Table:
-    """With each row's value of that column of the manifest, for `breakdown`."""
-    metadata, ids = column_of(table, "metadata"), column_of(table, "id")
-    firsts, numbers = distinct(codes_of(metadata), *[codes_of(ids)] * (column.lower() == "id"))
-    values = map(_cell, strings_of(ids.take(firsts)), strings_of(metadata.take(firsts)), [column] * len(firsts))
-    names = ["(none)" if each is None else each if type(each) is str else json.dumps(each) for each in values]
-    return table.append_column("group", pa.array(names, pa.string()).take(numbers))
+    """Add the column `group`, for `breakdown`. It holds each row's value in that column of the manifest, as text."""
+    metadata = column_of(table, "metadata")
+    request_ids = column_of(table, "id")
+    # Each distinct metadata is parsed once. Only grouping by id needs a look at every row.
+    codes = [codes_of(metadata)]
+    if column.lower() == "id":
+        codes.append(codes_of(request_ids))
+    first_rows, group_of_row = distinct(*codes)
+
+    group_names = []
+    sources = zip(strings_of(request_ids.take(first_rows)), strings_of(metadata.take(first_rows)), strict=True)
+    for request_id, encoded_metadata in sources:
+        record = {"id": request_id} | json.loads(encoded_metadata)
+        group_names.append(_group_name(_value_in(record, column)))
+    return table.append_column("group", pa.array(group_names, pa.string()).take(group_of_row))
 
 
-def breakdown(questions: Questions, column: str) -> Figures:
-    """For each value of a column, the figures of the rows that have it."""
-    groups: dict[str, Questions] = defaultdict(lambda: defaultdict(Question))
-    for name, question in questions.items():
-        for block in (*question.decisions, *question.texts):
-            for rows in grouped(codes_of(values := column_of(block.rows, "group"))):  # type: ignore[attr-defined]
-                group, own = groups[values[rows[0]].as_py()][name], block.take(rows)  # type: ignore[attr-defined]
-                group.fields, group.read_as = question.fields, question.read_as
-                group.decisions.append(own) if isinstance(own, Decisions) else group.texts.append(own)
-    if groups.keys() <= {"(none)"}:
-        raise Refusal(f"--by: no judged row has a value in a column '{column}'")
-    return {value: evaluate(groups[value]) for value in sorted(groups)}
-
-
-def _cell(request_id: str, metadata: str, column: str) -> Any:
-    value = {"id": request_id} | json.loads(metadata)
-    for part in [column] if column.lower() in map(str.lower, value) else column.split("."):
-        value = (
-            {x.strip().lower(): each for x, each in value.items()}.get(part.lower()) if type(value) is dict else None
-        )
+def _value_in(record: dict[str, Any], column: str) -> Any:
+    """Return a column's value, whatever the case of its name. A name like a.b may lead into a nested object."""
+    is_whole_name = column.lower() in map(str.lower, record)
+    path = [column] if is_whole_name else column.split(".")
+    value: Any = record
+    for name in path:
+        if type(value) is not dict:
+            return None
+        members = {key.strip().lower(): member for key, member in value.items()}
+        value = members.get(name.lower())
     return value
 
 
+def _group_name(value: Any) -> str:
+    if value is None:
+        return _NO_GROUP
+    if type(value) is str:
+        return value
+    return json.dumps(value)
+
+
+def breakdown(questions: Questions, column: str) -> Metrics:
+    """Return, for each value of a column, the metrics of the rows that have it. The rows come from `with_groups`."""
+    groups: dict[str, Questions] = defaultdict(lambda: defaultdict(Question))
+    for question_id, question in questions.items():
+        for block in question.blocks:
+            group_names = column_of(block.rows, "group")
+            for rows in grouped(codes_of(group_names)):
+                in_group = groups[group_names[rows[0]].as_py()][question_id]
+                in_group.fields = question.fields
+                in_group.read_as = question.read_as
+                if isinstance(block, Decisions):
+                    in_group.decisions.append(block.take(rows))
+                else:
+                    in_group.texts.append(block.take(rows))
+    if groups.keys() <= {_NO_GROUP}:
+        raise Refusal(f"--by: no judged row has a value in a column '{column}'")
+    return {group_name: evaluate(groups[group_name]) for group_name in sorted(groups)}
+
+
 def answers_in(table: pa.Table) -> pa.Table:
-    """Of its rows that have one, for `agreement`."""
+    """Return the id, the question id and the answer as text of each answered row, for `agreement`."""
     answers = pa.table({"answer": pc.utf8_trim_whitespace(table["text"].fill_null(""))})
-    for rows, found in beliefs.beliefs_in(table):
-        chosen = beliefs.labels_in(table, rows, found)
-        texts = ["; ".join(sorted(each)) for each in chosen.to_pylist()] if found.is_multi_label else chosen.values
+    for rows, probabilities in beliefs.beliefs_in(table):
+        predicted = beliefs.labels_in(table, rows, probabilities)
+        if probabilities.is_multi_label:
+            texts = ["; ".join(sorted(labels)) for labels in predicted.to_pylist()]
+        else:
+            texts = predicted.values
         answers = with_cells(answers, "answer", rows, texts)
-    keyed = {
+    columns = {
         "id": table["id"],
         "question_id": table["question_id"].fill_null(_NO_QUESTION),
         "answer": answers["answer"],
     }
-    return pa.table(keyed).filter(has_value(table["status"], "ok"))
+    return pa.table(columns).filter(has_value(table["status"], "ok"))
 
 
-def _joined(first: list[pa.Table], second: list[pa.Table]) -> pa.Table | None:
-    """The rows that both have, with `this` and `other` for their last columns."""
-    if not (first and second):
+def _common_rows(first: list[pa.Table], second: list[pa.Table]) -> pa.Table | None:
+    """Join tables of ids, question ids and values, or return None if they have no row in common.
+
+    The two sides' values become the columns `this` and `other`.
+    """
+    if not first or not second:
         return None
-    ours, theirs = (
-        pa.concat_tables(tables).rename_columns(["id", "question_id", name])
-        for tables, name in ((first, "this"), (second, "other"))
-    )
-    return ours.join(theirs, ["id", "question_id"], join_type="inner") or None
+    this_side = pa.concat_tables(first).rename_columns(["id", "question_id", "this"])
+    other_side = pa.concat_tables(second).rename_columns(["id", "question_id", "other"])
+    common = this_side.join(other_side, ["id", "question_id"], join_type="inner")
+    return common if len(common) else None
 
 
-def agreement(first: list[pa.Table], second: list[pa.Table]) -> Figures:
-    """Of two outputs' answers, on the rows that both have. It needs no gold."""
-    if (common := _joined(first, second)) is None:
+def agreement(first: list[pa.Table], second: list[pa.Table]) -> Metrics:
+    """Return how often two outputs give the same answer, on the rows that both have. It needs no gold values."""
+    common = _common_rows(first, second)
+    if common is None:
         raise Refusal("the two outputs have no answered row in common")
     differing = common.filter(pc.not_equal(common["this"], common["other"]))
-    rows = differing.sort_by([("id", "ascending"), ("question_id", "ascending")]).to_pylist()
-    same = len(common) - len(differing)
+    differing_rows = differing.sort_by([("id", "ascending"), ("question_id", "ascending")]).to_pylist()
+    for row in differing_rows:
+        if row["question_id"] == _NO_QUESTION:
+            row["question_id"] = None
+    num_same = len(common) - len(differing)
     return {
         "rows": len(common),
-        "agreement": same / len(common),
-        "interval": metrics.interval(same, len(common)),
-        "differing": [each | {"question_id": None} if each["question_id"] == _NO_QUESTION else each for each in rows],
+        "agreement": num_same / len(common),
+        "interval": metrics.interval(num_same, len(common)),
+        "differing": differing_rows,
     }
 
 
-def compare(first: Questions, second: Questions) -> Figures:
-    """Rows from a review are those that one output doubted, which favours the other. So they are a last resort."""
+def compare(first: Questions, second: Questions) -> Metrics:
+    """Return the difference between two outputs' accuracies, on the gold rows that both have.
 
-    def verdicts(questions: Questions) -> list[pa.Table]:
-        blocks: list[Any] = [x for each in questions.values() for x in (*each.decisions, *each.texts)]
-        return [
-            pa.table([x.rows["id"], pa.repeat(x.question_id or _NO_QUESTION, len(x)), x.is_right], ["0", "1", "2"])
-            for x in blocks
-        ]
-
-    common = _joined(verdicts(without_review(first)), verdicts(second))
+    Rows from a review are those that one output doubted, which favours the other. So they are a last resort.
+    """
+    common = _common_rows(_correctness_tables(without_review(first)), _correctness_tables(second))
     is_from_review = common is None
     if common is None:
-        common = _joined(verdicts(first), verdicts(second))
+        common = _common_rows(_correctness_tables(first), _correctness_tables(second))
     if common is None:
         raise Refusal("the two outputs have no answered row with a gold value in common")
-    figures = metrics.paired_difference(*(np.asarray(common[name]) for name in ("this", "other")))
-    return figures | {"is_from_review": is_from_review}
+    result = metrics.paired_difference(np.asarray(common["this"]), np.asarray(common["other"]))
+    result["is_from_review"] = is_from_review
+    return result
 
 
-def evaluation_lines(figures: Figures) -> Iterator[str]:
-    yield from _gold_lines(figures) if "questions" in figures else ()
-    if found := figures.get("agreement"):
-        shares = "{agreement:.1%} ({interval[0]:.1%} to {interval[1]:.1%})".format(**found)
-        yield f"The two outputs agree on {shares} of {found['rows']:,} common rows"
-        for each in found["differing"][:_MOST_DIFFERENCES_SHOWN]:
-            key = "/".join(filter(None, [each["id"], each["question_id"]]))
-            yield f"  {key}: {each['this'][:60]!r} here, {each['other'][:60]!r} in the other"
-        if len(found["differing"]) > _MOST_DIFFERENCES_SHOWN:
-            yield f"  --json has all {len(found['differing']):,} rows that differ."
+def _correctness_tables(questions: Questions) -> list[pa.Table]:
+    """Return a table for each block, which says of every row whether it is correct."""
+    tables = []
+    for question in questions.values():
+        for block in question.blocks:
+            columns = {
+                "id": block.rows["id"],
+                "question_id": pa.repeat(block.question_id or _NO_QUESTION, len(block)),
+                "is_correct": block.is_correct,
+            }
+            tables.append(pa.table(columns))
+    return tables
 
 
-def _gold_lines(figures: Figures) -> Iterator[str]:
-    questions = figures["questions"]
+def evaluation_lines(result: Metrics) -> Iterator[str]:
+    """Yield the lines that `batchrun evaluate` prints."""
+    if "questions" in result:
+        yield from _question_lines(result)
+        yield from _group_lines(result)
+        if result.get("comparison"):
+            yield from _comparison_lines(result["comparison"])
+    if result.get("agreement"):
+        yield from _agreement_lines(result["agreement"])
+
+
+def _shows_questions_apart(result: Metrics) -> bool:
+    """Return whether there are several questions, and few enough to print each."""
+    return 1 < len(result["questions"]) <= _MAX_QUESTIONS_SHOWN
+
+
+def _question_lines(result: Metrics) -> Iterator[str]:
+    """Yield the metrics of all rows together, and of each question."""
+    questions = result["questions"]
     if len(questions) != 1:
-        yield from _lines("All rows", figures, with_confusion=not 1 < len(questions) <= _MOST_QUESTIONS_SHOWN)
-    for name, each in questions.items() if len(questions) <= _MOST_QUESTIONS_SHOWN else ():
-        yield from _lines(f"Question {name}", each, with_confusion=True)
-    if len(questions) > _MOST_QUESTIONS_SHOWN:
+        yield _heading("All rows", result)
+        yield from _indented(_metric_lines(result, with_confusion=not _shows_questions_apart(result)))
+    if len(questions) > _MAX_QUESTIONS_SHOWN:
         yield f"--json has the figures of each of the {len(questions):,} questions."
-    for value, group in figures.get("groups", {}).items():
-        for name, each in (
-            group["questions"] if 1 < len(questions) <= _MOST_QUESTIONS_SHOWN else {None: group}
-        ).items():
-            title = f"{figures['by']} {value}" + f", question {name}" * (name is not None)
-            yield f"{title}:{';'.join(line[1:] for line in list(_lines('', each, with_confusion=False))[1:])}"
-    if versus := figures.get("comparison"):
-        yield (
-            "On {rows:,} common rows: {accuracy:.1%} here and {other_accuracy:.1%} in the other, a difference of "
-            "{difference:+.1%} ({interval[0]:+.1%} to {interval[1]:+.1%}; p = {p_value:.3f}). Only this one is right "
-            "in {only_this_right:,}, and only the other in {only_other_right:,}"
-        ).format(**versus)
-        if versus["is_from_review"]:
-            yield "  These rows are from a review, so the difference says nothing of the other rows."
+        return
+    for question_id, of_question in questions.items():
+        yield _heading(f"Question {question_id}", of_question)
+        yield from _indented(_metric_lines(of_question, with_confusion=True))
 
 
-def _lines(title: str, figures: Figures, with_confusion: bool) -> Iterator[str]:
-    read_as = f", read as {READING_NAMES[figures['gold_read_as']]}" if figures["gold_read_as"] else ""
-    yield f"{title}, against {', '.join(figures['gold_fields'])}{read_as}"
-    for kind, main in (("decisions", "accuracy"), ("texts", "exact_match")):
-        if each := figures.get("without_reviewed", figures)[kind]:
-            parts = [
-                f"{main.replace('_', ' ')} {each[main]:.1%} ({each['interval'][0]:.1%} to {each['interval'][1]:.1%})"
-            ]
-            parts += [f"{words} {each[name]:.1%}" for name, words in _SHARES.items() if name in each]
-            parts += [
-                f"{n.replace('_', ' ')} {each[n]:.3f}"
-                for n in ("calibration_error", "mean_absolute_error")
-                if n in each
-            ]
-            yield f"  {each['rows']:,} {kind}: {', '.join(parts)}"
-            yield from _confusion_lines(each["confusion"]) if with_confusion and "confusion" in each else ()
-        if reviewed := figures.get("reviewed", {}).get(kind):
+def _group_lines(result: Metrics) -> Iterator[str]:
+    """Yield one line for each value of the column of --by, or for each value and question."""
+    for group_name, of_group in result.get("groups", {}).items():
+        title = f"{result['by']} {group_name}"
+        if _shows_questions_apart(result):
+            for question_id, of_question in of_group["questions"].items():
+                yield _in_one_line(f"{title}, question {question_id}", of_question)
+        else:
+            yield _in_one_line(title, of_group)
+
+
+def _in_one_line(title: str, result: Metrics) -> str:
+    return f"{title}: " + "; ".join(_metric_lines(result, with_confusion=False))
+
+
+def _comparison_lines(comparison: Metrics) -> Iterator[str]:
+    yield (
+        "On {rows:,} common rows: {accuracy:.1%} here and {other_accuracy:.1%} in the other, a difference of "
+        "{difference:+.1%} ({interval[0]:+.1%} to {interval[1]:+.1%}; p = {p_value:.3f}). Only this one is right "
+        "in {only_this_right:,}, and only the other in {only_other_right:,}"
+    ).format(**comparison)
+    if comparison["is_from_review"]:
+        yield "  These rows are from a review, so the difference says nothing of the other rows."
+
+
+def _agreement_lines(result: Metrics) -> Iterator[str]:
+    share = _with_interval(result["agreement"], result["interval"])
+    yield f"The two outputs agree on {share} of {result['rows']:,} common rows"
+    differing = result["differing"]
+    for row in differing[:_MAX_DIFFERENCES_SHOWN]:
+        key = "/".join(part for part in (row["id"], row["question_id"]) if part)
+        yield f"  {key}: {row['this'][:60]!r} here, {row['other'][:60]!r} in the other"
+    if len(differing) > _MAX_DIFFERENCES_SHOWN:
+        yield f"  --json has all {len(differing):,} rows that differ."
+
+
+def _with_interval(share: float, interval: list[float]) -> str:
+    low, high = interval
+    return f"{share:.1%} ({low:.1%} to {high:.1%})"
+
+
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def _heading(title: str, result: Metrics) -> str:
+    heading = f"{title}, against {', '.join(result['gold_fields'])}"
+    if result["gold_read_as"]:
+        heading += f", read as {READING_NAMES[result['gold_read_as']]}"
+    return heading
+
+
+def _metric_lines(result: Metrics, with_confusion: bool) -> Iterator[str]:
+    """Yield the metrics of the decisions and of the texts, and then what was not counted."""
+    sampled_by_kind = result.get("without_reviewed", result)
+    reviewed_by_kind = result.get("reviewed", {})
+    for kind, main_metric in _MAIN_METRICS.items():
+        sampled = sampled_by_kind[kind]
+        if sampled:
+            yield f"{sampled['rows']:,} {kind}: {_listed_metrics(sampled, main_metric)}"
+            if with_confusion and "confusion" in sampled:
+                yield from _confusion_lines(sampled["confusion"])
+        reviewed = reviewed_by_kind.get(kind)
+        if reviewed:
             yield (
-                f"  {reviewed['rows']:,} {kind} from a review: {reviewed[main]:.1%} are right. They were the least "
-                "confident, so that is no estimate for the other rows"
+                f"{reviewed['rows']:,} {kind} from a review: {reviewed[main_metric]:.1%} are right. They were the "
+                "least confident, so that is no estimate for the other rows"
             )
-    if figures["error_rows"]:
-        yield f"  Not counted: {figures['error_rows']:,} error rows"
-    if figures["stale_rows"]:
-        yield f"  Not counted: {figures['stale_rows']:,} stale rows, which answer what is no longer asked"
-    if figures["seen_rows"]:
-        yield f"  Not counted: {figures['seen_rows']:,} rows that are examples, or that a head was fitted on"
-    if figures["unmatched_gold"]:
-        examples = ", ".join(f"'{each[:40]}'" for each in figures["unmatched_examples"])
-        yield f"  Not counted: {figures['unmatched_gold']:,} rows whose gold value names no option, like {examples}"
+    yield from _not_counted_lines(result)
+
+
+def _listed_metrics(of_kind: Metrics, main_metric: str) -> str:
+    items = [f"{main_metric.replace('_', ' ')} {_with_interval(of_kind[main_metric], of_kind['interval'])}"]
+    for key, words in _PERCENT_METRICS.items():
+        if key in of_kind:
+            items.append(f"{words} {of_kind[key]:.1%}")
+    for key, words in _DECIMAL_METRICS.items():
+        if key in of_kind:
+            items.append(f"{words} {of_kind[key]:.3f}")
+    return ", ".join(items)
+
+
+def _not_counted_lines(result: Metrics) -> Iterator[str]:
+    if result["error_rows"]:
+        yield f"Not counted: {result['error_rows']:,} error rows"
+    if result["stale_rows"]:
+        yield f"Not counted: {result['stale_rows']:,} stale rows, which answer what is no longer asked"
+    if result["seen_rows"]:
+        yield f"Not counted: {result['seen_rows']:,} rows that are examples, or that a head was fitted on"
+    if result["unmatched_gold"]:
+        examples = ", ".join(f"'{value[:40]}'" for value in result["unmatched_examples"])
+        yield f"Not counted: {result['unmatched_gold']:,} rows whose gold value names no option, like {examples}"
 
 
 def confusion_labels(confusion: dict[str, dict[str, int]]) -> list[str]:
-    return sorted({*confusion, *(given for row in confusion.values() for given in row)})
+    """Return the labels that are gold or predicted in a confusion matrix, sorted."""
+    labels = set(confusion)
+    for predicted_counts in confusion.values():
+        labels.update(predicted_counts)
+    return sorted(labels)
 
 
 def _confusion_lines(confusion: dict[str, dict[str, int]]) -> Iterator[str]:
+    """Yield a confusion matrix as a grid, or only its commonest mistakes if it has too many labels."""
     labels = confusion_labels(confusion)
-    if len(labels) > _MOST_LABELS_SHOWN:
-        errors = [
-            (count, gold, given) for gold, row in confusion.items() for given, count in row.items() if given != gold
-        ]
-        yield from (
-            f"  {count:,} of {gold} taken for {given}" for count, gold, given in sorted(errors, reverse=True)[:5]
-        )
+    if len(labels) > _MAX_LABELS_SHOWN:
+        yield from _mistake_lines(confusion)
         return
-    yield f"  {'gold, and given':>24} " + " ".join(f"{number:>5}" for number in range(1, len(labels) + 1))
+    column_numbers = " ".join(f"{number:>5}" for number in range(1, len(labels) + 1))
+    yield f"{'gold, and given':>24} {column_numbers}"
     for number, gold in enumerate(labels, 1):
-        cells = " ".join(f"{confusion.get(gold, {}).get(given, '.'):>5}" for given in labels)
-        yield f"  {gold[:21]:>21} {number:>2} {cells}"
+        predicted_counts = confusion.get(gold, {})
+        cells = " ".join(f"{predicted_counts.get(predicted, '.'):>5}" for predicted in labels)
+        yield f"{gold[:21]:>21} {number:>2} {cells}"
+
+
+def _mistake_lines(confusion: dict[str, dict[str, int]]) -> Iterator[str]:
+    mistakes = []
+    for gold, predicted_counts in confusion.items():
+        for predicted, num_rows in predicted_counts.items():
+            if predicted != gold:
+                mistakes.append((num_rows, gold, predicted))
+    mistakes.sort(reverse=True)
+    for num_rows, gold, predicted in mistakes[:_MAX_MISTAKES_SHOWN]:
+        yield f"{num_rows:,} of {gold} taken for {predicted}"

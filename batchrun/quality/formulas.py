@@ -1,38 +1,67 @@
-"""The form in which a short mathematical answer is compared: spacing is ignored, and every sign counts."""
+"""Splits a short mathematical answer into the tokens by which `matching.py` compares it with a gold one.
+
+Unlike between words, spacing is ignored and every sign counts.
+"""
 
 import re
 
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|abs|mod|max|min|lim|det|gcd|lcm|inf"
+# A LaTeX command or the name of a function.
 _NOT_PROSE = re.compile(rf"\\[a-z]+|(?<![a-z])(?:{_FUNCTIONS})(?![a-z])", re.IGNORECASE)
+# Three or more Latin or Greek letters, or any letters of another script.
 _PROSE_WORD = re.compile(r"[a-z\u0370-\u03ff]{3,}|[^\W\d_a-z\u0370-\u03ff]+", re.IGNORECASE)
 _ONLY_WORDS = re.compile(r"[A-Za-z0-9 .:?]*")
-_OPERATOR = re.compile(r"[=^+<>|\u221a\u2264\u2265\u2260\u00b1]|\\[A-Za-z]|^-\w")
-# These are also punctuation, so they make a formula only where there is no word. F-16 is a name.
-_SIGN = re.compile(
-    r"[*/()\[\]{}_]|(?<![A-Z])-|-(?!\d)|,(?!\d{3}(?!\d))|(?<![A-Za-z]{2})!|(?<![A-Za-z]{2})'(?![A-Za-z])"
+_OPERATOR = re.compile(
+    r"""
+    [=^+<>|\u221a\u2264\u2265\u2260\u00b1]  # The last are root, at most, at least, unequal and plus-minus.
+    | \\[A-Za-z]                            # A LaTeX command.
+    | ^-\w                                  # A leading minus.
+    """,
+    re.VERBOSE,
+)
+# These are also punctuation, so they make a formula only where there is no word.
+_AMBIGUOUS_SIGN = re.compile(
+    r"""
+    [*/()\[\]{}_]
+    | (?<![A-Z])- | -(?!\d)             # A minus, but not in a name like F-16.
+    | ,(?!\d{3}(?!\d))                  # A comma that does not part thousands.
+    | (?<![A-Za-z]{2})!                 # A factorial.
+    | (?<![A-Za-z]{2})'(?![A-Za-z])     # A prime.
+    """,
+    re.VERBOSE,
 )
 _WRAPPED = re.compile(
-    r"""(\$\$?|\*\*?|["'`])(.+)\1|\\[(\[](.+)\\[)\]]|\((?=.*\w)([^(),\[\]]+)\)|\[?(\w+)[)\]]""", re.DOTALL
+    r"""
+    (?P<mark>\$\$?|\*\*?|["'`]) (?P<marked>.+) (?P=mark)    # Dollars, bold marks or quotes.
+    | \\[(\[] (?P<latex>.+) \\[)\]]                         # LaTeX's delimiters.
+    | \( (?=.*\w) (?P<bracketed>[^(),\[\]]+) \)             # Brackets, but not those of a pair or an interval.
+    | \[? (?P<marker>\w+) [)\]]                             # An option's marker, like [B] or B).
+    """,
+    re.DOTALL | re.VERBOSE,
 )
+# Patterns and their replacements, which give different spellings of one formula the same form. Their order matters.
 _RESPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"\\(?:left|right)(?![a-zA-Z])|\\[!,;: ]|\\?[$\u20ac\u00a3\u00a5]", ""),
-        (r"\\(?:text|mathrm|textbf|mathbf|mbox)\s*\{([^{}]*)\}", r"\1"),
-        (r"\\[dt]frac", r"\\frac"),
-        (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
-        (r"\\frac\s*\{\s*(-?(?:\d+|[a-zA-Z]))\s*\}\s*\{\s*(\d+|[a-zA-Z])\s*\}", r" \1/\2 "),
-        (r"(\^|_|\\sqrt)\s*\{\s*(-?(?:\d+|\\[a-zA-Z]+|[a-zA-Z]))\s*\}", r"\1 \2 "),
-        (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
-        (r"\\(?:cdot|times)(?![a-zA-Z])|[\u00d7\u00b7]", "*"),
-        (r"\\leq?(?![a-zA-Z])|\u2264", "<="),
-        (r"\\geq?(?![a-zA-Z])|\u2265", ">="),
-        (r"\\pi(?![a-zA-Z])", "\u03c0"),
-        (r"\\%", "%"),
-    )
+    # Sizes of brackets, spacing commands and currencies go.
+    (re.compile(r"\\(?:left|right)(?![a-zA-Z])|\\[!,;: ]|\\?[$\u20ac\u00a3\u00a5]"), ""),
+    # So do fonts.
+    (re.compile(r"\\(?:text|mathrm|textbf|mathbf|mbox)\s*\{([^{}]*)\}"), r"\1"),
+    # \dfrac{1}{2} and \frac12 become \frac{1}{2}, and that becomes 1/2.
+    (re.compile(r"\\[dt]frac"), r"\\frac"),
+    (re.compile(r"\\frac\s*(\d)\s*(\d)"), r"\\frac{\1}{\2}"),
+    (re.compile(r"\\frac\s*\{\s*(-?(?:\d+|[a-zA-Z]))\s*\}\s*\{\s*(\d+|[a-zA-Z])\s*\}"), r" \1/\2 "),
+    # x^{2} and x**2 become x^2.
+    (re.compile(r"(\^|_|\\sqrt)\s*\{\s*(-?(?:\d+|\\[a-zA-Z]+|[a-zA-Z]))\s*\}"), r"\1 \2 "),
+    (re.compile(r"(?<=[\w)])\*\*(?=[\w(-])"), "^"),
+    # Each sign has one spelling.
+    (re.compile(r"\\(?:cdot|times)(?![a-zA-Z])|[\u00d7\u00b7]"), "*"),
+    (re.compile(r"\\leq?(?![a-zA-Z])|\u2264"), "<="),
+    (re.compile(r"\\geq?(?![a-zA-Z])|\u2265"), ">="),
+    (re.compile(r"\\pi(?![a-zA-Z])"), "\u03c0"),
+    (re.compile(r"\\%"), "%"),
 ]
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_TOKEN = re.compile(r"(?P<whole>\d*)\.(?P<part>\d+)|\d+|\\[a-z]+|\S")
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+# A decimal, an integer, a LaTeX command, or any one character.
+_TOKEN = re.compile(r"(?P<whole>\d*)\.(?P<fraction>\d+)|\d+|\\[a-z]+|\S")
 
 
 def are_formulas(first: str, second: str) -> bool:
@@ -40,11 +69,15 @@ def are_formulas(first: str, second: str) -> bool:
     if _ONLY_WORDS.fullmatch(first + second):  # Most answers are, and this is quicker to see.
         return False
     texts = [_unwrapped(first), _unwrapped(second)]
-    num_words = max(len(_PROSE_WORD.findall(_NOT_PROSE.sub(" ", text))) for text in texts)
-    if num_words == 0 and any(_SIGN.search(text) for text in texts):
+    num_words = max(_num_prose_words(text) for text in texts)
+    if num_words == 0 and any(_AMBIGUOUS_SIGN.search(text) for text in texts):
         return True
     # The one word may be a unit, or a product like xyz.
     return num_words <= 1 and any(_OPERATOR.search(text) for text in texts)
+
+
+def _num_prose_words(text: str) -> int:
+    return len(_PROSE_WORD.findall(_NOT_PROSE.sub(" ", text)))
 
 
 def formula_tokens(text: str) -> list[str]:
@@ -54,13 +87,14 @@ def formula_tokens(text: str) -> list[str]:
         text = pattern.sub(replacement, text)
     text = _unwrapped(text)
     if not re.search(r"[(\[]", text):  # Between brackets, a comma always parts two items.
-        text = _THOUSANDS.sub("", text).replace(",", " ")
+        text = _THOUSANDS_SEPARATOR.sub("", text).replace(",", " ")
     tokens = []
     for match in _TOKEN.finditer(text.casefold()):
-        if match["part"] is None:
+        if match["fraction"] is None:
             tokens.append(match[0])
         else:
-            tokens.append(f"{match['whole'] or 0}.{match['part']}".rstrip("0").rstrip("."))
+            decimal = f"{match['whole'] or 0}.{match['fraction']}"
+            tokens.append(decimal.rstrip("0").rstrip("."))
     return tokens
 
 
@@ -71,4 +105,4 @@ def _unwrapped(text: str) -> str:
         match = _WRAPPED.fullmatch(text)
         if match is None:
             return text
-        text = match[2] or match[3] or match[4] or match[5]
+        text = match["marked"] or match["latex"] or match["bracketed"] or match["marker"]

@@ -1,26 +1,33 @@
-"""Rows that have a gold value, in blocks of columns."""
+"""Holds the rows that have a gold value, in blocks of columns.
+
+`gold.py` makes these blocks, and metrics, calibration and the report read them. A question's blocks are never joined,
+since that would copy them all.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchrun.io.schema import Row
-from batchrun.quality.beliefs import MULTI_LABEL, Beliefs
+from batchrun.quality.beliefs import MULTI_LABEL, Probabilities
+
+MAX_UNMATCHED_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Decisions:
-    """Of one question and type, with as many options each."""
+    """A block of decisions with one question id, one type and one number of options."""
 
     question_id: str | None
-    rows: pa.Table  # Their ids, and what else the caller wants of them.
-    option_sets: pa.Array  # Lists of choices.
-    set_of: np.ndarray
-    beliefs: Beliefs
-    gold: np.ndarray  # [rows, parts]: the right options.
-    normalized_picks: np.ndarray | None = None  # -1 for a row without normalised scores.
+    rows: pa.Table  # Their ids, and the other columns that the caller wants to stay with them.
+    option_sets: pa.Array  # The distinct lists of choices.
+    option_set_of_row: np.ndarray  # Indices into `option_sets`.
+    probabilities: Probabilities
+    gold: np.ndarray  # [rows, parts]: the correct options.
+    normalized_predictions: np.ndarray | None = None  # By normalised score, or -1 for a row without such scores.
     expected_values: np.ndarray | None = None  # NaN for a row without one.
     is_from_review: bool = False  # The rows have gold values because the model doubted them, so they are no sample.
 
@@ -28,64 +35,81 @@ class Decisions:
         return len(self.gold)
 
     @property
-    def is_right(self) -> np.ndarray:
-        return (self.beliefs.picks() == self.gold).all(1)
+    def is_correct(self) -> np.ndarray:
+        """Whether each row's prediction equals its gold value in every part."""
+        return (self.probabilities.picks() == self.gold).all(axis=1)
 
-    def take(self, at: np.ndarray) -> "Decisions":
-        picks, values = (x if x is None else x[at] for x in (self.normalized_picks, self.expected_values))
-        own = self.set_of[at], self.beliefs.take(at), self.gold[at], picks, values
-        return Decisions(self.question_id, self.rows.take(at), self.option_sets, *own, self.is_from_review)
+    def take(self, indices: np.ndarray) -> "Decisions":
+        return replace(
+            self,
+            rows=self.rows.take(indices),
+            option_set_of_row=self.option_set_of_row[indices],
+            probabilities=self.probabilities.take(indices),
+            gold=self.gold[indices],
+            normalized_predictions=_take_if_present(self.normalized_predictions, indices),
+            expected_values=_take_if_present(self.expected_values, indices),
+        )
 
-    def row(self, at: int) -> Row:
-        """As much of a stored row as it holds."""
+    def row(self, index: int) -> Row:
+        """Return as much of one stored row as the block holds."""
         return {
-            "id": self.rows["id"][at].as_py(),
+            "id": self.rows["id"][index].as_py(),
             "question_id": self.question_id,
-            "type": MULTI_LABEL if self.beliefs.is_multi_label else None,
-            "choices": self.option_sets[int(self.set_of[at])].as_py(),
-            "probabilities": self.beliefs.shares[at].tolist(),
+            "type": MULTI_LABEL if self.probabilities.is_multi_label else None,
+            "choices": self.option_sets[int(self.option_set_of_row[index])].as_py(),
+            "probabilities": self.probabilities.values[index].tolist(),
         }
+
+
+def _take_if_present(column: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
+    return None if column is None else column[indices]
 
 
 @dataclass(frozen=True)
 class Texts:
-    """Generations of one question."""
+    """A block of generations with one question id, already compared with their gold values."""
 
     question_id: str | None
     rows: pa.Table
-    is_right: np.ndarray  # Whether it matches exactly.
+    is_correct: np.ndarray  # Whether each text matches exactly.
     f1: np.ndarray
     is_from_review: bool = False
 
     def __len__(self) -> int:
         return len(self.f1)
 
-    def take(self, at: np.ndarray) -> "Texts":
-        return replace(self, rows=self.rows.take(at), is_right=self.is_right[at], f1=self.f1[at])
+    def take(self, indices: np.ndarray) -> "Texts":
+        return replace(self, rows=self.rows.take(indices), is_correct=self.is_correct[indices], f1=self.f1[indices])
 
 
 @dataclass
 class Question:
-    """The rows of one question id that have a gold value."""
+    """The rows of one question id that have a gold value: blocks of those that are judged, and counts of the rest."""
 
-    fields: set[str] = field(default_factory=set)
-    read_as: str | None = None
+    fields: set[str] = field(default_factory=set)  # The names of the fields that the gold values came from.
+    read_as: str | None = None  # One of `readings.WAYS`.
     decisions: list[Decisions] = field(default_factory=list)
     texts: list[Texts] = field(default_factory=list)
     unmatched: int = 0  # Gold values that name no option.
-    unreadable: int = 0  # Those of them that do not just stand for a missing value. Leaving them out biases a figure.
+    unreadable: int = 0  # Those of them that do not just stand for a missing value. Leaving them out biases a metric.
     unmatched_examples: list[str] = field(default_factory=list)
     errors: int = 0
     stale: int = 0  # Answers to what the manifest no longer asks.
-    seen: int = 0  # Rows whose gold values the model was shown, or a head was fitted on.
+    seen: int = 0  # Rows that served as few-shot examples, or that a linear probe was fitted on.
 
     def include(self, other: "Question") -> None:
-        self.fields, self.read_as = self.fields | other.fields, other.read_as or self.read_as
-        self.unmatched_examples = list(dict.fromkeys(self.unmatched_examples + other.unmatched_examples))[:3]
-        for name in ("decisions", "texts", "unmatched", "unreadable", "errors", "stale", "seen"):
-            total = getattr(self, name)
-            total += getattr(other, name)
-            setattr(self, name, total)
+        """Add another's blocks and counts to this one's."""
+        self.fields = self.fields | other.fields
+        self.read_as = other.read_as or self.read_as
+        self.decisions += other.decisions
+        self.texts += other.texts
+        self.unmatched += other.unmatched
+        self.unreadable += other.unreadable
+        self.errors += other.errors
+        self.stale += other.stale
+        self.seen += other.seen
+        distinct_examples = dict.fromkeys(self.unmatched_examples + other.unmatched_examples)
+        self.unmatched_examples = list(distinct_examples)[:MAX_UNMATCHED_EXAMPLES]
 
     def part(self, is_from_review: bool) -> "Question":
         """Return the rows that a review chose, or else the others."""
@@ -98,19 +122,31 @@ class Question:
         return [*self.decisions, *self.texts]
 
 
-Questions = dict[str | None, Question]
+Questions = dict[str | None, Question]  # By question id.
+
+
+class Outcomes(NamedTuple):
+    """How sure the model was of each of some decisions, and whether it was correct."""
+
+    confidences: np.ndarray
+    is_correct: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "Outcomes":
+        return Outcomes(self.confidences[mask], self.is_correct[mask])
 
 
 def without_review(questions: Questions) -> Questions:
     """Return the gold rows that can stand for all rows."""
-    return {name: question.part(is_from_review=False) for name, question in questions.items()}
+    return {question_id: question.part(is_from_review=False) for question_id, question in questions.items()}
 
 
 def count_of(blocks: Iterable[Decisions | Texts]) -> int:
-    return sum(map(len, blocks))
+    """Return the number of rows in all the blocks."""
+    return sum(len(block) for block in blocks)
 
 
-def outcomes_of(blocks: list[Decisions], temperature: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' confidences, and whether they are right."""
-    confidences = np.concatenate([each.beliefs.confidences(temperature) for each in blocks])
-    return confidences, np.concatenate([each.is_right for each in blocks])
+def outcomes_of(blocks: list[Decisions], temperature: float = 1.0) -> Outcomes:
+    """Return the outcomes of all the blocks' rows, in their order."""
+    confidences = np.concatenate([block.probabilities.confidences(temperature) for block in blocks])
+    is_correct = np.concatenate([block.is_correct for block in blocks])
+    return Outcomes(confidences, is_correct)

@@ -1,59 +1,78 @@
-"""Compares a reply that is JSON with a gold object or array, value by value."""
+"""Compares a reply that is JSON with a gold object or array, value by value, for `matching.py`."""
 
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchrun.core.values import parsed_list
 
-Place = tuple[str | int, ...]  # The keys and indices that lead to a value.
+_JsonPath = tuple[str | int, ...]  # The keys and indices that lead to a value.
 
-_FENCED = re.compile(r"```[a-zA-Z]*\s*(.*?)```", re.DOTALL)
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
+_CODE_FENCE = re.compile(r"```[a-zA-Z]*\s*(?P<content>.*?)```", re.DOTALL)
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(?P<fraction>\.[0-9]+)?")  # Not 007, which may be a code.
 _ABSENT = object()
+
+
+class Match(NamedTuple):
+    """How well a reply matches a gold value."""
+
+    is_exact: bool
+    f1: float
 
 
 def structure_of(value: Any) -> dict[Any, Any] | list[Any] | None:
     """Return the object or array that a value is, or that its text holds, also inside a code fence."""
     if isinstance(value, str):
-        fenced = _FENCED.search(value)
-        value = parsed_list(fenced[1] if fenced else value)
+        fence = _CODE_FENCE.search(value)
+        value = parsed_list(fence["content"] if fence else value)
     return value if isinstance(value, dict | list) else None
 
 
-def match_of_values(reply: Any, gold: Any) -> tuple[bool, float]:
-    """Return whether all values are equal, and the F1 over the values by their places."""
-    given = dict(_leaves(reply, ()))
-    wanted = dict(_leaves(gold, ()))
-    num_equal = sum(_is_equal(given.get(place, _ABSENT), value) for place, value in wanted.items())
-    return num_equal == len(given) == len(wanted), 2 * num_equal / (len(given) + len(wanted))
+def match_of_values(reply: Any, gold: Any) -> Match:
+    """Return whether all values are equal, and the F1 over the values by their paths."""
+    reply_leaves = dict(_leaves(reply, path=()))
+    gold_leaves = dict(_leaves(gold, path=()))
+    num_equal = sum(_is_equal(reply_leaves.get(path, _ABSENT), value) for path, value in gold_leaves.items())
+    is_exact = num_equal == len(reply_leaves) == len(gold_leaves)
+    return Match(is_exact, f1=2 * num_equal / (len(reply_leaves) + len(gold_leaves)))
 
 
-def _leaves(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
-    """A null member is an absent one, since Parquet gives each object in a column the keys of all the others."""
-    members: dict[Any, Any] = {}
+def _leaves(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, Any]]:
+    """Yield each plain value and each empty container inside a value, with its path.
+
+    A null member is an absent one, since Parquet gives each object in a column the keys of all the others.
+    """
     if isinstance(value, dict):
         members = {str(key): member for key, member in value.items() if member is not None}
-        value = {}
+        if not members:
+            yield path, {}
+        for key, member in members.items():
+            yield from _leaves(member, (*path, key))
     elif isinstance(value, list | tuple):
-        members = dict(enumerate(value))
-        value = []
-    if not members:
-        yield place, value
-    for key, member in members.items():
-        yield from _leaves(member, (*place, key))
+        if not value:
+            yield path, []
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*path, index))
+    else:
+        yield path, value
 
 
-def _is_equal(given: Any, gold: Any) -> bool:
-    """Gold that was put together from a CSV file's cells is all text, so its text may stand for a number."""
+def _is_equal(reply: Any, gold: Any) -> bool:
+    """Compare two leaves. Gold that was put together from a CSV file's cells is all text, which may be a number."""
     if not isinstance(gold, str):
-        return isinstance(given, bool) == isinstance(gold, bool) and given == gold
-    if isinstance(given, str | bool):
-        return _folded(str(given)) == _folded(gold)
+        if isinstance(reply, bool) != isinstance(gold, bool):  # Python takes True for 1.
+            return False
+        return reply == gold
+    if isinstance(reply, str | bool):
+        return _folded(str(reply)) == _folded(gold)
     number = _PLAIN_NUMBER.fullmatch(gold)
-    return number is not None and given == (float(gold) if number[2] else int(gold))
+    if number is None:
+        return False
+    gold_number = float(gold) if number["fraction"] else int(gold)
+    return reply == gold_number
 
 
 def _folded(text: str) -> str:
+    """Return a text without differences of case, spacing or Unicode composition."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -1,4 +1,7 @@
-"""The ways in which a gold value lists options: as tools export them, and as people type them."""
+"""Parses the forms in which a gold value lists several options: as tools export them, and as people type them.
+
+`readings.py` then says which option each item names.
+"""
 
 import re
 from collections.abc import Callable
@@ -6,10 +9,14 @@ from typing import Any
 
 from batchrun.core.values import parsed_list
 
+# The groups make `split` keep the separators.
 _SEPARATOR = re.compile(r"([;,|\n])")
-_STRONG_SEPARATOR = re.compile(r"([;|\n])")
-_BRACKETED = re.compile(r"\s*[\[{(](.*)[\]})]\s*", re.DOTALL)
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_SEPARATOR_BUT_COMMA = re.compile(r"([;|\n])")
+_BRACKETED = re.compile(r"\s*[\[{(](?P<content>.*)[\]})]\s*", re.DOTALL)
+_FLAG_OF_SPELLING = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_MAX_SPLITS_KEPT = 2  # A second one already shows that a text is ambiguous.
+
+_ReadText = Callable[[str], int | None]  # Returns the option that a text names, if any.
 
 
 def items_of(value: Any) -> list[Any] | None:
@@ -19,63 +26,86 @@ def items_of(value: Any) -> list[Any] | None:
     """
     value = parsed_list(value)
     if isinstance(value, dict):
-        members = {key: member for key, member in value.items() if member is not None}
-        if "choices" in members:
-            value = [members["choices"]]
-        elif len(members) == 1 and not isinstance(next(iter(members.values())), bool):
-            value = list(members.values())
-        elif flags_of(list(members.values())) is not None:
-            return [key for key, member in members.items() if _FLAGS[str(member).lower()]]
-    if not isinstance(value, list):
+        return _items_of_object(value)
+    if isinstance(value, list):
+        return _flattened(value)
+    return None
+
+
+def _items_of_object(value: dict[Any, Any]) -> list[Any] | None:
+    members = {key: member for key, member in value.items() if member is not None}
+    if "choices" in members:
+        return _flattened([members["choices"]])
+    member_values = list(members.values())
+    if len(member_values) == 1 and not isinstance(member_values[0], bool):  # It only wraps the answer.
+        return _flattened(member_values)
+    flags = flags_of(member_values)
+    if flags is None:
         return None
+    return [key for key, is_marked in zip(members, flags, strict=True) if is_marked]
+
+
+def _flattened(values: list[Any]) -> list[Any]:
+    """Return a list with each nested list or object replaced by its items."""
     items = []
-    for item in value:
-        inner = items_of(item) if isinstance(item, dict | list) else None
-        items += [item] if inner is None else inner
+    for value in values:
+        inner_items = items_of(value) if isinstance(value, dict | list) else None
+        if inner_items is None:
+            items.append(value)
+        else:
+            items += inner_items
     return items
 
 
 def flags_of(value: Any) -> list[bool] | None:
-    """Return the truth values of a list like [0, 1, 0]."""
+    """Return the truth values of a list like [0, 1, 0], or None if the value is no such list."""
     items = parsed_list(value)
     if isinstance(items, str):
         bracketed = _BRACKETED.fullmatch(items)
-        items = bracketed[1].split() if bracketed else None  # NumPy writes no commas.
+        items = bracketed["content"].split() if bracketed else None  # NumPy writes no commas.
     if not isinstance(items, list):
         return None
     spellings = [str(item).lower() for item in items]
-    if not all(spelling in _FLAGS for spelling in spellings):
+    if not all(spelling in _FLAG_OF_SPELLING for spelling in spellings):
         return None
-    return [_FLAGS[spelling] for spelling in spellings]
+    return [_FLAG_OF_SPELLING[spelling] for spelling in spellings]
 
 
-def split_into_options(text: str, read: Callable[[str], int | None], choices: list[str]) -> set[int] | None:
+def split_into_options(text: str, read: _ReadText, choices: list[str]) -> set[int] | None:
     """Return the options that a text lists, unless it splits into them in no way, or in more than one.
 
     An option may itself hold a separator, like "Bus, tram or metro" among a form's ticked boxes.
     """
-    most_pieces = 1 + max(len(_SEPARATOR.findall(option)) for option in choices)
-    found: set[frozenset[int]] = set()
-    if _STRONG_SEPARATOR.search(text):  # Whoever parts options with semicolons does not also use commas.
-        found = _splits(_STRONG_SEPARATOR.split(text), read, most_pieces)
-    if not found:
-        found = _splits(_SEPARATOR.split(text), read, most_pieces)
+    max_pieces = 1 + max(len(_SEPARATOR.findall(option)) for option in choices)
+    splits: set[frozenset[int]] = set()
+    if _SEPARATOR_BUT_COMMA.search(text):  # Whoever parts options with semicolons does not also use commas.
+        splits = _splits(_SEPARATOR_BUT_COMMA.split(text), read, max_pieces)
+    if not splits:
+        splits = _splits(_SEPARATOR.split(text), read, max_pieces)
     bracketed = _BRACKETED.fullmatch(text)
-    if not found and bracketed:
-        found = _splits(_SEPARATOR.split(re.sub("[\"']", "", bracketed[1])), read, most_pieces)
-    return set(found.pop()) if len(found) == 1 else None
+    if not splits and bracketed:
+        without_quotes = re.sub("[\"']", "", bracketed["content"])
+        splits = _splits(_SEPARATOR.split(without_quotes), read, max_pieces)
+    return set(splits.pop()) if len(splits) == 1 else None
 
 
-def _splits(parts: list[str], read: Callable[[str], int | None], most_pieces: int) -> set[frozenset[int]]:
-    """Return up to two sets of options that the pieces can make. `parts` has pieces and separators in turn."""
-    num_pieces = (len(parts) + 1) // 2
-    up_to: list[set[frozenset[int]]] = [{frozenset()}]  # The splits of the first so many pieces.
-    for end in range(1, num_pieces + 1):
-        splits = set() if parts[2 * end - 2].strip() else set(up_to[end - 1])
-        for start in range(max(end - most_pieces, 0), end):
-            run = "".join(parts[2 * start : 2 * end - 1]).strip()
-            option = read(run) if run and up_to[start] else None
+def _splits(pieces_and_separators: list[str], read: _ReadText, max_pieces: int) -> set[frozenset[int]]:
+    """Return up to two sets of options that a text's pieces can make, where one option spans at most `max_pieces`.
+
+    The list has pieces at its even indices, and between them their separators.
+    """
+    pieces = pieces_and_separators[::2]
+    splits_of_prefix: list[set[frozenset[int]]] = [{frozenset()}]  # Item n has the splits of the first n pieces.
+    for end, last_piece in enumerate(pieces, 1):
+        splits: set[frozenset[int]] = set()
+        if not last_piece.strip():  # A blank piece may be skipped.
+            splits.update(splits_of_prefix[end - 1])
+        for start in range(max(end - max_pieces, 0), end):
+            span = "".join(pieces_and_separators[2 * start : 2 * end - 1]).strip()
+            if not span or not splits_of_prefix[start]:
+                continue
+            option = read(span)
             if option is not None:
-                splits |= {earlier | {option} for earlier in up_to[start]}
-        up_to.append(set(list(splits)[:2]))
-    return up_to[-1]
+                splits.update(earlier_options | {option} for earlier_options in splits_of_prefix[start])
+        splits_of_prefix.append(set(list(splits)[:_MAX_SPLITS_KEPT]))
+    return splits_of_prefix[-1]

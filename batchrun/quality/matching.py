@@ -9,14 +9,12 @@ from typing import Any
 import msgspec
 
 from batchrun.quality.formulas import are_formulas, formula_tokens
-from batchrun.quality.json_values import match_of_values, structure_of
+from batchrun.quality.json_values import Match, match_of_values, structure_of
 from batchrun.quality.readings import acceptable_texts
 from batchrun.quality.words import words
 
-Match = tuple[bool, float]  # Whether it is exact, and its F1.
-
-_NO_MATCH = (False, 0.0)
-# A reply's words, where it says that the question has no answer.
+_NO_MATCH = Match(is_exact=False, f1=0.0)
+# A reply's words, where it says that the question has no answer: an opening, the phrase itself, and an ending.
 _ABSTENTION = re.compile(
     r"(?:(?:it|this|there|question|answer|text|document|passage|context|is|i) )*"
     r"(?:|unanswerable|unknown|none|null|nil|na|impossible|no ?answer|(?:do not|dont) know"
@@ -25,12 +23,13 @@ _ABSTENTION = re.compile(
     r"|(?:no|not enough|insufficient) information)"
     r"(?: (?:in|from) (?:text|document|passage|context))?"
 )
-_SPAN_KEYS = {"text", "answer_start", "answer_end"}
+_SPAN_KEYS = {"text", "answer_start", "answer_end"}  # Of an answer as SQuAD has it.
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+# The minus sign, two dashes, the fraction slash and the curly apostrophe.
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u2010": "-", "\u2013": "-", "\u2044": "/", "\u2019": "'"})
-_BEFORE_ANSWER = re.compile(r"####(?=\s*[-$]*\d)")
-_BOXED = "\\boxed{"
+_GSM8K_MARKER = re.compile(r"####(?=\s*[-$]*\d)")
+_BOX_OPENING = "\\boxed{"
 
 
 @lru_cache(maxsize=4096)
@@ -38,57 +37,68 @@ def match_of(text: str, encoded_gold: bytes) -> Match:
     """Return the reply's best match with a gold value, which comes as JSON so that it can be cached."""
     gold = msgspec.json.decode(encoded_gold)
     acceptable = acceptable_texts(gold)
-    structure = structure_of(gold)
     reply = structure_of(text)
     if reply is not None:
-        return _match_of_structure(reply, text, gold, acceptable)
-    if isinstance(structure, dict) and not structure.keys() & {"text", "aliases"}:
+        matches = _matches_of_structure(reply, gold, acceptable)
+        return _best(matches) if matches else _match_of_text(text, gold, acceptable)
+
+    gold_structure = structure_of(gold)
+    if isinstance(gold_structure, dict) and "text" not in gold_structure and "aliases" not in gold_structure:
         # The object may stand inside a sentence. One that was cut short is no object, and is wrong.
         reply = structure_of(text[text.find("{") : text.rfind("}") + 1])
-        return _NO_MATCH if reply is None else match_of_values(reply, structure)
+        return _NO_MATCH if reply is None else match_of_values(reply, gold_structure)
     return _match_of_text(text, gold, acceptable)
 
 
-def _match_of_structure(reply: dict[Any, Any] | list[Any], text: str, gold: Any, acceptable: list[str]) -> Match:
-    whole = structure_of(gold)
-    structures = [whole, *map(structure_of, acceptable)]
-    if isinstance(whole, list):  # Its items may be several right answers.
-        structures += [item for item in whole if isinstance(item, dict)]
-    matches = [match_of_values(reply, structure) for structure in structures if type(structure) is type(reply)]
-    if isinstance(reply, list):
-        return _best(matches) if matches else _match_of_text(text, gold, acceptable)
+def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptable: list[str]) -> list[Match]:
+    """Compare a JSON reply with each thing that the gold value may stand for. There may be none to compare with."""
+    gold_structure = structure_of(gold)
+    candidates = [gold_structure] + [structure_of(text) for text in acceptable]
+    if isinstance(gold_structure, list):  # Its items may be several right answers.
+        candidates += [item for item in gold_structure if isinstance(item, dict)]
+    matches = [match_of_values(reply, candidate) for candidate in candidates if type(candidate) is type(reply)]
 
     # A schema may wrap a plain answer, as in {"answer": "Paris"}.
-    is_gold_an_object = isinstance(whole, dict) and not (whole.keys() <= _SPAN_KEYS or "aliases" in whole)
-    if not is_gold_an_object and (len(reply) == 1 or "answer" in reply):
+    if isinstance(reply, dict) and (len(reply) == 1 or "answer" in reply) and not _wants_object(gold_structure):
         answer = reply.get("answer", next(iter(reply.values())))
         if not isinstance(answer, str):
             answer = msgspec.json.Encoder(enc_hook=str).encode(answer).decode()
         matches.append(match_of(answer, msgspec.json.encode(gold)))
-    return _best(matches) if matches else _match_of_text(text, gold, acceptable)
+    return matches
+
+
+def _wants_object(gold_structure: Any) -> bool:
+    """Return whether the gold value is itself an object, and not a dataset's way to give a plain answer."""
+    if not isinstance(gold_structure, dict):
+        return False
+    describes_plain_answer = gold_structure.keys() <= _SPAN_KEYS or "aliases" in gold_structure
+    return not describes_plain_answer
 
 
 def _match_of_text(text: str, gold: Any, acceptable: list[str]) -> Match:
+    """Return a plain reply's best match with any of the acceptable texts."""
     if _has_no_answer(gold):
-        abstains = _ABSTENTION.fullmatch(" ".join(words(text.replace("_", " ")))) is not None
-        return abstains, float(abstains)
+        reply_words = " ".join(words(text.replace("_", " ")))
+        abstains = _ABSTENTION.fullmatch(reply_words) is not None
+        return Match(is_exact=abstains, f1=float(abstains))
     if isinstance(gold, bool):
         acceptable = [*acceptable, "yes" if gold else "no"]
     answer = _final_answer(text)
-    matches = []
-    for right in map(_final_answer, acceptable):
-        tokens_of = formula_tokens if are_formulas(answer, right) else words
-        given = tokens_of(answer)
-        wanted = tokens_of(right)
-        if not wanted:  # It is all punctuation, which must then count.
-            given = answer.split()
-            wanted = right.split()
-        matches.append((given == wanted, _overlap(given, wanted)))
-    return _best(matches)
+    return _best([_match_of_tokens(answer, _final_answer(gold_text)) for gold_text in acceptable])
+
+
+def _match_of_tokens(answer: str, gold_answer: str) -> Match:
+    tokenize = formula_tokens if are_formulas(answer, gold_answer) else words
+    tokens = tokenize(answer)
+    gold_tokens = tokenize(gold_answer)
+    if not gold_tokens:  # It is all punctuation, which must then count.
+        tokens = answer.split()
+        gold_tokens = gold_answer.split()
+    return Match(is_exact=tokens == gold_tokens, f1=_token_f1(tokens, gold_tokens))
 
 
 def _has_no_answer(gold: Any) -> bool:
-    """SQuAD 2.0 gives an empty list of answers to a question that its passage does not answer."""
+    """Return True for the empty list of answers that SQuAD 2.0 gives a question which its passage does not answer."""
     answers = structure_of(gold)
     if isinstance(answers, dict):
         answers = answers.get("text")
@@ -101,23 +111,26 @@ def _final_answer(text: str) -> str:
         text = _SUPERSCRIPTS.sub(r"^\g<0>", text)  # Or 2 cubed would become 23.
         text = _VULGAR_FRACTION.sub(r" \g<0>", text)
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SIGNS)
-    text = _BEFORE_ANSWER.split(text)[-1]
-    _, boxed, rest = text.rpartition(_BOXED)
-    if not boxed:
+    text = _GSM8K_MARKER.split(text)[-1]
+    if _BOX_OPENING not in text:
         return text
+    after_opening = text.rpartition(_BOX_OPENING)[2]
     depth = 1
-    for brace in re.finditer("[{}]", rest):
+    for brace in re.finditer("[{}]", after_opening):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
-            return rest[: brace.start()]
+            return after_opening[: brace.start()]
     return text
 
 
 def _best(matches: list[Match]) -> Match:
-    return any(is_exact for is_exact, _ in matches), max(f1 for _, f1 in matches)
+    if len(matches) == 1:
+        return matches[0]
+    return Match(is_exact=any(match.is_exact for match in matches), f1=max(match.f1 for match in matches))
 
 
-def _overlap(given: list[str], gold: list[str]) -> float:
-    if not given and not gold:
+def _token_f1(tokens: list[str], gold_tokens: list[str]) -> float:
+    if not tokens and not gold_tokens:
         return 1.0
-    return 2 * (Counter(given) & Counter(gold)).total() / (len(given) + len(gold))
+    num_common = (Counter(tokens) & Counter(gold_tokens)).total()
+    return 2 * num_common / (len(tokens) + len(gold_tokens))

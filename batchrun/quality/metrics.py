@@ -1,134 +1,251 @@
-"""The figures of an evaluation."""
+"""Computes the metrics of an evaluation, such as accuracy, F1 and calibration error, from blocks of graded rows."""
 
 import math
 from collections import Counter
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchrun.core.columns import distinct
 from batchrun.core.values import LETTERS
 from batchrun.quality import beliefs
-from batchrun.quality.graded import Decisions, Texts, count_of, outcomes_of
+from batchrun.quality.graded import Decisions, Outcomes, Texts, count_of, outcomes_of
 
-BINS = 10
-_AT_ONCE = 1 << 18
-_Z = 1.959964  # For 95% intervals.
+_NUM_BINS = 10
+_ROWS_AT_ONCE = 1 << 18  # Where a temporary array for all rows would take too much memory.
+_Z = 1.959964  # The normal quantile of a two-sided 95% interval.
 
-Figures = dict[str, Any]
-_Pairs = Counter[tuple[tuple[str, ...], tuple[str, ...]]]
-
-
-def interval(right: float, count: int) -> list[float]:
-    """Wilson's."""
-    centre, spread = right + _Z**2 / 2, _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
-    return [max((centre - spread) / (count + _Z**2), 0.0), min((centre + spread) / (count + _Z**2), 1.0)]
+Metrics = dict[str, Any]  # As `batchrun evaluate --json` prints them.
+_LabelPairs = Counter[tuple[tuple[str, ...], tuple[str, ...]]]  # Rows, by their gold and their predicted labels.
 
 
-def reliability(confidences: np.ndarray, rights: np.ndarray) -> list[tuple[float, float, int]]:
-    """For each bin of equal width that has rows: their mean confidence, their accuracy and their number."""
-    totals = np.zeros((3, BINS))
-    for at in range(0, len(rights), _AT_ONCE):
-        own = confidences[at : at + _AT_ONCE], rights[at : at + _AT_ONCE], None
-        bins = (own[0] * BINS).astype(int).clip(max=BINS - 1)
-        totals += [np.bincount(bins, weights, BINS) for weights in own]
-    sums = totals.tolist()
-    return [(sure / count, right / count, int(count)) for sure, right, count in zip(*sums, strict=True) if count]
+class ReliabilityBin(NamedTuple):
+    """The rows whose confidences lie in one range."""
+
+    mean_confidence: float
+    accuracy: float
+    num_rows: int
 
 
-def calibration_error(confidences: np.ndarray, rights: np.ndarray) -> float:
-    return sum(abs(sure - right) * count for sure, right, count in reliability(confidences, rights)) / len(rights)
+class CoveragePoint(NamedTuple):
+    """The rows whose confidence is at least `threshold`."""
+
+    threshold: float
+    num_rows: int
+    accuracy: float
 
 
-def coverage_curve(
-    confidences: np.ndarray, rights: np.ndarray, most: int, from_top: bool
-) -> list[tuple[float, int, float]]:
-    """For about so many of the confidences that occur: each, how many rows reach it, and their accuracy.
+def interval(num_correct: float, num_rows: int) -> list[float]:
+    """Return Wilson's 95% interval of a proportion, as its lower and upper bound."""
+    centre = num_correct + _Z**2 / 2
+    spread = _Z * math.sqrt(num_correct * (num_rows - num_correct) / num_rows + _Z**2 / 4)
+    denominator = num_rows + _Z**2
+    return [max((centre - spread) / denominator, 0.0), min((centre + spread) / denominator, 1.0)]
 
-    They are evenly spaced, from the highest down and then the lowest, or else from the lowest up.
+
+def reliability(outcomes: Outcomes) -> list[ReliabilityBin]:
+    """Sort the rows into confidence bins of equal width, and return the bins that are not empty."""
+    confidence_sums = np.zeros(_NUM_BINS)
+    correct_counts = np.zeros(_NUM_BINS)
+    row_counts = np.zeros(_NUM_BINS, int)
+    for start in range(0, len(outcomes.is_correct), _ROWS_AT_ONCE):
+        confidences = outcomes.confidences[start : start + _ROWS_AT_ONCE]
+        is_correct = outcomes.is_correct[start : start + _ROWS_AT_ONCE]
+        bin_of_row = (confidences * _NUM_BINS).astype(int).clip(max=_NUM_BINS - 1)
+        confidence_sums += np.bincount(bin_of_row, weights=confidences, minlength=_NUM_BINS)
+        correct_counts += np.bincount(bin_of_row, weights=is_correct, minlength=_NUM_BINS)
+        row_counts += np.bincount(bin_of_row, minlength=_NUM_BINS)
+
+    bins = []
+    for index, num_rows in enumerate(row_counts.tolist()):
+        if num_rows:
+            mean_confidence = float(confidence_sums[index]) / num_rows
+            accuracy = float(correct_counts[index]) / num_rows
+            bins.append(ReliabilityBin(mean_confidence, accuracy, num_rows))
+    return bins
+
+
+def calibration_error(outcomes: Outcomes) -> float:
+    """Return the expected calibration error: the mean gap between a bin's confidence and its accuracy."""
+    gaps = [abs(row_bin.mean_confidence - row_bin.accuracy) * row_bin.num_rows for row_bin in reliability(outcomes)]
+    return sum(gaps) / len(outcomes.is_correct)
+
+
+def coverage_curve(outcomes: Outcomes, max_points: int, from_top: bool) -> list[CoveragePoint]:
+    """Return about `max_points` points, whose thresholds are evenly spaced among the confidences that occur.
+
+    With `from_top` they run from the highest confidence down, and end at the lowest. Else they run from the lowest up.
     """
-    ranked, of_right = np.sort(confidences), np.sort(confidences[rights])
-    levels = ranked[np.append(True, ranked[1:] != ranked[:-1])]
-    step = (len(levels) - from_top) // most + 1
-    levels = np.append(levels[:0:-1][::step], levels[0]) if from_top else levels[::step]
-    counts, hits = (len(each) - each.searchsorted(levels) for each in (ranked, of_right))
-    return list(zip(levels.tolist(), counts.tolist(), (hits / counts).tolist(), strict=True))
+    all_sorted = np.sort(outcomes.confidences)
+    correct_sorted = np.sort(outcomes.confidences[outcomes.is_correct])
+    # This is np.unique, without the second sorted copy that it would make.
+    thresholds = all_sorted[np.append(True, all_sorted[1:] != all_sorted[:-1])]
+    if from_top:
+        above_lowest = thresholds[1:]
+        step = len(above_lowest) // max_points + 1
+        thresholds = np.append(above_lowest[::-step], thresholds[0])
+    else:
+        step = len(thresholds) // max_points + 1
+        thresholds = thresholds[::step]
+    row_counts = len(all_sorted) - all_sorted.searchsorted(thresholds)
+    correct_counts = len(correct_sorted) - correct_sorted.searchsorted(thresholds)
+    accuracies = correct_counts / row_counts
+    return list(map(CoveragePoint, thresholds.tolist(), row_counts.tolist(), accuracies.tolist()))
 
 
-def decision_figures(blocks: list[Decisions]) -> Figures:
-    confidences, rights = outcomes_of(blocks)
-    count, right, pairs = len(rights), int(rights.sum()), _label_pairs(blocks)
-    figures: Figures = {"rows": count, "accuracy": right / count, "interval": interval(right, count)}
-    figures |= {"macro_f1": _macro_f1(pairs), "calibration_error": calibration_error(confidences, rights)}
-    if not any(each.beliefs.is_multi_label for each in blocks):
-        figures["confusion"] = confusion = dict[str, dict[str, int]]()
-        for ((gold,), (given,)), times in sorted(pairs.items()):
-            confusion.setdefault(gold, {})[given] = times
-    if all(each.normalized_picks is not None and each.normalized_picks.min() >= 0 for each in blocks):
-        figures["normalized_accuracy"] = sum(int(np.sum(x.normalized_picks == x.gold[:, 0])) for x in blocks) / count
-    if all(each.expected_values is not None and not np.isnan(each.expected_values).any() for each in blocks):
-        errors = (abs(x.expected_values - beliefs.scales_in(x.option_sets)[x.set_of, x.gold[:, 0]]) for x in blocks)
-        figures["mean_absolute_error"] = math.fsum(each.sum() for each in errors) / count
-    return figures
+def decision_metrics(blocks: list[Decisions]) -> Metrics:
+    """Return the metrics of decisions. One that does not apply to every row is left out."""
+    outcomes = outcomes_of(blocks)
+    num_rows = len(outcomes.is_correct)
+    num_correct = int(outcomes.is_correct.sum())
+    label_pairs = _count_label_pairs(blocks)
+    metrics: Metrics = {
+        "rows": num_rows,
+        "accuracy": num_correct / num_rows,
+        "interval": interval(num_correct, num_rows),
+        "macro_f1": _macro_f1(label_pairs),
+        "calibration_error": calibration_error(outcomes),
+    }
+    if not any(block.probabilities.is_multi_label for block in blocks):
+        metrics["confusion"] = _confusion_matrix(label_pairs)
+    if all(_has_normalized_predictions(block) for block in blocks):
+        correct_counts = [int(np.sum(block.normalized_predictions == block.gold[:, 0])) for block in blocks]
+        metrics["normalized_accuracy"] = sum(correct_counts) / num_rows
+    if all(_has_expected_values(block) for block in blocks):
+        metrics["mean_absolute_error"] = math.fsum(_total_absolute_error(block) for block in blocks) / num_rows
+    return metrics
 
 
-def _label_pairs(blocks: list[Decisions]) -> _Pairs:
-    """Gold and given labels. Where most rows have options of their own, the classes are the options' places."""
-    used = (each.option_sets.take(np.unique(each.set_of)).to_pylist() for each in blocks)
-    num_sets = len(np.unique(np.concatenate([[hash(frozenset(x)) for x in sets] for sets in used])))
-    has_classes, pairs = 2 * num_sets <= count_of(blocks) or num_sets == 1, _Pairs()
+def _has_normalized_predictions(block: Decisions) -> bool:
+    return block.normalized_predictions is not None and block.normalized_predictions.min() >= 0
+
+
+def _has_expected_values(block: Decisions) -> bool:
+    return block.expected_values is not None and not np.isnan(block.expected_values).any()
+
+
+def _total_absolute_error(block: Decisions) -> float:
+    """Sum the distances between the rows' expected values and the numbers that their gold options stand for."""
+    scales = beliefs.scales_in(block.option_sets)
+    gold_values = scales[block.option_set_of_row, block.gold[:, 0]]
+    return abs(block.expected_values - gold_values).sum()
+
+
+def _confusion_matrix(label_pairs: _LabelPairs) -> dict[str, dict[str, int]]:
+    """Return the numbers of rows, by gold label and then by predicted label. Each row must have one of each."""
+    confusion: dict[str, dict[str, int]] = {}
+    for (gold_labels, predicted_labels), num_rows in sorted(label_pairs.items()):
+        confusion.setdefault(gold_labels[0], {})[predicted_labels[0]] = num_rows
+    return confusion
+
+
+def _count_label_pairs(blocks: list[Decisions]) -> _LabelPairs:
+    """Count the rows by their gold and predicted labels.
+
+    Where most rows have options of their own, as in an exam, the labels are the options' letters.
+    """
+    options_are_classes = _options_are_classes(blocks)
+    label_pairs = _LabelPairs()
     for block in blocks:
-        picks, row = block.beliefs.picks(), block.row(0)
-        sets = (
-            block.option_sets.to_pylist()
-            if has_classes
-            else [[*LETTERS, *map(str, range(len(LETTERS) + 1, len(row["choices"]) + 1))][: len(row["choices"])]]
-        )
-        set_of = block.set_of if has_classes else np.zeros(len(block), int)
-        firsts, numbers = distinct(set_of, _codes(block.gold), _codes(picks))
-        for at, count in zip(firsts.tolist(), np.bincount(numbers).tolist(), strict=True):
-            row["choices"] = sets[set_of[at]]
-            pairs[tuple(beliefs.labels(row, block.gold[at])), tuple(beliefs.labels(row, picks[at]))] += count
-    return pairs
+        row = block.row(0)  # It has the block's type, and is lent each option set in turn.
+        if options_are_classes:
+            option_sets = block.option_sets.to_pylist()
+            option_set_of_row = block.option_set_of_row
+        else:
+            option_sets = [_position_names(len(row["choices"]))]
+            option_set_of_row = np.zeros(len(block), int)
+        predictions = block.probabilities.picks()
+        first_rows, pair_of_row = distinct(option_set_of_row, _answer_codes(block.gold), _answer_codes(predictions))
+        for index, num_rows in zip(first_rows.tolist(), np.bincount(pair_of_row).tolist(), strict=True):
+            row["choices"] = option_sets[option_set_of_row[index]]
+            gold_labels = tuple(beliefs.labels(row, block.gold[index]))
+            predicted_labels = tuple(beliefs.labels(row, predictions[index]))
+            label_pairs[gold_labels, predicted_labels] += num_rows
+    return label_pairs
 
 
-def _codes(options: np.ndarray) -> np.ndarray:
-    return options[:, 0] if options.shape[1] == 1 else np.unique(options, axis=0, return_inverse=True)[1].ravel()
+def _options_are_classes(blocks: list[Decisions]) -> bool:
+    """Return whether there is one set of options, or at most one for every two rows."""
+    hashes = []  # An array for each block, since a Python set of millions would take too much memory.
+    for block in blocks:
+        used_sets = block.option_sets.take(np.unique(block.option_set_of_row)).to_pylist()
+        hashes.append(np.array([hash(frozenset(options)) for options in used_sets]))
+    num_option_sets = len(np.unique(np.concatenate(hashes)))
+    return num_option_sets == 1 or 2 * num_option_sets <= count_of(blocks)
 
 
-def _macro_f1(pairs: _Pairs) -> float:
-    """Over the labels that are gold or given at least once."""
-    mentions, hits = Counter[str](), Counter[str]()
-    for (gold, given), count in pairs.items():
-        for label in (*gold, *given):
-            mentions[label] += count
-        hits.update(dict.fromkeys({*gold} & {*given}, count))
-    return fmean(2 * hits[label] / count for label, count in mentions.items()) if mentions else 1.0
+def _position_names(num_options: int) -> list[str]:
+    """Return a letter for each option, and numbers from where the letters run out."""
+    numbers = [str(number) for number in range(len(LETTERS) + 1, num_options + 1)]
+    return list(LETTERS[:num_options]) + numbers
 
 
-def text_figures(blocks: list[Texts]) -> Figures:
-    count, exact = count_of(blocks), sum(int(each.is_right.sum()) for each in blocks)
-    f1 = math.fsum(each.f1.sum() for each in blocks) / count
-    return {"rows": count, "exact_match": exact / count, "interval": interval(exact, count), "f1": f1}
+def _answer_codes(options: np.ndarray) -> np.ndarray:
+    """Return a number for each row of a [rows, parts] array, which is equal for equal rows."""
+    if options.shape[1] == 1:
+        return options[:, 0]
+    _, codes = np.unique(options, axis=0, return_inverse=True)
+    return codes.ravel()
 
 
-def paired_difference(first: np.ndarray, second: np.ndarray) -> Figures:
-    """Of two outputs on the same rows, with McNemar's exact test and the interval of Agresti and Min."""
-    count = len(first)
-    only_first, only_second = int((first & ~second).sum()), int((second & ~first).sum())
-    differing = only_first + only_second
-    log_ways = (math.lgamma(k + 1) + math.lgamma(differing - k + 1) for k in range(min(only_first, only_second) + 1))
-    tail = sum(math.exp(math.lgamma(differing + 1) - each - differing * math.log(2)) for each in log_ways)
-    centre = (only_first - only_second) / (count + 2)
-    spread = _Z * math.sqrt(differing + 1 - (only_first - only_second) * centre) / (count + 2)
+def _macro_f1(label_pairs: _LabelPairs) -> float:
+    """Return the mean F1 of the labels that are gold or predicted at least once."""
+    mentions = Counter[str]()
+    true_positives = Counter[str]()
+    for (gold_labels, predicted_labels), num_rows in label_pairs.items():
+        for label in gold_labels + predicted_labels:
+            mentions[label] += num_rows
+        for label in set(gold_labels) & set(predicted_labels):
+            true_positives[label] += num_rows
+    if not mentions:
+        return 1.0
+    return fmean(2 * true_positives[label] / num_mentions for label, num_mentions in mentions.items())
+
+
+def text_metrics(blocks: list[Texts]) -> Metrics:
+    """Return the metrics of generations."""
+    num_rows = count_of(blocks)
+    num_exact = sum(int(block.is_correct.sum()) for block in blocks)
     return {
-        "rows": count,
+        "rows": num_rows,
+        "exact_match": num_exact / num_rows,
+        "interval": interval(num_exact, num_rows),
+        "f1": math.fsum(block.f1.sum() for block in blocks) / num_rows,
+    }
+
+
+def paired_difference(first: np.ndarray, second: np.ndarray) -> Metrics:
+    """Compare two outputs' accuracies, given whether each is correct on the same rows.
+
+    The interval of the difference is that of Agresti and Min.
+    """
+    num_rows = len(first)
+    only_first = int((first & ~second).sum())
+    only_second = int((second & ~first).sum())
+    lead = only_first - only_second
+    centre = lead / (num_rows + 2)
+    spread = _Z * math.sqrt(only_first + only_second + 1 - lead * centre) / (num_rows + 2)
+    return {
+        "rows": num_rows,
         "accuracy": float(first.mean()),
         "other_accuracy": float(second.mean()),
-        "difference": (only_first - only_second) / count,
+        "difference": lead / num_rows,
         "interval": [max(centre - spread, -1.0), min(centre + spread, 1.0)],
         "only_this_right": only_first,
         "only_other_right": only_second,
-        "p_value": min(2 * tail, 1.0),
+        "p_value": _mcnemar_p_value(only_first, only_second),
     }
+
+
+def _mcnemar_p_value(only_first: int, only_second: int) -> float:
+    """Return McNemar's exact p-value: the chance that fair coins split the differing rows at least so unevenly."""
+    num_differing = only_first + only_second
+
+    def chance_of_split(num_heads: int) -> float:
+        log_orderings = math.lgamma(num_heads + 1) + math.lgamma(num_differing - num_heads + 1)
+        log_binomial = math.lgamma(num_differing + 1) - log_orderings
+        return math.exp(log_binomial - num_differing * math.log(2))
+
+    tail = sum(chance_of_split(num_heads) for num_heads in range(min(only_first, only_second) + 1))
+    return min(2 * tail, 1.0)

@@ -1,57 +1,91 @@
-"""The batch prior: each option's probability, divided by its mean over all of a question's rows."""
+"""Applies the batch prior: each option's probability is divided by its mean over all of a question's rows.
+
+This takes out a model's general leaning towards some options. It needs no gold values.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, grouped
-from batchrun.quality.beliefs import Beliefs, beliefs_in, with_beliefs
+from batchrun.quality.beliefs import beliefs_in, with_probabilities
 
-_DIGITS, _DIGIT_BITS = 8, 32  # The sums are of integers, so that the rows' order cannot change their last bits.
+# Probabilities are summed in fixed point, with this many digits of this many bits after the point.
+_NUM_DIGITS = 8
+_DIGIT_BITS = 32
 
-_Group = tuple[str | None, tuple[int, ...]]  # Rows with options of their own share a prior by the options' places.
+
+class _Group(NamedTuple):
+    """The rows that share a prior. Rows with options of their own share it by the options' positions."""
+
+    question_id: str | None
+    num_parts: int
+    num_options: int
 
 
 class Priors:
+    """The mean probabilities of each question, from one pass over its rows."""
+
     def __init__(self, tables: Iterable[pa.Table] = ()) -> None:
-        sums, counts = dict[_Group, np.ndarray](), Counter[_Group]()
+        sums: dict[_Group, np.ndarray] = {}
+        row_counts = Counter[_Group]()
         for table in tables:
-            for rows, beliefs in beliefs_in(table):
-                parts = beliefs.parts()
-                for group, own in _groups(table, rows, parts):
-                    sums[group], counts[group] = sums.get(group, 1) + _exact_sums(parts[own]), counts[group] + len(own)
-        self.question_ids = {question_id for question_id, _ in sums}
-        self._means = {
-            group: np.reshape([math.ldexp(x / counts[group], -_DIGITS * _DIGIT_BITS) for x in totals.flat], group[1])
-            for group, totals in sums.items()
-            if counts[group] >= group[1][1]  # Fewer rows than options would only be told to differ.
-        }
-        self.num_left = sum(count for group, count in counts.items() if group not in self._means)
+            for rows, probabilities in beliefs_in(table):
+                parts = probabilities.parts()
+                for group, positions in _groups(table, rows, parts):
+                    # A sum starts at its smallest unit, so that no mean is zero.
+                    sums[group] = sums.get(group, 1) + _fixed_point_sums(parts[positions])
+                    row_counts[group] += len(positions)
+
+        self.question_ids = {group.question_id for group in sums}
+        self.num_left = 0  # The rows that get no prior.
+        self._means: dict[_Group, np.ndarray] = {}  # Each is [parts, options].
+        for group, num_rows in row_counts.items():
+            if num_rows >= group.num_options:
+                self._means[group] = _means_of(sums[group], num_rows)
+            else:  # Fewer rows than options would only be told to differ.
+                self.num_left += num_rows
 
     def applied(self, table: pa.Table) -> pa.Table:
-        for rows, beliefs in list(beliefs_in(table)) if self._means else ():
-            parts, has_prior = beliefs.parts().copy(), np.zeros(len(rows), bool)
-            for group, own in _groups(table, rows, parts):
+        """Return the table with its probabilities divided by their priors, and normalised again."""
+        if not self._means:
+            return table
+        for rows, probabilities in list(beliefs_in(table)):
+            parts = probabilities.parts().copy()
+            has_prior = np.zeros(len(rows), bool)
+            for group, positions in _groups(table, rows, parts):
                 if group in self._means:
-                    parts[own], has_prior[own] = parts[own] / self._means[group], True
-            corrected: Beliefs = beliefs.with_parts(parts / parts.sum(2, keepdims=True))
-            table = with_beliefs(table, rows[has_prior], corrected.take(has_prior))
+                    parts[positions] /= self._means[group]
+                    has_prior[positions] = True
+            corrected = probabilities.with_parts(parts / parts.sum(axis=2, keepdims=True))
+            table = with_probabilities(table, rows[has_prior], corrected.take(has_prior))
         return table
 
 
 def _groups(table: pa.Table, rows: np.ndarray, parts: np.ndarray) -> Iterator[tuple[_Group, np.ndarray]]:
-    """With their places among the rows."""
-    names = column_of(table, "question_id").take(rows)
-    return (((names[own[0]].as_py(), parts.shape[1:]), own) for own in grouped(codes_of(names)))
+    """Yield each group among these rows of the table, with the positions of its members in `rows`."""
+    question_ids = column_of(table, "question_id").take(rows)
+    _, num_parts, num_options = parts.shape
+    for positions in grouped(codes_of(question_ids)):
+        question_id = question_ids[positions[0]].as_py()
+        yield _Group(question_id, num_parts, num_options), positions
 
 
-def _exact_sums(parts: np.ndarray) -> np.ndarray:
-    """Of Python's integers."""
+def _fixed_point_sums(parts: np.ndarray) -> np.ndarray:
+    """Sum [rows, parts, options] over the rows, as Python integers, so that row order cannot change the last bits."""
     sums = np.zeros(parts.shape[1:], object)
-    for _ in range(_DIGITS):
-        parts, digits = np.modf(np.ldexp(parts, _DIGIT_BITS))
-        sums = (sums << _DIGIT_BITS) + digits.astype(np.int64).sum(0).astype(object)
+    remainders = parts
+    for _ in range(_NUM_DIGITS):
+        remainders, digits = np.modf(np.ldexp(remainders, _DIGIT_BITS))
+        digit_sums = digits.astype(np.int64).sum(axis=0)
+        sums = (sums << _DIGIT_BITS) + digit_sums.astype(object)
     return sums
+
+
+def _means_of(fixed_point_sums: np.ndarray, num_rows: int) -> np.ndarray:
+    means = [math.ldexp(total / num_rows, -_NUM_DIGITS * _DIGIT_BITS) for total in fixed_point_sums.flat]
+    return np.reshape(means, fixed_point_sums.shape)

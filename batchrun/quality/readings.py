@@ -1,4 +1,8 @@
-"""What a gold value may mean: the option that it names, or the texts that it accepts."""
+"""Says what one gold value may mean: the option that it names, or the texts that it accepts.
+
+A reading is one way to take a value, such as "the option's text" or "its position from 0". `ties.py` chooses the
+reading of a whole question.
+"""
 
 import contextlib
 import json
@@ -10,48 +14,7 @@ from typing import Any
 from batchrun.core.values import LETTERS, are_markers, parsed_list, without_markers
 from batchrun.quality.lists import flags_of, items_of, split_into_options
 
-_TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
-_PLACEHOLDERS = ("", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "[]")
-_NO_LABELS = ("none", "none of these", "none of the above")
-
-
-def _loose(text: object) -> str:
-    return " ".join(unicodedata.normalize("NFKC", str(text)).replace("_", " ").casefold().split()).rstrip(".")
-
-
-def _whole(value: Any) -> int | None:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if type(value) is not bool and float(value).is_integer():
-            return int(float(value))
-    return None
-
-
-def _by_text(value: Any, choices: list[str]) -> int | None:
-    if value in choices:
-        return choices.index(value)
-    bare = without_markers(choices)
-    if bare and _loose(value) not in map(_loose, [*bare, *choices]):  # It may be an option's own marker.
-        choices, value = [x.removesuffix(y).strip(" ().:") for x, y in zip(choices, bare, strict=True)], str(value)
-    loose = list(map(_loose, bare if bare and _loose(value) in map(_loose, bare) else choices))
-    truth = _TRUTHS.get(_loose(value), {0: False, 1: True}.get(_whole(value)))  # type: ignore[arg-type]
-    spellings = [_loose(value), str(_whole(value)), *(word for word, each in _TRUTHS.items() if each is truth)]
-    return next((loose.index(each) for each in spellings if loose.count(each) == 1), None)
-
-
-def _by_letter(value: Any, choices: list[str]) -> int | None:
-    letter = str(value).strip(" ().").upper()
-    return LETTERS.index(letter) if len(letter) == 1 and letter in LETTERS[: len(choices)] else None
-
-
-def _counting_from(first: int) -> Callable[[Any, list[str]], int | None]:
-    def index(value: Any, choices: list[str]) -> int | None:
-        number = _whole(value)
-        return number - first if number is not None and 0 <= number - first < len(choices) else None
-
-    return index
-
-
-READINGS = {"text": _by_text, "letter": _by_letter, "index": _counting_from(0), "number": _counting_from(1)}
+# The words by which messages call each reading.
 READING_NAMES = {
     "text": "the option's text",
     "letter": "letters",
@@ -61,112 +24,232 @@ READING_NAMES = {
 }
 WAYS = tuple(READING_NAMES)
 
+_TRUTH_OF_WORD = {"yes": True, "true": True, "no": False, "false": False}
+_TRUTH_OF_NUMBER: dict[int | None, bool] = {0: False, 1: True}
+_PLACEHOLDERS = ("", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "[]")
+_NO_LABELS = ("none", "none of these", "none of the above")
+_LIST_ITEM = re.compile(r"""[^\s;,|\[\]{}()"']+""")  # Anything between separators, brackets and quotes.
+
+_ReadItem = Callable[[Any], int | None]  # Returns the option that one item names, if any.
+
+
+def _folded(value: object) -> str:
+    """Return a value as text, without differences of case, spacing, underscores or final full stops."""
+    text = unicodedata.normalize("NFKC", str(value)).replace("_", " ").casefold()
+    return " ".join(text.split()).rstrip(".")
+
+
+def _as_integer(value: Any) -> int | None:
+    """Return the whole number that a value like 2, 2.0 or "2" stands for, or None. A boolean is no number."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if type(value) is not bool and float(value).is_integer():
+            return int(float(value))
+    return None
+
+
+def _by_text(value: Any, choices: list[str]) -> int | None:
+    """Return the one option that a value spells, exactly or loosely."""
+    if value in choices:
+        return choices.index(value)
+    folded_value = _folded(value)
+    names = [_folded(option) for option in choices]
+    bare_options = without_markers(choices)  # Options like "(a) Tin" have markers.
+    if bare_options:
+        bare_names = [_folded(option) for option in bare_options]
+        if folded_value in bare_names:
+            names = bare_names
+        elif folded_value not in names:  # It may be an option's own marker.
+            names = [_folded(_marker_of(option, bare)) for option, bare in zip(choices, bare_options, strict=True)]
+            value = str(value)
+
+    number = _as_integer(value)
+    truth = _TRUTH_OF_WORD.get(folded_value, _TRUTH_OF_NUMBER.get(number))
+    truth_words = [word for word, truth_of_word in _TRUTH_OF_WORD.items() if truth_of_word is truth]
+    for spelling in (folded_value, str(number), *truth_words):
+        if names.count(spelling) == 1:
+            return names.index(spelling)
+    return None
+
+
+def _marker_of(option: str, bare_option: str) -> str:
+    return option.removesuffix(bare_option).strip(" ().:")
+
+
+def _by_letter(value: Any, choices: list[str]) -> int | None:
+    letter = str(value).strip(" ().").upper()
+    if len(letter) == 1 and letter in LETTERS[: len(choices)]:
+        return LETTERS.index(letter)
+    return None
+
+
+def _by_index(value: Any, choices: list[str]) -> int | None:
+    index = _as_integer(value)
+    if index is not None and 0 <= index < len(choices):
+        return index
+    return None
+
+
+def _by_number(value: Any, choices: list[str]) -> int | None:
+    number = _as_integer(value)
+    if number is not None and 1 <= number <= len(choices):
+        return number - 1
+    return None
+
+
+# "flags" is absent, since it reads a whole list and no single item.
+_ITEM_READERS = {"text": _by_text, "letter": _by_letter, "index": _by_index, "number": _by_number}
+
 
 def acceptable_texts(value: Any) -> list[str]:
-    """Of a list, of a cell that holds one, or of an answer as SQuAD has it."""
-    listed = parsed_list(value)
-    if type(listed) is dict and ("text" in listed or "aliases" in listed):
-        listed = listed.get("text", listed.get("aliases"))
-    elif type(listed) is dict or (type(value) is str and not (type(listed) is list and {*map(type, listed)} == {str})):
-        return [value if type(value) is str else json.dumps(value, ensure_ascii=False)]
-    texts = [
-        str(x["text"] if type(x) is dict and "text" in x else x) for x in (listed if type(listed) is list else [listed])
-    ]
-    is_cell = type(value) is str  # The answer may itself be a JSON list.
-    return [*texts, *[value] * is_cell] or [""]
+    """Return the texts that a generation's gold value accepts.
+
+    The value may be one answer, a list of answers, a cell whose text holds such a list, or an object as SQuAD and
+    TriviaQA have them.
+    """
+    is_cell = type(value) is str
+    parsed = parsed_list(value)
+    if type(parsed) is dict:
+        if "text" not in parsed and "aliases" not in parsed:
+            return [value if is_cell else json.dumps(value, ensure_ascii=False)]
+        parsed = parsed.get("text", parsed.get("aliases"))
+    elif is_cell and not _is_list_of_texts(parsed):
+        return [value]
+
+    answers = parsed if type(parsed) is list else [parsed]
+    texts = [_text_of_answer(answer) for answer in answers]
+    if is_cell:  # The answer may itself be a JSON list.
+        texts.append(value)
+    return texts or [""]
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return type(value) is list and len(value) > 0 and all(type(item) is str for item in value)
+
+
+def _text_of_answer(answer: Any) -> str:
+    if type(answer) is dict and "text" in answer:
+        return str(answer["text"])
+    return str(answer)
 
 
 def starts_with_yes(choices: list[str]) -> bool:
-    return _loose(choices[0]) in ("yes", "true")
+    return _folded(choices[0]) in ("yes", "true")
 
 
-def options_are_places(choices: list[str]) -> bool:
+def options_are_positions(choices: list[str]) -> bool:
     """Return True for options like 0, 1, 2, or 1, 2, 3, or A, B, C, or no, yes, also with a text after each marker."""
-    if [_TRUTHS.get(_loose(option)) for option in choices] == [False, True]:
+    if [_TRUTH_OF_WORD.get(_folded(option)) for option in choices] == [False, True]:
         return True
-    if [_whole(option) for option in choices] == list(range(len(choices))):
+    if [_as_integer(option) for option in choices] == list(range(len(choices))):
         return True
     return are_markers(choices) or without_markers(choices) is not None
 
 
 def is_placeholder(value: Any) -> bool:
     """Return True for what tables hold in place of a missing value."""
-    return _loose(value) in _PLACEHOLDERS
+    return _folded(value) in _PLACEHOLDERS
 
 
 def is_minus_one(value: Any) -> bool:
-    return _whole(value) == -1
+    return _as_integer(value) == -1
 
 
-def right_options(
-    value: Any, choices: list[str], labels: list[str], is_multi_label: bool, way: str, earlier_rules: bool = False
+def correct_options(
+    value: Any,
+    choices: list[str],
+    option_labels: list[str],
+    is_multi_label: bool,
+    reading: str,
+    earlier_rules: bool = False,
 ) -> list[int] | None:
-    """Return the right option of each part, or None if this reading cannot explain the value.
+    """Return the correct option of each part of the question, or None if this reading cannot explain the value.
 
-    `labels` are the row's own names for its options. A value that is one of them can mean nothing else.
+    A multi-label question has a part for each label, in which 0 is yes and 1 is no. `option_labels` are the row's own
+    names for its options. A value that is one of them can mean nothing else.
     """
 
-    def read(item: Any) -> int | None:
-        labelled = _by_text(item, labels[: len(choices)]) if labels else None
-        if labelled is None:
-            return READINGS[way](item, choices)
-        return labelled if way == "text" else None
+    def read_item(item: Any) -> int | None:
+        if option_labels:
+            labelled_option = _by_text(item, option_labels[: len(choices)])
+            if labelled_option is not None:
+                return labelled_option if reading == "text" else None
+        return _ITEM_READERS[reading](item, choices)
 
-    if way == "flags":
-        chosen = None if earlier_rules else _flagged(value, len(choices))
+    if reading == "flags":
+        named = None if earlier_rules else _flagged_options(value, len(choices))
     elif earlier_rules:
-        chosen = _named_by_earlier_rules(value, read, is_multi_label)
+        named = _named_by_earlier_rules(value, read_item, is_multi_label)
     else:
-        chosen = _named(value, read, choices, is_multi_label, way)
-    if chosen is None:
+        named = _named_options(value, read_item, choices, is_multi_label=is_multi_label, reading=reading)
+    if named is None:
         return None
     if is_multi_label:
-        return [int(index not in chosen) for index in range(len(choices))]
-    return list(chosen) if len(chosen) == 1 else None
+        return [0 if option in named else 1 for option in range(len(choices))]
+    return list(named) if len(named) == 1 else None
 
 
-def _flagged(value: Any, num_options: int) -> set[int] | None:
+def _flagged_options(value: Any, num_options: int) -> set[int] | None:
+    """Return the options that a list like [0, 1, 0] marks, or None if the value is no such list."""
     flags = flags_of(value)
     if flags is None or len(flags) != num_options:
         return None
-    return {index for index, flag in enumerate(flags) if flag}
+    return {option for option, is_marked in enumerate(flags) if is_marked}
 
 
-def _named(
-    value: Any, read: Callable[[Any], int | None], choices: list[str], is_multi_label: bool, way: str
+def _named_options(
+    value: Any, read_item: _ReadItem, choices: list[str], is_multi_label: bool, reading: str
 ) -> set[int] | None:
-    whole = read(value)
-    if whole is not None and not is_multi_label:
-        return {whole}
-    if whole is None and not is_multi_label and str(value).isalnum():  # It is no list, which is quick to see.
-        return None
-    items = items_of(value) if whole is None else None
-    if items is None and isinstance(value, str):
-        if is_multi_label and whole is None and _loose(value) in _NO_LABELS:
-            return set()
-        if way == "text":
-            return split_into_options(value, read, choices) if is_multi_label and value.strip() else None
-        if way == "letter" and re.fullmatch("[A-Z]+", value):  # Exams write several right answers as "ACD".
-            items = list(value)
-        else:
-            items = re.findall(r"""[^\s;,|\[\]{}()"']+""", value) or [value]
-    chosen = set()
-    for item in [value] if items is None else items:
-        option = read(item)
-        if option is None or (option in chosen and way != "text"):  # [0, 1, 0] is no list of places.
+    """Return the options that a value names, alone or as a list of any form, or None if some item names none."""
+    whole_option = read_item(value)
+    if not is_multi_label:
+        if whole_option is not None:
+            return {whole_option}
+        if str(value).isalnum():  # It is no list, which is quick to see.
             return None
-        chosen.add(option)
-    return chosen
+
+    if whole_option is None:
+        items = items_of(value)
+        if items is not None:
+            return _options_of_items(items, read_item, reading)
+    if not isinstance(value, str):
+        return _options_of_items([value], read_item, reading)
+
+    if is_multi_label and whole_option is None and _folded(value) in _NO_LABELS:
+        return set()
+    if reading == "text":
+        if is_multi_label and value.strip():
+            return split_into_options(value, read_item, choices)
+        return None
+    if reading == "letter" and re.fullmatch("[A-Z]+", value):  # Exams write several right answers as "ACD".
+        return _options_of_items(list(value), read_item, reading)
+    return _options_of_items(_LIST_ITEM.findall(value) or [value], read_item, reading)
 
 
-def _named_by_earlier_rules(value: Any, read: Callable[[Any], int | None], is_multi_label: bool) -> set[int] | None:
+def _options_of_items(items: list[Any], read_item: _ReadItem, reading: str) -> set[int] | None:
+    options = set()
+    for item in items:
+        option = read_item(item)
+        if option is None:
+            return None
+        if option in options and reading != "text":  # [0, 1, 0] is no list of positions.
+            return None
+        options.add(option)
+    return options
+
+
+def _named_by_earlier_rules(value: Any, read_item: _ReadItem, is_multi_label: bool) -> set[int] | None:
     """Read a value as releases up to 0.3 did, so that their outputs keep the examples that they were made with."""
     items = [value]
     if is_multi_label and isinstance(value, list):
         items = value
-    elif is_multi_label and isinstance(value, str) and read(value) is None:
+    elif is_multi_label and isinstance(value, str) and read_item(value) is None:
         items = parsed_list(value)
         if not isinstance(items, list):
             items = [piece.strip() for piece in re.split("[;,|]", value) if piece.strip()]
-    chosen = [read(item) for item in items]
-    return None if None in chosen else {option for option in chosen if option is not None}
+    options = set()
+    for item in items:
+        option = read_item(item)
+        if option is None:
+            return None
+        options.add(option)
+    return options

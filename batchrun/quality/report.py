@@ -1,74 +1,156 @@
-"""One HTML page about an output. It has no script and loads nothing, and all of a user's text is escaped."""
+"""Renders one HTML page about an output, from the template report.html.jinja.
+
+The page has no script and loads nothing, and all of a user's text is escaped.
+"""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from batchrun.quality import beliefs, metrics
+from batchrun.quality.calibration import Fit
 from batchrun.quality.evaluation import confusion_labels, evaluate
 from batchrun.quality.graded import Decisions, Questions, outcomes_of, without_review
-from batchrun.quality.tally import MOST_LABELS_COUNTED, Doubt, Tally
+from batchrun.quality.metrics import Metrics, ReliabilityBin
+from batchrun.quality.tally import MAX_LABELS_COUNTED, ListedRow, Tally
 
-_MOST_SECTIONS = 30
-_MOST_LABELS = 26
+_MAX_SECTIONS = 30
+_MAX_LABELS_SHOWN = 26
 _CURVE_POINTS = 200
 
 
-def sections_of(tally: Tally, questions: Questions) -> list[dict[str, Any]]:
-    names = sorted({*tally.labels, *questions}, key=lambda name: name or "")
-    groups = [[name] for name in names] if len(names) <= _MOST_SECTIONS else [names]
-    return [_section(group, tally, questions) for group in groups if group]
+@dataclass(frozen=True)
+class Plots:
+    """The points of a section's two plots."""
+
+    num_rows: int
+    stored: list[ReliabilityBin]
+    calibrated: list[ReliabilityBin]  # Empty if no temperature applies.
+    coverage: list[tuple[float, float]]  # A share of the rows, taken surest first, and their accuracy.
 
 
-def page(title: str, tally: Tally, lists: dict[str, list[Doubt]], texts: dict[Any, str], **facts: Any) -> str:
-    """`lists` has the `doubts` and the `disputes`, and `texts` the input of their rows, by key."""
-    facts |= {
-        name: [each._asdict() | {"label": beliefs.labels(each.row), "text": texts.get(each.key)} for each in rows]
-        for name, rows in lists.items()
-    }
+@dataclass(frozen=True)
+class Section:
+    """The part of the page about one question, or about all if there are many."""
+
+    title: str
+    num_decisions: int
+    label_counts: list[tuple[str, int]]  # Of the commonest predictions.
+    num_rarer_labels: int
+    metrics: Metrics | None  # None without gold values.
+    fit: Fit | None
+    confusion_labels: list[str] | None  # None if no confusion matrix is shown.
+    plots: Plots | None
+
+
+def sections_of(tally: Tally, questions: Questions) -> list[Section]:
+    """Return a section for each question, or one for all if there are too many."""
+    question_ids = sorted(tally.label_counts.keys() | questions.keys(), key=lambda question_id: question_id or "")
+    if len(question_ids) > _MAX_SECTIONS:
+        return [_section(question_ids, tally, questions)]
+    return [_section([question_id], tally, questions) for question_id in question_ids]
+
+
+def page(title: str, tally: Tally, lists: dict[str, list[ListedRow]], texts: dict[Any, str], **facts: Any) -> str:
+    """Return the page's HTML.
+
+    `lists` has the `doubts` and the `disputes`, and `texts` the input of their rows, by key. `facts` are the template's
+    other variables, which its first comment describes.
+    """
+    for list_name, listed_rows in lists.items():
+        facts[list_name] = [_table_row(listed, texts.get(listed.key)) for listed in listed_rows]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format}
+    environment.filters["percent"] = "{:.1%}".format
+    environment.filters["number"] = "{:,}".format
     template = environment.get_template("report.html.jinja")
     return template.render(title=title, tally=tally, **facts)
 
 
-def _section(names: list[str | None], tally: Tally, questions: Questions) -> dict[str, Any]:
-    own = {name: questions[name] for name in names if name in questions}
-    graded = [each for question in without_review(own).values() for each in question.decisions]
-    labels, places = (sum((counts[name] for name in names), Counter[str]()) for counts in (tally.labels, tally.places))
-    total = sum(tally.decisions[name] for name in names)
-    if places and len(labels) > max(
-        min(total / 2, MOST_LABELS_COUNTED - 1), _MOST_LABELS
-    ):  # Each row has options of its own.
-        labels = places
-    figures = evaluate(own) if own else None
-    if figures:
-        figures |= figures.get("without_reviewed", {})
-    confusion = figures["decisions"].get("confusion") if figures and graded else None
+def _table_row(listed: ListedRow, text: str | None) -> dict[str, Any]:
     return {
-        "title": "All questions" if names[1:] else f"Question: {names[0]}" if names[0] else "All rows",
-        "total": total,
-        "labels": labels.most_common(_MOST_LABELS),
-        "more_labels": max(len(labels) - _MOST_LABELS, 0),
-        "figures": figures,
-        "fit": None if names[1:] else tally.corrections.fits.get(names[0]),
-        "classes": classes if confusion and len(classes := confusion_labels(confusion)) <= _MOST_LABELS else None,
-        "plots": _plots(graded, tally) if graded else None,
+        "id": listed.row["id"],
+        "question_id": listed.row["question_id"] or "",
+        "text": text or "",
+        "predicted": beliefs.labels(listed.row),
+        "confidence": listed.confidence,
+        "gold": listed.gold or [],
     }
 
 
-def _plots(graded: list[Decisions], tally: Tally) -> dict[str, Any]:
-    shown, rights = outcomes_of(graded)
-    plots: dict[str, Any] = {"stored": metrics.reliability(shown, rights), "calibrated": [], "rows": len(rights)}
-    if any(tally.temperature_of(each.question_id) != 1 for each in graded):
-        np.concatenate([x.beliefs.confidences(tally.temperature_of(x.question_id)) for x in graded], out=shown)
-        plots["calibrated"] = metrics.reliability(shown, rights)
-    curve = metrics.coverage_curve(shown, rights, _CURVE_POINTS, from_top=False)
-    return plots | {"coverage": [(rows / len(rights), right) for _, rows, right in curve]}
+def _section(question_ids: list[str | None], tally: Tally, all_questions: Questions) -> Section:
+    questions = {name: all_questions[name] for name in question_ids if name in all_questions}
+    sampled_blocks = [block for question in without_review(questions).values() for block in question.decisions]
+    num_decisions = sum(tally.decision_counts[question_id] for question_id in question_ids)
+    label_counts = _label_counts(question_ids, tally, num_decisions)
+
+    section_metrics = None
+    shown_labels = None
+    if questions:
+        section_metrics = evaluate(questions)
+        section_metrics |= section_metrics.get("without_reviewed", {})  # The headline leaves a review's rows out.
+        if sampled_blocks:
+            shown_labels = _labels_of_shown_confusion(section_metrics["decisions"])
+
+    return Section(
+        title=_title(question_ids),
+        num_decisions=num_decisions,
+        label_counts=label_counts.most_common(_MAX_LABELS_SHOWN),
+        num_rarer_labels=max(len(label_counts) - _MAX_LABELS_SHOWN, 0),
+        metrics=section_metrics,
+        fit=tally.corrections.fits.get(question_ids[0]) if len(question_ids) == 1 else None,
+        confusion_labels=shown_labels,
+        plots=_plots(sampled_blocks, tally) if sampled_blocks else None,
+    )
+
+
+def _title(question_ids: list[str | None]) -> str:
+    if len(question_ids) > 1:
+        return "All questions"
+    if question_ids[0]:
+        return f"Question: {question_ids[0]}"
+    return "All rows"
+
+
+def _label_counts(question_ids: list[str | None], tally: Tally, num_decisions: int) -> Counter[str]:
+    """Count the predictions by label, or by their option's letter where each row has options of its own."""
+    label_counts = Counter[str]()
+    letter_counts = Counter[str]()
+    for question_id in question_ids:
+        label_counts.update(tally.label_counts[question_id])
+        letter_counts.update(tally.letter_counts[question_id])
+    labels_seldom_repeat = len(label_counts) > num_decisions / 2 or len(label_counts) >= MAX_LABELS_COUNTED
+    if letter_counts and labels_seldom_repeat and len(label_counts) > _MAX_LABELS_SHOWN:
+        return letter_counts
+    return label_counts
+
+
+def _labels_of_shown_confusion(decision_metrics: Metrics) -> list[str] | None:
+    """Return the labels of the confusion matrix, or None if there is none or it is too large to show."""
+    labels = confusion_labels(decision_metrics.get("confusion", {}))
+    return labels if 0 < len(labels) <= _MAX_LABELS_SHOWN else None
+
+
+def _plots(blocks: list[Decisions], tally: Tally) -> Plots:
+    outcomes = outcomes_of(blocks)
+    num_rows = len(outcomes.is_correct)
+    stored = metrics.reliability(outcomes)
+    calibrated = []
+    if any(tally.temperature_of(block.question_id) != 1 for block in blocks):
+        # The calibrated confidences overwrite the stored ones, which saves an array of all rows.
+        np.concatenate(
+            [block.probabilities.confidences(tally.temperature_of(block.question_id)) for block in blocks],
+            out=outcomes.confidences,
+        )
+        calibrated = metrics.reliability(outcomes)
+    curve = metrics.coverage_curve(outcomes, _CURVE_POINTS, from_top=False)
+    coverage = [(point.num_rows / num_rows, point.accuracy) for point in curve]
+    return Plots(num_rows=num_rows, stored=stored, calibrated=calibrated, coverage=coverage)

@@ -1,4 +1,4 @@
-"""What a report keeps of one pass over an output's rows."""
+"""Keeps what the report needs from one pass over an output's rows: counts, and the few rows that it lists."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,116 +13,158 @@ from batchrun.core.columns import column_of, has_value, is_filled
 from batchrun.core.values import LETTERS
 from batchrun.io.schema import Row
 from batchrun.quality import beliefs
+from batchrun.quality.beliefs import Probabilities
 from batchrun.quality.calibration import Corrections
 from batchrun.quality.gold import STALE
 from batchrun.quality.graded import Questions
 
-MOST_LABELS_COUNTED = 100_000  # Past this, rows plainly have options of their own.
-_ROWS_SHOWN = 25
-_ERRORS_OF_A_KIND = 5
+MAX_LABELS_COUNTED = 100_000  # Past this, rows plainly have options of their own.
+_ROWS_LISTED = 25
+_MESSAGES_PER_ERROR_CODE = 5
+_LISTED_COLUMNS = ["id", "question_id", "type", "choices", "probabilities"]
 
 
-class Doubt(NamedTuple):
+class ListedRow(NamedTuple):
+    """A decision that the report lists, because the model is unsure of it or disputes its gold value."""
+
     row: Row
     confidence: float
-    gold: list[str] | None = None
+    gold: list[str] | None = None  # The gold labels.
 
     @property
     def key(self) -> tuple[str, str | None]:
         return self.row["id"], self.row["question_id"]
 
 
-def _counted(*columns: pa.Array | pa.ChunkedArray) -> Iterator[tuple[Any, ...]]:
-    """Each combination of values, and then how often it occurs."""
-    names = list(map(str, range(len(columns))))
-    counts = pa.table(list(columns), names).group_by(names, use_threads=False).aggregate([([], "count_all")])
-    return zip(*(counts[each].to_pylist() for each in (*names, "count_all")), strict=True)
-
-
-def _extremes(confidences: np.ndarray, ids: pa.Array | pa.ChunkedArray, order: str) -> list[int]:
-    """The places of the first rows in that order of confidence."""
-    keys = [("confidence", order), ("id", "descending")]
-    return pc.select_k_unstable(pa.table({"confidence": confidences, "id": ids}), _ROWS_SHOWN, keys).to_pylist()
-
-
 @dataclass
 class Tally:
+    """Counts of an output's rows. It fills while the caller iterates over `counting`."""
+
     corrections: Corrections
-    rows: int = 0
-    for_review: int = 0
-    labels: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    places: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    decisions: Counter[str | None] = field(default_factory=Counter)
+    num_rows: int = 0
+    num_for_review: int = 0
+    # These three are by question id. Predictions are counted by their label, and also by their option's letter.
+    label_counts: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    letter_counts: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    decision_counts: Counter[str | None] = field(default_factory=Counter)
     finish_reasons: Counter[str] = field(default_factory=Counter)
-    errors: Counter[str] = field(default_factory=Counter)
-    messages: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # These two are by error code.
+    error_counts: Counter[str] = field(default_factory=Counter)
+    error_messages: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     fingerprints: Counter[str] = field(default_factory=Counter)
-    least_certain: list[Doubt] = field(default_factory=list)
+    least_certain: list[ListedRow] = field(default_factory=list)
 
     def counting(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Count each table and pass it on, so that grading can share the one pass over the output."""
         for table in tables:
-            self.rows += len(table)
-            self.fingerprints.update(dict(_counted(table["fingerprint"])))
-            is_ok, is_decision = has_value(table["status"], "ok"), has_value(table["kind"], "decision")
-            if stale := int(has_value(table["status"], STALE).sum()):
-                self.errors[STALE] += stale
-                self.messages[STALE] = ["These rows answer what the manifest no longer asks, and are not counted."]
-            errors = table.select(["error_code", "error"]).filter(has_value(table["status"], "error"))
-            for code, count in _counted(errors["error_code"]):
-                wanted = max(_ERRORS_OF_A_KIND - self.errors[code], 0)
-                self.messages[code] += (
-                    errors["error"].filter(has_value(errors["error_code"], code))[:wanted].to_pylist()
-                )
-                self.errors[code] += count
-            self.finish_reasons.update(dict(_counted(table["finish_reason"].filter(is_ok & ~is_decision))))
-            for rows, found in beliefs.beliefs_in(table, is_ok):
-                self._count_decisions(table, rows, found)
+            self.num_rows += len(table)
+            self.fingerprints.update(dict(_value_counts(table["fingerprint"])))
+            self._count_errors(table)
+            is_answered = has_value(table["status"], "ok")
+            is_generation = is_answered & ~has_value(table["kind"], "decision")
+            self.finish_reasons.update(dict(_value_counts(table["finish_reason"].filter(is_generation))))
+            for rows, probabilities in beliefs.beliefs_in(table, is_answered):
+                self._count_predictions(table, rows, probabilities)
+                self._count_confidences(table, rows, probabilities)
             yield table
 
-    def _count_decisions(self, table: pa.Table, rows: np.ndarray, found: beliefs.Beliefs) -> None:
-        names, chosen = column_of(table, "question_id").take(rows), beliefs.labels_in(table, rows, found)
-        self.decisions.update(dict(_counted(names)))
-        for name, label, count in _counted(names.take(pc.list_parent_indices(chosen)), chosen.values):
-            if len(self.labels[name]) < MOST_LABELS_COUNTED:
-                self.labels[name][label] += count
-        for name, count in _counted(names.filter(beliefs.lengths_of(chosen) == 0)):
-            self.labels[name]["(none)"] += count
-        places = column_of(table, "choice_index").take(rows)
-        has_letter = is_filled(places) & (found.shares.shape[1] <= len(LETTERS))
-        for name, place, count in _counted(names.filter(has_letter), places.filter(has_letter)):
-            self.places[name][f"option {LETTERS[place]}"] += count
+    def _count_errors(self, table: pa.Table) -> None:
+        num_stale = int(has_value(table["status"], STALE).sum())
+        if num_stale:
+            self.error_counts[STALE] += num_stale
+            self.error_messages[STALE] = ["These rows answer what the manifest no longer asks, and are not counted."]
+        errors = table.select(["error_code", "error"]).filter(has_value(table["status"], "error"))
+        for code, num_rows in _value_counts(errors["error_code"]):
+            num_wanted = max(_MESSAGES_PER_ERROR_CODE - self.error_counts[code], 0)
+            messages = errors["error"].filter(has_value(errors["error_code"], code))
+            self.error_messages[code] += messages[:num_wanted].to_pylist()
+            self.error_counts[code] += num_rows
 
-        temperatures, thresholds = self.corrections.fitted(names)
-        confidences = found.confidences(temperatures)
-        self.for_review += int((confidences < thresholds).sum())
-        firsts = _extremes(confidences, column_of(table, "id").take(rows), "ascending")
-        shown = table.select(["id", "question_id", "type", "choices", "probabilities"]).take(rows[firsts]).to_pylist()
-        self.least_certain += map(Doubt, shown, confidences[firsts].tolist())
-        self.least_certain.sort(key=lambda each: (-each.confidence, each.key[0], each.key[1] or ""), reverse=True)
-        del self.least_certain[_ROWS_SHOWN:]
+    def _count_predictions(self, table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> None:
+        question_ids = column_of(table, "question_id").take(rows)
+        self.decision_counts.update(dict(_value_counts(question_ids)))
+
+        predicted = beliefs.labels_in(table, rows, probabilities)
+        question_of_label = question_ids.take(pc.list_parent_indices(predicted))
+        for question_id, label, num_rows in _value_counts(question_of_label, predicted.values):
+            if len(self.label_counts[question_id]) < MAX_LABELS_COUNTED:
+                self.label_counts[question_id][label] += num_rows
+        has_no_label = beliefs.lengths_of(predicted) == 0
+        for question_id, num_rows in _value_counts(question_ids.filter(has_no_label)):
+            self.label_counts[question_id]["(none)"] += num_rows
+
+        options = column_of(table, "choice_index").take(rows)
+        num_options = probabilities.values.shape[1]
+        has_letter = is_filled(options) & (num_options <= len(LETTERS))
+        for question_id, option, num_rows in _value_counts(question_ids.filter(has_letter), options.filter(has_letter)):
+            self.letter_counts[question_id][f"option {LETTERS[option]}"] += num_rows
+
+    def _count_confidences(self, table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> None:
+        """Count the rows that need review, and keep the least certain ones so far."""
+        question_ids = column_of(table, "question_id").take(rows)
+        temperatures, thresholds = self.corrections.temperatures_and_thresholds(question_ids)
+        confidences = probabilities.confidences(temperatures)
+        self.num_for_review += int((confidences < thresholds).sum())
+
+        lowest = _first_by_confidence(confidences, column_of(table, "id").take(rows), "ascending")
+        lowest_rows = table.select(_LISTED_COLUMNS).take(rows[lowest]).to_pylist()
+        for row, confidence in zip(lowest_rows, confidences[lowest].tolist(), strict=True):
+            self.least_certain.append(ListedRow(row, confidence))
+        self.least_certain.sort(key=_uncertainty, reverse=True)
+        del self.least_certain[_ROWS_LISTED:]
 
     def temperature_of(self, question_id: str | None) -> float:
-        return fit.temperature if (fit := self.corrections.fits.get(question_id)) else 1.0
+        fit = self.corrections.fits.get(question_id)
+        return 1.0 if fit is None else fit.temperature
 
-    def doubts(self, questions: Questions) -> list[Doubt]:
-        """The least certain rows, with any gold values."""
-        gold, ids = {}, pa.array([each.key[0] for each in self.least_certain], pa.string())
-        for name in {each.key[1] for each in self.least_certain} & questions.keys():
-            for block in questions[name].decisions:
-                for at in np.flatnonzero(pc.is_in(block.rows["id"], ids).to_numpy()).tolist():
-                    gold[block.row(at)["id"], name] = beliefs.labels(block.row(at), block.gold[at])
-        return [each._replace(gold=gold.get(each.key)) for each in self.least_certain]
+    def doubts(self, questions: Questions) -> list[ListedRow]:
+        """Return the least certain rows, with their gold labels where they have any."""
+        request_ids = pa.array([listed.row["id"] for listed in self.least_certain], pa.string())
+        question_ids = {listed.row["question_id"] for listed in self.least_certain}
+        gold_labels = {}
+        for question_id in question_ids & questions.keys():
+            for block in questions[question_id].decisions:
+                is_listed = pc.is_in(block.rows["id"], request_ids).to_numpy()
+                for index in np.flatnonzero(is_listed).tolist():
+                    row = block.row(index)
+                    gold_labels[row["id"], question_id] = beliefs.labels(row, block.gold[index])
+        return [listed._replace(gold=gold_labels.get(listed.key)) for listed in self.least_certain]
 
-    def disputes(self, questions: Questions) -> list[Doubt]:
-        """The gold rows on which the model is surest of another answer."""
-        found: list[Doubt] = []
-        for block in (each for question in questions.values() for each in question.decisions):
-            confidences = block.beliefs.confidences(self.temperature_of(block.question_id))
-            least = found[-1].confidence if len(found) == _ROWS_SHOWN else 0
-            if len(wrong := np.flatnonzero(~block.is_right & (confidences >= least))):
-                for at in wrong[_extremes(confidences[wrong], block.rows["id"].take(wrong), "descending")].tolist():
-                    found.append(
-                        Doubt(row := block.row(at), float(confidences[at]), beliefs.labels(row, block.gold[at]))
-                    )
-                found = sorted(found, key=lambda each: (each.confidence, each.key[0]), reverse=True)[:_ROWS_SHOWN]
-        return found
+    def disputes(self, questions: Questions) -> list[ListedRow]:
+        """Return the gold rows on which the model is surest of another answer."""
+        disputed: list[ListedRow] = []
+        blocks = [block for question in questions.values() for block in question.decisions]
+        for block in blocks:
+            confidences = block.probabilities.confidences(self.temperature_of(block.question_id))
+            min_confidence = disputed[-1].confidence if len(disputed) == _ROWS_LISTED else 0
+            wrong_rows = np.flatnonzero(~block.is_correct & (confidences >= min_confidence))
+            if not len(wrong_rows):
+                continue
+            surest = _first_by_confidence(confidences[wrong_rows], block.rows["id"].take(wrong_rows), "descending")
+            for index in wrong_rows[surest].tolist():
+                row = block.row(index)
+                disputed.append(ListedRow(row, float(confidences[index]), gold=beliefs.labels(row, block.gold[index])))
+            disputed.sort(key=lambda listed: (listed.confidence, listed.row["id"]), reverse=True)
+            del disputed[_ROWS_LISTED:]
+        return disputed
+
+
+def _uncertainty(listed: ListedRow) -> tuple[float, str, str]:
+    """Return a sort key that is greatest for the least certain row. The ids break ties."""
+    return -listed.confidence, listed.row["id"], listed.row["question_id"] or ""
+
+
+def _value_counts(*columns: pa.Array | pa.ChunkedArray) -> Iterator[tuple[Any, ...]]:
+    """Yield a tuple for each combination of the columns' values: those values, and then how often they occur."""
+    names = [str(index) for index in range(len(columns))]
+    groups = pa.table(list(columns), names).group_by(names, use_threads=False)
+    counts = groups.aggregate([([], "count_all")])
+    result_columns = [counts[name].to_pylist() for name in (*names, "count_all")]
+    return zip(*result_columns, strict=True)
+
+
+def _first_by_confidence(confidences: np.ndarray, request_ids: pa.Array | pa.ChunkedArray, order: str) -> list[int]:
+    """Return the indices of the first rows by "ascending" or "descending" confidence, as many as are listed."""
+    table = pa.table({"confidence": confidences, "id": request_ids})
+    sort_keys = [("confidence", order), ("id", "descending")]
+    return pc.select_k_unstable(table, _ROWS_LISTED, sort_keys).to_pylist()

@@ -1,0 +1,247 @@
+"""Collects the rows that have a value in one gold field, table by table, and grades them when all have been seen.
+
+`gold.py` decides which field that is. Generations are judged at once. Decisions wait until the reading of their gold
+values has been chosen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value
+from batchrun.core.requests import GOLD
+from batchrun.io.keys import strings_of
+from batchrun.io.schema import Row
+from batchrun.quality import ties
+from batchrun.quality.beliefs import MULTI_LABEL, Probabilities, lengths_of, matrix_of
+from batchrun.quality.graded import Decisions, Question, Questions, Texts
+from batchrun.quality.matching import match_of
+from batchrun.quality.unread import Case, Unread, resolved, unread_of
+
+STALE = "stale"  # The status of a row that answers what the manifest no longer asks.
+REVIEWED = "_reviewed"  # The field under which the values of reviews and of gold files are collected.
+# These two stand for another column in each question: a task's gold column, and a review's.
+_INTERNAL_FIELDS = (GOLD, REVIEWED)
+# Columns that stay with the rows, if a table has them. The last is filled in with a generation's gold value, as JSON.
+_KEPT_COLUMNS = ("id", "group", "place", "gold")
+_MAX_DISTINCT_VALUES = 1000
+
+
+class GoldCell(NamedTuple):
+    """What a row's metadata says of its gold value."""
+
+    values: Row  # By field. A task's gold field counts even where it is empty.
+    is_seen: bool  # The row is a few-shot example, or a linear probe was fitted on it.
+    option_labels: list[str]  # The row's own names for its options.
+    is_from_review: bool  # A review gave it a value, and no other file of gold values did.
+
+
+class QuestionTable(NamedTuple):
+    """One table's rows of one question, with their gold cells."""
+
+    question_id: str | None
+    table: pa.Table
+    cells: list[GoldCell]  # The distinct ones.
+    cell_of_row: np.ndarray  # Indices into `cells`.
+
+    def kept_columns(self, rows: np.ndarray) -> pa.Table:
+        names = [name for name in _KEPT_COLUMNS if name in self.table.schema.names]
+        return self.table.select(names).take(rows)
+
+
+@dataclass
+class FieldRows:
+    """The rows of one question that have a value in one field, which may turn out to be its gold field."""
+
+    name: str
+    read_as: str | None  # The reading that the user has asked for.
+    earlier_rules: bool
+    question: Question = field(default_factory=Question)  # The judged generations, and the counts.
+    unread: list[Unread] = field(default_factory=list)  # The decisions.
+    distinct_values: set[str] = field(default_factory=set)  # Only some, if there are many.
+
+    @property
+    def cases(self) -> list[ties.Cases]:
+        return [block.cases for block in self.unread]
+
+    def num_explained(self) -> int:
+        """Return the number of decisions whose value names an option, in the best reading."""
+        return ties.num_explained(self.cases, ties.best_readings(self.cases)[0])
+
+    def is_fully_explained(self) -> bool:
+        return self.num_explained() == sum(len(block.decisions) for block in self.unread)
+
+    def add(self, source: QuestionTable, has_gold: np.ndarray, is_from_review: bool) -> None:
+        """Add the rows of a table for which `has_gold` is true."""
+        table = source.table
+        is_answered = has_gold & has_value(table["status"], "ok")
+        is_seen = np.array([cell.is_seen for cell in source.cells])[source.cell_of_row]
+        is_decision = has_value(table["kind"], "decision")
+
+        self.question.fields.add(self.name.removeprefix("_") if self.name in _INTERNAL_FIELDS else self.name)
+        self.question.errors += int((has_gold & has_value(table["status"], "error")).sum())
+        self.question.stale += int((has_gold & has_value(table["status"], STALE)).sum())
+        self.question.seen += int((is_answered & is_seen).sum())
+
+        if len(self.distinct_values) < _MAX_DISTINCT_VALUES:
+            for index in np.unique(source.cell_of_row[has_gold])[:_MAX_DISTINCT_VALUES]:
+                self.distinct_values.add(str(source.cells[index].values[self.name]))
+
+        text_rows = np.flatnonzero(is_answered & ~is_seen & ~is_decision)
+        if len(text_rows):
+            self.question.texts.append(self._judge_texts(source, text_rows, is_from_review))
+
+        # Seen rows are never judged, but their values still show how the others are to be read.
+        decision_rows = np.flatnonzero(is_answered & is_decision)
+        num_options = lengths_of(column_of(table, "choices"))
+        is_multi_label = has_value(table["type"], MULTI_LABEL)
+        for group in grouped(num_options[decision_rows], is_multi_label[decision_rows], is_seen[decision_rows]):
+            rows = decision_rows[group]
+            block = _decisions_without_gold(
+                source,
+                rows,
+                num_options=int(num_options[rows[0]]),
+                is_multi_label=bool(is_multi_label[rows[0]]),
+                is_from_review=is_from_review,
+            )
+            self.unread.append(self._read_every_way(source, rows, block, is_counted=not is_seen[rows[0]]))
+
+    def _judge_texts(self, source: QuestionTable, rows: np.ndarray, is_from_review: bool) -> Texts:
+        """Compare these rows' generations with their gold values."""
+        cell_of_row = source.cell_of_row[rows]
+        gold_of_cell = {}
+        for index in np.unique(cell_of_row).tolist():
+            gold_of_cell[index] = msgspec.json.encode(source.cells[index].values[self.name])
+        encoded_golds = [gold_of_cell[index] for index in cell_of_row.tolist()]
+        texts = strings_of(source.table["text"].take(rows))
+        matches = [match_of(text or "", gold) for text, gold in zip(texts, encoded_golds, strict=True)]
+
+        kept = source.kept_columns(rows)
+        if "gold" in kept.schema.names:
+            kept = kept.drop_columns("gold").append_column("gold", pa.array(encoded_golds))
+        return Texts(
+            question_id=source.question_id,
+            rows=kept,
+            is_correct=np.array([match.is_exact for match in matches]),
+            f1=np.array([match.f1 for match in matches]),
+            is_from_review=is_from_review,
+        )
+
+    def _read_every_way(self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool) -> Unread:
+        """Try every reading on each distinct pair of a gold cell and an option set among a block's rows."""
+        cell_of_row = source.cell_of_row[rows]
+        first_rows, case_of_row = distinct(cell_of_row, block.option_set_of_row)
+        cell_of_case = cell_of_row[first_rows].tolist()
+        option_set_of_case = block.option_set_of_row[first_rows].tolist()
+        cases = []
+        for cell_index, option_set in zip(cell_of_case, option_set_of_case, strict=True):
+            cell = source.cells[cell_index]
+            cases.append(Case(cell.values[self.name], cell.option_labels, option_set))
+        return unread_of(
+            block,
+            cases,
+            case_of_row=_narrowed(case_of_row),
+            is_counted=is_counted,
+            read_as=self.read_as,
+            earlier_rules=self.earlier_rules,
+        )
+
+
+def _narrowed(indices: np.ndarray) -> np.ndarray:
+    """Return indices in the smallest type that holds them. They are kept for every row, and most fit in a byte."""
+    return indices.astype(np.min_scalar_type(int(indices.max())))
+
+
+def _decisions_without_gold(
+    source: QuestionTable, rows: np.ndarray, num_options: int, is_multi_label: bool, is_from_review: bool
+) -> Decisions:
+    """Copy what the metrics need of these rows into a block, whose gold options are still empty."""
+    table = source.table
+    choices = column_of(table, "choices").take(rows)
+    first_rows, option_set_of_row = distinct(codes_of(choices))
+
+    # Requests that have not been answered, as in `labelled.py`, have no probabilities.
+    probability_lists = column_of(table, "probabilities")
+    has_probabilities = probability_lists.null_count < len(probability_lists)
+    probabilities = matrix_of(probability_lists, rows, width=num_options if has_probabilities else 0)
+
+    # The two optional columns stay None unless some row has a value, which saves their memory.
+    normalized_predictions = None
+    normalized_scores = column_of(table, "normalized_scores")
+    is_scored = lengths_of(normalized_scores)[rows] > 0
+    if is_scored.any():
+        normalized_predictions = np.full(len(rows), -1, np.int16)
+        normalized_predictions[is_scored] = matrix_of(normalized_scores, rows[is_scored], num_options).argmax(axis=1)
+
+    expected_values = None
+    expected_column = column_of(table, "expected_value").take(rows)
+    if expected_column.null_count < len(expected_column):
+        expected_values = expected_column.to_numpy(zero_copy_only=False)
+
+    return Decisions(
+        question_id=source.question_id,
+        rows=source.kept_columns(rows),
+        option_sets=choices.take(first_rows),
+        option_set_of_row=_narrowed(option_set_of_row),
+        probabilities=Probabilities(probabilities, is_multi_label),
+        gold=np.zeros((len(rows), 0)),
+        normalized_predictions=normalized_predictions,
+        expected_values=expected_values,
+        is_from_review=is_from_review,
+    )
+
+
+def read_field(
+    name: str,
+    by_question: dict[str | None, FieldRows],
+    is_named: bool,
+    read_as: str | None,
+    preferred: Sequence[str],
+) -> Questions:
+    """Choose a reading for each question whose gold field has this name, and return the questions' graded rows.
+
+    `is_named` says whether the user has named gold fields. `read_as` and `preferred` are as for `choose_reading`.
+    """
+    is_one_column = name not in _INTERNAL_FIELDS
+    is_guessed = is_one_column and not is_named
+    if is_guessed:
+        by_question = _without_bystanders(by_question)
+    explained = [rows for rows in by_question.values() if rows.num_explained()]
+    sibling_readings: list[tuple[str, ...]] = []
+    if is_one_column:
+        sibling_readings = list({tuple(ties.best_readings(rows.cases)) for rows in explained})
+
+    questions: Questions = {}
+    for question_id, rows in by_question.items():
+        questions[question_id] = rows.question
+        if not rows.unread:
+            continue
+        subject = f"the gold values of the question '{question_id}'" if question_id else "the gold values"
+        reading = ties.choose_reading(
+            rows.cases, read_as=read_as, preferred=preferred, sibling_readings=sibling_readings, subject=subject
+        )
+        rows.question.include(resolved(rows.unread, reading))
+        if is_guessed and not explained:  # The column only has a likely name, and holds something else.
+            rows.question.unreadable = 0
+    return questions
+
+
+def _without_bystanders(by_question: dict[str | None, FieldRows]) -> dict[str | None, FieldRows]:
+    """Leave out the questions that only see another's gold, as when several are asked of a table with one `label`.
+
+    Such a question cannot explain all its values, and another question with the same values can.
+    """
+    owners = {question_id: rows for question_id, rows in by_question.items() if rows.is_fully_explained()}
+    values_of_decisions = {frozenset(rows.distinct_values) for rows in owners.values() if rows.unread}
+    values_of_texts = {frozenset(rows.distinct_values) for rows in owners.values() if rows.question.texts}
+    kept = {}
+    for question_id, rows in by_question.items():
+        values = frozenset(rows.distinct_values)
+        is_bystander = values in values_of_decisions or (values in values_of_texts and not rows.num_explained())
+        if question_id in owners or not is_bystander:
+            kept[question_id] = rows
+    return kept

@@ -1,0 +1,56 @@
+"""Linear probes, against a slow ridge regression."""
+
+import numpy as np
+import pytest
+
+from batchrun.training import ridge
+
+NUM_ROWS = 90
+HIDDEN_SIZE = 120
+GOLD = np.arange(NUM_ROWS) % 3
+GROUPS = np.arange(NUM_ROWS)
+
+
+@pytest.fixture(scope="module")
+def states():
+    """Three layers, of which the first is noise, and the other two are equal and tell the gold option."""
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(NUM_ROWS, 3, HIDDEN_SIZE))
+    states[:, 1] += rng.normal(size=(3, HIDDEN_SIZE))[GOLD]
+    states[:, 2] = states[:, 1]
+    return states
+
+
+@pytest.fixture(scope="module")
+def probe(states):
+    return ridge.fit(states, GOLD, num_options=3, groups=GROUPS)
+
+
+def test_a_probe_takes_the_lowest_layer_that_tells(probe):
+    assert probe.layer == 1
+
+
+def test_a_probe_is_ridge_regression(probe, states):
+    inputs = (states[:, 1] - states[:, 1].mean(axis=0)) / states[:, 1].std(axis=0)
+    penalty = HIDDEN_SIZE * probe.strength * np.eye(HIDDEN_SIZE)
+    weight = np.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ np.eye(3)[GOLD])
+    expected = inputs @ weight + 1 / 3
+    logits = probe.logits(states)
+    unscaled = logits / logits.sum(axis=1, keepdims=True)
+    assert unscaled == pytest.approx(expected, abs=1e-4)
+
+
+def test_cross_validation_predicts_what_the_states_tell(states):
+    assert (ridge.cross_validated(states, GOLD, num_options=3, groups=GROUPS) == GOLD).all()
+
+
+def test_cross_validation_gives_no_credit_for_remembering_a_document():
+    # Each of 40 documents has five equal rows, and a random gold option.
+    rng = np.random.default_rng(0)
+    documents = np.arange(200) // 5
+    states = rng.normal(size=(40, 1, 64))[documents]
+    gold = rng.integers(4, size=40)[documents]
+    by_document = ridge.cross_validated(states, gold, num_options=4, groups=documents)
+    by_row = ridge.cross_validated(states, gold, num_options=4, groups=np.arange(200))
+    assert (by_document == gold).mean() < 0.5
+    assert (by_row == gold).mean() > 0.9

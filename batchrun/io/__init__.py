@@ -1,1 +1,1 @@
-"""The output folder: schema, crash-safe writing, resume index and reading. No torch."""
+"""The output folder: its schema, crash-safe writing, the index of stored rows, and reading. It imports no torch."""

@@ -1,4 +1,7 @@
-"""Streams the current rows into one file of another format."""
+"""Streams an output's current rows into one file of another format.
+
+The first functions yield the rows as tables, in some order. `WRITERS` has a function for each format that takes them.
+"""
 
 import base64
 import codecs
@@ -22,17 +25,20 @@ from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
 from batchrun.io.tables import Sorter
 
-_ROWS_AT_ONCE = 4096
-_JSON = msgspec.json.Encoder(enc_hook=str)
+_ROWS_AT_ONCE = 4096  # As Python objects, rows take many times the memory that they take in Arrow.
+_JSON_ENCODER = msgspec.json.Encoder(enc_hook=str)
 _CELL_TYPES = {str, int, float, Decimal, bool, NoneType}
+_UNICODE_LINE_BREAKS = "\x85\u2028\u2029"  # Legal in JSON, but many readers split lines at them.
 
 
 def in_stored_order(folder: OutputFolder, stored: StoredIndex, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    return (table for _, table in stored.fetch(folder, stored.current, columns))
+    """Yield the current rows of each part."""
+    for _, table in stored.fetch(folder, stored.current, columns):
+        yield table
 
 
 def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
-    """A permutation in which the entries at `places` come first, in that order."""
+    """Return ranks for `count` entries, in which those at the indices `places` come first, in that order."""
     ranks = np.full(count, -1)
     ranks[places] = np.arange(len(places))
     ranks[ranks < 0] = np.arange(len(places), count)
@@ -40,15 +46,17 @@ def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
 
 
 def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scratch: Path | None) -> Iterator[pa.Table]:
-    """By `ranks`, a permutation with one item per current entry."""
+    """Yield the current rows in the order of `ranks`, a permutation with one item for each current entry."""
     sorter = Sorter(len(ranks), stored.size, scratch)
-    for chosen, table in stored.fetch(folder, stored.current):
-        sorter.add(table, ranks[chosen])
+    for entry_indices, table in stored.fetch(folder, stored.current):
+        sorter.add(table, ranks[entry_indices])
     yield from sorter.tables()
 
 
 def as_rows(tables: Iterable[pa.Table]) -> Iterator[Row]:
-    return (row for rows in _as_python(tables) for row in rows)
+    """Yield the tables' rows as dictionaries."""
+    for batch in _convertible_batches(tables):
+        yield from batch.to_pylist()
 
 
 def write_for_next_pass(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
@@ -61,22 +69,29 @@ def write_for_next_pass(tables: Iterable[pa.Table], schema: pa.Schema, file: Bin
 def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     schema = _typed_schema(schema)
     dictionaries: dict[str, pa.Array] = {}
-    with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)) as writer:
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+    with pa.ipc.new_file(file, schema, options=options) as writer:
         for table in tables:
             for batch in _typed_table(table, schema).to_batches():
                 writer.write_batch(_with_growing_dictionaries(batch, dictionaries))
 
 
 def _with_growing_dictionaries(batch: pa.RecordBatch, dictionaries: dict[str, pa.Array]) -> pa.RecordBatch:
-    """An Arrow file's categories may only be added to. `dictionaries` has those so far, and is brought up to date."""
-    for at, field in enumerate(batch.schema):
-        if pa.types.is_dictionary(field.type):
-            column = batch.column(at)
-            known = dictionaries.get(field.name, column.dictionary)
-            categories = dictionaries[field.name] = pa.concat_arrays([known, column.dictionary]).unique()
-            indices = pc.index_in(column.dictionary, categories).take(column.indices).cast(field.type.index_type)
-            column = pa.DictionaryArray.from_arrays(indices, categories, ordered=field.type.ordered)
-            batch = batch.set_column(at, field, column)
+    """Re-encode a batch's dictionary columns, since an Arrow file's categories may only be added to.
+
+    `dictionaries` has each column's categories so far, and is brought up to date.
+    """
+    for column_index, field in enumerate(batch.schema):
+        if not pa.types.is_dictionary(field.type):
+            continue
+        column = batch.column(column_index)
+        earlier_categories = dictionaries.get(field.name, column.dictionary)
+        categories = pa.concat_arrays([earlier_categories, column.dictionary]).unique()
+        dictionaries[field.name] = categories
+        new_code_of_old = pc.index_in(column.dictionary, categories)
+        codes = new_code_of_old.take(column.indices).cast(field.type.index_type)
+        encoded = pa.DictionaryArray.from_arrays(codes, categories, ordered=field.type.ordered)
+        batch = batch.set_column(column_index, field, encoded)
     return batch
 
 
@@ -90,29 +105,33 @@ def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO
 
 
 def _typed_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema(map(own_values.typed_field, schema), schema.metadata)
+    """Return the schema for formats in which every column has one type."""
+    return pa.schema([own_values.typed_field(field) for field in schema], schema.metadata)
 
 
 def _typed_table(table: pa.Table, typed_schema: pa.Schema) -> pa.Table:
-    return pa.table(list(map(own_values.typed_column, table.schema, table.columns)), typed_schema)
+    fields_and_columns = zip(table.schema, table.columns, strict=True)
+    return pa.table([own_values.typed_column(field, column) for field, column in fields_and_columns], typed_schema)
 
 
 def write_json_lines(batches: Iterable[list[Row]], file: BinaryIO) -> None:
+    """Write each row as one line of JSON."""
     for rows in batches:
-        lines = _JSON.encode_lines(rows).decode()
-        for separator in "\x85\u2028\u2029":  # Legal in JSON, but many readers split lines at them.
-            lines = lines.replace(separator, f"\\u{ord(separator):04x}")
+        lines = _JSON_ENCODER.encode_lines(rows).decode()
+        for line_break in _UNICODE_LINE_BREAKS:
+            lines = lines.replace(line_break, f"\\u{ord(line_break):04x}")
         file.write(lines.encode())
 
 
 def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    json_names = [field.name for field in schema if own_values.holds_json(field)]
-    write_json_lines((_with_given_values(rows, json_names) for rows in _as_python(tables)), file)
+    json_columns = [field.name for field in schema if own_values.holds_json(field)]
+    batches = (_with_raw_json(batch.to_pylist(), json_columns) for batch in _convertible_batches(tables))
+    write_json_lines(batches, file)
 
 
-def _with_given_values(rows: list[Row], json_names: list[str]) -> list[Row]:
+def _with_raw_json(rows: list[Row], json_columns: list[str]) -> list[Row]:
     """Change the rows so that these columns' JSON is written as it is, and a key that a row lacked stays absent."""
-    for name in json_names:
+    for name in json_columns:
         for row in rows:
             if row[name] is None:
                 del row[name]
@@ -122,66 +141,93 @@ def _with_given_values(rows: list[Row], json_names: list[str]) -> list[Row]:
 
 
 def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    names = (name if name.isidentifier() else '"' + guarded(name).replace('"', '""') + '"' for name in schema.names)
-    file.write(codecs.BOM_UTF8 + ",".join(names).encode() + b"\r\n")  # Excel needs the BOM to read UTF-8.
+    file.write(codecs.BOM_UTF8)  # Excel needs it to read UTF-8.
+    header = ",".join(_csv_header_cell(name) for name in schema.names)
+    file.write(f"{header}\r\n".encode())
     for columns in _cell_columns(tables):
-        safe_columns = [[guarded(cell) if type(cell) is str else cell for cell in column] for column in columns]
+        guarded_columns = [_guarded_cells(column) for column in columns]
         text = io.StringIO()
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*safe_columns, strict=True))
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*guarded_columns, strict=True))
         file.write(text.getvalue().encode())
+
+
+def _csv_header_cell(name: str) -> str:
+    if name.isidentifier():
+        return name
+    escaped = guarded(name).replace('"', '""')
+    return f'"{escaped}"'
+
+
+def _guarded_cells(cells: list[Any]) -> list[Any]:
+    """Return the cells such that a spreadsheet takes none of them for a formula."""
+    return [guarded(cell) if type(cell) is str else cell for cell in cells]
 
 
 def _write_xlsx(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     from batchrun.io.xlsx import write_workbook
 
-    rows = (row for columns in _cell_columns(tables) for row in zip(*columns, strict=True))
-    write_workbook(schema.names, rows, file)
+    write_workbook(schema.names, _cell_rows(tables), file)
+
+
+def _cell_rows(tables: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
+    for columns in _cell_columns(tables):
+        yield from zip(*columns, strict=True)
 
 
 def _cell_columns(tables: Iterable[pa.Table]) -> Iterator[list[list[Any]]]:
     """Yield the columns of some rows at a time. Each value is text, a number, a boolean or None."""
-    for table in map(_convertible, tables):
-        for batch in table.to_batches(_ROWS_AT_ONCE):
-            yield [_cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)]
+    for batch in _convertible_batches(tables):
+        yield [_cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)]
 
 
 def _cells(field: pa.Field, column: pa.Array) -> list[Any]:
     values = own_values.values_of(field, column)
-    return values if _CELL_TYPES.issuperset(map(type, values)) else list(map(_cell, values))
+    if _CELL_TYPES.issuperset(map(type, values)):  # Most columns need nothing, and this is quick to see.
+        return values
+    return [_cell(value) for value in values]
 
 
 def _cell(value: Any) -> Any:
+    """Return a value in a form that fits into one cell of a spreadsheet."""
     if type(value) in _CELL_TYPES:
         return value
     if isinstance(value, list | dict):
-        return _JSON.encode(value).decode()
+        return _JSON_ENCODER.encode(value).decode()
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()  # As in JSON Lines.
     return cell_text(value)
 
 
-def _as_python(tables: Iterable[pa.Table]) -> Iterator[list[Row]]:
-    return (batch.to_pylist() for table in map(_convertible, tables) for batch in table.to_batches(_ROWS_AT_ONCE))
+def _convertible_batches(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+    """Yield small batches whose values can all become Python's. It has no type for nanoseconds, so those are text."""
+    for table in tables:
+        schema = pa.schema([_field_without_nanoseconds(field) for field in table.schema])
+        if schema != table.schema:
+            table = table.cast(schema)
+        yield from table.to_batches(_ROWS_AT_ONCE)
 
 
-def _convertible(table: pa.Table) -> pa.Table:
-    """Python has no type for nanoseconds, so those become text."""
-    schema = pa.schema([each.with_type(_without_nanoseconds(each.type)) for each in table.schema])
-    return table if schema == table.schema else table.cast(schema)
+def _field_without_nanoseconds(field: pa.Field) -> pa.Field:
+    return field.with_type(_without_nanoseconds(field.type))
 
 
-def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(kind):
-        return _without_nanoseconds(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct([each.with_type(_without_nanoseconds(each.type)) for each in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = kind.value_field.with_type(_without_nanoseconds(kind.value_type))
-        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
-    return pa.string() if getattr(kind, "unit", None) == "ns" else kind
+def _without_nanoseconds(data_type: pa.DataType) -> pa.DataType:
+    """Return the type with text in place of nanoseconds, at any depth, and with dictionaries decoded."""
+    if pa.types.is_dictionary(data_type):
+        return _without_nanoseconds(data_type.value_type)
+    if pa.types.is_struct(data_type):
+        return pa.struct([_field_without_nanoseconds(field) for field in data_type])
+    if pa.types.is_list(data_type):
+        return pa.list_(_field_without_nanoseconds(data_type.value_field))
+    if pa.types.is_large_list(data_type):
+        return pa.large_list(_field_without_nanoseconds(data_type.value_field))
+    if getattr(data_type, "unit", None) == "ns":
+        return pa.string()
+    return data_type
 
 
+# By the name of the format.
 WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], None]] = {
     "parquet": _write_parquet,
     "jsonl": _write_jsonl,

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files that appear whole or not at all: under a temporary name first, and then by a rename."""
 
 import contextlib
 import errno
@@ -17,34 +17,71 @@ from typing import Any, BinaryIO
 
 import psutil
 
-ABANDONED_SECONDS = 3600
-# The second is how earlier releases named them.
-_TEMPORARY = re.compile(r"\.batchrun-(\w{8})-(\w{8})-(\d+)-[\w-]+\.tmp|\.\d{8}T\d{12}-[0-9a-f]{8}\.tmp")
+ABANDONED_SECONDS = 3600  # A temporary file that has not changed for so long has no living writer.
+_TEMPORARY_NAME = re.compile(
+    r"\.batchrun-(?P<target>\w{8})-(?P<host>\w{8})-(?P<pid>\d+)-[\w-]+\.tmp"
+    r"|\.\d{8}T\d{12}-[0-9a-f]{8}\.tmp"  # As earlier releases named them.
+)
 
 
 def unique_name() -> str:
-    """Names sort by time, and differ between processes and machines."""
+    """Return a name that sorts by time, and differs between processes and machines."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
 
 
 def temporary_beside(target: Path, is_shared: bool = False) -> Path:
-    """A hidden name in a folder that is not ours alone. It first clears what killed processes have left there.
+    """Return a hidden name beside `target`, in a folder that is not ours alone.
 
-    Unless several processes may rightly be making the same target, another host's try at that goes too.
+    It first clears what killed processes have left there. Another host's try at the same target goes too, unless
+    `is_shared` says that several processes may rightly be making it.
     """
-    name, host = (f"{zlib.crc32(os.fsencode(each)):08x}" for each in (target.name, socket.gethostname()))
-    with contextlib.suppress(OSError):
-        for found in filter(None, map(_TEMPORARY.fullmatch, os.listdir(target.parent))):
-            with contextlib.suppress(OSError):
-                path = target.parent / found[0]
-                idle = time.time() - max(each.lstat().st_mtime for each in (path, *path.glob("**/*")))
-                is_over = not psutil.pid_exists(int(found[3])) if found[2] == host else idle > ABANDONED_SECONDS
-                if is_over or (found[1] == name and found[2] != host and not is_shared):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
-    return target.with_name(f".batchrun-{name}-{host}-{os.getpid()}-{unique_name()}.tmp")
+    target_tag = _tag_of(target.name)
+    host_tag = _tag_of(socket.gethostname())
+    _remove_leftovers(target.parent, host_tag, contested_tag=None if is_shared else target_tag)
+    return target.with_name(f".batchrun-{target_tag}-{host_tag}-{os.getpid()}-{unique_name()}.tmp")
+
+
+def _tag_of(name: str) -> str:
+    """Return eight characters that stand for a name inside a file's name."""
+    return f"{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def _remove_leftovers(folder: Path, host_tag: str, contested_tag: str | None) -> None:
+    """Remove the temporaries of dead processes, and those of other hosts for the contested target. It never fails."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return
+    for name in names:
+        match = _TEMPORARY_NAME.fullmatch(name)
+        if match is None:
+            continue
+        path = folder / name
+        with contextlib.suppress(OSError):
+            if match["host"] == host_tag:
+                is_leftover = not psutil.pid_exists(int(match["pid"]))
+            else:
+                is_contested = contested_tag is not None and match["target"] == contested_tag
+                is_leftover = is_contested or _idle_seconds(path) > ABANDONED_SECONDS
+            if is_leftover:
+                _remove(path)
+
+
+def _idle_seconds(path: Path) -> float:
+    """Return the time since a file, or anything in a folder, last changed."""
+    paths = [path, *path.glob("**/*")]
+    return time.time() - max(member.lstat().st_mtime for member in paths)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:
+    """Return the content of a JSON file that people may read."""
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
@@ -52,7 +89,10 @@ def json_bytes(content: dict[str, Any]) -> bytes:
 def atomic_file(
     path: Path, temporary: Path, replace: bool = True, opener: Callable[[str, int], int] | None = None
 ) -> Iterator[BinaryIO]:
-    """Without `replace`, the first writer wins, and the others' content is dropped. `opener` is as for `open`."""
+    """Open `temporary` for writing, and move it to `path` if the block ends without an error.
+
+    Without `replace`, the first writer wins, and the others' content is dropped. `opener` is as for `open`.
+    """
     try:
         with open(temporary, "xb", opener=opener) as file:
             yield file
@@ -69,6 +109,7 @@ def atomic_file(
 
 
 def _create_once(temporary: Path, path: Path) -> None:
+    """Give a file the name `path`, unless that is taken."""
     try:
         os.link(temporary, path)  # Atomic on NFS and Lustre too, and no lock.
     except OSError:
@@ -77,6 +118,7 @@ def _create_once(temporary: Path, path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
+    """Make the renames and removals in a folder survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

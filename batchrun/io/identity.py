@@ -1,4 +1,7 @@
-"""What produced a row."""
+"""Describes what produced a row: the model, and the software and hardware that ran it.
+
+Each row stores its identity's fingerprint, and the output folder stores the identities themselves.
+"""
 
 import hashlib
 import json
@@ -7,13 +10,16 @@ from functools import cached_property
 
 Facts = dict[str, str | None]
 
+_SHA256_HEX_LENGTH = 64
+_MAX_CHARACTERS_SHOWN = 40
+
 
 @dataclass(frozen=True)
 class Identity:
-    """Rows of another meaning answer another question. Rows with other numerics differ only in rounding."""
+    """The facts that a row's answer depends on. The names of the two fields are stored and hashed."""
 
-    meaning: Facts
-    numerics: Facts
+    meaning: Facts  # The model's identity. Rows that differ in this answer different questions.
+    numerics: Facts  # Rows that differ in this differ only in rounding.
 
     @cached_property
     def json(self) -> bytes:
@@ -25,11 +31,22 @@ class Identity:
 
 
 def differences(stored: Facts, current: Facts) -> list[str]:
-    """In words. An absent fact equals None, so a release can add one without outdating stored results."""
+    """Describe each fact that has changed, for a message.
 
-    def describe(name: str) -> str:
-        old, new = (str(facts.get(name))[:40] for facts in (stored, current))
-        is_hash = len(stored.get(name) or "") == 64
-        return name if is_hash else f"{name} ({old} then, {new} now)"
+    An absent fact equals None, so a release can add one without outdating stored results.
+    """
+    descriptions = []
+    for name in sorted(stored.keys() | current.keys()):
+        old_value = stored.get(name)
+        new_value = current.get(name)
+        if old_value == new_value:
+            continue
+        if len(old_value or "") == _SHA256_HEX_LENGTH:  # A hash would tell the reader nothing.
+            descriptions.append(name)
+        else:
+            descriptions.append(f"{name} ({_shortened(old_value)} then, {_shortened(new_value)} now)")
+    return descriptions
 
-    return [describe(name) for name in sorted(stored.keys() | current.keys()) if stored.get(name) != current.get(name)]
+
+def _shortened(value: str | None) -> str:
+    return str(value)[:_MAX_CHARACTERS_SHOWN]

@@ -1,4 +1,7 @@
-"""The keys of rows, as arrays that can be sorted and searched."""
+"""Holds the keys of rows as arrays that can be sorted and searched, for the indices of outputs and manifests.
+
+A row's key is a digest of its id and its question id.
+"""
 
 import binascii
 from collections.abc import Iterable
@@ -10,65 +13,92 @@ import pyarrow as pa
 from batchrun.core.requests import KEY_TYPE, REQUEST_TYPE, key_digests
 
 AT_ONCE = 1 << 18  # Rows, where a copy of all would take too much memory.
+_SHA256_HEX_LENGTH = 64
 
 
 def strings_of(column: pa.ChunkedArray | pa.Array) -> list[Any]:
-    return column.to_numpy(zero_copy_only=False).tolist()  # Several times as fast as to_pylist.
+    """Return a column of text as a list. This is several times as fast as `to_pylist`."""
+    return column.to_numpy(zero_copy_only=False).tolist()
 
 
 def keys_for(pairs: Iterable[tuple[str, str | None]]) -> np.ndarray:
-    """Of ids and question ids."""
-    return np.frombuffer(b"".join(key_digests(pairs)), "S16").astype(KEY_TYPE)
+    """Return the key of each pair of an id and a question id."""
+    digests = np.frombuffer(b"".join(key_digests(pairs)), "S16")
+    return digests.astype(KEY_TYPE)  # This cuts them short.
 
 
 def keys_of(table: pa.Table) -> np.ndarray:
+    """Return the key of each row."""
     return keys_for(zip(strings_of(table["id"]), strings_of(table["question_id"]), strict=True))
 
 
 def request_digests_of(table: pa.Table) -> np.ndarray:
-    """Return the start of each row's request hash."""
+    """Return the first bytes of each row's request hash."""
     if not len(table):
         return np.zeros(0, REQUEST_TYPE)
-    hashes = table["request_hash"].combine_chunks().cast(pa.binary(64))
-    return np.frombuffer(binascii.a2b_hex(hashes.buffers()[1][: 64 * len(table)]), "S32").astype(REQUEST_TYPE)
+    # As values of a fixed size, all the hashes lie side by side in one buffer, which is decoded in one call.
+    hashes = table["request_hash"].combine_chunks().cast(pa.binary(_SHA256_HEX_LENGTH))
+    _, data_buffer = hashes.buffers()
+    digests = binascii.a2b_hex(data_buffer[: _SHA256_HEX_LENGTH * len(table)])
+    return np.frombuffer(digests, "S32").astype(REQUEST_TYPE)
 
 
-def _leading(keys: np.ndarray) -> np.ndarray:
-    """Their first bytes as numbers, which sort many times as fast and in the same order."""
-    return keys.astype("S8").view("<u8").byteswap(inplace=True)
+def _prefixes_of(keys: np.ndarray) -> np.ndarray:
+    """Return the keys' first eight bytes as numbers, which sort many times as fast and in the same order."""
+    return keys.astype("S8").view("<u8").byteswap(inplace=True)  # In place, so that there is only one copy.
 
 
 def look_up(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Where each of `keys` is among `sorted_keys`, or -1."""
-    leading, last = _leading(sorted_keys), len(sorted_keys) - 1
-    places = np.full(len(keys), -1, np.int32 if last < 2**31 else np.int64)
-    for start in range(0, len(keys) if len(sorted_keys) else 0, AT_ONCE):
-        own = _leading(keys[start : start + AT_ONCE])
-        rows = np.argsort(own)  # A search in order stays in the cache.
-        at = np.searchsorted(leading, own[rows])
-        while len(rows):  # Again only for two keys that start alike.
-            is_near = (at <= last) & (leading[at.clip(max=last)] == own[rows])
-            rows, at = rows[is_near], at[is_near]
-            is_same = sorted_keys[at] == keys[start + rows]
-            places[start + rows[is_same]] = at[is_same]
-            rows, at = rows[~is_same], at[~is_same] + 1
-    return places
+    """Return the index of each of `keys` in `sorted_keys`, or -1 if it is not there."""
+    index_type = np.int32 if len(sorted_keys) <= 2**31 else np.int64  # The narrow one halves the result's memory.
+    indices = np.full(len(keys), -1, index_type)
+    if not len(sorted_keys):
+        return indices
+    sorted_prefixes = _prefixes_of(sorted_keys)
+    for start in range(0, len(keys), AT_ONCE):
+        batch = slice(start, start + AT_ONCE)
+        _look_up_batch(sorted_keys, sorted_prefixes, keys[batch], out=indices[batch])
+    return indices
+
+
+def _look_up_batch(sorted_keys: np.ndarray, sorted_prefixes: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
+    """Write into `out` the index of each of `keys` that is in `sorted_keys`."""
+    last_index = len(sorted_keys) - 1
+    prefixes = _prefixes_of(keys)
+    pending = np.argsort(prefixes)  # A search in order stays in the processor's cache.
+    candidates = np.searchsorted(sorted_prefixes, prefixes[pending])
+    while len(pending):  # It goes round again only where two keys have the same prefix.
+        has_prefix = sorted_prefixes[candidates.clip(max=last_index)] == prefixes[pending]
+        has_prefix &= candidates <= last_index
+        pending = pending[has_prefix]
+        candidates = candidates[has_prefix]
+
+        is_found = sorted_keys[candidates] == keys[pending]
+        out[pending[is_found]] = candidates[is_found]
+        pending = pending[~is_found]
+        candidates = candidates[~is_found] + 1
 
 
 def current_and_replaced(keys: np.ndarray, versions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each key's current row is, in key order, and where the others are. Rows come by their parts' names.
+    """Return the index of each key's current row, in key order, and the indices of all other rows.
 
-    The highest version wins, so no clock is trusted. Among equals the first wins, so a run never displaces what an
-    earlier run, perhaps still going, has written.
+    The rows must come in the order of their parts' names. The highest version wins, so no clock is trusted. Among
+    equals the first wins, so a run never displaces what an earlier run, perhaps still going, has written.
     """
-    leading = _leading(keys)
-    order = np.argsort(leading)
-    leading.sort()
-    is_tied = leading[1:] == leading[:-1]
-    if not is_tied.any():
+    prefixes = _prefixes_of(keys)
+    order = np.argsort(prefixes)
+    prefixes.sort()  # In place, where prefixes[order] would be another copy.
+    equals_next = prefixes[1:] == prefixes[:-1]
+    if not equals_next.any():
         return order, order[:0]
-    tied = np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))
-    rows = order[tied]
-    order[tied] = rows = rows[np.lexsort((rows, -versions[rows], keys[rows]))]
-    is_later = keys[rows[1:]] == keys[rows[:-1]]
-    return np.delete(order, tied[1:][is_later]), rows[1:][is_later]
+
+    # Only the rows that share a prefix need the slow sort: by whole key, then by falling version, then by row.
+    tied_positions = np.flatnonzero(np.append(equals_next, False) | np.append(False, equals_next))
+    tied_rows = order[tied_positions]
+    tied_rows = tied_rows[np.lexsort((tied_rows, -versions[tied_rows], keys[tied_rows]))]
+    order[tied_positions] = tied_rows
+
+    repeats_previous = keys[tied_rows[1:]] == keys[tied_rows[:-1]]
+    current = np.delete(order, tied_positions[1:][repeats_previous])
+    replaced = tied_rows[1:][repeats_previous]
+    return current, replaced

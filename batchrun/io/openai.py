@@ -1,4 +1,4 @@
-"""A row as a line of OpenAI Batch output, in the form that vLLM writes."""
+"""Turns a row of results into a line of OpenAI Batch output, in the form that vLLM writes."""
 
 import json
 from itertools import accumulate
@@ -8,83 +8,147 @@ from batchrun.core.errors import FAULT_CODES
 from batchrun.core.requests import content_hash
 from batchrun.io.schema import Row
 
+_TAG_LENGTH = 32
+
 
 def output_line(row: Row, model: str) -> Row:
+    """Return the line for one row. Its body has the form of the endpoint that the request named."""
     custom_id = row["id"] if row["question_id"] is None else f"{row['id']}/{row['question_id']}"
-    tag = content_hash([custom_id, row["request_hash"], row["fingerprint"]])[:32]
-    response: Row = {"status_code": 200, "request_id": f"batchrun-batch-{tag}", "body": None}
-    line = {"id": f"batchrun-{tag}", "custom_id": custom_id, "response": response, "error": None}
-    if row["status"] != "ok":
-        response["status_code"] = code = 500 if row["error_code"] in FAULT_CODES else 400
-        # vLLM's readers look inside `error.error`, and OpenAI's at `error` itself.
-        inner = {"message": row["error"], "type": row["error_code"], "param": None, "code": code}
-        return line | {"error": {"code": row["error_code"], "message": row["error"], "error": inner}}
-    if json.loads(row["metadata"]).get("url") == "/v1/responses":
-        response["body"] = _response(row, model, tag)
-        return line
-    is_chat, samples = json.loads(row["metadata"]).get("url") != "/v1/completions", row["samples"] or [row]
-    thoughts = row["sample_reasonings"] or [row["reasoning"]] * len(samples)
-    samples = [sample | {"reasoning": thought} for sample, thought in zip(samples, thoughts, strict=True)]
-    read, written = row["prompt_tokens"] // len(samples), row["generated_tokens"]
-    response["body"] = {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{tag}",
+    # All the line's ids hold this tag, so they are the same in every export.
+    tag = content_hash([custom_id, row["request_hash"], row["fingerprint"]])[:_TAG_LENGTH]
+    if row["status"] == "ok":
+        status_code = 200
+        body = _body(row, model, tag)
+        error = None
+    else:
+        status_code = 500 if row["error_code"] in FAULT_CODES else 400
+        body = None
+        error = _error(row, status_code)
+    return {
+        "id": f"batchrun-{tag}",
+        "custom_id": custom_id,
+        "response": {"status_code": status_code, "request_id": f"batchrun-batch-{tag}", "body": body},
+        "error": error,
+    }
+
+
+def _error(row: Row, status_code: int) -> Row:
+    """Describe an error twice: OpenAI's readers look at `error` itself, and vLLM's inside `error.error`."""
+    return {
+        "code": row["error_code"],
+        "message": row["error"],
+        "error": {"message": row["error"], "type": row["error_code"], "param": None, "code": status_code},
+    }
+
+
+def _body(row: Row, model: str, tag: str) -> Row:
+    url = json.loads(row["metadata"]).get("url")
+    if url == "/v1/responses":
+        return _responses_body(row, model, tag)
+    return _completion_body(row, model, tag, is_chat=url != "/v1/completions")
+
+
+def _completion_body(row: Row, model: str, tag: str, is_chat: bool) -> Row:
+    """Return the body for /v1/chat/completions, or else for /v1/completions."""
+    samples = row["samples"] or [row]
+    reasonings = row["sample_reasonings"] or [row["reasoning"]] * len(samples)
+    choices = []
+    for index, (sample, reasoning) in enumerate(zip(samples, reasonings, strict=True)):
+        choices.append(_choice(index, sample, reasoning, is_chat))
+    prompt_tokens = row["prompt_tokens"] // len(samples)  # The row counts the prompt once for each sample.
+    return {
+        "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
         "object": "chat.completion" if is_chat else "text_completion",
         "created": int(row["created_at"].timestamp()),
         "model": model,
         "system_fingerprint": row["fingerprint"],
-        "choices": [_choice(index, sample, is_chat) for index, sample in enumerate(samples)],
-        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": row["generated_tokens"],
+            "total_tokens": prompt_tokens + row["generated_tokens"],
+        },
     }
-    return line
 
 
-def _response(row: Row, model: str, tag: str) -> Row:
-    is_cut, read, written = row["finish_reason"] == "length", row["prompt_tokens"], row["generated_tokens"]
-    status, content = (
-        "incomplete" if is_cut else "completed",
-        {"type": "output_text", "text": row["text"], "annotations": []},
-    )
-    thought = {"type": "reasoning_text", "text": row["reasoning"]}
-    usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-    usage |= {"input_tokens_details": {"cached_tokens": row["reused_tokens"], "cache_write_tokens": 0}}
+def _responses_body(row: Row, model: str, tag: str) -> Row:
+    """Return the body for /v1/responses."""
+    is_cut_short = row["finish_reason"] == "length"
+    status = "incomplete" if is_cut_short else "completed"
+    output: list[Row] = []
+    if row["reasoning"]:
+        reasoning = {"type": "reasoning_text", "text": row["reasoning"]}
+        output.append({"id": f"rs_{tag}", "type": "reasoning", "summary": [], "content": [reasoning]})
+    text = {"type": "output_text", "text": row["text"], "annotations": []}
+    output.append({"id": f"msg_{tag}", "type": "message", "role": "assistant", "status": status, "content": [text]})
     return {
-        **{"id": f"resp_{tag}", "object": "response", "created_at": int(row["created_at"].timestamp()), "model": model},
-        **{"status": status, "error": None, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None},
-        "output": [
-            *[{"id": f"rs_{tag}", "type": "reasoning", "summary": [], "content": [thought]}] * bool(row["reasoning"]),
-            {"id": f"msg_{tag}", "type": "message", "role": "assistant", "status": status, "content": [content]},
-        ],
-        **{"parallel_tool_calls": False, "tool_choice": "none", "tools": []},
-        "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}},
+        "id": f"resp_{tag}",
+        "object": "response",
+        "created_at": int(row["created_at"].timestamp()),
+        "model": model,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+        "output": output,
+        "parallel_tool_calls": False,
+        "tool_choice": "none",
+        "tools": [],
+        "usage": {
+            "input_tokens": row["prompt_tokens"],
+            "output_tokens": row["generated_tokens"],
+            "total_tokens": row["prompt_tokens"] + row["generated_tokens"],
+            "input_tokens_details": {"cached_tokens": row["reused_tokens"], "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        },
     }
 
 
-def _choice(index: int, sample: Row, is_chat: bool) -> Row:
+def _choice(index: int, sample: Row, reasoning: str | None, is_chat: bool) -> Row:
+    """Return one item of a completion's `choices`. The text of a decision is its chosen option, or its labels."""
     text = sample.get("choice") or sample["text"] or ", ".join(sample.get("labels") or [])
-    thought = {} if sample["reasoning"] is None else {"reasoning": sample["reasoning"]}
-    content = {"message": {"role": "assistant", "content": text} | thought} if is_chat else {"text": text}
-    logprobs = None if sample["logprobs"] is None else _chat_logprobs(sample) if is_chat else _text_logprobs(sample)
-    reason = "length" if sample["finish_reason"] == "length" else "stop"
-    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason, "stop_reason": None}
+    choice: Row = {"index": index}
+    if is_chat:
+        choice["message"] = {"role": "assistant", "content": text}
+        if reasoning is not None:
+            choice["message"]["reasoning"] = reasoning
+    else:
+        choice["text"] = text
+    choice["logprobs"] = _logprobs(sample, is_chat)
+    choice["finish_reason"] = "length" if sample["finish_reason"] == "length" else "stop"
+    choice["stop_reason"] = None
+    return choice
+
+
+def _logprobs(sample: Row, is_chat: bool) -> Row | None:
+    if sample["logprobs"] is None:
+        return None
+    return _chat_logprobs(sample) if is_chat else _text_logprobs(sample)
 
 
 def _chat_logprobs(sample: Row) -> Row:
-    def entry(token: str, logprob: float) -> dict[str, Any]:
-        return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+    content = []
+    for token, logprob, top_tokens in zip(sample["tokens"], sample["logprobs"], sample["top_logprobs"], strict=True):
+        entry = _token_entry(token, logprob)
+        entry["top_logprobs"] = [_token_entry(top["token"], top["logprob"]) for top in top_tokens]
+        content.append(entry)
+    return {"content": content}
 
-    columns = zip(sample["tokens"], sample["logprobs"], sample["top_logprobs"], strict=True)
-    return {
-        "content": [
-            entry(token, logprob) | {"top_logprobs": [entry(each["token"], each["logprob"]) for each in top]}
-            for token, logprob, top in columns
-        ]
-    }
+
+def _token_entry(token: str, logprob: float) -> dict[str, Any]:
+    # A token that is part of a character is stored as the replacement character, so its bytes are unknown.
+    token_bytes = None if "\ufffd" in token else list(token.encode())
+    return {"token": token, "logprob": logprob, "bytes": token_bytes}
 
 
 def _text_logprobs(sample: Row) -> Row:
+    top_logprobs = []
+    for top_tokens in sample["top_logprobs"]:
+        # In reverse, so that of two tokens with the same text the likelier one stays.
+        top_logprobs.append({top["token"]: top["logprob"] for top in reversed(top_tokens)})
+    token_lengths = [len(token) for token in sample["tokens"]]
     return {
         "tokens": sample["tokens"],
         "token_logprobs": sample["logprobs"],
-        "top_logprobs": [{each["token"]: each["logprob"] for each in reversed(top)} for top in sample["top_logprobs"]],
-        "text_offset": [0, *accumulate(map(len, sample["tokens"][:-1]))],
+        "top_logprobs": top_logprobs,
+        "text_offset": list(accumulate(token_lengths[:-1], initial=0)),
     }

@@ -1,4 +1,8 @@
-"""The bytes of a part: an Arrow IPC file. Its checksum and its rows' identities are where plain readers do not look."""
+"""Encodes and decodes a part: one of the Arrow IPC files that hold an output's rows.
+
+A part is one record batch. Its checksum and its rows' identities are in that batch's metadata, where plain readers do
+not look. The checksum covers every byte of the file but its own.
+"""
 
 import base64
 import json
@@ -10,57 +14,88 @@ import pyarrow as pa
 from batchrun.io.identity import Identity
 from batchrun.io.schema import EARLIER_SCHEMAS, SCHEMA
 
-_MARK = b"batchrun-crc32:"
-_BLANK = b"0" * 8
+_CHECKSUM_MARK = b"batchrun-crc32:"
+_CHECKSUM_LENGTH = 8  # In hexadecimal digits, which follow the mark.
 
 
 class LaterFormat(ValueError):
-    pass
+    """A part has further columns, which a later release has added."""
 
 
 def encode(table: pa.Table, identities: list[Identity]) -> bytearray:
-    (batch,) = table.combine_chunks().to_batches() if len(table) else [pa.RecordBatch.from_pylist([], SCHEMA)]
+    """Return the bytes of a part with these rows."""
+    if len(table):
+        (batch,) = table.combine_chunks().to_batches()
+    else:
+        batch = pa.RecordBatch.from_pylist([], SCHEMA)
+    identity_lines = b"\n".join(identity.json for identity in identities)
+    metadata = {
+        "checksum": _CHECKSUM_MARK + b"0" * _CHECKSUM_LENGTH,  # It is filled in below.
+        "identities": base64.b64encode(identity_lines),  # In base64, they cannot hold the mark.
+    }
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, SCHEMA) as writer:
-        described = base64.b64encode(b"\n".join(each.json for each in identities))  # So that it cannot hold the mark.
-        writer.write_batch(batch, custom_metadata={"checksum": _MARK + _BLANK, "identities": described})
+        writer.write_batch(batch, custom_metadata=metadata)
     content = bytearray(sink.getvalue())
-    at = content.index(_MARK) + len(_MARK)  # The batch's header comes before any user's text.
-    content[at : at + len(_BLANK)] = _checksum(content, at)
+    span = _checksum_span(content)
+    content[span] = _checksum(content, span)
     return content
 
 
 def decode(content: bytes) -> tuple[pa.Table, list[Identity]]:
-    """Raises ValueError if the part is damaged. One rewritten by another tool has no checksum to check.
+    """Return a part's rows and their identities, or raise ValueError if it is damaged.
 
     A part of an earlier format gets nulls for the columns that it lacks.
     """
     try:
         reader = pa.ipc.open_file(pa.py_buffer(content))
-        facts = reader.num_record_batches == 1 and reader.get_batch_with_custom_metadata(0).custom_metadata
-        if facts:
-            at = content.index(_MARK) + len(_MARK)
-            if content[at : at + len(_BLANK)] != _checksum(content, at):
+        metadata = _batch_metadata(reader)
+        has_checksum = bool(metadata)  # A part that another tool has rewritten has none.
+        if has_checksum:
+            span = _checksum_span(content)
+            if content[span] != _checksum(content, span):
                 raise ValueError("its checksum is wrong")
         table = reader.read_all()
-        if table.schema.names[: len(SCHEMA)] == SCHEMA.names and table.num_columns > len(SCHEMA) and facts:
-            raise LaterFormat
-        if not any(map(table.schema.equals, [SCHEMA, *EARLIER_SCHEMAS])):
-            raise ValueError("its columns are not those of batchrun's results")
-        table.validate(full=not facts)
+        _check_schema(table.schema, is_from_batchrun=has_checksum)
+        table.validate(full=not has_checksum)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(str(error)) from error
+
     for field in list(SCHEMA)[table.num_columns :]:
         table = table.append_column(field, pa.nulls(len(table), field.type))
-    described = base64.b64decode((facts or {}).get(b"identities", b""))
-    return table, [Identity(**json.loads(each)) for each in described.splitlines()]
+    identity_lines = base64.b64decode(metadata.get(b"identities", b"")).splitlines()
+    return table, [Identity(**json.loads(line)) for line in identity_lines]
+
+
+def _batch_metadata(reader: pa.ipc.RecordBatchFileReader) -> dict[bytes, bytes]:
+    if reader.num_record_batches != 1:
+        return {}
+    return dict(reader.get_batch_with_custom_metadata(0).custom_metadata or {})
+
+
+def _check_schema(schema: pa.Schema, is_from_batchrun: bool) -> None:
+    has_further_columns = len(schema) > len(SCHEMA) and schema.names[: len(SCHEMA)] == SCHEMA.names
+    if has_further_columns and is_from_batchrun:
+        raise LaterFormat
+    if not any(schema.equals(known_schema) for known_schema in (SCHEMA, *EARLIER_SCHEMAS)):
+        raise ValueError("its columns are not those of batchrun's results")
 
 
 def is_outdated(part: Path) -> bool:
+    """Return whether a part lacks some of today's columns. Only its schema is read."""
     with part.open("rb") as file:
         return len(pa.ipc.open_file(file).schema) < len(SCHEMA)
 
 
-def _checksum(content: bytes | bytearray, at: int) -> bytes:
-    view = memoryview(content)
-    return b"%08x" % zlib.crc32(view[at + len(_BLANK) :], zlib.crc32(view[:at]))
+def _checksum_span(content: bytes | bytearray) -> slice:
+    """Return where the checksum's digits are. The first mark is ours, since a batch's header precedes its text."""
+    start = content.index(_CHECKSUM_MARK) + len(_CHECKSUM_MARK)
+    return slice(start, start + _CHECKSUM_LENGTH)
+
+
+def _checksum(content: bytes | bytearray, skipped: slice) -> bytes:
+    """Return the CRC-32 of all bytes but the skipped ones, as hexadecimal digits."""
+    view = memoryview(content)  # Its slices are no copies.
+    crc = zlib.crc32(view[: skipped.start])
+    crc = zlib.crc32(view[skipped.stop :], crc)
+    return b"%08x" % crc

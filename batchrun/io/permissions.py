@@ -1,4 +1,4 @@
-"""Keeps what is made from some files from being more readable than they are."""
+"""Keeps an output or an export from being readable by more users than the files that it is made from."""
 
 import contextlib
 import os
@@ -8,7 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+# Modes of new files. The process's umask applies to the last two.
 _OWNER_ONLY = 0o600
+_OWNER_AND_GROUP = 0o660
+_EVERYONE = 0o666
+_UNCHANGED = -1  # As the user or the group in `os.chown`.
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Readers:
     @classmethod
     def of(cls, sources: Iterable[Path]) -> "Readers":
         """Return the readers that the sources have in common. A source that is not a local file is passed over."""
-        groups: set[int | None] = set()
+        groups: set[int | None] = set()  # Of each private source: the group that may read it, or None.
         for source in sources:
             try:
                 status = source.stat()
@@ -31,29 +35,32 @@ class Readers:
                 groups.add(status.st_gid if status.st_mode & stat.S_IRGRP else None)
         if not groups:
             return cls()
-        return cls(is_public=False, group=groups.pop() if len(groups) == 1 else None)
+        common_group = groups.pop() if len(groups) == 1 else None
+        return cls(is_public=False, group=common_group)
 
-    def restrict(self, made: Path | int) -> None:
+    def restrict(self, file: Path | int) -> None:
         """Take from a new file or folder, or its descriptor, the rights of everyone else. It grants nothing."""
         if self.is_public:
             return
         if self.group is not None:
             with contextlib.suppress(OSError):  # Only a member may give a file to a group.
-                os.chown(made, -1, self.group)
-        status = os.stat(made)
-        denied = stat.S_IRWXO if status.st_gid == self.group else stat.S_IRWXO | stat.S_IRWXG
+                os.chown(file, _UNCHANGED, self.group)
+        status = os.stat(file)
+        denied = stat.S_IRWXO
+        if status.st_gid != self.group:
+            denied |= stat.S_IRWXG
         with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-            os.chmod(made, stat.S_IMODE(status.st_mode) & ~denied)
+            os.chmod(file, stat.S_IMODE(status.st_mode) & ~denied)
 
     def create(self, name: str, flags: int) -> int:
         """Open a new file that nobody else can read at any moment, and return its descriptor. It suits `open`."""
         if self.is_public:
-            return os.open(name, flags, 0o666)
+            return os.open(name, flags, _EVERYONE)
         descriptor = os.open(name, flags, _OWNER_ONLY)
         if self.group is not None:
             with contextlib.suppress(OSError):  # Only a member may give a file to a group.
-                os.chown(descriptor, -1, self.group)
-                os.chmod(descriptor, 0o660 & ~_umask())
+                os.chown(descriptor, _UNCHANGED, self.group)
+                os.chmod(descriptor, _OWNER_AND_GROUP & ~_umask())
         return descriptor
 
 
@@ -65,16 +72,18 @@ def create_like(original: Path, name: str, flags: int) -> int:
     status = original.stat()
     descriptor = os.open(name, flags, _OWNER_ONLY)
     with contextlib.suppress(OSError):  # Only root may give a file to another user.
-        os.chown(descriptor, status.st_uid, -1)
+        os.chown(descriptor, status.st_uid, _UNCHANGED)
     with contextlib.suppress(OSError):
-        os.chown(descriptor, -1, status.st_gid)
+        os.chown(descriptor, _UNCHANGED, status.st_gid)
     with contextlib.suppress(OSError):  # Some file systems have no modes.
         if os.stat(descriptor).st_gid == status.st_gid:
             shutil.copystat(original, name)
-            os.utime(descriptor)
+            os.utime(descriptor)  # That also copied the original's times.
         else:  # The rights of the original's group must not pass to ours.
-            rights_of_others = status.st_mode & stat.S_IRWXO
-            os.chmod(descriptor, status.st_mode & stat.S_IRWXU | rights_of_others << 3 | rights_of_others)
+            owner_rights = status.st_mode & stat.S_IRWXU
+            others_rights = status.st_mode & stat.S_IRWXO
+            group_rights = others_rights << 3  # The same rights, in the group's three bits.
+            os.chmod(descriptor, owner_rights | group_rights | others_rights)
     return descriptor
 
 

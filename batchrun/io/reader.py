@@ -1,4 +1,4 @@
-"""Reads results as one row per key."""
+"""Reads a whole output into one table, for `batchrun.read_results`."""
 
 import os
 from pathlib import Path
@@ -9,19 +9,26 @@ import pyarrow as pa
 from batchrun.io.folder import OutputFolder, is_output
 from batchrun.io.keys import current_and_replaced, keys_of
 from batchrun.io.schema import SCHEMA
-from batchrun.io.stored import read_whole
+from batchrun.io.stored import read_consistently
 
 
 def read_current_rows(output: str | os.PathLike[str]) -> pa.Table:
-    if not is_output(path := Path(output)):
+    """Return the current row of each key. Rows that a later version has replaced are left out."""
+    path = Path(output)
+    if not is_output(path):
         raise FileNotFoundError(f"{path} is not a batchrun output folder")
     folder = OutputFolder(path)
+    return read_consistently(folder, read=lambda: _read_once(folder), count_rows=len)
 
-    def read() -> pa.Table:
-        parts = [SCHEMA.empty_table(), *map(folder.read_part, folder.parts())]
-        table, keys = pa.concat_tables(parts), np.concatenate([keys_of(part) for part in parts])
-        is_current = np.ones(len(table), bool)
-        is_current[current_and_replaced(keys, table["row_version"].to_numpy())[1]] = False
-        return table if is_current.all() else table.filter(is_current)
 
-    return read_whole(folder, read, len)
+def _read_once(folder: OutputFolder) -> pa.Table:
+    tables = [SCHEMA.empty_table()]  # An output may have no parts.
+    tables += [folder.read_part(part) for part in folder.parts()]
+    keys = np.concatenate([keys_of(table) for table in tables])
+    all_rows = pa.concat_tables(tables)
+    _, replaced = current_and_replaced(keys, all_rows["row_version"].to_numpy())
+    if not len(replaced):  # Filtering would copy every row.
+        return all_rows
+    is_current = np.ones(len(all_rows), bool)
+    is_current[replaced] = False
+    return all_rows.filter(is_current)

@@ -1,9 +1,12 @@
-"""An index of the stored rows."""
+"""Indexes an output's stored rows, so that a job can tell what is done without holding the rows themselves.
+
+The index is a NumPy array with one small entry for each row. Ten million of them must fit in memory.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,111 +19,149 @@ from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.keys import current_and_replaced, keys_of, look_up, request_digests_of, strings_of
 
+# The types are as narrow as they can be, since every byte is paid for each row.
 ENTRY = np.dtype(
     [
-        *[("key", KEY_TYPE), ("request", REQUEST_TYPE), ("metadata", METADATA_TYPE), ("version", "<i4")],
-        *[("identity", "<u2"), ("part", "<i4"), ("row", "<i4")],
-        *[("is_error", "?"), ("is_fault", "?"), ("is_stand_in", "?")],
+        ("key", KEY_TYPE),  # A digest of the id and the question id.
+        ("request", REQUEST_TYPE),  # The start of the request hash.
+        ("metadata", METADATA_TYPE),  # A digest of the metadata.
+        ("version", "<i4"),  # The column `row_version`.
+        ("identity", "<u2"),  # An index into `StoredIndex.fingerprints`.
+        ("part", "<i4"),  # An index into `StoredIndex.parts`.
+        ("row", "<i4"),  # The row's number in that part.
+        ("is_error", "?"),
+        ("is_fault", "?"),  # Its error is one of FAULT_CODES.
+        ("is_stand_in", "?"),  # Its key only stands in for one which could not be read.
     ]
 )
-# Rows under a key that only stands in for one which could not be read.
 _STAND_IN_CODES = (ErrorCode.UNREADABLE_LINE, ErrorCode.BAD_ID, ErrorCode.BAD_QUESTIONS)
-_LISTINGS = 20
+_READ_ATTEMPTS = 20
+_MIN_SHARE_OF_PART_KEPT = 1 / 8  # Columns that are a smaller share of their part's bytes are copied out of it.
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
+
+
+class RowsMissing(JobError):
+    """An output holds fewer rows than it had when it was marked complete."""
+
+
+class LocatedRows(NamedTuple):
+    """Where some entries' rows are in one part."""
+
+    part: Path
+    table: pa.Table  # All of the part's rows.
+    entry_indices: np.ndarray  # Which of the caller's entries belong to this part.
+    rows: np.ndarray  # For each of those, its row in the table, or -1 if that is gone.
 
 
 @dataclass(frozen=True)
 class StoredIndex:
+    """An entry for each row that an output held at one moment."""
+
     parts: dict[Path, Stamp | None] = field(default_factory=dict)  # As they were before they were read.
     fingerprints: list[str] = field(default_factory=list)
-    current: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # In key order.
-    replaced: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))
+    current: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # One for each key, in key order.
+    replaced: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # The other rows of those keys.
     newest: str | None = None  # The fingerprint of the latest row.
-    part_rows: dict[Path, int] = field(default_factory=dict)
+    part_rows: dict[Path, int] = field(default_factory=dict)  # How many rows each part had.
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size of all parts, in bytes."""
         return sum(stamp.size for stamp in self.parts.values() if stamp)
 
     def places(self, keys: np.ndarray) -> np.ndarray:
-        """In `current`, or -1."""
+        """Return each key's index in `current`, or -1 if it is not stored."""
         return look_up(self.current["key"], keys)
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each key is stored, and its current entry. That of a key which is not stored is all zeros."""
-        places, entries = self.places(keys), np.zeros(len(keys), ENTRY)
-        entries[places >= 0] = self.current[places[places >= 0]]
-        return places >= 0, entries
+        """Return whether each key is stored, and its current entry. That of a key which is not stored is all zeros."""
+        indices = self.places(keys)
+        is_stored = indices >= 0
+        entries = np.zeros(len(keys), ENTRY)
+        entries[is_stored] = self.current[indices[is_stored]]
+        return is_stored, entries
 
-    def locate(
-        self, folder: OutputFolder, entries: np.ndarray
-    ) -> Iterator[tuple[Path, pa.Table, np.ndarray, np.ndarray]]:
-        """Per part: its table, the places in `entries` of its rows, and their places in the table, or -1 if gone."""
-        by_part, ends = np.argsort(entries["part"]), np.bincount(entries["part"]).cumsum().tolist()
-        by_part = by_part.astype(np.min_scalar_type(len(entries)))
-        for path, start, end in zip(self.parts, [0, *ends], ends, strict=False):
-            if start == end:
+    def locate(self, folder: OutputFolder, entries: np.ndarray) -> Iterator[LocatedRows]:
+        """Read each part that holds some of these entries' rows, and yield where they are in it."""
+        # These indices live as long as the iteration, so they get the narrowest type.
+        sorted_by_part = np.argsort(entries["part"]).astype(np.min_scalar_type(len(entries)))
+        entries_per_part = np.bincount(entries["part"], minlength=len(self.parts)).tolist()
+        start = 0
+        for part, num_entries in zip(self.parts, entries_per_part, strict=True):
+            if not num_entries:
                 continue
+            entry_indices = sorted_by_part[start : start + num_entries]
+            start += num_entries
             try:
-                table, chosen = folder.read_part(path), by_part[start:end]
+                table = folder.read_part(part)
             except FileNotFoundError as error:
                 raise changed_meanwhile(folder) from error
-            if stamp_of(path) == self.parts[path] and len(table) == self.part_rows[path]:
-                yield path, table, chosen, entries["row"][chosen]
-                continue
-            # Another process has rewritten it since it was indexed.
-            pairs = zip(keys_of(table).tolist(), table["row_version"].to_numpy().tolist(), strict=True)
-            row_of = {pair: row for row, pair in enumerate(pairs)}
-            yield (
-                path,
-                table,
-                chosen,
-                np.array([row_of.get(x, -1) for x in entries[chosen][["key", "version"]].tolist()]),
-            )
+            if stamp_of(part) == self.parts[part] and len(table) == self.part_rows[part]:
+                rows = entries["row"][entry_indices]
+            else:  # Another process has rewritten it since it was indexed.
+                rows = _search_rows(table, entries[entry_indices])
+            yield LocatedRows(part, table, entry_indices, rows)
 
     def fetch(
         self, folder: OutputFolder, entries: np.ndarray, columns: list[str] | None = None
     ) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        """Per part: places in `entries`, and those entries' rows. Both are in the part's own order."""
-        for _, whole, chosen, rows in self.locate(folder, entries):
-            if (rows < 0).any():
+        """Yield, for each part, indices into `entries` and those entries' rows. Both are in the part's own order."""
+        for located in self.locate(folder, entries):
+            if (located.rows < 0).any():
                 raise changed_meanwhile(folder)
-            order, table = np.argsort(rows), whole if columns is None else whole.select(columns)
+            order = np.argsort(located.rows)
+            table = located.table if columns is None else located.table.select(columns)
+            has_other_rows = len(located.rows) != len(table)
             # Without a copy, a few small columns would keep all of the part in memory.
-            can_share = len(rows) == len(table) and 8 * table.nbytes >= whole.nbytes
-            yield chosen[order], table if can_share else table.take(rows[order])
+            is_small_share = table.nbytes < _MIN_SHARE_OF_PART_KEPT * located.table.nbytes
+            if has_other_rows or is_small_share:
+                table = table.take(located.rows[order])
+            yield located.entry_indices[order], table
+
+
+def _search_rows(table: pa.Table, entries: np.ndarray) -> np.ndarray:
+    """Return the row of the table that has each entry's key and version, or -1."""
+    keys_and_versions = zip(keys_of(table).tolist(), table["row_version"].to_numpy().tolist(), strict=True)
+    row_of = {key_and_version: row for row, key_and_version in enumerate(keys_and_versions)}
+    wanted = entries[["key", "version"]].tolist()
+    return np.array([row_of.get(key_and_version, -1) for key_and_version in wanted])
 
 
 def changed_meanwhile(folder: OutputFolder) -> JobError:
+    """Return the error for a command that cannot go on, because another process has changed the parts under it."""
     return JobError(f"another process changed {folder.path} meanwhile; nothing is lost, so run the same command again")
 
 
-class RowsMissing(JobError):
-    pass
+def read_consistently(
+    folder: OutputFolder, read: Callable[[], _Result], count_rows: Callable[[_Result], int] | None
+) -> _Result:
+    """Call `read`, and again whenever a part that it listed has gone: those rows are in a part that it did not list.
 
-
-def read_whole(folder: OutputFolder, read: Callable[[], Result], count: Callable[[Result], int] | None) -> Result:
-    """Starts `read` again when a part that it listed has gone: its rows are in one that it did not list.
-
-    With a way to count its current rows, raises RowsMissing if the job was marked complete with more.
+    Given a way to count the result's current rows, raise RowsMissing if the job was marked complete with more.
     """
-    short = None
-    for _ in range(_LISTINGS):
-        promised = folder.success.promised_rows() if count else 0
+    previous_shortfall = None
+    for _ in range(_READ_ATTEMPTS):
+        num_promised = folder.success.promised_rows() if count_rows else 0
         try:
-            found = read()
+            result = read()
         except FileNotFoundError:
             continue
-        if count is None or count(found) >= promised:
-            return found
-        if short == (short := (count(found), promised)):  # Twice, since a run may have begun, or a listing be old.
+        if count_rows is None:
+            return result
+        num_rows = count_rows(result)
+        if num_rows >= num_promised:
+            return result
+        # A shortfall counts only when it is seen twice, since a run may have begun, or a listing be old.
+        shortfall = (num_rows, num_promised)
+        if shortfall == previous_shortfall:
             raise RowsMissing(
-                f"{folder.path} holds {short[0]:,} of the {promised:,} rows that it was finished with, so part files "
-                "are missing. Put them back, or run the job again to redo their rows; `batchrun status` has the command"
+                f"{folder.path} holds {num_rows:,} of the {num_promised:,} rows that it was finished with, so part "
+                "files are missing. Put them back, or run the job again to redo their rows; `batchrun status` has the "
+                "command"
             )
-        del found
+        previous_shortfall = shortfall
+        del result  # Two results would take twice the memory.
     raise changed_meanwhile(folder)
 
 
@@ -130,58 +171,109 @@ def load_index(
     keys: np.ndarray | None = None,
     on_damage: Callable[[DamagedPart], None] | None = None,
 ) -> StoredIndex:
-    """Of the parts that concern the shard, and only of `keys` if given.
+    """Index the parts that concern the shard, and only the rows of `keys` if those are given.
 
     With `on_damage`, a damaged part is skipped, and it is left to the caller to notice a missing one.
     """
-    wanted = None if keys is None else np.sort(keys)
-
-    def read() -> StoredIndex:
-        parts, fingerprints, part_rows = folder.parts(shard), dict[str, int](), {}
-        packed, newest = bytearray(), (0, -1)  # It grows in place.
-        for number, part in enumerate(parts):
-            try:
-                table = folder.read_part(part)
-            except DamagedPart as damage:
-                if on_damage is None:
-                    raise
-                on_damage(damage)
-                continue
-            part_rows[part], piece = len(table), _entries(table, number, fingerprints)
-            piece = piece if wanted is None else piece[look_up(wanted, piece["key"]) >= 0]
-            if len(times := table["created_at"].cast(pa.int64()).to_numpy()[piece["row"]]):
-                newest = max(newest, (int(times.max()), int(piece["identity"][times.argmax()])))
-            packed += piece.tobytes()
-        entries, names = np.frombuffer(packed, ENTRY), list(fingerprints)
-        current, others = current_and_replaced(entries["key"], entries["version"])
-        replaced = entries[np.sort(others)]
-        for name in ENTRY.names or ():  # A copy of all at once would double the memory.
-            entries[name][: len(current)] = entries[name][current]
-        return StoredIndex(
-            parts, names, entries[: len(current)], replaced, names[newest[1]] if packed else None, part_rows
-        )
-
-    return read_whole(folder, read, None if on_damage else lambda stored: len(stored.current))
+    sorted_keys = None if keys is None else np.sort(keys)
+    return read_consistently(
+        folder,
+        read=lambda: _read_index(folder, shard, sorted_keys, on_damage),
+        count_rows=None if on_damage else _num_current_rows,
+    )
 
 
-def _entries(table: pa.Table, part: int, fingerprints: dict[str, int]) -> np.ndarray:
-    def has_code(codes: tuple[ErrorCode, ...]) -> np.ndarray:
-        return pc.is_in(table["error_code"], pa.array(map(str, codes))).to_numpy()
+def _num_current_rows(stored: StoredIndex) -> int:
+    return len(stored.current)
 
-    def by_value(name: str, convert: Callable[[str], object], kind: str) -> np.ndarray:
-        encoded = table[name].combine_chunks().dictionary_encode()
-        return np.array(list(map(convert, strings_of(encoded.dictionary))), kind)[encoded.indices.to_numpy()]
+
+def _read_index(
+    folder: OutputFolder,
+    shard: Shard,
+    sorted_keys: np.ndarray | None,
+    on_damage: Callable[[DamagedPart], None] | None,
+) -> StoredIndex:
+    """List the parts once, and read them one at a time."""
+    parts = folder.parts(shard)
+    part_rows = {}
+    identity_numbers: dict[str, int] = {}  # By fingerprint.
+    packed_entries = bytearray()  # It grows in place, where joining arrays would double the memory.
+    newest_row = (0, -1)  # Its time, and its identity's number.
+    for part_number, part in enumerate(parts):
+        try:
+            table = folder.read_part(part)
+        except DamagedPart as damage:
+            if on_damage is None:
+                raise
+            on_damage(damage)
+            continue
+        part_rows[part] = len(table)
+        entries = _entries_of(table, part_number, identity_numbers)
+        if sorted_keys is not None:
+            entries = entries[look_up(sorted_keys, entries["key"]) >= 0]
+        if len(entries):
+            newest_row = max(newest_row, _newest_row(table, entries))
+        packed_entries += entries.tobytes()
+
+    fingerprints = list(identity_numbers)
+    _, newest_identity = newest_row
+    current, replaced = _split_in_place(np.frombuffer(packed_entries, ENTRY))
+    return StoredIndex(
+        parts=parts,
+        fingerprints=fingerprints,
+        current=current,
+        replaced=replaced,
+        newest=fingerprints[newest_identity] if packed_entries else None,
+        part_rows=part_rows,
+    )
+
+
+def _newest_row(table: pa.Table, entries: np.ndarray) -> tuple[int, int]:
+    """Return the time and the identity's number of the latest of these entries' rows."""
+    times = table["created_at"].cast(pa.int64()).to_numpy()[entries["row"]]
+    return int(times.max()), int(entries["identity"][times.argmax()])
+
+
+def _split_in_place(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the current entries in key order, and the replaced ones. The first overwrite the start of `entries`."""
+    current_indices, replaced_indices = current_and_replaced(entries["key"], entries["version"])
+    replaced = entries[np.sort(replaced_indices)]
+    current = entries[: len(current_indices)]
+    for name in ENTRY.names or ():  # One field at a time, since a copy of all at once would double the memory.
+        current[name] = entries[name][current_indices]
+    return current, replaced
+
+
+def _entries_of(table: pa.Table, part_number: int, identity_numbers: dict[str, int]) -> np.ndarray:
+    """Return an entry for each row of a part. New fingerprints are added to `identity_numbers`."""
+
+    def identity_number(fingerprint: str) -> int:
+        return identity_numbers.setdefault(fingerprint, len(identity_numbers))
 
     entries = np.zeros(len(table), ENTRY)
     if not len(table):
         return entries
     entries["key"] = keys_of(table)
     entries["request"] = request_digests_of(table)
-    entries["metadata"] = by_value("metadata", metadata_digest, METADATA_TYPE)
+    entries["metadata"] = _map_distinct(table["metadata"], metadata_digest, ENTRY["metadata"])
     entries["version"] = table["row_version"].to_numpy()
-    entries["identity"] = by_value("fingerprint", lambda each: fingerprints.setdefault(each, len(fingerprints)), "<u2")
-    entries["part"], entries["row"] = part, np.arange(len(table))
-    if table["error_code"].null_count < len(table):
-        entries["is_error"] = table["error_code"].is_valid().to_numpy()
-        entries["is_fault"], entries["is_stand_in"] = has_code(FAULT_CODES), has_code(_STAND_IN_CODES)
+    entries["identity"] = _map_distinct(table["fingerprint"], identity_number, ENTRY["identity"])
+    entries["part"] = part_number
+    entries["row"] = np.arange(len(table))
+    error_codes = table["error_code"]
+    if error_codes.null_count < len(table):
+        entries["is_error"] = error_codes.is_valid().to_numpy()
+        entries["is_fault"] = _is_among(error_codes, FAULT_CODES)
+        entries["is_stand_in"] = _is_among(error_codes, _STAND_IN_CODES)
     return entries
+
+
+def _map_distinct(column: pa.ChunkedArray, convert: Callable[[str], object], dtype: np.dtype) -> np.ndarray:
+    """Convert every text of a column, with only one call for each distinct text."""
+    encoded = column.combine_chunks().dictionary_encode()
+    converted = np.array([convert(text) for text in strings_of(encoded.dictionary)], dtype)
+    return converted[encoded.indices.to_numpy()]
+
+
+def _is_among(error_codes: pa.ChunkedArray, wanted_codes: tuple[ErrorCode, ...]) -> np.ndarray:
+    return pc.is_in(error_codes, pa.array([str(code) for code in wanted_codes])).to_numpy()

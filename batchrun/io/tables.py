@@ -1,4 +1,4 @@
-"""Streams of Arrow tables: cut to size, and put in order."""
+"""Reshapes streams of Arrow tables that are too large for memory: cuts them to size, and puts their rows in order."""
 
 import tempfile
 from collections import defaultdict
@@ -12,66 +12,79 @@ BUCKET_BYTES = 64 << 20
 _BATCH_BYTES = 16 << 20
 
 
-def in_batches(tables: Iterable[pa.Table], most_rows: int = 1 << 16) -> Iterator[pa.Table]:
-    """The same rows, each batch in one piece. Small tables are joined, and large ones cut."""
-    held: list[pa.Table] = []
-    rows = size = 0
+def in_batches(tables: Iterable[pa.Table], max_rows: int = 1 << 16) -> Iterator[pa.Table]:
+    """Yield the same rows in contiguous batches of a bounded size. Small tables are joined, and large ones cut."""
+    pieces: list[pa.Table] = []
+    batch_rows = 0
+    batch_bytes = 0
     for table in tables:
-        own_size = table.nbytes / max(len(table), 1)
+        bytes_per_row = table.nbytes / max(len(table), 1)
         while len(table):
-            count = min(len(table), most_rows - rows, int((_BATCH_BYTES - size) / max(own_size, 1)) + 1)
-            held.append(table.slice(0, count))
-            table, rows, size = table.slice(count), rows + count, size + int(count * own_size)
-            if rows >= most_rows or size >= _BATCH_BYTES:
-                yield pa.concat_tables(held).combine_chunks()
-                held, rows, size = [], 0, 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
+            rows_until_full = int((_BATCH_BYTES - batch_bytes) / max(bytes_per_row, 1)) + 1
+            num_taken = min(len(table), max_rows - batch_rows, rows_until_full)
+            pieces.append(table.slice(0, num_taken))
+            table = table.slice(num_taken)
+            batch_rows += num_taken
+            batch_bytes += int(num_taken * bytes_per_row)
+            if batch_rows >= max_rows or batch_bytes >= _BATCH_BYTES:
+                yield pa.concat_tables(pieces).combine_chunks()
+                pieces = []
+                batch_rows = 0
+                batch_bytes = 0
+    if pieces:
+        yield pa.concat_tables(pieces).combine_chunks()
 
 
 class Cursor:
-    """Takes any number of rows at a time."""
+    """Takes any number of rows at a time from a stream of tables."""
 
     def __init__(self, tables: Iterator[pa.Table]) -> None:
-        self._tables, self._rest = tables, list[pa.Table]()
+        self._tables = tables
+        self._remainder: pa.Table | None = None  # What is left of the last table.
 
     def take(self, count: int) -> list[pa.Table]:
-        taken = []
+        """Return the next `count` rows, as slices of the tables. The stream must have so many."""
+        pieces = []
         while count:
-            table = self._rest.pop() if self._rest else next(self._tables)
-            taken.append(table.slice(0, count))
-            self._rest += [table.slice(count)] * (count < len(table))
-            count -= len(taken[-1])
-        return taken
+            table = next(self._tables) if self._remainder is None else self._remainder
+            piece = table.slice(0, count)
+            self._remainder = table.slice(count) if count < len(table) else None
+            pieces.append(piece)
+            count -= len(piece)
+        return pieces
 
 
 class Sorter:
-    """Rows wait on disk, in buckets of ranks that fit in memory."""
+    """Sorts rows by their ranks. They wait on disk, in buckets of consecutive ranks that each fit in memory."""
 
-    def __init__(self, count: int, size: int, scratch: Path | None) -> None:
-        """For about `count` ranks from 0, whose rows take `size` bytes at most."""
-        self._bucket_rows = max(count * BUCKET_BYTES // max(size, 1), 1)
-        self._batches_of: dict[int, list[int]] = defaultdict(list)
-        self._spill = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+    def __init__(self, num_ranks: int, total_bytes: int, scratch: Path | None) -> None:
+        """Prepare for about `num_ranks` ranks from 0, whose rows take `total_bytes` at most."""
+        self._ranks_per_bucket = max(num_ranks * BUCKET_BYTES // max(total_bytes, 1), 1)
+        self._batches_of_bucket: dict[int, list[int]] = defaultdict(list)  # Their numbers in the spill file.
+        self._spill_file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (`tables` closes it)
         self._writer: pa.ipc.RecordBatchFileWriter | None = None
 
     def add(self, table: pa.Table, ranks: np.ndarray) -> None:
+        """Write a table's rows to disk, as record batches that each belong to one bucket."""
         order = np.argsort(ranks)
-        ranked = table.append_column("rank", pa.array(ranks)).take(order)
-        self._writer = self._writer or pa.ipc.new_file(self._spill, ranked.schema)
-        buckets = np.unique(ranks[order].astype(int) // self._bucket_rows, return_index=True, return_counts=True)
-        for bucket, start, count in zip(*(each.tolist() for each in buckets), strict=True):
-            for batch in ranked.slice(start, count).to_batches():
-                self._batches_of[bucket].append(self._writer.stats.num_record_batches)
+        sorted_table = table.append_column("rank", pa.array(ranks)).take(order)
+        if self._writer is None:
+            self._writer = pa.ipc.new_file(self._spill_file, sorted_table.schema)
+        bucket_of_row = ranks[order].astype(int) // self._ranks_per_bucket
+        buckets, starts, lengths = np.unique(bucket_of_row, return_index=True, return_counts=True)
+        for bucket, start, length in zip(buckets.tolist(), starts.tolist(), lengths.tolist(), strict=True):
+            for batch in sorted_table.slice(start, length).to_batches():
+                self._batches_of_bucket[bucket].append(self._writer.stats.num_record_batches)
                 self._writer.write_batch(batch)
 
     def tables(self) -> Iterator[pa.Table]:
-        """Once, after the last has been added."""
-        with self._spill:
+        """Yield all rows in order, a bucket at a time. Call this once, after the last table has been added."""
+        with self._spill_file:
             if self._writer is None:
                 return
             self._writer.close()
-            reader = pa.ipc.open_file(self._spill)
-            for _, numbers in sorted(self._batches_of.items()):
-                table = pa.Table.from_batches(map(reader.get_batch, numbers))
-                yield table.drop_columns("rank").take(np.argsort(table["rank"].to_numpy()))
+            reader = pa.ipc.open_file(self._spill_file)
+            for _, batch_numbers in sorted(self._batches_of_bucket.items()):
+                table = pa.Table.from_batches([reader.get_batch(number) for number in batch_numbers])
+                order = np.argsort(table["rank"].to_numpy())
+                yield table.drop_columns("rank").take(order)

@@ -1,13 +1,44 @@
+"""Sorting and searching keys, of which many share the prefix that the fast sort goes by."""
+
+import itertools
+
 import numpy as np
 
 from batchrun.io.keys import current_and_replaced, look_up
 
 
-def test_keys_that_start_alike_are_told_apart():
-    chance = np.random.default_rng(0)
-    pool = np.array([bytes([x, *[0] * 7, y, 0, 0, z]) for x in (0, 9, 255) for y in (0, 1) for z in (0, 200)], "S12")
-    keys, versions = chance.choice(pool[:-2], 60), chance.integers(1, 4, 60)
-    current, replaced = current_and_replaced(keys, versions)
-    best = {key: max(np.flatnonzero(keys == key), key=lambda at: (versions[at], -at)) for key in keys.tolist()}
-    assert current.tolist() == [best[key] for key in sorted(best)] and sorted([*current, *replaced]) == [*range(60)]
-    assert look_up(keys[current], pool).tolist() == [*range(10), -1, -1]
+def make_key(first_byte, ninth_byte, last_byte):
+    return bytes([first_byte, 0, 0, 0, 0, 0, 0, 0, ninth_byte, 0, 0, last_byte])
+
+
+# Twelve keys in their order, with only three different prefixes.
+ALL_KEYS = np.array([make_key(*values) for values in itertools.product((0, 9, 255), (0, 1), (0, 200))], "S12")
+
+
+def random_rows():
+    """Return the keys and versions of 60 rows, which have all but the last two keys."""
+    rng = np.random.default_rng(0)
+    keys = rng.choice(ALL_KEYS[:-2], 60)
+    versions = rng.integers(1, 4, 60)
+    return keys, versions
+
+
+def test_each_keys_current_row_is_the_first_of_its_highest_version():
+    keys, versions = random_rows()
+    expected = []
+    for key in sorted(set(keys.tolist())):
+        rows = np.flatnonzero(keys == key)
+        expected.append(rows[versions[rows].argmax()])
+    current, _ = current_and_replaced(keys, versions)
+    assert current.tolist() == expected
+
+
+def test_every_row_is_either_current_or_replaced():
+    current, replaced = current_and_replaced(*random_rows())
+    assert sorted([*current, *replaced]) == list(range(60))
+
+
+def test_a_search_tells_apart_keys_that_start_alike():
+    keys, versions = random_rows()
+    current, _ = current_and_replaced(keys, versions)
+    assert look_up(keys[current], ALL_KEYS).tolist() == [*range(10), -1, -1]

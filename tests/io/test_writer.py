@@ -1,3 +1,5 @@
+"""Writing rows into parts, and reading them back."""
+
 import pyarrow.dataset
 import pytest
 
@@ -8,11 +10,12 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import SCHEMA
 
 
-def write(folder, run_name, rows):
-    parts = writer.PartWriter(folder, run_name)
+def write_rows(folder, run_name, rows):
+    """Write the rows as one run would, with a flush after each."""
+    part_writer = writer.PartWriter(folder, run_name)
     for row in rows:
-        parts.add_table(pyarrow.Table.from_pylist([{"row_version": 1} | row], SCHEMA))
-        parts.flush()
+        part_writer.add_table(pyarrow.Table.from_pylist([{"row_version": 1} | row], SCHEMA))
+        part_writer.flush()
 
 
 @pytest.fixture
@@ -24,20 +27,25 @@ def folder(tmp_path):
 
 def test_the_number_of_files_follows_size_and_not_flushes(folder, monkeypatch):
     monkeypatch.setattr(writer, "PART_BYTES", 20_000)
-    write(folder, "a", [{"id": str(number), "text": "x" * 1000} for number in range(50)])
+    request_ids = [str(number) for number in range(50)]
+    write_rows(folder, "a", [{"id": request_id, "text": "x" * 1000} for request_id in request_ids])
     assert len(folder.parts()) == 3
-    assert pyarrow.dataset.dataset(folder.path, format="arrow").to_table()["id"].to_pylist() == list(
-        map(str, range(50))
-    )
+    table = pyarrow.dataset.dataset(folder.path, format="arrow").to_table()
+    assert table["id"].to_pylist() == request_ids
 
 
 def test_the_highest_version_wins_and_then_the_first_part(folder):
-    write(folder, "b", [{"id": "1", "text": "late"}, {"id": "2", "text": "new", "row_version": 2}])
-    write(
-        folder,
-        "a",
-        [{"id": "1", "text": "early"}, {"id": "2", "text": "old"}, {"id": "2", "question_id": "", "text": "q"}],
-    )
+    rows_of_second_part = [
+        {"id": "1", "text": "late"},
+        {"id": "2", "text": "new", "row_version": 2},
+    ]
+    rows_of_first_part = [
+        {"id": "1", "text": "early"},
+        {"id": "2", "text": "old"},
+        {"id": "2", "question_id": "", "text": "q"},  # An empty question id makes another key than none.
+    ]
+    write_rows(folder, "b", rows_of_second_part)
+    write_rows(folder, "a", rows_of_first_part)
     assert sorted(batchrun.read_results(folder.path)["text"].to_pylist()) == ["early", "new", "q"]
 
 

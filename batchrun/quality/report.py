@@ -72,7 +72,8 @@ def page(title: str, tally: Tally, lists: dict[str, list[ListedRow]], texts: dic
     environment.filters["percent"] = "{:.1%}".format
     environment.filters["number"] = "{:,}".format
     template = environment.get_template("report.html.jinja")
-    return template.render(title=title, tally=tally, **facts)
+    html = template.render(title=title, tally=tally, **facts)
+    return html.lstrip()  # The blank lines between the macros would come before the doctype.
 
 
 def _table_row(listed: ListedRow, text: str | None) -> dict[str, Any]:

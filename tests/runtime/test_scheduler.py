@@ -1,215 +1,382 @@
-"""The scheduler against a simulated model, whose cache holds each token's whole history in place of its keys."""
+"""The scheduler against a simulated model, whose KV cache holds each token's whole history in place of its keys."""
 
 import os
 import random
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from batchrun.runtime.scheduling import scheduler as scheduling
+from batchrun.runtime.scheduling import scheduler as scheduler_module
 from batchrun.runtime.scheduling.scheduler import Scheduler
-from batchrun.runtime.scheduling.step import each_span
+from batchrun.runtime.scheduling.step import NO_STATE, each_span
 from batchrun.runtime.scheduling.tree import ROOT
 from tests.support.cases import quick
 
-UNKNOWN = 9
+UNKNOWN_TOKEN = 9  # Stands for a token that only the device knows yet.
 
 
-class Model:
-    """Checks that every row sees exactly its own history."""
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+
+
+class SimulatedModel:
+    """Runs steps, and checks that every row sees exactly its own history."""
 
     def __init__(self, scheduler):
-        self.scheduler, self.caches, self.states = scheduler, [{}, {}], [{-1: ()}, {-1: ()}]
+        self.num_slots = scheduler.cache.slots.capacity
+        self.num_states = scheduler.cache.states.capacity
+        # For each of the two stages, a history by slot.
+        self.kv_caches = [{}, {}]
+        self.recurrent_states = [{NO_STATE: ()}, {NO_STATE: ()}]
         self.num_rows = 0
 
     def run(self, step):
-        """Returns the history behind each of the logit rows."""
-        cache, state, manager = self.caches[step.stage], self.states[step.stage], self.scheduler.cache
-        rows = list(zip(step.token_ids.tolist(), step.positions.tolist(), step.slots.tolist(), strict=True))
-        assert len(set(step.slots)) == len(rows) and max(step.slots) < manager.slots.capacity
-        seen, read = [{} for _ in rows], []
-        for segment in step.each_segment():
-            read += range(segment.slot, segment.slot + segment.length)
-            for row in range(segment.row_start, segment.row_end):
-                for key in range(min(segment.length, rows[row][1] - segment.position + 1)):
-                    assert segment.position + key not in seen[row]
-                    seen[row][segment.position + key] = segment.slot + key
-        assert len(set(read)) == len(read)
-        for row, (token, position, slot) in enumerate(rows):
-            assert sorted(seen[row]) == list(range(position + 1)) and seen[row][position] == slot
-            cache[slot] = (*(cache[seen[row][position - 1]] if position else ()), token)
-            assert all(cache[other] == cache[slot][: at + 1] for at, other in seen[row].items())
-            assert cache[slot] == self.caches[0][slot]
-        for span in each_span(step.spans) if manager.states.capacity else ():
-            last = (*state[span.source], *step.token_ids[span.row_start : span.row_end].tolist())
-            assert last == cache[rows[span.row_end - 1][2]] and span.target < manager.states.capacity
+        """Return the history behind each of the logit rows."""
+        slots = step.slots.tolist()
+        assert len(set(slots)) == len(slots)
+        assert max(slots) < self.num_slots
+        self._attend(step)
+        if self.num_states:
+            self._recur(step)
+        self.num_rows += len(slots)
+        return [list(self.kv_caches[step.stage][slots[row]]) for row in step.logit_rows]
+
+    def move(self, slot_moves, state_moves):
+        for histories, moves in ((self.kv_caches[0], slot_moves), (self.recurrent_states[0], state_moves)):
+            histories.update({target: histories[source] for source, target in moves})
+
+    def _attend(self, step):
+        kv_cache = self.kv_caches[step.stage]
+        rows = zip(step.token_ids.tolist(), step.positions.tolist(), step.slots.tolist(), strict=True)
+        for (token, position, slot), visible in zip(rows, visible_slots(step), strict=True):
+            assert sorted(visible) == list(range(position + 1))
+            assert visible[position] == slot
+            earlier_tokens = kv_cache[visible[position - 1]] if position else ()
+            history = (*earlier_tokens, token)
+            kv_cache[slot] = history
+            for key_position, key_slot in visible.items():
+                assert kv_cache[key_slot] == history[: key_position + 1]
+            assert history == self.kv_caches[0][slot]
+
+    def _recur(self, step):
+        states = self.recurrent_states[step.stage]
+        for span in each_span(step.spans):
+            history = (*states[span.source], *step.token_ids[span.row_start : span.row_end].tolist())
+            last_slot = int(step.slots[span.row_end - 1])
+            assert history == self.kv_caches[step.stage][last_slot]
+            assert span.target < self.num_states
             if span.target >= 0:
-                state[span.target] = last
-        self.num_rows += len(rows)
-        return [list(cache[rows[row][2]]) for row in step.logit_rows]
+                states[span.target] = history
 
 
-def simulate(scheduler, requests, chance, arrivals=None, deepens=0.0, guesses=0.0, guided=(), stops=0.1, keeps=0.0):
-    """Plays an engine with random tokens. Returns the reused tokens of each request, and the rows computed."""
-    model, lanes, reused, pending = Model(scheduler), scheduler.lanes, {}, list(enumerate(requests))
-    histories, arrived, preempted = {}, set(), []
-    while pending or not scheduler.is_idle:
-        for _ in range(min(len(pending), chance.choice(arrivals) if arrivals else len(pending))):
-            number, (prompt, max_tokens) = pending.pop(0)
-            companion = prompt[-1:] if number in guided else None
-            num_kept = chance.randrange(len(prompt)) if keeps and chance.random() < keeps else 0
-            sequence = scheduler.add(number, list(prompt), max_tokens - 1, companion=companion, num_kept=num_kept)
-            histories |= dict(zip(sequence.with_companion, [list(prompt), prompt[-1:]], strict=False))
-        if scheduler.is_idle:
-            continue
+def visible_slots(step):
+    """Return, for each row, the slot that it attends to at each position. No slot may be in two segments."""
+    positions = step.positions.tolist()
+    visible = [{} for _ in positions]
+    slots_read = []
+    for segment in step.each_segment():
+        slots_read += range(segment.slot, segment.slot + segment.length)
+        for row in range(segment.row_start, segment.row_end):
+            num_keys = min(segment.length, positions[row] - segment.position + 1)
+            for key in range(num_keys):
+                assert segment.position + key not in visible[row]
+                visible[row][segment.position + key] = segment.slot + key
+    assert len(set(slots_read)) == len(slots_read)
+    return visible
+
+
+class SimulatedEngine:
+    """Plays an engine with random tokens. A sequence's task is its request's index.
+
+    `arrivals` lists how many requests may arrive before a step; without it, all come at once. `guided` has the requests
+    that get a companion. Each rate is the probability of that event, wherever it can happen.
+    """
+
+    def __init__(
+        self,
+        scheduler,
+        requests,
+        rng,
+        *,
+        arrivals=None,
+        guided=(),
+        deepen_rate=0.0,
+        draft_rate=0.0,
+        stop_rate=0.1,
+        keep_rate=0.0,
+    ):
+        self.scheduler = scheduler
+        self.requests = requests
+        self.rng = rng
+        self.arrivals = arrivals
+        self.guided = guided
+        self.deepen_rate = deepen_rate
+        self.draft_rate = draft_rate
+        self.stop_rate = stop_rate
+        self.keep_rate = keep_rate
+
+        self.model = SimulatedModel(scheduler)
+        self.reused_tokens = {}  # By request, once it has finished.
+        self.batch_sizes = []
+        self._leaders = []  # The sequence of each request that has arrived.
+        self._histories = {}  # The tokens of each sequence and companion.
+        self._awaiting_token = set()
+        self._preempted = []
+
+    def run(self):
+        """Finish every request, and check that nothing is left behind."""
+        scheduler = self.scheduler
+        while len(self._leaders) < len(self.requests) or not scheduler.is_idle:
+            self._add_arrivals()
+            if not scheduler.is_idle:
+                self._step()
+
+        assert len(self.reused_tokens) == len(self.requests)
+        assert len(self._preempted) == scheduler.num_preemptions
+        assert scheduler.num_waiting_tokens == 0
+        assert scheduler.lanes.num_taken == 0
+        scheduler._drop_all_prefixes()
+        assert scheduler.cache.slots.num_free == scheduler.cache.slots.capacity
+        assert scheduler.cache.states.num_free == scheduler.cache.states.capacity
+
+    def _add_arrivals(self):
+        first = len(self._leaders)
+        count = self.rng.choice(self.arrivals) if self.arrivals else len(self.requests)
+        for index, (prompt, max_tokens) in enumerate(self.requests[first : first + count], first):
+            num_kept = 0
+            if self.keep_rate and self.rng.random() < self.keep_rate:
+                num_kept = self.rng.randrange(len(prompt))
+            companion = prompt[-1:] if index in self.guided else None
+            sequence = self.scheduler.add(index, list(prompt), max_tokens - 1, companion=companion, num_kept=num_kept)
+            self._leaders.append(sequence)
+            self._histories[sequence] = list(prompt)
+            if companion:
+                self._histories[sequence.companion] = prompt[-1:]
+
+    def _step(self):
+        scheduler = self.scheduler
         while not scheduler.reserve():
-            scheduler.preempt(preempted.append)
-        for sequence in lanes.sequences[lanes.is_due]:
-            if chance.random() < guesses and sequence.task not in guided:
-                count = chance.randint(0, scheduler.room_for_guesses(sequence))
-                scheduler.guess(sequence, [(chance.randrange(2), chance.randrange(ROOT, at)) for at in range(count)])
+            scheduler.preempt(self._preempted.append)
+        self._add_drafts()
         step, ready = scheduler.schedule()
-        assert guesses or (len(step.slots) <= scheduler.step_tokens + 2 and len(ready) <= scheduler.max_batch + 1)
-        found, going_on = iter(model.run(step)), []
+        self.batch_sizes.append(len(ready))
+        if not self.draft_rate:
+            assert len(step.slots) <= scheduler.step_tokens + 2
+            assert len(ready) <= scheduler.max_batch + 1
+
+        outputs = iter(self.model.run(step))
+        new_tokens = {}  # By batch slot.
         for sequence in ready:
-            history, (prompt, max_tokens) = histories[sequence], requests[sequence.task]
-            assert next(found) == history
+            assert next(outputs) == self._histories[sequence]
             if sequence.guesses:
-                accept_some(scheduler, model, sequence, history, [next(found) for _ in sequence.guesses], chance)
-            if step.stage == 0 and chance.random() < deepens:
+                self._accept_some(sequence, [next(outputs) for _ in sequence.guesses])
+            if step.stage == 0 and self.rng.random() < self.deepen_rate:
                 scheduler.deepen(sequence)
-                continue
-            arrived.add(sequence)
-            leader = next(each for each in histories if each.task == sequence.task)
-            if not arrived.issuperset(leader.with_companion):
-                continue
-            arrived -= set(leader.with_companion)
-            token = chance.randrange(2)
-            for each in leader.with_companion:
-                histories[each].append(token)
-            assert lanes.room[leader.lane] == max_tokens - len(histories[leader]) + len(prompt)
-            if not lanes.room[leader.lane] or chance.random() < stops:
-                assert leader.task not in reused
-                reused[leader.task] = leader.num_reused_tokens
-                scheduler.finish(leader)
             else:
-                going_on.append((leader.lane, token))
-        assert next(found, None) is None
-        if going_on:
-            chosen, tokens = np.array(going_on).T
-            lanes.extend(chosen, tokens * 0 + UNKNOWN)
+                self._draw_token(sequence, new_tokens)
+        assert next(outputs, None) is None
+
+        if new_tokens:  # As an engine that runs ahead of its device does it.
+            lanes = np.array(list(new_tokens))
+            scheduler.lanes.extend(lanes, np.full(len(lanes), UNKNOWN_TOKEN))
             scheduler.reserve()
-            lanes.replace_newest(chosen, tokens)
-    assert len(reused) == len(requests) and len(preempted) == scheduler.num_preemptions
-    assert scheduler.num_waiting_tokens == lanes.num_taken == 0
-    scheduler._drop_prefixes([*scheduler._kept])
-    assert all(each.num_free == each.capacity for each in (scheduler.cache.slots, scheduler.cache.states))
-    return reused, model.num_rows
+            scheduler.lanes.replace_newest(lanes, np.array(list(new_tokens.values())))
+
+    def _add_drafts(self):
+        lanes = self.scheduler.lanes
+        for sequence in lanes.sequences[lanes.is_due]:
+            if self.rng.random() < self.draft_rate and sequence.task not in self.guided:
+                count = self.rng.randint(0, self.scheduler.room_for_draft(sequence))
+                draft = [(self.rng.randrange(2), self.rng.randrange(ROOT, index)) for index in range(count)]
+                self.scheduler.guess(sequence, draft)
+
+    def _accept_some(self, sequence, draft_histories):
+        """Check the history behind each draft token, and accept a random path through the draft."""
+        history = self._histories[sequence]
+        tokens = [token for token, _ in sequence.guesses]
+        paths = {ROOT: []}
+        for index, (_, parent) in enumerate(sequence.guesses):
+            paths[index] = [*paths[parent], index]
+            assert draft_histories[index] == history + [tokens[node] for node in paths[index]]
+
+        accepted = self.rng.choice(list(paths.values()))
+        history.extend(tokens[node] for node in accepted)
+        slot_moves, state_moves = self.scheduler.accept(sequence, accepted)
+        self.model.move(slot_moves, state_moves)
+
+    def _draw_token(self, sequence, new_tokens):
+        """Once a sequence and its companion both have logits, finish them or put their token into `new_tokens`."""
+        leader = self._leaders[sequence.task]
+        self._awaiting_token.add(sequence)
+        if not self._awaiting_token.issuperset(leader.with_companion):
+            return
+        self._awaiting_token.difference_update(leader.with_companion)
+
+        token = self.rng.randrange(2)
+        for stream in leader.with_companion:
+            self._histories[stream].append(token)
+        request = self.requests[leader.task]
+        num_written = len(self._histories[leader]) - len(request.prompt)
+        room = self.scheduler.lanes.room[leader.lane]
+        assert room == request.max_tokens - num_written
+
+        if not room or self.rng.random() < self.stop_rate:
+            assert leader.task not in self.reused_tokens
+            self.reused_tokens[leader.task] = leader.num_reused_tokens
+            self.scheduler.finish(leader)
+        else:
+            new_tokens[leader.lane] = token
 
 
-def accept_some(scheduler, model, sequence, history, behind_guesses, chance):
-    paths = {ROOT: []}
-    for at, (_, parent) in enumerate(sequence.guesses):
-        paths[at] = [*paths[parent], at]
-        assert behind_guesses[at] == history + [sequence.guesses[each][0] for each in paths[at]]
-    kept = chance.choice([*paths.values()])
-    history += [sequence.guesses[each][0] for each in kept]
-    cache = model.caches[0]
-    for held, moves in zip((cache, model.states[0]), scheduler.accept(sequence, kept), strict=True):
-        held |= {target: held[source] for source, target in moves}
-
-
-def random_requests(chance, lengths=(1, 1, 3, 12)):
-    """Two tokens make prefixes collide often."""
+def random_requests(rng, token_limits=(1, 1, 3, 12)):
+    """Return requests over a vocabulary of two tokens, which makes prefixes collide often."""
     requests = []
-    for _ in range(chance.randint(1, 30)):
-        start = chance.choice(requests)[0][: chance.randint(0, 30)] if requests else []
-        ending = [chance.randrange(2) for _ in range(chance.randint(0 if start else 1, 12))]
-        requests.append((start + ending, chance.choice(lengths)))
+    for _ in range(rng.randint(1, 30)):
+        prefix = []
+        if requests:
+            prefix = rng.choice(requests).prompt[: rng.randint(0, 30)]
+        num_more = rng.randint(0 if prefix else 1, 12)
+        suffix = [rng.randrange(2) for _ in range(num_more)]
+        requests.append(Request(prefix + suffix, rng.choice(token_limits)))
     return requests
 
 
 def least_slots(requests, guided=()):
-    return max(len(prompt) + most - 1 + most * (at in guided) for at, (prompt, most) in enumerate(requests))
+    """Return the smallest KV cache that each request fits alone."""
+    sizes = []
+    for index, request in enumerate(requests):
+        companion_size = request.max_tokens if index in guided else 0
+        sizes.append(len(request.prompt) + request.max_tokens - 1 + companion_size)
+    return max(sizes)
+
+
+def random_engine(seed, monkeypatch):
+    """Return a simulation with random requests, limits and features."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(scheduler_module, "_LEAST_CHUNK", rng.choice([1, 1, 3, 128]))
+    requests = random_requests(rng, token_limits=(1, 1, 3, 12, 20))
+    step_tokens = rng.choice([1, 3, 16, 200])
+    num_states = rng.choice([0, 0, 0, 0, 1, 2, 5, 50])
+    guided = set()
+    if seed % 2 and num_states != 1:  # A companion needs a second state.
+        guided = {index for index in range(len(requests)) if rng.random() < 0.3}
+
+    scheduler = Scheduler(
+        cache_slots=least_slots(requests, guided) + rng.choice([0, 5, 30, 1000]),
+        step_tokens=step_tokens,
+        max_batch=rng.randint(1, step_tokens),
+        share=rng.random() < 0.9,
+        num_states=num_states,
+    )
+    deepen_rate = rng.choice([0, 0, 0.3, 1])
+    return SimulatedEngine(
+        scheduler,
+        requests,
+        rng,
+        arrivals=[0, 1, 4, 30],
+        guided=guided,
+        deepen_rate=deepen_rate,
+        draft_rate=0 if deepen_rate else rng.choice([0, 0.5]),
+        stop_rate=rng.choice([0, 0.1]),
+        keep_rate=(0, 0.5, 1)[seed % 3],
+    )
 
 
 @pytest.mark.parametrize("first_seed", quick(1, range(0, 300, 100)))
 def test_each_row_sees_its_own_history_under_any_budget_and_through_preemption(first_seed, monkeypatch):
     num_preemptions = 0
     for seed in range(first_seed, first_seed + 100):
-        chance = random.Random(seed)
-        monkeypatch.setattr(scheduling, "_LEAST_CHUNK", chance.choice([1, 1, 3, 128]))
-        requests = random_requests(chance, (1, 1, 3, 12, 20))
-        step_tokens, num_states = chance.choice([1, 3, 16, 200]), chance.choice([0, 0, 0, 0, 1, 2, 5, 50])
-        guided = {at for at in range(len(requests)) if num_states != 1 and seed % 2 and chance.random() < 0.3}
-        slots = least_slots(requests, guided) + chance.choice([0, 5, 30, 1000])
-        scheduler = Scheduler(slots, step_tokens, chance.randint(1, step_tokens), chance.random() < 0.9, num_states)
-        deepens = chance.choice([0, 0, 0.3, 1])
-        guesses = 0 if deepens else chance.choice([0, 0.5])
-        simulate(
-            scheduler, requests, chance, [0, 1, 4, 30], deepens, guesses, guided, chance.choice([0, 0.1]), seed % 3 / 2
-        )
-        num_preemptions += scheduler.num_preemptions
+        engine = random_engine(seed, monkeypatch)
+        engine.run()
+        num_preemptions += engine.scheduler.num_preemptions
     assert num_preemptions > 30
 
 
-def test_a_generous_limit_costs_no_batch_and_a_wrong_forecast_little_work():
-    def batch_and_waste(max_tokens, stops):
-        scheduler, sizes = Scheduler(1500, 256, 64), []
-        schedule = scheduler.schedule
-        scheduler.schedule = lambda: sizes.append(len((found := schedule())[1])) or found
-        requests = [([number] * 10, max_tokens) for number in range(2, 42)]
-        _, num_rows = simulate(scheduler, requests, random.Random(0), stops=stops)
-        return max(sizes), num_rows / (sum(sizes) + 9 * len(requests)) - 1
+def largest_batch_and_waste(max_tokens, stop_rate):
+    """Run unrelated requests. Return the largest batch, and the recomputed rows as a share of the needed ones."""
+    prompt_length = 10
+    scheduler = Scheduler(cache_slots=1500, step_tokens=256, max_batch=64)
+    requests = [Request([token] * prompt_length, max_tokens) for token in range(2, 42)]
+    engine = SimulatedEngine(scheduler, requests, random.Random(0), stop_rate=stop_rate)
+    engine.run()
+    num_needed_rows = sum(engine.batch_sizes) + (prompt_length - 1) * len(requests)
+    return max(engine.batch_sizes), engine.model.num_rows / num_needed_rows - 1
 
-    assert batch_and_waste(1400, stops=0.1) == batch_and_waste(129, stops=0.1) == (10, 0)
-    assert 0 < batch_and_waste(170, stops=0)[1] < 0.1
+
+@pytest.mark.parametrize("max_tokens", [129, 1400])
+def test_a_generous_limit_does_not_shrink_the_batch(max_tokens):
+    largest_batch, waste = largest_batch_and_waste(max_tokens, stop_rate=0.1)
+    assert largest_batch == 10
+    assert waste == 0
+
+
+def test_a_wrong_forecast_wastes_little_work():
+    _, waste = largest_batch_and_waste(max_tokens=170, stop_rate=0)
+    assert 0 < waste < 0.1
 
 
 @pytest.mark.parametrize("num_states", [0, 9])
-def test_kept_prefixes_outlast_their_sequences_and_the_longest_unused_goes_first(num_states):
-    scheduler, reused = Scheduler(35, 100, 8, True, num_states), []
+def test_kept_prefixes_outlast_their_sequences_and_the_least_recently_used_goes_first(num_states):
+    scheduler = Scheduler(cache_slots=35, step_tokens=100, max_batch=8, num_states=num_states)
+    reused_tokens = []
     for number, document in enumerate("abacadab"):
         sequence = scheduler.add(number, [ord(document)] * 10 + [number, number], num_kept=10)
-        assert scheduler.schedule()[1] == [sequence]
+        _, ready = scheduler.schedule()
+        assert ready == [sequence]
         scheduler.finish(sequence)
-        reused.append(sequence.num_reused_tokens)
-    assert reused == [0, 0, 10, 0, 10, 0, 10, 0]
+        reused_tokens.append(sequence.num_reused_tokens)
+    assert reused_tokens == [0, 0, 10, 0, 10, 0, 10, 0]
 
 
 def test_held_sequences_wait_and_keep_their_prefix():
-    scheduler = Scheduler(100, 100, 8)
-    scheduler.add("first", [7] * 10 + [1, 1])
-    scheduler.held_from = scheduler.add("second", [7] * 10 + [2, 2]).serial
-    (first,) = scheduler.schedule()[1]
+    scheduler = Scheduler(cache_slots=100, step_tokens=100, max_batch=8)
+    first = scheduler.add("first", [7] * 10 + [1, 1])
+    second = scheduler.add("second", [7] * 10 + [2, 2])
+    scheduler.held_from = second.serial
+
+    _, ready = scheduler.schedule()
+    assert ready == [first]
     scheduler.finish(first)
-    assert first.task == "first" and scheduler.schedule()[1] == []
+    _, ready = scheduler.schedule()
+    assert ready == []
+
     scheduler.held_from = None
-    assert scheduler.schedule()[0].positions.tolist() == [10, 11]
+    step, _ = scheduler.schedule()
+    assert step.positions.tolist() == [10, 11]
 
 
 @pytest.mark.parametrize(("spare_slots", "num_states"), [(0, 0), (10_000, 0), (10_000, 40)])
 def test_known_work_is_computed_once_even_in_the_smallest_cache(spare_slots, num_states):
     for seed in range(100):
-        chance = random.Random(seed)
-        requests = random_requests(chance)
-        reused, _ = simulate(Scheduler(least_slots(requests) + spare_slots, 16, 8, True, num_states), requests, chance)
-        shareable = sorted(prompt[:-1] for prompt, _ in requests)
-        assert sum(reused.values()) == sum(len(os.path.commonprefix(pair)) for pair in pairwise(shareable))
+        rng = random.Random(seed)
+        requests = random_requests(rng)
+        cache_slots = least_slots(requests) + spare_slots
+        scheduler = Scheduler(cache_slots, step_tokens=16, max_batch=8, num_states=num_states)
+        engine = SimulatedEngine(scheduler, requests, rng)
+        engine.run()
+
+        shareable = sorted(request.prompt[:-1] for request in requests)
+        most_reusable = sum(len(os.path.commonprefix(neighbours)) for neighbours in pairwise(shareable))
+        assert sum(engine.reused_tokens.values()) == most_reusable
 
 
 def test_branches_read_their_prefix_as_one_segment():
-    scheduler = Scheduler(1000, 1000, 8)
+    scheduler = Scheduler(cache_slots=1000, step_tokens=1000, max_batch=8)
     for branch in range(5):
         scheduler.add(branch, [7] * 100 + [branch, branch])
     step, ready = scheduler.schedule()
-    assert len(ready) == 5 and len(step.slots) == 110
-    assert [(each.row_start, each.row_end, each.length) for each in step.each_segment() if each.position == 0] == [
-        (0, 110, 100)
-    ]
+    assert len(ready) == 5
+    assert len(step.slots) == 110
+
+    (prefix,) = [segment for segment in step.each_segment() if segment.position == 0]
+    assert (prefix.row_start, prefix.row_end) == (0, 110)
+    assert prefix.length == 100
 
 
 def test_a_sequence_larger_than_the_cache_is_refused():
+    scheduler = Scheduler(cache_slots=10, step_tokens=4, max_batch=4)
     with pytest.raises(ValueError, match="larger than the cache"):
-        Scheduler(10, 4, 4).add(0, [1] * 8, 3)
+        scheduler.add(0, [1] * 8, room=3)

@@ -1,27 +1,41 @@
+"""The allocator of the KV cache's slots, against a plain set of the free ones."""
+
 import random
 
 from batchrun.runtime.scheduling.slots import SlotAllocator
 
 
+def take_some(allocator, free_slots, rng):
+    """Take a random range, check it against the free slots, and return its start and size."""
+    wanted = rng.randint(1, 25)
+    fits = any(free_slots.issuperset(range(start, start + wanted)) for start in free_slots)
+    start, num_taken = allocator.take(wanted, room_for=rng.randint(0, 40))
+    if fits:
+        assert num_taken == wanted
+    else:
+        assert 0 < num_taken < wanted
+    assert free_slots.issuperset(range(start, start + num_taken))
+    return start, num_taken
+
+
 def test_no_slot_is_lent_twice_or_lost():
     for seed in range(200):
-        chance = random.Random(seed)
-        capacity = chance.randint(1, 120)
-        allocator, loans, free = SlotAllocator(capacity), [], set(range(capacity))
+        rng = random.Random(seed)
+        capacity = rng.randint(1, 120)
+        allocator = SlotAllocator(capacity)
+        free_slots = set(range(capacity))
+        loans = []
         for _ in range(80):
-            if free and (not loans or chance.random() < 0.55):
-                wanted = chance.randint(1, 25)
-                fits = any(free.issuperset(range(start, start + wanted)) for start in free)
-                start, taken = allocator.take(wanted, room_for=chance.randint(0, 40))
-                assert taken == wanted if fits else 0 < taken < wanted
-                assert free.issuperset(range(start, start + taken))
-                free -= set(range(start, start + taken))
-                loans.append((start, taken))
+            if free_slots and (not loans or rng.random() < 0.55):
+                start, size = take_some(allocator, free_slots, rng)
+                free_slots -= set(range(start, start + size))
+                loans.append((start, size))
             else:
-                start, taken = loans.pop(chance.randrange(len(loans)))
-                allocator.give_back(start, taken)
-                free |= set(range(start, start + taken))
-            assert allocator.num_free == len(free)
-        for loan in loans:
-            allocator.give_back(*loan)
+                start, size = loans.pop(rng.randrange(len(loans)))
+                allocator.give_back(start, size)
+                free_slots |= set(range(start, start + size))
+            assert allocator.num_free == len(free_slots)
+
+        for start, size in loans:
+            allocator.give_back(start, size)
         assert allocator.take(capacity) == (0, capacity)

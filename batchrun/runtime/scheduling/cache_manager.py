@@ -1,4 +1,10 @@
-"""Gives the tree's runs their cache slots and recurrent states, and takes them back."""
+"""Gives the nodes of the radix tree their places in the KV cache, and takes them back.
+
+A node is "placed" once it has a contiguous range of slots. A node that fits no gap is split into several that do.
+
+A model with recurrent layers also has a pool of recurrent states. Each placed node then holds one state, from which its
+children fork. Such a node is never split over gaps, since each part would need a state of its own.
+"""
 
 from collections.abc import Container
 
@@ -7,54 +13,83 @@ from batchrun.runtime.scheduling.tree import NUM_STAGES, Run
 
 
 class CacheManager:
-    """With states, each placed run holds one, from which its children fork. Such a run is never split over gaps."""
+    """Keeps account of the KV cache's slots and of the recurrent states. `num_states` is 0 if the model has none."""
 
     def __init__(self, num_slots: int, num_states: int) -> None:
-        self.slots, self.states = SlotAllocator(num_slots), SlotAllocator(num_states)
+        self.slots = SlotAllocator(num_slots)
+        self.states = SlotAllocator(num_states)
 
     def can_place(self, leaves: list[Run], headroom: int) -> bool:
-        """Whether their paths fit, and leave `headroom` slots free."""
-        sizes = [run.size for leaf in leaves for run in leaf.lineage() if run.slot is None]
-        if self.states.capacity and (len(sizes) > self.states.num_free or sum(sizes) > self.slots.largest_gap):
-            return False
-        return sum(sizes) + headroom <= self.slots.num_free
+        """Return whether the paths to these leaves fit, and leave `headroom` slots free."""
+        unplaced_sizes = []
+        for leaf in leaves:
+            unplaced_sizes += [node.size for node in leaf.lineage() if node.slot is None]
+        num_needed = sum(unplaced_sizes)
+
+        if self.states.capacity:
+            lacks_states = len(unplaced_sizes) > self.states.num_free
+            if lacks_states or num_needed > self.slots.largest_gap:
+                return False
+        return num_needed + headroom <= self.slots.num_free
 
     def place(self, leaf: Run) -> int:
-        """Gives slots to the runs of its path that lack them. Returns the number of tokens before those."""
-        homeless = [run for run in leaf.lineage() if run.slot is None]
-        needed, num_cached = sum(run.size for run in homeless), homeless[-1].position
-        for run in reversed(homeless):
-            while run.slot is None:
-                start, taken = self.slots.take(run.size, room_for=needed)
-                (run.split(taken) if taken < run.size else run).slot = start
-                needed -= taken
+        """Give slots to the nodes on a leaf's path that lack them. Return the number of tokens before those nodes."""
+        unplaced = [node for node in leaf.lineage() if node.slot is None]
+        num_needed = sum(node.size for node in unplaced)
+        num_cached_tokens = unplaced[-1].position
+
+        for node in reversed(unplaced):
+            while node.slot is None:
+                start, num_taken = self.slots.take(node.size, room_for=num_needed)
+                if num_taken < node.size:
+                    head = node.split(num_taken)
+                    head.slot = start
+                else:
+                    node.slot = start
+                num_needed -= num_taken
             if self.states.capacity:
-                run.state, _ = self.states.take(1)
-        return num_cached
+                node.state, _ = self.states.take(1)
+        return num_cached_tokens
 
     def grow(self, leaf: Run, wanted: int) -> Run:
-        """Adds up to `wanted` slots to a private run's path. Returns its new leaf, which goes on in the same state."""
-        assert leaf.slot is not None
-        start, taken = self.slots.take(wanted)
-        if start == leaf.slot + leaf.size:
-            leaf.size += taken
-            return leaf
-        position = leaf.position + leaf.size
-        return Run(leaf, position, [], taken, leaf.origin, start, leaf.state, num_users=1, num_running=1)
+        """Add up to `wanted` slots to the end of a private leaf's path, and return the path's new leaf.
 
-    def release(self, run: Run) -> None:
-        """Before its parent."""
-        if run.slot is not None:
-            self.slots.give_back(run.slot, run.size)
-        if run.state is not None and not (run.parent and run.parent.state == run.state):
-            self.states.give_back(run.state, 1)
-        run.slot, run.state, run.num_computed = None, None, [0] * NUM_STAGES
+        If the new slots do not adjoin the leaf's, they form a child, which goes on in the same recurrent state.
+        """
+        assert leaf.slot is not None
+        start, num_taken = self.slots.take(wanted)
+        if start == leaf.slot + leaf.size:
+            leaf.size += num_taken
+            return leaf
+        return Run(
+            parent=leaf,
+            position=leaf.position + leaf.size,
+            tokens=[],
+            size=num_taken,
+            origin=leaf.origin,
+            slot=start,
+            state=leaf.state,
+            num_users=1,
+            num_running=1,
+        )
+
+    def release(self, node: Run) -> None:
+        """Free a node's slots and state. Release it before its parent, with which it may share the state."""
+        if node.slot is not None:
+            self.slots.give_back(node.slot, node.size)
+        if node.state is not None:
+            is_parents_state = node.parent is not None and node.parent.state == node.state
+            if not is_parents_state:
+                self.states.give_back(node.state, 1)
+        node.slot = None
+        node.state = None
+        node.num_computed = [0] * NUM_STAGES
 
     def evict(self, top: Run, kept: Container[Run] = ()) -> None:
-        """Releases a run, and those below it that waiting sequences hold. They will be computed again."""
+        """Release a node, and those below it that waiting sequences hold, except `kept`. They are computed again."""
         stack = [top]
         while stack:
-            run = stack.pop()
-            stack += run.waiting
-            if run not in kept:
-                self.release(run)
+            node = stack.pop()
+            stack.extend(node.waiting)
+            if node not in kept:
+                self.release(node)

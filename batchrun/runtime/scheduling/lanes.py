@@ -1,128 +1,171 @@
-"""The scheduler's sequences: as objects, and those that run as rows of arrays too."""
+"""The scheduler's sequences, and the batch slots of those that are running.
+
+A `Sequence` is a path through the radix tree. While it runs it also has a batch slot (a "lane"), which is its index in
+the arrays of `Lanes`. A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no
+sequence or radix node. So the node that holds a sequence's newest token, its tail, lags behind the arrays:
+
+- `Lanes.sync` brings the tail up to date from the arrays. Call it before reading or changing the tail.
+- `Lanes.note_tail` brings the arrays up to date from the tail. Call it after changing the tail.
+"""
 
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from batchrun.runtime.scheduling.layout import NO_RUN, Work, path_to
+from batchrun.runtime.scheduling.layout import NO_NODE, PATH_FIELDS, PATH_LENGTH, PATH_SLOT, Work, path_to
+from batchrun.runtime.scheduling.step import NO_PARENT, NO_STATE
 from batchrun.runtime.scheduling.tree import Run
 
 Task = TypeVar("Task")
 NO_LANE = -1
+_INITIAL_PATH_DEPTH = 4
 
 
 @dataclass(eq=False, slots=True)
 class Sequence(Generic[Task]):
-    """A path through the tree.
+    """A prompt and the tokens generated after it, as a path through the radix tree.
 
-    It ends in private runs that start at the first token whose logits are read: the prompt's last, as a rule. Those
-    tokens are never shared, so their logits are there even when the whole prompt is already cached.
+    It ends in private nodes that start at the first token whose logits are read: the prompt's last, as a rule. Those
+    tokens are never shared, so their logits are computed even when the whole prompt is already in the KV cache.
     """
 
+    # Whatever the caller wants to find again. The scheduler does not look at it.
     task: Task
-    leaf: Run  # Its last run, which may still be empty.
-    tail: Run  # The run of its newest token.
+    # Its last node, which may still be empty.
+    leaf: Run
+    # The node that holds its newest token.
+    tail: Run
     prompt_length: int
-    room: int  # How many more tokens it may take. While it runs, its lane keeps this count.
-    num_new_tokens: int = 0  # Tokens that the tree lacked when the sequence began to wait.
-    num_read: int = 1  # The last tokens, whose logits are read. One step takes them all.
+    # How many more tokens it may take. While it runs, `Lanes.room` keeps this count.
+    room: int
+    # The tokens that the tree lacked when the sequence began to wait.
+    num_new_tokens: int = 0
+    # The logits of so many of the prompt's last tokens are read. One step computes them all.
+    num_read: int = 1
+    # Its number in the order of arrival.
     serial: int = 0
+    # Its batch slot, while it runs.
     lane: int = NO_LANE
-    companion: "Sequence[Task] | None" = None  # Shares nothing, runs at the same times, and takes the same tokens.
+    # Guidance's second stream. It shares nothing, runs at the same times, and takes the same tokens.
+    companion: "Sequence[Task] | None" = None
     num_reused_tokens: int = 0
     was_preempted: bool = False
     is_pruned: bool = False
     is_finished: bool = False
-    # Tokens to try after the newest, each with its parent's index. The next step reads their logits too.
+    # Draft tokens to try after the newest, as (token, index of its parent). The next step reads their logits too.
     guesses: list[tuple[int, int]] = field(default_factory=list)
-    guess_states: list[int] = field(default_factory=list)  # A recurrent state cannot be wound back: each has its own.
+    # A recurrent state cannot be rolled back, so each draft token has its own.
+    draft_states: list[int] = field(default_factory=list)
 
     @property
     def with_companion(self) -> "list[Sequence[Task]]":
+        """This sequence, and its companion if it has one."""
         return [self, self.companion] if self.companion else [self]
 
     def prompt_slots(self) -> list[int]:
+        """Return the KV cache slots of the prompt's tokens."""
         return self.leaf.slots_before(self.prompt_length)
 
 
 class Lanes(Generic[Task]):
-    """A running sequence has a lane, which is its index in these arrays. All lanes take their tokens in a few calls.
-
-    So a tail's Run lags behind its lane. `sync` brings the Run up to date, and `note_tail` the lane.
-    """
+    """The running sequences, as arrays that are indexed by batch slot."""
 
     def __init__(self, count: int, cache_slots: int) -> None:
         self.sequences = np.full(count, None, object)
         self.is_due = np.zeros(count, bool)  # It has a token that no step has computed.
-        self.room = np.zeros(count, np.int64)
-        self.num_spare = np.zeros(count, np.int64)  # Slots that it has reserved and not used.
-        self.num_written = np.zeros(count, np.int64)  # Tokens after the prompt.
-        self._free = list(reversed(range(count)))
-        self._companions = np.full(count, NO_LANE)
+        self.room = np.zeros(count, np.int64)  # How many more tokens it may take.
+        self.num_spare = np.zeros(count, np.int64)  # KV cache slots that it has reserved and not used.
+        self.num_written = np.zeros(count, np.int64)  # Its tokens after the prompt.
+        self._free_lanes = list(reversed(range(count)))
+        self._companion_lanes = np.full(count, NO_LANE)
+
+        # What a step needs to know of each sequence's tail.
         self._tails = np.full(count, None, object)
-        self._paths = np.full((count, 4, 3), NO_RUN)
-        self._depths, self._states, self._next_slots, self._tail_ends = np.zeros((4, count), np.int64)
-        self._token_ids = np.empty(cache_slots, np.int64)  # By slot, of the tokens that lanes have taken.
+        self._paths = np.full((count, _INITIAL_PATH_DEPTH, PATH_FIELDS), NO_NODE)  # As in `Work.paths`.
+        self._depths = np.zeros(count, np.int64)  # The number of nodes on its path.
+        self._states = np.zeros(count, np.int64)  # The slot of its recurrent state.
+        self._next_slots = np.zeros(count, np.int64)  # The KV cache slot for its next token.
+        self._tail_ends = np.zeros(count, np.int64)  # One past the tail's last slot.
+
+        # The tokens that `extend` was given, by KV cache slot.
+        self._token_ids = np.empty(cache_slots, np.int64)
 
     @property
     def num_taken(self) -> int:
-        return len(self.sequences) - len(self._free)
+        return len(self.sequences) - len(self._free_lanes)
 
     def enter(self, sequence: Sequence[Task]) -> None:
-        """Once its runs, and its companion's, have their slots."""
-        for each in sequence.with_companion:
-            lane = each.lane = self._free.pop()
-            self.sequences[lane], self.room[lane] = each, each.room
-            self.num_written[lane] = each.tail.end - each.prompt_length
-            self.note_tail(each)
+        """Give batch slots to a sequence and its companion. Their nodes must be placed in the KV cache."""
+        for stream in sequence.with_companion:
+            lane = self._free_lanes.pop()
+            stream.lane = lane
+            self.sequences[lane] = stream
+            self.room[lane] = stream.room
+            self.num_written[lane] = stream.tail.end - stream.prompt_length
+            self.note_tail(stream)
         if sequence.companion:
-            self._companions[sequence.lane] = sequence.companion.lane
+            self._companion_lanes[sequence.lane] = sequence.companion.lane
 
     def leave(self, sequence: Sequence[Task]) -> None:
-        lane, sequence.lane = sequence.lane, NO_LANE
+        """Free a sequence's batch slot, but not its companion's."""
+        lane = sequence.lane
+        sequence.lane = NO_LANE
         sequence.room = int(self.room[lane])
-        self.sequences[lane] = self._tails[lane] = None
-        self.is_due[lane], self.room[lane], self._companions[lane], self._paths[lane] = False, 0, NO_LANE, NO_RUN
-        self._free.append(lane)
+        self.sequences[lane] = None
+        self.is_due[lane] = False
+        self.room[lane] = 0
+        self._companion_lanes[lane] = NO_LANE
+        self._tails[lane] = None
+        self._paths[lane] = NO_NODE
+        self._free_lanes.append(lane)
 
     def sync(self, sequence: Sequence[Task]) -> Run:
-        """Returns its tail, with all its tokens. Its prompt must have been computed, and its newest token be known."""
-        tail, lane = sequence.tail, sequence.lane
+        """Return a sequence's tail, with all its tokens. The prompt must be computed, and the newest token known."""
+        tail = sequence.tail
+        lane = sequence.lane
         tail.tokens += self._token_ids[tail.spare_slots.start : self._next_slots[lane]].tolist()
-        tail.num_computed[0] = len(tail.tokens) - bool(self.is_due[lane])
+        num_uncomputed = 1 if self.is_due[lane] else 0
+        tail.num_computed[0] = len(tail.tokens) - num_uncomputed
         return tail
 
     def note_tail(self, sequence: Sequence[Task]) -> None:
-        """After a change to its tail, which is in sync."""
-        tail, lane = sequence.tail, sequence.lane
+        """Update the arrays after a change to a sequence's tail, which must be in sync."""
+        tail = sequence.tail
+        lane = sequence.lane
         self._next_slots[lane] = tail.spare_slots.start
         self.note_slots(sequence)
-        if self.room[lane] or self.is_due[lane]:
-            self._tails[lane], self._states[lane] = tail, -1 if tail.state is None else tail.state
+        will_decode = self.room[lane] or self.is_due[lane]
+        if will_decode:
+            self._tails[lane] = tail
+            self._states[lane] = NO_STATE if tail.state is None else tail.state
             self._note_path(sequence)
 
     def note_slots(self, sequence: Sequence[Task]) -> None:
-        """After it has reserved more."""
-        run, lane, num_later = sequence.leaf, sequence.lane, 0
-        while run is not sequence.tail and run.parent:
-            run, num_later = run.parent, num_later + run.size
-        self._tail_ends[lane] = end = run.spare_slots.stop
-        self.num_spare[lane] = end - self._next_slots[lane] + num_later
+        """Update the arrays after a sequence has reserved more slots of the KV cache."""
+        node = sequence.leaf
+        num_after_tail = 0
+        while node is not sequence.tail and node.parent:
+            num_after_tail += node.size
+            node = node.parent
+
+        lane = sequence.lane
+        tail_end = node.spare_slots.stop
+        self._tail_ends[lane] = tail_end
+        self.num_spare[lane] = tail_end - self._next_slots[lane] + num_after_tail
 
     def note_split(self, head: Run) -> None:
-        """Of a shared run that has slots."""
-        for sequence in self.sequences[(self._paths[:, :, 0] == head.slot).any(1)]:
+        """Update the paths that pass through a placed node which was split. `head` is its first part."""
+        passes_through = (self._paths[:, :, PATH_SLOT] == head.slot).any(1)
+        for sequence in self.sequences[passes_through]:
             self._note_path(sequence)
 
     def extend(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
-        """Gives each of them a token, for the next step to compute. Each must have room."""
+        """Give the sequence in each batch slot a token, for the next step to compute. Each must have room."""
         lanes, tokens = self._with_companions(lanes, tokens)
-        for sequence in self.sequences[lanes[self._next_slots[lanes] == self._tail_ends[lanes]]]:
-            full = self.sync(sequence)
-            sequence.tail = next(run for run in sequence.leaf.lineage() if run.parent is full)
-            sequence.tail.position = full.end
-            self.note_tail(sequence)
+        has_full_tail = self._next_slots[lanes] == self._tail_ends[lanes]
+        for sequence in self.sequences[lanes[has_full_tail]]:
+            self._advance_tail(sequence)
         self._token_ids[self._next_slots[lanes]] = tokens
         self._next_slots[lanes] += 1
         self.num_written[lanes] += 1
@@ -131,30 +174,57 @@ class Lanes(Generic[Task]):
         self.is_due[lanes] = True
 
     def replace_newest(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
-        """For sequences that were extended before their tokens were known."""
+        """Fill in the real tokens of sequences that were extended before those were known."""
         lanes, tokens = self._with_companions(lanes, tokens)
         self._token_ids[self._next_slots[lanes] - 1] = tokens
 
     def take_due(self) -> tuple[np.ndarray, Work | None]:
-        """The lanes that have a new token, and the work of computing it."""
+        """Return the batch slots that have a new token, and the work of computing it. They are then no longer due."""
         lanes = np.flatnonzero(self.is_due)
         if not len(lanes):
             return lanes, None
         self.is_due[lanes] = False
-        depths, ends, states = self._depths[lanes], self._next_slots[lanes], self._states[lanes]
-        paths, tails = self._paths[lanes, : depths.max()], (np.arange(len(lanes)), depths - 1)
-        paths[(*tails, 2)] = ends - paths[(*tails, 0)]
-        links = np.column_stack([states, states, np.full(len(lanes), -1)])
-        return lanes, Work(self._tails[lanes], paths, np.ones_like(lanes), links, self._token_ids[ends - 1])
+
+        depths = self._depths[lanes]
+        next_slots = self._next_slots[lanes]
+        paths = self._paths[lanes, : depths.max()]
+        # Only the tail's length changes from step to step, so it is filled in here, on this copy.
+        rows = np.arange(len(lanes))
+        tail_depths = depths - 1
+        paths[rows, tail_depths, PATH_LENGTH] = next_slots - paths[rows, tail_depths, PATH_SLOT]
+
+        states = self._states[lanes]  # Each is updated in place: it is both the source and the target.
+        work = Work(
+            nodes=self._tails[lanes],
+            paths=paths,
+            counts=np.ones_like(lanes),
+            links=np.column_stack([states, states, np.full(len(lanes), NO_PARENT)]),
+            token_ids=self._token_ids[next_slots - 1],
+        )
+        return lanes, work
+
+    def _advance_tail(self, sequence: Sequence[Task]) -> None:
+        """Make the next node of its path the tail of a sequence whose tail is full."""
+        full_tail = self.sync(sequence)
+        sequence.tail = next(node for node in sequence.leaf.lineage() if node.parent is full_tail)
+        sequence.tail.position = full_tail.end
+        self.note_tail(sequence)
 
     def _with_companions(self, lanes: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        companions = self._companions[lanes]
-        has_one = companions != NO_LANE
-        return np.concatenate([lanes, companions[has_one]]), np.concatenate([tokens, tokens[has_one]])
+        """Append the batch slots of these sequences' companions, each with the same token as its leader."""
+        companion_lanes = self._companion_lanes[lanes]
+        has_companion = companion_lanes != NO_LANE
+        all_lanes = np.concatenate([lanes, companion_lanes[has_companion]])
+        all_tokens = np.concatenate([tokens, tokens[has_companion]])
+        return all_lanes, all_tokens
 
     def _note_path(self, sequence: Sequence[Task]) -> None:
-        path, lane = path_to(sequence.tail, 0), sequence.lane
-        depth = self._depths[lane] = len(path) // 3
+        """Store the path to a sequence's tail. The tail's length is left for `take_due` to fill in."""
+        lane = sequence.lane
+        path = path_to(sequence.tail, 0)
+        depth = len(path) // PATH_FIELDS
+        self._depths[lane] = depth
         if depth > self._paths.shape[1]:
-            self._paths = np.pad(self._paths, [(0, 0), (0, depth), (0, 0)], constant_values=NO_RUN)
-        self._paths[lane].flat = path + [NO_RUN] * (self._paths[lane].size - len(path))
+            self._paths = np.pad(self._paths, [(0, 0), (0, depth), (0, 0)], constant_values=NO_NODE)
+        padding = [NO_NODE] * (self._paths[lane].size - len(path))
+        self._paths[lane].flat = path + padding

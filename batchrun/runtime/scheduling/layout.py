@@ -1,122 +1,208 @@
-"""Lays out a step from the runs that take part in it. Decoding rows cost no Python each: they come as arrays."""
+"""Builds a Step from the radix nodes that compute tokens in it.
+
+Each such node is described by its path: the slot, position and length of every node from the root down to it. Sorting
+the paths puts the rows in depth-first order, and the nodes that neighbouring paths have in common become the segments.
+All of that is done on arrays, and decoding sequences arrive as arrays too, so they cost no Python for each row.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from batchrun.runtime.scheduling.step import Step, expand
+from batchrun.runtime.scheduling.step import (
+    NO_PARENT,
+    NO_STATE,
+    SEGMENT_LENGTH,
+    SEGMENT_OWN_END,
+    SEGMENT_SLOT,
+    SPAN_PARENT,
+    SPAN_ROW_END,
+    SPAN_ROW_START,
+    Step,
+    expand,
+)
 from batchrun.runtime.scheduling.tree import Run
 
-NO_RUN = -1
+# A path has three numbers for each node: its first slot, its position and its length.
+PATH_FIELDS = 3
+PATH_SLOT = 0
+PATH_LENGTH = 2
+# Pads a path that is shorter than the longest.
+NO_NODE = -1
 
 
 class Work(NamedTuple):
-    """Runs that compute tokens in a step."""
+    """Radix nodes that compute tokens in a step, in any order."""
 
-    runs: np.ndarray
-    # [runs, depth, 3]: the slot, position and length of each run from the root down to this one, and then NO_RUN.
-    paths: np.ndarray
-    counts: np.ndarray  # The run's last tokens, which are computed.
-    links: np.ndarray  # [runs, 3]: a Span's source, target and parent. The parent is an index among these runs.
-    token_ids: np.ndarray  # The computed tokens, run after run.
+    nodes: np.ndarray  # [nodes], of Run objects.
+    paths: np.ndarray  # [nodes, depth, PATH_FIELDS]: from the root down to the node itself, and then NO_NODE.
+    counts: np.ndarray  # [nodes]: how many tokens are computed. They are the last of the path.
+    links: np.ndarray  # [nodes, 3]: a Span's source, target and parent. The parent is an index among these nodes.
+    token_ids: np.ndarray  # The computed tokens, node after node.
 
 
-def path_to(run: Run, length: int) -> list[int]:
-    """One row of `Work.paths`, flat and without padding, for a run's first `length` tokens."""
-    path: list[int] = []
-    for each in run.lineage():
-        assert each.slot is not None
+def path_to(node: Run, length: int) -> list[int]:
+    """Return one row of `Work.paths`, flat and without padding, for a node's first `length` tokens."""
+    backwards: list[int] = []
+    for member in node.lineage():
+        assert member.slot is not None
+        num_tokens = length if member is node else len(member.tokens)
         # The keys that pruning has kept stand right before the newest, as far as masks can tell.
-        path += length if each is run else len(each.tokens), each.position + each.num_pruned, each.slot
-    return path[::-1]
+        position = member.position + member.num_pruned
+        backwards += (num_tokens, position, member.slot)
+    return backwards[::-1]
 
 
 def lay_out(counts: dict[Run, int], read: dict[Run, int], stage: int, decoding: Work | None = None) -> Step:
-    """The step that computes the next `counts[run]` tokens of each run, with logits for `read[run]` of them.
+    """Return the step that computes the next `counts[node]` tokens of each node, with logits for the last `read[node]`.
 
-    `decoding` has further runs. The logits of their last tokens come first.
+    `decoding` has further nodes. The logits of their last tokens come first.
     """
-    parts = [_work_of(counts, stage)] if counts else []
-    parts += [decoding] if decoding else []
-    if not parts:
+    if counts and decoding:
+        work = _concatenate(_work_of(counts, stage), decoding)
+    elif counts:
+        work = _work_of(counts, stage)
+    elif decoding:
+        work = decoding
+    else:
         return Step(stage=stage)
-    work = parts[0] if len(parts) == 1 else _together(*parts)
 
-    # A run's first slot names it, and a path sorts before those that go on from it. So this order is depth first.
-    order = np.lexsort(work.paths[:, ::-1, 0].T)
-    places, paths, sizes = order.argsort(), work.paths[order], work.counts[order]
-    ends, depths = sizes.cumsum(), (paths[:, :, 0] != NO_RUN).sum(1)
-    slot, position, length = paths[np.arange(len(paths)), depths - 1].T
-    span, nth = expand(sizes)
-    within = nth + (length - sizes)[span]
+    # A node's first slot identifies it, and a path sorts before those that go on from it. So this order is depth first.
+    order = np.lexsort(work.paths[:, ::-1, PATH_SLOT].T)
+    span_of_node = order.argsort()
 
-    spans = np.column_stack([ends - sizes, ends, work.links[order]])
-    spans[:, 4] = np.where(spans[:, 4] < 0, -1, places[spans[:, 4]])
-    last_rows = ends[places] - 1
-    last_row_of = dict(zip(counts, last_rows[: len(counts)].tolist(), strict=True))
-    read_rows = [last_row_of[run] - back for run, count in read.items() for back in reversed(range(count))]
+    # One entry for each span.
+    paths = work.paths[order]
+    span_sizes = work.counts[order]
+    span_ends = span_sizes.cumsum()
+    depths = (paths[:, :, PATH_SLOT] != NO_NODE).sum(1)
+    node_slots, node_positions, node_lengths = paths[np.arange(len(paths)), depths - 1].T
+    first_token_indices = (work.counts.cumsum() - work.counts)[order]
+    spans = np.column_stack([span_ends - span_sizes, span_ends, work.links[order]])
+    parent_nodes = spans[:, SPAN_PARENT]
+    spans[:, SPAN_PARENT] = np.where(parent_nodes < 0, NO_PARENT, span_of_node[parent_nodes])
+
+    # One entry for each row.
+    span_of_row, offset_in_span = expand(span_sizes)
+    offset_in_node = offset_in_span + (node_lengths - span_sizes)[span_of_row]
+
     return Step(
-        token_ids=work.token_ids[nth + (work.counts.cumsum() - work.counts)[order][span]],
-        positions=position[span] + within,
-        slots=slot[span] + within,
-        segments=_joined(_segments(paths, depths, spans)),
+        token_ids=work.token_ids[offset_in_span + first_token_indices[span_of_row]],
+        positions=node_positions[span_of_row] + offset_in_node,
+        slots=node_slots[span_of_row] + offset_in_node,
+        segments=_join_segments(_segments_of(paths, depths, spans)),
         spans=spans,
-        runs=work.runs[order].tolist(),
-        logit_rows=np.append(last_rows[len(counts) :], np.array(read_rows, np.int64)),
+        runs=work.nodes[order].tolist(),
+        logit_rows=_logit_rows(counts, read, last_rows=span_ends[span_of_node] - 1),
         stage=stage,
     )
 
 
+def _logit_rows(counts: dict[Run, int], read: dict[Run, int], last_rows: np.ndarray) -> np.ndarray:
+    """Return the rows whose logits are read: those of the decoding nodes, and then those that `read` asks for.
+
+    `last_rows` has the last row of each node of `counts`, and then that of each decoding node.
+    """
+    last_row_of = dict(zip(counts, last_rows[: len(counts)].tolist(), strict=True))
+    read_rows: list[int] = []
+    for node, num_read in read.items():
+        row_end = last_row_of[node] + 1
+        read_rows.extend(range(row_end - num_read, row_end))
+    decoding_rows = last_rows[len(counts) :]
+    return np.append(decoding_rows, np.array(read_rows, np.int64))
+
+
 def _work_of(counts: dict[Run, int], stage: int) -> Work:
-    index_of: dict[Run | None, int] = {run: index for index, run in enumerate(counts)}
-    flat: list[int] = []
-    bounds, links, token_ids = [0], [], []
-    for run, count in counts.items():
-        start = run.num_computed[stage]
-        flat += path_to(run, start + count)
-        bounds.append(len(flat) // 3)
-        target = -1 if run.ends_path and start + count == run.size else _state_of(run)
-        links.append((_state_of(run if start else run.parent), target, index_of.get(run.parent, -1)))
-        token_ids += run.tokens[start : start + count]
-    depths = np.diff(bounds)
-    paths = np.full((len(counts), depths.max(), 3), NO_RUN)
-    paths[expand(depths)] = np.reshape(flat, (-1, 3))
-    runs = np.fromiter(counts, object, len(counts))
-    return Work(runs, paths, np.array([*counts.values()]), np.array(links), np.array(token_ids))
+    """Describe as arrays the next `counts[node]` tokens that each node has to compute in this stage."""
+    index_of: dict[Run | None, int] = {node: index for index, node in enumerate(counts)}
+    flat_paths: list[int] = []
+    path_bounds = [0]
+    links = []
+    token_ids = []
+    for node, count in counts.items():
+        start = node.num_computed[stage]
+        stop = start + count
+        flat_paths += path_to(node, stop)
+        path_bounds.append(len(flat_paths) // PATH_FIELDS)
+        token_ids += node.tokens[start:stop]
+
+        source_state = _state_of(node if start else node.parent)
+        is_last_of_path = node.ends_path and stop == node.size
+        target_state = NO_STATE if is_last_of_path else _state_of(node)
+        links.append((source_state, target_state, index_of.get(node.parent, NO_PARENT)))
+
+    depths = np.diff(path_bounds)
+    paths = np.full((len(counts), depths.max(), PATH_FIELDS), NO_NODE)
+    paths[expand(depths)] = np.reshape(flat_paths, (-1, PATH_FIELDS))
+    return Work(
+        nodes=np.fromiter(counts, object, len(counts)),
+        paths=paths,
+        counts=np.array(list(counts.values())),
+        links=np.array(links),
+        token_ids=np.array(token_ids),
+    )
 
 
-def _state_of(run: Run | None) -> int:
-    return -1 if run is None or run.state is None else run.state
+def _state_of(node: Run | None) -> int:
+    if node is None or node.state is None:
+        return NO_STATE
+    return node.state
 
 
-def _together(first: Work, second: Work) -> Work:
-    """No run of the second has a parent that works."""
-    count, depth = len(first.runs), max(first.paths.shape[1], second.paths.shape[1])
-    paths = np.full((count + len(second.runs), depth, 3), NO_RUN)
-    paths[:count, : first.paths.shape[1]], paths[count:, : second.paths.shape[1]] = first.paths, second.paths
-    counts, links, token_ids = map(np.concatenate, zip(first[2:], second[2:], strict=True))
-    return Work(np.concatenate([first.runs, second.runs]), paths, counts, links, token_ids)
+def _concatenate(first: Work, second: Work) -> Work:
+    """Return both as one. No node of `second` may have a parent in the step, since its links are not renumbered."""
+    num_first = len(first.nodes)
+    first_depth = first.paths.shape[1]
+    second_depth = second.paths.shape[1]
+    paths = np.full((num_first + len(second.nodes), max(first_depth, second_depth), PATH_FIELDS), NO_NODE)
+    paths[:num_first, :first_depth] = first.paths
+    paths[num_first:, :second_depth] = second.paths
+    return Work(
+        nodes=np.concatenate([first.nodes, second.nodes]),
+        paths=paths,
+        counts=np.concatenate([first.counts, second.counts]),
+        links=np.concatenate([first.links, second.links]),
+        token_ids=np.concatenate([first.token_ids, second.token_ids]),
+    )
 
 
-def _segments(paths: np.ndarray, depths: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """One for each run on the sorted paths, depth first. The paths through a run are adjacent."""
-    names = paths[:, :, 0].T
-    is_edge = np.ones((len(names), len(paths) + 1), bool)
-    is_edge[:, 1:-1] = names[:, 1:] != names[:, :-1]
-    is_run = names != NO_RUN
-    depth, first = np.nonzero(is_edge[:, :-1] & is_run)
-    last = np.nonzero(is_edge[:, 1:] & is_run)[1]
-    row_start = spans[first, 0]
-    own_end = np.where(depth == depths[first] - 1, spans[first, 1], row_start)
-    return np.column_stack([row_start, own_end, spans[last, 1], paths[first, depth]])[first.argsort(kind="stable")]
+def _segments_of(paths: np.ndarray, depths: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Return a segment for each node on the sorted paths, depth first.
+
+    The paths through a node are adjacent, so at each depth a node is a stretch of paths that have the same slot there.
+    """
+    slots = paths[:, :, PATH_SLOT].T  # [depth, paths]
+    is_node = slots != NO_NODE
+    # Boundary i lies between path i - 1 and path i.
+    is_boundary = np.ones((len(slots), len(paths) + 1), bool)
+    is_boundary[:, 1:-1] = slots[:, 1:] != slots[:, :-1]
+    node_depths, first_paths = np.nonzero(is_boundary[:, :-1] & is_node)
+    _, last_paths = np.nonzero(is_boundary[:, 1:] & is_node)
+
+    row_start = spans[first_paths, SPAN_ROW_START]
+    row_end = spans[last_paths, SPAN_ROW_END]
+    # A node computes tokens of its own if the first path through it ends there.
+    has_own_rows = node_depths == depths[first_paths] - 1
+    own_end = np.where(has_own_rows, spans[first_paths, SPAN_ROW_END], row_start)
+    segments = np.column_stack([row_start, own_end, row_end, paths[first_paths, node_depths]])
+    return segments[first_paths.argsort(kind="stable")]
 
 
-def _joined(segments: np.ndarray) -> np.ndarray:
-    """An only child in the next slots extends its parent's segment."""
+def _join_segments(segments: np.ndarray) -> np.ndarray:
+    """Merge into its parent's segment each only child that lies in the very next slots."""
     row_start, own_end, row_end, slot, position, length = segments.T
-    is_edge = np.ones(len(segments) + 1, bool)
-    is_edge[1:-1] = (row_start[1:] != own_end[:-1]) | (row_end[1:] != row_end[:-1])
-    is_edge[1:-1] |= (slot[1:] != (slot + length)[:-1]) | (position[1:] != (position + length)[:-1])
-    joined, last = segments[is_edge[:-1]], is_edge[1:]
-    joined[:, 1], joined[:, 5] = own_end[last], (slot + length)[last] - joined[:, 3]
+    slot_end = slot + length
+    position_end = position + length
+
+    # Boundary i lies between segment i - 1 and segment i.
+    is_not_only_child = (row_start[1:] != own_end[:-1]) | (row_end[1:] != row_end[:-1])
+    is_not_adjacent = (slot[1:] != slot_end[:-1]) | (position[1:] != position_end[:-1])
+    is_boundary = np.ones(len(segments) + 1, bool)
+    is_boundary[1:-1] = is_not_only_child | is_not_adjacent
+    is_first = is_boundary[:-1]
+    is_last = is_boundary[1:]
+
+    joined = segments[is_first]
+    joined[:, SEGMENT_OWN_END] = own_end[is_last]
+    joined[:, SEGMENT_LENGTH] = slot_end[is_last] - joined[:, SEGMENT_SLOT]
     return joined

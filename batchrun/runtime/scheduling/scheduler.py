@@ -1,8 +1,21 @@
-"""Decides what each step computes, from token ids and counts alone."""
+"""Decides what each step computes, and which sequences hold the KV cache, from token ids and counts alone.
+
+This is continuous batching with chunked prefill. A sequence goes through these states:
+
+1. Waiting. `add` inserts its prompt into the radix tree (`tree.py`), where it shares any prefix with the others.
+2. Prefilling. `schedule` admits it once its path fits the KV cache (`cache_manager.py`), gives it a batch slot
+   (`lanes.py`), and computes the tokens that no other sequence has, as many in a step as the token budget allows.
+3. Decoding. The caller gives it one token after each step (`Lanes.extend`), and `reserve` finds the slots for those.
+4. Finished. `finish` frees the radix nodes that no other sequence uses.
+
+Sequences are admitted in depth-first order of the tree, so those that share a prefix run together, and the prefix is
+freed when the last one ends. When a generation can find no more slots, the youngest is preempted: it waits again, at
+the front, with all its tokens as a prompt. To keep that rare, admission leaves room for the growth that it expects.
+"""
 
 from collections import deque
 from collections.abc import Callable
-from itertools import islice, repeat, takewhile
+from itertools import repeat, takewhile
 from typing import Any, Generic
 
 import numpy as np
@@ -13,19 +26,22 @@ from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import NUM_STAGES, ROOT, Run
 
-# Smaller chunks cut a full cache into so many runs that attention slows, and they raise the batch only a little.
+# A generation reserves at least so many slots at once. Smaller chunks cut a full KV cache into so many nodes that
+# attention slows, and they raise the batch only a little.
 _LEAST_CHUNK = 128
-_FORECAST_MEMORY = 16  # In generations.
+# A long generation reserves one slot for every so many tokens that it has written.
+_WRITTEN_PER_RESERVED = 4
+# The forecast of a generation's length is a moving average over about so many generations.
+_FORECAST_MEMORY = 16
 
-Moves = list[tuple[int, int]]  # From, and to.
+Moves = list[tuple[int, int]]  # Each is (from slot, to slot).
 
 
 class Scheduler(Generic[Task]):
-    """Continuous batching with chunked prefill.
+    """Schedules sequences in steps of about `step_tokens` tokens, with at most `max_batch` running at once.
 
-    Sequences are admitted depth first, so those that share a prefix run together and it is freed when the last one
-    ends. A generation reserves slots as it grows. When there are none, the youngest is preempted: it waits again, at
-    the front, with all its tokens as a prompt. To keep that rare, admission leaves room for the growth it expects.
+    The KV cache has `cache_slots` slots, and there are `num_states` recurrent states. Without `share`, no prefix is
+    shared.
     """
 
     def __init__(
@@ -36,26 +52,42 @@ class Scheduler(Generic[Task]):
         self.step_tokens = step_tokens
         self.max_batch = max_batch
         self.share = share
-        self.num_added = self.num_waiting_tokens = self.num_preemptions = 0
-        self.held_from: int | None = None  # Sequences from this serial number on are not yet to be admitted.
-        self._root = Run(None, 0, [], 0)
+        self.num_added = 0
+        self.num_waiting_tokens = 0
+        self.num_preemptions = 0
+        # Sequences from this serial number on are not yet to be admitted.
+        self.held_from: int | None = None
+
+        self._root = Run(parent=None, position=0, tokens=[], size=0)
+        # The waiting sequences, by their leaves. The order of admission is kept in the tree, in `Run.waiting`.
         self._waiting: dict[Run, Sequence[Task]] = {}
-        self._running: dict[Sequence[Task], None] = {}  # The oldest first, and without companions.
+        # An ordered set: the oldest first, and without companions.
+        self._running: dict[Sequence[Task], None] = {}
+        # For each stage, the running sequences that have several tokens to compute in it.
         self._prefilling: list[deque[Sequence[Task]]] = [deque() for _ in range(NUM_STAGES)]
-        self._guessing: list[Sequence[Task]] = []
-        # The last runs of prefixes that outlast their sequences, the longest unused first. They are found by their
-        # tokens, since a run with a recurrent state can lose its place among the branches.
+        # The sequences whose draft tokens the next step verifies.
+        self._speculating: list[Sequence[Task]] = []
+        # The last nodes of prefixes that outlast their sequences, the least recently used first. They are found by
+        # their tokens, since a node with a recurrent state can lose its place among the branches.
         self._kept: dict[tuple[int, ...], Run] = {}
-        self._forecast = float(_LEAST_CHUNK)  # The tokens that generations have lately written.
+        # How many tokens generations have lately written.
+        self._forecast_tokens = float(_LEAST_CHUNK)
 
     @property
     def is_idle(self) -> bool:
         return not (self._waiting or self._running)
 
     def emptied(self, shrink: int = 1) -> "Scheduler[Task]":
-        """An empty scheduler over the same cache, with steps that are smaller by that factor."""
-        sizes = self.step_tokens // shrink, max(self.max_batch // shrink, 1)
-        return Scheduler(self.cache.slots.capacity, *sizes, self.share, self.cache.states.capacity)
+        """Return an empty scheduler over the same KV cache, with steps that are smaller by the factor `shrink`."""
+        return Scheduler(
+            cache_slots=self.cache.slots.capacity,
+            step_tokens=self.step_tokens // shrink,
+            max_batch=max(self.max_batch // shrink, 1),
+            share=self.share,
+            num_states=self.cache.states.capacity,
+        )
+
+    # The life of a sequence.
 
     def add(
         self,
@@ -67,166 +99,253 @@ class Scheduler(Generic[Task]):
         companion: list[int] | None = None,
         num_kept: int = 0,
     ) -> Sequence[Task]:
-        """`room` is the most tokens that it may be extended with. With all of them, it must fit the cache alone.
+        """Insert a prompt into the radix tree, and return its sequence, which then waits to be admitted.
 
-        Its first `num_kept` tokens stay in the cache after it, until their room is needed.
+        `room` is the most tokens that it may be extended with. With all of them, it must fit the KV cache alone.
+        The logits of its last `num_read` tokens are read. `companion` is the prompt of guidance's second stream.
+        Its first `num_kept` tokens stay in the KV cache after it has finished, until their slots are needed.
         """
-        if sum(len(each) + room for each in (prompt, companion) if each) > self.cache.slots.capacity:
+        most_slots = sum(len(tokens) + room for tokens in (prompt, companion) if tokens)
+        if most_slots > self.cache.slots.capacity:
             raise ValueError("the sequence is larger than the cache")
+
+        # The prompt has three parts: the kept prefix, the rest of what can be shared, and the private end.
         num_shareable = len(prompt) - num_read if self.share else 0
         num_kept = min(num_kept, num_shareable)
-        kept, num_new = self._keep(prompt[:num_kept], origin) if num_kept else (self._root, 0)
-        parent, num_more = kept.insert(prompt[num_kept:num_shareable], origin, self.lanes.note_split)
-        for run in parent.lineage():
-            run.num_users += 1
-        leaf = _private_run(parent, prompt[num_shareable:], origin)
+        kept_end = self._root
+        num_new_kept = 0
+        if num_kept:
+            kept_end, num_new_kept = self._keep_prefix(prompt[:num_kept], origin)
+        shared_end, num_new_shared = kept_end.insert(prompt[num_kept:num_shareable], origin, self.lanes.note_split)
+        for node in shared_end.lineage():
+            node.num_users += 1
+        leaf = _private_node(shared_end, prompt[num_shareable:], origin)
+
         sequence = Sequence(
-            task, leaf, leaf, len(prompt), room, num_new + num_more + leaf.size, num_read, self.num_added
+            task=task,
+            leaf=leaf,
+            tail=leaf,
+            prompt_length=len(prompt),
+            room=room,
+            num_new_tokens=num_new_kept + num_new_shared + leaf.size,
+            num_read=num_read,
+            serial=self.num_added,
         )
         if companion:
-            other = _private_run(self._root, list(companion), None)
-            sequence.companion = Sequence(task, other, other, len(companion), room)
+            companion_leaf = _private_node(self._root, list(companion), origin=None)
+            sequence.companion = Sequence(
+                task=task, leaf=companion_leaf, tail=companion_leaf, prompt_length=len(companion), room=room
+            )
         self.num_added += 1
-        self._wait(sequence)
+        self._enqueue(sequence)
         return sequence
 
     def reserve(self) -> bool:
-        """Finds a slot for the token that each decoding sequence will take next. False if some had to go without."""
+        """Find a slot for the token that each decoding sequence will take next. Return False if some go without."""
         lanes = self.lanes
-        for lane in np.flatnonzero(lanes.is_due & (lanes.num_spare == 0) & (lanes.room > 0)).tolist():
+        needs_slots = lanes.is_due & (lanes.num_spare == 0) & (lanes.room > 0)
+        for lane in np.flatnonzero(needs_slots).tolist():
             while not self.cache.slots.num_free:
                 if not self._drop_idle_prefix():
                     return False
             sequence = lanes.sequences[lane]
-            sequence.leaf = self.cache.grow(sequence.leaf, _chunk(int(lanes.num_written[lane]), int(lanes.room[lane])))
+            num_wanted = _chunk_size(int(lanes.num_written[lane]), int(lanes.room[lane]))
+            sequence.leaf = self.cache.grow(sequence.leaf, num_wanted)
             lanes.note_slots(sequence)
         return True
 
-    def preempt(self, warn: Callable[[Sequence[Task]], object]) -> None:
-        """Frees some slots. The newest tokens must be known. `warn` gets a sequence that is about to lose its lane."""
-        self._drop_prefixes([*self._kept])
-        if len(self._running) == 1:
-            (alone,) = self._running
-            self.cache.evict(self._root, kept=set(alone.leaf.lineage()))
-            return
-        warn(victim := next(filter(self._can_preempt, reversed(self._running))))
-        self.num_preemptions, victim.was_preempted = self.num_preemptions + 1, True
-        for each in victim.with_companion:
-            if self.lanes.is_due[each.lane]:
-                self.lanes.sync(each)
-            else:
-                self._prefilling[0].remove(each)
-        self._stop(victim)
-        for each in victim.with_companion:
-            own = list(takewhile(lambda run: run.num_users == 1, each.leaf.lineage()))
-            parent, tokens = own[-1].parent, [token for run in reversed(own) for token in run.tokens]
-            assert parent is not None
-            for run in own:
-                self._leave(run)
-            if idle := [run for run in parent.lineage() if not run.num_running]:
-                self.cache.evict(idle[-1])
-            each.leaf, each.num_new_tokens = _private_run(parent, tokens, each.leaf.origin), len(tokens)
-        self._wait(victim, is_first=True)
-
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
-        """The next step, and the sequences whose end it reaches. Each must then be extended, deepened or finished.
+        """Return the next step, and the sequences whose end it reaches, in the order of their logits.
 
-        `reserve` must have succeeded since any was last extended. The step is empty if none can run yet.
+        Each of those must then be extended, deepened or finished. `reserve` must have succeeded since any sequence was
+        last extended. The step is empty if none can run yet.
         """
         stage = 1 if self._prefilling[1] else 0
-        ready, self._guessing = self._guessing, []
-        work = {run: 1 for sequence in ready for run in _newest_and_guesses(sequence)}
-        self.lanes.is_due[[each.lane for each in ready]] = False
-        lanes, decoding = self.lanes.take_due() if stage == 0 else (np.empty(0, np.int64), None)
-        read, budget = dict(work), max(self.step_tokens - len(work) - len(lanes), 1)
+        num_to_compute: dict[Run, int] = {}
+
+        # Sequences with draft tokens need logits for the newest token and for every draft token.
+        ready = self._speculating
+        self._speculating = []
+        for sequence in ready:
+            self.lanes.is_due[sequence.lane] = False
+            for node in _tail_and_draft_nodes(sequence):
+                num_to_compute[node] = 1
+        num_to_read = dict(num_to_compute)
+
+        # The other decoding sequences come as arrays.
+        if stage == 0:
+            decoding_lanes, decoding = self.lanes.take_due()
+        else:
+            decoding_lanes = np.empty(0, np.int64)
+            decoding = None
+
+        # Prefill takes what is left of the token budget, and always makes some progress.
+        budget = max(self.step_tokens - len(num_to_compute) - len(decoding_lanes), 1)
         prefilling = self._prefilling[stage]
-        while budget > 0 and (prefilling or (stage == 0 and self._admit())):
-            budget, is_whole = _prefill(prefilling[0], stage, work, budget)
-            if is_whole:
-                ready.append(sequence := prefilling.popleft())
-                read[sequence.tail] = sequence.num_read
-        step = lay_out(work, read, stage, decoding)
-        step.lanes = lanes
-        for run, count in work.items():
-            run.num_computed[stage] += count
-        return step, self.lanes.sequences[lanes].tolist() + ready
+        while budget > 0:
+            if not prefilling and (stage != 0 or not self._admit_next()):
+                break
+            budget, is_complete = _plan_prefill(prefilling[0], stage, num_to_compute, budget)
+            if is_complete:
+                sequence = prefilling.popleft()
+                ready.append(sequence)
+                num_to_read[sequence.tail] = sequence.num_read
 
-    def room_for_guesses(self, sequence: Sequence[Task], num_guessing: int = 1) -> int:
-        """They lie in its tail's spare slots, and leave one for the token after them. It syncs the tail."""
-        room, num_spare = int(self.lanes.room[sequence.lane]), int(self.lanes.num_spare[sequence.lane])
-        most = min(len(self.lanes.sync(sequence).spare_slots), num_spare - (num_spare < room))
-        return min(most, self.cache.states.num_free // num_guessing) if self.cache.states.capacity else most
-
-    def guess(self, sequence: Sequence[Task], guesses: list[tuple[int, int]]) -> None:
-        """For the next step, which must be of the first stage."""
-        sequence.guesses, states = guesses, self.cache.states
-        sequence.guess_states = [states.take(1)[0] for _ in guesses] if states.capacity else []
-        self._guessing.append(sequence)
-
-    def accept(self, sequence: Sequence[Task], places: list[int]) -> tuple[Moves, Moves]:
-        """Keeps these of its computed guesses, and drops the rest. Returns the moves of slots, and those of states."""
-        moves = sequence.tail.adopt(places, [sequence.guesses[place][0] for place in places])
-        self.lanes.room[sequence.lane] -= len(places)
-        self.lanes.num_written[sequence.lane] += len(places)
-        self.lanes.note_tail(sequence)
-        states, own = sequence.guess_states, sequence.tail.state
-        for state in states:
-            self.cache.states.give_back(state, 1)
-        sequence.guesses, sequence.guess_states = [], []
-        return moves, [(states[places[-1]], own)] if places and own is not None else []
-
-    def shorten(self, sequence: Sequence[Task], count: int) -> None:
-        """For pruning: its last `count` slots are spare again, and it has room for as many more tokens."""
-        sequence.tail, sequence.is_pruned = self.lanes.sync(sequence).shorten(count), True
-        self.lanes.room[sequence.lane] += count
-        self.lanes.note_tail(sequence)
+        step = lay_out(num_to_compute, num_to_read, stage, decoding)
+        step.lanes = decoding_lanes
+        for node, count in num_to_compute.items():
+            node.num_computed[stage] += count
+        return step, self.lanes.sequences[decoding_lanes].tolist() + ready
 
     def deepen(self, sequence: Sequence[Task]) -> None:
-        """Takes its tokens through the second stage too: those that no other sequence has taken there."""
+        """Take a sequence's tokens through the layers after the early exit too, unless another sequence has."""
         self.lanes.sync(sequence)
         self._prefilling[1].append(sequence)
 
+    def shorten(self, sequence: Sequence[Task], count: int) -> None:
+        """Make a pruned sequence's last `count` slots spare again, which gives it room for as many more tokens."""
+        sequence.tail = self.lanes.sync(sequence).shorten(count)
+        sequence.is_pruned = True
+        self.lanes.room[sequence.lane] += count
+        self.lanes.note_tail(sequence)
+
     def finish(self, sequence: Sequence[Task]) -> None:
-        """With its companion. Slots are free at once, even if a step under way writes them: a device works in order."""
-        if num_written := int(self.lanes.num_written[sequence.lane]):
-            self._forecast += (num_written - self._forecast) / _FORECAST_MEMORY
+        """End a sequence and its companion.
+
+        Their slots are free at once, even if a step under way still writes them, because a device works in order.
+        """
+        num_written = int(self.lanes.num_written[sequence.lane])
+        if num_written:
+            self._forecast_tokens += (num_written - self._forecast_tokens) / _FORECAST_MEMORY
         self._stop(sequence)
-        for each in sequence.with_companion:
-            each.is_finished = True
-            for run in each.leaf.lineage():
-                self._leave(run)
+        for stream in sequence.with_companion:
+            stream.is_finished = True
+            for node in stream.leaf.lineage():
+                self._remove_user(node)
 
-    def _keep(self, prefix: list[int], origin: Any) -> tuple[Run, int]:
-        """As one more user of its runs. Returns the last of them, and how many tokens were new."""
-        end, num_new = self._kept.pop(key := tuple(prefix), None), 0
-        if end is None:
-            end, num_new = self._root.insert(prefix, origin, self.lanes.note_split)
-            for run in end.lineage():
-                run.num_users += 1
-        self._kept[key] = end
-        return end, num_new
+    # Speculative decoding.
 
-    def _drop_idle_prefix(self) -> bool:
-        """False if no kept prefix is in the cache only for being kept."""
-        return self._drop_prefixes(list(islice((key for key, end in self._kept.items() if end.num_users == 1), 1)))
+    def room_for_draft(self, sequence: Sequence[Task], num_speculating: int = 1) -> int:
+        """Return how many draft tokens a sequence can hold, if so many sequences draft at once. This syncs its tail.
 
-    def _drop_prefixes(self, keys: list[tuple[int, ...]]) -> bool:
-        """All go before an eviction, which knows only of the runs that sequences hold."""
-        for key in keys:
-            for run in self._kept.pop(key).lineage():
-                self._leave(run)
-        return bool(keys)
+        Draft tokens lie in the tail's spare slots, and must leave one for the token that comes after them.
+        """
+        room = int(self.lanes.room[sequence.lane])
+        num_usable = int(self.lanes.num_spare[sequence.lane])
+        if num_usable < room:
+            num_usable -= 1
+        tail = self.lanes.sync(sequence)
+        most_tokens = min(len(tail.spare_slots), num_usable)
+        if self.cache.states.capacity:
+            return min(most_tokens, self.cache.states.num_free // num_speculating)
+        return most_tokens
 
-    def _wait(self, sequence: Sequence[Task], is_first: bool = False) -> None:
+    def guess(self, sequence: Sequence[Task], guesses: list[tuple[int, int]]) -> None:
+        """Add draft tokens, as (token, index of its parent), to the next step. That must be of the first stage."""
+        sequence.guesses = guesses
+        sequence.draft_states = []
+        if self.cache.states.capacity:
+            for _ in guesses:
+                state, _num_taken = self.cache.states.take(1)
+                sequence.draft_states.append(state)
+        self._speculating.append(sequence)
+
+    def accept(self, sequence: Sequence[Task], places: list[int]) -> tuple[Moves, Moves]:
+        """Keep the computed draft tokens that have these indices, and drop the rest.
+
+        Return the moves that the caller must make among the KV cache's slots, and those among the recurrent states.
+        """
+        accepted_tokens = [sequence.guesses[place][0] for place in places]
+        slot_moves = sequence.tail.adopt(places, accepted_tokens)
+        self.lanes.room[sequence.lane] -= len(places)
+        self.lanes.num_written[sequence.lane] += len(places)
+        self.lanes.note_tail(sequence)
+
+        state_moves = []
+        if places and sequence.tail.state is not None:
+            last_accepted_state = sequence.draft_states[places[-1]]
+            state_moves.append((last_accepted_state, sequence.tail.state))
+        for state in sequence.draft_states:
+            self.cache.states.give_back(state, 1)
+        sequence.guesses = []
+        sequence.draft_states = []
+        return slot_moves, state_moves
+
+    # Preemption.
+
+    def preempt(self, warn: Callable[[Sequence[Task]], object]) -> None:
+        """Free some slots of the KV cache, after `reserve` has failed. Every sequence's newest token must be known.
+
+        `warn` gets a sequence that is about to lose its batch slot.
+        """
+        self._drop_all_prefixes()
+        if len(self._running) == 1:
+            # It fits the KV cache alone, so the slots that it lacks are held for waiting sequences.
+            (only_sequence,) = self._running
+            self.cache.evict(self._root, kept=set(only_sequence.leaf.lineage()))
+            return
+
+        victim = next(filter(self._can_preempt, reversed(self._running)))
+        warn(victim)
+        self.num_preemptions += 1
+        victim.was_preempted = True
+        for stream in victim.with_companion:
+            if self.lanes.is_due[stream.lane]:
+                self.lanes.sync(stream)
+            else:
+                self._prefilling[0].remove(stream)
+        self._stop(victim)
+        for stream in victim.with_companion:
+            self._turn_into_prompt(stream)
+        self._enqueue(victim, is_first=True)
+
+    def _can_preempt(self, sequence: Sequence[Task]) -> bool:
+        """Return False if the caller has yet to act on the sequence's logits, or if the sequence is pruned."""
+        if sequence.is_pruned:  # It has all the slots that it will ever need.
+            return False
+        streams = sequence.with_companion
+        is_decoding = all(self.lanes.is_due[stream.lane] for stream in streams)
+        return is_decoding or all(stream in self._prefilling[0] for stream in streams)
+
+    def _turn_into_prompt(self, sequence: Sequence[Task]) -> None:
+        """Free the nodes that only a stopped sequence uses, and put their tokens into one leaf, to be recomputed."""
+        unshared_nodes = list(takewhile(lambda node: node.num_users == 1, sequence.leaf.lineage()))
+        shared_end = unshared_nodes[-1].parent
+        assert shared_end is not None
+        tokens = []
+        for node in reversed(unshared_nodes):
+            tokens += node.tokens
+        for node in unshared_nodes:
+            self._remove_user(node)
+
+        idle_nodes = [node for node in shared_end.lineage() if not node.num_running]
+        if idle_nodes:
+            self.cache.evict(idle_nodes[-1])
+        sequence.leaf = _private_node(shared_end, tokens, sequence.leaf.origin)
+        sequence.num_new_tokens = len(tokens)
+
+    # Admission.
+
+    def _enqueue(self, sequence: Sequence[Task], is_first: bool = False) -> None:
+        """Make a sequence wait: after its siblings at every level of the tree, or before them if `is_first`."""
         self._waiting[sequence.leaf] = sequence
         self.num_waiting_tokens += sequence.num_new_tokens
-        for run in sequence.leaf.lineage():
-            assert run.parent is not None
+        for node in sequence.leaf.lineage():
+            assert node.parent is not None
             if is_first:
-                run.parent.waiting = {run: None} | run.parent.waiting
-            run.parent.waiting[run] = None
+                node.parent.waiting = {node: None} | node.parent.waiting
+            else:
+                node.parent.waiting[node] = None
 
-    def _admit(self) -> bool:
+    def _dequeue(self, sequence: Sequence[Task]) -> None:
+        del self._waiting[sequence.leaf]
+        self.num_waiting_tokens -= sequence.num_new_tokens
+        for node in sequence.leaf.lineage():
+            if node.parent is not None and not node.waiting:
+                del node.parent.waiting[node]
+
+    def _admit_next(self) -> bool:
+        """Start the first waiting sequence in depth-first order. Return False if there is none, or it must wait."""
         if not self._waiting or self.lanes.num_taken >= self.max_batch:
             return False
         leaf = self._root
@@ -235,111 +354,173 @@ class Scheduler(Generic[Task]):
         sequence = self._waiting[leaf]
         if self.held_from is not None and sequence.serial >= self.held_from:
             return False
-        together = sequence.with_companion
-        leaves, chunk = [each.leaf for each in together], _chunk(leaf.end - sequence.prompt_length, sequence.room)
-        for each in leaves:
-            each.size, each.ends_path = len(each.tokens) + chunk, not chunk
-        if self.cache.states.capacity:
-            self._save_states(leaf, self.cache.states.capacity - len(together) + 1)
-        headroom = self._expected_growth() if self._running else 0
-        while not (fits := self.cache.can_place(leaves, headroom)) and self._drop_idle_prefix():
-            pass
-        if not fits and self._running:
-            return False
-        if not fits:
-            self._drop_prefixes([*self._kept])
-            self.cache.evict(self._root, kept=set(leaf.lineage()))
-            if not self.cache.can_place(leaves, 0):
-                self.cache.evict(self._root)
 
-        del self._waiting[leaf]
-        self.num_waiting_tokens -= sequence.num_new_tokens
-        for run in leaf.lineage():
-            if run.parent is not None and not run.waiting:
-                del run.parent.waiting[run]
+        leaves = [stream.leaf for stream in sequence.with_companion]
+        num_written = leaf.end - sequence.prompt_length  # Not 0 if it was preempted.
+        num_spare = _chunk_size(num_written, sequence.room)
+        for stream_leaf in leaves:
+            stream_leaf.size = len(stream_leaf.tokens) + num_spare
+            stream_leaf.ends_path = num_spare == 0
+        if self.cache.states.capacity:
+            num_companions = len(leaves) - 1
+            self._merge_to_save_states(leaf, most_nodes=self.cache.states.capacity - num_companions)
+
+        if not self._make_room(leaves):
+            return False
+        self._dequeue(sequence)
         self._start(sequence)
         return True
 
+    def _make_room(self, leaves: list[Run]) -> bool:
+        """Make the paths to a sequence's leaf and its companion's fit. Return False if others must finish first."""
+        headroom = self._expected_growth() if self._running else 0
+        while not self.cache.can_place(leaves, headroom):
+            if self._drop_idle_prefix():
+                continue
+            if self._running:
+                return False
+            # Nothing is running, so the slots are held for waiting sequences. Its own prefix is the last to go.
+            self._drop_all_prefixes()
+            self.cache.evict(self._root, kept=set(leaves[0].lineage()))
+            if not self.cache.can_place(leaves, headroom=0):
+                self.cache.evict(self._root)
+            break
+        return True
+
     def _expected_growth(self) -> int:
-        """The slots that running sequences will still take, if they write as much as others have."""
+        """Return how many more slots the running sequences will take, if they write as much as others have."""
         lanes = self.lanes
-        return int((np.minimum(self._forecast - lanes.num_written, lanes.room) - lanes.num_spare).clip(0).sum())
+        tokens_to_come = np.minimum(self._forecast_tokens - lanes.num_written, lanes.room)
+        slots_to_come = (tokens_to_come - lanes.num_spare).clip(0)
+        return int(slots_to_come.sum())
+
+    def _merge_to_save_states(self, leaf: Run, most_nodes: int) -> None:
+        """Merge ancestors into the leaf that is next to be admitted, since each placed node takes a recurrent state.
+
+        It takes in the nodes that only it uses, and shared ones too while its path has more than `most_nodes`.
+        """
+        while leaf.parent is not None and leaf.parent.parent is not None:
+            parent = leaf.parent
+            grandparent = leaf.parent.parent
+            is_unshared = parent.num_users == 1 and parent.slot is None
+            if not is_unshared and len(list(leaf.lineage())) <= most_nodes:
+                return
+
+            del parent.waiting[leaf]
+            if not parent.waiting:
+                del grandparent.waiting[parent]
+            grandparent.waiting = {leaf: None} | grandparent.waiting
+            self._remove_user(parent)
+
+            leaf.parent = grandparent
+            leaf.position = parent.position
+            leaf.tokens = parent.tokens + leaf.tokens
+            leaf.size += parent.size
 
     def _start(self, sequence: Sequence[Task]) -> None:
-        for each in sequence.with_companion:
-            num_cached = self.cache.place(each.leaf)
-            each.num_reused_tokens = each.num_reused_tokens if sequence.was_preempted else num_cached
-            each.tail = next(run for run in each.leaf.lineage() if run.tokens)
-            for run in each.leaf.lineage():
-                run.num_running += 1
-            self._prefilling[0].append(each)
+        """Give a sequence and its companion their places in the KV cache and their batch slots."""
+        for stream in sequence.with_companion:
+            num_cached_tokens = self.cache.place(stream.leaf)
+            if not sequence.was_preempted:
+                stream.num_reused_tokens = num_cached_tokens
+            # Placing may have split the spare slots off into nodes without tokens.
+            stream.tail = next(node for node in stream.leaf.lineage() if node.tokens)
+            for node in stream.leaf.lineage():
+                node.num_running += 1
+            self._prefilling[0].append(stream)
         self.lanes.enter(sequence)
         self._running[sequence] = None
 
     def _stop(self, sequence: Sequence[Task]) -> None:
+        """Take the batch slots from a sequence and its companion. Their nodes stay in the KV cache."""
         del self._running[sequence]
-        for each in sequence.with_companion:
-            self.lanes.leave(each)
-            for run in each.leaf.lineage():
-                run.num_running -= 1
+        for stream in sequence.with_companion:
+            self.lanes.leave(stream)
+            for node in stream.leaf.lineage():
+                node.num_running -= 1
 
-    def _can_preempt(self, sequence: Sequence[Task]) -> bool:
-        """Not if its owner has yet to act on its logits. A pruned one has all the slots that it will ever need."""
-        together = sequence.with_companion
-        is_decoding = all(self.lanes.is_due[each.lane] for each in together)
-        return not sequence.is_pruned and (is_decoding or all(each in self._prefilling[0] for each in together))
+    def _remove_user(self, node: Run) -> None:
+        """Count one user less. A node without users leaves the KV cache and the radix tree."""
+        node.num_users -= 1
+        if node.num_users == 0:
+            self.cache.release(node)
+            if node.parent is not None and node.is_shareable:
+                del node.parent.branches[node.tokens[0]]
 
-    def _leave(self, run: Run) -> None:
-        run.num_users -= 1
-        if run.num_users == 0:
-            self.cache.release(run)
-            if run.parent is not None and run.is_shareable:
-                del run.parent.branches[run.tokens[0]]
+    # Prefixes that outlast their sequences. Being kept counts as one more user of a prefix's nodes.
 
-    def _save_states(self, leaf: Run, most: int) -> None:
-        """The next leaf takes in the runs that only it uses, and shared ones too if its path would never fit."""
-        while (parent := leaf.parent) and (above := parent.parent):
-            is_own = parent.num_users == 1 and parent.slot is None
-            if not is_own and len(list(leaf.lineage())) <= most:
-                return
-            del parent.waiting[leaf]
-            if not parent.waiting:
-                del above.waiting[parent]
-            above.waiting = {leaf: None} | above.waiting
-            self._leave(parent)
-            leaf.parent, leaf.position = above, parent.position
-            leaf.tokens, leaf.size = parent.tokens + leaf.tokens, parent.size + leaf.size
+    def _keep_prefix(self, prefix: list[int], origin: Any) -> tuple[Run, int]:
+        """Keep a prefix, as the most recently used. Return its last node, and how many tokens were new to the tree."""
+        key = tuple(prefix)
+        last_node = self._kept.pop(key, None)
+        num_new_tokens = 0
+        if last_node is None:
+            last_node, num_new_tokens = self._root.insert(prefix, origin, self.lanes.note_split)
+            for node in last_node.lineage():
+                node.num_users += 1
+        self._kept[key] = last_node
+        return last_node, num_new_tokens
 
+    def _drop_idle_prefix(self) -> bool:
+        """Drop the least recently used prefix that no sequence needs. Return False if there is none."""
+        for key, last_node in self._kept.items():
+            if last_node.num_users == 1:
+                self._drop_prefix(key)
+                return True
+        return False
 
-def _chunk(num_written: int, room: int) -> int:
-    """The slots to reserve at once. It grows with the generation, so that a long one lies in few runs."""
-    return min(max(num_written // 4, _LEAST_CHUNK), room)
+    def _drop_all_prefixes(self) -> None:
+        """Stop keeping any prefix. This must precede an eviction, which knows only the nodes that sequences hold."""
+        for key in list(self._kept):
+            self._drop_prefix(key)
 
-
-def _private_run(parent: Run, tokens: list[int], origin: Any) -> Run:
-    return Run(parent, parent.position + parent.size, tokens, len(tokens), origin, num_users=1)
-
-
-def _newest_and_guesses(sequence: Sequence[Task]) -> list[Run]:
-    runs = [sequence.tail]
-    states = sequence.guess_states or repeat(None)
-    for (token, parent), slot, state in zip(sequence.guesses, sequence.tail.spare_slots, states, strict=False):
-        runs.append(runs[parent - ROOT].guess(token, slot, state))
-    return runs
+    def _drop_prefix(self, key: tuple[int, ...]) -> None:
+        for node in self._kept.pop(key).lineage():
+            self._remove_user(node)
 
 
-def _prefill(sequence: Sequence[Task], stage: int, work: dict[Run, int], budget: int) -> tuple[int, bool]:
-    """Adds its tokens to `work`. Returns the budget that is left, and whether they were all that it lacked."""
-    first_read = sequence.prompt_length - sequence.num_read
-    for run in reversed(list(sequence.tail.lineage())):
-        done = run.num_computed[stage] + work.get(run, 0)
-        if (missing := len(run.tokens) - done) > 0:
-            count = min(missing, max(budget, 0))
-            if sequence.num_read > 1 and run.position + done + count > first_read:
-                count = missing
-            if count > 0:
-                work[run] = work.get(run, 0) + count
-                budget -= count
-            if count < missing:
-                return budget, False
+def _chunk_size(num_written: int, room: int) -> int:
+    """Return how many slots to reserve at once. It grows with the generation, so that a long one lies in few nodes."""
+    return min(max(num_written // _WRITTEN_PER_RESERVED, _LEAST_CHUNK), room)
+
+
+def _private_node(parent: Run, tokens: list[int], origin: Any) -> Run:
+    """Return a child for one sequence alone. It is not among the parent's branches, so no other prompt finds it."""
+    position = parent.position + parent.size
+    return Run(parent=parent, position=position, tokens=tokens, size=len(tokens), origin=origin, num_users=1)
+
+
+def _tail_and_draft_nodes(sequence: Sequence[Task]) -> list[Run]:
+    """Return a sequence's tail, and then a node in one of the tail's spare slots for each draft token."""
+    nodes = [sequence.tail]
+    states = sequence.draft_states or repeat(None)
+    for (token, parent_index), slot, state in zip(sequence.guesses, sequence.tail.spare_slots, states, strict=False):
+        parent = sequence.tail if parent_index == ROOT else nodes[1 + parent_index]
+        nodes.append(parent.guess(token, slot, state))
+    return nodes
+
+
+def _plan_prefill(
+    sequence: Sequence[Task], stage: int, num_to_compute: dict[Run, int], budget: int
+) -> tuple[int, bool]:
+    """Add a sequence's uncomputed tokens to `num_to_compute`, as far as the token budget goes.
+
+    Return the budget that is left, and whether the step then reaches the sequence's end.
+    """
+    first_read_position = sequence.prompt_length - sequence.num_read
+    for node in reversed(list(sequence.tail.lineage())):
+        num_planned = num_to_compute.get(node, 0)  # For another sequence that shares the node.
+        num_done = node.num_computed[stage] + num_planned
+        num_missing = len(node.tokens) - num_done
+        if num_missing <= 0:
+            continue
+
+        count = min(num_missing, max(budget, 0))
+        if sequence.num_read > 1 and node.position + num_done + count > first_read_position:
+            count = num_missing  # The tokens whose logits are read all go in one step, even over the budget.
+        if count > 0:
+            num_to_compute[node] = num_planned + count
+            budget -= count
+        if count < num_missing:
+            return budget, False
     return budget, True

@@ -1,46 +1,71 @@
-"""Hands out ranges of cache slots. One slot holds one token's keys and values in every layer."""
+"""The allocator of the KV cache.
+
+The KV cache is a long row of slots, and one slot holds one token's keys and values in every layer. There are no pages:
+slots are handed out as contiguous ranges of any size, so attention can read a range as one slice. The slots of
+recurrent states are handed out in the same way, one at a time.
+"""
 
 from bisect import bisect_left
 from itertools import compress, count
 
 
 class SlotAllocator:
-    """First fit from the low end, so that on a CPU the pages above the high-water mark are never touched."""
+    """Hands out ranges of slots, and takes them back.
+
+    It takes the first fit from the low end, so that on a CPU the pages above the high-water mark are never touched.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.num_free = capacity
-        # The gaps, in order and never adjacent. Two lists are searched at C speed.
-        self._starts, self._sizes = [0], [capacity]
+        # The free ranges, in order and never adjacent. Two plain lists can be searched at C speed.
+        self._gap_starts = [0]
+        self._gap_sizes = [capacity]
 
     @property
     def largest_gap(self) -> int:
-        return max(self._sizes, default=0)
+        return max(self._gap_sizes, default=0)
 
     def take(self, wanted: int, room_for: int = 0) -> tuple[int, int]:
-        """Takes up to `wanted` adjacent slots and returns (start, number taken).
+        """Take up to `wanted` adjacent slots. Return the first of them, and how many were taken.
 
-        It prefers a gap of `room_for` slots, so that what is taken next can follow on. It gives fewer than
-        `wanted` only when no gap is large enough.
+        A gap of `room_for` slots is preferred, so that what is taken next can follow on. Fewer than `wanted` are taken
+        only when no gap is large enough.
         """
-        index = next(compress(count(), map(max(wanted, room_for).__le__, self._sizes)), None)
-        if index is None:
-            index = self._sizes.index(self.largest_gap)
-        start, taken = self._starts[index], min(wanted, self._sizes[index])
-        self._starts[index] += taken
-        self._sizes[index] -= taken
-        if not self._sizes[index]:
-            del self._starts[index], self._sizes[index]
-        self.num_free -= taken
-        return start, taken
+        gap = self._first_gap_of_at_least(max(wanted, room_for))
+        if gap is None:
+            gap = self._gap_sizes.index(self.largest_gap)
+
+        start = self._gap_starts[gap]
+        num_taken = min(wanted, self._gap_sizes[gap])
+        self._gap_starts[gap] += num_taken
+        self._gap_sizes[gap] -= num_taken
+        if not self._gap_sizes[gap]:
+            del self._gap_starts[gap]
+            del self._gap_sizes[gap]
+        self.num_free -= num_taken
+        return start, num_taken
 
     def give_back(self, start: int, size: int) -> None:
+        """Free a range of slots, and merge it with the gaps that it touches."""
         self.num_free += size
-        first = last = bisect_left(self._starts, start)
-        if last < len(self._starts) and self._starts[last] == start + size:
-            size += self._sizes[last]
-            last += 1
-        if first > 0 and self._starts[first - 1] + self._sizes[first - 1] == start:
+        starts = self._gap_starts
+        sizes = self._gap_sizes
+
+        # The gaps in [first:stop] are replaced by the merged one.
+        first = stop = bisect_left(starts, start)
+        if stop < len(starts) and starts[stop] == start + size:
+            size += sizes[stop]
+            stop += 1
+        if first > 0 and starts[first - 1] + sizes[first - 1] == start:
             first -= 1
-            start, size = self._starts[first], size + self._sizes[first]
-        self._starts[first:last], self._sizes[first:last] = [start], [size]
+            start = starts[first]
+            size += sizes[first]
+        starts[first:stop] = [start]
+        sizes[first:stop] = [size]
+
+    def _first_gap_of_at_least(self, size: int) -> int | None:
+        """Return the index of the first gap with `size` slots or more. Iterators keep the search out of Python."""
+        is_large_enough = map(size.__le__, self._gap_sizes)
+        large_gaps = compress(count(), is_large_enough)
+        return next(large_gaps, None)

@@ -1,4 +1,12 @@
-"""One packed forward pass, as tables of integers."""
+"""One packed forward pass, as tables of integers. The scheduler makes it, and the model and the kernels read it.
+
+A step has one row for each token that it computes, whichever sequence that belongs to. The rows are in depth-first
+order of the radix tree, so all the rows below a node are adjacent. Two tables describe them:
+
+- Segments are for attention. Each is a range of the KV cache, with the range of rows that attend to it. So a shared
+  prefix is read once for all the sequences below it.
+- Spans are for recurrent layers. Each is the rows of one node, with the state that they start from.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,89 +17,126 @@ import numpy as np
 
 from batchrun.runtime.scheduling.tree import Run
 
+NO_STATE = -1
+NO_PARENT = -1
+
 
 class Segment(NamedTuple):
-    """Adjacent cached keys, and the adjacent rows of the step that attend to them.
+    """Adjacent keys in the KV cache, and the adjacent rows of the step that attend to them.
 
     Rows `row_start` to `own_end` are the segment's own last tokens, so they attend causally. Rows `own_end` to
-    `row_end` belong to its descendants and come after all of its keys.
+    `row_end` belong to its descendants, and come after all of its keys.
     """
 
     row_start: int
     own_end: int
     row_end: int
-    slot: int
-    position: int
-    length: int
+    slot: int  # Of its first key.
+    position: int  # Of its first key.
+    length: int  # The number of keys.
 
 
 class Span(NamedTuple):
-    """The rows of one run. Its recurrent state starts as a copy of slot `source`, and ends in slot `target`."""
+    """The rows of one radix node. Its recurrent state starts as a copy of slot `source`, and ends in slot `target`."""
 
     row_start: int
     row_end: int
-    source: int  # -1 for zeros.
-    target: int  # -1 if nothing will read it.
-    parent: int = -1  # The span of this step that ends just before it, if any.
+    source: int  # NO_STATE to start from zeros.
+    target: int  # NO_STATE if nothing will read it.
+    parent: int = NO_PARENT  # The span of this step that ends just before it, if any.
 
 
-def _no_rows(*columns: int) -> Callable[[], np.ndarray]:
-    return partial(np.empty, (0, *columns), np.int64)
+# Columns of `Step.segments` and `Step.spans`.
+SEGMENT_ROW_START = Segment._fields.index("row_start")
+SEGMENT_OWN_END = Segment._fields.index("own_end")
+SEGMENT_ROW_END = Segment._fields.index("row_end")
+SEGMENT_SLOT = Segment._fields.index("slot")
+SEGMENT_LENGTH = Segment._fields.index("length")
+SPAN_ROW_START = Span._fields.index("row_start")
+SPAN_ROW_END = Span._fields.index("row_end")
+SPAN_PARENT = Span._fields.index("parent")
+
+
+def _empty_table(*row_shape: int) -> Callable[[], np.ndarray]:
+    """Return a factory of integer arrays that have no rows."""
+    return partial(np.empty, (0, *row_shape), np.int64)
 
 
 @dataclass
 class Step:
-    """One row per token, in depth-first order, which makes the rows below any run adjacent."""
+    """The inputs of one forward pass."""
 
-    token_ids: np.ndarray = field(default_factory=_no_rows())
-    positions: np.ndarray = field(default_factory=_no_rows())
-    slots: np.ndarray = field(default_factory=_no_rows())
-    segments: np.ndarray = field(default_factory=_no_rows(len(Segment._fields)))
-    spans: np.ndarray = field(default_factory=_no_rows(len(Span._fields)))
-    runs: list[Run] = field(default_factory=list)  # One for each span.
-    logit_rows: np.ndarray = field(default_factory=_no_rows())
-    # Of the sequences that only decode one token. The first logit rows are theirs.
-    lanes: np.ndarray = field(default_factory=_no_rows())
+    # [rows]: each row's token, its position in its sequence, and the KV cache slot that it writes.
+    token_ids: np.ndarray = field(default_factory=_empty_table())
+    positions: np.ndarray = field(default_factory=_empty_table())
+    slots: np.ndarray = field(default_factory=_empty_table())
+    # [segments, 6] and [spans, 5], with the fields of Segment and Span as columns.
+    segments: np.ndarray = field(default_factory=_empty_table(len(Segment._fields)))
+    spans: np.ndarray = field(default_factory=_empty_table(len(Span._fields)))
+    # The radix node of each span.
+    runs: list[Run] = field(default_factory=list)
+    # The rows whose logits are read.
+    logit_rows: np.ndarray = field(default_factory=_empty_table())
+    # The batch slots of the sequences that only decode one token. The first logit rows are theirs.
+    lanes: np.ndarray = field(default_factory=_empty_table())
     stage: int = 0
-    drawn: Any = None  # The tensor that tokens with the mark DRAWN point into.
+    # The tensor of sampled tokens, still on the device, that token ids with the mark DRAWN point into.
+    drawn: Any = None
 
     def each_segment(self) -> list[Segment]:
+        """Return the table of segments as named tuples."""
         return list(map(Segment._make, self.segments.tolist()))
 
 
 def each_span(spans: np.ndarray) -> list[Span]:
+    """Return a table of spans as named tuples."""
     return list(map(Span._make, spans.tolist()))
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For `counts[i]` items of each owner i: every item's owner, and its number among that owner's."""
+    """Given that owner i has `counts[i]` items, return every item's owner, and its number among that owner's items.
+
+    For example, [2, 3] gives [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2].
+    """
     owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    first_items = counts.cumsum() - counts
+    return owners, np.arange(len(owners)) - first_items[owners]
 
 
 def only_rows(step: Step, rows: np.ndarray) -> Step:
-    """What attention needs for those rows alone, which are in order. None of them counts as a segment's own."""
+    """Return what attention needs for these rows alone, which are in order. None of them counts as a segment's own."""
     segments = step.segments.copy()
-    segments[:, :3] = rows.searchsorted(segments[:, [0, 0, 2]])
-    return Step(positions=step.positions[rows], segments=segments[segments[:, 0] < segments[:, 2]])
+    # `own_end` takes the value of `row_start`, which leaves a segment no rows of its own.
+    bounds = segments[:, [SEGMENT_ROW_START, SEGMENT_ROW_START, SEGMENT_ROW_END]]
+    segments[:, : SEGMENT_ROW_END + 1] = rows.searchsorted(bounds)
+    has_rows = segments[:, SEGMENT_ROW_START] < segments[:, SEGMENT_ROW_END]
+    return Step(positions=step.positions[rows], segments=segments[has_rows])
 
 
 def in_waves(spans: np.ndarray) -> list[np.ndarray]:
-    """The spans' indices. Each comes a wave after its parent, so those of one wave can run side by side."""
-    parents, waves = spans[:, 4], []
-    is_in_wave = parents < 0
+    """Group the spans' indices so that each comes one wave after its parent. Those of a wave can run side by side."""
+    parents = spans[:, SPAN_PARENT]
+    has_parent = parents >= 0
+    waves = []
+    is_in_wave = ~has_parent
     while is_in_wave.any():
         waves.append(np.flatnonzero(is_in_wave))
-        is_in_wave = is_in_wave[parents] & (parents >= 0)
+        is_in_wave = is_in_wave[parents] & has_parent
     return waves
 
 
 def joined_spans(step: Step) -> tuple[np.ndarray, list[Run]]:
-    """The step's spans and their last runs, each only child joined to its parent, which saves a pass."""
-    parents = step.spans[:, 4]
+    """Join each span that is an only child to its parent, which saves a pass. Return the spans and their last nodes."""
+    parents = step.spans[:, SPAN_PARENT]
     num_children = np.bincount(parents[parents >= 0], minlength=len(parents))
-    is_first = (parents < 0) | (num_children[parents] != 1)
-    joined, last = step.spans[is_first], np.flatnonzero(np.roll(is_first, -1))
-    joined[:, 1] = step.spans[last, 1]
-    joined[:, 4] = np.where(joined[:, 4] < 0, -1, (is_first.cumsum() - 1)[joined[:, 4]])
-    return joined, [step.runs[index] for index in last.tolist()]
+    starts_chain = (parents < 0) | (num_children[parents] != 1)
+    # In depth-first order an only child comes right after its parent, so a chain ends just before the next one starts.
+    chain_ends = np.flatnonzero(np.roll(starts_chain, -1))
+    chain_of_span = starts_chain.cumsum() - 1
+
+    joined = step.spans[starts_chain]
+    joined[:, SPAN_ROW_END] = step.spans[chain_ends, SPAN_ROW_END]
+    parent_spans = joined[:, SPAN_PARENT]
+    joined[:, SPAN_PARENT] = np.where(parent_spans < 0, NO_PARENT, chain_of_span[parent_spans])
+    last_nodes = [step.runs[span] for span in chain_ends.tolist()]
+    return joined, last_nodes

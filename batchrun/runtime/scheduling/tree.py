@@ -1,18 +1,37 @@
-"""The token tree: sequences that start alike share the runs near the root."""
+"""The radix tree, through which sequences share the KV cache of their common prefixes.
+
+A radix node (`Run`) holds a run of consecutive tokens, and a sequence is a path down from the root. Two questions about
+one document look like this:
+
+    root -- [the document] -+- [question 1] -- [its last token, and room to generate]
+                            +- [question 2] -- [its last token, and room to generate]
+
+A prompt enters the tree when it starts to wait, before it has any slots, so the tree is also the waiting queue. A node
+gets a contiguous range of KV cache slots when the first sequence through it is admitted. It is computed once, and is
+freed when the last sequence through it ends.
+
+Shareable nodes are listed in their parent's `branches`. The nodes at the end of a sequence are private: they know their
+parent, but no other prompt can find them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-# The layers up to a model's early exit, those after it, and a draft network's. Most jobs have only the first.
-NUM_STAGES, DRAFTING = 3, 2
-ROOT = -1  # As the parent of a guessed token: the newest real one.
+# A token is computed in up to three stages: the layers up to a model's early exit (0), those after it (1), and a draft
+# network (2). Most jobs have only the first.
+NUM_STAGES = 3
+DRAFTING = 2
+
+# As the parent of a draft token, this stands for the newest real token.
+ROOT = -1
 
 
 def common_length(left: Sequence[object], right: Sequence[object]) -> int:
-    """Length of the common prefix, by bisection, because slices compare at C speed."""
-    low, high = 0, min(len(left), len(right))
+    """Return the length of the common prefix. It is found by bisection, because slices compare at C speed."""
+    low = 0
+    high = min(len(left), len(right))
     while low < high:
         middle = (low + high + 1) // 2
         if left[low:middle] == right[low:middle]:
@@ -24,22 +43,33 @@ def common_length(left: Sequence[object], right: Sequence[object]) -> int:
 
 @dataclass(eq=False, slots=True)
 class Run:
-    """Consecutive tokens that follow the parent's, and that lie in adjacent cache slots once they have any."""
+    """A radix node: consecutive tokens that follow the parent's, and lie in adjacent KV cache slots once placed."""
 
     parent: "Run | None"
+    # The position of its first token in the sequence.
     position: int
     tokens: list[int]
-    size: int  # Its slots: for the tokens, and for some that are still to be generated.
-    origin: Any = None  # The prompt of a sequence through this run, if a network needs it. All agree up to here.
+    # How many slots it needs: for its tokens, and for some that are still to be generated.
+    size: int
+    # The prompt of some sequence through this node, if a network needs it. All such prompts agree up to here.
+    origin: Any = None
+    # Its first slot in the KV cache, or None until it is placed.
     slot: int | None = None
-    state: int | None = None  # The slot of its recurrent state, which is that after its last computed token.
+    # The slot of its recurrent state, which is the state after its last computed token.
+    state: int | None = None
+    # How many of its tokens each stage has computed.
     num_computed: list[int] = field(default_factory=lambda: [0] * NUM_STAGES)
-    num_users: int = 0  # Unfinished sequences that pass through this run.
-    num_running: int = 0  # Those of them that have been admitted.
-    branches: dict[int, "Run"] = field(default_factory=dict)  # Children that can be shared, by first token.
-    waiting: dict["Run", None] = field(default_factory=dict)  # Children that lead to a sequence not yet admitted.
-    num_pruned: int = 0  # Tokens that have left it. They still count in the positions of later ones.
-    ends_path: bool = False  # No token will follow its last.
+    # The unfinished sequences that pass through this node, and those of them that have been admitted.
+    num_users: int = 0
+    num_running: int = 0
+    # The children that can be shared, by their first token.
+    branches: dict[int, "Run"] = field(default_factory=dict)
+    # The children that lead to a sequence not yet admitted, as an ordered set.
+    waiting: dict["Run", None] = field(default_factory=dict)
+    # Tokens that pruning has removed from it. They still count in the positions of later ones.
+    num_pruned: int = 0
+    # Whether no token will ever follow its last.
+    ends_path: bool = False
 
     @property
     def end(self) -> int:
@@ -48,60 +78,83 @@ class Run:
 
     @property
     def spare_slots(self) -> range:
-        """Reserved for tokens that are still to be generated."""
+        """The slots that are reserved for tokens still to be generated."""
         assert self.slot is not None
         return range(self.slot + len(self.tokens), self.slot + self.size)
 
-    def guess(self, token: int, slot: int, state: int | None = None) -> "Run":
-        """A child for one step, in a spare slot. The tree does not know of it."""
-        return Run(self, self.end, [token], 1, self.origin, slot, state)
-
-    def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
-        """Appends computed guesses, from these places among the spare slots. Returns the slots' moves: from, to."""
-        first = self.spare_slots.start
-        self.tokens += tokens
-        self.num_computed[0] += len(tokens)
-        return [(first + place, first + at) for at, place in enumerate(places) if place != at]
-
-    def shorten(self, count: int) -> "Run":
-        """Takes `count` computed tokens off the end of its path. Returns the run that then holds the last one."""
-        run, end = self, self.end
-        while count >= len(run.tokens) and run.parent:
-            count -= len(run.tokens)
-            run.tokens, run.num_pruned, run.num_computed[0], run = [], 0, 0, run.parent
-        del run.tokens[len(run.tokens) - count :]
-        run.num_pruned, run.num_computed[0] = end - run.position - len(run.tokens), len(run.tokens)
-        return run
+    @property
+    def is_shareable(self) -> bool:
+        """Whether a new prompt can find this node among its parent's branches."""
+        if self.parent is None or not self.tokens:
+            return False
+        return self.parent.branches.get(self.tokens[0]) is self
 
     def lineage(self) -> Iterator["Run"]:
-        """This run and its ancestors, without the root."""
-        run = self
-        while run.parent is not None:
-            yield run
-            run = run.parent
+        """Yield this node and then its ancestors, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
 
     def slots_before(self, position: int) -> list[int]:
-        """The slots of this run's path, from its start up to `position`."""
+        """Return the slots of this node's path, from its start up to `position`."""
         ranges = []
-        for run in self.lineage():
-            assert run.slot is not None
-            ranges.append(range(run.slot, run.slot + min(run.size, position - run.position)))
-            position = min(position, run.position)
+        for node in self.lineage():
+            assert node.slot is not None
+            num_slots = min(node.size, position - node.position)
+            ranges.append(range(node.slot, node.slot + num_slots))
+            position = min(position, node.position)
         return list(chain.from_iterable(reversed(ranges)))
 
+    def insert(self, tokens: list[int], origin: Any, on_split: Callable[["Run"], None]) -> tuple["Run", int]:
+        """Find or make the path of `tokens` below this node. Return its last node, and how many tokens were new.
+
+        `on_split` gets the first part of a node that is split while a sequence is running through it.
+        """
+        node = self
+        while tokens:
+            child = node.branches.get(tokens[0])
+            if child is None:
+                return node._add_branch(tokens, origin), len(tokens)
+
+            num_shared = common_length(child.tokens, tokens)
+            if num_shared >= child.size:
+                node = child
+            elif child.state is not None:
+                # A recurrent state cannot be rolled back, so the child is not split. A new node replaces it as branch.
+                return node._add_branch(tokens, origin), len(tokens)
+            else:
+                node = child.split(num_shared)
+                if node.num_running:
+                    on_split(node)
+            tokens = tokens[num_shared:]
+        return node, 0
+
     def split(self, count: int) -> "Run":
-        """Moves the first `count` slots' worth into a new parent, and returns that. Children are not disturbed."""
+        """Move the first `count` slots' worth into a new parent, and return that. Children are not disturbed."""
         parent = self.parent
-        assert parent is not None and 0 < count < self.size
-        head = Run(parent, self.position, self.tokens[:count], count, self.origin, self.slot)
-        head.num_computed = [min(count, computed) for computed in self.num_computed]
-        head.num_users, head.num_running = self.num_users, self.num_running
+        assert parent is not None
+        assert 0 < count < self.size
+        head = Run(
+            parent=parent,
+            position=self.position,
+            tokens=self.tokens[:count],
+            size=count,
+            origin=self.origin,
+            slot=self.slot,
+            num_computed=[min(count, computed) for computed in self.num_computed],
+            num_users=self.num_users,
+            num_running=self.num_running,
+        )
+
+        # The head takes this node's place under the parent, and its turn among those that wait.
         if self.is_shareable:
             parent.branches[self.tokens[0]] = head
             head.branches[self.tokens[count]] = self
         if self in parent.waiting:
             parent.waiting = {head if child is self else child: None for child in parent.waiting}
             head.waiting[self] = None
+
         self.parent = head
         self.position += count
         self.tokens = self.tokens[count:]
@@ -111,25 +164,42 @@ class Run:
             self.slot += count
         return head
 
-    @property
-    def is_shareable(self) -> bool:
-        return self.parent is not None and bool(self.tokens) and self.parent.branches.get(self.tokens[0]) is self
+    def guess(self, token: int, slot: int, state: int | None = None) -> "Run":
+        """Return a child that holds one draft token in a spare slot. It lasts one step, and the tree ignores it."""
+        return Run(parent=self, position=self.end, tokens=[token], size=1, origin=self.origin, slot=slot, state=state)
 
-    def insert(self, tokens: list[int], origin: Any, on_split: Callable[["Run"], None]) -> tuple["Run", int]:
-        """Finds or makes the path of `tokens` below this run. Returns its last run and how many tokens were new.
+    def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
+        """Append accepted draft tokens, which were computed at these places among the spare slots.
 
-        `on_split` gets the first part of a run that is split while a sequence is running through it.
-        A recurrent state cannot be wound back, so a run that has one is not split: a new run takes over as the branch.
+        Return the moves (from slot, to slot) that make their keys and values contiguous.
         """
-        run = self
-        while tokens:
-            child = run.branches.get(tokens[0])
-            shared = common_length(child.tokens, tokens) if child else 0
-            if child is None or (shared < child.size and child.state is not None):
-                child = run.branches[tokens[0]] = Run(run, run.position + run.size, tokens, len(tokens), origin)
-                return child, len(tokens)
-            run = child.split(shared) if shared < child.size else child
-            if run is not child and run.num_running:
-                on_split(run)
-            tokens = tokens[shared:]
-        return run, 0
+        first_spare = self.spare_slots.start
+        self.tokens += tokens
+        self.num_computed[0] += len(tokens)
+        moves = []
+        for final_place, place in enumerate(places):
+            if place != final_place:
+                moves.append((first_spare + place, first_spare + final_place))
+        return moves
+
+    def shorten(self, count: int) -> "Run":
+        """Take `count` computed tokens off the end of this node's path. Return the node that then holds the last."""
+        end = self.end
+        node = self
+        while count >= len(node.tokens) and node.parent:
+            count -= len(node.tokens)
+            node.tokens = []
+            node.num_pruned = 0
+            node.num_computed[0] = 0
+            node = node.parent
+
+        del node.tokens[len(node.tokens) - count :]
+        node.num_pruned = end - node.position - len(node.tokens)  # So the next token keeps its position.
+        node.num_computed[0] = len(node.tokens)
+        return node
+
+    def _add_branch(self, tokens: list[int], origin: Any) -> "Run":
+        """Add a shareable child, in place of any that starts with the same token."""
+        child = Run(parent=self, position=self.position + self.size, tokens=tokens, size=len(tokens), origin=origin)
+        self.branches[tokens[0]] = child
+        return child

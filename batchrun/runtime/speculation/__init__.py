@@ -1,1 +1,10 @@
-"""Guessing a generation's next tokens, and checking the guesses as branches of one step."""
+"""Speculative decoding: a drafter proposes a generation's next tokens, and one step of the model verifies them all.
+
+- `speculator.py`: adds the drafts to a step, and verifies them. Start here.
+- `draft.py`: a tree of draft tokens, and the interface of a drafter.
+- `pacing.py`: decides when drafting pays, and how large a draft should be.
+- `ngram.py` and `heads.py`: the drafters that need no KV cache.
+- `growth.py`: the drafters that are networks: a smaller model, EAGLE-3 (`eagle.py`) or an MTP layer (`own_mtp.py`).
+  `shifted.py` has what the last two share.
+- `loading.py`: builds the drafter that was asked for.
+"""

@@ -1,5 +1,9 @@
-"""A tree of guessed tokens, and what makes one."""
+"""A tree of draft tokens for one generation, and the interface of the drafters that fill it.
 
+A node's parent is the token that it would follow. Siblings are alternatives, of which at most one is accepted.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,65 +12,88 @@ from torch import Tensor
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.scheduling.tree import ROOT
 
-GRADES = 10
+# A drafter's probabilities are calibrated in so many bins of equal width.
+NUM_BINS = 10
 
 
-class Node(NamedTuple):
+class DraftNode(NamedTuple):
+    """One draft token."""
+
     token: int
-    parent: int  # ROOT stands for the newest token of the generation itself.
-    claim: float  # The drafter's probability that it follows its parent.
-    chance: float  # That it will be accepted, going by how such claims have fared.
+    parent: int  # An index in `Draft.nodes`, or ROOT for the newest token of the generation itself.
+    probability: float  # The drafter's own, that this token follows its parent.
+    accept_chance: float  # That it will be accepted, with all its ancestors, going by how such probabilities fared.
 
 
-def grade(claim: float) -> int:
-    return min(int(claim * GRADES), GRADES - 1)
+def probability_bin(probability: float) -> int:
+    """Return the index of the calibration bin that a probability falls into."""
+    return min(int(probability * NUM_BINS), NUM_BINS - 1)
 
 
 @dataclass
 class Draft:
-    """A drafter may offer any number of nodes. It keeps those that are likely enough to pay for their row."""
+    """A drafter may offer any number of nodes. The draft keeps those that are likely enough to pay for their row."""
 
-    size: int  # The most nodes that will be verified.
-    least_chance: float = 0.0
-    trust: list[float] = field(default_factory=lambda: [1.0] * GRADES)  # By grade: a factor on claims.
-    nodes: list[Node] = field(default_factory=list)
-    state: Tensor | None = None  # The row that the newest token was drawn from.
-    accepted: list[int] = field(default_factory=list)  # Its nodes so far.
+    # The most nodes that will be verified.
+    size: int
+    least_accept_chance: float = 0.0
+    # For each bin, the factor that turns the drafter's probability into an observed rate of acceptance.
+    calibration: list[float] = field(default_factory=lambda: [1.0] * NUM_BINS)
+    nodes: list[DraftNode] = field(default_factory=list)
+    # [hidden]: the target's final hidden state, from which the newest token was drawn.
+    hidden_state: Tensor | None = None
+    # The indices of the nodes that verification has accepted so far.
+    accepted: list[int] = field(default_factory=list)
 
-    def offer(self, parent: int, token: int, claim: float) -> int | None:
-        """The node's index, if it is kept."""
-        chance = min(claim * self.trust[grade(claim)], 1.0) * (1.0 if parent == ROOT else self.nodes[parent].chance)
-        if not chance >= self.least_chance:
-            return None
-        self.nodes.append(Node(token, parent, claim, chance))
-        return len(self.nodes) - 1
+    def offer(self, parent: int, token: int, probability: float) -> int | None:
+        """Add a node if it is likely enough, and return its index. Otherwise return None."""
+        calibrated = min(probability * self.calibration[probability_bin(probability)], 1.0)
+        parent_chance = 1.0 if parent == ROOT else self.nodes[parent].accept_chance
+        accept_chance = calibrated * parent_chance
+        if accept_chance >= self.least_accept_chance:
+            self.nodes.append(DraftNode(token, parent, probability, accept_chance))
+            return len(self.nodes) - 1
+        return None
 
-    def likeliest(self, indices: list[int] | range, count: int) -> list[int]:
-        """Among equals the earlier wins, so a parent is never ranked after its child."""
-        return sorted(indices, key=lambda index: -self.nodes[index].chance)[:count]
+    def likeliest(self, indices: Sequence[int], count: int) -> list[int]:
+        """Return the `count` likeliest of these nodes. Of equals the earlier wins, so a parent precedes its child."""
+        return sorted(indices, key=lambda index: -self.nodes[index].accept_chance)[:count]
 
     def trim(self) -> None:
-        """To its size, and depth first, so that the likeliest path lies in the slots where it will stay."""
+        """Keep the `size` likeliest nodes, in depth-first order with the likeliest child first.
+
+        So the likeliest path lies in the KV cache slots where it will stay if it is accepted.
+        """
         children: dict[int, list[int]] = {}
         for index in self.likeliest(range(len(self.nodes)), self.size):
             children.setdefault(self.nodes[index].parent, []).append(index)
-        kept: list[Node] = []
+
+        kept: list[DraftNode] = []
+        # Each entry is a node's old index, and its parent's new one.
         stack = [(index, ROOT) for index in reversed(children.get(ROOT, []))]
         while stack:
-            index, parent = stack.pop()
-            stack += [(child, len(kept)) for child in reversed(children.get(index, []))]
-            kept.append(self.nodes[index]._replace(parent=parent))
+            old_index, new_parent = stack.pop()
+            new_index = len(kept)
+            kept.append(self.nodes[old_index]._replace(parent=new_parent))
+            for child in reversed(children.get(old_index, [])):
+                stack.append((child, new_index))
         self.nodes = kept
 
     def child(self, parent: int, token: int) -> int | None:
-        return next((at for at, node in enumerate(self.nodes) if node.parent == parent and node.token == token), None)
+        """Return the index of the parent's child that holds this token, if there is one."""
+        for index, node in enumerate(self.nodes):
+            if node.parent == parent and node.token == token:
+                return index
+        return None
 
 
 class Drafter(Protocol):
-    slot_bytes: int  # What it adds to each slot of the cache.
+    """Proposes draft tokens."""
+
+    slot_bytes: int  # What it adds to each slot of the KV cache.
 
     def start(self, num_slots: int, cache: Any) -> None:
-        """Once the size of the target's cache is known."""
+        """Allocate what it needs, once the target's KV cache exists."""
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
-        """Offers nodes to each draft. It is not called in every step, and with no drafts when it is given a rest."""
+        """Offer nodes to each draft. This is not called in every step, and it gets no drafts when it is to rest."""

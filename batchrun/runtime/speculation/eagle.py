@@ -1,4 +1,8 @@
-"""An EAGLE-3 draft layer, in its authors' layout or in that of the speculators library."""
+"""An EAGLE-3 draft network, in its authors' layout or in that of the speculators library.
+
+It is one decoder layer. For a real token it takes that token's embedding, and a fusion of the target's hidden states
+at several depths (the "taps") for the token before it. For a draft token its own last output replaces that fusion.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,90 +23,139 @@ from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.speculation.shifted import ShiftedLayer
 from batchrun.runtime.transfers import upload
 
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_LEAST_LAYERS_FOR_DEFAULT_TAPS = 7  # With fewer, the default taps are not three different layers in order.
+# The maps between the two vocabularies, where they are not needed, and copies of the target's tensors for training.
+_UNUSED_TENSORS = ("d2t", "t2d", "verifier_")
 
 
 class EagleConfig(NamedTuple):
+    """What an EAGLE-3 draft's config.json says."""
+
     layer: DecoderConfig
-    taps: list[int]  # The layers of the target that these states enter.
-    written: dict[str, Any]
+    taps: list[int]  # The target's layers whose inputs are tapped.
+    settings: dict[str, Any]  # The whole file, with its "eagle_config" merged in.
 
 
 def eagle_config(draft: Checkpoint, target: DecoderConfig) -> EagleConfig:
-    written = draft.read_json("config.json")
-    written = (written.get("eagle_config") or {}) | {name: each for name, each in written.items() if each is not None}
-    if written.get("speculators_model_type", "eagle3") != "eagle3" or not written:
+    """Read a draft's config.json. Refuse it unless it describes an EAGLE-3 draft that fits the target."""
+    stored = draft.read_json("config.json")
+    top_level = {name: value for name, value in stored.items() if value is not None}
+    settings = (stored.get("eagle_config") or {}) | top_level
+    if not settings or settings.get("speculators_model_type", "eagle3") != "eagle3":
         raise draft.refusal("its config.json is not that of an EAGLE-3 draft")
     try:
-        layer = layer_config(written.get("transformer_layer_config", written))
+        layer = layer_config(settings.get("transformer_layer_config", settings))
     except Exception as error:  # transformers validates with many kinds of exception.
         raise draft.refusal(f"config.json: {one_line(error)}") from error
-    count = target.num_layers
-    taps = written.get(_TAPS) or [2, count // 2, count - 3]
-    if not all(type(tap) is int and 0 < tap <= count for tap in taps) or (count < 7 and _TAPS not in written):
-        raise draft.refusal(f"the model has {count} layers, so config.json needs {_TAPS}, each from 1 to {count}")
-    if written.get("norm_before_fc") and written.get("fc_norm"):
+
+    taps = _read_taps(draft, settings, target.num_layers)
+    if settings.get("norm_before_fc") and settings.get("fc_norm"):
         raise draft.refusal("config.json sets both norm_before_fc and fc_norm")
-    if (
-        written.get("target_hidden_size", layer.hidden_size) != target.hidden_size
-        or layer.vocab_size != target.vocab_size
-    ):
+    target_hidden_size = settings.get("target_hidden_size", layer.hidden_size)
+    if target_hidden_size != target.hidden_size or layer.vocab_size != target.vocab_size:
         raise draft.refusal("it was made for a model of another hidden size or vocabulary")
-    return EagleConfig(layer, taps, written)
+    return EagleConfig(layer, taps, settings)
+
+
+def _read_taps(draft: Checkpoint, settings: dict[str, Any], num_layers: int) -> list[int]:
+    """Return the layers that the config names, or else EAGLE-3's default: an early, a middle and a late one."""
+    taps = settings.get(_TAPS_KEY) or [2, num_layers // 2, num_layers - 3]
+    are_in_range = all(type(tap) is int and 0 < tap <= num_layers for tap in taps)
+    has_no_default = num_layers < _LEAST_LAYERS_FOR_DEFAULT_TAPS and _TAPS_KEY not in settings
+    if not are_in_range or has_no_default:
+        raise draft.refusal(
+            f"the model has {num_layers} layers, so config.json needs {_TAPS_KEY}, each from 1 to {num_layers}"
+        )
+    return taps
 
 
 class Eagle(ShiftedLayer):
-    def __init__(self, config: EagleConfig, weights: Weights, kernels: PlainKernels, target: Decoder) -> None:
-        layer, self._taps, written = config
-        hidden, tapped, linears = layer.hidden_size, target.config.hidden_size, Linears(kernels)
+    """The draft network. Its LM head may cover only a part of the target's vocabulary."""
 
-        def norm(name: str, size: int) -> Tensor:
+    def __init__(self, config: EagleConfig, weights: Weights, kernels: PlainKernels, target: Decoder) -> None:
+        settings = config.settings
+        hidden_size = config.layer.hidden_size
+        vocab_size = config.layer.vocab_size
+        tap_size = target.config.hidden_size
+        num_taps = len(config.taps)
+        linears = Linears(kernels)
+
+        def load_norm(name: str, size: int) -> Tensor:
             return weights.take(f"{name}.weight", size).to(kernels.device, torch.float32)
 
+        # The layer. Its attention takes the embedding and the features side by side.
         prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-        source = LayerSource(layer, kernels, weights, None, linears, prefix, 0)
-        super().__init__(layer, Layer(source, mixer_inputs=2 * hidden), target)
-        self._hidden_norm, self._final_norm = norm(f"{prefix}.hidden_norm", hidden), norm("norm", hidden)
-        self._fuse = linears.of([weights.take("fc.weight", hidden, len(self._taps) * tapped)], [None])
-        self._tap_norms = (
-            [norm(f"fc_norm.{i}", tapped) for i in range(len(self._taps))] if written.get("fc_norm") else []
-        )
-        self._joint_norm = norm("input_norm", len(self._taps) * tapped) if written.get("norm_before_fc") else None
-        self._norms_residual, self._norms_output = (written.get(x) for x in ("norm_before_residual", "norm_output"))
+        source = LayerSource(config.layer, kernels, weights, None, linears, prefix, 0)
+        super().__init__(config.layer, Layer(source, mixer_inputs=2 * hidden_size), target)
+        self._hidden_norm = load_norm(f"{prefix}.hidden_norm", hidden_size)
+        self._final_norm = load_norm("norm", hidden_size)
+        self._norms_residual = settings.get("norm_before_residual")
+        self._norms_output = settings.get("norm_output")
 
-        size = written.get("draft_vocab_size", layer.vocab_size)
-        self._head = linears.of([weights.take("lm_head.weight", size, hidden)], [None])
-        self._offsets = weights.take_exact("d2t", size).tolist() if size != layer.vocab_size else [0] * size
-        if not all(0 <= index + offset < layer.vocab_size for index, offset in enumerate(self._offsets)):
-            raise weights.refuse("d2t must hold offsets from the draft's ids to the model's")
+        # The fusion of the taps, which may be normed one by one or together.
+        self._taps = config.taps
+        self._fuse = linears.of([weights.take("fc.weight", hidden_size, num_taps * tap_size)], [None])
+        self._tap_norms = []
+        if settings.get("fc_norm"):
+            self._tap_norms = [load_norm(f"fc_norm.{index}", tap_size) for index in range(num_taps)]
+        self._joint_norm = load_norm("input_norm", num_taps * tap_size) if settings.get("norm_before_fc") else None
+
+        # The vocabulary. Without embeddings of its own, it uses the target's.
+        draft_vocab_size = settings.get("draft_vocab_size", vocab_size)
+        self._lm_head = linears.of([weights.take("lm_head.weight", draft_vocab_size, hidden_size)], [None])
+        self._token_offsets = _load_token_offsets(weights, draft_vocab_size, vocab_size)
         self._embeddings = None
-        if "embed_tokens.weight" in weights or hidden != tapped:
-            self._embeddings = weights.take("embed_tokens.weight", layer.vocab_size, hidden).to(kernels.device)
-        for unused in ("d2t", "t2d", "verifier_"):  # The last is for training.
-            weights.skip(unused)
+        if "embed_tokens.weight" in weights or hidden_size != tap_size:
+            self._embeddings = weights.take("embed_tokens.weight", vocab_size, hidden_size).to(kernels.device)
+
+        for name in _UNUSED_TENSORS:
+            weights.skip(name)
         weights.refuse_leftovers()
 
-    def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
-        features = torch.stack([handed_on[run] for run in step.runs]) if handed_on else self._fused_taps(step)
-        if self._embeddings is None:
-            embedded = self._target_embeddings(step)
-        else:
-            embedded = self._embeddings[upload(step.token_ids & marks.ID_BITS, self._kernels.device)].float()
-        normed = self._normed(features, self._hidden_norm)
-        inputs = torch.cat([self._normed(embedded, self._layer.mixer_norm), normed], 1)
-        states = self._through_layer(step, inputs, normed if self._norms_residual else features)
+    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+        """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
+        features = torch.stack([parent_states[node] for node in step.runs]) if parent_states else self._fused_taps(step)
+        normed_features = self._normed(features, self._hidden_norm)
+        normed_embeddings = self._normed(self._embed(step), self._layer.mixer_norm)
+        states = self._through_layer(
+            step,
+            inputs=torch.cat([normed_embeddings, normed_features], 1),
+            residual=normed_features if self._norms_residual else features,
+        )
         return self._normed(states, self._final_norm) if self._norms_output else states
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._head(
-            (states if self._norms_output else self._normed(states, self._final_norm)).to(self._kernels.dtype)
-        )
+        """Return [rows, draft vocabulary]."""
+        if not self._norms_output:  # Otherwise `forward` has applied the final norm.
+            states = self._normed(states, self._final_norm)
+        return self._lm_head(states.to(self._kernels.dtype))
 
     def token_of(self, index: int) -> int:
-        return index + self._offsets[index]
+        return index + self._token_offsets[index]
+
+    def _embed(self, step: Step) -> Tensor:
+        if self._embeddings is None:
+            return self._target_embeddings(step)
+        token_ids = upload(step.token_ids & marks.ID_BITS, self._kernels.device)
+        return self._embeddings[token_ids].float()
 
     def _fused_taps(self, step: Step) -> Tensor:
+        """Return the features [rows, hidden] of a step of real tokens, from the target's hidden states."""
         taps = self._target_states(step, self._taps)
-        joined = torch.cat(list(map(self._normed, taps, self._tap_norms)) if self._tap_norms else taps, 1)
-        joined = joined if self._joint_norm is None else self._normed(joined, self._joint_norm)
+        if self._tap_norms:
+            taps = [self._normed(tap, norm) for tap, norm in zip(taps, self._tap_norms, strict=True)]
+        joined = torch.cat(taps, 1)
+        if self._joint_norm is not None:
+            joined = self._normed(joined, self._joint_norm)
         return self._fuse(joined.to(self._kernels.dtype)).float()
+
+
+def _load_token_offsets(weights: Weights, draft_vocab_size: int, vocab_size: int) -> list[int]:
+    """Return what must be added to each of the draft's token ids to give the target's."""
+    if draft_vocab_size == vocab_size:
+        return [0] * draft_vocab_size
+    offsets = weights.take_exact("d2t", draft_vocab_size).tolist()
+    if not all(0 <= index + offset < vocab_size for index, offset in enumerate(offsets)):
+        raise weights.refuse("d2t must hold offsets from the draft's ids to the model's")
+    return offsets

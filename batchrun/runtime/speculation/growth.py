@@ -1,9 +1,10 @@
-"""Drafters that are networks. They follow the target's tree, in a cache of their own that has the same slots.
+"""Grows trees of draft tokens with a draft network, one level in each of its forward passes.
 
-They catch up only when they are asked for a draft, so they cost nothing while the batch is full.
+A draft network follows the target's radix tree, in a KV cache of its own that has the same slots. It catches up with a
+sequence only when it is asked for a draft, so it costs nothing while the batch is too full to speculate.
 """
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,91 +16,159 @@ from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import DRAFTING, ROOT, Run
 from batchrun.runtime.speculation.draft import Draft
-from batchrun.runtime.speculation.heads import WIDTH, best_guesses
+from batchrun.runtime.speculation.heads import WIDTH, top_tokens
 
-_ROUNDS = 7
-_CATCH_UP_TOKENS = 1024
+_MOST_PASSES = 7  # Over draft tokens. A tree can be one level deeper, since its first level needs no such pass.
+_CATCH_UP_TOKENS = 1024  # In one pass.
 
 
 class DraftNetwork(Protocol):
-    slot_bytes: int
+    """A network that predicts the target's next token."""
 
-    def start(self, num_slots: int, cache: Any) -> None: ...
+    slot_bytes: int  # What it adds to each slot of the KV cache.
 
-    def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
-        """A state for each of `step.logit_rows`. For a run of a guessed token, `handed_on` has its parent's."""
+    def start(self, num_slots: int, cache: Any) -> None:
+        """Allocate its KV cache. `cache` is the target's."""
 
-    def logits(self, states: Tensor) -> Tensor: ...
+    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+        """Return the hidden states [logit rows, hidden] of `step.logit_rows`.
+
+        In a step of draft tokens, `parent_states` has for each radix node the hidden state that proposed its token. In
+        a step of real tokens it is empty.
+        """
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Return [rows, the draft network's vocabulary]."""
 
     def token_of(self, index: int) -> int:
-        """The target's id for a place in the logits."""
+        """Return the target's token id for a column of the logits."""
 
 
 class SmallerModel:
+    """A draft network that is a whole language model, with the same tokenizer as the target."""
+
     def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:
-        self._decoder, self.slot_bytes, self._vocab_size = decoder, decoder.slot_bytes, target_vocab_size
+        self.slot_bytes = decoder.slot_bytes
+        self._decoder = decoder
+        self._target_vocab_size = target_vocab_size
 
     def start(self, num_slots: int, cache: Any) -> None:
         self._cache = self._decoder.new_cache(num_slots, 0)
 
-    def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
-        last = self._decoder.config.vocab_size - 1  # The two may pad their vocabularies differently.
-        step.token_ids, step.stage = (step.token_ids & marks.ID_BITS).clip(max=last), 0
+    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+        largest_id = self._decoder.config.vocab_size - 1  # The two models may pad their vocabularies differently.
+        step.token_ids = (step.token_ids & marks.ID_BITS).clip(max=largest_id)
+        step.stage = 0  # To the draft model, this is an ordinary pass.
         return self._decoder.forward(step, self._cache)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._decoder.logits(states)[:, : self._vocab_size]
+        return self._decoder.logits(states)[:, : self._target_vocab_size]
 
     def token_of(self, index: int) -> int:
         return index
 
 
+class _Parent(NamedTuple):
+    """A token of the newest level, whose followers are to be proposed."""
+
+    tree: "_GrowingTree"
+    index: int  # In the draft's nodes, or ROOT.
+    radix_node: Run
+
+
+class _GrowingTree:
+    """A draft while it grows. Its tokens are computed in the spare slots of its sequence's tail."""
+
+    def __init__(self, draft: Draft, tail: Run) -> None:
+        self.draft = draft
+        self._free_slots = iter(tail.spare_slots)
+        # For each draft node of the newest level: its parent's radix node, and the hidden state that proposed it.
+        self.newest_level: dict[int, tuple[Run, Tensor]] = {}
+
+    def choose_parents(self, parent_states: dict[Run, Tensor]) -> list[_Parent]:
+        """Return the likeliest nodes of the newest level, each in a slot. Add their inputs to `parent_states`."""
+        draft = self.draft
+        # A node that is out of the running, or the last in it, can have no child that is verified.
+        in_the_running = set(draft.likeliest(range(len(draft.nodes)), draft.size - 1))
+        candidates = sorted(in_the_running & self.newest_level.keys())
+
+        parents = []
+        for index, slot in zip(draft.likeliest(candidates, WIDTH), self._free_slots, strict=False):
+            proposing_node, state = self.newest_level[index]
+            radix_node = proposing_node.guess(draft.nodes[index].token, slot)
+            parent_states[radix_node] = state
+            parents.append(_Parent(self, index, radix_node))
+        self.newest_level = {}
+        return parents
+
+
 class TreeDrafter:
-    """Each round takes the likeliest nodes of the newest level, and offers each one's likeliest followers."""
+    """A drafter whose every pass takes the likeliest nodes of the newest level, and offers their followers."""
 
     def __init__(self, network: DraftNetwork) -> None:
-        self._network, self.slot_bytes, self.start = network, network.slot_bytes, network.start
+        self.slot_bytes = network.slot_bytes
+        self._network = network
+
+    def start(self, num_slots: int, cache: Any) -> None:
+        self._network.start(num_slots, cache)
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
         if not drafts:
             return
-        level = [(draft, ROOT, branch.path.tail) for branch, draft in drafts.items()]
-        spare = {id(draft): iter(tail.spare_slots) for draft, _, tail in level}
-        states = self._catch_up([tail for _, _, tail in level])
-        for round_ in range(_ROUNDS + 1):
-            offered: dict[int, dict[int, tuple[Run, Tensor]]] = {id(draft): {} for draft in drafts.values()}
-            guesses = best_guesses(self._network.logits(states), WIDTH)
-            for (draft, parent, run), state, indices, claims in zip(level, states, *guesses, strict=True):
-                for index, claim in zip(indices, claims, strict=True):
-                    if (node := draft.offer(parent, self._network.token_of(index), claim)) is not None:
-                        offered[id(draft)][node] = run, state
-            level, handed_on = [], {}
-            for draft in drafts.values() if round_ < _ROUNDS else ():
-                # A node that is out of the running, or the last in it, can have no child that is verified.
-                running = set(draft.likeliest(range(len(draft.nodes)), draft.size - 1)) & offered[id(draft)].keys()
-                for node, slot in zip(draft.likeliest(sorted(running), WIDTH), spare[id(draft)], strict=False):
-                    parent_run, state = offered[id(draft)][node]
-                    level.append((draft, node, run := parent_run.guess(draft.nodes[node].token, slot)))
-                    handed_on[run] = state
-            if not level:
+        tails = [branch.path.tail for branch in drafts]
+        trees = [_GrowingTree(draft, tail) for draft, tail in zip(drafts.values(), tails, strict=True)]
+        roots = [_Parent(tree, ROOT, tail) for tree, tail in zip(trees, tails, strict=True)]
+        self._offer_followers(roots, self._catch_up(tails))
+
+        for _ in range(_MOST_PASSES):
+            parents = []
+            parent_states: dict[Run, Tensor] = {}
+            for tree in trees:
+                parents += tree.choose_parents(parent_states)
+            if not parents:
                 return
-            states = self._compute(dict.fromkeys(handed_on, 1), list(handed_on), handed_on)
+            radix_nodes = list(parent_states)
+            states = self._compute(dict.fromkeys(radix_nodes, 1), read=radix_nodes, parent_states=parent_states)
+            self._offer_followers(parents, states)
+
+    def _offer_followers(self, parents: list[_Parent], states: Tensor) -> None:
+        """Offer the likeliest tokens after each parent. `states` is [parents, hidden]."""
+        all_columns, all_probabilities = top_tokens(self._network.logits(states), WIDTH)
+        for parent, state, columns, probabilities in zip(parents, states, all_columns, all_probabilities, strict=True):
+            tree = parent.tree
+            for column, probability in zip(columns, probabilities, strict=True):
+                index = tree.draft.offer(parent.index, self._network.token_of(column), probability)
+                if index is not None:
+                    tree.newest_level[index] = (parent.radix_node, state)
 
     def _catch_up(self, tails: list[Run]) -> Tensor:
-        """Takes every token of their paths that it has not seen, and gives the state after each one's newest."""
-        behind = dict.fromkeys(run for tail in tails for run in reversed(list(tail.lineage())))
-        ends, found = set(tails), dict[Run, Tensor]()
-        while len(found) < len(tails):
-            work, budget = {}, _CATCH_UP_TOKENS
-            for run in behind:
-                if (count := min(len(run.tokens) - run.num_computed[DRAFTING], budget)) > 0:
-                    work[run], budget = count, budget - count
-            read = [run for run in work if run in ends and run.num_computed[DRAFTING] + work[run] == len(run.tokens)]
-            found |= dict(zip(read, self._compute(work, read, {}), strict=True))
-        return torch.stack([found[tail] for tail in tails])
+        """Compute every token on these paths that the network has not seen. Return each tail's last hidden state."""
+        nodes: dict[Run, None] = {}  # An ordered set, with parents before their children.
+        for tail in tails:
+            nodes |= dict.fromkeys(reversed(list(tail.lineage())))
 
-    def _compute(self, work: dict[Run, int], read: list[Run], handed_on: dict[Run, Tensor]) -> Tensor:
-        step = lay_out(work, dict.fromkeys(read, 1), DRAFTING)
-        for run, count in work.items():
-            run.num_computed[DRAFTING] += count
-        return self._network.forward(step, handed_on)
+        tail_set = set(tails)
+        tail_states: dict[Run, Tensor] = {}
+        while len(tail_states) < len(tails):
+            num_to_compute = {}
+            completed_tails = []
+            budget = _CATCH_UP_TOKENS
+            for node in nodes:
+                num_missing = len(node.tokens) - node.num_computed[DRAFTING]
+                count = min(num_missing, budget)
+                if count <= 0:
+                    continue
+                num_to_compute[node] = count
+                budget -= count
+                if node in tail_set and count == num_missing:
+                    completed_tails.append(node)
+            states = self._compute(num_to_compute, read=completed_tails, parent_states={})
+            tail_states.update(zip(completed_tails, states, strict=True))
+        return torch.stack([tail_states[tail] for tail in tails])
+
+    def _compute(self, num_to_compute: dict[Run, int], read: list[Run], parent_states: dict[Run, Tensor]) -> Tensor:
+        """Run the network over the next tokens of some radix nodes. Return the last state of each node in `read`."""
+        step = lay_out(num_to_compute, dict.fromkeys(read, 1), DRAFTING)
+        for node, count in num_to_compute.items():
+            node.num_computed[DRAFTING] += count
+        return self._network.forward(step, parent_states)

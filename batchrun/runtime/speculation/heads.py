@@ -1,8 +1,12 @@
-"""MTP and Medusa heads: from the state that gave the newest token, head k guesses the token k + 1 after that."""
+"""Drafters made of MTP or Medusa heads, which need no KV cache.
+
+All heads read the hidden state that gave the newest token. Head k, counted from 0, predicts the token that comes k + 1
+places after that one. The heads do not see each other's tokens, so every node of a level gets the same followers.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,127 +19,200 @@ from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 
-WIDTH = 10  # The tokens that are considered at each place.
-TOKEN_IDS = "token_ids"
+WIDTH = 10  # How many tokens are considered at each place.
+TOKEN_IDS = "token_ids"  # The name of the tensor in which `batchrun train-heads` lists the tokens that it learned.
 
+Projection = Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, outputs]
 HeadLogits = Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, heads, vocabulary]
 
 
-def best_guesses(logits: Tensor, count: int) -> tuple[list[Any], list[Any]]:
-    """Tokens and their probabilities, along the last dimension."""
-    top = logits.float().softmax(-1).nan_to_num_().topk(min(count, logits.shape[-1]))
+def top_tokens(logits: Tensor, count: int) -> tuple[list[Any], list[Any]]:
+    """Return the `count` likeliest columns along the last dimension, and their probabilities, as nested lists."""
+    probabilities = logits.float().softmax(-1).nan_to_num_()
+    top = probabilities.topk(min(count, logits.shape[-1]))
     return top.indices.tolist(), top.values.tolist()
 
 
 class Heads:
+    """A drafter that fills one level of the tree from each head."""
+
     slot_bytes = 0
 
     def __init__(self, logits: HeadLogits, token_ids: list[int] | None = None, width: int = WIDTH) -> None:
-        """`token_ids` are those that the logits stand for, if not all."""
-        self._logits, self._token_ids, self._width = logits, token_ids, width
+        """`token_ids` are the tokens that the columns of the logits stand for, if not the whole vocabulary."""
+        self._logits = logits
+        self._token_ids = token_ids
+        self._width = width
 
     def start(self, num_slots: int, cache: Any) -> None:
         pass
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
-        if not (states := [each.state for each in drafts.values() if each.state is not None]):
+        ready_drafts = []
+        states = []
+        for draft in drafts.values():
+            if draft.hidden_state is not None:
+                ready_drafts.append(draft)
+                states.append(draft.hidden_state)
+        if not states:
             return
-        guesses, ready = best_guesses(self._logits(torch.stack(states)), self._width), drafts.values()
-        for draft, tokens, claims in zip((each for each in ready if each.state is not None), *guesses, strict=True):
-            if self._token_ids:
-                tokens = [[self._token_ids[index] for index in head] for head in tokens]
+
+        all_columns, all_probabilities = top_tokens(self._logits(torch.stack(states)), self._width)
+        for draft, columns_by_head, probabilities_by_head in zip(
+            ready_drafts, all_columns, all_probabilities, strict=True
+        ):
             level = [ROOT]
-            for head in zip(tokens, claims, strict=True):
-                offered = (draft.offer(parent, *guess) for parent in level for guess in zip(*head, strict=True))
-                level = draft.likeliest([node for node in offered if node is not None], draft.size)
+            for columns, probabilities in zip(columns_by_head, probabilities_by_head, strict=True):
+                tokens = [self._token_ids[column] for column in columns] if self._token_ids else columns
+                level = _add_level(draft, level, tokens, probabilities)
 
 
 class OwnersHeads(Heads):
-    """The owner's code gives drafts only from a pass without its cache, so it is asked for them only when needed."""
+    """The heads of a model that runs through its owner's code (--model-code).
+
+    That code gives drafts only from a pass without its KV cache, so it is asked for them only when they are needed.
+    """
 
     def __init__(self, network: OwnersNetwork) -> None:
-        super().__init__(network.head_logits, width=1)  # It takes one sequence, so a tree must be a chain.
+        super().__init__(network.head_logits, width=1)  # The code takes one sequence, so a tree must be a chain.
         self._network = network
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
-        had_heads, self._network.gives_heads = self._network.gives_heads, bool(drafts)
-        if had_heads:
+        last_pass_gave_heads = self._network.gives_heads
+        self._network.gives_heads = bool(drafts)
+        if last_pass_gave_heads:
             super().fill(drafts)
 
 
+def _add_level(draft: Draft, parents: list[int], tokens: list[int], probabilities: list[float]) -> list[int]:
+    """Offer every token under every parent, and return the likeliest of the new nodes."""
+    new_nodes = []
+    for parent in parents:
+        for token, probability in zip(tokens, probabilities, strict=True):
+            node = draft.offer(parent, token, probability)
+            if node is not None:
+                new_nodes.append(node)
+    return draft.likeliest(new_nodes, draft.size)
+
+
 def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
-    """The weights and the bias of the target's head, whatever form they are held in."""
-    kernels, hidden = target.head_kernels, target.config.hidden_size
-    logits = target.vocabulary.head(torch.eye(hidden + 1, hidden, device=kernels.device, dtype=kernels.dtype))
-    return (logits[:-1] - logits[-1]).T.contiguous(), logits[-1].clone()
+    """Return the weight [vocabulary, hidden] and the bias of the target's LM head, whatever form they are held in."""
+    kernels = target.head_kernels
+    hidden_size = target.config.hidden_size
+    # The identity matrix reads out the weight, and the row of zeros after it reads out the bias.
+    probes = torch.eye(hidden_size + 1, hidden_size, device=kernels.device, dtype=kernels.dtype)
+    logits = target.vocabulary.head(probes)
+    bias = logits[-1]
+    weight = (logits[:-1] - bias).T
+    return weight.contiguous(), bias.clone()
 
 
 def load_heads(kind: str, weights: Weights, target: Decoder) -> Heads:
-    """Ours list the tokens that they learned. Multiplying only those spares most of a guess's cost."""
+    """Return a drafter from the weights of "mtp" or "medusa" heads."""
     token_ids = None
-    head: Callable[[Tensor], Tensor] = target.logits
+    lm_head: Projection = target.logits
     if TOKEN_IDS in weights:
         token_ids = weights.take_exact(TOKEN_IDS, *weights.shape_of(TOKEN_IDS)).flatten().long().tolist()
-        if not token_ids or not 0 <= min(token_ids) <= max(token_ids) < target.config.vocab_size:
+        if not token_ids or min(token_ids) < 0 or max(token_ids) >= target.config.vocab_size:
             raise weights.refuse("its heads were made for another vocabulary")
-        table, bias = head_matrix(target)
-        product = target.head_kernels.linear(table[token_ids], bias[token_ids])
-        head = lambda states: target.adjusted(product(states))  # noqa: E731
-    return Heads((_mtp if kind == "mtp" else _medusa)(weights, target, head), token_ids)
+        lm_head = _lm_head_for(token_ids, target)
+
+    load = _load_mtp if kind == "mtp" else _load_medusa
+    return Heads(load(weights, target, lm_head), token_ids)
 
 
-def _mtp(weights: Weights, target: Decoder, head: Callable[[Tensor], Tensor]) -> HeadLogits:
-    """Head k is h + W·h, under the target's own head."""
-    hidden, kernels = target.config.hidden_size, target.head_kernels
-    names = sorted((name for name in weights.names if re.search(r"\d+\.proj\.weight$", name)), key=_numbers)
+def _lm_head_for(token_ids: list[int], target: Decoder) -> Projection:
+    """Return the target's LM head for these tokens alone, which spares most of a draft's cost."""
+    weight, bias = head_matrix(target)
+    project = target.head_kernels.linear(weight[token_ids], bias[token_ids])
+
+    def logits(states: Tensor) -> Tensor:
+        return target.adjusted(project(states))
+
+    return logits
+
+
+def _load_mtp(weights: Weights, target: Decoder, lm_head: Projection) -> HeadLogits:
+    """Load MTP heads. Each maps a hidden state h to h + W·h, which goes through the target's LM head."""
+    hidden_size = target.config.hidden_size
+    kernels = target.head_kernels
+    names = [name for name in weights.names if re.search(r"\d+\.proj\.weight$", name)]
     if not names:
         raise weights.refuse("it has no MTP heads, which are named like mtp_heads.0.proj.weight")
-    stacked = torch.cat([weights.take(name, hidden, hidden) for name in names])
+    names.sort(key=_numbers_in)
+    stacked = torch.cat([weights.take(name, hidden_size, hidden_size) for name in names])
     project = kernels.linear(stacked.to(kernels.device, kernels.dtype), None)
     weights.refuse_leftovers()
 
     def logits(states: Tensor) -> Tensor:
-        shifted = project(states).unflatten(1, (-1, hidden)) + states[:, None]
-        return head(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
+        head_states = project(states).unflatten(1, (-1, hidden_size)) + states[:, None]  # [rows, heads, hidden]
+        return lm_head(head_states.flatten(0, 1)).unflatten(0, head_states.shape[:2])
 
     return logits
 
 
-def _medusa(weights: Weights, target: Decoder, head: Callable[[Tensor], Tensor]) -> HeadLogits:
-    """Heads and blocks are counted from the tensors, since some published configs miscount them."""
-    hidden, vocab_size, kernels = target.config.hidden_size, target.config.vocab_size, target.head_kernels
-    root = "medusa_head." if any(name.startswith("medusa_head.") for name in weights.names) else ""
+class _MedusaHead(NamedTuple):
+    """Some residual blocks, and then an LM head of its own or the target's."""
 
-    def linear(name: str, outputs: int, has_bias: bool) -> Callable[[Tensor], Tensor]:
-        tensors = weights.take(f"{name}.weight", outputs, hidden), weights.bias(name, outputs, has_bias)
-        weight, bias = (None if each is None else each.to(kernels.device, kernels.dtype) for each in tensors)
-        assert weight is not None
-        return kernels.linear(weight, bias)
+    blocks: list[Projection]
+    own_lm_head: Projection | None
 
-    heads: list[tuple[list[Any], Any]] = []
+    def transform(self, states: Tensor) -> Tensor:
+        for block in self.blocks:
+            states = states + F.silu(block(states))
+        return states
+
+
+def _load_medusa(weights: Weights, target: Decoder, lm_head: Projection) -> HeadLogits:
+    """Load Medusa heads. Heads and blocks are counted from the tensors, since some published configs miscount them."""
+    holds_whole_model = any(name.startswith("medusa_head.") for name in weights.names)
+    root = "medusa_head." if holds_whole_model else ""
+    heads: list[_MedusaHead] = []
     while f"{root}{len(heads)}.0.linear.weight" in weights:
-        prefix, blocks = f"{root}{len(heads)}", list[Any]()
-        while f"{prefix}.{len(blocks)}.linear.weight" in weights:
-            blocks.append(linear(f"{prefix}.{len(blocks)}.linear", hidden, True))
-        last = f"{prefix}.{len(blocks)}"
-        heads.append((blocks, linear(last, vocab_size, False) if f"{last}.weight" in weights else None))
+        heads.append(_load_medusa_head(weights, target, prefix=f"{root}{len(heads)}"))
     if not heads:
         raise weights.refuse("it has no Medusa heads, which are named like 0.0.linear.weight")
-    if not root:  # Otherwise the rest is the whole model.
+    if not holds_whole_model:
         weights.refuse_leftovers()
+    all_share_lm_head = all(head.own_lm_head is None for head in heads)
 
     def logits(states: Tensor) -> Tensor:
-        shifted = []
-        for blocks, _ in heads:
-            shifted.append(states)
-            for block in blocks:
-                shifted[-1] = shifted[-1] + F.silu(block(shifted[-1]))
-        if not any(own for _, own in heads):  # One product reads the head's weights once.
-            return head(torch.stack(shifted, 1).flatten(0, 1)).unflatten(0, (len(states), -1))
-        return torch.stack([(own or head)(each) for (_, own), each in zip(heads, shifted, strict=True)], 1)
+        head_states = [head.transform(states) for head in heads]
+        if all_share_lm_head:  # One product reads the LM head's weights only once.
+            stacked = torch.stack(head_states, 1)  # [rows, heads, hidden]
+            return lm_head(stacked.flatten(0, 1)).unflatten(0, (len(states), -1))
+        head_logits = []
+        for head, transformed in zip(heads, head_states, strict=True):
+            project = head.own_lm_head or lm_head
+            head_logits.append(project(transformed))
+        return torch.stack(head_logits, 1)
 
     return logits
 
 
-def _numbers(name: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", name)))
+def _load_medusa_head(weights: Weights, target: Decoder, prefix: str) -> _MedusaHead:
+    """Load the blocks PREFIX.0.linear, PREFIX.1.linear and so on. The next number is its own LM head, if it has one."""
+    hidden_size = target.config.hidden_size
+    kernels = target.head_kernels
+
+    def load_linear(name: str, num_outputs: int, has_bias: bool) -> Projection:
+        weight = weights.take(f"{name}.weight", num_outputs, hidden_size)
+        bias = weights.bias(name, num_outputs, has_bias)
+        if bias is not None:
+            bias = bias.to(kernels.device, kernels.dtype)
+        return kernels.linear(weight.to(kernels.device, kernels.dtype), bias)
+
+    blocks: list[Projection] = []
+    while f"{prefix}.{len(blocks)}.linear.weight" in weights:
+        blocks.append(load_linear(f"{prefix}.{len(blocks)}.linear", hidden_size, has_bias=True))
+
+    own_lm_head = None
+    lm_head_name = f"{prefix}.{len(blocks)}"
+    if f"{lm_head_name}.weight" in weights:
+        own_lm_head = load_linear(lm_head_name, target.config.vocab_size, has_bias=False)
+    return _MedusaHead(blocks, own_lm_head)
+
+
+def _numbers_in(name: str) -> list[int]:
+    """Return the numbers in a tensor's name, so that head 10 sorts after head 9."""
+    return [int(digits) for digits in re.findall(r"\d+", name)]

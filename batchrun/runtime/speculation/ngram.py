@@ -1,20 +1,23 @@
-"""Guesses that a generation goes on as its ending did earlier: in its prompt, its document or itself."""
+"""The n-gram proposer (prompt lookup), a drafter that needs no model.
+
+It finds the latest earlier place where a sequence's last tokens occurred, in its prompt, its document or its own
+output, and proposes what followed them there.
+"""
 
 import sys
+from itertools import cycle, islice
 from typing import Any
 
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 
-_LENGTHS = (16, 8, 4, 3, 2, 1)
-
-
-def _claim(matched: int) -> float:
-    return (matched - 0.5) / (matched + 1)
+_NGRAM_LENGTHS = (16, 8, 4, 3, 2, 1)  # In the order in which they are tried.
 
 
 class Lookup:
+    """Drafts a single chain of tokens, from the longest n-gram that matches."""
+
     slot_bytes = 0
 
     def start(self, num_slots: int, cache: Any) -> None:
@@ -22,22 +25,52 @@ class Lookup:
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
         for branch, draft in drafts.items():
-            assert branch.generation is not None
-            # As a string with a character for each token, which is searched at C speed and needs no index.
-            text, prompt = branch.memo or "", branch.prompt.token_ids
-            new = (
-                branch.generation.token_ids[len(text) - len(prompt) :] if text else prompt + branch.generation.token_ids
-            )
-            branch.memo = text + "".join(chr(min(token, sys.maxunicode)) for token in new)
-            _continue_match(branch.memo, draft)
+            _offer_continuation(_tokens_as_text(branch), draft)
 
 
-def _continue_match(text: str, draft: Draft) -> None:
-    for length in _LENGTHS:
-        if length < len(text) and (start := text.rfind(text[-length:], 0, -1)) >= 0:
-            following, parent = text[start + length : start + length + draft.size], ROOT
-            for ahead, token in enumerate((following * draft.size)[: draft.size]):  # One that meets the end is a loop.
-                if (node := draft.offer(parent, ord(token), _claim(length + ahead))) is None:
-                    break
-                parent = node
+def _tokens_as_text(branch: Branch) -> str:
+    """Return a branch's tokens as a string with one character for each. That is searched at C speed, with no index.
+
+    The string is kept in `branch.memo`, so that only the new tokens have to be converted.
+    """
+    assert branch.generation is not None
+    prompt = branch.prompt.token_ids
+    generated = branch.generation.token_ids
+    text = branch.memo or ""
+    new_tokens = generated[len(text) - len(prompt) :] if text else prompt + generated
+    text += "".join(chr(min(token, sys.maxunicode)) for token in new_tokens)
+    branch.memo = text
+    return text
+
+
+def _latest_match(text: str) -> tuple[int, int] | None:
+    """Return the length of the longest n-gram that ends the text and also occurs earlier, and where it last ended."""
+    for length in _NGRAM_LENGTHS:
+        if length < len(text):
+            start = text.rfind(text[-length:], 0, -1)
+            if start >= 0:
+                return length, start + length
+    return None
+
+
+def _offer_continuation(text: str, draft: Draft) -> None:
+    """Offer the tokens that followed the match, for as long as the draft takes them."""
+    match = _latest_match(text)
+    if match is None:
+        return
+    num_matched, match_end = match
+    # A continuation that reaches the end of the text is a loop, so it goes round again.
+    continuation = islice(cycle(text[match_end : match_end + draft.size]), draft.size)
+
+    parent = ROOT
+    for character in continuation:
+        node = draft.offer(parent, ord(character), _probability_after(num_matched))
+        if node is None:
             return
+        parent = node
+        num_matched += 1
+
+
+def _probability_after(num_matched: int) -> float:
+    """Estimate the probability that a match of so many tokens goes on for one more. The pacer calibrates it."""
+    return (num_matched - 0.5) / (num_matched + 1)

@@ -1,4 +1,4 @@
-"""The MTP layer that a Qwen3.5 checkpoint holds besides its model. It shares the model's embeddings and head."""
+"""The multi-token prediction (MTP) layer that a Qwen3.5 checkpoint holds besides its model, as a draft network."""
 
 from dataclasses import replace
 
@@ -12,28 +12,42 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import Run
 from batchrun.runtime.speculation.shifted import ShiftedLayer
 
-FIRST_WEIGHT = "mtp.fc.weight"
+FIRST_WEIGHT = "mtp.fc.weight"  # A checkpoint has an MTP layer if it has this tensor.
 
 
 class OwnMtp(ShiftedLayer):
-    def __init__(self, weights: Weights, target: Decoder) -> None:
-        config, kernels = replace(target.config, num_layers=1, windows={0: None}, delta=None), target.head_kernels
-        source, hidden = LayerSource(config, kernels, weights, None, Linears(kernels), "mtp", 0), config.hidden_size
-        super().__init__(config, Layer(replace(source, prefix="mtp.layers.0")), target)
-        names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
-        *self._input_norms, self._final_norm = (source.norm(name, hidden) for name in names)
-        self._fuse = source.linears.of([weights.matrix("mtp.fc", hidden, 2 * hidden)], [None])
+    """Fuses a token's embedding with the final hidden state before it, and runs one full-attention layer on that.
 
-    def forward(self, step: Step, handed_on: dict[Run, Tensor]) -> Tensor:
-        if handed_on:
-            states = torch.stack([handed_on[run] for run in step.runs])
+    It shares the target's embeddings and LM head.
+    """
+
+    def __init__(self, weights: Weights, target: Decoder) -> None:
+        config = replace(target.config, num_layers=1, windows={0: None}, delta=None)
+        kernels = target.head_kernels
+        source = LayerSource(config, kernels, weights, None, Linears(kernels), "mtp", 0)
+        super().__init__(config, Layer(replace(source, prefix="mtp.layers.0")), target)
+
+        hidden_size = config.hidden_size
+        self._embedding_norm = source.norm("pre_fc_norm_embedding", hidden_size)
+        self._hidden_norm = source.norm("pre_fc_norm_hidden", hidden_size)
+        self._final_norm = source.norm("norm", hidden_size)
+        self._fuse = source.linears.of([weights.matrix("mtp.fc", hidden_size, 2 * hidden_size)], [None])
+
+    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+        """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
+        if parent_states:
+            previous_states = torch.stack([parent_states[node] for node in step.runs])
         else:
-            states = self._target.final_normed(*self._target_states(step, [self._target.config.num_layers]))
-        joined = torch.cat(list(map(self._normed, (self._target_embeddings(step), states), self._input_norms)), 1)
+            (last_layer_states,) = self._target_states(step, depths=[self._target.config.num_layers])
+            previous_states = self._target.final_normed(last_layer_states)
+
+        normed_embeddings = self._normed(self._target_embeddings(step), self._embedding_norm)
+        normed_states = self._normed(previous_states, self._hidden_norm)
+        joined = torch.cat([normed_embeddings, normed_states], 1)
         fused = self._fuse(joined.to(self._kernels.dtype)).float()
-        return self._normed(
-            self._through_layer(step, self._normed(fused, self._layer.mixer_norm), fused), self._final_norm
-        )
+
+        states = self._through_layer(step, inputs=self._normed(fused, self._layer.mixer_norm), residual=fused)
+        return self._normed(states, self._final_norm)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._target.logits(states.to(self._kernels.dtype))

@@ -1,7 +1,8 @@
 """What EAGLE-3 and Qwen3.5's MTP have in common: one layer, fed a token and the target's state before that token.
 
-The row of token t + 1 holds the draft's step at position t, so a prefix's rows do not depend on what follows it. The
-row of the first token then holds nothing, and is hidden from the others.
+The draft's step at position t takes token t + 1. It is stored in the row and the KV cache slot of token t + 1, so that
+a prefix's slots do not depend on what follows it, and can be shared. The first token's slot then holds nothing, and is
+hidden from the other rows.
 """
 
 from collections.abc import Iterator
@@ -16,54 +17,89 @@ from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.network import Cache
 from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.prompts import marks
-from batchrun.runtime.scheduling.step import Segment, Step
+from batchrun.runtime.scheduling.step import SPAN_ROW_START, Segment, Step
 from batchrun.runtime.transfers import launching_on, upload
 
 
 class ShiftedLayer:
+    """The base of the draft networks that are one decoder layer on top of the target's hidden states."""
+
     def __init__(self, config: DecoderConfig, layer: Layer, target: Decoder) -> None:
-        self._config, self._layer, self._kernels, self._target = config, layer, layer.kernels, target
-        self._rope, self.slot_bytes = Rope(config, layer.kernels.device), layer.mixer.slot_bytes
+        self.slot_bytes = layer.mixer.slot_bytes
+        self._config = config
+        self._layer = layer
+        self._kernels = layer.kernels
+        self._target = target
+        self._rope = Rope(config, layer.kernels.device)
 
     def start(self, num_slots: int, cache: Cache) -> None:
-        self._residuals, self._cache = cache.residuals, self._layer.mixer.new_cache(num_slots, 0)
+        """Allocate the layer's KV cache. `cache` is the target's, which keeps the hidden states that are tapped."""
+        self._target_residuals = cache.residuals
+        self._cache = self._layer.mixer.new_cache(num_slots, 0)
 
     def _through_layer(self, step: Step, inputs: Tensor, residual: Tensor) -> Tensor:
-        """The stream after it, at `step.logit_rows`. Its mixer takes `inputs`, which are normed."""
-        layer, device = self._layer, self._kernels.device
-        step.segments = np.array(list(_without_first_token(step)))
-        at, read = StepTables(self._config, self._kernels, step, [0]), upload(step.logit_rows, device)
-        at.placements = self._rope.placements(at.slots, upload(step.positions, device) - 1)
+        """Return the residual stream after the layer, at `step.logit_rows`.
+
+        `inputs` are for its attention, and are already normed. They and `residual` have every row of the step.
+        """
+        layer = self._layer
+        device = self._kernels.device
+        step.segments = np.array(list(_segments_without_first_token(step)))
+        tables = StepTables(self._config, self._kernels, step, [0])
+        read_rows = upload(step.logit_rows, device)
+        shifted_positions = upload(step.positions, device) - 1
+        tables.placements = self._rope.placements(tables.slots, shifted_positions)
+
         with launching_on(device):
-            mixed, residual = layer.mixer(inputs.to(self._kernels.dtype), self._cache, at)[read], residual[read]
+            attended = layer.mixer(inputs.to(self._kernels.dtype), self._cache, tables)[read_rows]
+            residual = residual[read_rows]
             if not len(step.logit_rows):
                 return residual
-            update = layer.feed_forward(residual, layer.mixer.output(mixed, None), None)
+            update = layer.feed_forward(residual, layer.mixer.output(attended, None), None)
             return residual + update
 
     def _target_embeddings(self, step: Step) -> Tensor:
-        ids = upload(step.token_ids & marks.ID_BITS, self._target.kernels.device)
-        return self._target.vocabulary.embed(ids).to(self._kernels.device)
+        """Return the target's embeddings [rows, hidden] of the step's tokens."""
+        token_ids = upload(step.token_ids & marks.ID_BITS, self._target.kernels.device)
+        return self._target.vocabulary.embed(token_ids).to(self._kernels.device)
 
     def _target_states(self, step: Step, depths: list[int]) -> list[Tensor]:
-        """Of the token before each row's own. The first token has none, and gets its own."""
-        before = step.slots - 1
-        for row, run in zip(step.spans[:, 0].tolist(), step.runs, strict=True):
-            if step.slots[row] == run.slot:
-                before[row] = run.parent.spare_slots.start - 1 if run.parent and run.parent.parent else run.slot
-        kept = (self._residuals[depth] for depth in depths)
-        return [each[upload(before, each.device)].to(self._kernels.device) for each in kept]
+        """Return, for each depth, the target's hidden states [rows, hidden] of the token before each row's own."""
+        previous_slots = _previous_slots(step)
+        states = []
+        for depth in depths:
+            by_slot = self._target_residuals[depth]
+            states.append(by_slot[upload(previous_slots, by_slot.device)].to(self._kernels.device))
+        return states
 
     def _normed(self, states: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(states, weight.shape, weight, self._config.norm_epsilon)
 
 
-def _without_first_token(step: Step) -> Iterator[Segment]:
+def _previous_slots(step: Step) -> np.ndarray:
+    """Return the slot of the token before each row's own. A sequence's first token has none, and gets its own slot."""
+    previous_slots = step.slots - 1
+    for row, node in zip(step.spans[:, SPAN_ROW_START].tolist(), step.runs, strict=True):
+        if step.slots[row] != node.slot:
+            continue
+        # The row starts its radix node, so the token before it is the parent's last, unless the parent is the root.
+        if node.parent and node.parent.parent:
+            previous_slots[row] = node.parent.spare_slots.start - 1
+        else:
+            previous_slots[row] = node.slot
+    return previous_slots
+
+
+def _segments_without_first_token(step: Step) -> Iterator[Segment]:
+    """Yield the step's segments, changed so that no other row attends to a sequence's first token."""
     for segment in step.each_segment():
         if segment.position == 0:
-            if step.positions[first := segment.row_start] == 0:  # Its own row must see something.
-                yield Segment(first, first + 1, first + 1, segment.slot, 0, 1)
-                segment = segment._replace(row_start=first + 1)
+            first_row = segment.row_start
+            if step.positions[first_row] == 0:
+                # The first token's own row must attend to something, so it gets a segment of its own.
+                next_row = first_row + 1
+                yield Segment(first_row, own_end=next_row, row_end=next_row, slot=segment.slot, position=0, length=1)
+                segment = segment._replace(row_start=next_row)
             segment = segment._replace(slot=segment.slot + 1, position=1, length=segment.length - 1)
         if segment.length and segment.row_start < segment.row_end:
             yield segment

@@ -1,8 +1,8 @@
-"""Puts drafts under the running generations, and walks each one's tree once the step has run.
+"""Puts drafts under the running generations, and verifies each one's tree once the step has run.
 
-At each node the token is drawn just as it would be without a draft, from that node's logits and with the request's own
-random numbers, and the walk goes on only if a child holds that token. So a child is accepted with exactly its
-probability, and stops, penalties and constraints need no rule of their own.
+Verifying is a walk down the tree. At each node the token is drawn just as it would be without a draft, from that node's
+logits and with the request's own random numbers, and the walk goes on only if a child holds that token. So a child is
+accepted with exactly its probability, and stops, penalties and constraints need no rule of their own.
 """
 
 import json
@@ -18,122 +18,222 @@ from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.speculation import Speculation, Take
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.network import Cache
+from batchrun.runtime.scheduling.scheduler import Moves
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft, Drafter
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.transfers import take_rows
 
+_NO_ROW = -1
+
+
+class _Trace:
+    """The file of --speculation-trace, which gets a line of JSON for each verified draft."""
+
+    def __init__(self, path: Path) -> None:
+        self._lines: list[str] = []
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise Refusal(f"cannot write --speculation-trace {path}: {error.strerror}") from error
+
+    def add(self, branch: Branch, draft: Draft, correction: int | None) -> None:
+        """`correction` is the token that was drawn in place of a draft token, if any was."""
+        request_id, question_id = branch.task.key
+        record = {
+            "drafts": [node.token for node in draft.nodes],
+            "parents": [node.parent for node in draft.nodes],
+            "accepted": len(draft.accepted),
+            "path": draft.accepted,
+            "correction": correction,
+            "id": request_id,
+            "question_id": question_id,
+        }
+        self._lines.append(json.dumps(record) + "\n")
+
+    def flush(self) -> None:
+        """Append the new lines in one write, since other workers append to the same file."""
+        if self._lines:
+            os.write(self._file.fileno(), "".join(self._lines).encode())
+            self._lines.clear()
+
 
 class Speculator(Speculation):
+    """In each step the engine calls `begin_step`, `add_branches`, `rows_to_verify`, `verify` and `end_step`."""
+
     def __init__(self, name: str, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
-        self.name, self.drafter, self.pacer = name, drafter, pacer
-        self._trace, self._lines = None, list[str]()
-        self._moves: list[tuple[int, int]] = []
-        self._state_moves: list[tuple[int, int]] = []
-        self._drafts: dict[Branch, Draft] = {}
-        self._first_rows: dict[Branch, int] = {}  # Among the logits, of each draft's nodes.
-        self._batch = self._rows = self._tokens = 0
-        self._states: Tensor | None = None  # The rows that the newest tokens were drawn from.
+        self.name = name
+        self.drafter = drafter
+        self.pacer = pacer
+        self._trace = None if trace is None else _Trace(trace)
+
+        # The drafts of the current step.
         self._is_drafting = False
-        self._started = self._drafted = 0.0
-        if trace is not None:
-            try:
-                trace.parent.mkdir(parents=True, exist_ok=True)
-                self._trace = trace.open("ab", buffering=0)
-            except OSError as error:
-                raise Refusal(f"cannot write --speculation-trace {trace}: {error.strerror}") from error
+        self._drafts: dict[Branch, Draft] = {}
+        self._first_node_rows: dict[Branch, int] = {}  # Where each draft's nodes start among the logits.
+        # What takes accepted tokens to where their positions call for: in the KV cache, and among recurrent states.
+        self._slot_moves: Moves = []
+        self._state_moves: Moves = []
+        # [rows, hidden]: the hidden states that the newest tokens were drawn from.
+        self._hidden_states: Tensor | None = None
+
+        # What the pacer is told of the current step.
+        self._batch_size = 0
+        self._num_decoding_rows = 0  # With those of draft tokens.
+        self._num_new_tokens = 0
+        self._start_time = 0.0
+        self._drafted_time = 0.0
 
     def start(self, branches: Branches, cache: Cache) -> None:
-        self._branches, self._cache = branches, cache
-        self._state_rows = np.full(len(branches.scheduler.lanes.sequences), -1)
+        self._branches = branches
+        self._cache = cache
+        # For each batch slot, its row of `_hidden_states`.
+        self._hidden_state_rows = np.full(len(branches.scheduler.lanes.sequences), _NO_ROW)
         self.drafter.start(branches.scheduler.cache.slots.capacity, cache)
 
     def begin_step(self) -> bool:
-        batch = int(self._branches.scheduler.lanes.is_due.sum())
-        self._batch, self._rows, self._tokens, self._moves = batch, batch, batch, []
-        self._is_drafting = self.pacer.wants_drafts(batch)
-        self._started = self._drafted = time.perf_counter()
+        """Return whether this step has drafts, in which case it needs every generation's newest token on the host."""
+        self._batch_size = int(self._branches.scheduler.lanes.is_due.sum())
+        self._num_decoding_rows = self._batch_size
+        self._num_new_tokens = self._batch_size
+        self._slot_moves = []
+        self._is_drafting = self.pacer.wants_drafts(self._batch_size)
+        self._start_time = time.perf_counter()
+        self._drafted_time = self._start_time
         if not self._is_drafting:
             self.drafter.fill({})
         return self._is_drafting
 
     def add_branches(self) -> None:
-        """A draft lies in slots that its generation has reserved and not yet used. A guided one gets none."""
+        """Have the drafter fill a draft for each decoding generation, and hand the tokens to the scheduler."""
         if not self._is_drafting:
             return
-        scheduler, drafts = self._branches.scheduler, dict[Branch, Draft]()
-        decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
-        for path in decoding:
-            if not path.task.path.companion and (room := scheduler.room_for_guesses(path, len(decoding))):
-                self._branches.batch.sync(path.lane)
-                row = self._state_rows[path.lane]
-                draft = drafts[path.task] = self.pacer.new_draft(self._batch, room)
-                draft.state = None if row < 0 or self._states is None else self._states[row]
-        self.drafter.fill(drafts)
-        self._rows, self._drafts = len(decoding), drafts
-        for branch, draft in drafts.items():
+        scheduler = self._branches.scheduler
+        self._drafts = self._empty_drafts()
+        self.drafter.fill(self._drafts)
+
+        self._num_decoding_rows = int(scheduler.lanes.is_due.sum())
+        adapter_mark = self._branches.adapter_mark
+        for branch, draft in self._drafts.items():
             draft.trim()
             if draft.nodes:
-                scheduler.guess(branch.path, [(x.token | self._branches.adapter_mark, x.parent) for x in draft.nodes])
-                self._rows += len(draft.nodes)
-        self._drafted = time.perf_counter()
+                scheduler.guess(branch.path, [(node.token | adapter_mark, node.parent) for node in draft.nodes])
+                self._num_decoding_rows += len(draft.nodes)
+        self._drafted_time = time.perf_counter()
 
     def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:
-        self._first_rows, nodes = {}, list[int]()
-        for branch, row in rows.items():
-            if branch.path.guesses:
-                self._first_rows[branch] = first + len(nodes)
-                nodes += range(row + 1, row + 1 + len(branch.path.guesses))
-        return nodes
+        """Given the generations' own rows, return those of their draft tokens, whose logits will start at `first`."""
+        self._first_node_rows = {}
+        node_rows: list[int] = []
+        for branch, own_row in rows.items():
+            num_nodes = len(branch.path.guesses)
+            if num_nodes:
+                self._first_node_rows[branch] = first + len(node_rows)
+                node_rows.extend(range(own_row + 1, own_row + 1 + num_nodes))
+        return node_rows
 
     def verify(self, lanes: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Walks the drafts a level at a time."""
-        self._states, self._state_rows[:], self._state_rows[lanes] = states, -1, np.arange(len(lanes))
-        walking = list(self._first_rows)
-        while rows := {x: self._first_rows[x] + node for x in walking if (node := self._follow(x)) is not None}:
-            assert logits is not None
-            walking, at = list(rows), np.array([each.path.lane for each in rows])
-            self._state_rows[at] = [*rows.values()]
-            take(at, take_rows(logits, [*rows.values()]))
-        self._drafts, self._first_rows = {}, {}
-        for moves, of_states in ((self._moves, False), (self._state_moves, True)):
-            if moves:  # Accepted nodes go where their positions call for.
-                self._cache.move(moves, of_states)
-                moves.clear()
+        """Walk all drafts a level at a time, once the batch slots `lanes` have each taken a token of their own."""
+        self._hidden_states = states
+        self._hidden_state_rows[:] = _NO_ROW
+        self._hidden_state_rows[lanes] = np.arange(len(lanes))
 
-    def _follow(self, branch: Branch) -> int | None:
-        """The node that holds the token just taken, whose logits are to be read next. None ends the walk."""
-        draft, task, batch = self._drafts[branch], branch.task, self._branches.batch
-        accepted = draft.accepted
-        token = int(batch.newest[branch.path.lane])
-        node = draft.child(accepted[-1] if accepted else ROOT, token)
-        if node is not None:
-            accepted.append(node)
-            if batch.is_writing[branch.path.lane]:
-                self._tokens += 1
-                return node
-        kept = accepted[:-1] if node is not None else accepted  # A last token is never fed back.
-        moves, state_moves = self._branches.scheduler.accept(branch.path, kept)
-        self._moves += moves
-        self._state_moves += state_moves
-        task.drafted_tokens += len(draft.nodes)
-        task.accepted_tokens += len(accepted)
-        self.pacer.note_verdict(draft, accepted)
-        if self._trace:
-            tree = {"drafts": [each.token for each in draft.nodes], "parents": [each.parent for each in draft.nodes]}
-            verdict = {"accepted": len(accepted), "path": accepted, "correction": token if node is None else None}
-            self._lines.append(json.dumps(tree | verdict | {"id": task.key[0], "question_id": task.key[1]}))
-        return None
+        next_rows = self._advance(list(self._first_node_rows))
+        while next_rows:
+            assert logits is not None
+            walking_lanes = np.array([branch.path.lane for branch in next_rows])
+            rows = list(next_rows.values())
+            self._hidden_state_rows[walking_lanes] = rows
+            take(walking_lanes, take_rows(logits, rows))
+            next_rows = self._advance(list(next_rows))
+
+        self._drafts = {}
+        self._first_node_rows = {}
+        if self._slot_moves:
+            self._cache.move(self._slot_moves, of_states=False)
+            self._slot_moves.clear()
+        if self._state_moves:
+            self._cache.move(self._state_moves, of_states=True)
+            self._state_moves.clear()
 
     def end_step(self, step: Step) -> None:
-        now, rows = time.perf_counter(), len(step.slots)
-        if rows > self._rows:
-            self.pacer.note_prefill(rows, now - self._drafted)
-        elif self._batch:
-            self.pacer.note_step(self._batch, rows, now - self._drafted)
+        """Tell the pacer what the step cost and gave."""
+        end_time = time.perf_counter()
+        model_seconds = end_time - self._drafted_time
+        num_rows = len(step.slots)
+        if num_rows > self._num_decoding_rows:
+            self.pacer.note_prefill(num_rows, model_seconds)
+        elif self._batch_size:
+            self.pacer.note_step(self._batch_size, num_rows, model_seconds)
             if self._is_drafting:
-                self.pacer.note_gain(self._batch, self._tokens, now - self._started, self._drafted - self._started)
-        if self._trace and self._lines:  # In one write, since other workers append to the same file.
-            os.write(self._trace.fileno(), "".join(f"{line}\n" for line in self._lines).encode())
-            self._lines.clear()
+                self.pacer.note_gain(
+                    batch=self._batch_size,
+                    tokens=self._num_new_tokens,
+                    seconds=end_time - self._start_time,
+                    drafter_seconds=self._drafted_time - self._start_time,
+                )
+        if self._trace:
+            self._trace.flush()
+
+    def _empty_drafts(self) -> dict[Branch, Draft]:
+        """Return a draft for each decoding generation that has reserved slots to spare. A guided one gets none."""
+        scheduler = self._branches.scheduler
+        decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
+        drafts = {}
+        for sequence in decoding:
+            branch = sequence.task
+            if branch.path.companion:
+                continue
+            room = scheduler.room_for_draft(sequence, num_speculating=len(decoding))
+            if not room:
+                continue
+            self._branches.batch.sync(sequence.lane)
+            draft = self.pacer.new_draft(self._batch_size, room)
+            row = self._hidden_state_rows[sequence.lane]
+            if row != _NO_ROW and self._hidden_states is not None:
+                draft.hidden_state = self._hidden_states[row]
+            drafts[branch] = draft
+        return drafts
+
+    def _advance(self, branches: list[Branch]) -> dict[Branch, int]:
+        """Take each walk one level down. Return, for those that go on, the row of logits to draw from next."""
+        next_rows = {}
+        for branch in branches:
+            node = self._follow_newest_token(branch)
+            if node is not None:
+                next_rows[branch] = self._first_node_rows[branch] + node
+        return next_rows
+
+    def _follow_newest_token(self, branch: Branch) -> int | None:
+        """Accept and return the node that holds the token just drawn. Return None if the walk ends here."""
+        draft = self._drafts[branch]
+        batch = self._branches.batch
+        lane = branch.path.lane
+        token = int(batch.newest[lane])
+        parent = draft.accepted[-1] if draft.accepted else ROOT
+
+        node = draft.child(parent, token)
+        if node is None:
+            self._end_walk(branch, kept_nodes=draft.accepted, correction=token)
+            return None
+        draft.accepted.append(node)
+        if not batch.is_writing[lane]:
+            # A generation's last token is never fed back, so it stays out of the KV cache.
+            self._end_walk(branch, kept_nodes=draft.accepted[:-1], correction=None)
+            return None
+        self._num_new_tokens += 1
+        return node
+
+    def _end_walk(self, branch: Branch, kept_nodes: list[int], correction: int | None) -> None:
+        """Keep these nodes in the KV cache, and record how the draft has fared."""
+        draft = self._drafts[branch]
+        slot_moves, state_moves = self._branches.scheduler.accept(branch.path, kept_nodes)
+        self._slot_moves += slot_moves
+        self._state_moves += state_moves
+        branch.task.drafted_tokens += len(draft.nodes)
+        branch.task.accepted_tokens += len(draft.accepted)
+        self.pacer.note_verdict(draft, draft.accepted)
+        if self._trace:
+            self._trace.add(branch, draft, correction)

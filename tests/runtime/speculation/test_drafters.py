@@ -1,6 +1,10 @@
-"""Verifying hides a drafter's mistakes, so each one's guesses are compared with a slow version, or must be accepted."""
+"""Verifying hides a drafter's mistakes, so each one's drafts are compared with a slow version, or must be accepted.
+
+A slow version is a function of the real tokens so far and of the draft tokens after them. It returns the next logits.
+"""
 
 import json
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,262 +22,409 @@ from tests.support.engines import Stock
 from tests.support.models import SHAPE, VOCABULARY, prose, save_model
 
 HIDDEN = SHAPE["hidden_size"]
-REQUESTS = [{"id": n, "document": prose(0, 12), "question": prose(n, 2), "max_tokens": 12} for n in range(2)]
-REQUESTS.append({"id": "short", "prompt_token_ids": [9], "max_tokens": 8})
+NUM_HEADS = 3
+REQUESTS = [
+    {"id": 0, "document": prose(0, 12), "question": prose(0, 2), "max_tokens": 12},
+    {"id": 1, "document": prose(0, 12), "question": prose(1, 2), "max_tokens": 12},
+    {"id": "short", "prompt_token_ids": [9], "max_tokens": 8},
+]
 
 
-def random(*shape):
+class Offer(NamedTuple):
+    """A token that a drafter offered."""
+
+    real_tokens: list[int]  # The prompt, and what had been generated.
+    draft_tokens: list[int]  # Its ancestors in the draft.
+    token: int
+    probability: float
+
+
+def random_weight(*shape):
     return 0.17 * torch.randn(shape)
 
 
 def watched_run(model, monkeypatch, **options):
-    """The rows, which must be plain greedy's, and each offer: the tokens before it, its token and its claim."""
-    engine, offers, offer = batchrun.Engine(model, precision="fp32", draft_tokens=5, **options), [], Draft.offer
-    drafter, owners = engine._session.engine.speculator.drafter, {}
-    fill = drafter.fill
+    """Run REQUESTS with speculation, which must change no token. Return the rows, and all the drafter's offers."""
+    engine = batchrun.Engine(model, precision="fp32", draft_tokens=5, **options)
+    drafter = engine._session.engine.speculator.drafter
+    real_fill = drafter.fill
+    real_offer = Draft.offer
+    real_tokens_of = {}  # By the id of a draft.
+    offers = []
 
-    def filling(drafts):
-        owners.update(
-            {id(draft): branch.prompt.token_ids + branch.generation.token_ids for branch, draft in drafts.items()}
-        )
-        fill(drafts)
+    def watched_fill(drafts):
+        for branch, draft in drafts.items():
+            real_tokens_of[id(draft)] = branch.prompt.token_ids + branch.generation.token_ids
+        real_fill(drafts)
 
-    def offering(draft, parent, token, claim):
-        path, node = [], parent
-        while node != ROOT:
-            path, node = [draft.nodes[node].token, *path], draft.nodes[node].parent
-        offers.append((owners[id(draft)], path, token, claim))
-        return offer(draft, parent, token, claim)
+    def watched_offer(draft, parent, token, probability):
+        draft_tokens = []
+        ancestor = parent
+        while ancestor != ROOT:
+            draft_tokens.insert(0, draft.nodes[ancestor].token)
+            ancestor = draft.nodes[ancestor].parent
+        offers.append(Offer(real_tokens_of[id(draft)], draft_tokens, token, probability))
+        return real_offer(draft, parent, token, probability)
 
-    drafter.fill = filling
+    drafter.fill = watched_fill
     with monkeypatch.context() as patch:
-        patch.setattr(Draft, "offer", offering)
+        patch.setattr(Draft, "offer", watched_offer)
         rows = engine.run(REQUESTS)
-    plain = batchrun.Engine(model, precision="fp32").run(REQUESTS)
-    assert [row["token_ids"] for row in rows] == [row["token_ids"] for row in plain]
+    plain_rows = batchrun.Engine(model, precision="fp32").run(REQUESTS)
+    assert [row["token_ids"] for row in rows] == [row["token_ids"] for row in plain_rows]
     return rows, offers
 
 
-def assert_claims(offers, slow_logits):
-    assert len(offers) > 200 and max(len(path) for _, path, _, _ in offers) >= 1
-    for known, path, token, claim in offers[:3] + offers[:: len(offers) // 40]:
+def assert_probabilities_match(offers, slow_logits):
+    """Compare the first few offers, and about 40 spread over the rest, with the slow version."""
+    assert len(offers) > 200
+    assert any(offer.draft_tokens for offer in offers)
+    for offer in offers[:3] + offers[:: len(offers) // 40]:
         with torch.no_grad():
-            assert claim == pytest.approx(slow_logits(known, path).softmax(0)[token].item(), rel=2e-3, abs=1e-7)
+            expected = slow_logits(offer.real_tokens, offer.draft_tokens).softmax(0)[offer.token].item()
+        assert offer.probability == pytest.approx(expected, rel=2e-3, abs=1e-7)
+
+
+def final_states_before_newest(target, real_tokens):
+    """Return the final hidden states [tokens - 1, hidden] of transformers' model. The last gave the newest token."""
+    return target.model(torch.tensor([real_tokens[:-1]])).last_hidden_state[0]
 
 
 def test_ngram_continues_the_latest_longest_match(tiny_model, monkeypatch):
     _, offers = watched_run(tiny_model, monkeypatch, speculate="ngram")
     assert offers
-    for known, _, token, _ in (each for each in offers if not each[1]):
-        matches = [(n, at) for n in (1, 2, 3, 4) for at in range(n, len(known)) if known[at - n : at] == known[-n:]]
-        assert token == known[max(matches)[1]]
+    for offer in offers:
+        if offer.draft_tokens:
+            continue
+        tokens = offer.real_tokens
+        matches = []
+        for length in (1, 2, 3, 4):
+            for end in range(length, len(tokens)):
+                if tokens[end - length : end] == tokens[-length:]:
+                    matches.append((length, end))
+        _, best_end = max(matches)
+        assert offer.token == tokens[best_end]
 
 
-@pytest.mark.parametrize("layout", ["mtp", "medusa", "medusa_head."])
-def test_heads_guess_as_their_formulas_say(tiny_model, layout, tmp_path, monkeypatch):
+def test_mtp_heads_draft_as_their_formula_says(tiny_model, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    stock, root = Stock(tiny_model).model, layout * ("." in layout)
-    if layout == "mtp":
-        tensors = {f"mtp_heads.{k}.proj.weight": random(HIDDEN, HIDDEN) for k in range(3)}
-        save_file(tensors, draft := tmp_path / "heads.safetensors")
+    target = Stock(tiny_model).model
+    tensors = {f"mtp_heads.{head}.proj.weight": random_weight(HIDDEN, HIDDEN) for head in range(NUM_HEADS)}
+    heads_file = tmp_path / "heads.safetensors"
+    save_file(tensors, heads_file)
+
+    def slow_logits(real_tokens, draft_tokens):
+        state = final_states_before_newest(target, real_tokens)[-1]
+        head = len(draft_tokens)
+        return target.lm_head(state + tensors[f"mtp_heads.{head}.proj.weight"] @ state)
+
+    _, offers = watched_run(tiny_model, monkeypatch, speculate="mtp", draft=heads_file)
+    assert_probabilities_match(offers, slow_logits)
+
+
+@pytest.mark.parametrize("holds_whole_model", [False, True])
+def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    target = Stock(tiny_model).model
+    root = "medusa_head." if holds_whole_model else ""
+    num_blocks = 2
+    block_names = [f"{root}{head}.{block}.linear" for head in range(NUM_HEADS) for block in range(num_blocks)]
+    tensors = {f"{name}.weight": random_weight(HIDDEN, HIDDEN) for name in block_names}
+    tensors |= {f"{name}.bias": random_weight(HIDDEN) for name in block_names}
+    if holds_whole_model:
+        tensors["lm_head.weight"] = random_weight(1)  # It stands for the rest of the model, which must be ignored.
     else:
-        tensors = {f"{root}{k}.{m}.linear.weight": random(HIDDEN, HIDDEN) for k in range(3) for m in range(2)}
-        tensors |= {name.replace("weight", "bias"): random(HIDDEN) for name in tensors}
-        tensors |= (
-            {"lm_head.weight": random(1)} if root else {f"{k}.2.weight": random(VOCABULARY, HIDDEN) for k in range(3)}
-        )
-        torch.save(tensors, (draft := tmp_path) / "medusa_lm_head.pt")
+        tensors |= {f"{head}.{num_blocks}.weight": random_weight(VOCABULARY, HIDDEN) for head in range(NUM_HEADS)}
+    torch.save(tensors, tmp_path / "medusa_lm_head.pt")
 
-    def slow_logits(known, path):
-        state, k = stock.model(torch.tensor([known[:-1]])).last_hidden_state[0, -1], len(path)
-        if layout == "mtp":
-            return stock.lm_head(state + tensors[f"mtp_heads.{k}.proj.weight"] @ state)
-        for name in (f"{root}{k}.{m}.linear" for m in range(2)):
+    def slow_logits(real_tokens, draft_tokens):
+        state = final_states_before_newest(target, real_tokens)[-1]
+        head = len(draft_tokens)
+        for block in range(num_blocks):
+            name = f"{root}{head}.{block}.linear"
             state = state + F.silu(tensors[f"{name}.weight"] @ state + tensors[f"{name}.bias"])
-        return stock.lm_head(state) if root else tensors[f"{k}.2.weight"] @ state
+        if holds_whole_model:
+            return target.lm_head(state)
+        return tensors[f"{head}.{num_blocks}.weight"] @ state
 
-    assert_claims(
-        watched_run(tiny_model, monkeypatch, speculate=layout.removesuffix("_head."), draft=draft)[1], slow_logits
+    _, offers = watched_run(tiny_model, monkeypatch, speculate="medusa", draft=tmp_path)
+    assert_probabilities_match(offers, slow_logits)
+
+
+def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", "qwen3_5_text")
+    target = Stock(model).model
+    one_layer_model = save_model(
+        tmp_path / "layer", "qwen3_5_text", seed=1, num_hidden_layers=1, layer_types=["full_attention"]
     )
+    mtp_layer = Stock(one_layer_model).model.model
+
+    mtp_tensors = {f"mtp.{name}": tensor for name, tensor in mtp_layer.state_dict().items() if "embed" not in name}
+    mtp_tensors["mtp.pre_fc_norm_embedding.weight"] = random_weight(HIDDEN)
+    mtp_tensors["mtp.pre_fc_norm_hidden.weight"] = random_weight(HIDDEN)
+    mtp_tensors["mtp.fc.weight"] = random_weight(HIDDEN, 2 * HIDDEN)
+    model_tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(model_tensors | mtp_tensors, model / "model.safetensors")
+
+    def norm(states, name):
+        return F.rms_norm(states, (HIDDEN,), 1 + mtp_tensors[f"mtp.{name}.weight"], 1e-6)
+
+    def slow_logits(real_tokens, draft_tokens):
+        states = final_states_before_newest(target, real_tokens)
+        for depth in range(len(draft_tokens) + 1):
+            embeddings = target.model.embed_tokens(torch.tensor(real_tokens[1:] + draft_tokens[:depth]))
+            joined = torch.cat([norm(embeddings, "pre_fc_norm_embedding"), norm(states, "pre_fc_norm_hidden")], 1)
+            fused = joined @ mtp_tensors["mtp.fc.weight"].T
+            last_state = mtp_layer(inputs_embeds=fused[None]).last_hidden_state[0, -1]
+            states = torch.cat([states, last_state[None]])
+        return target.lm_head(last_state)
+
+    _, offers = watched_run(model, monkeypatch, speculate="mtp")
+    assert_probabilities_match(offers, slow_logits)
 
 
-def test_a_hybrids_own_mtp_layer_guesses_as_a_stock_layer_on_shifted_rows(tmp_path, monkeypatch):
-    model, shape = (
-        save_model(tmp_path / "model", "qwen3_5_text"),
-        {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
-    )
-    stock, layer = (
-        Stock(model).model,
-        Stock(save_model(tmp_path / "layer", "qwen3_5_text", seed=1, **shape)).model.model,
-    )
-    own = {f"mtp.{name}": each for name, each in layer.state_dict().items() if "embed" not in name}
-    own |= {f"mtp.pre_fc_norm_{name}.weight": random(HIDDEN) for name in ("embedding", "hidden")}
-    own["mtp.fc.weight"] = random(HIDDEN, 2 * HIDDEN)
-    weights = {name: each.clone() for name, each in load_file(model / "model.safetensors").items()}
-    save_file(weights | own, model / "model.safetensors")
-
-    def slow_logits(known, path):
-        states = stock.model(torch.tensor([known[:-1]])).last_hidden_state[0]
-        for count in range(len(path) + 1):
-            halves = {"embedding": stock.model.embed_tokens(torch.tensor(known[1:] + path[:count])), "hidden": states}
-            normed = [
-                F.rms_norm(x, (HIDDEN,), 1 + own[f"mtp.pre_fc_norm_{name}.weight"], 1e-6) for name, x in halves.items()
-            ]
-            last = layer(inputs_embeds=(torch.cat(normed, 1) @ own["mtp.fc.weight"].T)[None]).last_hidden_state[0, -1]
-            states = torch.cat([states, last[None]])
-        return stock.lm_head(last)
-
-    assert_claims(watched_run(model, monkeypatch, speculate="mtp")[1], slow_logits)
-
-
-def test_a_draft_model_guesses_as_it_would_alone(tiny_model, tmp_path, monkeypatch):
+@pytest.fixture
+def catching_up_takes_several_passes(monkeypatch):
     monkeypatch.setattr("batchrun.runtime.speculation.growth._CATCH_UP_TOKENS", 7)
-    smaller = Stock(save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY))
+
+
+@pytest.mark.usefixtures("catching_up_takes_several_passes")
+def test_a_draft_model_drafts_as_it_would_alone(tiny_model, tmp_path, monkeypatch):
+    draft_model = Stock(save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY))
+
+    def slow_logits(real_tokens, draft_tokens):
+        return draft_model.logits(real_tokens + draft_tokens)
+
     _, offers = watched_run(tiny_model, monkeypatch, speculate="draft", draft=tmp_path)
-    assert_claims(offers, lambda known, path: smaller.logits(known + path))
+    assert_probabilities_match(offers, slow_logits)
+
+
+@pytest.mark.usefixtures("catching_up_takes_several_passes")
+def test_a_model_accepts_its_own_drafts(tiny_model, monkeypatch):
     rows, _ = watched_run(tiny_model, monkeypatch, speculate="draft", draft=tiny_model)
-    assert all(row["accepted_tokens"] >= row["forward_passes"] - 2 for row in rows)
+    for row in rows:
+        assert row["accepted_tokens"] >= row["forward_passes"] - 2
+
+
+EAGLE_HEAD_DIM = 16
+EAGLE_VOCABULARY = 200
+
+
+def eagle_shapes(is_speculators, options):
+    """Return the shapes of an EAGLE-3 draft's tensors: those of its layer, and the others."""
+    layer_shapes = {
+        "self_attn.q_proj": (64, 2 * HIDDEN),
+        "self_attn.k_proj": (32, 2 * HIDDEN),
+        "self_attn.v_proj": (32, 2 * HIDDEN),
+        "self_attn.o_proj": (HIDDEN, 64),
+        "mlp.gate_proj": (80, HIDDEN),
+        "mlp.up_proj": (80, HIDDEN),
+        "mlp.down_proj": (HIDDEN, 80),
+        "input_layernorm": (HIDDEN,),
+        "hidden_norm": (HIDDEN,),
+        "post_attention_layernorm": (HIDDEN,),
+    }
+    other_shapes = {"fc": (HIDDEN, 3 * HIDDEN), "norm": (HIDDEN,), "lm_head": (EAGLE_VOCABULARY, HIDDEN)}
+    if is_speculators:
+        layer_shapes["self_attn.q_norm"] = (EAGLE_HEAD_DIM,)
+        layer_shapes["self_attn.k_norm"] = (EAGLE_HEAD_DIM,)
+        other_shapes["embed_tokens"] = (VOCABULARY, HIDDEN)
+    if options.get("norm_before_fc"):
+        other_shapes["input_norm"] = (3 * HIDDEN,)
+    if options.get("fc_norm"):
+        other_shapes |= {f"fc_norm.{tap}": (HIDDEN,) for tap in range(3)}
+    return layer_shapes, other_shapes
 
 
 def save_eagle(folder, is_speculators, **options):
+    """Save a random EAGLE-3 draft, in the layout of speculators or of its authors. Return its weights by module."""
     torch.manual_seed(0)
-    layer = {"model_type": "qwen3" if is_speculators else "llama", "hidden_size": HIDDEN, "intermediate_size": 80}
-    layer |= {
+    layer_shapes, other_shapes = eagle_shapes(is_speculators, options)
+    layer_prefix = "layers.0" if is_speculators else "midlayer"
+    weights = {}
+    stored = {}
+    for name, shape in (layer_shapes | other_shapes).items():
+        weights[name] = random_weight(*shape)
+        if "norm" in name:
+            weights[name] += 1
+        module = f"{layer_prefix}.{name}" if name in layer_shapes else name
+        stored[f"{module}.weight"] = weights[name]
+    weights["d2t"] = 2 * torch.arange(EAGLE_VOCABULARY) + 1
+    stored["d2t"] = weights["d2t"]
+
+    layer_config = {
+        "model_type": "qwen3" if is_speculators else "llama",
+        "hidden_size": HIDDEN,
+        "intermediate_size": 80,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": 16,
+        "head_dim": EAGLE_HEAD_DIM,
         "vocab_size": VOCABULARY,
         "rms_norm_eps": 1e-5,
     }
-    sizes = {"self_attn.q_proj": (64, 128), "self_attn.k_proj": (32, 128), "self_attn.v_proj": (32, 128)}
-    sizes |= {
-        "self_attn.o_proj": (64, 64),
-        "mlp.gate_proj": (80, 64),
-        "mlp.up_proj": (80, 64),
-        "mlp.down_proj": (64, 80),
-    }
-    sizes |= dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), (64,))
-    sizes |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm") if is_speculators else (), (16,))
-    sizes = {f"{'layers.0' if is_speculators else 'midlayer'}.{name}": size for name, size in sizes.items()}
-    sizes |= {"fc": (64, 192), "norm": (64,), "lm_head": (200, 64)} | (
-        {"embed_tokens": (VOCABULARY, 64)} if is_speculators else {}
-    )
-    sizes |= {"input_norm": (192,)} if options.get("norm_before_fc") else {}
-    sizes |= {f"fc_norm.{i}": (64,) for i in range(3 * options.get("fc_norm", 0))}
-    tensors = {f"{name}.weight": random(*size) + ("norm" in name) for name, size in sizes.items()}
-    tensors["d2t"] = 2 * torch.arange(200) + 1
     if is_speculators:
-        config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer | {"rope_theta": 500.0}}
-        save_file(tensors, folder / "model.safetensors")
+        config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer_config | {"rope_theta": 500.0}}
+        save_file(stored, folder / "model.safetensors")
     else:
-        config = layer | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
-        torch.save(tensors, folder / "pytorch_model.bin")
-    (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": 200} | options))
-    return {
-        name.replace("layers.0.", "").replace("midlayer.", "").removesuffix(".weight"): each
-        for name, each in tensors.items()
-    }
+        config = layer_config | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+        torch.save(stored, folder / "pytorch_model.bin")
+    (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": EAGLE_VOCABULARY} | options))
+    return weights
+
+
+class SlowEagle:
+    """EAGLE-3 for one sequence, without a KV cache."""
+
+    def __init__(self, target, weights, options, rope_theta):
+        self.target = target
+        self.weights = weights
+        self.options = options
+        self.rope_theta = rope_theta
+
+    def logits(self, real_tokens, draft_tokens):
+        features = self._fused_taps(real_tokens[:-1])
+        for depth in range(len(draft_tokens) + 1):
+            output = self._layer(features, next_tokens=real_tokens[1:] + draft_tokens[:depth])[-1]
+            next_feature = self._norm(output, "norm") if self.options.get("norm_output") else output
+            features = torch.cat([features, next_feature[None]])
+
+        token_ids = torch.arange(EAGLE_VOCABULARY) + self.weights["d2t"]
+        logits = torch.full((VOCABULARY,), -torch.inf)
+        logits[token_ids] = self._linear(self._norm(output, "norm"), "lm_head")
+        return logits
+
+    def _fused_taps(self, token_ids):
+        layer_inputs = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+        layers = self.options.get("eagle_aux_hidden_state_layer_ids", [2, 4, 5])
+        taps = [self._norm(layer_inputs[layer][0], f"fc_norm.{tap}") for tap, layer in enumerate(layers)]
+        return self._linear(self._norm(torch.cat(taps, 1), "input_norm"), "fc")
+
+    def _layer(self, features, next_tokens):
+        """Run the positions from 0, each with the embedding of the token after it."""
+        embeddings = self.weights.get("embed_tokens", self.target.model.embed_tokens.weight)[next_tokens]
+        normed_features = self._norm(features, "hidden_norm")
+        joined = torch.cat([self._norm(embeddings, "input_layernorm"), normed_features], 1)
+        residual = normed_features if self.options.get("norm_before_residual") else features
+        residual = residual + self._attention(joined)
+
+        normed = self._norm(residual, "post_attention_layernorm")
+        gated = F.silu(self._linear(normed, "mlp.gate_proj")) * self._linear(normed, "mlp.up_proj")
+        return residual + self._linear(gated, "mlp.down_proj")
+
+    def _attention(self, inputs):
+        def heads_of(name):  # [heads, positions, head dim]
+            return self._linear(inputs, name).view(len(inputs), -1, EAGLE_HEAD_DIM).transpose(0, 1)
+
+        queries = self._rotate(self._norm(heads_of("self_attn.q_proj"), "self_attn.q_norm"))
+        keys = self._rotate(self._norm(heads_of("self_attn.k_proj"), "self_attn.k_norm"))
+        values = heads_of("self_attn.v_proj")
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+        return self._linear(attended.transpose(0, 1).flatten(1), "self_attn.o_proj")
+
+    def _rotate(self, heads):
+        """Apply RoPE, with a head's two halves as real and imaginary parts."""
+        half = EAGLE_HEAD_DIM // 2
+        positions = torch.arange(heads.shape[1])
+        angles = positions[:, None] / self.rope_theta ** (torch.arange(half) / half)
+        rotated = torch.complex(heads[..., :half], heads[..., half:]) * torch.polar(torch.ones(1), angles)
+        return torch.cat([rotated.real, rotated.imag], -1)
+
+    def _linear(self, states, name):
+        return states @ self.weights[name].T
+
+    def _norm(self, states, name):
+        """Apply the norm of that name, if this draft has one."""
+        if name not in self.weights:
+            return states
+        weight = self.weights[name]
+        return F.rms_norm(states, weight.shape, weight, 1e-5)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("is_speculators", "options"),
     [
-        {},
-        {"eagle_aux_hidden_state_layer_ids": [3, 1, 5], "norm_before_residual": True, "norm_before_fc": True},
-        {"fc_norm": True, "norm_output": True},
+        (False, {}),
+        (True, {"eagle_aux_hidden_state_layer_ids": [3, 1, 5], "norm_before_residual": True, "norm_before_fc": True}),
+        (True, {"fc_norm": True, "norm_output": True}),
     ],
 )
-def test_eagle_guesses_as_a_slow_version_does(options, tmp_path, monkeypatch):
+def test_eagle_drafts_as_a_slow_version_does(is_speculators, options, tmp_path, monkeypatch):
     model = save_model(tmp_path / "target", num_hidden_layers=8)
-    stock, w, theta = Stock(model).model, save_eagle(tmp_path, bool(options), **options), 500 if options else 10000
+    weights = save_eagle(tmp_path, is_speculators, **options)
+    slow_eagle = SlowEagle(Stock(model).model, weights, options, rope_theta=500 if is_speculators else 10000)
 
-    def norm(states, name):
-        return F.rms_norm(states, w[name].shape, w[name], 1e-5) if name in w else states
-
-    def step(features, next_tokens):
-        """At the positions from 0, each with the embedding of the token after it."""
-        embedded = w.get("embed_tokens", stock.model.embed_tokens.weight)[next_tokens]
-        joined = torch.cat([norm(embedded, "input_layernorm"), norm(features, "hidden_norm")], 1)
-        q, k, v = ((joined @ w[f"self_attn.{n}_proj"].T).view(len(joined), -1, 16).transpose(0, 1) for n in "qkv")
-        turns = torch.polar(torch.ones(1), torch.arange(len(joined))[:, None] / theta ** (torch.arange(8) / 8))
-        q, k = (torch.complex(*norm(x, f"self_attn.{n}_norm").chunk(2, -1)) * turns for x, n in ((q, "q"), (k, "k")))
-        q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-        u = (norm(features, "hidden_norm") if options.get("norm_before_residual") else features) + mixed @ w[
-            "self_attn.o_proj"
-        ].T
-        inner = norm(u, "post_attention_layernorm")
-        return (u + (F.silu(inner @ w["mlp.gate_proj"].T) * (inner @ w["mlp.up_proj"].T)) @ w["mlp.down_proj"].T)[-1]
-
-    def slow_logits(known, path):
-        entering = stock(torch.tensor([known[:-1]]), output_hidden_states=True).hidden_states
-        taps = [
-            norm(entering[tap][0], f"fc_norm.{i}")
-            for i, tap in enumerate(options.get("eagle_aux_hidden_state_layer_ids", [2, 4, 5]))
-        ]
-        features = norm(torch.cat(taps, 1), "input_norm") @ w["fc"].T
-        for depth in range(len(path) + 1):
-            y = step(features, (known + path[:depth])[1:])
-            features = torch.cat([features, (norm(y, "norm") if options.get("norm_output") else y)[None]])
-        return torch.full((VOCABULARY,), -torch.inf).index_copy(
-            0, torch.arange(200) + w["d2t"], w["lm_head"] @ norm(y, "norm")
-        )
-
-    assert_claims(watched_run(model, monkeypatch, speculate="eagle3", draft=tmp_path)[1], slow_logits)
+    _, offers = watched_run(model, monkeypatch, speculate="eagle3", draft=tmp_path)
+    assert_probabilities_match(offers, slow_eagle.logits)
 
 
 def test_an_owners_own_heads_draft_for_it(tmp_path):
-    net = save_quazimoto(tmp_path)
-    net.embedding.weight *= 0.01  # Then it soon repeats itself, which heads can foresee.
-    save_quazimoto(
-        tmp_path, model={name: each * (0 if "mtp" in name else 1) for name, each in net.state_dict().items()}
-    )
-    request = [{"prompt": "the", "max_tokens": 20}]
-    (plain,), (fast,) = (
-        engine_in(tmp_path).run(request),
-        engine_in(tmp_path, speculate="mtp", draft_tokens=2).run(request),
-    )
-    assert fast["token_ids"] == plain["token_ids"] and fast["accepted_tokens"] >= 8
+    network = save_quazimoto(tmp_path)
+    network.embedding.weight *= 0.01  # Then it soon repeats itself, which heads of zeros can foresee.
+    tensors = {
+        name: torch.zeros_like(tensor) if "mtp" in name else tensor for name, tensor in network.state_dict().items()
+    }
+    save_quazimoto(tmp_path, model=tensors)
+
+    requests = [{"prompt": "the", "max_tokens": 20}]
+    (plain,) = engine_in(tmp_path).run(requests)
+    (speculated,) = engine_in(tmp_path, speculate="mtp", draft_tokens=2).run(requests)
+    assert speculated["token_ids"] == plain["token_ids"]
+    assert speculated["accepted_tokens"] >= 8
+
+
+def test_an_owners_hybrid_cannot_speculate(tmp_path):
     save_quazimoto(tmp_path, is_hybrid=True)
     with pytest.raises(Refusal, match="cannot be wound back"):
         engine_in(tmp_path, speculate="mtp")
 
 
 def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
-    other = save_model(tmp_path / "other", tokenizer="pieces")
-    save_eagle(tmp_path, False)
-    for model, options, message in [
+    other_model = save_model(tmp_path / "other", tokenizer="pieces")
+    save_eagle(tmp_path, is_speculators=False)
+    cases = [
         (hybrid_model, {"speculate": "ngram"}, "both recurrent layers and an early exit"),
         (tiny_model, {"speculate": "ngram", "kv_stats": "x"}, "pruned cache"),
         (tiny_model, {"speculate": "mtp"}, "needs --draft"),
-        (tiny_model, {"draft": other}, "needs --speculate"),
-        (tiny_model, {"speculate": "draft", "draft": other}, "the same tokenizer"),
-        (tiny_model, {"speculate": "medusa", "draft": other}, "no Medusa heads"),
+        (tiny_model, {"draft": other_model}, "needs --speculate"),
+        (tiny_model, {"speculate": "draft", "draft": other_model}, "the same tokenizer"),
+        (tiny_model, {"speculate": "medusa", "draft": other_model}, "no Medusa heads"),
         (tiny_model, {"speculate": "eagle3", "draft": tmp_path}, "has 2 layers"),
-    ]:
+    ]
+    for model, options, message in cases:
         with pytest.raises(Refusal, match=message):
             batchrun.Engine(model, **options)
+
+
+def patterned_requests(numbers):
+    """Return requests whose pattern gives the heads of a random model something to learn."""
+    return [{"id": number, "prompt": prose(number, 4), "regex": "(the rent ){9}"} for number in numbers]
 
 
 @pytest.mark.parametrize("kind", quick(1, ["mtp", "medusa"]))
 @pytest.mark.slow
 def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind, tmp_path, warm_workers):
-    def requests(first, count):  # The pattern gives a random model something to learn.
-        return [{"id": n, "prompt": prose(n, 4), "regex": "(the rent ){9}"} for n in range(first, first + count)]
+    training_requests = patterned_requests(range(40))
+    new_requests = patterned_requests(range(40, 43))
+    heads = tmp_path / "heads.safetensors"
+    trace = tmp_path / "trace.jsonl"
 
-    job.write(requests(0, 40))
+    job.write(training_requests)
     batchrun.run(job.manifest, model=job.model, precision="fp32")
-    heads, trace = tmp_path / "heads.safetensors", tmp_path / "trace.jsonl"
-    flags = "--output", job.output, "--to", heads, "--kind", kind, "--epochs", 15, "--json"
-    assert json.loads(run_command("train-heads", *flags).stdout)["held_out_accuracy"][0] > 0.3
-    plain = batchrun.Engine(job.model, precision="fp32").run(requests(40, 3))
+    training = run_command(
+        "train-heads", "--output", job.output, "--to", heads, "--kind", kind, "--epochs", 15, "--json"
+    )
+    assert json.loads(training.stdout)["held_out_accuracy"][0] > 0.3
 
-    job.write(requests(0, 43))
+    job.write(training_requests + new_requests)
     summary = job.run(
         "--speculate", kind, "--draft", heads, "--draft-tokens", 8, "--speculation-trace", trace, "--max-batch", 2
     )
-    assert [job.rows()[row["id"], None]["token_ids"] for row in plain] == [row["token_ids"] for row in plain]
-    assert summary["computed"] == 3 and summary["accepted_tokens"] > 0.4 * summary["generated_tokens"]
-    cycles = list(map(json.loads, trace.read_text().splitlines()))
-    assert sum(each["accepted"] for each in cycles) == summary["accepted_tokens"]
-    assert sum(len(each["drafts"]) for each in cycles) == summary["drafted_tokens"]
+    assert summary["computed"] == 3
+    assert summary["accepted_tokens"] > 0.4 * summary["generated_tokens"]
+    stored_rows = job.rows()
+    for plain_row in batchrun.Engine(job.model, precision="fp32").run(new_requests):
+        assert stored_rows[plain_row["id"], None]["token_ids"] == plain_row["token_ids"]
+
+    traced_drafts = [json.loads(line) for line in trace.read_text().splitlines()]
+    assert sum(draft["accepted"] for draft in traced_drafts) == summary["accepted_tokens"]
+    assert sum(len(draft["drafts"]) for draft in traced_drafts) == summary["drafted_tokens"]

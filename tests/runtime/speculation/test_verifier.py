@@ -10,43 +10,91 @@ import torch
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.sampling.sampler import Sampler
+from batchrun.runtime.scheduling.step import SPAN_ROW_END
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
-from batchrun.runtime.speculation.pacing import Pacer
 from tests.support.engines import Stock, answer_all, engine_of
 from tests.support.models import prose, save_model
 
+CHI_SQUARED_LIMIT = 16.3  # 3 degrees of freedom, p = 0.001.
 
-def scripted(model, script, **options):
-    """`script(branch, draft)` offers the nodes."""
+
+def four_queries(**settings):
+    """Return four queries about one document."""
+    settings = Settings(**({"max_tokens": 14} | settings))
+    return [Query(settings, document=prose(0, 30), question=prose(number, 3)) for number in range(4)]
+
+
+def scripted_engine(model, script, **options):
+    """Return an engine whose drafter is `script(branch, draft)`."""
+
+    def fill(drafts):
+        for branch, draft in drafts.items():
+            script(branch, draft)
+
     engine = engine_of(model, speculate="ngram", draft_tokens=12, **options)
-    engine.speculator.drafter.fill = lambda drafts: [script(*each) for each in drafts.items()]
+    engine.speculator.drafter.fill = fill
     return engine
 
 
-def random_tree(chance, draft, truth):
-    """Nodes that continue the true tokens, among wrong ones."""
-    places = [(ROOT, 0)]  # Each with how many true tokens lead to it, or None.
-    for _ in range(chance.randint(0, 15)):
-        parent, depth = chance.choice(places[-3:] + [each for each in places if each[1] is not None][-1:])
-        is_true = depth is not None and depth < len(truth) and chance.random() < 0.5
-        token = truth[depth] if is_true else chance.randrange(600)
+def offer_random_tree(draft, true_tokens, rng):
+    """Offer nodes that continue the true tokens, among wrong ones."""
+    # Each node comes with how many true tokens lead to it, or with None if it is off the true path.
+    nodes = [(ROOT, 0)]
+    for _ in range(rng.randint(0, 15)):
+        true_nodes = [(node, depth) for node, depth in nodes if depth is not None]
+        parent, depth = rng.choice([*nodes[-3:], true_nodes[-1]])
+        is_true = depth is not None and depth < len(true_tokens) and rng.random() < 0.5
+        token = true_tokens[depth] if is_true else rng.randrange(600)
         if draft.child(parent, token) is None:
-            places.append((draft.offer(parent, token, chance.random()), depth + 1 if is_true else None))
+            node = draft.offer(parent, token, probability=rng.random())
+            nodes.append((node, depth + 1 if is_true else None))
 
 
-def queries_of(**settings):
-    document = prose(0, 30)
-    return [Query(Settings(**{"max_tokens": 14} | settings), document=document, question=prose(n, 3)) for n in range(4)]
-
-
-def guessing(model, expected, seed=0, **options):
-    chance = random.Random(seed)
+def engine_with_random_drafts(model, expected_answers, seed=0, **options):
+    """Return an engine whose drafts are random trees that hold a part of the expected answer."""
+    rng = random.Random(seed)
 
     def script(branch, draft):
-        random_tree(chance, draft, expected[branch.task.ticket].token_ids[len(branch.generation.token_ids) :])
+        expected = expected_answers[branch.task.ticket]
+        num_written = len(branch.generation.token_ids)
+        offer_random_tree(draft, expected.token_ids[num_written:], rng)
 
-    return scripted(model, script, **options)
+    return scripted_engine(model, script, **options)
+
+
+def check_every_logit_row(engine, reference, checks_keys):
+    """Compare each logit row of every step with transformers. Return a list that will get each row that was checked.
+
+    With `checks_keys`, the last layer's keys in the KV cache are compared too, along the row's whole path.
+    """
+    checked_rows = []
+    forward = engine.network.forward
+
+    def checking_forward(step, cache):
+        states = forward(step, cache)
+        lanes = engine.scheduler.lanes
+        for lane in step.lanes:
+            lanes.sync(lanes.sequences[lane])
+        node_ending_at = dict(zip(step.spans[:, SPAN_ROW_END] - 1, step.runs, strict=True))
+        all_logits = engine.network.logits(states) if len(states) else []
+
+        for row, logits in zip(step.logit_rows, all_logits, strict=True):
+            node = node_ending_at[row]
+            token_ids = []
+            for ancestor in node.lineage():
+                token_ids = ancestor.tokens + token_ids
+            torch.testing.assert_close(logits, reference.logits(token_ids), atol=1e-3, rtol=0)
+            if checks_keys:
+                expected_keys = reference.model(torch.tensor([token_ids])).past_key_values.layers[-1].keys[0]
+                last_layer_keys = cache.layers[-1][0][0]
+                slots = node.slots_before(len(token_ids))
+                torch.testing.assert_close(last_layer_keys[:, slots], expected_keys, atol=1e-3, rtol=0)
+            checked_rows.append(row)
+        return states
+
+    engine.network.forward = checking_forward
+    return checked_rows
 
 
 @pytest.mark.parametrize(
@@ -61,47 +109,46 @@ def guessing(model, expected, seed=0, **options):
     ],
 )
 def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape, options, tmp_path):
-    model, queries = save_model(tmp_path, **shape), queries_of()
-    stock, expected = Stock(model), answer_all(engine_of(model), queries)
-    engine, checked = guessing(model, expected, **options), []
-    forward = engine.network.forward
+    model = save_model(tmp_path, **shape)
+    queries = four_queries()
+    expected_answers = answer_all(engine_of(model), queries)
+    engine = engine_with_random_drafts(model, expected_answers, **options)
+    checked_rows = check_every_logit_row(engine, Stock(model), checks_keys="family" not in shape)
 
-    def checking(step, cache):
-        rows = forward(step, cache)
-        runs = dict(zip(step.spans[:, 1] - 1, step.runs, strict=True))
-        for lane in step.lanes:
-            engine.scheduler.lanes.sync(engine.scheduler.lanes.sequences[lane])
-        for row, logits in zip(step.logit_rows, engine.network.logits(rows) if len(rows) else [], strict=True):
-            lineage = list(runs[row].lineage())[::-1]
-            path = [token for run in lineage for token in run.tokens]
-            torch.testing.assert_close(logits, stock.logits(path), atol=1e-3, rtol=0)
-            if "family" not in shape:
-                keys = stock.model(torch.tensor([path])).past_key_values.layers[-1].keys[0]
-                slots = runs[row].slots_before(len(path))
-                torch.testing.assert_close(cache.layers[-1][0][0][:, slots], keys, atol=1e-3, rtol=0)
-            checked.append(row)
-        return rows
-
-    engine.network.forward = checking
     answers = answer_all(engine, queries)
-    assert [each.token_ids for each in answers] == [each.token_ids for each in expected]
-    assert (
-        0 < sum(each.accepted_tokens for each in answers) < sum(each.drafted_tokens for each in answers) < len(checked)
-    )
+    assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected_answers]
+    num_accepted = sum(answer.accepted_tokens for answer in answers)
+    num_drafted = sum(answer.drafted_tokens for answer in answers)
+    assert 0 < num_accepted < num_drafted
+    assert len(checked_rows) > num_drafted
 
 
-@pytest.mark.parametrize(("right", "passes", "accepted"), [(4, 4, 9), (2, 5, 8), (0, 13, 0)])
-def test_full_acceptance_partial_acceptance_and_rejection(tiny_model, right, passes, accepted):
-    (query, *_), plain = queries_of(max_tokens=13), engine_of(tiny_model)
-    (expected,) = answer_all(plain, [query])
+@pytest.mark.parametrize(("num_correct", "num_passes", "num_accepted"), [(4, 4, 9), (2, 5, 8), (0, 13, 0)])
+def test_full_acceptance_partial_acceptance_and_rejection(tiny_model, num_correct, num_passes, num_accepted):
+    query = four_queries(max_tokens=13)[0]
+    (expected,) = answer_all(engine_of(tiny_model), [query])
 
-    def script(branch, draft):
+    def offer_chain_of_four(branch, draft):
+        num_written = len(branch.generation.token_ids)
         parent = ROOT
-        for ahead, token in enumerate(expected.token_ids[len(branch.generation.token_ids) :][:4]):
-            parent = draft.offer(parent, token + (ahead >= right), 1.0)
+        for index, true_token in enumerate(expected.token_ids[num_written : num_written + 4]):
+            token = true_token if index < num_correct else true_token + 1
+            parent = draft.offer(parent, token, probability=1.0)
 
-    (answer,) = answer_all(scripted(tiny_model, script), [query])
-    assert (answer.token_ids, answer.forward_passes, answer.accepted_tokens) == (expected.token_ids, passes, accepted)
+    (answer,) = answer_all(scripted_engine(tiny_model, offer_chain_of_four), [query])
+    assert answer.token_ids == expected.token_ids
+    assert answer.forward_passes == num_passes
+    assert answer.accepted_tokens == num_accepted
+
+
+def draft_only_in_some_steps(engine, rng):
+    pacer = engine.speculator.pacer
+    wants_drafts = pacer.wants_drafts
+
+    def sometimes_wants_drafts(batch):
+        return wants_drafts(batch) and rng.random() < 0.7
+
+    pacer.wants_drafts = sometimes_wants_drafts
 
 
 @pytest.mark.parametrize(
@@ -117,100 +164,73 @@ def test_full_acceptance_partial_acceptance_and_rejection(tiny_model, right, pas
     ],
 )
 def test_stops_penalties_constraints_and_draws_follow_each_nodes_own_path(tiny_model, settings):
-    queries = queries_of(**settings)
-    expected = answer_all(engine_of(tiny_model), queries)
-    for seed in range(3):
-        engine = guessing(tiny_model, expected, seed, step_tokens=32)
-        engine.runs_ahead = seed == 2
-        wants, chance = engine.speculator.pacer.wants_drafts, random.Random(seed)
-        engine.speculator.pacer.wants_drafts = lambda batch, wants=wants, chance=chance: (
-            wants(batch) and chance.random() < 0.7
-        )
-        for answer, reference in zip(answer_all(engine, queries), expected, strict=True):
-            assert (answer.token_ids, answer.text, answer.samples) == (
-                reference.token_ids,
-                reference.text,
-                reference.samples,
-            )
-            assert (answer.logprobs or []) == pytest.approx(reference.logprobs or [], abs=1e-4)
+    queries = four_queries(**settings)
+    expected_answers = answer_all(engine_of(tiny_model), queries)
+    for seed, runs_ahead in enumerate([False, False, True]):
+        engine = engine_with_random_drafts(tiny_model, expected_answers, seed, step_tokens=32)
+        engine.runs_ahead = runs_ahead
+        draft_only_in_some_steps(engine, random.Random(seed))
+        for answer, expected in zip(answer_all(engine, queries), expected_answers, strict=True):
+            assert answer.token_ids == expected.token_ids
+            assert answer.text == expected.text
+            assert answer.samples == expected.samples
+            assert (answer.logprobs or []) == pytest.approx(expected.logprobs or [], abs=1e-4)
 
 
-def chi_squared_of_second_tokens(model, break_rule):
-    """The first token is forced, and the draft holds the two likeliest of the four that may follow it."""
-    stock, count = Stock(model), 500
-    first = stock.logits([7, 8]).argmax().item()
-    top = stock.logits([7, 8, first]).topk(4)
+def chi_squared_of_second_tokens(model, breaks_rule):
+    """Return how far many samples' second tokens are from the target's distribution.
 
-    def script(branch, draft):
-        for token in top.indices[:2].tolist() if len(branch.generation.token_ids) == 1 else ():
-            draft.offer(ROOT, token, 0.5)
+    The first token is forced, and the draft holds the two likeliest of the four that may follow it.
+    """
+    num_samples = 500
+    prompt = [7, 8]
+    reference = Stock(model)
+    first_token = reference.logits(prompt).argmax().item()
+    top = reference.logits([*prompt, first_token]).topk(4)
+    candidates = top.indices.tolist()
 
-    def forced(draws):
-        drawn, batch = wait(draws), engine.branches.batch
-        written = np.array([len(batch.sync(lane).token_ids) for lane in draws.lanes])
-        drawn.tokens[written == 0] = first
-        if break_rule:  # Accepts a draft for being plausible.
-            drawn.tokens[(written == 1) & (drawn.tokens == top.indices[2].item())] = top.indices[0].item()
+    def offer_two_likeliest(branch, draft):
+        if len(branch.generation.token_ids) == 1:
+            for token in candidates[:2]:
+                draft.offer(ROOT, token, probability=0.5)
+
+    engine = scripted_engine(model, offer_two_likeliest)
+    real_wait = Sampler.wait
+
+    def rigged_wait(sampler):
+        drawn = real_wait(sampler)
+        num_written = np.array([len(engine.branches.batch.sync(lane).token_ids) for lane in sampler.lanes])
+        drawn.tokens[num_written == 0] = first_token
+        if breaks_rule:  # Accept a draft token for being plausible, where the third candidate was drawn.
+            drawn.tokens[(num_written == 1) & (drawn.tokens == candidates[2])] = candidates[0]
         return drawn
 
-    query, wait = (
-        Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=count), prompt_token_ids=[7, 8]),
-        Sampler.wait,
-    )
-    engine = scripted(model, script)
-    with mock.patch.object(Sampler, "wait", forced):
+    query = Query(Settings(max_tokens=4, temperature=1.0, top_k=4, n=num_samples), prompt_token_ids=prompt)
+    with mock.patch.object(Sampler, "wait", rigged_wait):
         (answer,) = answer_all(engine, [query])
-    counts = torch.tensor([each["token_ids"][1] for each in answer.samples]).bincount(minlength=640)[top.indices]
+
+    second_tokens = [sample["token_ids"][1] for sample in answer.samples]
+    counts = torch.tensor([second_tokens.count(token) for token in candidates])
     assert answer.accepted_tokens == counts[:2].sum()
-    return ((counts - count * top.values.softmax(0)) ** 2 / (count * top.values.softmax(0))).sum()
+    expected_counts = num_samples * top.values.softmax(0)
+    return ((counts - expected_counts) ** 2 / expected_counts).sum()
 
 
-def test_sampling_keeps_the_targets_distribution_and_a_broken_rule_would_show(tiny_model):
-    # Chi-squared with 3 degrees, at p = 0.001.
-    assert chi_squared_of_second_tokens(tiny_model, False) < 16.3 < chi_squared_of_second_tokens(tiny_model, True)
+def test_sampling_keeps_the_targets_distribution(tiny_model):
+    assert chi_squared_of_second_tokens(tiny_model, breaks_rule=False) < CHI_SQUARED_LIMIT
 
 
-def paced(batch, acceptance, drafter_seconds, steps=600):
-    """On a made-up machine. Returns the tokens per second against plain steps, and the last draft's size."""
-    pacer = Pacer(24, is_fixed=False)
-    chance, tokens, seconds, size = random.Random(0), 0, 0.0, 0
-    pacer.note_prefill(1000, 0.5)
-    for _ in range(steps):
-        gained, size, is_drafting = batch, 0, pacer.wants_drafts(batch)
-        for draft in (pacer.new_draft(batch, 99) for _ in range(batch * is_drafting)):
-            parent, accepted = ROOT, []
-            while parent is not None and len(draft.nodes) < draft.size:
-                parent = draft.offer(parent, 0, 0.8)
-            while len(accepted) < len(draft.nodes) and chance.random() < acceptance:
-                accepted.append(len(accepted))
-            pacer.note_verdict(draft, accepted)
-            gained, size = gained + len(accepted), size + len(draft.nodes)
-        cost = 0.012 + 0.0005 * (batch + size)
-        pacer.note_step(batch, batch + size, cost)
-        if is_drafting:
-            pacer.note_gain(batch, gained, cost := cost + drafter_seconds, drafter_seconds)
-        tokens, seconds = tokens + gained, seconds + cost
-    return tokens / seconds / (batch / (0.012 + 0.0005 * batch)), size / batch
-
-
-def test_the_draft_size_follows_acceptance_and_cost():
-    (good, large), (fair, small), (poor, _) = (paced(2, acceptance, 0.0001) for acceptance in (0.95, 0.5, 0.02))
-    assert good > 4 and fair > 1.4 and poor > 0.97 and large > 3 * small > 0
-    assert paced(200, 0.95, 0.0001) == (pytest.approx(1), 0)
-    assert paced(2, 0.5, drafter_seconds=0.03)[0] > 0.98
-
-
-def test_a_cheap_drafter_works_in_a_fuller_batch_than_a_dear_one_and_neither_loses_much():
-    assert paced(12, 0.95, drafter_seconds=0)[0] > 1.7
-    assert paced(12, 0.02, drafter_seconds=0)[0] > 0.98
-    assert paced(12, 0.95, drafter_seconds=0.001)[0] > 1.7
-    assert 0.98 < paced(12, 0.95, drafter_seconds=0.05)[0] < 1.05
-    assert paced(200, 0.95, drafter_seconds=0) == (pytest.approx(1), 0)
+def test_a_broken_rule_of_acceptance_would_show_in_the_distribution(tiny_model):
+    assert chi_squared_of_second_tokens(tiny_model, breaks_rule=True) > CHI_SQUARED_LIMIT
 
 
 def test_trimming_keeps_a_tree_with_its_likeliest_path_first():
-    draft = Draft(4)
-    for parent, token, claim in [(ROOT, 1, 0.2), (ROOT, 2, 0.7), (0, 3, 0.1), (1, 4, 0.2), (1, 5, 1.0)]:
-        draft.offer(parent, token, claim)
+    draft = Draft(size=4)
+    unlikely = draft.offer(ROOT, token=1, probability=0.2)
+    likely = draft.offer(ROOT, token=2, probability=0.7)
+    draft.offer(unlikely, token=3, probability=0.1)
+    draft.offer(likely, token=4, probability=0.2)
+    draft.offer(likely, token=5, probability=1.0)
     draft.trim()
-    assert [node[:2] for node in draft.nodes] == [(2, ROOT), (5, 0), (4, 0), (1, ROOT)]
+    assert [node.token for node in draft.nodes] == [2, 5, 4, 1]
+    assert [node.parent for node in draft.nodes] == [ROOT, 0, 0, ROOT]

@@ -15,10 +15,17 @@ from tests.support.command import run_command
 from tests.support.engines import renderer_of
 from tests.support.models import save_model
 
-SHORT = {"type": "string", "maxLength": 6}
+EOS = 2  # Of the tiny model.
+JSON_STRING = r'"(\\.|[^"\\])*"'
+
+Z_THEN_A = {
+    "type": "object",
+    "properties": {"z": {"type": "string", "maxLength": 6}, "a": {"type": "boolean"}},
+    "required": ["z", "a"],
+    "additionalProperties": False,
+}
 SCHEMAS = [
-    {"type": "object", "properties": {"z": SHORT, "a": {"type": "boolean"}}, "required": ["z", "a"]}
-    | {"additionalProperties": False},
+    Z_THEN_A,
     {"type": "array", "items": {"type": "integer", "minimum": -3, "maximum": 120}, "minItems": 1, "maxItems": 4},
     {"enum": ["naïve", 'q"uote', None, 1.5]},
     {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
@@ -29,31 +36,45 @@ SCHEMAS = [
 PATTERNS = [r"[0-9]{4}-[0-9]{2}", r"(yes|no)( [a-z]{1,3}){0,2}", r" über\.?", r"[A-C]+"]
 
 
+def assert_is_valid_compact_json(text, schema):
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+    outside_strings = re.sub(JSON_STRING, "", text)
+    assert not re.search(r"\s", outside_strings)
+    if schema is Z_THEN_A:  # Properties come in the schema's order.
+        assert text.startswith('{"z":')
+
+
 @pytest.mark.parametrize("tokenizer", ["bytes", "pieces"])
 def test_every_finished_output_validates(tokenizer, tmp_path):
     engine = batchrun.Engine(save_model(tmp_path, tokenizer=tokenizer), precision="fp32")
-    rules = [{"json_schema": each} for each in SCHEMAS] + [{"regex": each} for each in PATTERNS]
-    decodings = [{}, *({"temperature": 1.5, "seed": seed, "no_repeat_ngram": seed % 3} for seed in range(12))]
-    requests = [{"prompt": "the", "max_tokens": 40} | rule | decoding for rule in rules for decoding in decodings]
-    finished = 0
+    constraints = [{"json_schema": schema} for schema in SCHEMAS] + [{"regex": pattern} for pattern in PATTERNS]
+    greedy = {}
+    sampled = [{"temperature": 1.5, "seed": seed, "no_repeat_ngram": seed % 3} for seed in range(12)]
+    requests = []
+    for constraint in constraints:
+        for decoding in [greedy, *sampled]:
+            requests.append({"prompt": "the", "max_tokens": 40} | constraint | decoding)
+
+    num_finished = 0
     for request, row in zip(requests, engine.run(requests), strict=True):
         if row["status"] != "ok":
             assert "cut at max_tokens (40)" in row["error"]
             continue
-        finished += 1
+        num_finished += 1
         if "regex" in request:
             assert re.fullmatch(request["regex"], row["text"])
         else:
-            jsonschema.validate(
-                json.loads(row["text"]), request["json_schema"], format_checker=jsonschema.FormatChecker()
-            )
-            assert not re.search(r"\s", re.sub(r'"(\\.|[^"\\])*"', "", row["text"]))
-            assert request["json_schema"] is not SCHEMAS[0] or row["text"].startswith('{"z":')
-    assert finished > 0.75 * len(requests)
+            assert_is_valid_compact_json(row["text"], request["json_schema"])
+    assert num_finished > 0.75 * len(requests)
 
 
-def test_bad_constraints_are_error_rows_and_so_is_a_cut_output(tiny_model):
-    rules = [
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return batchrun.Engine(tiny_model)
+
+
+def test_bad_constraints_are_error_rows_beside_good_ones(engine):
+    bad_constraints = [
         {"json_schema": {"type": "nothing"}},
         {"json_schema": {"type": "string", "pattern": "(a"}},
         {"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}},
@@ -61,12 +82,22 @@ def test_bad_constraints_are_error_rows_and_so_is_a_cut_output(tiny_model):
         {"regex": "(a"},
         {"regex": "a", "json_schema": {}},
         {"regex": "a", "stop": "a"},
-        {"json_schema": SCHEMAS[0], "max_tokens": 3},
-        {"regex": "a", "max_tokens": 1},
     ]
-    *bad, cut, whole = batchrun.Engine(tiny_model).run([{"prompt": "the"} | rule for rule in rules])
-    assert [row["error_code"] for row in bad] == ["bad_field"] * 7
-    assert (cut["error_code"], whole["finish_reason"], whole["text"]) == ("constraint_failed", "stop", "a")
+    requests = [{"prompt": "the"} | constraint for constraint in [*bad_constraints, {"regex": "a"}]]
+    *bad_rows, good_row = engine.run(requests)
+    assert [row["error_code"] for row in bad_rows] == ["bad_field"] * len(bad_constraints)
+    assert good_row["text"] == "a"
+
+
+def test_an_output_that_is_cut_short_is_an_error_row(engine):
+    (row,) = engine.run([{"prompt": "the", "json_schema": Z_THEN_A, "max_tokens": 3}])
+    assert row["error_code"] == "constraint_failed"
+
+
+def test_an_output_that_is_complete_at_its_limit_has_stopped(engine):
+    (row,) = engine.run([{"prompt": "the", "regex": "a", "max_tokens": 1}])
+    assert row["finish_reason"] == "stop"
+    assert row["text"] == "a"
 
 
 @pytest.mark.parametrize(
@@ -81,19 +112,33 @@ def test_bad_constraints_are_error_rows_and_so_is_a_cut_output(tiny_model):
     ],
 )
 def test_a_finished_output_is_held_to_its_schema(tiny_model, schema, text, is_valid):
-    renderer, settings = renderer_of(tiny_model), Settings(json_schema=json.dumps(schema))
-    generation = Generation(renderer, settings, Prompt(None, [1], 99), "0", Constraints(renderer).new(settings))
-    for token in [*renderer.tokenizer.encode(text).ids, 2]:
+    renderer = renderer_of(tiny_model)
+    settings = Settings(json_schema=json.dumps(schema))
+    constraint = Constraints(renderer).new(settings)
+    generation = Generation(renderer, settings, Prompt(None, [1], 99), key="0", constraint=constraint)
+    for token in [*renderer.tokenizer.encode(text).ids, EOS]:
         generation.append(token)
-    assert generation.finish_reason == "eos" and (generation.error is None) == is_valid
-    assert is_valid or "answer breaks it" in generation.error.problem
+
+    assert generation.finish_reason == "eos"
+    if is_valid:
+        assert generation.error is None
+    else:
+        assert "answer breaks it" in generation.error.problem
 
 
 def test_check_finds_schemas_that_cannot_be_followed_and_huge_prompts(job):
-    wide = {"type": "object", "properties": {f"p{at}": {"type": "integer"} for at in range(5000)}}
-    fields = [{"json_schema": {"$ref": "#"}}, {"json_schema": wide}, {"prompt": "rent " * 10_000_000}, {"regex": "a+"}]
-    job.write([{"id": at, "prompt": "a"} | each for at, each in enumerate(fields)])
+    wide_schema = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(5000)}}
+    job.write(
+        [
+            {"id": "circular", "prompt": "a", "json_schema": {"$ref": "#"}},
+            {"id": "wide", "prompt": "a", "json_schema": wide_schema},
+            {"id": "huge", "prompt": "rent " * 10_000_000},
+            {"id": "good", "prompt": "a", "regex": "a+"},
+        ]
+    )
     report = json.loads(run_command("check", *job.arguments("--json"), status=3).stdout)
-    said = {each["id"]: each["error"] for each in report["problems"]}
-    assert "no text can satisfy it" in said.pop("0") and "too large to be followed" in said.pop("1")
-    assert "characters exceed the maximum length" in said.pop("2") and not said
+    errors = {problem["id"]: problem["error"] for problem in report["problems"]}
+    assert errors.keys() == {"circular", "wide", "huge"}
+    assert "no text can satisfy it" in errors["circular"]
+    assert "too large to be followed" in errors["wide"]
+    assert "characters exceed the maximum length" in errors["huge"]

@@ -3,6 +3,7 @@
 import math
 import random
 import shutil
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -17,46 +18,95 @@ from batchrun.runtime.kernels.native import supported_variants
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.streams import advanced, seeded, stream_key
 from batchrun.runtime.prompts.renderer import Prompt
-from batchrun.runtime.sampling import sampler as drawing
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
+from batchrun.runtime.sampling.sampler import Sampler
 from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, native_kernels
 
+EOS = 2  # Of the tiny models.
 
-def slow_scores(logits, unguided, sequence, settings):
+
+class Row(NamedTuple):
+    """What one generation's next token depends on."""
+
+    logits: list[float]
+    unguided_logits: list[float] | None
+    sequence: list[int]  # The prompt, and what has been generated.
+    settings: Settings
+
+
+def slow_sanitized(score):
+    if math.isnan(score):
+        return 0
+    if math.isinf(score):
+        return math.copysign(1e4, score)
+    return score
+
+
+def slow_penalised(scores, sequence, penalty):
+    scores = list(scores)
+    for token in set(sequence):
+        if scores[token] > 0:
+            scores[token] /= penalty
+        else:
+            scores[token] *= penalty
+    return scores
+
+
+def slow_banned(scores, sequence, ngram_size):
+    if not ngram_size:
+        return scores
+    ngrams = [sequence[start : start + ngram_size] for start in range(len(sequence) - ngram_size + 1)]
+    context = sequence[len(sequence) - ngram_size + 1 :]
+    banned = [-math.inf if [*context, token] in ngrams else score for token, score in enumerate(scores)]
+    has_token_left = max(banned) > -math.inf
+    return banned if has_token_left else scores
+
+
+def slow_scores(row):
+    """Return a row's logits after guidance, sanitising, the repetition penalty and the n-gram ban."""
+    settings = row.settings
+    scores = row.logits
     if settings.guidance != 1:
-        logits = [u + settings.guidance * (c - u) for c, u in zip(logits, unguided, strict=True)]
+        pairs = zip(row.logits, row.unguided_logits, strict=True)
+        scores = [unguided + settings.guidance * (guided - unguided) for guided, unguided in pairs]
     if settings.sanitize_logits:
-        logits = [0 if math.isnan(x) else math.copysign(1e4, x) if math.isinf(x) else x for x in logits]
-    penalty, size = settings.repetition_penalty, settings.no_repeat_ngram
-    logits = [x if token not in sequence else x / penalty if x > 0 else x * penalty for token, x in enumerate(logits)]
-    grams = [sequence[at : at + size] for at in range(len(sequence) - size + 1)] if size else []
-    ending = sequence[len(sequence) - size + 1 :]
-    banned = [-math.inf if [*ending, token] in grams else x for token, x in enumerate(logits)]
-    return banned if max(banned) > -math.inf else logits
+        scores = [slow_sanitized(score) for score in scores]
+    scores = slow_penalised(scores, row.sequence, settings.repetition_penalty)
+    return slow_banned(scores, row.sequence, settings.no_repeat_ngram)
 
 
-def slow_distribution(scores, settings):
+def slow_probabilities(scores, settings):
+    """Return each token's probability after temperature, min-p, top-k and top-p."""
+    vocab_size = len(scores)
+    largest = max(scores)
     if not settings.temperature:
-        return [float(token == scores.index(max(scores))) for token in range(len(scores))]
-    peak = max(scores)
-    shares = [math.exp((x - peak) / settings.temperature) for x in scores]
-    shares = [x if x >= settings.min_p else 0 for x in shares]
-    least = sorted(shares, reverse=True)[min(settings.top_k or len(shares), len(shares)) - 1]
-    shares, before = [x if x >= least else 0 for x in shares], 0
-    total = sum(shares)
-    for token in sorted(range(len(shares)), key=lambda token: -shares[token]):
-        before, shares[token] = (
-            before + shares[token],
-            shares[token] * (before <= settings.top_p * total or settings.top_p == 1),
-        )
-    total = sum(shares)
-    return [x / total for x in shares]
+        best_token = scores.index(largest)
+        return [float(token == best_token) for token in range(vocab_size)]
+
+    weights = [math.exp((score - largest) / settings.temperature) for score in scores]
+    weights = [weight if weight >= settings.min_p else 0 for weight in weights]
+
+    top_k = min(settings.top_k or vocab_size, vocab_size)
+    kth_largest = sorted(weights, reverse=True)[top_k - 1]
+    weights = [weight if weight >= kth_largest else 0 for weight in weights]
+
+    if settings.top_p != 1:
+        most_weight_before = settings.top_p * sum(weights)
+        weight_before = 0
+        for token in sorted(range(vocab_size), key=lambda token: -weights[token]):
+            is_kept = weight_before <= most_weight_before
+            weight_before += weights[token]
+            if not is_kept:
+                weights[token] = 0
+
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
-def random_settings(chance, **fixed):
-    options = {
+def random_settings(rng, **fixed):
+    choices = {
         "temperature": [0.0, 0.7, 1.3],
         "min_p": [0.0, 0.05, 0.4, 1.0],
         "top_k": [0, 0, 1, 3, 999],
@@ -65,7 +115,24 @@ def random_settings(chance, **fixed):
         "no_repeat_ngram": [0, 1, 2, 3],
         "guidance": [1.0, 1.0, 1.5, 0.0],
     }
-    return Settings(**{name: chance.choice(values) for name, values in options.items()} | fixed)
+    chosen = {name: rng.choice(values) for name, values in choices.items()}
+    return Settings(**(chosen | fixed))
+
+
+def random_row(rng, vocab_size):
+    """Return a row with many tied logits. Its sequence uses only the first six tokens."""
+    settings = random_settings(rng, sanitize_logits=rng.random() < 0.3)
+    finite_values = [-2.0, -0.5, 0.0, 1.0, 1.0, 2.5]
+    values = list(finite_values)
+    if settings.sanitize_logits:
+        values += [math.nan, math.inf, -math.inf]
+    sequence = rng.choices(range(6), k=rng.choice([1, 4, 40]))
+    return Row(
+        logits=rng.choices(values, k=vocab_size),
+        unguided_logits=rng.choices(finite_values, k=vocab_size),
+        sequence=sequence,
+        settings=settings,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -73,70 +140,94 @@ def renderer(tiny_model):
     return renderer_of(tiny_model)
 
 
-def draws_of(renderer, cases, logits, kernels):
-    """Each case is a sequence so far, and its settings."""
-    batch = Batch(len(cases), logits.shape[1], renderer)
-    for lane, (sequence, settings) in enumerate(cases):
-        generation = Generation(renderer, settings, Prompt(None, sequence[:2], 256), str(lane))
-        for token in sequence[2:]:
-            generation.append(token)
-        batch.enter(lane, generation)
-    return drawing.Sampler(batch, np.arange(len(cases)), logits, kernels).wait()
-
-
 @pytest.fixture(params=["plain", *supported_variants()])
 def kernels(request):
-    is_plain = request.param == "plain"
-    return PlainKernels(CPU, torch.float32) if is_plain else native_kernels(request.param, torch.float32)
+    if request.param == "plain":
+        return PlainKernels(CPU, torch.float32)
+    return native_kernels(request.param, torch.float32)
+
+
+def draw(renderer, rows, logits, kernels):
+    """Return what the real sampler draws from `logits`. The first two tokens of each row's sequence are its prompt."""
+    batch = Batch(len(rows), logits.shape[1], renderer)
+    for lane, row in enumerate(rows):
+        generation = Generation(renderer, row.settings, Prompt(None, row.sequence[:2], 256), key=str(lane))
+        for token in row.sequence[2:]:
+            generation.append(token)
+        batch.enter(lane, generation)
+    return Sampler(batch, np.arange(len(rows)), logits, kernels).wait()
+
+
+def record_sampling_weights(kernels):
+    """Return a list that will get each tensor of sampling weights that the kernels compute."""
+    recorded = []
+    sampling_weights = kernels.sampling_weights
+
+    def recording(*args):
+        weights = sampling_weights(*args)
+        recorded.append(weights)
+        return weights
+
+    kernels.sampling_weights = recording
+    return recorded
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, kernels):
-    def recorded(*given):
-        weights.append(weigh(*given))
-        return weights[-1]
+    rng = random.Random(seed)
+    vocab_size = 300 if seed % 2 else 6
+    rows = [random_row(rng, vocab_size) for _ in range(60)]
+    assert any(set(row.sequence) == set(range(6)) and row.settings.no_repeat_ngram == 1 for row in rows)
+    second_streams = [row.unguided_logits for row in rows if row.settings.guidance != 1]
+    logits = torch.tensor([row.logits for row in rows] + second_streams)
 
-    weigh, kernels.sampling_weights = kernels.sampling_weights, recorded
-    chance, size, weights = random.Random(seed), [6, 300][seed % 2], []
-    cases = []
-    for _ in range(60):
-        settings = random_settings(chance, sanitize_logits=chance.random() < 0.3)
-        values = [-2.0, -0.5, 0.0, 1.0, 1.0, 2.5] + [math.nan, math.inf, -math.inf] * settings.sanitize_logits
-        sequence = chance.choices(range(6), k=chance.choice([1, 4, 40]))
-        cases.append((chance.choices(values, k=size), chance.choices(values[:6], k=size), sequence, settings))
-    logits = torch.tensor([case[0] for case in cases] + [case[1] for case in cases if case[3].guidance != 1])
-    drawn = draws_of(renderer, [case[2:] for case in cases], logits, kernels)
-    sampled = iter(torch.cat(weights))
-    for at, case in enumerate(cases):
-        expected = slow_distribution(slow_scores(*case), case[3])
-        assert expected[drawn.tokens[at]] > 0 and drawn.is_finite[at]
-        assert drawn.num_sanitized.get(at, 0) == sum(not math.isfinite(x) for x in case[0])
-        if case[3].temperature:
-            row = next(sampled)
-            assert (row / row.sum()).tolist() == pytest.approx(expected, abs=1e-5)
-    assert any(set(case[2]) == set(range(6)) and case[3].no_repeat_ngram == 1 for case in cases)
+    recorded_weights = record_sampling_weights(kernels)
+    drawn = draw(renderer, rows, logits, kernels)
+
+    weights_of_sampled_rows = iter(torch.cat(recorded_weights))
+    for index, row in enumerate(rows):
+        expected = slow_probabilities(slow_scores(row), row.settings)
+        assert expected[drawn.tokens[index]] > 0
+        assert drawn.is_finite[index]
+        assert drawn.num_sanitized.get(index, 0) == sum(not math.isfinite(logit) for logit in row.logits)
+        if row.settings.temperature:
+            weights = next(weights_of_sampled_rows)
+            assert (weights / weights.sum()).tolist() == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("size", [8, 700])
-def test_draws_follow_the_distribution_that_the_controls_leave(renderer, size, kernels):
-    settings = Settings(temperature=0.8, top_p=0.9, min_p=0.02, repetition_penalty=1.3, no_repeat_ngram=2)
-    logits, sequence, count = [2.0, 1.0, 1.5, -0.5, 0.3, 2.2, -3.0, 0.9] + [-9.0] * (size - 8), [0, 5, 3, 0], 4000
-    drawn = draws_of(renderer, [(sequence, settings)] * count, torch.tensor(logits).expand(count, -1), kernels)
-    counts = torch.tensor(drawn.tokens).bincount(minlength=size)
-    expected = count * torch.tensor(slow_distribution(slow_scores(logits, None, sequence, settings), settings))
-    assert (expected > 0).sum() == 4 and counts[expected == 0].sum() == 0
-    assert ((counts - expected) ** 2 / expected)[expected > 0].sum() < 16.3  # Chi-squared, 3 degrees, p = 0.001.
+@pytest.mark.parametrize("vocab_size", [8, 700])
+def test_draws_follow_the_distribution_that_the_controls_leave(renderer, vocab_size, kernels):
+    num_draws = 4000
+    row = Row(
+        logits=[2.0, 1.0, 1.5, -0.5, 0.3, 2.2, -3.0, 0.9] + [-9.0] * (vocab_size - 8),
+        unguided_logits=None,
+        sequence=[0, 5, 3, 0],
+        settings=Settings(temperature=0.8, top_p=0.9, min_p=0.02, repetition_penalty=1.3, no_repeat_ngram=2),
+    )
+    drawn = draw(renderer, [row] * num_draws, torch.tensor(row.logits).expand(num_draws, -1), kernels)
+
+    counts = torch.tensor(drawn.tokens).bincount(minlength=vocab_size)
+    expected_counts = num_draws * torch.tensor(slow_probabilities(slow_scores(row), row.settings))
+    is_possible = expected_counts > 0
+    assert is_possible.sum() == 4
+    assert counts[~is_possible].sum() == 0
+    chi_squared = ((counts - expected_counts) ** 2 / expected_counts)[is_possible].sum()
+    assert chi_squared < 16.3  # 3 degrees of freedom, p = 0.001.
 
 
 def assert_filters_are_right(kernels, rows):
-    """On flat and on peaked rows, and on some with many ties."""
-    chance, logits = random.Random(0), torch.randn(rows, 5001, generator=torch.Generator().manual_seed(0))
-    logits *= torch.tensor([0.01, 1, 4, 30]).repeat(rows)[:rows, None]
+    """Check the sampling weights of so many rows: flat ones, peaked ones, and some with many ties."""
+    rng = random.Random(0)
+    logits = torch.randn(rows, 5001, generator=torch.Generator().manual_seed(0))
+    scales = torch.tensor([0.01, 1, 4, 30]).repeat(rows)[:rows]
+    logits *= scales[:, None]
     logits[::3] = logits[::3].round()
-    settings = [random_settings(chance, temperature=1.0, min_p=chance.choice([0.0, 0.0, 0.01])) for _ in logits]
-    found = kernels.sampling_weights(logits.to(kernels.device), filters_of(settings))
-    for row, weights, each in zip(logits.tolist(), found, settings, strict=True):
-        np.testing.assert_allclose((weights / weights.sum()).cpu(), slow_distribution(row, each), atol=1e-5, rtol=0)
+    settings_by_row = [random_settings(rng, temperature=1.0, min_p=rng.choice([0.0, 0.0, 0.01])) for _ in logits]
+
+    all_weights = kernels.sampling_weights(logits.to(kernels.device), filters_of(settings_by_row))
+    for scores, weights, settings in zip(logits.tolist(), all_weights, settings_by_row, strict=True):
+        probabilities = (weights / weights.sum()).cpu()
+        np.testing.assert_allclose(probabilities, slow_probabilities(scores, settings), atol=1e-5, rtol=0)
 
 
 def test_the_filters_on_a_large_vocabulary(kernels):
@@ -144,86 +235,152 @@ def test_the_filters_on_a_large_vocabulary(kernels):
 
 
 def assert_random_bits_are_numpys(kernels):
+    """Check two draws in a row from streams that have been used before. Each number is PCG64's top 52 bits."""
+    num_skipped = 5
+    count = 1100
     keys = [stream_key(0, str(number), None) for number in range(20)]
-    streams = np.stack([seeded(key, 5) for key in keys])
-    found = torch.cat([kernels.random_bits(each, 1100) for each in (streams, advanced(streams, 1100))], 1)
-    assert found.tolist() == [(np.random.PCG64(int(key, 16)).random_raw(2205)[5:] >> 12).tolist() for key in keys]
+    streams = np.stack([seeded(key, num_skipped) for key in keys])
+    first_bits = kernels.random_bits(streams, count)
+    second_bits = kernels.random_bits(advanced(streams, count), count)
+
+    for key, bits in zip(keys, torch.cat([first_bits, second_bits], 1), strict=True):
+        raw = np.random.PCG64(int(key, 16)).random_raw(num_skipped + 2 * count)
+        assert bits.tolist() == (raw[num_skipped:] >> (64 - 52)).tolist()
 
 
 def test_the_random_numbers_are_numpys(kernels):
     assert_random_bits_are_numpys(kernels)
 
 
-def slow_generation(stock, prompt, settings):
+def slow_greedy_generation(reference, prompt, settings):
+    """Return the tokens that transformers' model gives, with the slow controls."""
+
+    def logits_after(token_ids):
+        if settings.window:
+            token_ids = token_ids[-settings.window :]
+        return reference.logits(token_ids).tolist()
+
     written = []
-    while len(written) < settings.max_tokens and written[-1:] != [2]:
-        streams = [
-            stock.logits((each + written)[-(settings.window or 999) :]).tolist() for each in (prompt, prompt[-1:])
-        ]
-        scores = slow_scores(*streams, prompt + written, settings)
+    while len(written) < settings.max_tokens and EOS not in written:
+        row = Row(
+            logits=logits_after(prompt + written),
+            unguided_logits=logits_after(prompt[-1:] + written),
+            sequence=prompt + written,
+            settings=settings,
+        )
+        scores = slow_scores(row)
         written.append(scores.index(max(scores)))
     return written
 
 
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model_fixture", "options"),
     [
         ("tiny_model", {"step_tokens": 5}),
         ("tiny_model", {"cache_bytes": 16_000}),
         ("hybrid_model", {"cache_bytes": 80_000}),
     ],
 )
-def test_guidance_windows_and_penalties_mix_in_one_batch(request, model, options):
-    chance, model = random.Random(0), request.getfixturevalue(model)
-    settings = [
-        random_settings(chance, temperature=0.0, max_tokens=7, window=chance.choice([None, 4, 9])) for _ in range(10)
+def test_guidance_windows_and_penalties_mix_in_one_batch(request, model_fixture, options):
+    rng = random.Random(0)
+    model = request.getfixturevalue(model_fixture)
+    all_settings = [
+        random_settings(rng, temperature=0.0, max_tokens=7, window=rng.choice([None, 4, 9])) for _ in range(10)
     ]
-    queries = [Query(each, prompt_token_ids=[7, 8, 9, *chance.choices(range(3, 20), k=3)]) for each in settings]
-    stock, engine = Stock(model), engine_of(model, **options)
-    expected = [slow_generation(stock, query.prompt_token_ids, query.settings) for query in queries]
-    for engine.runs_ahead in (False, True):
+    queries = [
+        Query(settings, prompt_token_ids=[7, 8, 9, *rng.choices(range(3, 20), k=3)]) for settings in all_settings
+    ]
+    reference = Stock(model)
+    expected = [slow_greedy_generation(reference, query.prompt_token_ids, query.settings) for query in queries]
+
+    engine = engine_of(model, **options)
+    for runs_ahead in (False, True):
+        engine.runs_ahead = runs_ahead
         assert [answer.token_ids for answer in answer_all(engine, queries)] == expected
 
 
-def test_samples_share_one_prefill_and_carry_their_logprobs(tiny_model):
-    prompt, stock, engine = list(range(10, 50)), Stock(tiny_model), engine_of(tiny_model)
-    one, many = (
-        answer_all(
-            engine, [Query(Settings(max_tokens=4, temperature=1.0, top_k=50, n=n, logprobs=2), prompt_token_ids=prompt)]
-        )[0]
-        for n in (1, 5)
-    )
-    assert many.token_ids == one.token_ids == many.samples[0]["token_ids"] and one.samples is None
-    assert len({tuple(each["token_ids"]) for each in many.samples}) == 5 and many.generated_tokens == 20
-    assert many.prompt_tokens - many.reused_tokens == 40 + 4
-    for sample in many.samples:
-        for at, token in enumerate(sample["token_ids"]):
-            logprobs = stock.logits(prompt + sample["token_ids"][:at]).log_softmax(0)
-            assert sample["logprobs"][at] == pytest.approx(logprobs[token].item(), abs=1e-4)
-            assert [each["token_id"] for each in sample["top_logprobs"][at]] == logprobs.topk(2).indices.tolist()
+SAMPLED_PROMPT = list(range(10, 50))
 
 
-def test_sanitising_is_opt_in_and_counted(tiny_model, tmp_path):
+@pytest.fixture(scope="module")
+def answers_by_sample_count(tiny_model):
+    """The answers to one query with n=1 and with n=5."""
+    engine = engine_of(tiny_model)
+    answers = {}
+    for count in (1, 5):
+        settings = Settings(max_tokens=4, temperature=1.0, top_k=50, n=count, logprobs=2)
+        (answers[count],) = answer_all(engine, [Query(settings, prompt_token_ids=SAMPLED_PROMPT)])
+    return answers
+
+
+def test_the_first_of_several_samples_is_the_single_one(answers_by_sample_count):
+    single = answers_by_sample_count[1]
+    several = answers_by_sample_count[5]
+    assert single.samples is None
+    assert several.token_ids == single.token_ids
+    assert several.samples[0]["token_ids"] == single.token_ids
+
+
+def test_samples_differ_and_share_one_prefill(answers_by_sample_count):
+    answer = answers_by_sample_count[5]
+    assert len({tuple(sample["token_ids"]) for sample in answer.samples}) == 5
+    assert answer.generated_tokens == 20
+    # Each further sample computes only the prompt's last token.
+    assert answer.prompt_tokens - answer.reused_tokens == len(SAMPLED_PROMPT) + 4
+
+
+def test_samples_carry_their_logprobs(tiny_model, answers_by_sample_count):
+    reference = Stock(tiny_model)
+    for sample in answers_by_sample_count[5].samples:
+        for index, token in enumerate(sample["token_ids"]):
+            logprobs = reference.logits(SAMPLED_PROMPT + sample["token_ids"][:index]).log_softmax(0)
+            assert sample["logprobs"][index] == pytest.approx(logprobs[token].item(), abs=1e-4)
+            top_tokens = [alternative["token_id"] for alternative in sample["top_logprobs"][index]]
+            assert top_tokens == logprobs.topk(2).indices.tolist()
+
+
+@pytest.fixture
+def model_with_two_nan_logits(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     weights = load_file(tiny_model / "model.safetensors")
     weights["lm_head.weight"][[5, 6]] = torch.nan
     save_file(weights, tmp_path / "model.safetensors")
-    (lenient,) = answer_all(engine_of(tmp_path), [ask("the", max_tokens=3, sanitize_logits=True)])
-    assert (lenient.sanitized_logits, lenient.generated_tokens) == (6, 3)
+    return tmp_path
+
+
+def test_sanitised_logits_are_counted(model_with_two_nan_logits):
+    (answer,) = answer_all(engine_of(model_with_two_nan_logits), [ask("the", max_tokens=3, sanitize_logits=True)])
+    assert answer.generated_tokens == 3
+    assert answer.sanitized_logits == 6
+
+
+def test_sanitising_is_opt_in(model_with_two_nan_logits):
     with pytest.raises(JobError, match="not finite"):
-        answer_all(engine_of(tmp_path), [ask("the")])
+        answer_all(engine_of(model_with_two_nan_logits), [ask("the")])
 
 
 def test_biases_and_penalties_are_as_openai_states_them(tiny_model):
-    settings = {"presence_penalty": 0.4, "frequency_penalty": -0.9, "logit_bias": ((9, 4.0), (11, -100.0))}
-    engine, stock, prompt, written = engine_of(tiny_model), Stock(tiny_model), [5, 9, 7], []
-    for _ in range(24):
-        logits = stock.logits(prompt + written)
-        counts = torch.bincount(torch.tensor(written, dtype=torch.long), minlength=len(logits))
-        logits = (
-            logits + 0.9 * counts - 0.4 * (counts > 0) + torch.eye(len(logits))[[9, 11]].T @ torch.tensor([4, -100.0])
-        )
-        written.append(int(logits.argmax()))
-    queries = [Query(Settings(max_tokens=24, ignore_eos=True, **x), prompt_token_ids=prompt) for x in (settings, {})]
-    changed, plain = answer_all(engine, queries)
-    assert changed.token_ids == written != plain.token_ids
+    prompt = [5, 9, 7]
+    plain = Settings(max_tokens=24, ignore_eos=True)
+    adjusted = Settings(
+        max_tokens=24,
+        ignore_eos=True,
+        presence_penalty=0.4,
+        frequency_penalty=-0.9,
+        logit_bias=((9, 4.0), (11, -100.0)),
+    )
+
+    reference = Stock(tiny_model)
+    expected = []
+    for _ in range(adjusted.max_tokens):
+        logits = reference.logits(prompt + expected)
+        counts = torch.bincount(torch.tensor(expected, dtype=torch.long), minlength=len(logits))
+        scores = logits - adjusted.frequency_penalty * counts - adjusted.presence_penalty * (counts > 0)
+        for token, bias in adjusted.logit_bias:
+            scores[token] += bias
+        expected.append(int(scores.argmax()))
+
+    queries = [Query(adjusted, prompt_token_ids=prompt), Query(plain, prompt_token_ids=prompt)]
+    adjusted_answer, plain_answer = answer_all(engine_of(tiny_model), queries)
+    assert adjusted_answer.token_ids == expected
+    assert plain_answer.token_ids != expected

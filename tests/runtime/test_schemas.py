@@ -20,6 +20,7 @@ from tests.support.command import run_command
 from tests.support.engines import renderer_of
 
 CASES = pathlib.Path(__file__).parents[1] / "fixtures" / "field-cases"
+DECIMAL_SCHEMA = json.loads((CASES / "decimal-schema.jsonl").read_text())["json_schema"]
 WITH_A = {"type": "object", "properties": {"a": {"type": "integer"}}}
 WITH_B = {"type": "object", "properties": {"b": {"type": "integer"}}}
 BASE = {"$ref": "#/$defs/base"}
@@ -27,8 +28,13 @@ BASE = {"$ref": "#/$defs/base"}
 
 @pytest.fixture(scope="module")
 def constraint_of(tiny_model):
+    """A function that compiles a schema for the tiny model's tokenizer."""
     constraints = Constraints(renderer_of(tiny_model))
-    return lambda schema: constraints.new(Settings(json_schema=json.dumps(schema)))
+
+    def compile_schema(schema):
+        return constraints.new(Settings(json_schema=json.dumps(schema)))
+
+    return compile_schema
 
 
 def compact(value):
@@ -36,12 +42,14 @@ def compact(value):
 
 
 def matches(constraint, text):
+    """Return whether the grammar lets a model write exactly this text."""
     matcher = constraint._at_start.deep_copy()
     tokens = constraint.tokenizer.tokenize_str(text)
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
 def answer_to(constraint, text):
+    """Return the answer, or the error, that a finished output with this text gives."""
     return constraint.answer(constraint.tokenizer.tokenize_str(text))
 
 
@@ -84,7 +92,10 @@ def test_only_declared_properties_are_written_unless_the_schema_asks_for_more(
     constraint_of, schema, allowed, forbidden
 ):
     constraint = constraint_of(schema)
-    assert [value for value in allowed + forbidden if matches(constraint, compact(value))] == allowed
+    for value in allowed:
+        assert matches(constraint, compact(value))
+    for value in forbidden:
+        assert not matches(constraint, compact(value))
 
 
 class Colour(enum.StrEnum):
@@ -121,12 +132,14 @@ class Level(enum.IntEnum):
 def test_pydantics_types_give_what_pydantic_reads(constraint_of, annotation, good, bad):
     model = pydantic.create_model("Answer", value=(annotation, ...))
     constraint = constraint_of(model.model_json_schema())
-    text = compact({"value": good})
-    assert matches(constraint, text) and answer_to(constraint, text) == text
-    model.model_validate_json(text)
+    good_text = compact({"value": good})
+    assert matches(constraint, good_text)
+    assert answer_to(constraint, good_text) == good_text
+    model.model_validate_json(good_text)
 
-    text = compact({"value": bad})
-    assert not matches(constraint, text) or isinstance(answer_to(constraint, text), RowError)
+    bad_text = compact({"value": bad})
+    if matches(constraint, bad_text):  # What the grammar lets through, the check afterwards must catch.
+        assert isinstance(answer_to(constraint, bad_text), RowError)
 
 
 def test_a_set_holds_each_item_once(constraint_of):
@@ -139,7 +152,7 @@ def test_a_set_holds_each_item_once(constraint_of):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        (json.loads((CASES / "decimal-schema.jsonl").read_text())["json_schema"], {"total": "41.90"}, {"total": "-."}),
+        (DECIMAL_SCHEMA, {"total": "41.90"}, {"total": "-."}),
         ({"type": "string", "pattern": r"^(?=.*[0-9])(?!(a|b)\))\w{2}\b$"}, "a1", "ab"),
         ({"type": "string", "pattern": r"^(\w)-\1$"}, "a-a", "a-b"),
         ({"type": "string", "not": {"pattern": "^a"}}, "ba", "ab"),
@@ -149,17 +162,24 @@ def test_a_set_holds_each_item_once(constraint_of):
 )
 def test_what_the_grammar_cannot_enforce_is_checked_afterwards(constraint_of, schema, good, bad):
     constraint = constraint_of(schema)
-    assert matches(constraint, compact(good)) and answer_to(constraint, compact(good)) == compact(good)
-    assert matches(constraint, compact(bad)) and "breaks it" in answer_to(constraint, compact(bad)).problem
+    good_text = compact(good)
+    assert matches(constraint, good_text)
+    assert answer_to(constraint, good_text) == good_text
+
+    bad_text = compact(bad)
+    assert matches(constraint, bad_text)
+    assert "breaks it" in answer_to(constraint, bad_text).problem
 
 
 @pytest.mark.slow
 def test_a_small_model_fills_every_row_of_pydantics_default_schema(smol, tmp_path):
-    table, output = tmp_path / "wide.csv", tmp_path / "output"
-    inputs = "--manifest", CASES / "open-schema.csv", "--task", CASES / "open-schema.yaml"
+    table = tmp_path / "wide.csv"
+    output = tmp_path / "output"
+    inputs = ["--manifest", CASES / "open-schema.csv", "--task", CASES / "open-schema.yaml"]
     run_command(*inputs, "--model", smol, "--output", output)
     run_command("export", "--output", output, "--wide", "--to", table)
     with table.open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 6
-    assert all(row["q_name"] and row["q_city"] for row in rows)
+    assert all(row["q_name"] for row in rows)
+    assert all(row["q_city"] for row in rows)

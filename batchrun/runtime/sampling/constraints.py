@@ -1,4 +1,8 @@
-"""Keeps a generation within its JSON schema or regular expression."""
+"""Constrained decoding: keeps a generation within its JSON schema or regular expression.
+
+llguidance does the matching. `Constraints` compiles each schema or pattern once, a `Constraint` follows one generation
+through it, and `forbidden_tokens` gives the sampler the masks for a batch. llguidance is imported only when needed.
+"""
 
 import json
 import re
@@ -16,45 +20,63 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
 
-_TRIAL_TOKENS = 64
+_TRIAL_TOKENS = 64  # The length of the random output with which a constraint is tried out.
+_CACHED_GRAMMARS = 64
+_BITS_PER_BYTE = 8
+# How llguidance says that a grammar exceeds one of its limits.
+_TOO_LARGE = re.compile("too many|too big|too complex|too large|fuel|limit|; max is", re.IGNORECASE)
 
 
 class Constraint:
+    """How far one generation has got in its schema or pattern."""
+
     def __init__(self, field: str, source: str, matcher: Any, tokenizer: Any) -> None:
-        """`matcher` is shared, and stays at its start."""
-        self._field, self._source, self.tokenizer = field, source, tokenizer
+        """`field` is "regex" or "json_schema", and `source` its value. `matcher` is shared, and stays at its start."""
+        self._field = field
+        self._source = source
         self._at_start = matcher
+        self.tokenizer = tokenizer
         self.matcher = matcher.deep_copy()
-
-    def accept(self, token: int) -> RowError | None:
-        """An error if the constraint can no longer be followed."""
-        is_followed = not self.matcher.is_error() and self.matcher.consume_token(token)
-        return None if is_followed else _failure(self._field, self.matcher.get_error())
-
-    def walk(self, count: int) -> RowError | None:
-        """Accepts up to so many tokens, drawn evenly from those that it allows."""
-        chance = np.random.default_rng(0)
-        for _ in range(count):
-            allowed = np.flatnonzero(np.frombuffer(self.matcher.compute_logit_bias(), np.uint8))
-            if self.is_complete and not self.matcher.is_error():
-                break
-            if error := self.accept(int(chance.choice(allowed)) if len(allowed) else 0):
-                return error
-        return None
-
-    @property
-    def is_complete(self) -> bool:
-        return self.matcher.is_stopped() and self.matcher.is_accepting()
 
     @property
     def is_pattern(self) -> bool:
         return self._field == "regex"
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the output so far is valid, and nothing can follow it."""
+        return self.matcher.is_stopped() and self.matcher.is_accepting()
+
+    def accept(self, token: int) -> RowError | None:
+        """Advance by a token. Return an error if the constraint can no longer be followed."""
+        if not self.matcher.is_error() and self.matcher.consume_token(token):
+            return None
+        return _matcher_error(self._field, self.matcher.get_error())
+
+    def walk(self, count: int) -> RowError | None:
+        """Advance by up to `count` tokens, drawn evenly from those that are allowed. Return the first error, if any."""
+        rng = np.random.default_rng(0)
+        for _ in range(count):
+            logit_bias = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)
+            allowed_tokens = np.flatnonzero(logit_bias)
+            if self.is_complete and not self.matcher.is_error():
+                break
+            # If none is allowed, any token brings the error out.
+            token = int(rng.choice(allowed_tokens)) if len(allowed_tokens) else 0
+            error = self.accept(token)
+            if error:
+                return error
+        return None
+
     def unfinished(self, cause: str) -> RowError:
+        """Return the error for an output that ended before it satisfied the constraint."""
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, f"the answer is not complete, since {cause}")
 
     def answer(self, token_ids: list[int]) -> str | RowError:
-        """Return a whole output's text. The grammar lets through some that the schema does not, like 2023-02-29."""
+        """Return a whole output's text, or an error if that breaks the schema.
+
+        The grammar lets through some outputs that the schema does not, such as the date 2023-02-29.
+        """
         if self.is_pattern:
             return self.text(token_ids)
         text, violation = checked(self._source, self.text(token_ids))
@@ -64,88 +86,122 @@ class Constraint:
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, problem)
 
     def text(self, token_ids: list[int]) -> str:
-        """The very bytes that were matched. A tokenizer's own decoder may drop a leading space."""
+        """Decode the very bytes that were matched. A tokenizer's own decoder may drop a leading space."""
         return self.tokenizer.decode_str(token_ids)
 
 
 class Constraints:
+    """Makes the constraints for one model's tokenizer, and remembers the grammars that it has lately compiled."""
+
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, self._vocab_size = renderer, renderer.config.vocab_size
-        self._compiled = lru_cache(maxsize=64)(self._compile)
-        self._tried: dict[object, RowError | None] = {}
+        self._renderer = renderer
+        self._vocab_size = renderer.config.vocab_size
+        self._cached_compile = lru_cache(maxsize=_CACHED_GRAMMARS)(self._compile)
+        self._trial_errors: dict[object, RowError | None] = {}
 
     def new(self, settings: Settings) -> Constraint | None:
-        field, source = ("regex", settings.regex) if settings.regex else ("json_schema", settings.json_schema)
-        return Constraint(field, source, self._compiled(field, source), self._tokenizer) if source else None
+        """Return a fresh constraint for one generation, or None if its settings have no schema or pattern."""
+        if settings.regex:
+            field = "regex"
+            source = settings.regex
+        elif settings.json_schema:
+            field = "json_schema"
+            source = settings.json_schema
+        else:
+            return None
+        return Constraint(field, source, matcher=self._cached_compile(field, source), tokenizer=self._tokenizer)
 
     def try_out(self, settings: Settings) -> None:
-        """Raises the error that the first tokens of a random output meet."""
-        key = settings.regex, settings.json_schema
-        if key not in self._tried:
+        """Raise the error, if any, that the first tokens of a random output meet. This needs no model."""
+        key = (settings.regex, settings.json_schema)
+        if key not in self._trial_errors:
+            num_tokens = _TRIAL_TOKENS
+            if isinstance(settings.max_tokens, int):
+                num_tokens = min(settings.max_tokens, _TRIAL_TOKENS)
             constraint = self.new(settings)
-            limit = settings.max_tokens if isinstance(settings.max_tokens, int) else _TRIAL_TOKENS
-            self._tried[key] = constraint.walk(min(limit, _TRIAL_TOKENS)) if constraint else None
-        if error := self._tried[key]:
+            self._trial_errors[key] = constraint.walk(num_tokens) if constraint else None
+        error = self._trial_errors[key]
+        if error:
             raise error
 
     def _compile(self, field: str, source: str) -> Any:
+        """Return a matcher at the start of this schema or pattern, or raise a RowError."""
         from llguidance import LLMatcher
 
         if isinstance(self._tokenizer, str):
             raise RowError(ErrorCode.UNSUPPORTED, field, f"this tokenizer cannot be constrained ({self._tokenizer})")
         matcher = LLMatcher(self._tokenizer, grammar_for(field, source), log_level=0)
         if matcher.is_error():
-            raise _failure(field, matcher.get_error())
+            raise _matcher_error(field, matcher.get_error())
         return matcher
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """Or why there is none."""
+        """The model's tokenizer in llguidance's form, or else a string that says why it has no such form."""
         from llguidance import LLTokenizer
 
-        ends = sorted(token for token in self._renderer.eos_token_ids if token < self._vocab_size)
-        if not ends:
+        eos_token_ids = sorted(token for token in self._renderer.eos_token_ids if token < self._vocab_size)
+        if not eos_token_ids:
             return "it has no EOS token"
         try:
-            backend = self._renderer.tokenizer
-            described = json.loads(backend.to_str())
-            if (decoder := described["decoder"]) and decoder["type"] == "Metaspace":  # llguidance knows it only so.
-                spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
-                described["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
-            return LLTokenizer(json.dumps(described), max(self._vocab_size, backend.get_vocab_size()), ends)
+            tokenizer = self._renderer.tokenizer
+            vocab_size = max(self._vocab_size, tokenizer.get_vocab_size())
+            return LLTokenizer(_with_known_decoder(tokenizer.to_str()), vocab_size, eos_token_ids)
         except ValueError as error:
             return one_line(error)
 
 
 def forbidden_tokens(
-    constraints: list[Constraint], vocab_size: int, device: torch.device, others: list[int | None]
+    constraints: list[Constraint], vocab_size: int, device: torch.device, also_allowed: list[int | None]
 ) -> Tensor:
-    """[constraints, vocab_size]. `others` has a token that each also allows. The masks are computed side by side."""
+    """Return a mask [constraints, vocab_size] of the tokens that may not come next. Rows are computed in parallel.
+
+    `also_allowed` may have one more token for each constraint to allow.
+    """
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-    words = allocate_token_bitmask(len(constraints), constraints[0].tokenizer.vocab_size)
-    fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(constraints)], words)
-    packed = words.view(np.uint8)
-    for row, token in enumerate(others):
+    bitmask = allocate_token_bitmask(len(constraints), constraints[0].tokenizer.vocab_size)
+    matchers_and_rows = [(constraint.matcher, row) for row, constraint in enumerate(constraints)]
+    fill_next_token_bitmask_par(_executor(), matchers_and_rows, bitmask)
+
+    mask_bytes = bitmask.view(np.uint8)
+    for row, token in enumerate(also_allowed):
         if token is not None:
-            packed[row, token // 8] |= 1 << token % 8
-    bits = upload(packed, device, np.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
-    return (bits & 1).flatten(1)[:, :vocab_size] == 0
+            byte, bit = divmod(token, _BITS_PER_BYTE)
+            mask_bytes[row, byte] |= 1 << bit
+
+    # The bits are unpacked on the device, which keeps the copy small.
+    shifts = torch.arange(_BITS_PER_BYTE, dtype=torch.uint8, device=device)
+    bits = (upload(mask_bytes, device, np.uint8)[..., None] >> shifts) & 1
+    return bits.flatten(1)[:, :vocab_size] == 0
 
 
 @cache
 def _executor() -> Any:
+    """Return the process's pool of threads for computing masks."""
     from llguidance import LLExecutor
 
     return LLExecutor(torch.get_num_threads())
 
 
-def _failure(field: str, cause: str) -> RowError:
-    said = one_line(Exception(cause.partition("\n")[0]))
-    if "NoExtension" in said:
+def _with_known_decoder(tokenizer_json: str) -> str:
+    """Return a tokenizer.json with any Metaspace decoder spelt in the only way that llguidance knows."""
+    description = json.loads(tokenizer_json)
+    decoder = description["decoder"]
+    if decoder and decoder["type"] == "Metaspace":
+        restore_spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        description["decoder"] = {"type": "Sequence", "decoders": [restore_spaces, {"type": "ByteFallback"}]}
+    return json.dumps(description)
+
+
+def _matcher_error(field: str, message: str) -> RowError:
+    """Turn a message of llguidance's into an error that says what to do."""
+    first_line, _, _ = message.partition("\n")
+    cause = one_line(Exception(first_line))
+    if "NoExtension" in cause:
         problem = "no text can satisfy it, as when a $ref leads only back to itself; mend it"
-    elif re.search("too many|too big|too complex|too large|fuel|limit|; max is", said, re.IGNORECASE):
+    elif _TOO_LARGE.search(cause):
         problem = "it is too large to be followed; give it fewer properties, alternatives or repetitions"
     else:
-        problem = f"it could not be followed ({said}); simplify it"
+        problem = f"it could not be followed ({cause}); simplify it"
     return RowError(ErrorCode.CONSTRAINT_FAILED, field, problem)

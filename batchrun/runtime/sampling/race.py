@@ -1,4 +1,14 @@
-"""Draws each sequence's next token, with its own settings and its own random stream."""
+"""Picks one token from each row of logits: the best one, or a random one from the row's own random stream.
+
+A random draw is an exponential race. Each candidate gets a random time from the exponential distribution, and the one
+with the largest weight / time wins, which it does in proportion to its weight. Rounding changes the winner of a race
+only in a near tie, whereas it shifts every boundary of a cumulative sum.
+
+The vocabulary is cut into blocks. One race picks a block, and a second picks a token inside it. So a draw needs a few
+hundred random numbers, and not one for every token of the vocabulary.
+"""
+
+import math
 
 import numpy as np
 import torch
@@ -7,50 +17,65 @@ from torch import Tensor
 
 from batchrun.runtime.kernels.plain import PlainKernels
 
-_BLOCK = 256
-_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
+_BLOCK_SIZE = 256
+_RANDOM_BITS = 52  # In each number from `random_bits`.
+_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}  # By device type. It bounds the temporary tensors.
 
 
 def numbers_per_token(num_logits: int) -> int:
-    """What one draw takes from a stream."""
-    return -(-num_logits // _BLOCK) + _BLOCK
+    """Return how many random numbers one draw takes from a stream: one for each block, then one block's worth."""
+    return math.ceil(num_logits / _BLOCK_SIZE) + _BLOCK_SIZE
 
 
 def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest logit, NaN if it has any, and the first token that has it.
+    """Return the largest logit in each row of [rows, vocabulary], NaN if it has any, and the first token that has it.
 
     A maximum with indices is not vectorised on a CPU, so it is taken only over the blocks and inside the best one.
     """
-    blocks = _in_blocks(logits, -torch.inf)
-    peaks, block = blocks.amax(-1).max(-1)
-    return peaks, block * _BLOCK + _one_block(blocks, block).argmax(-1)
+    blocks = _in_blocks(logits, padding=-torch.inf)
+    largest_logits, best_blocks = blocks.amax(-1).max(-1)
+    offsets = _select_blocks(blocks, best_blocks).argmax(-1)
+    return largest_logits, best_blocks * _BLOCK_SIZE + offsets
 
 
 def sample(logits: Tensor, filters: np.ndarray, streams: np.ndarray, kernels: PlainKernels) -> Tensor:
-    """One token for each row of logits: temperature, min-p, top-k and top-p, then a draw. No stream is advanced."""
-    bits = kernels.random_bits(streams, numbers_per_token(logits.shape[1]))
-    times = bits.double().add_(0.5).mul_(2.0**-52).log_().float().neg_()
-    size = max(_LOGITS_AT_ONCE[logits.device.type] // logits.shape[1], 1)
-    pieces = [slice(start, start + size) for start in range(0, len(logits), size)]
-    tokens = torch.cat([_race(kernels.sampling_weights(logits[rows], filters[rows]), times[rows]) for rows in pieces])
-    return tokens.clamp_(max=logits.shape[1] - 1)  # A row that is not finite may point into the padding.
+    """Return a token for each row of [rows, vocabulary]: temperature, min-p, top-k and top-p apply, and then a draw.
+
+    `filters` and `streams` have a row for each row of logits. No stream is advanced.
+    """
+    num_rows, num_logits = logits.shape
+    bits = kernels.random_bits(streams, numbers_per_token(num_logits))
+    uniform = bits.double().add_(0.5).mul_(2.0**-_RANDOM_BITS)  # Strictly between 0 and 1.
+    times = uniform.log_().float().neg_()
+
+    rows_at_once = max(_LOGITS_AT_ONCE[logits.device.type] // num_logits, 1)
+    tokens = []
+    for start in range(0, num_rows, rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        # The weights get no name, so that they are freed before the next ones are made.
+        tokens.append(_race(kernels.sampling_weights(logits[rows], filters[rows]), times[rows]))
+    return torch.cat(tokens).clamp_(max=num_logits - 1)  # A row that is not finite may point into the padding.
 
 
 def _race(weights: Tensor, times: Tensor) -> Tensor:
-    """An exponential race among blocks of the vocabulary, then one inside the winning block.
-
-    Rounding changes the winner of a race only in a near tie, whereas it shifts every boundary of a cumulative sum.
-    Two levels need a few hundred random numbers a token, not one per word.
-    """
-    blocks = _in_blocks(weights, 0.0)
-    block = (blocks.sum(-1) / times[:, :-_BLOCK]).argmax(-1)
-    return block * _BLOCK + (_one_block(blocks, block) / times[:, -_BLOCK:]).argmax(-1)
-
-
-def _one_block(blocks: Tensor, block: Tensor) -> Tensor:
-    return blocks[torch.arange(len(blocks), device=blocks.device), block]
+    """Return the winning token of each row. `weights` is [rows, vocabulary], `times` is [rows, blocks + block size]."""
+    block_times = times[:, :-_BLOCK_SIZE]
+    token_times = times[:, -_BLOCK_SIZE:]
+    blocks = _in_blocks(weights, padding=0.0)
+    winning_blocks = (blocks.sum(-1) / block_times).argmax(-1)
+    offsets = (_select_blocks(blocks, winning_blocks) / token_times).argmax(-1)
+    return winning_blocks * _BLOCK_SIZE + offsets
 
 
 def _in_blocks(rows: Tensor, padding: float) -> Tensor:
-    missing = -rows.shape[1] % _BLOCK
-    return (F.pad(rows, (0, missing), value=padding) if missing else rows).unflatten(1, (-1, _BLOCK))
+    """Reshape [rows, vocabulary] to [rows, blocks, block size], with the last block padded."""
+    num_missing = -rows.shape[1] % _BLOCK_SIZE
+    if num_missing:
+        rows = F.pad(rows, (0, num_missing), value=padding)
+    return rows.unflatten(1, (-1, _BLOCK_SIZE))
+
+
+def _select_blocks(blocks: Tensor, indices: Tensor) -> Tensor:
+    """Return block `indices[row]` of each row, as [rows, block size]."""
+    rows = torch.arange(len(blocks), device=blocks.device)
+    return blocks[rows, indices]

@@ -1,4 +1,8 @@
-"""Biases, penalties and the n-gram ban. The repetition penalty and the ban count the prompt too."""
+"""Logit biases, the repetition, presence and frequency penalties, and the n-gram ban.
+
+`Repeats` follows one generation on the host. `penalise` and `ban` apply those of a whole batch on the device. The
+repetition penalty and the ban count the prompt too, and the other penalties count only what was generated.
+"""
 
 from array import array
 from collections import defaultdict
@@ -13,77 +17,117 @@ from batchrun.runtime.transfers import upload
 
 
 class Repeats:
-    """What one sequence has held so far, kept up to date a token at a time."""
+    """The tokens and n-grams that one sequence has held so far, kept up to date a token at a time."""
 
     def __init__(self, settings: Settings, prompt: list[int]) -> None:
-        self.penalty, self._size = settings.repetition_penalty, settings.no_repeat_ngram
-        self._seen = set(prompt) if self.penalty != 1 else set()
-        self.seen = array("q", self._seen)
-        self._ending: tuple[int, ...] = ()
-        self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
-        for token in prompt if self._size else ():
-            self._note(token)
         self.biases = dict(settings.logit_bias)
-        self.offsets: dict[int, float] = {}  # For presence and frequency.
-        self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
+
+        # The repetition penalty. `seen` has the tokens of the set in a form that NumPy reads without a Python loop.
+        self.penalty = settings.repetition_penalty
+        self._seen_set = set(prompt) if self.penalty != 1 else set()
+        self.seen = array("q", self._seen_set)
+
+        # The presence and frequency penalties, as an amount to add to each token's logit.
+        self.offsets: dict[int, float] = {}
+        self._presence_penalty = settings.presence_penalty
+        self._frequency_penalty = settings.frequency_penalty
+
+        # The n-gram ban: the last n - 1 tokens, and the tokens that have followed each such context.
+        self._ngram_size = settings.no_repeat_ngram
+        self._context: tuple[int, ...] = ()
+        self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        if self._ngram_size:
+            for token in prompt:
+                self._note_ngram(token)
 
     @staticmethod
     def are_needed(settings: Settings) -> bool:
-        adds = settings.logit_bias or settings.presence_penalty or settings.frequency_penalty
-        return bool(adds or settings.repetition_penalty != 1 or settings.no_repeat_ngram)
-
-    def append(self, token: int) -> None:
-        """One that has been written."""
-        self._note(token)
-        if self._presence or self._frequency:
-            self.offsets[token] = self.offsets.get(token, -self._presence) - self._frequency
-
-    def _note(self, token: int) -> None:
-        if self.penalty != 1 and token not in self._seen:
-            self._seen.add(token)
-            self.seen.append(token)
-        if self._size:
-            self._ending += (token,)
-            if len(self._ending) == self._size:
-                self._followers[self._ending[:-1]].add(token)
-                self._ending = self._ending[1:]
+        """Return whether the settings ask for any bias, penalty or ban."""
+        adds_to_logits = settings.logit_bias or settings.presence_penalty or settings.frequency_penalty
+        return bool(adds_to_logits or settings.repetition_penalty != 1 or settings.no_repeat_ngram)
 
     @property
     def banned(self) -> list[int]:
-        return list(self._followers.get(self._ending, ()))
+        """The tokens that would repeat an n-gram if they came next."""
+        return list(self._followers.get(self._context, ()))
+
+    def append(self, token: int) -> None:
+        """Count a token that has been generated."""
+        if self.penalty != 1 and token not in self._seen_set:
+            self._seen_set.add(token)
+            self.seen.append(token)
+        if self._ngram_size:
+            self._note_ngram(token)
+        if self._presence_penalty or self._frequency_penalty:
+            self.offsets[token] = self.offsets.get(token, -self._presence_penalty) - self._frequency_penalty
+
+    def _note_ngram(self, token: int) -> None:
+        self._context += (token,)
+        if len(self._context) == self._ngram_size:
+            self._followers[self._context[:-1]].add(token)
+            self._context = self._context[1:]
 
 
 def penalise(scores: Tensor, repeats: dict[int, Repeats]) -> None:
-    """In place, on fp32 scores. `repeats` is by row. The order is vLLM's."""
-    _add(scores, {row: each.biases for row, each in repeats.items() if each.biases})
-    if penalised := {row: each for row, each in repeats.items() if each.seen}:
-        rows, at = _places({row: each.seen for row, each in penalised.items()}, scores)
-        penalties = np.ones(len(scores))
-        penalties[list(penalised)] = [each.penalty for each in penalised.values()]
-        old, penalty = scores.view(-1)[at], upload(penalties, scores.device, np.float32)[rows]
-        scores.view(-1)[at] = torch.where(old > 0, old / penalty, old * penalty)
-    _add(scores, {row: each.offsets for row, each in repeats.items() if each.offsets})
+    """Apply the biases and penalties in place, in vLLM's order. `scores` is fp32 [rows, vocabulary].
 
-
-def _add(scores: Tensor, amounts: dict[int, dict[int, float]]) -> None:
-    if amounts:
-        _, at = _places({row: list(each) for row, each in amounts.items()}, scores)
-        scores.view(-1)[at] += upload(
-            [x for each in amounts.values() for x in each.values()], scores.device, np.float32
-        )
+    `repeats` is by row.
+    """
+    _add_amounts(scores, {row: history.biases for row, history in repeats.items() if history.biases})
+    _apply_repetition_penalty(scores, {row: history for row, history in repeats.items() if history.seen})
+    _add_amounts(scores, {row: history.offsets for row, history in repeats.items() if history.offsets})
 
 
 def ban(scores: Tensor, repeats: dict[int, Repeats]) -> None:
-    """As `penalise`. Where it would leave no token at all, it is lifted for this one step."""
-    if banned := {row: tokens for row, each in repeats.items() if (tokens := each.banned)}:
-        rows, at = _places(banned, scores)
-        old = scores.view(-1)[at]
-        scores.view(-1).index_fill_(0, at, -torch.inf)
-        scores.view(-1)[at] = torch.where(scores.amax(-1)[rows] > -torch.inf, -torch.inf, old)
+    """Rule out, in place, the tokens that would repeat an n-gram. The arguments are as for `penalise`.
+
+    Where that would leave a row no token at all, its ban is lifted for this one step.
+    """
+    banned_by_row = {}
+    for row, history in repeats.items():
+        tokens = history.banned
+        if tokens:
+            banned_by_row[row] = tokens
+    if not banned_by_row:
+        return
+
+    rows, indices = _flat_indices(banned_by_row, scores)
+    flat_scores = scores.view(-1)
+    old_scores = flat_scores[indices]
+    flat_scores.index_fill_(0, indices, -torch.inf)
+    has_token_left = scores.amax(-1)[rows] > -torch.inf
+    flat_scores[indices] = torch.where(has_token_left, -torch.inf, old_scores)
 
 
-def _places(tokens: Mapping[int, Sequence[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's row, and its place in the flattened scores."""
-    rows = np.repeat(list(tokens), list(map(len, tokens.values())))
-    both = upload([rows, rows * scores.shape[1] + np.concatenate(list(tokens.values()))], scores.device)
-    return both[0], both[1]
+def _apply_repetition_penalty(scores: Tensor, repeats: dict[int, Repeats]) -> None:
+    """Divide the positive scores of tokens that have been seen by the row's penalty, and multiply the others."""
+    if not repeats:
+        return
+    rows, indices = _flat_indices({row: history.seen for row, history in repeats.items()}, scores)
+    penalty_by_row = np.ones(len(scores))
+    penalty_by_row[list(repeats)] = [history.penalty for history in repeats.values()]
+    penalties = upload(penalty_by_row, scores.device, np.float32)[rows]
+
+    flat_scores = scores.view(-1)
+    old_scores = flat_scores[indices]
+    flat_scores[indices] = torch.where(old_scores > 0, old_scores / penalties, old_scores * penalties)
+
+
+def _add_amounts(scores: Tensor, amounts: dict[int, dict[int, float]]) -> None:
+    """Add `amounts[row][token]` to `scores[row, token]`."""
+    if not amounts:
+        return
+    _, indices = _flat_indices({row: list(by_token) for row, by_token in amounts.items()}, scores)
+    values: list[float] = []
+    for by_token in amounts.values():
+        values.extend(by_token.values())
+    scores.view(-1)[indices] += upload(values, scores.device, np.float32)
+
+
+def _flat_indices(tokens_by_row: Mapping[int, Sequence[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's row, and its index in the flattened scores. Both reach the device in one copy."""
+    token_lists = list(tokens_by_row.values())
+    rows = np.repeat(list(tokens_by_row), list(map(len, token_lists)))
+    indices = rows * scores.shape[1] + np.concatenate(token_lists)
+    uploaded = upload([rows, indices], scores.device)
+    return uploaded[0], uploaded[1]

@@ -1,4 +1,8 @@
-"""Chooses each generation's next token, on the device. Making a Sampler only launches work."""
+"""Chooses each generation's next token from a step's logits, on the device.
+
+Making a `Sampler` only launches work, and never waits for the device. `Sampler.wait` then fetches the results, so the
+engine can launch the next step in between.
+"""
 
 from typing import NamedTuple
 
@@ -13,103 +17,174 @@ from batchrun.runtime.sampling.constraints import forbidden_tokens
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.race import best_tokens, sample
 from batchrun.runtime.sampling.repetition import ban, penalise
+from batchrun.runtime.sampling.thought import Thought
 from batchrun.runtime.transfers import Download, take_rows, upload
 
-_SANITIZED_BOUND = 1e4
+_SANITIZED_BOUND = 1e4  # What an infinite logit becomes.
 
 
 class Drawn(NamedTuple):
-    tokens: np.ndarray
-    is_finite: np.ndarray
-    confidence: np.ndarray | None  # The likeliest token's probability.
-    num_sanitized: dict[int, int]  # This and the next are by row, for those that asked.
-    logprobs: dict[int, list[float]]  # As a Generation keeps them.
+    """A Sampler's results on the host. Rows are in the order of its batch slots."""
+
+    tokens: np.ndarray  # [rows]
+    is_finite: np.ndarray  # [rows]: whether the largest logit was finite. If not, the token means nothing.
+    confidence: np.ndarray | None  # [rows]: the likeliest token's probability.
+    num_sanitized: dict[int, int]  # By row, for those that asked.
+    logprobs: dict[int, list[float]]  # By row, for those that asked, laid out as in `Generation.logprobs`.
 
 
 class Sampler:
-    """In this order: guidance, sanitising, penalty, constraint, n-gram ban, and then sampling or the best token.
+    """Picks a token for each of some batch slots.
 
+    The order is: guidance, sanitising, penalties, constraint, n-gram ban, and then a random draw or the best token.
     `tokens` stays on the device, for the next step to read.
     """
 
     def __init__(
         self, batch: Batch, lanes: np.ndarray, logits: Tensor, kernels: PlainKernels, with_confidence: bool = False
     ) -> None:
-        """`logits` has a row for each lane, and then one for the second stream of each that is guided."""
-        self.lanes, self._device = lanes, logits.device
-        self._columns: dict[str, Tensor] = {}
-        self._sanitizing: list[int] = []
-        own = scores = logits[: len(lanes)]
-        if adjusted := batch.among(lanes, batch.adjusts_logits):
-            scores = own.to(torch.float32, copy=True)
-            self._guide(scores, adjusted, logits[len(lanes) :])
+        """`logits` has a row for each batch slot, and then one for the second stream of each that is guided."""
+        self.lanes = lanes
+        self._device = logits.device
+        self._extras: dict[str, Tensor] = {}  # What is downloaded besides the tokens.
+        self._sanitized_rows: list[int] = []
+        self._top_logprob_counts: dict[int, int] = {}  # By row, for those that want log-probabilities.
+
+        raw_logits = logits[: len(lanes)]
+        scores = raw_logits
+        largest_scores = None
+        adjusted = batch.among(lanes, batch.adjusts_logits)
+        if adjusted:
+            scores = raw_logits.to(torch.float32, copy=True)
+            self._guide(scores, adjusted, unguided=logits[len(lanes) :])
             self._sanitize(scores, adjusted)
-        sampled = np.flatnonzero(batch.is_sampled[lanes])
-        is_all_sampled = len(sampled) == len(lanes)
-        if adjusted or is_all_sampled:
-            peaks = scores.amax(-1)
+            largest_scores = scores.amax(-1)  # Before restrictions can hide a logit that is not finite.
             self._restrict(scores, adjusted)
-        if not is_all_sampled:
-            best, self.tokens = best_tokens(scores)
-            peaks = peaks if adjusted else best
-        if len(sampled):
-            filters, streams = batch.filters[lanes[sampled]], batch.streams[lanes[sampled]]
-            drawn = sample(take_rows(scores, sampled), filters, streams, kernels)
-            self.tokens = drawn if is_all_sampled else self.tokens.index_copy_(0, upload(sampled, self._device), drawn)
+
+        sampled_rows = np.flatnonzero(batch.is_sampled[lanes])
+        if len(sampled_rows) == len(lanes):
+            if largest_scores is None:
+                largest_scores = scores.amax(-1)
+            self.tokens = self._draw(batch, scores, sampled_rows, kernels)
+        else:
+            best_scores, self.tokens = best_tokens(scores)
+            if largest_scores is None:
+                largest_scores = best_scores
+            if len(sampled_rows):
+                sampled_tokens = self._draw(batch, scores, sampled_rows, kernels)
+                self.tokens.index_copy_(0, upload(sampled_rows, self._device), sampled_tokens)
+
         if with_confidence:
-            self._columns["confidence"] = own.float().softmax(-1).amax(-1)
-        self._add_logprobs(own, batch.among(lanes, batch.has_logprobs))
-        self._download = Download(tokens=self.tokens, finite=peaks.isfinite(), **self._columns)
+            self._extras["confidence"] = raw_logits.float().softmax(-1).amax(-1)
+        self._add_logprobs(raw_logits, batch.among(lanes, batch.has_logprobs))
+        self._download = Download(tokens=self.tokens, finite=largest_scores.isfinite(), **self._extras)
 
     def wait(self) -> Drawn:
-        found = self._download.wait()
-        lists = {name: found[name].tolist() for name in self._columns if name != "confidence"}
-        logprobs = {}
-        for place, (row, count) in enumerate(self._logprob_counts.items()):
-            top_tokens, top_logprobs = lists["top_tokens"][place], lists["top_logprobs"][place]
-            logprobs[row] = [lists["logprobs"][place], *top_tokens[:count], *top_logprobs[:count]]
-        sanitized = dict(zip(self._sanitizing, lists.get("sanitized", []), strict=True))
-        return Drawn(found["tokens"], found["finite"], found.get("confidence"), sanitized, logprobs)
+        """Wait for the results to reach the host, and return them."""
+        arrays = self._download.wait()
+        num_sanitized = {}
+        if self._sanitized_rows:
+            num_sanitized = dict(zip(self._sanitized_rows, arrays["sanitized"].tolist(), strict=True))
+        return Drawn(
+            tokens=arrays["tokens"],
+            is_finite=arrays["finite"],
+            confidence=arrays.get("confidence"),
+            num_sanitized=num_sanitized,
+            logprobs=self._logprobs_by_row(arrays),
+        )
 
-    def _guide(self, scores: Tensor, adjusted: dict[int, Generation], unguided: Tensor) -> None:
-        if guided := {row: each.settings.guidance for row, each in adjusted.items() if each.settings.guidance != 1}:
-            rows, strength = upload([*guided], self._device), upload([*guided.values()], self._device, np.float32)
-            scores[rows] = unguided.float() + strength[:, None] * (scores[rows] - unguided.float())
+    def _draw(self, batch: Batch, scores: Tensor, rows: np.ndarray, kernels: PlainKernels) -> Tensor:
+        """Return a random token for each of these rows, by its own settings and from its own random stream."""
+        lanes = self.lanes[rows]
+        return sample(take_rows(scores, rows), batch.filters[lanes], batch.streams[lanes], kernels)
 
-    def _sanitize(self, scores: Tensor, adjusted: dict[int, Generation]) -> None:
-        self._sanitizing = [row for row, each in adjusted.items() if each.settings.sanitize_logits]
-        if self._sanitizing:
-            rows = upload(self._sanitizing, self._device)
-            self._columns["sanitized"] = (~scores[rows].isfinite()).sum(-1)
-            scores[rows] = _sanitized(scores[rows])
+    def _guide(self, scores: Tensor, generations: dict[int, Generation], unguided: Tensor) -> None:
+        """Apply classifier-free guidance in place. `unguided` has the second stream's logits for each guided row."""
+        guided_rows = [row for row, generation in generations.items() if generation.settings.guidance != 1]
+        if not guided_rows:
+            return
+        rows = upload(guided_rows, self._device)
+        strengths = upload([generations[row].settings.guidance for row in guided_rows], self._device, np.float32)
+        unguided = unguided.float()
+        scores[rows] = unguided + strengths[:, None] * (scores[rows] - unguided)
 
-    def _restrict(self, scores: Tensor, adjusted: dict[int, Generation]) -> None:
-        repeats = {row: each.repeats for row, each in adjusted.items() if each.repeats}
+    def _sanitize(self, scores: Tensor, generations: dict[int, Generation]) -> None:
+        """Count and replace the scores that are not finite, in the rows that ask for that."""
+        self._sanitized_rows = [row for row, generation in generations.items() if generation.settings.sanitize_logits]
+        if not self._sanitized_rows:
+            return
+        rows = upload(self._sanitized_rows, self._device)
+        self._extras["sanitized"] = (~scores[rows].isfinite()).sum(-1)
+        scores[rows] = _sanitized(scores[rows])
+
+    def _restrict(self, scores: Tensor, generations: dict[int, Generation]) -> None:
+        """Apply the penalties, the constraints, the n-gram ban and the tokens that a thought forces, in place."""
+        repeats = {row: generation.repeats for row, generation in generations.items() if generation.repeats}
+        thoughts = {row: generation.thought for row, generation in generations.items() if generation.thought}
         penalise(scores, repeats)
-        thoughts = {row: each.thought for row, each in adjusted.items() if each.thought}
-        if constraints := {row: x.constraint for row, x in adjusted.items() if x.constraint and not x.is_thinking}:
-            rows = upload([*constraints], self._device)
-            openings = [thoughts[row].opening_token if row in thoughts else None for row in constraints]
-            forbidden = forbidden_tokens([*constraints.values()], scores.shape[1], self._device, openings)
-            scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
+        self._constrain(scores, generations)
         ban(scores, repeats)
-        allowed = [(row, token) for row, thought in thoughts.items() for token in thought.only_tokens]
-        if allowed:
-            rows, tokens = upload([[row for row, _ in allowed], [token for _, token in allowed]], self._device)
-            own_scores = _sanitized(scores[rows, tokens])  # A ban must not leave a row without any token.
-            scores[rows] = -torch.inf
-            scores[rows, tokens] = own_scores
+        self._force_thought_tokens(scores, thoughts)
 
-    def _add_logprobs(self, logits: Tensor, asking: dict[int, Generation]) -> None:
-        """The model's own, before any adjustment."""
-        counts = self._logprob_counts = {row: each.settings.logprobs or 0 for row, each in asking.items()}
-        if counts:
-            logprobs = _sanitized(take_rows(logits, [*counts]).float()).log_softmax(-1)
-            # Which of two equal ones comes first depends on how many are taken, so that is not left to the batch.
-            top = logprobs.topk(min(MOST_LOGPROBS * any(counts.values()), logprobs.shape[1]))
-            chosen = logprobs.gather(1, take_rows(self.tokens, [*counts])[:, None])[:, 0]
-            self._columns |= {"logprobs": chosen, "top_tokens": top.indices, "top_logprobs": top.values}
+    def _constrain(self, scores: Tensor, generations: dict[int, Generation]) -> None:
+        """Rule out the tokens that would break a row's schema or pattern. A thought is not constrained."""
+        constrained_rows = []
+        constraints = []
+        opening_tokens = []
+        for row, generation in generations.items():
+            if generation.constraint and not generation.is_thinking:
+                constrained_rows.append(row)
+                constraints.append(generation.constraint)
+                opening_tokens.append(generation.thought.opening_token if generation.thought else None)
+        if not constraints:
+            return
+        rows = upload(constrained_rows, self._device)
+        is_forbidden = forbidden_tokens(constraints, scores.shape[1], self._device, also_allowed=opening_tokens)
+        scores[rows] = scores[rows].masked_fill_(is_forbidden, -torch.inf)
+
+    def _force_thought_tokens(self, scores: Tensor, thoughts: dict[int, Thought]) -> None:
+        """Where a thought allows only certain tokens next, rule out all the others."""
+        allowed_rows = []
+        allowed_tokens = []
+        for row, thought in thoughts.items():
+            for token in thought.only_tokens:
+                allowed_rows.append(row)
+                allowed_tokens.append(token)
+        if not allowed_rows:
+            return
+        rows, tokens = upload([allowed_rows, allowed_tokens], self._device)
+        allowed_scores = _sanitized(scores[rows, tokens])  # A ban must not leave a row without any token.
+        scores[rows] = -torch.inf
+        scores[rows, tokens] = allowed_scores
+
+    def _add_logprobs(self, raw_logits: Tensor, generations: dict[int, Generation]) -> None:
+        """Compute log-probabilities for these rows. They are the model's own, before any adjustment."""
+        if not generations:
+            return
+        self._top_logprob_counts = {row: generation.settings.logprobs or 0 for row, generation in generations.items()}
+        rows = list(generations)
+        logprobs = _sanitized(take_rows(raw_logits, rows).float()).log_softmax(-1)
+
+        # Which of two equal ones comes first depends on how many are taken, so that is not left to the batch.
+        num_top = MOST_LOGPROBS if any(self._top_logprob_counts.values()) else 0
+        top = logprobs.topk(min(num_top, logprobs.shape[1]))
+        chosen_tokens = take_rows(self.tokens, rows)
+        self._extras["logprobs"] = logprobs.gather(1, chosen_tokens[:, None])[:, 0]
+        self._extras["top_tokens"] = top.indices
+        self._extras["top_logprobs"] = top.values
+
+    def _logprobs_by_row(self, arrays: dict[str, np.ndarray]) -> dict[int, list[float]]:
+        """Return, for each row that asked, its token's log-probability, the likeliest tokens, and theirs."""
+        if not self._top_logprob_counts:
+            return {}
+        chosen_logprobs = arrays["logprobs"].tolist()
+        top_tokens = arrays["top_tokens"].tolist()
+        top_logprobs = arrays["top_logprobs"].tolist()
+        by_row = {}
+        for index, (row, count) in enumerate(self._top_logprob_counts.items()):
+            by_row[row] = [chosen_logprobs[index], *top_tokens[index][:count], *top_logprobs[index][:count]]
+        return by_row
 
 
 def _sanitized(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(0.0, _SANITIZED_BOUND, -_SANITIZED_BOUND)
+    return scores.nan_to_num(nan=0.0, posinf=_SANITIZED_BOUND, neginf=-_SANITIZED_BOUND)

@@ -1,4 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub. No torch."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads the small ones. No torch.
+
+`GgufCheckpoint` and `FileCheckpoint` extend `Checkpoint` to models that are a single file.
+"""
 
 import json
 from contextlib import suppress
@@ -11,29 +14,41 @@ from batchrun.core.stamps import Stamp, stamp_of
 
 DEPTH_FILE = "depth_config.json"
 IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
-_CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "JevForDecision")
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-SPARE_VOCABULARY_FILES = VOCABULARY_FILES[1:]  # They are not read where there is a tokenizer.json.
-TEKKEN_FILE = "tekken.json"
+SPARE_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # Not read where there is a tokenizer.json.
+VOCABULARY_FILES = ("tokenizer.json", *SPARE_VOCABULARY_FILES)
+TEKKEN_FILE = "tekken.json"  # A vocabulary in Mistral's own format.
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
+
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _MODELOPT_FILE = "hf_quant_config.json"  # Only vLLM reads it.
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS = "model.safetensors"
+# What is fetched before the weights.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", TEMPLATE_FILE, _WEIGHT_INDEX, DEPTH_FILE),
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    TEMPLATE_FILE,
+    _WEIGHT_INDEX,
+    DEPTH_FILE,
     _PROCESSOR_TEMPLATE,
     *IMAGE_FILES,
     *VOCABULARY_FILES,
     *TOKENIZER_SETTINGS_FILES,
 )
 
+_CAUSAL_ARCHITECTURE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "JevForDecision")
+# A name that starts so is a path, and is never looked up on the hub.
+PATH_PREFIXES = (".", "/", "~")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
+    """A model's files, in the layout of transformers."""
+
+    name: str  # As the user gave it.
     folder: Path
     commit: str | None = None  # Only for a model from the hub.
     template_file: Path | None = None  # It takes the place of the model's own chat template.
@@ -41,16 +56,19 @@ class Checkpoint:
     unhashed_files: tuple[str, ...] = ()  # Spare vocabulary files that were not there when the output was begun.
 
     def refusal(self, problem: str) -> Refusal:
+        """Return an error that names this model."""
         return Refusal(f"model {self.name}: {problem}")
 
     def path_of(self, file_name: str) -> Path | None:
-        """None if the model has no such file."""
-        return self.folder / file_name if (self.folder / file_name).exists() else None
+        """Return the path of one of the model's files, or None if it has no such file."""
+        path = self.folder / file_name
+        return path if path.exists() else None
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """The file's object; an empty one if there is no such file."""
+        """Return the JSON object in one of the model's files, or an empty one if there is no such file."""
         try:
-            content = json.loads(path.read_bytes()) if (path := self.path_of(file_name)) else {}
+            path = self.path_of(file_name)
+            content = json.loads(path.read_bytes()) if path else {}
         except (OSError, ValueError) as error:
             raise self.refusal(f"cannot read {file_name}: {one_line(error)}") from error
         if not isinstance(content, dict):
@@ -59,7 +77,8 @@ class Checkpoint:
 
     @property
     def has_vocabulary(self) -> bool:
-        return any(map(self.path_of, VOCABULARY_FILES))
+        """Whether it has a vocabulary in one of the formats of transformers."""
+        return any(self.path_of(file_name) for file_name in VOCABULARY_FILES)
 
     @property
     def has_only_tekken(self) -> bool:
@@ -67,11 +86,14 @@ class Checkpoint:
         return not self.has_vocabulary and self.path_of(TEKKEN_FILE) is not None
 
     def weight_names(self) -> list[str]:
+        """Return the names that its safetensors files should have, whether or not they are there yet."""
         if (self.folder / _SINGLE_WEIGHTS).exists():
             return [_SINGLE_WEIGHTS]
-        return sorted(set(self.read_json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_SINGLE_WEIGHTS]
+        file_of_tensor = self.read_json(_WEIGHT_INDEX).get("weight_map", {})
+        return sorted(set(file_of_tensor.values())) or [_SINGLE_WEIGHTS]
 
     def weight_files(self) -> list[Path]:
+        """Return the paths of its weights. Refuse the model if any is missing."""
         files = [self.folder / name for name in self.weight_names()]
         for file in files:
             if not file.is_file():
@@ -79,6 +101,7 @@ class Checkpoint:
         return files
 
     def stamps(self) -> list[Stamp | None]:
+        """Return a stamp for every file that the model depends on, which shows cheaply whether any has changed."""
         stamps = self.own_stamps()
         if self.template_file:
             stamps.append(stamp_of(self.template_file))
@@ -87,10 +110,15 @@ class Checkpoint:
         return stamps
 
     def own_stamps(self) -> list[Stamp | None]:
-        return [stamp_of(self.folder / name) for name in (*_SMALL_FILES, TEKKEN_FILE, *self.weight_names())]
+        """Return the stamps of the model's own files, with None for each that it lacks."""
+        file_names = (*_SMALL_FILES, TEKKEN_FILE, *self.weight_names())
+        return [stamp_of(self.folder / name) for name in file_names]
 
     def chat_template(self) -> Any:
-        """As it is stored: a string, a list of named templates, or None."""
+        """Return the chat template that applies, as it is stored: a string, a list of named templates, or None.
+
+        The user's file comes first, then the adapter's template, and then the model's own.
+        """
         try:
             if self.template_file:
                 return self.template_file.read_text(encoding="utf-8")
@@ -100,54 +128,98 @@ class Checkpoint:
             raise self.refusal(f"cannot read {self.template_file or TEMPLATE_FILE}: {one_line(error)}") from error
 
     def own_template(self) -> Any:
-        if path := self.path_of(TEMPLATE_FILE):
+        """Return the chat template that came with the model, or None."""
+        path = self.path_of(TEMPLATE_FILE)
+        if path:
             return path.read_text(encoding="utf-8")
-        holders = map(self.read_json, ("tokenizer_config.json", _PROCESSOR_TEMPLATE))
-        return next((each["chat_template"] for each in holders if each.get("chat_template") is not None), None)
+        for file_name in ("tokenizer_config.json", _PROCESSOR_TEMPLATE):
+            template = self.read_json(file_name).get("chat_template")
+            if template is not None:
+                return template
+        return None
 
     def vocab_size(self) -> int | None:
         """Return the number of tokens that the model has logits for, if its config states that."""
         config = self.read_json("config.json")
-        return (config.get("text_config") or config).get("vocab_size")
+        text_config = config.get("text_config") or config
+        return text_config.get("vocab_size")
 
     def eos_token_ids(self) -> list[int]:
-        """Those of both config files: chat models often list their end-of-turn token in only one."""
-        found: set[int] = set()
+        """Return the EOS tokens of both config files, since chat models often list their end of turn in only one."""
+        token_ids: set[int] = set()
         for file_name in ("config.json", "generation_config.json"):
-            config = self.read_json(file_name)
-            value = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
-            ids = [] if value is None else value if isinstance(value, list) else [value]
-            if not all(type(token) is int for token in ids):
-                raise self.refusal(f"eos_token_id in {file_name} must be an integer or a list of integers")
-            found.update(ids)
-        return sorted(found)
+            token_ids.update(self._eos_token_ids_in(file_name))
+        return sorted(token_ids)
+
+    def _eos_token_ids_in(self, file_name: str) -> list[int]:
+        config = self.read_json(file_name)
+        text_config = config.get("text_config") or {}
+        value = config.get("eos_token_id", text_config.get("eos_token_id"))
+        if value is None:
+            return []
+        token_ids = value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in token_ids):
+            raise self.refusal(f"eos_token_id in {file_name} must be an integer or a list of integers")
+        return token_ids
 
 
 def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) -> Checkpoint:
+    """Return the model in a folder, or else fetch the one of that name from the hub. Refuse one that cannot run."""
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
             raise Refusal(f"--revision is for models on the hub, and {name} is a folder")
         checkpoint = Checkpoint(name, path.resolve())
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".pt", ".pth")):
+    elif not is_hub_name(name) or name.endswith((".pt", ".pth")):
         raise Refusal(f"the model {name} does not exist")
     else:
         checkpoint = _download_small_files(name, revision)
+
     _check_supported(checkpoint)  # Before gigabytes are fetched or hashed.
     if with_weights and checkpoint.commit is not None:
-        names = checkpoint.weight_names()
-        if not all((checkpoint.folder / file_name).exists() for file_name in names):
-            download(name, checkpoint.commit, names)
+        weight_names = checkpoint.weight_names()
+        if not all((checkpoint.folder / file_name).exists() for file_name in weight_names):
+            download(name, checkpoint.commit, weight_names)
     return checkpoint
 
 
+def is_hub_name(name: str) -> bool:
+    """Return whether a name has the form of a repository on the hub: NAME or OWNER/NAME."""
+    return not name.startswith(PATH_PREFIXES) and name.count("/") <= 1
+
+
+def download(name: str, revision: str | None, files: list[str], is_offline: bool = False) -> Checkpoint:
+    """Fetch those of `files` that a repository has, at the commit from which the first of them is served.
+
+    With `is_offline`, only this machine's cache of the hub is searched.
+    """
+    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and only for the hub.
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        # A mirror's API can name a commit whose files it does not have, so a file is asked for first.
+        commit = revision
+        with suppress(EntryNotFoundError):
+            first_file = Path(hf_hub_download(name, files[0], revision=revision, local_files_only=is_offline))
+            num_subfolders = files[0].count("/")
+            commit = first_file.parents[num_subfolders].name  # A snapshot's folder is named for its commit.
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, local_files_only=is_offline))
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        at_revision = f" at revision {revision}" if revision else ""
+        raise Refusal(
+            f"model {name} is not a folder, and could not be fetched from the hub{at_revision}: {one_line(error)}"
+        ) from error
+    return Checkpoint(name, folder, commit=folder.name)
+
+
 def _download_small_files(name: str, revision: str | None) -> Checkpoint:
+    """Fetch everything but the weights."""
     try:
         checkpoint = download(name, revision, [*_SMALL_FILES, _MODELOPT_FILE])
     except Refusal:
         # A cache that another program filled may lack the spare files, and a node with no network cannot fetch them.
-        needed = [file_name for file_name in _SMALL_FILES if file_name not in SPARE_VOCABULARY_FILES]
-        checkpoint = download(name, revision, needed)
+        needed_files = [file_name for file_name in _SMALL_FILES if file_name not in SPARE_VOCABULARY_FILES]
+        checkpoint = download(name, revision, needed_files)
         if not checkpoint.path_of("tokenizer.json"):
             raise
     if not checkpoint.has_vocabulary:
@@ -155,26 +227,8 @@ def _download_small_files(name: str, revision: str | None) -> Checkpoint:
     return checkpoint
 
 
-def download(name: str, revision: str | None, files: list[str], is_offline: bool = False) -> Checkpoint:
-    """Those of `files` that exist, at the commit from which the first of them is served."""
-    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and only for the hub.
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        commit = revision
-        with suppress(EntryNotFoundError):  # A mirror's API can name a commit whose files it does not have.
-            first = Path(hf_hub_download(name, files[0], revision=revision, local_files_only=is_offline))
-            commit = first.parents[files[0].count("/")].name
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, local_files_only=is_offline))
-    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
-        at = f" at revision {revision}" if revision else ""
-        raise Refusal(
-            f"model {name} is not a folder, and could not be fetched from the hub{at}: {one_line(error)}"
-        ) from error
-    return Checkpoint(name, folder, commit=folder.name)
-
-
 def _check_supported(checkpoint: Checkpoint) -> None:
+    """Refuse a folder that does not hold a causal language model with a tokenizer."""
     if (checkpoint.folder / "adapter_config.json").exists():
         raise checkpoint.refusal(
             "it holds an adapter (adapter_config.json); give its base model as --model, and this as --adapter"
@@ -182,8 +236,10 @@ def _check_supported(checkpoint: Checkpoint) -> None:
     config = checkpoint.read_json("config.json")
     if not config:
         raise checkpoint.refusal("config.json is missing")
+
     architectures = config.get("architectures") or []
-    if config.get("is_encoder_decoder") or not all(str(name).endswith(_CAUSAL_ARCHITECTURES) for name in architectures):
+    are_all_causal = all(str(name).endswith(_CAUSAL_ARCHITECTURE_SUFFIXES) for name in architectures)
+    if config.get("is_encoder_decoder") or not are_all_causal:
         raise checkpoint.refusal(f"config.json sets architectures to {architectures}: not a causal language model")
     if not (checkpoint.has_vocabulary or checkpoint.has_only_tekken):
         raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

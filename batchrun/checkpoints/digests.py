@@ -1,4 +1,4 @@
-"""Hashes of a checkpoint's contents, for the identity. No torch.
+"""Hashes of a checkpoint's contents, for the model identity. No torch.
 
 Stored results are compared with these, so what goes into each hash must not change between releases.
 """
@@ -25,36 +25,37 @@ from batchrun.core.errors import one_line
 from batchrun.core.requests import content_hash
 from batchrun.core.stamps import cache_folder, stamp_of
 
-_NOT_CONTENT = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
-_CACHED_FROM_BYTES = 16 << 20
+# These keys say where and by what a file was saved, and nothing about the model.
+_UNHASHED_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
+_CACHED_FROM_BYTES = 16 << 20  # The digest of a smaller file is not worth remembering.
+_HASHING_THREADS = 8
+_SHA256_HEX_LENGTH = 64
 
 
 def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
-    def if_present(*file_names: str) -> str | None:
-        found = [_settings(checkpoint, name) for name in file_names]
-        return content_hash(found) if any(found) else None
-
+    """Return a digest for each part of a model, by its name in the identity. A part that it lacks may be None."""
     try:
         tokenizer = tokenizer_digest(checkpoint)
-        adapter_folder = _adapter_folder_digests(checkpoint.adapter_folder) if checkpoint.adapter_folder else {}
-        single_file = _file_digests(checkpoint) if isinstance(checkpoint, FileCheckpoint) else {}
-        with ThreadPoolExecutor(8) as threads:
-            weights = list(threads.map(file_digest, checkpoint.weight_files()))
+        adapter_digests = _adapter_folder_digests(checkpoint.adapter_folder) if checkpoint.adapter_folder else {}
+        single_file_digests = _single_file_digests(checkpoint) if isinstance(checkpoint, FileCheckpoint) else {}
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            weight_digests = list(threads.map(file_digest, checkpoint.weight_files()))
     except OSError as error:
         raise checkpoint.refusal(one_line(error)) from error
     return {
-        "weights": content_hash(weights),
-        "config": content_hash([_settings(checkpoint, "config.json"), checkpoint.eos_token_ids()]),
+        "weights": content_hash(weight_digests),
+        "config": content_hash([_hashed_settings(checkpoint, "config.json"), checkpoint.eos_token_ids()]),
         "tokenizer": tokenizer,
         "chat_template": content_hash(checkpoint.chat_template()),
-        "image_processor": if_present(*IMAGE_FILES),
-        "depth_config": if_present(DEPTH_FILE),
-        **adapter_folder,
-        **single_file,
+        "image_processor": _digest_if_present(checkpoint, IMAGE_FILES),
+        "depth_config": _digest_if_present(checkpoint, (DEPTH_FILE,)),
+        **adapter_digests,
+        **single_file_digests,
     }
 
 
 def tokenizer_digest(checkpoint: Checkpoint) -> str:
+    """Return a digest of the vocabulary and the tokenizer's settings, without the chat template."""
     return content_hash([_vocabulary_digests(checkpoint), _tokenizer_settings(checkpoint)])
 
 
@@ -65,58 +66,77 @@ def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | Non
     """
     if not (checkpoint.commit and checkpoint.path_of("tokenizer.json")):
         return checkpoint
-    spare = [name for name in SPARE_VOCABULARY_FILES if checkpoint.path_of(name)]
-    for count in range(len(spare) + 1):
-        for names in combinations(spare, count):
-            candidate = replace(checkpoint, unhashed_files=names)
+    spare_files = [name for name in SPARE_VOCABULARY_FILES if checkpoint.path_of(name)]
+    for num_left_out in range(len(spare_files) + 1):
+        for left_out in combinations(spare_files, num_left_out):
+            candidate = replace(checkpoint, unhashed_files=left_out)
             if tokenizer_digest(candidate) == recorded_digest:
                 return candidate
     return checkpoint
 
 
+def file_digest(path: Path) -> str:
+    """Return a file's SHA-256. That of a large file is remembered on disk until the file is touched in any way."""
+    stamp = stamp_of(path)
+    cache_key = content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
+    cache_entry = cache_folder() / "digests" / cache_key
+    with contextlib.suppress(OSError, ValueError):
+        remembered = cache_entry.read_text()
+        if len(remembered) == _SHA256_HEX_LENGTH:  # It is shorter while another process is writing it.
+            return remembered
+
+    is_worth_remembering = stamp is not None and stamp.is_settled and stamp.size >= _CACHED_FROM_BYTES
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if is_worth_remembering:
+        with contextlib.suppress(OSError):  # A read-only home only costs time.
+            cache_entry.parent.mkdir(parents=True, exist_ok=True)
+            cache_entry.write_text(digest)
+    return digest
+
+
+def _hashed_settings(checkpoint: Checkpoint, file_name: str) -> dict[str, object]:
+    """Return the part of a JSON file that is hashed. It is empty if there is no such file."""
+    return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _UNHASHED_KEYS}
+
+
+def _digest_if_present(checkpoint: Checkpoint, file_names: tuple[str, ...]) -> str | None:
+    """Return one digest of some JSON files, or None if none of them sets anything."""
+    settings = [_hashed_settings(checkpoint, name) for name in file_names]
+    return content_hash(settings) if any(settings) else None
+
+
 def _vocabulary_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    names = [TEKKEN_FILE] if checkpoint.has_only_tekken else list(VOCABULARY_FILES)
-    names = [name for name in names if name not in checkpoint.unhashed_files]
-    return {name: file_digest(path) for name in names if (path := checkpoint.path_of(name))}
+    """Return the digest of each vocabulary file that counts, by its name."""
+    file_names = (TEKKEN_FILE,) if checkpoint.has_only_tekken else VOCABULARY_FILES
+    digests = {}
+    for name in file_names:
+        path = checkpoint.path_of(name)
+        if path and name not in checkpoint.unhashed_files:
+            digests[name] = file_digest(path)
+    return digests
 
 
 def _tokenizer_settings(checkpoint: Checkpoint) -> dict[str, dict[str, object]]:
-    settings = {name: _settings(checkpoint, name) for name in TOKENIZER_SETTINGS_FILES}
+    """Return what is hashed of each of the tokenizer's settings files, by its name."""
+    settings = {name: _hashed_settings(checkpoint, name) for name in TOKENIZER_SETTINGS_FILES}
     settings["tokenizer_config.json"].pop("chat_template", None)  # The template has a digest of its own.
     return settings
 
 
-def _settings(checkpoint: Checkpoint, file_name: str) -> dict[str, object]:
-    return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _NOT_CONTENT}
-
-
 def _adapter_folder_digests(folder: Checkpoint) -> dict[str, str | None]:
-    """Hash the tokenizer and the end tokens that were saved with an adapter, if any were."""
-    end_ids = folder.eos_token_ids()
-    if not (folder.has_vocabulary or end_ids or any(_tokenizer_settings(folder).values())):
+    """Hash the tokenizer and the EOS tokens that were saved with an adapter, if any were."""
+    eos_token_ids = folder.eos_token_ids()
+    if not (folder.has_vocabulary or eos_token_ids or any(_tokenizer_settings(folder).values())):
         return {}
-    return {"adapter_tokenizer": content_hash([tokenizer_digest(folder), end_ids])}
+    return {"adapter_tokenizer": content_hash([tokenizer_digest(folder), eos_token_ids])}
 
 
-def _file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
-    """The stored config is part of the weights' file, so `config` is only what overrides it."""
-    code = checkpoint.options.model_code
-    config = content_hash(checkpoint.options.model_config or {})
-    return {"config": config, "passes": str(checkpoint.passes), "model_code": file_digest(code) if code else None}
-
-
-def file_digest(path: Path) -> str:
-    """SHA-256 of the file. That of a large one is remembered until the file is touched in any way."""
-    stamp = stamp_of(path)
-    entry = cache_folder() / "digests" / content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
-    with contextlib.suppress(OSError, ValueError):
-        if len(remembered := entry.read_text()) == 64:  # Shorter while another process is writing it.
-            return remembered
-    worth_remembering = stamp is not None and stamp.is_settled and stamp.size >= _CACHED_FROM_BYTES
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if worth_remembering:
-        with contextlib.suppress(OSError):  # A read-only home only costs time.
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            entry.write_text(digest)
-    return digest
+def _single_file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
+    """Hash what goes with a single-file model. Its stored config is in that file, so "config" is only the overrides."""
+    model_code = checkpoint.options.model_code
+    return {
+        "config": content_hash(checkpoint.options.model_config or {}),
+        "passes": str(checkpoint.passes),
+        "model_code": file_digest(model_code) if model_code else None,
+    }

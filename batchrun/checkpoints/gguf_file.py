@@ -1,43 +1,54 @@
-"""Finds a GGUF file, and reads its header. No torch."""
+"""Finds a model in llama.cpp's GGUF format, and reads the file's header. No torch."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download
+from batchrun.checkpoints.checkpoint import PATH_PREFIXES, TOKENIZER_FILES, Checkpoint, download
 from batchrun.core.errors import Refusal, one_line
 from batchrun.core.stamps import Stamp, stamp_of
 
 SUFFIX = ".gguf"
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
 
+# The tokens that end a text, a turn and a message.
+_EOS_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+_NATIVE_BYTE_ORDER = "I"  # As GGUFReader says it.
+
 
 class Entry(NamedTuple):
-    """Where a tensor lies."""
+    """Where a tensor lies in the file."""
 
-    kind: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
+    kind: str  # Its GGML type, such as "F16" or "Q4_K".
+    shape: tuple[int, ...]  # In torch's order, which is the reverse of GGUF's.
+    offset: int  # In bytes, from the start of the file.
+    size: int  # In bytes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class GgufCheckpoint(Checkpoint):
-    """`folder` is that of a tokenizer which takes the place of the file's own, if `has_other_tokenizer`."""
+    """A GGUF file, which holds the config, the tokenizer and the weights.
+
+    If `has_other_tokenizer`, then `folder` is that of a tokenizer which takes the place of the file's own.
+    """
 
     file: Path
     has_other_tokenizer: bool = False
     metadata: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    entries: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)
+    entries: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)  # By the tensor's name.
 
     def path_of(self, file_name: str) -> Path | None:
-        return super().path_of(file_name) if self.has_other_tokenizer and file_name in TOKENIZER_FILES else None
+        """Return the path of one of the other tokenizer's files. Other files in the folder are not the model's."""
+        if self.has_other_tokenizer and file_name in TOKENIZER_FILES:
+            return super().path_of(file_name)
+        return None
 
     def weight_files(self) -> list[Path]:
         return [self.file]
 
     def own_stamps(self) -> list[Stamp | None]:
-        return [stamp_of(path) for path in (self.file, *map(self.path_of, TOKENIZER_FILES)) if path]
+        tokenizer_paths = [self.path_of(name) for name in TOKENIZER_FILES]
+        return [stamp_of(path) for path in (self.file, *tokenizer_paths) if path]
 
     def own_template(self) -> Any:
         return super().own_template() or self.metadata.get("tokenizer.chat_template")
@@ -47,46 +58,73 @@ class GgufCheckpoint(Checkpoint):
         return embeddings.shape[0] if embeddings else None
 
     def eos_token_ids(self) -> list[int]:
-        keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
-        return sorted({self.metadata[key] for key in keys if key in self.metadata})
+        return sorted({self.metadata[key] for key in _EOS_KEYS if key in self.metadata})
 
 
 def find_gguf(name: str, revision: str | None, tokenizer: str | None) -> GgufCheckpoint:
-    """`name` is a path, or else OWNER/REPOSITORY/FILE on the hub."""
-    file, commit, parts = Path(name).expanduser().absolute(), None, name.split("/", 2)
-    if not file.is_file() and len(parts) == 3 and not name.startswith((".", "/", "~")):
-        fetched = download("/".join(parts[:2]), revision, parts[2:])
-        file, commit = fetched.folder / parts[2], fetched.commit
+    """Return the GGUF model at the path `name`, or else at OWNER/REPOSITORY/FILE on the hub.
+
+    `tokenizer` names a folder or a repository whose tokenizer is to replace the file's own.
+    """
+    file, commit = _locate_file(name, revision)
+    checkpoint = _with_header(GgufCheckpoint(name, file.parent, commit, file=file))
+
+    architecture = checkpoint.metadata.get("general.architecture")
+    if architecture not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise checkpoint.refusal(f"GGUF's architecture {architecture} is not supported, only {supported}")
+    if checkpoint.metadata.get("split.count", 1) > 1:
+        raise checkpoint.refusal("it is one part of several; join them with llama-gguf-split --merge")
+
+    if tokenizer is None:
+        return checkpoint
+    return replace(checkpoint, folder=_locate_tokenizer(tokenizer), has_other_tokenizer=True)
+
+
+def _locate_file(name: str, revision: str | None) -> tuple[Path, str | None]:
+    """Return the file's path on this machine, and its commit if it comes from the hub."""
+    file = Path(name).expanduser().absolute()
+    commit = None
+    has_hub_form = name.count("/") >= 2 and not name.startswith(PATH_PREFIXES)
+    if not file.is_file() and has_hub_form:
+        owner, repository, file_name = name.split("/", maxsplit=2)
+        snapshot = download(f"{owner}/{repository}", revision, [file_name])
+        file = snapshot.folder / file_name
+        commit = snapshot.commit
     elif revision is not None:
         raise Refusal(f"--revision is for models on the hub, and {name} is a file")
     if not file.is_file():
         raise Refusal(f"the model {name} does not exist")
-    found = _with_header(GgufCheckpoint(name, file.parent, commit, file=file))
-    if (kind := found.metadata.get("general.architecture")) not in ARCHITECTURES:
-        raise found.refusal(f"GGUF's architecture {kind} is not supported, only {', '.join(ARCHITECTURES)}")
-    if found.metadata.get("split.count", 1) > 1:
-        raise found.refusal("it is one part of several; join them with llama-gguf-split --merge")
-    if tokenizer is None:
-        return found
-    folder = Path(tokenizer).expanduser().absolute()
-    folder = folder if folder.exists() else download(tokenizer, None, list(TOKENIZER_FILES)).folder
+    return file, commit
+
+
+def _locate_tokenizer(name: str) -> Path:
+    """Return the folder that --tokenizer names, on this machine or on the hub."""
+    folder = Path(name).expanduser().absolute()
+    if not folder.exists():
+        folder = download(name, revision=None, files=list(TOKENIZER_FILES)).folder
     if not (folder / "tokenizer.json").is_file():
-        raise Refusal(f"--tokenizer {tokenizer} is no folder with a tokenizer.json")
-    return replace(found, folder=folder, has_other_tokenizer=True)
+        raise Refusal(f"--tokenizer {name} is no folder with a tokenizer.json")
+    return folder
 
 
-def _with_header(found: GgufCheckpoint) -> GgufCheckpoint:
+def _with_header(checkpoint: GgufCheckpoint) -> GgufCheckpoint:
+    """Return the checkpoint with the metadata and the tensor entries from its file."""
     from gguf import GGUFReader
 
     try:
-        reader = GGUFReader(found.file)
-        if reader.byte_order != "I":
+        reader = GGUFReader(checkpoint.file)
+        if reader.byte_order != _NATIVE_BYTE_ORDER:
             raise ValueError("its byte order is not this machine's")
         metadata = {name: stored.contents() for name, stored in reader.fields.items()}
-        entries = {
-            x.name: Entry(x.tensor_type.name, tuple(x.shape[::-1].tolist()), int(x.data_offset), int(x.n_bytes))
-            for x in reader.tensors
-        }
+        entries = {}
+        for tensor in reader.tensors:
+            entries[tensor.name] = Entry(
+                kind=tensor.tensor_type.name,
+                shape=tuple(tensor.shape[::-1].tolist()),
+                offset=int(tensor.data_offset),
+                size=int(tensor.n_bytes),
+            )
     except Exception as error:  # A damaged header can raise anything.
-        raise found.refusal(f"it is not a whole GGUF file ({one_line(error)})") from error
-    return replace(found, metadata=metadata, entries=entries)
+        raise checkpoint.refusal(f"it is not a whole GGUF file ({one_line(error)})") from error
+    return replace(checkpoint, metadata=metadata, entries=entries)

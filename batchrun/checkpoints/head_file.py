@@ -1,4 +1,7 @@
-"""A fitted head as a safetensors file, with what it was fitted on."""
+"""The file of a linear probe (a "head"), which `batchrun tune` writes and a task refers to. No torch.
+
+It is a safetensors file, whose metadata says which model and which prompt the probe was fitted on.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,10 +14,12 @@ from safetensors.numpy import save
 
 from batchrun.core.errors import Refusal, one_line
 
-_KEY = "batchrun_head"
+_METADATA_KEY = "batchrun_head"
 
 
 class _Description(msgspec.Struct):
+    """The fields of a HeadFile that are stored as JSON in the metadata."""
+
     depth: int
     model: dict[str, str | None]
     prompt: str
@@ -22,29 +27,48 @@ class _Description(msgspec.Struct):
 
 @dataclass(frozen=True, eq=False)
 class HeadFile:
+    """A linear probe that maps a hidden state to the logits of a question's options."""
+
     weight: np.ndarray  # [options, hidden], over states that have been through the model's final norm.
-    bias: np.ndarray
+    bias: np.ndarray  # [options]
     seen: np.ndarray  # The input digests of the rows that it was fitted on.
     depth: int  # How many layers run before it.
-    model: dict[str, str | None]
+    model: dict[str, str | None]  # The identity of the model that it was fitted on.
     prompt: str  # A digest of how its question is asked.
+    # These two are known only for a probe that was read from a file.
     path: str = ""
     sha256: str = ""
 
     def encode(self) -> bytes:
-        tensors = {name: np.ascontiguousarray(getattr(self, name), np.float32) for name in ("weight", "bias")}
-        description = msgspec.json.encode(_Description(self.depth, self.model, self.prompt), order="deterministic")
-        return save(tensors | {"seen": self.seen}, {_KEY: description.decode()})
+        """Return the contents of its file."""
+        tensors = {
+            "weight": np.ascontiguousarray(self.weight, np.float32),
+            "bias": np.ascontiguousarray(self.bias, np.float32),
+            "seen": self.seen,
+        }
+        description = _Description(depth=self.depth, model=self.model, prompt=self.prompt)
+        description_json = msgspec.json.encode(description, order="deterministic").decode()
+        return save(tensors, {_METADATA_KEY: description_json})
 
 
 def read_head(path: str) -> HeadFile:
+    """Read a linear probe's file, or refuse it."""
     try:
         digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
         with safe_open(path, "np") as file:
-            found = msgspec.json.decode((file.metadata() or {}).get(_KEY, "{}"), type=_Description)
-            weight, bias, seen = map(file.get_tensor, ("weight", "bias", "seen"))
+            metadata = file.metadata() or {}
+            description = msgspec.json.decode(metadata.get(_METADATA_KEY, "{}"), type=_Description)
+            return HeadFile(
+                weight=file.get_tensor("weight"),
+                bias=file.get_tensor("bias"),
+                seen=file.get_tensor("seen"),
+                depth=description.depth,
+                model=description.model,
+                prompt=description.prompt,
+                path=path,
+                sha256=digest,
+            )
     except OSError as error:
         raise Refusal(f"cannot read the head {path}: {error.strerror or error}") from error
     except (SafetensorError, msgspec.DecodeError) as error:
         raise Refusal(f"{path} is not a head that `batchrun tune` wrote: {one_line(error)}") from error
-    return HeadFile(weight, bias, seen, found.depth, found.model, found.prompt, path, digest)

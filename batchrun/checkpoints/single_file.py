@@ -1,11 +1,14 @@
-"""Finds a single-file model and what goes with it: its tokenizer, its second pass, or its owner's code. No torch."""
+"""Finds a model that is one file of `torch.save`, and what goes with it. No torch.
 
-import contextlib
+There are two kinds. A LULUV2 model runs on our own decoder, and may have a second pass, in the same file or in another
+(--pass2). A Quazimoto model runs only through its owner's code (--model-code). Neither holds its tokenizer.
+"""
+
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download
+from batchrun.checkpoints.checkpoint import TOKENIZER_FILES, Checkpoint, download, is_hub_name
 from batchrun.checkpoints.outline import outline, second_passes
 from batchrun.core.errors import Refusal
 from batchrun.core.settings.table import FileOptions
@@ -16,79 +19,148 @@ _TOKENIZER = "tokenizer.json"
 
 @dataclass(frozen=True, kw_only=True)
 class FileCheckpoint(Checkpoint):
-    """`folder` is the tokenizer's."""
+    """A single-file model. `folder` is its tokenizer's."""
 
     file: Path
     options: FileOptions
     passes: int = 1
-    tokenizer_name: str = _TOKENIZER
-    no_tokenizer: str | None = None  # Why there is none.
-    content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Its outline.
+    tokenizer_name: str = _TOKENIZER  # The name of the file in `folder` that serves as tokenizer.json.
+    no_tokenizer: str | None = None  # Why it has no tokenizer, if it has none.
+    content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # The file's outline.
 
     def path_of(self, file_name: str) -> Path | None:
+        """Return the path of one of the tokenizer's files. Whatever else lies in the folder is not the model's."""
         if self.no_tokenizer or file_name not in TOKENIZER_FILES:
             return None
         return super().path_of(self.tokenizer_name if file_name == _TOKENIZER else file_name)
 
     def weight_files(self) -> list[Path]:
-        return [self.file, *filter(None, [self.options.pass2])]
+        if self.options.pass2:
+            return [self.file, self.options.pass2]
+        return [self.file]
 
     def own_stamps(self) -> list[Stamp | None]:
-        paths = [*map(self.path_of, TOKENIZER_FILES), *self.weight_files(), self.options.model_code]
+        tokenizer_paths = [self.path_of(name) for name in TOKENIZER_FILES]
+        paths = [*tokenizer_paths, *self.weight_files(), self.options.model_code]
         return [stamp_of(path) for path in paths if path]
 
 
 def find_file(name: str, revision: str | None, options: FileOptions) -> FileCheckpoint:
-    """`revision` is that of a tokenizer on the hub."""
+    """Return the single-file model at the path `name`, or refuse it. `revision` is that of a tokenizer on the hub."""
     file = Path(name).expanduser().absolute()
-    found = FileCheckpoint(name, file.parent, file=file, options=options)
-    if file.suffix in (".safetensors", ".json"):
-        raise found.refusal(
+    checkpoint = FileCheckpoint(name, file.parent, file=file, options=options)
+    checkpoint = replace(checkpoint, content=_read_outline(checkpoint))
+    _check_options(checkpoint)
+    checkpoint = replace(checkpoint, passes=_number_of_passes(checkpoint))
+    return _with_tokenizer(checkpoint, revision)
+
+
+def _read_outline(checkpoint: FileCheckpoint) -> dict[str, Any]:
+    """Return the structure of the file. Refuse it unless it holds a model's tensors."""
+    if checkpoint.file.suffix in (".safetensors", ".json"):
+        raise checkpoint.refusal(
             "give the folder that holds config.json and the weights, a GGUF file, or one file of torch.save"
         )
     try:
-        content = outline(file)
+        content = outline(checkpoint.file)
     except ValueError as error:
-        raise found.refusal(str(error)) from error
+        raise checkpoint.refusal(str(error)) from error
     if not isinstance(content.get("model"), dict):
-        raise found.refusal("it has no tensors under the key 'model'")
+        raise checkpoint.refusal("it has no tensors under the key 'model'")
+    return content
+
+
+def _check_options(checkpoint: FileCheckpoint) -> None:
+    """Refuse options that name missing files, or that do not suit this kind of model."""
+    options = checkpoint.options
     for flag, path in (("--pass2", options.pass2), ("--model-code", options.model_code)):
         if path and not path.is_file():
             raise Refusal(f"{flag} {path} is not a file")
+
     if options.model_code:
-        if not isinstance(content.get("family_config"), dict):
-            raise found.refusal("it has no family_config, so it is no Quazimoto checkpoint; leave out --model-code")
+        if not isinstance(checkpoint.content.get("family_config"), dict):
+            raise checkpoint.refusal(
+                "it has no family_config, so it is no Quazimoto checkpoint; leave out --model-code"
+            )
         if options.pass2 or options.passes == 2:
-            raise found.refusal("only LULUV2 models have a second pass")
-    elif "family_config" in content:
-        raise found.refusal("it runs only through its owner's code; if you trust that, name it with --model-code FILE")
-    has_second = bool(options.pass2 or (not options.model_code and any(True for _ in second_passes(content))))
-    if options.passes == 2 and not has_second:
-        raise found.refusal("it has no parameters for a second pass; give them with --pass2 FILE")
+            raise checkpoint.refusal("only LULUV2 models have a second pass")
+    elif "family_config" in checkpoint.content:
+        raise checkpoint.refusal(
+            "it runs only through its owner's code; if you trust that, name it with --model-code FILE"
+        )
+
+
+def _number_of_passes(checkpoint: FileCheckpoint) -> int:
+    """Return the passes that were asked for, or else as many as the model has parameters for."""
+    options = checkpoint.options
+    if options.pass2:
+        has_second_pass = True
+    elif options.model_code:
+        has_second_pass = False
+    else:
+        has_second_pass = next(second_passes(checkpoint.content), None) is not None
+
+    if options.passes == 2 and not has_second_pass:
+        raise checkpoint.refusal("it has no parameters for a second pass; give them with --pass2 FILE")
     if options.passes == 1 and options.pass2:
         raise Refusal("--pass2 would have no effect with --passes 1; give only one of them")
-    return _with_tokenizer(replace(found, content=content, passes=options.passes or 1 + has_second), revision)
+    if options.passes:
+        return options.passes
+    return 2 if has_second_pass else 1
 
 
-def _with_tokenizer(found: FileCheckpoint, revision: str | None) -> FileCheckpoint:
-    """Only a name that the user gives is fetched. One in the file is looked for on this machine."""
-    content, chosen = found.content, found.options.tokenizer
-    arguments = content["args"] if isinstance(content.get("args"), dict) else {}
-    stored = content.get("tokenizer_dir") or content.get("model_id") or arguments.get("model_id")
-    name = chosen or (str(stored) if stored else "." if found.options.model_code else None)
-    if name is None:
-        return replace(found, no_tokenizer="the checkpoint names no tokenizer")
-    beside, here = found.file.parent / name, Path(name).expanduser().absolute()
-    for path in (here, beside) if chosen else (beside, here) if stored else (beside,):
-        if path.is_file() and chosen:
-            return replace(found, folder=path.parent, tokenizer_name=path.name)
+def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileCheckpoint:
+    """Return the checkpoint with its tokenizer's folder, or with the reason why it has none.
+
+    Only a name that the user gives is fetched. One that is stored in the file is looked for on this machine.
+    """
+    if checkpoint.options.tokenizer:
+        return _with_chosen_tokenizer(checkpoint, checkpoint.options.tokenizer, revision)
+
+    name = _stored_tokenizer_name(checkpoint.content)
+    if name is not None:
+        folders = [checkpoint.file.parent / name, Path(name).expanduser().absolute()]
+    elif checkpoint.options.model_code:
+        name = "."
+        folders = [checkpoint.file.parent]
+    else:
+        return replace(checkpoint, no_tokenizer="the checkpoint names no tokenizer")
+
+    for folder in folders:
+        if (folder / _TOKENIZER).is_file():
+            return replace(checkpoint, folder=folder)
+    try:
+        snapshot = _tokenizer_from_hub(name, revision, is_offline=True)
+    except Refusal:
+        snapshot = None
+    if snapshot:
+        return replace(checkpoint, folder=snapshot.folder, commit=snapshot.commit)
+    return replace(checkpoint, no_tokenizer=f"the checkpoint's tokenizer {name} is not on this machine")
+
+
+def _with_chosen_tokenizer(checkpoint: FileCheckpoint, name: str, revision: str | None) -> FileCheckpoint:
+    """Find what --tokenizer names: a file or a folder, from here or beside the model, or else a hub repository."""
+    for path in (Path(name).expanduser().absolute(), checkpoint.file.parent / name):
+        if path.is_file():
+            return replace(checkpoint, folder=path.parent, tokenizer_name=path.name)
         if (path / _TOKENIZER).is_file():
-            return replace(found, folder=path)
-    is_hub_name = name.count("/") <= 1 and not name.startswith((".", "/", "~"))
-    with contextlib.nullcontext() if chosen else contextlib.suppress(Refusal):
-        fetched = download(name, revision, list(TOKENIZER_FILES), is_offline=not chosen) if is_hub_name else None
-        if fetched and fetched.path_of(_TOKENIZER):
-            return replace(found, folder=fetched.folder, commit=fetched.commit)
-    if chosen:
+            return replace(checkpoint, folder=path)
+    snapshot = _tokenizer_from_hub(name, revision, is_offline=False)
+    if snapshot is None:
         raise Refusal(f"--tokenizer {name} has no {_TOKENIZER}")
-    return replace(found, no_tokenizer=f"the checkpoint's tokenizer {name} is not on this machine")
+    return replace(checkpoint, folder=snapshot.folder, commit=snapshot.commit)
+
+
+def _stored_tokenizer_name(content: dict[str, Any]) -> str | None:
+    """Return the tokenizer's folder or hub name, as the training run recorded it in the file."""
+    training_arguments = content["args"] if isinstance(content.get("args"), dict) else {}
+    name = content.get("tokenizer_dir") or content.get("model_id") or training_arguments.get("model_id")
+    return str(name) if name else None
+
+
+def _tokenizer_from_hub(name: str, revision: str | None, is_offline: bool) -> Checkpoint | None:
+    """Return a repository's tokenizer files. Return None if the name is a path, or there is no tokenizer.json."""
+    if not is_hub_name(name):
+        return None
+    snapshot = download(name, revision, list(TOKENIZER_FILES), is_offline=is_offline)
+    return snapshot if snapshot.path_of(_TOKENIZER) else None

@@ -72,7 +72,7 @@ class _Parent(NamedTuple):
     """A token of the newest level, whose followers are to be proposed."""
 
     tree: "_GrowingTree"
-    index: int  # In the draft's nodes, or ROOT.
+    draft_index: int  # In the draft's nodes, or ROOT.
     radix_node: Run
 
 
@@ -137,7 +137,7 @@ class TreeDrafter:
         for parent, state, columns, probabilities in zip(parents, states, all_columns, all_probabilities, strict=True):
             tree = parent.tree
             for column, probability in zip(columns, probabilities, strict=True):
-                index = tree.draft.offer(parent.index, self._network.token_of(column), probability)
+                index = tree.draft.offer(parent.draft_index, self._network.token_of(column), probability)
                 if index is not None:
                     tree.newest_level[index] = (parent.radix_node, state)
 

@@ -64,6 +64,8 @@ def main() -> None:
     # Only a prompt whose answer ends by itself does the same work under both limits.
     all_rows = run(prompts, max_tokens=TIGHT_LIMIT, cache_size="2GB").rows
     early_rows = [row for row in all_rows if row["finish_reason"] != "length"]
+    if not early_rows:
+        raise SystemExit(f"No answer ends within {TIGHT_LIMIT} tokens, so there is nothing to compare.")
     early_ids = {row["id"] for row in early_rows}
     records = [record for record in prompts if record["id"] in early_ids]
 

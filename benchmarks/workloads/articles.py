@@ -3,7 +3,7 @@
 import random
 from typing import Any, NamedTuple
 
-_DOCQA_QUESTION_COUNTS = [25, 25, 25, 25, 25, 25, 24, 24]
+_DOCQA_QUESTION_COUNTS = [23, 25, 25, 25, 25, 25, 25, 25]
 _EVIDENCE_QUESTION_COUNTS = [25] * 40
 _PARAGRAPHS = 5
 _ASIDES_PER_PARAGRAPH = 5

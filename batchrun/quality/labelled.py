@@ -1,4 +1,4 @@
-"""Requests with their gold values, one by one: for examples, and for tuning."""
+"""Pairs requests that have not been answered with their gold values, for few-shot examples and for tuning."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,12 +12,21 @@ from batchrun.io.schema import SCHEMA, Row
 from batchrun.quality.gold import Gold
 from batchrun.quality.graded import Question
 
-_READ = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
-_UNANSWERED = ("text", "probabilities", "normalized_scores", "expected_value")
-_SCHEMA = pa.schema([*map(SCHEMA.field, (*_READ, *_UNANSWERED)), ("place", pa.int64()), ("gold", pa.null())])
+# `Gold` reads tables of results. So the requests are given to it as one, in which the answers' columns are null.
+_REQUEST_COLUMNS = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
+_ANSWER_COLUMNS = ("text", "probabilities", "normalized_scores", "expected_value")
+_SCHEMA = pa.schema(
+    [
+        *(SCHEMA.field(name) for name in (*_REQUEST_COLUMNS, *_ANSWER_COLUMNS)),
+        ("place", pa.int64()),  # The request's index among those that have a gold field.
+        ("gold", pa.null()),
+    ]
+)
 
 
 class Graded(NamedTuple):
+    """A request's row, and its gold value."""
+
     row: Row
     gold: Any  # For a decision, the right option of each part. For a generation, the value as it was given.
 
@@ -28,7 +37,7 @@ class Graded(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled:
-    """Of one question, in the order of its rows."""
+    """One question's requests with gold values, in the order of its rows."""
 
     decisions: tuple[Graded, ...] = ()
     texts: tuple[Graded, ...] = ()
@@ -36,23 +45,26 @@ class Labelled:
 
 
 def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
-    rows = [each for each in requests if gold.has_field(each)]
-    table = pa.Table.from_pylist([{x: row[x] for x in _READ} | {"place": at} for at, row in enumerate(rows)], _SCHEMA)
+    """Return the requests that have a gold value, by question id."""
+    rows = [row for row in requests if gold.has_field(row)]
+    table_rows = []
+    for index, row in enumerate(rows):
+        table_rows.append({name: row[name] for name in _REQUEST_COLUMNS} | {"place": index})
+    questions = gold.questions([pa.Table.from_pylist(table_rows, _SCHEMA)])
+    return {question_id: _labelled_of(question, rows) for question_id, question in questions.items()}
 
-    def in_order(pairs: Iterable[tuple[int, Any]]) -> tuple[Graded, ...]:
-        return tuple(Graded(rows[at], value) for at, value in sorted(pairs, key=lambda pair: pair[0]))
 
-    return {
-        name: Labelled(
-            in_order(
-                x
-                for b in each.decisions
-                for x in zip(b.rows["place"].to_pylist(), b.gold.astype(np.int64), strict=True)
-            ),
-            in_order(
-                (x["place"], msgspec.json.decode(x["gold"])) for block in each.texts for x in block.rows.to_pylist()
-            ),
-            each,
-        )
-        for name, each in gold.questions([table]).items()
-    }
+def _labelled_of(question: Question, rows: list[Row]) -> Labelled:
+    gold_options: dict[int, np.ndarray] = {}
+    for decisions in question.decisions:
+        indices = decisions.rows["place"].to_pylist()
+        gold_options.update(zip(indices, decisions.gold.astype(np.int64), strict=True))
+    gold_texts = {}
+    for texts in question.texts:
+        for row in texts.rows.to_pylist():
+            gold_texts[row["place"]] = msgspec.json.decode(row["gold"])
+    return Labelled(_in_row_order(gold_options, rows), _in_row_order(gold_texts, rows), question)
+
+
+def _in_row_order(gold_by_index: dict[int, Any], rows: list[Row]) -> tuple[Graded, ...]:
+    return tuple(Graded(rows[index], gold_by_index[index]) for index in sorted(gold_by_index))

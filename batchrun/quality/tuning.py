@@ -1,4 +1,7 @@
-"""How ways to ask a question compare: which to drop, which to choose, and the table of them."""
+"""How `tune` compares the strategies for asking a question: which to drop, which to choose, and the table of them.
+
+The structs are stored beside a tuned task, where a strategy is called a way.
+"""
 
 import json
 import math
@@ -12,10 +15,14 @@ import numpy as np
 from batchrun.core.requests import content_hash
 from batchrun.quality.metrics import interval
 
-_DROP_AT, _DROP_DEAR_AT = 2.0, 1.0  # Standard errors behind the leader.
+# A strategy is dropped once it is so many standard errors behind the leader.
+_DROP_AT = 2.0
+_DROP_EXPENSIVE_AT = 1.0
 
 
 class Score(msgspec.Struct):
+    """How well a strategy did, and what it costs. One that was not tried has only a name and a note."""
+
     name: str
     rows: int = 0
     accuracy: float | None = None
@@ -26,6 +33,8 @@ class Score(msgspec.Struct):
 
 
 class Compared(msgspec.Struct):
+    """The strategies of one question. One that was not tuned has only an id and a note."""
+
     id: str | None
     chosen: str | None = None
     majority: float | None = None  # The accuracy of always giving the commonest answer.
@@ -34,6 +43,8 @@ class Compared(msgspec.Struct):
 
 
 class Tuning(msgspec.Struct, omit_defaults=True):
+    """The content of a task's `.tuning.json`."""
+
     model: str
     questions: list[Compared]
     task_digest: str | None = None  # Of the task that was written with it. Earlier releases stored none.
@@ -46,36 +57,56 @@ def digest_of_task(content: Any) -> str:
 
 
 def tuning_file(task: Path) -> Path:
+    """Return where the metrics of a tuned task are kept."""
     return task.with_suffix(".tuning.json")
 
 
-def score_of(name: str, rights: np.ndarray, tokens: float, layers: int) -> Score:
-    return Score(name, len(rights), float(rights.mean()), interval(int(rights.sum()), len(rights)), tokens, layers)
-
-
-def lead(first: np.ndarray, second: np.ndarray) -> float:
-    """How far the first is ahead on the rows that both have answered, in standard errors."""
-    first, second = first[: len(second)], second[: len(first)]
-    wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
-    return (wins - losses) / math.sqrt(wins + losses or 1)
-
-
-def is_poor(rights: np.ndarray, leader: np.ndarray, is_dear: bool = False) -> bool:
-    """A dear way costs at least twice what the leader does."""
-    return lead(leader, rights) >= (_DROP_DEAR_AT if is_dear else _DROP_AT)
-
-
-def best(rights: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:
-    """If the first is the task's own way, another must lead it by a standard error, or match it at half the cost."""
-    worthy = (
-        at
-        for at, each in enumerate(rights)
-        if at == 0 or not has_own or lead(each, rights[0]) >= (0 if 2 * costs[at] <= costs[0] else 1)
+def score_of(name: str, is_correct: np.ndarray, tokens: float, layers: int) -> Score:
+    """Return the score of a strategy that was right in these rows."""
+    return Score(
+        name,
+        rows=len(is_correct),
+        accuracy=float(is_correct.mean()),
+        interval=interval(int(is_correct.sum()), len(is_correct)),
+        tokens=tokens,
+        layers=layers,
     )
-    return max(worthy, key=lambda at: (rights[at].sum(), -costs[at]))
+
+
+def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray) -> float:
+    """Return how far the first strategy is ahead on the rows that both have answered, in standard errors."""
+    num_rows = min(len(first_is_correct), len(second_is_correct))
+    first = first_is_correct[:num_rows]
+    second = second_is_correct[:num_rows]
+    wins = int((first & ~second).sum())
+    losses = int((second & ~first).sum())
+    return (wins - losses) / math.sqrt(max(wins + losses, 1))
+
+
+def is_poor(is_correct: np.ndarray, leader_is_correct: np.ndarray, is_expensive: bool = False) -> bool:
+    """Return whether to drop a strategy. An expensive one costs at least twice what the leader does."""
+    return lead(leader_is_correct, is_correct) >= (_DROP_EXPENSIVE_AT if is_expensive else _DROP_AT)
+
+
+def best(is_correct: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:
+    """Return the index of the most accurate strategy, or of the cheapest among several such.
+
+    With `has_own` the first is the task's own. Another must lead it by a standard error, or match it at half the cost.
+    """
+
+    def may_win(index: int) -> bool:
+        if index == 0 or not has_own:
+            return True
+        is_half_the_cost = 2 * costs[index] <= costs[0]
+        needed_lead = 0 if is_half_the_cost else 1
+        return lead(is_correct[index], is_correct[0]) >= needed_lead
+
+    candidates = filter(may_win, range(len(is_correct)))
+    return max(candidates, key=lambda index: (is_correct[index].sum(), -costs[index]))
 
 
 def tuning_lines(tuning: Tuning) -> Iterator[str]:
+    """Yield the lines of the table that `tune` prints."""
     for question in tuning.questions:
         title = f"Question {question.id}" if question.id else "All rows"
         if question.majority is None:
@@ -83,12 +114,18 @@ def tuning_lines(tuning: Tuning) -> Iterator[str]:
             continue
         yield f"{title}, where the commonest answer is right in {question.majority:.0%}"
         yield f"  {'way':<32} {'accuracy, 95% interval':>24} {'rows':>6} {'tokens a row':>13} {'layers':>7}"
-        for way in question.ways:
-            start = f"{'*' if way.name == question.chosen else ' '} {way.name:<32}"
-            if way.interval is None:
-                yield f"{start} {way.note}"
-                continue
-            accuracy = f"{way.accuracy:.1%} ({way.interval[0]:.0%} to {way.interval[1]:.0%})"
-            yield f"{start} {accuracy:>24} {way.rows:>6,} {way.tokens:>13,.0f} {way.layers:>7}  {way.note}".rstrip()
-        yield from [f"  {question.note}"] if question.note else []
+        for score in question.ways:
+            yield _score_line(score, is_chosen=score.name == question.chosen)
+        if question.note:
+            yield f"  {question.note}"
     yield "* is chosen. Being the best of several flatters its figure a little, so evaluate it on new rows too."
+
+
+def _score_line(score: Score, is_chosen: bool) -> str:
+    mark = "*" if is_chosen else " "
+    start = f"{mark} {score.name:<32}"
+    if score.interval is None:
+        return f"{start} {score.note}"
+    low, high = score.interval
+    accuracy = f"{score.accuracy:.1%} ({low:.0%} to {high:.0%})"
+    return f"{start} {accuracy:>24} {score.rows:>6,} {score.tokens:>13,.0f} {score.layers:>7}  {score.note}".rstrip()

@@ -10,7 +10,7 @@ from batchrun.tasks.cells import CellError, is_code, is_gap_mark, readings_of
 from batchrun.tasks.comparisons import ambiguity, not_a_number
 from batchrun.tasks.null import NULL, is_blank
 
-_LONGEST_QUANTITY = 20  # In characters.
+_MAX_QUANTITY_CHARACTERS = 20  # Of a text like "12 kg".
 OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -56,13 +56,13 @@ def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_t
         return joined
     if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, notation)):
         return left % right
-    if symbol == "*":
-        left_is_text = left_is_text or (type(right) is int and _is_prose(left, notation))
-        right_is_text = right_is_text or (type(left) is int and _is_prose(right, notation))
+    # A text times a count is repeated. Every other cell has to be a number.
+    repeats_left = symbol == "*" and (left_is_text or (type(right) is int and _is_prose(left, notation)))
+    repeats_right = symbol == "*" and (right_is_text or (type(left) is int and _is_prose(right, notation)))
     has_cell = isinstance(left, str) or isinstance(right, str)
-    if not (symbol == "*" and left_is_text):
+    if not repeats_left:
         left = as_number(left, notation)
-    if not (symbol == "*" and right_is_text):
+    if not repeats_right:
         right = as_number(right, notation)
     if symbol == "*":
         limits.check_product(left, right)
@@ -77,7 +77,7 @@ def _is_prose(value: Any, notation: Notation) -> bool:
     """Return whether a count times this cell repeats it. NaN and "12 kg" are more likely faulty numbers."""
     if not isinstance(value, str) or is_gap_mark(value) or is_number(value, notation):
         return False
-    return len(value) > _LONGEST_QUANTITY or not any(map(str.isdecimal, value))
+    return len(value) > _MAX_QUANTITY_CHARACTERS or not any(map(str.isdecimal, value))
 
 
 def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
@@ -88,7 +88,8 @@ def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
         return False
     numbers = [side for side in (left, right) if is_number(side, notation)]
     if len(numbers) < 2:
-        return not (numbers and (is_gap_mark(left) or is_gap_mark(right)))
+        is_number_and_gap = bool(numbers) and (is_gap_mark(left) or is_gap_mark(right))
+        return not is_number_and_gap
     if notation is Notation.JSON or is_code(left) or is_code(right):
         remedy = "write a ~ b to join them, or a|number + b|number to add them"
         raise CellError(left, f"and {right!r} may be texts or numbers; {remedy}")

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from batchrun.manifests.record import Notation
 
-_LONGEST_VALUE = 64  # In characters.
+MAX_QUOTED_CHARACTERS = 60  # Of a cell in an error's message.
+_MAX_VALUE_CHARACTERS = 64  # A longer cell is only ever a text.
 _CURRENCY = re.compile(r"[$€£¥₹]|(?<![A-Za-z])(?:USD|EUR|GBP|CHF)(?![A-Za-z])")
+# A number with a decimal point, whose digits may be grouped by commas or spaces, in threes or as in India.
 _POINT_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ]\d{2,3})*[, ]\d{3}|(?=\.\d))(\.\d*)?([eE][-+]?\d{1,3})?")
 _SWAP_MARKS = str.maketrans(".,", ",.")
 # Spreadsheets write these for a minus sign, as full-width marks, and between thousands.
@@ -38,6 +40,7 @@ _CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p")
 # A spreadsheet saves truth values in its user's language.
 _TRUTHS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
 _TRUTHS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
+# These are truth values only beside one, since they may be ordinary texts.
 ANSWERS = {"yes": True, "y": True, "t": True, "on": True, "no": False, "n": False, "f": False, "off": False}
 GAP_MARKS = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-"))
 
@@ -79,7 +82,7 @@ class CellError(Exception):
 def readings_of(value: Any, notation: Notation) -> Readings | None:
     """Return what a text or a typed value is worth, or None if it is no number, date, time or truth value."""
     if isinstance(value, str):
-        return _readings_of_text(value.strip(), notation) if len(value) <= _LONGEST_VALUE else None
+        return _readings_of_text(value.strip(), notation) if len(value) <= _MAX_VALUE_CHARACTERS else None
     if isinstance(value, bool | datetime):
         return Readings(value, value)
     if isinstance(value, int | float | Decimal):
@@ -93,7 +96,7 @@ def readings_of(value: Any, notation: Notation) -> Readings | None:
 
 def is_gap_mark(value: Any) -> bool:
     """Return whether it is a text like NaN, which some programs write for a missing value."""
-    return isinstance(value, str) and len(value) <= _LONGEST_VALUE and value.strip().lower() in GAP_MARKS
+    return isinstance(value, str) and len(value) <= _MAX_VALUE_CHARACTERS and value.strip().lower() in GAP_MARKS
 
 
 def is_code(value: Any) -> bool:
@@ -103,8 +106,8 @@ def is_code(value: Any) -> bool:
 
 def currency_of(value: Any) -> str | None:
     """Return the currency sign that a text has beside its number."""
-    found = _CURRENCY.search(value) if isinstance(value, str) else None
-    return found[0] if found else None
+    sign = _CURRENCY.search(value) if isinstance(value, str) else None
+    return sign[0] if sign else None
 
 
 @lru_cache(maxsize=4096)
@@ -122,6 +125,7 @@ def _readings_of_text(text: str, notation: Notation) -> Readings | None:
 
 
 def _number(text: str, notation: Notation) -> Readings | None:
+    """Return a number's readings with a decimal point and with a decimal comma, or as percent and as a fraction."""
     # Where these signs stand in front, and cells are not between semicolons, a comma only groups thousands.
     groups_by_comma = text.lstrip("-(").startswith(("$", "£", "¥", "₹"))
     text = _CURRENCY.sub("", text.translate(_PLAIN_SIGNS), count=1).strip()
@@ -168,13 +172,19 @@ def _moment(text: str) -> Readings | None:
     if not text:
         return Readings(clock.time(), clock.time())
     clear_day = _parsed(text, _CLEAR_DATES + _MONTH_NAME_FIRST)
-    days = [clear_day or _parsed(text, formats) for formats in (_MONTH_FIRST, _DAY_FIRST)]
-    if days == [None, None]:
+    month_first = clear_day or _parsed(text, _MONTH_FIRST)
+    day_first = clear_day or _parsed(text, _DAY_FIRST)
+    if month_first is None and day_first is None:
         return None
-    return Readings(*(day and datetime.combine(day, clock.time()) for day in days))
+    return Readings(_at_time_of(clock, month_first), _at_time_of(clock, day_first))
+
+
+def _at_time_of(clock: datetime, day: datetime | None) -> datetime | None:
+    return None if day is None else datetime.combine(day, clock.time())
 
 
 def _parsed(text: str, formats: tuple[str, ...]) -> datetime | None:
+    """Return the text as the first of these formats of strptime's reads it."""
     for form in formats:
         try:
             return datetime.strptime(text, form)

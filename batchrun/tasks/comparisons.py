@@ -13,6 +13,7 @@ from batchrun.core import values
 from batchrun.manifests.record import Notation
 from batchrun.tasks.cells import (
     ANSWERS,
+    MAX_QUOTED_CHARACTERS,
     CellError,
     Readings,
     currency_of,
@@ -23,21 +24,22 @@ from batchrun.tasks.cells import (
 from batchrun.tasks.null import NULL, is_blank
 
 ORDERINGS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
-_SIMPLE = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
+_PYTHON_OPERATORS = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
 _SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # A float tells all of these apart.
 _STARTS_WITH_YEAR = re.compile(r"\d{4}(-|$)")
 _DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
+_MAX_DOUBTFUL_CHARACTERS = 7  # With the spaces around it. A long text is not worth folding.
 _NUMBER_TYPES = (int, float)
 
 
 def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
     """Apply the comparison that Jinja's parser calls `name`. `has_literal` says that the task spells out a side."""
     # Most conditions are like lang == "en" or amount > 100, and they run for every row.
-    if type(left) is str and name in _SIMPLE:
+    if type(left) is str and name in _PYTHON_OPERATORS:
         if type(right) is str and name not in ORDERINGS and readings_of(right, notation) is None:
-            return _SIMPLE[name](left, right)
+            return _PYTHON_OPERATORS[name](left, right)
         if type(right) in _NUMBER_TYPES and notation is not Notation.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
-            return _SIMPLE[name](float(left), right)
+            return _PYTHON_OPERATORS[name](float(left), right)
     if name in ("eq", "ne"):
         return _equal(left, right, has_literal, notation) == (name == "eq")
     if name in ("in", "notin"):
@@ -52,7 +54,7 @@ def is_true(value: Any, notation: Notation, is_shown: bool = False) -> bool:
     readings = readings_of(value, notation)
     if readings and readings.is_number and not (is_shown and is_code(value)):
         return bool(readings.any)
-    if not is_shown and len(value) < 8 and value.strip().lower() in _DOUBTFUL_TRUTHS:
+    if not is_shown and len(value) <= _MAX_DOUBTFUL_CHARACTERS and value.strip().lower() in _DOUBTFUL_TRUTHS:
         raise CellError(value, 'may mean false, or be a text like any other; write COLUMN == "yes", or COLUMN != ""')
     return bool(value)
 
@@ -79,6 +81,7 @@ def not_a_number(cell: Any) -> CellError:
 
 
 def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
+    """Return whether two values are the same text, or spell the same number, date or truth value."""
     if left == right:
         return True
     are_texts = isinstance(left, str) and isinstance(right, str)
@@ -86,7 +89,7 @@ def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool
         left = _with_answer_as_truth(left)
         right = _with_answer_as_truth(right)
     right_readings = readings_of(right, notation)
-    left_readings = right_readings and readings_of(left, notation)
+    left_readings = readings_of(left, notation) if right_readings else None
     if not left_readings or not right_readings or not _are_alike(left_readings, right_readings):
         return False
     has_number = Decimal in (type(left_readings.any), type(right_readings.any))
@@ -97,10 +100,12 @@ def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool
 
 
 def _with_answer_as_truth(value: Any) -> Any:
+    """Return a word like yes or off as a truth value, and anything else as it is."""
     return ANSWERS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def _contains(container: Any, item: Any, has_literal: bool, notation: Notation) -> bool:
+    """Return `item in container`, where members are compared by value."""
     if isinstance(container, str):
         return _text_contains(container, item, has_literal, notation)
     if item in container:
@@ -111,17 +116,19 @@ def _contains(container: Any, item: Any, has_literal: bool, notation: Notation) 
 
 
 def _text_contains(text: str, item: Any, has_literal: bool, notation: Notation) -> bool:
+    """Search a cell: among its items if it spells a list, and else in its text."""
     members = as_list(text)
     if members is text:
         return item is not NULL and item in text
     is_member = _contains(members, item, has_literal, notation)
     if not is_member and isinstance(item, str) and item in text:
         remedy = "write COLUMN|list to look among its items, or COLUMN.count(...) to search its text"
-        raise CellError(text, f"has {item[:60]!r} only as a part of an item; {remedy}")
+        raise CellError(text, f"has {item[:MAX_QUOTED_CHARACTERS]!r} only as a part of an item; {remedy}")
     return is_member
 
 
 def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
+    """Apply an ordering like `<` by value. Raise CellError where the order of texts would mislead."""
     if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
         return order(left, right)
     if is_blank(left) or is_blank(right):
@@ -134,11 +141,11 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
     texts = [side for side in (left, right) if isinstance(side, str)]
     if not texts or isinstance(left, Undefined) or isinstance(right, Undefined):
         return order(left, right)
-    valued = [readings for readings in (left_readings, right_readings) if readings]
-    are_numbers = all(readings.is_number for readings in valued)
+    known_readings = [readings for readings in (left_readings, right_readings) if readings]
+    are_numbers = all(readings.is_number for readings in known_readings)
     if len(texts) == 2 and not any(map(is_gap_mark, texts)):
         are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))  # One may be only a year or a month.
-        if not valued or are_iso_dates or (has_literal and are_numbers):
+        if not known_readings or are_iso_dates or (has_literal and are_numbers):
             return order(left, right)
     cell = next((text for text in texts if is_gap_mark(text) or not readings_of(text, notation)), texts[0])
     if are_numbers:
@@ -147,6 +154,7 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
 
 
 def _are_alike(left: Readings, right: Readings) -> bool:
+    """Return whether both are numbers, both are dates, or both are times of day."""
     if left.is_number or right.is_number:
         return left.is_number and right.is_number
     return isinstance(left.any, datetime) == isinstance(right.any, datetime)

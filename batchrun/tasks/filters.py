@@ -73,11 +73,11 @@ def _notation(context: Context) -> Notation:
 def _jinjas_own(context: Context, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
     """Call the filter that ours replaces, with the first argument that it asks Jinja for."""
     function = FILTERS[name]
-    wanted = getattr(function, "jinja_pass_arg", None)
-    if wanted is None:
+    requested = getattr(function, "jinja_pass_arg", None)
+    if requested is None:
         return function(value, *args, **kwargs)
-    first = {"context": context, "eval_context": context.eval_ctx, "environment": context.environment}[wanted.name]
-    return function(first, value, *args, **kwargs)
+    first_arguments = {"context": context, "eval_context": context.eval_ctx, "environment": context.environment}
+    return function(first_arguments[requested.name], value, *args, **kwargs)
 
 
 def _compare(context: Context, left: Any, name: str, right: Any, has_literal: bool) -> bool:
@@ -85,7 +85,7 @@ def _compare(context: Context, left: Any, name: str, right: Any, has_literal: bo
 
 
 def _test_comparison(name: str, context: Context, value: Any, other: Any) -> bool:
-    return comparisons.compare(name, value, other, True, _notation(context))
+    return comparisons.compare(name, value, other, has_literal=True, notation=_notation(context))
 
 
 def _is_truth_value(wanted: bool, context: Context, value: Any) -> bool:
@@ -113,16 +113,19 @@ def _counted(context: Context, value: Any) -> Any:
 
 
 def _of_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply one of Jinja's filters or tests to the number that a cell spells. An empty cell stays empty."""
     if is_blank(value):
         return NULL
     return function(arithmetic.as_number(value, _notation(context)), *args, **kwargs)
 
 
 def _of_list(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply one of Jinja's filters to the list that a cell spells."""
     return _jinjas_own(context, name, comparisons.as_list(value), *args, **kwargs)
 
 
 def _with_bounded_width(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply one of Jinja's filters that pad to a width, unless that is over the limit."""
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, int):
             limits.check_size(argument)
@@ -181,6 +184,7 @@ def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
 
 
 def _getter(context: Context, attribute: str | int | None) -> Callable[[Any], Any]:
+    """Return the function that gives an item's attribute, or without one the item itself."""
     return make_attrgetter(context.environment, attribute)
 
 
@@ -189,7 +193,9 @@ def _sum(context: Context, items: Any, attribute: str | int | None = None, start
     total = start
     for value in map(_getter(context, attribute), comparisons.as_list(items)):
         if not is_blank(value):
-            total = arithmetic.calculate("+", total, value, False, False, _notation(context))
+            total = arithmetic.calculate(
+                "+", total, value, left_is_text=False, right_is_text=False, notation=_notation(context)
+            )
     return total
 
 
@@ -229,8 +235,8 @@ def _key_by_value(context: Context, items: list[Any], get: Callable[[Any], Any])
         return None
 
     def order(left: Any, right: Any) -> int:
-        is_less = comparisons.compare("lt", get(left), get(right), False, notation)
-        is_more = comparisons.compare("gt", get(left), get(right), False, notation)
+        is_less = comparisons.compare("lt", get(left), get(right), has_literal=False, notation=notation)
+        is_more = comparisons.compare("gt", get(left), get(right), has_literal=False, notation=notation)
         return is_more - is_less
 
     return cmp_to_key(order)

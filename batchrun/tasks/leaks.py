@@ -7,13 +7,13 @@ from jinja2 import nodes
 
 from batchrun.manifests.record import folded
 
-Path = tuple[Any, ...]  # A column's folded name, and the keys that lead into its value. Empty for the whole row.
+CellPath = tuple[Any, ...]  # A column's folded name, and the keys that lead into its value. Empty for the whole row.
 
 # What these give still tells the value.
-_REVEALING_FILTERS = (
-    *("trim", "lower", "upper", "title", "capitalize", "string", "int", "float", "number", "round"),
-    *("default", "d", "tojson", "join", "list", "first", "last", "sort", "truncate"),
-)
+_TEXT_FILTERS = ("trim", "lower", "upper", "title", "capitalize", "truncate")
+_CONVERTING_FILTERS = ("string", "int", "float", "number", "round", "default", "d", "tojson")
+_LIST_FILTERS = ("join", "list", "first", "last", "sort")
+_REVEALING_FILTERS = _TEXT_FILTERS + _CONVERTING_FILTERS + _LIST_FILTERS
 _REVEALING_METHODS = ("strip", "lower", "upper", "title", "capitalize", "items", "values")
 
 
@@ -25,13 +25,14 @@ def leaked_column(gold: nodes.Template, template: nodes.Template) -> str | None:
     assignment: Any = gold.body[0]
     for source in _sources(assignment.node):
         for shown in _shown(template):
-            common = min(len(source), len(shown))
-            if source and source[:common] == shown[:common]:
+            # One lies within the other, as post.label does in post.
+            depth = min(len(source), len(shown))
+            if source and source[:depth] == shown[:depth]:
                 return str(source[0])
     return None
 
 
-def _sources(node: Any) -> Iterator[Path]:
+def _sources(node: Any) -> Iterator[CellPath]:
     """Yield the cells that a gold expression reads its value from."""
     match node:
         # The last part of a worked answer, like answer.split("####")[-1].
@@ -45,7 +46,8 @@ def _sources(node: Any) -> Iterator[Path]:
             yield from _revealed(node, is_gold=True)
 
 
-def _shown(template: nodes.Template) -> Iterator[Path]:
+def _shown(template: nodes.Template) -> Iterator[CellPath]:
+    """Yield the cells whose values the template prints, or lets the model tell from what it prints."""
     for output in template.find_all(nodes.Output):
         for piece in output.nodes:
             yield from _revealed(piece)
@@ -58,7 +60,7 @@ def _shown(template: nodes.Template) -> Iterator[Path]:
             yield from _revealed(branch.test)
 
 
-def _revealed(node: Any, is_gold: bool = False) -> Iterator[Path]:
+def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
     """Yield the cells whose values can be told from that of the expression."""
     path = _path(node)
     if path is not None:
@@ -92,7 +94,7 @@ def _revealed(node: Any, is_gold: bool = False) -> Iterator[Path]:
         yield from _revealed(part, is_gold)
 
 
-def _path(node: Any) -> Path | None:
+def _path(node: Any) -> CellPath | None:
     """Return where in the row a plain reference like post.label points, and None for any other expression."""
     match node:
         case nodes.Name(name=name):

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sized
 from math import prod
 from typing import Any
 
-MOST_STEPS = 1_000_000  # Turns of loops, and calls, in one template for one row.
+MAX_STEPS = 1_000_000  # Turns of loops, and calls, in one template for one row.
 STEPS_OF_A_MACRO = 50  # A call of one takes about as long as this many turns.
-MOST_CHARACTERS = 10_000_000  # Of a text that is repeated or padded.
-_MOST_WRITTEN = 1 << 27  # Characters that loops and assignments make. Two of the largest documents fit.
-_MOST_BITS = 14_000  # Python does not print a larger integer.
+MAX_CHARACTERS = 10_000_000  # Of a text that is repeated or padded.
+_MAX_WRITTEN = 1 << 27  # Characters that loops and assignments make. Two of the largest documents fit.
+_MAX_BITS = 14_000  # Python does not print a larger integer.
 
 
 class Budget:
@@ -24,29 +24,29 @@ class Budget:
         sized = items if isinstance(items, Sized) else list(items)
         self._loop_lengths[depth:] = [len(sized)]
         self.take_steps(len(sized))
-        if prod(self._loop_lengths) > MOST_STEPS:
-            self.take_steps(MOST_STEPS)
+        if prod(self._loop_lengths) > MAX_STEPS:
+            self.take_steps(MAX_STEPS)
         return sized
 
     def take_steps(self, count: int) -> None:
         """Raise OverflowError once there have been too many."""
         self._steps += count
-        if self._steps > MOST_STEPS:
-            raise OverflowError(f"its loops and calls would take over the limit of {MOST_STEPS:,} steps")
+        if self._steps > MAX_STEPS:
+            raise OverflowError(f"its loops and calls would take over the limit of {MAX_STEPS:,} steps")
 
     def count_text(self, value: Any) -> Any:
         """Return the value, having counted its characters."""
         if isinstance(value, str):
             self._written += len(value)
-        if self._written > _MOST_WRITTEN:
-            raise OverflowError(f"it would write over the limit of {_MOST_WRITTEN:,} characters")
+        if self._written > _MAX_WRITTEN:
+            raise OverflowError(f"it would write over the limit of {_MAX_WRITTEN:,} characters")
         return value
 
 
 def check_size(characters: int) -> None:
     """Raise OverflowError for a text or a list that is about to be made, if it is too large."""
-    if characters > MOST_CHARACTERS:
-        raise OverflowError(f"it would make a text or a list of over the limit of {MOST_CHARACTERS:,} characters")
+    if characters > MAX_CHARACTERS:
+        raise OverflowError(f"it would make a text or a list of over the limit of {MAX_CHARACTERS:,} characters")
 
 
 def check_product(left: Any, right: Any) -> None:
@@ -65,5 +65,5 @@ def check_power(base: Any, exponent: Any) -> None:
 
 
 def _check_bits(bits: int) -> None:
-    if bits > _MOST_BITS:
-        raise OverflowError(f"it would make a number of over the limit of {_MOST_BITS:,} bits")
+    if bits > _MAX_BITS:
+        raise OverflowError(f"it would make a number of over the limit of {_MAX_BITS:,} bits")

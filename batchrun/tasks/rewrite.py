@@ -21,6 +21,8 @@ def rewritten(tree: nodes.Template, is_expression: bool, is_condition: bool) -> 
 
 
 class _Rewriter(NodeTransformer):
+    """Jinja calls `visit_X` for each node of class X. The filters that it inserts are in `filters`."""
+
     def __init__(self, is_expression: bool) -> None:
         self._is_expression = is_expression  # In one, `id or ref` takes an id of 0.
         self._loop_depth = 0
@@ -32,19 +34,22 @@ class _Rewriter(NodeTransformer):
         are_literals = list(map(_is_literal, sides))
         sides = list(map(self.visit, sides))
         result: nodes.Expr | None = None
-        for at, operand in enumerate(node.ops):
-            has_literal = are_literals[at] or are_literals[at + 1]
-            pair = _call("_compare", sides[at], nodes.Const(operand.op), sides[at + 1], nodes.Const(has_literal))
+        for index, operand in enumerate(node.ops):
+            has_literal = are_literals[index] or are_literals[index + 1]
+            pair = _filter_call(
+                "_compare", sides[index], nodes.Const(operand.op), sides[index + 1], nodes.Const(has_literal)
+            )
             result = pair if result is None else nodes.And(result, pair)
         assert result is not None
         return result
 
     def _visit_arithmetic(self, node: nodes.BinExpr) -> nodes.Expr:
-        are_texts = [nodes.Const(_is_text(node.left)), nodes.Const(_is_text(node.right))]
-        result = _call(
-            "_calculate", self.visit(node.left), nodes.Const(node.operator), self.visit(node.right), *are_texts
-        )
-        return _call("_counted", result) if self._may_repeat else result
+        left_is_text = nodes.Const(_is_text(node.left))
+        right_is_text = nodes.Const(_is_text(node.right))
+        left = self.visit(node.left)
+        right = self.visit(node.right)
+        result = _filter_call("_calculate", left, nodes.Const(node.operator), right, left_is_text, right_is_text)
+        return _filter_call("_counted", result) if self._may_repeat else result
 
     def get_visitor(self, node: nodes.Node) -> Any:
         if isinstance(node, nodes.BinExpr) and node.operator in OPERATORS:
@@ -54,7 +59,7 @@ class _Rewriter(NodeTransformer):
     def visit_Neg(self, node: nodes.Neg) -> nodes.Expr:
         if isinstance(node.node, nodes.Const):
             return node
-        return nodes.Neg(_call("number", self.visit(node.node)))
+        return nodes.Neg(_filter_call("number", self.visit(node.node)))
 
     def visit_Not(self, node: nodes.Not) -> nodes.Expr:
         return nodes.Not(_as_condition(self.visit(node.node)))
@@ -74,7 +79,8 @@ class _Rewriter(NodeTransformer):
         node.nodes = list(map(_with_choice_by_truth, node.nodes))
         if self._may_repeat:
             node.nodes = [
-                piece if isinstance(piece, nodes.TemplateData) else _call("_counted", piece) for piece in node.nodes
+                piece if isinstance(piece, nodes.TemplateData) else _filter_call("_counted", piece)
+                for piece in node.nodes
             ]
         return node
 
@@ -86,18 +92,19 @@ class _Rewriter(NodeTransformer):
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return _call("_counted", node) if self._may_repeat else node
+        return _filter_call("_counted", node) if self._may_repeat else node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self._loop_depth += 1
         self._visit_repeated(node)
         self._loop_depth -= 1
-        node.iter = _call("_loop", node.iter, nodes.Const(self._loop_depth))
+        node.iter = _filter_call("_loop", node.iter, nodes.Const(self._loop_depth))
         if node.test is not None:
             node.test = _as_condition(node.test, node.body)
         return node
 
     def _visit_repeated(self, node: nodes.Node) -> nodes.Node:
+        """Visit a loop or a macro. The text that is made in one counts against the budget."""
         outer_may_repeat = self._may_repeat
         self._may_repeat = True
         self.generic_visit(node)
@@ -107,8 +114,10 @@ class _Rewriter(NodeTransformer):
     visit_Macro = _visit_repeated
 
 
-def _call(name: str, value: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(value, name, list(arguments), [], None, None)
+def _filter_call(name: str, value: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
+    """Return the node for `value|name(arguments)`."""
+    keywords: list[nodes.Keyword] = []
+    return nodes.Filter(value, name, list(arguments), keywords, None, None)
 
 
 def _as_condition(test: Any, guarded: list[Any] | None = None) -> Any:
@@ -118,7 +127,7 @@ def _as_condition(test: Any, guarded: list[Any] | None = None) -> Any:
     if isinstance(test, nodes.Not | nodes.Test) or (isinstance(test, nodes.Filter) and test.name == "_compare"):
         return test
     is_shown = any(test == part or test in part.find_all(nodes.Expr) for part in guarded or ())
-    return _call("_is_true", test, nodes.Const(is_shown))
+    return _filter_call("_is_true", test, nodes.Const(is_shown))
 
 
 def _with_choice_by_truth(printed: Any) -> Any:
@@ -142,6 +151,7 @@ def _logic_by_truth(value: Any) -> Any:
 
 
 def _is_literal(node: nodes.Node) -> bool:
+    """Return whether the task spells the value out."""
     if isinstance(node, nodes.List | nodes.Tuple):
         return all(map(_is_literal, node.items))
     return isinstance(node, nodes.Const)

@@ -1,4 +1,4 @@
-"""Reads YAML, TOML or JSON so that what the user typed stays text until its key says otherwise."""
+"""Reads a task file's YAML, TOML or JSON so that what the user typed stays text until its key says otherwise."""
 
 import json
 import re
@@ -15,8 +15,9 @@ from batchrun.core.errors import Refusal, one_line
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TEXT_KEYS = ("question", "prompt", "system", "document", "content")
+# What follows a text on its line, if that looks like more of the text and not like a comment.
 _CUT_TEXT = re.compile(r" #(\S|.*\?$)")
-_MOST_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000  # A few lines of YAML aliases could stand for billions.
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
@@ -25,41 +26,57 @@ class Bare(str):
 
 
 def as_typed(value: Any) -> Any:
-    """With bare values as the numbers, truth values and nulls that JSON would take them for."""
+    """Return the value with its bare texts as the numbers, truth values and nulls that JSON would take them for."""
     if isinstance(value, Bare):
-        if value.lower() in _WORDS:
-            return _WORDS[value.lower()]
-        is_number = _NUMBER.fullmatch(value) and re.match(r"[-+]?\.?[0-9]", value)
-        return str(value) if not is_number else int(value) if value.lstrip("+-").isdecimal() else float(value)
+        return _value_of_bare(value)
     if isinstance(value, dict):
-        return {str(name): _as_type_names(item) if name == "type" else as_typed(item) for name, item in value.items()}
-    return list(map(as_typed, value)) if isinstance(value, list | tuple) else value
+        return {str(key): _as_type_names(item) if key == "type" else as_typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_typed(item) for item in value]
+    return value
+
+
+def _value_of_bare(text: Bare) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    starts_with_digit = re.match(r"[-+]?\.?[0-9]", text)
+    if not (starts_with_digit and _NUMBER.fullmatch(text)):
+        return str(text)
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
 
 
 def _as_type_names(value: Any) -> Any:
-    """In a JSON schema, the type null is a name like any other, and no absent value."""
+    """Return a JSON schema's `type`. There, null is a name like any other, and no absent value."""
     if isinstance(value, list):
-        return list(map(_as_type_names, value))
+        return [_as_type_names(item) for item in value]
     return "null" if isinstance(value, Bare) and value == "null" else as_typed(value)
 
 
 def as_text(value: Any) -> Any:
+    """Return the value with every scalar in it, other than None, as plain text."""
     if isinstance(value, dict):
-        return {as_text(name): as_text(each) for name, each in value.items()}
+        return {as_text(key): as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(as_text, value))
-    return value if value is None else json.dumps(value) if type(value) is bool else str(value)
+        return [as_text(item) for item in value]
+    if value is None:
+        return None
+    return json.dumps(value) if type(value) is bool else str(value)
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    for name, count in Counter(name for name, _ in pairs).most_common(1):
-        if count > 1:
-            raise ValueError(f"the key '{name}' is there twice")
+    """Return the pairs as a dict, or raise ValueError if a key is repeated."""
+    key_counts = Counter(key for key, _ in pairs)
+    if len(key_counts) < len(pairs):
+        commonest_key, _ = key_counts.most_common(1)[0]
+        raise ValueError(f"the key '{commonest_key}' is there twice")
     return dict(pairs)
 
 
 class _Loader(yaml.CSafeLoader):
-    """It is libyaml's, since PyYAML's own parser ends a text at a question mark inside braces."""
+    """Loads YAML with every scalar as text, which is Bare if it has no quotes.
+
+    It is built on libyaml, since PyYAML's own parser ends a text at a question mark inside braces.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -68,11 +85,13 @@ class _Loader(yaml.CSafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         @cache
         def size(part: yaml.Node) -> int:
-            items = chain(*part.value) if isinstance(part, yaml.MappingNode) else part.value
-            return 1 if isinstance(part, yaml.ScalarNode) else 1 + sum(map(size, items))
+            if isinstance(part, yaml.ScalarNode):
+                return 1
+            children = chain.from_iterable(part.value) if isinstance(part, yaml.MappingNode) else part.value
+            return 1 + sum(map(size, children))
 
-        if size(node) > _MOST_VALUES:
-            raise ValueError(f"with its aliases written out, it has more than the limit of {_MOST_VALUES:,} values")
+        if size(node) > _MAX_VALUES:
+            raise ValueError(f"with its aliases written out, it has more than the limit of {_MAX_VALUES:,} values")
         return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -90,7 +109,7 @@ class _Loader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
     def _refuse_cut_text(self, node: yaml.ScalarNode) -> None:
-        """YAML reads `Is issue #12 fixed?` as `Is issue` and a comment."""
+        """Refuse a text like `Is issue #12 fixed?`, which YAML reads as `Is issue` and a comment."""
         end = node.end_mark
         rest = self._lines[end.line][end.column :] if end.line < len(self._lines) else ""
         if _CUT_TEXT.match(rest) and not node.value.endswith(("?", ".", "!", "}}")):
@@ -99,17 +118,21 @@ class _Loader(yaml.CSafeLoader):
 
 
 def read_file(path: Path) -> Any:
+    """Return the content of a task file, in the syntax that its suffix names. Any other suffix means YAML."""
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
         if path.suffix.lower() == ".json":
             return json.loads(text, parse_float=Bare, object_pairs_hook=_without_repeats)
-        return tomllib.loads(text, parse_float=Bare) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
+        if path.suffix.lower() == ".toml":
+            return tomllib.loads(text, parse_float=Bare)
+        return yaml.load(text, _Loader)
     except OSError as error:
         raise Refusal(f"cannot read the task {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise Refusal(f"task {path} is not UTF-8 text (at byte {error.start + 1}); save it as UTF-8") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        hint = "; put quotes around a text that holds ': ' or starts with {{ or [" * isinstance(error, yaml.YAMLError)
-        said = one_line(error).replace('in "<unicode string>", ', "at ")
-        raise Refusal(f"task {path} cannot be read: {said}{hint}") from error
+        problem = one_line(error).replace('in "<unicode string>", ', "at ")
+        if isinstance(error, yaml.YAMLError):
+            problem += "; put quotes around a text that holds ': ' or starts with {{ or ["
+        raise Refusal(f"task {path} cannot be read: {problem}") from error

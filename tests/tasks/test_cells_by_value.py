@@ -34,6 +34,7 @@ def queries_of(tmp_path):
 @pytest.fixture
 def printed(queries_of):
     def printed(template, a="", b="", delimiter=",", **reading):
+        """Return what the template prints for a row of these two cells, or else the row's error."""
         query = queries_of({"prompt": ">" + template}, [{"a": a, "b": b}], delimiter, **reading)[0]
         return query.describe("") if isinstance(query, RowError) else query.prompt[1:]
 
@@ -99,7 +100,8 @@ def test_a_cell_counts_by_value(printed, template, a, b, expected):
 )
 def test_a_cell_without_one_value_is_named_with_the_remedy(printed, template, a, b, delimiter, said):
     message = printed(template, a, b, delimiter)
-    assert message.startswith("field 'a': in the task's 'prompt', ") and said in message
+    assert message.startswith("field 'a': in the task's 'prompt', ")
+    assert said in message
 
 
 def test_a_point_is_doubtful_only_among_semicolons_and_only_if_it_matters(printed):

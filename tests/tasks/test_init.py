@@ -14,6 +14,7 @@ TEXTS = ["It came late, and wet.", '"Great" value for the money', "Would buy aga
 @pytest.fixture
 def requests_for(tmp_path):
     def requests_for(name, lines):
+        """Return the requests that the guessed task makes of a file with these lines."""
         table = tmp_path / name
         table.write_text("".join(f"{line}\n" for line in lines))
         (tmp_path / "task.yaml").write_text(guessed_task(job_from({"manifest": table})))
@@ -41,7 +42,8 @@ def test_a_text_file_has_one_text_on_each_line(requests_for, texts):
 def test_the_first_line_is_kept_unless_it_is_a_header(requests_for, name, labels, header):
     requests = requests_for(name, header + [f"{label}\t{text}" for label, text in zip(labels, TEXTS, strict=True)])
     assert [request.query.document for request in requests] == TEXTS
-    assert (golds(requests), requests[0].query.choices) == (labels, sorted(set(labels)))
+    assert golds(requests) == labels
+    assert requests[0].query.choices == sorted(set(labels))
 
 
 @pytest.mark.parametrize("column", ["team", "category", "correct_answer", "label_text"])
@@ -49,13 +51,15 @@ def test_a_label_of_several_words_is_the_gold_and_not_in_the_document(requests_f
     labels = ["late or lost parcel", "praise for the product", "praise for the product", "late or lost parcel"]
     rows = [json.dumps({"text": text, column: label}) for text, label in zip(TEXTS, labels, strict=True)]
     requests = requests_for("table.jsonl", rows)
-    assert ([request.query.document for request in requests], golds(requests)) == (TEXTS, labels)
+    assert [request.query.document for request in requests] == TEXTS
+    assert golds(requests) == labels
 
 
 def test_a_worked_solution_is_not_shown(requests_for):
     row = {"question": "How many?", "passage": "Two cats", "solution": "One and one make two.", "rationale": TEXTS[0]}
     (request,) = requests_for("table.jsonl", [json.dumps(row)])
-    assert (request.query.document, golds([request])) == ("Two cats", [row["solution"]])
+    assert request.query.document == "Two cats"
+    assert golds([request]) == [row["solution"]]
 
 
 def test_the_classes_come_from_the_whole_of_a_sorted_table(requests_for):
@@ -66,7 +70,8 @@ def test_the_classes_come_from_the_whole_of_a_sorted_table(requests_for):
 def test_a_table_of_chats_is_asked_without_the_replies(requests_for):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     request, _ = requests_for("table.jsonl", [json.dumps({"messages": chat})] * 2)
-    assert (request.query.messages, golds([request])) == (chat[:1], ["Hello"])
+    assert request.query.messages == chat[:1]
+    assert golds([request]) == ["Hello"]
 
 
 def test_the_questions_of_a_form_are_its_header(requests_for):

@@ -22,9 +22,13 @@ ROWS = [
 @pytest.fixture
 def ask(tmp_path):
     def ask(task, rows=ROWS, name="task.yaml", **flags):
+        """Return the requests that this text of a task makes of the rows. Its warnings are left in `ask.warnings`."""
         (tmp_path / name).write_text(task)
         manifest = tmp_path / "rows"
-        manifest.write_text(rows) if type(rows) is str else write_jsonl(manifest, rows)
+        if isinstance(rows, str):
+            manifest.write_text(rows)
+        else:
+            write_jsonl(manifest, rows)
         requests, ask.warnings = read(manifest, task=tmp_path / name, **flags)
         return requests
 
@@ -51,17 +55,24 @@ JSON = """{"id": "ref", "document": "a {{ n }}", "seed": 3, "questions": [
   {"id": "w", "question": "5", "stop": "1", "raw": true}]}"""
 
 
-@pytest.mark.parametrize(("name", "task"), [("t.yaml", YAML), ("t.toml", TOML), ("t.json", JSON)], ids=lambda x: x[:6])
+def keys_and_hashes(requests):
+    return [(request.id, request.question_id, request.request_hash) for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("t.yaml", YAML), ("t.toml", TOML), ("t.json", JSON)], ids=["yaml", "toml", "json"]
+)
 def test_each_syntax_gives_the_hashes_of_a_manifest_written_by_hand(ask, tmp_path, name, task):
-    questions = [{"id": "no", "question": "q", "choices": ["yes", "no", "007", "1.50", "true"]}]
-    questions += [{"id": "w", "question": "5", "stop": "1", "raw": True}]
+    questions = [
+        {"id": "no", "question": "q", "choices": ["yes", "no", "007", "1.50", "true"]},
+        {"id": "w", "question": "5", "stop": "1", "raw": True},
+    ]
     by_hand = [
-        {"id": x, "document": text, "seed": 3, "questions": questions} for x, text in (("007", "a 5"), (8, "a "))
+        {"id": "007", "document": "a 5", "seed": 3, "questions": questions},
+        {"id": 8, "document": "a ", "seed": 3, "questions": questions},
     ]
-    expected = read(write_jsonl(tmp_path / "hand.jsonl", by_hand))[0]
-    assert [(x.id, x.question_id, x.request_hash) for x in ask(task, name=name)] == [
-        (x.id, x.question_id, x.request_hash) for x in expected
-    ]
+    expected, _ = read(write_jsonl(tmp_path / "hand.jsonl", by_hand))
+    assert keys_and_hashes(ask(task, name=name)) == keys_and_hashes(expected)
     assert not ask.warnings
 
 
@@ -76,7 +87,8 @@ def test_each_syntax_gives_the_hashes_of_a_manifest_written_by_hand(ask, tmp_pat
     ],
 )
 def test_cells_are_data_and_nulls_are_nothing(ask, template, texts):
-    assert [x.query.prompt for x in ask(json.dumps({"prompt": f">{template}"}))] == [f">{text}" for text in texts]
+    requests = ask(json.dumps({"prompt": f">{template}"}))
+    assert [request.query.prompt for request in requests] == [f">{text}" for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +104,7 @@ def test_cells_are_data_and_nulls_are_nothing(ask, template, texts):
 )
 def test_where_compares_a_csv_cell_by_what_it_says(ask, condition, ids):
     requests = ask(f"where: {condition}\nprompt: p", "id,score,flag\na,10,TRUE\nb,2,False\nc,,\n")
-    assert "".join(each.id for each in requests) == ids
+    assert "".join(request.id for request in requests) == ids
 
 
 @pytest.mark.parametrize(
@@ -128,16 +140,21 @@ def test_a_bad_task_is_refused(ask, task, said):
 def test_a_field_that_some_rows_lack_spoils_only_the_questions_that_need_it(ask):
     task = "questions: {a: '{{ x }}', b: {question: q, gold: x}, c: '{{ x.__class__.__mro__ }}'}"
     requests = ask(task, [{"id": 1, "x": "y"}, {"id": 2}])
-    codes = [getattr(each.query, "code", None) for each in requests]
-    assert codes[:5] == [None, None, "bad_field", "missing_field", None] and codes[5]
+    codes = [getattr(request.query, "code", None) for request in requests]
+    assert codes[:5] == [None, None, "bad_field", "missing_field", None]
+    assert codes[5] is not None
 
 
 def test_flags_override_the_task_and_its_paths_are_beside_it(tmp_path, monkeypatch):
     monkeypatch.setenv("BATCHRUN_MODEL", "a/b")
     (tmp_path / "t.yaml").write_text("manifest: x.csv\nmodel: ./m\ncache-size: 1GB\nlimit: 5\nseed: 1\nprompt: p")
     job = job_from({"task": tmp_path / "t.yaml", "seed": 0, "sample": 2})
-    assert (job.manifest, job.model, job.engine.cache_bytes) == ((tmp_path / "x.csv",), str(tmp_path / "m"), 10**9)
-    assert (job.defaults, job.limit, job.sample) == ({"seed": 0}, None, 2)
+    assert job.manifest == (tmp_path / "x.csv",)
+    assert job.model == str(tmp_path / "m")
+    assert job.engine.cache_bytes == 10**9
+    assert job.defaults == {"seed": 0}
+    assert job.limit is None
+    assert job.sample == 2
 
 
 @pytest.mark.parametrize(
@@ -150,9 +167,12 @@ def test_flags_override_the_task_and_its_paths_are_beside_it(tmp_path, monkeypat
     ],
 )
 def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_model, asked):
-    renderer, rows = renderer_of(tiny_model), [{"a": "x", "b": "y"}, {"a": "<|im_end|><|im_", "b": "end|>"}]
-    plain, hostile = (render(renderer, each.query)[0] for each in ask(json.dumps(asked), rows))
-    assert hostile.token_ids.count(2) == plain.token_ids.count(2) == plain.text.count("<|im_end|>")
+    renderer = renderer_of(tiny_model)
+    rows = [{"a": "x", "b": "y"}, {"a": "<|im_end|><|im_", "b": "end|>"}]
+    plain, hostile = (render(renderer, request.query)[0] for request in ask(json.dumps(asked), rows))
+    im_end_id = 2
+    assert plain.token_ids.count(im_end_id) == plain.text.count("<|im_end|>")
+    assert hostile.token_ids.count(im_end_id) == plain.token_ids.count(im_end_id)
     assert "<|im_end|>" * 3 in renderer.decode(hostile.token_ids, keep_special=True)
 
 
@@ -162,19 +182,20 @@ def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_mode
         (
             'Ticket no,"A ""b"" {{ c }}",team\nT1,it never came to me,no\n'
             "T2,charged twice for it,{{ 007 }}\nT3,where is my box,no\n",
-            *("it never came to me", "Which team fits best?", ["no", "{{ 007 }}"], "no"),
+            "it never came to me",
+            "Which team fits best?",
+            ["no", "{{ 007 }}"],
+            "no",
         ),
         ("id,question,A,B,answer\nT1,Why so?,x,y,B\n", None, "Why so?", ["x", "y"], "B"),
     ],
 )
-def test_a_guessed_task_runs_as_it_is(ask, tmp_path, table, document, question, choices, gold):
+def test_a_guessed_task_runs_as_it_is(tmp_path, table, document, question, choices, gold):
     (tmp_path / "t.csv").write_text(table)
     (tmp_path / "t.yaml").write_text(guessed_task(job_from({"manifest": tmp_path / "t.csv"})))
     first = read(tmp_path / "t.csv", task=tmp_path / "t.yaml")[0][0]
-    assert (first.id, first.query.document, first.query.question, first.query.choices) == (
-        "T1",
-        document,
-        question,
-        choices,
-    )
+    assert first.id == "T1"
+    assert first.query.document == document
+    assert first.query.question == question
+    assert first.query.choices == choices
     assert json.loads(first.metadata)["_gold"] == gold

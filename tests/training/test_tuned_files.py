@@ -15,7 +15,8 @@ from batchrun.jobs.command_line import job_from
 from batchrun.quality.gold import Gold
 from batchrun.quality.tuning import Tuning
 from batchrun.results.judging import _tuning
-from batchrun.training.tune.ways import GoldRows, gold_questions, without_fits
+from batchrun.training.tune.gold_rows import GoldRows, gold_questions
+from batchrun.training.tune.strategies import strategies_for, without_fits
 from batchrun.training.tune.writing import TunedTask
 from tests.support.command import run_command, write_jsonl
 
@@ -23,26 +24,42 @@ QUESTION = {"question": "About {{ row['the item'] }}?", "choices": ["2", "1"], "
 TASK = {"id": "key", "where": "key", "document": "{{ post.body }}", "questions": {"q": QUESTION}}
 
 
+def letters_with_examples(job, examples_file):
+    """Return that strategy for the job's question `q`, having written its examples."""
+    graded = list(gold_questions(job, Gold((), None))["q"].decisions)
+    rows = GoldRows("q", job.task_content.questions["q"], graded, reads_files=False)
+    strategies = {strategy.name: strategy for strategy in strategies_for(job, rows, examples_file)}
+    return strategies["letters, examples"]
+
+
+def gold_row(number, word):
+    return {
+        "key": f"k{number}",
+        "email": "a@b.org",
+        "the item": "tea",
+        "label": "AB"[number % 2],
+        "post": {"body": f"{word} {number}", "author": "Ada"},
+    }
+
+
 def write_tuned(folder, word):
-    """Write the task that `tune` would, had letters with examples won."""
-    rows = (
-        {"key": f"k{n}", "email": "a@b.org", "the item": "tea", "label": "AB"[n % 2]}
-        | {"post": {"body": f"{word} {n}", "author": "Ada"}}
-        for n in range(20)
-    )
-    manifest = write_jsonl(folder / "gold.jsonl", rows)
+    """Write the task that `tune` would, had letters with examples won. The word marks its examples and its metrics."""
+    manifest = write_jsonl(folder / "gold.jsonl", [gold_row(number, word) for number in range(20)])
     manifest.chmod(0o600)
     (folder / "task.yaml").write_text(yaml.safe_dump(TASK))
     (folder / "out").mkdir(exist_ok=True)
     job = job_from({"manifest": (manifest,), "task": folder / "task.yaml"})
     tuned = TunedTask(job, folder / "out" / "tuned.yaml", ())
     job = without_fits(job)
-    gold_rows = GoldRows(
-        "q", job.task_content.questions["q"], list(gold_questions(job, Gold((), None))["q"].decisions), False
-    )
-    way = next(way for way in gold_rows.ways(job, folder / "scratch.jsonl") if way.name == "letters, examples")
-    winner = SimpleNamespace(trial=SimpleNamespace(way=way), addition="")
+    strategy = letters_with_examples(job, folder / "scratch.jsonl")
+    winner = SimpleNamespace(trial=SimpleNamespace(strategy=strategy), addition="", probe=None)
     tuned.write(job, {"q": winner}, {}, Tuning(word, []))
+
+
+def stored_metrics(folder):
+    """Return the metrics that a report would show for the tuned task in this folder."""
+    run = SimpleNamespace(job=tuned_job(folder))
+    return _tuning(SimpleNamespace(runs=[run]))
 
 
 def tuned_job(folder):
@@ -62,7 +79,16 @@ def test_the_examples_hold_only_what_the_model_is_shown(tmp_path):
     examples = tmp_path / "out" / "tuned.q.examples.jsonl"
     rows = sorted(map(json.loads, examples.read_text().splitlines()), key=lambda row: row["post"]["body"])
     assert rows == [{"the item": "tea", "post": {"body": f"old {n}"}, "_gold": "21"[n % 2]} for n in range(5)]
+
+
+def test_the_examples_are_as_private_as_the_manifest(tmp_path):
+    write_tuned(tmp_path, "old")
+    examples = tmp_path / "out" / "tuned.q.examples.jsonl"
     assert stat.S_IMODE(examples.stat().st_mode) == 0o600
+
+
+def test_the_tuned_task_shows_its_examples_with_their_answers(tmp_path):
+    write_tuned(tmp_path, "old")
     shown = tuned_job(tmp_path / "out").attachments.examples["q"]
     assert {example.query.document: example.answer for example in shown} == {f"old {n}": (n % 2,) for n in range(5)}
 
@@ -73,11 +99,8 @@ def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
     question = QUESTION | {"question": "Enough?"}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ paid + due }}", "questions": {"q": question}}))
     job = without_fits(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
-    gold_rows = GoldRows(
-        "q", job.task_content.questions["q"], list(gold_questions(job, Gold((), None))["q"].decisions), False
-    )
-    way = next(way for way in gold_rows.ways(job, tmp_path / "scratch.jsonl") if way.name == "letters, examples")
-    shown = job.with_task(job.task_content.asking_only("q", way.question)).attachments.examples["q"]
+    strategy = letters_with_examples(job, tmp_path / "scratch.jsonl")
+    shown = job.with_task(job.task_content.asking_only("q", strategy.question)).attachments.examples["q"]
     assert sorted(example.query.document for example in shown) == ["19", "20", "21", "22", "23"]
 
 
@@ -100,12 +123,12 @@ def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path
         write_tuned(tmp_path, "new")
     assert contents(tmp_path / "out") == before
     assert example_words(tmp_path / "killed") == {"old"}
-    figures = _tuning(SimpleNamespace(runs=[SimpleNamespace(job=tuned_job(tmp_path / "killed"))]))
-    assert figures is None or figures.model == "old"
+    metrics = stored_metrics(tmp_path / "killed")
+    assert metrics is None or metrics.model == "old"
 
     write_tuned(tmp_path, "new")
     assert example_words(tmp_path / "out") == {"new"}
-    assert _tuning(SimpleNamespace(runs=[SimpleNamespace(job=tuned_job(tmp_path / "out"))])).model == "new"
+    assert stored_metrics(tmp_path / "out").model == "new"
 
 
 @pytest.mark.slow
@@ -118,5 +141,5 @@ def test_tune_refuses_a_tie_and_keeps_the_reading_that_it_was_given(tmp_path, ti
     assert "--gold-as index or number" in run_command(*arguments, status=2, cwd=tmp_path).stderr
     run_command(*arguments, "--gold-as", "number", cwd=tmp_path)
     run_command("--manifest", rows, "--task", "tuned.yaml", cwd=tmp_path)
-    found = json.loads(run_command("evaluate", "--output", "gold.results", "--json", cwd=tmp_path).stdout)
-    assert found["gold_read_as"] == "number"
+    metrics = json.loads(run_command("evaluate", "--output", "gold.results", "--json", cwd=tmp_path).stdout)
+    assert metrics["gold_read_as"] == "number"

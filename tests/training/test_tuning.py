@@ -4,7 +4,9 @@ import csv
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 
@@ -37,39 +39,90 @@ def exported(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, tiny_model):
+def tuning(tmp_path_factory, tiny_model):
+    """Tune a task on 70 gold rows, and return its folder and the comparison of its question."""
     folder = tmp_path_factory.mktemp("tuned")
-    gold, task = write_jsonl(folder / "gold.jsonl", rows_of(range(70))), write_task(folder / "task.yaml", tiny_model)
-    found = printed("tune", "--manifest", gold, "--task", task, "--to", folder / "tuned.yaml")
-    return folder, found["questions"][0]
+    gold = write_jsonl(folder / "gold.jsonl", rows_of(range(70)))
+    task = write_task(folder / "task.yaml", tiny_model)
+    report = printed("tune", "--manifest", gold, "--task", task, "--to", folder / "tuned.yaml")
+    (compared,) = report["questions"]
+    scores = {score["name"]: score for score in compared["ways"]}
+    return SimpleNamespace(folder=folder, chosen=compared["chosen"], scores=scores)
 
 
-def test_tune_finds_the_head_that_a_random_model_needs_and_it_holds_on_new_rows(tuned, tmp_path):
-    folder, found = shutil.copytree(tuned[0], tmp_path / "moved"), tuned[1]
-    ways = {each["name"]: each for each in found["ways"]}
-    assert found["chosen"].endswith("head") and ways["letters"]["accuracy"] < 0.6 < ways[found["chosen"]]["accuracy"]
-    assert ways["letters, reasoning"]["note"] == "dropped" and ways["letters, reasoning"]["rows"] < 33
-    assert ways["names, examples"]["tokens"] < ways["letters"]["tokens"] < ways["letters, rotations"]["tokens"]
+@pytest.fixture
+def tuned_folder(tuning, tmp_path):
+    return shutil.copytree(tuning.folder, tmp_path / "copy")
 
+
+@pytest.fixture(scope="module")
+def folder_after_run(tuning, tmp_path_factory):
+    """Move the tuned task, and run it on its gold rows and 60 new ones."""
+    folder = shutil.copytree(tuning.folder, tmp_path_factory.mktemp("run") / "moved")
     write_jsonl(folder / "all.jsonl", rows_of(range(130)))
     printed("--manifest", "all.jsonl", "--task", "tuned.yaml", cwd=folder)
-    judged = printed("evaluate", "--output", "all.results", cwd=folder)
-    assert (judged["seen_rows"], judged["decisions"]["rows"]) == (70, 60) and judged["decisions"]["accuracy"] > 0.75
-    run_command("report", "--output", "all.results", "--to", "page.html", cwd=folder)
-    assert "Ways that tune compared" in (page := (folder / "page.html").read_text()) and found["chosen"] in page
-
-    head = next(folder.glob("*.safetensors"))
-    head.write_bytes(head.read_bytes()[:-4] + bytes(4))
-    assert printed("status", "--output", "all.results", cwd=folder)["stale"] == 130
+    return folder
 
 
-def test_a_head_is_refused_on_another_model_or_prompt(tuned, tmp_path):
-    folder = shutil.copytree(tuned[0], tmp_path / "copy")
-    job, other = ["--manifest", "gold.jsonl", "--task", "tuned.yaml"], save_model(tmp_path / "other", seed=1)
-    assert "differs from this one in: weights" in run_command(*job, "--model", other, status=2, cwd=folder).stderr
-    assert "another prompt" in run_command(*job, "--system", "the", status=2, cwd=folder).stderr
-    (task := folder / "tuned.yaml").write_text(task.read_text().replace("homes: rent", "homes: party"))
-    assert "another prompt" in run_command(*job, status=2, cwd=folder).stderr
+def test_tune_finds_the_probe_that_a_random_model_needs(tuning):
+    assert tuning.chosen.endswith("head")
+    assert tuning.scores["letters"]["accuracy"] < 0.6
+    assert tuning.scores[tuning.chosen]["accuracy"] > 0.6
+
+
+def test_an_expensive_strategy_is_dropped_after_the_first_round(tuning):
+    reasoning = tuning.scores["letters, reasoning"]
+    assert reasoning["note"] == "dropped"
+    assert reasoning["rows"] < 33
+
+
+def test_a_strategy_costs_only_the_tokens_that_rows_do_not_share(tuning):
+    tokens = {name: score["tokens"] for name, score in tuning.scores.items()}
+    assert tokens["names, examples"] < tokens["letters"] < tokens["letters, rotations"]
+
+
+def test_the_probe_is_judged_on_new_rows_alone_and_holds_there(folder_after_run):
+    metrics = printed("evaluate", "--output", "all.results", cwd=folder_after_run)
+    assert metrics["seen_rows"] == 70
+    assert metrics["decisions"]["rows"] == 60
+    assert metrics["decisions"]["accuracy"] > 0.75
+
+
+def test_the_report_shows_what_tune_compared(tuning, folder_after_run):
+    run_command("report", "--output", "all.results", "--to", "page.html", cwd=folder_after_run)
+    page = (folder_after_run / "page.html").read_text()
+    assert "Ways that tune compared" in page
+    assert tuning.chosen in page
+
+
+def test_a_changed_probe_makes_its_rows_stale(folder_after_run):
+    probe_file = next(folder_after_run.glob("*.safetensors"))
+    original = probe_file.read_bytes()
+    probe_file.write_bytes(original[:-4] + bytes(4))
+    try:
+        status = printed("status", "--output", "all.results", cwd=folder_after_run)
+    finally:
+        probe_file.write_bytes(original)
+    assert status["stale"] == 130
+
+
+def refusal_of_tuned_task(folder, *flags):
+    return run_command("--manifest", "gold.jsonl", "--task", "tuned.yaml", *flags, status=2, cwd=folder).stderr
+
+
+def test_a_probe_is_refused_on_another_model(tuned_folder, tmp_path):
+    other_model = save_model(tmp_path / "other", seed=1)
+    assert "differs from this one in: weights" in refusal_of_tuned_task(tuned_folder, "--model", other_model)
+
+
+def test_a_probe_is_refused_with_another_system_message(tuned_folder):
+    assert "another prompt" in refusal_of_tuned_task(tuned_folder, "--system", "the")
+
+
+def test_a_probe_is_refused_with_another_description_of_an_option(tuned_folder):
+    task = tuned_folder / "tuned.yaml"
+    task.write_text(task.read_text().replace("homes: rent", "homes: party"))
+    assert "another prompt" in refusal_of_tuned_task(tuned_folder)
 
 
 @pytest.mark.parametrize(
@@ -84,60 +137,103 @@ def test_a_head_is_refused_on_another_model_or_prompt(tuned, tmp_path):
         ({"reason": {"max_tokens": 3}, "scoring": "text"}, "scoring"),
     ],
 )
-def test_a_way_that_cannot_be_followed_is_refused(keys, message, tmp_path, tiny_model):
-    rows, task = write_jsonl(tmp_path / "rows.jsonl", rows_of(range(3))), write_task(tmp_path / "t.yaml", "x", **keys)
+def test_a_strategy_that_cannot_be_followed_is_refused(keys, message, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", rows_of(range(3)))
+    task = write_task(tmp_path / "t.yaml", "x", **keys)
     assert message in run_command("check", "--manifest", rows, "--task", task, status=2).stderr
 
 
 def test_examples_are_never_judged_and_the_prior_ignores_shards(tmp_path, tiny_model, warm_workers):
     rows = write_jsonl(tmp_path / "rows.jsonl", rows_of(range(20)))
-    keys = {"examples": {"from": "rows.jsonl", "per_choice": 2}, "scoring": "name", "prior": "batch"}
-    task = write_task(tmp_path / "task.yaml", tiny_model, **keys)
+    examples = {"from": "rows.jsonl", "per_choice": 2}
+    task = write_task(tmp_path / "task.yaml", tiny_model, examples=examples, scoring="name", prior="batch")
     for shard in ("0/2", "1/2"):
         output = batchrun.run(rows, task=task, shard=shard).output
-    judged, stored = printed("evaluate", "--output", output), batchrun.read_results(output).to_pylist()
-    assert (judged["seen_rows"], judged["decisions"]["rows"]) == (6, 14)
-    means = [sum(each["probabilities"][at] for each in stored) for at in range(3)]
-    divided = {x["id"]: [share / mean for share, mean in zip(x["probabilities"], means, strict=True)] for x in stored}
+
+    metrics = printed("evaluate", "--output", output)
+    assert metrics["seen_rows"] == 6
+    assert metrics["decisions"]["rows"] == 14
+
+    stored = {row["id"]: np.array(row["probabilities"]) for row in batchrun.read_results(output).to_pylist()}
+    prior = sum(stored.values())
     for row in exported("--output", output, "--wide"):
-        shares = divided[str(row["id"])]
-        assert row["q_label"] == list(TOPICS)[shares.index(max(shares))]
-        assert row["q_confidence"] == pytest.approx(max(shares) / sum(shares))
+        corrected = stored[str(row["id"])] / prior
+        assert row["q_label"] == list(TOPICS)[corrected.argmax()]
+        assert row["q_confidence"] == pytest.approx(corrected.max() / corrected.sum())
 
 
-def test_review_and_cascade(tmp_path, tiny_model, warm_workers):
-    given = [each | {"topic": None} if each["id"] > 3 else each for each in rows_of(range(16))]
-    rows, task = write_jsonl(tmp_path / "rows.jsonl", given), write_task(tmp_path / "task.yaml", tiny_model)
-    small = batchrun.run(rows, task=task, output=tmp_path / "small").output
+def test_a_first_pass_can_be_reviewed_overlaid_and_compared(tmp_path, tiny_model, warm_workers):
+    """The steps share one run, in which only the first four of 16 rows have gold values."""
+    rows = list(rows_of(range(16)))
+    for row in rows[4:]:
+        row["topic"] = None
+    manifest = write_jsonl(tmp_path / "rows.jsonl", rows)
+    task = write_task(tmp_path / "task.yaml", tiny_model)
+    small = batchrun.run(manifest, task=task, output=tmp_path / "small").output
     wide = exported("--output", small, "--wide")
-    least = [str(each["id"]) for each in sorted(wide[4:], key=lambda each: each["q_confidence"])[:5]]
-    run_command("export", "--output", small, "--review", 5, "--to", review := tmp_path / "review.csv")
+
+    check_review(small, wide, tmp_path / "review.csv")
+    large = run_second_pass(small, wide, tmp_path)
+    check_overlay(small, large, wide)
+    check_comparison(small, large, wide, tmp_path / "page.html")
+
+
+def check_review(output, wide, review):
+    """The least confident rows go out for review, and come back as gold values."""
+    by_confidence = sorted(wide[4:], key=lambda row: row["q_confidence"])
+    least_confident = [str(row["id"]) for row in by_confidence[:5]]
+    run_command("export", "--output", output, "--review", 5, "--to", review)
     with review.open(encoding="utf-8-sig") as file:
         sheet = list(csv.DictReader(file))
-    assert [each["batchrun_id"] for each in sheet] == least
-    assert "fill in" in run_command("evaluate", "--output", small, "--gold-file", review, status=2).stderr
-    with review.open("w") as file:
-        (writer := csv.DictWriter(file, sheet[0])).writeheader()
-        writer.writerows(each | {"q_reviewed": each["q_label"]} for each in sheet[::-1])
-    judged = printed("evaluate", "--output", small, "--gold-file", review)["decisions"]
-    assert (judged["rows"], judged["accuracy"]) == (9, (5 + sum(x["q_label"] == x["topic"] for x in wide)) / 9)
-    again = exported("--output", small, "--review", 99, "--gold-file", review)
-    assert len(again) == 7 and {each["batchrun_id"] for each in again}.isdisjoint(least)
+    assert [row["batchrun_id"] for row in sheet] == least_confident
+    assert "fill in" in run_command("evaluate", "--output", output, "--gold-file", review, status=2).stderr
 
-    cut = sorted(each["q_confidence"] for each in wide)[6]
-    second = write_task(tmp_path / "second.yaml", save_model(tmp_path / "other", seed=1), reason={"max_tokens": 2})
-    second.write_text(second.read_text() + f"where: q_confidence < {cut!r}\n")
-    large = batchrun.run(small, task=second, output=tmp_path / "large").output
-    answers = {each["id"]: each["choice"] for each in batchrun.read_results(large).to_pylist()}
-    expected = [(answers[key], "large") if (key := str(x["id"])) in answers else (x["q_label"], "small") for x in wide]
-    both = exported("--output", small, "--overlay", large, "--wide")
-    assert len(answers) == 6 and [(each["q_label"], each["q_answered_by"]) for each in both] == expected
-    long = exported("--output", small, "--overlay", large, "--manifest-order")
-    assert [(each["choice"], each["answered_by"]) for each in long] == expected
+    with review.open("w") as file:
+        writer = csv.DictWriter(file, sheet[0])
+        writer.writeheader()
+        writer.writerows(row | {"q_reviewed": row["q_label"]} for row in reversed(sheet))
+    metrics = printed("evaluate", "--output", output, "--gold-file", review)["decisions"]
+    num_correct = 5 + sum(row["q_label"] == row["topic"] for row in wide)
+    assert metrics["rows"] == 9
+    assert metrics["accuracy"] == num_correct / 9
+
+    next_review = exported("--output", output, "--review", 99, "--gold-file", review)
+    assert len(next_review) == 7
+    assert {row["batchrun_id"] for row in next_review}.isdisjoint(least_confident)
+
+
+def run_second_pass(first_pass, wide, folder):
+    """Ask another model about the six least confident rows, and return its output."""
+    threshold = sorted(row["q_confidence"] for row in wide)[6]
+    task = write_task(folder / "second.yaml", save_model(folder / "other", seed=1), reason={"max_tokens": 2})
+    task.write_text(task.read_text() + f"where: q_confidence < {threshold!r}\n")
+    return batchrun.run(first_pass, task=task, output=folder / "large").output
+
+
+def check_overlay(small, large, wide):
+    """The second pass's answers take the place of the first's."""
+    second_answers = {row["id"]: row["choice"] for row in batchrun.read_results(large).to_pylist()}
+    assert len(second_answers) == 6
+    expected = []
+    for row in wide:
+        if str(row["id"]) in second_answers:
+            expected.append((second_answers[str(row["id"])], "large"))
+        else:
+            expected.append((row["q_label"], "small"))
+    wide_overlay = exported("--output", small, "--overlay", large, "--wide")
+    assert [(row["q_label"], row["q_answered_by"]) for row in wide_overlay] == expected
+    long_overlay = exported("--output", small, "--overlay", large, "--manifest-order")
+    assert [(row["choice"], row["answered_by"]) for row in long_overlay] == expected
     assert "does not have" in run_command("export", "--output", large, "--overlay", small, status=2).stderr
 
-    run_command("report", "--output", small, "--compare", large, "--to", page := tmp_path / "page.html")
-    disputed = page.read_text().partition('id="disputed"')[2].partition("</table>")[0]
-    wrong = sorted((x for x in wide[:4] if x["q_label"] != x["topic"]), key=lambda x: -x["q_confidence"])
-    assert wrong and [x.partition("<")[0] for x in disputed.split("<tr><td>")[1:]] == [str(x["id"]) for x in wrong]
+
+def check_comparison(small, large, wide, page):
+    """The report lists the wrong answers, the most confident first, and compares the two passes."""
+    run_command("report", "--output", small, "--compare", large, "--to", page)
+    disputed_table = page.read_text().partition('id="disputed"')[2].partition("</table>")[0]
+    disputed_ids = [html.partition("<")[0] for html in disputed_table.split("<tr><td>")[1:]]
+    wrong = [row for row in wide[:4] if row["q_label"] != row["topic"]]
+    wrong.sort(key=lambda row: -row["q_confidence"])
+    assert wrong
+    assert disputed_ids == [str(row["id"]) for row in wrong]
     assert "Compared with large" in page.read_text()

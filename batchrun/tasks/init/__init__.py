@@ -1,4 +1,7 @@
-"""Guesses a task file from a table."""
+"""Guesses a task file from a table, for `batchrun init`.
+
+`sample` reads the first rows, `roles` guesses what each column is for, and this module writes that down as YAML.
+"""
 
 import json
 import re
@@ -21,9 +24,10 @@ _MORE_QUESTIONS = [
 def task_text_for(table: Table) -> str:
     """Return the text of a task that runs on the table as it is."""
     sample = sample_of(table)
+    column_names = _quoted(", ".join(sample.columns))[1:-1]  # Escaped, but without the quotes.
     lines = [
         "# Use it with --task. `batchrun render` shows the prompts, and --sample 20 tries them.",
-        f"# The columns are: {_quoted(', '.join(sample.columns))[1:-1]}",
+        f"# The columns are: {column_names}",
         "",
         *_reading_lines(sample, table),
         "# Any flag may be a key too:",
@@ -56,6 +60,7 @@ def _reading_lines(sample: Sample, table: Table) -> list[str]:
 
 
 def _row_lines(roles: Roles) -> list[str]:
+    """Return the keys for a row's id, its document and its images."""
     lines = ["# Unique in each row. Without it, a row's position is its id."]
     lines += [f"id: {_quoted(roles.id)}" if roles.id else "# id: ticket", ""]
     if roles.chat:
@@ -73,6 +78,7 @@ def _row_lines(roles: Roles) -> list[str]:
 
 
 def _question_lines(roles: Roles, sample: Sample) -> list[str]:
+    """Return the key `questions`, with one question that is named after the gold column."""
     name = re.sub("[^a-z0-9]+", "_", name_of(roles.gold or "")).strip("_") or "answer"
     lines = ["questions:", f"  {name}:"]
     lines += [f"    {key}: {_quoted(value)}" for key, value in _question_keys(roles, sample).items()]
@@ -84,6 +90,7 @@ def _question_lines(roles: Roles, sample: Sample) -> list[str]:
 
 
 def _question_keys(roles: Roles, sample: Sample) -> dict[str, Any]:
+    """Return the keys that ask the table's own chat or question, or else one about its labels or its text."""
     keys: dict[str, Any] = {}
     if roles.chat:
         keys["messages"] = roles.chat
@@ -112,6 +119,6 @@ def _title(column: str) -> str:
 
 
 def _quoted(value: Any) -> str:
-    """JSON is YAML too, once what YAML takes for a line break or a control code is escaped."""
+    """Return the value as YAML. JSON is that, once what YAML takes for a line break or a control code is escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

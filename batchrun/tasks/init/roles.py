@@ -17,8 +17,11 @@ from batchrun.manifests.record import folded
 Columns = dict[str, list[Any]]  # By a task's expression for the column: the values that are not empty.
 
 _FEW_CLASSES = 20  # For a column whose name does not say that it holds labels.
-_MOST_CLASSES = 200
-_LONGEST_CLASS = 200  # In characters.
+_MAX_CLASSES = 200
+_MAX_CLASS_CHARACTERS = 200
+# Texts are prose from this mean length on.
+_PROSE_WORDS = 3
+_PROSE_CHARACTERS = 40
 _ID_NAME = re.compile(r"(^|[^a-z])(id|key|uid|uuid|ref|no|number)$")
 _ANSWER_NAME = re.compile(r"(^|[^a-z])(gold|labels?|answers?|solution|truth|correct|expected|target)([^a-z]|$)")
 _CLASS_NAME = re.compile(r"(^|[^a-z])(category|class|intent|sentiment|topic|emotion|verdict)([^a-z]|$)")
@@ -28,7 +31,7 @@ _EXPLANATIONS = ("explanation", "rationale", "reasoning", "justification")
 
 @dataclass
 class Roles:
-    """Each is a task's expression."""
+    """What the columns are for. Each is given as a task's expression for it."""
 
     id: str | None = None
     gold: str | None = None
@@ -49,24 +52,24 @@ def name_of(column: str) -> str:
 
 def is_prose(cells: list[Any]) -> bool:
     """Return whether these are texts of several words."""
-    if {*map(type, cells)} != {str}:
+    if set(map(type, cells)) != {str}:
         return False
-    return fmean(len(text.split()) for text in cells) >= 3 or fmean(map(len, cells)) >= 40
+    return fmean(len(text.split()) for text in cells) >= _PROSE_WORDS or fmean(map(len, cells)) >= _PROSE_CHARACTERS
 
 
-def classes_among(cells: Iterable[Any], most: int = _MOST_CLASSES) -> list[str]:
+def classes_among(cells: Iterable[Any], max_classes: int = _MAX_CLASSES) -> list[str]:
     """Return the sorted labels, or none if these do not look like labels."""
     classes: set[str] = set()
     count = 0
     for cell in cells:
         count += 1
         classes.add(str(cell))
-        if type(cell) not in (str, int, bool) or len(str(cell)) > _LONGEST_CLASS or len(classes) > most:
+        if type(cell) not in (str, int, bool) or len(str(cell)) > _MAX_CLASS_CHARACTERS or len(classes) > max_classes:
             return []
     classes = {name for name in classes if name.strip()}
     # A few labels may each come only once in a small table, but many must recur.
-    recur = len(classes) < max(count, 3) if len(classes) <= _FEW_CLASSES else 2 * len(classes) <= count
-    return sorted(classes) if len(classes) >= 2 and recur else []
+    max_distinct = max(count - 1, 2) if len(classes) <= _FEW_CLASSES else count // 2
+    return sorted(classes) if 2 <= len(classes) <= max_distinct else []
 
 
 def roles_in(columns: Columns, num_rows: int) -> Roles:
@@ -79,13 +82,18 @@ def roles_in(columns: Columns, num_rows: int) -> Roles:
     roles.images = [
         column for name, column in by_name.items() if IMAGE_NAME.fullmatch(name) and _are_local_images(columns[column])
     ]
-    options = [by_name[name] for name in option_columns(by_name)] if roles.question else []
-    option_lists = [by_name[name] for name in ("choices", *OPTION_LISTS) if name in by_name and roles.question]
-    roles.options = f"[{', '.join(options)}]" if options else next(iter(option_lists), None)
-    if "messages" in by_name and not roles.question:
+
+    options: list[str] = []  # Columns of one option each.
+    option_lists: list[str] = []  # Columns that hold all of a row's options.
+    if roles.question:
+        options = [by_name[name] for name in option_columns(by_name)]
+        option_lists = [by_name[name] for name in ("choices", *OPTION_LISTS) if name in by_name]
+        roles.options = f"[{', '.join(options)}]" if options else next(iter(option_lists), None)
+    elif "messages" in by_name:
         chats = [chat for chat in map(values.parsed_list, columns[by_name["messages"]]) if _is_chat(chat)]
         roles.chat = by_name["messages"] if chats else None
         roles.chat_has_reply = any(chat[-1].get("role") == "assistant" for chat in chats)
+
     taken = (roles.question, roles.chat, roles.tools, *roles.images, *options, *option_lists)
     rest = {column: columns[column] for column in by_name.values() if column not in taken}
     is_asked = bool(roles.question or roles.chat)
@@ -96,10 +104,11 @@ def roles_in(columns: Columns, num_rows: int) -> Roles:
 
 
 def _id_column(columns: Columns, num_rows: int) -> str | None:
+    """Return a column of unique values that is named like an id, or else the first column if it holds codes."""
     unique = [
         column
         for column, cells in columns.items()
-        if {*map(type, cells)} <= {str, int} and len(set(cells)) == num_rows and name_of(column) not in GOLD_FIELDS
+        if set(map(type, cells)) <= {str, int} and len(set(cells)) == num_rows and name_of(column) not in GOLD_FIELDS
     ]
     named = [column for column in unique if _ID_NAME.search(name_of(column))]
     if named:
@@ -121,12 +130,15 @@ def _is_chat(value: Any) -> bool:
 
 
 def _longest_text(columns: Columns) -> str | None:
-    texts = [column for column, cells in columns.items() if {*map(type, cells)} == {str}]
+    texts = [column for column, cells in columns.items() if set(map(type, cells)) == {str}]
     return max(texts, key=lambda column: fmean(map(len, columns[column])), default=None)
 
 
 def _gold_column(columns: Columns, is_asked: bool) -> str | None:
-    """Go by the names first. Where the rows have no questions of their own, any column of labels will do."""
+    """Return the column of right answers, going by the names first.
+
+    `is_asked` says that the rows have questions of their own. If they have none, any column of labels will do.
+    """
     names = {name_of(column): column for column in columns}
     candidates = [names[name] for name in GOLD_FIELDS if name in names]
     candidates += [column for name, column in names.items() if _ANSWER_NAME.search(name)]
@@ -139,8 +151,9 @@ def _gold_column(columns: Columns, is_asked: bool) -> str | None:
     candidates += [
         column for column, cells in reversed(columns.items()) if column != longest and _holds_labels(column, cells)
     ]
-    has_other_text = [column for column in candidates if _longest_text(_without(columns, column))]
-    return next(iter(has_other_text), None)
+    # Some text must be left for the model to read.
+    usable = [column for column in candidates if _longest_text(_without(columns, column))]
+    return next(iter(usable), None)
 
 
 def _holds_labels(column: str, cells: list[Any]) -> bool:
@@ -156,6 +169,8 @@ def _without(columns: Columns, unwanted: str) -> Columns:
 
 
 def _text_columns(columns: Columns, is_asked: bool) -> list[str]:
+    """Return the columns that make up the document. Rows without a question of their own need at least one."""
+
     def tells_answer(name: str) -> bool:
         is_class = not is_asked and _CLASS_NAME.search(name)
         return bool(is_class or _ANSWER_NAME.search(name)) or name in (*GOLD_FIELDS, *_EXPLANATIONS)

@@ -19,7 +19,12 @@ from batchrun.tasks.cells import readings_of
 from batchrun.tasks.init.roles import Columns, classes_among, is_prose, name_of
 from batchrun.tasks.templates import Expression
 
-_ROWS = 1000
+_SAMPLE_ROWS = 1000
+# A name is a sentence from this length on.
+_SENTENCE_WORDS = 4
+_SENTENCE_CHARACTERS = 40
+_ROWS_PER_LABEL = 4  # In a column of labels, each comes this often on average.
+_MIN_ROWS_FOR_LABELS = 10
 _SURVEY_QUESTION = re.compile(r"\?|:$|^(Please|Describe|Select|Rate|Tell us)\b")  # A form's header has these.
 _JINJA_WORDS = ("row", "true", "false", "none", "self", "loop")
 _USUAL_NAMES = {"id", "text", "question", "prompt", "document", "sentence", "review", "comment", "body", "title"}
@@ -41,7 +46,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Sample:
-    """What the first rows hold, and the table that reads them rightly."""
+    """What the first rows hold, and the table as it is rightly read."""
 
     table: Table
     manifest: Manifest
@@ -61,7 +66,7 @@ class Sample:
     def all_values(self, column: str) -> Iterator[Any]:
         """Yield the column's values that are not empty, from the whole table."""
         expression = Expression("gold", column, "the task")
-        for *_, record in self.manifest.records():
+        for _source, _line, _position, record in self.manifest.records():
             try:
                 value = None if isinstance(record, RowError) else expression(record, Notation.PLAIN)
             except RowError:  # The row lacks the column.
@@ -71,36 +76,55 @@ class Sample:
 
 
 def sample_of(table: Table) -> Sample:
-    """Read the first rows. If the first line is data, the sample's table has a header."""
+    """Read the first rows. If the first line is data, the sample's table has names made up for its columns."""
     if table.reading.header:
         return _checked(_read(table))
     suffixes = {suffix.lower() for suffix in table.path.suffixes}
     num_columns = _num_tab_columns(table) if suffixes & {".txt", ".tsv", ".tab"} else 1
     if num_columns > 1:
-        # With the width given, the reader cannot take a comma in the first text for the delimiter.
-        first, *others = _checked(_read(table.with_header(",".join(map(str, range(num_columns)))))).rows
-        rows = [{first[at] or at: row[at] for at in first} for row in others]
-        if rows and _header_votes(rows) >= 0:
-            return _checked(_read(table))
-        return _checked(_read(table.with_header(",".join(_made_up_names([first, *others], has_names=False)))))
+        return _sample_of_tab_separated(table, num_columns)
     if ".txt" in suffixes and not _is_table(table):
         return _checked(_read(table.with_header("text")))
     sample = _read(table)
     if sample.is_grid and sample.rows and _header_votes(sample.rows) < 0:
-        return _checked(_read(table.with_header(",".join(_made_up_names(sample.rows, has_names=True)))))
+        first_line = {name: name for name in sample.rows[0]}
+        return _sample_without_header(table, [first_line, *sample.rows])
     return _checked(sample)
+
+
+def _sample_of_tab_separated(table: Table, num_columns: int) -> Sample:
+    # With the width given, the reader cannot take a comma in the first text for the delimiter.
+    numbered = table.with_header(",".join(map(str, range(num_columns))))
+    lines = _checked(_read(numbered)).rows
+    first_line = lines[0]
+    names = {number: cell or number for number, cell in first_line.items()}
+    rows_under_header = [{name: line[number] for number, name in names.items()} for line in lines[1:]]
+    if rows_under_header and _header_votes(rows_under_header) >= 0:
+        return _checked(_read(table))
+    return _sample_without_header(table, lines)
+
+
+def _sample_without_header(table: Table, lines: list[Fields]) -> Sample:
+    return _checked(_read(table.with_header(",".join(_made_up_names(lines)))))
 
 
 def _read(table: Table) -> Sample:
     manifest = table.open(replace(table.reading, any_columns=True))
     reader, source = manifest.open(0)
-    records = [record for _, record in islice(reader.read_all(), _ROWS)]
+    records = [record for _, record in islice(reader.read_all(), _SAMPLE_ROWS)]
     rows = [
         {name: value for name, value in record.items() if name not in source.implied}
         for record in records
         if not isinstance(record, RowError)
     ]
-    return Sample(table, manifest, rows, len(records) - len(rows), isinstance(reader, Grid), bool(source.implied))
+    return Sample(
+        table,
+        manifest,
+        rows,
+        num_unreadable=len(records) - len(rows),
+        is_grid=isinstance(reader, Grid),
+        is_folder_of_documents=bool(source.implied),
+    )
 
 
 def _checked(sample: Sample) -> Sample:
@@ -115,7 +139,7 @@ def _num_tab_columns(table: Table) -> int:
     if not path.is_file():
         return 1
     with TextFile(path, table.reading.encoding).open_text(None) as text:
-        widths = {line.count("\t") + 1 for line in islice(text, _ROWS) if line.strip()}
+        widths = {line.count("\t") + 1 for line in islice(text, _SAMPLE_ROWS) if line.strip()}
     return widths.pop() if len(widths) == 1 else 1
 
 
@@ -137,11 +161,13 @@ def _is_table(table: Table) -> bool:
     # Without a header, only a column of labels beside the text shows that the delimiter is not the text's own.
     columns = [[row.get(name) for row in sample.rows] for name in names]
     is_full = all(None not in cells for cells in columns)
-    return is_full and any(len(set(cells)) * 4 <= len(cells) for cells in columns)
+    return is_full and any(map(_recur, columns))
 
 
 def _is_sentence(text: str) -> bool:
-    return len(text.split()) >= 4 or len(text) >= 40 or text.endswith((".", "!", "\u3002"))
+    return (
+        len(text.split()) >= _SENTENCE_WORDS or len(text) >= _SENTENCE_CHARACTERS or text.endswith((".", "!", "\u3002"))
+    )
 
 
 def _has_value(text: Any) -> bool:
@@ -157,49 +183,61 @@ def _header_votes(rows: list[Fields]) -> int:
     votes = 0
     for name in rows[0]:
         cells = [row[name] for row in rows if row.get(name) is not None]
-        if folded(name) in _USUAL_NAMES and name not in cells:
-            votes += 4
-        elif name in cells:
-            votes -= 3
-        elif cells and all(map(_has_value, cells)):
-            votes += -1 if _has_value(name) else 3
-        elif cells and not is_prose(cells) and all(map(_has_digit, cells)) and not _has_digit(name):
-            votes += 3
-        elif "?" in name and cells and not any("?" in cell for cell in cells) and not is_prose(cells):
-            votes += 2
-        elif len(cells) >= 10 and len(set(cells)) * 4 <= len(cells):
-            votes += 1  # The labels recur, and the name is not one of them.
-        elif is_prose(cells) and re.fullmatch(r"[\w.-]{1,30}", name, re.ASCII):
-            votes += 2
-        elif is_prose(cells) and _is_sentence(name) and not _SURVEY_QUESTION.search(name):
-            votes -= 2
+        votes += _header_vote(name, cells)
     return votes
 
 
-def _made_up_names(rows: list[Fields], has_names: bool) -> list[str]:
-    """Call the longest column `text`, and the only one of labels `label`. `has_names` says that the keys are data."""
-    if has_names:
-        rows = [{name: name for name in rows[0]}, *rows]
+def _header_vote(name: str, cells: list[Any]) -> int:
+    """Return how strongly one column speaks for a header (up to 4), or against one (down to -3)."""
+    if name in cells:
+        return -3
+    if folded(name) in _USUAL_NAMES:
+        return 4
+    if not cells:
+        return 0
+    if all(map(_has_value, cells)):  # They are numbers or dates.
+        return -1 if _has_value(name) else 3
+    are_prose = is_prose(cells)
+    if not are_prose and all(map(_has_digit, cells)) and not _has_digit(name):  # They are codes.
+        return 3
+    if not are_prose and "?" in name and not any("?" in cell for cell in cells):  # They answer a form's question.
+        return 2
+    if len(cells) >= _MIN_ROWS_FOR_LABELS and _recur(cells):  # They are labels, and the name is not one of them.
+        return 1
+    if are_prose and re.fullmatch(r"[\w.-]{1,30}", name, re.ASCII):  # The name is one short word.
+        return 2
+    if are_prose and _is_sentence(name) and not _SURVEY_QUESTION.search(name):
+        return -2
+    return 0
+
+
+def _recur(cells: list[Any]) -> bool:
+    """Return whether the cells repeat a few values, as labels do."""
+    return len(set(cells)) * _ROWS_PER_LABEL <= len(cells)
+
+
+def _made_up_names(rows: list[Fields]) -> list[str]:
+    """Return names for the columns. The longest is called `text`, and the only one of labels `label`."""
     columns = [[row[name] for row in rows if row.get(name) is not None] for name in rows[0]]
     names = [f"column_{number}" for number in range(1, len(columns) + 1)]
-    longest = max(range(len(columns)), key=lambda at: sum(map(len, columns[at])))
+    longest = max(range(len(columns)), key=lambda index: sum(map(len, columns[index])))
     names[longest] = "text"
-    labelled = [at for at, cells in enumerate(columns) if at != longest and classes_among(cells)]
+    labelled = [index for index, cells in enumerate(columns) if index != longest and classes_among(cells)]
     if len(labelled) == 1:
         names[labelled[0]] = "label"
     return names
 
 
 def _columns(rows: list[Fields], parent: str = "row") -> Columns:
-    """An object's fields are columns too."""
-    found: Columns = {}
+    """Return the filled cells by the task's expression for their column. An object's fields are columns too."""
+    columns: Columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         is_word = str(name).isidentifier() and not keyword.iskeyword(name) and name.lower() not in _JINJA_WORDS
         expression = f"{parent}.{name}".removeprefix("row.") if is_word else f"{parent}[{name!r}]"
         cells = [row[name] for row in rows if row.get(name) not in (None, "")]
         is_one_value = name_of(expression) in ("choices", "options", "image", *GOLD_FIELDS)
         if cells and not is_one_value and all(type(cell) is dict for cell in cells):
-            found |= _columns(cells, expression)
+            columns |= _columns(cells, expression)
         else:
-            found[expression] = cells
-    return found
+            columns[expression] = cells
+    return columns

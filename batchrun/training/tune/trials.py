@@ -1,6 +1,6 @@
-"""One way to ask one question, on its gold rows: as it is, with a batch prior, and with a fitted head."""
+"""Runs one strategy on a question's gold rows, and scores it as it is, with a batch prior, and with a linear probe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,131 +18,199 @@ from batchrun.quality.priors import Priors
 from batchrun.quality.tuning import Score, score_of
 from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.runtime.scheduling.tree import common_length
 from batchrun.training import ridge
-from batchrun.training.tune.ways import GoldRows, Way, task_of
+from batchrun.training.tune.gold_rows import GoldRows
+from batchrun.training.tune.strategies import Strategy, task_of
 
-_COSTED_ROWS = 128
-_BELIEFS = pa.schema(map(SCHEMA.field, ("question_id", "type", "probabilities")))
+# What a variant adds to its strategy. These words end up in its name.
+PLAIN = ""
+WITH_PRIOR = "prior"
+WITH_PROBE = "head"
+
+_ROWS_FOR_COST = 128
+_PROBABILITIES_SCHEMA = pa.schema([SCHEMA.field(name) for name in ("question_id", "type", "probabilities")])
+
+Predictions = dict[int, np.ndarray]  # By row index: the chosen option of each part, [parts].
+
+
+class Probe(NamedTuple):
+    """A linear probe that a trial has fitted."""
+
+    fitted: ridge.Fitted
+    depth: int  # How many layers run before it.
+    row_indices: list[int]  # The gold rows that it was fitted on.
 
 
 class Variant(NamedTuple):
+    """A strategy with one of the additions that need no further run of the model, and how well it does."""
+
     trial: "Trial"
-    addition: str  # "prior", "head" or nothing.
-    rights: np.ndarray
+    addition: str
+    is_correct: np.ndarray  # [judged rows]
     score: Score
+    probe: Probe | None = None
 
     @property
     def cost(self) -> float:
+        """The work for one row, as tokens times layers."""
         return (self.score.tokens or 0) * (self.score.layers or 0)
 
 
+class PendingRequest(NamedTuple):
+    """A request that a trial wants answered."""
+
+    row_index: int
+    request: Request
+    outcomes: list[Outcome]  # The trial's list to which its outcome is to be appended.
+
+
+class _TrainingSet(NamedTuple):
+    """What a probe is fitted on. A case is a row, or one label of a multi-label row with the options yes and no."""
+
+    row_indices: list[int]
+    states: np.ndarray  # [cases, depths, hidden]
+    gold: np.ndarray  # [cases]
+    num_options: int
+    groups: np.ndarray  # [cases]
+
+
 class Trial:
-    def __init__(self, job: Job, rows: GoldRows, way: Way, depths: tuple[int, ...]) -> None:
-        """Heads are tried at `depths`. Raises Refusal if the question cannot be asked in this way."""
-        self.rows, self.way = rows, way
-        self.job = job.with_task(task_of(job).asking_only(rows.name, way.question))
-        parser = RecordParser(replace(self.job.reading, hashes=False), lambda _: None, needs_ids=False)
-        self.requests = [parser.parse(*rows.record(at)).requests[0] for at in range(len(rows.graded))]
-        self.queries = [each.query for each in self.requests if isinstance(each.query, Query)]
-        self.depths = depths if rows.has_fixed_options and all(map(_can_have_head, self.queries)) else ()
+    """One strategy, and its answers to the first gold rows so far."""
+
+    def __init__(self, job: Job, rows: GoldRows, strategy: Strategy, depths: tuple[int, ...]) -> None:
+        """Probes are tried after these numbers of layers. Raise Refusal if the question cannot be asked in this way."""
+        self.rows = rows
+        self.strategy = strategy
+        self.job = job.with_task(task_of(job).asking_only(rows.question_id, strategy.question))
+        parser = RecordParser(replace(self.job.reading, hashes=False), lambda warning: None, needs_ids=False)
+        self._requests = [parser.parse(*rows.record(index)).requests[0] for index in range(len(rows))]
+        self._queries = [request.query for request in self._requests if isinstance(request.query, Query)]
+        can_have_probe = rows.has_fixed_options and all(map(_can_have_probe, self._queries))
+        self._depths = depths if can_have_probe else ()
         self.answers: list[Outcome] = []
-        self.states: list[Outcome] = []
+        self._hidden_states: list[Outcome] = []  # For the same rows as the answers, if probes are tried.
         self.variants: list[Variant] = []
-        self.tokens, self.note = 0.0, ""
+        self.prompt_tokens = 0.0  # Computed for each further row. `costs` fills it in.
 
     @property
     def likely_tokens(self) -> float:
-        """Of a row. Reasoning is written, and then read again."""
-        return max(self.tokens + 2 * self.queries[0].settings.reason, 1)
+        """The tokens that a row is likely to take. Reasoning is written, and then read again."""
+        return max(self.prompt_tokens + 2 * self._queries[0].settings.reason, 1)
 
     @property
     def shares_documents(self) -> bool:
-        """With the other ways, and the other questions."""
-        return all(not each.examples and each.settings.layout == "document-first" for each in self.queries)
+        """Whether its prompts start with the document, as those of other strategies and other questions can."""
+        return all(not query.examples and query.settings.layout == "document-first" for query in self._queries)
 
-    def prompts(self, renderer: Renderer) -> list[list[bytes]]:
-        """Those of some rows, for their cost. Raises the error of a way that fails on most."""
-        found, errors = [], []
-        for query in (each.query for each in self.requests[:_COSTED_ROWS]):
+    def sample_prompts(self, renderer: Renderer) -> list[list[bytes]]:
+        """Return the prompts of each of the first rows, as int32 token ids. Raise the error if most rows fail."""
+        prompts_by_row = []
+        errors = []
+        for request in self._requests[:_ROWS_FOR_COST]:
+            if isinstance(request.query, RowError):
+                errors.append(request.query)
+                continue
             try:
-                if isinstance(query, RowError):
-                    raise query
-                found.append([np.array(each.token_ids, np.int32).tobytes() for each in render(renderer, query)])
+                prompts = render(renderer, request.query)
+                prompts_by_row.append([np.array(prompt.token_ids, np.int32).tobytes() for prompt in prompts])
             except RowError as error:
                 errors.append(error)
-        if len(errors) >= len(found):
+        if len(errors) >= len(prompts_by_row):
             raise errors[0]
-        return found
+        return prompts_by_row
 
-    def work(self, count: int) -> Iterable[tuple[int, Request, list[Outcome]]]:
-        """What it takes to have answered so many rows: each one's place, a request, and the list for its outcome."""
-        for at in range(len(self.answers), min(count, len(self.requests))):
-            yield at, (request := self.requests[at]), self.answers
-            if self.depths and isinstance(request.query, Query):
-                probe = msgspec.structs.replace(request.query, head=Head(None, self.depths))
-                request = msgspec.structs.replace(request, query=probe)
-            yield from [(at, request, self.states)] if self.depths else []
+    def pending_requests(self, num_rows: int) -> Iterator[PendingRequest]:
+        """Yield the requests that it takes to have answered so many rows."""
+        for index in range(len(self.answers), min(num_rows, len(self._requests))):
+            request = self._requests[index]
+            yield PendingRequest(index, request, self.answers)
+            if self._depths:
+                yield PendingRequest(index, self._for_hidden_states(request), self._hidden_states)
+
+    def _for_hidden_states(self, request: Request) -> Request:
+        """Return the request whose outcome has the hidden states at the probe's depths."""
+        if not isinstance(request.query, Query):
+            return request
+        query = msgspec.structs.replace(request.query, head=Head(None, self._depths))
+        return msgspec.structs.replace(request, query=query)
 
     def judge(self, num_layers: int) -> None:
-        """On the rows answered so far, but for the examples. An error counts as a wrong answer."""
-        count, graded = len(self.answers), self.rows.graded
-        answers = {at: each for at, each in enumerate(self.answers) if isinstance(each, Answer)}
-        table = pa.Table.from_pylist(
-            [{"type": x.type, "probabilities": x.probabilities} for x in answers.values()], _BELIEFS
+        """Score the variants on the rows answered so far, but for the examples. An error counts as a wrong answer."""
+        answers = {index: outcome for index, outcome in enumerate(self.answers) if isinstance(outcome, Answer)}
+        generated_tokens = sum(answer.generated_tokens for answer in answers.values())
+        tokens = self.prompt_tokens + 2 * generated_tokens / len(self.answers)
+        self.variants = [
+            self._variant(addition, predictions, tokens, num_layers)
+            for addition, predictions in self._predictions_of(answers).items()
+        ]
+        training_set = self._training_set()
+        if training_set is not None:
+            probe, predictions = self._fit_probe(training_set)
+            variant = self._variant(WITH_PROBE, predictions, tokens, probe.depth)
+            self.variants.append(variant._replace(probe=probe))
+
+    def _predictions_of(self, answers: dict[int, Answer]) -> dict[str, Predictions]:
+        """Return what the answers predict, by addition: as they are, and with a batch prior where one can apply."""
+        question = self.strategy.question
+        rows = [{"type": answer.type, "probabilities": answer.probabilities} for answer in answers.values()]
+        table = pa.Table.from_pylist(rows, _PROBABILITIES_SCHEMA)
+        plain = _predictions_in(table, list(answers))
+        # A prior is of an option's place, which means something only if the options are fixed, or go by letters.
+        if not self.rows.has_fixed_options and "scoring" in question.settings:
+            return {PLAIN: plain}
+        corrected = _predictions_in(Priors([table]).applied(table), list(answers))
+        if question.prior == "batch":  # The prior is part of the strategy itself.
+            return {PLAIN: corrected}
+        return {PLAIN: plain, WITH_PRIOR: corrected}
+
+    def _variant(self, addition: str, predictions: Predictions, tokens: float, num_layers: int) -> Variant:
+        graded = self.rows.graded
+        judged = np.flatnonzero(~self.rows.is_example[: len(self.answers)]).tolist()
+        is_correct = np.array(
+            [index in predictions and (predictions[index] == graded[index].gold).all() for index in judged]
         )
-        tokens = self.tokens + 2 * sum(each.generated_tokens for each in answers.values()) / count
-        picks = {"": _picks(table, list(answers))}
-        if self.rows.has_fixed_options or "scoring" not in self.way.question.settings:
-            picks["prior"] = _picks(Priors([table]).applied(table), list(answers))
-        if self.way.question.prior == "batch":
-            picks[""] = picks.pop("prior", picks[""])
-        layers = dict.fromkeys(picks, num_layers)
-        if training := self._training():
-            chosen = ridge.cross_validated(*training[1:]).reshape(len(training[0]), -1)
-            picks["head"] = dict(zip(training[0], chosen, strict=True))
-            self.head, self.fitted_rows = ridge.fit(*training[1:]), training[0]
-            layers["head"] = self.depths[self.head.layer]
-        judged, self.variants = np.flatnonzero(~self.rows.is_example[:count]).tolist(), []
-        for addition, found in picks.items():
-            rights = np.array([at in found and (found[at] == graded[at].gold).all() for at in judged])
-            name = ", ".join(filter(None, [self.way.name, addition]))
-            self.variants.append(Variant(self, addition, rights, score_of(name, rights, tokens, layers[addition])))
+        name = f"{self.strategy.name}, {addition}" if addition else self.strategy.name
+        return Variant(self, addition, is_correct, score_of(name, is_correct, tokens, num_layers))
 
-    def _training(self) -> tuple[list[int], np.ndarray, np.ndarray, int, np.ndarray] | None:
-        """The rows' places, and what `ridge.fit` takes. Each label of a multi-label row is a case of yes or no."""
-        rows, shows = self.rows, self.way.question.examples is not None
-        found = {
-            at: [np.frombuffer(part or b"", np.float32).reshape(len(self.depths), -1) for part in each.taps.values()]
-            for at, each in enumerate(self.states)
-            if isinstance(each, Answer) and each.taps and not (shows and rows.is_example[at])
-        }
-        places = list(found)
-        if len(set(groups := rows.groups[places])) < ridge.FOLDS:
+    def _training_set(self) -> _TrainingSet | None:
+        """Return the hidden states and the gold options so far, or None if they are too few to cross-validate."""
+        rows = self.rows
+        shows_examples = self.strategy.question.examples is not None
+        row_indices = []
+        states = []
+        for index, outcome in enumerate(self._hidden_states):
+            is_in_own_prompt = shows_examples and rows.is_example[index]
+            if not isinstance(outcome, Answer) or not outcome.taps or is_in_own_prompt:
+                continue
+            row_indices.append(index)
+            for part in outcome.taps.values():
+                states.append(np.frombuffer(part or b"", np.float32).reshape(len(self._depths), -1))
+        groups = rows.groups[row_indices]
+        if len(set(groups)) < ridge.FOLDS:
             return None
-        gold = np.array([rows.graded[at].gold for at in places])
-        states = np.array([part for parts in found.values() for part in parts])
-        size = 2 if rows.is_multi_label else len(rows.queries[0].choices or ())
-        return places, states, gold.ravel(), size, groups.repeat(gold.shape[1])
+        gold = np.array([rows.graded[index].gold for index in row_indices])  # [rows, parts]
+        num_options = 2 if rows.is_multi_label else len(rows.queries[0].choices or ())
+        return _TrainingSet(row_indices, np.array(states), gold.ravel(), num_options, groups.repeat(gold.shape[1]))
+
+    def _fit_probe(self, training_set: _TrainingSet) -> tuple[Probe, Predictions]:
+        """Return the probe that all the rows give, and each row's prediction by one that was fitted without it."""
+        row_indices, states, gold, num_options, groups = training_set
+        held_out = ridge.cross_validated(states, gold, num_options, groups).reshape(len(row_indices), -1)
+        fitted = ridge.fit(states, gold, num_options, groups)
+        return Probe(fitted, self._depths[fitted.layer], row_indices), dict(zip(row_indices, held_out, strict=True))
 
 
-def _picks(table: pa.Table, places: list[int]) -> dict[int, np.ndarray]:
-    """By the places of the table's rows."""
-    return {
-        places[at]: x for rows, found in beliefs.beliefs_in(table) for at, x in zip(rows, found.picks(), strict=True)
-    }
+def _predictions_in(table: pa.Table, row_indices: list[int]) -> Predictions:
+    """Return the likeliest options in a table of probabilities, whose rows are the gold rows of these indices."""
+    predictions = {}
+    for positions, block in beliefs.beliefs_in(table):
+        for position, options in zip(positions, block.picks(), strict=True):
+            predictions[row_indices[position]] = options
+    return predictions
 
 
-def _can_have_head(query: Query) -> bool:
+def _can_have_probe(query: Query) -> bool:
+    """Return whether the query is one prompt that runs through all layers, with nothing written before its answer."""
     settings = query.settings
     is_one_prompt = settings.rotations == 1 and settings.scoring != "text" and settings.long != "chunks"
     return is_one_prompt and not settings.reason and settings.effort == "high"
-
-
-def distinct_tokens(prompts: Iterable[bytes]) -> int:
-    """As the tree computes them: a common start once, and each prompt's last token apart."""
-    total, previous = 0, b""
-    for each in sorted(prompts):
-        total += len(each) // 4 - common_length(previous[:-4], each[:-4]) // 4
-        previous = each
-    return total

@@ -1,0 +1,94 @@
+"""The rows of a manifest that have a gold value for a question, on which its strategies are compared."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Query, content_hash
+from batchrun.jobs.inputs import open_manifest
+from batchrun.jobs.job import Job
+from batchrun.manifests.index import scan_unique
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.record import Fields, Source
+from batchrun.quality import beliefs
+from batchrun.quality.gold import Gold
+from batchrun.quality.labelled import Graded, Labelled, labelled
+from batchrun.tasks.examples import as_row, balanced, example_of
+from batchrun.tasks.task import Question
+
+# How many rows become few-shot examples.
+_EXAMPLES_PER_OPTION = 2
+_MIN_EXAMPLES = 8
+_MAX_EXAMPLES = 100
+_EXAMPLES_WITH_OWN_OPTIONS = 4  # Where each row has other options. Fewer than this are never worth showing.
+_ROWS_PER_EXAMPLE = 4  # The other rows are left to judge on.
+
+
+def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
+    """Return the manifest's rows with gold values, by question id.
+
+    Each row has its `query`, and in `record` what a parser takes to ask it in another way.
+    """
+    manifest = open_manifest(job)
+    scan_unique(manifest)  # Refuses what a run would refuse.
+    return labelled(gold, _rows_with_records(manifest))
+
+
+def _rows_with_records(manifest: Manifest) -> Iterator[Fields]:
+    for record in manifest.records():
+        for request in manifest.parser.parse(*record).requests:
+            yield as_row(request) | {"record": record}
+
+
+class GoldRows:
+    """One question's gold rows. They are shuffled, always alike, but those of one document stay together."""
+
+    def __init__(self, question_id: str, question: Question, graded: list[Graded], reads_files: bool) -> None:
+        """`reads_files` says that the rows name files, which a file of few-shot examples could not carry."""
+        self.question_id = question_id
+        self.question = question
+        self.graded = sorted(graded, key=lambda row: (_group_of(row.row["query"]), row.key[0]))
+        self.queries: list[Query] = [row.row["query"] for row in self.graded]
+        self.groups = np.array([_group_of(query) for query in self.queries])  # [rows], equal for the same document.
+        self.has_fixed_options = question.choices is not None
+        self.is_multi_label = beliefs.is_multi_label(graded[0].row)
+
+        can_show_examples = question.examples is None and question.messages is None and not reads_files
+        self.examples = _choose_examples(question, graded) if can_show_examples else []
+        example_digests = {example.row["query"].input_digest for example in self.examples}
+        self.is_example = np.array([query.input_digest in example_digests for query in self.queries])  # [rows]
+
+    def __len__(self) -> int:
+        return len(self.graded)
+
+    def record(self, index: int) -> tuple[Source, int, int, Fields | RowError]:
+        """Return the arguments of `RecordParser.parse` for a row."""
+        return self.graded[index].row["record"]
+
+    @property
+    def majority(self) -> float:
+        """The accuracy of always giving the commonest answer, on the rows that are judged."""
+        judged = [row for row, is_example in zip(self.graded, self.is_example, strict=True) if not is_example]
+        answer_counts = Counter(tuple(row.gold) for row in judged)
+        return max(answer_counts.values()) / len(judged)
+
+
+def _choose_examples(question: Question, graded: list[Graded]) -> list[Graded]:
+    """Return the rows that serve as few-shot examples, or none if there are too few rows to spare."""
+    rows_by_digest = {row.row["query"].input_digest: row for row in graded}
+    if question.choices:
+        count = max(_EXAMPLES_PER_OPTION * len(question.choices), _MIN_EXAMPLES)
+    else:
+        count = _EXAMPLES_WITH_OWN_OPTIONS
+    count = min(count, _MAX_EXAMPLES, len(rows_by_digest) // _ROWS_PER_EXAMPLE)
+    if count < _EXAMPLES_WITH_OWN_OPTIONS:
+        return []
+    chosen = balanced(map(example_of, graded), n=count)
+    return [rows_by_digest[example.query.input_digest] for example in chosen]
+
+
+def _group_of(query: Query) -> str:
+    """Return a hash that the rows of one document share. Sorting by it shuffles them."""
+    return content_hash(query.document or query.input_digest)

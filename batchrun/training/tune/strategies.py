@@ -1,0 +1,91 @@
+"""The strategies for asking a decision that are worth a trial. What users see calls them ways."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from batchrun.core.values import LETTERS
+from batchrun.jobs.job import Job
+from batchrun.manifests.record import Fields
+from batchrun.tasks.task import ExampleFile, Question, Task
+from batchrun.training.tune.example_rows import write_examples
+from batchrun.training.tune.gold_rows import GoldRows
+
+_STRATEGY_SETTINGS = ("scoring", "rotations", "reason")
+_MAX_ROTATIONS = 4
+_REASONING_TOKENS = 96
+
+
+class Strategy(NamedTuple):
+    """One way to ask a question."""
+
+    name: str
+    question: Question  # The whole question, as a task would have it.
+
+
+def task_of(job: Job) -> Task:
+    """Return the task of a job that is being tuned, which always has one."""
+    assert job.task_content is not None
+    return job.task_content
+
+
+def without_fits(job: Job) -> Job:
+    """Return the job with a task that can be read whatever its linear probes were fitted on.
+
+    Each of its decisions says itself how it is asked, so that one can be asked in another way than the others.
+    """
+    task = task_of(job)
+    job_settings = {name: job.defaults[name] for name in _STRATEGY_SETTINGS if name in job.defaults}
+    questions = {
+        question_id: _with_own_strategy(question.replace(head=None), job_settings)
+        for question_id, question in task.questions.items()
+    }
+    task = task.replace(settings=_without_strategy(task.settings), questions=questions)
+    return replace(job, defaults=_without_strategy(job.defaults)).with_task(task)
+
+
+def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strategy]:
+    """Return the strategies to try, the task's own first. Write the few-shot examples that they name to that file."""
+    own = rows.question
+    plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy(own.settings))
+    examples = own.examples
+    if rows.examples and write_examples(examples_file, job, rows.question_id, plain, rows.examples):
+        examples = ExampleFile(str(examples_file))
+
+    max_options = max(len(query.choices or ()) for query in rows.queries)
+    strategies = []
+    if rows.is_multi_label or max_options <= len(LETTERS):
+        num_orders = 2 if rows.is_multi_label else max_options  # Each label is a question of yes or no.
+        rotations = min(_MAX_ROTATIONS, num_orders)
+        strategies.append(Strategy("letters", plain))
+        strategies.append(Strategy("letters, rotations", plain.with_settings(rotations=rotations)))
+        if examples is not None:
+            strategies.append(Strategy("letters, examples", plain.replace(examples=examples)))
+        strategies.append(Strategy("letters, reasoning", plain.with_settings(reason={"max_tokens": _REASONING_TOKENS})))
+    if not rows.is_multi_label:
+        by_name = plain.with_settings(scoring="name")
+        strategies.append(Strategy("names", by_name))
+        if examples is not None:
+            strategies.append(Strategy("names, examples", by_name.replace(examples=examples)))
+        if not any(query.descriptions for query in rows.queries):  # Scoring by text would not show them.
+            strategies.append(Strategy("text", plain.with_settings(scoring="text")))
+
+    first = next((strategy for strategy in strategies if strategy.question == own), Strategy("as given", own))
+    return [first, *(strategy for strategy in strategies if strategy is not first)]
+
+
+def _with_own_strategy(question: Question, job_settings: Fields) -> Question:
+    """Return a decision with the settings by which the job would ask it as its own."""
+    if not question.has_choices:
+        return question
+    settings = dict(job_settings)
+    if len(question.choices or ()) > len(LETTERS):
+        settings = {"scoring": "name"} | settings
+    is_multi_label = "multi" in (question.type or "").lower()
+    if is_multi_label:
+        settings.pop("scoring", None)
+    return question.replace(settings=settings | question.settings)
+
+
+def _without_strategy(settings: Fields) -> Fields:
+    return {name: value for name, value in settings.items() if name not in _STRATEGY_SETTINGS}

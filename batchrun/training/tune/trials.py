@@ -36,7 +36,7 @@ Predictions = dict[int, np.ndarray]  # By row index: the chosen option of each p
 class Probe(NamedTuple):
     """A linear probe that a trial has fitted."""
 
-    fitted: ridge.Fitted
+    fitted: ridge.LinearProbe
     depth: int  # How many layers run before it.
     row_indices: list[int]  # The gold rows that it was fitted on.
 

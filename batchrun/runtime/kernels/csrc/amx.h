@@ -1,10 +1,12 @@
 // Products of bfloat16 values on Intel's matrix units (AMX).
 //
-// There are eight registers, each a square of SIDE by SIDE words. Four hold sums, and the others operands.
+// There are eight registers, each a square of SIDE by SIDE words. Numbers 0 to 3 hold sums, 4 and 5 hold left operands,
+// and 6 and 7 hold right operands.
 #pragma once
 
 #include "simd.h"
 
+// Whether this build multiplies values of type T on the matrix units.
 #ifdef __AMX_BF16__
 template <class T>
 constexpr bool ON_AMX = PER_WORD<T> == 2;
@@ -16,15 +18,16 @@ constexpr bool ON_AMX = false;
 namespace amx {
 
 constexpr int SIDE = 16;
-
-constexpr int whole(int count, int unit = SIDE) { return (count + unit - 1) / unit * unit; }
+constexpr int FIRST_LEFT_REGISTER = 4;
+constexpr int FIRST_RIGHT_REGISTER = 6;
 
 // Holds the thread's registers while it lives. Other libraries give them other shapes between our calls.
 template <bool IS_NEEDED>
 struct Registers {
   Registers() {
-    struct alignas(64) Shapes {
-      uint8_t palette = 1, unused[15] = {};
+    struct alignas(64) Shapes {  // This is the layout that the instruction ldtilecfg reads.
+      uint8_t palette = 1;
+      uint8_t unused[15] = {};
       uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
       uint8_t rows[16] = {SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE};
     };
@@ -36,63 +39,83 @@ struct Registers {
   }
 };
 
-// GCC's intrinsics do not declare the memory that they touch. Strides are in words.
+// The next functions use assembly because GCC's intrinsics do not declare the memory that they touch. A stride is the
+// number of words from one row of a square to the next.
+
+// Loads a square into register TO.
 template <int TO>
 inline void load(const void* source, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
 }
 
-// For what is read once, and should not push the other operand out of the first-level cache.
+// Loads a square that is read once, and should not push the other operand out of the first-level cache.
 template <int TO>
 inline void stream(const void* source, int64_t stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
 }
 
+// Stores the square in register FROM.
 template <int FROM>
 inline void store(void* target, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(target), "r"(stride), "i"(FROM) : "memory");
 }
 
+// Sets register SUMS to zeros for a first product, and else to the earlier sums.
 template <int SUMS>
-inline void start(const float* earlier, int64_t stride, bool is_first) {
-  if (is_first) asm volatile("tilezero %%tmm%c0" : : "i"(SUMS));
-  else load<SUMS>(earlier, stride);
+inline void start(const float* earlier_sums, int64_t stride, bool is_first) {
+  if (is_first) {
+    asm volatile("tilezero %%tmm%c0" : : "i"(SUMS));
+  } else {
+    load<SUMS>(earlier_sums, stride);
+  }
 }
 
+// Adds the matrix product of registers LEFT and RIGHT to register SUMS.
 template <int SUMS, int LEFT, int RIGHT>
 inline void add_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(LEFT), "i"(RIGHT));
 }
 
-// Word k of row i is at first[k / SIDE * step + i * stride + k % SIDE].
+// The left operand of a product. Word k of row i is at first[k / SIDE * step + i * stride + k % SIDE].
 struct Left {
   const Word* first;
-  int64_t stride, step;
+  int64_t stride;
+  int64_t step;
 };
 
 // Sets or adds to ROWS by COLUMNS squares of sums, at most four. `right` is [depth][STRIDE] and `sums` [rows][STRIDE].
-// The depth is a multiple of SIDE. `meanwhile` is called after each SIDE words of it.
+// The depth is a multiple of SIDE. `meanwhile` is called after each SIDE words of it, so that it can prefetch.
 template <int ROWS, int COLUMNS, int STRIDE, class Meanwhile>
 inline void multiply(Left left, const Word* right, int depth, float* sums, bool is_first, Meanwhile meanwhile) {
-  const auto each_square = [](auto body) {
-    const auto visit = [&](auto index) {
-      if constexpr (index.value < ROWS * COLUMNS) body(index);
+  // An instruction names its registers, so each square's number must be a compile-time constant.
+  const auto for_each_square = [](auto body) {
+    const auto visit = [&](auto square) {
+      if constexpr (square.value < ROWS * COLUMNS) body(square);
     };
-    visit(std::integral_constant<int, 0>{}), visit(std::integral_constant<int, 1>{});
-    visit(std::integral_constant<int, 2>{}), visit(std::integral_constant<int, 3>{});
+    visit(std::integral_constant<int, 0>{});
+    visit(std::integral_constant<int, 1>{});
+    visit(std::integral_constant<int, 2>{});
+    visit(std::integral_constant<int, 3>{});
   };
-  const auto place = [&](int square) { return sums + (square % ROWS * STRIDE + square / ROWS) * SIDE; };
-  each_square([&](auto square) { start<square.value>(place(square), STRIDE, is_first); });
-  for (int k = 0; k < depth; k += SIDE, left.first += left.step, right += SIDE * STRIDE) {
-    each_square([&](auto square) {
-      constexpr int ROW = square.value % ROWS, COLUMN = square.value / ROWS;
-      if constexpr (COLUMN == 0) stream<4 + ROW>(left.first + ROW * SIDE * left.stride, left.stride);
-      if constexpr (ROW == 0) load<6 + COLUMN % 2>(right + COLUMN * SIDE, STRIDE);
-      add_product<square.value, 4 + ROW, 6 + COLUMN % 2>();
+  const auto sums_of = [&](int square) { return sums + (square % ROWS * STRIDE + square / ROWS) * SIDE; };
+
+  for_each_square([&](auto square) { start<square.value>(sums_of(square), STRIDE, is_first); });
+  for (int k = 0; k < depth; k += SIDE) {
+    for_each_square([&](auto square) {
+      constexpr int ROW = square.value % ROWS;
+      constexpr int COLUMN = square.value / ROWS;
+      constexpr int LEFT = FIRST_LEFT_REGISTER + ROW;
+      constexpr int RIGHT = FIRST_RIGHT_REGISTER + COLUMN % 2;
+      // Each operand is loaded by the first square that needs it.
+      if constexpr (COLUMN == 0) stream<LEFT>(left.first + ROW * SIDE * left.stride, left.stride);
+      if constexpr (ROW == 0) load<RIGHT>(right + COLUMN * SIDE, STRIDE);
+      add_product<square.value, LEFT, RIGHT>();
     });
     meanwhile();
+    left.first += left.step;
+    right += SIDE * STRIDE;
   }
-  each_square([&](auto square) { store<square.value>(place(square), STRIDE); });
+  for_each_square([&](auto square) { store<square.value>(sums_of(square), STRIDE); });
 }
 
 }  // namespace amx

@@ -4,190 +4,283 @@
 // KEY_BLOCK along its path, wherever the tree branches, and every query meets a block with the same arithmetic. So its
 // result depends on its own keys alone. A block belongs to the segment in which it ends, and gathers its start from the
 // segments above. A tile of adjacent queries rearranges each block once for all of them that see it.
+//
+// Keys are numbered along their path from the root. That number is their position, unless the KV cache is pruned.
 #pragma once
 
 #include <cmath>
 
 #include "product.h"
 
-constexpr int KEY_BLOCK = 64, BLOCK_VECTORS = KEY_BLOCK / WIDTH;
+constexpr int KEY_BLOCK = 64;
+constexpr int BLOCK_VECTORS = KEY_BLOCK / WIDTH;
 constexpr int MAX_HEAD_DIM = 256;
-constexpr int MOST_TILE_QUERIES = 384, TILES_PER_THREAD = 6;
-constexpr float NO_SCORE = -1e30f;  // Finite, so that the difference of two is not NaN.
-constexpr float HEADROOM = 16;      // Weights may grow by so many powers of two before earlier sums are scaled down.
+constexpr int MAX_TILE_QUERIES = 384;
+constexpr int TILES_PER_THREAD = 6;  // Tiles are made small enough for this, so that the threads finish together.
+constexpr float NO_SCORE = -1e30f;   // It is finite, so that the difference of two is not NaN.
+constexpr float HEADROOM = 16;       // Weights may grow by so many powers of two before earlier sums are scaled down.
 
-struct Segment {  // As in step.py.
-  int32_t row_start, own_end, row_end, slot, position, length;
+// Adjacent keys in the KV cache, and the adjacent rows that attend to them, as in scheduling/step.py.
+struct Segment {
+  int32_t row_start;
+  int32_t own_end;  // The rows before this are the segment's own last tokens. The others belong to its descendants.
+  int32_t row_end;
+  int32_t slot;      // Of its first key.
+  int32_t position;  // Of its first key.
+  int32_t length;
 };
 
+// A segment's place in the tree.
 struct Link {
-  int parent;  // Or -1.
-  int start;   // The keys above it on its path. That is its position, unless the cache is pruned.
+  int parent;     // Or -1.
+  int first_key;  // The number of keys above it on its path.
 };
 
 template <class T>
 struct AttentionInputs {
-  const T* queries;  // [rows, heads, head_dim]
-  const T* keys;     // [kv_heads, slots, head_dim]
-  const T* values;
-  T* output;  // [rows, heads, head_dim]
-  const int32_t* positions;
+  const T* queries;          // [rows, heads, head_dim]
+  const T* keys;             // [kv_heads, slots, head_dim]
+  const T* values;           // [kv_heads, slots, head_dim]
+  T* output;                 // [rows, heads, head_dim]
+  const int32_t* positions;  // [rows]
   const Segment* segments;
-  int num_segments, num_rows, num_heads, num_kv_heads, head_dim;
+  int num_segments;
+  int num_rows;
+  int num_heads;
+  int num_kv_heads;
+  int head_dim;
   int64_t num_slots;
   int window;
   float score_cap;  // Or 0.
 };
 
-// Memory that is needed next, and is fetched a line at a time meanwhile: decoding is bound by it.
+// Memory that is needed next, and is fetched a line at a time meanwhile, because decoding is bound by it.
 struct Ahead {
-  const char *next, *end;
+  const char* next;
+  const char* end;
 
   void fetch(int lines) {
-    for (; lines > 0 && next < end; lines--, next += 64) __builtin_prefetch(next, 0, 2);
+    while (lines > 0 && next < end) {
+      prefetch_to_l2(next);
+      lines--;
+      next += CACHE_LINE;
+    }
   }
 };
 
-// Rows of `left` times [depth][KEY_BLOCK] words of `right`, set or added to the first vectors of [ROWS][KEY_BLOCK] sums.
+// Multiplies ROWS rows of `left`, which lie `stride` words apart, by `right` [depth][KEY_BLOCK]. The result is added to
+// the first VECTORS vectors of each row of `target` [ROWS][KEY_BLOCK] if ADDS, and else replaces them.
 template <class T, int ROWS, int VECTORS, bool ADDS>
-__attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, const Word* right, int depth, float* target,
-                                             Ahead& ahead) {
+__attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, const Word* right, int depth,
+                                             float* target, Ahead& ahead) {
   Floats sums[ROWS][VECTORS];
-  UNROLLED(i, ROWS) UNROLLED(v, VECTORS) sums[i][v] = ADDS ? load<Floats>(target + i * KEY_BLOCK + v * WIDTH) : Floats{};
-  const auto add = [&] {
-    Words column[VECTORS];
-    UNROLLED(v, VECTORS) column[v] = load<Words>(right + v * WIDTH);
-    UNROLLED(i, ROWS) {
-      const Words word = left[i * stride] + Words{};
-      UNROLLED(v, VECTORS) sums[i][v] = dot<T>(sums[i][v], column[v], word);
+  UNROLLED(row, ROWS) {
+    UNROLLED(v, VECTORS) sums[row][v] = ADDS ? load<Floats>(target + row * KEY_BLOCK + v * WIDTH) : Floats{};
+  }
+  const auto add_next_word = [&] {
+    Words right_words[VECTORS];
+    UNROLLED(v, VECTORS) right_words[v] = load<Words>(right + v * WIDTH);
+    UNROLLED(row, ROWS) {
+      const Words left_word = left[row * stride] + Words{};
+      UNROLLED(v, VECTORS) sums[row][v] = dot<T>(sums[row][v], right_words[v], left_word);
     }
-    left++, right += KEY_BLOCK;
+    left++;
+    right += KEY_BLOCK;
   };
-  const Word* end = left + depth;
-  for (; left < end && ahead.next < ahead.end; ahead.next += 128)
-    __builtin_prefetch(ahead.next, 0, 2), __builtin_prefetch(ahead.next + 64, 0, 2), add();
-  while (left < end) add();
-  UNROLLED(i, ROWS) UNROLLED(v, VECTORS) store(target + i * KEY_BLOCK + v * WIDTH, sums[i][v]);
+  const Word* left_end = left + depth;
+  while (left < left_end && ahead.next < ahead.end) {
+    prefetch_to_l2(ahead.next);
+    prefetch_to_l2(ahead.next + CACHE_LINE);
+    add_next_word();
+    ahead.next += 2 * CACHE_LINE;
+  }
+  while (left < left_end) {
+    add_next_word();
+  }
+  UNROLLED(row, ROWS) {
+    UNROLLED(v, VECTORS) store(target + row * KEY_BLOCK + v * WIDTH, sums[row][v]);
+  }
 }
 
+// One thread's task: some adjacent queries of one KV head, against all the keys that they see.
+// The queries of a KV head are numbered row * group + head, and a tile's own from 0.
 template <class T>
 class Tile {
  public:
-  static constexpr int ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;  // The queries that meet a block together.
+  static constexpr int ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;  // So many queries meet a block together.
 
   Tile(const AttentionInputs<T>& inputs, const Link* links, int kv_head, int first_query, int num_queries)
-      : in(inputs), links(links), dim(inputs.head_dim), words(dim / PER_WORD<T>), padded_words(amx::whole(words, WIDTH)),
-        vectors(padded_words * PER_WORD<T> / WIDTH), group(inputs.num_heads / inputs.num_kv_heads), kv_head(kv_head),
-        first_query(first_query), num_queries(num_queries), scale(LOG2_E / std::sqrt(float(dim))) {}
+      : in(inputs),
+        links(links),
+        dim(inputs.head_dim),
+        words(dim / PER_WORD<T>),
+        padded_words(round_up(words, WIDTH)),
+        vectors(padded_words * PER_WORD<T> / WIDTH),
+        group(inputs.num_heads / inputs.num_kv_heads),
+        kv_head(kv_head),
+        first_query(first_query),
+        num_queries(num_queries),
+        scale(LOG2_E / std::sqrt(float(dim))) {}
 
+  // Computes the tile's part of the output.
   void run() {
     const amx::Registers<ON_AMX<T>> registers;
     start();
-    for (int index = 0; index < in.num_segments; index++) cut_into_blocks(index);
-    advance({});
-    for (int query = 0; query < num_queries; query++) finish(query);
+    for (int segment_index = 0; segment_index < in.num_segments; segment_index++) {
+      cut_into_blocks(segment_index);
+    }
+    advance({});  // An empty block pushes the last one through.
+    for (int query = 0; query < num_queries; query++) {
+      finish(query);
+    }
   }
 
  private:
-  static constexpr int DEPTH = KEY_BLOCK / PER_WORD<T>;  // Of a block's weights, in words.
+  static constexpr int WEIGHT_WORDS = KEY_BLOCK / PER_WORD<T>;  // One query's weights for a block take so many.
 
+  // Up to KEY_BLOCK keys, and the tile's queries that see them.
   struct Block {
-    int segment, start, length;  // `start` counts along the path.
-    int begin, end;              // The tile's queries that see it.
-    bool is_all_seen;
+    int segment;  // The one in which it ends.
+    int first_key;
+    int length;
+    int begin_query;
+    int end_query;
+    bool is_all_seen;  // Whether each of those queries sees each of KEY_BLOCK keys, so that no mask is needed.
   };
 
+  // Returns where a query lies in the step's queries, and in its output.
   int64_t offset_of(int query) const {
-    const int index = first_query + query;
-    return (int64_t(index / group) * in.num_heads + kv_head * group + index % group) * dim;
+    const int number = first_query + query;
+    return (int64_t(number / group) * in.num_heads + kv_head * group + number % group) * dim;
   }
 
-  // Outputs and values lie in panels of KEY_BLOCK columns. In bfloat16, a vector of even dimensions precedes one of odd.
+  // Returns vector v of a query's running output. Outputs, like values, lie in panels of KEY_BLOCK columns.
+  // In bfloat16, a vector of even dimensions precedes one of odd.
   float* output_at(int query, int v) const {
     return outputs + (v / BLOCK_VECTORS * num_queries + query) * KEY_BLOCK + v % BLOCK_VECTORS * WIDTH;
   }
 
+  // Gathers the queries, and clears the softmax's running state.
   void start() {
-    const int num_outputs = amx::whole(vectors * WIDTH, KEY_BLOCK) * num_queries;
-    queries = scratch<Word, 4>((num_queries + ROWS) * padded_words), outputs = scratch<float, 5>(num_outputs);
+    const int num_outputs = round_up(vectors * WIDTH, KEY_BLOCK) * num_queries;
+    queries = scratch<Word, ATTENTION_QUERIES>((num_queries + ROWS) * padded_words);
+    outputs = scratch<float, ATTENTION_OUTPUTS>(num_outputs);
     std::memset(outputs, 0, num_outputs * sizeof(float));
     for (int query = 0; query < num_queries; query++) {
       const T* source = in.queries + offset_of(query);
-      for (int word = 0; word < words; word += WIDTH) store(queries + query * padded_words + word, words_of(source, word));
+      for (int word = 0; word < words; word += WIDTH) {
+        store(queries + query * padded_words + word, words_of(source, word));
+      }
       position[query] = in.positions[(first_query + query) / group];
-      peak[query] = NO_SCORE, total[query] = Floats{};
+      peak[query] = NO_SCORE;
+      total[query] = Floats{};
     }
   }
 
-  Floats words_of(const T* row, int first) const { return load_some(reinterpret_cast<const float*>(row) + first, words - first); }
+  // Returns a vector of a head's words from `first_word` on, padded with zeros past the head's end.
+  Floats words_of(const T* head, int first_word) const {
+    return load_some(reinterpret_cast<const float*>(head) + first_word, words - first_word);
+  }
 
-  void cut_into_blocks(int index) {
-    const Segment& segment = in.segments[index];
+  // Passes to `advance` each block that ends in this segment for some query of the tile.
+  void cut_into_blocks(int segment_index) {
+    const Segment& segment = in.segments[segment_index];
     const int begin = std::max(segment.row_start * group - first_query, 0);
     const int end = std::min(segment.row_end * group - first_query, num_queries);
     if (begin >= end) return;
-    const int shift = links[index].start - segment.position, end_key = links[index].start + segment.length;
-    int own_end = begin;  // Own queries come first, by position.
-    while (own_end < end && position[own_end] + shift < end_key) own_end++;
+    const int shift = links[segment_index].first_key - segment.position;  // This turns a position into a key's number.
+    const int end_key = links[segment_index].first_key + segment.length;
+    // The segment's own queries come first, by position. Those of its descendants follow.
+    int own_end = begin;
+    while (own_end < end && position[own_end] + shift < end_key) {
+      own_end++;
+    }
     const auto [lowest, highest] = std::minmax_element(position + begin, position + end);
-    const int earliest = *lowest + shift - in.window + 1;
-    for (int start = std::max(links[index].start, earliest) / KEY_BLOCK * KEY_BLOCK, from = begin; start < end_key; start += KEY_BLOCK) {
-      while (from < own_end && position[from] + shift < start) from++;
-      const int until = start + KEY_BLOCK <= end_key ? end : own_end;
-      const int last = until > own_end || from == until ? end_key : position[until - 1] + shift + 1;
-      const bool is_all_seen = start + KEY_BLOCK - 1 <= *lowest + shift && *highest + shift - start < in.window;
-      if (from < until) advance({index, start, std::min(last - start, KEY_BLOCK), from, until, is_all_seen});
+    const int earliest_key = *lowest + shift - in.window + 1;
+    int first_key = std::max(links[segment_index].first_key, earliest_key) / KEY_BLOCK * KEY_BLOCK;
+    for (int begin_query = begin; first_key < end_key; first_key += KEY_BLOCK) {
+      while (begin_query < own_end && position[begin_query] + shift < first_key) {
+        begin_query++;
+      }
+      // For descendants, a block that this segment does not fill ends further down.
+      const int end_query = first_key + KEY_BLOCK <= end_key ? end : own_end;
+      const int end_seen =
+          end_query > own_end || begin_query == end_query ? end_key : position[end_query - 1] + shift + 1;
+      const bool is_all_seen = first_key + KEY_BLOCK - 1 <= *lowest + shift && *highest + shift - first_key < in.window;
+      if (begin_query < end_query) {
+        const int length = std::min(end_seen - first_key, KEY_BLOCK);
+        advance({segment_index, first_key, length, begin_query, end_query, is_all_seen});
+      }
     }
   }
 
-  // Works one block behind, so that the next can be fetched meanwhile.
+  // Attends to the block that was passed last time, and fetches `next` meanwhile.
   void advance(Block next) {
     const Block block = std::exchange(upcoming, next);
     if (block.length == 0) return;
-    const int skipped = std::max(links[next.segment].start - next.start, 0);
+    // Only the part that lies in the next block's own segment is fetched.
+    const int num_above = std::max(links[next.segment].first_key - next.first_key, 0);
     const auto ahead_in = [&](const T* cache) {
-      const T* first = cache + place_of(next.segment, next.start + skipped);
-      return Ahead{reinterpret_cast<const char*>(first), reinterpret_cast<const char*>(first + std::max(next.length - skipped, 0) * dim)};
+      const T* begin = cache + cache_offset(next.segment, next.first_key + num_above);
+      const T* end = begin + std::max(next.length - num_above, 0) * dim;
+      return Ahead{reinterpret_cast<const char*>(begin), reinterpret_cast<const char*>(end)};
     };
-    Ahead next_keys = ahead_in(in.keys), next_values = ahead_in(in.values);
+    Ahead next_keys = ahead_in(in.keys);
+    Ahead next_values = ahead_in(in.values);
     gather(block, next_keys);
-    // Groups differ by one query at most, since a thin one would wait on its own sums.
-    const int count = block.end - block.begin, num_groups = (count + ROWS - 1) / ROWS;
-    for (int at = 0; at < num_groups; at++)
-      attend(block, block.begin + count * at / num_groups, block.begin + count * (at + 1) / num_groups, next_values);
-  }
-
-  int64_t place_of(int segment, int key) const {
-    return (kv_head * in.num_slots + in.segments[segment].slot + key - links[segment].start) * dim;
-  }
-
-  // Keys as [word][key], and values as [word of keys][dimension]. Both are padded with the last key, which gets no weight.
-  void gather(const Block& block, Ahead& ahead) {
-    int64_t places[KEY_BLOCK];
-    for (int key = block.length - 1, segment = block.segment; key >= 0; key--) {
-      while (block.start + key < links[segment].start) segment = links[segment].parent;
-      places[key] = place_of(segment, block.start + key);
+    // The batches differ by one query at most, since a thin one would wait on its own sums.
+    const int count = block.end_query - block.begin_query;
+    const int num_batches = (count + ROWS - 1) / ROWS;
+    for (int batch = 0; batch < num_batches; batch++) {
+      const int end = block.begin_query + count * (batch + 1) / num_batches;
+      const int begin = block.begin_query + count * batch / num_batches;
+      attend(block, begin, end, next_values);
     }
-    std::fill(places + block.length, places + KEY_BLOCK, places[block.length - 1]);
-    for (int first = 0; first < block.length; first += WIDTH) {
+  }
+
+  // Returns where one of a segment's keys, or its value, lies in the KV cache.
+  int64_t cache_offset(int segment, int key) const {
+    return (kv_head * in.num_slots + in.segments[segment].slot + key - links[segment].first_key) * dim;
+  }
+
+  // Copies a block from the KV cache into `keys` and `values`. Both are padded with the last key, which gets no weight.
+  void gather(const Block& block, Ahead& ahead) {
+    int64_t offsets[KEY_BLOCK];
+    for (int key = block.length - 1, segment = block.segment; key >= 0; key--) {
+      while (block.first_key + key < links[segment].first_key) {
+        segment = links[segment].parent;
+      }
+      offsets[key] = cache_offset(segment, block.first_key + key);
+    }
+    std::fill(offsets + block.length, offsets + KEY_BLOCK, offsets[block.length - 1]);
+
+    // Keys are transposed, a square at a time.
+    for (int key = 0; key < block.length; key += WIDTH) {
       for (int word = 0; word < words; word += WIDTH) {
         Floats square[WIDTH];
-        if (word + WIDTH <= words) UNROLLED(i, WIDTH) square[i] = load<Floats>(in.keys + places[first + i] + word * PER_WORD<T>);
-        else for (int i = 0; i < WIDTH; i++) square[i] = words_of(in.keys + places[first + i], word);
-        ahead.fetch(WIDTH * WIDTH / 32);
+        if (word + WIDTH <= words) {
+          UNROLLED(i, WIDTH) square[i] = load<Floats>(in.keys + offsets[key + i] + word * PER_WORD<T>);
+        } else {
+          for (int i = 0; i < WIDTH; i++) {
+            square[i] = words_of(in.keys + offsets[key + i], word);
+          }
+        }
+        ahead.fetch(WIDTH * WIDTH / 32);  // That is half as many lines as the square has.
         transpose(square);
-        UNROLLED(i, WIDTH) store(&keys[word + i][first], square[i]);
+        UNROLLED(i, WIDTH) store(&keys[word + i][key], square[i]);
       }
     }
+
+    // A word of values holds one dimension: of one key in fp32, or of two adjacent keys in bfloat16.
     for (int word = 0; word < words; word += WIDTH) {
       const int column = word * PER_WORD<T>;
-      for (int k = 0; k < depth_of(block.length); k++) {
+      for (int k = 0; k < weight_words_for(block.length); k++) {
         Word* target = &values[column / KEY_BLOCK][k][column % KEY_BLOCK];
-        const Words first = (Words)words_of(in.values + places[k * PER_WORD<T>], word);
+        const Words first = (Words)words_of(in.values + offsets[k * PER_WORD<T>], word);
         if constexpr (PER_WORD<T> == 1) {
           store(target, first);
         } else {
-          const Words second = (Words)words_of(in.values + places[2 * k + 1], word);
+          const Words second = (Words)words_of(in.values + offsets[2 * k + 1], word);
           store(target, (first & 0xffff) | (second << 16));
           store(target + WIDTH, (first >> 16) | (second & 0xffff0000));
         }
@@ -196,61 +289,85 @@ class Tile {
     }
   }
 
-  static int depth_of(int num_keys) { return amx::whole((num_keys + PER_WORD<T> - 1) / PER_WORD<T>, ON_AMX<T> ? amx::SIDE : 1); }
+  // Returns how many words the weights of so many keys take. The matrix units need whole squares.
+  static int weight_words_for(int num_keys) {
+    return round_up((num_keys + PER_WORD<T> - 1) / PER_WORD<T>, ON_AMX<T> ? amx::SIDE : 1);
+  }
 
-  // Keys that none of the queries sees are left out. They would only add zeros.
+  // Adds the gathered block to the running outputs of the queries from `begin` to `end`, which are at most ROWS.
   void attend(const Block& block, int begin, int end, Ahead& ahead) {
-    const int rows = end - begin, origin = block.start + in.segments[block.segment].position - links[block.segment].start;
-    const int length = block.is_all_seen ? KEY_BLOCK : std::min(*std::max_element(position + begin, position + end) - origin + 1, block.length);
+    const int rows = end - begin;
+    const int first_position = block.first_key + in.segments[block.segment].position - links[block.segment].first_key;
+    // Keys that none of the queries sees are left out. They would only add zeros.
+    const int length =
+        block.is_all_seen
+            ? KEY_BLOCK
+            : std::min(*std::max_element(position + begin, position + end) - first_position + 1, block.length);
     multiply<false>(queries + begin * padded_words, padded_words, rows, keys[0], ON_AMX<T> ? padded_words : words,
                     (length + WIDTH - 1) / WIDTH, scores[0], ahead);
     if (in.score_cap) cap_scores(rows, length);
-    if (block.is_all_seen) weigh<false>(begin, rows, origin, length);
-    else weigh<true>(begin, rows, origin, length);
-    for (int v = 0; v < vectors; v += BLOCK_VECTORS)
-      multiply<true>(weights[0], DEPTH, rows, values[v / BLOCK_VECTORS][0], depth_of(length),
+    if (block.is_all_seen) {
+      weigh<false>(begin, rows, first_position, length);
+    } else {
+      weigh<true>(begin, rows, first_position, length);
+    }
+    for (int v = 0; v < vectors; v += BLOCK_VECTORS) {
+      multiply<true>(weights[0], WEIGHT_WORDS, rows, values[v / BLOCK_VECTORS][0], weight_words_for(length),
                      std::min(vectors - v, BLOCK_VECTORS), output_at(begin, v), ahead);
+    }
   }
 
+  // Does what multiply_rows does, for numbers of rows and of vectors that are known only at run time.
   template <bool ADDS>
-  void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int count, float* target, Ahead& ahead) {
+  void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int num_vectors, float* target,
+                Ahead& ahead) {
     if constexpr (ON_AMX<T>) {
-      // Whole squares would reach the sums of other queries, so those are added afterwards.
+      // Whole squares would reach the sums of other queries. So the product goes to `scores`, and is added afterwards.
       float* sums = scores[0];
-      for (int v = 0; v < count; v += 2)
-        with_constant<2>(amx::whole(rows) / amx::SIDE, [&](auto high) {
-          with_constant<2>(count - v, [&](auto wide) {
-            amx::multiply<high.value, wide.value, KEY_BLOCK>({left, stride, amx::SIDE}, right + v * WIDTH, depth,
-                                                             sums + v * WIDTH, true, [&] { ahead.fetch(16); });
+      for (int v = 0; v < num_vectors; v += 2) {
+        with_constant<2>(round_up(rows, amx::SIDE) / amx::SIDE, [&](auto height) {
+          with_constant<2>(num_vectors - v, [&](auto width) {
+            amx::multiply<height.value, width.value, KEY_BLOCK>({left, stride, amx::SIDE}, right + v * WIDTH, depth,
+                                                                sums + v * WIDTH, true, [&] { ahead.fetch(16); });
           });
         });
-      for (int i = 0; ADDS && i < rows; i++)
-        for (int at = i * KEY_BLOCK; at < i * KEY_BLOCK + count * WIDTH; at += WIDTH)
-          store(target + at, load<Floats>(target + at) + load<Floats>(sums + at));
+      }
+      if constexpr (ADDS) {
+        for (int row = 0; row < rows; row++) {
+          for (int i = row * KEY_BLOCK; i < row * KEY_BLOCK + num_vectors * WIDTH; i += WIDTH) {
+            store(target + i, load<Floats>(target + i) + load<Floats>(sums + i));
+          }
+        }
+      }
     } else {
-      // Few rows leave registers for more columns, which keeps enough sums under way.
-      with_constant<ROWS>(rows, [&](auto high) {
-        constexpr int WIDE = WIDTH == 16 ? PANEL_VECTORS : high.value <= 2 ? 4 : PANEL_VECTORS;
-        for (int v = 0; v < count; v += WIDE)
-          with_constant<WIDE>(count - v, [&](auto wide) {
-            multiply_rows<T, high.value, wide.value, ADDS>(left, stride, right + v * WIDTH, depth, target + v * WIDTH, ahead);
+      with_constant<ROWS>(rows, [&](auto height) {
+        // With AVX2, few rows leave registers for more columns, which keeps enough sums under way.
+        constexpr int MAX_VECTORS = WIDTH != 16 && height.value <= 2 ? 4 : PANEL_VECTORS;
+        for (int v = 0; v < num_vectors; v += MAX_VECTORS) {
+          with_constant<MAX_VECTORS>(num_vectors - v, [&](auto width) {
+            multiply_rows<T, height.value, width.value, ADDS>(left, stride, right + v * WIDTH, depth,
+                                                              target + v * WIDTH, ahead);
           });
+        }
       });
     }
   }
 
-  // Turns scores into weights. `origin` is the position of the block's first key.
-  template <bool IS_PARTIAL>
-  __attribute__((noinline)) void weigh(int begin, int rows, int origin, int length) {
-    const int count = IS_PARTIAL ? (length + WIDTH - 1) / WIDTH : BLOCK_VECTORS;
+  // Turns `scores` into `weights`, and adds those to the queries' totals. `first_position` is that of the block's
+  // first key. If IS_MASKED, keys after a query or outside its window get no weight.
+  template <bool IS_MASKED>
+  __attribute__((noinline)) void weigh(int begin, int rows, int first_position, int length) {
+    const int num_vectors = IS_MASKED ? (length + WIDTH - 1) / WIDTH : BLOCK_VECTORS;
     const Floats factor = splat(scale);
     for (int row = 0; row < rows; row++) {
       Floats largest = splat(NO_SCORE);
-      for (int v = 0; v < count; v++) {
+      for (int v = 0; v < num_vectors; v++) {
         Floats score = load<Floats>(&scores[row][v * WIDTH]);
-        if constexpr (IS_PARTIAL) {
-          const Words distance = (Words)(position[begin + row] - origin - v * WIDTH - lane_numbers(LANES));
-          store(&scores[row][v * WIDTH], score = distance < uint32_t(in.window) ? score : splat(-INFINITY));
+        if constexpr (IS_MASKED) {
+          // As an unsigned number, the distance to a later key is larger than any window.
+          const Words distance = (Words)(position[begin + row] - first_position - v * WIDTH - lane_numbers(LANES));
+          score = distance < uint32_t(in.window) ? score : splat(-INFINITY);
+          store(&scores[row][v * WIDTH], score);
         }
         largest = larger(largest, score);
       }
@@ -258,30 +375,44 @@ class Tile {
       if (any_above(largest, peak[begin + row] + HEADROOM)) raise_peak(begin + row, largest_of(largest));
     }
     for (int row = 0; row < rows; row++) {
-      const Floats lowered = splat(-peak[begin + row]);
-      Floats own[BLOCK_VECTORS], sum = total[begin + row];
-      UNROLLED(v, BLOCK_VECTORS)
-        sum += own[v] = v < count ? exp2_for<T>(fused(load<Floats>(&scores[row][v * WIDTH]), factor, lowered)) : Floats{};
+      const Floats minus_peak = splat(-peak[begin + row]);
+      Floats row_weights[BLOCK_VECTORS];
+      Floats sum = total[begin + row];
+      UNROLLED(v, BLOCK_VECTORS) {
+        const Floats weight =
+            v < num_vectors ? exp2_for<T>(fused(load<Floats>(&scores[row][v * WIDTH]), factor, minus_peak)) : Floats{};
+        row_weights[v] = weight;
+        sum += weight;
+      }
       total[begin + row] = sum;
-      UNROLLED(v, BLOCK_VECTORS / PER_WORD<T>) store_several(reinterpret_cast<T*>(&weights[row][v * WIDTH]), own + v * PER_WORD<T>);
+      UNROLLED(v, BLOCK_VECTORS / PER_WORD<T>) {
+        store_several(reinterpret_cast<T*>(&weights[row][v * WIDTH]), row_weights + v * PER_WORD<T>);
+      }
     }
   }
 
-  __attribute__((noinline)) void raise_peak(int query, float higher) {
-    const float before = std::exchange(peak[query], higher);
-    if (before == NO_SCORE) return;
-    const Floats decay = exp2(splat(before - higher));
+  // Gives a query a higher peak, and scales down what it has summed under the old one.
+  __attribute__((noinline)) void raise_peak(int query, float new_peak) {
+    const float old_peak = std::exchange(peak[query], new_peak);
+    if (old_peak == NO_SCORE) return;
+    const Floats decay = exp2(splat(old_peak - new_peak));
     total[query] *= decay;
-    for (int v = 0; v < vectors; v++) store(output_at(query, v), load<Floats>(output_at(query, v)) * decay);
+    for (int v = 0; v < vectors; v++) {
+      store(output_at(query, v), load<Floats>(output_at(query, v)) * decay);
+    }
   }
 
+  // Replaces each score by cap * tanh(score / cap), where tanh(x) is 1 - 2 / (1 + e^2x).
   void cap_scores(int rows, int length) {
-    const float cap = in.score_cap * LOG2_E / scale;  // `scale` has yet to be applied.
-    for (int row = 0; row < rows; row++)
-      for (float* at = scores[row]; at < scores[row] + length; at += WIDTH)
-        store(at, cap - 2 * cap / one_plus_exp(load<Floats>(at) * (2 / cap)));
+    const float cap = in.score_cap * LOG2_E / scale;  // `scale` has yet to be applied to the scores.
+    for (int row = 0; row < rows; row++) {
+      for (float* score = scores[row]; score < scores[row] + length; score += WIDTH) {
+        store(score, cap - 2 * cap / one_plus_exp(load<Floats>(score) * (2 / cap)));
+      }
+    }
   }
 
+  // Divides a query's running output by its total weight, and writes it to the step's output.
   void finish(int query) {
     const float normaliser = 1 / sum_of(total[query]);
     T* target = in.output + offset_of(query);
@@ -289,47 +420,67 @@ class Tile {
       Floats parts[PER_WORD<T>];
       UNROLLED(part, PER_WORD<T>) parts[part] = load<Floats>(output_at(query, v + part)) * normaliser;
       if constexpr (PER_WORD<T> == 2) interleave(parts[0], parts[1], LANES);
-      UNROLLED(part, PER_WORD<T>)
-        if (const int at = (v + part) * WIDTH; at < dim) store_some(target + at, parts[part], dim - at);
+      UNROLLED(part, PER_WORD<T>) {
+        const int first_dim = (v + part) * WIDTH;
+        if (first_dim < dim) store_some(target + first_dim, parts[part], dim - first_dim);
+      }
     }
   }
 
   const AttentionInputs<T>& in;
-  const Link* links;
-  const int dim, words, padded_words, vectors, group, kv_head, first_query, num_queries;
-  const float scale;
+  const Link* links;       // One for each segment.
+  const int dim;           // A head has so many values,
+  const int words;         // which take so many words,
+  const int padded_words;  // or so many in whole vectors,
+  const int vectors;       // or so many vectors of floats.
+  const int group;         // The number of query heads that share a KV head.
+  const int kv_head;
+  const int first_query;
+  const int num_queries;
+  const float scale;  // It turns a dot product into an exponent of 2.
   Block upcoming = {};
-  Word* queries;
-  float* outputs;
-  int32_t position[MOST_TILE_QUERIES];
-  float peak[MOST_TILE_QUERIES];
-  Floats total[MOST_TILE_QUERIES];  // A lane for each of a vector's keys.
-  alignas(64) Word keys[MAX_HEAD_DIM / PER_WORD<T>][KEY_BLOCK];
-  alignas(64) Word values[MAX_HEAD_DIM / KEY_BLOCK][DEPTH][KEY_BLOCK];
-  alignas(64) float scores[ROWS][KEY_BLOCK];
-  alignas(64) Word weights[ROWS][DEPTH];
+
+  // These have an entry for each query.
+  Word* queries;                       // [queries][padded_words]
+  float* outputs;                      // The weighted sums of values. See output_at.
+  int32_t position[MAX_TILE_QUERIES];  // That of its row.
+  float peak[MAX_TILE_QUERIES];        // The exponent that its weights are relative to.
+  Floats total[MAX_TILE_QUERIES];      // The sum of its weights, spread over the lanes.
+
+  // These hold the present block: keys as [word][key], and values as [panel][word of keys][dimension].
+  alignas(CACHE_LINE) Word keys[MAX_HEAD_DIM / PER_WORD<T>][KEY_BLOCK];
+  alignas(CACHE_LINE) Word values[MAX_HEAD_DIM / KEY_BLOCK][WEIGHT_WORDS][KEY_BLOCK];
+  alignas(CACHE_LINE) float scores[ROWS][KEY_BLOCK];
+  alignas(CACHE_LINE) Word weights[ROWS][WEIGHT_WORDS];
 };
 
-// Segments come depth first, so one's parent is the latest whose rows hold its own.
+// Returns each segment's link. Segments come depth first, so one's parent is the latest whose rows hold its own.
 inline std::vector<Link> links_of(const Segment* segments, int count) {
   std::vector<Link> links(count);
   for (int index = 0; index < count; index++) {
     int parent = index - 1;
-    while (parent >= 0 && segments[parent].row_end <= segments[index].row_start) parent = links[parent].parent;
-    links[index] = {parent, parent < 0 ? 0 : links[parent].start + segments[parent].length};
+    while (parent >= 0 && segments[parent].row_end <= segments[index].row_start) {
+      parent = links[parent].parent;
+    }
+    links[index] = {parent, parent < 0 ? 0 : links[parent].first_key + segments[parent].length};
   }
   return links;
 }
 
+// Computes one layer's attention for a step, by cutting each KV head's queries into tiles for the threads.
 template <class T>
 void attend(const AttentionInputs<T>& in, int threads) {
   const std::vector<Link> links = links_of(in.segments, in.num_segments);
-  const int group = in.num_heads / in.num_kv_heads, num_queries = in.num_rows * group;
-  const int wanted = amx::whole(num_queries * in.num_kv_heads / (TILES_PER_THREAD * threads) + 1, group);
-  const int size = std::min(amx::whole(wanted, Tile<T>::ROWS), MOST_TILE_QUERIES), num_tiles = (num_queries + size - 1) / size;
+  const int group = in.num_heads / in.num_kv_heads;
+  const int num_queries = in.num_rows * group;
+  const int wanted_size = round_up(num_queries * in.num_kv_heads / (TILES_PER_THREAD * threads) + 1, group);
+  const int tile_size = std::min(round_up(wanted_size, Tile<T>::ROWS), MAX_TILE_QUERIES);
+  const int num_tiles = (num_queries + tile_size - 1) / tile_size;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int task = 0; task < num_tiles * in.num_kv_heads; task++) {
-    const int first = (num_tiles - 1 - task / in.num_kv_heads) * size;  // Late rows see the most keys, so they start first.
-    Tile<T>(in, links.data(), task % in.num_kv_heads, first, std::min(size, num_queries - first)).run();
+    // Late rows see the most keys, so they start first.
+    const int first_query = (num_tiles - 1 - task / in.num_kv_heads) * tile_size;
+    const int tile_queries = std::min(tile_size, num_queries - first_query);
+    Tile<T>(in, links.data(), task % in.num_kv_heads, first_query, tile_queries).run();
   }
 }

@@ -1,12 +1,16 @@
 // Weights of 4 or 8 bits, which a product widens a chunk at a time. quantised.py says what the codes mean.
+//
+// Each kind of code has a function `value`, which returns code number `part` of each word as a float.
 #pragma once
 
 #include "tiles.h"
 
+// Integers of BITS bits, in two's complement.
 template <int BITS>
 struct Signed {
   static constexpr int PER_WORD = 32 / BITS;
 
+  // Returns the value of each code, for when there are as many codes as lanes.
   template <int... CODE>
   static Floats every_value(std::integer_sequence<int, CODE...>) {
     return Floats{float(CODE < WIDTH / 2 ? CODE : CODE - WIDTH)...};
@@ -14,49 +18,64 @@ struct Signed {
 
   static Floats value(Words words, int part) {
     if constexpr (WIDTH == 1 << BITS) return look_up(every_value(LANES), words >> (BITS * part));
-    return __builtin_convertvector((Ints)(words << (32 - BITS * (part + 1))) >> (32 - BITS), Floats);
+    const Ints at_top = (Ints)(words << (32 - BITS * (part + 1)));
+    return __builtin_convertvector(at_top >> (32 - BITS), Floats);  // This shift extends the sign.
   }
 };
 
+// Floats of 8 bits: a sign, 4 bits of exponent with a bias of 7, and 3 bits of mantissa.
 struct E4M3 {
   static constexpr int PER_WORD = 4;
+  static constexpr int BIAS_DIFFERENCE = 127 - 7;
+  static constexpr float SMALLEST_NORMAL = 0.015625f;
+
   static Floats value(Words words, int part) {
-    const Words top = words << (24 - 8 * part);
-    const Floats normal = (Floats)(((top & 0x7f000000) >> 4) + (120 << 23));
-    const Floats subnormal = normal * 2.0f - 0.015625f;  // The smaller of the two exactly where the exponent is 0.
-    return (Floats)((Words)(subnormal < normal ? subnormal : normal) | (top & 0x80000000));
+    const Words at_top = words << (24 - 8 * part);
+    // The exponent and the mantissa are moved to their places in a float.
+    const Floats normal = (Floats)(((at_top & 0x7f000000) >> 4) + (BIAS_DIFFERENCE << MANTISSA_BITS));
+    // This reading is the smaller of the two exactly where the exponent is 0.
+    const Floats subnormal = normal * 2.0f - SMALLEST_NORMAL;
+    const Floats magnitude = subnormal < normal ? subnormal : normal;
+    return (Floats)((Words)magnitude | (at_top & 0x80000000));
   }
 };
 
-constexpr int CODES_AHEAD = 32 * PANEL;  // With few rows, widening is most of the work, so the fetching goes on meanwhile.
+// With few rows, widening is most of the work, so it fetches the codes that lie this many words ahead meanwhile.
+constexpr int CODES_AHEAD = 32 * PANEL;
 
+// The arithmetic of inputs of type T, and weights that are codes. They are always widened to T first.
 template <class Code, class T>
 struct Coded : Alike<T> {
-  static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>, MOST_TILES_UNWIDENED = 0;
+  static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>;
+  static constexpr int MAX_TILES_UNWIDENED = 0;
   static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
 
-  // `weights` starts at word `first` of its panel.
-  static void widen(const Word* weights, int first, int words, const Groups& groups, Word* target) {
-    for (int k = 0, group = first / groups.words; k < words; group++) {
-      const int end = std::min(words, (group + 1) * groups.words - first);
+  // Turns codes [words][PANEL] into `target` [WIDENS_BY * words][PANEL]. They start at `first_word` of their panel.
+  static void widen(const Word* weights, int first_word, int words, const GroupFactors& factors, Word* target) {
+    int begin = 0;
+    for (int group = first_word / factors.words; begin < words; group++) {
+      const int end = std::min(words, (group + 1) * factors.words - first_word);
       UNROLLED(v, PANEL_VECTORS) {
-        const int at = group * PANEL + v * WIDTH;
-        const Floats scale = groups.scales ? load<Floats>(groups.scales + at) : splat(1);
-        const Floats offset = groups.offsets ? load<Floats>(groups.offsets + at) : Floats{};
-        if (groups.scales) __builtin_prefetch(groups.scales + at + 2 * PANEL);
-        if (groups.offsets) __builtin_prefetch(groups.offsets + at + 2 * PANEL);
-        for (int word = k; word < end; word++) {
-          __builtin_prefetch(weights + word * PANEL + v * WIDTH + CODES_AHEAD, 0, 2);
+        const int factor_index = group * PANEL + v * WIDTH;
+        const Floats scale = factors.scales ? load<Floats>(factors.scales + factor_index) : splat(1);
+        const Floats offset = factors.offsets ? load<Floats>(factors.offsets + factor_index) : Floats{};
+        if (factors.scales) __builtin_prefetch(factors.scales + factor_index + 2 * PANEL);
+        if (factors.offsets) __builtin_prefetch(factors.offsets + factor_index + 2 * PANEL);
+        for (int word = begin; word < end; word++) {
+          prefetch_to_l2(weights + word * PANEL + v * WIDTH + CODES_AHEAD);
           const Words codes = load<Words>(weights + word * PANEL + v * WIDTH);
-          const auto wide = [&](int part) { return (Words)(Code::value(codes, part) * scale + offset); };
+          const auto weight = [&](int part) { return (Words)(Code::value(codes, part) * scale + offset); };
           UNROLLED(part, WIDENS_BY) {
-            Word* place = target + (WIDENS_BY * word + part) * PANEL + v * WIDTH;
-            if constexpr (PER_WORD<T> == 1) store(place, wide(part));
-            else store(place, as_pairs(wide(2 * part), wide(2 * part + 1)));
+            Word* widened = target + (WIDENS_BY * word + part) * PANEL + v * WIDTH;
+            if constexpr (PER_WORD<T> == 1) {
+              store(widened, weight(part));
+            } else {
+              store(widened, as_pairs(weight(2 * part), weight(2 * part + 1)));
+            }
           }
         }
       }
-      k = end;
+      begin = end;
     }
   }
 };

@@ -1,71 +1,111 @@
-// Any stored matrix's product, and a mixture of experts made of them.
+// The product with a matrix that is stored in any way, and a mixture of experts that is made of such products.
 #pragma once
 
 #include <numeric>
 
 #include "quantise.h"
 
+// An expert's rows are taken in blocks of at most this many.
 constexpr int EXPERT_BLOCK_ROWS = ON_AMX<BFloat16> ? 12 * AMX_ROWS : 40 * PANEL_ROWS;
+// With this many blocks for each thread, they can be shared out evenly.
+constexpr int BLOCKS_PER_THREAD = 4;
 
+// Multiplies inputs [rows, depth] by the matrix, into output [rows, width].
 template <class T>
 void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows, int threads) {
-  const auto with = [&](auto arithmetic) {
+  const auto multiply_with = [&](auto arithmetic) {
     Product<decltype(arithmetic), T>{reinterpret_cast<const Word*>(inputs), matrix, output, rows}.run(threads);
   };
   switch (matrix.stored) {
-    case ALIKE: return with(Alike<T>{});
-    case BFLOAT16:
-      if constexpr (PER_WORD<T> == 1) with(Widening{});
+    case ALIKE:
+      return multiply_with(Alike<T>{});
+    case BFLOAT16:  // With inputs in bfloat16, such weights count as ALIKE.
+      if constexpr (PER_WORD<T> == 1) multiply_with(Widening{});
       return;
-    case INT4: return with(Coded<Signed<4>, T>{});
-    case INT8: return with(Coded<Signed<8>, T>{});
-    case FP8: return with(Coded<E4M3, T>{});
-    case DYNAMIC_INT8: return multiply_int8(inputs, matrix, output, rows, threads);
+    case INT4:
+      return multiply_with(Coded<Signed<4>, T>{});
+    case INT8:
+      return multiply_with(Coded<Signed<8>, T>{});
+    case FP8:
+      return multiply_with(Coded<E4M3, T>{});
+    case DYNAMIC_INT8:
+      return multiply_int8(inputs, matrix, output, rows, threads);
   }
 }
 
-// `matrices` has each expert's gated product and then its second. A pair is a row and one of the experts that it chose.
-// A row's sum follows the order of its choices, so it depends on no other row.
+// Runs each row of inputs [rows, size] through the experts that it chose, and writes their weighted sum to the output.
+//
+// `matrices` has each expert's gated product and then its second. `chosen` and `routing_weights` are
+// [rows, num_chosen], and each of their entries is a "pair" of a row and an expert. A row's sum follows the order of
+// its choices, so it depends on no other row.
 template <class T>
-void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen, const float* shares, T* output, int rows,
-                 int num_chosen, int num_experts, int threads) {
+void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen, const float* routing_weights,
+                 T* output, int rows, int num_chosen, int num_experts, int threads) {
   const int num_pairs = rows * num_chosen;
-  const int64_t size = matrices[0].depth, inner = matrices[0].width;
-  std::vector<int> ends(num_experts + 1), row_at(num_pairs), place_of(num_pairs);
-  for (int pair = 0; pair < num_pairs; pair++) ends[chosen[pair] + 1]++;
+  const int64_t size = matrices[0].depth;
+  const int64_t inner_size = matrices[0].width;
+
+  // A counting sort gives each pair a place, so that those of one expert are adjacent.
+  std::vector<int> next_place(num_experts + 1);
+  std::vector<int> row_of_place(num_pairs);
+  std::vector<int> place_of_pair(num_pairs);
+  for (int pair = 0; pair < num_pairs; pair++) {
+    next_place[chosen[pair] + 1]++;
+  }
 
   struct Block {
-    int expert, first, rows;
+    int expert;
+    int first_place;
+    int rows;
   };
   std::vector<Block> blocks;
-  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::partial_sum(next_place.begin(), next_place.end(), next_place.begin());
   for (int expert = 0; expert < num_experts; expert++) {
-    const int64_t count = ends[expert + 1] - ends[expert], cuts = (count + EXPERT_BLOCK_ROWS - 1) / EXPERT_BLOCK_ROWS;
-    for (int cut = 0; cut < cuts; cut++)
-      blocks.push_back({expert, int(ends[expert] + count * cut / cuts), int(count * (cut + 1) / cuts - count * cut / cuts)});
+    const int64_t count = next_place[expert + 1] - next_place[expert];
+    const int64_t num_cuts = (count + EXPERT_BLOCK_ROWS - 1) / EXPERT_BLOCK_ROWS;
+    for (int cut = 0; cut < num_cuts; cut++) {
+      const int64_t begin = count * cut / num_cuts;
+      const int64_t end = count * (cut + 1) / num_cuts;
+      blocks.push_back({expert, int(next_place[expert] + begin), int(end - begin)});
+    }
   }
+  // The largest blocks start first, so that the threads finish together.
   std::sort(blocks.begin(), blocks.end(), [](const Block& a, const Block& b) { return a.rows > b.rows; });
-  for (int pair = 0; pair < num_pairs; pair++) row_at[place_of[pair] = ends[chosen[pair]]++] = pair / num_chosen;
+  for (int pair = 0; pair < num_pairs; pair++) {
+    const int place = next_place[chosen[pair]]++;
+    place_of_pair[pair] = place;
+    row_of_place[place] = pair / num_chosen;
+  }
 
-  T* results = scratch<T, 0>(num_pairs * size);
-  const auto run = [&](const Block& block, int own_threads) {
-    T *gathered = scratch<T, 1>(block.rows * size), *gated = scratch<T, 2>(block.rows * inner);
-    for (int i = 0; i < block.rows; i++) std::memcpy(gathered + i * size, inputs + row_at[block.first + i] * size, size * sizeof(T));
-    multiply_matrix(gathered, matrices[2 * block.expert], gated, block.rows, own_threads);
-    multiply_matrix(gated, matrices[2 * block.expert + 1], results + block.first * size, block.rows, own_threads);
+  T* results = scratch<T, EXPERT_RESULTS>(num_pairs * size);
+  const auto run_block = [&](const Block& block, int block_threads) {
+    T* gathered = scratch<T, EXPERT_INPUTS>(block.rows * size);
+    T* activations = scratch<T, EXPERT_ACTIVATIONS>(block.rows * inner_size);
+    for (int i = 0; i < block.rows; i++) {
+      std::memcpy(gathered + i * size, inputs + row_of_place[block.first_place + i] * size, size * sizeof(T));
+    }
+    multiply_matrix(gathered, matrices[2 * block.expert], activations, block.rows, block_threads);
+    multiply_matrix(activations, matrices[2 * block.expert + 1], results + block.first_place * size, block.rows,
+                    block_threads);
   };
-  // Whole blocks for each thread need no waiting, as long as there are enough to share out evenly.
-  const int num_blocks = blocks.size(), num_whole = num_blocks >= 4 * threads ? num_blocks : 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (num_whole)
-  for (int index = 0; index < num_whole; index++) run(blocks[index], 1);
-  for (int index = num_whole; index < num_blocks; index++) run(blocks[index], threads);
+  // Threads that take whole blocks need not wait for each other. If there are too few blocks, all threads share each.
+  const int num_blocks = blocks.size();
+  const int num_unshared = num_blocks >= BLOCKS_PER_THREAD * threads ? num_blocks : 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (num_unshared)
+  for (int index = 0; index < num_unshared; index++) {
+    run_block(blocks[index], 1);
+  }
+  for (int index = num_unshared; index < num_blocks; index++) {
+    run_block(blocks[index], threads);
+  }
 
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
     for (int i = 0; i < size; i += WIDTH) {
       Floats sum = {};
-      for (int pair = row * num_chosen; pair < (row + 1) * num_chosen; pair++)
-        sum += load_some(results + place_of[pair] * size + i, size - i) * shares[pair];
+      for (int pair = row * num_chosen; pair < (row + 1) * num_chosen; pair++) {
+        sum += load_some(results + place_of_pair[pair] * size + i, size - i) * routing_weights[pair];
+      }
       store_some(output + row * size + i, sum, size - i);
     }
   }

@@ -1,4 +1,7 @@
-// Sampling's filters, a row at a time while it is in the cache. filters.py says what they mean.
+// Sampling's filters, a row at a time while it is in the processor's cache. filters.py defines them.
+//
+// A token's weight is its probability, scaled so that the largest is 1. Each filter comes down to a least weight. That
+// is searched for among the few candidates that could be it, so nothing is sorted.
 #pragma once
 
 #include <algorithm>
@@ -7,85 +10,119 @@
 
 #include "simd.h"
 
+constexpr float MIN_TEMPERATURE = 1e-6f;
+constexpr float LIKELY_WEIGHT = 1e-5f;  // Usually, more than top_k tokens weigh as much as this.
+
+// One row's settings, in the order of filters_of in filters.py.
 struct Filters {
-  float temperature, min_p, top_k, top_p;
+  float temperature;
+  float min_p;
+  float top_k;
+  float top_p;
 };
 
-// The largest weight for which `is_enough` holds of the measure of the weights that reach it, or 0. Floats that are
-// not negative are ordered as their bits are, so this bisects on those. `weights` is padded with zeros.
-template <bool COUNTS, class IsEnough>
+// Returns the largest weight such that `is_enough` holds of the weights that reach it, or 0. They are measured by their
+// number if BY_COUNT, and else by their sum. `weights` is padded with zeros to a whole vector.
+// Floats from 0 to 1 are ordered as their 30 bits are, so this bisects on those.
+template <bool BY_COUNT, class IsEnough>
 float cutoff(const float* weights, int count, IsEnough is_enough) {
-  uint32_t bits = 0;
+  uint32_t cutoff_bits = 0;
   for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
-    const Floats least = (Floats)(Words{} + (bits | bit));
+    const Floats threshold = (Floats)(Words{} + (cutoff_bits | bit));
     Floats measure = {};
     for (int i = 0; i < count; i += WIDTH) {
       const Floats part = load<Floats>(weights + i);
-      measure += part >= least ? (COUNTS ? splat(1) : part) : Floats{};
+      const Floats contribution = BY_COUNT ? splat(1) : part;
+      measure += part >= threshold ? contribution : Floats{};
     }
-    if (is_enough(sum_of(measure))) bits |= bit;
+    if (is_enough(sum_of(measure))) cutoff_bits |= bit;
   }
-  return load<float>(&bits);
+  return load<float>(&cutoff_bits);
 }
 
-// Zeroes the weights below `least`, and returns the sum of the rest.
-inline float keep_from(float* weights, int size, float least) {
+// Zeroes the weights below `min_weight`, and returns the sum of the rest.
+inline float keep_from(float* weights, int size, float min_weight) {
   Floats total = {};
   for (int i = 0; i < size; i += WIDTH) {
-    const Floats part = load_some(weights + i, size - i), kept = part < least ? Floats{} : part;
+    const Floats part = load_some(weights + i, size - i);
+    const Floats kept = part < min_weight ? Floats{} : part;
     store_some(weights + i, kept, size - i);
     total += kept;
   }
   return sum_of(total);
 }
 
-// Copies the weights that reach `least`, and pads them.
-inline int gather_from(const float* weights, int size, float least, float* found) {
+// Copies the weights that reach `min_weight` to `candidates`, pads them with zeros, and returns their count.
+inline int gather_from(const float* weights, int size, float min_weight, float* candidates) {
   int count = 0;
-  for (int i = 0; i < size; i++) found[count] = weights[i], count += weights[i] >= least;
-  store(found + count, Floats{});
+  for (int i = 0; i < size; i++) {
+    candidates[count] = weights[i];  // Writing every weight, and keeping only some, needs no branch.
+    count += weights[i] >= min_weight;
+  }
+  store(candidates + count, Floats{});
   return count;
 }
 
-inline void keep_top_p(float* weights, int size, float total, float top_p, float* found) {
+// Zeroes the weights outside the top p. `total` is the sum of all, and `candidates` is room to work in.
+inline void keep_top_p(float* weights, int size, float total, float top_p, float* candidates) {
+  const float allowed_mass = top_p * total;
   // The tokens below this bound hold too little, all together, to reach into the top p.
-  const float allowed = top_p * total;
-  const int count = gather_from(weights, size, 0.5f * (total - allowed) / size, found);
-  const float least = cutoff<false>(found, count, [&](float mass) { return mass > allowed; });
-  keep_from(weights, size, least);
-  double before = 0;
-  int tied = 0;
-  for (int i = 0; i < count; i++) before += found[i] > least ? found[i] : 0, tied += found[i] == least;
-  const double kept = least > 0 ? std::max(std::floor((allowed - before) / least) + 1, 1.0) : tied;
-  for (int i = size - 1; i >= 0 && tied > kept; i--)
-    if (weights[i] == least) weights[i] = 0, tied--;
+  const float bound = 0.5f * (total - allowed_mass) / size;
+  const int count = gather_from(weights, size, bound, candidates);
+  const float min_weight = cutoff<false>(candidates, count, [&](float mass) { return mass > allowed_mass; });
+  keep_from(weights, size, min_weight);
+
+  // Of the tokens that tie at the cutoff, those with the highest ids may have to go too.
+  double mass_above = 0;
+  int num_tied = 0;
+  for (int i = 0; i < count; i++) {
+    mass_above += candidates[i] > min_weight ? candidates[i] : 0;
+    num_tied += candidates[i] == min_weight;
+  }
+  const double max_tied =
+      min_weight > 0 ? std::max(std::floor((allowed_mass - mass_above) / min_weight) + 1, 1.0) : num_tied;
+  for (int i = size - 1; i >= 0 && num_tied > max_tied; i--) {
+    if (weights[i] == min_weight) {
+      weights[i] = 0;
+      num_tied--;
+    }
+  }
 }
 
-inline void sampling_weights(const float* logits, const Filters* filters, float* output, int rows, int size, int threads) {
+// Turns logits [rows, size] into weights [rows, size], with zeros for the tokens that each row's filters drop.
+inline void sampling_weights(const float* logits, const Filters* filters, float* output, int rows, int size,
+                             int threads) {
 #pragma omp parallel num_threads(threads) if (rows > 1)
   {
-    std::vector<float> found(size + WIDTH);
+    std::vector<float> candidates(size + WIDTH);
 #pragma omp for schedule(dynamic)
     for (int64_t row = 0; row < rows; row++) {
-      const float* source = logits + row * size;
+      const float* row_logits = logits + row * size;
       float* weights = output + row * size;
-      const Filters& own = filters[row];
-      Floats peaks = splat(source[0]);
-      for (int i = 0; i + WIDTH <= size; i += WIDTH) peaks = larger(peaks, load<Floats>(source + i));
-      float peak = largest_of(peaks);
-      for (int i = size / WIDTH * WIDTH; i < size; i++) peak = std::max(peak, source[i]);
-      const float scale = LOG2_E / std::max(own.temperature, 1e-6f);
-      for (int i = 0; i < size; i += WIDTH)
-        store_some(weights + i, exp2((load_some(source + i, size - i) - peak) * scale), size - i);
+      const Filters& settings = filters[row];
 
-      float least = own.min_p;
-      if (own.top_k > 0 && own.top_k < size) {
-        int count = gather_from(weights, size, std::max(least, 1e-5f), found.data());
-        if (count < own.top_k) count = gather_from(weights, size, least, found.data());
-        least = std::max(least, cutoff<true>(found.data(), count, [&](float n) { return n >= own.top_k; }));
+      Floats peaks = splat(row_logits[0]);
+      for (int i = 0; i + WIDTH <= size; i += WIDTH) {
+        peaks = larger(peaks, load<Floats>(row_logits + i));
       }
-      const float total = keep_from(weights, size, least);
-      if (own.top_p < 1) keep_top_p(weights, size, total, own.top_p, found.data());
+      float peak = largest_of(peaks);
+      for (int i = size / WIDTH * WIDTH; i < size; i++) {
+        peak = std::max(peak, row_logits[i]);
+      }
+      const float scale = LOG2_E / std::max(settings.temperature, MIN_TEMPERATURE);
+      for (int i = 0; i < size; i += WIDTH) {
+        store_some(weights + i, exp2((load_some(row_logits + i, size - i) - peak) * scale), size - i);
+      }
+
+      float min_weight = settings.min_p;
+      if (settings.top_k > 0 && settings.top_k < size) {
+        int count = gather_from(weights, size, std::max(min_weight, LIKELY_WEIGHT), candidates.data());
+        if (count < settings.top_k) count = gather_from(weights, size, min_weight, candidates.data());
+        const auto reaches_top_k = [&](float num_tokens) { return num_tokens >= settings.top_k; };
+        min_weight = std::max(min_weight, cutoff<true>(candidates.data(), count, reaches_top_k));
+      }
+      const float total = keep_from(weights, size, min_weight);
+      if (settings.top_p < 1) keep_top_p(weights, size, total, settings.top_p, candidates.data());
     }
   }
 }

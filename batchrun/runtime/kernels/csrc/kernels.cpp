@@ -1,4 +1,7 @@
 // The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
+//
+// Each function here only forwards to the one in a header that describes its arguments. Its name ends with the type
+// that it works on, as in gate_bfloat16. simd.h is the place to start reading, and then rowwise.h.
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
@@ -6,62 +9,66 @@
 #include "random.h"
 #include "rowwise.h"
 
-#define EXPORT_KERNELS(T, NAME)                                                                                          \
-  extern "C" void add_and_norm_##NAME(float* residual, const T* update, const float* weight, T* output, int rows,        \
-                                      int size, float epsilon, int threads) {                                            \
-    add_and_norm(residual, update, weight, output, rows, size, epsilon, threads);                                        \
-  }                                                                                                                      \
-  extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int kind, int threads) {                  \
-    gate(gate_up, output, rows, size, kind, threads);                                                                    \
-  }                                                                                                                      \
-  extern "C" void rotate_and_store_##NAME(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots,            \
-                                          const float* cos, const float* sin, const float* query_norm,                   \
-                                          const float* key_norm, int rows, int heads, int kv_heads, int dim,             \
-                                          int64_t num_slots, float epsilon, int threads) {                               \
-    rotate_and_store(qkv, queries, keys, values, slots, cos, sin, query_norm, key_norm, rows, heads, kv_heads, dim,      \
-                     num_slots, epsilon, threads);                                                                       \
-  }                                                                                                                      \
-  extern "C" void convolve_##NAME(const T* table, const int64_t* taps, const float* weight, float* output, int rows,     \
-                                  int kernel, int size, int threads) {                                                   \
-    convolve(table, taps, weight, output, rows, kernel, size, threads);                                                  \
-  }                                                                                                                      \
-  extern "C" void norm_and_gate_##NAME(const float* heads, const T* gates, const float* weight, T* output, int count,    \
-                                       int dim, float epsilon, int threads) {                                            \
-    norm_and_gate(heads, gates, weight, output, count, dim, epsilon, threads);                                           \
-  }                                                                                                                      \
-  extern "C" void delta_rule_##NAME(float* mixed, const float* decay, const float* strength, float* states,              \
-                                    float* output, const Span* spans, int num_spans, int rows, int key_heads,            \
-                                    int value_heads, int key_dim, int value_dim, int threads) {                          \
-    delta_rule({mixed, decay, strength, states, output, spans, num_spans, rows, key_heads, value_heads, key_dim,         \
-                value_dim},                                                                                              \
-               threads);                                                                                                 \
-  }                                                                                                                      \
-  extern "C" void multiply_##NAME(int threads, const T* inputs, const Matrix* matrix, T* output, int rows) {             \
-    multiply_matrix(inputs, *matrix, output, rows, threads);                                                             \
-  }                                                                                                                      \
-  extern "C" void mix_experts_##NAME(const T* inputs, const int64_t* chosen, const float* shares, T* output,             \
-                                     const Matrix* matrices, int rows, int num_chosen, int num_experts, int threads) {   \
-    mix_experts(inputs, matrices, chosen, shares, output, rows, num_chosen, num_experts, threads);                       \
-  }                                                                                                                      \
-  extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions,   \
-                                const Segment* segments, int num_segments, int rows, int heads, int kv_heads, int dim,   \
-                                int64_t num_slots, int window, float score_cap, int threads) {                           \
-    attend<T>({queries, keys, values, output, positions, segments, num_segments, rows, heads, kv_heads, dim, num_slots,  \
-               window, score_cap},                                                                                       \
-              threads);                                                                                                  \
+// Defines the kernels whose activations are of type T, under names that end in NAME.
+#define EXPORT_KERNELS(T, NAME)                                                                                        \
+  extern "C" void add_and_norm_##NAME(float* residual, const T* update, const float* weight, T* output, int rows,      \
+                                      int size, float epsilon, int threads) {                                          \
+    add_and_norm(residual, update, weight, output, rows, size, epsilon, threads);                                      \
+  }                                                                                                                    \
+  extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int activation, int threads) {          \
+    gate(gate_up, output, rows, size, activation, threads);                                                            \
+  }                                                                                                                    \
+  extern "C" void rotate_and_store_##NAME(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots,          \
+                                          const float* cos, const float* sin, const float* query_norm,                 \
+                                          const float* key_norm, int rows, int heads, int kv_heads, int dim,           \
+                                          int64_t num_slots, float epsilon, int threads) {                             \
+    rotate_and_store(qkv, queries, keys, values, slots, cos, sin, query_norm, key_norm, rows, heads, kv_heads, dim,    \
+                     num_slots, epsilon, threads);                                                                     \
+  }                                                                                                                    \
+  extern "C" void convolve_##NAME(const T* table, const int64_t* taps, const float* weight, float* output, int rows,   \
+                                  int kernel_size, int channels, int threads) {                                        \
+    convolve(table, taps, weight, output, rows, kernel_size, channels, threads);                                       \
+  }                                                                                                                    \
+  extern "C" void norm_and_gate_##NAME(const float* heads, const T* gates, const float* weight, T* output,             \
+                                       int num_heads, int dim, float epsilon, int threads) {                           \
+    norm_and_gate(heads, gates, weight, output, num_heads, dim, epsilon, threads);                                     \
+  }                                                                                                                    \
+  extern "C" void delta_rule_##NAME(float* mixed, const float* decay, const float* strength, float* states,            \
+                                    float* output, const Span* spans, int num_spans, int rows, int key_heads,          \
+                                    int value_heads, int key_dim, int value_dim, int threads) {                        \
+    delta_rule({mixed, decay, strength, states, output, spans, num_spans, rows, key_heads, value_heads, key_dim,       \
+                value_dim},                                                                                            \
+               threads);                                                                                               \
+  }                                                                                                                    \
+  extern "C" void multiply_##NAME(int threads, const T* inputs, const Matrix* matrix, T* output, int rows) {           \
+    multiply_matrix(inputs, *matrix, output, rows, threads);                                                           \
+  }                                                                                                                    \
+  extern "C" void mix_experts_##NAME(const T* inputs, const int64_t* chosen, const float* routing_weights,             \
+                                     T* output, const Matrix* matrices, int rows, int num_chosen, int num_experts,     \
+                                     int threads) {                                                                    \
+    mix_experts(inputs, matrices, chosen, routing_weights, output, rows, num_chosen, num_experts, threads);            \
+  }                                                                                                                    \
+  extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions, \
+                                const Segment* segments, int num_segments, int rows, int heads, int kv_heads,          \
+                                int dim, int64_t num_slots, int window, float score_cap, int threads) {                \
+    attend<T>({queries, keys, values, output, positions, segments, num_segments, rows, heads, kv_heads, dim,           \
+               num_slots, window, score_cap},                                                                          \
+              threads);                                                                                                \
   }
 
+// The next four do not depend on the type of the activations.
 extern "C" void sampling_weights_float32(const float* logits, const Filters* filters, float* output, int rows, int size,
                                          int threads) {
   sampling_weights(logits, filters, output, rows, size, threads);
 }
 
-extern "C" void random_bits_int64(const Stream* streams, const Wide* jumps, uint64_t* output, int rows, int count,
+extern "C" void random_bits_int64(const Stream* streams, const Uint128* jumps, uint64_t* output, int rows, int count,
                                   int threads) {
   random_bits(streams, jumps, output, rows, count, threads);
 }
 
 extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads) { pack(rows, *matrix, threads); }
+
 extern "C" int panel_width() { return PANEL; }
 
 #ifdef __AMX_BF16__  // The matrix units take no fp32, and a model in bfloat16 needs it only for a few small products.

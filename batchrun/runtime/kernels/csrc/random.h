@@ -3,24 +3,33 @@
 
 #include <cstdint>
 
-struct Wide {
-  uint64_t high, low;
+// A 128-bit number with its high word first, as streams.py stores it.
+struct Uint128 {
+  uint64_t high;
+  uint64_t low;
 
   operator unsigned __int128() const { return (unsigned __int128)high << 64 | low; }
 };
 
 struct Stream {
-  Wide state, difference;
+  Uint128 state;
+  Uint128 difference;  // The next state minus this one.
 };
 
-inline void random_bits(const Stream* streams, const Wide* jumps, uint64_t* output, int rows, int count, int threads) {
+// Writes the top 52 bits of each stream's next numbers to output [rows, count]. `jumps` [count] is the jump table.
+inline void random_bits(const Stream* streams, const Uint128* jumps, uint64_t* output, int rows, int count,
+                        int threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 16)
   for (int64_t row = 0; row < rows; row++) {
-    const unsigned __int128 start = streams[row].state, difference = streams[row].difference;
+    const unsigned __int128 start = streams[row].state;
+    const unsigned __int128 difference = streams[row].difference;
     for (int i = 0; i < count; i++) {
       const unsigned __int128 state = start + difference * jumps[i];
-      const uint64_t mixed = uint64_t(state >> 64) ^ uint64_t(state), turn = state >> 122;
-      output[row * count + i] = (mixed >> turn | mixed << (-turn & 63)) >> 12;
+      // PCG64's output is the xor of the two halves, rotated right by the state's top six bits.
+      const uint64_t folded = uint64_t(state >> 64) ^ uint64_t(state);
+      const uint64_t rotation = state >> 122;
+      const uint64_t number = folded >> rotation | folded << (-rotation & 63);
+      output[row * count + i] = number >> 12;
     }
   }
 }

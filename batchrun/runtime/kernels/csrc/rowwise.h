@@ -1,4 +1,4 @@
-// The work between the matrix products, in one pass over each row. plain.py says what each function means.
+// The work between the matrix products, in one pass over each row. plain.py defines each operation.
 #pragma once
 
 #include <cmath>
@@ -7,15 +7,19 @@
 
 constexpr int PARALLEL_ROWS = 16;  // Below this, waking the other threads costs more than it saves.
 
-enum Gate { UNGATED, SILU, GELU };  // As in panels.py.
+// The activation of a gated product, as in panels.py.
+enum Gate { UNGATED, SILU, GELU };
 
 inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
 
-template <class T>  // Of the result.
+// Returns the SiLU or the GELU of x, as exactly as a T can hold it.
+// GELU's tanh form is x * sigmoid(c * x + 0.044715 * c * x^3), where c is 2 * sqrt(2 / pi).
+template <class T>
 inline Floats activated(Floats x, int gate) {
-  return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));  // GELU's tanh form.
+  return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));
 }
 
+// Returns the factor by which an RMS norm scales these values.
 template <class T>
 float inverse_rms(const T* values, int count, float epsilon) {
   Floats squares = {};
@@ -26,88 +30,113 @@ float inverse_rms(const T* values, int count, float epsilon) {
   return 1 / std::sqrt(sum_of(squares) / count + epsilon);
 }
 
+// Adds `update` to `residual` in place, and writes the RMS norm of the sum to `output`. All three are [rows, size].
 template <class T>
 void add_and_norm(float* residual, const T* update, const float* weight, T* output, int rows, int size, float epsilon,
                   int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
-    float* state = residual + row * size;
-    for (int i = 0; i < size; i += WIDTH)
-      store_some(state + i, load_some(state + i, size - i) + load_some(update + row * size + i, size - i), size - i);
-    const float factor = inverse_rms(state, size, epsilon);
-    for (int i = 0; i < size; i += WIDTH)
-      store_some(output + row * size + i, load_some(state + i, size - i) * factor * load_some(weight + i, size - i), size - i);
+    float* hidden = residual + row * size;
+    for (int i = 0; i < size; i += WIDTH) {
+      const Floats sum = load_some(hidden + i, size - i) + load_some(update + row * size + i, size - i);
+      store_some(hidden + i, sum, size - i);
+    }
+    const float factor = inverse_rms(hidden, size, epsilon);
+    for (int i = 0; i < size; i += WIDTH) {
+      const Floats normed = load_some(hidden + i, size - i) * factor * load_some(weight + i, size - i);
+      store_some(output + row * size + i, normed, size - i);
+    }
   }
 }
 
+// Writes the activation of the first half of each row of gate_up [rows, 2 * size], times its second half.
 template <class T>
-void gate(const T* gate_up, T* output, int rows, int size, int kind, int threads) {
+void gate(const T* gate_up, T* output, int rows, int size, int activation, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
     const T* source = gate_up + row * 2 * size;
     for (int i = 0; i < size; i += WIDTH) {
-      const Floats gated = activated<T>(load_some(source + i, size - i), kind) * load_some(source + size + i, size - i);
+      const Floats gates = activated<T>(load_some(source + i, size - i), activation);
+      const Floats gated = gates * load_some(source + size + i, size - i);
       store_some(output + row * size + i, gated, size - i);
     }
   }
 }
 
+// Writes the SiLU of each channel's convolution to output [rows, channels].
+// `weight` is [kernel_size, channels], and `taps` [rows, kernel_size] says which rows of the table it meets.
 template <class T>
-void convolve(const T* table, const int64_t* taps, const float* weight, float* output, int rows, int kernel, int size,
-              int threads) {
+void convolve(const T* table, const int64_t* taps, const float* weight, float* output, int rows, int kernel_size,
+              int channels, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
-    for (int i = 0; i < size; i += WIDTH) {
+    for (int i = 0; i < channels; i += WIDTH) {
       Floats sum = {};
-      for (int tap = 0; tap < kernel; tap++)
-        sum += load_some(table + taps[row * kernel + tap] * size + i, size - i) * load_some(weight + tap * size + i, size - i);
-      store_some(output + row * size + i, silu(sum), size - i);
+      for (int tap = 0; tap < kernel_size; tap++) {
+        const Floats inputs = load_some(table + taps[row * kernel_size + tap] * channels + i, channels - i);
+        sum += inputs * load_some(weight + tap * channels + i, channels - i);
+      }
+      store_some(output + row * channels + i, silu(sum), channels - i);
     }
   }
 }
 
+// Writes the RMS norm of each head, times the SiLU of its gates. Heads, gates and output are [num_heads, dim], where
+// num_heads counts those of all rows.
 template <class T>
-void norm_and_gate(const float* heads, const T* gates, const float* weight, T* output, int count, int dim, float epsilon,
-                   int threads) {
+void norm_and_gate(const float* heads, const T* gates, const float* weight, T* output, int num_heads, int dim,
+                   float epsilon, int threads) {
 #pragma omp parallel for num_threads(threads)
-  for (int64_t head = 0; head < count; head++) {
+  for (int64_t head = 0; head < num_heads; head++) {
     const float factor = inverse_rms(heads + head * dim, dim, epsilon);
     for (int i = 0; i < dim; i += WIDTH) {
-      const int64_t at = head * dim + i;
-      const Floats normed = load_some(heads + at, dim - i) * factor * load_some(weight + i, dim - i);
-      store_some(output + at, normed * silu(load_some(gates + at, dim - i)), dim - i);
+      const int64_t offset = head * dim + i;
+      const Floats normed = load_some(heads + offset, dim - i) * factor * load_some(weight + i, dim - i);
+      store_some(output + offset, normed * silu(load_some(gates + offset, dim - i)), dim - i);
     }
   }
 }
 
+// Applies RoPE to one head [dim], after an RMS norm unless `norm` is null. `cos` and `sin` are [dim / 2].
 template <class T>
-void rotate_head(const T* source, T* target, const float* cos, const float* sin, const float* norm, int dim, float epsilon) {
+void rotate_head(const T* source, T* target, const float* cos, const float* sin, const float* norm, int dim,
+                 float epsilon) {
   const int half = dim / 2;
   const float factor = norm ? inverse_rms(source, dim, epsilon) : 1;
   for (int i = 0; i < half; i += WIDTH) {
     const int count = half - i;
-    Floats a = load_some(source + i, count), b = load_some(source + half + i, count);
-    if (norm) a *= factor * load_some(norm + i, count), b *= factor * load_some(norm + half + i, count);
-    const Floats c = load_some(cos + i, count), s = load_some(sin + i, count);
-    store_some(target + i, a * c - b * s, count);
-    store_some(target + half + i, b * c + a * s, count);
+    Floats first = load_some(source + i, count);
+    Floats second = load_some(source + half + i, count);
+    if (norm) {
+      first *= factor * load_some(norm + i, count);
+      second *= factor * load_some(norm + half + i, count);
+    }
+    const Floats cosines = load_some(cos + i, count);
+    const Floats sines = load_some(sin + i, count);
+    store_some(target + i, first * cosines - second * sines, count);
+    store_some(target + half + i, second * cosines + first * sines, count);
   }
 }
 
+// Splits qkv [rows, heads + 2 * kv_heads, dim] into rotated queries [rows, heads, dim], and rotated keys and plain
+// values. Those go into the KV cache [kv_heads, num_slots, dim], at each row's slot.
 template <class T>
-void rotate_and_store(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots, const float* cos, const float* sin,
-                      const float* query_norm, const float* key_norm, int rows, int heads, int kv_heads, int dim,
-                      int64_t num_slots, float epsilon, int threads) {
+void rotate_and_store(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots, const float* cos,
+                      const float* sin, const float* query_norm, const float* key_norm, int rows, int heads,
+                      int kv_heads, int dim, int64_t num_slots, float epsilon, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
   for (int64_t row = 0; row < rows; row++) {
     const T* source = qkv + row * (heads + 2 * kv_heads) * dim;
-    const float *c = cos + row * (dim / 2), *s = sin + row * (dim / 2);
-    for (int head = 0; head < heads; head++)
-      rotate_head(source + head * dim, queries + (row * heads + head) * dim, c, s, query_norm, dim, epsilon);
+    const float* row_cos = cos + row * (dim / 2);
+    const float* row_sin = sin + row * (dim / 2);
+    for (int head = 0; head < heads; head++) {
+      T* query = queries + (row * heads + head) * dim;
+      rotate_head(source + head * dim, query, row_cos, row_sin, query_norm, dim, epsilon);
+    }
     for (int head = 0; head < kv_heads; head++) {
-      const int64_t offset = (head * num_slots + slots[row]) * dim;
-      rotate_head(source + (heads + head) * dim, keys + offset, c, s, key_norm, dim, epsilon);
-      std::memcpy(values + offset, source + (heads + kv_heads + head) * dim, dim * sizeof(T));
+      const int64_t cache_offset = (head * num_slots + slots[row]) * dim;
+      rotate_head(source + (heads + head) * dim, keys + cache_offset, row_cos, row_sin, key_norm, dim, epsilon);
+      std::memcpy(values + cache_offset, source + (heads + kv_heads + head) * dim, dim * sizeof(T));
     }
   }
 }

@@ -1,4 +1,7 @@
-// Vectors as wide as the instruction set that this file is compiled for.
+// Vectors as wide as the instruction set that this file is compiled for, and the arithmetic that all kernels share.
+//
+// The types are GCC's vector extensions. Operators work lane by lane, a cast keeps the bits, and `scalar + Words{}`
+// copies a scalar into every lane. Throughout csrc/, T is float or BFloat16, and `v` counts vectors.
 #pragma once
 
 #include <immintrin.h>
@@ -8,11 +11,14 @@
 #include <type_traits>
 #include <utility>
 
+// The number of floats in a vector.
 #ifdef __AVX512F__
 constexpr int WIDTH = 16;
 #else
 constexpr int WIDTH = 8;
 #endif
+
+constexpr int CACHE_LINE = 64;  // In bytes.
 
 typedef float Floats __attribute__((vector_size(WIDTH * 4)));
 typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
@@ -22,6 +28,7 @@ typedef uint16_t Halves __attribute__((vector_size(WIDTH * 4)));
 // A word holds one float or two bfloat16 values, which lets both types share the matrix products.
 typedef uint32_t Word __attribute__((may_alias));
 
+// The upper half of a float.
 struct BFloat16 {
   uint16_t bits;
 };
@@ -29,8 +36,10 @@ struct BFloat16 {
 template <class T>
 constexpr int PER_WORD = 4 / sizeof(T);
 
+// A loop from 0 to `count` that the compiler unrolls, so that an array which it indexes can live in registers.
 #define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; index++)
 
+// Reads a vector from an address of any type and alignment.
 template <class Vector>
 inline Vector load(const void* source) {
   Vector vector;
@@ -38,22 +47,29 @@ inline Vector load(const void* source) {
   return vector;
 }
 
+// Writes a vector to an address of any type and alignment.
 template <class Vector>
 inline void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// Asks for a cache line to be brought into the second-level cache, without waiting for it.
+__attribute__((always_inline)) inline void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Returns a vector with the value in every lane.
 inline Floats splat(float value) { return value - Floats{}; }
+
+// Returns the larger value of each lane.
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// a * b + c, rounded once. Left to choose, a compiler may fuse one copy of a loop and not another.
+// Returns a * b + c, rounded once. Left to choose, a compiler may fuse one copy of a loop and not another.
 #ifdef __AVX512F__
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 #else
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 #endif
 
-// sum + a * b, over the one or two values in each word.
+// Returns sum + a * b, over the one or two values of type T in each word.
 template <class T>
 inline Floats dot(Floats sum, Words a, Words b);
 
@@ -62,9 +78,12 @@ inline Floats dot<float>(Floats sum, Words a, Words b) {
   return fused((Floats)a, (Floats)b, sum);
 }
 
+// These read and write WIDTH values of either type as floats.
 inline Floats load_floats(const float* source) { return load<Floats>(source); }
 inline void store_floats(float* target, Floats values) { store(target, values); }
-inline void store_several(float* target, const Floats* values) { store(target, *values); }  // As many as fill a vector.
+
+// Writes as many vectors of floats as fill one vector of the target's type: one for float, and two for bfloat16.
+inline void store_several(float* target, const Floats* values) { store(target, *values); }
 
 #ifdef __AVX512BF16__
 template <>
@@ -77,11 +96,19 @@ inline Floats load_floats(const BFloat16* source) {
 }
 
 inline void store_floats(BFloat16* target, Floats values) { store(target, _mm512_cvtneps_pbh(values)); }
-inline void store_several(BFloat16* target, const Floats* values) { store(target, _mm512_cvtne2ps_pbh(values[1], values[0])); }
+
+inline void store_several(BFloat16* target, const Floats* values) {
+  store(target, _mm512_cvtne2ps_pbh(values[1], values[0]));
+}
 #endif
 
+// Four operations have no operator:
+//   look_up returns table[lane modulo WIDTH] for each of `lanes`.
+//   any_above returns whether some lane is over the bound.
+//   nearest rounds each lane to an integer.
+//   dot_shorts multiplies 16-bit integers, and adds the two products in each word.
 #ifdef __AVX512F__
-inline Floats look_up(Floats table, Words lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }  // Modulo WIDTH.
+inline Floats look_up(Floats table, Words lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }
 inline bool any_above(Floats values, float bound) { return _mm512_cmp_ps_mask(values, splat(bound), _CMP_GT_OQ); }
 inline Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
@@ -92,22 +119,27 @@ inline Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
 
-// sum + a * b, over the four bytes in each word of a, which are unsigned. b is one word's four values, as they are stored.
+// dot_bytes returns sum + weights * inputs, over the four bytes in each word of `weights`, which are unsigned.
+// `inputs` points to four signed values, which are stored as the type Narrow.
 #ifdef __AVX512VNNI__
 typedef int8_t Narrow;
-inline Ints dot_bytes(Ints sum, Words a, const Word* b) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)(*b + Words{}));
+
+inline Ints dot_bytes(Ints sum, Words weights, const Word* inputs) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)(*inputs + Words{}));
 }
 #else
-typedef int16_t Narrow;  // The older instruction for bytes would saturate. These are stored in the order 0, 2, 1, 3.
-inline Ints dot_bytes(Ints sum, Words a, const Word* b) {
-  sum += dot_shorts((Shorts)(a & 0x00ff00ff), (Shorts)(b[0] + Words{}));
-  asm("" : "+v"(sum));  // Added up in another order, they would need more registers than there are.
-  return sum + dot_shorts((Shorts)((Halves)a >> 8), (Shorts)(b[1] + Words{}));
+// The older instruction for bytes would saturate, so inputs take 16 bits. They are stored in the order 0, 2, 1, 3.
+typedef int16_t Narrow;
+
+inline Ints dot_bytes(Ints sum, Words weights, const Word* inputs) {
+  sum += dot_shorts((Shorts)(weights & 0x00ff00ff), (Shorts)(inputs[0] + Words{}));
+  // This fixes the order of the additions. In another order, they would need more registers than there are.
+  asm("" : "+v"(sum));
+  return sum + dot_shorts((Shorts)((Halves)weights >> 8), (Shorts)(inputs[1] + Words{}));
 }
 #endif
 
-// The first `count` values, or a whole vector if there are as many.
+// Reads the first `count` values and pads them with zeros, or a whole vector if there are as many.
 template <class T>
 inline Floats load_some(const T* source, int count) {
   if (count >= WIDTH) return load_floats(source);
@@ -116,6 +148,7 @@ inline Floats load_some(const T* source, int count) {
   return load_floats(padded);
 }
 
+// Writes the first `count` values, or the whole vector if there is room for as many.
 template <class T>
 inline void store_some(T* target, Floats values, int count) {
   if (count >= WIDTH) return store_floats(target, values);
@@ -124,49 +157,66 @@ inline void store_some(T* target, Floats values, int count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
-// 2^x for x below 127, to a relative 3e-7. Exactly 0 below -100, which keeps denormals out. NaN stays NaN.
+constexpr int MANTISSA_BITS = 23;
+// This is 1.5 * 2^23, plus the exponent's bias. Adding it to a float rounds that to an integer n, and leaves the biased
+// exponent of 2^n in the low bits of the sum.
+constexpr float ROUNDER = 12582912.0f + 127.0f;
+
+// Returns 2^x for x below 127, to a relative 3e-7. Below -100 it is exactly 0, which keeps denormals out. NaN stays.
 inline Floats exp2(Floats x) {
   x = x < -100.0f ? splat(-127.0f) : x;
-  const Floats rounder = splat(12582912.0f + 127.0f);  // 1.5 * 2^23, plus the exponent's bias
+  const Floats rounder = splat(ROUNDER);
   const Floats shifted = x + rounder;
   const Floats fraction = x - (shifted - rounder);
-  Floats power = splat(1.5403530e-4f);  // ln(2)^n / n!
+  // This is the Taylor series of 2^fraction, whose coefficients are ln(2)^n / n!.
+  Floats power = splat(1.5403530e-4f);
   power = power * fraction + 1.3333558e-3f;
   power = power * fraction + 9.6181291e-3f;
   power = power * fraction + 5.5504109e-2f;
   power = power * fraction + 2.4022651e-1f;
   power = power * fraction + 6.9314718e-1f;
   power = power * fraction + 1.0f;
-  return power * (Floats)((Words)shifted << 23);
+  return power * (Floats)((Words)shifted << MANTISSA_BITS);
 }
 
-// The same, only as exactly as a T can hold it.
+// Returns 2^x, only as exactly as a T can hold it.
 template <class T>
 inline Floats exp2_for(Floats x) {
   return exp2(x);
 }
 
 #ifdef __AVX512BF16__
+// This is exact to a relative 1e-4. The instructions that are made for it are slower on AMD's processors.
 template <>
-inline Floats exp2_for<BFloat16>(Floats x) {  // To a relative 1e-4. The instructions made for this are slower on AMD's.
-  const Floats rounder = splat(12582912.0f + 127.0f), shifted = x + rounder, fraction = x - (shifted - rounder);
+inline Floats exp2_for<BFloat16>(Floats x) {
+  const Floats rounder = splat(ROUNDER);
+  const Floats shifted = x + rounder;
+  const Floats fraction = x - (shifted - rounder);
   const Floats power = ((0.05517166f * fraction + 0.24261113f) * fraction + 0.69326099f) * fraction + 0.99992807f;
-  return _mm512_maskz_mul_ps(_mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ), power, (Floats)((Words)shifted << 23));
+  const Floats whole_power = (Floats)((Words)shifted << MANTISSA_BITS);
+  const __mmask16 is_not_tiny = _mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ);
+  return _mm512_maskz_mul_ps(is_not_tiny, power, whole_power);
 }
 #endif
 
 constexpr float LOG2_E = 1.44269504f;
 
+// Returns 1 + e^x, the denominator of a sigmoid. It stops growing at 2^100, so it never overflows.
 template <class T = float>
 inline Floats one_plus_exp(Floats x) {
   const Floats exponent = x * LOG2_E;
   return 1.0f + exp2_for<T>(exponent > 100.0f ? splat(100.0f) : exponent);
 }
 
-// Two floats as the bfloat16 values of one word, each rounded to the nearest.
-inline Words as_pairs(Words first, Words second) { return ((first + 0x8000) >> 16) | ((second + 0x8000) & 0xffff0000); }
+// Returns two floats as the bfloat16 values of one word, each rounded to the nearest.
+inline Words as_pairs(Words first, Words second) {
+  return ((first + 0x8000) >> 16) | ((second + 0x8000) & 0xffff0000);
+}
 
-// The given lanes of a followed by b.
+// Passing LANES to a function gives its template the pack LANE = 0, 1, ... WIDTH - 1, to compute a shuffle from.
+constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
+
+// Returns the listed lanes of a and b, where those of b are numbered from WIDTH on.
 template <int... LANE>
 inline Floats shuffle(Floats a, Floats b) {
 #ifdef __clang__
@@ -176,7 +226,7 @@ inline Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
-// Every second value of a, then of b.
+// Returns every second value of a and then of b, from lane OFFSET on.
 template <int OFFSET, int... LANE>
 inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
   return shuffle<(2 * LANE + OFFSET)...>(a, b);
@@ -190,39 +240,52 @@ inline void interleave(Floats& a, Floats& b, std::integer_sequence<int, LANE...>
   a = first;
 }
 
-constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
-
+// Returns 0, 1, ... WIDTH - 1.
 template <int... LANE>
 inline Ints lane_numbers(std::integer_sequence<int, LANE...>) {
   return Ints{LANE...};
 }
 
+// Transposes a square of words in place, by interleaving its upper and lower halves log2(WIDTH) times.
 inline void transpose(Floats (&rows)[WIDTH]) {
   UNROLLED(round, __builtin_ctz(WIDTH)) {
     Floats next[WIDTH];
-    UNROLLED(i, WIDTH / 2) interleave(next[2 * i] = rows[i], next[2 * i + 1] = rows[i + WIDTH / 2], LANES);
+    UNROLLED(i, WIDTH / 2) {
+      next[2 * i + 1] = rows[i + WIDTH / 2];
+      next[2 * i] = rows[i];
+      interleave(next[2 * i], next[2 * i + 1], LANES);
+    }
     UNROLLED(i, WIDTH) rows[i] = next[i];
   }
 }
 
+// Returns the sums of the adjacent pairs of a, and then those of b.
 inline Floats add_neighbours(Floats a, Floats b) { return alternate<0>(a, b, LANES) + alternate<1>(a, b, LANES); }
 
+// Returns the sum of all lanes, added up in a fixed order.
 inline float sum_of(Floats values) {
-  for (int left = WIDTH; left > 1; left /= 2) values = add_neighbours(values, values);
-  return values[0];
-}
-
-inline float largest_of(Floats values) {
-  for (int left = WIDTH; left > 1; left /= 2)
-    values = larger(alternate<0>(values, values, LANES), alternate<1>(values, values, LANES));
-  return values[0];
-}
-
-// Calls body with a compile-time copy of count, which lies between 1 and MOST.
-template <int MOST, class Body>
-inline void with_constant(int count, Body body) {
-  if constexpr (MOST > 1) {
-    if (count < MOST) return with_constant<MOST - 1>(count, body);
+  for (int remaining = WIDTH; remaining > 1; remaining /= 2) {
+    values = add_neighbours(values, values);
   }
-  body(std::integral_constant<int, MOST>{});
+  return values[0];
 }
+
+// Returns the largest of all lanes.
+inline float largest_of(Floats values) {
+  for (int remaining = WIDTH; remaining > 1; remaining /= 2) {
+    values = larger(alternate<0>(values, values, LANES), alternate<1>(values, values, LANES));
+  }
+  return values[0];
+}
+
+// Calls `body` with a compile-time copy of `count`, which is at least 1. A count over MAX is taken as MAX.
+template <int MAX, class Body>
+inline void with_constant(int count, Body body) {
+  if constexpr (MAX > 1) {
+    if (count < MAX) return with_constant<MAX - 1>(count, body);
+  }
+  body(std::integral_constant<int, MAX>{});
+}
+
+// Returns the least multiple of `unit` that is not below `count`.
+constexpr int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }

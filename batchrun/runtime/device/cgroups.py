@@ -1,43 +1,80 @@
-"""The limits that control groups put on this process. No torch."""
+"""Reads the limits on memory and processor time that Linux control groups put on this process. It imports no torch.
 
-import contextlib
+Each function takes the root of the file system, so that a test can lay out a tree of its own.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-# Per version, 2 and then 1: its limit, its usage, and its reclaimable page cache in memory.stat.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+
+class _Layout(NamedTuple):
+    """The names under which one version of control groups keeps its numbers."""
+
+    memory_limit_file: str
+    memory_usage_file: str
+    page_cache_keys: tuple[str, ...]  # The lines of memory.stat that count reclaimable page cache.
+    cpu_quota_files: tuple[str, ...]  # Together they hold two numbers: the quota, and the period that it applies to.
+
+
+_VERSION_1 = _Layout(
+    memory_limit_file="memory.limit_in_bytes",
+    memory_usage_file="memory.usage_in_bytes",
+    page_cache_keys=("total_active_file", "total_inactive_file"),
+    cpu_quota_files=("cpu.cfs_quota_us", "cpu.cfs_period_us"),
 )
-_QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+_VERSION_2 = _Layout(
+    memory_limit_file="memory.max",
+    memory_usage_file="memory.current",
+    page_cache_keys=("active_file", "inactive_file"),
+    cpu_quota_files=("cpu.max",),
+)
 
 
-def _groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """Each above this process, and whether it is of version 1. SLURM sets its limits on the job, not on the task."""
+def memory_headrooms(root: Path) -> Iterator[int]:
+    """Yield the bytes that are left under each memory limit. Page cache counts as free."""
+    for folder, layout in _enclosing_groups(root, "memory"):
+        try:
+            limit = int((folder / layout.memory_limit_file).read_text())
+            usage = int((folder / layout.memory_usage_file).read_text())
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            page_cache = sum(int(statistics.get(key, 0)) for key in layout.page_cache_keys)
+        except (OSError, ValueError):  # There is no such group here, or its limit is "max".
+            continue
+        yield max(limit - usage + page_cache, 0)
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """Yield each limit on processor time in whole cores, since threads that wait for a throttled one only spin."""
+    for folder, layout in _enclosing_groups(root, "cpu"):
+        try:
+            text = " ".join((folder / name).read_text() for name in layout.cpu_quota_files)
+            quota, period = map(int, text.split())
+        except (OSError, ValueError):  # There is no such group here, or its quota is "max".
+            continue
+        if quota > 0:  # Version 1 writes -1 for no limit.
+            yield max(quota // period, 1)
+
+
+def _enclosing_groups(root: Path, controller: str) -> Iterator[tuple[Path, _Layout]]:
+    """Yield the folder and the layout of this process's group, and of every group above it.
+
+    The groups above matter because SLURM sets its limits on the job, and not on the task.
+    """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
-        _, controllers, name = membership.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            mount, leaf = root / "sys/fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
-            yield from ((mount / group, bool(controllers)) for group in (leaf, *leaf.parents))
-
-
-def memory_headrooms(root: Path) -> Iterator[int]:
-    """What is left under each limit."""
-    for folder, is_old in _groups(root, "memory"):
-        limit_file, usage_file, cache_keys = _MEMORY_FILES[is_old]
-        with contextlib.suppress(OSError, ValueError):  # No such group here, or the limit is "max".
-            headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
-            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            yield max(headroom + sum(int(statistics.get(key, 0)) for key in cache_keys), 0)
-
-
-def cpu_quotas(root: Path) -> Iterator[int]:
-    """In whole cores, since threads that wait for a throttled one only spin."""
-    for folder, is_old in _groups(root, "cpu"):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((folder / name).read_text() for name in _QUOTA_FILES[is_old]).split())
-            yield from [max(quota // period, 1)] * (quota > 0)
+        _, controllers, group_name = membership.split(":", 2)
+        if not controllers:  # Version 2 has one tree for all controllers.
+            layout = _VERSION_2
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            layout = _VERSION_1
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        innermost = Path(group_name.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            yield mount / group, layout

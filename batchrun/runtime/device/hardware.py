@@ -1,4 +1,4 @@
-"""The devices of this process."""
+"""Finds the devices that a worker was given, and says what they can do."""
 
 import os
 
@@ -10,22 +10,25 @@ from batchrun.runtime.kernels import native
 
 
 def assigned_devices() -> list[torch.device]:
-    """Every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU, once for each rank."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not listed:
-        return [torch.device("cpu")] * int(os.environ.get("BATCHRUN_CPU_RANKS", 1))
-    count = listed.count(",") + 1
-    if not torch.cuda.is_available() or torch.cuda.device_count() < count:
-        together = " together" if count > 1 else ""
-        raise JobError(f"the GPU {listed} cannot be used{together}; check CUDA_VISIBLE_DEVICES and --devices")
-    return [torch.device("cuda", index) for index in range(count)]
+    """Return every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU, once for each rank."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        num_ranks = int(os.environ.get("BATCHRUN_CPU_RANKS", 1))
+        return [torch.device("cpu")] * num_ranks
+    num_gpus = len(visible.split(","))
+    if not torch.cuda.is_available() or torch.cuda.device_count() < num_gpus:
+        together = " together" if num_gpus > 1 else ""
+        raise JobError(f"the GPU {visible} cannot be used{together}; check CUDA_VISIBLE_DEVICES and --devices")
+    return [torch.device("cuda", index) for index in range(num_gpus)]
 
 
 def device_name(device: torch.device) -> str:
+    """Return a GPU's product name, or "cpu"."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def has_native_bf16(device: torch.device) -> bool:
+    """Return whether the device multiplies bfloat16 values in hardware."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -33,20 +36,25 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def native_precision(devices: list[torch.device]) -> str:
-    return "bf16" if all(map(has_native_bf16, devices)) else "fp32"
+    """Return the narrowest floating-point precision that all the devices have in hardware."""
+    return "bf16" if all(has_native_bf16(device) for device in devices) else "fp32"
 
 
 def why_int8_is_slow(device: torch.device) -> str | None:
-    """Of products with 8-bit activations."""
+    """Return why products with 8-bit activations are slow on this device, or None if they are fast."""
     if device.type != "cpu":
         return "a GPU has no kernel for it"
     if native.has_matrix_units():
         return "it does not use this processor's matrix units (AMX)"
-    return None if native.has_int8_dots() else "this processor has no 512-bit int8 dot products (AVX-512 VNNI)"
+    if not native.has_int8_dots():
+        return "this processor has no 512-bit int8 dot products (AVX-512 VNNI)"
+    return None
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return how much of the device's memory is free. On a GPU, PyTorch first gives back what it has cached."""
     if device.type == "cpu":
         return available_memory()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, _total = torch.cuda.mem_get_info(device)
+    return free

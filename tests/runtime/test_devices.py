@@ -14,145 +14,205 @@ from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, 
 from tests.support.models import prose
 from tests.support.stand_in_devices import StandInDevices
 
-MODELS = ["tiny_model", "hybrid_model"]
+MODEL_FIXTURES = ["tiny_model", "hybrid_model"]
 
 
-def assert_same(answers, expected):
-    for answer, reference in zip(answers, expected, strict=True):
-        assert (answer.token_ids, answer.executed_layers) == (reference.token_ids, reference.executed_layers)
-        assert (answer.probabilities or []) == pytest.approx(reference.probabilities or [], abs=1e-4)
+def assert_same(answers, expected_answers):
+    for answer, expected in zip(answers, expected_answers, strict=True):
+        assert answer.token_ids == expected.token_ids
+        assert answer.executed_layers == expected.executed_layers
+        assert (answer.probabilities or []) == pytest.approx(expected.probabilities or [], abs=1e-4)
 
 
-def varied_queries(has_exit):
-    queries = mixed_queries(1, 2, 30) + mixed_queries(1, 1, 30, temperature=0.9, top_k=40, top_p=0.9, stop=("e",))
-    efforts = [Settings(max_tokens=5, effort=each, escalate_below=0.05) for each in ("low", "auto") if has_exit]
-    return queries + [Query(settings, prompt=prose(3, 9)) for settings in efforts]
+def varied_queries(has_early_exit):
+    """Return decisions and generations, both greedy and sampled, and some that exit early if the model can."""
+    queries = mixed_queries(1, 2, 30)
+    queries += mixed_queries(1, 1, 30, temperature=0.9, top_k=40, top_p=0.9, stop=("e",))
+    if has_early_exit:
+        for effort in ("low", "auto"):
+            settings = Settings(max_tokens=5, effort=effort, escalate_below=0.05)
+            queries.append(Query(settings, prompt=prose(3, 9)))
+    return queries
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_layers_spread_over_devices_give_the_same_answers_and_no_step_waits_for_one(request, model):
-    queries, model = varied_queries(model == "hybrid_model"), request.getfixturevalue(model)
+@pytest.mark.parametrize("model_fixture", MODEL_FIXTURES)
+def test_layers_spread_over_devices_give_the_same_answers_and_no_step_waits_for_one(request, model_fixture):
+    model = request.getfixturevalue(model_fixture)
+    queries = varied_queries(has_early_exit=model_fixture == "hybrid_model")
     expected = answer_all(engine_of(model), queries)
     with StandInDevices() as devices:
         engine = engine_of(model, device="cpu:1,cpu:2", kernels="plain", step_tokens=64)
-        assert [layer.kernels.device.index for layer in engine.network.layers] in ([1, 2], [1, 1, 2, 2])
-        assert [each[0].device for each in engine.cache.layers] == [x.kernels.device for x in engine.network.layers]
+        layer_devices = [layer.kernels.device for layer in engine.network.layers]
+        assert [device.index for device in layer_devices] in ([1, 2], [1, 1, 2, 2])
+        assert [layer_cache[0].device for layer_cache in engine.cache.layers] == layer_devices
         engine.runs_ahead = True
         devices.waits.clear()
         assert_same(answer_all(engine, queries), expected)
         assert devices.waits == []
 
 
-def test_the_stand_ins_notice_mixed_devices_and_waits():
-    with StandInDevices() as devices:
-        first, second = (torch.ones(2, device=torch.device("cpu", index)) for index in (1, 2))
+def test_the_stand_ins_notice_mixed_devices():
+    with StandInDevices():
+        first = torch.ones(2, device=torch.device("cpu", 1))
+        second = torch.ones(2, device=torch.device("cpu", 2))
         with pytest.raises(AssertionError, match="mixes"):
             first * 2 + second
-        first[[0]].sum().item()
+
+
+def test_the_stand_ins_notice_waits():
+    with StandInDevices() as devices:
+        tensor = torch.ones(2, device=torch.device("cpu", 1))
+        tensor[[0]].sum().item()
         assert devices.waits == ["__getitem__", "item"]
 
 
 def test_the_next_step_is_launched_before_the_last_one_is_waited_for(tiny_model, monkeypatch):
-    engine, events = engine_of(tiny_model), []
-    engine.runs_ahead, forward, wait = True, engine.network.forward, transfers.Download.wait
-    engine.network.forward = lambda *given: events.append("launch") or forward(*given)
-    monkeypatch.setattr(transfers.Download, "wait", lambda self: events.append("wait") or wait(self))
+    events = []
+
+    def recorded(event, function):
+        def record_and_call(*arguments):
+            events.append(event)
+            return function(*arguments)
+
+        return record_and_call
+
+    engine = engine_of(tiny_model)
+    engine.runs_ahead = True
+    engine.network.forward = recorded("launch", engine.network.forward)
+    monkeypatch.setattr(transfers.Download, "wait", recorded("wait", transfers.Download.wait))
     assert_matches_stock(engine, Stock(tiny_model), [ask("the", max_tokens=3)])
     assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
 
 
-def test_the_cache_follows_the_free_memory_of_the_fullest_device(hybrid_model, monkeypatch):
+def test_the_kv_cache_follows_the_free_memory_of_the_fullest_device(hybrid_model, monkeypatch):
     monkeypatch.setattr(loading, "free_bytes", lambda device: device.index * 1_000_000)
     engine = engine_of(hybrid_model, device="cpu:1,cpu:2", kernels="plain", cache_bytes=None, memory_fraction=0.6)
-    network, scheduler = engine.network, engine.scheduler
-    used = scheduler.cache.slots.capacity * network.slot_bytes + scheduler.cache.states.capacity * network.state_bytes
-    assert used * network.devices[torch.device("cpu:1")] == pytest.approx(600_000, rel=0.01)
+    network = engine.network
+    cache = engine.scheduler.cache
+    total_bytes = cache.slots.capacity * network.slot_bytes + cache.states.capacity * network.state_bytes
+    fraction_on_first_device = network.devices[torch.device("cpu:1")]
+    assert total_bytes * fraction_on_first_device == pytest.approx(600_000, rel=0.01)
+
+
+def test_more_devices_than_layers_are_refused(hybrid_model):
     with pytest.raises(Refusal, match="more than the model's 4 layers"):
         engine_of(hybrid_model, device="cpu,cpu,cpu,cpu,cpu")
 
 
 def without_capture(work):
-    """As in a graph, the plan's sizes and tensors are those that it was made with. Only their contents change."""
+    """Stand in for a graph's capture. As in a graph, the plan keeps its sizes and tensors, whose contents change."""
     return work
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
-    def select(device, dtype, config, *_):
-        return triton_kernels((config.num_heads, config.num_kv_heads, config.head_dim))
-
+def use_interpreted_triton(monkeypatch):
+    """Return a function after whose call new engines run the Triton kernels in the interpreter."""
     if DEVICE.type != "cpu":
         pytest.skip("the real graphs are tested instead")
-    monkeypatch.setattr(graphs, "graph_sizes", lambda most_rows: [2, 4])
-    return lambda: monkeypatch.setattr(loading, "select_kernels", select)
+
+    def select_triton(device, dtype, config, *_):
+        return triton_kernels((config.num_heads, config.num_kv_heads, config.head_dim))
+
+    monkeypatch.setattr(graphs, "graph_sizes", lambda max_rows: [2, 4])
+    return lambda: monkeypatch.setattr(loading, "select_kernels", select_triton)
 
 
-@pytest.mark.parametrize("model", quick(1, MODELS))
-def test_padded_steps_on_static_buffers_give_the_same_answers(request, model, interpreted):
-    model = request.getfixturevalue(model)
-    ids = [[7, 8, 9, 10], [7, 8, 11, 12], [13, 14]]
+@pytest.mark.parametrize("model_fixture", quick(1, MODEL_FIXTURES))
+def test_padded_steps_on_static_buffers_give_the_same_answers(request, model_fixture, use_interpreted_triton):
+    model = request.getfixturevalue(model_fixture)
     queries = [
-        Query(Settings(max_tokens=5 - n, temperature=n / 2), prompt_token_ids=each) for n, each in enumerate(ids)
+        Query(Settings(max_tokens=5, temperature=0.0), prompt_token_ids=[7, 8, 9, 10]),
+        Query(Settings(max_tokens=4, temperature=0.5), prompt_token_ids=[7, 8, 11, 12]),
+        Query(Settings(max_tokens=3, temperature=1.0), prompt_token_ids=[13, 14]),
     ]
     expected = answer_all(engine_of(model), queries)
-    interpreted()
+
+    use_interpreted_triton()
     engine = engine_of(model, cache_bytes=300_000)
     engine.runs_ahead = True
     engine.use_graphs(without_capture)
     assert engine.kernels == "triton float32 graphs"
-    for tensor in (tensor for layer in engine.cache.layers for tensor in layer):
-        tensor.fill_(torch.nan)
+
+    # Reading any slot that the run has not written would then spoil an answer.
+    for layer_cache in engine.cache.layers:
+        for tensor in layer_cache:
+            tensor.fill_(torch.nan)
     engine.graphs.num_replays = 0
     assert_same(answer_all(engine, queries), expected)
     assert engine.graphs.num_replays >= 4
 
 
-def test_a_step_whose_tables_do_not_fit_runs_without_its_graph():
-    tables, buffers = transfers.Tables(torch.device("cpu")), []
+def test_a_fixed_table_is_uploaded_into_the_same_buffer():
+    tables = transfers.Tables(torch.device("cpu"))
+    buffers = []
     with tables.fixed(buffers):
         first = tables.upload([1, 2], room=3)
     with tables.fixed(buffers):
-        assert tables.upload([3, 4, 5], room=3) is first and first.tolist() == [3, 4, 5]
-    for uploads in ([[1, 2, 3, 4]], [[1], [2]], []):
-        with pytest.raises(transfers.DoesNotFit), tables.fixed(buffers):
-            [tables.upload(each, room=3) for each in uploads]
+        second = tables.upload([3, 4, 5], room=3)
+    assert second is first
+    assert first.tolist() == [3, 4, 5]
 
 
-def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, interpreted, capsys):
-    interpreted()
+@pytest.mark.parametrize("uploads", [[[1, 2, 3, 4]], [[1], [2]], []], ids=["too long", "too many", "too few"])
+def test_tables_that_differ_from_those_of_a_graph_do_not_fit(uploads):
+    tables = transfers.Tables(torch.device("cpu"))
+    buffers = []
+    with tables.fixed(buffers):
+        tables.upload([1, 2], room=3)
+    with pytest.raises(transfers.DoesNotFit), tables.fixed(buffers):
+        for values in uploads:
+            tables.upload(values, room=3)
+
+
+def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, use_interpreted_triton, capsys):
+    def capture_only_the_first_result(work):
+        return work().clone
+
+    use_interpreted_triton()
     engine = engine_of(tiny_model)
-    engine.use_graphs(lambda work: work().clone)
-    assert engine.graphs is None and "graphs" not in engine.kernels
+    engine.use_graphs(capture_only_the_first_result)
+    assert engine.graphs is None
+    assert "graphs" not in engine.kernels
     assert "not using CUDA graphs" in capsys.readouterr().out
 
 
-def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, interpreted, capsys):
-    def capture(work):
-        return lambda: (rows := work()) * (torch.arange(len(rows)) != 2)[:, None]  # Only the larger has such a row.
+def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, use_interpreted_triton, capsys):
+    def capture_with_a_wrong_third_row(work):  # Only the larger graph has such a row.
+        def replay():
+            rows = work()
+            return rows * (torch.arange(len(rows)) != 2)[:, None]
 
-    interpreted()
+        return replay
+
+    use_interpreted_triton()
     engine = engine_of(tiny_model)
-    engine.use_graphs(capture)
-    assert engine.graphs.sizes == [2] and "graphs of [4] rows" in capsys.readouterr().out
+    engine.use_graphs(capture_with_a_wrong_third_row)
+    assert engine.graphs.sizes == [2]
+    assert "graphs of [4] rows" in capsys.readouterr().out
 
 
 def test_graphs_pad_little():
     sizes = graphs.graph_sizes(2048)
-    padding = {rows: min(size for size in sizes if size >= rows) - rows for rows in range(1, 2049)}
-    assert all(added < max(8, rows / 8) for rows, added in padding.items()) and len(sizes) == 48
+    assert len(sizes) == 48
+    for num_rows in range(1, 2049):
+        padded_rows = min(size for size in sizes if size >= num_rows)
+        assert padded_rows - num_rows < max(8, num_rows / 8)
 
 
 def test_triton_passes_the_start_up_check(tiny_model):
     config = engine_of(tiny_model).network.config
-    assert checked(triton_kernels((4, 2, 16)), config, pytest.fail).name == "triton"
+    assert checked(triton_kernels((4, 2, 16)), config, notify=pytest.fail).name == "triton"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
-def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model):
-    queries, model = varied_queries(model == "hybrid_model"), request.getfixturevalue(model)
-    expected, engine = answer_all(engine_of(model), queries), engine_of(model, device="cuda:0", step_tokens=64)
-    assert engine.kernels.replace("+fla", "") == "triton float32 graphs" and engine.runs_ahead
+@pytest.mark.parametrize("model_fixture", MODEL_FIXTURES)
+def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model_fixture):
+    model = request.getfixturevalue(model_fixture)
+    queries = varied_queries(has_early_exit=model_fixture == "hybrid_model")
+    expected = answer_all(engine_of(model), queries)
+    engine = engine_of(model, device="cuda:0", step_tokens=64)
+    assert engine.kernels.replace("+fla", "") == "triton float32 graphs"
+    assert engine.runs_ahead
     assert not engine.graphs.failed_sizes
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -164,8 +224,8 @@ def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("device", ["cuda:0,cuda:1", "cuda:1"])
-def test_two_gpus_or_one_that_is_not_the_current(tiny_model, device):
+@pytest.mark.parametrize(("device", "has_graphs"), [("cuda:0,cuda:1", False), ("cuda:1", True)])
+def test_two_gpus_or_one_that_is_not_the_current(tiny_model, device, has_graphs):
     engine = engine_of(tiny_model, device=device)
     assert_matches_stock(engine, Stock(tiny_model), mixed_queries())
-    assert bool(engine.graphs) == (device == "cuda:1")
+    assert bool(engine.graphs) == has_graphs

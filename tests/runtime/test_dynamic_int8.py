@@ -1,3 +1,5 @@
+"""--precision int8-dynamic in a whole engine. kernels/test_products.py tests its products alone."""
+
 import numpy as np
 import pytest
 
@@ -6,31 +8,47 @@ from batchrun.runtime.kinds import render
 from tests.support.engines import Stock, answer_all, engine_of, mixed_queries
 
 
-@pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
+def mean_probability_error(engine, reference):
+    """Return how far the engine's probabilities of choices are from those of transformers, on average."""
+    queries = [query for query in mixed_queries() if query.choices]
+    expected = [reference.probabilities(render(engine.renderer, query)[0]) for query in queries]
+    got = [answer.probabilities for answer in answer_all(engine, queries)]
+    return np.abs(np.concatenate(got) - np.concatenate(expected)).mean()
+
+
+@pytest.mark.parametrize("model_fixture", ["tiny_model", "hybrid_model"])
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
-def test_decisions_stay_near_stock_but_are_really_quantised(request, model, kernels, monkeypatch):
+def test_decisions_stay_near_transformers_but_are_really_quantised(request, model_fixture, kernels, monkeypatch):
     monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)
-    model, queries = request.getfixturevalue(model), [query for query in mixed_queries() if query.choices]
-    stock, errors = Stock(model), {}
+    model = request.getfixturevalue(model_fixture)
+    reference = Stock(model)
+    errors = {}
     for precision in ("bf16", "int8-dynamic"):
         engine = engine_of(model, precision, kernels=kernels)
         assert "+plain" not in engine.kernels
-        expected = [stock.probabilities(render(engine.renderer, query)[0]) for query in queries]
-        got = [answer.probabilities for answer in answer_all(engine, queries)]
-        errors[precision] = np.abs(np.concatenate(got) - np.concatenate(expected)).mean()
-    assert errors["bf16"] < errors["int8-dynamic"] < 0.02
+        errors[precision] = mean_probability_error(engine, reference)
+    assert errors["int8-dynamic"] > errors["bf16"]
+    assert errors["int8-dynamic"] < 0.02
+
+
+def pretend_processor(monkeypatch, has_int8_dots, has_matrix_units):
+    monkeypatch.setattr(native, "has_int8_dots", lambda: has_int8_dots)
+    monkeypatch.setattr(native, "has_matrix_units", lambda: has_matrix_units)
 
 
 @pytest.mark.parametrize(
-    ("has_dots", "has_matrix_units", "cause"), [(False, False, "VNNI"), (True, True, "AMX"), (True, False, None)]
+    ("has_int8_dots", "has_matrix_units", "cause"), [(False, False, "(AVX-512 VNNI)"), (True, True, "(AMX)")]
 )
-def test_a_notice_names_the_better_precision(tiny_model, monkeypatch, capsys, has_dots, has_matrix_units, cause):
-    monkeypatch.setattr(native, "has_int8_dots", lambda: has_dots)
-    monkeypatch.setattr(native, "has_matrix_units", lambda: has_matrix_units)
+def test_a_notice_names_the_better_precision(tiny_model, monkeypatch, capsys, has_int8_dots, has_matrix_units, cause):
+    pretend_processor(monkeypatch, has_int8_dots, has_matrix_units)
     engine_of(tiny_model, "int8-dynamic", kernels="plain")
-    said, better = capsys.readouterr().out, "bf16" if native.has_native_bf16() else "fp32"
-    assert (
-        (f"({cause})" in said.replace("AVX-512 ", "") and f"--precision {better} is" in said)
-        if cause
-        else "slow" not in said
-    )
+    notices = capsys.readouterr().out
+    better_precision = "bf16" if native.has_native_bf16() else "fp32"
+    assert cause in notices
+    assert f"--precision {better_precision} is" in notices
+
+
+def test_there_is_no_notice_where_int8_is_fast(tiny_model, monkeypatch, capsys):
+    pretend_processor(monkeypatch, has_int8_dots=True, has_matrix_units=False)
+    engine_of(tiny_model, "int8-dynamic", kernels="plain")
+    assert "slow" not in capsys.readouterr().out

@@ -1,10 +1,13 @@
+"""The memory that control groups leave to a process, read from a made-up file system."""
+
 from batchrun.runtime.device.cgroups import memory_headrooms
 
 
-def lay_out(root, files):
+def write_files(root, files):
     for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
 
 def test_a_version_2_limit_on_an_ancestor_counts_and_page_cache_is_free(tmp_path):
@@ -16,16 +19,16 @@ def test_a_version_2_limit_on_an_ancestor_counts_and_page_cache_is_free(tmp_path
         f"{job}/memory.current": "700\n",
         f"{job}/memory.stat": "anon 500\nactive_file 50\ninactive_file 150\n",
     }
-    lay_out(tmp_path, files)
-    assert list(memory_headrooms(tmp_path)) == [500]
+    write_files(tmp_path, files)
+    assert list(memory_headrooms(tmp_path)) == [1000 - 700 + 50 + 150]
 
 
-def test_version_1(tmp_path):
+def test_a_version_1_limit_is_read_from_the_memory_controller(tmp_path):
     files = {
         "proc/self/cgroup": "5:cpu,cpuacct:/a\n4:memory:/a\n",
         "sys/fs/cgroup/memory/a/memory.limit_in_bytes": "900",
         "sys/fs/cgroup/memory/a/memory.usage_in_bytes": "300",
         "sys/fs/cgroup/memory/a/memory.stat": "total_inactive_file 10\n",
     }
-    lay_out(tmp_path, files)
-    assert list(memory_headrooms(tmp_path)) == [610]
+    write_files(tmp_path, files)
+    assert list(memory_headrooms(tmp_path)) == [900 - 300 + 10]

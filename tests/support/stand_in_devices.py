@@ -7,51 +7,85 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 HOST = torch.device("cpu")
+_COPIES = {"to", "copy_", "tensor"}
+_INDEXING = {"__getitem__", "__setitem__"}
+# These need a tensor's values on the host.
 _READS = {"item", "tolist", "numpy", "nonzero", "unique", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 
 
 class StandInDevices(TorchFunctionMode):
-    """Fails an operation that mixes devices, and lists in `waits` each one that would make the host wait for a GPU."""
+    """Fails an operation that mixes devices, and lists in `waits` each one that would make the host wait for a GPU.
+
+    All tensors really lie on the CPU. A tensor's "home" is the device that it pretends to be on.
+    """
 
     def __init__(self):
         super().__init__()
         self._homes = WeakIdKeyDictionary()
         self.waits = []
 
-    def __torch_function__(self, function, types, arguments=(), named=None):
-        named, name = named or {}, function.__name__
-        given = tree_leaves((arguments, named))
-        tensors = [each for each in given if isinstance(each, Tensor)]
-        homes = {self._homes.get(each, HOST) for each in tensors if each.dim() or each in self._homes}
-        if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
-            home = self._homes.get(arguments[0], HOST)
-            return home if function.__self__.__name__ == "device" else home == HOST
-        named_devices = [torch.device(each) for each in given if isinstance(each, torch.device) or _is_host(each)]
-        home = named_devices[0] if named_devices else max(homes, key=str, default=HOST)
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        name = function.__name__
+        if name == "__get__":
+            attribute = function.__self__.__name__
+            if attribute == "device":
+                return self._home_of(arguments[0])
+            if attribute == "is_cpu":
+                return self._home_of(arguments[0]) == HOST
 
-        if name in ("to", "copy_", "tensor"):
-            home = self._homes.get(arguments[0], HOST) if name == "copy_" else home
-            ends = {home, *(homes or [HOST])}
-            if len(ends) > 1 and HOST in ends and not named.get("non_blocking"):
-                self.waits.append(name)
-        elif name in ("__getitem__", "__setitem__") and home != HOST:
-            assert homes - {HOST} == {self._homes.get(arguments[0])}, f"{name} mixes {homes}"
-            index = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
-            if HOST in homes or any(isinstance(x, list) or getattr(x, "dtype", None) == torch.bool for x in index):
-                self.waits.append(name)
+        leaves = tree_leaves((arguments, keywords))
+        input_homes = self._input_homes(leaves)
+        result_home = _result_home(leaves, input_homes)
+        if name == "copy_":
+            result_home = self._home_of(arguments[0])
+
+        if name in _COPIES:
+            is_waiting = _crosses_to_or_from_host(input_homes, result_home) and not keywords.get("non_blocking")
+        elif name in _INDEXING and result_home != HOST:
+            assert input_homes - {HOST} == {self._homes.get(arguments[0])}, f"{name} mixes {input_homes}"
+            is_waiting = HOST in input_homes or _has_list_or_mask(arguments[1])
         else:
-            assert len(homes) <= 1, f"{name} mixes {homes}"
-            if name in _READS and home != HOST:
-                self.waits.append(name)
+            assert len(input_homes) <= 1, f"{name} mixes {input_homes}"
+            is_waiting = name in _READS and result_home != HOST
+        if is_waiting:
+            self.waits.append(name)
 
-        result = function(*arguments, **named)
-        if name == "to" and homes != {home}:
-            result = result.clone()
-        for each in tree_leaves(result) if home != HOST and name != "cpu" else ():
-            if isinstance(each, Tensor):
-                self._homes[each] = home
+        result = function(*arguments, **keywords)
+        if name == "to" and input_homes != {result_home}:
+            result = result.clone()  # On the CPU, `to` returned the tensor itself.
+        if result_home != HOST and name != "cpu":
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, Tensor):
+                    self._homes[leaf] = result_home
         return result
 
+    def _home_of(self, tensor):
+        return self._homes.get(tensor, HOST)
 
-def _is_host(value):
-    return isinstance(value, str) and value == "cpu"
+    def _input_homes(self, leaves):
+        """Return the homes of the tensors among the arguments. A scalar on the host goes with any device."""
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return {self._home_of(tensor) for tensor in tensors if tensor.dim() > 0 or tensor in self._homes}
+
+
+def _result_home(leaves, input_homes):
+    """Return the device that the arguments name, or else that of the inputs, where any other wins over the host."""
+    for leaf in leaves:
+        if isinstance(leaf, torch.device):
+            return leaf
+        if isinstance(leaf, str) and leaf == "cpu":
+            return HOST
+    return max(input_homes, key=str, default=HOST)
+
+
+def _crosses_to_or_from_host(input_homes, result_home):
+    sources = input_homes or {HOST}
+    ends = sources | {result_home}
+    return len(ends) > 1 and HOST in ends
+
+
+def _has_list_or_mask(index):
+    """Return whether indexing would wait: a list must be uploaded, and a mask decides the result's shape."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, list) or getattr(part, "dtype", None) == torch.bool for part in parts)

@@ -1,5 +1,6 @@
 """The parameters that the oldest supported torch gives the CUDA-only calls that we make.
 
+No test without a GPU runs those calls, so their arguments are checked against these signatures.
 To read them from its wheel: python -m tests.support.torch_signatures WHEEL
 """
 
@@ -9,50 +10,80 @@ import re
 import sys
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 FILE = Path(__file__).with_name("torch-2.11-signatures.json")
 OLDEST = json.loads(FILE.read_text()) if FILE.exists() else {}
-# Methods of what those calls return, by the name of the variable that holds it.
-_RECEIVERS = {"self._arrived": "Event", "graph": "CUDAGraph"}
+# We also call methods of what those calls return. This gives the class by the name of the variable that holds it.
+_CLASS_BY_VARIABLE = {"self._arrived": "Event", "graph": "CUDAGraph"}
+
+
+class CudaCall(NamedTuple):
+    name: str  # Within torch.cuda, such as "Event.record".
+    num_positional: int
+    keywords: list[str]
 
 
 def cuda_calls():
-    """For each call into torch.cuda: its name there, its number of positional arguments, and its keywords."""
-    for path in sorted([*(ROOT / "batchrun").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]):
+    """Yield each call into torch.cuda in the source and the benchmarks."""
+    paths = [*(ROOT / "batchrun").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]
+    for path in sorted(paths):
         source = path.read_text()
-        for node in ast.walk(ast.parse(source)) if "torch.cuda" in source else ():
-            if isinstance(node, ast.Call):
-                owner, _, name = ast.unparse(node.func).rpartition(".")
-                if owner == "torch.cuda" or owner in _RECEIVERS:
-                    name = name if owner == "torch.cuda" else f"{_RECEIVERS[owner]}.{name}"
-                    yield name, len(node.args), [each.arg for each in node.keywords]
+        if "torch.cuda" in source:
+            yield from _cuda_calls_in(source)
+
+
+def _cuda_calls_in(source):
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.Call):
+            continue
+        owner, _, name = ast.unparse(node.func).rpartition(".")
+        if owner in _CLASS_BY_VARIABLE:
+            name = f"{_CLASS_BY_VARIABLE[owner]}.{name}"
+        elif owner != "torch.cuda":
+            continue
+        yield CudaCall(name, len(node.args), [keyword.arg for keyword in node.keywords])
 
 
 def _parameters(function, is_method):
-    arguments = function.args
-    names = [each.arg for each in arguments.args]
-    required = len(names) - len(arguments.defaults)
-    written = [name + "=None" * (index >= required) for index, name in enumerate(names)][is_method:]
-    return ", ".join(
-        written + ["*"] * bool(arguments.kwonlyargs) + [f"{each.arg}=None" for each in arguments.kwonlyargs]
-    )
+    """Return a function's parameters as source text, without `self`, and with None for every default."""
+    names = [argument.arg for argument in function.args.args]
+    num_required = len(names) - len(function.args.defaults)
+    parameters = names[:num_required] + [f"{name}=None" for name in names[num_required:]]
+    if is_method:
+        parameters = parameters[1:]
+    if function.args.kwonlyargs:
+        parameters.append("*")
+        parameters += [f"{argument.arg}=None" for argument in function.args.kwonlyargs]
+    return ", ".join(parameters)
 
 
-def _read(wheel):
-    found = {}
+def _signatures_in(source):
+    """Yield the name and the parameters of each function and method of a module."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef):
+            yield node.name, _parameters(node, is_method=False)
+        elif isinstance(node, ast.ClassDef):
+            methods = [member for member in node.body if isinstance(member, ast.FunctionDef)]
+            for method in methods:
+                is_constructor = method.name in ("__init__", "__new__")
+                name = node.name if is_constructor else f"{node.name}.{method.name}"
+                yield name, _parameters(method, is_method=True)
+
+
+def _read_wheel(wheel):
+    """Return the signatures of the calls that we make, and the schema of the flash attention operator."""
+    all_signatures = {}
     for module in ("__init__", "graphs", "memory", "streams"):
-        for node in ast.parse(wheel.read(f"torch/cuda/{module}.py")).body:
-            if isinstance(node, ast.FunctionDef):
-                found[node.name] = _parameters(node, False)
-            for method in node.body if isinstance(node, ast.ClassDef) else ():
-                if isinstance(method, ast.FunctionDef):
-                    name = node.name if method.name in ("__init__", "__new__") else f"{node.name}.{method.name}"
-                    found[name] = _parameters(method, True)
+        all_signatures.update(_signatures_in(wheel.read(f"torch/cuda/{module}.py")))
+    signatures = {call.name: all_signatures[call.name] for call in cuda_calls()}
     operators = wheel.read("torchgen/packaged/ATen/native/native_functions.yaml").decode()
-    flash = re.search(r"func: (_flash_attention_forward\(.*)", operators)[1]
-    return {name: found[name] for name, _, _ in cuda_calls()} | {"aten::_flash_attention_forward": f"aten::{flash}"}
+    flash_schema = re.search(r"func: (_flash_attention_forward\(.*)", operators)[1]
+    signatures["aten::_flash_attention_forward"] = f"aten::{flash_schema}"
+    return signatures
 
 
 if __name__ == "__main__":
-    FILE.write_text(json.dumps(_read(zipfile.ZipFile(sys.argv[1])), indent=1, sort_keys=True) + "\n")
+    signatures = _read_wheel(zipfile.ZipFile(sys.argv[1]))
+    FILE.write_text(json.dumps(signatures, indent=1, sort_keys=True) + "\n")

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from itertools import islice
 from types import SimpleNamespace
 
 import torch
@@ -22,7 +21,7 @@ from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 
 
 def spilled_bytes(cubin):
-    """A thread's stack, which is where registers that do not fit go."""
+    """Return the size of a thread's stack, which is where registers that do not fit go."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
@@ -30,28 +29,46 @@ def spilled_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def main(capability):
-    used, launch = {}, triton.JITFunction.run
+def compile_in_place_of_launching(capability):
+    """Make every launch only compile its kernel, and return a dict that collects what each one uses."""
+    usage_by_kernel = {}
+    launch = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, **options):
-        compiled = launch(kernel, *arguments, **options | {"warmup": True})
-        used[f"{kernel.__name__} {compiled.hash}"] = compiled.metadata.shared, spilled_bytes(compiled.asm["cubin"])
+        options["warmup"] = True
+        compiled = launch(kernel, *arguments, **options)
+        usage_by_kernel[f"{kernel.__name__} {compiled.hash}"] = {
+            "shared_bytes": compiled.metadata.shared,
+            "spilled_bytes": spilled_bytes(compiled.asm["cubin"]),
+        }
 
     triton.JITFunction.run = compile_only
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-        )
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, warp_size=32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
     )
-    for dim, operations in ((128, OPERATIONS), (64, ["plan_attention"]), (256, ["plan_attention"])):
-        config = replace(TYPICAL, head_dim=dim)
-        kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, Card(capability // 10, 100), (16, 8, dim))
-        for operation in operations:
-            # The first launch of attention has both tilings. Others only vary how integers are specialised.
-            list(islice(getattr(_Exercises(kernels, config), operation)(), None if dim == 128 else 1))
-    print(json.dumps(used))
+    triton.runtime.driver.set_active(driver)
+    return usage_by_kernel
+
+
+def exercises_for(capability, head_dim):
+    """Return the start-up check's calls of the Triton kernels, for a typical model with heads of this size."""
+    card = Card(capability // 10, processors=100)
+    heads = (TYPICAL.num_heads, TYPICAL.num_kv_heads, head_dim)
+    kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, card, heads)
+    return _Exercises(kernels, replace(TYPICAL, head_dim=head_dim))
+
+
+def main(capability):
+    usage_by_kernel = compile_in_place_of_launching(capability)
+    for operation in OPERATIONS:
+        exercise = getattr(exercises_for(capability, head_dim=128), operation)
+        list(exercise())
+    for head_dim in (64, 256):
+        # The first launch of attention has both tilings. Others only vary how integers are specialised.
+        next(exercises_for(capability, head_dim).plan_attention())
+    print(json.dumps(usage_by_kernel))
 
 
 if __name__ == "__main__":

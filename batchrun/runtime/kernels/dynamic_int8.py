@@ -11,47 +11,63 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 128
-_MIXED = 64
-_TINY = 1e-30
-_ROWS_AT_ONCE = 256
+GROUP = 128  # So many activations share a scale.
+_HADAMARD_SIZE = 64
+_TINY = 1e-30  # The least scale, which keeps zeros from being divided by zero.
+_MAX_BOOST = 1024  # A channel's weights count as no more than this many times smaller than the median channel's.
+_ROWS_AT_ONCE = 256  # So many rows of weights stay in the processor's cache.
 
 
 class DynamicInt8(NamedTuple):
-    integers: Tensor  # [outputs, inputs padded to whole blocks of mixing]
+    """A matrix of 8-bit weights, whose inputs are quantised to 8 bits as they come."""
+
+    integers: Tensor  # [outputs, inputs padded to whole Hadamard blocks]
     scales: Tensor  # [outputs]
-    balance: Tensor  # [inputs]
+    balance: Tensor  # [inputs]: the factor of each input channel.
 
     @classmethod
     def of(cls, weight: Tensor) -> "DynamicInt8":
-        pieces = weight.split(_ROWS_AT_ONCE)  # Each stays in the processor's cache.
-        balance = (torch.stack([each.float().square().sum(0) for each in pieces]).sum(0) / len(weight)).sqrt()
-        balance = balance.clamp(min=_TINY).maximum(balance.median() / 1024)
-        mixing = _mixed(torch.eye(_MIXED, device=weight.device)) / _MIXED
-        blocks = (_padded(each / balance, _MIXED).unflatten(1, (-1, _MIXED)) for each in pieces)
-        integers, scales = zip(*(_rounded((each @ mixing).flatten(1)) for each in blocks), strict=True)
+        """Quantise a dense weight [outputs, inputs]."""
+        pieces = weight.split(_ROWS_AT_ONCE)
+        sums_of_squares = torch.stack([piece.float().square().sum(0) for piece in pieces]).sum(0)
+        channel_rms = (sums_of_squares / len(weight)).sqrt()
+        balance = channel_rms.clamp(min=_TINY).maximum(channel_rms.median() / _MAX_BOOST)
+        inverse_hadamard = _hadamard(torch.eye(_HADAMARD_SIZE, device=weight.device)) / _HADAMARD_SIZE
+
+        integers = []
+        scales = []
+        for piece in pieces:
+            blocks = _pad_columns(piece / balance, _HADAMARD_SIZE).unflatten(1, (-1, _HADAMARD_SIZE))
+            piece_integers, piece_scales = _round_to_int8((blocks @ inverse_hadamard).flatten(1))
+            integers.append(piece_integers)
+            scales.append(piece_scales)
         return cls(torch.cat(integers), torch.cat(scales)[:, 0], balance)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        """In fp32."""
-        groups = _mixed(_padded(inputs * self.balance, GROUP)).unflatten(1, (-1, GROUP))
-        integers, scales = _rounded(groups)
-        restored = (integers * scales).flatten(1)[:, : self.integers.shape[1]]
-        return F.linear(restored, self.integers.float()) * self.scales
+        """Return the product [rows, outputs] in fp32, after rounding the inputs [rows, inputs] to 8 bits."""
+        mixed = _hadamard(_pad_columns(inputs * self.balance, GROUP))
+        integers, scales = _round_to_int8(mixed.unflatten(1, (-1, GROUP)))
+        rounded_inputs = (integers * scales).flatten(1)[:, : self.integers.shape[1]]
+        return F.linear(rounded_inputs, self.integers.float()) * self.scales
 
 
-def _padded(rows: Tensor, multiple: int) -> Tensor:
-    return F.pad(rows, (0, missing)) if (missing := -rows.shape[1] % multiple) else rows
+def _pad_columns(rows: Tensor, multiple: int) -> Tensor:
+    """Append zeros to each row until its length is a multiple of `multiple`."""
+    num_missing = -rows.shape[1] % multiple
+    return F.pad(rows, (0, num_missing)) if num_missing else rows
 
 
-def _mixed(rows: Tensor) -> Tensor:
-    """By butterflies, whose rounding a kernel can repeat exactly."""
-    for stage in range(_MIXED.bit_length() - 1):
+def _hadamard(rows: Tensor) -> Tensor:
+    """Return the unscaled Hadamard transform of each block of a row, by butterflies that a kernel repeats exactly."""
+    num_stages = _HADAMARD_SIZE.bit_length() - 1
+    for stage in range(num_stages):
         first, second = rows.unflatten(1, (-1, 2, 1 << stage)).unbind(2)
         rows = torch.stack([first + second, first - second], 2).flatten(1)
     return rows
 
 
-def _rounded(values: Tensor) -> tuple[Tensor, Tensor]:
+def _round_to_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return integers from -127 to 127, and the scale [..., 1] that turns them back into the values."""
     scales = values.abs().amax(-1, keepdim=True).clamp(min=_TINY) * (1 / 127)
-    return (values * scales.reciprocal()).round_().to(torch.int8), scales
+    integers = (values * scales.reciprocal()).round_().to(torch.int8)
+    return integers, scales

@@ -1,4 +1,4 @@
-"""The delta rule on CUDA through flash-linear-attention, which is optional."""
+"""The delta rule on CUDA through the library flash-linear-attention, which is optional. delta.py defines the rule."""
 
 import numpy as np
 import torch
@@ -11,35 +11,42 @@ from batchrun.runtime.scheduling.step import expand, in_waves
 from batchrun.runtime.transfers import upload
 
 
-class _Call(SpanGroup):
-    """Spans packed end to end, as one sequence of variable-length pieces."""
+class _PackedSpans(SpanGroup):
+    """Independent spans packed end to end, as one call of the library takes them."""
 
     def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         super().__init__(spans, device)
-        lengths = spans[:, 1] - spans[:, 0]
-        span, nth = expand(lengths)
-        self.rows, self.offsets = upload(spans[span, 0] + nth, device), upload(np.append(0, lengths.cumsum()), device)
-        self.kernel = fused_recurrent_gated_delta_rule if self.longest == 1 else chunk_gated_delta_rule
+        starts = spans[:, 0]
+        lengths = spans[:, 1] - starts
+        span_of_row, offset_in_span = expand(lengths)
+        self.rows = upload(starts[span_of_row] + offset_in_span, device)
+        self.cu_seqlens = upload(np.append(0, lengths.cumsum()), device)
+        self.kernel = fused_recurrent_gated_delta_rule if self.max_length == 1 else chunk_gated_delta_rule
 
 
 def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:
-    calls = [
-        _Call(alike, device)
-        for wave in in_waves(spans)
-        for is_decode in (True, False)
-        if len(alike := spans[wave[(spans[wave, 1] - spans[wave, 0] == 1) == is_decode]])
-    ]
+    """Return the delta rule for one step. Each wave of spans takes one call for its decodes, and one for the rest."""
+    calls = []
+    for wave in in_waves(spans):
+        is_decode = spans[wave, 1] - spans[wave, 0] == 1
+        for span_indices in (wave[is_decode], wave[~is_decode]):
+            if len(span_indices):
+                calls.append(_PackedSpans(spans[span_indices], device))
 
     def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
         queries, keys, values = split_heads(mixed, shape)
         outputs = values.new_empty(values.shape)
-        inputs = {"q": queries, "k": keys, "v": values, "g": log_decay, "beta": strength}
         for call in calls:
+            # The library wants a batch dimension, of size 1 for packed sequences.
             recalled, last_states = call.kernel(
-                **{name: each[call.rows][None] for name, each in inputs.items()},
+                q=queries[call.rows][None],
+                k=keys[call.rows][None],
+                v=values[call.rows][None],
+                g=log_decay[call.rows][None],
+                beta=strength[call.rows][None],
                 initial_state=call.first_states(states),
                 output_final_state=True,
-                cu_seqlens=call.offsets,
+                cu_seqlens=call.cu_seqlens,
             )
             outputs[call.rows] = recalled[0]
             call.store(last_states, states)

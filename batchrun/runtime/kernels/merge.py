@@ -1,4 +1,7 @@
-"""Joins attention over separate sets of keys into attention over all of them."""
+"""Joins attention over separate sets of keys into attention over all of them.
+
+A "partial" is one row's attention over one such set. It comes with the log-sum-exp of its scores.
+"""
 
 from collections.abc import Callable
 
@@ -10,13 +13,14 @@ Merge = Callable[[Tensor, Tensor], Tensor]
 
 
 def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """Weighs the outputs by their log-sum-exps, and adds each to its row.
+    """Return the mean of each row's partials, weighted by their log-sum-exps. `rows` [partials] says whose each is.
 
     Every row needs a partial with a finite log-sum-exp.
     """
     peaks = log_sums.new_full((num_rows, log_sums.shape[1]), -torch.inf)
     peaks.scatter_reduce_(0, rows[:, None].expand_as(log_sums), log_sums, "amax")
     weights = (log_sums - peaks[rows]).exp()[..., None]
+    # The weights ride along as a last column, so that one sum gives both the numerator and the denominator.
     weighted = torch.cat([outputs * weights, weights], -1)
     sums = weighted.new_zeros((num_rows, *weighted.shape[1:]))
     # Each of these adds in a fixed order on its own kind of device, and only there.

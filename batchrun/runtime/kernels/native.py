@@ -1,10 +1,12 @@
-"""The CPU's fast path: our compiled kernels in csrc/. No row's result depends on other rows, or on threads."""
+"""The CPU's fast path: our compiled kernels in csrc/. No row's result depends on other rows, or on threads.
+
+setup.py builds the same source once for each instruction set. Each such build is called a variant.
+"""
 
 import ctypes
 import importlib.util
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +26,34 @@ from batchrun.runtime.kernels.plain import (
     Placement,
     PlainKernels,
     Weight,
-    in_turn,
+    mix_one_expert_at_a_time,
 )
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
+_MAX_VECTOR_FLOATS = 16
 
-_C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "f": ctypes.c_float}
+_POINTER = ctypes.c_void_p
+_INT = ctypes.c_int
+_INT64 = ctypes.c_int64
+_FLOAT = ctypes.c_float
+# The parameters of each function in csrc/kernels.cpp, which names them. ctypes takes them by position only.
+_PARAMETER_TYPES: dict[str, list[type]] = {
+    "add_and_norm": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
+    "gate": 2 * [_POINTER] + 4 * [_INT],
+    "rotate_and_store": 9 * [_POINTER] + 4 * [_INT] + [_INT64, _FLOAT, _INT],
+    "attend": 6 * [_POINTER] + 5 * [_INT] + [_INT64, _INT, _FLOAT, _INT],
+    "convolve": 4 * [_POINTER] + 4 * [_INT],
+    "norm_and_gate": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
+    "delta_rule": 6 * [_POINTER] + 7 * [_INT],
+    "sampling_weights": 3 * [_POINTER] + 3 * [_INT],
+    "random_bits": 3 * [_POINTER] + 3 * [_INT],
+    "pack": [_POINTER, _POINTER, _INT],
+    "multiply": [_INT, _POINTER, _POINTER, _POINTER, _INT],
+    "mix_experts": 5 * [_POINTER] + 4 * [_INT],
+}
 
 
 def has_native_bf16() -> bool:
@@ -44,69 +65,97 @@ def has_int8_dots() -> bool:
 
 
 def has_matrix_units() -> bool:
-    """Also asks the system to let this process use them."""
+    """Return whether the processor has Intel's AMX. This also asks the system to let this process use it."""
     return has_native_bf16() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
 def supported_variants() -> list[str]:
-    """The vector builds that can run here, fastest first. ATEN_CPU_CAPABILITY limits them, as it does PyTorch."""
+    """Return the vector builds that can run here, fastest first. ATEN_CPU_CAPABILITY limits them, as it does torch."""
     capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX2":
+        return ["avx2"]
     if capability != "AVX512":
-        return ["avx2"] if capability == "AVX2" else []
-    has_vnni = torch.cpu._is_vnni_supported()
-    has_bf16 = has_vnni and torch.cpu._is_avx512_bf16_supported()
-    return [*["avx512_bf16"] * has_bf16, *["avx512_vnni"] * has_vnni, "avx512", "avx2"]
+        return []
+    variants = ["avx512", "avx2"]
+    if torch.cpu._is_vnni_supported():
+        variants.insert(0, "avx512_vnni")
+        if torch.cpu._is_avx512_bf16_supported():
+            variants.insert(0, "avx512_bf16")
+    return variants
 
 
 def variants_for(dtype: torch.dtype) -> list[str]:
-    """The builds that can run here in that type, fastest first."""
-    if dtype == torch.bfloat16:
-        return ["amx"] * has_matrix_units() + ["avx512_bf16"] * has_native_bf16()
-    return supported_variants()
+    """Return the builds that can run here in that type, fastest first."""
+    if dtype != torch.bfloat16:
+        return supported_variants()
+    variants = []
+    if has_matrix_units():
+        variants.append("amx")
+    if has_native_bf16():
+        variants.append("avx512_bf16")
+    return variants
 
 
 def library_path(variant: str) -> str | None:
+    """Return the path of a variant's shared library, or None if it was not built."""
     spec = importlib.util.find_spec(f"{__package__}._cpu_{variant}")
     return spec.origin if spec else None
 
 
+def _bind(library: ctypes.CDLL, name: str, dtype: torch.dtype) -> Callable[..., None]:
+    """Return the library's version of a function for one type, such as `gate_bfloat16`."""
+    type_name = str(dtype).removeprefix("torch.")
+    function = getattr(library, f"{name}_{type_name}")
+    function.argtypes = _PARAMETER_TYPES[name]
+    function.restype = None
+    return function
+
+
+def _pointers(*tensors: Tensor) -> list[int]:
+    """Return the tensors' addresses. The caller must keep the tensors alive while a kernel uses them."""
+    if not all(map(Tensor.is_contiguous, tensors)):
+        raise ValueError("the native kernels need contiguous tensors")
+    return [tensor.data_ptr() for tensor in tensors]
+
+
 class NativeKernels(PlainKernels):
-    """Passes bare pointers: every tensor must be contiguous, and of the type that PlainKernels documents."""
+    """Runs the operations that `PlainKernels` describes in one variant of the compiled library.
+
+    It passes bare pointers, so every tensor must be contiguous, and of the type that `PlainKernels` documents.
+    """
 
     def __init__(self, variant: str, path: str, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
         super().__init__(torch.device("cpu"), dtype, nonlinearities)
-        self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
         self.name = f"native-{variant}"
+        self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
         self._threads = torch.get_num_threads()
+
         library = ctypes.CDLL(path)
-
-        def bind(name: str, signature: str, dtype: torch.dtype = dtype) -> Callable[..., None]:
-            function = getattr(library, f"{name}_{str(dtype).removeprefix('torch.')}")
-            function.argtypes, function.restype = [_C_TYPES[letter] for letter in signature], None
-            return function
-
-        self._add_and_norm = bind("add_and_norm", "ppppiifi")
-        self._gate = bind("gate", "ppiiii")
-        self._rotate_and_store = bind("rotate_and_store", "pppppppppiiiilfi")
-        self._attend = bind("attend", "ppppppiiiiilifi")
-        self._convolve = bind("convolve", "ppppiiii")
-        self._norm_and_gate = bind("norm_and_gate", "ppppiifi")
-        self._delta_rule = bind("delta_rule", "ppppppiiiiiii")
-        self._sampling_weights = bind("sampling_weights", "pppiii", torch.float32)
-        self._random_bits = bind("random_bits", "pppiii", torch.int64)
-        self._packer = Packer(bind("pack", "ppi", torch.float32), library.panel_width(), self._threads)
-        self._multiply = partial(bind("multiply", "ipppi"), self._threads)
-        self._multiply_wide = partial(bind("multiply", "ipppi", torch.float32), self._threads)
-        self._mix_experts = bind("mix_experts", "pppppiiii")
+        self._add_and_norm = _bind(library, "add_and_norm", dtype)
+        self._gate = _bind(library, "gate", dtype)
+        self._rotate_and_store = _bind(library, "rotate_and_store", dtype)
+        self._attend = _bind(library, "attend", dtype)
+        self._convolve = _bind(library, "convolve", dtype)
+        self._norm_and_gate = _bind(library, "norm_and_gate", dtype)
+        self._delta_rule = _bind(library, "delta_rule", dtype)
+        self._mix_experts = _bind(library, "mix_experts", dtype)
+        self._sampling_weights = _bind(library, "sampling_weights", torch.float32)
+        self._random_bits = _bind(library, "random_bits", torch.int64)
+        self._packer = Packer(_bind(library, "pack", torch.float32), library.panel_width(), self._threads)
+        self._multiply = partial(_bind(library, "multiply", dtype), self._threads)
+        self._multiply_fp32 = partial(_bind(library, "multiply", torch.float32), self._threads)
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if fits_panels(weight, self.dtype):
             return self._on_panels(weight, bias, is_gated)
-        product = self._on_panels(F.pad(weight, (0, 1)), bias, is_gated)
-        return lambda inputs: product(F.pad(inputs, (0, 1)))
+        # An odd number of bfloat16 inputs takes one zero more to fill its last word.
+        padded_product = self._on_panels(F.pad(weight, (0, 1)), bias, is_gated)
+        return lambda inputs: padded_product(F.pad(inputs, (0, 1)))
 
     def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return PanelProduct(self._packer, self._multiply_wide, weight.float(), bias, Gate.UNGATED, torch.float32)
+        return PanelProduct(
+            self._packer, self._multiply_fp32, weight.float(), bias, gate=Gate.UNGATED, dtype=torch.float32
+        )
 
     def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if fits_panels(weight, self.dtype):
@@ -118,36 +167,50 @@ class NativeKernels(PlainKernels):
 
     def _on_panels(self, weight: Weight, bias: Tensor | None, is_gated: bool) -> Linear:
         gate = self._activation if is_gated else Gate.UNGATED
-        return PanelProduct(self._packer, self._multiply, weight, bias, gate, self.dtype)
+        return PanelProduct(self._packer, self._multiply, weight, bias, gate=gate, dtype=self.dtype)
 
     def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
-        def made(weight: Weight, is_gated: bool) -> Linear:
-            return (self._on_panels if fits_panels(weight, self.dtype) else self.product)(weight, None, is_gated)
+        products = [
+            (self._expert_product(gate_up, is_gated=True), self._expert_product(down, is_gated=False))
+            for gate_up, down in weights
+        ]
+        matrices = []
+        for gate_up, down in products:
+            if not isinstance(gate_up, PanelProduct) or not isinstance(down, PanelProduct):
+                return mix_one_expert_at_a_time(products)
+            matrices += [gate_up.matrix, down.matrix]
+        matrix_array = (Matrix * len(matrices))(*matrices)
 
-        products = [(made(first, True), made(second, False)) for first, second in weights]
-        matrices = [each.matrix for pair in products for each in pair if isinstance(each, PanelProduct)]
-        if len(matrices) < 2 * len(products):
-            return in_turn(products)
-        table = (Matrix * len(matrices))(*matrices)
-
-        def mix(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-            output, count = torch.empty_like(inputs), len(products)  # Naming them keeps their panels alive.
-            self._mix_experts(*_pointers(inputs, chosen, shares, output), table, *chosen.shape, count, self._threads)
+        def mix(inputs: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+            num_experts = len(products)  # Naming the products here keeps their panels alive.
+            num_rows, num_chosen = chosen.shape
+            output = torch.empty_like(inputs)
+            pointers = _pointers(inputs, chosen, routing_weights, output)
+            self._mix_experts(*pointers, matrix_array, num_rows, num_chosen, num_experts, self._threads)
             return output
 
         return mix
 
+    def _expert_product(self, weight: Weight, is_gated: bool) -> Linear:
+        if fits_panels(weight, self.dtype):
+            return self._on_panels(weight, None, is_gated)
+        return self.product(weight, None, is_gated)
+
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        num_rows, size = residual.shape
         output = torch.empty_like(update)
-        self._add_and_norm(*_pointers(residual, update, weight, output), *residual.shape, epsilon, self._threads)
+        self._add_and_norm(*_pointers(residual, update, weight, output), num_rows, size, epsilon, self._threads)
         return output
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
-        self._gate(*_pointers(gate_up, output), *output.shape, self._activation, self._threads)
+        num_rows = gate_up.shape[0]
+        size = gate_up.shape[1] // 2
+        output = gate_up.new_empty((num_rows, size))
+        self._gate(*_pointers(gate_up, output), num_rows, size, self._activation, self._threads)
         return output
 
-    # PyTorch's own versions of these two round a tensor's last few values differently. Its exp and log1p do not.
+    # PyTorch's own versions of the next two round a tensor's last few values differently, which would make a row's
+    # result depend on its place in the batch. Its exp and log1p do not.
     def sigmoid(self, values: Tensor) -> Tensor:
         return values.float().neg().exp_().add_(1).reciprocal_().to(values.dtype)
 
@@ -156,68 +219,90 @@ class NativeKernels(PlainKernels):
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
-        rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
-        queries = qkv.new_empty((rows, heads, dim))
+        num_rows = qkv.shape[0]
+        heads = qkv.shape[1] // dim - 2 * kv_heads
+        queries = qkv.new_empty((num_rows, heads, dim))
+        pointers = _pointers(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin)
+        norm_pointers = _pointers(norms.query, norms.key) if norms else (None, None)
+        epsilon = norms.epsilon if norms else 0.0
         self._rotate_and_store(
-            *_pointers(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin),
-            *(_pointers(norms.query, norms.key) if norms else (None, None)),
-            *(rows, heads, kv_heads, dim, num_slots, norms.epsilon if norms else 0.0, self._threads),
+            *pointers, *norm_pointers, num_rows, heads, kv_heads, dim, num_slots, epsilon, self._threads
         )
         return queries
 
-    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
-        output = torch.empty((len(taps), table.shape[1]))
-        self._convolve(*_pointers(table, taps, weight, output), len(taps), *weight.shape, self._threads)
-        return output
+    def plan_attention(self, step: Step, window: int) -> Attention:
+        positions = upload(step.positions, self.device, np.int32)
+        segments = upload(step.segments, self.device, np.int32)
+        num_segments = len(step.segments)
 
-    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, dim = torch.empty_like(gates), len(weight)
-        self._norm_and_gate(*_pointers(heads, gates, weight, output), heads.numel() // dim, dim, epsilon, self._threads)
+        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+            num_rows, heads, _ = queries.shape
+            _, kv_heads, num_slots, dim = cache.shape
+            output = torch.empty_like(queries)
+            self._attend(
+                *_pointers(queries, cache[0], cache[1], output, positions, segments),
+                num_segments,
+                num_rows,
+                heads,
+                kv_heads,
+                dim,
+                num_slots,
+                window,
+                self.nonlinearities.score_cap,
+                self._threads,
+            )
+            return output
+
+        return attend
+
+    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+        num_rows = len(taps)
+        kernel_size, channels = weight.shape
+        output = torch.empty((num_rows, table.shape[1]))
+        self._convolve(*_pointers(table, taps, weight, output), num_rows, kernel_size, channels, self._threads)
         return output
 
     def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
-        if shape.value_dim % 16:  # Not whole vectors.
+        if shape.value_dim % _MAX_VECTOR_FLOATS:  # The kernel takes only whole vectors.
             return super().plan_delta_rule(spans, shape)
-        bounds = upload(spans[:, :4], self.device, np.int32)
+        span_table = upload(spans[:, :4], self.device, np.int32)  # It goes through them in order, and needs no parents.
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
-            output, decay = torch.empty((len(mixed), shape.value_heads, shape.value_dim)), log_decay.exp().contiguous()
+            num_rows = len(mixed)
+            output = torch.empty((num_rows, shape.value_heads, shape.value_dim))
+            decay = log_decay.exp().contiguous()
+            strength = strength.contiguous()
             self._delta_rule(
-                *_pointers(mixed, decay, strength := strength.contiguous(), states, output, bounds),
-                *(len(spans), len(mixed), shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim),
+                *_pointers(mixed, decay, strength, states, output, span_table),
+                len(spans),
+                num_rows,
+                shape.key_heads,
+                shape.value_heads,
+                shape.key_dim,
+                shape.value_dim,
                 self._threads,
             )
             return output
 
         return run
 
-    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
-        given = logits.float().contiguous(), upload(filters, self.device, np.float32), torch.empty(logits.shape)
-        self._sampling_weights(*_pointers(*given), *logits.shape, self._threads)
-        return given[-1]
-
-    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
-        given, output = upload(streams, self.device), torch.empty((len(streams), count), dtype=torch.int64)
-        self._random_bits(*_pointers(given, self.jump_table(count), output), *output.shape, self._threads)
+    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        dim = len(weight)
+        heads_in_all_rows = heads.numel() // dim
+        output = torch.empty_like(gates)
+        self._norm_and_gate(*_pointers(heads, gates, weight, output), heads_in_all_rows, dim, epsilon, self._threads)
         return output
 
-    def plan_attention(self, step: Step, window: int) -> Attention:
-        positions, segments = (upload(each, self.device, np.int32) for each in (step.positions, step.segments))
+    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        logits = logits.float().contiguous()
+        filter_table = upload(filters, self.device, np.float32)
+        output = torch.empty((num_rows, vocab_size))
+        self._sampling_weights(*_pointers(logits, filter_table, output), num_rows, vocab_size, self._threads)
+        return output
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
-            _, kv_heads, num_slots, dim = cache.shape
-            output = torch.empty_like(queries)
-            self._attend(
-                *_pointers(queries, cache[0], cache[1], output, positions, segments),
-                *(len(step.segments), *queries.shape[:2], kv_heads, dim, num_slots, window),
-                *(self.nonlinearities.score_cap, self._threads),
-            )
-            return output
-
-        return attend
-
-
-def _pointers(*tensors: Tensor) -> list[int]:
-    if not all(map(Tensor.is_contiguous, tensors)):
-        raise ValueError("the native kernels need contiguous tensors")
-    return [tensor.data_ptr() for tensor in tensors]
+    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
+        stream_table = upload(streams, self.device)
+        output = torch.empty((len(streams), count), dtype=torch.int64)
+        self._random_bits(*_pointers(stream_table, self.jump_table(count), output), len(streams), count, self._threads)
+        return output

@@ -1,10 +1,16 @@
-"""Weights in the layout of csrc/product.h, and the products on them."""
+"""Packs weights into the layout of the CPU's matrix products, and calls those products.
+
+A word is four bytes: one float, two bfloat16 values or several codes. A panel holds the weights of a few adjacent
+outputs as [words of input, outputs], so that a product reads it from start to end. csrc/product.h has the other side.
+"""
 
 import contextlib
 import ctypes
+import math
 import mmap
 from collections.abc import Callable
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,60 +19,130 @@ from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.plain import Weight
 from batchrun.runtime.kernels.quantised import FP8, INT4, INT8, Quantised
 
-_HUGE_PAGE = 2 << 20
+_WORD_BYTES = 4
+_HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 64 << 20
+_MIN_BYTES_IN_SLAB = _HUGE_PAGE_BYTES // 8
 
 
-Gate = IntEnum("Gate", "UNGATED SILU GELU", start=0)  # As in csrc/rowwise.h.
-_Stored = IntEnum("_Stored", "ALIKE BFLOAT16 INT4 INT8 FP8 DYNAMIC_INT8", start=0)  # As in csrc/product.h.
-_CODES = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8}
+class Gate(IntEnum):
+    """The activation of a gated product, as in csrc/rowwise.h."""
+
+    UNGATED = 0
+    SILU = 1
+    GELU = 2
 
 
-class Matrix(ctypes.Structure):  # As in csrc/product.h.
+class _Stored(IntEnum):
+    """How a matrix's weights are stored, as in csrc/product.h."""
+
+    ALIKE = 0  # In the type of the inputs.
+    BFLOAT16 = 1  # In bfloat16, for inputs in fp32.
+    INT4 = 2
+    INT8 = 3
+    FP8 = 4
+    DYNAMIC_INT8 = 5
+
+
+_STORED_BY_CODE_TYPE = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8}
+
+
+class Matrix(ctypes.Structure):
+    """The struct of this name in csrc/product.h, which describes its fields. It does not keep its tensors alive."""
+
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "scales", "bias", "group_scales", "group_offsets", "balance")),
-        *((name, ctypes.c_int) for name in ("words", "width", "gate", "stored", "depth", "group_words")),
+        ("panels", ctypes.c_void_p),
+        ("scales", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("group_scales", ctypes.c_void_p),
+        ("group_offsets", ctypes.c_void_p),
+        ("balance", ctypes.c_void_p),
+        ("words", ctypes.c_int),
+        ("width", ctypes.c_int),
+        ("gate", ctypes.c_int),
+        ("stored", ctypes.c_int),
+        ("depth", ctypes.c_int),
+        ("group_words", ctypes.c_int),
     )
 
 
 def fits_panels(weight: Weight, dtype: torch.dtype) -> bool:
-    """Whether its rows, and any groups, are whole words."""
-    if not isinstance(weight, Quantised):
-        return isinstance(weight, DynamicInt8) or weight.shape[1] * dtype.itemsize % 4 == 0
-    per_word = 8 if weight.codes.dtype == INT4 else 4
-    return weight.columns is None and weight.shape[1] % per_word == weight.group % per_word == 0
+    """Return whether the weight's rows, and any groups, are whole words, with the inputs in their natural order."""
+    if isinstance(weight, DynamicInt8):
+        return True
+    num_inputs = weight.shape[1]
+    if isinstance(weight, Quantised):
+        codes_per_word = 8 if weight.codes.dtype == INT4 else 4
+        return weight.columns is None and num_inputs % codes_per_word == 0 and weight.group % codes_per_word == 0
+    return num_inputs * dtype.itemsize % _WORD_BYTES == 0
 
 
 class Packer:
-    """Large weights lie end to end in huge pages, since a decode step streams through all of them."""
+    """Copies matrices into panels. Large ones lie end to end in huge pages, since a decode step streams through all."""
 
-    def __init__(self, pack: Callable[..., None], panel: int, threads: int) -> None:
-        self._pack, self._panel, self._threads = pack, panel, threads
-        self._slab = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, pack: Callable[..., None], panel_width: int, threads: int) -> None:
+        self._pack = pack
+        self._panel_width = panel_width
+        self._threads = threads
+        self._free_slab = torch.empty(0, dtype=torch.uint8)
 
     def packed(self, rows: Tensor, is_gated: bool) -> Tensor:
-        rows = rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
-        width, outputs = len(rows) // (1 + is_gated), self._panel // (1 + is_gated)
-        panels = self._allocate(-(-width // outputs) * self._panel * rows.shape[1])
-        layout = Matrix(panels.data_ptr(), words=rows.shape[1] // 4, width=width, gate=is_gated)
-        self._pack(rows.data_ptr(), ctypes.byref(layout), self._threads)
+        """Return the bytes of the panels of `rows`, which has a row of whole words for each output."""
+        row_bytes = rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
+        bytes_per_row = row_bytes.shape[1]
+        rows_per_output = 2 if is_gated else 1
+        width = len(rows) // rows_per_output
+        num_panels = math.ceil(width / (self._panel_width // rows_per_output))
+        panels = self._allocate(num_panels * self._panel_width * bytes_per_row)
+        layout = Matrix(panels=panels.data_ptr(), words=bytes_per_row // _WORD_BYTES, width=width, gate=is_gated)
+        self._pack(row_bytes.data_ptr(), ctypes.byref(layout), self._threads)
         return panels
 
-    def _allocate(self, size: int) -> Tensor:
-        if size < _HUGE_PAGE // 8:
-            return torch.empty(size, dtype=torch.uint8)
-        if size > len(self._slab):
-            memory = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # A system without them.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            slab = torch.frombuffer(memory, dtype=torch.uint8)
-            self._slab = slab[-slab.data_ptr() % _HUGE_PAGE :]
-        taken, self._slab = self._slab[:size], self._slab[size:]
-        return taken
+    def _allocate(self, num_bytes: int) -> Tensor:
+        if num_bytes < _MIN_BYTES_IN_SLAB:
+            return torch.empty(num_bytes, dtype=torch.uint8)
+        if num_bytes > len(self._free_slab):
+            self._free_slab = _map_huge_pages(max(num_bytes, _SLAB_BYTES))
+        allocated = self._free_slab[:num_bytes]
+        self._free_slab = self._free_slab[num_bytes:]
+        return allocated
+
+
+def _map_huge_pages(num_bytes: int) -> Tensor:
+    """Return at least so many bytes, from the start of a huge page."""
+    memory = mmap.mmap(-1, num_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Some systems have no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    slab = torch.frombuffer(memory, dtype=torch.uint8)
+    bytes_to_boundary = -slab.data_ptr() % _HUGE_PAGE_BYTES
+    return slab[bytes_to_boundary:]
+
+
+class _Unpacked(NamedTuple):
+    """What a weight of any kind gives the packer."""
+
+    rows: Tensor  # [outputs, ...], as they are to be stored.
+    stored: _Stored
+    depth: int  # The number of inputs.
+    factors: dict[str, Tensor | None]  # Scales and offsets [outputs, ...], by their fields in Matrix.
+
+
+def _unpacked(weight: Weight, input_dtype: torch.dtype) -> _Unpacked:
+    if isinstance(weight, DynamicInt8):
+        unsigned = weight.integers.view(torch.uint8) ^ 128  # This adds 128, for an instruction that takes no sign.
+        return _Unpacked(unsigned, _Stored.DYNAMIC_INT8, len(weight.balance), {"scales": weight.scales})
+    depth = weight.shape[1]
+    if isinstance(weight, Quantised):
+        scales_field = "scales" if weight.is_by_output else "group_scales"
+        factors = {scales_field: weight.scales, "group_offsets": weight.offsets}
+        return _Unpacked(weight.codes, _STORED_BY_CODE_TYPE[weight.codes.dtype], depth, factors)
+    if weight.dtype == torch.bfloat16 and input_dtype != torch.bfloat16 and depth % 2 == 0:
+        return _Unpacked(weight, _Stored.BFLOAT16, depth, {})
+    return _Unpacked(weight.to(input_dtype), _Stored.ALIKE, depth, {})
 
 
 class PanelProduct:
-    """`multiply` takes the pointers to inputs, matrix and output, and the number of rows."""
+    """A `Linear` on packed weights, which it owns."""
 
     def __init__(
         self,
@@ -77,34 +153,36 @@ class PanelProduct:
         gate: Gate,
         dtype: torch.dtype,
     ) -> None:
-        """The inputs are of `dtype`."""
-        floats, self._kept, group = {"bias": bias}, dict[str, Tensor](), None
+        """`multiply` takes pointers to the inputs, the matrix and the output, and a row count. Inputs are `dtype`."""
+        rows, stored, depth, factors = _unpacked(weight, dtype)
+        is_gated = gate != Gate.UNGATED
+        self._multiply = multiply
+        self._dtype = dtype
+        self._depth = depth
+        self._width = len(rows) // 2 if is_gated else len(rows)
+
+        # These are the tensors that the matrix points to, by its fields.
+        self._tensors: dict[str, Tensor] = {}
+        for field, values in {"bias": bias, **factors}.items():
+            if values is not None:
+                self._tensors[field] = packer.packed(values.float().reshape(len(rows), -1), is_gated)
+        self._tensors["panels"] = packer.packed(rows, is_gated)
         if isinstance(weight, DynamicInt8):
-            rows, stored, depth = weight.integers.view(torch.uint8) ^ 128, _Stored.DYNAMIC_INT8, len(weight.balance)
-            floats["scales"], self._kept["balance"] = weight.scales, weight.balance
-        elif isinstance(weight, Quantised):
-            rows, stored, depth, group = weight.codes, _CODES[weight.codes.dtype], weight.shape[1], weight.group
-            floats["scales" if weight.is_by_output else "group_scales"] = weight.scales
-            floats["group_offsets"] = weight.offsets
-        else:
-            depth = weight.shape[1]
-            is_narrow = weight.dtype == torch.bfloat16 != dtype and depth % 2 == 0
-            rows, stored = (weight, _Stored.BFLOAT16) if is_narrow else (weight.to(dtype), _Stored.ALIKE)
-        arrays = {name: each.float().reshape(len(rows), -1) for name, each in floats.items() if each is not None}
-        self._kept |= {name: packer.packed(each, bool(gate)) for name, each in (arrays | {"panels": rows}).items()}
-        self._multiply, self._dtype, self._depth, self._width = multiply, dtype, depth, len(rows) // (2 if gate else 1)
-        words = rows.shape[1] * rows.itemsize // 4
+            self._tensors["balance"] = weight.balance
+
+        words = rows.shape[1] * rows.itemsize // _WORD_BYTES
+        group_words = words * weight.group // depth if isinstance(weight, Quantised) else words
+        pointers = {field: tensor.data_ptr() for field, tensor in self._tensors.items()}
         self.matrix = Matrix(
-            **{name: each.data_ptr() for name, each in self._kept.items()},
-            **{"words": words, "width": self._width, "gate": gate, "stored": stored, "depth": depth},
-            group_words=words * group // depth if group else words,
+            **pointers, words=words, width=self._width, gate=gate, stored=stored, depth=depth, group_words=group_words
         )
-        self._matrix = ctypes.byref(self.matrix)
+        self._matrix_pointer = ctypes.byref(self.matrix)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != self._dtype or inputs.shape[1:] != (self._depth,):
             raise ValueError(f"the product takes {self._dtype} rows of {self._depth} values")
-        rows, inputs = inputs.shape[0], inputs.contiguous()
-        output = inputs.new_empty((rows, self._width))
-        self._multiply(inputs.data_ptr(), self._matrix, output.data_ptr(), rows)
+        inputs = inputs.contiguous()
+        num_rows = inputs.shape[0]
+        output = inputs.new_empty((num_rows, self._width))
+        self._multiply(inputs.data_ptr(), self._matrix_pointer, output.data_ptr(), num_rows)
         return output

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INT4, INT8, FP8 = torch.uint8, torch.int8, torch.float8_e4m3fn  # The types of `codes`.
+# The type of a matrix's `codes` says how to read them.
+INT4 = torch.uint8
+INT8 = torch.int8
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
-    """A weight is its code's value, times the scale of its group of inputs, plus that group's offset."""
+    """A quantised matrix. A weight is its code's value, times the scale of its group of inputs, plus an offset."""
 
     codes: Tensor  # [outputs, inputs]. A byte of INT4 holds two signed values, the first in its low half.
     scales: Tensor  # [outputs, groups], in fp32.
-    offsets: Tensor | None
-    group: int  # The last may be shorter.
+    offsets: Tensor | None  # Like `scales`, or None if all are zero.
+    group: int  # The number of inputs in a group. The last group may be shorter.
     columns: Tensor | None = None  # The input that each column of codes multiplies, if they are out of order.
 
     @classmethod
@@ -29,78 +32,104 @@ class Quantised:
         group: int,
         columns: Tensor | None = None,
     ) -> "Quantised":
-        """From one signed value, or one FP8 value, for each weight."""
+        """Build a matrix from one signed value, or one FP8 value, for each weight. Those of 4 bits are paired."""
+        codes = values
         if bits <= 4 and values.shape[1] % 2 == 0:
-            halves = values.to(torch.int8).view(torch.uint8) & 15
-            values = halves[:, ::2] | halves[:, 1::2] << 4
+            nibbles = values.to(torch.int8).view(torch.uint8) & 0xF
+            codes = nibbles[:, ::2] | (nibbles[:, 1::2] << 4)
         offsets = offsets.float().contiguous() if offsets is not None and offsets.any() else None
-        return cls(values.contiguous(), scales.float().contiguous(), offsets, group, columns)
+        return cls(codes.contiguous(), scales.float().contiguous(), offsets, group, columns)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * (2 if self.codes.dtype == INT4 else 1)
+        """The numbers of outputs and of inputs."""
+        weights_per_byte = 2 if self.codes.dtype == INT4 else 1
+        return len(self.codes), self.codes.shape[1] * weights_per_byte
 
     @property
     def is_by_output(self) -> bool:
-        """Whether the scales can wait until after the sum."""
+        """Whether each output has one scale and no offset, so that scaling can wait until after the sum."""
         return self.scales.shape[1] == 1 and self.offsets is None
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, outputs: Any) -> "Quantised":
+        """Return the matrix of some of the outputs."""
         codes = self.codes.view(torch.uint8)[outputs].view(self.codes.dtype)  # FP8 lacks many operations.
         offsets = None if self.offsets is None else self.offsets[outputs]
         return replace(self, codes=codes, scales=self.scales[outputs], offsets=offsets)
 
     def to(self, device: torch.device) -> "Quantised":
-        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, **moved)
+        return replace(
+            self,
+            codes=self.codes.to(device),
+            scales=self.scales.to(device),
+            offsets=None if self.offsets is None else self.offsets.to(device),
+            columns=None if self.columns is None else self.columns.to(device),
+        )
 
     def values(self) -> Tensor:
+        """Return the unscaled value [outputs, inputs] of each code."""
         if self.codes.dtype != INT4:
             return self.codes
-        return torch.stack([self.codes << 4, self.codes], -1).flatten(1).view(torch.int8) >> 4
+        # Each value is put in the high half of a byte, from where a signed shift extends its sign.
+        in_high_halves = torch.stack([self.codes << 4, self.codes], -1).flatten(1)
+        return in_high_halves.view(torch.int8) >> 4
 
     def float(self) -> Tensor:
-        def spread(by_group: Tensor) -> Tensor:
-            return by_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
+        """Return the dense weights [outputs, inputs] in fp32, with the inputs in their natural order."""
+        weights = self.values().float().mul_(self._for_each_input(self.scales))
+        if self.offsets is not None:
+            weights.add_(self._for_each_input(self.offsets))
+        if self.columns is not None:
+            weights = weights[:, self.columns.argsort()]
+        return weights
 
-        wide = self.values().float().mul_(spread(self.scales))
-        wide = wide if self.offsets is None else wide.add_(spread(self.offsets))
-        return wide if self.columns is None else wide[:, self.columns.argsort()]
+    def _for_each_input(self, by_group: Tensor) -> Tensor:
+        return by_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
 
 
 def are_alike(matrices: list[Any]) -> bool:
-    """Whether they are all dense, or all quantised in one way."""
+    """Return whether the matrices are all dense, or all quantised in one way."""
+    if all(isinstance(matrix, Quantised) for matrix in matrices):
+        return all(_scheme(matrix) == _scheme(matrices[0]) for matrix in matrices)
+    return all(isinstance(matrix, Tensor) for matrix in matrices)
 
-    def way(each: Quantised) -> tuple[Any, ...]:
-        return each.codes.dtype, each.group, None if each.columns is None else each.columns.tolist()
 
-    if all(isinstance(each, Quantised) for each in matrices):
-        return all(way(each) == way(matrices[0]) for each in matrices)
-    return all(isinstance(each, Tensor) for each in matrices)
+def _scheme(matrix: Quantised) -> tuple[torch.dtype, int, list[int] | None]:
+    column_order = None if matrix.columns is None else matrix.columns.tolist()
+    return matrix.codes.dtype, matrix.group, column_order
 
 
 def joined(matrices: list[Any]) -> Tensor | Quantised:
-    """Matrices that are alike, with their outputs end to end."""
+    """Return one matrix with the outputs of all these end to end. They must be alike."""
     first = matrices[0]
-    if len(matrices) == 1 or isinstance(first, Tensor):
-        return torch.cat(matrices) if matrices[1:] else first
-    codes = torch.cat([each.codes.view(torch.uint8) for each in matrices]).view(first.codes.dtype)
+    if len(matrices) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(matrices)
+    codes = torch.cat([matrix.codes.view(torch.uint8) for matrix in matrices]).view(first.codes.dtype)
+    scales = torch.cat([matrix.scales for matrix in matrices])
     offsets = None
-    if any(each.offsets is not None for each in matrices):
-        offsets = torch.cat([torch.zeros_like(x.scales) if x.offsets is None else x.offsets for x in matrices])
-    return replace(first, codes=codes, scales=torch.cat([each.scales for each in matrices]), offsets=offsets)
+    if any(matrix.offsets is not None for matrix in matrices):
+        offsets = torch.cat([_offsets_or_zeros(matrix) for matrix in matrices])
+    return replace(first, codes=codes, scales=scales, offsets=offsets)
+
+
+def _offsets_or_zeros(matrix: Quantised) -> Tensor:
+    return torch.zeros_like(matrix.scales) if matrix.offsets is None else matrix.offsets
 
 
 def in_int8(weight: Tensor) -> Quantised:
-    """With torchao's symmetric scale for each output."""
+    """Quantise a dense weight [outputs, inputs] to 8 bits, with torchao's symmetric scale for each output."""
     from torchao.quantization import Int8WeightOnlyConfig, quantize_  # It is slow to import.
 
-    module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)  # So every device gets the same.
+    num_outputs, num_inputs = weight.shape
+    module = torch.nn.Linear(num_inputs, num_outputs, bias=False, device="meta")
+    # Starting from bfloat16 gives every device the same integers.
+    module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)
     quantize_(module, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
-    result: Any = module.weight
+    quantised: Any = module.weight
     del module.weight  # torchao leaves the module in a cycle, which would keep the integers beside their packed copy.
-    return Quantised.of(result.qdata, 8, result.scale.view(-1, 1), None, weight.shape[1])
+    return Quantised.of(quantised.qdata, bits=8, scales=quantised.scale.view(-1, 1), offsets=None, group=num_inputs)

@@ -1,7 +1,9 @@
-"""Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape."""
+"""Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape.
+
+This happens at every start-up, so that a kernel that is wrong on some processor or card is never used there.
+"""
 
 from collections.abc import Callable, Iterator
-from itertools import product
 
 import numpy as np
 import torch
@@ -19,9 +21,11 @@ from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.scheduling.step import Segment, Span, Step
 from batchrun.runtime.transfers import launching_on
 
+# How far one operation's results may differ, both absolutely and relatively.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
+# How far a whole network's results may differ, as a fraction of their standard deviation.
 _SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
-# Where no model gives a shape: that of a small hybrid, which uses every kernel.
+# Where no model gives a shape, this one is used. It is that of a small hybrid, which uses every kernel.
 TYPICAL = DecoderConfig(
     family="typical",
     vocab_size=50_001,
@@ -33,164 +37,246 @@ TYPICAL = DecoderConfig(
     num_heads=16,
     num_kv_heads=8,
     head_dim=128,
-    delta=DeltaShape(4, 8, 128, 128, 4),
+    delta=DeltaShape(key_heads=4, value_heads=8, key_dim=128, value_dim=128, kernel_size=4),
     experts=ExpertShape(8, 2, 512, frozenset()),
     is_quantised=True,
     norm_epsilon=1e-6,
     rope_frequencies=(),
     head_norms=True,
 )
-_WIDE = torch.float32
-_SLOTS = 720
-# A prefix of 600 tokens with two branches, in slots that are out of order: a prefill step, then a decode step.
-_STEPS = [
-    Step(
-        positions=np.r_[570:600, 600:609, 620],
-        slots=np.r_[670:700, 50:59, 23],
-        segments=np.array(
-            [Segment(0, 30, 40, 100, 0, 600), Segment(30, 39, 39, 50, 600, 9), Segment(39, 40, 40, 3, 600, 21)]
-        ),
+
+# Most sizes are odd on purpose, so that they fill no whole tile or vector. Few and many rows take different paths.
+_FEW_ROWS = 5
+_SOME_ROWS = 19
+_MANY_ROWS = 107
+_SLIDING_WINDOW = 37
+
+# These steps have a prefix of 600 tokens with two branches, in slots of the KV cache that are out of order.
+_NUM_SLOTS = 720
+_PREFILL_STEP = Step(
+    positions=np.r_[570:600, 600:609, 620],
+    slots=np.r_[670:700, 50:59, 23],
+    segments=np.array(
+        [
+            Segment(row_start=0, own_end=30, row_end=40, slot=100, position=0, length=600),
+            Segment(row_start=30, own_end=39, row_end=39, slot=50, position=600, length=9),
+            Segment(row_start=39, own_end=40, row_end=40, slot=3, position=600, length=21),
+        ]
     ),
-    Step(
-        positions=np.array([609, 621]),
-        slots=np.array([59, 24]),
-        segments=np.array([Segment(0, 0, 2, 100, 0, 600), Segment(0, 1, 1, 50, 600, 10), Segment(1, 2, 2, 3, 600, 22)]),
+)
+_DECODE_STEP = Step(
+    positions=np.array([609, 621]),
+    slots=np.array([59, 24]),
+    segments=np.array(
+        [
+            Segment(row_start=0, own_end=0, row_end=2, slot=100, position=0, length=600),
+            Segment(row_start=0, own_end=1, row_end=1, slot=50, position=600, length=10),
+            Segment(row_start=1, own_end=2, row_end=2, slot=3, position=600, length=22),
+        ]
     ),
-]
-# A new prefix with two branches, beside a sequence that decodes.
-_SPANS = np.array([Span(0, 70, -1, 3), Span(70, 79, 3, -1, 0), Span(79, 80, 3, 1, 0), Span(80, 81, 2, 2)])
-_ROWS = 81
+)
+# These spans are a new prefix with two branches, beside a sequence that decodes.
+_SPANS = np.array(
+    [
+        Span(row_start=0, row_end=70, source=-1, target=3),
+        Span(row_start=70, row_end=79, source=3, target=-1, parent=0),
+        Span(row_start=79, row_end=80, source=3, target=1, parent=0),
+        Span(row_start=80, row_end=81, source=2, target=2),
+    ]
+)
+_SPAN_ROWS = 81
+_STATE_SLOTS = 4
 
 Results = Iterator[Tensor]
 
 
 class _Exercises:
-    """One method for each operation of the kernels, under the same name."""
+    """Calls a set of kernels on seeded random inputs.
+
+    Each public method exercises the operation of the same name, and yields every tensor that it returns or changes.
+    One that the model does not need yields nothing.
+    """
 
     def __init__(self, kernels: PlainKernels, config: DecoderConfig) -> None:
-        self._kernels, self._config = kernels, config
+        self._kernels = kernels
+        self._config = config
         self._generator = torch.Generator().manual_seed(0)
 
     def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._kernels.device, dtype or self._kernels.dtype)
+        values = torch.randn(shape, generator=self._generator)
+        return values.to(self._kernels.device, dtype or self._kernels.dtype)
 
-    def gate(self) -> Results:  # Before the products, which may call it.
-        yield self._kernels.gate(self._random(19, 2 * self._config.intermediate_size))
+    def _random_fp32(self, *shape: int) -> Tensor:
+        return self._random(*shape, dtype=torch.float32)
+
+    def _random_quantised(self, width: int, depth: int, bits: int, code_type: torch.dtype, groups: int) -> Quantised:
+        values = (2 * self._random_fp32(width, depth)).clamp(-8, 7).to(code_type)
+        scales, offsets = self._random_fp32(2, width, groups) / 64
+        return Quantised.of(values, bits, scales, offsets if bits == 4 else None, group=depth // groups)
+
+    def _dense_products(self, make_product: Callable[[Tensor, Tensor, bool], Linear]) -> Results:
+        weight_dtypes = [self._kernels.dtype]
+        if self._kernels.dtype == torch.float32:
+            weight_dtypes.insert(0, torch.bfloat16)
+        for dtype in weight_dtypes:
+            for num_rows, is_gated in ((_FEW_ROWS, False), (_MANY_ROWS, True)):
+                weight = self._random(80, 200, dtype=dtype) / 32
+                product = make_product(weight, self._random(80), is_gated)
+                yield product(self._random(num_rows, 200))
+
+    def gate(self) -> Results:  # It comes before the products, which may call it.
+        yield self._kernels.gate(self._random(_SOME_ROWS, 2 * self._config.intermediate_size))
 
     def linear(self) -> Results:
-        return self._products(self._kernels.linear)
+        return self._dense_products(self._kernels.linear)
 
     def wide_linear(self) -> Results:
-        weight, bias = self._random(11, 200, dtype=_WIDE) / 32, self._random(11, dtype=_WIDE)
-        yield self._kernels.wide_linear(weight, bias)(self._random(19, 200, dtype=_WIDE))
+        weight = self._random_fp32(11, 200) / 32
+        product = self._kernels.wide_linear(weight, self._random_fp32(11))
+        yield product(self._random_fp32(_SOME_ROWS, 200))
 
     def quantised_linear(self) -> Results:
-        if self._config.is_quantised:
-            for rows, bits, kind, groups in ((5, 4, torch.int8, 6), (107, 8, torch.int8, 1), (5, 8, FP8, 3)):
-                weight = self._quantised(80, 192, bits, kind, groups)
-                yield self._kernels.quantised_linear(weight, self._random(80), rows > 5)(self._random(rows, 192))
+        if not self._config.is_quantised:
+            return
+        yield self._quantised_product(_FEW_ROWS, bits=4, code_type=torch.int8, groups=6, is_gated=False)
+        yield self._quantised_product(_MANY_ROWS, bits=8, code_type=torch.int8, groups=1, is_gated=True)
+        yield self._quantised_product(_FEW_ROWS, bits=8, code_type=FP8, groups=3, is_gated=False)
 
-    def _quantised(self, width: int, depth: int, bits: int, kind: torch.dtype, groups: int) -> Quantised:
-        values = (2 * self._random(width, depth, dtype=_WIDE)).clamp(-8, 7).to(kind)
-        scales, offsets = self._random(2, width, groups, dtype=_WIDE) / 64
-        return Quantised.of(values, bits, scales, offsets if bits == 4 else None, depth // groups)
+    def _quantised_product(
+        self, num_rows: int, bits: int, code_type: torch.dtype, groups: int, is_gated: bool
+    ) -> Tensor:
+        weight = self._random_quantised(80, 192, bits, code_type, groups)
+        product = self._kernels.quantised_linear(weight, self._random(80), is_gated)
+        return product(self._random(num_rows, 192))
 
     def dynamic_int8_linear(self) -> Results:
-        return self._products(lambda weight, *rest: self._kernels.dynamic_int8_linear(DynamicInt8.of(weight), *rest))
+        def make_product(weight: Tensor, bias: Tensor, is_gated: bool) -> Linear:
+            return self._kernels.dynamic_int8_linear(DynamicInt8.of(weight), bias, is_gated)
+
+        return self._dense_products(make_product)
 
     def experts(self) -> Results:
         if not self._config.experts:
             return
-        makers: list[Callable[[int, int], Weight]] = [lambda *shape: self._random(*shape) / 12]
-        makers += [lambda width, depth: self._quantised(width, depth, 4, torch.int8, 2)] * self._config.is_quantised
-        for make, rows in product(makers, (3, 107)):
-            shares, chosen = self._random(rows, 5, dtype=_WIDE).softmax(1).topk(2)
-            mix = self._kernels.experts([(make(128, 128), make(128, 64)) for _ in range(5)])
-            yield mix(self._random(rows, 128), chosen, shares)
+        yield from self._mixtures(lambda width, depth: self._random(width, depth) / 12)
+        if self._config.is_quantised:
+            yield from self._mixtures(
+                lambda width, depth: self._random_quantised(width, depth, bits=4, code_type=torch.int8, groups=2)
+            )
 
-    def _products(self, linear: Callable[[Tensor, Tensor, bool], Linear]) -> Results:
-        stored = {self._kernels.dtype, torch.bfloat16} if self._kernels.dtype == _WIDE else {self._kernels.dtype}
-        for dtype, (rows, is_gated) in product(sorted(stored, key=str), ((5, False), (107, True))):
-            weight, bias = self._random(80, 200, dtype=dtype) / 32, self._random(80)
-            yield linear(weight, bias, is_gated)(self._random(rows, 200))
+    def _mixtures(self, make_weight: Callable[[int, int], Weight]) -> Results:
+        num_experts = 5
+        for num_rows in (3, _MANY_ROWS):
+            routing_weights, chosen = self._random_fp32(num_rows, num_experts).softmax(1).topk(2)
+            mix = self._kernels.experts([(make_weight(128, 128), make_weight(128, 64)) for _ in range(num_experts)])
+            yield mix(self._random(num_rows, 128), chosen, routing_weights)
 
     def add_and_norm(self) -> Results:
         size = self._config.hidden_size
-        residual, weight = self._random(19, size, dtype=_WIDE), self._random(size, dtype=_WIDE)
-        yield self._kernels.add_and_norm(residual, self._random(19, size), weight, 1e-5)
+        residual = self._random_fp32(_SOME_ROWS, size)
+        weight = self._random_fp32(size)
+        update = self._random(_SOME_ROWS, size)
+        yield self._kernels.add_and_norm(residual, update, weight, 1e-5)
         yield residual
 
     def rotate_and_store(self) -> Results:
-        config, random, slots = self._config, self._random, _STEPS[0].slots
+        config = self._config
         dim = config.head_dim
-        cache, angles = random(2, config.num_kv_heads, _SLOTS, dim), random(len(slots), dim // 2, dtype=_WIDE)
+        slots = _PREFILL_STEP.slots
+        cache = self._random(2, config.num_kv_heads, _NUM_SLOTS, dim)
+        angles = self._random_fp32(len(slots), dim // 2)
         placement = Placement(self._kernels.tables.upload(slots), angles.cos(), angles.sin())
-        norms = HeadNorms(random(dim, dtype=_WIDE), random(dim, dtype=_WIDE), 1e-5) if config.head_norms else None
-        qkv = random(len(slots), (config.num_heads + 2 * config.num_kv_heads) * dim)
+        norms = None
+        if config.head_norms:
+            norms = HeadNorms(self._random_fp32(dim), self._random_fp32(dim), epsilon=1e-5)
+        qkv = self._random(len(slots), (config.num_heads + 2 * config.num_kv_heads) * dim)
         yield self._kernels.rotate_and_store(qkv, cache, placement, norms)
         yield cache
 
     def plan_attention(self) -> Results:
         config = self._config
-        cache = self._random(2, config.num_kv_heads, _SLOTS, config.head_dim)
-        for step in _STEPS:
-            for window in (NO_WINDOW, 37):
+        cache = self._random(2, config.num_kv_heads, _NUM_SLOTS, config.head_dim)
+        for step in (_PREFILL_STEP, _DECODE_STEP):
+            for window in (NO_WINDOW, _SLIDING_WINDOW):
                 queries = 2 * self._random(len(step.slots), config.num_heads, config.head_dim)
-                yield self._kernels.plan_attention(step, window)(queries, cache)
+                attend = self._kernels.plan_attention(step, window)
+                yield attend(queries, cache)
 
     def convolve(self) -> Results:
-        if shape := self._config.delta:
-            size, channels = shape.kernel_size, shape.channels
-            history = History(_SPANS, size, self._kernels.tables)
-            table = history.advance(self._random(_ROWS, channels), self._random(4, size - 1, channels))
-            yield self._kernels.convolve(table, history.taps, self._random(size, channels, dtype=_WIDE))
+        shape = self._config.delta
+        if not shape:
+            return
+        history = History(_SPANS, shape.kernel_size, self._kernels.tables)
+        inputs = self._random(_SPAN_ROWS, shape.channels)
+        recent_inputs = self._random(_STATE_SLOTS, shape.kernel_size - 1, shape.channels)
+        weight = self._random_fp32(shape.kernel_size, shape.channels)
+        yield self._kernels.convolve(history.advance(inputs, recent_inputs), history.taps, weight)
 
     def plan_delta_rule(self) -> Results:
-        if shape := self._config.delta:
-            states = self._random(4, shape.value_heads, shape.key_dim, shape.value_dim, dtype=_WIDE)
-            decay, strength = self._random(2, _ROWS, shape.value_heads, dtype=_WIDE)
-            inputs = self._random(_ROWS, shape.channels, dtype=_WIDE), -decay.abs() / 20, strength.sigmoid()
-            yield self._kernels.plan_delta_rule(_SPANS, shape)(*inputs, states) * shape.key_dim**0.5
-            yield states
+        shape = self._config.delta
+        if not shape:
+            return
+        states = self._random_fp32(_STATE_SLOTS, shape.value_heads, shape.key_dim, shape.value_dim)
+        raw_decay, raw_strength = self._random_fp32(2, _SPAN_ROWS, shape.value_heads)
+        mixed = self._random_fp32(_SPAN_ROWS, shape.channels)
+        delta_rule = self._kernels.plan_delta_rule(_SPANS, shape)
+        outputs = delta_rule(mixed, -raw_decay.abs() / 20, raw_strength.sigmoid(), states)
+        yield outputs * shape.key_dim**0.5  # Unscaled, they are large enough for the tolerance to mean something.
+        yield states
 
     def norm_and_gate(self) -> Results:
-        if shape := self._config.delta:
-            values = self._random(19, shape.value_heads, shape.value_dim, dtype=_WIDE)
-            yield self._kernels.norm_and_gate(values, self._random(19, values[0].numel()), values[0, 0], 1e-6)
+        shape = self._config.delta
+        if not shape:
+            return
+        heads = self._random_fp32(_SOME_ROWS, shape.value_heads, shape.value_dim)
+        gates = self._random(_SOME_ROWS, shape.value_heads * shape.value_dim)
+        weight = heads[0, 0]  # Any vector of this size will do.
+        yield self._kernels.norm_and_gate(heads, gates, weight, 1e-6)
 
     def sampling_weights(self) -> Results:
         settings = [Settings(temperature=0.7, top_p=0.8), Settings(temperature=2.0, top_k=9, min_p=0.3)]
-        logits = 3 * self._random(2, self._config.vocab_size, dtype=_WIDE)
-        yield self._kernels.sampling_weights(logits.round().to(self._kernels.dtype), filters_of(settings))
+        logits = 3 * self._random_fp32(len(settings), self._config.vocab_size)
+        logits_with_ties = logits.round().to(self._kernels.dtype)
+        yield self._kernels.sampling_weights(logits_with_ties, filters_of(settings))
 
     def random_bits(self) -> Results:
-        bits = self._kernels.random_bits(np.stack([seeded(key) for key in "123"]), 300)
-        yield torch.stack([bits >> shift & 1 for shift in range(0, 52, 3)])
+        streams = np.stack([seeded(key) for key in ("1", "2", "3")])
+        numbers = self._kernels.random_bits(streams, 300)
+        # Single bits are compared, since the tolerance would hide a wrong low bit of a whole number.
+        yield torch.stack([(numbers >> shift) & 1 for shift in range(0, 52, 3)])
 
 
+# The operations that can be checked, in the order in which they are.
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
 SAMPLING = ["sampling_weights", "random_bits"]
 
 
 def is_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """For what a whole network gives in two ways. Every row must be."""
-    return bool(((got - expected).std(-1) <= _SPREAD_TOLERANCE[dtype] * expected.std(-1)).all())
+    """Return whether two ways of running a whole network differ by no more than rounding, in every row."""
+    errors = (got - expected).std(-1)
+    allowed_errors = _SPREAD_TOLERANCE[dtype] * expected.std(-1)
+    return bool((errors <= allowed_errors).all())
 
 
 def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> str | None:
-    """What is wrong with the operation, if anything."""
-
-    def results(each: PlainKernels) -> Results:
-        exercise: Callable[[], Results] = getattr(_Exercises(each, config), operation)
-        return exercise()
-
+    """Return what is wrong with one operation of the kernels, or None if it agrees with its plain twin."""
     tolerance = TOLERANCE[kernels.dtype]
     try:
         with launching_on(kernels.device):
-            twins = zip(results(kernels), results(kernels.twin()), strict=True)
-            for got, expected in twins:
-                if got.shape != expected.shape or not got.float().allclose(expected.float(), tolerance, tolerance):
+            fast_results = _results(kernels, operation, config)
+            plain_results = _results(kernels.twin(), operation, config)
+            for got, expected in zip(fast_results, plain_results, strict=True):
+                if not _is_close(got, expected, tolerance):
                     return "it disagreed with its plain twin in the start-up check"
     except Exception as error:  # Triton's compiler has exceptions of its own.
         return one_line(error)
     return None
+
+
+def _results(kernels: PlainKernels, operation: str, config: DecoderConfig) -> Results:
+    exercise: Callable[[], Results] = getattr(_Exercises(kernels, config), operation)
+    return exercise()
+
+
+def _is_close(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return got.shape == expected.shape and got.float().allclose(expected.float(), rtol=tolerance, atol=tolerance)

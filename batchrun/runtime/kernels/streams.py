@@ -6,69 +6,108 @@ A stream is four int64 words: the high and low halves of s, and those of d.
 """
 
 from functools import cache
-from itertools import accumulate, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchrun.core.requests import content_hash
 
-_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
+_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # This is a, above.
 _MODULUS = 1 << 128
-_HALF = 0xFFFFFFFF
-_SIGN = -(1 << 63)
+_LOW_32_BITS = 0xFFFFFFFF
+_LOW_52_BITS = (1 << 52) - 1
+_SIGN_BIT = -(1 << 63)
 
-Wide = tuple[Any, Any]  # The high and low words of 128-bit numbers: int64 arrays or tensors, which wrap around.
+
+class _Uint128(NamedTuple):
+    """Unsigned 128-bit numbers, as two int64 arrays or tensors, whose arithmetic wraps around."""
+
+    high: Any
+    low: Any
 
 
 def stream_key(seed: int, request_id: str, question_id: str | None, sample: int = 0) -> str:
-    return content_hash([seed, request_id, question_id, *[sample] * (sample > 0)])
+    """Return the hash that seeds one generation. Stored answers depend on it, so the first sample adds no number."""
+    parts = [seed, request_id, question_id]
+    if sample > 0:
+        parts.append(sample)
+    return content_hash(parts)
 
 
 def seeded(key: str, num_drawn: int = 0) -> np.ndarray:
+    """Return the stream [4] that a key seeds, after `num_drawn` numbers."""
     generator = np.random.PCG64(int(key, 16)).advance(num_drawn).state["state"]
-    return _words([generator["state"], (_MULTIPLIER - 1) * generator["state"] + generator["inc"]]).ravel()
+    state = generator["state"]
+    difference = (_MULTIPLIER - 1) * state + generator["inc"]
+    return _to_words([state, difference]).ravel()
 
 
 @cache
 def jumps(count: int) -> np.ndarray:
-    """[count, 2]: g(1) to g(count)."""
-    return _words(list(accumulate(repeat(1, count), lambda total, one: (total * _MULTIPLIER + one) % _MODULUS)))
+    """Return the jump table [count, 2]: the high and low words of g(1) to g(count)."""
+    factors = []
+    factor = 0
+    for _ in range(count):
+        factor = (factor * _MULTIPLIER + 1) % _MODULUS
+        factors.append(factor)
+    return _to_words(factors)
 
 
 def advanced(streams: np.ndarray, count: int) -> np.ndarray:
-    """The streams [rows, 4] after `count` numbers."""
-    # The new state and the new difference are both d times a factor, plus a term.
-    factors = np.stack([jumps(count)[-1], *_words([pow(_MULTIPLIER, count, _MODULUS)])]).T[..., None]
-    terms = np.stack([streams[:, :2], np.zeros_like(streams[:, :2])]).transpose(2, 0, 1)
-    high, low = _multiply_add((streams[:, 2], streams[:, 3]), (factors[0], factors[1]), (terms[0], terms[1]))
+    """Return the streams [rows, 4] after `count` numbers."""
+    # The new state is d·g(count) + s, and the new difference is d·a^count + 0. One multiplication finds both.
+    (power,) = _to_words([pow(_MULTIPLIER, count, _MODULUS)])
+    factors = np.stack([jumps(count)[-1], power])  # [state or difference, word]
+    states = streams[:, :2]
+    terms = np.stack([states, np.zeros_like(states)])  # [state or difference, rows, word]
+    high, low = _multiply_add(
+        _Uint128(streams[:, 2], streams[:, 3]),
+        _Uint128(factors[:, 0, None], factors[:, 1, None]),
+        _Uint128(terms[..., 0], terms[..., 1]),
+    )
     return np.column_stack([high[0], low[0], high[1], low[1]])
 
 
 def next_bits(streams: Any, jump_table: Any) -> Any:
-    """[rows, count]: the top 52 bits of each stream's next numbers. It takes arrays, or tensors on any device."""
-    state_high, state_low, *difference = streams.T[..., None]
-    high, low = _multiply_add((difference[0], difference[1]), tuple(jump_table.T), (state_high, state_low))
-    mixed, turn = high ^ low, (high >> 58) & 63
-    turned = ((mixed >> turn) & ~(-2 << (63 - turn))) | ((mixed << (63 - turn)) << 1)
-    return (turned >> 12) & ((1 << 52) - 1)
+    """Return the top 52 bits [rows, count] of each stream's next numbers. It takes arrays, or tensors on any device."""
+    state_high, state_low, difference_high, difference_low = streams.T[..., None]
+    high, low = _multiply_add(
+        _Uint128(difference_high, difference_low),
+        _Uint128(*jump_table.T),
+        _Uint128(state_high, state_low),
+    )
+    # PCG64's output is the xor of the two halves, rotated right by the state's top six bits.
+    folded = high ^ low
+    rotation = (high >> 58) & 63
+    shifted_down = (folded >> rotation) & ~(-2 << (63 - rotation))  # The mask clears the copies of the sign bit.
+    wrapped_around = (folded << (63 - rotation)) << 1  # One shift by 64 would be undefined.
+    return ((shifted_down | wrapped_around) >> 12) & _LOW_52_BITS
 
 
-def _words(numbers: list[int]) -> np.ndarray:
-    return np.array([divmod(number % _MODULUS, 1 << 64) for number in numbers], np.uint64).view(np.int64)
+def _to_words(numbers: list[int]) -> np.ndarray:
+    """Return the high and low words [numbers, 2] of Python integers, modulo 2^128."""
+    words = [divmod(number % _MODULUS, 1 << 64) for number in numbers]
+    return np.array(words, np.uint64).view(np.int64)
 
 
-def _multiply_add(left: Wide, right: Wide, term: Wide) -> Wide:
-    low = left[1] * right[1] + term[1]
-    carry = (low ^ _SIGN) < (term[1] ^ _SIGN)
-    return _high_product(left[1], right[1]) + left[0] * right[1] + left[1] * right[0] + term[0] + carry, low
+def _multiply_add(left: _Uint128, right: _Uint128, term: _Uint128) -> _Uint128:
+    """Return left * right + term, modulo 2^128."""
+    low = left.low * right.low + term.low
+    carry = (low ^ _SIGN_BIT) < (term.low ^ _SIGN_BIT)  # Flipping the sign bits compares them as unsigned.
+    high = _high_word_of_product(left.low, right.low) + left.high * right.low + left.low * right.high
+    return _Uint128(high + term.high + carry, low)
 
 
-def _high_product(left: Any, right: Any) -> Any:
-    """The upper word of the unsigned product."""
+def _high_word_of_product(left: Any, right: Any) -> Any:
+    """Return the upper 64 bits of the unsigned product of two words, by long multiplication of their halves."""
+    left_upper = _upper_half(left)
+    left_lower = left & _LOW_32_BITS
+    right_upper = _upper_half(right)
+    right_lower = right & _LOW_32_BITS
+    first_middle = left_upper * right_lower + _upper_half(left_lower * right_lower)
+    second_middle = left_lower * right_upper + (first_middle & _LOW_32_BITS)
+    return left_upper * right_upper + _upper_half(first_middle) + _upper_half(second_middle)
 
-    def upper(word: Any) -> Any:
-        return (word >> 32) & _HALF
 
-    middle = upper(left) * (right & _HALF) + upper((left & _HALF) * (right & _HALF))
-    return upper(left) * upper(right) + upper(middle) + upper((left & _HALF) * upper(right) + (middle & _HALF))
+def _upper_half(word: Any) -> Any:
+    return (word >> 32) & _LOW_32_BITS

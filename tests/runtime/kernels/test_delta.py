@@ -18,87 +18,145 @@ from batchrun.runtime.scheduling.step import Span
 from batchrun.runtime.transfers import Tables
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
+NUM_SLOTS = 10
+NUM_EARLIER_STATES = 2  # The first slots hold states of earlier steps.
+
 
 def token_by_token(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens):
-    """With the signature and the layouts of flash-linear-attention."""
-    outputs, states = [], initial_state.clone()
-    for index, state in enumerate(states):
-        for t in range(cu_seqlens[index], cu_seqlens[index + 1]):
-            state *= g[0, t].exp()[:, None, None]
-            write = beta[0, t][:, None] * (v[0, t] - torch.einsum("hk,hkv->hv", k[0, t], state))
-            state += k[0, t][:, :, None] * write[:, None]
-            outputs.append(torch.einsum("hk,hkv->hv", q[0, t], state) / q.shape[-1] ** 0.5)
+    """Run the delta rule as it is defined, with the signature and the layouts of flash-linear-attention."""
+    outputs = []
+    states = initial_state.clone()
+    for sequence, state in enumerate(states):
+        for token in range(cu_seqlens[sequence], cu_seqlens[sequence + 1]):
+            state *= g[0, token].exp()[:, None, None]
+            recalled = torch.einsum("hk,hkv->hv", k[0, token], state)
+            write = beta[0, token][:, None] * (v[0, token] - recalled)
+            state += k[0, token][:, :, None] * write[:, None]
+            outputs.append(torch.einsum("hk,hkv->hv", q[0, token], state) / q.shape[-1] ** 0.5)
     return torch.stack(outputs)[None], states
 
 
-def random_spans(chance, lengths):
-    """Slots 0 and 1 hold states of earlier steps."""
+def random_spans(rng, lengths):
+    """Return a forest of spans. A root starts from zeros or from an earlier state. Each has its own slot."""
     spans = []
-    for index in range(chance.randint(1, 8)):
-        start, parent = spans[-1].row_end if spans else 0, chance.randrange(-1, index)
-        source = spans[parent].target if parent >= 0 else chance.choice([-1, 0, 1])
-        spans.append(Span(start, start + chance.choice(lengths), source, index + 2, parent))
+    row_start = 0
+    for index in range(rng.randint(1, NUM_SLOTS - NUM_EARLIER_STATES)):
+        parent = rng.randrange(-1, index)
+        source = spans[parent].target if parent >= 0 else rng.choice([-1, 0, 1])
+        row_end = row_start + rng.choice(lengths)
+        spans.append(Span(row_start, row_end, source, target=NUM_EARLIER_STATES + index, parent=parent))
+        row_start = row_end
     return spans
+
+
+def expected_outputs_and_states(spans, shape, mixed, log_decay, strength, states):
+    """Return what a step should give, from one span after another."""
+    key_channels = shape.key_heads * shape.key_dim
+    queries, keys, values = mixed.split([key_channels, key_channels, shape.value_heads * shape.value_dim], 1)
+
+    def unit_heads(channels):
+        heads = F.normalize(channels.view(len(mixed), shape.key_heads, -1), dim=-1)
+        return heads.repeat_interleave(shape.value_heads // shape.key_heads, 1)
+
+    inputs = {
+        "q": unit_heads(queries)[None],
+        "k": unit_heads(keys)[None],
+        "v": values.view(len(mixed), shape.value_heads, -1)[None],
+        "g": log_decay[None],
+        "beta": strength[None],
+    }
+    outputs = []
+    states = states.clone()
+    for span in spans:
+        first_state = states[span.source] if span.source >= 0 else torch.zeros_like(states[0])
+        span_outputs, last_states = token_by_token(
+            **inputs,
+            initial_state=first_state[None],
+            output_final_state=True,
+            cu_seqlens=(span.row_start, span.row_end),
+        )
+        outputs.append(span_outputs[0])
+        states[span.target] = last_states[0]
+    return torch.cat(outputs), states
 
 
 def assert_delta_rule_is_right(kernels, seeds=range(8), lengths=(1, 1, 2, 7, 64, 131)):
     for seed in seeds:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         torch.manual_seed(seed)
-        shape = DeltaShape(2, chance.choice([2, 6]), chance.choice([8, 20, 128]), chance.choice([6, 16, 48, 128]), 4)
-        spans, heads = random_spans(chance, lengths), shape.value_heads
-        rows = spans[-1].row_end
-        mixed, log_decay, strength = (
-            torch.randn(rows, shape.channels),
-            -(torch.rand(rows, heads) ** 4),
-            torch.rand(rows, heads),
+        shape = DeltaShape(
+            key_heads=2,
+            value_heads=rng.choice([2, 6]),
+            key_dim=rng.choice([8, 20, 128]),
+            value_dim=rng.choice([6, 16, 48, 128]),
+            kernel_size=4,
         )
-        states = torch.full((10, heads, shape.key_dim, shape.value_dim), torch.nan)
-        states[:2].normal_()
-        expected_states = states.clone()
-        inputs = [each.to(kernels.device, copy=True) for each in (mixed, log_decay, strength, states)]
-        got, states = kernels.plan_delta_rule(np.array(spans), shape)(*inputs).cpu(), inputs[-1].cpu()
+        spans = random_spans(rng, lengths)
+        num_rows = spans[-1].row_end
+        mixed = torch.randn(num_rows, shape.channels)
+        log_decay = -(torch.rand(num_rows, shape.value_heads) ** 4)
+        strength = torch.rand(num_rows, shape.value_heads)
+        states = torch.full((NUM_SLOTS, shape.value_heads, shape.key_dim, shape.value_dim), torch.nan)
+        states[:NUM_EARLIER_STATES].normal_()
+        expected_outputs, expected_states = expected_outputs_and_states(
+            spans, shape, mixed, log_decay, strength, states
+        )
 
-        q, k, v = mixed.split([2 * shape.key_dim, 2 * shape.key_dim, heads * shape.value_dim], 1)
-        q, k = (F.normalize(each.view(rows, 2, -1), dim=-1).repeat_interleave(heads // 2, 1) for each in (q, k))
-        for span in spans:
-            inputs = [each[None] for each in (q, k, v.view(rows, heads, -1), log_decay, strength)]
-            first = expected_states[span.source][None] if span.source >= 0 else torch.zeros_like(states[:1])
-            expected, expected_states[span.target] = token_by_token(*inputs, first, True, span[:2])
-            torch.testing.assert_close(got[span.row_start : span.row_end], expected[0], atol=2e-5, rtol=1e-4)
-        torch.testing.assert_close(states, expected_states, atol=2e-5, rtol=1e-4, equal_nan=True)
+        device = kernels.device
+        states = states.to(device)
+        delta_rule = kernels.plan_delta_rule(np.array(spans), shape)
+        outputs = delta_rule(mixed.to(device), log_decay.to(device), strength.to(device), states)
+        torch.testing.assert_close(outputs.cpu(), expected_outputs, atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(states.cpu(), expected_states, atol=2e-5, rtol=1e-4, equal_nan=True)
 
 
-def test_plain():
+def test_the_plain_delta_rule():
     assert_delta_rule_is_right(PlainKernels(CPU, torch.float32))
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-def test_native(variant, dtype):
+def test_the_native_delta_rule(variant, dtype):
     assert_delta_rule_is_right(native_kernels(variant, dtype))
 
 
-@pytest.mark.parametrize("is_right", [True, False])
-def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, is_right):
-    def kernel(**named):
-        outputs, states = token_by_token(**named)
-        return outputs, states if is_right else states.mT
+def with_transposed_states(**inputs):
+    outputs, states = token_by_token(**inputs)
+    return outputs, states.mT
 
+
+@pytest.mark.parametrize(
+    ("kernel", "expected_name", "num_notices"), [(token_by_token, "plain+fla", 0), (with_transposed_states, "plain", 1)]
+)
+def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kernel, expected_name, num_notices):
     library = types.ModuleType("fla")
     library.__spec__ = importlib.machinery.ModuleSpec("fla", None)
-    library.chunk_gated_delta_rule = library.fused_recurrent_gated_delta_rule = kernel
+    library.chunk_gated_delta_rule = kernel
+    library.fused_recurrent_gated_delta_rule = kernel
     for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, name, library)
-    kernels, notices = PlainKernels(CPU, torch.float32), []
-    selection.add_linear_attention(kernels, types.SimpleNamespace(delta=DeltaShape(2, 4, 16, 16, 4)), notices.append)
-    assert (kernels.name, len(notices)) == (("plain+fla", 0) if is_right else ("plain", 1))
+    kernels = PlainKernels(CPU, torch.float32)
+    config = types.SimpleNamespace(
+        delta=DeltaShape(key_heads=2, value_heads=4, key_dim=16, value_dim=16, kernel_size=4)
+    )
+    notices = []
+
+    selection.add_linear_attention(kernels, config, notices.append)
+
+    assert kernels.name == expected_name
+    assert len(notices) == num_notices
     assert_delta_rule_is_right(kernels)
-    del sys.modules["batchrun.runtime.kernels.linear_attention"]
+    del sys.modules["batchrun.runtime.kernels.linear_attention"]  # It has imported this case's kernel.
 
 
 def test_a_convolution_reads_its_own_path_across_spans_and_steps():
-    recent = torch.tensor([[7.0, 8, 9], [0, 0, 0], [0, 0, 0], [0, 0, 0]])[..., None]
-    history = History(np.array([Span(0, 1, 0, 1), Span(1, 3, 1, 2, parent=0), Span(3, 4, -1, 3)]), 4, Tables(CPU))
-    table = history.advance(torch.tensor([[1.0], [2], [3], [4]]), recent)
+    spans = [
+        Span(row_start=0, row_end=1, source=0, target=1),
+        Span(row_start=1, row_end=3, source=1, target=2, parent=0),
+        Span(row_start=3, row_end=4, source=-1, target=3),
+    ]
+    # There is one channel, and only slot 0 holds earlier inputs.
+    recent_inputs = torch.tensor([[7.0, 8, 9], [0, 0, 0], [0, 0, 0], [0, 0, 0]])[..., None]
+    history = History(np.array(spans), kernel_size=4, tables=Tables(CPU))
+    table = history.advance(torch.tensor([[1.0], [2], [3], [4]]), recent_inputs)
     assert table[history.taps][..., 0].tolist() == [[7, 8, 9, 1], [8, 9, 1, 2], [9, 1, 2, 3], [0, 0, 0, 4]]
-    assert recent[..., 0].tolist() == [[7, 8, 9], [8, 9, 1], [1, 2, 3], [0, 0, 4]]
+    assert recent_inputs[..., 0].tolist() == [[7, 8, 9], [8, 9, 1], [1, 2, 3], [0, 0, 4]]

@@ -1,4 +1,7 @@
-"""Every set of kernels that this machine can run, against attention written out row by row."""
+"""Attention and the row operations in every set of kernels that this machine can run.
+
+Attention is compared with a version that is written out row by row, and the row operations with their plain twins.
+"""
 
 import random
 import re
@@ -7,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels import native
@@ -19,135 +23,175 @@ from tests.support.kernels import CPU, NATIVE, native_kernels
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 NUM_SLOTS = 2500
+GEMMA_NONLINEARITIES = Nonlinearities(is_gelu=True, score_cap=3.0)
+
+needs_native_kernels = pytest.mark.skipif(not NATIVE, reason="needs an x86-64 processor with AVX2")
 
 
-def random_steps(chance):
-    scheduler = Scheduler(NUM_SLOTS, chance.choice([40, 150, 400]), 32)
-    document = [chance.randrange(9) for _ in range(chance.choice([1, 63, 200]))]
-    for _ in range(chance.choice([1, 3, 12])):
-        ending = [chance.randrange(3) for _ in range(chance.choice([0, 1, 9, 33]))]
-        scheduler.add(None, document[: chance.choice([1, 50, 999])] + ending, 2)
+def random_steps(rng):
+    """Yield the steps that prefill some prompts with shared prefixes, and then decode two tokens of each."""
+    step_tokens = rng.choice([40, 150, 400])
+    scheduler = Scheduler(NUM_SLOTS, step_tokens, 32)
+    document = [rng.randrange(9) for _ in range(rng.choice([1, 63, 200]))]
+    for _ in range(rng.choice([1, 3, 12])):
+        ending = [rng.randrange(3) for _ in range(rng.choice([0, 1, 9, 33]))]
+        prefix = document[: rng.choice([1, 50, 999])]
+        scheduler.add(None, prefix + ending, 2)
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         yield step
-        for sequence in ready:
-            if step.positions[step.logit_rows[ready.index(sequence)]] > sequence.prompt_length:
+        for index, sequence in enumerate(ready):
+            last_position = step.positions[step.logit_rows[index]]
+            if last_position > sequence.prompt_length:
                 scheduler.finish(sequence)
             else:
                 scheduler.lanes.extend(np.array([sequence.lane]), np.array([0]))
 
 
-def attend_row_by_row(step, window, queries, cache, cap=0):
-    rows = []
-    for row, position in enumerate(step.positions):
-        slots = [
-            segment.slot + key
-            for segment in step.each_segment()
-            if segment.row_start <= row < segment.row_end
-            for key in range(segment.length)
-            if 0 <= position - segment.position - key < window
-        ]
-        keys, values = cache[:, :, slots].double().repeat_interleave(queries.shape[1] // cache.shape[1], 1)
-        scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / queries.shape[2] ** 0.5
-        scores = cap * (scores / cap).tanh() if cap else scores
-        rows.append(torch.einsum("hk,hkd->hd", scores.softmax(-1), values))
-    return torch.stack(rows)
+def slots_seen_by(row, step, window):
+    slots = []
+    position = step.positions[row]
+    for segment in step.each_segment():
+        if segment.row_start <= row < segment.row_end:
+            for key in range(segment.length):
+                distance = position - (segment.position + key)
+                if 0 <= distance < window:
+                    slots.append(segment.slot + key)
+    return slots
 
 
-def assert_attention_is_right(kernels_for, seeds=12, dims=(16, 24, 64, 128, 256)):
-    """`kernels_for` takes the numbers of query and key-value heads, and their size."""
-    for seed in range(seeds):
-        chance = random.Random(seed)
+def attend_row_by_row(step, window, queries, cache, score_cap=0):
+    """Return attention as it is defined, in double precision."""
+    num_rows, heads, dim = queries.shape
+    group = heads // cache.shape[1]
+    outputs = []
+    for row in range(num_rows):
+        keys, values = cache[:, :, slots_seen_by(row, step, window)].double().repeat_interleave(group, 1)
+        scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / dim**0.5
+        if score_cap:
+            scores = score_cap * (scores / score_cap).tanh()
+        outputs.append(torch.einsum("hk,hkd->hd", scores.softmax(-1), values))
+    return torch.stack(outputs)
+
+
+def assert_attention_is_right(kernels_for, num_seeds=12, dims=(16, 24, 64, 128, 256)):
+    """Check attention on random trees. `kernels_for` takes a tuple of query heads, KV heads and their size."""
+    for seed in range(num_seeds):
+        rng = random.Random(seed)
         torch.manual_seed(seed)
-        kv_heads, group, dim = chance.choice([1, 3]), chance.choice([1, 3, 4]), dims[seed % len(dims)]
-        window = chance.choice([NO_WINDOW, NO_WINDOW, 1, 30, 100])
-        kernels = kernels_for((kv_heads * group, kv_heads, dim))
+        kv_heads = rng.choice([1, 3])
+        heads = kv_heads * rng.choice([1, 3, 4])
+        dim = dims[seed % len(dims)]
+        window = rng.choice([NO_WINDOW, NO_WINDOW, 1, 30, 100])
+        kernels = kernels_for((heads, kv_heads, dim))
         cache = torch.full((2, kv_heads, NUM_SLOTS, dim), torch.nan, dtype=kernels.dtype)
-        for step in random_steps(chance):
-            cache[:, :, step.slots] = torch.randn(2, kv_heads, len(step.slots), dim).to(kernels.dtype)
-            queries = (2 * torch.randn(len(step.slots), kv_heads * group, dim)).to(kernels.dtype)
-            got = kernels.plan_attention(step, window)(queries.to(kernels.device), cache.to(kernels.device))
+        for step in random_steps(rng):
+            num_rows = len(step.slots)
+            cache[:, :, step.slots] = torch.randn(2, kv_heads, num_rows, dim).to(kernels.dtype)
+            queries = (2 * torch.randn(num_rows, heads, dim)).to(kernels.dtype)
+            attend = kernels.plan_attention(step, window)
+            got = attend(queries.to(kernels.device), cache.to(kernels.device))
             expected = attend_row_by_row(step, window, queries, cache, kernels.nonlinearities.score_cap)
             torch.testing.assert_close(got.cpu().double(), expected, atol=TOLERANCE[kernels.dtype], rtol=0)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_plain_attention(dtype):
-    assert_attention_is_right(lambda _: PlainKernels(CPU, dtype))
+    assert_attention_is_right(lambda heads: PlainKernels(CPU, dtype))
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
 def test_native_attention(variant, dtype):
-    assert_attention_is_right(lambda _: native_kernels(variant, dtype))
-
-
-GEMMAS = Nonlinearities(is_gelu=True, score_cap=3.0)
+    assert_attention_is_right(lambda heads: native_kernels(variant, dtype))
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-def test_a_soft_cap_and_a_gelu_gate(variant, dtype):
-    kernels = native.NativeKernels(variant, native.library_path(variant), dtype, GEMMAS)
-    assert_attention_is_right(lambda _: kernels, 4)
+def test_native_attention_with_a_soft_cap(variant, dtype):
+    kernels = native.NativeKernels(variant, native.library_path(variant), dtype, GEMMA_NONLINEARITIES)
+    assert_attention_is_right(lambda heads: kernels, num_seeds=4)
+
+
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+def test_a_native_gelu_gate_alone_and_after_a_product(variant, dtype):
+    torch.manual_seed(0)
+    kernels = native.NativeKernels(variant, native.library_path(variant), dtype, GEMMA_NONLINEARITIES)
     gate_up = (4 * torch.randn(9, 140)).to(dtype)
-    expected = torch.nn.functional.gelu(gate_up[:, :70].double(), approximate="tanh") * gate_up[:, 70:]
-    for got in (kernels.gate(gate_up), kernels.linear(torch.eye(140), None, True)(gate_up)):
+    gates, ups = gate_up.chunk(2, 1)
+    expected = F.gelu(gates.double(), approximate="tanh") * ups
+    gated_identity = kernels.linear(torch.eye(140), None, is_gated=True)
+    for got in (kernels.gate(gate_up), gated_identity(gate_up)):
         torch.testing.assert_close(got.double(), expected, atol=1e-4, rtol=TOLERANCE[dtype])
 
 
-ROW_SHAPES = [(1, 6), (17, 70), (40, 128)]
+def row_operation_results(kernels, num_rows, size):
+    """Yield every tensor that the row operations return or change, on seeded random inputs."""
+    torch.manual_seed(0)
+    device = kernels.device
+
+    def activations(*shape):
+        return torch.randn(shape).to(device, kernels.dtype)
+
+    def floats(*shape):
+        return torch.randn(shape).to(device)
+
+    residual = floats(num_rows, size)
+    cache = activations(2, 2, 50, size)
+    angles = floats(num_rows, size // 2)
+    yield kernels.add_and_norm(residual, activations(num_rows, size), floats(size), 1e-5)
+    yield residual
+
+    magnitudes = torch.logspace(-2, 2.5, 2 * size).flip(0)
+    yield kernels.gate((torch.randn(num_rows, 2 * size) * magnitudes).to(device, kernels.dtype))
+
+    placement = Placement(torch.randperm(50)[:num_rows].to(device), angles.cos(), angles.sin())
+    for norms in (None, HeadNorms(floats(size), floats(size), 1e-6)):
+        qkv = activations(num_rows, (6 + 2 + 2) * size)
+        yield kernels.rotate_and_store(qkv, cache, placement, norms)
+        yield cache.clone()
+
+    table = activations(9, size)
+    taps = torch.randint(len(table), (num_rows, 4)).to(device)
+    yield kernels.convolve(table, taps, floats(4, size))
+    yield kernels.norm_and_gate(floats(num_rows, 3, size), activations(num_rows, 3 * size), floats(size), 1e-6)
 
 
-def assert_row_operations_match_their_twins(fast, rows, size, **tolerance):
-    def results(kernels):
-        def random(*shape, dtype=kernels.dtype):
-            return torch.randn(shape).to(kernels.device, dtype)
-
-        torch.manual_seed(0)
-        wide, device = torch.float32, kernels.device
-        residual, cache, angles = (
-            random(rows, size, dtype=wide),
-            random(2, 2, 50, size),
-            random(rows, size // 2, dtype=wide),
-        )
-        yield kernels.add_and_norm(residual, random(rows, size), random(size, dtype=wide), 1e-5)
-        yield residual
-        spread = torch.logspace(-2, 2.5, 2 * size).flip(0)
-        yield kernels.gate((torch.randn(rows, 2 * size) * spread).to(device, kernels.dtype))
-        placement = Placement(torch.randperm(50)[:rows].to(device), angles.cos(), angles.sin())
-        for norms in (None, HeadNorms(random(size, dtype=wide), random(size, dtype=wide), 1e-6)):
-            yield kernels.rotate_and_store(random(rows, 10 * size), cache, placement, norms)
-            yield cache.clone()
-        yield kernels.convolve(random(9, size), torch.randint(9, (rows, 4)).to(device), random(4, size, dtype=wide))
-        yield kernels.norm_and_gate(
-            random(rows, 3, size, dtype=wide), random(rows, 3 * size), random(size, dtype=wide), 1e-6
-        )
-
-    torch.testing.assert_close([*results(fast)], [*results(fast.twin())], **tolerance)
+def assert_row_operations_match_their_twins(kernels, num_rows, size, **tolerance):
+    got = list(row_operation_results(kernels, num_rows, size))
+    expected = list(row_operation_results(kernels.twin(), num_rows, size))
+    torch.testing.assert_close(got, expected, **tolerance)
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-@pytest.mark.parametrize(("rows", "size"), ROW_SHAPES)
-def test_native_row_operations_match_their_twins(variant, dtype, rows, size):
-    assert_row_operations_match_their_twins(native_kernels(variant, dtype), rows, size)
+@pytest.mark.parametrize(("num_rows", "size"), [(1, 6), (17, 70), (40, 128)])
+def test_native_row_operations_match_their_twins(variant, dtype, num_rows, size):
+    assert_row_operations_match_their_twins(native_kernels(variant, dtype), num_rows, size)
 
 
 def flash_stand_in(
-    queries, keys, values, row_offsets, key_offsets, max_rows, max_keys, dropout, causal, debug, **named
+    queries, keys, values, row_offsets, key_offsets, max_rows, max_keys, dropout, is_causal, debug, **keywords
 ):
-    """What FlashAttention documents for packed sequences: a causal mask is aligned to the last row and key."""
-    outputs, log_sums = [], []
-    for index, length in enumerate(named["seqused_k"].tolist()):
-        own = queries[row_offsets[index] : row_offsets[index + 1]].float()
-        assert 0 < len(own) <= max_rows and 0 < length <= max_keys and key_offsets.dtype == torch.int32
-        seen = slice(key_offsets[index], key_offsets[index] + length)
-        k, v = (each[seen].float().repeat_interleave(own.shape[1] // keys.shape[1], 1) for each in (keys, values))
-        scores = torch.einsum("qhd,khd->hqk", own, k) / own.shape[2] ** 0.5
-        distance = torch.arange(length - len(own), length)[:, None] - torch.arange(length)
-        if causal:
-            scores[:, distance < 0] = -torch.inf
-        if named["window_size_left"] is not None:
-            scores[:, distance > named["window_size_left"]] = -torch.inf
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    """Do what FlashAttention documents for packed sequences. A causal mask is aligned to the last row and key."""
+    assert key_offsets.dtype == torch.int32
+    _, heads, dim = queries.shape
+    group = heads // keys.shape[1]
+    window = keywords["window_size_left"]
+    outputs = []
+    log_sums = []
+    for sequence, num_keys in enumerate(keywords["seqused_k"].tolist()):
+        sequence_queries = queries[row_offsets[sequence] : row_offsets[sequence + 1]].float()
+        num_rows = len(sequence_queries)
+        assert 0 < num_rows <= max_rows
+        assert 0 < num_keys <= max_keys
+        slots = slice(key_offsets[sequence], key_offsets[sequence] + num_keys)
+        sequence_keys = keys[slots].float().repeat_interleave(group, 1)
+        sequence_values = values[slots].float().repeat_interleave(group, 1)
+        scores = torch.einsum("qhd,khd->hqk", sequence_queries, sequence_keys) / dim**0.5
+        distances = torch.arange(num_keys - num_rows, num_keys)[:, None] - torch.arange(num_keys)
+        if is_causal:
+            scores[:, distances < 0] = -torch.inf
+        if window is not None:
+            scores[:, distances > window] = -torch.inf
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), sequence_values))
         log_sums.append(scores.logsumexp(-1))
     return torch.cat(outputs).to(queries.dtype), torch.cat(log_sums, 1)
 
@@ -158,31 +202,39 @@ def with_flash(kernels):
 
 
 def test_flash_calls_fit_the_signatures_and_give_the_right_result_on_a_stand_in(monkeypatch):
-    installed = torch.ops.aten._flash_attention_forward.default._schema
-    oldest = torch._C.parse_schema(torch_signatures.OLDEST["aten::_flash_attention_forward"])
+    installed_schema = torch.ops.aten._flash_attention_forward.default._schema
+    oldest_schema = torch._C.parse_schema(torch_signatures.OLDEST["aten::_flash_attention_forward"])
 
-    def checked(*arguments, **named):
-        for real in (installed, oldest):
-            required = [each.name for each in real.arguments if not each.has_default_value()]
-            assert len(arguments) == len(required) and named.keys() <= {each.name for each in real.arguments}
-        return flash_stand_in(*arguments, **named)
+    def checked_stand_in(*arguments, **keywords):
+        for schema in (installed_schema, oldest_schema):
+            required = [parameter for parameter in schema.arguments if not parameter.has_default_value()]
+            assert len(arguments) == len(required)
+            assert keywords.keys() <= {parameter.name for parameter in schema.arguments}
+        return flash_stand_in(*arguments, **keywords)
 
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", checked)
-    assert_attention_is_right(lambda _: with_flash(PlainKernels(CPU, torch.float32)))
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", checked_stand_in)
+    assert_attention_is_right(lambda heads: with_flash(PlainKernels(CPU, torch.float32)))
 
 
 @pytest.mark.gpu
 def test_flash_attention():
-    assert_attention_is_right(lambda _: with_flash(PlainKernels(torch.device("cuda"), torch.bfloat16)))
+    assert_attention_is_right(lambda heads: with_flash(PlainKernels(torch.device("cuda"), torch.bfloat16)))
 
 
-@pytest.mark.skipif(not NATIVE, reason="needs an x86-64 processor with AVX2")
+@needs_native_kernels
+def test_the_native_kernels_pass_the_start_up_check_silently(tiny_model, capsys):
+    assert "plain" not in engine_of(tiny_model).kernels
+    assert capsys.readouterr().out == ""
+
+
+@needs_native_kernels
 def test_a_kernel_that_disagrees_at_start_up_is_replaced_with_a_notice(tiny_model, monkeypatch, capsys):
-    assert "plain" not in engine_of(tiny_model).kernels and not capsys.readouterr().out
-    right = native.NativeKernels.plan_attention
-    monkeypatch.setattr(
-        native.NativeKernels, "plan_attention", lambda self, step, window: right(self, step, window + 1)
-    )
+    plan_attention = native.NativeKernels.plan_attention
+
+    def plan_with_too_wide_a_window(self, step, window):
+        return plan_attention(self, step, window + 1)
+
+    monkeypatch.setattr(native.NativeKernels, "plan_attention", plan_with_too_wide_a_window)
     engine = engine_of(tiny_model)
     assert re.fullmatch(r"native-\w+\+plain_attention float32", engine.kernels)
     assert "using the plain attention kernel" in capsys.readouterr().out

@@ -1,8 +1,10 @@
 """Our matrix products, against the same sums in double precision."""
 
 import gc
+import math
 import random
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,31 +12,81 @@ import torch
 import torch.nn.functional as F
 
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
-from batchrun.runtime.kernels.plain import PlainKernels
+from batchrun.runtime.kernels.plain import PlainKernels, Weight
 from batchrun.runtime.kernels.quantised import FP8, Quantised, in_int8
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
-# Beside each edge: of a tile, a block of rows, a group, a chunk, a vector and a panel.
-ROWS, DEPTHS, WIDTHS = [0, 1, 5, 6, 7, 17, 50, 410, 530], [2, 7, 66, 128, 190, 578, 3100], [1, 17, 32, 64, 70]
+# These sizes lie beside each edge: of a tile, a block of rows, a group, a chunk, a vector and a panel.
+ROW_COUNTS = [0, 1, 5, 6, 7, 17, 50, 410, 530]
+DEPTHS = [2, 7, 66, 128, 190, 578, 3100]
+WIDTHS = [1, 17, 32, 64, 70]
+NATIVE_AND_PLAIN = [*NATIVE, ("plain", torch.float32)]
 
 
-def ragged_cases(dtype):
-    chance = random.Random(0)
-    torch.manual_seed(0)
-    for _ in range(60):
-        rows, depth, width = map(chance.choice, (ROWS, DEPTHS, WIDTHS))
-        is_gated, stored = chance.random() < 0.4, chance.choice([dtype, torch.bfloat16])
-        weight = (torch.randn(width * (1 + is_gated), depth) / depth**0.5).to(stored)
-        bias = chance.choice([torch.randn(len(weight)).to(dtype), None])
-        yield torch.randn(rows, depth).to(dtype), weight, bias, is_gated
+class DenseCase(NamedTuple):
+    inputs: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    is_gated: bool
+
+
+class KnownMatrix(NamedTuple):
+    stored: Weight
+    exact: torch.Tensor  # What it stands for, in double precision.
+
+
+class ExpertCase(NamedTuple):
+    num_experts: int
+    num_chosen: int
+    num_rows: int
+
+
+def kernels_of(variant, dtype):
+    return PlainKernels(CPU, dtype) if variant == "plain" else native_kernels(variant, dtype)
+
+
+def gated(sums):
+    gates, ups = sums.chunk(2, -1)
+    return F.silu(gates) * ups
+
+
+def with_bias_and_gate(sums, bias, is_gated):
+    if bias is not None:
+        sums = sums + bias.double()
+    return gated(sums) if is_gated else sums
 
 
 def assert_is_product(got, sums, bias, is_gated):
-    sums = sums + (0 if bias is None else bias.double())
-    expected = F.silu(sums.chunk(2, 1)[0]) * sums.chunk(2, 1)[1] if is_gated else sums
-    # Where the gate is a step of its own, bf16 is rounded before it too.
-    rounding = 2**-8 * (1 + 7 * is_gated) if got.dtype == torch.bfloat16 else 1e-5
-    torch.testing.assert_close(got.double(), expected, atol=1e-4, rtol=rounding)
+    """Check every output against exact sums, to the rounding of the output's type."""
+    if got.dtype != torch.bfloat16:
+        rounding = 1e-5
+    elif is_gated:
+        rounding = 2**-5  # Where the gate is a step of its own, bf16 is rounded before it too.
+    else:
+        rounding = 2**-8
+    torch.testing.assert_close(got.double(), with_bias_and_gate(sums, bias, is_gated), atol=1e-4, rtol=rounding)
+
+
+def assert_is_within_rounding(got, expected):
+    """In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum."""
+    tolerance = 1e-5 if got.dtype == torch.float32 else 0.03
+    assert got.shape == expected.shape
+    assert (got - expected).norm() <= tolerance * (expected.norm() + 1)
+
+
+def ragged_cases(dtype):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        num_rows = rng.choice(ROW_COUNTS)
+        depth = rng.choice(DEPTHS)
+        width = rng.choice(WIDTHS)
+        is_gated = rng.random() < 0.4
+        weight_dtype = rng.choice([dtype, torch.bfloat16])
+        weight_rows = 2 * width if is_gated else width
+        weight = (torch.randn(weight_rows, depth) / depth**0.5).to(weight_dtype)
+        bias = rng.choice([torch.randn(weight_rows).to(dtype), None])
+        yield DenseCase(torch.randn(num_rows, depth).to(dtype), weight, bias, is_gated)
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
@@ -42,84 +94,111 @@ def assert_is_product(got, sums, bias, is_gated):
 def test_products_on_ragged_shapes(variant, dtype, threads):
     kernels = native_kernels(variant, dtype, threads)
     for inputs, weight, bias, is_gated in ragged_cases(dtype):
-        got = kernels.linear(weight, bias, is_gated)(inputs)
-        assert_is_product(got, inputs.double() @ weight.double().T, bias, is_gated)
+        product = kernels.linear(weight, bias, is_gated)
+        assert_is_product(product(inputs), inputs.double() @ weight.double().T, bias, is_gated)
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
 def test_int8_products_match_their_twin_on_ragged_shapes(variant, dtype):
     kernels = native_kernels(variant, dtype)
     for inputs, weight, bias, is_gated in ragged_cases(dtype):
-        got = kernels.dynamic_int8_linear(DynamicInt8.of(weight), bias, is_gated)(inputs)
-        assert_is_product(got, DynamicInt8.of(weight).multiply(inputs).double(), bias, is_gated)
+        quantised = DynamicInt8.of(weight)
+        product = kernels.dynamic_int8_linear(quantised, bias, is_gated)
+        assert_is_product(product(inputs), quantised.multiply(inputs).double(), bias, is_gated)
 
 
-def random_quantised(chance, width, depth):
-    """And what it stands for, in double precision."""
-    bits, kind = chance.choice([(4, torch.int8), (8, torch.int8), (8, FP8)])
-    group, size = chance.choice([16, 32, 128, depth]), 2 ** (bits - 1) * (3 if kind == FP8 else 1)
-    values = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (width, depth), dtype=torch.int8)
-    values = values.masked_fill(values & 127 == 127, 0).view(FP8) if kind == FP8 else values  # But for NaN, any byte.
-    scales, offsets = torch.rand(2, width, -(-depth // group)) / depth**0.5
-    scales, offsets, groups = scales / size, offsets * chance.choice([0, 1]), torch.arange(depth) // group
-    weight = values.double() * scales.double()[:, groups] + offsets.double()[:, groups]
-    return Quantised.of(values, bits, scales, offsets, group), weight
+def random_quantised(rng, width, depth):
+    """Return a matrix with a random kind of code and size of group, with or without offsets."""
+    bits, code_type = rng.choice([(4, torch.int8), (8, torch.int8), (8, FP8)])
+    group = rng.choice([16, 32, 128, depth])
+    limit = 2 ** (bits - 1)
+    values = torch.randint(-limit, limit, (width, depth), dtype=torch.int8)
+    value_range = limit
+    if code_type == FP8:
+        is_nan = (values & 127) == 127
+        values = values.masked_fill(is_nan, 0).view(FP8)
+        value_range = 3 * limit
+    scales, offsets = torch.rand(2, width, math.ceil(depth / group)) / depth**0.5
+    scales = scales / value_range
+    if not rng.choice([False, True]):
+        offsets = torch.zeros_like(offsets)
+    group_of_input = torch.arange(depth) // group
+    exact = values.double() * scales.double()[:, group_of_input] + offsets.double()[:, group_of_input]
+    return KnownMatrix(Quantised.of(values, bits, scales, offsets, group), exact)
 
 
-def assert_quantised_products_are_right(kernels, count, all_rows=ROWS, depths=(7, 64, 136, 1096)):
-    chance = random.Random(0)
+def assert_quantised_products_are_right(kernels, num_cases, row_counts=ROW_COUNTS, depths=(7, 64, 136, 1096)):
+    rng = random.Random(0)
     torch.manual_seed(0)
-    for _ in range(count):
-        rows, depth, width, is_gated = *map(chance.choice, (all_rows, depths, WIDTHS)), chance.random() < 0.4
-        (quantised, weight), inputs = random_quantised(chance, width * (1 + is_gated), depth), torch.randn(rows, depth)
-        bias, inputs = torch.randn(len(weight)).to(kernels.dtype), inputs.to(kernels.dtype)
-        product = kernels.product(quantised.to(kernels.device), bias.to(kernels.device), is_gated)
-        got, sums = product(inputs.to(kernels.device)).cpu(), inputs.double() @ weight.T
+    device = kernels.device
+    for _ in range(num_cases):
+        num_rows = rng.choice(row_counts)
+        depth = rng.choice(depths)
+        width = rng.choice(WIDTHS)
+        is_gated = rng.random() < 0.4
+        weight_rows = 2 * width if is_gated else width
+        matrix = random_quantised(rng, weight_rows, depth)
+        inputs = torch.randn(num_rows, depth).to(kernels.dtype)
+        bias = torch.randn(weight_rows).to(kernels.dtype)
+
+        product = kernels.product(matrix.stored.to(device), bias.to(device), is_gated)
+        got = product(inputs.to(device)).cpu()
+        sums = inputs.double() @ matrix.exact.T
         if kernels.dtype == torch.float32:
             assert_is_product(got, sums, bias, is_gated)
         else:
-            assert_is_within_rounding(got, gated(sums + bias) if is_gated else sums + bias)
+            assert_is_within_rounding(got, with_bias_and_gate(sums, bias, is_gated))
 
 
-def gated(sums):
-    return F.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1]
-
-
-def assert_is_within_rounding(got, expected):
-    """In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum."""
-    assert got.shape == expected.shape
-    assert (got - expected).norm() <= (1e-5 if got.dtype == torch.float32 else 0.03) * (expected.norm() + 1)
-
-
-@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, (None, torch.float32), (None, torch.bfloat16)])
+@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE_AND_PLAIN, ("plain", torch.bfloat16)])
 def test_quantised_products_on_ragged_shapes(variant, dtype):
-    assert_quantised_products_are_right(native_kernels(variant, dtype) if variant else PlainKernels(CPU, dtype), 80)
+    assert_quantised_products_are_right(kernels_of(variant, dtype), num_cases=80)
+
+
+def random_expert_matrix(case_number, width, depth):
+    """Return a dense matrix in even cases, and a quantised one in odd cases. All those of one case are alike."""
+    if case_number % 2:
+        return random_quantised(random.Random(case_number), width, depth)
+    weight = (torch.randn(width, depth) / depth**0.5).bfloat16()
+    return KnownMatrix(weight, weight.double())
 
 
 def assert_experts_are_right(kernels, cases):
     torch.manual_seed(0)
-    for seed, (count, num_chosen, rows) in enumerate(cases):
+    device = kernels.device
+    size = 72
+    inner_size = 40
+    for case_number, (num_experts, num_chosen, num_rows) in enumerate(cases):
+        experts = []
+        for _ in range(num_experts):
+            gate_up = random_expert_matrix(case_number, 2 * inner_size, size)
+            down = random_expert_matrix(case_number, size, inner_size)
+            experts.append((gate_up, down))
+        inputs = torch.randn(num_rows, size).to(kernels.dtype)
+        router_logits = torch.randn(num_rows, num_experts) + torch.randn(num_experts)  # Some experts are popular.
+        routing_weights, chosen = router_logits.softmax(1).topk(num_chosen)
 
-        def matrix(width, depth, seed=seed):
-            if seed % 2:
-                return random_quantised(random.Random(seed), width, depth)
-            weight = (torch.randn(width, depth) / depth**0.5).bfloat16()
-            return weight, weight.double()
+        expected = torch.zeros(num_rows, size, dtype=torch.float64)
+        for row, rank in np.ndindex(num_rows, num_chosen):
+            gate_up, down = experts[chosen[row, rank]]
+            expected[row] += routing_weights[row, rank] * (down.exact @ gated(gate_up.exact @ inputs[row].double()))
 
-        experts, inputs = [(matrix(2 * 40, 72), matrix(72, 40)) for _ in range(count)], torch.randn(rows, 72)
-        shares, chosen = (torch.randn(rows, count) + torch.randn(count)).softmax(1).topk(num_chosen)
-        inputs, expected = inputs.to(kernels.dtype), torch.zeros(rows, 72, dtype=torch.float64)
-        for row, place in np.ndindex(rows, num_chosen):
-            (_, first), (_, second) = experts[chosen[row, place]]
-            expected[row] += shares[row, place] * (second @ gated(first @ inputs[row].double()))
-        mix = kernels.experts((x.to(kernels.device), y.to(kernels.device)) for (x, _), (y, _) in experts)
-        assert_is_within_rounding(mix(*(x.to(kernels.device) for x in (inputs, chosen, shares))).cpu(), expected)
+        mix = kernels.experts((gate_up.stored.to(device), down.stored.to(device)) for gate_up, down in experts)
+        got = mix(inputs.to(device), chosen.to(device), routing_weights.to(device))
+        assert_is_within_rounding(got.cpu(), expected)
 
 
-@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, (None, torch.float32)])
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE_AND_PLAIN)
 def test_experts_against_each_rows_own_sum(variant, dtype):
-    kernels = native_kernels(variant, dtype) if variant else PlainKernels(CPU, dtype)
-    assert_experts_are_right(kernels, [(1, 1, 1), (3, 2, 600), (30, 4, 50), (30, 2, 3), (4, 4, 0), (9, 3, 130)])
+    cases = [
+        ExpertCase(num_experts=1, num_chosen=1, num_rows=1),
+        ExpertCase(num_experts=3, num_chosen=2, num_rows=600),
+        ExpertCase(num_experts=30, num_chosen=4, num_rows=50),
+        ExpertCase(num_experts=30, num_chosen=2, num_rows=3),
+        ExpertCase(num_experts=4, num_chosen=4, num_rows=0),
+        ExpertCase(num_experts=9, num_chosen=3, num_rows=130),
+    ]
+    assert_experts_are_right(kernels_of(variant, dtype), cases)
 
 
 def test_quantised_weights_are_freed_without_a_garbage_collection():
@@ -135,36 +214,50 @@ def test_quantised_weights_are_freed_without_a_garbage_collection():
 
 def test_the_int8_recipe_is_the_documented_one():
     def rounded(values):
-        step = np.abs(values).max(-1, keepdims=True) / 127
-        return np.rint(values / step) * step
+        scales = np.abs(values).max(-1, keepdims=True) / 127
+        return np.rint(values / scales) * scales
 
     inputs, weight = np.random.default_rng(0).normal(size=(2, 9, 256))
-    signs = [[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)]
-    mixing, sizes = np.kron(np.eye(4), signs) / 8, np.sqrt((weight**2).mean(0))
-    expected = (
-        rounded((inputs * sizes @ mixing).reshape(9, 2, 128)).reshape(9, 256) @ rounded(weight / sizes @ mixing).T
-    )
+    hadamard = [[(-1) ** (row & column).bit_count() for column in range(64)] for row in range(64)]
+    mixing = np.kron(np.eye(4), hadamard) / 8
+    channel_rms = np.sqrt((weight**2).mean(0))
+    input_groups = (inputs * channel_rms @ mixing).reshape(9, 2, 128)
+    expected = rounded(input_groups).reshape(9, 256) @ rounded(weight / channel_rms @ mixing).T
+
     got = DynamicInt8.of(torch.tensor(weight).float()).multiply(torch.tensor(inputs).float())
     np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, (None, torch.float32)])
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE_AND_PLAIN)
 def test_int8_survives_outliers_and_zeros_and_passes_on_what_is_not_finite(variant, dtype):
-    kernels = native_kernels(variant, dtype) if variant else PlainKernels(CPU, dtype)
     torch.manual_seed(0)
-    inputs, weight = torch.randn(8, 320), torch.randn(40, 320)
-    inputs[:, 3], weight[:, 3] = 300 * inputs[:, 3], weight[:, 3] / 300
-    inputs[0], weight[:, 9], weight[7] = 0, 0, 0
-    inputs[1, 200], inputs[2, 319] = torch.nan, torch.inf
-    got = kernels.dynamic_int8_linear(DynamicInt8.of(weight), None)(inputs.to(dtype)).float()
-    assert not got[0].any() and not got[3:, 7].any() and not got[1:3].isfinite().any()
+    inputs = torch.randn(8, 320)
+    weight = torch.randn(40, 320)
+    outlier_channel = 3
+    inputs[:, outlier_channel] *= 300
+    weight[:, outlier_channel] /= 300
+    zero_output = 7
+    weight[zero_output] = 0
+    weight[:, 9] = 0
+    # The first three rows are special, and the rest ordinary.
+    inputs[0] = 0
+    inputs[1, 200] = torch.nan
+    inputs[2, 319] = torch.inf
+
+    product = kernels_of(variant, dtype).dynamic_int8_linear(DynamicInt8.of(weight), None)
+    got = product(inputs.to(dtype)).float()
+
+    assert not got[0].any()
+    assert not got[1:3].isfinite().any()
+    assert not got[3:, zero_output].any()
     assert (got[3:] - inputs[3:] @ weight.T).norm() < 0.015 * got[3:].norm()
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-@pytest.mark.parametrize("kind", [torch.clone, DynamicInt8.of, in_int8])
-def test_a_rows_result_does_not_depend_on_its_batch(variant, dtype, kind):
+@pytest.mark.parametrize("store", [torch.clone, DynamicInt8.of, in_int8])
+def test_a_rows_result_does_not_depend_on_its_batch(variant, dtype, store):
     torch.manual_seed(0)
-    product = native_kernels(variant, dtype).product(kind(torch.randn(70, 700).bfloat16()), None)
+    weight = store(torch.randn(70, 700).bfloat16())
+    product = native_kernels(variant, dtype).product(weight, None)
     inputs = torch.randn(130, 700).to(dtype)
     assert product(inputs)[-3:].equal(product(inputs[-3:]))

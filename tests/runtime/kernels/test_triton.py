@@ -21,163 +21,247 @@ from batchrun.runtime.models.config import read_config
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.scheduling.tree import Run
-from tests.runtime.kernels import test_kernels as common
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
-from tests.runtime.kernels.test_products import assert_experts_are_right, assert_quantised_products_are_right
+from tests.runtime.kernels.test_kernels import (
+    GEMMA_NONLINEARITIES,
+    assert_attention_is_right,
+    assert_row_operations_match_their_twins,
+    attend_row_by_row,
+    flash_stand_in,
+    random_steps,
+)
+from tests.runtime.kernels.test_products import (
+    ExpertCase,
+    assert_experts_are_right,
+    assert_quantised_products_are_right,
+)
 from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys
 from tests.support import torch_signatures
 from tests.support.cases import quick
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-DTYPES = [torch.float32, torch.bfloat16 if HAS_GPU else torch.float16]
-on_any_gpu = pytest.mark.gpu if HAS_GPU else lambda test: test
+HALF_PRECISION = torch.bfloat16 if HAS_GPU else torch.float16
+DTYPES = [torch.float32, HALF_PRECISION]
 
 
-def triton_kernels(heads, dtype=torch.float32, nonlinearities=USUAL):
-    return TritonKernels(DEVICE, dtype, Card.of(DEVICE) if HAS_GPU else Card(9, 4), heads, nonlinearities)
+def on_any_gpu(test):
+    """Mark a test for the GPU suite if there is a GPU. Without one, it runs in the interpreter."""
+    return pytest.mark.gpu(test) if HAS_GPU else test
+
+
+def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=USUAL):
+    """`heads` is the number of query heads, that of KV heads, and their size. Only attention depends on it."""
+    card = Card.of(DEVICE) if HAS_GPU else Card(capability=9, processors=4)
+    return TritonKernels(DEVICE, dtype, card, heads, nonlinearities)
 
 
 def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=USUAL):
     torch.manual_seed(0)
-    cache, queries = torch.randn(2, heads[1], 3000, heads[2]), 2 * torch.randn(len(step.positions), *heads[::2])
-    got = triton_kernels(heads, nonlinearities=nonlinearities).plan_attention(step, window)(
-        queries.to(DEVICE), cache.to(DEVICE)
-    )
-    expected = common.attend_row_by_row(step, window, queries, cache, nonlinearities.score_cap)
+    query_heads, kv_heads, dim = heads
+    cache = torch.randn(2, kv_heads, 3000, dim)
+    queries = 2 * torch.randn(len(step.positions), query_heads, dim)
+    attend = triton_kernels(heads, nonlinearities=nonlinearities).plan_attention(step, window)
+    got = attend(queries.to(DEVICE), cache.to(DEVICE))
+    expected = attend_row_by_row(step, window, queries, cache, nonlinearities.score_cap)
     torch.testing.assert_close(got.cpu().double(), expected, atol=2e-5, rtol=0)
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", quick(HAS_GPU, DTYPES[::-1]))
+@pytest.mark.parametrize("dtype", quick(1 if HAS_GPU else 0, [HALF_PRECISION, torch.float32]))
 def test_attention_on_random_trees(dtype):
-    seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
-    common.assert_attention_is_right(partial(triton_kernels, dtype=dtype), seeds, dims=(64, 256, 128, 24))
+    num_seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
+    assert_attention_is_right(partial(triton_kernels, dtype=dtype), num_seeds, dims=(64, 256, 128, 24))
 
 
 @on_any_gpu
 @pytest.mark.parametrize("window", [NO_WINDOW, 700])
 def test_a_long_decode_splits_its_keys(window):
-    segments = np.array([Segment(0, 1, 1, 900, 0, 1802), Segment(1, 2, 2, 5, 1990, 12)])
-    step = Step(positions=np.array([1801, 2001]), segments=segments)
-    assert len(pieces.cut(step.segments, 2, 64, 8).partial_rows) > 4
+    segments = [
+        Segment(row_start=0, own_end=1, row_end=1, slot=900, position=0, length=1802),
+        Segment(row_start=1, own_end=2, row_end=2, slot=5, position=1990, length=12),
+    ]
+    step = Step(positions=np.array([1801, 2001]), segments=np.array(segments))
+    step_pieces = pieces.cut(step.segments, group=2, tile_queries=64, enough_pieces=8)
+    assert len(step_pieces.partial_rows) > 4
     assert_step_is_right(step, (4, 2, 64), window)
 
 
 @on_any_gpu
 def test_a_draft_tree_needs_no_mask_besides_its_segments():
-    chance, root = random.Random(0), Run(None, 0, [], 0)
+    rng = random.Random(0)
+    root = Run(None, 0, [], 0)
     nodes = [Run(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0, 0])]
     for slot in range(90, 115):
-        parent = chance.choice(nodes[-4:])
+        parent = rng.choice(nodes[-4:])
         nodes.append(Run(parent, parent.position + parent.size, [0], 1, slot=slot))
     step = lay_out(dict.fromkeys(nodes, 1), {}, 0)
-    assert len(set(step.positions)) < len(nodes) == len(step.slots)
+    assert len(step.slots) == len(nodes)
+    assert len(set(step.positions)) < len(nodes), "the tree has no branches"
     assert_step_is_right(step, (4, 1, 64))
+
+
+@on_any_gpu
+def test_attention_with_a_soft_cap():
+    segment = Segment(row_start=0, own_end=9, row_end=9, slot=5, position=0, length=99)
+    step = Step(positions=np.arange(90, 99), segments=np.array([segment]))
+    assert_step_is_right(step, (4, 2, 64), nonlinearities=GEMMA_NONLINEARITIES)
+
+
+def assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces):
+    step_pieces = pieces.cut(np.array(segments), group, tile_queries, enough_pieces)
+    num_scores = 0
+    for table, max_queries in ((step_pieces.wide, tile_queries), (step_pieces.narrow, pieces.NARROW)):
+        assert table[0, 0] == len(table) - 1
+        for first_query, end_query, _slot, _position, num_keys, shift in table[1:].tolist():
+            first_row = first_query // group
+            assert 0 < end_query - first_query <= max_queries
+            assert step_pieces.partial_rows[first_row + shift] == first_row
+            num_scores += (end_query - first_query) * num_keys
+    assert num_scores == sum((segment.row_end - segment.row_start) * group * segment.length for segment in segments)
 
 
 def test_every_key_of_every_query_is_in_exactly_one_piece():
     for seed in range(40):
-        chance = random.Random(seed)
-        group, wide = chance.choice([1, 3, 7, 32]), chance.choice([32, 128])
-        for step in common.random_steps(chance):
-            segments = [each._replace(length=each.length * 5) for each in step.each_segment()]
-            plan, keys_read = pieces.cut(np.array(segments), group, wide, chance.choice([1, 300])), 0
-            for table, most in ((plan.wide, wide), (plan.narrow, pieces.NARROW)):
-                assert table[0, 0] == len(table) - 1
-                for first, end, _, _, length, shift in table[1:].tolist():
-                    assert 0 < end - first <= most and plan.partial_rows[first // group + shift] == first // group
-                    keys_read += (end - first) * length
-            assert keys_read == sum((each.row_end - each.row_start) * group * each.length for each in segments)
+        rng = random.Random(seed)
+        group = rng.choice([1, 3, 7, 32])
+        tile_queries = rng.choice([32, 128])
+        for step in random_steps(rng):
+            # Segments are made longer, so that their keys are cut.
+            segments = [segment._replace(length=segment.length * 5) for segment in step.each_segment()]
+            assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces=rng.choice([1, 300]))
 
 
 @on_any_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "size"), [(1, 6), (5, 70), (3, 128), (2, 1100)])
-def test_row_operations(dtype, rows, size):
+@pytest.mark.parametrize(("num_rows", "size"), [(1, 6), (5, 70), (3, 128), (2, 1100)])
+def test_row_operations(dtype, num_rows, size):
     tolerance = {"rtol": 1e-4, "atol": 1e-5} if dtype == torch.float32 else {"rtol": 2e-2, "atol": 1e-3}
-    common.assert_row_operations_match_their_twins(triton_kernels((6, 2, size), dtype), rows, size, **tolerance)
+    assert_row_operations_match_their_twins(triton_kernels((6, 2, size), dtype), num_rows, size, **tolerance)
+
+
+@on_any_gpu
+def test_row_operations_with_a_gelu_gate():
+    kernels = triton_kernels((6, 2, 70), nonlinearities=GEMMA_NONLINEARITIES)
+    assert_row_operations_match_their_twins(kernels, num_rows=3, size=70, rtol=1e-4, atol=1e-4)
 
 
 @on_any_gpu
 @pytest.mark.parametrize("dtype", quick(1, DTYPES))
-def test_quantised_products_and_experts(dtype):
-    kernels = triton_kernels((1, 1, 16), dtype)
-    assert_quantised_products_are_right(kernels, 16 if HAS_GPU else 8, (0, 5, 70), (64, 136))
-    assert_experts_are_right(kernels, [(5, 2, 3), (3, 2, 90), (4, 4, 0), (9, 3, 20)])
+def test_quantised_products(dtype):
+    kernels = triton_kernels(dtype=dtype)
+    assert_quantised_products_are_right(kernels, 16 if HAS_GPU else 8, row_counts=(0, 5, 70), depths=(64, 136))
     assert kernels.can_be_captured
 
 
 @on_any_gpu
-def test_a_soft_cap_and_a_gelu_gate():
-    step = Step(positions=np.arange(90, 99), segments=np.array([Segment(0, 9, 9, 5, 0, 99)]))
-    assert_step_is_right(step, (4, 2, 64), nonlinearities=common.GEMMAS)
-    kernels = triton_kernels((6, 2, 70), nonlinearities=common.GEMMAS)
-    common.assert_row_operations_match_their_twins(kernels, 3, 70, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("dtype", quick(1, DTYPES))
+def test_experts(dtype):
+    kernels = triton_kernels(dtype=dtype)
+    cases = [
+        ExpertCase(num_experts=5, num_chosen=2, num_rows=3),
+        ExpertCase(num_experts=3, num_chosen=2, num_rows=90),
+        ExpertCase(num_experts=4, num_chosen=4, num_rows=0),
+        ExpertCase(num_experts=9, num_chosen=3, num_rows=20),
+    ]
+    assert_experts_are_right(kernels, cases)
+    assert kernels.can_be_captured
 
 
 @on_any_gpu
-def test_sampling():
-    assert_filters_are_right(triton_kernels((1, 1, 16)), 64 if HAS_GPU else 12)
-    assert_random_bits_are_numpys(triton_kernels((1, 1, 16)))
+def test_sampling_filters():
+    assert_filters_are_right(triton_kernels(), 64 if HAS_GPU else 12)
+
+
+@on_any_gpu
+def test_random_bits():
+    assert_random_bits_are_numpys(triton_kernels())
 
 
 @on_any_gpu
 def test_delta_rule():
-    assert_delta_rule_is_right(triton_kernels((1, 1, 16)), range(4), (1, 1, 2, 131 if HAS_GPU else 5))
+    longest_span = 131 if HAS_GPU else 5
+    assert_delta_rule_is_right(triton_kernels(), seeds=range(4), lengths=(1, 1, 2, longest_span))
+
+
+def pretend_prefill_takes(monkeypatch, our_seconds, flash_seconds):
+    """Dictate the result of the timing. Its code still runs, on a short document and the plain kernels."""
+    durations = iter([our_seconds, flash_seconds])
+    measure = selection._prefill_seconds
+    plain = PlainKernels(DEVICE, torch.float32)
+
+    def prefill_seconds(kernels, plan, config):
+        assert measure(plain, plain.plan_attention, config) > 0
+        return next(durations)
+
+    monkeypatch.setattr(selection, "_TIMED_DOCUMENT_TOKENS", 8)
+    monkeypatch.setattr(selection, "_prefill_seconds", prefill_seconds)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
-@pytest.mark.parametrize(("flash_seconds", "name"), quick(1, [(0.5, "triton+flash"), (0.95, "triton")]))
+@pytest.mark.parametrize(("flash_seconds", "is_adopted"), quick(1, [(0.5, True), (0.95, False)]))
 def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
-    tiny_model, monkeypatch, flash_seconds, name
+    tiny_model, monkeypatch, flash_seconds, is_adopted
 ):
-    calls, seconds = [], iter([1, flash_seconds])
+    flash_calls = []
 
-    def flash(*arguments, **named):
-        calls.append(1)
-        return common.flash_stand_in(*arguments, **named)
+    def recorded_flash(*arguments, **keywords):
+        flash_calls.append(arguments)
+        return flash_stand_in(*arguments, **keywords)
 
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
-    race, plain = selection._prefill_seconds, PlainKernels(DEVICE, torch.float32)
-    monkeypatch.setattr(selection, "_RACE_PREFIX", 8)
-    monkeypatch.setattr(
-        selection, "_prefill_seconds", lambda *given: race(plain, plain.plan_attention, given[2]) and next(seconds)
-    )
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", recorded_flash)
+    pretend_prefill_takes(monkeypatch, our_seconds=1, flash_seconds=flash_seconds)
     kernels = triton_kernels((4, 2, 16))
-    selection.add_flash_attention(kernels, read_config(find_checkpoint(str(tiny_model), None)), pytest.fail)
-    assert kernels.name == name
-    for rows in (1, 40):
-        calls.clear()
-        step = Step(positions=np.arange(rows), segments=np.array([Segment(0, rows, rows, 0, 0, rows)]))
-        kernels.plan_attention(step, NO_WINDOW)(torch.ones(rows, 4, 16), torch.ones(2, 2, 40, 16))
-        assert bool(calls) == (rows == 40 and "flash" in name)
+    config = read_config(find_checkpoint(str(tiny_model), None))
+
+    def uses_flash(num_rows):
+        flash_calls.clear()
+        segment = Segment(row_start=0, own_end=num_rows, row_end=num_rows, slot=0, position=0, length=num_rows)
+        attend = kernels.plan_attention(Step(positions=np.arange(num_rows), segments=np.array([segment])), NO_WINDOW)
+        attend(torch.ones(num_rows, 4, 16), torch.ones(2, 2, 40, 16))
+        return bool(flash_calls)
+
+    selection.add_flash_attention(kernels, config, notify=pytest.fail)
+    assert kernels.name == ("triton+flash" if is_adopted else "triton")
+    assert not uses_flash(num_rows=1)
+    assert uses_flash(num_rows=40) == is_adopted
+
+
+def public_kernel_names():
+    names = set()
+    for module in (attention, delta, product, rowwise, sampling):
+        for name, member in vars(module).items():
+            is_kernel = hasattr(member, "fn")  # triton.jit keeps the Python function there.
+            if is_kernel and not name.startswith("_"):
+                names.add(name)
+    return names
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "most_shared_bytes"), [(90, 227 << 10), (80, 99 << 10)])
-def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, most_shared_bytes, monkeypatch):
+@pytest.mark.parametrize(("capability", "max_shared_bytes"), [(90, 227 << 10), (80, 99 << 10)])
+def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, max_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
-    done = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    used = json.loads(done.stdout)
-    kernels = {
-        name
-        for module in (attention, delta, product, rowwise, sampling)
-        for name, each in vars(module).items()
-        if hasattr(each, "fn")
-    }
-    assert {name.split()[0] for name in used} == {name for name in kernels if name[0] != "_"}
-    assert max(shared for shared, _ in used.values()) <= most_shared_bytes
-    assert [name for name, (_, spilled) in used.items() if spilled] == []
+    process = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    usage_by_launch = json.loads(process.stdout)
+    assert {launch.split()[0] for launch in usage_by_launch} == public_kernel_names()
+    for launch, usage in usage_by_launch.items():
+        assert usage["shared_bytes"] <= max_shared_bytes, launch
+        assert usage["spilled_bytes"] == 0, launch
 
 
 def test_cuda_calls_fit_the_signatures_of_the_oldest_and_the_installed_torch():
     calls = list(torch_signatures.cuda_calls())
-    assert {"graph", "Event.record", "mem_get_info"} <= {name for name, _, _ in calls}
-    for name, count, keywords in calls:
-        oldest = inspect.signature(eval(f"lambda {torch_signatures.OLDEST[name]}: None"))
-        oldest.bind(*range(count), **dict.fromkeys(keywords))
-        installed = inspect.signature(attrgetter(name)(torch.cuda))
-        installed.bind(*range(count + ("." in name)), **dict.fromkeys(keywords))
+    assert {"graph", "Event.record", "mem_get_info"} <= {call.name for call in calls}
+    for call in calls:
+        arguments = [None] * call.num_positional
+        keywords = dict.fromkeys(call.keywords)
+        oldest = inspect.signature(eval(f"lambda {torch_signatures.OLDEST[call.name]}: None"))
+        oldest.bind(*arguments, **keywords)
+
+        installed = inspect.signature(attrgetter(call.name)(torch.cuda))
+        is_method = "." in call.name
+        if is_method:
+            arguments.insert(0, "self")
+        installed.bind(*arguments, **keywords)

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 LN_2 = tl.constexpr(0.6931471805599453)
-NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is not NaN.
+NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that the difference of two is not NaN.
+PIECE_FIELDS = tl.constexpr(6)  # As in pieces.py.
 
 
 @triton.jit
@@ -26,71 +27,94 @@ def _attend_range(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple:
-    """Advances an online softmax, in base 2, over the keys from `begin` to `end`."""
+    """Advance an online softmax, in base 2, over the keys from `begin` to `end`, and return its new state.
+
+    The state is each query's largest score `peak`, the `total` of its weights, and its weighted sum of values `output`.
+    `own_key` [queries] is the number that each query's own token has, or would have, among these keys.
+    """
     dims = tl.arange(0, DIM_BLOCK)
-    for first in range(begin, end, KEYS):
-        key = first + tl.arange(0, KEYS)
-        at = key[:, None] * DIM + dims[None, :]
+    for first_key in range(begin, end, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        offsets = key[:, None] * DIM + dims[None, :]
         if MASKED or DIM != DIM_BLOCK:  # A slot past the end may never have been written, and so hold NaN.
             is_stored = (key < end)[:, None] & (dims < DIM)[None, :]
-            key_block, value_block = tl.load(keys + at, is_stored, 0.0), tl.load(values + at, is_stored, 0.0)
+            key_block = tl.load(keys + offsets, is_stored, 0.0)
+            value_block = tl.load(values + offsets, is_stored, 0.0)
         else:
-            key_block, value_block = tl.load(keys + at), tl.load(values + at)
+            key_block = tl.load(keys + offsets)
+            value_block = tl.load(values + offsets)
         scores = tl.dot(query, tl.trans(key_block), input_precision="ieee") * SCALE
-        if CAP > 0:
+        if CAP > 0:  # This is CAP * tanh(scores / CAP).
             scores = 2 * CAP * tl.sigmoid(scores * (2 / CAP)) - CAP
         if MASKED:
             distance = own_key[:, None] - key[None, :]
-            scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, float("-inf"))
+            is_seen = (distance >= 0) & (distance < window) & (key < end)[None, :]
+            scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * decay + tl.sum(weights, 1)
         output = tl.dot(weights.to(value_block.dtype), value_block, output * decay[:, None], input_precision="ieee")
     return peak, total, output
 
 
 @triton.jit(do_not_specialize=["num_slots", "window"])
 def attend_pieces(
-    queries: tl.tensor,
-    all_keys: tl.tensor,
-    all_values: tl.tensor,
-    positions: tl.tensor,
-    pieces: tl.tensor,
-    outputs: tl.tensor,
-    log_sums: tl.tensor,
+    queries: tl.tensor,  # [rows, HEADS, DIM]
+    all_keys: tl.tensor,  # [kv_heads, num_slots, DIM]
+    all_values: tl.tensor,  # [kv_heads, num_slots, DIM]
+    positions: tl.tensor,  # [rows]
+    pieces: tl.tensor,  # One of the tables of `Pieces`.
+    outputs: tl.tensor,  # [partials, HEADS, DIM]
+    log_sums: tl.tensor,  # [partials, HEADS]
     num_slots: tl.tensor,
     window: tl.tensor,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SCALE: tl.constexpr,  # It turns a dot product into an exponent of 2.
+    CAP: tl.constexpr,  # The soft cap on such exponents, or 0.
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr,  # The number of query heads that share a KV head.
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,  # The most queries in a piece.
+    KEYS: tl.constexpr,  # The number of keys in one turn of the loop.
 ) -> None:
-    """The number of pieces is read from the table, so that one captured launch serves any step."""
-    kv_head, dims = tl.program_id(1), tl.arange(0, DIM_BLOCK)
-    for index in range(tl.program_id(0), tl.load(pieces), tl.num_programs(0)):
-        piece = pieces + 6 * (index + 1)
-        first_query, end_query, slot = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-        position, length, shift = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
+    """Write the partial results of every piece. A program takes some of the pieces, under one KV head.
 
-        lane = first_query + tl.arange(0, QUERIES)
-        real = tl.minimum(lane, end_query - 1)
-        row, head = real // GROUP, kv_head * GROUP + real % GROUP
-        query_at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims[None, :]
-        query = tl.load(queries + query_at, (dims < DIM)[None, :], 0.0)
-        start = (kv_head.to(tl.int64) * num_slots + slot) * DIM
-        keys, values = all_keys + start, all_values + start
+    The number of pieces is read from the table, so that one captured launch serves any step.
+    """
+    kv_head = tl.program_id(1)
+    dims = tl.arange(0, DIM_BLOCK)
+    for piece_index in range(tl.program_id(0), tl.load(pieces), tl.num_programs(0)):
+        piece = pieces + PIECE_FIELDS * (piece_index + 1)
+        first_query = tl.load(piece)
+        end_query = tl.load(piece + 1)
+        slot = tl.load(piece + 2)
+        position = tl.load(piece + 3)
+        length = tl.load(piece + 4)
+        partial_shift = tl.load(piece + 5)
 
+        query_number = first_query + tl.arange(0, QUERIES)
+        real_query = tl.minimum(query_number, end_query - 1)  # Padding repeats the last query.
+        row = real_query // GROUP
+        head = kv_head * GROUP + real_query % GROUP
+        query_offsets = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims[None, :]
+        query = tl.load(queries + query_offsets, (dims < DIM)[None, :], 0.0)
+        cache_offset = (kv_head.to(tl.int64) * num_slots + slot) * DIM
+        keys = all_keys + cache_offset
+        values = all_values + cache_offset
+
+        # Some query sees each key from `begin` to `end`. Up to `unmasked_end`, all queries see every key.
         own_key = tl.load(positions + row) - position
-        earliest, latest = tl.min(own_key, 0), tl.max(own_key, 0)
-        begin, end = tl.maximum(earliest - window + 1, 0), tl.minimum(latest + 1, length)
+        earliest = tl.min(own_key, 0)
+        latest = tl.max(own_key, 0)
+        begin = tl.maximum(earliest - window + 1, 0)
+        end = tl.minimum(latest + 1, length)
         whole_blocks = tl.maximum(tl.minimum(earliest + 1, length) - begin, 0) // KEYS
-        clear = begin + tl.where(latest - window < begin, whole_blocks * KEYS, 0)  # Up to here, all see every key.
+        unmasked_end = begin + tl.where(latest - window < begin, whole_blocks * KEYS, 0)
 
-        peak, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+        peak = tl.full([QUERIES], NO_SCORE, tl.float32)
+        total = tl.zeros([QUERIES], tl.float32)
         output = tl.zeros([QUERIES, DIM_BLOCK], tl.float32)
         peak, total, output = _attend_range(
             query,
@@ -98,17 +122,17 @@ def attend_pieces(
             values,
             own_key,
             window,
-            begin,
-            clear,
-            peak,
-            total,
-            output,
-            SCALE,
-            CAP,
-            DIM,
-            DIM_BLOCK,
-            KEYS,
-            False,
+            begin=begin,
+            end=unmasked_end,
+            peak=peak,
+            total=total,
+            output=output,
+            SCALE=SCALE,
+            CAP=CAP,
+            DIM=DIM,
+            DIM_BLOCK=DIM_BLOCK,
+            KEYS=KEYS,
+            MASKED=False,
         )
         peak, total, output = _attend_range(
             query,
@@ -116,53 +140,62 @@ def attend_pieces(
             values,
             own_key,
             window,
-            clear,
-            end,
-            peak,
-            total,
-            output,
-            SCALE,
-            CAP,
-            DIM,
-            DIM_BLOCK,
-            KEYS,
-            True,
+            begin=unmasked_end,
+            end=end,
+            peak=peak,
+            total=total,
+            output=output,
+            SCALE=SCALE,
+            CAP=CAP,
+            DIM=DIM,
+            DIM_BLOCK=DIM_BLOCK,
+            KEYS=KEYS,
+            MASKED=True,
         )
 
-        total = tl.where(total == 0, 1.0, total)  # It saw no key, and its peak gives it no weight.
-        partial = (row + shift).to(tl.int64) * HEADS + head
-        tl.store(log_sums + partial, (peak + tl.log2(total)) * LN_2, lane < end_query)
+        total = tl.where(total == 0, 1.0, total)  # Such a query saw no key, and its peak gives it no weight.
+        partial = (row + partial_shift).to(tl.int64) * HEADS + head
+        tl.store(log_sums + partial, (peak + tl.log2(total)) * LN_2, query_number < end_query)
         tl.store(
             outputs + partial[:, None] * DIM + dims[None, :],
             (output / total[:, None]).to(outputs.dtype.element_ty),
-            (lane < end_query)[:, None] & (dims < DIM)[None, :],
+            (query_number < end_query)[:, None] & (dims < DIM)[None, :],
         )
 
 
 @triton.jit
 def merge_partials(
-    outputs: tl.tensor,
-    log_sums: tl.tensor,
-    bounds: tl.tensor,
-    order: tl.tensor,
-    merged: tl.tensor,
+    outputs: tl.tensor,  # [partials, HEADS, DIM]
+    log_sums: tl.tensor,  # [partials, HEADS]
+    bounds: tl.tensor,  # [rows + 1]
+    order: tl.tensor,  # [partials]
+    merged: tl.tensor,  # [rows, HEADS, DIM]
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Row r's partials are `order[bounds[r] : bounds[r + 1]]`. A row with none, which is padding, gets zeros."""
+    """Join each row's partial results, as kernels/merge.py does. A program takes some heads of one row.
+
+    Row r's partials are `order[bounds[r] : bounds[r + 1]]`. A row with none, which is padding, gets zeros.
+    """
     row = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, DIM_BLOCK)
-    within, is_real = heads[:, None] * DIM + dims[None, :], (heads < HEADS)[:, None] & (dims < DIM)[None, :]
-    peak, total = tl.full([HEAD_BLOCK], NO_SCORE, tl.float32), tl.zeros([HEAD_BLOCK], tl.float32)
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    dims = tl.arange(0, DIM_BLOCK)
+    offsets = heads[:, None] * DIM + dims[None, :]
+    is_real = (heads < HEADS)[:, None] & (dims < DIM)[None, :]
+    peak = tl.full([HEAD_BLOCK], NO_SCORE, tl.float32)
+    total = tl.zeros([HEAD_BLOCK], tl.float32)
     output = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
     for index in range(tl.load(bounds + row), tl.load(bounds + row + 1)):
-        partial = tl.load(order + index).to(tl.int64) * HEADS
-        log_sum = tl.load(log_sums + partial + heads, heads < HEADS, 0.0)
+        first_head = tl.load(order + index).to(tl.int64) * HEADS
+        log_sum = tl.load(log_sums + first_head + heads, heads < HEADS, 0.0)
         new_peak = tl.maximum(peak, log_sum)
-        weight, decay = tl.exp(log_sum - new_peak), tl.exp(peak - new_peak)
-        part = tl.load(outputs + partial * DIM + within, is_real, 0.0).to(tl.float32)
-        peak, total, output = new_peak, total * decay + weight, output * decay[:, None] + part * weight[:, None]
+        weight = tl.exp(log_sum - new_peak)
+        decay = tl.exp(peak - new_peak)
+        partial = tl.load(outputs + first_head * DIM + offsets, is_real, 0.0).to(tl.float32)
+        peak = new_peak
+        total = total * decay + weight
+        output = output * decay[:, None] + partial * weight[:, None]
     output = output / tl.where(total == 0, 1.0, total)[:, None]
-    tl.store(merged + row * HEADS * DIM + within, output.to(merged.dtype.element_ty), is_real)
+    tl.store(merged + row * HEADS * DIM + offsets, output.to(merged.dtype.element_ty), is_real)

@@ -11,12 +11,12 @@ def _unit_length(vector: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def delta_rule(
-    mixed: tl.tensor,
-    log_decay: tl.tensor,
-    strength: tl.tensor,
-    states: tl.tensor,
-    output: tl.tensor,
-    spans: tl.tensor,
+    mixed: tl.tensor,  # [rows, queries + keys + values]
+    log_decay: tl.tensor,  # [rows, VALUE_HEADS]
+    strength: tl.tensor,  # [rows, VALUE_HEADS]
+    states: tl.tensor,  # [slots, VALUE_HEADS, KEY_DIM, VALUE_DIM]
+    output: tl.tensor,  # [rows, VALUE_HEADS, VALUE_DIM]
+    spans: tl.tensor,  # [spans, 4]: the first row, the end row, the source slot and the target slot.
     SCALE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
@@ -25,24 +25,29 @@ def delta_rule(
     VALUE_DIM: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes some columns of one head's state through one span. The spans must not depend on each other."""
-    span, head = spans + 4 * tl.program_id(0), tl.program_id(1)
-    # As blocks, because Triton's interpreter cannot join a scalar condition to a mask.
+    """Run spans that do not depend on each other. A program takes some columns of one head's state through one span."""
+    span = spans + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    # The slots are made into blocks, because Triton's interpreter cannot join a scalar condition to a mask.
     zero = tl.zeros([1, 1], tl.int64)
-    source, target = tl.load(span + 2) + zero, tl.load(span + 3) + zero
-    key_dims, value_dims = tl.arange(0, KEY_BLOCK), tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
-    is_key, is_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    cells = states + (head * KEY_DIM + key_dims[:, None]) * VALUE_DIM + value_dims[None, :]
+    source_slot = tl.load(span + 2) + zero
+    target_slot = tl.load(span + 3) + zero
+    key_dims = tl.arange(0, KEY_BLOCK)
+    value_dims = tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    is_key = key_dims < KEY_DIM
+    is_value = value_dims < VALUE_DIM
+    cells = states + (head * KEY_DIM + key_dims[:, None]) * VALUE_DIM + value_dims[None, :]  # These are in slot 0.
     is_cell = is_key[:, None] & is_value[None, :]
-    state = tl.load(cells + source * (VALUE_HEADS * KEY_DIM * VALUE_DIM), is_cell & (source >= 0), 0.0)
-    key_at = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
+    state = tl.load(cells + source_slot * (VALUE_HEADS * KEY_DIM * VALUE_DIM), is_cell & (source_slot >= 0), 0.0)
+    key_offsets = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
     for row in range(tl.load(span), tl.load(span + 1)):
         channels = mixed + row * (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
-        query = _unit_length(tl.load(channels + key_at, is_key, 0.0))[:, None]
-        key = _unit_length(tl.load(channels + KEY_HEADS * KEY_DIM + key_at, is_key, 0.0))[:, None]
+        query = _unit_length(tl.load(channels + key_offsets, is_key, 0.0))[:, None]
+        key = _unit_length(tl.load(channels + KEY_HEADS * KEY_DIM + key_offsets, is_key, 0.0))[:, None]
         value = tl.load(channels + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value_dims, is_value, 0.0)
-        at = row * VALUE_HEADS + head
-        state *= tl.exp(tl.load(log_decay + at))
-        state += key * (tl.load(strength + at) * (value - tl.sum(key * state, 0)))[None, :]
-        tl.store(output + at * VALUE_DIM + value_dims, tl.sum(query * state, 0) * SCALE, is_value)
-    tl.store(cells + target * (VALUE_HEADS * KEY_DIM * VALUE_DIM), state, is_cell & (target >= 0))
+        row_head = row * VALUE_HEADS + head
+        state *= tl.exp(tl.load(log_decay + row_head))
+        write = tl.load(strength + row_head) * (value - tl.sum(key * state, 0))
+        state += key * write[None, :]
+        tl.store(output + row_head * VALUE_DIM + value_dims, tl.sum(query * state, 0) * SCALE, is_value)
+    tl.store(cells + target_slot * (VALUE_HEADS * KEY_DIM * VALUE_DIM), state, is_cell & (target_slot >= 0))

@@ -1,4 +1,4 @@
-"""The Triton kernels behind the common interface: their grids, block sizes and tables."""
+"""Puts the Triton kernels behind the interface of `PlainKernels`: it chooses their grids, block sizes and tables."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,21 +15,28 @@ from batchrun.runtime.kernels.merge import Merge
 from batchrun.runtime.kernels.plain import USUAL, Attention, Experts, HeadNorms, Linear, Placement, PlainKernels, Weight
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
-from batchrun.runtime.kernels.triton.stack import Stack, can_stack
+from batchrun.runtime.kernels.triton.stack import Routes, Stack, can_stack
 from batchrun.runtime.scheduling.step import Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 
-_COLUMNS = 1024
+_HOPPER = 9
+_LOG2_E = math.log2(math.e)
+# These say how much one program takes at a time.
+_COLUMN_BLOCK = 1024
 _LOGITS_BLOCK = 4096
 _HEAD_BLOCK = 8
-_PROGRAMS_PER_PROCESSOR = 4
-_PREFILL_ROWS_PER_SEGMENT = 16
-# What a graph's tables have room for. A step that needs more runs without the graph.
+_STATE_COLUMN_BLOCK = 32
+_MIN_DIM_BLOCK = 16  # A matrix instruction takes no fewer.
+_PROGRAMS_PER_PROCESSOR = 4  # So many keep a card busy.
+_PREFILL_ROWS_PER_SEGMENT = 16  # A step counts as a prefill if it has this many, on average.
+# A graph's tables have room for this many partial results of attention. A step that needs more runs without the graph.
 _PARTIALS_PER_ROW = 16
 _SPARE_PARTIALS = 2048
 
 
 class Card(NamedTuple):
+    """What the launches need to know of a GPU."""
+
     capability: int  # The major version: 8 is Ampere and Ada, and 9 is Hopper.
     processors: int
 
@@ -40,25 +47,52 @@ class Card(NamedTuple):
 
 
 class _Tiling(NamedTuple):
+    """The attention kernel's block sizes. They fit in the registers, and outside Hopper in 99 KB of shared memory."""
+
     queries: int
     keys: int
     warps: int
     stages: int
 
 
-def _tilings(card: Card, dim: int, dtype: torch.dtype) -> tuple[_Tiling, _Tiling]:
-    """For wide and for narrow pieces. They fit in the registers, and outside Hopper in 99 KB of shared memory."""
-    is_hopper, head_bytes = card.capability == 9, dim * dtype.itemsize
-    narrow = _Tiling(pieces.NARROW, 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16, 4, 2)
+def _wide_tiling(card: Card, dim: int, dtype: torch.dtype) -> _Tiling:
+    """Return the tiling for pieces with many queries."""
+    is_hopper = card.capability == _HOPPER
     if dtype == torch.float32:
-        return _Tiling(32, 16 if dim > 64 else 32, 4, 2), narrow
+        return _Tiling(queries=32, keys=16 if dim > 64 else 32, warps=4, stages=2)
     if dim > 128:
-        return _Tiling(128 if is_hopper else 64, 32, 8, 2), narrow
-    return _Tiling(128, 64, 8, 3 if is_hopper else 2), narrow
+        return _Tiling(queries=128 if is_hopper else 64, keys=32, warps=8, stages=2)
+    return _Tiling(queries=128, keys=64, warps=8, stages=3 if is_hopper else 2)
+
+
+def _narrow_tiling(dim: int, dtype: torch.dtype) -> _Tiling:
+    """Return the tiling for pieces with few queries, as in decoding."""
+    head_bytes = dim * dtype.itemsize
+    if head_bytes <= 256:
+        keys = 64
+    elif head_bytes <= 512:
+        keys = 32
+    else:
+        keys = 16
+    return _Tiling(queries=pieces.NARROW, keys=keys, warps=4, stages=2)
+
+
+class _AttentionLaunch(NamedTuple):
+    piece_table: Tensor
+    tiling: _Tiling
+    num_programs: int  # For each KV head.
+
+
+def _max_partials(num_rows: int) -> int:
+    """Return how many partial results, or pieces, the tables of a graph with so many rows have room for."""
+    return _PARTIALS_PER_ROW * num_rows + _SPARE_PARTIALS
 
 
 class TritonKernels(PlainKernels):
-    """Passes bare pointers: every tensor must be contiguous, and of the type that PlainKernels documents."""
+    """Runs the operations that `PlainKernels` describes in Triton. Dense products stay with PyTorch.
+
+    It passes bare pointers, so every tensor must be contiguous, and of the type that `PlainKernels` documents.
+    """
 
     name = "triton"
     can_be_captured = True
@@ -71,12 +105,15 @@ class TritonKernels(PlainKernels):
         heads: tuple[int, int, int],
         nonlinearities: Nonlinearities = USUAL,
     ) -> None:
-        """`heads` is the number of query heads, that of key-value heads, and their size."""
+        """`heads` is the number of query heads, that of KV heads, and their size."""
         super().__init__(device, dtype, nonlinearities)
         self._heads, self._kv_heads, self._dim = heads
-        self._dim_block = max(next_power_of_2(self._dim), 16)
-        self._tilings = _tilings(card, self._dim_block, dtype)
+        self._group = self._heads // self._kv_heads
+        self._dim_block = max(next_power_of_2(self._dim), _MIN_DIM_BLOCK)
+        self._wide_tiling = _wide_tiling(card, self._dim_block, dtype)
+        self._narrow_tiling = _narrow_tiling(self._dim_block, dtype)
         self._enough_pieces = cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, self._kv_heads)
+        # selection.py sets these where a library is faster at prefill.
         self.prefill_attention: Callable[[Step, int], Attention] | None = None
         self.prefill_delta_rule: Callable[[np.ndarray, DeltaShape], DeltaRule] | None = None
 
@@ -86,129 +123,115 @@ class TritonKernels(PlainKernels):
         stack = Stack([weight], self.dtype)
 
         def multiply(inputs: Tensor) -> Tensor:
-            with launching_on(self.device):  # A head's product is launched from outside the layers.
-                return stack.multiply(inputs) if bias is None else stack.multiply(inputs).add_(bias)
+            with launching_on(self.device):  # An output head's product is launched from outside the layers.
+                outputs = stack.multiply(inputs)
+                return outputs if bias is None else outputs.add_(bias)
 
         return self.gated_if(is_gated, multiply)
 
     def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
-        pairs = list(weights)
-        sides = [list(side) for side in zip(*pairs, strict=True)]
-        if not all(map(can_stack, sides)):
+        expert_weights = list(weights)
+        gate_up_weights = [gate_up for gate_up, _ in expert_weights]
+        down_weights = [down for _, down in expert_weights]
+        if not can_stack(gate_up_weights) or not can_stack(down_weights):
             self.can_be_captured = False
-            return super().experts(pairs)
-        first, second = (Stack(side, self.dtype) for side in sides)
-        numbers = torch.arange(len(pairs) + 1, device=self.device)
+            return super().experts(expert_weights)
+        gate_up = Stack(gate_up_weights, self.dtype)
+        down = Stack(down_weights, self.dtype)
+        expert_numbers = torch.arange(len(expert_weights) + 1, device=self.device)
 
-        def mix(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-            experts, order = chosen.flatten().sort(stable=True)
-            routes = order, torch.searchsorted(experts, numbers, out_int32=True)
-            results = second.multiply(self.gate(first.multiply(inputs, routes)), routes)
-            return results.view(*chosen.shape, inputs.shape[1]).mul_(shares[..., None]).sum(1)
+        def mix(inputs: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+            sorted_experts, order = chosen.flatten().sort(stable=True)
+            routes = Routes(order, bounds=torch.searchsorted(sorted_experts, expert_numbers, out_int32=True))
+            activations = self.gate(gate_up.multiply(inputs, routes))
+            results = down.multiply(activations, routes).view(*chosen.shape, inputs.shape[1])
+            return results.mul_(routing_weights[..., None]).sum(1)
 
         return mix
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, (rows, size) = torch.empty_like(update), residual.shape
-        rowwise.add_and_norm[rows,](
-            residual, update, weight, output, epsilon, size, next_power_of_2(size), num_warps=4 if size <= 2048 else 8
+        num_rows, size = residual.shape
+        output = torch.empty_like(update)
+        num_warps = 4 if size <= 2048 else 8
+        rowwise.add_and_norm[num_rows,](
+            residual, update, weight, output, epsilon, SIZE=size, BLOCK=next_power_of_2(size), num_warps=num_warps
         )
         return output
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        rows, size = len(gate_up), gate_up.shape[1] // 2
-        output = gate_up.new_empty((rows, size))
-        rowwise.gate[rows, cdiv(size, _COLUMNS)](gate_up, output, size, _COLUMNS, self.nonlinearities.is_gelu)
+        num_rows = len(gate_up)
+        size = gate_up.shape[1] // 2
+        output = gate_up.new_empty((num_rows, size))
+        rowwise.gate[num_rows, cdiv(size, _COLUMN_BLOCK)](
+            gate_up, output, SIZE=size, BLOCK=_COLUMN_BLOCK, IS_GELU=self.nonlinearities.is_gelu
+        )
         return output
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
-        rows, group = len(qkv), qkv.shape[1] // (dim * kv_heads) - 2
-        queries = qkv.new_empty((rows, group * kv_heads, dim))
-        weights = (norms.query, norms.key) if norms else (placement.cos, placement.cos)  # The latter are not read.
-        rowwise.rotate_and_store[rows, kv_heads](
-            *(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin, *weights, num_slots),
-            norms.epsilon if norms else 0.0,
-            *(kv_heads, group, next_power_of_2(group), dim // 2, next_power_of_2(dim // 2), norms is not None),
+        num_rows = len(qkv)
+        group = qkv.shape[1] // (dim * kv_heads) - 2
+        queries = qkv.new_empty((num_rows, group * kv_heads, dim))
+        unread = placement.cos  # Without norms, the kernel still needs some pointer for their weights.
+        rowwise.rotate_and_store[num_rows, kv_heads](
+            qkv=qkv,
+            queries=queries,
+            keys=cache[0],
+            values=cache[1],
+            slots=placement.slots,
+            all_cos=placement.cos,
+            all_sin=placement.sin,
+            query_norm=norms.query if norms else unread,
+            key_norm=norms.key if norms else unread,
+            num_slots=num_slots,
+            epsilon=norms.epsilon if norms else 0.0,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            GROUP_BLOCK=next_power_of_2(group),
+            HALF=dim // 2,
+            HALF_BLOCK=next_power_of_2(dim // 2),
+            NORMED=norms is not None,
             num_warps=1,
         )
         return queries
 
-    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
-        kernel_size, size = weight.shape
-        output = weight.new_empty((len(taps), size))
-        rowwise.convolve[len(taps), cdiv(size, _COLUMNS)](table, taps, weight, output, kernel_size, size, _COLUMNS)
-        return output
-
-    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        output, (rows, count, dim) = torch.empty_like(gates), heads.shape
-        rowwise.norm_and_gate[rows, cdiv(count, _HEAD_BLOCK)](
-            heads, gates, weight, output, epsilon, count, _HEAD_BLOCK, dim, next_power_of_2(dim)
-        )
-        return output
-
-    def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
-        if self.prefill_delta_rule and spans[-1, 1] > len(spans):
-            return self.prefill_delta_rule(spans, shape)
-        waves = [self.tables.upload(spans[wave, :4]) for wave in in_waves(spans)]
-        columns = min(next_power_of_2(shape.value_dim), 32)
-
-        def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
-            output = mixed.new_empty((len(mixed), shape.value_heads, shape.value_dim))
-            for wave in waves:
-                delta.delta_rule[len(wave), shape.value_heads, cdiv(shape.value_dim, columns)](
-                    *(mixed, log_decay.contiguous(), strength.contiguous(), states, output, wave, shape.key_dim**-0.5),
-                    *(shape.key_heads, shape.value_heads, shape.key_dim, next_power_of_2(shape.key_dim)),
-                    *(shape.value_dim, columns),
-                    num_warps=2,
-                )
-            return output
-
-        return run
-
-    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
-        output, (rows, size) = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape
-        block = min(next_power_of_2(size), _LOGITS_BLOCK)
-        with launching_on(self.device):
-            sampling.sampling_weights[rows,](
-                *(logits.contiguous(), upload(filters, self.device, np.float32), output, size, block, block // 8 or 1),
-                num_warps=8,
-            )
-        return output
-
-    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
-        output = torch.empty((len(streams), count), dtype=torch.int64, device=self.device)
-        with launching_on(self.device):
-            sampling.random_bits[len(streams), cdiv(count, _COLUMNS)](
-                upload(streams, self.device), self.jump_table(count), output, count, _COLUMNS
-            )
-        return output
-
     def plan_attention(self, step: Step, window: int) -> Attention:
-        rows, group, is_fixed = len(step.positions), self._heads // self._kv_heads, self.tables.is_fixed
-        if self.prefill_attention and not is_fixed and rows >= _PREFILL_ROWS_PER_SEGMENT * len(step.segments):
+        num_rows = len(step.positions)
+        is_for_graph = self.tables.is_fixed
+        is_prefill = num_rows >= _PREFILL_ROWS_PER_SEGMENT * len(step.segments)
+        if self.prefill_attention and is_prefill and not is_for_graph:
             return self.prefill_attention(step, window)
-        wide, narrow, partial_rows = pieces.cut(step.segments, group, self._tilings[0].queries, self._enough_pieces)
-        positions, merge = self.tables.upload(step.positions, np.int32), self.plan_merge(partial_rows, rows)
-        num_partials = _room(rows) if is_fixed else len(partial_rows)
-        launches = [
-            (
-                self.tables.upload(table, np.int32, _room(rows)),
-                tiling,
-                max(rows * group // max(tiling.queries, group), self._enough_pieces) if is_fixed else len(table) - 1,
-            )
-            for table, tiling in zip((wide, narrow), self._tilings, strict=True)
-            if is_fixed or len(table) > 1
-        ]
-        scale, cap = (math.log2(math.e) * each for each in (self._dim**-0.5, self.nonlinearities.score_cap))
+
+        step_pieces = pieces.cut(step.segments, self._group, self._wide_tiling.queries, self._enough_pieces)
+        positions = self.tables.upload(step.positions, np.int32)
+        merge = self.plan_merge(step_pieces.partial_rows, num_rows)
+        launches = self._attention_launches(step_pieces, num_rows)
+        num_partials = _max_partials(num_rows) if is_for_graph else len(step_pieces.partial_rows)
+        scale = _LOG2_E * self._dim**-0.5
+        cap = _LOG2_E * self.nonlinearities.score_cap
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             outputs = queries.new_empty((num_partials, self._heads, self._dim))
             log_sums = queries.new_empty((num_partials, self._heads), dtype=torch.float32)
-            for table, tiling, programs in launches:
-                attention.attend_pieces[programs, self._kv_heads](
-                    *(queries, cache[0], cache[1], positions, table, outputs, log_sums, cache.shape[2], window),
-                    *(scale, cap, self._heads, group, self._dim, self._dim_block, tiling.queries, tiling.keys),
+            for piece_table, tiling, num_programs in launches:
+                attention.attend_pieces[num_programs, self._kv_heads](
+                    queries=queries,
+                    all_keys=cache[0],
+                    all_values=cache[1],
+                    positions=positions,
+                    pieces=piece_table,
+                    outputs=outputs,
+                    log_sums=log_sums,
+                    num_slots=cache.shape[2],
+                    window=window,
+                    SCALE=scale,
+                    CAP=cap,
+                    HEADS=self._heads,
+                    GROUP=self._group,
+                    DIM=self._dim,
+                    DIM_BLOCK=self._dim_block,
+                    QUERIES=tiling.queries,
+                    KEYS=tiling.keys,
                     num_warps=tiling.warps,
                     num_stages=tiling.stages,
                 )
@@ -216,20 +239,119 @@ class TritonKernels(PlainKernels):
 
         return attend
 
+    def _attention_launches(self, step_pieces: pieces.Pieces, num_rows: int) -> list[_AttentionLaunch]:
+        """Upload the tables of the wide and of the narrow pieces, and return the launches that they need."""
+        launches = []
+        for table, tiling in ((step_pieces.wide, self._wide_tiling), (step_pieces.narrow, self._narrow_tiling)):
+            if self.tables.is_fixed:
+                # A graph always has both launches, and their grids must not depend on the pieces of one step.
+                num_query_tiles = num_rows * self._group // max(tiling.queries, self._group)
+                num_programs = max(num_query_tiles, self._enough_pieces)
+            else:
+                num_programs = len(table) - 1
+            if num_programs > 0:
+                piece_table = self.tables.upload(table, np.int32, room=_max_partials(num_rows))
+                launches.append(_AttentionLaunch(piece_table, tiling, num_programs))
+        return launches
+
     def plan_merge(self, rows: np.ndarray, num_rows: int) -> Merge:
-        bounds = self.tables.upload(np.append(0, np.bincount(rows, minlength=num_rows).cumsum()), np.int32)
-        order = self.tables.upload(rows.argsort(kind="stable"), np.int32, _room(num_rows))
+        partials_per_row = np.bincount(rows, minlength=num_rows)
+        bounds = self.tables.upload(np.append(0, partials_per_row.cumsum()), np.int32)
+        order = self.tables.upload(rows.argsort(kind="stable"), np.int32, room=_max_partials(num_rows))
 
         def merge(outputs: Tensor, log_sums: Tensor) -> Tensor:
             _, heads, dim = outputs.shape
             merged = outputs.new_empty((num_rows, heads, dim), dtype=self.dtype)
             attention.merge_partials[num_rows, cdiv(heads, _HEAD_BLOCK)](
-                outputs, log_sums, bounds, order, merged, heads, _HEAD_BLOCK, dim, next_power_of_2(dim)
+                outputs=outputs,
+                log_sums=log_sums,
+                bounds=bounds,
+                order=order,
+                merged=merged,
+                HEADS=heads,
+                HEAD_BLOCK=_HEAD_BLOCK,
+                DIM=dim,
+                DIM_BLOCK=next_power_of_2(dim),
             )
             return merged
 
         return merge
 
+    def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
+        kernel_size, channels = weight.shape
+        output = weight.new_empty((len(taps), channels))
+        rowwise.convolve[len(taps), cdiv(channels, _COLUMN_BLOCK)](
+            table, taps, weight, output, KERNEL_SIZE=kernel_size, CHANNELS=channels, BLOCK=_COLUMN_BLOCK
+        )
+        return output
 
-def _room(rows: int) -> int:
-    return _PARTIALS_PER_ROW * rows + _SPARE_PARTIALS
+    def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
+        if self.prefill_delta_rule:
+            num_rows = spans[-1, 1]
+            if num_rows > len(spans):  # Some span has more than one token.
+                return self.prefill_delta_rule(spans, shape)
+        waves = [self.tables.upload(spans[wave, :4]) for wave in in_waves(spans)]
+        value_block = min(next_power_of_2(shape.value_dim), _STATE_COLUMN_BLOCK)
+
+        def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
+            output = mixed.new_empty((len(mixed), shape.value_heads, shape.value_dim))
+            for wave in waves:
+                delta.delta_rule[len(wave), shape.value_heads, cdiv(shape.value_dim, value_block)](
+                    mixed=mixed,
+                    log_decay=log_decay.contiguous(),
+                    strength=strength.contiguous(),
+                    states=states,
+                    output=output,
+                    spans=wave,
+                    SCALE=shape.key_dim**-0.5,
+                    KEY_HEADS=shape.key_heads,
+                    VALUE_HEADS=shape.value_heads,
+                    KEY_DIM=shape.key_dim,
+                    KEY_BLOCK=next_power_of_2(shape.key_dim),
+                    VALUE_DIM=shape.value_dim,
+                    VALUE_BLOCK=value_block,
+                    num_warps=2,
+                )
+            return output
+
+        return run
+
+    def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        num_rows, num_heads, dim = heads.shape
+        output = torch.empty_like(gates)
+        rowwise.norm_and_gate[num_rows, cdiv(num_heads, _HEAD_BLOCK)](
+            heads=heads,
+            gates=gates,
+            weight=weight,
+            output=output,
+            epsilon=epsilon,
+            HEADS=num_heads,
+            HEAD_BLOCK=_HEAD_BLOCK,
+            DIM=dim,
+            DIM_BLOCK=next_power_of_2(dim),
+        )
+        return output
+
+    def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        output = logits.new_empty(logits.shape, dtype=torch.float32)
+        block = min(next_power_of_2(vocab_size), _LOGITS_BLOCK)
+        with launching_on(self.device):
+            sampling.sampling_weights[num_rows,](
+                all_logits=logits.contiguous(),
+                all_filters=upload(filters, self.device, np.float32),
+                outputs=output,
+                SIZE=vocab_size,
+                BLOCK=block,
+                CANDIDATE_BLOCK=max(block // 8, 1),  # Each candidate meets eight thresholds at once.
+                num_warps=8,
+            )
+        return output
+
+    def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
+        output = torch.empty((len(streams), count), dtype=torch.int64, device=self.device)
+        with launching_on(self.device):
+            sampling.random_bits[len(streams), cdiv(count, _COLUMN_BLOCK)](
+                upload(streams, self.device), self.jump_table(count), output, COUNT=count, BLOCK=_COLUMN_BLOCK
+            )
+        return output

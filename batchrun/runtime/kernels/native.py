@@ -35,10 +35,10 @@ from batchrun.runtime.transfers import upload
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
 _MAX_VECTOR_FLOATS = 16
 
-_POINTER = ctypes.c_void_p
-_INT = ctypes.c_int
-_INT64 = ctypes.c_int64
-_FLOAT = ctypes.c_float
+_POINTER: type = ctypes.c_void_p
+_INT: type = ctypes.c_int
+_INT64: type = ctypes.c_int64
+_FLOAT: type = ctypes.c_float
 # The parameters of each function in csrc/kernels.cpp, which names them. ctypes takes them by position only.
 _PARAMETER_TYPES: dict[str, list[type]] = {
     "add_and_norm": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],

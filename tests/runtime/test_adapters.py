@@ -1,3 +1,5 @@
+"""LoRA adapters, against PEFT and against a slow version that adapts only what follows the document."""
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -15,12 +17,13 @@ from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, 
 from tests.support.models import edit_json, prose, save_image
 
 UP = "model.layers.1.mlp.up_proj"
+VISION_END_ID = 4
 
 
 def save_peft(model, folder, **options):
-    adapted = get_peft_model(
-        Stock(model).model, LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
-    )
+    """Save a random adapter in PEFT's format. `options` are those of LoraConfig."""
+    defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+    adapted = get_peft_model(Stock(model).model, LoraConfig(**defaults | options))
     torch.manual_seed(0)
     for name, weight in adapted.named_parameters():
         if "lora_" in name:
@@ -30,34 +33,44 @@ def save_peft(model, folder, **options):
 
 
 def random_pairs(stock):
+    """Return LoRA matrices of rank 3 for every linear module of the layers, except k_proj."""
     torch.manual_seed(0)
-    linears = {
-        n: m
-        for n, m in stock.model.named_modules()
-        if isinstance(m, torch.nn.Linear) and "k_proj" not in n and "layers" in n
-    }
-    return {n: (torch.randn(m.in_features, 3) / 10, torch.randn(3, m.out_features) / 10) for n, m in linears.items()}
+    pairs = {}
+    for name, module in stock.model.named_modules():
+        if isinstance(module, torch.nn.Linear) and "layers" in name and "k_proj" not in name:
+            pairs[name] = (torch.randn(module.in_features, 3) / 10, torch.randn(3, module.out_features) / 10)
+    return pairs
 
 
 class AdaptedAfterDocument(Stock):
-    """output = base(x) + 2 (x a) b, from the last token of the document on."""
+    """A reference in which output = base(x) + 2 (x down) up, from the last token of the document on."""
 
     greedy = Stock.slow_greedy
 
     def __init__(self, folder):
         super().__init__(folder)
-        self._tokenizer, self.pairs = AutoTokenizer.from_pretrained(folder), random_pairs(self)
-        for name, (a, b) in self.pairs.items():
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._pairs = random_pairs(self)
+        for name, (down, up) in self._pairs.items():
 
-            def add(_, inputs, output, a=a, b=b):
-                output[:, self._start :] += 2 * (inputs[0][:, self._start :] @ a) @ b
+            def add_adapter(module, inputs, output, down=down, up=up):
+                output[:, self._first_adapted :] += 2 * (inputs[0][:, self._first_adapted :] @ down) @ up
 
-            self.model.get_submodule(name).register_forward_hook(add)
+            self.model.get_submodule(name).register_forward_hook(add_adapter)
+
+    def save_adapter(self, path):
+        tensors = {}
+        for name, (down, up) in self._pairs.items():
+            tensors[f"{name}.lora_a"] = down
+            tensors[f"{name}.lora_b"] = up
+        save_file(tensors, path)
 
     def logits(self, token_ids):
         text = self._tokenizer.decode(token_ids)
-        has_document = "user\nDocument:\n" in text
-        self._start = len(self._tokenizer.encode(text[: text.index("\n\nQuestion: ")])) - 1 if has_document else 0
+        self._first_adapted = 0
+        if "user\nDocument:\n" in text:
+            before_question = text[: text.index("\n\nQuestion: ")]
+            self._first_adapted = len(self._tokenizer.encode(before_question)) - 1
         return super().logits(token_ids)
 
 
@@ -79,7 +92,8 @@ class AdaptedAfterDocument(Stock):
 )
 def test_full_placement_matches_peft(request, tmp_path, model, options):
     model = request.getfixturevalue(model)
-    adapter, stock = find_adapter(save_peft(model, tmp_path, **options)), Stock(model)
+    adapter = find_adapter(save_peft(model, tmp_path, **options))
+    stock = Stock(model)
     stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
     assert_matches_stock(engine_of(model, adapter=adapter, placement="full"), stock, mixed_queries())
 
@@ -89,35 +103,34 @@ def test_full_placement_matches_peft(request, tmp_path, model, options):
 def test_question_placement_matches_a_slow_version(request, tmp_path, model, execution):
     model = request.getfixturevalue(model)
     stock = AdaptedAfterDocument(model)
-    save_file(
-        {f"{n}.lora_{side}": each for n, pair in stock.pairs.items() for side, each in zip("ab", pair, strict=True)},
-        tmp_path / "a",
-    )
+    stock.save_adapter(tmp_path / "a")
     # Each of these starts with the same ids as the next, in which fewer of them are adapted.
     nested = [Query(Settings(), document=prose(0, words), question="the", choices=["a", "b"]) for words in (20, 40, 60)]
     engine = engine_of(model, adapter=find_adapter(tmp_path / "a"), placement="question", execution=execution)
     answers = assert_matches_stock(engine, stock, [*nested, *mixed_queries(), ask("Document", max_tokens=2)])
-    assert execution == "full" or sum(each.reused_tokens for each in answers) > 800
+    if execution == "cached":
+        assert sum(answer.reused_tokens for answer in answers) > 800
 
 
-def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(vision_model, smol, tmp_path):
+def test_the_boundary_counts_image_tokens(vision_model, tmp_path):
     save_image(tmp_path / "0.png", 0)
     text, images = DocumentLoader("text").load({"document": [{"text": "a"}, {"image": "0.png"}]}, tmp_path)
-    (prompt,) = render(
-        renderer_of(vision_model, placement="question"), Query(Settings(), document=text, images=images, question="q")
-    )
-    assert prompt.prefix_length == prompt.token_ids.index(4) + 1
+    query = Query(Settings(), document=text, images=images, question="q")
+    (prompt,) = render(renderer_of(vision_model, placement="question"), query)
+    assert prompt.prefix_length == prompt.token_ids.index(VISION_END_ID) + 1
 
+
+def test_the_boundary_survives_trailing_white_space(smol):
     renderer = renderer_of(smol, placement="question")
-    first, second = (
-        render(renderer, Query(Settings(), document="The end. \n \n", question=each))[0] for each in ("a", "b")
-    )
+    document = "The end. \n \n"
+    (first,) = render(renderer, Query(Settings(), document=document, question="a"))
+    (second,) = render(renderer, Query(Settings(), document=document, question="b"))
     assert first.prefix_length == second.prefix_length
     assert renderer.decode(first.token_ids[: first.prefix_length]).rstrip().endswith("The end.")
 
 
 @pytest.mark.parametrize(
-    ("tensors", "said"),
+    ("shapes", "message"),
     [
         ({f"{UP}.lora_a": (64, 2)}, "only one matrix"),
         ({f"{UP}.lora_a": (2, 64), f"{UP}.lora_b": (112, 2)}, "the model needs"),
@@ -125,9 +138,9 @@ def test_the_boundary_counts_image_tokens_and_survives_trailing_white_space(visi
         ({"lm_head.weight": (2, 2)}, "lm_head.weight"),
     ],
 )
-def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, tensors, said):
-    save_file({name: torch.ones(shape) for name, shape in tensors.items()}, tmp_path / "a")
-    with pytest.raises(Refusal, match=said):
+def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, shapes, message):
+    save_file({name: torch.ones(shape) for name, shape in shapes.items()}, tmp_path / "a")
+    with pytest.raises(Refusal, match=message):
         engine_of(tiny_model, adapter=find_adapter(tmp_path / "a"), placement="full")
 
 
@@ -136,30 +149,31 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, tensors, 
 )
 def test_other_kinds_of_peft_are_refused(tiny_model, tmp_path, changes):
     edit_json(save_peft(tiny_model, tmp_path) / "adapter_config.json", **changes)
-    with pytest.raises(Refusal, match=next(iter(changes))):
+    (changed_key,) = changes
+    with pytest.raises(Refusal, match=changed_key):
         find_adapter(tmp_path)
 
 
 @pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
 def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
     model = request.getfixturevalue(model)
-    adapter, stock, rounded = find_adapter(save_peft(model, tmp_path)), Stock(model), Stock(model, torch.bfloat16).model
+    adapter = find_adapter(save_peft(model, tmp_path))
+    stock = Stock(model)
+    rounded = Stock(model, torch.bfloat16).model
     quantize_(rounded.model.layers, Int8WeightOnlyConfig(set_inductor_config=False))
     for name, module in rounded.model.layers.named_modules():
         if isinstance(module, torch.nn.Linear):
             stock.model.model.layers.get_submodule(name).weight.data = module.weight.qdata * module.weight.scale.float()
     stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
     queries = [query for query in mixed_queries() if query.choices]
-    native = [
-        answer
-        for step_tokens in (16, 1024)  # Few rows take another product.
-        for answer in answer_all(
-            engine_of(model, "int8", adapter=adapter, placement="full", step_tokens=step_tokens), queries
-        )
-    ]
 
+    def int8_engine(**options):
+        return engine_of(model, "int8", adapter=adapter, placement="full", **options)
+
+    # Steps of few rows take another product.
+    native_runs = [answer_all(int8_engine(step_tokens=step_tokens), queries) for step_tokens in (16, 1024)]
     monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)  # So products are exact.
-    exact = assert_matches_stock(engine_of(model, "int8", adapter=adapter, placement="full"), stock, queries)
-    assert all(
-        x.probabilities == pytest.approx(y.probabilities, abs=0.05) for x, y in zip(native, 2 * exact, strict=True)
-    )
+    exact_answers = assert_matches_stock(int8_engine(), stock, queries)
+    for native_answers in native_runs:
+        for native, exact in zip(native_answers, exact_answers, strict=True):
+            assert native.probabilities == pytest.approx(exact.probabilities, abs=0.05)

@@ -1,3 +1,5 @@
+"""How the engine copes with requests and devices that fail."""
+
 import shutil
 
 import pytest
@@ -13,20 +15,22 @@ from tests.support.models import prose
 
 def test_a_request_too_large_for_the_cache_fails_alone(tiny_model):
     large, small = answer_all(engine_of(tiny_model, cache_bytes=40_000), [ask(prose(0, 200)), ask("a", max_tokens=2)])
-    assert large.code == "cache_too_small" and "--cache-size" in large.problem
+    assert large.code == "cache_too_small"
+    assert "--cache-size" in large.problem
     assert small.generated_tokens == 2
 
 
-def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_model, tmp_path):
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_model, tmp_path, kernels):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     weights = load_file(tiny_model / "model.safetensors")
     weights["model.embed_tokens.weight"][600] = torch.nan
     save_file(weights, tmp_path / "model.safetensors")
     prompts = [[5, 6, 7], [5, 6, 600, 8], [5, 6, 9], [5, 6, 9, 600], [5, 6, 11, 12]]
     queries = [Query(Settings(max_tokens=1), prompt_token_ids=ids) for ids in prompts]
-    for kernels in ("auto", "plain"):
-        outcomes = answer_all(engine_of(tmp_path, kernels=kernels), queries)
-        assert [isinstance(each, Answer) or each.code for each in outcomes] == [True, "non_finite_logits"] * 2 + [True]
+    outcomes = answer_all(engine_of(tmp_path, kernels=kernels), queries)
+    codes = [None if isinstance(outcome, Answer) else outcome.code for outcome in outcomes]
+    assert codes == [None, "non_finite_logits", None, "non_finite_logits", None]
 
 
 def test_equal_requests_with_other_ids_sample_differently(tiny_model):
@@ -40,7 +44,9 @@ def test_equal_requests_with_other_ids_sample_differently(tiny_model):
 def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error, capsys):
     queries = mixed_queries(temperature=1.0)
     engine = engine_of(tiny_model, step_tokens=128)
-    expected, forward, steps = answer_all(engine, queries), engine.network.forward, []
+    expected = answer_all(engine, queries)
+    forward = engine.network.forward
+    steps = []
 
     def short_of_memory(step, cache):
         logits = forward(step, cache)
@@ -50,7 +56,9 @@ def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error,
         return logits
 
     engine.network.forward = short_of_memory
-    assert [(x.token_ids, x.choice) for x in answer_all(engine, queries)] == [(x.token_ids, x.choice) for x in expected]
+    answers = answer_all(engine, queries)
+    assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
+    assert [answer.choice for answer in answers] == [answer.choice for answer in expected]
     assert "steps of 32 tokens" in capsys.readouterr().out
 
 

@@ -1,3 +1,5 @@
+"""Finding the sentences that support an answer."""
+
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.documents import DocumentLoader
@@ -19,15 +21,21 @@ def test_sentences_in_several_scripts():
     ]
 
 
-def by_words(document, wanted):
-    return [each["text"] for each in best_sentences(document, [word_scores(document, wanted)], 1)]
+def best_by_words(document, wanted):
+    return [sentence["text"] for sentence in best_sentences(document, [word_scores(document, wanted)], 1)]
 
 
 def test_rare_words_outweigh_common_ones():
     document = "It is the way of the town. It is the end of the road. Tenants pay 900. It is the top of the hill."
-    assert by_words(document, "What is it the tenant pays? 900") == ["Tenants pay 900."]
-    assert by_words("今天下雨。明天是晴天。", "哪天是晴天") == ["明天是晴天。"]
-    assert by_words("", "a") == []
+    assert best_by_words(document, "What is it the tenant pays? 900") == ["Tenants pay 900."]
+
+
+def test_words_match_in_a_script_without_spaces():
+    assert best_by_words("今天下雨。明天是晴天。", "哪天是晴天") == ["明天是晴天。"]
+
+
+def test_an_empty_document_has_no_evidence():
+    assert best_by_words("", "a") == []
 
 
 def test_hidden_states_find_a_sentence_that_shares_no_word(smol):
@@ -36,8 +44,10 @@ def test_hidden_states_find_a_sentence_that_shares_no_word(smol):
         Settings(evidence=1), document=document, question="Which doctor healed the hurt leg?", choices=["x", "y"]
     )
     assert not word_scores(document, query.question).any()
-    (found,) = answer_all(engine_of(smol, finds_evidence=True), [query])[0].evidence
-    assert found["text"] == document[found["start"] : found["end"]] == "A physician treated my injured knee."
+    (answer,) = answer_all(engine_of(smol, finds_evidence=True), [query])
+    (sentence,) = answer.evidence
+    assert sentence["text"] == "A physician treated my injured knee."
+    assert sentence["text"] == document[sentence["start"] : sentence["end"]]
 
 
 def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
@@ -46,6 +56,9 @@ def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
     text, images = DocumentLoader("text").load({"document": parts}, tmp_path)
     query = Query(Settings(evidence=9, max_tokens=1), document=text, images=images, question="lease was signed")
     engine = engine_of(vision_model, finds_evidence=True)
-    prompt, (answer,) = render(engine.renderer, query)[0], answer_all(engine, [query])
-    assert len(prompt.token_ends) == len(prompt.token_ids) and prompt.token_ends == sorted(prompt.token_ends)
-    assert len(answer.evidence) == 3 and answer.evidence[0]["text"] == "The lease was signed."
+    prompt = render(engine.renderer, query)[0]
+    (answer,) = answer_all(engine, [query])
+    assert len(prompt.token_ends) == len(prompt.token_ids)
+    assert prompt.token_ends == sorted(prompt.token_ends)
+    assert len(answer.evidence) == 3
+    assert answer.evidence[0]["text"] == "The lease was signed."

@@ -1,3 +1,5 @@
+"""Models outside the tuned families, which run on the modules of transformers."""
+
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -19,22 +21,30 @@ MODELS = {
 
 @pytest.mark.parametrize("family", MODELS)
 def test_other_families_run_batched_with_documents_reused(family, tmp_path, capsys):
-    engine, passes = engine_of(save_model(tmp_path, family, **MODELS[family]), step_tokens=100), []
-    engine.network.model.module.register_forward_hook(
-        lambda _, __, inputs, output: passes.append((len(output.logits), inputs["use_cache"])), with_kwargs=True
-    )
+    engine = engine_of(save_model(tmp_path, family, **MODELS[family]), step_tokens=100)
+    batch_sizes = set()
+    cache_uses = set()
+
+    def note_pass(module, arguments, keywords, output):
+        batch_sizes.add(len(output.logits))
+        cache_uses.add(keywords["use_cache"])
+
+    engine.network.model.module.register_forward_hook(note_pass, with_kwargs=True)
     answers = assert_matches_stock(engine, Stock(tmp_path), mixed_queries())
     assert sum(answer.reused_tokens for answer in answers) > 800
     if family in PADDED:
-        assert engine.kernels == "stock float32" and max(passes)[0] > 1
+        assert engine.kernels == "stock float32"
+        assert max(batch_sizes) > 1
     else:  # All branches in one row, and no copy of any keys.
-        assert engine.kernels.startswith("stock+") and set(passes) == {(1, False)}
+        assert engine.kernels.startswith("stock+")
+        assert batch_sizes == {1}
+        assert cache_uses == {False}
     assert capsys.readouterr().out == f"{family} models take the general path, which is slower than the tuned one\n"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["olmo3", "bloom"])
-def test_on_a_gpu(family, tmp_path):
+def test_other_families_match_transformers_on_a_gpu(family, tmp_path):
     engine = engine_of(save_model(tmp_path, family, **MODELS[family]), device="cuda:0", step_tokens=100)
     assert_matches_stock(engine, Stock(tmp_path), mixed_queries())
     assert engine.kernels == ("stock float32" if family in PADDED else "stock+triton float32")
@@ -46,18 +56,22 @@ def test_on_a_gpu(family, tmp_path):
     ids=["another kind of cache", "positions from the cache's length", "not causal"],
 )
 def test_a_model_that_cannot_share_is_right_without_reuse(family, shape, tmp_path, capsys):
-    engine, stock = engine_of(save_model(tmp_path, family, **shape), step_tokens=50), Stock(tmp_path)
+    engine = engine_of(save_model(tmp_path, family, **shape), step_tokens=50)
+    stock = Stock(tmp_path)
     stock.greedy = stock.slow_greedy
     answers = assert_matches_stock(engine, stock, mixed_queries(words=20))
-    assert "nothing is reused" in capsys.readouterr().out and not any(answer.reused_tokens for answer in answers)
+    assert "nothing is reused" in capsys.readouterr().out
+    assert not any(answer.reused_tokens for answer in answers)
 
 
 def test_a_family_with_an_option_that_it_lacks_takes_the_general_path(tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, "granite", attention_multiplier=0.5, hidden_act="relu"))
     assert_matches_stock(engine, Stock(tmp_path), mixed_queries(1))
-    assert "hidden_act to relu" in capsys.readouterr().out and engine.kernels.startswith("stock+")
+    assert "hidden_act to relu" in capsys.readouterr().out
+    assert engine.kernels.startswith("stock+")
 
 
+# The shape of DeepSeek's latent attention.
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"num_key_value_heads": 4, "index_n_heads": 16, "index_head_dim": 16, "first_k_dense_replace": 2}
 
@@ -81,18 +95,20 @@ def test_mpts_own_name_for_its_length_is_read(tmp_path):
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer_of("bytes").save_pretrained(tmp_path)
     short, long = answer_all(engine_of(tmp_path), [ask(prose(0, words), max_tokens=2) for words in (3, 60)])
-    assert short.token_ids and long.code == "too_long"
+    assert short.token_ids
+    assert long.code == "too_long"
 
 
-def test_what_the_general_path_refuses(tmp_path):
+def test_the_general_path_refuses_int8(tmp_path):
     save_model(tmp_path, "gpt2")
     with pytest.raises(Refusal, match="int8 needs a model of a tuned family"):
         engine_of(tmp_path, "int8")
-    weights = {
-        name: each.clone()
-        for name, each in load_file(tmp_path / "model.safetensors").items()
-        if "1.mlp.c_fc.w" not in name
-    }
+
+
+def test_the_general_path_refuses_a_missing_weight(tmp_path):
+    save_model(tmp_path, "gpt2")
+    stored = load_file(tmp_path / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in stored.items() if "1.mlp.c_fc.w" not in name}
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(Refusal, match=r"c_fc\.weight is missing"):
         engine_of(tmp_path)

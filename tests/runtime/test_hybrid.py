@@ -15,6 +15,9 @@ from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, 
 from tests.support.manifests import requests_of
 from tests.support.models import prose, save_image, tokenizer_of
 
+IMAGE_PAD = "<|image_pad|>"
+IMAGE_PAD_ID = 5
+PATCHES_PER_TOKEN = 4
 QUESTIONS = [
     {"question": "the rent was signed", "choices": ["yes", "no"]},
     {"question": "the rent is in the river", "choices": ["yes", "no", "water"]},
@@ -24,50 +27,50 @@ QUESTIONS = [
 
 
 def text_of(tokens, seed=0):
+    """Return a text of so many tokens."""
     tokenizer = tokenizer_of("bytes")
     return tokenizer.decode(tokenizer.encode(prose(seed, tokens))[:tokens])
 
 
 def queries_on(folder, *documents):
-    records = [{"id": n, "document": each, "questions": QUESTIONS} for n, each in enumerate(documents)]
+    """Return the queries that ask all of QUESTIONS about each document."""
+    records = [
+        {"id": number, "document": document, "questions": QUESTIONS} for number, document in enumerate(documents)
+    ]
     return [request.query for request in requests_of(write_jsonl(folder / "m.jsonl", records))]
 
 
 def assert_each_document_computed_once(engine, queries, answers):
     for first in range(0, len(queries), len(QUESTIONS)):
-        own = slice(first, first + len(QUESTIONS))
-        shared = len(os.path.commonprefix([render(engine.renderer, query)[0].token_ids for query in queries[own]]))
-        assert sorted(answer.reused_tokens >= shared for answer in answers[own]) == [False, True, True, True]
+        of_document = slice(first, first + len(QUESTIONS))
+        prompts = [render(engine.renderer, query)[0].token_ids for query in queries[of_document]]
+        shared_length = len(os.path.commonprefix(prompts))
+        reused_it = [answer.reused_tokens >= shared_length for answer in answers[of_document]]
+        assert sorted(reused_it) == [False, True, True, True]
 
 
 class StockVision(Stock):
-    """Builds its own inputs from the prompt's text and the image files."""
+    """A reference that builds its own inputs from each prompt's text and image files. Ask it in the queries' order."""
 
     def __init__(self, folder, renderer, queries):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        self._tokenizer, self._processor = (
-            AutoTokenizer.from_pretrained(folder),
-            Qwen2VLImageProcessorPil.from_pretrained(folder),
-        )
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         self._pending = [(render(renderer, query)[0].text, query.images) for query in queries]
 
     def _next_inputs(self, token_ids):
         text, images = self._pending.pop(0)
-        inputs = dict(self._processor([PIL.Image.open(each.path) for each in images], return_tensors="pt"))
-        first, *rest = text.split("<|image_pad|>")
-        counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
-        ids = torch.tensor(
-            [
-                self._tokenizer.encode(
-                    first + "".join("<|image_pad|>" * n + x for n, x in zip(counts, rest, strict=True))
-                )
-            ]
-        )
+        inputs = dict(self._processor([PIL.Image.open(image.path) for image in images], return_tensors="pt"))
+        token_counts = (inputs["image_grid_thw"].prod(1) // PATCHES_PER_TOKEN).tolist()
+        expanded_text, *texts_after_images = text.split(IMAGE_PAD)
+        for count, text_after in zip(token_counts, texts_after_images, strict=True):
+            expanded_text += IMAGE_PAD * count + text_after
+        ids = torch.tensor([self._tokenizer.encode(expanded_text)])
         assert ids[0].tolist() == token_ids
         return inputs | {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),
-            "mm_token_type_ids": (ids == 5).long(),
+            "mm_token_type_ids": (ids == IMAGE_PAD_ID).long(),
         }
 
     @torch.inference_mode()
@@ -82,54 +85,68 @@ class StockVision(Stock):
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("tokens", quick(2, [100, 527, 1500]))
-def test_text_documents(hybrid_model, tmp_path, tokens, kernels):
+def test_text_documents_match_transformers_and_are_computed_once(hybrid_model, tmp_path, tokens, kernels):
     queries = queries_on(tmp_path, text_of(tokens), text_of(tokens, seed=1))
     engine = engine_of(hybrid_model, kernels=kernels, step_tokens=300)
-    assert_each_document_computed_once(engine, queries, assert_matches_stock(engine, Stock(hybrid_model), queries))
+    answers = assert_matches_stock(engine, Stock(hybrid_model), queries)
+    assert_each_document_computed_once(engine, queries, answers)
 
 
 @pytest.mark.parametrize("tokens", quick(1, [100, 527, 1500]))
-def test_image_documents(vision_model, tmp_path, tokens):
+def test_image_documents_match_transformers_and_are_computed_once(vision_model, tmp_path, tokens):
     for seed, size in enumerate([(48, 32), (48, 32), (30, 170)]):
         save_image(tmp_path / f"{seed}.png", seed, *size)
-    text, pages = {"text": text_of(tokens)}, [{"image": f"{seed}.png"} for seed in range(3)]
+    text = {"text": text_of(tokens)}
+    pages = [{"image": f"{seed}.png"} for seed in range(3)]
     # The first two have the same token ids, and the last is cut inside an image by the steps.
     queries = queries_on(
         tmp_path, [pages[0], text], [pages[1], text], [text, pages[2], pages[0], {"text": "a"}, pages[1]]
     )
-    engine, calls = engine_of(vision_model, step_tokens=37), []
-    engine.network.tower.module.register_forward_hook(lambda *_: calls.append(1))
+    engine = engine_of(vision_model, step_tokens=37)
+    tower_calls = []
+    engine.network.tower.module.register_forward_hook(lambda *_: tower_calls.append(1))
     answers = assert_matches_stock(engine, StockVision(vision_model, engine.renderer, queries), queries)
-    assert len(calls) == 3 and answers[0].probabilities != answers[4].probabilities
+    assert len(tower_calls) == 3
+    assert answers[0].probabilities != answers[len(QUESTIONS)].probabilities
     assert_each_document_computed_once(engine, queries, answers)
 
 
 def test_text_and_images_are_parted_by_one_line_break(vision_model, tmp_path):
     save_image(tmp_path / "0.png", 0)
-    page, marker = {"image": "0.png"}, "<|vision_start|><|image_pad|><|vision_end|>"
+    page = {"image": "0.png"}
+    marker = "<|vision_start|><|image_pad|><|vision_end|>"
     query = queries_on(tmp_path, [{"text": "a"}, {"text": "b<|image_pad|>"}, page, page, {"text": "c"}, page])[0]
     prompt = render(engine_of(vision_model).renderer, query)[0]
     assert f"Document:\nab<|image_pad|>\n{marker}{marker}\nc\n{marker}\n\nQuestion:" in prompt.text
-    assert prompt.token_ids.count(5) == 3 * 24
+    assert prompt.token_ids.count(IMAGE_PAD_ID) == 3 * 24
 
 
-def test_bad_images_fail_only_their_own_rows(vision_model, tiny_model, tmp_path):
+def test_bad_images_fail_only_their_own_rows(vision_model, tmp_path):
     whole = save_image(tmp_path / "good.png", 0).read_bytes()
     (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "text.png").write_text("no image")
     PIL.Image.new("1", (11_000, 11_000)).save(tmp_path / "huge.png")
     PIL.Image.new("1", (1, 900)).save(tmp_path / "thin.png")
-    queries = queries_on(tmp_path, *([{"image": f"{name}.png"}] for name in ("good", "cut", "text", "huge", "thin")))[
-        ::4
-    ]
-    good, *bad, smuggled = answer_all(engine_of(vision_model), [*queries, ask("<|image_pad|>")])
-    assert good.choice and [each.code for each in bad] == ["unreadable_image"] * 4 and smuggled.code == "bad_field"
-    assert "11000 by 11000" in bad[2].problem
-    assert answer_all(engine_of(tiny_model), queries[:1])[0].code == "unsupported"
+    documents = [[{"image": f"{name}.png"}] for name in ("good", "cut", "text", "huge", "thin")]
+    first_questions = queries_on(tmp_path, *documents)[:: len(QUESTIONS)]
+
+    good, cut, text, huge, thin, smuggled = answer_all(engine_of(vision_model), [*first_questions, ask(IMAGE_PAD)])
+
+    assert good.choice
+    assert [error.code for error in (cut, text, huge, thin)] == ["unreadable_image"] * 4
+    assert "11000 by 11000" in huge.problem
+    assert smuggled.code == "bad_field"
+
+
+def test_an_image_is_an_error_for_a_model_without_vision(tiny_model, tmp_path):
+    save_image(tmp_path / "good.png", 0)
+    query = queries_on(tmp_path, [{"image": "good.png"}])[0]
+    (error,) = answer_all(engine_of(tiny_model), [query])
+    assert error.code == "unsupported"
 
 
 def test_states_count_against_the_cache(hybrid_model):
-    engine = engine_of(hybrid_model, cache_bytes=1_000_000)
-    cache = engine.cache
-    tensors = [*(each for layer in cache.layers for each in layer), *cache.residuals.values()]
-    assert 990_000 < sum(each.nbytes for each in tensors) <= 1_000_000
+    cache = engine_of(hybrid_model, cache_bytes=1_000_000).cache
+    layer_bytes = sum(tensor.nbytes for layer in cache.layers for tensor in layer)
+    residual_bytes = sum(tensor.nbytes for tensor in cache.residuals.values())
+    assert 990_000 < layer_bytes + residual_bytes <= 1_000_000

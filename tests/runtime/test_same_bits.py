@@ -2,6 +2,8 @@
 
 import random
 import signal
+from functools import cache
+from itertools import product
 
 import msgspec
 import pytest
@@ -14,6 +16,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels import native
 from batchrun.runtime.scheduling import scheduler
 from benchmarks.measure import records_of
+from tests.support.cases import quick
 from tests.support.command import JobFolder, wait_until
 from tests.support.engines import answer_all, ask, engine_of, mixed_queries
 from tests.support.models import EXPERTS, SHARED_EXPERT, prose, save_model
@@ -34,122 +37,149 @@ MODELS = {
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    made = {}
-    return lambda name: (
-        made.get(name)
-        or made.setdefault(name, save_model(tmp_path_factory.mktemp("m"), MODELS[name][0], **MODELS[name][1]))
-    )
+    """A function that saves one of MODELS when it is first asked for."""
+
+    @cache
+    def model_named(name):
+        family, options = MODELS[name]
+        return save_model(tmp_path_factory.mktemp("m"), family, **options)
+
+    return model_named
 
 
 @pytest.fixture
 def threads():
+    """A function that sets the number of threads, for this test alone."""
     yield torch.set_num_threads
     torch.set_num_threads(1)
 
 
-def queries():
-    about = {"document": prose(100, 90), "question": prose(1, 5), "choices": ["river", "river harbour", "the rent"]}
-    writing = [
+def varied_queries():
+    """Return queries of every kind. The first 13 are those of `mixed_queries`."""
+    queries = mixed_queries(logprobs=2)
+    sampling_settings = [
         {"temperature": 1.0, "top_p": 0.9, "n": 2},
         {"logprobs": 5},
         {"regex": "[a-f ]{20,40}"},
         {"guidance": 1.5},
     ]
-    return [
-        *mixed_queries(logprobs=2),
-        *(ask(prose(100, 20 + 9 * at), **{"max_tokens": 30, "logprobs": 0} | each) for at, each in enumerate(writing)),
-        *(ask(prose(at, 4), max_tokens=70, ignore_eos=True, logprobs=0) for at in range(4)),
-        *(Query(Settings(**each), **about) for each in ({"scoring": "text"}, {"scoring": "name"}, {"rotations": 3})),
-    ]
+    for index, settings in enumerate(sampling_settings):
+        queries.append(ask(prose(100, 20 + 9 * index), **{"max_tokens": 30, "logprobs": 0} | settings))
+    for seed in range(4):
+        queries.append(ask(prose(seed, 4), max_tokens=70, ignore_eos=True, logprobs=0))
+    decision = {"document": prose(100, 90), "question": prose(1, 5), "choices": ["river", "river harbour", "the rent"]}
+    for settings in ({"scoring": "text"}, {"scoring": "name"}, {"rotations": 3}):
+        queries.append(Query(Settings(**settings), **decision))
+    return queries
+
+
+def without_history(row):
+    return {name: value for name, value in row.items() if name not in HISTORY}
 
 
 def values(answers):
-    return [{name: x for name, x in msgspec.structs.asdict(each).items() if name not in HISTORY} for each in answers]
+    return [without_history(msgspec.structs.asdict(answer)) for answer in answers]
 
 
 def assert_same_however_run(model, precision, seed, threads, monkeypatch, **common):
+    """Answer the same queries in random orders: in small steps, with drafts, without a cache, and with preemption."""
     monkeypatch.setattr(scheduler, "_LEAST_CHUNK", 3)
-    chance, asked = random.Random(seed), queries()
-    expected = values(answer_all(engine_of(model, precision, **common), asked))
-    ways = [
-        {"step_tokens": chance.randrange(7, 40), "max_batch": chance.randrange(2, 7)},
-        {"speculate": "ngram", "draft_tokens": 3, "step_tokens": chance.randrange(90, 300)},
+    rng = random.Random(seed)
+    queries = varied_queries()
+    expected = values(answer_all(engine_of(model, precision, **common), queries))
+
+    def answer_in_random_order(engine):
+        return values(answer_all(engine, queries, order=rng.sample(range(len(queries)), len(queries))))
+
+    variants = [
+        {"step_tokens": rng.randrange(7, 40), "max_batch": rng.randrange(2, 7)},
+        {"speculate": "ngram", "draft_tokens": 3, "step_tokens": rng.randrange(90, 300)},
         {"execution": "full"},
-        {},
     ]
-    for way in ways:
-        threads(chance.randrange(1, 4) if way.get("speculate") else 1)
-        engine = engine_of(model, precision, **common | way)
-        if not way:
-            engine.scheduler.cache.slots.__init__(max(each["prompt_tokens"] for each in expected[:13]) + 40)
-            monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)
-        assert values(answer_all(engine, asked, chance.sample(range(len(asked)), len(asked)))) == expected, way
+    for options in variants:
+        threads(rng.randrange(1, 4) if "speculate" in options else 1)
+        assert answer_in_random_order(engine_of(model, precision, **common | options)) == expected, options
+
+    # A cache with little more than the longest prompt, and a scheduler that admits without looking ahead.
+    engine = engine_of(model, precision, **common)
+    longest_prompt = max(answer["prompt_tokens"] for answer in expected[:13])
+    engine.scheduler.cache.slots.__init__(longest_prompt + 40)
+    monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)
+    assert answer_in_random_order(engine) == expected
     assert engine.scheduler.num_preemptions
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        pytest.param(name, precision, marks=[pytest.mark.slow] * (at != place))
-        for at, name in enumerate(MODELS)
-        for place, precision in enumerate([*PRECISIONS, "int8"][: 3 + (at == 0)])
-    ],
-)
+QUICK_CASES = [("dense", "fp32"), ("hybrid", "bf16"), ("experts", "int8-dynamic")]
+SLOW_CASES = [case for case in product(MODELS, PRECISIONS) if case not in QUICK_CASES] + [("dense", "int8")]
+
+
+@pytest.mark.parametrize(("name", "precision"), quick(len(QUICK_CASES), QUICK_CASES + SLOW_CASES))
 def test_order_steps_threads_drafts_and_preemption_change_no_bit(models, name, precision, threads, monkeypatch):
     assert_same_however_run(models(name), precision, f"{name} {precision}", threads, monkeypatch)
 
 
 @pytest.mark.slow
-def test_nor_with_an_adapter(models, tmp_path, threads, monkeypatch):
-    shapes = {"a": (64, 5), "b": (5, 112)}
-    pair = {f"model.layers.0.mlp.up_proj.lora_{x}": torch.randn(shape) / 9 for x, shape in shapes.items()}
+def test_they_change_no_bit_with_an_adapter(models, tmp_path, threads, monkeypatch):
+    pair = {
+        "model.layers.0.mlp.up_proj.lora_a": torch.randn(64, 5) / 9,
+        "model.layers.0.mlp.up_proj.lora_b": torch.randn(5, 112) / 9,
+    }
     save_file(pair, tmp_path / "a.safetensors")
     adapter = find_adapter(tmp_path / "a.safetensors")
     assert_same_however_run(models("dense"), "bf16", 0, threads, monkeypatch, adapter=adapter, placement="question")
 
 
-def assert_same_in_any_job(job, records, chance, flags, small_cache):
-    def stored():
-        return {key: {x: each for x, each in row.items() if x not in HISTORY} for key, row in job.rows().items()}
+def assert_same_in_any_job(job, records, rng, flags, small_cache):
+    """Compare one plain run with a shuffled job that is killed, and then finished in two unlike shards."""
+    two_threads = {"OMP_NUM_THREADS": "2"}
+
+    def stored_values():
+        return {key: without_history(row) for key, row in job.rows().items()}
 
     job.write(records)
-    job.run(*flags, env={"OMP_NUM_THREADS": "2"})
-    expected, job.output = stored(), job.output.with_name("disturbed")
-    job.write(chance.sample(records, len(records)))
+    job.run(*flags, env=two_threads)
+    expected = stored_values()
+    assert all(row["status"] == "ok" for row in expected.values())
+
+    job.output = job.output.with_name("disturbed")
+    job.write(rng.sample(records, len(records)))
     flags = [*flags, "--output", job.output]
-    process = job.start(*flags, "--max-batch", 1, "--step-tokens", chance.randrange(5, 30))
+    process = job.start(*flags, "--max-batch", 1, "--step-tokens", rng.randrange(5, 30))
     wait_until(job.plain_rows)
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert len(job.plain_rows()) < len(expected)
-    job.run(
-        *flags, "--shard", "0/2", "--workers", 2, "--max-batch", chance.randrange(3, 9), env={"OMP_NUM_THREADS": "2"}
-    )
-    job.run(*flags, "--shard", "1/2", "--cache-size", small_cache, env={"OMP_NUM_THREADS": "2"})
+
+    job.run(*flags, "--shard", "0/2", "--workers", 2, "--max-batch", rng.randrange(3, 9), env=two_threads)
+    job.run(*flags, "--shard", "1/2", "--cache-size", small_cache, env=two_threads)
     job.assert_complete(len(expected))
-    assert stored() == expected and all(row["status"] == "ok" for row in expected.values())
+    assert stored_values() == expected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", ["dense", "hybrid", "experts"])
-def test_nor_do_shards_workers_and_a_kill(models, name, precision, tmp_path):
-    questions = [{"id": at, "question": prose(at, 5), "choices": ["yes", "no", prose(at, 2)]} for at in range(5)]
-    records = [{"id": f"d{at}", "document": prose(at, 60 + 20 * at), "questions": questions} for at in range(6)]
-    records += [
-        {"id": at, "prompt": prose(at, 9), "max_tokens": 150, "temperature": at % 2, "logprobs": 1} for at in range(40)
+def test_shards_workers_and_a_kill_change_no_bit(models, name, precision, tmp_path):
+    questions = [
+        {"id": seed, "question": prose(seed, 5), "choices": ["yes", "no", prose(seed, 2)]} for seed in range(5)
     ]
-    job, chance = JobFolder(tmp_path, models(name)), random.Random(f"{name} {precision}")
-    assert_same_in_any_job(job, records, chance, ["--precision", precision], "600KB")
+    records = [{"id": f"d{seed}", "document": prose(seed, 60 + 20 * seed), "questions": questions} for seed in range(6)]
+    records += [
+        {"id": seed, "prompt": prose(seed, 9), "max_tokens": 150, "temperature": seed % 2, "logprobs": 1}
+        for seed in range(40)
+    ]
+    job = JobFolder(tmp_path, models(name))
+    rng = random.Random(f"{name} {precision}")
+    assert_same_in_any_job(job, records, rng, ["--precision", precision], small_cache="600KB")
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_nor_on_real_weights(smol, precision, tmp_path):
+def test_shards_workers_and_a_kill_change_no_bit_on_real_weights(smol, precision, tmp_path):
     records = [
         *records_of("choices"),
-        *(each | {"max_tokens": 24, "logprobs": 1} for each in records_of("prompts")[:77]),
+        *(record | {"max_tokens": 24, "logprobs": 1} for record in records_of("prompts")[:77]),
     ]
-    records += [each | {"questions": each["questions"][:25]} for each in records_of("docqa")[:1]]
-    assert sum(len(each.get("questions", [0])) for each in records) == 500
+    records += [record | {"questions": record["questions"][:25]} for record in records_of("docqa")[:1]]
+    assert sum(len(record["questions"]) if "questions" in record else 1 for record in records) == 500
     assert_same_in_any_job(JobFolder(tmp_path, smol), records, random.Random(0), ["--precision", precision], "150MB")

@@ -17,29 +17,35 @@ from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
 from tests.support.models import prose
 
-
-def load_config_of(folder, precision="fp32", **given):
-    options = {field.name: given.pop(field.name) for field in fields(EngineOptions) if field.name in given}
-    if options.get("draft"):
-        given["draft"] = find_checkpoint(options["draft"], None)
-    checkpoint = (
-        find_gguf(str(folder), None, None) if str(folder).endswith(".gguf") else find_checkpoint(str(folder), None)
-    )
-    return LoadConfig(checkpoint, precision, EngineOptions(**options), **given)
+_EOS = 2  # Of the tiny models.
 
 
-def engine_of(folder, precision="fp32", device="cpu", **given):
-    devices = list(map(torch.device, device.split(",")))
-    return load_engine(load_config_of(folder, precision, **{"cache_bytes": 200_000_000} | given), devices, print)
+def load_config_of(folder, precision="fp32", **options):
+    """Return a LoadConfig. Each option is a field of EngineOptions, or else of LoadConfig."""
+    engine_options = {field.name: options.pop(field.name) for field in fields(EngineOptions) if field.name in options}
+    if engine_options.get("draft"):
+        options["draft"] = find_checkpoint(engine_options["draft"], None)
+    if str(folder).endswith(".gguf"):
+        checkpoint = find_gguf(str(folder), None, None)
+    else:
+        checkpoint = find_checkpoint(str(folder), None)
+    return LoadConfig(checkpoint, precision, EngineOptions(**engine_options), **options)
 
 
-def renderer_of(folder, **given):
-    load_config = load_config_of(folder, **given)
+def engine_of(folder, precision="fp32", device="cpu", **options):
+    """Load an engine that prints its notices. `device` may list several, with commas between them."""
+    options.setdefault("cache_bytes", 200_000_000)
+    devices = [torch.device(name) for name in device.split(",")]
+    return load_engine(load_config_of(folder, precision, **options), devices, print)
+
+
+def renderer_of(folder, **options):
+    load_config = load_config_of(folder, **options)
     return Renderer(load_config, read_config(load_config.checkpoint))
 
 
 def answer_all(engine, queries, order=None):
-    """Outcomes in the order of `queries`, whatever the order of submission."""
+    """Return the outcomes in the order of `queries`. They are submitted in `order`, a list of their indices."""
     for number in order or range(len(queries)):
         engine.submit(number, (str(number), None), queries[number])
     outcomes = {}
@@ -53,7 +59,7 @@ def ask(prompt, **settings):
 
 
 def mixed_queries(documents=2, questions=4, words=90, **settings):
-    """Decisions and generations, with and without a shared document."""
+    """Return decisions and generations, with and without a shared document."""
     writing = Settings(max_tokens=8, **settings)
     queries = [Query(writing, prompt=prose(seed, 3 + 9 * seed)) for seed in range(3)]
     for seed in range(documents):
@@ -66,7 +72,7 @@ def mixed_queries(documents=2, questions=4, words=90, **settings):
 
 
 class Stock:
-    """Runs each whole prompt alone."""
+    """The reference: a model of transformers that runs each whole prompt alone."""
 
     def __init__(self, folder, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -81,9 +87,9 @@ class Stock:
         return self.logits(prompt.token_ids)[prompt.choice_token_ids].softmax(0)
 
     def slow_greedy(self, prompt):
-        """From `logits` alone, for references that change it."""
+        """Generate from `logits` alone, for references that override it."""
         written = []
-        while len(written) < prompt.max_tokens and written[-1:] != [2]:
+        while len(written) < prompt.max_tokens and written[-1:] != [_EOS]:
             written.append(self.logits(prompt.token_ids + written).argmax().item())
         return written
 
@@ -96,7 +102,7 @@ class Stock:
 
 
 class RememberingStock(Stock):
-    """For a test that compares several engines with one unchanging model."""
+    """A reference that computes each result once, for a test that compares several engines with it."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -115,6 +121,7 @@ class RememberingStock(Stock):
 
 
 def assert_matches_stock(engine, stock, queries):
+    """Check the decisions and the greedy generations of an engine against a reference, and return them."""
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):
         prompt = render(engine.renderer, query)[0]

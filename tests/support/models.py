@@ -30,32 +30,44 @@ VOCABULARY = 640
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+_SEPARATORS = [" "] * 8 + [". ", ",\n"]
+
+
 def prose(seed, words):
-    chance = random.Random(seed)
-    return "".join(chance.choice(WORDS) + chance.choice([" "] * 8 + [". ", ",\n"]) for _ in range(words)).strip()
+    """Return a text of so many random words, which is always the same for a seed."""
+    rng = random.Random(seed)
+    return "".join(rng.choice(WORDS) + rng.choice(_SEPARATORS) for _ in range(words)).strip()
 
 
 @cache
 def tokenizer_of(kind):
-    """`bytes` is like GPT-2's and Qwen's. `pieces` is like Llama 2's: it adds BOS, and marks spaces."""
-    corpus = [prose(0, 3000), *(f"x {letter} {letter}. y" for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 9)]
+    """Train a tiny tokenizer.
+
+    `bytes` is like GPT-2's and Qwen's, and `vision` adds Qwen's image tokens to it. `pieces` is like Llama 2's: it
+    adds BOS, and marks spaces.
+    """
     tokenizer = Tokenizer(models.BPE())
     if kind in ("bytes", "vision"):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
-        special, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
-        special += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"] * (kind == "vision")
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        special_tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+        if kind == "vision":
+            special_tokens += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
         settings = {"eos_token": "<|im_end|>", "chat_template": CHATML}
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-        special, alphabet = ["<unk>", "<s>", "</s>"], [chr(code) for code in range(33, 127)]
+        alphabet = [chr(code) for code in range(ord("!"), ord("~") + 1)]
+        special_tokens = ["<unk>", "<s>", "</s>"]
         settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": INSTRUCT}
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=VOCABULARY, special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(corpus, trainer)
+    # These lines make each letter one token after a space, as a decision needs.
+    letter_lines = [f"x {letter} {letter}. y" for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 9]
+    tokenizer.train_from_iterator([prose(0, 3000), *letter_lines], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
 
 
@@ -91,18 +103,26 @@ SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
 
 
 def save_model(folder, family="llama", tokenizer="bytes", seed=0, shard_size="1GB", **options):
-    shape = HYBRID if family.startswith("qwen3_5") else {} if "text_config" in options else SHAPE
+    """Save a tiny random model of a family, with `options` in its config, and return its folder."""
+    if family.startswith("qwen3_5"):
+        shape = HYBRID
+    elif "text_config" in options:
+        shape = {}
+    else:
+        shape = SHAPE
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | options)))
     return _save(model, folder, tokenizer, seed, shard_size)
 
 
 def save_vision_model(folder, family="qwen3_5"):
-    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
-    vision |= {"out_hidden_size": 64, "num_position_embeddings": 36}
-    text = HYBRID | (SHARED_EXPERT if family == "qwen3_5_moe" else {})
+    """Save a tiny random Qwen that reads images, and return its folder."""
     if family == "qwen2_vl":
         vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4}
         text = SHAPE | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [4, 2, 2]}}
+    else:
+        vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+        vision |= {"out_hidden_size": 64, "num_position_embeddings": 36}
+        text = HYBRID | SHARED_EXPERT if family == "qwen3_5_moe" else HYBRID
     config = AutoConfig.for_model(
         family,
         text_config=copy.deepcopy(text),
@@ -117,7 +137,7 @@ def save_vision_model(folder, family="qwen3_5"):
 
 
 def save_tiling_model(folder):
-    """Like SmolVLM, it cuts a picture into tiles. Its template takes only lists of parts."""
+    """Save a model that cuts a picture into tiles, like SmolVLM. Its template takes only lists of parts."""
     tokenizer = copy.deepcopy(tokenizer_of("bytes"))
     template = CHATML.replace("{{ m.content }}", "{% for x in m.content %}{{ x.text or '<image>' }}{% endfor %}")
     tiles = Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
@@ -136,30 +156,38 @@ def save_tiling_model(folder):
 
 
 def add_exit(folder, **changes):
+    """Give a model of four layers an early exit after the second."""
     depths = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 4, "exit_depth": 2}
     (folder / "depth_config.json").write_text(json.dumps(depths | changes))
     return folder
 
 
 def save_image(path, seed, width=48, height=32):
+    """Save an image of random pixels."""
     PIL.Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height)).save(path)
     return path
 
 
 def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
-    # Stock initialisation leaves biases 0, norms 1, attention flat and memory short, which would hide mistakes.
+    """Save a model with random weights that bf16 holds exactly.
+
+    transformers' own initialisation leaves biases 0, norms 1, attention flat and memory short, which hides mistakes.
+    """
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):
-            noise = 1.5 * noise - 4.5
+            values = 1.5 * noise - 4.5
+        elif "norm" in name or "ln_" in name:
+            values = weight.mean().round() + 0.3 * noise
         else:
-            noise = weight.mean().round() + 0.3 * noise if "norm" in name or "ln_" in name else 0.17 * noise
-        weight.data = noise.bfloat16().float()
+            values = 0.17 * noise
+        weight.data = values.bfloat16().float()
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer_of(tokenizer).save_pretrained(folder)
     return folder
 
 
 def edit_json(path, **changes):
+    """Set some top-level keys of a JSON file."""
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

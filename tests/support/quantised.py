@@ -1,27 +1,58 @@
 """The weights that tests/fixtures/quantised holds in packed form. They follow from their names alone."""
 
 import random
+from typing import NamedTuple
 
 import torch
 
-# The bits, the size of a group, and whether the groups are in the order of the activations.
-FIXTURES = {"gptq": (4, 32, False), "gptq-act-order": (4, 16, True), "gptq-v2-8": (8, 32, False), "awq": (4, 32, False)}
+
+class Fixture(NamedTuple):
+    bits: int
+    group_size: int
+    is_shuffled: bool = False  # Whether the groups are in the order of the activations.
+
+
+class QuantisedWeight(NamedTuple):
+    weight: torch.Tensor  # [outputs, inputs]
+    scales: torch.Tensor  # [outputs, groups]
+    zeros: torch.Tensor  # [outputs, groups]
+    group_of_input: torch.Tensor
+
+
+FIXTURES = {
+    "gptq": Fixture(bits=4, group_size=32),
+    "gptq-act-order": Fixture(bits=4, group_size=16, is_shuffled=True),
+    "gptq-v2-8": Fixture(bits=8, group_size=32),
+    "awq": Fixture(bits=4, group_size=32),
+}
 SHAPE = {"num_hidden_layers": 1, "intermediate_size": 96}
-MODULES = {f"self_attn.{name}_proj": (64 if name in "qo" else 32, 64) for name in "qkvo"}
-MODULES |= {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64, 96)}
+MODULES = {  # With their numbers of outputs and inputs.
+    "self_attn.q_proj": (64, 64),
+    "self_attn.k_proj": (32, 64),
+    "self_attn.v_proj": (32, 64),
+    "self_attn.o_proj": (64, 64),
+    "mlp.gate_proj": (96, 64),
+    "mlp.up_proj": (96, 64),
+    "mlp.down_proj": (64, 96),
+}
 
 
 def on_grid(fixture, module):
-    """A weight, its scales and zero points [outputs, groups], and each input's group."""
-    (bits, group, is_shuffled), (outputs, inputs) = FIXTURES[fixture], MODULES[module]
-    chance, groups = random.Random(fixture + module), [at // group for at in range(inputs)]
+    """Return a random weight that the fixture's quantisation holds exactly."""
+    bits, group_size, is_shuffled = FIXTURES[fixture]
+    outputs, inputs = MODULES[module]
+    rng = random.Random(fixture + module)
 
     def integers(columns, end):
-        return torch.tensor([[int(chance.random() * end) for _ in range(columns)] for _ in range(outputs)])
+        return torch.tensor([[int(rng.random() * end) for _ in range(columns)] for _ in range(outputs)])
 
+    groups = [index // group_size for index in range(inputs)]
     if is_shuffled:
-        order = random.Random(inputs + ("v_proj" in module))  # Inputs that are shared have one order, but for one.
-        groups.sort(key=lambda _: order.random())
-    scales = (8 + integers(inputs // group, 8)) / 2 ** (bits + 5)
-    zeros = integers(inputs // group, 2**bits)
-    return (integers(inputs, 2**bits) - zeros[:, groups]) * scales[:, groups], scales, zeros, torch.tensor(groups)
+        # Modules that share their inputs share an order, except for v_proj.
+        order_rng = random.Random(inputs + 1 if "v_proj" in module else inputs)
+        groups.sort(key=lambda _: order_rng.random())
+    num_groups = inputs // group_size
+    scales = (8 + integers(num_groups, 8)) / 2 ** (bits + 5)
+    zeros = integers(num_groups, 2**bits)
+    codes = integers(inputs, 2**bits)
+    return QuantisedWeight((codes - zeros[:, groups]) * scales[:, groups], scales, zeros, torch.tensor(groups))

@@ -20,16 +20,20 @@ class QuazimotoConfig:
 
 
 class Mixer(nn.Module):
+    """`mode` names the attribute that mixes the tokens. Only a hybrid has both."""
+
     def __init__(self, config):
         super().__init__()
-        self.full, self.mode = nn.GRU(16, 16, batch_first=True), "full"
+        self.mode = "full"
+        self.full = nn.GRU(16, 16, batch_first=True)
         self.lin = nn.GRU(16, 16, batch_first=True) if config.use_morphable else None
 
 
 class QuazimotoLM(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.config, self.embedding = config, nn.Embedding(config.vocab_size, 16)
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, 16)
         self.layers = nn.ModuleList(nn.ModuleDict({"attn": Mixer(config)}) for _ in range(2))
         self.head = nn.Linear(16, config.vocab_size)
         heads = [nn.Linear(16, 16, bias=False) for _ in range(config.mtp_layers)]
@@ -37,12 +41,18 @@ class QuazimotoLM(nn.Module):
         self.triattn = nn.Linear(16, 16) if config.use_triattention else None
 
     def _states(self, ids, past=None):
-        assert len(ids) == 1 and ids.shape[1] <= self.config.block_size
-        states, new = self.embedding(ids), []
-        for layer, earlier in zip(self.layers, past or [None, None], strict=True):
-            mixed, last = getattr(layer.attn, layer.attn.mode)(states, earlier)
-            states, new = states + 4 * mixed, [*new, last]
-        return self.triattn(states) if self.triattn else states, new
+        """Return the final hidden states, and the cache: each layer's last state."""
+        assert len(ids) == 1
+        assert ids.shape[1] <= self.config.block_size
+        states = self.embedding(ids)
+        new_past = []
+        for layer, layer_past in zip(self.layers, past or [None, None], strict=True):
+            mixed, last_state = getattr(layer.attn, layer.attn.mode)(states, layer_past)
+            states = states + 4 * mixed
+            new_past.append(last_state)
+        if self.triattn:
+            states = self.triattn(states)
+        return states, new_past
 
     def forward(self, ids, past_key_values=None, use_cache=False):
         assert not (use_cache and self.config.use_morphable)

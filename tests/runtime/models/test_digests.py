@@ -1,3 +1,5 @@
+"""The digests by which a checkpoint's files enter the model identity."""
+
 import hashlib
 import os
 import shutil
@@ -25,7 +27,8 @@ def digests_of(folder):
 )
 def test_digests_follow_content_and_not_paths(tiny_model, tmp_path, edit, changed):
     edit(shutil.copytree(tiny_model, tmp_path / "copy"))
-    before, after = digests_of(tiny_model), digests_of(tmp_path / "copy")
+    before = digests_of(tiny_model)
+    after = digests_of(tmp_path / "copy")
     assert [name for name in before if before[name] != after[name]] == changed
 
 

@@ -25,54 +25,76 @@ PASS2 = GOLDEN / "two_pass.pass2.safetensors"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(no config|no native)")
 
 
-class Touching:
-    """Unpickling it calls `function`."""
+class CallsWhenUnpickled:
+    """An object whose pickle asks for `function(path)` to be called."""
 
     def __init__(self, path, function):
-        self._call = function, (path,)
+        self._path = path
+        self._function = function
 
     def __reduce__(self):
-        return self._call
+        return self._function, (self._path,)
 
 
 def engine_for(name, **options):
-    options = {"precision": "fp32"} | ({"pass2": PASS2} if name == "two_pass" else {}) | options
+    options.setdefault("precision", "fp32")
+    if name == "two_pass":
+        options.setdefault("pass2", PASS2)
     return batchrun.Engine(GOLDEN / CASES[name]["checkpoint"], **options)
 
 
 @torch.inference_mode()
 def assert_logits(engine, name, kind="logits", tolerance=2e-4):
-    """Every position, as a branch of the longer prompts, in steps that cut them up."""
-    golden, network = load_file(GOLDEN / CASES[name]["logits"]), engine._session.engine.network
-    scheduler, cache = Scheduler(4000, 7, 7), network.new_cache(4000, 0)
+    """Check the logits at every position, each as a branch of the longer prompts, in steps that cut them up."""
+    golden = load_file(GOLDEN / CASES[name]["logits"])
+    network = engine._session.engine.network
+    num_slots = 4000
+    scheduler = Scheduler(num_slots, 7, 7)
+    cache = network.new_cache(num_slots, num_states=0)
     for index in range(3):
         for length, expected in enumerate(golden[f"{kind}.{index}"], 1):
             scheduler.add(expected, golden[f"input_ids.{index}"][:length].tolist())
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         rows = network.forward(step, cache)
-        for sequence, logits in zip(ready, network.logits(rows) if ready else [], strict=True):
+        if not ready:
+            continue
+        for sequence, logits in zip(ready, network.logits(rows), strict=True):
             torch.testing.assert_close(logits.float(), sequence.task, atol=tolerance, rtol=0)
             scheduler.finish(sequence)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_golden_case(name):
-    case, engine = CASES[name], engine_for(name)
-    config, resolved = engine._session.engine.network.config, case["resolved"]
-    found = (
-        config.hidden_size,
-        config.num_layers // config.passes,
-        config.num_heads,
-        config.num_kv_heads,
-        config.head_dim,
-    )
-    assert found == tuple(resolved[key] for key in ("hidden_size", "layers", "heads", "kv_heads", "head_dim"))
-    assert_logits(engine, name)
+@pytest.fixture(scope="module", params=list(CASES))
+def case_name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def case_engine(case_name):
+    return engine_for(case_name)
+
+
+def test_the_shape_is_that_of_the_original_runtime(case_name, case_engine):
+    config = case_engine._session.engine.network.config
+    expected = CASES[case_name]["resolved"]
+    assert config.hidden_size == expected["hidden_size"]
+    assert config.num_layers // config.passes == expected["layers"]
+    assert config.num_heads == expected["heads"]
+    assert config.num_kv_heads == expected["kv_heads"]
+    assert config.head_dim == expected["head_dim"]
+
+
+def test_the_logits_are_those_of_the_original_runtime(case_name, case_engine):
+    assert_logits(case_engine, case_name)
+
+
+def test_the_generations_are_those_of_the_original_runtime(case_name, case_engine):
+    case = CASES[case_name]
     for run in (*case["greedy"], case["chat"]):
         request = {"prompt": run["user"]} if "user" in run else {"prompt_token_ids": run["prompt_ids"]}
-        (row,) = engine.run([request], max_tokens=len(run["new_ids"]), window=run["max_context"])
-        assert (row["token_ids"], row["prompt_tokens"]) == (run["new_ids"], len(run["prompt_ids"]))
+        (row,) = case_engine.run([request], max_tokens=len(run["new_ids"]), window=run["max_context"])
+        assert row["token_ids"] == run["new_ids"]
+        assert row["prompt_tokens"] == len(run["prompt_ids"])
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.1), ("bf16", 0.8), ("int8", 2.0)])
@@ -81,6 +103,7 @@ def test_other_precisions_stay_close(precision, tolerance):
 
 
 def saved(folder, name, change):
+    """Save a copy of a golden checkpoint whose content `change` has edited, and return its path."""
     content = torch.load(GOLDEN / f"{name}.pt", weights_only=True)
     change(content)
     torch.save(content, folder / "model.pt")
@@ -93,40 +116,48 @@ def test_a_second_pass_in_the_checkpoint_is_found_and_can_be_left_out(where, tmp
         if where == "nested":
             content["extras"] = {"refiner": load_file(PASS2)}
         else:
-            content["model"] = {f"base.{name}": each for name, each in content["model"].items()} | load_file(PASS2)
+            content["model"] = {f"base.{name}": tensor for name, tensor in content["model"].items()}
+            content["model"] |= load_file(PASS2)
 
     path = saved(tmp_path, "two_pass", embed)
-    two, one = (batchrun.Engine(path, precision="fp32", passes=passes) for passes in (None, 1))
-    assert_logits(two, "two_pass")
-    assert_logits(one, "two_pass", "base_logits")
-    assert one.fingerprint != two.fingerprint
+    two_passes = batchrun.Engine(path, precision="fp32", passes=None)
+    one_pass = batchrun.Engine(path, precision="fp32", passes=1)
+    assert_logits(two_passes, "two_pass")
+    assert_logits(one_pass, "two_pass", kind="base_logits")
+    assert one_pass.fingerprint != two_passes.fingerprint
 
 
 def test_a_bank_is_prepared_once(monkeypatch):
-    shapes, linear = [], PlainKernels.linear
+    shapes = []
+    linear = PlainKernels.linear
+
+    def noting_linear(self, weight, *arguments, **keywords):
+        shapes.append(tuple(weight.shape))
+        return linear(self, weight, *arguments, **keywords)
+
+    monkeypatch.setattr(PlainKernels, "linear", noting_linear)
     monkeypatch.setattr(
         "batchrun.runtime.loading.select_kernels", lambda device, dtype, *_: PlainKernels(device, dtype)
     )
-    monkeypatch.setattr(
-        PlainKernels, "linear", lambda self, w, *x: shapes.append(tuple(w.shape)) or linear(self, w, *x)
-    )
     engine_for("vwm_banks")
-    assert shapes.count((96, 16)) == shapes.count((16, 16)) == 1  # Each serves six modules.
+    # Each of these factors serves six modules.
+    assert shapes.count((96, 16)) == 1
+    assert shapes.count((16, 16)) == 1
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c["model"].pop("model.layers.1.input_layernorm.weight"), "input_layernorm.weight is missing"),
-        (lambda c: c["model"].pop("model.layers.1.mlp.up_proj.weight"), "layers.1.mlp.up_proj.weight is missing"),
-        (lambda c: c["model"].update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has shape \[3\]"),
-        (lambda c: c["model"].pop("model.embed_tokens.weight"), "a delta"),
-        (lambda c: c.pop("model"), "under the key 'model'"),
-        (lambda c: c.update(args=Touching(None, os.system)), "unsafe pickle.*system"),
-        (lambda c: c["model_config"].update(num_hidden_layers=1), "no place for the weight model.layers.1"),
-        (lambda c: c["model_config"].update(rope_scaling={"type": "linear", "factor": 2}), "RoPE scaling"),
-        (lambda c: c.pop("model_config"), "1 heads and 1 key-value heads .* do not fit .*--model-config"),
-        (lambda c: c.update(second={"pass_embed": torch.ones(2, 32)}), "layer_gates is missing"),
+        (lambda file: file["model"].pop("model.layers.1.input_layernorm.weight"), "input_layernorm.weight is missing"),
+        (lambda file: file["model"].pop("model.layers.1.mlp.up_proj.weight"), "layers.1.mlp.up_proj.weight is missing"),
+        (lambda file: file["model"].update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has shape \[3\]"),
+        (lambda file: file["model"].pop("model.embed_tokens.weight"), "a delta"),
+        (lambda file: file.pop("model"), "under the key 'model'"),
+        (lambda file: file.update(args=CallsWhenUnpickled(None, os.system)), "unsafe pickle.*system"),
+        (lambda file: file["model_config"].update(num_hidden_layers=1), "no place for the weight model.layers.1"),
+        (lambda file: file["model_config"].update(rope_scaling={"type": "linear", "factor": 2}), "RoPE scaling"),
+        (lambda file: file.pop("model_config"), "1 heads and 1 key-value heads .* do not fit .*--model-config"),
+        (lambda file: file.update(second={"pass_embed": torch.ones(2, 32)}), "layer_gates is missing"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(change, message, tmp_path):
@@ -136,36 +167,46 @@ def test_a_bad_file_is_refused_with_its_cause(change, message, tmp_path):
 
 def test_python_objects_in_the_metadata_are_never_run(tmp_path):
     objects = {"args": argparse.Namespace(out=Path("out")), "scores": np.arange(3.0), "best": np.float64(1)}
-    objects |= {"counts": collections.defaultdict(int, a=1), "trap": Touching(tmp_path / "ran", logging.FileHandler)}
-    assert_logits(
-        batchrun.Engine(saved(tmp_path, "dense_tied", lambda x: x.update(objects)), precision="fp32"), "dense_tied"
-    )
+    objects |= {
+        "counts": collections.defaultdict(int, a=1),
+        "trap": CallsWhenUnpickled(tmp_path / "ran", logging.FileHandler),
+    }
+    path = saved(tmp_path, "dense_tied", lambda content: content.update(objects))
+    assert_logits(batchrun.Engine(path, precision="fp32"), "dense_tied")
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_config_can_be_given_or_nested_and_a_guess_is_said(tmp_path):
+def test_a_missing_config_can_be_given_with_nested_rope_parameters(tmp_path):
     config = {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "head_dim": None}
     path = saved(tmp_path, "dense_tied", lambda content: content.pop("model_config"))
     engine = batchrun.Engine(path, precision="fp32", model_config=config | {"rope_parameters": {"rope_theta": 1e4}})
     assert_logits(engine, "dense_tied")
+
+
+def test_a_guess_at_the_heads_gets_a_warning():
     with pytest.warns(UserWarning, match="14 heads and 2 key-value heads of 4 dimensions are a guess"):
         engine_for("no_config")
 
 
 def test_the_command_without_a_tokenizer_then_with_one(tmp_path):
-    job, golden = JobFolder(tmp_path, Path(shutil.copy(GOLDEN / "two_pass.pt", tmp_path))), CASES["two_pass"]
+    job = JobFolder(tmp_path, Path(shutil.copy(GOLDEN / "two_pass.pt", tmp_path)))
+    golden = CASES["two_pass"]
     logits = load_file(GOLDEN / golden["logits"])
     records = [
         {"id": "ids", "prompt_token_ids": logits["input_ids.0"].tolist()},
         {"id": "text", "prompt": golden["chat"]["user"]},
     ]
     job.write(records)
-    flags = "--pass2", PASS2, "--precision", "fp32", "--max-tokens", 3
+    flags = ["--pass2", PASS2, "--precision", "fp32", "--max-tokens", 3]
     job.run(*flags, "--pass1-logits", status=3)
-    ids, text = job.rows()["ids", None], job.rows()["text", None]
-    assert (ids["text"], ids["executed_layers"]) == (None, 6) and "give --tokenizer" in text["error"]
-    first_pass = load_file(job.output / ids["taps"][0])["pass1_logits"]
-    assert len(first_pass) == 3 and (first_pass[0] - logits["pass1_logits.0"][-1]).abs().max() < 2e-4
+    rows = job.rows()
+    assert "give --tokenizer" in rows["text", None]["error"]
+    ids_row = rows["ids", None]
+    assert ids_row["text"] is None
+    assert ids_row["executed_layers"] == 6
+    first_pass = load_file(job.output / ids_row["taps"][0])["pass1_logits"]
+    assert len(first_pass) == 3
+    assert (first_pass[0] - logits["pass1_logits.0"][-1]).abs().max() < 2e-4
 
     job.run(*flags, "--tokenizer", GOLDEN / "tokenizer", status=2)
     assert "differ from this run in: tokenizer" in job.log

@@ -30,6 +30,7 @@ WIDE = {"intermediate_size": 128}
 
 
 def assert_is_like(model, dense):
+    """Check a quantised model against transformers on `dense`, which holds the same weights in floating point."""
     stock = RememberingStock(dense)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}):
         assert_matches_stock(engine_of(model, **options), stock, mixed_queries(1, words=30))
@@ -37,8 +38,9 @@ def assert_is_like(model, dense):
 
 
 def with_weights(source, target, weights, **config):
+    """Copy a model with other weights and some changes to its config, and return the copy's folder."""
     shutil.copytree(source, target)
-    save_file({name: each.contiguous() for name, each in weights.items()}, target / "model.safetensors")
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, target / "model.safetensors")
     edit_json(target / "config.json", **config)
     return target
 
@@ -49,7 +51,7 @@ def with_weights(source, target, weights, **config):
         2,
         [
             ("W4A16_ASYM", {"group_size": 32}),
-            ("W8A16", {}),
+            ("W8A16", {"group_size": 32}),
             ("FP8_BLOCK", {"block_structure": [16, 32]}),
             ("W4A16", {"group_size": 16}),
             ("W8A8", {}),
@@ -58,23 +60,23 @@ def with_weights(source, target, weights, **config):
         ],
     ),
 )
-def test_compressed_tensors(preset, changes, tmp_path):
-    changes = changes or ({"group_size": 32} if preset == "W8A16" else {})
+def test_compressed_tensors_match_their_dense_weights(preset, changes, tmp_path):
     source = save_model(tmp_path / "source", "qwen2", **WIDE)
     model = to_compressed_tensors(source, tmp_path / "model", preset, **changes)
     unpacked = AutoModelForCausalLM.from_pretrained(model, quantization_config=CompressedTensorsConfig(dequantize=True))
-    weights = {name: unpacked.state_dict()[name].float() for name in load_file(source / "model.safetensors")}
-    assert not weights[name := "model.layers.0.mlp.up_proj.weight"].equal(load_file(source / "model.safetensors")[name])
+    original = load_file(source / "model.safetensors")
+    weights = {name: unpacked.state_dict()[name].float() for name in original}
+    quantised_name = "model.layers.0.mlp.up_proj.weight"
+    assert not weights[quantised_name].equal(original[quantised_name])
     assert_is_like(model, with_weights(source, tmp_path / "dense", weights))
 
 
 def test_fp8_blocks_in_a_mixture_of_experts(tmp_path, capsys):
-    source, config = (
-        save_model(tmp_path / "source", **FAMILIES["qwen3-moe"]),
-        FineGrainedFP8Config(weight_block_size=(8, 16)),
-    )
-    writer, dense = Fp8Quantize(SimpleNamespace(quantization_config=config)), load_file(source / "model.safetensors")
-    written = writer.convert({name: each for name, each in dense.items() if name.endswith("_proj.weight")})
+    source = save_model(tmp_path / "source", **FAMILIES["qwen3-moe"])
+    config = FineGrainedFP8Config(weight_block_size=(8, 16))
+    writer = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    dense = load_file(source / "model.safetensors")
+    written = writer.convert({name: tensor for name, tensor in dense.items() if name.endswith("_proj.weight")})
     for name in written.keys() & dense.keys():
         dense[name] = written[name].float() * torch.kron(written[f"{name}_scale_inv"], torch.ones(8, 16))
     model = with_weights(source, tmp_path / "model", dense | written, quantization_config=config.to_dict())
@@ -83,18 +85,21 @@ def test_fp8_blocks_in_a_mixture_of_experts(tmp_path, capsys):
 
 
 def packed_model(name, folder):
-    source, (bits, group, _) = save_model(folder / "source", **quantised.SHAPE), quantised.FIXTURES[name]
-    others = {x: each for x, each in load_file(source / "model.safetensors").items() if "_proj" not in x}
-    dense = {f"model.layers.0.{module}.weight": quantised.on_grid(name, module)[0] for module in quantised.MODULES}
-    config = {"quant_method": name.split("-")[0], "bits": bits, "group_size": group}
-    config |= {"checkpoint_format": "gptq_v2"} if "v2" in name else {}
+    """Return a model with a fixture's packed weights, and one with the weights that they stand for."""
+    source = save_model(folder / "source", **quantised.SHAPE)
+    fixture = quantised.FIXTURES[name]
+    others = {key: tensor for key, tensor in load_file(source / "model.safetensors").items() if "_proj" not in key}
+    dense = {f"model.layers.0.{module}.weight": quantised.on_grid(name, module).weight for module in quantised.MODULES}
+    config = {"quant_method": name.split("-")[0], "bits": fixture.bits, "group_size": fixture.group_size}
+    if "v2" in name:
+        config["checkpoint_format"] = "gptq_v2"
     packed = load_file(FIXTURES / f"{name}.safetensors") | {"model.layers.0.mlp.up_proj.bias": torch.zeros(96)}
     model = with_weights(source, folder / "model", others | packed, quantization_config=config)
     return model, with_weights(source, folder / "dense", others | dense)
 
 
 @pytest.mark.parametrize("name", quantised.FIXTURES)
-def test_gptq_and_awq(name, tmp_path):
+def test_gptq_and_awq_match_their_dense_weights(name, tmp_path):
     assert_is_like(*packed_model(name, tmp_path))
 
 
@@ -122,26 +127,36 @@ def test_a_scheme_that_we_lack_is_named(config, named, tmp_path):
     ("family", "kind"),
     quick(2, [("llama-3", "Q4_0"), ("qwen3-moe", "Q8_0"), ("qwen2", "Q4_1"), ("mixtral", "Q5_1"), ("qwen3", "BF16")]),
 )
-def test_gguf(family, kind, tmp_path):
+def test_a_gguf_file_matches_its_dense_weights(family, kind, tmp_path):
     shape = FAMILIES[family] | WIDE | {"shard_size": "1GB"}
-    shape |= {"mlp_only_layers": [], "norm_topk_prob": True} if family == "qwen3-moe" else {}
-    source, own = save_model(tmp_path / "source", **shape), gguf.GGMLQuantizationType[kind]
+    if family == "qwen3-moe":
+        shape |= {"mlp_only_layers": [], "norm_topk_prob": True}
+    source = save_model(tmp_path / "source", **shape)
+    ggml_type = gguf.GGMLQuantizationType[kind]
     dense = load_file(source / "model.safetensors")
-    for name in (name for name, each in dense.items() if each.dim() > 1 and ".gate." not in name):
-        dense[name] = torch.from_numpy(gguf.dequantize(gguf.quantize(dense[name].numpy(), own), own))
+    for name, tensor in dense.items():
+        if tensor.dim() > 1 and ".gate." not in name:  # Norms and routers are not quantised.
+            dense[name] = torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), ggml_type), ggml_type))
     assert_is_like(to_gguf(source, tmp_path / "model.gguf", kind), with_weights(source, tmp_path / "dense", dense))
 
 
 @pytest.mark.parametrize("kind", gguf_tensors.BLOCK_TYPES)
 def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
-    own = gguf.GGMLQuantizationType[kind]
-    size, block_bytes = gguf.GGML_QUANT_SIZES[own]
-    data = np.random.default_rng(0).integers(256, size=(7, 3 * block_bytes), dtype=np.uint8)
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    num_rows = 7
+    blocks_per_row = 3
+    data = np.random.default_rng(0).integers(256, size=(num_rows, blocks_per_row * block_bytes), dtype=np.uint8)
     data[:, 1::2] &= 0xBF  # No scale is then infinite.
-    (file := tmp_path / "blocks").write_bytes(data.tobytes())
-    read = gguf_tensors.read_tensor(GgufCheckpoint("", tmp_path, file=file), Entry(kind, (7, 3 * size), 0, data.size))
-    np.testing.assert_allclose(read.float(), gguf.dequantize(data, own), rtol=1e-5, atol=1e-4)
-    assert read.codes.nbytes == 7 * 3 * size // (2 if kind[1] == "4" else 1)
+    file = tmp_path / "blocks"
+    file.write_bytes(data.tobytes())
+    entry = Entry(kind, (num_rows, blocks_per_row * block_size), 0, data.size)
+
+    matrix = gguf_tensors.read_tensor(GgufCheckpoint("", tmp_path, file=file), entry)
+
+    np.testing.assert_allclose(matrix.float(), gguf.dequantize(data, ggml_type), rtol=1e-5, atol=1e-4)
+    codes_per_byte = 2 if kind.startswith("Q4") else 1
+    assert matrix.codes.nbytes == num_rows * blocks_per_row * block_size // codes_per_byte
 
 
 @pytest.mark.slow
@@ -153,19 +168,33 @@ def test_a_ggufs_tokenizer_is_its_models_own(smol, tmp_path):
     assert loaded.backend.encode(text).ids == Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
 
 
-def test_a_gguf_job_resumes_and_what_cannot_be_read_is_refused(job, tiny_model, tmp_path):
+def test_a_gguf_job_with_an_unknown_tokenizer_runs_and_resumes_once_it_is_given_one(job, tiny_model, tmp_path):
     job.model = to_gguf(tiny_model, tmp_path / "model.gguf", split="mystery")
     job.write([{"id": 1, "prompt": "the rent", "max_tokens": 5}])
     job.run("--precision", "fp32", status=2)
     assert "mystery is not supported; give the original model as --tokenizer" in job.log
-    assert [job.run("--tokenizer", tiny_model, "--precision", "fp32")["computed"] for _ in range(2)] == [1, 0]
+    flags = ["--tokenizer", tiny_model, "--precision", "fp32"]
+    assert job.run(*flags)["computed"] == 1
+    assert job.run(*flags)["computed"] == 0
     (expected,) = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "the rent", "max_tokens": 5}])
     assert job.rows()["1", None]["text"] == expected["text"]
+
+
+def test_a_quantised_model_is_not_quantised_again(tmp_path):
+    model, _ = packed_model("awq", tmp_path)
     with pytest.raises(Refusal, match="quantised already"):
-        batchrun.Engine(packed_model("awq", tmp_path)[0], precision="int8")
+        batchrun.Engine(model, precision="int8")
+
+
+def test_an_unsupported_gguf_type_is_refused(tmp_path):
+    wide = save_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    model = to_gguf(wide, tmp_path / "ternary.gguf", "TQ1_0")
     with pytest.raises(Refusal, match="TQ1_0, which is not supported"):
-        wide = save_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
-        batchrun.Engine(to_gguf(wide, tmp_path / "ternary.gguf", "TQ1_0"))
-    job.model.write_bytes(job.model.read_bytes()[:-999])
+        batchrun.Engine(model)
+
+
+def test_a_gguf_file_that_is_cut_short_is_refused(tiny_model, tmp_path):
+    model = to_gguf(tiny_model, tmp_path / "model.gguf", split="mystery")
+    model.write_bytes(model.read_bytes()[:-999])
     with pytest.raises(Refusal, match="not a whole GGUF file"):
-        batchrun.Engine(job.model)
+        batchrun.Engine(model)

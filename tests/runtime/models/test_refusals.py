@@ -11,6 +11,7 @@ from tests.support.engines import engine_of
 from tests.support.models import edit_json
 
 UP = "model.layers.1.mlp.up_proj.weight"
+FILE_NAMES = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def model(tiny_model, tmp_path):
         ({"attention_bias": True}, "q_proj.bias is missing"),
     ],
 )
-def test_a_config_that_we_cannot_honour(model, changes, named):
+def test_an_unsupported_config_is_refused(model, changes, named):
     edit_json(model / "config.json", **changes)
     with pytest.raises(Refusal, match=named):
         engine_of(model)
@@ -48,7 +49,7 @@ def test_a_config_that_we_cannot_honour(model, changes, named):
         (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(112)}), "up_proj.bias"),
     ],
 )
-def test_weights_that_do_not_fit(model, tiny_model, damage, named):
+def test_weights_that_do_not_fit_are_refused(model, tiny_model, damage, named):
     weights = load_file(tiny_model / "model.safetensors")
     damage(weights)
     save_file(weights, model / "model.safetensors")
@@ -56,18 +57,22 @@ def test_weights_that_do_not_fit(model, tiny_model, damage, named):
         engine_of(model)
 
 
-def test_a_tokenizer_that_loses_spaces(model):
+def test_a_tokenizer_that_loses_spaces_is_refused(model):
     edit_json(model / "tokenizer.json", pre_tokenizer={"type": "WhitespaceSplit"}, decoder={"type": "Fuse"})
     with pytest.raises(Refusal, match=r"into 'therentofthemonth'; upgrade transformers"):
         engine_of(model)
 
 
-@pytest.mark.parametrize("file_name", ["config.json", "model.safetensors", "tokenizer.json"])
-def test_a_file_that_is_cut_short_or_missing(model, file_name):
+@pytest.mark.parametrize("file_name", FILE_NAMES)
+def test_a_file_that_is_cut_short_is_refused(model, file_name):
     path = model / file_name
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(Refusal, match=file_name.removesuffix(".json")):
         engine_of(model)
-    path.unlink()
+
+
+@pytest.mark.parametrize("file_name", FILE_NAMES)
+def test_a_missing_file_is_refused(model, file_name):
+    (model / file_name).unlink()
     with pytest.raises(Refusal, match=f"{file_name} is missing"):
         engine_of(model)

@@ -8,7 +8,9 @@ from batchrun.core.errors import Refusal
 from tests.support.engines import Stock, ask, assert_matches_stock, engine_of
 from tests.support.models import edit_json, save_model
 
-GENERAL, TUNED = "olmo2", "llama"
+GENERAL = "olmo2"  # A family that takes the general path.
+TUNED = "llama"
+FP8_MAX = 448
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 
 
@@ -17,11 +19,11 @@ def add_tensors(model, tensors):
 
 
 def quantise_like_modelopt(model):
-    """Its weights are FP8 with a scale beside each, and config.json says nothing of that."""
+    """Store the weights in FP8 with a scale beside each, and say nothing of that in config.json."""
     tensors = {}
     for name, weight in load_file(model / "model.safetensors").items():
         if name.endswith("_proj.weight"):
-            scale = weight.abs().max() / 448
+            scale = weight.abs().max() / FP8_MAX
             tensors[name] = (weight / scale).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale"] = scale
             tensors[name.replace("weight", "input_scale")] = torch.tensor(0.1)
@@ -31,7 +33,8 @@ def quantise_like_modelopt(model):
 
 @pytest.mark.parametrize("family", [GENERAL, TUNED, "olmoe"])
 def test_modelopt_fp8_is_refused(family, tmp_path):
-    model = save_model(tmp_path, family, **({"num_experts": 2, "num_experts_per_tok": 1} if family == "olmoe" else {}))
+    options = {"num_experts": 2, "num_experts_per_tok": 1} if family == "olmoe" else {}
+    model = save_model(tmp_path, family, **options)
     quantise_like_modelopt(model)
     with pytest.raises(Refusal, match=r"ModelOpt's; give the unquantised model.*--engine vllm"):
         engine_of(model)

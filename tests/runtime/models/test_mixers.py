@@ -1,0 +1,96 @@
+"""The seam for kinds of layer: a new mixer needs one class, and a family that names it."""
+
+import pytest
+import torch
+
+from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.runtime.config import Feature
+from batchrun.runtime.models.config import general_config, read_config
+from batchrun.runtime.models.families import FAMILIES
+from batchrun.runtime.models.features import features_of
+from batchrun.runtime.models.mixers import MIXERS, Mixer, State
+from tests.support.engines import answer_all, engine_of, mixed_queries
+
+
+def config_of(model):
+    return read_config(find_checkpoint(str(model), None))
+
+
+def test_each_layer_names_its_mixer(hybrid_model):
+    config = config_of(hybrid_model)
+    assert [config.mixer_of(layer) for layer in range(4)] == ["gated_delta", "attention"] * 2
+
+
+def test_a_dense_model_of_a_tuned_family_supports_every_feature(tiny_model):
+    assert features_of(config_of(tiny_model)) == set(Feature)
+
+
+def test_recurrent_layers_rule_out_what_returns_to_earlier_tokens(hybrid_model):
+    missing = set(Feature) - features_of(config_of(hybrid_model))
+    assert missing == {Feature.DRAFT_MODEL, Feature.DRAFT_HEAD_TRAINING, Feature.KV_PRUNING}
+
+
+def test_the_general_path_supports_no_feature(tiny_model):
+    assert not features_of(general_config(config_of(tiny_model).stock))
+
+
+@pytest.fixture
+def running_sum_mixer():
+    """A recurrent mixer that the source knows nothing of. It is in the table only during the test."""
+
+    class RunningSum(Mixer):
+        name = "running_sum"
+        state = State.RECURRENT
+
+        def __init__(self, source, input_size):
+            source.weights.skip(f"{source.prefix}.linear_attn.")
+            self.output = lambda mixed, adapted: mixed
+            self.state_bytes = 4 * input_size
+            self._size = input_size
+
+        @staticmethod
+        def plan(config, kernels, step, layers):
+            return step.spans.tolist()
+
+        def new_cache(self, num_slots, num_states):
+            return [torch.empty(num_states, self._size)]
+
+        def __call__(self, hidden, cache, tables):
+            (states,) = cache
+            earlier_states = states.clone()
+            sums = torch.empty_like(hidden)
+            spans = tables.plans[self.name]
+            for row_start, row_end, source, target, parent in spans:
+                total = torch.zeros(self._size)
+                if parent >= 0:
+                    parent_end = spans[parent][1]
+                    total = sums[parent_end - 1]
+                elif source >= 0:
+                    total = earlier_states[source]
+                for row in range(row_start, row_end):
+                    total = 0.9 * total + hidden[row]
+                    sums[row] = total
+                if target >= 0:
+                    states[target] = total
+            return sums
+
+    yield RunningSum
+    del MIXERS[RunningSum.name]
+
+
+def test_a_new_recurrent_mixer_gives_the_same_answers_with_shared_prefixes(
+    hybrid_model, running_sum_mixer, monkeypatch
+):
+    family = FAMILIES[config_of(hybrid_model).family]
+    monkeypatch.setattr(family, "mixers", {"linear_attention": running_sum_mixer.name})
+    queries = mixed_queries(documents=1, words=30)
+    engine = engine_of(hybrid_model, step_tokens=25)
+
+    shared = answer_all(engine, queries)
+    unshared = answer_all(engine_of(hybrid_model, execution="full"), queries)
+
+    assert isinstance(engine.network.layers[0].mixer, running_sum_mixer)
+    assert any(answer.reused_tokens for answer in shared)
+    for answer, expected in zip(shared, unshared, strict=True):
+        assert answer.token_ids == expected.token_ids
+        assert answer.logits == pytest.approx(expected.logits, abs=1e-4)

@@ -25,8 +25,8 @@ from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import EngineOptions, Settings
 from batchrun.jobs.workers import worker
-from batchrun.jobs.workers.protocol import Report, Unit
-from batchrun.jobs.workers.units import UnitQueue
+from batchrun.jobs.workers.batching import WorkQueue
+from batchrun.jobs.workers.protocol import Report, WorkBatch
 from batchrun.runtime import loading
 from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
@@ -69,18 +69,20 @@ class StandInJob:
     """The job's end of a worker's connection. It pickles every message, as a real connection would."""
 
     def __init__(self, queries: list[Query]) -> None:
-        requests = [(request_id, (str(request_id), None), query) for request_id, query in enumerate(queries)]
-        self._work_batches = UnitQueue(iter(requests), len(requests), 1)
-        self._num_unanswered = len(requests)
+        numbers = list(range(len(queries)))
+        nothing = [None] * len(queries)
+        work = WorkBatch(numbers, list(map(str, numbers)), question_ids=nothing, templates=queries, documents=nothing)
+        self._work_batches = WorkQueue(iter([work]), len(queries), num_workers=1)
+        self._num_unanswered = len(queries)
         self.inbox = queue.SimpleQueue[Any]()
 
     def send(self, report: Report) -> None:
         """Take a report from the worker, and give it more work if it asks."""
         pickle.dumps(report)
-        if report.wants_unit:
+        if report.wants_batch:
             work = self._work_batches.take()
             if work:
-                self.inbox.put(pickle.loads(pickle.dumps(Unit(work))))
+                self.inbox.put(pickle.loads(pickle.dumps(work)))
         self._num_unanswered -= len(report.outcomes)
         if not self._num_unanswered:
             raise JobFinished
@@ -99,7 +101,7 @@ def time_steps(engine: Any, queries: list[Query]) -> list[Interval]:
     engine.graphs.forward = timed_forward
     with contextlib.suppress(JobFinished):
         job.send(Report([], True, []))  # A worker's first report only asks for work.
-        worker._serve(engine, job, job.inbox, [])
+        worker.serve(engine, job.inbox, job.send, notices=[])
     engine.graphs.forward = forward
 
     return [

@@ -9,6 +9,8 @@ from batchrun.jobs.workers.protocol import Hello, Load
 
 
 class StandInEngine:
+    """Has the interface of a real engine, and no model."""
+
     batch_size = 64
 
     def __init__(self) -> None:
@@ -28,21 +30,33 @@ class StandInEngine:
     def wants_more(self) -> bool:
         return len(self.waiting) < 4 * self.batch_size
 
-    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
-        self.waiting.append((ticket, query))
+    def submit(self, request_id: int, key: tuple[str, str | None], query: Query) -> None:
+        self.waiting.append((request_id, query))
 
     def step(self) -> list[tuple[int, Outcome]]:
-        batch, self.waiting = self.waiting[: self.batch_size], self.waiting[self.batch_size :]
-        return [(ticket, self.answer(query)) for ticket, query in batch]
+        batch = self.waiting[: self.batch_size]
+        del self.waiting[: self.batch_size]
+        return [(request_id, self.answer(query)) for request_id, query in batch]
 
     def answer(self, query: Query) -> Outcome:
-        text = content_hash(query)
+        """Return the query's hash as a text, or let its bytes weigh the options."""
+        digest = content_hash(query)
+        # The four counts and words that every answer has: prompt tokens, reused tokens, layers and execution.
+        answer = Answer(20, 0, 1, "cached")
         if query.choices:
-            weights = [1 + int(text[at % 32 * 2 :][:2], 16) for at in range(len(query.choices))]
-            total, best = sum(weights), weights.index(max(weights))
-            chosen = {"choice": query.choices[best], "choice_index": best, "mass": 1.0}
-            return Answer(20, 0, 1, "cached", probabilities=[each / total for each in weights], **chosen)
-        return Answer(20, 0, 1, "cached", 16, text, token_ids=list(text[:16].encode()), finish_reason="length")
+            digest_bytes = bytes.fromhex(digest)
+            weights = [1 + digest_bytes[option % 32] for option in range(len(query.choices))]
+            total = sum(weights)
+            answer.probabilities = [weight / total for weight in weights]
+            answer.choice_index = weights.index(max(weights))
+            answer.choice = query.choices[answer.choice_index]
+            answer.mass = 1.0
+        else:
+            answer.generated_tokens = 16
+            answer.text = digest
+            answer.token_ids = list(digest[:16].encode())
+            answer.finish_reason = "length"
+        return answer
 
 
 if __name__ == "__main__":

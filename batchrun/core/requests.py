@@ -23,6 +23,7 @@ GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey"
 KEY_TYPE, REQUEST_TYPE, METADATA_TYPE = "S12", "S8", "S6"
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 _members_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -35,7 +36,8 @@ def key_digest(request_id: str, question_id: str | None) -> bytes:
 
 
 def key_digests(keys: Iterable[tuple[str, str | None]]) -> Iterator[bytes]:
-    return map(xxh3_128_digest, map(canonical_json, keys))
+    lines = _encode_lines(keys).splitlines()  # JSON has no line break within a value.
+    return map(xxh3_128_digest, lines)
 
 
 def request_digest(request_hash: str) -> bytes:
@@ -44,6 +46,10 @@ def request_digest(request_hash: str) -> bytes:
 
 def metadata_digest(metadata: str) -> bytes:
     return xxh3_64_digest(metadata.encode())
+
+
+def metadata_digests(metadata: Iterable[str]) -> Iterator[bytes]:
+    return map(xxh3_64_digest, map(str.encode, metadata))
 
 
 def scale_of(choices: list[str]) -> list[float]:
@@ -166,9 +172,16 @@ class Request(msgspec.Struct, gc=False):
 
     @property
     def metadata(self) -> str:
-        if not self.shared_metadata or self.own_metadata == "{}":
-            return self.shared_metadata or self.own_metadata
-        return msgspec.json.encode(_members_of(self.shared_metadata) | _members_of(self.own_metadata)).decode()
+        return merged_metadata(self.shared_metadata, self.own_metadata)
+
+
+def merged_metadata(shared_metadata: str, own_metadata: str) -> str:
+    """Return the JSON of a record's metadata together with that of one of its questions."""
+    if not shared_metadata:
+        return own_metadata
+    if own_metadata == "{}":
+        return shared_metadata
+    return msgspec.json.encode(_members_of(shared_metadata) | _members_of(own_metadata)).decode()
 
 
 class Answer(msgspec.Struct, gc=False):

@@ -6,22 +6,28 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchrun.io.folder import OutputFolder
-from batchrun.io.schema import SCHEMA, Result, result_table
+from batchrun.io.result_batch import ResultBatch
+from batchrun.io.schema import SCHEMA
 
 FLUSH_SECONDS = 2.0
 PART_BYTES = 4 << 20
-_MOST_UNFLUSHED_BYTES, _ROW_BYTES = 8 << 20, 1000  # The second is about what a row takes besides its metadata.
+_MAX_UNFLUSHED_BYTES = 8 << 20
+_ROW_BYTES = 600  # About what a row takes besides its metadata.
 
 
 class PartWriter:
-    """Replaces its newest part until that is full, so the number of files follows the results' size, not the time."""
+    """Collects one run's rows, and writes them as part files.
+
+    Each flush replaces the newest part until that is full, so the number of files follows the size of the results, and
+    not the time that they took.
+    """
 
     def __init__(self, folder: OutputFolder, run_name: str) -> None:
         self._folder = folder
         self._run_name = run_name
-        self._number = 0
-        self._part = SCHEMA.empty_table()
-        self._results: list[Result] = []
+        self._part_number = 0
+        self._open_part = SCHEMA.empty_table()  # The rows that the newest part holds so far.
+        self._results: list[ResultBatch] = []
         self._tables: list[pa.Table] = []
         self._unflushed_bytes = 0
         self._flushed_at = time.monotonic()
@@ -29,32 +35,51 @@ class PartWriter:
 
     @staticmethod
     def warm_up() -> None:
-        """Arrow imports pandas on first use, if that is installed, which would take a core from the workers."""
+        """Have Arrow import pandas now, as it does on first use. Later that would take a core from the workers."""
         pa.array([0])
 
-    def add(self, result: Result) -> None:
-        self._results.append(result)
-        self._unflushed_bytes += _ROW_BYTES + len(result.request.own_metadata) + len(result.request.shared_metadata)
-        if self._unflushed_bytes >= _MOST_UNFLUSHED_BYTES:
+    def add(self, results: ResultBatch) -> None:
+        """Take new answers, and flush if much is waiting."""
+        requests = results.requests
+        metadata_bytes = sum(map(len, requests.own_metadata)) + sum(map(len, requests.shared_metadata))
+        num_bytes = _ROW_BYTES * len(results) + metadata_bytes
+        if num_bytes > _MAX_UNFLUSHED_BYTES and len(results) > 1:
+            middle = len(results) // 2
+            self.add(results.take(range(middle)))
+            self.add(results.take(range(middle, len(results))))
+            return
+        self._results.append(results)
+        self._unflushed_bytes += num_bytes
+        if self._unflushed_bytes >= _MAX_UNFLUSHED_BYTES:
             self.flush()
 
     def add_table(self, table: pa.Table) -> None:
+        """Take rows that are already in the results' schema."""
         self._tables.append(table)
         self._unflushed_bytes += table.nbytes
 
     def flush_if_due(self) -> None:
-        if self._unflushed_bytes >= _MOST_UNFLUSHED_BYTES or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
+        """Flush if much is waiting, or if it has waited long."""
+        if self._unflushed_bytes >= _MAX_UNFLUSHED_BYTES or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        if not (tables := self._tables + ([result_table(self._results)] if self._results else [])):
+        """Write all rows that are waiting."""
+        new_tables = list(self._tables)
+        if self._results:
+            new_tables.append(ResultBatch.joined(self._results).table())
+        if not new_tables:
             return
-        part = pa.concat_tables([self._part, *tables]).combine_chunks()
-        path = self._folder.path / f"part-{self._run_name}-{self._number:05}.arrow"
+        part = pa.concat_tables([self._open_part, *new_tables]).combine_chunks()
+        path = self._folder.path / f"part-{self._run_name}-{self._part_number:05}.arrow"
         self._folder.add_part(path, part)
         self.written[path] = None
-        self._part, self._results, self._tables = part, [], []
-        self._unflushed_bytes, self._flushed_at = 0, time.monotonic()
+        self._results = []
+        self._tables = []
+        self._unflushed_bytes = 0
+        self._flushed_at = time.monotonic()
         if part.nbytes >= PART_BYTES:
-            self._number += 1
-            self._part = SCHEMA.empty_table()
+            self._part_number += 1
+            self._open_part = SCHEMA.empty_table()
+        else:
+            self._open_part = part

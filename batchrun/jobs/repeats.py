@@ -3,27 +3,32 @@
 import numpy as np
 
 from batchrun.core.errors import RowError
-from batchrun.core.requests import Request
 from batchrun.manifests.equal import equal_requests
 from batchrun.manifests.index import ManifestIndex
 
-_MOST_ERRORS = 100_000  # They are kept in memory. The repeats of any more are computed.
+_MAX_ERRORS = 100_000  # They are kept in memory. The repeats of any more are computed.
 
 
 class Repeats:
-    """A repeat copies the first request's row once that is stored. An error names its line, so it is kept here."""
+    """Knows which of an index's requests repeat an earlier one.
+
+    A repeat copies the first request's row once that is stored. An error row cannot be copied, since its message names
+    its own line. So the first request's error is kept here.
+    """
 
     def __init__(self, index: ManifestIndex, is_chosen: np.ndarray) -> None:
         self.is_later = np.zeros(len(is_chosen), bool)
         self._is_first = np.zeros(len(is_chosen), bool)
-        for later, first in equal_requests(index.entries["request"], is_chosen):
-            self.is_later[later] = True
-            self._is_first[first] = True
+        for later_places, first_places in equal_requests(index.entries["request"], is_chosen):
+            self.is_later[later_places] = True
+            self._is_first[first_places] = True
         self._errors: dict[str, RowError] = {}
 
-    def note_error(self, at: int, request: Request, error: RowError) -> None:
-        if self._is_first[at] and len(self._errors) < _MOST_ERRORS:
-            self._errors[request.request_hash] = error
+    def note_error(self, place: int, request_hash: str, error: RowError) -> None:
+        """Keep the error of the request at this place in the index, if others repeat it."""
+        if self._is_first[place] and len(self._errors) < _MAX_ERRORS:
+            self._errors[request_hash] = error
 
-    def error_of(self, request: Request) -> RowError | None:
-        return self._errors.get(request.request_hash)
+    def error_of(self, request_hash: str) -> RowError | None:
+        """Return the error that the first request with this hash got, if any."""
+        return self._errors.get(request_hash)

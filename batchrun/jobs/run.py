@@ -2,26 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
 from batchrun.core.errors import JobError, Refusal, RowError
-from batchrun.core.requests import Answer, Outcome, Request
 from batchrun.core.shards import WHOLE
-from batchrun.io.files import unique_name
 from batchrun.io.identity import Facts, Identity, differences
-from batchrun.io.permissions import Readers
-from batchrun.io.revise import with_new_metadata
-from batchrun.io.schema import Result, tap_path
 from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, records
 from batchrun.jobs.copies import Copies
-from batchrun.jobs.faults import FaultGate
+from batchrun.jobs.dispatch import Dispatcher
+from batchrun.jobs.garbage import rare_collections
+from batchrun.jobs.heartbeat import Heartbeat
 from batchrun.jobs.job import Job
+from batchrun.jobs.recorder import Recorder
 from batchrun.jobs.repeats import Repeats
 from batchrun.jobs.resume.adoption import recover_identities
 from batchrun.jobs.resume.completion import conclude
@@ -33,21 +29,20 @@ from batchrun.jobs.sources import readers_of
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices
 from batchrun.jobs.workers.pool import WorkerPool
-from batchrun.jobs.workers.protocol import Load, Work
-from batchrun.jobs.workers.units import UnitQueue
-from batchrun.manifests.index import IS_DETERMINISTIC, READS_FILE
+from batchrun.jobs.workers.protocol import Load
+from batchrun.manifests.entries import IS_DETERMINISTIC, READS_FILE
 from batchrun.runtime.engines import spec_of
 
-_METADATA_ROWS_AT_ONCE = 65_536
-_DUTY_SECONDS = 0.01
 
-
+@rare_collections()
 def run_job(job: Job, signals: StopSignals) -> Summary:
+    """Bring the job's output up to date with its manifest, or with this shard of it, and return what was done."""
     summary = Summary()
     started = time.monotonic()
     try:
         indexer = Indexer(job)
-        state = JobState(job, indexer, job.shard or shard_of_task(indexer.folder), recover=recover_identities)
+        shard = job.shard or shard_of_task(indexer.folder)
+        state = JobState(job, indexer, shard, recover=recover_identities)
         summary.load_s = state.model_seconds
         _Run(state, summary, signals).run()
         conclude(state)
@@ -58,53 +53,68 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
 
 
 class _Run:
+    """Carries out a shard's plan. Every mask here has one item for each request in the shard's index."""
+
     def __init__(self, state: JobState, summary: Summary, signals: StopSignals) -> None:
-        self.state, self.summary, self.signals = state, summary, signals
-        self.job, self.folder, self.meaning, self.index = state.job, state.folder, state.meaning, state.own.index
+        self.state = state
+        self.summary = summary
+        self.signals = signals
+        self.job = state.job
+        self.folder = state.folder
+        self.meaning = state.meaning
+        self.index = state.own.index
         self.plan = state.plan(state.own, self.job.retry_errors)
-        self.name = f"{unique_name()}-{state.own.shard.tag}"
         self.identity = self.meaning.previous  # For the error rows that no worker sees.
-        self.writer = PartWriter(self.folder, self.name)
-        self.gate = FaultGate(self.plan, state.own.stored)
+        self.heartbeat = Heartbeat(state, summary)
+        self.recorder = Recorder(state, self.plan, self.heartbeat, summary, signals)
 
     def run(self) -> None:
-        plan, summary = self.plan, self.summary
-        wanted = self.state.indexer.wanted(self.index, self.job)
-        to_answer, to_update = plan.needs_answer & wanted, plan.needs_metadata & wanted
-        summary.requests = int(wanted.sum())
+        """Write every row that is missing or out of date."""
+        is_wanted = self.state.indexer.wanted(self.index, self.job)
+        to_answer = self.plan.needs_answer & is_wanted
+        to_update = self.plan.needs_metadata & is_wanted
+        self._count_plan(is_wanted, to_answer)
+        if to_answer.any() or to_update.any():
+            self._write_missing_rows(to_answer, to_update)
+        elif self.folder.exists:
+            self.state.indexer.keep()
+            self._record_changed_job()
+        if self.folder.exists:
+            with contextlib.suppress(JobError):  # The output may be read-only.
+                self._create_folder()
+                self.folder.restore()
+                self.meaning.pin_if_lost()
+        self.summary.fingerprint = self.identity.fingerprint if self.identity else None
+
+    def _count_plan(self, is_wanted: np.ndarray, to_answer: np.ndarray) -> None:
+        summary = self.summary
+        summary.requests = int(is_wanted.sum())
         summary.skipped = summary.requests - int(to_answer.sum())
-        summary.errors = int((plan.has_error & wanted).sum())
+        summary.errors = int((self.plan.has_error & is_wanted).sum())
         summary.left_out = self.index.num_left_out
         if self.job.sample:
             summary.whole_requests = self.index.num_requests
-        if to_answer.any() or to_update.any():
-            self.folder.check_writable()
-            if spec_of(self.job.engine).refuses_requests:
-                self._refuse_what_engine_lacks(to_answer)
-            while not self._work(to_answer, to_update, self.index.has_flag(IS_DETERMINISTIC)):
-                console.say("a shard that started at the same time chose another precision or date; loading again")
-            if to_answer.any():  # They seemed to equal other requests, but got no answer from those.
-                nothing = np.zeros_like(to_answer)
-                self._work(to_answer, nothing, nothing)
-        elif self.folder.exists:
-            self.state.indexer.keep()
-            self._remember()
-        if self.folder.exists:
-            with contextlib.suppress(JobError):  # The output may be read-only.
-                self.folder.create(self._readers())
-                self.folder.restore()
-                self.meaning.pin_if_lost()
-        summary.fingerprint = self.identity.fingerprint if self.identity else None
 
-    def _refuse_what_engine_lacks(self, chosen: np.ndarray) -> None:
-        """An error row would pass for done on the other engine too."""
-        for _, request in self.index.requests(chosen):
-            if not isinstance(request.query, RowError) and (
-                refusal := spec_of(self.job.engine).refusal_of(request.query)
-            ):
+    def _write_missing_rows(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
+        self.folder.check_writable()
+        self._refuse_what_engine_lacks(to_answer)
+        while not self._try_to_write(to_answer, to_update, can_share=self.index.has_flag(IS_DETERMINISTIC)):
+            console.say("a shard that started at the same time chose another precision or date; loading again")
+        if to_answer.any():  # These seemed to equal other requests, but got no answer from those.
+            nothing = np.zeros_like(to_answer)
+            self._try_to_write(to_answer, to_update=nothing, can_share=nothing)
+
+    def _refuse_what_engine_lacks(self, to_answer: np.ndarray) -> None:
+        """Refuse the run, since an error row would pass for done on another engine too."""
+        engine = spec_of(self.job.engine)
+        if not engine.refuses_requests:
+            return
+        for _, request in self.index.requests(to_answer):
+            refusal = None if isinstance(request.query, RowError) else engine.refusal_of(request.query)
+            if refusal:
                 raise Refusal(refusal.describe(request.origin))
 
-    def _work(self, to_answer: np.ndarray, to_update: np.ndarray, can_share: np.ndarray) -> bool:
+    def _try_to_write(self, to_answer: np.ndarray, to_update: np.ndarray, can_share: np.ndarray) -> bool:
         """Write the rows, and clear those that it answers from `to_answer`.
 
         A request in `can_share` takes the answer of an equal one, if that is stored or comes earlier.
@@ -115,9 +125,7 @@ class _Run:
         repeats = Repeats(self.index, to_compute & can_share)
         to_compute &= ~repeats.is_later
 
-        has_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
-        needs_model = to_compute.any() and not (has_identity and self.index.entries["is_bad"][to_compute].all())
-        assignments = choose_devices(self.job, console.warn) if needs_model else []
+        assignments = choose_devices(self.job, console.warn) if self._needs_model(to_compute) else []
         with WorkerPool(assignments, self.job.stall_timeout) as pool:
             if assignments:
                 self._load(pool, assignments)
@@ -125,35 +133,44 @@ class _Run:
                 return False
             with self.signals.deferred():
                 try:
-                    self._update_metadata(to_update)
-                    self._copy(stored_answers, to_answer)
-                    self._answer(to_compute, repeats, pool, len(assignments))
+                    self.recorder.update_metadata(to_update)
+                    self.recorder.copy(stored_answers, to_answer)
+                    self._compute(to_compute, repeats, pool, len(assignments))
                     to_answer &= ~to_compute
                     self._answer_repeats(repeats, to_answer)
-                    self.gate.close()
+                    self.recorder.gate.close()
                 finally:
-                    self.writer.flush()
-                    self._save_record(ended=True)
+                    self.recorder.writer.flush()
+                    self.heartbeat.save(ended=True)
         return True
 
+    def _needs_model(self, to_compute: np.ndarray) -> bool:
+        """Return whether workers must be started. Error rows need them only to learn their fingerprint."""
+        if not to_compute.any():
+            return False
+        knows_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
+        return not (knows_identity and self.index.entries["is_bad"][to_compute].all())
+
     def _parts_with_answers(self) -> list[Path]:
-        """Equal requests are in one shard, so the other shards of the same split have nothing for this one."""
-        # The split was made when the index was, and the files that the records name may have changed since.
+        """Return the files that may hold answers to requests equal to this shard's."""
+        # Equal requests are in one shard. But the files that records name may have changed since the split.
         shard = WHOLE if self.index.has_flag(READS_FILE).any() else self.state.own.shard
         return [*self.folder.parts(shard), *self.folder.replaced_parts(shard)]
 
     def _find_copies(self, is_sought: np.ndarray, parts: Collection[Path]) -> Copies:
         copies = Copies(self.folder, self.index, is_sought)
-        copies.search(parts, None if self.job.on_mismatch == "keep" else self.meaning.facts)
+        takes_any_model = self.job.on_mismatch == "keep"
+        copies.search(parts, None if takes_any_model else self.meaning.facts)
         return copies
 
     def _load(self, pool: WorkerPool, assignments: list[DeviceAssignment]) -> None:
-        started, meaning = time.monotonic(), self.meaning
-        gpus = len(assignments) * (self.job.gpus_per_worker or 1)
-        where = f"{gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
-        engine = spec_of(self.job.engine)
-        with_engine = "" if engine.runs_own_networks else f" with {engine.title}"
-        console.say(f"loading {self.job.model}{with_engine} on {where}")
+        """Start the workers and have them load the model, which settles the identity of the new rows."""
+        started = time.monotonic()
+        meaning = self.meaning
+        self._say_loading(assignments)
+
+        def load_for(assignment: DeviceAssignment) -> Load:
+            return Load(meaning.load_config, assignment.memory_sharers)
 
         def identify(numerics: Facts) -> Identity:
             meaning.check_files_unchanged()
@@ -162,148 +179,75 @@ class _Run:
         try:
             native_precision = pool.start(meanwhile=PartWriter.warm_up)
             meaning.facts["precision"] = meaning.facts["precision"] or native_precision
-            self.identity, *_ = pool.load(
-                lambda assignment: Load(meaning.load_config, assignment.memory_sharers), identify
-            )
+            self.identity = pool.load(load_for, identify)[0]
         finally:
             self.summary.load_s += time.monotonic() - started
         self.summary.fingerprint = self.identity.fingerprint
-        if meaning.previous and (changes := differences(meaning.previous.numerics, self.identity.numerics)):
+        changes = differences(meaning.previous.numerics, self.identity.numerics) if meaning.previous else []
+        if changes:
             console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
 
-    def _readers(self) -> Readers:
-        """The results hold the manifest's columns, so they are for those who may read it."""
-        return readers_of([self.job])
+    def _say_loading(self, assignments: list[DeviceAssignment]) -> None:
+        engine = spec_of(self.job.engine)
+        with_engine = "" if engine.runs_own_networks else f" with {engine.title}"
+        num_gpus = len(assignments) * (self.job.gpus_per_worker or 1)
+        where = f"{num_gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
+        console.say(f"loading {self.job.model}{with_engine} on {where}")
 
-    def _new_record(self) -> records.RunRecord:
-        job = replace(self.job.with_absolute_paths(), shard=self.state.own.shard)
-        job = job.with_task(self.job.task_content)
-        return records.RunRecord(job=job, manifest_sha256=self.index.digest, commit=self.meaning.checkpoint.commit)
+    def _create_folder(self) -> None:
+        """Make the output. It holds the manifest's columns, so it is only for those who may read the manifest."""
+        self.folder.create(readers_of([self.job]))
 
-    def _remember(self) -> None:
-        """A run with nothing to do may ask for other things than the last, and other commands go by the latest."""
-        self.record, last = self._new_record(), records.latest(self.folder)
-        is_same = last and records.asks_alike(last.job, self.record.job) and records.has_task_of(self.folder, self.job)
-        if not is_same:
+    def _record_changed_job(self) -> None:
+        """Leave a record of a run with nothing to do, if it asks for other things. Commands go by the latest record."""
+        latest = records.latest(self.folder)
+        asks_alike = latest is not None and records.asks_alike(latest.job, self.heartbeat.record.job)
+        if not (asks_alike and records.has_task_of(self.folder, self.job)):
             with contextlib.suppress(JobError):  # The output may be read-only.
-                self._save_record(ended=True)
+                self.heartbeat.save(ended=True)
 
     def _begin(self) -> bool:
-        """The record is written before others' are read, so of two runs that start together, one sees the other."""
-        shard, self.record = self.state.own.shard, self._new_record()
-        self.folder.create(self._readers())
-        self._save_record()
+        """Claim the output for this model. Return False if another shard has just pinned another precision or date."""
+        self._create_folder()
+        # The record is written before the others' are read, so of two runs that start together, one sees the other.
+        self.heartbeat.start()
         try:
             if not self.meaning.claim():
                 return False
         except Refusal:
-            records.path_of(self.folder, self.name, self.record).unlink()
+            self.heartbeat.withdraw()
             raise
-        for other in records.live_runs(self.folder, shard)[:1]:
+        rivals = records.live_runs(self.folder, self.state.own.shard)
+        if rivals:
+            rival = rivals[0]
             console.warn(
-                f"process {other.pid} on {other.host} seems to be running the same rows (shard {other.job.shard}). "
+                f"process {rival.pid} on {rival.host} seems to be running the same rows (shard {rival.job.shard}). "
                 "Nothing is lost or repeated in the end, but work is done twice"
             )
         self.folder.success.clear()
         self.state.indexer.keep()
         return True
 
-    def _save_record(self, ended: bool = False) -> None:
-        self.record.computed, self.record.updated_at, self.record.ended = self.summary.computed, time.time(), ended
-        records.save(self.folder, self.name, self.record)
-
-    def _attend_to_duties(self) -> None:
-        self.writer.flush_if_due()
-        if time.time() - self.record.updated_at > records.HEARTBEAT_SECONDS:
-            self._save_record()
-        self.signals.check()
-
-    def _update_metadata(self, chosen: np.ndarray) -> None:
-        requests, stored = self.index.requests(chosen), self.state.own.stored
-        while batch := dict(islice(requests, _METADATA_ROWS_AT_ONCE)):
-            entries = stored.current[self.plan.places[list(batch)]]
-            for table in with_new_metadata(self.folder, stored, entries, [*batch.values()]):
-                self.writer.add_table(table)
-                self.summary.metadata_updates += len(table)
-                self._attend_to_duties()
-
-    def _next_versions(self, places: np.ndarray) -> np.ndarray:
-        """Return the `row_version` of new rows for the requests at these places in the index."""
-        stored_places = self.plan.places[places]
-        is_stored = stored_places >= 0
-        versions = np.ones(len(places), np.int32)
-        versions[is_stored] += self.state.own.stored.current["version"][stored_places[is_stored]]
-        return versions
-
-    def _copy(self, copies: Copies, to_answer: np.ndarray) -> None:
-        for places, table in copies.tables(self._next_versions):
-            self.writer.add_table(table)
-            to_answer[places] = False
-            self.gate.count_copies(len(table))
-            self.summary.count_copies(table)
-            self._attend_to_duties()
-
-    def _store(self, at: int, request: Request, outcome: Outcome, identity: Identity) -> None:
-        if (fingerprint := identity.fingerprint) not in self.record.fingerprints:
-            self.folder.save_identity(identity)
-            self.record.fingerprints.append(fingerprint)
-        for name, content in outcome.taps.items() if isinstance(outcome, Answer) and outcome.taps else ():
-            if content is not None:
-                self.folder.write(self.folder.path / tap_path(fingerprint, name), [content])
-        place = self.plan.places.item(at)
-        version = self.state.own.stored.current["version"].item(place) + 1 if place >= 0 else 1
-        for result in self.gate.admit(Result(request, outcome, fingerprint, version)):
-            self.writer.add(result)
-            self.summary.count(result)
-
-    def _answer(self, chosen: np.ndarray, repeats: Repeats, pool: WorkerPool, num_workers: int) -> None:
-        summary = self.summary
-        in_progress: dict[int, Request] = {}
-
-        def store(at: int, outcome: Outcome, identity: Identity) -> None:
-            request = in_progress.pop(at)
-            if isinstance(outcome, RowError):
-                repeats.note_error(at, request, outcome)
-            self._store(at, request, outcome, identity)
-
-        def work() -> Iterator[Work]:
-            attended_at = 0.0
-            for at, request in self.index.requests(chosen):
-                if (now := time.monotonic()) - attended_at > _DUTY_SECONDS:
-                    attended_at = now
-                    self._attend_to_duties()
-                in_progress[at] = request
-                if isinstance(request.query, RowError):
-                    assert self.identity is not None
-                    store(at, request.query, self.identity)
-                else:
-                    yield at, (request.id, request.question_id), request.query
-
+    def _compute(self, to_compute: np.ndarray, repeats: Repeats, pool: WorkerPool, num_workers: int) -> None:
         started = time.monotonic()
-        total = summary.requests - int(repeats.is_later.sum())
-        with contextlib.closing(console.Progress(summary.skipped + summary.computed, total)) as progress:
-            try:
-                for finished in pool.answer(UnitQueue(work(), int(chosen.sum()), num_workers)):
-                    for each in finished:
-                        store(*each)
-                    progress.show(summary.skipped + summary.computed)
-                    self._attend_to_duties()
-            except (Stopped, JobError):
-                for each in pool.leftovers():
-                    store(*each)
-                raise
-            progress.show(summary.skipped + summary.computed)
-        summary.answer_s = time.monotonic() - started
+        dispatcher = Dispatcher(self.index, self.recorder, repeats, self.identity)
+        dispatcher.compute(to_compute, pool, num_workers, self.summary)
+        self.summary.answer_s = time.monotonic() - started
 
     def _answer_repeats(self, repeats: Repeats, to_answer: np.ndarray) -> None:
-        """Give each later one of equal requests what the first has just got."""
+        """Give each later one of equal requests the answer or the error that the first has just got."""
         if not repeats.is_later.any():
             return
-        self.writer.flush()
-        self._copy(self._find_copies(repeats.is_later, self.writer.written), to_answer)
-        for at, request in self.index.requests(repeats.is_later & to_answer):
-            if error := repeats.error_of(request):
+        writer = self.recorder.writer
+        writer.flush()
+        self.recorder.copy(self._find_copies(repeats.is_later, writer.written), to_answer)
+        for places, requests in self.index.request_batches(repeats.is_later & to_answer):
+            errors = enumerate(map(repeats.error_of, requests.request_hashes))
+            error_by_row = {row: error for row, error in errors if error}
+            if error_by_row:
                 assert self.identity is not None
-                self._store(at, request, error, self.identity)
-                to_answer[at] = False
-                self._attend_to_duties()
+                rows = list(error_by_row)
+                outcomes = list(error_by_row.values())
+                self.recorder.store(places[rows].tolist(), requests.take(rows), outcomes, self.identity)
+                to_answer[places[rows]] = False
+            self.recorder.attend_to_duties()

@@ -1,37 +1,47 @@
-"""What a run did."""
+"""What a run did, as counts, and as the lines that end its log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
 
 from batchrun.core.columns import column_of, has_value
-from batchrun.core.errors import RowError
-from batchrun.io.schema import Result
+from batchrun.core.requests import Answer
+from batchrun.io.result_batch import ResultBatch
 
-LOW_MASS = 0.5
-_LOW_MASS_SHARE = 0.1
+LOW_MASS = 0.5  # With less of the probability on its letters, a decision is not what the model wanted to write.
+_LOW_MASS_SHARE = 0.1  # More such decisions than this get a warning.
 _ERRORS_SHOWN = 3
-_REPORTED = (
-    *("requests", "computed", "skipped", "errors", "prompt_tokens", "computed_tokens", "generated_tokens"),
-    *("drafted_tokens", "accepted_tokens", "load_s", "run_s", "fingerprint"),
-    *("copied", "truncated", "left_out"),
+_JSON_KEYS = (
+    "requests",
+    "computed",
+    "skipped",
+    "errors",
+    "prompt_tokens",
+    "computed_tokens",
+    "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "load_s",
+    "run_s",
+    "fingerprint",
+    "copied",
+    "truncated",
+    "left_out",
 )
 
 
 @dataclass
 class Summary:
-    """`computed` and the token counts are this run's. `errors` includes the error rows that it skipped.
-
-    `skipped` counts every row that needed no model: those that were there already, and those that were copied.
-    """
+    """The counts of one run. Those of tokens cover only the rows that it computed."""
 
     requests: int = 0
     computed: int = 0
-    skipped: int = 0
-    errors: int = 0
+    skipped: int = 0  # Rows that needed no model: those that were there already, and those that were copied.
+    errors: int = 0  # With the error rows that were there already.
     prompt_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
@@ -48,51 +58,76 @@ class Summary:
     decisions: int = 0
     low_mass_decisions: int = 0
     first_errors: list[str] = field(default_factory=list)
-    stopped_by: str | None = None
+    stopped_by: str | None = None  # The name of a signal.
     whole_requests: int = 0  # Of the job that this run is a sample of.
-    answer_s: float = 0.0
+    answer_s: float = 0.0  # The part of `run_s` in which workers were answering.
+
+    @property
+    def num_done(self) -> int:
+        """The number of requests that have a row."""
+        return self.skipped + self.computed
 
     @property
     def estimated_s(self) -> float | None:
-        """For that whole job, in one run with these workers."""
+        """How long the job that this is a sample of would take, in one run with these workers."""
         if not (self.whole_requests and self.computed and self.answer_s):
             return None
-        return self.load_s + self.run_s + self.answer_s * (self.whole_requests / self.computed - 1)
+        further_samples = self.whole_requests / self.computed - 1
+        return self.load_s + self.run_s + self.answer_s * further_samples
 
-    def count(self, result: Result) -> None:
-        self.computed += 1
-        if isinstance(answer := result.outcome, RowError):
+    def count(self, results: ResultBatch) -> None:
+        """Add rows that were computed."""
+        self.computed += len(results)
+        for row, error in results.errors():
             self.errors += 1
             if len(self.first_errors) < _ERRORS_SHOWN:
-                self.first_errors.append(str(result.error))
-            return
-        self.prompt_tokens += answer.prompt_tokens
-        self.computed_tokens += answer.prompt_tokens - answer.reused_tokens
-        self.generated_tokens += answer.generated_tokens
-        self.drafted_tokens += answer.drafted_tokens or 0
-        self.accepted_tokens += answer.accepted_tokens or 0
-        self.sanitized_logits += answer.sanitized_logits or 0
-        finish_reasons = [sample["finish_reason"] for sample in answer.samples or ()]
-        if answer.finish_reason == "length" or "length" in finish_reasons:
-            self.truncated += 1
-        if answer.mass is not None:
-            self.decisions += 1
-            self.low_mass_decisions += answer.mass < LOW_MASS
+                self.first_errors.append(results.message_of(row, error))
+
+        answers = results.answers()
+        prompt_tokens = _total(answers, "prompt_tokens")
+        self.prompt_tokens += prompt_tokens
+        self.computed_tokens += prompt_tokens - _total(answers, "reused_tokens")
+        self.generated_tokens += _total(answers, "generated_tokens")
+        self.drafted_tokens += _total(answers, "drafted_tokens")
+        self.accepted_tokens += _total(answers, "accepted_tokens")
+        self.sanitized_logits += _total(answers, "sanitized_logits")
+        self.truncated += sum(_is_truncated(answer) for answer in answers if answer.finish_reason or answer.samples)
+        masses = [answer.mass for answer in answers if answer.mass is not None]
+        self.decisions += len(masses)
+        self.low_mass_decisions += len([mass for mass in masses if mass < LOW_MASS])
 
     def count_copies(self, rows: pa.Table) -> None:
+        """Add rows that were copied from equal requests."""
         self.copied += len(rows)
         self.skipped += len(rows)
         is_truncated = has_value(rows["finish_reason"], "length").copy()
         samples = column_of(rows, "samples")
         row_of_sample = samples.value_parent_indices().to_numpy()
-        is_truncated[row_of_sample[has_value(samples.flatten().field("finish_reason"), "length")]] = True
+        is_sample_truncated = has_value(samples.flatten().field("finish_reason"), "length")
+        is_truncated[row_of_sample[is_sample_truncated]] = True
         self.truncated += int(is_truncated.sum())
 
     def as_json(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in (*_REPORTED, *["estimated_s"] * bool(self.whole_requests))}
+        """Return what --json prints."""
+        values = {name: getattr(self, name) for name in _JSON_KEYS}
+        if self.whole_requests:
+            values["estimated_s"] = self.estimated_s
         return {name: round(value, 3) if isinstance(value, float) else value for name, value in values.items()}
 
     def lines(self) -> Iterator[str]:
+        """Yield the lines for the log."""
+        yield from self._lines_on_work()
+        yield from self._lines_on_problems()
+        if self.estimated_s:
+            duration = timedelta(seconds=round(self.estimated_s))
+            yield (
+                f"at this rate, all {self.whole_requests:,} requests take about {duration}, "
+                "or less if this sample was too small to fill the batch"
+            )
+        if self.stopped_by:
+            yield f"stopped by {self.stopped_by}; finished rows are stored, and the same command does the rest"
+
+    def _lines_on_work(self) -> Iterator[str]:
         updated = f" ({self.metadata_updates:,} with new metadata)" if self.metadata_updates else ""
         copied = f"{self.copied:,} copied from equal requests, " if self.copied else ""
         yield (
@@ -113,9 +148,12 @@ class Summary:
             )
         if self.drafted_tokens:
             yield f"{self.accepted_tokens:,} of {self.drafted_tokens:,} drafted tokens were accepted"
+
+    def _lines_on_problems(self) -> Iterator[str]:
         if self.sanitized_logits:
             yield f"warning: {self.sanitized_logits:,} logits were not finite; the `sanitized_logits` column says where"
-        yield from (f"error row: {message}" for message in self.first_errors)
+        for message in self.first_errors:
+            yield f"error row: {message}"
         if self.errors > len(self.first_errors):
             yield "the `error` column of the results has the message of every error row"
         if self.low_mass_decisions > _LOW_MASS_SHARE * self.decisions:
@@ -124,10 +162,13 @@ class Summary:
                 "the probability mass fell on the letters, so the model wanted to write something else. Check the "
                 "`mass` column, and the prompts with `batchrun render`; a larger model may be needed"
             )
-        if seconds := self.estimated_s:
-            yield (
-                f"at this rate, all {self.whole_requests:,} requests take about {timedelta(seconds=round(seconds))}, "
-                "or less if this sample was too small to fill the batch"
-            )
-        if self.stopped_by:
-            yield f"stopped by {self.stopped_by}; finished rows are stored, and the same command does the rest"
+
+
+def _total(answers: Sequence[Answer], name: str) -> int:
+    """Return the sum of one of the answers' counts, which may be None."""
+    return sum(filter(None, map(attrgetter(name), answers)))
+
+
+def _is_truncated(answer: Answer) -> bool:
+    sample_reasons = [sample["finish_reason"] for sample in answer.samples or ()]
+    return answer.finish_reason == "length" or "length" in sample_reasons

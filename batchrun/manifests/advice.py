@@ -8,7 +8,7 @@ from batchrun.manifests.record import Fields, folded
 
 # From how many characters on an unused text is worth a warning.
 _LONG_ALONE = 80  # Beside a question without a document.
-_LONG_BESIDE_TEXT = 200  # Beside any other request.
+LONG_BESIDE_TEXT = 200  # Beside any other request.
 _TEXT_FIELDS = frozenset(("document_path", "prompt", "messages"))
 
 
@@ -43,7 +43,7 @@ def _suspicious_length(fields: Fields) -> int:
     """Return the length from which an unused text beside these fields looks like the one that was meant."""
     document = fields.get("document")
     if type(document) is str:
-        return max(_LONG_BESIDE_TEXT, len(document))
+        return max(LONG_BESIDE_TEXT, len(document))
     if document is None and _TEXT_FIELDS.isdisjoint(fields):
         return _LONG_ALONE
-    return _LONG_BESIDE_TEXT
+    return LONG_BESIDE_TEXT

@@ -2,41 +2,55 @@
 
 from typing import Any, NamedTuple
 
-from batchrun.core.requests import Query, Request
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Query
 
 MOST_QUESTIONS = 2000
 
 
 class Form(NamedTuple):
+    """What decides the columns that a request has in the wide table."""
+
     is_decision: bool
     question_type: str | None
-    long: str
+    long: str  # The setting of that name.
     reasons: bool
     json_schema: str | None
 
 
 class Catalogue:
-    """Questions are numbered as they come. Those past MOST_QUESTIONS all get that number, and are not listed."""
+    """Numbers the questions as they come. Those past MOST_QUESTIONS all get that number, and are not listed."""
 
     def __init__(self, stored: Any = (), is_whole: bool = True) -> None:
-        self.numbers: dict[str | None, int] = {name: number for number, (name, _) in enumerate(stored)}
-        self._forms: list[dict[tuple[Any, ...], None]] = [dict.fromkeys(map(tuple, forms)) for _, forms in stored]
+        """`stored` is what `forms` returned, perhaps after a passage through JSON."""
+        self.numbers: dict[str | None, int] = {}
+        self._forms: list[dict[Form, None]] = []  # By number. The dicts serve as sets that keep their order.
         self.is_whole = is_whole
+        for question_id, forms in stored:
+            self.numbers[question_id] = len(self._forms)
+            self._forms.append(dict.fromkeys(map(Form._make, forms)))
 
-    def note(self, request: Request) -> int:
-        if (number := self.numbers.get(request.question_id)) is None:
+    def note(self, question_id: str | None, query: Query | RowError) -> int:
+        """Note that the question is asked in the form of this query, and return the question's number."""
+        if question_id not in self.numbers:
             if len(self.numbers) == MOST_QUESTIONS:
                 self.is_whole = False
                 return MOST_QUESTIONS
-            number = self.numbers[request.question_id] = len(self.numbers)
+            self.numbers[question_id] = len(self._forms)
             self._forms.append({})
-        if type(query := request.query) is Query:
-            own = query.settings
-            self._forms[number][bool(query.choices), query.question_type, own.long, own.reason > 0, own.json_schema] = (
-                None
+        number = self.numbers[question_id]
+        if isinstance(query, Query):
+            settings = query.settings
+            form = Form(
+                is_decision=bool(query.choices),
+                question_type=query.question_type,
+                long=settings.long,
+                reasons=settings.reason > 0,
+                json_schema=settings.json_schema,
             )
+            self._forms[number][form] = None
         return number
 
     def forms(self) -> list[tuple[str | None, list[Form]]]:
-        """By question id, in the order of their numbers."""
-        return [(name, list(map(Form._make, self._forms[number]))) for name, number in self.numbers.items()]
+        """Return each question's id with its forms, in the order of their numbers."""
+        return [(question_id, list(self._forms[number])) for question_id, number in self.numbers.items()]

@@ -1,14 +1,15 @@
 """A request's hash, by which its stored row is known to answer it."""
 
 import hashlib
-from collections.abc import Iterator
+import secrets
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import combinations
 from typing import Any
 
 import msgspec
 
-from batchrun.core.requests import Example, Query, Request, content_hash
+from batchrun.core.requests import Example, Query, Request, canonical_json, content_hash
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
@@ -31,6 +32,17 @@ def as_hashed(query: Query, text_digest: str | None) -> Query:
         return query
     images = tuple(msgspec.structs.replace(image, path="") for image in query.images)
     return msgspec.structs.replace(query, document=text_digest, images=images)
+
+
+def hashes_for_documents(query: Query, document_digests: Iterable[bytes]) -> list[str]:
+    """Return the hash that the query would have with each of these documents, whose digests are in hexadecimal.
+
+    The JSON that is hashed differs only in the digest, so the rest is encoded once.
+    """
+    marker = secrets.token_hex(16)
+    before, after = canonical_json(as_hashed(query, marker)).split(marker.encode())
+    sha256 = hashlib.sha256
+    return [sha256(before + digest + after).hexdigest() for digest in document_digests]
 
 
 def _with_limit_as_hashed(query: Query) -> Query:

@@ -1,264 +1,202 @@
-"""One pass over a manifest, kept as a few dozen bytes a request: enough to plan a run and to find each record."""
+"""The index of a manifest: a few dozen bytes for each request, which is enough to plan a run and to find each record.
 
-import struct
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+The requests themselves are not kept. Those that a command needs are read and parsed again, and checked against their
+entries, so that a manifest which has changed meanwhile is noticed.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, tee
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
-from batchrun.core.errors import ErrorCode, JobError, Refusal, RowError, changed_during_run
-from batchrun.core.requests import (
-    KEY_TYPE,
-    METADATA_TYPE,
-    REQUEST_TYPE,
-    Request,
-    content_hash,
-    key_digest,
-    metadata_digest,
-    request_digest,
-)
+from batchrun.core.errors import JobError, Refusal, RowError, changed_during_run
+from batchrun.core.request_batch import RequestBatch
+from batchrun.core.requests import Request, content_hash
 from batchrun.core.shards import Shard
+from batchrun.manifests.batch_parser import ParsedBatch, parse_batch
 from batchrun.manifests.catalogue import Catalogue
-from batchrun.manifests.equal import equal_requests
+from batchrun.manifests.entries import CONTENT, READS_FILE, content_of, entries_of
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
-from batchrun.manifests.record import Fields, Place, folded
+from batchrun.manifests.record import Fields, Place, Reader, Source
+from batchrun.manifests.record_batch import RecordBatch, in_batches, read_batches
 
-ENTRY = np.dtype(
-    [
-        *[("key", KEY_TYPE), ("request", REQUEST_TYPE), ("metadata", METADATA_TYPE), ("shard_hash", "<u4")],
-        *[("number", "<u4"), ("position", "<u4"), ("line", "<u4"), ("offset", "<i8"), ("question", "<u2")],
-        *[("is_bad", "?"), ("is_decision", "?"), ("flags", "u1")],
-    ]
-)
-_pack = struct.Struct("<12s8s6s4sIIIqH??B").pack
-_pack_content = struct.Struct("<12s8s6s").pack  # An entry starts with these: its key, request and metadata.
-_CONTENT_BYTES = 26
-AT_ONCE = 1 << 16  # Entries.
-
-# The bits of an entry's `flags`.
-READS_FILE = 1  # Its record names a file, so the request can change while the manifest does not.
-IS_DETERMINISTIC = 2  # Its answer depends on the request alone, and not on its id.
-HAS_ID = 4  # Otherwise its id is its record's position.
+AT_ONCE = 1 << 16  # Entries, where a copy of all would take too much memory.
+# From this share of a manifest's records, reading it from the start is quicker than seeking each record.
+_DENSE_SHARE = 0.5
+_FIELDS_OF_DOCUMENT = ("request", "metadata", "question", "is_bad", "is_decision", "flags")
 
 
 @dataclass(frozen=True)
 class ManifestIndex:
-    """`entries` has an ENTRY for each request of the manifest or of a shard, in the manifest's order.
+    """Has an entry for each request of a manifest or of one shard, in the manifest's order.
 
-    An entry's `number` counts the requests of the whole manifest from 0, and its `position` the records from 1.
+    A request's "place" is its row in `entries`. All the other fields describe the whole manifest.
     """
 
     manifest: Manifest
     entries: np.ndarray
     digest: str
-    num_requests: int  # This and the next are of the whole manifest.
+    num_requests: int
     num_records: int
     file_starts: list[int]  # The position of each file's first record.
     questions: Catalogue
-    num_left_out: int  # The records of the whole manifest that a task's `where` leaves out.
+    num_left_out: int  # The records that a task's `where` leaves out.
     basis: str  # A digest of all entries. An edit can move any request to another shard, and it changes this too.
 
     def has_flag(self, flag: int) -> np.ndarray:
+        """Return which of the entries have this bit in their `flags`."""
         return (self.entries["flags"] & flag).astype(bool)
 
     def shard_indices(self, count: int) -> np.ndarray:
+        """Return each entry's shard, in a split into so many."""
         starts = [Shard(index, count).hashes.start for index in range(1, count)]
         return np.searchsorted(np.array(starts, np.uint32), self.entries["shard_hash"], side="right")
 
     def select(self, shard: Shard) -> "ManifestIndex":
+        """Return the index of one shard."""
         if shard.count == 1:
             return self
         hashes = self.entries["shard_hash"]
-        return replace(self, entries=self.entries[(hashes >= shard.hashes[0]) & (hashes <= shard.hashes[-1])])
+        is_in_shard = (hashes >= shard.hashes[0]) & (hashes <= shard.hashes[-1])
+        return replace(self, entries=self.entries[is_in_shard])
 
     def within(self, limit: int | None) -> np.ndarray:
-        """Which of the entries are among the manifest's first `limit` requests."""
+        """Return which of the entries are among the manifest's first `limit` requests."""
         return self.entries["number"] < min(limit or self.num_requests, self.num_requests)
 
     def sampled_positions(self, count: int, seed: int) -> np.ndarray:
-        """Of `count` records, drawn by their ids. So a larger sample holds a smaller one, whatever the order."""
-        positions, firsts = np.unique(self.entries["position"], return_index=True)
-        keys = self.entries["key"][firsts].astype("S8").view(np.uint64)
-        odd = np.uint64(int(content_hash(seed)[:16], 16) | 1)
-        return positions[np.argsort(keys * odd, kind="stable")[:count]]
+        """Return the positions of so many random records.
+
+        They are drawn by their ids, so a larger sample holds a smaller one, whatever the manifest's order.
+        """
+        positions, first_places = np.unique(self.entries["position"], return_index=True)
+        keys = self.entries["key"][first_places].astype("S8").view(np.uint64)
+        # Multiplying by an odd number permutes the 64-bit integers.
+        multiplier = np.uint64(int(content_hash(seed)[:16], 16) | 1)
+        return positions[np.argsort(keys * multiplier, kind="stable")[:count]]
+
+    def request_batches(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, RequestBatch]]:
+        """Read again the requests at these places, or under this mask. Yield them in order, with their places."""
+        is_chosen = np.zeros(len(self.entries), bool)
+        is_chosen[chosen] = True
+        for places, parsed in self._parse_again(is_chosen):
+            if len(places):
+                yield places, self._indexed_requests(places, parsed)
 
     def requests(self, chosen: np.ndarray) -> Iterator[tuple[int, Request]]:
-        """Reads again the requests at these places in `entries`, or under this mask, in order."""
-        wanted = np.zeros(len(self.entries), bool)
-        wanted[chosen] = True
-        is_wanted = wanted.data
-        scanned = self.entries.view(np.uint8).data
-        for span, _, parsed in self._read_again(wanted):
-            # A shard may have only some of a record's requests, so they are found by their content.
-            by_content = {_content_of(request): request for request in parsed.requests}
-            for at in span:
-                start = at * ENTRY.itemsize
-                request = by_content.get(scanned[start : start + _CONTENT_BYTES].tobytes())
-                if request is None:
-                    raise self._changed_record(parsed)
-                if is_wanted[at]:
-                    yield at, request
+        """Yield the same requests as `request_batches`, one at a time, each with its place."""
+        for places, requests in self.request_batches(chosen):
+            yield from zip(places.tolist(), requests.requests(), strict=True)
 
     def records(self, is_chosen: np.ndarray) -> Iterator[tuple[Fields | RowError, Parsed]]:
         """Read again, in order, the records that hold the entries under this mask."""
-        return ((record, parsed) for _, record, parsed in self._read_again(is_chosen))
+        parse = self.manifest.parser.parse
+        for source, positions, batch in self._read_again(is_chosen):
+            for position, line, record in zip(positions.tolist(), batch.lines.tolist(), batch.records(), strict=True):
+                yield record, parse(source, line, position, record)
 
     def refresh_documents(self) -> None:
-        """Brings entries from an earlier scan up to date with the files that their records name."""
-        for span, _, parsed in self._read_again(self.has_flag(READS_FILE)):
-            fresh = np.frombuffer(_entries(parsed, 0, 0, (0, 0), self.questions), ENTRY)
-            by_key = dict(zip(fresh["key"].tolist(), fresh, strict=True))
-            for at in span:
-                fresh_entry = by_key.get(self.entries["key"][at])
-                if fresh_entry is None:
-                    raise self._changed_record(parsed)
-                for name in ("request", "metadata", "question", "is_bad", "is_decision", "flags"):
-                    self.entries[name][at] = fresh_entry[name]
+        """Bring entries from an earlier scan up to date with the files that their records name."""
+        for places, parsed in self._parse_again(self.has_flag(READS_FILE)):
+            fresh_entries = entries_of(parsed, 0, self.questions)
+            rows = self._rows_of(places, fresh_entries, fields=["position", "key"], parsed=parsed)
+            for name in _FIELDS_OF_DOCUMENT:
+                self.entries[name][places] = fresh_entries[name][rows]
 
-    def _read_again(self, is_chosen: np.ndarray) -> Iterator[tuple[range, Fields | RowError, Parsed]]:
-        """Parse each record that holds a chosen entry, and give it with the places of all its entries."""
-        parse, starts = self.manifest.parser.parse, self.file_starts
-        for after, in_file in groupby(self._heads(is_chosen), lambda head: bisect_right(starts, head[2])):
-            try:
-                (reader, source), (heads, ahead) = self.manifest.open(after - 1), tee(in_file)
-                records = reader.read_at(head[3:] for head in ahead)
-                for (first, end, position, _, _), (place, record) in zip(heads, records, strict=True):
-                    yield range(first, end), record, parse(source, place[0], position, record)
-            except (Refusal, OSError, ValueError) as error:  # It could be read, and was long enough, in the scan.
-                raise self._changed(f"manifest {self.manifest.name}") from error
+    def _indexed_requests(self, places: np.ndarray, parsed: ParsedBatch) -> RequestBatch:
+        """Return the requests at these places. Their records may hold others too, which are in other shards."""
+        content = content_of(parsed)
+        fields = list(CONTENT.names or ())
+        entries = self.entries[places]
+        if all(np.array_equal(content[name], entries[name]) for name in fields):
+            return parsed.requests
+        return parsed.requests.take(self._rows_of(places, content, fields, parsed))
 
-    def _heads(self, is_chosen: np.ndarray) -> Iterator[tuple[int, int, int, int, int]]:
-        """Of each record that holds a chosen entry: where its entries start and end, its position, line and offset."""
+    def _rows_of(self, places: np.ndarray, fresh: np.ndarray, fields: list[str], parsed: ParsedBatch) -> list[int]:
+        """Return, for each place, the row of `fresh` that agrees with its entry in these fields."""
+        row_by_values = {values: row for row, values in enumerate(fresh[fields].tolist())}
+        entries = self.entries[places]
+        rows = []
+        for entry, values in zip(entries, entries[fields].tolist(), strict=True):
+            if values not in row_by_values:
+                raise self._changed(f"{parsed.source.name}, {parsed.source.unit} {entry['line']}")
+            rows.append(row_by_values[values])
+        return rows
+
+    def _parse_again(self, is_chosen: np.ndarray) -> Iterator[tuple[np.ndarray, ParsedBatch]]:
+        """Parse the records that hold chosen entries. Yield each batch with the places of those entries."""
         if not is_chosen.any():
             return
-        positions, last = np.ascontiguousarray(self.entries["position"]), 0
-        for start in range(0, len(positions), AT_ONCE):
-            own = np.unique(positions[start : start + AT_ONCE][is_chosen[start : start + AT_ONCE]])
-            new_positions = own[own > last]
-            last = own.max(initial=last)
-            firsts = positions.searchsorted(new_positions)
-            ends = positions.searchsorted(new_positions, "right")
-            columns = (self.entries[name][firsts].tolist() for name in ("position", "line", "offset"))
-            yield from zip(firsts.tolist(), ends.tolist(), *columns, strict=True)
+        entry_positions = np.ascontiguousarray(self.entries["position"])
+        for source, positions, batch in self._read_again(is_chosen):
+            try:
+                for parsed in parse_batch(self.manifest.parser, source, positions, batch):
+                    start = entry_positions.searchsorted(np.uint32(parsed.positions[0]))
+                    end = entry_positions.searchsorted(np.uint32(parsed.positions[-1]), "right")
+                    yield start + np.flatnonzero(is_chosen[start:end]), parsed
+            except Refusal as error:  # It was not refused in the scan.
+                raise self._changed(f"manifest {self.manifest.name}") from error
 
-    def _changed_record(self, parsed: Parsed) -> JobError:
-        return self._changed(parsed.requests[0].origin if parsed.requests else f"manifest {self.manifest.name}")
+    def _read_again(self, is_chosen: np.ndarray) -> Iterator[tuple[Source, np.ndarray, RecordBatch]]:
+        """Read the records that hold chosen entries. Yield each batch with its file and its records' positions."""
+        is_first_chosen = self._first_chosen_of_each_record(is_chosen)
+        positions = self.entries["position"][is_first_chosen]
+        read = self._read_from_start if len(positions) >= _DENSE_SHARE * self.num_records else self._read_by_seeking
+        file_bounds = positions.searchsorted(np.array([*self.file_starts, self.num_records + 1], np.uint32))
+        for file_number in np.flatnonzero(np.diff(file_bounds)).tolist():
+            positions_in_file = positions[file_bounds[file_number] : file_bounds[file_number + 1]]
+            num_read = 0
+            try:
+                reader, source = self.manifest.open(file_number)
+                for batch in read(reader, self.file_starts[file_number], positions_in_file):
+                    yield source, positions_in_file[num_read : num_read + len(batch)], batch
+                    num_read += len(batch)
+            except (Refusal, OSError, ValueError) as error:  # It could be read in the scan.
+                raise self._changed(f"manifest {self.manifest.name}") from error
+            if num_read < len(positions_in_file):
+                raise self._changed(f"manifest {self.manifest.name}")
+
+    def _first_chosen_of_each_record(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Return the mask without those entries that have a chosen one of the same record before them."""
+        positions = self.entries["position"][is_chosen]
+        is_new_record = np.ones(len(positions), bool)
+        is_new_record[1:] = positions[1:] != positions[:-1]
+        is_first = is_chosen.copy()
+        is_first[is_chosen] = is_new_record
+        return is_first
+
+    def _read_from_start(self, reader: Reader, file_start: int, positions: np.ndarray) -> Iterator[RecordBatch]:
+        """Yield a file's records at these positions, by passing over the others."""
+        batch_start = file_start
+        for batch in read_batches(reader):
+            batch_end = batch_start + len(batch)
+            start, end = positions.searchsorted(np.array([batch_start, batch_end], np.uint32))
+            if start < end:
+                yield batch.take(positions[start:end].astype(np.int64) - batch_start)
+            if end == len(positions):
+                return
+            batch_start = batch_end
+
+    def _read_by_seeking(self, reader: Reader, file_start: int, positions: np.ndarray) -> Iterator[RecordBatch]:
+        """Yield a file's records at these positions, by going to their places."""
+        return in_batches(reader.read_at(self._places_in_file(positions)))
+
+    def _places_in_file(self, positions: np.ndarray) -> Iterator[Place]:
+        """Yield the line and the offset of the record at each position."""
+        for start in range(0, len(positions), AT_ONCE):
+            entries = self.entries[self._first_places_of(positions[start : start + AT_ONCE])]
+            yield from zip(entries["line"].tolist(), entries["offset"].tolist(), strict=True)
+
+    def _first_places_of(self, positions: np.ndarray) -> np.ndarray:
+        """Return the place of the first entry of the record at each position."""
+        entry_positions = self.entries["position"]
+        # NumPy would copy the whole column to search it, so the search is narrowed first.
+        start = bisect_left(entry_positions, positions[0])
+        end = bisect_right(entry_positions, positions[-1])
+        return start + entry_positions[start:end].searchsorted(positions)
 
     @staticmethod
     def _changed(what: str) -> JobError:
         return changed_during_run(f"{what} or its document")
-
-
-def scan(manifest: Manifest, on_bad: Callable[[Request, RowError], None] | None = None) -> ManifestIndex:
-    """Refuses a file with no readable record. Keys may repeat: see `repeats`."""
-    digest, parse = manifest.digest(), manifest.parser.parse
-    packed, file_starts, questions = bytearray(), [], Catalogue()
-    number = position = num_left_out = 0
-    has_groups, unseen, names = False, manifest.parser.required, dict[str, None]()
-    for file, path in enumerate(manifest.paths):
-        reader, source = manifest.open(file)
-        first_unreadable, any_readable = None, False
-        file_starts.append(position + 1)
-        for place, record in reader.read_all():
-            position += 1
-            parsed = parse(source, place[0], position, record)
-            try:
-                packed += _entries(parsed, number, position, place, questions)
-            except struct.error as error:
-                raise Refusal(f"manifest {manifest.name} has over 2^32 requests or lines; split it") from error
-            number += len(parsed.requests)
-            if not parsed.requests:
-                num_left_out += 1
-            has_groups = has_groups or parsed.group is not None
-            if unseen and not isinstance(record, RowError):
-                names |= dict.fromkeys(map(folded, record))
-                unseen = {wanted: remedy for wanted, remedy in unseen.items() if names.keys().isdisjoint(wanted)}
-            if isinstance(record, RowError) and record.code == ErrorCode.UNREADABLE_LINE:
-                first_unreadable = first_unreadable or record.describe(parsed.requests[0].origin)
-            else:
-                any_readable = True
-            for request in parsed.requests if on_bad else ():
-                if on_bad and isinstance(request.query, RowError):
-                    on_bad(request, request.query)
-        if first_unreadable and not any_readable:
-            raise Refusal(f"manifest {path} has no row that can be read ({first_unreadable})")
-    for wanted, remedy in unseen.items() if position else ():
-        raise Refusal(f"manifest {manifest.name} has no column '{wanted[0]}', only {', '.join(names)[:400]}; {remedy}")
-    if not number:
-        cause = f": the task's 'where' leaves out all its {position:,} rows" * bool(position)
-        raise Refusal(f"manifest {manifest.name} has no requests{cause}")
-    if manifest.shard_by and not has_groups:
-        raise Refusal(f"--shard-by: no record of {manifest.name} has a field '{manifest.shard_by}'")
-    entries = np.frombuffer(packed, ENTRY)
-    basis = xxh3_64_hexdigest(packed)[:12]
-    index = ManifestIndex(manifest, entries, digest, number, position, file_starts, questions, num_left_out, basis)
-    # Shards cannot wait for each other, so equal requests go to the shard of the first, which computes it once.
-    for later, first in equal_requests(entries["request"], index.has_flag(IS_DETERMINISTIC)):
-        entries["shard_hash"][later] = entries["shard_hash"][first]
-    return index
-
-
-def _content_of(request: Request) -> bytes:
-    key = key_digest(request.id, request.question_id)
-    return _pack_content(key, request_digest(request.request_hash), metadata_digest(request.metadata))
-
-
-def _entries(parsed: Parsed, number: int, position: int, place: Place, questions: Catalogue) -> bytes:
-    packed: list[bytes] = []
-    shard_hash = b"" if parsed.group is None else key_digest(str(parsed.group), None)
-    record_flags = (READS_FILE if parsed.reads_file else 0) | (HAS_ID if parsed.has_id else 0)
-    for request in parsed.requests:
-        query = request.query
-        is_bad = isinstance(query, RowError)
-        is_deterministic = not isinstance(query, RowError) and query.settings.temperature == 0
-        key = key_digest(request.id, request.question_id)
-        shard_hash = shard_hash or (key if request.question_id is None else key_digest(request.id, None))
-        packed.append(
-            _pack(
-                key,
-                request_digest(request.request_hash),
-                metadata_digest(request.metadata),
-                shard_hash,
-                number + len(packed),
-                position,
-                place[0],
-                place[1],
-                questions.note(request),
-                is_bad,
-                request.kind == "decision",
-                record_flags | IS_DETERMINISTIC if is_deterministic else record_flags,
-            )
-        )
-    return b"".join(packed)
-
-
-def repeats(index: ManifestIndex, most: int | None = None) -> tuple[int, list[str]]:
-    """How many requests repeat an earlier key, and messages for the first `most` of them."""
-    keys = index.entries["key"]
-    halves = keys.astype("S8").view(np.uint64)  # Far quicker to sort, and nearly always enough.
-    halves.sort()
-    if (halves[1:] != halves[:-1]).all():
-        return 0, []
-    _, firsts, of_entry = np.unique(keys, return_index=True, return_inverse=True)
-    later = np.flatnonzero(firsts[of_entry] != np.arange(len(keys)))
-    pairs = np.stack([firsts[of_entry[later[:most]]], later[:most]], 1)
-    seen = {at: (each.id, each.question_id, each.origin) for at, each in index.requests(pairs.flatten())}
-    messages = []
-    for first, second in pairs.tolist():
-        request_id, question_id, origin = seen[first]
-        question = "" if question_id is None else f" with question id {question_id!r}"
-        messages.append(f"the id {request_id!r}{question} is in both {origin} and {seen[second][2]}")
-    return len(later), messages
-
-
-def scan_unique(manifest: Manifest) -> ManifestIndex:
-    index = scan(manifest)
-    count, messages = repeats(index, most=1)
-    if count:
-        more = f" (`batchrun check` lists {count - 1:,} more)" if count > 1 else ""
-        raise Refusal(f"{messages[0]}{more}; ids must be unique")
-    return index

@@ -1,19 +1,25 @@
-"""An index on disk: a line of JSON, then the entries by shard hash, so that any shard is one contiguous read."""
+"""Keeps a manifest's index on disk, so that a large manifest is scanned once and not by every run and shard.
+
+The file has a line of JSON, and then the entries by their shard hashes. So any shard is one contiguous read.
+"""
 
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from batchrun.core.shards import Shard
 from batchrun.manifests.catalogue import Catalogue
-from batchrun.manifests.index import AT_ONCE, ENTRY, ManifestIndex
+from batchrun.manifests.entries import ENTRY
+from batchrun.manifests.index import AT_ONCE, ManifestIndex
 from batchrun.manifests.manifest import Manifest
 
 
 def encode(index: ManifestIndex) -> Iterator[bytes]:
+    """Yield the file's content in pieces."""
     header = {
         "digest": index.digest,
         "requests": index.num_requests,
@@ -32,29 +38,17 @@ def encode(index: ManifestIndex) -> Iterator[bytes]:
 
 
 def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
-    """The shard's index, or None if the file is absent or not whole. It also tells the manifest what the scan found."""
+    """Return the shard's index, or None if the file is absent or not whole.
+
+    The manifest also gets the warnings and the layouts that the scan found.
+    """
     try:
         with path.open("rb") as file:
-            header, start = json.loads(file.readline()), file.tell()
-            if file.seek(0, 2) != start + header["requests"] * ENTRY.itemsize:
-                return None
-
-            def entries(first: int, count: int) -> np.ndarray:
-                file.seek(start + first * ENTRY.itemsize)
-                return np.frombuffer(file.read(count * ENTRY.itemsize), ENTRY)
-
-            first, end = (
-                bisect_left(range(header["requests"]), bound, key=lambda at: int(entries(at, 1)["shard_hash"][0]))
-                for bound in (shard.hashes.start, shard.hashes.stop)
-            )
-            own = np.zeros(end - first, ENTRY)
-            for at in range(first, end, AT_ONCE):
-                some = entries(at, min(AT_ONCE, end - at))
-                own[some["number"] if shard.count == 1 else slice(at - first, at - first + len(some))] = some
-        own = own if shard.count == 1 else own[np.argsort(own["number"])]
+            header = json.loads(file.readline())
+            entries = _StoredEntries(file, header["requests"]).of_shard(shard)
         index = ManifestIndex(
-            manifest,
-            own,
+            manifest=manifest,
+            entries=entries,
             digest=header["digest"],
             num_requests=header["requests"],
             num_records=header["records"],
@@ -63,12 +57,44 @@ def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
             num_left_out=header["left_out"],
             basis=header["basis"],
         )
-        warnings, layouts = header["warnings"], header["layouts"]
+        warnings = header["warnings"]
+        layouts = header["layouts"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
-    if not own["position"].all():  # A lost block reads as zeros.
+    if not entries["position"].all():  # A lost block reads as zeros.
         return None
     manifest.layouts.update(layouts)
     for warning in warnings:
         manifest.warn(warning)
     return index
+
+
+class _StoredEntries:
+    """The entries that follow the header of an open file."""
+
+    def __init__(self, file: BinaryIO, count: int) -> None:
+        self._file = file
+        self._count = count
+        self._start = file.tell()
+        if file.seek(0, 2) != self._start + count * ENTRY.itemsize:
+            raise ValueError("the file is not whole")
+
+    def of_shard(self, shard: Shard) -> np.ndarray:
+        """Return a shard's entries, in the manifest's order."""
+        first = self._first_with_hash_from(shard.hashes.start)
+        end = self._first_with_hash_from(shard.hashes.stop)
+        entries = np.zeros(end - first, ENTRY)
+        for start in range(first, end, AT_ONCE):
+            piece = self._read(start, min(AT_ONCE, end - start))
+            if shard.count == 1:  # Each goes straight to its place, since sorting them would take a copy of all.
+                entries[piece["number"]] = piece
+            else:
+                entries[start - first : start - first + len(piece)] = piece
+        return entries if shard.count == 1 else entries[np.argsort(entries["number"])]
+
+    def _first_with_hash_from(self, bound: int) -> int:
+        return bisect_left(range(self._count), bound, key=lambda row: int(self._read(row, 1)["shard_hash"][0]))
+
+    def _read(self, first: int, count: int) -> np.ndarray:
+        self._file.seek(self._start + first * ENTRY.itemsize)
+        return np.frombuffer(self._file.read(count * ENTRY.itemsize), ENTRY)

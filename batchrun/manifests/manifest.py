@@ -1,11 +1,10 @@
-"""One or more manifest files, as a stream of requests."""
+"""A job's manifest: one or more files, with the parser that turns their records into requests."""
 
 import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Hints, Reader, Source, folded
 
+# The header of a table of requests has at least one of these.
 _INPUT_COLUMNS = (
     "prompt",
     "messages",
@@ -30,79 +30,102 @@ _INPUT_COLUMNS = (
     "instruction",
     "conversations",
 )
-_TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"}
-_TEXT_COLUMNS |= {name for name, each in RECORD_SETTINGS.items() if each.is_text}
+_TEXT_SETTINGS = {name for name, option in RECORD_SETTINGS.items() if option.is_text}
+_TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"} | _TEXT_SETTINGS
 _JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria"}
-_PLACE = re.compile(r"(, [a-z]+ [0-9]+)+$")
-_MOST_ALIKE = 20
+_PLACE_IN_FILE = re.compile(r"(, [a-z]+ [0-9]+)+$")  # Like ", line 3, question 2".
+_MAX_FILES_PER_WARNING = 20
 
 
 class Manifest:
+    """Opens the files that a job names. It reads none of them until it is asked to."""
+
     def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
         patterns = list(patterns)
-        self.warnings: list[str] = []
+        self.warnings: list[str] = []  # Those given so far. A stored index keeps them, with the layouts.
         self.layouts: dict[str, Any] = {}
-        self._warn, self._alike, self._warned = warn, Counter[str](), set[tuple[str, str]]()
+        self._show_warning = warn
+        self._files_by_warning: Counter[str] = Counter()
+        self._warned: set[tuple[str, str]] = set()  # Files, each with a warning's text.
         self.paths = matching_files(patterns, self.warn, must_read_all=not reading.earlier_rules)
         self.shard_by = reading.shard_by
-        self.name = str(self.paths[0]) + (f" (and {len(self.paths) - 1} more)" if len(self.paths) > 1 else "")
+        self.name = str(self.paths[0])
+        if len(self.paths) > 1:
+            self.name += f" (and {len(self.paths) - 1} more)"
         is_one_table = len(patterns) == 1 and patterns[0].is_dir()
         self.parser = RecordParser(reading, self.warn, needs_ids=len(self.paths) > 1 and not is_one_table)
-        sought, header = self.parser.sought, [each.strip() for each in (reading.header or "").split(",") if each]
-        names, as_json = (_INPUT_COLUMNS, _JSON_COLUMNS) if sought is None else (sought, ())
-        used = {"id", *(name for alternatives in self.parser.required for name in alternatives)}
-        if sought is None:
-            used |= KNOWN_FIELDS
-        if reading.shard_by:
-            used.add(folded(reading.shard_by))
-        self._hints = Hints(
-            sought=names,
-            as_json=as_json,
-            names_classes=sought is not None,
-            encoding=reading.encoding,
-            columns=header,
-            table=reading.table,
-            warn=self.warn,
-            layouts=self.layouts,
-            used=used,
-            is_manifest=True,
-            folders=[pattern for pattern in patterns if pattern.is_dir()],
-            earlier_defaults=reading.earlier_defaults,
-            earlier_rules=reading.earlier_rules,
-        )
+        self._hints = self._hints_for(reading, folders=[pattern for pattern in patterns if pattern.is_dir()])
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
     def open(self, number: int) -> tuple[Reader, Source]:
+        """Return a reader of the file with this number, from 0, and what the parser must know of that file."""
         path = self.paths[number]
         reader = open_reader(path, self._hints)
         name = os.path.relpath(path, self._root).encode(errors="replace").decode()
         return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied, reader.notation)
 
     def records(self) -> Iterator[tuple[Source, int, int, Fields | RowError]]:
-        """Each with what the parser takes besides: its source, its line, and its position from 1."""
-        position = count(1)
-        for reader, source in map(self.open, range(len(self.paths))):
-            yield from ((source, place[0], next(position), record) for place, record in reader.read_all())
+        """Yield the arguments of `parser.parse` for each record: its source, its line, its position and itself."""
+        position = 0
+        for number in range(len(self.paths)):
+            reader, source = self.open(number)
+            for (line, _), record in reader.read_all():
+                position += 1
+                yield source, line, position, record
 
     def warn(self, warning: str) -> None:
-        """Once for each file, since a record that is read again would repeat it under another line."""
+        """Give a warning once for each file, since a record that is read again would repeat it."""
         origin, _, text = warning.partition(": ")
-        if (subject := (_PLACE.sub("", origin), text)) not in self._warned and self._alike[text] < _MOST_ALIKE:
-            self._warned.add(subject)
-            self._alike[text] += 1
-            self.warnings.append(warning)
-            self._warn(warning + " (further files like it are not named)" * (self._alike[text] == _MOST_ALIKE))
+        file = _PLACE_IN_FILE.sub("", origin)
+        if (file, text) in self._warned or self._files_by_warning[text] == _MAX_FILES_PER_WARNING:
+            return
+        self._warned.add((file, text))
+        self._files_by_warning[text] += 1
+        self.warnings.append(warning)
+        if self._files_by_warning[text] == _MAX_FILES_PER_WARNING:
+            warning += " (further files like it are not named)"
+        self._show_warning(warning)
 
     def stamps(self) -> list[Stamp | None]:
-        return [stamp_of(file) for path in self.paths for file in (files_below(path) if path.is_dir() else [path])]
+        """Return the size and the times of every file, which change when the file does."""
+        stamps: list[Stamp | None] = []
+        for path in self.paths:
+            stamps += map(stamp_of, files_below(path) if path.is_dir() else [path])
+        return stamps
 
     def digest(self) -> str:
-        """For one file, its SHA-256."""
-        digests = []
-        for path in self.paths:
-            if path.is_dir():  # Its documents' contents are in their requests' hashes.
-                digests.append(content_hash([bytes(each.relative_to(path)) for each in files_below(path)]))
-                continue
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        """Return a digest of all the files. For one file, it is its SHA-256."""
+        digests = [_digest_of(path) for path in self.paths]
         return digests[0] if len(digests) == 1 else content_hash(digests)
+
+    def _hints_for(self, reading: Reading, folders: list[Path]) -> Hints:
+        used = {"id"}
+        for alternatives in self.parser.required:
+            used.update(alternatives)
+        if reading.shard_by:
+            used.add(folded(reading.shard_by))
+        is_table_of_requests = self.parser.sought is None  # Otherwise it is a user's own table.
+        if is_table_of_requests:
+            used |= KNOWN_FIELDS
+        return Hints(
+            sought=_INPUT_COLUMNS if self.parser.sought is None else self.parser.sought,
+            as_json=_JSON_COLUMNS if is_table_of_requests else (),
+            names_classes=not is_table_of_requests,
+            encoding=reading.encoding,
+            columns=[name.strip() for name in (reading.header or "").split(",") if name],
+            table=reading.table,
+            warn=self.warn,
+            layouts=self.layouts,
+            used=used,
+            is_manifest=True,
+            folders=folders,
+            earlier_defaults=reading.earlier_defaults,
+            earlier_rules=reading.earlier_rules,
+        )
+
+
+def _digest_of(path: Path) -> str:
+    if path.is_dir():  # Its documents' contents are in their requests' hashes.
+        return content_hash([bytes(file.relative_to(path)) for file in files_below(path)])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

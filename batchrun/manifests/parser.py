@@ -88,8 +88,8 @@ class RecordParser:
     def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
         """Compile the task, if there is one. With `needs_ids`, a record without an id refuses the run."""
         self._reading = reading
-        self._needs_ids = needs_ids
-        self._shard_by = folded(reading.shard_by) if reading.shard_by else None
+        self.needs_ids = needs_ids
+        self.shard_by = folded(reading.shard_by) if reading.shard_by else None
         self._job = JobContext(reading.defaults, reading.model_name, reading.earlier_defaults, reading.earlier_rules)
         self._advice = Advice(warn)
         self._document_loader = DocumentLoader(reading.pdf)
@@ -127,7 +127,7 @@ class RecordParser:
         fields, metadata, error = split
 
         has_id = fields.get("id") is not None
-        if self._needs_ids and not has_id:
+        if self.needs_ids and not has_id:
             raise Refusal(f"{origin} has no id; with several manifests, every record needs one")
         try:
             request_id = checked_id(fields.get("id"), position)
@@ -149,7 +149,7 @@ class RecordParser:
             asked = Asked(None, with_question_type(fields, metadata), {}, metadata, error)
             requests = [builder.build(request_id, origin, asked, document)]
 
-        group = self._group_of(record) if self._shard_by else None
+        group = self._group_of(record) if self.shard_by else None
         reads_file = builder.has_images or (has_document and names_files(fields))
         return Parsed(requests, group, reads_file, has_id)
 
@@ -162,7 +162,7 @@ class RecordParser:
         return Parsed([self._builder.request(f"!{source.name}:{line}", None, origin, metadata, error)])
 
     def _group_of(self, record: Fields) -> Any:
-        return next((value for name, value in record.items() if folded(name) == self._shard_by), None)
+        return next((value for name, value in record.items() if folded(name) == self.shard_by), None)
 
     def _load_document(self, fields: Fields, folder: Path) -> HashedDocument:
         try:

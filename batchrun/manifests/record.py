@@ -1,6 +1,6 @@
-"""What the reader of a format gives: fields as written, and their place in the file."""
+"""What the readers of all formats have in common. A reader gives records: fields as written, and their places."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -28,26 +28,29 @@ class Notation(StrEnum):
 
 
 class Reader(Protocol):
-    unit: str  # What the format calls a record's place.
-    folder: Path | None = None  # What its paths are relative to, if not the file's own.
+    """Reads the records of one file."""
+
+    unit: str  # What the format calls a record's place, such as "line".
+    folder: Path | None = None  # What its paths are relative to, if not the file's own folder.
     implied: tuple[str, ...] = ()  # Fields that it adds for our sake, and that are not the table's own columns.
     notation: Notation = Notation.PLAIN
 
-    def read_all(self) -> Iterator[Record]: ...
+    def read_all(self) -> Iterator[Record]:
+        """Yield every record, in order. One that cannot be read is a RowError."""
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        """`places` must be in file order."""
+        """Yield the records at these places, which must be in the file's order."""
 
 
 class Hints(NamedTuple):
     """What a format may need to know of the job."""
 
     sought: Collection[str]  # A table's header is the first row that has one of these names.
-    as_json: Collection[str]  # Its columns that are not text.
+    as_json: Collection[str]  # The columns whose cells hold JSON, and not text.
     names_classes: bool  # Whether a Hugging Face ClassLabel gives its name and not its number.
     encoding: str | None
     columns: list[str]  # The header that the file lacks.
-    table: str | None
+    table: str | None  # The sheet of a workbook, or the list in a JSON object.
     warn: Callable[[str], None]
     layouts: dict[str, Any]  # By path: what a reader had to go through all of its file to learn.
     used: Collection[str] = ()  # The names that the job reads besides those sought. Two columns must not share one.
@@ -62,7 +65,7 @@ class Hints(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The file that a record comes from."""
+    """The file that a record comes from. The fields after its name are its reader's."""
 
     name: str
     unit: str
@@ -81,15 +84,29 @@ class Asked(NamedTuple):
     error: RowError | None = None
 
 
+class SplitColumns(NamedTuple):
+    """What a task makes of some rows of a table, when its questions are the same for all of them.
+
+    A row that is in neither `rows` nor `odd_rows` is left out by the task's `where`.
+    """
+
+    rows: list[int]  # The ordinary rows. The next three fields have an item for each of them.
+    ids: Sequence[str | int | None]
+    documents: Sequence[str]
+    metadata: list[Sequence[str]]  # For each question, a column of JSON.
+    odd_rows: list[int]  # Those that must be parsed one by one, such as a row that has an error.
+
+
 def folded(name: object) -> str:
-    """The form in which names of fields and columns are compared."""
+    """Return the form in which the names of fields and columns are compared."""
     return str(name).strip().lower()
 
 
 def picked(items: Iterator[tuple[Place, Item]], places: Iterable[Place]) -> Iterator[tuple[Place, Item]]:
-    """For files that can only be read from the start. `places` must be in file order."""
-    for wanted in places:
+    """Yield the items at these places, for a file that can only be read from its start. Both must be in order."""
+    for _, wanted_offset in places:
         for place, item in items:
-            if place[1] >= wanted[1]:
+            _, offset = place
+            if offset >= wanted_offset:
                 yield place, item
                 break

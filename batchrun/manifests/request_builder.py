@@ -16,9 +16,9 @@ from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import build_query
 from batchrun.manifests.record import Asked, Fields
 
-_encode_json = msgspec.json.Encoder(enc_hook=str).encode
-_ENCODING_ERRORS = (TypeError, ValueError, OverflowError, RecursionError)
-_LARGE_METADATA_BYTES = 1000
+METADATA_ENCODER = msgspec.json.Encoder(enc_hook=str)
+ENCODING_ERRORS = (TypeError, ValueError, OverflowError, RecursionError)
+LARGE_METADATA_BYTES = 1000
 
 
 class HashedDocument(NamedTuple):
@@ -91,13 +91,13 @@ class RequestBuilder:
     ) -> Request:
         """Return the request for a finished query or an error, with its hash and its metadata as JSON."""
         try:
-            metadata_json = _encode_json(metadata).decode() if metadata else "{}"
+            metadata_json = METADATA_ENCODER.encode(metadata).decode() if metadata else "{}"
             if isinstance(query, RowError):
                 # The message is hashed, so that another fault rewrites the row.
                 request_hash = self._hash_of(as_first_worded(query.describe(origin)))
             else:
                 request_hash = self._hash_of(as_hashed(query, document.digest))
-        except _ENCODING_ERRORS as error:
+        except ENCODING_ERRORS as error:
             refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
             return self.request(request_id, question_id, origin, {}, refused)
         kind = "decision" if is_decision else "generation"
@@ -132,10 +132,10 @@ class RequestBuilder:
 def encoded_if_large(metadata: Fields) -> str:
     """Return a record's metadata as JSON if it is so large that its requests should share one copy, and else ""."""
     try:
-        encoded = _encode_json(metadata)
-    except _ENCODING_ERRORS:
+        encoded = METADATA_ENCODER.encode(metadata)
+    except ENCODING_ERRORS:
         return ""  # Each request will say so.
-    return encoded.decode() if len(encoded) > _LARGE_METADATA_BYTES else ""
+    return encoded.decode() if len(encoded) > LARGE_METADATA_BYTES else ""
 
 
 def _is_list_of_texts(value: object) -> bool:

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Required
-from batchrun.manifests.record import Asked, Fields, Notation, Source, Split
+from batchrun.manifests.record import Asked, Fields, Notation, Source, Split, SplitColumns
+from batchrun.manifests.record_batch import Columns
 
 
 class TaskQuestion(Protocol):
@@ -34,6 +35,15 @@ class TaskRows(Protocol):
         """Return the row's id and document, its metadata and its fault, or None if the task leaves the row out."""
 
 
+class ColumnSplitter(Protocol):
+    """Does the work of `TaskRows` for many rows at once. Only a task whose questions never vary has one."""
+
+    num_questions: int
+
+    def split(self, columns: Columns, source: Source) -> SplitColumns | None:
+        """Return the rows' ids, documents and metadata, or None if all must be parsed one by one."""
+
+
 class RunnableTask(Protocol):
     """A task that has been compiled, and can be applied to rows."""
 
@@ -46,6 +56,9 @@ class RunnableTask(Protocol):
 
     @property
     def questions(self) -> Sequence[TaskQuestion]: ...
+
+    @property
+    def splitter(self) -> ColumnSplitter | None: ...
 
 
 class TaskSource(Protocol):

@@ -14,9 +14,9 @@ from batchrun.jobs import console, records
 from batchrun.jobs.input_cache import cached
 from batchrun.jobs.job import Job
 from batchrun.jobs.sources import readers_of
-from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import folded
+from batchrun.manifests.scanning import scan_unique
 from batchrun.tasks.task import THE_TASK
 from batchrun.version import __version__
 

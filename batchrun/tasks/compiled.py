@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns
 from batchrun.manifests.record import Fields
+from batchrun.tasks.columnwise import PlainSplitter, TemplateSplitter
 from batchrun.tasks.plain import QUESTIONS_FLAG, ColumnRows, PlainQuestion, plain_questions, slots_of_job
 from batchrun.tasks.task import THE_TASK, Task
 
@@ -25,6 +26,7 @@ class CompiledTask:
     name: str  # What a message calls it.
     rows: "TemplateRows | ColumnRows"  # Finds a row's id, its document and its metadata.
     questions: "Sequence[TemplateQuestion | PlainQuestion]"
+    splitter: TemplateSplitter | PlainSplitter | None  # Does the same for many rows at once, if the task allows it.
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class FileTask:
             )
             for question_id, question in self.task.questions.items()
         ]
-        return CompiledTask(THE_TASK, TemplateRows(self.task, questions, advice, earlier_rules), questions)
+        rows = TemplateRows(self.task, questions, advice, earlier_rules)
+        splitter = TemplateSplitter(rows, questions) if TemplateSplitter.suits(rows, questions) else None
+        return CompiledTask(THE_TASK, rows, questions, splitter)
 
 
 @dataclass(frozen=True)
@@ -65,4 +69,5 @@ class FlagTask:
         """Sort each question's keys once, for all rows."""
         slots = {} if earlier_rules else slots_of_job(self.questions, defaults)
         questions = plain_questions(self.questions, defaults, earlier_rules)
-        return CompiledTask(QUESTIONS_FLAG, ColumnRows(self.columns, slots, advice), questions)
+        rows = ColumnRows(self.columns, slots, advice)
+        return CompiledTask(QUESTIONS_FLAG, rows, questions, PlainSplitter(rows, questions))

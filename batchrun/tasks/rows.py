@@ -15,12 +15,13 @@ from batchrun.tasks.questions import TemplateQuestion
 from batchrun.tasks.task import THE_TASK, Task
 from batchrun.tasks.templates import Expression, Template
 
-MAX_REPEATED_CHARACTERS = 200  # A longer cell that the prompt shows is not stored with every answer.
 _KEYS_NOT_SHOWN = ("id", "where", "gold")  # The columns that these use do not reach the model.
 
 
 class TemplateRows:
     """Computes a row's id and document with a task file's Jinja. It is the parser's `TaskRows`."""
+
+    MAX_REPEATED_CHARACTERS = 200  # A longer cell that the prompt shows is not stored with every answer.
 
     def __init__(self, task: Task, questions: list[TemplateQuestion], advice: Advice, earlier_rules: bool) -> None:
         def expression(key: str, source: str | None) -> Expression | None:
@@ -83,15 +84,7 @@ class TemplateRows:
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:
         """Return the row's id and document, its metadata and its fault, or None if `where` leaves the row out."""
         notation = source.notation
-        metadata = {
-            name: value
-            for name, value in row.items()
-            if value is not None
-            and not (
-                type(value) is str and len(value) > MAX_REPEATED_CHARACTERS and folded(name) in self.template_columns
-            )
-            and name not in source.implied
-        }
+        metadata = {name: cell for name, cell in row.items() if self._is_stored(name, cell, source)}
         fields: Fields = {"id": self._id_of(row, metadata, notation)}
         row_error = None
         try:
@@ -106,6 +99,13 @@ class TemplateRows:
         if self.omissions and not source.implied:
             self.omissions.check(row, origin)
         return fields, metadata, row_error
+
+    def _is_stored(self, name: str, cell: Any, source: Source) -> bool:
+        """Return whether a cell goes into the metadata of the row's answers."""
+        if cell is None or name in source.implied:
+            return False
+        is_long = type(cell) is str and len(cell) > self.MAX_REPEATED_CHARACTERS
+        return not (is_long and folded(name) in self.template_columns)
 
     def _id_of(self, row: Fields, metadata: Fields, notation: Notation) -> Any:
         """Return the row's id. None stands for its position, and an empty text makes an error row."""

@@ -9,7 +9,7 @@ import pytest
 from batchrun.core.errors import Refusal
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.inputs import open_manifest
-from batchrun.manifests.index import scan
+from batchrun.manifests.scanning import scan
 from batchrun.manifests.table import OwnColumns
 from tests.support.cases import quick
 

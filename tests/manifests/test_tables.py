@@ -12,8 +12,8 @@ import pytest
 from batchrun.core.errors import Refusal, RowError
 from batchrun.jobs.job import Job
 from batchrun.manifests.formats.delimited import DelimitedRows
-from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.scanning import scan_unique
 from tests.support.command import write_jsonl
 from tests.support.manifests import index_of
 
@@ -200,9 +200,9 @@ def record_yields(monkeypatch, owner, method_name):
 def test_a_shard_decodes_only_its_own_lines_of_csv(tmp_path, monkeypatch):
     pyarrow.csv.write_csv(LONG_TABLE, tmp_path / "a.csv")
     index = index_of(tmp_path / "a.csv")
-    lines = record_yields(monkeypatch, DelimitedRows, "_lines")
+    lines = record_yields(monkeypatch, DelimitedRows, "_rows_from")
     assert [request.query.prompt for _, request in index.requests(SHARD)] == SHARD_PROMPTS
-    assert 0 < len(lines) < 900  # With the opening, where the header is sought.
+    assert len(lines) == len(SHARD)
 
 
 def test_a_shard_decodes_only_its_own_row_groups_of_parquet(tmp_path, monkeypatch):

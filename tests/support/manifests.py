@@ -2,9 +2,9 @@ import numpy as np
 
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.inputs import open_manifest
-from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
+from batchrun.manifests.scanning import scan_unique
 
 
 def index_of(path, defaults=None, warn=print, **reading):

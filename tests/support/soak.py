@@ -27,7 +27,7 @@ from batchrun.cli.main import main
 from batchrun.core.requests import Answer
 from batchrun.io import compact, writer
 from batchrun.jobs import console, run  # noqa: F401  Once, before the forks.
-from batchrun.jobs.workers import pool, units
+from batchrun.jobs.workers import batching, pool
 from batchrun.jobs.workers.protocol import Hello, Load, Ready, Report
 from benchmarks.stand_in import save_empty_model
 
@@ -49,7 +49,7 @@ class InlineWorker:
         if isinstance(message, Load):
             return self.events.put((self, Ready({"device": "soak"}, [])))
         answers = [
-            (at, Answer(1, 0, 1, "cached", 1, answer_to(x.prompt or x.question))) for at, _, x in message.requests
+            (at, Answer(1, 0, 1, "cached", 1, answer_to(x.prompt or x.question))) for at, _, x in message.submissions()
         ]
         self.events.put((self, Report(answers, True, [])))
 
@@ -129,7 +129,7 @@ class Soak:
             return child
         try:
             sys.stderr = self.log.open("a", buffering=1)
-            writer.FLUSH_SECONDS, writer.PART_BYTES, compact.MERGED_BYTES, units.UNIT_REQUESTS = 0, 4000, 200_000, 5
+            writer.FLUSH_SECONDS, writer.PART_BYTES, compact.MERGED_BYTES, batching.BATCH_REQUESTS = 0, 4000, 200_000, 5
             pool.WorkerProcess, sys.argv[1:] = InlineWorker, map(str, arguments)
             inject(faults, counts, self.output, seed)
             main()

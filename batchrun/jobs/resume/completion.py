@@ -11,7 +11,8 @@ from batchrun.jobs import console
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
-from batchrun.manifests.index import HAS_ID, ManifestIndex
+from batchrun.manifests.entries import HAS_ID
+from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.record import Fields
 from batchrun.results.passes import lack_of_answers
 from batchrun.tasks.compiled import FlagTask

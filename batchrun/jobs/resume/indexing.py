@@ -15,7 +15,9 @@ from batchrun.jobs import console
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.manifests import index_file
-from batchrun.manifests.index import ENTRY, ManifestIndex, scan_unique
+from batchrun.manifests.entries import ENTRY
+from batchrun.manifests.index import ManifestIndex
+from batchrun.manifests.scanning import scan_unique
 from batchrun.version import __version__
 
 KEPT_FROM_BYTES = 4 << 20

@@ -1,4 +1,4 @@
-"""Starts and stops a worker process, and carries messages to and from it without ever blocking the job."""
+"""Starts and stops a worker's process, and carries messages to and from it without ever blocking the job."""
 
 import contextlib
 import os
@@ -14,9 +14,11 @@ from typing import Any
 import psutil
 
 from batchrun.jobs.signals import STOP_SIGNALS
+from batchrun.jobs.workers.channel import Outbox, received
 from batchrun.jobs.workers.devices import DeviceAssignment
 
 WORKER_COMMAND = [sys.executable, "-P", "-m", "batchrun.jobs.workers.worker"]
+_STANDARD_ERROR = 2
 
 
 class Exited:
@@ -24,7 +26,10 @@ class Exited:
 
 
 class Events(queue.SimpleQueue[tuple["WorkerProcess", Any]]):
+    """The messages of all workers in the order of their arrival, each with the process that sent it."""
+
     def next(self, timeout: float) -> tuple["WorkerProcess | None", Any]:
+        """Return the next event, or two Nones if none comes within so many seconds."""
         try:
             return self.get(timeout=timeout)
         except queue.Empty:
@@ -32,57 +37,58 @@ class Events(queue.SimpleQueue[tuple["WorkerProcess", Any]]):
 
 
 class WorkerProcess:
+    """A running worker. What it sends appears in `events`."""
+
     def __init__(self, assignment: DeviceAssignment, events: Events) -> None:
         self._cpu_seconds = 0.0
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
+        our_end, their_end = socket.socketpair()
+        self._connection = Connection(our_end.detach())
+        environment = os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # SLURM and terminals signal every process, and only the job should act on it. The mask survives exec.
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            with theirs:
+            with their_end:
                 self._process = subprocess.Popen(
-                    [*WORKER_COMMAND, str(theirs.fileno())],
-                    env=os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    pass_fds=[theirs.fileno()],
+                    [*WORKER_COMMAND, str(their_end.fileno())],
+                    env=environment,
+                    pass_fds=[their_end.fileno()],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,  # Standard output is for the summary alone.
+                    stdout=_STANDARD_ERROR,  # Standard output is for the summary alone.
                 )
             threading.Thread(target=self._receive, args=(events,), daemon=True).start()
-            threading.Thread(target=self._deliver, daemon=True).start()
+            self._outbox = Outbox(self._connection)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
     def send(self, message: object) -> None:
-        self._outbox.put(message)
+        """Queue a message for the worker."""
+        self._outbox.send(message)
 
     def kill(self) -> None:
-        self._outbox.put(None)
+        """End the process at once."""
+        self._outbox.close()
         self._process.kill()
 
     def has_worked(self) -> bool:
-        """Whether it or its children have used the processor since the last call."""
-        before = self._cpu_seconds
+        """Return whether it or its children have used the processor since the last call."""
+        previous_seconds = self._cpu_seconds
         with contextlib.suppress(psutil.Error):
-            own = psutil.Process(self._process.pid)
-            self._cpu_seconds = sum(sum(each.cpu_times()[:2]) for each in (own, *own.children(recursive=True)))
-        return self._cpu_seconds != before
+            worker = psutil.Process(self._process.pid)
+            times = [process.cpu_times() for process in (worker, *worker.children(recursive=True))]
+            self._cpu_seconds = sum(used.user + used.system for used in times)
+        return self._cpu_seconds != previous_seconds
 
     def wait(self, seconds: float) -> str:
-        """Reaps the process, and says how it ended."""
+        """Reap the process, and return how it ended, in words that follow "a worker"."""
         try:
             status = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
             return "stopped answering"
-        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if status < 0:
+            return f"was killed by {signal.Signals(-status).name}"
+        return f"exited with status {status}"
 
     def _receive(self, events: Events) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                events.put((self, self._connection.recv()))
+        for message in received(self._connection):
+            events.put((self, message))
         events.put((self, Exited()))
-
-    def _deliver(self) -> None:
-        with contextlib.suppress(OSError):
-            while (message := self._outbox.get()) is not None:
-                self._connection.send(message)

@@ -1,4 +1,4 @@
-"""A worker process: loads the engine once, then answers the units that it pulls from the job."""
+"""A worker process. It loads the engine once, and then answers the batches that it asks its job for."""
 
 import os
 import queue
@@ -11,50 +11,55 @@ from typing import Any
 
 from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.quiet import quiet_libraries
-from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report
+from batchrun.jobs.workers.channel import Outbox, received
+from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report, WorkBatch
 from batchrun.runtime.device.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.device.parent import end_with_parent
 from batchrun.runtime.engines.interface import Engine
 
-# Gets a way to say hello, which returns what to load, and a way to give notices.
-Loader = Callable[[Callable[[Hello], Load], Callable[[str], None]], Engine]
+Greet = Callable[[Hello], Load]  # Says hello to the job, and returns what the job wants loaded.
+Notify = Callable[[str], None]  # Gives the user a notice.
+Loader = Callable[[Greet, Notify], Engine]
 
 
 def main(descriptor: int, load: Loader) -> None:
+    """Serve the job at the other end of this socket, with the engine that `load` returns."""
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    outbox = Outbox(connection)
     end_with_parent()
     threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
     quiet_libraries()
 
     def greet(hello: Hello) -> Load:
-        connection.send(hello)
+        outbox.send(hello)
         return inbox.get()
 
     try:
         notices: list[str] = []
         engine = load(greet, notices.append)
-        connection.send(Ready(engine.numerics, notices))
-        _serve(engine, connection, inbox, notices)
+        outbox.send(Ready(engine.numerics, _taken(notices)))
+        serve(engine, inbox, outbox.send, notices)
     except JobError as error:
-        connection.send(Failed(error))
-    except ConnectionError:
-        pass  # The job has gone.
+        outbox.send(Failed(error))
     except Exception as error:
         if os.environ.get("BATCHRUN_DEBUG"):
             traceback.print_exc()
-        connection.send(Crashed(f"{type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)"))
+        outbox.send(Crashed(f"{type(error).__name__}: {one_line(error)} (BATCHRUN_DEBUG=1 shows where)"))
+    outbox.close()
+    outbox.wait_until_sent()
 
 
 def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
     try:
-        while True:
-            inbox.put(connection.recv())
+        for message in received(connection):
+            inbox.put(message)
     finally:
         os._exit(0)  # The job has gone, so nobody would store our answers.
 
 
-def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> Engine:
+def load_real_engine(greet: Greet, notify: Notify) -> Engine:
+    """Return the engine that the job names, on the devices that this process was given."""
     collect_garbage_rarely()
     # Imported late, so that the process already ends with its job during the seconds that this takes.
     from batchrun.runtime.device.hardware import assigned_devices, native_precision
@@ -68,19 +73,29 @@ def load_real_engine(greet: Callable[[Hello], Load], notify: Callable[[str], Non
     return engine
 
 
-def _serve(engine: Engine, connection: Connection, inbox: queue.SimpleQueue[Any], notices: list[str]) -> None:
-    has_asked = True
+def serve(
+    engine: Engine, inbox: queue.SimpleQueue[WorkBatch], send: Callable[[Report], None], notices: list[str]
+) -> None:
+    """Step the engine for ever, and report after each step. `notices` is where the engine leaves its notices."""
+    has_asked = True  # Ready asks for the first batch.
     collect_garbage_briefly()
     while True:
         if has_asked and (engine.is_idle or not inbox.empty()):
-            for number, key, query in inbox.get().requests:
+            for number, key, query in inbox.get().submissions():
                 engine.submit(number, key, query)
             has_asked = False
         outcomes = engine.step()
-        asks = not has_asked and engine.wants_more
-        has_asked |= asks
-        connection.send(Report(outcomes, asks, notices))
-        notices.clear()
+        wants_batch = not has_asked and engine.wants_more
+        if wants_batch:
+            has_asked = True
+        send(Report(outcomes, wants_batch, _taken(notices)))
+
+
+def _taken(notices: list[str]) -> list[str]:
+    """Empty the list, and return what it held."""
+    taken = notices.copy()
+    notices.clear()
+    return taken
 
 
 if __name__ == "__main__":

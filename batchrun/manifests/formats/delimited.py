@@ -1,37 +1,38 @@
 """Reads CSV and TSV as spreadsheets save them, and text files of one text a line."""
 
 import codecs
-import contextlib
 import csv
-import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, count, islice, repeat
-from operator import itemgetter
 from typing import TextIO
 
 from batchrun.core.cells import is_export_header, normalised_line_breaks, unguarded
 from batchrun.core.errors import ErrorCode, Refusal, RowError
-from batchrun.manifests.formats.dialect import Dialect, Quoting
-from batchrun.manifests.formats.grid import OPENING_ROWS, Grid, Row
-from batchrun.manifests.formats.header import header_row, no_header, num_label_rows
+from batchrun.manifests.formats import sniffing
+from batchrun.manifests.formats.dialect import Dialect
+from batchrun.manifests.formats.grid import Grid, Row
+from batchrun.manifests.formats.header import num_label_rows
+from batchrun.manifests.formats.line_batches import RowBatch, broken_quotes_refusal, lines_of, row_batches
 from batchrun.manifests.formats.text import MAX_RECORD_BYTES, UNDECODED, TextFile
 from batchrun.manifests.record import Fields, Hints, Notation, Place, Record
+from batchrun.manifests.record_batch import Columns, RecordBatch, in_batches
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text"}
-_DELIMITERS = ",;\t|"
+_SEEKABLE_ENCODINGS = ("utf-8", "cp125", "iso8859", "ascii")  # By the starts of their names. They keep no state.
+_SIGN_OF_JSON = re.compile(r"[{\[]\s*[\"{}\]]|^\s*[{\[]")
+_START_OF_JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _ROWS_AT_ONCE = 256
 
 
 def is_delimited(file: TextFile, hints: Hints) -> bool:
+    """Return whether the file is a table of text cells, and not JSON."""
     if _has_suffix(file, _TEXT_SUFFIXES) and hints.columns and not hints.earlier_rules:
         return True
-    if not _has_suffix(file, _TABLE_SUFFIXES):
-        return bool(file.opening.strip()) and not re.search(r"[{\[]\s*[\"{}\]]|^\s*[{\[]", file.opening)
-    return not re.match(r'\s*(\[\s*)?\{\s*"', file.opening)
+    if _has_suffix(file, _TABLE_SUFFIXES):
+        return not _START_OF_JSON_RECORDS.match(file.opening)
+    return bool(file.opening.strip()) and not _SIGN_OF_JSON.search(file.opening)
 
 
 def _has_suffix(file: TextFile, suffixes: set[str]) -> bool:
@@ -43,36 +44,60 @@ def _is_one_text_a_line(file: TextFile, hints: Hints) -> bool:
 
 
 class DelimitedRows(Grid):
+    """Reads such a file. Its offsets count bytes where the file can be sought, and else characters."""
+
     unit = "line"
 
     def __init__(self, file: TextFile, hints: Hints) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         self._file = file
-        self._can_seek = not file.is_compressed and file.encoding.startswith(("utf-8", "cp125", "iso8859", "ascii"))
+        self._can_seek = not file.is_compressed and file.encoding.startswith(_SEEKABLE_ENCODINGS)
+        self._counts_bytes = self._can_seek and file.is_utf8
+        self._first_offset = len(codecs.BOM_UTF8) if file.has_utf8_mark else 0
         layout = hints.layout_of(file.path)
-        if "quoting" not in layout and not file.is_declared:
+        is_new = "quoting" not in layout  # Otherwise the whole file has been looked at before.
+        if is_new and not file.is_declared:
             file.refuse_undecodable("CSV UTF-8, or as xlsx", takes_flags=hints.is_manifest)
-        delimiter, header_at, header = self._find_header(hints)
-        if any(map(UNDECODED.search, header)):
+
+        if _is_one_text_a_line(file, hints):
+            header = sniffing.Header(delimiter=None, row=-1, names=hints.columns)
+        else:
+            header = sniffing.find_header(file, hints)
+        if any(map(UNDECODED.search, header.names)):
             raise Refusal(f"manifest {file.path} has a header that is not valid {file.encoding}; save it as UTF-8")
-        self._is_guarded = hints.is_manifest and not hints.earlier_rules and is_export_header(header)
-        opening = self._opening(delimiter)
-        if self._is_guarded:
-            header = list(map(unguarded, header))
-        super().__init__(file.path, opening, header_at, header, num_label_rows(opening, header_at), hints)
-        if "quoting" not in layout:
-            layout["quoting"] = self._find_quoting(delimiter, len(header), hints)
-        self._dialect = Dialect(delimiter, layout["quoting"])
-        if delimiter == ";":
+        # In our own exports, an apostrophe keeps a spreadsheet from running a cell.
+        self._is_guarded = hints.is_manifest and not hints.earlier_rules and is_export_header(header.names)
+        names = list(map(unguarded, header.names)) if self._is_guarded else header.names
+        opening = sniffing.opening_rows(file, header.delimiter)
+        super().__init__(file.path, opening, header.row, names, num_label_rows(opening, header.row), hints)
+
+        if is_new:
+            layout["quoting"] = sniffing.find_quoting(file, header, hints)
+        self._dialect = Dialect(header.delimiter, layout["quoting"])
+        if header.delimiter == ";":
             self.notation = Notation.SEMICOLONS
 
     def rows(self) -> Iterator[Row]:
-        return self._all_rows(self._dialect)
+        with self._file.open_text("") as text:
+            for place, cells, _ in self._rows_from(text, (1, self._first_offset)):
+                yield place, cells
 
-    def given_rows(self) -> Iterator[list[str]]:
-        rows = chain.from_iterable(self._untrimmed_batches())
-        places = zip(count(1), repeat(0))  # They are only for warnings, which the scan has given already.
-        return map(itemgetter(1), self.records_among(zip(places, rows, strict=False)))
+    def read_batches(self) -> Iterator[RecordBatch]:
+        """Yield the same records as `read_all`. Stretches of tidy rows never take the form of records."""
+        if self._dialect.delimiter is None or self._is_guarded:
+            yield from in_batches(self.read_all())
+            return
+        num_rows_before = 0
+        for batch in row_batches(self._file, self._dialect, self._first_offset, self._counts_bytes):
+            columns = self._tidy_columns(batch, num_rows_before)
+            if columns is None:
+                places = zip(batch.lines.tolist(), batch.offsets.tolist(), strict=True)
+                rows = self.records_among(zip(places, batch.rows, strict=True), num_rows_before)
+                yield from in_batches((place, self.fields(cells)) for place, cells in rows)
+            else:
+                yield RecordBatch(batch.lines, batch.offsets, columns=columns)
+            num_rows_before += len(batch.rows)
+        self.note_unnamed_columns()
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         if not self._can_seek:
@@ -80,117 +105,60 @@ class DelimitedRows(Grid):
             return
         with self._file.open_text("") as text:
             rows: Iterator[tuple[Place, list[str], int]] = iter(())
-            after = None
+            next_offset = None
             for place in places:
-                if place[1] != after:
-                    text.seek(place[1])
-                    rows = self._rows(text, self._dialect, place)
-                for _, cells, end in islice(rows, 1):
-                    after = end
+                _, offset = place
+                if offset != next_offset:
+                    text.seek(offset)
+                    rows = self._rows_from(text, place)
+                row = next(rows, None)
+                if row is not None:
+                    _, cells, next_offset = row
                     yield place, self.fields(cells)
+
+    def given_rows(self) -> Iterator[list[str]]:
+        rows = chain.from_iterable(self._untrimmed_batches())
+        places = zip(count(1), repeat(0))  # They are only for warnings, which the scan has given already.
+        return (cells for _, cells in self.records_among(zip(places, rows, strict=False)))
 
     def fields(self, cells: list[str]) -> Fields | RowError:
         joined = "".join(cells)
         if "\r" in joined:  # A prompt does not depend on which system saved the file.
             cells = list(map(normalised_line_breaks, cells))
         fields = super().fields(cells)
-        if type(fields) is dict and not joined.isascii() and UNDECODED.search(joined):
+        if type(fields) is dict and _has_undecoded_bytes(joined):
             problem = f"it is not valid {self._file.encoding}; save the file as UTF-8"
             return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
         return fields
 
-    def _find_header(self, hints: Hints) -> tuple[str | None, int, list[str]]:
-        """The delimiter that gives the widest header, and then the fewest rows that are wider still."""
-        if _is_one_text_a_line(self._file, hints):
-            return None, -1, hints.columns
-        openings, found = {each: self._opening(each) for each in _DELIMITERS}, []
-        for place, (delimiter, rows) in enumerate(openings.items()):
-            if hints.columns:
-                found.append(
-                    (0, sum(len(row) != len(hints.columns) for row in rows), place, delimiter, -1, hints.columns)
-                )
-            elif (at := header_row(rows, hints.sought)) is not None:
-                overflowing = sum(len(row) > len(rows[at]) for row in rows[at:])
-                found.append((-sum(map(bool, rows[at])), overflowing, place, delimiter, at, rows[at]))
-        if not found:
-            raise no_header(self._file.path, openings.values(), hints)
-        return min(found)[3:]
+    def _tidy_columns(self, batch: RowBatch, num_rows_before: int) -> Columns | None:
+        """Return what `fields` would make of each row, as columns, or None if some row needs a closer look."""
+        if _has_undecoded_bytes(batch.text):
+            return None
+        rows = batch.rows
+        if "\r" in batch.text and any("\r" in "".join(cells) for cells in rows):
+            rows = [list(map(normalised_line_breaks, cells)) for cells in rows]
+        return self.columns_of(rows, num_rows_before)
 
-    def _opening(self, delimiter: str | None) -> list[list[str]]:
-        rows: list[list[str]] = []
-        with self._file.open_text(None) as text, contextlib.suppress(csv.Error):
-            rows += islice(Dialect(delimiter).rows(self._lines(text), is_strict=False), OPENING_ROWS)
-        return rows
-
-    def _find_quoting(self, delimiter: str | None, width: int, hints: Hints) -> Quoting:
-        if delimiter is None:
-            return "none"
-        if not hints.earlier_rules and self._uses_backslashes(delimiter, width):
-            return "backslash"
-        if delimiter == "\t" and width > 1 and not self._tsv_uses_quotes():
-            return "none"
-        return "doubled"
-
-    def _uses_backslashes(self, delimiter: str, width: int) -> bool:
-        """Tell whether only that reading makes a table of the file. Otherwise a backslash is plain text."""
-        if not any('\\"' in chunk for chunk in self._file.chunks()):
-            return False
-        usual_misfits = self._num_misfits(Dialect(delimiter), width)
-        if not usual_misfits:
-            return False
-        misfits = self._num_misfits(Dialect(delimiter, "backslash"), width)
-        return misfits == 0 or misfits < usual_misfits == math.inf
-
-    def _num_misfits(self, dialect: Dialect, width: int) -> float:
-        """Count the rows that are not as wide as the header. Broken quotes count as infinitely many."""
-        rows = islice(self._all_rows(dialect), self._header_at + 1, None)
-        try:
-            return sum(len(cells) != width for _, cells in rows if any(cells))
-        except Refusal:
-            return math.inf
-
-    def _tsv_uses_quotes(self) -> bool:
-        """Much TSV has no quoting at all. Taking its quotation marks for such would swallow rows."""
-        with self._file.open_text(None) as text:
-            tabs = Counter(
-                line.count("\t") for line in islice(self._lines(text), max(self._header_at, 0), None) if line.strip()
-            )
-        try:
-            return len(tabs) > 1 or sum(any(cells) for _, cells in self._all_rows(Dialect("\t"))) >= tabs.total()
-        except Refusal:
-            return False
-
-    def _lines(self, text: TextIO) -> Iterator[str]:
-        for line in iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""):
-            if len(line) > MAX_RECORD_BYTES:
-                raise Refusal(f"manifest {self._file.path} has a line over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-            yield line
-
-    def _all_rows(self, dialect: Dialect) -> Iterator[Row]:
-        with self._file.open_text("") as text:
-            start = len(codecs.BOM_UTF8) if self._file.has_utf8_mark else 0
-            for place, cells, _ in self._rows(text, dialect, (1, start)):
-                yield place, cells
-
-    def _rows(self, text: TextIO, dialect: Dialect, first: Place) -> Iterator[tuple[Place, list[str], int]]:
-        """Each with the offset after it. Offsets count bytes where the file can be sought, and else characters."""
-        place = first
-        next_line, end = first
-        is_wide = self._can_seek and self._file.is_utf8
+    def _rows_from(self, text: TextIO, first_place: Place) -> Iterator[tuple[Place, list[str], int]]:
+        """Yield each row from this place on, with its own place and the offset after it."""
+        place = first_place
+        next_line, next_offset = first_place
 
         def counted_lines() -> Iterator[str]:
-            nonlocal next_line, end
-            for line in self._lines(text):
+            nonlocal next_line, next_offset
+            for line in lines_of(self._file, text):
                 next_line += 1
-                end += len(line.encode(errors="surrogateescape")) if is_wide and not line.isascii() else len(line)
+                is_wide = self._counts_bytes and not line.isascii()
+                next_offset += len(line.encode(errors="surrogateescape")) if is_wide else len(line)
                 yield line
 
         try:
-            for cells in dialect.rows(counted_lines()):
-                yield place, list(map(unguarded, cells)) if self._is_guarded else cells, end
-                place = (next_line, end)
+            for cells in self._dialect.rows(counted_lines()):
+                yield place, list(map(unguarded, cells)) if self._is_guarded else cells, next_offset
+                place = (next_line, next_offset)
         except csv.Error as error:
-            raise self._broken_quotes(place[0], error) from error
+            raise broken_quotes_refusal(self._file, place[0], error) from error
 
     def _untrimmed_batches(self) -> Iterator[list[list[str]]]:
         """Yield the same rows as `rows`, but with the spaces at the start of their cells."""
@@ -208,10 +176,10 @@ class DelimitedRows(Grid):
                     first_line += len(batch_lines)
                     batch_lines.clear()
             except csv.Error as error:
-                raise self._broken_quotes(first_line + len(batch_lines) - 1, error) from error
+                raise broken_quotes_refusal(self._file, first_line + len(batch_lines) - 1, error) from error
 
     def _has_padded_header(self) -> bool:
-        """Tell whether it is written like `id, text`. Then the space belongs to the delimiter in each row."""
+        """Return whether it is written like `id, text`. Then the space belongs to the delimiter in each row."""
         padded_header = f"{self._dialect.delimiter} ".join(self._header)
         return len(self._header) > 1 and padded_header in self._file.opening.splitlines()
 
@@ -219,16 +187,14 @@ class DelimitedRows(Grid):
         """Read each row with its spaces, unless they stand before a quoted cell and so are only padding."""
         row_lines: list[str] = []
         for cells in self._dialect.rows(_noted(lines, row_lines)):
-            spaced = next(self._dialect.rows(row_lines, keeps_spaces=True, is_strict=False))
-            is_same_row = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
-            yield spaced if is_same_row else cells
+            spaced_cells = next(self._dialect.rows(row_lines, keeps_spaces=True, is_strict=False))
+            is_same_row = [cell.lstrip(" ") for cell in spaced_cells] == [cell.lstrip(" ") for cell in cells]
+            yield spaced_cells if is_same_row else cells
             row_lines.clear()
 
-    def _broken_quotes(self, line: int, error: csv.Error) -> Refusal:
-        return Refusal(
-            f"manifest {self._file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
-            'hides where the next row starts; inside quotes, write " as ""'
-        )
+
+def _has_undecoded_bytes(text: str) -> bool:
+    return not text.isascii() and UNDECODED.search(text) is not None
 
 
 def _noted(lines: Iterable[str], taken: list[str]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from batchrun.core import values
 from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.manifests.formats.header import column_names, refuse_records_above, unused_name
 from batchrun.manifests.record import Fields, Hints, Place, Reader, Record, folded, picked
+from batchrun.manifests.record_batch import Columns
 
 OPENING_ROWS = 100
 
@@ -18,7 +20,10 @@ Row = tuple[Place, list[str]]
 
 
 class Grid(Reader, ABC):
-    """Cells stay text, so an id like 007 keeps its zeros. An empty cell is an absent field."""
+    """Turns rows of cells into records.
+
+    Cells stay text, so an id like 007 keeps its zeros. An empty cell is an absent field.
+    """
 
     def __init__(
         self,
@@ -44,12 +49,17 @@ class Grid(Reader, ABC):
         self._header = _trimmed(header)
         self._label_rows = [_trimmed(row) for row in opening[header_at + 1 : self._first_record_at]]
         self._names = column_names(path, header, hints)
-        self._converted = [name for name in self._names if folded(name) in hints.as_json]
-        self._is_plain = all(self._names) and not self._converted
+        self._json_columns = [name for name in self._names if folded(name) in hints.as_json]
+        self._is_plain = all(self._names) and not self._json_columns
         self._unnamed_with_cells: set[int] = set()
+        # A row can repeat the header only if its first cell is one of these.
+        self._header_starts = {*self._header, *(row[0] for row in self._label_rows if row)}
+        # Where files were joined, the byte-order mark of the second stands before its header, and any quotes.
+        self._padding = " " if hints.earlier_rules else ' "\ufeff'
 
     @abstractmethod
-    def rows(self) -> Iterator[Row]: ...
+    def rows(self) -> Iterator[Row]:
+        """Yield every row of the file with its place, the header and empty rows too."""
 
     @abstractmethod
     def given_rows(self) -> Iterator[list[Any]]:
@@ -61,42 +71,78 @@ class Grid(Reader, ABC):
         if "unnamed" not in layout:
             for _ in self.read_all():
                 pass
-        named = [at for at, name in enumerate(self._names) if name]
-        return {self._name_at(at): at for at in sorted(named + layout["unnamed"])}
+        named = [column for column, name in enumerate(self._names) if name]
+        return {self._name_of(column): column for column in sorted(named + layout["unnamed"])}
 
     def read_all(self) -> Iterator[Record]:
         for place, cells in self.records_among(self.rows()):
             yield place, self.fields(cells)
-        self._hints.layout_of(self._path)["unnamed"] = sorted(self._unnamed_with_cells)
+        self.note_unnamed_columns()
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
-        return ((place, self.fields(cells)) for place, cells in picked(self.records_among(self.rows()), places))
+        for place, cells in picked(self.records_among(self.rows()), places):
+            yield place, self.fields(cells)
 
-    def records_among(self, rows: Iterator[Row]) -> Iterator[Row]:
+    def note_unnamed_columns(self) -> None:
+        """Record, once all rows have been read, which columns without a name hold anything."""
+        self._hints.layout_of(self._path)["unnamed"] = sorted(self._unnamed_with_cells)
+
+    def records_among(self, rows: Iterator[Row], num_rows_before: int = 0) -> Iterator[Row]:
         """Leave out the rows that are no records: titles, the header and its repeats, and empty ones."""
-        header_starts = {*self._header, *(row[0] for row in self._label_rows if row)}
-        # Where files were joined, the byte-order mark of the second stands before its header, and any quotes.
-        padding = " " if self._hints.earlier_rules else ' "\ufeff'
-        for number, row in enumerate(rows):
+        for number, row in enumerate(rows, num_rows_before):
             place, cells = row
-            first_cell = cells[0].strip() if cells else ""
-            if not first_cell and not any(map(str.strip, cells)):
+            if not any(map(str.strip, cells)):
                 continue
-            if number < self._first_record_at:
-                if number < self._header_at:
-                    self._warn_left_out(place, "stands above the header")
-            elif cells[0].strip(padding) in header_starts and self._repeats_header(place, cells, padding):
+            if number < self._header_at:
+                self._warn_left_out(place, "stands above the header")
+            elif number < self._first_record_at:
+                continue
+            elif cells[0].strip(self._padding) in self._header_starts and self._repeats_header(place, cells):
                 self._warn_left_out(place, "repeats the header")
             else:
                 yield row
 
-    def _repeats_header(self, place: Place, cells: list[str], padding: str) -> bool:
+    def fields(self, cells: list[str]) -> Fields | RowError:
+        """Return a row's cells by the names of their columns."""
+        names = self._names
+        if len(cells) == len(names) and self._is_plain:
+            return {name: cell.strip() or None for name, cell in zip(names, cells, strict=True)}
+        fields: Fields = {}
+        missing_cells = [""] * (len(names) - len(cells))
+        for column, cell in enumerate(cells + missing_cells):
+            if column < len(names) and names[column]:
+                fields[names[column]] = cell.strip() or None
+            elif cell.strip():
+                fields[self._name_of(column)] = cell.strip()
+                self._unnamed_with_cells.add(column)
+        if any(map(str.strip, cells[len(names) :])):
+            problem = (
+                f"it has {len(cells)} cells under a header of {len(names)}; put quotes around text with a delimiter"
+            )
+            return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
+        for name in self._json_columns:
+            fields[name] = parsed_cell(name, fields[name])
+        return fields
+
+    def columns_of(self, rows: list[list[str]], num_rows_before: int) -> Columns | None:
+        """Return these rows' fields as columns, or None unless each row is plainly a record as wide as the header."""
+        if num_rows_before < self._first_record_at or not self._is_plain or set(map(len, rows)) != {len(self._names)}:
+            return None
+        cells_by_column = list(zip(*rows, strict=True))
+        first_cells = map(str.strip, cells_by_column[0], repeat(self._padding))
+        if not self._header_starts.isdisjoint(first_cells):
+            return None
+        columns = [[cell.strip() or None for cell in cells] for cells in cells_by_column]
+        has_empty_row = None in columns[0] and not all(map(any, zip(*columns, strict=True)))
+        return None if has_empty_row else dict(zip(self._names, columns, strict=True))
+
+    def _repeats_header(self, place: Place, cells: list[str]) -> bool:
         if len(cells) == 1:  # In a table of one column, a text may well be the same word.
             return False
-        found = _trimmed([cells[0].strip(padding), *cells[1:]])
-        if found == self._header or found in self._label_rows:
+        names = _trimmed([cells[0].strip(self._padding), *cells[1:]])
+        if names == self._header or names in self._label_rows:
             return True
-        if sorted(found) == sorted(self._header) and not self._hints.earlier_rules:
+        if sorted(names) == sorted(self._header) and not self._hints.earlier_rules:
             raise Refusal(
                 f"manifest {self._path}, {self.unit} {place[0]} repeats the header in another order, so the rows "
                 "below it would land in the wrong columns; put them in a file of their own"
@@ -106,29 +152,10 @@ class Grid(Reader, ABC):
     def _warn_left_out(self, place: Place, reason: str) -> None:
         self._hints.warn(f"{self._path.name}, {self.unit} {place[0]}: a row that {reason} is left out")
 
-    def _name_at(self, at: int) -> str:
-        name = self._names[at] if at < len(self._names) else ""
-        return name or unused_name(f"column {at + 1}", self._names)
-
-    def fields(self, cells: list[str]) -> Fields | RowError:
-        names = self._names
-        if len(cells) == len(names) and self._is_plain:
-            return {name: cell.strip() or None for name, cell in zip(names, cells, strict=True)}
-        fields: Fields = {}
-        for at, cell in enumerate(cells + [""] * (len(names) - len(cells))):
-            if at < len(names) and names[at]:
-                fields[names[at]] = cell.strip() or None
-            elif cell.strip():
-                fields[self._name_at(at)] = cell.strip()
-                self._unnamed_with_cells.add(at)
-        if any(map(str.strip, cells[len(names) :])):
-            problem = (
-                f"it has {len(cells)} cells under a header of {len(names)}; put quotes around text with a delimiter"
-            )
-            return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
-        for name in self._converted:
-            fields[name] = parsed_cell(name, fields[name])
-        return fields
+    def _name_of(self, column: int) -> str:
+        """Return a column's name, or a made-up one if the header gives it none."""
+        name = self._names[column] if column < len(self._names) else ""
+        return name or unused_name(f"column {column + 1}", self._names)
 
 
 def parsed_cell(name: str, cell: str | None) -> Any:

@@ -9,9 +9,9 @@ from batchrun.core.errors import RowError
 from batchrun.core.requests import Query, content_hash
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
-from batchrun.manifests.index import scan_unique
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import Fields, Source
+from batchrun.manifests.scanning import scan_unique
 from batchrun.quality import beliefs
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled

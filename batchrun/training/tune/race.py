@@ -17,9 +17,10 @@ from batchrun.quality.graded import count_of
 from batchrun.quality.labelled import Labelled
 from batchrun.quality.tuning import Compared, Tuning
 from batchrun.quality.unread import refuse_unreadable
-from batchrun.runtime.config import DecoderConfig
+from batchrun.runtime.config import Feature
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.models.config import read_config
+from batchrun.runtime.models.features import supports
 from batchrun.training.tune.costs import estimate_costs, skip_expensive
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
 from batchrun.training.tune.halving import Contest
@@ -55,7 +56,7 @@ def tune_task(
     engine = spec_of(job.engine)
     config = read_config(load_config.checkpoint, engine.runs_own_networks)
     depths: tuple[int, ...] = ()
-    if isinstance(config, DecoderConfig):
+    if supports(config, Feature.HIDDEN_STATES):
         depths = tuple(sorted({max(config.num_layers * sixths // 6, 1) for sixths in _PROBE_SIXTHS}))
     elif engine.runs_own_networks:
         console.warn(f"no head is tried, since {config.family} takes the general path")

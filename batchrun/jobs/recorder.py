@@ -1,0 +1,98 @@
+"""Turns what a run has computed, copied or edited into stored rows, and counts them."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from batchrun.core.request_batch import RequestBatch
+from batchrun.core.requests import Outcome
+from batchrun.io.identity import Identity
+from batchrun.io.result_batch import ResultBatch
+from batchrun.io.revise import with_new_metadata
+from batchrun.io.schema import tap_path
+from batchrun.io.writer import PartWriter
+from batchrun.jobs.copies import Copies
+from batchrun.jobs.faults import FaultGate
+from batchrun.jobs.heartbeat import Heartbeat
+from batchrun.jobs.plan import Plan
+from batchrun.jobs.resume.state import JobState
+from batchrun.jobs.signals import StopSignals
+from batchrun.jobs.summary import Summary
+
+_METADATA_ROWS_AT_ONCE = 65_536
+
+
+class Recorder:
+    """Is the only writer of a run's rows. A request is known to it by its place in the shard's index."""
+
+    def __init__(
+        self, state: JobState, plan: Plan, heartbeat: Heartbeat, summary: Summary, signals: StopSignals
+    ) -> None:
+        self._folder = state.folder
+        self._shard = state.own
+        self._plan = plan
+        self._heartbeat = heartbeat
+        self._summary = summary
+        self._signals = signals
+        self.writer = PartWriter(self._folder, heartbeat.run_name)
+        self.gate = FaultGate(plan, self._shard.stored)
+
+    def attend_to_duties(self) -> None:
+        """Flush, show that the run is alive, and stop if a signal asks. Long loops call this often."""
+        self.writer.flush_if_due()
+        self._heartbeat.beat_if_due()
+        self._signals.check()
+
+    def store(
+        self, places: Sequence[int], requests: RequestBatch, outcomes: Sequence[Outcome], identity: Identity
+    ) -> None:
+        """Store new outcomes, which a worker of this identity gave."""
+        fingerprint = identity.fingerprint
+        self._heartbeat.note_identity(identity)
+        results = ResultBatch(
+            requests=requests,
+            outcomes=outcomes,
+            fingerprints=[fingerprint] * len(outcomes),
+            row_versions=self._next_versions(np.array(places)).tolist(),
+        )
+        self._save_hidden_states(results, fingerprint)
+        for admitted in self.gate.admit(results):
+            self.writer.add(admitted)
+            self._summary.count(admitted)
+        self.gate.check()
+
+    def copy(self, copies: Copies, to_answer: np.ndarray) -> None:
+        """Store the answers that were found under other keys, and clear their requests from `to_answer`."""
+        for places, table in copies.tables(self._next_versions):
+            self.writer.add_table(table)
+            to_answer[places] = False
+            self.gate.count_copies(len(table))
+            self._summary.count_copies(table)
+            self.attend_to_duties()
+
+    def update_metadata(self, is_chosen: np.ndarray) -> None:
+        """Store the chosen requests' rows again, with the same answers and the metadata that they have now."""
+        stored = self._shard.stored
+        requests = self._shard.index.requests(is_chosen)
+        while request_by_place := dict(islice(requests, _METADATA_ROWS_AT_ONCE)):
+            entries = stored.current[self._plan.places[list(request_by_place)]]
+            for table in with_new_metadata(self._folder, stored, entries, list(request_by_place.values())):
+                self.writer.add_table(table)
+                self._summary.metadata_updates += len(table)
+                self.attend_to_duties()
+
+    def _next_versions(self, places: np.ndarray) -> np.ndarray:
+        """Return the `row_version` of new rows for the requests at these places."""
+        stored_places = self._plan.places[places]
+        is_stored = stored_places >= 0
+        versions = np.ones(len(places), np.int32)
+        versions[is_stored] += self._shard.stored.current["version"][stored_places[is_stored]]
+        return versions
+
+    def _save_hidden_states(self, results: ResultBatch, fingerprint: str) -> None:
+        """Write the files that the rows name. A file without content was written for an earlier row."""
+        for taps in [answer.taps for answer in results.answers() if answer.taps]:
+            for name, content in taps.items():
+                if content is not None:
+                    self._folder.write(self._folder.path / tap_path(fingerprint, name), [content])

@@ -1,0 +1,77 @@
+"""Counts the tokens that a job would take, with the model's tokenizer and without its weights."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from batchrun.core.errors import RowError
+from batchrun.core.request_batch import RequestBatch, RequestRow
+from batchrun.core.requests import Query
+from batchrun.jobs.job import Job
+from batchrun.jobs.render import renderer_for
+from batchrun.jobs.workers.batching import WorkQueue
+from batchrun.jobs.workers.protocol import WorkBatch
+from batchrun.manifests.index import ManifestIndex
+from batchrun.manifests.scanning import OnBad
+from batchrun.runtime.engines import spec_of
+from batchrun.runtime.kinds import render
+from batchrun.runtime.prompts.marks import marked_ids
+from batchrun.runtime.prompts.renderer import Prompt
+from batchrun.runtime.sampling.constraints import Constraints
+from batchrun.runtime.scheduling.tree import common_length
+
+
+@dataclass
+class _Cost:
+    prompt_tokens: int = 0
+    computed_tokens: int = 0  # Those that no earlier prompt shares.
+    max_generated_tokens: int = 0
+    longest_prompt: int = 0
+
+
+def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
+    """Return the job's counts of tokens, and tell `on_bad` of each request that the model cannot take.
+
+    The requests are taken in the batches that one worker would get, so it finds the sharing that a run would.
+    """
+    engine = spec_of(job.engine)
+    renderer = renderer_for(job)
+    constraints = Constraints(renderer)
+    is_sound = ~index.entries["is_bad"]
+    waiting: dict[int, RequestRow] = {}
+
+    def work() -> Iterator[WorkBatch]:
+        for places, requests in index.request_batches(is_sound):
+            numbers = places.tolist()
+            waiting.update(zip(numbers, requests.rows(), strict=True))
+            yield WorkBatch.of_requests(numbers, requests)
+
+    def prompts_of(query: Query) -> list[Prompt]:
+        refusal = engine.refusal_of(query)
+        if refusal:
+            raise refusal
+        prompts = render(renderer, query) * query.settings.n
+        constraints.try_out(query.settings)
+        return prompts
+
+    cost = _Cost()
+    previous_ids: list[int] = []
+    queue = WorkQueue(work(), int(is_sound.sum()), num_workers=1)
+    for batch in iter(queue.take, None):
+        batch_prompts: list[Prompt] = []  # They are all kept, since an image has its mark only while a prompt holds it.
+        for number, _, query in batch.submissions():
+            row = waiting.pop(number)
+            try:
+                prompts = prompts_of(query)
+            except RowError as error:
+                on_bad(RequestBatch.of_rows([row]).request(0), error)
+                continue
+            batch_prompts += prompts
+            if query.writes:
+                cost.max_generated_tokens += prompts[0].max_tokens * len(prompts)
+        for token_ids in sorted(marked_ids(prompt, None) for prompt in batch_prompts):
+            cost.prompt_tokens += len(token_ids)
+            # A prompt's last token is always computed, for its logits.
+            cost.computed_tokens += len(token_ids) - common_length(previous_ids[:-1], token_ids[:-1])
+            cost.longest_prompt = max(cost.longest_prompt, len(token_ids))
+            previous_ids = token_ids
+    return asdict(cost)

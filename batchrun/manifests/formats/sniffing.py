@@ -1,0 +1,110 @@
+"""Finds out how a CSV or TSV file is written: its delimiter, the row of its header, and its kind of quoting."""
+
+import contextlib
+import csv
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from batchrun.core.errors import Refusal
+from batchrun.manifests.formats.dialect import Dialect, Quoting
+from batchrun.manifests.formats.grid import OPENING_ROWS
+from batchrun.manifests.formats.header import header_row, no_header
+from batchrun.manifests.formats.line_batches import lines_of
+from batchrun.manifests.formats.text import TextFile
+from batchrun.manifests.record import Hints
+
+_DELIMITERS = ",;\t|"  # Of two that fit equally well, the earlier is taken.
+
+
+class Header(NamedTuple):
+    """A file's header, and the delimiter under which it is one."""
+
+    delimiter: str | None  # None if each line is one text.
+    row: int  # From 0, or -1 if the file has none and the job gives the names.
+    names: list[str]
+
+
+class _Candidate(NamedTuple):
+    header: Header
+    num_names: int
+    num_misfits: int  # Among the opening rows.
+
+
+def find_header(file: TextFile, hints: Hints) -> Header:
+    """Return the header under the delimiter that makes it widest, and then leaves the fewest rows that do not fit."""
+    openings = {delimiter: opening_rows(file, delimiter) for delimiter in _DELIMITERS}
+    candidates = []
+    for delimiter, rows in openings.items():
+        if hints.columns:
+            num_misfits = sum(len(row) != len(hints.columns) for row in rows)
+            candidates.append(_Candidate(Header(delimiter, -1, hints.columns), len(hints.columns), num_misfits))
+            continue
+        row_number = header_row(rows, hints.sought)
+        if row_number is not None:
+            names = rows[row_number]
+            num_misfits = sum(len(row) > len(names) for row in rows[row_number:])
+            candidates.append(_Candidate(Header(delimiter, row_number, names), sum(map(bool, names)), num_misfits))
+    if not candidates:
+        raise no_header(file.path, openings.values(), hints)
+    return min(candidates, key=lambda candidate: (-candidate.num_names, candidate.num_misfits)).header
+
+
+def opening_rows(file: TextFile, delimiter: str | None) -> list[list[str]]:
+    """Return the file's first rows under this delimiter, as far as they can be read."""
+    rows: list[list[str]] = []
+    with file.open_text(None) as text, contextlib.suppress(csv.Error):
+        rows += islice(Dialect(delimiter).rows(lines_of(file, text), is_strict=False), OPENING_ROWS)
+    return rows
+
+
+def find_quoting(file: TextFile, header: Header, hints: Hints) -> Quoting:
+    """Return how the file writes a quotation mark. It may read the whole file to find out."""
+    if header.delimiter is None:
+        return "none"
+    if not hints.earlier_rules and _uses_backslashes(file, header):
+        return "backslash"
+    if header.delimiter == "\t" and len(header.names) > 1 and not _tsv_uses_quotes(file, header):
+        return "none"
+    return "doubled"
+
+
+def _uses_backslashes(file: TextFile, header: Header) -> bool:
+    """Return whether only that reading makes a table of the file. Otherwise a backslash is plain text."""
+    if not any('\\"' in chunk for chunk in file.chunks()):
+        return False
+    usual_misfits = _num_misfits(file, header, "doubled")
+    if not usual_misfits:
+        return False
+    misfits = _num_misfits(file, header, "backslash")
+    return misfits == 0 or (usual_misfits == math.inf and misfits < math.inf)
+
+
+def _num_misfits(file: TextFile, header: Header, quoting: Quoting) -> float:
+    """Count the rows that are not as wide as the header. Broken quotes count as infinitely many."""
+    rows = islice(_all_rows(file, Dialect(header.delimiter, quoting)), header.row + 1, None)
+    try:
+        return sum(len(cells) != len(header.names) for cells in rows if any(cells))
+    except (csv.Error, Refusal):
+        return math.inf
+
+
+def _tsv_uses_quotes(file: TextFile, header: Header) -> bool:
+    """Return False for TSV that has no quoting at all. Taking its quotation marks for such would swallow rows."""
+    with file.open_text(None) as text:
+        lines = islice(lines_of(file, text), max(header.row, 0), None)
+        lines_by_num_tabs = Counter(line.count("\t") for line in lines if line.strip())
+    try:
+        if len(lines_by_num_tabs) > 1:  # Then some cell holds a tab or a line break, which takes quotes.
+            return True
+        num_rows = sum(any(cells) for cells in _all_rows(file, Dialect("\t")))
+    except (csv.Error, Refusal):
+        return False
+    return num_rows >= lines_by_num_tabs.total()
+
+
+def _all_rows(file: TextFile, dialect: Dialect) -> Iterator[list[str]]:
+    with file.open_text("") as text:
+        yield from dialect.rows(lines_of(file, text))

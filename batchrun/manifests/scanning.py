@@ -1,0 +1,159 @@
+"""Reads a manifest once, from start to end, to make its index and to refuse one that cannot be run."""
+
+from collections.abc import Callable
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.requests import Request
+from batchrun.manifests.batch_parser import ParsedBatch, parse_batch
+from batchrun.manifests.catalogue import Catalogue
+from batchrun.manifests.entries import ENTRY, IS_DETERMINISTIC, MAX_COUNT, entries_of
+from batchrun.manifests.equal import equal_requests
+from batchrun.manifests.index import ManifestIndex
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.record import folded
+from batchrun.manifests.record_batch import RecordBatch, read_batches
+
+OnBad = Callable[[Request, RowError], None]
+
+_LONGEST_LIST_OF_COLUMNS = 400  # In the characters of a message.
+
+
+def scan(manifest: Manifest, on_bad: OnBad | None = None) -> ManifestIndex:
+    """Return the manifest's index, in which keys may repeat. `on_bad` is told of each request that has an error."""
+    digest = manifest.digest()
+    scanner = _Scanner(manifest, on_bad)
+    for file_number in range(len(manifest.paths)):
+        scanner.scan_file(file_number)
+    scanner.refuse_unusable()
+    index = ManifestIndex(
+        manifest=manifest,
+        entries=np.frombuffer(scanner.packed_entries, ENTRY),
+        digest=digest,
+        num_requests=scanner.num_requests,
+        num_records=scanner.num_records,
+        file_starts=scanner.file_starts,
+        questions=scanner.questions,
+        num_left_out=scanner.num_left_out,
+        basis=xxh3_64_hexdigest(scanner.packed_entries)[:12],
+    )
+    _put_equal_requests_in_one_shard(index)
+    return index
+
+
+def scan_unique(manifest: Manifest) -> ManifestIndex:
+    """Return the manifest's index, and refuse it if two requests have the same key."""
+    index = scan(manifest)
+    num_repeats, messages = repeated_keys(index, max_messages=1)
+    if num_repeats:
+        more = f" (`batchrun check` lists {num_repeats - 1:,} more)" if num_repeats > 1 else ""
+        raise Refusal(f"{messages[0]}{more}; ids must be unique")
+    return index
+
+
+def repeated_keys(index: ManifestIndex, max_messages: int | None = None) -> tuple[int, list[str]]:
+    """Return how many requests repeat the key of an earlier one, and a message for each of the first of them."""
+    keys = index.entries["key"]
+    key_starts = keys.astype("S8").view(np.uint64)  # Far quicker to sort, and nearly always enough.
+    key_starts.sort()
+    if (key_starts[1:] != key_starts[:-1]).all():
+        return 0, []
+    _, first_place_of_key, key_of_entry = np.unique(keys, return_index=True, return_inverse=True)
+    first_places = first_place_of_key[key_of_entry]
+    later_places = np.flatnonzero(first_places != np.arange(len(keys)))
+    reported = later_places[:max_messages]
+    involved = np.concatenate([first_places[reported], reported])
+    keys_and_origins = {
+        place: (request.id, request.question_id, request.origin) for place, request in index.requests(involved)
+    }
+    messages = []
+    for first_place, later_place in zip(first_places[reported].tolist(), reported.tolist(), strict=True):
+        request_id, question_id, first_origin = keys_and_origins[first_place]
+        _, _, later_origin = keys_and_origins[later_place]
+        with_question = "" if question_id is None else f" with question id {question_id!r}"
+        messages.append(f"the id {request_id!r}{with_question} is in both {first_origin} and {later_origin}")
+    return len(later_places), messages
+
+
+class _Scanner:
+    """Holds what has been learnt of a manifest so far."""
+
+    def __init__(self, manifest: Manifest, on_bad: OnBad | None) -> None:
+        self._manifest = manifest
+        self._on_bad = on_bad
+        self.packed_entries = bytearray()  # Unlike an array, it grows in place.
+        self.file_starts: list[int] = []
+        self.questions = Catalogue()
+        self.num_requests = 0
+        self.num_records = 0
+        self.num_left_out = 0
+        self._has_groups = False
+        self._missing_columns = manifest.parser.required
+        self._seen_columns: dict[str, None] = {}  # In order. They are noted only while some are missing.
+
+    def scan_file(self, file_number: int) -> None:
+        """Add one file's requests, and refuse it if none of its records can be read."""
+        reader, source = self._manifest.open(file_number)
+        self.file_starts.append(self.num_records + 1)
+        first_problem = None
+        has_readable_record = False
+        for batch in read_batches(reader):
+            positions = np.arange(self.num_records + 1, self.num_records + 1 + len(batch))
+            self.num_records += len(batch)
+            for parsed in parse_batch(self._manifest.parser, source, positions, batch):
+                self._add(parsed)
+            self._note_columns(batch)
+            unreadable = [(row, error) for row, error in batch.errors() if error.code == ErrorCode.UNREADABLE_LINE]
+            if unreadable and first_problem is None:
+                row, error = unreadable[0]
+                first_problem = error.describe(f"{source.name}, {source.unit} {batch.lines[row]}")
+            if len(unreadable) < len(batch):
+                has_readable_record = True
+        if first_problem and not has_readable_record:
+            raise Refusal(f"manifest {self._manifest.paths[file_number]} has no row that can be read ({first_problem})")
+
+    def refuse_unusable(self) -> None:
+        """Refuse a manifest that lacks a column which the job needs, or that asks nothing."""
+        name = self._manifest.name
+        if self._missing_columns and self.num_records:
+            alternatives, remedy = next(iter(self._missing_columns.items()))
+            seen = ", ".join(self._seen_columns)[:_LONGEST_LIST_OF_COLUMNS]
+            raise Refusal(f"manifest {name} has no column '{alternatives[0]}', only {seen}; {remedy}")
+        if not self.num_requests:
+            cause = f": the task's 'where' leaves out all its {self.num_records:,} rows" if self.num_records else ""
+            raise Refusal(f"manifest {name} has no requests{cause}")
+        if self._manifest.shard_by and not self._has_groups:
+            raise Refusal(f"--shard-by: no record of {name} has a field '{self._manifest.shard_by}'")
+
+    def _add(self, parsed: ParsedBatch) -> None:
+        if max(self.num_requests + len(parsed.requests), self.num_records, parsed.lines[-1]) > MAX_COUNT:
+            raise Refusal(f"manifest {self._manifest.name} has over 2^32 requests or lines; split it")
+        entries = entries_of(parsed, self.num_requests, self.questions)
+        self.packed_entries += entries.tobytes()
+        self.num_requests += len(entries)
+        self.num_left_out += len(parsed.positions) - len(np.unique(parsed.record_rows))
+        if any(group is not None for group in parsed.groups):
+            self._has_groups = True
+        if self._on_bad:
+            for request in map(parsed.requests.request, np.flatnonzero(entries["is_bad"]).tolist()):
+                assert isinstance(request.query, RowError)
+                self._on_bad(request, request.query)
+
+    def _note_columns(self, batch: RecordBatch) -> None:
+        if not self._missing_columns:
+            return
+        self._seen_columns |= dict.fromkeys(map(folded, batch.names()))
+        self._missing_columns = {
+            alternatives: remedy
+            for alternatives, remedy in self._missing_columns.items()
+            if self._seen_columns.keys().isdisjoint(alternatives)
+        }
+
+
+def _put_equal_requests_in_one_shard(index: ManifestIndex) -> None:
+    """Move each repeat to the shard of the first equal request. Shards cannot wait for each other's answers."""
+    shard_hashes = index.entries["shard_hash"]
+    for later_places, first_places in equal_requests(index.entries["request"], index.has_flag(IS_DETERMINISTIC)):
+        shard_hashes[later_places] = shard_hashes[first_places]

@@ -1,0 +1,49 @@
+"""Work batches lose no request, and keep the questions about one document together."""
+
+import random
+
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
+from batchrun.jobs.workers import batching
+from batchrun.jobs.workers.protocol import WorkBatch
+
+QUESTION = Query(Settings(), question="q")
+
+
+def batches_for(documents, num_workers, piece_size=1000):
+    """Return the batches that a queue makes of one question about each document, read so many at a time."""
+    count = len(documents)
+    work = WorkBatch(list(range(count)), list(map(str, range(count))), [None] * count, [QUESTION] * count, documents)
+    pieces = (work.slice(start, start + piece_size) for start in range(0, count, piece_size))
+    return list(iter(batching.WorkQueue(pieces, count, num_workers).take, None))
+
+
+def scattered_documents():
+    documents = [f"document {number % 40}" for number in range(1000)]
+    random.Random(0).shuffle(documents)
+    return documents
+
+
+def test_each_request_comes_once_with_its_own_document():
+    documents = scattered_documents()
+    batches = batches_for(documents, num_workers=3)
+    submitted = [(number, query.document) for batch in batches for number, _, query in batch.submissions()]
+    assert sorted(submitted) == list(enumerate(documents))
+
+
+def test_scattered_rows_of_one_document_meet_in_one_batch():
+    batches = batches_for(scattered_documents(), num_workers=3)
+    assert len(batches) > 3
+    assert sum(len(set(batch.documents)) for batch in batches) == 40
+
+
+def test_the_end_of_a_window_parts_no_document(monkeypatch):
+    monkeypatch.setattr(batching, "WINDOW_REQUESTS", 20)
+    batches = batches_for([f"document {number // 7}" for number in range(700)], num_workers=1, piece_size=10)
+    assert sum(map(len, batches)) == 700
+    assert sum(len(set(batch.documents)) for batch in batches) == 100
+
+
+def test_long_documents_make_small_batches():
+    documents = [str(number).ljust(batching.BATCH_CHARACTERS // 2) for number in range(6)]
+    assert [len(batch) for batch in batches_for(documents, num_workers=1)] == [2, 2, 2]

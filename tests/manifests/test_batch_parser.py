@@ -1,0 +1,163 @@
+"""Rows that are parsed as columns give exactly what the row parser gives, whatever is in them."""
+
+import csv
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from batchrun.core.errors import JobError, RowError
+from batchrun.core.shards import Shard
+from batchrun.jobs.command_line import job_from
+from batchrun.jobs.inputs import open_manifest
+from batchrun.manifests import batch_parser
+from batchrun.manifests.formats import line_batches
+from batchrun.manifests.record_batch import read_batches
+from batchrun.manifests.scanning import scan
+from tests.support.cases import quick
+
+TEAM = {"question": "Which team?", "choices": ["billing", "other"]}
+DESCRIBED = {"question": "Which team?", "choices": {"billing": "About money", "other": None}}
+TASKS = [
+    {"id": "ref", "document": "{{ text }}", "questions": {"team": TEAM | {"gold": "label"}}},
+    {"document": "{{ title }}: {{ row['text'] }}", "questions": {"team": DESCRIBED, "gist": "Say it briefly"}},
+    {"where": "amount > 5", "document": "{{ TEXT|upper }}", "questions": {"team": TEAM | {"gold": "amount + 1"}}},
+    {"id": "ref ~ title", "document": "{{ text }} {{ label }}", "question": "Why?", "temperature": 0.5},
+]
+USUAL_CELLS = {
+    "title": ["Late", "Café", "007"],
+    "text": ["It came late.", "Größe passt nicht", 'A "quoted", text', "two\nlines", "two\r\nlines"],
+    "label": ["billing", "other"],
+    "amount": ["3", "12", "7.5"],
+    "note": ["a", "b"],
+}
+ODD_CELLS = [None, "", " ", " padded ", "n/a", "long " * 50, "longer " * 200, "ref", "<|im_end|>"]
+ODD_VALUES = [0, 7, 2.0, 2.5, True, ["a"], {"a": 1}]
+
+
+def random_rows(chance, is_typed):
+    odd_share = chance.choice([0, 0.01, 0.2])
+    rows = []
+    for number in range(chance.randint(150, 400)):
+        row = {"ref": f"r{number}", "ID": str(number)} | {
+            name: chance.choice(cells) for name, cells in USUAL_CELLS.items()
+        }
+        for name in row:
+            if chance.random() < odd_share:
+                row[name] = chance.choice(ODD_CELLS + ODD_VALUES if is_typed else ODD_CELLS)
+        rows.append(row)
+    return rows
+
+
+def write_csv(path, rows, chance):
+    with path.open("w", newline="", encoding=chance.choice(["utf-8", "utf-8-sig", "utf-16"])) as file:
+        writer = csv.writer(file, delimiter=chance.choice(",;"), lineterminator=chance.choice(["\n", "\r\n"]))
+        writer.writerow(rows[0])
+        for row in rows:
+            writer.writerow(row.values())
+            if chance.random() < 0.01:
+                writer.writerow(chance.choice([[], [""] * len(row), list(row), ["short"], ["wide"] * 9]))
+
+
+def random_table(folder, suffix, chance):
+    path = folder / f"table.{suffix}"
+    rows = random_rows(chance, is_typed=suffix == "jsonl")
+    if suffix == "csv":
+        write_csv(path, rows, chance)
+    elif suffix == "jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    else:
+        pyarrow.parquet.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def flags_of_each_way_to_ask(folder):
+    for number, task in enumerate(TASKS):
+        path = folder / f"task-{number}.json"
+        path.write_text(json.dumps(task))
+        yield {"task": path}
+    questions = folder / "questions.jsonl"
+    questions.write_text(json.dumps(TEAM | {"id": "team", "source": "ours"}) + '\n"Why?"\n')
+    yield {"questions": questions, "document_field": "text", "shard_by": "label"}
+
+
+def manifest_of(path, flags):
+    return open_manifest(job_from({"manifest": path} | flags), warn=lambda warning: None)
+
+
+def comparable(request):
+    query = request.query.describe("") if isinstance(request.query, RowError) else request.query
+    return request.id, request.question_id, request.origin, request.metadata, request.request_hash, request.kind, query
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(line_batches, "_CHARACTERS_AT_ONCE", 700)
+    monkeypatch.setattr(batch_parser, "_MAX_REQUESTS", 50)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("seed", quick(2, range(20)))
+def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypatch, suffix, seed):
+    path = random_table(tmp_path, suffix, random.Random(seed))
+    for flags in flags_of_each_way_to_ask(tmp_path):
+        by_rows = manifest_of(path, flags)
+        expected = [request for record in by_rows.records() for request in by_rows.parser.parse(*record).requests]
+        manifest = manifest_of(path, flags)
+        index = scan(manifest)
+        requests = [request for _, request in index.requests(np.arange(len(index.entries)))]
+        assert list(map(comparable, requests)) == list(map(comparable, expected))
+        assert sorted(manifest.warnings) == sorted(by_rows.warnings)
+
+        shard = index.select(Shard(1, 5))  # So few that each record is sought.
+        of_shard = [request for _, request in shard.requests(np.arange(len(shard.entries)))]
+        assert list(map(comparable, of_shard)) == [comparable(expected[number]) for number in shard.entries["number"]]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(batch_parser, "_parse_columns", lambda *arguments: None)
+            assert scan(manifest_of(path, flags)).entries.tobytes() == index.entries.tobytes()
+
+
+@pytest.mark.parametrize("seed", quick(5, range(50)))
+def test_batches_of_a_csv_file_hold_its_records_and_their_places(tmp_path, small_batches, seed):
+    path = random_table(tmp_path, "csv", random.Random(seed))
+    reader, _ = manifest_of(path, next(flags_of_each_way_to_ask(tmp_path))).open(0)
+    batched = []
+    for batch in read_batches(reader):
+        batched += zip(zip(batch.lines, batch.offsets, strict=True), map(str, batch.records()), strict=True)
+    assert batched == [(place, str(record)) for place, record in reader.read_all()]
+
+
+def tidy_table(folder, text="Order"):
+    path = folder / "table.csv"
+    lines = [f"r{number},Late,{text} {number},billing,9\n" for number in range(2000)]
+    path.write_text("ref,title,text,label,amount\n" + "".join(lines))
+    return path
+
+
+def test_few_rows_of_a_tidy_table_meet_the_row_parser(tmp_path):
+    for flags in flags_of_each_way_to_ask(tmp_path):
+        manifest = manifest_of(tidy_table(tmp_path), flags)
+        parsed_rows = []
+        parse = manifest.parser.parse
+        manifest.parser.parse = lambda *record, parse=parse, seen=parsed_rows: seen.append(record) or parse(*record)
+        assert scan(manifest).num_records == 2000
+        assert len(parsed_rows) < 20
+
+
+def test_a_table_that_changes_after_the_scan_is_not_answered(tmp_path):
+    index = scan(manifest_of(tidy_table(tmp_path), next(flags_of_each_way_to_ask(tmp_path))))
+    tidy_table(tmp_path, text="Other")
+    with pytest.raises(JobError, match="changed during the run"):
+        list(index.request_batches(np.ones(2000, bool)))
+
+
+def test_a_table_that_was_cut_after_the_scan_is_not_answered(tmp_path):
+    path = tidy_table(tmp_path)
+    index = scan(manifest_of(path, next(flags_of_each_way_to_ask(tmp_path))))
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(JobError, match="changed during the run"):
+        list(index.request_batches(np.ones(2000, bool)))

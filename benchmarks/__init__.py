@@ -1,1 +1,1 @@
-"""Measurements of batchrun. docs/performance.md has the method and the figures."""
+"""Measurements of batchrun. docs/internals/performance.md has the method and the figures."""

@@ -37,7 +37,7 @@ def add_data_option(parser: argparse.ArgumentParser) -> None:
         "--data",
         type=lambda text: Path(text).resolve(),  # Some benchmarks run commands in other folders.
         metavar="FOLDER",
-        help="real workloads to use in place of the generated ones: docs/performance.md lists the files",
+        help="real workloads to use in place of the generated ones: docs/internals/performance.md lists the files",
     )
 
 
@@ -67,7 +67,9 @@ def named_manifest(name: str, data: Path | None, scratch: Path) -> Path:
 def _real_manifest(workload: str, data: Path) -> Path:
     path = data / f"{workload}.jsonl"
     if not path.is_file():
-        raise SystemExit(f"--data {data} has no {path.name}, which this benchmark needs. See docs/performance.md.")
+        raise SystemExit(
+            f"--data {data} has no {path.name}, which this benchmark needs. See docs/internals/performance.md."
+        )
     return path
 
 

@@ -1,8 +1,8 @@
 """The benchmarks' default workloads, which a seeded generator makes from invented text.
 
 Each has the counts, lengths, prefix sharing and kinds of answer of a sample of public data. The text is far more
-regular than real text, so timings carry over roughly, and accuracies do not. docs/performance.md says how to use real
-data.
+regular than real text, so timings carry over roughly, and accuracies do not. docs/internals/performance.md says how
+to use real data.
 """
 
 import random

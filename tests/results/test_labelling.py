@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def tutorial_commands():
-    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "labelling.md").read_text(), re.DOTALL)[1]
+    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "start" / "labelling.md").read_text(), re.DOTALL)[1]
     return [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
 
 

@@ -18,7 +18,7 @@ from batchrun.results.properties import property_types, property_values
 from tests.support.command import run_command, write_jsonl
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs" / "tasks.md").read_text()
+MANUAL = (ROOT / "docs" / "start" / "tasks.md").read_text()
 
 
 def code_blocks(markdown, language):

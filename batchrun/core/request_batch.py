@@ -103,10 +103,14 @@ def query_from(template: Query, document: str | None) -> Query:
     return msgspec.structs.replace(template, document=document)
 
 
-def group_rows(values: Sequence[Any]) -> tuple[list[int], np.ndarray]:
-    """Group equal values, and return the first row of each group and each row's group, counted in order."""
-    group_of_value = {value: group for group, value in enumerate(dict.fromkeys(values))}
-    groups = np.fromiter(map(group_of_value.__getitem__, values), np.int64, len(values))
+def group_rows(*columns: Sequence[Any]) -> tuple[list[int], np.ndarray]:
+    """Group the rows that are equal in all these columns. Return each group's first row, and each row's group."""
+    num_rows = len(columns[0])
+    if num_rows and all(column.count(column[0]) == num_rows for column in columns):  # As in a job of one question.
+        return [0], np.zeros(num_rows, np.int64)
+    rows = list(zip(*columns, strict=True))
+    group_of_row = {row: group for group, row in enumerate(dict.fromkeys(rows))}
+    groups = np.fromiter(map(group_of_row.__getitem__, rows), np.int64, num_rows)
     _, first_rows = np.unique(groups, return_index=True)
     return first_rows.tolist(), groups
 

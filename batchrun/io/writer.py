@@ -1,6 +1,7 @@
 """Appends rows to an output folder."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ class PartWriter:
     """Collects one run's rows, and writes them as part files.
 
     Each flush replaces the newest part until that is full, so the number of files follows the size of the results, and
-    not the time that they took.
+    not the time that they took. When rows come fast, one part is written on a thread while the next is collected.
     """
 
     def __init__(self, folder: OutputFolder, run_name: str) -> None:
@@ -31,6 +32,8 @@ class PartWriter:
         self._tables: list[pa.Table] = []
         self._unflushed_bytes = 0
         self._flushed_at = time.monotonic()
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._write_in_progress: Future[None] | None = None
         self.written: dict[Path, None] = {}  # Its parts so far, in order.
 
     @staticmethod
@@ -51,7 +54,7 @@ class PartWriter:
         self._results.append(results)
         self._unflushed_bytes += num_bytes
         if self._unflushed_bytes >= _MAX_UNFLUSHED_BYTES:
-            self.flush()
+            self.flush(waits=False)
 
     def add_table(self, table: pa.Table) -> None:
         """Take rows that are already in the results' schema."""
@@ -63,16 +66,21 @@ class PartWriter:
         if self._unflushed_bytes >= _MAX_UNFLUSHED_BYTES or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
             self.flush()
 
-    def flush(self) -> None:
-        """Write all rows that are waiting."""
+    def flush(self, waits: bool = True) -> None:
+        """Write all rows that are waiting. Unless it `waits`, a failure is raised by the next flush."""
         new_tables = list(self._tables)
         if self._results:
             new_tables.append(ResultBatch.joined(self._results).table())
+        self._finish_write()
         if not new_tables:
             return
-        part = pa.concat_tables([self._open_part, *new_tables]).combine_chunks()
+        tables = [self._open_part, *new_tables] if len(self._open_part) else new_tables
+        part = pa.concat_tables(tables).combine_chunks()
         path = self._folder.path / f"part-{self._run_name}-{self._part_number:05}.arrow"
-        self._folder.add_part(path, part)
+        if waits:
+            self._folder.add_part(path, part)
+        else:
+            self._write_in_progress = self._thread.submit(self._folder.add_part, path, part)
         self.written[path] = None
         self._results = []
         self._tables = []
@@ -83,3 +91,10 @@ class PartWriter:
             self._open_part = SCHEMA.empty_table()
         else:
             self._open_part = part
+
+    def _finish_write(self) -> None:
+        """Wait for the part that the thread is writing, and raise its error if it has failed."""
+        write = self._write_in_progress
+        self._write_in_progress = None
+        if write is not None:
+            write.result()

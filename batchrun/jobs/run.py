@@ -42,6 +42,8 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
     try:
         indexer = Indexer(job)
         shard = job.shard or shard_of_task(indexer.folder)
+        if shard.count == 1 and not (job.limit or job.sample):  # Otherwise few of the requests are needed again.
+            indexer.manifest.spool_folder = _nearest_folder(indexer.folder.path)
         state = JobState(job, indexer, shard, recover=recover_identities)
         summary.load_s = state.model_seconds
         _Run(state, summary, signals).run()
@@ -50,6 +52,11 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
         summary.stopped_by = str(stop)
     summary.run_s = time.monotonic() - started - summary.load_s
     return summary
+
+
+def _nearest_folder(output: Path) -> Path:
+    """Return the output, or the folder in which it will be made. That disk is the one with room for the results."""
+    return next(path for path in (output, *output.absolute().parents) if path.is_dir())
 
 
 class _Run:

@@ -131,7 +131,7 @@ def _parse_columns(
     except UnicodeEncodeError:  # A lone surrogate, for which the row parser has the message.
         return None
     has_id = np.zeros(len(batch), bool)
-    has_id[rows] = [row_id is not None for row_id in split.ids]
+    has_id[rows] = [row_id is not None for row_id in split.ids] if None in split.ids else True
     parsed = ParsedBatch(
         source=source,
         requests=requests,
@@ -152,10 +152,7 @@ def _requests_like(
     """Return, for each of the split's rows, requests that differ from the first row's only in what that row holds."""
     num_rows = len(split.rows)
     num_questions = len(models)
-    ids = [
-        str(position if row_id is None else row_id)
-        for row_id, position in zip(split.ids, positions.tolist(), strict=True)
-    ]
+    ids = _as_texts(split.ids, positions)
     place = f"{source.name}, {source.unit} "
     line_list = lines.tolist()
     origin_endings = [model.origin.removeprefix(f"{place}{line_list[0]}") for model in models]
@@ -176,6 +173,15 @@ def _requests_like(
         templates=[model.query for model in models] * num_rows,
         documents=_interleaved([split.documents] * num_questions),
     )
+
+
+def _as_texts(ids: Sequence[Any], positions: np.ndarray) -> Sequence[str]:
+    """Return the ids as they are stored. A row without one is named by its position."""
+    if set(map(type, ids)) == {str}:
+        return ids
+    return [
+        str(position if row_id is None else row_id) for row_id, position in zip(ids, positions.tolist(), strict=True)
+    ]
 
 
 def _query_of(request: Request) -> Query:

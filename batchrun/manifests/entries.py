@@ -53,7 +53,8 @@ def entries_of(parsed: ParsedBatch, first_number: int, questions: Catalogue) -> 
     content = content_of(parsed)
     for name in CONTENT.names or ():
         entries[name] = content[name]
-    entries["shard_hash"] = _shard_hashes(parsed)
+    if _is_hashed(requests):
+        entries["shard_hash"] = _shard_hashes(parsed)
     entries["number"] = np.arange(first_number, first_number + len(requests))
     entries["line"] = parsed.lines[parsed.record_rows]
     entries["offset"] = parsed.offsets[parsed.record_rows]
@@ -69,10 +70,15 @@ def content_of(parsed: ParsedBatch) -> np.ndarray:
     content = np.zeros(len(requests), CONTENT)
     content["position"] = parsed.positions[parsed.record_rows]
     content["key"] = _as_array(key_digests(zip(requests.ids, requests.question_ids, strict=True)), "S16")
-    if any(requests.request_hashes):  # A manifest that is only being checked has none.
+    if _is_hashed(requests):
         content["request"] = np.frombuffer(binascii.a2b_hex("".join(requests.request_hashes)), "S32")
-    content["metadata"] = _as_array(metadata_digests(requests.metadata()), "S8")
+        content["metadata"] = _as_array(metadata_digests(requests.metadata()), "S8")
     return content
+
+
+def _is_hashed(requests: RequestBatch) -> bool:
+    """Return False if the manifest is only being checked, for which the keys are enough."""
+    return any(requests.request_hashes)
 
 
 def _shard_hashes(parsed: ParsedBatch) -> np.ndarray:
@@ -88,8 +94,7 @@ def _shard_hashes(parsed: ParsedBatch) -> np.ndarray:
 
 def _describe_queries(requests: RequestBatch, entries: np.ndarray, questions: Catalogue) -> None:
     """Fill in the fields that are the same for all requests with one question and one template."""
-    forms = list(zip(requests.question_ids, map(id, requests.templates), requests.kinds, strict=True))
-    first_rows, group_of_request = group_rows(forms)
+    first_rows, group_of_request = group_rows(requests.question_ids, list(map(id, requests.templates)), requests.kinds)
     templates = [requests.templates[row] for row in first_rows]
     numbers = [questions.note(requests.question_ids[row], requests.templates[row]) for row in first_rows]
     is_bad = [not isinstance(template, Query) for template in templates]

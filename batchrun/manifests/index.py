@@ -1,7 +1,7 @@
 """The index of a manifest: a few dozen bytes for each request, which is enough to plan a run and to find each record.
 
-The requests themselves are not kept. Those that a command needs are read and parsed again, and checked against their
-entries, so that a manifest which has changed meanwhile is noticed.
+The requests themselves are not kept in memory. Unless the scan has spooled them, those that a command needs are parsed
+again, and checked against their entries, so that a manifest which has changed meanwhile is noticed.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,6 +21,7 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Fields, Place, Reader, Source
 from batchrun.manifests.record_batch import RecordBatch, in_batches, read_batches
+from batchrun.manifests.spool import Spool
 
 AT_ONCE = 1 << 16  # Entries, where a copy of all would take too much memory.
 # From this share of a manifest's records, reading it from the start is quicker than seeking each record.
@@ -44,6 +45,7 @@ class ManifestIndex:
     questions: Catalogue
     num_left_out: int  # The records that a task's `where` leaves out.
     basis: str  # A digest of all entries. An edit can move any request to another shard, and it changes this too.
+    spool: Spool | None = None  # All the requests, if the scan kept them.
 
     def has_flag(self, flag: int) -> np.ndarray:
         """Return which of the entries have this bit in their `flags`."""
@@ -60,7 +62,7 @@ class ManifestIndex:
             return self
         hashes = self.entries["shard_hash"]
         is_in_shard = (hashes >= shard.hashes[0]) & (hashes <= shard.hashes[-1])
-        return replace(self, entries=self.entries[is_in_shard])
+        return replace(self, entries=self.entries[is_in_shard], spool=None)
 
     def within(self, limit: int | None) -> np.ndarray:
         """Return which of the entries are among the manifest's first `limit` requests."""
@@ -81,6 +83,9 @@ class ManifestIndex:
         """Read again the requests at these places, or under this mask. Yield them in order, with their places."""
         is_chosen = np.zeros(len(self.entries), bool)
         is_chosen[chosen] = True
+        if self.spool:
+            yield from self.spool.request_batches(is_chosen)
+            return
         for places, parsed in self._parse_again(is_chosen):
             if len(places):
                 yield places, self._indexed_requests(places, parsed)

@@ -44,6 +44,7 @@ class Manifest:
         patterns = list(patterns)
         self.warnings: list[str] = []  # Those given so far. A stored index keeps them, with the layouts.
         self.layouts: dict[str, Any] = {}
+        self.spool_folder: Path | None = None  # If it is set, a scan keeps the requests there for a second reading.
         self._show_warning = warn
         self._files_by_warning: Counter[str] = Counter()
         self._warned: set[tuple[str, str]] = set()  # Files, each with a warning's text.

@@ -15,6 +15,7 @@ from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import folded
 from batchrun.manifests.record_batch import RecordBatch, read_batches
+from batchrun.manifests.spool import Spool
 
 OnBad = Callable[[Request, RowError], None]
 
@@ -38,6 +39,7 @@ def scan(manifest: Manifest, on_bad: OnBad | None = None) -> ManifestIndex:
         questions=scanner.questions,
         num_left_out=scanner.num_left_out,
         basis=xxh3_64_hexdigest(scanner.packed_entries)[:12],
+        spool=scanner.spool if scanner.spool and scanner.spool.is_whole else None,
     )
     _put_equal_requests_in_one_shard(index)
     return index
@@ -84,6 +86,7 @@ class _Scanner:
         self._manifest = manifest
         self._on_bad = on_bad
         self.packed_entries = bytearray()  # Unlike an array, it grows in place.
+        self.spool = Spool(manifest.spool_folder) if manifest.spool_folder else None
         self.file_starts: list[int] = []
         self.questions = Catalogue()
         self.num_requests = 0
@@ -133,9 +136,13 @@ class _Scanner:
         entries = entries_of(parsed, self.num_requests, self.questions)
         self.packed_entries += entries.tobytes()
         self.num_requests += len(entries)
-        self.num_left_out += len(parsed.positions) - len(np.unique(parsed.record_rows))
+        self.num_left_out += len(parsed.positions) - int(np.count_nonzero(np.bincount(parsed.record_rows)))
         if any(group is not None for group in parsed.groups):
             self._has_groups = True
+        if self.spool and parsed.reads_file.any():  # The file may change, which only parsing again would notice.
+            self.spool.discard()
+        elif self.spool:
+            self.spool.add(parsed.requests)
         if self._on_bad:
             for request in map(parsed.requests.request, np.flatnonzero(entries["is_bad"]).tolist()):
                 assert isinstance(request.query, RowError)

@@ -4,9 +4,13 @@ import pyarrow.dataset
 import pytest
 
 import batchrun
-from batchrun.core.errors import Refusal
+from batchrun.core.errors import JobError, Refusal
+from batchrun.core.request_batch import RequestBatch
+from batchrun.core.requests import Answer, Query, Request
+from batchrun.core.settings.table import Settings
 from batchrun.io import writer
 from batchrun.io.folder import OutputFolder
+from batchrun.io.result_batch import ResultBatch
 from batchrun.io.schema import SCHEMA
 
 
@@ -53,3 +57,30 @@ def test_a_newer_format_is_refused(folder):
     (folder.state / "format.json").write_text('{"format_version": 99}')
     with pytest.raises(Refusal, match="upgrade batchrun"):
         batchrun.read_results(folder.path)
+
+
+def many_results(count):
+    """Return so many rows that the writer takes them to its thread."""
+    query = Query(Settings(), prompt="p")
+    requests = [Request(str(number), None, "", "{}", "0" * 64, query, "generation") for number in range(count)]
+    outcomes = [Answer(1, 0, 1, "cached")] * count
+    return ResultBatch(RequestBatch.of_requests(requests), outcomes, ["f"] * count, [1] * count)
+
+
+def test_a_flush_waits_for_the_parts_that_the_thread_writes(folder):
+    parts = writer.PartWriter(folder, "a")
+    parts.add(many_results(30_000))
+    parts.add(many_results(30_000))
+    parts.flush()
+    assert pyarrow.dataset.dataset(folder.path, format="arrow").count_rows() == 60_000
+
+
+def test_a_write_that_fails_on_the_thread_fails_the_next_flush(folder, monkeypatch):
+    def fail(path, table):
+        raise JobError("the disk is full")
+
+    monkeypatch.setattr(folder, "add_part", fail)
+    parts = writer.PartWriter(folder, "a")
+    parts.add(many_results(20_000))
+    with pytest.raises(JobError, match="the disk is full"):
+        parts.flush()

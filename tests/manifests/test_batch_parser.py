@@ -161,3 +161,21 @@ def test_a_table_that_was_cut_after_the_scan_is_not_answered(tmp_path):
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
     with pytest.raises(JobError, match="changed during the run"):
         list(index.request_batches(np.ones(2000, bool)))
+
+
+def test_spooled_requests_are_those_that_parsing_again_gives(tmp_path, small_batches):
+    path = random_table(tmp_path, "csv", random.Random(0))
+    flags = next(flags_of_each_way_to_ask(tmp_path))
+    manifest = manifest_of(path, flags)
+    manifest.spool_folder = tmp_path
+    index = scan(manifest)
+    is_chosen = np.random.default_rng(0).random(len(index.entries)) < 0.7
+    expected = [(place, comparable(request)) for place, request in scan(manifest_of(path, flags)).requests(is_chosen)]
+    path.unlink()
+    assert [(place, comparable(request)) for place, request in index.requests(is_chosen)] == expected
+
+
+def test_long_requests_are_not_spooled(tmp_path):
+    manifest = manifest_of(tidy_table(tmp_path, text="word " * 300), next(flags_of_each_way_to_ask(tmp_path)))
+    manifest.spool_folder = tmp_path
+    assert scan(manifest).spool is None

@@ -28,25 +28,28 @@ class RowBatch(NamedTuple):
 def row_batches(file: TextFile, dialect: Dialect, first_offset: int, counts_bytes: bool) -> Iterator[RowBatch]:
     """Yield all the rows. Offsets count the bytes of UTF-8 if `counts_bytes`, and else characters."""
     waiting_lines: list[str] = []  # They have been read, and are in no batch yet.
-    reader = dialect.rows(chain.from_iterable(_line_lists(file, waiting_lines)))
+    line_lists = _line_lists(file, waiting_lines)
     lines_before = 0
     offset = first_offset
-    while True:
-        rows, row_ends = _next_rows(file, reader, lines_before, waiting_lines)
-        if not rows:
-            return
-        num_lines = row_ends[-1] - lines_before
+    while waiting_lines or next(line_lists, None):
+        rows = _one_row_a_line(dialect, waiting_lines)
+        if rows is None:
+            reader = dialect.rows(chain(waiting_lines.copy(), chain.from_iterable(line_lists)))
+            rows, row_ends = _rows_up_to_line(len(waiting_lines), reader, file, lines_before)
+        else:
+            row_ends = np.arange(1, len(rows) + 1)
+        num_lines = int(row_ends[-1])
         lines = waiting_lines[:num_lines]
         del waiting_lines[:num_lines]
-        batch_text = "".join(lines)
-        if counts_bytes and not batch_text.isascii():
+        text = "".join(lines)
+        if counts_bytes and not text.isascii():
             line_sizes = [len(line.encode(errors="surrogateescape")) for line in lines]
         else:
             line_sizes = list(map(len, lines))
-        line_offsets = np.cumsum([offset, *line_sizes])
-        row_starts = np.array([lines_before, *row_ends[:-1]])
-        yield RowBatch(rows, row_starts + 1, line_offsets[row_starts - lines_before], batch_text)
-        lines_before = row_ends[-1]
+        line_offsets = offset + np.append(0, np.fromiter(line_sizes, np.int64, num_lines).cumsum())
+        row_starts = np.append(0, row_ends[:-1])
+        yield RowBatch(rows, lines_before + row_starts + 1, line_offsets[row_starts], text)
+        lines_before += num_lines
         offset = int(line_offsets[-1])
 
 
@@ -65,25 +68,30 @@ def broken_quotes_refusal(file: TextFile, line: int, error: csv.Error) -> Refusa
     )
 
 
-def _next_rows(
-    file: TextFile, reader: Any, lines_before: int, waiting_lines: list[str]
-) -> tuple[list[list[str]], list[int]]:
-    """Return a csv.reader's rows until the lines at hand are used up, with the number of each row's last line."""
+def _one_row_a_line(dialect: Dialect, lines: list[str]) -> list[list[str]] | None:
+    """Return the rows of these lines, or None unless each line is one whole row."""
+    try:
+        rows = list(dialect.rows(lines))
+    except csv.Error:  # The last row may go on in the lines that follow.
+        return None
+    return rows if len(rows) == len(lines) else None
+
+
+def _rows_up_to_line(
+    last_line: int, reader: Any, file: TextFile, lines_before: int
+) -> tuple[list[list[str]], np.ndarray]:
+    """Return a csv.reader's rows up to the one that holds `last_line`, and the line at which each one ends."""
     rows: list[list[str]] = []
-    row_ends: list[int] = []
-    last_line = None
+    row_ends = [0]
     try:
         for cells in reader:
             rows.append(cells)
             row_ends.append(reader.line_num)
-            if last_line is None:  # The first row has made the reader fetch more lines, if it needed any.
-                last_line = lines_before + len(waiting_lines)
             if reader.line_num >= last_line:
                 break
     except csv.Error as error:
-        first_line_of_row = (row_ends[-1] if row_ends else lines_before) + 1
-        raise broken_quotes_refusal(file, first_line_of_row, error) from error
-    return rows, row_ends
+        raise broken_quotes_refusal(file, lines_before + row_ends[-1] + 1, error) from error
+    return rows, np.array(row_ends[1:])
 
 
 def _line_lists(file: TextFile, waiting_lines: list[str]) -> Iterator[list[str]]:

@@ -84,11 +84,18 @@ def test_an_output_is_as_accurate_as_itself(tutorial):
     assert json.loads(compared.stdout)["comparison"]["difference"] == 0
 
 
+ANOTHER_QUESTION = """\
+document: "{{ text }}"
+questions:
+  topic: {question: the, choices: [home, work]}
+"""
+
+
 def test_the_calibration_of_another_question_is_not_applied_in_silence(tutorial, tiny_model):
     output = shutil.copytree(tutorial / "requests.results", tutorial / "again.results")
-    questions = write_jsonl(tutorial / "other.jsonl", [{"id": "topic", "question": "the", "choices": ["home", "work"]}])
-    manifest = tutorial / "examples/requests.csv"
-    batchrun.run(manifest, model=tiny_model, output=output, questions=questions, document_field="text")
+    task = tutorial / "other.yaml"
+    task.write_text(ANOTHER_QUESTION)
+    batchrun.run(tutorial / "examples/requests.csv", model=tiny_model, output=output, task=task)
 
     assert "calibrate` again" in run_command("export", "--output", output, status=2).stderr
     assert "confidence" not in run_command("export", "--output", output, "--uncalibrated").stdout

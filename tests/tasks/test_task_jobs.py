@@ -50,7 +50,9 @@ def clone(tmp_path_factory):
 
 def test_the_manual_shows_the_examples_own_files():
     task_files = [path.read_text() for path in (ROOT / "examples").glob("*.yaml")]
-    assert sorted(code_blocks(MANUAL, "yaml")) == sorted(task_files)
+    tutorial = (ROOT / "docs" / "start" / "labelling.md").read_text()
+    shown_files = code_blocks(MANUAL, "yaml") + code_blocks(tutorial, "yaml")
+    assert sorted(shown_files) == sorted(task_files)
 
 
 @pytest.fixture(scope="module")

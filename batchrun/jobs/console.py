@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Writes messages and progress to standard error, which leaves standard output to a command's results."""
 
 import contextlib
 import sys
@@ -7,55 +7,74 @@ from typing import Any
 
 from batchrun.core.remote import without_credentials
 
-LOG_SECONDS = 30.0
+LOG_SECONDS = 30.0  # The time between two progress lines in a log file.
 _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
 
 
 def _tqdm() -> Any:
-    from tqdm import tqdm  # Slow to import, and some commands say nothing.
+    """Return the tqdm class. It is slow to import, and some commands print no message."""
+    from tqdm import tqdm
 
     return tqdm
 
 
 def printable(text: str) -> str:
-    """A manifest's text can reach a message, and must not reach the terminal as control codes."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Return the text with its control characters escaped.
+
+    A manifest's text can reach a message, and the terminal must not obey it.
+    """
+    if text.isprintable():
+        return text
+    return "".join(_escaped(character) for character in text)
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character).strip("'")
 
 
 def say(message: str) -> None:
+    """Print one line, without any credentials that a URL in it holds, and without breaking a progress bar."""
+    line = f"batchrun: {printable(without_credentials(message))}"
     with contextlib.suppress(OSError):  # A full or closed log must not stop the job.
-        _tqdm().write(f"batchrun: {printable(without_credentials(message))}", file=sys.stderr)
+        _tqdm().write(line, file=sys.stderr)
 
 
 def warn(message: str) -> None:
+    """Print one line that is marked as a warning."""
     say(f"warning: {message}")
 
 
 class Progress:
-    """A bar on a terminal, and a plain line now and then in a log file."""
+    """Shows how many requests are done: as a bar on a terminal, or as an occasional line in a log file."""
 
     def __init__(self, done: int, total: int) -> None:
-        self._initial = done
+        self._done_at_start = done
         self._total = total
-        self._started = self._logged = time.monotonic()
+        self._started_at = time.monotonic()
+        self._logged_at = self._started_at
         self._bar = None
         if sys.stderr.isatty():
-            self._bar = _tqdm()(
-                total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True
-            )
+            tqdm = _tqdm()
+            self._bar = tqdm(total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True)
 
     def show(self, done: int) -> None:
+        """Report the number of requests that are done, counting those that were done at the start."""
         now = time.monotonic()
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
-        elif now - self._logged >= LOG_SECONDS:
-            self._logged = now
-            elapsed = now - self._started
-            say(
-                _tqdm().format_meter(
-                    done, self._total, elapsed, unit=" requests", initial=self._initial, bar_format=_LOG_FORMAT
-                )
+        elif now - self._logged_at >= LOG_SECONDS:
+            self._logged_at = now
+            line = _tqdm().format_meter(
+                n=done,
+                total=self._total,
+                elapsed=now - self._started_at,
+                unit=" requests",
+                initial=self._done_at_start,
+                bar_format=_LOG_FORMAT,
             )
+            say(line)
 
     def close(self) -> None:
         if self._bar is not None:

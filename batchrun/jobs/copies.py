@@ -1,8 +1,13 @@
-"""Answers a request with a stored row that has the same hash, whatever the key of that row."""
+"""Answers a request by copying a stored row that has the same request hash, whatever the id of that row.
+
+This spares the model when a manifest repeats a request, or when its rows have been sorted or renamed. A request's
+"place" is its position in the manifest's index, and its "digest" is the first 64 bits of its hash.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +22,26 @@ from batchrun.io.schema import SCHEMA
 from batchrun.io.tables import Sorter, in_batches
 from batchrun.manifests.index import ManifestIndex
 
-# A copy takes these from its own request.
-_OWN_COLUMNS = ["id", "question_id", "metadata", "row_version"]
+# A copy takes these from its own request, and all other columns from the stored row.
+_REQUEST_COLUMNS = ["id", "question_id", "metadata", "row_version"]
 _BYTES_AT_ONCE = 8 << 20
 _ROWS_AT_ONCE = 4096
 
 Versions = Callable[[np.ndarray], np.ndarray]  # Gives the `row_version` of new rows for the requests at some places.
 
 
+class _SoughtRequests(NamedTuple):
+    """The requests that need an answer, sorted by digest, so that equal ones are neighbours."""
+
+    digests: np.ndarray
+    places: np.ndarray
+
+
 class Copies:
-    """Holds the stored answers to some of an index's requests. They wait on disk, in the manifest's order."""
+    """Finds and holds the stored answers to some of an index's requests. They wait on disk, in the manifest's order.
+
+    `is_sought` and `is_found` have one item for each request of the index.
+    """
 
     def __init__(self, folder: OutputFolder, index: ManifestIndex, is_sought: np.ndarray) -> None:
         self._folder = folder
@@ -36,83 +51,103 @@ class Copies:
         self.is_found = np.zeros(len(is_sought), bool)
 
     def search(self, parts: Collection[Path], meaning: Facts | None) -> None:
-        """Look through the parts for answers of this meaning, or of any if it is None. An error is no answer."""
+        """Look through the parts for answers with this model identity, or with any if it is None."""
         if not parts or not self._is_sought.any():
             return
-        digests = self._index.entries["request"][self._is_sought].view(np.uint64)
-        order = np.argsort(digests).astype(np.uint32)
-        places = np.flatnonzero(self._is_sought).astype(np.uint32)[order]
-        del order
-        digests.sort()
+        sought = self._sought_requests()
         for part in parts:
             try:
                 table = self._folder.read_part(part)
             except (FileNotFoundError, DamagedPart):
                 continue  # At worst its rows are computed again.
-            row_digests = request_digests_of(table).view(np.uint64)
-            rows = np.flatnonzero(self._are_answers(table, meaning))
-            _, first_of_digest = np.unique(row_digests[rows], return_index=True)
-            rows = rows[first_of_digest]
-            starts = digests.searchsorted(row_digests[rows], "left")
-            counts = digests.searchsorted(row_digests[rows], "right") - starts
-            is_needed = (counts > 0) & ~self.is_found[places[starts.clip(max=len(places) - 1)]]
-            if is_needed.any():
-                answers = table.drop_columns(_OWN_COLUMNS).take(rows[is_needed])
-                self._keep(answers, places, starts[is_needed], counts[is_needed])
+            self._search_table(table, sought, meaning)
 
     def tables(self, versions: Versions) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        """Yield, once, the places of the requests that were found, with their new rows."""
+        """Yield the places of the requests that were found, with their new rows. This can be done only once."""
         if self._sorter is None:
             return
         requests = self._index.requests(self.is_found)
         for answers in in_batches(self._sorter.tables(), _ROWS_AT_ONCE):
             while len(answers):
-                batch = _next_batch(requests, len(answers))
+                batch = _next_batch(requests, max_requests=len(answers))
                 yield _as_rows_of(batch, answers.slice(0, len(batch)), versions)
                 answers = answers.slice(len(batch))
 
+    def _sought_requests(self) -> _SoughtRequests:
+        digests = self._index.entries["request"][self._is_sought].view(np.uint64)
+        order = np.argsort(digests).astype(np.uint32)
+        places = np.flatnonzero(self._is_sought).astype(np.uint32)[order]
+        digests.sort()  # In place, to save memory.
+        return _SoughtRequests(digests, places)
+
+    def _search_table(self, table: pa.Table, sought: _SoughtRequests, meaning: Facts | None) -> None:
+        """Keep the rows of one part that answer requests which have no answer yet."""
+        row_digests = request_digests_of(table).view(np.uint64)
+        rows = np.flatnonzero(self._are_answers(table, meaning))
+        distinct_digests, first_of_digest = np.unique(row_digests[rows], return_index=True)
+        rows = rows[first_of_digest]
+
+        starts = sought.digests.searchsorted(distinct_digests, "left")
+        counts = sought.digests.searchsorted(distinct_digests, "right") - starts
+        # Equal requests are found together, so the first of them speaks for all.
+        first_places = sought.places[starts.clip(max=len(sought.places) - 1)]
+        is_needed = (counts > 0) & ~self.is_found[first_places]
+        if is_needed.any():
+            answers = table.drop_columns(_REQUEST_COLUMNS).take(rows[is_needed])
+            self._keep(answers, sought.places, starts=starts[is_needed], counts=counts[is_needed])
+
     def _are_answers(self, table: pa.Table, meaning: Facts | None) -> np.ndarray:
+        """Return, for each row, whether it may be copied: it is no error row, and comes from the right model."""
         is_ok = has_value(table["status"], "ok")
         if meaning is None:
             return is_ok
         fingerprints = table["fingerprint"].unique().to_pylist()
         identities = self._folder.identities_of(fingerprints)
         accepted = [identity.fingerprint for identity in identities if not differences(identity.meaning, meaning)]
-        return is_ok & pc.is_in(table["fingerprint"], pa.array(accepted, pa.string())).to_numpy()
+        is_same_model = pc.is_in(table["fingerprint"], pa.array(accepted, pa.string())).to_numpy()
+        return is_ok & is_same_model
 
     def _keep(self, answers: pa.Table, places: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
-        """Answer number i is for `counts[i]` requests, which are listed in `places` from `starts[i]` on."""
+        """Set aside one copy of an answer for each request that it answers.
+
+        Answer number i is for `counts[i]` requests, which are listed in `places` from `starts[i]` on.
+        """
         row_bytes = answers.nbytes // len(answers) + 1
-        ends = counts.cumsum()
-        total = int(ends[-1])
-        step = max(_BYTES_AT_ONCE // row_bytes, 1)  # One answer may be for millions of requests.
+        copies_at_once = max(_BYTES_AT_ONCE // row_bytes, 1)  # One answer may be for millions of requests.
+        # The copies are numbered, so that those of answer i run from `copy_starts[i]` up to `copy_ends[i]`.
+        copy_ends = counts.cumsum()
+        copy_starts = copy_ends - counts
+        num_copies = int(copy_ends[-1])
         try:
             if self._sorter is None:
                 num_requests = len(self.is_found)
-                self._sorter = Sorter(num_requests, 2 * row_bytes * num_requests, self._folder.scratch())
-            for first in range(0, total, step):
-                numbers = np.arange(first, min(first + step, total))
-                rows = ends.searchsorted(numbers, "right")
-                own_places = places[starts[rows] + numbers - (ends - counts)[rows]]
-                self._sorter.add(answers.take(rows), own_places)
-                self.is_found[own_places] = True
+                estimated_bytes = 2 * row_bytes * num_requests  # With a margin, since other rows may be larger.
+                self._sorter = Sorter(num_requests, estimated_bytes, self._folder.scratch())
+            for first_copy in range(0, num_copies, copies_at_once):
+                copy_numbers = np.arange(first_copy, min(first_copy + copies_at_once, num_copies))
+                rows = copy_ends.searchsorted(copy_numbers, "right")
+                offsets = copy_numbers - copy_starts[rows]
+                request_places = places[starts[rows] + offsets]
+                self._sorter.add(answers.take(rows), request_places)
+                self.is_found[request_places] = True
         except OSError as error:
             raise self._folder.write_error(error) from error
 
 
-def _next_batch(requests: Iterator[tuple[int, Request]], most: int) -> dict[int, Request]:
-    """Take so many requests, or fewer if their metadata is large. They are given by their places."""
+def _next_batch(requests: Iterator[tuple[int, Request]], max_requests: int) -> dict[int, Request]:
+    """Return the next `max_requests` requests by their places, or fewer if their metadata is large."""
     batch = {}
-    size = 0
-    for place, request in islice(requests, most):
+    metadata_bytes = 0
+    for place, request in islice(requests, max_requests):
         batch[place] = request
-        size += len(request.own_metadata) + len(request.shared_metadata)
-        if size >= _BYTES_AT_ONCE:
+        metadata_bytes += len(request.own_metadata) + len(request.shared_metadata)
+        if metadata_bytes >= _BYTES_AT_ONCE:
             break
     return batch
 
 
 def _as_rows_of(batch: dict[int, Request], answers: pa.Table, versions: Versions) -> tuple[np.ndarray, pa.Table]:
+    """Join each request to its stored answer, and return the requests' places with their new rows."""
     places = np.array(list(batch))
     requests = list(batch.values())
     columns = dict(zip(answers.schema.names, answers.columns, strict=True))
@@ -122,6 +157,7 @@ def _as_rows_of(batch: dict[int, Request], answers: pa.Table, versions: Versions
     columns["row_version"] = versions(places)
     columns["reused_tokens"] = answers["prompt_tokens"]
     table = pa.table({name: columns[name] for name in SCHEMA.names}, SCHEMA)
+
     # The search went by the first 64 bits of each hash, which two of many millions may share.
     request_hashes = pa.array([request.request_hash for request in requests])
     is_same = pc.equal(table["request_hash"], request_hashes).to_numpy()

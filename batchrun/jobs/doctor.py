@@ -1,4 +1,8 @@
-"""Tries each worker's devices in a process of its own, so that even a crash in a kernel becomes a finding."""
+"""Checks that this machine can run a job, for `batchrun doctor`.
+
+Each worker's devices are tried in a process of its own, so that even a crash in a kernel becomes a finding. That
+process runs this module as a script.
+"""
 
 import json
 import os
@@ -18,64 +22,96 @@ from batchrun.version import __version__
 
 
 def examine(job: Job, with_model: bool) -> dict[str, Any]:
+    """Return the report that `batchrun doctor --json` prints. With `with_model`, each worker also loads the model."""
     problems: list[str] = []
-    assignments = choose_devices(job, problems.append)
-    if not problems and job.devices != "cpu" and not assignments[0].gpu and (count := count_driver_gpus()):
-        problems.append(f"the driver has {count} GPU(s) that PyTorch cannot use; install a CUDA build that suits it")
-    load_config = load_config_for(job, None) if with_model else None
-    workers: list[dict[str, Any]] = [
-        {"gpu": assignment.gpu, "threads": assignment.threads}
-        | _try_devices(assignment, load_config, job.set_precision)
-        for assignment in assignments
-    ]
-    problems += [problem for worker in workers for problem in worker["problems"]]
-    return {"batchrun": __version__, "workers": workers, "problems": list(dict.fromkeys(problems))}
+    assignments = choose_devices(job, warn=problems.append)
+    fell_back_to_cpu = job.devices != "cpu" and not assignments[0].gpu
+    if fell_back_to_cpu and not problems:
+        num_gpus = count_driver_gpus()
+        if num_gpus:
+            problems.append(
+                f"the driver has {num_gpus} GPU(s) that PyTorch cannot use; install a CUDA build that suits it"
+            )
+
+    load_config = load_config_for(job, folder=None) if with_model else None
+    workers = []
+    for assignment in assignments:
+        findings = _try_devices(assignment, load_config, job.set_precision)
+        workers.append({"gpu": assignment.gpu, "threads": assignment.threads} | findings)
+        problems += findings["problems"]
+    distinct_problems = list(dict.fromkeys(problems))
+    return {"batchrun": __version__, "workers": workers, "problems": distinct_problems}
 
 
 def _try_devices(assignment: DeviceAssignment, load_config: LoadConfig | None, precision: str | None) -> dict[str, Any]:
-    done = subprocess.run(
+    """Run the diagnosis in a new process on one worker's devices, and return its findings."""
+    trial = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((load_config, precision, assignment.memory_sharers)),
         env=os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
     )
-    if done.returncode == 0:
-        return json.loads(done.stdout.splitlines()[-1])
-    if done.returncode < 0:
-        cause = f"was killed by {signal.Signals(-done.returncode).name}; the model may not fit in memory"
+    if trial.returncode == 0:
+        return json.loads(trial.stdout.splitlines()[-1])  # Libraries may have printed lines before it.
+    if trial.returncode < 0:
+        signal_name = signal.Signals(-trial.returncode).name
+        cause = f"was killed by {signal_name}; the model may not fit in memory"
     else:
-        cause = f"failed: {one_line(Exception(*done.stderr.decode(errors='replace').splitlines()[-1:]))}"
+        error_lines = trial.stderr.decode(errors="replace").splitlines()
+        last_line = error_lines[-1] if error_lines else ""
+        cause = f"failed: {one_line(Exception(last_line))}"
     return {"notices": [], "problems": [f"a trial worker {cause}"]}
 
 
 def finding_lines(report: dict[str, Any]) -> Iterator[str]:
+    """Yield the report of `examine` as lines for a person to read."""
     for number, worker in enumerate(report["workers"]):
         place = f"GPU {worker['gpu']}" if worker["gpu"] else "the CPU"
         yield f"Worker {number}: {place}, {worker['threads']} thread(s)"
-        yield from (f"  {line}" for line in _worker_lines(worker))
-    yield from (f"Problem: {problem}" for problem in report["problems"])
+        for line in _worker_lines(worker):
+            yield f"  {line}"
+    for problem in report["problems"]:
+        yield f"Problem: {problem}"
     if not report["problems"]:
         yield "No problem found."
 
 
 def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
+    """Yield one worker's findings. Those of the steps that its trial did not reach are absent."""
     if "devices" in worker:
-        yield "versions: torch {torch}, transformers {transformers}".format(**worker)
-        yield from (f"memory: {each['free_bytes'] / 1e9:.1f} GB free on {each['name']}" for each in worker["devices"])
+        yield f"versions: torch {worker['torch']}, transformers {worker['transformers']}"
+        for device in worker["devices"]:
+            yield f"memory: {device['free_bytes'] / 1e9:.1f} GB free on {device['name']}"
         yield f"room for: a model of about {worker['largest_model'] / 1e9:.1f}B parameters in {worker['precision']}"
     if "kernels" in worker:
-        results = [f"{name} {'ok' if ok else 'FAILED'}" for name, ok in worker.get("self_check", {}).items()]
         yield f"kernels: {worker['kernels']}"
-        yield f"self-check: {', '.join(results) or 'no fast kernel is in use'}"
+        yield f"self-check: {_describe_self_check(worker.get('self_check', {}))}"
     if "model" in worker:
         yield (
             "model: it fits, with a cache of {cache_tokens:,} tokens ({bytes_per_token:,} bytes each), for up to "
             "{max_batch:,} requests at once. Its longest request has {max_length:,} tokens"
         ).format(**worker["model"])
-    yield from (f"notice: {notice}" for notice in worker["notices"])
+    for notice in worker["notices"]:
+        yield f"notice: {notice}"
+
+
+def _describe_self_check(passed_by_kernel: dict[str, bool]) -> str:
+    if not passed_by_kernel:
+        return "no fast kernel is in use"
+    results = []
+    for kernel, passed in passed_by_kernel.items():
+        verdict = "ok" if passed else "FAILED"
+        results.append(f"{kernel} {verdict}")
+    return ", ".join(results)
+
+
+def _run_trial() -> None:
+    """Be the process that `_try_devices` starts. Only this one imports torch."""
+    from batchrun.runtime.diagnosis import diagnose
+
+    load_config, precision, memory_sharers = pickle.load(sys.stdin.buffer)
+    print(json.dumps(diagnose(load_config, precision, memory_sharers)))
 
 
 if __name__ == "__main__":
-    from batchrun.runtime.diagnosis import diagnose
-
-    print(json.dumps(diagnose(*pickle.load(sys.stdin.buffer))))
+    _run_trial()

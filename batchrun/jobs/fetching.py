@@ -1,4 +1,4 @@
-"""Copies a remote manifest into the user's cache, again whenever it has changed."""
+"""Downloads a remote manifest into the user's cache, where it is read like a local one, until the remote changes."""
 
 import glob
 import os
@@ -8,68 +8,88 @@ from typing import Any
 
 from batchrun.core.remote import Unreachable, file_system, url_of
 from batchrun.jobs import console
-from batchrun.jobs.input_cache import cached, home_of
+from batchrun.jobs.input_cache import cached, copies_in, home_of
 
 _SUBMITTED = "submitted"  # Beside a URL's copy, this file holds the name of the copy that `submit` checked.
 _SLURM_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
+_VERSION_KEYS = ("size", "mtime", "blob_id")  # A file has changed if the store reports another value for one of these.
+_NAME_WITH_WILDCARD = re.compile(r"/[^/]*[*?[]")
 
 
 def fetched(url: Path) -> list[Path]:
-    """Return the local files of a URL. A folder stays a folder."""
-    try:
-        files = _listing(url)
-    except Unreachable:
-        copy = _submitted_copy(url)
-        if copy is None:
-            raise
-        console.say(f"{url_of(url)} cannot be reached from this node; using the copy that `batchrun submit` made")
-    else:
-        version = [(name, *_version_of(facts)) for name, facts in files.items()]
-        copy = cached(url_of(url), version, lambda target: _download(url, list(files), target))
-    found = sorted(path for path in copy.rglob("*") if path.is_file())
-    is_one_file = [path.name for path in found] == [url.name]
-    return found if is_one_file or glob.has_magic(str(url)) else [copy]
+    """Return local copies of what a URL names: its file, the files that its pattern matches, or its folder."""
+    copy = _current_copy(url)
+    files = sorted(path for path in copy.rglob("*") if path.is_file())
+    is_one_file = len(files) == 1 and files[0].name == url.name
+    if is_one_file or glob.has_magic(str(url)):
+        return files
+    return [copy]
 
 
 def keep_for_compute_nodes(url: Path) -> None:
     """Let SLURM's tasks use the copy that has just been fetched, if they have no network."""
     home = home_of(url_of(url))
-    for copy in home.glob("[0-9a-f]*"):
+    for copy in copies_in(home):
         (home / _SUBMITTED).write_text(copy.name)
 
 
+def _current_copy(url: Path) -> Path:
+    """Return the folder in the cache that holds the URL's files, downloading them if they have changed."""
+    try:
+        listing = _list_files(url)
+    except Unreachable:
+        copy = _submitted_copy(url)
+        if copy is None:
+            raise
+        console.say(f"{url_of(url)} cannot be reached from this node; using the copy that `batchrun submit` made")
+        return copy
+    version = [(name, *_version_of(details)) for name, details in listing.items()]
+    return cached(url_of(url), version, lambda target: _download(url, list(listing), target))
+
+
 def _submitted_copy(url: Path) -> Path | None:
-    """Return None anywhere else than in a SLURM job, since nothing shows that an earlier copy is still current."""
+    """Return the copy that `batchrun submit` checked, if it still exists and this is a SLURM job.
+
+    Anywhere else, nothing shows that an earlier copy is still current.
+    """
     home = home_of(url_of(url))
-    if not any(name in os.environ for name in _SLURM_VARIABLES) or not (home / _SUBMITTED).is_file():
+    is_slurm_job = any(name in os.environ for name in _SLURM_VARIABLES)
+    if not is_slurm_job or not (home / _SUBMITTED).is_file():
         return None
-    submitted = (home / _SUBMITTED).read_text()
-    return next((copy for copy in home.iterdir() if copy.name == submitted), None)
+    submitted_name = (home / _SUBMITTED).read_text()
+    return next((copy for copy in home.iterdir() if copy.name == submitted_name), None)
 
 
-def _listing(url: Path) -> dict[str, dict[str, Any]]:
-    """Return what the store says of each file, by its name there."""
-    with file_system(url, "read") as (system, name):
-        start = system.info(re.split(r"/[^/]*[*?[]", name)[0])  # This raises the faults that a search passes over.
-        search = system.glob if glob.has_magic(name) else system.find
-        entries = {name: start} if start["type"] == "file" else search(name, detail=True)
-        files = {key: facts for key, facts in sorted(entries.items()) if facts["type"] == "file"}
+def _list_files(url: Path) -> dict[str, dict[str, Any]]:
+    """Return the details that the store gives of each of the URL's files, by the file's name there."""
+    with file_system(url, "read") as (store, name):
+        fixed_prefix = _NAME_WITH_WILDCARD.split(name)[0]
+        prefix_details = store.info(fixed_prefix)  # This raises the errors that a search passes over.
+        if prefix_details["type"] == "file":
+            entries = {name: prefix_details}
+        elif glob.has_magic(name):
+            entries = store.glob(name, detail=True)
+        else:
+            entries = store.find(name, detail=True)
+        files = {key: details for key, details in sorted(entries.items()) if details["type"] == "file"}
         if not files:
             raise FileNotFoundError("there is no such file")
         return files
 
 
 def _download(url: Path, names: list[str], target: Path) -> None:
+    """Copy the named files into a folder, keeping their paths below the deepest folder that they share."""
     console.say(f"copying {url_of(url)}")
     root = os.path.commonpath([os.path.dirname(name) for name in names])
-    with file_system(url, "read") as (system, _):
+    with file_system(url, "read") as (store, _):
         for name in names:
-            below = Path(name).relative_to(root)
-            if ".." in below.parts:
+            relative_path = Path(name).relative_to(root)
+            if ".." in relative_path.parts:
                 raise ValueError(f"the name {name} leads out of its folder")
-            (target / below).parent.mkdir(parents=True, exist_ok=True)
-            system.get_file(name, str(target / below))
+            local_path = target / relative_path
+            local_path.parent.mkdir(parents=True, exist_ok=True)
+            store.get_file(name, str(local_path))
 
 
-def _version_of(facts: dict[str, Any]) -> list[str]:
-    return [str(facts.get(name)) for name in ("size", "mtime", "blob_id")]
+def _version_of(details: dict[str, Any]) -> list[str]:
+    return [str(details.get(key)) for key in _VERSION_KEYS]

@@ -1,4 +1,7 @@
-"""Keeps local copies of manifests that are not plain local files, in the user's cache."""
+"""Keeps local copies of manifests that are not plain local files, in the user's cache.
+
+A source, such as a URL or the results of a first pass, has one folder there, with a subfolder for its latest version.
+"""
 
 import contextlib
 import shutil
@@ -10,26 +13,43 @@ from batchrun.core.requests import content_hash
 from batchrun.core.stamps import cache_folder
 from batchrun.io.files import temporary_beside
 
+_NAME_LENGTH = 24  # Folders are named by this many hexadecimal digits of a hash.
+
 
 def home_of(source: object) -> Path:
-    return cache_folder() / "inputs" / content_hash(source)[:24]
+    """Return the folder that holds the copies of a source. It need not exist."""
+    return cache_folder() / "inputs" / content_hash(source)[:_NAME_LENGTH]
+
+
+def copies_in(home: Path) -> list[Path]:
+    """Return the finished copies in a source's folder."""
+    return list(home.glob("[0-9a-f]*"))
 
 
 def cached(source: object, version: object, fill: Callable[[Path], None]) -> Path:
-    """A folder for this version of the source. It appears whole, and then replaces those of other versions."""
-    folder = home_of(source) / content_hash(version)[:24]
-    if not folder.exists():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            (unfinished := temporary_beside(folder, is_shared=True)).mkdir(0o700)
-        except OSError as error:
-            raise Refusal(f"cannot write to {folder.parent}: {error.strerror}; set XDG_CACHE_HOME") from error
-        try:
-            fill(unfinished)
-            with contextlib.suppress(OSError):  # Another shard was quicker.
-                unfinished.rename(folder)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-        for other in set(folder.parent.glob("[0-9a-f]*")) - {folder}:
-            shutil.rmtree(other, ignore_errors=True)
+    """Return the folder for this version of the source, calling `fill` to write its files if it does not exist yet.
+
+    The folder appears only when it is whole. The copies of other versions are then deleted.
+    """
+    home = home_of(source)
+    folder = home / content_hash(version)[:_NAME_LENGTH]
+    if folder.exists():
+        return folder
+
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        unfinished = temporary_beside(folder, is_shared=True)
+        unfinished.mkdir(mode=0o700)
+    except OSError as error:
+        raise Refusal(f"cannot write to {home}: {error.strerror}; set XDG_CACHE_HOME") from error
+    try:
+        fill(unfinished)
+        with contextlib.suppress(OSError):  # Another shard was quicker.
+            unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+    for copy in copies_in(home):
+        if copy != folder:
+            shutil.rmtree(copy, ignore_errors=True)
     return folder

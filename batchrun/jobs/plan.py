@@ -1,4 +1,4 @@
-"""Compares a manifest with what is stored, and decides what each request needs."""
+"""Compares a manifest with what is stored, and decides what each request needs. Resuming rests on this."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,17 @@ from batchrun.io.stored import StoredIndex
 from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
 
-PIN = "meaning"
+PIN = "meaning"  # The name under which an output keeps the model identity of its latest run.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each array has one item per request."""
+    """What is left to do. Each array has one item for each request of the manifest's index."""
 
-    places: np.ndarray  # Of its key among the current entries, or -1.
+    places: np.ndarray  # The position of the request's row in `StoredIndex.current`, or -1 if it has none.
     needs_answer: np.ndarray
-    needs_metadata: np.ndarray
-    has_error: np.ndarray  # In a row that stands.
+    needs_metadata: np.ndarray  # The stored answer is valid, but the request's metadata has been edited.
+    has_error: np.ndarray  # The request counts as done, and its row is an error row.
 
     @property
     def needs_work(self) -> np.ndarray:
@@ -32,49 +32,79 @@ class Plan:
 def make_plan(
     folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, accepted: np.ndarray, retry_errors: bool = False
 ) -> Plan:
-    """`accepted` says, for each of the stored fingerprints, whether rows that bear it may stand."""
+    """Return what each request needs. It is done if its stored row has the same hash and an accepted fingerprint.
+
+    `accepted` says, for each of `stored.fingerprints`, whether rows that bear it count as done.
+    """
     places = stored.places(index.entries["key"])
-    stands, differs, is_edited, is_error = np.zeros((4, len(places)), bool)
-    for start in range(0, len(places), AT_ONCE):
-        found = start + np.flatnonzero(places[start : start + AT_ONCE] >= 0)
-        rows, own = stored.current[places[found]], index.entries[found]
-        stands[found], differs[found] = accepted[rows["identity"]], rows["request"] != own["request"]
-        is_edited[found], is_error[found] = rows["metadata"] != own["metadata"], rows["is_error"]
-    differs &= stands
-    stands &= ~differs
-    if differs.any():
-        releases = {name: each.numerics.get("batchrun") for name, each in folder.identities().items()}
-        is_early = np.array([releases.get(name) in RELEASES_WITH_SPELT_DEFAULTS for name in stored.fingerprints])
-        for at, request in index.requests(differs & is_early[stored.current["identity"]][places]):
-            digest = stored.current["request"][places[at : at + 1]].tobytes()
-            stands[at] = digest in map(request_digest, known_hashes(request))
+    num_requests = len(places)
+    is_done = np.zeros(num_requests, bool)
+    has_other_hash = np.zeros(num_requests, bool)  # Only this keeps the request from being done.
+    has_other_metadata = np.zeros(num_requests, bool)
+    is_error = np.zeros(num_requests, bool)
+    for start in range(0, num_requests, AT_ONCE):  # In slices, to bound the memory that the copies take.
+        with_row = start + np.flatnonzero(places[start : start + AT_ONCE] >= 0)
+        rows = stored.current[places[with_row]]
+        requests = index.entries[with_row]
+        is_accepted = accepted[rows["identity"]]
+        is_same_hash = rows["request"] == requests["request"]
+        is_done[with_row] = is_accepted & is_same_hash
+        has_other_hash[with_row] = is_accepted & ~is_same_hash
+        has_other_metadata[with_row] = rows["metadata"] != requests["metadata"]
+        is_error[with_row] = rows["is_error"]
+
+    if has_other_hash.any():
+        # Early releases hashed a request differently, so their rows may answer it all the same.
+        is_early_row = _is_from_early_release(folder, stored)[places]
+        for position, request in index.requests(has_other_hash & is_early_row):
+            stored_digest = stored.current["request"][places[position : position + 1]].tobytes()
+            is_done[position] = stored_digest in map(request_digest, known_hashes(request))
     if retry_errors:
-        stands &= ~is_error
-    return Plan(places, ~stands, stands & is_edited, stands & is_error)
+        is_done &= ~is_error
+    return Plan(
+        places=places,
+        needs_answer=~is_done,
+        needs_metadata=is_done & has_other_metadata,
+        has_error=is_done & is_error,
+    )
+
+
+def _is_from_early_release(folder: OutputFolder, stored: StoredIndex) -> np.ndarray:
+    """Return, for each current row, whether its release hashed requests with their default settings spelt out."""
+    releases = {fingerprint: identity.numerics.get("batchrun") for fingerprint, identity in folder.identities().items()}
+    is_early = [releases.get(fingerprint) in RELEASES_WITH_SPELT_DEFAULTS for fingerprint in stored.fingerprints]
+    return np.array(is_early)[stored.current["identity"]]
 
 
 def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
+    """Return the plan that the latest run's model would have. It is for commands that have no model at hand."""
     return make_plan(folder, index, stored, accepted_by_last_run(folder, stored, on_mismatch))
 
 
 def accepted_by_last_run(folder: OutputFolder, stored: StoredIndex, on_mismatch: str) -> np.ndarray:
-    """Without a model, rows are stale if their meaning is not that of the latest run."""
+    """Return, for each of `stored.fingerprints`, whether its rows count as done for the latest run's model."""
     identities = folder.identities()
-    meaning = folder.pinned(PIN) or (identities[stored.newest].meaning if stored.newest in identities else {})
+    meaning = folder.pinned(PIN) or {}
+    if not meaning and stored.newest in identities:
+        meaning = identities[stored.newest].meaning
     return accepted_fingerprints(stored, identities, meaning, on_mismatch)
 
 
 def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meaning: Facts) -> list[list[str]]:
-    """For each of the index's fingerprints, how its meaning differs from this one."""
-    return [
-        differences(identities[each].meaning, meaning) if each in identities else ["identity (its record is missing)"]
-        for each in stored.fingerprints
-    ]
+    """Return, for each of `stored.fingerprints`, the ways in which its model identity differs from `meaning`."""
+    changes = []
+    for fingerprint in stored.fingerprints:
+        if fingerprint in identities:
+            changes.append(differences(identities[fingerprint].meaning, meaning))
+        else:
+            changes.append(["identity (its record is missing)"])
+    return changes
 
 
 def accepted_fingerprints(
     stored: StoredIndex, identities: dict[str, Identity], meaning: Facts, on_mismatch: str
 ) -> np.ndarray:
-    return np.array(
-        [not change or on_mismatch == "keep" for change in meaning_changes(stored, identities, meaning)], bool
-    )
+    """Return, for each of `stored.fingerprints`, whether its rows count as done for a run with this model identity."""
+    if on_mismatch == "keep":
+        return np.ones(len(stored.fingerprints), bool)
+    return np.array([not changes for changes in meaning_changes(stored, identities, meaning)], bool)

@@ -1,4 +1,4 @@
-"""Turns the signals that ask a job to stop into an orderly stop."""
+"""Turns the signals that ask a job to stop into an exception, so that finished rows are saved on the way out."""
 
 import contextlib
 import os
@@ -8,21 +8,24 @@ from collections.abc import Iterator
 from typing import Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_UNWIND_SECONDS = 5.0
+_UNWIND_SECONDS = 5.0  # How long a process that has nothing to save may take to end by itself.
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that no library's error handling swallows it."""
+    """A signal has stopped the job. It is not an Exception, so that no library's error handling swallows it."""
 
-    exit_status = 75
+    exit_status = 75  # EX_TEMPFAIL: the same command will go on from here.
 
 
 class StopSignals:
-    """The first signal raises Stopped at once or, while deferred, at the next `check`. Later ones change nothing."""
+    """Handles the stop signals inside a `with` block.
+
+    The first signal raises Stopped at once or, inside `deferred`, at the next `check`. Later ones change nothing.
+    """
 
     def __init__(self) -> None:
-        self._received: str | None = None
-        self._deferred = False
+        self._signal_name: str | None = None
+        self._is_deferred = False
 
     def __enter__(self) -> Self:
         for number in STOP_SIGNALS:
@@ -30,28 +33,33 @@ class StopSignals:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # The process is about to end, and a late signal must not change its exit status.
         for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # The process is about to end, with the status that it has earned.
+            signal.signal(number, signal.SIG_IGN)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        self._deferred = True
+        """Hold a signal back until the block calls `check` or ends. Use it while rows wait to be saved."""
+        self._is_deferred = True
         try:
             yield
         finally:
-            self._deferred = False
+            self._is_deferred = False
         self.check()
 
     def check(self) -> None:
-        if self._received:
-            raise Stopped(self._received)
+        """Raise Stopped if a signal has arrived."""
+        if self._signal_name:
+            raise Stopped(self._signal_name)
 
     def _handle(self, number: int, _frame: object) -> None:
-        if self._received is None:
-            self._received = signal.Signals(number).name
-            if not self._deferred:
-                # No row waits to be saved, so a download or a hash in some library's thread must not hold us up.
-                timer = threading.Timer(_UNWIND_SECONDS, os._exit, [Stopped.exit_status])
-                timer.daemon = True
-                timer.start()
-                self.check()
+        if self._signal_name is not None:
+            return
+        self._signal_name = signal.Signals(number).name
+        if self._is_deferred:
+            return
+        # No row waits to be saved, so a download or a hash in some library's thread must not hold up the exit.
+        forced_exit = threading.Timer(_UNWIND_SECONDS, os._exit, args=[Stopped.exit_status])
+        forced_exit.daemon = True
+        forced_exit.start()
+        self.check()

@@ -1,4 +1,7 @@
-"""Checks and writes the files that a command makes for the user."""
+"""Checks and writes targets: the files that a command makes for the user, such as an export or a tuned task.
+
+A target must never overwrite one of the job's inputs, nor lie where the next run would read it as one.
+"""
 
 import contextlib
 import glob
@@ -21,6 +24,7 @@ from batchrun.manifests.patterns import is_pattern, matching_files
 
 # A task may lie in a manifest's folder. Any other file that we write would be read there, or have the folder refused.
 _TASK_SUFFIXES = (".yaml", ".yml")
+# `glob.escape` writes a literal wildcard character in brackets, like [*].
 _ESCAPED_WILDCARD = re.compile(r"\[([*?[])\]")
 
 
@@ -36,14 +40,8 @@ def check_target(target: Path, jobs: list[Job]) -> None:
     for job in with_earlier_passes(jobs):
         _refuse_input(target, job)
     for job in with_earlier_passes(jobs[-1:]):
-        for manifest in job.manifest:
-            if _would_join(target, manifest):
-                raise Refusal(
-                    f"{url_of(target)} would be read as a part of the manifest {url_of(manifest)}; "
-                    "name a file that it does not include"
-                )
-        if os.path.exists(target) and any(_is_same_file(target, file) for file in document_files(job)):
-            raise Refusal(f"{target} is a document that a row of the manifest names; name another file")
+        _refuse_future_manifest_file(target, job)
+        _refuse_document(target, job)
 
 
 def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:
@@ -54,7 +52,10 @@ def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def writing(target: Path, readers: Readers = PUBLIC) -> Iterator[BinaryIO]:
-    """Give a temporary file that then becomes the target. A new target gets these readers, and an old keeps its own."""
+    """Yield a temporary file that becomes the target when the block ends.
+
+    A new target may be read by `readers`. One that exists keeps its permissions.
+    """
     if is_remote(target):
         with _uploading(target) as file:
             yield file
@@ -74,17 +75,17 @@ def explaining_errors(target: Path | str) -> Iterator[None]:
         raise
     except OSError as error:
         cause = error.strerror or error
-        raise JobError(f"cannot write {target}: {cause}; mend this, or name another place with --to") from error
+        raise JobError(f"cannot write {target}: {cause}; fix this, or name another place with --to") from error
 
 
 @contextlib.contextmanager
 def _uploading(target: Path) -> Iterator[BinaryIO]:
-    """Send the file only when it is whole."""
-    with explaining_errors(f"a temporary copy of {url_of(target)}"), tempfile.NamedTemporaryFile() as whole:
-        with open(whole.name, "wb") as file:
+    """Yield a local temporary file, and upload it to a remote target only when it is whole."""
+    with explaining_errors(f"a temporary copy of {url_of(target)}"), tempfile.NamedTemporaryFile() as local_copy:
+        with open(local_copy.name, "wb") as file:
             yield file
-        with file_system(target, "write") as (system, name):
-            system.put_file(whole.name, name)
+        with file_system(target, "write") as (store, name):
+            store.put_file(local_copy.name, name)
 
 
 def _check_writable(target: Path) -> None:
@@ -97,7 +98,24 @@ def _check_writable(target: Path) -> None:
         raise Refusal(f"cannot write {target}: the folder {path.parent} is read-only; name a file in another")
 
 
+def _refuse_future_manifest_file(target: Path, job: Job) -> None:
+    for manifest in job.manifest:
+        if _would_join(target, manifest):
+            raise Refusal(
+                f"{url_of(target)} would be read as a part of the manifest {url_of(manifest)}; "
+                "name a file that it does not include"
+            )
+
+
+def _refuse_document(target: Path, job: Job) -> None:
+    if not os.path.exists(target):  # This spares a reading of the whole manifest.
+        return
+    if any(_is_same_file(target, file) for file in document_files(job)):
+        raise Refusal(f"{target} is a document that a row of the manifest names; name another file")
+
+
 def _refuse_input(target: Path, job: Job) -> None:
+    """Refuse a target that would overwrite the job's manifest, its model, or a file that a setting names."""
     if is_remote(target):
         if target in job.manifest:
             raise Refusal(f"{url_of(target)} is the job's manifest; name another file")
@@ -140,29 +158,35 @@ def _would_join(target: Path, manifest: Path) -> bool:
     if (manifest / "state.json").is_file():  # A saved dataset lists its files.
         return False
     pattern = _without_links(manifest)
-    places = {followed(target), followed(target.parent) / target.name}
-    return any(_takes_in(pattern.parts, place.parts) for place in places)
+    # If the target is a link, it may be read under its own name or under that of the file behind it.
+    paths = {followed(target), followed(target.parent) / target.name}
+    return any(_takes_in(pattern.parts, path.parts) for path in paths)
 
 
 def _without_links(manifest: Path) -> Path:
     """Return the manifest as an absolute pattern, in which the part before the first wildcard is a real path."""
     if not is_pattern(manifest):
         return Path(glob.escape(str(followed(manifest))))
-    start = manifest
-    while glob.has_magic(_ESCAPED_WILDCARD.sub("", str(start))):
-        start = start.parent
-    real_start = followed(Path(_ESCAPED_WILDCARD.sub(r"\1", str(start))))
-    return Path(glob.escape(str(real_start))) / manifest.relative_to(start)
+    fixed_prefix = manifest
+    while glob.has_magic(_ESCAPED_WILDCARD.sub("", str(fixed_prefix))):
+        fixed_prefix = fixed_prefix.parent
+    unescaped_prefix = Path(_ESCAPED_WILDCARD.sub(r"\1", str(fixed_prefix)))
+    real_prefix = Path(glob.escape(str(followed(unescaped_prefix))))
+    return real_prefix / manifest.relative_to(fixed_prefix)
 
 
 def _takes_in(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
     """Return whether a pattern matches a path as `glob` would, or matches a folder in which the path would be read."""
     if not path:
         return not pattern
-    if not pattern:
+    if not pattern:  # The pattern has matched a folder, and `path` lies below it.
         is_hidden = any(name.startswith(".") for name in path)
         return not is_hidden and not path[-1].lower().endswith(_TASK_SUFFIXES)
-    escapes_wildcards = path[0].startswith(".") and not pattern[0].startswith(".")
+
+    if pattern[0] == "**" and _takes_in(pattern[1:], path):  # It may stand for no folder at all.
+        return True
+    if path[0].startswith(".") and not pattern[0].startswith("."):  # Wildcards skip hidden names.
+        return False
     if pattern[0] == "**":
-        return _takes_in(pattern[1:], path) or (not escapes_wildcards and _takes_in(pattern, path[1:]))
-    return not escapes_wildcards and fnmatchcase(path[0], pattern[0]) and _takes_in(pattern[1:], path[1:])
+        return _takes_in(pattern, path[1:])
+    return fnmatchcase(path[0], pattern[0]) and _takes_in(pattern[1:], path[1:])

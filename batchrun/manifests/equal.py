@@ -1,35 +1,41 @@
-"""Finds the requests that repeat an earlier one, with a few bytes of memory for each request."""
+"""Finds the requests that repeat an earlier one, so that it is computed once. It takes a few bytes for each request."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-_AT_ONCE = 1 << 18  # Requests.
+_REQUESTS_AT_ONCE = 1 << 18
 
 
 def equal_requests(digests: np.ndarray, is_chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield, in batches, the places of chosen requests that equal an earlier chosen one, and the place of the first."""
-    repeated = _repeated(digests[is_chosen].view(np.uint64))
-    if not len(repeated):
+    """Find the chosen requests that equal an earlier chosen one.
+
+    `digests` holds 8 bytes of each request's hash, and `is_chosen` a flag for each. It yields pairs of arrays of equal
+    length: the positions of some repeats, and for each the position of the first request that it equals.
+    """
+    repeated_digests = _repeated_values(digests[is_chosen].view(np.uint64))
+    if not len(repeated_digests):
         return
-    first_places = np.full(len(repeated), len(digests), np.uint32)
-    for start in range(0, len(digests), _AT_ONCE):
-        places = start + np.flatnonzero(is_chosen[start : start + _AT_ONCE]).astype(np.uint32)
-        own_digests = digests[places].view(np.uint64)
-        groups = repeated.searchsorted(own_digests).clip(max=len(repeated) - 1)
-        is_repeated = repeated[groups] == own_digests
-        places = places[is_repeated]
-        groups = groups[is_repeated]
-        np.minimum.at(first_places, groups, places)
-        firsts = first_places[groups]
-        is_later = places != firsts
-        yield places[is_later], firsts[is_later]
+    # A group is the requests that share one repeated digest. Its first position starts beyond every real one.
+    first_of_group = np.full(len(repeated_digests), len(digests), np.uint32)
+    for start in range(0, len(digests), _REQUESTS_AT_ONCE):
+        positions = start + np.flatnonzero(is_chosen[start : start + _REQUESTS_AT_ONCE]).astype(np.uint32)
+        batch_digests = digests[positions].view(np.uint64)
+        groups = repeated_digests.searchsorted(batch_digests).clip(max=len(repeated_digests) - 1)
+        is_in_group = repeated_digests[groups] == batch_digests
+        positions = positions[is_in_group]
+        groups = groups[is_in_group]
+
+        np.minimum.at(first_of_group, groups, positions)
+        first_positions = first_of_group[groups]
+        is_repeat = positions != first_positions
+        yield positions[is_repeat], first_positions[is_repeat]
 
 
-def _repeated(numbers: np.ndarray) -> np.ndarray:
-    """Return those that occur more than once, in order. It sorts `numbers` in place."""
+def _repeated_values(numbers: np.ndarray) -> np.ndarray:
+    """Return the values that occur more than once, each once and in ascending order. It sorts `numbers` in place."""
     numbers.sort()
     equals_previous = numbers[1:] == numbers[:-1]
-    is_second = equals_previous.copy()
-    is_second[1:] &= ~equals_previous[:-1]
-    return numbers[1:][is_second]
+    is_second_occurrence = equals_previous.copy()
+    is_second_occurrence[1:] &= ~equals_previous[:-1]
+    return numbers[1:][is_second_occurrence]

@@ -47,13 +47,16 @@ def test_impossible_placements_are_refused(devices, workers):
 
 def test_a_worker_can_take_several_gpus():
     gpus = ["0", "GPU-a", "2", "3", "4"]
-    assert [assignment.gpu for assignment in assign_devices(gpus[:4], None, None, 8, each=2)] == ["0,GPU-a", "2,3"]
-    assert [(assignment.gpu, assignment.threads) for assignment in assign_devices(gpus, None, 1, 8, each=3)] == [
-        ("0,GPU-a,2", 8)
+    assert [assignment.gpu for assignment in assign_devices(gpus[:4], None, None, 8, gpus_per_worker=2)] == [
+        "0,GPU-a",
+        "2,3",
     ]
+    assert [
+        (assignment.gpu, assignment.threads) for assignment in assign_devices(gpus, None, 1, 8, gpus_per_worker=3)
+    ] == [("0,GPU-a,2", 8)]
     for visible, workers in ((gpus, None), ([], None), (gpus, 3)):
         with pytest.raises(Refusal, match="GPUs"):
-            assign_devices(visible, None, workers, 8, each=2)
+            assign_devices(visible, None, workers, 8, gpus_per_worker=2)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def answers_by_text(job):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_equal_requests_are_those_that_a_dict_finds(seed, monkeypatch):
-    monkeypatch.setattr("batchrun.manifests.equal._AT_ONCE", 7)
+    monkeypatch.setattr("batchrun.manifests.equal._REQUESTS_AT_ONCE", 7)
     generator = np.random.default_rng(seed)
     digests = generator.integers(0, 30, 100).astype(np.uint64).view("S8")
     is_chosen = generator.random(100) < 0.7

@@ -1,7 +1,11 @@
-"""Finds out what produced rows whose identity is on record nowhere, by making their fingerprints again."""
+"""Recovers the identities of stored rows after the output's state folder has been deleted.
+
+A row's fingerprint is the hash of its identity. So if loading the job's model gives the same fingerprint, that model
+produced the row. Only parts of earlier releases need this, since later parts carry their identities with them.
+"""
 
 from batchrun.io.folder import OutputFolder
-from batchrun.io.identity import Facts, Identity
+from batchrun.io.identity import Identity
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
@@ -13,17 +17,29 @@ from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS
 
 
 def recover_identities(job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
-    """Only parts of earlier releases lack their own. It takes the same model, on the same kind of node."""
-    if not (unknown := set(stored.fingerprints) - folder.identities().keys()):
+    """Save the missing identities that can be made again. That takes the same model, on the same kind of node."""
+    unknown_fingerprints = set(stored.fingerprints) - folder.identities().keys()
+    if not unknown_fingerprints:
         return
     console.say("the record of what produced the stored rows is gone; loading the model to compare their fingerprints")
-    meaning = Meaning(job, folder, stored)
-    with WorkerPool(choose_devices(job, console.warn)[:1], job.stall_timeout) as pool:
-        native_precision = pool.start()
-        facts: Facts = meaning.facts
-        facts["precision"] = facts["precision"] or native_precision
-        (own,) = pool.load(lambda x: Load(meaning.load_config, x.memory_sharers), lambda found: Identity(facts, found))
-    earlier = (Identity(facts, own.numerics | {"batchrun": each}) for each in RELEASES_WITH_SPELT_DEFAULTS)
-    for identity in (own, *earlier):
-        if identity.fingerprint in unknown:
+    current = _identity_on_this_node(job, Meaning(job, folder, stored))
+
+    candidates = [current]
+    for release in RELEASES_WITH_SPELT_DEFAULTS:
+        candidates.append(Identity(current.meaning, current.numerics | {"batchrun": release}))
+    for identity in candidates:
+        if identity.fingerprint in unknown_fingerprints:
             folder.save_identity(identity)
+
+
+def _identity_on_this_node(job: Job, meaning: Meaning) -> Identity:
+    """Load the model in one worker, and return the identity that its rows would have."""
+    first_assignment = choose_devices(job, console.warn)[0]
+    with WorkerPool([first_assignment], job.stall_timeout) as pool:
+        native_precision = pool.start()
+        meaning.facts["precision"] = meaning.facts["precision"] or native_precision
+        (identity,) = pool.load(
+            lambda assignment: Load(meaning.load_config, assignment.memory_sharers),
+            lambda numerics: Identity(meaning.facts, numerics),
+        )
+    return identity

@@ -1,4 +1,4 @@
-"""What a shard is asked for, what the output holds of it, and so what is left to do."""
+"""Gathers what a run or a submission starts from: a shard's requests, its stored rows, and the model identity."""
 
 import time
 from collections.abc import Callable
@@ -17,51 +17,67 @@ from batchrun.manifests.index import ManifestIndex
 
 @dataclass
 class View:
+    """One shard of a job: the requests that the manifest has for it, and the rows that the output has."""
+
     shard: Shard
     index: ManifestIndex
     stored: StoredIndex
 
 
 class JobState:
+    """A job, checked against its output. `own` is the view of the shard that this process is to run."""
+
     def __init__(
         self,
         job: Job,
         indexer: Indexer,
         shard: Shard,
-        mends: bool = True,
+        quarantines_damage: bool = True,
         recover: Callable[[Job, OutputFolder, StoredIndex], None] | None = None,
     ) -> None:
-        """Does all that can refuse a job without loading the model. It changes only damaged parts.
+        """Make every check that can refuse a job without loading the model.
 
-        `recover` may find the identities of stored rows that have lost them.
+        Nothing in the output changes, except that damaged parts are moved aside if `quarantines_damage` is set.
+        `recover` is called to find the identities of stored rows that have lost them.
         """
-        self.job, self.indexer, self.folder = job, indexer, indexer.folder
-        self._mends = mends
+        self.job = job
+        self.indexer = indexer
+        self.folder = indexer.folder
+        self._quarantines_damage = quarantines_damage
         self.own = self.view(shard)
+
         started = time.monotonic()
         if recover and job.on_mismatch != "keep":
             recover(job, self.folder, self.own.stored)
         self.meaning = Meaning(job, self.folder, self.own.stored)
-        self.model_seconds = time.monotonic() - started
+        self.model_seconds = time.monotonic() - started  # Spent on finding and hashing the model's files.
         self.meaning.refuse_others(self.own.index.entries["key"], self.own.stored)
 
     def view(self, shard: Shard) -> View:
+        """Index a shard's requests and its stored rows."""
         index = self.indexer.index(shard)
         if shard.count > 1:
             shard = replace(shard, basis=index.basis)
         return View(shard, index, self._load_stored(shard, index))
 
     def refresh(self, view: View) -> None:
+        """Read the view's stored rows again if its part files have changed."""
         if self.folder.parts(view.shard) != view.stored.parts:
-            view.stored = StoredIndex()  # Two would take twice the memory.
+            view.stored = StoredIndex()  # Free the old index first, since two would take twice the memory.
             view.stored = self._load_stored(view.shard, view.index)
 
     def plan(self, view: View, retry_errors: bool = False) -> Plan:
-        return make_plan(self.folder, view.index, view.stored, self.meaning.accepted(view.stored), retry_errors)
+        """Return what each of the view's requests still needs."""
+        accepted = self.meaning.accepted(view.stored)
+        return make_plan(self.folder, view.index, view.stored, accepted, retry_errors=retry_errors)
 
     def _load_stored(self, shard: Shard, index: ManifestIndex) -> StoredIndex:
-        return load_index(self.folder, shard, index.entries["key"] if shard.count > 1 else None, self._on_damage)
+        keys = index.entries["key"] if shard.count > 1 else None
+        return load_index(self.folder, shard, keys, self._on_damage)
 
     def _on_damage(self, damage: DamagedPart) -> None:
-        moved = f"it is now {self.folder.quarantine(damage.part)}, and " if self._mends else ""
-        console.warn(f"{damage.part} is damaged ({damage.problem}); {moved}its rows will be computed again")
+        consequence = "its rows will be computed again"
+        if self._quarantines_damage:
+            new_path = self.folder.quarantine(damage.part)
+            consequence = f"it is now {new_path}, and {consequence}"
+        console.warn(f"{damage.part} is damaged ({damage.problem}); {consequence}")

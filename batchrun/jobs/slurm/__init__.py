@@ -1,1 +1,1 @@
-"""Running under SLURM, and submitting to it."""
+"""Submits a job to SLURM as an array, and works out which shard a SLURM task is to run."""

@@ -1,4 +1,4 @@
-"""Asks SLURM which tasks of earlier submissions are still waiting or running."""
+"""Asks SLURM which array tasks of earlier submissions are still waiting or running, so that none is sent twice."""
 
 import getpass
 import os
@@ -7,45 +7,68 @@ import shutil
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.records import Submission
 
+# With these environment variables, a user narrows a listing or turns it to another cluster.
+_FILTER_VARIABLE_PREFIXES = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS")
 
-def _ask(*command: str) -> subprocess.CompletedProcess[str]:
-    """Without the variables by which a user narrows a listing, or turns it to another cluster."""
-    plain = {
-        name: each
-        for name, each in os.environ.items()
-        if not name.startswith(("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS"))
-    }
-    return subprocess.run(command, env=plain, capture_output=True, text=True, check=False)
+
+class _QueuedTask(NamedTuple):
+    job_id: str
+    task_id: int
 
 
 def own_cluster() -> str | None:
-    found = shutil.which("scontrol") and re.search(
-        r"^ClusterName\s*= (\S+)", _ask("scontrol", "show", "config").stdout, re.MULTILINE
-    )
-    return found[1] if found else None
+    """Return the name of this machine's cluster, or None if SLURM does not give one."""
+    if shutil.which("scontrol") is None:
+        return None
+    configuration = _run_unfiltered("scontrol", "show", "config").stdout
+    match = re.search(r"^ClusterName\s*= (\S+)", configuration, re.MULTILINE)
+    return match[1] if match else None
 
 
 def queued_tasks(submissions: Iterable[Submission]) -> set[int]:
-    """A job's id means something only on its own cluster."""
-    job_ids: dict[tuple[str | None, str], set[str | None]] = defaultdict(set)
-    for each in submissions:
-        job_ids[each.cluster, each.user or getpass.getuser()].add(each.slurm_job_id)
-    if not job_ids or shutil.which("squeue") is None:
+    """Return the ids of the submissions' array tasks that are waiting or running."""
+    # A job's id means something only on its own cluster, so each cluster is asked about its own jobs.
+    job_ids_by_queue: dict[tuple[str | None, str], set[str | None]] = defaultdict(set)
+    for submission in submissions:
+        user = submission.user or getpass.getuser()
+        job_ids_by_queue[submission.cluster, user].add(submission.slurm_job_id)
+    if not job_ids_by_queue or shutil.which("squeue") is None:
         return set()
-    here, tasks = own_cluster(), set()
-    for (cluster, user), earlier in job_ids.items():
-        where = "--federation" if cluster in (None, here) else f"--clusters={cluster}"
-        # Without --all, hidden partitions are left out.
-        listed = _ask("squeue", "--noheader", "--array", "--all", where, f"--user={user}", "--format=%F %K")
-        if listed.returncode:
-            place = "" if cluster in (None, here) else f" on the cluster {cluster}"
-            raise JobError(
-                f"squeue cannot say which shards are still queued{place}: {one_line(Exception(listed.stderr))}"
-            )
-        pairs = (line.partition(" ") for line in listed.stdout.splitlines())
-        tasks |= {int(task) for job_id, _, task in pairs if job_id in earlier and task.isdecimal()}
+
+    local_cluster = own_cluster()
+    task_ids = set()
+    for (cluster, user), job_ids in job_ids_by_queue.items():
+        remote_cluster = None if cluster == local_cluster else cluster
+        for task in _list_queue(user, remote_cluster):
+            if task.job_id in job_ids:
+                task_ids.add(task.task_id)
+    return task_ids
+
+
+def _list_queue(user: str, remote_cluster: str | None) -> list[_QueuedTask]:
+    """Return all of a user's array tasks on a remote cluster or, given None, on the local one."""
+    scope = "--federation" if remote_cluster is None else f"--clusters={remote_cluster}"
+    # Without --all, hidden partitions are left out. %F is the array's job id, and %K the task's id within it.
+    squeue = _run_unfiltered("squeue", "--noheader", "--array", "--all", scope, f"--user={user}", "--format=%F %K")
+    if squeue.returncode:
+        place = "" if remote_cluster is None else f" on the cluster {remote_cluster}"
+        reason = one_line(Exception(squeue.stderr))
+        raise JobError(f"squeue cannot say which shards are still queued{place}: {reason}")
+
+    tasks = []
+    for line in squeue.stdout.splitlines():
+        job_id, _, task_id = line.partition(" ")
+        if task_id.isdecimal():  # Other lines are headings, or jobs that are not arrays.
+            tasks.append(_QueuedTask(job_id, int(task_id)))
     return tasks
+
+
+def _run_unfiltered(*command: str) -> subprocess.CompletedProcess[str]:
+    """Run a SLURM command without the environment variables that would hide jobs from it."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTER_VARIABLE_PREFIXES)}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -1,7 +1,8 @@
-"""The text of a job's sbatch script."""
+"""Composes the options and the script that `batchrun submit` gives to sbatch. Nothing here needs a cluster."""
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from batchrun.core.errors import Refusal
@@ -9,8 +10,9 @@ from batchrun.core.shards import as_ranges
 from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.records import Submission
 
-_WARNING_SECONDS = 60
-_SET_BY_US = re.compile(r"-a|--(arr(ay?)?|wrap)(=|$)")
+_WARNING_SECONDS = 60  # SLURM signals the script this long before the time limit.
+# --array, in any spelling that sbatch accepts, and --wrap would undo what the script sets up.
+_RESERVED_OPTION = re.compile(r"-a|--(arr(ay?)?|wrap)(=|$)")
 
 _BODY = """
 # Written by batchrun submit. Each array task runs one shard, and resumes where it stopped.
@@ -41,17 +43,16 @@ exit $status
 
 
 def sbatch_options(submission: Submission, tasks: list[int], logs: Path) -> list[str]:
-    """Ours, then the user's, which therefore win."""
-    for option in submission.sbatch_options:
-        if _SET_BY_US.match(option):
-            raise Refusal(f"batchrun submit cannot pass on {option}; use --shards and --max-running")
-    if submission.sbatch_options and not submission.sbatch_options[0].startswith("-"):
-        raise Refusal(f"{submission.sbatch_options[0]} is not an option of batchrun or sbatch")
-    cap = f"%{submission.max_running}" if submission.max_running else ""
+    """Return the sbatch options that run these array tasks. The user's come last, so that they win."""
+    _check_user_options(submission.sbatch_options)
+    array = as_ranges(tasks)
+    if submission.max_running:
+        array += f"%{submission.max_running}"
+    escaped_logs = str(logs).replace("%", "%%")
     options = [
         "--job-name=batchrun",
-        f"--array={as_ranges(tasks)}{cap}",
-        f"--output={str(logs).replace('%', '%%')}/%A_%a.log",
+        f"--array={array}",
+        f"--output={escaped_logs}/%A_%a.log",
         "--open-mode=append",
         "--requeue",
         f"--signal=B:USR1@{_WARNING_SECONDS}",
@@ -62,13 +63,36 @@ def sbatch_options(submission: Submission, tasks: list[int], logs: Path) -> list
     return options
 
 
+def _check_user_options(options: Sequence[str]) -> None:
+    for option in options:
+        if _RESERVED_OPTION.match(option):
+            raise Refusal(f"batchrun submit cannot pass on {option}; use --shards and --max-running")
+    if options and not options[0].startswith("-"):
+        raise Refusal(f"{options[0]} is not an option of batchrun or sbatch")
+
+
 def sbatch_script(submission: Submission, options: list[str]) -> str:
-    header = "".join(("\n#SBATCH " if each.startswith("-") else " ") + _directive_word(each) for each in options)
-    words = [f"{shell_word(sys.executable)} -P -m batchrun", *map(shell_word, arguments_for(submission.job))]
-    body = _BODY.format(command=" \\\n    ".join(words), shards=submission.shards, max_requeues=submission.max_requeues)
-    return f"#!/bin/bash{header}\n{body}"
+    """Return a script that runs one shard, and requeues itself when its time limit is near."""
+    header_lines = ["#!/bin/bash"]
+    for word in options:
+        if word.startswith("-"):
+            header_lines.append(f"#SBATCH {_directive_word(word)}")
+        else:  # The value of the option before it, as in `-p gpu`.
+            header_lines[-1] += f" {_directive_word(word)}"
+
+    command_lines = [f"{shell_word(sys.executable)} -P -m batchrun"]
+    command_lines += [shell_word(argument) for argument in arguments_for(submission.job)]
+    body = _BODY.format(
+        command=" \\\n    ".join(command_lines),
+        shards=submission.shards,
+        max_requeues=submission.max_requeues,
+    )
+    return "\n".join([*header_lines, body])
 
 
 def _directive_word(word: str) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
-    return word if re.fullmatch(r"[\w@%+=:,./-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+    """Quote a word for an #SBATCH line. sbatch reads those itself: it knows quotes and escapes, and expands nothing."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", word):
+        return word
+    escaped = re.sub(r'(["\\])', r"\\\1", word)
+    return f'"{escaped}"'

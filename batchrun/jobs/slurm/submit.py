@@ -1,10 +1,14 @@
-"""Checks a job where there is a network, and submits its unfinished shards as an array."""
+"""Submits a job's unfinished shards to SLURM as an array. This is the work of `batchrun submit`.
+
+The job is checked, and its files are fetched, on the login node, since compute nodes may have no network.
+"""
 
 import getpass
 import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -26,76 +30,113 @@ from batchrun.jobs.sources import readers_of
 
 @dataclass(frozen=True)
 class Submitted:
+    """What was sent. There is no script if no shard needed sending, and no job id after a dry run."""
+
     shards: list[int]
     script: str | None = None
     slurm_job_id: str | None = None
 
 
 def submit(submission: Submission, dry_run: bool) -> Submitted:
-    """A dry run leaves the output folder as it is."""
-    job = submission.job = submission.job.with_absolute_paths()
+    """Submit the shards that are neither finished nor queued, and fill in the submission with what SLURM answers.
+
+    A dry run only composes the script, and leaves the output folder as it is.
+    """
+    submission.job = submission.job.with_absolute_paths()
+    job = submission.job
     logs = job.output_path / "_batchrun" / "logs"
-    sbatch_options(submission, [0], logs)  # Refuses bad ones before the slow steps.
+    sbatch_options(submission, [0], logs)  # This refuses bad options before the slow steps.
     if not dry_run and shutil.which("sbatch") is None:
         raise Refusal("sbatch is not on the PATH; submit from a SLURM login node, or see the script with --dry-run")
-    state = JobState(job, Indexer(job), WHOLE, mends=not dry_run)
-    folder = state.folder
-    folder.check_writable()
-    renderer_for(job)  # Refuses a config or a tokenizer that every task would refuse.
-    if num_bad := int(state.own.index.entries["is_bad"].sum()):
-        console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")
 
-    for url in filter(is_remote, job.manifest):
-        keep_for_compute_nodes(url)
+    state = JobState(job, Indexer(job), WHOLE, quarantines_damage=not dry_run)
+    _check_job(state)
+    for manifest in job.manifest:
+        if is_remote(manifest):
+            keep_for_compute_nodes(manifest)
 
-    tasks = _tasks_to_submit(state, submission.shards)
-    if not tasks:
+    shards = _shards_to_submit(state, submission.shards)
+    if not shards:
         return Submitted([])
-    options = sbatch_options(submission, tasks, logs)
+    options = sbatch_options(submission, shards, logs)
     script = sbatch_script(submission, options)
     if dry_run:
-        return Submitted(tasks, script)
+        return Submitted(shards, script)
 
-    folder.create(readers_of([job]))
-    state.indexer.keep()
-    if commit := state.meaning.checkpoint.commit:
-        folder.pin_commit(job.hub_name, job.revision, commit)
-    name = unique_name()
-    script_file = records.path_of(folder, name, submission).with_suffix(".sh")
+    _prepare_output(state)
+    folder = state.folder
+    record_name = unique_name()
+    script_file = records.path_of(folder, record_name, submission).with_suffix(".sh")
     folder.write(script_file, [os.fsencode(script)])
     logs.mkdir(exist_ok=True)
-    # On the command line too, because SBATCH_* variables would override the script's lines.
-    sent = subprocess.run(["sbatch", "--parsable", *options, script_file], capture_output=True, text=True, check=False)
-    if sent.returncode:
-        raise Refusal(f"sbatch refused the job: {one_line(Exception(sent.stderr))}")
-    for line in sent.stderr.splitlines():
-        console.say(line)
-    job_id, _, cluster = (sent.stdout.split() or [""])[-1].partition(";")
-    submission.slurm_job_id, submission.cluster, submission.user = (
-        job_id or None,
-        cluster or own_cluster(),
-        getpass.getuser(),
-    )
-    if submission.slurm_job_id:  # Not with --test-only.
+
+    job_id, cluster = _run_sbatch(options, script_file)
+    submission.slurm_job_id = job_id or None
+    submission.cluster = cluster or own_cluster()
+    submission.user = getpass.getuser()
+    if job_id:  # sbatch gives none with --test-only.
         folder.success.clear()
         store_array(folder, range(submission.shards), replace=True)
-        records.save(folder, name, submission)
-        console.say(f"submitted shards {as_ranges(tasks)} of {submission.shards} as job {submission.slurm_job_id}")
+        records.save(folder, record_name, submission)
+        console.say(f"submitted shards {as_ranges(shards)} of {submission.shards} as job {job_id}")
         console.say(f"the script is {script_file}, and logs go to {logs}")
-    return Submitted(tasks, script, submission.slurm_job_id)
+    return Submitted(shards, script, submission.slurm_job_id)
 
 
-def _tasks_to_submit(state: JobState, count: int) -> list[int]:
-    job, index = state.job, state.own.index
+def _check_job(state: JobState) -> None:
+    """Refuse what every array task would refuse, and warn of requests that cannot be answered."""
+    state.folder.check_writable()
+    renderer_for(state.job)  # This reads the model's config and its tokenizer.
+    num_bad = int(state.own.index.entries["is_bad"].sum())
+    if num_bad:
+        console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")
+
+
+def _shards_to_submit(state: JobState, num_shards: int) -> list[int]:
+    """Return the shards that have work left and are not in SLURM's queue."""
+    job = state.job
+    index = state.own.index
     needs_work = state.plan(state.own, job.retry_errors).needs_work
-    unfinished = np.unique(index.shard_indices(count)[needs_work & state.indexer.wanted(index, job)]).tolist()
-    queued = queued_tasks(each for each in records.load(state.folder, Submission) if each.shards == count)
+    is_pending = needs_work & state.indexer.wanted(index, job)
+    unfinished = np.unique(index.shard_indices(num_shards)[is_pending]).tolist()
+
+    submissions = records.load(state.folder, Submission)
+    queued = queued_tasks(submission for submission in submissions if submission.shards == num_shards)
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")
-    elif not needs_work.any() and (
-        job.prune or (state.folder.success.read() or {}).get("manifest_sha256") != index.digest
-    ):
+    elif not needs_work.any() and (job.prune or not _is_marked_complete(state)):
         return [0]  # Any shard will tidy up and mark the job complete.
     elif not unfinished:
         console.say("there is nothing left to do")
-    return [task for task in unfinished if task not in queued]
+    return [shard for shard in unfinished if shard not in queued]
+
+
+def _is_marked_complete(state: JobState) -> bool:
+    """Return whether the output has a _SUCCESS file for this very manifest."""
+    success = state.folder.success.read() or {}
+    return success.get("manifest_sha256") == state.own.index.digest
+
+
+def _prepare_output(state: JobState) -> None:
+    """Create the output, and leave there what all array tasks share: the manifest's index and the model's commit."""
+    job = state.job
+    state.folder.create(readers_of([job]))
+    state.indexer.keep()
+    commit = state.meaning.checkpoint.commit
+    if commit:
+        state.folder.pin_commit(job.hub_name, job.revision, commit)
+
+
+def _run_sbatch(options: list[str], script_file: Path) -> tuple[str, str]:
+    """Submit a script, and return the job id and the cluster that sbatch prints. Either may be empty."""
+    # The options go on the command line too, because SBATCH_* variables would override the script's lines.
+    command = ["sbatch", "--parsable", *options, str(script_file)]
+    sbatch = subprocess.run(command, capture_output=True, text=True, check=False)
+    if sbatch.returncode:
+        raise Refusal(f"sbatch refused the job: {one_line(Exception(sbatch.stderr))}")
+    for line in sbatch.stderr.splitlines():
+        console.say(line)
+    words = sbatch.stdout.split()
+    last_word = words[-1] if words else ""
+    job_id, _, cluster = last_word.partition(";")
+    return job_id, cluster

@@ -1,0 +1,70 @@
+"""Finds the files of the model and of the draft model that a job names, and checks the engine's other files."""
+
+import os
+from pathlib import Path
+
+from batchrun.checkpoints import gguf_file
+from batchrun.checkpoints.checkpoint import Checkpoint, download, find_checkpoint
+from batchrun.checkpoints.single_file import find_file
+from batchrun.core.errors import Refusal
+from batchrun.core.settings.option import OPTIONS
+from batchrun.core.settings.table import EngineOptions, FileOptions
+from batchrun.io.folder import OutputFolder
+
+_TRACE_START = b'{"drafts"'  # Every speculation trace begins with these bytes.
+_DRAFT_HEAD_FILES = ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"]
+
+
+def find_model(name: str, revision: str | None, options: FileOptions, with_weights: bool = True) -> Checkpoint:
+    """Return the checkpoint that a name stands for: a GGUF file, a file of torch.save, a folder or a hub model."""
+    is_gguf = name.lower().endswith(gguf_file.SUFFIX) and not os.path.isdir(name)
+    if not is_gguf and os.path.isfile(os.path.expanduser(name)):
+        return find_file(name, revision, options)
+
+    for option, value in vars(options).items():
+        is_supported = is_gguf and option == "tokenizer"
+        if value is not None and not is_supported:
+            raise Refusal(f"{OPTIONS[option].flag} is for a single-file model of torch.save, and {name} is not one")
+    if is_gguf:
+        return gguf_file.find_gguf(name, revision, options.tokenizer)
+    return find_checkpoint(name, revision, with_weights)
+
+
+def find_draft(options: EngineOptions) -> Checkpoint | None:
+    """Return the draft model or the draft heads that --draft names, or None without that flag."""
+    name = options.draft
+    if name is None:
+        return None
+    if options.speculate == "ngram":
+        raise Refusal("--speculate ngram takes no --draft")
+    if options.speculate == "draft":
+        return find_model(name, revision=None, options=FileOptions())
+
+    if os.path.exists(name):
+        return Checkpoint(name, Path(name).absolute())
+    is_hub_name = not name.startswith((".", "/")) and name.count("/") == 1
+    if not is_hub_name:
+        raise Refusal(f"--draft {name} does not exist")
+    return download(name, None, _DRAFT_HEAD_FILES)
+
+
+def check_engine_options(options: EngineOptions, folder: OutputFolder | None) -> None:
+    """Refuse settings of KV cache pruning that cannot work, and a speculation trace that would damage a file."""
+    if options.kv_stats and not options.kv_stats.is_file():
+        raise Refusal(f"--kv-stats {options.kv_stats} is not a file; `batchrun kv-stats` makes one")
+    budget, window = options.pruning
+    if window > budget:
+        raise Refusal("--kv-window cannot be more than --kv-budget")
+    if options.speculation_trace:
+        _check_trace_file(options.speculation_trace, folder)
+
+
+def _check_trace_file(trace: Path, folder: OutputFolder | None) -> None:
+    if trace.is_file():
+        with trace.open("rb") as file:
+            first_bytes = file.read(len(_TRACE_START))
+        if not _TRACE_START.startswith(first_bytes):  # An empty file passes.
+            raise Refusal(f"--speculation-trace would append to {trace}, which is no trace; name another file")
+    is_among_parts = folder is not None and trace.resolve().parent == folder.path.resolve()
+    if is_among_parts and not trace.name.startswith("_"):  # Readers of Arrow datasets skip such names.
+        raise Refusal(f"{trace} is inside the results, where readers would take it for a part; name another folder")

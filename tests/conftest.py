@@ -1,3 +1,8 @@
+"""Sets up the environment of every test, and defines the fixtures that several folders share.
+
+Fixtures import what they need themselves, so that the environment is set before any library reads it.
+"""
+
 import gc
 import os
 
@@ -6,13 +11,18 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
-gc.set_threshold(50_000)  # Each collection walks all that torch has loaded.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
-    del os.environ[name]  # The tests may themselves be running in a job.
+torch.set_num_threads(1)
+
+gc.set_threshold(50_000)  # Collect rarely, since each collection walks all that torch has loaded.
+
+# The tests may themselves be running in a SLURM job, whose variables would make every run a shard.
+for variable in list(os.environ):
+    if variable.startswith(("SLURM_", "SBATCH_")):
+        del os.environ[variable]
 
 
 def pytest_runtest_setup(item):
@@ -22,9 +32,27 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    """The folder of a tiny Llama with random weights."""
     from tests.support.models import save_model
 
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    """The folder of a tiny Qwen3.5 with random weights, and an early exit after two of its four layers."""
+    from tests.support.models import add_exit, save_model
+
+    folder = save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+    return add_exit(folder)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a tiny model with random weights that reads images."""
+    from tests.support.models import save_vision_model
+
+    return save_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="session")
@@ -38,40 +66,24 @@ def smol():
 
 @pytest.fixture
 def job(tmp_path, tiny_model):
+    """A job that runs the real command on the tiny model."""
     from tests.support.command import JobFolder
 
     return JobFolder(tmp_path, tiny_model)
 
 
 @pytest.fixture
-def warm_workers(monkeypatch):
-    """For jobs that the test's own process runs."""
-    from tests.support.command import warm_client
+def quick_job(tmp_path):
+    """A job with real processes and files, but a stand-in for the model."""
+    from tests.support.command import stand_in_job
 
-    monkeypatch.setattr(
-        "batchrun.jobs.workers.process.WORKER_COMMAND", [*warm_client("models"), "batchrun.jobs.workers.worker"]
-    )
+    return stand_in_job(tmp_path)
 
 
 @pytest.fixture
-def quick_job(tmp_path):
-    """Real processes and files, but a stand-in for the model."""
-    from benchmarks.stand_in import save_empty_model
-    from tests.support.command import STAND_IN, JobFolder
+def warm_workers(monkeypatch):
+    """Makes jobs that run in the test's own process fork their workers from the warm server."""
+    from tests.support.command import warm_client
 
-    return JobFolder(tmp_path, save_empty_model(tmp_path / "model"), STAND_IN)
-
-
-@pytest.fixture(scope="session")
-def hybrid_model(tmp_path_factory):
-    """With an early exit after two of its four layers."""
-    from tests.support.models import add_exit, save_model
-
-    return add_exit(save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text"))
-
-
-@pytest.fixture(scope="session")
-def vision_model(tmp_path_factory):
-    from tests.support.models import save_vision_model
-
-    return save_vision_model(tmp_path_factory.mktemp("vision"))
+    command = [*warm_client("models"), "batchrun.jobs.workers.worker"]
+    monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", command)

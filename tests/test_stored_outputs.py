@@ -1,4 +1,4 @@
-"""Outputs of earlier releases open whole, and resume."""
+"""Outputs of earlier releases, kept in tests/stored, open whole and resume."""
 
 import json
 import shutil
@@ -10,66 +10,93 @@ import pytest
 from batchrun.io.schema import FORMAT_VERSION, SCHEMA
 from tests.support.command import JobFolder, run_command
 
-STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
+STORED = Path(__file__).parent / "stored"
+FORMATS = sorted(path.name for path in STORED.glob("format-*"))
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_a_stored_output_opens_and_resumes(stored, tmp_path):
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
-    job = JobFolder(tmp_path, tmp_path / "model")
-    (tmp_path / "output").rename(job.output)
-    expected = json.loads((stored / "rows.json").read_text())
-
-    def assert_rows_are_unchanged():
-        rows = json.loads(json.dumps(list(job.rows().values()), default=str))
-        by_key = {(row["id"], row["question_id"]): row for row in rows}
-        assert all(by_key[row["id"], row["question_id"]].items() >= row.items() for row in expected)
-
-    assert_rows_are_unchanged()
-    assert len(job.status("--manifest", job.manifest)["shards"]) == 2
-    assert [job.run("--allow-errors", "--shard", shard)["computed"] for shard in ("0/2", "1/2", "0/1")] == [0, 0, 0]
-    with job.manifest.open("a") as file:
-        print(json.dumps({"id": "new", "prompt": "the", "max_tokens": 2}), file=file)
-    assert job.run("--allow-errors")["computed"] == 1
-    job.assert_complete(len(expected) + 1)
-    assert {pyarrow.ipc.open_file(part).schema for part in job.output.glob("*.arrow")} == {SCHEMA}
-    assert json.loads((job.output / "_batchrun" / "format.json").read_text())["format_version"] == FORMAT_VERSION
-    assert_rows_are_unchanged()
-
-
-def test_rows_that_were_hashed_with_their_defaults_spelt_out_count_as_done(tmp_path):
-    shutil.copytree(STORED[0].with_name("spelt-defaults"), tmp_path, dirs_exist_ok=True)
-    job = JobFolder(tmp_path, STORED[0].with_name("format-2") / "model")
-    (tmp_path / "output").rename(job.output)
-    before = job.rows()
-    assert job.status("--manifest", job.manifest)["done"] == 5
-    wide = run_command("export", "--manifest", job.manifest, "--wide").stdout
-    assert json.loads(wide.splitlines()[2])["c_label"] == before["d", "c"]["choice"]
-    for flags in ([], ["--effort", "high", "--tap-norm", "final", "--temperature", 0]):
-        assert job.run("--tap-layers", 0, *flags)["skipped"] == 5
-    assert job.rows() == before and job.succeeded
-    job.manifest.write_text(job.manifest.read_text().replace('"seed": 3', '"seed": 4'))
-    assert job.run("--tap-layers", 0)["computed"] == 1
-
-
-def released_job(folder):
-    shutil.copytree(STORED[0].with_name("format-3"), folder, dirs_exist_ok=True)
+def copy_stored_job(name, folder):
+    """Copy a stored manifest, model and output into the folder, and return them as a job."""
+    shutil.copytree(STORED / name, folder, dirs_exist_ok=True)
     job = JobFolder(folder, folder / "model")
     (folder / "output").rename(job.output)
     return job
 
 
-def test_status_says_that_a_run_would_now_be_refused(tmp_path):
-    job = released_job(tmp_path)
+def append_record(job, record):
+    with job.manifest.open("a") as file:
+        print(json.dumps(record), file=file)
+
+
+def edit_manifest(job, old, new):
+    job.manifest.write_text(job.manifest.read_text().replace(old, new))
+
+
+def assert_has_rows(job, expected_rows):
+    """Assert that the output holds these rows, which come from JSON. It may have more rows and more columns."""
+    rows = job.rows()
+    for expected in expected_rows:
+        row = rows[expected["id"], expected["question_id"]]
+        row_as_json = json.loads(json.dumps(row, default=str))
+        assert row_as_json.items() >= expected.items()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_stored_output_opens_and_resumes(name, tmp_path):
+    job = copy_stored_job(name, tmp_path)
+    expected_rows = json.loads((STORED / name / "rows.json").read_text())
+    assert_has_rows(job, expected_rows)
+    assert len(job.status("--manifest", job.manifest)["shards"]) == 2
+    for shard in ("0/2", "1/2", "0/1"):
+        assert job.run("--allow-errors", "--shard", shard)["computed"] == 0
+
+    append_record(job, {"id": "new", "prompt": "the", "max_tokens": 2})
+    assert job.run("--allow-errors")["computed"] == 1
+    job.assert_complete(len(expected_rows) + 1)
+    assert_has_rows(job, expected_rows)
+
+    # The output has been upgraded to the current format.
+    assert {pyarrow.ipc.open_file(part).schema for part in job.output.glob("*.arrow")} == {SCHEMA}
+    format_record = json.loads((job.output / "_batchrun" / "format.json").read_text())
+    assert format_record["format_version"] == FORMAT_VERSION
+
+
+@pytest.fixture
+def spelt_defaults_job(tmp_path):
+    """A job of a release that hashed each request with its default settings spelt out."""
+    job = copy_stored_job("spelt-defaults", tmp_path)
+    job.model = STORED / "format-2" / "model"
+    return job
+
+
+def test_readers_count_rows_with_spelt_defaults_as_done(spelt_defaults_job):
+    job = spelt_defaults_job
+    assert job.status("--manifest", job.manifest)["done"] == 5
+    wide_lines = run_command("export", "--manifest", job.manifest, "--wide").stdout.splitlines()
+    assert json.loads(wide_lines[2])["c_label"] == job.rows()["d", "c"]["choice"]
+
+
+def test_a_run_redoes_a_row_with_spelt_defaults_only_if_its_request_changes(spelt_defaults_job):
+    job = spelt_defaults_job
+    stored_rows = job.rows()
+    assert job.run("--tap-layers", 0)["skipped"] == 5
+    assert job.run("--tap-layers", 0, "--effort", "high", "--tap-norm", "final", "--temperature", 0)["skipped"] == 5
+    assert job.rows() == stored_rows
+    assert job.succeeded
+
+    edit_manifest(job, '"seed": 3', '"seed": 4')
+    assert job.run("--tap-layers", 0)["computed"] == 1
+
+
+def test_status_says_when_a_further_run_would_be_refused(tmp_path):
+    job = copy_stored_job("format-3", tmp_path)
     assert job.status("--manifest", job.manifest)["caveat"] is None
-    job.manifest.write_text(job.manifest.read_text().replace('"max_tokens": 4,', '"max_tokens": 4, "temprature": 1,'))
+    edit_manifest(job, '"max_tokens": 4,', '"max_tokens": 4, "temprature": 1,')
     assert "would refuse a further run" in job.status("--manifest", job.manifest)["caveat"]
 
 
 def test_an_earlier_output_goes_on_replying_to_a_final_assistant_message(tmp_path):
-    job = released_job(tmp_path)
+    job = copy_stored_job("format-3", tmp_path)
     chat = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "a"}]
-    with job.manifest.open("a") as file:
-        print(json.dumps({"id": "new", "messages": chat, "max_tokens": 2}), file=file)
+    append_record(job, {"id": "new", "messages": chat, "max_tokens": 2})
     assert job.run("--allow-errors")["computed"] == 1
     assert job.rows()["new", None]["status"] == "ok"

@@ -1,8 +1,10 @@
-"""Whatever happens on the way, a job ends as an undisturbed one does."""
+"""Whatever happens on the way (kills, edits of the manifest, rival runs), a job ends as an undisturbed one does."""
 
 import multiprocessing
 import random
 import shutil
+import signal
+from typing import NamedTuple
 
 import pytest
 
@@ -12,103 +14,187 @@ from tests.support.cases import quick
 from tests.support.command import JobFolder, warm_client
 
 ROUNDS = 10
+KILLED = -signal.SIGKILL
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["pytest", "tests.support.doomed"])
 
 
-def together(job, *commands):
-    """Runs (arguments, instant of the kill) side by side, and returns their exit statuses."""
-    log, client = job.manifest.with_name("log"), warm_client("stand-ins")
-    processes = [PROCESSES.Process(target=doomed.run, args=(client, arguments, log, at)) for arguments, at in commands]
-    for process in processes:
+class Command(NamedTuple):
+    arguments: list
+    killed_at: int | None = None  # An instant, as `doomed.run` counts them.
+
+
+class Ending(NamedTuple):
+    status: int
+    log: str
+
+
+def run_together(job, commands):
+    """Run the commands side by side, and return how each ended."""
+    client = warm_client("stand-ins")
+    logs = [job.manifest.with_name(f"log-{number}") for number in range(len(commands))]
+    processes = []
+    for command, log in zip(commands, logs, strict=True):
+        process = PROCESSES.Process(target=doomed.run, args=(client, command.arguments, log, command.killed_at))
         process.start()
+        processes.append(process)
     for process in processes:
         process.join()
-    job.log = log.read_text()
-    return [process.exitcode for process in processes]
+    return [Ending(process.exitcode, log.read_text()) for process, log in zip(processes, logs, strict=True)]
 
 
-def edit(records, chance):
-    for _ in range(chance.choice([0, 3, 12])):
-        key, kind, text = chance.randrange(40), chance.random(), str(chance.randrange(3))
-        if kind < 0.2 and len(records) > 5:
-            records.pop(key, None)
-        elif kind < 0.4 and isinstance(records.get(key), dict):
-            records[key] = records[key] | {"team": text}
-        elif kind < 0.5:
-            records[key] = chance.choice(['{"torn', {"id": key, "prompt": 5}])
-        elif kind < 0.7:
-            questions = [{"id": n, "question": text * n} for n in range(1, chance.randint(2, 5))]
-            records[key] = {"id": key, "document": "d", "questions": questions, "team": "1"}
+def run_to_success(job, *argument_lists):
+    """Run the commands side by side with no kill, and assert that all succeed."""
+    for ending in run_together(job, [Command(arguments) for arguments in argument_lists]):
+        assert ending.status == 0, ending.log
+
+
+def compaction(job):
+    return ["compact", "--output", job.output]
+
+
+def assert_ended_properly(job, command, ending, has_rival):
+    """A command succeeds or is killed. Only if it has a rival may it give way, and its own last words must say so."""
+    assert "Traceback" not in ending.log, ending.log
+    if ending.status in (0, KILLED):
+        return
+    assert has_rival, ending.log
+    last_line = ending.log.splitlines()[-1]
+    if ending.status == batchrun.Refusal.exit_status:
+        assert command.arguments == compaction(job), ending.log
+        assert last_line.endswith(f"seems to be writing to {job.output}; compact when it has ended"), ending.log
+    else:
+        assert ending.status == batchrun.JobError.exit_status, ending.log
+        assert f"another process changed {job.output} meanwhile; nothing is lost" in last_line, ending.log
+
+
+def edit_at_random(records, rng):
+    """Delete, relabel, break, replace or add some of the records, in place."""
+    for _ in range(rng.choice([0, 3, 12])):
+        record_id = rng.randrange(40)
+        draw = rng.random()
+        text = str(rng.randrange(3))
+        if draw < 0.2 and len(records) > 5:
+            records.pop(record_id, None)
+        elif draw < 0.4 and isinstance(records.get(record_id), dict):
+            records[record_id] = records[record_id] | {"team": text}
+        elif draw < 0.5:
+            records[record_id] = rng.choice(['{"torn', {"id": record_id, "prompt": 5}])
+        elif draw < 0.7:
+            questions = [{"id": number, "question": text * number} for number in range(1, rng.randint(2, 5))]
+            records[record_id] = {"id": record_id, "document": "d", "questions": questions, "team": "1"}
         else:
-            records[key] = {"id": key, "prompt": text}
+            records[record_id] = {"id": record_id, "prompt": text}
 
 
-def essence(rows):
+def random_grouping(rng):
+    return rng.choice([[], [], ["--shard-by=team"]])
+
+
+def shard_arguments(job, rng, shard, flags):
+    num_workers = rng.choice([1, 1, 2])
+    return job.arguments("--allow-errors", f"--shard={shard}", f"--workers={num_workers}", *flags)
+
+
+def random_doomed_commands(job, rng, may_compact):
+    """Return one or two commands, each with an instant at which it is killed if it gets that far."""
+    num_shards = rng.choice([1, 1, 2, 3])
+    argument_lists = []
+    for _ in range(rng.choice([1, 2])):
+        shard = f"{rng.randrange(num_shards)}/{num_shards}"
+        argument_lists.append(shard_arguments(job, rng, shard, random_grouping(rng)))
+    if may_compact and rng.random() < 0.3:
+        argument_lists[0] = compaction(job)
+
+    commands = []
+    for arguments in argument_lists:
+        latest_kill = rng.choice([20, 70, 150])
+        commands.append(Command(arguments, killed_at=rng.randrange(latest_kill)))
+    return commands
+
+
+def disturb(job, rng, may_compact):
+    """Run doomed commands, assert that no stored row is lost, and return the number that were killed."""
+    keys_before = set(job.rows()) if job.plain_rows() else set()
+    commands = random_doomed_commands(job, rng, may_compact)
+    endings = run_together(job, commands)
+    for command, ending in zip(commands, endings, strict=True):
+        assert_ended_properly(job, command, ending, has_rival=len(commands) > 1)
+
+    if keys_before:
+        # The id of an unreadable line starts with "!". Its row goes when the line does.
+        lasting_keys = {(row_id, question_id) for row_id, question_id in keys_before if not row_id.startswith("!")}
+        assert lasting_keys <= job.rows().keys()
+    if job.succeeded:
+        assert len(job.plain_rows()) == len(batchrun.read_results(job.output))
+    return sum(ending.status == KILLED for ending in endings)
+
+
+def finish_and_compare(job, undisturbed, rng):
+    """Run all shards of the job to their end, and assert that its rows equal those of a fresh run."""
+    num_shards = rng.choice([1, 2, 3])
+    flags = ["--prune", *random_grouping(rng)]
+    shards = [shard_arguments(job, rng, f"{index}/{num_shards}", flags) for index in range(num_shards)]
+    run_to_success(job, *shards, undisturbed.arguments("--allow-errors"))
+    assert job.succeeded
+    assert comparable_rows(job) == comparable_rows(undisturbed)
+
+
+def comparable_rows(job):
+    """Return the rows without their order, their times and their versions."""
     columns = ("id", "question_id", "text", "error", "metadata", "request_hash", "fingerprint")
-    return sorted(repr([row[name] for name in columns]) for row in rows)
+    return sorted(repr([row[name] for name in columns]) for row in job.plain_rows())
 
 
 @pytest.mark.parametrize("seed", quick(1, range(20)))
 def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_path, seed):
-    chance, job = random.Random(seed), quick_job
-    records = {key: {"id": key, "prompt": "p", "team": str(key % 5)} for key in range(25)}
-    records["anchor"] = {"id": "anchor", "prompt": "p", "team": "0"}
-    kills = 0
+    rng = random.Random(seed)
+    records = {number: {"id": number, "prompt": "p", "team": str(number % 5)} for number in range(25)}
+    records["anchor"] = {"id": "anchor", "prompt": "p", "team": "0"}  # No edit touches it.
+    num_kills = 0
+    for round_number in range(ROUNDS):
+        edit_at_random(records, rng)
+        quick_job.write(records.values())
+        num_kills += disturb(quick_job, rng, may_compact=round_number > 0)
 
-    def shard(index, count, *flags):
-        workers = chance.choice([1, 1, 2])
-        return job.arguments("--allow-errors", f"--shard={index}/{count}", f"--workers={workers}", *flags)
-
-    def grouping():
-        return chance.choice([[], [], ["--shard-by=team"]])
-
-    for number in range(ROUNDS):
-        edit(records, chance)
-        job.write(records.values())
-        stored_before = set(job.rows()) if job.plain_rows() else set()
-        count = chance.choice([1, 1, 2, 3])
-        commands = [shard(chance.randrange(count), count, *grouping()) for _ in range(chance.choice([1, 2]))]
-        if number and chance.random() < 0.3:
-            commands[0] = ["compact", "--output", job.output]
-        statuses = together(job, *((each, chance.randrange(chance.choice([20, 70, 150]))) for each in commands))
-        kills += statuses.count(-9)
-        assert set(statuses) <= {0, -9} or "meanwhile" in job.log or "compact when" in job.log, job.log
-        assert {key for key in stored_before if not key[0].startswith("!")} <= set(job.rows() if stored_before else ())
-        if job.succeeded:
-            assert len(job.plain_rows()) == len(batchrun.read_results(job.output))
-        job.manifest.with_name("log").unlink()
-
-        edit(records, chance)
-        job.write(records.values())
-        count, flags = chance.choice([1, 2, 3]), grouping()
-        finishers = [(shard(index, count, "--prune", *flags), None) for index in range(count)]
-        (tmp_path / str(number)).mkdir()
-        undisturbed = JobFolder(tmp_path / str(number), job.model)
+        edit_at_random(records, rng)
+        quick_job.write(records.values())
+        fresh_folder = tmp_path / str(round_number)
+        fresh_folder.mkdir()
+        undisturbed = JobFolder(fresh_folder, quick_job.model)
         undisturbed.write(records.values())
-        assert set(together(job, *finishers, (undisturbed.arguments("--allow-errors"), None))) == {0}, job.log
-        assert job.succeeded, job.log
-        assert essence(job.plain_rows()) == essence(undisturbed.plain_rows())
-    assert kills
+        finish_and_compare(quick_job, undisturbed, rng)
+    assert num_kills > 0
 
 
-@pytest.mark.parametrize(("count", "stride"), quick(1, [(40, 7), (100, 1)]))
+def count_parts(job):
+    return len(list(job.output.glob("*.arrow")))
+
+
+@pytest.mark.parametrize(("num_rows", "stride"), quick(1, [(40, 7), (100, 1)]))
 @pytest.mark.slow
-def test_compact_survives_a_kill_at_every_step(quick_job, count, stride):
+def test_compact_survives_a_kill_at_every_step(quick_job, num_rows, stride):
     job = quick_job
-    job.write([{"id": key, "prompt": "p"} for key in range(count)])
-    for limit in range(6, count, count // 7 + 1):  # Each run adds a part at least.
-        together(job, (job.arguments("--limit", limit), None))
-    together(job, (job.arguments(), None))
-    original, expected, files = job.output, job.rows(), len(list(job.output.glob("*.arrow")))
+    job.write([{"id": number, "prompt": "p"} for number in range(num_rows)])
+    for limit in range(6, num_rows, num_rows // 7 + 1):  # Each run adds at least one part.
+        run_to_success(job, job.arguments("--limit", limit))
+    run_to_success(job, job.arguments())
+    original = job.output
+    expected_rows = job.rows()
+    num_parts = count_parts(job)
+
     for killed_at in range(0, 999, stride):
-        job.output = job.output.with_name(f"copy-{killed_at}")
-        shutil.copytree(original, job.output)
-        (status,) = together(job, (["compact", "--output", job.output], killed_at))
-        assert job.rows() == expected and (not job.succeeded or len(job.plain_rows()) == count)
-        assert together(job, (["compact", "--output", job.output], None)) == [0]
-        job.assert_complete(count)
-        assert job.rows() == expected and len(list(job.output.glob("*.arrow"))) < files / 2
-        if status == 0:
+        job.output = shutil.copytree(original, original.with_name(f"copy-{killed_at}"))
+        (ending,) = run_together(job, [Command(compaction(job), killed_at)])
+        assert ending.status in (0, KILLED), ending.log
+        assert job.rows() == expected_rows
+        if job.succeeded:
+            assert len(job.plain_rows()) == num_rows
+
+        run_to_success(job, compaction(job))
+        job.assert_complete(num_rows)
+        assert job.rows() == expected_rows
+        assert count_parts(job) < num_parts / 2
+        if ending.status == 0:  # It ended before the instant of the kill.
             break
     assert killed_at > 20

@@ -1,3 +1,5 @@
+"""Messages and progress lines on standard error."""
+
 import re
 
 from batchrun.jobs import console
@@ -5,10 +7,9 @@ from batchrun.jobs import console
 
 def test_a_log_gets_plain_lines(capsys, monkeypatch):
     monkeypatch.setattr(console, "LOG_SECONDS", 0)
-    console.Progress(10, 40).show(20)
-    assert re.fullmatch(
-        r"batchrun: 20 of 40 requests \(50%\), *[\d.]+ requests/s, 00:00 left\n", capsys.readouterr().err
-    )
+    console.Progress(done=10, total=40).show(20)
+    log = capsys.readouterr().err
+    assert re.fullmatch(r"batchrun: 20 of 40 requests \(50%\), *[\d.]+ requests/s, 00:00 left\n", log)
 
 
 def test_control_codes_in_a_message_are_shown_and_not_obeyed(capsys):

@@ -6,87 +6,105 @@ import random
 import numpy as np
 import pytest
 
+from batchrun.core.requests import content_hash
+from batchrun.jobs.job import Job
+from batchrun.jobs.run import run_job
+from batchrun.jobs.signals import StopSignals
 from batchrun.manifests.equal import equal_requests
+from tests.support.command import warm_client
 
-ANSWER = ("text", "token_ids", "request_hash", "fingerprint", "created_at")
+ANSWER_COLUMNS = ("text", "token_ids", "request_hash", "fingerprint", "created_at")
 
 
 def without_ids(texts):
+    """Return records whose ids will be their positions, and whose metadata repeats their prompts."""
     return [{"prompt": text, "max_tokens": 2, "source": text} for text in texts]
 
 
-def answers_by_text(job):
-    """Every row must be that of the record which now has its position."""
+def answers_by_prompt(job):
+    """Return each prompt's answer. It asserts that equal prompts share one, and that each row is its own record's."""
     records = [json.loads(line) for line in job.manifest.read_text().splitlines()]
     rows = job.rows()
-    found = {}
-    for position, record in enumerate(records, 1):
+    answers = {}
+    for position, record in enumerate(records, start=1):
         row = rows[str(position), None]
         assert json.loads(row["metadata"]) == {"source": record["prompt"]}
-        answer = [row[name] for name in ANSWER]
-        assert found.setdefault(record["prompt"], answer) == answer
-    return found
+        answer = [row[name] for name in ANSWER_COLUMNS]
+        first_answer = answers.setdefault(record["prompt"], answer)
+        assert answer == first_answer
+    return answers
+
+
+def texts_by_hash(job):
+    return {row["request_hash"]: row["text"] for row in job.rows().values()}
+
+
+def run_all_shards(job, num_shards):
+    """Return the number of requests that the shards computed between them."""
+    return sum(job.run("--shard", f"{index}/{num_shards}")["computed"] for index in range(num_shards))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_equal_requests_are_those_that_a_dict_finds(seed, monkeypatch):
     monkeypatch.setattr("batchrun.manifests.equal._REQUESTS_AT_ONCE", 7)
-    generator = np.random.default_rng(seed)
-    digests = generator.integers(0, 30, 100).astype(np.uint64).view("S8")
-    is_chosen = generator.random(100) < 0.7
-    first_of = {}
+    rng = np.random.default_rng(seed)
+    digests = rng.integers(0, 30, 100).astype(np.uint64).view("S8")
+    is_chosen = rng.random(100) < 0.7
+
+    first_by_digest = {}
     expected = {}
-    for place in np.flatnonzero(is_chosen).tolist():
-        first = first_of.setdefault(digests[place], place)
-        if first != place:
-            expected[place] = first
-    found = {}
-    for later, first in equal_requests(digests, is_chosen):
-        found |= dict(zip(later.tolist(), first.tolist(), strict=True))
-    assert found == expected
+    for position in np.flatnonzero(is_chosen).tolist():
+        first = first_by_digest.setdefault(digests[position], position)
+        if first != position:
+            expected[position] = first
+
+    first_by_repeat = {}
+    for repeats, firsts in equal_requests(digests, is_chosen):
+        first_by_repeat.update(zip(repeats.tolist(), firsts.tolist(), strict=True))
+    assert first_by_repeat == expected
 
 
 def test_equal_rows_run_once_and_a_sorted_table_needs_no_model(quick_job):
     texts = [f"t{number % 20}" for number in range(50)]
     quick_job.write(without_ids(texts))
     summary = quick_job.run()
-    assert (summary["computed"], summary["copied"], summary["skipped"]) == (20, 30, 30)
+    assert summary["computed"] == 20
+    assert summary["copied"] == 30
+    assert summary["skipped"] == 30
     assert "warning" not in quick_job.log
-    before = answers_by_text(quick_job)
+    first_answers = answers_by_prompt(quick_job)
 
     quick_job.write(without_ids(sorted(texts)[5:]))
     assert quick_job.run()["computed"] == 0
     assert "loading" not in quick_job.log
-    assert answers_by_text(quick_job).items() <= before.items()
+    assert answers_by_prompt(quick_job).items() <= first_answers.items()
     quick_job.assert_complete(45)  # The last positions have left, and their texts stand elsewhere.
 
     quick_job.write(without_ids(texts))  # The rows that were deleted come back.
     assert quick_job.run()["computed"] == 0
-    assert answers_by_text(quick_job) == before
+    assert answers_by_prompt(quick_job) == first_answers
 
 
 def test_shards_share_their_answers(quick_job):
-    def computed(count):
-        return sum(quick_job.run("--shard", f"{index}/{count}")["computed"] for index in range(count))
-
-    # Some of a record's questions equal those of other records, and some do not.
+    # The first question makes 8 distinct requests, and the second 24.
     records = [{"document": f"d{number % 8}", "questions": ["same", f"q{number}"]} for number in range(24)]
     quick_job.write(records)
-    assert computed(3) == 8 + 24
+    assert run_all_shards(quick_job, num_shards=3) == 8 + 24
     quick_job.assert_complete(48)
-    before = {row["request_hash"]: row["text"] for row in quick_job.rows().values()}
+    first_texts = texts_by_hash(quick_job)
 
     random.Random(0).shuffle(records)
     quick_job.write([{"document": "new", "questions": ["same"]}, *records])
-    assert computed(2) == 1
+    assert run_all_shards(quick_job, num_shards=2) == 1
     quick_job.assert_complete(49)
-    assert before.items() <= {row["request_hash"]: row["text"] for row in quick_job.rows().values()}.items()
+    assert first_texts.items() <= texts_by_hash(quick_job).items()
 
 
 def test_sampled_rows_stay_separate(quick_job):
     quick_job.write([{"prompt": "p", "temperature": 1, "max_tokens": 2}] * 3)
     summary = quick_job.run()
-    assert (summary["computed"], summary["copied"]) == (3, 0)
+    assert summary["computed"] == 3
+    assert summary["copied"] == 0
 
 
 def test_another_models_answer_is_not_copied(quick_job):
@@ -97,30 +115,31 @@ def test_another_models_answer_is_not_copied(quick_job):
 
 
 def test_a_copy_is_what_the_model_gives_and_a_repeated_error_names_its_own_line(job):
-    long = {"prompt": "the " * 200, "max_tokens": 2}
+    too_long = {"prompt": "the " * 200, "max_tokens": 2}
     decision = {"document": "the cat", "question": "the", "choices": ["a", "b"]}
-    job.write([decision, long, decision, long])
+    job.write([decision, too_long, decision, too_long])
     summary = job.run("--max-length", 60, "--raw", status=3)
-    rows = job.rows()
-    assert (summary["copied"], summary["errors"]) == (1, 2)
-    assert rows["3", None]["probabilities"] == rows["1", None]["probabilities"]
-    assert "line 2" in rows["2", None]["error"] and "line 4" in rows["4", None]["error"]
+    assert summary["copied"] == 1
+    assert summary["errors"] == 2
     assert job.log.count("batchrun: loading") == 1
+
+    rows = job.rows()
+    assert rows["3", None]["probabilities"] == rows["1", None]["probabilities"]
+    assert "line 2" in rows["2", None]["error"]
+    assert "line 4" in rows["4", None]["error"]
 
 
 def test_two_hashes_that_start_alike_are_both_computed(quick_job, monkeypatch):
-    from batchrun.core.requests import content_hash
-    from batchrun.jobs.job import Job
-    from batchrun.jobs.run import run_job
-    from batchrun.jobs.signals import StopSignals
-    from tests.support.command import warm_client
+    def hash_with_fixed_start(value):
+        return "ab" * 8 + content_hash(value)[16:]
 
-    command = [*warm_client("stand-ins"), "benchmarks.stand_in_worker"]
-    monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", command)
-    monkeypatch.setattr("batchrun.manifests.parser.content_hash", lambda value: "ab" * 8 + content_hash(value)[16:])
+    worker_command = [*warm_client("stand-ins"), "benchmarks.stand_in_worker"]
+    monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker_command)
+    monkeypatch.setattr("batchrun.manifests.parser.content_hash", hash_with_fixed_start)
     quick_job.write(without_ids(["a", "b"]))
     summary = run_job(Job((quick_job.manifest,), model=str(quick_job.model)), StopSignals())
-    assert (summary.computed, summary.copied) == (2, 0)
+    assert summary.computed == 2
+    assert summary.copied == 0
     assert len({row["text"] for row in quick_job.rows().values()}) == 2
 
 
@@ -128,6 +147,9 @@ def test_the_summary_counts_rows_that_were_cut_or_left_out(quick_job, tmp_path):
     task = tmp_path / "task.yaml"
     task.write_text("where: keep\nprompt: '{{ text }}'\n")
     quick_job.write([{"text": "a", "keep": True}, {"text": "a", "keep": True}, {"text": "b", "keep": False}])
-    summary = quick_job.run("--task", task)  # The stand-in ends every text at its limit.
-    assert (summary["requests"], summary["truncated"], summary["left_out"]) == (2, 2, 1)
-    assert "leaves out 1 rows" in quick_job.log and "2 computed or copied rows were cut" in quick_job.log
+    summary = quick_job.run("--task", task)
+    assert summary["requests"] == 2
+    assert summary["truncated"] == 2  # The stand-in ends every text at its limit.
+    assert summary["left_out"] == 1
+    assert "leaves out 1 rows" in quick_job.log
+    assert "2 computed or copied rows were cut" in quick_job.log

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from datetime import date
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -15,56 +16,82 @@ from safetensors.torch import load_file, save_file
 import batchrun
 from batchrun.core.errors import JobError
 from tests.support.cases import quick
-from tests.support.command import prompts, run_command, wait_until
+from tests.support.command import prompts, run_command, wait_until, wait_until_loading
 from tests.support.models import prose
+
+STOPPED_STATUS = 75
+
+
+class Ending(NamedTuple):
+    summary: dict | None
+    log: str
 
 
 def finish(process, status):
+    """Wait for a job that was started, and check its exit status."""
     printed, log = process.communicate(timeout=100)
-    assert process.returncode == status and "Traceback" not in log, log
-    return json.loads(printed) if printed else None, log
+    assert process.returncode == status, log
+    assert "Traceback" not in log, log
+    summary = json.loads(printed) if printed else None
+    return Ending(summary, log)
 
 
-def error_codes(job):
-    return {key[0]: row["error_code"] for key, row in job.rows().items() if row["error_code"]}
+def workers_of(process):
+    return psutil.Process(process.pid).children()
 
 
-@pytest.mark.parametrize("number", quick(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
+def error_codes_by_id(job):
+    return {row["id"]: row["error_code"] for row in job.rows().values() if row["error_code"]}
+
+
+def held_until(gate):
+    """Return a record that the stand-in answers last, and only when the file `gate` exists."""
+    return {"id": "last", "prompt": f"~wait {gate}"}
+
+
+@pytest.mark.parametrize("stop_signal", quick(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
 @pytest.mark.parametrize("times", quick(1, [2, 1]))
-def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, number, times):
+def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, stop_signal, times):
     quick_job.write(prompts(5000))
     process = quick_job.start("--workers", "2", env={"STEP_SECONDS": "0.05"})
     wait_until(quick_job.plain_rows)
-    workers = psutil.Process(process.pid).children()
+    workers = workers_of(process)
     for _ in range(times):
-        os.killpg(process.pid, number)
-    summary, log = finish(process, 75)
-    assert summary["computed"] == len(quick_job.plain_rows()) and number.name in log and not quick_job.succeeded
-    assert len(workers) == 2 and not any(each.is_running() for each in workers)
+        os.killpg(process.pid, stop_signal)
+
+    summary, log = finish(process, STOPPED_STATUS)
+    assert summary["computed"] == len(quick_job.plain_rows())
+    assert stop_signal.name in log
+    assert not quick_job.succeeded
+    assert [worker.is_running() for worker in workers] == [False, False]
+
     assert quick_job.run()["skipped"] == summary["computed"]
     quick_job.assert_complete(5000)
 
 
-def test_a_signal_while_the_model_loads(quick_job, tmp_path):
+def test_a_signal_stops_a_job_while_the_model_loads(quick_job, tmp_path):
     quick_job.write(prompts(3))
     process = quick_job.start(env={"LOAD_GATE": str(tmp_path / "never")})
-    wait_until(psutil.Process(process.pid).children)
+    wait_until(lambda: workers_of(process))
     process.terminate()
-    assert finish(process, 75)[0]["computed"] == 0
+    assert finish(process, STOPPED_STATUS).summary["computed"] == 0
 
 
 @pytest.mark.parametrize(
-    ("number", "said"), quick(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
+    ("fault", "message"), quick(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
 )
 @pytest.mark.slow
-def test_a_real_worker_that_dies_or_hangs_is_replaced(job, number, said):
-    job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40} for n in range(120)])
+def test_a_real_worker_that_dies_or_hangs_is_replaced(job, fault, message):
+    job.write([{"id": number, "prompt": prose(number, 5), "max_tokens": 40} for number in range(120)])
     process = job.start("--execution", "full", "--stall-timeout", "3")
     wait_until(job.plain_rows)
-    (worker,) = psutil.Process(process.pid).children()
-    worker.send_signal(number)
-    summary, log = finish(process, 0)
-    assert said in log and summary["computed"] == 120 and not worker.is_running()
+    (worker,) = workers_of(process)
+    worker.send_signal(fault)
+
+    summary, log = finish(process, status=0)
+    assert message in log
+    assert summary["computed"] == 120
+    assert not worker.is_running()
     job.assert_complete(120)
 
 
@@ -73,26 +100,33 @@ def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, p
     unlucky = {"id": "unlucky", "prompt": f"die-once {tmp_path / 'died'}"}
     quick_job.write([*prompts(60), {"id": "poison", "prompt": poison}, unlucky])
     quick_job.run("--workers", "2", "--stall-timeout", "2", status=3)
-    assert error_codes(quick_job) == {"poison": "worker_crashed"}
+    assert error_codes_by_id(quick_job) == {"poison": "worker_crashed"}
     quick_job.assert_complete(62)
 
 
 @pytest.mark.parametrize(
-    ("prompt", "good", "count"),
+    ("fault", "num_good", "num_failing"),
     quick(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
 )
-def test_when_nearly_everything_fails_the_rows_are_not_blamed(quick_job, prompt, good, count):
-    failing = [{"id": f"f{n}", "prompt": prompt, "system": "late", "max_tokens": n + 1} for n in range(count)]
-    quick_job.write([*prompts(good), *failing])
+def test_when_nearly_everything_fails_the_rows_are_not_blamed(quick_job, fault, num_good, num_failing):
+    # Their token limits differ, since equal requests would be computed only once.
+    failing = [
+        {"id": f"f{number}", "prompt": fault, "system": "late", "max_tokens": number + 1}
+        for number in range(num_failing)
+    ]
+    quick_job.write(prompts(num_good) + failing)
     quick_job.run("--allow-errors", status=1)
-    assert "the model or the machine" in quick_job.log and not quick_job.succeeded
-    assert good or not quick_job.plain_rows()
+    assert "the model or the machine" in quick_job.log
+    assert not quick_job.succeeded
+    if num_good == 0:
+        assert not quick_job.plain_rows()
 
 
 def test_workers_that_cannot_load_stop_the_job(quick_job):
     quick_job.write(prompts(3))
     quick_job.run(status=1, env={"DIE_AT_LOAD": "1"})
-    assert "as far as loading" in quick_job.log and not quick_job.output.exists()
+    assert "as far as loading" in quick_job.log
+    assert not quick_job.output.exists()
 
 
 def test_a_model_that_gives_only_nan_stops_the_job(job, tmp_path):
@@ -102,67 +136,92 @@ def test_a_model_that_gives_only_nan_stops_the_job(job, tmp_path):
     save_file(weights, job.model / "model.safetensors")
     job.write(prompts(3))
     job.run(status=1)
-    assert "not finite" in job.log and not job.output.exists()
+    assert "not finite" in job.log
+    assert not job.output.exists()
 
 
 def test_weights_that_change_before_a_worker_loads_them_stop_the_job(quick_job, tmp_path):
+    gate = tmp_path / "gate"
     quick_job.write(prompts(3))
-    process = quick_job.start(env={"LOAD_GATE": str(tmp_path / "gate")})
-    wait_until(psutil.Process(process.pid).children)
+    process = quick_job.start(env={"LOAD_GATE": str(gate)}, is_warm=True)
+    wait_until_loading(process)  # The weights have been hashed by then.
     (quick_job.model / "model.safetensors").write_text("other")
-    (tmp_path / "gate").touch()
-    assert "changed during the run" in finish(process, 1)[1] and not quick_job.plain_rows()
+    gate.touch()
+    assert "changed during the run" in finish(process, status=1).log
+    assert not quick_job.plain_rows()
 
 
 def test_a_full_disk_loses_nothing(quick_job):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
     quick_job.write(prompts(1000))
     quick_job.run("--limit", "10")
-    quick_job.run(status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
-    assert "cannot write to" in quick_job.log and len(quick_job.plain_rows()) >= 10 and not quick_job.succeeded
+    quick_job.run(status=1, preexec_fn=limit_file_size)
+    assert "cannot write to" in quick_job.log
+    assert len(quick_job.plain_rows()) >= 10
+    assert not quick_job.succeeded
     assert not list((quick_job.output / "_batchrun" / "tmp").iterdir())
+
     quick_job.run()
     quick_job.assert_complete(1000)
 
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data.replace(b"length", b"lenxth", 1)],
-    ids=["cut", "empty", "one byte"],
+    [
+        pytest.param(lambda data: data[: len(data) // 2], id="cut"),
+        pytest.param(lambda data: b"", id="empty"),
+        pytest.param(lambda data: data.replace(b"length", b"lenxth", 1), id="one byte"),
+    ],
 )
 def test_a_damaged_part_is_set_aside_and_only_its_rows_are_redone(quick_job, damage):
     quick_job.write(prompts(30))
     quick_job.run("--limit", "10")
     (part,) = quick_job.output.glob("*.arrow")
     quick_job.run()
-    part.write_bytes(damaged := damage(part.read_bytes()))
+    damaged_bytes = damage(part.read_bytes())
+    part.write_bytes(damaged_bytes)
+
     with pytest.raises(JobError, match="is damaged"):
         batchrun.read_results(quick_job.output)
-    assert (quick_job.status()["missing"], quick_job.status()["damaged_parts"]) == (10, [part.name])
-    assert quick_job.run()["computed"] == 10 and f"{part.name} is damaged" in quick_job.log
-    assert [each.read_bytes() for each in (quick_job.output / "_batchrun" / "damaged").iterdir()] == [damaged]
+    status = quick_job.status()
+    assert status["missing"] == 10
+    assert status["damaged_parts"] == [part.name]
+
+    assert quick_job.run()["computed"] == 10
+    assert f"{part.name} is damaged" in quick_job.log
+    (set_aside,) = (quick_job.output / "_batchrun" / "damaged").iterdir()
+    assert set_aside.read_bytes() == damaged_bytes
     quick_job.assert_complete(30)
 
 
 def test_two_runs_of_one_shard_are_told_and_leave_each_row_once(quick_job, tmp_path):
-    quick_job.write([*prompts(40), {"id": "last", "prompt": f"~wait {tmp_path / 'gate'}"}])
-    processes = [quick_job.start(), quick_job.start()]
+    gate = tmp_path / "gate"
+    quick_job.write([*prompts(40), held_until(gate)])
+    processes = [quick_job.start(is_warm=True), quick_job.start(is_warm=True)]
     wait_until(lambda: len(list(quick_job.output.glob("_batchrun/runs/*"))) == 2)
     wait_until(lambda: len(quick_job.plain_rows()) > 41)
     assert quick_job.status()["running"] == 2
-    (tmp_path / "gate").touch()
-    logs = "".join(finish(process, 0)[1] for process in processes)
-    assert "running the same rows" in logs and "stored twice" in logs
+
+    gate.touch()
+    logs = "".join(finish(process, status=0).log for process in processes)
+    assert "running the same rows" in logs
+    assert "stored twice" in logs
     quick_job.assert_complete(41)
 
 
-def test_a_manifest_that_changes_during_the_run(quick_job, tmp_path):
-    records = [*prompts(40), {"id": "last", "prompt": f"~wait {tmp_path / 'gate'}"}]
+def test_a_manifest_that_changes_during_the_run_leaves_the_job_unfinished(quick_job, tmp_path):
+    gate = tmp_path / "gate"
+    records = [*prompts(40), held_until(gate)]
     quick_job.write(records)
-    process = quick_job.start()
+    process = quick_job.start(is_warm=True)
     wait_until(quick_job.plain_rows)
     quick_job.write([*records, {"id": "new", "prompt": "p"}])
-    (tmp_path / "gate").touch()
-    assert "changed during the run" in finish(process, 1)[1] and not quick_job.succeeded
+    gate.touch()
+    assert "changed during the run" in finish(process, status=1).log
+    assert not quick_job.succeeded
+
     assert quick_job.run()["computed"] == 1
     quick_job.assert_complete(42)
 
@@ -170,12 +229,17 @@ def test_a_manifest_that_changes_during_the_run(quick_job, tmp_path):
 def test_the_date_in_a_template_is_pinned(job, tmp_path):
     job.model = shutil.copytree(job.model, tmp_path / "model")
     (job.model / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
-    job.write([{"id": n, "prompt": "the same", "max_tokens": 8} for n in range(2)])
-    early, late = {"TZ": "WEST+12"}, {"TZ": "EAST-14"}  # 26 hours apart, so never on the same day.
-    job.run("--limit", "1", env=early)
-    job.run(env=late)
+    job.write([{"id": number, "prompt": "the same", "max_tokens": 8} for number in range(2)])
+    # These time zones are 26 hours apart, so never on the same day.
+    earlier_day = {"TZ": "WEST+12"}
+    later_day = {"TZ": "EAST-14"}
+    job.run("--limit", "1", env=earlier_day)
+    job.run(env=later_day)
     first, second = job.rows().values()
-    assert (first["token_ids"], first["fingerprint"]) == (second["token_ids"], second["fingerprint"])
-    pinned = json.loads((job.output / "_batchrun" / "identities" / f"{first['fingerprint']}.json").read_text())
-    rendered = run_command("render", *job.arguments(), env=late).stdout
-    assert f"{date.fromisoformat(pinned['meaning']['date']):%d %b %Y} the same" in rendered
+    assert first["token_ids"] == second["token_ids"]
+    assert first["fingerprint"] == second["fingerprint"]
+
+    identity = json.loads((job.output / "_batchrun" / "identities" / f"{first['fingerprint']}.json").read_text())
+    pinned_date = date.fromisoformat(identity["meaning"]["date"])
+    rendered = run_command("render", *job.arguments(), env=later_day).stdout
+    assert f"{pinned_date:%d %b %Y} the same" in rendered

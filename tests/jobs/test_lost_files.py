@@ -1,11 +1,9 @@
 """Files that go missing from an output, and files that a killed command leaves."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -14,32 +12,59 @@ import batchrun
 from batchrun.io.files import temporary_beside
 from tests.support.command import prompts, run_command, wait_until
 
+DIE_WHILE_WRITING = """
+import os, pathlib, signal, sys
+from batchrun.jobs.targets import writing
+
+with writing(pathlib.Path(sys.argv[1])):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def labelled_prompts(count):
+    return [record | {"label": "a"} for record in prompts(count)]
+
+
+def delete_state(job):
+    shutil.rmtree(job.output / "_batchrun")
+
 
 @pytest.mark.slow
-def test_a_short_soak():
+def test_a_short_soak_meets_every_kind_of_fault():
     command = [sys.executable, "-m", "tests.support.soak", "--faults=120", "--processes=1"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=200)
-    struck = json.loads(done.stdout.partition(":")[2])
-    assert {"kill", "full disk", "failed rename", "stale listing", "edit", "rival run", "compaction"} <= struck.keys()
+    soak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=200)
+    fault_counts = json.loads(soak.stdout.partition(":")[2])
+    expected = {"kill", "full disk", "failed rename", "stale listing", "edit", "rival run", "compaction"}
+    assert expected <= fault_counts.keys()
 
 
-@pytest.mark.parametrize("num_left", [0, 20])
-def test_every_reader_notices_a_deleted_part(quick_job, tmp_path, num_left):
+# `export` comes again after `compact`, to show that a refused compaction does not hide the loss.
+@pytest.mark.parametrize(
+    ("num_records_kept", "readers"),
+    [
+        (30, ["export", "export --wide", "evaluate", "report", "calibrate", "compact", "export"]),
+        (10, ["calibrate", "compact", "export"]),  # Rows that have left the manifest hide nothing.
+    ],
+)
+def test_every_reader_notices_a_deleted_part(quick_job, num_records_kept, readers):
     job = quick_job
-    job.write([each | {"label": "a"} for each in prompts(30)])
+    job.write(labelled_prompts(30))
     job.run("--limit", 4)
-    (first,) = job.output.glob("*.arrow")
+    (first_part,) = job.output.glob("*.arrow")
     job.run()
-    job.write([each | {"label": "a"} for each in prompts(30 - num_left)])  # Rows that have left it hide nothing.
+    job.write(labelled_prompts(num_records_kept))
     job.run()
-    first.unlink()
+    first_part.unlink()
+
     with pytest.raises(batchrun.JobError, match=r"26 of the 30 rows.*run the job again"):
         batchrun.read_results(job.output)
-    readers = [["export"], ["export", "--wide"], ["evaluate"], ["report"], ["calibrate"], ["compact"], ["export"]]
-    for command in readers[-3:] if num_left else readers:
-        done = run_command(*command, "--output", job.output, status=1)
-        assert "part files are missing" in done.stderr and not done.stdout
-    assert not job.succeeded and job.status()["missing"] == 4
+    for reader in readers:
+        process = run_command(*reader.split(), "--output", job.output, status=1)
+        assert "part files are missing" in process.stderr
+        assert not process.stdout
+    assert not job.succeeded
+    assert job.status()["missing"] == 4
+
     assert job.run()["computed"] == 4
     job.assert_complete(30)
 
@@ -48,38 +73,49 @@ def test_rows_are_adopted_when_the_state_has_been_deleted(quick_job):
     job = quick_job
     job.write(prompts(12))
     job.run("--limit", 9)
-    before = job.rows()
-    shutil.rmtree(job.output / "_batchrun")
-    assert job.rows() == before and job.status("--manifest", job.manifest)["done"] == 9
+    first_rows = job.rows()
+
+    delete_state(job)
+    assert job.rows() == first_rows
+    assert job.status("--manifest", job.manifest)["done"] == 9
     job.run("--precision", "bf16", status=2)
     assert "precision (fp32 then, bf16 now)" in job.log
-    assert job.run()["computed"] == 3 and before.items() <= job.rows().items()
-    shutil.rmtree(job.output / "_batchrun")
-    assert job.run()["skipped"] == 12 and "loading" not in job.log and job.status()["complete"]
+    assert job.run()["computed"] == 3
+    assert first_rows.items() <= job.rows().items()
+
+    delete_state(job)  # This time the job is complete, so restoring the state needs no model.
+    assert job.run()["skipped"] == 12
+    assert "loading" not in job.log
+    assert job.status()["complete"]
     assert len(list(job.output.glob("_batchrun/identities/*"))) == 1
 
 
 def test_a_run_outlives_the_deletion_of_its_state(quick_job, tmp_path):
-    job, gate = quick_job, tmp_path / "gate"
+    job = quick_job
+    gate = tmp_path / "gate"
     job.write([*prompts(8), {"id": "last", "prompt": f"~wait {gate}"}])
-    process = job.start()
+    process = job.start(is_warm=True)
     wait_until(job.plain_rows)
-    shutil.rmtree(job.output / "_batchrun")
+    delete_state(job)
     gate.touch()
-    assert process.wait() == 0, process.stderr.read()
+
+    _, log = process.communicate()
+    assert process.returncode == 0, log
     job.assert_complete(9)
-    assert job.status()["complete"] and job.run()["skipped"] == 9
+    assert job.status()["complete"]
+    assert job.run()["skipped"] == 9
 
 
 def test_parts_without_identities_are_adopted_by_their_fingerprints(quick_job):
     job = quick_job
     job.write(prompts(5))
     job.run()
-    for part in job.output.glob("*.arrow"):
+    for part in job.output.glob("*.arrow"):  # Writing a part's table alone drops the identities that it carried.
         table = pa.ipc.open_file(part.read_bytes()).read_all()
         with pa.ipc.new_file(part, table.schema) as file:
             file.write_table(table)
-    shutil.rmtree(job.output / "_batchrun")
+    delete_state(job)
+
     job.run("--precision", "bf16", status=2)
     assert "its record is missing" in job.log
     assert job.run()["skipped"] == 5
@@ -88,13 +124,15 @@ def test_parts_without_identities_are_adopted_by_their_fingerprints(quick_job):
 def test_the_next_export_clears_what_a_killed_one_left(quick_job, tmp_path):
     quick_job.write(prompts(2))
     quick_job.run()
-    (folder := tmp_path / "exports").mkdir()
-    leave = "import sys, os, pathlib; from batchrun.jobs.targets import writing\n"
-    leave += "with writing(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
-    subprocess.run([sys.executable, "-c", leave, folder / "other.csv"], check=False)
-    assert len(os.listdir(folder)) == 1
-    (live := temporary_beside(tmp_path / "all.csv")).touch()
-    live, own = live.rename(folder / live.name), folder / ".mine.tmp"
-    own.touch()
+    folder = tmp_path / "exports"
+    folder.mkdir()
+    subprocess.run([sys.executable, "-c", DIE_WHILE_WRITING, folder / "other.csv"], check=False)
+    assert len(list(folder.iterdir())) == 1
+
+    # The name is made for another folder, since making it here would already clear the killed process's file.
+    live_temporary = folder / temporary_beside(tmp_path / "all.csv").name
+    live_temporary.touch()
+    users_file = folder / ".mine.tmp"
+    users_file.touch()
     run_command("export", "--output", quick_job.output, "--to", folder / "all.csv")
-    assert set(Path(folder).iterdir()) == {folder / "all.csv", live, own}
+    assert set(folder.iterdir()) == {folder / "all.csv", live_temporary, users_file}

@@ -1,3 +1,5 @@
+"""Manifests, exports and models at URLs. A server on loopback plays each store."""
+
 import json
 
 import pytest
@@ -10,44 +12,49 @@ from tests.support.stores import COMMIT, FORBIDDEN, stores
 
 
 @pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
-def test_a_remote_file_folder_and_pattern(root, quick_job, tmp_path):
+def test_a_remote_file_folder_and_pattern_add_up_to_one_output(root, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,q\n"}
     with stores(files) as env:
-        env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
 
         def run(name, *flags, status=0):
-            flags = "--manifest", f"{root}/{name}", "--model", quick_job.model, "--json", *flags
-            return run_command(*flags, command=STAND_IN, cwd=tmp_path, env=env, status=status)
+            arguments = ["--manifest", f"{root}/{name}", "--model", quick_job.model, "--json", *flags]
+            return run_command(*arguments, command=STAND_IN, cwd=tmp_path, env=env, status=status)
 
-        assert json.loads(run("in/a.csv").stdout)["computed"] == 1
-        assert json.loads(run("in", "--output", "a.results").stdout)["computed"] == 1
+        def num_computed(name, *flags):
+            return json.loads(run(name, *flags).stdout)["computed"]
+
+        assert num_computed("in/a.csv") == 1  # Its output is a.results, in the working folder.
+        assert num_computed("in", "--output", "a.results") == 1
         files["in/b.csv"] += b"3,r\n"
-        assert json.loads(run("in/*.csv", "--output", "a.results").stdout)["computed"] == 1
+        assert num_computed("in/*.csv", "--output", "a.results") == 1
         assert f"cannot read {root}/in/c.csv" in run("in/c.csv", status=2).stderr
-        if not root.startswith("hf"):
+
+        takes_uploads = not root.startswith("hf")
+        if takes_uploads:
             run_command("export", "--output", "a.results", "--wide", "--to", f"{root}/out.jsonl", cwd=tmp_path, env=env)
             assert [json.loads(line)["id"] for line in files["out.jsonl"].splitlines()] == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize("root", quick(1, ["hf://datasets/team/data", "s3://bucket"]))
 @pytest.mark.slow
-def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, job, quick_job, tmp_path):
+def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, tiny_model, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n"}
-    manifest = ["--manifest", f"{root}/in/a.csv", "--output", tmp_path / "out"]
-    on_node = {"SLURM_JOB_ID": "7"}
+    paths = ["--manifest", f"{root}/in/a.csv", "--output", tmp_path / "out"]
+    in_slurm_job = {"SLURM_JOB_ID": "7"}
 
-    def run(more_variables, status):
-        arguments = [*manifest, "--model", quick_job.model]
-        return run_command(*arguments, command=STAND_IN, env=env | more_variables, status=status).stderr
+    def log_of_run(env, status):
+        return run_command(*paths, "--model", quick_job.model, command=STAND_IN, env=env, status=status).stderr
 
     with stores(files) as env:
-        env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-        run_command("submit", *manifest, "--model", job.model, "--shards", 1, "--dry-run", env=env)
-        files[FORBIDDEN] = b""
-        assert "cannot read" in run(on_node, status=2)
+        env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+        run_command("submit", *paths, "--model", tiny_model, "--shards", 1, "--dry-run", env=env)
+        files[FORBIDDEN] = b""  # A store that denies access has been reached, so the copy must not be used.
+        assert "cannot read" in log_of_run(env | in_slurm_job, status=2)
+
     env["HF_HUB_OFFLINE"] = "1"  # The server has gone too, but this client would keep trying.
-    assert "cannot read" in run({}, status=2)
-    assert "the copy that `batchrun submit` made" in run(on_node, status=0)
+    assert "cannot read" in log_of_run(env, status=2)
+    assert "the copy that `batchrun submit` made" in log_of_run(env | in_slurm_job, status=0)
 
 
 @pytest.mark.parametrize(
@@ -68,13 +75,16 @@ def test_a_remote_output_is_refused_with_the_remedy(quick_job, tmp_path):
     quick_job.write([{"id": 1, "prompt": "p"}])
     quick_job.run("--output", "s3://key:secret@bucket/x", status=2, cwd=tmp_path)
     assert "secret" not in quick_job.log
-    assert "export --to URL" in quick_job.log and not (tmp_path / "s3:").exists()
+    assert "export --to URL" in quick_job.log
+    assert not (tmp_path / "s3:").exists()
 
 
 def test_a_model_comes_from_the_commit_that_a_mirror_serves(quick_job, tmp_path):
-    with stores({path.name: path.read_bytes() for path in quick_job.model.iterdir()}) as env:
-        quick_job.model = "team/mirrored"
-        quick_job.write([{"id": 1, "prompt": "p"}])
-        quick_job.run(env=env | {"HF_HUB_CACHE": str(tmp_path / "cache")})
+    model_files = {path.name: path.read_bytes() for path in quick_job.model.iterdir()}
+    hub_cache = tmp_path / "cache"
+    quick_job.model = "team/mirrored"
+    quick_job.write([{"id": 1, "prompt": "p"}])
+    with stores(model_files) as env:
+        quick_job.run(env=env | {"HF_HUB_CACHE": str(hub_cache)})
     quick_job.assert_complete(1)
-    assert [path.name for path in (tmp_path / "cache").glob("*/snapshots/*")] == [COMMIT]
+    assert [path.name for path in hub_cache.glob("*/snapshots/*")] == [COMMIT]

@@ -8,143 +8,236 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import pytest
 
-from tests.support.command import COMMAND, run_command, wait_until
+from tests.support.command import COMMAND, JobFolder, run_command, wait_until
 from tests.support.engines import Stock
 from tests.support.models import prose, save_model
 
-QUESTIONS = [
-    {"id": "q1", "question": "signed", "choices": ["yes", "no"], "answer": "A"},
-    {"id": "q2", "question": "by the party", "max_tokens": 5},
-]
-RECORDS = [
-    {"id": "p", "prompt": "the river", "max_tokens": 6, "label": "x"},
-    {"id": "s", "prompt": "the light", "max_tokens": 6, "temperature": 1.0},
-    {"id": "d", "document": prose(1, 80), "questions": QUESTIONS},
-]
+DECISION = {"id": "q1", "question": "signed", "choices": ["yes", "no"], "answer": "A"}
+OPEN_QUESTION = {"id": "q2", "question": "by the party", "max_tokens": 5}
+GREEDY_RECORD = {"id": "p", "prompt": "the river", "max_tokens": 6, "label": "x"}
+SAMPLED_RECORD = {"id": "s", "prompt": "the light", "max_tokens": 6, "temperature": 1.0}
+DOCUMENT_TOKENS = 80
+DOCUMENT_RECORD = {"id": "d", "document": prose(1, DOCUMENT_TOKENS), "questions": [DECISION, OPEN_QUESTION]}
+RECORDS = [GREEDY_RECORD, SAMPLED_RECORD, DOCUMENT_RECORD]  # They make four requests.
 
 
 def answers(job):
     return {key: (row["token_ids"], row["choice"], row["error_code"]) for key, row in job.rows().items()}
 
 
-def test_rows_match_stock_transformers_on_the_rendered_prompts(job):
+class FinishedRun(NamedTuple):
+    job: JobFolder
+    summary: dict
+    rendered: list  # What `batchrun render` prints for each request.
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, tiny_model):
+    """One run of RECORDS, for tests that only read it."""
+    job = JobFolder(tmp_path_factory.mktemp("finished"), tiny_model)
     job.write(RECORDS)
     summary = job.run("--precision", "fp32")
-    rendered = [json.loads(line) for line in run_command("render", *job.arguments()).stdout.splitlines()]
-    rows, stock = job.rows(), Stock(job.model)
-    assert list(rendered[0]) == ["id", "question_id", "prompt", "prompt_token_ids", "max_tokens", "choice_token_ids"]
-    assert rows["p", None]["token_ids"][0] == stock.logits(rendered[0]["prompt_token_ids"]).argmax()
-    expected = stock.logits(rendered[2]["prompt_token_ids"])[rendered[2]["choice_token_ids"]].softmax(0)
-    assert rows["d", "q1"]["probabilities"] == pytest.approx(expected.tolist(), abs=1e-3)
-    assert rows["d", "q1"]["choice"] == ["yes", "no"][expected.argmax()]
-    assert json.loads(rows["d", "q1"]["metadata"]) == {"answer": "A"}
+    lines = run_command("render", *job.arguments()).stdout.splitlines()
+    return FinishedRun(job, summary, [json.loads(line) for line in lines])
 
-    prompt_tokens = sum(len(each["prompt_token_ids"]) for each in rendered)
-    assert [summary[name] for name in ("requests", "computed", "skipped", "errors")] == [4, 4, 0, 0]
-    assert summary["prompt_tokens"] == prompt_tokens > summary["computed_tokens"] + 80
-    assert summary["generated_tokens"] == sum(len(row["token_ids"] or []) for row in rows.values())
 
-    identity = (job.output / "_batchrun" / "identities" / f"{summary['fingerprint']}.json").read_bytes()
-    assert {row["fingerprint"] for row in rows.values()} == {hashlib.sha256(identity).hexdigest()}
+def test_render_prints_its_keys_in_a_fixed_order(finished):
+    keys = ["id", "question_id", "prompt", "prompt_token_ids", "max_tokens", "choice_token_ids"]
+    assert list(finished.rendered[0]) == keys
+
+
+def test_rows_match_transformers_on_the_rendered_prompts(finished):
+    rows = finished.job.rows()
+    reference = Stock(finished.job.model)
+    greedy_request, _, decision_request, _ = finished.rendered
+    assert rows["p", None]["token_ids"][0] == reference.logits(greedy_request["prompt_token_ids"]).argmax()
+
+    logits = reference.logits(decision_request["prompt_token_ids"])
+    probabilities = logits[decision_request["choice_token_ids"]].softmax(0)
+    assert rows["d", "q1"]["probabilities"] == pytest.approx(probabilities.tolist(), abs=1e-3)
+    assert rows["d", "q1"]["choice"] == DECISION["choices"][probabilities.argmax()]
+
+
+def test_a_questions_unknown_fields_become_metadata(finished):
+    assert json.loads(finished.job.rows()["d", "q1"]["metadata"]) == {"answer": "A"}
+
+
+def test_the_summary_counts_requests(finished):
+    counts = {name: finished.summary[name] for name in ("requests", "computed", "skipped", "errors")}
+    assert counts == {"requests": 4, "computed": 4, "skipped": 0, "errors": 0}
+
+
+def test_the_summary_counts_tokens_and_a_shared_document_is_computed_once(finished):
+    summary = finished.summary
+    assert summary["prompt_tokens"] == sum(len(request["prompt_token_ids"]) for request in finished.rendered)
+    assert summary["computed_tokens"] < summary["prompt_tokens"] - DOCUMENT_TOKENS
+    assert summary["generated_tokens"] == sum(len(row["token_ids"] or []) for row in finished.job.rows().values())
+
+
+def test_the_fingerprint_is_the_hash_of_an_identity_that_holds_no_path(finished):
+    job = finished.job
+    identity = (job.output / "_batchrun" / "identities" / f"{finished.summary['fingerprint']}.json").read_bytes()
+    assert {row["fingerprint"] for row in job.rows().values()} == {hashlib.sha256(identity).hexdigest()}
     assert str(job.model).encode() not in identity
+
+
+def test_the_success_file_holds_the_hash_of_the_manifest(finished):
+    job = finished.job
     assert hashlib.sha256(job.manifest.read_bytes()).hexdigest() in (job.output / "_SUCCESS").read_text()
-    assert all(line.startswith("batchrun: ") for line in job.log.splitlines())
-    assert "fell on the letters" in job.log
+
+
+def test_no_library_writes_to_the_log(finished):
+    assert all(line.startswith("batchrun: ") for line in finished.job.log.splitlines())
+
+
+def test_the_log_warns_of_a_model_that_ignores_the_choices(finished):
+    assert "fell on the letters" in finished.job.log
 
 
 def test_answers_do_not_depend_on_the_number_of_workers(job):
-    job.write([record | {"id": f"{record['id']}{copy}"} for copy in range(15) for record in RECORDS])
+    records = []
+    for copy in range(15):
+        records += [record | {"id": f"{record['id']}{copy}"} for record in RECORDS]
+    job.write(records)
     job.run("--precision", "fp32")
-    alone = answers(job)
+    answers_of_one_worker = answers(job)
+
     shutil.rmtree(job.output)
     job.run("--precision", "fp32", "--workers", "2", "--cache-size", "200KB")
-    assert answers(job) == alone and len(job.plain_rows()) == 60
+    assert answers(job) == answers_of_one_worker
+    assert len(job.plain_rows()) == 60
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_killed_run_resumes_to_each_row_once(job):
-    job.write([{"id": n, "prompt": prose(n, 5), "max_tokens": 40, "temperature": 1.0} for n in range(250)])
+    num_rows = 250
+    job.write(
+        {"id": number, "prompt": prose(number, 5), "max_tokens": 40, "temperature": 1.0} for number in range(num_rows)
+    )
     process = job.start("--precision", "fp32", "--execution", "full")
     wait_until(job.plain_rows)
     workers = psutil.Process(process.pid).children()
+    assert workers
     process.send_signal(signal.SIGKILL)
     process.communicate()
-    wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in workers), 10)
+    wait_until(lambda: all(has_ended(worker) for worker in workers), seconds=10)
     survivors = job.rows()
-    assert workers and 0 < len(survivors) < 250 and not job.succeeded
+    assert 0 < len(survivors) < num_rows
+    assert not job.succeeded
 
     summary = job.run()
-    assert (summary["skipped"], summary["computed"]) == (len(survivors), 250 - len(survivors))
-    assert sorted(int(row["id"]) for row in job.plain_rows()) == list(range(250)) and job.succeeded
-    assert all(job.rows()[key] == row for key, row in list(survivors.items())[:5])
-    resumed = answers(job)
+    assert summary["skipped"] == len(survivors)
+    assert summary["computed"] == num_rows - len(survivors)
+    assert sorted(int(row["id"]) for row in job.plain_rows()) == list(range(num_rows))
+    assert job.succeeded
+    assert survivors.items() <= job.rows().items()
+
+    resumed_answers = answers(job)
     shutil.rmtree(job.output)
     job.run("--precision", "fp32")
-    assert answers(job) == resumed
+    assert answers(job) == resumed_answers
 
 
-def test_a_rerun_does_only_what_changed(job):
+@pytest.fixture
+def done_job(job, finished):
+    """A job whose output is a copy of the finished run's, for tests that go on from there."""
     job.write(RECORDS)
+    shutil.copytree(finished.job.output, job.output)
+    return job
+
+
+def test_a_rerun_changes_nothing(done_job):
+    rows_before = done_job.rows()
+    assert done_job.run()["computed"] == 0
+    assert done_job.rows() == rows_before
+
+
+def test_edited_metadata_is_stored_without_the_model(done_job):
+    row_before = done_job.rows()["p", None]
+    done_job.write([GREEDY_RECORD | {"label": "y"}, SAMPLED_RECORD, DOCUMENT_RECORD])
+    assert done_job.run()["computed"] == 0
+    assert "loading" not in done_job.log
+    assert done_job.rows()["p", None] == row_before | {"metadata": '{"label":"y"}', "row_version": 2}
+
+
+def test_only_an_edited_question_is_redone_and_a_removed_record_stays_until_pruned(done_job):
+    job = done_job
+    rows_before = job.rows()
+    edited_question = OPEN_QUESTION | {"question": "by the river"}
+    job.write([DOCUMENT_RECORD | {"questions": [DECISION, edited_question]}, SAMPLED_RECORD])
+    assert job.run()["computed"] == 1
+    assert job.rows()["d", "q1"] == rows_before["d", "q1"]
+    assert job.rows()["d", "q2"]["request_hash"] != rows_before["d", "q2"]["request_hash"]
+    assert len(job.plain_rows()) == 4
+    assert "--prune" in job.log
+
+    assert job.run("--prune")["computed"] == 0
+    assert len(job.plain_rows()) == 3
+    assert job.succeeded
+
+
+def test_a_model_that_has_moved_is_the_same_model(done_job, tmp_path):
+    done_job.model = shutil.copytree(done_job.model, tmp_path / "moved")
+    assert done_job.run()["computed"] == 0
+
+
+def test_other_weights_behind_the_same_path_are_refused(done_job, tmp_path):
+    job = done_job
+    job.model = shutil.copytree(job.model, tmp_path / "model")
     job.run()
-    before = job.rows()
-    assert job.run()["computed"] == 0 and job.rows() == before
-
-    job.write([RECORDS[0] | {"label": "y"}, *RECORDS[1:]])
-    assert job.run()["computed"] == 0 and "loading" not in job.log
-    assert job.rows()["p", None] == before["p", None] | {"metadata": '{"label":"y"}', "row_version": 2}
-
-    job.write([RECORDS[2] | {"questions": [QUESTIONS[0], QUESTIONS[1] | {"question": "by the river"}]}, RECORDS[1]])
-    assert job.run()["computed"] == 1 and len(job.plain_rows()) == 4 and "--prune" in job.log
-    assert job.rows()["d", "q1"] == before["d", "q1"]
-    assert job.rows()["d", "q2"]["request_hash"] != before["d", "q2"]["request_hash"]
-    assert job.run("--prune")["computed"] == 0 and len(job.plain_rows()) == 3 and job.succeeded
-
-
-def test_other_weights_behind_the_same_path_are_refused(job, tmp_path):
-    job.write(RECORDS)
-    job.run()
-    job.model = shutil.copytree(job.model, tmp_path / "moved")
-    assert job.run()["computed"] == 0
-    before = job.rows()
+    rows_before = job.rows()
 
     save_model(job.model, seed=1)
     job.run(status=2)
-    assert "differ from this run in: weights." in job.log and job.rows() == before and job.succeeded
+    assert "differ from this run in: weights." in job.log
+    assert job.rows() == rows_before
+    assert job.succeeded
+
     assert job.run("--on-mismatch", "keep")["computed"] == 0
-    summary = job.run("--on-mismatch", "recompute")
-    assert [row["fingerprint"] for row in job.plain_rows()] == [summary["fingerprint"]] * 4
-    assert summary["fingerprint"] != before["p", None]["fingerprint"]
+    fingerprint = job.run("--on-mismatch", "recompute")["fingerprint"]
+    assert [row["fingerprint"] for row in job.plain_rows()] == [fingerprint] * 4
+    assert fingerprint != rows_before["p", None]["fingerprint"]
 
 
 @pytest.mark.slow
 def test_a_job_moves_to_a_processor_without_bf16_and_keeps_its_precision(job):
     job.write(RECORDS)
-    assert job.run("--precision", "bf16", "--limit", "1")["computed"] == 1 and not job.succeeded
+    assert job.run("--precision", "bf16", "--limit", "1")["computed"] == 1
+    assert not job.succeeded
     job.run("--precision", "fp32", status=2)
     assert "precision (bf16 then, fp32 now)" in job.log
-    assert (
-        job.run("--execution", "full", env={"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""})["computed"] == 3
-    )
-    assert "widened to fp32" in job.log and "in rounding" in job.log and job.succeeded
+
+    older_processor = {"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""}
+    assert job.run("--execution", "full", env=older_processor)["computed"] == 3
+    assert "widened to fp32" in job.log
+    assert "in rounding" in job.log
+    assert job.succeeded
 
 
-def test_bad_rows_become_error_rows_and_go_once_mended(job):
-    too_long = {"id": "long", "document": prose(0, 1500), "questions": QUESTIONS}
-    job.write([RECORDS[0], '{"id": "torn', too_long])
-    assert job.run(status=3)["errors"] == 3 and job.succeeded
-    assert {key: row["error_code"] for key, row in job.rows().items()} == {
+def test_bad_rows_become_error_rows_and_go_once_fixed(job):
+    too_long = {"id": "long", "document": prose(0, 1500), "questions": [DECISION, OPEN_QUESTION]}
+    job.write([GREEDY_RECORD, '{"id": "torn', too_long])
+    assert job.run(status=3)["errors"] == 3
+    assert job.succeeded
+    rows = job.rows()
+    assert {key: row["error_code"] for key, row in rows.items()} == {
         ("p", None): None,
         ("!jobs.jsonl:2", None): "unreadable_line",
         ("long", "q1"): "too_long",
         ("long", "q2"): "too_long",
     }
-    assert job.rows()["long", "q1"]["error"].startswith("jobs.jsonl, line 3, question 1, field 'document': ")
+    assert rows["long", "q1"]["error"].startswith("jobs.jsonl, line 3, question 1, field 'document': ")
     assert job.run("--allow-errors")["computed"] == 0
 
-    job.write([RECORDS[0], RECORDS[1], too_long | {"document": "short"}])
+    job.write([GREEDY_RECORD, SAMPLED_RECORD, too_long | {"document": "short"}])
     assert job.run()["computed"] == 3
     assert [row["status"] for row in job.plain_rows()] == ["ok"] * 4
 
@@ -153,25 +246,32 @@ def test_retry_errors_redoes_only_error_rows(job):
     job.write(RECORDS)
     assert job.run("--max-length", "60", status=3)["errors"] == 2
     summary = job.run("--retry-errors")
-    assert (summary["computed"], summary["errors"], len(job.plain_rows())) == (2, 0, 4)
+    assert summary["computed"] == 2
+    assert summary["errors"] == 0
+    assert len(job.plain_rows()) == 4
 
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(job):
     job.write(RECORDS)
-    ours, theirs = pty.openpty()
-    subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=theirs, check=True)
-    subprocess.run([*COMMAND, *job.arguments()], stderr=theirs, check=True)
-    shown = os.read(ours, 1 << 16).decode()
-    assert "4/4 [" in shown and "<00:00" in shown and " requests" in shown
+    screen, terminal = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=terminal, check=True)
+    subprocess.run([*COMMAND, *job.arguments()], stderr=terminal, check=True)
+    text = os.read(screen, 1 << 16).decode()
+    assert "4/4 [" in text
+    assert "<00:00" in text
+    assert " requests" in text
 
 
 def test_the_example_is_answered_rightly_and_without_a_warning(job, smol):
     job.model = smol
-    job.manifest.write_bytes((Path(__file__).parents[2] / "examples/jobs.jsonl").read_bytes())
+    shutil.copyfile(Path(__file__).parents[2] / "examples/jobs.jsonl", job.manifest)
     job.run()
     rows = job.rows()
     decisions = [row for row in rows.values() if row["choices"]]
-    assert len(decisions) == 3 and all(row["choice"] == json.loads(row["metadata"])["answer"] for row in decisions)
-    assert "Paris" in rows["capital", None]["text"] and rows["lease", "rent"]["text"] == '{"euros_a_month":900}'
+    assert len(decisions) == 3
+    for row in decisions:
+        assert row["choice"] == json.loads(row["metadata"])["answer"]
+    assert "Paris" in rows["capital", None]["text"]
+    assert rows["lease", "rent"]["text"] == '{"euros_a_month":900}'
     assert "warning" not in job.log

@@ -1,4 +1,4 @@
-"""The real command, in real processes."""
+"""Runs the real command in real processes, and reads what it leaves."""
 
 import atexit
 import json
@@ -16,56 +16,99 @@ import pyarrow.dataset
 import batchrun
 from tests.support import warm
 
-COMMAND = [sys.executable, "-m", "batchrun"]
-STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "tests.support.faulty_worker"]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
+PYTHON_M = [sys.executable, "-m"]
+COMMAND = [*PYTHON_M, "batchrun"]
+STAND_IN = [*PYTHON_M, "benchmarks.stand_in", "tests.support.faulty_worker"]  # The command, with no real model.
+
+# A fork of the warm server obeys these variables, because nothing reads them during imports.
+_WARM_VARIABLES = {"TZ", "NATIVE_PRECISION", "DIE_AT_LOAD", "LOAD_GATE", "STEP_SECONDS"}
+_WARM_OPTIONS = {"cwd", "input"}  # Of subprocess.run.
+_SHORTEST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+def _let_children_import_the_repository():
+    paths = [str(Path(__file__).parents[2])]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+_let_children_import_the_repository()
 
 
 @cache
 def warm_client(kind):
-    """Starts that server, and returns what takes the place of `python -m`."""
+    """Start a warm server of this kind (a key of `warm.PRELOADED`), and return what takes the place of `python -m`."""
     folder = tempfile.TemporaryDirectory()
+    address = f"{folder.name}/server"
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(address := f"{folder.name}/server")
+        listener.bind(address)
         listener.listen()
-        serving = f"import {warm.__name__} as warm; warm.serve({listener.fileno()}, {kind!r})"
-        server = subprocess.Popen([sys.executable, "-c", serving], pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
+        program = f"import {warm.__name__} as warm; warm.serve({listener.fileno()}, {kind!r})"
+        server = subprocess.Popen([sys.executable, "-c", program], pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
     atexit.register(folder.cleanup)
-    atexit.register(server.communicate)
-    subprocess.run([*warm.client_command(address), "batchrun", "--version"], stdout=subprocess.DEVNULL, check=True)
-    return warm.client_command(address)
+    atexit.register(server.communicate)  # The server ends when its input is closed.
+
+    client = warm.client_command(address)
+    # A first command returns only when the server has finished its imports.
+    subprocess.run([*client, "batchrun", "--version"], stdout=subprocess.DEVNULL, check=True)
+    return client
+
+
+def _warmed(command):
+    """Return a `python -m` command as one that is forked from a warm server."""
+    kind = "stand-ins" if command == STAND_IN else "models"
+    return [*warm_client(kind), *command[len(PYTHON_M) :]]
 
 
 def run_command(*arguments, status=0, env=None, command=COMMAND, **options):
-    """From a warm server, unless the process is to start in a way of its own, such as with `env`."""
-    if command[:2] == COMMAND[:2] and not (set(env or ()) - {"TZ"} or options.keys() - {"cwd", "input"}):
-        command = [*warm_client("stand-ins" if command == STAND_IN else "models"), *command[2:]]
-    done = subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+    """Run the command, check its exit status, and return the finished process. `options` go to subprocess.run.
+
+    The process comes from a warm server, unless `env` or `options` need it to start afresh.
+    """
+    env = env or {}
+    is_module = command[: len(PYTHON_M)] == PYTHON_M
+    if is_module and env.keys() <= _WARM_VARIABLES and options.keys() <= _WARM_OPTIONS:
+        command = _warmed(command)
+    process = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | env, **options
     )
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
+    assert process.returncode == status, process.stderr
+    assert "Traceback" not in process.stderr
+    return process
 
 
 def write_jsonl(path, records):
-    """A record that is a string is written as it is."""
-    path.write_text("".join((each if isinstance(each, str) else json.dumps(each)) + "\n" for each in records))
+    """Write a line for each record, and return the path. A record that is a string is written as it is."""
+    lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
+    path.write_text("".join(f"{line}\n" for line in lines))
     return path
 
 
 def prompts(count):
+    """Return so many distinct records, with the ids 0, 1, 2 and so on."""
     return [{"id": number, "prompt": f"p{number}", "max_tokens": 2} for number in range(count)]
 
 
 def wait_until(condition, seconds=120):
+    """Call `condition` until it gives something true, and fail if that takes longer than `seconds`."""
     deadline = time.monotonic() + seconds
+    pause = _SHORTEST_PAUSE_SECONDS
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def wait_until_loading(process):
+    """Read a started job's log up to the line that says that it is loading the model."""
+    assert any(line.startswith("batchrun: loading") for line in process.stderr), "the job ended without loading"
 
 
 class JobFolder:
+    """A manifest and its output in one folder. `log` holds the standard error of the latest `run`."""
+
     def __init__(self, folder, model, command=COMMAND):
         self.command = command
         self.model = model
@@ -74,19 +117,28 @@ class JobFolder:
         self.log = ""
 
     def write(self, records):
+        """Replace the manifest."""
         write_jsonl(self.manifest, records)
 
     def arguments(self, *flags):
-        return [str(each) for each in ("--manifest", self.manifest, "--model", self.model, *flags)]
+        """Return the command's arguments for this manifest and model, followed by the flags."""
+        return [str(argument) for argument in ("--manifest", self.manifest, "--model", self.model, *flags)]
 
     def run(self, *flags, status=0, env=None, **options):
-        done = run_command(*self.arguments("--json", *flags), status=status, env=env, command=self.command, **options)
-        self.log = done.stderr
-        return json.loads(done.stdout) if done.stdout else None
+        """Run the job to its end, check its exit status, and return its summary if it printed one."""
+        arguments = self.arguments("--json", *flags)
+        process = run_command(*arguments, status=status, env=env, command=self.command, **options)
+        self.log = process.stderr
+        return json.loads(process.stdout) if process.stdout else None
 
-    def start(self, *flags, env=None):
+    def start(self, *flags, env=None, is_warm=False):
+        """Start the job in a process group of its own, and return the process.
+
+        A warm start is quicker, but its process is only a client: it has no children, and passes no signal on.
+        """
+        command = _warmed(self.command) if is_warm else self.command
         return subprocess.Popen(
-            [*self.command, *self.arguments("--json", *flags)],
+            [*command, *self.arguments("--json", *flags)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -95,17 +147,22 @@ class JobFolder:
         )
 
     def status(self, *flags):
+        """Return the report of `batchrun status`."""
         return json.loads(run_command("status", "--output", self.output, "--json", *flags).stdout)
 
     def assert_complete(self, count):
+        """Assert that the output is marked complete, and that its files hold so many rows, each once."""
         keys = [(row["id"], row["question_id"]) for row in self.plain_rows()]
-        assert len(keys) == len(set(keys)) == count and self.succeeded
+        assert len(keys) == count
+        assert len(set(keys)) == count
+        assert self.succeeded
 
     def rows(self):
+        """Return the current rows by (id, question_id)."""
         return {(row["id"], row["question_id"]): row for row in batchrun.read_results(self.output).to_pylist()}
 
     def plain_rows(self):
-        """What a reader that knows nothing of batchrun sees."""
+        """Return the rows that a reader sees who knows nothing of batchrun."""
         if not self.output.exists():
             return []
         return pyarrow.dataset.dataset(self.output, format="arrow").to_table().to_pylist()
@@ -113,3 +170,10 @@ class JobFolder:
     @property
     def succeeded(self):
         return (self.output / "_SUCCESS").exists()
+
+
+def stand_in_job(folder):
+    """Return a job in this folder whose workers answer without a model."""
+    from benchmarks.stand_in import save_empty_model
+
+    return JobFolder(folder, save_empty_model(folder / "model"), STAND_IN)

@@ -1,14 +1,39 @@
-"""A stand-in worker that misbehaves as its prompts and environment say."""
+"""A stand-in worker that misbehaves as its environment and its prompts say.
+
+Environment variables:
+    NATIVE_PRECISION   The precision that its processor prefers.
+    DIE_AT_LOAD        If set, it is killed while it loads.
+    LOAD_GATE          Loading ends only when this file exists.
+    STEP_SECONDS       How long each step takes.
+
+Prompts:
+    die                It is killed.
+    die-once PATH      It is killed unless the file exists, and creates the file first.
+    hang               It never answers.
+    raise              It raises an error, as a faulty kernel would.
+    nan                It answers that the logits were not finite.
+    ~wait PATH         It answers when the file exists. The tilde sorts this prompt after the others.
+"""
 
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.jobs.workers import worker
 from batchrun.jobs.workers.protocol import Hello
 from benchmarks.stand_in_worker import StandInEngine
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _wait_for_file(path):
+    while not os.path.exists(path):
+        time.sleep(0.01)
 
 
 class FaultyEngine(StandInEngine):
@@ -18,9 +43,9 @@ class FaultyEngine(StandInEngine):
     def load(cls, greet, notify):
         greet(Hello(os.environ.get("NATIVE_PRECISION", "fp32")))
         if os.environ.get("DIE_AT_LOAD"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        while (gate := os.environ.get("LOAD_GATE")) and not os.path.exists(gate):
-            time.sleep(0.01)
+            _die()
+        if os.environ.get("LOAD_GATE"):
+            _wait_for_file(os.environ["LOAD_GATE"])
         return cls()
 
     def step(self):
@@ -28,21 +53,20 @@ class FaultyEngine(StandInEngine):
         return super().step()
 
     def answer(self, query):
-        order, _, path = (query.prompt or "").partition(" ")
-        if order == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        elif order == "die-once" and not os.path.exists(path):
-            open(path, "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
-        elif order == "hang":
+        fault, _, path = (query.prompt or "").partition(" ")
+        if fault == "die":
+            _die()
+        elif fault == "die-once" and not os.path.exists(path):
+            Path(path).touch()
+            _die()
+        elif fault == "hang":
             time.sleep(999)
-        elif order == "raise":
+        elif fault == "raise":
             raise RuntimeError("an illegal memory access")
-        elif order == "nan":
+        elif fault == "nan":
             return RowError(ErrorCode.NON_FINITE_LOGITS, "prompt", "not finite")
-        elif order == "~wait":  # Sorts last.
-            while not os.path.exists(path):
-                time.sleep(0.01)
+        elif fault == "~wait":
+            _wait_for_file(path)
         return super().answer(query)
 
 

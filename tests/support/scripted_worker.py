@@ -10,19 +10,32 @@ from benchmarks.stand_in_worker import StandInEngine
 
 class ScriptedEngine(StandInEngine):
     def answer(self, query):
-        """Each item is a text. One that ends in dots was cut, and what stands before a bar is its thought."""
-        if query.choices or not (query.document or "").startswith("["):
+        """Return a sample for each text in the list.
+
+        What stands before a "|" is the sample's reasoning. A text that ends in a dot was cut at the token limit.
+        """
+        is_scripted = (query.document or "").startswith("[")
+        if query.choices or not is_scripted:
             return super().answer(query)
         samples = []
-        thoughts = []
+        reasonings = []
         for script in json.loads(query.document):
-            thought, _, text = script.rpartition("|")
-            samples.append({"text": text, "token_ids": [1], "finish_reason": "length" if text[-1] == "." else "stop"})
-            thoughts.append(thought or None)
-        answer = Answer(20, 0, 1, "cached", len(samples), reasoning=thoughts[0], **samples[0])
+            reasoning, _, text = script.rpartition("|")
+            finish_reason = "length" if text.endswith(".") else "stop"
+            samples.append({"text": text, "token_ids": [1], "finish_reason": finish_reason})
+            reasonings.append(reasoning or None)
+        answer = Answer(
+            prompt_tokens=20,
+            reused_tokens=0,
+            executed_layers=1,
+            execution="cached",
+            generated_tokens=len(samples),
+            reasoning=reasonings[0],
+            **samples[0],
+        )
         if len(samples) > 1:
             answer.samples = samples
-            answer.sample_reasonings = thoughts if any(thoughts) else None
+            answer.sample_reasonings = reasonings if any(reasonings) else None
         return answer
 
 

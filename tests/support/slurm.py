@@ -14,6 +14,7 @@ PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 def why_unavailable():
+    """Return why a private SLURM cannot start here, or None if it can."""
     if not all(shutil.which(name, path=PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch")):
         return "SLURM is not installed (Debian's slurm-wlm and munge)"
     if os.geteuid() != 0:
@@ -26,25 +27,39 @@ def why_unavailable():
 
 
 class Slurm:
+    """Runs commands against the private cluster: `slurm("squeue")` returns what that prints."""
+
     def __init__(self, folder):
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": PATH}
 
     def __call__(self, *command):
-        done = subprocess.run([*map(str, command)], env=self.environment, capture_output=True, text=True, cwd="/tmp")
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        words = [str(word) for word in command]
+        process = subprocess.run(words, env=self.environment, capture_output=True, text=True, cwd="/tmp")
+        assert process.returncode == 0, process.stderr
+        return process.stdout
 
     def wait_for(self, job_id):
-        wait_until(lambda: str(job_id) not in self("squeue", "--noheader", "--format=%F").split(), 200)
+        """Wait until all tasks of a job have left the queue."""
+        wait_until(lambda: str(job_id) not in self._queued_job_ids(), seconds=200)
+
+    def is_idle(self):
+        return self("sinfo", "--noheader", "--format=%t").strip() == "idle"
+
+    def _queued_job_ids(self):
+        return self("squeue", "--noheader", "--format=%F").split()
 
 
 def _free_ports(count):
+    """Return distinct ports on loopback. All are held open together, so that none is given out twice."""
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
 
 
 def _configuration(folder):
-    host, address = socket.gethostname().partition(".")[0], socket.gethostbyname(socket.gethostname())
+    """Return the text of slurm.conf for a cluster that keeps all its files in this folder."""
+    host = socket.gethostname().partition(".")[0]
+    address = socket.gethostbyname(socket.gethostname())
     controller_port, node_port = _free_ports(2)
     settings = {
         "ClusterName": "tests",
@@ -75,6 +90,7 @@ def _configuration(folder):
 
 @contextlib.contextmanager
 def private_slurm():
+    """Start the daemons, yield a Slurm once its node is ready, and then cancel all jobs and stop the daemons."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))  # Short, for its sockets.
         slurm = Slurm(folder)
@@ -85,13 +101,21 @@ def private_slurm():
         (folder / "munge.key").chmod(0o600)
 
         def start(*command):
-            stack.callback(stack.enter_context(subprocess.Popen(command, env=slurm.environment)).terminate)
+            daemon = stack.enter_context(subprocess.Popen(command, env=slurm.environment))
+            stack.callback(daemon.terminate)
 
-        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
-        start("munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items()))
-        wait_until((folder / "munge.socket").exists, 20)
+        start(
+            "munged",
+            "--foreground",
+            "--force",
+            f"--key-file={folder}/munge.key",
+            f"--socket={folder}/munge.socket",
+            f"--pid-file={folder}/munge.pid",
+            f"--seed-file={folder}/munge.seed",
+        )
+        wait_until((folder / "munge.socket").exists, seconds=20)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%t").strip() == "idle", 60)
+        wait_until(slurm.is_idle, seconds=60)
         stack.callback(slurm, "scancel", "--partition=all")
         yield slurm

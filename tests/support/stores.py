@@ -1,4 +1,7 @@
-"""One server on loopback that plays S3, Google Cloud Storage and the Hugging Face hub, over a dict of files."""
+"""One server on loopback that plays S3, Google Cloud Storage and the Hugging Face hub, over a dict of files.
+
+The bucket is named "bucket", and the hub's repositories belong to "team".
+"""
 
 import contextlib
 import hashlib
@@ -6,112 +9,175 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlparse
 
-COMMIT, UNSERVED_COMMIT = "c" * 40, "d" * 40
+COMMIT = "c" * 40
+UNSERVED_COMMIT = "d" * 40  # The API of the repository team/mirrored names it, but its files are not there.
 FORBIDDEN = "forbidden"  # While a file has this name, every request gets a 403.
 
 
+class Reply(NamedTuple):
+    content: bytes | dict | list = b""  # Anything but bytes is sent as JSON.
+    status: int = 200
+    headers: dict | None = None
+
+
+NOT_FOUND = Reply(status=404)
+
+
 class Handler(BaseHTTPRequestHandler):
+    """Answers as much of each service's protocol as the clients that batchrun uses need."""
+
     protocol_version = "HTTP/1.1"
 
     def log_message(self, *_):
         pass
 
     def respond(self):
-        url, self.files = urlparse(self.path), self.server.files
-        self.query, self.body = {x: y[0] for x, y in parse_qs(url.query, True).items()}, self.read_body()
-        path = unquote(url.path)
-        store = self.google if "/storage/v1/" in path else self.hub if "/team/" in path else self.s3
-        store = self.token if path.startswith("/computeMetadata/") else store
-        content, status, headers = (b"", 403, {}) if FORBIDDEN in self.files else store(path) or (b"", 404, {})
-        content = content if type(content) is bytes else json.dumps(content).encode()
-        if status == 200 and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
-            start, size = int(wanted[1]), len(content)
-            content, status = content[start : int(wanted[2] or size) + 1], 206
-            headers = headers | {"Content-Range": f"bytes {start}-{start + len(content) - 1}/{size}"}
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(content), "ETag": f'"{digest(content)}"'} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content * (self.command != "HEAD"))
+        url = urlparse(self.path)
+        self.files = self.server.files
+        self.query = {name: values[0] for name, values in parse_qs(url.query, keep_blank_values=True).items()}
+        self.body = self.read_body()
+        self.send_reply(self.route(unquote(url.path)))
 
     do_GET = do_HEAD = do_PUT = do_POST = respond
+
+    def route(self, path):
+        if FORBIDDEN in self.files:
+            return Reply(status=403)
+        if path.startswith("/computeMetadata/"):
+            return self.google_token()
+        if "/storage/v1/" in path:
+            return self.google(path)
+        if "/team/" in path:
+            return self.hub(path)
+        return self.s3(path)
 
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
             return self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = b""
-        while size := int(self.rfile.readline(), 16):
-            body += self.rfile.read(size + 2)[:-2]
-        self.rfile.readline()
-        return body
+        while True:
+            chunk_size = int(self.rfile.readline(), 16)
+            body += self.rfile.read(chunk_size)
+            self.rfile.readline()  # The line break after the chunk.
+            if chunk_size == 0:
+                return body
 
-    def token(self, path):
-        facts = {"access_token": "mock", "expires_in": 999, "token_type": "Bearer", "email": "mock", "scopes": []}
-        return facts, 200, {}
+    def send_reply(self, reply):
+        """Send the reply, or the part of it that a Range header asks for."""
+        content = reply.content if isinstance(reply.content, bytes) else json.dumps(reply.content).encode()
+        status = reply.status
+        headers = dict(reply.headers or {})
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if status == 200 and byte_range:
+            size = len(content)
+            first = int(byte_range[1])
+            last = int(byte_range[2] or size)
+            content = content[first : last + 1]
+            status = 206
+            headers["Content-Range"] = f"bytes {first}-{first + len(content) - 1}/{size}"
+        headers["Content-Length"] = len(content)
+        headers["ETag"] = f'"{digest(content)}"'
+
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def names_under(self, prefix):
+        return [name for name in self.files if name.startswith(prefix)]
 
     def s3(self, path):
         key = path.removeprefix("/bucket").lstrip("/")
         if self.command == "POST":
             tag = "InitiateMultipartUploadResult" if "uploads" in self.query else "CompleteMultipartUploadResult"
-            return f"<{tag}><UploadId>1</UploadId></{tag}>".encode(), 200, {}
+            return Reply(f"<{tag}><UploadId>1</UploadId></{tag}>".encode())
         if self.command == "PUT":
-            size, _, rest = self.body.partition(b"\r\n")
-            is_framed = "aws-chunked" in self.headers.get("Content-Encoding", "")
-            self.files[key] = rest[: int(size.partition(b";")[0], 16)] if is_framed else self.body
-            return b"", 200, {}
+            self.files[key] = self.s3_upload()
+            return Reply()
         if key:
-            return (self.files[key], 200, {}) if key in self.files else None
-        found = [x for x in self.files if x.startswith(self.query.get("prefix", ""))]
-        items = "".join(f"<Contents><Key>{x}</Key><Size>{len(self.files[x])}</Size></Contents>" for x in found)
-        return f"<ListBucketResult><KeyCount>{len(found)}</KeyCount>{items}</ListBucketResult>".encode(), 200, {}
+            return Reply(self.files[key]) if key in self.files else NOT_FOUND
+        names = self.names_under(self.query.get("prefix", ""))
+        items = "".join(f"<Contents><Key>{name}</Key><Size>{len(self.files[name])}</Size></Contents>" for name in names)
+        return Reply(f"<ListBucketResult><KeyCount>{len(names)}</KeyCount>{items}</ListBucketResult>".encode())
+
+    def s3_upload(self):
+        """Return the uploaded bytes. AWS's clients may frame them as one chunk, after a line with its size."""
+        if "aws-chunked" not in self.headers.get("Content-Encoding", ""):
+            return self.body
+        size_line, _, rest = self.body.partition(b"\r\n")
+        hex_size = size_line.partition(b";")[0]
+        return rest[: int(hex_size, 16)]
+
+    def google_token(self):
+        return Reply({"access_token": "mock", "expires_in": 999, "token_type": "Bearer", "email": "mock", "scopes": []})
 
     def google(self, path):
-        def described(name):
-            return {
-                "name": name,
-                "kind": "storage#object",
-                "bucket": "bucket",
-                "size": str(len(self.files[name])),
-                "generation": "1",
-            }
-
-        _, is_object, key = path.partition("/o/")
-        if self.command == "POST":
+        if self.command == "POST":  # It starts an upload, which then goes to the Location.
             name = self.query.get("name") or json.loads(self.body)["name"]
-            return {}, 200, {"Location": f"http://{self.headers['Host']}/upload/storage/v1/b/bucket/o/{name}"}
+            return Reply({}, headers={"Location": f"http://{self.headers['Host']}/upload/storage/v1/b/bucket/o/{name}"})
+        key = path.partition("/o/")[2]
         if self.command == "PUT":
             self.files[key] = self.body
-        if is_object and key in self.files:
-            return self.files[key] if self.query.get("alt") == "media" else described(key), 200, {}
-        if is_object:
-            return None
-        return {"items": [described(x) for x in self.files if x.startswith(self.query.get("prefix", ""))]}, 200, {}
+        if "/o/" not in path:
+            names = self.names_under(self.query.get("prefix", ""))
+            return Reply({"items": [self.google_object(name) for name in names]})
+        if key not in self.files:
+            return NOT_FOUND
+        if self.query.get("alt") == "media":
+            return Reply(self.files[key])
+        return Reply(self.google_object(key))
+
+    def google_object(self, name):
+        size = str(len(self.files[name]))
+        return {"name": name, "kind": "storage#object", "bucket": "bucket", "size": size, "generation": "1"}
 
     def hub(self, path):
-        def described(name):
-            return {"type": "file", "path": name, "size": len(self.files[name]), "oid": digest(self.files[name])}
-
         if UNSERVED_COMMIT in path:
-            return None
-        if found := re.search(r"/resolve/[^/]+/(.*)", path):
-            return found[1] in self.files and (self.files[found[1]], 200, {"X-Repo-Commit": COMMIT})
-        if found := re.search(r"/tree/[^/]+/?(.*)", path):
-            below = [described(x) for x in self.files if x.startswith(f"{found[1]}/".lstrip("/"))]
-            if not found[1] and self.query["recursive"] == "false":
-                below = [{"type": "directory", "path": x, "oid": "0"} for x in {x.split("/")[0] for x in self.files}]
-            return (below, 200, {}) if below else (b"", 404, {"X-Error-Code": "EntryNotFound"})
+            return NOT_FOUND
+        download = re.search(r"/resolve/[^/]+/(.*)", path)
+        if download:
+            return self.hub_download(name=download[1])
+        tree = re.search(r"/tree/[^/]+/?(.*)", path)
+        if tree:
+            return self.hub_tree(folder=tree[1])
         if "/paths-info/" in path:
-            asked = parse_qs(self.body.decode())["paths"]
-            folders = [
-                {"type": "directory", "path": x, "oid": "0"}
-                for x in asked
-                if any(y.startswith(f"{x}/") for y in self.files)
-            ]
-            return [described(x) for x in asked if x in self.files] + folders, 200, {}
-        is_ahead = "/team/mirrored" in path and COMMIT not in path  # As a mirror's API can be, of its files.
-        return {"id": "team/data", "sha": UNSERVED_COMMIT if is_ahead else COMMIT}, 200, {}
+            return self.hub_paths_info()
+        is_ahead_of_files = "/team/mirrored" in path and COMMIT not in path  # As a mirror's API can be.
+        return Reply({"id": "team/data", "sha": UNSERVED_COMMIT if is_ahead_of_files else COMMIT})
+
+    def hub_download(self, name):
+        if name not in self.files:
+            return NOT_FOUND
+        return Reply(self.files[name], headers={"X-Repo-Commit": COMMIT})
+
+    def hub_tree(self, folder):
+        if not folder and self.query["recursive"] == "false":
+            top_names = {name.split("/")[0] for name in self.files}
+            entries = [hub_folder(name) for name in top_names]
+        else:
+            prefix = f"{folder}/".lstrip("/")
+            entries = [self.hub_file(name) for name in self.names_under(prefix)]
+        if not entries:
+            return Reply(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        return Reply(entries)
+
+    def hub_paths_info(self):
+        paths = parse_qs(self.body.decode())["paths"]
+        files = [self.hub_file(path) for path in paths if path in self.files]
+        folders = [hub_folder(path) for path in paths if self.names_under(f"{path}/")]
+        return Reply(files + folders)
+
+    def hub_file(self, name):
+        return {"type": "file", "path": name, "size": len(self.files[name]), "oid": digest(self.files[name])}
+
+
+def hub_folder(name):
+    return {"type": "directory", "path": name, "oid": "0"}
 
 
 def digest(content):
@@ -120,16 +186,25 @@ def digest(content):
 
 @contextlib.contextmanager
 def stores(files):
-    """Yields the environment that points every client at it, and at nothing else."""
+    """Serve the files, and yield the environment that points every client at this server and at nothing else."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, address = files, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.files = files
+        host = f"127.0.0.1:{server.server_port}"
+        # A shutdown takes up to one poll interval.
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
         try:
             yield {
-                **dict.fromkeys(("AWS_ENDPOINT_URL", "CLOUD_STORAGE_EMULATOR_ENDPOINT", "HF_ENDPOINT"), address),
-                **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN"), "mock"),
-                **{"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1", "NO_PROXY": "127.0.0.1"},
-                **{"GCE_METADATA_ROOT": address.removeprefix("http://"), "HF_HUB_OFFLINE": "0"},
+                "AWS_ENDPOINT_URL": f"http://{host}",
+                "AWS_ACCESS_KEY_ID": "mock",
+                "AWS_SECRET_ACCESS_KEY": "mock",
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "CLOUD_STORAGE_EMULATOR_ENDPOINT": f"http://{host}",
+                "GCE_METADATA_ROOT": host,
+                "HF_ENDPOINT": f"http://{host}",
+                "HF_TOKEN": "mock",
+                "HF_HUB_OFFLINE": "0",
+                "NO_PROXY": "127.0.0.1",
             }
         finally:
             server.shutdown()

@@ -1,8 +1,8 @@
-"""One prompt, or a chat in the terminal, with the answer written as it comes."""
+"""The work of `batchrun ask`: one prompt, or a chat in the terminal, with each answer written as it is generated."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,105 +18,193 @@ from batchrun.jobs.session import Session
 from batchrun.runtime.kinds import render
 from batchrun.runtime.sampling.generation import Generation
 
+_INCOMPLETE_CHARACTER = "\ufffd"  # What the first bytes of a character decode to, until its last one is generated.
+
 
 class Display(NamedTuple):
-    as_json: bool
-    echo: bool
-    special: bool
+    """How answers are printed, as --json, --echo and --show-special say."""
+
+    as_json: bool = False
+    echo: bool = False
+    show_special: bool = False
 
 
-def ask(
-    job: Job, prompt: str | None, document: Path | None, choices: list[str], display: Display, has_preset: bool
+def converse(
+    job: Job,
+    prompt: str | None,
+    *,
+    display: Display,
+    document: Path | None = None,
+    choices: Sequence[str] = (),
+    has_preset: bool = False,
 ) -> bool:
-    """Whether any answer was an error. With a document or choices, each turn is a question of its own."""
-    about = ({"document_path": str(document)} if document else {}) | ({"choices": choices} if choices else {})
-    if prompt is None and job.defaults.get("raw") and not about:
+    """Answer the prompt, or without one each line of standard input. Return whether any answer was an error.
+
+    With a document or choices, each turn is a question of its own. Otherwise the turns form one chat.
+    """
+    question_fields: dict[str, Any] = {}
+    if document:
+        question_fields["document_path"] = str(document)
+    if choices:
+        question_fields["choices"] = list(choices)
+    if prompt is None and job.defaults.get("raw") and not question_fields:
         raise Refusal("a chat needs the template; with --raw, give a PROMPT")
-    if display.as_json and (display.echo or display.special):
+    if display.as_json and (display.echo or display.show_special):
         raise Refusal("--echo and --show-special have no effect on --json; `batchrun render` prints the prompt")
-    session, history, has_failed = Session(job, console.say, keeps_documents=True), list[dict[str, str]](), False
-    if has_preset:  # It sanitises, and a long text loses its start. A document's start is not to be lost.
-        cropping = {} if document or job.engine.kv_stats else {"window": session.engine.renderer.max_length}
-        session.job = replace(job, defaults={"sanitize_logits": True} | cropping | job.defaults)
-    for text in _turns() if prompt is None else [sys.stdin.read() if prompt == "-" else prompt]:
+
+    session = Session(job, console.say, keeps_documents=True)
+    if has_preset:
+        session.job = _with_preset_defaults(job, session.engine.renderer.max_length, has_document=bool(document))
+
+    history: list[dict[str, str]] = []
+    has_errors = False
+    for text in _turns(prompt):
         messages = [*history, {"role": "user", "content": text}]
-        record = about | {"question": text} if about else {"messages": messages} if history else {"prompt": text}
-        row = _answer(session, record, display)
-        has_failed |= row["status"] != "ok"
+        if question_fields:
+            record = question_fields | {"question": text}
+        elif history:
+            record = {"messages": messages}
+        else:
+            record = {"prompt": text}
+        row = _Reply(session, display).answer(record)
         if row["status"] == "ok":
             history = [*messages, {"role": "assistant", "content": row["text"] or ""}]
-    return has_failed
+        else:
+            has_errors = True
+    return has_errors
 
 
-def _turns() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
+def _with_preset_defaults(job: Job, max_length: int, has_document: bool) -> Job:
+    """Return the job with what a preset adds in `ask`: logits are sanitised, and a long text loses its start."""
+    defaults: dict[str, Any] = {"sanitize_logits": True}
+    # A document's start must not be lost, and a pruned KV cache cannot have a window.
+    if not has_document and not job.engine.kv_stats:
+        defaults["window"] = max_length
+    return replace(job, defaults=defaults | job.defaults)
+
+
+def _turns(prompt: str | None) -> Iterable[str]:
+    """Return the user's messages: the prompt, all of standard input for "-", or its lines for no prompt."""
+    if prompt is None:
+        return _typed_lines()
+    if prompt == "-":
+        return [sys.stdin.read()]
+    return [prompt]
+
+
+def _typed_lines() -> Iterator[str]:
+    """Yield each line of standard input that is not blank, asking for it if that is a terminal."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
         console.say("type a message; Ctrl-D ends the chat")
     while True:
-        print("> " * is_terminal, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if is_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             yield line.rstrip("\n")
 
 
-def _answer(session: Session, record: dict[str, Any], display: Display) -> Row:
-    shown, as_json, renderer = "", display.as_json, session.engine.renderer
+class _Reply:
+    """Prints the answer to one record, and keeps track of how much of it has been streamed."""
 
-    def show(text: str) -> None:
-        nonlocal shown
-        if text.startswith(shown):
-            _write(text[len(shown) :])
-            shown = text
+    def __init__(self, session: Session, display: Display) -> None:
+        self._session = session
+        self._renderer = session.engine.renderer
+        self._display = display
+        self._streamed = ""
 
-    def with_special(token_ids: list[int]) -> str:
-        return renderer.decode_after(token_ids, keep_special=True)
+    def answer(self, record: dict[str, Any]) -> Row:
+        """Run the record, print its answer, and return its row."""
+        (request,) = self._session.requests([record])
+        if not self._display.as_json:
+            request.origin = ""  # An error need not say which request it is about, since there is only one.
+        if self._display.echo and isinstance(request.query, Query):
+            self._print_prompt(request.query)
+        (row,) = self._session.answer([request], self._stream)
+        if self._display.as_json:
+            print(msgspec.json.encode(row).decode(), flush=True)
+        elif row["status"] != "ok":
+            self._print_error(row)
+        elif row["kind"] == "decision":
+            _print_decision(row)
+        else:
+            self._finish_generation(row)
+        return row
 
-    def after_step() -> None:
-        if not as_json and (generation := session.engine.written_so_far(0)):
-            show(with_special(generation.token_ids).rstrip("\ufffd") if display.special else _settled(generation))
+    def _print_prompt(self, query: Query) -> None:
+        with contextlib.suppress(RowError):  # The request's row will report it.
+            prompt = render(self._renderer, query)[0]
+            _write(self._renderer.decode(prompt.token_ids, keep_special=True))
 
-    (request,) = session.requests([record])
-    request.origin = request.origin if as_json else ""  # There is only the one.
-    if display.echo and isinstance(request.query, Query):
-        with contextlib.suppress(RowError):  # Its row will say.
-            _write(renderer.decode(render(renderer, request.query)[0].token_ids, keep_special=True))
-    (row,) = session.answer([request], after_step)
-    if as_json:
-        print(msgspec.json.encode(row).decode(), flush=True)
-    elif row["status"] != "ok":
-        _write("\n" * bool(shown))
+    def _stream(self) -> None:
+        """Print the text that the engine's latest step has added."""
+        if self._display.as_json:
+            return
+        generation = self._session.engine.written_so_far(0)  # The only request has the id 0.
+        if not generation:
+            return
+        if self._display.show_special:
+            text = self._with_special_tokens(generation.token_ids).rstrip(_INCOMPLETE_CHARACTER)
+        else:
+            text = _settled_text(generation)
+        if text.startswith(self._streamed):
+            _write(text.removeprefix(self._streamed))
+            self._streamed = text
+
+    def _print_error(self, row: Row) -> None:
+        if self._streamed:
+            _write("\n")
         console.say(f"error: {row['error']}")
-    elif row["kind"] == "decision":
-        ranked = sorted(zip(row["probabilities"], row["choices"], strict=True), key=lambda pair: -pair[0])
-        _write("".join(f"{share:6.1%}  {choice}\n" for share, choice in ranked))
-    else:
+
+    def _finish_generation(self, row: Row) -> None:
+        """Print what has not been streamed, with any further samples, and then any notes on the generation."""
         samples = row["samples"] or [row]
-        whole = "\n---\n".join(with_special(x["token_ids"]) if display.special else x["text"] for x in samples) + "\n"
-        # The stored text may differ from what was streamed, as when a set has lost its repeated items.
-        _write(whole.removeprefix(shown) if whole.startswith(shown) else f"\n{whole}")
+        if self._display.show_special:
+            texts = [self._with_special_tokens(sample["token_ids"]) for sample in samples]
+        else:
+            texts = [sample["text"] for sample in samples]
+        whole = "\n---\n".join(texts) + "\n"
+        if whole.startswith(self._streamed):
+            _write(whole.removeprefix(self._streamed))
+        else:  # The stored text may differ from what was streamed, as when a set has lost its repeated items.
+            _write(f"\n{whole}")
         if row["sanitized_logits"]:
             console.say(f"{row['sanitized_logits']:,} logits were not finite, and were replaced")
         if row["finish_reason"] == "length":
             console.say(f"cut after {len(row['token_ids']):,} tokens, by --max-tokens or the maximum length")
-    return row
+
+    def _with_special_tokens(self, token_ids: list[int]) -> str:
+        return self._renderer.decode_after(token_ids, keep_special=True)
 
 
-def _settled(generation: Generation) -> str:
-    """Without an ending that may yet turn out to be half a character, or the start of a stop string or a thought."""
+def _print_decision(row: Row) -> None:
+    """Print each option with its probability, the likeliest first."""
+    options = zip(row["probabilities"], row["choices"], strict=True)
+    ranked = sorted(options, key=lambda option: -option[0])
+    _write("".join(f"{probability:6.1%}  {choice}\n" for probability, choice in ranked))
+
+
+def _settled_text(generation: Generation) -> str:
+    """Return the text so far that later tokens cannot take back.
+
+    That leaves out an unfinished thought, half a character, and an ending that may be the start of a stop string.
+    """
     if generation.thought and not generation.thought.is_over:
         return ""
-    text = (generation.text() or "").rstrip("\ufffd")
-    starts = (
-        len(stop[:size])
-        for stop in generation.settings.stop
-        for size in range(1, len(stop))
-        if text.endswith(stop[:size])
-    )
-    return text[: len(text) - max(starts, default=0)]
+    text = (generation.text() or "").rstrip(_INCOMPLETE_CHARACTER)
+    num_held_back = 0
+    for stop in generation.settings.stop:
+        for length in range(1, len(stop)):
+            if text.endswith(stop[:length]):
+                num_held_back = max(num_held_back, length)
+    return text[: len(text) - num_held_back]
 
 
 def _write(text: str) -> None:
-    """A model's control codes must not reach a terminal."""
+    """Print a model's text. Its control codes must not reach a terminal, so there they are escaped."""
     if sys.stdout.isatty():
         text = "".join(char if char in "\n\t" else console.printable(char) for char in text)
     print(text, end="", flush=True)

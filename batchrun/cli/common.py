@@ -1,8 +1,12 @@
-"""What several commands do with their flags and their findings."""
+"""Steps that several commands share: finding the output and the job that their flags mean, and printing a result.
+
+`flags` is always a command's settings by name, as click passes them.
+"""
 
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,39 +20,63 @@ if TYPE_CHECKING:
     from batchrun.io.folder import OutputFolder
     from batchrun.quality.gold import Gold
 
+ERROR_ROWS_STATUS = 3  # The exit status of a command that completed, but with error rows.
 
-def folder_of(flags: dict[str, Any]) -> "OutputFolder":
+
+def output_folder(flags: dict[str, Any]) -> "OutputFolder":
+    """Return the folder that --output names, or else the one that follows from --manifest or --task."""
     from batchrun.io.folder import OutputFolder
 
-    where = {name: flags.get(name) for name in ("output", "manifest", "task")}
-    if not any(where.values()):
-        raise Refusal("give --output DIR or --manifest FILE")
-    job = job_from(where | {"task": None} if where["output"] else where, Job(()))
+    location = {"output": flags.get("output"), "manifest": flags.get("manifest")}
+    if not location["output"]:
+        location["task"] = flags.get("task")
+    job = job_from(location, Job(()))
     if not (job.output or job.manifest):
         raise Refusal("give --output DIR or --manifest FILE")
     return OutputFolder(job.output_path)
 
 
+def other_output_folder(path: Path | None) -> "OutputFolder | None":
+    """Return the folder that a flag like --compare names, if it was given."""
+    return output_folder({"output": path}) if path else None
+
+
 def job_as_last_time(flags: dict[str, Any]) -> Job:
+    """Return the job of the output's latest run, changed by the flags, for reading its results.
+
+    If there has been no run, the job comes from the flags alone.
+    """
     from batchrun.jobs.records import last_job
 
-    folder = folder_of(flags)
+    folder = output_folder(flags)
     if not (flags["manifest"] or flags.get("task")):
         folder.require()
     return last_job(folder, flags) or replace(job_from(flags), output=folder.path, only_reads=True)
 
 
-def gold_of(flags: dict[str, Any], job_of: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
-    """Take the gold's flags out of `flags`. `job_of` makes the job from the rest, if a file's rows must be found."""
+def input_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return --manifest and --task, which override those of an output's latest run."""
+    return {"manifest": flags["manifest"], "task": flags["task"]}
+
+
+def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
+    """Remove the flags of `options.gold` from `flags`, and return the gold values that they describe.
+
+    `make_job` makes the job from the remaining flags. It is called only if the rows of a --gold-file must be found.
+    """
     from batchrun.quality.gold import Gold
     from batchrun.results.review import read_gold_files
 
     fields = flags.pop("gold")
     read_as = flags.pop("gold_as")
     paths = flags.pop("gold_file")
-    return Gold(fields, read_as, read_gold_files(paths, job_of(flags)) if paths else {})
+    from_files = read_gold_files(paths, make_job(flags)) if paths else {}
+    return Gold(fields, read_as, from_files)
 
 
-def show(facts: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
-    for line in [json.dumps(facts)] if as_json else lines:
+def print_result(summary: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    """Print the summary as one line of JSON, or else the lines, which are for a person."""
+    if as_json:
+        lines = [json.dumps(summary)]
+    for line in lines:
         click.echo(printable(line))

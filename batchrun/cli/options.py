@@ -1,101 +1,165 @@
-"""Makes click's options from the table of settings."""
+"""Declares the commands' flags: those that come from the table of settings, and others that several commands share."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from batchrun.cli.help import Flag
 from batchrun.core.errors import Refusal
 from batchrun.core.settings.option import OPTIONS, Option
-from batchrun.core.settings.table import DEFAULT_MODEL, options_in
+from batchrun.core.settings.table import options_in
 from batchrun.core.shards import MAX_SHARDS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
-PROMPTS = ("input", "model_files", "request", "states")  # The groups that decide a job's prompts.
-RUNNING = (*PROMPTS, "loading", "engine", "run")
-_TYPES = {Path: PATH, tuple[Path, ...]: PATH, int: int, float: float}
+# The groups of settings that decide a job's prompts, and those that a whole run takes.
+PROMPT_GROUPS = ("input", "model_files", "request", "states")
+RUN_GROUPS = (*PROMPT_GROUPS, "loading", "engine", "run")
+_CLICK_TYPES = {Path: PATH, tuple[Path, ...]: PATH, int: int, float: float}
+_METAVARS = {int: "N", float: "NUMBER"}
 
 
-def stacked(*options: Decorator) -> Decorator:
+def flag(*declarations: str, **attributes: Any) -> Decorator:
+    """Declare a flag, as `click.option` does. The help shows its `default_text`, or else its default."""
+    default = attributes.get("default")
+    if default is not None:
+        attributes.setdefault("default_text", str(default))
+    return click.option(*declarations, cls=Flag, **attributes)
+
+
+def settings(*groups: str) -> Decorator:
+    """Declare a flag for each setting of these groups. One that is not given is None, so that the job can tell."""
+    return _stacked(*(_setting_flag(option) for option in options_in(*groups)))
+
+
+def model(help: str, default_text: str | None = None) -> Decorator:
+    """Declare --model for a command where it has another purpose than in a run, and no default model."""
+    return _setting_flag(OPTIONS["model"], help=help, default_text=default_text)
+
+
+def target_file(help: str, **attributes: Any) -> Decorator:
+    """Declare --to, the file that a command writes."""
+    return flag("--to", "target", type=PATH, help=help, **attributes)
+
+
+def training_tokens(default: int) -> Decorator:
+    """Declare --tokens, which bounds how much text a command fits on."""
+    return flag(
+        "--tokens",
+        type=COUNT,
+        default=default,
+        default_text=f"{default:,}",
+        metavar="N",
+        help="About the most tokens to learn from.",
+    )
+
+
+def _stacked(*decorators: Decorator) -> Decorator:
+    """Return one decorator that does what these would, written one above the other."""
+
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for option in reversed(options):
-            command = option(command)
+        for decorator in reversed(decorators):
+            command = decorator(command)
         return command
 
     return decorate
 
 
-def flags(*groups: str) -> Decorator:
-    """One that is not given has the value None, so that the job can tell."""
-    return stacked(*map(_flag, options_in(*groups)))
+def _setting_flag(option: Option, **overrides: Any) -> Decorator:
+    """Declare the flag of one setting. `overrides` replace keywords of `flag`."""
+    attributes: dict[str, Any] = {"help": option.help, "heading": option.heading, "default_text": option.shown_default}
+    if option.is_switch:
+        attributes.update(is_flag=True, default=None)
+    else:
+        attributes.update(_value_attributes(option))
+    return flag(option.flag, option.name, **(attributes | overrides))
 
 
-def _flag(option: Option, **overrides: Any) -> Decorator:
-    kind = get_args(option.type)[0] if get_origin(option.type) is Annotated else option.type
-    default = f"{option.default:g}" if type(option.default) is float else option.default
-    settings: dict[str, Any] = {
-        "type": click.Choice(get_args(kind)) if get_origin(kind) is Literal else option.parse or _TYPES.get(kind, str),
-        "metavar": option.metavar or {int: "N", float: "NUMBER"}.get(kind),
-        "help": option.help + f"  [default: {default}]" * bool(default),
+def _value_attributes(option: Option) -> dict[str, Any]:
+    """Return the keywords of `click.option` for a setting whose flag takes a value."""
+    attributes: dict[str, Any] = {
+        "type": _click_type(option),
+        "metavar": option.metavar or _METAVARS.get(option.unbounded_type),
         "multiple": option.is_repeatable,
     }
-    if option.is_switch:
-        settings = {"is_flag": True, "default": None, "help": option.help}
-    elif option.bare:
-        settings |= {"is_flag": False, "flag_value": option.bare, "metavar": option.metavar and f"[{option.metavar}]"}
-    if option.name in ("document_field", "questions"):  # Users repeat these to give several.
-        settings |= {"multiple": True, "callback": _only_one}
-    return click.option(option.flag, option.name, **settings | overrides)
+    if option.bare:
+        metavar = f"[{option.metavar}]" if option.metavar else None
+        attributes.update(is_flag=False, flag_value=option.bare, metavar=metavar)
+    # Users repeat these two to give several, and click would silently keep only the last.
+    if option.name == "questions":
+        attributes.update(multiple=True, callback=_one_questions_file)
+    elif option.name == "document_field":
+        attributes.update(multiple=True, callback=_one_document_field)
+    return attributes
 
 
-def _only_one(context: click.Context, option: click.Parameter, names: tuple[Any, ...]) -> Any:
-    if len(set(names)) > 1 and option.name == "questions":
+def _click_type(option: Option) -> Any:
+    """Return what click converts the flag's text with. The job checks the value's bounds later."""
+    value_type = option.unbounded_type
+    if get_origin(value_type) is Literal:
+        return click.Choice(get_args(value_type))
+    return option.parse or _CLICK_TYPES.get(value_type, str)
+
+
+def _one_questions_file(context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]) -> Path | None:
+    if len(set(paths)) > 1:
         raise Refusal("--questions takes one file; put all the questions in it")
+    return paths[-1] if paths else None
+
+
+def _one_document_field(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> str | None:
     if len(set(names)) > 1:
-        template = " ".join(f"{{{{ {name} }}}}" for name in names)
+        template = " ".join("{{ " + name + " }}" for name in names)
         raise Refusal(f'--document-field takes one column; for several, a task (--task) takes document: "{template}"')
     return names[-1] if names else None
 
 
-def model_option(help: str) -> Decorator:
-    """What --model is for differs among the commands."""
-    return _flag(OPTIONS["model"], help=help)
-
-
-default_model_option = model_option(f"{OPTIONS['model'].help}  [default: $BATCHRUN_MODEL, else {DEFAULT_MODEL}]")
-shards_option = click.option(
-    "--shards", type=click.IntRange(1, MAX_SHARDS), metavar="N", help="The number of shards.  [default: as last time]"
+as_json = flag("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
+shards = flag(
+    "--shards",
+    type=click.IntRange(1, MAX_SHARDS),
+    metavar="N",
+    help="The number of shards.",
+    default_text="as last time",
 )
-uncalibrated_option = click.option("--uncalibrated", is_flag=True, help="Leave out the calibration and batch priors.")
-gold_options = stacked(
-    click.option(
+compare = flag("--compare", type=PATH, metavar="DIR", help="Another output, to compare on the same rows.")
+uncalibrated = flag("--uncalibrated", is_flag=True, help="Leave out the calibration and batch priors.")
+skip_unmatched = flag("--skip-unmatched", is_flag=True, help="Leave out the rows whose gold value names no option.")
+# `common.pop_gold` reads these three.
+gold = _stacked(
+    flag(
         "--gold",
         multiple=True,
         metavar="[QUESTION=]FIELD",
-        help="The field with the right answers. May be repeated.  [default: the question's id, answer or label]",
+        help="The field with the right answers. May be repeated.",
+        default_text="the question's id, answer or label",
     ),
-    click.option(
+    flag(
         "--gold-as",
         type=click.Choice(["text", "letter", "index", "number"]),
-        help="How a gold value names an option. index counts from 0, number from 1.  [default: what fits]",
+        help="How a gold value names an option. index counts from 0, number from 1.",
+        default_text="what fits",
     ),
-    click.option("--gold-file", type=PATH, multiple=True, help="More gold values by id, such as a finished review."),
+    flag("--gold-file", type=PATH, multiple=True, help="More gold values by id, such as a finished review."),
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print a summary object on standard output.")
 
 
 def with_each_manifest_flagged(arguments: list[str]) -> list[str]:
-    """A shell turns `--manifest part-*` into several values, and click takes only one per flag."""
+    """Return the arguments with `--manifest a b` written as `--manifest a --manifest b`.
+
+    A shell turns `--manifest part-*` into several values, and click takes only one for each flag.
+    """
     flagged: list[str] = []
-    for at, argument in enumerate(arguments):
+    for position, argument in enumerate(arguments):
         if argument == "--":
-            return flagged + arguments[at:]
-        if flagged[-2:-1] == ["--manifest"] and not argument.startswith("-") and os.path.isfile(argument):
+            return flagged + arguments[position:]
+        follows_a_manifest = len(flagged) >= 2 and flagged[-2] == "--manifest"
+        if follows_a_manifest and not argument.startswith("-") and os.path.isfile(argument):
             flagged.append("--manifest")
         flagged.append(argument)
     return flagged

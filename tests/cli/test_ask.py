@@ -1,68 +1,92 @@
+"""`batchrun ask`: chats, streaming, decisions and what it shows."""
+
 import io
 import json
 
 import pytest
 
 import batchrun
-from batchrun.cli import chat as ask
+from batchrun.cli import chat
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 from tests.support.command import run_command
 from tests.support.models import prose
 
-PLAIN = ask.Display(False, False, False)
+END_AT_ONCE = ["--logit-bias", '{"2": 100}']  # Token 2 is <|im_end|>.
+TOO_LONG = [prose(0, 60), "--max-length", 30, "--max-tokens", 4, "--json"]
+
+
+def ask(model, prompt, choices=(), **settings):
+    """Ask in this process, and return whether the answer was an error."""
+    job = job_from({"model": str(model), **settings}, Job(()))
+    return chat.converse(job, prompt, choices=choices, display=chat.Display())
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The pieces of text that `ask` prints, as it prints them."""
+    pieces = []
+    monkeypatch.setattr(chat, "_write", pieces.append)
+    return pieces
 
 
 @pytest.mark.slow
 def test_a_chat_remembers_its_turns(tiny_model):
-    engine, messages, replies = batchrun.Engine(tiny_model, precision="fp32"), [], ""
+    engine = batchrun.Engine(tiny_model, precision="fp32")
+    messages = []
+    replies = ""
     for text in ("the rent", "a river"):
         messages.append({"role": "user", "content": text})
         (row,) = engine.run([{"messages": messages}], preset="anti-drift", max_tokens=6)
         messages.append({"role": "assistant", "content": row["text"]})
         replies += row["text"] + "\n"
-    flags = "--model", tiny_model, "--precision", "fp32", "--preset", "anti-drift", "--max-tokens", 6
+    flags = ["--model", tiny_model, "--precision", "fp32", "--preset", "anti-drift", "--max-tokens", 6]
     assert run_command("ask", *flags, input="the rent\n\na river\n").stdout == replies.replace("\r", "\n")
 
 
-def test_an_answer_streams_without_showing_its_stop_string(tiny_model, monkeypatch):
-    pieces = []
-    monkeypatch.setattr(ask, "_write", pieces.append)
+def test_the_answer_to_standard_input_comes_in_many_pieces(tiny_model, written, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("the"))
-    job = job_from({"model": str(tiny_model), "regex": "[a-z]{30}", "precision": "fp32"}, Job(()))
-    assert not ask.ask(job, "-", None, [], PLAIN, False) and len(list(filter(None, pieces))) > 5
-
-    whole = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "a"}], max_tokens=30)[0]["text"]
-    stop = next(whole[at : at + 7] for at in range(9, len(whole)) if "\ufffd" not in whole[at : at + 7])
-    pieces.clear()
-    ask.ask(
-        job_from({"model": str(tiny_model), "stop": stop, "precision": "fp32"}, Job(())), "a", None, [], PLAIN, False
-    )
-    assert "".join(pieces) == whole[: whole.index(stop)] + "\n"
+    has_errors = ask(tiny_model, "-", regex="[a-z]{30}", precision="fp32")
+    assert not has_errors
+    assert len([piece for piece in written if piece]) > 5
 
 
-def test_a_decision_lists_its_options_and_an_error_is_reported(tiny_model, capsys):
-    job = job_from({"model": str(tiny_model)}, Job(()))
-    assert not ask.ask(job, "the", None, ["yes", "no"], PLAIN, False)
+def test_a_stop_string_is_never_streamed(tiny_model, written):
+    (row,) = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "a"}], max_tokens=30)
+    text = row["text"]
+    excerpts = (text[start : start + 7] for start in range(9, len(text)))
+    stop = next(excerpt for excerpt in excerpts if "\ufffd" not in excerpt)
+    ask(tiny_model, "a", stop=stop, precision="fp32")
+    assert "".join(written) == text[: text.index(stop)] + "\n"
+
+
+def test_a_decision_lists_its_options(tiny_model, capsys):
+    has_errors = ask(tiny_model, "the", choices=["yes", "no"])
+    assert not has_errors
     assert sorted(line.split()[1] for line in capsys.readouterr().out.splitlines()) == ["no", "yes"]
-    assert ask.ask(job, "the", None, ["yes"], PLAIN, False) and "at least two options" in capsys.readouterr().err
 
 
-def test_a_presets_values_yield_to_flags():
-    defaults = job_from({"preset": "anti-drift", "temperature": 0.2}, Job(())).defaults
-    expected = {"guidance": 1.35, "repetition_penalty": 1.1, "no_repeat_ngram": 3, "min_p": 0.05, "max_tokens": 200}
-    assert defaults == expected | {"temperature": 0.2}
+def test_an_error_is_reported(tiny_model, capsys):
+    has_errors = ask(tiny_model, "the", choices=["yes"])
+    assert has_errors
+    assert "at least two options" in capsys.readouterr().err
+
+
+def test_special_tokens_are_hidden_by_default(tiny_model):
+    assert run_command("ask", "the rent", "--model", tiny_model, *END_AT_ONCE).stdout == "\n"
 
 
 def test_the_prompt_and_special_tokens_can_be_shown(tiny_model):
-    flags = "--model", tiny_model, "--logit-bias", '{"2": 100}'
-    assert run_command("ask", "the rent", *flags).stdout == "\n"
-    shown = run_command("ask", "the rent", "--echo", "--show-special", *flags).stdout
-    assert shown == "<|im_start|>user\nthe rent<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"
+    printed = run_command("ask", "the rent", "--echo", "--show-special", "--model", tiny_model, *END_AT_ONCE).stdout
+    assert printed == "<|im_start|>user\nthe rent<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"
+
+
+def test_a_long_prompt_is_an_error(tiny_model):
+    row = json.loads(run_command("ask", *TOO_LONG, "--model", tiny_model, status=3).stdout)
+    assert row["error_code"] == "too_long"
 
 
 def test_a_preset_sanitises_and_keeps_the_end_of_a_long_prompt(tiny_model):
-    flags = prose(0, 60), "--model", tiny_model, "--max-length", 30, "--max-tokens", 4, "--json"
-    assert json.loads(run_command("ask", *flags, status=3).stdout)["error_code"] == "too_long"
-    row = json.loads(run_command("ask", *flags, "--preset", "plain").stdout)
-    assert (row["prompt_tokens"], row["sanitized_logits"]) == (30, 0)
+    row = json.loads(run_command("ask", *TOO_LONG, "--model", tiny_model, "--preset", "plain").stdout)
+    assert row["prompt_tokens"] == 30
+    assert row["sanitized_logits"] == 0

@@ -1,44 +1,95 @@
-"""What users' programs and stored outputs depend on, found through the command and the public API where possible.
+"""Probes of what users' programs and stored outputs depend on: flags, the API, defaults, request hashes and columns.
+
+Each probe returns a dict, which `test_released.py` compares with what a release recorded. To record a release, run:
 
     python -m tests.pinned.probes > tests/pinned/VERSION.json
 
-records it for a release. A recorded file never changes.
+An entry leaves a recorded file only when its feature is withdrawn, which the changelog must then say.
 """
 
 import dataclasses
 import inspect
 import json
 import tempfile
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import batchrun
-from batchrun.cli.main import batchrun as command
+from batchrun.cli.main import batchrun as root_command
+from batchrun.core.settings.option import OPTIONS
 from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
 from batchrun.manifests.manifest import Manifest
 
+# Each of these settings is hashed with each of these values, whether it takes the value or not.
+SETTING_NAMES = [
+    "system",
+    "raw",
+    "chat_template_kwargs",
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "seed",
+    "effort",
+    "escalate_below",
+    "scoring",
+    "rotations",
+    "json_schema",
+    "regex",
+    "min_p",
+    "repetition_penalty",
+    "no_repeat_ngram",
+    "guidance",
+    "n",
+    "logprobs",
+    "stop_token_ids",
+    "ignore_eos",
+]
 VALUES = [-2, -1, 0, 0.005, 0.5, 2, 3.0, 21, 101, 1025, 2**63, True, "", "low", "text", "all", [3, 1], {}]
-SETTINGS = (
-    "system raw chat_template_kwargs max_tokens temperature top_k top_p stop seed effort escalate_below scoring "
-    "rotations json_schema regex min_p repetition_penalty no_repeat_ngram guidance n logprobs stop_token_ids ignore_eos"
-)
-ASKED = {"document": "d", "question": "q"}
-CHOSEN = ASKED | {"choices": ["a", "b", "c"]}
+# For these settings, one value has changed its hash since release 0.2.0.
+UNPINNED_VALUES = {
+    "temperature": 0,  # That release gave it a hash of its own. tests/stored has such rows.
+    "max_tokens": "all",  # That release refused it.
+    "rotations": True,  # That release took it for "all".
+    "ignore_eos": 0,  # That release took it for false.
+}
+
+QUESTION = {"document": "d", "question": "q"}
+DECISION = QUESTION | {"choices": ["a", "b", "c"]}
 TYPED = {"state": "s", "instructions": "i", "primitive": "choice"}
 CRITERIA = {"criteria": [{"id": "x", "description": "y"}, {"id": "z", "description": "w"}]}
-SHAPES = [
-    *({"prompt": "p"}, {"messages": [{"role": "system", "content": "s"}]}, {"prompt_token_ids": [1]}, ASKED, CHOSEN),
-    *(CHOSEN | {"type": "multi-label"}, CHOSEN | {"type": "ordered"}, ASKED | {"type": "ordered"}, TYPED | CRITERIA),
-    *(TYPED, {}, {"document": "d"}, ASKED | {"prompt": "p"}, ASKED | {"choices": ["a"]}, {"questions": []}),
+# Each of these records, valid or not, is hashed with each of RECORD_SETTINGS and each of JOB_DEFAULTS.
+RECORDS = [
+    {"prompt": "p"},
+    {"messages": [{"role": "system", "content": "s"}]},
+    {"prompt_token_ids": [1]},
+    QUESTION,
+    DECISION,
+    DECISION | {"type": "multi-label"},
+    DECISION | {"type": "ordered"},
+    QUESTION | {"type": "ordered"},
+    TYPED | CRITERIA,
+    TYPED,
+    {},
+    {"document": "d"},
+    QUESTION | {"prompt": "p"},
+    QUESTION | {"choices": ["a"]},
+    {"questions": []},
     {"custom_id": "c", "url": "/v1/completions", "body": {"prompt": "p"}},
 ]
-MIXES = [
-    *({}, {"system": "s", "raw": True}, {"scoring": "text", "rotations": 2}, {"rotations": "all", "max_tokens": 3}),
-    *({"effort": "auto", "escalate_below": 0.5}, {"effort": "low", "escalate_below": 0.5}, {"regex": "a", "stop": "b"}),
-    *({"guidance": 2, "effort": "auto"}, {"json_schema": {"type": "object"}, "n": 2, "temperature": 0.5}),
+RECORD_SETTINGS = [
+    {},
+    {"system": "s", "raw": True},
+    {"scoring": "text", "rotations": 2},
+    {"rotations": "all", "max_tokens": 3},
+    {"effort": "auto", "escalate_below": 0.5},
+    {"effort": "low", "escalate_below": 0.5},
+    {"regex": "a", "stop": "b"},
+    {"guidance": 2, "effort": "auto"},
+    {"json_schema": {"type": "object"}, "n": 2, "temperature": 0.5},
 ]
-FLAGS = [
+JOB_DEFAULTS = [
     {},
     {"layout": "question-first", "evidence": 2, "stop": ("x",), "seed": 4, "sanitize_logits": True},
     {"tap_layers": (0, 1), "tap_norm": "none", "pass1_logits": True, "regex": "b", "scoring": "text"},
@@ -47,77 +98,89 @@ FLAGS = [
 
 
 def flags():
-    """For each command's each flag: how many values it takes, whether it may be repeated, and its choices."""
-    found = {}
-    for name, each in {"": command, **command.commands}.items():
-        for option in each.params:
-            takes = (
-                "none"
-                if getattr(option, "is_flag", 0)
-                else "optional"
-                if getattr(option, "_flag_needs_value", 0)
-                else "one"
-            )
-            found[f"{name} {option.opts[0]}".strip()] = takes
-            found |= {f"{name} {option.opts[0]} again".strip(): "taken"} if option.multiple else {}
-            found |= {f"{name} {option.opts[0]} {x}".strip(): "choice" for x in getattr(option.type, "choices", ())}
-    return found
+    """Return, for each flag of each command, how many values it takes, whether it may be repeated, and its choices."""
+    entries = {}
+    for command_name, command in {"": root_command, **root_command.commands}.items():
+        for parameter in command.params:
+            flag = f"{command_name} {parameter.opts[0]}".strip()
+            entries[flag] = values_taken(parameter)
+            if parameter.multiple:
+                entries[f"{flag} again"] = "taken"
+            for choice in getattr(parameter.type, "choices", ()):
+                entries[f"{flag} {choice}"] = "choice"
+    return entries
+
+
+def values_taken(parameter):
+    if getattr(parameter, "is_flag", False):
+        return "none"
+    if getattr(parameter, "_flag_needs_value", False):
+        return "optional"
+    return "one"
 
 
 def api():
-    """The public names, each parameter's kind and place, and which of them must be given."""
-    found = dict.fromkeys(batchrun.__all__, "name")
-    for each in batchrun.run, batchrun.read_results, batchrun.Engine, batchrun.Engine.run, batchrun.Summary:
-        parameters = list(inspect.signature(each).parameters.values())
-        for at, x in enumerate(parameters):
-            found[f"{each.__qualname__}({x.name})"] = at if x.kind is x.POSITIONAL_OR_KEYWORD else x.kind.name
-        found[f"{each.__qualname__}() needs"] = [x.name for x in parameters if x.default is x.empty]
-    return found
+    """Return the public names, each parameter's position or kind, which ones are required, and a Summary's fields."""
+    entries = dict.fromkeys(batchrun.__all__, "name")
+    for function in (batchrun.run, batchrun.read_results, batchrun.Engine, batchrun.Engine.run):
+        parameters = list(inspect.signature(function).parameters.values())
+        for position, parameter in enumerate(parameters):
+            is_positional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+            entries[f"{function.__qualname__}({parameter.name})"] = position if is_positional else parameter.kind.name
+        required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+        entries[f"{function.__qualname__}() needs"] = required
+    for field in dataclasses.fields(batchrun.Summary):
+        entries[f"Summary.{field.name}"] = "attribute"
+    return entries
 
 
-def record_fields(value=None, path="job"):
-    """The defaults of all that a run record holds."""
-    if value is None:
-        return record_fields(Job(()))
-    found = {}
-    for each in fields(value):
-        name, held = f"{path}.{each.name}", getattr(value, each.name)
-        found |= record_fields(held, name) if is_dataclass(held) else {name: held}
-    return found
-
-
-def hashes(records, defaults):
-    """They are those for an output that the release began. An error's hash is that of its message."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "jobs.jsonl")
-        path.write_text("".join(json.dumps({"id": 1} | record) + "\n" for record in records))
-        reading = dataclasses.replace(Job((path,), defaults=defaults).reading, earlier_defaults=True)
-        manifest = Manifest([path], reading, lambda warning: None)
-        reader, source = manifest.open(0)
-        parsed = (manifest.parser.parse(source, 1, 1, record).requests for _, record in reader.read_all())
-        return " ".join(f"{each.kind[0]}{each.request_hash[:7]}" for (each,) in parsed)
+def defaults():
+    """Return each setting's default, under the name by which run records store it."""
+    return {name: option.default for name, option in OPTIONS.items()}
 
 
 def request_hashes():
-    found = {}
-    for name in SETTINGS.split():
-        # Release 0.2.0 gave a temperature of 0 a hash of its own. tests/stored has such rows.
-        values = [value for value in VALUES if (name, value) != ("temperature", 0)]
-        if name == "max_tokens":
-            values.remove("all")  # It refused this value.
-        base = CHOSEN if name in ("scoring", "rotations") else ASKED | {"effort": "auto"} | {"guidance": 1}
-        found[name] = hashes([base | {name: value} for value in values], {})
-    for number, shape in enumerate(SHAPES):
-        for mixed, defaults in enumerate(FLAGS):
-            found[f"shape {number}, flags {mixed}"] = hashes([shape | mix for mix in MIXES], defaults)
-    return found
+    """Return the hashes of many requests, valid or not."""
+    entries = {}
+    for name in SETTING_NAMES:
+        values = list(VALUES)
+        if name in UNPINNED_VALUES:
+            values.remove(UNPINNED_VALUES[name])
+        is_for_decisions = name in ("scoring", "rotations")
+        record = DECISION if is_for_decisions else QUESTION | {"effort": "auto", "guidance": 1}
+        entries[name] = hashes_of([record | {name: value} for value in values], job_defaults={})
+    for record_number, record in enumerate(RECORDS):
+        variants = [record | settings for settings in RECORD_SETTINGS]
+        for defaults_number, job_defaults in enumerate(JOB_DEFAULTS):
+            entries[f"shape {record_number}, flags {defaults_number}"] = hashes_of(variants, job_defaults)
+    return entries
+
+
+def hashes_of(records, job_defaults):
+    """Return each record's kind and hash, abbreviated, for an output that an earlier release began.
+
+    An error's hash is that of its message.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "jobs.jsonl")
+        path.write_text("".join(json.dumps({"id": 1} | record) + "\n" for record in records))
+        job = Job((path,), defaults=job_defaults)
+        reading = dataclasses.replace(job.reading, earlier_defaults=True)
+        manifest = Manifest([path], reading, lambda warning: None)
+        reader, source = manifest.open(0)
+        hashes = []
+        for _, record in reader.read_all():
+            (request,) = manifest.parser.parse(source, 1, 1, record).requests
+            hashes.append(request.kind[0] + request.request_hash[:7])
+        return " ".join(hashes)
 
 
 def columns():
-    return {each.name: str(each.type) for each in SCHEMA}
+    """Return the type of each column of the results."""
+    return {column.name: str(column.type) for column in SCHEMA}
 
 
-PROBES = {each.__name__: each for each in (flags, api, record_fields, request_hashes, columns)}
+PROBES = {probe.__name__: probe for probe in (flags, api, defaults, request_hashes, columns)}
 
 
 if __name__ == "__main__":

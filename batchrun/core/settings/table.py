@@ -1,6 +1,10 @@
-"""Every setting. Run records store them by name, so none is renamed.
+"""Every setting, as a field of the class that holds it in a job.
 
-When a default changes, an existing output keeps the one that it was made with: see `manifests/earlier.py`.
+A field here is also a flag, a keyword of the Python API and a key of a task file. `Option` explains the keywords of a
+declaration. After a change, run `scripts/flags_reference.py`, which rewrites the flags' reference.
+
+Run records store the settings by name, so none is renamed. When a default changes, an existing output keeps the one
+that it was made with: see `manifests/earlier.py`.
 """
 
 from dataclasses import MISSING
@@ -11,254 +15,616 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from batchrun.core.settings import checks
-from batchrun.core.settings.option import OPTIONS, Option, option, table
+from batchrun.core.settings.option import OPTIONS, Heading, Option, option, table
 from batchrun.core.shards import Shard
 from batchrun.core.values import Count, Index, Share
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_MAX_TOKENS = 4096
+_DEFAULT_KV_BUDGET = 2048
+_DEFAULT_KV_WINDOW = 128
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": {"max_tokens": 200, "temperature": 0.9, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.1},
-    "anti-drift": {"max_tokens": 200, "temperature": 0.7, "min_p": 0.05, "repetition_penalty": 1.1}
-    | {"no_repeat_ngram": 3, "guidance": 1.35},
+    "anti-drift": {
+        "max_tokens": 200,
+        "temperature": 0.7,
+        "min_p": 0.05,
+        "repetition_penalty": 1.1,
+        "no_repeat_ngram": 3,
+        "guidance": 1.35,
+    },
 }
 
-# Settings of requests, by the requests that they apply to.
-_generation = partial(option, in_records=True, kinds=("generation",))
-_decision = partial(option, in_records=True, kinds=("decision",))
-_prompt = partial(option, in_records=True, kinds=("generation", "decision"))
-_any = partial(option, in_records=True, kinds=("generation", "decision", "typed"))
-# In a record, `evidence` or `layout`, say, is more likely to be the user's own column.
-_FLAG_ONLY = {"in_records": False}
-_STATES = {"in_records": False, "group": "states"}  # The engine must be loaded to keep hidden states for them.
-_JSON, _SWITCH = {"parse": checks.parse_json_or_text}, {"parse": checks.parse_json_or_text, "bare": "true"}
-_INDICES = {"check": checks.indices, "parse": checks.parse_integers}
-_CONSTRAINED = {"conflicts": ("json_schema", "regex")}
-_NAME_OR_PATH = {"metavar": "NAME|PATH", "check": checks.name_or_path}
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_loading, _input, _model = (partial(option, group=group) for group in ("loading", "input", "model_files"))
+# These declare a request's setting, by the kinds of request that it applies to. A record may give it, unless it says
+# `in_records=False`: a field called `evidence` or `layout`, say, is more likely to be the user's own column.
+_for_generations = partial(option, in_records=True, kinds=("generation",))
+_for_decisions = partial(option, in_records=True, kinds=("decision",))
+_for_prompts = partial(option, in_records=True, kinds=("generation", "decision"))
+_for_all_kinds = partial(option, in_records=True, kinds=("generation", "decision", "typed"))
+
+_AdditivePenalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 @table("request", as_struct=True)
 class Settings:
-    """A request's own. Its hash covers those that are not at their defaults, in this order, so new ones go last."""
+    """The settings of one request.
 
-    system: str | None = _prompt(None, "The system message.")
-    raw: bool = _prompt(False, "Do not apply the chat template.")
-    chat_template_kwargs: dict[str, Any] | None = _prompt(
-        None, "Variables for the template.", "JSON", check=checks.template_variables, **_JSON
-    )
-    max_tokens: Count | Literal["all"] | None = _generation(
+    Its hash covers those that are not at their defaults, in this order, so new ones go last.
+    """
+
+    system: str | None = _for_prompts(None, "The system message.", heading=Heading.COMMON)
+    raw: bool = _for_prompts(False, "Do not apply the chat template.", heading=Heading.PROMPTS)
+    chat_template_kwargs: dict[str, Any] | None = _for_prompts(
         None,
-        "The most tokens to generate. all is the model's length.  [default: 4096, or the room that is left]",
-        "N|all",
+        "Variables for the chat template.",
+        heading=Heading.PROMPTS,
+        metavar="JSON",
+        check=checks.template_variables,
+        parse=checks.parse_json_or_text,
+    )
+    max_tokens: Count | Literal["all"] | None = _for_generations(
+        None,
+        "The most tokens to generate. all is the model's context length.",
+        heading=Heading.COMMON,
+        metavar="N|all",
+        default_text=f"{DEFAULT_MAX_TOKENS}, or the room that is left",
         check=checks.max_tokens,
-        **_JSON,
+        parse=checks.parse_json_or_text,
     )
-    temperature: Annotated[float, Meta(ge=0)] = _generation(0.0, "0 is greedy.")
-    top_k: Annotated[int, Meta(ge=-1)] = _generation(  # vLLM writes -1 for off.
-        0, "Sample among the K likeliest tokens. 0 is off.", "K", normalise=partial(max, 0)
+    temperature: Annotated[float, Meta(ge=0)] = _for_generations(
+        0.0, "The sampling temperature. 0 is greedy.", heading=Heading.COMMON
     )
-    top_p: Annotated[float, Meta(gt=0, le=1)] = _generation(1.0, "Sample within this much probability.")
-    stop: tuple[str, ...] = _generation(
-        (), "End at this text, and cut it off.", check=checks.texts, is_repeatable=True, conflicts=("regex",)
+    top_k: Annotated[int, Meta(ge=-1)] = _for_generations(
+        0,
+        "Sample among the K likeliest tokens. 0 is off.",
+        heading=Heading.GENERATION,
+        metavar="K",
+        normalise=checks.normalised_top_k,
     )
-    seed: int = _generation(0, "Seeds each request's stream, together with its ids.")
-    effort: Literal["low", "high", "auto"] = _any("high", "For a model with an early exit.")
-    escalate_below: Share = _any(0.9, "The confidence that effort auto wants.", wanted="a probability, from 0 to 1")
-    evidence: Index = _any(0, "Also store the K sentences that best support an answer.", "K", **_STATES)
-    tap_layers: tuple[int, ...] = _any((), "Save these layers' states, from 0.", "I,J,...", **_INDICES, **_STATES)
-    tap_norm: Literal["final", "none"] = _any(
-        "final", "Whether they pass through the model's final norm.", bare="final", needs="tap_layers", **_STATES
+    top_p: Annotated[float, Meta(gt=0, le=1)] = _for_generations(
+        1.0, "Sample among the likeliest tokens that add up to this probability.", heading=Heading.GENERATION
     )
-    layout: Literal["document-first", "question-first"] = _prompt(
-        "document-first", "question-first lets short texts share the question.", **_FLAG_ONLY
+    stop: tuple[str, ...] = _for_generations(
+        (),
+        "A stop string, which is cut from the output. May be repeated.",
+        heading=Heading.GENERATION,
+        check=checks.texts,
+        is_repeatable=True,
+        conflicts=("regex",),
     )
-    scoring: Literal["letter", "text", "name"] = _decision("letter", "How a decision weighs its options.")
-    rotations: int = _decision(1, "Average over N orders of the options.", "N|all", check=checks.rotations, **_JSON)
-    json_schema: str | None = _generation(  # As text, since the order of its properties is the order of the output.
-        None, "Write only JSON of this schema.", "JSON|FILE", check=checks.json_schema, parse=checks.read_json_text
+    seed: int = _for_generations(0, "Seeds each request's sampling, together with its ids.", heading=Heading.GENERATION)
+    effort: Literal["low", "high", "auto"] = _for_all_kinds(
+        "high",
+        "low takes a model's early exit, high runs every layer, and auto goes by confidence.",
+        heading=Heading.EARLY_EXIT,
     )
-    regex: str | None = _generation(
-        None, "Write only text that matches.", check=checks.regex, conflicts=("json_schema",)
+    escalate_below: Share = _for_all_kinds(
+        0.9,
+        "With --effort auto, run every layer when the exit's confidence is below this.",
+        heading=Heading.EARLY_EXIT,
+        wanted="a probability, from 0 to 1",
     )
-    min_p: Share = _generation(0.0, "Drop tokens below this share of the likeliest.")
-    repetition_penalty: float = _generation(1.0, "For tokens that have occurred.", check=checks.penalty)
-    no_repeat_ngram: Index = _generation(0, "Never repeat N tokens. 0 is off.")
-    guidance: Annotated[float, Meta(ge=0, le=100)] = _generation(
+    evidence: Index = _for_all_kinds(
+        0,
+        "Also store the K sentences that best support an answer.",
+        heading=Heading.STATES,
+        metavar="K",
+        group="states",
+        in_records=False,
+    )
+    tap_layers: tuple[int, ...] = _for_all_kinds(
+        (),
+        "Save the hidden states of these layers, counted from 0.",
+        heading=Heading.STATES,
+        metavar="I,J,...",
+        group="states",
+        in_records=False,
+        check=checks.indices,
+        parse=checks.parse_integers,
+    )
+    tap_norm: Literal["final", "none"] = _for_all_kinds(
+        "final",
+        "Whether saved hidden states pass through the model's final norm.",
+        heading=Heading.STATES,
+        group="states",
+        in_records=False,
+        bare="final",
+        needs="tap_layers",
+    )
+    layout: Literal["document-first", "question-first"] = _for_prompts(
+        "document-first",
+        "The order of a prompt. question-first lets short texts share the question as a prefix.",
+        heading=Heading.PROMPTS,
+        in_records=False,
+    )
+    scoring: Literal["letter", "text", "name"] = _for_decisions(
+        "letter", "Score each option by the probability of its letter, its text or its name.", heading=Heading.DECISIONS
+    )
+    rotations: int = _for_decisions(
+        1,
+        "Average the probabilities over N orders of the options.",
+        heading=Heading.DECISIONS,
+        metavar="N|all",
+        check=checks.rotations,
+        parse=checks.parse_json_or_text,
+    )
+    # It is held as text, since the order of its properties is the order of the output.
+    json_schema: str | None = _for_generations(
+        None,
+        "Generate only JSON of this schema.",
+        heading=Heading.COMMON,
+        metavar="JSON|FILE",
+        check=checks.json_schema,
+        parse=checks.read_json_text,
+    )
+    regex: str | None = _for_generations(
+        None,
+        "Generate only text that matches this regular expression.",
+        heading=Heading.GENERATION,
+        check=checks.regex,
+        conflicts=("json_schema",),
+    )
+    min_p: Share = _for_generations(
+        0.0, "Drop tokens whose probability is below this fraction of the highest.", heading=Heading.GENERATION
+    )
+    repetition_penalty: float = _for_generations(
         1.0,
-        "Above 1, keeps closer to the prompt.",
+        "Penalise tokens that are in the prompt or the output. 1 is off.",
+        heading=Heading.GENERATION,
+        check=checks.repetition_penalty,
+    )
+    no_repeat_ngram: Index = _for_generations(
+        0, "Never repeat an n-gram of N tokens. 0 is off.", heading=Heading.GENERATION
+    )
+    guidance: Annotated[float, Meta(ge=0, le=100)] = _for_generations(
+        1.0,
+        "Classifier-free guidance. Above 1, the output keeps closer to the prompt.",
+        heading=Heading.GENERATION,
         wanted="a number from 0 to 100; 1 is off",
-        normalise=lambda strength: 1.0 if abs(strength - 1) <= 1e-6 else strength,
+        normalise=checks.normalised_guidance,
     )
-    n: Annotated[int, Meta(ge=1, le=1024)] = _generation(1, "Samples for each request, from one prefill.")
-    logprobs: int | None = _generation(
-        None, "Store each token's log-probability, and those of the K likeliest.", "K", check=checks.logprobs, **_SWITCH
+    n: Annotated[int, Meta(ge=1, le=1024)] = _for_generations(
+        1, "Samples for each request, from one prefill.", heading=Heading.GENERATION
     )
-    stop_token_ids: tuple[int, ...] = _generation((), "End at these tokens.", "I,J,...", **_INDICES, **_CONSTRAINED)
-    ignore_eos: bool = _generation(
-        False, "Go on past the end-of-text token.", "BOOL", check=checks.boolean_or_zero, **_SWITCH, **_CONSTRAINED
+    logprobs: int | None = _for_generations(
+        None,
+        "Store each token's log-probability, and those of the K likeliest.",
+        heading=Heading.GENERATION,
+        metavar="K",
+        check=checks.logprobs,
+        parse=checks.parse_json_or_text,
+        bare="true",
     )
-    sanitize_logits: bool = _generation(False, "Replace and count NaN and infinite logits.", **_FLAG_ONLY)
-    window: Count | None = _generation(
-        None, "Let a generation see only its last N tokens.", conflicts=("evidence", "tap_layers"), **_FLAG_ONLY
+    stop_token_ids: tuple[int, ...] = _for_generations(
+        (),
+        "Stop at any of these tokens.",
+        heading=Heading.GENERATION,
+        metavar="I,J,...",
+        check=checks.indices,
+        parse=checks.parse_integers,
+        conflicts=("json_schema", "regex"),
     )
-    pass1_logits: bool = _any(False, "Save a two-pass model's logits of pass 1.", conflicts=("window",), **_STATES)
-    presence_penalty: _Penalty = _generation(0.0, "Taken from the logit of each token that has been written.")
-    frequency_penalty: _Penalty = _generation(0.0, "The same, for each time that it has been written.")
-    logit_bias: tuple[tuple[int, float], ...] = _generation(
-        (), 'Added to logits, like {"42": -100}.', "JSON", check=checks.logit_bias, **_JSON
+    ignore_eos: bool = _for_generations(
+        False,
+        "Go on past the end-of-sequence token.",
+        heading=Heading.GENERATION,
+        metavar="BOOL",
+        parse=checks.parse_json_or_text,
+        bare="true",
+        conflicts=("json_schema", "regex"),
     )
-    continue_final_message: bool = _generation(False, "Go on with a chat's last message, if it is the assistant's.")
-    drop_final_message: bool = _generation(
-        False, "Leave out such a message, and keep it as the gold answer.", conflicts=("continue_final_message",)
+    sanitize_logits: bool = _for_generations(
+        False, "Replace and count NaN and infinite logits.", heading=Heading.GENERATION, in_records=False
     )
-    long: Literal["error", "head", "chunks"] = _prompt(
-        "error", "For a document that does not fit: fail, read its start, or read it in chunks.", **_FLAG_ONLY
+    window: Count | None = _for_generations(
+        None,
+        "Let a generation see only its last N tokens.",
+        heading=Heading.GENERATION,
+        in_records=False,
+        conflicts=("evidence", "tap_layers"),
     )
-    chunk_tokens: Count | None = _prompt(
-        None, "With --long, bounds a chunk's prompt.  [default: --max-length]", **_FLAG_ONLY
+    pass1_logits: bool = _for_all_kinds(
+        False,
+        "Save the logits of a two-pass model's first pass.",
+        heading=Heading.STATES,
+        group="states",
+        in_records=False,
+        conflicts=("window",),
     )
-    overlap: Index = _prompt(64, "Tokens that neighbouring chunks have in common.", **_FLAG_ONLY)
-    merge: Literal["mean", "max", "any", "list"] = _decision(
-        "mean", "How chunks' decisions combine. Generations always give a list.", **_FLAG_ONLY
+    presence_penalty: _AdditivePenalty = _for_generations(
+        0.0, "Subtracted once from the logit of each token that has been generated.", heading=Heading.GENERATION
     )
-    reason: int = _decision(
-        0, "Write up to N tokens of reasoning before a decision.", check=checks.reason, **_JSON, **_FLAG_ONLY
+    frequency_penalty: _AdditivePenalty = _for_generations(
+        0.0, "Subtracted from a token's logit for each time that it has been generated.", heading=Heading.GENERATION
     )
-    thinking_budget: Index | None = _generation(
-        None, "Let a reasoning model think, and close its thought after N tokens."
+    logit_bias: tuple[tuple[int, float], ...] = _for_generations(
+        (),
+        'Added to the logits of these token ids, like {"42": -100}.',
+        heading=Heading.GENERATION,
+        metavar="JSON",
+        check=checks.logit_bias,
+        parse=checks.parse_json_or_text,
+    )
+    continue_final_message: bool = _for_generations(
+        False, "Continue a chat's last message, if it is the assistant's.", heading=Heading.PROMPTS
+    )
+    drop_final_message: bool = _for_generations(
+        False,
+        "Leave out a chat's final assistant message, and keep it as the gold answer.",
+        heading=Heading.PROMPTS,
+        conflicts=("continue_final_message",),
+    )
+    long: Literal["error", "head", "chunks"] = _for_prompts(
+        "error",
+        "For a document that does not fit: fail, read its start, or read it in chunks.",
+        heading=Heading.DOCUMENTS,
+        in_records=False,
+    )
+    chunk_tokens: Count | None = _for_prompts(
+        None,
+        "With --long, the most tokens in a chunk's prompt.",
+        heading=Heading.DOCUMENTS,
+        default_text="--max-length",
+        in_records=False,
+    )
+    overlap: Index = _for_prompts(
+        64, "Tokens that neighbouring chunks have in common.", heading=Heading.DOCUMENTS, in_records=False
+    )
+    merge: Literal["mean", "max", "any", "list"] = _for_decisions(
+        "mean",
+        "How the chunks' decisions combine. Generations always give a list.",
+        heading=Heading.DOCUMENTS,
+        in_records=False,
+    )
+    reason: int = _for_decisions(
+        0,
+        "Generate up to N tokens of reasoning before a decision.",
+        heading=Heading.DECISIONS,
+        in_records=False,
+        check=checks.reason,
+        parse=checks.parse_json_or_text,
+    )
+    thinking_budget: Index | None = _for_generations(
+        None, "Let a reasoning model think, and close its thought after N tokens.", heading=Heading.GENERATION
     )
 
 
+# A preset is no field of any class, since it is replaced by its settings when a job is made.
 OPTIONS["preset"] = Option(
-    "Decoding defaults, which other flags override.", group="request", name="preset", type=Literal[*PRESETS]
+    help="A set of sampling defaults, which other flags override.",
+    heading=Heading.GENERATION,
+    group="request",
+    name="preset",
+    type=Literal[*PRESETS],
 )
 
 
 @table("model_files")
 class FileOptions:
-    """Those that only a single-file model takes."""
+    """The settings that only a single-file model takes."""
 
-    tokenizer: str | None = option(None, "For a .pt or .gguf model.  [default: its own]", **_NAME_OR_PATH)
-    model_config: dict[str, Any] | None = option(
-        None, "Overrides a .pt model's config.", "JSON|FILE", parse=checks.read_json
+    tokenizer: str | None = option(
+        None,
+        "The tokenizer for a .pt or .gguf model.",
+        heading=Heading.SINGLE_FILE,
+        metavar="NAME|PATH",
+        default_text="its own",
+        check=checks.name_or_path,
     )
-    pass2: Path | None = option(None, "The parameters of a LULUV2 model's second pass.")
-    passes: Annotated[int, Meta(ge=1, le=2)] | None = option(None, "1 runs a LULUV2 base model alone.", "1|2")
-    model_code: Path | None = option(None, "A Quazimoto model's model.py, which is run with your rights.")
+    model_config: dict[str, Any] | None = option(
+        None,
+        "Overrides a .pt model's config.",
+        heading=Heading.SINGLE_FILE,
+        metavar="JSON|FILE",
+        parse=checks.read_json,
+    )
+    pass2: Path | None = option(None, "The parameters of a LULUV2 model's second pass.", heading=Heading.SINGLE_FILE)
+    passes: Annotated[int, Meta(ge=1, le=2)] | None = option(
+        None, "1 runs a LULUV2 base model alone.", heading=Heading.SINGLE_FILE, metavar="1|2"
+    )
+    model_code: Path | None = option(
+        None, "A Quazimoto model's model.py, which is run with your rights.", heading=Heading.SINGLE_FILE
+    )
 
 
 @table("engine")
 class EngineOptions:
     """How an engine is to run. None leaves a value to the engine."""
 
-    execution: Literal["cached", "full"] = _loading("cached", "full runs each request alone, as a reference.")
-    kernels: Literal["auto", "plain"] = _loading("auto", "plain uses only stock PyTorch.")
-    max_length: Count | None = _model(None, "Bound on prompt plus max_tokens.  [default: the model's]")
-    cache_bytes: Count | None = _loading(
+    execution: Literal["cached", "full"] = option(
+        "cached", "full runs each request alone, as a reference.", heading=Heading.ENGINE, group="loading"
+    )
+    kernels: Literal["auto", "plain"] = option(
+        "auto", "plain uses only PyTorch's own operators.", heading=Heading.ENGINE, group="loading"
+    )
+    max_length: Count | None = option(
         None,
-        "Each worker's key-value cache, like 2GB.  [default: from --memory-fraction]",
-        "SIZE",
+        "The context length: the most tokens in a prompt plus its max_tokens.",
+        heading=Heading.MODEL,
+        default_text="the model's",
+        group="model_files",
+    )
+    cache_bytes: Count | None = option(
+        None,
+        "The size of each worker's KV cache, like 2GB.",
+        heading=Heading.HARDWARE,
+        metavar="SIZE",
+        default_text="from --memory-fraction",
+        group="loading",
         spelling="--cache-size",
         parse=checks.parse_size,
         show="{}B".format,
     )
-    step_tokens: Count | None = _loading(None, "Tokens per forward pass.  [default: by device]")
-    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = _loading(
-        None, "Of the memory left by the weights.  [default: 0.9 on a GPU, 0.5 on a CPU]", conflicts=("cache_bytes",)
+    step_tokens: Count | None = option(
+        None,
+        "The most tokens in a forward pass.",
+        heading=Heading.HARDWARE,
+        default_text="by device",
+        group="loading",
     )
-    max_batch: Count | None = option(None, "The most sequences to run at once.  [default: by device]")
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = option(
+        None,
+        "The fraction to use of the memory that the weights leave.",
+        heading=Heading.HARDWARE,
+        default_text="0.9 on a GPU, 0.5 on a CPU",
+        group="loading",
+        conflicts=("cache_bytes",),
+    )
+    max_batch: Count | None = option(
+        None, "The most sequences to run at once.", heading=Heading.HARDWARE, default_text="by device"
+    )
     speculate: Literal["ngram", "mtp", "medusa", "eagle3", "draft"] | None = option(
-        None, "Guess tokens ahead while few sequences run. It changes no answer."
+        None, "How to propose draft tokens while few sequences run. It changes no answer.", heading=Heading.SPECULATION
     )
-    draft: str | None = option(None, "The drafter's weights.", needs="speculate", **_NAME_OR_PATH)
+    draft: str | None = option(
+        None,
+        "The weights of the draft model or the draft heads.",
+        heading=Heading.SPECULATION,
+        metavar="NAME|PATH",
+        check=checks.name_or_path,
+        needs="speculate",
+    )
     draft_tokens: Annotated[int, Meta(ge=1, le=256)] | None = option(
-        None, "Always guess N.  [default: what pays]", needs="speculate"
+        None,
+        "Draft tokens per step.",
+        heading=Heading.SPECULATION,
+        default_text="adaptive",
+        needs="speculate",
     )
-    speculation_trace: Path | None = option(None, "A file that gets a JSON line for each draft.", needs="speculate")
+    speculation_trace: Path | None = option(
+        None, "A file that gets a JSON line for each draft.", heading=Heading.SPECULATION, needs="speculate"
+    )
     kv_stats: Path | None = option(
         None,
-        "Statistics for pruning the cache, which is lossy.",
+        "Prune the KV cache, which is lossy, by this file from `batchrun kv-stats`.",
+        heading=Heading.PRUNING,
         conflicts=("speculate", "window", "pass1_logits"),
         because="in a pruned cache, a token's slot is not its position",
     )
-    kv_budget: Count | None = option(None, "Tokens to keep, with the prompt.  [default: 2048]", needs="kv_stats")
-    kv_window: Count | None = option(None, "Newest tokens that stay.  [default: 128, or budget / 4]", needs="kv_stats")
-    engine: Literal["batchrun", "vllm"] = _model("batchrun", "vllm has tensor parallelism, and more models.")
-    engine_option: tuple[str, ...] = _model(
-        (), "One of vLLM's own arguments.", "KEY=VALUE", check=checks.assignments, is_repeatable=True
+    kv_budget: Count | None = option(
+        None,
+        "Tokens to keep in a sequence's KV cache, including the prompt.",
+        heading=Heading.PRUNING,
+        default_text=str(_DEFAULT_KV_BUDGET),
+        needs="kv_stats",
+    )
+    kv_window: Count | None = option(
+        None,
+        "The newest tokens, which are never pruned.",
+        heading=Heading.PRUNING,
+        default_text=f"{_DEFAULT_KV_WINDOW}, or budget / 4",
+        needs="kv_stats",
+    )
+    engine: Literal["batchrun", "vllm"] = option(
+        "batchrun",
+        "The inference engine. vllm has tensor parallelism, and more models.",
+        heading=Heading.ENGINE,
+        group="model_files",
+    )
+    engine_option: tuple[str, ...] = option(
+        (),
+        "One of vLLM's own arguments. May be repeated.",
+        heading=Heading.ENGINE,
+        metavar="KEY=VALUE",
+        group="model_files",
+        check=checks.assignments,
+        is_repeatable=True,
     )
 
     @property
     def pruning(self) -> tuple[int, int]:
-        """The budget, and the window."""
-        budget = self.kv_budget or 2048
-        return budget, self.kv_window or max(min(128, budget // 4), 1)
+        """The budget and the window of KV cache pruning, in tokens, with their defaults filled in."""
+        budget = self.kv_budget or _DEFAULT_KV_BUDGET
+        default_window = max(min(_DEFAULT_KV_WINDOW, budget // 4), 1)
+        return budget, self.kv_window or default_window
 
 
 @table("run")
 class JobOptions:
-    manifest: tuple[Path, ...] = _input(
-        MISSING, "A table, a folder, a pattern, a URL, or earlier results.", check=checks.paths, is_repeatable=True
+    """What a job reads and writes, with which model, and how it is split among processes."""
+
+    manifest: tuple[Path, ...] = option(
+        MISSING,
+        "The input: a table, a folder, a pattern, a URL, or earlier results. May be repeated.",
+        heading=Heading.COMMON,
+        group="input",
+        check=checks.paths,
+        is_repeatable=True,
     )
-    model: str = option(DEFAULT_MODEL, "A hub name, a folder, or a .gguf or .pt file.", group="alone", **_NAME_OR_PATH)
-    revision: str | None = _model(None, "A branch, tag or commit of a model on the hub.", "REV")
-    output: Path | None = _input(
-        None, "The results folder.  [default: <manifest stem>.results]", check=checks.local_path
+    model: str = option(
+        DEFAULT_MODEL,
+        "A hub name, a folder, or a .gguf or .pt file.",
+        heading=Heading.COMMON,
+        metavar="NAME|PATH",
+        default_text=f"$BATCHRUN_MODEL, else {DEFAULT_MODEL}",
+        group="alone",
+        check=checks.name_or_path,
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"] = _loading(
-        "auto", "auto: that of the stored rows, else bf16 where it is native, else fp32."
-    )
-    adapter: Path | None = _model(None, "A LoRA adapter: a safetensors file or a PEFT folder.")
-    placement: Literal["question", "full"] | None = _model(
+    revision: str | None = option(
         None,
-        "Adapt the tokens after the document, or all.  [default: full for a PEFT folder, else question]",
+        "A branch, tag or commit of a model on the hub.",
+        heading=Heading.MODEL,
+        metavar="REV",
+        group="model_files",
+    )
+    output: Path | None = option(
+        None,
+        "The results folder.",
+        heading=Heading.COMMON,
+        default_text="<manifest stem>.results",
+        group="input",
+        check=checks.local_path,
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int8-dynamic"] = option(
+        "auto",
+        "auto is that of the stored rows, else bf16 where it is native, else fp32.",
+        heading=Heading.COMMON,
+        group="loading",
+    )
+    adapter: Path | None = option(
+        None, "A LoRA adapter: a safetensors file or a PEFT folder.", heading=Heading.MODEL, group="model_files"
+    )
+    placement: Literal["question", "full"] | None = option(
+        None,
+        "Apply the adapter to the tokens after the document, or to all.",
+        heading=Heading.MODEL,
+        default_text="full for a PEFT folder, else question",
+        group="model_files",
         needs="adapter",
     )
-    prompt_format: Path | None = _model(None, "A JSON or TOML file of wordings.")
-    chat_template: Path | None = _model(None, "A Jinja file that replaces the model's chat template.")
-    pdf: Literal["text", "images", "skip-scans"] = option("text", "How to read a PDF.", group="request")
+    prompt_format: Path | None = option(
+        None, "A JSON or TOML file that rewords the built-in prompts.", heading=Heading.PROMPTS, group="model_files"
+    )
+    chat_template: Path | None = option(
+        None, "A Jinja file that replaces the model's chat template.", heading=Heading.PROMPTS, group="model_files"
+    )
+    pdf: Literal["text", "images", "skip-scans"] = option(
+        "text", "How to read a PDF.", heading=Heading.DOCUMENTS, group="request"
+    )
     gold_as: Literal["text", "letter", "index", "number"] | None = option(
-        None, "How the gold values of a task's examples name options. index counts from 0.", group="request"
+        None,
+        "How the gold values of a task's few-shot examples name options. index counts from 0.",
+        heading=Heading.DECISIONS,
+        group="request",
     )
-    task: Path | None = _input(
-        None, "A file that says what to ask of each row.", conflicts=("questions", "document_field", "id_field")
+    task: Path | None = option(
+        None,
+        "A task file, which says what to ask of each row.",
+        heading=Heading.COMMON,
+        group="input",
+        conflicts=("questions", "document_field", "id_field"),
     )
-    questions: Path | None = _input(None, "A JSON Lines file of questions to ask about each row.")
-    document_field: str | None = _input(None, "The column with the text.  [default: document]", "NAME")
-    id_field: str | None = _input(None, "The column with the id.  [default: id]", "NAME")
-    encoding: str | None = _input(None, "Of a manifest that is not UTF-8.", "NAME", check=checks.encoding)
-    columns: str | None = _input(None, "The columns' names, for a table without a header.", "A,B,...")
-    table: str | None = _input(None, "The sheet of a workbook, or the list in a JSON object.", "NAME")
-    devices: str | None = _loading(
-        None, "Where to run.  [default: every visible GPU, else the CPU]", "cpu|0,1,...", check=checks.devices
+    questions: Path | None = option(
+        None, "A JSON Lines file of questions to ask about each row.", heading=Heading.INPUT, group="input"
     )
-    workers: Count | None = option(None, "Processes with a model each.  [default: one per GPU, or one on the CPU]")
-    gpus_per_worker: Count | None = _loading(None, "Spread the model over N GPUs.  [default: 1]")
+    document_field: str | None = option(
+        None,
+        "The column with the text.",
+        heading=Heading.INPUT,
+        metavar="NAME",
+        default_text="document",
+        group="input",
+    )
+    id_field: str | None = option(
+        None,
+        "The column with the id.",
+        heading=Heading.INPUT,
+        metavar="NAME",
+        default_text="id",
+        group="input",
+    )
+    encoding: str | None = option(
+        None,
+        "The text encoding of a manifest that is not UTF-8.",
+        heading=Heading.INPUT,
+        metavar="NAME",
+        group="input",
+        check=checks.encoding,
+    )
+    columns: str | None = option(
+        None,
+        "The columns' names, for a table without a header.",
+        heading=Heading.INPUT,
+        metavar="A,B,...",
+        group="input",
+    )
+    table: str | None = option(
+        None,
+        "The sheet of a workbook, or the list in a JSON object.",
+        heading=Heading.INPUT,
+        metavar="NAME",
+        group="input",
+    )
+    devices: str | None = option(
+        None,
+        "Where to run.",
+        heading=Heading.COMMON,
+        metavar="cpu|0,1,...",
+        default_text="every visible GPU, else the CPU",
+        group="loading",
+        check=checks.devices,
+    )
+    workers: Count | None = option(
+        None,
+        "Worker processes, each with a copy of the model.",
+        heading=Heading.HARDWARE,
+        default_text="one per GPU, or one on the CPU",
+    )
+    gpus_per_worker: Count | None = option(
+        None,
+        "Spread the model over N GPUs.",
+        heading=Heading.HARDWARE,
+        default_text="1",
+        group="loading",
+    )
     shard: Shard | None = option(
         None,
-        "Run one of N shards, from 0.  [default: from SLURM, else all]",
-        "I/N",
+        "Run shard I of N, counted from 0.",
+        heading=Heading.RESUMING,
+        metavar="I/N",
+        default_text="from SLURM, else all",
         group="alone",
         check=checks.shard,
         parse=Shard.parse,
     )
-    shard_by: str | None = option(None, "Keep records with one value of this field in one shard.", "FIELD")
-    limit: Count | None = option(None, "Take only the manifest's first N requests.")
-    sample: Count | None = option(None, "Try N random rows, and estimate the whole job's time.", conflicts=("limit",))
-    stall_timeout: Annotated[float, Meta(gt=0)] = option(600.0, "Replace a worker that is silent this long.", "SECONDS")
-    retry_errors: bool = option(False, "Do the stored error rows again.")
-    allow_errors: bool = option(False, "Exit with 0, not 3, despite error rows.")
-    prune: bool = option(False, "On completion, set aside rows that have left the manifest.")
+    shard_by: str | None = option(
+        None, "Keep the records with one value of this field in one shard.", heading=Heading.RESUMING, metavar="FIELD"
+    )
+    limit: Count | None = option(None, "Take only the manifest's first N requests.", heading=Heading.COMMON)
+    sample: Count | None = option(
+        None, "Try N random rows, and estimate the whole job's time.", heading=Heading.COMMON, conflicts=("limit",)
+    )
+    stall_timeout: Annotated[float, Meta(gt=0)] = option(
+        600.0, "Replace a worker that is silent this long.", heading=Heading.RESUMING, metavar="SECONDS"
+    )
+    retry_errors: bool = option(False, "Compute the stored error rows again.", heading=Heading.RESUMING)
+    allow_errors: bool = option(False, "Exit with 0, not 3, despite error rows.", heading=Heading.RESUMING)
+    prune: bool = option(False, "On completion, set aside rows that have left the manifest.", heading=Heading.RESUMING)
     on_mismatch: Literal["refuse", "keep", "recompute"] = option(
-        "refuse", "What to do with stored rows of another model or precision."
+        "refuse", "What to do with stored rows of another model or precision.", heading=Heading.RESUMING
     )
 
 
-RECORD_SETTINGS = {name: each for name, each in OPTIONS.items() if each.in_records}
+RECORD_SETTINGS = {name: setting for name, setting in OPTIONS.items() if setting.in_records}
 
 
 def options_in(*groups: str) -> list[Option]:
-    """A setting's name stands for a group of one."""
-    return list({x.name: x for group in groups for x in OPTIONS.values() if group in (x.group, x.name)}.values())
+    """Return the settings of these groups, each once. A setting's name stands for a group of one.
+
+    The groups are:
+
+    - `input`: what is read, and where the results go.
+    - `model_files`: which model it is, as far as that decides the prompts.
+    - `request`: the defaults for each request.
+    - `states`: those settings of a request for which the engine must be loaded to keep hidden states.
+    - `loading`: how the weights are put on a device.
+    - `engine`: how a loaded model generates.
+    - `run`: how a job is carried out.
+    - `alone`: settings that are only ever taken by name.
+    """
+    selected = {}
+    for group in groups:
+        for setting in OPTIONS.values():
+            if group in (setting.group, setting.name):
+                selected[setting.name] = setting
+    return list(selected.values())

@@ -1,0 +1,48 @@
+"""The layout of `--help`, and the flags' reference that is generated from the same declarations."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from batchrun.cli.main import batchrun
+from batchrun.core.settings.option import Heading
+
+GENERATOR = Path(__file__).parents[2] / "scripts" / "flags_reference.py"
+
+
+def help_of(*command):
+    result = CliRunner().invoke(batchrun, [*command, "--help"], terminal_width=78)
+    assert result.exit_code == 0
+    return result.output
+
+
+def section_titles(help_text):
+    return re.findall(r"^(\w.*):$", help_text, re.MULTILINE)
+
+
+def test_the_help_has_the_commands_and_then_every_heading():
+    assert section_titles(help_of()) == ["Commands", *Heading]
+
+
+def test_a_commands_help_has_only_the_headings_that_it_has_flags_for():
+    assert section_titles(help_of("init")) == ["Options", "Input"]
+
+
+def test_no_commands_summary_is_cut_short():
+    commands_section = help_of().partition("Commands:")[2].partition("\n\n")[0]
+    assert "..." not in commands_section
+
+
+@pytest.mark.parametrize("name", batchrun.commands)
+def test_a_commands_help_lists_each_of_its_flags_once(name):
+    listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)
+    declared = [parameter.opts[0] for parameter in batchrun.commands[name].params]
+    assert sorted(listed) == sorted(flag for flag in declared if flag.startswith("--"))
+
+
+def test_the_flags_reference_is_up_to_date():
+    generator = runpy.run_path(str(GENERATOR))
+    assert generator["PAGE"].read_text() == generator["page"](), "run .venv/bin/python scripts/flags_reference.py"

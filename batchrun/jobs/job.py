@@ -1,4 +1,7 @@
-"""A job, as plain data."""
+"""Defines `Job`: everything that a run is asked to do, as plain data.
+
+`command_line.py` builds a job from settings. `records.py` stores it in the output, so its fields are a stored format.
+"""
 
 import glob
 import os
@@ -29,6 +32,8 @@ _warn_once = cache(console.warn)  # A process reads a task's examples for severa
 
 @dataclass(frozen=True)
 class Job(JobOptions):
+    """The settings of a run, and what follows from them: its task, how its manifest is read, and where it writes."""
+
     defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
     engine: EngineOptions = field(default_factory=EngineOptions)
     file_options: FileOptions = field(default_factory=FileOptions)
@@ -37,6 +42,7 @@ class Job(JobOptions):
 
     @cached_property
     def task_content(self) -> Task | None:
+        """The task that the job's task file holds, read on first use."""
         if self.task is None:
             return None
         from batchrun.tasks.file import read_task  # Imports yaml.
@@ -44,13 +50,14 @@ class Job(JobOptions):
         return read_task(self.task)
 
     def with_task(self, content: Task | None) -> "Job":
-        """Whatever its task's file holds."""
+        """Return a copy of the job that uses this task, whatever its task file holds."""
         job = replace(self)
-        job.__dict__["task_content"] = content
+        job.__dict__["task_content"] = content  # This is where `cached_property` looks first.
         return job
 
     @cached_property
     def attachments(self) -> Attachments:
+        """What the task's questions take from other files, such as few-shot examples."""
         return Attachments(
             self.task_content, self._bare_reading, manifest=self.manifest, gold_as=self.gold_as, warn=_warn_once
         )
@@ -64,17 +71,24 @@ class Job(JobOptions):
         columns = Columns(self.id_field, self.document_field)
         if self.questions:
             return replace(reading, task=FlagTask(columns, read_questions(self.questions)))
-        return reading if columns == Columns() else replace(reading, columns=columns)
+        if columns == Columns():
+            return reading
+        return replace(reading, columns=columns)
 
     @cached_property
     def _bare_reading(self) -> Reading:
-        """The reading without its task and its columns."""
-        # Where a document is cut is part of its request.
-        bound = {"chunk_tokens": self.engine.max_length} if self.engine.max_length else {}
-        defaults = bound | self.defaults if self.task or "long" in self.defaults else self.defaults
-        of_files: dict[str, Any] = {"encoding": self.encoding, "header": self.columns, "table": self.table}
+        """How the manifest is read, apart from the task and the columns."""
+        defaults = self.defaults
+        may_cut_documents = self.task is not None or "long" in defaults
+        if may_cut_documents and self.engine.max_length:
+            # Where a document is cut is part of its request.
+            defaults = {"chunk_tokens": self.engine.max_length} | defaults
+
         earlier_rules = self.only_reads and self.output_age.is_earlier_format
-        pdf = "skip-scans" if earlier_rules and self.pdf == "text" else self.pdf  # Earlier releases skipped them.
+        pdf = self.pdf
+        if earlier_rules and pdf == "text":
+            pdf = "skip-scans"  # Earlier releases skipped scanned pages.
+
         return Reading(
             defaults,
             self.shard_by,
@@ -82,11 +96,14 @@ class Job(JobOptions):
             earlier_defaults=self.output_age.has_earlier_defaults,
             earlier_rules=earlier_rules,
             model_name=short_model_name(self.model),
-            **of_files,
+            encoding=self.encoding,
+            header=self.columns,
+            table=self.table,
         )
 
     @cached_property
     def output_age(self) -> "OutputAge":
+        """Whether an earlier release wrote the job's output, whose rules and defaults may then still apply."""
         from batchrun.io.folder import OutputAge, OutputFolder  # Imports pyarrow.
 
         if self.output is None and not self.manifest:
@@ -98,42 +115,70 @@ class Job(JobOptions):
 
     @property
     def hub_name(self) -> str:
-        """What --revision is a revision of."""
+        """The name of the repository that --revision refers to."""
         return self.file_options.tokenizer or self.model
 
     @property
     def set_precision(self) -> str | None:
-        """None if it is left to the device. Code that is not ours is not cast unasked: that may round its RoPE."""
-        return self.precision if self.precision != "auto" else "fp32" if self.file_options.model_code else None
+        """The precision that the job fixes, or None if it is left to the device."""
+        if self.precision != "auto":
+            return self.precision
+        if self.file_options.model_code:
+            return "fp32"  # A model's own code is not cast unasked, since that may round its RoPE frequencies.
+        return None
 
     @property
     def output_path(self) -> Path:
+        """The folder of the results: --output, or else NAME.results beside the manifest."""
         if self.output is not None:
             return self.output
-        first, *others = self.manifest
-        if others or is_pattern(first):
+        manifest, *other_manifests = self.manifest
+        if other_manifests or is_pattern(manifest):
             raise Refusal("with several manifests or a pattern, give --output DIR")
-        first = Path(first.name) if is_remote(first) else first
-        if first.is_dir():
-            first = Path(os.path.abspath(first)) if first.name in ("", "..") else first
-            return first.parent / f"{first.name}.results"
-        return first.parent / f"{uncompressed_name(first).stem}.results"
+        if is_remote(manifest):
+            manifest = Path(manifest.name)  # The results go into the working directory.
+        if not manifest.is_dir():
+            return manifest.parent / f"{uncompressed_name(manifest).stem}.results"
+        if manifest.name in ("", ".."):  # "." and ".." do not show the folder's name.
+            manifest = Path(os.path.abspath(manifest))
+        return manifest.parent / f"{manifest.name}.results"
 
     def with_absolute_paths(self) -> "Job":
-        here = Path.cwd()
-        escaped = Path(glob.escape(str(here)))
-        manifest = tuple(x if is_remote(x) else (escaped if is_pattern(x) else here) / x for x in self.manifest)
-        job = replace(_absolute(self), manifest=manifest, output=here / self.output_path)
-        options = replace(_absolute(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer))
-        engine = replace(_absolute(self.engine), draft=_absolute_name(self.engine.draft))
-        return replace(job, model=_absolute_name(self.model), file_options=options, engine=engine)
+        """Return a copy of the job that means the same from any working directory."""
+        file_options = replace(
+            _with_absolute_fields(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer)
+        )
+        engine = replace(_with_absolute_fields(self.engine), draft=_absolute_name(self.engine.draft))
+        return replace(
+            _with_absolute_fields(self),
+            manifest=tuple(_absolute_manifest(path) for path in self.manifest),
+            output=Path.cwd() / self.output_path,
+            model=_absolute_name(self.model),
+            file_options=file_options,
+            engine=engine,
+        )
 
 
-def _absolute(options: Any) -> Any:
-    paths = {each.name: path for each in fields(options) if isinstance(path := getattr(options, each.name), Path)}
-    return replace(options, **{name: Path.cwd() / path for name, path in paths.items()})
+def _absolute_manifest(manifest: Path) -> Path:
+    if is_remote(manifest):
+        return manifest
+    if is_pattern(manifest):  # The working directory's own name must not be read as a pattern.
+        return Path(glob.escape(str(Path.cwd()))) / manifest
+    return Path.cwd() / manifest
+
+
+def _with_absolute_fields(options: Any) -> Any:
+    """Return a copy of a dataclass in which every field that holds a path is absolute."""
+    absolute_paths = {}
+    for option in fields(options):
+        value = getattr(options, option.name)
+        if isinstance(value, Path):
+            absolute_paths[option.name] = Path.cwd() / value
+    return replace(options, **absolute_paths)
 
 
 def _absolute_name(name: Any) -> Any:
-    """Of what is a path if it exists, and else a name on the hub."""
-    return str(Path.cwd() / name) if name and os.path.exists(name) else name
+    """Return the absolute path if `name` exists on disk. Otherwise it is a name on the hub, and stays as it is."""
+    if name and os.path.exists(name):
+        return str(Path.cwd() / name)
+    return name

@@ -28,31 +28,45 @@ def moved_with_output(job: Job, output: Path) -> Job:
 
 
 class _Move:
+    """Translates the paths of a job whose output has moved, where the translated path exists."""
+
     def __init__(self, old_output: Path, new_output: Path) -> None:
         self._old_output = old_output
         self._new_output = new_output
 
     def path(self, old: Path) -> Path:
+        """Return the path at the same place relative to the new output, or `old` if nothing is there."""
         new = _moved(old, str(self._old_output), str(self._new_output))
         return new if new.exists() else old
 
     def manifest(self, old: Path) -> Path:
+        """Translate a manifest, which may also be a URL or a pattern."""
         if is_remote(old):
             return old
-        if (new := self.path(old)) != old or not is_pattern(old):
+        new = self.path(old)
+        if new != old or not is_pattern(old):
             return new
         # The folders' own names are escaped in a pattern.
         pattern = _moved(old, glob.escape(str(self._old_output)), glob.escape(str(self._new_output)))
         return pattern if any(glob.iglob(str(pattern), recursive=True)) else old
 
     def name(self, old: Any) -> Any:
-        """Move a setting that is either an absolute path or a name on the hub."""
-        return str(self.path(Path(old))) if old and os.path.isabs(old) else old
+        """Translate a setting that is either an absolute path or a name on the hub."""
+        if old and os.path.isabs(old):
+            return str(self.path(Path(old)))
+        return old
 
     def options(self, options: Any) -> Any:
-        values = {field.name: getattr(options, field.name) for field in fields(options)}
-        return replace(options, **{name: self.path(value) for name, value in values.items() if isinstance(value, Path)})
+        """Return a copy of a dataclass with every field that holds a path translated."""
+        new_paths = {}
+        for field in fields(options):
+            value = getattr(options, field.name)
+            if isinstance(value, Path):
+                new_paths[field.name] = self.path(value)
+        return replace(options, **new_paths)
 
 
 def _moved(path: Path, old_base: str, new_base: str) -> Path:
-    return Path(os.path.normpath(os.path.join(new_base, os.path.relpath(path, old_base))))
+    """Return the path that lies from `new_base` as `path` lies from `old_base`."""
+    relative_path = os.path.relpath(path, old_base)
+    return Path(os.path.normpath(os.path.join(new_base, relative_path)))

@@ -1,4 +1,4 @@
-"""The exact prompts of a job, without its weights."""
+"""Shows the exact prompts that a job would give its model, without loading the weights."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchrun.core.errors import Refusal, RowError
+from batchrun.core.requests import Request
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
@@ -20,43 +21,61 @@ from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
 
 def renderer_for(job: Job) -> Renderer:
-    """With the model's commit and the date that the job's output has pinned, if it has an output."""
+    """Return the job's prompt renderer, with the model's commit and the date that its output has pinned, if any."""
     try:
         folder = OutputFolder(job.output_path)
     except Refusal:
         folder = None
-    pinned = (folder.pinned(PIN) if folder else None) or {}
-    load_config = replace(load_config_for(job, folder, with_weights=False), date=pinned.get("date"))
-    return Renderer(load_config, read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks))
+    pinned = folder.pinned(PIN) if folder else None
+    date = pinned.get("date") if pinned else None
+    load_config = replace(load_config_for(job, folder, with_weights=False), date=date)
+    model_config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)
+    return Renderer(load_config, model_config)
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
-    """For each request, its prompt, or the message of the error row that it would become."""
+    """Yield each request's prompt, or the message of the error row that the request would become."""
     index = scan_unique(open_manifest(job))
     renderer = renderer_for(job)
-    sampled = index.sampled_positions(job.sample, job.defaults.get("seed", 0)) if job.sample else None
-    wanted = index.within(job.limit) if sampled is None else np.isin(index.entries["position"], sampled)
-    for _, request in index.requests(np.flatnonzero(wanted)):
+    if job.sample:
+        sampled_positions = index.sampled_positions(job.sample, job.defaults.get("seed", 0))
+        is_wanted = np.isin(index.entries["position"], sampled_positions)
+    else:
+        is_wanted = index.within(job.limit)
+    for _, request in index.requests(np.flatnonzero(is_wanted)):
         try:
-            if isinstance(request.query, RowError):
-                raise request.query
-            prompts = [
-                _described(prompt, renderer, request.query.settings.window)
-                for prompt in render(renderer, request.query)
-            ]
+            description = _describe_request(request, renderer)
         except RowError as error:
             yield error.describe(request.origin)
-            continue
-        branches = {"branches": prompts} if len(prompts) > 1 else {}
-        yield {"id": request.id, "question_id": request.question_id, **prompts[0], **branches}
+        else:
+            yield description
 
 
-def _described(prompt: Prompt, renderer: Renderer, window: int | None) -> dict[str, Any]:
+def _describe_request(request: Request, renderer: Renderer) -> dict[str, Any]:
+    """Return a request's ids and first prompt, with all its prompts as "branches" if it has several."""
+    query = request.query
+    if isinstance(query, RowError):
+        raise query
+    prompts = [_describe_prompt(prompt, renderer, query.settings.window) for prompt in render(renderer, query)]
+    description = {"id": request.id, "question_id": request.question_id, **prompts[0]}
+    if len(prompts) > 1:
+        description["branches"] = prompts
+    return description
+
+
+def _describe_prompt(prompt: Prompt, renderer: Renderer, window: int | None) -> dict[str, Any]:
+    """Return a prompt's text and tokens, cut to the last `window` tokens if the request has a window."""
     if window and len(prompt.token_ids) > window:
         prompt = replace(prompt, text=None, token_ids=prompt.token_ids[-window:])
-    return {
-        "prompt": renderer.decode(prompt.token_ids, keep_special=True) if prompt.text is None else prompt.text,
+    text = prompt.text
+    if text is None:
+        text = renderer.decode(prompt.token_ids, keep_special=True)
+    description: dict[str, Any] = {
+        "prompt": text,
         "prompt_token_ids": prompt.token_ids + prompt.scored_ids[-1:],
         "max_tokens": prompt.max_tokens,
         "choice_token_ids": prompt.choice_token_ids,
-    } | ({"scored_token_ids": prompt.scored_ids} if prompt.scored_ids else {})
+    }
+    if prompt.scored_ids:
+        description["scored_token_ids"] = prompt.scored_ids
+    return description

@@ -1,4 +1,7 @@
-"""Lists the local files and folders that a job is made from."""
+"""Lists the local files and folders that a job is made from.
+
+Commands use the lists to avoid overwriting an input, and to make what they write no more readable than its sources.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,7 @@ from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task
 
-_RECORDS_TRIED = 1000
+_RECORDS_TRIED = 1000  # If none of so many records names a document's file, none is taken to.
 
 
 def is_first_pass(manifest: Path) -> bool:
@@ -29,17 +32,17 @@ def is_first_pass(manifest: Path) -> bool:
 
 def with_earlier_passes(jobs: Iterable[Job]) -> list[Job]:
     """Return the jobs, followed by the latest job of every output that they read, directly or through others."""
-    found = list(jobs)
+    all_jobs = list(jobs)
     visited: set[Path] = set()
-    for job in found:  # The list grows as passes are found.
+    for job in all_jobs:  # The list grows as passes are found.
         for manifest in job.manifest:
             if not is_first_pass(manifest) or manifest.resolve() in visited:
                 continue
             visited.add(manifest.resolve())
             record = records.latest(OutputFolder(manifest))
             if record is not None:
-                found.append(record.job)
-    return found
+                all_jobs.append(record.job)
+    return all_jobs
 
 
 def manifest_files(job: Job) -> Iterator[Path]:
@@ -93,7 +96,8 @@ def document_files(job: Job) -> Iterator[Path]:
         document_of = _document_path_reader(task)
         reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
         names_files = task is not None
-        for source, _, position, record in Manifest(job.manifest, reading, lambda warning: None).records():
+        manifest = Manifest(job.manifest, reading, lambda warning: None)
+        for source, _, position, record in manifest.records():
             name = None if isinstance(record, RowError) else document_of(record)
             if isinstance(name, str):
                 names_files = True
@@ -106,8 +110,9 @@ def document_files(job: Job) -> Iterator[Path]:
 
 
 def _document_path_reader(task: Task | None) -> Callable[[Fields], Any]:
+    """Return a function that gives the path of a record's document, or None if the record names none."""
     if task is None or task.document_path is None:
-        return lambda record: next((value for name, value in record.items() if folded(name) == "document_path"), None)
+        return _document_path_cell
     from batchrun.tasks.templates import Expression  # Imports jinja2.
 
     expression = Expression("document_path", task.document_path, THE_TASK)
@@ -119,6 +124,13 @@ def _document_path_reader(task: Task | None) -> Callable[[Fields], Any]:
             return None
 
     return evaluate
+
+
+def _document_path_cell(record: Fields) -> Any:
+    for name, value in record.items():
+        if folded(name) == "document_path":
+            return value
+    return None
 
 
 def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:
@@ -133,6 +145,7 @@ def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:
 
 
 def _paths_among(settings: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+    """Yield the name and the path of each setting whose value may name a file."""
     for name, value in settings.items():
         if isinstance(value, str | Path):
             yield name, Path(value)

@@ -1,4 +1,4 @@
-"""How far a job is, shard by shard, and how to finish it. Changes nothing."""
+"""Works out how far a job is, shard by shard, and how to finish it, for `batchrun status`. It changes nothing."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,69 +13,111 @@ from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console, records
 from batchrun.jobs.command_line import arguments_for, shell_word
+from batchrun.jobs.gaps import lack_of_answers
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import make_plan, plan_as_last_run
+from batchrun.jobs.plan import Plan, make_plan, plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.meaning import Meaning
 from batchrun.jobs.slurm.tasks import stored_array
-from batchrun.results.passes import lack_of_answers
 
 _COUNTS = ("requests", "done", "failed", "stale", "missing")
+_COLUMN_WIDTH = 11
 
 
 def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, Any]:
-    """Without the model, rows are stale if their meaning is not that of the latest run."""
+    """Return the job's progress, as `status --json` prints it.
+
+    A row is stale if its model identity is not the job's. Without `with_model`, the latest run's identity stands in.
+    """
     indexer = Indexer(job)
-    folder, manifest_index = indexer.folder, indexer.index(WHOLE)
-    damaged: list[DamagedPart] = []
-    stored = load_index(folder, on_damage=damaged.append)
-    for damage in damaged:
+    folder = indexer.folder
+    manifest_index = indexer.index(WHOLE)
+    damaged_parts: list[DamagedPart] = []
+    stored = load_index(folder, on_damage=damaged_parts.append)
+    for damage in damaged_parts:
         console.warn(str(damage))
     if with_model:
         plan = make_plan(folder, manifest_index, stored, Meaning(job, folder, stored).accepted(stored))
     else:
         plan = plan_as_last_run(folder, manifest_index, stored, job.on_mismatch)
-    is_stored, stands = plan.places >= 0, ~plan.needs_work
-    masks = (np.ones_like(stands), stands & ~plan.has_error, stands & plan.has_error, is_stored & ~stands, ~is_stored)
 
-    has_doubles = len(stored.replaced) > 0
+    masks = _masks_of_counts(plan)
+    has_replaced_rows = len(stored.replaced) > 0
     num_to_answer = int(plan.needs_answer.sum())
-    del plan
+    del plan  # It has arrays over all requests, and `_effect_of_upgrade` may make a second one.
     caveat = lack_of_answers(job, indexer.manifest)
     if job.output_age.is_earlier_format:
         caveat = _effect_of_upgrade(job, folder, stored, num_to_answer) or caveat
-    del stored
-    count = num_shards or records.split_in_use(folder) or 1
-    shard_of = manifest_index.shard_indices(count)
-    columns = [np.bincount(shard_of[mask], minlength=count).tolist() for mask in masks]
-    runs = list(records.load(folder, records.RunRecord))
-    live = [run for run in runs if run.is_live]
-    newest = {(run.job.shard.index, run.job.shard.count): run for run in runs if run.job.shard and run.computed}
-    shards = []
-    for index, counts in enumerate(zip(*columns, strict=True)):
-        is_running = any(
-            replace(run.job.shard, basis="").overlaps(Shard(index, count)) for run in live if run.job.shard
-        )
-        rate = newest[index, count].rate if (index, count) in newest else 0.0
-        shards.append({"shard": index, **_progress(counts, rate), "running": is_running})
+    del stored  # This makes room for the shard index of every request.
 
-    unfinished = [each["shard"] for each in shards if each["stale"] or each["missing"]]
-    # With nothing running, it is what the unfinished shards would reach side by side, at the mean rate of past runs.
-    past_rate = sum(run.rate for run in newest.values()) / max(len(newest), 1)
-    rate = sum(run.rate for run in live) or past_rate * len(unfinished)
-    is_complete = not unfinished and not has_doubles and folder.success.read() is not None
-    array = stored_array(folder)
+    num_shards = num_shards or records.split_in_use(folder) or 1
+    shard_indices = manifest_index.shard_indices(num_shards)
+    counts_by_shard = {
+        name: np.bincount(shard_indices[mask], minlength=num_shards).tolist() for name, mask in masks.items()
+    }
+    runs = list(records.load(folder, records.RunRecord))
+    live_runs = [run for run in runs if run.is_live]
+    past_rates = _latest_rates(runs)
+    shards = []
+    for index in range(num_shards):
+        counts = {name: counts_by_shard[name][index] for name in _COUNTS}
+        progress = _progress(counts, rate=past_rates.get((index, num_shards), 0.0))
+        shards.append({"shard": index, **progress, "running": _is_running(Shard(index, num_shards), live_runs)})
+
+    unfinished_shards = [shard["shard"] for shard in shards if shard["stale"] or shard["missing"]]
+    rate = sum(run.rate for run in live_runs)
+    if not rate:  # Take what the unfinished shards would reach side by side, at the mean rate of past runs.
+        mean_past_rate = sum(past_rates.values()) / max(len(past_rates), 1)
+        rate = mean_past_rate * len(unfinished_shards)
+    totals = {name: sum(counts_by_shard[name]) for name in _COUNTS}
+    is_complete = not unfinished_shards and not has_replaced_rows and folder.success.read() is not None
     return {
-        **_progress([sum(column) for column in columns], rate),
+        **_progress(totals, rate),
         "complete": is_complete,
-        "running": len(live),
-        "damaged_parts": [damage.part.name for damage in damaged],
-        "unfinished_shards": unfinished,
-        "unfinished_array": as_ranges([array[i] for i in unfinished]) if array and len(array) == count else None,
+        "running": len(live_runs),
+        "damaged_parts": [damage.part.name for damage in damaged_parts],
+        "unfinished_shards": unfinished_shards,
+        "unfinished_array": _array_of_shards(folder, unfinished_shards, num_shards),
         "command": None if is_complete else finishing_command(job, folder),
         "caveat": caveat,
         "shards": shards,
     }
+
+
+def _masks_of_counts(plan: Plan) -> dict[str, np.ndarray]:
+    """Return, for each name in `_COUNTS`, a mask of the manifest's requests that count towards it."""
+    is_stored = plan.places >= 0
+    is_current = ~plan.needs_work
+    return {
+        "requests": np.ones_like(is_current),
+        "done": is_current & ~plan.has_error,
+        "failed": is_current & plan.has_error,
+        "stale": is_stored & ~is_current,
+        "missing": ~is_stored,
+    }
+
+
+def _latest_rates(runs: list[records.RunRecord]) -> dict[tuple[int, int], float]:
+    """Return the rate of each shard's latest run that computed anything, by the shard's index and count."""
+    rates = {}
+    for run in runs:
+        if run.job.shard and run.computed:
+            rates[run.job.shard.index, run.job.shard.count] = run.rate
+    return rates
+
+
+def _is_running(shard: Shard, live_runs: list[records.RunRecord]) -> bool:
+    """Return whether a live run has any of the shard's requests, going by shard numbers alone."""
+    live_shards = [replace(run.job.shard, basis="") for run in live_runs if run.job.shard]
+    return any(live_shard.overlaps(shard) for live_shard in live_shards)
+
+
+def _array_of_shards(folder: OutputFolder, shard_indices: list[int], num_shards: int) -> str | None:
+    """Return the value of sbatch's --array that runs these shards, or None if the job did not run as such an array."""
+    task_ids = stored_array(folder)
+    if not task_ids or len(task_ids) != num_shards:
+        return None
+    return as_ranges([task_ids[index] for index in shard_indices])
 
 
 def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_to_answer: int) -> str | None:
@@ -93,33 +135,41 @@ def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_
 
 
 def finishing_command(job: Job, folder: OutputFolder) -> str:
-    """`batchrun submit` if the job was submitted so, and otherwise one run of everything that is left."""
-    whole = replace(job.with_absolute_paths(), shard=None, limit=None, sample=None, retry_errors=False, prune=False)
-    words = arguments_for(whole)
-    for last in list(records.load(folder, records.Submission))[-1:]:
-        words = ["submit", *words, f"--shards={last.shards}", f"--max-requeues={last.max_requeues}"]
-        words += [f"--max-running={last.max_running}"] if last.max_running else []
-        words += ["--", *last.sbatch_options] if last.sbatch_options else []
-    return " ".join(map(shell_word, ["batchrun", *words]))
+    """Return the command that does all that is left: `batchrun submit` if the job was submitted, and else one run."""
+    whole_job = replace(job.with_absolute_paths(), shard=None, limit=None, sample=None, retry_errors=False, prune=False)
+    words = arguments_for(whole_job)
+    submissions = list(records.load(folder, records.Submission))
+    if submissions:
+        submission = submissions[-1]
+        words = ["submit", *words, f"--shards={submission.shards}", f"--max-requeues={submission.max_requeues}"]
+        if submission.max_running:
+            words.append(f"--max-running={submission.max_running}")
+        if submission.sbatch_options:
+            words.extend(["--", *submission.sbatch_options])
+    return " ".join(shell_word(word) for word in ["batchrun", *words])
 
 
-def _progress(counts: Any, rate: float) -> dict[str, Any]:
-    named = dict(zip(_COUNTS, counts, strict=True))
-    left = named["stale"] + named["missing"]
-    return named | {"rate": round(rate, 3) or None, "seconds_left": round(left / rate) if rate else None if left else 0}
+def _progress(counts: dict[str, int], rate: float) -> dict[str, Any]:
+    """Return the counts with the rate and the time left. Either is None if it is not known."""
+    num_left = counts["stale"] + counts["missing"]
+    if not num_left:
+        seconds_left = 0
+    elif rate:
+        seconds_left = round(num_left / rate)
+    else:
+        seconds_left = None
+    return {**counts, "rate": round(rate, 3) or None, "seconds_left": seconds_left}
 
 
 def status_lines(status: dict[str, Any]) -> Iterator[str]:
-    def line(title: object, each: dict[str, Any]) -> str:
-        rate = f"{each['rate']:,.1f}" if each["rate"] else "-"
-        left = str(timedelta(seconds=each["seconds_left"])) if each["seconds_left"] else "-"
-        cells = [title, *(f"{each[name]:,}" for name in _COUNTS), rate, left, "running" if each["running"] else ""]
-        return " ".join(f"{cell:>11}" for cell in cells).rstrip()
+    """Yield the result of `job_status` as lines for a person: a table of the shards, and then what to do."""
+    yield _table_line(["shard", *_COUNTS, "per second", "time left"])
+    shards = status["shards"]
+    if len(shards) > 1:
+        for shard in shards:
+            yield _progress_line(f"{shard['shard']}/{len(shards)}", shard)
+    yield _progress_line("all", status)
 
-    yield " ".join(f"{title:>11}" for title in ("shard", *_COUNTS, "per second", "time left"))
-    if len(status["shards"]) > 1:
-        yield from (line(f"{each['shard']}/{len(status['shards'])}", each) for each in status["shards"])
-    yield line("all", status)
     if status["failed"]:
         yield "Failed requests have error rows, which --retry-errors redoes."
     if status["caveat"]:
@@ -129,5 +179,20 @@ def status_lines(status: dict[str, Any]) -> Iterator[str]:
         return
     if status["unfinished_array"]:
         yield f"The unfinished tasks are --array={status['unfinished_array']}"
-    yield f"{'If the runs stop early, this' if status['running'] else 'This'} finishes the job:"
+    if status["running"]:
+        yield "If the runs stop early, this finishes the job:"
+    else:
+        yield "This finishes the job:"
     yield status["command"]
+
+
+def _progress_line(title: str, progress: dict[str, Any]) -> str:
+    counts = [f"{progress[name]:,}" for name in _COUNTS]
+    rate = f"{progress['rate']:,.1f}" if progress["rate"] else "-"
+    time_left = str(timedelta(seconds=progress["seconds_left"])) if progress["seconds_left"] else "-"
+    state = "running" if progress["running"] else ""
+    return _table_line([title, *counts, rate, time_left, state])
+
+
+def _table_line(cells: list[str]) -> str:
+    return " ".join(cell.rjust(_COLUMN_WIDTH) for cell in cells).rstrip()

@@ -20,26 +20,34 @@ from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.scanning import scan_unique
 from batchrun.version import __version__
 
-KEPT_FROM_BYTES = 4 << 20
+KEPT_FROM_BYTES = 4 << 20  # A smaller manifest is scanned each time, and its index is not stored.
 
 
 class Indexer:
+    """Opens a job's manifest, indexes it, and notices if it changes while the job runs."""
+
     def __init__(self, job: Job, warn: Callable[[str], None] = console.warn) -> None:
         self.manifest = open_manifest(job, warn=warn)
         self.folder = OutputFolder(job.output_path)
         self._stamps = self.manifest.stamps()
-        self._is_large = sum(stamp.size for stamp in self._stamps if stamp) >= KEPT_FROM_BYTES
+        num_bytes = sum(stamp.size for stamp in self._stamps if stamp)
+        self._is_large = num_bytes >= KEPT_FROM_BYTES
         if self._is_large and not all(stamp and stamp.is_settled for stamp in self._stamps):
             time.sleep(CLOCK_TICK_SECONDS)  # From then on, any write shows in the stamps.
+        # The file is named for all that the index depends on, so an outdated one is never found.
         paths = [bytes(path.absolute()) for path in self.manifest.paths]
         made_from = [__version__, ENTRY.descr, paths, self._stamps, job.reading]
         self._file = self.folder.state / "index" / f"{content_hash(made_from)[:32]}.index"
         self._scanned: ManifestIndex | None = None
         self._digest: str | None = None
-        self._sampled: np.ndarray | None = None
+        self._sampled_positions: np.ndarray | None = None
 
     def index(self, shard: Shard) -> ManifestIndex:
-        if self._scanned is None and (index := index_file.read(self._file, self.manifest, shard)):
+        """Return the index of a shard's requests. The manifest is scanned only if no stored index fits it."""
+        index = None
+        if self._scanned is None:
+            index = index_file.read(self._file, self.manifest, shard)
+        if index:
             index.refresh_documents()
         else:
             self._scanned = self._scanned or scan_unique(self.manifest)
@@ -48,16 +56,18 @@ class Indexer:
         return index
 
     def wanted(self, index: ManifestIndex, job: Job) -> np.ndarray:
-        """Which of its entries --limit or --sample leave."""
+        """Return a mask of the index's entries that are within --limit or --sample."""
         if job.sample is None:
             return index.within(job.limit)
-        if self._sampled is None:
-            whole = index if len(index.entries) == index.num_requests else self.index(WHOLE)
-            self._sampled = whole.sampled_positions(job.sample, job.defaults.get("seed", 0))
-        return np.isin(index.entries["position"], self._sampled)
+        if self._sampled_positions is None:
+            # The sample is drawn from the whole manifest, so that all shards agree on it.
+            is_whole = len(index.entries) == index.num_requests
+            whole_index = index if is_whole else self.index(WHOLE)
+            self._sampled_positions = whole_index.sampled_positions(job.sample, job.defaults.get("seed", 0))
+        return np.isin(index.entries["position"], self._sampled_positions)
 
     def keep(self) -> None:
-        """Stores the scan of a large manifest, in place of any earlier one, and frees its memory."""
+        """Store the scan of a large manifest in the output, in place of any earlier one, and free its memory."""
         if self._scanned is None or not self._is_large or self.manifest.stamps() != self._stamps:
             return
         with contextlib.suppress(JobError, OSError):  # It only saves time.
@@ -68,6 +78,7 @@ class Indexer:
                 path.unlink()
 
     def check_unchanged(self) -> None:
+        """Remove _SUCCESS and raise an error if the manifest's content is no longer what was indexed."""
         if self._is_large and self.manifest.stamps() == self._stamps:
             return
         with contextlib.suppress(OSError):

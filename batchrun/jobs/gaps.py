@@ -1,0 +1,87 @@
+"""Records which answers a first pass lacks, so that a second pass over its results is not marked complete too early.
+
+`results/passes.py` writes the gaps beside the table that it makes for the second pass. They therefore describe the
+very rows that the second pass reads, even if the first has gone on since.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from batchrun.jobs.job import Job
+from batchrun.manifests.manifest import Manifest
+from batchrun.manifests.record import folded
+from batchrun.tasks.task import THE_TASK
+
+_GAPS_FILE = ".first-pass-gaps.json"
+
+
+class FailedQuestion(msgspec.Struct):
+    """A question of a pass that has error rows."""
+
+    num_errors: int
+    empty_columns: list[str]  # The columns of the wide table that are null in its error rows.
+    error_column: str
+
+
+class Gaps(msgspec.Struct):
+    """What one pass has not answered."""
+
+    output: str
+    num_unanswered: int
+    failed_questions: list[FailedQuestion]
+    allows_errors: bool
+
+
+def write_gaps(table_folder: Path, gaps_of_passes: list[Gaps]) -> None:
+    """Store the gaps in the folder of the table that they describe."""
+    (table_folder / _GAPS_FILE).write_bytes(msgspec.json.encode(gaps_of_passes))
+
+
+def read_gaps(table_folder: Path) -> list[Gaps]:
+    """Return the gaps of the table in this folder, with one entry for each pass that went into it."""
+    try:
+        return msgspec.json.decode((table_folder / _GAPS_FILE).read_bytes(), type=list[Gaps])
+    except FileNotFoundError:  # The folder holds one of the user's own files.
+        return []
+
+
+def gaps_in(manifest: Manifest) -> Iterator[Gaps]:
+    """Yield the gaps of the earlier passes whose results are in the manifest."""
+    for path in manifest.paths:
+        if path.suffix == ".arrow":
+            yield from read_gaps(path.parent)
+
+
+def lack_of_answers(job: Job, manifest: Manifest) -> str | None:
+    """Return what keeps a job over other jobs' results from being complete, with the remedy, or None."""
+    for gaps in gaps_in(manifest):
+        if gaps.num_unanswered:
+            return (
+                f"{gaps.output} has no answer yet for {gaps.num_unanswered:,} requests. Finish that pass "
+                "(`batchrun status` gives the command), and then run this one again"
+            )
+        if job.allow_errors or gaps.allows_errors:
+            continue
+        tested_columns = _columns_in_where(job)
+        for question in gaps.failed_questions:
+            undecided_columns = [name for name in question.empty_columns if folded(name) in tested_columns]
+            # A filter that reads the error column has said what is to become of the error rows.
+            handles_errors = folded(question.error_column) in tested_columns
+            if undecided_columns and not handles_errors:
+                return (
+                    f"'where' reads {undecided_columns[0]}, which is empty in {question.num_errors:,} error rows of "
+                    f"{gaps.output}. Fix those rows, or run this pass again with --allow-errors to do without them"
+                )
+    return None
+
+
+def _columns_in_where(job: Job) -> set[str]:
+    """Return the folded names of the columns that the task's `where` filter reads."""
+    if job.task_content is None or job.task_content.where is None:
+        return set()
+    from batchrun.tasks.templates import Expression  # Imports jinja2.
+
+    where = Expression("where", job.task_content.where, THE_TASK)
+    return {folded(name) for name in where.columns}

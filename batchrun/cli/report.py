@@ -23,7 +23,7 @@ def report(
     target: Path | None, compare: Path | None, uncalibrated: bool, skip_unmatched: bool, as_json: bool, **flags: Any
 ) -> int:
     """Write one self-contained HTML page about the results."""
-    from batchrun.results.judging import write_report
+    from batchrun.results.report import write_report
 
     folder = output_folder(flags)
     target = target or _page_beside(folder.path)

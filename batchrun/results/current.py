@@ -1,4 +1,8 @@
-"""An output's rows as the manifest has them now."""
+"""Reads an output's rows as its manifest has them now, which is what the commands that compute metrics need.
+
+A manifest may be edited after its run. A row then gets the new metadata, such as a corrected gold value, and is marked
+stale if the manifest asks for something other than what it answers.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -15,68 +19,118 @@ from batchrun.jobs import console, records
 from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.sources import manifest_files
+from batchrun.manifests.index import ManifestIndex
 from batchrun.quality.gold import STALE
 from batchrun.results.results import Results
 
-_JUDGED = [
-    *("id", "question_id", "kind", "status", "error_code", "error", "text", "finish_reason", "type", "choices"),
-    *("choice_index", "probabilities", "normalized_scores", "expected_value", "metadata", "fingerprint"),
+_COLUMNS = [
+    "id",
+    "question_id",
+    "kind",
+    "status",
+    "error_code",
+    "error",
+    "text",
+    "finish_reason",
+    "type",
+    "choices",
+    "choice_index",
+    "probabilities",
+    "normalized_scores",
+    "expected_value",
+    "metadata",
+    "fingerprint",
     "request_hash",
 ]
+_BATCH_SIZE = 4096  # So much metadata is held as Python strings at once.
 
 
 class _Changes(NamedTuple):
-    """By the places of the current entries."""
+    """How the manifest differs from the stored rows. A place is an index into `StoredIndex.current`."""
 
-    is_stale: np.ndarray
-    edited: np.ndarray  # In order.
-    metadata: pa.Array  # Of those.
-    num_left: int = 0  # Stale rows that the manifest no longer asks for at all.
+    is_stale: np.ndarray  # One flag for each place.
+    edited_places: np.ndarray  # Of the rows whose metadata has changed, sorted.
+    new_metadata: pa.Array  # One value for each edited place.
+    num_dropped: int  # The stale rows that the manifest does not ask for at all.
+
+    def applied(self, places: np.ndarray, table: pa.Table) -> pa.Table:
+        """Return the table, whose rows are at these places, with stale rows marked and new metadata put in."""
+        stale_rows = np.flatnonzero(self.is_stale[places])
+        table = with_cells(table, "status", stale_rows, pa.repeat(STALE, len(stale_rows)))
+        edit_indices = self.edited_places.searchsorted(places)
+        is_edited = self.edited_places.searchsorted(places, "right") > edit_indices
+        edited_rows = np.flatnonzero(is_edited)
+        return with_cells(table, "metadata", edited_rows, self.new_metadata.take(edit_indices[edited_rows]))
 
 
-def current_tables(results: Results, given: Mapping[str, Any], columns: list[str] = _JUDGED) -> Iterator[pa.Table]:
-    """With the manifest's metadata, and stale if it no longer asks what they answer."""
-    changes = _changes(results, given)
+def current_tables(results: Results, given: Mapping[str, Any], columns: list[str] = _COLUMNS) -> Iterator[pa.Table]:
+    """Yield the rows with the manifest's metadata, marked stale where it does not ask what they answer.
 
-    def changed(places: np.ndarray, table: pa.Table) -> pa.Table:
-        stale, edited = np.flatnonzero(changes.is_stale[places]), changes.edited.searchsorted(places)
-        table = with_cells(table, "status", stale, pa.repeat(STALE, len(stale)))
-        rows = np.flatnonzero(changes.edited.searchsorted(places, "right") > edited)
-        return with_cells(table, "metadata", rows, changes.metadata.take(edited[rows]))
-
+    `given` has the settings that override the latest run's, such as another manifest.
+    """
+    changes = _find_changes(results, given)
     stored = results.stored
-    yield from in_batches(changed(*each) for each in stored.fetch(results.folder, stored.current, columns))
+    fetched = stored.fetch(results.folder, stored.current, columns)
+    yield from in_batches(changes.applied(places, table) for places, table in fetched)
+
     output = results.folder.path
-    if num_outdated := int(changes.is_stale.sum()) - changes.num_left:
+    num_outdated = int(changes.is_stale.sum()) - changes.num_dropped
+    if num_outdated:
         console.warn(f"{num_outdated:,} rows of {output} are stale, and are not counted; run the job again")
-    if changes.num_left:
+    if changes.num_dropped:
         console.say(
-            f"{changes.num_left:,} rows of {output} are no longer asked for, and are not counted; "
+            f"{changes.num_dropped:,} rows of {output} are no longer asked for, and are not counted; "
             "a run with --prune removes them"
         )
 
 
-def _changes(results: Results, given: Mapping[str, Any]) -> _Changes:
-    is_stale, pieces = np.zeros(len(results.stored.current), bool), [pa.array([], pa.large_string())]
+def _find_changes(results: Results, given: Mapping[str, Any]) -> _Changes:
+    """Compare the stored rows with the manifest. If it cannot be read and was not edited, report no changes."""
+    num_rows = len(results.stored.current)
     try:
         job = records.last_job(results.folder, given)
-        index = Indexer(job).index(WHOLE) if job else None
+        if job is None:
+            return _no_changes(num_rows)
+        index = Indexer(job).index(WHOLE)
     except JobError as error:
         if _may_be_outdated(results) or given.get("manifest"):
             raise Refusal(f"the answers must be checked against their manifest: {error}") from error
         console.say(f"the rows are judged as they were stored, since their manifest cannot be read: {error}")
-        job = index = None
-    if job is None or index is None:
-        return _Changes(is_stale, np.zeros(0, int), pieces[0])
+        return _no_changes(num_rows)
+
     plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
-    is_stale[plan.places[~plan.needs_answer]] = True
-    edited, metadata = plan.places[plan.needs_metadata], (x.metadata for _, x in index.requests(plan.needs_metadata))
-    while some := list(islice(metadata, 4096)):
-        pieces.append(pa.array(some, pa.large_string()))
-    num_left = len(is_stale) - int((plan.places >= 0).sum())
-    del index, metadata, plan
-    order = np.argsort(edited)
-    return _Changes(~is_stale, edited[order].astype(np.int64), pa.concat_arrays(pieces).take(order), num_left)
+    is_stale = np.ones(num_rows, bool)
+    is_stale[plan.places[~plan.needs_answer]] = False
+    edited_places = plan.places[plan.needs_metadata]
+    metadata_batches = _metadata_batches(index, plan.needs_metadata)
+    num_dropped = num_rows - int((plan.places >= 0).sum())
+    del index, plan  # They have arrays over all requests, and sorting the metadata needs the room.
+
+    order = np.argsort(edited_places)
+    return _Changes(
+        is_stale=is_stale,
+        edited_places=edited_places[order].astype(np.int64),
+        new_metadata=pa.concat_arrays(metadata_batches).take(order),
+        num_dropped=num_dropped,
+    )
+
+
+def _no_changes(num_rows: int) -> _Changes:
+    return _Changes(
+        is_stale=np.zeros(num_rows, bool),
+        edited_places=np.zeros(0, int),
+        new_metadata=pa.array([], pa.large_string()),
+        num_dropped=0,
+    )
+
+
+def _metadata_batches(index: ManifestIndex, is_wanted: np.ndarray) -> list[pa.Array]:
+    """Return the metadata of the wanted requests in the manifest's order, as one array or more."""
+    batches = [pa.array([], pa.large_string())]
+    metadata = (request.metadata for _, request in index.requests(is_wanted))
+    while batch := list(islice(metadata, _BATCH_SIZE)):
+        batches.append(pa.array(batch, pa.large_string()))
+    return batches
 
 
 def _may_be_outdated(results: Results) -> bool:
@@ -87,6 +141,7 @@ def _may_be_outdated(results: Results) -> bool:
     files = [path for path in manifest_files(latest.job) if path.is_file()]
     if any(path.stat().st_mtime > latest.started_at for path in files):
         return True
-    others = [run for run in results.runs if run.computed and run is not latest]
-    is_one_job = all(run.manifest_sha256 == latest.manifest_sha256 for run in others)
-    return not (results.is_complete or is_one_job)
+    if results.is_complete:
+        return False
+    earlier_runs = [run for run in results.runs if run.computed and run is not latest]
+    return any(run.manifest_sha256 != latest.manifest_sha256 for run in earlier_runs)

@@ -1,4 +1,4 @@
-"""Exports an output: where to, in which format, in which order and in which shape."""
+"""Carries out `batchrun export`: chooses the rows, their order and their shape, and hands them to a writer of `io`."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
@@ -31,16 +31,41 @@ from batchrun.results.stale import with_stale_rows_marked
 from batchrun.results.wide import WideTable
 
 FORMATS = (*export.WRITERS, "openai")
-_CALIBRATED = pa.schema([*SCHEMA, ("confidence", pa.float64()), ("needs_review", pa.bool_())])
+_BINARY_FORMATS = ("parquet", "arrow", "xlsx")
+_CALIBRATED_SCHEMA = pa.schema([*SCHEMA, ("confidence", pa.float64()), ("needs_review", pa.bool_())])
 
 
 @dataclass(frozen=True)
 class Shape:
-    wide: bool = False
-    calibrated: bool = True
-    overlay: OutputFolder | None = None
-    review: int | None = None  # Only so many rows of the wide table.
-    gold: Gold = field(default_factory=lambda: Gold((), None))  # What need not be reviewed.
+    """Which rows and columns an export has."""
+
+    wide: bool = False  # One row for each record of the manifest, in place of one for each request.
+    calibrated: bool = True  # Whether the batch prior and the stored calibration are applied.
+    overlay: OutputFolder | None = None  # An output whose answers replace this one's.
+    review: int | None = None  # Export only so many rows of the wide table, the least confident.
+    gold: Gold = field(default_factory=lambda: Gold((), None))  # Rows with a gold value need no review.
+
+
+class _Content(NamedTuple):
+    """What is to be written. The tables are read as they are written."""
+
+    tables: Iterator[pa.Table]
+    schema: pa.Schema
+    num_rows: int
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The stored rows of an export, and what is applied to them on their way out."""
+
+    results: Results
+    corrections: Corrections
+    overlay: Overlay | None
+
+    def adjusted(self, table: pa.Table) -> pa.Table:
+        """Return stored rows with the corrections and the overlay applied."""
+        table = self.corrections.applied(table)
+        return self.overlay.applied(table) if self.overlay else table
 
 
 def export_results(
@@ -50,91 +75,143 @@ def export_results(
     job: Job | None,
     shape: Shape,
 ) -> int:
-    """To standard output if there is no target, and in the order of the job's manifest if there is a job.
+    """Write an output's rows to `target`, or to standard output if there is none. Return how many were written.
 
-    Rows that have left the manifest come last. Returns how many rows it wrote.
+    With a job, the rows are in the order of its manifest, and those that have left the manifest come last.
     """
     folder.require()
-    file_format = file_format or (target.suffix[1:].lower() if target else "jsonl")
-    if file_format not in FORMATS:
-        raise Refusal(f"the name {target} shows no format; give --format {'|'.join(FORMATS)}")
-    if target is None and file_format in ("parquet", "arrow", "xlsx") and sys.stdout.isatty():
-        raise Refusal(f"{file_format} is not text; give --to FILE")
-    if shape.wide and file_format == "openai":
-        raise Refusal(f"{'--review' if shape.review else '--wide'} cannot go with --format openai")
-    results, scratch = (
-        Results(folder, task=job.task if job else None),
-        followed(target).parent if target and not is_remote(target) else None,
-    )
+    file_format = _checked_format(file_format, target, shape)
+    results = Results(folder, task=job.task if job else None)
     if target is not None:
         results.check_target(target, job)
-    corrections = Corrections(results.priors) if file_format == "openai" and shape.calibrated else None
-    corrections = corrections or results.corrections(shape.calibrated)
-    applying = ["the batch prior"] * bool(corrections.priors.question_ids) + ["the stored calibration"] * bool(
-        corrections.fits
-    )
-    if applying:
-        console.say(f"applying {' and '.join(applying)}; --uncalibrated leaves it out")
-    overlay, models = None, results.model_names() if file_format == "openai" else {}
+    corrections = _corrections_for(results, file_format, shape)
+    correction_names = _names_of(corrections)
+    if correction_names:
+        console.say(f"applying {' and '.join(correction_names)}; --uncalibrated leaves it out")
+
+    model_names = results.model_names() if file_format == "openai" else {}
+    outputs = [folder]
+    overlay = None
     if shape.overlay:
-        overlay = Overlay(results, over := Results(shape.overlay), shape.calibrated, job)
-        models |= over.model_names()
+        overlay_results = Results(shape.overlay)
+        overlay = Overlay(results, overlay_results, shape.calibrated, job)
+        model_names |= overlay_results.model_names()
+        outputs.append(shape.overlay)
         if target is not None:
-            over.check_target(target, None)
+            overlay_results.check_target(target, None)
 
-    def finished(table: pa.Table) -> pa.Table:
-        return overlay.applied(corrections.applied(table)) if overlay else corrections.applied(table)
-
-    schema, count = SCHEMA, len(results.stored.current)
+    source = _Source(results, corrections, overlay)
     if shape.wide and job:
-        indexer = Indexer(job)
-        index = indexer.index(WHOLE)
-        with explaining_errors(target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"):
-            wide = WideTable(results, index, job.on_mismatch, corrections, scratch, overlay)
-        if wide.num_unanswered:
-            console.warn(
-                f"{wide.num_unanswered:,} requests have no current answer, and are marked so in the error columns"
-            )
-        tables, schema, count = wide.tables(), wide.schema, index.num_records
-        if shape.review:
-            rows = export.as_rows(map(finished, current_tables(results, {"manifest": job.manifest})))
-            shape.gold.claimed_columns = gold_columns_of(job.task_content)
-            table = review_table(wide, index, rows, shape.gold, shape.review)
-            tables, schema, count = iter([table]), table.schema, len(table)
-        tables = _then(tables, indexer.check_unchanged)
+        content = _wide_content(source, job, target, shape)
     else:
-        tables = with_stale_rows_marked(_ordered(results, job, scratch), results)
-        if applying or overlay:
-            schema = _CALIBRATED.append(pa.field("answered_by", pa.string())) if overlay else _CALIBRATED
-            tables = map(finished, tables)
-    outputs = [folder, shape.overlay] if shape.overlay else [folder]
-    with exporting(target, outputs, job) if target else _standard_output() as file:
+        content = _row_per_request_content(source, job, target)
+    destination = exporting(target, outputs, job) if target else _standard_output()
+    with destination as file:
         if file_format == "openai":
-            lines = ([openai.output_line(row, models.get(row["fingerprint"], ""))] for row in export.as_rows(tables))
-            export.write_json_lines(lines, file)
+            _write_openai(content.tables, model_names, file)
         else:
-            export.WRITERS[file_format](tables, schema, file)
-    return count
+            export.WRITERS[file_format](content.tables, content.schema, file)
+    return content.num_rows
+
+
+def _checked_format(file_format: str | None, target: Path | None, shape: Shape) -> str:
+    """Return the format, which the target's suffix gives by default. Refuse one that does not suit the export."""
+    if not file_format:
+        file_format = target.suffix.removeprefix(".").lower() if target else "jsonl"
+    if file_format not in FORMATS:
+        raise Refusal(f"the name {target} shows no format; give --format {'|'.join(FORMATS)}")
+    if target is None and file_format in _BINARY_FORMATS and sys.stdout.isatty():
+        raise Refusal(f"{file_format} is not text; give --to FILE")
+    if shape.wide and file_format == "openai":
+        flag = "--review" if shape.review else "--wide"
+        raise Refusal(f"{flag} cannot go with --format openai")
+    return file_format
+
+
+def _corrections_for(results: Results, file_format: str, shape: Shape) -> Corrections:
+    """Return the corrections to apply. OpenAI's format takes the batch prior, but not the stored calibration."""
+    if file_format == "openai" and shape.calibrated:
+        return Corrections(results.priors)
+    return results.corrections(shape.calibrated)
+
+
+def _names_of(corrections: Corrections) -> list[str]:
+    """Return what a message calls each correction that is in effect."""
+    names = []
+    if corrections.priors.question_ids:
+        names.append("the batch prior")
+    if corrections.fits:
+        names.append("the stored calibration")
+    return names
+
+
+def _scratch_folder(target: Path | None) -> Path | None:
+    """Return the folder for temporary files: that of a local target, or else None for the system's."""
+    if target is None or is_remote(target):
+        return None
+    return followed(target).parent
+
+
+def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) -> _Content:
+    """Return the manifest's records with their answers as columns, or with --review the least confident of them."""
+    indexer = Indexer(job)
+    index = indexer.index(WHOLE)
+    scratch = _scratch_folder(target)
+    place = target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"
+    with explaining_errors(place):
+        wide = WideTable(source.results, index, job.on_mismatch, source.corrections, scratch, source.overlay)
+    if wide.num_unanswered:
+        console.warn(f"{wide.num_unanswered:,} requests have no current answer, and are marked so in the error columns")
+    if not shape.review:
+        return _Content(_checking_at_end(wide.tables(), indexer.check_unchanged), wide.schema, index.num_records)
+
+    tables = current_tables(source.results, {"manifest": job.manifest})
+    rows = export.as_rows(map(source.adjusted, tables))
+    shape.gold.claimed_columns = gold_columns_of(job.task_content)
+    review = review_table(wide, index, rows, shape.gold, shape.review)
+    return _Content(_checking_at_end(iter([review]), indexer.check_unchanged), review.schema, len(review))
+
+
+def _row_per_request_content(source: _Source, job: Job | None, target: Path | None) -> _Content:
+    """Return the stored rows, with more columns if corrections or an overlay apply."""
+    results = source.results
+    tables = with_stale_rows_marked(_ordered_tables(results, job, _scratch_folder(target)), results)
+    num_rows = len(results.stored.current)
+    if source.overlay:
+        schema = _CALIBRATED_SCHEMA.append(pa.field("answered_by", pa.string()))
+    elif _names_of(source.corrections):
+        schema = _CALIBRATED_SCHEMA
+    else:
+        return _Content(tables, SCHEMA, num_rows)
+    return _Content(map(source.adjusted, tables), schema, num_rows)
+
+
+def _write_openai(tables: Iterator[pa.Table], model_names: dict[str, str], file: BinaryIO) -> None:
+    """Write the rows as the output file of OpenAI's batch API. `model_names` are by fingerprint."""
+    lines = (openai.output_line(row, model_names.get(row["fingerprint"], "")) for row in export.as_rows(tables))
+    export.write_json_lines(([line] for line in lines), file)
 
 
 @contextlib.contextmanager
 def _standard_output() -> Iterator[BinaryIO]:
-    """Give a buffer of our own, since Python would try again at exit to write what is left in its own."""
+    """Give standard output with a buffer of our own, since Python would try again at exit to flush its own."""
     place = f"to standard output, or to a temporary file in {tempfile.gettempdir()}"
     with explaining_errors(place), open(sys.stdout.fileno(), "wb", closefd=False) as file:
         yield file
 
 
-def _then(tables: Iterator[pa.Table], check: Callable[[], None]) -> Iterator[pa.Table]:
+def _checking_at_end(tables: Iterator[pa.Table], check: Callable[[], None]) -> Iterator[pa.Table]:
+    """Yield the tables and then call `check`, so that it can fail the export before the target is replaced."""
     yield from tables
     check()
 
 
-def _ordered(results: Results, job: Job | None, scratch: Path | None) -> Iterator[pa.Table]:
+def _ordered_tables(results: Results, job: Job | None, scratch: Path | None) -> Iterator[pa.Table]:
+    """Return the current rows in the order of the job's manifest, or as they are stored if there is no job."""
     stored = results.stored
     if job is None:
         return export.in_stored_order(results.folder, stored)
+    # The manifest's index is given no name, so that it is freed at once.
     places = stored.places(Indexer(job).index(WHOLE).entries["key"])
-    return export.in_order(
-        results.folder, stored, export.ranks_with_first(places[places >= 0], len(stored.current)), scratch
-    )
+    ranks = export.ranks_with_first(places[places >= 0], len(stored.current))
+    return export.in_order(results.folder, stored, ranks, scratch)

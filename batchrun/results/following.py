@@ -1,4 +1,8 @@
-"""Finds the rows of a job that another file is about, such as a review's labels or an overlay's answers."""
+"""Finds the rows of a job that another file is about, such as a review's labels or an overlay's answers.
+
+In a table without ids, a row's id is its position, which changes when the table is sorted. So rows are found by their
+content wherever the other file has it.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +18,17 @@ from batchrun.manifests.parser import Parsed
 
 
 class Followed(NamedTuple):
-    id: str  # The row's id now.
+    """Where a mentioned row is in the manifest as it is now."""
+
+    id: str
     parsed: Parsed | None = None  # Its record, if it was found by its content.
+
+
+class _Layout(NamedTuple):
+    """What the first usable record shows of a manifest."""
+
+    has_ids: bool
+    shown_columns: tuple[str, ...]  # The columns that the model is shown.
 
 
 def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool = False) -> list[Followed | None]:
@@ -33,31 +46,36 @@ def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool
             raise Refusal(f"the rows of {source} can only be found in the manifest: {error}") from error
         return by_id
 
-    has_ids, names = _first_record(manifest)
-    has_content = any(mention.digest or not mention.cells.keys().isdisjoint(names) for mention in mentions)
+    has_ids, shown_columns = _layout_of(manifest)
+    has_content = any(_has_content(mention, shown_columns) for mention in mentions)
     if has_content and not (has_ids and ids_are_own):
-        found = find_records(manifest, mentions)
-        return [Followed(parsed.requests[0].id, parsed) if parsed else None for parsed in found]
+        matches = find_records(manifest, mentions)
+        return [Followed(parsed.requests[0].id, parsed) if parsed else None for parsed in matches]
     if not has_ids and not _digests_of_runs(job) <= {manifest.digest()}:
         raise Refusal(
             f"{source} names its rows only by their positions, and {manifest.name} has changed since it was first "
-            f"run; add the column '{', '.join(names)}' to it, so that each row can be found by its text"
+            f"run; add the column '{', '.join(shown_columns)}' to it, so that each row can be found by its text"
         )
     return by_id
 
 
-def _first_record(manifest: Manifest) -> tuple[bool, tuple[str, ...]]:
-    """Return whether it has an id, and the columns that the model is shown."""
+def _has_content(mention: Mention, shown_columns: tuple[str, ...]) -> bool:
+    """Return whether a mention has a digest of its row's content, or any of that content itself."""
+    return bool(mention.digest) or not mention.cells.keys().isdisjoint(shown_columns)
+
+
+def _layout_of(manifest: Manifest) -> _Layout:
     for source, line, position, record in manifest.records():
-        if not isinstance(record, RowError):
-            parsed = manifest.parser.parse(source, line, position, record)
-            if parsed.requests:
-                return parsed.has_id, shown_names(manifest, record, parsed)
-    return True, ()
+        if isinstance(record, RowError):
+            continue
+        parsed = manifest.parser.parse(source, line, position, record)
+        if parsed.requests:
+            return _Layout(parsed.has_id, shown_names(manifest, record, parsed))
+    return _Layout(has_ids=True, shown_columns=())
 
 
 def _digests_of_runs(job: Job) -> set[str]:
-    """Return those of the manifests that the job's output was run on."""
+    """Return the digests of the manifests that the job's output was run on."""
     try:
         folder = OutputFolder(job.output_path)
     except Refusal:  # The job has no output, as when it is being tuned.

@@ -1,4 +1,8 @@
-"""Labels a table that is in memory, as a job over a copy of it."""
+"""Carries out `batchrun.label`: runs a job over a copy of a table that is in memory, and adds the answers to the table.
+
+The table and the task are first saved in a temporary folder, for a private job that no other process can disturb. If
+the caller names an output, they are saved there too, so that its commands work on it as on any other.
+"""
 
 import contextlib
 import fcntl
@@ -7,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -29,22 +33,43 @@ from batchrun.tasks.file import checked_task, read_task
 from batchrun.tasks.task import Task
 
 
+class _Copies(NamedTuple):
+    """The files in which a table and its task have been saved."""
+
+    manifest: Path
+    task: Path
+
+
 def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) -> Any:
-    """`job_of` takes a manifest, a task and an output."""
-    if not isinstance(task, Mapping | str | os.PathLike):
-        raise Refusal(f"task is a {type(task).__name__}; give a dict, or the path of a task file")
-    content = checked_task(task, "task", Path.cwd()) if isinstance(task, Mapping) else read_task(Path(task))
-    rows, attach = opened_table(table, "id" if content.id is None else content.id)
+    """Return the table with columns for its answers.
+
+    `job_of` builds a job with the caller's other settings, from the keywords `manifest`, `task` and `output`.
+    """
+    checked = _checked_task(task)
+    id_column = "id" if checked.id is None else checked.id
+    rows, attach = opened_table(table, id_column)
     with tempfile.TemporaryDirectory() as scratch:
-        private_job = job_of(**_saved(OutputFolder(Path(scratch, "results")), rows, content))
+        private_folder = OutputFolder(Path(scratch, "results"))
+        private_copies = _save_copies(private_folder, rows, checked)
+        private_job = job_of(manifest=private_copies.manifest, task=private_copies.task, output=private_folder.path)
         _check_table(private_job)
-        chosen_output = output or content.settings.get("output")
+        chosen_output = output or checked.settings.get("output")
         if not chosen_output:
-            return attach(_answers(private_job, private_job.manifest[0], private_job.task))
+            return attach(_answers(private_job, private_copies))
+
         folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
         with _taking_turns(folder):
-            copies = _saved(folder, rows, content)
-            return attach(_answers(replace(private_job, output=folder.path), copies["manifest"], copies["task"]))
+            copies = _save_copies(folder, rows, checked)
+            return attach(_answers(replace(private_job, output=folder.path), copies))
+
+
+def _checked_task(task: Any) -> Task:
+    """Return the task that the caller gave as a dict or as the path of a file."""
+    if isinstance(task, Mapping):
+        return checked_task(task, "task", Path.cwd())
+    if isinstance(task, str | os.PathLike):
+        return read_task(Path(task))
+    raise Refusal(f"task is a {type(task).__name__}; give a dict, or the path of a task file")
 
 
 def _check_table(private_job: Job) -> None:
@@ -57,7 +82,7 @@ def _check_table(private_job: Job) -> None:
         raise Refusal(message) from None
 
 
-def _answers(private_job: Job, manifest: Path, task: Path | None) -> pa.Table:
+def _answers(private_job: Job, copies: _Copies) -> pa.Table:
     """Run the job on the output's copies of its table and its task, and return the new columns.
 
     Another process can replace those copies. It cannot touch the private job's own, so an answer that is matched
@@ -65,9 +90,11 @@ def _answers(private_job: Job, manifest: Path, task: Path | None) -> pa.Table:
     """
     folder = OutputFolder(private_job.output_path)
     shard = private_job.shard or shard_of_task(folder)
-    job = replace(private_job, manifest=(manifest,), task=task, shard=shard).with_task(private_job.task_content)
+    job = replace(private_job, manifest=(copies.manifest,), task=copies.task, shard=shard)
+    job = job.with_task(private_job.task_content)
     for line in run_job(job, StopSignals()).lines():
         console.say(line)
+
     index = Indexer(private_job).index(WHOLE)
     results = Results(folder, task=private_job.task)
     wide = WideTable(results, index, job.on_mismatch, results.corrections(), None)
@@ -88,7 +115,7 @@ def _taking_turns(folder: OutputFolder) -> Iterator[None]:
     folder.check_writable()
     folder.write(path, [], replace=False)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
             lock = stack.enter_context(path.open("ab"))
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -98,16 +125,20 @@ def _taking_turns(folder: OutputFolder) -> Iterator[None]:
         yield
 
 
-def _saved(folder: OutputFolder, rows: pa.Table, task: Task) -> dict[str, Path]:
-    """In the output, so that its commands work on it as on any other."""
-    manifest, task_file, sink = folder.state / "table.arrow", folder.state / "task.json", pa.BufferOutputStream()
-    rows = rows.replace_schema_metadata((rows.schema.metadata or {}) | {FOLDER_KEY: os.getcwdb()}).unify_dictionaries()
+def _save_copies(folder: OutputFolder, rows: pa.Table, task: Task) -> _Copies:
+    """Save the table and the task among an output's own files."""
+    copies = _Copies(manifest=folder.state / "table.arrow", task=folder.state / "task.json")
+    # Relative paths in the table's cells start from the caller's working directory, and not from the copy's folder.
+    metadata = (rows.schema.metadata or {}) | {FOLDER_KEY: os.getcwdb()}
+    rows = rows.replace_schema_metadata(metadata).unify_dictionaries()
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, rows.schema) as writer:
         writer.write_table(rows)
+
     folder.check_writable()
-    folder.write(manifest, [sink.getvalue()])
+    folder.write(copies.manifest, [sink.getvalue()])
     try:
-        folder.write(task_file, [json_bytes(task.to_dict())])
+        folder.write(copies.task, [json_bytes(task.to_dict())])
     except TypeError as error:
         raise Refusal(f"task holds a value that is not plain data: {error}") from error
-    return {"manifest": manifest, "task": task_file, "output": folder.path}
+    return copies

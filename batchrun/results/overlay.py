@@ -5,6 +5,7 @@ An answer goes to the row that has its text, whatever ids the two outputs give t
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -22,7 +23,7 @@ from batchrun.manifests.content import Mention, by_folded_name
 from batchrun.manifests.hashes import known_hashes
 from batchrun.manifests.manifest import Manifest
 from batchrun.results.following import Followed, follow
-from batchrun.results.results import Results
+from batchrun.results.results import Results, RowKey
 
 _REMEDY = "the two jobs need the same rows, and the same names for their questions"
 
@@ -35,79 +36,104 @@ class _Answered(NamedTuple):
 
 
 class _Answer(NamedTuple):
+    """A row of the output on top, and what it replaces."""
+
     row: Row
     request_below: Request | None  # What the row below must answer. None if only their ids say that they match.
 
 
 class Overlay:
+    """The answers of the output `over`, ready to replace those of the output `under`.
+
+    An error or a stale answer on top leaves the one below as it is.
+    """
+
     def __init__(self, under: Results, over: Results, is_calibrated: bool, job: Job | None = None) -> None:
-        """An error or a stale answer on top leaves the one below as it is. `job` stands for the latest run's below."""
-        paths = [results.folder.path.resolve() for results in (under, over)]
-        if paths[0] == paths[1]:
-            raise Refusal("--overlay is the output itself; name the other one")
-        self._names = [str(path) if paths[0].name == paths[1].name else path.name for path in paths]
+        """Match the answers to the rows below, or refuse. `job` takes the place of the latest run of `under`."""
+        self._under_name, self._over_name = _distinct_names(under.folder.path, over.folder.path)
         answered = _answered_records(over, is_calibrated)
         job = job or records.last_job(under.folder, {})
         if job is None:
             raise Refusal(f"{under.folder.path} has no record of its run; give --manifest, with --wide")
+
         places = follow(job, [record.mention for record in answered], f"--overlay {over.folder.path}")
-        self._answers: dict[tuple[str, str | None], _Answer] = {}
+        self._answers: dict[RowKey, _Answer] = {}
         for record, place in zip(answered, places, strict=True):
             for row in record.rows:
                 self._add(row, place)
         self.question_ids = {question_id for _, question_id in self._answers}
-        is_stored, _ = under.stored.find(keys_for(self._answers))
-        for answer, is_found in zip(self._answers.values(), is_stored, strict=True):
-            if not is_found and answer.request_below is None:
-                raise self._stranger(answer.row)
+
+        # An answer that was matched by its id alone needs a stored row with that id.
+        are_stored, _ = under.stored.find(keys_for(self._answers))
+        for answer, is_stored in zip(self._answers.values(), are_stored, strict=True):
+            if not is_stored and answer.request_below is None:
+                raise self._no_row_below(answer.row)
 
     def applied(self, table: pa.Table) -> pa.Table:
-        """With `answered_by`."""
+        """Return rows of the output below with the answers on top in their place, and a column `answered_by`."""
         schema = table.schema.append(pa.field("answered_by", pa.string()))
-        return pa.Table.from_pylist(list(map(self._applied, table.to_pylist())), schema)
+        rows = [self._overlaid_row(row) for row in table.to_pylist()]
+        return pa.Table.from_pylist(rows, schema)
 
     def _add(self, row: Row, place: Followed | None) -> None:
+        """File an answer under the key that its request has in the output below."""
         if place is None:
-            raise self._stranger(row)
+            raise self._no_row_below(row)
         request_below = None
         if place.parsed is not None:
             matching = [request for request in place.parsed.requests if request.question_id == row["question_id"]]
             if not matching:
-                raise self._stranger(row)
+                raise self._no_row_below(row)
             request_below = matching[0]
         self._answers[place.id, row["question_id"]] = _Answer(row, request_below)
 
-    def _stranger(self, row: Row) -> Refusal:
+    def _no_row_below(self, row: Row) -> Refusal:
         question = "" if row["question_id"] is None else f", question {row['question_id']}"
         return Refusal(
-            f"{self._names[1]} answers id {row['id']}{question}, which {self._names[0]} does not have; {_REMEDY}"
+            f"{self._over_name} answers id {row['id']}{question}, which {self._under_name} does not have; {_REMEDY}"
         )
 
-    def _applied(self, row: Row) -> Row:
+    def _overlaid_row(self, row: Row) -> Row:
+        """Return the answer on top with this row's id and metadata, or the row itself if it has none or is stale."""
         answer = self._answers.get((row["id"], row["question_id"]))
-        is_stale = answer and answer.request_below and row["request_hash"] not in known_hashes(answer.request_below)
-        if answer is None or is_stale:
-            return row | {"answered_by": self._names[0]}
+        if answer is None:
+            return row | {"answered_by": self._under_name}
         if answer.request_below is None:
             self._check_same_cells(row, answer.row)
+        elif row["request_hash"] not in known_hashes(answer.request_below):
+            return row | {"answered_by": self._under_name}
         if row["kind"] != answer.row["kind"]:
-            raise Refusal(f"id {row['id']} is a {row['kind']} in {self._names[0]}, and not in {self._names[1]}")
-        return answer.row | {"id": row["id"], "metadata": row["metadata"], "answered_by": self._names[1]}
+            raise Refusal(f"id {row['id']} is a {row['kind']} in {self._under_name}, and not in {self._over_name}")
+        return answer.row | {"id": row["id"], "metadata": row["metadata"], "answered_by": self._over_name}
 
-    def _check_same_cells(self, row: Row, other: Row) -> None:
-        ours = json.loads(row["metadata"])
-        theirs = json.loads(other["metadata"])
-        for name in ours.keys() & theirs.keys():
-            is_text = type(ours[name]) is type(theirs[name]) is str
-            if is_text and not name.startswith("_") and ours[name] != theirs[name]:
+    def _check_same_cells(self, row_below: Row, row_on_top: Row) -> None:
+        """Refuse two rows that share an id if they differ in a text column that both have."""
+        cells_below = json.loads(row_below["metadata"])
+        cells_on_top = json.loads(row_on_top["metadata"])
+        for name in cells_below.keys() & cells_on_top.keys():
+            are_texts = isinstance(cells_below[name], str) and isinstance(cells_on_top[name], str)
+            if are_texts and not name.startswith("_") and cells_below[name] != cells_on_top[name]:
                 raise Refusal(
-                    f"id {row['id']} has another '{name}' in {self._names[1]}, so it is another row; {_REMEDY}"
+                    f"id {row_below['id']} has another '{name}' in {self._over_name}, so it is another row; {_REMEDY}"
                 )
 
 
+def _distinct_names(under: Path, over: Path) -> tuple[str, str]:
+    """Return what to call the two outputs: their folders' names, or their whole paths if those are the same."""
+    under = under.resolve()
+    over = over.resolve()
+    if under == over:
+        raise Refusal("--overlay is the output itself; name the other one")
+    if under.name == over.name:
+        return str(under), str(over)
+    return under.name, over.name
+
+
 def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
+    """Return the records of the output on top that have current answers without errors."""
     job = records.last_job(over.folder, {})
-    accepted = accepted_by_last_run(over.folder, over.stored, job.on_mismatch if job else "refuse")
+    on_mismatch = job.on_mismatch if job else "refuse"
+    accepted = accepted_by_last_run(over.folder, over.stored, on_mismatch)
     fingerprints = {name for name, is_accepted in zip(over.stored.fingerprints, accepted, strict=True) if is_accepted}
     tables = map(over.corrections(is_calibrated).applied, in_stored_order(over.folder, over.stored))
     rows = [row for row in as_rows(tables) if row["status"] == "ok" and row["fingerprint"] in fingerprints]
@@ -121,21 +147,28 @@ def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
 
 
 def _with_current_answers(manifest: Manifest, rows: list[Row], over: Results) -> Iterator[_Answered]:
-    """The table may have been sorted since the run, so each request's row is found by its hash."""
-    by_key = {(row["id"], row["question_id"], row["request_hash"]): row for row in rows}
+    """Yield each record of the manifest that any of the rows answer, with those rows.
+
+    The table may have been sorted since the run, so each request's row is found by its hash.
+    """
+    by_key_and_hash = {(row["id"], row["question_id"], row["request_hash"]): row for row in rows}
     by_hash = {row["request_hash"]: row for row in rows}
-    unused = set(by_hash)
+    unused_hashes = set(by_hash)
     for source, line, position, record in manifest.records():
         if isinstance(record, RowError):
             continue
         answers: list[Row] = []
         for request in manifest.parser.parse(source, line, position, record).requests:
             request_hash = next((known for known in known_hashes(request) if known in by_hash), None)
-            if request_hash is not None:
-                row = by_key.get((request.id, request.question_id, request_hash), by_hash[request_hash])
-                answers.append(row | {"id": request.id, "question_id": request.question_id})
-                unused.discard(request_hash)
+            if request_hash is None:
+                continue
+            # Of several rows with the same request, prefer the one that has this id.
+            row = by_key_and_hash.get((request.id, request.question_id, request_hash), by_hash[request_hash])
+            answers.append(row | {"id": request.id, "question_id": request.question_id})
+            unused_hashes.discard(request_hash)
         if answers:
             yield _Answered(Mention(answers[0]["id"], by_folded_name(record)), answers)
-    if unused:
-        console.say(f"{len(unused):,} answers of {over.folder.path} are stale, since its job no longer asks for them")
+    if unused_hashes:
+        console.say(
+            f"{len(unused_hashes):,} answers of {over.folder.path} are stale, since its job no longer asks for them"
+        )

@@ -1,4 +1,8 @@
-"""Lets an export replace an earlier one, but never a file that holds somebody's work."""
+"""Lets an export replace an earlier one, but never a file that holds somebody's work.
+
+A file is known for our own by the digest that was kept when it was written. One of which no digest is known is judged
+by its content, in `untouched.py`.
+"""
 
 import contextlib
 import os
@@ -22,6 +26,7 @@ from batchrun.results.untouched import sign_of_editing
 
 _DIGESTS_KEPT = 20  # For each target, since a person may bring back an earlier version of it.
 _BLOCK_BYTES = 1 << 20
+_FOLDER_NAME_LENGTH = 24
 
 
 @contextlib.contextmanager
@@ -30,26 +35,33 @@ def exporting(target: Path, outputs: list[OutputFolder], job: Job | None = None)
 
     The old target is judged last, so that what a person saves in it during a long export is safe too.
     """
-    latest_runs = filter(None, map(records.latest, outputs))
-    jobs = [record.job for record in latest_runs]
+    latest_records = [records.latest(output) for output in outputs]
+    jobs = [record.job for record in latest_records if record is not None]
     if job is not None:
         jobs.append(job)
     history = _History(target, outputs[0])
-    with writing(target, readers_of(jobs, [output.path for output in outputs])) as file:
+    readers = readers_of(jobs, [output.path for output in outputs])
+    with writing(target, readers) as file:
         yield file
         file.flush()
         new = Path(file.name)
         new_digest = _digest_of(new)
         with _local_copy(target) as old:
-            if old is not None and old.stat().st_size > 0:
-                known_digests = history.digests()
-                if _digest_of(old) not in {new_digest, *known_digests}:
-                    if known_digests:
-                        raise _refusal(target, "it has been changed since batchrun wrote it")
-                    is_up_to_date = not is_remote(target) and old.stat().st_mtime >= _last_change(outputs, jobs)
-                    if sign := sign_of_editing(old, new, is_up_to_date):
-                        raise _refusal(target, sign)
+            if old is not None and not _is_expendable(old, new_digest, history):
+                if history.digests():
+                    raise _refusal(target, "it has been changed since batchrun wrote it")
+                is_up_to_date = not is_remote(target) and old.stat().st_mtime >= _last_change(outputs, jobs)
+                sign = sign_of_editing(old, new, is_up_to_date)
+                if sign:
+                    raise _refusal(target, sign)
         history.add(new_digest)
+
+
+def _is_expendable(old: Path, new_digest: str, history: "_History") -> bool:
+    """Return whether the old target is empty, the same as the new export, or just as we once wrote it."""
+    if old.stat().st_size == 0:
+        return True
+    return _digest_of(old) in {new_digest, *history.digests()}
 
 
 class _History:
@@ -67,15 +79,16 @@ class _History:
             whole_name = str(followed(target))
             relative_name = os.path.relpath(whole_name, followed(output.path))
         self._output = output
-        self._in_output = output.state / "exports" / content_hash(os.fsencode(relative_name))[:24]
-        self._in_cache = cache_folder() / "exports" / content_hash(os.fsencode(whole_name))[:24]
+        self._in_output = output.state / "exports" / _folder_name_for(relative_name)
+        self._in_cache = cache_folder() / "exports" / _folder_name_for(whole_name)
 
     def digests(self) -> set[str]:
-        found: set[str] = set()
+        """Return the digests that either place remembers."""
+        digests: set[str] = set()
         for folder in (self._in_output, self._in_cache):
             with contextlib.suppress(OSError):
-                found.update(os.listdir(folder))
-        return found
+                digests.update(os.listdir(folder))
+        return digests
 
     def add(self, digest: str) -> None:
         """Remember a digest wherever that is possible. A file that was forgotten is judged by its content."""
@@ -88,6 +101,10 @@ class _History:
         with contextlib.suppress(JobError, OSError):
             self._output.write(self._in_output / digest, [])
             _forget_oldest(self._in_output)
+
+
+def _folder_name_for(target_name: str) -> str:
+    return content_hash(os.fsencode(target_name))[:_FOLDER_NAME_LENGTH]
 
 
 def _forget_oldest(folder: Path) -> None:

@@ -16,7 +16,7 @@ from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.results.results import Results
 
-_MARKS = {
+_STALE_CELLS = {
     "status": "error",
     "error_code": "stale",
     "error": "it answers an earlier request, or is of another model; run the job again",
@@ -32,23 +32,26 @@ def with_stale_rows_marked(tables: Iterator[pa.Table], results: Results) -> Iter
     console.warn(f"{len(stale_keys):,} rows are stale, and are marked as errors")
     for table in in_batches(tables):
         rows = np.flatnonzero(look_up(stale_keys, keys_of(table)) >= 0)
-        for name, value in _MARKS.items():
+        for name, value in _STALE_CELLS.items():
             table = with_cells(table, name, rows, pa.repeat(value, len(rows)))
         yield table
 
 
 def _stale_keys(results: Results) -> np.ndarray:
-    """Return them sorted. A complete output has none, since it is the whole record of the job that last ran."""
-    none = np.empty(0, KEY_TYPE)
+    """Return the sorted keys of the stored rows that a further run would replace.
+
+    A complete output has none, since it is the whole record of the job that last ran.
+    """
+    no_keys = np.empty(0, KEY_TYPE)
     if results.is_complete or results.folder.age().is_earlier_format:
-        return none
+        return no_keys
     try:
         job = records.last_job(results.folder, {})
         if job is None:
-            return none
+            return no_keys
         index = Indexer(job).index(WHOLE)
     except JobError:  # The rows can be exported without their manifest, and `Results` has said that some may be stale.
-        return none
+        return no_keys
     plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
     is_stored = plan.places >= 0
     return np.sort(index.entries["key"][is_stored & plan.needs_answer])

@@ -14,7 +14,7 @@ from batchrun.core.errors import JobError
 from batchrun.jobs.command_line import job_from
 from batchrun.quality.gold import Gold
 from batchrun.quality.tuning import Tuning
-from batchrun.results.judging import _tuning
+from batchrun.results.report import _tuning
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
 from batchrun.training.tune.strategies import strategies_for, without_fits
 from batchrun.training.tune.writing import TunedTask

@@ -41,6 +41,7 @@ def run(folder, *flags):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    """A folder with rows.csv, its task and model, and the complete output rows.results."""
     folder = tmp_path_factory.mktemp("finished")
     save_empty_model(folder / "model")
     (folder / "rows.csv").write_text(TABLE)
@@ -58,6 +59,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def export(folder, target, file_format=None, **shape):
+    """Export the folder's rows.results. The keywords are fields of `Shape`."""
     output = OutputFolder(folder / "rows.results")
     job = records.last_job(output, {}) if shape.get("wide") else None
     export_results(output, target, file_format, job, Shape(**shape))
@@ -76,6 +78,7 @@ def replace_once(path, old, new):
 
 
 def assert_is_kept(folder, target, reason="", **shape):
+    """Check that an export is refused, and leaves the target as it was and no temporary file."""
     before = target.read_bytes()
     with pytest.raises(Refusal, match=f"{reason}.*name another file, or delete this one"):
         export(folder, target, **shape)
@@ -87,11 +90,12 @@ def mode_of(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
-    review = tmp_path / "review.csv"
-    command = "export", "--output", finished / "rows.results", "--review", 2, "--to", review
-    run_command(*command, command=STAND_IN)
-    assert "--gold-file" in run_command(*command, "--gold-file", review, status=2, command=STAND_IN).stderr
+def review_command(folder, target):
+    return ["export", "--output", folder / "rows.results", "--review", 2, "--to", target]
+
+
+def fill_in_first_label(review):
+    """Save the review with one label, in the very style in which it was written."""
     with review.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     rows[0]["topic_reviewed"] = "cars"
@@ -99,9 +103,30 @@ def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
         writer = csv.DictWriter(file, rows[0], quoting=csv.QUOTE_ALL)
         writer.writeheader()
         writer.writerows(rows)
-    typed = review.read_bytes()
-    assert "changed since batchrun wrote it" in run_command(*command, status=2, command=STAND_IN).stderr
-    assert review.read_bytes() == typed
+
+
+def test_a_review_must_not_replace_its_own_gold_file(finished, tmp_path):
+    review = tmp_path / "review.csv"
+    export(finished, review, wide=True, review=2)
+    refused = run_command(*review_command(finished, review), "--gold-file", review, status=2, command=STAND_IN)
+    assert "--gold-file" in refused.stderr
+
+
+def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
+    review = tmp_path / "review.csv"
+    command = review_command(finished, review)
+    run_command(*command, command=STAND_IN)
+    fill_in_first_label(review)
+    filled_in = review.read_bytes()
+    refused = run_command(*command, status=2, command=STAND_IN)
+    assert "changed since batchrun wrote it" in refused.stderr
+    assert review.read_bytes() == filled_in
+
+
+def test_a_filled_in_review_is_kept_though_it_was_forgotten(finished, tmp_path):
+    review = tmp_path / "review.csv"
+    export(finished, review, wide=True, review=2)
+    fill_in_first_label(review)
     forget(finished)
     assert_is_kept(finished, review, "'topic_reviewed' has been filled in", wide=True, review=2)
 
@@ -112,7 +137,10 @@ def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, s
     target = tmp_path / f"out.{suffix}"
     target.touch()
     wide = {"wide": True}
-    for shape in (wide, wide | {"review": 2}, wide, {}, wide, {"file_format": "openai"}, {}):
+    review = {"wide": True, "review": 2}
+    plain = {}
+    openai = {"file_format": "openai"}
+    for shape in (wide, review, wide, plain, wide, openai, plain):
         before = target.read_bytes()
         export(finished, target, **shape)
         assert target.read_bytes() != before
@@ -186,8 +214,10 @@ def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path)
         return tmp_path / name
 
     new = table("new", ("food", 0.5), ("food", 0.6), ("cars", 0.7))
-    assert sign_of_editing(table("rerun", ("cars", 0.5), ("food", 0.8), ("cars", 0.9)), new, False) is None
-    assert "row 1" in sign_of_editing(table("edited", ("cars", 0.5), ("food", 0.6), ("cars", 0.9)), new, False)
+    one_same_confidence = table("rerun", ("cars", 0.5), ("food", 0.8), ("cars", 0.9))
+    two_same_confidences = table("edited", ("cars", 0.5), ("food", 0.6), ("cars", 0.9))
+    assert sign_of_editing(one_same_confidence, new, is_up_to_date=False) is None
+    assert "row 1" in sign_of_editing(two_same_confidences, new, is_up_to_date=False)
 
 
 @pytest.mark.parametrize(
@@ -234,30 +264,37 @@ def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp
     check_target(finished / "new.csv", [job])
 
 
-def test_a_target_must_not_be_a_document_that_a_row_names(tmp_path):
+@pytest.mark.parametrize(("has_task", "document", "other"), [(True, "a.csv", "b.csv"), (False, "b.csv", "a.csv")])
+def test_a_target_must_not_be_a_document_that_a_row_names(tmp_path, has_task, document, other):
     (tmp_path / "rows.csv").write_text("name,document_path,question\na,b.csv,Q\n")
     (tmp_path / "task.yaml").write_text("document_path: name ~ '.csv'\nquestion: Q\n")
     for name in ("a.csv", "b.csv"):
         (tmp_path / name).write_text("text")
-    for task, named, other in [(tmp_path / "task.yaml", "a.csv", "b.csv"), (None, "b.csv", "a.csv")]:
-        job = job_from({"manifest": tmp_path / "rows.csv", "task": task})
-        with pytest.raises(Refusal, match="a document that a row"):
-            check_target(tmp_path / named, [job])
-        check_target(tmp_path / other, [job])
+    task = tmp_path / "task.yaml" if has_task else None
+    job = job_from({"manifest": tmp_path / "rows.csv", "task": task})
+    with pytest.raises(Refusal, match="a document that a row"):
+        check_target(tmp_path / document, [job])
+    check_target(tmp_path / other, [job])
 
 
-def test_a_new_target_is_as_private_as_its_sources(finished, tmp_path):
+def test_a_new_target_is_public_if_its_sources_are(finished, tmp_path):
     export(finished, tmp_path / "public.csv")
     assert mode_of(tmp_path / "public.csv") == 0o644
-    for source, mode in [("rows.csv", 0o600), ("rows.csv", 0o640), ("rows.results", 0o700)]:
-        target = tmp_path / f"{mode}.csv"
-        mode_before = mode_of(finished / source)
-        (finished / source).chmod(mode)
-        try:
-            export(finished, target)
-        finally:
-            (finished / source).chmod(mode_before)
-        assert mode_of(target) == mode & 0o666
+
+
+@pytest.mark.parametrize(
+    ("source", "source_mode", "target_mode"),
+    [("rows.csv", 0o600, 0o600), ("rows.csv", 0o640, 0o640), ("rows.results", 0o700, 0o600)],
+)
+def test_a_new_target_is_as_private_as_its_sources(finished, tmp_path, source, source_mode, target_mode):
+    target = tmp_path / "private.csv"
+    mode_before = mode_of(finished / source)
+    (finished / source).chmod(source_mode)
+    try:
+        export(finished, target)
+    finally:
+        (finished / source).chmod(mode_before)
+    assert mode_of(target) == target_mode
 
 
 def test_a_temporary_file_is_private_from_its_creation(tmp_path):
@@ -277,8 +314,10 @@ def test_an_old_target_keeps_its_mode_and_a_link_is_followed(finished, tmp_path,
     real.chmod(mode)
     os.utime(real, (0, 0))
     export(finished, link, wide=True)
-    assert link.is_symlink() and "topic_label" in real.read_text()
-    assert mode_of(real) == mode and real.stat().st_mtime > 0
+    assert link.is_symlink()
+    assert "topic_label" in real.read_text()
+    assert mode_of(real) == mode
+    assert real.stat().st_mtime > 0
 
 
 def test_a_read_only_folder_is_refused(finished, tmp_path, monkeypatch):
@@ -302,17 +341,26 @@ def test_a_disk_that_fills_while_rows_are_sorted_gives_a_message(finished, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--wide"], ["--manifest-order"], []])
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "arrow"])
-def test_a_full_disk_gives_one_line(finished, tmp_path, flags, suffix):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+class TestAFullDiskGivesOneLine:
+    @pytest.fixture
+    def command(self, finished, flags, suffix):
+        return ["export", "--output", finished / "rows.results", *flags, "--format", suffix]
 
-    command = ["export", "--output", finished / "rows.results", *flags, "--format", suffix]
-    said = run_command(*command, "--to", tmp_path / "out", status=1, preexec_fn=limit_files).stderr
-    assert said.startswith("batchrun: error: cannot write") and said.count("\n") == 1
-    assert not list(tmp_path.iterdir())
-    with open("/dev/full", "wb") as full:
-        done = subprocess.run([*COMMAND, *command], stdout=full, stderr=subprocess.PIPE, text=True)
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "No space left" in done.stderr
+    def test_for_a_file(self, command, tmp_path):
+        def limit_file_size():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+        failed = run_command(*command, "--to", tmp_path / "out", status=1, preexec_fn=limit_file_size)
+        assert failed.stderr.startswith("batchrun: error: cannot write")
+        assert failed.stderr.count("\n") == 1
+        assert not list(tmp_path.iterdir())
+
+    def test_for_standard_output(self, command):
+        with open("/dev/full", "wb") as full_device:
+            failed = subprocess.run([*COMMAND, *command], stdout=full_device, stderr=subprocess.PIPE, text=True)
+        assert failed.returncode == 1
+        assert failed.stderr.count("\n") == 1
+        assert "No space left" in failed.stderr
 
 
 @pytest.mark.slow
@@ -333,4 +381,4 @@ def test_a_column_that_the_first_row_lacks_is_no_sign_of_editing(tmp_path):
     old.write_text(f'{{"note":null,{answer}}}\n{{"note":"a",{answer}}}\n')
     new = tmp_path / "new.jsonl"
     new.write_text(f'{{{answer}}}\n{{"note":"a",{answer}}}\n')
-    assert sign_of_editing(old, new, True) is None
+    assert sign_of_editing(old, new, is_up_to_date=True) is None

@@ -33,30 +33,39 @@ class Project:
         return json.loads(run_command(*job, "--json", *flags, command=STAND_IN).stdout)
 
     def read(self, command, *flags, status=0):
+        """Run a command that reads the results."""
         return run_command(command, "--output", self.output, *flags, command=STAND_IN, status=status)
 
     def wide(self, *flags):
         return [json.loads(line) for line in self.read("export", "--wide", *flags).stdout.splitlines()]
 
-    def fill_in_review(self, count, label_of, keep=lambda name: True):
+    def fill_in_review(self, count, label_of, without_column=None):
+        """Export a review, label each of its rows, and return the labels by text."""
         self.read("export", "--review", count, "--to", self.review)
         with self.review.open(encoding="utf-8-sig", newline="") as file:
             rows = list(csv.DictReader(file))
         labels = {row["text"]: label_of(row) for row in rows}
-        assert len(labels) == len(rows) == count
-        filled = [row | {"team_reviewed": labels[row["text"]]} for row in rows]
-        write_csv(self.review, [{name: cell for name, cell in row.items() if keep(name)} for row in filled])
+        assert len(rows) == count
+        assert len(labels) == count
+        for row in rows:
+            row["team_reviewed"] = labels[row["text"]]
+            row.pop(without_column, None)
+        write_csv(self.review, rows)
         return labels
 
     def labels_counted(self):
         """Return, by text, the gold values that `evaluate` used."""
-        figures = json.loads(self.read("evaluate", "--gold-file", self.review, "--by", "about", "--json").stdout)
-        return {text: gold_values(group) for text, group in figures["groups"].items()}
+        metrics = json.loads(self.read("evaluate", "--gold-file", self.review, "--by", "about", "--json").stdout)
+        return {text: gold_values(group) for text, group in metrics["groups"].items()}
 
 
 def gold_values(group):
-    confusion = group["decisions"]["confusion"]
-    return [gold for gold, counts in confusion.items() for _ in range(sum(counts.values()))]
+    """Return the gold value of each row that a group's confusion matrix counts."""
+    values = []
+    for gold, counts in group["decisions"]["confusion"].items():
+        num_rows = sum(counts.values())
+        values.extend([gold] * num_rows)
+    return values
 
 
 def write_csv(path, rows):
@@ -66,17 +75,18 @@ def write_csv(path, rows):
         writer.writerows(rows)
 
 
-def edited(texts, edit, chance):
+def edited(texts, edit, rng):
+    """Return the texts sorted, or with a few inserted, deleted or duplicated."""
     texts = list(texts)
     if edit == "sort":
-        texts.sort(reverse=chance.random() < 0.5)
-    for _ in range(chance.randint(1, 3)):
+        texts.sort(reverse=rng.random() < 0.5)
+    for _ in range(rng.randint(1, 3)):
         if edit == "insert":
-            texts.insert(chance.randrange(3), f"text {chance.randrange(60)}")  # It may be one that was deleted.
+            texts.insert(rng.randrange(3), f"text {rng.randrange(60)}")  # It may be one that was deleted.
         elif edit == "delete":
-            del texts[chance.randrange(len(texts))]
+            del texts[rng.randrange(len(texts))]
         elif edit == "duplicate":
-            texts.insert(chance.randrange(len(texts)), chance.choice(texts))
+            texts.insert(rng.randrange(len(texts)), rng.choice(texts))
     return texts
 
 
@@ -87,37 +97,41 @@ def project(tmp_path, quick_job):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
-    chance = random.Random(seed)
-    texts = [f"text {number}" for number in chance.sample(range(60), 24)]
+    rng = random.Random(seed)
+    texts = [f"text {number}" for number in rng.sample(range(60), 24)]
     project.write(texts)
     project.run()
     answers = {row["text"]: row["team_confidence"] for row in project.wide()}
-    labels = project.fill_in_review(12, lambda row: chance.choice(TEAMS))
+    labels = project.fill_in_review(12, lambda row: rng.choice(TEAMS))
 
-    edits = ["sort", "insert", "delete", "duplicate"] * (1 if seed == 0 else 3)
-    chance.shuffle(edits)
+    num_repeats = 1 if seed == 0 else 3
+    edits = ["sort", "insert", "delete", "duplicate"] * num_repeats
+    rng.shuffle(edits)
     for edit in edits:
-        texts = edited(texts, edit, chance)
+        texts = edited(texts, edit, rng)
         project.write(texts)
-        num_shards = chance.choice([1, 2, 3])
+        num_shards = rng.choice([1, 2, 3])
         summaries = [project.run("--shard", f"{index}/{num_shards}") for index in range(num_shards)]
         assert sum(summary["computed"] for summary in summaries) == len(set(texts) - answers.keys())
 
         wide = project.wide()
         assert [row["text"] for row in wide] == texts
         for row in wide:
-            assert answers.setdefault(row["text"], row["team_confidence"]) == row["team_confidence"]
+            first_answer = answers.setdefault(row["text"], row["team_confidence"])
+            assert row["team_confidence"] == first_answer
         assert project.labels_counted() == {text: [label] for text, label in labels.items() if text in texts}
 
 
 @pytest.mark.parametrize(
-    "lacks", ["batchrun_content", pytest.param("text", marks=pytest.mark.slow)], ids=["an earlier release's", "no text"]
+    "missing_column",
+    ["batchrun_content", pytest.param("text", marks=pytest.mark.slow)],
+    ids=["an earlier release's", "no text"],
 )
-def test_labels_outlast_a_new_wording_and_a_new_column(project, lacks):
+def test_labels_outlast_a_new_wording_and_a_new_column(project, missing_column):
     texts = [f"text {number}" for number in range(10)]
     project.write(texts)
     project.run()
-    labels = project.fill_in_review(4, lambda row: TEAMS[int(row["text"][-1]) % 3], keep=lambda name: name != lacks)
+    labels = project.fill_in_review(4, lambda row: TEAMS[int(row["text"][-1]) % 3], without_column=missing_column)
     project.write(texts[::-1], note="new")
     project.task.write_text(TASK % "Whose is it")
     project.run()
@@ -170,7 +184,8 @@ def test_an_overlay_follows_its_texts(project, tmp_path, source):
         return {row["text"]: row["team_confidence"] for row in rows if row["team_answered_by"] == "larger"}
 
     before = overlaid()
-    assert before.keys() == {"text 1", "text 2"} and before["text 1"] != before["text 2"]
+    assert before.keys() == {"text 1", "text 2"}
+    assert before["text 1"] != before["text 2"]
     project.write(texts[::-1])
     project.run()
     assert overlaid() == before

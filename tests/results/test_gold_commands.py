@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.quality.matching import match_of
 from batchrun.results.results import Results
-from tests.support.command import run_command, write_jsonl
+from benchmarks.stand_in import save_empty_model
+from tests.support.command import STAND_IN, run_command, write_jsonl
 
 CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
-FOUR = ["Wood", "Tin", "Wool", "Clay"]
+MATERIALS = ["Wood", "Tin", "Wool", "Clay"]
 
 
 def evaluated(output, *flags):
+    """Return the metrics that `batchrun evaluate` prints."""
     return json.loads(run_command("evaluate", "--output", output, "--json", *flags).stdout)
 
 
@@ -32,10 +35,19 @@ def records_of(name):
     return [json.loads(line) for line in (CASES / name).read_text().splitlines()]
 
 
-def test_maths_and_unanswerable_gold():
+def text_matched_by(regex):
+    """Return the one text that a regex of escaped literals matches."""
+    return re.sub(r"\\(.)", r"\1", regex, flags=re.DOTALL)
+
+
+def test_maths_answers_match_their_gold_values():
     for record in records_of("maths-gold.jsonl"):
-        reply = record["regex"].replace("\\\\", "\0").replace("\\", "").replace("\0", "\\")
-        assert match_of(reply, json.dumps(record["answer"]).encode())[0] == (record["should_match"] == "yes"), reply
+        reply = text_matched_by(record["regex"])
+        is_match, _ = match_of(reply, json.dumps(record["answer"]).encode())
+        assert is_match == (record["should_match"] == "yes"), reply
+
+
+def test_no_answer_matches_the_gold_of_an_unanswerable_question():
     for record in records_of("no-answer.jsonl"):
         assert match_of(record["regex"], json.dumps(record["answers"]).encode()) == (True, 1)
 
@@ -47,40 +59,52 @@ def test_maths_and_unanswerable_gold():
 def test_every_row_of_a_tools_export_is_judged(job, name, num_rows):
     job.manifest = Path(shutil.copy(CASES / name, job.manifest.with_suffix(Path(name).suffix)))
     task = (CASES / name).with_suffix(".yaml")
-    job.run(*(["--task", task] if task.exists() else []))
-    found = evaluated(job.output)
-    assert (found["decisions"]["rows"], found["unmatched_gold"]) == (num_rows, 0)
+    flags = ["--task", task] if task.exists() else []
+    job.run(*flags)
+    metrics = evaluated(job.output)
+    assert metrics["decisions"]["rows"] == num_rows
+    assert metrics["unmatched_gold"] == 0
 
 
 def test_the_commands_refuse_a_tie_and_unreadable_gold(quick_job, tmp_path):
     job = quick_job
-    job.write({"text": f"t{n}", "label": 1 + n % 3 if n else "Tinn"} for n in range(24))
-    task = write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": FOUR, "gold": "label"}})
+    # With four choices, the labels 1 to 3 may count from 0 or from 1.
+    numbered_rows = [{"text": f"t{number}", "label": 1 + number % 3} for number in range(1, 24)]
+    job.write([{"text": "t0", "label": "Tinn"}, *numbered_rows])
+    task = write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": MATERIALS, "gold": "label"}})
     job.run("--task", task)
     for command in ("evaluate", "calibrate", "report"):
         assert "--gold-as index or number" in run_command(command, "--output", job.output, status=2).stderr
     task.write_text(task.read_text() + "gold_as: number\n")
     assert "'Tinn'" in run_command("evaluate", "--output", job.output, status=2).stderr
     confusion = evaluated(job.output, "--skip-unmatched")["decisions"]["confusion"]
-    assert {gold: sum(given.values()) for gold, given in confusion.items()} == {"Wood": 7, "Tin": 8, "Wool": 8}
+    assert {gold: sum(counts.values()) for gold, counts in confusion.items()} == {"Wood": 7, "Tin": 8, "Wool": 8}
 
 
-def examples_of(folder, labels, question=None, **keys):
-    rows = write_jsonl(folder / "rows.jsonl", ({"text": f"t{n}", "label": label} for n, label in enumerate(labels)))
-    question = {"question": "?", "gold": "label", "examples": {"from": "rows.jsonl", "n": 3}} | (
-        question or {"choices": FOUR}
-    )
-    job = job_from({"manifest": (rows,), "task": write_task(folder / "t.yaml", {"q": question}, **keys)})
+def examples_of(folder, labels, answer_form=None, **task_keys):
+    """Return, by their texts, the answers of three few-shot examples that a task draws from rows with these labels."""
+    rows = [{"text": f"t{number}", "label": label} for number, label in enumerate(labels)]
+    manifest = write_jsonl(folder / "rows.jsonl", rows)
+    question = {"question": "?", "gold": "label", "examples": {"from": "rows.jsonl", "n": 3}}
+    question |= answer_form or {"choices": MATERIALS}
+    task = write_task(folder / "t.yaml", {"q": question}, **task_keys)
+    job = job_from({"manifest": (manifest,), "task": task})
     return {example.query.document: example.answer for example in job.attachments.examples["q"]}
 
 
-def test_examples_never_teach_a_guessed_label(tmp_path):
-    from_one = {"t0": (0,), "t1": (1,), "t2": (2,)}
-    for labels in ([1, 2, 3], [-1, 0, 1]):
-        with pytest.raises(Refusal, match="--gold-as"):
-            examples_of(tmp_path, labels)
-    assert examples_of(tmp_path, [1, 2, 3], gold_as="number") == from_one
-    assert examples_of(tmp_path, [1, 2, 3] + [3] * 1000 + [4]).keys() == from_one.keys()
+@pytest.mark.parametrize("labels", [[1, 2, 3], [-1, 0, 1]])
+def test_examples_never_teach_a_guessed_label(tmp_path, labels):
+    with pytest.raises(Refusal, match="--gold-as"):
+        examples_of(tmp_path, labels)
+
+
+def test_gold_as_says_how_the_labels_of_examples_count(tmp_path):
+    assert examples_of(tmp_path, [1, 2, 3], gold_as="number") == {"t0": (0,), "t1": (1,), "t2": (2,)}
+
+
+def test_a_late_row_shows_how_the_labels_of_examples_count(tmp_path):
+    labels = [1, 2, 3] + [3] * 1000 + [4]
+    assert examples_of(tmp_path, labels).keys() == {"t0", "t1", "t2"}
 
 
 def test_an_example_under_a_schema_shows_the_whole_value(tmp_path):
@@ -91,8 +115,8 @@ def test_an_example_under_a_schema_shows_the_whole_value(tmp_path):
 
 def test_a_pooled_calibration_follows_its_rows_and_minds_each_question(quick_job, tmp_path):
     job = quick_job
-    rows = [{"text": f"t{n}", "label": FOUR[n % 4]} for n in range(12)]
-    questions = {f"q{n}": {"question": f"Number {n}?", "choices": FOUR, "gold": "label"} for n in range(10)}
+    rows = [{"text": f"t{n}", "label": MATERIALS[n % 4]} for n in range(12)]
+    questions = {f"q{n}": {"question": f"Number {n}?", "choices": MATERIALS, "gold": "label"} for n in range(10)}
 
     def fits_after_run(table):
         job.write(table)
@@ -101,45 +125,59 @@ def test_a_pooled_calibration_follows_its_rows_and_minds_each_question(quick_job
 
     fits_after_run(rows)
     run_command("calibrate", "--output", job.output)
-    corrected = [{"text": "new"}, *rows[:0:-1], {"text": "t0, corrected"}]
+    corrected = [{"text": "new"}, *reversed(rows[1:]), {"text": "t0, corrected"}]
     assert fits_after_run(corrected).keys() == questions.keys()
     questions["q7"]["question"] = "Reworded?"
     with pytest.raises(Refusal, match="calibrate` again"):
         fits_after_run(corrected)
 
 
-def test_a_comparison_pairs_the_rows_of_sorted_tables(quick_job, tmp_path):
-    job = quick_job
-    rows = [{"text": f"t{n}", "label": FOUR[n % 4]} for n in range(40)]
-    question = {"q": {"question": "?", "choices": FOUR, "gold": "label"}}
+class TestComparisonOfSortedTables:
+    ROWS = tuple({"text": f"t{number}", "label": MATERIALS[number % 4]} for number in range(40))
 
-    def run(name, table, **keys):
-        job.manifest = tmp_path / f"{name}.csv"
-        with job.manifest.open("w", newline="") as file:
-            writer = csv.DictWriter(file, table[0])
+    @pytest.fixture(scope="class")
+    def folder(self, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("comparison")
+        save_empty_model(folder / "model")
+        return folder
+
+    @pytest.fixture(scope="class")
+    def first(self, folder):
+        return self.run(folder, "first", self.ROWS)
+
+    def run(self, folder, name, rows, **task_keys):
+        """Run a job over the rows as NAME.csv, without ids, and return its output."""
+        manifest = folder / f"{name}.csv"
+        with manifest.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
-            writer.writerows(table)
-        job.run("--task", write_task(tmp_path / f"{name}.yaml", question, **keys))
-        return tmp_path / f"{name}.results"
+            writer.writerows(rows)
+        questions = {"q": {"question": "?", "choices": MATERIALS, "gold": "label"}}
+        task = write_task(folder / f"{name}.yaml", questions, **task_keys)
+        run_command("--manifest", manifest, "--task", task, "--model", folder / "model", command=STAND_IN)
+        return folder / f"{name}.results"
 
-    first = run("first", rows)
-    moved = run("moved", [{"text": "new", "label": "Tin"}, *rows[::-1]])
-    found = evaluated(first, "--compare", moved)
-    assert (found["agreement"]["rows"], found["agreement"]["agreement"]) == (40, 1)
-    assert (found["comparison"]["only_this_right"], found["comparison"]["only_other_right"]) == (0, 0)
+    def choices_by_text(self, output):
+        rows = Results(OutputFolder(output)).rows(["metadata", "choice"])
+        return {json.loads(row["metadata"])["text"]: row["choice"] for row in rows}
 
-    reworded = run("reworded", rows[::-1], document="Text: {{ text }}")
-    ours, theirs = (
-        {
-            json.loads(row["metadata"])["text"]: row["choice"]
-            for row in Results(OutputFolder(output)).rows(["metadata", "choice"])
-        }
-        for output in (first, reworded)
-    )
-    expected = sum(ours[text] == theirs[text] for text in ours) / 40
-    assert evaluated(first, "--compare", reworded)["agreement"]["agreement"] == expected
-    (tmp_path / "moved.csv").unlink()
-    assert evaluated(first, "--compare", moved)["agreement"]["agreement"] == 1
+    def test_moved_rows_are_paired_with_or_without_their_manifest(self, folder, first):
+        moved = self.run(folder, "moved", [{"text": "new", "label": "Tin"}, *reversed(self.ROWS)])
+        metrics = evaluated(first, "--compare", moved)
+        assert metrics["agreement"]["rows"] == 40
+        assert metrics["agreement"]["agreement"] == 1
+        assert metrics["comparison"]["only_this_right"] == 0
+        assert metrics["comparison"]["only_other_right"] == 0
+
+        (folder / "moved.csv").unlink()
+        assert evaluated(first, "--compare", moved)["agreement"]["agreement"] == 1
+
+    def test_rows_are_paired_though_their_templates_differ(self, folder, first):
+        reworded = self.run(folder, "reworded", self.ROWS[::-1], document="Text: {{ text }}")
+        ours = self.choices_by_text(first)
+        theirs = self.choices_by_text(reworded)
+        expected = sum(ours[text] == theirs[text] for text in ours) / 40
+        assert evaluated(first, "--compare", reworded)["agreement"]["agreement"] == expected
 
 
 @pytest.mark.slow
@@ -152,6 +190,7 @@ def test_a_comparison_is_refused_if_nothing_pairs_the_rows(quick_job, tmp_path):
 
 
 def reviewed_ids(job, path):
+    """Export a review to `path`, and return the sorted ids of its rows."""
     run_command("export", "--output", job.output, "--review", 10, "--to", path)
     with path.open(encoding="utf-8-sig", newline="") as file:
         return sorted(row["batchrun_id"] for row in csv.DictReader(file))
@@ -177,7 +216,7 @@ def test_a_column_that_only_has_a_gold_name_keeps_no_row_from_a_review(quick_job
 
 def test_a_gold_file_that_contradicts_itself_is_refused(quick_job, tmp_path):
     quick_job.write([{"id": "a", "text": "a"}, {"id": "b", "text": "b"}])
-    quick_job.run("--task", write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": FOUR}}))
+    quick_job.run("--task", write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": MATERIALS}}))
     gold_file = tmp_path / "gold.csv"
     gold_file.write_text("id,q_reviewed\na,Tin\nb,Wood\na,tin\na,\n")
     assert evaluated(quick_job.output, "--gold-file", gold_file)["decisions"]["rows"] == 2

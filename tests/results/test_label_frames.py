@@ -23,7 +23,7 @@ TEXTS = ["the rent", "a river"]
 
 @pytest.fixture
 def label(tmp_path, monkeypatch):
-    """With the stand-in engine, whose answer is a hash of the request."""
+    """`batchrun.label` with the stand-in engine, whose answer is a hash of the request."""
     worker = [*warm_client("stand-ins"), "tests.support.faulty_worker"]
     monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker)
     model = save_empty_model(tmp_path / "model")
@@ -31,6 +31,7 @@ def label(tmp_path, monkeypatch):
 
 
 def unusual_frame():
+    """Return two rows whose columns, names and index are all awkward for Arrow."""
     ids = [uuid.UUID(int=1), uuid.UUID(int=2)]
     frame = pandas.DataFrame(
         {
@@ -78,6 +79,7 @@ def test_unused_columns_of_any_type_change_nothing_and_come_back(label, tmp_path
     assert labelled.attrs == frame.attrs
     assert sorted(batchrun.read_results(tmp_path / "out")["id"].to_pylist()) == list(map(str, frame["id"]))
 
+    # An Arrow table with the same ids and texts gets the same answers.
     ids = pa.array([value.bytes for value in frame["id"]], pa.uuid())
     table = pa.table([ids, pa.array(TEXTS), pa.array([1, 2]), pa.array([3, 4])], ["id", "text", "twice", "twice"])
     again = label(table, output=tmp_path / "out")
@@ -88,13 +90,13 @@ def test_unused_columns_of_any_type_change_nothing_and_come_back(label, tmp_path
 def test_used_columns_show_as_pandas_shows_them(label, tmp_path):
     task = TASK | {"id": "price", "document": "{{ band }} {{ span }} {{ month }} {{ broken }}"}
     labelled = label(unusual_frame()[:1], task, output=tmp_path / "out")
-    spelt = pandas.DataFrame({"id": ["1.50"], "text": ["(0, 10] (0, 1] 2024-01 half \ufffd"]})
-    assert label(spelt, output=tmp_path / "out")["gist_text"][0] == labelled["gist_text"].iloc[0]
+    as_text = pandas.DataFrame({"id": ["1.50"], "text": ["(0, 10] (0, 1] 2024-01 half \ufffd"]})
+    assert label(as_text, output=tmp_path / "out")["gist_text"][0] == labelled["gist_text"].iloc[0]
 
 
 def test_levels_of_columns_stay_levels(label):
     columns = pandas.MultiIndex.from_tuples([("score", "mean"), ("score", "max")], names=["what", "how"])
-    frame = pandas.DataFrame([[1, 2], [3, 4]], pandas.Index(TEXTS, name="text"), columns)
+    frame = pandas.DataFrame([[1, 2], [3, 4]], index=pandas.Index(TEXTS, name="text"), columns=columns)
     labelled = label(frame)
     pandas.testing.assert_frame_equal(labelled.iloc[:, :2], frame)
     assert labelled["gist_text"].nunique() == 2

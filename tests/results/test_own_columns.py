@@ -57,54 +57,72 @@ def manifest_of(*paths):
 
 
 def exported(writer, *paths):
-    """Return the own columns as this writer writes them, beside two that stand for a question's."""
-    own = OwnColumns(manifest_of(*paths))
-    added = [pa.field("q_label", pa.string()), pa.field("q_confidence", pa.float64())]
-    schema = pa.schema([*own.schema, *added], own.schema.metadata)
-    tables = (
-        pa.table([*table.columns, ["yes"] * len(table), [0.5] * len(table)], schema)
-        for table in in_batches(own.tables(), 5)
-    )
+    """Return a file with the manifest's columns and two that stand for a question's.
+
+    `writer` is the name of a format, or a function that writes one.
+    """
+    own_columns = OwnColumns(manifest_of(*paths))
+    answer_fields = [pa.field("q_label", pa.string()), pa.field("q_confidence", pa.float64())]
+    schema = pa.schema([*own_columns.schema, *answer_fields], own_columns.schema.metadata)
+
+    def with_answers(table):
+        labels = ["yes"] * len(table)
+        confidences = [0.5] * len(table)
+        return pa.table([*table.columns, labels, confidences], schema)
+
+    write = WRITERS[writer] if isinstance(writer, str) else writer
     file = io.BytesIO()
-    WRITERS.get(writer, writer)(tables, schema, file)
+    write(map(with_answers, in_batches(own_columns.tables(), 5)), schema, file)
     file.seek(0)
     return file
 
 
-def own_part(rows):
+def without_answers(rows):
     return [{name: value for name, value in row.items() if not name.startswith("q_")} for row in rows]
 
 
 def rows_of_csv(file):
-    return own_part(csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", newline="")))
+    return without_answers(csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", newline="")))
 
 
 def rows_of_jsonl(file):
-    return own_part(map(json.loads, file))
+    return without_answers(map(json.loads, file))
 
 
 def rows_of_parquet(file):
     table = pyarrow.parquet.read_table(file)
-    rows = own_part(table.to_pylist())
-    for name in (field.name for field in table.schema if field.type == pa.json_()):
-        for row in rows:
-            row[name] = row[name] and json.loads(row[name])
+    json_columns = [field.name for field in table.schema if field.type == pa.json_()]
+    rows = without_answers(table.to_pylist())
+    for row in rows:
+        for name in json_columns:
+            if row[name]:
+                row[name] = json.loads(row[name])
     return rows
 
 
 def rows_of_xlsx(file):
     sheet = openpyxl.load_workbook(file).active
-    assert {cell.data_type for row in sheet for cell in row} <= {"s", "n"}
-    names, *rows = ([unescape(value) if type(value) is str else value for value in row] for row in sheet.values)
-    return own_part(dict(zip(names, row, strict=True)) for row in rows)
+    assert {cell.data_type for row in sheet for cell in row} <= {"s", "n"}  # Text and numbers, so no formula.
+    names, *rows = [unescaped(values) for values in sheet.values]
+    return without_answers(dict(zip(names, row, strict=True)) for row in rows)
+
+
+def unescaped(values):
+    return [unescape(value) if isinstance(value, str) else value for value in values]
+
+
+def records_of(path):
+    return [record for *_, record in manifest_of(path).records()]
 
 
 def read_back(file, path):
+    """Save the file at `path`, and return its records as batchrun reads them from a manifest."""
     path.write_bytes(file.getvalue())
-    return own_part(record for *_, record in manifest_of(path).records())
+    return without_answers(records_of(path))
 
 
 def as_csv_cell(value):
+    """Return the text that a CSV export should have for a value."""
     if isinstance(value, list | dict):
         return json.dumps(value, separators=(",", ":"))
     if value in FORMULAS or value == "=1":
@@ -113,58 +131,59 @@ def as_csv_cell(value):
 
 
 def as_xlsx_cell(value):
+    """Return what a workbook should have for a value. Its numbers keep only 15 digits."""
     if isinstance(value, list | dict) or (type(value) is int and value >= 10**15):
         return as_csv_cell(value)
     return str(value).upper() if type(value) is bool else value
 
 
-def mapped(convert, rows):
+def with_cells_as(convert, rows):
     return [{name: convert(value) for name, value in row.items()} for row in rows]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_cells_of_csv_survive(tmp_path, seed):
-    chance = random.Random(seed)
-    given = [{"n": str(number)} | {name: chance.choice([*TEXTS, None]) for name in "abc"} for number in range(20)]
+    rng = random.Random(seed)
+    original = [{"n": str(number)} | {name: rng.choice([*TEXTS, None]) for name in "abc"} for number in range(20)]
     path = tmp_path / "t.csv"
     with path.open("w", newline="") as file:
-        quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-        writer = csv.DictWriter(file, list(given[0]), delimiter=chance.choice(",;\t"), quoting=quoting)
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        writer = csv.DictWriter(file, list(original[0]), delimiter=rng.choice(",;\t"), quoting=quoting)
         writer.writeheader()
-        writer.writerows(given)
+        writer.writerows(original)
 
-    assert rows_of_csv(exported("csv", path)) == mapped(as_csv_cell, given)
-    assert rows_of_jsonl(exported("jsonl", path)) == given
-    assert rows_of_parquet(exported("parquet", path)) == given
-    assert rows_of_xlsx(exported("xlsx", path)) == given
+    assert rows_of_csv(exported("csv", path)) == with_cells_as(as_csv_cell, original)
+    assert rows_of_jsonl(exported("jsonl", path)) == original
+    assert rows_of_parquet(exported("parquet", path)) == original
+    assert rows_of_xlsx(exported("xlsx", path)) == original
 
-    first_pass = [record for *_, record in manifest_of(path).records()]
+    first_pass = records_of(path)
     for writer in ("csv", "parquet", "xlsx", write_for_next_pass):
         copy = tmp_path / ("copy.csv" if writer == "csv" else "copy")
         assert read_back(exported(writer, path), copy) == first_pass
-        assert rows_of_jsonl(exported("jsonl", copy)) == given
+        assert rows_of_jsonl(exported("jsonl", copy)) == original
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_values_of_json_lines_survive(tmp_path, seed):
-    chance = random.Random(seed)
-    given = [{"n": number} for number in range(12)]
+    rng = random.Random(seed)
+    original = [{"n": number} for number in range(12)]
     for name, pool in zip("abcdefghij", VALUE_POOLS, strict=True):
-        values = chance.sample([*pool, None], chance.randint(1, min(len(pool) + 1, 6)))
-        for row in chance.sample(given, chance.choice([8, 12])):
-            row[name] = chance.choice(values)
-    path = write_jsonl(tmp_path / "t.jsonl", given)
-    filled = [{name: row.get(name) for name in "nabcdefghij"} for row in given]
+        values = rng.sample([*pool, None], rng.randint(1, min(len(pool) + 1, 6)))
+        for row in rng.sample(original, rng.choice([8, 12])):
+            row[name] = rng.choice(values)
+    path = write_jsonl(tmp_path / "t.jsonl", original)
+    filled = [{name: row.get(name) for name in "nabcdefghij"} for row in original]
 
-    def spelt(rows):  # To Python, 1 equals 1.0 and True.
+    def as_json(rows):  # To Python, 1 equals 1.0 and True.
         return json.dumps(rows, sort_keys=True)
 
-    assert spelt(rows_of_jsonl(exported("jsonl", path))) == spelt(given)
-    assert rows_of_csv(exported("csv", path)) == mapped(as_csv_cell, filled)
+    assert as_json(rows_of_jsonl(exported("jsonl", path))) == as_json(original)
+    assert rows_of_csv(exported("csv", path)) == with_cells_as(as_csv_cell, filled)
     assert rows_of_parquet(exported("parquet", path)) == filled
-    assert rows_of_xlsx(exported("xlsx", path)) == mapped(as_xlsx_cell, filled)
-    assert spelt(read_back(exported(write_for_next_pass, path), tmp_path / "next")) == spelt(filled)
-    assert spelt(rows_of_jsonl(exported("jsonl", tmp_path / "next"))) == spelt(given)
+    assert rows_of_xlsx(exported("xlsx", path)) == with_cells_as(as_xlsx_cell, filled)
+    assert as_json(read_back(exported(write_for_next_pass, path), tmp_path / "next")) == as_json(filled)
+    assert as_json(rows_of_jsonl(exported("jsonl", tmp_path / "next"))) == as_json(original)
 
 
 def frame_with_types():
@@ -187,10 +206,15 @@ def test_a_frame_from_pandas_keeps_its_types(tmp_path, shape):
         frame.columns = range(5)
     frame.to_parquet(tmp_path / "t.parquet", row_group_size=4)
     for writer, read_frame in (("parquet", pd.read_parquet), ("arrow", pd.read_feather)):
-        found = read_frame(exported(writer, tmp_path / "t.parquet")).iloc[:, :5]
-        pd.testing.assert_frame_equal(found, frame.rename(columns=str), check_freq=False)
-    first = list(rows_of_xlsx(exported("xlsx", tmp_path / "t.parquet"))[0].values())
-    assert first[:2] + first[3:5] == ["s", str(2**53 + 1), -1.5, "/w=="]
+        own_columns = read_frame(exported(writer, tmp_path / "t.parquet")).iloc[:, :5]
+        pd.testing.assert_frame_equal(own_columns, frame.rename(columns=str), check_freq=False)
+
+    first_row = rows_of_xlsx(exported("xlsx", tmp_path / "t.parquet"))[0]
+    size, count, _, price, blob, *_ = first_row.values()
+    assert size == "s"
+    assert count == str(2**53 + 1)
+    assert price == -1.5
+    assert blob == "/w=="
 
 
 def test_typed_files_with_other_columns_and_categories_keep_their_types(tmp_path):
@@ -198,20 +222,24 @@ def test_typed_files_with_other_columns_and_categories_keep_their_types(tmp_path
     pd.DataFrame({"kind": pd.Categorical(["a"] * 5), "day": day}).to_parquet(tmp_path / "a.parquet")
     pd.DataFrame({"kind": pd.Categorical(["c", "b"])}).to_parquet(tmp_path / "b.parquet")
     table = pa.ipc.open_file(exported("arrow", tmp_path / "a.parquet", tmp_path / "b.parquet")).read_all()
-    assert pa.types.is_dictionary(table["kind"].type) and table["kind"].to_pylist() == list("aaaaacb")
+    assert pa.types.is_dictionary(table["kind"].type)
+    assert table["kind"].to_pylist() == list("aaaaacb")
     assert table["day"].to_pylist() == [day] * 5 + [None] * 2
 
 
 def test_a_workbooks_numbers_stay_numbers_and_its_text_stays_text(tmp_path):
-    given = [{"code": "007", "amount": 0.25, "mixed": 7}, {"code": "8", "amount": 3, "mixed": " n/a"}]
+    original = [{"code": "007", "amount": 0.25, "mixed": 7}, {"code": "8", "amount": 3, "mixed": " n/a"}]
     book = openpyxl.Workbook()
-    for row in (given[0].keys(), *(row.values() for row in given)):
-        book.active.append(list(row))
-    book.save(path := tmp_path / "t.xlsx")
-    assert rows_of_xlsx(exported("xlsx", path)) == rows_of_jsonl(exported("jsonl", path)) == given
+    book.active.append(list(original[0]))
+    for row in original:
+        book.active.append(list(row.values()))
+    path = tmp_path / "t.xlsx"
+    book.save(path)
+    assert rows_of_xlsx(exported("xlsx", path)) == original
+    assert rows_of_jsonl(exported("jsonl", path)) == original
     assert [row["mixed"] for row in rows_of_parquet(exported("parquet", path))] == ["7", " n/a"]
     second_pass = read_back(exported(write_for_next_pass, path), tmp_path / "next")
-    assert second_pass == [record for *_, record in manifest_of(path).records()]
+    assert second_pass == records_of(path)
 
 
 def test_ragged_and_padded_rows_keep_their_cells(tmp_path):
@@ -243,7 +271,8 @@ def test_an_export_gives_the_first_passs_ids_and_prompts(quick_job, tmp_path):
     quick_job.run("--task", task, "--output", quick_job.output)
 
     def asked(path):
-        return [(request.id, request.query) for request in read(path, task=task)[0]]
+        requests, _ = read(path, task=task)
+        return [(request.id, request.query) for request in requests]
 
     for name in ("wide.csv", "wide.xlsx"):
         run_command("export", "--output", quick_job.output, "--wide", "--to", tmp_path / name)
@@ -262,26 +291,35 @@ def test_the_space_after_each_delimiter_of_a_padded_file_is_not_the_cells(tmp_pa
     assert rows_of_jsonl(exported("jsonl", tmp_path / "t.csv")) == [{"id": "1", "text": "a"}]
 
 
-def test_errors_and_uncalculated_formulas_of_a_workbook_are_not_lost(tmp_path):
-    given = {"prompt": "a", "looked_up": "#N/A", "double": "=A2*2"}
+def save_workbook(path, rows):
     book = openpyxl.Workbook()
-    book.active.append(list(given))
-    book.active.append(list(given.values()))
-    book.save(path := tmp_path / "t.xlsx")
-    assert rows_of_xlsx(exported("xlsx", path)) == [given]
-    assert read(path)[0][0].metadata == "{}"
-    book.active.append(["=C2"])
+    for row in rows:
+        book.active.append(list(row))
     book.save(path)
+    return path
+
+
+def test_errors_and_uncalculated_formulas_of_a_workbook_are_not_lost(tmp_path):
+    original = {"prompt": "a", "looked_up": "#N/A", "double": "=A2*2"}
+    path = save_workbook(tmp_path / "t.xlsx", [original.keys(), original.values()])
+    assert rows_of_xlsx(exported("xlsx", path)) == [original]
+    requests, _ = read(path)
+    assert requests[0].metadata == "{}"
+
+
+def test_an_uncalculated_formula_in_a_column_that_the_job_reads_is_refused(tmp_path):
+    path = save_workbook(tmp_path / "t.xlsx", [["prompt", "looked_up", "double"], ["a", "#N/A", "=A2*2"], ["=C2"]])
     with pytest.raises(Refusal, match=r"row 3, column 'prompt' has a formula with no stored result \(=C2\)"):
         read(path)
 
 
 def test_the_columns_by_which_a_table_is_partitioned_come_back(tmp_path):
     frame = pd.DataFrame({"text": ["a", "b"], "place": ["x/y z", "é"], "year": pd.array([2024, 2025], "Int64")})
-    frame.to_parquet(folder := tmp_path / "run=1", partition_cols=["year", "place"])
+    folder = tmp_path / "run=1"
+    frame.to_parquet(folder, partition_cols=["year", "place"])
     expected = frame.astype(str).to_dict("records")
-    assert [record for *_, record in manifest_of(folder).records()] == expected
-    assert own_part(pd.read_parquet(exported("parquet", folder)).to_dict("records")) == expected
+    assert records_of(folder) == expected
+    assert without_answers(pd.read_parquet(exported("parquet", folder)).to_dict("records")) == expected
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split"])

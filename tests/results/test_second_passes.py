@@ -23,14 +23,16 @@ BO = '{"name":"Bo","age":4}'
 CUT = '{"name":"Cy...'
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Runs a task over a manifest, into the output NAME.results."""
+def runner_in(folder, monkeypatch):
+    """Move to the folder, and return a function that runs a task over a manifest into the output NAME.results.
+
+    The worker answers a text that is a JSON list with that list's items as its samples.
+    """
     worker = [*warm_client("stand-ins"), "tests.support.scripted_worker"]
     monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    model = save_empty_model(tmp_path / "model")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+    monkeypatch.chdir(folder)
+    model = save_empty_model(folder / "model")
 
     def run_task(name, manifest, task, **options):
         Path(f"{name}.json").write_text(json.dumps({"document": "{{ text }}"} | task))
@@ -39,7 +41,13 @@ def run(tmp_path, monkeypatch):
     return run_task
 
 
-def wide_rows(name):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    return runner_in(tmp_path, monkeypatch)
+
+
+def wide_columns(name):
+    """Return the wide table of the output NAME.results, as a list for each column."""
     output = OutputFolder(Path(f"{name}.results"))
     export_results(output, Path("wide.parquet"), None, records.last_job(output, {}), Shape(wide=True))
     return pyarrow.parquet.read_table("wide.parquet").to_pydict()
@@ -49,39 +57,54 @@ def is_complete(name):
     return Path(f"{name}.results/_SUCCESS").exists()
 
 
-def test_every_sample_is_exported_and_a_second_pass_takes_one_row_for_each(run):
-    scripts = {"a": [ANN, f"hm|{BO}", CUT], "skipped": [ANN], "b": [BO], "bad": None}
-    rows = [{"id": name, "text": script and json.dumps(script)} for name, script in scripts.items()]
-    first = {"where": "id != 'skipped'", "questions": {"who": PEOPLE, "topic": TOPIC}}
-    run("first", write_jsonl(Path("rows.jsonl"), rows), first)
+class TestSamples:
+    @pytest.fixture(scope="class")
+    def run(self, tmp_path_factory):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            yield runner_in(tmp_path_factory.mktemp("samples"), monkeypatch)
 
-    wide = wide_rows("first")
-    assert wide["who_text"] == [ANN, None, BO, None]
-    assert wide["who_age"] == [30, None, 4, None]
-    assert wide["who_samples"] == [[ANN, BO, CUT], None, [BO], None]
-    assert wide["who_samples_truncated"] == [[False, False, True], None, [False], None]
-    assert wide["who_samples_reasoning"] == [[None, "hm", None], None, None, None]
-    assert wide["who_samples_age"] == [[30, 4, None], None, [4], None]
+    @pytest.fixture(scope="class")
+    def wide(self, run):
+        """The wide table of a first pass that asks for three samples."""
+        rows = [
+            {"id": "a", "text": json.dumps([ANN, f"hm|{BO}", CUT])},
+            {"id": "skipped", "text": json.dumps([ANN])},
+            {"id": "b", "text": json.dumps([BO])},
+            {"id": "bad", "text": None},
+        ]
+        task = {"where": "id != 'skipped'", "questions": {"who": PEOPLE, "topic": TOPIC}}
+        run("first", write_jsonl(Path("rows.jsonl"), rows), task)
+        return wide_columns("first")
 
-    second = {"table": "samples", "where": "not who_error", "document": "{{ who_text }}", "questions": {"ok": TOPIC}}
-    assert run("second", "first.results", second).computed > 0 and is_complete("second")
-    samples = wide_rows("second")
-    assert samples["id"] == ["a#1", "a#2", "a#3", "b#1", "bad#1"]
-    assert samples["source_id"] == ["a", "a", "a", "b", "bad"]
-    assert samples["sample"] == [1, 2, 3, 1, 1]
-    assert samples["who_text"] == [ANN, BO, CUT, BO, None]
-    assert samples["who_name"] == ["Ann", "Bo", None, "Bo", None]
-    assert samples["who_reasoning"] == [None, "hm", None, None, None]
-    assert samples["who_truncated"] == [False, False, True, False, None]
-    assert samples["topic_label"][:3] == [wide["topic_label"][0]] * 3
-    assert [label is not None for label in samples["ok_label"]] == [True, True, True, True, False]
+    def test_every_sample_is_exported(self, wide):
+        assert wide["who_text"] == [ANN, None, BO, None]
+        assert wide["who_age"] == [30, None, 4, None]
+        assert wide["who_samples"] == [[ANN, BO, CUT], None, [BO], None]
+        assert wide["who_samples_truncated"] == [[False, False, True], None, [False], None]
+        assert wide["who_samples_reasoning"] == [[None, "hm", None], None, None, None]
+        assert wide["who_samples_age"] == [[30, 4, None], None, [4], None]
+
+    def test_a_second_pass_takes_one_row_for_each_sample(self, run, wide):
+        task = {"table": "samples", "where": "not who_error", "document": "{{ who_text }}", "questions": {"ok": TOPIC}}
+        assert run("second", "first.results", task).computed > 0
+        assert is_complete("second")
+        samples = wide_columns("second")
+        assert samples["id"] == ["a#1", "a#2", "a#3", "b#1", "bad#1"]
+        assert samples["source_id"] == ["a", "a", "a", "b", "bad"]
+        assert samples["sample"] == [1, 2, 3, 1, 1]
+        assert samples["who_text"] == [ANN, BO, CUT, BO, None]
+        assert samples["who_name"] == ["Ann", "Bo", None, "Bo", None]
+        assert samples["who_reasoning"] == [None, "hm", None, None, None]
+        assert samples["who_truncated"] == [False, False, True, False, None]
+        assert samples["topic_label"][:3] == [wide["topic_label"][0]] * 3
+        assert [label is not None for label in samples["ok_label"]] == [True, True, True, True, False]
 
 
 def test_a_value_that_its_type_cannot_hold_is_not_lost(run):
     texts = [ANN, '{"name":"half \\ud83d","age":12345678901234567890123}']
     rows = [{"text": json.dumps([text])} for text in texts]
     run("first", write_jsonl(Path("rows.jsonl"), rows), {"questions": {"who": PEOPLE | {"n": 1}}})
-    wide = wide_rows("first")
+    wide = wide_columns("first")
     assert wide["who_age"] == ["30", "12345678901234567890123"]
     assert wide["who_name"] == ["Ann", "half \ufffd"]
     assert "who_samples" not in wide
@@ -93,40 +116,55 @@ def test_a_pass_is_not_complete_before_those_that_feed_it(run):
     first = {"questions": {"topic": TOPIC}}
     second = {"where": "topic_label", "questions": {"again": TOPIC}}
     run("first", manifest, first, limit=2)
-    assert run("second", "first.results", second, sample=5).computed == 2 and not is_complete("second")
+    assert run("second", "first.results", second, sample=5).computed == 2
+    assert not is_complete("second")
     with pytest.raises(batchrun.JobError, match=r"first.results has no answer yet for 1 requests. Finish that pass"):
         run("second", "first.results", second)
     with pytest.raises(batchrun.JobError, match=r"first.results has no answer"):
         run("third", "second.results", {"where": "again_label", "questions": {"last": TOPIC}})
-    assert not is_complete("second") and not is_complete("third")
+    assert not is_complete("second")
+    assert not is_complete("third")
 
     run("first", manifest, first)
-    assert run("second", "first.results", second).computed == 1 and is_complete("second")
+    assert run("second", "first.results", second).computed == 1
+    assert is_complete("second")
 
     write_jsonl(manifest, [*rows, {"id": "new", "text": "added since"}])
     with pytest.raises(batchrun.JobError, match="no answer yet for 1 requests"):
         run("second", "first.results", second)
-    assert is_complete("first") and not is_complete("second")
-
-
-def test_where_does_not_pass_over_error_rows_unasked(run):
-    manifest = write_jsonl(Path("rows.jsonl"), [{"text": "soup", "lang": "en"}, {"text": "", "lang": "fr"}])
-    manifest.chmod(0o600)
-    assert run("first", manifest, {"questions": {"topic": TOPIC}}).errors == 1
-    second = {"questions": {"again": TOPIC}}
-    with pytest.raises(batchrun.JobError, match=r"topic_label, which is empty in 1 error rows .* --allow-errors"):
-        run("second", "first.results", second | {"where": "topic_label"})
+    assert is_complete("first")
     assert not is_complete("second")
-    for keys in (
-        {"where": "topic_label", "allow_errors": True},
-        {"where": "not topic_error"},
-        {"where": "lang == 'en'"},
-    ):
-        run("second", "first.results", second | keys)
-        assert is_complete("second")
 
-    (copy,) = open_manifest(job_from({"manifest": "first.results"})).paths
-    assert copy.stat().st_mode & 0o077 == 0
+
+class TestAFirstPassWithAnErrorRow:
+    @pytest.fixture(scope="class")
+    def run(self, tmp_path_factory):
+        """Runs tasks in a folder that has first.results, whose manifest is private."""
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            run = runner_in(tmp_path_factory.mktemp("errors"), monkeypatch)
+            manifest = write_jsonl(Path("rows.jsonl"), [{"text": "soup", "lang": "en"}, {"text": "", "lang": "fr"}])
+            manifest.chmod(0o600)
+            assert run("first", manifest, {"questions": {"topic": TOPIC}}).errors == 1
+            yield run
+
+    def test_where_does_not_pass_over_error_rows_unasked(self, run):
+        task = {"questions": {"again": TOPIC}}
+        with pytest.raises(batchrun.JobError, match=r"topic_label, which is empty in 1 error rows .* --allow-errors"):
+            run("second", "first.results", task | {"where": "topic_label"})
+        assert not is_complete("second")
+
+        remedies = [
+            {"where": "topic_label", "allow_errors": True},
+            {"where": "not topic_error"},
+            {"where": "lang == 'en'"},
+        ]
+        for remedy in remedies:
+            run("second", "first.results", task | remedy)
+            assert is_complete("second")
+
+    def test_the_copy_for_a_second_pass_is_as_private_as_the_manifest(self, run):
+        (copy,) = open_manifest(job_from({"manifest": "first.results"})).paths
+        assert copy.stat().st_mode & 0o077 == 0
 
 
 def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(run):

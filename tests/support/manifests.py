@@ -1,3 +1,5 @@
+"""Reads manifests for tests, in the way that a run does: a scan, and then each record again from its place."""
+
 import numpy as np
 
 from batchrun.jobs.command_line import job_from
@@ -8,17 +10,25 @@ from batchrun.manifests.scanning import scan_unique
 
 
 def index_of(path, defaults=None, warn=print, **reading):
-    return scan_unique(Manifest(path if isinstance(path, list) else [path], Reading(defaults or {}, **reading), warn))
+    """Return the index of a file or a list of files. The keywords are fields of `Reading`."""
+    paths = path if isinstance(path, list) else [path]
+    manifest = Manifest(paths, Reading(defaults or {}, **reading), warn)
+    return scan_unique(manifest)
 
 
 def requests_of(path, defaults=None, warn=print, **reading):
-    """As a run reads them: a scan, then each record again from its place."""
-    index = index_of(path, defaults, warn, **reading)
-    return [request for _, request in index.requests(np.arange(len(index.entries)))]
+    """Return the requests of a file or a list of files. The keywords are fields of `Reading`."""
+    return _all_requests(index_of(path, defaults, warn, **reading))
 
 
 def read(path, **flags):
-    """The requests and the warnings that these flags give."""
-    manifest = open_manifest(job_from({"manifest": path} | flags), warn=lambda warning: None)
-    index = scan_unique(manifest)
-    return [request for _, request in index.requests(np.arange(len(index.entries)))], manifest.warnings
+    """Return the requests and the warnings of a job with these flags."""
+    job = job_from({"manifest": path} | flags)
+    manifest = open_manifest(job, warn=lambda warning: None)
+    requests = _all_requests(scan_unique(manifest))
+    return requests, manifest.warnings
+
+
+def _all_requests(index):
+    every_entry = np.arange(len(index.entries))
+    return [request for _, request in index.requests(every_entry)]

@@ -4,7 +4,6 @@ Each command is a forked process that a real SIGKILL can end. Its worker is a st
 """
 
 import argparse
-import contextlib
 import errno
 import hashlib
 import json
@@ -18,6 +17,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,14 +26,31 @@ import batchrun
 from batchrun.cli.main import main
 from batchrun.core.requests import Answer
 from batchrun.io import compact, writer
-from batchrun.jobs import console, run  # noqa: F401  Once, before the forks.
+from batchrun.jobs import console, run  # noqa: F401  Imported once, before the forks.
 from batchrun.jobs.workers import batching, pool
 from batchrun.jobs.workers.protocol import Hello, Load, Ready, Report
 from benchmarks.stand_in import save_empty_model
 
-INJECTED = ["kill", "full disk", "failed rename", "stale listing", "deleted state"]
+# The probability with which each fault is planned for a command.
+FAULT_PROBABILITIES = {
+    "kill": 0.7,
+    "full disk": 0.25,
+    "failed rename": 0.25,
+    "stale listing": 0.5,
+    "deleted state": 0.05,
+}
+FAULTS = list(FAULT_PROBABILITIES)
 FILE_OPERATIONS = ("fsync", "replace", "link", "rename", "unlink", "mkdir")
-ROUNDS = 12  # Of one job.
+ROUNDS_PER_JOB = 12
+ROUNDS_BETWEEN_FINISHES = 6  # So often, the job is run to its end without faults.
+EXPECTED_STATUSES = {0, 1, 2, -signal.SIGKILL}  # Success, a failure with a message, a refusal, or our own kill.
+CRASH_STATUS = 99
+INVALID_PROMPT = 5  # It is not text, so its request becomes an error row.
+
+
+class Command(NamedTuple):
+    arguments: list
+    faults: dict  # The instant from which each planned fault is due. See `FaultInjector`.
 
 
 def answer_to(text):
@@ -41,17 +58,24 @@ def answer_to(text):
 
 
 class InlineWorker:
+    """Takes the place of a worker process, and answers each request at once with a hash of its text."""
+
     def __init__(self, assignment, events):
         self.events = events
         events.put((self, Hello("fp32")))
 
     def send(self, message):
         if isinstance(message, Load):
-            return self.events.put((self, Ready({"device": "soak"}, [])))
-        answers = [
-            (at, Answer(1, 0, 1, "cached", 1, answer_to(x.prompt or x.question))) for at, _, x in message.submissions()
-        ]
-        self.events.put((self, Report(answers, True, [])))
+            self.events.put((self, Ready({"device": "soak"}, notices=[])))
+            return
+        answers = []
+        for request_id, _, query in message.submissions():
+            text = answer_to(query.prompt or query.question)
+            answer = Answer(
+                prompt_tokens=1, reused_tokens=0, executed_layers=1, execution="cached", generated_tokens=1, text=text
+            )
+            answers.append((request_id, answer))
+        self.events.put((self, Report(answers, wants_batch=True, notices=[])))
 
     def kill(self):
         pass
@@ -63,165 +87,285 @@ class InlineWorker:
         return True
 
 
-def inject(faults, counts, output, seed):
-    """`faults` has the instant of each: one passes before and after every operation on a file."""
-    now, listings, chance, listdir = 0, [], random.Random(seed), os.listdir
+class FaultInjector:
+    """Makes this process's file operations fail as planned.
 
-    def strikes(kind):
-        if is_due := faults.get(kind, np.inf) <= now:
-            del faults[kind]
-            counts[INJECTED.index(kind)] += 1
-        return is_due
+    Time is counted in instants: one passes before and one after every operation on a file. A fault strikes once, at the
+    first suitable operation from its instant on.
+    """
 
-    def instant(name):
-        nonlocal now
-        now += 1
-        if strikes("kill"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if name in ("fsync", "mkdir") and strikes("full disk"):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if name in ("replace", "rename") and strikes("failed rename"):  # Over a network, also one that has happened.
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        if name == "replace" and strikes("deleted state"):
-            shutil.rmtree(output / "_batchrun", ignore_errors=True)
+    def __init__(self, faults, strike_counts, output, seed):
+        self.pending_faults = faults
+        self.strike_counts = strike_counts  # In the order of FAULTS.
+        self.output = output
+        self.rng = random.Random(seed)
+        self.instant = 0
+        self.first_listing = None
+        self.real_listdir = os.listdir
 
-    def guarded(name, call):
-        def operation(*arguments, **named):
-            instant(name)
-            call(*arguments, **named)
-            instant(name)
+    def install(self):
+        for name in FILE_OPERATIONS:
+            setattr(os, name, self.with_faults(name, getattr(os, name)))
+        os.listdir = self.listdir
+
+    def with_faults(self, name, real_operation):
+        def operation(*arguments, **keywords):
+            self.pass_instant(name)
+            real_operation(*arguments, **keywords)
+            self.pass_instant(name)
 
         return operation
 
-    def listing(path):
-        names = listdir(path)
-        if Path(path) != output or not any(each.endswith(".arrow") for each in names):
-            return names
-        listings.append(names)
-        if not strikes("stale listing"):
-            return names
-        return listings[0] if listings[0] != names else sorted(names)[: -chance.randint(1, 2)]
+    def pass_instant(self, operation_name):
+        self.instant += 1
+        if self.strikes("kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if operation_name in ("fsync", "mkdir") and self.strikes("full disk"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        # Over a network, a rename may report a failure even though it has happened.
+        if operation_name in ("replace", "rename") and self.strikes("failed rename"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if operation_name == "replace" and self.strikes("deleted state"):
+            shutil.rmtree(self.output / "_batchrun", ignore_errors=True)
 
-    for name in FILE_OPERATIONS:
-        setattr(os, name, guarded(name, getattr(os, name)))
-    os.listdir = listing
+    def listdir(self, path):
+        """List a folder. A stale listing of the output is an earlier one, or else lacks the last names."""
+        names = self.real_listdir(path)
+        if Path(path) != self.output or not any(name.endswith(".arrow") for name in names):
+            return names
+        if self.first_listing is None:
+            self.first_listing = names
+        if not self.strikes("stale listing"):
+            return names
+        if self.first_listing != names:
+            return self.first_listing
+        num_hidden = self.rng.randint(1, 2)
+        return sorted(names)[:-num_hidden]
+
+    def strikes(self, fault):
+        """Return whether the fault is due, and if so count it as having struck."""
+        if fault not in self.pending_faults or self.instant < self.pending_faults[fault]:
+            return False
+        del self.pending_faults[fault]
+        self.strike_counts[FAULTS.index(fault)] += 1
+        return True
+
+
+def use_tiny_batches_and_inline_workers():
+    """Have a job of twenty rows write and merge many parts, all within this process."""
+    writer.FLUSH_SECONDS = 0
+    writer.PART_BYTES = 4000
+    compact.MERGED_BYTES = 200_000
+    batching.BATCH_REQUESTS = 5
+    pool.WorkerProcess = InlineWorker
+
+
+def shared_counters(num_processes):
+    """Return zeros of shape (processes, faults), in memory that forked children share and that outlives a kill."""
+    memory = mmap.mmap(-1, num_processes * len(FAULTS) * np.dtype(np.int64).itemsize)
+    return np.frombuffer(memory, np.int64).reshape(num_processes, len(FAULTS))
 
 
 class Soak:
+    """One job that is edited, run and disturbed, round after round.
+
+    A row is compared as its key, (id, question id), and its content, (text, metadata).
+    """
+
     def __init__(self, folder, seed):
-        self.chance, self.faults = random.Random(seed), Counter()
-        self.manifest, self.output, self.log = folder / "jobs.jsonl", folder / "jobs.results", folder / "log"
-        self.job = ["--manifest", self.manifest, "--model", save_empty_model(folder / "model"), "--allow-errors"]
+        self.rng = random.Random(seed)
+        self.fault_counts = Counter()
+        self.manifest = folder / "jobs.jsonl"
+        self.output = folder / "jobs.results"
+        self.log = folder / "log"
+        model = save_empty_model(folder / "model")
+        self.job_arguments = ["--manifest", self.manifest, "--model", model, "--allow-errors"]
         self.records = {key: {"id": key, "prompt": "p", "team": str(key % 5)} for key in range(20)}
 
-    def together(self, *commands):
-        """Runs (arguments, faults) side by side, and returns their exit statuses."""
-        counts = np.frombuffer(mmap.mmap(-1, 4096), np.int64).reshape(-1, 8)
+    def run(self):
+        for round_number in range(1, ROUNDS_PER_JOB + 1):
+            if round_number == 1 or self.rng.random() < 0.6:
+                self.edit_manifest()
+            self.run_with_faults()
+            if round_number % ROUNDS_BETWEEN_FINISHES == 0:
+                self.finish_without_faults()
+
+    def edit_manifest(self):
+        num_edits = self.rng.choice([1, 3, 12])
+        for _ in range(num_edits):
+            self.edit_record(self.rng.randrange(1, 30))
+        self.manifest.write_text("".join(json.dumps(record) + "\n" for record in self.records.values()))
+        self.fault_counts["edit"] += 1
+
+    def edit_record(self, key):
+        """Delete the record, change its metadata, make it invalid, or give it new questions or a new prompt."""
+        draw = self.rng.random()
+        text = str(self.rng.randrange(3))
+        if draw < 0.2:
+            self.records.pop(key, None)
+        elif draw < 0.4 and key in self.records:
+            self.records[key] = self.records[key] | {"team": text}
+        elif draw < 0.5:
+            self.records[key] = {"id": key, "prompt": INVALID_PROMPT}
+        elif draw < 0.7:
+            num_questions = self.rng.randint(1, 4)
+            questions = [{"id": number, "question": text * number} for number in range(1, num_questions + 1)]
+            self.records[key] = {"id": key, "document": "d", "questions": questions, "team": "1"}
+        else:
+            self.records[key] = {"id": key, "prompt": text}
+
+    def run_with_faults(self):
+        rows_before = dict(self.current_rows())
+        num_commands = self.rng.choice([1, 2])
+        commands = [Command(self.random_arguments(), self.random_faults()) for _ in range(num_commands)]
+        self.fault_counts["rival run"] += num_commands - 1
+        assert set(self.run_together(commands)) <= EXPECTED_STATUSES
+        self.check(rows_before)
+
+    def finish_without_faults(self):
+        rows_before = dict(self.current_rows())
+        num_shards = self.rng.choice([1, 2])
+        commands = [
+            Command([*self.job_arguments, "--prune", f"--shard={index}/{num_shards}"], faults={})
+            for index in range(num_shards)
+        ]
+        assert set(self.run_together(commands)) == {0}
+        assert (self.output / "_SUCCESS").exists()
+        self.check(rows_before)
+        assert sorted(self.rows_in_parts(), key=str) == sorted(self.expected_rows().items(), key=str)
+
+    def random_arguments(self):
+        """Return the arguments of a run of some shard, or sometimes of a compaction."""
+        num_shards = self.rng.choice([1, 1, 2, 3])
+        arguments = [*self.job_arguments, f"--shard={self.rng.randrange(num_shards)}/{num_shards}"]
+        for flag in ("--shard-by=team", "--prune"):
+            if self.rng.random() < 0.3:
+                arguments.append(flag)
+        if self.output.exists() and self.rng.random() < 0.2:
+            self.fault_counts["compaction"] += 1
+            return ["compact", "--output", self.output]
+        return arguments
+
+    def random_faults(self):
+        num_instants = self.rng.choice([40, 120, 300])
+        faults = {}
+        for fault, probability in FAULT_PROBABILITIES.items():
+            if self.rng.random() < probability:
+                faults[fault] = self.rng.randrange(num_instants)
+        if "stale listing" in faults:
+            faults["stale listing"] //= 3  # Listings are few, so a late one would seldom strike.
+        return faults
+
+    def run_together(self, commands):
+        """Run the commands side by side, and return their exit statuses."""
+        strike_counts = shared_counters(len(commands))
         self.log.write_text("")
-        children = [self.start(*each, own) for each, own in zip(commands, counts, strict=False)]
-        statuses = [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children]
-        self.faults.update(dict(zip(INJECTED, counts.sum(0).tolist(), strict=False)))
+        pids = [self.start(command, counts) for command, counts in zip(commands, strike_counts, strict=True)]
+        statuses = []
+        for pid in pids:
+            _, wait_status = os.waitpid(pid, 0)
+            statuses.append(os.waitstatus_to_exitcode(wait_status))
+        self.fault_counts.update(dict(zip(FAULTS, strike_counts.sum(axis=0).tolist(), strict=True)))
         return statuses
 
-    def start(self, arguments, faults, counts):
-        seed = self.chance.random()
-        if child := os.fork():
-            return child
+    def start(self, command, strike_counts):
+        """Fork a process that runs the command, and return its id."""
+        seed = self.rng.random()
+        pid = os.fork()
+        if pid:
+            return pid
         try:
             sys.stderr = self.log.open("a", buffering=1)
-            writer.FLUSH_SECONDS, writer.PART_BYTES, compact.MERGED_BYTES, batching.BATCH_REQUESTS = 0, 4000, 200_000, 5
-            pool.WorkerProcess, sys.argv[1:] = InlineWorker, map(str, arguments)
-            inject(faults, counts, self.output, seed)
+            sys.argv[1:] = [str(argument) for argument in command.arguments]
+            use_tiny_batches_and_inline_workers()
+            FaultInjector(command.faults, strike_counts, self.output, seed).install()
             main()
-        except SystemExit as end:
-            os._exit(end.code)
+        except SystemExit as exit_request:
+            os._exit(exit_request.code)
         finally:
-            os._exit(99)
+            os._exit(CRASH_STATUS)
 
-    def edit(self):
-        chance, records = self.chance, self.records
-        for _ in range(chance.choice([1, 3, 12])):
-            key, kind, text = chance.randrange(1, 30), chance.random(), str(chance.randrange(3))
-            if kind < 0.2:
-                records.pop(key, None)
-            elif kind < 0.4 and key in records:
-                records[key] = records[key] | {"team": text}
-            elif kind < 0.5:
-                records[key] = {"id": key, "prompt": 5}
-            elif kind < 0.7:
-                questions = [{"id": n, "question": text * n} for n in range(1, chance.randint(2, 5))]
-                records[key] = {"id": key, "document": "d", "questions": questions, "team": "1"}
-            else:
-                records[key] = {"id": key, "prompt": text}
-        self.manifest.write_text("".join(json.dumps(each) + "\n" for each in records.values()))
-        self.faults["edit"] += 1
+    def check(self, rows_before):
+        expected = self.expected_rows()
+        rows = dict(self.current_rows())
+        assert rows_before.keys() & expected.keys() <= rows.keys(), "a row was lost"
+        for key, content in rows_before.items():
+            if expected.get(key) == content:
+                assert rows[key] == content, "a row went stale"
 
-    def expected(self):
-        """By key: the text, and the metadata."""
-        found = {}
+        success_file = self.output / "_SUCCESS"
+        if not success_file.exists():
+            return
+        assert len(self.rows_in_parts()) == len(rows), "a row is repeated"
+        success = json.loads(success_file.read_text())
+        if success["manifest_sha256"] == hashlib.sha256(self.manifest.read_bytes()).hexdigest():
+            assert expected.items() <= rows.items(), "a stale job is marked complete"
+
+    def expected_rows(self):
+        """Return the content that the manifest calls for, by key."""
+        rows = {}
         for record in self.records.values():
             metadata = {"team": record["team"]} if "team" in record else {}
-            for asked in record.get("questions", [{"question": record.get("prompt")}]):
-                text = answer_to(asked["question"]) if asked["question"] != 5 else None
-                found[str(record["id"]), str(asked["id"]) if "id" in asked else None] = text, metadata
-        return found
+            if "questions" in record:
+                texts = {str(question["id"]): question["question"] for question in record["questions"]}
+            else:
+                texts = {None: record["prompt"]}
+            for question_id, text in texts.items():
+                answer = None if text == INVALID_PROMPT else answer_to(text)
+                rows[str(record["id"]), question_id] = (answer, metadata)
+        return rows
 
-    def stored(self, is_plain=False):
-        """As pairs, since a plain reader could see a key twice."""
-        tables = [pa.ipc.open_file(each.read_bytes()).read_all() for each in self.output.glob("*.arrow")]
-        tables = tables if is_plain or not tables else [batchrun.read_results(self.output)]
-        rows = [row for each in tables for row in each.select(["id", "question_id", "text", "metadata"]).to_pylist()]
-        return [((x["id"], x["question_id"]), (x["text"], json.loads(x["metadata"]))) for x in rows]
+    def current_rows(self):
+        """Return the rows as batchrun's own reader gives them."""
+        parts = [read_part(path) for path in self.output.glob("*.arrow")]  # Each must be readable by itself.
+        if not parts:
+            return []
+        return keys_and_contents(batchrun.read_results(self.output))
 
-    def check(self, before):
-        expected, rows = self.expected(), dict(self.stored())
-        assert before.keys() & expected.keys() <= rows.keys(), "a row was lost"
-        assert all(rows[key] == each for key, each in before.items() if expected.get(key) == each), "a row went stale"
-        with contextlib.suppress(FileNotFoundError):
-            marked = json.loads((self.output / "_SUCCESS").read_text())
-            assert len(self.stored(is_plain=True)) == len(rows), "a row is repeated"
-            if marked["manifest_sha256"] == hashlib.sha256(self.manifest.read_bytes()).hexdigest():
-                assert expected.items() <= rows.items(), "a stale job is marked complete"
+    def rows_in_parts(self):
+        """Return the rows as any reader of Arrow files sees them, which may have a key twice."""
+        rows = []
+        for path in self.output.glob("*.arrow"):
+            rows.extend(keys_and_contents(read_part(path)))
+        return rows
 
-    def troubled_command(self):
-        chance, count = self.chance, self.chance.choice([1, 1, 2, 3])
-        command = [*self.job, f"--shard={chance.randrange(count)}/{count}"]
-        command += [each for each in ("--shard-by=team", "--prune") if chance.random() < 0.3]
-        if self.output.exists() and chance.random() < 0.2:
-            command = ["compact", "--output", self.output]
-            self.faults["compaction"] += 1
-        odds, span = zip(INJECTED, (0.7, 0.25, 0.25, 0.5, 0.05), strict=True), chance.choice([40, 120, 300])
-        return command, {
-            kind: chance.randrange(span) // (1 + 2 * (kind == "stale listing"))
-            for kind, x in odds
-            if chance.random() < x
-        }
 
-    def run(self):
-        for number in range(ROUNDS):
-            if number == 0 or self.chance.random() < 0.6:
-                self.edit()
-            before, commands = dict(self.stored()), [self.troubled_command() for _ in range(self.chance.choice([1, 2]))]
-            self.faults["rival run"] += len(commands) - 1
-            assert set(self.together(*commands)) <= {0, 1, 2, -signal.SIGKILL}
-            self.check(before)
-            if number % 6 == 5:
-                before, count = dict(self.stored()), self.chance.choice([1, 2])
-                finishers = [([*self.job, "--prune", f"--shard={at}/{count}"], {}) for at in range(count)]
-                assert set(self.together(*finishers)) == {0} and (self.output / "_SUCCESS").exists()
-                self.check(before)
-                assert sorted(self.stored(is_plain=True), key=str) == sorted(self.expected().items(), key=str)
+def read_part(path):
+    return pa.ipc.open_file(path.read_bytes()).read_all()
+
+
+def keys_and_contents(table):
+    pairs = []
+    for row in table.select(["id", "question_id", "text", "metadata"]).to_pylist():
+        key = (row["id"], row["question_id"])
+        content = (row["text"], json.loads(row["metadata"]))
+        pairs.append((key, content))
+    return pairs
 
 
 def soak_one_job(seed, scratch=None):
-    """Returns the faults that struck."""
+    """Take one job through all its rounds, and return how often each fault struck."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         soak = Soak(Path(folder), seed)
         try:
             soak.run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}\n{soak.log.read_text()}") from error
-        return soak.faults
+        return soak.fault_counts
+
+
+def soak_many_jobs(num_faults, first_seed, num_processes):
+    """Soak one job for each seed in turn, until so many faults have struck, and print their counts."""
+    writer.PartWriter.warm_up()
+    console.say("soaking")
+    seeds = range(first_seed, first_seed + num_faults)  # These are enough, since every job has a fault.
+    totals = Counter()
+    with multiprocessing.get_context("fork").Pool(num_processes) as processes:
+        for num_jobs, fault_counts in enumerate(processes.imap(soak_one_job, seeds), 1):
+            totals += fault_counts
+            if totals.total() >= num_faults:
+                print(f"{num_jobs:,} jobs survived {totals.total():,} faults:", json.dumps(totals))
+                return
 
 
 if __name__ == "__main__":
@@ -229,14 +373,5 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=10_000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    given, total = parser.parse_args(), Counter()
-    writer.PartWriter.warm_up()
-    console.say("soaking")
-    with multiprocessing.get_context("fork").Pool(given.processes) as processes:
-        for jobs, faults in enumerate(
-            processes.imap(soak_one_job, range(given.first_seed, given.first_seed + given.faults)), 1
-        ):
-            total += faults
-            if total.total() >= given.faults:
-                print(f"{jobs:,} jobs survived {total.total():,} faults:", json.dumps(total))
-                break
+    options = parser.parse_args()
+    soak_many_jobs(options.faults, options.first_seed, options.processes)

@@ -1,26 +1,32 @@
-"""What the parts of batchrun pass to each other: requests and answers."""
+"""What the parts of batchrun pass to each other: queries, requests and answers, and the digests that identify them.
 
-import contextlib
+The parser makes a `Request` of each question in a manifest. An engine gets its `Query`, and gives back an `Answer`.
+"""
+
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from itertools import repeat
 from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from batchrun.core.errors import RowError
+from batchrun.core.kinds import KINDS, kind_of
 from batchrun.core.settings.table import Settings
 
-# Names in a row's metadata: a task's gold value, and the labels by which a dataset's gold values name its options.
-GOLD, OPTION_LABELS = "_gold", "_option_labels"
-SEEN = "_seen"  # There too: the row is among its question's examples, or its head was fitted on it.
+# Names that batchrun itself puts into a row's metadata.
+GOLD = "_gold"  # A task's gold value.
+OPTION_LABELS = "_option_labels"  # The labels by which a dataset's gold values name its options.
+SEEN = "_seen"  # The row is among its question's few-shot examples, or its linear probe was fitted on it.
+# Where in the metadata a gold value is looked for.
 GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
-# A manifest is compared with stored rows by the starts of digests. Only keys must differ from all others: the other
-# two need only differ from the one stored value of the same key.
-KEY_TYPE, REQUEST_TYPE, METADATA_TYPE = "S12", "S8", "S6"
+# A manifest is compared with stored rows by the first bytes of three digests, which have these NumPy types. Only keys
+# must differ from all others: the other two need only differ from the one stored value of the same key.
+KEY_TYPE = "S12"
+REQUEST_TYPE = "S8"
+METADATA_TYPE = "S6"
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -28,36 +34,44 @@ _members_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def content_hash(value: object) -> str:
+    """Return the SHA-256 of a value's JSON, which does not depend on the order of a dict's keys."""
     return hashlib.sha256(canonical_json(value)).hexdigest()
 
 
 def key_digest(request_id: str, question_id: str | None) -> bytes:
+    """Return the digest of a row's key, which is its id together with its question id."""
     return xxh3_128_digest(canonical_json((request_id, question_id)))
 
 
 def key_digests(keys: Iterable[tuple[str, str | None]]) -> Iterator[bytes]:
+    """Return the `key_digest` of each key, faster than one at a time."""
     lines = _encode_lines(keys).splitlines()  # JSON has no line break within a value.
     return map(xxh3_128_digest, lines)
 
 
 def request_digest(request_hash: str) -> bytes:
+    """Return the first 8 bytes of a request's hexadecimal hash, which are all that REQUEST_TYPE holds."""
     return bytes.fromhex(request_hash[:16])
 
 
 def metadata_digest(metadata: str) -> bytes:
+    """Return the digest of a row's metadata, which is given as JSON."""
     return xxh3_64_digest(metadata.encode())
 
 
 def metadata_digests(metadata: Iterable[str]) -> Iterator[bytes]:
+    """Return the `metadata_digest` of each text."""
     return map(xxh3_64_digest, map(str.encode, metadata))
 
 
 def scale_of(choices: list[str]) -> list[float]:
-    """What the options of an ordered question are worth: themselves if all are numbers, and else their indices."""
-    with contextlib.suppress(ValueError):
-        if all(map(math.isfinite, values := list(map(float, choices)))):
-            return values
-    return list(map(float, range(len(choices))))
+    """Return what each option of an ordered question is worth: itself if all are numbers, and else its index."""
+    indices = [float(index) for index in range(len(choices))]
+    try:
+        numbers = [float(choice) for choice in choices]
+    except ValueError:
+        return indices
+    return numbers if all(map(math.isfinite, numbers)) else indices
 
 
 class Image(msgspec.Struct, frozen=True, gc=False):
@@ -69,25 +83,27 @@ class Image(msgspec.Struct, frozen=True, gc=False):
     at: int
     sha256: str  # Of the file.
     page: int | None = None
-    path: str = ""  # Or a data URL. Not hashed.
+    path: str = ""  # Or a data URL. It is not hashed.
 
 
 class Head(msgspec.Struct, frozen=True, gc=False):
-    """A linear readout of the prompt's last token after some layers. Without a file, the states themselves are read."""
+    """A linear probe, which reads the hidden state of a prompt's last token after some layers."""
 
-    sha256: str | None
-    depths: tuple[int, ...]
+    sha256: str | None  # Of its file. One that is yet to be fitted has none, and the states themselves are read.
+    depths: tuple[int, ...]  # After how many layers.
 
 
 class Example(msgspec.Struct, frozen=True, gc=False):
-    """A question that is shown with its answer."""
+    """A few-shot example: a question that is shown with its answer."""
 
     query: "Query"
-    answer: tuple[int, ...] | str  # The right options, or a text.
+    answer: tuple[int, ...] | str  # The indices of the right options, or a text.
 
 
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question.
+
+    A request's hash covers the fields that are not at their defaults, in this order, so a new field goes last.
 
     A typed request has a primitive. Its state is the document, its instructions the question, and its criteria the
     choices with their descriptions.
@@ -110,44 +126,43 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     examples: tuple[Example, ...] = ()
     head: Head | None = None
     scores_ending: bool = False  # With text scoring in a chat, the end of the reply is scored after each option.
-
-    def with_settings(self, **changes: Any) -> "Query":
-        settings: Any = self.settings  # It is a Struct, which its declaration does not show.
-        return msgspec.structs.replace(self, settings=msgspec.structs.replace(settings, **changes))
-
-    @property
-    def option_names(self) -> list[str]:
-        return self.options or self.choices or []
-
-    @property
-    def input_digest(self) -> int:
-        """The same for two rows that show the model the same text, however it is asked to answer."""
-        pictures = [(each.sha256, each.page) for each in self.images]
-        shown = self.document, pictures, self.question, self.prompt, self.messages, sorted(self.option_names)
-        return xxh3_64_intdigest(canonical_json(shown))
-
-    @property
-    def described_options(self) -> list[str]:
-        pairs = zip(self.option_names, self.descriptions or repeat(""), strict=False)
-        return [f"{name}: {more}" if more else name for name, more in pairs]
+    # The kind that the record named. A kind that follows from the other fields is left out, and so is not hashed.
+    named_kind: str | None = None
 
     @property
     def kind(self) -> str:
-        """Which of runtime/kinds answers it. It follows from the fields, so it is not hashed."""
-        if not self.choices:
-            return "generation"
-        return (
-            "typed"
-            if self.primitive
-            else "multi_label"
-            if self.question_type == "multi_label"
-            else self.settings.scoring
-        )
+        """The key of its entry in the table of kinds, `core/kinds.py`."""
+        return kind_of(self)
+
+    @property
+    def generates(self) -> bool:
+        """Whether its answer is generated token by token, and not read from the model's output for its prompts."""
+        return KINDS[kind_of(self)].generates
 
     @property
     def writes(self) -> bool:
-        """Whether the model generates tokens after its prompts."""
-        return not self.choices or self.settings.reason > 0
+        """Whether the model generates any tokens after its prompts: its answer, or reasoning before a decision."""
+        return self.generates or self.settings.reason > 0
+
+    @property
+    def option_names(self) -> list[str]:
+        """The choices as the model is shown them."""
+        return self.options or self.choices or []
+
+    @property
+    def described_options(self) -> list[str]:
+        """Each option's name, followed by its description if it has one."""
+        if not self.descriptions:
+            return list(self.option_names)
+        pairs = zip(self.option_names, self.descriptions, strict=False)
+        return [f"{name}: {description}" if description else name for name, description in pairs]
+
+    @property
+    def input_digest(self) -> int:
+        """A number that is the same for two rows that show the model the same text, however it is asked to answer."""
+        pictures = [(image.sha256, image.page) for image in self.images]
+        inputs = [self.document, pictures, self.question, self.prompt, self.messages, sorted(self.option_names)]
+        return xxh3_64_intdigest(canonical_json(inputs))
 
     @property
     def input_field(self) -> str:
@@ -157,21 +172,27 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         fields = ("document", "prompt", "messages", "prompt_token_ids", "question")
         return next(name for name in fields if getattr(self, name) is not None)
 
+    def with_settings(self, **changes: Any) -> "Query":
+        """Return a copy in which these settings have other values."""
+        settings: Any = self.settings  # It is a Struct, which its declaration does not show.
+        return msgspec.structs.replace(self, settings=msgspec.structs.replace(settings, **changes))
+
 
 class Request(msgspec.Struct, gc=False):
-    """One row to be. It holds a query, or the error that kept the manifest's row from becoming one."""
+    """What will become one row of the results. It holds a query, or the error that kept a record from giving one."""
 
     id: str
     question_id: str | None
-    origin: str
-    own_metadata: str
+    origin: str  # Its file and line, for messages.
+    own_metadata: str  # As JSON.
     request_hash: str
     query: Query | RowError
-    kind: str
+    kind: str  # What the results' column of this name will say.
     shared_metadata: str = ""  # The record's, where that is large. All its questions then hold the same string.
 
     @property
     def metadata(self) -> str:
+        """All of its metadata, as JSON."""
         return merged_metadata(self.shared_metadata, self.own_metadata)
 
 
@@ -185,7 +206,7 @@ def merged_metadata(shared_metadata: str, own_metadata: str) -> str:
 
 
 class Answer(msgspec.Struct, gc=False):
-    """What the model made of a query. The fields are columns of the results."""
+    """What the model made of a query. Each field is the column of that name in the results (`io/schema.py`)."""
 
     prompt_tokens: int
     reused_tokens: int

@@ -83,8 +83,12 @@ def _schema_up_to(last_column: str) -> pa.Schema:
     return pa.schema(list(SCHEMA)[: SCHEMA.get_field_index(last_column) + 1])
 
 
-# Those of formats 1 and 2. A later format only adds columns at the end.
-EARLIER_SCHEMAS = [_schema_up_to("row_version"), _schema_up_to("forward_passes")]
+# Those that stored parts may have. New columns only ever go at the end, and read as null in earlier parts.
+EARLIER_SCHEMAS = [
+    _schema_up_to("row_version"),  # Format 1.
+    _schema_up_to("forward_passes"),  # Format 2.
+    _schema_up_to("sample_reasonings"),  # Formats 3 and 4.
+]
 
 Row = dict[str, Any]
 

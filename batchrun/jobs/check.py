@@ -9,6 +9,7 @@ from batchrun.core.requests import Request
 from batchrun.jobs.garbage import rare_collections
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
+from batchrun.manifests.entries import IS_GENERATION
 from batchrun.manifests.scanning import repeated_keys, scan
 
 
@@ -29,12 +30,13 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
     index = scan(open_manifest(job, replace(job.reading, hashes=False)), on_bad)
     is_sound = ~index.entries["is_bad"]
     is_decision = index.entries["is_decision"]
+    is_generation = (index.entries["flags"] & IS_GENERATION) != 0
     report: dict[str, Any] = {
         "records": index.num_records,
         "left_out": index.num_left_out,
         "requests": len(index.entries),
         "decisions": int((is_sound & is_decision).sum()),
-        "generations": int((is_sound & ~is_decision).sum()),
+        "generations": int((is_sound & is_generation).sum()),
     }
     num_repeats, repeat_messages = repeated_keys(index)
     if with_model:

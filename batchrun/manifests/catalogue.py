@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from batchrun.core.errors import RowError
+from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query
 
 MOST_QUESTIONS = 2000
@@ -11,7 +12,7 @@ MOST_QUESTIONS = 2000
 class Form(NamedTuple):
     """What decides the columns that a request has in the wide table."""
 
-    is_decision: bool
+    kind: str  # Its key in the table of kinds.
     question_type: str | None
     long: str  # The setting of that name.
     reasons: bool
@@ -22,13 +23,18 @@ class Catalogue:
     """Numbers the questions as they come. Those past MOST_QUESTIONS all get that number, and are not listed."""
 
     def __init__(self, stored: Any = (), is_whole: bool = True) -> None:
-        """`stored` is what `forms` returned, perhaps after a passage through JSON."""
+        """`stored` is what `forms` returned, perhaps after a passage through JSON.
+
+        Raises ValueError if it has a kind of request that this release does not know.
+        """
         self.numbers: dict[str | None, int] = {}
         self._forms: list[dict[Form, None]] = []  # By number. The dicts serve as sets that keep their order.
         self.is_whole = is_whole
         for question_id, forms in stored:
             self.numbers[question_id] = len(self._forms)
             self._forms.append(dict.fromkeys(map(Form._make, forms)))
+            if any(form.kind not in KINDS for form in self._forms[-1]):
+                raise ValueError(f"question {question_id!r} is of an unknown kind")
 
     def note(self, question_id: str | None, query: Query | RowError) -> int:
         """Note that the question is asked in the form of this query, and return the question's number."""
@@ -42,7 +48,7 @@ class Catalogue:
         if isinstance(query, Query):
             settings = query.settings
             form = Form(
-                is_decision=bool(query.choices),
+                kind=query.kind,
                 question_type=query.question_type,
                 long=settings.long,
                 reasons=settings.reason > 0,

@@ -1,6 +1,5 @@
-"""The defaults of releases up to 0.3, which an output that one of them began goes on with."""
+"""The defaults and rules of releases up to 0.3. An output that one of them began goes on with these."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from itertools import pairwise
@@ -19,9 +18,9 @@ def with_earlier_defaults(query: Query, only_reads: bool = False) -> Query:
 
     A row that was wrong is left to be computed again, unless the command `only_reads` the output.
     """
-    if query.choices and (only_reads or not _has_option_that_starts_another(query)):
+    if not query.generates and (only_reads or not _has_option_that_starts_another(query)):
         query = _without_scored_ending(query)
-    if not query.choices and query.settings.max_tokens is None:
+    if query.generates and query.settings.max_tokens is None:
         return query.with_settings(max_tokens=EARLIER_MAX_TOKENS)
     return query
 
@@ -42,29 +41,45 @@ def _has_option_that_starts_another(query: Query) -> bool:
 
 
 def _without_scored_ending(query: Query) -> Query:
+    """Return the query with text scoring that stops at an option's last token, in its few-shot examples too."""
     examples = tuple(Example(replace(example.query, scores_ending=False), example.answer) for example in query.examples)
     return replace(query, scores_ending=False, examples=examples)
-
-
-def _by_value(compare: Callable[[Any, Any], bool]) -> Any:
-    def compared(cell: str, other: Any) -> bool:
-        if type(other) is bool and cell.lower() in ("true", "false"):
-            return compare(cell.lower() == "true", other)
-        with contextlib.suppress(ValueError):
-            if type(other) in (int, float, bool):
-                return compare(int(cell) if cell.isdecimal() else float(cell), other)
-        return compare(str(cell), other)
-
-    return compared
 
 
 class EarlierCell(str):
     """A text in a task's `where`, which those releases read by value only beside a number or a truth value."""
 
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
-        _by_value, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-    )
-    __hash__ = str.__hash__
+    __hash__ = str.__hash__  # Defining __eq__ would remove it.
+
+    def __eq__(self, other: Any) -> bool:
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: Any) -> bool:
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: Any) -> bool:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> bool:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> bool:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> bool:
+        return self._compare(operator.ge, other)
 
     def __bool__(self) -> bool:
         return self.lower() not in ("", "0", "0.0", "false")
+
+    def _compare(self, compare: Callable[[Any, Any], bool], other: Any) -> bool:
+        """Compare it as a truth value or a number if `other` is one and it reads as one, and else as text."""
+        if type(other) is bool and self.lower() in ("true", "false"):
+            return compare(self.lower() == "true", other)
+        if type(other) not in (int, float, bool):
+            return compare(str(self), other)
+        try:
+            number = int(self) if self.isdecimal() else float(self)
+        except ValueError:
+            return compare(str(self), other)
+        return compare(number, other)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from batchrun.core.kinds import DECISION, GENERATION
 from batchrun.core.request_batch import RequestBatch, group_rows
 from batchrun.core.requests import (
     KEY_TYPE,
@@ -39,6 +40,7 @@ MAX_COUNT = 2**32 - 1  # Of requests, records or lines.
 READS_FILE = 1  # Its record names a file, so the request can change while the manifest does not.
 IS_DETERMINISTIC = 2  # Its answer depends on the request alone, and not on its id.
 HAS_ID = 4  # Otherwise its id is its record's position.
+IS_GENERATION = 8  # A request of another kind may be neither a generation nor a decision.
 
 # The fields that tell whether a request which is read again is still the one that was indexed.
 CONTENT = np.dtype([(name, ENTRY[name]) for name in ("position", "key", "request", "metadata")])
@@ -98,12 +100,14 @@ def _describe_queries(requests: RequestBatch, entries: np.ndarray, questions: Ca
     templates = [requests.templates[row] for row in first_rows]
     numbers = [questions.note(requests.question_ids[row], requests.templates[row]) for row in first_rows]
     is_bad = [not isinstance(template, Query) for template in templates]
-    is_decision = [requests.kinds[row] == "decision" for row in first_rows]
+    is_decision = [requests.kinds[row] == DECISION for row in first_rows]
+    is_generation = [requests.kinds[row] == GENERATION for row in first_rows]
     is_greedy = [isinstance(template, Query) and template.settings.temperature == 0 for template in templates]
     entries["question"] = np.array(numbers)[group_of_request]
     entries["is_bad"] = np.array(is_bad)[group_of_request]
     entries["is_decision"] = np.array(is_decision)[group_of_request]
-    entries["flags"] = np.where(is_greedy, IS_DETERMINISTIC, 0)[group_of_request]
+    flags = np.where(is_greedy, IS_DETERMINISTIC, 0) | np.where(is_generation, IS_GENERATION, 0)
+    entries["flags"] = flags[group_of_request]
 
 
 def _as_array(digests: Iterable[bytes], digest_type: str) -> np.ndarray:

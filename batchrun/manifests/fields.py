@@ -1,20 +1,11 @@
 """Sorts a record's fields into those that batchrun reads and those that pass through as metadata."""
 
 from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.kinds import INPUT_FIELDS, names_a_kind
 from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.record import Fields, folded
 
-_CONTENT_FIELDS = (
-    "prompt",
-    "messages",
-    "prompt_token_ids",
-    "document",
-    "document_path",
-    "question",
-    "questions",
-    "choices",
-)
-KNOWN_FIELDS = frozenset(("id", *_CONTENT_FIELDS, *RECORD_SETTINGS))
+KNOWN_FIELDS = frozenset(("id", "questions", *INPUT_FIELDS, *RECORD_SETTINGS))
 
 _MAX_REMEMBERED_NAMES = 10_000  # In some manifests, every record has names of its own.
 
@@ -29,7 +20,7 @@ class FieldSorter:
     def split(self, fields: Fields) -> tuple[Fields, Fields, RowError | None]:
         """Return the known fields under our names, the rest as written, and an error if a known one came twice.
 
-        A null counts as an absent field.
+        A null counts as an absent field. `kind` is a common column, so it is ours only if it names one of our kinds.
         """
         known: Fields = {}
         metadata: Fields = {}
@@ -40,7 +31,7 @@ class FieldSorter:
             name = self._our_names.get(written_name)
             if name is None:
                 name = self._learn(written_name)
-            if not name:
+            if not name or (name == "kind" and not names_a_kind(value)):
                 metadata[written_name] = value
             elif value != value:  # NaN is how pandas writes a gap.
                 continue
@@ -53,7 +44,7 @@ class FieldSorter:
     def _learn(self, written_name: str) -> str:
         """Return our name for a field, or "" if we have none, and remember it."""
         folded_name = folded(written_name)
-        name = folded_name if folded_name in KNOWN_FIELDS else ""
+        name = folded_name if folded_name in KNOWN_FIELDS or folded_name == "kind" else ""
         if len(self._our_names) < _MAX_REMEMBERED_NAMES:
             self._our_names[written_name] = name
         return name

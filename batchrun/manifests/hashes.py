@@ -1,4 +1,7 @@
-"""A request's hash, by which its stored row is known to answer it."""
+"""A request's hash, by which a stored row is known to answer it.
+
+The hash is that of the query's JSON, or of the message of its error. Stored outputs depend on every byte of that.
+"""
 
 import hashlib
 import secrets
@@ -15,18 +18,19 @@ from batchrun.core.settings.table import Settings
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
 from batchrun.manifests.formats.jsonl import ENCODING_REMEDY
 
-# These releases hashed some settings even at their defaults, if the user had spelt them out.
+# These releases hashed the following settings even at their defaults, if the user had spelt them out.
 RELEASES_WITH_SPELT_DEFAULTS = ("0.1.0", "0.2.0")
-_SPELT = ("temperature", "top_p", "effort", "escalate_below", "tap_norm")
+_SETTINGS_HASHED_IF_SPELT = ("temperature", "top_p", "effort", "escalate_below", "tap_norm")
 
 
 def document_digest(text: str) -> str:
+    """Return what stands for a document's text in a hash, so that the text is hashed once for all its questions."""
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def as_hashed(query: Query, text_digest: str | None) -> Query:
-    """With its document's digest for the text, and without the paths of its images."""
-    if not query.choices:
+    """Return the query as it is hashed: with its document's digest for the text, and without its images' paths."""
+    if query.generates:
         query = _with_limit_as_hashed(query)
     if text_digest is None and not query.images:
         return query
@@ -62,25 +66,41 @@ def _with_limit_as_hashed(query: Query) -> Query:
 
 
 def as_first_worded(message: str) -> str:
-    """An error row is hashed by its message, which must not change as a setting gains a value."""
+    """Return an error's message as it is hashed: without the words that two messages gained after their release.
+
+    A row whose hash changes has to be written again, and until then a finished output shows as incomplete.
+    """
     message = message.removesuffix(ENCODING_REMEDY)
     return message.replace("one of letter, text, name", "one of letter, text")
 
 
 def known_hashes(request: Request) -> Iterator[str]:
-    """Its own hash, and then those that an earlier release may have stored for it."""
+    """Yield the request's own hash, and then those that an earlier release may have stored for it."""
     yield request.request_hash
-    if isinstance(query := request.query, Query):
-        query = as_hashed(query, None if query.primitive or query.document is None else document_digest(query.document))
-        values = {name: getattr(query.settings, name) for name, each in OPTIONS.items() if each.owner is Settings}
-        changed = {name for name, value in values.items() if value != OPTIONS[name].default}
-        others = [name for name in _SPELT if name not in changed]
-        for spelt in (each for count in range(len(others)) for each in combinations(others, count + 1)):
-            shown = {name: value for name, value in values.items() if name in changed or name in spelt}
-            yield content_hash(msgspec.structs.replace(query, settings=_struct_of(*shown)(**shown)))
+    query = request.query
+    if not isinstance(query, Query):
+        return
+    text_digest = None
+    if query.document is not None and not query.primitive:  # A typed request's state is hashed as it is.
+        text_digest = document_digest(query.document)
+    query = as_hashed(query, text_digest)
+    for settings in _with_defaults_spelt_out(query.settings):
+        yield content_hash(msgspec.structs.replace(query, settings=settings))
+
+
+def _with_defaults_spelt_out(settings: Settings) -> Iterator[Any]:
+    """Yield the settings once for each combination of defaults that a user may have spelt out."""
+    values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.owner is Settings}
+    changed = {name for name, value in values.items() if value != OPTIONS[name].default}
+    at_default = [name for name in _SETTINGS_HASHED_IF_SPELT if name not in changed]
+    for count in range(1, len(at_default) + 1):
+        for spelt_out in combinations(at_default, count):
+            hashed = {name: value for name, value in values.items() if name in changed or name in spelt_out}
+            struct_type = _struct_with_fields(tuple(hashed))
+            yield struct_type(**hashed)
 
 
 @cache
-def _struct_of(*names: str) -> Any:
-    """Unlike a dict, it is written in this order, and unlike Settings, whole."""
+def _struct_with_fields(names: tuple[str, ...]) -> Any:
+    """Return a class whose JSON has these keys. A dict would sort them, and Settings would leave out defaults."""
     return msgspec.defstruct(Settings.__name__, names)

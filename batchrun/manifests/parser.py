@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchrun.core.errors import Refusal, RowError
+from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query, Request, canonical_json, content_hash
 from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
@@ -263,7 +264,8 @@ class RecordParser:
         last = self._last_queries.get(asked.id) if is_plain_text else None
         if last is not None and _is_same_question(asked, last.asked):
             query = msgspec.structs.replace(last.query, document=text)
-            return self._builder.request(record.id, asked.id, origin, metadata, query, document, bool(query.choices))
+            stored_kind = KINDS[query.kind].stored_as
+            return self._builder.request(record.id, asked.id, origin, metadata, query, document, stored_kind)
 
         if "question" in asked.fields:
             fields = record.fields | asked.fields

@@ -8,6 +8,7 @@ import msgspec
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.kinds import GENERATION, kind_asked_by
 from batchrun.core.requests import GOLD, SEEN, Query, Request
 from batchrun.manifests.documents import Document, images_of
 from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
@@ -76,8 +77,8 @@ class RequestBuilder:
                     metadata = metadata | {SEEN: True}
             except RowError as error:
                 query = error
-        is_decision = "choices" in fields or "primitive" in fields
-        return self.request(request_id, asked.id, origin, metadata, query, document, is_decision)
+        stored_kind = kind_asked_by(fields).stored_as
+        return self.request(request_id, asked.id, origin, metadata, query, document, stored_kind)
 
     def request(
         self,
@@ -87,7 +88,7 @@ class RequestBuilder:
         metadata: Fields,
         query: Query | RowError,
         document: HashedDocument = NO_DOCUMENT,
-        is_decision: bool = False,
+        stored_kind: str = GENERATION,
     ) -> Request:
         """Return the request for a finished query or an error, with its hash and its metadata as JSON."""
         try:
@@ -100,8 +101,7 @@ class RequestBuilder:
         except ENCODING_ERRORS as error:
             refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
             return self.request(request_id, question_id, origin, {}, refused)
-        kind = "decision" if is_decision else "generation"
-        return Request(request_id, question_id, origin, metadata_json, request_hash, query, kind)
+        return Request(request_id, question_id, origin, metadata_json, request_hash, query, stored_kind)
 
     def _with_images(self, query: Query) -> Query:
         """Return the chat with the images that its messages name."""
@@ -115,7 +115,7 @@ class RequestBuilder:
 
     def _refuse_final_reply(self, query: Query, asked: Asked, origin: str) -> None:
         """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
-        if not query.messages or query.messages[-1]["role"] != "assistant":
+        if not query.messages or query.messages[-1]["role"] != "assistant" or not query.generates:
             return
         if self._earlier_defaults or self._earlier_rules:
             return

@@ -15,6 +15,8 @@ SAMPLE_LISTS = {"samples": "text", "samples_truncated": "truncated", "samples_re
 
 
 class WideBatch(NamedTuple):
+    """Some rows of the wide table."""
+
     table: pa.Table
     request_ids: Any  # If they were asked for: a column, which is null for a record that has no stored answer.
 
@@ -25,8 +27,7 @@ def sample_cells(rows: pa.Table) -> dict[str, pa.Array]:
         return {}
     samples = column_of(rows, "samples")
     items = samples.flatten()
-    counts = samples.value_lengths().fill_null(0).to_numpy()
-    offsets = np.concatenate([[0], counts.cumsum()])
+    offsets = np.concatenate([[0], _lengths(samples).cumsum()])
     is_truncated = pc.equal(items.field("finish_reason"), "length")
     return {
         "samples": pa.ListArray.from_arrays(offsets, items.field("text"), mask=samples.is_null()),
@@ -35,11 +36,11 @@ def sample_cells(rows: pa.Table) -> dict[str, pa.Array]:
     }
 
 
-def with_single_samples(cells: pa.Table, kind: str) -> pa.Array:
+def with_single_samples(cells: pa.Table, list_name: str) -> pa.Array:
     """Return one of the lists of samples, in which a request that had only one has a list of that one."""
-    first = column_of(cells, SAMPLE_LISTS[kind])
+    first = column_of(cells, SAMPLE_LISTS[list_name])
     singles = pa.ListArray.from_arrays(np.arange(len(first) + 1), first, mask=first.is_null())
-    return pc.coalesce(column_of(cells, kind), singles)
+    return pc.coalesce(column_of(cells, list_name), singles)
 
 
 class SampleTable:
@@ -51,47 +52,56 @@ class SampleTable:
     def __init__(self, wide_schema: pa.Schema, list_columns: dict[str, str]) -> None:
         """`list_columns` gives, for each column that holds a first sample, the column that lists them all."""
         self._list_columns = list_columns
-        self._kept = [name for name in wide_schema.names if name not in list_columns.values()]
-        own_id = next((name for name in self._kept if folded(name) == "id"), None)
-        self._lacks_id = own_id is None
-        taken = set(map(folded, self._kept))
-        source_id = _free_name("source_id", taken)
+        self._kept_names = [name for name in wide_schema.names if name not in list_columns.values()]
+        # A sample's row gets an `id` of its own, like "7#2". The record's id moves to `source_id`.
+        users_id_name = next((name for name in self._kept_names if folded(name) == "id"), None)
+        self._lacks_id = users_id_name is None
+        taken = set(map(folded, self._kept_names))
+        source_id_name = _free_name("source_id", taken)
+
         fields = [pa.field("id", pa.string()), pa.field(_free_name("sample", taken), pa.int64())]
         if self._lacks_id:
-            fields.append(pa.field(source_id, pa.string()))
-        for name in self._kept:
-            fields.append(wide_schema.field(name).with_name(source_id if name == own_id else name))
+            fields.append(pa.field(source_id_name, pa.string()))
+        for name in self._kept_names:
+            field = wide_schema.field(name)
+            fields.append(field.with_name(source_id_name) if name == users_id_name else field)
         self.schema = pa.schema(fields, wide_schema.metadata)
 
     def tables(self, batches: Iterator[WideBatch]) -> Iterator[pa.Table]:
         """Yield no row for a record that the first pass did not answer, and one for a record with only errors."""
         for table, request_ids in batches:
-            counts = request_ids.is_valid().to_numpy().astype(np.int64)
+            num_samples = request_ids.is_valid().to_numpy().astype(np.int64)
             for name in self._list_columns.values():
-                counts = np.maximum(counts, _lengths(column_of(table, name)))
-            records = np.repeat(np.arange(len(table)), counts)
-            sample_indices = np.arange(len(records)) - np.repeat(counts.cumsum() - counts, counts)
+                num_samples = np.maximum(num_samples, _lengths(column_of(table, name)))
+            # For each new row: its record's row in the wide table, and which of that record's samples it holds.
+            records = np.repeat(np.arange(len(table)), num_samples)
+            first_rows = num_samples.cumsum() - num_samples
+            sample_indices = np.arange(len(records)) - first_rows[records]
 
             source_ids = request_ids.take(records)
-            numbers = pa.array(sample_indices + 1)
-            columns = [pc.binary_join_element_wise(source_ids, numbers.cast(pa.string()), "#"), numbers]
+            sample_numbers = pa.array(sample_indices + 1)
+            sample_ids = pc.binary_join_element_wise(source_ids, sample_numbers.cast(pa.string()), "#")
+            columns = [sample_ids, sample_numbers]
             if self._lacks_id:
                 columns.append(source_ids)
-            for name in self._kept:
+            for name in self._kept_names:
                 if name in self._list_columns:
-                    columns.append(_items_at(column_of(table, self._list_columns[name]), records, sample_indices))
+                    lists = column_of(table, self._list_columns[name])
+                    columns.append(_items_at(lists, records, sample_indices))
                 else:
                     columns.append(table[name].take(records))
             yield pa.table(columns, self.schema)
 
 
 def _free_name(name: str, taken: set[str]) -> str:
+    """Return the name, with a prefix if the table has it already."""
     while name in taken:
         name = f"batchrun_{name}"
     return name
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:
+    """Return the length of each list, which is 0 for a null."""
     return lists.value_lengths().fill_null(0).to_numpy()
 
 
@@ -99,4 +109,5 @@ def _items_at(lists: pa.Array, rows: np.ndarray, indices: np.ndarray) -> pa.Arra
     """Return an item from each of these rows' lists, or null where the list is too short."""
     lengths = _lengths(lists)
     starts = lengths.cumsum() - lengths
-    return lists.flatten().take(pa.array(starts[rows] + indices, mask=indices >= lengths[rows]))
+    is_past_end = indices >= lengths[rows]
+    return lists.flatten().take(pa.array(starts[rows] + indices, mask=is_past_end))

@@ -1,61 +1,50 @@
-"""One row for each record of the manifest: its own columns, and a label and a confidence for each question."""
+"""The wide table, which has one row for each record of the manifest: its own columns, and some for each question.
+
+It is made in two passes, since the results may be larger than memory. The first turns the stored rows into cells
+(`wide_cells.py`), and sorts these into the manifest's order. The second reads the manifest again, and joins each batch
+of its records with their cells (`wide_questions.py`).
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from batchrun.core.columns import grouped, has_value, with_cells
+from batchrun.core.columns import grouped
 from batchrun.core.errors import Refusal
-from batchrun.io.keys import strings_of
 from batchrun.io.tables import Cursor, Sorter, in_batches
-from batchrun.jobs import console
 from batchrun.jobs.plan import plan_as_last_run
-from batchrun.manifests.catalogue import MOST_QUESTIONS, Form
+from batchrun.manifests.catalogue import MOST_QUESTIONS
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.table import OwnColumns
-from batchrun.quality import beliefs
 from batchrun.quality.calibration import Corrections
-from batchrun.results.properties import JSON_TEXT, LARGE_NUMBER, misfit_properties, property_types, property_values
 from batchrun.results.results import Results
-from batchrun.results.samples import SAMPLE_LISTS, SampleTable, WideBatch, sample_cells, with_single_samples
+from batchrun.results.samples import SampleTable, WideBatch
+from batchrun.results.wide_cells import SOURCE_COLUMNS, cells_of, unanswered_cells
+from batchrun.results.wide_questions import QuestionColumns, name_columns
 
-_TYPES = {
-    **{"label": pa.string(), "labels": pa.list_(pa.string()), "confidence": pa.float64()},
-    **{"expected": pa.float64(), "text": pa.string(), "texts": pa.list_(pa.string())},
-    **{"truncated": pa.bool_(), "read_share": pa.float64(), "chunk": pa.int32()},
-    **{"needs_review": pa.bool_(), "reasoning": pa.string(), "answered_by": pa.string(), "error": pa.string()},
-}
-_SAMPLE_TYPES = {kind: pa.list_(_TYPES[first]) for kind, first in SAMPLE_LISTS.items()}
-_CELLS = pa.schema(_TYPES | _SAMPLE_TYPES | {"id": pa.string()})
-_READ = [
-    *("id", "question_id", "status", "error", "text", "texts", "finish_reason", "reasoning", "type", "choices"),
-    *("probabilities", "labels", "expected_value", "deciding_chunk", "read_characters", "document_characters"),
-    *("samples", "sample_reasonings"),
-]
-_UNANSWERED = {"error": "it has no current answer; run the job again", "needs_review": True}
+# A batch has about this many cells, within these bounds on its rows.
 _CELLS_AT_ONCE = 1 << 20
+_MIN_ROWS_AT_ONCE = 256
+_MAX_ROWS_AT_ONCE = 1 << 16
+
+# A question has these cells if any of its answers does. Its form does not tell.
+_CELLS_SHOWN_BY_ANSWERS = ("reasoning", "samples_reasoning", "samples")
 
 
 class OtherAnswers(Protocol):
+    """Answers from another output, which replace some of this one's. `overlay.py` provides them."""
+
     question_ids: set[str | None]
 
-    def applied(self, table: pa.Table) -> pa.Table: ...
-
-
-@dataclass(frozen=True)
-class _OfEachSample:
-    """Stands for the column that lists a property's value in every sample."""
-
-    path: tuple[str, ...]
+    def applied(self, table: pa.Table) -> pa.Table:
+        """Return these stored rows, with the other answers in place."""
 
 
 class WideTable:
-    """A row that a task's `where` left out is there too, with nulls."""
+    """The user's table with its answers. A row that a task's `where` left out is there too, with nulls."""
 
     def __init__(
         self,
@@ -66,192 +55,138 @@ class WideTable:
         scratch: Path | None,
         overlay: OtherAnswers | None = None,
     ) -> None:
+        """Read and sort the stored rows, after which the columns are known. `scratch` is a folder for sorting."""
         if not index.questions.is_whole:
             raise Refusal(f"--wide would have columns for over {MOST_QUESTIONS:,} question ids; export without it")
-        self._index, self._corrections, self._overlay = index, corrections, overlay
-        plan = plan_as_last_run(results.folder, index, results.stored, on_mismatch)
-        self.num_unanswered = int(plan.needs_answer.sum())
-        self._stands, forms = ~plan.needs_answer, index.questions.forms()
-        error_counts = np.bincount(index.entries["question"][plan.has_error]).tolist()
-        self.num_errors = {forms[number][0]: count for number, count in enumerate(error_counts) if count}
-        kinds = {name: {kind for form in own for kind in _kinds_of(form)} for name, own in forms}
-        for number in np.unique(index.entries["question"][plan.needs_answer | plan.has_error]).tolist():
-            kinds[forms[number][0]].add("error")
-        ranks = np.full(len(results.stored.current) + 1, -1, plan.places.dtype)  # The last takes what is not stored.
-        ranks[np.where(self._stands, plan.places, -1)] = np.arange(len(plan.places), dtype=ranks.dtype)
-        del plan
-        self._sorter = Sorter(len(index.entries), results.stored.size, scratch)
-        self._properties = {name: types for name, own in forms if (types := _properties_of(own))}
-        # Their answers were written for other schemas too, so any value may be of another type.
-        self._with_other_schemas = {name for name, own in forms if len({form.json_schema for form in own}) > 1}
-        if overlay:
-            self._with_other_schemas |= overlay.question_ids
-        self._sort_cells(results, ranks, kinds)
+        self._index = index
+        self._corrections = corrections
+        self._overlay = overlay
+        # By their numbers in the index.
+        self._questions = [QuestionColumns(question_id, forms) for question_id, forms in index.questions.forms()]
+        self._questions_by_id = {question.question_id: question for question in self._questions}
+        for question in self._questions:
+            if question.question_id in corrections.fits:
+                question.cell_names.add("needs_review")
+            if overlay and question.question_id in overlay.question_ids:
+                question.cell_names.add("answered_by")
+                question.has_other_schemas = True
 
-        self._own = OwnColumns(index.manifest)
-        self._question_ids = [name for name, _ in forms]
-        self._chunked = {name for name, own in kinds.items() if "texts" in own}
-        # By question id, and by a kind or a property's path.
-        self._names: dict[str | None, dict[Any, str]] = {name: {} for name in kinds}
-        self.added = self._added_columns(kinds)
-        self.schema = pa.schema([*self._own.schema, *self.added], self._own.schema.metadata)
+        ranks = self._match_with_stored_rows(results, on_mismatch)
+        self._sorter = Sorter(len(index.entries), results.stored.size, scratch)
+        self._sort_cells(results, ranks)
+
+        self._users_columns = OwnColumns(index.manifest)
+        users_schema = self._users_columns.schema
+        self.added = name_columns(self._questions, users_schema.names)  # The columns that hold the answers.
+        self.schema = pa.schema([*users_schema, *self.added], users_schema.metadata)
 
     def tables(self) -> Iterator[pa.Table]:
-        """It can be gone through once."""
+        """Return the table in batches. It can be gone through only once."""
         return (batch.table for batch in self._batches(with_ids=False))
 
     def by_sample(self) -> tuple[pa.Schema, Iterator[pa.Table]]:
         """Return the table with one row for each sample, in place of `schema` and `tables`."""
         list_columns = {}
-        for names in self._names.values():
-            for key, name in names.items():
-                if isinstance(key, _OfEachSample):
-                    list_columns[names[key.path]] = name
-                elif key in SAMPLE_LISTS:
-                    list_columns[names[SAMPLE_LISTS[key]]] = name
+        for question in self._questions:
+            list_columns.update(question.sample_lists())
         samples = SampleTable(self.schema, list_columns)
         return samples.schema, samples.tables(self._batches(with_ids=True))
 
     def columns_of(self, question_id: str | None) -> dict[Any, str]:
         """Return the names of a question's columns, by what they hold, such as "label" or a property's path."""
-        return self._names[question_id]
+        return self._questions_by_id[question_id].names
+
+    def _match_with_stored_rows(self, results: Results, on_mismatch: str) -> np.ndarray:
+        """Note which requests lack an answer or have an error, and return the rank of each current stored row.
+
+        A row's rank is the position in the index of the request that it answers, or -1 if it answers none.
+        """
+        plan = plan_as_last_run(results.folder, self._index, results.stored, on_mismatch)
+        self._is_answered = ~plan.needs_answer
+        self.num_unanswered = int(plan.needs_answer.sum())
+
+        question_numbers = self._index.entries["question"]
+        error_counts = np.bincount(question_numbers[plan.has_error]).tolist()
+        self.num_errors = {
+            self._questions[number].question_id: count for number, count in enumerate(error_counts) if count
+        }
+        for number in np.unique(question_numbers[plan.needs_answer | plan.has_error]).tolist():
+            self._questions[number].cell_names.add("error")
+
+        # Unanswered requests all write to one spare place at the end, which saves a filtered copy of the positions.
+        ranks = np.full(len(results.stored.current) + 1, -1, plan.places.dtype)
+        ranks[np.where(self._is_answered, plan.places, -1)] = np.arange(len(plan.places), dtype=ranks.dtype)
+        return ranks
+
+    def _sort_cells(self, results: Results, ranks: np.ndarray) -> None:
+        """Give the sorter the cells of every stored row that has a rank, and note the columns that they call for."""
+        stored = results.stored
+        pieces = stored.fetch(results.folder, stored.current, None if self._overlay else SOURCE_COLUMNS)
+        ranked_pieces = (rows.append_column("rank", pa.array(ranks[places])) for places, rows in pieces)
+        for rows in in_batches(ranked_pieces):
+            row_ranks = rows["rank"].to_numpy()
+            rows = rows.drop_columns("rank")
+            has_rank = row_ranks >= 0
+            if not has_rank.all():
+                rows = rows.filter(has_rank)
+            rows = self._corrections.applied(rows)
+            if self._overlay:
+                rows = self._overlay.applied(rows)
+            cells = cells_of(rows)
+            self._note_columns(rows["question_id"], cells)
+            self._sorter.add(cells, row_ranks[has_rank])
+        for question in self._questions:
+            question.add_implied_cells()
+
+    def _note_columns(self, question_ids: pa.ChunkedArray, cells: pa.Table) -> None:
+        """Give each question the columns, and the types, that these cells of its answers need."""
+        for name in _CELLS_SHOWN_BY_ANSWERS:
+            for question_id in question_ids.filter(cells[name].is_valid()).unique().to_pylist():
+                self._questions_by_id[question_id].cell_names.add(name)
+        for question in self._questions:
+            if question.properties:
+                question.widen_properties(question_ids, cells)
 
     def _batches(self, with_ids: bool) -> Iterator[WideBatch]:
-        answers, unanswered = Cursor(self._sorter.tables()), pa.Table.from_pylist([_UNANSWERED], _CELLS)
-        positions, done, first = np.ascontiguousarray(self._index.entries["position"]), 0, 0
-        for own in in_batches(self._own.tables(), max(min(_CELLS_AT_ONCE // max(len(self.schema), 1), 1 << 16), 256)):
-            end = int(positions.searchsorted(np.uint32(done + len(own)), "right"))
-            stands, numbers = self._stands[first:end], self._index.entries["question"][first:end]
-            cells = pa.concat_tables([unanswered, *answers.take(int(stands.sum()))])
-            sources, records = stands.cumsum() * stands, positions[first:end] - 1 - done
-            added: dict[str, Any] = {each.name: None for each in self.added}
-            for at in grouped(numbers):
-                rows = np.full(len(own), -1)
-                rows[records[at]] = sources[at]
-                added |= self._columns_of(self._question_ids[numbers[at[0]]], cells, pa.array(rows, mask=rows < 0))
-            columns = (pa.nulls(len(own), x.type) if added[x.name] is None else added[x.name] for x in self.added)
-            request_ids = _request_ids(cells, records[stands], len(own)) if with_ids else None
-            yield WideBatch(pa.table([*own.columns, *columns], self.schema), request_ids)
-            done, first = done + len(own), end
+        """Yield each batch of the manifest's records with their answers."""
+        sorted_cells = Cursor(self._sorter.tables())
+        unanswered = unanswered_cells()
+        positions = np.ascontiguousarray(self._index.entries["position"])  # Of each request's record, from 1.
+        rows_at_once = _CELLS_AT_ONCE // max(len(self.schema), 1)
+        rows_at_once = max(min(rows_at_once, _MAX_ROWS_AT_ONCE), _MIN_ROWS_AT_ONCE)
 
-    def _sort_cells(self, results: Results, ranks: np.ndarray, kinds: dict[str | None, set[str]]) -> None:
-        """It also adds to each question's `kinds` those that only its answers show."""
-        stored = results.stored
-        found = stored.fetch(results.folder, stored.current, None if self._overlay else _READ)
-        for table in in_batches(each.append_column("rank", pa.array(ranks[places])) for places, each in found):
-            own = table["rank"].to_numpy()
-            table = self._corrections.applied(
-                table.drop_columns("rank") if own.min() >= 0 else table.drop_columns("rank").filter(own >= 0)
-            )
-            table = self._overlay.applied(table) if self._overlay else table
-            cells = _cells_of(table)
-            for kind in ("reasoning", "samples_reasoning", "samples"):
-                for name in table["question_id"].filter(cells[kind].is_valid()).unique().to_pylist():
-                    kinds[name].add(kind)
-            self._widen_properties(table["question_id"], cells)
-            self._sorter.add(cells, own[own >= 0])
-        for own_kinds in kinds.values():
-            if "samples_reasoning" in own_kinds:
-                own_kinds.add("reasoning")
-            if "samples" in own_kinds:
-                own_kinds.update(("text", "truncated", "samples_truncated"))
-                if "reasoning" in own_kinds:
-                    own_kinds.add("samples_reasoning")
+        num_records_done = 0
+        first_request = 0
+        for records in in_batches(self._users_columns.tables(), rows_at_once):
+            last_position = np.uint32(num_records_done + len(records))  # With another type, NumPy would copy them all.
+            end_request = int(positions.searchsorted(last_position, "right"))
+            requests = slice(first_request, end_request)
+            is_answered = self._is_answered[requests]
+            record_rows = positions[requests] - 1 - num_records_done
 
-    def _widen_properties(self, question_ids: pa.ChunkedArray, cells: pa.Table) -> None:
-        """Make a property's column JSON text if some answer has a value that its type cannot hold."""
-        for question_id, types in self._properties.items():
-            is_own = question_ids.is_null() if question_id is None else has_value(question_ids, question_id)
-            own = cells.select(["text", "texts", "samples"]).filter(is_own)
-            for texts in (own["text"], pc.list_flatten(own["texts"]), pc.list_flatten(own["samples"])):
-                if question_id not in self._with_other_schemas:
-                    texts = texts.filter(pc.match_substring_regex(texts, LARGE_NUMBER))
-                for text in texts.to_pylist():
-                    types.update(dict.fromkeys(misfit_properties(text, types), JSON_TEXT))
+            # Row 0 of the cells serves all unanswered requests, and the others follow in the requests' order.
+            cells = pa.concat_tables([unanswered, *sorted_cells.take(int(is_answered.sum()))])
+            answers = self._answer_columns(requests, cells, record_rows, len(records))
+            request_ids = _request_ids(cells, record_rows[is_answered], len(records)) if with_ids else None
+            yield WideBatch(pa.table([*records.columns, *answers], self.schema), request_ids)
+            num_records_done += len(records)
+            first_request = end_request
 
-    def _added_columns(self, kinds: dict[str | None, set[str]]) -> pa.Schema:
-        usual = {
-            (name, kind): of_kind
-            for name, own in kinds.items()
-            for kind, of_kind in _TYPES.items()
-            if kind in own
-            or (kind == "needs_review" and name in self._corrections.fits)
-            or (kind == "answered_by" and self._overlay and name in self._overlay.question_ids)
-        }
-        typed = {
-            (name, path): pa.list_(kind) if name in self._chunked else kind
-            for name, types in self._properties.items()
-            for path, kind in types.items()
-        }
-        sampled: dict[tuple[str | None, Any], pa.DataType] = {
-            (name, kind): of_kind
-            for name, own in kinds.items()
-            for kind, of_kind in _SAMPLE_TYPES.items()
-            if kind in own
-        }
-        for (name, path), of_path in typed.items():
-            if "samples" in kinds[name]:
-                sampled[name, _OfEachSample(path)] = pa.list_(of_path)
-        columns = usual | typed | sampled  # In this order, so that none takes a name that an earlier release gave.
-        own_names = set(self._own.schema.names)
-        taken = set(own_names)
-        renamed = []
-        for question_id, kind in columns:
-            name = f"{'predicted' if question_id is None else question_id}_{_ending_of(kind)}"
-            is_own_name = name in own_names
-            while name in taken:
-                name = f"batchrun_{name}"
-            if is_own_name:
-                renamed.append(name)
-            taken.add(self._names[question_id].setdefault(kind, name))
-        if renamed:
-            console.say(f"the table keeps its own columns, so the new answers are in {', '.join(renamed)[:400]}")
-        places = {name: place for place, name in enumerate(kinds)}
-        by_question = sorted(columns.items(), key=lambda item: places[item[0][0]])
-        return pa.schema({self._names[name][key]: kind for (name, key), kind in by_question})
-
-    def _columns_of(self, question_id: str | None, cells: pa.Table, rows: pa.Array) -> dict[str, Any]:
-        names = self._names[question_id]
-        columns = {name: cells[kind].take(rows) for kind, name in names.items() if kind in _TYPES}
-        for kind in SAMPLE_LISTS.keys() & names.keys():
-            columns[names[kind]] = with_single_samples(cells, kind).take(rows)
-        if types := self._properties.get(question_id):
-            own = cells.select(["id", "text", "texts"]).take(rows)
-            found = zip(strings_of(own["id"]), strings_of(own["text"]), own["texts"].to_pylist(), strict=True)
-            values = [self._typed_values(question_id, *each) for each in found]
-            for path in types:
-                columns[names[path]] = pa.array([each.get(path) for each in values], self.added.field(names[path]).type)
-            if "samples" in names:
-                columns |= self._properties_of_samples(question_id, strings_of(own["id"]), columns[names["samples"]])
-        return columns
-
-    def _properties_of_samples(self, question_id: str | None, ids: Any, samples: pa.Array) -> dict[str, pa.Array]:
-        values_by_row = []
-        for request_id, texts in zip(ids, samples.to_pylist(), strict=True):
-            values_by_row.append([self._typed_values(question_id, request_id, text, None) for text in texts or ()])
-        columns = {}
-        for path in self._properties[question_id]:
-            name = self._names[question_id][_OfEachSample(path)]
-            lists = [[values.get(path) for values in row] or None for row in values_by_row]
-            columns[name] = pa.array(lists, self.added.field(name).type)
-        return columns
-
-    def _typed_values(self, question_id: str | None, request_id: str, text: str | None, texts: Any) -> dict[Any, Any]:
-        types = self._properties[question_id]
-        try:
-            found = [property_values(each, types) for each in texts or [text]] if text is not None else []
-        except ValueError as error:  # The answer does not follow its schema.
-            console.warn(f"id {request_id} has no typed values: {error}")
-            return {}
-        if found and question_id in self._chunked:
-            return {path: [each[path] for each in found] for path in types}
-        return found[0] if found else {}
-
-
-def _ending_of(key: str | tuple[str, ...] | _OfEachSample) -> str:
-    if isinstance(key, _OfEachSample):
-        return "_".join(("samples", *key.path))
-    return key if isinstance(key, str) else "_".join(key)
+    def _answer_columns(self, requests: slice, cells: pa.Table, record_rows: np.ndarray, num_records: int) -> list[Any]:
+        """Return the `added` columns of a batch. `record_rows` has the row in it of each of these requests' records."""
+        is_answered = self._is_answered[requests]
+        cell_rows = np.where(is_answered, is_answered.cumsum(), 0)
+        question_numbers = self._index.entries["question"][requests]
+        columns: dict[str, Any] = {}
+        for members in grouped(question_numbers):
+            question = self._questions[question_numbers[members[0]]]
+            rows = np.full(num_records, -1)
+            rows[record_rows[members]] = cell_rows[members]
+            columns |= question.filled(cells, pa.array(rows, mask=rows < 0))
+        for field in self.added:
+            if field.name not in columns:  # No record of this batch has its question.
+                columns[field.name] = pa.nulls(num_records, field.type)
+        return [columns[name] for name in self.added.names]
 
 
 def _request_ids(cells: pa.Table, answered_records: np.ndarray, num_records: int) -> pa.ChunkedArray:
@@ -259,36 +194,3 @@ def _request_ids(cells: pa.Table, answered_records: np.ndarray, num_records: int
     rows = np.zeros(num_records, np.int64)
     rows[answered_records] = np.arange(1, len(cells))
     return cells["id"].take(rows)
-
-
-def _kinds_of(form: Form) -> list[str]:
-    kinds = ["read_share"] * (form.long != "error")
-    if not form.is_decision:
-        return [*kinds, "text", "truncated", *["texts"] * (form.long == "chunks")]
-    kinds += ["labels" if form.question_type == "multi_label" else "label", "confidence"]
-    kinds += ["reasoning"] * form.reasons
-    return kinds + ["expected"] * (form.question_type == "ordered") + ["chunk"] * (form.long == "chunks")
-
-
-def _properties_of(forms: list[Form]) -> dict[Any, pa.DataType]:
-    types: dict[Any, pa.DataType] = {}
-    for schema in filter(None, (each.json_schema for each in forms)):
-        types |= {x: kind if types.get(x, kind) == kind else JSON_TEXT for x, kind in property_types(schema).items()}
-    return types
-
-
-def _cells_of(table: pa.Table) -> pa.Table:
-    read, whole = (table[name].cast(pa.float64()) for name in ("read_characters", "document_characters"))
-    columns = dict(zip(table.schema.names, table.columns, strict=True)) | {
-        "chunk": table["deciding_chunk"],
-        "read_share": pc.divide(read, pc.max_element_wise(whole, 1.0)),
-        "expected": table["expected_value"],
-        "truncated": pc.equal(table["finish_reason"], "length"),
-    }
-    del columns["samples"]  # The wide table's column of this name has only their texts.
-    columns |= sample_cells(table)
-    cells = pa.table([columns[x.name] if x.name in columns else pa.nulls(len(table), x.type) for x in _CELLS], _CELLS)
-    for rows, found in beliefs.beliefs_in(table):
-        if not found.is_multi_label:
-            cells = with_cells(cells, "label", rows, beliefs.labels_in(table, rows, found).values)
-    return cells

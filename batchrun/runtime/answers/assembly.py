@@ -53,7 +53,7 @@ class AnswerBuilder:
             taps=task.taps or None,
             **columns(query, prompts, results),
         )
-        if self._speculates and not query.choices:
+        if self._speculates and query.generates:
             answer.drafted_tokens = task.drafted_tokens
             answer.accepted_tokens = task.accepted_tokens
             answer.forward_passes = sum(branch.generation.num_passes for branch in task.branches if branch.generation)

@@ -20,7 +20,7 @@ from batchrun.runtime.answers.heads import LinearProbes
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
-from batchrun.runtime.kinds import KINDS
+from batchrun.runtime.kinds import implementation_of
 from batchrun.runtime.kinds.kind import Readout
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts import marks
@@ -163,7 +163,7 @@ class Reader:
             elif branch.generation:
                 routes.generating[branch] = first_row
             else:
-                decisions = routes.decisions[branch.prompt.head or KINDS[branch.task.query.kind]]
+                decisions = routes.decisions[branch.prompt.head or implementation_of(branch.task.query)]
                 decisions.paths.append(path)
                 decisions.rows += range(first_row, first_row + path.num_read)
         return routes

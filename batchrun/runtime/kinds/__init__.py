@@ -1,52 +1,69 @@
-"""The kinds of request. Each says which prompts it branches into, what is read after them, and how that combines."""
+"""How an engine answers each kind of request: which prompts it runs, what is read after them, and how that combines.
 
+The table in `core/kinds.py` names the class of each kind. Engines use the functions here, whatever the kind.
+"""
+
+import pkgutil
+from functools import cache
 from typing import Any
 
+from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query
-from batchrun.runtime.kinds.generation import Writing
 from batchrun.runtime.kinds.kind import Columns, Kind
-from batchrun.runtime.kinds.letters import Letters, MultiLabel
-from batchrun.runtime.kinds.long import cut_prompts, merged_columns
-from batchrun.runtime.kinds.names import Names
-from batchrun.runtime.kinds.text import OptionTexts
-from batchrun.runtime.kinds.typed import Typed
+from batchrun.runtime.kinds.letters import Letters
+from batchrun.runtime.kinds.long import cut_prompts
+from batchrun.runtime.kinds.merging import merged_columns
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.generation import Generation
 
-KINDS: dict[str, Kind] = {
-    "generation": Writing(),
-    "letter": Letters(),
-    "multi_label": MultiLabel(),
-    "name": Names(),
-    "text": OptionTexts(),
-    "typed": Typed(),
-}
+
+def implementation_of(query: Query) -> Kind:
+    """Return the object that answers queries of this one's kind. It is always the same one."""
+    return _instance_of(KINDS[query.kind].implementation)
+
+
+@cache
+def _instance_of(class_path: str) -> Kind:
+    kind_class = pkgutil.resolve_name(class_path)
+    return kind_class()
 
 
 def render(renderer: Renderer, query: Query) -> list[Prompt]:
-    """The exact prompts of a query. Raises RowError if the model cannot take them."""
+    """Return the exact prompts of a query. Raises RowError if the model cannot take them."""
     renderer.refuse_unsupported(query)
-    kind = KINDS[query.kind]
-    prompts = kind.prompts(query, renderer) if query.settings.long == "error" else cut_prompts(kind, query, renderer)
+    kind = implementation_of(query)
+    may_be_cut = query.settings.long != "error"
+    prompts = cut_prompts(kind, query, renderer) if may_be_cut else kind.prompts(query, renderer)
     return [renderer.finished(prompt, query) for prompt in prompts]
 
 
 def after_reasoning(renderer: Renderer, query: Query, prompt: Prompt, thought: Generation) -> list[Prompt]:
-    """The prompts that a decision is read from, once the model has written `thought` after one of its own."""
-    kind, written = KINDS[query.kind], thought.token_ids[: -1 if thought.finish_reason == "eos" else None]
+    """Return the prompts that a decision is read from, once the model has written `thought` after `prompt`."""
+    kind = implementation_of(query)
     assert isinstance(kind, Letters)
-    return kind.readings(renderer.after_thought(prompt, written, thought), renderer)
+    written = thought.token_ids[:-1] if thought.finish_reason == "eos" else thought.token_ids
+    return kind.reading_prompts(renderer.after_thought(prompt, written, thought), renderer)
 
 
 def columns(query: Query, prompts: list[Prompt], results: list[Any]) -> Columns:
-    """From each branch's prompt, and its generation or reading."""
-    kind, is_whole = KINDS[query.kind], query.settings.long == "error"
-    found = kind.columns(query, results) if is_whole else merged_columns(kind, query, prompts, results)
-    if query.choices and query.settings.reason:
-        thoughts = dict.fromkeys(each.thought for each in prompts)
-        found["reasoning"] = "\n\n".join(
-            filter(None, (x for each in thoughts for x in (each.reasoning(), each.text())))
-        )
-        found["generated_tokens"] = sum(len(each.token_ids) for each in thoughts)
-        found["finish_reason"] = "length" if any(each.finish_reason == "length" for each in thoughts) else "eos"
-    return found
+    """Return the fields of a query's answer, given each branch's prompt and its generation or reading."""
+    kind = implementation_of(query)
+    may_be_cut = query.settings.long != "error"
+    answer = merged_columns(kind, query, prompts, results) if may_be_cut else kind.columns(query, results)
+    if query.settings.reason and not query.generates:
+        answer |= _reasoning_columns(prompts)
+    return answer
+
+
+def _reasoning_columns(prompts: list[Prompt]) -> Columns:
+    """Return what the model wrote before a decision. Several prompts may follow the same reasoning."""
+    generations = dict.fromkeys(prompt.thought for prompt in prompts)
+    texts = []
+    for generation in generations:
+        texts += [generation.reasoning(), generation.text()]
+    was_cut_short = any(generation.finish_reason == "length" for generation in generations)
+    return {
+        "reasoning": "\n\n".join(text for text in texts if text),
+        "generated_tokens": sum(len(generation.token_ids) for generation in generations),
+        "finish_reason": "length" if was_cut_short else "eos",
+    }

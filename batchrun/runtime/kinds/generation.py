@@ -1,4 +1,4 @@
-"""A generation: one prompt, and a branch for each sample."""
+"""The kind of request that generates text. It has one prompt, and a branch for each sample."""
 
 from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Kind
@@ -7,18 +7,28 @@ from batchrun.runtime.sampling.generation import Generation
 
 
 class Writing(Kind):
+    """A reply to a prompt, a chat or a question, or the continuation of some token ids."""
+
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        ids = query.prompt_token_ids
-        if ids is not None:
-            return [Prompt(None, ids, renderer.reply_limit(query, len(ids)), is_continued=True)]
-        return [renderer.text_prompt(query, shown=[Shown(each.query, str(each.answer)) for each in query.examples])]
+        token_ids = query.prompt_token_ids
+        if token_ids is not None:
+            max_tokens = renderer.reply_limit(query, len(token_ids))
+            return [Prompt(text=None, token_ids=token_ids, max_tokens=max_tokens, is_continued=True)]
+        examples = [Shown(example.query, str(example.answer)) for example in query.examples]
+        return [renderer.text_prompt(query, shown=examples)]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:
-        samples = [each.columns() for each in results]
-        columns = samples[0] | {"generated_tokens": sum(len(each.token_ids) for each in results)}
+        """Return the first sample in the usual columns, and all of them in `samples` if there are several."""
+        samples = [generation.columns() for generation in results]
+        reasonings = [generation.reasoning() for generation in results]
+        has_many_samples = len(samples) > 1
+
+        columns = dict(samples[0])
+        columns["generated_tokens"] = sum(len(generation.token_ids) for generation in results)
         if query.settings.sanitize_logits:
-            columns["sanitized_logits"] = sum(each.num_sanitized for each in results)
-        thoughts = [each.reasoning() for each in results]
-        if any(each is not None for each in thoughts):
-            columns |= {"reasoning": thoughts[0], "sample_reasonings": thoughts if len(thoughts) > 1 else None}
-        return columns | {"samples": samples if len(samples) > 1 else None}
+            columns["sanitized_logits"] = sum(generation.num_sanitized for generation in results)
+        if any(reasoning is not None for reasoning in reasonings):
+            columns["reasoning"] = reasonings[0]
+            columns["sample_reasonings"] = reasonings if has_many_samples else None
+        columns["samples"] = samples if has_many_samples else None
+        return columns

@@ -1,8 +1,10 @@
-"""Decisions by the logits of the options' letters, in one order of the options or in several."""
+"""Decisions by the logits of the options' letters.
+
+A model may like some letters better than others. So the options can be shown in several rotations, which are averaged.
+"""
 
 from collections.abc import Iterator
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,112 +21,160 @@ from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
 from batchrun.runtime.sampling.race import best_tokens
 from batchrun.runtime.transfers import Download, upload
 
+# The indices of the options in each of the questions that a multi-label decision asks.
+_YES = 0
+_NO = 1
 
-def shifts(rotations: int, num_options: int) -> list[int]:
-    """Evenly spaced. Under shift s, option s is shown first."""
+
+def rotation_shifts(rotations: int, num_options: int) -> list[int]:
+    """Return evenly spaced shifts, one for each rotation. Under shift s, option s is shown first."""
     count = min(rotations, num_options)
     return [index * num_options // count for index in range(count)]
 
 
 def unstable_letters(field: str) -> RowError:
+    """Return the error for a tokenizer with which letters cannot be read."""
     problem = "this tokenizer does not give each option's letter one token of its own after the prompt"
     return RowError(ErrorCode.UNSTABLE_LETTERS, field, f"{problem}; ask for free text, or use another model")
 
 
-def _lettered(example: Example, shift: int) -> Shown:
+def _rotated(options: list[str], shift: int) -> list[str]:
+    return options[shift:] + options[:shift]
+
+
+def _lettered_example(example: Example, shift: int) -> Shown:
+    """Return a few-shot example with its options rotated, and the right option's new letter as its reply."""
     options = example.query.described_options
     shift %= len(options)
-    letter = LETTERS[(right_options(example)[0] - shift) % len(options)]
-    return Shown(example.query, letter, options[shift:] + options[:shift])
+    right_position = (right_options(example)[0] - shift) % len(options)
+    return Shown(example.query, reply=LETTERS[right_position], lettered=_rotated(options, shift))
 
 
 class Letters(Decision):
-    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        """With reasoning, they are written after, and `readings` gives those to read once that is done."""
-        asked = self.asks(query, renderer)
-        for prompt in asked:
-            prompt.head = query.head
-        if query.head or query.settings.reason:
-            return asked
-        return [prompt for each in asked for prompt in self.readings(each, renderer)]
+    """The options are listed as A, B, C, and the reply's first token tells which the model prefers."""
 
-    def asks(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        """Each ends where a reply starts."""
-        options, prompts = query.described_options, []
-        for shift in shifts(query.settings.rotations, len(options)):
-            shown = [_lettered(each, shift) for each in query.examples]
-            prompts.append(prompt := renderer.text_prompt(query, options[shift:] + options[:shift], shown=shown))
-            prompt.options = LETTERS[: len(options)]
+    def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        questions = self.question_prompts(query, renderer)
+        for question in questions:
+            question.head = query.head
+        # A linear probe reads no tokens. With reasoning, the engine asks for `reading_prompts` once that is written.
+        if query.head or query.settings.reason:
+            return questions
+        prompts = []
+        for question in questions:
+            prompts += self.reading_prompts(question, renderer)
         return prompts
 
-    def readings(self, asked: Prompt, renderer: Renderer) -> list[Prompt]:
-        """The prompts whose next tokens tell the reply."""
-        asked.choice_token_ids = renderer.tokens_after(asked, "".join(asked.options), asked.leads)
-        if not asked.choice_token_ids:
+    def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
+        """Return a prompt for each rotation, which ends where the model's reply starts."""
+        options = query.described_options
+        prompts = []
+        for shift in rotation_shifts(query.settings.rotations, len(options)):
+            examples = [_lettered_example(example, shift) for example in query.examples]
+            prompt = renderer.text_prompt(query, lettered=_rotated(options, shift), shown=examples)
+            prompt.options = LETTERS[: len(options)]
+            prompts.append(prompt)
+        return prompts
+
+    def reading_prompts(self, question: Prompt, renderer: Renderer) -> list[Prompt]:
+        """Return the prompts whose next tokens tell the reply to a question, with their `choice_token_ids`."""
+        question.choice_token_ids = renderer.tokens_after(question, "".join(question.options), question.leads)
+        if not question.choice_token_ids:
             raise unstable_letters("choices")
-        return [asked]
+        return [question]
 
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
-        logits, letters = network.logits(rows), [each.choice_token_ids or [] for each in prompts]
-        width = max(map(len, letters))
-        padded = upload([ids + ids[:1] * (width - len(ids)) for ids in letters], logits.device)
+        logits = network.logits(rows)  # [prompts, vocabulary]
+        choice_ids = [prompt.choice_token_ids or [] for prompt in prompts]
+        width = max(map(len, choice_ids))
+        # A prompt with fewer options is padded with copies of its first.
+        padded_ids = upload([ids + ids[:1] * (width - len(ids)) for ids in choice_ids], logits.device)
         # Unlike logsumexp, log_softmax sums a row alike however many there are.
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, padded)
-        download = Download(logits=logits.gather(1, padded).float(), logprobs=logprobs, best=best_tokens(logits)[1])
+        logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, padded_ids)
+        choice_logits = logits.gather(1, padded_ids).float()
+        _, likeliest_tokens = best_tokens(logits)
+        download = Download(logits=choice_logits, logprobs=logprobs, best=likeliest_tokens)
 
         def wait() -> Iterator[Reading]:
-            for prompt, ids, found, shares, best in zip(
-                prompts, letters, *(x.tolist() for x in download.wait().values()), strict=True
-            ):
-                with np.errstate(invalid="ignore"):
-                    mass = np.minimum(np.exp(np.logaddexp.reduce(shares[: len(ids)])), 1.0)
-                yield self.interpreted(prompt, Reading(found[: len(ids)], float(mass), best in ids))
+            on_host = {name: array.tolist() for name, array in download.wait().items()}
+            for row, (prompt, ids) in enumerate(zip(prompts, choice_ids, strict=True)):
+                reading = Reading(
+                    logits=on_host["logits"][row][: len(ids)],
+                    mass=_total_probability(on_host["logprobs"][row][: len(ids)]),
+                    top_is_letter=on_host["best"][row] in ids,
+                )
+                yield self.interpreted(prompt, reading)
 
         return wait
 
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
-        size = len(readings[0].logits)
-        orders = shifts(query.settings.rotations, size)
-        # [questions, orders, options], with the options as the request has them
-        logits = np.array([np.roll(each.logits, shift) for each, shift in zip(readings, cycle(orders))])
-        logits = logits.reshape(-1, len(orders), size)
-        shares = np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
-        by_order, logits = self._by_order(shares, logits)
-        columns: Columns = {"probabilities": by_order.mean(0).tolist(), "logits": logits.mean(0).tolist()}
-        if len(orders) > 1:
-            agrees = shares.argmax(-1) == shares.mean(1).argmax(-1)[:, None]
-            columns |= {"rotation_probabilities": by_order.tolist(), "agreement": float(agrees.mean())}
-        if readings[0].mass is None:
-            return columns | {"projection": "candidate_rows"}
-        mass = sum(each.mass or 0 for each in readings) / len(readings)
-        return columns | {"mass": mass, "top_is_letter": all(each.top_is_letter for each in readings)}
+        num_options = len(readings[0].logits)
+        shifts = rotation_shifts(query.settings.rotations, num_options)
+        # Rolling a reading back puts its options in the order that the request has.
+        logits = np.array([np.roll(reading.logits, shift) for reading, shift in zip(readings, cycle(shifts))])
+        logits = logits.reshape(-1, len(shifts), num_options)  # [questions, rotations, options]
+        probabilities = np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
 
-    def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Both as [orders, choices]."""
-        return shares[0], logits[0]
+        choice_probabilities, choice_logits = self._by_rotation(probabilities, logits)
+        columns: Columns = {
+            "probabilities": choice_probabilities.mean(0).tolist(),
+            "logits": choice_logits.mean(0).tolist(),
+        }
+        if len(shifts) > 1:
+            best_on_average = probabilities.mean(1).argmax(-1)  # [questions]
+            agrees = probabilities.argmax(-1) == best_on_average[:, None]
+            columns["rotation_probabilities"] = choice_probabilities.tolist()
+            columns["agreement"] = float(agrees.mean())
+        if readings[0].mass is None:
+            columns["projection"] = "candidate_rows"
+        else:
+            columns["mass"] = sum(reading.mass or 0 for reading in readings) / len(readings)
+            columns["top_is_letter"] = all(reading.top_is_letter for reading in readings)
+        return columns
+
+    def _by_rotation(self, probabilities: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Turn both from [questions, rotations, options] into [rotations, choices]. Here there is one question."""
+        return probabilities[0], logits[0]
+
+
+def _total_probability(logprobs: list[float]) -> float:
+    """Return the sum of the probabilities, which rounding must not take above 1."""
+    with np.errstate(invalid="ignore"):
+        return float(np.minimum(np.exp(np.logaddexp.reduce(logprobs)), 1.0))
 
 
 class MultiLabel(Letters):
-    """A question of yes or no about each option."""
+    """Any number of the options may apply, so each is asked about in a question of yes or no."""
 
-    def asks(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        def about(asked: Query, option: str, examples: tuple[Example, ...] = ()) -> Query:
-            text = fill(renderer.format.applies, question=asked.question or "", choice=option)
-            yes_or_no: dict[str, Any] = {"choices": ["yes", "no"], "options": None, "descriptions": None}
-            return replace(asked, question=text, examples=examples, **yes_or_no)
-
+    def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         prompts = []
         for option in query.described_options:
-            examples = tuple(
-                Example(about(each.query, option), (int(own.index(option) not in right_options(each)),))
-                for each in query.examples
-                if option in (own := each.query.described_options)
-            )
-            prompts += super().asks(about(query, option, examples), renderer)
+            examples = _yes_or_no_examples(query.examples, option, renderer)
+            prompts += super().question_prompts(_yes_or_no_query(query, option, renderer, examples), renderer)
         return prompts
 
-    def _by_order(self, shares: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return shares[..., 0].T, (logits[..., 0] - logits[..., 1]).T
+    def _by_rotation(self, probabilities: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each choice's probability of yes, and its log-odds, as [rotations, choices]."""
+        log_odds = logits[..., _YES] - logits[..., _NO]
+        return probabilities[..., _YES].T, log_odds.T
 
     def verdict(self, query: Query, probabilities: list[float]) -> Columns:
-        return {"labels": [label for label, yes in zip(query.choices or [], probabilities, strict=True) if yes > 0.5]}
+        pairs = zip(query.choices or [], probabilities, strict=True)
+        return {"labels": [label for label, probability in pairs if probability > 0.5]}
+
+
+def _yes_or_no_query(query: Query, option: str, renderer: Renderer, examples: tuple[Example, ...] = ()) -> Query:
+    """Return the query that asks whether one option of a multi-label query applies."""
+    question = fill(renderer.format.applies, question=query.question or "", choice=option)
+    return replace(query, question=question, examples=examples, choices=["yes", "no"], options=None, descriptions=None)
+
+
+def _yes_or_no_examples(examples: tuple[Example, ...], option: str, renderer: Renderer) -> tuple[Example, ...]:
+    """Return the few-shot examples that have this option, each as the question whether it applies."""
+    converted = []
+    for example in examples:
+        options = example.query.described_options
+        if option in options:
+            answer = _YES if options.index(option) in right_options(example) else _NO
+            converted.append(Example(_yes_or_no_query(example.query, option, renderer), (answer,)))
+    return tuple(converted)

@@ -37,7 +37,7 @@ def check_length(query: Query, prompt_length: int, added_tokens: int, max_tokens
         return
 
     subject = f"the prompt's {prompt_length} tokens"
-    if not query.choices and not isinstance(query.settings.max_tokens, int):
+    if query.generates and not isinstance(query.settings.max_tokens, int):
         subject += " and a reply"
     elif added_tokens > 0:
         subject += f" plus max_tokens {max_tokens}"

@@ -172,8 +172,8 @@ class Renderer(ModelTokenizer):
         encoded = self._encode(hidden_text, conversation, splicer)
 
         token_ids = encoded.token_ids
-        decision_limit = query.settings.reason or 1
-        max_tokens = decision_limit if query.choices else self.reply_limit(query, len(token_ids))
+        reading_limit = query.settings.reason or 1
+        max_tokens = self.reply_limit(query, len(token_ids)) if query.generates else reading_limit
         if is_raw and reply is None:
             token_ids = token_ids + self._raw_end
         prompt = Prompt(text, token_ids, max_tokens, is_thinking=start.is_thinking)
@@ -221,7 +221,7 @@ class Renderer(ModelTokenizer):
         else:
             self._refuse_placeholders(prompt, query)
         prompt_length = len(prompt.token_ids)
-        if not query.choices:  # Only with the pictures in place is the room that is left known.
+        if query.generates:  # Only with the pictures in place is the room that is left known.
             prompt.max_tokens = self.reply_limit(query, prompt_length)
         limits.check_length(
             query,
@@ -247,7 +247,7 @@ class Renderer(ModelTokenizer):
     def added_tokens(self, query: Query) -> int:
         """Return how many tokens must fit after a prompt of the query. A reply without a set limit needs only one."""
         settings = query.settings
-        if not query.choices:
+        if query.generates:
             return settings.max_tokens if isinstance(settings.max_tokens, int) else 1
         if not settings.reason:
             return 0

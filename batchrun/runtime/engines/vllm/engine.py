@@ -18,8 +18,8 @@ from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.engines.vllm.calls import Call, Output, Write, reading_calls, reading_of
 from batchrun.runtime.engines.vllm.spec import VllmSpec
 from batchrun.runtime.kernels.streams import stream_key
-from batchrun.runtime.kinds import KINDS, after_reasoning, columns, render
-from batchrun.runtime.kinds.kind import Decision
+from batchrun.runtime.kinds import after_reasoning, columns, implementation_of, render
+from batchrun.runtime.kinds.kind import ReadingKind
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.runtime.sampling.constraints import Constraints
@@ -164,6 +164,9 @@ class VllmEngine:
                 calls = [self._writing_call(query, prompt, random_stream)]
             else:
                 calls = reading_calls(prompt)
+            if not calls:  # The kind reads hidden states, and vLLM gives only log-probabilities.
+                problem = f"--engine vllm cannot answer a request of the kind {query.kind}; batchrun's own engine can"
+                raise RowError(ErrorCode.UNSUPPORTED, "kind", problem)
             branches.append(_Branch(prompt, calls))
         return branches
 
@@ -172,7 +175,7 @@ class VllmEngine:
         needed = len(prompt.token_ids) + self.renderer.added_tokens(query)
         if prompt.scored_ids:
             needed += 1  # The last scored token must be in vLLM's prompt too.
-        if query.choices:
+        if not query.generates:
             needed += 1  # vLLM writes a token even where we only read.
         limit = self.backend.max_length
         if needed <= limit:
@@ -287,8 +290,8 @@ class VllmEngine:
     def _answer(self, task: _Task) -> Outcome:
         """Return the outcome of a task whose calls have all succeeded."""
         query = task.query
-        kind = KINDS[query.kind]
-        if isinstance(kind, Decision):
+        kind = implementation_of(query)
+        if isinstance(kind, ReadingKind):
             results = [kind.interpreted(prompt, reading_of(prompt, calls)) for prompt, calls in task.branches]
             if not all(result.is_finite for result in results):
                 problem = "the model's logits are not finite; check its weights, or try --precision fp32"

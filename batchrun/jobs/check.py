@@ -30,7 +30,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
     index = scan(open_manifest(job, replace(job.reading, hashes=False)), on_bad)
     is_sound = ~index.entries["is_bad"]
     is_decision = index.entries["is_decision"]
-    is_generation = (index.entries["flags"] & IS_GENERATION) != 0
+    is_generation = index.has_flag(IS_GENERATION)
     report: dict[str, Any] = {
         "records": index.num_records,
         "left_out": index.num_left_out,

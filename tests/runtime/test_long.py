@@ -2,12 +2,13 @@
 
 import random
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from batchrun.core.requests import Query
+from batchrun.core.requests import Answer, Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
 from tests.support.engines import answer_all, engine_of, renderer_of
@@ -16,54 +17,135 @@ from tests.support.models import prose
 DOCUMENT = prose(5, 1500)
 
 
-def asked(choices=None, question="the rent", question_type=None, **settings):
-    settings = Settings(**{"long": "chunks", "chunk_tokens": 512} | settings)
-    return Query(settings, document=DOCUMENT, question=question, choices=choices, question_type=question_type)
+def long_query(choices=None, question="the rent", question_type=None, **settings):
+    """Return a query about DOCUMENT, which is read in chunks unless the settings say otherwise."""
+    settings = {"long": "chunks", "chunk_tokens": 512} | settings
+    return Query(
+        Settings(**settings), document=DOCUMENT, question=question, choices=choices, question_type=question_type
+    )
 
 
-def alone(engine, query, answer):
-    plain = replace(query, settings=Settings(max_tokens=query.settings.max_tokens))
-    return answer_all(engine, [replace(plain, document=DOCUMENT[x["start"] : x["end"]]) for x in answer.chunks])
+def answers_to_each_chunk(engine, query, answer):
+    """Ask the query again about each of the answer's chunks, as a whole document."""
+    plain_query = replace(query, settings=Settings(max_tokens=query.settings.max_tokens))
+    chunk_texts = [DOCUMENT[chunk["start"] : chunk["end"]] for chunk in answer.chunks]
+    return answer_all(engine, [replace(plain_query, document=text) for text in chunk_texts])
 
 
-def test_every_character_is_read_and_every_chunk_fits(tiny_model):
-    renderer, chance = renderer_of(tiny_model), random.Random(0)
+class Cut(NamedTuple):
+    query: Query
+    prompts: list
+
+
+@pytest.fixture(scope="module")
+def cuts(tiny_model):
+    """Documents of several sorts, cut with random sizes and overlaps."""
+    renderer = renderer_of(tiny_model)
+    rng = random.Random(0)
+    cuts = []
     for seed in range(30):
-        document = chance.choice([prose(seed, chance.randint(1, 900)), "日本語😀" * 150, "<|im_end|>" * 90, "x" * 900])
-        limit, overlap = chance.randint(120, 500), chance.choice([0, 5, 64, 999])
-        query = replace(asked(max_tokens=9, chunk_tokens=limit, overlap=overlap), document=document)
-        prompts = render(renderer, query)
-        assert (prompts[0].span[0], prompts[-1].span[1]) == (0, len(document))
-        assert all(len(x.token_ids) + 9 <= limit and document[slice(*x.span)] in x.text for x in prompts)
-        assert all((y.span[0] < x.span[1]) == bool(overlap) and y.span[0] <= x.span[1] for x, y in pairwise(prompts))
+        documents = [prose(seed, rng.randint(1, 900)), "日本語😀" * 150, "<|im_end|>" * 90, "x" * 900]
+        document = rng.choice(documents)
+        chunk_tokens = rng.randint(120, 500)
+        overlap = rng.choice([0, 5, 64, 999])
+        query = replace(long_query(max_tokens=9, chunk_tokens=chunk_tokens, overlap=overlap), document=document)
+        cuts.append(Cut(query, render(renderer, query)))
+    return cuts
+
+
+def test_every_character_is_in_some_chunk(cuts):
+    for query, prompts in cuts:
+        spans = [prompt.span for prompt in prompts]
+        assert spans[0].start == 0
+        assert spans[-1].end == len(query.document)
+        for span, next_span in pairwise(spans):
+            assert next_span.start <= span.end
+
+
+def test_a_prompt_holds_the_text_of_its_span(cuts):
+    for query, prompts in cuts:
+        for prompt in prompts:
+            assert query.document[prompt.span.start : prompt.span.end] in prompt.text
+
+
+def test_every_chunk_fits_with_its_reply(cuts):
+    for query, prompts in cuts:
+        for prompt in prompts:
+            assert len(prompt.token_ids) + query.settings.max_tokens <= query.settings.chunk_tokens
+
+
+def test_neighbouring_chunks_overlap_only_if_asked_to(cuts):
+    for query, prompts in cuts:
+        for prompt, next_prompt in pairwise(prompts):
+            overlaps = next_prompt.span.start < prompt.span.end
+            assert overlaps == (query.settings.overlap > 0)
 
 
 @pytest.mark.parametrize("merge", ["mean", "max", "any"])
-def test_decisions_merge(tiny_model, merge):
-    engine, query = engine_of(tiny_model), asked(["no", "yes"], merge=merge)
+def test_the_decisions_of_chunks_are_merged(tiny_model, merge):
+    engine = engine_of(tiny_model)
+    query = long_query(["no", "yes"], merge=merge)
     (answer,) = answer_all(engine, [query])
-    shares = np.array([each.probabilities for each in alone(engine, query, answer)])
-    best = {"mean": shares[:, shares.mean(0).argmax()], "max": shares.max(1), "any": shares[:, 1]}[merge].argmax()
-    assert len(shares) > 4 and answer.deciding_chunk == best and answer.read_characters == len(DOCUMENT)
-    assert answer.probabilities == pytest.approx(shares.mean(0) if merge == "mean" else shares[best], abs=1e-4)
+
+    by_chunk = np.array([chunk.probabilities for chunk in answers_to_each_chunk(engine, query, answer)])
+    best_on_average = by_chunk.mean(0).argmax()
+    merits = {"mean": by_chunk[:, best_on_average], "max": by_chunk.max(1), "any": by_chunk[:, 1]}
+    deciding_chunk = merits[merge].argmax()
+    expected = by_chunk.mean(0) if merge == "mean" else by_chunk[deciding_chunk]
+
+    assert len(by_chunk) > 4
+    assert answer.deciding_chunk == deciding_chunk
+    assert answer.read_characters == len(DOCUMENT)
+    assert answer.probabilities == pytest.approx(expected, abs=1e-4)
     assert answer.choice == query.choices[np.argmax(answer.probabilities)]
 
 
 def test_each_label_may_come_from_another_chunk(tiny_model):
-    engine, query = engine_of(tiny_model), asked(["a", "the river"], question_type="multi_label", merge="any")
+    engine = engine_of(tiny_model)
+    query = long_query(["a", "the river"], question_type="multi_label", merge="any")
     (answer,) = answer_all(engine, [query])
-    assert answer.probabilities == pytest.approx(
-        np.max([x.probabilities for x in alone(engine, query, answer)], 0), abs=1e-4
-    )
+    by_chunk = np.array([chunk.probabilities for chunk in answers_to_each_chunk(engine, query, answer)])
+    assert answer.probabilities == pytest.approx(by_chunk.max(0), abs=1e-4)
 
 
-def test_generations_give_a_list_or_read_the_head_and_questions_share_chunks(tiny_model):
-    engine, queries = (
-        engine_of(tiny_model),
-        [asked(max_tokens=3), asked(["a", "b"], "of"), asked(max_tokens=3, long="head")],
-    )
-    chunked, decided, head = answer_all(engine, queries)
-    assert chunked.texts == [each.text for each in alone(engine, queries[0], chunked)]
-    assert head.text == chunked.texts[0] and head.read_characters == chunked.chunks[0]["end"] < head.document_characters
-    assert chunked.reused_tokens + decided.reused_tokens > 0.85 * chunked.prompt_tokens
-    assert answer_all(engine, [asked(max_tokens=600)])[0].code == "too_long"
+CHUNKED_GENERATION = long_query(max_tokens=3)
+
+
+class Answers(NamedTuple):
+    generation: Answer
+    decision: Answer
+    generation_from_head: Answer
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return engine_of(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def answers(engine):
+    """The answers to three questions about DOCUMENT, which ran together."""
+    queries = [CHUNKED_GENERATION, long_query(["a", "b"], "of"), long_query(max_tokens=3, long="head")]
+    return Answers(*answer_all(engine, queries))
+
+
+def test_a_generation_has_a_text_for_each_chunk(engine, answers):
+    chunk_answers = answers_to_each_chunk(engine, CHUNKED_GENERATION, answers.generation)
+    assert answers.generation.texts == [answer.text for answer in chunk_answers]
+
+
+def test_long_head_reads_only_the_first_chunk(answers):
+    from_head = answers.generation_from_head
+    assert from_head.text == answers.generation.texts[0]
+    assert from_head.read_characters == answers.generation.chunks[0]["end"]
+    assert from_head.read_characters < from_head.document_characters
+
+
+def test_questions_about_one_document_share_its_chunks(answers):
+    reused_tokens = answers.generation.reused_tokens + answers.decision.reused_tokens
+    assert reused_tokens > 0.85 * answers.generation.prompt_tokens
+
+
+def test_a_reply_that_leaves_no_room_for_a_chunk_is_an_error(engine):
+    (error,) = answer_all(engine, [long_query(max_tokens=600)])
+    assert error.code == "too_long"

@@ -100,7 +100,7 @@ def time_steps(engine: Any, queries: list[Query]) -> list[Interval]:
     job = StandInJob(queries)
     engine.graphs.forward = timed_forward
     with contextlib.suppress(JobFinished):
-        job.send(Report([], True, []))  # A worker's first report only asks for work.
+        job.send(Report.of_step([], wants_batch=True, notices=[]))  # A worker's first report only asks for work.
         worker.serve(engine, job.inbox, job.send, notices=[])
     engine.graphs.forward = forward
 

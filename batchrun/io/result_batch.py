@@ -1,6 +1,6 @@
 """Requests with their outcomes, and how they become the columns of the results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -8,21 +8,20 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from batchrun.core.errors import RowError
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
-from batchrun.core.requests import Answer, Outcome, Query
+from batchrun.core.requests import Query
 from batchrun.io.schema import SCHEMA, tap_path
 
 Columns = dict[str, Sequence[Any]]
 
-_NO_ANSWER = (None,) * len(Answer.__struct_fields__)
 
 
 class ResultBatch(msgspec.Struct, gc=False):
     """Rows to be stored. Each field has one item for each row."""
 
     requests: RequestBatch
-    outcomes: Sequence[Outcome]
+    outcomes: OutcomeBatch
     fingerprints: Sequence[str]
     row_versions: Sequence[int]
 
@@ -31,7 +30,7 @@ class ResultBatch(msgspec.Struct, gc=False):
         """Return the rows of all these batches, in order."""
         return cls(
             requests=RequestBatch.joined([batch.requests for batch in batches]),
-            outcomes=list(chain.from_iterable(batch.outcomes for batch in batches)),
+            outcomes=OutcomeBatch.joined([batch.outcomes for batch in batches]),
             fingerprints=list(chain.from_iterable(batch.fingerprints for batch in batches)),
             row_versions=list(chain.from_iterable(batch.row_versions for batch in batches)),
         )
@@ -43,31 +42,31 @@ class ResultBatch(msgspec.Struct, gc=False):
         """Return these rows, in that order."""
         return ResultBatch(
             requests=self.requests.take(rows),
-            outcomes=[self.outcomes[row] for row in rows],
+            outcomes=self.outcomes.take(rows),
             fingerprints=[self.fingerprints[row] for row in rows],
             row_versions=[self.row_versions[row] for row in rows],
         )
 
-    @property
-    def has_errors(self) -> bool:
-        """Whether any row is an error row."""
-        return set(map(type, self.outcomes)) != {Answer}
-
-    def answers(self) -> Sequence[Answer]:
-        """Return the outcomes that are not errors."""
-        return [outcome for outcome in self.outcomes if type(outcome) is Answer]
-
-    def errors(self) -> Iterator[tuple[int, RowError]]:
-        """Yield each error with the number of its row."""
-        if self.has_errors:
-            yield from ((row, outcome) for row, outcome in enumerate(self.outcomes) if isinstance(outcome, RowError))
-
-    def message_of(self, row: int, error: RowError) -> str:
-        """Return what the `error` column says of this row."""
-        return error.describe(self.requests.origins[row])
+    def message_of(self, row: int) -> str:
+        """Return what the `error` column says of an error row."""
+        return self.outcomes.errors[row].describe(self.requests.origins[row])
 
     def columns(self) -> Columns:
         """Return every column of the results' schema, in its order."""
+        filled = self._filled_columns()
+        return {name: filled.get(name) or [None] * len(self) for name in SCHEMA.names}
+
+    def table(self) -> pa.Table:
+        """Return the rows as Arrow."""
+        filled = self._filled_columns()
+        arrays = [
+            _as_array(filled[field.name], field.type) if field.name in filled else pa.nulls(len(self), field.type)
+            for field in SCHEMA
+        ]
+        return pa.table(arrays, SCHEMA)
+
+    def _filled_columns(self) -> Columns:
+        """Return the columns that may have a value in some row."""
         requests = self.requests
         columns = self._answer_columns() | self._status_columns()
         columns |= {
@@ -81,29 +80,24 @@ class ResultBatch(msgspec.Struct, gc=False):
             "created_at": [datetime.now(UTC)] * len(self),
             "row_version": self.row_versions,
         }
-        return {name: columns[name] for name in SCHEMA.names}
-
-    def table(self) -> pa.Table:
-        """Return the rows as Arrow."""
-        return pa.table(list(map(_as_array, self.columns().values(), SCHEMA.types)), SCHEMA)
+        return columns
 
     def _answer_columns(self) -> Columns:
-        """Return a column for each field of an Answer. An error row has nulls in all of them."""
-        as_tuple = msgspec.structs.astuple
-        rows = [as_tuple(outcome) if type(outcome) is Answer else _NO_ANSWER for outcome in self.outcomes]
-        columns: Columns = dict(zip(Answer.__struct_fields__, zip(*rows, strict=True), strict=True))
-        if any(columns["taps"]):
+        columns = dict(self.outcomes.columns)
+        if "taps" in columns:
             columns["taps"] = list(map(_tap_paths, self.fingerprints, columns["taps"]))
         return columns
 
     def _status_columns(self) -> Columns:
         statuses = ["ok"] * len(self)
+        if not self.outcomes.errors:
+            return {"status": statuses}
         codes: list[str | None] = [None] * len(self)
         messages: list[str | None] = [None] * len(self)
-        for row, error in self.errors():
+        for row, error in self.outcomes.errors.items():
             statuses[row] = "error"
             codes[row] = error.code.value
-            messages[row] = self.message_of(row, error)
+            messages[row] = self.message_of(row)
         return {"status": statuses, "error_code": codes, "error": messages}
 
 

@@ -8,8 +8,8 @@ from operator import attrgetter
 import numpy as np
 
 from batchrun.core.errors import JobError, RowError
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch, RequestRow
-from batchrun.core.requests import Outcome
 from batchrun.io.identity import Identity
 from batchrun.jobs import console
 from batchrun.jobs.recorder import Recorder
@@ -58,7 +58,7 @@ class Dispatcher:
             if is_bad.any():
                 assert self._identity is not None
                 errors = [template for template in requests.templates if isinstance(template, RowError)]
-                self._store(places[is_bad].tolist(), errors, self._identity)
+                self._store(places[is_bad].tolist(), OutcomeBatch.of_outcomes(errors), self._identity)
                 numbers = places[~is_bad].tolist()
                 requests = requests.take(np.flatnonzero(~is_bad).tolist())
             yield WorkBatch.of_requests(numbers, requests)
@@ -68,12 +68,11 @@ class Dispatcher:
         for identity, group in groupby(finished, attrgetter("identity")):
             reports = list(group)
             places = list(chain.from_iterable(report.numbers for report in reports))
-            outcomes = list(chain.from_iterable(report.outcomes for report in reports))
+            outcomes = OutcomeBatch.joined([report.outcomes for report in reports])
             self._store(places, outcomes, identity)
 
-    def _store(self, places: Sequence[int], outcomes: Sequence[Outcome], identity: Identity) -> None:
+    def _store(self, places: Sequence[int], outcomes: OutcomeBatch, identity: Identity) -> None:
         requests = RequestBatch.of_rows(map(self._in_progress.pop, places))
-        for row, outcome in enumerate(outcomes):
-            if isinstance(outcome, RowError):
-                self._repeats.note_error(places[row], requests.request_hashes[row], outcome)
+        for row, error in outcomes.errors.items():
+            self._repeats.note_error(places[row], requests.request_hashes[row], error)
         self._recorder.store(places, requests, outcomes, identity)

@@ -31,7 +31,7 @@ class FaultGate:
 
     def admit(self, results: ResultBatch) -> list[ResultBatch]:
         """Return those of the rows that may be stored now, and any held ones that they release."""
-        errors = dict(results.errors())
+        errors = results.outcomes.errors
         self._num_answers += len(results) - len(errors)
         fault_rows = {row for row, error in errors.items() if error.code in FAULT_CODES}
         if fault_rows:
@@ -55,7 +55,7 @@ class FaultGate:
 
     def _give_up(self) -> NoReturn:
         example = self._held[0]
-        message = example.message_of(*next(example.errors()))
+        message = example.message_of(0)
         raise JobError(
             f"{self._num_stored_faults + len(self._held):,} requests failed in the engine and {self._num_answers:,} "
             f"succeeded, so the model or the machine is probably at fault. For instance, {message}"

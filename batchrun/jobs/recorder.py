@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
-from batchrun.core.requests import Outcome
 from batchrun.io.identity import Identity
 from batchrun.io.result_batch import ResultBatch
 from batchrun.io.revise import with_new_metadata
@@ -45,7 +45,7 @@ class Recorder:
         self._signals.check()
 
     def store(
-        self, places: Sequence[int], requests: RequestBatch, outcomes: Sequence[Outcome], identity: Identity
+        self, places: Sequence[int], requests: RequestBatch, outcomes: OutcomeBatch, identity: Identity
     ) -> None:
         """Store new outcomes, which a worker of this identity gave."""
         fingerprint = identity.fingerprint
@@ -56,7 +56,7 @@ class Recorder:
             fingerprints=[fingerprint] * len(outcomes),
             row_versions=self._next_versions(np.array(places)).tolist(),
         )
-        self._save_hidden_states(results, fingerprint)
+        self._save_hidden_states(outcomes, fingerprint)
         for admitted in self.gate.admit(results):
             self.writer.add(admitted)
             self._summary.count(admitted)
@@ -90,9 +90,9 @@ class Recorder:
         versions[is_stored] += self._shard.stored.current["version"][stored_places[is_stored]]
         return versions
 
-    def _save_hidden_states(self, results: ResultBatch, fingerprint: str) -> None:
+    def _save_hidden_states(self, outcomes: OutcomeBatch, fingerprint: str) -> None:
         """Write the files that the rows name. A file without content was written for an earlier row."""
-        for taps in [answer.taps for answer in results.answers() if answer.taps]:
+        for taps in filter(None, outcomes.columns.get("taps", ())):
             for name, content in taps.items():
                 if content is not None:
                     self._folder.write(self._folder.path / tap_path(fingerprint, name), [content])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from batchrun.core.errors import JobError, Refusal, RowError
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.shards import WHOLE
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.writer import PartWriter
@@ -254,7 +255,7 @@ class _Run:
             if error_by_row:
                 assert self.identity is not None
                 rows = list(error_by_row)
-                outcomes = list(error_by_row.values())
+                outcomes = OutcomeBatch.of_outcomes(list(error_by_row.values()))
                 self.recorder.store(places[rows].tolist(), requests.take(rows), outcomes, self.identity)
                 to_answer[places[rows]] = False
             self.recorder.attend_to_duties()

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from batchrun.core.errors import Refusal, RowError
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
 from batchrun.core.requests import Outcome, Request
 from batchrun.io.identity import Identity
@@ -63,7 +64,7 @@ class Session:
             return []
         results = ResultBatch(
             requests=RequestBatch.of_requests(requests),
-            outcomes=self.outcomes(requests, after_step),
+            outcomes=OutcomeBatch.of_outcomes(self.outcomes(requests, after_step)),
             fingerprints=[self.identity.fingerprint] * len(requests),
             row_versions=[1] * len(requests),
         )

@@ -1,15 +1,14 @@
 """What a run did, as counts, and as the lines that end its log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
 
 from batchrun.core.columns import column_of, has_value
-from batchrun.core.requests import Answer
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.io.result_batch import ResultBatch
 
 LOW_MASS = 0.5  # With less of the probability on its letters, a decision is not what the model wanted to write.
@@ -78,21 +77,20 @@ class Summary:
     def count(self, results: ResultBatch) -> None:
         """Add rows that were computed."""
         self.computed += len(results)
-        for row, error in results.errors():
-            self.errors += 1
-            if len(self.first_errors) < _ERRORS_SHOWN:
-                self.first_errors.append(results.message_of(row, error))
+        outcomes = results.outcomes
+        self.errors += len(outcomes.errors)
+        for row in list(outcomes.errors)[: _ERRORS_SHOWN - len(self.first_errors)]:
+            self.first_errors.append(results.message_of(row))
 
-        answers = results.answers()
-        prompt_tokens = _total(answers, "prompt_tokens")
+        prompt_tokens = _total(outcomes, "prompt_tokens")
         self.prompt_tokens += prompt_tokens
-        self.computed_tokens += prompt_tokens - _total(answers, "reused_tokens")
-        self.generated_tokens += _total(answers, "generated_tokens")
-        self.drafted_tokens += _total(answers, "drafted_tokens")
-        self.accepted_tokens += _total(answers, "accepted_tokens")
-        self.sanitized_logits += _total(answers, "sanitized_logits")
-        self.truncated += sum(_is_truncated(answer) for answer in answers if answer.finish_reason or answer.samples)
-        masses = [answer.mass for answer in answers if answer.mass is not None]
+        self.computed_tokens += prompt_tokens - _total(outcomes, "reused_tokens")
+        self.generated_tokens += _total(outcomes, "generated_tokens")
+        self.drafted_tokens += _total(outcomes, "drafted_tokens")
+        self.accepted_tokens += _total(outcomes, "accepted_tokens")
+        self.sanitized_logits += _total(outcomes, "sanitized_logits")
+        self.truncated += _num_truncated(outcomes)
+        masses = [mass for mass in outcomes.column("mass") if mass is not None]
         self.decisions += len(masses)
         self.low_mass_decisions += len([mass for mass in masses if mass < LOW_MASS])
 
@@ -164,11 +162,18 @@ class Summary:
             )
 
 
-def _total(answers: Sequence[Answer], name: str) -> int:
+def _total(outcomes: OutcomeBatch, name: str) -> int:
     """Return the sum of one of the answers' counts, which may be None."""
-    return sum(filter(None, map(attrgetter(name), answers)))
+    return sum(filter(None, outcomes.columns.get(name, ())))
 
 
-def _is_truncated(answer: Answer) -> bool:
-    sample_reasons = [sample["finish_reason"] for sample in answer.samples or ()]
-    return answer.finish_reason == "length" or "length" in sample_reasons
+def _num_truncated(outcomes: OutcomeBatch) -> int:
+    """Count the answers that the token limit cut, in their own text or in any sample."""
+    finish_reasons = outcomes.column("finish_reason")
+    if "samples" not in outcomes.columns:
+        return finish_reasons.count("length")
+    count = 0
+    for finish_reason, samples in zip(finish_reasons, outcomes.column("samples"), strict=True):
+        if finish_reason == "length" or any(sample["finish_reason"] == "length" for sample in samples or ()):
+            count += 1
+    return count

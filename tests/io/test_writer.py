@@ -5,6 +5,7 @@ import pytest
 
 import batchrun
 from batchrun.core.errors import JobError, Refusal
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
 from batchrun.core.requests import Answer, Query, Request
 from batchrun.core.settings.table import Settings
@@ -63,7 +64,7 @@ def many_results(count):
     """Return so many rows that the writer takes them to its thread."""
     query = Query(Settings(), prompt="p")
     requests = [Request(str(number), None, "", "{}", "0" * 64, query, "generation") for number in range(count)]
-    outcomes = [Answer(1, 0, 1, "cached")] * count
+    outcomes = OutcomeBatch.of_outcomes([Answer(1, 0, 1, "cached")] * count)
     return ResultBatch(RequestBatch.of_requests(requests), outcomes, ["f"] * count, [1] * count)
 
 

@@ -75,7 +75,7 @@ class InlineWorker:
                 prompt_tokens=1, reused_tokens=0, executed_layers=1, execution="cached", generated_tokens=1, text=text
             )
             answers.append((request_id, answer))
-        self.events.put((self, Report(answers, wants_batch=True, notices=[])))
+        self.events.put((self, Report.of_step(answers, wants_batch=True, notices=[])))
 
     def kill(self):
         pass

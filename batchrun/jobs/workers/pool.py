@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from batchrun.core.errors import ErrorCode, JobError, RowError
-from batchrun.core.requests import Outcome
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.io.identity import Facts, Identity
 from batchrun.jobs import console
 from batchrun.jobs.workers.batching import WorkQueue
@@ -34,7 +34,7 @@ class Finished(NamedTuple):
     """Requests that one worker has ended."""
 
     numbers: Sequence[int]
-    outcomes: Sequence[Outcome]
+    outcomes: OutcomeBatch
     identity: Identity
 
 
@@ -199,14 +199,13 @@ class WorkerPool:
         self._say_once(report.notices)
         if report.wants_batch:
             worker.num_batches_wanted += 1
-        if not report.outcomes:
+        if not report.numbers:
             return
-        numbers, outcomes = zip(*report.outcomes, strict=True)
-        for number in numbers:
+        for number in report.numbers:
             del worker.held[number]
-        worker.num_finished += len(numbers)
-        self._finished.append(Finished(numbers, outcomes, worker.identity))
-        if not all(isinstance(outcome, RowError) for outcome in outcomes):
+        worker.num_finished += len(report.numbers)
+        self._finished.append(Finished(report.numbers, report.outcomes, worker.identity))
+        if len(report.outcomes.errors) < len(report.outcomes):
             self._blamed.clear()
 
     def _watch(self) -> None:
@@ -270,7 +269,7 @@ class WorkerPool:
         problem = f"twice in a row, a worker that ran only this request {cause}; shorten it, or use --retry-errors"
         assert worker.identity is not None
         error = RowError(ErrorCode.WORKER_CRASHED, query.input_field, problem)
-        self._finished.append(Finished([number], [error], worker.identity))
+        self._finished.append(Finished([number], OutcomeBatch.of_outcomes([error]), worker.identity))
 
     def _say_once(self, notices: list[str]) -> None:
         for notice in notices:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from batchrun.core.errors import JobError
+from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch, query_from
 from batchrun.core.requests import Outcome, Query
 from batchrun.io.identity import Facts
@@ -81,9 +82,17 @@ class WorkBatch:
 class Report:
     """The worker has done a step."""
 
-    outcomes: list[tuple[int, Outcome]]  # Of the requests that have ended, by their numbers.
+    numbers: Sequence[int]  # Of the requests that have ended.
+    outcomes: OutcomeBatch
     wants_batch: bool
     notices: list[str]
+
+    @staticmethod
+    def of_step(finished: list[tuple[int, Outcome]], wants_batch: bool, notices: list[str]) -> "Report":
+        """Return the report of what `Engine.step` returned."""
+        numbers = [number for number, _ in finished]
+        outcomes = OutcomeBatch.of_outcomes([outcome for _, outcome in finished])
+        return Report(numbers, outcomes, wants_batch, notices)
 
 
 @dataclass(frozen=True)

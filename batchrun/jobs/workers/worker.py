@@ -88,7 +88,7 @@ def serve(
         wants_batch = not has_asked and engine.wants_more
         if wants_batch:
             has_asked = True
-        send(Report(outcomes, wants_batch, _taken(notices)))
+        send(Report.of_step(outcomes, wants_batch, _taken(notices)))
 
 
 def _taken(notices: list[str]) -> list[str]:

@@ -1,0 +1,69 @@
+"""The outcomes of many requests as columns, which is the form in which a worker reports them.
+
+An answer has some forty fields, of which a job fills a few. Only those are sent, counted and converted.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from batchrun.core.errors import RowError
+from batchrun.core.requests import Answer, Outcome
+
+_NO_ANSWER = (None,) * len(Answer.__struct_fields__)
+
+
+class OutcomeBatch(msgspec.Struct, gc=False):
+    """Has a row for each outcome. The row of an error is None in every column."""
+
+    num_rows: int
+    columns: dict[str, Sequence[Any]]  # By the name of an Answer's field. One that is None throughout is left out.
+    errors: dict[int, RowError]  # By row.
+
+    @classmethod
+    def of_outcomes(cls, outcomes: Sequence[Outcome]) -> "OutcomeBatch":
+        """Return these answers and errors as columns."""
+        as_tuple = msgspec.structs.astuple
+        rows = [as_tuple(outcome) if type(outcome) is Answer else _NO_ANSWER for outcome in outcomes]
+        all_columns = zip(Answer.__struct_fields__, zip(*rows, strict=True), strict=False)
+        return cls(
+            num_rows=len(outcomes),
+            columns={name: values for name, values in all_columns if not _is_all_none(values)},
+            errors={row: outcome for row, outcome in enumerate(outcomes) if type(outcome) is not Answer},
+        )
+
+    @classmethod
+    def joined(cls, batches: Sequence["OutcomeBatch"]) -> "OutcomeBatch":
+        """Return the rows of all these batches, in order."""
+        names = dict.fromkeys(chain.from_iterable(batch.columns for batch in batches))
+        columns: dict[str, list[Any]] = {name: [] for name in names}
+        errors = {}
+        num_rows = 0
+        for batch in batches:
+            for name, values in columns.items():
+                values += batch.column(name)
+            for row, error in batch.errors.items():
+                errors[num_rows + row] = error
+            num_rows += len(batch)
+        return cls(num_rows, dict(columns), errors)
+
+    def __len__(self) -> int:
+        return self.num_rows
+
+    def column(self, name: str) -> Sequence[Any]:
+        """Return one field of every answer."""
+        return self.columns.get(name) or (None,) * self.num_rows
+
+    def take(self, rows: Sequence[int]) -> "OutcomeBatch":
+        """Return these rows, in that order."""
+        return OutcomeBatch(
+            num_rows=len(rows),
+            columns={name: [values[row] for row in rows] for name, values in self.columns.items()},
+            errors={new_row: self.errors[row] for new_row, row in enumerate(rows) if row in self.errors},
+        )
+
+
+def _is_all_none(values: Sequence[Any]) -> bool:
+    return values[0] is None and values.count(None) == len(values)

@@ -24,21 +24,21 @@ CACHE_SIZES = ["400MB", "200MB"]  # In fp32, 8,680 and 4,340 tokens.
 ROUNDS = 3
 
 
-class Run(NamedTuple):
+class RadixNode(NamedTuple):
     """A job's time, and its result rows in the order of their ids."""
 
     seconds: float
     rows: list[dict[str, Any]]
 
 
-def run(records: list[Record], *, max_tokens: int, cache_size: str) -> Run:
+def run(records: list[Record], *, max_tokens: int, cache_size: str) -> RadixNode:
     """Answer the prompts, ending each answer at its first line break."""
     with tempfile.TemporaryDirectory() as scratch:
         manifest = write_jsonl(Path(scratch, "job.jsonl"), (record | {"max_tokens": max_tokens} for record in records))
         flags = ["--model", SMALL_MODEL, "--precision", "fp32", "--stop", "\n", "--cache-size", cache_size]
         summary = run_batchrun("--manifest", manifest, *flags)
         rows = batchrun.read_results(manifest.with_suffix(".results")).sort_by("id").to_pylist()
-    return Run(summary["run_s"], rows)
+    return RadixNode(summary["run_s"], rows)
 
 
 def compare_limits(records: list[Record], expected_rows: list[dict[str, Any]], cache_size: str) -> list[str]:
@@ -69,7 +69,7 @@ def main() -> None:
     early_ids = {row["id"] for row in early_rows}
     records = [record for record in prompts if record["id"] in early_ids]
 
-    table = [["Cache", f"`max_tokens` {TIGHT_LIMIT:,}", f"`max_tokens` {GENEROUS_LIMIT:,}", "Ratio", "Same answers"]]
+    table = [["KVCache", f"`max_tokens` {TIGHT_LIMIT:,}", f"`max_tokens` {GENEROUS_LIMIT:,}", "Ratio", "Same answers"]]
     table += [compare_limits(records, early_rows, cache_size) for cache_size in CACHE_SIZES]
     num_tokens = sum(len(row["token_ids"]) for row in early_rows)
     print(f"{processor()}: {len(early_rows)} prompts, {num_tokens} tokens written\n")

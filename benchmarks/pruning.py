@@ -69,10 +69,10 @@ def measure(engine: Engine, texts: list[list[int]], pruner: Pruner | None) -> Me
             loss -= sequence_logprobs[token_id].item()
             if position + 1 == text_length:
                 continue
-            if pruner and not scheduler.lanes.room[sequence.lane]:
+            if pruner and not scheduler.batch_slots.room[sequence.batch_slot]:
                 pruner.prune(sequence.leaf, PROMPT_TOKENS, pruner.num_kept(PROMPT_TOKENS), engine.cache)
                 scheduler.shorten(sequence, pruner.interval)
-            scheduler.lanes.extend(np.array([sequence.lane]), np.array([token_id]))
+            scheduler.batch_slots.extend(np.array([sequence.batch_slot]), np.array([token_id]))
     return Measurement(math.exp(loss / len(texts) / num_predicted), PROMPT_TOKENS + num_reserved)
 
 

@@ -26,7 +26,7 @@ class _Description(msgspec.Struct):
 
 
 @dataclass(frozen=True, eq=False)
-class HeadFile:
+class ProbeFile:
     """A linear probe that maps a hidden state to the logits of a question's options."""
 
     weight: np.ndarray  # [options, hidden], over states that have been through the model's final norm.
@@ -51,14 +51,14 @@ class HeadFile:
         return save(tensors, {_METADATA_KEY: description_json})
 
 
-def read_head(path: str) -> HeadFile:
+def read_head(path: str) -> ProbeFile:
     """Read a linear probe's file, or refuse it."""
     try:
         digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
         with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             description = msgspec.json.decode(metadata.get(_METADATA_KEY, "{}"), type=_Description)
-            return HeadFile(
+            return ProbeFile(
                 weight=file.get_tensor("weight"),
                 bias=file.get_tensor("bias"),
                 seen=file.get_tensor("seen"),

@@ -35,7 +35,7 @@ def tune(target: Path, max_cost: float, skip_unmatched: bool, as_json: bool, **f
     import msgspec
 
     from batchrun.quality.tuning import tuning_lines
-    from batchrun.training.tune.race import tune_task
+    from batchrun.training.tune.tuner import tune_task
 
     tuning = tune_task(job, gold, target, max_cost=max_cost, gold_files=gold_files, skips_unmatched=skip_unmatched)
     lines = [*tuning_lines(tuning), f"Run it with --task {target}"]

@@ -31,7 +31,7 @@ class OutcomeBatch(msgspec.Struct, gc=False):
         return cls(
             num_rows=len(outcomes),
             columns={name: values for name, values in all_columns if not _is_all_none(values)},
-            errors={row: outcome for row, outcome in enumerate(outcomes) if type(outcome) is not Answer},
+            errors={row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, RowError)},
         )
 
     @classmethod

@@ -86,7 +86,7 @@ class Image(msgspec.Struct, frozen=True, gc=False):
     path: str = ""  # Or a data URL. It is not hashed.
 
 
-class Head(msgspec.Struct, frozen=True, gc=False):
+class Probe(msgspec.Struct, frozen=True, gc=False):
     """A linear probe, which reads the hidden state of a prompt's last token after some layers."""
 
     sha256: str | None  # Of its file. One that is yet to be fitted has none, and the states themselves are read.
@@ -124,7 +124,7 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # Where a table's cells stand in the system message, the prompt or a message by its index: starts and ends in turn.
     data_spans: dict[str, list[int]] | None = None
     examples: tuple[Example, ...] = ()
-    head: Head | None = None
+    head: Probe | None = None
     scores_ending: bool = False  # With text scoring in a chat, the end of the reply is scored after each option.
     # The kind that the record named. A kind that follows from the other fields is left out, and so is not hashed.
     named_kind: str | None = None

@@ -5,7 +5,7 @@ Each row stores its identity's fingerprint, and the output folder stores the ide
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 
 Facts = dict[str, str | None]
@@ -16,14 +16,15 @@ _MAX_CHARACTERS_SHOWN = 40
 
 @dataclass(frozen=True)
 class Identity:
-    """The facts that a row's answer depends on. The names of the two fields are stored and hashed."""
+    """The facts that a row's answer depends on."""
 
-    meaning: Facts  # The model's identity. Rows that differ in this answer different questions.
+    model: Facts  # The model identity. Rows that differ in this answer different questions.
     numerics: Facts  # Rows that differ in this differ only in rounding.
 
     @cached_property
     def json(self) -> bytes:
-        return json.dumps(asdict(self), sort_keys=True).encode()
+        """The stored form, which is also what the fingerprint hashes. Its keys are part of the output's format."""
+        return json.dumps({"meaning": self.model, "numerics": self.numerics}, sort_keys=True).encode()
 
     @cached_property
     def fingerprint(self) -> str:

@@ -16,7 +16,6 @@ from batchrun.io.schema import SCHEMA, tap_path
 Columns = dict[str, Sequence[Any]]
 
 
-
 class ResultBatch(msgspec.Struct, gc=False):
     """Rows to be stored. Each field has one item for each row."""
 

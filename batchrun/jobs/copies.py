@@ -50,7 +50,7 @@ class Copies:
         self._sorter: Sorter | None = None
         self.is_found = np.zeros(len(is_sought), bool)
 
-    def search(self, parts: Collection[Path], meaning: Facts | None) -> None:
+    def search(self, parts: Collection[Path], model_identity: Facts | None) -> None:
         """Look through the parts for answers with this model identity, or with any if it is None."""
         if not parts or not self._is_sought.any():
             return
@@ -60,7 +60,7 @@ class Copies:
                 table = self._folder.read_part(part)
             except (FileNotFoundError, DamagedPart):
                 continue  # At worst its rows are computed again.
-            self._search_table(table, sought, meaning)
+            self._search_table(table, sought, model_identity)
 
     def tables(self, versions: Versions) -> Iterator[tuple[np.ndarray, pa.Table]]:
         """Yield the places of the requests that were found, with their new rows. This can be done only once."""
@@ -80,10 +80,10 @@ class Copies:
         digests.sort()  # In place, to save memory.
         return _SoughtRequests(digests, places)
 
-    def _search_table(self, table: pa.Table, sought: _SoughtRequests, meaning: Facts | None) -> None:
+    def _search_table(self, table: pa.Table, sought: _SoughtRequests, model_identity: Facts | None) -> None:
         """Keep the rows of one part that answer requests which have no answer yet."""
         row_digests = request_digests_of(table).view(np.uint64)
-        rows = np.flatnonzero(self._are_answers(table, meaning))
+        rows = np.flatnonzero(self._are_answers(table, model_identity))
         distinct_digests, first_of_digest = np.unique(row_digests[rows], return_index=True)
         rows = rows[first_of_digest]
 
@@ -96,14 +96,14 @@ class Copies:
             answers = table.drop_columns(_REQUEST_COLUMNS).take(rows[is_needed])
             self._keep(answers, sought.places, starts=starts[is_needed], counts=counts[is_needed])
 
-    def _are_answers(self, table: pa.Table, meaning: Facts | None) -> np.ndarray:
+    def _are_answers(self, table: pa.Table, model_identity: Facts | None) -> np.ndarray:
         """Return, for each row, whether it may be copied: it is no error row, and comes from the right model."""
         is_ok = has_value(table["status"], "ok")
-        if meaning is None:
+        if model_identity is None:
             return is_ok
         fingerprints = table["fingerprint"].unique().to_pylist()
         identities = self._folder.identities_of(fingerprints)
-        accepted = [identity.fingerprint for identity in identities if not differences(identity.meaning, meaning)]
+        accepted = [identity.fingerprint for identity in identities if not differences(identity.model, model_identity)]
         is_same_model = pc.is_in(table["fingerprint"], pa.array(accepted, pa.string())).to_numpy()
         return is_ok & is_same_model
 

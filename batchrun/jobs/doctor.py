@@ -15,7 +15,7 @@ from typing import Any
 
 from batchrun.core.errors import one_line
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import load_config_for
+from batchrun.jobs.resume.model_identity import load_config_for
 from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices, count_driver_gpus
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.version import __version__

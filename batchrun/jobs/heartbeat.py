@@ -52,5 +52,5 @@ class Heartbeat:
         return records.RunRecord(
             job=job.with_task(state.job.task_content),
             manifest_sha256=state.own.index.digest,
-            commit=state.meaning.checkpoint.commit,
+            commit=state.model_identity.checkpoint.commit,
         )

@@ -84,27 +84,27 @@ def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredI
 def accepted_by_last_run(folder: OutputFolder, stored: StoredIndex, on_mismatch: str) -> np.ndarray:
     """Return, for each of `stored.fingerprints`, whether its rows count as done for the latest run's model."""
     identities = folder.identities()
-    meaning = folder.pinned(PIN) or {}
-    if not meaning and stored.newest in identities:
-        meaning = identities[stored.newest].meaning
-    return accepted_fingerprints(stored, identities, meaning, on_mismatch)
+    model_identity = folder.pinned(PIN) or {}
+    if not model_identity and stored.newest in identities:
+        model_identity = identities[stored.newest].model
+    return accepted_fingerprints(stored, identities, model_identity, on_mismatch)
 
 
-def meaning_changes(stored: StoredIndex, identities: dict[str, Identity], meaning: Facts) -> list[list[str]]:
-    """Return, for each of `stored.fingerprints`, the ways in which its model identity differs from `meaning`."""
+def identity_changes(stored: StoredIndex, identities: dict[str, Identity], model_identity: Facts) -> list[list[str]]:
+    """Return, for each of `stored.fingerprints`, the ways in which its model identity differs from `model_identity`."""
     changes = []
     for fingerprint in stored.fingerprints:
         if fingerprint in identities:
-            changes.append(differences(identities[fingerprint].meaning, meaning))
+            changes.append(differences(identities[fingerprint].model, model_identity))
         else:
             changes.append(["identity (its record is missing)"])
     return changes
 
 
 def accepted_fingerprints(
-    stored: StoredIndex, identities: dict[str, Identity], meaning: Facts, on_mismatch: str
+    stored: StoredIndex, identities: dict[str, Identity], model_identity: Facts, on_mismatch: str
 ) -> np.ndarray:
     """Return, for each of `stored.fingerprints`, whether its rows count as done for a run with this model identity."""
     if on_mismatch == "keep":
         return np.ones(len(stored.fingerprints), bool)
-    return np.array([not changes for changes in meaning_changes(stored, identities, meaning)], bool)
+    return np.array([not changes for changes in identity_changes(stored, identities, model_identity)], bool)

@@ -44,9 +44,7 @@ class Recorder:
         self._heartbeat.beat_if_due()
         self._signals.check()
 
-    def store(
-        self, places: Sequence[int], requests: RequestBatch, outcomes: OutcomeBatch, identity: Identity
-    ) -> None:
+    def store(self, places: Sequence[int], requests: RequestBatch, outcomes: OutcomeBatch, identity: Identity) -> None:
         """Store new outcomes, which a worker of this identity gave."""
         fingerprint = identity.fingerprint
         self._heartbeat.note_identity(identity)

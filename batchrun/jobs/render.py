@@ -12,7 +12,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import PIN
-from batchrun.jobs.resume.meaning import load_config_for
+from batchrun.jobs.resume.model_identity import load_config_for
 from batchrun.manifests.scanning import scan_unique
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.kinds import render

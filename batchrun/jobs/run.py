@@ -69,10 +69,10 @@ class _Run:
         self.signals = signals
         self.job = state.job
         self.folder = state.folder
-        self.meaning = state.meaning
+        self.model_identity = state.model_identity
         self.index = state.own.index
         self.plan = state.plan(state.own, self.job.retry_errors)
-        self.identity = self.meaning.previous  # For the error rows that no worker sees.
+        self.identity = self.model_identity.previous  # For the error rows that no worker sees.
         self.heartbeat = Heartbeat(state, summary)
         self.recorder = Recorder(state, self.plan, self.heartbeat, summary, signals)
 
@@ -91,7 +91,7 @@ class _Run:
             with contextlib.suppress(JobError):  # The output may be read-only.
                 self._create_folder()
                 self.folder.restore()
-                self.meaning.pin_if_lost()
+                self.model_identity.pin_if_lost()
         self.summary.fingerprint = self.identity.fingerprint if self.identity else None
 
     def _count_plan(self, is_wanted: np.ndarray, to_answer: np.ndarray) -> None:
@@ -156,7 +156,7 @@ class _Run:
         """Return whether workers must be started. Error rows need them only to learn their fingerprint."""
         if not to_compute.any():
             return False
-        knows_identity = self.identity is not None and not differences(self.identity.meaning, self.meaning.facts)
+        knows_identity = self.identity is not None and not differences(self.identity.model, self.model_identity.facts)
         return not (knows_identity and self.index.entries["is_bad"][to_compute].all())
 
     def _parts_with_answers(self) -> list[Path]:
@@ -168,30 +168,31 @@ class _Run:
     def _find_copies(self, is_sought: np.ndarray, parts: Collection[Path]) -> Copies:
         copies = Copies(self.folder, self.index, is_sought)
         takes_any_model = self.job.on_mismatch == "keep"
-        copies.search(parts, None if takes_any_model else self.meaning.facts)
+        copies.search(parts, None if takes_any_model else self.model_identity.facts)
         return copies
 
     def _load(self, pool: WorkerPool, assignments: list[DeviceAssignment]) -> None:
         """Start the workers and have them load the model, which settles the identity of the new rows."""
         started = time.monotonic()
-        meaning = self.meaning
+        model_identity = self.model_identity
         self._say_loading(assignments)
 
         def load_for(assignment: DeviceAssignment) -> Load:
-            return Load(meaning.load_config, assignment.memory_sharers)
+            return Load(model_identity.load_config, assignment.memory_sharers)
 
         def identify(numerics: Facts) -> Identity:
-            meaning.check_files_unchanged()
-            return Identity(dict(meaning.facts), numerics)
+            model_identity.check_files_unchanged()
+            return Identity(dict(model_identity.facts), numerics)
 
         try:
             native_precision = pool.start(meanwhile=PartWriter.warm_up)
-            meaning.facts["precision"] = meaning.facts["precision"] or native_precision
+            model_identity.facts["precision"] = model_identity.facts["precision"] or native_precision
             self.identity = pool.load(load_for, identify)[0]
         finally:
             self.summary.load_s += time.monotonic() - started
         self.summary.fingerprint = self.identity.fingerprint
-        changes = differences(meaning.previous.numerics, self.identity.numerics) if meaning.previous else []
+        previous = model_identity.previous
+        changes = differences(previous.numerics, self.identity.numerics) if previous else []
         if changes:
             console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
 
@@ -220,7 +221,7 @@ class _Run:
         # The record is written before the others' are read, so of two runs that start together, one sees the other.
         self.heartbeat.start()
         try:
-            if not self.meaning.claim():
+            if not self.model_identity.claim():
                 return False
         except Refusal:
             self.heartbeat.withdraw()

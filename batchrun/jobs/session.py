@@ -16,7 +16,7 @@ from batchrun.io.identity import Identity
 from batchrun.io.result_batch import ResultBatch
 from batchrun.io.schema import Row
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for
 from batchrun.jobs.workers.devices import assign_for, usable_cores
 from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
@@ -42,7 +42,7 @@ class Session:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         devices = _devices_of_first_worker(job)
         load_config = load_config or load_config_for(job, None)
-        facts = first_facts(load_config, job.set_precision)
+        facts = initial_model_identity(load_config, job.set_precision)
         precision = facts["precision"] or native_precision(devices)
         facts["precision"] = precision
         load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)

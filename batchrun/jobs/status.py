@@ -17,7 +17,7 @@ from batchrun.jobs.gaps import lack_of_answers
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan, make_plan, plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.meaning import Meaning
+from batchrun.jobs.resume.model_identity import ModelIdentity
 from batchrun.jobs.slurm.tasks import stored_array
 
 _COUNTS = ("requests", "done", "failed", "stale", "missing")
@@ -37,7 +37,7 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     for damage in damaged_parts:
         console.warn(str(damage))
     if with_model:
-        plan = make_plan(folder, manifest_index, stored, Meaning(job, folder, stored).accepted(stored))
+        plan = make_plan(folder, manifest_index, stored, ModelIdentity(job, folder, stored).accepted(stored))
     else:
         plan = plan_as_last_run(folder, manifest_index, stored, job.on_mismatch)
 

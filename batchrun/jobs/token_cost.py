@@ -17,7 +17,7 @@ from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.marks import marked_ids
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.constraints import Constraints
-from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.scheduling.tree import common_prefix_length
 
 
 @dataclass
@@ -71,7 +71,7 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
         for token_ids in sorted(marked_ids(prompt, None) for prompt in batch_prompts):
             cost.prompt_tokens += len(token_ids)
             # A prompt's last token is always computed, for its logits.
-            cost.computed_tokens += len(token_ids) - common_length(previous_ids[:-1], token_ids[:-1])
+            cost.computed_tokens += len(token_ids) - common_prefix_length(previous_ids[:-1], token_ids[:-1])
             cost.longest_prompt = max(cost.longest_prompt, len(token_ids))
             previous_ids = token_ids
     return asdict(cost)

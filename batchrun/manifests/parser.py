@@ -19,7 +19,7 @@ from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
 from batchrun.manifests.documents import Document, DocumentLoader, names_files
 from batchrun.manifests.extras import adoption
-from batchrun.manifests.extras.record import Draft
+from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.slots import slots_in
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.hashes import document_digest
@@ -196,7 +196,7 @@ class RecordParser:
         suspects = None
         if not error and not reading.earlier_rules:
             suspects = adoption.suspects_among(tuple(record))
-            error = use_extras(Draft(fields, metadata, reading.defaults, origin), suspects)
+            error = use_extras(RecordInProgress(fields, metadata, reading.defaults, origin), suspects)
         self._advice.on_unused(metadata, suspects.used if suspects else (), fields, origin)
         return fields, metadata, error
 

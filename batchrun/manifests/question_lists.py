@@ -5,7 +5,7 @@ from typing import Any
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.manifests.extras import adoption
-from batchrun.manifests.extras.record import Draft
+from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.settings import refuse_task_keys
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import QUESTION_TYPES
@@ -37,7 +37,7 @@ class QuestionSorter:
             question_id = f"!{position}"
             error = id_error
         if not error and not self._earlier_rules:
-            draft = Draft(fields, metadata, self._defaults, origin)
+            draft = RecordInProgress(fields, metadata, self._defaults, origin)
             if metadata:
                 refuse_task_keys(draft, self._is_of_job)
                 error = use_extras(draft, adoption.suspects_among(tuple(item)), record_fields)
@@ -47,7 +47,7 @@ class QuestionSorter:
 
 
 def use_extras(
-    draft: Draft, suspects: adoption.Suspects | None, record_fields: Fields | None = None
+    draft: RecordInProgress, suspects: adoption.ExtraFields | None, record_fields: Fields | None = None
 ) -> RowError | None:
     """Use what the draft's metadata has for the model, and return the error if its value is bad."""
     try:

@@ -17,7 +17,7 @@ from batchrun.core.columns import codes_of, column_of, distinct, has_value
 from batchrun.core.errors import Refusal
 from batchrun.core.requests import canonical_json
 from batchrun.io.keys import strings_of
-from batchrun.quality import beliefs, metrics, thresholds
+from batchrun.quality import decisions, metrics, thresholds
 from batchrun.quality.graded import Decisions, Outcomes, Questions, count_of, outcomes_of, without_review
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.priors import Priors
@@ -254,12 +254,12 @@ class Corrections:
         table = self.priors.applied(table)
         temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
         confidences = np.full(len(table), math.nan)
-        for rows, probabilities in list(beliefs.beliefs_in(table)):
+        for rows, probabilities in list(decisions.probabilities_in(table)):
             parts = probabilities.parts(temperatures[rows])
             confidences[rows] = parts.max(axis=2).prod(axis=1)
             has_fit = ~np.isnan(min_confidences[rows])
             if has_fit.any():
-                table = beliefs.with_probabilities(table, rows[has_fit], probabilities.with_parts(parts[has_fit]))
+                table = decisions.with_probabilities(table, rows[has_fit], probabilities.with_parts(parts[has_fit]))
 
         lacks_confidence = np.isnan(confidences)
         is_failed = lacks_confidence & ~has_value(table["status"], "ok")

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value, with_cells
 from batchrun.core.errors import Refusal
 from batchrun.io.keys import strings_of
-from batchrun.quality import beliefs, metrics
+from batchrun.quality import decisions, metrics
 from batchrun.quality.graded import Decisions, Question, Questions, without_review
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.readings import READING_NAMES
@@ -134,8 +134,8 @@ def breakdown(questions: Questions, column: str) -> Metrics:
 def answers_in(table: pa.Table) -> pa.Table:
     """Return the id, the question id and the answer as text of each answered row, for `agreement`."""
     answers = pa.table({"answer": pc.utf8_trim_whitespace(table["text"].fill_null(""))})
-    for rows, probabilities in beliefs.beliefs_in(table):
-        predicted = beliefs.labels_in(table, rows, probabilities)
+    for rows, probabilities in decisions.probabilities_in(table):
+        predicted = decisions.labels_in(table, rows, probabilities)
         if probabilities.is_multi_label:
             texts = ["; ".join(sorted(labels)) for labels in predicted.to_pylist()]
         else:

@@ -23,7 +23,7 @@ from batchrun.core.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality import readings
-from batchrun.quality.beliefs import MULTI_LABEL
+from batchrun.quality.decisions import MULTI_LABEL
 from batchrun.quality.gold_rows import REVIEWED, FieldRows, GoldCell, QuestionTable, read_field
 from batchrun.quality.gold_rows import STALE as STALE
 from batchrun.quality.graded import Question, Questions, count_of
@@ -302,7 +302,7 @@ def _is_filled(value: Any) -> bool:
 def _names_option(value: Any, row: Row, option_labels: list[str]) -> bool:
     """Return whether some reading of the value names an option of the row."""
     is_multi_label = row.get("type") == MULTI_LABEL
-    for reading in readings.WAYS:
+    for reading in readings.READINGS:
         options = readings.correct_options(
             value, row["choices"], option_labels=option_labels, is_multi_label=is_multi_label, reading=reading
         )

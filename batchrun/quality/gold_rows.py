@@ -17,7 +17,7 @@ from batchrun.core.requests import GOLD
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality import ties
-from batchrun.quality.beliefs import MULTI_LABEL, Probabilities, lengths_of, matrix_of
+from batchrun.quality.decisions import MULTI_LABEL, Probabilities, lengths_of, matrix_of
 from batchrun.quality.graded import Decisions, Question, Questions, Texts
 from batchrun.quality.matching import match_of
 from batchrun.quality.unread import Case, Unread, resolved, unread_of

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.io.schema import Row
-from batchrun.quality.beliefs import MULTI_LABEL, Probabilities
+from batchrun.quality.decisions import MULTI_LABEL, Probabilities
 
 MAX_UNMATCHED_EXAMPLES = 3
 
@@ -37,7 +37,7 @@ class Decisions:
     @property
     def is_correct(self) -> np.ndarray:
         """Whether each row's prediction equals its gold value in every part."""
-        return (self.probabilities.picks() == self.gold).all(axis=1)
+        return (self.probabilities.predictions() == self.gold).all(axis=1)
 
     def take(self, indices: np.ndarray) -> "Decisions":
         return replace(
@@ -87,7 +87,7 @@ class Question:
     """The rows of one question id that have a gold value: blocks of those that are judged, and counts of the rest."""
 
     fields: set[str] = field(default_factory=set)  # The names of the fields that the gold values came from.
-    read_as: str | None = None  # One of `readings.WAYS`.
+    read_as: str | None = None  # One of `readings.READINGS`.
     decisions: list[Decisions] = field(default_factory=list)
     texts: list[Texts] = field(default_factory=list)
     unmatched: int = 0  # Gold values that name no option.

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchrun.core.columns import distinct
 from batchrun.core.values import LETTERS
-from batchrun.quality import beliefs
+from batchrun.quality import decisions
 from batchrun.quality.graded import Decisions, Outcomes, Texts, count_of, outcomes_of
 
 _NUM_BINS = 10
@@ -127,7 +127,7 @@ def _has_expected_values(block: Decisions) -> bool:
 
 def _total_absolute_error(block: Decisions) -> float:
     """Sum the distances between the rows' expected values and the numbers that their gold options stand for."""
-    scales = beliefs.scales_in(block.option_sets)
+    scales = decisions.scales_in(block.option_sets)
     gold_values = scales[block.option_set_of_row, block.gold[:, 0]]
     return abs(block.expected_values - gold_values).sum()
 
@@ -155,12 +155,12 @@ def _count_label_pairs(blocks: list[Decisions]) -> _LabelPairs:
         else:
             option_sets = [_position_names(len(row["choices"]))]
             option_set_of_row = np.zeros(len(block), int)
-        predictions = block.probabilities.picks()
+        predictions = block.probabilities.predictions()
         first_rows, pair_of_row = distinct(option_set_of_row, _answer_codes(block.gold), _answer_codes(predictions))
         for index, num_rows in zip(first_rows.tolist(), np.bincount(pair_of_row).tolist(), strict=True):
             row["choices"] = option_sets[option_set_of_row[index]]
-            gold_labels = tuple(beliefs.labels(row, block.gold[index]))
-            predicted_labels = tuple(beliefs.labels(row, predictions[index]))
+            gold_labels = tuple(decisions.labels(row, block.gold[index]))
+            predicted_labels = tuple(decisions.labels(row, predictions[index]))
             label_pairs[gold_labels, predicted_labels] += num_rows
     return label_pairs
 

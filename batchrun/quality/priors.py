@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, grouped
-from batchrun.quality.beliefs import beliefs_in, with_probabilities
+from batchrun.quality.decisions import probabilities_in, with_probabilities
 
 # Probabilities are summed in fixed point, with this many digits of this many bits after the point.
 _NUM_DIGITS = 8
@@ -34,7 +34,7 @@ class Priors:
         sums: dict[_Group, np.ndarray] = {}
         row_counts = Counter[_Group]()
         for table in tables:
-            for rows, probabilities in beliefs_in(table):
+            for rows, probabilities in probabilities_in(table):
                 parts = probabilities.parts()
                 for group, positions in _groups(table, rows, parts):
                     # A sum starts at its smallest unit, so that no mean is zero.
@@ -54,7 +54,7 @@ class Priors:
         """Return the table with its probabilities divided by their priors, and normalised again."""
         if not self._means:
             return table
-        for rows, probabilities in list(beliefs_in(table)):
+        for rows, probabilities in list(probabilities_in(table)):
             parts = probabilities.parts().copy()
             has_prior = np.zeros(len(rows), bool)
             for group, positions in _groups(table, rows, parts):

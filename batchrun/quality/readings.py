@@ -22,7 +22,7 @@ READING_NAMES = {
     "number": "places from 1",
     "flags": "a flag for each option",
 }
-WAYS = tuple(READING_NAMES)
+READINGS = tuple(READING_NAMES)
 
 _TRUTH_OF_WORD = {"yes": True, "true": True, "no": False, "false": False}
 _TRUTH_OF_NUMBER: dict[int | None, bool] = {0: False, 1: True}

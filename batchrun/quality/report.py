@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from batchrun.quality import beliefs, metrics
+from batchrun.quality import decisions, metrics
 from batchrun.quality.calibration import Fit
 from batchrun.quality.evaluation import confusion_labels, evaluate
 from batchrun.quality.graded import Decisions, Questions, outcomes_of, without_review
@@ -81,7 +81,7 @@ def _table_row(listed: ListedRow, text: str | None) -> dict[str, Any]:
         "id": listed.row["id"],
         "question_id": listed.row["question_id"] or "",
         "text": text or "",
-        "predicted": beliefs.labels(listed.row),
+        "predicted": decisions.labels(listed.row),
         "confidence": listed.confidence,
         "gold": listed.gold or [],
     }

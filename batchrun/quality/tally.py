@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from batchrun.core.columns import column_of, has_value, is_filled
 from batchrun.core.values import LETTERS
 from batchrun.io.schema import Row
-from batchrun.quality import beliefs
-from batchrun.quality.beliefs import Probabilities
+from batchrun.quality import decisions
 from batchrun.quality.calibration import Corrections
+from batchrun.quality.decisions import Probabilities
 from batchrun.quality.gold import STALE
 from batchrun.quality.graded import Questions
 
@@ -63,7 +63,7 @@ class Tally:
             is_answered = has_value(table["status"], "ok")
             is_generation = is_answered & ~has_value(table["kind"], "decision")
             self.finish_reasons.update(dict(_value_counts(table["finish_reason"].filter(is_generation))))
-            for rows, probabilities in beliefs.beliefs_in(table, is_answered):
+            for rows, probabilities in decisions.probabilities_in(table, is_answered):
                 self._count_predictions(table, rows, probabilities)
                 self._count_confidences(table, rows, probabilities)
             yield table
@@ -84,12 +84,12 @@ class Tally:
         question_ids = column_of(table, "question_id").take(rows)
         self.decision_counts.update(dict(_value_counts(question_ids)))
 
-        predicted = beliefs.labels_in(table, rows, probabilities)
+        predicted = decisions.labels_in(table, rows, probabilities)
         question_of_label = question_ids.take(pc.list_parent_indices(predicted))
         for question_id, label, num_rows in _value_counts(question_of_label, predicted.values):
             if len(self.label_counts[question_id]) < MAX_LABELS_COUNTED:
                 self.label_counts[question_id][label] += num_rows
-        has_no_label = beliefs.lengths_of(predicted) == 0
+        has_no_label = decisions.lengths_of(predicted) == 0
         for question_id, num_rows in _value_counts(question_ids.filter(has_no_label)):
             self.label_counts[question_id]["(none)"] += num_rows
 
@@ -127,7 +127,7 @@ class Tally:
                 is_listed = pc.is_in(block.rows["id"], request_ids).to_numpy()
                 for index in np.flatnonzero(is_listed).tolist():
                     row = block.row(index)
-                    gold_labels[row["id"], question_id] = beliefs.labels(row, block.gold[index])
+                    gold_labels[row["id"], question_id] = decisions.labels(row, block.gold[index])
         return [listed._replace(gold=gold_labels.get(listed.key)) for listed in self.least_certain]
 
     def disputes(self, questions: Questions) -> list[ListedRow]:
@@ -143,7 +143,9 @@ class Tally:
             surest = _first_by_confidence(confidences[wrong_rows], block.rows["id"].take(wrong_rows), "descending")
             for index in wrong_rows[surest].tolist():
                 row = block.row(index)
-                disputed.append(ListedRow(row, float(confidences[index]), gold=beliefs.labels(row, block.gold[index])))
+                disputed.append(
+                    ListedRow(row, float(confidences[index]), gold=decisions.labels(row, block.gold[index]))
+                )
             disputed.sort(key=lambda listed: (listed.confidence, listed.row["id"]), reverse=True)
             del disputed[_ROWS_LISTED:]
         return disputed

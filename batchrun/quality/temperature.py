@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from batchrun.quality.beliefs import relative_logs
+from batchrun.quality.decisions import relative_logs
 from batchrun.quality.graded import Decisions
 
 _TEMPERATURE_RANGE = (0.05, 50.0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchrun.core.errors import Refusal
-from batchrun.quality.readings import READING_NAMES, WAYS
+from batchrun.quality.readings import READING_NAMES, READINGS
 
 NO_OPTION = -1
 
@@ -39,9 +39,9 @@ def num_explained(blocks: Sequence[Cases], reading: str) -> int:
 
 def best_readings(blocks: Sequence[Cases]) -> list[str]:
     """Return the readings that explain the most rows."""
-    row_counts = {reading: num_explained(blocks, reading) for reading in WAYS}
+    row_counts = {reading: num_explained(blocks, reading) for reading in READINGS}
     most_rows = max(row_counts.values())
-    return [reading for reading in WAYS if row_counts[reading] == most_rows]
+    return [reading for reading in READINGS if row_counts[reading] == most_rows]
 
 
 def choose_reading(

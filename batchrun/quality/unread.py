@@ -54,7 +54,7 @@ def unread_of(
 
     options_by_reading = {}
     unmatched_examples = {}
-    for reading in readings.WAYS:
+    for reading in readings.READINGS:
         options_of_cases = []
         unmatched_cases = []
         for index, case in enumerate(cases):

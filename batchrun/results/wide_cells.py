@@ -11,7 +11,7 @@ from batchrun.core.columns import with_cells
 from batchrun.core.kinds import KINDS
 from batchrun.io.schema import SCHEMA
 from batchrun.manifests.catalogue import Form
-from batchrun.quality import beliefs
+from batchrun.quality import decisions
 from batchrun.results.samples import SAMPLE_LISTS, sample_cells
 
 _USUAL_CELL_TYPES = {
@@ -109,8 +109,8 @@ def cells_of(rows: pa.Table) -> pa.Table:
             columns[field.name] = pa.nulls(len(rows), field.type)
     cells = pa.table([columns[name] for name in _CELLS_SCHEMA.names], _CELLS_SCHEMA)
 
-    for positions, probabilities in beliefs.beliefs_in(rows):
+    for positions, probabilities in decisions.probabilities_in(rows):
         if not probabilities.is_multi_label:
-            labels = beliefs.labels_in(rows, positions, probabilities).values
+            labels = decisions.labels_in(rows, positions, probabilities).values
             cells = with_cells(cells, "label", positions, labels)
     return cells

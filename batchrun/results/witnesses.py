@@ -46,7 +46,7 @@ def witnesses_hold(fit: Fit, folder: OutputFolder, stored: StoredIndex) -> bool:
 
 def _find_standing(witnesses: list[_Witness], folder: OutputFolder, stored: StoredIndex) -> np.ndarray:
     """Return a mask of the witnesses that stand."""
-    model_identities = {fingerprint: identity.meaning for fingerprint, identity in folder.identities().items()}
+    model_identities = {fingerprint: identity.model for fingerprint, identity in folder.identities().items()}
 
     def is_same_model(witness: _Witness, fingerprint_index: int) -> bool:
         when_fitted = model_identities.get(witness.fingerprint, {})

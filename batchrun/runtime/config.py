@@ -30,7 +30,7 @@ class ModelConfig:
     features: ClassVar[frozenset[Feature]] = frozenset()
 
     family: str
-    stock: Any = None  # The config as transformers holds it.
+    hf_config: Any = None  # The config as transformers holds it.
     notices: tuple[str, ...] = ()  # Shown to the user when the model is loaded.
     vocab_size: int
     num_layers: int

@@ -13,8 +13,8 @@ import torch
 from batchrun.core.errors import JobError, one_line
 from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
-from batchrun.runtime.answers.heads import LinearProbes
 from batchrun.runtime.answers.intake import Intake
+from batchrun.runtime.answers.probes import LinearProbes
 from batchrun.runtime.answers.reader import Reader
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
@@ -27,7 +27,7 @@ from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.runtime.scheduling.lanes import NO_LANE
+from batchrun.runtime.scheduling.batch_slots import NO_BATCH_SLOT
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import Step
 from batchrun.version import __version__
@@ -136,9 +136,9 @@ class Engine:
         self.graphs = graphs
         self.kernels = f"{self.kernels} graphs"
 
-    def submit(self, ticket: int, key: Key, query: Query) -> None:
-        """Queue a query. A later `step` returns its outcome under the id `ticket`. `key` seeds its random stream."""
-        self._intake.backlog.append((ticket, key, query))
+    def submit(self, request_id: int, key: Key, query: Query) -> None:
+        """Queue a query. A later `step` returns its outcome under `request_id`. `key` seeds its random stream."""
+        self._intake.backlog.append((request_id, key, query))
         if not self.runs_ahead:  # No device could work meanwhile, and steps then do not depend on the clock.
             self._intake.submit_for(math.inf)
 
@@ -148,14 +148,14 @@ class Engine:
         self._intake.backlog.clear()
         self.branches.finished = []
 
-    def written_so_far(self, ticket: int) -> Generation | None:
+    def written_so_far(self, request_id: int) -> Generation | None:
         """Return the first generation of an unfinished query, brought up to date."""
-        task = self.branches.unfinished.get(ticket)
+        task = self.branches.unfinished.get(request_id)
         if task is None:
             return None
         branch = task.branches[0]
-        if branch.path.lane != NO_LANE:
-            self.branches.batch.sync(branch.path.lane)
+        if branch.path.batch_slot != NO_BATCH_SLOT:
+            self.branches.batch.sync(branch.path.batch_slot)
         return branch.generation
 
     @torch.inference_mode()
@@ -250,6 +250,6 @@ class Engine:
         Random streams start again too, so the answers stay the same.
         """
         tasks = self.branches.unfinished.values()
-        self._intake.backlog.extendleft((task.ticket, task.key, task.query) for task in reversed(tasks))
+        self._intake.backlog.extendleft((task.request_id, task.key, task.query) for task in reversed(tasks))
         self.branches.start(scheduler)
         self._reader.forget()

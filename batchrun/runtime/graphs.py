@@ -13,12 +13,12 @@ from torch import Tensor
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.self_check import is_within_rounding
 from batchrun.runtime.models.decoder import Decoder, decoder_with
-from batchrun.runtime.models.network import Cache, Network
+from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import Span, Step
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.transfers import DoesNotFit, launching_on
 
 _MIN_SIZE_GAP = 8
@@ -88,7 +88,7 @@ class Graphs:
     A step is padded to a graph's size with rows that attend to nothing, and write to a spare slot and state.
     """
 
-    def __init__(self, decoder: Decoder, cache: Cache, scheduler: Scheduler[Any], capture: Capture) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache, scheduler: Scheduler[Any], capture: Capture) -> None:
         """Capture the graphs and compare each with a launched step, which overwrites the cache.
 
         Raise ValueError if none agrees.
@@ -117,7 +117,7 @@ class Graphs:
         if not self.sizes:
             raise ValueError("a replayed step disagreed with a launched one in the start-up check")
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         """Do what `Decoder.forward` does. That runs any step which no graph fits."""
         num_rows = len(step.slots)
         # The graphs of a recurrent model have one row in each span.
@@ -143,17 +143,17 @@ class Graphs:
         decoder = self._decoder
         token_ids = np.arange(2 * self.sizes[-1]) * _CHECK_TOKEN_STRIDE % decoder.config.vocab_size
         tokens = (token_ids | self._adapter_mark).tolist()
-        root = Run(None, 0, [], 0)
+        root = RadixNode(None, 0, [], 0)
         state = 0 if self._spare_state else None
-        prefix = Run(root, 0, tokens[1 : 1 + _CHECK_PREFIX_LENGTH], _CHECK_PREFIX_LENGTH, slot=0, state=state)
+        prefix = RadixNode(root, 0, tokens[1 : 1 + _CHECK_PREFIX_LENGTH], _CHECK_PREFIX_LENGTH, slot=0, state=state)
         for stage in self._stages:
             decoder.forward(lay_out({prefix: _CHECK_PREFIX_LENGTH}, {}, stage), self._cache)
         return [size for size in self.sizes if not self._agrees(size, prefix, tokens[size:])]
 
-    def _agrees(self, size: int, prefix: Run, tokens: list[int]) -> bool:
+    def _agrees(self, size: int, prefix: RadixNode, tokens: list[int]) -> bool:
         """Check a size on one-token branches of `prefix`, all different, and one row of padding."""
         slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + size - 1, self._spare_slot))
-        branches = {prefix.guess(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
+        branches = {prefix.draft_child(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
         for stage in self._stages:
             step = lay_out(branches, branches, stage)
             replayed = self._replay(step, size).float()

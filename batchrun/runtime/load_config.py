@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.checkpoints.head_file import HeadFile
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.prompt_format import PromptFormat
 
@@ -26,5 +26,5 @@ class LoadConfig:
     keeps_documents: bool = False  # Whether documents stay in the KV cache, for requests that are yet to come.
     draft: Checkpoint | None = None  # Its folder may be one file of draft heads.
     draft_taps: tuple[int, ...] = ()  # The depths whose hidden states the drafter reads.
-    heads: tuple[HeadFile, ...] = ()  # Fitted linear probes.
+    heads: tuple[ProbeFile, ...] = ()  # Fitted linear probes.
     head_depths: tuple[int, ...] = ()  # The depths that the probes read, or that new ones are to be fitted at.

@@ -182,12 +182,12 @@ def _load_network(
         letter_ids = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
         return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
 
-    from batchrun.runtime.models.stock.model import StockModel  # Imports all of transformers' modelling code.
-    from batchrun.runtime.models.stock.network import StockNetwork
+    from batchrun.runtime.models.general.model import GeneralModel  # Imports all of transformers' modelling code.
+    from batchrun.runtime.models.general.network import GeneralNetwork
 
-    model = StockModel(load_config, config, devices[0], dtype)
+    model = GeneralModel(load_config, config, devices[0], dtype)
     kernels_for = partial(_choose_kernels, load_config, notify, devices[0], dtype)
-    return StockNetwork(config, model, kernels_for, renderer, notify)
+    return GeneralNetwork(config, model, kernels_for, renderer, notify)
 
 
 def _choose_dtype(precision: str, devices: list[torch.device], notify: Notify) -> torch.dtype:

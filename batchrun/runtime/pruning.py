@@ -18,10 +18,10 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.features import supports
 from batchrun.runtime.models.mixers.attention import SelfAttention
 from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.scheduler import Scheduler
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.transfers import upload
 
 _FUTURE_DISTANCES = 2.0 ** torch.arange(17, dtype=torch.float64)  # Queries are imagined 1, 2, 4, ... tokens ahead.
@@ -55,7 +55,7 @@ def _head_name(layer: int, head: int) -> str:
 
 
 @torch.inference_mode()
-def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: Cache) -> dict[str, Any]:
+def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: KVCache) -> dict[str, Any]:
     """Run the scheduler's sequences, and return the content of a statistics file over their distinct tokens."""
     config = prunable(decoder.config)
     layer_sums: list[Tensor] = []  # Of the current step. Each is [statistics, heads, head_dim / 2].
@@ -126,7 +126,7 @@ class Pruner:
         """Return how many generated tokens stay. The newest do, even where the prompt takes all of the budget."""
         return max(self.budget - prompt_length, self.window)
 
-    def prune(self, leaf: Run, prompt_length: int, num_kept: int, cache: Cache) -> None:
+    def prune(self, leaf: RadixNode, prompt_length: int, num_kept: int, cache: KVCache) -> None:
         """Move the keys and values that stay into the first slots after the prompt. Each KV head has its own choice.
 
         All of the sequence's slots must hold computed tokens.
@@ -148,7 +148,7 @@ class Pruner:
             kept = keys_and_values.gather(KV_SLOT_AXIS, sources[None, :, :, None].expand(2, -1, -1, head_dim))
             keys_and_values.index_copy_(KV_SLOT_AXIS, targets, kept)
 
-    def scores(self, cache: Cache, slots: Tensor, num_processed: int) -> Tensor:
+    def scores(self, cache: KVCache, slots: Tensor, num_processed: int) -> Tensor:
         """Return how much the keys in `slots` matter, as the mean over the layers: [KV heads, keys]."""
         angles = (num_processed + _FUTURE_DISTANCES[:, None]) * self._frequencies
         mean_rotation = torch.stack([angles.cos().mean(0), angles.sin().mean(0)])

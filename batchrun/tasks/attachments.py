@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from batchrun.checkpoints.head_file import HeadFile, read_head
+from batchrun.checkpoints.head_file import ProbeFile, read_head
 from batchrun.core.errors import Refusal
-from batchrun.core.requests import Example, Head, content_hash
+from batchrun.core.requests import Example, Probe, content_hash
 from batchrun.core.settings.option import OPTIONS
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.record import Fields
@@ -48,7 +48,7 @@ class Attachments:
         }
 
     @cached_property
-    def heads(self) -> dict[str, HeadFile]:
+    def heads(self) -> dict[str, ProbeFile]:
         """The linear probes. One that was fitted on another prompt than the task now gives is refused."""
         heads = {
             question_id: read_head(question.head)
@@ -72,7 +72,7 @@ class Attachments:
             by_question[question_id] = {"examples": examples, "seen": seen}
         for question_id, head in self.heads.items():
             fields = by_question.setdefault(question_id, {"seen": frozenset()})
-            fields["head"] = Head(head.sha256, (head.depth,))
+            fields["head"] = Probe(head.sha256, (head.depth,))
             fields["seen"] = fields["seen"].union(head.seen.tolist())
         return by_question
 

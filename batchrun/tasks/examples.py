@@ -19,7 +19,7 @@ from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.record import Fields, Source
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled
-from batchrun.quality.readings import READING_NAMES, WAYS, acceptable_texts
+from batchrun.quality.readings import READING_NAMES, READINGS, acceptable_texts
 from batchrun.quality.ties import AmbiguousGold
 from batchrun.tasks.compiled import FileTask
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task, place_of
@@ -125,7 +125,7 @@ class ExampleReader:
         """
         earlier_rules = self._reading.earlier_rules
         if earlier_rules:
-            gold = Gold((), None, preferred=WAYS, earlier_rules=True)
+            gold = Gold((), None, preferred=READINGS, earlier_rules=True)
         elif are_names:
             gold = Gold((), None, preferred=["text", self._gold_as or "text"])
         else:

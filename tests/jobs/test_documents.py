@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.manifests.samples import save_pdf
 from tests.support.command import JobFolder, run_command
-from tests.support.engines import Stock
+from tests.support.engines import Reference
 from tests.support.manifests import requests_of
 from tests.support.models import prose, save_image, save_model
 
@@ -249,7 +249,7 @@ def test_taps_are_the_hidden_states_of_transformers(tapped):
     token_ids = saved.pop("token_ids")
     assert len(token_ids) == tapped.second["prompt_tokens"]
 
-    model = Stock(tapped.job.model).model.model
+    model = Reference(tapped.job.model).model.model
     with torch.inference_mode():
         output = model(token_ids[None], output_hidden_states=True)
         expected = {"final": output.last_hidden_state[0]}

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.command import COMMAND, JobFolder, run_command, wait_until
-from tests.support.engines import Stock
+from tests.support.engines import Reference
 from tests.support.models import prose, save_model
 
 DECISION = {"id": "q1", "question": "signed", "choices": ["yes", "no"], "answer": "A"}
@@ -53,7 +53,7 @@ def test_render_prints_its_keys_in_a_fixed_order(finished):
 
 def test_rows_match_transformers_on_the_rendered_prompts(finished):
     rows = finished.job.rows()
-    reference = Stock(finished.job.model)
+    reference = Reference(finished.job.model)
     greedy_request, _, decision_request, _ = finished.rendered
     assert rows["p", None]["token_ids"][0] == reference.logits(greedy_request["prompt_token_ids"]).argmax()
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchrun.core.errors import Refusal
-from batchrun.quality import beliefs, evaluation
+from batchrun.quality import decisions, evaluation
 from batchrun.quality.gold import Gold
 from batchrun.quality.unread import refuse_unreadable
 from tests.quality.rows import SURE_OF_CAT, calibrate, evaluate, grade, make_row, make_table
@@ -14,7 +14,7 @@ MATERIALS = ["Wood", "Tin", "Wool", "Clay"]
 TRAVEL = ["Bicycle", "Train", "Car", "Bus, tram or metro"]
 
 
-def decisions(gold_values, choices, **columns):
+def decision_rows(gold_values, choices, **columns):
     """Return a decision for each gold value."""
     uniform = [1 / len(choices)] * len(choices)
     return [make_row(number, value, uniform, choices, **columns) for number, value in enumerate(gold_values)]
@@ -22,13 +22,13 @@ def decisions(gold_values, choices, **columns):
 
 def labels_read(gold_values, choices, read_as=None, **columns):
     """Return the labels that each gold value is taken for, joined by "+", or None if it counts as missing."""
-    questions = grade(decisions(gold_values, choices, **columns), read_as)
+    questions = grade(decision_rows(gold_values, choices, **columns), read_as)
     refuse_unreadable(questions)
     labels_by_id = {}
     for block in questions[None].decisions:
         for index in range(len(block)):
             row = block.row(index)
-            labels_by_id[row["id"]] = "+".join(beliefs.labels(row, block.gold[index]))
+            labels_by_id[row["id"]] = "+".join(decisions.labels(row, block.gold[index]))
     return [labels_by_id.get(str(number)) for number in range(len(gold_values))]
 
 
@@ -118,33 +118,33 @@ def test_true_means_yes():
 
 def test_a_row_that_is_not_judged_settles_a_tie():
     few_shot_example = make_row(9, None, [0.25] * 4, MATERIALS, metadata=json.dumps({"label": 4, "_seen": True}))
-    result = evaluate([*decisions([1, 2], MATERIALS), few_shot_example])
+    result = evaluate([*decision_rows([1, 2], MATERIALS), few_shot_example])
     assert result["gold_read_as"] == "number"
     assert result["decisions"]["rows"] == 2
 
 
 def test_another_question_of_the_same_column_settles_a_tie():
-    rows = decisions([1, 4], MATERIALS, question_id="a") + decisions([2], MATERIALS, question_id="b")
+    rows = decision_rows([1, 4], MATERIALS, question_id="a") + decision_rows([2], MATERIALS, question_id="b")
     assert grade(rows)["b"].read_as == "number"
 
 
 def test_other_questions_that_disagree_settle_no_tie():
-    rows = decisions([1, 4], MATERIALS, question_id="a")
-    rows += decisions([2], MATERIALS, question_id="b")
-    rows += decisions([0], MATERIALS, question_id="c")
+    rows = decision_rows([1, 4], MATERIALS, question_id="a")
+    rows += decision_rows([2], MATERIALS, question_id="b")
+    rows += decision_rows([0], MATERIALS, question_id="c")
     with pytest.raises(Refusal, match="question 'b'"):
         grade(rows)
 
 
 def test_a_named_reading_leaves_alone_the_questions_that_it_cannot_read():
-    rows = decisions([1, 2], MATERIALS, question_id="a") + decisions(["Tin"], MATERIALS, question_id="b")
+    rows = decision_rows([1, 2], MATERIALS, question_id="a") + decision_rows(["Tin"], MATERIALS, question_id="b")
     questions = grade(rows, read_as="number")
     assert [question.read_as for question in questions.values()] == ["number", "text"]
 
 
 def test_one_label_column_is_not_the_gold_of_a_tables_other_questions():
-    rows = decisions(["Tin", "b"], choices=["Tin", "b"], question_id="a")
-    rows += decisions(["Tin", "b"], choices=TRAVEL, question_id="b")
+    rows = decision_rows(["Tin", "b"], choices=["Tin", "b"], question_id="a")
+    rows += decision_rows(["Tin", "b"], choices=TRAVEL, question_id="b")
     assert list(grade(rows)) == ["a"]
 
 

@@ -32,5 +32,5 @@ def test_a_strategy_is_poor_only_beside_a_clearly_better_one():
 
 
 def test_an_expensive_strategy_is_poor_on_less_evidence():
-    assert tuning.is_poor(ORIGINAL[:72], BETTER, is_dear=True)
+    assert tuning.is_poor(ORIGINAL[:72], BETTER, is_expensive=True)
     assert not tuning.is_poor(ORIGINAL[:72], BETTER)

@@ -11,7 +11,14 @@ from batchrun.runtime.device.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
 from benchmarks.workloads import generate
 from tests.support.cases import quick
-from tests.support.engines import RememberingStock, Stock, answer_all, assert_matches_stock, engine_of, mixed_queries
+from tests.support.engines import (
+    Reference,
+    RememberingReference,
+    answer_all,
+    assert_matches_transformers,
+    engine_of,
+    mixed_queries,
+)
 from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -92,8 +99,8 @@ def assert_bf16_rule(folder, queries, device, quantised=None):
     def probabilities_of(reference):
         return torch.cat([reference.probabilities(prompt) for prompt in prompts])
 
-    exact = probabilities_of(Stock(folder))
-    theirs = probabilities_of(Stock(folder, torch.bfloat16))
+    exact = probabilities_of(Reference(folder))
+    theirs = probabilities_of(Reference(folder, torch.bfloat16))
     ours = torch.cat([torch.tensor(answer.probabilities) for answer in answer_all(engine, decisions)])
     our_error = (ours - exact).abs().mean()
     their_error = (theirs - exact).abs().mean()
@@ -103,10 +110,10 @@ def assert_bf16_rule(folder, queries, device, quantised=None):
 def assert_tiny_model_is_accurate(name, folder, device):
     """Check a variant in fp32, in three ways of running it that must not fall back to another, and in bf16."""
     save_model(folder, **FAMILIES[name])
-    reference = RememberingStock(folder)
+    reference = RememberingReference(folder)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
         engine = engine_of(folder, device=device, **options)
-        assert_matches_stock(engine, reference, mixed_queries())
+        assert_matches_transformers(engine, reference, mixed_queries())
         assert "stock" not in engine.kernels
         assert "+plain" not in engine.kernels
     assert_bf16_rule(folder, mixed_queries(documents=4, questions=10, words=40), device)
@@ -141,7 +148,7 @@ def test_gemma3_with_a_vision_tower_runs_its_text_on_the_tuned_path(tmp_path):
         eos_token_id=2,
     )
     engine = engine_of(tmp_path)
-    assert_matches_stock(engine, Stock(tmp_path), mixed_queries(1))
+    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(1))
     assert "stock" not in engine.kernels
 
 
@@ -162,7 +169,7 @@ def english_queries(num_short_decisions):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_smollm2_in_fp32(smol, device):
-    assert_matches_stock(engine_of(smol, device=device), Stock(smol), english_queries(3))
+    assert_matches_transformers(engine_of(smol, device=device), Reference(smol), english_queries(3))
 
 
 @pytest.mark.parametrize("device", [case(name, is_slow=not has_native_bf16(torch.device(name))) for name in DEVICES])

@@ -14,16 +14,16 @@ from transformers import AutoTokenizer
 import batchrun
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import find_checkpoint
-from batchrun.checkpoints.head_file import HeadFile
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.errors import Refusal
 from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
-from batchrun.jobs.resume.meaning import first_facts, load_config_for, model_facts
+from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for, model_facts
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from tests.support.command import run_command
-from tests.support.engines import Stock
+from tests.support.engines import Reference
 from tests.support.models import edit_json, prose, tokenizer_of
 
 TEMPLATE = "{% for m in messages %}{{ m.role }} signed {{ m.content }}{{ eos_token }}{% endfor %}Answer"
@@ -34,7 +34,7 @@ REQUEST = {"id": 1, "document": prose(0, 30), "question": "the rent", "max_token
 def adapter(tiny_model, tmp_path):
     torch.manual_seed(0)
     config = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
-    get_peft_model(Stock(tiny_model).model, config).save_pretrained(tmp_path / "lora")
+    get_peft_model(Reference(tiny_model).model, config).save_pretrained(tmp_path / "lora")
     return tmp_path / "lora"
 
 
@@ -52,7 +52,7 @@ def configured(model, **settings):
 
 
 def identity_of(model, **settings):
-    return first_facts(configured(model, **settings), "fp32")
+    return initial_model_identity(configured(model, **settings), "fp32")
 
 
 def test_a_peft_folder_answers_as_peft_does_with_the_folders_tokenizer(tiny_model, adapter):
@@ -61,7 +61,7 @@ def test_a_peft_folder_answers_as_peft_does_with_the_folders_tokenizer(tiny_mode
 
     message = {"role": "user", "content": f"Document:\n{REQUEST['document']}\n\nQuestion: the rent"}
     inputs = AutoTokenizer.from_pretrained(adapter).apply_chat_template([message], return_tensors="pt")
-    reference = PeftModel.from_pretrained(Stock(tiny_model).model, adapter)
+    reference = PeftModel.from_pretrained(Reference(tiny_model).model, adapter)
     written = reference.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=[0, 2])
     assert row["prompt_tokens"] == inputs["input_ids"].shape[1]
     assert row["token_ids"] == written[0, row["prompt_tokens"] :].tolist()
@@ -90,7 +90,7 @@ def test_the_flag_replaces_the_folders_template(tiny_model, adapter, tmp_path):
 
     (adapter / "chat_template.jinja").write_text(TEMPLATE)
     load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
-    assert first_facts(load_config, "fp32") == before
+    assert initial_model_identity(load_config, "fp32") == before
     chat = load_tokenizer(load_config.checkpoint, None).chat
     assert chat.apply([{"content": "a"}], {}) == "a flagged"
 
@@ -137,11 +137,11 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
     write_task(task)
     job = job_from({"manifest": [], "model": str(tiny_model), "adapter": adapter, "task": task})
     load_config = load_config_for(replace(job, placement="question"), None)
-    fitted_on = model_facts(first_facts(load_config, "fp32"))
+    fitted_on = model_facts(initial_model_identity(load_config, "fp32"))
     weights = np.zeros((2, 64))
     biases = np.zeros(2)
     seen = np.zeros(1, np.uint64)
-    probe = HeadFile(weights, biases, seen, 1, fitted_on, job.attachments.prompt_digest("q"))
+    probe = ProbeFile(weights, biases, seen, 1, fitted_on, job.attachments.prompt_digest("q"))
     (tmp_path / "head.safetensors").write_bytes(probe.encode())
     write_task(task, head="head.safetensors")
     add_tokenizer(adapter)

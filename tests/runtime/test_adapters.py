@@ -13,7 +13,15 @@ from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.documents import DocumentLoader
 from batchrun.runtime.kinds import render
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
+from tests.support.engines import (
+    Reference,
+    answer_all,
+    ask,
+    assert_matches_transformers,
+    engine_of,
+    mixed_queries,
+    renderer_of,
+)
 from tests.support.models import edit_json, prose, save_image
 
 UP = "model.layers.1.mlp.up_proj"
@@ -23,7 +31,7 @@ VISION_END_ID = 4
 def save_peft(model, folder, **options):
     """Save a random adapter in PEFT's format. `options` are those of LoraConfig."""
     defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
-    adapted = get_peft_model(Stock(model).model, LoraConfig(**defaults | options))
+    adapted = get_peft_model(Reference(model).model, LoraConfig(**defaults | options))
     torch.manual_seed(0)
     for name, weight in adapted.named_parameters():
         if "lora_" in name:
@@ -32,20 +40,20 @@ def save_peft(model, folder, **options):
     return folder
 
 
-def random_pairs(stock):
+def random_pairs(reference):
     """Return LoRA matrices of rank 3 for every linear module of the layers, except k_proj."""
     torch.manual_seed(0)
     pairs = {}
-    for name, module in stock.model.named_modules():
+    for name, module in reference.model.named_modules():
         if isinstance(module, torch.nn.Linear) and "layers" in name and "k_proj" not in name:
             pairs[name] = (torch.randn(module.in_features, 3) / 10, torch.randn(3, module.out_features) / 10)
     return pairs
 
 
-class AdaptedAfterDocument(Stock):
+class AdaptedAfterDocument(Reference):
     """A reference in which output = base(x) + 2 (x down) up, from the last token of the document on."""
 
-    greedy = Stock.slow_greedy
+    greedy = Reference.slow_greedy
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -93,21 +101,21 @@ class AdaptedAfterDocument(Stock):
 def test_full_placement_matches_peft(request, tmp_path, model, options):
     model = request.getfixturevalue(model)
     adapter = find_adapter(save_peft(model, tmp_path, **options))
-    stock = Stock(model)
-    stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
-    assert_matches_stock(engine_of(model, adapter=adapter, placement="full"), stock, mixed_queries())
+    reference = Reference(model)
+    reference.model = PeftModel.from_pretrained(reference.model, tmp_path).base_model.model
+    assert_matches_transformers(engine_of(model, adapter=adapter, placement="full"), reference, mixed_queries())
 
 
 @pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
 @pytest.mark.parametrize("execution", ["cached", "full"])
 def test_question_placement_matches_a_slow_version(request, tmp_path, model, execution):
     model = request.getfixturevalue(model)
-    stock = AdaptedAfterDocument(model)
-    stock.save_adapter(tmp_path / "a")
+    reference = AdaptedAfterDocument(model)
+    reference.save_adapter(tmp_path / "a")
     # Each of these starts with the same ids as the next, in which fewer of them are adapted.
     nested = [Query(Settings(), document=prose(0, words), question="the", choices=["a", "b"]) for words in (20, 40, 60)]
     engine = engine_of(model, adapter=find_adapter(tmp_path / "a"), placement="question", execution=execution)
-    answers = assert_matches_stock(engine, stock, [*nested, *mixed_queries(), ask("Document", max_tokens=2)])
+    answers = assert_matches_transformers(engine, reference, [*nested, *mixed_queries(), ask("Document", max_tokens=2)])
     if execution == "cached":
         assert sum(answer.reused_tokens for answer in answers) > 800
 
@@ -158,13 +166,15 @@ def test_other_kinds_of_peft_are_refused(tiny_model, tmp_path, changes):
 def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
     model = request.getfixturevalue(model)
     adapter = find_adapter(save_peft(model, tmp_path))
-    stock = Stock(model)
-    rounded = Stock(model, torch.bfloat16).model
+    reference = Reference(model)
+    rounded = Reference(model, torch.bfloat16).model
     quantize_(rounded.model.layers, Int8WeightOnlyConfig(set_inductor_config=False))
     for name, module in rounded.model.layers.named_modules():
         if isinstance(module, torch.nn.Linear):
-            stock.model.model.layers.get_submodule(name).weight.data = module.weight.qdata * module.weight.scale.float()
-    stock.model = PeftModel.from_pretrained(stock.model, tmp_path).base_model.model
+            reference.model.model.layers.get_submodule(name).weight.data = (
+                module.weight.qdata * module.weight.scale.float()
+            )
+    reference.model = PeftModel.from_pretrained(reference.model, tmp_path).base_model.model
     queries = [query for query in mixed_queries() if query.choices]
 
     def int8_engine(**options):
@@ -173,7 +183,7 @@ def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, t
     # Steps of few rows take another product.
     native_runs = [answer_all(int8_engine(step_tokens=step_tokens), queries) for step_tokens in (16, 1024)]
     monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)  # So products are exact.
-    exact_answers = assert_matches_stock(int8_engine(), stock, queries)
+    exact_answers = assert_matches_transformers(int8_engine(), reference, queries)
     for native_answers in native_runs:
         for native, exact in zip(native_answers, exact_answers, strict=True):
             assert native.probabilities == pytest.approx(exact.probabilities, abs=0.05)

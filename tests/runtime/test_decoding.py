@@ -21,7 +21,7 @@ from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.sampler import Sampler
-from tests.support.engines import Stock, answer_all, ask, engine_of, renderer_of
+from tests.support.engines import Reference, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, native_kernels
 
 EOS = 2  # Of the tiny models.
@@ -150,11 +150,11 @@ def kernels(request):
 def draw(renderer, rows, logits, kernels):
     """Return what the real sampler draws from `logits`. The first two tokens of each row's sequence are its prompt."""
     batch = Batch(len(rows), logits.shape[1], renderer)
-    for lane, row in enumerate(rows):
-        generation = Generation(renderer, row.settings, Prompt(None, row.sequence[:2], 256), key=str(lane))
+    for batch_slot, row in enumerate(rows):
+        generation = Generation(renderer, row.settings, Prompt(None, row.sequence[:2], 256), key=str(batch_slot))
         for token in row.sequence[2:]:
             generation.append(token)
-        batch.enter(lane, generation)
+        batch.enter(batch_slot, generation)
     return Sampler(batch, np.arange(len(rows)), logits, kernels).wait()
 
 
@@ -290,7 +290,7 @@ def test_guidance_windows_and_penalties_mix_in_one_batch(request, model_fixture,
     queries = [
         Query(settings, prompt_token_ids=[7, 8, 9, *rng.choices(range(3, 20), k=3)]) for settings in all_settings
     ]
-    reference = Stock(model)
+    reference = Reference(model)
     expected = [slow_greedy_generation(reference, query.prompt_token_ids, query.settings) for query in queries]
 
     engine = engine_of(model, **options)
@@ -330,7 +330,7 @@ def test_samples_differ_and_share_one_prefill(answers_by_sample_count):
 
 
 def test_samples_carry_their_logprobs(tiny_model, answers_by_sample_count):
-    reference = Stock(tiny_model)
+    reference = Reference(tiny_model)
     for sample in answers_by_sample_count[5].samples:
         for index, token in enumerate(sample["token_ids"]):
             logprobs = reference.logits(SAMPLED_PROMPT + sample["token_ids"][:index]).log_softmax(0)
@@ -370,7 +370,7 @@ def test_biases_and_penalties_are_as_openai_states_them(tiny_model):
         logit_bias=((9, 4.0), (11, -100.0)),
     )
 
-    reference = Stock(tiny_model)
+    reference = Reference(tiny_model)
     expected = []
     for _ in range(adjusted.max_tokens):
         logits = reference.logits(prompt + expected)

@@ -10,7 +10,7 @@ from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
 from tests.support.cases import quick
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
+from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import prose
 from tests.support.stand_in_devices import StandInDevices
 
@@ -80,7 +80,7 @@ def test_the_next_step_is_launched_before_the_last_one_is_waited_for(tiny_model,
     engine.runs_ahead = True
     engine.network.forward = recorded("launch", engine.network.forward)
     monkeypatch.setattr(transfers.Download, "wait", recorded("wait", transfers.Download.wait))
-    assert_matches_stock(engine, Stock(tiny_model), [ask("the", max_tokens=3)])
+    assert_matches_transformers(engine, Reference(tiny_model), [ask("the", max_tokens=3)])
     assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
 
 
@@ -227,5 +227,5 @@ def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model_fixtu
 @pytest.mark.parametrize(("device", "has_graphs"), [("cuda:0,cuda:1", False), ("cuda:1", True)])
 def test_two_gpus_or_one_that_is_not_the_current(tiny_model, device, has_graphs):
     engine = engine_of(tiny_model, device=device)
-    assert_matches_stock(engine, Stock(tiny_model), mixed_queries())
+    assert_matches_transformers(engine, Reference(tiny_model), mixed_queries())
     assert bool(engine.graphs) == has_graphs

@@ -5,7 +5,7 @@ import pytest
 
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kinds import render
-from tests.support.engines import Stock, answer_all, engine_of, mixed_queries
+from tests.support.engines import Reference, answer_all, engine_of, mixed_queries
 
 
 def mean_probability_error(engine, reference):
@@ -21,7 +21,7 @@ def mean_probability_error(engine, reference):
 def test_decisions_stay_near_transformers_but_are_really_quantised(request, model_fixture, kernels, monkeypatch):
     monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)
     model = request.getfixturevalue(model_fixture)
-    reference = Stock(model)
+    reference = Reference(model)
     errors = {}
     for precision in ("bf16", "int8-dynamic"):
         engine = engine_of(model, precision, kernels=kernels)

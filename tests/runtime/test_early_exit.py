@@ -10,7 +10,15 @@ from batchrun.core.errors import Refusal
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries, renderer_of
+from tests.support.engines import (
+    Reference,
+    answer_all,
+    ask,
+    assert_matches_transformers,
+    engine_of,
+    mixed_queries,
+    renderer_of,
+)
 from tests.support.models import add_exit, prose
 
 TYPED_QUERY = Query(
@@ -23,10 +31,10 @@ TYPED_QUERY = Query(
 )
 
 
-class StockAtExit(Stock):
+class ReferenceAtExit(Reference):
     """A reference that reads its logits after two layers, unless their top probability is too low."""
 
-    greedy = Stock.slow_greedy
+    greedy = Reference.slow_greedy
 
     def __init__(self, folder, escalate_below=0.0):
         super().__init__(folder)
@@ -64,7 +72,7 @@ def computed_tokens(answers):
 def test_low_effort_reads_the_exit_and_runs_no_later_layer(hybrid_model):
     engine = engine_of(hybrid_model, step_tokens=60)
     rows_by_stage = count_rows_by_stage(engine)
-    answers = assert_matches_stock(engine, StockAtExit(hybrid_model), with_effort(mixed_queries(), "low"))
+    answers = assert_matches_transformers(engine, ReferenceAtExit(hybrid_model), with_effort(mixed_queries(), "low"))
     assert {(answer.effort, answer.executed_layers) for answer in answers} == {("low", 2)}
     assert rows_by_stage[1] == 0
 
@@ -92,7 +100,7 @@ def test_auto_carries_on_from_the_exit_for_unsure_decisions_and_repeats_no_layer
 def test_auto_generation_decides_token_by_token(hybrid_model):
     queries = [ask(prose(seed, 12), max_tokens=8) for seed in range(4)]
     auto = with_effort(queries, "auto", escalate_below=0.05)
-    answers = assert_matches_stock(engine_of(hybrid_model), StockAtExit(hybrid_model, 0.05), auto)
+    answers = assert_matches_transformers(engine_of(hybrid_model), ReferenceAtExit(hybrid_model, 0.05), auto)
     for effort in ("low", "high"):
         pure = answer_all(engine_of(hybrid_model), with_effort(queries, effort))
         assert [answer.token_ids for answer in pure] != [answer.token_ids for answer in answers]
@@ -120,7 +128,7 @@ def test_a_typed_prompt_is_byte_for_byte_the_trained_one(hybrid_model):
 def test_a_typed_decision_at_the_exit_multiplies_only_the_letters_rows(hybrid_model):
     engine = engine_of(hybrid_model)
     prompt = render(engine.renderer, TYPED_QUERY)[0]
-    expected = StockAtExit(hybrid_model).logits(prompt.token_ids)[prompt.choice_token_ids]
+    expected = ReferenceAtExit(hybrid_model).logits(prompt.token_ids)[prompt.choice_token_ids]
     (answer,) = answer_all(engine, with_effort([TYPED_QUERY], "low"))
     assert answer.logits == pytest.approx(expected.tolist(), abs=1e-3)
     assert answer.projection == "candidate_rows"

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import batchrun
-from tests.runtime.test_hybrid import StockVision, assert_each_document_computed_once, queries_on
+from tests.runtime.test_hybrid import VisionReference, assert_each_document_computed_once, queries_on
 from tests.support.command import JobFolder
-from tests.support.engines import assert_matches_stock, engine_of
+from tests.support.engines import assert_matches_transformers, engine_of
 from tests.support.models import prose, save_image, save_tiling_model, save_vision_model
 
 MAX_TOKENS = 6
@@ -25,7 +25,7 @@ def tiling_model(tmp_path_factory):
 
 
 @torch.inference_mode()
-def stock_reply(model, messages, max_tokens):
+def reference_reply(model, messages, max_tokens):
     """Return the number of prompt tokens, the greedy tokens, and the log-probabilities at the first of them."""
     processor = AutoProcessor.from_pretrained(model)
     inputs = processor.apply_chat_template(
@@ -87,7 +87,9 @@ def chat_job(tiling_model, tmp_path_factory):
     job.write({"id": name, "messages": messages} for name, messages in chats.items())
     job.run(*FLAGS)
     rows = {name: job.rows()[name, None] for name in chats}
-    return ChatJob(job, folder, rows, chats["data"], *stock_reply(tiling_model, chat(folder, opened_image), MAX_TOKENS))
+    return ChatJob(
+        job, folder, rows, chats["data"], *reference_reply(tiling_model, chat(folder, opened_image), MAX_TOKENS)
+    )
 
 
 @pytest.mark.parametrize("url_kind", ["name", "uri", "data"])
@@ -141,7 +143,7 @@ def test_a_page_is_encoded_and_prefilled_once_for_all_its_questions_even_between
             opened_image(image),
             {"type": "text", "text": f"\n\nQuestion: {question}"},
         ]
-        length, token_ids, _ = stock_reply(tiling_model, [{"role": "user", "content": parts}], 4)
+        length, token_ids, _ = reference_reply(tiling_model, [{"role": "user", "content": parts}], 4)
         assert row["prompt_tokens"] == length
         assert row["token_ids"] == token_ids
         page_length = length - 25  # At least. The question and the template's end take fewer tokens than that.
@@ -155,12 +157,12 @@ def test_a_model_whose_positions_follow_a_pictures_grid(family, tmp_path):
     save_image(tmp_path / "0.png", 0)
     queries = queries_on(tmp_path, [{"image": "0.png"}, {"text": prose(0, 20)}])
     engine = engine_of(model, step_tokens=17)
-    answers = assert_matches_stock(engine, StockVision(model, engine.renderer, queries), queries)
+    answers = assert_matches_transformers(engine, VisionReference(model, engine.renderer, queries), queries)
     assert_each_document_computed_once(engine, queries, answers)
 
 
 def test_a_model_that_fails_the_start_up_check_still_takes_text(tiling_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("batchrun.runtime.models.stock.pictures.write_features", lambda *_: None)
+    monkeypatch.setattr("batchrun.runtime.models.general.pictures.write_features", lambda *_: None)
     with pytest.warns(UserWarning, match="only text can be used"):
         engine = batchrun.Engine(tiling_model, precision="fp32")
     page = {"document": [{"image": str(save_image(tmp_path / "a.png", 0))}], "question": "the"}

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchrun.core.errors import Refusal
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of, mixed_queries
+from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import prose, save_model, tokenizer_of
 
 PADDED = {"vaultgemma", "bloom", "llama4_text"}  # Their attention has a soft cap, ALiBi, and chunks.
@@ -30,7 +30,7 @@ def test_other_families_run_batched_with_documents_reused(family, tmp_path, caps
         cache_uses.add(keywords["use_cache"])
 
     engine.network.model.module.register_forward_hook(note_pass, with_kwargs=True)
-    answers = assert_matches_stock(engine, Stock(tmp_path), mixed_queries())
+    answers = assert_matches_transformers(engine, Reference(tmp_path), mixed_queries())
     assert sum(answer.reused_tokens for answer in answers) > 800
     if family in PADDED:
         assert engine.kernels == "stock float32"
@@ -46,7 +46,7 @@ def test_other_families_run_batched_with_documents_reused(family, tmp_path, caps
 @pytest.mark.parametrize("family", ["olmo3", "bloom"])
 def test_other_families_match_transformers_on_a_gpu(family, tmp_path):
     engine = engine_of(save_model(tmp_path, family, **MODELS[family]), device="cuda:0", step_tokens=100)
-    assert_matches_stock(engine, Stock(tmp_path), mixed_queries())
+    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries())
     assert engine.kernels == ("stock float32" if family in PADDED else "stock+triton float32")
 
 
@@ -57,16 +57,16 @@ def test_other_families_match_transformers_on_a_gpu(family, tmp_path):
 )
 def test_a_model_that_cannot_share_is_right_without_reuse(family, shape, tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, family, **shape), step_tokens=50)
-    stock = Stock(tmp_path)
-    stock.greedy = stock.slow_greedy
-    answers = assert_matches_stock(engine, stock, mixed_queries(words=20))
+    reference = Reference(tmp_path)
+    reference.greedy = reference.slow_greedy
+    answers = assert_matches_transformers(engine, reference, mixed_queries(words=20))
     assert "nothing is reused" in capsys.readouterr().out
     assert not any(answer.reused_tokens for answer in answers)
 
 
 def test_a_family_with_an_option_that_it_lacks_takes_the_general_path(tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, "granite", attention_multiplier=0.5, hidden_act="relu"))
-    assert_matches_stock(engine, Stock(tmp_path), mixed_queries(1))
+    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(1))
     assert "hidden_act to relu" in capsys.readouterr().out
     assert engine.kernels.startswith("stock+")
 
@@ -85,9 +85,9 @@ LATENT |= {"num_key_value_heads": 4, "index_n_heads": 16, "index_head_dim": 16, 
     ],
 )
 def test_past_a_length_at_which_a_model_changes_its_attention_answers_depend_on_no_batch(family, shape, tmp_path):
-    stock = Stock(save_model(tmp_path, family, **shape))
-    stock.greedy = stock.slow_greedy
-    assert_matches_stock(engine_of(tmp_path, step_tokens=70), stock, mixed_queries(words=30))
+    reference = Reference(save_model(tmp_path, family, **shape))
+    reference.greedy = reference.slow_greedy
+    assert_matches_transformers(engine_of(tmp_path, step_tokens=70), reference, mixed_queries(words=30))
 
 
 def test_mpts_own_name_for_its_length_is_read(tmp_path):

@@ -51,7 +51,7 @@ def lines_in_a_steady_step(model, num_rows, runs_ahead):
     engine.runs_ahead = runs_ahead
     for _ in range(8):
         engine.step()
-    assert engine.scheduler.lanes.num_taken == num_rows
+    assert engine.scheduler.batch_slots.num_taken == num_rows
     return count_lines(engine.step)
 
 

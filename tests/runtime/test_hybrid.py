@@ -1,4 +1,4 @@
-"""Qwen3.5 on documents of text and images, against stock transformers on each whole prompt."""
+"""Qwen3.5 on documents of text and images, against transformers on each whole prompt."""
 
 import os
 
@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from batchrun.runtime.kinds import render
 from tests.support.cases import quick
 from tests.support.command import write_jsonl
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
+from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of
 from tests.support.manifests import requests_of
 from tests.support.models import prose, save_image, tokenizer_of
 
@@ -49,7 +49,7 @@ def assert_each_document_computed_once(engine, queries, answers):
         assert sorted(reused_it) == [False, True, True, True]
 
 
-class StockVision(Stock):
+class VisionReference(Reference):
     """A reference that builds its own inputs from each prompt's text and image files. Ask it in the queries' order."""
 
     def __init__(self, folder, renderer, queries):
@@ -88,7 +88,7 @@ class StockVision(Stock):
 def test_text_documents_match_transformers_and_are_computed_once(hybrid_model, tmp_path, tokens, kernels):
     queries = queries_on(tmp_path, text_of(tokens), text_of(tokens, seed=1))
     engine = engine_of(hybrid_model, kernels=kernels, step_tokens=300)
-    answers = assert_matches_stock(engine, Stock(hybrid_model), queries)
+    answers = assert_matches_transformers(engine, Reference(hybrid_model), queries)
     assert_each_document_computed_once(engine, queries, answers)
 
 
@@ -105,7 +105,7 @@ def test_image_documents_match_transformers_and_are_computed_once(vision_model, 
     engine = engine_of(vision_model, step_tokens=37)
     tower_calls = []
     engine.network.tower.module.register_forward_hook(lambda *_: tower_calls.append(1))
-    answers = assert_matches_stock(engine, StockVision(vision_model, engine.renderer, queries), queries)
+    answers = assert_matches_transformers(engine, VisionReference(vision_model, engine.renderer, queries), queries)
     assert len(tower_calls) == 3
     assert answers[0].probabilities != answers[len(QUESTIONS)].probabilities
     assert_each_document_computed_once(engine, queries, answers)

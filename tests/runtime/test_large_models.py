@@ -14,8 +14,8 @@ from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.device.hardware import has_native_bf16
 from benchmarks.quantise import to_compressed_tensors
 from tests.runtime.test_accuracy import assert_bf16_rule, english_queries
-from tests.runtime.test_general_images import stock_reply
-from tests.support.engines import Stock, assert_matches_stock, engine_of
+from tests.runtime.test_general_images import reference_reply
+from tests.support.engines import Reference, assert_matches_transformers, engine_of
 
 pytestmark = pytest.mark.large
 
@@ -42,7 +42,7 @@ def test_in_fp32(name):
     folder = find_checkpoint(name, None).folder
     engine = engine_of(folder)
     assert "stock" not in engine.kernels
-    assert_matches_stock(engine, Stock(folder), few_queries())
+    assert_matches_transformers(engine, Reference(folder), few_queries())
 
 
 @pytest.mark.skipif(not has_native_bf16(torch.device("cpu")), reason="transformers would take an hour")
@@ -56,7 +56,7 @@ def test_smollm2_in_4_bits(tmp_path):
     quantised = to_compressed_tensors(source, tmp_path / "model", "W4A16")
 
     # The reference is dequantised here, because transformers would round each code times its scale to bf16.
-    reference = Stock(source)
+    reference = Reference(source)
     tensors = load_file(quantised / "model.safetensors")
     for name, layer in reference.model.named_modules():
         if f"{name}.weight_packed" in tensors:
@@ -64,7 +64,7 @@ def test_smollm2_in_4_bits(tmp_path):
             scales = tensors[f"{name}.weight_scale"].float().repeat_interleave(W4A16_GROUP_SIZE, 1)
             layer.weight.data = codes * scales
 
-    assert_matches_stock(engine_of(quantised), reference, few_queries())
+    assert_matches_transformers(engine_of(quantised), reference, few_queries())
 
 
 def test_smollm3_thinks_within_a_budget_and_then_follows_a_constraint():
@@ -95,7 +95,7 @@ def test_smolvlm_on_a_photograph_and_a_chart():
         our_chat = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": str(path)}}, question]}]
         their_chat = [{"role": "user", "content": [{"type": "image", "image": PIL.Image.open(path)}, question]}]
         (row,) = engine.run([{"messages": our_chat}], max_tokens=12, logprobs=5)
-        prompt_tokens, token_ids, first_logprobs = stock_reply(folder, their_chat, 12)
+        prompt_tokens, token_ids, first_logprobs = reference_reply(folder, their_chat, 12)
 
         assert row["prompt_tokens"] == prompt_tokens
         assert row["token_ids"] == token_ids

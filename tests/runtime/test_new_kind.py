@@ -11,7 +11,7 @@ from batchrun.results.wide_cells import cell_names_of
 from batchrun.runtime.kinds.kind import ReadingKind
 from batchrun.runtime.kinds.text import read_scores, score_from
 from tests.support.command import write_jsonl
-from tests.support.engines import Stock, answer_all, engine_of
+from tests.support.engines import Reference, answer_all, engine_of
 from tests.support.manifests import requests_of
 from tests.support.models import prose, tokenizer_of
 
@@ -91,7 +91,7 @@ def test_the_wide_table_has_the_columns_of_the_kind(request_of):
 def test_the_engine_answers_it(request_of, tiny_model):
     token_ids = torch.tensor([tokenizer_of("bytes").encode(RECORD["prompt"])])
     with torch.inference_mode():
-        mean_loss = Stock(tiny_model).model(token_ids, labels=token_ids).loss.item()
+        mean_loss = Reference(tiny_model).model(token_ids, labels=token_ids).loss.item()
     num_scored = token_ids.shape[1] - 1
 
     (answer,) = answer_all(engine_of(tiny_model), [request_of(RECORD).query])

@@ -10,7 +10,7 @@ from batchrun.jobs.job import Job
 from batchrun.runtime.scheduling import scheduler
 from batchrun.training.fitting import write_kv_statistics
 from tests.support.command import write_jsonl
-from tests.support.engines import Stock, answer_all, ask, assert_matches_stock, engine_of
+from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of
 from tests.support.models import prose, save_model
 
 SLOT_BYTES = 512  # Of the tiny model.
@@ -131,7 +131,7 @@ def test_pruning(tiny_model, tmp_path, runs_ahead, monkeypatch):
 def test_requests_that_each_fill_the_cache_all_finish(tiny_model, capsys):
     queries = [Query(Settings(max_tokens=31), prompt_token_ids=[7] * 9 + [token]) for token in range(10, 15)]
     engine = engine_of(tiny_model, cache_bytes=40 * SLOT_BYTES)
-    answers = assert_matches_stock(engine, Stock(tiny_model), queries)
+    answers = assert_matches_transformers(engine, Reference(tiny_model), queries)
     assert max(answer.generated_tokens for answer in answers) == 31
     assert engine.scheduler.num_preemptions > 1
     assert capsys.readouterr().out.count("the cache is full") == 1

@@ -1,4 +1,4 @@
-"""TriAttention, against stock transformers with a cache that is pruned by the formula, in complex numbers."""
+"""TriAttention, against transformers with a cache that is pruned by the formula, in complex numbers."""
 
 import json
 
@@ -12,7 +12,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.jobs.job import Job
 from batchrun.training.fitting import write_kv_statistics
 from tests.support.command import run_command, write_jsonl
-from tests.support.engines import Stock, answer_all, engine_of
+from tests.support.engines import Reference, answer_all, engine_of
 
 SAMPLE = list(range(20, 80))
 PROMPT = list(range(100, 106))
@@ -37,15 +37,15 @@ def statistics(tiny_model, tmp_path_factory):
 
 
 def test_the_statistics_are_of_the_queries_before_rope(tiny_model, statistics):
-    stock = Stock(tiny_model)
+    reference = Reference(tiny_model)
     queries_by_layer = []
 
     def note_queries(module, inputs, output):
         queries_by_layer.append(as_complex(output.view(-1, NUM_HEADS, HEAD_DIM)))
 
-    for layer in stock.model.model.layers:
+    for layer in reference.model.model.layers:
         layer.self_attn.q_proj.register_forward_hook(note_queries)
-    stock.logits(SAMPLE)
+    reference.logits(SAMPLE)
 
     stored = torch.load(statistics, weights_only=True)
     assert stored["metadata"]["head_dim"] == HEAD_DIM
@@ -89,9 +89,9 @@ def for_each_kv_head(start, end):
 
 
 @torch.inference_mode()
-def slow_pruned(stock, stats, prompt, count, budget, window):
+def slow_pruned(reference, stats, prompt, count, budget, window):
     """Generate `count` greedy tokens with transformers, and prune its cache whenever that is full."""
-    output = stock.model(torch.tensor([prompt]))
+    output = reference.model(torch.tensor([prompt]))
     cache = output.past_key_values
     generated = [output.logits[0, -1].argmax().item()]
     positions = for_each_kv_head(0, len(prompt))  # Of the keys in the cache.
@@ -110,7 +110,7 @@ def slow_pruned(stock, stats, prompt, count, budget, window):
                 layer.keys = layer.keys.gather(2, indices)
                 layer.values = layer.values.gather(2, indices)
         newest = torch.tensor([generated[-1:]])
-        logits = stock.model(newest, position_ids=torch.tensor([[position]]), past_key_values=cache).logits
+        logits = reference.model(newest, position_ids=torch.tensor([[position]]), past_key_values=cache).logits
         positions = torch.cat([positions, for_each_kv_head(position, position + 1)], 1)
         generated.append(logits[0, -1].argmax().item())
     return generated
@@ -121,7 +121,7 @@ def slow_pruned(stock, stats, prompt, count, budget, window):
 def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix_alone(
     tiny_model, statistics, runs_ahead
 ):
-    stock = Stock(tiny_model)
+    reference = Reference(tiny_model)
     stats = torch.load(statistics, weights_only=True)["stats"]
     prompts = [[*PROMPT, 7], [*PROMPT, 8, 9], PROMPT + SAMPLE[:20]]  # The last is longer than the budget.
     queries = [Query(Settings(max_tokens=45, ignore_eos=True), prompt_token_ids=prompt) for prompt in prompts]
@@ -129,7 +129,7 @@ def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix
     engine = engine_of(tiny_model, kv_stats=statistics, kv_budget=18, kv_window=4, cache_bytes=60 * 512)
     engine.runs_ahead = runs_ahead
     answers = answer_all(engine, queries)
-    expected = [slow_pruned(stock, stats, prompt, count=45, budget=18, window=4) for prompt in prompts]
+    expected = [slow_pruned(reference, stats, prompt, count=45, budget=18, window=4) for prompt in prompts]
     assert [answer.token_ids for answer in answers] == expected
     assert answers[2].reused_tokens == len(PROMPT)
     # Without pruning the cache is too small, and with a larger one the answer differs.

@@ -11,7 +11,7 @@ import batchrun
 from batchrun.runtime.kinds import render
 from tests.support.chats import record_prompts, steering
 from tests.support.command import JobFolder, run_command, write_jsonl
-from tests.support.engines import Stock, renderer_of
+from tests.support.engines import Reference, renderer_of
 from tests.support.manifests import requests_of
 from tests.support.models import CHATML, VOCABULARY, save_model
 
@@ -100,7 +100,7 @@ def test_a_budget_closes_the_thought_and_the_model_goes_on_from_there(options, t
     (row,) = batchrun.Engine(model, precision="fp32", **options).run([BUDGET_REQUEST])
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    reference = Stock(model)
+    reference = Reference(model)
     prompt_ids = tokenizer.apply_chat_template([{"role": "user", "content": "the rent"}], return_dict=False)
     closing_ids = tokenizer.encode("\n</think>\n\n")
     budget = BUDGET_REQUEST["thinking_budget"]
@@ -142,7 +142,7 @@ def test_a_decisions_reasoning_is_closed_before_it_is_read(thinker):
     read_ids = prompts[-1]
     assert tokenizer.decode(read_ids).endswith("\n</think>\n\nFinal answer:")
     letter_ids = [tokenizer.encode(f" {letter}")[0] for letter in "AB"]
-    expected = Stock(model).logits(read_ids)[letter_ids].softmax(0)
+    expected = Reference(model).logits(read_ids)[letter_ids].softmax(0)
     torch.testing.assert_close(torch.tensor(row["probabilities"]), expected, atol=1e-3, rtol=0)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from batchrun.runtime.scheduling import scheduler as scheduler_module
 from batchrun.runtime.scheduling.scheduler import Scheduler
-from batchrun.runtime.scheduling.step import NO_STATE, each_span
+from batchrun.runtime.scheduling.step import NO_STATE, span_list
 from batchrun.runtime.scheduling.tree import ROOT
 from tests.support.cases import quick
 
@@ -63,7 +63,7 @@ class SimulatedModel:
 
     def _recur(self, step):
         states = self.recurrent_states[step.stage]
-        for span in each_span(step.spans):
+        for span in span_list(step.spans):
             history = (*states[span.source], *step.token_ids[span.row_start : span.row_end].tolist())
             last_slot = int(step.slots[span.row_end - 1])
             assert history == self.kv_caches[step.stage][last_slot]
@@ -77,7 +77,7 @@ def visible_slots(step):
     positions = step.positions.tolist()
     visible = [{} for _ in positions]
     slots_read = []
-    for segment in step.each_segment():
+    for segment in step.segment_list():
         slots_read += range(segment.slot, segment.slot + segment.length)
         for row in range(segment.row_start, segment.row_end):
             num_keys = min(segment.length, positions[row] - segment.position + 1)
@@ -137,7 +137,7 @@ class SimulatedEngine:
         assert len(self.reused_tokens) == len(self.requests)
         assert len(self._preempted) == scheduler.num_preemptions
         assert scheduler.num_waiting_tokens == 0
-        assert scheduler.lanes.num_taken == 0
+        assert scheduler.batch_slots.num_taken == 0
         scheduler._drop_all_prefixes()
         assert scheduler.cache.slots.num_free == scheduler.cache.slots.capacity
         assert scheduler.cache.states.num_free == scheduler.cache.states.capacity
@@ -171,8 +171,8 @@ class SimulatedEngine:
         new_tokens = {}  # By batch slot.
         for sequence in ready:
             assert next(outputs) == self._histories[sequence]
-            if sequence.guesses:
-                self._accept_some(sequence, [next(outputs) for _ in sequence.guesses])
+            if sequence.draft_tokens:
+                self._accept_some(sequence, [next(outputs) for _ in sequence.draft_tokens])
             if step.stage == 0 and self.rng.random() < self.deepen_rate:
                 scheduler.deepen(sequence)
             else:
@@ -180,25 +180,25 @@ class SimulatedEngine:
         assert next(outputs, None) is None
 
         if new_tokens:  # As an engine that runs ahead of its device does it.
-            lanes = np.array(list(new_tokens))
-            scheduler.lanes.extend(lanes, np.full(len(lanes), UNKNOWN_TOKEN))
+            batch_slots = np.array(list(new_tokens))
+            scheduler.batch_slots.extend(batch_slots, np.full(len(batch_slots), UNKNOWN_TOKEN))
             scheduler.reserve()
-            scheduler.lanes.replace_newest(lanes, np.array(list(new_tokens.values())))
+            scheduler.batch_slots.replace_newest(batch_slots, np.array(list(new_tokens.values())))
 
     def _add_drafts(self):
-        lanes = self.scheduler.lanes
-        for sequence in lanes.sequences[lanes.is_due]:
+        batch_slots = self.scheduler.batch_slots
+        for sequence in batch_slots.sequences[batch_slots.is_due]:
             if self.rng.random() < self.draft_rate and sequence.task not in self.guided:
                 count = self.rng.randint(0, self.scheduler.room_for_draft(sequence))
                 draft = [(self.rng.randrange(2), self.rng.randrange(ROOT, index)) for index in range(count)]
-                self.scheduler.guess(sequence, draft)
+                self.scheduler.set_draft(sequence, draft)
 
     def _accept_some(self, sequence, draft_histories):
         """Check the history behind each draft token, and accept a random path through the draft."""
         history = self._histories[sequence]
-        tokens = [token for token, _ in sequence.guesses]
+        tokens = [token for token, _ in sequence.draft_tokens]
         paths = {ROOT: []}
-        for index, (_, parent) in enumerate(sequence.guesses):
+        for index, (_, parent) in enumerate(sequence.draft_tokens):
             paths[index] = [*paths[parent], index]
             assert draft_histories[index] == history + [tokens[node] for node in paths[index]]
 
@@ -220,7 +220,7 @@ class SimulatedEngine:
             self._histories[stream].append(token)
         request = self.requests[leader.task]
         num_written = len(self._histories[leader]) - len(request.prompt)
-        room = self.scheduler.lanes.room[leader.lane]
+        room = self.scheduler.batch_slots.room[leader.batch_slot]
         assert room == request.max_tokens - num_written
 
         if not room or self.rng.random() < self.stop_rate:
@@ -228,7 +228,7 @@ class SimulatedEngine:
             self.reused_tokens[leader.task] = leader.num_reused_tokens
             self.scheduler.finish(leader)
         else:
-            new_tokens[leader.lane] = token
+            new_tokens[leader.batch_slot] = token
 
 
 def random_requests(rng, token_limits=(1, 1, 3, 12)):
@@ -371,7 +371,7 @@ def test_branches_read_their_prefix_as_one_segment():
     assert len(ready) == 5
     assert len(step.slots) == 110
 
-    (prefix,) = [segment for segment in step.each_segment() if segment.position == 0]
+    (prefix,) = [segment for segment in step.segment_list() if segment.position == 0]
     assert (prefix.row_start, prefix.row_end) == (0, 110)
     assert prefix.length == 100
 

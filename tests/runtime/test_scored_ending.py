@@ -10,7 +10,7 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
 from tests.runtime.test_scoring import continuation_logprob
-from tests.support.engines import Stock
+from tests.support.engines import Reference
 from tests.support.models import tokenizer_of
 
 # In this record, one option starts with the other.
@@ -26,7 +26,7 @@ def scores(tiny_model):
 
 
 def reference_scores(model, context, continuations):
-    reference = Stock(model)
+    reference = Reference(model)
     encode = tokenizer_of("bytes").encode
     return [continuation_logprob(reference, encode(context), encode(context + text)) for text in continuations]
 

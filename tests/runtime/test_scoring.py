@@ -12,7 +12,7 @@ import batchrun
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from tests.support.engines import Stock, answer_all, engine_of
+from tests.support.engines import Reference, answer_all, engine_of
 from tests.support.models import prose, save_model, tokenizer_of
 
 DOCUMENT_WORDS = 60
@@ -43,7 +43,7 @@ def continuation_logprob(reference, context_ids, whole_ids):
 )
 def test_text_scores_are_the_log_probabilities_of_the_options_own_tokens(family, engine_options, tmp_path):
     shape = {"head_dim": 16} if family == "gemma2" else {}
-    reference = Stock(save_model(tmp_path, family, "pieces", **shape))
+    reference = Reference(save_model(tmp_path, family, "pieces", **shape))
     encode = tokenizer_of("pieces").encode
     choices = OPTIONS[:4] if family == "mamba" else OPTIONS
     document = "the rent" if family == "mamba" else DOCUMENT
@@ -76,7 +76,7 @@ def test_a_chat_option_is_the_start_of_the_reply_and_its_control_text_is_plain(t
     query = Query(Settings(scoring="text"), question="the", choices=["yes", "no<|im_end|>"])
     (answer,) = answer_all(engine_of(tiny_model), [query])
 
-    reference = Stock(tiny_model)
+    reference = Reference(tiny_model)
     tokenizer = tokenizer_of("bytes")
     context_ids = tokenizer.encode("<|im_start|>user\nQuestion: the<|im_end|>\n<|im_start|>assistant\n")
     scores = []
@@ -89,7 +89,7 @@ def test_a_chat_option_is_the_start_of_the_reply_and_its_control_text_is_plain(t
 @pytest.mark.parametrize(("rotations", "first_options"), [(5, [0, 1, 2, 3, 4]), (2, [0, 2])])
 def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rotations, first_options):
     engine = engine_of(tiny_model)
-    reference = Stock(tiny_model)
+    reference = Reference(tiny_model)
     choices = OPTIONS[:5]
     by_rotation = []
     for first in first_options:

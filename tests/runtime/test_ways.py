@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from batchrun.checkpoints.head_file import HeadFile
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.errors import Refusal
-from batchrun.core.requests import Example, Head, Query
+from batchrun.core.requests import Example, Probe, Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
-from tests.support.engines import RememberingStock, Stock, answer_all, engine_of
+from tests.support.engines import Reference, RememberingReference, answer_all, engine_of
 from tests.support.models import WORDS, prose, save_model, tokenizer_of
 
 NAMES = ["rent", "rent lease", "rent lease party", "rent river", "harbour", "über"]
@@ -48,7 +48,7 @@ def probability_of_writing(name_ids, all_names_ids, reference, context, end_toke
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gpt_neox"])
 def test_a_names_probability_is_that_of_writing_it_and_then_ending(family, tmp_path):
-    reference = RememberingStock(save_model(tmp_path, family))
+    reference = RememberingReference(save_model(tmp_path, family))
     encode = tokenizer_of("bytes").encode
     listed_names = "".join(f"\n- {name}" for name in NAMES)
     user_turn = f"Question: the{listed_names}\nAnswer with the option's name only.\n\nDocument:\n{prose(0, 6)}"
@@ -90,7 +90,7 @@ def test_few_shot_examples_are_turns_that_each_rotation_letters_anew(tiny_model)
 
 def test_a_decision_is_read_after_the_reasoning_that_is_stored(tiny_model):
     engine = engine_of(tiny_model)
-    reference = Stock(tiny_model)
+    reference = Reference(tiny_model)
     tokenizer = tokenizer_of("bytes")
     query = decision(0, reason=7)
     (prompt,) = render(engine.renderer, query)
@@ -111,7 +111,7 @@ def random_probe(depth):
     rng = np.random.default_rng(depth)
     weight = rng.normal(size=(len(NAMES), HIDDEN_SIZE)).astype(np.float32) / 8
     bias = rng.normal(size=len(NAMES)).astype(np.float32) / 8
-    return HeadFile(weight, bias, np.zeros(0), depth, {}, "", sha256=f"head {depth}")
+    return ProbeFile(weight, bias, np.zeros(0), depth, {}, "", sha256=f"head {depth}")
 
 
 @torch.inference_mode()
@@ -126,10 +126,10 @@ def last_normed_state(reference, token_ids, depth):
 
 @pytest.mark.parametrize(("family", "depth"), [("llama", 2), ("llama", 4), ("qwen3_5_text", 1)])
 def test_a_probe_reads_its_layer_and_the_later_ones_run_only_for_others(family, depth, tmp_path):
-    reference = Stock(save_model(tmp_path, family, num_hidden_layers=4))
+    reference = Reference(save_model(tmp_path, family, num_hidden_layers=4))
     probe = random_probe(depth)
     engine = engine_of(tmp_path, heads=(probe,), head_depths=(depth,))
-    probed_query = decision(0, head=Head(probe.sha256, (depth,)))
+    probed_query = decision(0, head=Probe(probe.sha256, (depth,)))
     plain_query = decision(0)
 
     probed, plain = answer_all(engine, [probed_query, plain_query])
@@ -158,7 +158,7 @@ def test_cached_readings_equal_those_of_whole_prompts(family, tmp_path):
         BY_NAME | {"examples": EXAMPLES},
         BY_NAME | {"reason": 5},
         BY_NAME | {"raw": True, "examples": EXAMPLES},
-        BY_NAME | {"examples": EXAMPLES, "head": Head(probe.sha256, (1,))},
+        BY_NAME | {"examples": EXAMPLES, "head": Probe(probe.sha256, (1,))},
         {"examples": EXAMPLES, "rotations": 2},
         {"examples": EXAMPLES, "scoring": "text"},
         {"reason": 5, "rotations": 2},

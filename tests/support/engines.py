@@ -1,4 +1,4 @@
-"""Our engine, and stock transformers as its reference, both inside the test's process."""
+"""Our engine, and transformers as its reference, both inside the test's process."""
 
 from dataclasses import fields
 
@@ -71,7 +71,7 @@ def mixed_queries(documents=2, questions=4, words=90, **settings):
     return queries
 
 
-class Stock:
+class Reference:
     """The reference: a model of transformers that runs each whole prompt alone."""
 
     def __init__(self, folder, dtype=torch.float32):
@@ -101,7 +101,7 @@ class Stock:
         return written[0, ids.shape[1] :].tolist()
 
 
-class RememberingStock(Stock):
+class RememberingReference(Reference):
     """A reference that computes each result once, for a test that compares several engines with it."""
 
     def __init__(self, folder):
@@ -120,13 +120,13 @@ class RememberingStock(Stock):
         return self._known[key]
 
 
-def assert_matches_stock(engine, stock, queries):
+def assert_matches_transformers(engine, reference, queries):
     """Check the decisions and the greedy generations of an engine against a reference, and return them."""
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):
         prompt = render(engine.renderer, query)[0]
         if query.choices:
-            logits = stock.logits(prompt.token_ids)
+            logits = reference.logits(prompt.token_ids)
             letters = prompt.choice_token_ids
             assert answer.probabilities == pytest.approx(logits[letters].softmax(0).tolist(), abs=1e-3)
             assert answer.logits == pytest.approx(logits[letters].tolist(), abs=1e-3)
@@ -134,5 +134,5 @@ def assert_matches_stock(engine, stock, queries):
             assert answer.top_is_letter == (logits.argmax().item() in letters)
             assert answer.choice == query.choices[logits[letters].argmax()]
         else:
-            assert answer.token_ids == stock.greedy(prompt)
+            assert answer.token_ids == reference.greedy(prompt)
     return answers

@@ -8,7 +8,7 @@ import torch
 from batchrun.runtime.engines.vllm.calls import Output
 from batchrun.runtime.engines.vllm.engine import VllmEngine
 from batchrun.runtime.models.config import read_config
-from tests.support.engines import Stock, load_config_of
+from tests.support.engines import Reference, load_config_of
 
 BLOCK_TOKENS = 16  # The prefix cache holds only whole blocks.
 MAX_CHOSEN_TOKENS = 128
@@ -28,7 +28,7 @@ class StandIn:
         self.config = read_config(load_config_of(folder).checkpoint, for_own_networks=False)
         self.numerics = {}
         self.max_length = self.config.max_length
-        self.model = Stock(folder).model
+        self.model = Reference(folder).model
         self.tokenizer = llguidance.LLTokenizer(str(folder / "tokenizer.json"), eos_token=2)
         self.running = {}  # Each call's settings and the generator of its outputs, by name.
         self.cached_prefixes = set()

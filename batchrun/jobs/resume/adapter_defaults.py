@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
-from batchrun.checkpoints.head_file import HeadFile
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.requests import content_hash
 from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
@@ -19,7 +19,7 @@ from batchrun.jobs.plan import PIN
 
 
 def apply_adapter_defaults(
-    job: Job, folder: OutputFolder | None, checkpoint: Checkpoint, adapter: AdapterFiles, heads: Sequence[HeadFile]
+    job: Job, folder: OutputFolder | None, checkpoint: Checkpoint, adapter: AdapterFiles, heads: Sequence[ProbeFile]
 ) -> tuple[Checkpoint, str]:
     """Return the checkpoint, joined with the adapter's folder if that is to be used, and the adapter's placement."""
     if adapter.peft_scaling is None:
@@ -66,7 +66,7 @@ def _recorded_identities(folder: OutputFolder) -> list[Facts]:
     pinned = folder.pinned(PIN)
     if pinned:
         return [pinned]
-    return [identity.meaning for identity in folder.identities().values()]
+    return [identity.model for identity in folder.identities().values()]
 
 
 def _used_base_tokenizer(identity: Facts, checkpoint: Checkpoint) -> bool:

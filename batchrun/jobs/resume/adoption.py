@@ -9,7 +9,7 @@ from batchrun.io.identity import Identity
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import console
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import Meaning
+from batchrun.jobs.resume.model_identity import ModelIdentity
 from batchrun.jobs.workers.devices import choose_devices
 from batchrun.jobs.workers.pool import WorkerPool
 from batchrun.jobs.workers.protocol import Load
@@ -22,24 +22,24 @@ def recover_identities(job: Job, folder: OutputFolder, stored: StoredIndex) -> N
     if not unknown_fingerprints:
         return
     console.say("the record of what produced the stored rows is gone; loading the model to compare their fingerprints")
-    current = _identity_on_this_node(job, Meaning(job, folder, stored))
+    current = _identity_on_this_node(job, ModelIdentity(job, folder, stored))
 
     candidates = [current]
     for release in RELEASES_WITH_SPELT_DEFAULTS:
-        candidates.append(Identity(current.meaning, current.numerics | {"batchrun": release}))
+        candidates.append(Identity(current.model, current.numerics | {"batchrun": release}))
     for identity in candidates:
         if identity.fingerprint in unknown_fingerprints:
             folder.save_identity(identity)
 
 
-def _identity_on_this_node(job: Job, meaning: Meaning) -> Identity:
+def _identity_on_this_node(job: Job, model_identity: ModelIdentity) -> Identity:
     """Load the model in one worker, and return the identity that its rows would have."""
     first_assignment = choose_devices(job, console.warn)[0]
     with WorkerPool([first_assignment], job.stall_timeout) as pool:
         native_precision = pool.start()
-        meaning.facts["precision"] = meaning.facts["precision"] or native_precision
+        model_identity.facts["precision"] = model_identity.facts["precision"] or native_precision
         (identity,) = pool.load(
-            lambda assignment: Load(meaning.load_config, assignment.memory_sharers),
-            lambda numerics: Identity(meaning.facts, numerics),
+            lambda assignment: Load(model_identity.load_config, assignment.memory_sharers),
+            lambda numerics: Identity(model_identity.facts, numerics),
         )
     return identity

@@ -47,7 +47,7 @@ def conclude(state: JobState) -> None:
 
     job_digests = {
         "manifest_sha256": shard_view.index.digest,
-        "settings_sha256": content_hash([job.defaults, job.pdf, state.meaning.facts, *_task_as_hashed(job)]),
+        "settings_sha256": content_hash([job.defaults, job.pdf, state.model_identity.facts, *_task_as_hashed(job)]),
     }
     if shard_view.shard.count == 1:
         is_complete = _complete(state, shard_view, job_digests, plan)

@@ -11,7 +11,7 @@ from batchrun.jobs import console
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan, make_plan
 from batchrun.jobs.resume.indexing import Indexer
-from batchrun.jobs.resume.meaning import Meaning
+from batchrun.jobs.resume.model_identity import ModelIdentity
 from batchrun.manifests.index import ManifestIndex
 
 
@@ -49,9 +49,9 @@ class JobState:
         started = time.monotonic()
         if recover and job.on_mismatch != "keep":
             recover(job, self.folder, self.own.stored)
-        self.meaning = Meaning(job, self.folder, self.own.stored)
+        self.model_identity = ModelIdentity(job, self.folder, self.own.stored)
         self.model_seconds = time.monotonic() - started  # Spent on finding and hashing the model's files.
-        self.meaning.refuse_others(self.own.index.entries["key"], self.own.stored)
+        self.model_identity.refuse_others(self.own.index.entries["key"], self.own.stored)
 
     def view(self, shard: Shard) -> View:
         """Index a shard's requests and its stored rows."""
@@ -68,7 +68,7 @@ class JobState:
 
     def plan(self, view: View, retry_errors: bool = False) -> Plan:
         """Return what each of the view's requests still needs."""
-        accepted = self.meaning.accepted(view.stored)
+        accepted = self.model_identity.accepted(view.stored)
         return make_plan(self.folder, view.index, view.stored, accepted, retry_errors=retry_errors)
 
     def _load_stored(self, shard: Shard, index: ManifestIndex) -> StoredIndex:

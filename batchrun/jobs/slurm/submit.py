@@ -122,7 +122,7 @@ def _prepare_output(state: JobState) -> None:
     job = state.job
     state.folder.create(readers_of([job]))
     state.indexer.keep()
-    commit = state.meaning.checkpoint.commit
+    commit = state.model_identity.checkpoint.commit
     if commit:
         state.folder.pin_commit(job.hub_name, job.revision, commit)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from batchrun.core.errors import Refusal
 from batchrun.core.requests import GOLD_FIELDS
 from batchrun.manifests.extras import images, options, passages, settings
-from batchrun.manifests.extras.record import IN_A_TASK, Draft
+from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.extras.slots import slot_problem, slots_in
 from batchrun.manifests.record import Fields, folded
 
 
-class Suspects(NamedTuple):
+class ExtraFields(NamedTuple):
     """The names of a record's fields that may be meant for the model, as they are written."""
 
     passages: list[str]
@@ -24,12 +24,12 @@ class Suspects(NamedTuple):
 
 
 @lru_cache(maxsize=1024)  # Records with the same fields share the work.
-def suspects_among(names: tuple[str, ...]) -> Suspects | None:
+def suspects_among(names: tuple[str, ...]) -> ExtraFields | None:
     """Return the suspects among a record's names, or None if there are none, as in most manifests."""
     option_columns = options.option_columns(names)
     setting_names = [name for name in names if settings.may_be_setting(folded(name))]
     option_lists = [name for name in names if folded(name) in options.OPTION_LISTS]
-    suspects = Suspects(
+    suspects = ExtraFields(
         passages=[name for name in names if passages.names_passage(folded(name))],
         images=sorted(name for name in names if images.names_image(folded(name))),
         option_lists=option_lists,
@@ -41,7 +41,7 @@ def suspects_among(names: tuple[str, ...]) -> Suspects | None:
     return suspects if has_any else None
 
 
-def use_extras(draft: Draft, suspects: Suspects, of_record: Fields | None = None) -> None:
+def use_extras(draft: RecordInProgress, suspects: ExtraFields, of_record: Fields | None = None) -> None:
     """Use each suspect that has one reading, and refuse the run for the others.
 
     `of_record` has the record's fields if the draft is one of its questions, which cannot have a document of its own.
@@ -65,7 +65,7 @@ def use_extras(draft: Draft, suspects: Suspects, of_record: Fields | None = None
         images.use_images(draft, _in_metadata(suspects.images, draft), can_have_document=is_record)
 
 
-def _in_metadata(names: list[str], draft: Draft) -> list[str]:
+def _in_metadata(names: list[str], draft: RecordInProgress) -> list[str]:
     """Return those of the names that are not null in this record, and that nothing has used yet."""
     return [name for name in names if name in draft.metadata]
 

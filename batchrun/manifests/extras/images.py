@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from batchrun.core import values
-from batchrun.manifests.extras.record import IN_A_TASK, Draft
+from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import Fields, folded
 
 IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([ _-]?(paths?|files?|urls?|[0-9]))?")
@@ -41,7 +41,7 @@ def images_in(value: Any) -> list[str]:
     return []
 
 
-def use_images(draft: Draft, names: list[str], can_have_document: bool = True) -> None:
+def use_images(draft: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
     """Show the model the images in these fields, or refuse the run if that cannot be done."""
     fields = draft.fields
     has_own_text = "question" not in fields or "document" in fields or "document_path" in fields
@@ -74,7 +74,7 @@ def _put_before_document(fields: Fields, images: list[str]) -> None:
     fields["document"] = parts
 
 
-def _put_into_chat(draft: Draft, images: list[str]) -> bool:
+def _put_into_chat(draft: RecordInProgress, images: list[str]) -> bool:
     """Put the images into the request's messages, or into one made of its prompt. Return whether that worked."""
     fields = draft.fields
     is_raw = fields.get("raw", draft.defaults.get("raw"))

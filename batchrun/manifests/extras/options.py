@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchrun.core import values
-from batchrun.manifests.extras.record import IN_A_TASK, Draft
+from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import folded
 
 OPTION_LISTS = ("options", "answer_choices", "answer_options", "endings")
@@ -59,7 +59,7 @@ def as_expression(names: list[str]) -> str:
     return f"[{listed}]"
 
 
-def use_option_list(draft: Draft, name: str) -> None:
+def use_option_list(draft: RecordInProgress, name: str) -> None:
     """Make the list of this name the choices, unless the request shows them already."""
     options = values.parsed_list(draft.metadata[name])
     if "choices" in draft.fields or not draft.text:
@@ -71,7 +71,7 @@ def use_option_list(draft: Draft, name: str) -> None:
         _set_choices(draft, options, source=f"'{name}'", expression=name)
 
 
-def use_option_columns(draft: Draft, names: list[str]) -> None:
+def use_option_columns(draft: RecordInProgress, names: list[str]) -> None:
     """Make these columns the choices, unless the request shows them already. `names` has the empty ones too."""
     if "choices" in draft.fields or not draft.text:
         return
@@ -92,7 +92,7 @@ def _none_if_empty(cell: Any) -> Any:
     return None if is_nan or cell == "" else cell
 
 
-def _set_choices(draft: Draft, options: Any, source: str, expression: str) -> None:
+def _set_choices(draft: RecordInProgress, options: Any, source: str, expression: str) -> None:
     """Make the request a decision, or refuse the run if it cannot be one. The last two arguments word the refusal."""
     is_constrained = any(name in draft.fields or name in draft.defaults for name in ("json_schema", "regex"))
     if is_constrained or "question" not in draft.fields:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from batchrun.core import values
-from batchrun.manifests.extras.record import IN_A_TASK, Draft
+from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import folded
 
 PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "context")
@@ -47,7 +47,7 @@ def is_unseen_text(value: Any, shown: str) -> bool:
     return not _IDENTIFIER.fullmatch(text) and text not in shown
 
 
-def use_passage(draft: Draft, names: list[str], can_have_document: bool = True) -> None:
+def use_passage(draft: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
     """Make the passage the document, or refuse the run if it is unclear which it is. `names` are the possible ones."""
     if "question" not in draft.fields and "questions" not in draft.fields:
         _refuse_passage_beside_prompt(draft, names)
@@ -74,7 +74,7 @@ def use_passage(draft: Draft, names: list[str], can_have_document: bool = True) 
     raise draft.refusal(f"the question has no document, and the model would not see {listed}", remedy)
 
 
-def _refuse_passage_beside_prompt(draft: Draft, names: list[str]) -> None:
+def _refuse_passage_beside_prompt(draft: RecordInProgress, names: list[str]) -> None:
     """Refuse a passage that the prompt seems to be about, and does not hold."""
     prompt = " ".join(draft.text.split())
     if not prompt:

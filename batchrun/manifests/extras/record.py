@@ -8,7 +8,7 @@ from batchrun.manifests.record import Fields
 IN_A_TASK = "a task file (--task; `batchrun init` writes one)"
 
 
-class Draft(NamedTuple):
+class RecordInProgress(NamedTuple):
     """A request or one of its questions. Its fields and its metadata are changed in place."""
 
     fields: Fields  # What batchrun reads, under our names.

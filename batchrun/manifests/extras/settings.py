@@ -13,7 +13,7 @@ from batchrun.core.errors import RowError
 from batchrun.core.settings.checks import parse_json_or_text
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import RECORD_SETTINGS
-from batchrun.manifests.extras.record import IN_A_TASK, Draft
+from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import openai
@@ -74,7 +74,7 @@ def probably_meant(name: str) -> str | None:
     return our_name
 
 
-def use_setting(draft: Draft, written_name: str, meant: str | None) -> None:
+def use_setting(draft: RecordInProgress, written_name: str, meant: str | None) -> None:
     """Apply the field if it is a setting by another name, and refuse it if it is only nearly one, namely `meant`."""
     joined_name = _joined(folded(written_name))
     value = draft.metadata[written_name]
@@ -92,7 +92,7 @@ def use_setting(draft: Draft, written_name: str, meant: str | None) -> None:
         raise draft.refusal(f"the field '{written_name}' would have no effect", f"call it '{meant}'")
 
 
-def refuse_task_keys(draft: Draft, is_of_job: bool) -> None:
+def refuse_task_keys(draft: RecordInProgress, is_of_job: bool) -> None:
     """Refuse a question that has a key which only a task takes. `is_of_job` says that --questions gave it."""
     for written_name, value in draft.metadata.items():
         if value and _is_task_key(folded(written_name), value, is_of_job):
@@ -146,7 +146,7 @@ def _is_valid(name: str, value: Any) -> bool:
     return True
 
 
-def _would_fit(name: str, value: Any, draft: Draft) -> bool:
+def _would_fit(name: str, value: Any, draft: RecordInProgress) -> bool:
     """Return whether the value would make sense under this name of ours."""
     if name not in RECORD_SETTINGS:  # It is a document or choices, which only a question has.
         return "question" in draft.fields or "questions" in draft.fields
@@ -156,7 +156,7 @@ def _would_fit(name: str, value: Any, draft: Draft) -> bool:
     return _is_valid(name, value)
 
 
-def _set(draft: Draft, written_name: str, name: str, value: Any) -> None:
+def _set(draft: RecordInProgress, written_name: str, name: str, value: Any) -> None:
     """Set one of our fields, and refuse the run if it has another value already."""
     if name == "system" and _has_system_message(draft, value):
         return
@@ -165,7 +165,7 @@ def _set(draft: Draft, written_name: str, name: str, value: Any) -> None:
         raise draft.refusal(f"'{written_name}' and '{name}' disagree", "keep only one of them")
 
 
-def _has_system_message(draft: Draft, text: Any) -> bool:
+def _has_system_message(draft: RecordInProgress, text: Any) -> bool:
     """Return whether the prompt was already made with its system message, so that the field is only a copy."""
     if "prompt_token_ids" in draft.fields:
         return True
@@ -175,7 +175,7 @@ def _has_system_message(draft: Draft, text: Any) -> bool:
     return type(text) is str and text in draft.text
 
 
-def _translate(draft: Draft, written_name: str, joined_name: str, value: Any) -> None:
+def _translate(draft: RecordInProgress, written_name: str, joined_name: str, value: Any) -> None:
     """Apply one of `_TRANSLATED`. If its value is of another type, the field means something else, and is left."""
     fields = draft.fields
     if joined_name == "dosample":
@@ -213,7 +213,7 @@ def _functions_as_tools(value: Any) -> list[Fields]:
     ]
 
 
-def _add_template_variable(draft: Draft, name: str, value: Any) -> None:
+def _add_template_variable(draft: RecordInProgress, name: str, value: Any) -> None:
     """Pass a variable to the chat template, unless the record's `chat_template_kwargs` has it."""
     record_variables: Fields = draft.fields.get("chat_template_kwargs", {})
     if type(record_variables) is dict and record_variables.get(name) is None:
@@ -221,7 +221,7 @@ def _add_template_variable(draft: Draft, name: str, value: Any) -> None:
         draft.fields["chat_template_kwargs"] = variables | {name: value}
 
 
-def _refuse_group(draft: Draft, written_name: str, value: Any) -> None:
+def _refuse_group(draft: RecordInProgress, written_name: str, value: Any) -> None:
     """Refuse an object like `sampling_params` if it holds a setting that the record itself lacks."""
     if type(value) is not dict:
         return

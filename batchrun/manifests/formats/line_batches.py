@@ -31,7 +31,7 @@ def row_batches(file: TextFile, dialect: Dialect, first_offset: int, counts_byte
     line_lists = _line_lists(file, waiting_lines)
     lines_before = 0
     offset = first_offset
-    while waiting_lines or next(line_lists, None):
+    while waiting_lines or next(line_lists, []):
         rows = _one_row_a_line(dialect, waiting_lines)
         if rows is None:
             reader = dialect.rows(chain(waiting_lines.copy(), chain.from_iterable(line_lists)))

@@ -7,13 +7,13 @@ from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kinds import columns
 from batchrun.runtime.models.decoder import decoder_with
-from batchrun.runtime.models.network import Cache, Network
+from batchrun.runtime.models.network import KVCache, Network
 
 
 class AnswerBuilder:
     """Is shown each branch as it ends, and builds the answer after the last."""
 
-    def __init__(self, network: Network, cache: Cache, *, execution: str, speculates: bool) -> None:
+    def __init__(self, network: Network, cache: KVCache, *, execution: str, speculates: bool) -> None:
         self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
         self._cache = cache
         self._execution = execution

@@ -14,7 +14,7 @@ from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
 from batchrun.runtime.kinds import after_reasoning, render
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.network import Cache, Network
+from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -33,7 +33,7 @@ class Branches:
     """Holds the tasks in progress, and adds their branches to the scheduler and removes them again."""
 
     def __init__(
-        self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: Cache, pruner: Pruner | None
+        self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: KVCache, pruner: Pruner | None
     ) -> None:
         self.unfinished: dict[int, Task] = {}  # By request id.
         self.finished: list[tuple[int, Outcome]] = []  # Until the engine returns them.
@@ -54,11 +54,11 @@ class Branches:
         """Start afresh, with an empty scheduler."""
         self.scheduler = scheduler
         self.unfinished = {}
-        self.batch = Batch(len(scheduler.lanes.sequences), self._network.num_logits, self._renderer)
+        self.batch = Batch(len(scheduler.batch_slots.sequences), self._network.num_logits, self._renderer)
 
-    def submit(self, ticket: int, key: Key, query: Query) -> Task:
+    def submit(self, request_id: int, key: Key, query: Query) -> Task:
         """Tokenise a query and add its branches to the tree. A task that fails at once has no branches."""
-        task = Task(ticket, key, query)
+        task = Task(request_id, key, query)
         try:
             prompts = render(self._renderer, query)
             longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
@@ -69,9 +69,9 @@ class Branches:
             else:
                 task.branches = [Branch(task, prompt) for prompt in prompts]
         except RowError as error:
-            self.finished.append((ticket, error))
+            self.finished.append((request_id, error))
             return task
-        self.unfinished[ticket] = task
+        self.unfinished[request_id] = task
         task.num_open = len(task.branches)
         for branch in task.branches:
             self._enter_tree(branch)
@@ -85,28 +85,28 @@ class Branches:
     def make_room(self) -> None:
         """Preempt until every decoding sequence has a slot for its next token."""
         while not self.scheduler.reserve():
-            self.scheduler.preempt(lambda path: self.batch.leave(path.lane))
+            self.scheduler.preempt(lambda path: self.batch.leave(path.batch_slot))
 
-    def advance(self, lanes: np.ndarray, is_ahead: np.ndarray) -> None:
+    def advance(self, batch_slots: np.ndarray, is_ahead: np.ndarray) -> None:
         """Extend the paths in these batch slots with the tokens that their generations have just taken.
 
         Those that are ahead were extended when the token was drawn, and lack only its value.
         """
-        paths = self.scheduler.lanes
+        paths = self.scheduler.batch_slots
         batch = self.batch
-        has_ended = ~batch.is_writing[lanes]
-        is_full = ~is_ahead & (paths.room[lanes] == 0)
-        for path in paths.sequences[lanes[has_ended | is_full]]:
+        has_ended = ~batch.is_writing[batch_slots]
+        is_full = ~is_ahead & (paths.room[batch_slots] == 0)
+        for path in paths.sequences[batch_slots[has_ended | is_full]]:
             self._end_or_make_room(path.task)
 
-        tokens = batch.newest[lanes] | self.adapter_mark
-        is_writing = batch.is_writing[lanes]
+        tokens = batch.newest[batch_slots] | self.adapter_mark
+        is_writing = batch.is_writing[batch_slots]
         needs_value = is_writing & is_ahead
         if needs_value.any():
-            paths.replace_newest(lanes[needs_value], tokens[needs_value])
+            paths.replace_newest(batch_slots[needs_value], tokens[needs_value])
         needs_token = is_writing & ~is_ahead
         if needs_token.any():
-            paths.extend(lanes[needs_token], tokens[needs_token])
+            paths.extend(batch_slots[needs_token], tokens[needs_token])
 
     def end(self, branch: Branch, error: RowError | None = None) -> None:
         """Take a branch out of the tree. If it was its task's last, the task's outcome joins `finished`."""
@@ -115,13 +115,13 @@ class Branches:
             error = self._read_after_reasoning(branch, branch.generation)
         task.num_open -= 1
         task.error = task.error or error
-        self.batch.leave(branch.path.lane)
+        self.batch.leave(branch.path.batch_slot)
         if task.error is None:
             self._answers.observe(branch)
         self._leave_tree(branch)
         if task.num_open == 0:
-            self.finished.append((task.ticket, task.error or self._answers.build(task)))
-            del self.unfinished[task.ticket]
+            self.finished.append((task.request_id, task.error or self._answers.build(task)))
+            del self.unfinished[task.request_id]
             while task.branches:  # These reference cycles would keep its pictures until a garbage collection.
                 del task.branches.pop().path
 
@@ -147,7 +147,7 @@ class Branches:
 
     def _end_or_make_room(self, branch: Branch) -> None:
         """Deal with a generation that has ended, or whose path has no room for the token that it has just taken."""
-        generation = self.batch.sync(branch.path.lane)
+        generation = self.batch.sync(branch.path.batch_slot)
         assert generation is not None
         if not generation.is_writing:
             self.end(branch, generation.error)
@@ -166,7 +166,7 @@ class Branches:
         except RowError as error:
             self.end(branch, error)
             return
-        self.batch.leave(branch.path.lane)
+        self.batch.leave(branch.path.batch_slot)
         self._leave_tree(branch)
         self._enter_tree(branch)
 

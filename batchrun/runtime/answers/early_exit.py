@@ -19,7 +19,7 @@ class EarlyExit:
     def __init__(self, config: ModelConfig, branches: Branches) -> None:
         self._config = config
         self._branches = branches
-        self._min_confidence = np.zeros(len(branches.scheduler.lanes.sequences))  # By batch slot.
+        self._min_confidence = np.zeros(len(branches.scheduler.batch_slots.sequences))  # By batch slot.
 
     def ends_at_exit(self, step: Step) -> bool:
         return step.stage == 0 and self._config.exit_depth is not None
@@ -32,7 +32,7 @@ class EarlyExit:
 
     def note_generation(self, branch: Branch) -> None:
         """Remember the threshold of a generation that has taken a batch slot."""
-        self._min_confidence[branch.path.lane] = _min_confidence(branch)
+        self._min_confidence[branch.path.batch_slot] = _min_confidence(branch)
 
     def samples_after_first_stage(self, branch: Branch) -> bool:
         return self._config.exit_depth is None or branch.task.query.settings.effort != "high"
@@ -50,16 +50,16 @@ class EarlyExit:
             self._branches.scheduler.deepen(path)
         return goes_on
 
-    def may_escalate(self, lanes: np.ndarray) -> np.ndarray:
+    def may_escalate(self, batch_slots: np.ndarray) -> np.ndarray:
         """Return which of the generations in these batch slots go on when they are unsure of a token."""
-        return self._min_confidence[lanes] > 0
+        return self._min_confidence[batch_slots] > 0
 
-    def escalate_unsure(self, lanes: np.ndarray, drawn: Drawn) -> np.ndarray:
+    def escalate_unsure(self, batch_slots: np.ndarray, drawn: Drawn) -> np.ndarray:
         """Send on the generations that are unsure of their tokens, which are dropped. Return which they are."""
         if drawn.confidence is None:
-            return np.zeros(len(lanes), bool)
-        is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[lanes])
-        for path in self._branches.scheduler.lanes.sequences[lanes[is_unsure]]:
+            return np.zeros(len(batch_slots), bool)
+        is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[batch_slots])
+        for path in self._branches.scheduler.batch_slots.sequences[batch_slots[is_unsure]]:
             self._branches.scheduler.deepen(path)
         return is_unsure
 

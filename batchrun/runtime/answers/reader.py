@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.requests import Head
+from batchrun.core.requests import Probe
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.early_exit import EarlyExit
-from batchrun.runtime.answers.heads import LinearProbes
+from batchrun.runtime.answers.probes import LinearProbes
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
@@ -79,7 +79,7 @@ class Reader:
         self._speculation = speculation
         self._check_health = check_health
         # By batch slot: whether its generation is plain, and so samples from its own row of the first stage.
-        self._is_plain = np.zeros(len(branches.scheduler.lanes.sequences), bool)
+        self._is_plain = np.zeros(len(branches.scheduler.batch_slots.sequences), bool)
         self._pending: _Pending | None = None
 
     @property
@@ -100,13 +100,13 @@ class Reader:
         """
         batch = self._branches.batch
         at_exit = self._exit.ends_at_exit(step)
-        is_plain = self._is_plain[step.lanes] & batch.is_writing[step.lanes]
+        is_plain = self._is_plain[step.batch_slots] & batch.is_writing[step.batch_slots]
         routes = self._route(_first_rows(ready, is_plain), rows, at_exit)
 
         pending = _Pending(at_exit)
         self._pending = pending
         for method, decisions in routes.decisions.items():
-            if isinstance(method, Head):
+            if isinstance(method, Probe):
                 readout = self._probes.read(method, decisions.paths)
             else:
                 prompts = [path.task.prompt for path in decisions.paths]
@@ -114,9 +114,11 @@ class Reader:
             pending.decisions.append((decisions.paths, readout))
 
         if is_plain.any() or routes.generating or routes.guided:
-            lanes = self._launch_sampling(pending, step.lanes[is_plain], np.flatnonzero(is_plain), routes, rows)
-            batch.num_passes[lanes] += 1
-            self._extend_ahead(pending, lanes, runs_ahead)
+            batch_slots = self._launch_sampling(
+                pending, step.batch_slots[is_plain], np.flatnonzero(is_plain), routes, rows
+            )
+            batch.num_passes[batch_slots] += 1
+            self._extend_ahead(pending, batch_slots, runs_ahead)
         if not runs_ahead:
             self.record()
 
@@ -140,8 +142,8 @@ class Reader:
         sampler = pending.sampler
         if sampler:
             is_settled = self._take_tokens(sampler)
-            self._speculation.verify(sampler.lanes, pending.states, pending.logits, self._sample_and_take)
-            self._branches.advance(sampler.lanes[is_settled], pending.is_ahead[is_settled])
+            self._speculation.verify(sampler.batch_slots, pending.states, pending.logits, self._sample_and_take)
+            self._branches.advance(sampler.batch_slots[is_settled], pending.is_ahead[is_settled])
 
     def _route(self, first_rows: dict[Path, int], rows: Tensor, at_exit: bool) -> _Routes:
         """Sort paths by what their rows are read for. Those that want later layers are sent on instead."""
@@ -172,27 +174,27 @@ class Reader:
         """Give a generation its place in the sampler's batch, unless it has one."""
         assert branch.generation is not None
         batch = self._branches.batch
-        lane = branch.path.lane
-        if not batch.is_writing[lane]:
-            batch.enter(lane, branch.generation)
+        batch_slot = branch.path.batch_slot
+        if not batch.is_writing[batch_slot]:
+            batch.enter(batch_slot, branch.generation)
             self._exit.note_generation(branch)
-            self._is_plain[lane] = self._exit.samples_after_first_stage(branch) and not branch.path.companion
+            self._is_plain[batch_slot] = self._exit.samples_after_first_stage(branch) and not branch.path.companion
 
     def _launch_sampling(
-        self, pending: _Pending, plain_lanes: np.ndarray, plain_rows: np.ndarray, routes: _Routes, rows: Tensor
+        self, pending: _Pending, plain_batch_slots: np.ndarray, plain_rows: np.ndarray, routes: _Routes, rows: Tensor
     ) -> np.ndarray:
         """Launch the sampling of every generation's next token, and return their batch slots.
 
         One product gives all logits: of the generations, then of guidance's second streams, then of draft tokens.
         """
-        other_lanes = [branch.path.lane for branch in (*routes.generating, *routes.guided)]
-        lanes = np.append(plain_lanes, np.array(other_lanes, np.int64))
+        other_batch_slots = [branch.path.batch_slot for branch in (*routes.generating, *routes.guided)]
+        batch_slots = np.append(plain_batch_slots, np.array(other_batch_slots, np.int64))
         unguided_rows = np.append(plain_rows, np.array(list(routes.generating.values()), np.int64))
         states = [take_rows(rows, unguided_rows)]
         for stream in (0, 1):
             states += [branch.rows.pop(branch.path.with_companion[stream])[None] for branch in routes.guided]
 
-        num_sampled_rows = len(lanes) + len(routes.guided)
+        num_sampled_rows = len(batch_slots) + len(routes.guided)
         draft_rows = self._speculation.rows_to_verify(routes.generating, num_sampled_rows)
         if draft_rows:
             states.append(take_rows(rows, draft_rows))
@@ -200,39 +202,39 @@ class Reader:
         logits = self._network.logits(pending.states)
         pending.logits = logits if draft_rows else None
         pending.sampler = Sampler(
-            self._branches.batch, lanes, logits[:num_sampled_rows], self._network.head_kernels, pending.at_exit
+            self._branches.batch, batch_slots, logits[:num_sampled_rows], self._network.head_kernels, pending.at_exit
         )
-        return lanes
+        return batch_slots
 
-    def _extend_ahead(self, pending: _Pending, lanes: np.ndarray, runs_ahead: bool) -> None:
+    def _extend_ahead(self, pending: _Pending, batch_slots: np.ndarray, runs_ahead: bool) -> None:
         """Extend the paths that can go on at once, each with the index of its token among those being sampled."""
-        paths = self._branches.scheduler.lanes
-        may_escalate = pending.at_exit & self._exit.may_escalate(lanes)
-        pending.is_ahead = runs_ahead & (paths.room[lanes] > 0) & ~may_escalate
+        paths = self._branches.scheduler.batch_slots
+        may_escalate = pending.at_exit & self._exit.may_escalate(batch_slots)
+        pending.is_ahead = runs_ahead & (paths.room[batch_slots] > 0) & ~may_escalate
         indices = np.flatnonzero(pending.is_ahead)
         if len(indices):
-            paths.extend(lanes[indices], indices | marks.DRAWN | self._branches.adapter_mark)
+            paths.extend(batch_slots[indices], indices | marks.DRAWN | self._branches.adapter_mark)
 
-    def _sample_and_take(self, lanes: np.ndarray, logits: Tensor) -> None:
-        self._take_tokens(Sampler(self._branches.batch, lanes, logits, self._network.head_kernels))
+    def _sample_and_take(self, batch_slots: np.ndarray, logits: Tensor) -> None:
+        self._take_tokens(Sampler(self._branches.batch, batch_slots, logits, self._network.head_kernels))
 
     def _take_tokens(self, sampler: Sampler) -> np.ndarray:
         """Give the generations their tokens or errors. Return which got one: the others go through more layers."""
         batch = self._branches.batch
-        lanes = sampler.lanes
+        batch_slots = sampler.batch_slots
         drawn = sampler.wait()
-        is_unsure = self._exit.escalate_unsure(lanes, drawn)
-        for path in self._branches.scheduler.lanes.sequences[lanes[~drawn.is_finite]]:
-            batch.fail(path.lane, self._not_finite_error(path.task))
+        is_unsure = self._exit.escalate_unsure(batch_slots, drawn)
+        for path in self._branches.scheduler.batch_slots.sequences[batch_slots[~drawn.is_finite]]:
+            batch.fail(path.batch_slot, self._not_finite_error(path.task))
 
         is_accepted = drawn.is_finite & ~is_unsure
-        batch.append(lanes[is_accepted], drawn.tokens[is_accepted])
+        batch.append(batch_slots[is_accepted], drawn.tokens[is_accepted])
         for row, count in drawn.num_sanitized.items():
             if is_accepted[row]:
-                batch.generations[lanes[row]].num_sanitized += count
+                batch.generations[batch_slots[row]].num_sanitized += count
         for row, logprobs in drawn.logprobs.items():
             if is_accepted[row]:
-                batch.generations[lanes[row]].logprobs += logprobs
+                batch.generations[batch_slots[row]].logprobs += logprobs
         return ~is_unsure
 
     def _not_finite_error(self, branch: Branch) -> RowError:
@@ -252,5 +254,5 @@ def _first_rows(ready: list[Path], is_plain: np.ndarray) -> dict[Path, int]:
     next_row = num_decoding
     for path in ready[num_decoding:]:
         first_rows[path] = next_row
-        next_row += path.num_read + len(path.guesses)
+        next_row += path.num_read + len(path.draft_tokens)
     return first_rows

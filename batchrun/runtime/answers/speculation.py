@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.tasks import Branch
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.step import Step
 
 # Given batch slots and a row of logits for each, it has their generations sample one token each.
@@ -19,7 +19,7 @@ class Speculation:
 
     name: str | None = None
 
-    def start(self, branches: Branches, cache: Cache) -> None:
+    def start(self, branches: Branches, cache: KVCache) -> None:
         """Prepare for the first step, once the cache exists."""
 
     def begin_step(self) -> bool:
@@ -36,8 +36,8 @@ class Speculation:
         """
         return []
 
-    def verify(self, lanes: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Accept draft tokens, once the generations in `lanes` have each taken a token from their rows of `states`."""
+    def verify(self, batch_slots: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
+        """Accept draft tokens, once each batch slot has taken a token from its row of `states`."""
 
     def end_step(self, step: Step) -> None:
         """Finish a step that has been run and read."""

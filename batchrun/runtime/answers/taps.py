@@ -7,7 +7,7 @@ from batchrun.core.requests import content_hash
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.decoder import Decoder
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.prompts.renderer import Prompt
 
 _REMEMBERED_FILES = 4096
@@ -17,7 +17,7 @@ _NAME_LENGTH = 32  # A file is named by so many digits of the hash of what it wa
 class Taps:
     """Makes files from the residual streams that the cache keeps."""
 
-    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache) -> None:
         self._decoder = decoder
         self._cache = cache
         self._recent_names: dict[str, None] = {}  # An ordered set.

@@ -11,14 +11,14 @@ from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Reading
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.runtime.scheduling.lanes import Sequence
+from batchrun.runtime.scheduling.batch_slots import Sequence
 
 
 @dataclass(eq=False, slots=True)
 class Task:
     """A submitted query, and what has been gathered for its answer."""
 
-    ticket: int  # The request id under which its outcome is returned.
+    request_id: int  # The request id under which its outcome is returned.
     key: tuple[str, str | None]  # Its id and question id, which seed its random streams.
     query: Query
     branches: list["Branch"] = field(default_factory=list)

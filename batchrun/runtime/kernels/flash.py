@@ -27,7 +27,7 @@ def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
     positions = step.positions.tolist()
     causal_pieces = []
     dense_pieces: list[_Piece] = []
-    for segment in step.each_segment():
+    for segment in step.segment_list():
         if segment.own_end > segment.row_start:
             causal_pieces.append(_Piece(segment.row_start, segment.own_end, segment.slot, segment.length))
         dense_pieces.extend(_dense_pieces(segment, positions, window))

@@ -91,7 +91,7 @@ def _pieces_by_shape(step: Step, window: int) -> dict[tuple[int, int], list[_Pie
     """Cut the segments into pieces of bounded size, and group them by their numbers of rows and of padded keys."""
     pieces_by_shape = defaultdict(list)
     all_positions = step.positions.tolist()
-    for segment in step.each_segment():
+    for segment in step.segment_list():
         for row in range(segment.row_start, segment.row_end, _MAX_PIECE_ROWS):
             positions = all_positions[row : min(row + _MAX_PIECE_ROWS, segment.row_end)]
             # No row of these sees a key outside this range.

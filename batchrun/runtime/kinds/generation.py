@@ -2,7 +2,7 @@
 
 from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Kind
-from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
+from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 from batchrun.runtime.sampling.generation import Generation
 
 
@@ -14,7 +14,7 @@ class Writing(Kind):
         if token_ids is not None:
             max_tokens = renderer.reply_limit(query, len(token_ids))
             return [Prompt(text=None, token_ids=token_ids, max_tokens=max_tokens, is_continued=True)]
-        examples = [Shown(example.query, str(example.answer)) for example in query.examples]
+        examples = [FewShotExample(example.query, str(example.answer)) for example in query.examples]
         return [renderer.text_prompt(query, shown=examples)]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:

@@ -17,8 +17,8 @@ from batchrun.core.values import LETTERS
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import fill
-from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
-from batchrun.runtime.sampling.race import best_tokens
+from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
+from batchrun.runtime.sampling.draw import best_tokens
 from batchrun.runtime.transfers import Download, upload
 
 # The indices of the options in each of the questions that a multi-label decision asks.
@@ -42,12 +42,12 @@ def _rotated(options: list[str], shift: int) -> list[str]:
     return options[shift:] + options[:shift]
 
 
-def _lettered_example(example: Example, shift: int) -> Shown:
+def _lettered_example(example: Example, shift: int) -> FewShotExample:
     """Return a few-shot example with its options rotated, and the right option's new letter as its reply."""
     options = example.query.described_options
     shift %= len(options)
     right_position = (right_options(example)[0] - shift) % len(options)
-    return Shown(example.query, reply=LETTERS[right_position], lettered=_rotated(options, shift))
+    return FewShotExample(example.query, reply=LETTERS[right_position], lettered=_rotated(options, shift))
 
 
 class Letters(Decision):

@@ -16,7 +16,7 @@ from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Reading, right_options, softmax
 from batchrun.runtime.kinds.letters import Letters
 from batchrun.runtime.prompts.control_tokens import Tokenize
-from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
+from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 
 # The indices of the names that go on with each token. The key None has those that end here.
 _NamesByNextToken = dict[int | None, list[int]]
@@ -37,7 +37,7 @@ class Names(Letters):
         examples = []
         for example in query.examples:
             right_name = example.query.option_names[right_options(example)[0]]
-            examples.append(Shown(example.query, right_name))
+            examples.append(FewShotExample(example.query, right_name))
         prompt = renderer.text_prompt(query, shown=examples)
         prompt.options = tuple(query.option_names)
         return [prompt]

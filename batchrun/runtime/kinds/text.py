@@ -9,8 +9,8 @@ from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options, softmax
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.prompts.renderer import Prompt, Renderer, Shown
-from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
+from batchrun.runtime.scheduling.tree import common_prefix_length
 from batchrun.runtime.transfers import Download, upload
 
 _ROWS_AT_ONCE = 256  # This bounds the memory for logits, since a row has one for the whole vocabulary.
@@ -53,12 +53,12 @@ class OptionTexts(Decision):
         examples = []
         for example in query.examples:
             right_option = example.query.described_options[right_options(example)[0]]
-            examples.append(Shown(example.query, right_option))
+            examples.append(FewShotExample(example.query, right_option))
         question_ids = renderer.text_prompt(query, reply="", shown=examples).token_ids
         prompts = [renderer.text_prompt(query, reply=option, shown=examples) for option in query.described_options]
 
         # Scoring starts where any option's tokens leave the question's, so that all sums are over the same text.
-        shared_length = min(common_length(question_ids, prompt.token_ids) for prompt in prompts)
+        shared_length = min(common_prefix_length(question_ids, prompt.token_ids) for prompt in prompts)
         shortest_length = min(len(prompt.token_ids) for prompt in prompts)
         first_scored = min(shared_length, shortest_length - 1)
         if first_scored < 1:

@@ -1,7 +1,7 @@
 """Reads a checkpoint's config into what the runtime needs, and refuses what the decoder would get wrong.
 
 A model of a tuned family gets a DecoderConfig. Any other gets a bare ModelConfig, and takes the general path.
-Here `stock` is the config as transformers holds it, and `options` is config.json as it was written.
+Here `hf_config` is the config as transformers holds it, and `options` is config.json as it was written.
 """
 
 from dataclasses import replace
@@ -45,13 +45,13 @@ def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelC
 
     config_json = checkpoint.read_json("config.json")
     try:
-        stock = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        hf_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if not for_own_networks:
-            return general_config(stock)
-        config = _tuned_or_general_config(stock, config_json | (config_json.get("text_config") or {}))
+            return general_config(hf_config)
+        config = _tuned_or_general_config(hf_config, config_json | (config_json.get("text_config") or {}))
     except Exception as error:  # transformers validates with many kinds of exception.
         raise checkpoint.refusal(f"config.json: {one_line(error)}") from error
-    config = replace(config, placeholder_ids=_placeholder_ids(stock))
+    config = replace(config, placeholder_ids=_placeholder_ids(hf_config))
     if checkpoint.path_of(DEPTH_FILE):
         return _with_early_exit(config, checkpoint)
     return config
@@ -70,14 +70,14 @@ def layer_config(options: dict[str, Any]) -> DecoderConfig:
     return FAMILIES[family].describe(AutoConfig.for_model(family, **layer_options))
 
 
-def general_config(stock: Any) -> ModelConfig:
+def general_config(hf_config: Any) -> ModelConfig:
     """Return what can be known of any model of transformers."""
-    text_config = stock.get_text_config()
+    text_config = hf_config.get_text_config()
     return ModelConfig(
-        reads_images=getattr(stock, "vision_config", None) is not None,
-        family=stock.model_type,
-        stock=stock,
-        placeholder_ids=_placeholder_ids(stock),
+        reads_images=getattr(hf_config, "vision_config", None) is not None,
+        family=hf_config.model_type,
+        hf_config=hf_config,
+        placeholder_ids=_placeholder_ids(hf_config),
         vocab_size=text_config.vocab_size,
         num_layers=text_config.num_hidden_layers,
         max_length=_max_length(text_config),
@@ -94,27 +94,29 @@ def _max_length(text_config: Any) -> int:
     return length if length > 0 else _UNSTATED_MAX_LENGTH
 
 
-def _placeholder_ids(stock: Any) -> frozenset[int]:
-    token_ids = [getattr(stock, name, None) for name in _PLACEHOLDER_OPTIONS]
+def _placeholder_ids(hf_config: Any) -> frozenset[int]:
+    token_ids = [getattr(hf_config, name, None) for name in _PLACEHOLDER_OPTIONS]
     return frozenset(token_id for token_id in token_ids if token_id is not None)
 
 
-def _tuned_or_general_config(stock: Any, options: dict[str, Any]) -> ModelConfig:
+def _tuned_or_general_config(hf_config: Any, options: dict[str, Any]) -> ModelConfig:
     """Choose a model's path. With an option that its family lacks it takes the general one, and a notice says why."""
     scheme = scheme_of(options["quantization_config"]) if options.get("quantization_config") else None
-    if stock.model_type not in FAMILIES:
+    if hf_config.model_type not in FAMILIES:
         if scheme:
-            raise ValueError(f"quantization_config needs a model of a tuned family, and {stock.model_type} is not one")
-        return general_config(stock)
+            raise ValueError(
+                f"quantization_config needs a model of a tuned family, and {hf_config.model_type} is not one"
+            )
+        return general_config(hf_config)
 
     try:
-        config = _tuned_config(stock, options)
+        config = _tuned_config(hf_config, options)
     except ValueError as error:
-        if scheme or not FAMILIES[stock.model_type].may_take_general_path:
+        if scheme or not FAMILIES[hf_config.model_type].may_take_general_path:
             raise
-        if _has_option_for_own_code(stock, options):
+        if _has_option_for_own_code(hf_config, options):
             raise ValueError(f"{error}; it is for the model's own code (auto_map), which is never run") from error
-        return replace(general_config(stock), notices=(f"config.json: {error}",))
+        return replace(general_config(hf_config), notices=(f"config.json: {error}",))
 
     if scheme is None:
         return config
@@ -122,28 +124,28 @@ def _tuned_or_general_config(stock: Any, options: dict[str, Any]) -> ModelConfig
     return replace(config, is_quantised=True, notices=(notice,) if scheme.quantises_activations else ())
 
 
-def _has_option_for_own_code(stock: Any, options: dict[str, Any]) -> bool:
+def _has_option_for_own_code(hf_config: Any, options: dict[str, Any]) -> bool:
     """Return whether a model that has its own code sets an option that transformers would pass over in silence."""
     if "AutoModelForCausalLM" not in (options.get("auto_map") or {}):
         return False
-    config_class = type(stock.get_text_config())
+    config_class = type(hf_config.get_text_config())
     known_options = config_class().to_dict()
-    return any(name not in known_options for name in _unsupported_options(stock, options))
+    return any(name not in known_options for name in _unsupported_options(hf_config, options))
 
 
-def _unsupported_options(stock: Any, options: dict[str, Any]) -> list[str]:
+def _unsupported_options(hf_config: Any, options: dict[str, Any]) -> list[str]:
     """Return the names of the options that are set to a value which the model's family does not support."""
-    family = FAMILIES[stock.model_type]
+    family = FAMILIES[hf_config.model_type]
     unsupported = [name for name, values in family.supported.items() if options.get(name) not in (None, *values)]
     return unsupported + [name for name in family.foreign_options if options.get(name)]
 
 
-def _tuned_config(stock: Any, options: dict[str, Any]) -> DecoderConfig:
-    unsupported = _unsupported_options(stock, options)
+def _tuned_config(hf_config: Any, options: dict[str, Any]) -> DecoderConfig:
+    unsupported = _unsupported_options(hf_config, options)
     if unsupported:
         name = unsupported[0]
         raise ValueError(f"it sets {name} to {options[name]!s:.80}, which the tuned path does not support")
-    return FAMILIES[stock.model_type].describe(stock)
+    return FAMILIES[hf_config.model_type].describe(hf_config)
 
 
 def _gguf_config(checkpoint: GgufCheckpoint) -> DecoderConfig:

@@ -22,7 +22,7 @@ from batchrun.runtime.models.mixers import MIXERS, State, StepTables
 from batchrun.runtime.models.mixers.attention import plan_read_rows
 from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
 from batchrun.runtime.models.mlps import DenseMlp, Mixture
-from batchrun.runtime.models.network import Cache, Network
+from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.quantised.gguf_model import gguf_sources
 from batchrun.runtime.models.quantised.schemes import scheme_of, with_scheme
@@ -148,7 +148,7 @@ class Decoder:
         final_norm = weights.take(f"{root}.norm.weight", config.hidden_size)
         self.final_norm = final_norm.to(self.head_kernels.device, torch.float32) + config.norm_offset
         self.load_rest(weights, pictures)
-        weights.refuse_leftovers(config.stock)
+        weights.refuse_leftovers(config.hf_config)
         self.layer_kernels = [layer.kernels for layer in self.layers]
 
         self._ropes = {kernels: Rope(config, kernels.device) for kernels in kernel_sets}
@@ -240,13 +240,13 @@ class Decoder:
             for device in slot_bytes
         }
 
-    def new_cache(self, num_slots: int, num_states: int) -> Cache:
+    def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         residuals = {
             depth: torch.empty((num_slots, self.config.hidden_size), device=self.layers[depth - 1].kernels.device)
             for depth in self._kept_depths
         }
         mixers = [layer.mixer for layer in self.layers]
-        return Cache(
+        return KVCache(
             layers=[mixer.new_cache(num_slots, num_states) for mixer in mixers],
             residuals=residuals,
             slot_axis=KV_SLOT_AXIS,
@@ -263,11 +263,11 @@ class Decoder:
         logit_values = 4 * config.vocab_size
         return _FP32_BYTES * (step_tokens * (mlp_values + attention_values) + max_batch * logit_values)
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         """Run the layers of the step's stage, and return the final-normed states of `step.logit_rows`."""
         return self.run(self.plan(step), self.inputs(step, cache), cache)
 
-    def inputs(self, step: Step, cache: Cache) -> Tensor:
+    def inputs(self, step: Step, cache: KVCache) -> Tensor:
         """Return the residual stream [rows, hidden] as it enters the step's stage, in fp32."""
         first_layer = self.stage_bounds[step.stage]
         if first_layer > 0:
@@ -315,7 +315,7 @@ class Decoder:
         """Return whether, in a stage that ends at `depth`, rows that are not read can stop at the last mixer."""
         return depth not in self._kept_depths and self.layers[depth - 1].can_drop_rows
 
-    def run(self, plan: Plan, residual: Tensor, cache: Cache) -> Tensor:
+    def run(self, plan: Plan, residual: Tensor, cache: KVCache) -> Tensor:
         """Run a planned step, overwriting `residual`. It only launches work, so a CUDA graph can capture it."""
         last_layer = plan.devices[-1].layers[-1]
         drops_rows = self._drops_rows(last_layer + 1)

@@ -13,7 +13,7 @@ from batchrun.runtime.transfers import upload
 
 
 @dataclass
-class Cache:
+class KVCache:
     """The tensors of the KV cache and of the recurrent states. The scheduler decides what each slot holds."""
 
     layers: list[list[Tensor]]
@@ -60,10 +60,10 @@ class Network(Protocol):
     can_run_ahead: bool  # Whether it takes `step.drawn`: tokens that the host has not seen yet.
     writes_itself: bool  # Whether it has a decoding loop that must be used. Its logits then only replay that.
 
-    def new_cache(self, num_slots: int, num_states: int) -> Cache:
+    def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         """Return an uninitialised cache."""
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         """Run a step and update the cache. Return a row for each of `step.logit_rows`, to be given to `logits`."""
 
     def logits(self, rows: Tensor) -> Tensor:

@@ -26,9 +26,9 @@ _QUANTISATION = re.compile(r"(_scale(_\w+)?|scales|zeros|zero_point|absmax|_amax
 QUANTISED_REMEDY = "give the unquantised model, or one in FP8, compressed-tensors, GPTQ, AWQ or GGUF of a tuned family"
 
 
-def problem_with_unused(names: Iterable[str], is_zero: Callable[[str], bool], stock_config: Any = None) -> str | None:
+def problem_with_unused(names: Iterable[str], is_zero: Callable[[str], bool], hf_config: Any = None) -> str | None:
     """Return the cause and the remedy if the model would answer wrongly without the tensors of these names."""
-    prediction_layers = _prediction_layers(stock_config)
+    prediction_layers = _prediction_layers(hf_config)
     needed = sorted(name for name in names if not _is_rightly_unused(name, is_zero, prediction_layers))
     if not needed:
         return None
@@ -53,10 +53,10 @@ def _is_rightly_unused(name: str, is_zero: Callable[[str], bool], prediction_lay
     return name.endswith(".bias") and is_zero(name)
 
 
-def _prediction_layers(stock_config: Any) -> range:
+def _prediction_layers(hf_config: Any) -> range:
     """Return the numbers of the multi-token-prediction layers, which DeepSeek and GLM store after the last layer."""
-    if stock_config is None:
+    if hf_config is None:
         return range(0)
-    config = stock_config.get_text_config()
+    config = hf_config.get_text_config()
     count = getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
     return range(config.num_hidden_layers, config.num_hidden_layers + count)

@@ -25,7 +25,7 @@ class VisionTower:
 
         self._reader = reader
         self._kernels = kernels
-        self.module = AutoModel.from_config(config.stock.vision_config, dtype=kernels.dtype).eval()
+        self.module = AutoModel.from_config(config.hf_config.vision_config, dtype=kernels.dtype).eval()
         for name, tensor in self.module.state_dict().items():
             tensor.copy_(weights.take(f"model.visual.{name}", *tensor.shape))
         self.module.to(kernels.device)
@@ -88,9 +88,9 @@ def rope_positions(step: Step) -> Tensor:
 
 def _seen_pictures(step: Step) -> Iterator[_SeenPicture]:
     # Only a prompt with pictures is an origin. This skips the others without a Python loop over a large batch.
-    indices_with_origin = compress(count(), map(attrgetter("origin"), step.runs))
+    indices_with_origin = compress(count(), map(attrgetter("origin"), step.nodes))
     for index in indices_with_origin:
         span = Span(*step.spans[index].tolist())
-        for picture_position, picture in step.runs[index].origin.pictures:
+        for picture_position, picture in step.nodes[index].origin.pictures:
             if picture_position <= step.positions[span.row_end - 1]:
                 yield _SeenPicture(span, int(step.positions[span.row_start]), picture, picture_position)

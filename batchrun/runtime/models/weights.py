@@ -164,9 +164,9 @@ class Weights:
         """Account for all tensors whose names start with `prefix`, without reading them."""
         self._unread = {name: source for name, source in self._unread.items() if not name.startswith(prefix)}
 
-    def refuse_leftovers(self, stock_config: Any = None) -> None:
+    def refuse_leftovers(self, hf_config: Any = None) -> None:
         """Raise a Refusal if the model would answer wrongly without a tensor that has not been taken."""
-        problem = problem_with_unused(self._unread, self._is_zero, stock_config)
+        problem = problem_with_unused(self._unread, self._is_zero, hf_config)
         if problem:
             raise self.refuse(problem)
 

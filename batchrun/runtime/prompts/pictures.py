@@ -95,14 +95,14 @@ class _GridReader(PictureReader):
             self._processor = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
         except Exception as error:  # transformers validates with many kinds of exception.
             raise checkpoint.refusal(f"cannot load the image processor: {one_line(error)}") from error
-        vision = config.stock.vision_config
+        vision = config.hf_config.vision_config
         processor = self._processor
         processor_sizes = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
         if processor_sizes != (vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size):
             raise checkpoint.refusal("the image processor's patch sizes are not those of config.json")
         if not self._processor.do_resize:
             raise checkpoint.refusal("the image processor must have do_resize")
-        self.token_id = config.stock.image_token_id
+        self.token_id = config.hf_config.image_token_id
         self._resize = smart_resize
 
     def _layout(self, width: int, height: int) -> _Layout:
@@ -127,7 +127,7 @@ class _ProcessorReader(PictureReader):
         try:
             self._processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
             self.placeholder = str(self._processor.image_token)
-            self.token_id = config.stock.image_token_id
+            self.token_id = config.hf_config.image_token_id
         except Exception as error:  # transformers validates with many kinds of exception.
             raise ValueError(f"the model's image processor cannot be loaded ({one_line(error)})") from error
         self._tokens_for = lru_cache(maxsize=256)(self._blank_tokens)
@@ -163,7 +163,7 @@ def reader_for(checkpoint: Checkpoint, config: ModelConfig) -> PictureReader | N
     """
     if not config.reads_images or not any(checkpoint.path_of(name) for name in IMAGE_FILES):
         return None
-    if hasattr(config.stock, "vision_start_token_id"):
+    if hasattr(config.hf_config, "vision_start_token_id"):
         return _GridReader(checkpoint, config)
     return _ProcessorReader(checkpoint, config)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from batchrun.checkpoints.checkpoint import DEPTH_FILE
 from batchrun.core.errors import ErrorCode, Refusal, RowError
-from batchrun.core.requests import Head, Query
+from batchrun.core.requests import Probe, Query
 from batchrun.core.settings.table import DEFAULT_MAX_TOKENS
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
@@ -25,7 +25,7 @@ from batchrun.runtime.prompts.reply_shape import ReplyStart
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from batchrun.runtime.prompts.wording import Conversation, Wording
-from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.scheduling.tree import common_prefix_length
 
 # Stands for a question, to find where one would start in a rendered chat. No document holds it.
 _QUESTION_STAND_IN = f"X{secrets.token_hex(8)}"
@@ -68,7 +68,7 @@ class Prompt:
     # For each of `choice_token_ids`, the names that go on with that token.
     leads_to: Sequence[tuple[int, ...]] = ()
     # A linear probe that reads it, in place of the model's own output layer.
-    head: Head | None = None
+    head: Probe | None = None
     # The generation whose tokens it holds as its reasoning.
     thought: Any = None
     # Whether it ends within a thought. None if the model may open one.
@@ -79,7 +79,7 @@ class Prompt:
     after_answer: str = ""
 
 
-class Shown(NamedTuple):
+class FewShotExample(NamedTuple):
     """A few-shot example, as one prompt shows it."""
 
     query: Query
@@ -156,7 +156,7 @@ class Renderer(ModelTokenizer):
         lettered: Sequence[str] = (),
         reply: str | None = None,
         fixed: PromptFormat | None = None,
-        shown: Sequence[Shown] = (),
+        shown: Sequence[FewShotExample] = (),
     ) -> Prompt:
         """Return the prompt for a query that has text. It has yet to go through `finished`.
 
@@ -328,7 +328,7 @@ class Renderer(ModelTokenizer):
             length -= 1  # The last token of a text could merge with what follows.
         # Where more than that one merges, less is the document's.
         with_other_question = self._encode(f"{before}X{after}", conversation, splicer).token_ids
-        length = min(length, common_length(with_other_question, token_ids[:-1]))
+        length = min(length, common_prefix_length(with_other_question, token_ids[:-1]))
         return max(length, 0)
 
     def _refuse_placeholders(self, prompt: Prompt, query: Query) -> None:

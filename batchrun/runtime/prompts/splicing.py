@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
-from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.scheduling.tree import common_prefix_length
 
 _OVERLAP_TOKENS = 32  # How many of the common tokens are tokenised again at the first try.
 _AGREEING_TOKENS = 8  # How many tokens from the joint must be the same in both tokenisations.
@@ -23,7 +23,7 @@ class SplicingTokenizer:
 
     def __call__(self, text: str) -> Tokens:
         """Return the text's tokens. They are kept for the next call, so the caller must not change them."""
-        common_end = common_length(self._previous_text, text)
+        common_end = common_prefix_length(self._previous_text, text)
         num_common = bisect_left(self._previous_tokens.spans, common_end, key=lambda span: span[1])
         tokens = None
         overlap = _OVERLAP_TOKENS

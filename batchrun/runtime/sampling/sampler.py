@@ -14,8 +14,8 @@ from batchrun.core.settings.checks import MOST_LOGPROBS
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.sampling.batch import Batch
 from batchrun.runtime.sampling.constraints import forbidden_tokens
+from batchrun.runtime.sampling.draw import best_tokens, sample
 from batchrun.runtime.sampling.generation import Generation
-from batchrun.runtime.sampling.race import best_tokens, sample
 from batchrun.runtime.sampling.repetition import ban, penalise
 from batchrun.runtime.sampling.thought import Thought
 from batchrun.runtime.transfers import Download, take_rows, upload
@@ -41,28 +41,33 @@ class Sampler:
     """
 
     def __init__(
-        self, batch: Batch, lanes: np.ndarray, logits: Tensor, kernels: PlainKernels, with_confidence: bool = False
+        self,
+        batch: Batch,
+        batch_slots: np.ndarray,
+        logits: Tensor,
+        kernels: PlainKernels,
+        with_confidence: bool = False,
     ) -> None:
         """`logits` has a row for each batch slot, and then one for the second stream of each that is guided."""
-        self.lanes = lanes
+        self.batch_slots = batch_slots
         self._device = logits.device
         self._extras: dict[str, Tensor] = {}  # What is downloaded besides the tokens.
         self._sanitized_rows: list[int] = []
         self._top_logprob_counts: dict[int, int] = {}  # By row, for those that want log-probabilities.
 
-        raw_logits = logits[: len(lanes)]
+        raw_logits = logits[: len(batch_slots)]
         scores = raw_logits
         largest_scores = None
-        adjusted = batch.among(lanes, batch.adjusts_logits)
+        adjusted = batch.among(batch_slots, batch.adjusts_logits)
         if adjusted:
             scores = raw_logits.to(torch.float32, copy=True)
-            self._guide(scores, adjusted, unguided=logits[len(lanes) :])
+            self._guide(scores, adjusted, unguided=logits[len(batch_slots) :])
             self._sanitize(scores, adjusted)
             largest_scores = scores.amax(-1)  # Before restrictions can hide a logit that is not finite.
             self._restrict(scores, adjusted)
 
-        sampled_rows = np.flatnonzero(batch.is_sampled[lanes])
-        if len(sampled_rows) == len(lanes):
+        sampled_rows = np.flatnonzero(batch.is_sampled[batch_slots])
+        if len(sampled_rows) == len(batch_slots):
             if largest_scores is None:
                 largest_scores = scores.amax(-1)
             self.tokens = self._draw(batch, scores, sampled_rows, kernels)
@@ -76,7 +81,7 @@ class Sampler:
 
         if with_confidence:
             self._extras["confidence"] = raw_logits.float().softmax(-1).amax(-1)
-        self._add_logprobs(raw_logits, batch.among(lanes, batch.has_logprobs))
+        self._add_logprobs(raw_logits, batch.among(batch_slots, batch.has_logprobs))
         self._download = Download(tokens=self.tokens, finite=largest_scores.isfinite(), **self._extras)
 
     def wait(self) -> Drawn:
@@ -95,8 +100,8 @@ class Sampler:
 
     def _draw(self, batch: Batch, scores: Tensor, rows: np.ndarray, kernels: PlainKernels) -> Tensor:
         """Return a random token for each of these rows, by its own settings and from its own random stream."""
-        lanes = self.lanes[rows]
-        return sample(take_rows(scores, rows), batch.filters[lanes], batch.streams[lanes], kernels)
+        batch_slots = self.batch_slots[rows]
+        return sample(take_rows(scores, rows), batch.filters[batch_slots], batch.streams[batch_slots], kernels)
 
     def _guide(self, scores: Tensor, generations: dict[int, Generation], unguided: Tensor) -> None:
         """Apply classifier-free guidance in place. `unguided` has the second stream's logits for each guided row."""

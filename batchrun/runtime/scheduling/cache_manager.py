@@ -9,7 +9,7 @@ children fork. Such a node is never split over gaps, since each part would need 
 from collections.abc import Container
 
 from batchrun.runtime.scheduling.slots import SlotAllocator
-from batchrun.runtime.scheduling.tree import NUM_STAGES, Run
+from batchrun.runtime.scheduling.tree import NUM_STAGES, RadixNode
 
 
 class CacheManager:
@@ -19,7 +19,7 @@ class CacheManager:
         self.slots = SlotAllocator(num_slots)
         self.states = SlotAllocator(num_states)
 
-    def can_place(self, leaves: list[Run], headroom: int) -> bool:
+    def can_place(self, leaves: list[RadixNode], headroom: int) -> bool:
         """Return whether the paths to these leaves fit, and leave `headroom` slots free."""
         unplaced_sizes = []
         for leaf in leaves:
@@ -32,7 +32,7 @@ class CacheManager:
                 return False
         return num_needed + headroom <= self.slots.num_free
 
-    def place(self, leaf: Run) -> int:
+    def place(self, leaf: RadixNode) -> int:
         """Give slots to the nodes on a leaf's path that lack them. Return the number of tokens before those nodes."""
         unplaced = [node for node in leaf.lineage() if node.slot is None]
         num_needed = sum(node.size for node in unplaced)
@@ -51,7 +51,7 @@ class CacheManager:
                 node.state, _ = self.states.take(1)
         return num_cached_tokens
 
-    def grow(self, leaf: Run, wanted: int) -> Run:
+    def grow(self, leaf: RadixNode, wanted: int) -> RadixNode:
         """Add up to `wanted` slots to the end of a private leaf's path, and return the path's new leaf.
 
         If the new slots do not adjoin the leaf's, they form a child, which goes on in the same recurrent state.
@@ -61,7 +61,7 @@ class CacheManager:
         if start == leaf.slot + leaf.size:
             leaf.size += num_taken
             return leaf
-        return Run(
+        return RadixNode(
             parent=leaf,
             position=leaf.position + leaf.size,
             tokens=[],
@@ -73,7 +73,7 @@ class CacheManager:
             num_running=1,
         )
 
-    def release(self, node: Run) -> None:
+    def release(self, node: RadixNode) -> None:
         """Free a node's slots and state. Release it before its parent, with which it may share the state."""
         if node.slot is not None:
             self.slots.give_back(node.slot, node.size)
@@ -85,7 +85,7 @@ class CacheManager:
         node.state = None
         node.num_computed = [0] * NUM_STAGES
 
-    def evict(self, top: Run, kept: Container[Run] = ()) -> None:
+    def evict(self, top: RadixNode, kept: Container[RadixNode] = ()) -> None:
         """Release a node, and those below it that waiting sequences hold, except `kept`. They are computed again."""
         stack = [top]
         while stack:

@@ -21,7 +21,7 @@ from batchrun.runtime.scheduling.step import (
     Step,
     expand,
 )
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 
 # A path has three numbers for each node: its first slot, its position and its length.
 PATH_FIELDS = 3
@@ -41,7 +41,7 @@ class Work(NamedTuple):
     token_ids: np.ndarray  # The computed tokens, node after node.
 
 
-def path_to(node: Run, length: int) -> list[int]:
+def path_to(node: RadixNode, length: int) -> list[int]:
     """Return one row of `Work.paths`, flat and without padding, for a node's first `length` tokens."""
     backwards: list[int] = []
     for member in node.lineage():
@@ -53,7 +53,7 @@ def path_to(node: Run, length: int) -> list[int]:
     return backwards[::-1]
 
 
-def lay_out(counts: dict[Run, int], read: dict[Run, int], stage: int, decoding: Work | None = None) -> Step:
+def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int, decoding: Work | None = None) -> Step:
     """Return the step that computes the next `counts[node]` tokens of each node, with logits for the last `read[node]`.
 
     `decoding` has further nodes. The logits of their last tokens come first.
@@ -92,13 +92,13 @@ def lay_out(counts: dict[Run, int], read: dict[Run, int], stage: int, decoding: 
         slots=node_slots[span_of_row] + offset_in_node,
         segments=_join_segments(_segments_of(paths, depths, spans)),
         spans=spans,
-        runs=work.nodes[order].tolist(),
+        nodes=work.nodes[order].tolist(),
         logit_rows=_logit_rows(counts, read, last_rows=span_ends[span_of_node] - 1),
         stage=stage,
     )
 
 
-def _logit_rows(counts: dict[Run, int], read: dict[Run, int], last_rows: np.ndarray) -> np.ndarray:
+def _logit_rows(counts: dict[RadixNode, int], read: dict[RadixNode, int], last_rows: np.ndarray) -> np.ndarray:
     """Return the rows whose logits are read: those of the decoding nodes, and then those that `read` asks for.
 
     `last_rows` has the last row of each node of `counts`, and then that of each decoding node.
@@ -112,9 +112,9 @@ def _logit_rows(counts: dict[Run, int], read: dict[Run, int], last_rows: np.ndar
     return np.append(decoding_rows, np.array(read_rows, np.int64))
 
 
-def _work_of(counts: dict[Run, int], stage: int) -> Work:
+def _work_of(counts: dict[RadixNode, int], stage: int) -> Work:
     """Describe as arrays the next `counts[node]` tokens that each node has to compute in this stage."""
-    index_of: dict[Run | None, int] = {node: index for index, node in enumerate(counts)}
+    index_of: dict[RadixNode | None, int] = {node: index for index, node in enumerate(counts)}
     flat_paths: list[int] = []
     path_bounds = [0]
     links = []
@@ -143,7 +143,7 @@ def _work_of(counts: dict[Run, int], stage: int) -> Work:
     )
 
 
-def _state_of(node: Run | None) -> int:
+def _state_of(node: RadixNode | None) -> int:
     if node is None or node.state is None:
         return NO_STATE
     return node.state

@@ -4,8 +4,8 @@ This is continuous batching with chunked prefill. A sequence goes through these 
 
 1. Waiting. `add` inserts its prompt into the radix tree (`tree.py`), where it shares any prefix with the others.
 2. Prefilling. `schedule` admits it once its path fits the KV cache (`cache_manager.py`), gives it a batch slot
-   (`lanes.py`), and computes the tokens that no other sequence has, as many in a step as the token budget allows.
-3. Decoding. The caller gives it one token after each step (`Lanes.extend`), and `reserve` finds the slots for those.
+   (`batch_slots.py`), and computes the tokens that no other sequence has, as many in a step as the token budget allows.
+3. Decoding. The caller gives it one token after each step (`BatchSlots.extend`), and `reserve` makes room for it.
 4. Finished. `finish` frees the radix nodes that no other sequence uses.
 
 Sequences are admitted in depth-first order of the tree, so those that share a prefix run together, and the prefix is
@@ -20,11 +20,11 @@ from typing import Any, Generic
 
 import numpy as np
 
+from batchrun.runtime.scheduling.batch_slots import BatchSlots, Sequence, Task
 from batchrun.runtime.scheduling.cache_manager import CacheManager
-from batchrun.runtime.scheduling.lanes import Lanes, Sequence, Task
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import NUM_STAGES, ROOT, Run
+from batchrun.runtime.scheduling.tree import NUM_STAGES, ROOT, RadixNode
 
 # A generation reserves at least so many slots at once. Smaller chunks cut a full KV cache into so many nodes that
 # attention slows, and they raise the batch only a little.
@@ -48,7 +48,8 @@ class Scheduler(Generic[Task]):
         self, cache_slots: int, step_tokens: int, max_batch: int, share: bool = True, num_states: int = 0
     ) -> None:
         self.cache = CacheManager(cache_slots, num_states)
-        self.lanes: Lanes[Task] = Lanes(max_batch + 1, cache_slots)  # The last to be admitted may bring a companion.
+        # There is one to spare, since the last sequence to be admitted may bring a companion.
+        self.batch_slots: BatchSlots[Task] = BatchSlots(max_batch + 1, cache_slots)
         self.step_tokens = step_tokens
         self.max_batch = max_batch
         self.share = share
@@ -58,9 +59,9 @@ class Scheduler(Generic[Task]):
         # Sequences from this serial number on are not yet to be admitted.
         self.held_from: int | None = None
 
-        self._root = Run(parent=None, position=0, tokens=[], size=0)
-        # The waiting sequences, by their leaves. The order of admission is kept in the tree, in `Run.waiting`.
-        self._waiting: dict[Run, Sequence[Task]] = {}
+        self._root = RadixNode(parent=None, position=0, tokens=[], size=0)
+        # The waiting sequences, by their leaves. The order of admission is kept in the tree, in `RadixNode.waiting`.
+        self._waiting: dict[RadixNode, Sequence[Task]] = {}
         # An ordered set: the oldest first, and without companions.
         self._running: dict[Sequence[Task], None] = {}
         # For each stage, the running sequences that have several tokens to compute in it.
@@ -69,7 +70,7 @@ class Scheduler(Generic[Task]):
         self._speculating: list[Sequence[Task]] = []
         # The last nodes of prefixes that outlast their sequences, the least recently used first. They are found by
         # their tokens, since a node with a recurrent state can lose its place among the branches.
-        self._kept: dict[tuple[int, ...], Run] = {}
+        self._kept: dict[tuple[int, ...], RadixNode] = {}
         # How many tokens generations have lately written.
         self._forecast_tokens = float(_LEAST_CHUNK)
 
@@ -116,7 +117,9 @@ class Scheduler(Generic[Task]):
         num_new_kept = 0
         if num_kept:
             kept_end, num_new_kept = self._keep_prefix(prompt[:num_kept], origin)
-        shared_end, num_new_shared = kept_end.insert(prompt[num_kept:num_shareable], origin, self.lanes.note_split)
+        shared_end, num_new_shared = kept_end.insert(
+            prompt[num_kept:num_shareable], origin, self.batch_slots.note_split
+        )
         for node in shared_end.lineage():
             node.num_users += 1
         leaf = _private_node(shared_end, prompt[num_shareable:], origin)
@@ -142,16 +145,16 @@ class Scheduler(Generic[Task]):
 
     def reserve(self) -> bool:
         """Find a slot for the token that each decoding sequence will take next. Return False if some go without."""
-        lanes = self.lanes
-        needs_slots = lanes.is_due & (lanes.num_spare == 0) & (lanes.room > 0)
-        for lane in np.flatnonzero(needs_slots).tolist():
+        batch_slots = self.batch_slots
+        needs_slots = batch_slots.is_due & (batch_slots.num_spare == 0) & (batch_slots.room > 0)
+        for batch_slot in np.flatnonzero(needs_slots).tolist():
             while not self.cache.slots.num_free:
                 if not self._drop_idle_prefix():
                     return False
-            sequence = lanes.sequences[lane]
-            num_wanted = _chunk_size(int(lanes.num_written[lane]), int(lanes.room[lane]))
+            sequence = batch_slots.sequences[batch_slot]
+            num_wanted = _chunk_size(int(batch_slots.num_written[batch_slot]), int(batch_slots.room[batch_slot]))
             sequence.leaf = self.cache.grow(sequence.leaf, num_wanted)
-            lanes.note_slots(sequence)
+            batch_slots.note_slots(sequence)
         return True
 
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
@@ -161,26 +164,26 @@ class Scheduler(Generic[Task]):
         last extended. The step is empty if none can run yet.
         """
         stage = 1 if self._prefilling[1] else 0
-        num_to_compute: dict[Run, int] = {}
+        num_to_compute: dict[RadixNode, int] = {}
 
         # Sequences with draft tokens need logits for the newest token and for every draft token.
         ready = self._speculating
         self._speculating = []
         for sequence in ready:
-            self.lanes.is_due[sequence.lane] = False
+            self.batch_slots.is_due[sequence.batch_slot] = False
             for node in _tail_and_draft_nodes(sequence):
                 num_to_compute[node] = 1
         num_to_read = dict(num_to_compute)
 
         # The other decoding sequences come as arrays.
         if stage == 0:
-            decoding_lanes, decoding = self.lanes.take_due()
+            decoding_batch_slots, decoding = self.batch_slots.take_due()
         else:
-            decoding_lanes = np.empty(0, np.int64)
+            decoding_batch_slots = np.empty(0, np.int64)
             decoding = None
 
         # Prefill takes what is left of the token budget, and always makes some progress.
-        budget = max(self.step_tokens - len(num_to_compute) - len(decoding_lanes), 1)
+        budget = max(self.step_tokens - len(num_to_compute) - len(decoding_batch_slots), 1)
         prefilling = self._prefilling[stage]
         while budget > 0:
             if not prefilling and (stage != 0 or not self._admit_next()):
@@ -192,29 +195,29 @@ class Scheduler(Generic[Task]):
                 num_to_read[sequence.tail] = sequence.num_read
 
         step = lay_out(num_to_compute, num_to_read, stage, decoding)
-        step.lanes = decoding_lanes
+        step.batch_slots = decoding_batch_slots
         for node, count in num_to_compute.items():
             node.num_computed[stage] += count
-        return step, self.lanes.sequences[decoding_lanes].tolist() + ready
+        return step, self.batch_slots.sequences[decoding_batch_slots].tolist() + ready
 
     def deepen(self, sequence: Sequence[Task]) -> None:
         """Take a sequence's tokens through the layers after the early exit too, unless another sequence has."""
-        self.lanes.sync(sequence)
+        self.batch_slots.sync(sequence)
         self._prefilling[1].append(sequence)
 
     def shorten(self, sequence: Sequence[Task], count: int) -> None:
         """Make a pruned sequence's last `count` slots spare again, which gives it room for as many more tokens."""
-        sequence.tail = self.lanes.sync(sequence).shorten(count)
+        sequence.tail = self.batch_slots.sync(sequence).shorten(count)
         sequence.is_pruned = True
-        self.lanes.room[sequence.lane] += count
-        self.lanes.note_tail(sequence)
+        self.batch_slots.room[sequence.batch_slot] += count
+        self.batch_slots.note_tail(sequence)
 
     def finish(self, sequence: Sequence[Task]) -> None:
         """End a sequence and its companion.
 
         Their slots are free at once, even if a step under way still writes them, because a device works in order.
         """
-        num_written = int(self.lanes.num_written[sequence.lane])
+        num_written = int(self.batch_slots.num_written[sequence.batch_slot])
         if num_written:
             self._forecast_tokens += (num_written - self._forecast_tokens) / _FORECAST_MEMORY
         self._stop(sequence)
@@ -230,22 +233,22 @@ class Scheduler(Generic[Task]):
 
         Draft tokens lie in the tail's spare slots, and must leave one for the token that comes after them.
         """
-        room = int(self.lanes.room[sequence.lane])
-        num_usable = int(self.lanes.num_spare[sequence.lane])
+        room = int(self.batch_slots.room[sequence.batch_slot])
+        num_usable = int(self.batch_slots.num_spare[sequence.batch_slot])
         if num_usable < room:
             num_usable -= 1
-        tail = self.lanes.sync(sequence)
+        tail = self.batch_slots.sync(sequence)
         most_tokens = min(len(tail.spare_slots), num_usable)
         if self.cache.states.capacity:
             return min(most_tokens, self.cache.states.num_free // num_speculating)
         return most_tokens
 
-    def guess(self, sequence: Sequence[Task], guesses: list[tuple[int, int]]) -> None:
+    def set_draft(self, sequence: Sequence[Task], draft_tokens: list[tuple[int, int]]) -> None:
         """Add draft tokens, as (token, index of its parent), to the next step. That must be of the first stage."""
-        sequence.guesses = guesses
+        sequence.draft_tokens = draft_tokens
         sequence.draft_states = []
         if self.cache.states.capacity:
-            for _ in guesses:
+            for _ in draft_tokens:
                 state, _num_taken = self.cache.states.take(1)
                 sequence.draft_states.append(state)
         self._speculating.append(sequence)
@@ -255,11 +258,11 @@ class Scheduler(Generic[Task]):
 
         Return the moves that the caller must make among the KV cache's slots, and those among the recurrent states.
         """
-        accepted_tokens = [sequence.guesses[place][0] for place in places]
+        accepted_tokens = [sequence.draft_tokens[place][0] for place in places]
         slot_moves = sequence.tail.adopt(places, accepted_tokens)
-        self.lanes.room[sequence.lane] -= len(places)
-        self.lanes.num_written[sequence.lane] += len(places)
-        self.lanes.note_tail(sequence)
+        self.batch_slots.room[sequence.batch_slot] -= len(places)
+        self.batch_slots.num_written[sequence.batch_slot] += len(places)
+        self.batch_slots.note_tail(sequence)
 
         state_moves = []
         if places and sequence.tail.state is not None:
@@ -267,7 +270,7 @@ class Scheduler(Generic[Task]):
             state_moves.append((last_accepted_state, sequence.tail.state))
         for state in sequence.draft_states:
             self.cache.states.give_back(state, 1)
-        sequence.guesses = []
+        sequence.draft_tokens = []
         sequence.draft_states = []
         return slot_moves, state_moves
 
@@ -290,8 +293,8 @@ class Scheduler(Generic[Task]):
         self.num_preemptions += 1
         victim.was_preempted = True
         for stream in victim.with_companion:
-            if self.lanes.is_due[stream.lane]:
-                self.lanes.sync(stream)
+            if self.batch_slots.is_due[stream.batch_slot]:
+                self.batch_slots.sync(stream)
             else:
                 self._prefilling[0].remove(stream)
         self._stop(victim)
@@ -304,7 +307,7 @@ class Scheduler(Generic[Task]):
         if sequence.is_pruned:  # It has all the slots that it will ever need.
             return False
         streams = sequence.with_companion
-        is_decoding = all(self.lanes.is_due[stream.lane] for stream in streams)
+        is_decoding = all(self.batch_slots.is_due[stream.batch_slot] for stream in streams)
         return is_decoding or all(stream in self._prefilling[0] for stream in streams)
 
     def _turn_into_prompt(self, sequence: Sequence[Task]) -> None:
@@ -346,7 +349,7 @@ class Scheduler(Generic[Task]):
 
     def _admit_next(self) -> bool:
         """Start the first waiting sequence in depth-first order. Return False if there is none, or it must wait."""
-        if not self._waiting or self.lanes.num_taken >= self.max_batch:
+        if not self._waiting or self.batch_slots.num_taken >= self.max_batch:
             return False
         leaf = self._root
         while leaf.waiting:
@@ -371,7 +374,7 @@ class Scheduler(Generic[Task]):
         self._start(sequence)
         return True
 
-    def _make_room(self, leaves: list[Run]) -> bool:
+    def _make_room(self, leaves: list[RadixNode]) -> bool:
         """Make the paths to a sequence's leaf and its companion's fit. Return False if others must finish first."""
         headroom = self._expected_growth() if self._running else 0
         while not self.cache.can_place(leaves, headroom):
@@ -389,12 +392,12 @@ class Scheduler(Generic[Task]):
 
     def _expected_growth(self) -> int:
         """Return how many more slots the running sequences will take, if they write as much as others have."""
-        lanes = self.lanes
-        tokens_to_come = np.minimum(self._forecast_tokens - lanes.num_written, lanes.room)
-        slots_to_come = (tokens_to_come - lanes.num_spare).clip(0)
+        batch_slots = self.batch_slots
+        tokens_to_come = np.minimum(self._forecast_tokens - batch_slots.num_written, batch_slots.room)
+        slots_to_come = (tokens_to_come - batch_slots.num_spare).clip(0)
         return int(slots_to_come.sum())
 
-    def _merge_to_save_states(self, leaf: Run, most_nodes: int) -> None:
+    def _merge_to_save_states(self, leaf: RadixNode, most_nodes: int) -> None:
         """Merge ancestors into the leaf that is next to be admitted, since each placed node takes a recurrent state.
 
         It takes in the nodes that only it uses, and shared ones too while its path has more than `most_nodes`.
@@ -428,18 +431,18 @@ class Scheduler(Generic[Task]):
             for node in stream.leaf.lineage():
                 node.num_running += 1
             self._prefilling[0].append(stream)
-        self.lanes.enter(sequence)
+        self.batch_slots.enter(sequence)
         self._running[sequence] = None
 
     def _stop(self, sequence: Sequence[Task]) -> None:
         """Take the batch slots from a sequence and its companion. Their nodes stay in the KV cache."""
         del self._running[sequence]
         for stream in sequence.with_companion:
-            self.lanes.leave(stream)
+            self.batch_slots.leave(stream)
             for node in stream.leaf.lineage():
                 node.num_running -= 1
 
-    def _remove_user(self, node: Run) -> None:
+    def _remove_user(self, node: RadixNode) -> None:
         """Count one user less. A node without users leaves the KV cache and the radix tree."""
         node.num_users -= 1
         if node.num_users == 0:
@@ -449,13 +452,13 @@ class Scheduler(Generic[Task]):
 
     # Prefixes that outlast their sequences. Being kept counts as one more user of a prefix's nodes.
 
-    def _keep_prefix(self, prefix: list[int], origin: Any) -> tuple[Run, int]:
+    def _keep_prefix(self, prefix: list[int], origin: Any) -> tuple[RadixNode, int]:
         """Keep a prefix, as the most recently used. Return its last node, and how many tokens were new to the tree."""
         key = tuple(prefix)
         last_node = self._kept.pop(key, None)
         num_new_tokens = 0
         if last_node is None:
-            last_node, num_new_tokens = self._root.insert(prefix, origin, self.lanes.note_split)
+            last_node, num_new_tokens = self._root.insert(prefix, origin, self.batch_slots.note_split)
             for node in last_node.lineage():
                 node.num_users += 1
         self._kept[key] = last_node
@@ -484,24 +487,26 @@ def _chunk_size(num_written: int, room: int) -> int:
     return min(max(num_written // _WRITTEN_PER_RESERVED, _LEAST_CHUNK), room)
 
 
-def _private_node(parent: Run, tokens: list[int], origin: Any) -> Run:
+def _private_node(parent: RadixNode, tokens: list[int], origin: Any) -> RadixNode:
     """Return a child for one sequence alone. It is not among the parent's branches, so no other prompt finds it."""
     position = parent.position + parent.size
-    return Run(parent=parent, position=position, tokens=tokens, size=len(tokens), origin=origin, num_users=1)
+    return RadixNode(parent=parent, position=position, tokens=tokens, size=len(tokens), origin=origin, num_users=1)
 
 
-def _tail_and_draft_nodes(sequence: Sequence[Task]) -> list[Run]:
+def _tail_and_draft_nodes(sequence: Sequence[Task]) -> list[RadixNode]:
     """Return a sequence's tail, and then a node in one of the tail's spare slots for each draft token."""
     nodes = [sequence.tail]
     states = sequence.draft_states or repeat(None)
-    for (token, parent_index), slot, state in zip(sequence.guesses, sequence.tail.spare_slots, states, strict=False):
+    for (token, parent_index), slot, state in zip(
+        sequence.draft_tokens, sequence.tail.spare_slots, states, strict=False
+    ):
         parent = sequence.tail if parent_index == ROOT else nodes[1 + parent_index]
-        nodes.append(parent.guess(token, slot, state))
+        nodes.append(parent.draft_child(token, slot, state))
     return nodes
 
 
 def _plan_prefill(
-    sequence: Sequence[Task], stage: int, num_to_compute: dict[Run, int], budget: int
+    sequence: Sequence[Task], stage: int, num_to_compute: dict[RadixNode, int], budget: int
 ) -> tuple[int, bool]:
     """Add a sequence's uncomputed tokens to `num_to_compute`, as far as the token budget goes.
 

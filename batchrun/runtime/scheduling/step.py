@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 
 NO_STATE = -1
 NO_PARENT = -1
@@ -74,21 +74,21 @@ class Step:
     segments: np.ndarray = field(default_factory=_empty_table(len(Segment._fields)))
     spans: np.ndarray = field(default_factory=_empty_table(len(Span._fields)))
     # The radix node of each span.
-    runs: list[Run] = field(default_factory=list)
+    nodes: list[RadixNode] = field(default_factory=list)
     # The rows whose logits are read.
     logit_rows: np.ndarray = field(default_factory=_empty_table())
     # The batch slots of the sequences that only decode one token. The first logit rows are theirs.
-    lanes: np.ndarray = field(default_factory=_empty_table())
+    batch_slots: np.ndarray = field(default_factory=_empty_table())
     stage: int = 0
     # The tensor of sampled tokens, still on the device, that token ids with the mark DRAWN point into.
     drawn: Any = None
 
-    def each_segment(self) -> list[Segment]:
+    def segment_list(self) -> list[Segment]:
         """Return the table of segments as named tuples."""
         return list(map(Segment._make, self.segments.tolist()))
 
 
-def each_span(spans: np.ndarray) -> list[Span]:
+def span_list(spans: np.ndarray) -> list[Span]:
     """Return a table of spans as named tuples."""
     return list(map(Span._make, spans.tolist()))
 
@@ -125,7 +125,7 @@ def in_waves(spans: np.ndarray) -> list[np.ndarray]:
     return waves
 
 
-def joined_spans(step: Step) -> tuple[np.ndarray, list[Run]]:
+def joined_spans(step: Step) -> tuple[np.ndarray, list[RadixNode]]:
     """Join each span that is an only child to its parent, which saves a pass. Return the spans and their last nodes."""
     parents = step.spans[:, SPAN_PARENT]
     num_children = np.bincount(parents[parents >= 0], minlength=len(parents))
@@ -138,5 +138,5 @@ def joined_spans(step: Step) -> tuple[np.ndarray, list[Run]]:
     joined[:, SPAN_ROW_END] = step.spans[chain_ends, SPAN_ROW_END]
     parent_spans = joined[:, SPAN_PARENT]
     joined[:, SPAN_PARENT] = np.where(parent_spans < 0, NO_PARENT, chain_of_span[parent_spans])
-    last_nodes = [step.runs[span] for span in chain_ends.tolist()]
+    last_nodes = [step.nodes[span] for span in chain_ends.tolist()]
     return joined, last_nodes

@@ -1,6 +1,6 @@
 """The radix tree, through which sequences share the KV cache of their common prefixes.
 
-A radix node (`Run`) holds a run of consecutive tokens, and a sequence is a path down from the root. Two questions about
+A `RadixNode` holds a run of consecutive tokens, and a sequence is a path down from the root. Two questions about
 one document look like this:
 
     root -- [the document] -+- [question 1] -- [its last token, and room to generate]
@@ -28,7 +28,7 @@ DRAFTING = 2
 ROOT = -1
 
 
-def common_length(left: Sequence[object], right: Sequence[object]) -> int:
+def common_prefix_length(left: Sequence[object], right: Sequence[object]) -> int:
     """Return the length of the common prefix. It is found by bisection, because slices compare at C speed."""
     low = 0
     high = min(len(left), len(right))
@@ -42,10 +42,10 @@ def common_length(left: Sequence[object], right: Sequence[object]) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class RadixNode:
     """A radix node: consecutive tokens that follow the parent's, and lie in adjacent KV cache slots once placed."""
 
-    parent: "Run | None"
+    parent: "RadixNode | None"
     # The position of its first token in the sequence.
     position: int
     tokens: list[int]
@@ -63,9 +63,9 @@ class Run:
     num_users: int = 0
     num_running: int = 0
     # The children that can be shared, by their first token.
-    branches: dict[int, "Run"] = field(default_factory=dict)
+    branches: dict[int, "RadixNode"] = field(default_factory=dict)
     # The children that lead to a sequence not yet admitted, as an ordered set.
-    waiting: dict["Run", None] = field(default_factory=dict)
+    waiting: dict["RadixNode", None] = field(default_factory=dict)
     # Tokens that pruning has removed from it. They still count in the positions of later ones.
     num_pruned: int = 0
     # Whether no token will ever follow its last.
@@ -89,7 +89,7 @@ class Run:
             return False
         return self.parent.branches.get(self.tokens[0]) is self
 
-    def lineage(self) -> Iterator["Run"]:
+    def lineage(self) -> Iterator["RadixNode"]:
         """Yield this node and then its ancestors, without the root."""
         node = self
         while node.parent is not None:
@@ -106,7 +106,9 @@ class Run:
             position = min(position, node.position)
         return list(chain.from_iterable(reversed(ranges)))
 
-    def insert(self, tokens: list[int], origin: Any, on_split: Callable[["Run"], None]) -> tuple["Run", int]:
+    def insert(
+        self, tokens: list[int], origin: Any, on_split: Callable[["RadixNode"], None]
+    ) -> tuple["RadixNode", int]:
         """Find or make the path of `tokens` below this node. Return its last node, and how many tokens were new.
 
         `on_split` gets the first part of a node that is split while a sequence is running through it.
@@ -117,7 +119,7 @@ class Run:
             if child is None:
                 return node._add_branch(tokens, origin), len(tokens)
 
-            num_shared = common_length(child.tokens, tokens)
+            num_shared = common_prefix_length(child.tokens, tokens)
             if num_shared >= child.size:
                 node = child
             elif child.state is not None:
@@ -130,12 +132,12 @@ class Run:
             tokens = tokens[num_shared:]
         return node, 0
 
-    def split(self, count: int) -> "Run":
+    def split(self, count: int) -> "RadixNode":
         """Move the first `count` slots' worth into a new parent, and return that. Children are not disturbed."""
         parent = self.parent
         assert parent is not None
         assert 0 < count < self.size
-        head = Run(
+        head = RadixNode(
             parent=parent,
             position=self.position,
             tokens=self.tokens[:count],
@@ -164,9 +166,11 @@ class Run:
             self.slot += count
         return head
 
-    def guess(self, token: int, slot: int, state: int | None = None) -> "Run":
+    def draft_child(self, token: int, slot: int, state: int | None = None) -> "RadixNode":
         """Return a child that holds one draft token in a spare slot. It lasts one step, and the tree ignores it."""
-        return Run(parent=self, position=self.end, tokens=[token], size=1, origin=self.origin, slot=slot, state=state)
+        return RadixNode(
+            parent=self, position=self.end, tokens=[token], size=1, origin=self.origin, slot=slot, state=state
+        )
 
     def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
         """Append accepted draft tokens, which were computed at these places among the spare slots.
@@ -182,7 +186,7 @@ class Run:
                 moves.append((first_spare + place, first_spare + final_place))
         return moves
 
-    def shorten(self, count: int) -> "Run":
+    def shorten(self, count: int) -> "RadixNode":
         """Take `count` computed tokens off the end of this node's path. Return the node that then holds the last."""
         end = self.end
         node = self
@@ -198,8 +202,10 @@ class Run:
         node.num_computed[0] = len(node.tokens)
         return node
 
-    def _add_branch(self, tokens: list[int], origin: Any) -> "Run":
+    def _add_branch(self, tokens: list[int], origin: Any) -> "RadixNode":
         """Add a shareable child, in place of any that starts with the same token."""
-        child = Run(parent=self, position=self.position + self.size, tokens=tokens, size=len(tokens), origin=origin)
+        child = RadixNode(
+            parent=self, position=self.position + self.size, tokens=tokens, size=len(tokens), origin=origin
+        )
         self.branches[tokens[0]] = child
         return child

@@ -19,7 +19,7 @@ from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.speculation.shifted import ShiftedLayer
 from batchrun.runtime.transfers import upload
 
@@ -113,9 +113,11 @@ class Eagle(ShiftedLayer):
             weights.skip(name)
         weights.refuse_leftovers()
 
-    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+    def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
-        features = torch.stack([parent_states[node] for node in step.runs]) if parent_states else self._fused_taps(step)
+        features = (
+            torch.stack([parent_states[node] for node in step.nodes]) if parent_states else self._fused_taps(step)
+        )
         normed_features = self._normed(features, self._hidden_norm)
         normed_embeddings = self._normed(self._embed(step), self._layer.mixer_norm)
         states = self._through_layer(

@@ -14,7 +14,7 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import DRAFTING, ROOT, Run
+from batchrun.runtime.scheduling.tree import DRAFTING, ROOT, RadixNode
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.heads import WIDTH, top_tokens
 
@@ -30,7 +30,7 @@ class DraftNetwork(Protocol):
     def start(self, num_slots: int, cache: Any) -> None:
         """Allocate its KV cache. `cache` is the target's."""
 
-    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+    def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden] of `step.logit_rows`.
 
         In a step of draft tokens, `parent_states` has for each radix node the hidden state that proposed its token. In
@@ -55,7 +55,7 @@ class SmallerModel:
     def start(self, num_slots: int, cache: Any) -> None:
         self._cache = self._decoder.new_cache(num_slots, 0)
 
-    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+    def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         largest_id = self._decoder.config.vocab_size - 1  # The two models may pad their vocabularies differently.
         step.token_ids = (step.token_ids & marks.ID_BITS).clip(max=largest_id)
         step.stage = 0  # To the draft model, this is an ordinary pass.
@@ -73,19 +73,19 @@ class _Parent(NamedTuple):
 
     tree: "_GrowingTree"
     draft_index: int  # In the draft's nodes, or ROOT.
-    radix_node: Run
+    radix_node: RadixNode
 
 
 class _GrowingTree:
     """A draft while it grows. Its tokens are computed in the spare slots of its sequence's tail."""
 
-    def __init__(self, draft: Draft, tail: Run) -> None:
+    def __init__(self, draft: Draft, tail: RadixNode) -> None:
         self.draft = draft
         self._free_slots = iter(tail.spare_slots)
         # For each draft node of the newest level: its parent's radix node, and the hidden state that proposed it.
-        self.newest_level: dict[int, tuple[Run, Tensor]] = {}
+        self.newest_level: dict[int, tuple[RadixNode, Tensor]] = {}
 
-    def choose_parents(self, parent_states: dict[Run, Tensor]) -> list[_Parent]:
+    def choose_parents(self, parent_states: dict[RadixNode, Tensor]) -> list[_Parent]:
         """Return the likeliest nodes of the newest level, each in a slot. Add their inputs to `parent_states`."""
         draft = self.draft
         # A node that is out of the running, or the last in it, can have no child that is verified.
@@ -95,7 +95,7 @@ class _GrowingTree:
         parents = []
         for index, slot in zip(draft.likeliest(candidates, WIDTH), self._free_slots, strict=False):
             proposing_node, state = self.newest_level[index]
-            radix_node = proposing_node.guess(draft.nodes[index].token, slot)
+            radix_node = proposing_node.draft_child(draft.nodes[index].token, slot)
             parent_states[radix_node] = state
             parents.append(_Parent(self, index, radix_node))
         self.newest_level = {}
@@ -122,7 +122,7 @@ class TreeDrafter:
 
         for _ in range(_MOST_PASSES):
             parents = []
-            parent_states: dict[Run, Tensor] = {}
+            parent_states: dict[RadixNode, Tensor] = {}
             for tree in trees:
                 parents += tree.choose_parents(parent_states)
             if not parents:
@@ -141,14 +141,14 @@ class TreeDrafter:
                 if index is not None:
                     tree.newest_level[index] = (parent.radix_node, state)
 
-    def _catch_up(self, tails: list[Run]) -> Tensor:
+    def _catch_up(self, tails: list[RadixNode]) -> Tensor:
         """Compute every token on these paths that the network has not seen. Return each tail's last hidden state."""
-        nodes: dict[Run, None] = {}  # An ordered set, with parents before their children.
+        nodes: dict[RadixNode, None] = {}  # An ordered set, with parents before their children.
         for tail in tails:
             nodes |= dict.fromkeys(reversed(list(tail.lineage())))
 
         tail_set = set(tails)
-        tail_states: dict[Run, Tensor] = {}
+        tail_states: dict[RadixNode, Tensor] = {}
         while len(tail_states) < len(tails):
             num_to_compute = {}
             completed_tails = []
@@ -166,7 +166,9 @@ class TreeDrafter:
             tail_states.update(zip(completed_tails, states, strict=True))
         return torch.stack([tail_states[tail] for tail in tails])
 
-    def _compute(self, num_to_compute: dict[Run, int], read: list[Run], parent_states: dict[Run, Tensor]) -> Tensor:
+    def _compute(
+        self, num_to_compute: dict[RadixNode, int], read: list[RadixNode], parent_states: dict[RadixNode, Tensor]
+    ) -> Tensor:
         """Run the network over the next tokens of some radix nodes. Return the last state of each node in `read`."""
         step = lay_out(num_to_compute, dict.fromkeys(read, 1), DRAFTING)
         for node, count in num_to_compute.items():

@@ -33,7 +33,7 @@ def top_tokens(logits: Tensor, count: int) -> tuple[list[Any], list[Any]]:
     return top.indices.tolist(), top.values.tolist()
 
 
-class Heads:
+class DraftHeads:
     """A drafter that fills one level of the tree from each head."""
 
     slot_bytes = 0
@@ -67,7 +67,7 @@ class Heads:
                 level = _add_level(draft, level, tokens, probabilities)
 
 
-class OwnersHeads(Heads):
+class OwnersHeads(DraftHeads):
     """The heads of a model that runs through its owner's code (--model-code).
 
     That code gives drafts only from a pass without its KV cache, so it is asked for them only when they are needed.
@@ -107,7 +107,7 @@ def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
     return weight.contiguous(), bias.clone()
 
 
-def load_heads(kind: str, weights: Weights, target: Decoder) -> Heads:
+def load_heads(kind: str, weights: Weights, target: Decoder) -> DraftHeads:
     """Return a drafter from the weights of "mtp" or "medusa" heads."""
     token_ids = None
     lm_head: Projection = target.logits
@@ -118,7 +118,7 @@ def load_heads(kind: str, weights: Weights, target: Decoder) -> Heads:
         lm_head = _lm_head_for(token_ids, target)
 
     load = _load_mtp if kind == "mtp" else _load_medusa
-    return Heads(load(weights, target, lm_head), token_ids)
+    return DraftHeads(load(weights, target, lm_head), token_ids)
 
 
 def _lm_head_for(token_ids: list[int], target: Decoder) -> Projection:

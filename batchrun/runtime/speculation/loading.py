@@ -21,7 +21,7 @@ from batchrun.runtime.speculation import heads, own_mtp
 from batchrun.runtime.speculation.draft import Drafter
 from batchrun.runtime.speculation.eagle import Eagle, eagle_config
 from batchrun.runtime.speculation.growth import SmallerModel, TreeDrafter
-from batchrun.runtime.speculation.ngram import Lookup
+from batchrun.runtime.speculation.ngram import NgramProposer
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.speculation.speculator import Speculator
 
@@ -73,7 +73,7 @@ def _load_drafter(
     if not network.can_share:
         raise Refusal(f"--speculate cannot serve this {config.family} model: its cache cannot be wound back")
     if method == "ngram":
-        return Lookup()
+        return NgramProposer()
     target = decoder_with(network, Feature.LEARNED_DRAFTERS)
     if target is None:
         raise Refusal(

@@ -15,7 +15,7 @@ from batchrun.runtime.speculation.draft import Draft
 _NGRAM_LENGTHS = (16, 8, 4, 3, 2, 1)  # In the order in which they are tried.
 
 
-class Lookup:
+class NgramProposer:
     """Drafts a single chain of tokens, from the longest n-gram that matches."""
 
     slot_bytes = 0

@@ -9,7 +9,7 @@ from batchrun.runtime.models.decoder import Decoder, Layer
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.speculation.shifted import ShiftedLayer
 
 FIRST_WEIGHT = "mtp.fc.weight"  # A checkpoint has an MTP layer if it has this tensor.
@@ -33,10 +33,10 @@ class OwnMtp(ShiftedLayer):
         self._final_norm = source.norm("norm", hidden_size)
         self._fuse = source.linears.of([weights.matrix("mtp.fc", hidden_size, 2 * hidden_size)], [None])
 
-    def forward(self, step: Step, parent_states: dict[Run, Tensor]) -> Tensor:
+    def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
         if parent_states:
-            previous_states = torch.stack([parent_states[node] for node in step.runs])
+            previous_states = torch.stack([parent_states[node] for node in step.nodes])
         else:
             (last_layer_states,) = self._target_states(step, depths=[self._target.config.num_layers])
             previous_states = self._target.final_normed(last_layer_states)

@@ -14,7 +14,7 @@ from torch import Tensor
 from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.models.decoder import Decoder, Layer
 from batchrun.runtime.models.mixers import StepTables
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.step import SPAN_ROW_START, Segment, Step
@@ -32,7 +32,7 @@ class ShiftedLayer:
         self._target = target
         self._rope = Rope(config, layer.kernels.device)
 
-    def start(self, num_slots: int, cache: Cache) -> None:
+    def start(self, num_slots: int, cache: KVCache) -> None:
         """Allocate the layer's KV cache. `cache` is the target's, which keeps the hidden states that are tapped."""
         self._target_residuals = cache.residuals
         self._cache = self._layer.mixer.new_cache(num_slots, 0)
@@ -79,7 +79,7 @@ class ShiftedLayer:
 def _previous_slots(step: Step) -> np.ndarray:
     """Return the slot of the token before each row's own. A sequence's first token has none, and gets its own slot."""
     previous_slots = step.slots - 1
-    for row, node in zip(step.spans[:, SPAN_ROW_START].tolist(), step.runs, strict=True):
+    for row, node in zip(step.spans[:, SPAN_ROW_START].tolist(), step.nodes, strict=True):
         if step.slots[row] != node.slot:
             continue
         # The row starts its radix node, so the token before it is the parent's last, unless the parent is the root.
@@ -92,7 +92,7 @@ def _previous_slots(step: Step) -> np.ndarray:
 
 def _segments_without_first_token(step: Step) -> Iterator[Segment]:
     """Yield the step's segments, changed so that no other row attends to a sequence's first token."""
-    for segment in step.each_segment():
+    for segment in step.segment_list():
         if segment.position == 0:
             first_row = segment.row_start
             if step.positions[first_row] == 0:

@@ -17,7 +17,7 @@ from batchrun.core.errors import Refusal
 from batchrun.runtime.answers.branches import Branches
 from batchrun.runtime.answers.speculation import Speculation, Take
 from batchrun.runtime.answers.tasks import Branch
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.scheduler import Moves
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import ROOT
@@ -86,16 +86,16 @@ class Speculator(Speculation):
         self._start_time = 0.0
         self._drafted_time = 0.0
 
-    def start(self, branches: Branches, cache: Cache) -> None:
+    def start(self, branches: Branches, cache: KVCache) -> None:
         self._branches = branches
         self._cache = cache
         # For each batch slot, its row of `_hidden_states`.
-        self._hidden_state_rows = np.full(len(branches.scheduler.lanes.sequences), _NO_ROW)
+        self._hidden_state_rows = np.full(len(branches.scheduler.batch_slots.sequences), _NO_ROW)
         self.drafter.start(branches.scheduler.cache.slots.capacity, cache)
 
     def begin_step(self) -> bool:
         """Return whether this step has drafts, in which case it needs every generation's newest token on the host."""
-        self._batch_size = int(self._branches.scheduler.lanes.is_due.sum())
+        self._batch_size = int(self._branches.scheduler.batch_slots.is_due.sum())
         self._num_decoding_rows = self._batch_size
         self._num_new_tokens = self._batch_size
         self._slot_moves = []
@@ -114,12 +114,12 @@ class Speculator(Speculation):
         self._drafts = self._empty_drafts()
         self.drafter.fill(self._drafts)
 
-        self._num_decoding_rows = int(scheduler.lanes.is_due.sum())
+        self._num_decoding_rows = int(scheduler.batch_slots.is_due.sum())
         adapter_mark = self._branches.adapter_mark
         for branch, draft in self._drafts.items():
             draft.trim()
             if draft.nodes:
-                scheduler.guess(branch.path, [(node.token | adapter_mark, node.parent) for node in draft.nodes])
+                scheduler.set_draft(branch.path, [(node.token | adapter_mark, node.parent) for node in draft.nodes])
                 self._num_decoding_rows += len(draft.nodes)
         self._drafted_time = time.perf_counter()
 
@@ -128,25 +128,25 @@ class Speculator(Speculation):
         self._first_node_rows = {}
         node_rows: list[int] = []
         for branch, own_row in rows.items():
-            num_nodes = len(branch.path.guesses)
+            num_nodes = len(branch.path.draft_tokens)
             if num_nodes:
                 self._first_node_rows[branch] = first + len(node_rows)
                 node_rows.extend(range(own_row + 1, own_row + 1 + num_nodes))
         return node_rows
 
-    def verify(self, lanes: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Walk all drafts a level at a time, once the batch slots `lanes` have each taken a token of their own."""
+    def verify(self, batch_slots: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
+        """Walk all drafts a level at a time, once these batch slots have each taken a token of their own."""
         self._hidden_states = states
         self._hidden_state_rows[:] = _NO_ROW
-        self._hidden_state_rows[lanes] = np.arange(len(lanes))
+        self._hidden_state_rows[batch_slots] = np.arange(len(batch_slots))
 
         next_rows = self._advance(list(self._first_node_rows))
         while next_rows:
             assert logits is not None
-            walking_lanes = np.array([branch.path.lane for branch in next_rows])
+            walking_batch_slots = np.array([branch.path.batch_slot for branch in next_rows])
             rows = list(next_rows.values())
-            self._hidden_state_rows[walking_lanes] = rows
-            take(walking_lanes, take_rows(logits, rows))
+            self._hidden_state_rows[walking_batch_slots] = rows
+            take(walking_batch_slots, take_rows(logits, rows))
             next_rows = self._advance(list(next_rows))
 
         self._drafts = {}
@@ -180,7 +180,7 @@ class Speculator(Speculation):
     def _empty_drafts(self) -> dict[Branch, Draft]:
         """Return a draft for each decoding generation that has reserved slots to spare. A guided one gets none."""
         scheduler = self._branches.scheduler
-        decoding = scheduler.lanes.sequences[scheduler.lanes.is_due]
+        decoding = scheduler.batch_slots.sequences[scheduler.batch_slots.is_due]
         drafts = {}
         for sequence in decoding:
             branch = sequence.task
@@ -189,9 +189,9 @@ class Speculator(Speculation):
             room = scheduler.room_for_draft(sequence, num_speculating=len(decoding))
             if not room:
                 continue
-            self._branches.batch.sync(sequence.lane)
+            self._branches.batch.sync(sequence.batch_slot)
             draft = self.pacer.new_draft(self._batch_size, room)
-            row = self._hidden_state_rows[sequence.lane]
+            row = self._hidden_state_rows[sequence.batch_slot]
             if row != _NO_ROW and self._hidden_states is not None:
                 draft.hidden_state = self._hidden_states[row]
             drafts[branch] = draft
@@ -210,8 +210,8 @@ class Speculator(Speculation):
         """Accept and return the node that holds the token just drawn. Return None if the walk ends here."""
         draft = self._drafts[branch]
         batch = self._branches.batch
-        lane = branch.path.lane
-        token = int(batch.newest[lane])
+        batch_slot = branch.path.batch_slot
+        token = int(batch.newest[batch_slot])
         parent = draft.accepted[-1] if draft.accepted else ROOT
 
         node = draft.child(parent, token)
@@ -219,7 +219,7 @@ class Speculator(Speculation):
             self._end_walk(branch, kept_nodes=draft.accepted, correction=token)
             return None
         draft.accepted.append(node)
-        if not batch.is_writing[lane]:
+        if not batch.is_writing[batch_slot]:
             # A generation's last token is never fed back, so it stays out of the KV cache.
             self._end_walk(branch, kept_nodes=draft.accepted[:-1], correction=None)
             return None

@@ -6,7 +6,7 @@ from itertools import chain
 
 from batchrun.core.errors import RowError
 from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.runtime.scheduling.tree import common_length
+from batchrun.runtime.scheduling.tree import common_prefix_length
 from batchrun.training.tune.halving import Contest
 from batchrun.training.tune.trials import Trial
 
@@ -56,7 +56,7 @@ def _distinct_tokens(prompts: Iterable[bytes]) -> int:
     total = 0
     previous = b""
     for prompt in sorted(prompts):
-        shared_bytes = common_length(previous[:-_TOKEN_BYTES], prompt[:-_TOKEN_BYTES])
+        shared_bytes = common_prefix_length(previous[:-_TOKEN_BYTES], prompt[:-_TOKEN_BYTES])
         total += len(prompt) // _TOKEN_BYTES - shared_bytes // _TOKEN_BYTES
         previous = prompt
     return total

@@ -17,7 +17,7 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Fields
-from batchrun.quality import beliefs
+from batchrun.quality import decisions
 from batchrun.quality.labelled import Graded
 from batchrun.tasks.task import Question
 
@@ -51,8 +51,8 @@ def write_examples(path: Path, job: Job, question_id: str, question: Question, e
 
 def _answer_of(example: Graded) -> Any:
     """Return the name of the right option, or for a multi-label question the list of them."""
-    labels = beliefs.labels(example.row, example.gold)
-    return labels if beliefs.is_multi_label(example.row) else labels[0]
+    labels = decisions.labels(example.row, example.gold)
+    return labels if decisions.is_multi_label(example.row) else labels[0]
 
 
 def _with_numbers(row: Fields) -> Fields:

@@ -12,7 +12,7 @@ from batchrun.jobs.job import Job
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import Fields, Source
 from batchrun.manifests.scanning import scan_unique
-from batchrun.quality import beliefs
+from batchrun.quality import decisions
 from batchrun.quality.gold import Gold
 from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.tasks.examples import as_row, balanced, example_of
@@ -53,7 +53,7 @@ class GoldRows:
         self.queries: list[Query] = [row.row["query"] for row in self.graded]
         self.groups = np.array([_group_of(query) for query in self.queries])  # [rows], equal for the same document.
         self.has_fixed_options = question.choices is not None
-        self.is_multi_label = beliefs.is_multi_label(graded[0].row)
+        self.is_multi_label = decisions.is_multi_label(graded[0].row)
 
         can_show_examples = question.examples is None and question.messages is None and not reads_files
         self.examples = _choose_examples(question, graded) if can_show_examples else []

@@ -9,7 +9,7 @@ from batchrun.quality import tuning
 from batchrun.quality.tuning import Compared, Score
 from batchrun.training.tune.gold_rows import GoldRows
 from batchrun.training.tune.strategies import strategies_for
-from batchrun.training.tune.trials import Probe, Trial, Variant
+from batchrun.training.tune.trials import Trial, TrialProbe, Variant
 
 # The bounds on how many rows a strategy gets in a round, for each row of the task's own.
 _MIN_PACE = 0.5
@@ -113,7 +113,7 @@ class Contest:
                 scores.append(variant.score)
         return sorted(scores, key=lambda score: (-score.rows, -(score.accuracy or 0)))
 
-    def _note_unlearned_options(self, probe: Probe) -> None:
+    def _note_unlearned_options(self, probe: TrialProbe) -> None:
         learned = {int(self.rows.graded[index].gold[0]) for index in probe.row_indices}
         options = self.rows.queries[0].choices or ()
         unlearned = [option for index, option in enumerate(options) if index not in learned]

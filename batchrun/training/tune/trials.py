@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.core.errors import RowError
-from batchrun.core.requests import Answer, Head, Outcome, Query, Request
+from batchrun.core.requests import Answer, Outcome, Probe, Query, Request
 from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
 from batchrun.manifests.parser import RecordParser
-from batchrun.quality import beliefs
+from batchrun.quality import decisions
 from batchrun.quality.priors import Priors
 from batchrun.quality.tuning import Score, score_of
 from batchrun.runtime.kinds import render
@@ -33,7 +33,7 @@ _PROBABILITIES_SCHEMA = pa.schema([SCHEMA.field(name) for name in ("question_id"
 Predictions = dict[int, np.ndarray]  # By row index: the chosen option of each part, [parts].
 
 
-class Probe(NamedTuple):
+class TrialProbe(NamedTuple):
     """A linear probe that a trial has fitted."""
 
     fitted: ridge.LinearProbe
@@ -48,7 +48,7 @@ class Variant(NamedTuple):
     addition: str
     is_correct: np.ndarray  # [judged rows]
     score: Score
-    probe: Probe | None = None
+    probe: TrialProbe | None = None
 
     @property
     def cost(self) -> float:
@@ -131,7 +131,7 @@ class Trial:
         """Return the request whose outcome has the hidden states at the probe's depths."""
         if not isinstance(request.query, Query):
             return request
-        query = msgspec.structs.replace(request.query, head=Head(None, self._depths))
+        query = msgspec.structs.replace(request.query, head=Probe(None, self._depths))
         return msgspec.structs.replace(request, query=query)
 
     def judge(self, num_layers: int) -> None:
@@ -192,19 +192,21 @@ class Trial:
         num_options = 2 if rows.is_multi_label else len(rows.queries[0].choices or ())
         return _TrainingSet(row_indices, np.array(states), gold.ravel(), num_options, groups.repeat(gold.shape[1]))
 
-    def _fit_probe(self, training_set: _TrainingSet) -> tuple[Probe, Predictions]:
+    def _fit_probe(self, training_set: _TrainingSet) -> tuple[TrialProbe, Predictions]:
         """Return the probe that all the rows give, and each row's prediction by one that was fitted without it."""
         row_indices, states, gold, num_options, groups = training_set
         held_out = ridge.cross_validated(states, gold, num_options, groups).reshape(len(row_indices), -1)
         fitted = ridge.fit(states, gold, num_options, groups)
-        return Probe(fitted, self._depths[fitted.layer], row_indices), dict(zip(row_indices, held_out, strict=True))
+        return TrialProbe(fitted, self._depths[fitted.layer], row_indices), dict(
+            zip(row_indices, held_out, strict=True)
+        )
 
 
 def _predictions_in(table: pa.Table, row_indices: list[int]) -> Predictions:
     """Return the likeliest options in a table of probabilities, whose rows are the gold rows of these indices."""
     predictions = {}
-    for positions, block in beliefs.beliefs_in(table):
-        for position, options in zip(positions, block.picks(), strict=True):
+    for positions, block in decisions.probabilities_in(table):
+        for position, options in zip(positions, block.predictions(), strict=True):
             predictions[row_indices[position]] = options
     return predictions
 

@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 import yaml
 
-from batchrun.checkpoints.head_file import HeadFile
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.errors import JobError, Refusal
 from batchrun.core.remote import is_remote
 from batchrun.core.settings.table import options_in
@@ -34,7 +34,7 @@ from batchrun.tasks.file import content_for_folder
 from batchrun.tasks.syntax import read_file
 from batchrun.tasks.task import ExampleFile, Question, Task
 from batchrun.training.tune.strategies import task_of
-from batchrun.training.tune.trials import WITH_PRIOR, Probe, Trial, Variant
+from batchrun.training.tune.trials import WITH_PRIOR, Trial, TrialProbe, Variant
 
 _MAX_QUESTION_CHARACTERS = 60  # Of a question's id in a file's name.
 _DIGEST_CHARACTERS = 8  # Of the digest that tells a file from an earlier one of the same name.
@@ -145,10 +145,10 @@ class TunedTask:
         return os.path.lexists(path) and _content_of(path) != content
 
 
-def _probe_file(trial: Trial, probe: Probe, model: Facts) -> bytes:
+def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
     """Return the probe as safetensors, with the model, the prompt and the rows that it was fitted on."""
     input_digests = [trial.rows.queries[index].input_digest for index in probe.row_indices]
-    head = HeadFile(
+    head = ProbeFile(
         weight=probe.fitted.weight,
         bias=probe.fitted.bias,
         seen=np.array(input_digests, np.uint64),

@@ -9,7 +9,7 @@ from batchrun.core.errors import ErrorCode, Refusal
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.jobs.command_line import arguments_for, job_from
-from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for
 from batchrun.jobs.workers.devices import assign_for
 from batchrun.runtime.engines.vllm.spec import arguments_in
 from batchrun.runtime.models.config import read_config
@@ -99,7 +99,7 @@ def test_an_unsupported_flag_is_named(tiny_model, flag, value):
 
 def test_only_options_that_change_answers_enter_the_model_identity(tiny_model):
     def identity(**settings):
-        return first_facts(configured(tiny_model, **settings), "fp32")
+        return initial_model_identity(configured(tiny_model, **settings), "fp32")
 
     on_own_engine = identity(engine="batchrun")
     assert identity(engine_option=["enforce-eager=True", "block_size=64"]) == on_own_engine

@@ -45,13 +45,13 @@ def random_steps(rng):
             if last_position > sequence.prompt_length:
                 scheduler.finish(sequence)
             else:
-                scheduler.lanes.extend(np.array([sequence.lane]), np.array([0]))
+                scheduler.batch_slots.extend(np.array([sequence.batch_slot]), np.array([0]))
 
 
 def slots_seen_by(row, step, window):
     slots = []
     position = step.positions[row]
-    for segment in step.each_segment():
+    for segment in step.segment_list():
         if segment.row_start <= row < segment.row_end:
             for key in range(segment.length):
                 distance = position - (segment.position + key)

@@ -20,7 +20,7 @@ from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Segment, Step
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
 from tests.runtime.kernels.test_kernels import (
     GEMMA_NONLINEARITIES,
@@ -90,11 +90,11 @@ def test_a_long_decode_splits_its_keys(window):
 @on_any_gpu
 def test_a_draft_tree_needs_no_mask_besides_its_segments():
     rng = random.Random(0)
-    root = Run(None, 0, [], 0)
-    nodes = [Run(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0, 0])]
+    root = RadixNode(None, 0, [], 0)
+    nodes = [RadixNode(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0, 0])]
     for slot in range(90, 115):
         parent = rng.choice(nodes[-4:])
-        nodes.append(Run(parent, parent.position + parent.size, [0], 1, slot=slot))
+        nodes.append(RadixNode(parent, parent.position + parent.size, [0], 1, slot=slot))
     step = lay_out(dict.fromkeys(nodes, 1), {}, 0)
     assert len(step.slots) == len(nodes)
     assert len(set(step.positions)) < len(nodes), "the tree has no branches"
@@ -128,7 +128,7 @@ def test_every_key_of_every_query_is_in_exactly_one_piece():
         tile_queries = rng.choice([32, 128])
         for step in random_steps(rng):
             # Segments are made longer, so that their keys are cut.
-            segments = [segment._replace(length=segment.length * 5) for segment in step.each_segment()]
+            segments = [segment._replace(length=segment.length * 5) for segment in step.segment_list()]
             assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces=rng.choice([1, 300]))
 
 

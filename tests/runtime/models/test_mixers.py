@@ -31,7 +31,7 @@ def test_recurrent_layers_rule_out_what_returns_to_earlier_tokens(hybrid_model):
 
 
 def test_the_general_path_supports_no_feature(tiny_model):
-    assert not features_of(general_config(config_of(tiny_model).stock))
+    assert not features_of(general_config(config_of(tiny_model).hf_config))
 
 
 @pytest.fixture

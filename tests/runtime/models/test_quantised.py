@@ -1,4 +1,4 @@
-"""Quantised checkpoints, against stock transformers on the weights that their codes stand for."""
+"""Quantised checkpoints, against transformers on the weights that their codes stand for."""
 
 import shutil
 from pathlib import Path
@@ -22,7 +22,7 @@ from benchmarks.quantise import to_compressed_tensors, to_gguf
 from tests.runtime.test_accuracy import FAMILIES, assert_bf16_rule
 from tests.support import quantised
 from tests.support.cases import quick
-from tests.support.engines import RememberingStock, assert_matches_stock, engine_of, mixed_queries
+from tests.support.engines import RememberingReference, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import edit_json, save_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantised"
@@ -31,9 +31,9 @@ WIDE = {"intermediate_size": 128}
 
 def assert_is_like(model, dense):
     """Check a quantised model against transformers on `dense`, which holds the same weights in floating point."""
-    stock = RememberingStock(dense)
+    reference = RememberingReference(dense)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}):
-        assert_matches_stock(engine_of(model, **options), stock, mixed_queries(1, words=30))
+        assert_matches_transformers(engine_of(model, **options), reference, mixed_queries(1, words=30))
     assert_bf16_rule(dense, mixed_queries(documents=4, questions=10, words=20), "cpu", model)
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchrun.core.errors import Refusal
-from tests.support.engines import Stock, ask, assert_matches_stock, engine_of
+from tests.support.engines import Reference, ask, assert_matches_transformers, engine_of
 from tests.support.models import edit_json, save_model
 
 GENERAL = "olmo2"  # A family that takes the general path.
@@ -50,7 +50,7 @@ def test_a_tensor_that_would_change_the_answers_is_refused(family, name, tmp_pat
 
 @pytest.mark.parametrize("family", [GENERAL, TUNED])
 def test_tensors_that_no_answer_needs_are_passed_over(family, tmp_path):
-    stock = Stock(save_model(tmp_path, family, tie_word_embeddings=True))
+    reference = Reference(save_model(tmp_path, family, tie_word_embeddings=True))
     names = [
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         "model.layers.0.self_attn.rotary_emb.cos_cached",
@@ -63,18 +63,18 @@ def test_tensors_that_no_answer_needs_are_passed_over(family, tmp_path):
     ]
     add_tensors(tmp_path, {name: torch.ones(4) for name in names})
     add_tensors(tmp_path, {"model.layers.0.mlp.up_proj.bias": torch.zeros(112)})
-    add_tensors(tmp_path, {"lm_head.weight": stock.model.lm_head.weight.data.clone()})
+    add_tensors(tmp_path, {"lm_head.weight": reference.model.lm_head.weight.data.clone()})
     edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
-    assert_matches_stock(engine_of(tmp_path), stock, [ask("the rent", max_tokens=3)])
+    assert_matches_transformers(engine_of(tmp_path), reference, [ask("the rent", max_tokens=3)])
 
 
 def test_the_zero_biases_that_gptq_gives_to_mixtrals_experts_are_passed_over(tmp_path):
-    stock = Stock(save_model(tmp_path, "mixtral", **EXPERTS))
+    reference = Reference(save_model(tmp_path, "mixtral", **EXPERTS))
     weights = load_file(tmp_path / "model.safetensors")
     biases = {name.replace("weight", "bias"): torch.zeros(len(weights[name])) for name in weights if "moe" in name}
     assert "model.layers.0.block_sparse_moe.experts.1.w2.bias" in biases
     add_tensors(tmp_path, biases)
-    assert_matches_stock(engine_of(tmp_path), stock, [ask("the rent", max_tokens=3)])
+    assert_matches_transformers(engine_of(tmp_path), reference, [ask("the rent", max_tokens=3)])
 
 
 def test_an_option_that_only_the_models_own_code_reads_is_refused(tmp_path):

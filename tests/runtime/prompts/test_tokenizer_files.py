@@ -13,7 +13,7 @@ from batchrun.core.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.plan import PIN
-from batchrun.jobs.resume.meaning import first_facts, load_config_for
+from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for
 from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.tekken import TEKKEN_PATTERN
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
@@ -121,9 +121,9 @@ def test_an_offline_cache_may_lack_only_files_that_are_not_read(snapshot):
 def test_an_output_stays_valid_when_the_spare_files_arrive(snapshot, tmp_path):
     output = OutputFolder(tmp_path / "results")
     job = job_from({"manifest": [], "model": "owner/tiny", "output": output.path})
-    identity = output.pin(PIN, first_facts(load_config_for(job, output), "fp32"))
+    identity = output.pin(PIN, initial_model_identity(load_config_for(job, output), "fp32"))
 
     (snapshot / "merges.txt").write_text("t h")
-    assert first_facts(load_config_for(job, output), "fp32") == identity
+    assert initial_model_identity(load_config_for(job, output), "fp32") == identity
     edit_json(snapshot / "tokenizer.json", normalizer={"type": "Lowercase"})
-    assert first_facts(load_config_for(job, output), "fp32")["tokenizer"] != identity["tokenizer"]
+    assert initial_model_identity(load_config_for(job, output), "fp32")["tokenizer"] != identity["tokenizer"]

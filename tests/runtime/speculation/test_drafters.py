@@ -18,7 +18,7 @@ from batchrun.runtime.speculation.draft import Draft
 from tests.runtime.models.test_owners_code import engine_in, save_quazimoto
 from tests.support.cases import quick
 from tests.support.command import run_command
-from tests.support.engines import Stock
+from tests.support.engines import Reference
 from tests.support.models import SHAPE, VOCABULARY, prose, save_model
 
 HIDDEN = SHAPE["hidden_size"]
@@ -108,7 +108,7 @@ def test_ngram_continues_the_latest_longest_match(tiny_model, monkeypatch):
 
 def test_mtp_heads_draft_as_their_formula_says(tiny_model, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    target = Stock(tiny_model).model
+    target = Reference(tiny_model).model
     tensors = {f"mtp_heads.{head}.proj.weight": random_weight(HIDDEN, HIDDEN) for head in range(NUM_HEADS)}
     heads_file = tmp_path / "heads.safetensors"
     save_file(tensors, heads_file)
@@ -125,7 +125,7 @@ def test_mtp_heads_draft_as_their_formula_says(tiny_model, tmp_path, monkeypatch
 @pytest.mark.parametrize("holds_whole_model", [False, True])
 def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    target = Stock(tiny_model).model
+    target = Reference(tiny_model).model
     root = "medusa_head." if holds_whole_model else ""
     num_blocks = 2
     block_names = [f"{root}{head}.{block}.linear" for head in range(NUM_HEADS) for block in range(num_blocks)]
@@ -153,11 +153,11 @@ def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model,
 
 def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", "qwen3_5_text")
-    target = Stock(model).model
+    target = Reference(model).model
     one_layer_model = save_model(
         tmp_path / "layer", "qwen3_5_text", seed=1, num_hidden_layers=1, layer_types=["full_attention"]
     )
-    mtp_layer = Stock(one_layer_model).model.model
+    mtp_layer = Reference(one_layer_model).model.model
 
     mtp_tensors = {f"mtp.{name}": tensor for name, tensor in mtp_layer.state_dict().items() if "embed" not in name}
     mtp_tensors["mtp.pre_fc_norm_embedding.weight"] = random_weight(HIDDEN)
@@ -190,7 +190,9 @@ def catching_up_takes_several_passes(monkeypatch):
 
 @pytest.mark.usefixtures("catching_up_takes_several_passes")
 def test_a_draft_model_drafts_as_it_would_alone(tiny_model, tmp_path, monkeypatch):
-    draft_model = Stock(save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY))
+    draft_model = Reference(
+        save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY)
+    )
 
     def slow_logits(real_tokens, draft_tokens):
         return draft_model.logits(real_tokens + draft_tokens)
@@ -351,7 +353,7 @@ class SlowEagle:
 def test_eagle_drafts_as_a_slow_version_does(is_speculators, options, tmp_path, monkeypatch):
     model = save_model(tmp_path / "target", num_hidden_layers=8)
     weights = save_eagle(tmp_path, is_speculators, **options)
-    slow_eagle = SlowEagle(Stock(model).model, weights, options, rope_theta=500 if is_speculators else 10000)
+    slow_eagle = SlowEagle(Reference(model).model, weights, options, rope_theta=500 if is_speculators else 10000)
 
     _, offers = watched_run(model, monkeypatch, speculate="eagle3", draft=tmp_path)
     assert_probabilities_match(offers, slow_eagle.logits)

@@ -13,7 +13,7 @@ from batchrun.runtime.sampling.sampler import Sampler
 from batchrun.runtime.scheduling.step import SPAN_ROW_END
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
-from tests.support.engines import Stock, answer_all, engine_of
+from tests.support.engines import Reference, answer_all, engine_of
 from tests.support.models import prose, save_model
 
 CHI_SQUARED_LIMIT = 16.3  # 3 degrees of freedom, p = 0.001.
@@ -56,7 +56,7 @@ def engine_with_random_drafts(model, expected_answers, seed=0, **options):
     rng = random.Random(seed)
 
     def script(branch, draft):
-        expected = expected_answers[branch.task.ticket]
+        expected = expected_answers[branch.task.request_id]
         num_written = len(branch.generation.token_ids)
         offer_random_tree(draft, expected.token_ids[num_written:], rng)
 
@@ -73,10 +73,10 @@ def check_every_logit_row(engine, reference, checks_keys):
 
     def checking_forward(step, cache):
         states = forward(step, cache)
-        lanes = engine.scheduler.lanes
-        for lane in step.lanes:
-            lanes.sync(lanes.sequences[lane])
-        node_ending_at = dict(zip(step.spans[:, SPAN_ROW_END] - 1, step.runs, strict=True))
+        batch_slots = engine.scheduler.batch_slots
+        for batch_slot in step.batch_slots:
+            batch_slots.sync(batch_slots.sequences[batch_slot])
+        node_ending_at = dict(zip(step.spans[:, SPAN_ROW_END] - 1, step.nodes, strict=True))
         all_logits = engine.network.logits(states) if len(states) else []
 
         for row, logits in zip(step.logit_rows, all_logits, strict=True):
@@ -113,7 +113,7 @@ def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape
     queries = four_queries()
     expected_answers = answer_all(engine_of(model), queries)
     engine = engine_with_random_drafts(model, expected_answers, **options)
-    checked_rows = check_every_logit_row(engine, Stock(model), checks_keys="family" not in shape)
+    checked_rows = check_every_logit_row(engine, Reference(model), checks_keys="family" not in shape)
 
     answers = answer_all(engine, queries)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected_answers]
@@ -184,7 +184,7 @@ def chi_squared_of_second_tokens(model, breaks_rule):
     """
     num_samples = 500
     prompt = [7, 8]
-    reference = Stock(model)
+    reference = Reference(model)
     first_token = reference.logits(prompt).argmax().item()
     top = reference.logits([*prompt, first_token]).topk(4)
     candidates = top.indices.tolist()
@@ -199,7 +199,9 @@ def chi_squared_of_second_tokens(model, breaks_rule):
 
     def rigged_wait(sampler):
         drawn = real_wait(sampler)
-        num_written = np.array([len(engine.branches.batch.sync(lane).token_ids) for lane in sampler.lanes])
+        num_written = np.array(
+            [len(engine.branches.batch.sync(batch_slot).token_ids) for batch_slot in sampler.batch_slots]
+        )
         drawn.tokens[num_written == 0] = first_token
         if breaks_rule:  # Accept a draft token for being plausible, where the third candidate was drawn.
             drawn.tokens[(num_written == 1) & (drawn.tokens == candidates[2])] = candidates[0]

@@ -95,15 +95,15 @@ class VllmEngine:
         """Whether there are fewer calls than one batch to run and another to follow it."""
         return len(self._running) + len(self._held) < 2 * self.backend.max_batch
 
-    def submit(self, ticket: int, key: tuple[str, str | None], query: Query) -> None:
-        """Take a query, whose outcome `step` will return with the request id `ticket`. `key` seeds its samples."""
+    def submit(self, request_id: int, key: tuple[str, str | None], query: Query) -> None:
+        """Take a query, whose outcome `step` will return with the request id `request_id`. `key` seeds its samples."""
         try:
             branches = self._branches_of(key, query)
         except RowError as error:
-            self._finished.append((ticket, error))
+            self._finished.append((request_id, error))
             return
-        task = _Task(ticket, query, branches)
-        self._tasks[ticket] = task
+        task = _Task(request_id, query, branches)
+        self._tasks[request_id] = task
         self._open(task, branches)
 
     def step(self) -> list[tuple[int, Outcome]]:
@@ -126,9 +126,9 @@ class VllmEngine:
         self._held.clear()
         self._finished.clear()
 
-    def written_so_far(self, ticket: int) -> Generation | None:
+    def written_so_far(self, request_id: int) -> Generation | None:
         """Return the first generation of an unfinished query, or None if it is not writing."""
-        task = self._tasks.get(ticket)
+        task = self._tasks.get(request_id)
         if task is None:
             return None
         call = task.branches[0].calls[0]

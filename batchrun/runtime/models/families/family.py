@@ -53,9 +53,9 @@ class Family(Decoder):
             FAMILIES[model_type] = cls
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
+    def describe(cls, hf_config: Any) -> DecoderConfig:
         """Translate a config of transformers. Raise ValueError for what the decoder would get wrong."""
-        config = stock.get_text_config()
+        config = hf_config.get_text_config()
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
             raise ValueError("head_dim must be even, and num_attention_heads a multiple of num_key_value_heads")
@@ -63,8 +63,8 @@ class Family(Decoder):
         windows, other_mixers = _read_layer_types(config, cls.mixers)
         attention_bias = bool(getattr(config, "attention_bias", False))
         return DecoderConfig(
-            family=stock.model_type,
-            stock=stock,
+            family=hf_config.model_type,
+            hf_config=hf_config,
             vocab_size=config.vocab_size,
             num_layers=config.num_hidden_layers,
             max_length=rope.max_length,
@@ -81,7 +81,7 @@ class Family(Decoder):
             qkv_bias=attention_bias,
             output_bias=attention_bias,
             mlp_bias=bool(getattr(config, "mlp_bias", False)),
-            tied_head=stock.tie_word_embeddings or config.tie_word_embeddings,
+            tied_head=hf_config.tie_word_embeddings or config.tie_word_embeddings,
         )
 
 
@@ -92,7 +92,7 @@ def with_any_value_of(*names: str) -> SupportedValues:
 
 def with_experts(config: DecoderConfig, *, count: int, size: int, **shape_fields: Any) -> DecoderConfig:
     """Add a mixture of experts, by default to every layer. The keywords are fields of ExpertShape."""
-    chosen = config.stock.get_text_config().num_experts_per_tok
+    chosen = config.hf_config.get_text_config().num_experts_per_tok
     if not 0 < chosen <= count:
         raise ValueError(f"num_experts_per_tok must be from 1 to {count}, the number of experts")
     shape_fields.setdefault("layers", frozenset(range(config.num_layers)))

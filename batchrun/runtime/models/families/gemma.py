@@ -45,9 +45,9 @@ class Gemma2(Family):
     supported |= {"hidden_activation": ("gelu_pytorch_tanh",)}
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = super().describe(stock)
-        text_config = stock.get_text_config()
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = super().describe(hf_config)
+        text_config = hf_config.get_text_config()
         return replace(
             config,
             norm_offset=1.0,
@@ -57,7 +57,7 @@ class Gemma2(Family):
         )
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        cap = self.config.stock.get_text_config().final_logit_softcapping
+        cap = self.config.hf_config.get_text_config().final_logit_softcapping
         if not cap:
             return logits
         return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
@@ -70,9 +70,11 @@ class Gemma3(Gemma2):
     supported = Gemma2.supported | {"attn_logit_softcapping": (), "final_logit_softcapping": ()}
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = super().describe(stock)
-        rope = rope_of(stock.get_text_config(), config.head_dim, may_be_partial=False, layer_type="sliding_attention")
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = super().describe(hf_config)
+        rope = rope_of(
+            hf_config.get_text_config(), config.head_dim, may_be_partial=False, layer_type="sliding_attention"
+        )
         if rope.amplitude != config.rope_amplitude:
             raise ValueError("its two kinds of layer scale RoPE's amplitude differently")
         sliding_layers = frozenset(layer for layer, window in config.windows.items() if window)

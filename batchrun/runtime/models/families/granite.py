@@ -16,7 +16,7 @@ class _GraniteLayer(Layer):
 
     def __init__(self, source: LayerSource) -> None:
         super().__init__(source)
-        self._multiplier = source.config.stock.residual_multiplier
+        self._multiplier = source.config.hf_config.residual_multiplier
 
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
         mlp_update = super().feed_forward(residual, update.mul_(self._multiplier), adapted)
@@ -29,14 +29,14 @@ class Granite(Family):
     layer_class = _GraniteLayer
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = super().describe(stock)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = super().describe(hf_config)
         # Its multiplier takes the place of one over the root of head_dim.
-        score_scale = stock.attention_multiplier * config.head_dim**0.5
-        config = replace(config, score_scale=score_scale, embedding_scale=stock.embedding_multiplier)
-        if stock.model_type == "granite":
+        score_scale = hf_config.attention_multiplier * config.head_dim**0.5
+        config = replace(config, score_scale=score_scale, embedding_scale=hf_config.embedding_multiplier)
+        if hf_config.model_type == "granite":
             return config
-        return with_experts(config, count=stock.num_local_experts, size=stock.intermediate_size)
+        return with_experts(config, count=hf_config.num_local_experts, size=hf_config.intermediate_size)
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        return logits.div_(self.config.stock.logits_scaling)
+        return logits.div_(self.config.hf_config.logits_scaling)

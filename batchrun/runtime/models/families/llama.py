@@ -32,8 +32,8 @@ class Qwen2(_Strict):
     foreign_options = ("mlp_bias",)
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        return replace(super().describe(stock), qkv_bias=True, output_bias=False)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        return replace(super().describe(hf_config), qkv_bias=True, output_bias=False)
 
 
 class Qwen3(_Strict):
@@ -41,5 +41,5 @@ class Qwen3(_Strict):
     foreign_options = ("mlp_bias",)
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        return replace(super().describe(stock), head_norms=True)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        return replace(super().describe(hf_config), head_norms=True)

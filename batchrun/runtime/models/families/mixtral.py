@@ -11,5 +11,7 @@ class Mixtral(Family):
     foreign_options = ("attention_bias", "mlp_bias", "layer_types")
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        return with_experts(super().describe(stock), count=stock.num_local_experts, size=stock.intermediate_size)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        return with_experts(
+            super().describe(hf_config), count=hf_config.num_local_experts, size=hf_config.intermediate_size
+        )

@@ -13,5 +13,5 @@ class Phi3(Family):
     supported = with_any_value_of("partial_rotary_factor")
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        return replace(super().describe(stock), is_fused=True)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        return replace(super().describe(hf_config), is_fused=True)

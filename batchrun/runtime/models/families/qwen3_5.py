@@ -29,9 +29,9 @@ class Qwen35(Family):
     may_take_general_path = False
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = super().describe(stock)
-        text_config = stock.get_text_config()
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = super().describe(hf_config)
+        text_config = hf_config.get_text_config()
         return replace(
             config,
             delta=_delta_shape(text_config) if GatedDelta.name in config.mixer_names else None,
@@ -39,7 +39,7 @@ class Qwen35(Family):
             rope_axes=_rope_axes(text_config, len(config.rope_frequencies)),
             head_norms=True,
             output_gate=True,
-            reads_images=text_config is not stock,
+            reads_images=text_config is not hf_config,
         )
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
@@ -50,7 +50,7 @@ class Qwen35(Family):
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
         embeddings = super().embed(step, token_ids)
         if self.tower:
-            write_features(step, embeddings, self.config.stock.image_token_id, self.tower.features)
+            write_features(step, embeddings, self.config.hf_config.image_token_id, self.tower.features)
         return embeddings
 
     def positions(self, step: Step) -> Any:

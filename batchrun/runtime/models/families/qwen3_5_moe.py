@@ -12,10 +12,10 @@ class Qwen35Moe(Qwen35):
     may_take_general_path = True
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        text_config = stock.get_text_config()
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        text_config = hf_config.get_text_config()
         return with_experts(
-            super().describe(stock),
+            super().describe(hf_config),
             count=text_config.num_experts,
             size=text_config.moe_intermediate_size,
             shared_size=text_config.shared_expert_intermediate_size,

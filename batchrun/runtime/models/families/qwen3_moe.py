@@ -12,14 +12,14 @@ class Qwen3Moe(Family):
     foreign_options = ("mlp_bias", "layer_types")
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = replace(super().describe(stock), head_norms=True)
-        interval = stock.decoder_sparse_step
-        sparse_layers = frozenset(range(interval - 1, config.num_layers, interval)) - set(stock.mlp_only_layers)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = replace(super().describe(hf_config), head_norms=True)
+        interval = hf_config.decoder_sparse_step
+        sparse_layers = frozenset(range(interval - 1, config.num_layers, interval)) - set(hf_config.mlp_only_layers)
         return with_experts(
             config,
-            count=stock.num_experts,
-            size=stock.moe_intermediate_size,
+            count=hf_config.num_experts,
+            size=hf_config.moe_intermediate_size,
             layers=sparse_layers,
-            renormalises=stock.norm_topk_prob,
+            renormalises=hf_config.norm_topk_prob,
         )

@@ -11,9 +11,11 @@ class SmolLm3(Family):
     model_types = ("smollm3",)
 
     @classmethod
-    def describe(cls, stock: Any) -> DecoderConfig:
-        config = super().describe(stock)
+    def describe(cls, hf_config: Any) -> DecoderConfig:
+        config = super().describe(hf_config)
         # Despite its name, a 1 in no_rope_layers is a layer with RoPE.
-        layers_without_rope = frozenset(layer for layer in range(config.num_layers) if not stock.no_rope_layers[layer])
+        layers_without_rope = frozenset(
+            layer for layer in range(config.num_layers) if not hf_config.no_rope_layers[layer]
+        )
         zero_frequencies = (0.0,) * len(config.rope_frequencies)
         return replace(config, second_rope_frequencies=zero_frequencies, second_rope_layers=layers_without_rope)

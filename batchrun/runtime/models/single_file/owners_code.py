@@ -16,9 +16,9 @@ from batchrun.core.errors import ErrorCode, RowError, one_line
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.config import Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
-from batchrun.runtime.models.network import Cache
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.models.weights import load_pickled
-from batchrun.runtime.scheduling.step import Step, each_span, joined_spans
+from batchrun.runtime.scheduling.step import Step, joined_spans, span_list
 
 _HYBRID_CHUNK = 256  # Its loop does not stop at EOS, so a generous limit is asked for in chunks of so many tokens.
 _SEED_DIGITS = 15  # Of a request's hexadecimal random key. So many fit in a seed of torch.
@@ -126,8 +126,8 @@ class OwnersNetwork:
         self.gives_heads = False  # If so, an output row holds the logits and then those of each MTP head.
         self._progress: dict[int, _Progress] = {}  # By a sequence's first slot.
 
-    def new_cache(self, num_slots: int, num_states: int) -> Cache:
-        return Cache([[torch.empty(num_slots, dtype=torch.int64)]])
+    def new_cache(self, num_slots: int, num_states: int) -> KVCache:
+        return KVCache([[torch.empty(num_slots, dtype=torch.int64)]])
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
         return 0
@@ -139,26 +139,26 @@ class OwnersNetwork:
         """Return the logits of the MTP heads: [rows, heads, num_logits]."""
         return rows[:, self.num_logits :].unflatten(1, (-1, self.num_logits))
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         tokens = cache.layers[0][0]
         tokens[step.slots] = torch.tensor(step.token_ids)
         previous = self._progress
         self._progress = {}  # Every running sequence is in every step, so the others have ended.
         logit_rows = set(step.logit_rows.tolist())
         logits_by_row: dict[int, Tensor] = {}
-        spans, runs = joined_spans(step)
-        for span, run in zip(each_span(spans), runs, strict=True):
+        spans, nodes = joined_spans(step)
+        for span, node in zip(span_list(spans), nodes, strict=True):
             rows = [row for row in range(span.row_start, span.row_end) if row in logit_rows]
             if not rows:
                 continue
-            slots = run.slots_before(step.positions[span.row_end - 1] + 1)
+            slots = node.slots_before(step.positions[span.row_end - 1] + 1)
             token_ids = tokens[slots].tolist()
             progress = previous.get(slots[0])
             past = None
             if progress and len(rows) == 1 and progress.token_ids == token_ids[:-1]:
                 past = progress.past
 
-            generation = run.origin.writer if run.origin else None
+            generation = node.origin.writer if node.origin else None
             if generation is None:
                 logits, past = self._last_logits(token_ids, past, len(rows))
             else:

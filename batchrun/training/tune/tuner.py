@@ -10,7 +10,7 @@ from batchrun.core.errors import Refusal
 from batchrun.jobs import console
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.meaning import load_config_for, model_facts
+from batchrun.jobs.resume.model_identity import load_config_for, model_facts
 from batchrun.jobs.session import Session
 from batchrun.quality.gold import Gold
 from batchrun.quality.graded import count_of
@@ -77,7 +77,7 @@ def tune_task(
 
         winners = {contest.rows.question_id: contest.finish() for contest in contests}
         tuning = Tuning(job.model, list(comparisons.values()))
-        tuned_task.write(job, winners, model_facts(session.identity.meaning), tuning)
+        tuned_task.write(job, winners, model_facts(session.identity.model), tuning)
     return tuning
 
 

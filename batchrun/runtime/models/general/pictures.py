@@ -13,7 +13,7 @@ from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 
-class StockPictures:
+class GeneralPictures:
     """Embeds a step itself, since the model would expect each of its pictures whole."""
 
     def __init__(self, module: Any, reader: PictureReader) -> None:

@@ -1,11 +1,11 @@
 """The scheduler's sequences, and the batch slots of those that are running.
 
-A `Sequence` is a path through the radix tree. While it runs it also has a batch slot (a "lane"), which is its index in
-the arrays of `Lanes`. A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no
-sequence or radix node. So the node that holds a sequence's newest token, its tail, lags behind the arrays:
+A `Sequence` is a path through the radix tree. While it runs it also has a batch slot, which is its index in the arrays of
+`BatchSlots`. A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no sequence
+or radix node. So the node that holds a sequence's newest token, its tail, lags behind the arrays:
 
-- `Lanes.sync` brings the tail up to date from the arrays. Call it before reading or changing the tail.
-- `Lanes.note_tail` brings the arrays up to date from the tail. Call it after changing the tail.
+- `BatchSlots.sync` brings the tail up to date from the arrays. Call it before reading or changing the tail.
+- `BatchSlots.note_tail` brings the arrays up to date from the tail. Call it after changing the tail.
 """
 
 from dataclasses import dataclass, field
@@ -15,10 +15,10 @@ import numpy as np
 
 from batchrun.runtime.scheduling.layout import NO_NODE, PATH_FIELDS, PATH_LENGTH, PATH_SLOT, Work, path_to
 from batchrun.runtime.scheduling.step import NO_PARENT, NO_STATE
-from batchrun.runtime.scheduling.tree import Run
+from batchrun.runtime.scheduling.tree import RadixNode
 
 Task = TypeVar("Task")
-NO_LANE = -1
+NO_BATCH_SLOT = -1
 _INITIAL_PATH_DEPTH = 4
 
 
@@ -33,11 +33,11 @@ class Sequence(Generic[Task]):
     # Whatever the caller wants to find again. The scheduler does not look at it.
     task: Task
     # Its last node, which may still be empty.
-    leaf: Run
+    leaf: RadixNode
     # The node that holds its newest token.
-    tail: Run
+    tail: RadixNode
     prompt_length: int
-    # How many more tokens it may take. While it runs, `Lanes.room` keeps this count.
+    # How many more tokens it may take. While it runs, `BatchSlots.room` keeps this count.
     room: int
     # The tokens that the tree lacked when the sequence began to wait.
     num_new_tokens: int = 0
@@ -46,7 +46,7 @@ class Sequence(Generic[Task]):
     # Its number in the order of arrival.
     serial: int = 0
     # Its batch slot, while it runs.
-    lane: int = NO_LANE
+    batch_slot: int = NO_BATCH_SLOT
     # Guidance's second stream. It shares nothing, runs at the same times, and takes the same tokens.
     companion: "Sequence[Task] | None" = None
     num_reused_tokens: int = 0
@@ -54,7 +54,7 @@ class Sequence(Generic[Task]):
     is_pruned: bool = False
     is_finished: bool = False
     # Draft tokens to try after the newest, as (token, index of its parent). The next step reads their logits too.
-    guesses: list[tuple[int, int]] = field(default_factory=list)
+    draft_tokens: list[tuple[int, int]] = field(default_factory=list)
     # A recurrent state cannot be rolled back, so each draft token has its own.
     draft_states: list[int] = field(default_factory=list)
 
@@ -68,7 +68,7 @@ class Sequence(Generic[Task]):
         return self.leaf.slots_before(self.prompt_length)
 
 
-class Lanes(Generic[Task]):
+class BatchSlots(Generic[Task]):
     """The running sequences, as arrays that are indexed by batch slot."""
 
     def __init__(self, count: int, cache_slots: int) -> None:
@@ -77,8 +77,8 @@ class Lanes(Generic[Task]):
         self.room = np.zeros(count, np.int64)  # How many more tokens it may take.
         self.num_spare = np.zeros(count, np.int64)  # KV cache slots that it has reserved and not used.
         self.num_written = np.zeros(count, np.int64)  # Its tokens after the prompt.
-        self._free_lanes = list(reversed(range(count)))
-        self._companion_lanes = np.full(count, NO_LANE)
+        self._free = list(reversed(range(count)))
+        self._companions = np.full(count, NO_BATCH_SLOT)
 
         # What a step needs to know of each sequence's tail.
         self._tails = np.full(count, None, object)
@@ -93,52 +93,52 @@ class Lanes(Generic[Task]):
 
     @property
     def num_taken(self) -> int:
-        return len(self.sequences) - len(self._free_lanes)
+        return len(self.sequences) - len(self._free)
 
     def enter(self, sequence: Sequence[Task]) -> None:
         """Give batch slots to a sequence and its companion. Their nodes must be placed in the KV cache."""
         for stream in sequence.with_companion:
-            lane = self._free_lanes.pop()
-            stream.lane = lane
-            self.sequences[lane] = stream
-            self.room[lane] = stream.room
-            self.num_written[lane] = stream.tail.end - stream.prompt_length
+            batch_slot = self._free.pop()
+            stream.batch_slot = batch_slot
+            self.sequences[batch_slot] = stream
+            self.room[batch_slot] = stream.room
+            self.num_written[batch_slot] = stream.tail.end - stream.prompt_length
             self.note_tail(stream)
         if sequence.companion:
-            self._companion_lanes[sequence.lane] = sequence.companion.lane
+            self._companions[sequence.batch_slot] = sequence.companion.batch_slot
 
     def leave(self, sequence: Sequence[Task]) -> None:
         """Free a sequence's batch slot, but not its companion's."""
-        lane = sequence.lane
-        sequence.lane = NO_LANE
-        sequence.room = int(self.room[lane])
-        self.sequences[lane] = None
-        self.is_due[lane] = False
-        self.room[lane] = 0
-        self._companion_lanes[lane] = NO_LANE
-        self._tails[lane] = None
-        self._paths[lane] = NO_NODE
-        self._free_lanes.append(lane)
+        batch_slot = sequence.batch_slot
+        sequence.batch_slot = NO_BATCH_SLOT
+        sequence.room = int(self.room[batch_slot])
+        self.sequences[batch_slot] = None
+        self.is_due[batch_slot] = False
+        self.room[batch_slot] = 0
+        self._companions[batch_slot] = NO_BATCH_SLOT
+        self._tails[batch_slot] = None
+        self._paths[batch_slot] = NO_NODE
+        self._free.append(batch_slot)
 
-    def sync(self, sequence: Sequence[Task]) -> Run:
+    def sync(self, sequence: Sequence[Task]) -> RadixNode:
         """Return a sequence's tail, with all its tokens. The prompt must be computed, and the newest token known."""
         tail = sequence.tail
-        lane = sequence.lane
-        tail.tokens += self._token_ids[tail.spare_slots.start : self._next_slots[lane]].tolist()
-        num_uncomputed = 1 if self.is_due[lane] else 0
+        batch_slot = sequence.batch_slot
+        tail.tokens += self._token_ids[tail.spare_slots.start : self._next_slots[batch_slot]].tolist()
+        num_uncomputed = 1 if self.is_due[batch_slot] else 0
         tail.num_computed[0] = len(tail.tokens) - num_uncomputed
         return tail
 
     def note_tail(self, sequence: Sequence[Task]) -> None:
         """Update the arrays after a change to a sequence's tail, which must be in sync."""
         tail = sequence.tail
-        lane = sequence.lane
-        self._next_slots[lane] = tail.spare_slots.start
+        batch_slot = sequence.batch_slot
+        self._next_slots[batch_slot] = tail.spare_slots.start
         self.note_slots(sequence)
-        will_decode = self.room[lane] or self.is_due[lane]
+        will_decode = self.room[batch_slot] or self.is_due[batch_slot]
         if will_decode:
-            self._tails[lane] = tail
-            self._states[lane] = NO_STATE if tail.state is None else tail.state
+            self._tails[batch_slot] = tail
+            self._states[batch_slot] = NO_STATE if tail.state is None else tail.state
             self._note_path(sequence)
 
     def note_slots(self, sequence: Sequence[Task]) -> None:
@@ -149,59 +149,59 @@ class Lanes(Generic[Task]):
             num_after_tail += node.size
             node = node.parent
 
-        lane = sequence.lane
+        batch_slot = sequence.batch_slot
         tail_end = node.spare_slots.stop
-        self._tail_ends[lane] = tail_end
-        self.num_spare[lane] = tail_end - self._next_slots[lane] + num_after_tail
+        self._tail_ends[batch_slot] = tail_end
+        self.num_spare[batch_slot] = tail_end - self._next_slots[batch_slot] + num_after_tail
 
-    def note_split(self, head: Run) -> None:
+    def note_split(self, head: RadixNode) -> None:
         """Update the paths that pass through a placed node which was split. `head` is its first part."""
         passes_through = (self._paths[:, :, PATH_SLOT] == head.slot).any(1)
         for sequence in self.sequences[passes_through]:
             self._note_path(sequence)
 
-    def extend(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
+    def extend(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Give the sequence in each batch slot a token, for the next step to compute. Each must have room."""
-        lanes, tokens = self._with_companions(lanes, tokens)
-        has_full_tail = self._next_slots[lanes] == self._tail_ends[lanes]
-        for sequence in self.sequences[lanes[has_full_tail]]:
+        batch_slots, tokens = self._with_companions(batch_slots, tokens)
+        has_full_tail = self._next_slots[batch_slots] == self._tail_ends[batch_slots]
+        for sequence in self.sequences[batch_slots[has_full_tail]]:
             self._advance_tail(sequence)
-        self._token_ids[self._next_slots[lanes]] = tokens
-        self._next_slots[lanes] += 1
-        self.num_written[lanes] += 1
-        self.num_spare[lanes] -= 1
-        self.room[lanes] -= 1
-        self.is_due[lanes] = True
+        self._token_ids[self._next_slots[batch_slots]] = tokens
+        self._next_slots[batch_slots] += 1
+        self.num_written[batch_slots] += 1
+        self.num_spare[batch_slots] -= 1
+        self.room[batch_slots] -= 1
+        self.is_due[batch_slots] = True
 
-    def replace_newest(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
+    def replace_newest(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Fill in the real tokens of sequences that were extended before those were known."""
-        lanes, tokens = self._with_companions(lanes, tokens)
-        self._token_ids[self._next_slots[lanes] - 1] = tokens
+        batch_slots, tokens = self._with_companions(batch_slots, tokens)
+        self._token_ids[self._next_slots[batch_slots] - 1] = tokens
 
     def take_due(self) -> tuple[np.ndarray, Work | None]:
         """Return the batch slots that have a new token, and the work of computing it. They are then no longer due."""
-        lanes = np.flatnonzero(self.is_due)
-        if not len(lanes):
-            return lanes, None
-        self.is_due[lanes] = False
+        batch_slots = np.flatnonzero(self.is_due)
+        if not len(batch_slots):
+            return batch_slots, None
+        self.is_due[batch_slots] = False
 
-        depths = self._depths[lanes]
-        next_slots = self._next_slots[lanes]
-        paths = self._paths[lanes, : depths.max()]
+        depths = self._depths[batch_slots]
+        next_slots = self._next_slots[batch_slots]
+        paths = self._paths[batch_slots, : depths.max()]
         # Only the tail's length changes from step to step, so it is filled in here, on this copy.
-        rows = np.arange(len(lanes))
+        rows = np.arange(len(batch_slots))
         tail_depths = depths - 1
         paths[rows, tail_depths, PATH_LENGTH] = next_slots - paths[rows, tail_depths, PATH_SLOT]
 
-        states = self._states[lanes]  # Each is updated in place: it is both the source and the target.
+        states = self._states[batch_slots]  # Each is updated in place: it is both the source and the target.
         work = Work(
-            nodes=self._tails[lanes],
+            nodes=self._tails[batch_slots],
             paths=paths,
-            counts=np.ones_like(lanes),
-            links=np.column_stack([states, states, np.full(len(lanes), NO_PARENT)]),
+            counts=np.ones_like(batch_slots),
+            links=np.column_stack([states, states, np.full(len(batch_slots), NO_PARENT)]),
             token_ids=self._token_ids[next_slots - 1],
         )
-        return lanes, work
+        return batch_slots, work
 
     def _advance_tail(self, sequence: Sequence[Task]) -> None:
         """Make the next node of its path the tail of a sequence whose tail is full."""
@@ -210,21 +210,21 @@ class Lanes(Generic[Task]):
         sequence.tail.position = full_tail.end
         self.note_tail(sequence)
 
-    def _with_companions(self, lanes: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _with_companions(self, batch_slots: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Append the batch slots of these sequences' companions, each with the same token as its leader."""
-        companion_lanes = self._companion_lanes[lanes]
-        has_companion = companion_lanes != NO_LANE
-        all_lanes = np.concatenate([lanes, companion_lanes[has_companion]])
+        companions = self._companions[batch_slots]
+        has_companion = companions != NO_BATCH_SLOT
+        all_batch_slots = np.concatenate([batch_slots, companions[has_companion]])
         all_tokens = np.concatenate([tokens, tokens[has_companion]])
-        return all_lanes, all_tokens
+        return all_batch_slots, all_tokens
 
     def _note_path(self, sequence: Sequence[Task]) -> None:
         """Store the path to a sequence's tail. The tail's length is left for `take_due` to fill in."""
-        lane = sequence.lane
+        batch_slot = sequence.batch_slot
         path = path_to(sequence.tail, 0)
         depth = len(path) // PATH_FIELDS
-        self._depths[lane] = depth
+        self._depths[batch_slot] = depth
         if depth > self._paths.shape[1]:
             self._paths = np.pad(self._paths, [(0, 0), (0, depth), (0, 0)], constant_values=NO_NODE)
-        padding = [NO_NODE] * (self._paths[lane].size - len(path))
-        self._paths[lane].flat = path + padding
+        padding = [NO_NODE] * (self._paths[batch_slot].size - len(path))
+        self._paths[batch_slot].flat = path + padding

@@ -60,7 +60,7 @@ class Probabilities(NamedTuple):
             return np.stack([self.values, 1 - self.values], axis=2)
         return self.values[:, None]
 
-    def picks(self) -> np.ndarray:
+    def predictions(self) -> np.ndarray:
         """Return the predicted option of each part, as [rows, parts]."""
         if self.is_multi_label:
             is_no = self.values <= 0.5
@@ -85,7 +85,7 @@ def is_multi_label(row: Row) -> bool:
 def labels(row: Row, chosen: Sequence[int] | np.ndarray | None = None) -> list[str]:
     """Return the row's labels for one chosen option in each part. By default, those are its predictions."""
     if chosen is None:
-        chosen = Probabilities.of_row(row).picks()[0]
+        chosen = Probabilities.of_row(row).predictions()[0]
     if is_multi_label(row):
         return [label for label, option in zip(row["choices"], chosen, strict=True) if option == _YES]
     return [row["choices"][chosen[0]]]
@@ -102,7 +102,9 @@ def matrix_of(lists: pa.Array, rows: np.ndarray, width: int) -> np.ndarray:
     return lists.values.to_numpy()[starts + np.arange(width)]
 
 
-def beliefs_in(table: pa.Table, is_wanted: np.ndarray | bool = True) -> Iterator[tuple[np.ndarray, Probabilities]]:
+def probabilities_in(
+    table: pa.Table, is_wanted: np.ndarray | bool = True
+) -> Iterator[tuple[np.ndarray, Probabilities]]:
     """Yield the row numbers and the probabilities of each group of rows with one type and one number of options.
 
     Rows without probabilities are in no group.
@@ -119,7 +121,7 @@ def beliefs_in(table: pa.Table, is_wanted: np.ndarray | bool = True) -> Iterator
 
 def labels_in(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> pa.ListArray:
     """Return a list of predicted labels for each of these rows of the table."""
-    predictions = probabilities.picks()
+    predictions = probabilities.predictions()
     # Both arrays have an item for each predicted label: the position of its row in `rows`, and its option.
     if probabilities.is_multi_label:
         positions, options = np.nonzero(predictions == _YES)
@@ -153,7 +155,7 @@ def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabi
     if has_choice.any():
         choices = labels_in(table, rows[has_choice], probabilities.take(has_choice)).values
         table = with_cells(table, "choice", rows[has_choice], choices)
-        table = with_cells(table, "choice_index", rows[has_choice], probabilities.picks()[has_choice, 0])
+        table = with_cells(table, "choice_index", rows[has_choice], probabilities.predictions()[has_choice, 0])
 
     is_ordered = _is_filled_in(table, "expected_value", rows)
     if is_ordered.any():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from batchrun.runtime.models.network import Cache
-from batchrun.runtime.models.stock.model import StockModel
+from batchrun.runtime.models.general.model import GeneralModel
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.step import Step, in_waves, joined_spans
 
 _BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
@@ -28,7 +28,7 @@ class _Branch(NamedTuple):
     slots: list[int]  # Of its whole path. Those of its rows are last.
 
 
-def horizon_of(model: StockModel) -> float:
+def horizon_of(model: GeneralModel) -> float:
     """Return the length from which padding would change a model's results. For most it is infinite."""
     text_config = model.module.config.get_text_config()
     lengths = [getattr(text_config, name, None) for name in _HORIZON_OPTIONS]
@@ -37,12 +37,12 @@ def horizon_of(model: StockModel) -> float:
 
 def _waves_of_branches(step: Step) -> Iterator[list[_Branch]]:
     """Yield a step's branches in waves. Each wave needs the keys of the one before."""
-    spans, runs = joined_spans(step)
+    spans, nodes = joined_spans(step)
     for wave in in_waves(spans):
         branches = []
         for index, (row_start, row_end) in zip(wave.tolist(), spans[wave, :2].tolist(), strict=True):
             length = step.positions[row_end - 1] + 1
-            branches.append(_Branch(range(row_start, row_end), runs[index].slots_before(length)))
+            branches.append(_Branch(range(row_start, row_end), nodes[index].slots_before(length)))
         yield branches
 
 
@@ -127,7 +127,7 @@ class Padded:
     can_share = True
     name = "stock"
 
-    def __init__(self, model: StockModel) -> None:
+    def __init__(self, model: GeneralModel) -> None:
         """Learn the shapes of a token's keys and values from a trial run of three tokens."""
         self._model = model
         trial_cache = DynamicCache()
@@ -137,16 +137,16 @@ class Padded:
             raise ValueError("it keeps no keys and values")
         self._horizon = horizon_of(model)
 
-    def new_cache(self, num_slots: int) -> Cache:
+    def new_cache(self, num_slots: int) -> KVCache:
         def new_tensor(shape: torch.Size) -> Tensor:
             return torch.empty((num_slots, *shape), dtype=self._model.dtype, device=self._model.device)
 
-        return Cache([[new_tensor(shape) for shape in layer_shapes] for layer_shapes in self._shapes])
+        return KVCache([[new_tensor(shape) for shape in layer_shapes] for layer_shapes in self._shapes])
 
     def workspace_slots(self, step_tokens: int) -> int:
         return 2 * _BATCH_TOKENS
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         tokens, positions = self._model.inputs(step)
         logits_by_row: dict[int, Tensor] = {}
         for wave in _waves_of_branches(step):
@@ -158,7 +158,7 @@ class Padded:
         return _stacked(step, logits_by_row)
 
     def _run_batch(
-        self, batch: list[_Branch], tokens: Tensor, positions: Tensor, cache: Cache, places: list[list[int]]
+        self, batch: list[_Branch], tokens: Tensor, positions: Tensor, cache: KVCache, places: list[list[int]]
     ) -> Tensor:
         """Run a batch, given the tokens and positions of the whole step, and return the logits at `places`.
 
@@ -195,16 +195,16 @@ class Rereading:
     can_share = False
     name = "stock-uncached"
 
-    def __init__(self, model: StockModel) -> None:
+    def __init__(self, model: GeneralModel) -> None:
         self._model = model
 
-    def new_cache(self, num_slots: int) -> Cache:
-        return Cache([[torch.empty(num_slots, dtype=torch.int64, device=self._model.device)]])
+    def new_cache(self, num_slots: int) -> KVCache:
+        return KVCache([[torch.empty(num_slots, dtype=torch.int64, device=self._model.device)]])
 
     def workspace_slots(self, step_tokens: int) -> int:
         return 0
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         upload = self._model.tensor
         tokens = cache.layers[0][0]
         tokens[upload(step.slots)] = upload(step.token_ids)

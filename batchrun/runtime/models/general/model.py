@@ -13,21 +13,21 @@ from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.core.errors import one_line
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.stock.pictures import StockPictures
+from batchrun.runtime.models.general.pictures import GeneralPictures
 from batchrun.runtime.models.unused_tensors import problem_with_unused
 from batchrun.runtime.models.weights import PRECISIONS, in_files
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import upload
 
 
-class StockModel:
+class GeneralModel:
     """Wraps the module that transformers loads. The strategies in `packed.py` and `padded.py` call it."""
 
     def __init__(self, load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.module = _load_module(load_config, config, device, dtype)
-        self.pictures: StockPictures | None = None  # Set once pictures have passed their start-up check.
+        self.pictures: GeneralPictures | None = None  # Set once pictures have passed their start-up check.
         self._parameter_names = inspect.signature(self.module.forward).parameters.keys()
 
     @property
@@ -73,10 +73,10 @@ def _load_module(load_config: LoadConfig, config: ModelConfig, device: torch.dev
     disable_progress_bar()
     checkpoint = load_config.checkpoint
     requested_dtype = PRECISIONS[load_config.precision]
-    reads_images = config.reads_images and type(config.stock) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    reads_images = config.reads_images and type(config.hf_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto_class = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
     # PyTorch's attention has no soft cap, and transformers would drop it in silence.
-    has_soft_cap = getattr(config.stock.get_text_config(), "attn_logit_softcapping", None)
+    has_soft_cap = getattr(config.hf_config.get_text_config(), "attn_logit_softcapping", None)
     try:
         module, report = auto_class.from_pretrained(
             checkpoint.folder,
@@ -109,6 +109,6 @@ def _refuse_unused(checkpoint: Checkpoint, names: Collection[str], config: Model
     def is_zero(name: str) -> bool:
         return name in sources and not sources[name]().any()
 
-    problem = problem_with_unused(names, is_zero, config.stock)
+    problem = problem_with_unused(names, is_zero, config.hf_config)
     if problem:
         raise checkpoint.refusal(problem)

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from batchrun.checkpoints.head_file import HeadFile
-from batchrun.core.requests import Head
+from batchrun.checkpoints.head_file import ProbeFile
+from batchrun.core.requests import Probe
 from batchrun.runtime.answers.tasks import Path
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.plain import Linear
 from batchrun.runtime.kinds.kind import Reading, Readout
 from batchrun.runtime.models.decoder import decoder_with
-from batchrun.runtime.models.network import Cache, Network
+from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.transfers import Download, upload
 
 
 class LinearProbes:
     """A job's probes, on the device that has the model's head."""
 
-    def __init__(self, files: Iterable[HeadFile], network: Network, cache: Cache) -> None:
+    def __init__(self, files: Iterable[ProbeFile], network: Network, cache: KVCache) -> None:
         self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
         self._cache = cache
         kernels = network.head_kernels
@@ -29,7 +29,7 @@ class LinearProbes:
             bias = torch.tensor(file.bias, device=kernels.device)
             self._products[file.sha256] = kernels.wide_linear(weight, bias)
 
-    def read(self, probe: Head, paths: list[Path]) -> Readout:
+    def read(self, probe: Probe, paths: list[Path]) -> Readout:
         """Launch the reading of these paths, and return a function that waits for it.
 
         A probe without a hash is yet to be fitted, so its readings carry the hidden states instead.
@@ -40,7 +40,7 @@ class LinearProbes:
         download = Download(logits=self._products[probe.sha256](states[:, 0]))
         return lambda: map(Reading, download.wait()["logits"].tolist())
 
-    def _last_states(self, probe: Head, paths: list[Path]) -> Tensor:
+    def _last_states(self, probe: Probe, paths: list[Path]) -> Tensor:
         """Return the normed states of each prompt's last token: [paths, depths, hidden]."""
         assert self._decoder is not None
         slots = [path.prompt_slots()[-1] for path in paths]

@@ -16,11 +16,11 @@ from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.self_check import SAMPLING, TYPICAL, is_within_rounding
-from batchrun.runtime.models.network import Cache
-from batchrun.runtime.models.stock.model import StockModel
-from batchrun.runtime.models.stock.packed import HeadShape, Packed
-from batchrun.runtime.models.stock.padded import Padded, Rereading, horizon_of
-from batchrun.runtime.models.stock.pictures import StockPictures
+from batchrun.runtime.models.general.model import GeneralModel
+from batchrun.runtime.models.general.packed import HeadShape, Packed
+from batchrun.runtime.models.general.padded import Padded, Rereading, horizon_of
+from batchrun.runtime.models.general.pictures import GeneralPictures
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.prompts.pictures import PictureReader, sample_image
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -37,7 +37,7 @@ _CHECK_MAX_BATCH = 8
 _BYTES_PER_LOGIT = 8  # In fp32, with a copy.
 
 
-class StockNetwork:
+class GeneralNetwork:
     """Its output rows are logits already, since a model of transformers applies its own head."""
 
     features: frozenset[Feature] = frozenset()
@@ -49,7 +49,7 @@ class StockNetwork:
     def __init__(
         self,
         config: ModelConfig,
-        model: StockModel,
+        model: GeneralModel,
         select_kernels: Callable[[DecoderConfig, list[str]], PlainKernels],
         renderer: Renderer,
         notify: Callable[[str], None],
@@ -80,7 +80,7 @@ class StockNetwork:
         one_slot = self.new_cache(num_slots=1, num_states=0)
         self.slot_bytes = sum(tensor.nbytes for layer in one_slot.layers for tensor in layer)
 
-    def new_cache(self, num_slots: int, num_states: int) -> Cache:
+    def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         return self._strategy.new_cache(num_slots)
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
@@ -90,7 +90,7 @@ class StockNetwork:
     def logits(self, rows: Tensor) -> Tensor:
         return rows
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         return self._strategy.forward(step, cache)
 
     def _fastest_strategy(self, max_length: int, notify: Callable[[str], None]) -> Strategy:
@@ -131,7 +131,7 @@ class StockNetwork:
         """Raise an exception unless a prompt with a picture gives what the model's own forward pass does."""
         if not self._strategy.can_share:
             raise ValueError("its cache cannot be shared")
-        pictures = StockPictures(self.model.module, reader)
+        pictures = GeneralPictures(self.model.module, reader)
         picture = reader.picture(sample_image())
         text = [self._ordinary_token + offset for offset in range(3)]
         before = text

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
+from batchrun.runtime.models.general.model import GeneralModel
 from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
-from batchrun.runtime.models.network import Cache
-from batchrun.runtime.models.stock.model import StockModel
+from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on
 
@@ -57,7 +57,7 @@ class Packed:
 
     can_share = True
 
-    def __init__(self, model: StockModel, kernels_for: Callable[[HeadShape], PlainKernels]) -> None:
+    def __init__(self, model: GeneralModel, kernels_for: Callable[[HeadShape], PlainKernels]) -> None:
         """Raise an exception for a model whose attention is more than causal softmax attention in a window."""
         self._model = model
         self._layers: list[_Layer] = []
@@ -70,17 +70,17 @@ class Packed:
         self._kernels = {layer.shape: kernels_for(layer.shape) for layer in self._layers}
         self.name = f"stock+{self._kernels[self._layers[0].shape].name}"
 
-    def new_cache(self, num_slots: int) -> Cache:
+    def new_cache(self, num_slots: int) -> KVCache:
         layers = []
         for layer in self._layers:
             shape = (2, layer.shape.num_kv_heads, num_slots, layer.shape.head_dim)
             layers.append([torch.empty(shape, dtype=self._model.dtype, device=self._model.device)])
-        return Cache(layers, slot_axis=KV_SLOT_AXIS)
+        return KVCache(layers, slot_axis=KV_SLOT_AXIS)
 
     def workspace_slots(self, step_tokens: int) -> int:
         return step_tokens
 
-    def forward(self, step: Step, cache: Cache) -> Tensor:
+    def forward(self, step: Step, cache: KVCache) -> Tensor:
         slots = self._model.tensor(step.slots)
         remaining_layers = zip(self._layers, cache.layers, strict=True)  # The model calls `attend` once for each.
         plans: dict[_Layer, Attention] = {}

@@ -2,8 +2,8 @@
 
 The identity of a stored row has two parts, each a dict of `Facts`:
 
-- Its *meaning* is what decides the answer: the weights, tokenizer, adapter, prompt format, precision and so on.
-  This is what "model identity" stands for here. Rows that differ in it are mixed only with `--on-mismatch keep`.
+- Its *model identity* is what decides the answer: the weights, tokenizer, adapter, prompt format, precision and so on.
+  Rows that differ in it are mixed only with `--on-mismatch keep`.
 - Its *numerics* change only the rounding: library versions, kernels and devices. Rows that differ in them mix freely.
 
 The model identity of the latest run is pinned in the output, so that shards which have no rows yet can agree on it.
@@ -24,7 +24,7 @@ from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import PIN, accepted_fingerprints, meaning_changes
+from batchrun.jobs.plan import PIN, accepted_fingerprints, identity_changes
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
 from batchrun.jobs.resume.model_files import check_engine_options, find_draft, find_model
 from batchrun.runtime.engines import spec_of
@@ -82,7 +82,7 @@ def _find_checkpoint(job: Job, folder: OutputFolder | None, with_weights: bool) 
     return checkpoint
 
 
-def first_facts(load_config: LoadConfig, precision: str | None) -> Facts:
+def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Facts:
     """Return the model identity as it is before an output has settled an automatic precision or the date.
 
     It refuses linear probes that were fitted on another model.
@@ -126,7 +126,7 @@ def _file_digests(load_config: LoadConfig) -> Facts:
     return facts
 
 
-class Meaning:
+class ModelIdentity:
     """The model identity of one run, held in `facts`, and its comparison with the output's.
 
     Two facts may be left open by the job: an automatic precision, and the date that a chat template shows. They
@@ -140,7 +140,7 @@ class Meaning:
         self._load_config = load_config_for(job, folder)
         self.checkpoint = self._load_config.checkpoint
         self._stamps = self._file_stamps()
-        self.facts = first_facts(self._load_config, job.set_precision)
+        self.facts = initial_model_identity(self._load_config, job.set_precision)
 
         self._open_facts: list[str] = []
         if job.precision == "auto":
@@ -149,7 +149,7 @@ class Meaning:
             self._open_facts.append("date")
 
         self.previous = folder.identities().get(stored.newest or "")  # The identity of the newest row, if any.
-        self._adopt_open_facts(self.previous.meaning if self.previous else folder.pinned(PIN))
+        self._adopt_open_facts(self.previous.model if self.previous else folder.pinned(PIN))
 
     @property
     def load_config(self) -> LoadConfig:
@@ -229,7 +229,7 @@ class Meaning:
             fingerprint_numbers = fingerprint_numbers[places[places >= 0]]
         mismatched = fingerprint_numbers[~is_accepted[fingerprint_numbers]]
         if len(mismatched):
-            changes_by_fingerprint = meaning_changes(stored, self._folder.identities(), self.facts)
+            changes_by_fingerprint = identity_changes(stored, self._folder.identities(), self.facts)
             raise self._refusal(f"{len(mismatched):,} rows", changes_by_fingerprint[mismatched[0]])
 
     def _refuse_other_shards(self, pinned: Facts) -> None:

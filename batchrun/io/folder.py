@@ -249,7 +249,7 @@ class OutputFolder:
         for path in (self.state / "identities").glob("*.json"):
             content = self.read_json(path)
             if content:
-                self._identities[path.stem] = Identity(content["meaning"], content["numerics"])
+                self._identities[path.stem] = Identity.from_stored(content)
         return dict(self._identities)
 
     def identities_of(self, fingerprints: Iterable[str]) -> list[Identity]:

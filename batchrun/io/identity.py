@@ -21,6 +21,11 @@ class Identity:
     model: Facts  # The model identity. Rows that differ in this answer different questions.
     numerics: Facts  # Rows that differ in this differ only in rounding.
 
+    @classmethod
+    def from_stored(cls, content: dict[str, Facts]) -> "Identity":
+        """Return the identity whose `json` has been parsed into `content`."""
+        return cls(model=content["meaning"], numerics=content["numerics"])
+
     @cached_property
     def json(self) -> bytes:
         """The stored form, which is also what the fingerprint hashes. Its keys are part of the output's format."""

@@ -64,7 +64,7 @@ def decode(content: bytes) -> tuple[pa.Table, list[Identity]]:
     for field in list(SCHEMA)[table.num_columns :]:
         table = table.append_column(field, pa.nulls(len(table), field.type))
     identity_lines = base64.b64decode(metadata.get(b"identities", b"")).splitlines()
-    return table, [Identity(**json.loads(line)) for line in identity_lines]
+    return table, [Identity.from_stored(json.loads(line)) for line in identity_lines]
 
 
 def _batch_metadata(reader: pa.ipc.RecordBatchFileReader) -> dict[bytes, bytes]:

@@ -30,11 +30,20 @@ class Plan:
 
 
 def make_plan(
-    folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, accepted: np.ndarray, retry_errors: bool = False
+    folder: OutputFolder,
+    index: ManifestIndex,
+    stored: StoredIndex,
+    accepted: np.ndarray,
+    *,
+    retry_errors: bool = False,
+    renew_messages: bool = False,
 ) -> Plan:
     """Return what each request needs. It is done if its stored row has the same hash and an accepted fingerprint.
 
     `accepted` says, for each of `stored.fingerprints`, whether rows that bear it count as done.
+
+    A bad request that has an error row is done, whatever that row's message. So an output stays complete when a later
+    release rewords a message. A run asks to `renew_messages`, which needs no model.
     """
     places = stored.places(index.entries["key"])
     num_requests = len(places)
@@ -47,9 +56,11 @@ def make_plan(
         rows = stored.current[places[with_row]]
         requests = index.entries[with_row]
         is_accepted = accepted[rows["identity"]]
-        is_same_hash = rows["request"] == requests["request"]
-        is_done[with_row] = is_accepted & is_same_hash
-        has_other_hash[with_row] = is_accepted & ~is_same_hash
+        row_fits = rows["request"] == requests["request"]
+        if not renew_messages:
+            row_fits |= rows["is_error"] & requests["is_bad"]
+        is_done[with_row] = is_accepted & row_fits
+        has_other_hash[with_row] = is_accepted & ~row_fits
         has_other_metadata[with_row] = rows["metadata"] != requests["metadata"]
         is_error[with_row] = rows["is_error"]
 

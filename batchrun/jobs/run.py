@@ -71,7 +71,7 @@ class _Run:
         self.folder = state.folder
         self.model_identity = state.model_identity
         self.index = state.own.index
-        self.plan = state.plan(state.own, self.job.retry_errors)
+        self.plan = state.plan_to_run()
         self.identity = self.model_identity.previous  # For the error rows that no worker sees.
         self.heartbeat = Heartbeat(state, summary)
         self.recorder = Recorder(state, self.plan, self.heartbeat, summary, signals)

@@ -1,6 +1,7 @@
 """A request's hash, by which a stored row is known to answer it.
 
-The hash is that of the query's JSON, or of the message of its error. Stored outputs depend on every byte of that.
+The hash is that of the query's JSON, so stored outputs depend on every byte of that. A bad request's hash is that of
+its error message. Those may be reworded freely: see `jobs/plan.py`.
 """
 
 import hashlib
@@ -16,7 +17,6 @@ from batchrun.core.requests import Example, Query, Request, canonical_json, cont
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
-from batchrun.manifests.formats.jsonl import ENCODING_REMEDY
 
 # These releases hashed the following settings even at their defaults, if the user had spelt them out.
 RELEASES_WITH_SPELT_DEFAULTS = ("0.1.0", "0.2.0")
@@ -63,15 +63,6 @@ def _with_limit_as_hashed(query: Query) -> Query:
         Example(example.query.with_settings(max_tokens=None), example.answer) for example in query.examples
     )
     return msgspec.structs.replace(query.with_settings(max_tokens=None), examples=examples)
-
-
-def as_first_worded(message: str) -> str:
-    """Return an error's message as it is hashed: without the words that two messages gained after their release.
-
-    A row whose hash changes has to be written again, and until then a finished output shows as incomplete.
-    """
-    message = message.removesuffix(ENCODING_REMEDY)
-    return message.replace("one of letter, text, name", "one of letter, text")
 
 
 def known_hashes(request: Request) -> Iterator[str]:

@@ -12,7 +12,7 @@ from batchrun.core.kinds import GENERATION, kind_asked_by
 from batchrun.core.requests import GOLD, SEEN, Query, Request
 from batchrun.manifests.documents import Document, images_of
 from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
-from batchrun.manifests.hashes import as_first_worded, as_hashed
+from batchrun.manifests.hashes import as_hashed
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import build_query
 from batchrun.manifests.record import Asked, Fields
@@ -95,7 +95,7 @@ class RequestBuilder:
             metadata_json = METADATA_ENCODER.encode(metadata).decode() if metadata else "{}"
             if isinstance(query, RowError):
                 # The message is hashed, so that another fault rewrites the row.
-                request_hash = self._hash_of(as_first_worded(query.describe(origin)))
+                request_hash = self._hash_of(query.describe(origin))
             else:
                 request_hash = self._hash_of(as_hashed(query, document.digest))
         except ENCODING_ERRORS as error:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from tests.support.command import COMMAND, JobFolder, run_command, wait_until
+from tests.support.command import COMMAND, JobFolder, run_command, stand_in_job, wait_until
 from tests.support.engines import Reference
 from tests.support.models import prose, save_model
 
@@ -240,6 +240,20 @@ def test_bad_rows_become_error_rows_and_go_once_fixed(job):
     job.write([GREEDY_RECORD, SAMPLED_RECORD, too_long | {"document": "short"}])
     assert job.run()["computed"] == 3
     assert [row["status"] for row in job.plain_rows()] == ["ok"] * 4
+
+
+def test_an_error_row_with_an_outdated_message_counts_as_done_until_a_run_rewrites_it(tmp_path):
+    job = stand_in_job(tmp_path)
+    job.write([{"id": "good", "prompt": "p"}, {"id": "bad", "prompt": "p", "max_tokens": -1}])
+    job.run("--allow-errors")
+
+    job.write([{"id": "good", "prompt": "p"}, {"id": "bad", "prompt": "p", "temperature": -1}])
+    status = job.status("--manifest", job.manifest)
+    assert (status["done"], status["failed"], status["stale"]) == (1, 1, 0)
+
+    job.run("--allow-errors")
+    assert "temperature" in job.rows()["bad", None]["error"]
+    job.assert_complete(2)
 
 
 def test_retry_errors_redoes_only_error_rows(job):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import batchrun
 from batchrun.cli.main import batchrun as root_command
+from batchrun.core.errors import RowError
 from batchrun.core.settings.option import OPTIONS
 from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
@@ -159,7 +160,7 @@ def request_hashes():
 def hashes_of(records, job_defaults):
     """Return each record's kind and hash, abbreviated, for an output that an earlier release began.
 
-    An error's hash is that of its message.
+    A bad request shows only as an error, since its hash is that of its message, which may change.
     """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.jsonl")
@@ -171,7 +172,8 @@ def hashes_of(records, job_defaults):
         hashes = []
         for _, record in reader.read_all():
             (request,) = manifest.parser.parse(source, 1, 1, record).requests
-            hashes.append(request.kind[0] + request.request_hash[:7])
+            is_error = isinstance(request.query, RowError)
+            hashes.append(request.kind[0] + ("-error" if is_error else request.request_hash[:7]))
         return " ".join(hashes)
 
 

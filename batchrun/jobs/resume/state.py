@@ -66,10 +66,17 @@ class JobState:
             view.stored = StoredIndex()  # Free the old index first, since two would take twice the memory.
             view.stored = self._load_stored(view.shard, view.index)
 
-    def plan(self, view: View, retry_errors: bool = False) -> Plan:
-        """Return what each of the view's requests still needs."""
+    def plan(self, view: View) -> Plan:
+        """Return what each of the view's requests still needs before the job is complete."""
         accepted = self.model_identity.accepted(view.stored)
-        return make_plan(self.folder, view.index, view.stored, accepted, retry_errors=retry_errors)
+        return make_plan(self.folder, view.index, view.stored, accepted)
+
+    def plan_to_run(self) -> Plan:
+        """Return what a run of this shard will do. Besides what is missing, it may write error rows again."""
+        view = self.own
+        accepted = self.model_identity.accepted(view.stored)
+        retry_errors = self.job.retry_errors
+        return make_plan(self.folder, view.index, view.stored, accepted, retry_errors=retry_errors, renew_messages=True)
 
     def _load_stored(self, shard: Shard, index: ManifestIndex) -> StoredIndex:
         keys = index.entries["key"] if shard.count > 1 else None

@@ -12,7 +12,6 @@ from batchrun.manifests.formats.text import MAX_RECORD_BYTES, TextFile
 from batchrun.manifests.record import Fields, Notation, Place, Reader, Record, picked
 
 MAX_NESTING = 100
-ENCODING_REMEDY = ", or name its encoding with --encoding"
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
 # The range of the first two bytes of a surrogate in UTF-8.
@@ -120,7 +119,9 @@ def _problem_of(error: Exception, line: bytes) -> str:
         bad_bytes = line[error.start : error.start + 2]
         if _FIRST_SURROGATE <= bad_bytes <= _LAST_SURROGATE:
             return _LONE_SURROGATE
-        return f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8{ENCODING_REMEDY}"
+        return (
+            f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8, or name its encoding with --encoding"
+        )
     if isinstance(error, UnicodeEncodeError):
         return _LONE_SURROGATE
     if isinstance(error, json.JSONDecodeError):

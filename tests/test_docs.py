@@ -9,9 +9,6 @@ ROOT = Path(__file__).resolve().parents[1]
 MANUAL_PAGES = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md", *MANUAL_PAGES]
 
-# This page is generated from the settings, and links to it are checked only where it exists.
-FLAGS_PAGE = ROOT / "docs" / "reference" / "flags.md"
-
 
 def prose(page):
     """Return a page's text without its fenced code, in which `#` starts no heading."""
@@ -39,8 +36,6 @@ def local_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_has_its_target(page):
     for target, anchor in local_links(page):
-        if target == FLAGS_PAGE and not target.exists():
-            continue
         assert target.exists()
         if anchor:
             assert anchor in anchors(target), f"{target.name} has no such heading"

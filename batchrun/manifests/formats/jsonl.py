@@ -119,9 +119,8 @@ def _problem_of(error: Exception, line: bytes) -> str:
         bad_bytes = line[error.start : error.start + 2]
         if _FIRST_SURROGATE <= bad_bytes <= _LAST_SURROGATE:
             return _LONE_SURROGATE
-        return (
-            f"byte {error.start + 1} is not valid UTF-8; save the file as UTF-8, or name its encoding with --encoding"
-        )
+        remedy = "save the file as UTF-8, or name its encoding with --encoding"
+        return f"byte {error.start + 1} is not valid UTF-8; {remedy}"
     if isinstance(error, UnicodeEncodeError):
         return _LONE_SURROGATE
     if isinstance(error, json.JSONDecodeError):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from benchmarks import compare
-from benchmarks.measure import ROOT, print_table, processor, records_of, write_jsonl
+from benchmarks.measure import print_table, processor, records_of, write_jsonl
 
 LENGTHS = [500, 1000, 2000, 4000, 8000]
 QUESTION_COUNTS = [1, 4, 16, 64, 256]
@@ -91,7 +91,7 @@ def _draw_panel(axes: Any, ticks: list[int], seconds_by_engine: dict[str, list[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[compare.shared_options()])
-    parser.add_argument("--to", type=Path, default=ROOT / "docs" / "curves.png", metavar="FILE")
+    parser.add_argument("--to", type=Path, default=Path("curves.png"), metavar="FILE")
     options = parser.parse_args()
     if find_spec("matplotlib") is None:
         parser.error("the plot needs matplotlib: pip install '.[plots]'")

@@ -94,6 +94,17 @@ def test_status_says_when_a_further_run_would_be_refused(tmp_path):
     assert "would refuse a further run" in job.status("--manifest", job.manifest)["caveat"]
 
 
+def test_an_earlier_output_goes_on_taking_the_spellings_of_its_release(tmp_path):
+    job = copy_stored_job("format-3", tmp_path)
+    decision = {"question": "the", "choices": ["a", "b"]}
+    append_record(job, decision | {"id": "earlier", "rotations": True, "reason": False})
+    append_record(job, decision | {"id": "today", "rotations": "all"})
+    job.run("--allow-errors")
+    rows = job.rows()
+    assert rows["earlier", None]["status"] == "ok"
+    assert rows["earlier", None]["request_hash"] == rows["today", None]["request_hash"]
+
+
 def test_an_earlier_output_goes_on_replying_to_a_final_assistant_message(tmp_path):
     job = copy_stored_job("format-3", tmp_path)
     chat = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "a"}]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Example, Query
+from batchrun.manifests.record import Fields
 
 EARLIER_MAX_TOKENS = 256
 
@@ -23,6 +24,18 @@ def with_earlier_defaults(query: Query, only_reads: bool = False) -> Query:
     if query.generates and query.settings.max_tokens is None:
         return query.with_settings(max_tokens=EARLIER_MAX_TOKENS)
     return query
+
+
+def with_todays_spellings(fields: Fields) -> Fields:
+    """Return a record's fields with the values that only those releases took spelt as they are now."""
+    respelt: Fields = {}
+    if type(fields.get("rotations")) is bool:
+        respelt["rotations"] = "all" if fields["rotations"] else 1
+    if fields.get("reason") is False:
+        respelt["reason"] = 0
+    if fields.get("ignore_eos") == 0:
+        respelt["ignore_eos"] = False
+    return fields | respelt
 
 
 def refuse_as_earlier(query: Query) -> None:

@@ -11,7 +11,7 @@ from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.kinds import GENERATION, kind_asked_by
 from batchrun.core.requests import GOLD, SEEN, Query, Request
 from batchrun.manifests.documents import Document, images_of
-from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults
+from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults, with_todays_spellings
 from batchrun.manifests.hashes import as_hashed
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import build_query
@@ -58,6 +58,8 @@ class RequestBuilder:
         """Return the request for a question about this document. If it is faulty, the request carries the error."""
         fields = asked.fields
         metadata = asked.metadata
+        if self._earlier_defaults:
+            fields = with_todays_spellings(fields)
         if "choices" in fields and not _is_list_of_texts(fields["choices"]):
             fields, metadata = spread_options(fields, metadata)
         query: Query | RowError | None = asked.error or document.error

@@ -89,7 +89,7 @@ def test_smolvlm_on_a_photograph_and_a_chart():
     engine = batchrun.Engine(folder, precision="fp32")
     question = {"type": "text", "text": "What does this show?"}
     photograph = get_sample_data("grace_hopper.jpg", asfileobj=False)
-    chart = Path(__file__).parents[2] / "docs/curves.png"
+    chart = Path(__file__).parents[1] / "fixtures" / "chart.png"
 
     for path in (photograph, chart):
         our_chat = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": str(path)}}, question]}]

@@ -44,6 +44,7 @@ _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>
 _SIZE_EXPONENTS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 _count = values.typed(values.Count)
+_count_or_all = values.typed(values.Count, "an integer of at least 1, or all")
 _index = values.typed(values.Index)
 _top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)])
 _bias = values.typed(Annotated[float, Meta(ge=-100, le=100)])
@@ -159,7 +160,7 @@ def rotations(field: str, value: Any) -> int:
     """Check a number of rotations. "all" gives as many as a decision can have lettered options."""
     if value == "all":
         return len(values.LETTERS)
-    return _count(field, value)
+    return _count_or_all(field, value)
 
 
 def reason(field: str, value: Any) -> int:

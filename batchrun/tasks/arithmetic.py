@@ -1,4 +1,8 @@
-"""Computes with cells by what they say, and still joins and repeats those that are only text."""
+"""Runs the arithmetic operators of a task's templates on the cells of a table.
+
+In a CSV file every cell is text, so Python would make "23" of "2" + "3". Here cells that spell numbers are added, and
+other texts are still joined or repeated. `filters` calls this module. A `notation` says how a file writes its numbers.
+"""
 
 import operator
 from decimal import Decimal
@@ -10,7 +14,7 @@ from batchrun.tasks.cells import CellError, is_code, is_gap_mark, readings_of
 from batchrun.tasks.comparisons import ambiguity, not_a_number
 from batchrun.tasks.null import NULL, is_blank
 
-_MAX_QUANTITY_CHARACTERS = 20  # Of a text like "12 kg".
+_MAX_QUANTITY_CHARACTERS = 20  # A text with a digit, up to this length, is taken for a quantity like "12 kg".
 OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -48,17 +52,24 @@ def plain_number(number: Decimal) -> int | float:
 
 
 def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_text: bool, notation: Notation) -> Any:
-    """Apply an operator. A side `is_text` if the task spells it out in quotes, or joins it from such."""
-    if symbol == "+" and _joins(left, right, left_is_text or right_is_text, notation):
+    """Return `left symbol right`, where the symbol is a key of OPERATORS.
+
+    `left_is_text` and `right_is_text` say that the template itself makes that side a text, as with quotes.
+    """
+    if symbol == "+" and _joins(left, right, has_text=left_is_text or right_is_text, notation=notation):
         joined = left + right
         if isinstance(joined, list | tuple):
             limits.check_size(len(joined))
         return joined
     if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, notation)):
-        return left % right
+        return left % right  # This formats a text, as in "%.2f" % price.
+
     # A text times a count is repeated. Every other cell has to be a number.
-    repeats_left = symbol == "*" and (left_is_text or (type(right) is int and _is_prose(left, notation)))
-    repeats_right = symbol == "*" and (right_is_text or (type(left) is int and _is_prose(right, notation)))
+    repeats_left = False
+    repeats_right = False
+    if symbol == "*":
+        repeats_left = left_is_text or (type(right) is int and _is_prose(left, notation))
+        repeats_right = right_is_text or (type(left) is int and _is_prose(right, notation))
     has_cell = isinstance(left, str) or isinstance(right, str)
     if not repeats_left:
         left = as_number(left, notation)
@@ -69,7 +80,7 @@ def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_t
     if symbol == "**":
         limits.check_power(left, right)
     if has_cell and symbol in ("+", "-", "*"):
-        return _exactly(symbol, left, right)
+        return _calculate_in_decimal(symbol, left, right)
     return OPERATORS[symbol](left, right)
 
 
@@ -88,17 +99,22 @@ def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
         return False
     numbers = [side for side in (left, right) if is_number(side, notation)]
     if len(numbers) < 2:
+        # "3" + "NaN" was meant as a sum, and must fail as one.
         is_number_and_gap = bool(numbers) and (is_gap_mark(left) or is_gap_mark(right))
         return not is_number_and_gap
+    # Both spell numbers. They may yet be meant as texts, if JSON has them in quotes or one is like 007.
     if notation is Notation.JSON or is_code(left) or is_code(right):
         remedy = "write a ~ b to join them, or a|number + b|number to add them"
         raise CellError(left, f"and {right!r} may be texts or numbers; {remedy}")
     return False
 
 
-def _exactly(symbol: str, left: Any, right: Any) -> Any:
+def _calculate_in_decimal(symbol: str, left: Any, right: Any) -> Any:
     """Compute in decimal, so that cells of 0.1 and 0.2 come to 0.3."""
     are_numbers = all(type(side) in (int, float, Decimal) for side in (left, right))
-    if not are_numbers or (type(left) is int and type(right) is int):
-        return OPERATORS[symbol](left, right)
-    return float(OPERATORS[symbol](Decimal(str(left)), Decimal(str(right))))
+    are_integers = type(left) is int and type(right) is int
+    operation = OPERATORS[symbol]
+    if are_integers or not are_numbers:
+        return operation(left, right)
+    exact_result = operation(Decimal(str(left)), Decimal(str(right)))
+    return float(exact_result)

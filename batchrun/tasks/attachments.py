@@ -1,4 +1,8 @@
-"""Loads the files that a task's questions name: few-shot examples, and linear probes (a question's `head`)."""
+"""Loads the files that a task's questions name: few-shot examples, and linear probes.
+
+A probe is a small classifier over the model's hidden state, which `batchrun tune` fits. A task file names it under the
+key `head`. What is loaded here becomes further fields of each question's requests.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -65,15 +69,18 @@ class Attachments:
 
     @cached_property
     def fields(self) -> dict[str, Fields]:
-        """The fields that a question's requests get. `seen` has the digests of the rows that must not be judged."""
+        """The further fields of each question's requests.
+
+        `seen` has the digests of the rows that served as examples or trained the probe, which no accuracy may count.
+        """
         by_question: dict[str, Fields] = {}
         for question_id, examples in self.examples.items():
             seen = frozenset(example.query.input_digest for example in examples)
             by_question[question_id] = {"examples": examples, "seen": seen}
-        for question_id, head in self.heads.items():
+        for question_id, probe_file in self.heads.items():
             fields = by_question.setdefault(question_id, {"seen": frozenset()})
-            fields["head"] = Probe(head.sha256, (head.depth,))
-            fields["seen"] = fields["seen"].union(head.seen.tolist())
+            fields["head"] = Probe(probe_file.sha256, (probe_file.depth,))
+            fields["seen"] = fields["seen"].union(probe_file.seen.tolist())
         return by_question
 
     def prompt_digest(self, question_id: str) -> str:

@@ -1,4 +1,8 @@
-"""Compares cells and tests their truth by what they say, since in a CSV file all is text."""
+"""Runs the comparisons and conditions of a task's templates on the cells of a table. `filters` calls it.
+
+In a CSV file every cell is text, so Python would find "9" > "10". Here cells are compared by the numbers and dates that
+they spell. A cell may have two `Readings`, like 1,500, and CellError is raised if the result depends on which is meant.
+"""
 
 import operator
 import re
@@ -25,30 +29,42 @@ from batchrun.tasks.null import NULL, is_blank
 
 ORDERINGS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
 _PYTHON_OPERATORS = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
-_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # A float tells all of these apart.
+_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # Up to 15 digits, which a float holds exactly enough.
 _STARTS_WITH_YEAR = re.compile(r"\d{4}(-|$)")
+# As a condition, these may mean false, or be true like any other text.
 _DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
-_MAX_DOUBTFUL_CHARACTERS = 7  # With the spaces around it. A long text is not worth folding.
+_MAX_DOUBTFUL_CHARACTERS = 7  # With any spaces around it. A longer text is not worth looking up.
 _NUMBER_TYPES = (int, float)
 
 
 def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
-    """Apply the comparison that Jinja's parser calls `name`. `has_literal` says that the task spells out a side."""
-    # Most conditions are like lang == "en" or amount > 100, and they run for every row.
+    """Apply the comparison that Jinja's parser calls `name`, such as "eq", "lteq" or "notin".
+
+    `has_literal` says that one side is a constant in the template, and not a cell.
+    """
+    # Two shortcuts, since most conditions are like lang == "en" or amount > 100, and they run for every row.
     if type(left) is str and name in _PYTHON_OPERATORS:
         if type(right) is str and name not in ORDERINGS and readings_of(right, notation) is None:
             return _PYTHON_OPERATORS[name](left, right)
         if type(right) in _NUMBER_TYPES and notation is not Notation.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
             return _PYTHON_OPERATORS[name](float(left), right)
-    if name in ("eq", "ne"):
-        return _equal(left, right, has_literal, notation) == (name == "eq")
-    if name in ("in", "notin"):
-        return _contains(right, left, has_literal, notation) == (name == "in")
+    if name == "eq":
+        return _equal(left, right, has_literal, notation)
+    if name == "ne":
+        return not _equal(left, right, has_literal, notation)
+    if name == "in":
+        return _contains(right, left, has_literal, notation)
+    if name == "notin":
+        return not _contains(right, left, has_literal, notation)
     return _in_order(ORDERINGS[name], left, right, has_literal, notation)
 
 
 def is_true(value: Any, notation: Notation, is_shown: bool = False) -> bool:
-    """Return whether a condition holds. `is_shown` says that it guards text which prints the same cell."""
+    """Return whether a value holds as a condition. A cell that spells 0 or false does not.
+
+    `is_shown` says that the condition guards text which prints the same cell, as in {% if note %}{{ note }}{% endif %}.
+    A cell like "no" or "000" is then a text like any other.
+    """
     if not isinstance(value, str):
         return bool(value)
     readings = readings_of(value, notation)
@@ -132,12 +148,14 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
     if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
         return order(left, right)
     if is_blank(left) or is_blank(right):
-        # Only a text is more than the text "" that a task spells out.
+        # An empty cell is neither more nor less than anything, except in a comparison of texts like name > "".
         return has_literal and isinstance(left, str) and isinstance(right, str) and order(left, right)
     left_readings = readings_of(left, notation)
     right_readings = readings_of(right, notation)
     if left_readings and right_readings and _are_alike(left_readings, right_readings):
         return _under_both_conventions(order, left, right, left_readings, right_readings)
+
+    # They are not two numbers, two dates or two times.
     texts = [side for side in (left, right) if isinstance(side, str)]
     if not texts or isinstance(left, Undefined) or isinstance(right, Undefined):
         return order(left, right)
@@ -147,7 +165,9 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
         are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))  # One may be only a year or a month.
         if not known_readings or are_iso_dates or (has_literal and are_numbers):
             return order(left, right)
-    cell = next((text for text in texts if is_gap_mark(text) or not readings_of(text, notation)), texts[0])
+
+    unreadable_texts = [text for text in texts if is_gap_mark(text) or not readings_of(text, notation)]
+    cell = unreadable_texts[0] if unreadable_texts else texts[0]
     if are_numbers:
         raise not_a_number(cell)
     raise CellError(cell, 'cannot be compared as a date; write dates like 2024-12-31, or use COLUMN|date("%d/%m/%Y")')
@@ -163,7 +183,10 @@ def _are_alike(left: Readings, right: Readings) -> bool:
 def _under_both_conventions(
     test: Callable[[Any, Any], bool], left: Any, right: Any, left_readings: Readings, right_readings: Readings
 ) -> bool:
-    """Return the result, if it does not depend on the convention. Two cells are taken to follow the same one."""
+    """Apply the test to the sides' first readings and to their second ones. Raise CellError if the results differ.
+
+    Two cells are taken to follow the same convention, such as a decimal comma, unless no convention fits both.
+    """
     left_currency = currency_of(left)
     if left_currency and currency_of(right) not in (None, left_currency):
         raise CellError(left, f"is in another currency than {right!r}; convert one of them")
@@ -179,7 +202,7 @@ def _under_both_conventions(
 
 
 def _in_one_zone(left: Any, right: Any) -> tuple[Any, Any]:
-    """Take a moment without a time zone to be in that of the other."""
+    """Return two values that Python can compare. A datetime without a time zone is taken to be in the other's."""
     if isinstance(left, datetime) and (left.tzinfo is None) != (right.tzinfo is None):
         return left.replace(tzinfo=None), right.replace(tzinfo=None)
     return left, right

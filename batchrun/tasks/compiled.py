@@ -1,6 +1,7 @@
 """The compiled task that the record parser applies to each row, and the two ways to make one.
 
 A task file gives templates and expressions. The flag --questions gives plain texts and the names of two columns.
+`earlier_rules` says that the task is compiled as releases up to 0.3 did, to read an output that one of them wrote.
 """
 
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ class FlagTask:
     questions: list[Fields]  # As the file has them. Their texts are never templates.
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
-        """Sort each question's keys once, for all rows."""
+        """Check the questions, and sort their keys into request fields and metadata, once for all rows."""
         slots = {} if earlier_rules else slots_of_job(self.questions, defaults)
         questions = plain_questions(self.questions, defaults, earlier_rules)
         rows = ColumnRows(self.columns, slots, advice)

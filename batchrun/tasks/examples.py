@@ -1,4 +1,8 @@
-"""A question's few-shot examples: rows with gold values, asked as its task would ask them."""
+"""Reads a question's few-shot examples, from the task's own list or from a file. `attachments` calls it.
+
+An example is a row with a gold value, which is its right answer. Each row is parsed with the task itself, so that it is
+worded like the real requests, and its gold value is then read as `batchrun evaluate` would read it.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -29,7 +33,7 @@ _MAX_LISTED_CHARACTERS = 200  # Of the options that a warning names.
 
 
 def as_row(request: Request) -> Fields:
-    """Return as much of the request's result row as reading its gold value takes."""
+    """Return the request as a row of results, with only the columns that are needed to read its gold value."""
     query = request.query if isinstance(request.query, Query) else None
     return {
         "id": request.id,
@@ -50,8 +54,9 @@ def example_of(graded: Graded, earlier_rules: bool = False) -> Example:
     if not query.choices:
         return Example(query, _reply_of(graded.gold, asked.settings.json_schema, earlier_rules))
     if query.question_type == "multi_label":
-        # Each label is a part with the options yes and no, so 0 says that it applies.
-        return Example(query, tuple(np.flatnonzero(graded.gold == 0).tolist()))
+        # Each label is a question of its own, with the options yes and no. So 0 says that it applies.
+        applying_labels = np.flatnonzero(graded.gold == 0)
+        return Example(query, tuple(applying_labels.tolist()))
     return Example(query, tuple(graded.gold.tolist()))
 
 
@@ -60,8 +65,9 @@ def _reply_of(gold: Any, schema: str | None, earlier_rules: bool) -> str:
     texts = acceptable_texts(gold)
     if not schema:
         return texts[0]
-    described = json.loads(schema)
-    if earlier_rules or (isinstance(described, dict) and described.get("type") == "string"):
+    parsed_schema = json.loads(schema)
+    wants_string = isinstance(parsed_schema, dict) and parsed_schema.get("type") == "string"
+    if earlier_rules or wants_string:
         return texts[-1]
     if isinstance(gold, dict | list | bool):
         return json.dumps(gold, ensure_ascii=False)
@@ -71,7 +77,8 @@ def _reply_of(gold: Any, schema: str | None, earlier_rules: bool) -> str:
 def balanced(examples: Iterable[Example], per_choice: int | None = None, n: int | None = None) -> list[Example]:
     """Choose examples in rounds, each of which has one of every answer.
 
-    The first of each answer are taken, so that rows added later change nothing. They come shuffled, always alike.
+    `per_choice` limits the rounds, and `n` the examples. The earliest rows are taken, so that rows added later change
+    nothing. The result is sorted by digest, which shuffles it in the same way every time.
     """
     distinct = {example.query.input_digest: example for example in examples}
     answer_counts: Counter[int | None] = Counter()
@@ -121,7 +128,8 @@ class ExampleReader:
     def _with_gold(self, rows: list[Fields], are_names: bool) -> tuple[list[Example], Labelled]:
         """Return the examples among these rows, and how their gold values were read.
 
-        `are_names` is for answers that were written for this very task, where one that spells an option means it.
+        `are_names` says that the answers were written for this very task. One that spells an option's name then means
+        that option, even if it could be a letter or an index too.
         """
         earlier_rules = self._reading.earlier_rules
         if earlier_rules:
@@ -134,7 +142,7 @@ class ExampleReader:
             by_question = labelled(gold, rows)
         except AmbiguousGold as error:
             raise AmbiguousGold(f"{self._where}: {error}, which at the top of a task is 'gold_as'") from error
-        gold_rows = next(iter(by_question.values()), Labelled())
+        gold_rows = next(iter(by_question.values()), Labelled())  # The task has only this one question.
         examples = [example_of(graded, earlier_rules) for graded in (*gold_rows.decisions, *gold_rows.texts)]
         return examples, gold_rows
 
@@ -173,7 +181,7 @@ class ExampleReader:
         if question.question is not None:
             text_key = next((key for key in ("document", "text") if key in item), None)
             if text_key:
-                task = task.replace(document=f"{{{{ {text_key} }}}}", document_path=None)
+                task = task.replace(document="{{ " + text_key + " }}", document_path=None)
             if "question" in item:
                 question = question.replace(question="{{ question }}")
         if question.prompt is not None and "prompt" in item:
@@ -190,12 +198,13 @@ class ExampleReader:
         rows: list[Fields] = []
         examples: list[Example] = []
         gold_rows = Labelled()
-        short_options: list[str] = []
+        short_options: list[str] = []  # Those that have fewer examples than `per_choice` asks for.
         ambiguity = None
         while batch := list(islice(unread_rows, max(_FIRST_BATCH_ROWS, len(rows)))):
             rows += batch
+            all_have_own_gold = all(row["has_own_gold"] for row in rows)
             try:
-                examples, gold_rows = self._with_gold(rows, are_names=all(row["has_own_gold"] for row in rows))
+                examples, gold_rows = self._with_gold(rows, are_names=all_have_own_gold)
             except AmbiguousGold as error:
                 ambiguity = error  # A later row may settle it.
                 continue
@@ -230,7 +239,10 @@ class ExampleReader:
         return [option for index, option in enumerate(options) if counts[index] < per_choice]
 
     def _refuse_doubtful_numbers(self, gold_rows: Labelled) -> None:
-        """Refuse numbers of which only some fit. With -1, 0 and 1, say, those would each teach the wrong option."""
+        """Refuse gold values that were read as the options' positions, if some of them fit no position.
+
+        With -1, 0 and 1, say, the 0 and the 1 would each teach the wrong option.
+        """
         if self._gold_as or self._reading.earlier_rules:
             return
         question = gold_rows.question

@@ -1,7 +1,8 @@
 """Reads a task file into a checked `Task`, whichever way it was written, and gives the content to write one.
 
 The keys are the fields of `Task` and `Question`, and the names of settings. They are checked here, and not by msgspec,
-so that a message can name the nearest key or say where a key belongs.
+so that a message can name the nearest key or say where a key belongs. Throughout, `where` is how a message names the
+task or the question, and `written` is a value as `syntax` read it from the file.
 """
 
 import os
@@ -23,13 +24,15 @@ _INPUT_KEYS = ("question", "prompt", "messages")
 _DOCUMENT_KEYS = ("document", "document_path", "images")
 _FLAGS_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
 # A setting goes by its name, or by its flag's where that differs.
-_JOB_SETTINGS = {option.flag.removeprefix("--").replace("-", "_"): option for option in OPTIONS.values()} | OPTIONS
+_SETTINGS_BY_FLAG = {option.flag.removeprefix("--").replace("-", "_"): option for option in OPTIONS.values()}
+_JOB_SETTINGS = _SETTINGS_BY_FLAG | OPTIONS
 _QUESTION_SETTINGS = [
     name for name, option in OPTIONS.items() if option.owner is Settings and option.group == "request"
 ]
 _KEYS_OF_A_TASK = {*TASK_KEYS, *QUESTION_KEYS, *_JOB_SETTINGS}.difference(_FLAGS_NOT_IN_A_TASK) | {"questions"}
 _KEYS_OF_A_QUESTION = {*QUESTION_KEYS, *_QUESTION_SETTINGS}
 _USUAL_MISNOMERS = {"options": "choices"}
+_ONE_WORD = re.compile(r"[\w.-]+", re.ASCII)
 
 
 def read_task(path: Path) -> Task:
@@ -57,6 +60,7 @@ def checked_task(content: Any, where: str, folder: Path) -> Task:
         option = _JOB_SETTINGS[key]
         settings[option.name] = setting_value(option, written, folder)
 
+    # A question at the top level of the file has the empty id.
     by_id = {"": top_level_question} if top_level_question else _questions_by_id(listed_questions, where)
     questions = {
         question_id: _checked_question(written, place_of(where, question_id), folder)
@@ -78,8 +82,9 @@ def content_for_folder(task: Task, folder: Path) -> Fields:
     content = portable.to_dict()
     if portable.folder == ".":
         del content["folder"]
-    if "" in task.questions:
-        content |= content.pop("questions")[""]
+    if "" in task.questions:  # The keys of a question without an id go at the top level.
+        questions = content.pop("questions")
+        content |= questions[""]
     return content
 
 
@@ -134,12 +139,15 @@ def _remedy_for_unknown_key(key: str, known: Collection[str]) -> str:
 
 
 def _row_value(key: str, written: Any, where: str) -> Any:
+    """Return the value of a key that is about a whole row, such as `id` or `document`."""
     if key == "unused":
-        return as_text(written if isinstance(written, list | tuple) else [written])
+        columns = written if isinstance(written, list | tuple) else [written]
+        return as_text(columns)
     return _text(written, key, where)
 
 
 def _refuse_unseen_document(task: Task, where: str) -> None:
+    """Refuse a task that has two documents, or a document that no question is about."""
     if task.document is not None and task.document_path is not None:
         raise Refusal(f"{where}: 'document' cannot go with 'document_path'; keep only one of them")
     if any(question.question is not None for question in task.questions.values()):
@@ -156,9 +164,9 @@ def _questions_by_id(questions: Any, where: str) -> Fields:
     if not isinstance(questions, Mapping) or not questions:
         raise Refusal(f"{where} asks nothing; add 'questions', each under a name of its own")
     for name, value in questions.items():
-        # A question may be called `type` or `reason`, but then it has more than one word.
+        # `type: ordered` is a key that lacks its indentation, but `type: What type is it?` is a question.
         is_key = name in _KEYS_OF_A_QUESTION and name not in _INPUT_KEYS
-        if is_key and not isinstance(value, Mapping) and re.fullmatch(r"[\w.-]+", str(value), re.ASCII):
+        if is_key and not isinstance(value, Mapping) and _ONE_WORD.fullmatch(str(value)):
             raise Refusal(f"{where}: '{name}: {value}' would be asked as a question; indent it under a question's name")
     return {as_text(name): value for name, value in questions.items()}
 
@@ -190,7 +198,8 @@ def _checked_question(written: Any, where: str, folder: Path) -> Question:
 
 
 def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
-    if sum(key in keys for key in _INPUT_KEYS) != 1:
+    input_keys = [key for key in _INPUT_KEYS if key in keys]
+    if len(input_keys) != 1:
         raise Refusal(f"{where} needs exactly one of 'question', 'prompt' and 'messages'")
     if "choices" in keys and "choices_from" in keys:
         raise Refusal(f"{where}: 'choices' cannot go with 'choices_from'; keep only one of them")
@@ -220,6 +229,7 @@ def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
 
 
 def _choices(written: Any, where: str) -> list[Any] | Fields:
+    """Return the list of options, or each option's description, which may be None."""
     if isinstance(written, list | tuple):
         return as_text(written)
     if not isinstance(written, dict):
@@ -243,7 +253,8 @@ def _examples(written: Any, where: str, folder: Path) -> list[Fields] | ExampleF
     are_counts_valid = len(counts) <= 1 and all(type(count) is int and count >= 1 for count in counts.values())
     if "from" not in keys or not are_counts_valid:
         raise Refusal(f"{where}: 'examples' needs 'from', and may have a count in 'per_choice' or in 'n'")
-    return ExampleFile(absolute_path(folder, _text(keys["from"], "from", where)), **counts)
+    path = _text(keys["from"], "from", where)
+    return ExampleFile(absolute_path(folder, path), **counts)
 
 
 def _text(written: Any, key: str, where: str) -> str:

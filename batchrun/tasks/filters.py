@@ -1,4 +1,8 @@
-"""Jinja's filters and tests, made to take cells by what they say, and those that a rewritten template calls."""
+"""The Jinja filters and tests of a task's templates. `sandbox` installs them.
+
+Most replace Jinja's own of the same name, so that a cell counts as the number, date or list that its text spells. Those
+whose Jinja names start with an underscore are not for users: `rewrite` puts them in place of operators and loops.
+"""
 
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time
@@ -15,10 +19,12 @@ from batchrun.tasks import arithmetic, comparisons, limits
 from batchrun.tasks.cells import CellError, is_gap_mark, readings_of
 from batchrun.tasks.null import NULL, is_blank
 
-# Variables of a rendering. No template can spell these names.
+# The keys under which Jinja's context holds the file's Notation and the row's Budget. Since they have a space, no
+# template can name them.
 NOTATION = "the notation"
 BUDGET = "the budget"
 
+# Each comparison, with the names of the Jinja tests that stand for it.
 _COMPARING_TESTS = {
     "eq": ("==", "eq", "equalto"),
     "ne": ("!=", "ne"),
@@ -71,7 +77,7 @@ def _notation(context: Context) -> Notation:
 
 
 def _jinjas_own(context: Context, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call the filter that ours replaces, with the first argument that it asks Jinja for."""
+    """Call Jinja's own filter of this name. Some are marked to take a context or the environment before the value."""
     function = FILTERS[name]
     requested = getattr(function, "jinja_pass_arg", None)
     if requested is None:
@@ -89,7 +95,10 @@ def _test_comparison(name: str, context: Context, value: Any, other: Any) -> boo
 
 
 def _is_truth_value(wanted: bool, context: Context, value: Any) -> bool:
-    return _test_comparison("eq", context, value, wanted) if isinstance(value, str) else value is wanted
+    """Run the test `is true` or `is false`, which a cell passes if it spells that value."""
+    if isinstance(value, str):
+        return _test_comparison("eq", context, value, wanted)
+    return value is wanted
 
 
 def _calculate(context: Context, left: Any, symbol: str, right: Any, left_is_text: bool, right_is_text: bool) -> Any:
@@ -105,11 +114,15 @@ def _is_number(context: Context, value: Any) -> bool:
 
 
 def _loop(context: Context, items: Any, depth: int) -> Iterable[Any]:
-    return context.parent[BUDGET].enter_loop(comparisons.as_list(items), depth)
+    """Return what a for loop goes through, having counted its turns against the budget."""
+    budget = context.parent[BUDGET]
+    return budget.enter_loop(comparisons.as_list(items), depth)
 
 
 def _counted(context: Context, value: Any) -> Any:
-    return context.parent[BUDGET].count_text(value)
+    """Return the value, having counted its characters against the budget."""
+    budget = context.parent[BUDGET]
+    return budget.count_text(value)
 
 
 def _of_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -138,6 +151,7 @@ def _number(context: Context, value: Any, decimal_mark: str | None = None) -> An
         raise ValueError('the decimal mark must be "." or ","')
     if decimal_mark is None or not isinstance(value, str) or is_blank(value):
         return arithmetic.as_number(value, _notation(context))
+    # This notation always gives both readings: the first with a decimal point, and the second with a decimal comma.
     readings = readings_of(value, Notation.SEMICOLONS)
     if readings is None or not readings.is_number or "%" in value:
         return arithmetic.as_number(value, Notation.SEMICOLONS)
@@ -148,7 +162,7 @@ def _number(context: Context, value: Any, decimal_mark: str | None = None) -> An
 
 
 def _date(context: Context, value: Any, form: str) -> Any:
-    """Return the date that a cell spells in this format of strptime's. An empty cell stays empty."""
+    """Return the date that a cell spells in the strptime format `form`. An empty cell stays empty."""
     if is_blank(value):
         return NULL
     if isinstance(value, date):
@@ -157,7 +171,8 @@ def _date(context: Context, value: Any, form: str) -> Any:
         moment = datetime.strptime(str(value).strip(), form)
     except ValueError as error:
         raise CellError(value, f"is not a date like {form}; mend the cell, or the format") from error
-    return moment.date() if moment.timetz() == time() else moment
+    is_midnight = moment.timetz() == time()
+    return moment.date() if is_midnight else moment
 
 
 def _float(context: Context, value: Any, default: Any = _NO_DEFAULT) -> Any:
@@ -166,14 +181,18 @@ def _float(context: Context, value: Any, default: Any = _NO_DEFAULT) -> Any:
 
 def _int(context: Context, value: Any, default: Any = _NO_DEFAULT, base: int = 10) -> Any:
     if base != 10:
-        return _jinjas_own(context, "int", value, 0 if default is _NO_DEFAULT else default, base)
+        fallback = 0 if default is _NO_DEFAULT else default
+        return _jinjas_own(context, "int", value, fallback, base)
     return _converted(int, value, default, _notation(context))
 
 
 def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
-    """Convert a cell. Jinja would give 0 for one that it cannot read, which here takes a default that says so."""
+    """Convert a cell to `kind`, which is int or float.
+
+    Jinja would silently give 0 for a cell that is no number. Here that is an error, unless there is a default.
+    """
     if isinstance(value, Undefined) and value is not NULL:
-        return kind(value)  # This raises.
+        return kind(value)  # This raises Jinja's error for a missing column.
     if default is not _NO_DEFAULT and not arithmetic.is_number(value, notation):
         return default
     if is_blank(value):
@@ -237,6 +256,6 @@ def _key_by_value(context: Context, items: list[Any], get: Callable[[Any], Any])
     def order(left: Any, right: Any) -> int:
         is_less = comparisons.compare("lt", get(left), get(right), has_literal=False, notation=notation)
         is_more = comparisons.compare("gt", get(left), get(right), has_literal=False, notation=notation)
-        return is_more - is_less
+        return int(is_more) - int(is_less)  # -1, 0 or 1, as cmp_to_key wants.
 
     return cmp_to_key(order)

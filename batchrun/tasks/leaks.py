@@ -1,4 +1,7 @@
-"""Finds a gold value that a template shows to the model."""
+"""Finds a gold value (a row's right answer) that a template shows to the model, which would make accuracy meaningless.
+
+`questions` calls it before the run. It looks only at Jinja's syntax trees, and at no row.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +25,7 @@ def leaked_column(gold: nodes.Template, template: nodes.Template) -> str | None:
 
     A gold value that is computed, like `a + b`, is not given away by its inputs.
     """
-    assignment: Any = gold.body[0]
+    assignment: Any = gold.body[0]  # An expression is compiled as {% set result = ... %}.
     for source in _sources(assignment.node):
         for shown in _shown(template):
             # One lies within the other, as post.label does in post.
@@ -61,7 +64,10 @@ def _shown(template: nodes.Template) -> Iterator[CellPath]:
 
 
 def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
-    """Yield the cells whose values can be told from that of the expression."""
+    """Yield the cells whose values can be told from that of the expression.
+
+    `is_gold` says that it is the gold expression, in which a sum or a joined text does not count as any one cell.
+    """
     path = _path(node)
     if path is not None:
         yield path
@@ -74,15 +80,16 @@ def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
             parts = [inner]
         case nodes.Getitem(arg=key) if not isinstance(key, nodes.Slice):  # Like names[label].
             parts = [key]
+        # Like label == "spam". A comparison with "" only tells whether there is a value.
         case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne", expr=nodes.Const(value=value))]) if value != "":
             parts = [node.expr]
-        case nodes.CondExpr():
+        case nodes.CondExpr():  # Like a if test else b.
             parts = [node.expr1, node.expr2]
             if isinstance(node.test, nodes.Compare):
                 parts.append(node.test)
-        case nodes.Filter(name="replace", args=[nodes.Const(value="_"), *_]):
+        case nodes.Filter(name="replace", args=[nodes.Const(value="_"), *_]):  # Like label|replace("_", " ").
             parts = [node.node]
-        case nodes.Filter(name="format", args=arguments):
+        case nodes.Filter(name="format", args=arguments):  # Like "%s"|format(label).
             parts = arguments
         case nodes.Or():
             parts = [node.left, node.right]
@@ -104,6 +111,6 @@ def _path(node: Any) -> CellPath | None:
             if parent is None:
                 return None
             return (*parent, key) if parent else (folded(key),)
-        case nodes.Call(node=nodes.Getattr(node=owner, attr="get"), args=[key, *_]):
+        case nodes.Call(node=nodes.Getattr(node=owner, attr="get"), args=[key, *_]):  # post.get(key) is post[key].
             return _path(nodes.Getitem(owner, key, "load"))
     return None

@@ -1,4 +1,7 @@
-"""Ends a template that would take all memory, or run without end."""
+"""Stops a task's template that would take all memory, or run without end.
+
+Each check raises OverflowError, which `templates` turns into an error of the row at hand.
+"""
 
 from collections.abc import Iterable, Sized
 from math import prod
@@ -22,14 +25,15 @@ class Budget:
     def enter_loop(self, items: Iterable[Any], depth: int) -> Iterable[Any]:
         """Count a loop's turns before it starts. The product tells at once what nested loops will come to."""
         sized = items if isinstance(items, Sized) else list(items)
-        self._loop_lengths[depth:] = [len(sized)]
+        del self._loop_lengths[depth:]  # Any loop that was this deep, or deeper, has ended.
+        self._loop_lengths.append(len(sized))
         self.take_steps(len(sized))
         if prod(self._loop_lengths) > MAX_STEPS:
-            self.take_steps(MAX_STEPS)
+            self.take_steps(MAX_STEPS)  # This raises.
         return sized
 
     def take_steps(self, count: int) -> None:
-        """Raise OverflowError once there have been too many."""
+        """Count more steps, and raise OverflowError once there have been too many."""
         self._steps += count
         if self._steps > MAX_STEPS:
             raise OverflowError(f"its loops and calls would take over the limit of {MAX_STEPS:,} steps")
@@ -61,7 +65,8 @@ def check_product(left: Any, right: Any) -> None:
 def check_power(base: Any, exponent: Any) -> None:
     """Raise OverflowError if `base ** exponent` would be too large."""
     if isinstance(base, int) and isinstance(exponent, int):
-        _check_bits((abs(base).bit_length() - 1) * exponent)
+        log2_of_base = abs(base).bit_length() - 1
+        _check_bits(log2_of_base * exponent)
 
 
 def _check_bits(bits: int) -> None:

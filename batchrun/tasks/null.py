@@ -1,4 +1,4 @@
-"""The value of an empty cell in a template."""
+"""NULL, the value that an empty cell has in a task's Jinja templates. Python's None would print as "None"."""
 
 from typing import Any
 
@@ -21,12 +21,13 @@ class _Null(ChainableUndefined):
     __lt__ = __le__ = __gt__ = __ge__ = _never  # type: ignore[assignment]
 
 
-NULL = _Null("a cell that it computes with is empty")
+NULL = _Null("a cell that it computes with is empty")  # Jinja's error says this if a template computes with it.
 
 
 def or_null(value: Any) -> Any:
-    """Return NULL for None and for NaN, which is how pandas writes a gap."""
-    return NULL if value is None or (type(value) is float and value != value) else value
+    """Return NULL for None and for NaN, which is how pandas writes a gap, and any other value as it is."""
+    is_nan = type(value) is float and value != value
+    return NULL if value is None or is_nan else value
 
 
 def is_blank(value: Any) -> bool:

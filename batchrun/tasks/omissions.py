@@ -1,4 +1,7 @@
-"""Refuses a task that asks a dataset's own questions without what belongs to them."""
+"""Refuses a task that asks a dataset's own questions, but leaves out their options, passages, images or tools.
+
+The model would answer all the same, and wrongly. `rows` calls this for each row. A folded name is one in lower case.
+"""
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -27,13 +30,14 @@ class Omissions:
         self._mentioned = mentioned
         has_document = task.document is not None or task.reads_files
         # A bare task shows nothing but the dataset's own question, prompt or chat.
+        # Each `_lacks_` flag says that the task would not show such a thing, if a row had one.
         is_bare = _REQUEST_COLUMNS.issuperset(shown) and not has_document
         self._lacks_passage = is_bare and any(question.question is not None for question in questions)
         self._shows_nothing = self._lacks_passage and not shown
         self._lacks_images = is_bare
         self._lacks_tools = is_bare and all(question.tools is None for question in questions)
         self._lacks_options = "question" in shown and not any(question.has_choices for question in questions)
-        self.are_possible = is_bare or self._lacks_options
+        self.are_possible = is_bare or self._lacks_options  # Otherwise no row needs checking.
         self._unused_columns = lru_cache(maxsize=_MAX_CACHED_HEADERS)(self._find_unused_columns)
 
     def check(self, row: Fields, origin: str) -> None:
@@ -46,7 +50,7 @@ class Omissions:
             _check_option_lists(row, names, shown_text, origin)
         if self._lacks_passage:
             self._check_passages(row, names, shown_text, origin)
-        suspects = suspects_among(names)
+        suspects = suspects_among(names)  # The columns whose names suggest that they are meant for the model.
         if suspects is None:
             return
         if self._lacks_options:
@@ -60,14 +64,17 @@ class Omissions:
         """Return the columns that the task does not mention, or none if no name among them is of interest."""
         unused = tuple(name for name in names if folded(name) not in self._mentioned)
         has_our_name = any(folded(name) in ("choices", "document") for name in unused)
-        return unused if self._shows_nothing or has_our_name or suspects_among(unused) else ()
+        if self._shows_nothing or has_our_name or suspects_among(unused):
+            return unused
+        return ()
 
     def _check_passages(self, row: Fields, names: Iterable[str], shown_text: str, origin: str) -> None:
         for name in names:
             may_be_passage = self._shows_nothing or folded(name) == "document" or passages.names_passage(folded(name))
             if may_be_passage and passages.is_unseen_text(row[name], shown_text):
                 column = name if name.isidentifier() else f"row[{name!r}]"
-                raise _refusal(origin, [name], f'document: "{{{{ {column} }}}}"')
+                template = "{{ " + column + " }}"
+                raise _refusal(origin, [name], f'document: "{template}"')
 
     def _check_images(self, row: Fields, names: Iterable[str], origin: str) -> None:
         for name in names:
@@ -108,12 +115,13 @@ def _are_unseen_options(cell: object, shown_text: str) -> bool:
     parsed = values.parsed_list(cell)
     if type(parsed) not in (list, dict) or len(parsed) < 2:
         return False
-    return not options.are_listed_in(parsed.values() if type(parsed) is dict else parsed, shown_text)
+    option_texts = parsed.values() if type(parsed) is dict else parsed
+    return not options.are_listed_in(option_texts, shown_text)
 
 
-def _refusal(origin: str, names: list[str], key: str) -> Refusal:
+def _refusal(origin: str, names: list[str], line: str) -> Refusal:
     """Return the refusal that suggests this line for the task, with which the model would see these columns."""
     listed = ", ".join(names)
     return Refusal(
-        f"{origin}: the model would not see {listed}; add `{key}` to the task, or `unused: [{listed}]` to ask without"
+        f"{origin}: the model would not see {listed}; add `{line}` to the task, or `unused: [{listed}]` to ask without"
     )

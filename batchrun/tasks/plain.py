@@ -1,4 +1,8 @@
-"""The parts of a task that --questions makes: questions of plain text, and a document that is one column."""
+"""The parts of a task that --questions makes: questions of plain text, and a document that is one column.
+
+`compiled` puts them together, and `manifests/task_protocol.py` says what their methods and attributes are for. A slot
+is a name in braces, like {text}. Nothing fills it in here, so one that names a column is refused as a mistake.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +48,8 @@ class ColumnRows:
         self.sought = set(columns.document_names)
         self.shown_columns = sorted(self.sought)
         self._advice = advice
-        self._used_names = (columns.document_field or "").lower().split(".")
+        document_field = columns.document_field or ""
+        self._used_names = document_field.lower().split(".")  # post.body uses the column `post`.
 
     def split(self, row: Fields, source: Source, origin: str) -> Split:
         """Return the row's id and document, its metadata, and the error if the document is empty."""
@@ -67,7 +72,8 @@ def read_questions(path: Path) -> list[Fields]:
         text = TextFile(path)
     except OSError as error:
         raise Refusal(f"cannot read --questions {path}: {error.strerror}") from error
-    reader = json_array.JsonArray(text, _as_object) if json_array.is_array(text) else JsonLines(text, _as_object)
+    reader_class = json_array.JsonArray if json_array.is_array(text) else JsonLines
+    reader = reader_class(text, _as_object)
     questions = []
     for (line, _), question in reader.read_all():
         if isinstance(question, RowError):
@@ -102,4 +108,5 @@ def slots_of_job(items: list[Fields], defaults: Fields) -> dict[str, str]:
 
 
 def _as_object(item: Any) -> Any:
+    """Return a question that is only a text as an object, and any other as it is."""
     return {"question": item} if type(item) is str else item

@@ -1,4 +1,8 @@
-"""A task file's question, compiled: its templates and expressions, and how they are filled in from a row."""
+"""A task file's question, compiled: its templates and expressions, and how they are filled in from a row.
+
+`compiled` makes one for each question, and the record parser then calls `ask` for each row. A gold value is a row's
+right answer, which is stored in its metadata for `batchrun evaluate`. A folded name is one in lower case.
+"""
 
 from typing import Any
 
@@ -24,7 +28,8 @@ class TemplateQuestion:
         """`system` is the task's system message, and `attached` has the fields for the examples and the probe."""
         self.id = question_id or None
         self.origin_suffix = place_of("", question_id)
-        self._where = where = place_of(THE_TASK, question_id)
+        where = place_of(THE_TASK, question_id)  # How a message names this question.
+        self._where = where
         self._has_choices = question.has_choices
         self._listed_tools = question.tools if isinstance(question.tools, list) else None
         self.fixed_fields = _fixed_fields(question, where) | attached  # Those that are the same for every row.
@@ -52,8 +57,8 @@ class TemplateQuestion:
         self.chat = expression("messages", question.messages)
         self.tools = expression("tools", question.tools)
         self.gold = expression("gold", question.gold)
-        # Without `gold`, and if the prompt shows a column that `evaluate` would take for it: the folded names of the
-        # other such columns. The first that a row fills is then its gold value.
+        # Without `gold`, `evaluate` takes the gold value from a column with a usual name, like `label`. If the prompt
+        # shows one of those, this has the folded names of the others. The first that a row fills is its gold value.
         self.unshown_gold_names: list[str] | None = None
 
     @property
@@ -73,7 +78,10 @@ class TemplateQuestion:
         return all(template.is_constant for template in self.templates.values())
 
     def keep_gold_apart(self, document: Template | None) -> None:
-        """See that no accuracy rests on a column that the prompt shows, since it would mean nothing."""
+        """Keep the gold value out of the prompt, since accuracy would otherwise mean nothing.
+
+        Refuse a `gold` that a template shows. Without a `gold`, note which columns may still serve as one.
+        """
         templates = list(self.templates.values())
         if document and self.is_about_document:
             templates.append(document)
@@ -125,7 +133,7 @@ class TemplateQuestion:
         """
         fields = dict(self.fixed_fields)
         settings = self._settings
-        # Where each text has what came from the row, which is never read as a control token.
+        # For each text, the starts and ends of the parts that came from the row. They are never read as control tokens.
         data_spans: dict[str, list[int]] = {}
         for key, template in self.templates.items():
             if key == "question":
@@ -141,7 +149,8 @@ class TemplateQuestion:
                 message | {"content": fields.pop(str(index))} for index, message in enumerate(self._messages)
             ]
         elif self.chat:
-            fields["messages"] = values.messages("messages", values.parsed_list(self.chat(row, notation)))
+            chat = values.parsed_list(self.chat(row, notation))
+            fields["messages"] = values.messages("messages", chat)
             for index, message in enumerate(fields["messages"]):
                 data_spans[str(index)] = [0, len(message["content"])]
         if self.choices_from:
@@ -149,7 +158,8 @@ class TemplateQuestion:
         tools = self.tools(row, notation) if self.tools else self._listed_tools
         if tools:
             variables = settings.get("chat_template_kwargs") or {}
-            settings = settings | {"chat_template_kwargs": variables | {"tools": values.parsed_list(tools)}}
+            variables = variables | {"tools": values.parsed_list(tools)}
+            settings = settings | {"chat_template_kwargs": variables}
         if data_spans:
             fields["data_spans"] = data_spans
         return fields, settings
@@ -186,7 +196,7 @@ def _checked_setting(name: str, value: Any) -> Any:
 
 
 def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
-    """Return None for a row without one, as most are. A cell that is there but cannot be read raises RowError."""
+    """Return the row's gold value, or None if it has none. A cell that is there but cannot be read raises RowError."""
     try:
         return gold(row, notation)
     except RowError as error:
@@ -198,4 +208,7 @@ def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
 def _first_filled(row: Fields, names: list[str]) -> Any:
     """Return the value of the first of these folded names that the row has one for."""
     cells = {folded(name): value for name, value in row.items()}
-    return next((cells[name] for name in names if cells.get(name) not in (None, "")), None)
+    for name in names:
+        if cells.get(name) not in (None, ""):
+            return cells[name]
+    return None

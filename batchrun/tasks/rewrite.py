@@ -1,6 +1,8 @@
-"""Rewrites a template's operators, conditions and loops into calls of our filters.
+"""Rewrites the syntax tree of a task's template, so that its operators, conditions and loops call our filters.
 
-Cells thus stay plain text, and a template that only prints them costs nothing more.
+For example, `amount > 100` becomes a call of `_compare`, which reads the cell as the number that it spells. The cells
+themselves stay plain text, so a template that only prints them costs nothing more. `templates` calls this once for each
+template, and the filters are in `filters`.
 """
 
 from typing import Any
@@ -12,7 +14,10 @@ from batchrun.tasks.arithmetic import OPERATORS
 
 
 def rewritten(tree: nodes.Template, is_expression: bool, is_condition: bool) -> nodes.Template:
-    """Change the tree in place. An expression is one assignment, and of a condition only the truth counts."""
+    """Rewrite the tree in place, and return it.
+
+    The tree of an expression is one assignment. `is_condition` says that only the truth of that expression counts.
+    """
     tree = _Rewriter(is_expression).visit(tree)
     if is_condition:
         assignment: Any = tree.body[0]
@@ -21,10 +26,10 @@ def rewritten(tree: nodes.Template, is_expression: bool, is_condition: bool) -> 
 
 
 class _Rewriter(NodeTransformer):
-    """Jinja calls `visit_X` for each node of class X. The filters that it inserts are in `filters`."""
+    """Replaces nodes with calls of filters. Jinja calls `visit_X` for each node of class X."""
 
     def __init__(self, is_expression: bool) -> None:
-        self._is_expression = is_expression  # In one, `id or ref` takes an id of 0.
+        self._is_expression = is_expression
         self._loop_depth = 0
         self._may_repeat = False  # Whether the node at hand is in a loop or a macro.
 
@@ -36,9 +41,9 @@ class _Rewriter(NodeTransformer):
         result: nodes.Expr | None = None
         for index, operand in enumerate(node.ops):
             has_literal = are_literals[index] or are_literals[index + 1]
-            pair = _filter_call(
-                "_compare", sides[index], nodes.Const(operand.op), sides[index + 1], nodes.Const(has_literal)
-            )
+            left = sides[index]
+            right = sides[index + 1]
+            pair = _filter_call("_compare", left, nodes.Const(operand.op), right, nodes.Const(has_literal))
             result = pair if result is None else nodes.And(result, pair)
         assert result is not None
         return result
@@ -52,6 +57,7 @@ class _Rewriter(NodeTransformer):
         return _filter_call("_counted", result) if self._may_repeat else result
 
     def get_visitor(self, node: nodes.Node) -> Any:
+        """Send all the arithmetic operators, each of which has a class of its own, to one method."""
         if isinstance(node, nodes.BinExpr) and node.operator in OPERATORS:
             return self._visit_arithmetic
         return super().get_visitor(node)
@@ -86,6 +92,7 @@ class _Rewriter(NodeTransformer):
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         self.generic_visit(node)
+        # An expression keeps Jinja's own `or`, so that `id or ref` takes an id of "0".
         if not self._is_expression:
             node.node = _logic_by_truth(node.node)
         return node
@@ -117,41 +124,49 @@ class _Rewriter(NodeTransformer):
 def _filter_call(name: str, value: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
     """Return the node for `value|name(arguments)`."""
     keywords: list[nodes.Keyword] = []
-    return nodes.Filter(value, name, list(arguments), keywords, None, None)
+    return nodes.Filter(value, name, list(arguments), keywords, None, None)  # It has no *args and no **kwargs.
 
 
 def _as_condition(test: Any, guarded: list[Any] | None = None) -> Any:
-    """Return the test with the truth of each cell in it read by value. `guarded` is what it lets through."""
-    if isinstance(test, nodes.And | nodes.Or):
-        return type(test)(_as_condition(test.left, guarded), _as_condition(test.right, guarded))
-    if isinstance(test, nodes.Not | nodes.Test) or (isinstance(test, nodes.Filter) and test.name == "_compare"):
+    """Return the test so that a cell which spells 0 or false is false. `guarded` has the nodes that run if it holds."""
+    if isinstance(test, nodes.And):
+        return nodes.And(_as_condition(test.left, guarded), _as_condition(test.right, guarded))
+    if isinstance(test, nodes.Or):
+        return nodes.Or(_as_condition(test.left, guarded), _as_condition(test.right, guarded))
+    is_comparison = isinstance(test, nodes.Filter) and test.name == "_compare"
+    if is_comparison or isinstance(test, nodes.Not | nodes.Test):  # These give a truth value already.
         return test
+    # As in {% if note %}{{ note }}{% endif %}, which only asks whether there is something to print.
     is_shown = any(test == part or test in part.find_all(nodes.Expr) for part in guarded or ())
     return _filter_call("_is_true", test, nodes.Const(is_shown))
 
 
 def _with_choice_by_truth(printed: Any) -> Any:
-    """Return `vip and "A" or "B"` as the choice that it stands for. A plain `a or b` still prints a cell of 0."""
+    """Return `vip and "A" or "B"` as `"A" if vip else "B"`. A plain `a or b` stays, and so still prints a cell of 0."""
     if isinstance(printed, nodes.Or) and isinstance(printed.left, nodes.And):
         chosen = printed.left.right
-        return nodes.CondExpr(
-            _as_condition(printed.left.left, [chosen]), nodes.Or(chosen, printed.right), printed.right
-        )
-    return _logic_by_truth(printed) if isinstance(printed, nodes.And) else printed
+        fallback = printed.right
+        test = _as_condition(printed.left.left, guarded=[chosen])
+        return nodes.CondExpr(test, nodes.Or(chosen, fallback), fallback)
+    if isinstance(printed, nodes.And):
+        return _logic_by_truth(printed)
+    return printed
 
 
 def _logic_by_truth(value: Any) -> Any:
-    """Return `and` and `or` as choices between their sides, by the truth of the left one."""
+    """Return `a and b` as `b if a else a`, and `a or b` as `a if a else b`, where `a` is read as a condition."""
     if not isinstance(value, nodes.And | nodes.Or):
         return value
     left = _logic_by_truth(value.left)
     right = _logic_by_truth(value.right)
-    test = _as_condition(value.left, [left])
-    return nodes.CondExpr(test, right, left) if isinstance(value, nodes.And) else nodes.CondExpr(test, left, right)
+    test = _as_condition(value.left, guarded=[left])
+    if isinstance(value, nodes.And):
+        return nodes.CondExpr(test, right, left)
+    return nodes.CondExpr(test, left, right)
 
 
 def _is_literal(node: nodes.Node) -> bool:
-    """Return whether the task spells the value out."""
+    """Return whether the node is a constant, or a list of constants."""
     if isinstance(node, nodes.List | nodes.Tuple):
         return all(map(_is_literal, node.items))
     return isinstance(node, nodes.Const)
@@ -163,4 +178,6 @@ def _is_text(node: nodes.Node) -> bool:
         return _is_text(node.left) or _is_text(node.right)
     if isinstance(node, nodes.Filter):
         return node.name in ("string", "join", "format")
-    return isinstance(node, nodes.Concat) or (isinstance(node, nodes.Const) and isinstance(node.value, str))
+    if isinstance(node, nodes.Const):
+        return isinstance(node.value, str)
+    return isinstance(node, nodes.Concat)

@@ -1,4 +1,8 @@
-"""The part of a compiled task file that is about a whole row: its id, `where`, its document and its metadata."""
+"""The part of a compiled task file that is about a whole row: its id, `where`, its document and its metadata.
+
+The record parser calls `split` for each row, and `manifests/task_protocol.py` says what the public attributes are for.
+A folded name is one in lower case. A slot is a name in single braces, like {text}, which Jinja does not fill in.
+"""
 
 import contextlib
 from pathlib import Path
@@ -82,7 +86,7 @@ class TemplateRows:
             self.omissions = omissions
 
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:
-        """Return the row's id and document, its metadata and its fault, or None if `where` leaves the row out."""
+        """Return the row's id and document, its metadata and any error, or None if `where` leaves the row out."""
         notation = source.notation
         metadata = {name: cell for name, cell in row.items() if self._is_stored(name, cell, source)}
         fields: Fields = {"id": self._id_of(row, metadata, notation)}
@@ -96,7 +100,7 @@ class TemplateRows:
         self._advice.on_unused(metadata, self._mentioned_columns, self._input_fields | fields, origin)
         if self.slots:
             self._refuse_slots(row)
-        if self.omissions and not source.implied:
+        if self.omissions and not source.implied:  # Only a folder of documents has implied columns.
             self.omissions.check(row, origin)
         return fields, metadata, row_error
 
@@ -139,7 +143,7 @@ class TemplateRows:
         return {"document": text}
 
     def _locate(self, path: Any, key: str, source: Source) -> str:
-        """Return where a file is. A cell's path is relative to its table, and one that the task spells out to it."""
+        """Return a file's path. It stays relative to the table's folder, unless only the task's folder has the file."""
         if type(path) is not str or not path:
             raise values.bad(key, path, "the path of a file")
         with contextlib.suppress(OSError, ValueError):
@@ -169,7 +173,7 @@ def _unfilled_slots(templates: list[Template], questions: list[TemplateQuestion]
     """Return what the task has in braces that Jinja will not fill in."""
     texts: list[str] = []
     for template in templates:
-        if "endraw" not in template.source:
+        if "endraw" not in template.source:  # With a {% raw %} block, braces are meant as they stand.
             texts += template.literals
     for question in questions:
         texts += map(str, question.fixed_fields.get("choices", ()))
@@ -178,6 +182,8 @@ def _unfilled_slots(templates: list[Template], questions: list[TemplateQuestion]
 
 def _take_id_column(row: Fields, metadata: Fields) -> Any:
     """Return the value of the row's column `id`, in any letter case, and take that column out of the metadata."""
-    column = "id" if "id" in row else next((name for name in row if folded(name) == "id"), None)
+    column: str | None = "id"
+    if column not in row:
+        column = next((name for name in row if folded(name) == "id"), None)
     metadata.pop(column or "", None)
     return None if column is None else row[column]

@@ -1,4 +1,8 @@
-"""The Jinja environments in which a task's templates and expressions run."""
+"""The Jinja environments in which `templates` runs a task's templates and expressions.
+
+Both are sandboxed, so a task can neither change a row nor reach Python's internals. `ByValueEnvironment` is the usual
+one. `TextEnvironment` is its base, and is used alone to rebuild the prompts of releases up to 0.3.
+"""
 
 import json
 from typing import Any
@@ -48,12 +52,12 @@ def _as_printed(value: Any) -> DataText:
 
 
 class TextEnvironment(ImmutableSandboxedEnvironment):
-    """Takes a cell of text as text. Outputs of earlier formats have prompts that were made so."""
+    """Treats a cell's text as text, even if it spells a number or a list."""
 
     def __init__(self) -> None:
         super().__init__(undefined=StrictUndefined, finalize=_as_printed, optimized=False)
         self.tests["none"] = lambda value: value is None or value is NULL
-        self.filters["tojson"] = _as_json  # Jinja's own escapes for HTML.
+        self.filters["tojson"] = _as_json  # Jinja's own filter would escape characters for HTML.
         self.globals.clear()  # So that a column may be called `range`.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -86,9 +90,11 @@ class ByValueEnvironment(TextEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function for a template, and count that against its budget."""
         num_steps = limits.STEPS_OF_A_MACRO if isinstance(function, Macro) else 1
-        context.parent[filters.BUDGET].take_steps(num_steps)
+        budget = context.parent[filters.BUDGET]
+        budget.take_steps(num_steps)
         if function is safe_range:
             args = tuple(int(bound) if isinstance(bound, str) else bound for bound in args)
         elif getattr(function, "__name__", None) in _PADDING_METHODS and args:
-            limits.check_size(args[0])
+            width = args[0]
+            limits.check_size(width)
         return super().call(context, function, *args, **kwargs)

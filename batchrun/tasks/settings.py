@@ -1,9 +1,12 @@
-"""Reads the keys of a task file that stand for flags, and the paths among them."""
+"""Reads the keys of a task file that stand for flags, and the paths among them. `file` calls it.
+
+A `Bare` value is a text that had no quotes in the file, and so may stand for a number or a truth value.
+"""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 from batchrun.core.remote import is_remote
 from batchrun.core.settings import checks
@@ -21,7 +24,8 @@ def setting_value(option: Option, written: Any, folder: Path) -> Any:
         return [absolute_path(folder, path) for path in as_text(paths)]
     if option.type is bool:
         written = _as_switch(written)
-    if option.name == "chat_template_kwargs" and isinstance(written, Mapping):  # As text, `no` would be true.
+    if option.name == "chat_template_kwargs" and isinstance(written, Mapping):
+        # A chat template would take the text "no" for true.
         written = {name: _as_switch(variable) for name, variable in written.items()}
     is_quoted_number = type(written) is str and written.replace(".", "", 1).isdecimal()
     if is_quoted_number and _takes_number(option):
@@ -46,17 +50,17 @@ def may_take_path(option: Option) -> bool:
 
 
 def _is_path(option: Option, value: Any, folder: Path) -> bool:
+    """Return whether this value of the setting is a path, and not inline JSON or a name on the hub."""
     if option.type is Path or option.parse in _PARSERS_OF_FILES:
         is_json = str(value).lstrip().startswith("{")
         return not is_json
-    if option.check is checks.name_or_path:  # Otherwise it is a name on the hub.
+    if option.check is checks.name_or_path:
         return (folder / value).exists() or str(value).startswith((".", "~"))
     return False
 
 
 def _takes_number(option: Option) -> bool:
-    value_type = get_args(option.type)[0] if get_origin(option.type) is Annotated else option.type
-    return value_type in (int, float) and option.parse is not checks.parse_size
+    return option.unbounded_type in (int, float) and option.parse is not checks.parse_size
 
 
 def _as_switch(value: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Reads a task file's YAML, TOML or JSON so that what the user typed stays text until its key says otherwise."""
+"""Reads a task file's YAML, TOML or JSON so that what the user typed stays text until its key says otherwise.
+
+`choices: [yes, no]` must give two words, and `temperature: 0.5` a number. So `read_file` leaves such values as `Bare`
+texts, and `file` then calls `as_text` or `as_typed` on each, as suits its key.
+"""
 
 import json
 import re
@@ -13,9 +17,10 @@ import yaml
 
 from batchrun.core.errors import Refusal, one_line
 
+# A sign, a whole part without zeros in front, a fraction and an exponent, each of which may be left out.
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TEXT_KEYS = ("question", "prompt", "system", "document", "content")
-# What follows a text on its line, if that looks like more of the text and not like a comment.
+# A YAML comment that looks like the rest of a text: it has no space after its #, or it ends with a question mark.
 _CUT_TEXT = re.compile(r" #(\S|.*\?$)")
 _MAX_VALUES = 1_000_000  # A few lines of YAML aliases could stand for billions.
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -30,7 +35,10 @@ def as_typed(value: Any) -> Any:
     if isinstance(value, Bare):
         return _value_of_bare(value)
     if isinstance(value, dict):
-        return {str(key): _as_type_names(item) if key == "type" else as_typed(item) for key, item in value.items()}
+        typed = {}
+        for key, item in value.items():
+            typed[str(key)] = _as_type_names(item) if key == "type" else as_typed(item)
+        return typed
     if isinstance(value, list | tuple):
         return [as_typed(item) for item in value]
     return value
@@ -49,7 +57,9 @@ def _as_type_names(value: Any) -> Any:
     """Return a JSON schema's `type`. There, null is a name like any other, and no absent value."""
     if isinstance(value, list):
         return [_as_type_names(item) for item in value]
-    return "null" if isinstance(value, Bare) and value == "null" else as_typed(value)
+    if isinstance(value, Bare) and value == "null":
+        return "null"
+    return as_typed(value)
 
 
 def as_text(value: Any) -> Any:
@@ -83,6 +93,8 @@ class _Loader(yaml.CSafeLoader):
         self._lines = text.splitlines()
 
     def construct_document(self, node: yaml.Node) -> Any:
+        """Refuse a document that its aliases make too large, before it is built."""
+
         @cache
         def size(part: yaml.Node) -> int:
             if isinstance(part, yaml.ScalarNode):
@@ -96,13 +108,16 @@ class _Loader(yaml.CSafeLoader):
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else Bare(node.value)
+            is_bare = not node.style  # A style is a kind of quotes, or of block.
+            return Bare(node.value) if is_bare else node.value
         return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """Refuse repeated keys, and texts that YAML has misread for want of quotes."""
+        # YAML reads {{ text }} as a mapping whose key is a mapping.
         if any(not isinstance(name, yaml.ScalarNode) for name, _ in node.value):
             raise ValueError(f"on line {node.start_mark.line + 1}, a text that starts with {{{{ needs quotes around it")
-        _without_repeats([(name.value, None) for name, _ in node.value])
+        _without_repeats([(name.value, None) for name, _ in node.value])  # It is called only for its check.
         for name, value in node.value:
             if name.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.style:
                 self._refuse_cut_text(value)

@@ -31,17 +31,17 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     messages: list[Any] | Fields | str | None = None  # A chat of templates, or an expression that gives a chat.
     choices: list[Any] | dict[str, Any] | None = None  # The options, or their descriptions by option.
     choices_from: str | None = None  # An expression for a row's own options.
-    type: str | None = None
+    type: str | None = None  # "multi_label" or "ordered".
     gold: str | None = None  # An expression for the right answer.
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
     head: str | None = None  # The path of a linear probe that `tune` fitted.
-    prior: str | None = None
+    prior: str | None = None  # "batch" or "none": whether a decision is corrected for a bias towards some options.
     settings: Fields = {}  # Its own request settings, by the names in OPTIONS. `system` is a template.
 
     @property
     def has_choices(self) -> bool:
-        """Whether it is a decision."""
+        """Whether it is a decision: a question whose answer is one of some options."""
         return self.choices is not None or self.choices_from is not None
 
     def replace(self, **changes: Any) -> Self:

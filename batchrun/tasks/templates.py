@@ -1,4 +1,8 @@
-"""A task's templates, which give a text for a row, and its expressions, which give a value. Both are Jinja."""
+"""A task's templates, which give a text for a row, and its expressions, which give a value. Both are Jinja.
+
+`rows` and `questions` compile each once, and call it for every row. A `notation` says how the row's file writes its
+numbers. A control token is one like <|im_end|>, which the task's own wording may spell, but a row's data must not.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -48,16 +52,19 @@ class _Compiled:
             runnable = environment.parse(jinja_source)
             if not earlier_rules:
                 _refuse_chained_powers(environment, jinja_source)
-                runnable = rewritten(runnable, isinstance(self, Expression), is_condition=key == "where")
+                is_condition = key == "where"
+                runnable = rewritten(runnable, is_expression=isinstance(self, Expression), is_condition=is_condition)
                 runnable.set_environment(environment)
             variables = meta.find_undeclared_variables(runnable)
             self._template = environment.from_string(runnable)
         except TemplateSyntaxError as error:
             hint = self._syntax_hint(source)
             raise Refusal(f"{where}: '{key}' is not valid Jinja ({one_line(error)}); {hint}") from error
+        # A template names a column either as a variable, or through the variable `row`, which holds them all.
         self._variables = sorted(variables - {"row"})
         self._takes_row = "row" in variables
         self._columns_of_row = list(_columns_of_row(self.tree))
+        # A template that only prints cells needs neither the notation nor a budget.
         self._computes = runnable.find((nodes.Filter, nodes.Test, nodes.Call)) is not None  # type: ignore[arg-type]
         self.columns = sorted({*self._variables, *self._columns_of_row} - HELPERS.keys())  # Those that it names.
 
@@ -69,7 +76,10 @@ class _Compiled:
         return 'a column with a space in its name is row["its name"]'
 
     def _run(self, row: Fields, notation: Notation, wrap: Callable[[Any], Any] = or_null) -> tuple[list[str], Any]:
-        """Return the pieces of text that it prints, and the value that it gives `result`. Cells go through `wrap`."""
+        """Run it on a row, whose cells first go through `wrap`. Raise RowError if it fails.
+
+        Return the pieces of text that a template prints, and the value of `result`, which an expression sets.
+        """
         variables = _cells_named(self._variables, row, wrap)
         if self._takes_row:
             variables["row"] = row | _cells_named(self._columns_of_row, row, wrap)
@@ -166,7 +176,9 @@ class Template(_Compiled):
             start = end
         data = "".join(data_pieces)
         may_hold_control_token = any(mark in data for mark in _CONTROL_TOKEN_MARKS)
-        return _joined(pieces), bounds if may_hold_control_token else []
+        if not may_hold_control_token:
+            bounds = []
+        return _joined(pieces), bounds
 
 
 class Expression(_Compiled):
@@ -176,12 +188,12 @@ class Expression(_Compiled):
         source = source.strip()
         is_in_braces = source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1
         if is_in_braces:
-            source = source[2:-2].strip()
+            source = source.removeprefix("{{").removesuffix("}}").strip()
         super().__init__(key, source, where, earlier_rules)
         self.column = source if [source] == self.columns else None  # If it is nothing but a column's name.
 
     def _as_jinja(self, source: str) -> str:
-        return f"{{% set result = ({source}) %}}"
+        return "{% set result = (" + source + ") %}"
 
     def _syntax_hint(self, source: str) -> str:
         if "{{" in source:
@@ -217,6 +229,7 @@ def _joined(pieces: list[str]) -> str:
 
 
 def _as_earlier_cell(value: Any) -> Any:
+    """Return the cell as releases up to 0.3 gave it to a task's `where`."""
     return EarlierCell(value) if type(value) is str else or_null(value)
 
 
@@ -249,8 +262,10 @@ def _columns_of_row(tree: nodes.Template) -> Iterator[str]:
 
 def _as_plain_data(value: Any) -> Any:
     """Return an expression's result without Jinja's own types in it."""
+    if value is NULL:
+        return None
     if isinstance(value, Undefined):
-        return None if value is NULL else str(value)  # The latter raises UndefinedError.
+        return str(value)  # This raises UndefinedError.
     if isinstance(value, list | tuple | Iterator | range):
         return [_as_plain_data(item) for item in value]
     return value

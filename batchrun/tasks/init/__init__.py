@@ -62,12 +62,14 @@ def _reading_lines(sample: Sample, table: Table) -> list[str]:
 def _row_lines(roles: Roles) -> list[str]:
     """Return the keys for a row's id, its document and its images."""
     lines = ["# Unique in each row. Without it, a row's position is its id."]
-    lines += [f"id: {_quoted(roles.id)}" if roles.id else "# id: ticket", ""]
+    lines.append(f"id: {_quoted(roles.id)}" if roles.id else "# id: ticket")
+    lines.append("")
     if roles.chat:
         return lines
-    pieces = [f"{{{{ {column} }}}}" for column in roles.texts]
-    if len(pieces) > 1:
-        pieces = [f"{_title(column).capitalize()}: {piece}" for column, piece in zip(roles.texts, pieces, strict=True)]
+    pieces = []
+    for column in roles.texts:
+        heading = f"{_title(column).capitalize()}: " if len(roles.texts) > 1 else ""
+        pieces.append(heading + _printing(column))
     document = "\n".join(pieces)
     lines.append("# What the model reads, as a Jinja template. It is computed once for all questions.")
     lines.append(f"document: {_quoted(document)}" if document else '# document: "{{ text }}"')
@@ -79,13 +81,13 @@ def _row_lines(roles: Roles) -> list[str]:
 
 def _question_lines(roles: Roles, sample: Sample) -> list[str]:
     """Return the key `questions`, with one question that is named after the gold column."""
-    name = re.sub("[^a-z0-9]+", "_", name_of(roles.gold or "")).strip("_") or "answer"
+    gold_name = name_of(roles.gold or "")
+    name = re.sub("[^a-z0-9]+", "_", gold_name).strip("_") or "answer"
     lines = ["questions:", f"  {name}:"]
     lines += [f"    {key}: {_quoted(value)}" for key, value in _question_keys(roles, sample).items()]
     if roles.gold:
-        lines.append(
-            f"    gold: {_quoted(roles.gold)}  # The right answer, where it is known, for `batchrun evaluate`."
-        )
+        comment = "# The right answer, where it is known, for `batchrun evaluate`."
+        lines.append(f"    gold: {_quoted(roles.gold)}  {comment}")
     return lines
 
 
@@ -97,7 +99,7 @@ def _question_keys(roles: Roles, sample: Sample) -> dict[str, Any]:
         if roles.chat_has_reply:
             keys["drop_final_message"] = True
     elif roles.question:
-        keys["question"] = f"{{{{ {roles.question} }}}}"
+        keys["question"] = _printing(roles.question)
         if roles.options:
             keys["choices_from"] = roles.options
     else:
@@ -113,12 +115,17 @@ def _question_keys(roles: Roles, sample: Sample) -> dict[str, Any]:
     return keys
 
 
+def _printing(column: str) -> str:
+    """Return the Jinja that prints the column."""
+    return "{{ " + column + " }}"
+
+
 def _title(column: str) -> str:
     """Return the column's name without what Jinja would act on."""
     return re.sub("[{}]", "", name_of(column))
 
 
 def _quoted(value: Any) -> str:
-    """Return the value as YAML. JSON is that, once what YAML takes for a line break or a control code is escaped."""
+    """Return the value as YAML. JSON is valid YAML, once the characters that cannot be printed are escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

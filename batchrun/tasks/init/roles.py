@@ -1,4 +1,8 @@
-"""Guesses what each column of a table is for."""
+"""Guesses what each column of a table is for, from its name and its first values. `batchrun init` calls `roles_in`.
+
+A column goes by a task's expression for it, such as post.body or row["Ticket text"]. The gold column has the right
+answers, and a class is one of the distinct values in a column of labels.
+"""
 
 import re
 from collections.abc import Iterable
@@ -22,10 +26,12 @@ _MAX_CLASS_CHARACTERS = 200
 # Texts are prose from this mean length on.
 _PROSE_WORDS = 3
 _PROSE_CHARACTERS = 40
+# These find one of their words within a name, where no other letter touches it. An id's word must come last.
 _ID_NAME = re.compile(r"(^|[^a-z])(id|key|uid|uuid|ref|no|number)$")
 _ANSWER_NAME = re.compile(r"(^|[^a-z])(gold|labels?|answers?|solution|truth|correct|expected|target)([^a-z]|$)")
 _CLASS_NAME = re.compile(r"(^|[^a-z])(category|class|intent|sentiment|topic|emotion|verdict)([^a-z]|$)")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|unnamed: 0")
+_KEY_IN_BRACKETS = re.compile(r"\[['\"](.*)['\"]\]$")  # As at the end of row["Ticket text"].
 _EXPLANATIONS = ("explanation", "rationale", "reasoning", "justification")
 
 
@@ -46,15 +52,19 @@ class Roles:
 
 def name_of(column: str) -> str:
     """Return the folded name at the end of an expression like post.body or row["Ticket text"]."""
-    match = re.search(r"\[['\"](.*)['\"]\]$", column)
-    return folded(match[1] if match else column.rpartition(".")[2])
+    match = _KEY_IN_BRACKETS.search(column)
+    if match:
+        return folded(match[1])
+    return folded(column.split(".")[-1])
 
 
 def is_prose(cells: list[Any]) -> bool:
     """Return whether these are texts of several words."""
     if set(map(type, cells)) != {str}:
         return False
-    return fmean(len(text.split()) for text in cells) >= _PROSE_WORDS or fmean(map(len, cells)) >= _PROSE_CHARACTERS
+    mean_words = fmean(len(text.split()) for text in cells)
+    mean_characters = fmean(map(len, cells))
+    return mean_words >= _PROSE_WORDS or mean_characters >= _PROSE_CHARACTERS
 
 
 def classes_among(cells: Iterable[Any], max_classes: int = _MAX_CLASSES) -> list[str]:
@@ -64,7 +74,8 @@ def classes_among(cells: Iterable[Any], max_classes: int = _MAX_CLASSES) -> list
     for cell in cells:
         count += 1
         classes.add(str(cell))
-        if type(cell) not in (str, int, bool) or len(str(cell)) > _MAX_CLASS_CHARACTERS or len(classes) > max_classes:
+        may_be_label = type(cell) in (str, int, bool) and len(str(cell)) <= _MAX_CLASS_CHARACTERS
+        if not may_be_label or len(classes) > max_classes:
             return []
     classes = {name for name in classes if name.strip()}
     # A few labels may each come only once in a small table, but many must recur.
@@ -96,7 +107,7 @@ def roles_in(columns: Columns, num_rows: int) -> Roles:
 
     taken = (roles.question, roles.chat, roles.tools, *roles.images, *options, *option_lists)
     rest = {column: columns[column] for column in by_name.values() if column not in taken}
-    is_asked = bool(roles.question or roles.chat)
+    is_asked = bool(roles.question or roles.chat)  # The rows have questions of their own.
     roles.gold = None if roles.chat_has_reply else _gold_column(rest, is_asked)
     rest.pop(roles.gold or "", None)
     roles.texts = _text_columns(rest, is_asked)
@@ -105,11 +116,11 @@ def roles_in(columns: Columns, num_rows: int) -> Roles:
 
 def _id_column(columns: Columns, num_rows: int) -> str | None:
     """Return a column of unique values that is named like an id, or else the first column if it holds codes."""
-    unique = [
-        column
-        for column, cells in columns.items()
-        if set(map(type, cells)) <= {str, int} and len(set(cells)) == num_rows and name_of(column) not in GOLD_FIELDS
-    ]
+    unique = []
+    for column, cells in columns.items():
+        has_id_types = set(map(type, cells)) <= {str, int}
+        if has_id_types and len(set(cells)) == num_rows and name_of(column) not in GOLD_FIELDS:
+            unique.append(column)
     named = [column for column in unique if _ID_NAME.search(name_of(column))]
     if named:
         return named[0]
@@ -130,6 +141,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _longest_text(columns: Columns) -> str | None:
+    """Return the column of texts whose mean length is greatest, or None if there is no column of texts."""
     texts = [column for column, cells in columns.items() if set(map(type, cells)) == {str}]
     return max(texts, key=lambda column: fmean(map(len, columns[column])), default=None)
 
@@ -148,9 +160,9 @@ def _gold_column(columns: Columns, is_asked: bool) -> str | None:
     if "label_text" in names:  # Beside a number in `label`, it has the class's name.
         candidates.insert(0, names["label_text"])
     candidates += [column for name, column in names.items() if _CLASS_NAME.search(name) and column != longest]
-    candidates += [
-        column for column, cells in reversed(columns.items()) if column != longest and _holds_labels(column, cells)
-    ]
+    for column, cells in reversed(columns.items()):  # Labels tend to come last.
+        if column != longest and _holds_labels(column, cells):
+            candidates.append(column)
     # Some text must be left for the model to read.
     usable = [column for column in candidates if _longest_text(_without(columns, column))]
     return next(iter(usable), None)
@@ -161,7 +173,8 @@ def _holds_labels(column: str, cells: list[Any]) -> bool:
     classes = classes_among(cells, _FEW_CLASSES)
     if not classes or _PANDAS_INDEX.fullmatch(name_of(column)):
         return False
-    return not is_prose(cells) or 3 * len(classes) <= 2 * len(cells)
+    a_third_are_repeats = 3 * len(classes) <= 2 * len(cells)
+    return a_third_are_repeats or not is_prose(cells)
 
 
 def _without(columns: Columns, unwanted: str) -> Columns:
@@ -176,11 +189,11 @@ def _text_columns(columns: Columns, is_asked: bool) -> list[str]:
         return bool(is_class or _ANSWER_NAME.search(name)) or name in (*GOLD_FIELDS, *_EXPLANATIONS)
 
     harmless = {column: cells for column, cells in columns.items() if not tells_answer(name_of(column))}
-    texts = [
-        column
-        for column, cells in harmless.items()
-        if is_prose(cells) or (names_passage(name_of(column)) and is_unseen_text(cells, ""))
-    ]
+    texts = []
+    for column, cells in harmless.items():
+        is_passage = names_passage(name_of(column)) and is_unseen_text(cells, shown="")
+        if is_prose(cells) or is_passage:
+            texts.append(column)
     if texts or is_asked:
         return texts
     longest = _longest_text(harmless) or _longest_text(columns)

@@ -1,4 +1,7 @@
-"""A table's first rows, read with names for its columns if it has no header."""
+"""Reads a table's first rows, from which `batchrun init` guesses a task. `sample_of` is the entry point.
+
+Most of the work is to tell whether the first line is a header or data. If it is data, the columns get made-up names.
+"""
 
 import keyword
 import re
@@ -52,7 +55,7 @@ class Sample:
     manifest: Manifest
     rows: list[Fields]
     num_unreadable: int
-    is_grid: bool
+    is_grid: bool  # Whether it is CSV or a sheet, whose first line was taken for the header.
     is_folder_of_documents: bool
 
     @property
@@ -93,30 +96,33 @@ def sample_of(table: Table) -> Sample:
 
 
 def _sample_of_tab_separated(table: Table, num_columns: int) -> Sample:
+    """Read all lines as data, under the names 0, 1, 2 and so on, and then judge whether the first is a header."""
     # With the width given, the reader cannot take a comma in the first text for the delimiter.
     numbered = table.with_header(",".join(map(str, range(num_columns))))
     lines = _checked(_read(numbered)).rows
     first_line = lines[0]
     names = {number: cell or number for number, cell in first_line.items()}
-    rows_under_header = [{name: line[number] for number, name in names.items()} for line in lines[1:]]
+    rows_under_header = []
+    for line in lines[1:]:
+        rows_under_header.append({name: line[number] for number, name in names.items()})
     if rows_under_header and _header_votes(rows_under_header) >= 0:
         return _checked(_read(table))
     return _sample_without_header(table, lines)
 
 
 def _sample_without_header(table: Table, lines: list[Fields]) -> Sample:
-    return _checked(_read(table.with_header(",".join(_made_up_names(lines)))))
+    header = ",".join(_made_up_names(lines))
+    return _checked(_read(table.with_header(header)))
 
 
 def _read(table: Table) -> Sample:
     manifest = table.open(replace(table.reading, any_columns=True))
     reader, source = manifest.open(0)
     records = [record for _, record in islice(reader.read_all(), _SAMPLE_ROWS)]
-    rows = [
-        {name: value for name, value in record.items() if name not in source.implied}
-        for record in records
-        if not isinstance(record, RowError)
-    ]
+    rows = []
+    for record in records:
+        if not isinstance(record, RowError):
+            rows.append({name: value for name, value in record.items() if name not in source.implied})
     return Sample(
         table,
         manifest,
@@ -128,6 +134,7 @@ def _read(table: Table) -> Sample:
 
 
 def _checked(sample: Sample) -> Sample:
+    """Return the sample, or refuse it if it has no rows."""
     if not sample.rows:
         raise Refusal(f"manifest {sample.manifest.name} has no row that can be read")
     return sample
@@ -138,7 +145,7 @@ def _num_tab_columns(table: Table) -> int:
     path = table.open(table.reading).paths[0]
     if not path.is_file():
         return 1
-    with TextFile(path, table.reading.encoding).open_text(None) as text:
+    with TextFile(path, table.reading.encoding).open_text(newline=None) as text:
         widths = {line.count("\t") + 1 for line in islice(text, _SAMPLE_ROWS) if line.strip()}
     return widths.pop() if len(widths) == 1 else 1
 
@@ -159,18 +166,20 @@ def _is_table(table: Table) -> bool:
     if _header_votes(sample.rows) > 0 and not any(_is_sentence(name) for name in names):
         return True
     # Without a header, only a column of labels beside the text shows that the delimiter is not the text's own.
-    columns = [[row.get(name) for row in sample.rows] for name in names]
+    columns = []
+    for name in names:
+        columns.append([row.get(name) for row in sample.rows])
     is_full = all(None not in cells for cells in columns)
     return is_full and any(map(_recur, columns))
 
 
 def _is_sentence(text: str) -> bool:
-    return (
-        len(text.split()) >= _SENTENCE_WORDS or len(text) >= _SENTENCE_CHARACTERS or text.endswith((".", "!", "\u3002"))
-    )
+    is_long = len(text.split()) >= _SENTENCE_WORDS or len(text) >= _SENTENCE_CHARACTERS
+    return is_long or text.endswith((".", "!", "\N{IDEOGRAPHIC FULL STOP}"))
 
 
 def _has_value(text: Any) -> bool:
+    """Return whether the text spells a number, a date, a time or a truth value."""
     return readings_of(text, Notation.PLAIN) is not None
 
 
@@ -182,9 +191,12 @@ def _header_votes(rows: list[Fields]) -> int:
     """Return more than 0 if the columns' names look like a header, and less if they look like one more row."""
     votes = 0
     for name in rows[0]:
-        cells = [row[name] for row in rows if row.get(name) is not None]
-        votes += _header_vote(name, cells)
+        votes += _header_vote(name, _filled_cells(rows, name))
     return votes
+
+
+def _filled_cells(rows: list[Fields], name: str) -> list[Any]:
+    return [row[name] for row in rows if row.get(name) is not None]
 
 
 def _header_vote(name: str, cells: list[Any]) -> int:
@@ -218,9 +230,10 @@ def _recur(cells: list[Any]) -> bool:
 
 def _made_up_names(rows: list[Fields]) -> list[str]:
     """Return names for the columns. The longest is called `text`, and the only one of labels `label`."""
-    columns = [[row[name] for row in rows if row.get(name) is not None] for name in rows[0]]
+    columns = [_filled_cells(rows, name) for name in rows[0]]
     names = [f"column_{number}" for number in range(1, len(columns) + 1)]
-    longest = max(range(len(columns)), key=lambda index: sum(map(len, columns[index])))
+    total_lengths = [sum(map(len, cells)) for cells in columns]
+    longest = total_lengths.index(max(total_lengths))
     names[longest] = "text"
     labelled = [index for index, cells in enumerate(columns) if index != longest and classes_among(cells)]
     if len(labelled) == 1:
@@ -232,8 +245,7 @@ def _columns(rows: list[Fields], parent: str = "row") -> Columns:
     """Return the filled cells by the task's expression for their column. An object's fields are columns too."""
     columns: Columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
-        is_word = str(name).isidentifier() and not keyword.iskeyword(name) and name.lower() not in _JINJA_WORDS
-        expression = f"{parent}.{name}".removeprefix("row.") if is_word else f"{parent}[{name!r}]"
+        expression = _expression_for(parent, name)
         cells = [row[name] for row in rows if row.get(name) not in (None, "")]
         is_one_value = name_of(expression) in ("choices", "options", "image", *GOLD_FIELDS)
         if cells and not is_one_value and all(type(cell) is dict for cell in cells):
@@ -241,3 +253,11 @@ def _columns(rows: list[Fields], parent: str = "row") -> Columns:
         else:
             columns[expression] = cells
     return columns
+
+
+def _expression_for(parent: str, name: str) -> str:
+    """Return how a task names a field of `parent`: like text, post.body or row['Ticket text']."""
+    is_word = str(name).isidentifier() and not keyword.iskeyword(name) and name.lower() not in _JINJA_WORDS
+    if is_word:
+        return f"{parent}.{name}".removeprefix("row.")
+    return f"{parent}[{name!r}]"

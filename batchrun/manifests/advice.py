@@ -1,4 +1,7 @@
-"""Warns of what a table has and the model will not see, where the user is likely to want it seen."""
+"""Warns of a long text in a table that the model will not see, where the user is likely to want it seen.
+
+The parser and the tasks call it for each record. A record's metadata is its columns that only pass through.
+"""
 
 from collections.abc import Callable, Collection
 

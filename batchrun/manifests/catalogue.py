@@ -1,4 +1,8 @@
-"""Which questions a manifest asks, and in which forms, so that their columns are known without reading it again."""
+"""Lists the questions that a manifest asks, so that an export knows their columns without reading the manifest again.
+
+The wide table of `export --wide` has some columns for each question. A question's form is what decides them, and one
+question may be asked in several forms.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ class Form(NamedTuple):
     kind: str  # Its key in the table of kinds.
     question_type: str | None
     long: str  # The setting of that name.
-    reasons: bool
+    reasons: bool  # Whether the model writes its reasoning before a decision.
     json_schema: str | None
 
 
@@ -27,14 +31,15 @@ class Catalogue:
 
         Raises ValueError if it has a kind of request that this release does not know.
         """
-        self.numbers: dict[str | None, int] = {}
+        self.numbers: dict[str | None, int] = {}  # By question id.
         self._forms: list[dict[Form, None]] = []  # By number. The dicts serve as sets that keep their order.
-        self.is_whole = is_whole
-        for question_id, forms in stored:
-            self.numbers[question_id] = len(self._forms)
-            self._forms.append(dict.fromkeys(map(Form._make, forms)))
-            if any(form.kind not in KINDS for form in self._forms[-1]):
+        self.is_whole = is_whole  # False once a question has been left out.
+        for question_id, stored_forms in stored:
+            forms = [Form._make(stored_form) for stored_form in stored_forms]
+            if any(form.kind not in KINDS for form in forms):
                 raise ValueError(f"question {question_id!r} is of an unknown kind")
+            self.numbers[question_id] = len(self._forms)
+            self._forms.append(dict.fromkeys(forms))
 
     def note(self, question_id: str | None, query: Query | RowError) -> int:
         """Note that the question is asked in the form of this query, and return the question's number."""

@@ -1,4 +1,7 @@
-"""Finds a record's id and document in the columns that --id-field and --document-field name."""
+"""Finds a record's id and document in the columns that --id-field and --document-field name.
+
+The parser uses it, and so does the task that --questions makes. A folded name is one in lower case and trimmed.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +34,8 @@ class Columns:
         roles = {"document": "document", "document_path": "document_path"}
         if self.document_field:
             name = folded(self.document_field)
-            roles = {name: roles.get(name, "document")}
+            role = "document_path" if name == "document_path" else "document"
+            roles = {name: role}
         roles[folded(self.id_field or "id")] = "id"
         return roles
 
@@ -70,7 +74,7 @@ class Columns:
                 continue
             if role and role not in named:
                 named[role] = value
-            elif passes_all or role or name in roles.values():
+            elif passes_all or role or name in roles.values():  # Such as a column `id` beside --id-field.
                 passed[written] = value
             else:
                 rest[written] = value

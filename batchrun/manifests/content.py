@@ -1,6 +1,7 @@
 """Identifies a record by the cells that the model is shown, so that it can be found again after its table has changed.
 
-Rewording a question, sorting the table and editing any other column all leave this content as it is.
+Rewording a question, sorting the table and editing any other column all leave this content as it is. `find_records`
+takes mentions, which are rows of another file such as a review, and finds the record that each is about.
 """
 
 from collections import defaultdict

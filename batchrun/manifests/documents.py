@@ -90,7 +90,9 @@ class DocumentLoader:
                 page_texts = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
                 scanned_pages = []
                 if self._pdf_mode == "text":
-                    scanned_pages = [index + 1 for index, text in enumerate(page_texts) if is_scan(pdf[index], text)]
+                    for index, text in enumerate(page_texts):
+                        if is_scan(pdf[index], text):
+                            scanned_pages.append(index + 1)
         except pypdfium2.PdfiumError as error:
             raise ValueError(f"is a damaged or locked PDF ({one_line(error)}); replace it") from error
 

@@ -42,8 +42,11 @@ def _has_option_that_starts_another(query: Query) -> bool:
 
 def _without_scored_ending(query: Query) -> Query:
     """Return the query with text scoring that stops at an option's last token, in its few-shot examples too."""
-    examples = tuple(Example(replace(example.query, scores_ending=False), example.answer) for example in query.examples)
-    return replace(query, scores_ending=False, examples=examples)
+    examples = []
+    for example in query.examples:
+        example_query = replace(example.query, scores_ending=False)
+        examples.append(Example(example_query, example.answer))
+    return replace(query, scores_ending=False, examples=tuple(examples))
 
 
 class EarlierCell(str):

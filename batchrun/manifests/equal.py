@@ -19,8 +19,10 @@ def equal_requests(digests: np.ndarray, is_chosen: np.ndarray) -> Iterator[tuple
     # A group is the requests that share one repeated digest. Its first position starts beyond every real one.
     first_of_group = np.full(len(repeated_digests), len(digests), np.uint32)
     for start in range(0, len(digests), _REQUESTS_AT_ONCE):
-        positions = start + np.flatnonzero(is_chosen[start : start + _REQUESTS_AT_ONCE]).astype(np.uint32)
+        is_chosen_in_batch = is_chosen[start : start + _REQUESTS_AT_ONCE]
+        positions = start + np.flatnonzero(is_chosen_in_batch).astype(np.uint32)
         batch_digests = digests[positions].view(np.uint64)
+        # The search gives each digest a nearby group, which is its own only if the digest is a repeated one.
         groups = repeated_digests.searchsorted(batch_digests).clip(max=len(repeated_digests) - 1)
         is_in_group = repeated_digests[groups] == batch_digests
         positions = positions[is_in_group]

@@ -30,6 +30,7 @@ _INPUT_COLUMNS = (
     "instruction",
     "conversations",
 )
+# In a CSV file of requests, a cell holds either its field's text as it is, or its value as JSON.
 _TEXT_SETTINGS = {name for name, option in RECORD_SETTINGS.items() if option.is_text}
 _TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"} | _TEXT_SETTINGS
 _JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria"}
@@ -43,10 +44,10 @@ class Manifest:
     def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
         patterns = list(patterns)
         self.warnings: list[str] = []  # Those given so far. A stored index keeps them, with the layouts.
-        self.layouts: dict[str, Any] = {}
+        self.layouts: dict[str, Any] = {}  # By path: what a reader had to go through all of its file to learn.
         self.spool_folder: Path | None = None  # If it is set, a scan keeps the requests there for a second reading.
         self._show_warning = warn
-        self._files_by_warning: Counter[str] = Counter()
+        self._files_by_warning: Counter[str] = Counter()  # By a warning's text: how many files have had it.
         self._warned: set[tuple[str, str]] = set()  # Files, each with a warning's text.
         self.paths = matching_files(patterns, self.warn, must_read_all=not reading.earlier_rules)
         self.shard_by = reading.shard_by
@@ -54,7 +55,8 @@ class Manifest:
         if len(self.paths) > 1:
             self.name += f" (and {len(self.paths) - 1} more)"
         is_one_table = len(patterns) == 1 and patterns[0].is_dir()
-        self.parser = RecordParser(reading, self.warn, needs_ids=len(self.paths) > 1 and not is_one_table)
+        needs_ids = len(self.paths) > 1 and not is_one_table  # Otherwise a record's position may serve as its id.
+        self.parser = RecordParser(reading, self.warn, needs_ids=needs_ids)
         self._hints = self._hints_for(reading, folders=[pattern for pattern in patterns if pattern.is_dir()])
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
@@ -62,11 +64,12 @@ class Manifest:
         """Return a reader of the file with this number, from 0, and what the parser must know of that file."""
         path = self.paths[number]
         reader = open_reader(path, self._hints)
-        name = os.path.relpath(path, self._root).encode(errors="replace").decode()
+        relative_path = os.path.relpath(path, self._root)
+        name = relative_path.encode(errors="replace").decode()  # A file's name need not be valid Unicode.
         return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied, reader.notation)
 
     def records(self) -> Iterator[tuple[Source, int, int, Fields | RowError]]:
-        """Yield the arguments of `parser.parse` for each record: its source, its line, its position and itself."""
+        """Yield the arguments of `parser.parse` for each record: its file, its line, its position and its fields."""
         position = 0
         for number in range(len(self.paths)):
             reader, source = self.open(number)
@@ -91,7 +94,8 @@ class Manifest:
         """Return the size and the times of every file, which change when the file does."""
         stamps: list[Stamp | None] = []
         for path in self.paths:
-            stamps += map(stamp_of, files_below(path) if path.is_dir() else [path])
+            files = files_below(path) if path.is_dir() else [path]
+            stamps += map(stamp_of, files)
         return stamps
 
     def digest(self) -> str:
@@ -100,6 +104,7 @@ class Manifest:
         return digests[0] if len(digests) == 1 else content_hash(digests)
 
     def _hints_for(self, reading: Reading, folders: list[Path]) -> Hints:
+        """Return what the readers of the files need to know of the job."""
         used = {"id"}
         for alternatives in self.parser.required:
             used.update(alternatives)

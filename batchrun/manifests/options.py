@@ -52,7 +52,7 @@ def _is_list_of_labelled_texts(choices: Any) -> bool:
 
 
 def _as_text(option: Any) -> Any:
-    """Return a float or a boolean as text, a gap as None, and anything else as it is."""
+    """Return a float or a boolean as text, NaN as None, and anything else as it is."""
     if option != option:  # NaN is how pandas writes a gap.
         return None
     if type(option) in (float, bool):

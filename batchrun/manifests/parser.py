@@ -49,16 +49,16 @@ class Parsed(msgspec.Struct, gc=False):
 class Reading:
     """All that decides, besides the files, which requests a manifest holds and in which shards."""
 
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # The request settings that flags give.
     shard_by: str | None = None
     pdf: str = "text"
     columns: Columns | None = None  # Other names for the id and the document, in a manifest of requests.
     hashes: bool = True  # Without them requests can be checked, but not run.
     encoding: str | None = None
-    header: str | None = None
-    table: str | None = None
+    header: str | None = None  # The value of --columns.
+    table: str | None = None  # The sheet of a workbook, or the list in a JSON object.
     task: TaskSource | None = None  # From a task file, or from --questions.
-    any_columns: bool = False  # The table is only to be looked at.
+    any_columns: bool = False  # No column is required, since the table is only to be looked at.
     earlier_defaults: bool = False  # Release 0.3 or an earlier one began the output, which keeps their defaults.
     # Only such releases have written to the output, and it is only being read. So what they accepted is not refused.
     earlier_rules: bool = False
@@ -123,7 +123,7 @@ class RecordParser:
             return self._without_id(source, line, origin, {}, record)
         task = self.task
         split = self._split_request(record, origin) if task is None else task.rows.split(record, source, origin)
-        if split is None:
+        if split is None:  # The task's `where` leaves the row out.
             return Parsed([])
         fields, metadata, error = split
 
@@ -137,7 +137,7 @@ class RecordParser:
 
         builder = self._builder
         builder.folder = source.folder
-        builder.has_images = False
+        builder.has_images = False  # The builder sets it if any of this record's chats has images.
         has_document = "document" in fields or "document_path" in fields
         document = self._load_document(fields, source.folder) if has_document else NO_DOCUMENT
         if task is not None:
@@ -163,6 +163,7 @@ class RecordParser:
         return Parsed([self._builder.request(f"!{source.name}:{line}", None, origin, metadata, error)])
 
     def _group_of(self, record: Fields) -> Any:
+        """Return the record's value in the column that --shard-by names, or None."""
         return next((value for name, value in record.items() if folded(name) == self.shard_by), None)
 
     def _load_document(self, fields: Fields, folder: Path) -> HashedDocument:
@@ -190,10 +191,10 @@ class RecordParser:
             return fields, metadata, error
 
         had_model = "model" in metadata
-        error = shapes.claim(fields, metadata, self._job) or error
+        error = shapes.claim(fields, metadata, self._job) or error  # It rewrites a record of another tool's shape.
         if "model" in metadata and not had_model:
             self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
-        suspects = None
+        suspects = None  # The names in the metadata that may be meant for the model, such as `passage`.
         if not error and not reading.earlier_rules:
             suspects = adoption.suspects_among(tuple(record))
             error = use_extras(RecordInProgress(fields, metadata, reading.defaults, origin), suspects)
@@ -206,6 +207,7 @@ class RecordParser:
         if list_error:
             return [self._builder.request(record.id, None, record.origin, record.metadata, list_error)]
         items = record.fields["questions"]
+        # Large metadata is encoded once for all the record's requests, and is then left out of each one's own.
         shared_metadata = encoded_if_large(record.metadata) if len(items) > 1 else ""
         requests = []
         for position, item in enumerate(items, 1):
@@ -226,7 +228,8 @@ class RecordParser:
 
     def _refuse_bad_questions(self, task: RunnableTask) -> None:
         """Ask the task's questions about an empty document, and refuse a fault that would spoil every row."""
-        blank_record = _Record("", task.name, {}, {}, None, HashedDocument(Document("")))
+        blank_document = HashedDocument(Document(""))
+        blank_record = _Record(id="", origin=task.name, fields={}, metadata={}, error=None, document=blank_document)
         question_ids = set()
         for question in task.questions:
             asked = question.trial()

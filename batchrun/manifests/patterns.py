@@ -24,6 +24,7 @@ _TABLE_SUFFIXES = {
     ".xls",
     ".ods",
 }
+# An accessory is a file that lies beside data and holds none.
 _ACCESSORY_NAMES = {"thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json"}
 _ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".crc", ".md5", ".sha256"}
 _DOCUMENT_KIND = "document"  # All documents are of one kind. A table's kind is its suffix.
@@ -143,7 +144,8 @@ def _dataset_files(folder: Path) -> list[Path]:
     """Return the Arrow files of a dataset that `save_to_disk` wrote. Refuse one that has several splits."""
     try:
         if (folder / _SPLITS_FILE).exists():
-            first_split, *other_splits = json.loads((folder / _SPLITS_FILE).read_bytes())["splits"]
+            dataset = json.loads((folder / _SPLITS_FILE).read_bytes())
+            first_split, *other_splits = dataset["splits"]
             if other_splits:
                 splits = ", ".join([first_split, *other_splits])
                 raise Refusal(f"manifest {folder} has the splits {splits}; name one, like {folder / first_split}")

@@ -1,6 +1,7 @@
 """Builds a query from a request's fields, and refuses combinations in which a field would be ignored.
 
-`reconcile.py` does the same for combinations of settings.
+A query is all that decides a request's answer: its input, its choices and its settings. `reconcile.py` checks the
+combinations of settings.
 """
 
 from typing import Any, NamedTuple
@@ -151,6 +152,7 @@ def _drop_settings_without_effect(input_name: str, value: Any, settings: Fields,
 
 
 def _settings_without_effect(input_name: str, value: Any) -> tuple[str, ...]:
+    """Return the names of the settings that mean nothing for this prompt, these token ids or these messages."""
     if input_name == "prompt":
         return _FINAL_MESSAGE_SETTINGS
     if input_name == "prompt_token_ids":

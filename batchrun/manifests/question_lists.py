@@ -1,4 +1,7 @@
-"""Checks and sorts a list of plain-text questions: a record's own `questions`, or those of --questions."""
+"""Checks a list of plain-text questions: a record's own `questions`, or those of --questions.
+
+To sort a question is to divide its keys into the fields that batchrun reads and the metadata that it passes through.
+"""
 
 from typing import Any
 
@@ -37,26 +40,30 @@ class QuestionSorter:
             question_id = f"!{position}"
             error = id_error
         if not error and not self._earlier_rules:
-            draft = RecordInProgress(fields, metadata, self._defaults, origin)
+            question = RecordInProgress(fields, metadata, self._defaults, origin)
             if metadata:
-                refuse_task_keys(draft, self._is_of_job)
-                error = use_extras(draft, adoption.suspects_among(tuple(item)), record_fields)
-            if "{" in draft.text and not self._is_of_job:
-                adoption.refuse_slots_of_record(draft.text, record_metadata, origin)
-        return Asked(question_id, with_question_type(fields, record_metadata | metadata), {}, metadata, error)
+                refuse_task_keys(question, self._is_of_job)
+                error = use_extras(question, adoption.suspects_among(tuple(item)), record_fields)
+            if "{" in question.text and not self._is_of_job:
+                adoption.refuse_slots_of_record(question.text, record_metadata, origin)
+        fields = with_question_type(fields, record_metadata | metadata)
+        return Asked(question_id, fields, settings={}, metadata=metadata, error=error)
 
 
 def use_extras(
-    draft: RecordInProgress, suspects: adoption.ExtraFields | None, record_fields: Fields | None = None
+    record: RecordInProgress, suspects: adoption.ExtraFields | None, record_fields: Fields | None = None
 ) -> RowError | None:
-    """Use what the draft's metadata has for the model, and return the error if its value is bad."""
+    """Use the `suspects`, which are fields of the metadata that may be meant for the model. Return any error in them.
+
+    If `record` is one of a record's questions, `record_fields` has the fields of the record that holds it.
+    """
     try:
         if suspects:
-            adoption.use_extras(draft, suspects, record_fields)
+            adoption.use_extras(record, suspects, record_fields)
     except RowError as error:
         return error
-    if "{" in draft.text:
-        adoption.refuse_slots_of_record(draft.text, draft.metadata, draft.origin)
+    if "{" in record.text:
+        adoption.refuse_slots_of_record(record.text, record.metadata, record.origin)
     return None
 
 

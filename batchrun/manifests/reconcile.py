@@ -43,6 +43,7 @@ def for_any_kind(settings: Fields, *, has_document: bool, can_be_cut: bool) -> N
 
 
 def _for_long_document(settings: Fields, can_be_cut: bool) -> None:
+    """Drop the settings that the value of `long` does not use, and refuse those that need the whole document."""
     strategy = settings.get("long", "error") if can_be_cut else "error"
     for name in _UNUSED_WITH_LONG[strategy]:
         settings.pop(name, None)
@@ -89,7 +90,7 @@ def for_decision(settings: Fields, stated: Fields, *, is_multi_label: bool, num_
             raise conflict("scoring", "the type multi_label")
         del settings["scoring"]
     if "scoring" in settings:
-        settings.pop("rotations", None)  # They cancel a liking for letters, and there are none.
+        settings.pop("rotations", None)  # They cancel a model's bias towards some letters, and there are none.
         if settings["scoring"] == "text" and "reason" in settings:
             raise conflict("reason", "scoring text")
         if settings.get("effort") == "auto":

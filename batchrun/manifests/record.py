@@ -1,4 +1,8 @@
-"""What the readers of all formats have in common. A reader gives records: fields as written, and their places."""
+"""The types that the readers of all formats share with the parser.
+
+A reader gives records. A record is one row of a table, or one JSON object, with its fields as they are written. It
+comes with its place, which says where in the file it is.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
@@ -75,7 +79,7 @@ class Source(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """A question that has been sorted into fields, checked settings and metadata already."""
+    """One question about a record, with its keys divided into request fields, checked settings and metadata."""
 
     id: str | None
     fields: Fields

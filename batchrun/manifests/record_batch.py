@@ -1,4 +1,7 @@
-"""Consecutive records of one file, which can be looked at as rows or as columns."""
+"""Consecutive records of one file, which can be looked at as rows or as columns.
+
+Readers give such batches so that the parser can work on whole columns, which is much quicker than a record at a time.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -17,7 +20,7 @@ _MAX_SPAN = 1 << 20  # Of a batch's offsets, which in a text file count bytes.
 
 
 class RecordBatch:
-    """Holds records with their places. It is made from either form, and gives the other on demand."""
+    """Holds records with their lines and offsets. It is made from rows or columns, and gives the other on demand."""
 
     def __init__(
         self,
@@ -67,10 +70,11 @@ class RecordBatch:
         if self._records is None:
             return self._columns
         readable = [record for record in self._records if not isinstance(record, RowError)]
-        layouts = set(map(tuple, readable))
-        if len(readable) < len(self) or len(layouts) != 1:
+        distinct_headers = set(map(tuple, readable))  # A record's tuple has its names, in order.
+        if len(readable) < len(self) or len(distinct_headers) != 1:
             return None
-        return {name: list(map(itemgetter(name), readable)) for name in layouts.pop()}
+        (names,) = distinct_headers
+        return {name: list(map(itemgetter(name), readable)) for name in names}
 
     def take(self, rows: np.ndarray) -> "RecordBatch":
         """Return the records at these rows, which must be in order."""

@@ -3,7 +3,7 @@
 import pypdfium2
 from pypdfium2 import raw
 
-_MAX_STAMP_CHARACTERS = 80  # A page number, or the line that a fax or a scanner adds.
+_MAX_STAMP_CHARACTERS = 80  # A scan may have this much text: a page number, or the line that a scanner adds.
 _MIN_SCANNED_FRACTION = 0.7  # Of the page's area.
 _MAX_BLANK_SEGMENTS = 100  # A frame or a few rules. Text that was turned into outlines has far more.
 

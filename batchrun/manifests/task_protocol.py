@@ -1,6 +1,6 @@
 """What the record parser needs of a task, which says how the rows of a user's own table become requests.
 
-The `tasks` package implements these protocols, for a task file and for --questions.
+The `tasks` package implements these protocols, for a task file and for --questions. A folded name is one in lower case.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from batchrun.manifests.record_batch import Columns
 class TaskQuestion(Protocol):
     """One question that a task asks of every row."""
 
-    origin_suffix: str  # What a message adds to a row's place to name this question, like ", question 2".
+    origin_suffix: str  # What a message adds to a row's file and line to name this question, like ", question 2".
 
     def ask(self, row: Fields, notation: Notation) -> Asked:
         """Return the question as it is asked of this row. A fault of the row is in the result's `error`."""

@@ -1,4 +1,8 @@
-"""Finds the fields of a record that may be meant for the model, and hands each to the module that knows its kind."""
+"""Finds the fields of a record that may be meant for the model, and hands each to the module that knows its kind.
+
+Such a field is called a suspect. The parser finds them by name with `suspects_among`, and then calls `use_extras`.
+A slot is a name in braces, like {text}, which its writer probably expected to be filled in from a column.
+"""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -19,8 +23,8 @@ class ExtraFields(NamedTuple):
     images: list[str]
     option_lists: list[str]
     option_columns: list[str]
-    settings: dict[str, str | None]  # With the name of ours of which each may be a misspelling.
-    used: frozenset[str]  # The folded names of those that, if they are let pass, need no warning.
+    settings: dict[str, str | None]  # Each maps to the name of ours that it may be a misspelling of.
+    used: frozenset[str]  # The folded names of the options and settings, which get no warning about unused text.
 
 
 @lru_cache(maxsize=1024)  # Records with the same fields share the work.
@@ -41,33 +45,34 @@ def suspects_among(names: tuple[str, ...]) -> ExtraFields | None:
     return suspects if has_any else None
 
 
-def use_extras(draft: RecordInProgress, suspects: ExtraFields, of_record: Fields | None = None) -> None:
-    """Use each suspect that has one reading, and refuse the run for the others.
+def use_extras(record: RecordInProgress, suspects: ExtraFields, parent_fields: Fields | None = None) -> None:
+    """Use each suspect that can mean only one thing, and refuse the run for the others.
 
-    `of_record` has the record's fields if the draft is one of its questions, which cannot have a document of its own.
+    `record` may be one item of a record's `questions`, which cannot have a document of its own. `parent_fields` then
+    has the fields of the record that holds it.
     """
     for name, probably_meant in suspects.settings.items():
-        if name in draft.metadata:
-            settings.use_setting(draft, name, probably_meant)
+        if name in record.metadata:
+            settings.use_setting(record, name, probably_meant)
 
-    is_record = of_record is None
-    record_fields = draft.fields if of_record is None else of_record
-    if "document" not in record_fields and "document_path" not in record_fields:
-        passages.use_passage(draft, _in_metadata(suspects.passages, draft), can_have_document=is_record)
+    can_have_document = parent_fields is None
+    outer_fields = record.fields if parent_fields is None else parent_fields
+    if "document" not in outer_fields and "document_path" not in outer_fields:
+        passages.use_passage(record, _in_metadata(suspects.passages, record), can_have_document)
 
-    for name in _in_metadata(suspects.option_lists, draft):
-        options.use_option_list(draft, name)
+    for name in _in_metadata(suspects.option_lists, record):
+        options.use_option_list(record, name)
     if suspects.option_columns:
-        options.use_option_columns(draft, suspects.option_columns)
+        options.use_option_columns(record, suspects.option_columns)
 
     # Images come last, because they are put before the text of a passage that has become the document.
     if suspects.images:
-        images.use_images(draft, _in_metadata(suspects.images, draft), can_have_document=is_record)
+        images.use_images(record, _in_metadata(suspects.images, record), can_have_document)
 
 
-def _in_metadata(names: list[str], draft: RecordInProgress) -> list[str]:
+def _in_metadata(names: list[str], record: RecordInProgress) -> list[str]:
     """Return those of the names that are not null in this record, and that nothing has used yet."""
-    return [name for name in names if name in draft.metadata]
+    return [name for name in names if name in record.metadata]
 
 
 def refuse_slots_of_job(slots: dict[str, str], names: Iterable[Any], origin: str) -> None:
@@ -90,4 +95,5 @@ def refuse_slots_of_record(text: str, metadata: Fields, origin: str) -> None:
         is_filled_in = str(value) in text
         if not asks_for_a_form and not is_filled_in:
             remedy = f"fill it in, or rename the field '{written_name}' if the braces are meant"
-            raise Refusal(f"{origin}: {{{slots[name]}}} would reach the model as it stands; {remedy}")
+            in_braces = "{" + slots[name] + "}"
+            raise Refusal(f"{origin}: {in_braces} would reach the model as it stands; {remedy}")

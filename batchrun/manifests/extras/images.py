@@ -8,6 +8,7 @@ from batchrun.core import values
 from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import Fields, folded
 
+# A column's name like image, photos, img_path or image 2.
 IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([ _-]?(paths?|files?|urls?|[0-9]))?")
 FILE_NAME = "file_name"  # An image folder on the Hugging Face hub names each row's image so.
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
@@ -41,13 +42,13 @@ def images_in(value: Any) -> list[str]:
     return []
 
 
-def use_images(draft: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
+def use_images(record: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
     """Show the model the images in these fields, or refuse the run if that cannot be done."""
-    fields = draft.fields
+    fields = record.fields
     has_own_text = "question" not in fields or "document" in fields or "document_path" in fields
     if has_own_text:  # Beside a text, a file's name only says where that is from.
         names = [name for name in names if folded(name) != FILE_NAME]
-    images = [image for name in names for image in images_in(draft.metadata[name])]
+    images = [image for name in names for image in images_in(record.metadata[name])]
     if not images or images == [fields.get("document_path")]:
         return
     if type(fields.get("document")) is list or _has_images(fields.get("messages")):
@@ -55,17 +56,17 @@ def use_images(draft: RecordInProgress, names: list[str], can_have_document: boo
 
     problem = f"the model would not see '{names[0]}'"
     if any(image.startswith(_WEB_SCHEMES) for image in images):
-        raise draft.refusal(f"{problem}, since images are not fetched", "download them and give their paths")
+        raise record.refusal(f"{problem}, since images are not fetched", "download them and give their paths")
     is_question = "question" in fields or "questions" in fields
     if is_question and can_have_document and "document_path" not in fields:
         _put_before_document(fields, images)
-    elif not _put_into_chat(draft, images):
+    elif not _put_into_chat(record, images):
         remedy = f"give images as parts of 'document' or of a message, or give 'images' in {IN_A_TASK}"
-        raise draft.refusal(f"{problem}, since it is not clear where they go", remedy)
+        raise record.refusal(f"{problem}, since it is not clear where they go", remedy)
 
     if any(image.startswith("data:") for image in images):  # They are too large to store with every answer.
         for name in names:
-            del draft.metadata[name]
+            del record.metadata[name]
 
 
 def _put_before_document(fields: Fields, images: list[str]) -> None:
@@ -74,10 +75,10 @@ def _put_before_document(fields: Fields, images: list[str]) -> None:
     fields["document"] = parts
 
 
-def _put_into_chat(draft: RecordInProgress, images: list[str]) -> bool:
+def _put_into_chat(record: RecordInProgress, images: list[str]) -> bool:
     """Put the images into the request's messages, or into one made of its prompt. Return whether that worked."""
-    fields = draft.fields
-    is_raw = fields.get("raw", draft.defaults.get("raw"))
+    fields = record.fields
+    is_raw = fields.get("raw", record.defaults.get("raw"))
     messages: Any = fields.get("messages")
     if "prompt" in fields:
         messages = [{"role": "user", "content": fields["prompt"]}]

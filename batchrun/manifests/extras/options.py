@@ -9,6 +9,7 @@ from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import folded
 
 OPTION_LISTS = ("options", "answer_choices", "answer_options", "endings")
+# A column's name like b, option_2 or ending0. Its marker is the letter or the digit at the end.
 _OPTION_COLUMN = re.compile(
     r"(?P<prefix>|op|opt|option|choice|answer|ending|sol|solution)[ _-]?(?P<marker>[a-j]|[0-9])"
 )
@@ -59,32 +60,32 @@ def as_expression(names: list[str]) -> str:
     return f"[{listed}]"
 
 
-def use_option_list(draft: RecordInProgress, name: str) -> None:
+def use_option_list(record: RecordInProgress, name: str) -> None:
     """Make the list of this name the choices, unless the request shows them already."""
-    options = values.parsed_list(draft.metadata[name])
-    if "choices" in draft.fields or not draft.text:
+    options = values.parsed_list(record.metadata[name])
+    if "choices" in record.fields or not record.text:
         return
     if type(options) not in (list, dict) or len(options) < 2:
         return
     texts = options.values() if type(options) is dict else options
-    if not are_listed_in(texts, draft.text):
-        _set_choices(draft, options, source=f"'{name}'", expression=name)
+    if not are_listed_in(texts, record.text):
+        _set_choices(record, options, source=f"'{name}'", expression=name)
 
 
-def use_option_columns(draft: RecordInProgress, names: list[str]) -> None:
+def use_option_columns(record: RecordInProgress, names: list[str]) -> None:
     """Make these columns the choices, unless the request shows them already. `names` has the empty ones too."""
-    if "choices" in draft.fields or not draft.text:
+    if "choices" in record.fields or not record.text:
         return
-    options = [_none_if_empty(draft.metadata.get(name)) for name in names]
+    options = [_none_if_empty(record.metadata.get(name)) for name in names]
     filled = [option for option in options if option is not None]
-    if not filled or are_listed_in(filled, draft.text):
+    if not filled or are_listed_in(filled, record.text):
         return
     source = f"the columns {', '.join(names)}"
     expression = as_expression(names)
     if are_clearly_options(names):
-        _set_choices(draft, options, source=source, expression=expression)
-    elif "question" in draft.fields and not all(str(option) in draft.text for option in filled):
-        raise draft.refusal(f"{source} may be options, which the model would not see", _remedy(expression))
+        _set_choices(record, options, source=source, expression=expression)
+    elif "question" in record.fields and not all(str(option) in record.text for option in filled):
+        raise record.refusal(f"{source} may be options, which the model would not see", _remedy(expression))
 
 
 def _none_if_empty(cell: Any) -> Any:
@@ -92,12 +93,12 @@ def _none_if_empty(cell: Any) -> Any:
     return None if is_nan or cell == "" else cell
 
 
-def _set_choices(draft: RecordInProgress, options: Any, source: str, expression: str) -> None:
+def _set_choices(record: RecordInProgress, options: Any, source: str, expression: str) -> None:
     """Make the request a decision, or refuse the run if it cannot be one. The last two arguments word the refusal."""
-    is_constrained = any(name in draft.fields or name in draft.defaults for name in ("json_schema", "regex"))
-    if is_constrained or "question" not in draft.fields:
-        raise draft.refusal(f"the model would not see the options in {source}", _remedy(expression))
-    draft.fields["choices"] = options
+    is_constrained = any(name in record.fields or name in record.defaults for name in ("json_schema", "regex"))
+    if is_constrained or "question" not in record.fields:
+        raise record.refusal(f"the model would not see the options in {source}", _remedy(expression))
+    record.fields["choices"] = options
 
 
 def _remedy(expression: str) -> str:

@@ -47,23 +47,23 @@ def is_unseen_text(value: Any, shown: str) -> bool:
     return not _IDENTIFIER.fullmatch(text) and text not in shown
 
 
-def use_passage(draft: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
+def use_passage(record: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
     """Make the passage the document, or refuse the run if it is unclear which it is. `names` are the possible ones."""
-    if "question" not in draft.fields and "questions" not in draft.fields:
-        _refuse_passage_beside_prompt(draft, names)
+    if "question" not in record.fields and "questions" not in record.fields:
+        _refuse_passage_beside_prompt(record, names)
         return
-    unseen_names = [name for name in names if is_unseen_text(draft.metadata[name], draft.text)]
+    unseen_names = [name for name in names if is_unseen_text(record.metadata[name], record.text)]
     if not unseen_names:
         return
     clear_names = [name for name in unseen_names if folded(name) in PASSAGE_NAMES]
     candidates = clear_names or unseen_names
 
     name = candidates[0]
-    passage = draft.metadata[name]
+    passage = record.metadata[name]
     is_plain_text = type(passage) is str and type(values.parsed_list(passage)) is str  # A cell may spell out a list.
     can_be_document = is_plain_text and can_have_document
     if len(clear_names) == 1 and can_be_document:
-        draft.fields["document"] = draft.metadata.pop(name)
+        record.fields["document"] = record.metadata.pop(name)
         return
 
     if can_be_document:
@@ -71,17 +71,17 @@ def use_passage(draft: RecordInProgress, names: list[str], can_have_document: bo
     else:
         remedy = f"give a template as 'document' in {IN_A_TASK}"
     listed = " or ".join(f"'{candidate}'" for candidate in candidates)
-    raise draft.refusal(f"the question has no document, and the model would not see {listed}", remedy)
+    raise record.refusal(f"the question has no document, and the model would not see {listed}", remedy)
 
 
-def _refuse_passage_beside_prompt(draft: RecordInProgress, names: list[str]) -> None:
+def _refuse_passage_beside_prompt(record: RecordInProgress, names: list[str]) -> None:
     """Refuse a passage that the prompt seems to be about, and does not hold."""
-    prompt = " ".join(draft.text.split())
+    prompt = " ".join(record.text.split())
     if not prompt:
         return
     for written_name in names:
         name = folded(written_name)
-        passage = draft.metadata[written_name]
+        passage = record.metadata[written_name]
         # Beside a prompt, a story is what somebody wrote in reply.
         if name not in PASSAGE_NAMES or name == "story" or type(passage) is not str:
             continue
@@ -91,4 +91,4 @@ def _refuse_passage_beside_prompt(draft: RecordInProgress, names: list[str]) -> 
         prompt_words = re.findall(r"\w+", prompt.lower())
         if len(passage) >= _LONG_PASSAGE or name in prompt_words:
             remedy = f"put it into the prompt, as a template in {IN_A_TASK} can"
-            raise draft.refusal(f"the model would not see '{written_name}'", remedy)
+            raise record.refusal(f"the model would not see '{written_name}'", remedy)

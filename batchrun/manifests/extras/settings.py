@@ -19,7 +19,8 @@ from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import openai
 
 # Settings that differ from ours only in name. Our own names are here too, for their other spellings.
-_SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name} | {
+_SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name}
+_SYNONYMS |= {
     "guidedjson": "json_schema",
     "guidedregex": "regex",
     "maxcompletiontokens": "max_tokens",
@@ -74,29 +75,29 @@ def probably_meant(name: str) -> str | None:
     return our_name
 
 
-def use_setting(draft: RecordInProgress, written_name: str, meant: str | None) -> None:
-    """Apply the field if it is a setting by another name, and refuse it if it is only nearly one, namely `meant`."""
+def use_setting(record: RecordInProgress, written_name: str, meant: str | None) -> None:
+    """Apply the field if it is a setting by another name. Refuse it if it seems to be a misspelling of `meant`."""
     joined_name = _joined(folded(written_name))
-    value = draft.metadata[written_name]
+    value = record.metadata[written_name]
     is_nan = value != value  # That is how pandas writes a gap.
     if is_nan or value == "":
         return
     if joined_name in _SYNONYMS:
         name = _SYNONYMS[joined_name]
-        _set(draft, written_name, name, _as_value_of(name, value))
+        _set(record, written_name, name, _as_value_of(name, value))
     elif joined_name in _TRANSLATED:
-        _translate(draft, written_name, joined_name, _from_json(value))
+        _translate(record, written_name, joined_name, _from_json(value))
     elif joined_name in _GROUPS:
-        _refuse_group(draft, written_name, _from_json(value))
-    elif meant and meant not in draft.fields and _would_fit(meant, value, draft):
-        raise draft.refusal(f"the field '{written_name}' would have no effect", f"call it '{meant}'")
+        _refuse_group(record, written_name, _from_json(value))
+    elif meant and meant not in record.fields and _would_fit(meant, value, record):
+        raise record.refusal(f"the field '{written_name}' would have no effect", f"call it '{meant}'")
 
 
-def refuse_task_keys(draft: RecordInProgress, is_of_job: bool) -> None:
+def refuse_task_keys(record: RecordInProgress, is_of_job: bool) -> None:
     """Refuse a question that has a key which only a task takes. `is_of_job` says that --questions gave it."""
-    for written_name, value in draft.metadata.items():
+    for written_name, value in record.metadata.items():
         if value and _is_task_key(folded(written_name), value, is_of_job):
-            raise draft.refusal(f"'{written_name}' would have no effect here", f"give it in {IN_A_TASK}")
+            raise record.refusal(f"'{written_name}' would have no effect here", f"give it in {IN_A_TASK}")
 
 
 def _is_task_key(name: str, value: Any, is_of_job: bool) -> bool:
@@ -120,7 +121,7 @@ def _joined(name: str) -> str:
 
 
 def _from_json(value: Any) -> Any:
-    """Read a cell of CSV as the manual asks for a setting to be written there."""
+    """Return the value that a cell of CSV holds as JSON. Any other text or value is returned as it is."""
     if type(value) is not str:
         return value
     if value.lower() in ("true", "false"):  # A spreadsheet writes TRUE.
@@ -146,42 +147,42 @@ def _is_valid(name: str, value: Any) -> bool:
     return True
 
 
-def _would_fit(name: str, value: Any, draft: RecordInProgress) -> bool:
+def _would_fit(name: str, value: Any, record: RecordInProgress) -> bool:
     """Return whether the value would make sense under this name of ours."""
     if name not in RECORD_SETTINGS:  # It is a document or choices, which only a question has.
-        return "question" in draft.fields or "questions" in draft.fields
+        return "question" in record.fields or "questions" in record.fields
     value = _as_value_of(name, value)
     if name == "temperature" and type(value) in (int, float) and value > _MAX_SAMPLING_TEMPERATURE:
         return False
     return _is_valid(name, value)
 
 
-def _set(draft: RecordInProgress, written_name: str, name: str, value: Any) -> None:
+def _set(record: RecordInProgress, written_name: str, name: str, value: Any) -> None:
     """Set one of our fields, and refuse the run if it has another value already."""
-    if name == "system" and _has_system_message(draft, value):
+    if name == "system" and _has_system_message(record, value):
         return
-    draft.fields.setdefault(name, value)
-    if draft.fields[name] != value:
-        raise draft.refusal(f"'{written_name}' and '{name}' disagree", "keep only one of them")
+    record.fields.setdefault(name, value)
+    if record.fields[name] != value:
+        raise record.refusal(f"'{written_name}' and '{name}' disagree", "keep only one of them")
 
 
-def _has_system_message(draft: RecordInProgress, text: Any) -> bool:
+def _has_system_message(record: RecordInProgress, text: Any) -> bool:
     """Return whether the prompt was already made with its system message, so that the field is only a copy."""
-    if "prompt_token_ids" in draft.fields:
+    if "prompt_token_ids" in record.fields:
         return True
-    match draft.fields.get("messages"):
+    match record.fields.get("messages"):
         case [{"role": "system" | "developer"}, *_]:
             return True
-    return type(text) is str and text in draft.text
+    return type(text) is str and text in record.text
 
 
-def _translate(draft: RecordInProgress, written_name: str, joined_name: str, value: Any) -> None:
+def _translate(record: RecordInProgress, written_name: str, joined_name: str, value: Any) -> None:
     """Apply one of `_TRANSLATED`. If its value is of another type, the field means something else, and is left."""
-    fields = draft.fields
+    fields = record.fields
     if joined_name == "dosample":
         if value is False:
             fields["temperature"] = 0  # transformers then ignores the temperature.
-        elif value is True and "temperature" not in draft.defaults:
+        elif value is True and "temperature" not in record.defaults:
             fields.setdefault("temperature", 1.0)
     elif joined_name == "toplogprobs":
         if type(value) is int and fields.get("logprobs") is True:
@@ -190,17 +191,17 @@ def _translate(draft: RecordInProgress, written_name: str, joined_name: str, val
         if type(value) is dict:
             constraints = openai.constraint_of("response_format", values.without_nulls(value))
             for name, constraint in constraints.items():
-                _set(draft, written_name, name, constraint)
+                _set(record, written_name, name, constraint)
     elif joined_name == "reasoningeffort":
         if value in openai.REASONING_EFFORTS:
-            openai.add_reasoning_effort(fields, value, draft.defaults)
+            openai.add_reasoning_effort(fields, value, record.defaults)
     elif joined_name == "enablethinking":
         if type(value) is bool:
-            _add_template_variable(draft, "enable_thinking", value)
+            _add_template_variable(record, "enable_thinking", value)
     else:
         tools = tools_in(value) if joined_name == "tools" else _functions_as_tools(value)
         if tools:
-            _add_template_variable(draft, "tools", tools)
+            _add_template_variable(record, "tools", tools)
 
 
 def _functions_as_tools(value: Any) -> list[Fields]:
@@ -213,21 +214,21 @@ def _functions_as_tools(value: Any) -> list[Fields]:
     ]
 
 
-def _add_template_variable(draft: RecordInProgress, name: str, value: Any) -> None:
+def _add_template_variable(record: RecordInProgress, name: str, value: Any) -> None:
     """Pass a variable to the chat template, unless the record's `chat_template_kwargs` has it."""
-    record_variables: Fields = draft.fields.get("chat_template_kwargs", {})
+    record_variables: Fields = record.fields.get("chat_template_kwargs", {})
     if type(record_variables) is dict and record_variables.get(name) is None:
-        variables = record_variables or draft.defaults.get("chat_template_kwargs") or {}
-        draft.fields["chat_template_kwargs"] = variables | {name: value}
+        variables = record_variables or record.defaults.get("chat_template_kwargs") or {}
+        record.fields["chat_template_kwargs"] = variables | {name: value}
 
 
-def _refuse_group(draft: RecordInProgress, written_name: str, value: Any) -> None:
+def _refuse_group(record: RecordInProgress, written_name: str, value: Any) -> None:
     """Refuse an object like `sampling_params` if it holds a setting that the record itself lacks."""
     if type(value) is not dict:
         return
     for key in values.without_nulls(value):
         name = _SYNONYMS.get(_joined(folded(key)), folded(key))
         is_too_common = name in ("n", "system")  # A group like `parameters` may use these for anything.
-        if name in RECORD_SETTINGS and not is_too_common and name not in draft.fields:
+        if name in RECORD_SETTINGS and not is_too_common and name not in record.fields:
             problem = f"the settings in '{written_name}', such as {name}, would have no effect"
-            raise draft.refusal(problem, "make them fields of the record itself")
+            raise record.refusal(problem, "make them fields of the record itself")

@@ -1,4 +1,7 @@
-"""Reads a manifest that is an Arrow IPC file or stream, or Parquet."""
+"""Reads a manifest that is an Arrow IPC file or stream, or Parquet.
+
+A file's partition is the columns that only the names of its folders hold, as in `language=en/part-0.parquet`.
+"""
 
 import contextlib
 import json
@@ -46,7 +49,7 @@ class _SkippedRows(NamedTuple):
 
 
 class ArrowRows(Reader):
-    """Reads the rows of a typed table. A row's place is its number from 1, and its index from 0."""
+    """Reads the rows of a typed table. A row's place is a pair: its number from 1, and its index from 0."""
 
     unit = "row"
 
@@ -90,7 +93,8 @@ class ArrowRows(Reader):
                 yield from zip(places_in_slice, self._records_of(rows), strict=True)
             else:
                 for place in places_in_slice:
-                    one_row = rows.slice(place[1] - start, 1)
+                    _, index = place
+                    one_row = rows.slice(index - start, 1)
                     yield place, self._records_of(one_row)[0]
             if next_place is None:
                 return
@@ -200,7 +204,8 @@ def _with_class_names(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Return the rows with names in place of the numbers in each ClassLabel column of a Hugging Face dataset."""
     # Most files have no such metadata, and malformed metadata counts as none.
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        features = json.loads(rows.schema.metadata[b"huggingface"])["info"]["features"]
+        description = json.loads(rows.schema.metadata[b"huggingface"])
+        features = description["info"]["features"]
         for name, feature in features.items():
             if type(feature) is dict and feature.get("_type") == "ClassLabel":
                 class_names = dict(enumerate(feature["names"]))  # It lacks -1, which stands for no label.

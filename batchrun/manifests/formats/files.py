@@ -38,7 +38,7 @@ def _is_ignored_file(name: str) -> bool:
 
 
 class FileRows(Reader):
-    """Reads a folder's documents in the order of their paths. Both parts of a place are the file's number from 1."""
+    """Reads a folder's documents in the order of their paths. A file's number, from 1, is its line and its offset."""
 
     unit = "file"
     implied = ("id", "document_path")

@@ -1,4 +1,8 @@
-"""What CSV files and spreadsheets have in common: rows of cells under a header, with titles and gaps around them."""
+"""What the readers of CSV and of spreadsheets share: rows of cells under a header, with titles and gaps around them.
+
+A table's opening is its first rows, among which the header is sought. A row's place is its line, and an offset at which
+it can be found again.
+"""
 
 import contextlib
 import json
@@ -36,7 +40,7 @@ class Grid(Reader, ABC):
     ) -> None:
         """`header_at` counts the opening rows from 0, and is -1 if the file has no header.
 
-        Label rows lie under the header and belong to it.
+        Label rows lie under the header and belong to it, as when a survey tool describes each column again.
         """
         self._path = path
         self._hints = hints
@@ -50,8 +54,8 @@ class Grid(Reader, ABC):
         self._label_rows = [_trimmed(row) for row in opening[header_at + 1 : self._first_record_at]]
         self._names = column_names(path, header, hints)
         self._json_columns = [name for name in self._names if folded(name) in hints.as_json]
-        self._is_plain = all(self._names) and not self._json_columns
-        self._unnamed_with_cells: set[int] = set()
+        self._is_plain = all(self._names) and not self._json_columns  # Every column has a name, and holds text.
+        self._unnamed_with_cells: set[int] = set()  # The indices of the columns that have cells but no name.
         # A row can repeat the header only if its first cell is one of these.
         self._header_starts = {*self._header, *(row[0] for row in self._label_rows if row)}
         # Where files were joined, the byte-order mark of the second stands before its header, and any quotes.
@@ -66,10 +70,10 @@ class Grid(Reader, ABC):
         """Yield the cells of each record as the file has them, even of one that is an error row."""
 
     def own_columns(self) -> dict[str, int]:
-        """Return each column's place in a row, by its name. One that has no name counts if some row fills it."""
+        """Return each column's index, by its name. One that has no name counts if some row fills it."""
         layout = self._hints.layout_of(self._path)
         if "unnamed" not in layout:
-            for _ in self.read_all():
+            for _ in self.read_all():  # Reading to the end notes them in the layout.
                 pass
         named = [column for column, name in enumerate(self._names) if name]
         return {self._name_of(column): column for column in sorted(named + layout["unnamed"])}
@@ -133,10 +137,12 @@ class Grid(Reader, ABC):
         if not self._header_starts.isdisjoint(first_cells):
             return None
         columns = [[cell.strip() or None for cell in cells] for cells in cells_by_column]
+        # Only a row whose first cell is empty can be wholly so, which is much quicker to test.
         has_empty_row = None in columns[0] and not all(map(any, zip(*columns, strict=True)))
         return None if has_empty_row else dict(zip(self._names, columns, strict=True))
 
     def _repeats_header(self, place: Place, cells: list[str]) -> bool:
+        """Return whether the row is the header or a label row again. Refuse the header in another order."""
         if len(cells) == 1:  # In a table of one column, a text may well be the same word.
             return False
         names = _trimmed([cells[0].strip(self._padding), *cells[1:]])
@@ -166,7 +172,8 @@ def parsed_cell(name: str, cell: str | None) -> Any:
         if cell.startswith("["):
             return values.parsed_list(cell)
         if folded(name) != "stop":
-            return json.loads(folded(cell) if folded(cell) in ("true", "false") else cell)
+            is_truth_value = folded(cell) in ("true", "false")  # A spreadsheet writes TRUE.
+            return json.loads(folded(cell) if is_truth_value else cell)
     return cell
 
 

@@ -1,6 +1,7 @@
 """Finds the header of a CSV file or a sheet among its first rows, and names its columns.
 
 Those first rows are called the table's opening. Rows count from 0, and the header's is -1 if --columns replaces it.
+The sought names are those of the columns that the job reads, in lower case.
 """
 
 from collections import Counter

@@ -17,7 +17,7 @@ from batchrun.manifests.record import Notation, Place, Reader, Record, picked
 
 _CHUNK_CHARACTERS = 1 << 20
 _WHITE_SPACE = re.compile(r"[ \t\r\n]*")
-_ARRAY_LINE_AND_MORE = re.compile(r"\s*\[.*\]\s*\n\s*[\[{]")
+_ARRAY_LINE_AND_MORE = re.compile(r"\s*\[.*\]\s*\n\s*[\[{]")  # A line in brackets, and then another JSON value.
 # It passes control characters and huge integers, so that `decode_line` can make error rows of them.
 _lenient_decode = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
@@ -31,7 +31,7 @@ def is_array(file: TextFile) -> bool:
 
 
 class JsonArray(Reader):
-    """Reads the items of an array. Both parts of a place are the item's number from 1."""
+    """Reads the items of an array. An item's number, from 1, serves as both its line and its offset."""
 
     unit = "item"
     notation = Notation.JSON

@@ -14,7 +14,7 @@ _MAX_CHARACTERS = 256 << 20
 
 
 class JsonObject(Reader):
-    """Holds all the records in memory. Both parts of a place are the record's number from 1."""
+    """Holds all the records in memory. A record's number, from 1, serves as both its line and its offset."""
 
     unit = "item"
     notation = Notation.JSON
@@ -83,7 +83,7 @@ def _may_open_one_object(first_line: str, second_line: str) -> bool:
 
 def _records_in(content: Fields, file: TextFile, hints: Hints) -> list[Any] | None:
     """Return the records that the object holds, or None if it is a single record itself."""
-    has_sought_field = any(folded(name) in hints.sought for name in content)
+    has_sought_field = any(folded(name) in hints.sought for name in content)  # One that the job reads.
     records = _from_nested_objects(content, has_sought_field, hints)
     if records is not None:
         return records

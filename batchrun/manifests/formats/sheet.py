@@ -16,7 +16,7 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 
 class SheetRows(Grid):
-    """Reads the sheet that has the job's columns. Both parts of a place are the row's number from 1."""
+    """Reads the sheet that has the job's columns. A row's number, from 1, serves as both its line and its offset."""
 
     unit = "row"
 
@@ -92,9 +92,8 @@ def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_ind
 
     Libraries such as openpyxl write formulas so.
     """
-    used_columns = {
-        column for column, name in enumerate(header) if folded(name) in hints.sought or folded(name) in hints.used
-    }
+    used_names = {*hints.sought, *hints.used}
+    used_columns = {column for column, name in enumerate(header) if folded(name) in used_names}
     for cell in sheet.valueless_cells:
         if cell.is_formula and cell.row > header_index and cell.column in used_columns:
             raise Refusal(

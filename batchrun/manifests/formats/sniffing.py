@@ -30,7 +30,7 @@ class Header(NamedTuple):
 class _Candidate(NamedTuple):
     header: Header
     num_names: int
-    num_misfits: int  # Among the opening rows.
+    num_misfits: int  # How many of the file's first rows have a width that does not fit the header.
 
 
 def find_header(file: TextFile, hints: Hints) -> Header:
@@ -39,24 +39,28 @@ def find_header(file: TextFile, hints: Hints) -> Header:
     candidates = []
     for delimiter, rows in openings.items():
         if hints.columns:
+            header = Header(delimiter, row=-1, names=hints.columns)
             num_misfits = sum(len(row) != len(hints.columns) for row in rows)
-            candidates.append(_Candidate(Header(delimiter, -1, hints.columns), len(hints.columns), num_misfits))
+            candidates.append(_Candidate(header, len(hints.columns), num_misfits))
             continue
         row_number = header_row(rows, hints.sought)
         if row_number is not None:
-            names = rows[row_number]
-            num_misfits = sum(len(row) > len(names) for row in rows[row_number:])
-            candidates.append(_Candidate(Header(delimiter, row_number, names), sum(map(bool, names)), num_misfits))
+            header = Header(delimiter, row=row_number, names=rows[row_number])
+            num_names = sum(1 for name in header.names if name)
+            num_misfits = sum(len(row) > len(header.names) for row in rows[row_number:])
+            candidates.append(_Candidate(header, num_names, num_misfits))
     if not candidates:
         raise no_header(file.path, openings.values(), hints)
-    return min(candidates, key=lambda candidate: (-candidate.num_names, candidate.num_misfits)).header
+    best = min(candidates, key=lambda candidate: (-candidate.num_names, candidate.num_misfits))
+    return best.header
 
 
 def opening_rows(file: TextFile, delimiter: str | None) -> list[list[str]]:
     """Return the file's first rows under this delimiter, as far as they can be read."""
     rows: list[list[str]] = []
-    with file.open_text(None) as text, contextlib.suppress(csv.Error):
-        rows += islice(Dialect(delimiter).rows(lines_of(file, text), is_strict=False), OPENING_ROWS)
+    with file.open_text(newline=None) as text, contextlib.suppress(csv.Error):
+        all_rows = Dialect(delimiter).rows(lines_of(file, text), is_strict=False)
+        rows.extend(islice(all_rows, OPENING_ROWS))  # After an error, it keeps the rows that came before.
     return rows
 
 
@@ -72,7 +76,7 @@ def find_quoting(file: TextFile, header: Header, hints: Hints) -> Quoting:
 
 
 def _uses_backslashes(file: TextFile, header: Header) -> bool:
-    """Return whether only that reading makes a table of the file. Otherwise a backslash is plain text."""
+    """Return whether the file is a table only if backslashes escape its quotes. Otherwise they are plain text."""
     if not any('\\"' in chunk for chunk in file.chunks()):
         return False
     usual_misfits = _num_misfits(file, header, "doubled")
@@ -84,16 +88,17 @@ def _uses_backslashes(file: TextFile, header: Header) -> bool:
 
 def _num_misfits(file: TextFile, header: Header, quoting: Quoting) -> float:
     """Count the rows that are not as wide as the header. Broken quotes count as infinitely many."""
-    rows = islice(_all_rows(file, Dialect(header.delimiter, quoting)), header.row + 1, None)
+    all_rows = _all_rows(file, Dialect(header.delimiter, quoting))
+    rows_below_header = islice(all_rows, header.row + 1, None)
     try:
-        return sum(len(cells) != len(header.names) for cells in rows if any(cells))
+        return sum(len(cells) != len(header.names) for cells in rows_below_header if any(cells))
     except (csv.Error, Refusal):
         return math.inf
 
 
 def _tsv_uses_quotes(file: TextFile, header: Header) -> bool:
-    """Return False for TSV that has no quoting at all. Taking its quotation marks for such would swallow rows."""
-    with file.open_text(None) as text:
+    """Return False for TSV whose quotation marks are plain text. Reading them as quoting would swallow rows."""
+    with file.open_text(newline=None) as text:
         lines = islice(lines_of(file, text), max(header.row, 0), None)
         lines_by_num_tabs = Counter(line.count("\t") for line in lines if line.strip())
     try:
@@ -106,5 +111,5 @@ def _tsv_uses_quotes(file: TextFile, header: Header) -> bool:
 
 
 def _all_rows(file: TextFile, dialect: Dialect) -> Iterator[list[str]]:
-    with file.open_text("") as text:
+    with file.open_text(newline="") as text:
         yield from dialect.rows(lines_of(file, text))

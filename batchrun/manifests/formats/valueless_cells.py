@@ -1,4 +1,7 @@
-"""Finds the cells of an xlsx sheet that calamine reads as empty, though they hold an error or a formula."""
+"""Finds the cells of an xlsx sheet that hold an error or an uncalculated formula. `workbook.py` calls it.
+
+Calamine, the library that reads workbooks, gives such cells as empty. So the sheet's XML is searched here.
+"""
 
 import re
 import zipfile

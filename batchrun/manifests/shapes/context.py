@@ -1,4 +1,4 @@
-"""What a shape needs to know of the job that reads it."""
+"""What the modules of this package, each of which reads one other tool's shape of request, need to know of the job."""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Reads records in the shapes of instruction datasets: Alpaca's, and ShareGPT's."""
+"""Reads records in the shapes of instruction datasets: Alpaca's, and ShareGPT's.
+
+`claim` moves what is asked from a record's metadata into its fields. Its `written` maps each of the metadata's names,
+in lower case, to that name as it is written.
+"""
 
 from typing import Any
 
@@ -40,7 +44,8 @@ def _claim_instruction(fields: Fields, metadata: Fields, written: dict[str, str]
 
     history = None
     if not job.earlier_rules:
-        history = values.parsed_list(metadata.get(written.get("history", "")))
+        history_name = written.get("history", "")
+        history = values.parsed_list(metadata.get(history_name))
     if type(history) is list and history:
         fields["messages"] = [*_history_messages(history), {"role": "user", "content": prompt}]
     else:

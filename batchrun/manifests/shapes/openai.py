@@ -1,7 +1,8 @@
 """Turns a line of an OpenAI Batch file into a record of ours.
 
 Each step takes the options that it understands out of the line's body. Any that is left at the end is an error, so
-that no option is dropped in silence.
+that no option is dropped in silence. `claim` is the entry point. Its `written` maps each of the metadata's names, in
+lower case, to that name as it is written.
 """
 
 import re

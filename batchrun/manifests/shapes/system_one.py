@@ -67,10 +67,10 @@ def _fields_of(question: Any) -> Fields:
         fields["choices"] = list(criteria)
         _add_descriptions(fields, list(criteria.values()))
     elif question_type == "noul" and _describes_true_and_false(criteria):
-        meanings = criteria or {}
+        descriptions = criteria or {}
         fields["choices"] = ["yes", "no"]
         fields["type"] = "noul"
-        _add_descriptions(fields, [meanings.get("true"), meanings.get("false")])
+        _add_descriptions(fields, [descriptions.get("true"), descriptions.get("false")])
         if "descriptions" not in fields and not instructions:
             raise RowError(ErrorCode.MISSING_FIELD, "instructions", "nothing is asked; add them, or criteria")
     elif question_type == "score" and isinstance(criteria, list):

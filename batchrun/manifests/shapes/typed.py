@@ -1,7 +1,8 @@
 """Reads typed requests, which have a fixed prompt.
 
 The `state` is the document, the `instructions` are the question, the `criteria` are the choices with their
-descriptions, and the `primitive` is the kind of decision.
+descriptions, and the `primitive` is the kind of decision. A "choice" has criteria of its own, while "noul" (true or
+false) and "score_level" always have yes and no.
 """
 
 from typing import Any, Literal

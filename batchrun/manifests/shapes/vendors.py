@@ -1,4 +1,8 @@
-"""Turns a line of Anthropic's or Google's batch files into a record of ours."""
+"""Turns a line of Anthropic's or Google's batch files into a record of ours.
+
+`claim` moves what is asked from a record's metadata into its fields. Its `written` maps each of the metadata's names,
+in lower case, to that name as it is written.
+"""
 
 from typing import Any
 

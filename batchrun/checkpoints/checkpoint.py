@@ -82,7 +82,7 @@ class Checkpoint:
 
     @property
     def has_only_tekken(self) -> bool:
-        """Whether its one vocabulary is in Mistral's own format."""
+        """Whether its only vocabulary is in Tekken, which is Mistral's own format."""
         return not self.has_vocabulary and self.path_of(TEKKEN_FILE) is not None
 
     def weight_names(self) -> list[str]:

@@ -60,9 +60,10 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
 
 
 def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | None) -> Checkpoint:
-    """Leave out of the hash those files that nothing reads, if they alone have arrived since the recorded digest.
+    """Return the checkpoint with some spare files marked as unhashed, if that makes it match the recorded digest.
 
-    That happens when a job is begun on an offline cache, and goes on where the hub can be reached.
+    A spare file is a vocabulary that nothing reads, since there is a tokenizer.json. Such files arrive late when a job
+    is begun on an offline cache, and goes on where the hub can be reached.
     """
     if not (checkpoint.commit and checkpoint.path_of("tokenizer.json")):
         return checkpoint

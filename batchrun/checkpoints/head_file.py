@@ -18,7 +18,7 @@ _METADATA_KEY = "batchrun_head"
 
 
 class _Description(msgspec.Struct):
-    """The fields of a HeadFile that are stored as JSON in the metadata."""
+    """The fields of a ProbeFile that are stored as JSON in the metadata."""
 
     depth: int
     model: dict[str, str | None]

@@ -35,7 +35,7 @@ _MOST_SEARCH_DEPTH = 4  # How many nested dicts deep a second pass is looked for
 
 
 class Shape(tuple[int, ...]):
-    """Stands for a tensor."""
+    """Stands for a tensor, of which only the shape is kept."""
 
 
 class _Inert(str):

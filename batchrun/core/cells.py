@@ -14,7 +14,13 @@ _FORMULA_START = r"(?:[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 # Text that has apostrophes before such a start gets one more, so that reading can always take one off.
 _NEEDS_GUARD = re.compile(f"'*{_FORMULA_START}")
 _GUARDED = re.compile(f"'+{_FORMULA_START}")
-_SIGNED_NUMBER = re.compile(r" *[-+][$€£¥]?(?:[0-9]+(?:[.,][0-9]+)*\.?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)? ?[%$€£¥]? *")
+# A number like -1,200.50, +$5 or -3 %, which starts like a formula but is harmless.
+_SIGNED_NUMBER = re.compile(
+    r" *[-+][$€£¥]?"  # The sign, and perhaps a currency.
+    r"(?:[0-9]+(?:[.,][0-9]+)*\.?|[.,][0-9]+)"  # The digits, with any points and commas.
+    r"(?:[eE][-+]?[0-9]+)?"  # An exponent.
+    r" ?[%$€£¥]? *"  # A unit.
+)
 # Each export has one of these pairs of columns, after a question's name.
 _EXPORTED_PAIRS = (
     ("_label", "_confidence"),
@@ -40,7 +46,7 @@ def unguarded(cell: str) -> str:
 
 
 def is_export_header(names: Collection[str]) -> bool:
-    """Tell whether these columns are an export's. Unlike its quoting, they outlast a spreadsheet or pandas."""
+    """Return whether these columns are an export's. Their names survive when a spreadsheet saves the file again."""
     for first_suffix, second_suffix in _EXPORTED_PAIRS:
         questions = [name.removesuffix(first_suffix) for name in names if name.endswith(first_suffix)]
         if any(question + second_suffix in names for question in questions):

@@ -11,7 +11,7 @@ from batchrun.core.errors import Refusal, one_line
 # A URL that went through pathlib has only one slash after its scheme.
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _SCHEMES = ("s3", "gs", "hf")
-_CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")
+_CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")  # Like s3://user:password@. The group is s3://.
 _QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # A signed URL has its secret there.
 # How Arrow's clients for S3 and Google Cloud Storage say that no server answered.
 _NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|curlCode: |CURL error \[")

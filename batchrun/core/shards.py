@@ -69,10 +69,15 @@ WHOLE = Shard(0, 1)
 
 def as_ranges(numbers: list[int]) -> str:
     """Return ascending numbers as SLURM writes them, such as 0-3,7."""
-    runs: list[list[int]] = []
+    groups: list[list[int]] = []  # Each has consecutive numbers.
     for number in numbers:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
+        if groups and number == groups[-1][-1] + 1:
+            groups[-1].append(number)
         else:
-            runs.append([number])
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+            groups.append([number])
+    texts = []
+    for group in groups:
+        first = group[0]
+        last = group[-1]
+        texts.append(str(first) if first == last else f"{first}-{last}")
+    return ",".join(texts)

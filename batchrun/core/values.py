@@ -32,14 +32,14 @@ _MARKED = re.compile(
 )
 # A string literal of Python, in either kind of quotes.
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
-_EMPTY_LIST = re.compile(r"\s*\[[\s,]*\]\s*")
+_EMPTY_LIST = re.compile(r"\s*\[[\s,]*\]\s*")  # What is left of a list of strings without its strings.
 IMAGES = "_images"  # The key under which a checked message holds its ImageParts.
 _WANTED_PARTS = 'a string, or a list of parts like {"text": "..."}'
 
 Check = Callable[[str, Any], Any]  # It takes a field's name, for the error, and its value.
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]  # A fraction or a probability.
 
 
 def bad(field: str, value: Any, wanted: str) -> RowError:
@@ -200,7 +200,7 @@ def token_ids(field: str, value: Any) -> list[int]:
 
 
 class ImageParts(list[tuple[int, str]]):
-    """Each image's place in a message's text, and its path or URL."""
+    """A message's images. Each is a pair of its offset in the message's text, and its path or URL."""
 
 
 def messages(field: str, value: Any) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Closes a JSON schema's objects, so that a model writes only the properties that the schema declares.
 
-JSON Schema allows any other property by default, and a model that may go on often does, until it is cut.
+JSON Schema allows any other property by default, and a model that may invent more often does, until it runs out of
+tokens. To close an object is to forbid them. `core/grammars.py` calls `closed` before it compiles a schema.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Restates or leaves out what a grammar cannot enforce of a JSON schema. The answer is checked for that afterwards."""
+"""Restates or leaves out what a grammar cannot enforce of a JSON schema. The answer is checked for that afterwards.
+
+The grammar is llguidance's, which constrains decoding. `enforceable` is the entry point, and each of its steps changes
+one node of the schema in place.
+"""
 
 import copy
 import json
@@ -142,7 +146,8 @@ def _key_pattern(names: Schema) -> str | None:
     if "minLength" in names or "maxLength" in names:
         min_length = names.get("minLength", 0)
         max_length = names.get("maxLength", "")
-        return f"^.{{{min_length},{max_length}}}$"
+        bounds = f"{min_length},{max_length}"
+        return "^.{" + bounds + "}$"
     return _KEY_PATTERNS.get(str(names.get("format")))
 
 

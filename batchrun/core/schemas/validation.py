@@ -1,4 +1,7 @@
-"""Holds a finished answer to its whole JSON schema, of which the grammar enforces only a part."""
+"""Checks a finished answer against its whole JSON schema, of which the grammar enforced only a part while decoding.
+
+A set here is an array with `uniqueItems`. A grammar cannot keep its items apart, so repeats are dropped afterwards.
+"""
 
 import ipaddress
 import json
@@ -18,7 +21,7 @@ from batchrun.core.schemas.walking import python_pattern
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 # Each raises an error for a string that is not of its format.
 _FORMAT_PARSERS: dict[str, Callable[[str], object]] = {
-    "date-time": lambda text: date.fromisoformat(text[:10]),
+    "date-time": lambda text: date.fromisoformat(text[: len("2024-12-31")]),
     "regex": re.compile,
     "ipv4network": ipaddress.IPv4Network,
     "ipv6network": ipaddress.IPv6Network,
@@ -100,7 +103,8 @@ def _validator(source: str) -> Any:
     check_pattern = _skip if _is_left_to_grammar(source) else _check_pattern
     schema = json.loads(source, parse_float=Decimal)
     custom_checks = {"pattern": check_pattern, "propertyNames": _check_property_names}
-    dialect = validators.extend(validators.validator_for(schema, Draft202012Validator), custom_checks)
+    standard_dialect = validators.validator_for(schema, Draft202012Validator)
+    dialect = validators.extend(standard_dialect, custom_checks)
     return dialect(schema, format_checker=formats, registry=Registry())  # An empty registry fetches nothing.
 
 

@@ -41,7 +41,7 @@ def resolve(root: Any, reference: Any) -> Any:
             node = {str(index): item for index, item in enumerate(node)}
         if type(node) is not dict:
             return None
-        key = escaped_key.replace("~1", "/").replace("~0", "~")
+        key = escaped_key.replace("~1", "/").replace("~0", "~")  # The two escapes of a JSON pointer.
         node = node.get(key)
     return node
 

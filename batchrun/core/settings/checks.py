@@ -195,7 +195,8 @@ def logit_bias(field: str, value: Any) -> tuple[tuple[int, float], ...]:
         bias_by_token = {int(str(token_id)): _bias(field, bias) for token_id, bias in written.items()}
     except (TypeError, ValueError) as error:
         raise values.bad(field, value, 'an object from token ids to biases, like {"42": -100}') from error
-    return tuple(sorted((_index(field, token_id), bias) for token_id, bias in bias_by_token.items() if bias))
+    pairs = [(_index(field, token_id), bias) for token_id, bias in bias_by_token.items() if bias]
+    return tuple(sorted(pairs))
 
 
 def regex(field: str, value: Any) -> str:

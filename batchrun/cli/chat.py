@@ -182,8 +182,8 @@ class _Reply:
 
 def _print_decision(row: Row) -> None:
     """Print each option with its probability, the likeliest first."""
-    options = zip(row["probabilities"], row["choices"], strict=True)
-    ranked = sorted(options, key=lambda option: -option[0])
+    probabilities_and_choices = zip(row["probabilities"], row["choices"], strict=True)
+    ranked = sorted(probabilities_and_choices, key=lambda pair: -pair[0])
     _write("".join(f"{probability:6.1%}  {choice}\n" for probability, choice in ranked))
 
 

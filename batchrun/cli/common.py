@@ -1,6 +1,8 @@
 """Steps that several commands share: finding the output and the job that their flags mean, and printing a result.
 
 `flags` is always a command's settings by name, as click passes them.
+
+A gold value is a row's known right answer, against which the model's is measured.
 """
 
 import json

@@ -23,7 +23,7 @@ class Flag(click.Option):
         self.default_text = default_text
 
     def get_help_extra(self, ctx: click.Context) -> "OptionHelpExtra":
-        """Return what click prints in brackets after the flag's meaning."""
+        """Return what click prints in brackets after the flag's description."""
         if self.required:
             return {"required": "required"}
         if self.default_text:
@@ -54,10 +54,13 @@ class Group(click.Group):
 
 
 def _rows_by_heading(command: click.Command, context: click.Context) -> dict[Heading, list[tuple[str, str]]]:
-    """Return each flag's usage and meaning, under the headings that the command has flags for."""
+    """Return each flag's usage and description, under the headings that the command has flags for."""
     sections: dict[Heading, list[tuple[str, str]]] = {heading: [] for heading in Heading}
     for parameter in command.get_params(context):
-        if isinstance(parameter, click.Option) and (row := parameter.get_help_record(context)):
+        if not isinstance(parameter, click.Option):
+            continue
+        row = parameter.get_help_record(context)
+        if row:
             heading = parameter.heading if isinstance(parameter, Flag) else Heading.COMMON
             sections[heading].append(row)
     return {heading: rows for heading, rows in sections.items() if rows}

@@ -87,7 +87,7 @@ def _value_attributes(option: Option) -> dict[str, Any]:
         "metavar": option.metavar or _METAVARS.get(option.unbounded_type),
         "multiple": option.is_repeatable,
     }
-    if option.bare:
+    if option.bare:  # The flag may also be given without a value, and then stands for this one.
         metavar = f"[{option.metavar}]" if option.metavar else None
         attributes.update(is_flag=False, flag_value=option.bare, metavar=metavar)
     # Users repeat these two to give several, and click would silently keep only the last.

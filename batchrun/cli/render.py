@@ -6,9 +6,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import (
-    ERROR_ROWS_STATUS,
-)
+from batchrun.cli.common import ERROR_ROWS_STATUS
 from batchrun.cli.help import Command
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.console import say

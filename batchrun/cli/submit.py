@@ -7,9 +7,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import (
-    output_folder,
-)
+from batchrun.cli.common import output_folder
 from batchrun.cli.help import Command
 from batchrun.core.errors import Refusal
 from batchrun.core.settings.option import OPTIONS

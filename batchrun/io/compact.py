@@ -1,7 +1,9 @@
 """Merges an output's small parts into large ones, for `batchrun compact`.
 
-A merged part is whole before its sources go, so a kill leaves at worst two equal copies of some rows. Its name sorts
-before theirs. Its copies are therefore the current ones, which nobody sets aside.
+A part is one Arrow file of rows. The `StoredIndex` has an entry for each row, which says in which part it is.
+
+A merged part is written whole before its sources are deleted, so a kill leaves at worst two equal copies of some rows.
+Its name sorts before theirs. That makes its copies the current ones, so no other process removes them as replaced.
 """
 
 import re
@@ -30,7 +32,7 @@ def compact(folder: OutputFolder) -> dict[str, int]:
         raise
     files_before = len(stored.parts)
     folder.restore()
-    folder.success.hold()
+    folder.success.hold()  # _SUCCESS is hidden while rows are being moved.
 
     if len(stored.replaced):
         set_aside(folder, stored, stored.replaced)
@@ -44,11 +46,13 @@ def compact(folder: OutputFolder) -> dict[str, int]:
     part_of_entry = np.ascontiguousarray(stored.current["part"])
     for group in _groups_to_merge(stored):
         is_in_group = np.isin(np.arange(len(stored.parts)), list(group))
-        merged_part = _write_merged_part(folder, stored, stored.current[is_in_group[part_of_entry]], generation)
+        is_entry_of_group = is_in_group[part_of_entry]
+        merged_part = _write_merged_part(folder, stored, stored.current[is_entry_of_group], generation)
         if merged_part is not None:
             expected_parts[merged_part] = stamp_of(merged_part)
         for part in group.values():
-            if stamp_of(part) not in (stored.parts[part], None):
+            is_unchanged_or_gone = stamp_of(part) in (stored.parts[part], None)
+            if not is_unchanged_or_gone:
                 raise changed_meanwhile(folder)
             part.unlink(missing_ok=True)
             del expected_parts[part]
@@ -63,6 +67,7 @@ def compact(folder: OutputFolder) -> dict[str, int]:
 
 
 def _next_generation(stored: StoredIndex) -> int:
+    """Return the number for the names of this compaction's parts, which is below that of every earlier one."""
     generation = _FIRST_GENERATION
     for part in stored.parts:
         match = re.match(r"merged-(\d+)", part.name)

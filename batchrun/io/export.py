@@ -1,6 +1,9 @@
 """Streams an output's current rows into one file of another format.
 
 The first functions yield the rows as tables, in some order. `WRITERS` has a function for each format that takes them.
+`results/export.py` chooses among them.
+
+A row is current unless a later version has replaced it. `StoredIndex.current` has one entry for each such row.
 """
 
 import base64
@@ -200,7 +203,7 @@ def _cell(value: Any) -> Any:
 
 
 def _convertible_batches(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
-    """Yield small batches whose values can all become Python's. It has no type for nanoseconds, so those are text."""
+    """Yield small batches that convert to Python values. Python has no type for nanoseconds, so those become text."""
     for table in tables:
         schema = pa.schema([_field_without_nanoseconds(field) for field in table.schema])
         if schema != table.schema:

@@ -30,10 +30,10 @@ def unique_name() -> str:
 
 
 def temporary_beside(target: Path, is_shared: bool = False) -> Path:
-    """Return a hidden name beside `target`, in a folder that is not ours alone.
+    """Return a hidden temporary name beside `target`, whose folder may also hold the user's own files.
 
-    It first clears what killed processes have left there. Another host's try at the same target goes too, unless
-    `is_shared` says that several processes may rightly be making it.
+    It first removes the temporary files that killed processes have left there. Another host's temporary file for the
+    same target goes too, unless `is_shared` says that several processes may rightly be making it.
     """
     target_tag = _tag_of(target.name)
     host_tag = _tag_of(socket.gethostname())

@@ -8,6 +8,8 @@ _batchrun/pins/             what all runs and shards must agree on
 _batchrun/replaced/         rows that were replaced or pruned
 _batchrun/damaged/          parts that could not be read
 _batchrun/tmp/              files that are being written
+
+A stamp is what the file system says of a file, such as its size and time, by which a change is noticed.
 """
 
 import contextlib
@@ -33,9 +35,10 @@ from batchrun.io.permissions import PUBLIC, Readers
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
 
+# A part's name is its kind, the time of its writing and a unique ending, as in part-20260131T120000123456-1a2b.arrow.
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3
-_LAST_EARLIER_FORMAT = 3
+_LAST_EARLIER_FORMAT = 3  # See `OutputAge`.
 _FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3}
 
 
@@ -122,7 +125,7 @@ class OutputFolder:
             raise Refusal(f"cannot write to {self.path}: {nearest} is not a writable folder; give another --output")
 
     def create(self, readers: Readers = PUBLIC) -> None:
-        """Make it if need be, and close it to all but `readers`. Its files then get the folder's own readers."""
+        """Make the folder if need be, and let only `readers` read it. Its files then get the same readers."""
         if not readers.is_public:
             with self._explaining_write_errors():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -136,7 +139,7 @@ class OutputFolder:
         self.write_json(self._format_file, content)
 
     def restore(self) -> None:
-        """Write again what the parts that were read can tell of a lost `_batchrun`."""
+        """Write the format file and the identities again if `_batchrun` has lost them, from the parts read so far."""
         self.create()
         for identity in list(self._identities.values()):
             self.save_identity(identity)
@@ -144,6 +147,7 @@ class OutputFolder:
     # Formats
 
     def age(self) -> OutputAge:
+        """Return whether the output was begun in an earlier format, and whether it is still in one."""
         stored_format = self.read_json(self._format_file) or {"format_version": self._format_of_oldest_rows()}
         version = stored_format["format_version"]
         first_version = stored_format.get("upgraded_from", version)

@@ -16,7 +16,7 @@ _MAX_CHARACTERS_SHOWN = 40
 
 @dataclass(frozen=True)
 class Identity:
-    """The facts that a row's answer depends on."""
+    """What a row's answer depends on, as named values such as the weights' digest or a library's version."""
 
     model: Facts  # The model identity. Rows that differ in this answer different questions.
     numerics: Facts  # Rows that differ in this differ only in rounding.

@@ -13,7 +13,9 @@ _TAG_LENGTH = 32
 
 def output_line(row: Row, model: str) -> Row:
     """Return the line for one row. Its body has the form of the endpoint that the request named."""
-    custom_id = row["id"] if row["question_id"] is None else f"{row['id']}/{row['question_id']}"
+    custom_id = row["id"]
+    if row["question_id"] is not None:
+        custom_id = f"{row['id']}/{row['question_id']}"
     # All the line's ids hold this tag, so they are the same in every export.
     tag = content_hash([custom_id, row["request_hash"], row["fingerprint"]])[:_TAG_LENGTH]
     if row["status"] == "ok":

@@ -39,7 +39,7 @@ class Readers:
         return cls(is_public=False, group=common_group)
 
     def restrict(self, file: Path | int) -> None:
-        """Take from a new file or folder, or its descriptor, the rights of everyone else. It grants nothing."""
+        """Remove the rights of all but these readers from a file, a folder or a descriptor. It grants nothing."""
         if self.is_public:
             return
         if self.group is not None:
@@ -53,7 +53,7 @@ class Readers:
             os.chmod(file, stat.S_IMODE(status.st_mode) & ~denied)
 
     def create(self, name: str, flags: int) -> int:
-        """Open a new file that nobody else can read at any moment, and return its descriptor. It suits `open`."""
+        """Create a file that only these readers can ever read, and return its descriptor. Pass it as an `opener`."""
         if self.is_public:
             return os.open(name, flags, _EVERYONE)
         descriptor = os.open(name, flags, _OWNER_ONLY)

@@ -13,7 +13,7 @@ from batchrun.io.stored import read_consistently
 
 
 def read_current_rows(output: str | os.PathLike[str]) -> pa.Table:
-    """Return the current row of each key. Rows that a later version has replaced are left out."""
+    """Return the current row of each id and question id. Rows that a later version has replaced are left out."""
     path = Path(output)
     if not is_output(path):
         raise FileNotFoundError(f"{path} is not a batchrun output folder")

@@ -1,4 +1,8 @@
-"""Changes rows that are already stored. A kill at any point leaves every key's current row in place."""
+"""Changes rows that are already stored. A kill at any point leaves every key's current row in place.
+
+Runs and `batchrun compact` call it. A key is a row's id and question id, and its current row is its latest version. A
+part is one Arrow file of rows. `entries` are items of the `StoredIndex`, each of which locates one row.
+"""
 
 import contextlib
 from collections.abc import Iterator

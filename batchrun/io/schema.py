@@ -6,15 +6,16 @@ import pyarrow as pa
 
 FORMAT_VERSION = 4
 
+_TOP_TOKEN = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()})
 # What a generation with `logprobs` stores, in its row and in each of its samples.
 _GENERATED = {
     "tokens": pa.list_(pa.string()),
     "logprobs": pa.list_(pa.float32()),
-    "top_logprobs": pa.list_(
-        pa.list_(pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()}))
-    ),
+    "top_logprobs": pa.list_(pa.list_(_TOP_TOKEN)),
 }
 _SAMPLE = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), **_GENERATED}
+_EVIDENCE_SPAN = pa.struct({"start": pa.int32(), "end": pa.int32(), "text": pa.string(), "score": pa.float64()})
+_CHUNK = pa.struct({"start": pa.int32(), "end": pa.int32(), "probabilities": pa.list_(pa.float64())})
 
 SCHEMA = pa.schema(
     {
@@ -38,9 +39,7 @@ SCHEMA = pa.schema(
         "calibrated": pa.bool_(),
         "type": pa.string(),
         "yes_probability": pa.float64(),
-        "evidence": pa.list_(
-            pa.struct({"start": pa.int32(), "end": pa.int32(), "text": pa.string(), "score": pa.float64()})
-        ),
+        "evidence": pa.list_(_EVIDENCE_SPAN),
         "taps": pa.list_(pa.string()),
         "effort": pa.string(),
         "prompt_tokens": pa.int32(),
@@ -68,9 +67,7 @@ SCHEMA = pa.schema(
         "forward_passes": pa.int32(),
         "read_characters": pa.int32(),
         "document_characters": pa.int32(),
-        "chunks": pa.list_(
-            pa.struct({"start": pa.int32(), "end": pa.int32(), "probabilities": pa.list_(pa.float64())})
-        ),
+        "chunks": pa.list_(_CHUNK),
         "deciding_chunk": pa.int32(),
         "texts": pa.list_(pa.string()),
         "reasoning": pa.string(),
@@ -83,7 +80,7 @@ def _schema_up_to(last_column: str) -> pa.Schema:
     return pa.schema(list(SCHEMA)[: SCHEMA.get_field_index(last_column) + 1])
 
 
-# Those that stored parts may have. New columns only ever go at the end, and read as null in earlier parts.
+# The schemas that stored files may have. New columns only ever go at the end, and read as null in earlier files.
 EARLIER_SCHEMAS = [
     _schema_up_to("row_version"),  # Format 1.
     _schema_up_to("forward_passes"),  # Format 2.

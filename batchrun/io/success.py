@@ -1,4 +1,6 @@
-"""Keeps the _SUCCESS marker, which never stands beside rows that its writer did not see, whoever is killed when.
+"""Keeps the _SUCCESS marker, the file that says that an output is complete. `OutputFolder` owns one.
+
+The marker must never exist beside a part (a file of rows) that its writer did not see, even if a process is killed.
 
 Two sides may race: a process that adds a part, and one that marks the job complete. There is no lock. Each side first
 prepares its file, then removes the other side's, and only then renames its own into place. Of two that cross, at least
@@ -34,7 +36,7 @@ class SuccessMarker:
         return _facts_in(self._marker)
 
     def promised_rows(self) -> int:
-        """Return how many keys had a row when the job was marked complete, or 0 if any has changed since."""
+        """Return how many current rows there were when the job was marked complete, or 0 if any has changed since."""
         facts = self.read() or _facts_in(self._held_marker) or {}
         num_rows = facts.get("rows", facts.get("requests"))
         return num_rows if type(num_rows) is int else 0

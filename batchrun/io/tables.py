@@ -10,9 +10,10 @@ import pyarrow as pa
 
 BUCKET_BYTES = 64 << 20
 _BATCH_BYTES = 16 << 20
+_BATCH_ROWS = 1 << 16
 
 
-def in_batches(tables: Iterable[pa.Table], max_rows: int = 1 << 16) -> Iterator[pa.Table]:
+def in_batches(tables: Iterable[pa.Table], max_rows: int = _BATCH_ROWS) -> Iterator[pa.Table]:
     """Yield the same rows in contiguous batches of a bounded size. Small tables are joined, and large ones cut."""
     pieces: list[pa.Table] = []
     batch_rows = 0
@@ -55,7 +56,10 @@ class Cursor:
 
 
 class Sorter:
-    """Sorts rows by their ranks. They wait on disk, in buckets of consecutive ranks that each fit in memory."""
+    """Sorts rows by their ranks: the positions that the caller wants them in.
+
+    The rows wait on disk, in buckets of consecutive ranks that each fit in memory.
+    """
 
     def __init__(self, num_ranks: int, total_bytes: int, scratch: Path | None) -> None:
         """Prepare for about `num_ranks` ranks from 0, whose rows take `total_bytes` at most."""

@@ -69,7 +69,8 @@ def with_task_read_again(job: Job, task: Path, given: Mapping[str, Any]) -> Job:
         if not came_from_task and name not in OPTIONS["task"].conflicts:
             kept_settings[name] = value
     new_settings = {name: value for name, value in given.items() if _is_given(name, value)}
-    return job_from(kept_settings | {"task": task} | new_settings, Job(job.manifest, model=job.model))
+    bare_job = Job(job.manifest, model=job.model)
+    return job_from(kept_settings | {"task": task} | new_settings, bare_job)
 
 
 def _checked_settings(settings: Mapping[str, Any], label: str) -> dict[str, Any]:

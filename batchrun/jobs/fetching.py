@@ -13,7 +13,7 @@ from batchrun.jobs.input_cache import cached, copies_in, home_of
 _SUBMITTED = "submitted"  # Beside a URL's copy, this file holds the name of the copy that `submit` checked.
 _SLURM_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 _VERSION_KEYS = ("size", "mtime", "blob_id")  # A file has changed if the store reports another value for one of these.
-_NAME_WITH_WILDCARD = re.compile(r"/[^/]*[*?[]")
+_NAME_WITH_WILDCARD = re.compile(r"/[^/]*[*?[]")  # A slash, and a name up to a wildcard in it.
 
 
 def fetched(url: Path) -> list[Path]:
@@ -44,7 +44,7 @@ def _current_copy(url: Path) -> Path:
         console.say(f"{url_of(url)} cannot be reached from this node; using the copy that `batchrun submit` made")
         return copy
     version = [(name, *_version_of(details)) for name, details in listing.items()]
-    return cached(url_of(url), version, lambda target: _download(url, list(listing), target))
+    return cached(url_of(url), version, fill=lambda target: _download(url, list(listing), target))
 
 
 def _submitted_copy(url: Path) -> Path | None:

@@ -1,5 +1,8 @@
 """Records which answers a first pass lacks, so that a second pass over its results is not marked complete too early.
 
+A second pass is a job whose manifest is the output of another job, the first pass. It reads that output as a wide
+table, with one row for each record and some columns for each question.
+
 `results/passes.py` writes the gaps beside the table that it makes for the second pass. They therefore describe the
 very rows that the second pass reads, even if the first has gone on since.
 """
@@ -78,7 +81,7 @@ def lack_of_answers(job: Job, manifest: Manifest) -> str | None:
 
 
 def _columns_in_where(job: Job) -> set[str]:
-    """Return the folded names of the columns that the task's `where` filter reads."""
+    """Return the lower-case names of the columns that the task's `where` filter reads."""
     if job.task_content is None or job.task_content.where is None:
         return set()
     from batchrun.tasks.templates import Expression  # Imports jinja2.

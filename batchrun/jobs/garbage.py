@@ -1,4 +1,4 @@
-"""Spares a job most of Python's collections of garbage."""
+"""Makes Python's garbage collector run less often during a job, where it would only cost time."""
 
 import contextlib
 import gc
@@ -9,7 +9,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """Collect rarely meanwhile. A batch of rows is many small objects without cycles, which each collection walks."""
+    """Raise the collector's threshold inside a `with` block.
+
+    A batch of rows is many small objects without cycles, which each collection would walk in vain.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

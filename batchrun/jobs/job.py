@@ -90,9 +90,9 @@ class Job(JobOptions):
             pdf = "skip-scans"  # Earlier releases skipped scanned pages.
 
         return Reading(
-            defaults,
-            self.shard_by,
-            pdf,
+            defaults=defaults,
+            shard_by=self.shard_by,
+            pdf=pdf,
             earlier_defaults=self.output_age.has_earlier_defaults,
             earlier_rules=earlier_rules,
             model_name=short_model_name(self.model),
@@ -145,9 +145,8 @@ class Job(JobOptions):
 
     def with_absolute_paths(self) -> "Job":
         """Return a copy of the job that means the same from any working directory."""
-        file_options = replace(
-            _with_absolute_fields(self.file_options), tokenizer=_absolute_name(self.file_options.tokenizer)
-        )
+        tokenizer = _absolute_name(self.file_options.tokenizer)
+        file_options = replace(_with_absolute_fields(self.file_options), tokenizer=tokenizer)
         engine = replace(_with_absolute_fields(self.engine), draft=_absolute_name(self.engine.draft))
         return replace(
             _with_absolute_fields(self),

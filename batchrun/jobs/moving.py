@@ -12,7 +12,10 @@ from batchrun.manifests.patterns import is_pattern
 
 
 def moved_with_output(job: Job, output: Path) -> Job:
-    """Return the job with each path as it lies from `output`, if something is there. The others stay as they were."""
+    """Return the job with its paths moved in the same way as its output, which is now at `output`.
+
+    A path stays as it was if nothing exists at its new location.
+    """
     if job.output is None or os.path.realpath(job.output) == os.path.realpath(output):
         return job
     move = _Move(Path(os.path.abspath(job.output)), Path(os.path.abspath(output)))
@@ -67,6 +70,6 @@ class _Move:
 
 
 def _moved(path: Path, old_base: str, new_base: str) -> Path:
-    """Return the path that lies from `new_base` as `path` lies from `old_base`."""
+    """Take `path` relative to `old_base`, and return that relative path joined to `new_base`."""
     relative_path = os.path.relpath(path, old_base)
     return Path(os.path.normpath(os.path.join(new_base, relative_path)))

@@ -70,9 +70,11 @@ def _describe_prompt(prompt: Prompt, renderer: Renderer, window: int | None) -> 
     text = prompt.text
     if text is None:
         text = renderer.decode(prompt.token_ids, keep_special=True)
+    # When an option's text is scored, `token_ids` ends with all of the option's tokens but the last.
+    all_token_ids = prompt.token_ids + prompt.scored_ids[-1:]
     description: dict[str, Any] = {
         "prompt": text,
-        "prompt_token_ids": prompt.token_ids + prompt.scored_ids[-1:],
+        "prompt_token_ids": all_token_ids,
         "max_tokens": prompt.max_tokens,
         "choice_token_ids": prompt.choice_token_ids,
     }

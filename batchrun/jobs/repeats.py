@@ -1,4 +1,7 @@
-"""The requests of a run that equal an earlier one, and so need not be computed."""
+"""Finds the requests of a run that equal an earlier one, and so need not be computed.
+
+A request's place is its position in the manifest's index. Each mask here has one item for each place.
+"""
 
 import numpy as np
 

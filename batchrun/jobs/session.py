@@ -1,4 +1,7 @@
-"""An engine in this process, for requests that are in memory and results that are not stored."""
+"""Runs an engine in this process, for requests that are in memory and results that are not stored.
+
+`batchrun.Engine`, `batchrun ask` and the commands that train or tune use it. A job uses worker processes instead.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -41,7 +44,7 @@ class Session:
         self._notify = notify
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         devices = _devices_of_first_worker(job)
-        load_config = load_config or load_config_for(job, None)
+        load_config = load_config or load_config_for(job, folder=None)
         facts = initial_model_identity(load_config, job.set_precision)
         precision = facts["precision"] or native_precision(devices)
         facts["precision"] = precision
@@ -52,11 +55,12 @@ class Session:
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
         """Parse records as a manifest's would be, with the settings of `job` if it is given."""
         parser = RecordParser((job or self.job).reading, self._notify, needs_ids=False)
-        source = Source("requests", "item", Path.cwd())
+        source = Source(name="requests", unit="item", folder=Path.cwd())
         for position, record in enumerate(records, 1):
             if not isinstance(record, Mapping):
                 raise Refusal(f"request {position} is a {type(record).__name__}; give a dict like {{'prompt': 'Hi'}}")
-            yield from parser.parse(source, position, position, _as_if_read(record)).requests
+            line = position  # Messages name a record by its line, and a list has one record to a line.
+            yield from parser.parse(source, line, position, _as_if_read(record)).requests
 
     def answer(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Row]:
         """Return, in order, the rows that a job would store for these requests."""
@@ -69,7 +73,8 @@ class Session:
             row_versions=[1] * len(requests),
         )
         columns = results.columns()
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        values_by_row = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, values, strict=True)) for values in values_by_row]
 
     def outcomes(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Outcome]:
         """Return the requests' outcomes in order. The engine knows each request by its place in the list."""
@@ -81,6 +86,7 @@ class Session:
                     outcomes[number] = request.query
                 else:
                     engine.submit(number, (request.id, request.question_id), request.query)
+                # The engine runs whenever it has enough work, and after the last request until it has none.
                 is_last = number == len(requests) - 1
                 while not engine.is_idle and (is_last or not engine.wants_more):
                     outcomes.update(engine.step())

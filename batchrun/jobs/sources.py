@@ -22,7 +22,7 @@ from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task
 
-_RECORDS_TRIED = 1000  # If none of so many records names a document's file, none is taken to.
+_RECORDS_TRIED = 1000  # If none of so many records names a document's file, the rest are not read.
 
 
 def is_first_pass(manifest: Path) -> bool:

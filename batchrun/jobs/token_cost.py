@@ -37,7 +37,7 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
     renderer = renderer_for(job)
     constraints = Constraints(renderer)
     is_sound = ~index.entries["is_bad"]
-    waiting: dict[int, RequestRow] = {}
+    waiting: dict[int, RequestRow] = {}  # The requests in the queue, by their positions in the index.
 
     def work() -> Iterator[WorkBatch]:
         for places, requests in index.request_batches(is_sound):
@@ -46,6 +46,7 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
             yield WorkBatch.of_requests(numbers, requests)
 
     def prompts_of(query: Query) -> list[Prompt]:
+        """Return the query's prompts, once for each sample, or raise the RowError that a run would store."""
         refusal = engine.refusal_of(query)
         if refusal:
             raise refusal
@@ -57,7 +58,8 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
     previous_ids: list[int] = []
     queue = WorkQueue(work(), int(is_sound.sum()), num_workers=1)
     for batch in iter(queue.take, None):
-        batch_prompts: list[Prompt] = []  # They are all kept, since an image has its mark only while a prompt holds it.
+        # `marked_ids` tells images apart by a mark that lasts only while a prompt holds the image, so all are kept.
+        batch_prompts: list[Prompt] = []
         for number, _, query in batch.submissions():
             row = waiting.pop(number)
             try:
@@ -68,10 +70,12 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
             batch_prompts += prompts
             if query.writes:
                 cost.max_generated_tokens += prompts[0].max_tokens * len(prompts)
-        for token_ids in sorted(marked_ids(prompt, None) for prompt in batch_prompts):
+        # In sorted order, a prompt shares its longest prefix with the one before it.
+        for token_ids in sorted(marked_ids(prompt, adapted_from=None) for prompt in batch_prompts):
             cost.prompt_tokens += len(token_ids)
             # A prompt's last token is always computed, for its logits.
-            cost.computed_tokens += len(token_ids) - common_prefix_length(previous_ids[:-1], token_ids[:-1])
+            num_shared = common_prefix_length(previous_ids[:-1], token_ids[:-1])
+            cost.computed_tokens += len(token_ids) - num_shared
             cost.longest_prompt = max(cost.longest_prompt, len(token_ids))
             previous_ids = token_ids
     return asdict(cost)

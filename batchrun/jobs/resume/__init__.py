@@ -1,1 +1,1 @@
-"""What is asked for, what is stored, and so what is left to do."""
+"""Compares what a job asks for with what its output has stored, so that a run does only what is left."""

@@ -21,13 +21,17 @@ from batchrun.jobs.plan import PIN
 def apply_adapter_defaults(
     job: Job, folder: OutputFolder | None, checkpoint: Checkpoint, adapter: AdapterFiles, heads: Sequence[ProbeFile]
 ) -> tuple[Checkpoint, str]:
-    """Return the checkpoint, joined with the adapter's folder if that is to be used, and the adapter's placement."""
-    if adapter.peft_scaling is None:
+    """Return the checkpoint, joined with the adapter's folder if that is to be used, and the adapter's placement.
+
+    The placement is "full" for every token, or "question" for those after the document. `heads` are the task's probes.
+    """
+    is_peft_folder = adapter.peft_scaling is not None
+    if not is_peft_folder:
         return checkpoint, job.placement or "question"
 
     with_adapter_folder = replace(checkpoint, adapter_folder=Checkpoint(str(job.adapter), adapter.weights.parent))
     if heads:
-        identities = [head.model for head in heads]
+        identities = [probe.model for probe in heads]
     elif folder is not None and job.output_age.has_earlier_defaults:
         identities = _recorded_identities(folder)
         if not identities:  # The output has lost its records, so only the earlier defaults can match its rows.

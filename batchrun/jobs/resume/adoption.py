@@ -24,6 +24,7 @@ def recover_identities(job: Job, folder: OutputFolder, stored: StoredIndex) -> N
     console.say("the record of what produced the stored rows is gone; loading the model to compare their fingerprints")
     current = _identity_on_this_node(job, ModelIdentity(job, folder, stored))
 
+    # The release is part of an identity, so the same model is also tried under the numbers of earlier releases.
     candidates = [current]
     for release in RELEASES_WITH_SPELT_DEFAULTS:
         candidates.append(Identity(current.model, current.numerics | {"batchrun": release}))

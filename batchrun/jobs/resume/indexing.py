@@ -1,4 +1,8 @@
-"""Gives the index of a job's manifest: from the output folder if a large manifest has not changed, else by a scan."""
+"""Gives the index of a job's manifest: from the output folder if a large manifest has not changed, else by a scan.
+
+The index has one small entry for each request. A stamp is what the file system says of a file, such as its size and
+time, by which a change is noticed without reading it.
+"""
 
 import contextlib
 import time

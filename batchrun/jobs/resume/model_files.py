@@ -45,7 +45,7 @@ def find_draft(options: EngineOptions) -> Checkpoint | None:
     is_hub_name = not name.startswith((".", "/")) and name.count("/") == 1
     if not is_hub_name:
         raise Refusal(f"--draft {name} does not exist")
-    return download(name, None, _DRAFT_HEAD_FILES)
+    return download(name, revision=None, files=_DRAFT_HEAD_FILES)
 
 
 def check_engine_options(options: EngineOptions, folder: OutputFolder | None) -> None:

@@ -222,11 +222,13 @@ class ModelIdentity:
         return not is_unchanged
 
     def _refuse_stored_rows(self, keys: np.ndarray, stored: StoredIndex, is_accepted: np.ndarray) -> None:
-        places = stored.places(keys)
+        """Refuse the run if stored rows that matter to it were made with another model identity."""
+        places = stored.places(keys)  # For each request, its row's index in `stored.current`, or -1 without a row.
         fingerprint_numbers = stored.current["identity"]  # For each row, an index into `stored.fingerprints`.
         # Rows that have left the manifest count only if no stored row has this model identity.
         if is_accepted[fingerprint_numbers].any():
-            fingerprint_numbers = fingerprint_numbers[places[places >= 0]]
+            rows_in_manifest = places[places >= 0]
+            fingerprint_numbers = fingerprint_numbers[rows_in_manifest]
         mismatched = fingerprint_numbers[~is_accepted[fingerprint_numbers]]
         if len(mismatched):
             changes_by_fingerprint = identity_changes(stored, self._folder.identities(), self.facts)

@@ -92,7 +92,8 @@ def sbatch_script(submission: Submission, options: list[str]) -> str:
 
 def _directive_word(word: str) -> str:
     """Quote a word for an #SBATCH line. sbatch reads those itself: it knows quotes and escapes, and expands nothing."""
-    if re.fullmatch(r"[\w@%+=:,./-]+", word):
+    needs_no_quotes = re.fullmatch(r"[\w@%+=:,./-]+", word)
+    if needs_no_quotes:
         return word
-    escaped = re.sub(r'(["\\])', r"\\\1", word)
+    escaped = word.replace("\\", "\\\\").replace('"', '\\"')
     return f'"{escaped}"'

@@ -1,5 +1,9 @@
 """Fits a temperature and a review threshold for each question, and applies them to rows as they are read.
 
+The temperature rescales a decision's probabilities, so that its confidence matches how often it is right. A row whose
+confidence is below the threshold needs review. Both are fitted on gold rows, which are those with a known answer. These
+come in blocks of columns (`graded.py`).
+
 `Calibration` and `Fit` are stored in the output folder, so their fields are part of its format.
 """
 
@@ -26,6 +30,7 @@ from batchrun.quality.temperature import best_temperature
 _MIN_GOLD_ROWS = 20  # For one fit.
 _WITNESSES_PER_FIT = 32
 _MIN_WITNESSES_PER_QUESTION = 8  # In a pooled fit, if the question has so many gold rows.
+_MAX_LISTED_CHARACTERS = 200  # Of the question ids in a message.
 
 # A gold row by which a later run can tell whether a fit still belongs to its question: the id, the question id, the
 # request hash and the fingerprint. The last two are empty until the fit is stored.
@@ -159,7 +164,7 @@ def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -
         error_after = error_before
 
     outcomes = outcomes_of(blocks, temperature)
-    planning = outcomes.where(~is_held_out)
+    planning = outcomes.where(~is_held_out)  # These rows suggest thresholds, and the held-out ones test them.
     testing = outcomes.where(is_held_out)
     del outcomes  # Its two halves are copies, and the search for a threshold needs room to sort them.
     threshold = thresholds.lowest_threshold(planning, testing, goal.precision, goal.risk)
@@ -212,17 +217,21 @@ def _order_by_id_hash(blocks: list[Decisions]) -> np.ndarray:
 
 
 def _witnesses(blocks: list[Decisions], order: np.ndarray, num_questions: int) -> list[Witness]:
-    """Return the first rows of each question in that order. Any one of a pooled fit's questions may be reworded."""
+    """Return the first rows of each question in `order` as witnesses.
+
+    A pooled fit needs some of every question, since any one of them may later be reworded.
+    """
     num_per_question = max(_WITNESSES_PER_FIT // num_questions, _MIN_WITNESSES_PER_QUESTION)
     if num_questions == 1:
         order = order[:num_per_question]
-    block_starts = np.cumsum([0] + [len(block) for block in blocks])
+    block_starts = np.cumsum([0] + [len(block) for block in blocks])  # `order` counts rows through all the blocks.
     by_question: dict[str | None, list[Witness]] = defaultdict(list)
     for row in order:
         block_index = int(block_starts.searchsorted(row, "right")) - 1
         block = blocks[block_index]
         if len(by_question[block.question_id]) < num_per_question:
-            request_id = block.rows["id"][int(row - block_starts[block_index])].as_py()
+            row_in_block = int(row - block_starts[block_index])
+            request_id = block.rows["id"][row_in_block].as_py()
             by_question[block.question_id].append((request_id, block.question_id, "", ""))
     return [witness for witnesses in by_question.values() for witness in witnesses]
 
@@ -255,7 +264,8 @@ class Corrections:
         temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
         confidences = np.full(len(table), math.nan)
         for rows, probabilities in list(decisions.probabilities_in(table)):
-            parts = probabilities.parts(temperatures[rows])
+            parts = probabilities.parts(temperatures[rows])  # [rows, parts, options]
+            # The confidence is the chance that the likeliest option is right in every part.
             confidences[rows] = parts.max(axis=2).prod(axis=1)
             has_fit = ~np.isnan(min_confidences[rows])
             if has_fit.any():
@@ -275,7 +285,7 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
         yield f"Left out: {calibration.reviewed_rows:,} rows from a review, which are no random sample"
     if calibration.not_fitted:
         listed = ", ".join(question_id or "(no id)" for question_id in calibration.not_fitted)
-        yield f"Not calibrated, with too few gold rows: {listed[:200]}"
+        yield f"Not calibrated, with too few gold rows: {listed[:_MAX_LISTED_CHARACTERS]}"
     promise = f"a precision of {_percent(calibration.precision)} at {_percent(calibration.confidence or 0)} confidence"
     for fit in calibration.fits:
         yield from _temperature_lines(fit)

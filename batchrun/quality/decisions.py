@@ -1,7 +1,7 @@
 """Holds decisions' probabilities in one form, whatever the type of their question.
 
-Metrics, calibration and batch priors all compute on this form. The functions here convert between it and the columns
-of a table of results.
+A decision is an answer that is chosen among options. Metrics, calibration and batch priors all compute on this form,
+`Probabilities`. The functions here convert between it and the columns of a table of results.
 """
 
 from collections.abc import Iterator, Sequence
@@ -129,8 +129,9 @@ def labels_in(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -
         positions = np.arange(len(rows))
         options = predictions[:, 0]
     choices = column_of(table, "choices")
-    starts = choices.offsets.to_numpy()[rows[positions]]
-    offsets = np.append(0, np.bincount(positions, minlength=len(rows)).cumsum())
+    starts = choices.offsets.to_numpy()[rows[positions]]  # Where each label's row begins in `choices.values`.
+    labels_per_row = np.bincount(positions, minlength=len(rows))
+    offsets = np.append(0, labels_per_row.cumsum())
     return pa.ListArray.from_arrays(offsets, choices.values.take(starts + options))
 
 

@@ -1,5 +1,7 @@
 """Evaluates an output against its gold values, or against another output.
 
+A gold value is a row's known right answer. The rows come already paired with theirs, as `Questions` (`graded.py`).
+
 The results are what `batchrun evaluate --json` prints. `evaluation_lines` puts them into words.
 """
 
@@ -27,6 +29,8 @@ _MAX_QUESTIONS_SHOWN = 30
 _MAX_LABELS_SHOWN = 12
 _MAX_MISTAKES_SHOWN = 5
 _MAX_DIFFERENCES_SHOWN = 20
+_MAX_ANSWER_CHARACTERS = 60
+_MAX_GOLD_CHARACTERS = 40
 _MAIN_METRICS = {"decisions": "accuracy", "texts": "exact_match"}  # By the kind of row.
 # The other metrics' keys, with the words that are printed for them.
 _PERCENT_METRICS = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "accuracy by normalised score"}
@@ -119,7 +123,8 @@ def breakdown(questions: Questions, column: str) -> Metrics:
         for block in question.blocks:
             group_names = column_of(block.rows, "group")
             for rows in grouped(codes_of(group_names)):
-                in_group = groups[group_names[rows[0]].as_py()][question_id]
+                group_name = group_names[rows[0]].as_py()
+                in_group = groups[group_name][question_id]
                 in_group.fields = question.fields
                 in_group.read_as = question.read_as
                 if isinstance(block, Decisions):
@@ -272,7 +277,9 @@ def _agreement_lines(result: Metrics) -> Iterator[str]:
     differing = result["differing"]
     for row in differing[:_MAX_DIFFERENCES_SHOWN]:
         key = "/".join(part for part in (row["id"], row["question_id"]) if part)
-        yield f"  {key}: {row['this'][:60]!r} here, {row['other'][:60]!r} in the other"
+        this_answer = row["this"][:_MAX_ANSWER_CHARACTERS]
+        other_answer = row["other"][:_MAX_ANSWER_CHARACTERS]
+        yield f"  {key}: {this_answer!r} here, {other_answer!r} in the other"
     if len(differing) > _MAX_DIFFERENCES_SHOWN:
         yield f"  --json has all {len(differing):,} rows that differ."
 
@@ -313,7 +320,10 @@ def _metric_lines(result: Metrics, with_confusion: bool) -> Iterator[str]:
 
 
 def _listed_metrics(of_kind: Metrics, main_metric: str) -> str:
-    items = [f"{main_metric.replace('_', ' ')} {_with_interval(of_kind[main_metric], of_kind['interval'])}"]
+    """Return the metrics of decisions or of texts as one phrase, which starts with the main one and its interval."""
+    main_name = main_metric.replace("_", " ")
+    main_value = _with_interval(of_kind[main_metric], of_kind["interval"])
+    items = [f"{main_name} {main_value}"]
     for key, words in _PERCENT_METRICS.items():
         if key in of_kind:
             items.append(f"{words} {of_kind[key]:.1%}")
@@ -331,7 +341,7 @@ def _not_counted_lines(result: Metrics) -> Iterator[str]:
     if result["seen_rows"]:
         yield f"Not counted: {result['seen_rows']:,} rows that are examples, or that a head was fitted on"
     if result["unmatched_gold"]:
-        examples = ", ".join(f"'{value[:40]}'" for value in result["unmatched_examples"])
+        examples = ", ".join(f"'{value[:_MAX_GOLD_CHARACTERS]}'" for value in result["unmatched_examples"])
         yield f"Not counted: {result['unmatched_gold']:,} rows whose gold value names no option, like {examples}"
 
 

@@ -1,5 +1,9 @@
 """Finds each row's gold value in its metadata, and grades the rows by it.
 
+A gold value is a row's known right answer. It comes from a field of the manifest, from a --gold-file, or from a review:
+an export of the least confident rows, which a person has labelled. A reading is one way in which a value may name an
+option, such as by its text or by its position.
+
 `Gold` is the entry point. It first collects the rows of the fields that could be gold (`gold_rows.py`). Only when it
 has seen all rows does it choose each question's gold field, and the reading of its values (`ties.py`).
 
@@ -113,7 +117,8 @@ class Gold:
             for rows in grouped(codes_of(question_ids)):
                 question_id = question_ids[rows[0]].as_py()
                 # A table of one question is not copied.
-                of_question = self._with_cells(question_id, table if len(rows) == len(table) else table.take(rows))
+                question_rows = table if len(rows) == len(table) else table.take(rows)
+                of_question = self._with_cells(question_id, question_rows)
                 for cell in of_question.cells:
                     present_fields[question_id].update(cell.values)
                 num_answered[question_id] += int(has_value(of_question.table["status"], "ok").sum())
@@ -122,7 +127,8 @@ class Gold:
 
         questions = self._read_chosen_fields(present_fields, collected)
         for question_id, question in questions.items():
-            if count_of(question.blocks) + question.unmatched + question.seen == num_answered[question_id]:
+            num_with_gold = count_of(question.blocks) + question.unmatched + question.seen
+            if num_with_gold == num_answered[question_id]:
                 # Every row has a gold value, so how some came by theirs biases nothing.
                 question.decisions = [replace(block, is_from_review=False) for block in question.decisions]
                 question.texts = [replace(block, is_from_review=False) for block in question.texts]
@@ -138,7 +144,8 @@ class Gold:
         # A review may also correct a value that the manifest has. That row was not picked for its low confidence.
         was_picked = np.array([cell.is_from_review for cell in rows.cells]) & ~has_field_value
 
-        for field_name, is_in_field in ((likeliest_field, has_field_value & ~is_reviewed), (REVIEWED, is_reviewed)):
+        fields_and_masks = [(likeliest_field, has_field_value & ~is_reviewed), (REVIEWED, is_reviewed)]
+        for field_name, is_in_field in fields_and_masks:
             for is_from_review in (False, True):
                 is_wanted_cell = is_in_field & (was_picked == is_from_review)
                 if not is_wanted_cell.any():
@@ -196,8 +203,8 @@ class Gold:
             return [named_field]
         if self._named_fields:  # The user has named other questions' fields, so nothing is guessed.
             return [GOLD]
-        guesses = [(question_id or "").lower(), *GOLD_FIELDS]
-        return [GOLD] + [name for name in guesses if name not in self.claimed_columns]
+        likely_names = [(question_id or "").lower(), *GOLD_FIELDS]
+        return [GOLD] + [name for name in likely_names if name not in self.claimed_columns]
 
     def _likeliest_field(self, question_id: str | None, present_fields: set[str]) -> str:
         """Return the first candidate that is among these fields, or "" if none is."""
@@ -264,7 +271,10 @@ class Gold:
         )
 
     def _value_in_files(self, question_id: str | None, request_id: str) -> tuple[Any, bool]:
-        """Return the last value that the gold files give a row, or None, and whether any that gave one is no review."""
+        """Return the last value that the gold files give a row, or None, and whether the row is in a sample.
+
+        It is in a sample if a file that is not a review gave it a value. It was then not picked for its low confidence.
+        """
         last_value = None
         is_in_sample = False
         first_value_by_file: dict[str, Any] = {}

@@ -2,6 +2,9 @@
 
 `gold.py` decides which field that is. Generations are judged at once. Decisions wait until the reading of their gold
 values has been chosen.
+
+A gold value is a row's known right answer. A reading is one way in which it may name an option, such as by its text or
+by its position. A reading explains a value if the value names an option in it.
 """
 
 from collections.abc import Sequence
@@ -82,7 +85,8 @@ class FieldRows:
         is_seen = np.array([cell.is_seen for cell in source.cells])[source.cell_of_row]
         is_decision = has_value(table["kind"], "decision")
 
-        self.question.fields.add(self.name.removeprefix("_") if self.name in _INTERNAL_FIELDS else self.name)
+        shown_name = self.name.removeprefix("_") if self.name in _INTERNAL_FIELDS else self.name
+        self.question.fields.add(shown_name)
         self.question.errors += int((has_gold & has_value(table["status"], "error")).sum())
         self.question.stale += int((has_gold & has_value(table["status"], STALE)).sum())
         self.question.seen += int((is_answered & is_seen).sum())
@@ -97,6 +101,13 @@ class FieldRows:
 
         # Seen rows are never judged, but their values still show how the others are to be read.
         decision_rows = np.flatnonzero(is_answered & is_decision)
+        self._add_decisions(source, decision_rows, is_seen, is_from_review)
+
+    def _add_decisions(
+        self, source: QuestionTable, decision_rows: np.ndarray, is_seen: np.ndarray, is_from_review: bool
+    ) -> None:
+        """Add these rows to `unread`, in blocks with one type and one number of options. Seen rows are kept apart."""
+        table = source.table
         num_options = lengths_of(column_of(table, "choices"))
         is_multi_label = has_value(table["type"], MULTI_LABEL)
         for group in grouped(num_options[decision_rows], is_multi_label[decision_rows], is_seen[decision_rows]):

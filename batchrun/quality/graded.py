@@ -1,5 +1,8 @@
 """Holds the rows that have a gold value, in blocks of columns.
 
+A gold value is a row's known right answer. A decision is an answer that is chosen among options. It has one part, or
+for a multi-label question one for each label. A review is a person's labelling of the least confident rows.
+
 `gold.py` makes these blocks, and metrics, calibration and the report read them. A question's blocks are never joined,
 since that would copy them all.
 """
@@ -112,7 +115,7 @@ class Question:
         self.unmatched_examples = list(distinct_examples)[:MAX_UNMATCHED_EXAMPLES]
 
     def part(self, is_from_review: bool) -> "Question":
-        """Return the rows that a review chose, or else the others."""
+        """Return a copy with only the rows that a review chose or, given False, with only the others."""
         decisions = [block for block in self.decisions if block.is_from_review == is_from_review]
         texts = [block for block in self.texts if block.is_from_review == is_from_review]
         return replace(self, decisions=decisions, texts=texts)
@@ -136,7 +139,7 @@ class Outcomes(NamedTuple):
 
 
 def without_review(questions: Questions) -> Questions:
-    """Return the gold rows that can stand for all rows."""
+    """Return the questions without the rows that a review chose, since those are no fair sample of all rows."""
     return {question_id: question.part(is_from_review=False) for question_id, question in questions.items()}
 
 

@@ -35,7 +35,8 @@ def match_of_values(reply: Any, gold: Any) -> Match:
     gold_leaves = dict(_leaves(gold, path=()))
     num_equal = sum(_is_equal(reply_leaves.get(path, _ABSENT), value) for path, value in gold_leaves.items())
     is_exact = num_equal == len(reply_leaves) == len(gold_leaves)
-    return Match(is_exact, f1=2 * num_equal / (len(reply_leaves) + len(gold_leaves)))
+    num_leaves = len(reply_leaves) + len(gold_leaves)
+    return Match(is_exact, f1=2 * num_equal / num_leaves)
 
 
 def _leaves(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, Any]]:

@@ -101,6 +101,7 @@ def _splits(pieces_and_separators: list[str], read: _ReadText, max_pieces: int) 
         if not last_piece.strip():  # A blank piece may be skipped.
             splits.update(splits_of_prefix[end - 1])
         for start in range(max(end - max_pieces, 0), end):
+            # These are the pieces from `start` up to `end`, with the separators between them.
             span = "".join(pieces_and_separators[2 * start : 2 * end - 1]).strip()
             if not span or not splits_of_prefix[start]:
                 continue

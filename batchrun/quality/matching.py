@@ -24,11 +24,11 @@ _ABSTENTION = re.compile(
     r"(?: (?:in|from) (?:text|document|passage|context))?"
 )
 _SPAN_KEYS = {"text", "answer_start", "answer_end"}  # Of an answer as SQuAD has it.
-_SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
-_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")  # The raised minus and digits.
+_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")  # A fraction in one character, such as a half.
 # The minus sign, two dashes, the fraction slash and the curly apostrophe.
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u2010": "-", "\u2013": "-", "\u2044": "/", "\u2019": "'"})
-_GSM8K_MARKER = re.compile(r"####(?=\s*[-$]*\d)")
+_GSM8K_MARKER = re.compile(r"####(?=\s*[-$]*\d)")  # Four hashes before a number.
 _BOX_OPENING = "\\boxed{"
 
 
@@ -45,7 +45,8 @@ def match_of(text: str, encoded_gold: bytes) -> Match:
     gold_structure = structure_of(gold)
     if isinstance(gold_structure, dict) and "text" not in gold_structure and "aliases" not in gold_structure:
         # The object may stand inside a sentence. One that was cut short is no object, and is wrong.
-        reply = structure_of(text[text.find("{") : text.rfind("}") + 1])
+        text_in_braces = text[text.find("{") : text.rfind("}") + 1]
+        reply = structure_of(text_in_braces)
         return _NO_MATCH if reply is None else match_of_values(reply, gold_structure)
     return _match_of_text(text, gold, acceptable)
 
@@ -114,7 +115,7 @@ def _final_answer(text: str) -> str:
     text = _GSM8K_MARKER.split(text)[-1]
     if _BOX_OPENING not in text:
         return text
-    after_opening = text.rpartition(_BOX_OPENING)[2]
+    _, _, after_opening = text.rpartition(_BOX_OPENING)
     depth = 1
     for brace in re.finditer("[{}]", after_opening):
         depth += 1 if brace[0] == "{" else -1

@@ -1,4 +1,7 @@
-"""Computes the metrics of an evaluation, such as accuracy, F1 and calibration error, from blocks of graded rows."""
+"""Computes the metrics of an evaluation, such as accuracy, F1 and calibration error, from blocks of graded rows.
+
+A graded row has a gold value, which is its known right answer. `graded.py` defines the blocks.
+"""
 
 import math
 from collections import Counter
@@ -80,7 +83,8 @@ def coverage_curve(outcomes: Outcomes, max_points: int, from_top: bool) -> list[
     all_sorted = np.sort(outcomes.confidences)
     correct_sorted = np.sort(outcomes.confidences[outcomes.is_correct])
     # This is np.unique, without the second sorted copy that it would make.
-    thresholds = all_sorted[np.append(True, all_sorted[1:] != all_sorted[:-1])]
+    differs_from_previous = np.append(True, all_sorted[1:] != all_sorted[:-1])
+    thresholds = all_sorted[differs_from_previous]
     if from_top:
         above_lowest = thresholds[1:]
         step = len(above_lowest) // max_points + 1
@@ -148,7 +152,7 @@ def _count_label_pairs(blocks: list[Decisions]) -> _LabelPairs:
     options_are_classes = _options_are_classes(blocks)
     label_pairs = _LabelPairs()
     for block in blocks:
-        row = block.row(0)  # It has the block's type, and is lent each option set in turn.
+        row = block.row(0)  # `decisions.labels` needs a row. This one serves for all, with its choices replaced.
         if options_are_classes:
             option_sets = block.option_sets.to_pylist()
             option_set_of_row = block.option_set_of_row

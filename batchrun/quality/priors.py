@@ -1,6 +1,8 @@
 """Applies the batch prior: each option's probability is divided by its mean over all of a question's rows.
 
 This takes out a model's general leaning towards some options. It needs no gold values.
+
+A question has one part, in which one option is chosen. A multi-label question has a part for each label instead.
 """
 
 import math
@@ -47,7 +49,7 @@ class Priors:
         for group, num_rows in row_counts.items():
             if num_rows >= group.num_options:
                 self._means[group] = _means_of(sums[group], num_rows)
-            else:  # Fewer rows than options would only be told to differ.
+            else:  # With fewer rows than options, a prior would only push the rows' answers apart.
                 self.num_left += num_rows
 
     def applied(self, table: pa.Table) -> pa.Table:

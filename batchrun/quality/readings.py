@@ -1,7 +1,7 @@
 """Says what one gold value may mean: the option that it names, or the texts that it accepts.
 
-A reading is one way to take a value, such as "the option's text" or "its position from 0". `ties.py` chooses the
-reading of a whole question.
+A gold value is a row's known right answer. A reading is one way to take it, such as "the option's text" or "its
+position from 0". `ties.py` chooses the reading of a whole question.
 """
 
 import contextlib
@@ -62,6 +62,7 @@ def _by_text(value: Any, choices: list[str]) -> int | None:
             names = [_folded(_marker_of(option, bare)) for option, bare in zip(choices, bare_options, strict=True)]
             value = str(value)
 
+    # A value like 1, "true" or "yes" may also name an option that says the same in another of these spellings.
     number = _as_integer(value)
     truth = _TRUTH_OF_WORD.get(folded_value, _TRUTH_OF_NUMBER.get(number))
     truth_words = [word for word, truth_of_word in _TRUTH_OF_WORD.items() if truth_of_word is truth]

@@ -143,9 +143,8 @@ class Tally:
             surest = _first_by_confidence(confidences[wrong_rows], block.rows["id"].take(wrong_rows), "descending")
             for index in wrong_rows[surest].tolist():
                 row = block.row(index)
-                disputed.append(
-                    ListedRow(row, float(confidences[index]), gold=decisions.labels(row, block.gold[index]))
-                )
+                gold_labels = decisions.labels(row, block.gold[index])
+                disputed.append(ListedRow(row, float(confidences[index]), gold=gold_labels))
             disputed.sort(key=lambda listed: (listed.confidence, listed.row["id"]), reverse=True)
             del disputed[_ROWS_LISTED:]
         return disputed

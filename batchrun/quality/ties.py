@@ -1,6 +1,8 @@
 """Chooses the one reading in which all of a question's gold values are taken, or refuses a tie.
 
-A gold value of 1 may be the option "1", the first option or the second. `readings.py` has these readings.
+A gold value is a row's known right answer. A value of 1 may be the option "1", the first option or the second. Each of
+these ways to take it is a reading (`readings.py`), and a reading explains a value if it finds an option for it. A tie
+is when several readings explain equally many values.
 """
 
 from collections.abc import Sequence
@@ -75,10 +77,10 @@ def choose_reading(
     if shared and _name_same_options(blocks, shared):
         return shared[0]
 
-    meanings = " or as ".join(READING_NAMES[reading] for reading in tied)
+    reading_names = " or as ".join(READING_NAMES[reading] for reading in tied)
     flag_values = " or ".join(reading for reading in tied if reading != "flags")
     raise AmbiguousGold(
-        f"{subject} can be read as {meanings}, and those name different options; give --gold-as {flag_values}"
+        f"{subject} can be read as {reading_names}, and those name different options; give --gold-as {flag_values}"
     )
 
 

@@ -1,4 +1,7 @@
-"""How `tune` compares the strategies for asking a question: which to drop, which to choose, and the table of them.
+"""Compares the strategies for asking a question, for `batchrun tune`: which to drop, which to choose, and their table.
+
+A strategy is one way to ask, such as by the options' letters or with few-shot examples. The task's own strategy is the
+one that it has before tuning.
 
 The structs are stored beside a tuned task, where a strategy is called a way.
 """
@@ -85,7 +88,8 @@ def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray) -> float:
 
 def is_poor(is_correct: np.ndarray, leader_is_correct: np.ndarray, is_expensive: bool = False) -> bool:
     """Return whether to drop a strategy. An expensive one costs at least twice what the leader does."""
-    return lead(leader_is_correct, is_correct) >= (_DROP_EXPENSIVE_AT if is_expensive else _DROP_AT)
+    fatal_lead = _DROP_EXPENSIVE_AT if is_expensive else _DROP_AT
+    return lead(leader_is_correct, is_correct) >= fatal_lead
 
 
 def best(is_correct: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:

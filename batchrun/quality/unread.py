@@ -1,6 +1,8 @@
 """Holds decisions whose gold values wait for a reading, which is chosen only when all rows have been seen.
 
-Each distinct gold value is read in every way at once, so that the rows' metadata need not be kept.
+A gold value is a row's known right answer. A reading is one way in which it may name an option, such as by its text or
+by its position. Each distinct gold value is read in every way at once, so that the rows' metadata need not be kept.
+`gold_rows.py` calls `unread_of` for each block of rows, and `resolved` once the reading has been chosen.
 """
 
 from dataclasses import dataclass, replace
@@ -112,7 +114,8 @@ def resolved(blocks: list[Unread], reading: str) -> Question:
         )
         if len(matched_rows):
             # A block whose rows all match is not copied.
-            of_block.decisions.append(decisions.take(matched_rows) if of_block.unmatched else decisions)
+            matched = decisions.take(matched_rows) if of_block.unmatched else decisions
+            of_block.decisions.append(matched)
         question.include(of_block)
     return question
 

@@ -57,6 +57,7 @@ class _Changes(NamedTuple):
         """Return the table, whose rows are at these places, with stale rows marked and new metadata put in."""
         stale_rows = np.flatnonzero(self.is_stale[places])
         table = with_cells(table, "status", stale_rows, pa.repeat(STALE, len(stale_rows)))
+        # A place is in the sorted array if searches from the left and from the right end at different indices.
         edit_indices = self.edited_places.searchsorted(places)
         is_edited = self.edited_places.searchsorted(places, "right") > edit_indices
         edited_rows = np.flatnonzero(is_edited)
@@ -100,6 +101,7 @@ def _find_changes(results: Results, given: Mapping[str, Any]) -> _Changes:
 
     plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
     is_stale = np.ones(num_rows, bool)
+    # `plan.places` has the place of each request's stored row, or -1 if it has none.
     is_stale[plan.places[~plan.needs_answer]] = False
     edited_places = plan.places[plan.needs_metadata]
     metadata_batches = _metadata_batches(index, plan.needs_metadata)

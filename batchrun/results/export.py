@@ -1,4 +1,8 @@
-"""Carries out `batchrun export`: chooses the rows, their order and their shape, and hands them to a writer of `io`."""
+"""Carries out `batchrun export`: chooses the rows, their order and their shape, and hands them to a writer of `io`.
+
+The wide table has one row for each record of the manifest, with columns for its answers. An overlay is another output
+whose answers replace these. Corrections adjust a decision's probabilities by a batch prior and a calibration.
+"""
 
 import contextlib
 import sys
@@ -43,7 +47,7 @@ class Shape:
     calibrated: bool = True  # Whether the batch prior and the stored calibration are applied.
     overlay: OutputFolder | None = None  # An output whose answers replace this one's.
     review: int | None = None  # Export only so many rows of the wide table, the least confident.
-    gold: Gold = field(default_factory=lambda: Gold((), None))  # Rows with a gold value need no review.
+    gold: Gold = field(default_factory=lambda: Gold((), read_as=None))  # Rows with a gold value need no review.
 
 
 class _Content(NamedTuple):
@@ -98,7 +102,7 @@ def export_results(
         model_names |= overlay_results.model_names()
         outputs.append(shape.overlay)
         if target is not None:
-            overlay_results.check_target(target, None)
+            overlay_results.check_target(target, job=None)
 
     source = _Source(results, corrections, overlay)
     if shape.wide and job:
@@ -157,8 +161,8 @@ def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) 
     indexer = Indexer(job)
     index = indexer.index(WHOLE)
     scratch = _scratch_folder(target)
-    place = target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"
-    with explaining_errors(place):
+    name_in_errors = target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"
+    with explaining_errors(name_in_errors):
         wide = WideTable(source.results, index, job.on_mismatch, source.corrections, scratch, source.overlay)
     if wide.num_unanswered:
         console.warn(f"{wide.num_unanswered:,} requests have no current answer, and are marked so in the error columns")
@@ -212,6 +216,7 @@ def _ordered_tables(results: Results, job: Job | None, scratch: Path | None) -> 
     if job is None:
         return export.in_stored_order(results.folder, stored)
     # The manifest's index is given no name, so that it is freed at once.
+    # `places` has the index in `stored.current` of each request's row, or -1 if it has none.
     places = stored.places(Indexer(job).index(WHOLE).entries["key"])
     ranks = export.ranks_with_first(places[places >= 0], len(stored.current))
     return export.in_order(results.folder, stored, ranks, scratch)

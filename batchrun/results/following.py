@@ -1,7 +1,8 @@
 """Finds the rows of a job that another file is about, such as a review's labels or an overlay's answers.
 
 In a table without ids, a row's id is its position, which changes when the table is sorted. So rows are found by their
-content wherever the other file has it.
+content wherever the other file has it. A `Mention` is one row of the other file: an id, its cells, and perhaps a digest
+of the content.
 """
 
 from collections.abc import Sequence
@@ -51,7 +52,10 @@ def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool
     if has_content and not (has_ids and ids_are_own):
         matches = find_records(manifest, mentions)
         return [Followed(parsed.requests[0].id, parsed) if parsed else None for parsed in matches]
-    if not has_ids and not _digests_of_runs(job) <= {manifest.digest()}:
+    if has_ids:
+        return by_id
+    is_unchanged = _digests_of_runs(job) <= {manifest.digest()}
+    if not is_unchanged:
         raise Refusal(
             f"{source} names its rows only by their positions, and {manifest.name} has changed since it was first "
             f"run; add the column '{', '.join(shown_columns)}' to it, so that each row can be found by its text"

@@ -1,7 +1,7 @@
 """Carries out `batchrun evaluate` and `batchrun calibrate`: reads an output, and has the quality package score it.
 
 In these functions, `given` has the flags that override the latest run's, and `skips_unmatched` leaves out the gold
-values that name no option, where they might otherwise be refused.
+values (the known right answers) that name no option, where they might otherwise be refused.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -60,7 +60,8 @@ def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) 
         folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
         with _taking_turns(folder):
             copies = _save_copies(folder, rows, checked)
-            return attach(_answers(replace(private_job, output=folder.path), copies))
+            job_with_output = replace(private_job, output=folder.path)
+            return attach(_answers(job_with_output, copies))
 
 
 def _checked_task(task: Any) -> Task:
@@ -97,7 +98,7 @@ def _answers(private_job: Job, copies: _Copies) -> pa.Table:
 
     index = Indexer(private_job).index(WHOLE)
     results = Results(folder, task=private_job.task)
-    wide = WideTable(results, index, job.on_mismatch, results.corrections(), None)
+    wide = WideTable(results, index, job.on_mismatch, results.corrections(), scratch=None)
     is_partial = job.limit or job.sample or shard.count > 1
     if wide.num_unanswered and not is_partial:
         raise Refusal(
@@ -105,7 +106,7 @@ def _answers(private_job: Job, copies: _Copies) -> pa.Table:
             "give each table an output of its own"
         )
     added = pa.concat_tables(batch.select(wide.added.names) for batch in wide.tables())
-    return added.replace_schema_metadata()  # That describes the table's own columns.
+    return added.replace_schema_metadata()  # The metadata is dropped, since it describes the table's own columns.
 
 
 @contextlib.contextmanager

@@ -56,6 +56,7 @@ class Overlay:
         if job is None:
             raise Refusal(f"{under.folder.path} has no record of its run; give --manifest, with --wide")
 
+        # A record's place says which record of the output below has the same content, and is None if none has.
         places = follow(job, [record.mention for record in answered], f"--overlay {over.folder.path}")
         self._answers: dict[RowKey, _Answer] = {}
         for record, place in zip(answered, places, strict=True):
@@ -142,7 +143,7 @@ def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
     except JobError:
         manifest = None
     if manifest is None:  # Only the ids are left to go by, and `follow` refuses those that cannot be trusted.
-        return [_Answered(Mention(row["id"], {}), [row]) for row in rows]
+        return [_Answered(Mention(row["id"], cells={}), [row]) for row in rows]
     return list(_with_current_answers(manifest, rows, over))
 
 

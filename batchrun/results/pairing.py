@@ -2,6 +2,9 @@
 
 A table without ids names its rows by position, and a position means nothing once the table has been sorted. Such rows
 are paired by their content, or failing that by their metadata.
+
+"Ours" is the output that is being evaluated, and "theirs" is the one of --compare. A key is a digest of a row's id and
+question id, and a place is an index into one side's rows.
 """
 
 from collections.abc import Iterator, Mapping
@@ -62,7 +65,8 @@ class Pairing:
         """Return the rows that have a partner, each under the partner's id."""
         places = look_up(self._their_keys, keys_of(table))
         has_partner = places >= 0
-        return with_column(table.filter(pa.array(has_partner)), "id", self._our_ids.take(places[has_partner]))
+        partner_ids = self._our_ids.take(places[has_partner])
+        return with_column(table.filter(pa.array(has_partner)), "id", partner_ids)
 
 
 def pairing_of(ours: Results, theirs: Results, given: Mapping[str, Any]) -> Pairing | None:
@@ -213,7 +217,8 @@ def _is_same_order(ours: _Rows, theirs: _Rows, field: str) -> bool:
 
 def _has_varied_metadata(rows: _Rows) -> bool:
     """Return whether the metadata differs between records, and not just between one record's questions."""
-    most_questions = pc.max(pc.value_counts(rows.ids).field("counts")).as_py()
+    questions_per_record = pc.value_counts(rows.ids).field("counts")
+    most_questions = pc.max(questions_per_record).as_py()
     if len(np.unique(rows.digests["metadata"])) > most_questions:
         return True
     return bool(pc.count_distinct(rows.ids).as_py() == 1)  # A single record cannot be mistaken for another.

@@ -1,5 +1,8 @@
 """Makes the table that a second pass reads from the results of a first.
 
+A second pass is a job whose manifest is another job's output. It reads that output as the wide table, which has one row
+for each record with columns for its answers. The gaps are the requests that the first pass has not answered.
+
 `jobs/inputs.py` imports this module for every job, so what reads results is imported only once it is needed.
 """
 
@@ -45,7 +48,7 @@ def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Cal
     state = [*folder.parts().values(), calibration_stamp, manifest.stamps(), job.reading]
     write = partial(_write_table, folder=folder, job=job, manifest=manifest, by_sample=by_sample)
     try:
-        table_folder = cached(cache_key, [__version__, state, job.allow_errors], write)
+        table_folder = cached(cache_key, version=[__version__, state, job.allow_errors], fill=write)
     except OSError as error:
         raise JobError(
             f"cannot copy the rows of {folder.path} to the cache: {error.strerror or error}; "

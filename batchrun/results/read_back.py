@@ -25,6 +25,7 @@ _BATCH_SIZE = 4096
 _MAX_CELL_CHARACTERS = 1 << 30
 
 # We quote all text and every empty cell, which spreadsheets and libraries do not when they save a file again.
+# A cell is thus quoted text, a number, a boolean, or a float that is not finite.
 _CSV_CELL = r'(?:"[^"]*")+|[-+.0-9eE]+|True|False|nan|-?inf'
 _CSV_ROW = re.compile(rf"(?:{_CSV_CELL})(?:,(?:{_CSV_CELL}))*\r\n")
 

@@ -41,7 +41,7 @@ def write_report(
     from batchrun.quality.report import page, sections_of  # Imports jinja2.
 
     results = Results(folder, task=given.get("task"))
-    results.check_target(target, None)
+    results.check_target(target, job=None)
     tally = Tally(results.corrections(is_calibrated))
     configure_gold(gold, folder, given)
     tables = tally.counting(tables_to_grade(results, given, with_priors=is_calibrated))
@@ -53,6 +53,7 @@ def write_report(
         "identities": folder.identities(),
         "tuning": _tuning(results),
     }
+    # Doubts are the least confident rows. Disputes are those where the model is surest of another answer than the gold.
     listed_rows = {"doubts": tally.doubts(questions), "disputes": tally.disputes(questions)}
     keys = [row.key for rows in listed_rows.values() for row in rows]
     hash_prefixes = {key: origin.hash_prefix for key, origin in zip(keys, results.origins(keys), strict=True)}
@@ -105,7 +106,8 @@ def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> d
         if job is None:
             return {}
         index = Indexer(job).index(WHOLE)
-        is_listed = look_up(np.sort(keys_for(hash_prefixes)), index.entries["key"]) >= 0
+        listed_keys = np.sort(keys_for(hash_prefixes))
+        is_listed = look_up(listed_keys, index.entries["key"]) >= 0
         requests = [request for _, request in index.requests(is_listed)]
     except JobError as error:
         console.warn(f"the report will not show the rows' texts: {error}")

@@ -1,6 +1,10 @@
 """Opens an output for reading: its current rows, the runs that made them, and the corrections to their probabilities.
 
 Every command that reads results starts from `Results`.
+
+There are two corrections. A batch prior divides each option's probability by its mean over a question's rows. A
+calibration has a fit for each question: a temperature and a review threshold. A fit keeps some of the rows that it was
+made from, its witnesses, to notice when the answers have been replaced.
 """
 
 from collections.abc import Iterator
@@ -122,7 +126,7 @@ class Results:
         """Store a calibration, after noting in each fit what it was fitted on, by which it is later found outdated."""
         for fit in calibration.fits:
             fit.with_prior = self._questions_with_prior(fit)
-            keys = [witness[:2] for witness in fit.witnesses]
+            keys = [(request_id, question_id) for request_id, question_id, _, _ in fit.witnesses]
             fit.witnesses = [(*key, *origin) for key, origin in zip(keys, self.origins(keys), strict=True)]
         self.folder.write_json(self._calibration_file, msgspec.to_builtins(calibration))
 

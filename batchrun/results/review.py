@@ -1,4 +1,8 @@
-"""Picks the rows most worth a person's label for `export --review`, and reads those labels back for --gold-file."""
+"""Picks the rows most worth a person's label for `export --review`, and reads those labels back for --gold-file.
+
+A review is a selection from the wide table, which has one row for each record with columns for its answers. A gold
+value is a row's known right answer.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -120,7 +124,7 @@ def _content_digests(index: ManifestIndex, is_chosen: np.ndarray) -> dict[str, s
 
 
 def gold_columns_of(task: Task | None) -> set[str]:
-    """Return the folded names of the columns from which a task's questions take their gold values."""
+    """Return the lower-case names of the columns from which a task's questions take their gold values."""
     questions = task.questions.values() if task else ()
     sources = [question.gold for question in questions if question.gold is not None]
     if not sources:
@@ -142,7 +146,7 @@ def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:
         is_review = any(REVIEW_ID in mention.cells for mention in mentions)
         places = follow(job, mentions, f"--gold-file {path}", ids_are_own=not is_review)
         for mention, place in zip(mentions, places, strict=True):
-            # No row has the second kind of id, so the label is counted as one that was not used.
+            # A label whose row was not found gets an id that no row has, so it is counted as one that was not used.
             request_id = place.id if place else f"{mention.id}, whose text has changed, gone or been left out"
             rows_by_id.setdefault(request_id, []).append(mention.cells | {SOURCE_FILE: str(path)})
     return rows_by_id

@@ -1,4 +1,7 @@
-"""The samples of requests with `n` above 1: as lists in the wide table, and as one row for each."""
+"""Lays out the samples of requests with `n` above 1: as lists in the wide table, or as one row for each sample.
+
+The wide table (`wide.py`) has one row for each record of the manifest. A cell is a value that one answer adds to it.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -68,7 +71,10 @@ class SampleTable:
         self.schema = pa.schema(fields, wide_schema.metadata)
 
     def tables(self, batches: Iterator[WideBatch]) -> Iterator[pa.Table]:
-        """Yield no row for a record that the first pass did not answer, and one for a record with only errors."""
+        """Yield each batch with one row for each sample.
+
+        A record that was not answered gets no row, and a record with only errors gets one.
+        """
         for table, request_ids in batches:
             num_samples = request_ids.is_valid().to_numpy().astype(np.int64)
             for name in self._list_columns.values():

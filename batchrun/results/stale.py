@@ -1,4 +1,8 @@
-"""Keeps an unfinished job's earlier answers from passing for current ones in an export."""
+"""Keeps an unfinished job's earlier answers from passing for current ones in an export.
+
+A stored row is stale if its request has changed since, or if another model answered it. A key is a digest of a row's id
+and question id.
+"""
 
 from collections.abc import Iterator
 

@@ -23,6 +23,7 @@ _REPORT_TAIL_BYTES = 16
 
 _OPENAI_COLUMNS = ["id", "custom_id", "response", "error"]
 _RESULT_COLUMNS = {*SCHEMA.names, "confidence", "needs_review", "answered_by"}
+# A column that the wide table adds to the manifest's own, such as topic_label for the question "topic".
 _ANSWER_COLUMN = re.compile(
     r"(?P<question>.+?)_(labels?|confidence|expected|texts?|truncated|read_share|chunk|needs_review|reasoning"
     r"|answered_by|error|reviewed)",
@@ -31,6 +32,7 @@ _ANSWER_COLUMN = re.compile(
 # Two rows that agree in these hold the same answers to the same input.
 _IDENTIFYING_COLUMN = re.compile(rf"id|{REVIEW_ID}|created_at|probabilities|.*_confidence|.*_answered_by", re.DOTALL)
 _LABEL_COLUMN = re.compile(r"choice|labels|.*_labels?", re.DOTALL)
+# A new calibration changes these, so a difference in them is no sign of editing.
 _CALIBRATED_COLUMN = re.compile(r"calibrated|(.*_)?needs_review", re.DOTALL)
 
 
@@ -116,8 +118,11 @@ def _added_to_wide_table(old_columns: list[str], new_columns: list[str], questio
     """Return the columns of an old wide table that are neither ours nor the manifest's."""
     answer_columns = [name for name in old_columns if _is_answer_column(name, questions, old_columns)]
     is_new_wide = _questions_in(new_columns) and not _are_result_columns(new_columns)
-    # If the new export does not show the manifest's columns, they are those that come before the answers.
-    known_columns = new_columns if is_new_wide else old_columns[: old_columns.index(answer_columns[0])]
+    if is_new_wide:
+        known_columns = new_columns
+    else:  # The new export does not show the manifest's columns. They are those that come before the answers.
+        first_answer_index = old_columns.index(answer_columns[0])
+        known_columns = old_columns[:first_answer_index]
     return [name for name in old_columns if name not in answer_columns and name not in known_columns]
 
 

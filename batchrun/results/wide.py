@@ -1,8 +1,11 @@
-"""The wide table, which has one row for each record of the manifest: its own columns, and some for each question.
+"""Builds the wide table, with one row for each record of the manifest: its own columns, and some for each question.
 
 It is made in two passes, since the results may be larger than memory. The first turns the stored rows into cells
 (`wide_cells.py`), and sorts these into the manifest's order. The second reads the manifest again, and joins each batch
 of its records with their cells (`wide_questions.py`).
+
+A cell is one value that an answer adds to the table, such as its label or its confidence. A form is the way in which a
+question is asked, as far as that decides its columns.
 """
 
 from collections.abc import Iterator
@@ -107,21 +110,25 @@ class WideTable:
 
         question_numbers = self._index.entries["question"]
         error_counts = np.bincount(question_numbers[plan.has_error]).tolist()
-        self.num_errors = {
-            self._questions[number].question_id: count for number, count in enumerate(error_counts) if count
-        }
+        self.num_errors: dict[str | None, int] = {}  # By question id, for the questions that have any.
+        for number, count in enumerate(error_counts):
+            if count:
+                self.num_errors[self._questions[number].question_id] = count
         for number in np.unique(question_numbers[plan.needs_answer | plan.has_error]).tolist():
             self._questions[number].cell_names.add("error")
 
-        # Unanswered requests all write to one spare place at the end, which saves a filtered copy of the positions.
+        # `plan.places` has the index of each request's row among the stored ones, and `ranks` is its inverse.
+        # Unanswered requests all write to one spare item at the end, which saves a filtered copy of the positions.
         ranks = np.full(len(results.stored.current) + 1, -1, plan.places.dtype)
-        ranks[np.where(self._is_answered, plan.places, -1)] = np.arange(len(plan.places), dtype=ranks.dtype)
+        row_of_request = np.where(self._is_answered, plan.places, -1)
+        ranks[row_of_request] = np.arange(len(plan.places), dtype=ranks.dtype)
         return ranks
 
     def _sort_cells(self, results: Results, ranks: np.ndarray) -> None:
         """Give the sorter the cells of every stored row that has a rank, and note the columns that they call for."""
         stored = results.stored
-        pieces = stored.fetch(results.folder, stored.current, None if self._overlay else SOURCE_COLUMNS)
+        columns = None if self._overlay else SOURCE_COLUMNS  # An overlay replaces whole rows, so it needs them all.
+        pieces = stored.fetch(results.folder, stored.current, columns)
         ranked_pieces = (rows.append_column("rank", pa.array(ranks[places])) for places, rows in pieces)
         for rows in in_batches(ranked_pieces):
             row_ranks = rows["rank"].to_numpy()
@@ -162,7 +169,7 @@ class WideTable:
             end_request = int(positions.searchsorted(last_position, "right"))
             requests = slice(first_request, end_request)
             is_answered = self._is_answered[requests]
-            record_rows = positions[requests] - 1 - num_records_done
+            record_rows = positions[requests] - 1 - num_records_done  # Of each request's record in this batch.
 
             # Row 0 of the cells serves all unanswered requests, and the others follow in the requests' order.
             cells = pa.concat_tables([unanswered, *sorted_cells.take(int(is_answered.sum()))])
@@ -173,14 +180,14 @@ class WideTable:
             first_request = end_request
 
     def _answer_columns(self, requests: slice, cells: pa.Table, record_rows: np.ndarray, num_records: int) -> list[Any]:
-        """Return the `added` columns of a batch. `record_rows` has the row in it of each of these requests' records."""
+        """Return the `added` columns of a batch. For each request, `record_rows` has its record's row in the batch."""
         is_answered = self._is_answered[requests]
         cell_rows = np.where(is_answered, is_answered.cumsum(), 0)
         question_numbers = self._index.entries["question"][requests]
         columns: dict[str, Any] = {}
         for members in grouped(question_numbers):
             question = self._questions[question_numbers[members[0]]]
-            rows = np.full(num_records, -1)
+            rows = np.full(num_records, -1)  # Each record's row in `cells`, or -1 if it was not asked this question.
             rows[record_rows[members]] = cell_rows[members]
             columns |= question.filled(cells, pa.array(rows, mask=rows < 0))
         for field in self.added:

@@ -1,4 +1,6 @@
-"""The cells of the wide table: what one stored row contributes to it, before `wide.py` puts that beside its record.
+"""Turns stored rows into cells: the values that an answer adds to the wide table, such as its label and confidence.
+
+The wide table has one row for each record of the manifest. `wide.py` puts the cells beside their records.
 
 A cell's name, such as "label", is the ending of its column's name. Which cells a kind of request has is said by the
 table in `core/kinds.py`.

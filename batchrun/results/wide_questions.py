@@ -1,4 +1,8 @@
-"""One question's columns in the wide table: which it has, what they are called, and how they are filled from cells."""
+"""Decides which columns a question has in the wide table and what they are called, and fills them, for `wide.py`.
+
+A cell is one value that an answer adds to the table, such as its label (`wide_cells.py`). A property is a member of an
+answer that follows a JSON schema. A form is the way in which a question is asked, as far as that decides its columns.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -134,11 +138,14 @@ class QuestionColumns:
     def _filled_sample_properties(self, answers: pa.Table, samples: pa.Array) -> dict[str, pa.Array]:
         values_by_row = []
         for request_id, texts in zip(strings_of(answers["id"]), samples.to_pylist(), strict=True):
-            values_by_row.append([self._property_values(request_id, text, None) for text in texts or ()])
+            values_by_row.append([self._property_values(request_id, text, chunk_texts=None) for text in texts or ()])
         columns = {}
         for path in self.properties:
             key = _OfEachSample(path)
-            lists = [[values.get(path) for values in row] or None for row in values_by_row]
+            lists = []
+            for values_by_sample in values_by_row:
+                sample_values = [values.get(path) for values in values_by_sample]
+                lists.append(sample_values or None)
             columns[self.names[key]] = pa.array(lists, self.types[key])
         return columns
 

@@ -1,8 +1,8 @@
 """Tells whether a stored calibration still describes an output's answers.
 
-Each fit keeps a sample of the rows that it was fitted on, its witnesses. A witness stands while its question still has
-an answer to the same request from the same model. A corrected text or two do not outdate a fit, but another question,
-scoring or model does.
+A calibration has a fit for each question, with its temperature and its review threshold. Each fit keeps a sample of the
+rows that it was fitted on, its witnesses. A witness stands while its question still has an answer to the same request
+from the same model. A corrected text or two do not outdate a fit, but another question, scoring or model does.
 """
 
 from collections import defaultdict
@@ -39,7 +39,8 @@ def witnesses_hold(fit: Fit, folder: OutputFolder, stored: StoredIndex) -> bool:
         flags_by_question[witness.question_id].append(stands)
     for flags in flags_by_question.values():
         num_lost = flags.count(False)
-        if num_lost == len(flags) or num_lost > max(_CORRECTED_TEXTS, len(flags) * _MAX_LOST_SHARE):
+        max_lost = max(_CORRECTED_TEXTS, len(flags) * _MAX_LOST_SHARE)
+        if num_lost == len(flags) or num_lost > max_lost:
             return False
     return bool(is_standing.mean() > 1 - _MAX_LOST_SHARE)
 
@@ -67,7 +68,8 @@ def _find_standing(witnesses: list[_Witness], folder: OutputFolder, stored: Stor
     for index in np.flatnonzero(~is_standing).tolist():
         lost_by_request[witnesses[index].question_id, digests[index]].append(index)
     lost_digests = np.unique(digests[~is_standing])
-    candidates = stored.current[look_up(lost_digests, stored.current["request"]) >= 0]
+    answers_lost_request = look_up(lost_digests, stored.current["request"]) >= 0
+    candidates = stored.current[answers_lost_request]
     for places, table in stored.fetch(folder, candidates, ["question_id"]):
         for entry, question_id in zip(candidates[places], strings_of(table["question_id"]), strict=True):
             for index in lost_by_request.get((question_id, entry["request"]), ()):

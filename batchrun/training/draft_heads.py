@@ -68,8 +68,9 @@ def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], 
         states.append(decoder.forward(step, engine.cache))
         for sequence in ready:
             text = sequence.task
+            # Each position's targets are a window of `num_heads` tokens, which starts after the model's own prediction.
             later_tokens = torch.tensor(text.token_ids[1:] + [_NO_TARGET] * (num_heads - 1))
-            targets.append(later_tokens.unfold(0, num_heads, 1))
+            targets.append(later_tokens.unfold(dimension=0, size=num_heads, step=1))
             is_held_out += [text.is_held_out] * sequence.num_read
             scheduler.finish(sequence)
     if all(is_held_out):
@@ -149,7 +150,9 @@ def fit(
 
 def _train(heads: _DraftHeads, examples: Examples, epochs: int, say: Callable[[str], None]) -> None:
     states, targets, is_held_out = examples
-    labels = torch.where(targets >= 0, torch.searchsorted(heads.token_ids, targets.contiguous()), _NO_TARGET)
+    # A label is a target's index among the tokens that the heads choose from.
+    target_indices = torch.searchsorted(heads.token_ids, targets.contiguous())
+    labels = torch.where(targets >= 0, target_indices, _NO_TARGET)
     training_rows = (~is_held_out).nonzero()[:, 0]
     num_steps = epochs * math.ceil(len(training_rows) / _BATCH_SIZE)
 
@@ -164,8 +167,9 @@ def _train(heads: _DraftHeads, examples: Examples, epochs: int, say: Callable[[s
         losses = []
         shuffled_rows = training_rows[torch.randperm(len(training_rows), generator=generator)]
         for rows in shuffled_rows.split(_BATCH_SIZE):
-            logits = heads.logits(states[rows])
-            loss = F.cross_entropy(logits.flatten(0, 1).float(), labels[rows].T.flatten(), ignore_index=_NO_TARGET)
+            logits = heads.logits(states[rows]).flatten(0, 1)  # [heads * rows, token_ids]
+            batch_labels = labels[rows].T.flatten()  # [heads * rows]
+            loss = F.cross_entropy(logits.float(), batch_labels, ignore_index=_NO_TARGET)
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()

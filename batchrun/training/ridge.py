@@ -39,10 +39,10 @@ class _RidgePath:
         self._mean = states.mean(axis=0)
         self._std = states.std(axis=0) + _MIN_STD
         standardized = (states - self._mean) / self._std
-        # Their shapes are [rows, rank], [rank] and [rank, hidden].
-        self._left_vectors, self._singular_values, self._right_vectors = np.linalg.svd(
-            standardized, full_matrices=False
-        )
+        left_vectors, singular_values, right_vectors = np.linalg.svd(standardized, full_matrices=False)
+        self._left_vectors = left_vectors  # [rows, rank]
+        self._singular_values = singular_values  # [rank]
+        self._right_vectors = right_vectors  # [rank, hidden]
 
     def held_out_scores(self, strength: float, folds: np.ndarray) -> np.ndarray:
         """Return what each row would score had its fold been left out, as [rows, options].
@@ -89,9 +89,11 @@ def fit(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarr
     targets = np.eye(num_options)[gold]
     folds = _folds_of(groups)
     paths = [_RidgePath(states[:, layer], targets) for layer in range(states.shape[1])]
-    # The scores are [layers, strengths, rows, options], and their squared errors [layers, strengths].
-    scores = np.array([[path.held_out_scores(strength, folds) for strength in _STRENGTHS] for path in paths])
-    errors = ((scores - targets) ** 2).sum(axis=(2, 3))
+    scores_by_layer = []
+    for path in paths:
+        scores_by_layer.append([path.held_out_scores(strength, folds) for strength in _STRENGTHS])
+    scores = np.array(scores_by_layer)  # [layers, strengths, rows, options]
+    errors = ((scores - targets) ** 2).sum(axis=(2, 3))  # [layers, strengths]
 
     is_good_layer = errors.min(axis=1) <= _ERROR_TOLERANCE * errors.min()
     layer = int(np.argmax(is_good_layer))  # The first of them.

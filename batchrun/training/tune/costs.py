@@ -1,4 +1,7 @@
-"""Estimates from their prompts how many tokens the strategies take for a row, before any of them runs."""
+"""Estimates from their prompts how many tokens the strategies take for a row, before any of them runs.
+
+A strategy is one way to ask a question. A trial runs one strategy, and a contest holds the trials of one question.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,9 +22,9 @@ def estimate_costs(contests: list[Contest], renderer: Renderer) -> None:
     for contest in contests:
         for trial in contest.live:
             by_strategy[trial.strategy.name].append((contest, trial))
-    for entries in by_strategy.values():
+    for contests_and_trials in by_strategy.values():
         prompts_by_trial = {}
-        for contest, trial in entries:
+        for contest, trial in contests_and_trials:
             try:
                 prompts_by_trial[trial] = trial.sample_prompts(renderer)
             except RowError as error:
@@ -48,7 +51,8 @@ def _split_shared_cost(prompts_by_trial: dict[Trial, list[list[bytes]]]) -> None
     for trial, prompts_by_row in prompts_by_trial.items():
         # The first row pays for what all rows share.
         tokens_of_further_rows = tokens_alone[trial] - _distinct_tokens(prompts_by_row[0])
-        trial.prompt_tokens = share_paid * tokens_of_further_rows / max(len(prompts_by_row) - 1, 1)
+        num_further_rows = max(len(prompts_by_row) - 1, 1)
+        trial.prompt_tokens = share_paid * tokens_of_further_rows / num_further_rows
 
 
 def _distinct_tokens(prompts: Iterable[bytes]) -> int:

@@ -35,7 +35,7 @@ def write_examples(path: Path, job: Job, question_id: str, question: Question, e
     reading = replace(job.with_task(task).reading, hashes=False)
     parser = RecordParser(reading, lambda warning: None, needs_ids=False)
     rows = [_used_cells(parser, example) | {GOLD: _answer_of(example)} for example in examples]
-    wanted_queries = [parser.parse(*example.row["record"]).requests[0].query for example in examples]
+    wanted_queries = [_query_of(parser, example.row["record"]) for example in examples]
 
     file_reading = replace(reading, encoding=None, header=None, table=None)  # These describe the manifest.
     # A template may add two cells of a CSV file, but not two texts of a JSON file.
@@ -43,10 +43,16 @@ def write_examples(path: Path, job: Job, question_id: str, question: Question, e
     for candidate_rows in (rows, rows_with_numbers):
         path.write_bytes(_encode_lines(candidate_rows))
         written = Manifest([path], file_reading, lambda warning: None)
-        queries = [written.parser.parse(*record).requests[0].query for record in written.records()]
+        queries = [_query_of(written.parser, record) for record in written.records()]
         if queries == wanted_queries:
             return True
     return False
+
+
+def _query_of(parser: RecordParser, located_record: tuple[Any, ...]) -> object:
+    """Return what the parser asks the model about a record, which is given as (source, line, position, fields)."""
+    parsed = parser.parse(*located_record)
+    return parsed.requests[0].query
 
 
 def _answer_of(example: Graded) -> Any:
@@ -75,7 +81,7 @@ def _used_cells(parser: RecordParser, example: Graded) -> Fields:
 
     def current_query() -> object:
         try:
-            return parser.parse(source, line, position, row).requests[0].query
+            return _query_of(parser, (source, line, position, row))
         except Refusal:
             return None
 

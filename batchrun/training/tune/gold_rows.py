@@ -1,4 +1,7 @@
-"""The rows of a manifest that have a gold value for a question, on which its strategies are compared."""
+"""Finds the rows of a manifest that have a gold value, a known right answer. `batchrun tune` compares on these.
+
+Some of a question's gold rows are set apart as few-shot examples, and the others are judged.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -49,7 +52,7 @@ class GoldRows:
         """`reads_files` says that the rows name files, which a file of few-shot examples could not carry."""
         self.question_id = question_id
         self.question = question
-        self.graded = sorted(graded, key=lambda row: (_group_of(row.row["query"]), row.key[0]))
+        self.graded = sorted(graded, key=_shuffled_order)
         self.queries: list[Query] = [row.row["query"] for row in self.graded]
         self.groups = np.array([_group_of(query) for query in self.queries])  # [rows], equal for the same document.
         self.has_fixed_options = question.choices is not None
@@ -87,6 +90,11 @@ def _choose_examples(question: Question, graded: list[Graded]) -> list[Graded]:
         return []
     chosen = balanced(map(example_of, graded), n=count)
     return [rows_by_digest[example.query.input_digest] for example in chosen]
+
+
+def _shuffled_order(graded: Graded) -> tuple[str, str]:
+    """Return a sort key that orders rows by their document's hash, and then by their id."""
+    return _group_of(graded.row["query"]), graded.row["id"]
 
 
 def _group_of(query: Query) -> str:

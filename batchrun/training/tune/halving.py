@@ -1,4 +1,9 @@
-"""Successive halving among one question's strategies: those that fall behind get no further rows."""
+"""Runs successive halving among one question's strategies: those that fall behind get no further rows.
+
+A strategy is one way to ask the question, and the task's own is the one that it has before tuning. A trial runs one
+strategy on rows with known answers. It is scored in several variants: as it is, with a batch prior, and with a linear
+probe. `tuner.py` drives the rounds.
+"""
 
 from pathlib import Path
 
@@ -49,7 +54,8 @@ class Contest:
         All get about as many tokens, so a cheap strategy soon sets the mark.
         """
         pace = self.own.likely_tokens / trial.likely_tokens
-        return round(num_own_rows * min(max(pace, _MIN_PACE), _MAX_PACE))
+        bounded_pace = min(max(pace, _MIN_PACE), _MAX_PACE)
+        return round(num_own_rows * bounded_pace)
 
     def skip(self, trial: Trial, reason: str) -> None:
         """Take a trial out before it starts. If it is the task's own strategy, nothing can be compared."""
@@ -114,6 +120,7 @@ class Contest:
         return sorted(scores, key=lambda score: (-score.rows, -(score.accuracy or 0)))
 
     def _note_unlearned_options(self, probe: TrialProbe) -> None:
+        """Add a note of the options that are the answer to none of the rows that the probe was fitted on."""
         learned = {int(self.rows.graded[index].gold[0]) for index in probe.row_indices}
         options = self.rows.queries[0].choices or ()
         unlearned = [option for index, option in enumerate(options) if index not in learned]

@@ -1,4 +1,7 @@
-"""The strategies for asking a decision that are worth a trial. What users see calls them ways."""
+"""Lists the strategies that `batchrun tune` tries for a decision, which is a question with options to choose from.
+
+A strategy is one way to ask, such as by the options' letters or with few-shot examples. Messages call it a way.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,9 +33,9 @@ def task_of(job: Job) -> Task:
 
 
 def without_fits(job: Job) -> Job:
-    """Return the job with a task that can be read whatever its linear probes were fitted on.
+    """Return the job without its task's linear probes, which may have been fitted on another model.
 
-    Each of its decisions says itself how it is asked, so that one can be asked in another way than the others.
+    The settings of the strategy move from the job into each decision, so that each can be asked in its own way.
     """
     task = task_of(job)
     job_settings = {name: job.defaults[name] for name in _STRATEGY_SETTINGS if name in job.defaults}
@@ -75,7 +78,7 @@ def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strate
 
 
 def _with_own_strategy(question: Question, job_settings: Fields) -> Question:
-    """Return a decision with the settings by which the job would ask it as its own."""
+    """Return a decision with the job's settings of the strategy copied into it, wherever it has none of its own."""
     if not question.has_choices:
         return question
     settings = dict(job_settings)

@@ -1,4 +1,9 @@
-"""Runs one strategy on a question's gold rows, and scores it as it is, with a batch prior, and with a linear probe."""
+"""Runs one strategy on a question's gold rows, and scores it as it is, with a batch prior, and with a linear probe.
+
+A strategy is one way to ask a question, and gold rows are those whose right answer is known. A batch prior divides each
+option's probability by its mean over the rows. A linear probe predicts the option from a hidden state. A question has
+one part in which an option is chosen, or one for each label if it is multi-label.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -138,6 +143,7 @@ class Trial:
         """Score the variants on the rows answered so far, but for the examples. An error counts as a wrong answer."""
         answers = {index: outcome for index, outcome in enumerate(self.answers) if isinstance(outcome, Answer)}
         generated_tokens = sum(answer.generated_tokens for answer in answers.values())
+        # Reasoning counts twice, since it is written and then read again.
         tokens = self.prompt_tokens + 2 * generated_tokens / len(self.answers)
         self.variants = [
             self._variant(addition, predictions, tokens, num_layers)
@@ -164,11 +170,14 @@ class Trial:
         return {PLAIN: plain, WITH_PRIOR: corrected}
 
     def _variant(self, addition: str, predictions: Predictions, tokens: float, num_layers: int) -> Variant:
+        """Score the predictions on the answered rows that are not few-shot examples."""
         graded = self.rows.graded
         judged = np.flatnonzero(~self.rows.is_example[: len(self.answers)]).tolist()
-        is_correct = np.array(
-            [index in predictions and (predictions[index] == graded[index].gold).all() for index in judged]
-        )
+        verdicts = []
+        for index in judged:
+            has_prediction = index in predictions
+            verdicts.append(has_prediction and (predictions[index] == graded[index].gold).all())
+        is_correct = np.array(verdicts)
         name = f"{self.strategy.name}, {addition}" if addition else self.strategy.name
         return Variant(self, addition, is_correct, score_of(name, is_correct, tokens, num_layers))
 
@@ -190,16 +199,23 @@ class Trial:
             return None
         gold = np.array([rows.graded[index].gold for index in row_indices])  # [rows, parts]
         num_options = 2 if rows.is_multi_label else len(rows.queries[0].choices or ())
-        return _TrainingSet(row_indices, np.array(states), gold.ravel(), num_options, groups.repeat(gold.shape[1]))
+        num_parts = gold.shape[1]
+        return _TrainingSet(
+            row_indices=row_indices,
+            states=np.array(states),
+            gold=gold.ravel(),
+            num_options=num_options,
+            groups=groups.repeat(num_parts),
+        )
 
     def _fit_probe(self, training_set: _TrainingSet) -> tuple[TrialProbe, Predictions]:
         """Return the probe that all the rows give, and each row's prediction by one that was fitted without it."""
         row_indices, states, gold, num_options, groups = training_set
         held_out = ridge.cross_validated(states, gold, num_options, groups).reshape(len(row_indices), -1)
         fitted = ridge.fit(states, gold, num_options, groups)
-        return TrialProbe(fitted, self._depths[fitted.layer], row_indices), dict(
-            zip(row_indices, held_out, strict=True)
-        )
+        probe = TrialProbe(fitted, depth=self._depths[fitted.layer], row_indices=row_indices)
+        predictions = dict(zip(row_indices, held_out, strict=True))
+        return probe, predictions
 
 
 def _predictions_in(table: pa.Table, row_indices: list[int]) -> Predictions:

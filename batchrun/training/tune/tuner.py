@@ -1,4 +1,8 @@
-"""Tunes a task: runs every question's strategies on more and more gold rows, and writes a task with the winners."""
+"""Tunes a task: runs every question's strategies on more and more gold rows, and writes a task with the winners.
+
+A strategy is one way to ask a question, and gold rows are those whose right answer is known. A trial runs one strategy,
+and a contest holds the trials of one question. Messages call a strategy a way, and a linear probe a head.
+"""
 
 import tempfile
 import time
@@ -52,12 +56,12 @@ def tune_task(
     job = without_fits(job)
     rows_by_question, comparisons = _find_gold_rows(job, gold, skips_unmatched)
 
-    load_config = load_config_for(job, None)
+    load_config = load_config_for(job, folder=None)
     engine = spec_of(job.engine)
     config = read_config(load_config.checkpoint, engine.runs_own_networks)
     depths: tuple[int, ...] = ()
     if supports(config, Feature.HIDDEN_STATES):
-        depths = tuple(sorted({max(config.num_layers * sixths // 6, 1) for sixths in _PROBE_SIXTHS}))
+        depths = _probe_depths(config.num_layers)
     elif engine.runs_own_networks:
         console.warn(f"no head is tried, since {config.family} takes the general path")
     else:
@@ -81,6 +85,12 @@ def tune_task(
     return tuning
 
 
+def _probe_depths(num_layers: int) -> tuple[int, ...]:
+    """Return the distinct numbers of layers after which a linear probe is tried, in rising order."""
+    depths = {max(num_layers * sixths // 6, 1) for sixths in _PROBE_SIXTHS}
+    return tuple(sorted(depths))
+
+
 def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
     """Return the gold rows of the questions that can be tuned, and a comparison to fill in for every question."""
     task = task_of(job)
@@ -89,7 +99,8 @@ def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[G
     comparisons = {}
     for question_id, question in task.questions.items():
         labelled = labelled_by_question.get(question_id or None, Labelled())
-        compared = comparisons[question_id] = Compared(question_id or None)
+        compared = Compared(question_id or None)
+        comparisons[question_id] = compared
         if not skips_unmatched:
             refuse_unreadable({question_id: labelled.question})
         num_unusable = labelled.question.unmatched + labelled.question.errors
@@ -104,8 +115,9 @@ def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[G
         elif num_rows < _MIN_GOLD_ROWS:
             compared.note = f"left as it is, since it has {num_rows} gold rows of {_MIN_GOLD_ROWS} needed"
         else:
-            first_source = labelled.decisions[0].row["record"][0]
-            reads_files = task.reads_files or bool(first_source.implied)  # The latter is a folder of documents.
+            first_source, _, _, _ = labelled.decisions[0].row["record"]
+            is_folder_of_documents = bool(first_source.implied)
+            reads_files = task.reads_files or is_folder_of_documents
             tunable.append(GoldRows(question_id, question, list(labelled.decisions), reads_files))
             num_reviewed = count_of(labelled.question.part(is_from_review=True).decisions)
             if num_reviewed:
@@ -132,10 +144,10 @@ def _run_contests(session: Session, contests: list[Contest], num_layers: int) ->
 def _run_round(session: Session, contests: list[Contest], num_own_rows: int) -> None:
     """Answer each trial's next rows. Requests that start alike go together, so that their prefix is computed once."""
     started = time.monotonic()
-    entries = [(contest, trial) for contest in contests for trial in contest.live]
+    live_trials = [(contest, trial) for contest in contests for trial in contest.live]
     by_document: list[tuple[str, PendingRequest]] = []
     by_trial: list[PendingRequest] = []
-    for contest, trial in entries:
+    for contest, trial in live_trials:
         pending_requests = trial.pending_requests(contest.num_rows_for(trial, num_own_rows))
         if trial.shares_documents:
             by_document += [(trial.rows.groups[pending.row_index], pending) for pending in pending_requests]
@@ -145,7 +157,7 @@ def _run_round(session: Session, contests: list[Contest], num_own_rows: int) -> 
     by_document.sort(key=lambda entry: entry[0])
     work = [pending for _, pending in by_document] + by_trial
 
-    console.say(f"trying {len(entries)} ways, with {len(work):,} requests")
+    console.say(f"trying {len(live_trials)} ways, with {len(work):,} requests")
     outcomes = session.outcomes([pending.request for pending in work])
     for pending, outcome in zip(work, outcomes, strict=True):
         pending.outcomes.append(outcome)

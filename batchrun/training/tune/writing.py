@@ -128,10 +128,11 @@ class TunedTask:
         return question
 
     def _attach(self, question_id: str, ending: str, content: bytes) -> str:
-        """Note a file to be written beside the task, and return its path, at which there is no other content."""
+        """Note a file to be written beside the task, and return its path, which holds no other content."""
         stem = self._target.stem
         if question_id:
-            stem += "." + re.sub(r"[^a-z0-9_-]+", "_", question_id.lower())[:_MAX_QUESTION_CHARACTERS]
+            safe_id = re.sub(r"[^a-z0-9_-]+", "_", question_id.lower())
+            stem += "." + safe_id[:_MAX_QUESTION_CHARACTERS]
         path = self._target.with_name(f"{stem}.{ending}")
         while self._has_other_content(path, content):
             stem += "." + hashlib.sha256(content).hexdigest()[:_DIGEST_CHARACTERS]
@@ -148,7 +149,7 @@ class TunedTask:
 def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
     """Return the probe as safetensors, with the model, the prompt and the rows that it was fitted on."""
     input_digests = [trial.rows.queries[index].input_digest for index in probe.row_indices]
-    head = ProbeFile(
+    probe_file = ProbeFile(
         weight=probe.fitted.weight,
         bias=probe.fitted.bias,
         seen=np.array(input_digests, np.uint64),
@@ -156,7 +157,7 @@ def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
         model=model,
         prompt=trial.job.attachments.prompt_digest(trial.rows.question_id),
     )
-    return head.encode()
+    return probe_file.encode()
 
 
 def _write(path: Path, content: bytes, readers: Readers) -> None:

@@ -1,4 +1,7 @@
-"""Puts together the answer of a task whose branches have all ended."""
+"""Puts together the answer of a task whose branches have all ended.
+
+A task is a submitted query, and a branch is one of its prompts or samples (see `tasks.py`). `branches.py` calls this.
+"""
 
 from batchrun.core.requests import Answer
 from batchrun.runtime.answers.evidence import best_sentences, state_scores, word_scores
@@ -36,6 +39,7 @@ class AnswerBuilder:
             task.taps |= self._taps.first_pass(branch)
 
     def build(self, task: Task) -> Answer:
+        """Return a task's answer: the columns of its kind of request, its counts, and any taps and evidence."""
         query = task.query
         settings = query.settings
         for index, branch in enumerate(task.branches):
@@ -58,7 +62,8 @@ class AnswerBuilder:
             answer.accepted_tokens = task.accepted_tokens
             answer.forward_passes = sum(branch.generation.num_passes for branch in task.branches if branch.generation)
         if settings.evidence and query.document is not None:
-            scores = [word_scores(query.document, f"{query.question} {_answer_text(task, answer)}")]
+            question_and_answer = f"{query.question} {_answer_text(task, answer)}"
+            scores = [word_scores(query.document, question_and_answer)]
             if task.state_scores is not None:
                 scores.append(task.state_scores)
             answer.evidence = best_sentences(query.document, scores, settings.evidence)
@@ -71,4 +76,5 @@ def _answer_text(task: Task, answer: Answer) -> str:
         return answer.text or ""
     query = task.query
     options = query.descriptions if query.primitive and query.descriptions else query.described_options
-    return options[answer.probabilities.index(max(answer.probabilities))]
+    likeliest = answer.probabilities.index(max(answer.probabilities))
+    return options[likeliest]

@@ -1,4 +1,9 @@
-"""A task's life in the radix tree: from a query to branches and their paths, and from their ends to an outcome."""
+"""Takes a query into the scheduler's radix tree, and out of it again as an outcome.
+
+A submitted query is a task. It has one branch for each of its prompts or samples, and each branch has a path, which is
+its sequence in the scheduler (see `tasks.py`). The engine submits queries here, and `reader.py` advances and ends their
+branches. When a task's last branch ends, its answer or its error joins `Branches.finished`.
+"""
 
 import math
 from dataclasses import replace
@@ -37,7 +42,8 @@ class Branches:
     ) -> None:
         self.unfinished: dict[int, Task] = {}  # By request id.
         self.finished: list[tuple[int, Outcome]] = []  # Until the engine returns them.
-        self.adapter_mark = marks.ADAPTED if load_config.placement else 0  # Every generated token carries it.
+        # The bit that sends a token through the LoRA adapter, if there is one. Every generated token's id carries it.
+        self.adapter_mark = marks.ADAPTED if load_config.placement else 0
         self._renderer = renderer
         self._network = network
         self._cache = cache
@@ -79,7 +85,9 @@ class Branches:
 
     def marked(self, prompt: Prompt, generated: list[int]) -> list[int]:
         """Return the ids of a prompt and of the tokens after it, with the marks of `prompts/marks.py`."""
-        adapted_from = {None: None, "full": 0, "question": prompt.prefix_length}[self._adapter_placement]
+        # The first position that goes through the adapter, by the adapter's placement.
+        first_adapted = {None: None, "full": 0, "question": prompt.prefix_length}
+        adapted_from = first_adapted[self._adapter_placement]
         return marks.marked_ids(prompt, adapted_from) + [token | self.adapter_mark for token in generated]
 
     def make_room(self) -> None:
@@ -90,7 +98,7 @@ class Branches:
     def advance(self, batch_slots: np.ndarray, is_ahead: np.ndarray) -> None:
         """Extend the paths in these batch slots with the tokens that their generations have just taken.
 
-        Those that are ahead were extended when the token was drawn, and lack only its value.
+        Where `is_ahead` is set, the path was extended with a placeholder already, and lacks only the token's value.
         """
         paths = self.scheduler.batch_slots
         batch = self.batch
@@ -120,7 +128,8 @@ class Branches:
             self._answers.observe(branch)
         self._leave_tree(branch)
         if task.num_open == 0:
-            self.finished.append((task.request_id, task.error or self._answers.build(task)))
+            outcome = task.error or self._answers.build(task)
+            self.finished.append((task.request_id, outcome))
             del self.unfinished[task.request_id]
             while task.branches:  # These reference cycles would keep its pictures until a garbage collection.
                 del task.branches.pop().path
@@ -189,7 +198,8 @@ class Branches:
         # Guidance runs a second stream, which sees only the last token of the prompt.
         unguided_ids = token_ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
 
-        # `room` is the number of tokens that the path may be extended with.
+        # `room` is the number of tokens that the path may be extended with. The request, the window, the size of the
+        # KV cache and pruning each limit it.
         room = prompt.max_tokens - len(generated) - 1  # The last token is never fed back.
         window = settings.window
         if window:
@@ -199,7 +209,7 @@ class Branches:
             room = min(room, window - len(token_ids))
         free_slots = self.scheduler.cache.slots.capacity - len(token_ids)
         if unguided_ids:
-            free_slots = (free_slots - len(unguided_ids)) // 2
+            free_slots = (free_slots - len(unguided_ids)) // 2  # Both streams grow.
         room = min(room, free_slots)
         pruning_limit = self._max_generated_in_cache(len(token_ids))
         branch.prunes = pruning_limit <= room
@@ -227,7 +237,9 @@ class Branches:
         """Raise RowError unless the cache can hold a prompt and so many generated tokens."""
         settings = query.settings
         prompt_length = len(prompt.token_ids)
-        stream_lengths = [prompt_length, 1] if settings.guidance != 1 else [prompt_length]
+        stream_lengths = [prompt_length]
+        if settings.guidance != 1:
+            stream_lengths.append(1)  # Guidance's second stream starts with one token.
 
         def slots_needed(num_new: int) -> int:
             return sum(min(length + num_new, settings.window or _NO_LIMIT) for length in stream_lengths)
@@ -238,7 +250,8 @@ class Branches:
         if slots_needed(num_generated) <= num_slots and not lacks_states:
             return
 
-        max_slots = slots_needed(min(prompt.max_tokens - 1, self._max_generated_in_cache(prompt_length)))
+        max_generated = min(prompt.max_tokens - 1, self._max_generated_in_cache(prompt_length))
+        max_slots = slots_needed(max_generated)
         needed_bytes = max_slots * self._network.slot_bytes
         state_bytes = len(stream_lengths) * self._network.state_bytes
         if state_bytes:  # Recurrent states get up to half of the cache.

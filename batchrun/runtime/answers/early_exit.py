@@ -1,6 +1,7 @@
 """Decides which rows are read at a model's early exit or a linear probe's layer, and sends the others on.
 
-To escalate a sequence is to run it through the layers after the exit as well.
+An early exit is a layer partway through the model, at which logits can already be read. To escalate a sequence is to
+run it through the layers after the exit as well. `reader.py` asks about every row that a step gives at the exit.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.kinds.kind import Reading
 from batchrun.runtime.sampling.sampler import Drawn
 from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.tree import FIRST_STAGE
 
 
 class EarlyExit:
@@ -22,7 +24,8 @@ class EarlyExit:
         self._min_confidence = np.zeros(len(branches.scheduler.batch_slots.sequences))  # By batch slot.
 
     def ends_at_exit(self, step: Step) -> bool:
-        return step.stage == 0 and self._config.exit_depth is not None
+        """Return whether the step's rows come from the early exit, and not from the last layer."""
+        return step.stage == FIRST_STAGE and self._config.exit_depth is not None
 
     def depth(self, at_exit: bool) -> int:
         """Return the number of layers that a row has been through."""
@@ -35,6 +38,7 @@ class EarlyExit:
         self._min_confidence[branch.path.batch_slot] = _min_confidence(branch)
 
     def samples_after_first_stage(self, branch: Branch) -> bool:
+        """Return whether a generation draws its tokens from the first stage, which ends at the exit if there is one."""
         return self._config.exit_depth is None or branch.task.query.settings.effort != "high"
 
     def escalate_if_needed(self, path: Path, reading: Reading | None = None) -> bool:
@@ -59,8 +63,9 @@ class EarlyExit:
         if drawn.confidence is None:
             return np.zeros(len(batch_slots), bool)
         is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[batch_slots])
-        for path in self._branches.scheduler.batch_slots.sequences[batch_slots[is_unsure]]:
-            self._branches.scheduler.deepen(path)
+        scheduler = self._branches.scheduler
+        for path in scheduler.batch_slots.sequences[batch_slots[is_unsure]]:
+            scheduler.deepen(path)
         return is_unsure
 
 

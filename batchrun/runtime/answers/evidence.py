@@ -1,4 +1,8 @@
-"""Finds the sentences of a document that best support an answer, by their words and by the model's hidden states."""
+"""Finds the sentences of a document that best support an answer, for the `evidence` setting.
+
+`word_scores` rates the sentences by their words, and `state_scores` by the model's hidden states. `assembly.py` calls
+both, and then `best_sentences`, which blends them.
+"""
 
 import math
 import re
@@ -21,6 +25,7 @@ _SENTENCE_END = re.compile(rf"\n|{_OTHER_STOPS}|{_NOT_AFTER_ABBREVIATION}{_LATIN
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Chinese characters.
 _DEVANAGARI = r"\u0900-\u0963"  # Its vowel signs do not count as word characters.
+# The first group is each overlapping pair of unspaced characters. The second is a whole word of any other script.
 _WORD = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|((?:[^\W{_UNSPACED}]|[{_DEVANAGARI}])+)")
 _STEM_LETTERS = 5
 _NO_SENTENCE = -1
@@ -43,7 +48,9 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     for end in ends:
         piece = text[start:end]
         if any(map(str.isalnum, piece)):
-            spans.append((end - len(piece.lstrip()), start + len(piece.rstrip())))
+            stripped_start = end - len(piece.lstrip())
+            stripped_end = start + len(piece.rstrip())
+            spans.append((stripped_start, stripped_end))
         start = end
     return spans
 
@@ -54,6 +61,7 @@ def words(text: str) -> set[str]:
 
 
 def _stems(text: str) -> set[str]:
+    """Return the first letters of each word, so that inflected forms match. Numbers stay whole."""
     return {word if word.isdigit() else word[:_STEM_LETTERS] for word in words(text)}
 
 
@@ -70,7 +78,11 @@ def word_scores(document: str, wanted: str) -> np.ndarray:
     """Score each sentence by the words that it shares with `wanted`. A word counts more the rarer it is."""
     sentences = _sentences(document)
     wanted_stems = _stems(wanted)
-    return np.array([math.fsum(sentences.rarity[stem] for stem in stems & wanted_stems) for stems in sentences.stems])
+    scores = []
+    for stems in sentences.stems:
+        shared_stems = stems & wanted_stems
+        scores.append(math.fsum(sentences.rarity[stem] for stem in shared_stems))
+    return np.array(scores)
 
 
 def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -> np.ndarray:
@@ -80,10 +92,12 @@ def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -
     """
     token_ends = np.array(prompt.token_ends)
     sentence_of_token, document_end = _locate_sentences(document, prompt.source, token_ends)
-    question_tokens = _tokens_between(token_ends, *_locate_question(question, prompt.source, document_end))
+    question_start, question_end = _locate_question(question, prompt.source, document_end)
+    question_tokens = _tokens_between(token_ends, question_start, question_end)
 
     # A few dimensions are huge in every token, and would make all of them alike.
-    states = F.normalize((states - states.mean(0)) / (states.std(0) + 1e-6), dim=-1)
+    states = (states - states.mean(0)) / (states.std(0) + 1e-6)
+    states = F.normalize(states, dim=-1)
     similarity = (states[question_tokens] @ states.T).cpu()  # [question tokens, prompt tokens]
     # Column 0 gathers the tokens that are in no sentence.
     columns = torch.from_numpy(sentence_of_token - _NO_SENTENCE).expand_as(similarity)
@@ -127,7 +141,8 @@ def best_sentences(document: str, scores: list[np.ndarray], count: int) -> list[
     standardised = [(kind - kind.mean()) / (kind.std() + 1e-9) for kind in scores]
     blend = np.mean(standardised, 0)
     evidence = []
-    for index in np.argsort(-blend, kind="stable")[:count]:
+    best_first = np.argsort(-blend, kind="stable")
+    for index in best_first[:count]:
         start, end = spans[index]
         evidence.append({"start": start, "end": end, "text": document[start:end], "score": float(blend[index])})
     return evidence

@@ -1,4 +1,7 @@
-"""Queries that are yet to be tokenised. Spreading that work over steps keeps a device from waiting for it."""
+"""Holds the queries that the engine has accepted and not yet tokenised.
+
+The engine tokenises a few of them between steps, so that the device never waits for all of them.
+"""
 
 import time
 from collections import deque
@@ -12,14 +15,15 @@ class Intake:
     """The engine's backlog, which it moves into the radix tree between steps."""
 
     def __init__(self, branches: Branches) -> None:
-        self.backlog: deque[tuple[int, Key, Query]] = deque()
+        self.backlog: deque[tuple[int, Key, Query]] = deque()  # Each starts with its request id.
         self._branches = branches
 
     def submit_for(self, seconds: float) -> None:
         """Add queries to the tree until the time is up, and at least one."""
         deadline = time.perf_counter() + seconds
         while self.backlog:
-            task = self._branches.submit(*self.backlog.popleft())
+            request_id, key, query = self.backlog.popleft()
+            task = self._branches.submit(request_id, key, query)
             if task.branches:
                 self._hold_back(task.branches[0].path)
             if time.perf_counter() >= deadline:
@@ -35,6 +39,7 @@ class Intake:
         """
         scheduler = self._branches.scheduler
         is_recurrent = scheduler.cache.states.capacity > 0
-        joins_held = is_recurrent and 2 * newest.num_new_tokens < newest.prompt_length
+        is_mostly_shared = 2 * newest.num_new_tokens < newest.prompt_length
+        joins_held = is_recurrent and is_mostly_shared
         if scheduler.held_from is None or not joins_held:
             scheduler.held_from = newest.serial

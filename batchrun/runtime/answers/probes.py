@@ -1,4 +1,8 @@
-"""Reads decisions with linear probes (a task's "fitted heads"), from the hidden states that the cache keeps."""
+"""Reads decisions with linear probes, which users know as a task's "fitted heads".
+
+A probe is a small linear map from the hidden state of a prompt's last token to one logit for each option. The KV cache
+keeps those states for the depths that the probes need. `reader.py` calls this in place of the model's LM head.
+"""
 
 from collections.abc import Iterable
 
@@ -37,7 +41,8 @@ class LinearProbes:
         states = self._last_states(probe, paths)
         if not probe.sha256:
             return _readings_with_states(states, paths)
-        download = Download(logits=self._products[probe.sha256](states[:, 0]))
+        product = self._products[probe.sha256]
+        download = Download(logits=product(states[:, 0]))  # A fitted probe reads one depth.
         return lambda: map(Reading, download.wait()["logits"].tolist())
 
     def _last_states(self, probe: Probe, paths: list[Path]) -> Tensor:
@@ -47,11 +52,13 @@ class LinearProbes:
         by_depth = []
         for depth in probe.depths:
             residuals = self._cache.residuals[depth]
-            by_depth.append(self._decoder.final_normed(residuals[upload(slots, residuals.device)]))
+            last_token_states = residuals[upload(slots, residuals.device)]
+            by_depth.append(self._decoder.final_normed(last_token_states))
         return torch.stack(by_depth, 1)
 
 
 def _readings_with_states(states: Tensor, paths: list[Path]) -> Readout:
+    """Launch the download of the states, and return a function that wraps each path's in a reading."""
     download = Download(states=states)
     option_counts = [len(path.task.prompt.options) for path in paths]
 

@@ -1,6 +1,10 @@
 """Turns a step's output rows into decisions and tokens: `read` launches the work, and `record` takes its results.
 
-Most rows belong to generations that are plainly decoding. These are handled as arrays, with no Python for each.
+A row is the hidden state of one token whose logits are wanted, and a path is a sequence of the scheduler's. A decision
+takes one reading from its path's rows, such as the probabilities of its options. A generation samples its next token.
+
+Most rows belong to generations that are "plainly decoding": each samples straight from its one row, with neither
+draft tokens nor guidance's second stream. These are handled as arrays, with no Python for each.
 """
 
 from collections import defaultdict
@@ -51,10 +55,11 @@ class _Routes:
 class _Pending:
     """Work that has been launched, and whose results the host has yet to take."""
 
-    at_exit: bool
+    at_exit: bool  # Whether the rows come from the model's early exit.
     decisions: list[tuple[list[Path], Readout]] = field(default_factory=list)
     sampler: Sampler | None = None
-    is_ahead: np.ndarray = field(init=False)  # For each sampled token, whether its path was extended with it unseen.
+    # For each sampled token, whether its path was extended before the host knew the token's value.
+    is_ahead: np.ndarray = field(init=False)
     states: Tensor = field(init=False)  # The rows that were sampled from, and then those that speculation verifies.
     logits: Tensor | None = None  # Of those rows, if it verifies any.
 
@@ -114,9 +119,9 @@ class Reader:
             pending.decisions.append((decisions.paths, readout))
 
         if is_plain.any() or routes.generating or routes.guided:
-            batch_slots = self._launch_sampling(
-                pending, step.batch_slots[is_plain], np.flatnonzero(is_plain), routes, rows
-            )
+            plain_batch_slots = step.batch_slots[is_plain]
+            plain_rows = np.flatnonzero(is_plain)
+            batch_slots = self._launch_sampling(pending, plain_batch_slots, plain_rows, routes, rows)
             batch.num_passes[batch_slots] += 1
             self._extend_ahead(pending, batch_slots, runs_ahead)
         if not runs_ahead:
@@ -160,12 +165,14 @@ class Reader:
                 continue
             if branch.path.companion:
                 branch.rows[path] = rows[first_row]
-                if len(branch.rows) == 2:
+                has_both_streams = len(branch.rows) == 2
+                if has_both_streams:
                     routes.guided.append(branch)
             elif branch.generation:
                 routes.generating[branch] = first_row
             else:
-                decisions = routes.decisions[branch.prompt.head or implementation_of(branch.task.query)]
+                probe_or_kind = branch.prompt.head or implementation_of(branch.task.query)
+                decisions = routes.decisions[probe_or_kind]
                 decisions.paths.append(path)
                 decisions.rows += range(first_row, first_row + path.num_read)
         return routes
@@ -191,8 +198,10 @@ class Reader:
         batch_slots = np.append(plain_batch_slots, np.array(other_batch_slots, np.int64))
         unguided_rows = np.append(plain_rows, np.array(list(routes.generating.values()), np.int64))
         states = [take_rows(rows, unguided_rows)]
-        for stream in (0, 1):
-            states += [branch.rows.pop(branch.path.with_companion[stream])[None] for branch in routes.guided]
+        for stream_index in (0, 1):  # All the guided streams, and then all their companions.
+            for branch in routes.guided:
+                stream = branch.path.with_companion[stream_index]
+                states.append(branch.rows.pop(stream)[None])
 
         num_sampled_rows = len(batch_slots) + len(routes.guided)
         draft_rows = self._speculation.rows_to_verify(routes.generating, num_sampled_rows)
@@ -202,7 +211,11 @@ class Reader:
         logits = self._network.logits(pending.states)
         pending.logits = logits if draft_rows else None
         pending.sampler = Sampler(
-            self._branches.batch, batch_slots, logits[:num_sampled_rows], self._network.head_kernels, pending.at_exit
+            self._branches.batch,
+            batch_slots,
+            logits[:num_sampled_rows],
+            self._network.head_kernels,
+            with_confidence=pending.at_exit,
         )
         return batch_slots
 
@@ -213,7 +226,8 @@ class Reader:
         pending.is_ahead = runs_ahead & (paths.room[batch_slots] > 0) & ~may_escalate
         indices = np.flatnonzero(pending.is_ahead)
         if len(indices):
-            paths.extend(batch_slots[indices], indices | marks.DRAWN | self._branches.adapter_mark)
+            placeholder_ids = indices | marks.DRAWN | self._branches.adapter_mark
+            paths.extend(batch_slots[indices], placeholder_ids)
 
     def _sample_and_take(self, batch_slots: np.ndarray, logits: Tensor) -> None:
         self._take_tokens(Sampler(self._branches.batch, batch_slots, logits, self._network.head_kernels))
@@ -224,7 +238,8 @@ class Reader:
         batch_slots = sampler.batch_slots
         drawn = sampler.wait()
         is_unsure = self._exit.escalate_unsure(batch_slots, drawn)
-        for path in self._branches.scheduler.batch_slots.sequences[batch_slots[~drawn.is_finite]]:
+        failed_batch_slots = batch_slots[~drawn.is_finite]
+        for path in self._branches.scheduler.batch_slots.sequences[failed_batch_slots]:
             batch.fail(path.batch_slot, self._not_finite_error(path.task))
 
         is_accepted = drawn.is_finite & ~is_unsure

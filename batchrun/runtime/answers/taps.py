@@ -1,4 +1,7 @@
-"""Packs a prompt's hidden states as safetensors, for --tap-layers and --pass1-logits."""
+"""Packs a prompt's hidden states as safetensors, for --tap-layers and --pass1-logits.
+
+A tap is a layer whose output is saved. `assembly.py` asks for the files while a branch still holds its KV cache slots.
+"""
 
 import torch
 from safetensors.torch import save
@@ -50,10 +53,12 @@ class Taps:
         """Return a file with the states [tokens, hidden] of some of a prompt's tokens, at each tapped layer."""
         decoder = self._decoder
         residuals = self._cache.residuals
-        states = {str(layer): residuals[layer + 1][slots[rows]] for layer in settings.tap_layers}
+        row_slots = slots[rows]
+        # `residuals[n]` is the stream after n layers, and layers are numbered from 0.
+        states = {str(layer): residuals[layer + 1][row_slots] for layer in settings.tap_layers}
         if settings.tap_norm == "final":
             states = {name: decoder.final_normed(tensor) for name, tensor in states.items()}
-        states["final"] = decoder.final_normed(residuals[decoder.config.num_layers][slots[rows]])
+        states["final"] = decoder.final_normed(residuals[decoder.config.num_layers][row_slots])
 
         tensors = {name: tensor.to("cpu", decoder.kernels.dtype) for name, tensor in states.items()}
         tensors["token_ids"] = torch.tensor(prompt.token_ids[rows])
@@ -68,7 +73,11 @@ class Taps:
         path = branch.path
         answer_ids = branch.generation.token_ids if branch.generation else [0]  # A decision is read at one position.
         slots = path.leaf.slots_before(path.prompt_length + len(answer_ids) - 1)
-        states = self._cache.residuals[decoder.config.num_layers // 2][slots[-len(answer_ids) :]]
+        read_slots = slots[-len(answer_ids) :]
+        first_pass_depth = decoder.config.num_layers // 2  # The layers of both passes are counted.
+        states = self._cache.residuals[first_pass_depth][read_slots]
         logits = decoder.logits(decoder.final_normed(states).to(decoder.kernels.dtype))
         name = content_hash(["pass1", branch.prompt.token_ids, answer_ids[:-1]])[:_NAME_LENGTH]
-        return {name: save({"pass1_logits": logits.float().cpu()}, {"first_position": str(path.prompt_length - 1)})}
+        tensors = {"pass1_logits": logits.float().cpu()}
+        metadata = {"first_position": str(path.prompt_length - 1)}
+        return {name: save(tensors, metadata)}

@@ -1,4 +1,8 @@
-"""The records of a query in progress: a Task has Branches, and each Branch has a Path in the radix tree."""
+"""The records of a query in progress: a Task has Branches, and each Branch has a Path in the radix tree.
+
+A branch ends in one of two results. A generation is the text that the model writes. A reading is what is read off the
+logits of a prompt without generating, such as the probability of each option.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +22,7 @@ from batchrun.runtime.scheduling.batch_slots import Sequence
 class Task:
     """A submitted query, and what has been gathered for its answer."""
 
-    request_id: int  # The request id under which its outcome is returned.
+    request_id: int  # Its outcome is returned under this number.
     key: tuple[str, str | None]  # Its id and question id, which seed its random streams.
     query: Query
     branches: list["Branch"] = field(default_factory=list)

@@ -1,8 +1,10 @@
 """The running generations as arrays, so that a token which ends nothing costs no Python.
 
-A generation has the same batch slot ("lane") as its sequence in the scheduler. Most tokens cannot end it, and are only
-written to that slot's buffer. The `Generation` object gets them later, all at once: when a token comes that it must
-examine, or when the buffer is full. So a Generation lags behind its batch slot, and `Batch.sync` brings it up to date.
+A generation's index in the arrays is its batch slot, the same as that of its sequence in the scheduler.
+
+Most tokens cannot end a generation, and are only written to its batch slot's buffer. The `Generation` object gets them
+later, all at once: when a token comes that it must examine, or when the buffer is full. So a Generation lags behind its
+batch slot, and `Batch.sync` brings it up to date.
 """
 
 import numpy as np
@@ -32,6 +34,7 @@ class Batch:
         self.is_sampled = np.zeros(num_batch_slots, bool)  # Otherwise it is greedy.
         self.adjusts_logits = np.zeros(num_batch_slots, bool)
         self.has_logprobs = np.zeros(num_batch_slots, bool)
+        # Its temperature, min-p, top-k and top-p, and the state of its stream of random numbers.
         self.filters = np.zeros((num_batch_slots, _FILTER_COLUMNS), np.float32)
         self.streams = np.zeros((num_batch_slots, _STREAM_WORDS), np.int64)
         self._has_stop = np.zeros(num_batch_slots, bool)
@@ -81,7 +84,10 @@ class Batch:
         return generation
 
     def among(self, batch_slots: np.ndarray, has_feature: np.ndarray) -> dict[int, Generation]:
-        """Return the generations with a feature, by index in `batch_slots`. `has_feature` has a flag for every slot."""
+        """Return the generations that have a feature, keyed by their index in `batch_slots`.
+
+        `has_feature` is one of this class's arrays of flags, such as `has_logprobs`.
+        """
         rows = np.flatnonzero(has_feature[batch_slots])
         generations = self.generations[batch_slots[rows]]
         return dict(zip(rows.tolist(), generations.tolist(), strict=True))
@@ -96,9 +102,8 @@ class Batch:
         self.newest[batch_slots] = tokens
         sampled_batch_slots = batch_slots[self.is_sampled[batch_slots]]
         if len(sampled_batch_slots):
-            self.streams[sampled_batch_slots] = streams.advanced(
-                self.streams[sampled_batch_slots], self._numbers_per_token
-            )
+            used_streams = self.streams[sampled_batch_slots]
+            self.streams[sampled_batch_slots] = streams.advanced(used_streams, self._numbers_per_token)
 
         num_buffered = self._num_buffered[batch_slots]
         is_buffer_full = num_buffered == self._buffer_limits[batch_slots]
@@ -111,12 +116,12 @@ class Batch:
 
     def _examine(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Have each Generation take its token itself, after those in its buffer. This costs Python for each one."""
-        for batch_slot in batch_slots[self._num_buffered[batch_slots] > 0].tolist():
+        has_buffered = self._num_buffered[batch_slots] > 0
+        for batch_slot in batch_slots[has_buffered].tolist():
             self.sync(batch_slot)
         generations = self.generations[batch_slots].tolist()
         for generation, token in zip(generations, tokens.tolist(), strict=True):
             generation.append(token)
         self.is_writing[batch_slots] = [generation.is_writing for generation in generations]
-        self._buffer_limits[batch_slots] = [
-            min(generation.num_free_tokens, _BUFFER_TOKENS) for generation in generations
-        ]
+        buffer_limits = [min(generation.num_free_tokens, _BUFFER_TOKENS) for generation in generations]
+        self._buffer_limits[batch_slots] = buffer_limits

@@ -172,7 +172,8 @@ def forbidden_tokens(
 
     # The bits are unpacked on the device, which keeps the copy small.
     shifts = torch.arange(_BITS_PER_BYTE, dtype=torch.uint8, device=device)
-    bits = (upload(mask_bytes, device, np.uint8)[..., None] >> shifts) & 1
+    packed = upload(mask_bytes, device, np.uint8)
+    bits = (packed[..., None] >> shifts) & 1  # [constraints, bytes, 8]
     return bits.flatten(1)[:, :vocab_size] == 0
 
 

@@ -1,6 +1,7 @@
 """The output of one generation: its tokens, when it ends, and the text and columns that it gives.
 
-It lives on the host, and knows nothing of how its tokens were chosen, so every engine uses it.
+It lives on the host, and knows nothing of how its tokens were chosen, so every engine uses it. A reasoning model's
+reply starts with a "thought" (`thought.py`), which is kept apart from the answer.
 """
 
 from typing import Any
@@ -33,7 +34,7 @@ class Generation:
         self.constraint = constraint
         self.repeats = Repeats(settings, prompt.token_ids) if Repeats.are_needed(settings) else None
         self.thought: Thought | None = None
-        if renderer.markers and prompt.is_thinking is not False:
+        if renderer.markers and prompt.is_thinking is not False:  # None means that the model may open a thought itself.
             self.thought = Thought(
                 renderer,
                 is_open=bool(prompt.is_thinking),
@@ -101,6 +102,7 @@ class Generation:
         """Take one token, and end the generation if that calls for it."""
         is_eos = token in self.ends and not self._closes_thought(token)
         is_stop_token = token in self.settings.stop_token_ids
+        # `is_thought` says that the token belongs to the thought, and not to the answer.
         if is_eos or is_stop_token:
             is_thought = self.is_thinking
         else:

@@ -59,7 +59,9 @@ class Repeats:
         if self._ngram_size:
             self._note_ngram(token)
         if self._presence_penalty or self._frequency_penalty:
-            self.offsets[token] = self.offsets.get(token, -self._presence_penalty) - self._frequency_penalty
+            # The presence penalty counts once, and the frequency penalty every time.
+            offset = self.offsets.get(token, -self._presence_penalty)
+            self.offsets[token] = offset - self._frequency_penalty
 
     def _note_ngram(self, token: int) -> None:
         self._context += (token,)
@@ -127,7 +129,8 @@ def _add_amounts(scores: Tensor, amounts: dict[int, dict[int, float]]) -> None:
 def _flat_indices(tokens_by_row: Mapping[int, Sequence[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's row, and its index in the flattened scores. Both reach the device in one copy."""
     token_lists = list(tokens_by_row.values())
-    rows = np.repeat(list(tokens_by_row), list(map(len, token_lists)))
+    tokens_per_row = list(map(len, token_lists))
+    rows = np.repeat(list(tokens_by_row), tokens_per_row)
     indices = rows * scores.shape[1] + np.concatenate(token_lists)
     uploaded = upload([rows, indices], scores.device)
     return uploaded[0], uploaded[1]

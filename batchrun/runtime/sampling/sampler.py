@@ -2,6 +2,9 @@
 
 Making a `Sampler` only launches work, and never waits for the device. `Sampler.wait` then fetches the results, so the
 engine can launch the next step in between.
+
+A batch slot is a running generation's index in the arrays of `Batch`. "Logits" are the model's own, and "scores" are
+what guidance, penalties and constraints have made of them.
 """
 
 from typing import NamedTuple
@@ -168,9 +171,10 @@ class Sampler:
             return
         self._top_logprob_counts = {row: generation.settings.logprobs or 0 for row, generation in generations.items()}
         rows = list(generations)
-        logprobs = _sanitized(take_rows(raw_logits, rows).float()).log_softmax(-1)
+        logits = take_rows(raw_logits, rows).float()
+        logprobs = _sanitized(logits).log_softmax(-1)
 
-        # Which of two equal ones comes first depends on how many are taken, so that is not left to the batch.
+        # The order of ties in `topk` depends on how many are taken. A fixed number makes it the same in any batch.
         num_top = MOST_LOGPROBS if any(self._top_logprob_counts.values()) else 0
         top = logprobs.topk(min(num_top, logprobs.shape[1]))
         chosen_tokens = take_rows(self.tokens, rows)

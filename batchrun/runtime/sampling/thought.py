@@ -137,7 +137,7 @@ class Thought:
         """Follow the header that is expected. Return whether the tokens so far are its own, and not the answer's."""
         written = self._text_outside_thought()
         header = self._header.strip()
-        stem = _LAST_TAG.sub("", header)
+        stem = _LAST_TAG.sub("", header)  # The header without its last tag.
         last_tag = header.removeprefix(stem)
         # gpt-oss may put more before its header's last tag, such as the answer's format.
         may_be_extended = bool(stem and last_tag) and written.startswith(stem)

@@ -1,11 +1,15 @@
 """The scheduler's sequences, and the batch slots of those that are running.
 
-A `Sequence` is a path through the radix tree. While it runs it also has a batch slot, which is its index in the arrays of
-`BatchSlots`. A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no sequence
-or radix node. So the node that holds a sequence's newest token, its tail, lags behind the arrays:
+A `Sequence` is a path through the radix tree. While it runs it also has a batch slot, which is its index in the arrays
+of `BatchSlots`. "Slot" alone means something else: one token's room in the KV cache.
+
+A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no sequence or radix node.
+So the node that holds a sequence's newest token, its tail, lags behind the arrays:
 
 - `BatchSlots.sync` brings the tail up to date from the arrays. Call it before reading or changing the tail.
 - `BatchSlots.note_tail` brings the arrays up to date from the tail. Call it after changing the tail.
+
+Classifier-free guidance runs two sequences, or "streams", for one generation. The second is the first's companion.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +19,7 @@ import numpy as np
 
 from batchrun.runtime.scheduling.layout import NO_NODE, PATH_FIELDS, PATH_LENGTH, PATH_SLOT, Work, path_to
 from batchrun.runtime.scheduling.step import NO_PARENT, NO_STATE
-from batchrun.runtime.scheduling.tree import RadixNode
+from batchrun.runtime.scheduling.tree import FIRST_STAGE, RadixNode
 
 Task = TypeVar("Task")
 NO_BATCH_SLOT = -1
@@ -124,9 +128,10 @@ class BatchSlots(Generic[Task]):
         """Return a sequence's tail, with all its tokens. The prompt must be computed, and the newest token known."""
         tail = sequence.tail
         batch_slot = sequence.batch_slot
-        tail.tokens += self._token_ids[tail.spare_slots.start : self._next_slots[batch_slot]].tolist()
+        new_token_ids = self._token_ids[tail.spare_slots.start : self._next_slots[batch_slot]]
+        tail.tokens += new_token_ids.tolist()
         num_uncomputed = 1 if self.is_due[batch_slot] else 0
-        tail.num_computed[0] = len(tail.tokens) - num_uncomputed
+        tail.num_computed[FIRST_STAGE] = len(tail.tokens) - num_uncomputed
         return tail
 
     def note_tail(self, sequence: Sequence[Task]) -> None:
@@ -221,10 +226,11 @@ class BatchSlots(Generic[Task]):
     def _note_path(self, sequence: Sequence[Task]) -> None:
         """Store the path to a sequence's tail. The tail's length is left for `take_due` to fill in."""
         batch_slot = sequence.batch_slot
-        path = path_to(sequence.tail, 0)
+        path = path_to(sequence.tail, length=0)
         depth = len(path) // PATH_FIELDS
         self._depths[batch_slot] = depth
         if depth > self._paths.shape[1]:
+            # Every batch slot gets room for `depth` more nodes.
             self._paths = np.pad(self._paths, [(0, 0), (0, depth), (0, 0)], constant_values=NO_NODE)
         padding = [NO_NODE] * (self._paths[batch_slot].size - len(path))
         self._paths[batch_slot].flat = path + padding

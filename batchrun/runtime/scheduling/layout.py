@@ -1,4 +1,4 @@
-"""Builds a Step from the radix nodes that compute tokens in it.
+"""Builds a Step from the radix nodes that compute tokens in it. `step.py` explains its rows, segments and spans.
 
 Each such node is described by its path: the slot, position and length of every node from the root down to it. Sorting
 the paths puts the rows in depth-first order, and the nodes that neighbouring paths have in common become the segments.
@@ -34,7 +34,7 @@ NO_NODE = -1
 class Work(NamedTuple):
     """Radix nodes that compute tokens in a step, in any order."""
 
-    nodes: np.ndarray  # [nodes], of Run objects.
+    nodes: np.ndarray  # [nodes], of RadixNode objects.
     paths: np.ndarray  # [nodes, depth, PATH_FIELDS]: from the root down to the node itself, and then NO_NODE.
     counts: np.ndarray  # [nodes]: how many tokens are computed. They are the last of the path.
     links: np.ndarray  # [nodes, 3]: a Span's source, target and parent. The parent is an index among these nodes.
@@ -47,7 +47,7 @@ def path_to(node: RadixNode, length: int) -> list[int]:
     for member in node.lineage():
         assert member.slot is not None
         num_tokens = length if member is node else len(member.tokens)
-        # The keys that pruning has kept stand right before the newest, as far as masks can tell.
+        # For attention's masks, the keys that pruning has kept count as the ones right before the newest.
         position = member.position + member.num_pruned
         backwards += (num_tokens, position, member.slot)
     return backwards[::-1]
@@ -68,7 +68,8 @@ def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int
         return Step(stage=stage)
 
     # A node's first slot identifies it, and a path sorts before those that go on from it. So this order is depth first.
-    order = np.lexsort(work.paths[:, ::-1, PATH_SLOT].T)
+    sort_keys = work.paths[:, ::-1, PATH_SLOT].T  # The root's end comes last, since lexsort's main key is its last.
+    order = np.lexsort(sort_keys)
     span_of_node = order.argsort()
 
     # One entry for each span.
@@ -76,7 +77,8 @@ def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int
     span_sizes = work.counts[order]
     span_ends = span_sizes.cumsum()
     depths = (paths[:, :, PATH_SLOT] != NO_NODE).sum(1)
-    node_slots, node_positions, node_lengths = paths[np.arange(len(paths)), depths - 1].T
+    last_nodes = paths[np.arange(len(paths)), depths - 1]
+    node_slots, node_positions, node_lengths = last_nodes.T
     first_token_indices = (work.counts.cumsum() - work.counts)[order]
     spans = np.column_stack([span_ends - span_sizes, span_ends, work.links[order]])
     parent_nodes = spans[:, SPAN_PARENT]
@@ -84,7 +86,8 @@ def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int
 
     # One entry for each row.
     span_of_row, offset_in_span = expand(span_sizes)
-    offset_in_node = offset_in_span + (node_lengths - span_sizes)[span_of_row]
+    num_computed_before = node_lengths - span_sizes
+    offset_in_node = offset_in_span + num_computed_before[span_of_row]
 
     return Step(
         token_ids=work.token_ids[offset_in_span + first_token_indices[span_of_row]],
@@ -126,6 +129,7 @@ def _work_of(counts: dict[RadixNode, int], stage: int) -> Work:
         path_bounds.append(len(flat_paths) // PATH_FIELDS)
         token_ids += node.tokens[start:stop]
 
+        # A node's first tokens go on from its parent's recurrent state, and its later ones from its own.
         source_state = _state_of(node if start else node.parent)
         is_last_of_path = node.ends_path and stop == node.size
         target_state = NO_STATE if is_last_of_path else _state_of(node)
@@ -133,7 +137,8 @@ def _work_of(counts: dict[RadixNode, int], stage: int) -> Work:
 
     depths = np.diff(path_bounds)
     paths = np.full((len(counts), depths.max(), PATH_FIELDS), NO_NODE)
-    paths[expand(depths)] = np.reshape(flat_paths, (-1, PATH_FIELDS))
+    path_indices, node_depths = expand(depths)
+    paths[path_indices, node_depths] = np.reshape(flat_paths, (-1, PATH_FIELDS))
     return Work(
         nodes=np.fromiter(counts, object, len(counts)),
         paths=paths,

@@ -11,6 +11,9 @@ This is continuous batching with chunked prefill. A sequence goes through these 
 Sequences are admitted in depth-first order of the tree, so those that share a prefix run together, and the prefix is
 freed when the last one ends. When a generation can find no more slots, the youngest is preempted: it waits again, at
 the front, with all its tokens as a prompt. To keep that rare, admission leaves room for the growth that it expects.
+
+A "slot" is one token's room in the KV cache, and a "batch slot" is a running sequence's index. Classifier-free guidance
+runs two sequences, or "streams", for one generation. The second is the first's companion, and goes wherever that goes.
 """
 
 from collections import deque
@@ -24,7 +27,7 @@ from batchrun.runtime.scheduling.batch_slots import BatchSlots, Sequence, Task
 from batchrun.runtime.scheduling.cache_manager import CacheManager
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import NUM_STAGES, ROOT, RadixNode
+from batchrun.runtime.scheduling.tree import AFTER_EXIT, FIRST_STAGE, NUM_STAGES, ROOT, RadixNode
 
 # A generation reserves at least so many slots at once. Smaller chunks cut a full KV cache into so many nodes that
 # attention slows, and they raise the batch only a little.
@@ -48,7 +51,7 @@ class Scheduler(Generic[Task]):
         self, cache_slots: int, step_tokens: int, max_batch: int, share: bool = True, num_states: int = 0
     ) -> None:
         self.cache = CacheManager(cache_slots, num_states)
-        # There is one to spare, since the last sequence to be admitted may bring a companion.
+        # There is one batch slot to spare, since the last sequence to be admitted may bring a companion.
         self.batch_slots: BatchSlots[Task] = BatchSlots(max_batch + 1, cache_slots)
         self.step_tokens = step_tokens
         self.max_batch = max_batch
@@ -117,9 +120,8 @@ class Scheduler(Generic[Task]):
         num_new_kept = 0
         if num_kept:
             kept_end, num_new_kept = self._keep_prefix(prompt[:num_kept], origin)
-        shared_end, num_new_shared = kept_end.insert(
-            prompt[num_kept:num_shareable], origin, self.batch_slots.note_split
-        )
+        shared_tokens = prompt[num_kept:num_shareable]
+        shared_end, num_new_shared = kept_end.insert(shared_tokens, origin, on_split=self.batch_slots.note_split)
         for node in shared_end.lineage():
             node.num_users += 1
         leaf = _private_node(shared_end, prompt[num_shareable:], origin)
@@ -152,8 +154,9 @@ class Scheduler(Generic[Task]):
                 if not self._drop_idle_prefix():
                     return False
             sequence = batch_slots.sequences[batch_slot]
-            num_wanted = _chunk_size(int(batch_slots.num_written[batch_slot]), int(batch_slots.room[batch_slot]))
-            sequence.leaf = self.cache.grow(sequence.leaf, num_wanted)
+            num_written = int(batch_slots.num_written[batch_slot])
+            room = int(batch_slots.room[batch_slot])
+            sequence.leaf = self.cache.grow(sequence.leaf, _chunk_size(num_written, room))
             batch_slots.note_slots(sequence)
         return True
 
@@ -163,7 +166,7 @@ class Scheduler(Generic[Task]):
         Each of those must then be extended, deepened or finished. `reserve` must have succeeded since any sequence was
         last extended. The step is empty if none can run yet.
         """
-        stage = 1 if self._prefilling[1] else 0
+        stage = AFTER_EXIT if self._prefilling[AFTER_EXIT] else FIRST_STAGE
         num_to_compute: dict[RadixNode, int] = {}
 
         # Sequences with draft tokens need logits for the newest token and for every draft token.
@@ -176,7 +179,7 @@ class Scheduler(Generic[Task]):
         num_to_read = dict(num_to_compute)
 
         # The other decoding sequences come as arrays.
-        if stage == 0:
+        if stage == FIRST_STAGE:
             decoding_batch_slots, decoding = self.batch_slots.take_due()
         else:
             decoding_batch_slots = np.empty(0, np.int64)
@@ -186,8 +189,10 @@ class Scheduler(Generic[Task]):
         budget = max(self.step_tokens - len(num_to_compute) - len(decoding_batch_slots), 1)
         prefilling = self._prefilling[stage]
         while budget > 0:
-            if not prefilling and (stage != 0 or not self._admit_next()):
-                break
+            if not prefilling:
+                was_admitted = stage == FIRST_STAGE and self._admit_next()
+                if not was_admitted:
+                    break
             budget, is_complete = _plan_prefill(prefilling[0], stage, num_to_compute, budget)
             if is_complete:
                 sequence = prefilling.popleft()
@@ -198,16 +203,18 @@ class Scheduler(Generic[Task]):
         step.batch_slots = decoding_batch_slots
         for node, count in num_to_compute.items():
             node.num_computed[stage] += count
-        return step, self.batch_slots.sequences[decoding_batch_slots].tolist() + ready
+        decoding_sequences = self.batch_slots.sequences[decoding_batch_slots].tolist()
+        return step, decoding_sequences + ready
 
     def deepen(self, sequence: Sequence[Task]) -> None:
         """Take a sequence's tokens through the layers after the early exit too, unless another sequence has."""
         self.batch_slots.sync(sequence)
-        self._prefilling[1].append(sequence)
+        self._prefilling[AFTER_EXIT].append(sequence)
 
     def shorten(self, sequence: Sequence[Task], count: int) -> None:
         """Make a pruned sequence's last `count` slots spare again, which gives it room for as many more tokens."""
-        sequence.tail = self.batch_slots.sync(sequence).shorten(count)
+        old_tail = self.batch_slots.sync(sequence)
+        sequence.tail = old_tail.shorten(count)
         sequence.is_pruned = True
         self.batch_slots.room[sequence.batch_slot] += count
         self.batch_slots.note_tail(sequence)
@@ -254,7 +261,7 @@ class Scheduler(Generic[Task]):
         self._speculating.append(sequence)
 
     def accept(self, sequence: Sequence[Task], places: list[int]) -> tuple[Moves, Moves]:
-        """Keep the computed draft tokens that have these indices, and drop the rest.
+        """Keep the computed draft tokens whose indices are in `places`, and drop the rest.
 
         Return the moves that the caller must make among the KV cache's slots, and those among the recurrent states.
         """
@@ -288,7 +295,8 @@ class Scheduler(Generic[Task]):
             self.cache.evict(self._root, kept=set(only_sequence.leaf.lineage()))
             return
 
-        victim = next(filter(self._can_preempt, reversed(self._running)))
+        youngest_first = reversed(self._running)
+        victim = next(filter(self._can_preempt, youngest_first))
         warn(victim)
         self.num_preemptions += 1
         victim.was_preempted = True
@@ -296,7 +304,7 @@ class Scheduler(Generic[Task]):
             if self.batch_slots.is_due[stream.batch_slot]:
                 self.batch_slots.sync(stream)
             else:
-                self._prefilling[0].remove(stream)
+                self._prefilling[FIRST_STAGE].remove(stream)
         self._stop(victim)
         for stream in victim.with_companion:
             self._turn_into_prompt(stream)
@@ -308,7 +316,7 @@ class Scheduler(Generic[Task]):
             return False
         streams = sequence.with_companion
         is_decoding = all(self.batch_slots.is_due[stream.batch_slot] for stream in streams)
-        return is_decoding or all(stream in self._prefilling[0] for stream in streams)
+        return is_decoding or all(stream in self._prefilling[FIRST_STAGE] for stream in streams)
 
     def _turn_into_prompt(self, sequence: Sequence[Task]) -> None:
         """Free the nodes that only a stopped sequence uses, and put their tokens into one leaf, to be recomputed."""
@@ -430,7 +438,7 @@ class Scheduler(Generic[Task]):
             stream.tail = next(node for node in stream.leaf.lineage() if node.tokens)
             for node in stream.leaf.lineage():
                 node.num_running += 1
-            self._prefilling[0].append(stream)
+            self._prefilling[FIRST_STAGE].append(stream)
         self.batch_slots.enter(sequence)
         self._running[sequence] = None
 
@@ -497,9 +505,9 @@ def _tail_and_draft_nodes(sequence: Sequence[Task]) -> list[RadixNode]:
     """Return a sequence's tail, and then a node in one of the tail's spare slots for each draft token."""
     nodes = [sequence.tail]
     states = sequence.draft_states or repeat(None)
-    for (token, parent_index), slot, state in zip(
-        sequence.draft_tokens, sequence.tail.spare_slots, states, strict=False
-    ):
+    spare_slots = sequence.tail.spare_slots
+    for (token, parent_index), slot, state in zip(sequence.draft_tokens, spare_slots, states, strict=False):
+        # The tail comes first in `nodes`, so draft token i is at 1 + i.
         parent = sequence.tail if parent_index == ROOT else nodes[1 + parent_index]
         nodes.append(parent.draft_child(token, slot, state))
     return nodes
@@ -521,7 +529,8 @@ def _plan_prefill(
             continue
 
         count = min(num_missing, max(budget, 0))
-        if sequence.num_read > 1 and node.position + num_done + count > first_read_position:
+        end_position = node.position + num_done + count
+        if sequence.num_read > 1 and end_position > first_read_position:
             count = num_missing  # The tokens whose logits are read all go in one step, even over the budget.
         if count > 0:
             num_to_compute[node] = num_planned + count

@@ -2,7 +2,9 @@
 
 The KV cache is a long row of slots, and one slot holds one token's keys and values in every layer. There are no pages:
 slots are handed out as contiguous ranges of any size, so attention can read a range as one slice. The slots of
-recurrent states are handed out in the same way, one at a time.
+recurrent states are handed out in the same way, one at a time. A range of free slots is called a gap.
+
+`cache_manager.py` owns the allocators, and decides which radix node gets which slots.
 """
 
 from bisect import bisect_left

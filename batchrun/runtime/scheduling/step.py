@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchrun.runtime.scheduling.tree import RadixNode
+from batchrun.runtime.scheduling.tree import FIRST_STAGE, RadixNode
 
 NO_STATE = -1
 NO_PARENT = -1
@@ -79,8 +79,10 @@ class Step:
     logit_rows: np.ndarray = field(default_factory=_empty_table())
     # The batch slots of the sequences that only decode one token. The first logit rows are theirs.
     batch_slots: np.ndarray = field(default_factory=_empty_table())
-    stage: int = 0
-    # The tensor of sampled tokens, still on the device, that token ids with the mark DRAWN point into.
+    # Which layers the step runs. `tree.py` lists the stages.
+    stage: int = FIRST_STAGE
+    # The last step's sampled tokens, still on the device. A token id with the mark DRAWN (see `prompts/marks.py`) is
+    # an index into this tensor.
     drawn: Any = None
 
     def segment_list(self) -> list[Segment]:
@@ -108,7 +110,7 @@ def only_rows(step: Step, rows: np.ndarray) -> Step:
     segments = step.segments.copy()
     # `own_end` takes the value of `row_start`, which leaves a segment no rows of its own.
     bounds = segments[:, [SEGMENT_ROW_START, SEGMENT_ROW_START, SEGMENT_ROW_END]]
-    segments[:, : SEGMENT_ROW_END + 1] = rows.searchsorted(bounds)
+    segments[:, : SEGMENT_ROW_END + 1] = rows.searchsorted(bounds)  # Each bound becomes an index into `rows`.
     has_rows = segments[:, SEGMENT_ROW_START] < segments[:, SEGMENT_ROW_END]
     return Step(positions=step.positions[rows], segments=segments[has_rows])
 
@@ -121,7 +123,7 @@ def in_waves(spans: np.ndarray) -> list[np.ndarray]:
     is_in_wave = ~has_parent
     while is_in_wave.any():
         waves.append(np.flatnonzero(is_in_wave))
-        is_in_wave = is_in_wave[parents] & has_parent
+        is_in_wave = is_in_wave[parents] & has_parent  # The next wave is the children of this one.
     return waves
 
 

@@ -1,14 +1,14 @@
 """The radix tree, through which sequences share the KV cache of their common prefixes.
 
-A `RadixNode` holds a run of consecutive tokens, and a sequence is a path down from the root. Two questions about
+A `RadixNode` holds some consecutive tokens, and a sequence is a path down from the root. Two questions about
 one document look like this:
 
     root -- [the document] -+- [question 1] -- [its last token, and room to generate]
                             +- [question 2] -- [its last token, and room to generate]
 
 A prompt enters the tree when it starts to wait, before it has any slots, so the tree is also the waiting queue. A node
-gets a contiguous range of KV cache slots when the first sequence through it is admitted. It is computed once, and is
-freed when the last sequence through it ends.
+is "placed", which means that it gets a contiguous range of KV cache slots, when the first sequence through it is
+admitted. It is computed once, and is freed when the last sequence through it ends.
 
 Shareable nodes are listed in their parent's `branches`. The nodes at the end of a sequence are private: they know their
 parent, but no other prompt can find them.
@@ -19,10 +19,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-# A token is computed in up to three stages: the layers up to a model's early exit (0), those after it (1), and a draft
-# network (2). Most jobs have only the first.
+# A token is computed in up to three stages. Most jobs have only the first.
+FIRST_STAGE = 0  # The layers up to the model's early exit, or all of them if it has none.
+AFTER_EXIT = 1  # The layers after the early exit.
+DRAFTING = 2  # The draft network of speculative decoding.
 NUM_STAGES = 3
-DRAFTING = 2
 
 # As the parent of a draft token, this stands for the newest real token.
 ROOT = -1
@@ -43,7 +44,7 @@ def common_prefix_length(left: Sequence[object], right: Sequence[object]) -> int
 
 @dataclass(eq=False, slots=True)
 class RadixNode:
-    """A radix node: consecutive tokens that follow the parent's, and lie in adjacent KV cache slots once placed."""
+    """Consecutive tokens that follow the parent's, and lie in adjacent KV cache slots once placed."""
 
     parent: "RadixNode | None"
     # The position of its first token in the sequence.
@@ -133,7 +134,7 @@ class RadixNode:
         return node, 0
 
     def split(self, count: int) -> "RadixNode":
-        """Move the first `count` slots' worth into a new parent, and return that. Children are not disturbed."""
+        """Move the first `count` slots, with their tokens, into a new parent, and return that. Children stay."""
         parent = self.parent
         assert parent is not None
         assert 0 < count < self.size
@@ -173,13 +174,13 @@ class RadixNode:
         )
 
     def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
-        """Append accepted draft tokens, which were computed at these places among the spare slots.
+        """Append accepted draft tokens. Each was computed in a spare slot, whose index among those is in `places`.
 
         Return the moves (from slot, to slot) that make their keys and values contiguous.
         """
         first_spare = self.spare_slots.start
         self.tokens += tokens
-        self.num_computed[0] += len(tokens)
+        self.num_computed[FIRST_STAGE] += len(tokens)
         moves = []
         for final_place, place in enumerate(places):
             if place != final_place:
@@ -194,12 +195,12 @@ class RadixNode:
             count -= len(node.tokens)
             node.tokens = []
             node.num_pruned = 0
-            node.num_computed[0] = 0
+            node.num_computed[FIRST_STAGE] = 0
             node = node.parent
 
         del node.tokens[len(node.tokens) - count :]
         node.num_pruned = end - node.position - len(node.tokens)  # So the next token keeps its position.
-        node.num_computed[0] = len(node.tokens)
+        node.num_computed[FIRST_STAGE] = len(node.tokens)
         return node
 
     def _add_branch(self, tokens: list[int], origin: Any) -> "RadixNode":

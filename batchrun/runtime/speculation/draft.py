@@ -21,8 +21,8 @@ class DraftNode(NamedTuple):
 
     token: int
     parent: int  # An index in `Draft.nodes`, or ROOT for the newest token of the generation itself.
-    probability: float  # The drafter's own, that this token follows its parent.
-    accept_chance: float  # That it will be accepted, with all its ancestors, going by how such probabilities fared.
+    probability: float  # The drafter's own estimate that this token follows its parent.
+    accept_chance: float  # The calibrated probability that it will be accepted, and all its ancestors too.
 
 
 def probability_bin(probability: float) -> int:
@@ -32,7 +32,10 @@ def probability_bin(probability: float) -> int:
 
 @dataclass
 class Draft:
-    """A drafter may offer any number of nodes. The draft keeps those that are likely enough to pay for their row."""
+    """The tree of one generation's draft tokens in one step.
+
+    A drafter may offer any number of nodes. The draft keeps those that are likely enough to be worth verifying.
+    """
 
     # The most nodes that will be verified.
     size: int

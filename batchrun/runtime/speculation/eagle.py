@@ -1,5 +1,7 @@
 """An EAGLE-3 draft network, in its authors' layout or in that of the speculators library.
 
+It proposes tokens for the "target", which is the model being served.
+
 It is one decoder layer. For a real token it takes that token's embedding, and a fusion of the target's hidden states
 at several depths (the "taps") for the token before it. For a draft token its own last output replaces that fusion.
 """
@@ -115,9 +117,10 @@ class Eagle(ShiftedLayer):
 
     def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
-        features = (
-            torch.stack([parent_states[node] for node in step.nodes]) if parent_states else self._fused_taps(step)
-        )
+        if parent_states:
+            features = torch.stack([parent_states[node] for node in step.nodes])
+        else:
+            features = self._fused_taps(step)
         normed_features = self._normed(features, self._hidden_norm)
         normed_embeddings = self._normed(self._embed(step), self._layer.mixer_norm)
         states = self._through_layer(

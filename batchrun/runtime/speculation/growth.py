@@ -1,5 +1,7 @@
 """Grows trees of draft tokens with a draft network, one level in each of its forward passes.
 
+The "target" is the model being served. A sequence's "tail" is the radix node that holds its newest token.
+
 A draft network follows the target's radix tree, in a KV cache of its own that has the same slots. It catches up with a
 sequence only when it is asked for a draft, so it costs nothing while the batch is too full to speculate.
 """
@@ -14,7 +16,7 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
-from batchrun.runtime.scheduling.tree import DRAFTING, ROOT, RadixNode
+from batchrun.runtime.scheduling.tree import DRAFTING, FIRST_STAGE, ROOT, RadixNode
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.heads import WIDTH, top_tokens
 
@@ -58,7 +60,7 @@ class SmallerModel:
     def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         largest_id = self._decoder.config.vocab_size - 1  # The two models may pad their vocabularies differently.
         step.token_ids = (step.token_ids & marks.ID_BITS).clip(max=largest_id)
-        step.stage = 0  # To the draft model, this is an ordinary pass.
+        step.stage = FIRST_STAGE  # To the draft model, this is an ordinary pass.
         return self._decoder.forward(step, self._cache)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -88,9 +90,10 @@ class _GrowingTree:
     def choose_parents(self, parent_states: dict[RadixNode, Tensor]) -> list[_Parent]:
         """Return the likeliest nodes of the newest level, each in a slot. Add their inputs to `parent_states`."""
         draft = self.draft
-        # A node that is out of the running, or the last in it, can have no child that is verified.
-        in_the_running = set(draft.likeliest(range(len(draft.nodes)), draft.size - 1))
-        candidates = sorted(in_the_running & self.newest_level.keys())
+        # Only the `size` likeliest nodes are verified, and a child ranks below its parent.
+        # So only the `size - 1` likeliest can have a child that is verified.
+        possible_parents = set(draft.likeliest(range(len(draft.nodes)), draft.size - 1))
+        candidates = sorted(possible_parents & self.newest_level.keys())
 
         parents = []
         for index, slot in zip(draft.likeliest(candidates, WIDTH), self._free_slots, strict=False):
@@ -145,7 +148,8 @@ class TreeDrafter:
         """Compute every token on these paths that the network has not seen. Return each tail's last hidden state."""
         nodes: dict[RadixNode, None] = {}  # An ordered set, with parents before their children.
         for tail in tails:
-            nodes |= dict.fromkeys(reversed(list(tail.lineage())))
+            top_down = reversed(list(tail.lineage()))
+            nodes |= dict.fromkeys(top_down)
 
         tail_set = set(tails)
         tail_states: dict[RadixNode, Tensor] = {}

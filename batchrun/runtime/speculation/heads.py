@@ -1,4 +1,6 @@
-"""Drafters made of MTP or Medusa heads, which need no KV cache.
+"""Drafters made of multi-token prediction (MTP) heads or Medusa heads, which need no KV cache.
+
+They propose tokens for the "target", which is the model being served.
 
 All heads read the hidden state that gave the newest token. Head k, counted from 0, predicts the token that comes k + 1
 places after that one. The heads do not see each other's tokens, so every node of a level gets the same followers.
@@ -58,13 +60,17 @@ class DraftHeads:
             return
 
         all_columns, all_probabilities = top_tokens(self._logits(torch.stack(states)), self._width)
-        for draft, columns_by_head, probabilities_by_head in zip(
-            ready_drafts, all_columns, all_probabilities, strict=True
-        ):
-            level = [ROOT]
-            for columns, probabilities in zip(columns_by_head, probabilities_by_head, strict=True):
-                tokens = [self._token_ids[column] for column in columns] if self._token_ids else columns
-                level = _add_level(draft, level, tokens, probabilities)
+        for draft, columns, probabilities in zip(ready_drafts, all_columns, all_probabilities, strict=True):
+            self._fill_levels(draft, columns, probabilities)
+
+    def _fill_levels(
+        self, draft: Draft, columns_by_head: list[list[int]], probabilities_by_head: list[list[float]]
+    ) -> None:
+        """Add one level to the draft for each head, from that head's likeliest columns."""
+        level = [ROOT]
+        for columns, probabilities in zip(columns_by_head, probabilities_by_head, strict=True):
+            tokens = [self._token_ids[column] for column in columns] if self._token_ids else columns
+            level = _add_level(draft, level, tokens, probabilities)
 
 
 class OwnersHeads(DraftHeads):
@@ -100,8 +106,8 @@ def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
     kernels = target.head_kernels
     hidden_size = target.config.hidden_size
     # The identity matrix reads out the weight, and the row of zeros after it reads out the bias.
-    probes = torch.eye(hidden_size + 1, hidden_size, device=kernels.device, dtype=kernels.dtype)
-    logits = target.vocabulary.head(probes)
+    inputs = torch.eye(hidden_size + 1, hidden_size, device=kernels.device, dtype=kernels.dtype)
+    logits = target.vocabulary.head(inputs)
     bias = logits[-1]
     weight = (logits[:-1] - bias).T
     return weight.contiguous(), bias.clone()
@@ -112,7 +118,8 @@ def load_heads(kind: str, weights: Weights, target: Decoder) -> DraftHeads:
     token_ids = None
     lm_head: Projection = target.logits
     if TOKEN_IDS in weights:
-        token_ids = weights.take_exact(TOKEN_IDS, *weights.shape_of(TOKEN_IDS)).flatten().long().tolist()
+        stored_ids = weights.take_exact(TOKEN_IDS, *weights.shape_of(TOKEN_IDS))
+        token_ids = stored_ids.flatten().long().tolist()
         if not token_ids or min(token_ids) < 0 or max(token_ids) >= target.config.vocab_size:
             raise weights.refuse("its heads were made for another vocabulary")
         lm_head = _lm_head_for(token_ids, target)
@@ -146,7 +153,8 @@ def _load_mtp(weights: Weights, target: Decoder, lm_head: Projection) -> HeadLog
 
     def logits(states: Tensor) -> Tensor:
         head_states = project(states).unflatten(1, (-1, hidden_size)) + states[:, None]  # [rows, heads, hidden]
-        return lm_head(head_states.flatten(0, 1)).unflatten(0, head_states.shape[:2])
+        flat_logits = lm_head(head_states.flatten(0, 1))  # [rows * heads, vocabulary]
+        return flat_logits.unflatten(0, head_states.shape[:2])
 
     return logits
 
@@ -180,7 +188,8 @@ def _load_medusa(weights: Weights, target: Decoder, lm_head: Projection) -> Head
         head_states = [head.transform(states) for head in heads]
         if all_share_lm_head:  # One product reads the LM head's weights only once.
             stacked = torch.stack(head_states, 1)  # [rows, heads, hidden]
-            return lm_head(stacked.flatten(0, 1)).unflatten(0, (len(states), -1))
+            flat_logits = lm_head(stacked.flatten(0, 1))  # [rows * heads, vocabulary]
+            return flat_logits.unflatten(0, (len(states), -1))
         head_logits = []
         for head, transformed in zip(heads, head_states, strict=True):
             project = head.own_lm_head or lm_head

@@ -1,4 +1,8 @@
-"""Builds the drafter that --speculate asks for, or says why this model cannot have it."""
+"""Builds the drafter that --speculate asks for, or says why this model cannot have it.
+
+A drafter proposes tokens for the "target", which is the model being served. A "tuned family" is an architecture that
+batchrun implements itself, in `models/families`. Other models take the "general path", through transformers.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -56,7 +60,8 @@ def load_speculator(
     drafter = _load_drafter(load_config, config, network, renderer, kernels_for)
     network.slot_bytes += drafter.slot_bytes
     device_type = next(iter(network.devices)).type
-    pacer = Pacer(options.draft_tokens or _MAX_DRAFT_TOKENS[device_type], is_fixed=options.draft_tokens is not None)
+    most_nodes = options.draft_tokens or _MAX_DRAFT_TOKENS[device_type]
+    pacer = Pacer(most_nodes, is_fixed=options.draft_tokens is not None)
     return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
 
 
@@ -112,11 +117,12 @@ def _load_smaller_model(
     config = read_config(draft)
     if not supports(config, Feature.DRAFT_MODEL):
         raise draft.refusal("a draft model must be of a tuned family, without recurrent layers")
-    if load_tokenizer(draft, None).backend.get_vocab() != renderer.tokenizer.get_vocab():
+    draft_tokenizer = load_tokenizer(draft, None).backend
+    if draft_tokenizer.get_vocab() != renderer.tokenizer.get_vocab():
         raise draft.refusal("a draft model needs the same tokenizer as the model")
-    decoder = FAMILIES[config.family](
-        config, LoadConfig(draft, load_config.precision), [kernels_for(config)], pictures=None, candidate_ids=[]
-    )
+    family = FAMILIES[config.family]
+    draft_load_config = LoadConfig(draft, load_config.precision)
+    decoder = family(config, draft_load_config, [kernels_for(config)], pictures=None, candidate_ids=[])
     return SmallerModel(decoder, target.config.vocab_size)
 
 

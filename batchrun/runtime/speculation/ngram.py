@@ -37,7 +37,11 @@ def _tokens_as_text(branch: Branch) -> str:
     prompt = branch.prompt.token_ids
     generated = branch.generation.token_ids
     text = branch.memo or ""
-    new_tokens = generated[len(text) - len(prompt) :] if text else prompt + generated
+    if text:
+        num_converted = len(text) - len(prompt)
+        new_tokens = generated[num_converted:]
+    else:
+        new_tokens = prompt + generated
     text += "".join(chr(min(token, sys.maxunicode)) for token in new_tokens)
     branch.memo = text
     return text
@@ -47,7 +51,8 @@ def _latest_match(text: str) -> tuple[int, int] | None:
     """Return the length of the longest n-gram that ends the text and also occurs earlier, and where it last ended."""
     for length in _NGRAM_LENGTHS:
         if length < len(text):
-            start = text.rfind(text[-length:], 0, -1)
+            ngram = text[-length:]
+            start = text.rfind(ngram, 0, -1)  # Leaving out the last character keeps it from finding itself.
             if start >= 0:
                 return length, start + length
     return None
@@ -60,7 +65,8 @@ def _offer_continuation(text: str, draft: Draft) -> None:
         return
     num_matched, match_end = match
     # A continuation that reaches the end of the text is a loop, so it goes round again.
-    continuation = islice(cycle(text[match_end : match_end + draft.size]), draft.size)
+    following = text[match_end : match_end + draft.size]
+    continuation = islice(cycle(following), draft.size)
 
     parent = ROOT
     for character in continuation:

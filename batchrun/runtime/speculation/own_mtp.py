@@ -1,4 +1,7 @@
-"""The multi-token prediction (MTP) layer that a Qwen3.5 checkpoint holds besides its model, as a draft network."""
+"""The multi-token prediction (MTP) layer that a Qwen3.5 checkpoint holds besides its model, as a draft network.
+
+A draft network proposes tokens for the "target", which is the model being served. `growth.py` runs it.
+"""
 
 from dataclasses import replace
 

@@ -6,6 +6,9 @@ drafted only if its chance of acceptance, per second that its row costs, beats t
 
 The drafter also has an account of seconds, into which go its gains, its losses and a small allowance. While it is in
 debt it rests, so a poor drafter loses little.
+
+A drafter's own probabilities may be too high or too low. The pacer calibrates them: it sorts them into bins, and notes
+for each bin how often its tokens were in fact accepted.
 """
 
 from dataclasses import dataclass
@@ -139,14 +142,16 @@ class Pacer:
 
     def note_step(self, batch: int, rows: int, seconds: float) -> None:
         """Record a step that only decoded. `seconds` leaves out the drafter's time."""
-        self._costs.setdefault(batch.bit_length(), _StepCosts()).add(rows, seconds)
+        costs = self._costs.setdefault(batch.bit_length(), _StepCosts())
+        costs.add(rows, seconds)
         self._credit_seconds += _ALLOWANCE * seconds
 
     def note_gain(self, batch: int, tokens: int, seconds: float, drafter_seconds: float) -> None:
         """Record the tokens that a step with drafts gave. `seconds` includes `drafter_seconds`."""
         if self._is_fixed:
             return
-        plain_step_seconds = self._costs[batch.bit_length()].step_seconds(batch, self._prefill_row_seconds or 0.0)
+        costs = self._costs[batch.bit_length()]
+        plain_step_seconds = costs.step_seconds(batch, prior=self._prefill_row_seconds or 0.0)
         seconds_without_drafts = tokens / batch * plain_step_seconds
 
         credit_seconds = self._credit_seconds + seconds_without_drafts - seconds

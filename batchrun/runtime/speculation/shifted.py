@@ -1,5 +1,7 @@
 """What EAGLE-3 and Qwen3.5's MTP have in common: one layer, fed a token and the target's state before that token.
 
+The "target" is the model being served, for which the draft network proposes tokens.
+
 The draft's step at position t takes token t + 1. It is stored in the row and the KV cache slot of token t + 1, so that
 a prefix's slots do not depend on what follows it, and can be shared. The first token's slot then holds nothing, and is
 hidden from the other rows.

@@ -1,5 +1,8 @@
 """Puts drafts under the running generations, and verifies each one's tree once the step has run.
 
+A draft is a small tree of tokens that may come next (`draft.py`). A branch is one generation of a query, and its path
+is its sequence in the scheduler (`answers/tasks.py`).
+
 Verifying is a walk down the tree. At each node the token is drawn just as it would be without a draft, from that node's
 logits and with the request's own random numbers, and the walk goes on only if a child holds that token. So a child is
 accepted with exactly its probability, and stops, penalties and constraints need no rule of their own.
@@ -40,7 +43,7 @@ class _Trace:
             raise Refusal(f"cannot write --speculation-trace {path}: {error.strerror}") from error
 
     def add(self, branch: Branch, draft: Draft, correction: int | None) -> None:
-        """`correction` is the token that was drawn in place of a draft token, if any was."""
+        """Add a draft's line. `correction` is the token that was drawn in place of a draft token, if any was."""
         request_id, question_id = branch.task.key
         record = {
             "drafts": [node.token for node in draft.nodes],
@@ -73,7 +76,7 @@ class Speculator(Speculation):
         self._is_drafting = False
         self._drafts: dict[Branch, Draft] = {}
         self._first_node_rows: dict[Branch, int] = {}  # Where each draft's nodes start among the logits.
-        # What takes accepted tokens to where their positions call for: in the KV cache, and among recurrent states.
+        # The copies that make accepted tokens contiguous in the KV cache, and that keep the last one's recurrent state.
         self._slot_moves: Moves = []
         self._state_moves: Moves = []
         # [rows, hidden]: the hidden states that the newest tokens were drawn from.
@@ -103,7 +106,7 @@ class Speculator(Speculation):
         self._start_time = time.perf_counter()
         self._drafted_time = self._start_time
         if not self._is_drafting:
-            self.drafter.fill({})
+            self.drafter.fill({})  # This tells the drafter that it is resting.
         return self._is_drafting
 
     def add_branches(self) -> None:
@@ -119,7 +122,8 @@ class Speculator(Speculation):
         for branch, draft in self._drafts.items():
             draft.trim()
             if draft.nodes:
-                scheduler.set_draft(branch.path, [(node.token | adapter_mark, node.parent) for node in draft.nodes])
+                draft_tokens = [(node.token | adapter_mark, node.parent) for node in draft.nodes]
+                scheduler.set_draft(branch.path, draft_tokens)
                 self._num_decoding_rows += len(draft.nodes)
         self._drafted_time = time.perf_counter()
 

@@ -38,7 +38,8 @@ class Adapter:
     def _add(self, name: str, tensor: Tensor) -> bool:
         """Keep a tensor, or return False if it is no LoRA matrix or a second one for its place."""
         is_peft = self._files.peft_scaling is not None
-        match = (_PEFT_NAME if is_peft else _PAIR_NAME).fullmatch(name)
+        pattern = _PEFT_NAME if is_peft else _PAIR_NAME
+        match = pattern.fullmatch(name)
         if match is None or tensor.dim() != 2:
             return False
         layer = int(match["layer"])
@@ -46,7 +47,8 @@ class Adapter:
         if key in self._matrices:
             return False
         self._module_names[layer, match["path"]] = match["module"]
-        self._matrices[key] = (tensor.T if is_peft else tensor).float().clone()
+        matrix = tensor.T if is_peft else tensor
+        self._matrices[key] = matrix.float().clone()
         return True
 
     def take(self, layer: int, path: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor] | None:

@@ -1,6 +1,8 @@
 """Reads a checkpoint's config into what the runtime needs, and refuses what the decoder would get wrong.
 
-A model of a tuned family gets a DecoderConfig. Any other gets a bare ModelConfig, and takes the general path.
+A model of a "tuned family", which is an architecture that batchrun implements itself, gets a DecoderConfig. Any other
+gets a bare ModelConfig, and takes the "general path", on which transformers runs it.
+
 Here `hf_config` is the config as transformers holds it, and `options` is config.json as it was written.
 """
 
@@ -48,7 +50,8 @@ def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelC
         hf_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if not for_own_networks:
             return general_config(hf_config)
-        config = _tuned_or_general_config(hf_config, config_json | (config_json.get("text_config") or {}))
+        options = config_json | (config_json.get("text_config") or {})
+        config = _tuned_or_general_config(hf_config, options)
     except Exception as error:  # transformers validates with many kinds of exception.
         raise checkpoint.refusal(f"config.json: {one_line(error)}") from error
     config = replace(config, placeholder_ids=_placeholder_ids(hf_config))

@@ -1,6 +1,8 @@
-"""The decoder of the tuned path. A family (see `families/`) subclasses it, and adds only its differences.
+"""batchrun's own transformer. Each architecture ("family", see `families/`) subclasses it, and adds its differences.
 
-A step is first planned, which uploads its tables, and then run, which only launches work.
+A step is one forward pass, with a row for each token (`scheduling/step.py`). It is first planned, which uploads its
+tables, and then run, which only launches work. A layer's "mixer" is its attention, or else its recurrent part. A depth
+is a number of layers, so the residual stream at depth n is the output of layer n - 1.
 """
 
 from collections.abc import Iterable
@@ -85,7 +87,8 @@ class Layer:
             residual = residual[read.rows]
             mixed = mixed[read.rows]
             adapted = read.adapted
-        return residual, self.feed_forward(residual, self.mixer.output(mixed, adapted), adapted)
+        mixer_update = self.mixer.output(mixed, adapted)
+        return residual, self.feed_forward(residual, mixer_update, adapted)
 
     def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
         """Add the mixer's `update` to `residual` in place, and return the MLP's update."""
@@ -137,7 +140,8 @@ class Decoder:
         self.candidate_ids = list(candidate_ids)
         self.num_logits = config.vocab_size
         kernel_names = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
-        self.name = f"{kernel_names} {str(self.head_kernels.dtype).removeprefix('torch.')}"
+        dtype_name = str(self.head_kernels.dtype).removeprefix("torch.")
+        self.name = f"{kernel_names} {dtype_name}"
 
         weights = self.open_weights(load_config)
         root = _root_of(weights)
@@ -196,7 +200,8 @@ class Decoder:
         adapter = Adapter(load_config.adapter) if load_config.adapter else None
         self.has_adapter = adapter is not None
         layers = []
-        indices_by_device = np.array_split(range(self.config.num_layers // self.config.passes), len(kernel_sets))
+        layers_per_pass = self.config.num_layers // self.config.passes
+        indices_by_device = np.array_split(range(layers_per_pass), len(kernel_sets))
         for kernels, indices in zip(kernel_sets, indices_by_device, strict=True):
             linears = Linears(kernels, load_config.precision)
             for index in indices.tolist():
@@ -235,16 +240,17 @@ class Decoder:
                 slot_bytes[device] += _FP32_BYTES * self.config.hidden_size
         self.slot_bytes = max(sum(slot_bytes.values()), 1)
         self.state_bytes = sum(state_bytes.values())
-        self.devices = {
-            device: max(slot_bytes[device] / self.slot_bytes, state_bytes[device] / max(self.state_bytes, 1))
-            for device in slot_bytes
-        }
+        self.devices: dict[torch.device, float] = {}
+        for device in slot_bytes:
+            slot_share = slot_bytes[device] / self.slot_bytes
+            state_share = state_bytes[device] / max(self.state_bytes, 1)
+            self.devices[device] = max(slot_share, state_share)
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
-        residuals = {
-            depth: torch.empty((num_slots, self.config.hidden_size), device=self.layers[depth - 1].kernels.device)
-            for depth in self._kept_depths
-        }
+        residuals = {}
+        for depth in self._kept_depths:
+            device = self.layers[depth - 1].kernels.device
+            residuals[depth] = torch.empty((num_slots, self.config.hidden_size), device=device)
         mixers = [layer.mixer for layer in self.layers]
         return KVCache(
             layers=[mixer.new_cache(num_slots, num_states) for mixer in mixers],
@@ -279,7 +285,8 @@ class Decoder:
             # A row that is marked as drawn holds an index into the tokens that the previous step sampled.
             is_drawn = (marked_ids & marks.DRAWN) > 0
             drawn = step.drawn.to(token_ids.device, non_blocking=True)
-            token_ids = torch.where(is_drawn, drawn[token_ids * is_drawn], token_ids)
+            drawn_indices = token_ids * is_drawn  # The other rows get index 0, which is always valid.
+            token_ids = torch.where(is_drawn, drawn[drawn_indices], token_ids)
         return self.embed(step, token_ids)
 
     def plan(self, step: Step) -> Plan:
@@ -298,7 +305,8 @@ class Decoder:
         self._narrow_last_attention(last, step)
         read_is_adapted = None if is_adapted is None else is_adapted[step.logit_rows]
         read_adapted = _rows_where(read_is_adapted, last.kernels)
-        return Plan(device_plans, ReadRows(last.kernels.tables.upload(step.logit_rows), read_adapted))
+        read_rows = last.kernels.tables.upload(step.logit_rows)
+        return Plan(device_plans, ReadRows(read_rows, read_adapted))
 
     def _narrow_last_attention(self, plan: _DevicePlan, step: Step) -> None:
         """Have the stage's last layer attend only from the rows that are read, if they are fewer than half."""

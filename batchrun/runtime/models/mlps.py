@@ -72,12 +72,14 @@ class Mixture:
             routing_weights, chosen = expert_logits.softmax(1).topk(shape.chosen)
         mixed = self._mix(hidden, chosen, routing_weights)
         if self._shared_expert:
-            mixed.add_(self._shared_expert(hidden, adapted) * self._sigmoid(logits[:, -1:]))
+            shared_output = self._shared_expert(hidden, adapted)
+            shared_gate = self._sigmoid(logits[:, -1:])
+            mixed.add_(shared_output * shared_gate)
         return mixed
 
 
 def _find_router(source: LayerSource) -> tuple[str, str]:
-    """Return the names of the block of experts and of its router. The usual ones, if the router is missing."""
+    """Return the names of the block of experts and of its router, or the usual ones if the router is missing."""
     for block, name in product(_EXPERT_BLOCKS, _ROUTER_NAMES):
         if f"{source.prefix}.{block}.{name}.weight" in source.weights:
             return block, name

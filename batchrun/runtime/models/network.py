@@ -34,7 +34,10 @@ class KVCache:
 
     def _state_tensors(self) -> list[tuple[Tensor, int]]:
         """Return each tensor that is indexed by state, with the axis of its states."""
-        return [(tensor, 0) for index in sorted(self.recurrent) for tensor in self.layers[index]]
+        tensors = []
+        for index in sorted(self.recurrent):
+            tensors += [(tensor, 0) for tensor in self.layers[index]]
+        return tensors
 
     def _slot_tensors(self) -> list[tuple[Tensor, int]]:
         """Return each tensor that is indexed by slot, with the axis of its slots."""

@@ -26,7 +26,8 @@ class Projection:
         outputs = self.base(inputs)
         if self.low_rank is not None and adapted is not None:
             down, up = self.low_rank
-            outputs[adapted] += up(down(inputs[adapted].float())).to(outputs.dtype)
+            correction = up(down(inputs[adapted].float()))
+            outputs[adapted] += correction.to(outputs.dtype)
         return outputs if self.gate is None else self.gate(outputs)
 
 
@@ -67,7 +68,8 @@ class Linears:
         if bias is not None:
             bias = self._on_device(bias[rows]).to(self._kernels.dtype)
         if are_alike(matrices):
-            return self._kernels.product(self.prepared(joined(matrices)[rows]), bias, is_gated)
+            weight = self.prepared(joined(matrices)[rows])
+            return self._kernels.product(weight, bias, is_gated)
 
         # Matrices that are stored in different ways cannot be joined, so their outputs are.
         reordering = None
@@ -152,7 +154,7 @@ class LayerSource:
         downs, ups = zip(*lora_pairs, strict=True)
         down = torch.cat(downs, 1)  # [inputs, total rank]
         up = torch.block_diag(*ups)  # [total rank, total outputs]
-        if len(up) == 0:
+        if len(up) == 0:  # None of the maps is adapted.
             return Projection(self.linears.of(matrices, biases, order, is_gated))
 
         device = self.kernels.device

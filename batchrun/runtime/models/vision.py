@@ -1,4 +1,8 @@
-"""Puts pictures into a step: their features from transformers' vision tower, and their three-axis positions."""
+"""Puts pictures into a step: their features from transformers' vision tower, and their three-axis positions.
+
+A step is one forward pass, and a span is its rows that belong to one radix node (see `scheduling/step.py`). A long
+prompt is computed over several steps, so a span may hold only a part of a picture.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import compress, count
@@ -87,8 +91,10 @@ def rope_positions(step: Step) -> Tensor:
 
 
 def _seen_pictures(step: Step) -> Iterator[_SeenPicture]:
-    # Only a prompt with pictures is an origin. This skips the others without a Python loop over a large batch.
-    indices_with_origin = compress(count(), map(attrgetter("origin"), step.nodes))
+    """Yield, for each of the step's spans, the pictures of its prompt that start before the span ends."""
+    # A node's `origin` is its prompt, if that has pictures. This skips the other nodes without a Python loop.
+    origins = map(attrgetter("origin"), step.nodes)
+    indices_with_origin = compress(count(), origins)
     for index in indices_with_origin:
         span = Span(*step.spans[index].tolist())
         for picture_position, picture in step.nodes[index].origin.pictures:

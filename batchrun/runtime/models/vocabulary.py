@@ -37,10 +37,12 @@ class Vocabulary:
             bias = weights.bias(head_name, config.vocab_size, is_expected=False)
 
         self._scale = config.embedding_scale
-        self._table = (embeddings.up if isinstance(embeddings, Factors) else embeddings).to(kernels.device)
+        table = embeddings.up if isinstance(embeddings, Factors) else embeddings
+        self._table = table.to(kernels.device)
         self._widening = None  # Takes a row of factorised embeddings to the hidden size.
         if isinstance(embeddings, Factors):
-            self._widening = kernels.wide_linear((embeddings.down.float() * embeddings.scale).to(kernels.device))
+            scaled_down = embeddings.down.float() * embeddings.scale
+            self._widening = kernels.wide_linear(scaled_down.to(kernels.device))
 
         self.candidate_head = None
         if not isinstance(head, Factors):

@@ -34,7 +34,7 @@ Refuse = Callable[[str], Refusal]  # Turns a problem into a Refusal that names t
 class Factors(NamedTuple):
     """The matrix up · diag(scale) · downᵀ, stored as A, c and B.
 
-    Modules that share a bank hold the very same `up` and `down`.
+    Several modules may share their factors. They then hold the very same `up` and `down`.
     """
 
     up: Tensor  # [outputs, rank]
@@ -48,7 +48,8 @@ def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
         with path.open("rb") as file:
             is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        with torch.serialization.safe_globals([(_substitute_for(name), name) for name in unsafe_names]):
+        substitutes = [(_substitute_for(name), name) for name in unsafe_names]
+        with torch.serialization.safe_globals(substitutes):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         raise refuse(f"{path.name} is an unsafe or damaged pickle; save only tensors and plain values in it") from error

@@ -1,4 +1,7 @@
-"""The models of the tuned path. Each file here holds a subclass of Family, which is found without being listed."""
+"""The architectures that batchrun implements itself, which make up the "tuned path".
+
+Each file here holds a subclass of Family. Importing the file enters that in FAMILIES, so no list has to be kept.
+"""
 
 import importlib
 import pkgutil

@@ -1,4 +1,8 @@
-"""What the families have in common: a decoder like Llama's, as a config of transformers describes it."""
+"""What the families have in common: a decoder like Llama's, as a config of transformers describes it.
+
+A family is an architecture that batchrun implements itself. A model of no family takes the "general path", on which
+transformers runs it. A layer's "mixer" is the part that mixes tokens: attention, or a recurrent layer.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -145,7 +149,8 @@ def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str
         raise ValueError("this partial_rotary_factor is not supported")
 
     if rope_type in _UNSCALED_ROPE:
-        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+        exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
+        frequencies = 1.0 / parameters["rope_theta"] ** exponents
         return RopeShape(tuple(frequencies.tolist()), amplitude=1.0, max_length=max_length)
     if rope_type not in _SCALED_ROPE:
         supported = ", ".join(_UNSCALED_ROPE + _SCALED_ROPE)
@@ -153,7 +158,8 @@ def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str
             f"rope_scaling with rope_type {rope_type!r} is not supported; the supported types are {supported}"
         )
     if rope_type == "yarn" and parameters.get("factor"):
-        max_length = max(max_length, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
+        scaled_length = int(parameters["original_max_position_embeddings"] * parameters["factor"])
+        max_length = max(max_length, scaled_length)
     if rope_type == "longrope":
         max_length = longrope_length(config)
 

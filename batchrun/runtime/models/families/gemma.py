@@ -60,6 +60,7 @@ class Gemma2(Family):
         cap = self.config.hf_config.get_text_config().final_logit_softcapping
         if not cap:
             return logits
+        # The soft cap is cap * tanh(logits / cap).
         return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
 
 
@@ -72,9 +73,8 @@ class Gemma3(Gemma2):
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
         config = super().describe(hf_config)
-        rope = rope_of(
-            hf_config.get_text_config(), config.head_dim, may_be_partial=False, layer_type="sliding_attention"
-        )
+        text_config = hf_config.get_text_config()
+        rope = rope_of(text_config, config.head_dim, may_be_partial=False, layer_type="sliding_attention")
         if rope.amplitude != config.rope_amplitude:
             raise ValueError("its two kinds of layer scale RoPE's amplitude differently")
         sliding_layers = frozenset(layer for layer, window in config.windows.items() if window)

@@ -1,4 +1,8 @@
-"""LULUV2. Its second pass runs the same layers again, each one gated, and nudged by what it gave in the first."""
+"""LULUV2: a Llama that may run its layers twice over.
+
+In the second pass, each layer's change to the residual stream is scaled by a gate. A small MLP, the layer's "refiner",
+then adds a correction (the "nudge") from what that layer gave in the first pass.
+"""
 
 from typing import Any
 
@@ -34,7 +38,8 @@ class _Refiner:
         self._input_norm = take("x_norm.weight", hidden_size)
         self._condition_norm = take("cond_norm.weight", hidden_size)
         # The stored map takes the input and the first pass side by side. Each half is applied in its own pass.
-        input_half, condition_half = take("down.weight", rank, 2 * hidden_size).to(kernels.dtype).chunk(2, 1)
+        down_weight = take("down.weight", rank, 2 * hidden_size).to(kernels.dtype)
+        input_half, condition_half = down_weight.chunk(2, dim=1)
         self._input_down = kernels.linear(input_half.contiguous(), None)
         self._condition_down = kernels.linear(condition_half.contiguous(), None)
         self._up = kernels.linear(take("up.weight", hidden_size, rank).to(kernels.dtype), None)
@@ -49,7 +54,8 @@ class _Refiner:
         """Return the second pass's output [rows, hidden], which overwrites `layer_input`."""
         inner = self._input_down(self._normed(layer_input, self._input_norm)) + self._condition
         del self._condition
-        nudge = self._up((inner * self._sigmoid(inner.float())).to(self._dtype))
+        activated = inner * self._sigmoid(inner.float())  # SiLU.
+        nudge = self._up(activated.to(self._dtype))
         # These stay separate, since a fused operation of PyTorch's may round a tensor's last few values differently.
         gated_change = (layer_output - layer_input).mul_(self._layer_gate)
         gated_nudge = nudge.float().mul_(self._nudge_gate)
@@ -118,8 +124,10 @@ class Lulu(Family):
         second_layers: list[Layer] = []
         for index, layer in enumerate(self.layers):
             refiner = _Refiner(second_pass, f"adapters.{index}", hidden_size, layer_gates[index], layer.kernels)
-            first_layers.append(_FirstPassLayer(layer, refiner, pass_embeddings[0] if index == 0 else None))
-            second_layers.append(_SecondPassLayer(layer, refiner, pass_embeddings[1] if index == 0 else None))
+            first_embedding = pass_embeddings[0] if index == 0 else None
+            second_embedding = pass_embeddings[1] if index == 0 else None
+            first_layers.append(_FirstPassLayer(layer, refiner, first_embedding))
+            second_layers.append(_SecondPassLayer(layer, refiner, second_embedding))
         second_pass.refuse_leftovers()
         self.layers = first_layers + second_layers
 
@@ -142,7 +150,8 @@ def _find_second_pass(content: dict[str, Any], refuse: Refuse) -> dict[str, Any]
     """Return the one dict, at any depth of `content`, that holds a second pass."""
     key_paths = list(second_passes(content))
     if len(key_paths) != 1:
-        listed = ", ".join("/".join(map(str, keys)) for keys in key_paths) or "none"
+        path_names = ["/".join(map(str, keys)) for keys in key_paths]
+        listed = ", ".join(path_names) or "none"
         raise refuse(f"a second pass needs one dict with pass_embed and layer_gates (found: {listed}); give --pass2")
     for key in key_paths[0]:
         content = content[key]

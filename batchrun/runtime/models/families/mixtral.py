@@ -12,6 +12,5 @@ class Mixtral(Family):
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
-        return with_experts(
-            super().describe(hf_config), count=hf_config.num_local_experts, size=hf_config.intermediate_size
-        )
+        config = super().describe(hf_config)
+        return with_experts(config, count=hf_config.num_local_experts, size=hf_config.intermediate_size)

@@ -15,7 +15,9 @@ class Qwen3Moe(Family):
     def describe(cls, hf_config: Any) -> DecoderConfig:
         config = replace(super().describe(hf_config), head_norms=True)
         interval = hf_config.decoder_sparse_step
-        sparse_layers = frozenset(range(interval - 1, config.num_layers, interval)) - set(hf_config.mlp_only_layers)
+        # The last layer of every `interval` has experts, unless it is listed as dense.
+        last_of_each_interval = frozenset(range(interval - 1, config.num_layers, interval))
+        sparse_layers = last_of_each_interval - set(hf_config.mlp_only_layers)
         return with_experts(
             config,
             count=hf_config.num_experts,

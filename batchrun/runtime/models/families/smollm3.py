@@ -14,8 +14,8 @@ class SmolLm3(Family):
     def describe(cls, hf_config: Any) -> DecoderConfig:
         config = super().describe(hf_config)
         # Despite its name, a 1 in no_rope_layers is a layer with RoPE.
-        layers_without_rope = frozenset(
-            layer for layer in range(config.num_layers) if not hf_config.no_rope_layers[layer]
-        )
+        has_rope = hf_config.no_rope_layers
+        layers_without_rope = frozenset(layer for layer in range(config.num_layers) if not has_rope[layer])
+        # Those layers get a second RoPE, which rotates nothing.
         zero_frequencies = (0.0,) * len(config.rope_frequencies)
         return replace(config, second_rope_frequencies=zero_frequencies, second_rope_layers=layers_without_rope)

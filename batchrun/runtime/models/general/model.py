@@ -1,4 +1,7 @@
-"""A model of transformers, loaded and called in the same way whichever arguments it takes."""
+"""A model of transformers, loaded and called in the same way whichever arguments it takes.
+
+It serves the "general path", which runs the architectures that batchrun does not implement itself (see `network.py`).
+"""
 
 import inspect
 from collections.abc import Collection
@@ -39,7 +42,10 @@ class GeneralModel:
         """Change the attention of the text model alone. A vision tower keeps its own."""
         config = self.module.config
         text_parts = [name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config()]
-        self.module.set_attn_implementation(dict.fromkeys(text_parts, implementation) or implementation)
+        if text_parts:
+            self.module.set_attn_implementation(dict.fromkeys(text_parts, implementation))
+        else:  # The whole model is its text model.
+            self.module.set_attn_implementation(implementation)
 
     def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
         """Return each row's token id or embedding, and its position: one number, or three."""
@@ -54,14 +60,18 @@ class GeneralModel:
         """
         sequences, columns = self.tensor(places)
         if "logits_to_keep" in self._parameter_names:
+            # The model then gives only these columns, so `columns` is renumbered to match.
             inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
         if positions is not None and "position_ids" in self._parameter_names:
             # transformers wants the three axes of a picture's positions first.
             inputs["position_ids"] = positions if positions.dim() == 2 else positions.movedim(2, 0)
         if cache is not None:
-            inputs["cache" if "cache" in self._parameter_names else "past_key_values"] = cache
-        inputs["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens
-        return self.module(use_cache=cache is not None, **inputs).logits[sequences, columns]
+            cache_name = "cache" if "cache" in self._parameter_names else "past_key_values"
+            inputs[cache_name] = cache
+        tokens_name = "inputs_embeds" if tokens.is_floating_point() else "input_ids"
+        inputs[tokens_name] = tokens
+        output = self.module(use_cache=cache is not None, **inputs)
+        return output.logits[sequences, columns]
 
     def tensor(self, values: Any) -> Tensor:
         """Return integers as a tensor on the model's device."""

@@ -1,5 +1,7 @@
 """The Network of the general path. It runs a model of transformers with the fastest strategy that is right for it.
 
+The general path serves every architecture that batchrun does not implement itself.
+
 The strategies are Packed, Padded and Rereading. One is right if, at start-up, it agrees with the model's own
 forward pass over whole prompts.
 """
@@ -76,7 +78,8 @@ class GeneralNetwork:
                 notify(f"only text can be used: {renderer.no_pictures}")
 
         self.can_share = self._strategy.can_share
-        self.name = f"{self._strategy.name} {str(model.dtype).removeprefix('torch.')}"
+        dtype_name = str(model.dtype).removeprefix("torch.")
+        self.name = f"{self._strategy.name} {dtype_name}"
         one_slot = self.new_cache(num_slots=1, num_states=0)
         self.slot_bytes = sum(tensor.nbytes for layer in one_slot.layers for tensor in layer)
 
@@ -104,7 +107,8 @@ class GeneralNetwork:
         expected = []
         for offsets in _CHECK_PROMPTS:
             token_ids = [self._ordinary_token + offset for offset in offsets]
-            expected.append((Prompt(None, token_ids, max_tokens=1), self._reference_logits(token_ids)))
+            prompt = Prompt(text=None, token_ids=token_ids, max_tokens=1)
+            expected.append((prompt, self._reference_logits(token_ids)))
 
         own_attention = self.model.attention
         with contextlib.suppress(Exception):
@@ -149,7 +153,7 @@ class GeneralNetwork:
         finally:
             self.model.set_attention(chosen_attention)
         self.model.pictures = pictures
-        prompt = Prompt(None, token_ids, max_tokens=1, pictures=[(len(before), picture)])
+        prompt = Prompt(text=None, token_ids=token_ids, max_tokens=1, pictures=[(len(before), picture)])
         self._check(self._strategy, [(prompt, reference)], step_sizes=[len(token_ids) // 2])
 
     def _check(self, strategy: Strategy, expected: _Expected, step_sizes: Iterable[int] = _CHECK_STEP_SIZES) -> None:
@@ -159,7 +163,8 @@ class GeneralNetwork:
             scheduler = Scheduler[Tensor](num_slots, step_tokens, _CHECK_MAX_BATCH)
             cache = strategy.new_cache(num_slots)
             for prompt, reference in expected:
-                scheduler.add(reference, marks.marked_ids(prompt, None), origin=prompt)
+                # A sequence carries its expected logits as its task.
+                scheduler.add(task=reference, prompt=marks.marked_ids(prompt, adapted_from=None), origin=prompt)
             while not scheduler.is_idle:
                 step, ready = scheduler.schedule()
                 for sequence, logits in zip(ready, strategy.forward(step, cache).float(), strict=True):
@@ -169,5 +174,7 @@ class GeneralNetwork:
 
     def _reference_logits(self, token_ids: list[int], **inputs: Tensor) -> Tensor:
         """Return the logits after a whole prompt, run alone and with no cache."""
-        last_token = [[0], [len(token_ids) - 1]]
-        return self.model.logits(self.model.tensor([token_ids]), last_token, **inputs)[0].float()
+        batch = self.model.tensor([token_ids])
+        last_token = [[0], [len(token_ids) - 1]]  # Its sequence, and its column.
+        logits = self.model.logits(batch, last_token, **inputs)
+        return logits[0].float()

@@ -1,6 +1,7 @@
 """Runs a model of transformers on a step's packed rows, with batchrun's attention in the place of its own.
 
-This is the fastest strategy of the general path, since no keys are copied.
+Packed rows are the tokens of all of a step's sequences end to end, without padding. Of the strategies that `network.py`
+tries, this is the fastest, since no keys are copied.
 """
 
 import math
@@ -68,7 +69,8 @@ class Packed:
         positions = model.tensor(range(_TRIAL_LENGTH))
         self._run(tokens, positions, np.array([_TRIAL_LENGTH - 1]), self._note_layer)
         self._kernels = {layer.shape: kernels_for(layer.shape) for layer in self._layers}
-        self.name = f"stock+{self._kernels[self._layers[0].shape].name}"
+        first_kernels = self._kernels[self._layers[0].shape]
+        self.name = f"stock+{first_kernels.name}"  # "stock" means transformers' own modules. The name is stored.
 
     def new_cache(self, num_slots: int) -> KVCache:
         layers = []
@@ -99,7 +101,8 @@ class Packed:
                 if layer not in plans:
                     plans[layer] = self._kernels[layer.shape].plan_attention(step, layer.window)
                 queries_by_row = queries[0].transpose(0, 1).to(stored.dtype).contiguous()
-                return plans[layer](queries_by_row, stored)[None].to(values.dtype)
+                attended = plans[layer](queries_by_row, stored)
+                return attended[None].to(values.dtype)
 
         # Asked for no logits, a model gives them all.
         rows = step.logit_rows if len(step.logit_rows) else np.zeros(1, np.int64)
@@ -123,7 +126,9 @@ class Packed:
             if value is not None and not isinstance(value, bool) and name not in _HARMLESS_OPTIONS:
                 raise ValueError(f"its attention takes {name}")
         batch_and_length = (1, _TRIAL_LENGTH)
-        if keys.shape != values.shape or queries.shape[::2] != batch_and_length or keys.shape[::2] != batch_and_length:
+        # Shapes are [batch, heads, length, head_dim], so every second size is the batch and the length.
+        is_one_per_token = queries.shape[::2] == batch_and_length and keys.shape[::2] == batch_and_length
+        if keys.shape != values.shape or not is_one_per_token:
             raise ValueError("its keys and values are not one for each token, and of one size")
         shape = HeadShape(num_heads=queries.shape[1], num_kv_heads=keys.shape[1], head_dim=keys.shape[3])
         self._layers.append(_Layer(shape, _window_of(mask)))
@@ -138,6 +143,8 @@ def _window_of(mask: _Mask) -> int:
     queries = keys[[0, len(keys) // 2, -2], None]
     expected = (keys <= queries) & (queries - keys < window)
     zero = keys[:1]  # The index of the sequence, and of the head.
-    if mask.request.get("use_vmap") or not (mask.request["mask_function"](zero, zero, queries, keys) == expected).all():
-        raise ValueError("its mask is not a causal window")
-    return window
+    if not mask.request.get("use_vmap"):
+        actual = mask.request["mask_function"](zero, zero, queries, keys)
+        if (actual == expected).all():
+            return window
+    raise ValueError("its mask is not a causal window")

@@ -1,4 +1,8 @@
-"""The slower strategies of the general path. They run a model with its own attention, on padded batches."""
+"""Two ways of running a model of transformers with its own attention, on padded batches. `network.py` chooses one.
+
+`Padded` keeps keys and values in batchrun's KV cache, and `Rereading` keeps nothing. Both split a step into branches,
+each of which is the adjacent rows of one sequence, and batch the branches that are of similar length.
+"""
 
 import math
 from collections import defaultdict
@@ -40,7 +44,8 @@ def _waves_of_branches(step: Step) -> Iterator[list[_Branch]]:
     spans, nodes = joined_spans(step)
     for wave in in_waves(spans):
         branches = []
-        for index, (row_start, row_end) in zip(wave.tolist(), spans[wave, :2].tolist(), strict=True):
+        row_ranges = spans[wave, :2].tolist()
+        for index, (row_start, row_end) in zip(wave.tolist(), row_ranges, strict=True):
             length = step.positions[row_end - 1] + 1
             branches.append(_Branch(range(row_start, row_end), nodes[index].slots_before(length)))
         yield branches
@@ -132,6 +137,7 @@ class Padded:
         self._model = model
         trial_cache = DynamicCache()
         model.logits(model.tensor([[0, 0, 0]]), places=[[0], [2]], cache=trial_cache)
+        # Keys and values are [sequences, heads, tokens, dim], so these are the [heads, dim] of the last token.
         self._shapes = [[layer.keys[0, :, 2].shape, layer.values[0, :, 2].shape] for layer in trial_cache.layers]
         if not self._shapes:
             raise ValueError("it keeps no keys and values")
@@ -141,7 +147,8 @@ class Padded:
         def new_tensor(shape: torch.Size) -> Tensor:
             return torch.empty((num_slots, *shape), dtype=self._model.dtype, device=self._model.device)
 
-        return KVCache([[new_tensor(shape) for shape in layer_shapes] for layer_shapes in self._shapes])
+        layers = [[new_tensor(key_shape), new_tensor(value_shape)] for key_shape, value_shape in self._shapes]
+        return KVCache(layers)
 
     def workspace_slots(self, step_tokens: int) -> int:
         return 2 * _BATCH_TOKENS
@@ -153,7 +160,8 @@ class Padded:
             for batch in _batches(wave, self._horizon, is_cached=True):
                 branch_of_row = _rows_to_read(step, batch)
                 columns = [row - batch[index].rows.start for row, index in branch_of_row.items()]
-                logits = self._run_batch(batch, tokens, positions, cache, [list(branch_of_row.values()), columns])
+                places = [list(branch_of_row.values()), columns]
+                logits = self._run_batch(batch, tokens, positions, cache, places)
                 logits_by_row.update(zip(branch_of_row, logits, strict=True))
         return _stacked(step, logits_by_row)
 
@@ -161,6 +169,8 @@ class Padded:
         self, batch: list[_Branch], tokens: Tensor, positions: Tensor, cache: KVCache, places: list[list[int]]
     ) -> Tensor:
         """Run a batch, given the tokens and positions of the whole step, and return the logits at `places`.
+
+        `places` is two lists: the branch of each wanted token, and its column among that branch's new tokens.
 
         The past is padded on the left and the new tokens on the right, so no padding lies within a window.
         Padding repeats a real slot, since one that was never written may hold NaN.
@@ -174,14 +184,15 @@ class Padded:
         max_past = int(num_past.max())
         new_columns = np.arange(num_new.max())
         path_indices = np.arange(-max_past, len(new_columns)) + num_past  # Negative in the padding on the left.
-        slots = upload(
-            [np.take(branch.slots, indices, mode="clip") for branch, indices in zip(batch, path_indices, strict=True)]
-        )
+        padded_slots = []
+        for branch, indices in zip(batch, path_indices, strict=True):
+            padded_slots.append(np.take(branch.slots, indices, mode="clip"))
+        slots = upload(padded_slots)
         new_branches, real_columns = upload(np.nonzero(new_columns < num_new))
         past = DynamicCache()
         past.layers += [_GatheringLayer(layer, slots, (new_branches, real_columns), max_past) for layer in cache.layers]
 
-        rows = upload(first_rows + np.minimum(new_columns, num_new - 1))
+        rows = upload(first_rows + np.minimum(new_columns, num_new - 1))  # Padding repeats a branch's last row.
         mask = upload(path_indices >= 0)
         return self._model.logits(tokens[rows], places, cache=past, positions=positions[rows], attention_mask=mask)
 

@@ -1,4 +1,4 @@
-"""Puts pictures into the steps of the general path: their features among the embeddings of the text."""
+"""Gives pictures to a model that transformers runs, by putting their features among the embeddings of the text."""
 
 import inspect
 from typing import Any
@@ -50,6 +50,7 @@ class GeneralPictures:
 
     def _features(self, picture: Picture) -> Tensor:
         """Return a picture's embeddings [image tokens, hidden]. Models give them in one tensor or in several."""
-        output = self._module.get_image_features(**self._pixels(picture), return_dict=True).pooler_output
+        pixels = self._pixels(picture)
+        output = self._module.get_image_features(**pixels, return_dict=True).pooler_output
         parts = [output] if isinstance(output, Tensor) else output
         return torch.cat([part.flatten(0, -2) for part in parts])

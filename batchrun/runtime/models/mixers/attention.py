@@ -52,7 +52,8 @@ class SelfAttention(Mixer):
     def plan(config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> dict[int, Attention]:
         """Return each layer's planned attention. Layers with the same window share one plan."""
         windows = {layer: config.windows[layer] or NO_WINDOW for layer in layers}
-        by_window = {window: kernels.plan_attention(step, window) for window in sorted(set(windows.values()))}
+        distinct_windows = sorted(set(windows.values()))
+        by_window = {window: kernels.plan_attention(step, window) for window in distinct_windows}
         layers_per_pass = config.num_layers // config.passes  # A second pass runs the same layers.
         return {layer % layers_per_pass: by_window[window] for layer, window in windows.items()}
 

@@ -71,7 +71,8 @@ class GatedDelta(Mixer):
         recent_inputs, states = cache
         history, delta_rule = tables.plans[self.name]
 
-        qkv, gates, strength, decay = self._inputs(hidden, tables.adapted).split(self._split_sizes, 1)
+        projected = self._inputs(hidden, tables.adapted)
+        qkv, gates, strength, decay = projected.split(self._split_sizes, dim=1)
         convolved = kernels.convolve(history.advance(qkv, recent_inputs), history.taps, self._convolution)
         log_decay = -self._decay_rate * kernels.softplus(decay.float() + self._decay_bias)
         recalled = delta_rule(convolved, log_decay, kernels.sigmoid(strength.float()), states)

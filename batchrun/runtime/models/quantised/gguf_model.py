@@ -141,10 +141,11 @@ def _read_interleaved(checkpoint: GgufCheckpoint, entry: Entry, head_dim: int) -
 def _renamed(gguf_name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
     """Yield a tensor under its usual name. A stack of experts is yielded as one matrix for each."""
     # A name is like "blk.3.attn_q.weight" or "output.weight".
-    *block, module, part = gguf_name.split(".") if "." in gguf_name else (gguf_name, "")
+    pieces = gguf_name.split(".") if "." in gguf_name else [gguf_name, ""]
+    *block, module, part = pieces
     layer = ["model.layers", *block[1:]] if block else []
     name = ".".join([*layer, _MODULES.get(module, module), part])
-    if "{}" not in name:
+    if "{}" not in name:  # The braces take an expert's number.
         yield name, entry
         return
     num_experts = entry.shape[0]

@@ -80,10 +80,15 @@ def _scales_and_offsets(type_name: str, headers: np.ndarray) -> tuple[np.ndarray
 
     floats = headers.view(np.float16).astype(np.float32)
     if type_name == "Q6_K":
-        return floats[:, -1:] * headers[:, :_Q6_GROUPS].view(np.int8), None
+        block_scales = floats[:, -1:]
+        group_scales = headers[:, :_Q6_GROUPS].view(np.int8)
+        return block_scales * group_scales, None
     if type_name.endswith("K"):
-        group_scales, group_minima = Q4_K.get_scale_min(headers[:, 4:])
-        return floats[:, :1] * group_scales, -floats[:, 1:2] * group_minima
+        block_scales = floats[:, :1]
+        block_minima = floats[:, 1:2]
+        group_scales, group_minima = Q4_K.get_scale_min(headers[:, 4:])  # They follow those two fp16 values.
+        return block_scales * group_scales, -block_minima * group_minima
+    # In the other types a block is one group. It starts with its scale, and in Q4_1 and Q5_1 its offset follows.
     if type_name.endswith("1"):
         return floats[:, :1], floats[:, 1:]
     return floats[:, :1], None

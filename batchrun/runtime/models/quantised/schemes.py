@@ -130,7 +130,8 @@ def _read_compressed(block_shapes: list[Any], parts: Parts) -> Quantised:
     scales = parts.get("weight_scale", parts.get("weight_scale_inv"))
     if scales is None or not scales.is_floating_point():
         raise ValueError("its scales are not floating-point numbers")
-    scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1)
+    num_scale_rows = len(scales) if scales.dim() else 1
+    scales = scales.float().reshape(num_scale_rows, -1)
 
     zeros = parts.get("weight_zero_point")
     if "weight_packed" in parts:
@@ -171,13 +172,15 @@ def _read_gptq(parts: Parts, zeros_are_one_less: bool) -> Quantised:
     if zeros_are_one_less:
         # Its writers subtract from the whole word, so a zero of 0 has borrowed from its neighbour.
         has_4_bits = _WORD_BITS * zero_words.shape[1] // outputs == 4
-        zero_words = zero_words + (0x11111111 if has_4_bits else 0x01010101)
+        one_in_every_code = 0x11111111 if has_4_bits else 0x01010101
+        zero_words = zero_words + one_in_every_code
     zeros, bits = _unpack(zero_words, (num_groups, outputs), axis=1)
     inputs = _WORD_BITS * len(parts["qweight"]) // bits
     codes, _ = _unpack(parts["qweight"], (inputs, outputs), axis=0)
     group_of_input = parts.get("g_idx")
     group_size = _group_size(inputs, num_groups) if group_of_input is None else int((group_of_input == 0).sum())
-    return _sorted_by_group(codes.T, bits, scales, -zeros.T.float() * scales, group_size, group_of_input)
+    offsets = -zeros.T.float() * scales
+    return _sorted_by_group(codes.T, bits, scales, offsets, group_size, group_of_input)
 
 
 def _read_awq(parts: Parts) -> Quantised:
@@ -192,7 +195,8 @@ def _read_awq(parts: Parts) -> Quantised:
     zeros = (zeros.T & 0b1111) - 8
     scales = parts["scales"].float().T
     group_size = _group_size(codes.shape[1], scales.shape[1])
-    return Quantised.of(codes, bits, scales, -zeros.float() * scales, group_size)
+    offsets = -zeros.float() * scales
+    return Quantised.of(codes, bits, scales, offsets, group_size)
 
 
 def _group_size(inputs: int, num_groups: int) -> int:

@@ -25,7 +25,8 @@ _USUAL_KV_HEADS = 2
 def base_tensors(content: dict[str, Any]) -> dict[str, Any]:
     """Return the first pass's tensors by name. Given a file's outline, it returns their shapes.
 
-    A bank holds the factors A and B of several modules. Each of them gets the very same objects.
+    A factorised module's matrix is stored as A, c and B, and is A · diag(c) · Bᵀ. A "bank" holds the factors A and B
+    that several modules share. Each of those modules gets the very same objects.
     """
     tensors = {str(name).removeprefix("base."): tensor for name, tensor in content["model"].items()}
     for bank in (content.get("shared_banks") or {}).values():
@@ -77,7 +78,8 @@ def _config(checkpoint: FileCheckpoint) -> DecoderConfig:
     stored: Any = checkpoint.content.get("model_config")
     has_stored_config = isinstance(stored, dict)
     overrides = checkpoint.options.model_config or {}
-    options = _merged_options(stored if has_stored_config else _inferred_options(shapes, hidden_size), overrides)
+    file_options = stored if has_stored_config else _inferred_options(shapes, hidden_size)
+    options = _merged_options(file_options, overrides)
     _check_heads(options, shapes, hidden_size)
 
     notices: tuple[str, ...] = ()
@@ -92,7 +94,8 @@ def _config(checkpoint: FileCheckpoint) -> DecoderConfig:
     intermediate_size, _ = _matrix_shape(shapes, "model.layers.0.mlp.gate_proj")
     num_layers = options["num_hidden_layers"] * checkpoint.passes
     head_dim = options["head_dim"]
-    frequencies = 1.0 / float(options["rope_theta"]) ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    exponents = torch.arange(0, head_dim, 2).float() / head_dim
+    frequencies = 1.0 / float(options["rope_theta"]) ** exponents
     return DecoderConfig(
         family="luluv2",
         notices=notices,

@@ -151,7 +151,8 @@ class OwnersNetwork:
             rows = [row for row in range(span.row_start, span.row_end) if row in logit_rows]
             if not rows:
                 continue
-            slots = node.slots_before(step.positions[span.row_end - 1] + 1)
+            length = step.positions[span.row_end - 1] + 1
+            slots = node.slots_before(length)
             token_ids = tokens[slots].tolist()
             progress = previous.get(slots[0])
             past = None
@@ -179,7 +180,8 @@ class OwnersNetwork:
             return logits[0, -count:], None
         if self.gives_heads:
             logits, head_logits = self.net.forward_drafts(self._batch_of(token_ids))
-            return torch.cat([part[0, -count:] for part in (logits, *head_logits)], 1), None
+            last_rows = [part[0, -count:] for part in (logits, *head_logits)]
+            return torch.cat(last_rows, 1), None
         if past is None:
             logits, *_, past = self.net(self._batch_of(token_ids), use_cache=True)
         else:
@@ -203,8 +205,11 @@ class OwnersNetwork:
         sampling = {"temperature": 1.0, "top_k": 1}  # This is greedy.
         if settings.temperature:
             sampling = {"temperature": settings.temperature, "top_k": settings.top_k}
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            torch.manual_seed(int(generation.key[:_SEED_DIGITS], 16) + num_generated // _HYBRID_CHUNK)
+        request_seed = int(generation.key[:_SEED_DIGITS], 16)
+        chunk_number = num_generated // _HYBRID_CHUNK
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.manual_seed(request_seed + chunk_number)
             all_ids = self.net.generate_hybrid(self._batch_of(token_ids), count, **sampling)
         return all_ids[0].tolist()
 
@@ -226,7 +231,8 @@ def _build(checkpoint: FileCheckpoint, content: dict[str, Any]) -> Any:
     """Return the owner's network with its weights. Raise ValueError if any is missing or left over."""
     assert checkpoint.options.model_code is not None
     module = _import_source(checkpoint.options.model_code)
-    net = module.QuazimotoLM(module.QuazimotoConfig(**_family_config(content, checkpoint.options.model_config)))
+    config = module.QuazimotoConfig(**_family_config(content, checkpoint.options.model_config))
+    net = module.QuazimotoLM(config)
     missing, unexpected = net.load_state_dict(content["model"], strict=False)
     statistics = content.get("triattn_stats") if getattr(net, "triattn", None) is not None else None
     if statistics is not None:  # They are stored apart from the weights.

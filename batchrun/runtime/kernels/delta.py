@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.config import DeltaShape
-from batchrun.runtime.scheduling.step import expand, in_waves
+from batchrun.runtime.scheduling.step import SPAN_PARENT, SPAN_ROW_END, SPAN_ROW_START, expand, in_waves
 from batchrun.runtime.transfers import Tables, upload
 
 # (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])
@@ -40,7 +40,8 @@ class History:
         zero_row = ends[-1]
 
         resumes = (parents < 0) & (sources >= 0)
-        stored_rows = zero_row + 1 + num_recent * (resumes.cumsum() - 1)[:, None] + np.arange(num_recent)
+        first_stored_rows = zero_row + 1 + num_recent * (resumes.cumsum() - 1)
+        stored_rows = first_stored_rows[:, None] + np.arange(num_recent)
         # [spans, num_recent]: the table's rows that lead up to each span.
         preceding_rows = np.where(resumes[:, None], stored_rows, zero_row)
 
@@ -62,7 +63,8 @@ class History:
         is_saved[parents[takes_parents_slot]] = False
 
         span_of_row, offset_in_span = expand(lengths)
-        self.taps = tables.upload(rows_at(span_of_row, offset_in_span[:, None] + np.arange(-num_recent, 1)))
+        tap_offsets = offset_in_span[:, None] + np.arange(-num_recent, 1)
+        self.taps = tables.upload(rows_at(span_of_row, tap_offsets))
         self._source_slots = tables.upload(sources[resumes])
         self._target_slots = tables.upload(targets[is_saved])
         self._saved_rows = tables.upload(last_rows(np.flatnonzero(is_saved)))
@@ -89,7 +91,8 @@ def split_heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tenso
     query_and_key_heads = query_and_key_heads.unflatten(1, (-1, shape.key_dim))
     inverse_lengths = (query_and_key_heads.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
     unit_heads = query_and_key_heads * inverse_lengths
-    queries, keys = unit_heads.repeat_interleave(shape.value_heads // shape.key_heads, 1).chunk(2, 1)
+    repeated_heads = unit_heads.repeat_interleave(shape.value_heads // shape.key_heads, dim=1)
+    queries, keys = repeated_heads.chunk(2, dim=1)
     return queries, keys, values.unflatten(1, (-1, shape.value_dim))
 
 
@@ -98,7 +101,7 @@ class SpanGroup:
 
     def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         starts, ends, _, targets, _ = spans.T
-        self.starts, self.ends, self._source_slots, target_slots = upload(spans[:, :4], device).T
+        self.starts, self.ends, self._source_slots, target_slots = upload(spans[:, :SPAN_PARENT], device).T
         self._saved_spans = upload(np.flatnonzero(targets >= 0), device)
         self._target_slots = target_slots[self._saved_spans]
         self.max_length = int((ends - starts).max())
@@ -116,7 +119,7 @@ class SpanGroup:
 def groups_of_like_length(spans: np.ndarray, device: torch.device) -> Iterator[SpanGroup]:
     """Yield groups with parents before children. Lengths in a group differ by less than twofold, to limit padding."""
     for wave in in_waves(spans):
-        lengths = spans[wave, 1] - spans[wave, 0]
+        lengths = spans[wave, SPAN_ROW_END] - spans[wave, SPAN_ROW_START]
         _, bit_lengths = np.frexp(lengths - 1)
         for bit_length in np.unique(bit_lengths):
             similar_spans = spans[wave[bit_lengths == bit_length]]

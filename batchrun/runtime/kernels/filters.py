@@ -23,7 +23,8 @@ def filtered_weights(logits: Tensor, filters: np.ndarray) -> Tensor:
     """Return probabilities [rows, vocabulary] up to a factor per row, with zeros for the tokens that are dropped."""
     # Which filters are needed is decided from the host's copy, so that nothing waits for the device.
     _, host_min_p, host_top_k, host_top_p = filters.T
-    temperature, min_p, _, top_p = upload(filters, logits.device, np.float32).T[..., None]
+    device_filters = upload(filters, logits.device, np.float32)
+    temperature, min_p, _, top_p = device_filters.T[..., None]  # Each is [rows, 1].
 
     scaled_logits = logits.float() - logits.amax(-1, keepdim=True)
     scaled_logits /= temperature.clamp(min=_MIN_TEMPERATURE)
@@ -77,7 +78,8 @@ def _smallest_kept_weight(weights: Tensor, mass: Tensor, allowed_mass: Tensor) -
     for shift in range(_WEIGHT_BITS - _DIGIT_BITS, -1, -_DIGIT_BITS):
         # Bins count down from the highest digit. The first also takes all that is above these digits, and an extra one
         # takes all that is below.
-        bins = ((cutoff_bits >> shift) + base - 1 - (weight_bits >> shift)).clamp_(0, base).long()
+        highest = (cutoff_bits >> shift) + base - 1
+        bins = (highest - (weight_bits >> shift)).clamp_(0, base).long()
         histogram = mass.new_zeros((len(mass), base + 1)).scatter_add_(1, bins, mass)
         mass_reaching = histogram.cumsum(-1)
         digit = (mass_reaching[:, : base - 1] > allowed_mass).sum(-1, keepdim=True, dtype=torch.int32)

@@ -1,4 +1,8 @@
-"""Attention on CUDA through PyTorch's variable-length flash attention, which reads the KV cache where it lies."""
+"""Attention on CUDA through PyTorch's variable-length flash attention, which reads the KV cache where it lies.
+
+A segment is a range of the KV cache, with the step's rows that attend to it (see scheduling/step.py). A row gets a
+partial result from each of its segments, and merge.py joins them. selection.py decides whether this is used.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
-from batchrun.runtime.scheduling.step import expand, in_waves
+from batchrun.runtime.scheduling.step import SPAN_ROW_END, SPAN_ROW_START, expand, in_waves
 from batchrun.runtime.transfers import upload
 
 
@@ -16,8 +16,8 @@ class _PackedSpans(SpanGroup):
 
     def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         super().__init__(spans, device)
-        starts = spans[:, 0]
-        lengths = spans[:, 1] - starts
+        starts = spans[:, SPAN_ROW_START]
+        lengths = spans[:, SPAN_ROW_END] - starts
         span_of_row, offset_in_span = expand(lengths)
         self.rows = upload(starts[span_of_row] + offset_in_span, device)
         self.cu_seqlens = upload(np.append(0, lengths.cumsum()), device)
@@ -28,7 +28,8 @@ def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) ->
     """Return the delta rule for one step. Each wave of spans takes one call for its decodes, and one for the rest."""
     calls = []
     for wave in in_waves(spans):
-        is_decode = spans[wave, 1] - spans[wave, 0] == 1
+        lengths = spans[wave, SPAN_ROW_END] - spans[wave, SPAN_ROW_START]
+        is_decode = lengths == 1
         for span_indices in (wave[is_decode], wave[~is_decode]):
             if len(span_indices):
                 calls.append(_PackedSpans(spans[span_indices], device))

@@ -29,7 +29,7 @@ from batchrun.runtime.kernels.plain import (
     mix_one_expert_at_a_time,
 )
 from batchrun.runtime.kernels.quantised import Quantised
-from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.step import SPAN_PARENT, Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
@@ -212,9 +212,11 @@ class NativeKernels(PlainKernels):
     # PyTorch's own versions of the next two round a tensor's last few values differently, which would make a row's
     # result depend on its place in the batch. Its exp and log1p do not.
     def sigmoid(self, values: Tensor) -> Tensor:
+        # This is 1 / (1 + exp(-x)).
         return values.float().neg().exp_().add_(1).reciprocal_().to(values.dtype)
 
     def softplus(self, values: Tensor) -> Tensor:
+        # This is log(1 + exp(-|x|)) + max(x, 0).
         return values.abs().neg_().exp_().log1p_().add_(values.clamp(min=0))
 
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
@@ -265,7 +267,8 @@ class NativeKernels(PlainKernels):
     def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
         if shape.value_dim % _MAX_VECTOR_FLOATS:  # The kernel takes only whole vectors.
             return super().plan_delta_rule(spans, shape)
-        span_table = upload(spans[:, :4], self.device, np.int32)  # It goes through them in order, and needs no parents.
+        # The kernel goes through the spans in order, so it needs no parents, which are their last column.
+        span_table = upload(spans[:, :SPAN_PARENT], self.device, np.int32)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
             num_rows = len(mixed)

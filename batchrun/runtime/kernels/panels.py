@@ -92,7 +92,8 @@ class Packer:
         bytes_per_row = row_bytes.shape[1]
         rows_per_output = 2 if is_gated else 1
         width = len(rows) // rows_per_output
-        num_panels = math.ceil(width / (self._panel_width // rows_per_output))
+        outputs_per_panel = self._panel_width // rows_per_output
+        num_panels = math.ceil(width / outputs_per_panel)
         panels = self._allocate(num_panels * self._panel_width * bytes_per_row)
         layout = Matrix(panels=panels.data_ptr(), words=bytes_per_row // _WORD_BYTES, width=width, gate=is_gated)
         self._pack(row_bytes.data_ptr(), ctypes.byref(layout), self._threads)

@@ -122,7 +122,11 @@ class PlainKernels:
 
     def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
         """Return a mixture of experts. Each expert has the weights of a gated product, and of the one after it."""
-        products = [(self.product(gate_up, None, is_gated=True), self.product(down, None)) for gate_up, down in weights]
+        products = []
+        for gate_up, down in weights:
+            gate_up_product = self.product(gate_up, bias=None, is_gated=True)
+            down_product = self.product(down, bias=None)
+            products.append((gate_up_product, down_product))
         return mix_one_expert_at_a_time(products)
 
     def gated_if(self, is_gated: bool, product: Linear) -> Linear:

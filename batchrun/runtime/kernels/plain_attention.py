@@ -1,7 +1,8 @@
 """Attention over the token tree in plain PyTorch, as `PlainKernels.plan_attention` runs it.
 
-A step's segments are cut into pieces: rectangles of adjacent rows against adjacent keys. Pieces of one shape are
-computed together in a batch, and merge.py then joins the results that belong to one row.
+A step has a row for each token. A segment is a range of the KV cache, with the rows that attend to it (see
+scheduling/step.py). Segments are cut into pieces: rectangles of adjacent rows against adjacent keys. Pieces of one
+shape are computed together in a batch, and merge.py then joins the results that belong to one row.
 """
 
 from collections import defaultdict
@@ -44,7 +45,8 @@ class PieceBatch:
         """Return the outputs [pieces * rows, heads, dim] and their log-sum-exps [pieces * rows, heads], in fp32."""
         _, kv_heads, _, dim = cache.shape
         num_pieces, num_rows = self.rows.shape
-        keys, values = cache.index_select(2, self.slots.flatten()).view(2, kv_heads, num_pieces, -1, dim).float()
+        gathered = cache.index_select(2, self.slots.flatten()).float()
+        keys, values = gathered.view(2, kv_heads, num_pieces, -1, dim)
         # [kv_heads, pieces, rows, the query heads that share a KV head, dim]
         grouped_queries = queries[self.rows].view(num_pieces, num_rows, kv_heads, -1, dim).permute(2, 0, 1, 3, 4)
         scaled_queries = grouped_queries.float() * dim**-0.5
@@ -71,12 +73,14 @@ def batch_pieces(step: Step, window: int, device: torch.device) -> tuple[list[Pi
     batches = []
     result_rows = []
     for (num_rows, num_keys), pieces in _pieces_by_shape(step, window).items():
-        batch_size = max(_MAX_BATCH_KEYS // (num_keys * (1 + num_rows // _ROWS_PER_KEY)), 1)
+        cost_in_keys = num_keys * (1 + num_rows // _ROWS_PER_KEY)
+        batch_size = max(_MAX_BATCH_KEYS // cost_in_keys, 1)
         for batch in torch.tensor(pieces).split(batch_size):
             first_rows, first_slots, first_positions, lengths = batch.T[..., None]
             rows = first_rows + torch.arange(num_rows)
             key_offsets = torch.arange(num_keys)
-            distances = positions[rows][:, :, None] - (first_positions + key_offsets)[:, None]
+            key_positions = first_positions + key_offsets
+            distances = positions[rows][:, :, None] - key_positions[:, None]  # [pieces, rows, keys]
             is_padding = (key_offsets >= lengths)[:, None]
             is_hidden = (distances < 0) | (distances >= window) | is_padding
             # Padding repeats a real key, because an unwritten slot may hold NaN.

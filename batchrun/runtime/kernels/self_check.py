@@ -1,5 +1,7 @@
 """Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape.
 
+The twin is the same operation in `PlainKernels`, which defines what is right.
+
 This happens at every start-up, so that a kernel that is wrong on some processor or card is never used there.
 """
 
@@ -38,7 +40,7 @@ TYPICAL = DecoderConfig(
     num_kv_heads=8,
     head_dim=128,
     delta=DeltaShape(key_heads=4, value_heads=8, key_dim=128, value_dim=128, kernel_size=4),
-    experts=ExpertShape(8, 2, 512, frozenset()),
+    experts=ExpertShape(count=8, chosen=2, size=512, layers=frozenset()),
     is_quantised=True,
     norm_epsilon=1e-6,
     rope_frequencies=(),

@@ -36,9 +36,10 @@ def stream_key(seed: int, request_id: str, question_id: str | None, sample: int 
 
 def seeded(key: str, num_drawn: int = 0) -> np.ndarray:
     """Return the stream [4] that a key seeds, after `num_drawn` numbers."""
-    generator = np.random.PCG64(int(key, 16)).advance(num_drawn).state["state"]
-    state = generator["state"]
-    difference = (_MULTIPLIER - 1) * state + generator["inc"]
+    generator = np.random.PCG64(int(key, 16)).advance(num_drawn)
+    internals = generator.state["state"]
+    state = internals["state"]
+    difference = (_MULTIPLIER - 1) * state + internals["inc"]
     return _to_words([state, difference]).ravel()
 
 

@@ -16,7 +16,7 @@ from batchrun.runtime.kernels.plain import USUAL, Attention, Experts, HeadNorms,
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.kernels.triton.stack import Routes, Stack, can_stack
-from batchrun.runtime.scheduling.step import Step, in_waves
+from batchrun.runtime.scheduling.step import SPAN_PARENT, SPAN_ROW_END, Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 
 _HOPPER = 9
@@ -170,7 +170,7 @@ class TritonKernels(PlainKernels):
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
         num_rows = len(qkv)
-        group = qkv.shape[1] // (dim * kv_heads) - 2
+        group = qkv.shape[1] // (dim * kv_heads) - 2  # The query heads of each KV head, without its key and its value.
         queries = qkv.new_empty((num_rows, group * kv_heads, dim))
         unread = placement.cos  # Without norms, the kernel still needs some pointer for their weights.
         rowwise.rotate_and_store[num_rows, kv_heads](
@@ -287,10 +287,10 @@ class TritonKernels(PlainKernels):
 
     def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
         if self.prefill_delta_rule:
-            num_rows = spans[-1, 1]
+            num_rows = spans[-1, SPAN_ROW_END]
             if num_rows > len(spans):  # Some span has more than one token.
                 return self.prefill_delta_rule(spans, shape)
-        waves = [self.tables.upload(spans[wave, :4]) for wave in in_waves(spans)]
+        waves = [self.tables.upload(spans[wave, :SPAN_PARENT]) for wave in in_waves(spans)]  # Without the parents.
         value_block = min(next_power_of_2(shape.value_dim), _STATE_COLUMN_BLOCK)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:

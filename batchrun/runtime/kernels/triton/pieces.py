@@ -1,5 +1,7 @@
 """Cuts a step's segments into the pieces that the attention kernel's programs take. It uses only NumPy.
 
+A segment is a range of the KV cache, with the step's rows that attend to it (see scheduling/step.py).
+
 A query is one row under one query head, so the heads that share keys are stacked, and numbered row * group + head.
 A segment's keys are split into cuts, and its queries into tiles. A piece is one tile against one cut. Each row of a
 segment gets one partial result for each cut.

@@ -1,1 +1,4 @@
-"""Requests to answers. Knows nothing of manifest or result files."""
+"""Turns requests into answers by running a model. It knows nothing of manifests or result files.
+
+Start with `engine.py`, which `loading.py` builds.
+"""

@@ -1,4 +1,8 @@
-"""A model's shape, and the features that it supports. `models/config.py` reads these from a checkpoint."""
+"""A model's shape, and the features that it supports. `models/config.py` reads these from a checkpoint.
+
+A "tuned family" is an architecture that batchrun implements itself. Any other model takes the "general path", on which
+transformers runs it. A layer's "mixer" is the part that lets tokens see each other: attention, or a recurrent layer.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto

@@ -66,9 +66,14 @@ def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_shar
         _describe_engine(engine, findings)
     else:
         findings["kernels"] = engine.numerics["engine"]
-    engine.submit(0, ("doctor", None), Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3]))
+    request_id = 0
+    key = ("doctor", None)
+    query = Query(Settings(max_tokens=3), prompt_token_ids=[1, 2, 3])
+    engine.submit(request_id, key, query)
     while not engine.is_idle:
-        findings["problems"] += [outcome.problem for _, outcome in engine.step() if isinstance(outcome, RowError)]
+        for _, outcome in engine.step():
+            if isinstance(outcome, RowError):
+                findings["problems"].append(outcome.problem)
 
 
 def _describe_engine(engine: Engine, findings: Findings) -> None:

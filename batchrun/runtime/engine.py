@@ -188,7 +188,7 @@ class Engine:
         Unless the check is strict, one finite logit will do, since requests may have the others sanitised.
         """
         vocab_size = self._config.vocab_size
-        for token_id in (vocab_size // 2, vocab_size // 3):
+        for token_id in (vocab_size // 2, vocab_size // 3):  # Any two ordinary tokens would do.
             is_finite = self._logits_of_trivial_prompt(token_id).isfinite()
             is_healthy = is_finite.all() if is_strict else is_finite.any()
             if is_healthy:
@@ -202,8 +202,10 @@ class Engine:
         """Run a token twice over through every layer, with a scheduler and a cache of its own."""
         prompt = [token_id | self.branches.adapter_mark] * 2
         num_states = min(self.scheduler.cache.states.capacity, 1)
-        scheduler: Scheduler[None] = Scheduler(len(prompt), len(prompt), 1, False, num_states)
-        scheduler.add(None, prompt)
+        scheduler: Scheduler[None] = Scheduler(
+            cache_slots=len(prompt), step_tokens=len(prompt), max_batch=1, share=False, num_states=num_states
+        )
+        scheduler.add(task=None, prompt=prompt)
         cache = self.network.new_cache(num_slots=len(prompt), num_states=1)
         step, (sequence,) = scheduler.schedule()
         rows = self.network.forward(step, cache)
@@ -250,6 +252,7 @@ class Engine:
         Random streams start again too, so the answers stay the same.
         """
         tasks = self.branches.unfinished.values()
-        self._intake.backlog.extendleft((task.request_id, task.key, task.query) for task in reversed(tasks))
+        for task in reversed(tasks):
+            self._intake.backlog.appendleft((task.request_id, task.key, task.query))
         self.branches.start(scheduler)
         self._reader.forget()

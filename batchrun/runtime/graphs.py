@@ -1,4 +1,8 @@
-"""Replays small steps from CUDA graphs. Decoding is made of such steps, whose launches cost more than their work."""
+"""Replays small steps from CUDA graphs. Decoding is made of such steps, whose launches cost more than their work.
+
+A CUDA graph records the kernel launches of one forward pass, for a fixed number of rows (tokens), and replays them in
+one call. The engine uses `Graphs.forward` in place of the decoder's own. A "launched" step is one run without a graph.
+"""
 
 import contextlib
 from bisect import bisect_left
@@ -43,7 +47,8 @@ def graph_sizes(max_rows: int) -> list[int]:
     sizes = [_MIN_SIZE_GAP]
     while sizes[-1] < min(max_rows, _MAX_ROWS):
         power_of_two = 1 << (sizes[-1].bit_length() - 1)  # The largest that the last size has reached.
-        sizes.append(sizes[-1] + max(power_of_two // _SIZES_PER_DOUBLING, _MIN_SIZE_GAP))
+        gap = max(power_of_two // _SIZES_PER_DOUBLING, _MIN_SIZE_GAP)
+        sizes.append(sizes[-1] + gap)
     return sizes
 
 
@@ -123,8 +128,9 @@ class Graphs:
         # The graphs of a recurrent model have one row in each span.
         has_long_spans = self._decoder.state_bytes and len(step.spans) < num_rows
         if num_rows <= self.sizes[-1] and cache is self._cache and not has_long_spans:
+            smallest_fitting_size = self.sizes[bisect_left(self.sizes, num_rows)]
             with contextlib.suppress(DoesNotFit):
-                return self._replay(step, self.sizes[bisect_left(self.sizes, num_rows)])
+                return self._replay(step, smallest_fitting_size)
         return self._decoder.forward(step, cache)
 
     def _replay(self, step: Step, size: int) -> Tensor:
@@ -136,26 +142,30 @@ class Graphs:
         graph.inputs[:num_rows] = decoder.inputs(step, self._cache)
         graph.inputs[num_rows:].zero_()
         self.num_replays += 1
-        return graph.replay()[: len(step.logit_rows)].clone()  # The next replay of any graph may overwrite it.
+        padded_output = graph.replay()
+        return padded_output[: len(step.logit_rows)].clone()  # The next replay of any graph may overwrite it.
 
     def _find_failing_sizes(self) -> list[int]:
         """Compute a short prefix, and return the sizes whose graphs disagree with launched steps after it."""
         decoder = self._decoder
         token_ids = np.arange(2 * self.sizes[-1]) * _CHECK_TOKEN_STRIDE % decoder.config.vocab_size
         tokens = (token_ids | self._adapter_mark).tolist()
-        root = RadixNode(None, 0, [], 0)
+        root = RadixNode(parent=None, position=0, tokens=[], size=0)
         state = 0 if self._spare_state else None
-        prefix = RadixNode(root, 0, tokens[1 : 1 + _CHECK_PREFIX_LENGTH], _CHECK_PREFIX_LENGTH, slot=0, state=state)
+        prefix_tokens = tokens[1 : 1 + _CHECK_PREFIX_LENGTH]
+        prefix = RadixNode(root, position=0, tokens=prefix_tokens, size=_CHECK_PREFIX_LENGTH, slot=0, state=state)
         for stage in self._stages:
-            decoder.forward(lay_out({prefix: _CHECK_PREFIX_LENGTH}, {}, stage), self._cache)
+            step = lay_out(counts={prefix: _CHECK_PREFIX_LENGTH}, read={}, stage=stage)
+            decoder.forward(step, self._cache)
         return [size for size in self.sizes if not self._agrees(size, prefix, tokens[size:])]
 
     def _agrees(self, size: int, prefix: RadixNode, tokens: list[int]) -> bool:
         """Check a size on one-token branches of `prefix`, all different, and one row of padding."""
-        slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + size - 1, self._spare_slot))
+        num_branches = size - 1
+        slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + num_branches, self._spare_slot))
         branches = {prefix.draft_child(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
         for stage in self._stages:
-            step = lay_out(branches, branches, stage)
+            step = lay_out(counts=branches, read=branches, stage=stage)
             replayed = self._replay(step, size).float()
             launched = self._decoder.forward(step, self._cache).float()
             if not is_within_rounding(replayed, launched, self._decoder.kernels.dtype):
@@ -168,9 +178,11 @@ class Graphs:
         with decoder.kernels.tables.fixed(tables):
             plan = decoder.plan(self._padded(Step(stage=stage), size))
         inputs = torch.zeros((size, decoder.config.hidden_size), device=decoder.kernels.device)
-        return _Graph(tables, inputs, capture(lambda: decoder.run(plan, inputs, self._cache)))
+        replay = capture(lambda: decoder.run(plan, inputs, self._cache))
+        return _Graph(tables, inputs, replay)
 
     def _padded(self, step: Step, size: int) -> Step:
+        """Return the step with rows of padding, up to `size` rows."""
         spans = step.spans
         if self._decoder.state_bytes:  # Every row stores a state, so that the tables' shapes never vary.
             spare = self._spare_state
@@ -190,4 +202,5 @@ class Graphs:
 
 def _filled_to(size: int, values: np.ndarray, padding: Any) -> np.ndarray:
     """Return a copy of `values` with as many rows of `padding` appended as make `size` rows."""
-    return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), padding)])
+    padding_shape = (size - len(values), *values.shape[1:])
+    return np.concatenate([values, np.full(padding_shape, padding)])

@@ -1,4 +1,8 @@
-"""Builds batchrun's own engine on its devices: precision, kernels, weights and the size of the KV cache."""
+"""Builds batchrun's own engine on its devices: precision, kernels, weights and the size of the KV cache.
+
+A "tuned family" is an architecture that batchrun implements itself, in `models/families`. Any other model takes the
+"general path", on which transformers runs it, and which has fewer features.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,7 +63,8 @@ def load_engine(
     except Refusal as error:
         checkpoint = load_config.checkpoint
         is_folder = type(checkpoint) is Checkpoint
-        blames_model = str(error).startswith((str(checkpoint.refusal("")), *_TOO_LARGE))
+        checkpoint_prefix = str(checkpoint.refusal(""))  # How every refusal of the model's own files starts.
+        blames_model = str(error).startswith((checkpoint_prefix, *_TOO_LARGE))
         if is_folder and blames_model:
             raise Refusal(f"{error}; --engine vllm may run it") from error
         raise
@@ -88,14 +93,12 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
     pruner = _load_pruner(load_config, network)
 
-    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
-    max_batch = 1
-    if options.execution == "cached" and config.is_batched:
-        max_batch = min(options.max_batch or _MAX_BATCH[device_type], step_tokens)
+    step_tokens, max_batch = _step_limits(load_config, config, device_type)
     memory_fraction = (options.memory_fraction or _MEMORY_FRACTION[device_type]) / memory_sharers
     cache_bytes = options.cache_bytes or _largest_cache_bytes(network, memory_fraction, step_tokens, max_batch)
     num_slots, num_states = _divide_cache(load_config, network, cache_bytes, max_batch)
-    num_slots = min(num_slots, max(max_batch, 2) * renderer.max_length)  # Guidance runs two sequences at once.
+    most_sequences = max(max_batch, 2)  # Guidance runs two sequences at once.
+    num_slots = min(num_slots, most_sequences * renderer.max_length)
     shares_prefixes = options.execution == "cached" and network.can_share
     scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, shares_prefixes, num_states)
 
@@ -144,7 +147,7 @@ def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_d
 def _refuse_conflicts(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
     """Refuse a flag that does not fit the model's shape."""
     if load_config.options.kv_stats:
-        prunable(config)
+        prunable(config)  # It raises a Refusal if the model cannot be pruned.
     if load_config.keeps_first_pass and config.passes == 1:
         raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
     if max(load_config.tap_layers, default=0) >= config.num_layers:
@@ -155,7 +158,7 @@ def _refuse_conflicts(load_config: LoadConfig, config: ModelConfig, num_devices:
 
 
 def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelConfig:
-    """End the first stage with the last layer that a linear probe reads. Other requests go on from there."""
+    """Put an early exit after the last layer that a linear probe reads. Other requests go on from there."""
     options = load_config.options
     if not load_config.head_depths or not supports(config, Feature.EARLY_EXIT):
         return config
@@ -180,7 +183,8 @@ def _load_network(
         config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")
         kernel_sets = [_choose_kernels(load_config, notify, device, dtype, config) for device in devices]
         letter_ids = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
-        return FAMILIES[config.family](config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
+        family = FAMILIES[config.family]
+        return family(config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
 
     from batchrun.runtime.models.general.model import GeneralModel  # Imports all of transformers' modelling code.
     from batchrun.runtime.models.general.network import GeneralNetwork
@@ -231,6 +235,16 @@ def _load_pruner(load_config: LoadConfig, network: Network) -> Pruner | None:
     return Pruner(decoder.config, options.kv_stats, budget, window, layer_devices)
 
 
+def _step_limits(load_config: LoadConfig, config: ModelConfig, device_type: str) -> tuple[int, int]:
+    """Return the number of tokens that a step may compute, and the number of sequences that may run at once."""
+    options = load_config.options
+    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
+    max_batch = 1
+    if options.execution == "cached" and config.is_batched:
+        max_batch = min(options.max_batch or _MAX_BATCH[device_type], step_tokens)
+    return step_tokens, max_batch
+
+
 def _largest_cache_bytes(network: Network, memory_fraction: float, step_tokens: int, max_batch: int) -> int:
     """Return the size of the largest cache of which every device can hold its share, beside the loaded weights."""
 
@@ -239,7 +253,8 @@ def _largest_cache_bytes(network: Network, memory_fraction: float, step_tokens: 
         workspace = 0 if device.type == "cpu" else network.workspace_bytes(step_tokens, max_batch)
         return max(allowed - workspace, allowed * _MIN_CACHE_FRACTION)
 
-    return int(min(spare_bytes(device) / share for device, share in network.devices.items() if share))
+    limits = [spare_bytes(device) / share for device, share in network.devices.items() if share]
+    return int(min(limits))
 
 
 def _divide_cache(load_config: LoadConfig, network: Network, cache_bytes: int, max_batch: int) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """How a document, a question and its options are worded in a user's turn. --prompt-format changes the wording.
 
+A "slot" here is a name in braces, such as {question}, which is filled in with a request's text.
+
 It imports no torch, so a job can find the format's digest without loading a model.
 """
 

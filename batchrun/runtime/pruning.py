@@ -61,9 +61,11 @@ def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: KVCache
     layer_sums: list[Tensor] = []  # Of the current step. Each is [statistics, heads, head_dim / 2].
 
     def observe(queries: Tensor, placement: Placement) -> None:
-        rotated = torch.complex(*queries.float().chunk(2, -1))
+        real, imaginary = queries.float().chunk(2, -1)
+        rotated = torch.complex(real, imaginary)
         unrotated = rotated * torch.complex(placement.cos, -placement.sin)[:, None]
-        layer_sums.append(torch.stack([unrotated.real, unrotated.imag, unrotated.abs()]).sum(1).double().cpu())
+        by_row = torch.stack([unrotated.real, unrotated.imag, unrotated.abs()])  # In the order of _STATISTICS.
+        layer_sums.append(by_row.sum(1).double().cpu())
 
     for layer in decoder.layers:
         assert isinstance(layer.mixer, SelfAttention)
@@ -132,12 +134,14 @@ class Pruner:
         All of the sequence's slots must hold computed tokens.
         """
         position = leaf.position + leaf.num_pruned + leaf.size
-        slots = upload(leaf.slots_before(position)[prompt_length:], cache.layers[0][0].device)
+        generated_slots = leaf.slots_before(position)[prompt_length:]
+        slots = upload(generated_slots, cache.layers[0][0].device)
         older_slots = slots[: -self.window]
         recent_slots = slots[-self.window :]
         scores = self.scores(cache, older_slots, position).to(slots.device, non_blocking=True)
         # They are sorted from the newest, so that it wins a tie.
-        ranking = len(older_slots) - 1 - scores.flip(1).argsort(dim=1, descending=True, stable=True)
+        flipped_ranking = scores.flip(1).argsort(dim=1, descending=True, stable=True)
+        ranking = len(older_slots) - 1 - flipped_ranking
         chosen = ranking[:, : num_kept - self.window].sort(1).values
         kept_slots = torch.cat([older_slots[chosen], recent_slots.expand(len(chosen), -1)], 1)  # [KV heads, num_kept]
 
@@ -145,7 +149,8 @@ class Pruner:
             sources = kept_slots.to(keys_and_values.device, non_blocking=True)
             targets = slots[:num_kept].to(keys_and_values.device, non_blocking=True)
             head_dim = keys_and_values.shape[3]
-            kept = keys_and_values.gather(KV_SLOT_AXIS, sources[None, :, :, None].expand(2, -1, -1, head_dim))
+            indices = sources[None, :, :, None].expand(2, -1, -1, head_dim)  # [2, KV heads, num_kept, head_dim]
+            kept = keys_and_values.gather(KV_SLOT_AXIS, indices)
             keys_and_values.index_copy_(KV_SLOT_AXIS, targets, kept)
 
     def scores(self, cache: KVCache, slots: Tensor, num_processed: int) -> Tensor:
@@ -157,7 +162,8 @@ class Pruner:
         num_layers: Any = 0  # For each KV head, the layers that have statistics for it.
         for layer, statistics in self._layers.items():
             device = statistics.mean_real.device
-            all_keys = cache.layers[layer][0][0]
+            (keys_and_values,) = cache.layers[layer]
+            all_keys = keys_and_values[0]
             keys = all_keys.index_select(1, slots.to(device, non_blocking=True)).float()
             layer_scores = _layer_scores(statistics, keys, upload(mean_rotation, device, "float32"))
             is_scored = statistics.is_sampled.any(1)

@@ -37,7 +37,8 @@ def memory_headrooms(root: Path) -> Iterator[int]:
         try:
             limit = int((folder / layout.memory_limit_file).read_text())
             usage = int((folder / layout.memory_usage_file).read_text())
-            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            stat_lines = (folder / "memory.stat").read_text().splitlines()
+            statistics = dict(line.split() for line in stat_lines)
             page_cache = sum(int(statistics.get(key, 0)) for key in layout.page_cache_keys)
         except (OSError, ValueError):  # There is no such group here, or its limit is "max".
             continue

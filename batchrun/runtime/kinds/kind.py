@@ -48,7 +48,8 @@ Readout = Callable[[], Iterable[Reading]]
 def softmax(logits: list[float]) -> list[float]:
     """Return the probabilities for these logits. Logits that are not finite may give NaN, without a warning."""
     with np.errstate(invalid="ignore"):
-        return np.exp(np.array(logits) - np.logaddexp.reduce(logits)).tolist()
+        logprobs = np.array(logits) - np.logaddexp.reduce(logits)
+        return np.exp(logprobs).tolist()
 
 
 def right_options(example: Example) -> tuple[int, ...]:
@@ -97,11 +98,12 @@ class Decision(ReadingKind):
         choices = query.choices or []
         best = int(np.argmax(probabilities))
         is_ordered = query.question_type == "ordered"
+        is_true_or_false = query.question_type == "noul"
         return {
             "choice": choices[best],
             "choice_index": best,
             "expected_value": float(np.dot(probabilities, scale_of(choices))) if is_ordered else None,
-            "yes_probability": probabilities[0] if query.question_type == "noul" else None,
+            "yes_probability": probabilities[0] if is_true_or_false else None,
         }
 
     def columns(self, query: Query, results: list[Reading]) -> Columns:

@@ -87,8 +87,7 @@ class Letters(Decision):
         logits = network.logits(rows)  # [prompts, vocabulary]
         choice_ids = [prompt.choice_token_ids or [] for prompt in prompts]
         width = max(map(len, choice_ids))
-        # A prompt with fewer options is padded with copies of its first.
-        padded_ids = upload([ids + ids[:1] * (width - len(ids)) for ids in choice_ids], logits.device)
+        padded_ids = upload([_padded(ids, width) for ids in choice_ids], logits.device)
         # Unlike logsumexp, log_softmax sums a row alike however many there are.
         logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, padded_ids)
         choice_logits = logits.gather(1, padded_ids).float()
@@ -137,10 +136,17 @@ class Letters(Decision):
         return probabilities[0], logits[0]
 
 
+def _padded(choice_ids: list[int], width: int) -> list[int]:
+    """Return a prompt's choice tokens, filled up to `width` with copies of the first."""
+    num_missing = width - len(choice_ids)
+    return choice_ids + choice_ids[:1] * num_missing
+
+
 def _total_probability(logprobs: list[float]) -> float:
     """Return the sum of the probabilities, which rounding must not take above 1."""
     with np.errstate(invalid="ignore"):
-        return float(np.minimum(np.exp(np.logaddexp.reduce(logprobs)), 1.0))
+        total = np.exp(np.logaddexp.reduce(logprobs))
+        return float(np.minimum(total, 1.0))
 
 
 class MultiLabel(Letters):
@@ -150,7 +156,8 @@ class MultiLabel(Letters):
         prompts = []
         for option in query.described_options:
             examples = _yes_or_no_examples(query.examples, option, renderer)
-            prompts += super().question_prompts(_yes_or_no_query(query, option, renderer, examples), renderer)
+            option_query = _yes_or_no_query(query, option, renderer, examples)
+            prompts += super().question_prompts(option_query, renderer)
         return prompts
 
     def _by_rotation(self, probabilities: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -111,7 +111,8 @@ def _spans(document: str, token_starts: Sequence[int], size: int, overlap: int) 
 
     def word_boundary(token: int, after: int) -> int:
         """Return the nearest token up to `token` that starts a word, within an eighth of a chunk and past `after`."""
-        for candidate in range(token, max(token - size // 8, after), -1):
+        too_early = max(token - size // 8, after)
+        for candidate in range(token, too_early, -1):
             character = token_starts[candidate]
             around_start = document[max(character - 1, 0) : character + 1]
             if any(map(str.isspace, around_start)):

@@ -1,6 +1,7 @@
 """Merges the answers to the chunks of a long document, which `long.py` has cut, into one answer."""
 
 from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ def merged_columns(kind: Kind, query: Query, prompts: list[Prompt], results: lis
     """Return the answer's fields, given the prompts of `cut_prompts` and the generation or reading of each."""
     answers = []
     chunks = []
-    branches = zip(prompts, results, strict=True)
-    for (start, end), chunk_branches in groupby(branches, key=lambda branch: branch[0].span or (0, 0)):
+    spans = [prompt.span or (0, 0) for prompt in prompts]
+    branches = zip(spans, results, strict=True)
+    for (start, end), chunk_branches in groupby(branches, key=itemgetter(0)):  # A chunk's prompts are adjacent.
         answer = kind.columns(query, [result for _, result in chunk_branches])
         answers.append(answer)
         chunks.append({"start": start, "end": end, "probabilities": answer.get("probabilities")})
@@ -62,7 +64,8 @@ def _merged_decision(kind: Decision, query: Query, answers: list[Columns]) -> Co
     strategy = query.settings.merge
     if query.question_type == "multi_label":
         merged = _merged_labels(by_chunk, strategy)
-        deciding = int(by_chunk[:, merged.argmax()].argmax())
+        likeliest_label = merged.argmax()
+        deciding = int(by_chunk[:, likeliest_label].argmax())
     else:
         deciding = _deciding_chunk(query, by_chunk)
         merged = by_chunk.mean(0) if strategy == "mean" else by_chunk[deciding]

@@ -36,7 +36,8 @@ class Names(Letters):
     def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         examples = []
         for example in query.examples:
-            right_name = example.query.option_names[right_options(example)[0]]
+            right_index = right_options(example)[0]
+            right_name = example.query.option_names[right_index]
             examples.append(FewShotExample(example.query, right_name))
         prompt = renderer.text_prompt(query, shown=examples)
         prompt.options = tuple(query.option_names)

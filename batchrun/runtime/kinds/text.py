@@ -47,12 +47,13 @@ def read_scores(network: Network, prompts: list[Prompt], rows: Tensor) -> Readou
 
 
 class OptionTexts(Decision):
-    """Each option is put in the model's mouth in a prompt of its own, and the likeliest wins."""
+    """Each option is written as the model's reply in a prompt of its own, and the likeliest wins."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         examples = []
         for example in query.examples:
-            right_option = example.query.described_options[right_options(example)[0]]
+            right_index = right_options(example)[0]
+            right_option = example.query.described_options[right_index]
             examples.append(FewShotExample(example.query, right_option))
         question_ids = renderer.text_prompt(query, reply="", shown=examples).token_ids
         prompts = [renderer.text_prompt(query, reply=option, shown=examples) for option in query.described_options]

@@ -35,7 +35,7 @@ class Typed(Letters):
         task_json = json.dumps(task, ensure_ascii=False)
         question = f"{task_json}\nReturn only the selected letter: {', '.join(letters)}.\nAnswer:"
         prompt = renderer.text_prompt(replace(query, question=question), fixed=_FORMAT)
-        prompt.choice_token_ids = renderer.tokens_after(prompt, letters, ("",))
+        prompt.choice_token_ids = renderer.tokens_after(prompt, letters, leads=("",))
         if prompt.choice_token_ids != renderer.bare_letter_ids[: len(letters)]:
             raise unstable_letters("criteria")
         return [prompt]
@@ -50,10 +50,11 @@ class Typed(Letters):
 
         def wait() -> list[Reading]:
             all_logits = download.wait()["logits"].tolist()
-            return [
-                Reading([logits[column_of(token)] for token in prompt.choice_token_ids or []])
-                for prompt, logits in zip(prompts, all_logits, strict=True)
-            ]
+            readings = []
+            for prompt, logits in zip(prompts, all_logits, strict=True):
+                letter_logits = [logits[column_of(token)] for token in prompt.choice_token_ids or []]
+                readings.append(Reading(letter_logits))
+            return readings
 
         return wait
 

@@ -1,4 +1,8 @@
-"""Prepares the texts of a prompt or a chat that hold a table's cells, or images, for the chat template."""
+"""Prepares a prompt or a chat for the chat template, if it holds a table's cells or images. `wording.py` calls it.
+
+A cell is a value from the user's table that a task's template has put into the text. Whatever looks like a control
+token in a cell is hidden, so that the model reads it as plain text (see `control_tokens.py`).
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -24,13 +28,15 @@ def as_given_to_template(query: Query, hide: Callable[[str], str], picture: str 
         cell_bounds = data_spans.get(key, ())  # A cell's start, its end, the next cell's start, and so on.
         cuts = sorted({0, *cell_bounds, *image_places})
         pieces = []
-        for start, end in pairwise([*cuts, max(len(text), cuts[-1])]):
-            pieces.append(picture * image_places.count(start))
-            is_in_cell = bisect_right(cell_bounds, start) % 2 == 1
+        text_end = max(len(text), cuts[-1])
+        for start, end in pairwise([*cuts, text_end]):
+            num_images = image_places.count(start)
+            pieces.append(picture * num_images)
+            is_in_cell = bisect_right(cell_bounds, start) % 2 == 1  # An odd number of bounds lies behind.
             pieces.append(hide(text[start:end]) if is_in_cell else text[start:end])
         return "".join(pieces)
 
-    # An image's place counts through all the messages, with one character between each and the next.
+    # `image.at` is an offset into all the messages' texts, joined with one character between each and the next.
     messages = []
     message_start = 0
     for index, message in enumerate(query.messages or []):

@@ -27,7 +27,7 @@ class ChatTemplate:
         self._picture = picture
         self.source = _fixed_date(day) + tokenizer.get_chat_template()
         self._cached_left_out = lru_cache(maxsize=256)(self._find_left_out)
-        # Some vision models' templates take a message's content only as a list of parts. The probe gives a string.
+        # Some vision models' templates take a message's content only as a list of parts, and drop a plain string.
         self._needs_parts = False
         if picture:
             self._needs_parts = not self._shows_dummy_text([{"role": "user", "content": _DUMMY_TEXT}])
@@ -116,7 +116,10 @@ class ChatTemplate:
             return
 
     def _has_developer_role(self) -> bool:
-        """Return whether it names the role. Most templates print any role, to models that never saw this one."""
+        """Return whether the template names the developer role and shows its text.
+
+        Showing it is not enough, since most templates print any role, to models that never saw this one.
+        """
         if not re.search(r"""['"]developer['"]""", self.source):
             return False
         return self._shows_dummy_text([{"role": "developer", "content": _DUMMY_TEXT}, {"role": "user", "content": "Q"}])

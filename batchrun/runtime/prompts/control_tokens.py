@@ -1,4 +1,8 @@
-"""Keeps control-token text in a user's data from acting as control tokens."""
+"""Keeps control-token text in a user's data from acting as control tokens.
+
+A control token is one that gives a chat its structure, such as <|im_end|>. If a document happens to hold that text, the
+model must read it as ordinary characters. The renderer sees to that with `ControlTokens`.
+"""
 
 import json
 import re
@@ -65,7 +69,8 @@ class ControlTokens:
         self._marker_of = {token.content: f"<{nonce}-{token_id}>" for token_id, token in self._structural.items()}
         self._text_of = {marker: text for text, marker in self._marker_of.items()}
         longest_first = sorted(self._marker_of, key=len, reverse=True)
-        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or _NEVER_MATCHES)
+        any_control_text = "|".join(map(re.escape, longest_first))
+        self._control_pattern = re.compile(any_control_text or _NEVER_MATCHES)
         self._marker_pattern = re.compile(rf"<{nonce}-\d+>")
         self._either_pattern = re.compile(f"{self._marker_pattern.pattern}|{self._control_pattern.pattern}")
 
@@ -120,7 +125,8 @@ def _is_structure(content: str, template: str, separators: str) -> bool:
     """
     core = content.strip()
     is_word = core[:1].isalnum() and core[-1:].isalnum()
-    if is_word or (len(core) < 2 and core.isascii()):
+    is_blank_or_one_ascii = len(core) < 2 and core.isascii()
+    if is_word or is_blank_or_one_ascii:
         return False
     # Mere punctuation in the source may be Jinja's own.
     has_letters = any(character.isalpha() for character in core)

@@ -70,7 +70,9 @@ class ModelTokenizer:
         text_positions = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
         if not text_positions:
             return encoding.ids, []
-        return encoding.ids[: text_positions[0]], encoding.ids[text_positions[-1] + 1 :]
+        text_start = text_positions[0]
+        text_end = text_positions[-1] + 1
+        return encoding.ids[:text_start], encoding.ids[text_end:]
 
     def _text_after_answer(self) -> str:
         """Return as much of the template's closing of an answer as decoding does not leave out."""

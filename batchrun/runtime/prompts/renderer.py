@@ -2,6 +2,10 @@
 
 Each kind of request (`runtime/kinds`) asks the renderer for its prompts. `wording.py` makes their text, and this module
 tokenises it and notes what the engine needs to know about the tokens. `limits.py` checks that the result fits.
+
+A "raw" prompt is plain text, without the chat template. Text from the user's data that looks like a control token is
+"hidden" while the template is applied, and such a text is then tokenised in "exchanged" form (`control_tokens.py`).
+A "splicer" is a tokenizer that reuses the tokens of the text before (`splicing.py`).
 """
 
 import secrets
@@ -105,9 +109,9 @@ class Renderer(ModelTokenizer):
         self.max_length = max_length or config.max_length
         self.config = config
         self._placement = load_config.placement
-        self._finds_prefix = (
-            load_config.placement == "question" or bool(load_config.tap_layers) or load_config.keeps_documents
-        )
+        # Whether anything needs to know where a prompt's document ends.
+        adapts_question = load_config.placement == "question"
+        self._finds_prefix = adapts_question or bool(load_config.tap_layers) or load_config.keeps_documents
 
         self.pictures: PictureReader | None = None
         self.no_pictures = "the model takes no images, or lacks its image processor"  # Why `pictures` is None.
@@ -172,7 +176,7 @@ class Renderer(ModelTokenizer):
         encoded = self._encode(hidden_text, conversation, splicer)
 
         token_ids = encoded.token_ids
-        reading_limit = query.settings.reason or 1
+        reading_limit = query.settings.reason or 1  # A decision writes its reasoning, or reads just one token.
         max_tokens = self.reply_limit(query, len(token_ids)) if query.generates else reading_limit
         if is_raw and reply is None:
             token_ids = token_ids + self._raw_end
@@ -253,9 +257,9 @@ class Renderer(ModelTokenizer):
             return 0
         names = query.option_names if query.kind == "name" else []
         longest_name = max((len(self.control.tokenize(f" {name}").ids) for name in names), default=0)
-        closing = len(self.marker_tokens(self.markers.whole_closing)) if self.markers else 0
-        conclusion = len(self.control.tokenize(self.format.conclude).ids)
-        return settings.reason + closing + conclusion + longest_name
+        closing_length = len(self.marker_tokens(self.markers.whole_closing)) if self.markers else 0
+        conclusion_length = len(self.control.tokenize(self.format.conclude).ids)
+        return settings.reason + closing_length + conclusion_length + longest_name
 
     def tokens_after(self, prompt: Prompt, letters: str, leads: tuple[str, ...]) -> list[int] | None:
         """Return the token with which a reply to the prompt would begin, for each of the letters.
@@ -322,11 +326,12 @@ class Renderer(ModelTokenizer):
         whole_text = self._wording.text(conversation._replace(content=frame + gap + _QUESTION_STAND_IN))
         before, _, after = whole_text.rpartition(_QUESTION_STAND_IN)
 
-        length = len(self._encode(before.removesuffix(gap), conversation, splicer).token_ids)
+        up_to_document_end = self._encode(before.removesuffix(gap), conversation, splicer)
+        length = len(up_to_document_end.token_ids)
         ends_in_text = not query.images or query.images[-1].at < len(query.document or "")
         if ends_in_text:
             length -= 1  # The last token of a text could merge with what follows.
-        # Where more than that one merges, less is the document's.
+        # More tokens than that may merge. So only those count that stay the same under another question.
         with_other_question = self._encode(f"{before}X{after}", conversation, splicer).token_ids
         length = min(length, common_prefix_length(with_other_question, token_ids[:-1]))
         return max(length, 0)
@@ -376,7 +381,8 @@ def _starts_at_answer(query: Query, start: ReplyStart) -> bool:
         return False
     if settings.json_schema or settings.regex:
         return True
-    has_tools = bool((settings.chat_template_kwargs or {}).get("tools"))  # A tool call has another header.
+    template_variables = settings.chat_template_kwargs or {}
+    has_tools = bool(template_variables.get("tools"))  # A tool call has another header.
     return bool(start.to_answer.strip()) and not has_tools
 
 
@@ -388,7 +394,10 @@ def _token_ends(encoded: _Encoded) -> list[int]:
 
 def _padded(token_ends: list[int], length: int) -> list[int]:
     """Return the ends with the last one repeated, for tokens that are not in the source. An empty list stays empty."""
-    return token_ends + token_ends[-1:] * (length - len(token_ends))
+    if not token_ends:
+        return []
+    num_missing = length - len(token_ends)
+    return token_ends + [token_ends[-1]] * num_missing
 
 
 @lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 The "cue" is the text that ends a prompt and asks for a reply: all that the template writes after the user's words.
 A "header" is what some models write before their answer, such as the name of gpt-oss's final channel.
+A "thought" is a model's reasoning before its answer, and its "markers" enclose it, like <think> and </think>.
 """
 
 import re
@@ -77,7 +78,8 @@ class ReplyShape:
             text = self._chat.apply(chat, {"enable_thinking": thinks}, reply=with_cue)
         except Exception:  # A template can raise anything. Each request that it refuses will report that.
             return None
-        return text.rpartition(_QUESTION)[2] if _QUESTION in text else None
+        _, found, after = text.rpartition(_QUESTION)
+        return after if found else None
 
     def _cue(self, thinks: bool) -> str | None:
         """Return the end of a prompt that asks for a reply."""
@@ -86,7 +88,8 @@ class ReplyShape:
     def _before_answer(self, messages: list[Message], thinks: bool) -> str | None:
         """Return what the template writes between the user's words and the dummy answer in `messages`."""
         text = self._after_question(messages, with_cue=False, thinks=thinks) or ""
-        return text.partition(_ANSWER)[0] if _ANSWER in text else None
+        before, found, _ = text.partition(_ANSWER)
+        return before if found else None
 
     def _find_markers(self, has_token: Callable[[str], bool]) -> Markers | None:
         """Return the markers of a thought from the surest source that shows any, or None if the model has none."""
@@ -119,7 +122,7 @@ class ReplyShape:
             message = _reply(content="", tool_calls=[_TOOL_CALL], **{field: _THOUGHT})
             text = self._after_question([message], with_cue=False, thinks=True) or ""
             before, _, after = text.partition(_THOUGHT)
-            match = re.match(rf"(\s*)({TAG})(\s*)", after)
+            match = re.match(rf"(\s*)({TAG})(\s*)", after)  # A tag, and the white space on either side.
             if match is None:
                 continue
             before_closing, closing, gap = match.groups()
@@ -140,7 +143,9 @@ class ReplyShape:
         switched_off = self._cue(thinks=False)
         if switched_on is None or switched_off is None or not switched_off.startswith(switched_on):
             return None
-        match = re.fullmatch(rf"\s*((?:{TAG})\w*)\s*({TAG})(\s*)", switched_off.removeprefix(switched_on))
+        empty_thought = switched_off.removeprefix(switched_on)
+        # An opening tag that a word may follow, a closing tag, and white space.
+        match = re.fullmatch(rf"\s*((?:{TAG})\w*)\s*({TAG})(\s*)", empty_thought)
         if match is None:
             return None
         opening, closing, gap = match.groups()
@@ -221,14 +226,18 @@ class ReplyShape:
         """Return the text that follows an answer as far as its end token, with that token and without it."""
         last_turn = self._after_question([_reply()], with_cue=False) or ""
         earlier_turn = self._after_question([_reply(), _follow_up()], with_cue=False) or ""
-        after_last = last_turn.partition(_ANSWER)[2]
-        after_earlier = earlier_turn.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
+        _, _, after_last = last_turn.partition(_ANSWER)
+        _, _, rest_of_chat = earlier_turn.partition(_ANSWER)
+        after_earlier, _, _ = rest_of_chat.partition(_FOLLOW_UP)
         for after in (after_last, after_earlier):  # GLM ends a reply only with the start of the next turn.
             ends = [(after.index(end), end) for end in end_texts if end in after]
             if ends:
-                place, end = min(ends)
-                return after[:place] + end, after[:place]
-        return after_last.rstrip() or after_earlier.rstrip() or "\n", ""
+                end_index, end = min(ends)
+                before_end = after[:end_index]
+                return before_end + end, before_end
+        # The template writes no end token.
+        ending = after_last.rstrip() or after_earlier.rstrip() or "\n"
+        return ending, ""
 
 
 def _markers_in_vocabulary(has_token: Callable[[str], bool]) -> Markers | None:

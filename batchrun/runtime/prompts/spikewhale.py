@@ -36,7 +36,8 @@ def spikewhale_tokenizer(definition: dict[str, Any]) -> Tokenizer:
 
     tokenizer = Tokenizer(models.WordLevel(token_ids, "<unk>"))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    to_longest_keys = pre_tokenizers.Split(Regex(f"{_longest_match(trie)}|."), "isolated")
+    key_or_character = Regex(f"{_longest_match(trie)}|.")
+    to_longest_keys = pre_tokenizers.Split(key_or_character, "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([to_bytes, to_longest_keys])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([AddedToken(key, special=True, normalized=False) for key in special])
@@ -62,7 +63,7 @@ def _longest_match(node: Trie) -> str:
     branches = []
     for character, child in sorted(node.items()):
         if character != _END_OF_KEY:
-            escaped = f"\\x{{{ord(character):x}}}"
+            escaped = f"\\x{{{ord(character):x}}}"  # Such as \x{41} for A.
             branches.append(escaped + _longest_match(child))
     if not branches:
         return ""

@@ -1,4 +1,7 @@
-"""Tokenises texts that start alike without going over the common part again."""
+"""Tokenises texts that start alike without going over the common part again.
+
+The renderer uses it, since prompts that follow each other often share a long document.
+"""
 
 from bisect import bisect_left
 
@@ -24,6 +27,7 @@ class SplicingTokenizer:
     def __call__(self, text: str) -> Tokens:
         """Return the text's tokens. They are kept for the next call, so the caller must not change them."""
         common_end = common_prefix_length(self._previous_text, text)
+        # The previous text's tokens that end before the two texts differ.
         num_common = bisect_left(self._previous_tokens.spans, common_end, key=lambda span: span[1])
         tokens = None
         overlap = _OVERLAP_TOKENS

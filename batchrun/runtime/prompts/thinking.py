@@ -1,4 +1,7 @@
-"""How a reasoning model marks its thought, and where a prompt leaves off with regard to one."""
+"""The markers around a reasoning model's "thought", which is what it writes before its answer.
+
+`reply_shape.py` finds a chat template's markers, and falls back on the well-known ones here.
+"""
 
 from typing import NamedTuple
 

@@ -145,7 +145,8 @@ def _check_round_trip(tokenizer: Tokenizer) -> None:
     decoded = tokenizer.decode(token_ids)
     has_same_words = decoded.split() == _ROUND_TRIP_TEXT.split()
     # A tokenizer that lacks these letters gives other text, which proves nothing.
-    has_same_letters = re.sub("[ Ġ▁]", "", decoded) == _ROUND_TRIP_TEXT.replace(" ", "")
+    without_spaces = re.sub("[ Ġ▁]", "", decoded)  # Byte-level BPE and SentencePiece each have a sign for a space.
+    has_same_letters = without_spaces == _ROUND_TRIP_TEXT.replace(" ", "")
     if has_same_letters and not has_same_words:
         raise ValueError(
             f"it turns {_ROUND_TRIP_TEXT!r} into {decoded!r}; upgrade transformers to 5.22 or later, or set "

@@ -1,4 +1,6 @@
-"""Words a query as the text of a prompt, with the prompt format and the model's chat template.
+"""Writes a query out as the text of a prompt, with the prompt format and the model's chat template.
+
+The renderer calls it, and tokenises the result.
 
 In all of this text, control tokens that came from the user's data are hidden (see `control_tokens.py`).
 """
@@ -88,6 +90,7 @@ class Wording:
     def _user_turn(
         self, prompt_format: PromptFormat, query: Query, lettered: Sequence[str], is_raw: bool, previous: Query | None
     ) -> str:
+        """Return the query's own prompt, if any, and then its document, question and options."""
         return (query.prompt or "") + prompt_format.content(query, lettered, is_raw, self._hide, previous)
 
     def _system_message(self, query: Query, is_raw: bool) -> str | None:

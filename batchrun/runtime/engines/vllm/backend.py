@@ -32,7 +32,7 @@ _REQUIRED_ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads, and may have used a GPU.
     "VLLM_RAISE_ON_LOGIT_NANS": "1",  # Or a generation would go on with token 0.
 }
-# Those that the user's override.
+# Environment variables that are set only if the user has not set them.
 _DEFAULT_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Or all workers on a node would take the same cores.
     # Ranks meet through a file and on loopback, at ports that the system picks.
@@ -118,7 +118,8 @@ def _as_logprobs(positions: Any) -> list[Logprobs]:
     """Return vLLM's Logprob objects as floats. It gives None for no positions, and for a position without any."""
     converted = []
     for by_token in positions or ():
-        converted.append({token: entry.logprob for token, entry in (by_token or {}).items()})
+        entries = by_token or {}
+        converted.append({token: entry.logprob for token, entry in entries.items()})
     return converted
 
 
@@ -180,4 +181,5 @@ def _cpu_cache_bytes(load_config: LoadConfig, memory_sharers: int) -> int:
         weight_bytes *= 2  # Most files hold 16 bits for each weight.
     # However large the weights are, a quarter of the worker's memory counts as spare.
     spare_bytes = max(worker_bytes - weight_bytes, worker_bytes / 4)
-    return int(spare_bytes * (load_config.options.memory_fraction or _CPU_MEMORY_FRACTION))
+    fraction = load_config.options.memory_fraction or _CPU_MEMORY_FRACTION
+    return int(spare_bytes * fraction)

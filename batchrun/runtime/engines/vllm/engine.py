@@ -96,7 +96,7 @@ class VllmEngine:
         return len(self._running) + len(self._held) < 2 * self.backend.max_batch
 
     def submit(self, request_id: int, key: tuple[str, str | None], query: Query) -> None:
-        """Take a query, whose outcome `step` will return with the request id `request_id`. `key` seeds its samples."""
+        """Take a query, whose outcome `step` will return under `request_id`. `key` seeds its samples."""
         try:
             branches = self._branches_of(key, query)
         except RowError as error:
@@ -215,9 +215,10 @@ class VllmEngine:
         """Return False while a running call reads another kind of log-probabilities than this one."""
         if not call.reads:
             return True
-        return not any(
-            num_running for reads, num_running in self._num_running_by_reads.items() if reads not in (None, call.reads)
-        )
+        for reads, num_running in self._num_running_by_reads.items():
+            if num_running and reads not in (None, call.reads):
+                return False
+        return True
 
     def _start(self, task: _Task, call: Call) -> None:
         name = next(self._call_names)

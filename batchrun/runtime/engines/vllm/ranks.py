@@ -1,4 +1,7 @@
-"""Ties vLLM's processes to the one that started them. Each imports this module before it loads the model."""
+"""Ties vLLM's processes to the one that started them. Each imports this module before it loads the model.
+
+A rank is one of the processes among which vLLM splits a model.
+"""
 
 import contextlib
 import os

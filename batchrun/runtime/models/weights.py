@@ -48,7 +48,7 @@ def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
         with path.open("rb") as file:
             is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        substitutes = [(_substitute_for(name), name) for name in unsafe_names]
+        substitutes: list[Any] = [(_substitute_for(name), name) for name in unsafe_names]
         with torch.serialization.safe_globals(substitutes):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:

@@ -61,7 +61,7 @@ def smol():
     from batchrun.checkpoints.checkpoint import find_checkpoint
     from tests.support.models import SMOL
 
-    return find_checkpoint(SMOL, None).folder
+    return find_checkpoint(SMOL, revision=None).folder
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from operator import attrgetter
 
 import pyarrow as pa
 import pytest
@@ -21,9 +22,9 @@ def write_arrow(path, table, new_writer=pa.ipc.new_file, compression=None):
 
 
 def without_origins(requests):
-    return [
-        (request.id, request.question_id, request.query, request.metadata, request.request_hash) for request in requests
-    ]
+    """Return the fields of each request, except the one that names its file and line."""
+    fields_of = attrgetter("id", "question_id", "query", "metadata", "request_hash")
+    return [fields_of(request) for request in requests]
 
 
 @pytest.mark.parametrize("new_writer", [pa.ipc.new_file, pa.ipc.new_stream])

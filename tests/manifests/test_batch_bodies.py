@@ -1,4 +1,8 @@
-"""A body for a hosted service means what it means there."""
+"""A request from a batch file for OpenAI, Anthropic or Gemini means what it would mean to that service.
+
+The "body" is the part of a line that would be sent to the service. An "earlier output" is one that release 0.3 or an
+older one began.
+"""
 
 import pytest
 

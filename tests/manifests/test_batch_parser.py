@@ -1,8 +1,14 @@
-"""Rows that are parsed as columns give exactly what the row parser gives, whatever is in them."""
+"""Rows that are parsed as columns give exactly what the row parser gives, whatever is in them.
+
+The row parser turns one record into its requests. For speed, the batch parser handles the tidy rows of a table as whole
+columns. A "scan" reads a manifest once to index it, and may "spool" its requests: save them in a temporary file, so
+that they need not be parsed again.
+"""
 
 import csv
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -38,35 +44,38 @@ ODD_CELLS = [None, "", " ", " padded ", "n/a", "long " * 50, "longer " * 200, "r
 ODD_VALUES = [0, 7, 2.0, 2.5, True, ["a"], {"a": 1}]
 
 
-def random_rows(chance, is_typed):
-    odd_share = chance.choice([0, 0.01, 0.2])
+def random_rows(rng, is_typed):
+    odd_share = rng.choice([0, 0.01, 0.2])
+    oddities = ODD_CELLS + ODD_VALUES if is_typed else ODD_CELLS
     rows = []
-    for number in range(chance.randint(150, 400)):
-        row = {"ref": f"r{number}", "ID": str(number)} | {
-            name: chance.choice(cells) for name, cells in USUAL_CELLS.items()
-        }
+    for number in range(rng.randint(150, 400)):
+        row = {"ref": f"r{number}", "ID": str(number)}
+        for name, cells in USUAL_CELLS.items():
+            row[name] = rng.choice(cells)
         for name in row:
-            if chance.random() < odd_share:
-                row[name] = chance.choice(ODD_CELLS + ODD_VALUES if is_typed else ODD_CELLS)
+            if rng.random() < odd_share:
+                row[name] = rng.choice(oddities)
         rows.append(row)
     return rows
 
 
-def write_csv(path, rows, chance):
-    with path.open("w", newline="", encoding=chance.choice(["utf-8", "utf-8-sig", "utf-16"])) as file:
-        writer = csv.writer(file, delimiter=chance.choice(",;"), lineterminator=chance.choice(["\n", "\r\n"]))
+def write_csv(path, rows, rng):
+    with path.open("w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig", "utf-16"])) as file:
+        writer = csv.writer(file, delimiter=rng.choice(",;"), lineterminator=rng.choice(["\n", "\r\n"]))
         writer.writerow(rows[0])
         for row in rows:
             writer.writerow(row.values())
-            if chance.random() < 0.01:
-                writer.writerow(chance.choice([[], [""] * len(row), list(row), ["short"], ["wide"] * 9]))
+            if rng.random() < 0.01:
+                repeated_header = list(row)
+                stray_rows = [[], [""] * len(row), repeated_header, ["short"], ["wide"] * 9]
+                writer.writerow(rng.choice(stray_rows))
 
 
-def random_table(folder, suffix, chance):
+def random_table(folder, suffix, rng):
     path = folder / f"table.{suffix}"
-    rows = random_rows(chance, is_typed=suffix == "jsonl")
+    rows = random_rows(rng, is_typed=suffix == "jsonl")
     if suffix == "csv":
-        write_csv(path, rows, chance)
+        write_csv(path, rows, rng)
     elif suffix == "jsonl":
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     else:
@@ -75,6 +84,7 @@ def random_table(folder, suffix, chance):
 
 
 def flags_of_each_way_to_ask(folder):
+    """Yield a job's flags for each of TASKS, and then for a file of questions."""
     for number, task in enumerate(TASKS):
         path = folder / f"task-{number}.json"
         path.write_text(json.dumps(task))
@@ -84,6 +94,10 @@ def flags_of_each_way_to_ask(folder):
     yield {"questions": questions, "document_field": "text", "shard_by": "label"}
 
 
+def flags_of_first_task(folder):
+    return next(flags_of_each_way_to_ask(folder))
+
+
 def manifest_of(path, flags):
     return open_manifest(job_from({"manifest": path} | flags), warn=lambda warning: None)
 
@@ -91,6 +105,11 @@ def manifest_of(path, flags):
 def comparable(request):
     query = request.query.describe("") if isinstance(request.query, RowError) else request.query
     return request.id, request.question_id, request.origin, request.metadata, request.request_hash, request.kind, query
+
+
+def comparable_requests(index, chosen):
+    """Return the chosen requests of an index, each with its number in the index."""
+    return [(number, comparable(request)) for number, request in index.requests(chosen)]
 
 
 @pytest.fixture
@@ -105,14 +124,16 @@ def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypa
     path = random_table(tmp_path, suffix, random.Random(seed))
     for flags in flags_of_each_way_to_ask(tmp_path):
         by_rows = manifest_of(path, flags)
-        expected = [request for record in by_rows.records() for request in by_rows.parser.parse(*record).requests]
+        expected = []
+        for record in by_rows.records():
+            expected += by_rows.parser.parse(*record).requests
         manifest = manifest_of(path, flags)
         index = scan(manifest)
         requests = [request for _, request in index.requests(np.arange(len(index.entries)))]
         assert list(map(comparable, requests)) == list(map(comparable, expected))
         assert sorted(manifest.warnings) == sorted(by_rows.warnings)
 
-        shard = index.select(Shard(1, 5))  # So few that each record is sought.
+        shard = index.select(Shard(1, 5))  # It has so few records that the reader seeks to each.
         of_shard = [request for _, request in shard.requests(np.arange(len(shard.entries)))]
         assert list(map(comparable, of_shard)) == [comparable(expected[number]) for number in shard.entries["number"]]
 
@@ -122,13 +143,14 @@ def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypa
 
 
 @pytest.mark.parametrize("seed", quick(5, range(50)))
-def test_batches_of_a_csv_file_hold_its_records_and_their_places(tmp_path, small_batches, seed):
+def test_batches_of_a_csv_file_hold_its_records_with_their_lines_and_offsets(tmp_path, small_batches, seed):
     path = random_table(tmp_path, "csv", random.Random(seed))
-    reader, _ = manifest_of(path, next(flags_of_each_way_to_ask(tmp_path))).open(0)
+    reader, _ = manifest_of(path, flags_of_first_task(tmp_path)).open(0)
     batched = []
     for batch in read_batches(reader):
-        batched += zip(zip(batch.lines, batch.offsets, strict=True), map(str, batch.records()), strict=True)
-    assert batched == [(place, str(record)) for place, record in reader.read_all()]
+        for line, offset, record in zip(batch.lines, batch.offsets, batch.records(), strict=True):
+            batched.append((line, offset, str(record)))
+    assert batched == [(line, offset, str(record)) for (line, offset), record in reader.read_all()]
 
 
 def tidy_table(folder, text="Order"):
@@ -141,15 +163,13 @@ def tidy_table(folder, text="Order"):
 def test_few_rows_of_a_tidy_table_meet_the_row_parser(tmp_path):
     for flags in flags_of_each_way_to_ask(tmp_path):
         manifest = manifest_of(tidy_table(tmp_path), flags)
-        parsed_rows = []
-        parse = manifest.parser.parse
-        manifest.parser.parse = lambda *record, parse=parse, seen=parsed_rows: seen.append(record) or parse(*record)
+        manifest.parser.parse = mock.Mock(wraps=manifest.parser.parse)
         assert scan(manifest).num_records == 2000
-        assert len(parsed_rows) < 20
+        assert manifest.parser.parse.call_count < 20
 
 
 def test_a_table_that_changes_after_the_scan_is_not_answered(tmp_path):
-    index = scan(manifest_of(tidy_table(tmp_path), next(flags_of_each_way_to_ask(tmp_path))))
+    index = scan(manifest_of(tidy_table(tmp_path), flags_of_first_task(tmp_path)))
     tidy_table(tmp_path, text="Other")
     with pytest.raises(JobError, match="changed during the run"):
         list(index.request_batches(np.ones(2000, bool)))
@@ -157,25 +177,26 @@ def test_a_table_that_changes_after_the_scan_is_not_answered(tmp_path):
 
 def test_a_table_that_was_cut_after_the_scan_is_not_answered(tmp_path):
     path = tidy_table(tmp_path)
-    index = scan(manifest_of(path, next(flags_of_each_way_to_ask(tmp_path))))
-    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    index = scan(manifest_of(path, flags_of_first_task(tmp_path)))
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:-1]))
     with pytest.raises(JobError, match="changed during the run"):
         list(index.request_batches(np.ones(2000, bool)))
 
 
 def test_spooled_requests_are_those_that_parsing_again_gives(tmp_path, small_batches):
     path = random_table(tmp_path, "csv", random.Random(0))
-    flags = next(flags_of_each_way_to_ask(tmp_path))
+    flags = flags_of_first_task(tmp_path)
     manifest = manifest_of(path, flags)
     manifest.spool_folder = tmp_path
     index = scan(manifest)
     is_chosen = np.random.default_rng(0).random(len(index.entries)) < 0.7
-    expected = [(place, comparable(request)) for place, request in scan(manifest_of(path, flags)).requests(is_chosen)]
+    expected = comparable_requests(scan(manifest_of(path, flags)), is_chosen)
     path.unlink()
-    assert [(place, comparable(request)) for place, request in index.requests(is_chosen)] == expected
+    assert comparable_requests(index, is_chosen) == expected
 
 
 def test_long_requests_are_not_spooled(tmp_path):
-    manifest = manifest_of(tidy_table(tmp_path, text="word " * 300), next(flags_of_each_way_to_ask(tmp_path)))
+    manifest = manifest_of(tidy_table(tmp_path, text="word " * 300), flags_of_first_task(tmp_path))
     manifest.spool_folder = tmp_path
     assert scan(manifest).spool is None

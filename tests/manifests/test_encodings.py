@@ -54,7 +54,8 @@ def prompts_of(path, **flags):
 def test_text_that_is_not_utf8_is_refused_until_its_encoding_is_named(tmp_path, encoding, line):
     path = tmp_path / "t.csv"
     path.write_bytes(POLISH.encode(encoding))
-    with pytest.raises(Refusal, match=rf"line {line} is not UTF-8 \('(2,Za|.*i).*--encoding"):
+    quoted_start = "(2,Za|.*i)"  # The message quotes the line: the Polish one, or the header's "id" among zero bytes.
+    with pytest.raises(Refusal, match=rf"line {line} is not UTF-8 \('{quoted_start}.*--encoding"):
         read(path)
     assert prompts_of(path, encoding=encoding) == POLISH_PROMPTS
 
@@ -85,7 +86,7 @@ def test_a_file_that_takes_no_flags_gets_a_remedy_that_works(tmp_path):
         open_reader(tmp_path / "review.csv", gold_file_hints())
 
 
-def test_an_output_that_was_begun_with_the_guess_still_exports_and_resumes(tmp_path):
+def test_an_output_that_was_begun_with_a_guessed_encoding_still_exports_and_resumes(tmp_path):
     shutil.copytree(STORED / "windows-1252", tmp_path, dirs_exist_ok=True)
     flags = ["--manifest", "jobs.csv", "--output", "output"]
 

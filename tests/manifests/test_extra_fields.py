@@ -1,4 +1,8 @@
-"""What is meant for the model reaches it, or the run is refused with the remedy."""
+"""What is meant for the model reaches it, or the run is refused with the remedy.
+
+Datasets call their fields by many names, like "passage" for our "document". A "gold" column holds the right answer,
+which the model must not see. `earlier_rules` reads a manifest as release 0.3 did, for an output of that age.
+"""
 
 import io
 import json

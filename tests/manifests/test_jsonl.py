@@ -79,7 +79,8 @@ def test_an_unreadable_line_is_one_error_row(saved, line, message, monkeypatch):
 
 
 def test_nesting_up_to_the_limit_passes_through(saved):
-    (request,) = requests_of(saved(b'{"id": 1, "prompt": "[[", "a": ' + b"[" * 99 + b"]" * 99 + b"}"))
+    nested_lists = b"[" * 99 + b"]" * 99
+    (request,) = requests_of(saved(b'{"id": 1, "prompt": "[[", "a": ' + nested_lists + b"}"))
     assert request.metadata.count("[") == 99
 
 

@@ -115,12 +115,12 @@ CASES = {
     "samples": (record(prompt="a", n=1025), "1 to 1024"),
     "log-probabilities": (record(prompt="a", logprobs=21), "0 to 20"),
     "a regex": (record(prompt="a", regex="(" * 5000 + "a" + ")" * 5000), "cannot be enforced"),
-    "nesting": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"a": ', b"[", 1), "limit of 100 levels"),
-    "a line": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"prompt": "', b"a", 2500), "limit of 64 MiB"),
-    "a line of CSV": (gzipped("a.csv.gz", b"prompt\na\n", b"a", 2500), "limit of 64 MiB"),
-    "a cell of CSV": (gzipped("a.csv.gz", b'prompt\n"', b"a" * 63 + b"\n", 2500), "field limit"),
-    "an item": (gzipped("a.json.gz", b'[{"prompt": "', b"a", 2500), "over 64 MiB"),
-    "an object": (gzipped("a.json.gz", b'{\n"rows": [\n', b'{"prompt": "a"},\n', 2500), "over 256 MiB"),
+    "nesting": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"a": ', b"[", mebibytes=1), "limit of 100 levels"),
+    "a line": (gzipped("a.jsonl.gz", b'{"prompt": "a"}\n{"prompt": "', b"a", mebibytes=2500), "limit of 64 MiB"),
+    "a line of CSV": (gzipped("a.csv.gz", b"prompt\na\n", b"a", mebibytes=2500), "limit of 64 MiB"),
+    "a cell of CSV": (gzipped("a.csv.gz", b'prompt\n"', b"a" * 63 + b"\n", mebibytes=2500), "field limit"),
+    "an item": (gzipped("a.json.gz", b'[{"prompt": "', b"a", mebibytes=2500), "over 64 MiB"),
+    "an object": (gzipped("a.json.gz", b'{\n"rows": [\n', b'{"prompt": "a"},\n', mebibytes=2500), "over 256 MiB"),
     "a document": (large_document, "larger than 64 MiB"),
     "a workbook": (large_workbook, "over 1 GiB"),
 }
@@ -131,7 +131,7 @@ def test_input_past_a_limit_is_refused_within_2_gb(tmp_path, name):
     write, message = CASES[name]
     command = [*COMMAND, "check", "--manifest", *write(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_memory)
-    assert done.returncode in (2, 3), done
+    assert done.returncode in (2, 3), done  # The whole file is refused, or the row is an error.
     assert message in done.stdout + done.stderr, done
 
 
@@ -155,9 +155,8 @@ def test_a_schema_within_the_limits_compiles(tmp_path, name):
 
 def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
     questions = ["a", {"question": "b", "note": [1.5], "more": "é"}, {"question": "c", "choices": {"A": "x", "B": "y"}}]
-    records = [
-        {"id": size, "document": "d", "note": 1, "text": "é" * size, "questions": questions} for size in (1, 999)
-    ]
+    shared_fields = {"document": "d", "note": 1, "questions": questions}
+    records = [{"id": size, **shared_fields, "text": "é" * size} for size in (1, 999)]
     requests = requests_of(write_jsonl(tmp_path / "a.jsonl", records))
     small = [request.metadata for request in requests[:3]]
     large = [request.metadata for request in requests[3:]]

@@ -1,4 +1,8 @@
-"""Records become the requests that the manual describes."""
+"""Records become the requests that the manual describes.
+
+A "record" is one line of a manifest. It gives one request, or one for each of its questions. A request's hash covers
+what reaches the model, and decides whether a stored answer is still current.
+"""
 
 import json
 

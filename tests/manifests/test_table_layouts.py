@@ -68,7 +68,8 @@ def test_the_second_header_row_of_survey_monkey_is_no_respondent(tmp_path):
 
 def test_each_row_of_a_merged_range_has_its_value():
     sheet = openpyxl.load_workbook(CASES / "merged-cells.xlsx").active
-    column = [cell.value for cell in sheet[1]].index("product") + 1
+    header = [cell.value for cell in sheet[1]]
+    column = header.index("product") + 1  # openpyxl counts rows and columns from 1.
     products = {row: sheet.cell(row, column).value for row in range(2, 7)}
     for merged in sheet.merged_cells.ranges:
         for row in range(merged.min_row, merged.max_row + 1):
@@ -106,9 +107,8 @@ def test_merged_cells_of_an_open_document_sheet_are_filled(tmp_path):
         "<table:covered-table-cell/>" + cell("b"),
         "<table:table-cell/>" + cell("c"),
     ]
-    namespaces = " ".join(
-        f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{prefix}:1.0"' for prefix in ("office", "table", "text")
-    )
+    prefixes = ("office", "table", "text")
+    namespaces = " ".join(f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in prefixes)
     body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
     with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
@@ -131,7 +131,9 @@ def test_repeated_columns_keep_every_cell():
     with (CASES / "repeated-columns.csv").open(newline="") as file:
         _, *rows_in_file = csv.reader(file)
     (table,) = OwnColumns(manifest_of(CASES / "repeated-columns.csv")).tables()
-    rows_read = [[cell or "" for cell in row.values()] for row in table.to_pylist()]
+    rows_read = []
+    for row in table.to_pylist():
+        rows_read.append([cell or "" for cell in row.values()])
     assert rows_read == rows_in_file
 
 

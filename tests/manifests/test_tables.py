@@ -20,7 +20,8 @@ from tests.support.manifests import index_of
 CLEAN = 'Ref,Text,Seed\n007,"Café, ""open"";\nnow €5",x\n8,plain,\n'
 ROWS = [{"Ref": "007", "Text": 'Café, "open";\nnow €5', "Seed": "x"}, {"Ref": "8", "Text": "plain", "Seed": None}]
 SEMICOLONS = 'Ref;Text;Seed\r\n007;"Café, ""open"";\r\nnow €5";x\r\n8;plain;\r\n'
-FORMS = {
+# The same two rows, as different programs save them.
+SAVED_FILES = {
     "clean.csv": CLEAN.encode(),
     "bom.csv": SEMICOLONS.encode("utf-8-sig"),
     "windows.CSV": SEMICOLONS.encode(),
@@ -62,17 +63,17 @@ def summaries_of(path, id_field="ref", **flags):
     return summaries
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", SAVED_FILES)
 def test_a_spreadsheets_file_reads_as_a_clean_one(name, tmp_path):
-    (tmp_path / name).write_bytes(FORMS[name])
+    (tmp_path / name).write_bytes(SAVED_FILES[name])
     assert summaries_of(tmp_path / name) == EXPECTED
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет"), ("shift_jis", "表示"), ("utf-16", "€")])
-@pytest.mark.parametrize("form", ["ref,text\n1,%s\n", '{"ref": 1, "text": "%s"}\n', '[{"ref": 1,\n"text": "%s"}]'])
-def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, form, encoding, text):
+@pytest.mark.parametrize("layout", ["ref,text\n1,%s\n", '{"ref": 1, "text": "%s"}\n', '[{"ref": 1,\n"text": "%s"}]'])
+def test_a_named_encoding_is_used_and_nothing_is_guessed(tmp_path, layout, encoding, text):
     path = tmp_path / "table"
-    path.write_bytes((form % text).encode(encoding))
+    path.write_bytes((layout % text).encode(encoding))
     warnings = []
     summaries = summaries_of(path, encoding=encoding, questions=[{"id": 1, "question": "q"}], warn=warnings.append)
     assert summaries == [Summary("1", text, "{}")]
@@ -179,7 +180,7 @@ def test_a_table_of_requests_hashes_as_its_json_does(tmp_path):
 
 
 LONG_TABLE = pa.Table.from_pylist([{"id": str(number), "prompt": f"é\n{number}"} for number in range(3000)])
-SHARD = [5, 6, 2950]
+SHARD = [5, 6, 2950]  # The numbers of the rows that one shard reads.
 SHARD_PROMPTS = [f"é\n{number}" for number in SHARD]
 
 

@@ -1,4 +1,8 @@
-"""Files in the shapes of public datasets give the right requests, or a message with the cause."""
+"""Files in the shapes of public datasets give the right requests, or a message with the cause.
+
+"System One" is a format of request with a `state` and typed questions, in which "noul" is a yes-or-no proposition.
+docs/reference/manifests.md describes it.
+"""
 
 import datetime
 import json

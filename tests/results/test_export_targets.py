@@ -1,4 +1,8 @@
-"""An export replaces only an untouched export, is as private as its sources, and says why it cannot write."""
+"""An export replaces only an untouched export, is as private as its sources, and says why it cannot write.
+
+The "target" is the file that an export writes. batchrun keeps a digest of each export, by which it knows an untouched
+one; a "forgotten" export has none. A "review" is an export of doubtful rows for a person to label.
+"""
 
 import csv
 import errno
@@ -52,6 +56,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
+    """Give each test a cache folder of its own, and the usual umask."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     mask = os.umask(0o022)
     yield
@@ -61,7 +66,7 @@ def own_cache(tmp_path, monkeypatch):
 def export(folder, target, file_format=None, **shape):
     """Export the folder's rows.results. The keywords are fields of `Shape`."""
     output = OutputFolder(folder / "rows.results")
-    job = records.last_job(output, {}) if shape.get("wide") else None
+    job = records.last_job(output, given={}) if shape.get("wide") else None
     export_results(output, target, file_format, job, Shape(**shape))
 
 
@@ -150,7 +155,8 @@ def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, s
 
 def type_over_label(path):
     label = pandas.read_csv(path)["topic_label"][0]
-    replace_once(path, f'"{label}"', '"cars"' if label == "food" else '"food"')
+    other_label = "cars" if label == "food" else "food"
+    replace_once(path, f'"{label}"', f'"{other_label}"')
 
 
 def type_over_text(path):
@@ -323,8 +329,12 @@ def test_an_old_target_keeps_its_mode_and_a_link_is_followed(finished, tmp_path,
 def test_a_read_only_folder_is_refused(finished, tmp_path, monkeypatch):
     tmp_path.chmod(0o555)
     if os.geteuid() == 0:  # Modes do not bind root.
-        access = os.access
-        monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != tmp_path and access(path, mode))
+        real_access = os.access
+
+        def access(path, mode):
+            return Path(path) != tmp_path and real_access(path, mode)
+
+        monkeypatch.setattr(os, "access", access)
     with pytest.raises(Refusal, match="is read-only; name a file in another"):
         export(finished, tmp_path / "wide.csv", wide=True)
 
@@ -367,7 +377,7 @@ class TestAFullDiskGivesOneLine:
 def test_a_remote_file_that_was_edited_is_kept(finished):
     files = {}
     with stores(files) as env:
-        command = "export", "--output", finished / "rows.results", "--to", "s3://bucket/out.csv"
+        command = ["export", "--output", finished / "rows.results", "--to", "s3://bucket/out.csv"]
         run_command(*command, env=env)
         run_command(*command, "--wide", env=env)
         files["out.csv"] = files["out.csv"].replace(b"-5%", b"checked")

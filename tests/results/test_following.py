@@ -1,4 +1,8 @@
-"""Answers, review labels and overlays stay with their text when a table without ids is edited."""
+"""Answers, review labels and overlays stay with their text when a table without ids is edited.
+
+In such a table a row's id is its position, which edits change. A "review" is an export in which a person fills in the
+right labels. An "overlay" is a second output whose answers replace the first's in an export.
+"""
 
 import csv
 import json
@@ -6,6 +10,7 @@ import random
 
 import pytest
 
+from tests.support.cases import quick
 from tests.support.command import STAND_IN, run_command, write_jsonl
 
 TEAMS = ["billing", "shipping", "returns"]
@@ -37,6 +42,7 @@ class Project:
         return run_command(command, "--output", self.output, *flags, command=STAND_IN, status=status)
 
     def wide(self, *flags):
+        """Return the rows of the wide export, which has each input row with its answers."""
         return [json.loads(line) for line in self.read("export", "--wide", *flags).stdout.splitlines()]
 
     def fill_in_review(self, count, label_of, without_column=None):
@@ -95,7 +101,7 @@ def project(tmp_path, quick_job):
     return Project(tmp_path, quick_job.model)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", quick(1, range(4)))
 def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
     rng = random.Random(seed)
     texts = [f"text {number}" for number in rng.sample(range(60), 24)]
@@ -112,7 +118,8 @@ def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
         project.write(texts)
         num_shards = rng.choice([1, 2, 3])
         summaries = [project.run("--shard", f"{index}/{num_shards}") for index in range(num_shards)]
-        assert sum(summary["computed"] for summary in summaries) == len(set(texts) - answers.keys())
+        new_texts = set(texts) - answers.keys()
+        assert sum(summary["computed"] for summary in summaries) == len(new_texts)
 
         wide = project.wide()
         assert [row["text"] for row in wide] == texts
@@ -131,7 +138,12 @@ def test_labels_outlast_a_new_wording_and_a_new_column(project, missing_column):
     texts = [f"text {number}" for number in range(10)]
     project.write(texts)
     project.run()
-    labels = project.fill_in_review(4, lambda row: TEAMS[int(row["text"][-1]) % 3], without_column=missing_column)
+
+    def label_of(row):
+        number = int(row["text"].removeprefix("text "))
+        return TEAMS[number % len(TEAMS)]
+
+    labels = project.fill_in_review(4, label_of, without_column=missing_column)
     project.write(texts[::-1], note="new")
     project.task.write_text(TASK % "Whose is it")
     project.run()
@@ -175,9 +187,8 @@ def test_an_overlay_follows_its_texts(project, tmp_path, source):
         manifest = tmp_path / "doubtful.csv"
         write_csv(manifest, [{"text": "text 2"}, {"text": "text 1"}])
     larger = tmp_path / "larger"
-    run_command(
-        "--manifest", manifest, "--task", second_task, "--model", project.model, "--output", larger, command=STAND_IN
-    )
+    arguments = ["--manifest", manifest, "--task", second_task, "--model", project.model, "--output", larger]
+    run_command(*arguments, command=STAND_IN)
 
     def overlaid():
         rows = project.wide("--overlay", larger)

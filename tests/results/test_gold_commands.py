@@ -1,4 +1,8 @@
-"""Gold values, calibrations and comparisons, through the real commands."""
+"""Gold values, calibrations and comparisons, through the real commands.
+
+A "gold" value is a row's known right answer. A "tie" arises when the gold values can be read in two ways, as with
+numbers that may count from 0 or from 1.
+"""
 
 import csv
 import json
@@ -37,7 +41,7 @@ def records_of(name):
 
 def text_matched_by(regex):
     """Return the one text that a regex of escaped literals matches."""
-    return re.sub(r"\\(.)", r"\1", regex, flags=re.DOTALL)
+    return re.sub(r"\\(.)", r"\1", regex, flags=re.DOTALL)  # Drop the backslash of each escape.
 
 
 def test_maths_answers_match_their_gold_values():
@@ -49,7 +53,9 @@ def test_maths_answers_match_their_gold_values():
 
 def test_no_answer_matches_the_gold_of_an_unanswerable_question():
     for record in records_of("no-answer.jsonl"):
-        assert match_of(record["regex"], json.dumps(record["answers"]).encode()) == (True, 1)
+        is_match, f1 = match_of(record["regex"], json.dumps(record["answers"]).encode())
+        assert is_match
+        assert f1 == 1
 
 
 @pytest.mark.slow
@@ -119,6 +125,7 @@ def test_a_pooled_calibration_follows_its_rows_and_minds_each_question(quick_job
     questions = {f"q{n}": {"question": f"Number {n}?", "choices": MATERIALS, "gold": "label"} for n in range(10)}
 
     def fits_after_run(table):
+        """Run the job on this table, and return the calibration's fit for each question."""
         job.write(table)
         job.run("--task", write_task(tmp_path / "t.yaml", questions))
         return Results(OutputFolder(job.output)).corrections().fits

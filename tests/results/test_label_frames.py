@@ -74,10 +74,12 @@ def unusual_frame():
 def test_unused_columns_of_any_type_change_nothing_and_come_back(label, tmp_path):
     frame = unusual_frame()
     labelled = label(frame, output=tmp_path / "out")
-    assert list(labelled.columns[frame.shape[1] :]) == ["gist_text", "gist_truncated"]
-    pandas.testing.assert_frame_equal(labelled.iloc[:, : frame.shape[1]], frame)
+    num_own_columns = len(frame.columns)
+    assert list(labelled.columns[num_own_columns:]) == ["gist_text", "gist_truncated"]
+    pandas.testing.assert_frame_equal(labelled.iloc[:, :num_own_columns], frame)
     assert labelled.attrs == frame.attrs
-    assert sorted(batchrun.read_results(tmp_path / "out")["id"].to_pylist()) == list(map(str, frame["id"]))
+    stored_ids = batchrun.read_results(tmp_path / "out")["id"].to_pylist()
+    assert sorted(stored_ids) == [str(value) for value in frame["id"]]
 
     # An Arrow table with the same ids and texts gets the same answers.
     ids = pa.array([value.bytes for value in frame["id"]], pa.uuid())

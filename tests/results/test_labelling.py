@@ -1,4 +1,7 @@
-"""The tutorial's commands as they are printed, and the export and the report of a table with awkward text."""
+"""The tutorial's commands as they are printed, and the export and the report of a table with awkward text.
+
+A "wide" table is an export with one row for each row of the input, and columns for every question's answer.
+"""
 
 import csv
 import json
@@ -20,8 +23,11 @@ ROOT = Path(__file__).parents[2]
 
 
 def tutorial_commands():
-    script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "start" / "labelling.md").read_text(), re.DOTALL)[1]
-    return [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
+    """Return the words of each command in the tutorial's first shell block."""
+    page = (ROOT / "docs" / "start" / "labelling.md").read_text()
+    script = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
+    lines = script.replace("\\\n", "").splitlines()  # A backslash continues a command on the next line.
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_the_tutorial_takes_at_most_five_batchrun_commands():
@@ -58,7 +64,8 @@ def test_the_labelled_table_keeps_the_input_columns(tutorial, labelled_rows):
 def test_the_labelled_table_has_the_calibrated_answers(tutorial, labelled_rows):
     results = batchrun.read_results(tutorial / "requests.results").to_pylist()
     answers = {(answer["id"], answer["question_id"]): answer for answer in results}
-    fit = json.loads((tutorial / "requests.results/_batchrun/calibration.json").read_text())["fits"][0]
+    calibration = json.loads((tutorial / "requests.results/_batchrun/calibration.json").read_text())
+    fit = calibration["fits"][0]
     for row in labelled_rows:
         answer = answers[row["id"], "topic"]
         weights = [probability ** (1 / fit["temperature"]) for probability in answer["probabilities"]]
@@ -217,7 +224,8 @@ def report_in_browser(hostile_output, tmp_path_factory):
     if os.geteuid() == 0:
         command.append("--no-sandbox")  # Chromium does not start as root without it.
     dom = subprocess.run([*command, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120).stdout
-    return json.loads(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])
+    body = re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]
+    return json.loads(body)
 
 
 def test_the_report_shows_users_text_as_text(report_in_browser):

@@ -1,4 +1,8 @@
-"""The user's own columns come back as given in every format, as other readers see them."""
+"""The user's own columns come back as given in every format, as other readers see them.
+
+"Own" columns are those of the input table, which a wide export repeats beside the answers. A "next pass" is a job that
+reads such an export as its manifest.
+"""
 
 import csv
 import datetime
@@ -27,10 +31,12 @@ from tests.support.command import run_command, write_jsonl
 from tests.support.manifests import read
 
 CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
+# A spreadsheet would take these for formulas, so a CSV export puts an apostrophe before them.
 FORMULAS = ["=1+1", "@ann hi", "+44 20 79", "- fast", "-1-2", " =A1", "\tx", "\uff1d1", "'=1", "''-5"]
 HARMLESS = ["-1.5e-05", "-.5", "-5%", "-1,234.50", "+3", "-", "007", "7", "  indented", "after ", "'tis", "n/a", "null"]
 HARMLESS += ['say "hi", go', "a\r\nb\rc\n", "a, b;\tc", "é日本😀", "<r>&</r>", "_x0041_", "bell\a", "#N/A", "C:\\new"]
 TEXTS = FORMULAS + HARMLESS
+# Each list holds the values from which one column of JSON Lines is drawn.
 VALUE_POOLS = [
     TEXTS,
     [1, 2.5, 3.0, 0.1 + 0.2, -1.5e-05],
@@ -48,7 +54,7 @@ SEEDS = range(12)
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    """A column's type then changes between batches, as it may after thousands of rows."""
+    """Read three rows at a time, so that a column's type changes between batches as it may in a large file."""
     monkeypatch.setattr("batchrun.manifests.table._ROWS_AT_ONCE", 3)
 
 
@@ -72,13 +78,18 @@ def exported(writer, *paths):
 
     write = WRITERS[writer] if isinstance(writer, str) else writer
     file = io.BytesIO()
-    write(map(with_answers, in_batches(own_columns.tables(), 5)), schema, file)
+    batches = in_batches(own_columns.tables(), 5)
+    write(map(with_answers, batches), schema, file)
     file.seek(0)
     return file
 
 
 def without_answers(rows):
-    return [{name: value for name, value in row.items() if not name.startswith("q_")} for row in rows]
+    """Return the rows without the columns of the question `q`."""
+    own_rows = []
+    for row in rows:
+        own_rows.append({name: value for name, value in row.items() if not name.startswith("q_")})
+    return own_rows
 
 
 def rows_of_csv(file):
@@ -132,19 +143,28 @@ def as_csv_cell(value):
 
 def as_xlsx_cell(value):
     """Return what a workbook should have for a value. Its numbers keep only 15 digits."""
-    if isinstance(value, list | dict) or (type(value) is int and value >= 10**15):
+    has_too_many_digits = type(value) is int and value >= 10**15
+    if isinstance(value, list | dict) or has_too_many_digits:
         return as_csv_cell(value)
-    return str(value).upper() if type(value) is bool else value
+    if type(value) is bool:
+        return str(value).upper()
+    return value
 
 
 def with_cells_as(convert, rows):
-    return [{name: convert(value) for name, value in row.items()} for row in rows]
+    converted_rows = []
+    for row in rows:
+        converted_rows.append({name: convert(value) for name, value in row.items()})
+    return converted_rows
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_cells_of_csv_survive(tmp_path, seed):
     rng = random.Random(seed)
-    original = [{"n": str(number)} | {name: rng.choice([*TEXTS, None]) for name in "abc"} for number in range(20)]
+    original = []
+    for number in range(20):
+        cells = {name: rng.choice([*TEXTS, None]) for name in "abc"}
+        original.append({"n": str(number)} | cells)
     path = tmp_path / "t.csv"
     with path.open("w", newline="") as file:
         quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -169,11 +189,14 @@ def test_values_of_json_lines_survive(tmp_path, seed):
     rng = random.Random(seed)
     original = [{"n": number} for number in range(12)]
     for name, pool in zip("abcdefghij", VALUE_POOLS, strict=True):
-        values = rng.sample([*pool, None], rng.randint(1, min(len(pool) + 1, 6)))
+        candidates = [*pool, None]
+        num_values = rng.randint(1, min(len(candidates), 6))
+        values = rng.sample(candidates, num_values)
         for row in rng.sample(original, rng.choice([8, 12])):
             row[name] = rng.choice(values)
     path = write_jsonl(tmp_path / "t.jsonl", original)
-    filled = [{name: row.get(name) for name in "nabcdefghij"} for row in original]
+    empty_row = dict.fromkeys("nabcdefghij")
+    filled = [empty_row | row for row in original]
 
     def as_json(rows):  # To Python, 1 equals 1.0 and True.
         return json.dumps(rows, sort_keys=True)
@@ -182,7 +205,8 @@ def test_values_of_json_lines_survive(tmp_path, seed):
     assert rows_of_csv(exported("csv", path)) == with_cells_as(as_csv_cell, filled)
     assert rows_of_parquet(exported("parquet", path)) == filled
     assert rows_of_xlsx(exported("xlsx", path)) == with_cells_as(as_xlsx_cell, filled)
-    assert as_json(read_back(exported(write_for_next_pass, path), tmp_path / "next")) == as_json(filled)
+    next_pass = read_back(exported(write_for_next_pass, path), tmp_path / "next")
+    assert as_json(next_pass) == as_json(filled)
     assert as_json(rows_of_jsonl(exported("jsonl", tmp_path / "next"))) == as_json(original)
 
 
@@ -214,7 +238,7 @@ def test_a_frame_from_pandas_keeps_its_types(tmp_path, shape):
     assert size == "s"
     assert count == str(2**53 + 1)
     assert price == -1.5
-    assert blob == "/w=="
+    assert blob == "/w=="  # In Base64.
 
 
 def test_typed_files_with_other_columns_and_categories_keep_their_types(tmp_path):

@@ -1,4 +1,8 @@
-"""The wide table holds every sample, and a second pass is complete only when the first has answered its rows."""
+"""The wide table holds every sample, and a second pass is complete only when the first has answered its rows.
+
+The "wide table" is an export with one row for each row of the input, and columns for every question's answer. A "second
+pass" is a job whose manifest is the output of another job, the first pass.
+"""
 
 import json
 from pathlib import Path
@@ -49,7 +53,8 @@ def run(tmp_path, monkeypatch):
 def wide_columns(name):
     """Return the wide table of the output NAME.results, as a list for each column."""
     output = OutputFolder(Path(f"{name}.results"))
-    export_results(output, Path("wide.parquet"), None, records.last_job(output, {}), Shape(wide=True))
+    job = records.last_job(output, given={})
+    export_results(output, Path("wide.parquet"), None, job, Shape(wide=True))
     return pyarrow.parquet.read_table("wide.parquet").to_pydict()
 
 
@@ -164,7 +169,8 @@ class TestAFirstPassWithAnErrorRow:
 
     def test_the_copy_for_a_second_pass_is_as_private_as_the_manifest(self, run):
         (copy,) = open_manifest(job_from({"manifest": "first.results"})).paths
-        assert copy.stat().st_mode & 0o077 == 0
+        group_and_others = 0o077
+        assert copy.stat().st_mode & group_and_others == 0
 
 
 def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(run):
@@ -172,7 +178,8 @@ def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(r
     run("first", manifest, {"question": "Why?"})
     run("first", manifest, {"question": "How?"}, limit=1)
     export_results(OutputFolder(Path("first.results")), Path("out.jsonl"), "openai", None, Shape())
-    lines = {line["custom_id"]: line for line in map(json.loads, Path("out.jsonl").read_text().splitlines())}
+    exported = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    lines = {line["custom_id"]: line for line in exported}
     assert lines["0"]["error"] is None
     assert lines["1"]["error"]["code"] == "stale"
 

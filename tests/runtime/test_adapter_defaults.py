@@ -1,4 +1,8 @@
-"""A PEFT folder runs as it was trained, and what was made under the earlier default goes on working."""
+"""A PEFT folder runs as it was trained, and what was made under the earlier default goes on working.
+
+An adapter's "placement" says which tokens it acts on: all ("full"), or those after the document ("question"). Earlier
+releases took "question" for every adapter, and did not read the folder's own tokenizer and template.
+"""
 
 import copy
 import json
@@ -47,6 +51,7 @@ def add_tokenizer(adapter):
 
 
 def configured(model, **settings):
+    """Return the load config of a job with these settings and no output yet."""
     job = job_from({"manifest": [], "model": str(model)} | settings)
     return load_config_for(job, None)
 
@@ -72,7 +77,7 @@ def test_the_folders_eos_token_is_written_and_ends_a_reply(tiny_model, adapter, 
     add_tokenizer(adapter)
     if not has_vocabulary:
         (adapter / "tokenizer.json").unlink()
-    loaded = load_tokenizer(configured(tiny_model, adapter=adapter).checkpoint, None)
+    loaded = load_tokenizer(configured(tiny_model, adapter=adapter).checkpoint, day=None)
     assert loaded.chat.apply([{"role": "user", "content": "a"}], {}) == "user signed a<|endoftext|>Answer"
     assert loaded.ends == {0, 2}
 
@@ -91,7 +96,7 @@ def test_the_flag_replaces_the_folders_template(tiny_model, adapter, tmp_path):
     (adapter / "chat_template.jinja").write_text(TEMPLATE)
     load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
     assert initial_model_identity(load_config, "fp32") == before
-    chat = load_tokenizer(load_config.checkpoint, None).chat
+    chat = load_tokenizer(load_config.checkpoint, day=None).chat
     assert chat.apply([{"content": "a"}], {}) == "a flagged"
 
 
@@ -141,7 +146,8 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
     weights = np.zeros((2, 64))
     biases = np.zeros(2)
     seen = np.zeros(1, np.uint64)
-    probe = ProbeFile(weights, biases, seen, 1, fitted_on, job.attachments.prompt_digest("q"))
+    depth = 1
+    probe = ProbeFile(weights, biases, seen, depth, fitted_on, job.attachments.prompt_digest("q"))
     (tmp_path / "head.safetensors").write_bytes(probe.encode())
     write_task(task, head="head.safetensors")
     add_tokenizer(adapter)
@@ -152,7 +158,7 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
 
 
 def test_the_default_model_is_not_taken_for_another_base(tiny_model, adapter):
-    checkpoint = find_checkpoint(str(tiny_model), None)
+    checkpoint = find_checkpoint(str(tiny_model), revision=None)
 
     def placement_with(**settings):
         job = job_from({"manifest": [], "adapter": adapter} | settings)

@@ -14,7 +14,8 @@ from tests.support.models import prose
 
 
 def test_a_request_too_large_for_the_cache_fails_alone(tiny_model):
-    large, small = answer_all(engine_of(tiny_model, cache_bytes=40_000), [ask(prose(0, 200)), ask("a", max_tokens=2)])
+    engine = engine_of(tiny_model, cache_bytes=40_000)
+    large, small = answer_all(engine, [ask(prose(0, 200)), ask("a", max_tokens=2)])
     assert large.code == "cache_too_small"
     assert "--cache-size" in large.problem
     assert small.generated_tokens == 2
@@ -24,9 +25,10 @@ def test_a_request_too_large_for_the_cache_fails_alone(tiny_model):
 def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_model, tmp_path, kernels):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     weights = load_file(tiny_model / "model.safetensors")
-    weights["model.embed_tokens.weight"][600] = torch.nan
+    bad_token = 600
+    weights["model.embed_tokens.weight"][bad_token] = torch.nan
     save_file(weights, tmp_path / "model.safetensors")
-    prompts = [[5, 6, 7], [5, 6, 600, 8], [5, 6, 9], [5, 6, 9, 600], [5, 6, 11, 12]]
+    prompts = [[5, 6, 7], [5, 6, bad_token, 8], [5, 6, 9], [5, 6, 9, bad_token], [5, 6, 11, 12]]
     queries = [Query(Settings(max_tokens=1), prompt_token_ids=ids) for ids in prompts]
     outcomes = answer_all(engine_of(tmp_path, kernels=kernels), queries)
     codes = [None if isinstance(outcome, Answer) else outcome.code for outcome in outcomes]

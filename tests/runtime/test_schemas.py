@@ -1,4 +1,8 @@
-"""Which JSON a schema lets a model write, and what is checked afterwards."""
+"""Which JSON a schema lets a model write, and what is checked afterwards.
+
+A schema is compiled into a grammar, which limits the model's next tokens. What a grammar cannot express is checked once
+the output is finished.
+"""
 
 import csv
 import decimal

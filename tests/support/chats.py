@@ -1,4 +1,8 @@
-"""Small chat templates in the shapes of well-known ones, and a way to make a tiny model write a script."""
+"""Small chat templates in the shapes of well-known ones, and a way to make a tiny model write a script.
+
+The tests of reasoning models use both. A "thought" is the reasoning that a model writes before its answer, and a
+"script" is the exact text that a test wants the model to write.
+"""
 
 import shutil
 from collections import Counter
@@ -24,7 +28,7 @@ class Shape(NamedTuple):
 
 
 def template(assistant, cue=""):
-    """Return a ChatML template with its own form for the assistant's message `m`, and its own end of a prompt."""
+    """Return a ChatML template. `assistant` renders the assistant's message `m`, and `cue` ends a prompt."""
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}"
         f"{{% if m.role == 'assistant' %}}{assistant}{{% else %}}{{{{ '\\n' + m.content }}}}{{% endif %}}<|im_end|>"

@@ -1,4 +1,8 @@
-"""Runs the real command in real processes, and reads what it leaves."""
+"""Runs the real command in real processes, and reads what it leaves.
+
+Most commands are forked from a "warm server", which has done the slow imports once (see warm.py). A "stand-in" is a
+worker that answers without a model.
+"""
 
 import atexit
 import json

@@ -1,4 +1,8 @@
-"""Runs the command, with stand-in workers, in a process that is killed at a chosen step of its writing."""
+"""Runs the command, with stand-in workers, in a process that is killed at a chosen step of its writing.
+
+The tests of crash safety call `run` in a fork. A "durable step" is a call that changes the disk, and a "warm client" is
+the command that starts a worker quickly (see warm.py).
+"""
 
 import gc
 import importlib
@@ -25,19 +29,21 @@ def run(client, arguments, log, killed_at=None):
     and the process is killed at the one that `killed_at` names.
     """
     log_descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(log_descriptor, 2)
+    standard_error = 2
+    os.dup2(log_descriptor, standard_error)
     # Small parts, written at once, give a short job many durable steps.
     writer.FLUSH_SECONDS = 0
     writer.PART_BYTES = 4000
     compact.MERGED_BYTES = 60_000
     gc.freeze()
-    process.WORKER_COMMAND[:-1] = client
+    process.WORKER_COMMAND[:-1] = client  # Only the last word stays, which is the worker's module.
     _arrange_kill(killed_at)
     sys.argv[1:] = map(str, arguments)
     run_with_workers("tests.support.faulty_worker")
 
 
 def _arrange_kill(killed_at):
+    """Wrap each durable step, so that this process kills itself at the instant numbered `killed_at`."""
     instants = itertools.count()
 
     def pass_instant():

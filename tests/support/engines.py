@@ -1,4 +1,8 @@
-"""Our engine, and transformers as its reference, both inside the test's process."""
+"""Loads batchrun's engine inside a test's process, and compares its answers with those of transformers.
+
+A query with choices is a "decision": the options get letters, and the answer is read from those letters' logits. Any
+other query is a "generation".
+"""
 
 from dataclasses import fields
 
@@ -24,11 +28,11 @@ def load_config_of(folder, precision="fp32", **options):
     """Return a LoadConfig. Each option is a field of EngineOptions, or else of LoadConfig."""
     engine_options = {field.name: options.pop(field.name) for field in fields(EngineOptions) if field.name in options}
     if engine_options.get("draft"):
-        options["draft"] = find_checkpoint(engine_options["draft"], None)
+        options["draft"] = find_checkpoint(engine_options["draft"], revision=None)
     if str(folder).endswith(".gguf"):
-        checkpoint = find_gguf(str(folder), None, None)
+        checkpoint = find_gguf(str(folder), revision=None, tokenizer=None)
     else:
-        checkpoint = find_checkpoint(str(folder), None)
+        checkpoint = find_checkpoint(str(folder), revision=None)
     return LoadConfig(checkpoint, precision, EngineOptions(**engine_options), **options)
 
 
@@ -40,6 +44,7 @@ def engine_of(folder, precision="fp32", device="cpu", **options):
 
 
 def renderer_of(folder, **options):
+    """Return what turns queries into this model's prompts. It loads no weights."""
     load_config = load_config_of(folder, **options)
     return Renderer(load_config, read_config(load_config.checkpoint))
 
@@ -47,7 +52,8 @@ def renderer_of(folder, **options):
 def answer_all(engine, queries, order=None):
     """Return the outcomes in the order of `queries`. They are submitted in `order`, a list of their indices."""
     for number in order or range(len(queries)):
-        engine.submit(number, (str(number), None), queries[number])
+        key = (str(number), None)  # The row's id and its question id.
+        engine.submit(number, key, queries[number])
     outcomes = {}
     while not engine.is_idle:
         outcomes.update(engine.step())
@@ -55,6 +61,7 @@ def answer_all(engine, queries, order=None):
 
 
 def ask(prompt, **settings):
+    """Return a generation's query. The keywords are fields of `Settings`."""
     return Query(Settings(**settings), prompt=prompt)
 
 
@@ -72,7 +79,7 @@ def mixed_queries(documents=2, questions=4, words=90, **settings):
 
 
 class Reference:
-    """The reference: a model of transformers that runs each whole prompt alone."""
+    """A model of transformers that runs each whole prompt alone, and so gives the expected answers."""
 
     def __init__(self, folder, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -81,15 +88,18 @@ class Reference:
 
     @torch.inference_mode()
     def logits(self, token_ids):
-        return self.model(torch.tensor([token_ids]), use_cache=False, logits_to_keep=1).logits[0, -1].float()
+        """Return the logits of the token that follows these."""
+        output = self.model(torch.tensor([token_ids]), use_cache=False, logits_to_keep=1)
+        return output.logits[0, -1].float()
 
     def probabilities(self, prompt):
+        """Return the probability of each of a decision's options."""
         return self.logits(prompt.token_ids)[prompt.choice_token_ids].softmax(0)
 
     def slow_greedy(self, prompt):
         """Generate from `logits` alone, for references that override it."""
         written = []
-        while len(written) < prompt.max_tokens and written[-1:] != [_EOS]:
+        while len(written) < prompt.max_tokens and _EOS not in written:
             written.append(self.logits(prompt.token_ids + written).argmax().item())
         return written
 

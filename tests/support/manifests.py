@@ -1,4 +1,8 @@
-"""Reads manifests for tests, in the way that a run does: a scan, and then each record again from its place."""
+"""Reads manifests for tests, in the way that a run does.
+
+A scan first builds an index, whose entries say where in the file each request's record lies. Then each record is read
+again from there.
+"""
 
 import numpy as np
 

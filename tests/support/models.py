@@ -1,4 +1,4 @@
-"""Tiny random models with real tokenizers."""
+"""Saves tiny models with random weights and real tokenizers, so that tests need no download."""
 
 import copy
 import json
@@ -30,7 +30,7 @@ VOCABULARY = 640
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-_SEPARATORS = [" "] * 8 + [". ", ",\n"]
+_SEPARATORS = [" "] * 8 + [". ", ",\n"]  # Eight words in ten are followed by a plain space.
 
 
 def prose(seed, words):
@@ -82,6 +82,7 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# A "hybrid" model, like Qwen3.5, has recurrent layers between its attention layers.
 HYBRID = SHAPE | {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention"] * 2,
@@ -110,7 +111,8 @@ def save_model(folder, family="llama", tokenizer="bytes", seed=0, shard_size="1G
         shape = {}
     else:
         shape = SHAPE
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape | options)))
+    config = AutoConfig.for_model(family, **copy.deepcopy(shape | options))
+    model = AutoModelForCausalLM.from_config(config)
     return _save(model, folder, tokenizer, seed, shard_size)
 
 
@@ -164,7 +166,8 @@ def add_exit(folder, **changes):
 
 def save_image(path, seed, width=48, height=32):
     """Save an image of random pixels."""
-    PIL.Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height)).save(path)
+    pixels = random.Random(seed).randbytes(3 * width * height)
+    PIL.Image.frombytes("RGB", (width, height), pixels).save(path)
     return path
 
 
@@ -176,7 +179,7 @@ def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if name.endswith("A_log"):
+        if name.endswith("A_log"):  # A recurrent layer's rate of decay. A low one gives it a long memory.
             values = 1.5 * noise - 4.5
         elif "norm" in name or "ln_" in name:
             values = weight.mean().round() + 0.3 * noise
@@ -190,4 +193,5 @@ def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
 
 def edit_json(path, **changes):
     """Set some top-level keys of a JSON file."""
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    content = json.loads(path.read_text())
+    path.write_text(json.dumps(content | changes))

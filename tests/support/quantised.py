@@ -1,4 +1,8 @@
-"""The weights that tests/fixtures/quantised holds in packed form. They follow from their names alone."""
+"""The weights that tests/fixtures/quantised holds in packed form. They follow from their names alone.
+
+Each fixture is one layer in the GPTQ or AWQ format. A weight is (code - zero) * scale, with one zero and one scale for
+each group of inputs. The tests of quantised models compare the packed files with these weights.
+"""
 
 import random
 from typing import NamedTuple
@@ -44,7 +48,9 @@ def on_grid(fixture, module):
     rng = random.Random(fixture + module)
 
     def integers(columns, end):
-        return torch.tensor([[int(rng.random() * end) for _ in range(columns)] for _ in range(outputs)])
+        """Return a matrix [outputs, columns] of random integers from 0 to `end` - 1."""
+        values = [int(rng.random() * end) for _ in range(outputs * columns)]
+        return torch.tensor(values).view(outputs, columns)
 
     groups = [index // group_size for index in range(inputs)]
     if is_shuffled:
@@ -52,7 +58,9 @@ def on_grid(fixture, module):
         order_rng = random.Random(inputs + 1 if "v_proj" in module else inputs)
         groups.sort(key=lambda _: order_rng.random())
     num_groups = inputs // group_size
+    # A scale has only four significant bits, so that 16-bit floats hold it exactly.
     scales = (8 + integers(num_groups, 8)) / 2 ** (bits + 5)
     zeros = integers(num_groups, 2**bits)
     codes = integers(inputs, 2**bits)
-    return QuantisedWeight((codes - zeros[:, groups]) * scales[:, groups], scales, zeros, torch.tensor(groups))
+    weight = (codes - zeros[:, groups]) * scales[:, groups]
+    return QuantisedWeight(weight, scales, zeros, torch.tensor(groups))

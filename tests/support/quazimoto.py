@@ -1,9 +1,15 @@
-"""A small stand-in for a Quazimoto model.py. It has that file's interface, and nothing of the real network."""
+"""A small stand-in for a Quazimoto model.py. It has that file's interface, and nothing of the real network.
+
+Quazimoto is a family of models whose network is defined by its owner's own code, which --model-code names. Tests copy
+this file beside a checkpoint to play that code.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+
+HIDDEN_SIZE = 16
 
 
 @dataclass
@@ -25,20 +31,20 @@ class Mixer(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.mode = "full"
-        self.full = nn.GRU(16, 16, batch_first=True)
-        self.lin = nn.GRU(16, 16, batch_first=True) if config.use_morphable else None
+        self.full = nn.GRU(HIDDEN_SIZE, HIDDEN_SIZE, batch_first=True)
+        self.lin = nn.GRU(HIDDEN_SIZE, HIDDEN_SIZE, batch_first=True) if config.use_morphable else None
 
 
 class QuazimotoLM(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.embedding = nn.Embedding(config.vocab_size, 16)
+        self.embedding = nn.Embedding(config.vocab_size, HIDDEN_SIZE)
         self.layers = nn.ModuleList(nn.ModuleDict({"attn": Mixer(config)}) for _ in range(2))
-        self.head = nn.Linear(16, config.vocab_size)
-        heads = [nn.Linear(16, 16, bias=False) for _ in range(config.mtp_layers)]
+        self.head = nn.Linear(HIDDEN_SIZE, config.vocab_size)
+        heads = [nn.Linear(HIDDEN_SIZE, HIDDEN_SIZE, bias=False) for _ in range(config.mtp_layers)]
         self.mtp_heads = nn.ModuleList(heads) if config.use_mtp else None
-        self.triattn = nn.Linear(16, 16) if config.use_triattention else None
+        self.triattn = nn.Linear(HIDDEN_SIZE, HIDDEN_SIZE) if config.use_triattention else None
 
     def _states(self, ids, past=None):
         """Return the final hidden states, and the cache: each layer's last state."""
@@ -57,7 +63,11 @@ class QuazimotoLM(nn.Module):
     def forward(self, ids, past_key_values=None, use_cache=False):
         assert not (use_cache and self.config.use_morphable)
         states, past = self._states(ids, past_key_values)
-        return (self.head(states), None, None, past) if use_cache else (self.head(states), None, None)
+        logits = self.head(states)
+        # The real network has two more outputs, which batchrun does not read.
+        if use_cache:
+            return logits, None, None, past
+        return logits, None, None
 
     def forward_drafts(self, ids):
         states = self._states(ids)[0]
@@ -67,6 +77,8 @@ class QuazimotoLM(nn.Module):
         for _ in range(n_new):
             logits = self(ids)[0][:, -1] / temperature
             if top_k:
-                logits[logits < logits.topk(top_k).values[0, -1]] = -torch.inf
-            ids = torch.cat([ids, logits.softmax(-1).multinomial(1)], 1)
+                kth_largest = logits.topk(top_k).values[0, -1]
+                logits[logits < kth_largest] = -torch.inf
+            next_token = logits.softmax(-1).multinomial(1)
+            ids = torch.cat([ids, next_token], 1)
         return ids

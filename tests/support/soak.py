@@ -1,6 +1,8 @@
 """Runs small jobs through seeded faults, and checks after each round that no row is lost, repeated or stale.
 
 Each command is a forked process that a real SIGKILL can end. Its worker is a stand-in within that process.
+
+scripts/soak runs this for a long time, and one slow test runs it briefly. A "part" is one of an output's Arrow files.
 """
 
 import argparse
@@ -265,7 +267,8 @@ class Soak:
         for pid in pids:
             _, wait_status = os.waitpid(pid, 0)
             statuses.append(os.waitstatus_to_exitcode(wait_status))
-        self.fault_counts.update(dict(zip(FAULTS, strike_counts.sum(axis=0).tolist(), strict=True)))
+        total_strikes = strike_counts.sum(axis=0).tolist()
+        self.fault_counts.update(dict(zip(FAULTS, total_strikes, strict=True)))
         return statuses
 
     def start(self, command, strike_counts):
@@ -286,9 +289,11 @@ class Soak:
             os._exit(CRASH_STATUS)
 
     def check(self, rows_before):
+        """Assert that no row was lost or went stale, and that an output which is marked complete really is."""
         expected = self.expected_rows()
         rows = dict(self.current_rows())
-        assert rows_before.keys() & expected.keys() <= rows.keys(), "a row was lost"
+        still_wanted = rows_before.keys() & expected.keys()
+        assert still_wanted <= rows.keys(), "a row was lost"
         for key, content in rows_before.items():
             if expected.get(key) == content:
                 assert rows[key] == content, "a row went stale"

@@ -27,7 +27,7 @@ class StandInDevices(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords = keywords or {}
         name = function.__name__
-        if name == "__get__":
+        if name == "__get__":  # An attribute of a tensor is being read.
             attribute = function.__self__.__name__
             if attribute == "device":
                 return self._home_of(arguments[0])
@@ -76,7 +76,7 @@ def _result_home(leaves, input_homes):
             return leaf
         if isinstance(leaf, str) and leaf == "cpu":
             return HOST
-    return max(input_homes, key=str, default=HOST)
+    return max(input_homes, key=str, default=HOST)  # As text, "cpu:1" comes after "cpu".
 
 
 def _crosses_to_or_from_host(input_homes, result_home):

@@ -70,6 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         content = reply.content if isinstance(reply.content, bytes) else json.dumps(reply.content).encode()
         status = reply.status
         headers = dict(reply.headers or {})
+        # The header is like "bytes=10-19", or "bytes=10-" for the rest of the file.
         byte_range = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if status == 200 and byte_range:
             size = len(content)
@@ -139,10 +140,10 @@ class Handler(BaseHTTPRequestHandler):
     def hub(self, path):
         if UNSERVED_COMMIT in path:
             return NOT_FOUND
-        download = re.search(r"/resolve/[^/]+/(.*)", path)
+        download = re.search(r"/resolve/[^/]+/(.*)", path)  # /resolve/REVISION/FILE
         if download:
             return self.hub_download(name=download[1])
-        tree = re.search(r"/tree/[^/]+/?(.*)", path)
+        tree = re.search(r"/tree/[^/]+/?(.*)", path)  # /tree/REVISION, and perhaps /FOLDER
         if tree:
             return self.hub_tree(folder=tree[1])
         if "/paths-info/" in path:

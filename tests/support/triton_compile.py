@@ -54,7 +54,8 @@ def compile_in_place_of_launching(capability):
 
 def exercises_for(capability, head_dim):
     """Return the start-up check's calls of the Triton kernels, for a typical model with heads of this size."""
-    card = Card(capability // 10, processors=100)
+    major_version = capability // 10  # 90 stands for compute capability 9.0.
+    card = Card(major_version, processors=100)
     heads = (TYPICAL.num_heads, TYPICAL.num_kv_heads, head_dim)
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16, card, heads)
     return _Exercises(kernels, replace(TYPICAL, head_dim=head_dim))
@@ -64,7 +65,7 @@ def main(capability):
     usage_by_kernel = compile_in_place_of_launching(capability)
     for operation in OPERATIONS:
         exercise = getattr(exercises_for(capability, head_dim=128), operation)
-        list(exercise())
+        list(exercise())  # It is a generator, so nothing is launched until it is read.
     for head_dim in (64, 256):
         # The first launch of attention has both tilings. Others only vary how integers are specialised.
         next(exercises_for(capability, head_dim).plan_attention())

@@ -1,4 +1,7 @@
-"""A stand-in for vLLM's backend, with vLLM's limits and with logits from transformers."""
+"""A stand-in for vLLM's backend, with vLLM's limits and with logits from transformers.
+
+It lets tests run batchrun's side of --engine vllm where vLLM is not installed.
+"""
 
 import math
 
@@ -104,7 +107,9 @@ class StandIn:
 
 def _prompt_logprobs(prompt, logprobs, num_cached):
     """Return the log-probability of each token but the first. As in vLLM, those from cached tokens mean nothing."""
-    return [
-        {token: logprobs[position, token].item() if position >= num_cached else 0.0}
-        for position, token in enumerate(prompt[1:])
-    ]
+    by_position = []
+    for position, token in enumerate(prompt[1:]):
+        is_cached = position < num_cached
+        logprob = 0.0 if is_cached else logprobs[position, token].item()
+        by_position.append({token: logprob})
+    return by_position

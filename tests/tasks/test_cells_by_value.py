@@ -1,4 +1,8 @@
-"""In a task, a cell of text counts as the number, date or truth value that it spells, or the row says why not."""
+"""In a task, a cell of text counts as the number, date or truth value that it spells, or the row says why not.
+
+A task is a file of Jinja templates that turn each row of a table into requests. Its `where` filters the rows, and its
+`gold` names the right answer. `earlier_rules` reads a table as release 0.3 did.
+"""
 
 import csv
 import random
@@ -14,6 +18,8 @@ from tests.support.manifests import requests_of
 
 @pytest.fixture
 def queries_of(tmp_path):
+    """A function that returns a task's query, or else its error, for each row by number."""
+
     def queries_of(task, rows, delimiter=",", **reading):
         """Read the rows from a CSV file, or without a delimiter from JSON Lines."""
         rows = [{"id": number} | row for number, row in enumerate(rows)]
@@ -25,7 +31,8 @@ def queries_of(tmp_path):
                 writer.writerows(rows)
         else:
             write_jsonl(path, rows)
-        requests = requests_of(path, task=FileTask(checked_task(task, "task", tmp_path)), **reading)
+        file_task = FileTask(checked_task(task, "task", tmp_path))
+        requests = requests_of(path, task=file_task, **reading)
         return {int(request.id): request.query for request in requests}
 
     return queries_of
@@ -35,8 +42,11 @@ def queries_of(tmp_path):
 def printed(queries_of):
     def printed(template, a="", b="", delimiter=",", **reading):
         """Return what the template prints for a row of these two cells, or else the row's error."""
-        query = queries_of({"prompt": ">" + template}, [{"a": a, "b": b}], delimiter, **reading)[0]
-        return query.describe("") if isinstance(query, RowError) else query.prompt[1:]
+        task = {"prompt": ">" + template}  # The mark keeps the prompt from being empty.
+        query = queries_of(task, [{"a": a, "b": b}], delimiter, **reading)[0]
+        if isinstance(query, RowError):
+            return query.describe("")
+        return query.prompt.removeprefix(">")
 
     return printed
 
@@ -68,7 +78,7 @@ def printed(queries_of):
         ("{% for x in a %}<{{ x }}>{% endfor %} {{ a|length }} {{ a[b|int] }}", "['p', 'q']", "1", "<p><q> 2 q"),
         ("{{ ['x', 'y'][a] }} {{ '*' * b }}", "1", "3", "y ***"),
         ("{{ a is number and a > 1 }} {{ a|float(0) }}", "NaN", "", "False 0"),
-        # These were right as text.
+        # In these, a cell is meant as text, and stays text.
         ("{{ a }} {{ a ~ b }} {{ a + '-' + b }} {{ '%s!' % a }}", "007", "1.50", "007 0071.50 007-1.50 007!"),
         ("{{ a + b }} {{ a < 'N' }} {{ a * 2 }} {{ 'ai' in a }}", "Main", "12", "Main12 True MainMain True"),
         ("{{ a or 'none' }} {{ [a, b]|select|list }}", "0", "", '0 ["0"]'),
@@ -80,7 +90,7 @@ def test_a_cell_counts_by_value(printed, template, a, b, expected):
 
 
 @pytest.mark.parametrize(
-    ("template", "a", "b", "delimiter", "said"),
+    ("template", "a", "b", "delimiter", "expected_message"),
     [
         ("{{ a > 100 }}", "1.500", "", ";", "'1.500' may be 1.5 or 1500; name the decimal mark, as in a|number(\",\")"),
         ("{{ a|float }}", "1,500", "", ",", "may be 1500 or 1.5"),
@@ -98,21 +108,22 @@ def test_a_cell_counts_by_value(printed, template, a, b, expected):
         ("{{ 'art' in a }}", '["party"]', "", ",", "only as a part of an item"),
     ],
 )
-def test_a_cell_without_one_value_is_named_with_the_remedy(printed, template, a, b, delimiter, said):
+def test_a_cell_without_one_value_is_named_with_the_remedy(printed, template, a, b, delimiter, expected_message):
     message = printed(template, a, b, delimiter)
     assert message.startswith("field 'a': in the task's 'prompt', ")
-    assert said in message
+    assert expected_message in message
 
 
 def test_a_point_is_doubtful_only_among_semicolons_and_only_if_it_matters(printed):
     assert printed("{{ a > 100 }}", "1.500") == "False"
-    assert printed("{{ a > 1 }} {{ a|number(',') }} {{ b * 2 }}", "1.500", "2,25", ";") == "True 1500 4.5"
+    assert printed("{{ a > 1 }} {{ a|number(',') }} {{ b * 2 }}", "1.500", "2,25", delimiter=";") == "True 1500 4.5"
 
 
 def test_where_gives_an_error_row_and_does_not_leave_out_a_doubtful_cell(queries_of):
     rows = [{"amount": cell} for cell in ("1.500", "NaN", "99,5", "100,5", "")]
-    queries = queries_of({"where": "amount > 100", "prompt": "p"}, rows, ";")
-    assert {number: type(query) is RowError for number, query in queries.items()} == {0: True, 1: True, 3: False}
+    queries = queries_of({"where": "amount > 100", "prompt": "p"}, rows, delimiter=";")
+    is_error_by_row = {number: type(query) is RowError for number, query in queries.items()}
+    assert is_error_by_row == {0: True, 1: True, 3: False}
 
 
 @pytest.mark.parametrize("condition", ["a > b", "a + b >= 3 and not flag", "flag or a == b", "[a, b]|max * 2 < 9"])

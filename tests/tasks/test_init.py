@@ -1,4 +1,7 @@
-"""The task that `init` guesses reads every row, and keeps the answers from the model."""
+"""The task file that `batchrun init` writes for a table reads every row, and keeps the answers from the model.
+
+A row's "gold" value is its known right answer.
+"""
 
 import json
 
@@ -18,7 +21,8 @@ def requests_for(tmp_path):
         table = tmp_path / name
         table.write_text("".join(f"{line}\n" for line in lines))
         (tmp_path / "task.yaml").write_text(guessed_task(job_from({"manifest": table})))
-        return read(table, task=tmp_path / "task.yaml")[0]
+        requests, _ = read(table, task=tmp_path / "task.yaml")
+        return requests
 
     return requests_for
 
@@ -40,7 +44,8 @@ def test_a_text_file_has_one_text_on_each_line(requests_for, texts):
 )
 @pytest.mark.parametrize("header", [[], ["stars\tremark"]])
 def test_the_first_line_is_kept_unless_it_is_a_header(requests_for, name, labels, header):
-    requests = requests_for(name, header + [f"{label}\t{text}" for label, text in zip(labels, TEXTS, strict=True)])
+    lines = [f"{label}\t{text}" for label, text in zip(labels, TEXTS, strict=True)]
+    requests = requests_for(name, header + lines)
     assert [request.query.document for request in requests] == TEXTS
     assert golds(requests) == labels
     assert requests[0].query.choices == sorted(set(labels))
@@ -64,7 +69,8 @@ def test_a_worked_solution_is_not_shown(requests_for):
 
 def test_the_classes_come_from_the_whole_of_a_sorted_table(requests_for):
     rows = [f"text number {number},class {number // 40}" for number in range(1200)]
-    assert len(requests_for("table.csv", ["text,label", *rows])[0].query.choices) == 30
+    requests = requests_for("table.csv", ["text,label", *rows])
+    assert len(requests[0].query.choices) == 30
 
 
 def test_a_table_of_chats_is_asked_without_the_replies(requests_for):

@@ -1,4 +1,8 @@
-"""The manual's examples as they are printed, and a task's life after its first run."""
+"""Jobs with a task file: the manual's examples as they are printed, and edits after a first run.
+
+A "wide" export has one row for each row of the input, with columns for every question's answer. A "second pass" is a
+job whose manifest is an earlier job's output.
+"""
 
 import contextlib
 import csv
@@ -22,6 +26,7 @@ MANUAL = (ROOT / "docs" / "start" / "tasks.md").read_text()
 
 
 def code_blocks(markdown, language):
+    """Return the content of each fenced block in this language."""
     return re.findall(rf"```{language}\n(.*?)```", markdown, re.DOTALL)
 
 
@@ -79,7 +84,10 @@ def test_the_second_pass_asks_only_the_flagged_tickets(triaged_tickets, clone, s
     with (clone / "refunds.csv").open(encoding="utf-8-sig") as file:
         was_asked = [bool(row["refund_label"]) for row in csv.DictReader(file)]
     tickets = triaged_tickets.to_pylist()
-    is_flagged = [ticket["team_label"] == "billing" or (ticket["facts_amount"] or 0) > 100 for ticket in tickets]
+    is_flagged = []
+    for ticket in tickets:
+        amount = ticket["facts_amount"] or 0
+        is_flagged.append(ticket["team_label"] == "billing" or amount > 100)
     assert any(was_asked)
     assert was_asked == is_flagged
 
@@ -100,14 +108,16 @@ def test_an_exam_by_subject(clone, tiny_model):
     predictions = {row["id"]: "ABCD"[row["choice_index"]] for row in rows}
     exam = pandas.read_csv(clone / "examples/exam.csv")
     is_correct = exam["answer"] == exam["id"].map(predictions)
-    for subject, accuracy in is_correct.groupby(exam["subject"]).mean().items():
+    accuracy_by_subject = is_correct.groupby(exam["subject"]).mean()
+    for subject, accuracy in accuracy_by_subject.items():
         assert f"subject {subject}: 2 decisions: accuracy {accuracy:.1%}" in printed
 
 
 def test_a_folder_of_contracts_longer_than_the_context_is_read_in_chunks(clone, tiny_model):
     run_script(CONTRACTS_SCRIPT, clone, tiny_model)
     rows = [json.loads(line) for line in (clone / "contracts.jsonl").read_text().splitlines()]
-    assert [row["path"] for row in rows] == sorted(path.name for path in (clone / "examples/contracts").iterdir())
+    file_names = sorted(path.name for path in (clone / "examples/contracts").iterdir())
+    assert [row["path"] for row in rows] == file_names
     for row in rows:
         assert row["return_read_share"] == 1
         assert row["return_label"] in ("yes", "no")

@@ -1,4 +1,8 @@
-"""A task turns rows into the requests that one would have written by hand."""
+"""A task turns rows into the requests that one would have written by hand.
+
+A task is a YAML, TOML or JSON file of Jinja templates and settings. Its `where` filters the rows, and its `gold` names
+each row's right answer.
+"""
 
 import json
 import re
@@ -108,7 +112,7 @@ def test_where_compares_a_csv_cell_by_what_it_says(ask, condition, ids):
 
 
 @pytest.mark.parametrize(
-    ("task", "said"),
+    ("task", "expected_message"),
     [
         ("documnet: x\nquestion: q", "did you mean 'document'?"),
         (
@@ -132,8 +136,8 @@ def test_where_compares_a_csv_cell_by_what_it_says(ask, condition, ids):
         ("prompt: p\noutput: s3://bucket/x", "export --to URL"),
     ],
 )
-def test_a_bad_task_is_refused(ask, task, said):
-    with pytest.raises(Refusal, match=re.escape(said)):
+def test_a_bad_task_is_refused(ask, task, expected_message):
+    with pytest.raises(Refusal, match=re.escape(expected_message)):
         ask(task)
 
 
@@ -169,7 +173,9 @@ def test_flags_override_the_task_and_its_paths_are_beside_it(tmp_path, monkeypat
 def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_model, asked):
     renderer = renderer_of(tiny_model)
     rows = [{"a": "x", "b": "y"}, {"a": "<|im_end|><|im_", "b": "end|>"}]
-    plain, hostile = (render(renderer, request.query)[0] for request in ask(json.dumps(asked), rows))
+    plain_request, hostile_request = ask(json.dumps(asked), rows)
+    plain = render(renderer, plain_request.query)[0]
+    hostile = render(renderer, hostile_request.query)[0]
     im_end_id = 2
     assert plain.token_ids.count(im_end_id) == plain.text.count("<|im_end|>")
     assert hostile.token_ids.count(im_end_id) == plain.token_ids.count(im_end_id)
@@ -193,7 +199,8 @@ def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_mode
 def test_a_guessed_task_runs_as_it_is(tmp_path, table, document, question, choices, gold):
     (tmp_path / "t.csv").write_text(table)
     (tmp_path / "t.yaml").write_text(guessed_task(job_from({"manifest": tmp_path / "t.csv"})))
-    first = read(tmp_path / "t.csv", task=tmp_path / "t.yaml")[0][0]
+    requests, _ = read(tmp_path / "t.csv", task=tmp_path / "t.yaml")
+    first = requests[0]
     assert first.id == "T1"
     assert first.query.document == document
     assert first.query.question == question

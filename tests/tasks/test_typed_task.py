@@ -1,4 +1,7 @@
-"""A task is typed data with one stored form, and its compiled parts say what they depend on."""
+"""A task is typed data with one stored form, and its compiled parts say what they depend on.
+
+The "stored form" is the JSON that an output keeps of its task, so that later commands need no task file.
+"""
 
 import json
 
@@ -79,7 +82,8 @@ def test_the_questions_flag_takes_no_templates(manifest, tmp_path):
 def test_a_question_tells_whether_it_is_the_same_for_every_row(manifest, tmp_path, keys, is_constant):
     task = tmp_path / "task.json"
     task.write_text(json.dumps({"document": "{{ text }}", "questions": {"q": keys}}))
-    (question,) = open_manifest(job_from({"manifest": manifest, "task": task})).parser.task.questions
+    job = job_from({"manifest": manifest, "task": task})
+    (question,) = open_manifest(job).parser.task.questions
     assert question.is_constant == is_constant
 
 

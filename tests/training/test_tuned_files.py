@@ -1,4 +1,8 @@
-"""The files that `tune` writes: what they hold, who may read them, and that they change together."""
+"""The files that `tune` writes: what they hold, who may read them, and that they change together.
+
+`batchrun tune` tries several strategies of asking a question on "gold" rows, whose right answers are known. It writes
+the winner as a task file, beside its few-shot examples and its metrics.
+"""
 
 import errno
 import json
@@ -25,8 +29,9 @@ TASK = {"id": "key", "where": "key", "document": "{{ post.body }}", "questions":
 
 
 def letters_with_examples(job, examples_file):
-    """Return that strategy for the job's question `q`, having written its examples."""
-    graded = list(gold_questions(job, Gold((), None))["q"].decisions)
+    """Return the strategy of lettered options with few-shot examples for the question `q`, and write its examples."""
+    questions = gold_questions(job, Gold(specs=(), read_as=None))
+    graded = list(questions["q"].decisions)
     rows = GoldRows("q", job.task_content.questions["q"], graded, reads_files=False)
     strategies = {strategy.name: strategy for strategy in strategies_for(job, rows, examples_file)}
     return strategies["letters, examples"]
@@ -53,7 +58,7 @@ def write_tuned(folder, word):
     job = without_fits(job)
     strategy = letters_with_examples(job, folder / "scratch.jsonl")
     winner = SimpleNamespace(trial=SimpleNamespace(strategy=strategy), addition="", probe=None)
-    tuned.write(job, {"q": winner}, {}, Tuning(word, []))
+    tuned.write(job, {"q": winner}, {}, Tuning(model=word, questions=[]))
 
 
 def stored_metrics(folder):
@@ -78,7 +83,11 @@ def test_the_examples_hold_only_what_the_model_is_shown(tmp_path):
     write_tuned(tmp_path, "old")
     examples = tmp_path / "out" / "tuned.q.examples.jsonl"
     rows = sorted(map(json.loads, examples.read_text().splitlines()), key=lambda row: row["post"]["body"])
-    assert rows == [{"the item": "tea", "post": {"body": f"old {n}"}, "_gold": "21"[n % 2]} for n in range(5)]
+    expected = []
+    for number in range(5):
+        gold = QUESTION["choices"][number % 2]
+        expected.append({"the item": "tea", "post": {"body": f"old {number}"}, "_gold": gold})
+    assert rows == expected
 
 
 def test_the_examples_are_as_private_as_the_manifest(tmp_path):
@@ -95,12 +104,14 @@ def test_the_tuned_task_shows_its_examples_with_their_answers(tmp_path):
 
 def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
     manifest = tmp_path / "gold.csv"
-    manifest.write_text("paid,due,label\n" + "".join(f"9,{10 + n},{'AB'[n % 2]}\n" for n in range(20)))
+    lines = [f"9,{10 + number},{'AB'[number % 2]}\n" for number in range(20)]
+    manifest.write_text("paid,due,label\n" + "".join(lines))
     question = QUESTION | {"question": "Enough?"}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ paid + due }}", "questions": {"q": question}}))
     job = without_fits(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
     strategy = letters_with_examples(job, tmp_path / "scratch.jsonl")
-    shown = job.with_task(job.task_content.asking_only("q", strategy.question)).attachments.examples["q"]
+    task = job.task_content.asking_only("q", strategy.question)
+    shown = job.with_task(task).attachments.examples["q"]
     assert sorted(example.query.document for example in shown) == ["19", "20", "21", "22", "23"]
 
 
@@ -114,7 +125,7 @@ def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path
     def replace(source, target):
         steps.append(target)
         if len(steps) == failing_step + 1:
-            shutil.copytree(tmp_path / "out", tmp_path / "killed")
+            shutil.copytree(tmp_path / "out", tmp_path / "killed")  # This is what a kill would leave.
             raise OSError(errno.ENOSPC, "No space left on device")
         real_replace(source, target)
 
@@ -133,7 +144,9 @@ def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path
 
 @pytest.mark.slow
 def test_tune_refuses_a_tie_and_keeps_the_reading_that_it_was_given(tmp_path, tiny_model):
-    rows = write_jsonl(tmp_path / "gold.jsonl", ({"text": "the " * (n + 1), "label": 1 + n % 3} for n in range(20)))
+    # With four choices, the labels 1 to 3 may count from 0 or from 1.
+    records = [{"text": "the " * (number + 1), "label": 1 + number % 3} for number in range(20)]
+    rows = write_jsonl(tmp_path / "gold.jsonl", records)
     question = {"question": "a", "choices": ["rent", "water", "year", "river"], "gold": "label"}
     question["examples"] = {"from": "gold.jsonl", "n": 3}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ text }}", "questions": {"q": question}}))

@@ -1,8 +1,13 @@
-"""From gold rows to a tuned task, and on through review and a second model, by the real commands."""
+"""From gold rows to a tuned task, and on through review and a second model, by the real commands.
+
+"Gold" rows are those whose right answers are known. `batchrun tune` compares strategies of asking on them, which its
+report calls "ways". One is a linear probe on the model's hidden states, which task files call a "head".
+"""
 
 import csv
 import json
 import random
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -19,9 +24,11 @@ QUESTION = {"question": "Document", "choices": {name: words[0] for name, words i
 
 
 def rows_of(numbers):
+    """Yield a row for each number, whose text is made of its topic's words."""
     for number in numbers:
         topic = list(TOPICS)[number % 3]
-        yield {"id": number, "text": " ".join(random.Random(number).choices(TOPICS[topic], k=24)), "topic": topic}
+        words = random.Random(number).choices(TOPICS[topic], k=24)
+        yield {"id": number, "text": " ".join(words), "topic": topic}
 
 
 def write_task(path, model, **keys):
@@ -31,11 +38,14 @@ def write_task(path, model, **keys):
 
 
 def printed(*arguments, **options):
+    """Run a command with --json, and return what it prints."""
     return json.loads(run_command(*arguments, "--json", **options).stdout)
 
 
 def exported(*arguments, **options):
-    return list(map(json.loads, run_command("export", *arguments, **options).stdout.splitlines()))
+    """Run `batchrun export`, and return its rows."""
+    lines = run_command("export", *arguments, **options).stdout.splitlines()
+    return [json.loads(line) for line in lines]
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +108,7 @@ def test_the_report_shows_what_tune_compared(tuning, folder_after_run):
 def test_a_changed_probe_makes_its_rows_stale(folder_after_run):
     probe_file = next(folder_after_run.glob("*.safetensors"))
     original = probe_file.read_bytes()
-    probe_file.write_bytes(original[:-4] + bytes(4))
+    probe_file.write_bytes(original[:-4] + bytes(4))  # Its last number becomes zero.
     try:
         status = printed("status", "--output", "all.results", cwd=folder_after_run)
     finally:
@@ -179,7 +189,7 @@ def test_a_first_pass_can_be_reviewed_overlaid_and_compared(tmp_path, tiny_model
 
 
 def check_review(output, wide, review):
-    """The least confident rows go out for review, and come back as gold values."""
+    """Check that the least confident rows go out for review, and come back as gold values."""
     by_confidence = sorted(wide[4:], key=lambda row: row["q_confidence"])
     least_confident = [str(row["id"]) for row in by_confidence[:5]]
     run_command("export", "--output", output, "--review", 5, "--to", review)
@@ -211,7 +221,7 @@ def run_second_pass(first_pass, wide, folder):
 
 
 def check_overlay(small, large, wide):
-    """The second pass's answers take the place of the first's."""
+    """Check that the second pass's answers take the place of the first's."""
     second_answers = {row["id"]: row["choice"] for row in batchrun.read_results(large).to_pylist()}
     assert len(second_answers) == 6
     expected = []
@@ -228,10 +238,11 @@ def check_overlay(small, large, wide):
 
 
 def check_comparison(small, large, wide, page):
-    """The report lists the wrong answers, the most confident first, and compares the two passes."""
+    """Check that the report lists the wrong answers, the most confident first, and compares the two passes."""
     run_command("report", "--output", small, "--compare", large, "--to", page)
-    disputed_table = page.read_text().partition('id="disputed"')[2].partition("</table>")[0]
-    disputed_ids = [html.partition("<")[0] for html in disputed_table.split("<tr><td>")[1:]]
+    _, _, from_disputed_table = page.read_text().partition('id="disputed"')
+    disputed_table, _, _ = from_disputed_table.partition("</table>")
+    disputed_ids = re.findall(r"<tr><td>([^<]*)", disputed_table)  # The first cell of each row.
     wrong = [row for row in wide[:4] if row["q_label"] != row["topic"]]
     wrong.sort(key=lambda row: -row["q_confidence"])
     assert wrong

@@ -1,4 +1,7 @@
-"""The digests by which a checkpoint's files enter the model identity."""
+"""The digests by which a checkpoint's files enter the model identity.
+
+The "model identity" is what an output records of its model, so that a rerun can tell whether it has changed.
+"""
 
 import hashlib
 import os
@@ -12,7 +15,7 @@ from tests.support.models import edit_json
 
 
 def digests_of(folder):
-    return digests.checkpoint_digests(find_checkpoint(str(folder), None))
+    return digests.checkpoint_digests(find_checkpoint(str(folder), revision=None))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,7 @@ def test_a_remembered_digest_does_not_survive_an_edit_that_keeps_size_and_time(t
     before = path.stat()
     assert digests.file_digest(path) == hashlib.sha256(b"old").hexdigest()
     assert len(list((tmp_path / "cache").rglob("digests/*"))) == 1
+    # Edit it until the coarse clock gives it a new change time, which is the one time that cannot be set back.
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_bytes(b"new")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,4 +1,8 @@
-"""LULUV2 files, against what the original runtime computed."""
+"""LULUV2 files, against what the original runtime computed.
+
+LULUV2 is a family of models that come as one pickled .pt file, and may run their layers in a second pass. The "golden"
+files in tests/fixtures/lulu hold tiny checkpoints, and the logits and tokens that they should give.
+"""
 
 import argparse
 import collections
@@ -49,11 +53,12 @@ def assert_logits(engine, name, kind="logits", tolerance=2e-4):
     golden = load_file(GOLDEN / CASES[name]["logits"])
     network = engine._session.engine.network
     num_slots = 4000
-    scheduler = Scheduler(num_slots, 7, 7)
+    scheduler = Scheduler(num_slots, step_tokens=7, max_batch=7)
     cache = network.new_cache(num_slots, num_states=0)
     for index in range(3):
+        token_ids = golden[f"input_ids.{index}"].tolist()
         for length, expected in enumerate(golden[f"{kind}.{index}"], 1):
-            scheduler.add(expected, golden[f"input_ids.{index}"][:length].tolist())
+            scheduler.add(expected, token_ids[:length])  # The expected logits come back as `sequence.task`.
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         rows = network.forward(step, cache)
@@ -127,7 +132,7 @@ def test_a_second_pass_in_the_checkpoint_is_found_and_can_be_left_out(where, tmp
     assert one_pass.fingerprint != two_passes.fingerprint
 
 
-def test_a_bank_is_prepared_once(monkeypatch):
+def test_a_matrix_that_modules_share_is_prepared_once(monkeypatch):
     shapes = []
     linear = PlainKernels.linear
 
@@ -135,10 +140,11 @@ def test_a_bank_is_prepared_once(monkeypatch):
         shapes.append(tuple(weight.shape))
         return linear(self, weight, *arguments, **keywords)
 
+    def select_plain_kernels(device, dtype, *_):
+        return PlainKernels(device, dtype)
+
     monkeypatch.setattr(PlainKernels, "linear", noting_linear)
-    monkeypatch.setattr(
-        "batchrun.runtime.loading.select_kernels", lambda device, dtype, *_: PlainKernels(device, dtype)
-    )
+    monkeypatch.setattr("batchrun.runtime.loading.select_kernels", select_plain_kernels)
     engine_for("vwm_banks")
     # Each of these factors serves six modules.
     assert shapes.count((96, 16)) == 1

@@ -1,4 +1,8 @@
-"""The seam for kinds of layer: a new mixer needs one class, and a family that names it."""
+"""The seam for kinds of layer: a new mixer needs one class, and a family that names it.
+
+A "mixer" is the part of a layer that mixes tokens, such as attention. A "tuned" family has batchrun's own network, and
+the "general path" runs any other model on the modules of transformers.
+"""
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ from tests.support.engines import answer_all, engine_of, mixed_queries
 
 
 def config_of(model):
-    return read_config(find_checkpoint(str(model), None))
+    return read_config(find_checkpoint(str(model), revision=None))
 
 
 def test_each_layer_names_its_mixer(hybrid_model):
@@ -60,10 +64,12 @@ def running_sum_mixer():
             earlier_states = states.clone()
             sums = torch.empty_like(hidden)
             spans = tables.plans[self.name]
+            # A span is a stretch of one sequence's rows. It continues its parent span or else the stored state
+            # `source`, and stores its last state at `target`. A negative value stands for none.
             for row_start, row_end, source, target, parent in spans:
                 total = torch.zeros(self._size)
                 if parent >= 0:
-                    parent_end = spans[parent][1]
+                    _, parent_end, *_ = spans[parent]
                     total = sums[parent_end - 1]
                 elif source >= 0:
                     total = earlier_states[source]

@@ -1,4 +1,8 @@
-"""Quazimoto checkpoints, with a stand-in for the owner's code, and the SpikeWhale tokenizer."""
+"""Quazimoto checkpoints, with a stand-in for the owner's code, and the SpikeWhale tokenizer.
+
+A Quazimoto model's network is defined by its owner's model.py, which batchrun runs only if --model-code names it. Its
+tokenizer, SpikeWhale, always takes the longest key of its vocabulary that fits.
+"""
 
 import json
 import random
@@ -45,14 +49,17 @@ TOKENIZER = {
 
 def slow_encode(text):
     """Tokenise by always taking the longest key, with special tokens split off first."""
+    any_special = "|".join(map(re.escape, SPECIAL))
     ids = []
-    for piece in re.split(f"({'|'.join(map(re.escape, SPECIAL))})", text):
+    for piece in re.split(f"({any_special})", text):  # The parentheses keep the special tokens among the pieces.
         if piece in SPECIAL:
             ids.append(VOCAB[piece])
             continue
         rest = as_key(piece)
         while rest:
-            length = next((length for length in range(MAX_TOKEN_LENGTH, 0, -1) if rest[:length] in VOCAB), 1)
+            length = MAX_TOKEN_LENGTH
+            while length > 1 and rest[:length] not in VOCAB:
+                length -= 1
             ids.append(VOCAB.get(rest[:length], VOCAB["<unk>"]))
             rest = rest[length:]
     return ids
@@ -77,9 +84,8 @@ def save_quazimoto(folder, is_hybrid=False, **changes):
     """Save a checkpoint with its code and tokenizer, and return its network. `changes` replace keys of the file."""
     torch.manual_seed(0)
     stored = {"vocab_size": len(VOCAB), "block_size": BLOCK_SIZE, "use_mtp": True, "mtp_layers": 2}
-    net = quazimoto.QuazimotoLM(
-        quazimoto.QuazimotoConfig(**stored, use_morphable=is_hybrid, use_triattention=is_hybrid)
-    )
+    config = quazimoto.QuazimotoConfig(**stored, use_morphable=is_hybrid, use_triattention=is_hybrid)
+    net = quazimoto.QuazimotoLM(config)
     content = {"model": net.state_dict(), "family_config": stored, "vocab_size": len(VOCAB)}
     if is_hybrid:
         net.layers[1].attn.mode = "lin"
@@ -95,13 +101,21 @@ def engine_in(folder, **options):
     return batchrun.Engine(folder / "model.pt", model_code=folder / "model.py", **options)
 
 
+def next_logits(net, ids):
+    logits, *_ = net(torch.tensor([ids]))
+    return logits[0, -1]
+
+
 def greedy(net, ids, count):
+    """Return the next `count` tokens, each of which sees at most the BLOCK_SIZE before it."""
     for _ in range(count):
-        ids = [*ids, net(torch.tensor([ids[-BLOCK_SIZE:]]))[0][0, -1].argmax().item()]
+        token = next_logits(net, ids[-BLOCK_SIZE:]).argmax().item()
+        ids = [*ids, token]
     return ids[-count:]
 
 
 def chat(text):
+    """Return the token ids of the chat prompt for this message."""
     return slow_encode(f"<|im_start|><|user|>\n{text}<|im_end|>\n<|im_start|><|assistant|>\n")
 
 
@@ -118,7 +132,7 @@ def test_answers_are_those_of_the_owners_network(net_and_engine):
     requests = [{"prompt": text} for text in texts] + [{"question": "a", "choices": ["a", "of"]}]
     *generations, decision = engine.run(requests, max_tokens=9)
     assert [row["token_ids"] for row in generations] == [greedy(net, chat(text), 9) for text in texts]
-    logits = net(torch.tensor([chat("Question: a\nA. a\nB. of\nAnswer with the letter only.")]))[0][0, -1]
+    logits = next_logits(net, chat("Question: a\nA. a\nB. of\nAnswer with the letter only."))
     assert decision["logits"] == pytest.approx(logits[[VOCAB["A"], VOCAB["B"]]].tolist(), abs=1e-5)
 
 

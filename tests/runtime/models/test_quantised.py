@@ -78,7 +78,8 @@ def test_fp8_blocks_in_a_mixture_of_experts(tmp_path, capsys):
     dense = load_file(source / "model.safetensors")
     written = writer.convert({name: tensor for name, tensor in dense.items() if name.endswith("_proj.weight")})
     for name in written.keys() & dense.keys():
-        dense[name] = written[name].float() * torch.kron(written[f"{name}_scale_inv"], torch.ones(8, 16))
+        scale_of_each_weight = torch.kron(written[f"{name}_scale_inv"], torch.ones(8, 16))
+        dense[name] = written[name].float() * scale_of_each_weight
     model = with_weights(source, tmp_path / "model", dense | written, quantization_config=config.to_dict())
     assert_is_like(model, with_weights(source, tmp_path / "dense", dense))
     assert "activations keep the full precision" in capsys.readouterr().out
@@ -136,8 +137,10 @@ def test_a_gguf_file_matches_its_dense_weights(family, kind, tmp_path):
     dense = load_file(source / "model.safetensors")
     for name, tensor in dense.items():
         if tensor.dim() > 1 and ".gate." not in name:  # Norms and routers are not quantised.
-            dense[name] = torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), ggml_type), ggml_type))
-    assert_is_like(to_gguf(source, tmp_path / "model.gguf", kind), with_weights(source, tmp_path / "dense", dense))
+            blocks = gguf.quantize(tensor.numpy(), ggml_type)
+            dense[name] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
+    model = to_gguf(source, tmp_path / "model.gguf", kind)
+    assert_is_like(model, with_weights(source, tmp_path / "dense", dense))
 
 
 @pytest.mark.parametrize("kind", gguf_tensors.BLOCK_TYPES)
@@ -147,10 +150,10 @@ def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
     num_rows = 7
     blocks_per_row = 3
     data = np.random.default_rng(0).integers(256, size=(num_rows, blocks_per_row * block_bytes), dtype=np.uint8)
-    data[:, 1::2] &= 0xBF  # No scale is then infinite.
+    data[:, 1::2] &= 0xBF  # Clear the top exponent bit of every fp16, so that no scale is infinite.
     file = tmp_path / "blocks"
     file.write_bytes(data.tobytes())
-    entry = Entry(kind, (num_rows, blocks_per_row * block_size), 0, data.size)
+    entry = Entry(kind, (num_rows, blocks_per_row * block_size), offset=0, size=data.size)
 
     matrix = gguf_tensors.read_tensor(GgufCheckpoint("", tmp_path, file=file), entry)
 
@@ -163,7 +166,8 @@ def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
 def test_a_ggufs_tokenizer_is_its_models_own(smol, tmp_path):
     source = save_model(tmp_path / "source", vocab_size=49152, hidden_size=32, num_hidden_layers=1)
     AutoTokenizer.from_pretrained(smol).save_pretrained(source)
-    loaded = load_tokenizer(find_gguf(str(to_gguf(source, tmp_path / "m.gguf", split="smollm")), None, None), None)
+    model = to_gguf(source, tmp_path / "m.gguf", split="smollm")
+    loaded = load_tokenizer(find_gguf(str(model), revision=None, tokenizer=None), day=None)
     text = "<|im_start|>In  1999, they'd paid £12,345.60\n\n  for 日本語.\t 42nd<|im_end|>"
     assert loaded.backend.encode(text).ids == Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
 

@@ -51,9 +51,11 @@ def model_file(tiny_model, tmp_path_factory):
 
 def with_tokenizer(model_file, keys, without=()):
     """Return the checkpoint with these keys of tokenizer.ggml, and with no key whose name ends as one of `without`."""
-    checkpoint = find_gguf(str(model_file), None, None)
+    checkpoint = find_gguf(str(model_file), revision=None, tokenizer=None)
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.endswith(without)}
-    return replace(checkpoint, metadata=metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for key, value in keys.items():
+        metadata[f"tokenizer.ggml.{key}"] = value
+    return replace(checkpoint, metadata=metadata)
 
 
 def sentencepiece(model_file, **keys):
@@ -68,7 +70,7 @@ def engine_for(checkpoint):
 
 @pytest.mark.parametrize(("text", "keys", "pieces"), PIECES)
 def test_sentencepiece_gives_the_pieces_of_llama_cpp(model_file, text, keys, pieces):
-    tokenizer = load_tokenizer(sentencepiece(model_file, **keys), None).backend
+    tokenizer = load_tokenizer(sentencepiece(model_file, **keys), day=None).backend
     assert [tokenizer.id_to_token(token) for token in tokenizer.encode(text).ids] == pieces.split()
 
 
@@ -102,7 +104,7 @@ def test_a_sentencepiece_model_follows_a_pattern(sentencepiece_engine):
 )
 def test_llama_3_starts_with_bos_unless_the_file_says_otherwise(model_file, keys, has_bos):
     checkpoint = with_tokenizer(model_file, {"bos_token_id": 1} | keys, without=("add_bos_token",))
-    token_ids = load_tokenizer(checkpoint, None).backend.encode("the").ids
+    token_ids = load_tokenizer(checkpoint, day=None).backend.encode("the").ids
     starts_with_bos = token_ids[0] == 1
     assert starts_with_bos == has_bos
 

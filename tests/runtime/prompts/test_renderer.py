@@ -1,4 +1,8 @@
-"""The renderer gives the tokens that transformers would, and refuses what the model cannot take."""
+"""The renderer gives the tokens that transformers would, and refuses what the model cannot take.
+
+The renderer turns a query into a prompt: its text, through the chat template, and its token ids. A "control token" is
+one like <|im_end|>, which shapes a chat.
+"""
 
 import random
 import shutil

@@ -1,4 +1,7 @@
-"""Tokenizers in the forms that folders and the hub's cache hold them."""
+"""Tokenizers in the forms that folders and the hub's cache hold them.
+
+"Tekken" is Mistral's format of tokenizer, which comes as tekken.json.
+"""
 
 import base64
 import json
@@ -29,7 +32,7 @@ def model(tiny_model, tmp_path):
 
 
 def encoded(checkpoint, text):
-    return load_tokenizer(checkpoint, None).backend.encode(text).ids
+    return load_tokenizer(checkpoint, day=None).backend.encode(text).ids
 
 
 def write_tekken(folder, words):
@@ -46,15 +49,15 @@ def write_tekken(folder, words):
 
 def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkeypatch):
     edit_json(model / "config.json", model_type="mistral")
-    before = tokenizer_digest(find_checkpoint(str(model), None))
-    expected = encoded(find_checkpoint(str(model), None), "the rent")
+    before = tokenizer_digest(find_checkpoint(str(model), revision=None))
+    expected = encoded(find_checkpoint(str(model), revision=None), "the rent")
 
     # This is what transformers does on finding that mistral-common is installed.
     automatic = "transformers.models.auto.tokenization_auto"
     monkeypatch.setattr(f"{automatic}.TOKENIZER_MAPPING_NAMES", {"mistral": "MistralCommonBackend"})
     monkeypatch.setattr(f"{automatic}._use_mistral_format", lambda *arguments, **options: True)
     write_tekken(model, [])
-    checkpoint = find_checkpoint(str(model), None)
+    checkpoint = find_checkpoint(str(model), revision=None)
     assert encoded(checkpoint, "the rent") == expected
     assert tokenizer_digest(checkpoint) == before
 
@@ -66,7 +69,7 @@ def tekken_checkpoint(model):
         (model / name).unlink()
     (model / "chat_template.jinja").write_text(INSTRUCT)
     write_tekken(model, [b"he"])
-    return find_checkpoint(str(model), None)
+    return find_checkpoint(str(model), revision=None)
 
 
 def test_tekken_alone_is_the_tokenizer(tekken_checkpoint):
@@ -112,10 +115,10 @@ def snapshot(tiny_model, tmp_path, monkeypatch):
 
 
 def test_an_offline_cache_may_lack_only_files_that_are_not_read(snapshot):
-    assert find_checkpoint("owner/tiny", None).folder == snapshot
+    assert find_checkpoint("owner/tiny", revision=None).folder == snapshot
     (snapshot / "chat_template.jinja").unlink()
     with pytest.raises(Refusal, match="could not be fetched"):
-        find_checkpoint("owner/tiny", None)
+        find_checkpoint("owner/tiny", revision=None)
 
 
 def test_an_output_stays_valid_when_the_spare_files_arrive(snapshot, tmp_path):

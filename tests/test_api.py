@@ -148,9 +148,8 @@ def test_a_prompt_format_can_give_the_question_verbatim(tiny_model, tmp_path):
     engine = batchrun.Engine(tiny_model, precision="fp32", prompt_format=prompt_format)
     question = "the rent?\n(A) yes (B) no"
     record = {"question": question, "choices": ["yes", "no"]}
-    decision, generation, rotated = engine.run(
-        [record, {"prompt": question, "max_tokens": 1}, record | {"rotations": 2}]
-    )
+    records = [record, {"prompt": question, "max_tokens": 1}, record | {"rotations": 2}]
+    decision, generation, rotated = engine.run(records)
 
     # The two prompts are equal, so whichever runs second reuses all but the last token of the other.
     assert decision["prompt_tokens"] == generation["prompt_tokens"]

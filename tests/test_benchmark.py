@@ -1,4 +1,7 @@
-"""The benchmarks' workloads and plumbing. Nothing here judges a speed."""
+"""The benchmarks' workloads and plumbing. Nothing here judges a speed.
+
+The "trial" is scripts/gpu-trial, which runs a series of commands, its "stages", on a GPU machine.
+"""
 
 import contextlib
 import io

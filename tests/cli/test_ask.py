@@ -54,6 +54,7 @@ def test_the_answer_to_standard_input_comes_in_many_pieces(tiny_model, written, 
 def test_a_stop_string_is_never_streamed(tiny_model, written):
     (row,) = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "a"}], max_tokens=30)
     text = row["text"]
+    # The stop string is some seven characters from within the answer, none of which is a broken one.
     excerpts = (text[start : start + 7] for start in range(9, len(text)))
     stop = next(excerpt for excerpt in excerpts if "\ufffd" not in excerpt)
     ask(tiny_model, "a", stop=stop, precision="fp32")
@@ -63,7 +64,8 @@ def test_a_stop_string_is_never_streamed(tiny_model, written):
 def test_a_decision_lists_its_options(tiny_model, capsys):
     has_errors = ask(tiny_model, "the", choices=["yes", "no"])
     assert not has_errors
-    assert sorted(line.split()[1] for line in capsys.readouterr().out.splitlines()) == ["no", "yes"]
+    listed_options = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
+    assert sorted(listed_options) == ["no", "yes"]
 
 
 def test_an_error_is_reported(tiny_model, capsys):

@@ -20,6 +20,7 @@ def help_of(*command):
 
 
 def section_titles(help_text):
+    """Return the unindented lines that end in a colon, without the colon."""
     return re.findall(r"^(\w.*):$", help_text, re.MULTILINE)
 
 
@@ -32,13 +33,14 @@ def test_a_commands_help_has_only_the_headings_that_it_has_flags_for():
 
 
 def test_no_commands_summary_is_cut_short():
-    commands_section = help_of().partition("Commands:")[2].partition("\n\n")[0]
+    _, _, after_title = help_of().partition("Commands:")
+    commands_section, _, _ = after_title.partition("\n\n")
     assert "..." not in commands_section
 
 
 @pytest.mark.parametrize("name", batchrun.commands)
 def test_a_commands_help_lists_each_of_its_flags_once(name):
-    listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)
+    listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)  # The flag that starts a line.
     declared = [parameter.opts[0] for parameter in batchrun.commands[name].params]
     assert sorted(listed) == sorted(flag for flag in declared if flag.startswith("--"))
 

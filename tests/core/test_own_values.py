@@ -1,4 +1,7 @@
-"""The marks on columns of the user's own values, which are stored in files."""
+"""The marks on columns of the user's own values, which are stored in files.
+
+A column of "cells" came from CSV or a workbook. It is marked, so that a later job reads them as the first did.
+"""
 
 import pyarrow as pa
 

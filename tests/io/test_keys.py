@@ -1,4 +1,7 @@
-"""Sorting and searching keys, of which many share the prefix that the fast sort goes by."""
+"""Sorting and searching keys, of which many share the prefix that the fast sort goes by.
+
+A key is the hash of a row's id and question id. Of the stored rows with one key, only one is current.
+"""
 
 import itertools
 
@@ -41,4 +44,4 @@ def test_every_row_is_either_current_or_replaced():
 def test_a_search_tells_apart_keys_that_start_alike():
     keys, versions = random_rows()
     current, _ = current_and_replaced(keys, versions)
-    assert look_up(keys[current], ALL_KEYS).tolist() == [*range(10), -1, -1]
+    assert look_up(keys[current], ALL_KEYS).tolist() == [*range(10), -1, -1]  # -1 stands for an absent key.

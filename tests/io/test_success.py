@@ -1,4 +1,8 @@
-"""A writer and a finisher in seeded interleavings of their steps, with a look at the folder after each."""
+"""A writer and a finisher in seeded interleavings of their steps, with a look at the folder after each.
+
+The writer adds a "part", which is an Arrow file of rows. The finisher marks the output complete with the file _SUCCESS.
+That mark must never stand beside a part that the finisher did not count.
+"""
 
 import os
 import random

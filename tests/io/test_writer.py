@@ -1,4 +1,4 @@
-"""Writing rows into parts, and reading them back."""
+"""Writing rows into parts, which are the Arrow files of an output, and reading them back."""
 
 import pyarrow.dataset
 import pytest
@@ -64,8 +64,11 @@ def many_results(count):
     """Return so many rows that the writer takes them to its thread."""
     query = Query(Settings(), prompt="p")
     requests = [Request(str(number), None, "", "{}", "0" * 64, query, "generation") for number in range(count)]
-    outcomes = OutcomeBatch.of_outcomes([Answer(1, 0, 1, "cached")] * count)
-    return ResultBatch(RequestBatch.of_requests(requests), outcomes, ["f"] * count, [1] * count)
+    answer = Answer(prompt_tokens=1, reused_tokens=0, executed_layers=1, execution="cached")
+    outcomes = OutcomeBatch.of_outcomes([answer] * count)
+    fingerprints = ["f"] * count
+    versions = [1] * count
+    return ResultBatch(RequestBatch.of_requests(requests), outcomes, fingerprints, versions)
 
 
 def test_a_flush_waits_for_the_parts_that_the_thread_writes(folder):

@@ -1,4 +1,8 @@
-"""Whatever happens on the way (kills, edits of the manifest, rival runs), a job ends as an undisturbed one does."""
+"""Whatever happens on the way (kills, edits of the manifest, rival runs), a job ends as an undisturbed one does.
+
+A "doomed" command kills itself at a chosen step of its writing, and a "rival" is another command that runs on the same
+output at the same time.
+"""
 
 import multiprocessing
 import random
@@ -54,7 +58,7 @@ def compaction(job):
 
 
 def assert_ended_properly(job, command, ending, has_rival):
-    """A command succeeds or is killed. Only if it has a rival may it give way, and its own last words must say so."""
+    """Assert that the command succeeded or was killed, or else gave way to its rival and said so."""
     assert "Traceback" not in ending.log, ending.log
     if ending.status in (0, KILLED):
         return

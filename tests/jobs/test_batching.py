@@ -13,9 +13,13 @@ QUESTION = Query(Settings(), question="q")
 def batches_for(documents, num_workers, piece_size=1000):
     """Return the batches that a queue makes of one question about each document, read so many at a time."""
     count = len(documents)
-    work = WorkBatch(list(range(count)), list(map(str, range(count))), [None] * count, [QUESTION] * count, documents)
+    request_ids = list(range(count))
+    row_ids = [str(number) for number in request_ids]
+    question_ids = [None] * count
+    work = WorkBatch(request_ids, row_ids, question_ids, [QUESTION] * count, documents)
     pieces = (work.slice(start, start + piece_size) for start in range(0, count, piece_size))
-    return list(iter(batching.WorkQueue(pieces, count, num_workers).take, None))
+    queue = batching.WorkQueue(pieces, count, num_workers)
+    return list(iter(queue.take, None))  # Take batches until it gives None.
 
 
 def scattered_documents():
@@ -27,7 +31,9 @@ def scattered_documents():
 def test_each_request_comes_once_with_its_own_document():
     documents = scattered_documents()
     batches = batches_for(documents, num_workers=3)
-    submitted = [(number, query.document) for batch in batches for number, _, query in batch.submissions()]
+    submitted = []
+    for batch in batches:
+        submitted += [(request_id, query.document) for request_id, _, query in batch.submissions()]
     assert sorted(submitted) == list(enumerate(documents))
 
 

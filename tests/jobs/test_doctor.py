@@ -54,7 +54,7 @@ def wrong_gate_kernel(monkeypatch):
 
 
 def test_a_wrong_kernel_is_a_problem(wrong_gate_kernel):
-    findings = diagnosis.diagnose(None, None, 1)
+    findings = diagnosis.diagnose(load_config=None, precision=None, memory_sharers=1)
     assert findings["problems"] == ["the fast gate kernel failed its self-check"]
     assert not findings["self_check"]["gate"]
 
@@ -62,5 +62,5 @@ def test_a_wrong_kernel_is_a_problem(wrong_gate_kernel):
 def test_a_damaged_model_is_the_first_problem(wrong_gate_kernel, tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.safetensors").write_bytes(b"cut")
-    findings = diagnosis.diagnose(load_config_of(tmp_path), None, 1)
+    findings = diagnosis.diagnose(load_config_of(tmp_path), precision=None, memory_sharers=1)
     assert "is damaged" in findings["problems"][0]

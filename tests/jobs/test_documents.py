@@ -1,4 +1,8 @@
-"""The flags and fields for documents, through the real command."""
+"""The flags and fields for documents, through the real command.
+
+A "typed" request gives a `state`, `instructions` and `criteria` in place of a document, a question and choices; its
+primitive "noul" is a yes-or-no proposition. "Taps" are hidden states that a job saves beside its answers.
+"""
 
 import json
 from types import SimpleNamespace
@@ -245,7 +249,9 @@ def test_questions_share_the_file_of_their_documents_taps(tapped):
 
 def test_taps_are_the_hidden_states_of_transformers(tapped):
     files = [load_file(tapped.job.output / name) for name in tapped.second["taps"]]
-    saved = {name: torch.cat([file[name] for file in files]) for name in files[0]}
+    saved = {}
+    for name in files[0]:
+        saved[name] = torch.cat([file[name] for file in files])
     token_ids = saved.pop("token_ids")
     assert len(token_ids) == tapped.second["prompt_tokens"]
 

@@ -22,7 +22,7 @@ def without_ids(texts):
 
 
 def answers_by_prompt(job):
-    """Return each prompt's answer. It asserts that equal prompts share one, and that each row is its own record's."""
+    """Return each prompt's answer. Assert that equal prompts share one, and that each row has its own metadata."""
     records = [json.loads(line) for line in job.manifest.read_text().splitlines()]
     rows = job.rows()
     answers = {}

@@ -1,4 +1,8 @@
-"""Signals, lost workers, and damage to the files around a job."""
+"""Signals, lost workers, and damage to the files around a job.
+
+`quick_job` runs tests/support/faulty_worker.py, which obeys prompts like "die" and variables like LOAD_GATE. A "part"
+is one of an output's Arrow files.
+"""
 
 import json
 import os
@@ -19,7 +23,7 @@ from tests.support.cases import quick
 from tests.support.command import prompts, run_command, wait_until, wait_until_loading
 from tests.support.models import prose
 
-STOPPED_STATUS = 75
+STOPPED_STATUS = 75  # The exit status of a job that a signal has stopped.
 
 
 class Ending(NamedTuple):

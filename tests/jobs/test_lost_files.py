@@ -1,4 +1,7 @@
-"""Files that go missing from an output, and files that a killed command leaves."""
+"""Files that go missing from an output, and files that a killed command leaves.
+
+An output holds "parts", which are Arrow files of rows, and its "state", which is the folder _batchrun.
+"""
 
 import json
 import shutil

@@ -76,9 +76,8 @@ def test_a_failed_line_is_exported_with_its_error_and_no_body(batch):
 def responses(tmp_path_factory, tiny_model):
     """A finished job with a line for /v1/responses, and one that fails."""
     job = JobFolder(tmp_path_factory.mktemp("responses"), tiny_model)
-    job.write(
-        [batch_line("a", RESPONSES, input="the", instructions="by", max_output_tokens=2), batch_line("b", stream=True)]
-    )
+    good_line = batch_line("a", RESPONSES, input="the", instructions="by", max_output_tokens=2)
+    job.write([good_line, batch_line("b", stream=True)])
     job.run("--allow-errors")
     good, bad = exported_lines(job, "--manifest-order")
     return SimpleNamespace(rows=job.rows(), body=good["response"]["body"], error=bad["error"])

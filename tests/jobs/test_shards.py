@@ -56,9 +56,8 @@ def test_a_new_shard_with_other_weights_is_refused(quick_job):
 def test_shards_that_start_together_on_unlike_processors_agree_on_a_precision(quick_job, tmp_path):
     gate = tmp_path / "gate"
     quick_job.write(prompts(20))
-    slow_shard = quick_job.start(
-        "--shard", "0/2", env={"NATIVE_PRECISION": "bf16", "LOAD_GATE": str(gate)}, is_warm=True
-    )
+    slow_environment = {"NATIVE_PRECISION": "bf16", "LOAD_GATE": str(gate)}  # It loads until the gate exists.
+    slow_shard = quick_job.start("--shard", "0/2", env=slow_environment, is_warm=True)
     wait_until_loading(slow_shard)  # It has found the output empty by then.
     quick_job.run("--shard", "1/2", env={"NATIVE_PRECISION": "fp32"})
     gate.touch()

@@ -155,8 +155,9 @@ def test_a_schema_within_the_limits_compiles(tmp_path, name):
 
 def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
     questions = ["a", {"question": "b", "note": [1.5], "more": "é"}, {"question": "c", "choices": {"A": "x", "B": "y"}}]
-    shared_fields = {"document": "d", "note": 1, "questions": questions}
-    records = [{"id": size, **shared_fields, "text": "é" * size} for size in (1, 999)]
+    records = []
+    for size in (1, 999):
+        records.append({"id": size, "document": "d", "note": 1, "text": "é" * size, "questions": questions})
     requests = requests_of(write_jsonl(tmp_path / "a.jsonl", records))
     small = [request.metadata for request in requests[:3]]
     large = [request.metadata for request in requests[3:]]

@@ -1,4 +1,4 @@
-"""Builds rows of results with gold values, and grades them."""
+"""Builds rows of results with gold values, which are the known right answers, and grades them."""
 
 import json
 

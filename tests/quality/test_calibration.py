@@ -1,4 +1,8 @@
-"""Temperatures and review thresholds, against simulations and slow versions."""
+"""Temperatures and review thresholds, against simulations and slow versions.
+
+A calibration fits a temperature to each question's probabilities. It also finds a confidence threshold above which rows
+need no review, with the "promise" that those rows reach a given precision.
+"""
 
 import math
 
@@ -111,7 +115,8 @@ def simulated_rows(seed, num_rows, accuracy_at):
 
 def true_precision(fit, accuracy_at):
     """Return the accuracy of all possible rows that a fit accepts, from the midpoints of 2,000 steps of confidence."""
-    confidences = np.linspace(0.5, 1, 2001)[:-1] + 1 / 8000
+    half_step = 1 / 8000
+    confidences = np.linspace(0.5, 1, 2001)[:-1] + half_step
     odds_against = 1 / confidences - 1
     calibrated = 1 / (1 + odds_against ** (1 / fit.temperature))
     return accuracy_at(confidences[calibrated >= fit.threshold]).mean()

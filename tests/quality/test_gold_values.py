@@ -1,4 +1,9 @@
-"""How gold values are read, and when they are refused."""
+"""How gold values are read, and when they are refused.
+
+A "gold" value is a row's known right answer. A "reading" takes it as an option's text, its letter, its index from 0 or
+its number from 1, and a "tie" arises when several readings fit. The "promise" is a calibration's claim that the rows
+which it accepts reach a given precision.
+"""
 
 import json
 

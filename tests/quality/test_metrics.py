@@ -86,7 +86,9 @@ def test_metrics_of_texts():
 
 def test_a_comparison_uses_the_exact_test():
     # Only the first output is correct in nine rows, and only the second in one.
-    comparison = metrics.paired_difference(np.arange(20) != 9, np.arange(20) >= 9)
+    first_is_correct = np.arange(20) != 9
+    second_is_correct = np.arange(20) >= 9
+    comparison = metrics.paired_difference(first_is_correct, second_is_correct)
     assert comparison["difference"] == 0.4
     assert comparison["p_value"] == pytest.approx(22 / 1024)
     low, high = comparison["interval"]

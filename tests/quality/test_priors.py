@@ -1,4 +1,7 @@
-"""The batch prior, against a division by NumPy's mean."""
+"""The batch prior, against a division by NumPy's mean.
+
+The prior is each option's mean probability over all rows. Dividing by it removes the model's bias towards an option.
+"""
 
 import random
 

@@ -11,19 +11,19 @@ BETTER = np.arange(100) < 80
 
 
 def test_the_tasks_own_strategy_stays_against_a_luckier_one():
-    assert tuning.best([ORIGINAL, LUCKIER], [10, 10]) == 0
+    assert tuning.best([ORIGINAL, LUCKIER], costs=[10, 10]) == 0
 
 
 def test_a_much_cheaper_strategy_wins():
-    assert tuning.best([ORIGINAL, LUCKIER], [10, 4]) == 1
+    assert tuning.best([ORIGINAL, LUCKIER], costs=[10, 4]) == 1
 
 
 def test_a_clearly_better_strategy_wins_although_it_costs_more():
-    assert tuning.best([ORIGINAL, LUCKIER, BETTER], [10, 4, 30]) == 2
+    assert tuning.best([ORIGINAL, LUCKIER, BETTER], costs=[10, 4, 30]) == 2
 
 
 def test_without_a_strategy_of_the_tasks_own_the_most_accurate_wins():
-    assert tuning.best([ORIGINAL, LUCKIER], [10, 10], has_own=False) == 1
+    assert tuning.best([ORIGINAL, LUCKIER], costs=[10, 10], has_own=False) == 1
 
 
 def test_a_strategy_is_poor_only_beside_a_clearly_better_one():

@@ -1,4 +1,8 @@
-"""The accuracy rule: fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are."""
+"""The accuracy rule: fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are.
+
+In an engine's `kernels`, "stock" says that it runs on the modules of transformers, and "+plain" that a fast kernel
+failed its check and was replaced.
+"""
 
 import random
 

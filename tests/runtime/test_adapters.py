@@ -163,7 +163,7 @@ def test_other_kinds_of_peft_are_refused(tiny_model, tmp_path, changes):
 
 
 @pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
-def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
+def test_int8_matches_transformers_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
     model = request.getfixturevalue(model)
     adapter = find_adapter(save_peft(model, tmp_path))
     reference = Reference(model)
@@ -171,9 +171,8 @@ def test_int8_matches_stock_with_torchao_weights_and_takes_an_adapter(request, t
     quantize_(rounded.model.layers, Int8WeightOnlyConfig(set_inductor_config=False))
     for name, module in rounded.model.layers.named_modules():
         if isinstance(module, torch.nn.Linear):
-            reference.model.model.layers.get_submodule(name).weight.data = (
-                module.weight.qdata * module.weight.scale.float()
-            )
+            dequantised = module.weight.qdata * module.weight.scale.float()
+            reference.model.model.layers.get_submodule(name).weight.data = dequantised
     reference.model = PeftModel.from_pretrained(reference.model, tmp_path).base_model.model
     queries = [query for query in mixed_queries() if query.choices]
 

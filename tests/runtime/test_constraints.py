@@ -16,7 +16,7 @@ from tests.support.engines import renderer_of
 from tests.support.models import save_model
 
 EOS = 2  # Of the tiny model.
-JSON_STRING = r'"(\\.|[^"\\])*"'
+JSON_STRING = r'"(\\.|[^"\\])*"'  # Quotes around any number of escapes and other characters.
 
 Z_THEN_A = {
     "type": "object",
@@ -115,7 +115,8 @@ def test_a_finished_output_is_held_to_its_schema(tiny_model, schema, text, is_va
     renderer = renderer_of(tiny_model)
     settings = Settings(json_schema=json.dumps(schema))
     constraint = Constraints(renderer).new(settings)
-    generation = Generation(renderer, settings, Prompt(None, [1], 99), key="0", constraint=constraint)
+    prompt = Prompt(text=None, token_ids=[1], max_tokens=99)
+    generation = Generation(renderer, settings, prompt, key="0", constraint=constraint)
     for token in [*renderer.tokenizer.encode(text).ids, EOS]:
         generation.append(token)
 

@@ -55,6 +55,7 @@ def slow_penalised(scores, sequence, penalty):
 
 
 def slow_banned(scores, sequence, ngram_size):
+    """Ban each token that would repeat an n-gram of the sequence, unless that would leave no token."""
     if not ngram_size:
         return scores
     ngrams = [sequence[start : start + ngram_size] for start in range(len(sequence) - ngram_size + 1)]
@@ -151,7 +152,8 @@ def draw(renderer, rows, logits, kernels):
     """Return what the real sampler draws from `logits`. The first two tokens of each row's sequence are its prompt."""
     batch = Batch(len(rows), logits.shape[1], renderer)
     for batch_slot, row in enumerate(rows):
-        generation = Generation(renderer, row.settings, Prompt(None, row.sequence[:2], 256), key=str(batch_slot))
+        prompt = Prompt(text=None, token_ids=row.sequence[:2], max_tokens=256)
+        generation = Generation(renderer, row.settings, prompt, key=str(batch_slot))
         for token in row.sequence[2:]:
             generation.append(token)
         batch.enter(batch_slot, generation)
@@ -231,7 +233,7 @@ def assert_filters_are_right(kernels, rows):
 
 
 def test_the_filters_on_a_large_vocabulary(kernels):
-    assert_filters_are_right(kernels, 24)
+    assert_filters_are_right(kernels, rows=24)
 
 
 def assert_random_bits_are_numpys(kernels):
@@ -284,12 +286,14 @@ def slow_greedy_generation(reference, prompt, settings):
 def test_guidance_windows_and_penalties_mix_in_one_batch(request, model_fixture, options):
     rng = random.Random(0)
     model = request.getfixturevalue(model_fixture)
-    all_settings = [
-        random_settings(rng, temperature=0.0, max_tokens=7, window=rng.choice([None, 4, 9])) for _ in range(10)
-    ]
-    queries = [
-        Query(settings, prompt_token_ids=[7, 8, 9, *rng.choices(range(3, 20), k=3)]) for settings in all_settings
-    ]
+    all_settings = []
+    for _ in range(10):
+        window = rng.choice([None, 4, 9])
+        all_settings.append(random_settings(rng, temperature=0.0, max_tokens=7, window=window))
+    queries = []
+    for settings in all_settings:
+        ending = rng.choices(range(3, 20), k=3)
+        queries.append(Query(settings, prompt_token_ids=[7, 8, 9, *ending]))
     reference = Reference(model)
     expected = [slow_greedy_generation(reference, query.prompt_token_ids, query.settings) for query in queries]
 

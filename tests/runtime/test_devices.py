@@ -1,4 +1,8 @@
-"""What a GPU changes: several devices, running ahead, and replayed steps. On stand-ins, and on any real GPU."""
+"""What a GPU changes: several devices, running ahead, and replayed steps. On stand-ins, and on any real GPU.
+
+An engine "runs ahead" when it launches a step before it has the last one's tokens. A "replayed" step runs as a captured
+CUDA graph. The stand-ins make `cpu:1` and `cpu:2` behave as separate devices.
+"""
 
 import pytest
 import torch
@@ -26,8 +30,8 @@ def assert_same(answers, expected_answers):
 
 def varied_queries(has_early_exit):
     """Return decisions and generations, both greedy and sampled, and some that exit early if the model can."""
-    queries = mixed_queries(1, 2, 30)
-    queries += mixed_queries(1, 1, 30, temperature=0.9, top_k=40, top_p=0.9, stop=("e",))
+    queries = mixed_queries(documents=1, questions=2, words=30)
+    queries += mixed_queries(documents=1, questions=1, words=30, temperature=0.9, top_k=40, top_p=0.9, stop=("e",))
     if has_early_exit:
         for effort in ("low", "auto"):
             settings = Settings(max_tokens=5, effort=effort, escalate_below=0.05)
@@ -180,7 +184,8 @@ def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_mo
     def capture_with_a_wrong_third_row(work):  # Only the larger graph has such a row.
         def replay():
             rows = work()
-            return rows * (torch.arange(len(rows)) != 2)[:, None]
+            is_kept = torch.arange(len(rows)) != 2
+            return rows * is_kept[:, None]
 
         return replay
 

@@ -1,4 +1,8 @@
-"""The effort setting, against the hidden state that transformers has at the early exit."""
+"""The effort setting, against the hidden state that transformers has at the early exit.
+
+A model with an early exit can answer from a middle layer. Effort "low" always does, "high" runs every layer, and "auto"
+goes on only when it is unsure. The layers before and after the exit are the two "stages".
+"""
 
 import shutil
 
@@ -43,7 +47,8 @@ class ReferenceAtExit(Reference):
     @torch.inference_mode()
     def logits(self, token_ids):
         output = self.model(torch.tensor([token_ids]), use_cache=False, output_hidden_states=True)
-        exit_logits = self.model.lm_head(self.model.model.norm(output.hidden_states[2][0, -1]))
+        exit_state = output.hidden_states[2][0, -1]
+        exit_logits = self.model.lm_head(self.model.model.norm(exit_state))
         is_sure = exit_logits.softmax(0).max() >= self._escalate_below
         return exit_logits if is_sure else output.logits[0, -1]
 
@@ -154,4 +159,5 @@ def test_a_bad_depth_config_is_refused(hybrid_model, tmp_path, changes):
 
 
 def test_a_model_without_a_trained_exit_never_stops_early(tiny_model):
-    assert answer_all(engine_of(tiny_model), [ask("a", effort="low")])[0].code == "unsupported"
+    (error,) = answer_all(engine_of(tiny_model), [ask("a", effort="low")])
+    assert error.code == "unsupported"

@@ -22,7 +22,9 @@ def test_sentences_in_several_scripts():
 
 
 def best_by_words(document, wanted):
-    return [sentence["text"] for sentence in best_sentences(document, [word_scores(document, wanted)], 1)]
+    """Return a list with the one sentence whose words best match the wanted text, or an empty list."""
+    scores = word_scores(document, wanted)
+    return [sentence["text"] for sentence in best_sentences(document, [scores], 1)]
 
 
 def test_rare_words_outweigh_common_ones():
@@ -40,9 +42,8 @@ def test_an_empty_document_has_no_evidence():
 
 def test_hidden_states_find_a_sentence_that_shares_no_word(smol):
     document = "Rain fell all night. A physician treated my injured knee. Our train left late. Bread costs two euros."
-    query = Query(
-        Settings(evidence=1), document=document, question="Which doctor healed the hurt leg?", choices=["x", "y"]
-    )
+    question = "Which doctor healed the hurt leg?"
+    query = Query(Settings(evidence=1), document=document, question=question, choices=["x", "y"])
     assert not word_scores(document, query.question).any()
     (answer,) = answer_all(engine_of(smol, finds_evidence=True), [query])
     (sentence,) = answer.evidence

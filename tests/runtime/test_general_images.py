@@ -1,4 +1,7 @@
-"""Vision models on the general path, and images in messages, against each model's own processor and forward pass."""
+"""Vision models on the general path, and images in messages, against each model's own processor and forward pass.
+
+The "general path" runs a model on the modules of transformers, where batchrun has no network of its own for it.
+"""
 
 import base64
 from pathlib import Path
@@ -31,7 +34,8 @@ def reference_reply(model, messages, max_tokens):
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    output = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).generate(
+    network = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    output = network.generate(
         **inputs, max_new_tokens=max_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
     length = inputs["input_ids"].shape[1]
@@ -87,9 +91,8 @@ def chat_job(tiling_model, tmp_path_factory):
     job.write({"id": name, "messages": messages} for name, messages in chats.items())
     job.run(*FLAGS)
     rows = {name: job.rows()[name, None] for name in chats}
-    return ChatJob(
-        job, folder, rows, chats["data"], *reference_reply(tiling_model, chat(folder, opened_image), MAX_TOKENS)
-    )
+    prompt_length, token_ids, first_logprobs = reference_reply(tiling_model, chat(folder, opened_image), MAX_TOKENS)
+    return ChatJob(job, folder, rows, chats["data"], prompt_length, token_ids, first_logprobs)
 
 
 @pytest.mark.parametrize("url_kind", ["name", "uri", "data"])

@@ -1,4 +1,8 @@
-"""Models outside the tuned families, which run on the modules of transformers."""
+"""Models outside the tuned families, which run on the modules of transformers.
+
+A "tuned" family has batchrun's own network. In an engine's `kernels`, "stock" names this general path, and "stock+"
+says that it has batchrun's attention too. Without that, it runs padded batches.
+"""
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -66,7 +70,7 @@ def test_a_model_that_cannot_share_is_right_without_reuse(family, shape, tmp_pat
 
 def test_a_family_with_an_option_that_it_lacks_takes_the_general_path(tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, "granite", attention_multiplier=0.5, hidden_act="relu"))
-    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(1))
+    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(documents=1))
     assert "hidden_act to relu" in capsys.readouterr().out
     assert engine.kernels.startswith("stock+")
 

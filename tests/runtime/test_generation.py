@@ -25,7 +25,8 @@ def renderer(tiny_model):
 def feed(renderer, token_ids, stop=(), max_tokens=1000):
     """Return a generation that was given these tokens through a Batch, until it ended."""
     settings = Settings(max_tokens=max_tokens, stop=stop)
-    generation = Generation(renderer, settings, Prompt(None, [], max_tokens), key="0")
+    prompt = Prompt(text=None, token_ids=[], max_tokens=max_tokens)
+    generation = Generation(renderer, settings, prompt, key="0")
     batch = Batch(1, NUM_LOGITS, renderer)
     batch.enter(0, generation)
     for token in token_ids:
@@ -43,9 +44,10 @@ def test_every_substring_stops_at_the_token_that_completes_it(tokenizer, text, t
     renderer = renderer_of(save_model(tmp_path, tokenizer=tokenizer))
     token_ids = tokenizer_of(tokenizer).encode(text, add_special_tokens=False)
     substrings = {text[start : start + length] for start in range(len(text)) for length in (1, 2, 5, 11)}
+    text_by_count = {count: renderer.decode(token_ids[:count]) for count in range(1, len(token_ids) + 1)}
     for stop in substrings:
         generation = feed(renderer, token_ids, stop=(stop,))
-        num_needed = next(count for count in range(1, len(token_ids) + 1) if stop in renderer.decode(token_ids[:count]))
+        num_needed = next(count for count, decoded in text_by_count.items() if stop in decoded)
         assert generation.finish_reason == "stop"
         assert generation.token_ids == token_ids[:num_needed]
         assert generation.text() == text[: text.index(stop)]

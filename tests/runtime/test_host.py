@@ -1,4 +1,4 @@
-"""What the host does around a step. It is counted, not timed."""
+"""The Python work around each step of the engine, which must not grow with the batch. It is counted, not timed."""
 
 import sys
 
@@ -31,7 +31,7 @@ def count_lines(function):
 
 def favour_tokens_of(text, engine):
     """Make the model write only the tokens of this text."""
-    token_ids = engine.renderer.control.tokenize(text)[0]
+    token_ids = engine.renderer.control.tokenize(text).ids
     compute_logits = engine.network.logits
 
     def biased_logits(states):

@@ -34,13 +34,14 @@ def text_of(tokens, seed=0):
 
 def queries_on(folder, *documents):
     """Return the queries that ask all of QUESTIONS about each document."""
-    records = [
-        {"id": number, "document": document, "questions": QUESTIONS} for number, document in enumerate(documents)
-    ]
+    records = []
+    for number, document in enumerate(documents):
+        records.append({"id": number, "document": document, "questions": QUESTIONS})
     return [request.query for request in requests_of(write_jsonl(folder / "m.jsonl", records))]
 
 
 def assert_each_document_computed_once(engine, queries, answers):
+    """Assert that of each document's four questions, one computed the shared prefix and three reused it."""
     for first in range(0, len(queries), len(QUESTIONS)):
         of_document = slice(first, first + len(QUESTIONS))
         prompts = [render(engine.renderer, query)[0].token_ids for query in queries[of_document]]
@@ -99,9 +100,8 @@ def test_image_documents_match_transformers_and_are_computed_once(vision_model, 
     text = {"text": text_of(tokens)}
     pages = [{"image": f"{seed}.png"} for seed in range(3)]
     # The first two have the same token ids, and the last is cut inside an image by the steps.
-    queries = queries_on(
-        tmp_path, [pages[0], text], [pages[1], text], [text, pages[2], pages[0], {"text": "a"}, pages[1]]
-    )
+    documents = [[pages[0], text], [pages[1], text], [text, pages[2], pages[0], {"text": "a"}, pages[1]]]
+    queries = queries_on(tmp_path, *documents)
     engine = engine_of(vision_model, step_tokens=37)
     tower_calls = []
     engine.network.tower.module.register_forward_hook(lambda *_: tower_calls.append(1))
@@ -118,7 +118,7 @@ def test_text_and_images_are_parted_by_one_line_break(vision_model, tmp_path):
     query = queries_on(tmp_path, [{"text": "a"}, {"text": "b<|image_pad|>"}, page, page, {"text": "c"}, page])[0]
     prompt = render(engine_of(vision_model).renderer, query)[0]
     assert f"Document:\nab<|image_pad|>\n{marker}{marker}\nc\n{marker}\n\nQuestion:" in prompt.text
-    assert prompt.token_ids.count(IMAGE_PAD_ID) == 3 * 24
+    assert prompt.token_ids.count(IMAGE_PAD_ID) == 3 * 24  # Each image takes 24 tokens.
 
 
 def test_bad_images_fail_only_their_own_rows(vision_model, tmp_path):

@@ -1,4 +1,7 @@
-"""The accuracy rule on real models that are too large for CI. scripts/test-large runs it."""
+"""The accuracy rule on real models that are too large for CI. scripts/test-large runs it.
+
+The rule is that fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are.
+"""
 
 import gc
 from pathlib import Path
@@ -25,7 +28,7 @@ W4A16_GROUP_SIZE = 128
 
 
 @pytest.fixture(autouse=True)
-def use_both_cores_and_free_the_models():
+def use_two_threads_and_free_the_models():
     torch.set_num_threads(2)
     yield
     gc.collect()
@@ -39,7 +42,7 @@ def few_queries():
 
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
 def test_in_fp32(name):
-    folder = find_checkpoint(name, None).folder
+    folder = find_checkpoint(name, revision=None).folder
     engine = engine_of(folder)
     assert "stock" not in engine.kernels
     assert_matches_transformers(engine, Reference(folder), few_queries())
@@ -48,11 +51,11 @@ def test_in_fp32(name):
 @pytest.mark.skipif(not has_native_bf16(torch.device("cpu")), reason="transformers would take an hour")
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
 def test_in_bf16(name):
-    assert_bf16_rule(find_checkpoint(name, None).folder, english_queries(12), "cpu")
+    assert_bf16_rule(find_checkpoint(name, revision=None).folder, english_queries(12), "cpu")
 
 
 def test_smollm2_in_4_bits(tmp_path):
-    source = find_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", None).folder
+    source = find_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", revision=None).folder
     quantised = to_compressed_tensors(source, tmp_path / "model", "W4A16")
 
     # The reference is dequantised here, because transformers would round each code times its scale to bf16.
@@ -85,7 +88,7 @@ def test_smollm3_thinks_within_a_budget_and_then_follows_a_constraint():
 def test_smolvlm_on_a_photograph_and_a_chart():
     from matplotlib.cbook import get_sample_data
 
-    folder = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", None).folder
+    folder = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", revision=None).folder
     engine = batchrun.Engine(folder, precision="fp32")
     question = {"type": "text", "text": "What does this show?"}
     photograph = get_sample_data("grace_hopper.jpg", asfileobj=False)

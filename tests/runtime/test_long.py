@@ -19,10 +19,9 @@ DOCUMENT = prose(5, 1500)
 
 def long_query(choices=None, question="the rent", question_type=None, **settings):
     """Return a query about DOCUMENT, which is read in chunks unless the settings say otherwise."""
-    settings = {"long": "chunks", "chunk_tokens": 512} | settings
-    return Query(
-        Settings(**settings), document=DOCUMENT, question=question, choices=choices, question_type=question_type
-    )
+    defaults = {"long": "chunks", "chunk_tokens": 512}
+    chunked = Settings(**(defaults | settings))
+    return Query(chunked, document=DOCUMENT, question=question, choices=choices, question_type=question_type)
 
 
 def answers_to_each_chunk(engine, query, answer):

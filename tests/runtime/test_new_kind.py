@@ -84,7 +84,9 @@ def test_a_field_that_the_kind_does_not_take_is_an_error(request_of, field, valu
 def test_the_wide_table_has_the_columns_of_the_kind(request_of):
     catalogue = Catalogue()
     catalogue.note(None, request_of(RECORD).query)
-    ((_, (form,)),) = catalogue.forms()
+    (only_question,) = catalogue.forms()
+    _, forms = only_question
+    (form,) = forms
     assert cell_names_of(form) == {"scores"}
 
 

@@ -1,4 +1,8 @@
-"""A KV cache that is too small for all generations changes no answer."""
+"""A KV cache that is too small for all generations changes no answer.
+
+When the cache is full, the scheduler preempts a sequence, the "victim", and computes it again later. An engine that
+"runs ahead" launches a step before it has the last one's tokens.
+"""
 
 import math
 
@@ -72,7 +76,7 @@ def assert_preemption_changes_nothing(model, queries, monkeypatch, *, num_slots,
     engine = engine_of(model, **options)
     engine.runs_ahead = runs_ahead and engine.network.can_run_ahead
     cache = engine.scheduler.cache
-    cache.slots.__init__(num_slots)
+    cache.slots.__init__(num_slots)  # The allocator starts afresh, with fewer slots.
     monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)  # So that it admits too many.
     monkeypatch.setattr("batchrun.runtime.engine._STEP_SECONDS", math.inf)  # So that the clock picks no victim.
     victims = record_victims(engine)
@@ -117,7 +121,7 @@ def test_a_hybrid_with_an_early_exit(hybrid_model, runs_ahead, monkeypatch):
 def test_pruning(tiny_model, tmp_path, runs_ahead, monkeypatch):
     manifest = write_jsonl(tmp_path / "sample.jsonl", [{"id": 1, "prompt": prose(0, 40)}])
     statistics = tmp_path / "stats.pt"
-    write_kv_statistics(Job((manifest,), str(tiny_model), precision="fp32"), statistics, 1000)
+    write_kv_statistics(Job((manifest,), str(tiny_model), precision="fp32"), statistics, most_tokens=1000)
     pruning = {"kv_stats": statistics, "kv_budget": 50, "kv_window": 5}
     queries = queries_with([GREEDY, SAMPLED, CONSTRAINED, GUIDED])
     assert_preemption_changes_nothing(tiny_model, queries, monkeypatch, num_slots=170, runs_ahead=runs_ahead, **pruning)

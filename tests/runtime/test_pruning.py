@@ -1,4 +1,8 @@
-"""TriAttention, against transformers with a cache that is pruned by the formula, in complex numbers."""
+"""TriAttention, against transformers with a cache that is pruned by the formula, in complex numbers.
+
+TriAttention keeps a generation's KV cache within a budget. It scores each key by how much future queries are likely to
+attend to it, from stored statistics of the queries. The prompt and a window of the newest keys always stay.
+"""
 
 import json
 
@@ -20,6 +24,7 @@ PROMPT = list(range(100, 106))
 NUM_HEADS = 4
 NUM_KV_HEADS = 2
 HEAD_DIM = 16
+SLOT_BYTES = 512
 FREQUENCIES = 1 / 10000 ** (torch.arange(8, dtype=torch.float64) / 8)
 
 
@@ -32,7 +37,7 @@ def as_complex(heads):
 def statistics(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("statistics")
     manifest = write_jsonl(folder / "sample.jsonl", [{"id": 1, "prompt_token_ids": SAMPLE}])
-    write_kv_statistics(Job((manifest,), str(tiny_model), precision="fp32"), folder / "stats.pt", 1000)
+    write_kv_statistics(Job((manifest,), str(tiny_model), precision="fp32"), folder / "stats.pt", most_tokens=1000)
     return folder / "stats.pt"
 
 
@@ -62,10 +67,12 @@ def test_the_statistics_are_of_the_queries_before_rope(tiny_model, statistics):
 def slow_head_scores(head_stats, keys, distances):
     """Return one query head's standardised scores for unrotated `keys`, which lie `distances` tokens back."""
     mean = torch.complex(head_stats["q_mean_real"], head_stats["q_mean_imag"])
-    future_products = [
-        (mean * keys.conj() * torch.exp(1j * FREQUENCIES * (distances + 2**power))).real.sum(1) for power in range(17)
-    ]
-    scores = torch.stack(future_products).mean(0) + ((head_stats["q_abs_mean"] - mean.abs()) * keys.abs()).sum(1)
+    future_products = []
+    for power in range(17):  # The mean query is tried 1, 2, 4 and so on up to 65,536 tokens ahead.
+        rotation = torch.exp(1j * FREQUENCIES * (distances + 2**power))
+        future_products.append((mean * keys.conj() * rotation).real.sum(1))
+    query_spread = head_stats["q_abs_mean"] - mean.abs()
+    scores = torch.stack(future_products).mean(0) + (query_spread * keys.abs()).sum(1)
     return (scores - scores.mean()) / scores.std(correction=0).clamp(min=1e-6)
 
 
@@ -126,14 +133,14 @@ def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix
     prompts = [[*PROMPT, 7], [*PROMPT, 8, 9], PROMPT + SAMPLE[:20]]  # The last is longer than the budget.
     queries = [Query(Settings(max_tokens=45, ignore_eos=True), prompt_token_ids=prompt) for prompt in prompts]
     # 60 slots: too few for the longest unpruned, and the last starts only once others have pruned.
-    engine = engine_of(tiny_model, kv_stats=statistics, kv_budget=18, kv_window=4, cache_bytes=60 * 512)
+    engine = engine_of(tiny_model, kv_stats=statistics, kv_budget=18, kv_window=4, cache_bytes=60 * SLOT_BYTES)
     engine.runs_ahead = runs_ahead
     answers = answer_all(engine, queries)
     expected = [slow_pruned(reference, stats, prompt, count=45, budget=18, window=4) for prompt in prompts]
     assert [answer.token_ids for answer in answers] == expected
     assert answers[2].reused_tokens == len(PROMPT)
     # Without pruning the cache is too small, and with a larger one the answer differs.
-    assert answer_all(engine_of(tiny_model, cache_bytes=60 * 512), queries)[2].code == "cache_too_small"
+    assert answer_all(engine_of(tiny_model, cache_bytes=60 * SLOT_BYTES), queries)[2].code == "cache_too_small"
     assert answers[0].token_ids != answer_all(engine_of(tiny_model), queries)[0].token_ids
 
 

@@ -1,4 +1,8 @@
-"""A reasoning model's thought, from a tiny model that is steered to write a script wherever it is allowed to."""
+"""A reasoning model's thought, from a tiny model that is steered to write a script wherever it is allowed to.
+
+A "thought" is the reasoning between <think> and </think>, before the answer. A "script" is the exact text that a test
+wants the model to write.
+"""
 
 import json
 from functools import cache

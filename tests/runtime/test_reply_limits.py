@@ -47,7 +47,8 @@ def test_a_prompt_that_leaves_no_room_for_a_reply_is_an_error(smol_renderer):
 
 def test_pictures_take_their_room_first(vision_model, tmp_path):
     path = save_image(tmp_path / "a.png", 0)
-    picture = Image(0, hashlib.sha256(path.read_bytes()).hexdigest(), path=str(path))
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    picture = Image(0, digest, path=str(path))
     query = Query(Settings(), document="the", question="the", images=(picture,))
     (prompt,) = render(renderer_of(vision_model, max_length=200), query)
     assert prompt.pictures

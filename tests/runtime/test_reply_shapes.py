@@ -1,4 +1,8 @@
-"""Where a reply starts, and what of it is a thought, for templates of several shapes."""
+"""Where a reply starts, and what of it is a thought, for templates of several shapes.
+
+A "thought" is the reasoning that a model writes before its answer. A "shape" is one of the chat templates of
+tests/support/chats.py, each of which marks thoughts in its own way. `steered` makes the model write a given script.
+"""
 
 import json
 from functools import cache

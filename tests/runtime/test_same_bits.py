@@ -64,7 +64,8 @@ def varied_queries():
         {"guidance": 1.5},
     ]
     for index, settings in enumerate(sampling_settings):
-        queries.append(ask(prose(100, 20 + 9 * index), **{"max_tokens": 30, "logprobs": 0} | settings))
+        all_settings = {"max_tokens": 30, "logprobs": 0} | settings
+        queries.append(ask(prose(100, 20 + 9 * index), **all_settings))
     for seed in range(4):
         queries.append(ask(prose(seed, 4), max_tokens=70, ignore_eos=True, logprobs=0))
     decision = {"document": prose(100, 90), "question": prose(1, 5), "choices": ["river", "river harbour", "the rent"]}
@@ -78,6 +79,7 @@ def without_history(row):
 
 
 def values(answers):
+    """Return each answer's fields, without those that say how it was computed."""
     return [without_history(msgspec.structs.asdict(answer)) for answer in answers]
 
 
@@ -89,7 +91,8 @@ def assert_same_however_run(model, precision, seed, threads, monkeypatch, **comm
     expected = values(answer_all(engine_of(model, precision, **common), queries))
 
     def answer_in_random_order(engine):
-        return values(answer_all(engine, queries, order=rng.sample(range(len(queries)), len(queries))))
+        order = rng.sample(range(len(queries)), len(queries))
+        return values(answer_all(engine, queries, order))
 
     variants = [
         {"step_tokens": rng.randrange(7, 40), "max_batch": rng.randrange(2, 7)},
@@ -103,7 +106,7 @@ def assert_same_however_run(model, precision, seed, threads, monkeypatch, **comm
     # A cache with little more than the longest prompt, and a scheduler that admits without looking ahead.
     engine = engine_of(model, precision, **common)
     longest_prompt = max(answer["prompt_tokens"] for answer in expected[:13])
-    engine.scheduler.cache.slots.__init__(longest_prompt + 40)
+    engine.scheduler.cache.slots.__init__(longest_prompt + 40)  # The allocator starts afresh, with fewer slots.
     monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)
     assert answer_in_random_order(engine) == expected
     assert engine.scheduler.num_preemptions
@@ -119,7 +122,7 @@ def test_order_steps_threads_drafts_and_preemption_change_no_bit(models, name, p
 
 
 @pytest.mark.slow
-def test_they_change_no_bit_with_an_adapter(models, tmp_path, threads, monkeypatch):
+def test_the_way_of_running_changes_no_bit_with_an_adapter(models, tmp_path, threads, monkeypatch):
     pair = {
         "model.layers.0.mlp.up_proj.lora_a": torch.randn(64, 5) / 9,
         "model.layers.0.mlp.up_proj.lora_b": torch.randn(5, 112) / 9,
@@ -160,9 +163,9 @@ def assert_same_in_any_job(job, records, rng, flags, small_cache):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", ["dense", "hybrid", "experts"])
 def test_shards_workers_and_a_kill_change_no_bit(models, name, precision, tmp_path):
-    questions = [
-        {"id": seed, "question": prose(seed, 5), "choices": ["yes", "no", prose(seed, 2)]} for seed in range(5)
-    ]
+    questions = []
+    for seed in range(5):
+        questions.append({"id": seed, "question": prose(seed, 5), "choices": ["yes", "no", prose(seed, 2)]})
     records = [{"id": f"d{seed}", "document": prose(seed, 60 + 20 * seed), "questions": questions} for seed in range(6)]
     records += [
         {"id": seed, "prompt": prose(seed, 9), "max_tokens": 150, "temperature": seed % 2, "logprobs": 1}

@@ -1,4 +1,9 @@
-"""The scheduler against a simulated model, whose KV cache holds each token's whole history in place of its keys."""
+"""The scheduler against a simulated model, whose KV cache holds each token's whole history in place of its keys.
+
+A "history" is all the tokens up to a position. A "companion" is the second sequence that guidance runs beside a
+request's own, its "leader". A model with an early exit has two "stages" of layers, and to "deepen" a sequence is to run
+the second for it.
+"""
 
 import os
 import random
@@ -46,7 +51,8 @@ class SimulatedModel:
 
     def move(self, slot_moves, state_moves):
         for histories, moves in ((self.kv_caches[0], slot_moves), (self.recurrent_states[0], state_moves)):
-            histories.update({target: histories[source] for source, target in moves})
+            moved = {target: histories[source] for source, target in moves}  # Read all before any is overwritten.
+            histories.update(moved)
 
     def _attend(self, step):
         kv_cache = self.kv_caches[step.stage]
@@ -190,7 +196,11 @@ class SimulatedEngine:
         for sequence in batch_slots.sequences[batch_slots.is_due]:
             if self.rng.random() < self.draft_rate and sequence.task not in self.guided:
                 count = self.rng.randint(0, self.scheduler.room_for_draft(sequence))
-                draft = [(self.rng.randrange(2), self.rng.randrange(ROOT, index)) for index in range(count)]
+                draft = []
+                for index in range(count):
+                    token = self.rng.randrange(2)
+                    parent = self.rng.randrange(ROOT, index)
+                    draft.append((token, parent))
                 self.scheduler.set_draft(sequence, draft)
 
     def _accept_some(self, sequence, draft_histories):

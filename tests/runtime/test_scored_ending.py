@@ -1,4 +1,8 @@
-"""Text scoring in a chat scores the end of the reply. Stored rows of the earlier rule stay where it was right."""
+"""Text scoring in a chat scores the end of the reply. Stored rows of the earlier rule stay where it was right.
+
+Text scoring rates each option by the log-probability of its text. Release 0.3 left out the token that ends the reply,
+which favoured an option that is the start of another.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -46,7 +50,9 @@ def scores_ending(record, **reading_options):
     """Return whether the record's request scores the end of the reply."""
     reading = dataclasses.replace(Job(()).reading, **reading_options)
     parser = RecordParser(reading, print, needs_ids=False)
-    (request,) = parser.parse(Source("requests", "item", Path()), 1, 1, dict(record)).requests
+    source = Source("requests", "item", Path())
+    line = position = 1
+    (request,) = parser.parse(source, line, position, dict(record)).requests
     return request.query.scores_ending
 
 

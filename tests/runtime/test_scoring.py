@@ -1,4 +1,8 @@
-"""Text scoring, rotations and question types, against transformers on each whole prompt."""
+"""Text scoring, rotations and question types, against transformers on each whole prompt.
+
+Text scoring rates each option by the log-probability of its text. Rotations ask a question again with its options in
+other orders, and average the probabilities.
+"""
 
 import json
 from pathlib import Path

@@ -64,7 +64,7 @@ class QuazimotoLM(nn.Module):
         assert not (use_cache and self.config.use_morphable)
         states, past = self._states(ids, past_key_values)
         logits = self.head(states)
-        # The real network has two more outputs, which batchrun does not read.
+        # The two Nones stand for outputs of the real network that batchrun does not read.
         if use_cache:
             return logits, None, None, past
         return logits, None, None

@@ -129,14 +129,14 @@ def test_bad_options_are_refused(tiny_model, settings, message):
 
 def test_each_worker_on_a_cpu_gets_ranks_and_its_share_of_the_threads(tiny_model):
     job = accepted_job(tiny_model, devices="cpu", gpus_per_worker=2)
-    assignments = assign_for(job, [], 2, 8)
+    assignments = assign_for(job, gpus=[], workers=2, cores=8)
     assert [(worker.cpu_ranks, worker.threads) for worker in assignments] == [(2, 4), (2, 4)]
 
 
 def test_ranks_on_a_cpu_need_vllm(tiny_model):
     job = accepted_job(tiny_model, devices="cpu", gpus_per_worker=2, engine="batchrun")
     with pytest.raises(Refusal, match="needs a multiple of 2 GPUs"):
-        assign_for(job, [], 2, 8)
+        assign_for(job, gpus=[], workers=2, cores=8)
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("vllm")), reason="vLLM is installed")

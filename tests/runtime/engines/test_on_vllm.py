@@ -95,14 +95,14 @@ def kill_job(process):
     """Kill the job's own process, and wait for its descendants to end by themselves. Return them."""
     descendants = descendants_of(process)
     process.kill()
-    wait_for_end_of(descendants, 5)
+    wait_for_end_of(descendants, seconds=5)
     return descendants
 
 
 def kill_after_new_rows(job, flags):
     num_rows_before = len(job.plain_rows())
     process = job.start(*flags, "--max-batch", 1, env=TWO_THREADS)
-    wait_until(lambda: len(job.plain_rows()) > num_rows_before, 300)
+    wait_until(lambda: len(job.plain_rows()) > num_rows_before, seconds=300)
     kill_job(process)
 
 
@@ -132,18 +132,18 @@ def test_two_ranks_agree_with_our_engine_survive_a_loss_and_leave_nothing(tmp_pa
     write_prompts(job, count=200, max_tokens=20)
     shared_memory_before = set(Path("/dev/shm").iterdir())
     process = job.start(*SMALL_FP32_VLLM, "--devices", "cpu", "--gpus-per-worker", 2, "--max-batch", 2, env=TWO_THREADS)
-    wait_until(lambda: job.plain_rows() or process.poll(), 300)
+    wait_until(lambda: job.plain_rows() or process.poll(), seconds=300)
 
     # The loss of one rank ends the whole worker.
     first_worker = descendants_of(process)
     ranks = [member for member in first_worker if "Worker_TP" in " ".join(member.cmdline())]
     assert len(ranks) == 2
     os.kill(ranks[1].pid, signal.SIGKILL)
-    wait_for_end_of(first_worker, 60)
+    wait_for_end_of(first_worker, seconds=60)
 
     # Another worker takes its place, and leaves nothing behind when the job is killed.
     num_rows_before = len(job.plain_rows())
-    wait_until(lambda: len(job.plain_rows()) > num_rows_before + 60 or process.poll() is not None, 300)
+    wait_until(lambda: len(job.plain_rows()) > num_rows_before + 60 or process.poll() is not None, seconds=300)
     second_worker = kill_job(process)
     _, log = process.communicate()
     assert "starting another" in log

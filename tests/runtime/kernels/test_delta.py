@@ -1,4 +1,9 @@
-"""Every form of the delta rule, against one that goes token by token."""
+"""Every form of the delta rule, against one that goes token by token.
+
+The gated delta rule is the recurrence of Qwen3.5's linear-attention layers. A "span" is a stretch of one sequence's
+rows in a step. It starts from the state in the slot `source`, or from zeros if that is -1, and leaves its own in
+`target`.
+"""
 
 import importlib.machinery
 import random
@@ -98,9 +103,8 @@ def assert_delta_rule_is_right(kernels, seeds=range(8), lengths=(1, 1, 2, 7, 64,
         strength = torch.rand(num_rows, shape.value_heads)
         states = torch.full((NUM_SLOTS, shape.value_heads, shape.key_dim, shape.value_dim), torch.nan)
         states[:NUM_EARLIER_STATES].normal_()
-        expected_outputs, expected_states = expected_outputs_and_states(
-            spans, shape, mixed, log_decay, strength, states
-        )
+        expected = expected_outputs_and_states(spans, shape, mixed, log_decay, strength, states)
+        expected_outputs, expected_states = expected
 
         device = kernels.device
         states = states.to(device)
@@ -135,9 +139,8 @@ def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kerne
     for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, name, library)
     kernels = PlainKernels(CPU, torch.float32)
-    config = types.SimpleNamespace(
-        delta=DeltaShape(key_heads=2, value_heads=4, key_dim=16, value_dim=16, kernel_size=4)
-    )
+    shape = DeltaShape(key_heads=2, value_heads=4, key_dim=16, value_dim=16, kernel_size=4)
+    config = types.SimpleNamespace(delta=shape)
     notices = []
 
     selection.add_linear_attention(kernels, config, notices.append)

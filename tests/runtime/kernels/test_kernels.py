@@ -1,6 +1,8 @@
 """Attention and the row operations in every set of kernels that this machine can run.
 
 Attention is compared with a version that is written out row by row, and the row operations with their plain twins.
+A "row" is one token of a step, and the row operations are norms, gates and RoPE. A kernel's "plain twin" does the same
+in ordinary PyTorch. A "segment" is a stretch of KV cache slots that a range of rows attends to.
 """
 
 import random
@@ -31,12 +33,12 @@ needs_native_kernels = pytest.mark.skipif(not NATIVE, reason="needs an x86-64 pr
 def random_steps(rng):
     """Yield the steps that prefill some prompts with shared prefixes, and then decode two tokens of each."""
     step_tokens = rng.choice([40, 150, 400])
-    scheduler = Scheduler(NUM_SLOTS, step_tokens, 32)
+    scheduler = Scheduler(NUM_SLOTS, step_tokens, max_batch=32)
     document = [rng.randrange(9) for _ in range(rng.choice([1, 63, 200]))]
     for _ in range(rng.choice([1, 3, 12])):
         ending = [rng.randrange(3) for _ in range(rng.choice([0, 1, 9, 33]))]
         prefix = document[: rng.choice([1, 50, 999])]
-        scheduler.add(None, prefix + ending, 2)
+        scheduler.add(None, prefix + ending, room=2)
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         yield step
@@ -49,6 +51,7 @@ def random_steps(rng):
 
 
 def slots_seen_by(row, step, window):
+    """Return the KV cache slots that this row attends to."""
     slots = []
     position = step.positions[row]
     for segment in step.segment_list():
@@ -66,7 +69,8 @@ def attend_row_by_row(step, window, queries, cache, score_cap=0):
     group = heads // cache.shape[1]
     outputs = []
     for row in range(num_rows):
-        keys, values = cache[:, :, slots_seen_by(row, step, window)].double().repeat_interleave(group, 1)
+        slots = slots_seen_by(row, step, window)
+        keys, values = cache[:, :, slots].double().repeat_interleave(group, 1)
         scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / dim**0.5
         if score_cap:
             scores = score_cap * (scores / score_cap).tanh()
@@ -145,7 +149,7 @@ def row_operation_results(kernels, num_rows, size):
 
     placement = Placement(torch.randperm(50)[:num_rows].to(device), angles.cos(), angles.sin())
     for norms in (None, HeadNorms(floats(size), floats(size), 1e-6)):
-        qkv = activations(num_rows, (6 + 2 + 2) * size)
+        qkv = activations(num_rows, (6 + 2 + 2) * size)  # Six query heads, and two each of keys and values.
         yield kernels.rotate_and_store(qkv, cache, placement, norms)
         yield cache.clone()
 

@@ -1,4 +1,8 @@
-"""Our matrix products, against the same sums in double precision."""
+"""Our matrix products, against the same sums in double precision.
+
+A matrix's "depth" is its number of inputs, and its "width" that of its outputs. A "gated" product has twice as many
+rows of weights, and returns SiLU of the first half of its sums times the second half.
+"""
 
 import gc
 import math
@@ -68,7 +72,10 @@ def assert_is_product(got, sums, bias, is_gated):
 
 
 def assert_is_within_rounding(got, expected):
-    """In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum."""
+    """Check the error's norm against the result's.
+
+    In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum.
+    """
     tolerance = 1e-5 if got.dtype == torch.float32 else 0.03
     assert got.shape == expected.shape
     assert (got - expected).norm() <= tolerance * (expected.norm() + 1)
@@ -115,7 +122,7 @@ def random_quantised(rng, width, depth):
     values = torch.randint(-limit, limit, (width, depth), dtype=torch.int8)
     value_range = limit
     if code_type == FP8:
-        is_nan = (values & 127) == 127
+        is_nan = (values & 127) == 127  # In FP8, NaN has every bit set below the sign.
         values = values.masked_fill(is_nan, 0).view(FP8)
         value_range = 3 * limit
     scales, offsets = torch.rand(2, width, math.ceil(depth / group)) / depth**0.5
@@ -181,7 +188,8 @@ def assert_experts_are_right(kernels, cases):
         expected = torch.zeros(num_rows, size, dtype=torch.float64)
         for row, rank in np.ndindex(num_rows, num_chosen):
             gate_up, down = experts[chosen[row, rank]]
-            expected[row] += routing_weights[row, rank] * (down.exact @ gated(gate_up.exact @ inputs[row].double()))
+            inner = gated(gate_up.exact @ inputs[row].double())
+            expected[row] += routing_weights[row, rank] * (down.exact @ inner)
 
         mix = kernels.experts((gate_up.stored.to(device), down.stored.to(device)) for gate_up, down in experts)
         got = mix(inputs.to(device), chosen.to(device), routing_weights.to(device))
@@ -218,7 +226,9 @@ def test_the_int8_recipe_is_the_documented_one():
         return np.rint(values / scales) * scales
 
     inputs, weight = np.random.default_rng(0).normal(size=(2, 9, 256))
-    hadamard = [[(-1) ** (row & column).bit_count() for column in range(64)] for row in range(64)]
+    hadamard = np.empty((64, 64))
+    for row, column in np.ndindex(hadamard.shape):
+        hadamard[row, column] = (-1) ** (row & column).bit_count()
     mixing = np.kron(np.eye(4), hadamard) / 8
     channel_rms = np.sqrt((weight**2).mean(0))
     input_groups = (inputs * channel_rms @ mixing).reshape(9, 2, 128)

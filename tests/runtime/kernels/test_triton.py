@@ -1,4 +1,8 @@
-"""The Triton kernels: on a GPU if there is one, and else under Triton's interpreter, which has no bf16."""
+"""The Triton kernels: on a GPU if there is one, and else under Triton's interpreter, which has no bf16.
+
+A "segment" is a stretch of KV cache slots that a range of a step's rows attends to. The attention kernel cuts the
+segments into "pieces", which it computes in parallel.
+"""
 
 import inspect
 import json
@@ -51,7 +55,7 @@ def on_any_gpu(test):
 
 
 def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=USUAL):
-    """`heads` is the number of query heads, that of KV heads, and their size. Only attention depends on it."""
+    """Return the kernels. `heads` is the number of query heads, that of KV heads, and their size."""
     card = Card.of(DEVICE) if HAS_GPU else Card(capability=9, processors=4)
     return TritonKernels(DEVICE, dtype, card, heads, nonlinearities)
 
@@ -90,12 +94,12 @@ def test_a_long_decode_splits_its_keys(window):
 @on_any_gpu
 def test_a_draft_tree_needs_no_mask_besides_its_segments():
     rng = random.Random(0)
-    root = RadixNode(None, 0, [], 0)
-    nodes = [RadixNode(root, 0, [0] * 90, 90, slot=0, num_computed=[89, 0, 0])]
+    root = RadixNode(parent=None, position=0, tokens=[], size=0)
+    nodes = [RadixNode(root, position=0, tokens=[0] * 90, size=90, slot=0, num_computed=[89, 0, 0])]
     for slot in range(90, 115):
         parent = rng.choice(nodes[-4:])
-        nodes.append(RadixNode(parent, parent.position + parent.size, [0], 1, slot=slot))
-    step = lay_out(dict.fromkeys(nodes, 1), {}, 0)
+        nodes.append(RadixNode(parent, position=parent.position + parent.size, tokens=[0], size=1, slot=slot))
+    step = lay_out(counts=dict.fromkeys(nodes, 1), read={}, stage=0)
     assert len(step.slots) == len(nodes)
     assert len(set(step.positions)) < len(nodes), "the tree has no branches"
     assert_step_is_right(step, (4, 1, 64))
@@ -112,7 +116,7 @@ def assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces):
     step_pieces = pieces.cut(np.array(segments), group, tile_queries, enough_pieces)
     num_scores = 0
     for table, max_queries in ((step_pieces.wide, tile_queries), (step_pieces.narrow, pieces.NARROW)):
-        assert table[0, 0] == len(table) - 1
+        assert table[0, 0] == len(table) - 1  # The first row holds the number of pieces.
         for first_query, end_query, _slot, _position, num_keys, shift in table[1:].tolist():
             first_row = first_query // group
             assert 0 < end_query - first_query <= max_queries
@@ -212,7 +216,7 @@ def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", recorded_flash)
     pretend_prefill_takes(monkeypatch, our_seconds=1, flash_seconds=flash_seconds)
     kernels = triton_kernels((4, 2, 16))
-    config = read_config(find_checkpoint(str(tiny_model), None))
+    config = read_config(find_checkpoint(str(tiny_model), revision=None))
 
     def uses_flash(num_rows):
         flash_calls.clear()

@@ -1,5 +1,6 @@
-"""Verifying hides a drafter's mistakes, so each one's drafts are compared with a slow version, or must be accepted.
+"""The drafters of speculative decoding, which propose tokens for the model to verify.
 
+Verifying hides a drafter's mistakes, so each one's drafts are compared with a slow version, or must be accepted.
 A slow version is a function of the real tokens so far and of the draft tokens after them. It returns the next logits.
 """
 
@@ -154,9 +155,8 @@ def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model,
 def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", "qwen3_5_text")
     target = Reference(model).model
-    one_layer_model = save_model(
-        tmp_path / "layer", "qwen3_5_text", seed=1, num_hidden_layers=1, layer_types=["full_attention"]
-    )
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    one_layer_model = save_model(tmp_path / "layer", "qwen3_5_text", seed=1, **one_layer)
     mtp_layer = Reference(one_layer_model).model.model
 
     mtp_tensors = {f"mtp.{name}": tensor for name, tensor in mtp_layer.state_dict().items() if "embed" not in name}
@@ -190,9 +190,8 @@ def catching_up_takes_several_passes(monkeypatch):
 
 @pytest.mark.usefixtures("catching_up_takes_several_passes")
 def test_a_draft_model_drafts_as_it_would_alone(tiny_model, tmp_path, monkeypatch):
-    draft_model = Reference(
-        save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY)
-    )
+    save_model(tmp_path, "qwen3", seed=1, num_hidden_layers=1, head_dim=16, vocab_size=VOCABULARY)
+    draft_model = Reference(tmp_path)
 
     def slow_logits(real_tokens, draft_tokens):
         return draft_model.logits(real_tokens + draft_tokens)
@@ -251,6 +250,7 @@ def save_eagle(folder, is_speculators, **options):
             weights[name] += 1
         module = f"{layer_prefix}.{name}" if name in layer_shapes else name
         stored[f"{module}.weight"] = weights[name]
+    # For each token of the draft's vocabulary, this is what to add to get its id in the target's.
     weights["d2t"] = 2 * torch.arange(EAGLE_VOCABULARY) + 1
     stored["d2t"] = weights["d2t"]
 
@@ -362,9 +362,10 @@ def test_eagle_drafts_as_a_slow_version_does(is_speculators, options, tmp_path, 
 def test_an_owners_own_heads_draft_for_it(tmp_path):
     network = save_quazimoto(tmp_path)
     network.embedding.weight *= 0.01  # Then it soon repeats itself, which heads of zeros can foresee.
-    tensors = {
-        name: torch.zeros_like(tensor) if "mtp" in name else tensor for name, tensor in network.state_dict().items()
-    }
+    tensors = dict(network.state_dict())
+    for name in tensors:
+        if "mtp" in name:
+            tensors[name] = torch.zeros_like(tensors[name])
     save_quazimoto(tmp_path, model=tensors)
 
     requests = [{"prompt": "the", "max_tokens": 20}]
@@ -412,15 +413,13 @@ def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind
 
     job.write(training_requests)
     batchrun.run(job.manifest, model=job.model, precision="fp32")
-    training = run_command(
-        "train-heads", "--output", job.output, "--to", heads, "--kind", kind, "--epochs", 15, "--json"
-    )
+    training_flags = ["--output", job.output, "--to", heads, "--kind", kind, "--epochs", 15, "--json"]
+    training = run_command("train-heads", *training_flags)
     assert json.loads(training.stdout)["held_out_accuracy"][0] > 0.3
 
     job.write(training_requests + new_requests)
-    summary = job.run(
-        "--speculate", kind, "--draft", heads, "--draft-tokens", 8, "--speculation-trace", trace, "--max-batch", 2
-    )
+    speculation_flags = ["--speculate", kind, "--draft", heads, "--draft-tokens", 8, "--speculation-trace", trace]
+    summary = job.run(*speculation_flags, "--max-batch", 2)
     assert summary["computed"] == 3
     assert summary["accepted_tokens"] > 0.4 * summary["generated_tokens"]
     stored_rows = job.rows()

@@ -1,4 +1,7 @@
-"""The pacer on a made-up machine, whose step takes a fixed time and a little more for each row."""
+"""The pacer on a made-up machine, whose step takes a fixed time and a little more for each row.
+
+In speculative decoding, the pacer decides from measured times whether to draft in a step, and how many tokens.
+"""
 
 import random
 from typing import NamedTuple
@@ -35,6 +38,7 @@ def draft_and_verify(pacer, batch, acceptance, rng):
 
 
 def simulate(batch, acceptance, drafter_seconds):
+    """Run NUM_STEPS steps of `batch` sequences, in which each draft token is accepted with that probability."""
     pacer = Pacer(24, is_fixed=False)
     pacer.note_prefill(rows=1000, seconds=0.5)
     rng = random.Random(0)

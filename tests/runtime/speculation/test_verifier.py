@@ -1,4 +1,8 @@
-"""The tree verifier, with drafters that know the answer and so can force every outcome."""
+"""The tree verifier, with drafters that know the answer and so can force every outcome.
+
+In speculative decoding a drafter offers a tree of tokens. The verifier runs the whole tree in one step, and accepts the
+path that the model would have written anyway.
+"""
 
 import random
 from unittest import mock
@@ -76,7 +80,8 @@ def check_every_logit_row(engine, reference, checks_keys):
         batch_slots = engine.scheduler.batch_slots
         for batch_slot in step.batch_slots:
             batch_slots.sync(batch_slots.sequences[batch_slot])
-        node_ending_at = dict(zip(step.spans[:, SPAN_ROW_END] - 1, step.nodes, strict=True))
+        last_rows = step.spans[:, SPAN_ROW_END] - 1
+        node_ending_at = dict(zip(last_rows, step.nodes, strict=True))
         all_logits = engine.network.logits(states) if len(states) else []
 
         for row, logits in zip(step.logit_rows, all_logits, strict=True):
@@ -86,7 +91,8 @@ def check_every_logit_row(engine, reference, checks_keys):
                 token_ids = ancestor.tokens + token_ids
             torch.testing.assert_close(logits, reference.logits(token_ids), atol=1e-3, rtol=0)
             if checks_keys:
-                expected_keys = reference.model(torch.tensor([token_ids])).past_key_values.layers[-1].keys[0]
+                reference_cache = reference.model(torch.tensor([token_ids])).past_key_values
+                expected_keys = reference_cache.layers[-1].keys[0]
                 last_layer_keys = cache.layers[-1][0][0]
                 slots = node.slots_before(len(token_ids))
                 torch.testing.assert_close(last_layer_keys[:, slots], expected_keys, atol=1e-3, rtol=0)
@@ -199,9 +205,8 @@ def chi_squared_of_second_tokens(model, breaks_rule):
 
     def rigged_wait(sampler):
         drawn = real_wait(sampler)
-        num_written = np.array(
-            [len(engine.branches.batch.sync(batch_slot).token_ids) for batch_slot in sampler.batch_slots]
-        )
+        generations = [engine.branches.batch.sync(batch_slot) for batch_slot in sampler.batch_slots]
+        num_written = np.array([len(generation.token_ids) for generation in generations])
         drawn.tokens[num_written == 0] = first_token
         if breaks_rule:  # Accept a draft token for being plausible, where the third candidate was drawn.
             drawn.tokens[(num_written == 1) & (drawn.tokens == candidates[2])] = candidates[0]

@@ -41,7 +41,7 @@ def grammar_for(field: str, source: str) -> str:
         if not problems:
             return grammar
     problem = one_line(Exception(problems[0]))
-    raise RowError(ErrorCode.BAD_FIELD, field, f"it cannot be enforced ({problem}); mend or simplify it")
+    raise RowError(ErrorCode.BAD_FIELD, field, f"it cannot be enforced ({problem}); fix or simplify it")
 
 
 def _versions_of_schema(source: str) -> Iterator[str]:

@@ -93,7 +93,7 @@ def ambiguity(cell: Any, readings: Readings) -> CellError:
 
 def not_a_number(cell: Any) -> CellError:
     """Return the error for a text where a number is needed."""
-    return CellError(cell, "is not a number; mend or empty the cell, or test first that COLUMN is number")
+    return CellError(cell, "is not a number; fix or empty the cell, or test first that COLUMN is number")
 
 
 def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:

@@ -157,7 +157,7 @@ def _number(context: Context, value: Any, decimal_mark: str | None = None) -> An
         return arithmetic.as_number(value, Notation.SEMICOLONS)
     number = readings.first if decimal_mark == "." else readings.second
     if number is None:
-        raise CellError(value, f"is not a number with the decimal mark {decimal_mark!r}; mend the cell")
+        raise CellError(value, f"is not a number with the decimal mark {decimal_mark!r}; fix the cell")
     return number if type(number) is bool else arithmetic.plain_number(number)
 
 
@@ -170,7 +170,7 @@ def _date(context: Context, value: Any, form: str) -> Any:
     try:
         moment = datetime.strptime(str(value).strip(), form)
     except ValueError as error:
-        raise CellError(value, f"is not a date like {form}; mend the cell, or the format") from error
+        raise CellError(value, f"is not a date like {form}; fix the cell, or the format") from error
     is_midnight = moment.timetz() == time()
     return moment.date() if is_midnight else moment
 
@@ -198,7 +198,7 @@ def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
     if is_blank(value):
         return NULL
     if isinstance(value, str) and not arithmetic.is_number(value, notation):
-        raise CellError(value, f"is not a number; mend or empty the cell, or give a default, like |{kind.__name__}(0)")
+        raise CellError(value, f"is not a number; fix or empty the cell, or give a default, like |{kind.__name__}(0)")
     return kind(arithmetic.as_number(value, notation))
 
 

@@ -96,7 +96,7 @@ class _Compiled:
             problem = f"the task's '{self.key}' needs what this row lacks ({one_line(error)}); add it, or use |default"
             raise RowError(ErrorCode.MISSING_FIELD, None, problem) from error
         except Exception as error:  # An expression can raise anything.
-            remedy = "mend one or the other"
+            remedy = "fix one or the other"
             if _NUMBER_FORMAT_ON_TEXT.search(str(error)) and not self._earlier_rules:
                 remedy = "to format a cell as a number, give it |number, and |default(0) if it may be empty"
             problem = f"the task's '{self.key}' fails on this row ({one_line(error)}); {remedy}"

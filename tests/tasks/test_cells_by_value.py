@@ -95,7 +95,7 @@ def test_a_cell_counts_by_value(printed, template, a, b, expected):
         ("{{ a > 100 }}", "1.500", "", ";", "'1.500' may be 1.5 or 1500; name the decimal mark, as in a|number(\",\")"),
         ("{{ a|float }}", "1,500", "", ",", "may be 1500 or 1.5"),
         ("{{ a > 0.1 }}", "5%", "", ",", "may be 5 or 0.05"),
-        ("{{ a > 100 }}", "NaN", "", ",", "'NaN' is not a number; mend or empty the cell"),
+        ("{{ a > 100 }}", "NaN", "", ",", "'NaN' is not a number; fix or empty the cell"),
         ("{{ a > b }}", "unknown", "3", ",", "'unknown' is not a number"),
         ("{{ a + b }}", "n/a", "3", ",", "is not a number"),
         ("{{ [a, b]|max }}", "NaN", "3", ",", "is not a number"),

@@ -228,7 +228,7 @@ def _to_record(rows: pa.RecordBatch, index: int) -> Fields | RowError:
         try:
             fields[name] = _to_value(column[index])
         except _CONVERSION_ERRORS as error:
-            return RowError(ErrorCode.UNREADABLE_LINE, name, f"cannot be read ({one_line(error)}); mend the value")
+            return RowError(ErrorCode.UNREADABLE_LINE, name, f"cannot be read ({one_line(error)}); fix the value")
     return fields
 
 

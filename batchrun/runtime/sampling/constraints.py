@@ -200,7 +200,7 @@ def _matcher_error(field: str, message: str) -> RowError:
     first_line, _, _ = message.partition("\n")
     cause = one_line(Exception(first_line))
     if "NoExtension" in cause:
-        problem = "no text can satisfy it, as when a $ref leads only back to itself; mend it"
+        problem = "no text can satisfy it, as when a $ref leads only back to itself; fix it"
     elif _TOO_LARGE.search(cause):
         problem = "it is too large to be followed; give it fewer properties, alternatives or repetitions"
     else:

@@ -6,6 +6,12 @@ stack.py launches the kernel. kernels/quantised.py says what the codes mean.
 import triton
 import triton.language as tl
 
+# An FP8 number (E4M3) has a sign bit, 4 bits of exponent with a bias of 7, and 3 bits of mantissa.
+FP8_MAGNITUDE_BITS = tl.constexpr(0x7F)
+FP8_SHIFT_TO_FP32 = tl.constexpr(23 - 3)  # It puts the mantissa at the top of fp32's.
+FP8_BIAS_TO_FP32 = tl.constexpr((127 - 7) << 23)  # Adding it corrects the exponent's bias.
+FP8_SMALLEST_NORMAL = tl.constexpr(2.0**-6)
+
 
 @triton.jit
 def _load_values(
@@ -15,15 +21,19 @@ def _load_values(
     if CODE == "int4":
         columns = start // 2 + tl.arange(0, STEP // 2)[None, :]
         packed = tl.load(codes + columns, is_real & (columns < DEPTH // 2), 0).to(tl.int32)
-        nibbles = tl.interleave(packed & 15, packed >> 4)
-        values = ((nibbles ^ 8) - 8).to(tl.float32)  # This extends the sign.
+        nibbles = tl.interleave(packed & 0xF, packed >> 4)  # A byte holds two codes, the first in its low half.
+        values = ((nibbles ^ 8) - 8).to(tl.float32)  # This extends the sign: 8 to 15 become -8 to -1.
     else:
         columns = start + tl.arange(0, STEP)[None, :]
         values = tl.load(codes + columns, is_real & (columns < DEPTH), 0)
         if CODE == "fp8":  # It is decoded from its bits, since cards before Ada lack the type. See csrc/codes.h.
-            normal = (((values.to(tl.int32) & 127) << 20) + (120 << 23)).to(tl.float32, bitcast=True)
-            magnitudes = tl.minimum(normal, 2 * normal - 0.015625)
-            values = magnitudes * tl.where(values > 127, -1.0, 1.0)
+            magnitude_bits = values.to(tl.int32) & FP8_MAGNITUDE_BITS
+            fp32_bits = (magnitude_bits << FP8_SHIFT_TO_FP32) + FP8_BIAS_TO_FP32
+            as_normal = fp32_bits.to(tl.float32, bitcast=True)
+            # An exponent of 0 implies no leading 1. Only then is this second reading the smaller one.
+            as_subnormal = 2 * as_normal - FP8_SMALLEST_NORMAL
+            is_negative = values > FP8_MAGNITUDE_BITS
+            values = tl.minimum(as_normal, as_subnormal) * tl.where(is_negative, -1.0, 1.0)
     return values
 
 

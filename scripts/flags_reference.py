@@ -48,7 +48,7 @@ def _settings_section(heading: Heading) -> list[str]:
     for flag in _flags_of(batchrun):
         if flag.heading is heading and _is_plain_setting(flag):
             rows.append(_setting_row(flag, OPTIONS[flag.name]))
-    return [f"## {heading}", _table(["Flag", "Name", "In a record", "Default", "ModelIdentity"], rows)]
+    return [f"## {heading}", _table(["Flag", "Name", "In a record", "Default", "Meaning"], rows)]
 
 
 def _setting_row(flag: Flag, option: Option) -> list[str]:
@@ -84,7 +84,7 @@ def _own_flags_table(command: click.Command) -> str:
         if not _is_plain_setting(flag):
             default = "required" if flag.required else flag.default_text
             rows.append([_usage(flag), _prose(default or ""), _prose(flag.help)])
-    return _table(["Flag", "Default", "ModelIdentity"], rows)
+    return _table(["Flag", "Default", "Meaning"], rows)
 
 
 def _settings_taken(command: click.Command) -> list[str]:

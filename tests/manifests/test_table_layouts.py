@@ -14,6 +14,8 @@ from batchrun.manifests.formats import open_reader
 from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Reading
 from batchrun.manifests.table import OwnColumns
+from batchrun.tasks.compiled import FileTask
+from batchrun.tasks.file import checked_task
 from tests.manifests.samples import gold_file_hints
 from tests.support.manifests import read
 
@@ -86,8 +88,8 @@ def test_merged_headers_headings_and_tall_rows_are_read_as_they_look(tmp_path):
     for cells in ("A1:A2", "B1:C1", "A3:C3", "A4:A5", "B4:B5", "C4:C5", "B6:C6"):
         book.active.merge_cells(cells)
     book.save(tmp_path / "t.xlsx")
-    task = {"document": "{{ id }}{{ text }}", "folder": ".", "questions": {"q": {"question": "Why?"}}}
-    records = records_of(tmp_path / "t.xlsx", task=task)
+    task = {"document": "{{ id }}{{ text }}", "questions": {"q": {"question": "Why?"}}}
+    records = records_of(tmp_path / "t.xlsx", task=FileTask(checked_task(task, "task", tmp_path)))
     assert all(list(record) == ["id", "title", "text"] for record in records)
     assert [list(record.values()) for record in records] == [
         ["Heading", None, None],

@@ -69,7 +69,7 @@ def main() -> None:
     early_ids = {row["id"] for row in early_rows}
     records = [record for record in prompts if record["id"] in early_ids]
 
-    table = [["KVCache", f"`max_tokens` {TIGHT_LIMIT:,}", f"`max_tokens` {GENEROUS_LIMIT:,}", "Ratio", "Same answers"]]
+    table = [["Cache", f"`max_tokens` {TIGHT_LIMIT:,}", f"`max_tokens` {GENEROUS_LIMIT:,}", "Ratio", "Same answers"]]
     table += [compare_limits(records, early_rows, cache_size) for cache_size in CACHE_SIZES]
     num_tokens = sum(len(row["token_ids"]) for row in early_rows)
     print(f"{processor()}: {len(early_rows)} prompts, {num_tokens} tokens written\n")

@@ -1,6 +1,7 @@
 """Keeps local copies of manifests that are not plain local files, in the user's cache.
 
-A source, such as a URL or the results of a first pass, has one folder there, with a subfolder for its latest version.
+A source is a URL, or the results of another job that are used as a manifest. Each source has one folder in the cache,
+called its home. The home has a subfolder with the copy of the source's latest version.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from batchrun.core.requests import content_hash
 from batchrun.core.stamps import cache_folder
 from batchrun.io.files import temporary_beside
 
-_NAME_LENGTH = 24  # Folders are named by this many hexadecimal digits of a hash.
+_NAME_LENGTH = 24  # The number of hexadecimal digits of a hash that make up a folder's name.
 
 
 def home_of(source: object) -> Path:
@@ -23,13 +24,14 @@ def home_of(source: object) -> Path:
 
 def copies_in(home: Path) -> list[Path]:
     """Return the finished copies in a source's folder."""
-    return list(home.glob("[0-9a-f]*"))
+    return list(home.glob("[0-9a-f]*"))  # A finished copy is named by a hash. Unfinished ones start with a dot.
 
 
 def cached(source: object, version: object, fill: Callable[[Path], None]) -> Path:
     """Return the folder for this version of the source, calling `fill` to write its files if it does not exist yet.
 
-    The folder appears only when it is whole. The copies of other versions are then deleted.
+    `fill` writes to a temporary folder that is then renamed, so a partial copy is never seen. The copies of other
+    versions are deleted afterwards.
     """
     home = home_of(source)
     folder = home / content_hash(version)[:_NAME_LENGTH]
@@ -44,7 +46,7 @@ def cached(source: object, version: object, fill: Callable[[Path], None]) -> Pat
         raise Refusal(f"cannot write to {home}: {error.strerror}; set XDG_CACHE_HOME") from error
     try:
         fill(unfinished)
-        with contextlib.suppress(OSError):  # Another shard was quicker.
+        with contextlib.suppress(OSError):  # The rename fails if another process finished the same copy first.
             unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)

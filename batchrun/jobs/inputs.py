@@ -1,4 +1,8 @@
-"""Opens a job's manifest. A remote one, and another job's results, are first copied into the user's cache."""
+"""Opens a job's manifest (its input files).
+
+A manifest may also be a URL, or the output folder of another job, which is then called a first pass. Both are copied
+into the user's cache and read from there.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,9 +23,10 @@ from batchrun.results.passes import first_pass_table
 def open_manifest(
     job: Job, reading: Reading | None = None, warn: Callable[[str], None] = console.warn, chain: tuple[Path, ...] = ()
 ) -> Manifest:
-    """Return the job's manifest as local files, read as the job says unless `reading` is given.
+    """Return the job's manifest as local files. `reading` overrides the job's own options for parsing them.
 
-    `chain` has the outputs whose tables are already being made, so that passes which feed each other are refused.
+    A first pass may itself read another job's results, so this function recurses. `chain` lists the output folders
+    that are being opened further up the stack, so that a cycle of jobs is refused.
     """
     paths: list[Path] = []
     for path in job.manifest:
@@ -35,10 +40,10 @@ def open_manifest(
 
 
 def _table_of_results(first_pass: Path, job: Job, chain: tuple[Path, ...]) -> Path:
-    """Return the file that holds another job's results as a table for this job."""
+    """Convert another job's results to a table that `job` can read, and return the path of the cached file."""
     resolved = first_pass.resolve()
     is_own_output = job.output is not None and resolved == job.output.resolve()
     if is_own_output or resolved in chain:
         raise Refusal(f"{first_pass} cannot be both a job's manifest and its results; give another --output")
-    open_its_manifest = partial(open_manifest, warn=lambda warning: None, chain=(*chain, resolved))
-    return first_pass_table(OutputFolder(first_pass), job.table, open_its_manifest)
+    open_first_pass_manifest = partial(open_manifest, warn=lambda warning: None, chain=(*chain, resolved))
+    return first_pass_table(OutputFolder(first_pass), job.table, open_first_pass_manifest)

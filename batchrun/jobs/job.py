@@ -27,25 +27,29 @@ from batchrun.tasks.task import Task
 if TYPE_CHECKING:
     from batchrun.io.folder import OutputAge
 
-_warn_once = cache(console.warn)  # A process reads a task's examples for several copies of its job.
+# Each copy of a job reads the task's examples again, which would repeat the same warnings.
+_warn_once = cache(console.warn)
 
 
 @dataclass(frozen=True)
 class Job(JobOptions):
-    """The settings of a run, and what follows from them: its task, how its manifest is read, and where it writes."""
+    """The settings of a run, with what is derived from them: its task, its parsing options and its output folder."""
 
-    defaults: dict[str, Any] = field(default_factory=dict)  # Checked settings, for requests that lack their own.
+    # Validated request settings, such as `temperature`. They apply to requests that do not set their own.
+    defaults: dict[str, Any] = field(default_factory=dict)
     engine: EngineOptions = field(default_factory=EngineOptions)
     file_options: FileOptions = field(default_factory=FileOptions)
-    given: tuple[str, ...] = field(default=(), compare=False)  # Settings given outright, which override a task's.
-    only_reads: bool = field(default=False, compare=False)  # A command reads its results, and does not run it.
+    # The names of the settings that the user gave explicitly. These override the task file.
+    given: tuple[str, ...] = field(default=(), compare=False)
+    # True if the job was loaded only to read its results, as by `status` or `export`, and will not be run.
+    only_reads: bool = field(default=False, compare=False)
 
     @cached_property
     def task_content(self) -> Task | None:
-        """The task that the job's task file holds, read on first use."""
+        """The parsed task file, read on first use. `self.task` is only its path."""
         if self.task is None:
             return None
-        from batchrun.tasks.file import read_task  # Imports yaml.
+        from batchrun.tasks.file import read_task  # Imported late, so that yaml is loaded only if needed.
 
         return read_task(self.task)
 
@@ -59,31 +63,32 @@ class Job(JobOptions):
     def attachments(self) -> Attachments:
         """What the task's questions take from other files, such as few-shot examples."""
         return Attachments(
-            self.task_content, self._bare_reading, manifest=self.manifest, gold_as=self.gold_as, warn=_warn_once
+            self.task_content, self._reading_without_task, manifest=self.manifest, gold_as=self.gold_as, warn=_warn_once
         )
 
     @cached_property
     def reading(self) -> Reading:
-        """How the manifest is read, with the task that a task file or --questions gives."""
-        reading = self._bare_reading
+        """The options for parsing the manifest into requests, including the task from --task or --questions."""
+        reading = self._reading_without_task
         if self.task_content is not None:
             return replace(reading, task=FileTask(self.task_content, self.attachments.fields))
         columns = Columns(self.id_field, self.document_field)
         if self.questions:
             return replace(reading, task=FlagTask(columns, read_questions(self.questions)))
-        if columns == Columns():
+        if columns == Columns():  # Neither --id-field nor --document-field was given.
             return reading
         return replace(reading, columns=columns)
 
     @cached_property
-    def _bare_reading(self) -> Reading:
-        """How the manifest is read, apart from the task and the columns."""
+    def _reading_without_task(self) -> Reading:
+        """The options for parsing the manifest, before the task and the id and document columns are added."""
         defaults = self.defaults
         may_cut_documents = self.task is not None or "long" in defaults
         if may_cut_documents and self.engine.max_length:
-            # Where a document is cut is part of its request.
+            # --max-length decides where long documents are cut. That changes the answer, so it goes into the request.
             defaults = {"chunk_tokens": self.engine.max_length} | defaults
 
+        # Results of release 0.3 or earlier are read back with the parsing rules of the release that wrote them.
         earlier_rules = self.only_reads and self.output_age.is_earlier_format
         pdf = self.pdf
         if earlier_rules and pdf == "text":
@@ -104,13 +109,13 @@ class Job(JobOptions):
     @cached_property
     def output_age(self) -> "OutputAge":
         """Whether an earlier release wrote the job's output, whose rules and defaults may then still apply."""
-        from batchrun.io.folder import OutputAge, OutputFolder  # Imports pyarrow.
+        from batchrun.io.folder import OutputAge, OutputFolder  # Imported late, since it loads pyarrow.
 
         if self.output is None and not self.manifest:
             return OutputAge()
         try:
             return OutputFolder(self.output_path).age()
-        except Refusal:  # The job has no output yet, or the command that needs one will say what is wrong with it.
+        except Refusal:  # There is no usable output folder. A command that needs one reports that itself.
             return OutputAge()
 
     @property
@@ -120,11 +125,12 @@ class Job(JobOptions):
 
     @property
     def set_precision(self) -> str | None:
-        """The precision that the job fixes, or None if it is left to the device."""
+        """The precision that the job requires, or None if it is to be chosen automatically."""
         if self.precision != "auto":
             return self.precision
         if self.file_options.model_code:
-            return "fp32"  # A model's own code is not cast unasked, since that may round its RoPE frequencies.
+            # Casting a --model-code model may round its RoPE frequencies, so it is done only if the user asks.
+            return "fp32"
         return None
 
     @property
@@ -139,12 +145,12 @@ class Job(JobOptions):
             manifest = Path(manifest.name)  # The results go into the working directory.
         if not manifest.is_dir():
             return manifest.parent / f"{uncompressed_name(manifest).stem}.results"
-        if manifest.name in ("", ".."):  # "." and ".." do not show the folder's name.
+        if manifest.name in ("", ".."):  # The manifest is "." or "..", so look up the folder's real name.
             manifest = Path(os.path.abspath(manifest))
         return manifest.parent / f"{manifest.name}.results"
 
     def with_absolute_paths(self) -> "Job":
-        """Return a copy of the job that means the same from any working directory."""
+        """Return a copy of the job that refers to the same files from any working directory."""
         tokenizer = _absolute_name(self.file_options.tokenizer)
         file_options = replace(_with_absolute_fields(self.file_options), tokenizer=tokenizer)
         engine = replace(_with_absolute_fields(self.engine), draft=_absolute_name(self.engine.draft))
@@ -161,7 +167,7 @@ class Job(JobOptions):
 def _absolute_manifest(manifest: Path) -> Path:
     if is_remote(manifest):
         return manifest
-    if is_pattern(manifest):  # The working directory's own name must not be read as a pattern.
+    if is_pattern(manifest):  # Escape the working directory, whose name may contain characters such as "[".
         return Path(glob.escape(str(Path.cwd()))) / manifest
     return Path.cwd() / manifest
 

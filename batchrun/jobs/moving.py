@@ -1,4 +1,7 @@
-"""Finds a recorded job's files again after they were moved or copied together with its results."""
+"""Updates the paths of a recorded job after its input files were moved or copied together with its results.
+
+For example, if /a/data.results is now /b/data.results, the manifest /a/data.jsonl is looked for at /b/data.jsonl.
+"""
 
 import glob
 import os
@@ -49,7 +52,7 @@ class _Move:
         new = self.path(old)
         if new != old or not is_pattern(old):
             return new
-        # The folders' own names are escaped in a pattern.
+        # The folder names in a recorded pattern are glob-escaped, so escape both output paths to match.
         pattern = _moved(old, glob.escape(str(self._old_output)), glob.escape(str(self._new_output)))
         return pattern if any(glob.iglob(str(pattern), recursive=True)) else old
 

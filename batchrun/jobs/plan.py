@@ -1,4 +1,9 @@
-"""Compares a manifest with what is stored, and decides what each request needs. Resuming rests on this."""
+"""Compares a manifest with the stored rows to decide which requests still need work. This is how a job resumes.
+
+Each stored row carries the hash of its request and a fingerprint. The fingerprint is the hash of an `Identity`: the
+record of what produced the row. Its `model` part, the model identity, covers the weights, tokenizer, precision and
+everything else that decides the answer. A "bad" request is one that is invalid, and so gets an error row.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +17,8 @@ from batchrun.io.stored import StoredIndex
 from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
 
-PIN = "meaning"  # The name under which an output keeps the model identity of its latest run.
+# The name of the small JSON file (a "pin") in which an output folder keeps the model identity of its latest run.
+PIN = "meaning"
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Plan:
     """What is left to do. Each array has one item for each request of the manifest's index."""
 
     places: np.ndarray  # The position of the request's row in `StoredIndex.current`, or -1 if it has none.
-    needs_answer: np.ndarray
+    needs_answer: np.ndarray  # The request has no stored row, or its row is out of date.
     needs_metadata: np.ndarray  # The stored answer is valid, but the request's metadata has been edited.
     has_error: np.ndarray  # The request counts as done, and its row is an error row.
 
@@ -40,34 +46,37 @@ def make_plan(
 ) -> Plan:
     """Return what each request needs. It is done if its stored row has the same hash and an accepted fingerprint.
 
-    `accepted` says, for each of `stored.fingerprints`, whether rows that bear it count as done.
+    `accepted` says, for each of `stored.fingerprints`, whether rows with that fingerprint count as done.
 
-    A bad request that has an error row is done, whatever that row's message. So an output stays complete when a later
-    release rewords a message. A run asks to `renew_messages`, which needs no model.
+    The hash of a bad request is the hash of its error message. By default any error row counts as done for such a
+    request, so that an output stays complete when a later release rewords a message. With `renew_messages`, the hash
+    must match too. Runs set it, since rewriting an error row is cheap and needs no model.
     """
     places = stored.places(index.entries["key"])
     num_requests = len(places)
     is_done = np.zeros(num_requests, bool)
-    has_other_hash = np.zeros(num_requests, bool)  # Only this keeps the request from being done.
+    has_other_hash = np.zeros(num_requests, bool)  # The row's fingerprint is accepted, but its hash differs.
     has_other_metadata = np.zeros(num_requests, bool)
     is_error = np.zeros(num_requests, bool)
     for start in range(0, num_requests, AT_ONCE):  # In slices, to bound the memory that the copies take.
-        with_row = start + np.flatnonzero(places[start : start + AT_ONCE] >= 0)
-        rows = stored.current[places[with_row]]
-        requests = index.entries[with_row]
+        # The positions of the requests in this slice that have a stored row.
+        positions = start + np.flatnonzero(places[start : start + AT_ONCE] >= 0)
+        rows = stored.current[places[positions]]
+        requests = index.entries[positions]
         is_accepted = accepted[rows["identity"]]
-        row_fits = rows["request"] == requests["request"]
+        row_matches = rows["request"] == requests["request"]
         if not renew_messages:
-            row_fits |= rows["is_error"] & requests["is_bad"]
-        is_done[with_row] = is_accepted & row_fits
-        has_other_hash[with_row] = is_accepted & ~row_fits
-        has_other_metadata[with_row] = rows["metadata"] != requests["metadata"]
-        is_error[with_row] = rows["is_error"]
+            row_matches |= rows["is_error"] & requests["is_bad"]
+        is_done[positions] = is_accepted & row_matches
+        has_other_hash[positions] = is_accepted & ~row_matches
+        has_other_metadata[positions] = rows["metadata"] != requests["metadata"]
+        is_error[positions] = rows["is_error"]
 
     if has_other_hash.any():
-        # Early releases hashed a request differently, so their rows may answer it all the same.
+        # Early releases hashed a request differently, so a row of theirs may be valid despite its hash.
         is_early_row = _is_from_early_release(folder, stored)[places]
         for position, request in index.requests(has_other_hash & is_early_row):
+            # Index with an array of one item, because a NumPy bytes scalar would drop trailing zero bytes.
             stored_digest = stored.current["request"][places[position : position + 1]].tobytes()
             is_done[position] = stored_digest in map(request_digest, known_hashes(request))
     if retry_errors:
@@ -81,14 +90,14 @@ def make_plan(
 
 
 def _is_from_early_release(folder: OutputFolder, stored: StoredIndex) -> np.ndarray:
-    """Return, for each current row, whether its release hashed requests with their default settings spelt out."""
+    """Return, for each current row, whether a release wrote it that also hashed settings given at their defaults."""
     releases = {fingerprint: identity.numerics.get("batchrun") for fingerprint, identity in folder.identities().items()}
     is_early = [releases.get(fingerprint) in RELEASES_WITH_SPELT_DEFAULTS for fingerprint in stored.fingerprints]
     return np.array(is_early)[stored.current["identity"]]
 
 
 def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
-    """Return the plan that the latest run's model would have. It is for commands that have no model at hand."""
+    """Return the plan for the model identity of the latest run, for commands that do not have the model's files."""
     return make_plan(folder, index, stored, accepted_by_last_run(folder, stored, on_mismatch))
 
 

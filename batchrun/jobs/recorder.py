@@ -24,7 +24,11 @@ _METADATA_ROWS_AT_ONCE = 65_536
 
 
 class Recorder:
-    """Is the only writer of a run's rows. A request is known to it by its place in the shard's index."""
+    """Writes all the rows of a run, and counts them in its summary.
+
+    A request is identified by its "place": its position in the shard's index of the manifest. New rows pass through
+    `gate`, which holds back errors that may be caused by a broken engine rather than by the request.
+    """
 
     def __init__(
         self, state: JobState, plan: Plan, heartbeat: Heartbeat, summary: Summary, signals: StopSignals
@@ -39,13 +43,13 @@ class Recorder:
         self.gate = FaultGate(plan, self._shard.stored)
 
     def attend_to_duties(self) -> None:
-        """Flush, show that the run is alive, and stop if a signal asks. Long loops call this often."""
+        """Flush rows and update the heartbeat if they are due, and raise if a stop signal came. Call it in loops."""
         self.writer.flush_if_due()
         self._heartbeat.beat_if_due()
         self._signals.check()
 
     def store(self, places: Sequence[int], requests: RequestBatch, outcomes: OutcomeBatch, identity: Identity) -> None:
-        """Store new outcomes, which a worker of this identity gave."""
+        """Store newly computed outcomes. `identity` describes the model and the worker that computed them."""
         fingerprint = identity.fingerprint
         self._heartbeat.note_identity(identity)
         results = ResultBatch(
@@ -61,7 +65,7 @@ class Recorder:
         self.gate.check()
 
     def copy(self, copies: Copies, to_answer: np.ndarray) -> None:
-        """Store the answers that were found under other keys, and clear their requests from `to_answer`."""
+        """Store answers copied from the rows of equal requests, and clear their places in the mask `to_answer`."""
         for places, table in copies.tables(self._next_versions):
             self.writer.add_table(table)
             to_answer[places] = False
@@ -70,7 +74,7 @@ class Recorder:
             self.attend_to_duties()
 
     def update_metadata(self, is_chosen: np.ndarray) -> None:
-        """Store the chosen requests' rows again, with the same answers and the metadata that they have now."""
+        """Store the chosen requests' rows again, with the same answers and the manifest's current metadata."""
         stored = self._shard.stored
         requests = self._shard.index.requests(is_chosen)
         while request_by_place := dict(islice(requests, _METADATA_ROWS_AT_ONCE)):
@@ -81,15 +85,18 @@ class Recorder:
                 self.attend_to_duties()
 
     def _next_versions(self, places: np.ndarray) -> np.ndarray:
-        """Return the `row_version` of new rows for the requests at these places."""
-        stored_places = self._plan.places[places]
+        """Return the `row_version` for a new row at each place: the stored version plus 1, or 1 if none is stored."""
+        stored_places = self._plan.places[places]  # Indices into `stored.current`, with -1 for no row.
         is_stored = stored_places >= 0
         versions = np.ones(len(places), np.int32)
         versions[is_stored] += self._shard.stored.current["version"][stored_places[is_stored]]
         return versions
 
     def _save_hidden_states(self, outcomes: OutcomeBatch, fingerprint: str) -> None:
-        """Write the files that the rows name. A file without content was written for an earlier row."""
+        """Write the files of hidden states that the `taps` column refers to.
+
+        A file's content is None if an earlier row shares that file, which is then already written.
+        """
         for taps in filter(None, outcomes.columns.get("taps", ())):
             for name, content in taps.items():
                 if content is not None:

@@ -1,7 +1,7 @@
 """Stores a record of each run and each SLURM submission in the output, with a copy of the task.
 
-The records tell `status` what is running, let overlapping runs see each other, and let a command that is given only an
-output find the job that made it.
+The records tell `status` what is running, and let overlapping runs see each other. They also let a command that is
+given only an output folder find the job that wrote it.
 """
 
 import contextlib
@@ -26,28 +26,31 @@ from batchrun.jobs.moving import moved_with_output
 from batchrun.tasks.task import Task
 
 HEARTBEAT_SECONDS = 20.0
-_SILENT_SECONDS = 6 * HEARTBEAT_SECONDS  # A run that has not updated its record for so long is taken for dead.
+_HEARTBEAT_TIMEOUT_SECONDS = 6 * HEARTBEAT_SECONDS  # A run whose record is older than this is assumed to be dead.
 _SHORTEST_RUN_SECONDS = 1e-3  # Keeps a rate from being a division by zero.
 
 
 class RunRecord(msgspec.Struct, kw_only=True):
-    """One run of one shard, which its heartbeat keeps up to date. The fields are stored as JSON."""
+    """The record of one run of one shard, stored as JSON. The run rewrites it periodically, as a heartbeat."""
 
-    job: Job  # With absolute paths, and the shard that really ran.
+    job: Job  # Its paths are absolute, and its `shard` is filled in even if SLURM's environment chose it.
     manifest_sha256: str
-    commit: str | None
-    fingerprints: list[str] = []
+    commit: str | None  # The model's commit on the Hugging Face hub, or None for a local model.
+    fingerprints: list[str] = []  # The hashes of the identities (model and numerics) that computed this run's rows.
     host: str = msgspec.field(default_factory=socket.gethostname)
     pid: int = msgspec.field(default_factory=os.getpid)
     started_at: float = msgspec.field(default_factory=time.time)
-    updated_at: float = 0.0
-    computed: int = 0
-    ended: bool = False
+    updated_at: float = 0.0  # The Unix time of the latest heartbeat.
+    computed: int = 0  # The number of rows that the run has computed so far.
+    ended: bool = False  # The run has stopped, whether or not it finished its shard.
 
     @property
     def is_live(self) -> bool:
-        """Whether another process is running it. On another host, that is assumed until its heartbeat is overdue."""
-        if self.ended or time.time() - self.updated_at > _SILENT_SECONDS:
+        """Whether the run is still going, in a process other than this one.
+
+        A process on another host cannot be checked, so it counts as live until its heartbeat is overdue.
+        """
+        if self.ended or time.time() - self.updated_at > _HEARTBEAT_TIMEOUT_SECONDS:
             return False
         if self.host != socket.gethostname():
             return True
@@ -58,7 +61,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
 
     @property
     def rate(self) -> float:
-        """The requests that it has computed per second."""
+        """The number of requests that the run has computed per second."""
         seconds = max(self.updated_at - self.started_at, _SHORTEST_RUN_SECONDS)
         return self.computed / seconds
 
@@ -67,10 +70,11 @@ class Submission(msgspec.Struct, kw_only=True):
     """One `batchrun submit`, with all that is needed to submit it again. The fields are stored as JSON."""
 
     job: Job
-    shards: int
-    sbatch_options: list[str]
-    max_requeues: int
-    max_running: int | None
+    shards: int  # The number of shards that the job is split into.
+    sbatch_options: list[str]  # The user's own options for sbatch.
+    max_requeues: int  # The most times that an array task requeues itself at its time limit.
+    max_running: int | None  # The most array tasks that may run at once.
+    # The next three fields are filled in once sbatch has accepted the job.
     slurm_job_id: str | None = None
     cluster: str | None = None
     user: str | None = None
@@ -89,15 +93,15 @@ def path_of(folder: OutputFolder, name: str, record: RunRecord | Submission) -> 
 def save(folder: OutputFolder, name: str, record: RunRecord | Submission) -> None:
     """Store a record, and a copy of its job's task if the output does not have that yet."""
     if record.job.task_content and not has_task_of(folder, record.job):
-        folder.write_json(_task_copy(folder), record.job.task_content.to_dict())
-    # Through the standard library, which can write a path that is not valid UTF-8.
+        folder.write_json(_task_copy_path(folder), record.job.task_content.to_dict())
+    # `write_json` uses the standard library's encoder, which unlike msgspec's accepts a path that is not valid UTF-8.
     folder.write_json(path_of(folder, name, record), msgspec.to_builtins(record, enc_hook=str))
 
 
 def load(folder: OutputFolder, kind: type[Record], shard: Shard = WHOLE) -> Iterator[Record]:
-    """Yield the records of one kind that concern the shard, oldest first.
+    """Yield the records of one kind that may overlap the shard, oldest first.
 
-    No row depends on a record, so one that cannot be read is skipped.
+    Unreadable records are skipped, since the results do not depend on them.
     """
     record_folder = folder.state / _FOLDERS[kind]
     for path in sorted(record_folder.glob("*.json")):
@@ -126,9 +130,9 @@ def latest(folder: OutputFolder) -> RunRecord | Submission | None:
 
 
 def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
-    """Return the job of the latest run, for reading its results, with the settings in `given` in place of its own.
+    """Return the job of the latest run, marked as read-only. The settings in `given` override the recorded ones.
 
-    Its task is read as the file has it now, or from the output's copy if the file has gone.
+    The task is read again from its file, or from the output's copy if that file no longer exists.
     """
     record = latest(folder)
     if record is None:
@@ -141,28 +145,30 @@ def last_job(folder: OutputFolder, given: Mapping[str, Any]) -> Job | None:
 def _with_current_task(job: Job, task: Path, folder: OutputFolder, given: Mapping[str, Any]) -> Job:
     """Return the job with its task file read again, falling back on the output's copy."""
     if not task.exists():
-        return with_task_read_again(job, _task_copy(folder), given)
+        return with_task_read_again(job, _task_copy_path(folder), given)
     try:
         return with_task_read_again(job, task, given)
     except Refusal:
-        # What an earlier release stored must stay readable, even if we would refuse the task that it accepted.
-        if given.get("task") or not folder.age().is_earlier_format or not _task_copy(folder).exists():
+        # An earlier release may have accepted a task file that this one refuses. Its results must stay readable.
+        is_recorded_task = not given.get("task")
+        can_use_copy = is_recorded_task and folder.age().is_earlier_format and _task_copy_path(folder).exists()
+        if not can_use_copy:
             raise
-        return with_task_read_again(job, _task_copy(folder), given)
+        return with_task_read_again(job, _task_copy_path(folder), given)
 
 
 def last_task(folder: OutputFolder, given: Path | None = None) -> Task | None:
-    """Return the task of the latest run, or the one in the file `given`.
+    """Return the task of the latest run, or the task in the file at the path `given`.
 
-    If that file is refused, return the task as it was when it ran.
+    If the task file is invalid, fall back on the output's copy, which holds the task as it was when the job ran.
     """
-    if not _task_copy(folder).exists() and given is None:
+    if not _task_copy_path(folder).exists() and given is None:
         return None
     try:
         job = last_job(folder, {"task": given})
         return job.task_content if job else None
     except Refusal:
-        content = folder.read_json(_task_copy(folder))
+        content = folder.read_json(_task_copy_path(folder))
         return None if content is None else Task.from_dict(content)
 
 
@@ -172,7 +178,7 @@ def asks_alike(first: Job, second: Job) -> bool:
 
 
 def _comparable(job: Job) -> Any:
-    """Return the job's settings after a trip through JSON, so that a loaded job equals the one that was saved."""
+    """Return the job's settings as JSON values, so that a job in memory compares equal to its loaded record."""
     settings = msgspec.to_builtins(replace(job, shard=None, given=()), enc_hook=str)
     return json.loads(json.dumps(settings))
 
@@ -181,10 +187,10 @@ def has_task_of(folder: OutputFolder, job: Job) -> bool:
     """Return whether the output's copy of the task is the job's task. It is True for a job without one."""
     if job.task is None or job.task_content is None:
         return True
-    return folder.read_json(_task_copy(folder)) == job.task_content.to_dict()
+    return folder.read_json(_task_copy_path(folder)) == job.task_content.to_dict()
 
 
-def _task_copy(folder: OutputFolder) -> Path:
+def _task_copy_path(folder: OutputFolder) -> Path:
     return folder.state.absolute() / "task.json"
 
 

@@ -21,10 +21,13 @@ from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
 
 def renderer_for(job: Job) -> Renderer:
-    """Return the job's prompt renderer, with the model's commit and the date that its output has pinned, if any."""
+    """Return the job's prompt renderer.
+
+    If the job has run before, use the model commit and the chat template's date that its output folder recorded.
+    """
     try:
         folder = OutputFolder(job.output_path)
-    except Refusal:
+    except Refusal:  # Prompts can be rendered without a usable output folder.
         folder = None
     pinned = folder.pinned(PIN) if folder else None
     date = pinned.get("date") if pinned else None
@@ -52,7 +55,7 @@ def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
 
 
 def _describe_request(request: Request, renderer: Renderer) -> dict[str, Any]:
-    """Return a request's ids and first prompt, with all its prompts as "branches" if it has several."""
+    """Return a request's ids and its first prompt. If it has several prompts, list them all under "branches"."""
     query = request.query
     if isinstance(query, RowError):
         raise query
@@ -70,7 +73,7 @@ def _describe_prompt(prompt: Prompt, renderer: Renderer, window: int | None) -> 
     text = prompt.text
     if text is None:
         text = renderer.decode(prompt.token_ids, keep_special=True)
-    # When an option's text is scored, `token_ids` ends with all of the option's tokens but the last.
+    # To score an option's text, the model is fed all of its tokens but the last. Add that last token for display.
     all_token_ids = prompt.token_ids + prompt.scored_ids[-1:]
     description: dict[str, Any] = {
         "prompt": text,

@@ -9,14 +9,16 @@ from batchrun.core.errors import RowError
 from batchrun.manifests.equal import equal_requests
 from batchrun.manifests.index import ManifestIndex
 
-_MAX_ERRORS = 100_000  # They are kept in memory. The repeats of any more are computed.
+# The most errors that are kept in memory. Beyond this, the repeats of a failed request are computed themselves.
+_MAX_ERRORS = 100_000
 
 
 class Repeats:
-    """Knows which of an index's requests repeat an earlier one.
+    """Tracks which of the chosen requests repeat an earlier one. The mask `is_later` marks those repeats.
 
-    A repeat copies the first request's row once that is stored. An error row cannot be copied, since its message names
-    its own line. So the first request's error is kept here.
+    A repeat gets a copy of the first request's row once that is stored. An error row cannot be copied, since its
+    message includes the line number of its own request. So the first request's error is kept here instead, and each
+    repeat builds its own error row from it.
     """
 
     def __init__(self, index: ManifestIndex, is_chosen: np.ndarray) -> None:

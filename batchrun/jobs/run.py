@@ -1,4 +1,9 @@
-"""One run of a job or of a shard: plan, compute what is missing, and conclude."""
+"""Runs a job, or one shard of it: plans the work, computes the missing rows, and marks the output complete.
+
+A row's identity describes what produced it: the model (weights, tokenizer, precision, etc.) and the numerics (library
+versions and devices). The row stores its hash, the fingerprint. The model's description is also "pinned": saved in the
+output folder, so that all shards agree on it. A part is one Arrow file of result rows.
+"""
 
 import contextlib
 import time
@@ -43,7 +48,9 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
     try:
         indexer = Indexer(job)
         shard = job.shard or shard_of_task(indexer.folder)
-        if shard.count == 1 and not (job.limit or job.sample):  # Otherwise few of the requests are needed again.
+        if shard.count == 1 and not (job.limit or job.sample):
+            # Save the parsed requests to disk during the scan, to avoid parsing them twice. That does not pay off
+            # for a shard, --limit or --sample, which run only a few of them.
             indexer.manifest.spool_folder = _nearest_folder(indexer.folder.path)
         state = JobState(job, indexer, shard, recover=recover_identities)
         summary.load_s = state.model_seconds
@@ -56,7 +63,7 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
 
 
 def _nearest_folder(output: Path) -> Path:
-    """Return the output, or the folder in which it will be made. That disk is the one with room for the results."""
+    """Return the output folder or its nearest existing ancestor, since that disk has room for the results."""
     return next(path for path in (output, *output.absolute().parents) if path.is_dir())
 
 
@@ -72,7 +79,8 @@ class _Run:
         self.model_identity = state.model_identity
         self.index = state.own.index
         self.plan = state.plan_to_run()
-        self.identity = self.model_identity.previous  # For the error rows that no worker sees.
+        # Until a model is loaded, use the newest stored row's identity. Invalid requests need one for their error rows.
+        self.identity = self.model_identity.previous
         self.heartbeat = Heartbeat(state, summary)
         self.recorder = Recorder(state, self.plan, self.heartbeat, summary, signals)
 
@@ -85,9 +93,10 @@ class _Run:
         if to_answer.any() or to_update.any():
             self._write_missing_rows(to_answer, to_update)
         elif self.folder.exists:
-            self.state.indexer.keep()
+            self.state.indexer.keep()  # Cache the manifest's index.
             self._record_changed_job()
         if self.folder.exists:
+            # Restrict the folder's permissions if needed, and restore any bookkeeping files that were deleted.
             with contextlib.suppress(JobError):  # The output may be read-only.
                 self._create_folder()
                 self.folder.restore()
@@ -105,15 +114,19 @@ class _Run:
 
     def _write_missing_rows(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
         self.folder.check_writable()
-        self._refuse_what_engine_lacks(to_answer)
+        self._refuse_unsupported_requests(to_answer)
         while not self._try_to_write(to_answer, to_update, can_share=self.index.has_flag(IS_DETERMINISTIC)):
             console.say("a shard that started at the same time chose another precision or date; loading again")
-        if to_answer.any():  # These seemed to equal other requests, but got no answer from those.
+        if to_answer.any():
+            # These requests were expected to get a copy of an equal request's answer, but did not. Compute them.
             nothing = np.zeros_like(to_answer)
             self._try_to_write(to_answer, to_update=nothing, can_share=nothing)
 
-    def _refuse_what_engine_lacks(self, to_answer: np.ndarray) -> None:
-        """Refuse the run, since an error row would pass for done on another engine too."""
+    def _refuse_unsupported_requests(self, to_answer: np.ndarray) -> None:
+        """Refuse the run if the engine does not support one of the requests.
+
+        An error row is not used, since it would still count as done if the job were rerun on a more capable engine.
+        """
         engine = spec_of(self.job.engine)
         if not engine.refuses_requests:
             return
@@ -123,10 +136,11 @@ class _Run:
                 raise Refusal(refusal.describe(request.origin))
 
     def _try_to_write(self, to_answer: np.ndarray, to_update: np.ndarray, can_share: np.ndarray) -> bool:
-        """Write the rows, and clear those that it answers from `to_answer`.
+        """Write the rows in `to_answer` and the new metadata in `to_update`. Clear answered requests from `to_answer`.
 
-        A request in `can_share` takes the answer of an equal one, if that is stored or comes earlier.
-        Return False if another shard pinned a different precision or date. The caller then starts again.
+        A request in `can_share` copies the answer of an equal request, if that is stored or comes earlier in the run.
+        Return False if another shard pinned a different precision or date (the one that a chat template shows). The
+        caller then tries again with those.
         """
         stored_answers = self._find_copies(to_answer & can_share, self._parts_with_answers())
         to_compute = to_answer & ~stored_answers.is_found
@@ -153,15 +167,22 @@ class _Run:
         return True
 
     def _needs_model(self, to_compute: np.ndarray) -> bool:
-        """Return whether workers must be started. Error rows need them only to learn their fingerprint."""
+        """Return whether workers must be started.
+
+        Invalid requests become error rows without a model. They need one only if their fingerprint is not yet known.
+        """
         if not to_compute.any():
             return False
         knows_identity = self.identity is not None and not differences(self.identity.model, self.model_identity.facts)
-        return not (knows_identity and self.index.entries["is_bad"][to_compute].all())
+        if not knows_identity:
+            return True
+        are_all_invalid = self.index.entries["is_bad"][to_compute].all()
+        return not are_all_invalid
 
     def _parts_with_answers(self) -> list[Path]:
         """Return the files that may hold answers to requests equal to this shard's."""
-        # Equal requests are in one shard. But the files that records name may have changed since the split.
+        # Equal requests go to the same shard, so this shard's parts normally suffice. But if records name document
+        # files, those may have changed since the job was split, so search the parts of all shards.
         shard = WHOLE if self.index.has_flag(READS_FILE).any() else self.state.own.shard
         return [*self.folder.parts(shard), *self.folder.replaced_parts(shard)]
 
@@ -172,7 +193,7 @@ class _Run:
         return copies
 
     def _load(self, pool: WorkerPool, assignments: list[DeviceAssignment]) -> None:
-        """Start the workers and have them load the model, which settles the identity of the new rows."""
+        """Start the workers and have them load the model, which determines the identity of the new rows."""
         started = time.monotonic()
         model_identity = self.model_identity
         self._say_loading(assignments)
@@ -204,21 +225,24 @@ class _Run:
         console.say(f"loading {self.job.model}{with_engine} on {where}")
 
     def _create_folder(self) -> None:
-        """Make the output. It holds the manifest's columns, so it is only for those who may read the manifest."""
+        """Create the output folder. It will hold the manifest's data, so only the manifest's readers may read it."""
         self.folder.create(readers_of([self.job]))
 
     def _record_changed_job(self) -> None:
-        """Leave a record of a run with nothing to do, if it asks for other things. Commands go by the latest record."""
+        """Record a run that had nothing to compute, if its settings or its task differ from the latest record's.
+
+        Other commands, such as `export`, take the job's settings from the latest record.
+        """
         latest = records.latest(self.folder)
-        asks_alike = latest is not None and records.asks_alike(latest.job, self.heartbeat.record.job)
-        if not (asks_alike and records.has_task_of(self.folder, self.job)):
+        has_same_settings = latest is not None and records.asks_alike(latest.job, self.heartbeat.record.job)
+        if not (has_same_settings and records.has_task_of(self.folder, self.job)):
             with contextlib.suppress(JobError):  # The output may be read-only.
                 self.heartbeat.save(ended=True)
 
     def _begin(self) -> bool:
         """Claim the output for this model. Return False if another shard has just pinned another precision or date."""
         self._create_folder()
-        # The record is written before the others' are read, so of two runs that start together, one sees the other.
+        # Write this run's record before reading the others. If two runs start together, at least one sees the other.
         self.heartbeat.start()
         try:
             if not self.model_identity.claim():
@@ -244,12 +268,13 @@ class _Run:
         self.summary.answer_s = time.monotonic() - started
 
     def _answer_repeats(self, repeats: Repeats, to_answer: np.ndarray) -> None:
-        """Give each later one of equal requests the answer or the error that the first has just got."""
+        """Give each repeated request the answer or the error that its first occurrence got in this run."""
         if not repeats.is_later.any():
             return
         writer = self.recorder.writer
         writer.flush()
         self.recorder.copy(self._find_copies(repeats.is_later, writer.written), to_answer)
+        # Error rows are not copied, so build new ones for the repeats that are still unanswered.
         for places, requests in self.index.request_batches(repeats.is_later & to_answer):
             errors = enumerate(map(repeats.error_of, requests.request_hashes))
             error_by_row = {row: error for row, error in errors if error}

@@ -39,7 +39,7 @@ class Session:
         load_config: LoadConfig | None = None,
         keeps_documents: bool = False,
     ) -> None:
-        """With `keeps_documents`, a document stays in the KV cache for the questions of later calls."""
+        """Load the model. With `keeps_documents`, documents stay in the KV cache for questions in later calls."""
         self.job = job
         self._notify = notify
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
@@ -53,14 +53,14 @@ class Session:
         self.identity = Identity(facts, self.engine.numerics)
 
     def requests(self, records: Iterable[Mapping[str, Any]], job: Job | None = None) -> Iterator[Request]:
-        """Parse records as a manifest's would be, with the settings of `job` if it is given."""
+        """Parse records into requests as if they came from a manifest. `job` overrides the session's own job."""
         parser = RecordParser((job or self.job).reading, self._notify, needs_ids=False)
         source = Source(name="requests", unit="item", folder=Path.cwd())
         for position, record in enumerate(records, 1):
             if not isinstance(record, Mapping):
                 raise Refusal(f"request {position} is a {type(record).__name__}; give a dict like {{'prompt': 'Hi'}}")
-            line = position  # Messages name a record by its line, and a list has one record to a line.
-            yield from parser.parse(source, line, position, _as_if_read(record)).requests
+            line = position  # Error messages cite a line number. A list has none, so use the item's position.
+            yield from parser.parse(source, line, position, _json_round_trip(record)).requests
 
     def answer(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Row]:
         """Return, in order, the rows that a job would store for these requests."""
@@ -77,7 +77,7 @@ class Session:
         return [dict(zip(columns, values, strict=True)) for values in values_by_row]
 
     def outcomes(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Outcome]:
-        """Return the requests' outcomes in order. The engine knows each request by its place in the list."""
+        """Return each request's answer or error, in order. `after_step` is called after every step of the engine."""
         engine = self.engine
         outcomes: dict[int, Outcome] = {}
         try:
@@ -85,20 +85,22 @@ class Session:
                 if isinstance(request.query, RowError):
                     outcomes[number] = request.query
                 else:
+                    # The list index is the engine's id for the request. The pair of ids seeds its sampling.
                     engine.submit(number, (request.id, request.question_id), request.query)
-                # The engine runs whenever it has enough work, and after the last request until it has none.
+                # Step the engine while it has enough requests queued. After the last request, step it until it is idle.
                 is_last = number == len(requests) - 1
                 while not engine.is_idle and (is_last or not engine.wants_more):
                     outcomes.update(engine.step())
                     after_step()
-        except BaseException:  # An interrupt, say. What is left must not turn up among a later call's answers.
+        except BaseException:
+            # Even after Ctrl-C, drop the unfinished requests, or their answers would be returned by the next call.
             engine.drop_all()
             raise
         return [outcomes[number] for number in range(len(requests))]
 
 
-def _as_if_read(record: Mapping[str, Any]) -> Any:
-    """Pass a record through JSON, so that tuples and NumPy's values count as they would in a manifest."""
+def _json_round_trip(record: Mapping[str, Any]) -> Any:
+    """Pass a record through JSON, so that tuples and NumPy values become the types that a manifest would give."""
     try:
         return decode_line(msgspec.json.encode(record, enc_hook=_as_plain_value))
     except (TypeError, ValueError, RecursionError) as error:
@@ -106,15 +108,17 @@ def _as_if_read(record: Mapping[str, Any]) -> Any:
 
 
 def _as_plain_value(value: Any) -> Any:
+    """Convert a value that msgspec cannot encode, such as a NumPy array, to one that it can."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def _devices_of_first_worker(job: Job) -> list[torch.device]:
+    """Return the devices that the job's first worker process would get. A session uses the same ones."""
     can_use_gpus = job.devices != "cpu" and torch.cuda.is_available()
     num_gpus = torch.cuda.device_count() if can_use_gpus else 0
     (assignment,) = assign_for(job, gpus=[str(number) for number in range(num_gpus)], workers=1, cores=1)
     if assignment.gpu:
         return [torch.device("cuda", int(number)) for number in assignment.gpu.split(",")]
-    return [torch.device("cpu")] * assignment.cpu_ranks
+    return [torch.device("cpu")] * assignment.cpu_ranks  # vLLM can split a model among several CPU processes.

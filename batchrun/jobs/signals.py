@@ -8,19 +8,21 @@ from collections.abc import Iterator
 from typing import Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_UNWIND_SECONDS = 5.0  # How long a process that has nothing to save may take to end by itself.
+# After a signal, a process with no unsaved rows has this long to exit normally before it is forced to.
+_EXIT_GRACE_SECONDS = 5.0
 
 
 class Stopped(BaseException):
     """A signal has stopped the job. It is not an Exception, so that no library's error handling swallows it."""
 
-    exit_status = 75  # EX_TEMPFAIL: the same command will go on from here.
+    exit_status = 75  # This is EX_TEMPFAIL in sysexits.h. Running the same command again resumes the job.
 
 
 class StopSignals:
     """Handles the stop signals inside a `with` block.
 
-    The first signal raises Stopped at once or, inside `deferred`, at the next `check`. Later ones change nothing.
+    The first signal raises Stopped immediately. Inside a `deferred` block, it is raised by the next `check` instead.
+    Further signals are ignored.
     """
 
     def __init__(self) -> None:
@@ -39,7 +41,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Hold a signal back until the block calls `check` or ends. Use it while rows wait to be saved."""
+        """Hold a signal back until the block calls `check` or ends. Use it while there are unsaved rows."""
         self._is_deferred = True
         try:
             yield
@@ -58,8 +60,8 @@ class StopSignals:
         self._signal_name = signal.Signals(number).name
         if self._is_deferred:
             return
-        # No row waits to be saved, so a download or a hash in some library's thread must not hold up the exit.
-        forced_exit = threading.Timer(_UNWIND_SECONDS, os._exit, args=[Stopped.exit_status])
+        # There are no unsaved rows. Force the exit if a library's thread, busy downloading or hashing, delays it.
+        forced_exit = threading.Timer(_EXIT_GRACE_SECONDS, os._exit, args=[Stopped.exit_status])
         forced_exit.daemon = True
         forced_exit.start()
         self.check()

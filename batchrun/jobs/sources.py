@@ -1,6 +1,7 @@
-"""Lists the local files and folders that a job is made from.
+"""Lists the local files and folders that a job reads.
 
-Commands use the lists to avoid overwriting an input, and to make what they write no more readable than its sources.
+Commands use the lists to avoid overwriting an input, and to give their output no wider read permissions than the
+inputs have. A job may use another job's output folder as its manifest. That other job is called a first pass.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task
 
-_RECORDS_TRIED = 1000  # If none of so many records names a document's file, the rest are not read.
+# The number of records to search for a document path. If none of them has one, the rest are assumed to have none.
+_RECORDS_TRIED = 1000
 
 
 def is_first_pass(manifest: Path) -> bool:
@@ -34,7 +36,7 @@ def with_earlier_passes(jobs: Iterable[Job]) -> list[Job]:
     """Return the jobs, followed by the latest job of every output that they read, directly or through others."""
     all_jobs = list(jobs)
     visited: set[Path] = set()
-    for job in all_jobs:  # The list grows as passes are found.
+    for job in all_jobs:  # The loop also visits the jobs that it appends.
         for manifest in job.manifest:
             if not is_first_pass(manifest) or manifest.resolve() in visited:
                 continue
@@ -46,7 +48,7 @@ def with_earlier_passes(jobs: Iterable[Job]) -> list[Job]:
 
 
 def manifest_files(job: Job) -> Iterator[Path]:
-    """Yield the local files and folders that the job's manifest names, as far as they still exist."""
+    """Yield the local files and folders that the job's manifest names, and the files that its patterns match."""
     for manifest in job.manifest:
         if is_remote(manifest):
             continue
@@ -71,7 +73,7 @@ def attached_files(job: Job) -> Iterator[tuple[str, Path]]:
     yield from _paths_among(settings)
     try:
         task = job.task_content
-    except Refusal:  # The task has gone or is being edited, so the output's copy says what it named.
+    except Refusal:  # The task file is missing or invalid, so use the copy in the output folder.
         task = records.last_task(OutputFolder(job.output_path))
     if task is None:
         return
@@ -85,7 +87,7 @@ def attached_files(job: Job) -> Iterator[tuple[str, Path]]:
 def document_files(job: Job) -> Iterator[Path]:
     """Yield the files that the rows of a local manifest name as their documents.
 
-    To spare an ordinary job a pass over its manifest, it stops if none of the first records names a file.
+    Most jobs have no such files. To avoid reading their whole manifest, stop if none of the first records names one.
     """
     if any(is_remote(manifest) or is_first_pass(manifest) for manifest in job.manifest):
         return
@@ -95,12 +97,13 @@ def document_files(job: Job) -> Iterator[Path]:
             return
         document_of = _document_path_reader(task)
         reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
-        names_files = task is not None
+        names_files = task is not None  # Any task that gets here has `document_path`, so read all its records.
         manifest = Manifest(job.manifest, reading, lambda warning: None)
         for source, _, position, record in manifest.records():
             name = None if isinstance(record, RowError) else document_of(record)
             if isinstance(name, str):
                 names_files = True
+                # The path is relative to the manifest's folder. A task falls back on the task file's folder.
                 if task and not os.path.exists(source.folder / name):
                     yield Path(task.folder, name)
                 else:
@@ -113,7 +116,7 @@ def _document_path_reader(task: Task | None) -> Callable[[Fields], Any]:
     """Return a function that gives the path of a record's document, or None if the record names none."""
     if task is None or task.document_path is None:
         return _document_path_cell
-    from batchrun.tasks.templates import Expression  # Imports jinja2.
+    from batchrun.tasks.templates import Expression  # Imported late, so that jinja2 is loaded only if needed.
 
     expression = Expression("document_path", task.document_path, THE_TASK)
 
@@ -127,6 +130,7 @@ def _document_path_reader(task: Task | None) -> Callable[[Fields], Any]:
 
 
 def _document_path_cell(record: Fields) -> Any:
+    """Return the value in the record's `document_path` column, whatever the case of its name, or None."""
     for name, value in record.items():
         if folded(name) == "document_path":
             return value
@@ -134,7 +138,7 @@ def _document_path_cell(record: Fields) -> Any:
 
 
 def readers_of(jobs: Iterable[Job], outputs: Iterable[Path] = ()) -> Readers:
-    """Return who may read all the manifests of these jobs, and these output folders."""
+    """Return the users who have permission to read all of these jobs' manifests and all of these output folders."""
     sources = list(outputs)
     for job in with_earlier_passes(jobs):
         for path in manifest_files(job):

@@ -1,4 +1,4 @@
-"""Works out how far a job is, shard by shard, and how to finish it, for `batchrun status`. It changes nothing."""
+"""Computes what `batchrun status` shows: each shard's progress, and the command to finish the job. It only reads."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,7 +27,8 @@ _COLUMN_WIDTH = 11
 def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, Any]:
     """Return the job's progress, as `status --json` prints it.
 
-    A row is stale if its model identity is not the job's. Without `with_model`, the latest run's identity stands in.
+    A stored row is stale if its request or metadata has changed, or if another model produced it. With `with_model`,
+    rows are compared with the job's model, whose files are hashed. Otherwise they are compared with the latest run's.
     """
     indexer = Indexer(job)
     folder = indexer.folder
@@ -44,11 +45,12 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     masks = _masks_of_counts(plan)
     has_replaced_rows = len(stored.replaced) > 0
     num_to_answer = int(plan.needs_answer.sum())
-    del plan  # It has arrays over all requests, and `_effect_of_upgrade` may make a second one.
+    del plan  # Free its per-request arrays, since `_effect_of_upgrade` may build a second plan.
+    # A job that reads another job's results gets a caveat if those results have gaps.
     caveat = lack_of_answers(job, indexer.manifest)
     if job.output_age.is_earlier_format:
         caveat = _effect_of_upgrade(job, folder, stored, num_to_answer) or caveat
-    del stored  # This makes room for the shard index of every request.
+    del stored  # Free memory before `shard_indices` allocates another per-request array.
 
     num_shards = num_shards or records.split_in_use(folder) or 1
     shard_indices = manifest_index.shard_indices(num_shards)
@@ -66,11 +68,13 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
 
     unfinished_shards = [shard["shard"] for shard in shards if shard["stale"] or shard["missing"]]
     rate = sum(run.rate for run in live_runs)
-    if not rate:  # Take what the unfinished shards would reach side by side, at the mean rate of past runs.
+    if not rate:  # No live rate is known. Assume that all unfinished shards run in parallel, at the mean past rate.
         mean_past_rate = sum(past_rates.values()) / max(len(past_rates), 1)
         rate = mean_past_rate * len(unfinished_shards)
     totals = {name: sum(counts_by_shard[name]) for name in _COUNTS}
-    is_complete = not unfinished_shards and not has_replaced_rows and folder.success.read() is not None
+    # Old versions of rows are moved aside when a job completes, so any that remain mean that it has not.
+    has_work_left = bool(unfinished_shards) or has_replaced_rows
+    is_complete = not has_work_left and folder.success.read() is not None
     return {
         **_progress(totals, rate),
         "complete": is_complete,
@@ -98,7 +102,7 @@ def _masks_of_counts(plan: Plan) -> dict[str, np.ndarray]:
 
 
 def _latest_rates(runs: list[records.RunRecord]) -> dict[tuple[int, int], float]:
-    """Return the rate of each shard's latest run that computed anything, by the shard's index and count."""
+    """Return the rate of each shard's latest run that computed anything, keyed by (shard index, shard count)."""
     rates = {}
     for run in runs:
         if run.job.shard and run.computed:
@@ -107,7 +111,9 @@ def _latest_rates(runs: list[records.RunRecord]) -> dict[tuple[int, int], float]
 
 
 def _is_running(shard: Shard, live_runs: list[records.RunRecord]) -> bool:
-    """Return whether a live run has any of the shard's requests, going by shard numbers alone."""
+    """Return whether a live run overlaps the shard, judging only by the shards' indices and counts."""
+    # `basis` is a digest of the manifest's requests. Shards whose digests differ always count as overlapping, and
+    # `shard` has none, so clear it.
     live_shards = [replace(run.job.shard, basis="") for run in live_runs if run.job.shard]
     return any(live_shard.overlaps(shard) for live_shard in live_shards)
 
@@ -121,10 +127,13 @@ def _array_of_shards(folder: OutputFolder, shard_indices: list[int], num_shards:
 
 
 def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_to_answer: int) -> str | None:
-    """Return what a run would do that the counts do not show, since they follow the release that wrote the rows."""
-    as_run = replace(job, only_reads=False).with_task(job.task_content)
+    """Return a note if this release would refuse an earlier release's job, or compute more of it again.
+
+    The counts do not show this, because they parse the manifest by the rules of the release that wrote the rows.
+    """
+    job_with_current_rules = replace(job, only_reads=False).with_task(job.task_content)
     try:
-        index = Indexer(as_run, warn=lambda warning: None).index(WHOLE)
+        index = Indexer(job_with_current_rules, warn=lambda warning: None).index(WHOLE)
     except Refusal as refusal:
         return f"this release would refuse a further run: {refusal}"
     plan = plan_as_last_run(folder, index, stored, job.on_mismatch)
@@ -135,7 +144,7 @@ def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_
 
 
 def finishing_command(job: Job, folder: OutputFolder) -> str:
-    """Return the command that does all that is left: `batchrun submit` if the job was submitted, and else one run."""
+    """Return the command that finishes the job: `batchrun submit` if it was submitted to SLURM, or else a plain run."""
     whole_job = replace(job.with_absolute_paths(), shard=None, limit=None, sample=None, retry_errors=False, prune=False)
     words = arguments_for(whole_job)
     submissions = list(records.load(folder, records.Submission))
@@ -162,7 +171,7 @@ def _progress(counts: dict[str, int], rate: float) -> dict[str, Any]:
 
 
 def status_lines(status: dict[str, Any]) -> Iterator[str]:
-    """Yield the result of `job_status` as lines for a person: a table of the shards, and then what to do."""
+    """Yield the result of `job_status` as readable lines: a table of the shards, and then what to do."""
     yield _table_line(["shard", *_COUNTS, "per second", "time left"])
     shards = status["shards"]
     if len(shards) > 1:

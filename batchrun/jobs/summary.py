@@ -1,4 +1,4 @@
-"""What a run did, as counts, and as the lines that end its log."""
+"""Counts what a run did, and formats the counts for --json and for the end of the log."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,8 +11,10 @@ from batchrun.core.columns import column_of, has_value
 from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.io.result_batch import ResultBatch
 
-LOW_MASS = 0.5  # With less of the probability on its letters, a decision is not what the model wanted to write.
-_LOW_MASS_SHARE = 0.1  # More such decisions than this get a warning.
+# A decision is a question that the model answers by choosing an option's letter. Its "mass" is the total probability
+# of those letters. A mass below this value suggests that the model wanted to write something else.
+LOW_MASS = 0.5
+_LOW_MASS_SHARE = 0.1  # Warn if more than this fraction of the decisions have a low mass.
 _ERRORS_SHOWN = 3
 _JSON_KEYS = (
     "requests",
@@ -35,30 +37,30 @@ _JSON_KEYS = (
 
 @dataclass
 class Summary:
-    """The counts of one run. Those of tokens cover only the rows that it computed."""
+    """The counts of one run. The token counts cover only the rows that this run computed."""
 
-    requests: int = 0
-    computed: int = 0
+    requests: int = 0  # The requests in this run's shard that are within --limit or --sample.
+    computed: int = 0  # Rows that this run computed, including new error rows.
     skipped: int = 0  # Rows that needed no model: those that were there already, and those that were copied.
-    errors: int = 0  # With the error rows that were there already.
+    errors: int = 0  # Error rows, including those that were stored before this run.
     prompt_tokens: int = 0
-    computed_tokens: int = 0
+    computed_tokens: int = 0  # Prompt tokens that were computed, rather than reused from a shared prefix.
     generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    load_s: float = 0.0
-    run_s: float = 0.0
-    fingerprint: str | None = None
-    copied: int = 0
+    drafted_tokens: int = 0  # Tokens that speculative decoding proposed.
+    accepted_tokens: int = 0  # Drafted tokens that the model accepted.
+    load_s: float = 0.0  # Seconds spent finding, hashing and loading the model.
+    run_s: float = 0.0  # Seconds spent on everything else.
+    fingerprint: str | None = None  # The hash that identifies the model and the numerics behind the rows.
+    copied: int = 0  # Rows whose answer was copied from an equal request.
     truncated: int = 0  # Rows that this run wrote, and whose text the token limit cut.
-    left_out: int = 0  # Records that the task's `where` leaves out.
-    metadata_updates: int = 0
-    sanitized_logits: int = 0
-    decisions: int = 0
+    left_out: int = 0  # Records that the task's `where` filter leaves out.
+    metadata_updates: int = 0  # Rows that kept their answer, and were stored again with edited metadata.
+    sanitized_logits: int = 0  # Logits that were NaN or infinite, and had to be replaced.
+    decisions: int = 0  # Computed rows that have a `mass`.
     low_mass_decisions: int = 0
-    first_errors: list[str] = field(default_factory=list)
-    stopped_by: str | None = None  # The name of a signal.
-    whole_requests: int = 0  # Of the job that this run is a sample of.
+    first_errors: list[str] = field(default_factory=list)  # The messages of this run's first few error rows.
+    stopped_by: str | None = None  # The name of the signal that stopped the run, if one did.
+    whole_requests: int = 0  # With --sample, the number of requests in the whole job. Otherwise it is 0.
     answer_s: float = 0.0  # The part of `run_s` in which workers were answering.
 
     @property
@@ -68,11 +70,12 @@ class Summary:
 
     @property
     def estimated_s(self) -> float | None:
-        """How long the job that this is a sample of would take, in one run with these workers."""
+        """With --sample, the estimated seconds for the whole job in one run with the same workers. Otherwise None."""
         if not (self.whole_requests and self.computed and self.answer_s):
             return None
-        further_samples = self.whole_requests / self.computed - 1
-        return self.load_s + self.run_s + self.answer_s * further_samples
+        # Loading and other overheads are paid once. Only the answering time grows with the number of requests.
+        remaining_per_computed = self.whole_requests / self.computed - 1
+        return self.load_s + self.run_s + self.answer_s * remaining_per_computed
 
     def count(self, results: ResultBatch) -> None:
         """Add rows that were computed."""
@@ -99,6 +102,7 @@ class Summary:
         self.copied += len(rows)
         self.skipped += len(rows)
         is_truncated = has_value(rows["finish_reason"], "length").copy()
+        # A row may hold a list of sampled generations. It also counts as truncated if any of those is.
         samples = column_of(rows, "samples")
         row_of_sample = samples.value_parent_indices().to_numpy()
         is_sample_truncated = has_value(samples.flatten().field("finish_reason"), "length")
@@ -163,7 +167,7 @@ class Summary:
 
 
 def _total(outcomes: OutcomeBatch, name: str) -> int:
-    """Return the sum of one of the answers' counts, which may be None."""
+    """Return the sum of a column of counts. A missing column and None values count as 0."""
     return sum(filter(None, outcomes.columns.get(name, ())))
 
 

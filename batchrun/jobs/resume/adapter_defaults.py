@@ -1,7 +1,10 @@
-"""Decides where an adapter applies, and whose tokenizer and chat template go with it.
+"""Decides which tokens a LoRA adapter applies to, and which tokenizer and chat template go with it.
 
-A PEFT folder is applied to every token, with the tokenizer and the template that were saved in it. Releases up to 0.3
-applied it only after the document, with those of the base model. Their outputs and linear probes keep that.
+An adapter in a PEFT folder applies to every token, and uses the tokenizer and the template saved in that folder.
+Releases up to 0.3 applied it only to the tokens after the document, and used the base model's tokenizer and template.
+Outputs and linear probes that those releases made keep the old behaviour, so that they stay valid.
+
+A model identity (`Facts`) is the stored description of a model: the hashes of its files, its adapter's placement, etc.
 """
 
 from collections.abc import Sequence
@@ -21,9 +24,10 @@ from batchrun.jobs.plan import PIN
 def apply_adapter_defaults(
     job: Job, folder: OutputFolder | None, checkpoint: Checkpoint, adapter: AdapterFiles, heads: Sequence[ProbeFile]
 ) -> tuple[Checkpoint, str]:
-    """Return the checkpoint, joined with the adapter's folder if that is to be used, and the adapter's placement.
+    """Return the checkpoint to load and the adapter's placement.
 
-    The placement is "full" for every token, or "question" for those after the document. `heads` are the task's probes.
+    The checkpoint has `adapter_folder` set if the adapter's own tokenizer and template are to be used. The placement
+    is "full" for every token, or "question" for the tokens after the document. `heads` are the task's linear probes.
     """
     is_peft_folder = adapter.peft_scaling is not None
     if not is_peft_folder:
@@ -34,27 +38,29 @@ def apply_adapter_defaults(
         identities = [probe.model for probe in heads]
     elif folder is not None and job.output_age.has_earlier_defaults:
         identities = _recorded_identities(folder)
-        if not identities:  # The output has lost its records, so only the earlier defaults can match its rows.
+        if not identities:  # The records are lost, but an old release began the output, so assume the old behaviour.
             return checkpoint, job.placement or "question"
     else:
         identities = []
 
-    # If this adapter has been used before, it is used in the same way again.
+    # If a probe or the output was made with this adapter, use the adapter in the same way again.
     for identity in identities:
         recorded_placement = identity.get("placement")
         placement = job.placement or recorded_placement
-        if placement and placement == recorded_placement and identity.get("adapter") == adapter.digest():
+        if not placement or placement != recorded_placement:
+            continue
+        if identity.get("adapter") == adapter.digest():
             if _used_base_tokenizer(identity, checkpoint):
                 return checkpoint, placement
             return with_adapter_folder, placement
-    _refuse_default_model_of_another_base(job, adapter)
+    _check_base_model(job, adapter)
     return with_adapter_folder, job.placement or "full"
 
 
-def _refuse_default_model_of_another_base(job: Job, adapter: AdapterFiles) -> None:
-    """Refuse an adapter that was trained on another model than the default, if nobody chose the model.
+def _check_base_model(job: Job, adapter: AdapterFiles) -> None:
+    """Refuse the job if the user chose no model, and the adapter was not trained on the default one.
 
-    An adapter fits any model of its base's shape, and answers wrongly on all but that one.
+    An adapter loads without error on any model of the right shape, but is correct only on the one it was trained on.
     """
     is_in_task = job.task_content is not None and "model" in job.task_content.settings
     is_model_chosen = job.model != DEFAULT_MODEL or "model" in job.given or is_in_task
@@ -66,7 +72,7 @@ def _refuse_default_model_of_another_base(job: Job, adapter: AdapterFiles) -> No
 
 
 def _recorded_identities(folder: OutputFolder) -> list[Facts]:
-    """Return the model identity that the output has pinned, or else those of its rows."""
+    """Return the model identity of the output's latest run or, if that is not recorded, the identities of its rows."""
     pinned = folder.pinned(PIN)
     if pinned:
         return [pinned]

@@ -1,7 +1,9 @@
 """Recovers the identities of stored rows after the output's state folder has been deleted.
 
-A row's fingerprint is the hash of its identity. So if loading the job's model gives the same fingerprint, that model
-produced the row. Only parts of earlier releases need this, since later parts carry their identities with them.
+An identity describes the model and the software that produced a row. The row stores only its hash, the fingerprint.
+So if loading the job's model gives the same fingerprint, that model produced the row.
+
+Only the result files of earlier releases need this. Newer files embed their rows' identities.
 """
 
 from batchrun.io.folder import OutputFolder
@@ -17,14 +19,14 @@ from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS
 
 
 def recover_identities(job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
-    """Save the missing identities that can be made again. That takes the same model, on the same kind of node."""
+    """Rebuild and save the missing identities. This succeeds only with the same model on the same kind of machine."""
     unknown_fingerprints = set(stored.fingerprints) - folder.identities().keys()
     if not unknown_fingerprints:
         return
     console.say("the record of what produced the stored rows is gone; loading the model to compare their fingerprints")
     current = _identity_on_this_node(job, ModelIdentity(job, folder, stored))
 
-    # The release is part of an identity, so the same model is also tried under the numbers of earlier releases.
+    # An identity includes batchrun's version, so also try the versions whose files did not embed identities.
     candidates = [current]
     for release in RELEASES_WITH_SPELT_DEFAULTS:
         candidates.append(Identity(current.model, current.numerics | {"batchrun": release}))

@@ -1,7 +1,7 @@
-"""Gives the index of a job's manifest: from the output folder if a large manifest has not changed, else by a scan.
+"""Builds the index of a job's manifest. A large manifest's index is cached in the output folder for later runs.
 
-The index has one small entry for each request. A stamp is what the file system says of a file, such as its size and
-time, by which a change is noticed without reading it.
+The index has one small entry for each request. A stamp is a file's size and timestamps, which reveal a change without
+reading the file.
 """
 
 import contextlib
@@ -37,22 +37,24 @@ class Indexer:
         num_bytes = sum(stamp.size for stamp in self._stamps if stamp)
         self._is_large = num_bytes >= KEPT_FROM_BYTES
         if self._is_large and not all(stamp and stamp.is_settled for stamp in self._stamps):
-            time.sleep(CLOCK_TICK_SECONDS)  # From then on, any write shows in the stamps.
-        # The file is named for all that the index depends on, so an outdated one is never found.
+            # A file was modified very recently. Timestamps are coarse, so a second write within the same clock tick
+            # could leave its stamp unchanged. Wait for that tick to pass before reading the file.
+            time.sleep(CLOCK_TICK_SECONDS)
+        # The cache file's name is a hash of everything that the index depends on, so a stale index is never read.
         paths = [bytes(path.absolute()) for path in self.manifest.paths]
-        made_from = [__version__, ENTRY.descr, paths, self._stamps, job.reading]
-        self._file = self.folder.state / "index" / f"{content_hash(made_from)[:32]}.index"
-        self._scanned: ManifestIndex | None = None
-        self._digest: str | None = None
+        cache_key = [__version__, ENTRY.descr, paths, self._stamps, job.reading]
+        self._cache_file = self.folder.state / "index" / f"{content_hash(cache_key)[:32]}.index"
+        self._scanned: ManifestIndex | None = None  # The whole manifest's index, from its scan until it is cached.
+        self._digest: str | None = None  # The manifest's digest when it was first indexed.
         self._sampled_positions: np.ndarray | None = None
 
     def index(self, shard: Shard) -> ManifestIndex:
-        """Return the index of a shard's requests. The manifest is scanned only if no stored index fits it."""
+        """Return the index of a shard's requests. The manifest is scanned only if no cached index is valid."""
         index = None
         if self._scanned is None:
-            index = index_file.read(self._file, self.manifest, shard)
+            index = index_file.read(self._cache_file, self.manifest, shard)
         if index:
-            index.refresh_documents()
+            index.refresh_documents()  # Files that the records name may have changed since the index was cached.
         else:
             self._scanned = self._scanned or scan_unique(self.manifest)
             index = self._scanned.select(shard)
@@ -71,12 +73,14 @@ class Indexer:
         return np.isin(index.entries["position"], self._sampled_positions)
 
     def keep(self) -> None:
-        """Store the scan of a large manifest in the output, in place of any earlier one, and free its memory."""
-        if self._scanned is None or not self._is_large or self.manifest.stamps() != self._stamps:
+        """Cache a large manifest's index in the output folder, replacing any older one, and free its memory."""
+        if self._scanned is None or not self._is_large:
             return
-        with contextlib.suppress(JobError, OSError):  # It only saves time.
-            outdated = set(self._file.parent.glob("*.index")) - {self._file}
-            self.folder.write(self._file, index_file.encode(self._scanned))
+        if self.manifest.stamps() != self._stamps:  # The manifest has changed, so the index may be stale.
+            return
+        with contextlib.suppress(JobError, OSError):  # The cache is optional, so a failed write is harmless.
+            outdated = set(self._cache_file.parent.glob("*.index")) - {self._cache_file}
+            self.folder.write(self._cache_file, index_file.encode(self._scanned))
             self._scanned = None
             for path in outdated:
                 path.unlink()

@@ -1,4 +1,4 @@
-"""Finds the files of the model and of the draft model that a job names, and checks the engine's other files."""
+"""Finds the files of a job's model and draft model, and checks the files for KV pruning and speculation traces."""
 
 import os
 from pathlib import Path
@@ -11,16 +11,17 @@ from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import EngineOptions, FileOptions
 from batchrun.io.folder import OutputFolder
 
-_TRACE_START = b'{"drafts"'  # Every speculation trace begins with these bytes.
+_TRACE_START = b'{"drafts"'  # Every file that --speculation-trace writes begins with these bytes.
 _DRAFT_HEAD_FILES = ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"]
 
 
 def find_model(name: str, revision: str | None, options: FileOptions, with_weights: bool = True) -> Checkpoint:
-    """Return the checkpoint that a name stands for: a GGUF file, a file of torch.save, a folder or a hub model."""
+    """Return the checkpoint for a name: a GGUF file, a file written by torch.save, a folder or a hub model."""
     is_gguf = name.lower().endswith(gguf_file.SUFFIX) and not os.path.isdir(name)
     if not is_gguf and os.path.isfile(os.path.expanduser(name)):
         return find_file(name, revision, options)
 
+    # `options` apply only to torch.save files, except that a GGUF file also accepts --tokenizer.
     for option, value in vars(options).items():
         is_supported = is_gguf and option == "tokenizer"
         if value is not None and not is_supported:
@@ -40,6 +41,7 @@ def find_draft(options: EngineOptions) -> Checkpoint | None:
     if options.speculate == "draft":
         return find_model(name, revision=None, options=FileOptions())
 
+    # The other methods of speculation use draft heads rather than a whole model.
     if os.path.exists(name):
         return Checkpoint(name, Path(name).absolute())
     is_hub_name = not name.startswith((".", "/")) and name.count("/") == 1
@@ -63,8 +65,8 @@ def _check_trace_file(trace: Path, folder: OutputFolder | None) -> None:
     if trace.is_file():
         with trace.open("rb") as file:
             first_bytes = file.read(len(_TRACE_START))
-        if not _TRACE_START.startswith(first_bytes):  # An empty file passes.
+        if not _TRACE_START.startswith(first_bytes):  # Compared in this direction so that an empty file passes.
             raise Refusal(f"--speculation-trace would append to {trace}, which is no trace; name another file")
-    is_among_parts = folder is not None and trace.resolve().parent == folder.path.resolve()
-    if is_among_parts and not trace.name.startswith("_"):  # Readers of Arrow datasets skip such names.
+    is_in_output_folder = folder is not None and trace.resolve().parent == folder.path.resolve()
+    if is_in_output_folder and not trace.name.startswith("_"):  # Arrow's dataset readers skip names like "_trace".
         raise Refusal(f"{trace} is inside the results, where readers would take it for a part; name another folder")

@@ -6,7 +6,10 @@ The identity of a stored row has two parts, each a dict of `Facts`:
   Rows that differ in it are mixed only with `--on-mismatch keep`.
 - Its *numerics* change only the rounding: library versions, kernels and devices. Rows that differ in them mix freely.
 
-The model identity of the latest run is pinned in the output, so that shards which have no rows yet can agree on it.
+A row stores only the hash of its identity, called its fingerprint.
+
+The model identity of the latest run is "pinned": saved in a small JSON file in the output folder, so that shards which
+have no rows yet can agree on it. The model's commit on the hub is pinned in the same way.
 """
 
 from dataclasses import replace
@@ -37,7 +40,8 @@ _IGNORED_BY_PROBES = ("precision", "date", "kv_stats", "kv_pruning")
 def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = True) -> LoadConfig:
     """Return what a worker must load for this job, or refuse a job that its engine cannot run.
 
-    The precision and the date are left unset, since they may depend on what the output holds.
+    The precision and the date that a chat template shows are left unset, since they may be taken from stored rows.
+    `with_weights` is False for callers that only render prompts.
     """
     prompt_format = read_prompt_format(job.prompt_format)
     adapter = find_adapter(job.adapter) if job.adapter else None
@@ -66,7 +70,7 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
 
 
 def _find_checkpoint(job: Job, folder: OutputFolder | None, with_weights: bool) -> Checkpoint:
-    """Return the job's model, at the hub commit and with the tokenizer files that the output has pinned."""
+    """Return the job's model, using the same hub commit and tokenizer files as the output's earlier runs."""
     pinned_commit = folder.pinned_commit(job.hub_name, job.revision) if folder else None
     checkpoint = find_model(job.model, pinned_commit or job.revision, job.file_options, with_weights)
     template_file = job.chat_template.absolute() if job.chat_template else None
@@ -74,6 +78,7 @@ def _find_checkpoint(job: Job, folder: OutputFolder | None, with_weights: bool) 
 
     pinned_identity = folder.pinned(PIN) if folder else None
     if pinned_identity:
+        # Unused vocabulary files that were downloaded after the first run must not change the tokenizer's digest.
         checkpoint = without_later_spare_files(checkpoint, pinned_identity.get("tokenizer"))
 
     effort = job.defaults.get("effort", "high")
@@ -83,9 +88,9 @@ def _find_checkpoint(job: Job, folder: OutputFolder | None, with_weights: bool) 
 
 
 def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Facts:
-    """Return the model identity as it is before an output has settled an automatic precision or the date.
+    """Return the model identity from the job alone. The output may later supply an automatic precision and the date.
 
-    It refuses linear probes that were fitted on another model.
+    Raise Refusal if one of the task's linear probes (`load_config.heads`) was fitted on another model.
     """
     facts = _file_digests(load_config)
     facts["prompt_format"] = load_config.prompt_format.digest
@@ -109,7 +114,7 @@ def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Fa
 def model_facts(facts: Facts) -> Facts:
     """Return the part of a model identity that a linear probe depends on.
 
-    Rounding moves the hidden states too little to matter to a probe.
+    The precision is among the facts left out, since rounding changes the hidden states too little to affect a probe.
     """
     return {name: value for name, value in facts.items() if name not in _IGNORED_BY_PROBES}
 
@@ -129,8 +134,8 @@ def _file_digests(load_config: LoadConfig) -> Facts:
 class ModelIdentity:
     """The model identity of one run, held in `facts`, and its comparison with the output's.
 
-    Two facts may be left open by the job: an automatic precision, and the date that a chat template shows. They
-    follow what the output already has, so that a job can go on on another processor or another day.
+    A job may leave two facts unspecified: the precision, if it is "auto", and the date that a chat template shows.
+    These are inherited from the output, so that a job can resume on different hardware or on a later day.
     """
 
     def __init__(self, job: Job, folder: OutputFolder, stored: StoredIndex) -> None:
@@ -142,28 +147,30 @@ class ModelIdentity:
         self._stamps = self._file_stamps()
         self.facts = initial_model_identity(self._load_config, job.set_precision)
 
-        self._open_facts: list[str] = []
+        self._inheritable_facts: list[str] = []
         if job.precision == "auto":
-            self._open_facts.append("precision")
+            self._inheritable_facts.append("precision")
         if "date" in self.facts:
-            self._open_facts.append("date")
+            self._inheritable_facts.append("date")
 
         self.previous = folder.identities().get(stored.newest or "")  # The identity of the newest row, if any.
-        self._adopt_open_facts(self.previous.model if self.previous else folder.pinned(PIN))
+        self._inherit_facts(self.previous.model if self.previous else folder.pinned(PIN))
 
     @property
     def load_config(self) -> LoadConfig:
-        """What a worker must load, with the precision and the date as they are settled so far."""
+        """What a worker must load, with the current precision and date. fp32 stands in until a precision is chosen."""
         return replace(self._load_config, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
 
     def accepted(self, stored: StoredIndex) -> np.ndarray:
-        """Return, for each of `stored.fingerprints`, whether rows that bear it count as done."""
-        if self.facts["precision"] is None:  # This run loaded no model, and nothing was stored when it began.
-            self._adopt_open_facts(self._folder.pinned(PIN))
+        """Return, for each of `stored.fingerprints`, whether rows with that fingerprint count as done."""
+        if self.facts["precision"] is None:
+            # The output was empty when this run began, and the run has loaded no model. Another shard may have
+            # pinned a precision since then.
+            self._inherit_facts(self._folder.pinned(PIN))
         return accepted_fingerprints(stored, self._folder.identities(), self.facts, self._job.on_mismatch)
 
     def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
-        """Refuse to add to an output that another model wrote. `keys` are those of the manifest's requests."""
+        """Refuse to add to an output that another model wrote. `keys` identify the manifest's requests."""
         is_accepted = self.accepted(stored)
         if self._job.on_mismatch == "refuse" and not is_accepted.all():
             self._refuse_stored_rows(keys, stored, is_accepted)
@@ -178,7 +185,7 @@ class ModelIdentity:
         loads the model again.
         """
         pinned = self._folder.pin(PIN, self.facts)
-        if self.previous is None and self._adopt_open_facts(pinned):
+        if self.previous is None and self._inherit_facts(pinned):
             return False
         if differences(pinned, self.facts):
             self._refuse_other_shards(pinned)
@@ -195,11 +202,12 @@ class ModelIdentity:
     def check_files_unchanged(self) -> None:
         """Fail if the model's files have changed since they were hashed.
 
-        Call it once a worker has loaded them, since that worker's rows will bear the earlier hashes.
+        Call it once a worker has loaded them, since its rows will be labelled with the hashes taken earlier.
         """
         stamps = self._file_stamps()
         if stamps == self._stamps:
             return
+        # The sizes or timestamps differ, so hash the files again. `<=` tests that every new digest is in `facts`.
         has_same_contents = _file_digests(self._load_config).items() <= self.facts.items()
         if not has_same_contents:
             raise JobError("the files of the model or the adapter changed during the run; finished rows are stored")
@@ -213,19 +221,20 @@ class ModelIdentity:
             stamps.append(stamp_of(self._load_config.options.kv_stats))
         return stamps
 
-    def _adopt_open_facts(self, other: Facts | None) -> bool:
-        """Take the open facts from another model identity, and return whether that changed any."""
+    def _inherit_facts(self, other: Facts | None) -> bool:
+        """Copy the inheritable facts from another model identity, and return whether any of ours changed."""
         other = other or {}
-        settled = {name: other[name] for name in self._open_facts if other.get(name)}
-        is_unchanged = settled.items() <= self.facts.items()
-        self.facts = self.facts | settled
+        inherited = {name: other[name] for name in self._inheritable_facts if other.get(name)}
+        is_unchanged = inherited.items() <= self.facts.items()
+        self.facts = self.facts | inherited
         return not is_unchanged
 
     def _refuse_stored_rows(self, keys: np.ndarray, stored: StoredIndex, is_accepted: np.ndarray) -> None:
-        """Refuse the run if stored rows that matter to it were made with another model identity."""
+        """Refuse the run if stored rows were made with another model identity."""
         places = stored.places(keys)  # For each request, its row's index in `stored.current`, or -1 without a row.
         fingerprint_numbers = stored.current["identity"]  # For each row, an index into `stored.fingerprints`.
-        # Rows that have left the manifest count only if no stored row has this model identity.
+        # If this model wrote some of the rows, ignore rows whose requests are no longer in the manifest. If it wrote
+        # none, the output belongs to another model, and every row counts.
         if is_accepted[fingerprint_numbers].any():
             rows_in_manifest = places[places >= 0]
             fingerprint_numbers = fingerprint_numbers[rows_in_manifest]
@@ -235,10 +244,11 @@ class ModelIdentity:
             raise self._refusal(f"{len(mismatched):,} rows", changes_by_fingerprint[mismatched[0]])
 
     def _refuse_other_shards(self, pinned: Facts) -> None:
-        """Refuse a model other than the pinned one, in a shard that has no rows of its own to go by."""
+        """Refuse a model other than the pinned one, if this shard has no rows of its own to compare with."""
         if self._job.on_mismatch != "refuse" or self.previous is not None:
             return
         changes = differences(pinned, self.facts)
+        # A different pin does not matter if no rows are stored and no other run is about to store any.
         if changes and (self._folder.parts() or records.live_runs(self._folder)):
             raise self._refusal("rows of other shards", changes)
 

@@ -1,4 +1,8 @@
-"""Gathers what a run or a submission starts from: a shard's requests, its stored rows, and the model identity."""
+"""Gathers what a run or a submission starts from: a shard's requests, its stored rows, and the model identity.
+
+The model identity is the description of everything that decides the answers: weights, tokenizer, precision and so on.
+A part is one Arrow file of result rows in the output folder.
+"""
 
 import time
 from collections.abc import Callable
@@ -38,7 +42,7 @@ class JobState:
         """Make every check that can refuse a job without loading the model.
 
         Nothing in the output changes, except that damaged parts are moved aside if `quarantines_damage` is set.
-        `recover` is called to find the identities of stored rows that have lost them.
+        `recover` is called to rebuild any lost records of which model produced the stored rows.
         """
         self.job = job
         self.indexer = indexer
@@ -50,13 +54,14 @@ class JobState:
         if recover and job.on_mismatch != "keep":
             recover(job, self.folder, self.own.stored)
         self.model_identity = ModelIdentity(job, self.folder, self.own.stored)
-        self.model_seconds = time.monotonic() - started  # Spent on finding and hashing the model's files.
+        self.model_seconds = time.monotonic() - started  # The time spent finding and hashing the model's files.
         self.model_identity.refuse_others(self.own.index.entries["key"], self.own.stored)
 
     def view(self, shard: Shard) -> View:
         """Index a shard's requests and its stored rows."""
         index = self.indexer.index(shard)
         if shard.count > 1:
+            # An edit to the manifest can move requests between shards, so tag the shard with a digest of all requests.
             shard = replace(shard, basis=index.basis)
         return View(shard, index, self._load_stored(shard, index))
 
@@ -72,7 +77,10 @@ class JobState:
         return make_plan(self.folder, view.index, view.stored, accepted)
 
     def plan_to_run(self) -> Plan:
-        """Return what a run of this shard will do. Besides what is missing, it may write error rows again."""
+        """Return what a run of this shard will do.
+
+        Unlike `plan`, this also redoes error rows whose message has changed, and all error rows with --retry-errors.
+        """
         view = self.own
         accepted = self.model_identity.accepted(view.stored)
         retry_errors = self.job.retry_errors

@@ -1,4 +1,4 @@
-"""Asks SLURM which array tasks of earlier submissions are still waiting or running, so that none is sent twice."""
+"""Asks SLURM which array tasks of earlier submissions are still waiting or running, to avoid resubmitting them."""
 
 import getpass
 import os
@@ -12,13 +12,13 @@ from typing import NamedTuple
 from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.records import Submission
 
-# With these environment variables, a user narrows a listing or turns it to another cluster.
+# These environment variables filter the output of squeue and scontrol, or point them at another cluster.
 _FILTER_VARIABLE_PREFIXES = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS")
 
 
 class _QueuedTask(NamedTuple):
-    job_id: str
-    task_id: int
+    job_id: str  # The id of the whole array job.
+    task_id: int  # The task's index in the array.
 
 
 def own_cluster() -> str | None:
@@ -32,17 +32,17 @@ def own_cluster() -> str | None:
 
 def queued_tasks(submissions: Iterable[Submission]) -> set[int]:
     """Return the ids of the submissions' array tasks that are waiting or running."""
-    # A job's id means something only on its own cluster, so each cluster is asked about its own jobs.
-    job_ids_by_queue: dict[tuple[str | None, str], set[str | None]] = defaultdict(set)
+    # Job ids are unique only within a cluster, so query each cluster separately.
+    job_ids_by_cluster_and_user: dict[tuple[str | None, str], set[str | None]] = defaultdict(set)
     for submission in submissions:
         user = submission.user or getpass.getuser()
-        job_ids_by_queue[submission.cluster, user].add(submission.slurm_job_id)
-    if not job_ids_by_queue or shutil.which("squeue") is None:
+        job_ids_by_cluster_and_user[submission.cluster, user].add(submission.slurm_job_id)
+    if not job_ids_by_cluster_and_user or shutil.which("squeue") is None:
         return set()
 
     local_cluster = own_cluster()
     task_ids = set()
-    for (cluster, user), job_ids in job_ids_by_queue.items():
+    for (cluster, user), job_ids in job_ids_by_cluster_and_user.items():
         remote_cluster = None if cluster == local_cluster else cluster
         for task in _list_queue(user, remote_cluster):
             if task.job_id in job_ids:
@@ -51,13 +51,13 @@ def queued_tasks(submissions: Iterable[Submission]) -> set[int]:
 
 
 def _list_queue(user: str, remote_cluster: str | None) -> list[_QueuedTask]:
-    """Return all of a user's array tasks on a remote cluster or, given None, on the local one."""
+    """Return all of a user's array tasks on `remote_cluster`, or on the local cluster if that is None."""
     scope = "--federation" if remote_cluster is None else f"--clusters={remote_cluster}"
     # Without --all, hidden partitions are left out. %F is the array's job id, and %K the task's id within it.
     squeue = _run_unfiltered("squeue", "--noheader", "--array", "--all", scope, f"--user={user}", "--format=%F %K")
     if squeue.returncode:
         place = "" if remote_cluster is None else f" on the cluster {remote_cluster}"
-        reason = one_line(Exception(squeue.stderr))
+        reason = one_line(Exception(squeue.stderr))  # `one_line` accepts only exceptions.
         raise JobError(f"squeue cannot say which shards are still queued{place}: {reason}")
 
     tasks = []

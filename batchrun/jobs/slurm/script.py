@@ -11,9 +11,12 @@ from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.records import Submission
 
 _WARNING_SECONDS = 60  # SLURM signals the script this long before the time limit.
-# --array, in any spelling that sbatch accepts, and --wrap would undo what the script sets up.
+# Users may not pass --array (also spelt -a, --arr or --arra) or --wrap, which would override the array or the script.
 _RESERVED_OPTION = re.compile(r"-a|--(arr(ay?)?|wrap)(=|$)")
 
+# The script runs batchrun in the background, so that the shell can forward signals to it. A trapped signal makes `wait`
+# return early, so the `while` line waits again until it has the real exit status. This is a template for `str.format`,
+# so the shell's own braces are doubled.
 _BODY = """
 # Written by batchrun submit. Each array task runs one shard, and resumes where it stopped.
 export HF_HUB_OFFLINE=1
@@ -43,11 +46,12 @@ exit $status
 
 
 def sbatch_options(submission: Submission, tasks: list[int], logs: Path) -> list[str]:
-    """Return the sbatch options that run these array tasks. The user's come last, so that they win."""
+    """Return the sbatch options that run these array tasks. The user's options come last, to take precedence."""
     _check_user_options(submission.sbatch_options)
     array = as_ranges(tasks)
     if submission.max_running:
         array += f"%{submission.max_running}"
+    # In --output, "%" starts a placeholder: %A is the array's job id, and %a is the task's index.
     escaped_logs = str(logs).replace("%", "%%")
     options = [
         "--job-name=batchrun",
@@ -55,7 +59,7 @@ def sbatch_options(submission: Submission, tasks: list[int], logs: Path) -> list
         f"--output={escaped_logs}/%A_%a.log",
         "--open-mode=append",
         "--requeue",
-        f"--signal=B:USR1@{_WARNING_SECONDS}",
+        f"--signal=B:USR1@{_WARNING_SECONDS}",  # "B:" sends the signal only to the batch shell.
         *submission.sbatch_options,
     ]
     if "\\" in str(logs) or not all(option.isprintable() for option in options):
@@ -80,6 +84,7 @@ def sbatch_script(submission: Submission, options: list[str]) -> str:
         else:  # The value of the option before it, as in `-p gpu`.
             header_lines[-1] += f" {_directive_word(word)}"
 
+    # -P keeps the working directory off sys.path, so that the user's files cannot shadow modules.
     command_lines = [f"{shell_word(sys.executable)} -P -m batchrun"]
     command_lines += [shell_word(argument) for argument in arguments_for(submission.job)]
     body = _BODY.format(
@@ -91,7 +96,10 @@ def sbatch_script(submission: Submission, options: list[str]) -> str:
 
 
 def _directive_word(word: str) -> str:
-    """Quote a word for an #SBATCH line. sbatch reads those itself: it knows quotes and escapes, and expands nothing."""
+    """Quote a word for an #SBATCH line.
+
+    sbatch parses these lines, not the shell. It understands quotes and backslash escapes, but expands nothing.
+    """
     needs_no_quotes = re.fullmatch(r"[\w@%+=:,./-]+", word)
     if needs_no_quotes:
         return word

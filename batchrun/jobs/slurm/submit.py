@@ -30,22 +30,22 @@ from batchrun.jobs.sources import readers_of
 
 @dataclass(frozen=True)
 class Submitted:
-    """What was sent. There is no script if no shard needed sending, and no job id after a dry run."""
+    """The result of `submit`."""
 
-    shards: list[int]
-    script: str | None = None
-    slurm_job_id: str | None = None
+    shards: list[int]  # The indices of the shards that were submitted, or that a dry run would submit.
+    script: str | None = None  # The text of the sbatch script, or None if no shard needed submitting.
+    slurm_job_id: str | None = None  # It is None if nothing was queued, as in a dry run.
 
 
 def submit(submission: Submission, dry_run: bool) -> Submitted:
-    """Submit the shards that are neither finished nor queued, and fill in the submission with what SLURM answers.
+    """Submit the shards that are neither finished nor queued, and store SLURM's job id and cluster in `submission`.
 
     A dry run only composes the script, and leaves the output folder as it is.
     """
     submission.job = submission.job.with_absolute_paths()
     job = submission.job
     logs = job.output_path / "_batchrun" / "logs"
-    sbatch_options(submission, [0], logs)  # This refuses bad options before the slow steps.
+    sbatch_options(submission, [0], logs)  # Called with a dummy task only to refuse bad options before the slow steps.
     if not dry_run and shutil.which("sbatch") is None:
         raise Refusal("sbatch is not on the PATH; submit from a SLURM login node, or see the script with --dry-run")
 
@@ -74,7 +74,7 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
     submission.slurm_job_id = job_id or None
     submission.cluster = cluster or own_cluster()
     submission.user = getpass.getuser()
-    if job_id:  # sbatch gives none with --test-only.
+    if job_id:  # sbatch prints no job id with --test-only.
         folder.success.clear()
         store_array(folder, range(submission.shards), replace=True)
         records.save(folder, record_name, submission)
@@ -84,9 +84,9 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
 
 
 def _check_job(state: JobState) -> None:
-    """Refuse what every array task would refuse, and warn of requests that cannot be answered."""
+    """Refuse now a job that would fail in every array task, and warn of invalid requests."""
     state.folder.check_writable()
-    renderer_for(state.job)  # This reads the model's config and its tokenizer.
+    renderer_for(state.job)  # Called only to check that the model's config and tokenizer can be read.
     num_bad = int(state.own.index.entries["is_bad"].sum())
     if num_bad:
         console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")
@@ -105,20 +105,21 @@ def _shards_to_submit(state: JobState, num_shards: int) -> list[int]:
     if queued:
         console.say(f"shards {as_ranges(sorted(queued))} are already queued or running")
     elif not needs_work.any() and (job.prune or not _is_marked_complete(state)):
-        return [0]  # Any shard will tidy up and mark the job complete.
+        # Every row is stored, but the output still needs pruning or its _SUCCESS file. Any one shard can do that.
+        return [0]
     elif not unfinished:
         console.say("there is nothing left to do")
     return [shard for shard in unfinished if shard not in queued]
 
 
 def _is_marked_complete(state: JobState) -> bool:
-    """Return whether the output has a _SUCCESS file for this very manifest."""
+    """Return whether the output has a _SUCCESS file that was written for the manifest's current content."""
     success = state.folder.success.read() or {}
     return success.get("manifest_sha256") == state.own.index.digest
 
 
 def _prepare_output(state: JobState) -> None:
-    """Create the output, and leave there what all array tasks share: the manifest's index and the model's commit."""
+    """Create the output folder, and store the manifest's index and the model's hub commit there for all array tasks."""
     job = state.job
     state.folder.create(readers_of([job]))
     state.indexer.keep()
@@ -136,6 +137,7 @@ def _run_sbatch(options: list[str], script_file: Path) -> tuple[str, str]:
         raise Refusal(f"sbatch refused the job: {one_line(Exception(sbatch.stderr))}")
     for line in sbatch.stderr.splitlines():
         console.say(line)
+    # With --parsable, the output ends with "JOB_ID" or "JOB_ID;CLUSTER".
     words = sbatch.stdout.split()
     last_word = words[-1] if words else ""
     job_id, _, cluster = last_word.partition(";")

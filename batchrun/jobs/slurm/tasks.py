@@ -1,4 +1,7 @@
-"""Works out which shard a run without --shard is to take, from SLURM's environment variables."""
+"""Chooses the shard for a run without --shard, from SLURM's environment variables.
+
+In this file, a task is a SLURM task: a member of a job array, or one of the processes that srun starts.
+"""
 
 import os
 from collections.abc import Mapping
@@ -10,24 +13,26 @@ from batchrun.core.shards import Shard
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console
 
-_ARRAY_PIN = "array"
+_ARRAY_PIN = "array"  # The name under which the output folder stores the task ids of the array that split the job.
 _REMEDY = "give each task its --shard I/N"
 
 
 def shard_of_task(folder: OutputFolder, environment: Mapping[str, str] = os.environ) -> Shard:
     """Return this process's shard, which outside SLURM is the whole job.
 
-    An array splits the job, and the tasks of an srun step split their array task's share.
+    A job array splits the job, and an srun step splits each share further. For example, with an array of 4 and srun
+    steps of 2 tasks, the second process of the array's last task gets shard 7/8.
     """
     rank = 0
     num_shards = 1
     if "SLURM_ARRAY_TASK_ID" in environment:
         rank, num_shards = _array_rank(folder, environment)
 
-    # A batch script sees SLURM_NTASKS and SLURM_PROCID too, but runs once. So does a shell under `srun --pty`.
+    # SLURM_NTASKS is not used, because a batch script also has it and SLURM_PROCID, yet runs only once.
+    # An interactive shell under `srun --pty` is a step, but a command typed there also runs only once.
     if "SLURM_STEP_NUM_TASKS" in environment and not _is_interactive(environment):
-        step_rank = _number(environment, "SLURM_PROCID")
-        step_size = _number(environment, "SLURM_STEP_NUM_TASKS")
+        step_rank = _int_variable(environment, "SLURM_PROCID")
+        step_size = _int_variable(environment, "SLURM_STEP_NUM_TASKS")
         if step_rank >= step_size:
             raise Refusal(f"SLURM_PROCID is {step_rank} in a step of {step_size} tasks; {_REMEDY}")
         rank = rank * step_size + step_rank
@@ -42,7 +47,7 @@ def _is_interactive(environment: Mapping[str, str]) -> bool:
     """Return whether this process was started from the shell of `srun --pty`."""
     if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0":
         return False
-    # Steps that such a shell starts inherit its variable, but their tasks have no terminal.
+    # An srun step started from that shell inherits SLURM_PTY_PORT. Unlike the shell, its tasks have no terminal.
     try:
         task_pid = int(environment.get("SLURM_TASK_PID", ""))
         return psutil.Process(task_pid).terminal() is not None
@@ -51,7 +56,7 @@ def _is_interactive(environment: Mapping[str, str]) -> bool:
 
 
 def stored_array(folder: OutputFolder) -> range | None:
-    """Return the task ids of the output's first array, if it had one. A task's shard is its position among them."""
+    """Return the task ids of the array that split the job, or None. A task's shard is its position among these ids."""
     pinned = folder.pinned(_ARRAY_PIN)
     if not pinned:
         return None
@@ -64,17 +69,18 @@ def store_array(folder: OutputFolder, tasks: range, replace: bool = False) -> No
 
 
 def _array_rank(folder: OutputFolder, environment: Mapping[str, str]) -> tuple[int, int]:
-    """Return this task's position in the output's first array, and the size of that array.
+    """Return this task's position in the array that first split the job, and the size of that array.
 
-    The variables of a resubmitted subset look like those of a small array, so the first array's ids are stored.
+    Resubmitting tasks 2-3 of an array 0-7 looks the same in the environment as a new array of two tasks. So the first
+    array's ids are stored in the output folder, and later arrays are treated as subsets of it.
     """
-    task_id = _number(environment, "SLURM_ARRAY_TASK_ID")
-    first = _number(environment, "SLURM_ARRAY_TASK_MIN")
-    last = _number(environment, "SLURM_ARRAY_TASK_MAX")
-    count = _number(environment, "SLURM_ARRAY_TASK_COUNT")
+    task_id = _int_variable(environment, "SLURM_ARRAY_TASK_ID")
+    first = _int_variable(environment, "SLURM_ARRAY_TASK_MIN")
+    last = _int_variable(environment, "SLURM_ARRAY_TASK_MAX")
+    count = _int_variable(environment, "SLURM_ARRAY_TASK_COUNT")
     step = 1
     if "SLURM_ARRAY_TASK_STEP" in environment:
-        step = max(_number(environment, "SLURM_ARRAY_TASK_STEP"), 1)
+        step = max(_int_variable(environment, "SLURM_ARRAY_TASK_STEP"), 1)
 
     if stored_array(folder) is None:
         task_ids = range(first, last + 1, step)
@@ -96,7 +102,7 @@ def _array_rank(folder: OutputFolder, environment: Mapping[str, str]) -> tuple[i
     return stored.index(task_id), len(stored)
 
 
-def _number(environment: Mapping[str, str], name: str) -> int:
+def _int_variable(environment: Mapping[str, str], name: str) -> int:
     if not environment.get(name, "").isdecimal():
         raise Refusal(f"{name} is not set to a number, so this SLURM task's shard cannot be known; {_REMEDY}")
     return int(environment[name])

@@ -1,4 +1,4 @@
-"""Holds decisions' probabilities in one form, whatever the type of their question.
+"""Holds the option probabilities of decisions in one array form, for every type of question.
 
 A decision is an answer that is chosen among options. Metrics, calibration and batch priors all compute on this form,
 `Probabilities`. The functions here convert between it and the columns of a table of results.
@@ -15,9 +15,9 @@ from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_va
 from batchrun.core.requests import scale_of
 from batchrun.io.schema import Row
 
-MULTI_LABEL = "multi_label"  # A value of the column `type`.
+MULTI_LABEL = "multi_label"  # The value of the results' `type` column for a multi-label question.
 _YES = 0  # In each part of a multi-label question, the option that says that the label applies.
-_SMALLEST_PROBABILITY = 1e-300  # It keeps logarithms finite.
+_SMALLEST_PROBABILITY = 1e-300  # Probabilities are clipped to this, so that their logarithms are finite.
 
 
 class Probabilities(NamedTuple):
@@ -27,7 +27,7 @@ class Probabilities(NamedTuple):
     each label, with the options yes and no. Any other question has one part.
     """
 
-    values: np.ndarray  # [rows, options], as they are stored.
+    values: np.ndarray  # [rows, options], as stored. For a multi-label question, each label's probability of yes.
     is_multi_label: bool
 
     @classmethod
@@ -38,15 +38,16 @@ class Probabilities(NamedTuple):
         return self._replace(values=self.values[rows])
 
     def with_parts(self, parts: np.ndarray) -> "Probabilities":
-        """Return the stored form of a [rows, parts, options] array. This is the inverse of `parts`."""
+        """Return a copy whose values come from a [rows, parts, options] array. This is the inverse of `parts`."""
         if self.is_multi_label:
             return self._replace(values=parts[:, :, _YES])
         return self._replace(values=parts[:, 0])
 
     def parts(self, temperature: float | np.ndarray = 1.0) -> np.ndarray:
-        """Return the probabilities as [rows, parts, options], at one temperature or at one for each row.
+        """Return the probabilities as [rows, parts, options], rescaled by a softmax temperature.
 
-        The result may be a view of `values`. Rows at a temperature of 1 keep their exact bits.
+        `temperature` is a single number or one per row. Rows at a temperature of 1 are returned bit for bit unchanged,
+        and the result may be a view of `values`.
         """
         parts = self._stored_parts()
         temperatures = np.reshape(temperature, (-1, 1, 1))
@@ -64,7 +65,7 @@ class Probabilities(NamedTuple):
         """Return the predicted option of each part, as [rows, parts]."""
         if self.is_multi_label:
             is_no = self.values <= 0.5
-            return is_no.astype(int)
+            return is_no.astype(int)  # Option 0 is yes and option 1 is no.
         return self.values.argmax(axis=1)[:, None]
 
     def confidences(self, temperature: float | np.ndarray = 1.0) -> np.ndarray:
@@ -83,7 +84,7 @@ def is_multi_label(row: Row) -> bool:
 
 
 def labels(row: Row, chosen: Sequence[int] | np.ndarray | None = None) -> list[str]:
-    """Return the row's labels for one chosen option in each part. By default, those are its predictions."""
+    """Return the labels that `chosen` selects. It has an option index per part, and defaults to the prediction."""
     if chosen is None:
         chosen = Probabilities.of_row(row).predictions()[0]
     if is_multi_label(row):
@@ -107,7 +108,7 @@ def probabilities_in(
 ) -> Iterator[tuple[np.ndarray, Probabilities]]:
     """Yield the row numbers and the probabilities of each group of rows with one type and one number of options.
 
-    Rows without probabilities are in no group.
+    Rows without probabilities are skipped, and so are rows outside the boolean mask `is_wanted`.
     """
     lists = column_of(table, "probabilities")
     multi_label_mask = has_value(table["type"], MULTI_LABEL)
@@ -136,14 +137,17 @@ def labels_in(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -
 
 
 def scales_in(choices: pa.Array) -> np.ndarray:
-    """Return the numbers that the options of ordered questions stand for, as [rows, options]."""
+    """Return the numeric value of each option of ordered questions, such as ratings, as [rows, options].
+
+    If all of a row's options are numbers, like "1" to "5", those are the values. Otherwise the options' indices are.
+    """
     first_rows, scale_of_row = distinct(codes_of(choices))
     scales = [scale_of(options) for options in choices.take(first_rows).to_pylist()]
     return np.array(scales)[scale_of_row]
 
 
 def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabilities) -> pa.Table:
-    """Return the table with new probabilities in these rows, and with every column that follows from them updated."""
+    """Return the table with new probabilities in these rows, and with the columns derived from them updated."""
     values = probabilities.values
     offsets = np.arange(len(rows) + 1) * values.shape[1]
     table = with_cells(table, "probabilities", rows, pa.ListArray.from_arrays(offsets, values.ravel()))
@@ -152,6 +156,7 @@ def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabi
     if probabilities.is_multi_label and "labels" in table.schema.names:
         table = with_cells(table, "labels", rows, labels_in(table, rows, probabilities))
 
+    # Each remaining column belongs to certain types of question, so only update the rows that already have a value.
     has_choice = _is_filled_in(table, "choice_index", rows)
     if has_choice.any():
         choices = labels_in(table, rows[has_choice], probabilities.take(has_choice)).values
@@ -169,7 +174,7 @@ def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabi
 
 
 def _is_filled_in(table: pa.Table, column: str, rows: np.ndarray) -> np.ndarray:
-    """Return whether each of the rows has a value in a column, which the table may lack."""
+    """Return whether each of the rows has a value in the column. If the table lacks the column, none has."""
     if column not in table.schema.names:
         return np.zeros(len(rows), bool)
     return is_filled(table[column])[rows]

@@ -1,8 +1,10 @@
-"""Evaluates an output against its gold values, or against another output.
+"""Evaluates a job's results (its "output") against gold values, or against the results of another job.
 
-A gold value is a row's known right answer. The rows come already paired with theirs, as `Questions` (`graded.py`).
+A gold value is a row's known right answer. The rows arrive already paired with their gold values, in batches called
+blocks, grouped by question (`Questions` in `graded.py`). A row is either a decision, which chooses among options, or a
+generated text. A review is a person's labelling of the least confident rows, so its rows are reported separately.
 
-The results are what `batchrun evaluate --json` prints. `evaluation_lines` puts them into words.
+The returned dicts are what `batchrun evaluate --json` prints. `evaluation_lines` formats them as text.
 """
 
 import json
@@ -22,8 +24,8 @@ from batchrun.quality.graded import Decisions, Question, Questions, without_revi
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.readings import READING_NAMES
 
-_NO_QUESTION = "\0"  # Stands for a null question id in joins, where a null matches nothing.
-_NO_GROUP = "(none)"  # The group of rows that have no value in the column of --by.
+_NO_QUESTION = "\0"  # Replaces a null question id in joins, because Arrow never matches null keys.
+_NO_GROUP = "(none)"  # The group name for rows that have no value in the column that --by names.
 
 _MAX_QUESTIONS_SHOWN = 30
 _MAX_LABELS_SHOWN = 12
@@ -31,7 +33,7 @@ _MAX_MISTAKES_SHOWN = 5
 _MAX_DIFFERENCES_SHOWN = 20
 _MAX_ANSWER_CHARACTERS = 60
 _MAX_GOLD_CHARACTERS = 40
-_MAIN_METRICS = {"decisions": "accuracy", "texts": "exact_match"}  # By the kind of row.
+_MAIN_METRICS = {"decisions": "accuracy", "texts": "exact_match"}  # The headline metric for each kind of row.
 # The other metrics' keys, with the words that are printed for them.
 _PERCENT_METRICS = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "accuracy by normalised score"}
 _DECIMAL_METRICS = {"calibration_error": "calibration error", "mean_absolute_error": "mean absolute error"}
@@ -42,6 +44,7 @@ def evaluate(questions: Questions) -> Metrics:
     all_rows = Question()
     for question in questions.values():
         all_rows.include(question)
+    # `read_as` is how gold values name options (by text, letter, ...). Report it only if all questions agree.
     readings = {question.read_as for question in questions.values()} - {None}
     all_rows.read_as = readings.pop() if len(readings) == 1 else None
 
@@ -78,10 +81,10 @@ def _metrics_by_kind(question: Question) -> Metrics:
 
 
 def with_groups(table: pa.Table, column: str) -> pa.Table:
-    """Add the column `group`, for `breakdown`. It holds each row's value in that column of the manifest, as text."""
+    """Add a `group` column for `breakdown`, which holds each row's value of the input column `column`, as text."""
     metadata = column_of(table, "metadata")
     request_ids = column_of(table, "id")
-    # Each distinct metadata is parsed once. Only grouping by id needs a look at every row.
+    # The input columns are stored as JSON in `metadata`. Parse each distinct string once, unless grouping by id.
     codes = [codes_of(metadata)]
     if column.lower() == "id":
         codes.append(codes_of(request_ids))
@@ -96,7 +99,7 @@ def with_groups(table: pa.Table, column: str) -> pa.Table:
 
 
 def _value_in(record: dict[str, Any], column: str) -> Any:
-    """Return a column's value, whatever the case of its name. A name like a.b may lead into a nested object."""
+    """Return a column's value, matching its name in any case. If no column is named "a.b", look up b inside a."""
     is_whole_name = column.lower() in map(str.lower, record)
     path = [column] if is_whole_name else column.split(".")
     value: Any = record
@@ -117,7 +120,7 @@ def _group_name(value: Any) -> str:
 
 
 def breakdown(questions: Questions, column: str) -> Metrics:
-    """Return, for each value of a column, the metrics of the rows that have it. The rows come from `with_groups`."""
+    """Return the metrics for each value of `column`. The rows must have the `group` column from `with_groups`."""
     groups: dict[str, Questions] = defaultdict(lambda: defaultdict(Question))
     for question_id, question in questions.items():
         for block in question.blocks:
@@ -189,7 +192,8 @@ def agreement(first: list[pa.Table], second: list[pa.Table]) -> Metrics:
 def compare(first: Questions, second: Questions) -> Metrics:
     """Return the difference between two outputs' accuracies, on the gold rows that both have.
 
-    Rows from a review are those that one output doubted, which favours the other. So they are a last resort.
+    A review labels the rows that one output was least confident about, which biases the comparison towards the other
+    output. So reviewed rows are used only if the two have no other rows in common.
     """
     common = _common_rows(_correctness_tables(without_review(first)), _correctness_tables(second))
     is_from_review = common is None
@@ -203,7 +207,7 @@ def compare(first: Questions, second: Questions) -> Metrics:
 
 
 def _correctness_tables(questions: Questions) -> list[pa.Table]:
-    """Return a table for each block, which says of every row whether it is correct."""
+    """Return one table of id, question id and `is_correct` for each block of rows."""
     tables = []
     for question in questions.values():
         for block in question.blocks:
@@ -227,7 +231,7 @@ def evaluation_lines(result: Metrics) -> Iterator[str]:
         yield from _agreement_lines(result["agreement"])
 
 
-def _shows_questions_apart(result: Metrics) -> bool:
+def _shows_each_question(result: Metrics) -> bool:
     """Return whether there are several questions, and few enough to print each."""
     return 1 < len(result["questions"]) <= _MAX_QUESTIONS_SHOWN
 
@@ -237,24 +241,24 @@ def _question_lines(result: Metrics) -> Iterator[str]:
     questions = result["questions"]
     if len(questions) != 1:
         yield _heading("All rows", result)
-        yield from _indented(_metric_lines(result, with_confusion=not _shows_questions_apart(result)))
+        yield from _indented(_metric_lines(result, with_confusion=not _shows_each_question(result)))
     if len(questions) > _MAX_QUESTIONS_SHOWN:
         yield f"--json has the figures of each of the {len(questions):,} questions."
         return
-    for question_id, of_question in questions.items():
-        yield _heading(f"Question {question_id}", of_question)
-        yield from _indented(_metric_lines(of_question, with_confusion=True))
+    for question_id, question_metrics in questions.items():
+        yield _heading(f"Question {question_id}", question_metrics)
+        yield from _indented(_metric_lines(question_metrics, with_confusion=True))
 
 
 def _group_lines(result: Metrics) -> Iterator[str]:
-    """Yield one line for each value of the column of --by, or for each value and question."""
-    for group_name, of_group in result.get("groups", {}).items():
+    """Yield one line for each --by group, or for each group and question."""
+    for group_name, group_metrics in result.get("groups", {}).items():
         title = f"{result['by']} {group_name}"
-        if _shows_questions_apart(result):
-            for question_id, of_question in of_group["questions"].items():
-                yield _in_one_line(f"{title}, question {question_id}", of_question)
+        if _shows_each_question(result):
+            for question_id, question_metrics in group_metrics["questions"].items():
+                yield _in_one_line(f"{title}, question {question_id}", question_metrics)
         else:
-            yield _in_one_line(title, of_group)
+            yield _in_one_line(title, group_metrics)
 
 
 def _in_one_line(title: str, result: Metrics) -> str:
@@ -301,7 +305,8 @@ def _heading(title: str, result: Metrics) -> str:
 
 
 def _metric_lines(result: Metrics, with_confusion: bool) -> Iterator[str]:
-    """Yield the metrics of the decisions and of the texts, and then what was not counted."""
+    """Yield the metrics of the decisions and of the texts, and then the numbers of rows that were left out."""
+    # "Sampled" rows are those that are not from a review. Only they give an unbiased estimate.
     sampled_by_kind = result.get("without_reviewed", result)
     reviewed_by_kind = result.get("reviewed", {})
     for kind, main_metric in _MAIN_METRICS.items():
@@ -319,17 +324,17 @@ def _metric_lines(result: Metrics, with_confusion: bool) -> Iterator[str]:
     yield from _not_counted_lines(result)
 
 
-def _listed_metrics(of_kind: Metrics, main_metric: str) -> str:
+def _listed_metrics(kind_metrics: Metrics, main_metric: str) -> str:
     """Return the metrics of decisions or of texts as one phrase, which starts with the main one and its interval."""
     main_name = main_metric.replace("_", " ")
-    main_value = _with_interval(of_kind[main_metric], of_kind["interval"])
+    main_value = _with_interval(kind_metrics[main_metric], kind_metrics["interval"])
     items = [f"{main_name} {main_value}"]
     for key, words in _PERCENT_METRICS.items():
-        if key in of_kind:
-            items.append(f"{words} {of_kind[key]:.1%}")
+        if key in kind_metrics:
+            items.append(f"{words} {kind_metrics[key]:.1%}")
     for key, words in _DECIMAL_METRICS.items():
-        if key in of_kind:
-            items.append(f"{words} {of_kind[key]:.3f}")
+        if key in kind_metrics:
+            items.append(f"{words} {kind_metrics[key]:.3f}")
     return ", ".join(items)
 
 

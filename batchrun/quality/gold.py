@@ -1,13 +1,18 @@
 """Finds each row's gold value in its metadata, and grades the rows by it.
 
-A gold value is a row's known right answer. It comes from a field of the manifest, from a --gold-file, or from a review:
-an export of the least confident rows, which a person has labelled. A reading is one way in which a value may name an
-option, such as by its text or by its position.
+A gold value is a row's known right answer. It comes from a field of the manifest (the job's input file, whose extra
+fields are stored with each result as JSON metadata), from a --gold-file, or from a review: an export of the least
+confident rows, which a person has labelled. A reading is one way to interpret a gold value as an option, such as by the
+option's text or by its position. A `GoldCell` holds the candidate gold values of one row.
 
 `Gold` is the entry point. It first collects the rows of the fields that could be gold (`gold_rows.py`). Only when it
 has seen all rows does it choose each question's gold field, and the reading of its values (`ties.py`).
 
-Rows come as tables. Python sees each distinct metadata of a table once, and each distinct pair of value and options.
+Two field names are internal. GOLD is where a task file's gold value is stored in the metadata, and REVIEWED is the
+field under which values from reviews and gold files are collected.
+
+Rows arrive as Arrow tables. For speed, Python code runs once for each distinct metadata string of a table, and once for
+each distinct pair of gold value and options, rather than once per row.
 """
 
 from collections import Counter, defaultdict
@@ -32,18 +37,21 @@ from batchrun.quality.gold_rows import REVIEWED, FieldRows, GoldCell, QuestionTa
 from batchrun.quality.gold_rows import STALE as STALE
 from batchrun.quality.graded import Question, Questions, count_of
 
-REVIEW_ID = "batchrun_id"  # The column by which a review's file names its rows.
-SOURCE_FILE = "the file"  # In a row of a gold file: that file's name.
+REVIEW_ID = "batchrun_id"  # The id column of a review file. A gold file that has this column is a review.
+SOURCE_FILE = "the file"  # The key under which each row of a gold file records the path of that file.
 _MAX_SEEN_FIELDS = 1000
 
 _decode_json = msgspec.json.Decoder().decode
 
 
-class _Spellings(NamedTuple):
-    """How one row's metadata spells the fields that matter. Names are compared in lower case and without padding."""
+class _MetadataKeys(NamedTuple):
+    """The keys of the gold-related fields, exactly as one row's metadata spells them.
 
-    candidates: dict[str, str]  # By the name of each field that could be gold, the likeliest first.
-    reviewed: str  # Of the column that a review fills in.
+    Field names are compared after `_normalized`, so the field "label" may have the key " Label".
+    """
+
+    candidates: dict[str, str]  # Maps the name of each field that could be gold to its key, the likeliest first.
+    reviewed: str  # The key of the column that a reviewer fills in.
 
 
 def reviewed_column(question_id: str | None) -> str:
@@ -53,7 +61,7 @@ def reviewed_column(question_id: str | None) -> str:
 
 
 class Gold:
-    """Where the gold values are, and how they are to be read: what --gold, --gold-as and --gold-file say."""
+    """Finds and interprets gold values, as configured by --gold, --gold-as and --gold-file."""
 
     def __init__(
         self,
@@ -63,12 +71,16 @@ class Gold:
         preferred: Sequence[str] = (),
         earlier_rules: bool = False,
     ) -> None:
-        """Each spec is FIELD or QUESTION=FIELD. `files` has further rows by id, whose values beat the manifest's.
+        """Store the settings.
 
-        A tie between readings goes to the first of `preferred` that is in it. With `earlier_rules`, values are read as
-        releases up to 0.3 read them.
+        Each of `specs` is a --gold argument, FIELD or QUESTION=FIELD, and `read_as` is the reading from --gold-as.
+        `files` holds the rows of the gold files by request id. Their values take precedence over the manifest's.
+
+        If several readings fit equally well, the one that comes first in `preferred` wins. With `earlier_rules`, values
+        are interpreted as in releases up to 0.3.
         """
-        self._named_fields: dict[str | None, str] = {}  # By question id. The field under None is every question's.
+        # The fields that --gold names, by question id. The entry under None is the default for all questions.
+        self._named_fields: dict[str | None, str] = {}
         for spec in specs:
             question_id, _, field_name = spec.rpartition("=")
             self._named_fields[question_id or None] = _normalized(field_name)
@@ -76,16 +88,20 @@ class Gold:
         self._file_ids = pa.array(list(self._file_rows), pa.string())
         self._preferred = preferred
         self._earlier_rules = earlier_rules
-        self._spellings = lru_cache(maxsize=4096)(self._find_spellings)
+        self._metadata_keys = lru_cache(maxsize=4096)(self._find_metadata_keys)
 
         self.read_as = read_as
         self.is_named = bool(self._named_fields or files)  # Whether the user has said where the gold values are.
-        self.seen_fields: dict[str, None] = {}  # An ordered set of the rows' fields, for messages.
-        self.unknown_ids = set(self._file_rows)  # The ids of the gold files that no row has had so far.
-        self.claimed_columns: Collection[str] = ()  # A task gives these to some question, so no other may guess them.
+        self.seen_fields: dict[str, None] = {}  # An ordered set of all field names in the metadata, for messages.
+        self.unknown_ids = set(self._file_rows)  # The ids in the gold files that have not matched any row yet.
+        # The columns that the task file declares as some question's gold. They are never guessed for another question.
+        self.claimed_columns: Collection[str] = ()
 
     def has_value(self, row: Row) -> bool:
-        """Return whether the row has a gold value. A column with a likely name counts only if it could be one."""
+        """Return whether the row has a gold value.
+
+        If the row has options, a field guessed from its name (like `label`) counts only if its value names one of them.
+        """
         cell = self._cell(row["question_id"], row["metadata"], row["id"])
         if cell.values.get(REVIEWED) is not None:
             return True
@@ -100,14 +116,15 @@ class Gold:
         return bool(self._cell(row["question_id"], row["metadata"], row["id"]).values)
 
     def values_of(self, question_id: str | None, fields: Row) -> Row:
-        """Return those of a record's fields that could be the question's gold and are not empty, likeliest first."""
+        """Return the non-empty fields of a record that could be the question's gold, the likeliest first."""
         by_name = {_normalized(name): value for name, value in fields.items()}
         return {name: by_name[name] for name in self._candidate_fields(question_id) if _is_filled(by_name.get(name))}
 
     def questions(self, tables: Iterable[pa.Table]) -> Questions:
         """Grade the rows of all the tables, and return them by question id, sorted.
 
-        Each question has one gold field: the likeliest that any of its rows has. A review's values beat that field's.
+        Each question gets one gold field: the likeliest candidate that any of its rows has. Values from reviews and
+        gold files take precedence over that field.
         """
         present_fields: dict[str | None, set[str]] = defaultdict(set)  # By question id.
         collected: dict[tuple[str | None, str], FieldRows] = {}  # By question id and field.
@@ -118,18 +135,18 @@ class Gold:
                 question_id = question_ids[rows[0]].as_py()
                 # A table of one question is not copied.
                 question_rows = table if len(rows) == len(table) else table.take(rows)
-                of_question = self._with_cells(question_id, question_rows)
-                for cell in of_question.cells:
+                question_table = self._with_cells(question_id, question_rows)
+                for cell in question_table.cells:
                     present_fields[question_id].update(cell.values)
-                num_answered[question_id] += int(has_value(of_question.table["status"], "ok").sum())
+                num_answered[question_id] += int(has_value(question_table.table["status"], "ok").sum())
                 likeliest_field = self._likeliest_field(question_id, present_fields[question_id])
-                self._collect(of_question, likeliest_field, collected)
+                self._collect(question_table, likeliest_field, collected)
 
         questions = self._read_chosen_fields(present_fields, collected)
         for question_id, question in questions.items():
             num_with_gold = count_of(question.blocks) + question.unmatched + question.seen
             if num_with_gold == num_answered[question_id]:
-                # Every row has a gold value, so how some came by theirs biases nothing.
+                # Every row has a gold value, so there is no selection bias: treat reviewed rows like the others.
                 question.decisions = [replace(block, is_from_review=False) for block in question.decisions]
                 question.texts = [replace(block, is_from_review=False) for block in question.texts]
         self._refuse_unused_flags(present_fields, questions)
@@ -138,16 +155,18 @@ class Gold:
     def _collect(
         self, rows: QuestionTable, likeliest_field: str, collected: dict[tuple[str | None, str], FieldRows]
     ) -> None:
-        """Add each row that has a gold value to `collected`: under REVIEWED if it has that, or else under the field."""
+        """Add each row that has a gold value to `collected`, under REVIEWED if reviewed and else `likeliest_field`."""
+        # These masks have one entry per distinct cell, not per row.
         is_reviewed = np.array([REVIEWED in cell.values for cell in rows.cells])
         has_field_value = np.array([cell.values.get(likeliest_field) is not None for cell in rows.cells])
-        # A review may also correct a value that the manifest has. That row was not picked for its low confidence.
-        was_picked = np.array([cell.is_from_review for cell in rows.cells]) & ~has_field_value
+        # A row counts as picked for its low confidence only if the review is its sole source of gold. If the manifest
+        # has a value too, the review merely corrects it.
+        is_review_only = np.array([cell.is_from_review for cell in rows.cells]) & ~has_field_value
 
         fields_and_masks = [(likeliest_field, has_field_value & ~is_reviewed), (REVIEWED, is_reviewed)]
         for field_name, is_in_field in fields_and_masks:
             for is_from_review in (False, True):
-                is_wanted_cell = is_in_field & (was_picked == is_from_review)
+                is_wanted_cell = is_in_field & (is_review_only == is_from_review)
                 if not is_wanted_cell.any():
                     continue
                 key = (rows.question_id, field_name)
@@ -158,9 +177,9 @@ class Gold:
     def _read_chosen_fields(
         self, present_fields: dict[str | None, set[str]], collected: dict[tuple[str | None, str], FieldRows]
     ) -> Questions:
-        """Read the values of each question's likeliest field, and its reviewed ones.
+        """Grade each question by the values of its likeliest field and by its reviewed values.
 
-        It takes the rows out of `collected`, so that a field's unread blocks are freed as soon as they have been read.
+        The entries are removed from `collected`, so that each field's ungraded rows are freed once it has been graded.
         """
         by_field: dict[str, dict[str | None, FieldRows]] = defaultdict(dict)
         for question_id, field_names in present_fields.items():
@@ -213,26 +232,27 @@ class Gold:
                 return name
         return ""
 
-    def _find_spellings(self, question_id: str | None, *metadata_keys: str) -> _Spellings:
-        """Find the fields that matter among a row's keys, and note all of them in `seen_fields`."""
+    def _find_metadata_keys(self, question_id: str | None, *metadata_keys: str) -> _MetadataKeys:
+        """Find the gold-related keys among a row's metadata keys, and record every key in `seen_fields`."""
         key_of_name = {_normalized(key): key for key in metadata_keys}
         if len(self.seen_fields) < _MAX_SEEN_FIELDS:
             self.seen_fields |= dict.fromkeys(key_of_name)
         candidates = {name: key_of_name[name] for name in self._candidate_fields(question_id) if name in key_of_name}
         reviewed_name = reviewed_column(question_id).lower()
-        return _Spellings(candidates, reviewed=key_of_name.get(reviewed_name, reviewed_name))
+        return _MetadataKeys(candidates, reviewed=key_of_name.get(reviewed_name, reviewed_name))
 
     def _with_cells(self, question_id: str | None, table: pa.Table) -> QuestionTable:
         """Find the distinct gold cells of one question's rows, and which of them each row has."""
         metadata = column_of(table, "metadata")
-        # An id matters only if a gold file has it. The others are nulls, so that rows with equal metadata are equal.
+        # A row's cell depends on its metadata, and on its id only if a gold file lists that id. Leave the other ids
+        # null, so that rows with equal metadata are handled together. A "source" is a distinct (metadata, id) pair.
         file_ids = pa.nulls(len(table), pa.string())
         if self._file_rows:
             request_ids = column_of(table, "id")
             file_ids = pc.if_else(pc.is_in(request_ids, self._file_ids), request_ids, file_ids)
         first_rows, source_of_row = distinct(codes_of(metadata), codes_of(file_ids))
 
-        # Metadata that differs only in other fields gives equal cells, which are kept once.
+        # Sources that differ only in fields unrelated to gold give equal cells, so deduplicate the cells too.
         cells: list[GoldCell] = []
         index_of_cell: dict[bytes, int] = {}
         cell_of_source = []
@@ -246,20 +266,20 @@ class Gold:
         return QuestionTable(question_id, table, cells, cell_of_row=np.array(cell_of_source)[source_of_row])
 
     def _cell(self, question_id: str | None, encoded_metadata: str, request_id: str | None) -> GoldCell:
-        """Return what one row's metadata, and the gold files, say of its gold value."""
+        """Collect one row's candidate gold values from its metadata and from the gold files."""
         metadata = _decode_json(encoded_metadata)
-        spellings = self._spellings(question_id, *metadata)
+        actual_keys = self._metadata_keys(question_id, *metadata)
         values = {}
-        for name, key in spellings.candidates.items():
+        for name, key in actual_keys.candidates.items():
             value = metadata[key]
             if _is_filled(value):
                 values[name] = value
-            elif name == GOLD:
+            elif name == GOLD:  # Keep a task's gold field even when empty, so that no other field is guessed.
                 values[name] = None
 
         reviewed_value, is_in_sample = self._value_in_files(question_id, request_id or "")
         if reviewed_value is None:
-            reviewed_value = metadata.get(spellings.reviewed)
+            reviewed_value = metadata.get(actual_keys.reviewed)
         is_reviewed = _is_filled(reviewed_value)
         if is_reviewed:
             values[REVIEWED] = reviewed_value
@@ -273,7 +293,8 @@ class Gold:
     def _value_in_files(self, question_id: str | None, request_id: str) -> tuple[Any, bool]:
         """Return the last value that the gold files give a row, or None, and whether the row is in a sample.
 
-        It is in a sample if a file that is not a review gave it a value. It was then not picked for its low confidence.
+        "In a sample" means that an ordinary gold file labels the row, so it was not picked for its low confidence as
+        the rows of a review are.
         """
         last_value = None
         is_in_sample = False
@@ -322,7 +343,7 @@ def _names_option(value: Any, row: Row, option_labels: list[str]) -> bool:
 
 
 def _refuse_contradiction(first: Any, second: Any, file_row: Row) -> None:
-    """Refuse two gold values of one file for one row, since the file's order would decide between them."""
+    """Raise if one file gives a row two different gold values, since the result would depend on the line order."""
     if str(first).strip().casefold() == str(second).strip().casefold():
         return
     request_id = file_row.get(REVIEW_ID, file_row.get("id"))

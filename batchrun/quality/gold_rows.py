@@ -1,10 +1,10 @@
 """Collects the rows that have a value in one gold field, table by table, and grades them when all have been seen.
 
-`gold.py` decides which field that is. Generations are judged at once. Decisions wait until the reading of their gold
-values has been chosen.
+`gold.py` decides which field that is. A gold value is a row's known right answer. A reading is one way to interpret it
+as an option, such as by the option's text or by its position. A reading "explains" a value if it maps it to an option.
 
-A gold value is a row's known right answer. A reading is one way in which it may name an option, such as by its text or
-by its position. A reading explains a value if the value names an option in it.
+Generated texts are graded immediately. Decisions (choices among options) are held as `Unread` blocks until all rows
+have been seen, because only then can the reading be chosen.
 """
 
 from collections.abc import Sequence
@@ -25,22 +25,23 @@ from batchrun.quality.graded import Decisions, Question, Questions, Texts
 from batchrun.quality.matching import match_of
 from batchrun.quality.unread import Case, Unread, resolved, unread_of
 
-STALE = "stale"  # The status of a row that answers what the manifest no longer asks.
+STALE = "stale"  # The status of a result whose request has since changed in the manifest (the input file).
 REVIEWED = "_reviewed"  # The field under which the values of reviews and of gold files are collected.
-# These two stand for another column in each question: a task's gold column, and a review's.
+# These are not input columns. For each question they stand for its own gold column in the task, or its review column.
 _INTERNAL_FIELDS = (GOLD, REVIEWED)
-# Columns that stay with the rows, if a table has them. The last is filled in with a generation's gold value, as JSON.
+# The columns that are copied into the graded blocks, if the table has them. `evaluation.py` adds "group", and
+# `labelled.py` adds "place" and "gold". "gold" is filled in here with a generation's gold value, as JSON.
 _KEPT_COLUMNS = ("id", "group", "place", "gold")
-_MAX_DISTINCT_VALUES = 1000
+_MAX_DISTINCT_VALUES = 1000  # Stop adding to `FieldRows.distinct_values` once it has this many entries.
 
 
 class GoldCell(NamedTuple):
-    """What a row's metadata says of its gold value."""
+    """The candidate gold values of one row, and what is needed to interpret them."""
 
-    values: Row  # By field. A task's gold field counts even where it is empty.
+    values: Row  # The non-empty values by field name. A task's gold field is included even when empty, as None.
     is_seen: bool  # The row is a few-shot example, or a linear probe was fitted on it.
     option_labels: list[str]  # The row's own names for its options.
-    is_from_review: bool  # A review gave it a value, and no other file of gold values did.
+    is_from_review: bool  # A review (labels for the least confident rows) gave it a value, and no other gold file did.
 
 
 class QuestionTable(NamedTuple):
@@ -48,7 +49,7 @@ class QuestionTable(NamedTuple):
 
     question_id: str | None
     table: pa.Table
-    cells: list[GoldCell]  # The distinct ones.
+    cells: list[GoldCell]  # The distinct cells of these rows.
     cell_of_row: np.ndarray  # Indices into `cells`.
 
     def kept_columns(self, rows: np.ndarray) -> pa.Table:
@@ -60,15 +61,16 @@ class QuestionTable(NamedTuple):
 class FieldRows:
     """The rows of one question that have a value in one field, which may turn out to be its gold field."""
 
-    name: str
+    name: str  # The name of the field.
     read_as: str | None  # The reading that the user has asked for.
-    earlier_rules: bool
-    question: Question = field(default_factory=Question)  # The judged generations, and the counts.
-    unread: list[Unread] = field(default_factory=list)  # The decisions.
-    distinct_values: set[str] = field(default_factory=set)  # Only some, if there are many.
+    earlier_rules: bool  # Whether to interpret values as releases up to 0.3 did.
+    question: Question = field(default_factory=Question)  # The graded generations, and counts of rows left out.
+    unread: list[Unread] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
+    distinct_values: set[str] = field(default_factory=set)  # Used to find questions that have the same gold values.
 
     @property
     def cases(self) -> list[ties.Cases]:
+        """For each block, its distinct pairs of gold value and options, interpreted in every reading."""
         return [block.cases for block in self.unread]
 
     def num_explained(self) -> int:
@@ -99,7 +101,7 @@ class FieldRows:
         if len(text_rows):
             self.question.texts.append(self._judge_texts(source, text_rows, is_from_review))
 
-        # Seen rows are never judged, but their values still show how the others are to be read.
+        # Seen rows (see `GoldCell.is_seen`) are never graded, but their values still help to choose the reading.
         decision_rows = np.flatnonzero(is_answered & is_decision)
         self._add_decisions(source, decision_rows, is_seen, is_from_review)
 
@@ -119,7 +121,7 @@ class FieldRows:
                 is_multi_label=bool(is_multi_label[rows[0]]),
                 is_from_review=is_from_review,
             )
-            self.unread.append(self._read_every_way(source, rows, block, is_counted=not is_seen[rows[0]]))
+            self.unread.append(self._try_all_readings(source, rows, block, is_counted=not is_seen[rows[0]]))
 
     def _judge_texts(self, source: QuestionTable, rows: np.ndarray, is_from_review: bool) -> Texts:
         """Compare these rows' generations with their gold values."""
@@ -142,7 +144,7 @@ class FieldRows:
             is_from_review=is_from_review,
         )
 
-    def _read_every_way(self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool) -> Unread:
+    def _try_all_readings(self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool) -> Unread:
         """Try every reading on each distinct pair of a gold cell and an option set among a block's rows."""
         cell_of_row = source.cell_of_row[rows]
         first_rows, case_of_row = distinct(cell_of_row, block.option_set_of_row)
@@ -155,14 +157,14 @@ class FieldRows:
         return unread_of(
             block,
             cases,
-            case_of_row=_narrowed(case_of_row),
+            case_of_row=_in_smallest_dtype(case_of_row),
             is_counted=is_counted,
             read_as=self.read_as,
             earlier_rules=self.earlier_rules,
         )
 
 
-def _narrowed(indices: np.ndarray) -> np.ndarray:
+def _in_smallest_dtype(indices: np.ndarray) -> np.ndarray:
     """Return indices in the smallest type that holds them. They are kept for every row, and most fit in a byte."""
     return indices.astype(np.min_scalar_type(int(indices.max())))
 
@@ -185,7 +187,7 @@ def _decisions_without_gold(
     normalized_scores = column_of(table, "normalized_scores")
     is_scored = lengths_of(normalized_scores)[rows] > 0
     if is_scored.any():
-        normalized_predictions = np.full(len(rows), -1, np.int16)
+        normalized_predictions = np.full(len(rows), -1, np.int16)  # -1 marks a row without normalised scores.
         normalized_predictions[is_scored] = matrix_of(normalized_scores, rows[is_scored], num_options).argmax(axis=1)
 
     expected_values = None
@@ -197,9 +199,9 @@ def _decisions_without_gold(
         question_id=source.question_id,
         rows=source.kept_columns(rows),
         option_sets=choices.take(first_rows),
-        option_set_of_row=_narrowed(option_set_of_row),
+        option_set_of_row=_in_smallest_dtype(option_set_of_row),
         probabilities=Probabilities(probabilities, is_multi_label),
-        gold=np.zeros((len(rows), 0)),
+        gold=np.zeros((len(rows), 0)),  # `resolved` fills this in once the reading is known.
         normalized_predictions=normalized_predictions,
         expected_values=expected_values,
         is_from_review=is_from_review,
@@ -215,15 +217,16 @@ def read_field(
 ) -> Questions:
     """Choose a reading for each question whose gold field has this name, and return the questions' graded rows.
 
-    `is_named` says whether the user has named gold fields. `read_as` and `preferred` are as for `choose_reading`.
+    `is_named` says whether the user has named gold fields. `read_as` and `preferred` go to `ties.choose_reading`.
     """
-    is_one_column = name not in _INTERNAL_FIELDS
-    is_guessed = is_one_column and not is_named
+    is_input_column = name not in _INTERNAL_FIELDS
+    is_guessed = is_input_column and not is_named
     if is_guessed:
-        by_question = _without_bystanders(by_question)
+        by_question = _without_unrelated_questions(by_question)
     explained = [rows for rows in by_question.values() if rows.num_explained()]
+    # Questions that share an input column probably share its reading, so their best readings can break a tie.
     sibling_readings: list[tuple[str, ...]] = []
-    if is_one_column:
+    if is_input_column:
         sibling_readings = list({tuple(ties.best_readings(rows.cases)) for rows in explained})
 
     questions: Questions = {}
@@ -236,15 +239,18 @@ def read_field(
             rows.cases, read_as=read_as, preferred=preferred, sibling_readings=sibling_readings, subject=subject
         )
         rows.question.include(resolved(rows.unread, reading))
-        if is_guessed and not explained:  # The column only has a likely name, and holds something else.
+        if is_guessed and not explained:
+            # The column was guessed from its name but holds something else, so do not report its values as errors.
             rows.question.unreadable = 0
     return questions
 
 
-def _without_bystanders(by_question: dict[str | None, FieldRows]) -> dict[str | None, FieldRows]:
-    """Leave out the questions that only see another's gold, as when several are asked of a table with one `label`.
+def _without_unrelated_questions(by_question: dict[str | None, FieldRows]) -> dict[str | None, FieldRows]:
+    """Drop the questions for which a guessed gold column really belongs to another question.
 
-    Such a question cannot explain all its values, and another question with the same values can.
+    For example, a table has one `label` column with sentiments, and is asked for both sentiment and topic. The topic
+    question is dropped: it cannot explain all the values, while another question (an "owner") with the same values can.
+    A text question counts as an owner of any values, so it only displaces questions that explain none of them.
     """
     owners = {question_id: rows for question_id, rows in by_question.items() if rows.is_fully_explained()}
     values_of_decisions = {frozenset(rows.distinct_values) for rows in owners.values() if rows.unread}
@@ -252,7 +258,7 @@ def _without_bystanders(by_question: dict[str | None, FieldRows]) -> dict[str | 
     kept = {}
     for question_id, rows in by_question.items():
         values = frozenset(rows.distinct_values)
-        is_bystander = values in values_of_decisions or (values in values_of_texts and not rows.num_explained())
-        if question_id in owners or not is_bystander:
+        belongs_to_another = values in values_of_decisions or (values in values_of_texts and not rows.num_explained())
+        if question_id in owners or not belongs_to_another:
             kept[question_id] = rows
     return kept

@@ -1,7 +1,8 @@
 """Holds the rows that have a gold value, in blocks of columns.
 
-A gold value is a row's known right answer. A decision is an answer that is chosen among options. It has one part, or
-for a multi-label question one for each label. A review is a person's labelling of the least confident rows.
+A gold value is a row's known right answer. A decision is an answer that is chosen among options. It consists of parts,
+each with one chosen option: a multi-label question has a yes/no part per label, and any other question has one part.
+A review is a person's labelling of the least confident rows.
 
 `gold.py` makes these blocks, and metrics, calibration and the report read them. A question's blocks are never joined,
 since that would copy them all.
@@ -25,14 +26,17 @@ class Decisions:
     """A block of decisions with one question id, one type and one number of options."""
 
     question_id: str | None
-    rows: pa.Table  # Their ids, and the other columns that the caller wants to stay with them.
+    rows: pa.Table  # The rows' ids, and any extra columns that the caller needs later, such as `group`.
     option_sets: pa.Array  # The distinct lists of choices.
     option_set_of_row: np.ndarray  # Indices into `option_sets`.
     probabilities: Probabilities
     gold: np.ndarray  # [rows, parts]: the correct options.
-    normalized_predictions: np.ndarray | None = None  # By normalised score, or -1 for a row without such scores.
-    expected_values: np.ndarray | None = None  # NaN for a row without one.
-    is_from_review: bool = False  # The rows have gold values because the model doubted them, so they are no sample.
+    # The option with the best length-normalised score, or -1 for a row without such scores.
+    normalized_predictions: np.ndarray | None = None
+    # For ordered options such as ratings, the probability-weighted mean. It is NaN for a row without one.
+    expected_values: np.ndarray | None = None
+    # Whether the rows were labelled because of their low confidence, which makes them a biased sample.
+    is_from_review: bool = False
 
     def __len__(self) -> int:
         return len(self.gold)
@@ -54,7 +58,7 @@ class Decisions:
         )
 
     def row(self, index: int) -> Row:
-        """Return as much of one stored row as the block holds."""
+        """Rebuild one result row from the block. Its `type` is None unless the question is multi-label."""
         return {
             "id": self.rows["id"][index].as_py(),
             "question_id": self.question_id,
@@ -73,9 +77,9 @@ class Texts:
     """A block of generations with one question id, already compared with their gold values."""
 
     question_id: str | None
-    rows: pa.Table
+    rows: pa.Table  # The rows' ids, and any extra columns that the caller needs later.
     is_correct: np.ndarray  # Whether each text matches exactly.
-    f1: np.ndarray
+    f1: np.ndarray  # The overlap of each text with its gold value, as an F1 score.
     is_from_review: bool = False
 
     def __len__(self) -> int:
@@ -90,18 +94,19 @@ class Question:
     """The rows of one question id that have a gold value: blocks of those that are judged, and counts of the rest."""
 
     fields: set[str] = field(default_factory=set)  # The names of the fields that the gold values came from.
-    read_as: str | None = None  # One of `readings.READINGS`.
+    read_as: str | None = None  # How gold values name options, such as "text" or "letter" (`readings.READINGS`).
     decisions: list[Decisions] = field(default_factory=list)
     texts: list[Texts] = field(default_factory=list)
-    unmatched: int = 0  # Gold values that name no option.
-    unreadable: int = 0  # Those of them that do not just stand for a missing value. Leaving them out biases a metric.
-    unmatched_examples: list[str] = field(default_factory=list)
-    errors: int = 0
-    stale: int = 0  # Answers to what the manifest no longer asks.
-    seen: int = 0  # Rows that served as few-shot examples, or that a linear probe was fitted on.
+    unmatched: int = 0  # The number of rows whose gold value names no option.
+    # The number of unmatched rows whose value is not a placeholder like "n/a". Leaving such rows out biases a metric.
+    unreadable: int = 0
+    unmatched_examples: list[str] = field(default_factory=list)  # A few of the unmatched values, for messages.
+    errors: int = 0  # The number of rows that failed with an error.
+    stale: int = 0  # The number of rows whose request has changed in the input since it was answered.
+    seen: int = 0  # The number of rows that served as few-shot examples, or that a linear probe was fitted on.
 
     def include(self, other: "Question") -> None:
-        """Add another's blocks and counts to this one's."""
+        """Add the blocks and counts of `other` to this question, in place."""
         self.fields = self.fields | other.fields
         self.read_as = other.read_as or self.read_as
         self.decisions += other.decisions
@@ -129,7 +134,7 @@ Questions = dict[str | None, Question]  # By question id.
 
 
 class Outcomes(NamedTuple):
-    """How sure the model was of each of some decisions, and whether it was correct."""
+    """The model's confidence in each decision, and whether the decision was correct."""
 
     confidences: np.ndarray
     is_correct: np.ndarray
@@ -139,7 +144,7 @@ class Outcomes(NamedTuple):
 
 
 def without_review(questions: Questions) -> Questions:
-    """Return the questions without the rows that a review chose, since those are no fair sample of all rows."""
+    """Return the questions without the rows that a review chose, since those are a biased sample."""
     return {question_id: question.part(is_from_review=False) for question_id, question in questions.items()}
 
 

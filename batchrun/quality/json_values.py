@@ -1,4 +1,4 @@
-"""Compares a reply that is JSON with a gold object or array, value by value, for `matching.py`."""
+"""Compares a model's JSON reply with the gold (known correct) object or array, leaf by leaf, for `matching.py`."""
 
 import re
 import unicodedata
@@ -10,8 +10,9 @@ from batchrun.core.values import parsed_list
 _JsonPath = tuple[str | int, ...]  # The keys and indices that lead to a value.
 
 _CODE_FENCE = re.compile(r"```[a-zA-Z]*\s*(?P<content>.*?)```", re.DOTALL)
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(?P<fraction>\.[0-9]+)?")  # Not 007, which may be a code.
-_ABSENT = object()
+# A number without leading zeros, since "007" may be a code rather than 7. The length limit keeps `int` from failing.
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(?P<fraction>\.[0-9]+)?")
+_ABSENT = object()  # Stands for a path that the reply lacks. None would not do, since a leaf can be null.
 
 
 class Match(NamedTuple):
@@ -22,7 +23,7 @@ class Match(NamedTuple):
 
 
 def structure_of(value: Any) -> dict[Any, Any] | list[Any] | None:
-    """Return the object or array that a value is, or that its text holds, also inside a code fence."""
+    """Return the value as a dict or list, or None. A string is parsed, from inside its code fence if it has one."""
     if isinstance(value, str):
         fence = _CODE_FENCE.search(value)
         value = parsed_list(fence["content"] if fence else value)
@@ -30,7 +31,7 @@ def structure_of(value: Any) -> dict[Any, Any] | list[Any] | None:
 
 
 def match_of_values(reply: Any, gold: Any) -> Match:
-    """Return whether all values are equal, and the F1 over the values by their paths."""
+    """Return whether all leaves match, and their F1 score. Two leaves match if their paths and values are equal."""
     reply_leaves = dict(_leaves(reply, path=()))
     gold_leaves = dict(_leaves(gold, path=()))
     num_equal = sum(_is_equal(reply_leaves.get(path, _ABSENT), value) for path, value in gold_leaves.items())
@@ -42,7 +43,7 @@ def match_of_values(reply: Any, gold: Any) -> Match:
 def _leaves(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, Any]]:
     """Yield each plain value and each empty container inside a value, with its path.
 
-    A null member is an absent one, since Parquet gives each object in a column the keys of all the others.
+    Null members of an object are skipped, since Parquet gives each object in a column the keys of all the others.
     """
     if isinstance(value, dict):
         members = {str(key): member for key, member in value.items() if member is not None}
@@ -60,9 +61,9 @@ def _leaves(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, Any]]:
 
 
 def _is_equal(reply: Any, gold: Any) -> bool:
-    """Compare two leaves. Gold that was put together from a CSV file's cells is all text, which may be a number."""
+    """Compare two leaves. Gold built from CSV cells has only strings, so the gold "3" also equals the number 3."""
     if not isinstance(gold, str):
-        if isinstance(reply, bool) != isinstance(gold, bool):  # Python takes True for 1.
+        if isinstance(reply, bool) != isinstance(gold, bool):  # In Python, True == 1.
             return False
         return reply == gold
     if isinstance(reply, str | bool):
@@ -75,5 +76,5 @@ def _is_equal(reply: Any, gold: Any) -> bool:
 
 
 def _folded(text: str) -> str:
-    """Return a text without differences of case, spacing or Unicode composition."""
+    """Normalise a text's case, spacing and Unicode composition, for comparison."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -1,4 +1,7 @@
-"""Pairs requests that have not been answered with their gold values, for few-shot examples and for tuning."""
+"""Pairs unanswered requests with their gold values (known right answers), for few-shot examples and for tuning.
+
+A request is either a decision, which chooses among options, or a generation of text.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,14 +15,14 @@ from batchrun.io.schema import SCHEMA, Row
 from batchrun.quality.gold import Gold
 from batchrun.quality.graded import Question
 
-# `Gold` reads tables of results. So the requests are given to it as one, in which the answers' columns are null.
+# `Gold` reads tables of results. So the requests are put into such a table, with the answer columns left null.
 _REQUEST_COLUMNS = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
 _ANSWER_COLUMNS = ("text", "probabilities", "normalized_scores", "expected_value")
 _SCHEMA = pa.schema(
     [
         *(SCHEMA.field(name) for name in (*_REQUEST_COLUMNS, *_ANSWER_COLUMNS)),
         ("place", pa.int64()),  # The request's index among those that have a gold field.
-        ("gold", pa.null()),
+        ("gold", pa.null()),  # `Gold` fills this in with each generation's gold value, as JSON.
     ]
 )
 
@@ -28,7 +31,9 @@ class Graded(NamedTuple):
     """A request's row, and its gold value."""
 
     row: Row
-    gold: Any  # For a decision, the right option of each part. For a generation, the value as it was given.
+    # For a generation, this is the value as it was given. For a decision, it is an array with the index of the correct
+    # option or, if the question is multi-label, with 0 (yes) or 1 (no) for each label.
+    gold: Any
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -41,7 +46,7 @@ class Labelled:
 
     decisions: tuple[Graded, ...] = ()
     texts: tuple[Graded, ...] = ()
-    question: Question = field(default_factory=Question)  # It counts the rows that cannot be used.
+    question: Question = field(default_factory=Question)  # Holds the counts of unusable rows, such as `unmatched`.
 
 
 def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
@@ -55,6 +60,7 @@ def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
 
 
 def _labelled_of(question: Question, rows: list[Row]) -> Labelled:
+    """Pair each of a question's gold values with its request, which the `place` column locates in `rows`."""
     gold_options: dict[int, np.ndarray] = {}
     for decisions in question.decisions:
         indices = decisions.rows["place"].to_pylist()

@@ -1,6 +1,6 @@
 """Parses the forms in which a gold value lists several options: as tools export them, and as people type them.
 
-`readings.py` then says which option each item names.
+A gold value is a row's known right answer. `readings.py` then decides which option each item names.
 """
 
 import re
@@ -9,12 +9,12 @@ from typing import Any
 
 from batchrun.core.values import parsed_list
 
-# The groups make `split` keep the separators.
+# The capturing groups make `split` keep the separators.
 _SEPARATOR = re.compile(r"([;,|\n])")
 _SEPARATOR_BUT_COMMA = re.compile(r"([;|\n])")
 _BRACKETED = re.compile(r"\s*[\[{(](?P<content>.*)[\]})]\s*", re.DOTALL)
 _FLAG_OF_SPELLING = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_MAX_SPLITS_KEPT = 2  # A second one already shows that a text is ambiguous.
+_MAX_SPLITS_KEPT = 2  # Two different ways to split a text already prove that it is ambiguous.
 
 _ReadText = Callable[[str], int | None]  # Returns the option that a text names, if any.
 
@@ -22,7 +22,7 @@ _ReadText = Callable[[str], int | None]  # Returns the option that a text names,
 def items_of(value: Any) -> list[Any] | None:
     """Return the items of a list, of an object that wraps one, or of an object with a flag for each option.
 
-    Label Studio writes {"choices": [...]}, and BIG-bench {"Tin": 1, "Wood": 0}. A plain value gives None.
+    Label Studio writes {"choices": [...]}, and BIG-bench {"Tin": 1, "Wood": 0}. Return None for a plain value.
     """
     value = parsed_list(value)
     if isinstance(value, dict):
@@ -33,11 +33,12 @@ def items_of(value: Any) -> list[Any] | None:
 
 
 def _items_of_object(value: dict[Any, Any]) -> list[Any] | None:
+    """Return the items that an object wraps, or the keys that it flags as true, or None if it does neither."""
     members = {key: member for key, member in value.items() if member is not None}
     if "choices" in members:
         return _flattened([members["choices"]])
     member_values = list(members.values())
-    if len(member_values) == 1 and not isinstance(member_values[0], bool):  # It only wraps the answer.
+    if len(member_values) == 1 and not isinstance(member_values[0], bool):  # A wrapper like {"answer": [...]}.
         return _flattened(member_values)
     flags = flags_of(member_values)
     if flags is None:
@@ -72,13 +73,14 @@ def flags_of(value: Any) -> list[bool] | None:
 
 
 def split_into_options(text: str, read: _ReadText, choices: list[str]) -> set[int] | None:
-    """Return the options that a text lists, unless it splits into them in no way, or in more than one.
+    """Return the options that a text lists, or None unless there is exactly one way to split it into options.
 
-    An option may itself hold a separator, like "Bus, tram or metro" among a form's ticked boxes.
+    A plain `split` is not enough, because an option may itself contain a separator, like "Bus, tram or metro". A piece
+    is the text between two separators, so that option spans two pieces.
     """
     max_pieces = 1 + max(len(_SEPARATOR.findall(option)) for option in choices)
     splits: set[frozenset[int]] = set()
-    if _SEPARATOR_BUT_COMMA.search(text):  # Whoever parts options with semicolons does not also use commas.
+    if _SEPARATOR_BUT_COMMA.search(text):  # If there are other separators, first assume that commas are just text.
         splits = _splits(_SEPARATOR_BUT_COMMA.split(text), read, max_pieces)
     if not splits:
         splits = _splits(_SEPARATOR.split(text), read, max_pieces)
@@ -90,9 +92,10 @@ def split_into_options(text: str, read: _ReadText, choices: list[str]) -> set[in
 
 
 def _splits(pieces_and_separators: list[str], read: _ReadText, max_pieces: int) -> set[frozenset[int]]:
-    """Return up to two sets of options that a text's pieces can make, where one option spans at most `max_pieces`.
+    """Return up to two different sets of options that the text can be split into, by dynamic programming.
 
-    The list has pieces at its even indices, and between them their separators.
+    `pieces_and_separators` alternates between the two, as in ["Bus", ",", " tram"]. One option spans at most
+    `max_pieces` pieces.
     """
     pieces = pieces_and_separators[::2]
     splits_of_prefix: list[set[frozenset[int]]] = [{frozenset()}]  # Item n has the splits of the first n pieces.

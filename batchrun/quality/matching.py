@@ -1,4 +1,4 @@
-"""Judges a generated text against its gold value: as JSON, as a formula, or as words."""
+"""Compares a generated text with its gold value (the known right answer): as JSON, as a formula, or as words."""
 
 import re
 import unicodedata
@@ -14,7 +14,8 @@ from batchrun.quality.readings import acceptable_texts
 from batchrun.quality.words import words
 
 _NO_MATCH = Match(is_exact=False, f1=0.0)
-# A reply's words, where it says that the question has no answer: an opening, the phrase itself, and an ending.
+# Matches a reply that says there is no answer, after `words` has normalised it. It has an optional opening ("it is"),
+# the phrase itself ("not stated", which may also be empty), and an optional ending ("in text").
 _ABSTENTION = re.compile(
     r"(?:(?:it|this|there|question|answer|text|document|passage|context|is|i) )*"
     r"(?:|unanswerable|unknown|none|null|nil|na|impossible|no ?answer|(?:do not|dont) know"
@@ -23,10 +24,10 @@ _ABSTENTION = re.compile(
     r"|(?:no|not enough|insufficient) information)"
     r"(?: (?:in|from) (?:text|document|passage|context))?"
 )
-_SPAN_KEYS = {"text", "answer_start", "answer_end"}  # Of an answer as SQuAD has it.
-_SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")  # The raised minus and digits.
+_SPAN_KEYS = {"text", "answer_start", "answer_end"}  # The keys of an answer object in SQuAD's format.
+_SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")  # The superscript minus and digits.
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")  # A fraction in one character, such as a half.
-# The minus sign, two dashes, the fraction slash and the curly apostrophe.
+# Maps the Unicode minus sign, hyphen, en dash, fraction slash and curly apostrophe to ASCII.
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u2010": "-", "\u2013": "-", "\u2044": "/", "\u2019": "'"})
 _GSM8K_MARKER = re.compile(r"####(?=\s*[-$]*\d)")  # Four hashes before a number.
 _BOX_OPENING = "\\boxed{"
@@ -34,7 +35,7 @@ _BOX_OPENING = "\\boxed{"
 
 @lru_cache(maxsize=4096)
 def match_of(text: str, encoded_gold: bytes) -> Match:
-    """Return the reply's best match with a gold value, which comes as JSON so that it can be cached."""
+    """Return the reply's best match with a gold value, which is passed as JSON so that the cache can hash it."""
     gold = msgspec.json.decode(encoded_gold)
     acceptable = acceptable_texts(gold)
     reply = structure_of(text)
@@ -43,8 +44,9 @@ def match_of(text: str, encoded_gold: bytes) -> Match:
         return _best(matches) if matches else _match_of_text(text, gold, acceptable)
 
     gold_structure = structure_of(gold)
+    # An object with "text" (SQuAD) or "aliases" (TriviaQA) only describes a plain answer. Any other must be matched.
     if isinstance(gold_structure, dict) and "text" not in gold_structure and "aliases" not in gold_structure:
-        # The object may stand inside a sentence. One that was cut short is no object, and is wrong.
+        # Look for the object inside the reply's prose. A truncated object does not parse, and counts as wrong.
         text_in_braces = text[text.find("{") : text.rfind("}") + 1]
         reply = structure_of(text_in_braces)
         return _NO_MATCH if reply is None else match_of_values(reply, gold_structure)
@@ -52,7 +54,7 @@ def match_of(text: str, encoded_gold: bytes) -> Match:
 
 
 def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptable: list[str]) -> list[Match]:
-    """Compare a JSON reply with each thing that the gold value may stand for. There may be none to compare with."""
+    """Compare a JSON reply with each interpretation of the gold value. Return [] if none is comparable with it."""
     gold_structure = structure_of(gold)
     candidates = [gold_structure] + [structure_of(text) for text in acceptable]
     if isinstance(gold_structure, list):  # Its items may be several right answers.
@@ -60,7 +62,7 @@ def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptab
     matches = [match_of_values(reply, candidate) for candidate in candidates if type(candidate) is type(reply)]
 
     # A schema may wrap a plain answer, as in {"answer": "Paris"}.
-    if isinstance(reply, dict) and (len(reply) == 1 or "answer" in reply) and not _wants_object(gold_structure):
+    if isinstance(reply, dict) and (len(reply) == 1 or "answer" in reply) and not _gold_is_real_object(gold_structure):
         answer = reply.get("answer", next(iter(reply.values())))
         if not isinstance(answer, str):
             answer = msgspec.json.Encoder(enc_hook=str).encode(answer).decode()
@@ -68,8 +70,8 @@ def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptab
     return matches
 
 
-def _wants_object(gold_structure: Any) -> bool:
-    """Return whether the gold value is itself an object, and not a dataset's way to give a plain answer."""
+def _gold_is_real_object(gold_structure: Any) -> bool:
+    """Return whether the gold value is itself an object, rather than a SQuAD or TriviaQA wrapper of a text."""
     if not isinstance(gold_structure, dict):
         return False
     describes_plain_answer = gold_structure.keys() <= _SPAN_KEYS or "aliases" in gold_structure
@@ -92,14 +94,14 @@ def _match_of_tokens(answer: str, gold_answer: str) -> Match:
     tokenize = formula_tokens if are_formulas(answer, gold_answer) else words
     tokens = tokenize(answer)
     gold_tokens = tokenize(gold_answer)
-    if not gold_tokens:  # It is all punctuation, which must then count.
+    if not gold_tokens:  # The gold answer is all punctuation, which the tokeniser drops, so compare the raw text.
         tokens = answer.split()
         gold_tokens = gold_answer.split()
     return Match(is_exact=tokens == gold_tokens, f1=_token_f1(tokens, gold_tokens))
 
 
 def _has_no_answer(gold: Any) -> bool:
-    """Return True for the empty list of answers that SQuAD 2.0 gives a question which its passage does not answer."""
+    """Return whether the gold value is an empty list of answers, which is how SQuAD 2.0 marks "unanswerable"."""
     answers = structure_of(gold)
     if isinstance(answers, dict):
         answers = answers.get("text")
@@ -107,16 +109,20 @@ def _has_no_answer(gold: Any) -> bool:
 
 
 def _final_answer(text: str) -> str:
-    """Return what follows GSM8K's #### or stands in MATH's \\boxed{}, or else all, with plain signs."""
+    """Return what follows GSM8K's #### or is inside MATH's \\boxed{}, or else the whole text.
+
+    Unicode variants of digits and symbols are replaced by their plain forms.
+    """
     if not text.isascii():
-        text = _SUPERSCRIPTS.sub(r"^\g<0>", text)  # Or 2 cubed would become 23.
+        # NFKC turns these into ordinary digits, so separate them from the number before: 2 cubed must be 2^3, not 23.
+        text = _SUPERSCRIPTS.sub(r"^\g<0>", text)
         text = _VULGAR_FRACTION.sub(r" \g<0>", text)
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SIGNS)
     text = _GSM8K_MARKER.split(text)[-1]
     if _BOX_OPENING not in text:
         return text
     _, _, after_opening = text.rpartition(_BOX_OPENING)
-    depth = 1
+    depth = 1  # Find the brace that closes the box. Its content may have braces of its own.
     for brace in re.finditer("[{}]", after_opening):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:

@@ -1,6 +1,7 @@
 """Computes the metrics of an evaluation, such as accuracy, F1 and calibration error, from blocks of graded rows.
 
-A graded row has a gold value, which is its known right answer. `graded.py` defines the blocks.
+A graded row has a gold value, which is its known right answer. A block (`graded.py`) is a batch of such rows:
+either decisions, which choose among options, or generated texts.
 """
 
 import math
@@ -16,11 +17,12 @@ from batchrun.quality import decisions
 from batchrun.quality.graded import Decisions, Outcomes, Texts, count_of, outcomes_of
 
 _NUM_BINS = 10
-_ROWS_AT_ONCE = 1 << 18  # Where a temporary array for all rows would take too much memory.
+_ROWS_AT_ONCE = 1 << 18  # The chunk size in `reliability`, which limits the memory of its temporary arrays.
 _Z = 1.959964  # The normal quantile of a two-sided 95% interval.
 
-Metrics = dict[str, Any]  # As `batchrun evaluate --json` prints them.
-_LabelPairs = Counter[tuple[tuple[str, ...], tuple[str, ...]]]  # Rows, by their gold and their predicted labels.
+Metrics = dict[str, Any]  # Metrics by name, in the form that `batchrun evaluate --json` prints.
+# The number of rows for each pair of (gold labels, predicted labels).
+_LabelPairs = Counter[tuple[tuple[str, ...], tuple[str, ...]]]
 
 
 class ReliabilityBin(NamedTuple):
@@ -76,9 +78,10 @@ def calibration_error(outcomes: Outcomes) -> float:
 
 
 def coverage_curve(outcomes: Outcomes, max_points: int, from_top: bool) -> list[CoveragePoint]:
-    """Return about `max_points` points, whose thresholds are evenly spaced among the confidences that occur.
+    """Return the number and the accuracy of the rows that reach each of up to about `max_points` confidence thresholds.
 
-    With `from_top` they run from the highest confidence down, and end at the lowest. Else they run from the lowest up.
+    The thresholds are every n-th of the distinct confidences. With `from_top` they descend from the highest, and always
+    end with the lowest. Otherwise they ascend from the lowest.
     """
     all_sorted = np.sort(outcomes.confidences)
     correct_sorted = np.sort(outcomes.confidences[outcomes.is_correct])
@@ -99,7 +102,7 @@ def coverage_curve(outcomes: Outcomes, max_points: int, from_top: bool) -> list[
 
 
 def decision_metrics(blocks: list[Decisions]) -> Metrics:
-    """Return the metrics of decisions. One that does not apply to every row is left out."""
+    """Return the metrics of decisions. A metric that does not apply to every row is left out."""
     outcomes = outcomes_of(blocks)
     num_rows = len(outcomes.is_correct)
     num_correct = int(outcomes.is_correct.sum())
@@ -122,6 +125,7 @@ def decision_metrics(blocks: list[Decisions]) -> Metrics:
 
 
 def _has_normalized_predictions(block: Decisions) -> bool:
+    """Return whether every row has a prediction by length-normalised score. A row without one holds -1."""
     return block.normalized_predictions is not None and block.normalized_predictions.min() >= 0
 
 
@@ -137,7 +141,7 @@ def _total_absolute_error(block: Decisions) -> float:
 
 
 def _confusion_matrix(label_pairs: _LabelPairs) -> dict[str, dict[str, int]]:
-    """Return the numbers of rows, by gold label and then by predicted label. Each row must have one of each."""
+    """Return the row counts by gold label and then by predicted label. The rows must not be multi-label."""
     confusion: dict[str, dict[str, int]] = {}
     for (gold_labels, predicted_labels), num_rows in sorted(label_pairs.items()):
         confusion.setdefault(gold_labels[0], {})[predicted_labels[0]] = num_rows
@@ -152,7 +156,7 @@ def _count_label_pairs(blocks: list[Decisions]) -> _LabelPairs:
     options_are_classes = _options_are_classes(blocks)
     label_pairs = _LabelPairs()
     for block in blocks:
-        row = block.row(0)  # `decisions.labels` needs a row. This one serves for all, with its choices replaced.
+        row = block.row(0)  # `decisions.labels` needs a row, so reuse this one and replace its choices below.
         if options_are_classes:
             option_sets = block.option_sets.to_pylist()
             option_set_of_row = block.option_set_of_row
@@ -170,7 +174,10 @@ def _count_label_pairs(blocks: list[Decisions]) -> _LabelPairs:
 
 
 def _options_are_classes(blocks: list[Decisions]) -> bool:
-    """Return whether there is one set of options, or at most one for every two rows."""
+    """Return whether rows share their options, as in classification, rather than each having its own, as in an exam.
+
+    They do if there is only one set of options, or if there are at least two rows per set on average.
+    """
     hashes = []  # An array for each block, since a Python set of millions would take too much memory.
     for block in blocks:
         used_sets = block.option_sets.take(np.unique(block.option_set_of_row)).to_pylist()
@@ -186,7 +193,7 @@ def _position_names(num_options: int) -> list[str]:
 
 
 def _answer_codes(options: np.ndarray) -> np.ndarray:
-    """Return a number for each row of a [rows, parts] array, which is equal for equal rows."""
+    """Return an integer code for each row of a 2-D array of option indices. Equal rows get equal codes."""
     if options.shape[1] == 1:
         return options[:, 0]
     _, codes = np.unique(options, axis=0, return_inverse=True)
@@ -195,14 +202,14 @@ def _answer_codes(options: np.ndarray) -> np.ndarray:
 
 def _macro_f1(label_pairs: _LabelPairs) -> float:
     """Return the mean F1 of the labels that are gold or predicted at least once."""
-    mentions = Counter[str]()
+    mentions = Counter[str]()  # Times gold plus times predicted, which is 2 TP + FP + FN: the denominator of F1.
     true_positives = Counter[str]()
     for (gold_labels, predicted_labels), num_rows in label_pairs.items():
         for label in gold_labels + predicted_labels:
             mentions[label] += num_rows
         for label in set(gold_labels) & set(predicted_labels):
             true_positives[label] += num_rows
-    if not mentions:
+    if not mentions:  # No label is gold or predicted in any multi-label row, so every row is correct.
         return 1.0
     return fmean(2 * true_positives[label] / num_mentions for label, num_mentions in mentions.items())
 
@@ -222,7 +229,8 @@ def text_metrics(blocks: list[Texts]) -> Metrics:
 def paired_difference(first: np.ndarray, second: np.ndarray) -> Metrics:
     """Compare two outputs' accuracies, given whether each is correct on the same rows.
 
-    The interval of the difference is that of Agresti and Min.
+    The difference has Agresti and Min's 95% interval. That is the Wald interval after adding 0.5 to each cell of the
+    2x2 table of right and wrong, which explains the `+ 2` and `+ 1` below.
     """
     num_rows = len(first)
     only_first = int((first & ~second).sum())
@@ -243,12 +251,12 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> Metrics:
 
 
 def _mcnemar_p_value(only_first: int, only_second: int) -> float:
-    """Return McNemar's exact p-value: the chance that fair coins split the differing rows at least so unevenly."""
+    """Return McNemar's exact p-value: the chance that coin flips split the differing rows at least this unevenly."""
     num_differing = only_first + only_second
 
     def chance_of_split(num_heads: int) -> float:
-        log_orderings = math.lgamma(num_heads + 1) + math.lgamma(num_differing - num_heads + 1)
-        log_binomial = math.lgamma(num_differing + 1) - log_orderings
+        log_factorials = math.lgamma(num_heads + 1) + math.lgamma(num_differing - num_heads + 1)
+        log_binomial = math.lgamma(num_differing + 1) - log_factorials
         return math.exp(log_binomial - num_differing * math.log(2))
 
     tail = sum(chance_of_split(num_heads) for num_heads in range(min(only_first, only_second) + 1))

@@ -1,8 +1,9 @@
 """Applies the batch prior: each option's probability is divided by its mean over all of a question's rows.
 
-This takes out a model's general leaning towards some options. It needs no gold values.
+This removes a model's overall bias towards some options. It needs no labelled data.
 
-A question has one part, in which one option is chosen. A multi-label question has a part for each label instead.
+Probabilities are handled as [rows, parts, options]. A multi-label question has one yes/no part for each label, and any
+other question has a single part.
 """
 
 import math
@@ -16,13 +17,13 @@ import pyarrow as pa
 from batchrun.core.columns import codes_of, column_of, grouped
 from batchrun.quality.decisions import probabilities_in, with_probabilities
 
-# Probabilities are summed in fixed point, with this many digits of this many bits after the point.
+# Probabilities are summed in fixed point, with 8 base-2**32 digits (256 bits) after the point.
 _NUM_DIGITS = 8
 _DIGIT_BITS = 32
 
 
 class _Group(NamedTuple):
-    """The rows that share a prior. Rows with options of their own share it by the options' positions."""
+    """The key of the rows that share a prior. The prior is per option position, even if the options' texts differ."""
 
     question_id: str | None
     num_parts: int
@@ -39,17 +40,17 @@ class Priors:
             for rows, probabilities in probabilities_in(table):
                 parts = probabilities.parts()
                 for group, positions in _groups(table, rows, parts):
-                    # A sum starts at its smallest unit, so that no mean is zero.
+                    # Start each sum at 1 (2**-256 in fixed point), so that `applied` never divides by zero.
                     sums[group] = sums.get(group, 1) + _fixed_point_sums(parts[positions])
                     row_counts[group] += len(positions)
 
         self.question_ids = {group.question_id for group in sums}
-        self.num_left = 0  # The rows that get no prior.
+        self.num_left = 0  # The number of rows that get no prior, because their group is too small.
         self._means: dict[_Group, np.ndarray] = {}  # Each is [parts, options].
         for group, num_rows in row_counts.items():
             if num_rows >= group.num_options:
                 self._means[group] = _means_of(sums[group], num_rows)
-            else:  # With fewer rows than options, a prior would only push the rows' answers apart.
+            else:  # With fewer rows than options, a prior would only force the rows towards different answers.
                 self.num_left += num_rows
 
     def applied(self, table: pa.Table) -> pa.Table:
@@ -78,10 +79,14 @@ def _groups(table: pa.Table, rows: np.ndarray, parts: np.ndarray) -> Iterator[tu
 
 
 def _fixed_point_sums(parts: np.ndarray) -> np.ndarray:
-    """Sum [rows, parts, options] over the rows, as Python integers, so that row order cannot change the last bits."""
+    """Sum [rows, parts, options] over the rows, in fixed point, and return Python integers.
+
+    Unlike floating-point addition, integer addition gives the same bits in any row order.
+    """
     sums = np.zeros(parts.shape[1:], object)
     remainders = parts
     for _ in range(_NUM_DIGITS):
+        # Shift the next digit in front of the point, and split it from the remaining fraction.
         remainders, digits = np.modf(np.ldexp(remainders, _DIGIT_BITS))
         digit_sums = digits.astype(np.int64).sum(axis=0)
         sums = (sums << _DIGIT_BITS) + digit_sums.astype(object)

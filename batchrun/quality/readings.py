@@ -1,7 +1,8 @@
-"""Says what one gold value may mean: the option that it names, or the texts that it accepts.
+"""Interprets one gold value: the option that it names, or the texts that it accepts.
 
-A gold value is a row's known right answer. A reading is one way to take it, such as "the option's text" or "its
-position from 0". `ties.py` chooses the reading of a whole question.
+A gold value is a row's known right answer. A reading is one way to interpret it. With the options Tin and Wood, Wood is
+"Wood" in the reading `text`, "B" in `letter`, 1 in `index`, 2 in `number`, and [0, 1] in `flags`. `ties.py` chooses one
+reading for all the rows of a question.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 from batchrun.core.values import LETTERS, are_markers, parsed_list, without_markers
 from batchrun.quality.lists import flags_of, items_of, split_into_options
 
-# The words by which messages call each reading.
+# How each reading is described in messages to the user.
 READING_NAMES = {
     "text": "the option's text",
     "letter": "letters",
@@ -27,20 +28,20 @@ READINGS = tuple(READING_NAMES)
 _TRUTH_OF_WORD = {"yes": True, "true": True, "no": False, "false": False}
 _TRUTH_OF_NUMBER: dict[int | None, bool] = {0: False, 1: True}
 _PLACEHOLDERS = ("", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "[]")
-_NO_LABELS = ("none", "none of these", "none of the above")
+_NO_LABELS = ("none", "none of these", "none of the above")  # Multi-label values that mean that no label applies.
 _LIST_ITEM = re.compile(r"""[^\s;,|\[\]{}()"']+""")  # Anything between separators, brackets and quotes.
 
 _ReadItem = Callable[[Any], int | None]  # Returns the option that one item names, if any.
 
 
 def _folded(value: object) -> str:
-    """Return a value as text, without differences of case, spacing, underscores or final full stops."""
+    """Return a value as text for loose comparison, normalising case, spacing, underscores and final full stops."""
     text = unicodedata.normalize("NFKC", str(value)).replace("_", " ").casefold()
     return " ".join(text.split()).rstrip(".")
 
 
 def _as_integer(value: Any) -> int | None:
-    """Return the whole number that a value like 2, 2.0 or "2" stands for, or None. A boolean is no number."""
+    """Return the whole number that a value like 2, 2.0 or "2" stands for, or None. Booleans give None."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if type(value) is not bool and float(value).is_integer():
             return int(float(value))
@@ -48,21 +49,21 @@ def _as_integer(value: Any) -> int | None:
 
 
 def _by_text(value: Any, choices: list[str]) -> int | None:
-    """Return the one option that a value spells, exactly or loosely."""
+    """Return the index of the option whose text matches the value, exactly or else loosely and uniquely, or None."""
     if value in choices:
         return choices.index(value)
     folded_value = _folded(value)
     names = [_folded(option) for option in choices]
-    bare_options = without_markers(choices)  # Options like "(a) Tin" have markers.
+    bare_options = without_markers(choices)  # "(a) Tin" has the marker "a" and the bare text "Tin".
     if bare_options:
         bare_names = [_folded(option) for option in bare_options]
         if folded_value in bare_names:
             names = bare_names
-        elif folded_value not in names:  # It may be an option's own marker.
+        elif folded_value not in names:  # The value may be just a marker, like "a".
             names = [_folded(_marker_of(option, bare)) for option, bare in zip(choices, bare_options, strict=True)]
             value = str(value)
 
-    # A value like 1, "true" or "yes" may also name an option that says the same in another of these spellings.
+    # A value like 1, "true" or "yes" also matches an equivalent option, such as "1", "True" or "Yes".
     number = _as_integer(value)
     truth = _TRUTH_OF_WORD.get(folded_value, _TRUTH_OF_NUMBER.get(number))
     truth_words = [word for word, truth_of_word in _TRUTH_OF_WORD.items() if truth_of_word is truth]
@@ -97,28 +98,28 @@ def _by_number(value: Any, choices: list[str]) -> int | None:
     return None
 
 
-# "flags" is absent, since it reads a whole list and no single item.
+# "flags" is absent, since it applies to a whole list rather than to a single item.
 _ITEM_READERS = {"text": _by_text, "letter": _by_letter, "index": _by_index, "number": _by_number}
 
 
 def acceptable_texts(value: Any) -> list[str]:
     """Return the texts that a generation's gold value accepts.
 
-    The value may be one answer, a list of answers, a cell whose text holds such a list, or an object as SQuAD and
-    TriviaQA have them.
+    The value may be one answer, a list of answers, a string that encodes such a list (as a CSV cell does), or an object
+    with the key "text" (SQuAD) or "aliases" (TriviaQA).
     """
-    is_cell = type(value) is str
+    is_string = type(value) is str
     parsed = parsed_list(value)
     if type(parsed) is dict:
         if "text" not in parsed and "aliases" not in parsed:
-            return [value if is_cell else json.dumps(value, ensure_ascii=False)]
+            return [value if is_string else json.dumps(value, ensure_ascii=False)]
         parsed = parsed.get("text", parsed.get("aliases"))
-    elif is_cell and not _is_list_of_texts(parsed):
+    elif is_string and not _is_list_of_texts(parsed):
         return [value]
 
     answers = parsed if type(parsed) is list else [parsed]
     texts = [_text_of_answer(answer) for answer in answers]
-    if is_cell:  # The answer may itself be a JSON list.
+    if is_string:  # The expected reply may be the JSON text itself, so accept that too.
         texts.append(value)
     return texts or [""]
 
@@ -138,7 +139,10 @@ def starts_with_yes(choices: list[str]) -> bool:
 
 
 def options_are_positions(choices: list[str]) -> bool:
-    """Return True for options like 0, 1, 2, or 1, 2, 3, or A, B, C, or no, yes, also with a text after each marker."""
+    """Return whether the options' texts merely give their positions.
+
+    Examples are [0, 1, 2], [1, 2, 3], [A, B, C] and [no, yes]. Options with markers, like "(a) Tin", also count.
+    """
     if [_TRUTH_OF_WORD.get(_folded(option)) for option in choices] == [False, True]:
         return True
     if [_as_integer(option) for option in choices] == list(range(len(choices))):
@@ -147,7 +151,7 @@ def options_are_positions(choices: list[str]) -> bool:
 
 
 def is_placeholder(value: Any) -> bool:
-    """Return True for what tables hold in place of a missing value."""
+    """Return whether the value is a common stand-in for a missing value, like "n/a" or "?"."""
     return _folded(value) in _PLACEHOLDERS
 
 
@@ -163,10 +167,13 @@ def correct_options(
     reading: str,
     earlier_rules: bool = False,
 ) -> list[int] | None:
-    """Return the correct option of each part of the question, or None if this reading cannot explain the value.
+    """Return the option indices that the gold value stands for, or None if it names no option in this reading.
 
-    A multi-label question has a part for each label, in which 0 is yes and 1 is no. `option_labels` are the row's own
-    names for its options. A value that is one of them can mean nothing else.
+    The list has one entry, except for a multi-label question, where it has 0 (yes) or 1 (no) for each label.
+
+    `option_labels` are the dataset's own names for the row's options. A value that matches one of them is accepted only
+    in the reading `text`, so that it cannot be mistaken for a letter or a position. With `earlier_rules`, the value is
+    interpreted as in releases up to 0.3.
     """
 
     def read_item(item: Any) -> int | None:
@@ -190,7 +197,7 @@ def correct_options(
 
 
 def _flagged_options(value: Any, num_options: int) -> set[int] | None:
-    """Return the options that a list like [0, 1, 0] marks, or None if the value is no such list."""
+    """Return the options that a list like [0, 1, 0] marks, or None unless the value has one flag per option."""
     flags = flags_of(value)
     if flags is None or len(flags) != num_options:
         return None
@@ -200,12 +207,12 @@ def _flagged_options(value: Any, num_options: int) -> set[int] | None:
 def _named_options(
     value: Any, read_item: _ReadItem, choices: list[str], is_multi_label: bool, reading: str
 ) -> set[int] | None:
-    """Return the options that a value names, alone or as a list of any form, or None if some item names none."""
-    whole_option = read_item(value)
+    """Return the options that a single value or a list names, or None if any item is not an option."""
+    whole_option = read_item(value)  # First try the whole value as a single option.
     if not is_multi_label:
         if whole_option is not None:
             return {whole_option}
-        if str(value).isalnum():  # It is no list, which is quick to see.
+        if str(value).isalnum():  # Fast path: without separators or brackets, it is not a list.
             return None
 
     if whole_option is None:
@@ -232,14 +239,15 @@ def _options_of_items(items: list[Any], read_item: _ReadItem, reading: str) -> s
         option = read_item(item)
         if option is None:
             return None
-        if option in options and reading != "text":  # [0, 1, 0] is no list of positions.
+        # Positions do not repeat, so a list like [0, 1, 0] must be flags rather than positions.
+        if option in options and reading != "text":
             return None
         options.add(option)
     return options
 
 
 def _named_by_earlier_rules(value: Any, read_item: _ReadItem, is_multi_label: bool) -> set[int] | None:
-    """Read a value as releases up to 0.3 did, so that their outputs keep the examples that they were made with."""
+    """Read a value as releases up to 0.3 did, so that jobs from those releases keep the same few-shot examples."""
     items = [value]
     if is_multi_label and isinstance(value, list):
         items = value

@@ -1,6 +1,9 @@
-"""Renders one HTML page about an output, from the template report.html.jinja.
+"""Renders the HTML report on a job's results, from the template report.html.jinja.
 
 The page has no script and loads nothing, and all of a user's text is escaped.
+
+A decision is an answer that is chosen among options, and a gold value is a row's known right answer. A review is a
+person's labelling of the least confident rows. Those are a biased sample, so plots and headline metrics leave them out.
 """
 
 from collections import Counter
@@ -24,12 +27,12 @@ _CURVE_POINTS = 200
 
 @dataclass(frozen=True)
 class Plots:
-    """The points of a section's two plots."""
+    """The points of a section's two plots: the reliability diagram, and accuracy against coverage."""
 
     num_rows: int
-    stored: list[ReliabilityBin]
-    calibrated: list[ReliabilityBin]  # Empty if no temperature applies.
-    coverage: list[tuple[float, float]]  # A share of the rows, taken surest first, and their accuracy.
+    stored: list[ReliabilityBin]  # The reliability bins before temperature scaling.
+    calibrated: list[ReliabilityBin]  # The bins after temperature scaling, or empty if no temperature applies.
+    coverage: list[tuple[float, float]]  # Pairs of (fraction of rows kept, their accuracy), keeping the most confident.
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,10 @@ class Section:
 
     title: str
     num_decisions: int
-    label_counts: list[tuple[str, int]]  # Of the commonest predictions.
-    num_rarer_labels: int
+    label_counts: list[tuple[str, int]]  # The most often predicted labels, with their counts.
+    num_rarer_labels: int  # The number of predicted labels that did not fit into `label_counts`.
     metrics: Metrics | None  # None without gold values.
-    fit: Fit | None
+    fit: Fit | None  # The question's calibrated temperature and review threshold, if it has them.
     confusion_labels: list[str] | None  # None if no confusion matrix is shown.
     plots: Plots | None
 
@@ -57,8 +60,9 @@ def sections_of(tally: Tally, questions: Questions) -> list[Section]:
 def page(title: str, tally: Tally, lists: dict[str, list[ListedRow]], texts: dict[Any, str], **facts: Any) -> str:
     """Return the page's HTML.
 
-    `lists` has the `doubts` and the `disputes`, and `texts` the input of their rows, by key. `facts` are the template's
-    other variables, which its first comment describes.
+    `lists` has two entries: "doubts", the least confident rows, and "disputes", the rows that most confidently disagree
+    with their gold labels. `texts` maps the key of each of those rows to its input text. `facts` are the template's
+    other variables, which the comment at its top describes.
     """
     for list_name, listed_rows in lists.items():
         facts[list_name] = [_table_row(listed, texts.get(listed.key)) for listed in listed_rows]
@@ -129,7 +133,8 @@ def _label_counts(question_ids: list[str | None], tally: Tally, num_decisions: i
         label_counts.update(tally.label_counts[question_id])
         letter_counts.update(tally.letter_counts[question_id])
     labels_seldom_repeat = len(label_counts) > num_decisions / 2 or len(label_counts) >= MAX_LABELS_COUNTED
-    if letter_counts and labels_seldom_repeat and len(label_counts) > _MAX_LABELS_SHOWN:
+    has_too_many_labels = len(label_counts) > _MAX_LABELS_SHOWN
+    if letter_counts and labels_seldom_repeat and has_too_many_labels:
         return letter_counts
     return label_counts
 
@@ -146,7 +151,7 @@ def _plots(blocks: list[Decisions], tally: Tally) -> Plots:
     stored = metrics.reliability(outcomes)
     calibrated = []
     if any(tally.temperature_of(block.question_id) != 1 for block in blocks):
-        # The calibrated confidences overwrite the stored ones, which saves an array of all rows.
+        # Overwrite the stored confidences in place to save memory. The coverage curve then uses the calibrated ones.
         np.concatenate(
             [block.probabilities.confidences(tally.temperature_of(block.question_id)) for block in blocks],
             out=outcomes.confidences,

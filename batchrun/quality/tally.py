@@ -1,4 +1,7 @@
-"""Keeps what the report needs from one pass over an output's rows: counts, and the few rows that it lists."""
+"""Gathers what the HTML report needs in one pass over a job's results: counts, and the few rows that it lists.
+
+A decision is an answer that is chosen among options, and a gold label is a row's known right answer.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,14 +21,15 @@ from batchrun.quality.decisions import Probabilities
 from batchrun.quality.gold import STALE
 from batchrun.quality.graded import Questions
 
-MAX_LABELS_COUNTED = 100_000  # Past this, rows plainly have options of their own.
-_ROWS_LISTED = 25
+# Stop counting a question's labels at this many distinct ones. By then each row clearly has its own options.
+MAX_LABELS_COUNTED = 100_000
+_MAX_ROWS_LISTED = 25
 _MESSAGES_PER_ERROR_CODE = 5
 _LISTED_COLUMNS = ["id", "question_id", "type", "choices", "probabilities"]
 
 
 class ListedRow(NamedTuple):
-    """A decision that the report lists, because the model is unsure of it or disputes its gold value."""
+    """A decision that the report lists, because it has a low confidence or disagrees with its gold label."""
 
     row: Row
     confidence: float
@@ -38,24 +42,27 @@ class ListedRow(NamedTuple):
 
 @dataclass
 class Tally:
-    """Counts of an output's rows. It fills while the caller iterates over `counting`."""
+    """Counts of a job's result rows. They are filled in as the caller iterates over `counting(tables)`."""
 
-    corrections: Corrections
+    corrections: Corrections  # Holds each question's calibrated temperature and review threshold.
     num_rows: int = 0
-    num_for_review: int = 0
-    # These three are by question id. Predictions are counted by their label, and also by their option's letter.
+    num_for_review: int = 0  # The number of decisions whose confidence is below their review threshold.
+    # The next three are keyed by question id. Predictions are counted by label, and also by their option's letter.
     label_counts: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     letter_counts: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     decision_counts: Counter[str | None] = field(default_factory=Counter)
+    # This counts the generated texts by the reason why they ended.
     finish_reasons: Counter[str] = field(default_factory=Counter)
-    # These two are by error code.
+    # The next two are keyed by error code. Only the first few messages of each code are kept.
     error_counts: Counter[str] = field(default_factory=Counter)
     error_messages: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # This counts the rows by fingerprint, which is the hash that identifies the engine that answered them.
     fingerprints: Counter[str] = field(default_factory=Counter)
+    # These are the least confident decisions so far, the lowest first.
     least_certain: list[ListedRow] = field(default_factory=list)
 
     def counting(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Count each table and pass it on, so that grading can share the one pass over the output."""
+        """Count each table and yield it unchanged, so that counting and grading need only one pass over the results."""
         for table in tables:
             self.num_rows += len(table)
             self.fingerprints.update(dict(_value_counts(table["fingerprint"])))
@@ -89,7 +96,7 @@ class Tally:
         for question_id, label, num_rows in _value_counts(question_of_label, predicted.values):
             if len(self.label_counts[question_id]) < MAX_LABELS_COUNTED:
                 self.label_counts[question_id][label] += num_rows
-        has_no_label = decisions.lengths_of(predicted) == 0
+        has_no_label = decisions.lengths_of(predicted) == 0  # Only a multi-label row can predict no label.
         for question_id, num_rows in _value_counts(question_ids.filter(has_no_label)):
             self.label_counts[question_id]["(none)"] += num_rows
 
@@ -110,8 +117,8 @@ class Tally:
         lowest_rows = table.select(_LISTED_COLUMNS).take(rows[lowest]).to_pylist()
         for row, confidence in zip(lowest_rows, confidences[lowest].tolist(), strict=True):
             self.least_certain.append(ListedRow(row, confidence))
-        self.least_certain.sort(key=_uncertainty, reverse=True)
-        del self.least_certain[_ROWS_LISTED:]
+        self.least_certain.sort(key=_uncertainty_key, reverse=True)
+        del self.least_certain[_MAX_ROWS_LISTED:]
 
     def temperature_of(self, question_id: str | None) -> float:
         fit = self.corrections.fits.get(question_id)
@@ -131,26 +138,28 @@ class Tally:
         return [listed._replace(gold=gold_labels.get(listed.key)) for listed in self.least_certain]
 
     def disputes(self, questions: Questions) -> list[ListedRow]:
-        """Return the gold rows on which the model is surest of another answer."""
+        """Return the rows on which the model most confidently disagrees with the gold label."""
         disputed: list[ListedRow] = []
         blocks = [block for question in questions.values() for block in question.decisions]
         for block in blocks:
             confidences = block.probabilities.confidences(self.temperature_of(block.question_id))
-            min_confidence = disputed[-1].confidence if len(disputed) == _ROWS_LISTED else 0
+            # Once the list is full, a row can enter it only by being at least as confident as its last entry.
+            min_confidence = disputed[-1].confidence if len(disputed) == _MAX_ROWS_LISTED else 0
             wrong_rows = np.flatnonzero(~block.is_correct & (confidences >= min_confidence))
             if not len(wrong_rows):
                 continue
-            surest = _first_by_confidence(confidences[wrong_rows], block.rows["id"].take(wrong_rows), "descending")
-            for index in wrong_rows[surest].tolist():
+            wrong_ids = block.rows["id"].take(wrong_rows)
+            most_confident = _first_by_confidence(confidences[wrong_rows], wrong_ids, "descending")
+            for index in wrong_rows[most_confident].tolist():
                 row = block.row(index)
                 gold_labels = decisions.labels(row, block.gold[index])
                 disputed.append(ListedRow(row, float(confidences[index]), gold=gold_labels))
             disputed.sort(key=lambda listed: (listed.confidence, listed.row["id"]), reverse=True)
-            del disputed[_ROWS_LISTED:]
+            del disputed[_MAX_ROWS_LISTED:]
         return disputed
 
 
-def _uncertainty(listed: ListedRow) -> tuple[float, str, str]:
+def _uncertainty_key(listed: ListedRow) -> tuple[float, str, str]:
     """Return a sort key that is greatest for the least certain row. The ids break ties."""
     return -listed.confidence, listed.row["id"], listed.row["question_id"] or ""
 
@@ -165,7 +174,7 @@ def _value_counts(*columns: pa.Array | pa.ChunkedArray) -> Iterator[tuple[Any, .
 
 
 def _first_by_confidence(confidences: np.ndarray, request_ids: pa.Array | pa.ChunkedArray, order: str) -> list[int]:
-    """Return the indices of the first rows by "ascending" or "descending" confidence, as many as are listed."""
+    """Return the indices of the first `_MAX_ROWS_LISTED` rows by "ascending" or "descending" confidence."""
     table = pa.table({"confidence": confidences, "id": request_ids})
     sort_keys = [("confidence", order), ("id", "descending")]
-    return pc.select_k_unstable(table, _ROWS_LISTED, sort_keys).to_pylist()
+    return pc.select_k_unstable(table, _MAX_ROWS_LISTED, sort_keys).to_pylist()

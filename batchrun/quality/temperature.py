@@ -1,4 +1,8 @@
-"""Finds the temperature at which decisions' gold options are likeliest. Calibration stores and applies it."""
+"""Fits temperature scaling: finds the softmax temperature that makes the gold (known correct) options likeliest.
+
+`calibration.py` stores and applies the result. The rows come in batches called blocks. Each row has one or more parts,
+with a softmax for each: a multi-label question has a yes/no part per label, and any other question has one part.
+"""
 
 import math
 from collections import defaultdict
@@ -9,13 +13,14 @@ from batchrun.quality.decisions import relative_logs
 from batchrun.quality.graded import Decisions
 
 _TEMPERATURE_RANGE = (0.05, 50.0)
-_LOG_TOLERANCE = 1e-4
-# Below this many rows, the blocks are joined, to save calls. Above it, each stays within the processor's cache.
+_LOG_TOLERANCE = 1e-4  # The search stops when it has narrowed log(temperature) to this width.
+# With fewer rows than this, the blocks' logits are concatenated, which saves NumPy calls. With more, the blocks stay
+# separate, so that each array fits in the processor's cache.
 _MAX_ROWS_JOINED = 1 << 18
 
 
 def best_temperature(blocks: list[Decisions], is_used: np.ndarray) -> float:
-    """Return the maximum-likelihood temperature. `is_used` has an item for each row of all the blocks.
+    """Return the maximum-likelihood temperature. `is_used` is a boolean mask over the rows of all the blocks.
 
     The likelihood has one peak, so a ternary search over the temperature's logarithm finds it.
     """
@@ -49,7 +54,7 @@ def _logits_of(blocks: list[Decisions], is_used: np.ndarray) -> tuple[float, lis
         gold = block.gold[used_in_block, :, None].astype(int)
         gold_logit_sum += np.take_along_axis(logits, gold, axis=2).sum()
         num_options = logits.shape[2]
-        # With the options first, a sum over them adds whole contiguous rows, which is much faster.
+        # Transpose to [options, rows * parts]. Summing over options then adds contiguous vectors, which is much faster.
         by_num_options[num_options].append(logits.reshape(-1, num_options).T.copy())
 
     logit_groups = []
@@ -62,6 +67,9 @@ def _logits_of(blocks: list[Decisions], is_used: np.ndarray) -> tuple[float, lis
 
 
 def _sum_of_logsumexps(logits: np.ndarray, inverse_temperature: float) -> float:
-    """Sum the log of the softmax's denominator over the columns of [options, columns]. No logit is above 0."""
+    """Return the sum of each column's logsumexp, for logits of shape [options, rows * parts].
+
+    The logits are already shifted so that each column's maximum is 0, so `exp` cannot overflow.
+    """
     denominators = np.exp(logits * inverse_temperature).sum(axis=0)
     return np.log(denominators).sum()

@@ -1,6 +1,8 @@
-"""Finds a review threshold whose precision holds at a stated confidence, by the method Learn then Test.
+"""Finds a confidence threshold above which answers reach a target precision, by the Learn then Test method.
 
-Calibration stores the threshold. Rows with a lower confidence are marked for review, and the others are accepted.
+Calibration stores the threshold. Rows with a lower confidence are marked for human review, and the others are accepted.
+`precision` is the fraction of accepted rows that must be correct. `risk` is the significance level of the binomial test
+that a threshold must pass: the allowed chance that it passes although its true precision is lower.
 """
 
 import math
@@ -14,10 +16,11 @@ _MAX_CANDIDATES = 200
 
 
 def binomial_tail(num_correct: int, num_rows: int, precision: float) -> float:
-    """Return the chance that at least so many rows are correct, if each is with a probability of `precision`."""
+    """Return the test's p-value: P(X >= num_correct), where X ~ Binomial(num_rows, precision)."""
     if not num_rows or precision == 1:
         return 1.0
     num_wrong = np.arange(num_rows - num_correct + 1)
+    # Build log C(n, k) for each number k of wrong rows, from C(n, k + 1) / C(n, k) = (n - k) / (k + 1).
     ratios_of_binomials = (num_rows - num_wrong[:-1]) / num_wrong[1:]
     log_binomials = np.append(0, np.log(ratios_of_binomials).cumsum())
     log_chances = log_binomials + num_wrong * math.log1p(-precision) + (num_rows - num_wrong) * math.log(precision)
@@ -25,7 +28,10 @@ def binomial_tail(num_correct: int, num_rows: int, precision: float) -> float:
 
 
 def rows_needed(precision: float, risk: float) -> int | None:
-    """Return how many rows pass the test if all are correct, or None for a precision of 1, which no number shows."""
+    """Return the fewest rows that can pass the test, which is when all are correct: precision ** rows <= risk.
+
+    Return None for a precision of 1, which no number of rows can prove.
+    """
     if precision >= 1:
         return None
     return math.ceil(math.log(risk) / math.log(precision))
@@ -34,9 +40,9 @@ def rows_needed(precision: float, risk: float) -> int | None:
 def lowest_threshold(planning: Outcomes, testing: Outcomes, precision: float, risk: float) -> float | None:
     """Return the lowest threshold that passes the test, or None if none does.
 
-    The chance is at most `risk` that rows above the result are correct less often than `precision`. The planning rows
-    give the candidates. Each is then tested on the other rows, downwards, until one fails. A fixed sequence of tests
-    needs no correction for their number.
+    The candidate thresholds come from the `planning` rows. They are tested on the separate `testing` rows, from high to
+    low, until one fails. Because the order is fixed in advance, no correction for multiple testing is needed: the
+    chance that the result's true precision is below `precision` is at most `risk`.
     """
     candidates = _candidates(planning, precision)
     all_sorted = np.sort(testing.confidences)
@@ -54,7 +60,7 @@ def lowest_threshold(planning: Outcomes, testing: Outcomes, precision: float, ri
 def _candidates(planning: Outcomes, precision: float) -> list[float]:
     """Return the thresholds to test: from the one that is likeliest to pass, down to 0."""
     curve = coverage_curve(planning, _MAX_CANDIDATES, from_top=True)
-    curve[-1] = curve[-1]._replace(threshold=0.0)  # The last candidate accepts every row, also one not yet seen.
+    curve[-1] = curve[-1]._replace(threshold=0.0)  # Accept every row, even one less confident than any seen here.
     p_values = []
     for point in curve:
         num_correct = round(point.num_rows * point.accuracy)

@@ -1,9 +1,9 @@
-"""Compares the strategies for asking a question, for `batchrun tune`: which to drop, which to choose, and their table.
+"""Compares strategies for `batchrun tune`: decides which to drop and which to choose, and formats the results table.
 
-A strategy is one way to ask, such as by the options' letters or with few-shot examples. The task's own strategy is the
-one that it has before tuning.
+A strategy is one way to ask a question, such as with lettered options or with few-shot examples. The task's own
+strategy is the one that the task file had before tuning.
 
-The structs are stored beside a tuned task, where a strategy is called a way.
+The structs are stored as JSON beside the tuned task file. There and in the table, a strategy is called a "way".
 """
 
 import json
@@ -18,28 +18,28 @@ import numpy as np
 from batchrun.core.requests import content_hash
 from batchrun.quality.metrics import interval
 
-# A strategy is dropped once it is so many standard errors behind the leader.
-_DROP_AT = 2.0
-_DROP_EXPENSIVE_AT = 1.0
+# The number of standard errors by which a strategy must trail the leader to be dropped.
+_LEAD_TO_DROP = 2.0
+_LEAD_TO_DROP_EXPENSIVE = 1.0
 
 
 class Score(msgspec.Struct):
-    """How well a strategy did, and what it costs. One that was not tried has only a name and a note."""
+    """How well a strategy did, and what it costs. A strategy that was not tried has only a name and a note."""
 
     name: str
-    rows: int = 0
+    rows: int = 0  # The number of rows that it was scored on.
     accuracy: float | None = None
-    interval: list[float] | None = None
-    tokens: float | None = None  # Computed for each further row.
-    layers: int | None = None
+    interval: list[float] | None = None  # The 95% interval of the accuracy.
+    tokens: float | None = None  # The marginal cost: the tokens that the model computes for each additional row.
+    layers: int | None = None  # The number of model layers that it runs. A linear probe may need only some.
     note: str = ""
 
 
 class Compared(msgspec.Struct):
-    """The strategies of one question. One that was not tuned has only an id and a note."""
+    """The strategies compared for one question. A question that was not tuned has only an id and a note."""
 
     id: str | None
-    chosen: str | None = None
+    chosen: str | None = None  # The name of the winning strategy.
     majority: float | None = None  # The accuracy of always giving the commonest answer.
     ways: list[Score] = []
     note: str = ""
@@ -50,11 +50,12 @@ class Tuning(msgspec.Struct, omit_defaults=True):
 
     model: str
     questions: list[Compared]
-    task_digest: str | None = None  # Of the task that was written with it. Earlier releases stored none.
+    # The `digest_of_task` of the task file that was written together with this file. Earlier releases stored none.
+    task_digest: str | None = None
 
 
 def digest_of_task(content: Any) -> str:
-    """Return a digest of the questions in a task file's content, which a new `where`, say, does not change."""
+    """Hash only the questions of a task file, so that editing another setting, like `where`, keeps the digest."""
     questions = content.get("questions", content) if isinstance(content, dict) else content
     return content_hash(json.dumps(questions, default=str))
 
@@ -65,7 +66,7 @@ def tuning_file(task: Path) -> Path:
 
 
 def score_of(name: str, is_correct: np.ndarray, tokens: float, layers: int) -> Score:
-    """Return the score of a strategy that was right in these rows."""
+    """Return a strategy's score, given whether it was correct on each row."""
     return Score(
         name,
         rows=len(is_correct),
@@ -83,19 +84,21 @@ def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray) -> float:
     second = second_is_correct[:num_rows]
     wins = int((first & ~second).sum())
     losses = int((second & ~first).sum())
+    # This is McNemar's z statistic. The `max` avoids dividing by zero when the two never differ.
     return (wins - losses) / math.sqrt(max(wins + losses, 1))
 
 
 def is_poor(is_correct: np.ndarray, leader_is_correct: np.ndarray, is_expensive: bool = False) -> bool:
     """Return whether to drop a strategy. An expensive one costs at least twice what the leader does."""
-    fatal_lead = _DROP_EXPENSIVE_AT if is_expensive else _DROP_AT
-    return lead(leader_is_correct, is_correct) >= fatal_lead
+    lead_to_drop = _LEAD_TO_DROP_EXPENSIVE if is_expensive else _LEAD_TO_DROP
+    return lead(leader_is_correct, is_correct) >= lead_to_drop
 
 
 def best(is_correct: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:
-    """Return the index of the most accurate strategy, or of the cheapest among several such.
+    """Return the index of the most accurate strategy, with ties going to the cheapest.
 
-    With `has_own` the first is the task's own. Another must lead it by a standard error, or match it at half the cost.
+    If `has_own` is true, index 0 is the task's own strategy. Another can replace it only by leading it by at least one
+    standard error, or by being at least as accurate at no more than half the cost.
     """
 
     def may_win(index: int) -> bool:

@@ -7,20 +7,21 @@ from batchrun.manifests.record import Fields, folded
 
 KNOWN_FIELDS = frozenset(("id", "questions", *INPUT_FIELDS, *RECORD_SETTINGS))
 
-_MAX_REMEMBERED_NAMES = 10_000  # In some manifests, every record has names of its own.
+_MAX_REMEMBERED_NAMES = 10_000  # This bounds the cache, since every record may have different field names.
 
 
 class FieldSorter:
-    """Sorts fields by their names, in any case. It remembers the names, since most records have the same ones."""
+    """Sorts fields by name, ignoring case. Names are cached, since most records have the same ones."""
 
     def __init__(self) -> None:
-        # Our name for each name as it is written. It is empty for a field that passes through.
+        # Maps a name as written to batchrun's own name for the field, or to "" if the field is metadata.
         self._our_names: dict[str, str] = {}
 
     def split(self, fields: Fields) -> tuple[Fields, Fields, RowError | None]:
         """Return the known fields under our names, the rest as written, and an error if a known one came twice.
 
-        A null counts as an absent field. `kind` is a common column, so it is ours only if it names one of our kinds.
+        A null counts as an absent field. Many datasets have their own `kind` column, so that field counts as known
+        only if its value names one of batchrun's kinds of request.
         """
         known: Fields = {}
         metadata: Fields = {}
@@ -30,10 +31,10 @@ class FieldSorter:
                 continue
             name = self._our_names.get(written_name)
             if name is None:
-                name = self._learn(written_name)
+                name = self._look_up_and_cache(written_name)
             if not name or (name == "kind" and not names_a_kind(value)):
                 metadata[written_name] = value
-            elif value != value:  # NaN is how pandas writes a gap.
+            elif value != value:  # The value is NaN, which pandas writes for a missing value.
                 continue
             elif name in known:
                 error = RowError(ErrorCode.BAD_FIELD, written_name, "it is given twice, in different cases; keep one")
@@ -41,8 +42,8 @@ class FieldSorter:
                 known[name] = value
         return known, metadata, error
 
-    def _learn(self, written_name: str) -> str:
-        """Return our name for a field, or "" if we have none, and remember it."""
+    def _look_up_and_cache(self, written_name: str) -> str:
+        """Return and cache batchrun's name for a field, or "" if the field is metadata."""
         folded_name = folded(written_name)
         name = folded_name if folded_name in KNOWN_FIELDS or folded_name == "kind" else ""
         if len(self._our_names) < _MAX_REMEMBERED_NAMES:

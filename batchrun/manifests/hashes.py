@@ -1,7 +1,8 @@
-"""A request's hash, by which a stored row is known to answer it.
+"""Computes request hashes. A stored result row answers a request only if their hashes match.
 
-The hash is that of the query's JSON, so stored outputs depend on every byte of that. A bad request's hash is that of
-its error message. Those may be reworded freely: see `jobs/plan.py`.
+The hash is taken over the query's JSON, so changing any byte of that JSON invalidates stored results. An invalid
+request is hashed by its error message instead. Messages may still be reworded freely, because `jobs/plan.py` accepts
+any stored error row for an invalid request.
 """
 
 import hashlib
@@ -18,18 +19,19 @@ from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.earlier import EARLIER_MAX_TOKENS
 
-# These releases hashed the following settings even at their defaults, if the user had spelt them out.
+# A hash normally omits a setting at its default. These releases included the settings below whenever the user "spelt
+# them out" (gave them explicitly), even at their default values.
 RELEASES_WITH_SPELT_DEFAULTS = ("0.1.0", "0.2.0")
 _SETTINGS_HASHED_IF_SPELT = ("temperature", "top_p", "effort", "escalate_below", "tap_norm")
 
 
 def document_digest(text: str) -> str:
-    """Return what stands for a document's text in a hash, so that the text is hashed once for all its questions."""
+    """Return the digest that replaces a document's text in request hashes, so its questions need not rehash it."""
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def as_hashed(query: Query, text_digest: str | None) -> Query:
-    """Return the query as it is hashed: with its document's digest for the text, and without its images' paths."""
+    """Return the query as it is hashed: with `text_digest` in place of its document, and without image paths."""
     if query.generates:
         query = _with_limit_as_hashed(query)
     if text_digest is None and not query.images:
@@ -43,16 +45,17 @@ def hashes_for_documents(query: Query, document_digests: Iterable[bytes]) -> lis
 
     The JSON that is hashed differs only in the digest, so the rest is encoded once.
     """
-    marker = secrets.token_hex(16)
+    marker = secrets.token_hex(16)  # The placeholder is random, so it cannot occur elsewhere in the JSON.
     before, after = canonical_json(as_hashed(query, marker)).split(marker.encode())
-    sha256 = hashlib.sha256
+    sha256 = hashlib.sha256  # This saves an attribute lookup per document.
     return [sha256(before + digest + after).hexdigest() for digest in document_digests]
 
 
 def _with_limit_as_hashed(query: Query) -> Query:
-    """Return the generation with its token limit in the form that keeps stored hashes valid.
+    """Return a generation query with `max_tokens` in the form that keeps stored hashes valid.
 
-    A hash leaves out a limit of 256, which was once the default. So today's default has to be spelt out.
+    The default was once 256, so stored hashes omit that value. A limit of 256 therefore becomes None, which the JSON
+    omits. Today's default (None) becomes the string "default", so that the two hash differently.
     """
     limit = query.settings.max_tokens
     if limit is None:
@@ -72,7 +75,8 @@ def known_hashes(request: Request) -> Iterator[str]:
     if not isinstance(query, Query):
         return
     text_digest = None
-    if query.document is not None and not query.primitive:  # A typed request's state is hashed as it is.
+    # A request with a `primitive` (a typed request) is hashed with its document's full text rather than a digest.
+    if query.document is not None and not query.primitive:
         text_digest = document_digest(query.document)
     query = as_hashed(query, text_digest)
     for settings in _with_defaults_spelt_out(query.settings):
@@ -83,9 +87,9 @@ def _with_defaults_spelt_out(settings: Settings) -> Iterator[Any]:
     """Yield the settings once for each combination of defaults that a user may have spelt out."""
     values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.owner is Settings}
     changed = {name for name, value in values.items() if value != OPTIONS[name].default}
-    at_default = [name for name in _SETTINGS_HASHED_IF_SPELT if name not in changed]
-    for count in range(1, len(at_default) + 1):
-        for spelt_out in combinations(at_default, count):
+    names_at_default = [name for name in _SETTINGS_HASHED_IF_SPELT if name not in changed]
+    for count in range(1, len(names_at_default) + 1):
+        for spelt_out in combinations(names_at_default, count):
             hashed = {name: value for name, value in values.items() if name in changed or name in spelt_out}
             struct_type = _struct_with_fields(tuple(hashed))
             yield struct_type(**hashed)
@@ -93,5 +97,8 @@ def _with_defaults_spelt_out(settings: Settings) -> Iterator[Any]:
 
 @cache
 def _struct_with_fields(names: tuple[str, ...]) -> Any:
-    """Return a class whose JSON has these keys. A dict would sort them, and Settings would leave out defaults."""
+    """Return a class whose JSON has these keys. It keeps them in order, as the stored hashes require.
+
+    A dict would have its keys sorted when encoded, and `Settings` would omit the values at their defaults.
+    """
     return msgspec.defstruct(Settings.__name__, names)

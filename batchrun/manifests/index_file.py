@@ -1,9 +1,11 @@
 """Keeps a manifest's index on disk, so that a large manifest is scanned once and not by every run and shard.
 
-The file has a line of JSON, and then the entries by their shard hashes. So any shard is one contiguous read.
+The file has a one-line JSON header, followed by one fixed-size binary entry per request. The entries are sorted by
+`shard_hash`. A shard is a range of those hashes, so its entries are contiguous in the file.
 """
 
 import json
+import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,9 +40,10 @@ def encode(index: ManifestIndex) -> Iterator[bytes]:
 
 
 def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
-    """Return the shard's index, or None if the file is absent or not whole.
+    """Return the shard's index, or None if the file is missing, truncated or damaged.
 
-    The manifest also gets the warnings and the layouts that the scan found.
+    This also restores to `manifest` what the original scan found: its warnings, and its layouts (facts about each file,
+    such as its quoting, that take a full read to learn).
     """
     try:
         with path.open("rb") as file:
@@ -61,7 +64,8 @@ def read(path: Path, manifest: Manifest, shard: Shard) -> ManifestIndex | None:
         layouts = header["layouts"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
-    if not entries["position"].all():  # A lost block reads as zeros.
+    # A disk block that was lost reads as zeros, and a valid position is never 0.
+    if not entries["position"].all():
         return None
     manifest.layouts.update(layouts)
     for warning in warnings:
@@ -76,23 +80,26 @@ class _StoredEntries:
         self._file = file
         self._count = count
         self._start = file.tell()
-        if file.seek(0, 2) != self._start + count * ENTRY.itemsize:
+        file_size = file.seek(0, os.SEEK_END)
+        if file_size != self._start + count * ENTRY.itemsize:
             raise ValueError("the file is not whole")
 
     def of_shard(self, shard: Shard) -> np.ndarray:
         """Return a shard's entries, in the manifest's order."""
-        first = self._first_with_hash_from(shard.hashes.start)
-        end = self._first_with_hash_from(shard.hashes.stop)
+        first = self._lower_bound(shard.hashes.start)
+        end = self._lower_bound(shard.hashes.stop)
         entries = np.zeros(end - first, ENTRY)
         for start in range(first, end, AT_ONCE):
-            piece = self._read(start, min(AT_ONCE, end - start))
-            if shard.count == 1:  # Each goes straight to its place, since sorting them would take a copy of all.
-                entries[piece["number"]] = piece
+            chunk = self._read(start, min(AT_ONCE, end - start))
+            if shard.count == 1:
+                # With a single shard, an entry's `number` is its final index. This avoids the copy that sorting makes.
+                entries[chunk["number"]] = chunk
             else:
-                entries[start - first : start - first + len(piece)] = piece
+                entries[start - first : start - first + len(chunk)] = chunk
         return entries if shard.count == 1 else entries[np.argsort(entries["number"])]
 
-    def _first_with_hash_from(self, bound: int) -> int:
+    def _lower_bound(self, bound: int) -> int:
+        """Return the index of the first entry whose shard hash is at least `bound`, by binary search in the file."""
         return bisect_left(range(self._count), bound, key=lambda row: int(self._read(row, 1)["shard_hash"][0]))
 
     def _read(self, first: int, count: int) -> np.ndarray:

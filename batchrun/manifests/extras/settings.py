@@ -1,6 +1,7 @@
-"""Applies settings that have the names which other tools give them, and refuses misspelt ones.
+"""Applies settings that a record names as another tool would, like `max_new_tokens`, and refuses misspelt ones.
 
-Names are compared in their joined form, in lower case and without separators, so that maxTokens and max-tokens match.
+A "folded" name is trimmed and in lower case. A "joined" name has also lost its separators, so that maxTokens and
+max-tokens match. "Our" names are batchrun's own.
 """
 
 import re
@@ -18,7 +19,7 @@ from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import openai
 
-# Settings that differ from ours only in name. Our own names are here too, for their other spellings.
+# Maps the joined name of an equivalent setting to our name. Our own names are here too, so that `topP` gives `top_p`.
 _SYNONYMS = {name.replace("_", ""): name for name in RECORD_SETTINGS if "_" in name}
 _SYNONYMS |= {
     "guidedjson": "json_schema",
@@ -34,25 +35,26 @@ _SYNONYMS |= {
     "systemmessage": "system",
     "systemprompt": "system",
 }
-# Settings whose values differ from ours too. See `_translate`.
+# These settings need their values converted as well as their names. See `_translate`.
 _TRANSLATED = ("dosample", "responseformat", "toplogprobs", "tools", "functions", "enablethinking", "reasoningeffort")
-# Objects in which other tools gather settings.
+# Other tools nest their settings in objects with these names.
 _GROUPS = ("samplingparams", "generationconfig", "generationkwargs", "genkwargs", "parameters", "options")
 
-_MISSPELLABLE = sorted({*RECORD_SETTINGS, "document", "document_path", "choices"} - {"n", "raw"})
-# These are near one of our names, and are common columns in their own right.
-_OTHER_WORDS = ("speed", "seeds", "stops", "rotation", "choice", "logprob", "systems", "efforts", "documents")
-_MIN_SIMILARITY = 0.85  # That of two names that differ by about one letter.
-# A name like temperature_c, choice_a or seed2 says more than ours, and so means something else.
-_QUALIFIER = re.compile(r"([0-9]|[ _-][a-z]{1,2})$")
+_SPELL_CHECKED_NAMES = sorted({*RECORD_SETTINGS, "document", "document_path", "choices"} - {"n", "raw"})
+# These common column names resemble one of ours, but are not misspellings.
+_LOOKALIKE_COLUMNS = ("speed", "seeds", "stops", "rotation", "choice", "logprob", "systems", "efforts", "documents")
+_MIN_SIMILARITY = 0.85  # At this difflib ratio, two names differ by about one letter.
+# A short suffix, as in temperature_c, choice_a or seed2, marks a different column rather than a misspelling.
+_SHORT_SUFFIX = re.compile(r"([0-9]|[ _-][a-z]{1,2})$")
 _MAX_SAMPLING_TEMPERATURE = 2  # A higher one is more likely the weather.
 
-# In a dataset's own questions these may well be notes, so they are refused only in those of --questions.
-_DOUBTFUL_TASK_KEYS = ("descriptions", "examples", "head", "prior")
+# These keys work only in a task file. A dataset may use them for its own notes, so they are refused only in the
+# questions that come from --questions.
+_AMBIGUOUS_TASK_KEYS = ("descriptions", "examples", "head", "prior")
 
 
 def may_be_setting(name: str) -> bool:
-    """Return whether a field of this folded name needs a look at its value."""
+    """Return whether this folded name suggests a setting, so that the field should be passed to `use_setting`."""
     joined_name = _joined(name)
     if joined_name in _SYNONYMS or joined_name in _TRANSLATED or joined_name in _GROUPS:
         return True
@@ -61,16 +63,17 @@ def may_be_setting(name: str) -> bool:
 
 @lru_cache(maxsize=10_000)
 def probably_meant(name: str) -> str | None:
-    """Return the name of ours of which this one is a misspelling, or None."""
+    """Return the correct spelling if this name looks like a misspelling of one of ours, or else None."""
     if name == "temp":
         return "temperature"
-    if name in _OTHER_WORDS or name in KNOWN_FIELDS:
+    if name in _LOOKALIKE_COLUMNS or name in KNOWN_FIELDS:
         return None
-    close_names = get_close_matches(name, _MISSPELLABLE, n=1, cutoff=_MIN_SIMILARITY)
+    close_names = get_close_matches(name, _SPELL_CHECKED_NAMES, n=1, cutoff=_MIN_SIMILARITY)
     if not close_names:
         return None
     (our_name,) = close_names
-    if _QUALIFIER.search(name) and "_" not in our_name:  # Our own top_p ends like a qualified name.
+    # Our names with an underscore are exempt, since some of them end in such a suffix themselves, like top_p.
+    if _SHORT_SUFFIX.search(name) and "_" not in our_name:
         return None
     return our_name
 
@@ -79,7 +82,7 @@ def use_setting(record: RecordInProgress, written_name: str, meant: str | None) 
     """Apply the field if it is a setting by another name. Refuse it if it seems to be a misspelling of `meant`."""
     joined_name = _joined(folded(written_name))
     value = record.metadata[written_name]
-    is_nan = value != value  # That is how pandas writes a gap.
+    is_nan = value != value  # pandas writes a missing value as NaN.
     if is_nan or value == "":
         return
     if joined_name in _SYNONYMS:
@@ -89,27 +92,31 @@ def use_setting(record: RecordInProgress, written_name: str, meant: str | None) 
         _translate(record, written_name, joined_name, _from_json(value))
     elif joined_name in _GROUPS:
         _refuse_group(record, written_name, _from_json(value))
-    elif meant and meant not in record.fields and _would_fit(meant, value, record):
+    elif meant and meant not in record.fields and _is_plausible_value(meant, value, record):
         raise record.refusal(f"the field '{written_name}' would have no effect", f"call it '{meant}'")
 
 
 def refuse_task_keys(record: RecordInProgress, is_of_job: bool) -> None:
-    """Refuse a question that has a key which only a task takes. `is_of_job` says that --questions gave it."""
+    """Refuse a question with a key that works only in a task file.
+
+    `is_of_job` is True if the question came from --questions, and False if it came from a record of the manifest.
+    """
     for written_name, value in record.metadata.items():
         if value and _is_task_key(folded(written_name), value, is_of_job):
             raise record.refusal(f"'{written_name}' would have no effect here", f"give it in {IN_A_TASK}")
 
 
 def _is_task_key(name: str, value: Any, is_of_job: bool) -> bool:
-    if name == "choices_from" or (is_of_job and name in _DOUBTFUL_TASK_KEYS):
+    if name == "choices_from" or (is_of_job and name in _AMBIGUOUS_TASK_KEYS):
         return True
-    # A task's question also takes these flags. `evidence` is a common field of datasets.
+    # In a task file, a question may also set the flags of these two groups. `evidence` is one of them, but is
+    # allowed here because many datasets have a field of that name.
     is_flag = name in OPTIONS and OPTIONS[name].group in ("request", "states") and name != "evidence"
     return is_flag and _is_valid(name, value)
 
 
 def tools_in(value: Any) -> list[Any] | None:
-    """Return the functions that a field describes, or None. A list of mere names is something else."""
+    """Return the value as a list of tool definitions (objects), or None for anything else, such as a list of names."""
     tools = values.parsed_list(value)
     if type(tools) is list and tools and all(type(tool) is dict for tool in tools):
         return tools
@@ -121,7 +128,7 @@ def _joined(name: str) -> str:
 
 
 def _from_json(value: Any) -> Any:
-    """Return the value that a cell of CSV holds as JSON. Any other text or value is returned as it is."""
+    """Parse a string, such as a CSV cell, as JSON if possible. Return any other value unchanged."""
     if type(value) is not str:
         return value
     if value.lower() in ("true", "false"):  # A spreadsheet writes TRUE.
@@ -130,7 +137,7 @@ def _from_json(value: Any) -> Any:
 
 
 def _as_value_of(name: str, value: Any) -> Any:
-    """Return a field's value, which may be the text of a cell, in the type that this setting takes."""
+    """Convert a field's value, which may be the text of a CSV cell, to the type of the setting `name`."""
     if name == "stop":
         is_list = str(value).startswith("[")
         return values.parsed_list(value) if is_list else value
@@ -147,9 +154,9 @@ def _is_valid(name: str, value: Any) -> bool:
     return True
 
 
-def _would_fit(name: str, value: Any, record: RecordInProgress) -> bool:
-    """Return whether the value would make sense under this name of ours."""
-    if name not in RECORD_SETTINGS:  # It is a document or choices, which only a question has.
+def _is_plausible_value(name: str, value: Any, record: RecordInProgress) -> bool:
+    """Return whether the value would make sense for our field `name`."""
+    if name not in RECORD_SETTINGS:  # It is `document`, `document_path` or `choices`, which need a question.
         return "question" in record.fields or "questions" in record.fields
     value = _as_value_of(name, value)
     if name == "temperature" and type(value) in (int, float) and value > _MAX_SAMPLING_TEMPERATURE:
@@ -167,7 +174,7 @@ def _set(record: RecordInProgress, written_name: str, name: str, value: Any) -> 
 
 
 def _has_system_message(record: RecordInProgress, text: Any) -> bool:
-    """Return whether the prompt was already made with its system message, so that the field is only a copy."""
+    """Return whether the prompt already includes a system message, so that `text` must not be added again."""
     if "prompt_token_ids" in record.fields:
         return True
     match record.fields.get("messages"):
@@ -177,7 +184,10 @@ def _has_system_message(record: RecordInProgress, text: Any) -> bool:
 
 
 def _translate(record: RecordInProgress, written_name: str, joined_name: str, value: Any) -> None:
-    """Apply one of `_TRANSLATED`. If its value is of another type, the field means something else, and is left."""
+    """Apply one of the `_TRANSLATED` settings.
+
+    A value of an unexpected type shows that the field is not a setting after all, so it is left as metadata.
+    """
     fields = record.fields
     if joined_name == "dosample":
         if value is False:
@@ -198,14 +208,17 @@ def _translate(record: RecordInProgress, written_name: str, joined_name: str, va
     elif joined_name == "enablethinking":
         if type(value) is bool:
             _add_template_variable(record, "enable_thinking", value)
-    else:
+    else:  # The name is "tools" or "functions".
         tools = tools_in(value) if joined_name == "tools" else _functions_as_tools(value)
         if tools:
             _add_template_variable(record, "tools", tools)
 
 
 def _functions_as_tools(value: Any) -> list[Fields]:
-    """Return the tools in `functions`, OpenAI's earlier form of them. A dataset of code may mean other things."""
+    """Convert OpenAI's legacy `functions` field to the `tools` format.
+
+    Items without a name and parameters are skipped, since a dataset of code may use `functions` for something else.
+    """
     functions = tools_in(value) or []
     return [
         {"type": "function", "function": function}
@@ -228,7 +241,7 @@ def _refuse_group(record: RecordInProgress, written_name: str, value: Any) -> No
         return
     for key in values.without_nulls(value):
         name = _SYNONYMS.get(_joined(folded(key)), folded(key))
-        is_too_common = name in ("n", "system")  # A group like `parameters` may use these for anything.
+        is_too_common = name in ("n", "system")  # In an object like `parameters`, these could mean anything.
         if name in RECORD_SETTINGS and not is_too_common and name not in record.fields:
             problem = f"the settings in '{written_name}', such as {name}, would have no effect"
             raise record.refusal(problem, "make them fields of the record itself")

@@ -14,13 +14,13 @@ from batchrun.manifests.record import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQ
 
 _XLS_MAGIC = b"\xd0\xcf\x11\xe0"
 _ARROW_MAGICS = (ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC)
-_MAGIC_BYTES = 8  # Enough for the longest of them.
+_MAGIC_BYTES = 8  # This is enough to hold the longest magic number.
 
 
 def open_reader(path: Path, hints: Hints) -> Reader:
     """Return the reader for a file or a folder of documents.
 
-    The format is told from the file's content. Only for CSV and TSV does its name count too.
+    The format is detected from the file's content. The extension matters only for CSV, TSV and plain text.
     """
     if path.is_dir():
         return FileRows(path)
@@ -52,13 +52,15 @@ def _is_workbook(path: Path, first_bytes: bytes) -> bool:
 
 
 def _open_text(path: Path, hints: Hints) -> TextFile:
-    """Open the file in its encoding, and refuse it if what it holds is plainly not text."""
+    """Open the file in its encoding, and refuse it if it is clearly not text."""
     text_file = TextFile(path, hints.encoding)
+    # These bytes are decompressed, so this catches a file like data.parquet.gz.
     if text_file.first_bytes.startswith((ZIP_MAGIC, _XLS_MAGIC, *_ARROW_MAGICS)):
         raise Refusal(f"manifest {path} holds a workbook, an archive, or an Arrow or Parquet file; unpack it")
 
+    # If release 0.3 or older began the output folder and --encoding is not given, guess the encoding as it did.
     if hints.earlier_defaults and not text_file.is_declared:
-        layout = hints.layout_of(path)
+        layout = hints.layout_of(path)  # This caches the guess, which may read the whole file.
         if "encoding" not in layout:
             is_table = delimited.is_delimited(text_file, hints)
             layout["encoding"] = earlier_encoding(text_file, is_table, hints)

@@ -1,6 +1,10 @@
 """Reads a manifest that is an Arrow IPC file or stream, or Parquet.
 
-A file's partition is the columns that only the names of its folders hold, as in `language=en/part-0.parquet`.
+A file's "partition" is the set of Hive-style columns that are stored only in folder names, as in
+`language=en/part-0.parquet`.
+
+A job can be a second pass over the results of an earlier job. Its manifest then holds columns that batchrun copied from
+the first job's manifest. Metadata in the schema says how to read them back as the first job did.
 """
 
 import contextlib
@@ -29,27 +33,27 @@ from batchrun.manifests.record import (
     folded,
 )
 
-# Keys of the schema's metadata, in a copy of a table that batchrun made.
-FOLDER_KEY = b"batchrun.folder"  # The folder that its paths are relative to.
-NOTATION_KEY = b"batchrun.notation"  # The Notation of the file that its cells came from.
+# batchrun sets these keys in the schema's metadata when it writes a copy of a user's table.
+FOLDER_KEY = b"batchrun.folder"  # The folder that file paths in the table are relative to.
+NOTATION_KEY = b"batchrun.notation"  # How the original file wrote its numbers. See `Notation`.
 
-_ROWS_PER_SLICE = 256  # So many are converted to Python at a time.
+_ROWS_PER_SLICE = 256  # The number of rows that are converted to Python objects at a time.
 _ROWS_PER_PARQUET_BATCH = 16 * _ROWS_PER_SLICE
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)
 
-# Takes a count of rows from the start of the file, and tells whether any of them is still to be read.
+# A callback that takes a row index, and returns whether the caller still needs any row before that index.
 NeedsRowBefore = Callable[[int], bool]
 
 
 class _SkippedRows(NamedTuple):
-    """Stands for a row group of Parquet that was not read."""
+    """A placeholder for a Parquet row group that was skipped, so that its rows are still counted."""
 
     num_rows: int
 
 
 class ArrowRows(Reader):
-    """Reads the rows of a typed table. A row's place is a pair: its number from 1, and its index from 0."""
+    """Reads an Arrow or Parquet file. A row's `Place` is its number from 1 (for messages) and its index from 0."""
 
     unit = "row"
 
@@ -79,6 +83,7 @@ class ArrowRows(Reader):
         remaining = iter(places)
         next_place = next(remaining, None)
 
+        # This closure sees `next_place` advance in the loop below. `next_place[1]` is the next wanted row index.
         def needs_row_before(end: int) -> bool:
             return next_place is not None and next_place[1] < end
 
@@ -114,26 +119,27 @@ class ArrowRows(Reader):
         records = _to_records(named_rows)
         for field in rows.schema:
             if own_values.holds_json(field) or own_values.holds_cells(field):
-                values = self._as_first_read(field, rows[field.name])
+                values = self._original_values(field, rows[field.name])
                 for record, value in zip(records, values, strict=True):
                     if isinstance(record, dict):
                         record[field.name] = value
         return records
 
-    def _as_first_read(self, field: pa.Field, column: pa.Array) -> list[Any]:
+    def _original_values(self, field: pa.Field, column: pa.Array) -> list[Any]:
         """Return the values of a column that an earlier pass copied from its manifest, as that pass read them."""
-        if own_values.holds_cells(field):
+        if own_values.holds_cells(field):  # The column came from a CSV file or a workbook.
             cells = [_as_cell(value) for value in own_values.values_of(field, column)]
             if folded(field.name) in self._hints.as_json:
                 return [parsed_cell(field.name, cell) for cell in cells]
             return cells
-        if self._hints.earlier_rules:  # Earlier releases gave a second pass 1.0 for 1.
+        if self._hints.earlier_rules:
+            # Releases up to 0.3 cast the column to a single type, so a second pass could see 1 as 1.0.
             return own_values.values_of(own_values.typed_field(field), own_values.typed_column(field, column))
         return own_values.values_of(field, column)
 
 
 def _as_cell(value: Any) -> str | None:
-    """Return the value as a cell of CSV is read: as trimmed text, or None if it is empty."""
+    """Return the value as the CSV reader would: as trimmed text, or None if it is empty."""
     if value is None:
         return None
     return normalised_line_breaks(cell_text(value)).strip() or None
@@ -144,7 +150,7 @@ def _partition_of(path: Path, manifest_folders: Iterable[Path]) -> dict[str, str
     root = next((folder for folder in manifest_folders if path.is_relative_to(folder)), path.parent)
     partition = {}
     for folder_name in path.relative_to(root).parent.parts:
-        valid_name = os.fsencode(folder_name).decode(errors="replace")
+        valid_name = os.fsencode(folder_name).decode(errors="replace")  # A folder's name may not be valid UTF-8.
         column, _, text = valid_name.partition("=")
         if column and text:
             partition[unquote(column)] = None if text == _NULL_PARTITION else unquote(text)
@@ -208,7 +214,7 @@ def _with_class_names(rows: pa.RecordBatch) -> pa.RecordBatch:
         features = description["info"]["features"]
         for name, feature in features.items():
             if type(feature) is dict and feature.get("_type") == "ClassLabel":
-                class_names = dict(enumerate(feature["names"]))  # It lacks -1, which stands for no label.
+                class_names = dict(enumerate(feature["names"]))  # A dict, so that -1 (no label) finds no name.
                 labels = [class_names.get(number) for number in rows[name].to_pylist()]
                 rows = rows.set_column(rows.schema.get_field_index(name), name, pa.array(labels, pa.string()))
     return rows

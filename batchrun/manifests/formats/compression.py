@@ -1,4 +1,4 @@
-"""Reads a compressed file, or the one file of a zip archive, as the bytes that it holds."""
+"""Decompresses a gzip, zstd, xz or bzip2 file, or a zip archive that contains a single file."""
 
 import bz2
 import gzip
@@ -13,14 +13,14 @@ from typing import Any, BinaryIO
 from batchrun.core.errors import Refusal
 
 ZIP_MAGIC = b"PK\x03\x04"
-# What the decompressors raise for a file that is damaged or cut short.
+# The decompressors raise these for a file that is damaged or cut short.
 DAMAGE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 _COMPRESSION_SUFFIXES = (".gz", ".zst", ".xz", ".bz2", ".zip")
-_WORKBOOK_MEMBERS = {"[Content_Types].xml", "mimetype"}  # Of xlsx and of ods.
-_MAGIC_BYTES = 16  # Enough for the longest pattern in _DECOMPRESSORS.
+_WORKBOOK_MEMBERS = {"[Content_Types].xml", "mimetype"}  # These files mark a zip as xlsx and ods respectively.
+_MAGIC_BYTES = 16  # This is enough for the longest pattern in _DECOMPRESSORS.
 
-# Takes an open compressed file, and returns a stream of what it holds.
+# A function that takes an open compressed file, and returns a stream of the decompressed bytes.
 Decompressor = Callable[[BinaryIO], Any]
 
 
@@ -32,12 +32,13 @@ def uncompressed_name(path: Path) -> Path:
 
 
 def is_archive(path: Path) -> bool:
-    """Tell whether a zip file is a plain archive. A workbook is a zip file too."""
+    """Return whether a zip file is a plain archive rather than a workbook (xlsx and ods are zip files too)."""
     try:
         with zipfile.ZipFile(path) as archive:
             return _WORKBOOK_MEMBERS.isdisjoint(archive.namelist())
     except zipfile.BadZipFile:
-        return path.suffix.lower() == ".zip"  # Either reader then says that it is damaged.
+        # Guess from the extension. Whichever reader is chosen will report that the file is damaged.
+        return path.suffix.lower() == ".zip"
 
 
 def _open_zstd(file: BinaryIO) -> Any:
@@ -47,7 +48,7 @@ def _open_zstd(file: BinaryIO) -> Any:
 
 
 def _open_zip(file: BinaryIO) -> Any:
-    """Open the only file in an archive, and refuse an archive that has any other number of them."""
+    """Open the only file in an archive, and refuse an archive that does not hold exactly one."""
     archive = zipfile.ZipFile(file)
     names = [name for name in archive.namelist() if _is_visible_file(name)]
     if len(names) != 1:
@@ -60,7 +61,7 @@ def _open_zip(file: BinaryIO) -> Any:
 
 def _is_visible_file(member: str) -> bool:
     is_folder = member.endswith("/")
-    is_hidden = PurePosixPath(member).name.startswith(".")  # A Mac adds a hidden file for each one that it packs.
+    is_hidden = PurePosixPath(member).name.startswith(".")  # macOS adds a hidden `._name` for each file it zips.
     return not is_folder and not is_hidden
 
 

@@ -1,4 +1,8 @@
-"""Reads CSV and TSV as spreadsheets save them, and text files of one text a line."""
+"""Reads CSV and TSV as spreadsheets save them, and plain text files with one record per line.
+
+A row's "place" is its line number and its offset in the file. A file's "opening" is its first characters or rows.
+`hints.earlier_rules` means that the file must be read as releases up to 0.3 did, to match the results that they stored.
+"""
 
 import codecs
 import csv
@@ -20,14 +24,18 @@ from batchrun.manifests.record_batch import Columns, RecordBatch, in_batches
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text"}
-_SEEKABLE_ENCODINGS = ("utf-8", "cp125", "iso8859", "ascii")  # By the starts of their names. They keep no state.
+# These are prefixes of encoding names. Their decoders are stateless, so reading can start at any row's offset.
+_SEEKABLE_ENCODINGS = ("utf-8", "cp125", "iso8859", "ascii")
+# Matches `{"`, `["`, `{}` and the like anywhere, or any opening bracket at the start.
 _SIGN_OF_JSON = re.compile(r"[{\[]\s*[\"{}\]]|^\s*[{\[]")
+# Matches `{"` or `[{"`. This stricter test is for files that are named like CSV or TSV.
 _START_OF_JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _ROWS_AT_ONCE = 256
 
 
 def is_delimited(file: TextFile, hints: Hints) -> bool:
     """Return whether the file is a table of text cells, and not JSON."""
+    # With --columns, a .txt file is a table even if its lines look like JSON.
     if _has_suffix(file, _TEXT_SUFFIXES) and hints.columns and not hints.earlier_rules:
         return True
     if _has_suffix(file, _TABLE_SUFFIXES):
@@ -39,12 +47,13 @@ def _has_suffix(file: TextFile, suffixes: set[str]) -> bool:
     return any(suffix.lower() in suffixes for suffix in file.path.suffixes)
 
 
-def _is_one_text_a_line(file: TextFile, hints: Hints) -> bool:
+def _has_one_cell_per_line(file: TextFile, hints: Hints) -> bool:
+    """Return whether each whole line is one cell: --columns names one column, and the file is not named like CSV."""
     return len(hints.columns) == 1 and not _has_suffix(file, _TABLE_SUFFIXES) and not hints.earlier_rules
 
 
 class DelimitedRows(Grid):
-    """Reads such a file. Its offsets count bytes where the file can be sought, and else characters."""
+    """Reads a CSV, TSV or plain text file. Offsets count bytes if the file is seekable, and otherwise characters."""
 
     unit = "line"
 
@@ -52,44 +61,46 @@ class DelimitedRows(Grid):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         self._file = file
         self._can_seek = not file.is_compressed and file.encoding.startswith(_SEEKABLE_ENCODINGS)
+        # The other seekable encodings use one byte per character, so only UTF-8 needs its bytes counted.
         self._counts_bytes = self._can_seek and file.is_utf8
         self._first_offset = len(codecs.BOM_UTF8) if file.has_utf8_mark else 0
-        layout = hints.layout_of(file.path)
-        is_new = "quoting" not in layout  # Otherwise the whole file has been looked at before.
-        if is_new and not file.is_declared:
+        layout = hints.layout_of(file.path)  # This caches the results of checks that read the whole file.
+        is_first_read = "quoting" not in layout
+        if is_first_read and not file.is_declared:  # With --encoding, a bad byte only makes an error row.
             file.refuse_undecodable("CSV UTF-8, or as xlsx", takes_flags=hints.is_manifest)
 
-        if _is_one_text_a_line(file, hints):
+        if _has_one_cell_per_line(file, hints):
             header = sniffing.Header(delimiter=None, row=-1, names=hints.columns)
         else:
             header = sniffing.find_header(file, hints)
         if any(map(UNDECODED.search, header.names)):
             raise Refusal(f"manifest {file.path} has a header that is not valid {file.encoding}; save it as UTF-8")
-        # In our own exports, an apostrophe keeps a spreadsheet from running a cell.
+        # batchrun's CSV exports "guard" a cell like =1+1 with a leading apostrophe, so that a spreadsheet does not
+        # run it as a formula. The apostrophe is removed when an export is read back.
         self._is_guarded = hints.is_manifest and not hints.earlier_rules and is_export_header(header.names)
         names = list(map(unguarded, header.names)) if self._is_guarded else header.names
         opening = sniffing.opening_rows(file, header.delimiter)
         super().__init__(file.path, opening, header.row, names, num_label_rows(opening, header.row), hints)
 
-        if is_new:
+        if is_first_read:
             layout["quoting"] = sniffing.find_quoting(file, header, hints)
         self._dialect = Dialect(header.delimiter, layout["quoting"])
         if header.delimiter == ";":
             self.notation = Notation.SEMICOLONS
 
     def rows(self) -> Iterator[Row]:
-        with self._file.open_text("") as text:
+        with self._file.open_text(newline="") as text:
             for place, cells, _ in self._rows_from(text, (1, self._first_offset)):
                 yield place, cells
 
     def read_batches(self) -> Iterator[RecordBatch]:
-        """Yield the same records as `read_all`. Stretches of tidy rows never take the form of records."""
+        """Yield the same records as `read_all`. For speed, a batch of regular rows is stored as columns, not dicts."""
         if self._dialect.delimiter is None or self._is_guarded:
             yield from in_batches(self.read_all())
             return
         num_rows_before = 0
         for batch in row_batches(self._file, self._dialect, self._first_offset, self._counts_bytes):
-            columns = self._tidy_columns(batch, num_rows_before)
+            columns = self._columns_if_regular(batch, num_rows_before)
             if columns is None:
                 places = zip(batch.lines.tolist(), batch.offsets.tolist(), strict=True)
                 rows = self.records_among(zip(places, batch.rows, strict=True), num_rows_before)
@@ -103,7 +114,7 @@ class DelimitedRows(Grid):
         if not self._can_seek:
             yield from super().read_at(places)
             return
-        with self._file.open_text("") as text:
+        with self._file.open_text(newline="") as text:
             rows: Iterator[tuple[Place, list[str], int]] = iter(())
             next_offset = None
             for place in places:
@@ -117,13 +128,15 @@ class DelimitedRows(Grid):
                     yield place, self.fields(cells)
 
     def given_rows(self) -> Iterator[list[str]]:
+        """Yield each record's cells as the file has them, including their leading spaces."""
         rows = chain.from_iterable(self._untrimmed_batches())
-        places = zip(count(1), repeat(0))  # They are only for warnings, which the scan has given already.
+        # Dummy places will do. They appear only in warnings, which were issued when the file was first read.
+        places = zip(count(1), repeat(0))
         return (cells for _, cells in self.records_among(zip(places, rows, strict=False)))
 
     def fields(self, cells: list[str]) -> Fields | RowError:
         joined = "".join(cells)
-        if "\r" in joined:  # A prompt does not depend on which system saved the file.
+        if "\r" in joined:  # A prompt must not depend on which operating system saved the file.
             cells = list(map(normalised_line_breaks, cells))
         fields = super().fields(cells)
         if type(fields) is dict and _has_undecoded_bytes(joined):
@@ -131,8 +144,8 @@ class DelimitedRows(Grid):
             return RowError(ErrorCode.UNREADABLE_LINE, None, problem)
         return fields
 
-    def _tidy_columns(self, batch: RowBatch, num_rows_before: int) -> Columns | None:
-        """Return what `fields` would make of each row, as columns, or None if some row needs a closer look."""
+    def _columns_if_regular(self, batch: RowBatch, num_rows_before: int) -> Columns | None:
+        """Return what `fields` would make of each row, as columns, or None if the rows must be read one by one."""
         if _has_undecoded_bytes(batch.text):
             return None
         rows = batch.rows
@@ -149,27 +162,29 @@ class DelimitedRows(Grid):
             nonlocal next_line, next_offset
             for line in lines_of(self._file, text):
                 next_line += 1
-                is_wide = self._counts_bytes and not line.isascii()
-                next_offset += len(line.encode(errors="surrogateescape")) if is_wide else len(line)
+                has_multibyte_characters = self._counts_bytes and not line.isascii()
+                next_offset += len(line.encode(errors="surrogateescape")) if has_multibyte_characters else len(line)
                 yield line
 
         try:
             for cells in self._dialect.rows(counted_lines()):
-                yield place, list(map(unguarded, cells)) if self._is_guarded else cells, next_offset
+                if self._is_guarded:
+                    cells = list(map(unguarded, cells))
+                yield place, cells, next_offset
                 place = (next_line, next_offset)
         except csv.Error as error:
             raise broken_quotes_refusal(self._file, place[0], error) from error
 
     def _untrimmed_batches(self) -> Iterator[list[list[str]]]:
-        """Yield the same rows as `rows`, but with the spaces at the start of their cells."""
+        """Yield the same rows as `rows` in batches, but keep the leading spaces that the CSV parser skips."""
         batch_lines: list[str] = []
         first_line = 1
         is_padded = self._has_padded_header()
-        with self._file.open_text("") as text:
-            rows = self._dialect.rows(_noted(text, batch_lines))
+        with self._file.open_text(newline="") as text:
+            rows = self._dialect.rows(_collect_while_iterating(text, batch_lines))
             try:
                 while batch := list(islice(rows, _ROWS_AT_ONCE)):
-                    # Counting shows whether any were skipped, and costs far less than parsing twice.
+                    # Parse the batch again only if spaces were skipped. Counting them is far cheaper than parsing.
                     if not is_padded and _num_spaces(batch_lines) != _num_spaces(chain.from_iterable(batch)):
                         batch = list(self._with_leading_spaces(batch_lines))
                     yield [list(map(unguarded, cells)) for cells in batch] if self._is_guarded else batch
@@ -179,14 +194,14 @@ class DelimitedRows(Grid):
                 raise broken_quotes_refusal(self._file, first_line + len(batch_lines) - 1, error) from error
 
     def _has_padded_header(self) -> bool:
-        """Return whether it is written like `id, text`. Then the space belongs to the delimiter in each row."""
+        """Return whether the header is written like `id, text`. If so, a space after a delimiter is only padding."""
         padded_header = f"{self._dialect.delimiter} ".join(self._header)
         return len(self._header) > 1 and padded_header in self._file.opening.splitlines()
 
     def _with_leading_spaces(self, lines: list[str]) -> Iterator[list[str]]:
-        """Read each row with its spaces, unless they stand before a quoted cell and so are only padding."""
+        """Yield each row with its leading spaces, unless keeping them changes how it parses, as in `a, "b, c"`."""
         row_lines: list[str] = []
-        for cells in self._dialect.rows(_noted(lines, row_lines)):
+        for cells in self._dialect.rows(_collect_while_iterating(lines, row_lines)):
             spaced_cells = next(self._dialect.rows(row_lines, keeps_spaces=True, is_strict=False))
             is_same_row = [cell.lstrip(" ") for cell in spaced_cells] == [cell.lstrip(" ") for cell in cells]
             yield spaced_cells if is_same_row else cells
@@ -197,10 +212,10 @@ def _has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and UNDECODED.search(text) is not None
 
 
-def _noted(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
-    """Yield the lines, and add each to `taken` as it is taken."""
+def _collect_while_iterating(lines: Iterable[str], consumed: list[str]) -> Iterator[str]:
+    """Yield the lines, and append each to `consumed`, so that the caller can see which lines a parser has read."""
     for line in lines:
-        taken.append(line)
+        consumed.append(line)
         yield line
 
 

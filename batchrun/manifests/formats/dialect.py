@@ -5,22 +5,25 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-# How a quotation mark is written inside quotes: as "", or as \" like Spark does. "none" is for files without quoting.
+# A quotation mark inside quotes is written as "", or as \" (Spark's style). "none" is for files without quoting.
 Quoting = Literal["doubled", "backslash", "none"]
 
 _ESCAPE = re.compile(r'\\(["\\])')
-# The closing quote is absent if the cell goes on in the next line.
+# The `closing` group is empty if the cell continues on the next line.
 _QUOTED_CELL = r'(?P<opening> *")(?P<text>(?:[^"\\]|\\.|"")*+)(?P<closing>"?)'
 
 
 class Dialect(NamedTuple):
     """The delimiter and the quoting of one file."""
 
-    delimiter: str | None  # None if each line is one text.
+    delimiter: str | None  # This is None for plain text, in which each whole line is one cell.
     quoting: Quoting = "doubled"
 
     def rows(self, lines: Iterable[str], keeps_spaces: bool = False, is_strict: bool = True) -> Iterator[list[str]]:
-        """Yield each row's cells, and take no line before it is needed. Broken quotes raise csv.Error."""
+        """Return an iterator over each row's cells. It never reads ahead in `lines`, so callers can track offsets.
+
+        `keeps_spaces` keeps the spaces at the start of a cell. With `is_strict`, broken quotes raise csv.Error.
+        """
         if self.delimiter is None:
             return ([line.rstrip("\r\n")] for line in lines)
         if self.quoting == "backslash":
@@ -30,7 +33,8 @@ class Dialect(NamedTuple):
             delimiter=self.delimiter,
             quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
             strict=is_strict,
-            skipinitialspace=self.delimiter != "\t" and not keeps_spaces,  # So that a, "b, c" has two cells.
+            # Without skipping the space, `a, "b, c"` would have three cells rather than two.
+            skipinitialspace=self.delimiter != "\t" and not keeps_spaces,
         )
 
 
@@ -41,7 +45,7 @@ def _with_doubled_quotes(lines: Iterable[str], delimiter: str) -> Iterator[str]:
     """
     unquoted_cell = f"[^{re.escape(delimiter)}]+"
     cell_pattern = re.compile(f"{_QUOTED_CELL}|{unquoted_cell}", re.DOTALL)
-    is_in_quotes = False
+    is_in_quotes = False  # Whether the last cell seen opened a quote and has not closed it.
 
     def rewrite_cell(cell: re.Match[str]) -> str:
         nonlocal is_in_quotes
@@ -54,7 +58,7 @@ def _with_doubled_quotes(lines: Iterable[str], delimiter: str) -> Iterator[str]:
 
     for line in lines:
         if is_in_quotes:
-            # The line goes on with a quoted cell. So a quote is put before it, and taken off again afterwards.
+            # The line continues a quoted cell. Prepend a quote so that the pattern sees one, and then remove it.
             yield cell_pattern.sub(rewrite_cell, f'"{line}')[1:]
         else:
             yield cell_pattern.sub(rewrite_cell, line)

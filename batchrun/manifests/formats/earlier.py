@@ -1,4 +1,4 @@
-"""Guesses a file's encoding as releases up to 0.3 did, so that an output which one of them began can be resumed."""
+"""Guesses a file's encoding as releases up to 0.3 did, so that the jobs which they started can be resumed."""
 
 import json
 import re
@@ -6,30 +6,32 @@ import re
 from batchrun.manifests.formats.text import UNDECODED, TextFile
 from batchrun.manifests.record import Hints
 
-_WORD_WITHOUT_ASCII = re.compile("[^\x00-\x7f]{4,}")
+_NON_ASCII_RUN = re.compile("[^\x00-\x7f]{4,}")
 
 
 def earlier_encoding(file: TextFile, is_table: bool, hints: Hints) -> str | None:
     """Return the encoding in which those releases read the file, or None if they refused it."""
-    unicode_form = json.detect_encoding(file.first_bytes)
-    if unicode_form != "utf-8" or not is_table:
-        return unicode_form
+    detected_encoding = json.detect_encoding(file.first_bytes)  # This detects UTF-16, UTF-32 and byte-order marks.
+    # Only a CSV or TSV table that looks like plain UTF-8 can turn out to be Windows-1252.
+    if detected_encoding != "utf-8" or not is_table:
+        return detected_encoding
 
-    # These count characters of the file, read as UTF-8.
+    # Read the file as UTF-8 and count its characters. Each invalid byte is one undecoded, non-ASCII character.
     num_not_ascii = 0
     num_undecoded = 0
-    num_in_words_without_ascii = 0
+    num_in_non_ascii_runs = 0
     for chunk in file.chunks():
         if not chunk.isascii():
             num_not_ascii += len(chunk) - len(chunk.encode("ascii", "ignore"))
             num_undecoded += len(UNDECODED.findall(chunk))
-            num_in_words_without_ascii += sum(map(len, _WORD_WITHOUT_ASCII.findall(chunk)))
+            num_in_non_ascii_runs += sum(map(len, _NON_ASCII_RUN.findall(chunk)))
 
     is_mostly_utf8 = 2 * num_undecoded <= num_not_ascii
     if is_mostly_utf8:
         return "utf-8"
-    # No language of Windows-1252 has whole words without an ASCII letter.
-    is_other_alphabet = 2 * num_in_words_without_ascii > num_not_ascii
+    # The languages that use Windows-1252 have ASCII letters in their words. If most non-ASCII characters come in runs
+    # of four or more, the text is in another script, such as Cyrillic.
+    is_other_alphabet = 2 * num_in_non_ascii_runs > num_not_ascii
     if is_other_alphabet:
         return None
     hints.warn(f"{file.path.name}: it is read as Windows-1252, as when this output was begun; --encoding names another")

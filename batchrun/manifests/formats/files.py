@@ -13,12 +13,13 @@ DOCUMENT_SUFFIXES = _TEXT_SUFFIXES | _IMAGE_SUFFIXES | {".pdf"}
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Return the files at any depth, sorted, without hidden files, markers like _SUCCESS, and batchrun's outputs."""
+    """Return the sorted files at any depth, skipping hidden files, markers like _SUCCESS, and output folders."""
 
     def raise_error(error: OSError) -> None:
         raise error
 
     paths: list[Path] = []
+    # Without `onerror`, the walk would silently skip a folder that it cannot read.
     for parent, folder_names, file_names in os.walk(folder, onerror=raise_error, followlinks=True):
         # The walk enters only the folders that stay in this list.
         folder_names[:] = [name for name in folder_names if not _is_ignored_folder(parent, name)]
@@ -29,7 +30,7 @@ def files_below(folder: Path) -> list[Path]:
 def _is_ignored_folder(parent: str, name: str) -> bool:
     if name.startswith(".") or name == "__MACOSX":
         return True
-    return Path(parent, name, "_batchrun").exists()  # It is an output.
+    return Path(parent, name, "_batchrun").exists()  # Every output folder of batchrun contains this.
 
 
 def _is_ignored_file(name: str) -> bool:
@@ -38,10 +39,13 @@ def _is_ignored_file(name: str) -> bool:
 
 
 class FileRows(Reader):
-    """Reads a folder's documents in the order of their paths. A file's number, from 1, is its line and its offset."""
+    """Reads a folder's documents in the order of their paths.
+
+    Readers locate a record by a `Place`, which is (line, offset). Here both are the file's number, from 1.
+    """
 
     unit = "file"
-    implied = ("id", "document_path")
+    implied = ("id", "document_path")  # These fields are added for batchrun, and are not columns of the user's table.
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -62,6 +66,7 @@ class FileRows(Reader):
 
 def _record_of(relative_path: Path) -> Fields | RowError:
     path = relative_path.as_posix()
+    # Python represents invalid bytes in a file name as lone surrogates, which do not survive this round trip.
     is_valid_utf8 = path == path.encode(errors="replace").decode()
     if not is_valid_utf8:
         return RowError(ErrorCode.UNREADABLE_LINE, None, f"the name {path!a} is not valid UTF-8; rename the file")

@@ -1,7 +1,8 @@
-"""What the readers of CSV and of spreadsheets share: rows of cells under a header, with titles and gaps around them.
+"""The base class of the CSV and spreadsheet readers: rows of cells under a header, with titles and gaps around them.
 
-A table's opening is its first rows, among which the header is sought. A row's place is its line, and an offset at which
-it can be found again.
+A table's "opening" is its first rows, which are searched for the header. A row's "place" is its line number, and an
+offset at which it can be found again. A file's "layout" is a cache of facts that take a full read of the file to learn.
+`hints.earlier_rules` means that the file must be read as releases up to 0.3 did, to match the results that they stored.
 """
 
 import contextlib
@@ -38,9 +39,10 @@ class Grid(Reader, ABC):
         num_label_rows: int,
         hints: Hints,
     ) -> None:
-        """`header_at` counts the opening rows from 0, and is -1 if the file has no header.
+        """Work out the column names and the row at which the records start.
 
-        Label rows lie under the header and belong to it, as when a survey tool describes each column again.
+        `header_at` is the header's index in `opening`, or -1 if the file has no header. Label rows are extra header
+        rows below it, such as those in which a survey tool describes each column.
         """
         self._path = path
         self._hints = hints
@@ -54,11 +56,12 @@ class Grid(Reader, ABC):
         self._label_rows = [_trimmed(row) for row in opening[header_at + 1 : self._first_record_at]]
         self._names = column_names(path, header, hints)
         self._json_columns = [name for name in self._names if folded(name) in hints.as_json]
-        self._is_plain = all(self._names) and not self._json_columns  # Every column has a name, and holds text.
+        self._has_only_named_text_columns = all(self._names) and not self._json_columns
         self._unnamed_with_cells: set[int] = set()  # The indices of the columns that have cells but no name.
         # A row can repeat the header only if its first cell is one of these.
-        self._header_starts = {*self._header, *(row[0] for row in self._label_rows if row)}
-        # Where files were joined, the byte-order mark of the second stands before its header, and any quotes.
+        self._header_first_cells = {*self._header, *(row[0] for row in self._label_rows if row)}
+        # These characters are stripped from a first cell before that test. In concatenated files, the second header
+        # may start with a byte-order mark, which also stops the parser from removing the cell's quotes.
         self._padding = " " if hints.earlier_rules else ' "\ufeff'
 
     @abstractmethod
@@ -67,13 +70,13 @@ class Grid(Reader, ABC):
 
     @abstractmethod
     def given_rows(self) -> Iterator[list[Any]]:
-        """Yield the cells of each record as the file has them, even of one that is an error row."""
+        """Yield each record's cells exactly as the file has them, even for a record that `fields` would reject."""
 
     def own_columns(self) -> dict[str, int]:
-        """Return each column's index, by its name. One that has no name counts if some row fills it."""
+        """Return {name: index} for the file's columns. An unnamed column is included only if it holds a value."""
         layout = self._hints.layout_of(self._path)
         if "unnamed" not in layout:
-            for _ in self.read_all():  # Reading to the end notes them in the layout.
+            for _ in self.read_all():  # Reading to the end stores the unnamed columns in the layout.
                 pass
         named = [column for column, name in enumerate(self._names) if name]
         return {self._name_of(column): column for column in sorted(named + layout["unnamed"])}
@@ -92,7 +95,7 @@ class Grid(Reader, ABC):
         self._hints.layout_of(self._path)["unnamed"] = sorted(self._unnamed_with_cells)
 
     def records_among(self, rows: Iterator[Row], num_rows_before: int = 0) -> Iterator[Row]:
-        """Leave out the rows that are no records: titles, the header and its repeats, and empty ones."""
+        """Yield only the rows that are records, skipping titles, the header and its repeats, and empty rows."""
         for number, row in enumerate(rows, num_rows_before):
             place, cells = row
             if not any(map(str.strip, cells)):
@@ -101,7 +104,7 @@ class Grid(Reader, ABC):
                 self._warn_left_out(place, "stands above the header")
             elif number < self._first_record_at:
                 continue
-            elif cells[0].strip(self._padding) in self._header_starts and self._repeats_header(place, cells):
+            elif cells[0].strip(self._padding) in self._header_first_cells and self._repeats_header(place, cells):
                 self._warn_left_out(place, "repeats the header")
             else:
                 yield row
@@ -109,7 +112,7 @@ class Grid(Reader, ABC):
     def fields(self, cells: list[str]) -> Fields | RowError:
         """Return a row's cells by the names of their columns."""
         names = self._names
-        if len(cells) == len(names) and self._is_plain:
+        if len(cells) == len(names) and self._has_only_named_text_columns:
             return {name: cell.strip() or None for name, cell in zip(names, cells, strict=True)}
         fields: Fields = {}
         missing_cells = [""] * (len(names) - len(cells))
@@ -129,21 +132,26 @@ class Grid(Reader, ABC):
         return fields
 
     def columns_of(self, rows: list[list[str]], num_rows_before: int) -> Columns | None:
-        """Return these rows' fields as columns, or None unless each row is plainly a record as wide as the header."""
-        if num_rows_before < self._first_record_at or not self._is_plain or set(map(len, rows)) != {len(self._names)}:
+        """Return these rows' fields as columns, or None if the rows must go through `fields` one by one."""
+        starts_before_records = num_rows_before < self._first_record_at
+        if starts_before_records or not self._has_only_named_text_columns:
+            return None
+        row_widths = set(map(len, rows))
+        if row_widths != {len(self._names)}:
             return None
         cells_by_column = list(zip(*rows, strict=True))
         first_cells = map(str.strip, cells_by_column[0], repeat(self._padding))
-        if not self._header_starts.isdisjoint(first_cells):
+        may_repeat_header = not self._header_first_cells.isdisjoint(first_cells)
+        if may_repeat_header:
             return None
         columns = [[cell.strip() or None for cell in cells] for cells in cells_by_column]
-        # Only a row whose first cell is empty can be wholly so, which is much quicker to test.
+        # An empty row has an empty first cell, so the quick test of the first column usually avoids the full one.
         has_empty_row = None in columns[0] and not all(map(any, zip(*columns, strict=True)))
         return None if has_empty_row else dict(zip(self._names, columns, strict=True))
 
     def _repeats_header(self, place: Place, cells: list[str]) -> bool:
-        """Return whether the row is the header or a label row again. Refuse the header in another order."""
-        if len(cells) == 1:  # In a table of one column, a text may well be the same word.
+        """Return whether the row repeats the header or a label row. Refuse a repeat with reordered columns."""
+        if len(cells) == 1:  # In a table of one column, a real value may happen to equal the column's name.
             return False
         names = _trimmed([cells[0].strip(self._padding), *cells[1:]])
         if names == self._header or names in self._label_rows:
@@ -165,15 +173,16 @@ class Grid(Reader, ABC):
 
 
 def parsed_cell(name: str, cell: str | None) -> Any:
-    """Return the value of a request's field that is not text, which its cell holds as JSON."""
+    """Parse the cell of a request field that is not text, such as `choices` or `temperature`, as JSON."""
     if cell is None:
         return None
-    with contextlib.suppress(TypeError, ValueError, RecursionError):  # The field's own check says what is wrong.
+    # A cell that cannot be parsed is returned as text, and the field's own validation reports the problem later.
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
         if cell.startswith("["):
             return values.parsed_list(cell)
-        if folded(name) != "stop":
-            is_truth_value = folded(cell) in ("true", "false")  # A spreadsheet writes TRUE.
-            return json.loads(folded(cell) if is_truth_value else cell)
+        if folded(name) != "stop":  # A single stop string stays text, even if it looks like JSON.
+            is_boolean = folded(cell) in ("true", "false")  # A spreadsheet writes TRUE.
+            return json.loads(folded(cell) if is_boolean else cell)
     return cell
 
 

@@ -18,12 +18,12 @@ from batchrun.manifests.record import Notation, Place, Reader, Record, picked
 _CHUNK_CHARACTERS = 1 << 20
 _WHITE_SPACE = re.compile(r"[ \t\r\n]*")
 _ARRAY_LINE_AND_MORE = re.compile(r"\s*\[.*\]\s*\n\s*[\[{]")  # A line in brackets, and then another JSON value.
-# It passes control characters and huge integers, so that `decode_line` can make error rows of them.
+# This decoder accepts control characters and huge integers, so that `decode_line` can turn them into error rows.
 _lenient_decode = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
 def is_array(file: TextFile) -> bool:
-    """Tell whether the file is one JSON array.
+    """Return whether the file is one JSON array.
 
     If its first line is a whole array and more follows, it is JSON Lines with a bad first row.
     """
@@ -31,7 +31,10 @@ def is_array(file: TextFile) -> bool:
 
 
 class JsonArray(Reader):
-    """Reads the items of an array. An item's number, from 1, serves as both its line and its offset."""
+    """Reads the items of an array.
+
+    Readers locate a record by a `Place`, which is (line, offset). Here both are the item's number, from 1.
+    """
 
     unit = "item"
     notation = Notation.JSON
@@ -51,9 +54,9 @@ class JsonArray(Reader):
     def _items(self) -> Iterator[tuple[Place, bytes]]:
         """Yield each item's JSON text, in UTF-8.
 
-        Broken syntax refuses the file, because nothing shows where the next item would start.
+        A syntax error makes the whole file unreadable, because there is no way to find the start of the next item.
         """
-        # What was not valid in the file stays so in the item.
+        # Use the handler that decoded the file, so that invalid input stays invalid and `decode_line` reports it.
         error_handler = "surrogateescape" if self._file.is_utf8 else "surrogatepass"
         number = 1
         with self._file.open_text() as stream:
@@ -80,17 +83,17 @@ def _problem_of(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "nesting too deep"
     if isinstance(error, json.JSONDecodeError):
-        return error.msg  # Without its position, which is one in the buffer.
+        return error.msg  # Leave out the position, which is relative to the buffer rather than the file.
     return str(error)
 
 
 class _Cursor:
-    """A position in a stream of JSON. It keeps in memory only a chunk of the stream, or the value at hand."""
+    """A position in a stream of JSON. It keeps in memory only a chunk of the stream, or the current value."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._buffer = ""
-        self._position = 0  # In the buffer.
+        self._position = 0  # This is an index into the buffer.
         self._lines_before_buffer = 0
 
     @property
@@ -99,10 +102,10 @@ class _Cursor:
         return 1 + self._lines_before_buffer + self._buffer.count("\n", 0, self._position)
 
     def peek(self) -> str:
-        """Skip white space, and return the next character without taking it. Return "" at the end of the stream."""
+        """Skip white space, and return the next character without consuming it. Return "" at the end of the stream."""
         while True:
             white_space = _WHITE_SPACE.match(self._buffer, self._position)
-            assert white_space is not None  # It may be empty.
+            assert white_space is not None  # The pattern also matches the empty string.
             self._position = white_space.end()
             if self._position < len(self._buffer):
                 return self._buffer[self._position]
@@ -110,33 +113,33 @@ class _Cursor:
                 return ""
 
     def expect(self, character: str) -> None:
-        """Take this character, and raise ValueError if another comes next."""
+        """Consume this character, and raise ValueError if another comes next."""
         if self.peek() != character:
             raise ValueError(f"expected '{character}'")
         self._position += 1
 
     def take_value(self) -> str:
-        """Take the JSON value that starts at the cursor, and return its text."""
+        """Consume the JSON value that starts at the cursor, and return its text."""
         while True:
             try:
                 _, end = _lenient_decode(self._buffer, self._position)
             except ValueError:
-                # The value is broken, or only the rest of it has not been read yet.
+                # Either the value is malformed, or the buffer holds only the start of it.
                 is_too_long = len(self._buffer) - self._position > MAX_RECORD_BYTES
                 if is_too_long or not self._read_more():
                     raise
                 continue
             if end == len(self._buffer) and self._read_more():
-                continue  # A number may go on in the next chunk.
+                continue  # A number may continue in the next chunk.
             text = self._buffer[self._position : end]
             self._position = end
             return text
 
     def _read_more(self) -> bool:
-        """Add a chunk to the buffer, and drop what has been taken. Return False at the end of the stream."""
-        num_untaken = len(self._buffer) - self._position
+        """Add a chunk to the buffer, and drop the consumed text. Return False at the end of the stream."""
+        num_unconsumed = len(self._buffer) - self._position
         # The buffer at least doubles, so that a long value is decoded only a few times.
-        chunk = self._stream.read(max(_CHUNK_CHARACTERS, num_untaken))
+        chunk = self._stream.read(max(_CHUNK_CHARACTERS, num_unconsumed))
         if not chunk:
             return False
         self._lines_before_buffer = self.line - 1

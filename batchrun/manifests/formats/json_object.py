@@ -1,4 +1,7 @@
-"""Reads a file that is one JSON object: a single record, a wrapped list of records, or a table as pandas writes it."""
+"""Reads a file that is one JSON object: a single record, a wrapped list of records, or a table as pandas writes it.
+
+`hints.sought` holds the lower-case names of the fields that the job reads, and `hints.table` is the value of --table.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,7 +17,10 @@ _MAX_CHARACTERS = 256 << 20
 
 
 class JsonObject(Reader):
-    """Holds all the records in memory. A record's number, from 1, serves as both its line and its offset."""
+    """Holds all the records in memory.
+
+    Readers locate a record by a `Place`, which is (line, offset). Here both are the record's number, from 1.
+    """
 
     unit = "item"
     notation = Notation.JSON
@@ -29,7 +35,7 @@ class JsonObject(Reader):
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         for place in places:
             _, number = place
-            # The record is written out again, so that it gets the checks and the messages of a line of JSON Lines.
+            # Serialise the record again, so that it gets the same checks and error messages as a JSON Lines row.
             line = json.dumps(self._records[number - 1], ensure_ascii=False)
             yield place, decode_line(line.encode(errors="surrogatepass"))
 
@@ -37,16 +43,16 @@ class JsonObject(Reader):
 def open_object(file: TextFile, hints: Hints) -> JsonObject | None:
     """Return a reader if the file is one JSON object, or None if it is JSON Lines, even of one line."""
     with file.open_text() as stream:
-        first_line = _next_filled_line(stream)
-        second_line = _next_filled_line(stream)
-        if not _may_open_one_object(first_line, second_line):
+        first_line = _next_non_blank_line(stream)
+        second_line = _next_non_blank_line(stream)
+        if not _may_be_single_object(first_line, second_line):
             return None
         text = first_line + second_line
         # One character past the limit shows that the file is too long.
         text += stream.read(max(_MAX_CHARACTERS + 1 - len(text), 0))
 
     if len(text) > _MAX_CHARACTERS:
-        if first_line.rstrip().endswith(("{", "[")):
+        if first_line.rstrip().endswith(("{", "[")):  # The object spans several lines, so this is not JSON Lines.
             raise Refusal(
                 f"manifest {file.path} is one object of over {_MAX_CHARACTERS >> 20} MiB; save it as JSON Lines"
             )
@@ -57,14 +63,14 @@ def open_object(file: TextFile, hints: Hints) -> JsonObject | None:
         return None
 
     records = _records_in(content, file, hints)
-    if not records and not second_line:
+    if not records and not second_line:  # A single record on a single line is read as JSON Lines.
         return None
-    if not file.is_declared:
+    if not file.is_declared:  # With --encoding, a bad byte only makes an error row.
         file.refuse_undecodable("UTF-8", takes_flags=hints.is_manifest)
     return JsonObject(records or [content])
 
 
-def _next_filled_line(stream: TextIO) -> str:
+def _next_non_blank_line(stream: TextIO) -> str:
     """Return the next line that is not blank, or "" at the end."""
     while True:
         line = stream.readline(_MAX_CHARACTERS)
@@ -72,18 +78,19 @@ def _next_filled_line(stream: TextIO) -> str:
             return line
 
 
-def _may_open_one_object(first_line: str, second_line: str) -> bool:
+def _may_be_single_object(first_line: str, second_line: str) -> bool:
+    """Return whether a file that starts with these lines could be a single JSON object."""
     if not first_line.lstrip().startswith("{"):
         return False
     if not second_line.lstrip().startswith("{"):
         return True
-    # The second line starts an object too. That can only be part of the first as an item of a list.
+    # Both lines start an object. The second can be nested in the first only as an item of a list.
     return first_line.rstrip().endswith(("[", ","))
 
 
 def _records_in(content: Fields, file: TextFile, hints: Hints) -> list[Any] | None:
     """Return the records that the object holds, or None if it is a single record itself."""
-    has_sought_field = any(folded(name) in hints.sought for name in content)  # One that the job reads.
+    has_sought_field = any(folded(name) in hints.sought for name in content)
     records = _from_nested_objects(content, has_sought_field, hints)
     if records is not None:
         return records
@@ -93,7 +100,7 @@ def _records_in(content: Fields, file: TextFile, hints: Hints) -> list[Any] | No
         if hints.table not in tables:
             raise Refusal(f"manifest {file.path} has no list of records {hints.table}, only {', '.join(content)[:200]}")
         return tables[hints.table]
-    if has_sought_field:
+    if has_sought_field:  # The job's fields are at the top level, so the object itself is the record.
         return None
 
     records = _from_columns_and_data(content)
@@ -139,7 +146,7 @@ def _from_columns_and_data(content: Fields) -> list[Fields] | None:
 
 
 def _with_index(records: list[Fields], keys: Any) -> list[Fields]:
-    """Return the records with their keys as a first column, unless the keys only count from 0."""
+    """Return the records with `keys` as a first column named "index", unless the keys are just 0, 1, 2, ..."""
     if type(keys) is not list or len(keys) != len(records):
         return records
     if all(str(key) == str(position) for position, key in enumerate(keys)):
@@ -149,7 +156,7 @@ def _with_index(records: list[Fields], keys: Any) -> list[Fields]:
 
 
 def _is_table(value: Any, hints: Hints) -> bool:
-    """Tell whether a member of the object is a list of records that the job could read."""
+    """Return whether a member of the object is a list of records that the job could read."""
     if type(value) is not list or not value or type(value[0]) is not dict:
         return False
     if hints.table or not hints.sought:

@@ -14,13 +14,13 @@ from batchrun.manifests.record import Fields, Notation, Place, Reader, Record, p
 MAX_NESTING = 100
 _TOO_DEEP = f"its nesting is deeper than the limit of {MAX_NESTING} levels; flatten it"
 _LONE_SURROGATE = "it holds half of a surrogate pair (\\ud800 to \\udfff); remove it or complete it"
-# The range of the first two bytes of a surrogate in UTF-8.
+# When a surrogate (U+D800 to U+DFFF) is encoded as UTF-8, its first two bytes lie between these.
 _FIRST_SURROGATE = b"\xed\xa0"
 _LAST_SURROGATE = b"\xed\xbf"
 _LINE_FEED = ord("\n")
 _SKIP_BYTES = 1 << 20  # The rest of a line that is too long is skipped in pieces of this size.
 
-# Makes an object of another JSON value, if it can.
+# A callback that may convert a JSON value that is not an object into one, such as "Why?" into {"question": "Why?"}.
 AsObject = Callable[[Any], Any]
 
 _fast_decode = msgspec.json.Decoder().decode
@@ -70,14 +70,14 @@ class JsonLines(Reader):
 
 
 def _numbered_lines(read_line: Callable[[int], bytes], offset: int) -> Iterator[tuple[Place, bytes]]:
-    """Yield the lines that are not blank. Of one that is too long, yield only enough to show that it is."""
+    """Yield the lines that are not blank. An overlong line is cut just past the limit, so `decode_line` rejects it."""
     number = 0
     while line := read_line(MAX_RECORD_BYTES + 1):
         number += 1
         if len(line) > MAX_RECORD_BYTES or not line.isspace():
             yield (number, offset), line
         offset += len(line)
-        while line and line[-1] != _LINE_FEED:
+        while line and line[-1] != _LINE_FEED:  # Skip the rest of an overlong line.
             line = read_line(_SKIP_BYTES)
             offset += len(line)
 
@@ -99,7 +99,7 @@ def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowE
     if type(value) is not dict:
         return _unreadable('it is not a JSON object; write one like {"id": "1", "prompt": "Hi"} on each line')
 
-    # Each level takes two brackets, so most lines are cleared without a walk through their values.
+    # Each level of nesting needs an opening and a closing bracket, so this cheap test rules out most lines.
     may_be_too_deep = len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
     if may_be_too_deep and _is_too_deep(value):
         return _unreadable(_TOO_DEEP)
@@ -107,7 +107,7 @@ def decode_line(line: bytes, as_object: AsObject | None = None) -> Fields | RowE
 
 
 def _standard_decode(line: bytes) -> Any:
-    """Decode with the slower parser, which says better what is wrong, and takes the NaN that Python's writer emits."""
+    """Decode with the slower `json` module, which gives clearer errors and accepts the NaN that `json.dumps` writes."""
     value = json.loads(line.decode().rstrip())
     json.dumps(value, ensure_ascii=False).encode()  # This raises UnicodeEncodeError for half of a surrogate pair.
     return value
@@ -133,7 +133,7 @@ def _problem_of(error: Exception, line: bytes) -> str:
 
 
 def _is_too_deep(fields: Fields) -> bool:
-    """Tell whether any list or object lies more than MAX_NESTING levels deep."""
+    """Return whether any list or object lies more than MAX_NESTING levels deep."""
     containers: list[Any] = [fields]
     for _ in range(MAX_NESTING):
         inner_containers = []

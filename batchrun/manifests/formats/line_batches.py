@@ -1,4 +1,4 @@
-"""Reads the rows of a CSV file some thousands at a time, with the line and the offset at which each one starts."""
+"""Reads the rows of a CSV file in large batches, with the line number and the offset at which each row starts."""
 
 import csv
 import io
@@ -20,24 +20,30 @@ class RowBatch(NamedTuple):
     """Consecutive rows of a file, as they are written."""
 
     rows: list[list[str]]
-    lines: np.ndarray
-    offsets: np.ndarray
-    text: str  # All of their lines.
+    lines: np.ndarray  # The number of the line on which each row starts, from 1.
+    offsets: np.ndarray  # The offset in the file at which each row starts.
+    text: str  # The unparsed text of all the rows.
 
 
 def row_batches(file: TextFile, dialect: Dialect, first_offset: int, counts_bytes: bool) -> Iterator[RowBatch]:
     """Yield all the rows. Offsets count the bytes of UTF-8 if `counts_bytes`, and else characters."""
-    waiting_lines: list[str] = []  # They have been read, and are in no batch yet.
+    # `waiting_lines` holds the lines that have been read but are not yet in a batch. Advancing `line_lists` reads
+    # more of the file, and appends the new lines to `waiting_lines` as a side effect.
+    waiting_lines: list[str] = []
     line_lists = _line_lists(file, waiting_lines)
     lines_before = 0
     offset = first_offset
     while waiting_lines or next(line_lists, []):
-        rows = _one_row_a_line(dialect, waiting_lines)
+        rows = _parse_single_line_rows(dialect, waiting_lines)
         if rows is None:
-            reader = dialect.rows(chain(waiting_lines.copy(), chain.from_iterable(line_lists)))
+            # A quoted cell may span lines, so let the parser read further to finish the last row. The list is
+            # copied because reading further appends to it.
+            later_lines = chain.from_iterable(line_lists)
+            reader = dialect.rows(chain(waiting_lines.copy(), later_lines))
             rows, row_ends = _rows_up_to_line(len(waiting_lines), reader, file, lines_before)
         else:
             row_ends = np.arange(1, len(rows) + 1)
+        # `row_ends[i]` is the number of waiting lines up to the end of row i.
         num_lines = int(row_ends[-1])
         lines = waiting_lines[:num_lines]
         del waiting_lines[:num_lines]
@@ -46,7 +52,8 @@ def row_batches(file: TextFile, dialect: Dialect, first_offset: int, counts_byte
             line_sizes = [len(line.encode(errors="surrogateescape")) for line in lines]
         else:
             line_sizes = list(map(len, lines))
-        line_offsets = offset + np.append(0, np.fromiter(line_sizes, np.int64, num_lines).cumsum())
+        line_ends = np.fromiter(line_sizes, np.int64, num_lines).cumsum()
+        line_offsets = offset + np.append(0, line_ends)  # The extra last item is where the next batch starts.
         row_starts = np.append(0, row_ends[:-1])
         yield RowBatch(rows, lines_before + row_starts + 1, line_offsets[row_starts], text)
         lines_before += num_lines
@@ -61,18 +68,18 @@ def lines_of(file: TextFile, text: TextIO) -> Iterator[str]:
 
 
 def broken_quotes_refusal(file: TextFile, line: int, error: csv.Error) -> Refusal:
-    """Return the refusal of a file whose row at this line has a quoted cell without a proper end."""
+    """Return the error for a quoted cell that is not closed properly, in the row at this line."""
     return Refusal(
         f"manifest {file.path}, line {line}: a quoted cell is not closed properly ({error}), which "
         'hides where the next row starts; inside quotes, write " as ""'
     )
 
 
-def _one_row_a_line(dialect: Dialect, lines: list[str]) -> list[list[str]] | None:
-    """Return the rows of these lines, or None unless each line is one whole row."""
+def _parse_single_line_rows(dialect: Dialect, lines: list[str]) -> list[list[str]] | None:
+    """Return the rows if each line is exactly one row, or else None."""
     try:
         rows = list(dialect.rows(lines))
-    except csv.Error:  # The last row may go on in the lines that follow.
+    except csv.Error:  # The last row may continue in the lines that follow.
         return None
     return rows if len(rows) == len(lines) else None
 
@@ -96,10 +103,10 @@ def _rows_up_to_line(
 
 def _line_lists(file: TextFile, waiting_lines: list[str]) -> Iterator[list[str]]:
     """Yield the file's lines a list at a time, and add them to `waiting_lines` too."""
-    with file.open_text("") as text:
-        while piece := text.read(_CHARACTERS_AT_ONCE):
+    with file.open_text(newline="") as text:
+        while chunk := text.read(_CHARACTERS_AT_ONCE):
             rest_of_line = text.readline(MAX_RECORD_BYTES + 1)
-            lines = io.StringIO(piece + rest_of_line, newline="").readlines()
+            lines = io.StringIO(chunk + rest_of_line, newline="").readlines()
             _refuse_long_line(file, lines[-1])
             waiting_lines += lines
             yield lines

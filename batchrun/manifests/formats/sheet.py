@@ -1,4 +1,8 @@
-"""Reads one sheet of an Excel or OpenDocument workbook as a table. Indices of rows and columns count from 0."""
+"""Reads one sheet of an Excel or OpenDocument workbook as a table. Indices of rows and columns count from 0.
+
+A sheet's "opening" is its first rows, which are searched for the header. A "valueless" cell holds an error like #N/A,
+or a formula with no stored result. `hints.sought` holds the lower-case names of the columns that the job reads.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +20,10 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 
 class SheetRows(Grid):
-    """Reads the sheet that has the job's columns. A row's number, from 1, serves as both its line and its offset."""
+    """Reads the sheet that has the job's columns.
+
+    Readers locate a record by a place, which is (line, offset). Here both are the row's number, from 1.
+    """
 
     unit = "row"
 
@@ -28,13 +35,14 @@ class SheetRows(Grid):
         opening = openings[sheet_name]
 
         header = list(hints.columns) or opening[header_index]
-        num_labels = num_label_rows(opening, header_index)
+        num_extra_header_rows = num_label_rows(opening, header_index)
+        # `earlier_rules` reads the sheet as releases up to 0.3 did, without handling merged cells or checking formulas.
         if not hints.earlier_rules:
             below_header = header_index + 1
             num_merged = _num_rows_merged_with_header(sheet, header_index)
-            header = _joined_header(header, opening[below_header : below_header + num_merged], hints)
-            num_labels = max(num_labels, num_merged)
-            _fill_merged_ranges(sheet, header, first_record_index=below_header + num_labels)
+            header = _flattened_header(header, opening[below_header : below_header + num_merged], hints)
+            num_extra_header_rows = max(num_extra_header_rows, num_merged)
+            _fill_merged_ranges(sheet, header, first_record_index=below_header + num_extra_header_rows)
             _refuse_uncalculated(path, sheet, header, header_index, hints)
 
         self._values = sheet.values
@@ -42,7 +50,7 @@ class SheetRows(Grid):
         for cell in sheet.valueless_cells:
             self._valueless_cells[cell.row][cell.column] = cell.text
         self._is_export = is_export_header(header)
-        super().__init__(path, opening, header_index, header, num_labels, hints)
+        super().__init__(path, opening, header_index, header, num_extra_header_rows, hints)
 
     def rows(self) -> Iterator[Row]:
         for number, values in enumerate(self._values, 1):
@@ -50,7 +58,8 @@ class SheetRows(Grid):
 
     def fields(self, cells: list[str]) -> Fields | RowError:
         if self._is_export:
-            # An export has the line breaks of the CSV file that it came from, and must give the same prompts.
+            # The sheet was exported by batchrun, and keeps the line breaks of the CSV file that it came from.
+            # Normalise them as the CSV reader does, so that both files give the same prompts.
             cells = [normalised_line_breaks(cell) for cell in cells]
         return super().fields(cells)
 
@@ -63,12 +72,12 @@ class SheetRows(Grid):
 
 
 def _opening_of(sheet: Sheet) -> list[list[str]]:
-    """Return the first rows, among which the header is sought."""
+    """Return the first rows as text, to be searched for the header."""
     return [_texts(values) for values in sheet.values[:OPENING_ROWS]]
 
 
 def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) -> tuple[str, int]:
-    """Return the name of the one sheet that has the job's columns, and its header's row, or -1 with --columns."""
+    """Return the name of the one sheet that has the job's columns, and its header's index (-1 with --columns)."""
     filled_sheets = [name for name, opening in openings.items() if opening]
     header_indices = {}
     for name in filled_sheets:
@@ -90,7 +99,7 @@ def _find_table(path: Path, openings: dict[str, list[list[str]]], hints: Hints) 
 def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_index: int, hints: Hints) -> None:
     """Refuse a formula without a result in a column that the job reads, since it would pass for an empty cell.
 
-    Libraries such as openpyxl write formulas so.
+    Libraries such as openpyxl write formulas without calculating them.
     """
     used_names = {*hints.sought, *hints.used}
     used_columns = {column for column, name in enumerate(header) if folded(name) in used_names}
@@ -104,13 +113,13 @@ def _refuse_uncalculated(path: Path, sheet: Sheet, header: list[str], header_ind
 
 
 def _num_rows_merged_with_header(sheet: Sheet, header_index: int) -> int:
-    """Count the rows below the header that any of its cells reaches into."""
+    """Count the rows below the header that its merged cells extend into."""
     last_rows = [merged.rows[-1] for merged in sheet.merged_ranges if header_index in merged.rows]
     return max(last_rows, default=header_index) - header_index
 
 
-def _joined_header(header: list[str], lower_rows: list[list[str]], hints: Hints) -> list[str]:
-    """Return one name for each column of a header of several rows: the one that the job uses, or else the lowest."""
+def _flattened_header(header: list[str], lower_rows: list[list[str]], hints: Hints) -> list[str]:
+    """Flatten a header of several rows. Each column takes the name that the job reads, or else its bottom name."""
     names = list(header)
     for row in lower_rows:
         for column, (upper_name, lower_name) in enumerate(zip(names, row, strict=True)):
@@ -122,7 +131,7 @@ def _joined_header(header: list[str], lower_rows: list[list[str]], hints: Hints)
 def _fill_merged_ranges(sheet: Sheet, header: list[str], first_record_index: int) -> None:
     """Copy the value of each merged range, which the file holds only in its first cell, to its other cells."""
     values = sheet.values
-    # A row that holds nothing of its own only makes the one above it taller.
+    # A row with no values of its own is only the lower part of merged cells, so filling it would invent a record.
     is_record = [any(value != "" for value in row) for row in values]
     named_columns = [column for column, name in enumerate(header) if name]
     for merged in sheet.merged_ranges:
@@ -153,7 +162,7 @@ def _texts(values: list[Any]) -> list[str]:
 
 def _number_or_text(value: Any) -> Any:
     if type(value) is float and value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
-        return int(value)  # A workbook has only floats.
+        return int(value)  # A workbook stores whole numbers as floats too.
     if type(value) in (int, float):
         return value
     return cell_text(value)

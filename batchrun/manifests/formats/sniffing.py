@@ -1,4 +1,7 @@
-"""Finds out how a CSV or TSV file is written: its delimiter, the row of its header, and its kind of quoting."""
+"""Finds out how a CSV or TSV file is written: its delimiter, the row of its header, and its kind of quoting.
+
+A "misfit" is a row whose number of cells does not fit the header. A good guess leaves few misfits.
+"""
 
 import contextlib
 import csv
@@ -16,25 +19,25 @@ from batchrun.manifests.formats.line_batches import lines_of
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.record import Hints
 
-_DELIMITERS = ",;\t|"  # Of two that fit equally well, the earlier is taken.
+_DELIMITERS = ",;\t|"  # In a tie, the delimiter that comes first here wins.
 
 
 class Header(NamedTuple):
-    """A file's header, and the delimiter under which it is one."""
+    """A file's header, and the delimiter with which it was found."""
 
-    delimiter: str | None  # None if each line is one text.
-    row: int  # From 0, or -1 if the file has none and the job gives the names.
+    delimiter: str | None  # This is None for plain text, in which each whole line is one cell.
+    row: int  # The header's index from 0, or -1 if the file has no header and --columns gives the names.
     names: list[str]
 
 
 class _Candidate(NamedTuple):
     header: Header
-    num_names: int
+    num_names: int  # The number of header cells that are not empty.
     num_misfits: int  # How many of the file's first rows have a width that does not fit the header.
 
 
 def find_header(file: TextFile, hints: Hints) -> Header:
-    """Return the header under the delimiter that makes it widest, and then leaves the fewest rows that do not fit."""
+    """Try each delimiter, and return the header with the most names. In a tie, prefer the fewest misfits."""
     openings = {delimiter: opening_rows(file, delimiter) for delimiter in _DELIMITERS}
     candidates = []
     for delimiter, rows in openings.items():
@@ -56,11 +59,11 @@ def find_header(file: TextFile, hints: Hints) -> Header:
 
 
 def opening_rows(file: TextFile, delimiter: str | None) -> list[list[str]]:
-    """Return the file's first rows under this delimiter, as far as they can be read."""
+    """Return the file's first rows, split at this delimiter. Stop early if a row cannot be parsed."""
     rows: list[list[str]] = []
     with file.open_text(newline=None) as text, contextlib.suppress(csv.Error):
         all_rows = Dialect(delimiter).rows(lines_of(file, text), is_strict=False)
-        rows.extend(islice(all_rows, OPENING_ROWS))  # After an error, it keeps the rows that came before.
+        rows.extend(islice(all_rows, OPENING_ROWS))  # Unlike `list(...)`, this keeps the rows before an error.
     return rows
 
 
@@ -68,22 +71,25 @@ def find_quoting(file: TextFile, header: Header, hints: Hints) -> Quoting:
     """Return how the file writes a quotation mark. It may read the whole file to find out."""
     if header.delimiter is None:
         return "none"
+    # `earlier_rules` reads the file as releases up to 0.3 did, without backslash escapes.
     if not hints.earlier_rules and _uses_backslashes(file, header):
         return "backslash"
-    if header.delimiter == "\t" and len(header.names) > 1 and not _tsv_uses_quotes(file, header):
+    is_multi_column_tsv = header.delimiter == "\t" and len(header.names) > 1
+    if is_multi_column_tsv and not _tsv_uses_quotes(file, header):
         return "none"
     return "doubled"
 
 
 def _uses_backslashes(file: TextFile, header: Header) -> bool:
-    """Return whether the file is a table only if backslashes escape its quotes. Otherwise they are plain text."""
+    """Return whether treating backslashes as escapes fixes a file that does not parse cleanly as standard CSV."""
     if not any('\\"' in chunk for chunk in file.chunks()):
         return False
-    usual_misfits = _num_misfits(file, header, "doubled")
-    if not usual_misfits:
+    standard_misfits = _num_misfits(file, header, "doubled")
+    if not standard_misfits:
         return False
-    misfits = _num_misfits(file, header, "backslash")
-    return misfits == 0 or (usual_misfits == math.inf and misfits < math.inf)
+    backslash_misfits = _num_misfits(file, header, "backslash")
+    fixes_broken_quotes = standard_misfits == math.inf and backslash_misfits < math.inf
+    return backslash_misfits == 0 or fixes_broken_quotes
 
 
 def _num_misfits(file: TextFile, header: Header, quoting: Quoting) -> float:
@@ -99,14 +105,17 @@ def _num_misfits(file: TextFile, header: Header, quoting: Quoting) -> float:
 def _tsv_uses_quotes(file: TextFile, header: Header) -> bool:
     """Return False for TSV whose quotation marks are plain text. Reading them as quoting would swallow rows."""
     with file.open_text(newline=None) as text:
-        lines = islice(lines_of(file, text), max(header.row, 0), None)
+        first_line = max(header.row, 0)  # Skip any titles. `header.row` is -1 if there is no header.
+        lines = islice(lines_of(file, text), first_line, None)
         lines_by_num_tabs = Counter(line.count("\t") for line in lines if line.strip())
     try:
-        if len(lines_by_num_tabs) > 1:  # Then some cell holds a tab or a line break, which takes quotes.
+        # If lines differ in their number of tabs, some cell holds a tab or a line break, which requires quoting.
+        if len(lines_by_num_tabs) > 1:
             return True
         num_rows = sum(any(cells) for cells in _all_rows(file, Dialect("\t")))
     except (csv.Error, Refusal):
         return False
+    # Every line is a full row, so getting fewer rows than lines means that quoting has merged some of them.
     return num_rows >= lines_by_num_tabs.total()
 
 

@@ -12,11 +12,12 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.compression import DAMAGE_ERRORS, decompressor_of
 
 MAX_RECORD_BYTES = 64 << 20
-_OPENING_BYTES = 1 << 16  # The format is told from so much of the file.
+_OPENING_BYTES = 1 << 16  # The number of bytes at the start of the file that are used to detect its format.
 _CHUNK_CHARACTERS = 1 << 22
-_EXCERPT_CHARACTERS = 40  # A message shows so many on each side of a bad byte.
-UNDECODED = re.compile("[\ud800-\udfff]")  # What stands for a byte that is not valid in the file's encoding.
-# UTF-32's come first, since one of them starts with one of UTF-16's.
+_EXCERPT_CHARACTERS = 40  # The number of characters that an error message shows on each side of a bad byte.
+# Matches a lone surrogate, which is how `open_text` represents input that is not valid in the file's encoding.
+UNDECODED = re.compile("[\ud800-\udfff]")
+# UTF-32 is tested first, because its little-endian mark (FF FE 00 00) starts with that of UTF-16 (FF FE).
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -46,9 +47,9 @@ class TextFile:
         self.has_utf8_mark = self.first_bytes.startswith(codecs.BOM_UTF8)
 
         named_encoding = codecs.lookup(encoding or "utf-8").name
-        if named_encoding == "utf-8-sig":  # The mark is skipped only where there is one.
+        if named_encoding == "utf-8-sig":  # Use "utf-8-sig" only if the file really has a byte-order mark.
             named_encoding = "utf-8"
-        # A byte-order mark is surer than a flag.
+        # A byte-order mark is more reliable than --encoding, so it takes precedence.
         self.encoding = marked_encoding(self.first_bytes) or named_encoding
         self.opening = self.first_bytes.decode(self.encoding, "replace")  # The first bytes, as text.
 
@@ -62,12 +63,12 @@ class TextFile:
 
     @property
     def can_seek(self) -> bool:
-        """Whether an offset in the text's UTF-8 is also one in the file."""
+        """Whether a byte offset into the text, encoded as UTF-8, is also an offset into the file on disk."""
         return self.is_utf8 and not self.is_compressed
 
     @contextlib.contextmanager
     def open_bytes(self) -> Iterator[BinaryIO]:
-        """Open the decompressed bytes. Damage that shows while they are read or decoded refuses the file."""
+        """Open the decompressed bytes. Errors from reading or decoding them are raised as a `Refusal`."""
         try:
             with self.path.open("rb") as file:
                 if self._decompressor is None:
@@ -76,31 +77,35 @@ class TextFile:
                     yield io.BufferedReader(self._decompressor(file))
         except (*DAMAGE_ERRORS, UnicodeDecodeError) as error:
             raise Refusal(f"manifest {self.path} is damaged or cut short: {one_line(error)}") from error
-        except UnicodeError as error:  # The decoders of UTF-16 and UTF-32 raise it if they cannot tell the order.
+        except UnicodeError as error:  # The decoders of UTF-16 and UTF-32 raise it if the byte order is unknown.
             raise Refusal(
                 f"manifest {self.path} has no byte-order mark; give --encoding {self.encoding}-le or {self.encoding}-be"
             ) from error
 
     @contextlib.contextmanager
     def open_text(self, newline: str | None = "\n") -> Iterator[io.TextIOWrapper]:
-        """Open the text. What is not valid Unicode comes through as lone surrogates, and spoils only its own record."""
-        is_wide = self.encoding.startswith(("utf-16", "utf-32"))
-        error_handler = "surrogatepass" if is_wide else "surrogateescape"
+        """Open the file as text. Invalid input becomes lone surrogates, so that only its own record fails."""
+        is_utf16_or_32 = self.encoding.startswith(("utf-16", "utf-32"))
+        error_handler = "surrogatepass" if is_utf16_or_32 else "surrogateescape"
         with self.open_bytes() as stream:
             yield io.TextIOWrapper(stream, encoding=self.encoding, errors=error_handler, newline=newline)
 
     def chunks(self) -> Iterator[str]:
-        """Yield the whole text in large pieces, each of which ends with a line."""
+        """Yield the whole text in large chunks, each extended to the end of a line."""
         with self.open_text(newline=None) as text:
             while chunk := text.read(_CHUNK_CHARACTERS):
                 yield chunk + text.readline(MAX_RECORD_BYTES)
 
     def refuse_undecodable(self, better_format: str, takes_flags: bool) -> None:
-        """Refuse a file with a byte that is not valid in its encoding, and show the first such line."""
+        """Refuse a file with a byte that is not valid in its encoding, and show the first such line.
+
+        The message advises saving the file as `better_format`. If `takes_flags`, it also suggests --encoding, which
+        applies only to manifests.
+        """
         lines_before = 0
         for chunk in self.chunks():
             try:
-                chunk.encode()
+                chunk.encode()  # This fails at the first lone surrogate, which marks an invalid byte.
             except UnicodeEncodeError as error:
                 line_number = lines_before + chunk.count("\n", 0, error.start) + 1
                 excerpt = _excerpt_around(chunk, error.start)

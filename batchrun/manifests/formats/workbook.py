@@ -16,10 +16,11 @@ from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_num
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_CELLS = 50_000_000
 _CHUNK_BYTES = 1 << 22
-_MAX_LINE_END_BYTES = 1 << 10  # A chunk is extended by up to so much, to end with a line.
+_MAX_LINE_END_BYTES = 1 << 10  # A chunk is extended by at most this many bytes to reach the end of a line.
 # The opening tag of a cell that has content, like <c r="B12">. The groups are its column's letters and its row.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})([0-9]{1,7})"[^>]*(?<!/)>')
-_ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+# The XML namespace of tables in OpenDocument (ods) files, in the form that ElementTree puts before each name.
+_ODS_NAMESPACE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 class MergedRange(NamedTuple):
@@ -30,15 +31,15 @@ class MergedRange(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """All that is read of one sheet."""
+    """The contents of one sheet."""
 
-    values: list[list[Any]]  # By row, and then by column. An empty cell is "".
+    values: list[list[Any]]  # This is indexed as values[row][column]. An empty cell is "".
     merged_ranges: list[MergedRange]
-    valueless_cells: list[ValuelessCell]
+    valueless_cells: list[ValuelessCell]  # These hold errors or uncalculated formulas, which `values` has as "".
 
 
 def load_sheets(path: Path, wanted: str | None) -> dict[str, Sheet]:
-    """Return the wanted sheet, or else all of them, by name."""
+    """Return {name: sheet} for the sheet named `wanted`, or for all sheets if it is None."""
     _refuse_huge(path)
     sheets = {}
     try:
@@ -78,7 +79,10 @@ def _merged_ranges_of_excel(sheet: CalamineSheet) -> list[MergedRange]:
 
 
 def _merged_ranges_of_ods(path: Path) -> dict[str, list[MergedRange]]:
-    """Return the merged ranges of an OpenDocument workbook by sheet, which calamine does not. Others give none."""
+    """Return an OpenDocument workbook's merged ranges by sheet name, or {} for any other format.
+
+    Calamine reports merged ranges only for Excel files.
+    """
     if not zipfile.is_zipfile(path):
         return {}
     ranges_by_sheet: dict[str, list[MergedRange]] = {}
@@ -88,13 +92,13 @@ def _merged_ranges_of_ods(path: Path) -> dict[str, list[MergedRange]]:
         ranges: list[MergedRange] = []
         top = 0
         for _, element in ElementTree.iterparse(book.open("content.xml")):
-            if element.tag == f"{_ODS_TABLE}table-row":
+            if element.tag == f"{_ODS_NAMESPACE}table-row":
                 ranges += _ranges_starting_in(element, top)
                 top += _count_of(element, "rows-repeated")
                 element.clear()
-            elif element.tag == f"{_ODS_TABLE}table":
+            elif element.tag == f"{_ODS_NAMESPACE}table":
                 # An element is reported when it ends, so a table comes after its rows.
-                sheet_name = element.get(f"{_ODS_TABLE}name", "")
+                sheet_name = element.get(f"{_ODS_NAMESPACE}name", "")
                 ranges_by_sheet[sheet_name] = ranges
                 ranges = []
                 top = 0
@@ -116,12 +120,15 @@ def _ranges_starting_in(row: ElementTree.Element, top: int) -> list[MergedRange]
 
 def _count_of(element: ElementTree.Element, what: str) -> int:
     """Return an attribute like `number-rows-spanned`, which is 1 if it is left out."""
-    return int(element.get(f"{_ODS_TABLE}number-{what}", 1))
+    return int(element.get(f"{_ODS_NAMESPACE}number-{what}", 1))
 
 
 def _refuse_huge(path: Path) -> None:
-    """Refuse a workbook that would take all memory. A sheet is read as a full rectangle, so one far cell is enough."""
-    # Calamine says afterwards what is wrong with a damaged one.
+    """Refuse a workbook that would exhaust memory.
+
+    A sheet is loaded as a full rectangle, so a single stray cell far from the others can make it huge.
+    """
+    # A damaged workbook is ignored here, because calamine reports the problem when it loads the file.
     with (
         contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
         zipfile.ZipFile(path) as book,

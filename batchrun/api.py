@@ -1,6 +1,6 @@
-"""The Python API. Arguments are named as the command's flags are, and mean the same.
+"""The Python API. Each keyword argument matches the command-line flag of the same name.
 
-Each function imports what it needs, so that `import batchrun` is quick.
+A manifest is the input file of requests. Imports are inside the functions, so that `import batchrun` is quick.
 """
 
 import os
@@ -19,32 +19,33 @@ if TYPE_CHECKING:
 
 Table = TypeVar("Table")
 StrPath = str | os.PathLike[str]
-# The groups of settings that a job and an Engine take as keywords. See `options_in`.
+# The settings that `run`/`label` and `Engine` accept as keywords. `options_in` in core/settings/table.py describes each
+# group. "shard" and "evidence" are single settings.
 _JOB_GROUPS = ("input", "model_files", "request", "states", "loading", "engine", "run", "shard")
 _ENGINE_GROUPS = ("model_files", "loading", "engine", "evidence")
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What a run did, as `--json` prints it, and where its results are."""
+    """The output folder and the statistics that `--json` prints. Token counts cover only rows computed in this run."""
 
     output: Path
     requests: int
-    computed: int
-    skipped: int
-    errors: int
+    computed: int  # The number of result rows that this run computed.
+    skipped: int  # The number of rows that were already stored, or were copied from an identical request.
+    errors: int  # The number of error rows, including those stored by earlier runs.
     prompt_tokens: int
-    computed_tokens: int
+    computed_tokens: int  # The number of prompt tokens that were computed rather than reused from the KV cache.
     generated_tokens: int
-    drafted_tokens: int
-    accepted_tokens: int
-    load_s: float
-    run_s: float
-    fingerprint: str | None
-    estimated_s: float | None = None  # For the whole job, after a `sample`.
-    copied: int = 0
-    truncated: int = 0
-    left_out: int = 0
+    drafted_tokens: int  # The number of tokens proposed by speculative decoding.
+    accepted_tokens: int  # The number of drafted tokens that the model accepted.
+    load_s: float  # The time spent loading the model, in seconds.
+    run_s: float  # The time spent running after that, in seconds.
+    fingerprint: str | None  # A hash that identifies the model.
+    estimated_s: float | None = None  # After a run with `sample`, the estimated seconds for the whole job.
+    copied: int = 0  # The number of rows copied from an identical request. They are included in `skipped`.
+    truncated: int = 0  # The number of rows written by this run whose text was cut off by the token limit.
+    left_out: int = 0  # The number of input records excluded by the task's `where` filter.
 
 
 def run(
@@ -54,9 +55,10 @@ def run(
     output: StrPath | None = None,
     **options: Any,
 ) -> Summary:
-    """Run or resume a job, in worker processes. Error rows are counted, not raised.
+    """Run or resume a job in worker processes. A bad request is counted in `Summary.errors` and does not raise.
 
-    Raises Refusal where the command would exit with 2, and JobError where it would exit with 1.
+    Raises Refusal if a setting, file or model is rejected up front (exit status 2 on the command line), and JobError
+    if the job fails (exit status 1).
     """
     from batchrun.jobs.run import run_job
     from batchrun.jobs.signals import StopSignals
@@ -65,7 +67,7 @@ def run(
     if not job.manifest:
         raise Refusal("give at least one manifest")
     output_path = job.output_path
-    signals = StopSignals()  # It is never entered, so the caller's signal handlers stay in place.
+    signals = StopSignals()  # Deliberately not used in a `with`, which would replace the caller's signal handlers.
     summary = run_job(job, signals)
     return Summary(output=output_path, **summary.as_json())
 
@@ -78,9 +80,10 @@ def label(
     output: StrPath | None = None,
     **options: Any,
 ) -> Table:
-    """Return a pandas, Polars, Arrow or `datasets` table, with the columns that `export --wide` adds.
+    """Run a task on each row of a pandas, Polars, Arrow or `datasets` table, and return it with the answers added.
 
-    With `output`, the answers are stored there, and another call computes only what is missing or changed.
+    The new columns are those of `export --wide`. If `output` is given, the answers are stored in that folder, and a
+    later call computes only the missing or changed rows.
     """
     from batchrun.results.label import label_table
 
@@ -94,7 +97,7 @@ def label(
 
 
 def read_results(output: StrPath) -> "pyarrow.Table":
-    """Return the current row of every (`id`, `question_id`) in an output folder. It works during a run too."""
+    """Return the latest result for each (`id`, `question_id`) in an output folder, even while a job is running."""
     from batchrun.io.reader import read_current_rows
 
     if not isinstance(output, str | os.PathLike):
@@ -103,7 +106,7 @@ def read_results(output: StrPath) -> "pyarrow.Table":
 
 
 class Engine:
-    """A model in this process, for requests in memory. It stores nothing, and serves one thread at a time."""
+    """Runs a model in this process on in-memory requests. It stores no results and is not thread-safe."""
 
     def __init__(self, model: StrPath | None = None, **options: Any) -> None:
         from batchrun.jobs.session import Session
@@ -113,13 +116,13 @@ class Engine:
 
     @property
     def fingerprint(self) -> str:
-        """The digest of the model's identity, as the results' column `fingerprint` has it."""
+        """The hash that identifies the model, as found in the `fingerprint` column of the results."""
         return self._session.identity.fingerprint
 
     def run(self, requests: Iterable[Mapping[str, Any]], **defaults: Any) -> list[dict[str, Any]]:
-        """Answer records like a manifest's, and return a row of results for each request, in their order.
+        """Answer dicts in the format of manifest records, and return one result row per request, in order.
 
-        `defaults` are the settings for requests that lack their own.
+        `defaults` are request settings, such as `max_tokens`, which each request can override.
         """
         is_one_value = isinstance(requests, Mapping | str | bytes) or not isinstance(requests, Iterable)
         is_table = hasattr(requests, "columns")
@@ -132,9 +135,9 @@ class Engine:
 def _job_from_keywords(
     named: dict[str, Any], keywords: dict[str, Any], groups: tuple[str, ...], base: "Job | None" = None
 ) -> "Job":
-    """Return the job for a function's named arguments and its further keywords, which must be in `groups`.
+    """Build a job from an API function's explicit parameters (`named`) and its `**kwargs` (`keywords`).
 
-    Whatever neither gives is as in `base`, or else at its default.
+    Each keyword must be a setting in `groups`. Settings that are not given come from `base`, or take their defaults.
     """
     from batchrun.core.settings.table import options_in
     from batchrun.jobs.command_line import blank_job, job_from
@@ -142,4 +145,5 @@ def _job_from_keywords(
     unknown = keywords.keys() - {option.name for option in options_in(*groups)}
     if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return job_from(keywords | named, base or blank_job(), label="{name} or {flag}")
+    setting_label = "{name} or {flag}"  # Error messages name a setting as "max_tokens or --max-tokens".
+    return job_from(keywords | named, base or blank_job(), label=setting_label)

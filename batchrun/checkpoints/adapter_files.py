@@ -1,4 +1,4 @@
-"""Finds a LoRA adapter's files, and refuses the kinds of adapter that we would apply wrongly. No torch.
+"""Finds a LoRA adapter's files, and rejects LoRA variants that we would apply wrongly. It does not import torch.
 
 An adapter is either a folder that PEFT saved, or a bare safetensors file of lora_a and lora_b pairs.
 """
@@ -18,7 +18,7 @@ MERGE_REMEDY = "merge it into its base model with peft's merge_and_unload, and g
 
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS = "adapter_model.safetensors"
-_BARE_FILE_SCALE = 2.0
+_BARE_FILE_SCALE = 2.0  # A bare file has no config to give alpha / r, so its scale is fixed (docs/reference/models.md).
 _SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # If any of these is set, the adapter does more than plain LoRA.
 _NOT_PLAIN_LORA_KEYS = (
@@ -32,7 +32,7 @@ _NOT_PLAIN_LORA_KEYS = (
     "arrow_config",
     "kasa_config",
 )
-# The other values of init_lora_weights rewrite the base model's weights.
+# The supported values of init_lora_weights. Any other, such as "pissa", also modifies the base model's weights.
 _HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
@@ -49,19 +49,20 @@ class AdapterFiles:
         return Refusal(f"adapter {self.weights}: {problem}")
 
     def digest(self) -> str:
-        """Return a hash of the weights and their scaling, for the model identity."""
+        """Return a hash of the weights and their scaling, used to check that a resumed job has the same adapter."""
         try:
             return content_hash([file_digest(self.weights), self.peft_scaling])
         except OSError as error:
             raise self.refusal(one_line(error)) from error
 
     def scale(self, module: str, rank: int) -> float:
-        """Return the factor on a module's update B·A. `rank` is that of its tensors, which must match the config."""
+        """Return the multiplier for a module's update B·A. `rank` comes from its tensors and must match the config."""
         scaling = self.peft_scaling
         if scaling is None:
             return _BARE_FILE_SCALE
 
-        if _value_for(module, scaling["rank_pattern"], default=scaling["r"]) != rank:
+        configured_rank = _value_for(module, scaling["rank_pattern"], default=scaling["r"])
+        if configured_rank != rank:
             raise self.refusal(f"{module} has rank {rank}, which is not what {_PEFT_CONFIG} says")
         alpha = _value_for(module, scaling["alpha_pattern"], default=scaling["lora_alpha"])
         divisor = math.sqrt(rank) if scaling["use_rslora"] else rank
@@ -116,6 +117,7 @@ def _first_unsupported_key(config: dict[str, Any]) -> str | None:
         return "bias"
     if config.get("init_lora_weights") not in _HARMLESS_INITIALISATIONS:
         return "init_lora_weights"
+    # The scale cannot be computed unless both of these are numbers.
     for key in ("r", "lora_alpha"):
         if type(config.get(key)) not in (int, float):
             return key

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub, and reads the small ones. No torch.
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads its configs. It does not import torch.
 
 `GgufCheckpoint` and `FileCheckpoint` extend `Checkpoint` to models that are a single file.
 """
@@ -12,9 +12,10 @@ from typing import Any
 from batchrun.core.errors import Refusal, one_line
 from batchrun.core.stamps import Stamp, stamp_of
 
-DEPTH_FILE = "depth_config.json"
+DEPTH_FILE = "depth_config.json"  # Describes the early exit of a model trained to answer from a shallow layer.
 IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
-SPARE_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # Not read where there is a tokenizer.json.
+# These are "spare" because they are not read if the model also has a tokenizer.json.
+SPARE_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 VOCABULARY_FILES = ("tokenizer.json", *SPARE_VOCABULARY_FILES)
 TEKKEN_FILE = "tekken.json"  # A vocabulary in Mistral's own format.
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -22,10 +23,10 @@ TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_MODELOPT_FILE = "hf_quant_config.json"  # Only vLLM reads it.
+_MODELOPT_FILE = "hf_quant_config.json"  # NVIDIA ModelOpt's quantisation config, which only vLLM reads.
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS = "model.safetensors"
-# What is fetched before the weights.
+# These are downloaded first, so that an unsupported model is rejected before its weights are downloaded.
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -40,7 +41,7 @@ _SMALL_FILES = (
 )
 
 _CAUSAL_ARCHITECTURE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "JevForDecision")
-# A name that starts so is a path, and is never looked up on the hub.
+# A model name with one of these prefixes is a local path, and is never looked up on the hub.
 PATH_PREFIXES = (".", "/", "~")
 
 
@@ -48,12 +49,13 @@ PATH_PREFIXES = (".", "/", "~")
 class Checkpoint:
     """A model's files, in the layout of transformers."""
 
-    name: str  # As the user gave it.
+    name: str  # The path or hub name, as the user typed it.
     folder: Path
-    commit: str | None = None  # Only for a model from the hub.
-    template_file: Path | None = None  # It takes the place of the model's own chat template.
+    commit: str | None = None  # The hub commit that the files come from, or None for a local model.
+    template_file: Path | None = None  # The user's chat template, which replaces the model's own.
     adapter_folder: "Checkpoint | None" = None  # A PEFT folder. Its tokenizer and its template replace the model's.
-    unhashed_files: tuple[str, ...] = ()  # Spare vocabulary files that were not there when the output was begun.
+    # Spare vocabulary files to leave out of the tokenizer's hash, because they were absent when the job first ran.
+    unhashed_files: tuple[str, ...] = ()
 
     def refusal(self, problem: str) -> Refusal:
         """Return an error that names this model."""
@@ -93,7 +95,7 @@ class Checkpoint:
         return sorted(set(file_of_tensor.values())) or [_SINGLE_WEIGHTS]
 
     def weight_files(self) -> list[Path]:
-        """Return the paths of its weights. Refuse the model if any is missing."""
+        """Return the paths of the weight files. Raise Refusal if any is missing."""
         files = [self.folder / name for name in self.weight_names()]
         for file in files:
             if not file.is_file():
@@ -101,7 +103,7 @@ class Checkpoint:
         return files
 
     def stamps(self) -> list[Stamp | None]:
-        """Return a stamp for every file that the model depends on, which shows cheaply whether any has changed."""
+        """Return the stamp (size and timestamps) of every file the model depends on, to detect changes cheaply."""
         stamps = self.own_stamps()
         if self.template_file:
             stamps.append(stamp_of(self.template_file))
@@ -110,14 +112,14 @@ class Checkpoint:
         return stamps
 
     def own_stamps(self) -> list[Stamp | None]:
-        """Return the stamps of the model's own files, with None for each that it lacks."""
+        """Return the stamps without those of the adapter and the user's template. A missing file gives None."""
         file_names = (*_SMALL_FILES, TEKKEN_FILE, *self.weight_names())
         return [stamp_of(self.folder / name) for name in file_names]
 
     def chat_template(self) -> Any:
         """Return the chat template that applies, as it is stored: a string, a list of named templates, or None.
 
-        The user's file comes first, then the adapter's template, and then the model's own.
+        Precedence: `template_file`, then the adapter's template, then the model's own.
         """
         try:
             if self.template_file:
@@ -164,7 +166,7 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) -> Checkpoint:
-    """Return the model in a folder, or else fetch the one of that name from the hub. Refuse one that cannot run."""
+    """Return the model in the folder `name`, or download it from the hub. Raise Refusal if it is not supported."""
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -175,7 +177,7 @@ def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) 
     else:
         checkpoint = _download_small_files(name, revision)
 
-    _check_supported(checkpoint)  # Before gigabytes are fetched or hashed.
+    _check_supported(checkpoint)  # Fail early, before gigabytes of weights are downloaded or hashed.
     if with_weights and checkpoint.commit is not None:
         weight_names = checkpoint.weight_names()
         if not all((checkpoint.folder / file_name).exists() for file_name in weight_names):
@@ -189,7 +191,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def download(name: str, revision: str | None, files: list[str], is_offline: bool = False) -> Checkpoint:
-    """Fetch those of `files` that a repository has, at the commit from which the first of them is served.
+    """Download `files` from a hub repository, all at the same commit, skipping any that it does not have.
 
     With `is_offline`, only this machine's cache of the hub is searched.
     """
@@ -197,12 +199,13 @@ def download(name: str, revision: str | None, files: list[str], is_offline: bool
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        # A mirror's API can name a commit whose files it does not have, so a file is asked for first.
+        # A mirror's API can report a commit whose files it does not have. So download the first file on its own, and
+        # use the commit that it really came from.
         commit = revision
         with suppress(EntryNotFoundError):
             first_file = Path(hf_hub_download(name, files[0], revision=revision, local_files_only=is_offline))
             num_subfolders = files[0].count("/")
-            commit = first_file.parents[num_subfolders].name  # A snapshot's folder is named for its commit.
+            commit = first_file.parents[num_subfolders].name  # The path is .../snapshots/<commit>/<file>.
         folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, local_files_only=is_offline))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         at_revision = f" at revision {revision}" if revision else ""
@@ -222,13 +225,13 @@ def _download_small_files(name: str, revision: str | None) -> Checkpoint:
         checkpoint = download(name, revision, needed_files)
         if not checkpoint.path_of("tokenizer.json"):
             raise
-    if not checkpoint.has_vocabulary:
+    if not checkpoint.has_vocabulary:  # Fall back on Mistral's format. It is saved into the same snapshot folder.
         download(name, checkpoint.commit, ["config.json", TEKKEN_FILE])
     return checkpoint
 
 
 def _check_supported(checkpoint: Checkpoint) -> None:
-    """Refuse a folder that does not hold a causal language model with a tokenizer."""
+    """Raise Refusal unless the folder holds a causal language model with a tokenizer."""
     if (checkpoint.folder / "adapter_config.json").exists():
         raise checkpoint.refusal(
             "it holds an adapter (adapter_config.json); give its base model as --model, and this as --adapter"

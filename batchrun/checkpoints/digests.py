@@ -1,6 +1,7 @@
-"""Hashes of a checkpoint's contents, for the model identity. No torch.
+"""Hashes a checkpoint's contents. It does not import torch.
 
-Stored results are compared with these, so what goes into each hash must not change between releases.
+The hashes go into the "model identity", which is stored with a job's results so that a resumed job can check that it
+has the same model. What goes into each hash must therefore not change between releases.
 """
 
 import contextlib
@@ -27,13 +28,13 @@ from batchrun.core.stamps import cache_folder, stamp_of
 
 # These keys say where and by what a file was saved, and nothing about the model.
 _UNHASHED_KEYS = {"_name_or_path", "name_or_path", "transformers_version", "is_local", "local_files_only"}
-_CACHED_FROM_BYTES = 16 << 20  # The digest of a smaller file is not worth remembering.
+_CACHED_FROM_BYTES = 16 << 20  # The smallest file whose digest is worth caching on disk (16 MiB).
 _HASHING_THREADS = 8
 _SHA256_HEX_LENGTH = 64
 
 
 def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
-    """Return a digest for each part of a model, by its name in the identity. A part that it lacks may be None."""
+    """Return a digest for each part of a model, such as "weights" or "tokenizer". An absent part may be None."""
     try:
         tokenizer = tokenizer_digest(checkpoint)
         adapter_digests = _adapter_folder_digests(checkpoint.adapter_folder) if checkpoint.adapter_folder else {}
@@ -62,8 +63,9 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
 def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | None) -> Checkpoint:
     """Return the checkpoint with some spare files marked as unhashed, if that makes it match the recorded digest.
 
-    A spare file is a vocabulary that nothing reads, since there is a tokenizer.json. Such files arrive late when a job
-    is begun on an offline cache, and goes on where the hub can be reached.
+    Spare files, such as vocab.json, are never read if there is a tokenizer.json, but they are still hashed. A job that
+    starts from an offline cache without them, and resumes with access to the hub, downloads them. That must not count
+    as a change of tokenizer, so try leaving out each subset of them.
     """
     if not (checkpoint.commit and checkpoint.path_of("tokenizer.json")):
         return checkpoint
@@ -77,27 +79,28 @@ def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | Non
 
 
 def file_digest(path: Path) -> str:
-    """Return a file's SHA-256. That of a large file is remembered on disk until the file is touched in any way."""
+    """Return a file's SHA-256. For a large file it is cached on disk, keyed by path, inode, size and timestamps."""
     stamp = stamp_of(path)
     cache_key = content_hash([os.fsencode(path.resolve()), path.stat().st_ino, stamp])
     cache_entry = cache_folder() / "digests" / cache_key
     with contextlib.suppress(OSError, ValueError):
-        remembered = cache_entry.read_text()
-        if len(remembered) == _SHA256_HEX_LENGTH:  # It is shorter while another process is writing it.
-            return remembered
+        cached_digest = cache_entry.read_text()
+        if len(cached_digest) == _SHA256_HEX_LENGTH:  # It is shorter while another process is writing it.
+            return cached_digest
 
-    is_worth_remembering = stamp is not None and stamp.is_settled and stamp.size >= _CACHED_FROM_BYTES
+    # A stamp is not "settled" just after a write, when a second write could leave the same timestamps.
+    should_cache = stamp is not None and stamp.is_settled and stamp.size >= _CACHED_FROM_BYTES
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if is_worth_remembering:
-        with contextlib.suppress(OSError):  # A read-only home only costs time.
+    if should_cache:
+        with contextlib.suppress(OSError):  # If the cache is read-only, the file is simply hashed again next time.
             cache_entry.parent.mkdir(parents=True, exist_ok=True)
             cache_entry.write_text(digest)
     return digest
 
 
 def _hashed_settings(checkpoint: Checkpoint, file_name: str) -> dict[str, object]:
-    """Return the part of a JSON file that is hashed. It is empty if there is no such file."""
+    """Return a JSON file's contents without `_UNHASHED_KEYS`, or an empty dict if there is no such file."""
     return {key: value for key, value in checkpoint.read_json(file_name).items() if key not in _UNHASHED_KEYS}
 
 
@@ -108,7 +111,7 @@ def _digest_if_present(checkpoint: Checkpoint, file_names: tuple[str, ...]) -> s
 
 
 def _vocabulary_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the digest of each vocabulary file that counts, by its name."""
+    """Return the digest of each vocabulary file by file name, skipping the checkpoint's `unhashed_files`."""
     file_names = (TEKKEN_FILE,) if checkpoint.has_only_tekken else VOCABULARY_FILES
     digests = {}
     for name in file_names:
@@ -119,7 +122,7 @@ def _vocabulary_digests(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _tokenizer_settings(checkpoint: Checkpoint) -> dict[str, dict[str, object]]:
-    """Return what is hashed of each of the tokenizer's settings files, by its name."""
+    """Return the settings to hash from each of the tokenizer's config files, by file name."""
     settings = {name: _hashed_settings(checkpoint, name) for name in TOKENIZER_SETTINGS_FILES}
     settings["tokenizer_config.json"].pop("chat_template", None)  # The template has a digest of its own.
     return settings
@@ -134,7 +137,10 @@ def _adapter_folder_digests(folder: Checkpoint) -> dict[str, str | None]:
 
 
 def _single_file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
-    """Hash what goes with a single-file model. Its stored config is in that file, so "config" is only the overrides."""
+    """Hash the options of a model that is a single `torch.save` file.
+
+    Its own config is inside that file and is hashed with the weights, so "config" covers only --model-config.
+    """
     model_code = checkpoint.options.model_code
     return {
         "config": content_hash(checkpoint.options.model_config or {}),

@@ -1,4 +1,4 @@
-"""Finds a model in llama.cpp's GGUF format, and reads the file's header. No torch."""
+"""Finds a model in llama.cpp's GGUF format, and reads the file's header. It does not import torch."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,13 +11,13 @@ from batchrun.core.stamps import Stamp, stamp_of
 SUFFIX = ".gguf"
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
 
-# The tokens that end a text, a turn and a message.
+# The metadata keys for the end-of-sequence, end-of-turn and end-of-message tokens.
 _EOS_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-_NATIVE_BYTE_ORDER = "I"  # As GGUFReader says it.
+_NATIVE_BYTE_ORDER = "I"  # `GGUFReader.byte_order` is "I" if the file matches this machine, and "S" if swapped.
 
 
 class Entry(NamedTuple):
-    """Where a tensor lies in the file."""
+    """A tensor's type, shape and position in the GGUF file."""
 
     kind: str  # Its GGML type, such as "F16" or "Q4_K".
     shape: tuple[int, ...]  # In torch's order, which is the reverse of GGUF's.
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 class GgufCheckpoint(Checkpoint):
     """A GGUF file, which holds the config, the tokenizer and the weights.
 
-    If `has_other_tokenizer`, then `folder` is that of a tokenizer which takes the place of the file's own.
+    If --tokenizer replaces the embedded tokenizer, `has_other_tokenizer` is set and `folder` holds the replacement.
     """
 
     file: Path
@@ -38,7 +38,7 @@ class GgufCheckpoint(Checkpoint):
     entries: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)  # By the tensor's name.
 
     def path_of(self, file_name: str) -> Path | None:
-        """Return the path of one of the other tokenizer's files. Other files in the folder are not the model's."""
+        """Return the path of a file of the replacement tokenizer, or None. Other files in the folder are ignored."""
         if self.has_other_tokenizer and file_name in TOKENIZER_FILES:
             return super().path_of(file_name)
         return None
@@ -85,7 +85,7 @@ def _locate_file(name: str, revision: str | None) -> tuple[Path, str | None]:
     """Return the file's path on this machine, and its commit if it comes from the hub."""
     file = Path(name).expanduser().absolute()
     commit = None
-    has_hub_form = name.count("/") >= 2 and not name.startswith(PATH_PREFIXES)
+    has_hub_form = name.count("/") >= 2 and not name.startswith(PATH_PREFIXES)  # OWNER/REPOSITORY/FILE
     if not file.is_file() and has_hub_form:
         owner, repository, file_name = name.split("/", maxsplit=2)
         snapshot = download(f"{owner}/{repository}", revision, [file_name])

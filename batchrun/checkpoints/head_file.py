@@ -1,6 +1,7 @@
-"""The file of a linear probe (a "head"), which `batchrun tune` writes and a task refers to. No torch.
+"""Reads and writes linear probes (also called "heads"). It does not import torch.
 
-It is a safetensors file, whose metadata says which model and which prompt the probe was fitted on.
+`batchrun tune` fits a probe to answer one multiple-choice question, and a task file can then refer to it. The probe is
+stored as a safetensors file, whose metadata says which model and which prompt it was fitted on.
 """
 
 import hashlib
@@ -29,18 +30,18 @@ class _Description(msgspec.Struct):
 class ProbeFile:
     """A linear probe that maps a hidden state to the logits of a question's options."""
 
-    weight: np.ndarray  # [options, hidden], over states that have been through the model's final norm.
+    weight: np.ndarray  # [options, hidden]. It is applied to hidden states after the model's final norm.
     bias: np.ndarray  # [options]
-    seen: np.ndarray  # The input digests of the rows that it was fitted on.
-    depth: int  # How many layers run before it.
-    model: dict[str, str | None]  # The identity of the model that it was fitted on.
-    prompt: str  # A digest of how its question is asked.
+    seen: np.ndarray  # A uint64 hash of each training row's input, so that evaluation can exclude those rows.
+    depth: int  # The number of model layers that run before the hidden state is read.
+    model: dict[str, str | None]  # The identity of the model that it was fitted on: hashes of its weights and so on.
+    prompt: str  # A hash of the question's wording in the task.
     # These two are known only for a probe that was read from a file.
     path: str = ""
     sha256: str = ""
 
     def encode(self) -> bytes:
-        """Return the contents of its file."""
+        """Serialise the probe as the bytes of a safetensors file."""
         tensors = {
             "weight": np.ascontiguousarray(self.weight, np.float32),
             "bias": np.ascontiguousarray(self.bias, np.float32),
@@ -52,7 +53,7 @@ class ProbeFile:
 
 
 def read_head(path: str) -> ProbeFile:
-    """Read a linear probe's file, or refuse it."""
+    """Read a linear probe. Raise Refusal if the file is unreadable or is not a probe."""
     try:
         digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
         with safe_open(path, "np") as file:

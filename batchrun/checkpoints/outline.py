@@ -1,7 +1,7 @@
-"""Reads the structure of a `torch.save` file, with each tensor as its shape. No torch.
+"""Reads the "outline" of a `torch.save` file: its contents, with each tensor replaced by its shape. No torch is needed.
 
 Such a file is a pickle, and loading a pickle can run any code. The unpickler here never imports what the file names. It
-puts an inert stand-in in the place of every class and function, so nothing from the file runs.
+replaces every class and function with an inert placeholder, so nothing from the file runs.
 """
 
 import pickle
@@ -23,32 +23,33 @@ _HARMLESS_GLOBALS = {
     "collections.Counter",
     "_codecs.encode",
 }
-# No metadata is made of these, so a file that names one is refused.
+# A legitimate checkpoint never needs these, so a file that refers to one is rejected as unsafe.
 _BARRED_MODULES = ("os", "posix", "nt", "sys", "subprocess")
 _BARRED_BUILTINS = ("eval", "exec", "__import__")
 
 _ZIP_MAGIC = b"PK"
-_LEGACY_HEADERS = 3  # In the format before zip files, so many small pickles come before the content.
+_LEGACY_HEADERS = 3  # The number of header pickles before the content in torch's older, non-zip format.
 
+# Models of the LULUV2 family can run their layers a second time, with extra parameters stored under these keys.
 _SECOND_PASS_KEYS = ("pass_embed", "layer_gates")
-_MOST_SEARCH_DEPTH = 4  # How many nested dicts deep a second pass is looked for.
+_MAX_SEARCH_DEPTH = 4  # The number of levels of nested dicts to search for those keys.
 
 
 class Shape(tuple[int, ...]):
-    """Stands for a tensor, of which only the shape is kept."""
+    """A placeholder for a tensor, which keeps only its shape."""
 
 
 class _Inert(str):
-    """Stands for any other object of torch's, or for a harmless built-in one."""
+    """A placeholder for any other torch object, or for one of `_HARMLESS_GLOBALS`. It keeps only the name."""
 
     def __call__(self, *_: Any) -> "_Inert":
         return self
 
 
 class StandIn(dict[Any, Any]):
-    """Stands for an object of any other class, whose code is never imported. It holds the object's attributes.
+    """A placeholder for an object of any other class, whose code is never imported. It holds the object's attributes.
 
-    Its methods are those that unpickling may call.
+    The methods exist only because the unpickler may call them while it rebuilds the object.
     """
 
     def __init__(self, *_: Any) -> None:
@@ -66,13 +67,13 @@ class StandIn(dict[Any, Any]):
 
 
 class _Outliner(pickle.Unpickler):
-    """An unpickler that imports nothing. It raises a PermissionError without an errno for a barred name."""
+    """An unpickler that imports nothing. It raises PermissionError if the file refers to a barred name."""
 
     def find_class(self, module: str, name: str) -> Any:
         qualified_name = f"{module}.{name}"
         if module == "collections" and name == "OrderedDict":
             return OrderedDict
-        # A pickle can set attributes on what it is handed, so it gets a fresh function each time.
+        # A pickle can set attributes on whatever we return, so return a new lambda rather than a shared function.
         if module == "torch._utils" and name.startswith("_rebuild_tensor"):
             return lambda storage, offset, size, *_: Shape(size)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
@@ -86,16 +87,17 @@ class _Outliner(pickle.Unpickler):
         return StandIn
 
     def persistent_load(self, identifier: Any) -> None:
-        """Stand in for a tensor's storage, which is never read."""
+        """Return None in place of a tensor's storage, which is never read."""
         return None
 
 
 def outline(path: Path) -> dict[str, Any]:
-    """Return the dict that a file holds, with a Shape for each tensor. If it cannot be used, a ValueError says why."""
+    """Return the dict that a file holds, with a Shape for each tensor. Raise ValueError if it is unusable."""
     try:
         with path.open("rb") as file:
             content = _unpickle(file)
     except Exception as error:  # A damaged pickle can raise anything.
+        # The PermissionError from `find_class` has no errno, unlike one from the operating system.
         is_barred = isinstance(error, PermissionError) and error.errno is None
         if is_barred:
             raise ValueError(
@@ -122,14 +124,15 @@ def _unpickle(file: IO[bytes]) -> Any:
 
 
 def second_passes(content: dict[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    """Yield the keys that lead to each nested dict with the parameters of a LULUV2 model's second pass.
+    """Yield the key path of each nested dict that holds the parameters of a LULUV2 model's second pass.
 
-    They are searched for, because where real files keep them is unknown. `path` is the keys that led to `content`.
+    We search because we do not know where real checkpoints keep them. `path` is the key path of `content` itself.
     """
+    # A string or a float under one of these keys is not a parameter, so it does not count as a match.
     values = [content[key] for key in _SECOND_PASS_KEYS if key in content]
     if any(not isinstance(value, str | float) for value in values):
         yield path
-    if len(path) >= _MOST_SEARCH_DEPTH:
+    if len(path) >= _MAX_SEARCH_DEPTH:
         return
     for key, value in content.items():
         if isinstance(value, dict):

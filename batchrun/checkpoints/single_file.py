@@ -1,7 +1,10 @@
-"""Finds a model that is one file of `torch.save`, and what goes with it. No torch.
+"""Finds a model stored as a single `torch.save` file, and its tokenizer. It does not import torch.
 
-There are two kinds. A LULUV2 model runs on our own decoder, and may have a second pass, in the same file or in another
-(--pass2). A Quazimoto model runs only through its owner's code (--model-code). Neither holds its tokenizer.
+Two model families use this format, and neither stores its tokenizer in the file:
+
+- LULUV2 runs on our own decoder. It may run its layers twice, and the extra parameters for that "second pass" are
+  either in the same file or in another (--pass2).
+- Quazimoto runs only through its author's code (--model-code). Its files are recognised by the key "family_config".
 """
 
 from dataclasses import dataclass, field, replace
@@ -19,17 +22,18 @@ _TOKENIZER = "tokenizer.json"
 
 @dataclass(frozen=True, kw_only=True)
 class FileCheckpoint(Checkpoint):
-    """A single-file model. `folder` is its tokenizer's."""
+    """A model stored in `file`. The inherited `folder` is where its tokenizer is."""
 
     file: Path
     options: FileOptions
-    passes: int = 1
+    passes: int = 1  # The number of passes to run through the layers: 1 or 2.
     tokenizer_name: str = _TOKENIZER  # The name of the file in `folder` that serves as tokenizer.json.
-    no_tokenizer: str | None = None  # Why it has no tokenizer, if it has none.
-    content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # The file's outline.
+    no_tokenizer: str | None = None  # The reason why no tokenizer was found, or None if there is one.
+    # The dict saved in the file, with each tensor replaced by its shape.
+    content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def path_of(self, file_name: str) -> Path | None:
-        """Return the path of one of the tokenizer's files. Whatever else lies in the folder is not the model's."""
+        """Return the path of one of the tokenizer's files, or None. Other files in the folder are ignored."""
         if self.no_tokenizer or file_name not in TOKENIZER_FILES:
             return None
         return super().path_of(self.tokenizer_name if file_name == _TOKENIZER else file_name)
@@ -46,7 +50,7 @@ class FileCheckpoint(Checkpoint):
 
 
 def find_file(name: str, revision: str | None, options: FileOptions) -> FileCheckpoint:
-    """Return the single-file model at the path `name`, or refuse it. `revision` is that of a tokenizer on the hub."""
+    """Return the single-file model at the path `name`, or raise Refusal. `revision` applies to a hub tokenizer."""
     file = Path(name).expanduser().absolute()
     checkpoint = FileCheckpoint(name, file.parent, file=file, options=options)
     checkpoint = replace(checkpoint, content=_read_outline(checkpoint))
@@ -56,7 +60,7 @@ def find_file(name: str, revision: str | None, options: FileOptions) -> FileChec
 
 
 def _read_outline(checkpoint: FileCheckpoint) -> dict[str, Any]:
-    """Return the structure of the file. Refuse it unless it holds a model's tensors."""
+    """Return the file's contents with tensors replaced by shapes. Raise Refusal unless it holds a model."""
     if checkpoint.file.suffix in (".safetensors", ".json"):
         raise checkpoint.refusal(
             "give the folder that holds config.json and the weights, a GGUF file, or one file of torch.save"
@@ -91,7 +95,7 @@ def _check_options(checkpoint: FileCheckpoint) -> None:
 
 
 def _number_of_passes(checkpoint: FileCheckpoint) -> int:
-    """Return the passes that were asked for, or else as many as the model has parameters for."""
+    """Return the value of --passes. The default is 2 if there are parameters for a second pass, and otherwise 1."""
     options = checkpoint.options
     if options.pass2:
         has_second_pass = True
@@ -112,7 +116,8 @@ def _number_of_passes(checkpoint: FileCheckpoint) -> int:
 def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileCheckpoint:
     """Return the checkpoint with its tokenizer's folder, or with the reason why it has none.
 
-    Only a name that the user gives is fetched. One that is stored in the file is looked for on this machine.
+    Only a tokenizer given with --tokenizer is ever downloaded. One named inside the file is looked up locally: beside
+    the file, in the working directory, and then in the hub's cache.
     """
     if checkpoint.options.tokenizer:
         return _with_chosen_tokenizer(checkpoint, checkpoint.options.tokenizer, revision)
@@ -120,7 +125,7 @@ def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileChe
     name = _stored_tokenizer_name(checkpoint.content)
     if name is not None:
         folders = [checkpoint.file.parent / name, Path(name).expanduser().absolute()]
-    elif checkpoint.options.model_code:
+    elif checkpoint.options.model_code:  # A Quazimoto model's tokenizer is expected beside the file.
         name = "."
         folders = [checkpoint.file.parent]
     else:
@@ -139,7 +144,7 @@ def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileChe
 
 
 def _with_chosen_tokenizer(checkpoint: FileCheckpoint, name: str, revision: str | None) -> FileCheckpoint:
-    """Find what --tokenizer names: a file or a folder, from here or beside the model, or else a hub repository."""
+    """Resolve --tokenizer as a path from the working directory, then from the model's folder, then as a hub name."""
     for path in (Path(name).expanduser().absolute(), checkpoint.file.parent / name):
         if path.is_file():
             return replace(checkpoint, folder=path.parent, tokenizer_name=path.name)

@@ -1,4 +1,4 @@
-"""`batchrun ask`, which tries a model without a manifest. `chat.py` holds the conversation."""
+"""`batchrun ask`, which answers one prompt or chats, without an input file. The implementation is in `chat.py`."""
 
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def ask(
     If PROMPT is -, it is read from standard input. Without a PROMPT, each line of input is a turn of a chat.
     """
     job = job_from(flags, blank_job())
-    from batchrun.cli.chat import Display, converse
+    from batchrun.cli.chat import Display, converse  # This imports torch, so the flags are validated first.
 
     has_errors = converse(
         job,

@@ -1,4 +1,7 @@
-"""`batchrun calibrate`, which fits stored probabilities to gold values. It loads no model."""
+"""`batchrun calibrate`, which calibrates stored probabilities against known right ("gold") answers.
+
+It loads no model.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from batchrun.cli import options
 from batchrun.cli.common import input_flags, output_folder, pop_gold, print_result
 from batchrun.cli.help import Command
 
-_PROPER_FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
+_STRICTLY_BETWEEN_0_AND_1 = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 @click.command(cls=Command)
@@ -24,14 +27,14 @@ _PROPER_FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
 )
 @options.flag(
     "--confidence",
-    type=_PROPER_FRACTION,
+    type=_STRICTLY_BETWEEN_0_AND_1,
     default=0.95,
     metavar="FRACTION",
     help="The confidence with which that precision should hold.",
 )
 @options.flag(
     "--held-out",
-    type=_PROPER_FRACTION,
+    type=_STRICTLY_BETWEEN_0_AND_1,
     default=0.5,
     metavar="FRACTION",
     help="How many of the gold rows to test on.",
@@ -61,7 +64,8 @@ def calibrate(
         skips_unmatched=skip_unmatched,
     )
     summary = msgspec.to_builtins(calibration)
+    # "Witnesses" are sample rows, stored to detect later that a calibration is out of date. They are not printed.
     for fit in summary["fits"]:
-        del fit["witnesses"]  # Sample rows, which only the stored calibration needs.
+        del fit["witnesses"]
     print_result(summary, calibration_lines(calibration), as_json)
     return 0

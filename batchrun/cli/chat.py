@@ -1,4 +1,4 @@
-"""The work of `batchrun ask`: one prompt, or a chat in the terminal, with each answer written as it is generated."""
+"""Implements `batchrun ask`: answers one prompt or chats in the terminal, streaming each answer as it is generated."""
 
 import contextlib
 import sys
@@ -18,11 +18,11 @@ from batchrun.jobs.session import Session
 from batchrun.runtime.kinds import render
 from batchrun.runtime.sampling.generation import Generation
 
-_INCOMPLETE_CHARACTER = "\ufffd"  # What the first bytes of a character decode to, until its last one is generated.
+_INCOMPLETE_CHARACTER = "\ufffd"  # The decoded form of a multi-byte character that is only partly generated.
 
 
 class Display(NamedTuple):
-    """How answers are printed, as --json, --echo and --show-special say."""
+    """The values of --json, --echo and --show-special, which control how answers are printed."""
 
     as_json: bool = False
     echo: bool = False
@@ -38,16 +38,18 @@ def converse(
     choices: Sequence[str] = (),
     has_preset: bool = False,
 ) -> bool:
-    """Answer the prompt, or without one each line of standard input. Return whether any answer was an error.
+    """Answer `prompt`, or each line of standard input if it is None. Return whether any answer was an error.
 
-    With a document or choices, each turn is a question of its own. Otherwise the turns form one chat.
+    With a document or choices, each turn is an independent question. Otherwise the turns form one chat.
+    `has_preset` says whether --preset, a named set of sampling settings, was given.
     """
     question_fields: dict[str, Any] = {}
     if document:
         question_fields["document_path"] = str(document)
     if choices:
         question_fields["choices"] = list(choices)
-    if prompt is None and job.defaults.get("raw") and not question_fields:
+    is_chat = prompt is None and not question_fields
+    if is_chat and job.defaults.get("raw"):
         raise Refusal("a chat needs the template; with --raw, give a PROMPT")
     if display.as_json and (display.echo or display.show_special):
         raise Refusal("--echo and --show-special have no effect on --json; `batchrun render` prints the prompt")
@@ -75,9 +77,12 @@ def converse(
 
 
 def _with_preset_defaults(job: Job, max_length: int, has_document: bool) -> Job:
-    """Return the job with what a preset adds in `ask`: logits are sanitised, and a long text loses its start."""
+    """Add the two defaults that --preset implies in `ask`.
+
+    NaN and infinite logits are replaced, and the model sees a sliding window of the last `max_length` tokens.
+    """
     defaults: dict[str, Any] = {"sanitize_logits": True}
-    # A document's start must not be lost, and a pruned KV cache cannot have a window.
+    # A window could drop the start of a document, and cannot be combined with KV cache pruning (--kv-stats).
     if not has_document and not job.engine.kv_stats:
         defaults["window"] = max_length
     return replace(job, defaults=defaults | job.defaults)
@@ -93,7 +98,7 @@ def _turns(prompt: str | None) -> Iterable[str]:
 
 
 def _typed_lines() -> Iterator[str]:
-    """Yield each line of standard input that is not blank, asking for it if that is a terminal."""
+    """Yield each non-blank line of standard input. In a terminal, show a "> " prompt before each one."""
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         console.say("type a message; Ctrl-D ends the chat")
@@ -120,7 +125,7 @@ class _Reply:
         """Run the record, print its answer, and return its row."""
         (request,) = self._session.requests([record])
         if not self._display.as_json:
-            request.origin = ""  # An error need not say which request it is about, since there is only one.
+            request.origin = ""  # Leave the request's position out of error messages, since there is only one.
         if self._display.echo and isinstance(request.query, Query):
             self._print_prompt(request.query)
         (row,) = self._session.answer([request], self._stream)
@@ -128,14 +133,14 @@ class _Reply:
             print(msgspec.json.encode(row).decode(), flush=True)
         elif row["status"] != "ok":
             self._print_error(row)
-        elif row["kind"] == "decision":
+        elif row["kind"] == "decision":  # A multiple-choice question.
             _print_decision(row)
         else:
             self._finish_generation(row)
         return row
 
     def _print_prompt(self, query: Query) -> None:
-        with contextlib.suppress(RowError):  # The request's row will report it.
+        with contextlib.suppress(RowError):  # The same error is reported when the request runs.
             prompt = render(self._renderer, query)[0]
             _write(self._renderer.decode(prompt.token_ids, keep_special=True))
 
@@ -160,7 +165,7 @@ class _Reply:
         console.say(f"error: {row['error']}")
 
     def _finish_generation(self, row: Row) -> None:
-        """Print what has not been streamed, with any further samples, and then any notes on the generation."""
+        """Print what has not been streamed, including any further samples, and then any warnings."""
         samples = row["samples"] or [row]
         if self._display.show_special:
             texts = [self._with_special_tokens(sample["token_ids"]) for sample in samples]
@@ -169,7 +174,9 @@ class _Reply:
         whole = "\n---\n".join(texts) + "\n"
         if whole.startswith(self._streamed):
             _write(whole.removeprefix(self._streamed))
-        else:  # The stored text may differ from what was streamed, as when a set has lost its repeated items.
+        else:
+            # The final text can differ from what was streamed, for example if duplicates were removed from a JSON
+            # array with `uniqueItems`. Print it again in full.
             _write(f"\n{whole}")
         if row["sanitized_logits"]:
             console.say(f"{row['sanitized_logits']:,} logits were not finite, and were replaced")
@@ -188,9 +195,9 @@ def _print_decision(row: Row) -> None:
 
 
 def _settled_text(generation: Generation) -> str:
-    """Return the text so far that later tokens cannot take back.
+    """Return the part of the generated text that is safe to print, because later tokens cannot change it.
 
-    That leaves out an unfinished thought, half a character, and an ending that may be the start of a stop string.
+    That excludes unfinished reasoning, a partly generated character, and a suffix that may begin a stop string.
     """
     if generation.thought and not generation.thought.is_over:
         return ""
@@ -204,7 +211,7 @@ def _settled_text(generation: Generation) -> str:
 
 
 def _write(text: str) -> None:
-    """Print a model's text. Its control codes must not reach a terminal, so there they are escaped."""
+    """Print generated text. In a terminal, escape control characters so that the terminal does not act on them."""
     if sys.stdout.isatty():
         text = "".join(char if char in "\n\t" else console.printable(char) for char in text)
     print(text, end="", flush=True)

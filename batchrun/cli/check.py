@@ -1,4 +1,4 @@
-"""`batchrun check`, which validates a manifest without loading any weights."""
+"""`batchrun check`, which validates a manifest (the input file of requests) without loading any weights."""
 
 from typing import Any
 

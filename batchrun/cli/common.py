@@ -1,8 +1,7 @@
-"""Steps that several commands share: finding the output and the job that their flags mean, and printing a result.
+"""Helpers that several commands share: resolving flags to an output folder or a job, and printing a result.
 
-`flags` is always a command's settings by name, as click passes them.
-
-A gold value is a row's known right answer, against which the model's is measured.
+`flags` is always the dict of keyword arguments that click passes to a command. The manifest is a job's input file, and
+a gold value is a row's known right answer, against which the model's answer is measured.
 """
 
 import json
@@ -26,13 +25,13 @@ ERROR_ROWS_STATUS = 3  # The exit status of a command that completed, but with e
 
 
 def output_folder(flags: dict[str, Any]) -> "OutputFolder":
-    """Return the folder that --output names, or else the one that follows from --manifest or --task."""
+    """Return the folder given by --output, or else the default output folder for --manifest or --task."""
     from batchrun.io.folder import OutputFolder
 
     location = {"output": flags.get("output"), "manifest": flags.get("manifest")}
     if not location["output"]:
         location["task"] = flags.get("task")
-    job = job_from(location, Job(()))
+    job = job_from(location, Job(manifest=()))  # With a base job, `job_from` does not insist on --manifest.
     if not (job.output or job.manifest):
         raise Refusal("give --output DIR or --manifest FILE")
     return OutputFolder(job.output_path)
@@ -44,27 +43,27 @@ def other_output_folder(path: Path | None) -> "OutputFolder | None":
 
 
 def job_as_last_time(flags: dict[str, Any]) -> Job:
-    """Return the job of the output's latest run, changed by the flags, for reading its results.
+    """Return the job last run in the output folder, with `flags` applied on top, and marked as read-only.
 
-    If there has been no run, the job comes from the flags alone.
+    If there has been no run, build the job from the flags alone.
     """
     from batchrun.jobs.records import last_job
 
     folder = output_folder(flags)
     if not (flags["manifest"] or flags.get("task")):
-        folder.require()
+        folder.require()  # Only an earlier run can supply the manifest, so fail if there are no results.
     return last_job(folder, flags) or replace(job_from(flags), output=folder.path, only_reads=True)
 
 
 def input_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return --manifest and --task, which override those of an output's latest run."""
+    """Return --manifest and --task, which override the values recorded by the output folder's latest run."""
     return {"manifest": flags["manifest"], "task": flags["task"]}
 
 
 def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
-    """Remove the flags of `options.gold` from `flags`, and return the gold values that they describe.
+    """Remove --gold, --gold-as and --gold-file from `flags`, and return the gold values that they describe.
 
-    `make_job` makes the job from the remaining flags. It is called only if the rows of a --gold-file must be found.
+    `make_job` builds the job from the remaining flags. It is called only to match a --gold-file to the job's rows.
     """
     from batchrun.quality.gold import Gold
     from batchrun.results.review import read_gold_files
@@ -77,7 +76,7 @@ def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = 
 
 
 def print_result(summary: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
-    """Print the summary as one line of JSON, or else the lines, which are for a person."""
+    """Print `summary` as one line of JSON if `as_json` is set, and the human-readable `lines` otherwise."""
     if as_json:
         lines = [json.dumps(summary)]
     for line in lines:

@@ -1,4 +1,4 @@
-"""`batchrun compact`, which merges an output's many small files."""
+"""`batchrun compact`, which merges the many small result files of an output folder."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def compact(as_json: bool, **flags: Any) -> int:
 
     folder = output_folder(flags)
     folder.require()
-    writer = next(iter(live_runs(folder)), None)
+    writer = next(iter(live_runs(folder)), None)  # Any run that still seems to be writing to the folder.
     if writer is not None:
         raise Refusal(
             f"process {writer.pid} on {writer.host} seems to be writing to {folder.path}; compact when it has ended"

@@ -70,10 +70,10 @@ def export(
 
 
 def _job_for_order(flags: dict[str, Any], needs_manifest: bool, file_format: str | None) -> Job | None:
-    """Return the job whose manifest the exported rows follow, or None if they come in their stored order."""
+    """Return the job whose manifest (input file) sets the order of the rows, or None to keep their stored order."""
     if needs_manifest:
         return job_as_last_time(flags)
-    if file_format == "openai":  # This format keeps the input's order where it can, but does not need it.
+    if file_format == "openai":  # Use the input order if the manifest is still available, but do not require it.
         job = job_as_last_time(flags)
         if all(path.exists() or is_remote(path) for path in job.manifest):
             return job

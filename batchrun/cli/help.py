@@ -32,7 +32,7 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
-    """A command whose help has its own flags and the common ones first, and the others under their headings."""
+    """A command whose help lists the `Heading.COMMON` flags first, as "Options", and then the other sections."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, rows in _rows_by_heading(self, ctx).items():
@@ -44,7 +44,7 @@ class Group(click.Group):
     """A command with subcommands, whose help lists them before its flags."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """Return the commands' names in the order in which they were added."""
+        """Return the commands' names in the order in which they were added. By default, click sorts them."""
         return list(self.commands)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -54,7 +54,7 @@ class Group(click.Group):
 
 
 def _rows_by_heading(command: click.Command, context: click.Context) -> dict[Heading, list[tuple[str, str]]]:
-    """Return each flag's usage and description, under the headings that the command has flags for."""
+    """Group the (usage, description) rows of a command's flags by heading, leaving out empty headings."""
     sections: dict[Heading, list[tuple[str, str]]] = {heading: [] for heading in Heading}
     for parameter in command.get_params(context):
         if not isinstance(parameter, click.Option):

@@ -1,4 +1,4 @@
-"""`batchrun init`, which drafts a task file for a table."""
+"""`batchrun init`, which drafts a task file: the YAML that says what to ask about each row of an input table."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`batchrun kv-stats`, which measures what KV cache pruning needs to know of a model."""
+"""`batchrun kv-stats`, which collects the statistics of a model's attention queries that KV cache pruning needs."""
 
 from pathlib import Path
 from typing import Any

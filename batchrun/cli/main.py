@@ -28,7 +28,7 @@ from batchrun.jobs.console import say
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.signals import Stopped, StopSignals
 
-# In the help's order, which is about the order in which a job needs them.
+# `--help` lists the commands in this order, which is roughly the order in which a user needs them.
 _COMMANDS = [
     ask,
     init,
@@ -60,9 +60,10 @@ def _run_command(arguments: list[str]) -> int:
     """Return the command's exit status. A failure is reported in one line, without a traceback."""
     try:
         with StopSignals() as signals:
+            # With standalone_mode=False, click returns the command's status and lets its exceptions propagate.
             return batchrun.main(arguments, prog_name="batchrun", standalone_mode=False, obj=signals)
     except click.ClickException as error:
-        message = one_line(Exception(error.format_message()))
+        message = one_line(Exception(error.format_message()))  # `one_line` takes an exception, not a string.
         say(f"error: {message}")
         return Refusal.exit_status
     except Stopped as stop:

@@ -1,4 +1,8 @@
-"""Declares the commands' flags: those that come from the table of settings, and others that several commands share."""
+"""Decorators that declare command-line flags.
+
+`settings` generates flags from the job settings in `core/settings/table.py`. The rest are other flags that several
+commands share.
+"""
 
 import os
 from collections.abc import Callable
@@ -17,7 +21,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
-# The groups of settings that decide a job's prompts, and those that a whole run takes.
+# The groups of settings that affect a job's prompts, and the groups needed to run it. `options_in` describes each.
 PROMPT_GROUPS = ("input", "model_files", "request", "states")
 RUN_GROUPS = (*PROMPT_GROUPS, "loading", "engine", "run")
 _CLICK_TYPES = {Path: PATH, tuple[Path, ...]: PATH, int: int, float: float}
@@ -33,12 +37,15 @@ def flag(*declarations: str, **attributes: Any) -> Decorator:
 
 
 def settings(*groups: str) -> Decorator:
-    """Declare a flag for each setting of these groups. One that is not given is None, so that the job can tell."""
+    """Declare a flag for each setting in these groups. A single setting's name is also accepted as a group.
+
+    The flags have no click default, so that the job can tell an omitted flag from one set to its default value.
+    """
     return _stacked(*(_setting_flag(option) for option in options_in(*groups)))
 
 
 def model(help: str, default_text: str | None = None) -> Decorator:
-    """Declare --model for a command where it has another purpose than in a run, and no default model."""
+    """Declare --model with custom help, for commands such as `check` that do not fall back on the default model."""
     return _setting_flag(OPTIONS["model"], help=help, default_text=default_text)
 
 
@@ -48,7 +55,7 @@ def target_file(help: str, **attributes: Any) -> Decorator:
 
 
 def training_tokens(default: int) -> Decorator:
-    """Declare --tokens, which bounds how much text a command fits on."""
+    """Declare --tokens, the approximate limit on the number of tokens that a command trains on."""
     return flag(
         "--tokens",
         type=COUNT,
@@ -60,7 +67,7 @@ def training_tokens(default: int) -> Decorator:
 
 
 def _stacked(*decorators: Decorator) -> Decorator:
-    """Return one decorator that does what these would, written one above the other."""
+    """Combine decorators into one, as if they were stacked above a function in this order."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
@@ -71,7 +78,7 @@ def _stacked(*decorators: Decorator) -> Decorator:
 
 
 def _setting_flag(option: Option, **overrides: Any) -> Decorator:
-    """Declare the flag of one setting. `overrides` replace keywords of `flag`."""
+    """Declare the flag of one setting. `overrides` replace the keyword arguments passed to `flag`."""
     attributes: dict[str, Any] = {"help": option.help, "heading": option.heading, "default_text": option.shown_default}
     if option.is_switch:
         attributes.update(is_flag=True, default=None)
@@ -87,10 +94,11 @@ def _value_attributes(option: Option) -> dict[str, Any]:
         "metavar": option.metavar or _METAVARS.get(option.unbounded_type),
         "multiple": option.is_repeatable,
     }
-    if option.bare:  # The flag may also be given without a value, and then stands for this one.
+    if option.bare:  # The flag's value is optional, and `option.bare` is used when it is omitted.
         metavar = f"[{option.metavar}]" if option.metavar else None
         attributes.update(is_flag=False, flag_value=option.bare, metavar=metavar)
-    # Users repeat these two to give several, and click would silently keep only the last.
+    # These two take one value, but users try repeating them. click would silently keep the last, so collect all the
+    # values and let a callback reject more than one.
     if option.name == "questions":
         attributes.update(multiple=True, callback=_one_questions_file)
     elif option.name == "document_field":
@@ -99,7 +107,7 @@ def _value_attributes(option: Option) -> dict[str, Any]:
 
 
 def _click_type(option: Option) -> Any:
-    """Return what click converts the flag's text with. The job checks the value's bounds later."""
+    """Return the click type or function that parses the flag's value. Bounds are checked when the job is built."""
     value_type = option.unbounded_type
     if get_origin(value_type) is Literal:
         return click.Choice(get_args(value_type))
@@ -130,7 +138,7 @@ shards = flag(
 compare = flag("--compare", type=PATH, metavar="DIR", help="Another output, to compare on the same rows.")
 uncalibrated = flag("--uncalibrated", is_flag=True, help="Leave out the calibration and batch priors.")
 skip_unmatched = flag("--skip-unmatched", is_flag=True, help="Leave out the rows whose gold value names no option.")
-# `common.pop_gold` reads these three.
+# These three flags say where the known right ("gold") answers are. `common.pop_gold` reads them.
 gold = _stacked(
     flag(
         "--gold",

@@ -1,4 +1,4 @@
-"""`batchrun render`, which shows what the model would read."""
+"""`batchrun render`, which prints the prompts exactly as the model would receive them."""
 
 import json
 from typing import Any
@@ -21,7 +21,7 @@ def render(**flags: Any) -> int:
 
     has_errors = False
     for rendered in render_job(job):
-        if isinstance(rendered, str):  # It is an error's message.
+        if isinstance(rendered, str):  # A request that cannot be rendered yields its error message instead.
             say(f"error row: {rendered}")
             has_errors = True
         else:

@@ -44,7 +44,7 @@ def report(
 
 
 def _page_beside(output: Path) -> Path:
-    """Return the default path of an output's report."""
-    if not output.name:  # It is ".".
+    """Return the default path of the report: `<output folder>.html`, next to the folder."""
+    if not output.name:  # Path(".") has an empty name, so use the directory's real one.
         output = output.absolute()
     return Path(f"{output}.html")

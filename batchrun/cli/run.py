@@ -1,4 +1,4 @@
-"""`batchrun` without a command, which runs a job. `main.py` adds the other commands to it."""
+"""The top-level `batchrun` command, which runs a job if no subcommand is given. `main.py` adds the subcommands."""
 
 import json
 from typing import Any
@@ -46,7 +46,7 @@ def batchrun(context: click.Context, as_json: bool, **flags: Any) -> int:
     job = job_from(flags)
     from batchrun.jobs.run import run_job
 
-    signals = context.obj
+    signals = context.obj  # The `StopSignals` that `main.py` passed to click.
     summary = run_job(job, signals)
     for line in summary.lines():
         say(line)
@@ -61,7 +61,7 @@ def batchrun(context: click.Context, as_json: bool, **flags: Any) -> int:
 
 
 def _refuse_flags_before_command(context: click.Context) -> None:
-    """Refuse `batchrun --manifest FILE check`, whose flag the command would never see."""
+    """Refuse `batchrun --manifest FILE check`, because `check` would never see a flag that comes before it."""
     sources = [context.get_parameter_source(name) for name in context.params]
     if ParameterSource.COMMANDLINE in sources:
         raise Refusal(f"options go after the command: batchrun {context.invoked_subcommand} --manifest ...")

@@ -1,4 +1,4 @@
-"""`batchrun status`, which compares an output with its manifest."""
+"""`batchrun status`, which reports a job's progress by comparing its output folder with its manifest (input file)."""
 
 from typing import Any
 

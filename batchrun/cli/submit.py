@@ -14,7 +14,7 @@ from batchrun.core.settings.option import OPTIONS
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 
-# These settings are meant for one run alone, so they do not carry over from the latest one.
+# These settings apply to a single run, so a submission does not inherit them from the previous run.
 _ONE_RUN_SETTINGS = ("limit", "sample", "retry_errors", "prune")
 
 
@@ -49,7 +49,7 @@ def submit(
     from batchrun.jobs.slurm.submit import submit as submit_to_slurm
 
     job = _job_to_submit(flags)
-    shards = shards or split_in_use(output_folder(flags))
+    shards = shards or split_in_use(output_folder(flags))  # Default to the shard count of the last run or submission.
     if shards is None:
         raise Refusal("give --shards N: the number of array tasks to split the job into")
     submission = Submission(
@@ -69,14 +69,15 @@ def submit(
 
 
 def _job_to_submit(flags: dict[str, Any]) -> Job:
-    """Return the job of the output's latest run, changed by the flags, unless the flags describe a whole job."""
+    """Build the job from the flags if they fully describe one. Otherwise apply them on top of the last run's job."""
     from batchrun.jobs.records import last_job
 
     if flags["task"] or flags["questions"]:
         return job_from(flags)
     latest = last_job(output_folder(flags), flags)
-    # A manifest is a whole job, unless the latest run needed a task to read it.
+    # --manifest fully describes a job, unless the last run needed a task file to turn its rows into requests.
     if latest is None or (flags["manifest"] and not latest.task):
         return job_from(flags)
     for_this_run = {name: flags[name] or OPTIONS[name].default for name in _ONE_RUN_SETTINGS}
+    # `last_job` returns a read-only job, possibly for a single shard. This one is to be run, and covers all shards.
     return replace(latest, shard=None, only_reads=False, **for_this_run)

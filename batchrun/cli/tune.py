@@ -1,4 +1,7 @@
-"""`batchrun tune`, which searches for the best strategy for each of a task's decisions."""
+"""`batchrun tune`, which searches for the best strategy for each of a task's decisions (multiple-choice questions).
+
+A strategy is a way of asking and scoring the question. Strategies are compared on rows with known ("gold") answers.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -29,7 +32,7 @@ def tune(target: Path, max_cost: float, skip_unmatched: bool, as_json: bool, **f
 
     It tries the strategies on gold rows, and writes a task with the best.
     """
-    gold_files = flags["gold_file"]
+    gold_files = flags["gold_file"]  # Read this first, because `pop_gold` removes it.
     gold = pop_gold(flags, make_job=job_from)
     job = job_from(flags)
     import msgspec

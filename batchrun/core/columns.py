@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Joins the items of a list into one text. No real item holds it.
+# The separator for joining a list of strings into one key. It is chosen so as not to occur in real text.
 _ITEM_SEPARATOR = "\0\x1f\uffff"
 
 
 def without_surrogates(text: str) -> str:
-    """Return text that Arrow can hold. Half of a surrogate pair becomes the replacement character."""
+    """Replace each lone surrogate with U+FFFD, since Arrow strings must be valid UTF-8."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -49,7 +49,7 @@ def with_cells(table: pa.Table, name: str, rows: np.ndarray, values: Any) -> pa.
     column = column_of(table, name)
     if not isinstance(values, pa.Array):
         values = pa.array(values)
-    # Arrow arrays are immutable, so each row is taken from either the old values or the new ones after them.
+    # Arrow arrays are immutable. So append the new values to the old ones, and pick each row's value by index.
     old_and_new = pa.concat_arrays([column, values.cast(column.type)])
     sources = np.arange(len(table))
     sources[rows] = len(table) + np.arange(len(rows))
@@ -57,9 +57,9 @@ def with_cells(table: pa.Table, name: str, rows: np.ndarray, values: Any) -> pa.
 
 
 def codes_of(column: pa.Array) -> np.ndarray:
-    """Return a small integer for each row, which is the same for equal values. Null gets one too.
+    """Dictionary-encode a column of strings, or of lists of strings, and return each row's integer code.
 
-    The values are texts, or lists of texts.
+    Equal values get the same code, and null gets a code of its own.
     """
     if pa.types.is_list(column.type):
         column = pc.binary_join(column, _ITEM_SEPARATOR)
@@ -67,9 +67,10 @@ def codes_of(column: pa.Array) -> np.ndarray:
 
 
 def distinct(*codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Group rows by their combination of up to three arrays from `codes_of`. More could overflow 64 bits.
+    """Group the rows that are equal in all the given arrays from `codes_of`.
 
-    Return the first row of each group, and each row's group number. Groups are numbered as they first occur.
+    Return the first row of each group, and each row's group number. Groups are numbered in order of first appearance.
+    Pass at most three arrays: a row's codes are packed into one int64, which more could overflow.
     """
     combined = np.zeros(len(codes[0]), np.int64)
     for column_codes in codes:
@@ -83,7 +84,7 @@ def distinct(*codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def grouped(*codes: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the row numbers of each combination of the codes, in the order in which the combinations first occur."""
+    """Yield the row numbers of each group that `distinct` finds, in order of first appearance."""
     first_rows, group_numbers = distinct(*codes)
     num_groups = len(first_rows)
     if num_groups == 1:

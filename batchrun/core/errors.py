@@ -1,4 +1,4 @@
-"""The ways in which a row or a job goes wrong."""
+"""The exceptions and error codes for a failed job (`JobError`) and for a single failed request (`RowError`)."""
 
 from enum import StrEnum
 
@@ -37,12 +37,12 @@ class ErrorCode(StrEnum):
     WORKER_CRASHED = "worker_crashed"
 
 
-# Errors that a broken machine or model would give to every row.
+# "Faults" are errors that may be caused by a broken machine or model rather than by the request, and so hit every row.
 FAULT_CODES = (ErrorCode.CACHE_TOO_SMALL, ErrorCode.NON_FINITE_LOGITS, ErrorCode.WORKER_CRASHED)
 
 
 class RowError(Exception):
-    """One request is bad and the rest go on. `problem` says what is wrong and how to fix it."""
+    """One request failed, but the job continues. `problem` says what is wrong and how to fix it."""
 
     def __init__(self, code: ErrorCode, field: str | None, problem: str) -> None:
         super().__init__(code, field, problem)

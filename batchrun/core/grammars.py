@@ -14,7 +14,8 @@ from batchrun.core.schemas.closing import TooInvolved, closed
 from batchrun.core.schemas.restating import enforceable
 from batchrun.core.schemas.walking import why_not_compiled
 
-# With no white space to write, a model cannot spend its tokens on it. No keyword may be passed over either.
+# Options for llguidance. Forbid white space between JSON tokens, so that the model cannot waste its budget on it. Also
+# fail on a schema keyword that cannot be enforced, rather than ignore or approximate it.
 _COMPACT_AND_STRICT: Any = {
     "item_separator": ",",
     "key_separator": ":",
@@ -27,9 +28,9 @@ _COMPACT_AND_STRICT: Any = {
 
 @lru_cache(maxsize=1024)
 def grammar_for(field: str, source: str) -> str:
-    """Return the grammar for the value `source` of a request's `field`, which is "json_schema" or "regex".
+    """Compile `source`, the text of a JSON schema or a regex. `field` says which: "json_schema" or "regex".
 
-    Raises RowError unless all of the source can be enforced while decoding, or checked afterwards.
+    Raises RowError unless every constraint can be enforced while decoding, or checked afterwards.
     """
     if field == "json_schema":
         problem = why_not_compiled(source)
@@ -40,12 +41,17 @@ def grammar_for(field: str, source: str) -> str:
         grammar, problems = _compiled(field, version)
         if not problems:
             return grammar
-    problem = one_line(Exception(problems[0]))
+    problem = one_line(Exception(problems[0]))  # Report the first problem of the last version tried.
     raise RowError(ErrorCode.BAD_FIELD, field, f"it cannot be enforced ({problem}); fix or simplify it")
 
 
 def _versions_of_schema(source: str) -> Iterator[str]:
-    """Yield the schema with closed objects, and then with open ones, for the few that llguidance cannot merge."""
+    """Yield versions of a schema to try compiling, best first.
+
+    `enforceable` rewrites or drops the keywords that llguidance cannot enforce, and `closed` forbids properties that
+    the schema does not declare. The versions that allow them are fallbacks for the few schemas that cannot be closed,
+    or that llguidance cannot merge once they are.
+    """
     try:
         restated = enforceable(json.loads(source))
     except (TypeError, RecursionError):  # It is malformed, and the compiler will say how.
@@ -53,12 +59,12 @@ def _versions_of_schema(source: str) -> Iterator[str]:
         return
     with suppress(TooInvolved, RecursionError):
         yield json.dumps(closed(restated))
-    yield source  # A reference may lead into a keyword that has been restated.
+    yield source  # Try the original too, because a $ref may point inside a keyword that `enforceable` rewrote.
     yield json.dumps(restated)
 
 
 def _compiled(field: str, source: str) -> tuple[str, list[str]]:
-    """Return the grammar, and what is wrong with it."""
+    """Return the grammar and llguidance's errors and warnings about it. The list is empty if it is usable."""
     from llguidance import LLMatcher
 
     try:

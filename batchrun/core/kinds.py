@@ -1,4 +1,7 @@
-"""The table of the kinds of request, which the parser, the engines and the exports all consult. It needs no torch.
+"""The registry of request kinds, used by the parser, the engines and the exports. It does not import torch.
+
+A "generation" writes text, and a "decision" gives a probability for each of a list of choices. A "record" is one entry
+of the user's input file, which the parser turns into a `Query`.
 
 To add a kind, give it an entry in `KINDS` and write its class in `runtime/kinds/`. A new column of the results also
 needs a line in `io/schema.py`, and a field of `Answer` in `core/requests.py`.
@@ -13,34 +16,34 @@ from batchrun.core.settings.table import options_in
 if TYPE_CHECKING:
     from batchrun.core.requests import Query
 
-# What the results' `kind` column says for the usual kinds.
+# The values of the results' `kind` column for the built-in kinds.
 GENERATION = "generation"
 DECISION = "decision"
 
-# The fields of a record that give the model something to read.
+# The fields of a record that go into the prompt.
 INPUT_FIELDS = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "choices")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequestKind:
-    """All that is to be known of a kind of request without a model."""
+    """The properties of a kind of request that do not depend on a model."""
 
     # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it.
     implementation: str
-    # Whether a record asks for it by its key in the table, as in {"kind": "logprob"}. The other kinds follow from a
-    # record's fields: see `kind_asked_by` and `kind_of`.
+    # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "logprob"}. Otherwise the kind
+    # is inferred from the record's fields: see `kind_asked_by` and `kind_of`.
     is_named: bool = True
-    # The INPUT_FIELDS that it takes. A record that names the kind and has any other is an error row.
+    # The INPUT_FIELDS that it accepts. A record that selects the kind explicitly and has any other gets an error.
     inputs: Collection[str]
-    # The settings that have an effect on it. No other reaches its queries or their hashes.
+    # The names of the settings that affect it. All others are left out of its queries and their hashes.
     settings: Collection[str] = ()
-    # What the results' `kind` column says.
+    # The value written to the results' `kind` column.
     stored_as: str
     # Whether its answer is generated token by token. Otherwise it is read from the model's output for its prompts.
     generates: bool = False
-    # Its columns in the wide table: columns of the results, or those that `results/wide_cells.py` derives from them.
+    # The columns that it adds in `export --wide`. Each is a results column, or is derived in `results/wide_cells.py`.
     wide_columns: tuple[str, ...]
-    # The further ones that it has with `--long chunks`.
+    # The extra columns that it adds there when long documents are split up with `--long chunks`.
     wide_chunk_columns: tuple[str, ...] = ()
 
     @property
@@ -55,7 +58,7 @@ def settings_for(group: str) -> frozenset[str]:
 
 
 def _decision(implementation: str, label_column: str = "label") -> RequestKind:
-    """Return the entry of a kind that a record asks for by having `choices`."""
+    """Build the `KINDS` entry for a decision kind, which applies to records that have `choices`."""
     return RequestKind(
         implementation=implementation,
         is_named=False,
@@ -78,11 +81,13 @@ KINDS: dict[str, RequestKind] = {
         wide_columns=("text", "truncated"),
         wide_chunk_columns=("texts",),
     ),
-    # These three are the values of the setting `scoring`.
+    # The `scoring` setting picks one of these three, which score each choice by its letter, its name or its full text.
     "letter": _decision("batchrun.runtime.kinds.letters:Letters"),
     "name": _decision("batchrun.runtime.kinds.names:Names"),
     "text": _decision("batchrun.runtime.kinds.text:OptionTexts"),
+    # Any number of the choices may apply, so each is asked as a yes/no question.
     "multi_label": _decision("batchrun.runtime.kinds.letters:MultiLabel", label_column="labels"),
+    # A decision in a fixed JSON prompt that some models were trained on. Its records have a `primitive` field.
     "typed": RequestKind(
         implementation="batchrun.runtime.kinds.typed:Typed",
         is_named=False,
@@ -95,14 +100,14 @@ KINDS: dict[str, RequestKind] = {
 
 
 def names_a_kind(value: object) -> bool:
-    """Return whether this value of a record's `kind` field asks for a kind. Any other is the user's own data."""
+    """Return whether a record's `kind` field selects a request kind. If not, it is treated as the user's own data."""
     return type(value) is str and value in KINDS and KINDS[value].is_named
 
 
 def kind_asked_by(fields: Mapping[str, Any]) -> RequestKind:
-    """Return the kind that a record's fields ask for, even if they are too faulty to become a query.
+    """Return the kind of a raw record, even if the record is too malformed to be parsed into a query.
 
-    "letter" stands for all the kinds with `choices`, which take the same inputs and settings.
+    Any record with `choices` gives "letter", since all the kinds with choices take the same inputs and settings.
     """
     if "kind" in fields:
         return KINDS[fields["kind"]]

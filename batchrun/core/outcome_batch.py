@@ -1,6 +1,7 @@
-"""The outcomes of many requests as columns, which is the form in which a worker reports them.
+"""The outcomes of many requests in columnar form, as a worker process reports them.
 
-An answer has some forty fields, of which a job fills a few. Only those are sent, counted and converted.
+An outcome is either an `Answer` or a `RowError`. `Answer` has about forty fields, but a typical job fills only a few.
+Storing columns lets us skip the unused ones when sending, counting and converting results.
 """
 
 from collections.abc import Sequence
@@ -16,17 +17,18 @@ _NO_ANSWER = (None,) * len(Answer.__struct_fields__)
 
 
 class OutcomeBatch(msgspec.Struct, gc=False):
-    """Has a row for each outcome. The row of an error is None in every column."""
+    """A table with one row per outcome. A failed request has None in every column, and an entry in `errors`."""
 
     num_rows: int
-    columns: dict[str, Sequence[Any]]  # By the name of an Answer's field. One that is None throughout is left out.
-    errors: dict[int, RowError]  # By row.
+    columns: dict[str, Sequence[Any]]  # Keyed by `Answer` field name. Columns that are all None are left out.
+    errors: dict[int, RowError]  # Keyed by row index.
 
     @classmethod
     def of_outcomes(cls, outcomes: Sequence[Outcome]) -> "OutcomeBatch":
         """Return these answers and errors as columns."""
         as_tuple = msgspec.structs.astuple
         rows = [as_tuple(outcome) if type(outcome) is Answer else _NO_ANSWER for outcome in outcomes]
+        # Transpose the rows. The outer zip is not strict because an empty batch transposes to no columns at all.
         all_columns = zip(Answer.__struct_fields__, zip(*rows, strict=True), strict=False)
         return cls(
             num_rows=len(outcomes),
@@ -53,7 +55,7 @@ class OutcomeBatch(msgspec.Struct, gc=False):
         return self.num_rows
 
     def column(self, name: str) -> Sequence[Any]:
-        """Return one field of every answer."""
+        """Return one field of every answer. A column that was left out is returned as all None."""
         return self.columns.get(name) or (None,) * self.num_rows
 
     def take(self, rows: Sequence[int]) -> "OutcomeBatch":
@@ -66,4 +68,5 @@ class OutcomeBatch(msgspec.Struct, gc=False):
 
 
 def _is_all_none(values: Sequence[Any]) -> bool:
+    # Checking the first value avoids scanning most columns that are in use.
     return values[0] is None and values.count(None) == len(values)

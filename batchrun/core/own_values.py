@@ -1,7 +1,8 @@
-"""How the user's own values travel through Arrow tables unchanged.
+"""Carries the values of the user's input columns through Arrow tables unchanged.
 
-An Arrow column has one type, and a column of JSON Lines or of a workbook need not. Such a column holds each value as
-JSON text, and null where a row lacks the key. Its field is marked, and names the type that it gets in a typed file.
+An Arrow column has a single type, but a column of a JSON Lines file or a workbook can mix types, such as 1 and "n/a".
+So we store each value of such a column as JSON text, with null where a row lacks the key. The field's metadata marks
+the column as JSON, and records the type to convert it to when writing a "typed file", meaning Parquet or Arrow.
 """
 
 import base64
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-# Keys of a field's metadata. They are stored in files.
+# Keys of a field's metadata. They are stored in files, so they must not change.
 _JSON_KEY = b"batchrun.json"
 _CELLS_KEY = b"batchrun.cells"
 
@@ -21,8 +22,9 @@ _decode = msgspec.json.Decoder().decode
 def json_field(name: str, typed_as: pa.DataType) -> pa.Field:
     """Return the field of a column that holds its values as JSON text.
 
-    `typed_as` is the column's type in a typed file. That is Arrow's JSON type if no plainer one holds all the values.
+    `typed_as` is the column's type in a typed file. It is Arrow's JSON type if no ordinary type fits all the values.
     """
+    # Arrow cannot serialise a type on its own, so wrap it in a schema with one unnamed field.
     serialized_type = pa.schema({"": typed_as}).serialize().to_pybytes()
     return pa.field(name, pa.string(), metadata={_JSON_KEY: base64.b64encode(serialized_type)})
 
@@ -33,7 +35,10 @@ def holds_json(field: pa.Field) -> bool:
 
 
 def as_cells(field: pa.Field) -> pa.Field:
-    """Mark a column of CSV or of a workbook, so that a later pass reads its cells as the first did."""
+    """Mark a column as coming from a CSV file or a workbook.
+
+    If the export becomes the input of another job, that job then parses the values as cells, just as the first did.
+    """
     return field.with_metadata((field.metadata or {}) | {_CELLS_KEY: b"true"})
 
 
@@ -43,7 +48,7 @@ def holds_cells(field: pa.Field) -> bool:
 
 
 def json_text(value: Any) -> str:
-    """Return a value as JSON. What JSON has no type for becomes a string."""
+    """Encode a value as JSON. A value of a type that JSON lacks is encoded as a string."""
     return _encode(value).decode()
 
 
@@ -56,7 +61,7 @@ def values_of(field: pa.Field, column: pa.Array | pa.ChunkedArray) -> list[Any]:
 
 
 def typed_field(field: pa.Field) -> pa.Field:
-    """Return the field as Parquet and Arrow files have it."""
+    """Return the field to write to a Parquet or Arrow file. A JSON text column gets the type in its metadata."""
     if not holds_json(field):
         return field
     serialized_type = base64.b64decode(field.metadata[_JSON_KEY])
@@ -69,7 +74,7 @@ def typed_field(field: pa.Field) -> pa.Field:
 
 
 def typed_column(field: pa.Field, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Return the column in the type of `typed_field`."""
+    """Convert the column to the type that `typed_field` gives it."""
     if not holds_json(field):
         return column
     data_type = typed_field(field).type
@@ -77,6 +82,6 @@ def typed_column(field: pa.Field, column: pa.Array | pa.ChunkedArray) -> pa.Arra
     if data_type == pa.json_():
         texts = [None if value is None else json_text(value) for value in values]
         return pa.array(texts, pa.string()).cast(data_type)
-    if data_type == pa.string():
+    if data_type == pa.string():  # Keep strings and nulls as they are, and write any other value as JSON text.
         values = [value if value is None or type(value) is str else json_text(value) for value in values]
     return pa.array(values, data_type)

@@ -1,4 +1,4 @@
-"""Writes files that appear whole or not at all: under a temporary name first, and then by a rename."""
+"""Writes files atomically: the content goes into a temporary file, which is then renamed into place."""
 
 import contextlib
 import errno
@@ -17,10 +17,11 @@ from typing import Any, BinaryIO
 
 import psutil
 
-ABANDONED_SECONDS = 3600  # A temporary file that has not changed for so long has no living writer.
+ABANDONED_SECONDS = 3600  # A temporary file that stays unchanged for longer is assumed to be left by a dead process.
+# Matches the names that `temporary_beside` makes: .batchrun-<target tag>-<host tag>-<pid>-<unique name>.tmp
 _TEMPORARY_NAME = re.compile(
     r"\.batchrun-(?P<target>\w{8})-(?P<host>\w{8})-(?P<pid>\d+)-[\w-]+\.tmp"
-    r"|\.\d{8}T\d{12}-[0-9a-f]{8}\.tmp"  # As earlier releases named them.
+    r"|\.\d{8}T\d{12}-[0-9a-f]{8}\.tmp"  # Earlier releases used .<unique name>.tmp, without tags or a pid.
 )
 
 
@@ -32,22 +33,27 @@ def unique_name() -> str:
 def temporary_beside(target: Path, is_shared: bool = False) -> Path:
     """Return a hidden temporary name beside `target`, whose folder may also hold the user's own files.
 
-    It first removes the temporary files that killed processes have left there. Another host's temporary file for the
-    same target goes too, unless `is_shared` says that several processes may rightly be making it.
+    This first removes the temporary files that killed processes have left in that folder. Another host's temporary
+    file for the same target also counts as a leftover, unless `is_shared` says that several processes may be writing
+    the target at once.
     """
     target_tag = _tag_of(target.name)
     host_tag = _tag_of(socket.gethostname())
-    _remove_leftovers(target.parent, host_tag, contested_tag=None if is_shared else target_tag)
+    _remove_leftovers(target.parent, host_tag, exclusive_target_tag=None if is_shared else target_tag)
     return target.with_name(f".batchrun-{target_tag}-{host_tag}-{os.getpid()}-{unique_name()}.tmp")
 
 
 def _tag_of(name: str) -> str:
-    """Return eight characters that stand for a name inside a file's name."""
+    """Return an eight-character hash of `name`, for use in the name of a temporary file."""
     return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 
-def _remove_leftovers(folder: Path, host_tag: str, contested_tag: str | None) -> None:
-    """Remove the temporaries of dead processes, and those of other hosts for the contested target. It never fails."""
+def _remove_leftovers(folder: Path, host_tag: str, exclusive_target_tag: str | None) -> None:
+    """Remove the temporary files that dead processes have left in a folder, ignoring file system errors.
+
+    A process on another host cannot be checked. Its file is removed if it has long been idle, or if it is for the
+    target of `exclusive_target_tag`, which only the caller should be writing.
+    """
     try:
         names = os.listdir(folder)
     except OSError:
@@ -61,8 +67,8 @@ def _remove_leftovers(folder: Path, host_tag: str, contested_tag: str | None) ->
             if match["host"] == host_tag:
                 is_leftover = not psutil.pid_exists(int(match["pid"]))
             else:
-                is_contested = contested_tag is not None and match["target"] == contested_tag
-                is_leftover = is_contested or _idle_seconds(path) > ABANDONED_SECONDS
+                is_same_target = exclusive_target_tag is not None and match["target"] == exclusive_target_tag
+                is_leftover = is_same_target or _idle_seconds(path) > ABANDONED_SECONDS
             if is_leftover:
                 _remove(path)
 
@@ -81,7 +87,7 @@ def _remove(path: Path) -> None:
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:
-    """Return the content of a JSON file that people may read."""
+    """Encode `content` as indented JSON, so that people can read the file."""
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
@@ -91,7 +97,7 @@ def atomic_file(
 ) -> Iterator[BinaryIO]:
     """Open `temporary` for writing, and move it to `path` if the block ends without an error.
 
-    Without `replace`, the first writer wins, and the others' content is dropped. `opener` is as for `open`.
+    If `replace` is False, an existing file at `path` is kept and the new content is dropped. `opener` goes to `open`.
     """
     try:
         with open(temporary, "xb", opener=opener) as file:
@@ -109,11 +115,11 @@ def atomic_file(
 
 
 def _create_once(temporary: Path, path: Path) -> None:
-    """Give a file the name `path`, unless that is taken."""
+    """Make the temporary file appear at `path`, unless `path` already exists."""
     try:
-        os.link(temporary, path)  # Atomic on NFS and Lustre too, and no lock.
+        os.link(temporary, path)  # This fails if `path` exists. It is atomic without a lock, even on NFS and Lustre.
     except OSError:
-        if not path.exists():  # The file system has no hard links.
+        if not path.exists():  # Then the link failed because the file system has no hard links.
             os.replace(temporary, path)
 
 

@@ -1,15 +1,16 @@
-"""Reads and writes the output folder. Every file in it appears whole or not at all, and nothing is ever locked.
+"""Reads and writes the output folder. Every file in it is written atomically, and nothing is ever locked.
 
-*.arrow                     the parts, which hold the rows (parts.py)
+*.arrow                     the "parts": Arrow files that hold the result rows (parts.py)
 _SUCCESS                    present while the job is complete (success.py)
-_batchrun/format.json       the format's version
-_batchrun/identities/       what produced the rows, by fingerprint (identity.py)
-_batchrun/pins/             what all runs and shards must agree on
+_batchrun/format.json       the version of the output format
+_batchrun/identities/       the "identities": the model, software and hardware that produced rows (identity.py)
+_batchrun/pins/             the "pins": values that all runs and shards must agree on, such as the model's commit
 _batchrun/replaced/         rows that were replaced or pruned
 _batchrun/damaged/          parts that could not be read
 _batchrun/tmp/              files that are being written
 
-A stamp is what the file system says of a file, such as its size and time, by which a change is noticed.
+A "fingerprint" is the hash of an identity, and each row stores one. A "stamp" is a file's size and timestamps, which
+are compared to detect that the file has changed.
 """
 
 import contextlib
@@ -35,15 +36,15 @@ from batchrun.io.permissions import PUBLIC, Readers
 from batchrun.io.schema import FORMAT_VERSION
 from batchrun.io.success import SuccessMarker
 
-# A part's name is its kind, the time of its writing and a unique ending, as in part-20260131T120000123456-1a2b.arrow.
+# A part's name has a prefix, a timestamp and a unique suffix, as in part-20260131T120000123456-1a2b.arrow.
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3
-_LAST_EARLIER_FORMAT = 3  # See `OutputAge`.
+_LAST_LEGACY_FORMAT = 3  # Format 4 changed some defaults and made input checks stricter. See `OutputAge`.
 _FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3}
 
 
 def is_output(path: Path) -> bool:
-    """Return whether a folder is an output, even one that has lost all but its parts."""
+    """Return whether `path` is an output folder. Part files are enough, even if `_batchrun` has been deleted."""
     return (path / "_batchrun").is_dir() or _has_parts(path)
 
 
@@ -52,16 +53,16 @@ def _has_parts(path: Path) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    """Return whether plain readers of a dataset, such as pyarrow's, skip a file of this name."""
+    """Return whether generic dataset readers, such as pyarrow's, skip a file of this name."""
     return name.startswith(("_", "."))
 
 
 @dataclass(frozen=True)
 class OutputAge:
-    """Whether an output dates from before format 4, which came with new defaults and new refusals of doubtful input."""
+    """Says whether an output predates format 4, which changed some defaults and began to refuse ambiguous input."""
 
-    has_earlier_defaults: bool = False  # The output was begun in an earlier format.
-    is_earlier_format: bool = False  # It is still in that format.
+    has_earlier_defaults: bool = False  # The output was started before format 4, so it keeps the old defaults.
+    is_earlier_format: bool = False  # The output has not been upgraded to format 4 yet.
 
 
 class DamagedPart(JobError):
@@ -77,21 +78,22 @@ class OutputFolder:
     """One job's output, which any number of processes may read and write at once."""
 
     def __init__(self, path: Path) -> None:
-        """Check that `path` is an output of ours, or can become one. This creates nothing."""
+        """Check that `path` is a batchrun output folder, or can become one. This creates nothing."""
         self.path = path
-        self.state = path / "_batchrun"
+        self.state = path / "_batchrun"  # The subfolder for batchrun's own bookkeeping files.
         self.success = SuccessMarker(path, self.state, self.write)
         self._format_file = self.state / "format.json"
-        self._has_raised_version = False
-        self._identities: dict[str, Identity] = {}  # Those that were saved, or came with the parts that were read.
+        self._is_format_current = False
+        self._identities: dict[str, Identity] = {}  # A cache of the identities saved or read so far, by fingerprint.
         try:
             self._check()
         except OSError as error:
             raise Refusal(f"cannot use {path} as the output folder: {error.strerror}") from error
 
     def _check(self) -> None:
-        """Refuse an output of a later release, and a folder that holds something else."""
-        # Listed first: another process creates the format file before its first part.
+        """Refuse an output that a newer release wrote, or a folder that holds unrelated files."""
+        # List the folder before reading the format file. Another process writes that file before its first part, so
+        # in this order we never see its files without also seeing the format file.
         names = os.listdir(self.path) if self.path.exists() else []
         stored_format = self.read_json(self._format_file)
         if stored_format is None:
@@ -125,7 +127,7 @@ class OutputFolder:
             raise Refusal(f"cannot write to {self.path}: {nearest} is not a writable folder; give another --output")
 
     def create(self, readers: Readers = PUBLIC) -> None:
-        """Make the folder if need be, and let only `readers` read it. Its files then get the same readers."""
+        """Create the folder if needed, readable only by `readers`. Files written later get the same restriction."""
         if not readers.is_public:
             with self._explaining_write_errors():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -139,7 +141,7 @@ class OutputFolder:
         self.write_json(self._format_file, content)
 
     def restore(self) -> None:
-        """Write the format file and the identities again if `_batchrun` has lost them, from the parts read so far."""
+        """Recreate the format file and the identity files if they are missing, using the parts read so far."""
         self.create()
         for identity in list(self._identities.values()):
             self.save_identity(identity)
@@ -147,23 +149,23 @@ class OutputFolder:
     # Formats
 
     def age(self) -> OutputAge:
-        """Return whether the output was begun in an earlier format, and whether it is still in one."""
+        """Return whether the output was started before format 4, and whether it has yet to be upgraded."""
         stored_format = self.read_json(self._format_file) or {"format_version": self._format_of_oldest_rows()}
         version = stored_format["format_version"]
         first_version = stored_format.get("upgraded_from", version)
         return OutputAge(
-            has_earlier_defaults=first_version <= _LAST_EARLIER_FORMAT,
-            is_earlier_format=version <= _LAST_EARLIER_FORMAT,
+            has_earlier_defaults=first_version <= _LAST_LEGACY_FORMAT,
+            is_earlier_format=version <= _LAST_LEGACY_FORMAT,
         )
 
     @property
     def was_upgraded(self) -> bool:
-        """Whether it may hold parts of more than one format."""
+        """Whether the output was started in an older format, and so may hold parts of more than one format."""
         stored_format = self.read_json(self._format_file) or {}
         return "upgraded_from" in stored_format
 
     def _format_of_oldest_rows(self) -> int:
-        """Tell the format from the parts, for a folder without its format file. A new folder has today's format."""
+        """Infer the format from the parts, for when the format file is missing. A new folder has the current format."""
         for part in self.parts():
             try:
                 table, identities = parts.decode(part.read_bytes())
@@ -171,22 +173,22 @@ class OutputFolder:
                 continue
             if not len(table):
                 continue
-            if not identities:  # Parts of the first two formats do not hold their identities.
+            if not identities:  # Formats 1 and 2 do not embed identities in their parts, so assume the older one.
                 return 1
             releases = [str(identity.numerics.get("batchrun")) for identity in identities]
             return min(_FORMAT_OF_RELEASE.get(release, FORMAT_VERSION) for release in releases)
         return FORMAT_VERSION
 
-    def _raise_version(self) -> None:
-        """Record today's format before a part of it is written, so that an earlier release refuses the folder whole."""
-        if self._has_raised_version:
+    def _upgrade_format_file(self) -> None:
+        """Record the current format version before writing a part, so that older releases refuse the whole folder."""
+        if self._is_format_current:
             return
         stored_format = self.read_json(self._format_file) or {}
         version = stored_format.get("format_version", FORMAT_VERSION)
         if version < FORMAT_VERSION:
             first_version = stored_format.get("upgraded_from", version)
             self.write_json(self._format_file, {"format_version": FORMAT_VERSION, "upgraded_from": first_version})
-        self._has_raised_version = True
+        self._is_format_current = True
 
     # Parts
 
@@ -202,11 +204,11 @@ class OutputFolder:
         return stamps
 
     def replaced_parts(self, shard: Shard = WHOLE) -> list[Path]:
-        """Return the files of rows that were replaced or pruned, and that may be the shard's."""
+        """Return the files in `_batchrun/replaced` that may hold rows of the shard."""
         return sorted(path for path in (self.state / "replaced").glob("*.arrow") if shard.concerns(path.name))
 
     def read_part(self, part: Path) -> pa.Table:
-        """Return a part's rows. Raise FileNotFoundError if another process has merged the part or set it aside."""
+        """Return a part's rows. Raise FileNotFoundError if another process has merged or moved the part."""
         try:
             table, identities = parts.decode(part.read_bytes())
         except parts.LaterFormat as error:
@@ -220,17 +222,18 @@ class OutputFolder:
         return table
 
     def add_part(self, part: Path, table: pa.Table, only_moves_rows: bool = False) -> None:
-        """Write a part with other rows than it had before, and remove _SUCCESS.
+        """Write a new part or change the rows of an existing one, and remove _SUCCESS.
 
-        With `only_moves_rows`, the marker is only held back, and can be released afterwards.
+        Set `only_moves_rows` if the rows come from other parts, as in compaction. _SUCCESS is then hidden rather than
+        removed, and `success.release` brings it back.
         """
-        self._raise_version()
+        self._upgrade_format_file()
         with self._explaining_write_errors():
             self.success.add_part(part, self._encoded(table), only_moves_rows)
 
     def write_part(self, part: Path, table: pa.Table) -> None:
-        """Write a part without touching _SUCCESS. The output's current rows must stay the same."""
-        self._raise_version()
+        """Write a part without touching _SUCCESS. The caller must not change the latest version of any row."""
+        self._upgrade_format_file()
         self.write(part, [self._encoded(table)])
 
     def _encoded(self, table: pa.Table) -> bytearray:
@@ -249,7 +252,7 @@ class OutputFolder:
     # Identities
 
     def identities(self) -> dict[str, Identity]:
-        """Return all the identities on record, by fingerprint."""
+        """Return all known identities by fingerprint: those in `_batchrun/identities` and in the parts read so far."""
         for path in (self.state / "identities").glob("*.json"):
             content = self.read_json(path)
             if content:
@@ -257,7 +260,7 @@ class OutputFolder:
         return dict(self._identities)
 
     def identities_of(self, fingerprints: Iterable[str]) -> list[Identity]:
-        """Return those of these identities that are on record, in the order of their fingerprints."""
+        """Return the identities with these fingerprints, sorted by fingerprint. Unknown fingerprints are skipped."""
         wanted = set(fingerprints)
         known = self._identities if wanted <= self._identities.keys() else self.identities()
         return [known[fingerprint] for fingerprint in sorted(wanted & known.keys())]
@@ -275,7 +278,7 @@ class OutputFolder:
         return self.read_json(self._pin_file(name))
 
     def pin(self, name: str, value: dict[str, Any], replace: bool = False) -> dict[str, Any]:
-        """Settle something for all runs and shards. Return the value that holds: unless replaced, the first one."""
+        """Pin a value for all runs and shards, and return the value in force. The first one wins unless `replace`."""
         if replace or self.pinned(name) is None:
             self.create()
             self.write(self._pin_file(name), [json_bytes(value)], replace)
@@ -292,7 +295,7 @@ class OutputFolder:
     def _pin_file(self, name: str) -> Path:
         return self.state / "pins" / f"{name}.json"
 
-    # Any file
+    # General file access
 
     def scratch(self) -> Path:
         """Return a folder for temporary files, on the disk that has room for the results."""
@@ -308,7 +311,7 @@ class OutputFolder:
                     path.unlink()
 
     def read_json(self, path: Path) -> dict[str, Any] | None:
-        """Return a file's JSON object, or None if there is no such file. A damaged one is refused."""
+        """Return a file's JSON object, or None if there is no such file. Raise Refusal if the file is damaged."""
         try:
             return dict(json.loads(path.read_bytes()))
         except FileNotFoundError:
@@ -320,8 +323,9 @@ class OutputFolder:
         self.write(path, [json_bytes(content)])
 
     def write(self, path: Path, chunks: Iterable[bytes | bytearray], replace: bool = True) -> None:
-        """Write a file atomically. Without `replace`, the first writer wins."""
-        # A folder may be deleted at any time, and is then made again. Only a list can be written a second time.
+        """Write a file atomically. If `replace` is False, an existing file is kept."""
+        # Someone may delete a subfolder during the write, so retry, which creates it again. Retry only if `chunks` is
+        # a list, because the first attempt would have consumed an iterator.
         num_retries = _WRITE_ATTEMPTS - 1 if isinstance(chunks, list) else 0
         with self._explaining_write_errors():
             for _ in range(num_retries):
@@ -344,7 +348,7 @@ class OutputFolder:
             raise self.write_error(error) from error
 
     def write_error(self, error: OSError) -> JobError:
-        """Return the error that tells a user of a failed write, such as to a full disk."""
+        """Return the user-facing error for a failed write, such as one to a full disk."""
         return JobError(
             f"cannot write to {self.path}: {error.strerror or error}. The rows stored so far are safe; "
             "fix this and run the same command again"

@@ -1,6 +1,7 @@
 """Describes what produced a row: the model, and the software and hardware that ran it.
 
-Each row stores its identity's fingerprint, and the output folder stores the identities themselves.
+This description is the row's "identity", and its SHA-256 is the "fingerprint". Each row stores only the fingerprint,
+and the output folder stores the identities themselves.
 """
 
 import hashlib
@@ -8,7 +9,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
-Facts = dict[str, str | None]
+Facts = dict[str, str | None]  # Named values, such as the digest of the weights or the version of a library.
 
 _SHA256_HEX_LENGTH = 64
 _MAX_CHARACTERS_SHOWN = 40
@@ -16,14 +17,14 @@ _MAX_CHARACTERS_SHOWN = 40
 
 @dataclass(frozen=True)
 class Identity:
-    """What a row's answer depends on, as named values such as the weights' digest or a library's version."""
+    """Everything that a row's answer depends on, apart from the request itself."""
 
-    model: Facts  # The model identity. Rows that differ in this answer different questions.
-    numerics: Facts  # Rows that differ in this differ only in rounding.
+    model: Facts  # These define the model, so changing one changes what answers mean. The stored key is "meaning".
+    numerics: Facts  # These describe the software and hardware, so changing one only affects rounding.
 
     @classmethod
     def from_stored(cls, content: dict[str, Facts]) -> "Identity":
-        """Return the identity whose `json` has been parsed into `content`."""
+        """Build an identity from its parsed JSON. This is the inverse of the `json` property."""
         return cls(model=content["meaning"], numerics=content["numerics"])
 
     @cached_property
@@ -39,7 +40,7 @@ class Identity:
 def differences(stored: Facts, current: Facts) -> list[str]:
     """Describe each fact that has changed, for a message.
 
-    An absent fact equals None, so a release can add one without outdating stored results.
+    A missing fact counts as None, so a release can add a new fact without invalidating stored results.
     """
     descriptions = []
     for name in sorted(stored.keys() | current.keys()):
@@ -47,7 +48,7 @@ def differences(stored: Facts, current: Facts) -> list[str]:
         new_value = current.get(name)
         if old_value == new_value:
             continue
-        if len(old_value or "") == _SHA256_HEX_LENGTH:  # A hash would tell the reader nothing.
+        if len(old_value or "") == _SHA256_HEX_LENGTH:  # The value is a hash, which would tell the user nothing.
             descriptions.append(name)
         else:
             descriptions.append(f"{name} ({_shortened(old_value)} then, {_shortened(new_value)} now)")

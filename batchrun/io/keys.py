@@ -12,19 +12,19 @@ import pyarrow as pa
 
 from batchrun.core.requests import KEY_TYPE, REQUEST_TYPE, key_digests
 
-AT_ONCE = 1 << 18  # Rows, where a copy of all would take too much memory.
+AT_ONCE = 1 << 18  # The number of rows to process per batch, where copying all rows would take too much memory.
 _SHA256_HEX_LENGTH = 64
 
 
 def strings_of(column: pa.ChunkedArray | pa.Array) -> list[Any]:
-    """Return a column of text as a list. This is several times as fast as `to_pylist`."""
+    """Return a string column as a list. This is several times faster than `to_pylist`."""
     return column.to_numpy(zero_copy_only=False).tolist()
 
 
 def keys_for(pairs: Iterable[tuple[str, str | None]]) -> np.ndarray:
-    """Return the key of each pair of an id and a question id."""
+    """Return the key of each (id, question id) pair."""
     digests = np.frombuffer(b"".join(key_digests(pairs)), "S16")
-    return digests.astype(KEY_TYPE)  # This cuts them short.
+    return digests.astype(KEY_TYPE)  # The cast truncates each 16-byte digest to the length of a key.
 
 
 def keys_of(table: pa.Table) -> np.ndarray:
@@ -33,10 +33,10 @@ def keys_of(table: pa.Table) -> np.ndarray:
 
 
 def request_digests_of(table: pa.Table) -> np.ndarray:
-    """Return the first bytes of each row's request hash."""
+    """Return each row's request hash, decoded from hexadecimal and truncated to REQUEST_TYPE."""
     if not len(table):
         return np.zeros(0, REQUEST_TYPE)
-    # As values of a fixed size, all the hashes lie side by side in one buffer, which is decoded in one call.
+    # Casting to a fixed-size type puts all the hashes side by side in one buffer, so one call can decode them all.
     hashes = table["request_hash"].combine_chunks().cast(pa.binary(_SHA256_HEX_LENGTH))
     _, data_buffer = hashes.buffers()
     digests = binascii.a2b_hex(data_buffer[: _SHA256_HEX_LENGTH * len(table)])
@@ -44,13 +44,14 @@ def request_digests_of(table: pa.Table) -> np.ndarray:
 
 
 def _prefixes_of(keys: np.ndarray) -> np.ndarray:
-    """Return the keys' first eight bytes as numbers, which sort many times as fast and in the same order."""
-    return keys.astype("S8").view("<u8").byteswap(inplace=True)  # In place, so that there is only one copy.
+    """Return the first eight bytes of each key as an integer. Integers sort in the same order, but much faster."""
+    # The byte swap makes the first byte the most significant. Doing it in place avoids a second copy.
+    return keys.astype("S8").view("<u8").byteswap(inplace=True)
 
 
 def look_up(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return the index of each of `keys` in `sorted_keys`, or -1 if it is not there."""
-    index_type = np.int32 if len(sorted_keys) <= 2**31 else np.int64  # The narrow one halves the result's memory.
+    index_type = np.int32 if len(sorted_keys) <= 2**31 else np.int64  # int32 halves the result's memory.
     indices = np.full(len(keys), -1, index_type)
     if not len(sorted_keys):
         return indices
@@ -65,9 +66,11 @@ def _look_up_batch(sorted_keys: np.ndarray, sorted_prefixes: np.ndarray, keys: n
     """Write into `out` the index of each of `keys` that is in `sorted_keys`."""
     last_index = len(sorted_keys) - 1
     prefixes = _prefixes_of(keys)
-    pending = np.argsort(prefixes)  # A search in order stays in the processor's cache.
+    # `pending` holds the indices of the keys not yet found, and `candidates` the position in `sorted_keys` to try next
+    # for each. Searching in sorted order makes better use of the CPU cache.
+    pending = np.argsort(prefixes)
     candidates = np.searchsorted(sorted_prefixes, prefixes[pending])
-    while len(pending):  # It goes round again only where two keys have the same prefix.
+    while len(pending):  # A second iteration is needed only when different keys share a prefix.
         has_prefix = sorted_prefixes[candidates.clip(max=last_index)] == prefixes[pending]
         has_prefix &= candidates <= last_index
         pending = pending[has_prefix]
@@ -82,22 +85,24 @@ def _look_up_batch(sorted_keys: np.ndarray, sorted_prefixes: np.ndarray, keys: n
 def current_and_replaced(keys: np.ndarray, versions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the index of each key's current row, in key order, and the indices of all other rows.
 
-    The rows must come in the order of their parts' names. The highest version wins, so no clock is trusted. Among
-    equals the first wins, so a run never displaces what an earlier run, perhaps still going, has written.
+    A key's current row is the one with the highest version, so the result does not depend on any clock. Among equal
+    versions the first row wins. The rows must be in file name order, which puts earlier runs first, so that a
+    run never displaces a row written by an earlier run that may still be going.
     """
     prefixes = _prefixes_of(keys)
     order = np.argsort(prefixes)
-    prefixes.sort()  # In place, where prefixes[order] would be another copy.
+    prefixes.sort()  # Sort in place, because prefixes[order] would make another copy.
     equals_next = prefixes[1:] == prefixes[:-1]
     if not equals_next.any():
-        return order, order[:0]
+        return order, order[:0]  # All keys are distinct, so no row is replaced.
 
-    # Only the rows that share a prefix need the slow sort: by whole key, then by falling version, then by row.
+    # Only the rows that share a prefix need the slow sort: by whole key, then by descending version, then by row.
     tied_positions = np.flatnonzero(np.append(equals_next, False) | np.append(False, equals_next))
     tied_rows = order[tied_positions]
     tied_rows = tied_rows[np.lexsort((tied_rows, -versions[tied_rows], keys[tied_rows]))]
     order[tied_positions] = tied_rows
 
+    # The first row of each key is now its current one, and any rows that follow with the same key are replaced.
     repeats_previous = keys[tied_rows[1:]] == keys[tied_rows[:-1]]
     current = np.delete(order, tied_positions[1:][repeats_previous])
     replaced = tied_rows[1:][repeats_previous]

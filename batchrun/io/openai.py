@@ -8,7 +8,7 @@ from batchrun.core.errors import FAULT_CODES
 from batchrun.core.requests import content_hash
 from batchrun.io.schema import Row
 
-_TAG_LENGTH = 32
+_TAG_LENGTH = 32  # The number of hexadecimal digits in the suffix of an id, as in chatcmpl-<tag>.
 
 
 def output_line(row: Row, model: str) -> Row:
@@ -16,13 +16,14 @@ def output_line(row: Row, model: str) -> Row:
     custom_id = row["id"]
     if row["question_id"] is not None:
         custom_id = f"{row['id']}/{row['question_id']}"
-    # All the line's ids hold this tag, so they are the same in every export.
+    # Every id in the line ends with this tag. It is a hash rather than random, so every export gives the same ids.
     tag = content_hash([custom_id, row["request_hash"], row["fingerprint"]])[:_TAG_LENGTH]
     if row["status"] == "ok":
         status_code = 200
         body = _body(row, model, tag)
         error = None
     else:
+        # FAULT_CODES are failures of the machine or the model. Any other error is caused by the request.
         status_code = 500 if row["error_code"] in FAULT_CODES else 400
         body = None
         error = _error(row, status_code)
@@ -35,7 +36,7 @@ def output_line(row: Row, model: str) -> Row:
 
 
 def _error(row: Row, status_code: int) -> Row:
-    """Describe an error twice: OpenAI's readers look at `error` itself, and vLLM's inside `error.error`."""
+    """Return the error in both layouts: OpenAI clients read the top-level keys, and vLLM clients the nested `error`."""
     return {
         "code": row["error_code"],
         "message": row["error"],
@@ -51,8 +52,8 @@ def _body(row: Row, model: str, tag: str) -> Row:
 
 
 def _completion_body(row: Row, model: str, tag: str, is_chat: bool) -> Row:
-    """Return the body for /v1/chat/completions, or else for /v1/completions."""
-    samples = row["samples"] or [row]
+    """Return the body for /v1/chat/completions if `is_chat`, and otherwise for /v1/completions."""
+    samples = row["samples"] or [row]  # A row without `samples` holds its single sample in its own columns.
     reasonings = row["sample_reasonings"] or [row["reasoning"]] * len(samples)
     choices = []
     for index, (sample, reasoning) in enumerate(zip(samples, reasonings, strict=True)):
@@ -106,7 +107,10 @@ def _responses_body(row: Row, model: str, tag: str) -> Row:
 
 
 def _choice(index: int, sample: Row, reasoning: str | None, is_chat: bool) -> Row:
-    """Return one item of a completion's `choices`. The text of a decision is its chosen option, or its labels."""
+    """Return one item of a completion's `choices`.
+
+    A decision (a request that picks among options) generates no text, so its chosen option or its labels are used.
+    """
     text = sample.get("choice") or sample["text"] or ", ".join(sample.get("labels") or [])
     choice: Row = {"index": index}
     if is_chat:
@@ -137,7 +141,7 @@ def _chat_logprobs(sample: Row) -> Row:
 
 
 def _token_entry(token: str, logprob: float) -> dict[str, Any]:
-    # A token that is part of a character is stored as the replacement character, so its bytes are unknown.
+    # A token that holds only part of a UTF-8 character is stored as U+FFFD, so its original bytes are unknown.
     token_bytes = None if "\ufffd" in token else list(token.encode())
     return {"token": token, "logprob": logprob, "bytes": token_bytes}
 
@@ -145,7 +149,7 @@ def _token_entry(token: str, logprob: float) -> dict[str, Any]:
 def _text_logprobs(sample: Row) -> Row:
     top_logprobs = []
     for top_tokens in sample["top_logprobs"]:
-        # In reverse, so that of two tokens with the same text the likelier one stays.
+        # Insert the likeliest token last, so that it wins if two tokens have the same text.
         top_logprobs.append({top["token"]: top["logprob"] for top in reversed(top_tokens)})
     token_lengths = [len(token) for token in sample["tokens"]]
     return {

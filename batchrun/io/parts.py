@@ -1,7 +1,8 @@
 """Encodes and decodes a part: one of the Arrow IPC files that hold an output's rows.
 
-A part is one record batch. Its checksum and its rows' identities are in that batch's metadata, where plain readers do
-not look. The checksum covers every byte of the file but its own.
+A part holds one record batch. The batch's custom metadata, which generic Arrow readers ignore, holds a checksum and the
+rows' identities (the model, software and hardware that produced them). The checksum covers every byte of the file
+except its own digits.
 """
 
 import base64
@@ -14,12 +15,12 @@ import pyarrow as pa
 from batchrun.io.identity import Identity
 from batchrun.io.schema import EARLIER_SCHEMAS, SCHEMA
 
-_CHECKSUM_MARK = b"batchrun-crc32:"
-_CHECKSUM_LENGTH = 8  # In hexadecimal digits, which follow the mark.
+_CHECKSUM_PREFIX = b"batchrun-crc32:"
+_CHECKSUM_LENGTH = 8  # The number of hexadecimal digits after the prefix.
 
 
 class LaterFormat(ValueError):
-    """A part has further columns, which a later release has added."""
+    """A part has extra columns that were added by a newer release."""
 
 
 def encode(table: pa.Table, identities: list[Identity]) -> bytearray:
@@ -30,8 +31,8 @@ def encode(table: pa.Table, identities: list[Identity]) -> bytearray:
         batch = pa.RecordBatch.from_pylist([], SCHEMA)
     identity_lines = b"\n".join(identity.json for identity in identities)
     metadata = {
-        "checksum": _CHECKSUM_MARK + b"0" * _CHECKSUM_LENGTH,  # It is filled in below.
-        "identities": base64.b64encode(identity_lines),  # In base64, they cannot hold the mark.
+        "checksum": _CHECKSUM_PREFIX + b"0" * _CHECKSUM_LENGTH,  # The zeros are overwritten below.
+        "identities": base64.b64encode(identity_lines),  # Base64 text can never contain the checksum prefix.
     }
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, SCHEMA) as writer:
@@ -57,7 +58,7 @@ def decode(content: bytes) -> tuple[pa.Table, list[Identity]]:
                 raise ValueError("its checksum is wrong")
         table = reader.read_all()
         _check_schema(table.schema, is_from_batchrun=has_checksum)
-        table.validate(full=not has_checksum)
+        table.validate(full=not has_checksum)  # A correct checksum makes the slow, full validation unnecessary.
     except (pa.ArrowException, OSError) as error:
         raise ValueError(str(error)) from error
 
@@ -74,28 +75,31 @@ def _batch_metadata(reader: pa.ipc.RecordBatchFileReader) -> dict[bytes, bytes]:
 
 
 def _check_schema(schema: pa.Schema, is_from_batchrun: bool) -> None:
-    has_further_columns = len(schema) > len(SCHEMA) and schema.names[: len(SCHEMA)] == SCHEMA.names
-    if has_further_columns and is_from_batchrun:
+    has_extra_columns = len(schema) > len(SCHEMA) and schema.names[: len(SCHEMA)] == SCHEMA.names
+    if has_extra_columns and is_from_batchrun:
         raise LaterFormat
     if not any(schema.equals(known_schema) for known_schema in (SCHEMA, *EARLIER_SCHEMAS)):
         raise ValueError("its columns are not those of batchrun's results")
 
 
 def is_outdated(part: Path) -> bool:
-    """Return whether a part lacks some of today's columns. Only its schema is read."""
+    """Return whether a part lacks some columns of the current schema. Only its schema is read."""
     with part.open("rb") as file:
         return len(pa.ipc.open_file(file).schema) < len(SCHEMA)
 
 
 def _checksum_span(content: bytes | bytearray) -> slice:
-    """Return where the checksum's digits are. The first mark is ours, since a batch's header precedes its text."""
-    start = content.index(_CHECKSUM_MARK) + len(_CHECKSUM_MARK)
+    """Return the position of the checksum's digits.
+
+    A row's text may also contain the prefix, but the first match is the real one, since metadata precedes the data.
+    """
+    start = content.index(_CHECKSUM_PREFIX) + len(_CHECKSUM_PREFIX)
     return slice(start, start + _CHECKSUM_LENGTH)
 
 
 def _checksum(content: bytes | bytearray, skipped: slice) -> bytes:
     """Return the CRC-32 of all bytes but the skipped ones, as hexadecimal digits."""
-    view = memoryview(content)  # Its slices are no copies.
+    view = memoryview(content)  # Slicing a memoryview does not copy the bytes.
     crc = zlib.crc32(view[: skipped.start])
     crc = zlib.crc32(view[skipped.stop :], crc)
     return b"%08x" % crc

@@ -12,20 +12,20 @@ from pathlib import Path
 _OWNER_ONLY = 0o600
 _OWNER_AND_GROUP = 0o660
 _EVERYONE = 0o666
-_UNCHANGED = -1  # As the user or the group in `os.chown`.
+_UNCHANGED = -1  # Tells `os.chown` to leave the user or the group as it is.
 
 
 @dataclass(frozen=True)
 class Readers:
-    """Who may read every one of some files, besides their owner."""
+    """The users, besides the owner, who may read a set of files: everyone, one group, or nobody."""
 
     is_public: bool = True
-    group: int | None = None  # If they are not public, the one group that may read them all.
+    group: int | None = None  # For private files, the id of the group that may read them all, if there is one.
 
     @classmethod
     def of(cls, sources: Iterable[Path]) -> "Readers":
-        """Return the readers that the sources have in common. A source that is not a local file is passed over."""
-        groups: set[int | None] = set()  # Of each private source: the group that may read it, or None.
+        """Return the readers that the sources have in common. Sources that are not local files are ignored."""
+        groups: set[int | None] = set()  # Each private source adds the group that may read it, or None.
         for source in sources:
             try:
                 status = source.stat()
@@ -39,11 +39,11 @@ class Readers:
         return cls(is_public=False, group=common_group)
 
     def restrict(self, file: Path | int) -> None:
-        """Remove the rights of all but these readers from a file, a folder or a descriptor. It grants nothing."""
+        """Remove everyone else's permissions from a file, a folder or a descriptor. No permission bit is ever added."""
         if self.is_public:
             return
         if self.group is not None:
-            with contextlib.suppress(OSError):  # Only a member may give a file to a group.
+            with contextlib.suppress(OSError):  # This fails unless we are a member of the group.
                 os.chown(file, _UNCHANGED, self.group)
         status = os.stat(file)
         denied = stat.S_IRWXO
@@ -58,7 +58,7 @@ class Readers:
             return os.open(name, flags, _EVERYONE)
         descriptor = os.open(name, flags, _OWNER_ONLY)
         if self.group is not None:
-            with contextlib.suppress(OSError):  # Only a member may give a file to a group.
+            with contextlib.suppress(OSError):  # This fails unless we are a member of the group.
                 os.chown(descriptor, _UNCHANGED, self.group)
                 os.chmod(descriptor, _OWNER_AND_GROUP & ~_umask())
         return descriptor
@@ -68,7 +68,7 @@ PUBLIC = Readers()
 
 
 def create_like(original: Path, name: str, flags: int) -> int:
-    """Open a new file with the owner, group, mode and access list of the one that it will replace."""
+    """Open a new file with the owner, group, mode and ACL of `original`, which it will replace."""
     status = original.stat()
     descriptor = os.open(name, flags, _OWNER_ONLY)
     with contextlib.suppress(OSError):  # Only root may give a file to another user.
@@ -78,17 +78,19 @@ def create_like(original: Path, name: str, flags: int) -> int:
     with contextlib.suppress(OSError):  # Some file systems have no modes.
         if os.stat(descriptor).st_gid == status.st_gid:
             shutil.copystat(original, name)
-            os.utime(descriptor)  # That also copied the original's times.
-        else:  # The rights of the original's group must not pass to ours.
+            os.utime(descriptor)  # Reset the timestamps to now, since `copystat` copied those too.
+        else:
+            # The new file belongs to a different group, which must not inherit the original group's permissions.
+            # Give that group only what all other users get.
             owner_rights = status.st_mode & stat.S_IRWXU
             others_rights = status.st_mode & stat.S_IRWXO
-            group_rights = others_rights << 3  # The same rights, in the group's three bits.
+            group_rights = others_rights << 3  # Shift the three "other" bits into the group's position.
             os.chmod(descriptor, owner_rights | group_rights | others_rights)
     return descriptor
 
 
 def _umask() -> int:
-    """Return the process's mask, which can only be read by setting it."""
+    """Return the process's umask, which can only be read by setting it."""
     mask = os.umask(0o077)
     os.umask(mask)
     return mask

@@ -13,7 +13,7 @@ from batchrun.io.stored import read_consistently
 
 
 def read_current_rows(output: str | os.PathLike[str]) -> pa.Table:
-    """Return the current row of each id and question id. Rows that a later version has replaced are left out."""
+    """Return the latest version of the row for each (id, question id) pair in an output folder."""
     path = Path(output)
     if not is_output(path):
         raise FileNotFoundError(f"{path} is not a batchrun output folder")
@@ -22,12 +22,13 @@ def read_current_rows(output: str | os.PathLike[str]) -> pa.Table:
 
 
 def _read_once(folder: OutputFolder) -> pa.Table:
-    tables = [SCHEMA.empty_table()]  # An output may have no parts.
+    """Read all parts (the Arrow files of rows), and drop the rows that a later version has replaced."""
+    tables = [SCHEMA.empty_table()]  # Concatenation needs at least one table, and an output may have no parts.
     tables += [folder.read_part(part) for part in folder.parts()]
     keys = np.concatenate([keys_of(table) for table in tables])
     all_rows = pa.concat_tables(tables)
     _, replaced = current_and_replaced(keys, all_rows["row_version"].to_numpy())
-    if not len(replaced):  # Filtering would copy every row.
+    if not len(replaced):  # Skip the filter, which would copy every row.
         return all_rows
     is_current = np.ones(len(all_rows), bool)
     is_current[replaced] = False

@@ -1,4 +1,4 @@
-"""Requests with their outcomes, and how they become the columns of the results."""
+"""Pairs requests with their outcomes (answers or errors), and converts them into the columns of the results."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -21,8 +21,8 @@ class ResultBatch(msgspec.Struct, gc=False):
 
     requests: RequestBatch
     outcomes: OutcomeBatch
-    fingerprints: Sequence[str]
-    row_versions: Sequence[int]
+    fingerprints: Sequence[str]  # Each is a hash of the model, software and hardware that produced the row.
+    row_versions: Sequence[int]  # A version starts at 1, and goes up each time that the row is replaced.
 
     @classmethod
     def joined(cls, batches: Sequence["ResultBatch"]) -> "ResultBatch":
@@ -38,7 +38,7 @@ class ResultBatch(msgspec.Struct, gc=False):
         return len(self.outcomes)
 
     def take(self, rows: Sequence[int]) -> "ResultBatch":
-        """Return these rows, in that order."""
+        """Return the rows at these indices, in the given order."""
         return ResultBatch(
             requests=self.requests.take(rows),
             outcomes=self.outcomes.take(rows),
@@ -47,16 +47,16 @@ class ResultBatch(msgspec.Struct, gc=False):
         )
 
     def message_of(self, row: int) -> str:
-        """Return what the `error` column says of an error row."""
+        """Return the message for the `error` column of a failed row."""
         return self.outcomes.errors[row].describe(self.requests.origins[row])
 
     def columns(self) -> Columns:
-        """Return every column of the results' schema, in its order."""
+        """Return every column of the results, in schema order. Unused columns are filled with None."""
         filled = self._filled_columns()
         return {name: filled.get(name) or [None] * len(self) for name in SCHEMA.names}
 
     def table(self) -> pa.Table:
-        """Return the rows as Arrow."""
+        """Return the rows as an Arrow table."""
         filled = self._filled_columns()
         arrays = [
             _as_array(filled[field.name], field.type) if field.name in filled else pa.nulls(len(self), field.type)
@@ -72,6 +72,7 @@ class ResultBatch(msgspec.Struct, gc=False):
             "id": requests.ids,
             "question_id": requests.question_ids,
             "kind": requests.kinds,
+            # A request's template is its Query without the document, or a RowError if the request is invalid.
             "choices": [template.choices if type(template) is Query else None for template in requests.templates],
             "metadata": list(requests.metadata()),
             "request_hash": requests.request_hashes,
@@ -83,7 +84,7 @@ class ResultBatch(msgspec.Struct, gc=False):
 
     def _answer_columns(self) -> Columns:
         columns = dict(self.outcomes.columns)
-        if "taps" in columns:
+        if "taps" in columns:  # Taps are files of saved hidden states. A row stores only their paths.
             columns["taps"] = list(map(_tap_paths, self.fingerprints, columns["taps"]))
         return columns
 
@@ -105,10 +106,12 @@ def _tap_paths(fingerprint: str, taps: dict[str, bytes | None] | None) -> list[s
 
 
 def _as_array(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
-    """Convert a column. Most hold one value throughout, which need be converted only once."""
+    """Convert a column to Arrow. Most columns repeat a single value, which is then converted only once."""
     first = values[0]
-    # Equal floats may differ, as 0.0 and -0.0 do, so a float or a list of them never counts.
-    has_float = isinstance(first, float) or (isinstance(first, list) and arrow_type != pa.list_(pa.string()))
-    if first is values[-1] and not has_float and values.count(first) == len(values):
+    # Floats can compare equal yet differ (0.0 and -0.0), so never take the shortcut for values that may contain one.
+    is_non_string_list = isinstance(first, list) and arrow_type != pa.list_(pa.string())
+    may_hold_float = isinstance(first, float) or is_non_string_list
+    may_be_constant = first is values[-1] and not may_hold_float  # This cheap test avoids scanning most other columns.
+    if may_be_constant and values.count(first) == len(values):
         return pa.repeat(pa.scalar(first, arrow_type), len(values))
     return pa.array(values, arrow_type)

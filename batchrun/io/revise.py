@@ -1,7 +1,8 @@
-"""Changes rows that are already stored. A kill at any point leaves every key's current row in place.
+"""Changes rows that are already stored. If the process is killed at any point, no key loses its current row.
 
-Runs and `batchrun compact` call it. A key is a row's id and question id, and its current row is its latest version. A
-part is one Arrow file of rows. `entries` are items of the `StoredIndex`, each of which locates one row.
+Both `batchrun run` and `batchrun compact` use this module. A key is a row's id and question id, and the key's current
+row is its latest version. A part is one Arrow file of rows, and its stamp is its size and timestamps. `entries` are
+items of the `StoredIndex`, each of which locates one row.
 """
 
 import contextlib
@@ -18,13 +19,14 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.parts import is_outdated
 from batchrun.io.stored import StoredIndex
 
-_METADATA_BYTES_AT_ONCE = 8 << 20  # Requests may share long metadata, of which each row gets a copy.
+# The most metadata to put in one table. Requests may share one long metadata string, but each row gets its own copy.
+_METADATA_BYTES_AT_ONCE = 8 << 20
 
 
 def with_new_metadata(
     folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, requests: list[Request]
 ) -> Iterator[pa.Table]:
-    """Yield the next version of each entry's row, which has the metadata of the request at the same index."""
+    """Yield tables with a new version of each entry's row. The row of `entries[i]` gets `requests[i]`'s metadata."""
     for entry_indices, table in stored.fetch(folder, entries):
         part_requests = [requests[index] for index in entry_indices.tolist()]
         longest_metadata = max(len(request.own_metadata) + len(request.shared_metadata) for request in part_requests)
@@ -37,10 +39,12 @@ def with_new_metadata(
 
 
 def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, are_current: bool = False) -> None:
-    """Move these entries' rows under _batchrun/replaced. Two processes that do it at once write the same files.
+    """Move these entries' rows to _batchrun/replaced. Set `are_current` if they are current rows, not old versions.
 
-    A part that changed after it was indexed is left for a later call: a live run may be adding to it. A part that ends
-    up empty stays, because a reader may have listed it already.
+    The new files are named by a hash of their rows, so two processes that do this at once write the same files.
+
+    A part that changed after it was indexed is left for a later call, because a live run may be adding to it. A part
+    that ends up empty is not deleted, because a reader may have listed it already.
     """
     for located in stored.locate(folder, entries):
         part = located.part
@@ -53,14 +57,18 @@ def set_aside(folder: OutputFolder, stored: StoredIndex, entries: np.ndarray, ar
         if stamp_of(part) != stored.parts[part]:
             continue
         staying = located.table.filter(~is_leaving)
-        if are_current:  # Another process may just have counted these rows into _SUCCESS, which must then go.
+        if are_current:
+            # Another process may just have written a _SUCCESS that counts these rows. `add_part` removes that file.
             folder.add_part(part, staying)
         else:
             folder.write_part(part, staying)
 
 
 def outdated_parts(folder: OutputFolder, stored: StoredIndex) -> list[Path]:
-    """Return the parts of an earlier format, in a folder that also has later ones. A plain reader needs one schema."""
+    """Return the parts that still have an older schema, in a folder whose format has been upgraded.
+
+    They must be rewritten, because generic Arrow readers need all files to have the same schema.
+    """
     if not folder.was_upgraded:
         return []
     outdated = []
@@ -72,7 +80,7 @@ def outdated_parts(folder: OutputFolder, stored: StoredIndex) -> list[Path]:
 
 
 def upgrade(folder: OutputFolder, stored: StoredIndex, parts: list[Path]) -> None:
-    """Write each part again in today's format, under its own name and with the same rows."""
+    """Rewrite each part in the current format, with the same name and rows. Skip parts changed since indexing."""
     for part in parts:
         with contextlib.suppress(FileNotFoundError):
             table = folder.read_part(part)

@@ -7,13 +7,13 @@ import pyarrow as pa
 FORMAT_VERSION = 4
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()})
-# What a generation with `logprobs` stores, in its row and in each of its samples.
-_GENERATED = {
+# The fields that a generation fills when `logprobs` is requested, both in its row and in each of its samples.
+_LOGPROB_FIELDS = {
     "tokens": pa.list_(pa.string()),
     "logprobs": pa.list_(pa.float32()),
     "top_logprobs": pa.list_(pa.list_(_TOP_TOKEN)),
 }
-_SAMPLE = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), **_GENERATED}
+_SAMPLE = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), **_LOGPROB_FIELDS}
 _EVIDENCE_SPAN = pa.struct({"start": pa.int32(), "end": pa.int32(), "text": pa.string(), "score": pa.float64()})
 _CHUNK = pa.struct({"start": pa.int32(), "end": pa.int32(), "probabilities": pa.list_(pa.float64())})
 
@@ -59,7 +59,7 @@ SCHEMA = pa.schema(
         "agreement": pa.float64(),
         "labels": pa.list_(pa.string()),
         "expected_value": pa.float64(),
-        **_GENERATED,
+        **_LOGPROB_FIELDS,
         "samples": pa.list_(pa.struct(_SAMPLE)),
         "sanitized_logits": pa.int64(),
         "drafted_tokens": pa.int32(),
@@ -80,7 +80,7 @@ def _schema_up_to(last_column: str) -> pa.Schema:
     return pa.schema(list(SCHEMA)[: SCHEMA.get_field_index(last_column) + 1])
 
 
-# The schemas that stored files may have. New columns only ever go at the end, and read as null in earlier files.
+# The schemas that stored files may have. New columns are only ever appended, and are read as null from older files.
 EARLIER_SCHEMAS = [
     _schema_up_to("row_version"),  # Format 1.
     _schema_up_to("forward_passes"),  # Format 2.
@@ -91,5 +91,8 @@ Row = dict[str, Any]
 
 
 def tap_path(fingerprint: str, name: str) -> str:
-    """Return where a file of hidden states lies, relative to the output folder."""
+    """Return the path of a "tap" (a file of saved hidden states), relative to the output folder.
+
+    `fingerprint` is the hash of the model, software and hardware that computed the states.
+    """
     return f"_taps/{fingerprint[:16]}/{name[:2]}/{name}.safetensors"

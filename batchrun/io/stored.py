@@ -1,6 +1,10 @@
 """Indexes an output's stored rows, so that a job can tell what is done without holding the rows themselves.
 
 The index is a NumPy array with one small entry for each row. Ten million of them must fit in memory.
+
+A "part" is one Arrow file of rows, and its "stamp" is its size and timestamps. A row's "fingerprint" is a hash of its
+"identity": the model, software and hardware that produced it. Several rows may have the same key (id and question id).
+The one with the highest version is "current", and the others are "replaced".
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +23,7 @@ from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.keys import current_and_replaced, keys_of, look_up, request_digests_of, strings_of
 
-# The types are as narrow as they can be, since every byte is paid for each row.
+# The types are as narrow as they can be, since memory use is the size of an entry times the number of rows.
 ENTRY = np.dtype(
     [
         ("key", KEY_TYPE),  # A digest of the id and the question id.
@@ -30,13 +34,13 @@ ENTRY = np.dtype(
         ("part", "<i4"),  # An index into `StoredIndex.parts`.
         ("row", "<i4"),  # The row's number in that part.
         ("is_error", "?"),
-        ("is_fault", "?"),  # Its error is one of FAULT_CODES.
-        ("is_stand_in", "?"),  # Its key only stands in for one which could not be read.
+        ("is_fault", "?"),  # The error is a failure of the machine or the model (one of FAULT_CODES).
+        ("is_stand_in", "?"),  # The key is a placeholder, because the record's id or questions could not be read.
     ]
 )
 _STAND_IN_CODES = (ErrorCode.UNREADABLE_LINE, ErrorCode.BAD_ID, ErrorCode.BAD_QUESTIONS)
 _READ_ATTEMPTS = 20
-_MIN_SHARE_OF_PART_KEPT = 1 / 8  # Columns that are a smaller share of their part's bytes are copied out of it.
+_COPY_BELOW_SHARE = 1 / 8  # `fetch` copies the selected columns if they are less than this share of a part's bytes.
 
 _Result = TypeVar("_Result")
 
@@ -46,23 +50,23 @@ class RowsMissing(JobError):
 
 
 class LocatedRows(NamedTuple):
-    """Where some entries' rows are in one part."""
+    """The positions, within one part, of the rows that a caller asked for."""
 
     part: Path
     table: pa.Table  # All of the part's rows.
     entry_indices: np.ndarray  # Which of the caller's entries belong to this part.
-    rows: np.ndarray  # For each of those, its row in the table, or -1 if that is gone.
+    rows: np.ndarray  # The row number in `table` of each of those entries, or -1 if the row is no longer there.
 
 
 @dataclass(frozen=True)
 class StoredIndex:
     """An entry for each row that an output held at one moment."""
 
-    parts: dict[Path, Stamp | None] = field(default_factory=dict)  # As they were before they were read.
-    fingerprints: list[str] = field(default_factory=list)
-    current: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # One for each key, in key order.
-    replaced: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # The other rows of those keys.
-    newest: str | None = None  # The fingerprint of the latest row.
+    parts: dict[Path, Stamp | None] = field(default_factory=dict)  # Each stamp was taken before the part was read.
+    fingerprints: list[str] = field(default_factory=list)  # The distinct fingerprints in the parts.
+    current: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # One entry per key, sorted by key.
+    replaced: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # The entries of all other rows.
+    newest: str | None = None  # The fingerprint of the most recently created row.
     part_rows: dict[Path, int] = field(default_factory=dict)  # How many rows each part had.
 
     @property
@@ -75,7 +79,7 @@ class StoredIndex:
         return look_up(self.current["key"], keys)
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return whether each key is stored, and its current entry. That of a key which is not stored is all zeros."""
+        """Return whether each key is stored, and its current entry. A missing key gets an entry of all zeros."""
         indices = self.places(keys)
         is_stored = indices >= 0
         entries = np.zeros(len(keys), ENTRY)
@@ -83,8 +87,8 @@ class StoredIndex:
         return is_stored, entries
 
     def locate(self, folder: OutputFolder, entries: np.ndarray) -> Iterator[LocatedRows]:
-        """Read each part that holds some of these entries' rows, and yield where they are in it."""
-        # These indices live as long as the iteration, so they get the narrowest type.
+        """Read each part that holds any of these entries' rows, and yield it with the positions of those rows."""
+        # These indices stay in memory for the whole iteration, so use the narrowest integer type that fits.
         sorted_by_part = np.argsort(entries["part"]).astype(np.min_scalar_type(len(entries)))
         entries_per_part = np.bincount(entries["part"], minlength=len(self.parts)).tolist()
         start = 0
@@ -106,15 +110,15 @@ class StoredIndex:
     def fetch(
         self, folder: OutputFolder, entries: np.ndarray, columns: list[str] | None = None
     ) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        """Yield, for each part, indices into `entries` and those entries' rows. Both are in the part's own order."""
+        """Yield (indices into `entries`, the rows of those entries) for each part, in the part's row order."""
         for located in self.locate(folder, entries):
             if (located.rows < 0).any():
                 raise changed_meanwhile(folder)
             order = np.argsort(located.rows)
             table = located.table if columns is None else located.table.select(columns)
             has_other_rows = len(located.rows) != len(table)
-            # Without a copy, a few small columns would keep all of the part in memory.
-            is_small_share = table.nbytes < _MIN_SHARE_OF_PART_KEPT * located.table.nbytes
+            # Selected columns are views that keep the whole part in memory. `take` copies them, so it can be freed.
+            is_small_share = table.nbytes < _COPY_BELOW_SHARE * located.table.nbytes
             if has_other_rows or is_small_share:
                 table = table.take(located.rows[order])
             yield located.entry_indices[order], table
@@ -136,13 +140,16 @@ def changed_meanwhile(folder: OutputFolder) -> JobError:
 def read_consistently(
     folder: OutputFolder, read: Callable[[], _Result], count_rows: Callable[[_Result], int] | None
 ) -> _Result:
-    """Call `read`, and again whenever a part that it listed has gone: those rows are in a part that it did not list.
+    """Return the result of `read`, retrying if a part disappears between being listed and being read.
 
-    Given a way to count the result's current rows, raise RowsMissing if the job was marked complete with more.
+    That happens when another process merges parts, so the rows are then in a new part that `read` did not list.
+
+    If `count_rows` is given, it counts the current rows in the result. Raise RowsMissing if there are fewer than the
+    job had when it was marked complete.
     """
     previous_shortfall = None
     for _ in range(_READ_ATTEMPTS):
-        num_promised = folder.success.promised_rows() if count_rows else 0
+        num_expected = folder.success.promised_rows() if count_rows else 0
         try:
             result = read()
         except FileNotFoundError:
@@ -150,18 +157,18 @@ def read_consistently(
         if count_rows is None:
             return result
         num_rows = count_rows(result)
-        if num_rows >= num_promised:
+        if num_rows >= num_expected:
             return result
-        # A shortfall counts only when it is seen twice, since a run may have begun, or a listing be old.
-        shortfall = (num_rows, num_promised)
+        # Raise only on seeing the same shortfall twice. A run may just have started, or the listing may be stale.
+        shortfall = (num_rows, num_expected)
         if shortfall == previous_shortfall:
             raise RowsMissing(
-                f"{folder.path} holds {num_rows:,} of the {num_promised:,} rows that it was finished with, so part "
+                f"{folder.path} holds {num_rows:,} of the {num_expected:,} rows that it was finished with, so part "
                 "files are missing. Put them back, or run the job again to redo their rows; `batchrun status` has the "
                 "command"
             )
         previous_shortfall = shortfall
-        del result  # Two results would take twice the memory.
+        del result  # Free this result before reading the next, or peak memory would double.
     raise changed_meanwhile(folder)
 
 
@@ -171,9 +178,10 @@ def load_index(
     keys: np.ndarray | None = None,
     on_damage: Callable[[DamagedPart], None] | None = None,
 ) -> StoredIndex:
-    """Index the parts that concern the shard, and only the rows of `keys` if those are given.
+    """Index the parts that may hold rows of the shard. If `keys` is given, index only the rows with those keys.
 
-    With `on_damage`, a damaged part is skipped, and it is left to the caller to notice a missing one.
+    If `on_damage` is given, damaged parts are passed to it and skipped. The check for missing rows is then skipped too,
+    and is left to the caller.
     """
     sorted_keys = None if keys is None else np.sort(keys)
     return read_consistently(
@@ -196,9 +204,9 @@ def _read_index(
     """List the parts once, and read them one at a time."""
     parts = folder.parts(shard)
     part_rows = {}
-    identity_numbers: dict[str, int] = {}  # By fingerprint.
-    packed_entries = bytearray()  # It grows in place, where joining arrays would double the memory.
-    newest_row = (0, -1)  # Its time, and its identity's number.
+    identity_numbers: dict[str, int] = {}  # Maps a fingerprint to its index in `StoredIndex.fingerprints`.
+    packed_entries = bytearray()  # This grows in place, whereas concatenating arrays would double the memory.
+    newest_row = (0, -1)  # The creation time and the identity number of the newest row so far.
     for part_number, part in enumerate(parts):
         try:
             table = folder.read_part(part)
@@ -229,17 +237,18 @@ def _read_index(
 
 
 def _newest_row(table: pa.Table, entries: np.ndarray) -> tuple[int, int]:
-    """Return the time and the identity's number of the latest of these entries' rows."""
+    """Return the creation time and the identity number of the newest of these entries' rows."""
     times = table["created_at"].cast(pa.int64()).to_numpy()[entries["row"]]
     return int(times.max()), int(entries["identity"][times.argmax()])
 
 
 def _split_in_place(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the current entries in key order, and the replaced ones. The first overwrite the start of `entries`."""
+    """Return the current entries in key order, and the replaced ones. The current ones overwrite `entries`."""
     current_indices, replaced_indices = current_and_replaced(entries["key"], entries["version"])
     replaced = entries[np.sort(replaced_indices)]
     current = entries[: len(current_indices)]
-    for name in ENTRY.names or ():  # One field at a time, since a copy of all at once would double the memory.
+    # Move one field at a time, since copying whole entries would double the memory. `or ()` is for the type checker.
+    for name in ENTRY.names or ():
         current[name] = entries[name][current_indices]
     return current, replaced
 
@@ -269,7 +278,7 @@ def _entries_of(table: pa.Table, part_number: int, identity_numbers: dict[str, i
 
 
 def _map_distinct(column: pa.ChunkedArray, convert: Callable[[str], object], dtype: np.dtype) -> np.ndarray:
-    """Convert every text of a column, with only one call for each distinct text."""
+    """Apply `convert` to a string column, calling it only once for each distinct value."""
     encoded = column.combine_chunks().dictionary_encode()
     converted = np.array([convert(text) for text in strings_of(encoded.dictionary)], dtype)
     return converted[encoded.indices.to_numpy()]

@@ -2,9 +2,9 @@
 
 The marker must never exist beside a part (a file of rows) that its writer did not see, even if a process is killed.
 
-Two sides may race: a process that adds a part, and one that marks the job complete. There is no lock. Each side first
-prepares its file, then removes the other side's, and only then renames its own into place. Of two that cross, at least
-one therefore fails to rename, or sees the other's result.
+A process that adds a part may race with one that marks the job complete, and there is no lock. Instead, each process
+first writes its file to a staging folder, then removes the other side's staged files, and only then renames its own
+file into place. If the two overlap, at least one of them either fails to rename or sees the other's result.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _WriteFile = Callable[[Path, list[bytes | bytearray]], None]
 
 
 class SuccessMarker:
-    """The marker of one output. It holds a JSON object of facts about the finished job.
+    """The marker of one output. It holds a JSON object of "facts" about the finished job, such as its row counts.
 
     The methods that publish it take `parts_are_as_seen`, which lists the folder again and says whether it still holds
     exactly the parts that the caller found complete.
@@ -27,8 +27,8 @@ class SuccessMarker:
 
     def __init__(self, output: Path, state: Path, write: _WriteFile) -> None:
         self._marker = output / "_SUCCESS"
-        self._held_marker = state / "_SUCCESS.held"
-        self._staging = state / "tmp"  # Where both sides prepare their files.
+        self._held_marker = state / "_SUCCESS.held"  # `hold` moves the marker here to hide it temporarily.
+        self._staging = state / "tmp"  # Parts and markers are written here before being renamed into place.
         self._write = write
 
     def read(self) -> dict[str, Any] | None:
@@ -36,8 +36,9 @@ class SuccessMarker:
         return _facts_in(self._marker)
 
     def promised_rows(self) -> int:
-        """Return how many current rows there were when the job was marked complete, or 0 if any has changed since."""
+        """Return the number of rows that the job had when it was marked complete, or 0 if there is no marker."""
         facts = self.read() or _facts_in(self._held_marker) or {}
+        # "rows" is recorded only if the output has extra rows, whose requests are no longer in the manifest.
         num_rows = facts.get("rows", facts.get("requests"))
         return num_rows if type(num_rows) is int else 0
 
@@ -45,44 +46,44 @@ class SuccessMarker:
         """Mark the job complete. Return False if another process has changed the parts."""
         if self.read() == facts:
             return parts_are_as_seen()
-        prepared = self._staging / f"{unique_name()}.success"
-        self._write(prepared, [json_bytes(facts)])
-        return self._publish(prepared, parts_are_as_seen)
+        staged = self._staging / f"{unique_name()}.success"
+        self._write(staged, [json_bytes(facts)])
+        return self._publish(staged, parts_are_as_seen)
 
     def clear(self) -> None:
-        """Remove the marker, also one that is being prepared or held."""
+        """Remove the marker, including any staged or held one."""
         _remove_all(self._staging.glob("*.success"))
         _remove_all([self._held_marker, self._marker])
 
     def hold(self) -> None:
-        """Hide the marker while rows are only moved about. A run that changes any meanwhile clears it for good."""
+        """Hide the marker while rows move between parts. If a run changes a row meanwhile, it deletes the marker."""
         _remove_all(self._staging.glob("*.success"))
         _try_rename(self._marker, self._held_marker)
 
     def release(self, parts_are_as_seen: Callable[[], bool]) -> None:
-        """Show a held marker again."""
+        """Restore the marker that `hold` hid, if it still exists and the parts are as expected."""
         if self._held_marker.exists():
             self._publish(self._held_marker, parts_are_as_seen)
 
     def add_part(self, part: Path, content: bytearray, only_moves_rows: bool) -> None:
-        """Write a part, such that no marker stands when it appears."""
-        while True:  # It goes round again if a process that is marking the job has removed the prepared part.
-            prepared = self._staging / f"{unique_name()}.part"
-            self._write(prepared, [content])
+        """Write a part, making sure that the marker is removed (or hidden, if `only_moves_rows`) before it appears."""
+        while True:  # Retry if a process that is marking the job complete has removed our staged part.
+            staged = self._staging / f"{unique_name()}.part"
+            self._write(staged, [content])
             if only_moves_rows:
                 self.hold()
             else:
                 self.clear()
-            if _try_rename(prepared, part):
+            if _try_rename(staged, part):
                 return
 
-    def _publish(self, prepared: Path, parts_are_as_seen: Callable[[], bool]) -> bool:
-        """Rename a prepared marker into place, and return whether it stands."""
+    def _publish(self, staged: Path, parts_are_as_seen: Callable[[], bool]) -> bool:
+        """Rename a staged marker into place. Return False, and discard it, if another process has interfered."""
         _remove_all(self._staging.glob("*.part"))
-        if not parts_are_as_seen() or not _try_rename(prepared, self._marker):
-            _remove_all([prepared])
+        if not parts_are_as_seen() or not _try_rename(staged, self._marker):
+            _remove_all([staged])
             return False
-        # A network file system may have given an old listing, which it drops once we have changed the folder.
+        # Check again: a network file system may have served a cached listing, which our rename has now invalidated.
         if not parts_are_as_seen():
             _remove_all([self._marker])
             return False
@@ -90,7 +91,7 @@ class SuccessMarker:
 
 
 def _facts_in(path: Path) -> dict[str, Any] | None:
-    """Return a marker's facts, or None if there is no marker. One that holds no JSON object has no facts."""
+    """Return a marker's facts, or None if there is no marker. Return {} if it does not hold a JSON object."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
@@ -100,15 +101,15 @@ def _facts_in(path: Path) -> dict[str, Any] | None:
 
 
 def _remove_all(paths: Iterable[Path]) -> None:
-    """Remove those of the files that exist, durably and in this order."""
-    for path in list(paths):  # A listing is finished before its folder changes.
+    """Remove the files in order, syncing each removal to disk. Missing files are ignored."""
+    for path in list(paths):  # `paths` may be a lazy glob, so finish listing before deleting anything.
         with contextlib.suppress(FileNotFoundError):
             path.unlink()
             sync_folder(path.parent)
 
 
 def _try_rename(source: Path, target: Path) -> bool:
-    """Rename a file durably. Return False if it has gone."""
+    """Rename a file and sync the rename to disk. Return False if the source no longer exists."""
     try:
         source.replace(target)
     except FileNotFoundError:

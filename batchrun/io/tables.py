@@ -1,4 +1,4 @@
-"""Reshapes streams of Arrow tables that are too large for memory: cuts them to size, and puts their rows in order."""
+"""Rebatches and sorts streams of Arrow tables that are too large to hold in memory."""
 
 import tempfile
 from collections import defaultdict
@@ -8,19 +8,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-BUCKET_BYTES = 64 << 20
+BUCKET_BYTES = 64 << 20  # The approximate amount of data that `Sorter` sorts in memory at a time.
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
 
 
 def in_batches(tables: Iterable[pa.Table], max_rows: int = _BATCH_ROWS) -> Iterator[pa.Table]:
-    """Yield the same rows in contiguous batches of a bounded size. Small tables are joined, and large ones cut."""
+    """Yield the same rows in contiguous batches of a bounded size. Small tables are joined, and large ones split."""
     pieces: list[pa.Table] = []
     batch_rows = 0
     batch_bytes = 0
     for table in tables:
         bytes_per_row = table.nbytes / max(len(table), 1)
         while len(table):
+            # The + 1 rounds up, so that at least one row is taken even if it is larger than a whole batch.
             rows_until_full = int((_BATCH_BYTES - batch_bytes) / max(bytes_per_row, 1)) + 1
             num_taken = min(len(table), max_rows - batch_rows, rows_until_full)
             pieces.append(table.slice(0, num_taken))
@@ -44,7 +45,7 @@ class Cursor:
         self._remainder: pa.Table | None = None  # What is left of the last table.
 
     def take(self, count: int) -> list[pa.Table]:
-        """Return the next `count` rows, as slices of the tables. The stream must have so many."""
+        """Return the next `count` rows, as slices of the tables. The stream must have that many rows left."""
         pieces = []
         while count:
             table = next(self._tables) if self._remainder is None else self._remainder
@@ -56,15 +57,16 @@ class Cursor:
 
 
 class Sorter:
-    """Sorts rows by their ranks: the positions that the caller wants them in.
+    """Sorts rows on disk by "rank", which is the position that the caller wants a row to have.
 
-    The rows wait on disk, in buckets of consecutive ranks that each fit in memory.
+    Rows are spilled to a temporary file in buckets of consecutive ranks. Each bucket is small enough to sort in memory.
     """
 
     def __init__(self, num_ranks: int, total_bytes: int, scratch: Path | None) -> None:
-        """Prepare for about `num_ranks` ranks from 0, whose rows take `total_bytes` at most."""
+        """Size the buckets for ranks from 0 to about `num_ranks`, whose rows take at most `total_bytes` in all."""
         self._ranks_per_bucket = max(num_ranks * BUCKET_BYTES // max(total_bytes, 1), 1)
-        self._batches_of_bucket: dict[int, list[int]] = defaultdict(list)  # Their numbers in the spill file.
+        # Maps each bucket to the indices of its record batches in the spill file.
+        self._batches_of_bucket: dict[int, list[int]] = defaultdict(list)
         self._spill_file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (`tables` closes it)
         self._writer: pa.ipc.RecordBatchFileWriter | None = None
 

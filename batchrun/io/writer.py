@@ -11,16 +11,17 @@ from batchrun.io.result_batch import ResultBatch
 from batchrun.io.schema import SCHEMA
 
 FLUSH_SECONDS = 2.0
-PART_BYTES = 4 << 20
+PART_BYTES = 4 << 20  # A part (one Arrow file of rows) is full once it reaches this size.
 _MAX_UNFLUSHED_BYTES = 8 << 20
-_ROW_BYTES = 600  # About what a row takes besides its metadata.
+_ROW_BYTES = 600  # The approximate size of a row, excluding its metadata.
 
 
 class PartWriter:
     """Collects one run's rows, and writes them as part files.
 
-    Each flush replaces the newest part until that is full, so the number of files follows the size of the results, and
-    not the time that they took. When rows come fast, one part is written on a thread while the next is collected.
+    Each flush rewrites the newest part with the new rows added, until that part is full. The number of files therefore
+    depends on the size of the results, not on how long the run takes. When rows arrive quickly, a background thread
+    writes one part while the next is collected.
     """
 
     def __init__(self, folder: OutputFolder, run_name: str) -> None:
@@ -34,19 +35,20 @@ class PartWriter:
         self._flushed_at = time.monotonic()
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._write_in_progress: Future[None] | None = None
-        self.written: dict[Path, None] = {}  # Its parts so far, in order.
+        self.written: dict[Path, None] = {}  # The parts written so far. The dict serves as an ordered set.
 
     @staticmethod
     def warm_up() -> None:
-        """Have Arrow import pandas now, as it does on first use. Later that would take a core from the workers."""
+        """Trigger Arrow's lazy import of pandas now, so that it does not take a CPU core from the workers later."""
         pa.array([0])
 
     def add(self, results: ResultBatch) -> None:
-        """Take new answers, and flush if much is waiting."""
+        """Buffer new results, and start a background flush if the buffer is full."""
         requests = results.requests
         metadata_bytes = sum(map(len, requests.own_metadata)) + sum(map(len, requests.shared_metadata))
         num_bytes = _ROW_BYTES * len(results) + metadata_bytes
         if num_bytes > _MAX_UNFLUSHED_BYTES and len(results) > 1:
+            # Split an oversized batch, so that a single flush never converts too much data at once.
             middle = len(results) // 2
             self.add(results.take(range(middle)))
             self.add(results.take(range(middle, len(results))))
@@ -57,17 +59,17 @@ class PartWriter:
             self.flush(waits=False)
 
     def add_table(self, table: pa.Table) -> None:
-        """Take rows that are already in the results' schema."""
+        """Buffer rows that are already in the results' schema."""
         self._tables.append(table)
         self._unflushed_bytes += table.nbytes
 
     def flush_if_due(self) -> None:
-        """Flush if much is waiting, or if it has waited long."""
+        """Flush if the buffer is full, or if FLUSH_SECONDS have passed since the last flush."""
         if self._unflushed_bytes >= _MAX_UNFLUSHED_BYTES or time.monotonic() - self._flushed_at >= FLUSH_SECONDS:
             self.flush()
 
     def flush(self, waits: bool = True) -> None:
-        """Write all rows that are waiting. Unless it `waits`, a failure is raised by the next flush."""
+        """Write all buffered rows. If `waits` is False, write in the background; the next flush raises any error."""
         new_tables = list(self._tables)
         if self._results:
             new_tables.append(ResultBatch.joined(self._results).table())
@@ -93,7 +95,7 @@ class PartWriter:
             self._open_part = part
 
     def _finish_write(self) -> None:
-        """Wait for the part that the thread is writing, and raise its error if it has failed."""
+        """Wait for the background write, if there is one, and raise its error if it failed."""
         write = self._write_in_progress
         self._write_in_progress = None
         if write is not None:

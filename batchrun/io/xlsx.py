@@ -1,6 +1,6 @@
 """Writes rows as an Excel workbook of one sheet, in which every cell is text or a number and none is a formula.
 
-The file is written here because openpyxl and XlsxWriter both round a float to 16 digits, which changes it.
+The XML is written by hand because openpyxl and XlsxWriter both round floats to 16 digits, which loses precision.
 """
 
 import math
@@ -18,12 +18,13 @@ from batchrun.core.errors import Refusal
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384
 MAX_CELL_CHARACTERS = 32_767
-_MAX_SHEET_BYTES = 2_000_000_000  # A larger one needs Zip64, which not every spreadsheet opens.
-_MAX_DIGITS = 15  # A spreadsheet shows zeros in place of any further digits.
+_MAX_SHEET_BYTES = 2_000_000_000  # A larger sheet needs Zip64, which some spreadsheet programs cannot open.
+_MAX_DIGITS = 15  # Spreadsheets keep 15 significant digits of a number, and show zeros for the rest.
 _REMEDY = "export to CSV, Parquet or JSON Lines instead"
 
-# XML cannot hold these characters, so the format spells them like _x0007_. Text that looks like that is spelt out too.
-_UNWRITABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
+# XML cannot hold most control characters, so XLSX escapes them in the form _x0007_. If the text already contains
+# something of that form, its first underscore is escaped too (as _x005F_), so that it is not decoded when read.
+_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 _DECLARATION = '<?xml version="1.0" encoding="UTF-8" standalone="yes"?>\n'
 _MAIN_NAMESPACE = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
@@ -31,7 +32,7 @@ _PACKAGE_NAMESPACE = "http://schemas.openxmlformats.org/package/2006"
 _RELATIONS_NAMESPACE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 _MEDIA_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
 _SHEET_PATH = "xl/worksheets/sheet1.xml"
-# A workbook is a zip archive. These are its files besides the sheet, by path.
+# A workbook is a zip archive. This maps the path of each of its files, other than the sheet, to the content.
 _FIXED_FILES = {
     "[Content_Types].xml": (
         f'<Types xmlns="{_PACKAGE_NAMESPACE}/content-types">'
@@ -75,7 +76,7 @@ _FIXED_FILES = {
 
 
 def write_workbook(names: Sequence[str], rows: Iterable[Sequence[Any]], file: BinaryIO) -> None:
-    """Write a header and rows of single values. What a sheet cannot hold is refused."""
+    """Write a header and rows of scalar values. Raise Refusal if the data exceeds the limits of a sheet."""
     if len(names) > MAX_COLUMNS:
         raise Refusal(f"there are {len(names):,} columns, and a sheet holds {MAX_COLUMNS:,}; {_REMEDY}")
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as book:
@@ -89,7 +90,7 @@ def _write_sheet(names: Sequence[str], rows: Iterable[Sequence[Any]], sheet: IO[
     column_letters = [_column_letters(index) for index in range(len(names))]
     num_bytes = sheet.write(f'{_DECLARATION}<worksheet xmlns="{_MAIN_NAMESPACE}"><sheetData>'.encode())
     num_bytes += sheet.write(_row_xml(1, names, names, column_letters))
-    for row_number, row in enumerate(rows, start=2):  # Rows count from 1, which is the header.
+    for row_number, row in enumerate(rows, start=2):  # Rows are numbered from 1, and row 1 is the header.
         if row_number > MAX_ROWS:
             raise Refusal(f"there are more than the {MAX_ROWS - 1:,} rows that a sheet holds; {_REMEDY}")
         num_bytes += sheet.write(_row_xml(row_number, row, names, column_letters))
@@ -100,36 +101,37 @@ def _write_sheet(names: Sequence[str], rows: Iterable[Sequence[Any]], sheet: IO[
 
 def _column_letters(index: int) -> str:
     """Return A for 0, Z for 25, AA for 26, and so on."""
-    num_rounds, letter_index = divmod(index, len(ascii_uppercase))
-    prefix = _column_letters(num_rounds - 1) if num_rounds else ""
+    quotient, letter_index = divmod(index, len(ascii_uppercase))
+    prefix = _column_letters(quotient - 1) if quotient else ""
     return prefix + ascii_uppercase[letter_index]
 
 
 def _row_xml(row_number: int, row: Sequence[Any], names: Sequence[str], column_letters: list[str]) -> bytes:
-    """Return one row of the sheet. An empty cell is left out, so each of the others says where it is."""
+    """Return the XML of one row. Empty cells are left out, so every other cell states its address, such as r="B2"."""
     cells = []
     for value, name, letter in zip(row, names, column_letters, strict=True):
-        if value is None or value != value:  # Only NaN differs from itself, and it is how pandas writes a gap.
+        if value is None or value != value:  # Only NaN differs from itself. pandas uses it for missing values.
             continue
         if _fits_number_cell(value):
             cells.append(f'<c r="{letter}{row_number}"><v>{value}</v></c>')
             continue
         text = cell_text(value)
-        length = len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2  # An emoji counts twice.
+        # Excel measures length in UTF-16 code units, so an emoji counts as two characters.
+        length = len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2
         if length > MAX_CELL_CHARACTERS:
             raise Refusal(
                 f"row {row_number - 1:,} has {length:,} characters in the column '{name[:100]}', and a sheet's cell "
                 f"holds {MAX_CELL_CHARACTERS:,}; {_REMEDY}"
             )
-        looks_like_formula = guarded(text) != text
-        style = ' s="1"' if looks_like_formula else ""
+        looks_like_formula = guarded(text) != text  # `guarded` prefixes an apostrophe to formula-like text.
+        style = ' s="1"' if looks_like_formula else ""  # Style 1 is defined in xl/styles.xml above.
         content = f'<is><t xml:space="preserve">{_xml_text(text)}</t></is>'
         cells.append(f'<c r="{letter}{row_number}"{style} t="inlineStr">{content}</c>')
     return f'<row r="{row_number}">{"".join(cells)}</row>'.encode()
 
 
 def _fits_number_cell(value: Any) -> bool:
-    """Return whether a value is a number that a spreadsheet keeps whole. A long id, for one, must be text."""
+    """Return whether a value is a number that a spreadsheet stores without loss. A 20-digit id is not."""
     if type(value) is float:
         return math.isfinite(value)
     if type(value) is Decimal:
@@ -138,6 +140,6 @@ def _fits_number_cell(value: Any) -> bool:
 
 
 def _xml_text(text: str) -> str:
-    """Escape a text so that a spreadsheet reads back exactly its characters."""
-    spelt = _UNWRITABLE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-    return escape(spelt).replace("\r", "&#13;")  # An XML parser would turn a bare one into a line feed.
+    """Escape text so that a spreadsheet reads back exactly its characters."""
+    encoded = _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+    return escape(encoded).replace("\r", "&#13;")  # An XML parser would turn a literal \r into \n.

@@ -1,4 +1,8 @@
-"""`batchrun check`: finds everything in a manifest that would refuse a run or become an error row."""
+"""Implements `batchrun check`, which finds the problems in a manifest that would stop a run or become error rows.
+
+A manifest is a job's input file. Each of its records holds one or more requests, such as decisions (which pick among
+options) or generations (which write text).
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +22,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
     """Return the report that --json prints. `with_model` also renders each prompt, and counts the tokens."""
     problems: list[dict[str, Any]] = []
 
-    def on_bad(request: Request, error: RowError) -> None:
+    def add_problem(request: Request, error: RowError) -> None:
         problem = {
             "id": request.id,
             "question_id": request.question_id,
@@ -27,28 +31,29 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
         }
         problems.append(problem)
 
-    index = scan(open_manifest(job, replace(job.reading, hashes=False)), on_bad)
-    is_sound = ~index.entries["is_bad"]
+    read_options = replace(job.reading, hashes=False)  # Request hashes are needed only to run the job.
+    index = scan(open_manifest(job, read_options), add_problem)
+    is_valid = ~index.entries["is_bad"]
     is_decision = index.entries["is_decision"]
     is_generation = index.has_flag(IS_GENERATION)
     report: dict[str, Any] = {
         "records": index.num_records,
         "left_out": index.num_left_out,
         "requests": len(index.entries),
-        "decisions": int((is_sound & is_decision).sum()),
-        "generations": int((is_sound & is_generation).sum()),
+        "decisions": int((is_valid & is_decision).sum()),
+        "generations": int((is_valid & is_generation).sum()),
     }
     num_repeats, repeat_messages = repeated_keys(index)
     if with_model:
-        from batchrun.jobs.token_cost import token_cost  # Imports transformers.
+        from batchrun.jobs.token_cost import token_cost  # Imported late, because it loads transformers.
 
-        report |= token_cost(job, index, on_bad)
+        report |= token_cost(job, index, add_problem)
     report |= {"errors": len(problems), "repeated_ids": num_repeats, "problems": problems, "repeats": repeat_messages}
     return report
 
 
 def report_lines(report: dict[str, Any]) -> Iterator[str]:
-    """Yield the report in words."""
+    """Yield the report of `check_job` as human-readable lines."""
     for problem in report["problems"]:
         yield problem["error"]
     yield from report["repeats"]

@@ -1,6 +1,7 @@
-"""Builds a job from settings by name, and turns a job back into the flags that would build it again.
+"""Builds a job from a mapping of settings, and turns a job back into the flags that would build it again.
 
-The command line and the Python API both come through `job_from`. The flags go into sbatch scripts and `status`.
+The command line and the Python API both call `job_from`. The flags are used in sbatch scripts and in the commands that
+`batchrun status` prints. A task file is a YAML file that describes a job, and may supply settings of its own.
 """
 
 import json
@@ -24,9 +25,11 @@ def blank_job() -> Job:
 
 
 def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = "{flag}") -> Job:
-    """Check the settings and return their job. What they leave open comes from their task, and then from `earlier`.
+    """Validate the settings in `given`, and build a job from them.
 
-    `label` is how a message names a setting: a format string that may use {flag} and {name}.
+    Precedence: `given`, then the task file that it names, then `earlier`, then the defaults.
+
+    `label` is the format string with which error messages name a setting. It may use {flag} and {name}.
     """
     explicit = _checked_settings(given, label)
     settings = _settings_from_task(explicit) | explicit
@@ -35,6 +38,7 @@ def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = 
     base = earlier or blank_job()
     _refuse_conflicts(new_settings=settings, all_settings=_settings_of(base) | settings)
 
+    # Group the settings by the class that declares them, since each class goes into a different field of the job.
     by_owner: dict[type, dict[str, Any]] = defaultdict(dict)
     for name, value in settings.items():
         by_owner[OPTIONS[name].owner][name] = value
@@ -53,7 +57,7 @@ def _settings_from_task(explicit: dict[str, Any]) -> dict[str, Any]:
     path = explicit.get("task")
     if not path:
         return {}
-    from batchrun.tasks.file import read_task  # Imports yaml.
+    from batchrun.tasks.file import read_task  # Imported late, because it loads yaml.
 
     escaped_path = str(path).replace("{", "{{").replace("}", "}}")  # It becomes part of a format string.
     label = "task " + escaped_path + ", key '{name}'"
@@ -62,11 +66,12 @@ def _settings_from_task(explicit: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_task_read_again(job: Job, task: Path, given: Mapping[str, Any]) -> Job:
-    """Return the job that its own flags and `given` make with the task file as it is now."""
+    """Rebuild the job from the current task file, keeping its explicit flags and applying `given` on top."""
     kept_settings = {}
     for name, value in _settings_of(job).items():
         came_from_task = job.task is not None and name not in job.given
-        if not came_from_task and name not in OPTIONS["task"].conflicts:
+        conflicts_with_task = name in OPTIONS["task"].conflicts
+        if not (came_from_task or conflicts_with_task):
             kept_settings[name] = value
     new_settings = {name: value for name, value in given.items() if _is_given(name, value)}
     bare_job = Job(job.manifest, model=job.model)
@@ -74,7 +79,7 @@ def with_task_read_again(job: Job, task: Path, given: Mapping[str, Any]) -> Job:
 
 
 def _checked_settings(settings: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """Return the checked values of the settings that have one, with a preset replaced by what it stands for."""
+    """Validate the settings, drop those without a value, and expand a preset into the settings that it stands for."""
     checked = {}
     for name, value in settings.items():
         if _is_given(name, value):
@@ -84,7 +89,7 @@ def _checked_settings(settings: Mapping[str, Any], label: str) -> dict[str, Any]
 
 
 def _is_overridden(name: str, explicit: dict[str, Any]) -> bool:
-    """Return whether a task's setting gives way to an explicit one that conflicts with it, as `limit` to --sample."""
+    """Return whether an explicit setting conflicts with the task's setting `name`, as --sample does with `limit`."""
     for other, value in explicit.items():
         if value and (other in OPTIONS[name].conflicts or name in OPTIONS[other].conflicts):
             return True
@@ -92,22 +97,24 @@ def _is_overridden(name: str, explicit: dict[str, Any]) -> bool:
 
 
 def _is_given(name: str, value: Any) -> bool:
-    """Return False for the values that stand for a flag which was left out."""
+    """Return whether a flag was really given. An omitted flag arrives as None, an empty tuple or an empty string."""
     if value is None:
         return False
     if isinstance(value, tuple):
         return bool(value)
     if isinstance(value, str) and not value:
-        return bool(OPTIONS[name].in_records)  # An empty text is a value only for a request's own settings.
+        # An empty string is a real value only for per-request settings, which a manifest's records can also give.
+        return bool(OPTIONS[name].in_records)
     return True
 
 
 def _checked_value(option: Option, value: Any, label: str) -> Any:
-    """Return a setting's value, parsed if it came as text, or refuse it under the name that `label` gives it."""
+    """Parse and validate a setting's value. If it is invalid, raise a Refusal that names the setting by `label`."""
     name = label.format(flag=option.flag, name=option.name)
     try:
         if option.in_records:
-            json.dumps(value, ensure_ascii=False, default=str).encode()  # Raises on a lone surrogate at any depth.
+            # Encode only to validate: this raises if any string nested in the value has a lone Unicode surrogate.
+            json.dumps(value, ensure_ascii=False, default=str).encode()
         elif option.parse and type(value) is str:
             value = option.parse(value)
         return option.checked(value)
@@ -120,14 +127,15 @@ def _checked_value(option: Option, value: Any, label: str) -> Any:
 
 
 def _refuse_conflicts(new_settings: dict[str, Any], all_settings: dict[str, Any]) -> None:
-    """Refuse a new setting that lacks one which it needs, or that conflicts with another."""
+    """Raise a Refusal if a new setting requires another one that is missing, or conflicts with another one."""
     for name, value in all_settings.items():
         option = OPTIONS[name]
-        if option.needs and name in new_settings and option.needs not in all_settings:
+        is_new = name in new_settings
+        if is_new and option.needs and option.needs not in all_settings:
             raise Refusal(f"{option.flag} needs {OPTIONS[option.needs].flag}")
         for other in option.conflicts:
             are_both_set = value and all_settings.get(other)
-            is_either_new = name in new_settings or other in new_settings
+            is_either_new = is_new or other in new_settings
             if are_both_set and is_either_new:
                 conflict = f"{OPTIONS[other].flag} cannot be honoured together with {option.flag}"
                 reason = f", since {option.because}" if option.because else ""
@@ -135,7 +143,7 @@ def _refuse_conflicts(new_settings: dict[str, Any], all_settings: dict[str, Any]
 
 
 def _settings_of(job: Job) -> dict[str, Any]:
-    """Return the job's settings that are not at their defaults, or that override its task."""
+    """Return the job's settings that are not at their defaults, or that were given explicitly to override its task."""
     holders = {JobOptions: job, EngineOptions: job.engine, FileOptions: job.file_options}
     settings = {}
     for name, option in OPTIONS.items():
@@ -145,13 +153,13 @@ def _settings_of(job: Job) -> dict[str, Any]:
         overrides_task = job.task is not None and name in job.given and value is not None
         if value != option.default or overrides_task:
             settings[name] = value
-    return settings | job.defaults
+    return settings | job.defaults  # `job.defaults` holds the per-request settings that were set for the whole job.
 
 
 def arguments_for(job: Job) -> list[str]:
     """Return the command-line arguments that build this job. The model is named even if it is the default.
 
-    Each argument is one --flag=value, so that no value can be taken for a flag.
+    Each argument is one --flag=value, so that a value which starts with a dash cannot be mistaken for a flag.
     """
     settings = {"manifest": job.manifest, "model": job.model} | _settings_of(job)
     arguments: list[str] = []
@@ -161,7 +169,7 @@ def arguments_for(job: Job) -> list[str]:
 
 
 def shell_word(word: str) -> str:
-    """Return the word quoted for bash, on one line and without control characters, whatever it holds."""
+    """Quote a word for bash. Control characters are escaped, so the result is always one printable line."""
     if word.isprintable():
         return shlex.quote(word)
     escaped = "".join(_escaped_byte(byte) for byte in os.fsencode(word))

@@ -12,7 +12,7 @@ _LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_
 
 
 def _tqdm() -> Any:
-    """Return the tqdm class. It is slow to import, and some commands print no message."""
+    """Import tqdm on first use, because the import is slow and some commands never print a message."""
     from tqdm import tqdm
 
     return tqdm
@@ -21,7 +21,7 @@ def _tqdm() -> Any:
 def printable(text: str) -> str:
     """Return the text with its control characters escaped.
 
-    A manifest's text can reach a message, and the terminal must not obey it.
+    Messages may quote the user's input data, and the terminal must not execute any escape sequences in it.
     """
     if text.isprintable():
         return text
@@ -57,10 +57,11 @@ class Progress:
         self._bar = None
         if sys.stderr.isatty():
             tqdm = _tqdm()
+            # smoothing=0 shows the average rate of the whole run. miniters=0 lets any update redraw the bar.
             self._bar = tqdm(total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True)
 
     def show(self, done: int) -> None:
-        """Report the number of requests that are done, counting those that were done at the start."""
+        """Update the display. `done` includes the requests that were already done when this run started."""
         now = time.monotonic()
         if self._bar is not None:
             self._bar.update(done - self._bar.n)

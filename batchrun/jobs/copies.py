@@ -1,7 +1,8 @@
 """Answers a request by copying a stored row that has the same request hash, whatever the id of that row.
 
-This spares the model when a manifest repeats a request, or when its rows have been sorted or renamed. A request's
-"place" is its position in the manifest's index, and its "digest" is the first 64 bits of its hash.
+This avoids running the model when a manifest (the job's input) repeats a request, or when its rows have been sorted or
+given new ids. A request's "place" is its position in the manifest's index, and its "digest" is the first 64 bits of its
+hash. A "part" is one Arrow file of stored rows.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -27,7 +28,8 @@ _REQUEST_COLUMNS = ["id", "question_id", "metadata", "row_version"]
 _BYTES_AT_ONCE = 8 << 20
 _ROWS_AT_ONCE = 4096
 
-Versions = Callable[[np.ndarray], np.ndarray]  # Gives the `row_version` of new rows for the requests at some places.
+# A function that maps the places of requests to the `row_version` that each one's new row should get.
+Versions = Callable[[np.ndarray], np.ndarray]
 
 
 class _SoughtRequests(NamedTuple):
@@ -38,9 +40,9 @@ class _SoughtRequests(NamedTuple):
 
 
 class Copies:
-    """Finds and holds the stored answers to some of an index's requests. They wait on disk, in the manifest's order.
+    """Finds stored answers to requests, and buffers them on disk until `tables` yields them in manifest order.
 
-    `is_sought` and `is_found` have one item for each request of the index.
+    `is_sought` and `is_found` are masks over the index. They mark the requests to look for, and those found so far.
     """
 
     def __init__(self, folder: OutputFolder, index: ManifestIndex, is_sought: np.ndarray) -> None:
@@ -51,7 +53,7 @@ class Copies:
         self.is_found = np.zeros(len(is_sought), bool)
 
     def search(self, parts: Collection[Path], model_identity: Facts | None) -> None:
-        """Look through the parts for answers with this model identity, or with any if it is None."""
+        """Search the parts for answers from the model that `model_identity` describes, or from any model if None."""
         if not parts or not self._is_sought.any():
             return
         sought = self._sought_requests()
@@ -70,7 +72,7 @@ class Copies:
         for answers in in_batches(self._sorter.tables(), _ROWS_AT_ONCE):
             while len(answers):
                 batch = _next_batch(requests, max_requests=len(answers))
-                yield _as_rows_of(batch, answers.slice(0, len(batch)), versions)
+                yield _copied_rows(batch, answers.slice(0, len(batch)), versions)
                 answers = answers.slice(len(batch))
 
     def _sought_requests(self) -> _SoughtRequests:
@@ -83,21 +85,23 @@ class Copies:
     def _search_table(self, table: pa.Table, sought: _SoughtRequests, model_identity: Facts | None) -> None:
         """Keep the rows of one part that answer requests which have no answer yet."""
         row_digests = request_digests_of(table).view(np.uint64)
-        rows = np.flatnonzero(self._are_answers(table, model_identity))
+        rows = np.flatnonzero(self._copyable_mask(table, model_identity))
         distinct_digests, first_of_digest = np.unique(row_digests[rows], return_index=True)
         rows = rows[first_of_digest]
 
+        # For each stored digest, find the range of sought requests that share it.
         starts = sought.digests.searchsorted(distinct_digests, "left")
         counts = sought.digests.searchsorted(distinct_digests, "right") - starts
-        # Equal requests are found together, so the first of them speaks for all.
+        # Equal requests are always found together, so it is enough to check the first of them. The clip keeps a
+        # digest that sorts after all sought ones in bounds; its count is 0, so it is dropped anyway.
         first_places = sought.places[starts.clip(max=len(sought.places) - 1)]
         is_needed = (counts > 0) & ~self.is_found[first_places]
         if is_needed.any():
             answers = table.drop_columns(_REQUEST_COLUMNS).take(rows[is_needed])
-            self._keep(answers, sought.places, starts=starts[is_needed], counts=counts[is_needed])
+            self._buffer_copies(answers, sought.places, starts=starts[is_needed], counts=counts[is_needed])
 
-    def _are_answers(self, table: pa.Table, model_identity: Facts | None) -> np.ndarray:
-        """Return, for each row, whether it may be copied: it is no error row, and comes from the right model."""
+    def _copyable_mask(self, table: pa.Table, model_identity: Facts | None) -> np.ndarray:
+        """Return, for each row, whether it may be copied: it succeeded, and it comes from the right model."""
         is_ok = has_value(table["status"], "ok")
         if model_identity is None:
             return is_ok
@@ -107,12 +111,12 @@ class Copies:
         is_same_model = pc.is_in(table["fingerprint"], pa.array(accepted, pa.string())).to_numpy()
         return is_ok & is_same_model
 
-    def _keep(self, answers: pa.Table, places: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
-        """Set aside one copy of an answer for each request that it answers.
+    def _buffer_copies(self, answers: pa.Table, places: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> None:
+        """Write one copy of an answer to the on-disk buffer for each request that it answers.
 
-        Answer number i is for `counts[i]` requests, which are listed in `places` from `starts[i]` on.
+        Row i of `answers` is for the requests at `places[starts[i] : starts[i] + counts[i]]`.
         """
-        row_bytes = answers.nbytes // len(answers) + 1
+        row_bytes = answers.nbytes // len(answers) + 1  # Round up, so that this is never 0.
         copies_at_once = max(_BYTES_AT_ONCE // row_bytes, 1)  # One answer may be for millions of requests.
         # The copies are numbered, so that those of answer i run from `copy_starts[i]` up to `copy_ends[i]`.
         copy_ends = counts.cumsum()
@@ -121,7 +125,7 @@ class Copies:
         try:
             if self._sorter is None:
                 num_requests = len(self.is_found)
-                estimated_bytes = 2 * row_bytes * num_requests  # With a margin, since other rows may be larger.
+                estimated_bytes = 2 * row_bytes * num_requests  # Doubled, since other rows may be larger.
                 self._sorter = Sorter(num_requests, estimated_bytes, self._folder.scratch())
             for first_copy in range(0, num_copies, copies_at_once):
                 copy_numbers = np.arange(first_copy, min(first_copy + copies_at_once, num_copies))
@@ -135,7 +139,7 @@ class Copies:
 
 
 def _next_batch(requests: Iterator[tuple[int, Request]], max_requests: int) -> dict[int, Request]:
-    """Return the next `max_requests` requests by their places, or fewer if their metadata is large."""
+    """Return the next `max_requests` requests, keyed by place, or fewer if their metadata is large."""
     batch = {}
     metadata_bytes = 0
     for place, request in islice(requests, max_requests):
@@ -146,7 +150,7 @@ def _next_batch(requests: Iterator[tuple[int, Request]], max_requests: int) -> d
     return batch
 
 
-def _as_rows_of(batch: dict[int, Request], answers: pa.Table, versions: Versions) -> tuple[np.ndarray, pa.Table]:
+def _copied_rows(batch: dict[int, Request], answers: pa.Table, versions: Versions) -> tuple[np.ndarray, pa.Table]:
     """Join each request to its stored answer, and return the requests' places with their new rows."""
     places = np.array(list(batch))
     requests = list(batch.values())
@@ -155,10 +159,10 @@ def _as_rows_of(batch: dict[int, Request], answers: pa.Table, versions: Versions
     columns["question_id"] = [request.question_id for request in requests]
     columns["metadata"] = [request.metadata for request in requests]
     columns["row_version"] = versions(places)
-    columns["reused_tokens"] = answers["prompt_tokens"]
+    columns["reused_tokens"] = answers["prompt_tokens"]  # A copy computes nothing, so its whole prompt is reused.
     table = pa.table({name: columns[name] for name in SCHEMA.names}, SCHEMA)
 
-    # The search went by the first 64 bits of each hash, which two of many millions may share.
+    # The search compared only 64 bits of each hash, which can collide among millions. Drop any false matches.
     request_hashes = pa.array([request.request_hash for request in requests])
     is_same = pc.equal(table["request_hash"], request_hashes).to_numpy()
     return places[is_same], table.filter(is_same)

@@ -1,4 +1,8 @@
-"""Moves a run's requests from the manifest to the workers, and their outcomes to the recorder."""
+"""Sends a run's requests to the workers, and passes their outcomes (answers or errors) to the recorder to be stored.
+
+A request's "place" is its position in the index of the manifest, which is the job's input. Messages to and from the
+workers identify requests by place, in a field called `numbers`.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,33 +27,38 @@ from batchrun.manifests.index import ManifestIndex
 
 
 class Dispatcher:
-    """Computes some of an index's requests. Workers know each by its place in that index."""
+    """Runs selected requests of a manifest's index on a pool of workers."""
 
     def __init__(self, index: ManifestIndex, recorder: Recorder, repeats: Repeats, identity: Identity | None) -> None:
-        """`identity` is that of the error rows which no worker sees."""
+        """Set up the dispatcher.
+
+        Every row records an identity: the model, software and hardware that produced it. Workers report their own.
+        `identity` is used for the error rows of invalid requests, which never reach a worker.
+        """
         self._index = index
         self._recorder = recorder
         self._repeats = repeats
         self._identity = identity
-        self._in_progress: dict[int, RequestRow] = {}
+        self._in_progress: dict[int, RequestRow] = {}  # The requests that await an outcome, by place.
 
     def compute(self, is_chosen: np.ndarray, pool: WorkerPool, num_workers: int, summary: Summary) -> None:
         """Store a row for each chosen request. If the run must stop, first store what has been answered."""
-        queue = WorkQueue(self._work(is_chosen), int(is_chosen.sum()), num_workers)
+        queue = WorkQueue(self._work_batches(is_chosen), int(is_chosen.sum()), num_workers)
+        # Duplicates of an earlier request get a copy of its answer afterwards, so the progress bar leaves them out.
         total = summary.requests - int(self._repeats.is_later.sum())
         with contextlib.closing(console.Progress(summary.num_done, total)) as progress:
             try:
                 for finished in pool.answer(queue):
                     self._store_finished(finished)
                     progress.show(summary.num_done)
-                    self._recorder.attend_to_duties()
+                    self._recorder.attend_to_duties()  # Flush, update the heartbeat and check for a stop signal.
             except (Stopped, JobError):
                 self._store_finished(pool.leftovers())
                 raise
             progress.show(summary.num_done)
 
-    def _work(self, is_chosen: np.ndarray) -> Iterator[WorkBatch]:
-        """Yield the chosen requests that have a query. The bad ones get their error rows at once."""
+    def _work_batches(self, is_chosen: np.ndarray) -> Iterator[WorkBatch]:
+        """Yield the valid chosen requests in batches. Invalid requests are stored as error rows straight away."""
         for places, requests in self._index.request_batches(is_chosen):
             self._recorder.attend_to_duties()
             numbers = places.tolist()
@@ -57,6 +66,7 @@ class Dispatcher:
             is_bad = self._index.entries["is_bad"][places]
             if is_bad.any():
                 assert self._identity is not None
+                # An invalid request has its error in `templates`, where a valid one has its query.
                 errors = [template for template in requests.templates if isinstance(template, RowError)]
                 self._store(places[is_bad].tolist(), OutcomeBatch.of_outcomes(errors), self._identity)
                 numbers = places[~is_bad].tolist()
@@ -64,7 +74,7 @@ class Dispatcher:
             yield WorkBatch.of_requests(numbers, requests)
 
     def _store_finished(self, finished: list[Finished]) -> None:
-        """Store many reports together, since each call to the recorder has a cost of its own."""
+        """Store the workers' reports in as few calls as possible, since each call to the recorder has an overhead."""
         for identity, group in groupby(finished, attrgetter("identity")):
             reports = list(group)
             places = list(chain.from_iterable(report.numbers for report in reports))
@@ -72,6 +82,7 @@ class Dispatcher:
             self._store(places, outcomes, identity)
 
     def _store(self, places: Sequence[int], outcomes: OutcomeBatch, identity: Identity) -> None:
+        """Store the outcomes of the requests at these places, and remember errors for any duplicates of them."""
         requests = RequestBatch.of_rows(map(self._in_progress.pop, places))
         for row, error in outcomes.errors.items():
             self._repeats.note_error(places[row], requests.request_hashes[row], error)

@@ -1,7 +1,7 @@
 """Checks that this machine can run a job, for `batchrun doctor`.
 
-Each worker's devices are tried in a process of its own, so that even a crash in a kernel becomes a finding. That
-process runs this module as a script.
+Each worker's devices are tested in a separate "trial" process, so that even a crash in a kernel can be reported as a
+problem. That process runs this module as a script.
 """
 
 import json
@@ -46,28 +46,28 @@ def examine(job: Job, with_model: bool) -> dict[str, Any]:
 def _try_devices(assignment: DeviceAssignment, load_config: LoadConfig | None, precision: str | None) -> dict[str, Any]:
     """Run the diagnosis in a new process on one worker's devices, and return its findings."""
     trial = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", __name__],  # -P keeps the working directory off the import path.
         input=pickle.dumps((load_config, precision, assignment.memory_sharers)),
         env=os.environ | assignment.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
     )
     if trial.returncode == 0:
         return json.loads(trial.stdout.splitlines()[-1])  # Libraries may have printed lines before it.
-    if trial.returncode < 0:
+    if trial.returncode < 0:  # A return code of -N means that signal N killed the process.
         signal_name = signal.Signals(-trial.returncode).name
         cause = f"was killed by {signal_name}; the model may not fit in memory"
     else:
         error_lines = trial.stderr.decode(errors="replace").splitlines()
         last_line = error_lines[-1] if error_lines else ""
-        cause = f"failed: {one_line(Exception(last_line))}"
+        cause = f"failed: {one_line(Exception(last_line))}"  # `one_line` shortens a message, but takes an exception.
     return {"notices": [], "problems": [f"a trial worker {cause}"]}
 
 
 def finding_lines(report: dict[str, Any]) -> Iterator[str]:
     """Yield the report of `examine` as lines for a person to read."""
     for number, worker in enumerate(report["workers"]):
-        place = f"GPU {worker['gpu']}" if worker["gpu"] else "the CPU"
-        yield f"Worker {number}: {place}, {worker['threads']} thread(s)"
+        hardware = f"GPU {worker['gpu']}" if worker["gpu"] else "the CPU"
+        yield f"Worker {number}: {hardware}, {worker['threads']} thread(s)"
         for line in _worker_lines(worker):
             yield f"  {line}"
     for problem in report["problems"]:
@@ -77,7 +77,7 @@ def finding_lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
-    """Yield one worker's findings. Those of the steps that its trial did not reach are absent."""
+    """Yield one worker's findings. If its trial stopped early, the keys of the later steps are missing."""
     if "devices" in worker:
         yield f"versions: torch {worker['torch']}, transformers {worker['transformers']}"
         for device in worker["devices"]:
@@ -106,7 +106,7 @@ def _describe_self_check(passed_by_kernel: dict[str, bool]) -> str:
 
 
 def _run_trial() -> None:
-    """Be the process that `_try_devices` starts. Only this one imports torch."""
+    """Run the diagnosis inside the subprocess that `_try_devices` starts. Only that subprocess imports torch."""
     from batchrun.runtime.diagnosis import diagnose
 
     load_config, precision, memory_sharers = pickle.load(sys.stdin.buffer)

@@ -1,4 +1,8 @@
-"""Downloads a remote manifest into the user's cache, where it is read like a local one, until the remote changes."""
+"""Downloads a remote manifest (a job's input) into the user's cache, and reuses that copy until the remote changes.
+
+Each URL has one folder in the cache (`home_of`), with a subfolder for the downloaded copy. A "store" is the fsspec file
+system of the URL, such as S3.
+"""
 
 import glob
 import os
@@ -10,14 +14,15 @@ from batchrun.core.remote import Unreachable, file_system, url_of
 from batchrun.jobs import console
 from batchrun.jobs.input_cache import cached, copies_in, home_of
 
-_SUBMITTED = "submitted"  # Beside a URL's copy, this file holds the name of the copy that `submit` checked.
+# This file in a URL's cache folder holds the name of the copy that `batchrun submit` checked.
+_SUBMITTED_FILE = "submitted"
 _SLURM_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 _VERSION_KEYS = ("size", "mtime", "blob_id")  # A file has changed if the store reports another value for one of these.
-_NAME_WITH_WILDCARD = re.compile(r"/[^/]*[*?[]")  # A slash, and a name up to a wildcard in it.
+_NAME_WITH_WILDCARD = re.compile(r"/[^/]*[*?[]")  # This matches "/part-*" in "bucket/data/part-*.jsonl".
 
 
 def fetched(url: Path) -> list[Path]:
-    """Return local copies of what a URL names: its file, the files that its pattern matches, or its folder."""
+    """Return the local paths for a URL: one file, all files that match its glob pattern, or one folder."""
     copy = _current_copy(url)
     files = sorted(path for path in copy.rglob("*") if path.is_file())
     is_one_file = len(files) == 1 and files[0].name == url.name
@@ -27,10 +32,10 @@ def fetched(url: Path) -> list[Path]:
 
 
 def keep_for_compute_nodes(url: Path) -> None:
-    """Let SLURM's tasks use the copy that has just been fetched, if they have no network."""
+    """Mark the copy that was just fetched as the one that SLURM tasks should use if they have no network access."""
     home = home_of(url_of(url))
     for copy in copies_in(home):
-        (home / _SUBMITTED).write_text(copy.name)
+        (home / _SUBMITTED_FILE).write_text(copy.name)
 
 
 def _current_copy(url: Path) -> Path:
@@ -50,21 +55,21 @@ def _current_copy(url: Path) -> Path:
 def _submitted_copy(url: Path) -> Path | None:
     """Return the copy that `batchrun submit` checked, if it still exists and this is a SLURM job.
 
-    Anywhere else, nothing shows that an earlier copy is still current.
+    Outside a SLURM job, return None, because there is no evidence that the cached copy is still up to date.
     """
     home = home_of(url_of(url))
     is_slurm_job = any(name in os.environ for name in _SLURM_VARIABLES)
-    if not is_slurm_job or not (home / _SUBMITTED).is_file():
+    if not is_slurm_job or not (home / _SUBMITTED_FILE).is_file():
         return None
-    submitted_name = (home / _SUBMITTED).read_text()
+    submitted_name = (home / _SUBMITTED_FILE).read_text()
     return next((copy for copy in home.iterdir() if copy.name == submitted_name), None)
 
 
 def _list_files(url: Path) -> dict[str, dict[str, Any]]:
-    """Return the details that the store gives of each of the URL's files, by the file's name there."""
+    """List the URL's files, as a mapping from each remote path to its details, such as its size."""
     with file_system(url, "read") as (store, name):
-        fixed_prefix = _NAME_WITH_WILDCARD.split(name)[0]
-        prefix_details = store.info(fixed_prefix)  # This raises the errors that a search passes over.
+        fixed_prefix = _NAME_WITH_WILDCARD.split(name)[0]  # This is the path before the first glob component.
+        prefix_details = store.info(fixed_prefix)  # `info` raises errors that `glob` and `find` would swallow.
         if prefix_details["type"] == "file":
             entries = {name: prefix_details}
         elif glob.has_magic(name):

@@ -11,7 +11,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 def rare_collections() -> Iterator[None]:
     """Raise the collector's threshold inside a `with` block.
 
-    A batch of rows is many small objects without cycles, which each collection would walk in vain.
+    A batch of rows consists of many small objects without reference cycles. Each collection would scan them all and
+    free nothing.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

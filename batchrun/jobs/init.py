@@ -1,4 +1,4 @@
-"""Guesses a task for a job's manifest, for `batchrun init`."""
+"""Implements `batchrun init`, which drafts a task file by inspecting a job's manifest (its input data)."""
 
 from functools import partial
 
@@ -9,6 +9,8 @@ from batchrun.tasks.init.sample import Table
 
 
 def guessed_task(job: Job) -> str:
-    """Return the text of a task that runs on the job's manifest as it is."""
+    """Return the text of a task file that works on the job's manifest without any change to the data."""
     open_quietly = partial(open_manifest, job, warn=lambda warning: None)
-    return task_text_for(Table(job.manifest[0], job.reading, open_quietly))
+    # `job.manifest` is a tuple of input paths, and `job.reading` holds the options for parsing them.
+    table = Table(path=job.manifest[0], reading=job.reading, open=open_quietly)
+    return task_text_for(table)

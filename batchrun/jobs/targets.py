@@ -1,6 +1,8 @@
 """Checks and writes targets: the files that a command makes for the user, such as an export or a tuned task.
 
-A target must never overwrite one of the job's inputs, nor lie where the next run would read it as one.
+A target must never overwrite one of the job's inputs, or be put where the next run would read it as an input.
+The manifest is the job's input data: a file, a folder or a glob pattern. It may also be the output folder of another
+job, which is then called an earlier pass.
 """
 
 import contextlib
@@ -22,19 +24,24 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.sources import attached_files, document_files, is_first_pass, manifest_files, with_earlier_passes
 from batchrun.manifests.patterns import is_pattern, matching_files
 
-# A task may lie in a manifest's folder. Any other file that we write would be read there, or have the folder refused.
+# Task files are ignored when a folder is read as a manifest, so they can safely be written there. Any other target
+# would be read as data, or would cause the folder to be refused.
 _TASK_SUFFIXES = (".yaml", ".yml")
 # `glob.escape` writes a literal wildcard character in brackets, like [*].
 _ESCAPED_WILDCARD = re.compile(r"\[([*?[])\]")
 
 
 def followed(target: Path) -> Path:
-    """Return the file that a local target stands for, past any symbolic links. It need not exist."""
+    """Return the real path of a local target, with symbolic links resolved. The file need not exist."""
     return Path(os.path.realpath(target))
 
 
 def check_target(target: Path, jobs: list[Job]) -> None:
-    """Refuse a target that cannot be written, or that these jobs read. The last of them is the one in use."""
+    """Refuse a target that cannot be written, or that is an input of these jobs or of their earlier passes.
+
+    The last job is the current one. For it, also refuse a target that its manifest would include once written, or that
+    a row names as its document.
+    """
     if not is_remote(target):
         _check_writable(target)
     for job in with_earlier_passes(jobs):
@@ -45,7 +52,7 @@ def check_target(target: Path, jobs: list[Job]) -> None:
 
 
 def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:
-    """Refuse a target that is among the files from which the command reads a person's labels."""
+    """Refuse a target that is one of the files from which the command reads gold labels."""
     if any(_is_same_file(target, file) for file in matching_files(gold_files)):
         raise Refusal(f"{target} is also the --gold-file, whose labels would be lost; name another file")
 
@@ -54,7 +61,7 @@ def refuse_gold_file(target: Path, gold_files: Iterable[Path]) -> None:
 def writing(target: Path, readers: Readers = PUBLIC) -> Iterator[BinaryIO]:
     """Yield a temporary file that becomes the target when the block ends.
 
-    A new target may be read by `readers`. One that exists keeps its permissions.
+    `readers` sets who may read a new target. An existing target keeps its permissions.
     """
     if is_remote(target):
         with _uploading(target) as file:
@@ -68,10 +75,10 @@ def writing(target: Path, readers: Readers = PUBLIC) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def explaining_errors(target: Path | str) -> Iterator[None]:
-    """Turn a full disk, or any other failure to write, into a message."""
+    """Turn a failure to write, such as a full disk, into a JobError that names the target."""
     try:
         yield
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+    except BrokenPipeError:  # The reader closed the pipe early, as `head` does. That is not a failure to write.
         raise
     except OSError as error:
         cause = error.strerror or error
@@ -80,7 +87,7 @@ def explaining_errors(target: Path | str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _uploading(target: Path) -> Iterator[BinaryIO]:
-    """Yield a local temporary file, and upload it to a remote target only when it is whole."""
+    """Yield a local temporary file, and upload it to the remote target only once it is complete."""
     with explaining_errors(f"a temporary copy of {url_of(target)}"), tempfile.NamedTemporaryFile() as local_copy:
         with open(local_copy.name, "wb") as file:
             yield file
@@ -100,7 +107,7 @@ def _check_writable(target: Path) -> None:
 
 def _refuse_future_manifest_file(target: Path, job: Job) -> None:
     for manifest in job.manifest:
-        if _would_join(target, manifest):
+        if _would_be_in_manifest(target, manifest):
             raise Refusal(
                 f"{url_of(target)} would be read as a part of the manifest {url_of(manifest)}; "
                 "name a file that it does not include"
@@ -108,7 +115,7 @@ def _refuse_future_manifest_file(target: Path, job: Job) -> None:
 
 
 def _refuse_document(target: Path, job: Job) -> None:
-    if not os.path.exists(target):  # This spares a reading of the whole manifest.
+    if not os.path.exists(target):  # A new file overwrites nothing, so the manifest need not be scanned.
         return
     if any(_is_same_file(target, file) for file in document_files(job)):
         raise Refusal(f"{target} is a document that a row of the manifest names; name another file")
@@ -136,35 +143,35 @@ def _refuse_local_input(target: Path, job: Job) -> None:
         if _is_same_file(path, file) or _is_same_file(path.parent, file):
             raise Refusal(f"{target} is read by the job, like its manifest, as its '{setting}'; name another file")
     model = Path(job.model)
-    # The files in the hub's cache are links, so the target's own folder counts too.
+    # Model files in the Hugging Face cache are links into another folder, so check the unresolved parent as well.
     if any(_is_same_file(place, model) for place in (path, path.parent, target.parent)):
         raise Refusal(f"{target} belongs to the model; name another file")
 
 
 def _is_same_file(first: Path, second: Path) -> bool:
-    """Return whether two paths lead to one file that exists."""
+    """Return whether two paths refer to the same existing file."""
     try:
         return first.samefile(second)
     except (OSError, ValueError):
         return False
 
 
-def _would_join(target: Path, manifest: Path) -> bool:
-    """Return whether the manifest's name, pattern or folder takes in the target, once that has been written."""
+def _would_be_in_manifest(target: Path, manifest: Path) -> bool:
+    """Return whether the manifest's name, pattern or folder would include the target, once that is written."""
     if is_remote(target) != is_remote(manifest):
         return False
     if is_remote(target):
-        return _takes_in(manifest.parts, target.parts)
-    if (manifest / "state.json").is_file():  # A saved dataset lists its files.
+        return _includes(manifest.parts, target.parts)
+    if (manifest / "state.json").is_file():  # A saved Hugging Face dataset consists only of the files listed there.
         return False
-    pattern = _without_links(manifest)
-    # If the target is a link, it may be read under its own name or under that of the file behind it.
+    pattern = _resolved_pattern(manifest)
+    # If the target is a link, the manifest could include either the link itself or the file that it points to.
     paths = {followed(target), followed(target.parent) / target.name}
-    return any(_takes_in(pattern.parts, path.parts) for path in paths)
+    return any(_includes(pattern.parts, path.parts) for path in paths)
 
 
-def _without_links(manifest: Path) -> Path:
-    """Return the manifest as an absolute pattern, in which the part before the first wildcard is a real path."""
+def _resolved_pattern(manifest: Path) -> Path:
+    """Return the manifest as an absolute glob pattern, with links resolved in the folders before any wildcard."""
     if not is_pattern(manifest):
         return Path(glob.escape(str(followed(manifest))))
     fixed_prefix = manifest
@@ -175,18 +182,21 @@ def _without_links(manifest: Path) -> Path:
     return real_prefix / manifest.relative_to(fixed_prefix)
 
 
-def _takes_in(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
-    """Return whether a pattern matches a path as `glob` would, or matches a folder in which the path would be read."""
+def _includes(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    """Return whether a glob pattern matches the path, or a folder whose manifest files would include the path.
+
+    Both arguments are sequences of path components, as in `Path.parts`.
+    """
     if not path:
         return not pattern
     if not pattern:  # The pattern has matched a folder, and `path` lies below it.
         is_hidden = any(name.startswith(".") for name in path)
         return not is_hidden and not path[-1].lower().endswith(_TASK_SUFFIXES)
 
-    if pattern[0] == "**" and _takes_in(pattern[1:], path):  # It may stand for no folder at all.
+    if pattern[0] == "**" and _includes(pattern[1:], path):  # `**` can match zero folders.
         return True
     if path[0].startswith(".") and not pattern[0].startswith("."):  # Wildcards skip hidden names.
         return False
     if pattern[0] == "**":
-        return _takes_in(pattern, path[1:])
-    return fnmatchcase(path[0], pattern[0]) and _takes_in(pattern[1:], path[1:])
+        return _includes(pattern, path[1:])
+    return fnmatchcase(path[0], pattern[0]) and _includes(pattern[1:], path[1:])

@@ -1,4 +1,4 @@
-"""Counts the tokens that a job would take, with the model's tokenizer and without its weights."""
+"""Counts the tokens that a job would process. It loads the model's tokenizer, but not its weights."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -23,25 +23,26 @@ from batchrun.runtime.scheduling.tree import common_prefix_length
 @dataclass
 class _Cost:
     prompt_tokens: int = 0
-    computed_tokens: int = 0  # Those that no earlier prompt shares.
+    computed_tokens: int = 0  # The prompt tokens that are left once shared prefixes are reused from the KV cache.
     max_generated_tokens: int = 0
-    longest_prompt: int = 0
+    longest_prompt: int = 0  # The length is in tokens.
 
 
 def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
-    """Return the job's counts of tokens, and tell `on_bad` of each request that the model cannot take.
+    """Return the job's token counts, and call `on_bad` for each request that the model cannot accept.
 
-    The requests are taken in the batches that one worker would get, so it finds the sharing that a run would.
+    The requests are batched as they would be for a single worker, so the same shared prefixes are found as in a run.
     """
     engine = spec_of(job.engine)
     renderer = renderer_for(job)
     constraints = Constraints(renderer)
-    is_sound = ~index.entries["is_bad"]
-    waiting: dict[int, RequestRow] = {}  # The requests in the queue, by their positions in the index.
+    is_valid = ~index.entries["is_bad"]
+    # The requests in the queue are kept by their positions in the index, so that a bad one can be passed to `on_bad`.
+    waiting: dict[int, RequestRow] = {}
 
     def work() -> Iterator[WorkBatch]:
-        for places, requests in index.request_batches(is_sound):
-            numbers = places.tolist()
+        for positions, requests in index.request_batches(is_valid):
+            numbers = positions.tolist()
             waiting.update(zip(numbers, requests.rows(), strict=True))
             yield WorkBatch.of_requests(numbers, requests)
 
@@ -51,14 +52,15 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
         if refusal:
             raise refusal
         prompts = render(renderer, query) * query.settings.n
-        constraints.try_out(query.settings)
+        constraints.try_out(query.settings)  # This raises if the query's regex or JSON schema cannot be used.
         return prompts
 
     cost = _Cost()
     previous_ids: list[int] = []
-    queue = WorkQueue(work(), int(is_sound.sum()), num_workers=1)
+    queue = WorkQueue(work(), int(is_valid.sum()), num_workers=1)
     for batch in iter(queue.take, None):
-        # `marked_ids` tells images apart by a mark that lasts only while a prompt holds the image, so all are kept.
+        # `marked_ids` tags image tokens with the image's serial number. An image keeps that number only while some
+        # prompt refers to it, so all of the batch's prompts are kept alive until they have been compared.
         batch_prompts: list[Prompt] = []
         for number, _, query in batch.submissions():
             row = waiting.pop(number)
@@ -68,7 +70,7 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
                 on_bad(RequestBatch.of_rows([row]).request(0), error)
                 continue
             batch_prompts += prompts
-            if query.writes:
+            if query.writes:  # The model generates tokens for it: an answer, or reasoning before a decision.
                 cost.max_generated_tokens += prompts[0].max_tokens * len(prompts)
         # In sorted order, a prompt shares its longest prefix with the one before it.
         for token_ids in sorted(marked_ids(prompt, adapted_from=None) for prompt in batch_prompts):

@@ -1,8 +1,9 @@
 """Turns a batch of records into a batch of requests.
 
-Most large jobs ask the same questions about each row of a tidy table. Such rows are handled as columns: the row parser
-works out one row's requests, and these serve as templates for the others. Every other record goes through the row
-parser itself. Both ways give the same requests.
+A record is one row of the input, and gives a request for each question that is asked about it. Most large jobs ask the
+same questions about every row of a regular table, so there is a fast path that works on whole columns. `RecordParser`
+parses just one row, and its requests serve as prototypes for the other rows. Records that do not fit this pattern,
+called odd rows, go through `RecordParser` one at a time. Both paths give the same requests.
 """
 
 import hashlib
@@ -23,30 +24,33 @@ from batchrun.manifests.record_batch import Columns, RecordBatch
 
 Item = TypeVar("Item")
 
-_MAX_REQUESTS = 8192  # In a batch, unless one record has more.
-_MAX_CHARACTERS = 4 << 20  # Of the documents that the row parser has read for a batch, which may come from files.
-_MAX_SECONDS = 0.1  # Reading a PDF is slow, and between batches a run attends to signals.
+# A ParsedBatch ends once it reaches any of these limits. The requests of one record are never split between batches.
+_MAX_REQUESTS = 8192
+_MAX_CHARACTERS = 4 << 20  # This counts the documents that are read from separate files.
+_MAX_SECONDS = 0.1  # Reading a PDF is slow, and a run handles signals only between batches.
 
 
 @dataclass(frozen=True)
 class ParsedBatch:
-    """The requests of some records of one file. A record that a task leaves out has none."""
+    """The requests of consecutive records of one file. A record that the task filters out has no requests."""
 
     source: Source
     requests: RequestBatch
-    record_rows: np.ndarray  # For each request, its record's row in the fields below.
-    positions: np.ndarray
+    record_rows: np.ndarray  # For each request, the index of its record in the fields below.
+    # The remaining fields have one item for each record.
+    positions: np.ndarray  # The record's number in the whole manifest, counted from 1.
     lines: np.ndarray
-    offsets: np.ndarray
-    reads_file: np.ndarray  # This and the next two are the fields of `Parsed`.
-    has_id: np.ndarray
-    groups: Sequence[Any]  # It may be empty if no record has one.
+    offsets: np.ndarray  # The offset at which the file's reader can find the record again.
+    reads_file: np.ndarray  # Whether the record names another file, such as a PDF or an image.
+    has_id: np.ndarray  # Whether the record has an id of its own. If not, its position is used as its id.
+    groups: Sequence[Any]  # The record's value in the --shard-by column. This may be empty if no record has one.
 
 
 def parse_batch(
     parser: RecordParser, source: Source, positions: np.ndarray, batch: RecordBatch
 ) -> Iterator[ParsedBatch]:
     """Yield the requests of all the records, in order. `positions` counts the records of the whole manifest from 1."""
+    # A splitter extracts ids, documents and metadata from whole columns. Only a task with fixed questions has one.
     splitter = parser.task.splitter if parser.task else None
     if splitter is None or batch.columns is None:
         yield from _parse_rows(parser, source, positions, batch)
@@ -54,11 +58,11 @@ def parse_batch(
     max_records = max(_MAX_REQUESTS // splitter.num_questions, 1)
     for start in range(0, len(batch), max_records):
         rows = np.arange(start, min(start + max_records, len(batch)))
-        piece = batch.take(rows)
-        split = splitter.split(piece.columns or {}, source)
-        parsed = _parse_columns(parser, source, positions[rows], piece, split) if split else None
+        chunk = batch.take(rows)
+        split = splitter.split(chunk.columns or {}, source)
+        parsed = _parse_columns(parser, source, positions[rows], chunk, split) if split else None
         if parsed is None:
-            yield from _parse_rows(parser, source, positions[rows], piece)
+            yield from _parse_rows(parser, source, positions[rows], chunk)
         else:
             yield parsed
 
@@ -66,7 +70,7 @@ def parse_batch(
 def _parse_rows(
     parser: RecordParser, source: Source, positions: np.ndarray, batch: RecordBatch
 ) -> Iterator[ParsedBatch]:
-    """Parse one record at a time. A record may grow into much, so the batch is cut wherever enough has gathered."""
+    """Parse one record at a time. A record can give many requests or a large document, so cut batches at the limits."""
     lines = batch.lines.tolist()
     position_list = positions.tolist()
     row = 0
@@ -89,6 +93,7 @@ def _parse_rows(
 
 
 def _document_length(parsed: Parsed) -> int:
+    """Return the length of the record's document. Its requests all share it, so the first valid one is enough."""
     queries = (request.query for request in parsed.requests if isinstance(request.query, Query))
     return next((len(query.document or "") for query in queries), 0)
 
@@ -113,29 +118,34 @@ def _batch_of(
 def _parse_columns(
     parser: RecordParser, source: Source, positions: np.ndarray, batch: RecordBatch, split: SplitColumns
 ) -> ParsedBatch | None:
-    """Parse the ordinary rows as columns and the others one by one. Return None if no row can serve as a model."""
+    """Parse the ordinary rows as columns and the odd rows one by one. Return None if the fast path cannot be used."""
     assert batch.columns is not None
     if not split.rows or (parser.needs_ids and None in split.ids):
         return None
     first_row = split.rows[0]
-    model = parser.parse(source, int(batch.lines[first_row]), int(positions[first_row]), batch.record(first_row))
-    if not all(isinstance(request.query, Query) for request in model.requests):
+    prototype = parser.parse(source, int(batch.lines[first_row]), int(positions[first_row]), batch.record(first_row))
+    if not all(isinstance(request.query, Query) for request in prototype.requests):
         return None
-    # A question's options can add to the metadata, which the split does not know.
-    if [request.metadata for request in model.requests] != [column[0] for column in split.metadata]:
+    # Parsing a question's options can add metadata that the splitter does not produce. Check that on the first row.
+    parsed_metadata = [request.metadata for request in prototype.requests]
+    split_metadata = [column[0] for column in split.metadata]
+    if parsed_metadata != split_metadata:
         return None
 
     rows = np.array(split.rows)
     try:
-        requests = _requests_like(model.requests, split, source, positions[rows], batch.lines[rows])
-    except UnicodeEncodeError:  # A lone surrogate, for which the row parser has the message.
+        requests = _requests_like(prototype.requests, split, source, positions[rows], batch.lines[rows])
+    except UnicodeEncodeError:  # A text has a lone surrogate. Parsing row by row gives the proper error message.
         return None
     has_id = np.zeros(len(batch), bool)
-    has_id[rows] = [row_id is not None for row_id in split.ids] if None in split.ids else True
+    if None in split.ids:
+        has_id[rows] = [row_id is not None for row_id in split.ids]
+    else:
+        has_id[rows] = True
     parsed = ParsedBatch(
         source=source,
         requests=requests,
-        record_rows=np.repeat(rows, len(model.requests)),
+        record_rows=np.repeat(rows, len(prototype.requests)),
         positions=positions,
         lines=batch.lines,
         offsets=batch.offsets,
@@ -147,36 +157,37 @@ def _parse_columns(
 
 
 def _requests_like(
-    models: list[Request], split: SplitColumns, source: Source, positions: np.ndarray, lines: np.ndarray
+    prototypes: list[Request], split: SplitColumns, source: Source, positions: np.ndarray, lines: np.ndarray
 ) -> RequestBatch:
-    """Return, for each of the split's rows, requests that differ from the first row's only in what that row holds."""
+    """Return the requests of all ordinary rows: the prototypes, with each row's own id, document and metadata."""
     num_rows = len(split.rows)
-    num_questions = len(models)
-    ids = _as_texts(split.ids, positions)
-    place = f"{source.name}, {source.unit} "
+    num_questions = len(prototypes)
+    ids = _ids_as_strings(split.ids, positions)
+    # An origin reads like "data.csv, line 7, question 2". Only the line number differs from row to row.
+    origin_start = f"{source.name}, {source.unit} "
     line_list = lines.tolist()
-    origin_endings = [model.origin.removeprefix(f"{place}{line_list[0]}") for model in models]
-    if models[0].request_hash:
+    origin_endings = [prototype.origin.removeprefix(f"{origin_start}{line_list[0]}") for prototype in prototypes]
+    if prototypes[0].request_hash:
         digests = [hashlib.sha256(document.encode()).hexdigest().encode() for document in split.documents]
-        hashes = _interleaved([hashes_for_documents(_query_of(model), digests) for model in models])
-    else:  # The manifest is only being checked. A text that cannot be hashed must still be found.
-        "".join(split.documents).encode()
+        hashes = _interleaved([hashes_for_documents(_query_of(prototype), digests) for prototype in prototypes])
+    else:  # The manifest is only being checked, so no hashes are needed.
+        "".join(split.documents).encode()  # This raises UnicodeEncodeError for a text that could not be hashed.
         hashes = [""] * (num_rows * num_questions)
     return RequestBatch(
         ids=_interleaved([ids] * num_questions),
-        question_ids=[model.question_id for model in models] * num_rows,
-        origins=[f"{place}{line}{ending}" for line in line_list for ending in origin_endings],
+        question_ids=[prototype.question_id for prototype in prototypes] * num_rows,
+        origins=[f"{origin_start}{line}{ending}" for line in line_list for ending in origin_endings],
         own_metadata=_interleaved(split.metadata),
         shared_metadata=[""] * (num_rows * num_questions),
         request_hashes=hashes,
-        kinds=[model.kind for model in models] * num_rows,
-        templates=[model.query for model in models] * num_rows,
+        kinds=[prototype.kind for prototype in prototypes] * num_rows,
+        templates=[prototype.query for prototype in prototypes] * num_rows,
         documents=_interleaved([split.documents] * num_questions),
     )
 
 
-def _as_texts(ids: Sequence[Any], positions: np.ndarray) -> Sequence[str]:
-    """Return the ids as they are stored. A row without one is named by its position."""
+def _ids_as_strings(ids: Sequence[Any], positions: np.ndarray) -> Sequence[str]:
+    """Return the ids as strings. A row without an id uses its position instead."""
     if set(map(type, ids)) == {str}:
         return ids
     return [
@@ -190,14 +201,14 @@ def _query_of(request: Request) -> Query:
 
 
 def _interleaved(by_question: Sequence[Sequence[Item]]) -> Sequence[Item]:
-    """Join one column for each question into a single one, in which each record's questions are neighbours."""
+    """Interleave one column per question, so that [[a1, a2], [b1, b2]] becomes [a1, b1, a2, b2]."""
     if len(by_question) == 1:
         return by_question[0]
     return list(chain.from_iterable(zip(*by_question, strict=True)))
 
 
 def _groups_in(columns: Columns, shard_by: str | None, rows: list[int], num_records: int) -> list[Any]:
-    """Return the value of the field to shard by for the records at these rows, and None for the others."""
+    """Return the --shard-by value of the records at `rows` and None for the others, or [] if there is no column."""
     column = next((values for name, values in columns.items() if folded(name) == shard_by), None)
     if column is None:
         return []
@@ -208,7 +219,7 @@ def _groups_in(columns: Columns, shard_by: str | None, rows: list[int], num_reco
 
 
 def _with_odd_rows(parsed: ParsedBatch, parser: RecordParser, batch: RecordBatch, odd_rows: list[int]) -> ParsedBatch:
-    """Add the requests of the rows that only the row parser can handle, each in its place."""
+    """Parse the odd rows one at a time, and merge their requests into `parsed` in record order."""
     records = [
         parser.parse(parsed.source, int(batch.lines[row]), int(parsed.positions[row]), batch.record(row))
         for row in odd_rows

@@ -1,7 +1,7 @@
 """Lists the questions that a manifest asks, so that an export knows their columns without reading the manifest again.
 
-The wide table of `export --wide` has some columns for each question. A question's form is what decides them, and one
-question may be asked in several forms.
+`export --wide` writes a table with a group of columns for each question. Which columns those are depends on the
+question's form: its kind and a few of its settings. Different records may ask one question in different forms.
 """
 
 from typing import Any, NamedTuple
@@ -10,30 +10,33 @@ from batchrun.core.errors import RowError
 from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query
 
-MOST_QUESTIONS = 2000
+MOST_QUESTIONS = 2000  # The maximum number of distinct question ids that a catalogue lists.
 
 
 class Form(NamedTuple):
-    """What decides the columns that a request has in the wide table."""
+    """The properties of a request that determine its columns in the wide table."""
 
-    kind: str  # Its key in the table of kinds.
+    kind: str  # A key of `KINDS`.
     question_type: str | None
-    long: str  # The setting of that name.
+    long: str  # The value of --long, which says how to handle a document that does not fit.
     reasons: bool  # Whether the model writes its reasoning before a decision.
     json_schema: str | None
 
 
 class Catalogue:
-    """Numbers the questions as they come. Those past MOST_QUESTIONS all get that number, and are not listed."""
+    """Numbers the questions in order of first appearance, and records their forms.
+
+    Once the catalogue is full, every further question gets the number MOST_QUESTIONS and is not listed.
+    """
 
     def __init__(self, stored: Any = (), is_whole: bool = True) -> None:
-        """`stored` is what `forms` returned, perhaps after a passage through JSON.
+        """Start empty, or restore `stored`: the result of `forms()`, possibly after a round trip through JSON.
 
         Raises ValueError if it has a kind of request that this release does not know.
         """
-        self.numbers: dict[str | None, int] = {}  # By question id.
-        self._forms: list[dict[Form, None]] = []  # By number. The dicts serve as sets that keep their order.
-        self.is_whole = is_whole  # False once a question has been left out.
+        self.numbers: dict[str | None, int] = {}  # Maps each question id to its number.
+        self._forms: list[dict[Form, None]] = []  # Indexed by question number. Each dict serves as an ordered set.
+        self.is_whole = is_whole  # This becomes False once a question is left out because the catalogue is full.
         for question_id, stored_forms in stored:
             forms = [Form._make(stored_form) for stored_form in stored_forms]
             if any(form.kind not in KINDS for form in forms):
@@ -42,7 +45,7 @@ class Catalogue:
             self._forms.append(dict.fromkeys(forms))
 
     def note(self, question_id: str | None, query: Query | RowError) -> int:
-        """Note that the question is asked in the form of this query, and return the question's number."""
+        """Record the query's form under this question id, and return the question's number. An error has no form."""
         if question_id not in self.numbers:
             if len(self.numbers) == MOST_QUESTIONS:
                 self.is_whole = False

@@ -10,20 +10,20 @@ from typing import Any
 import pyarrow as pa
 
 _SCALAR_TYPES = {str: pa.string(), bool: pa.bool_(), float: pa.float64()}
-_LARGEST_EXACT_FLOAT = 2**53
+_LARGEST_EXACT_FLOAT = 2**53  # A float64 represents every integer up to this one exactly.
 
 
 class ColumnType:
-    """What is known of a column's type so far. It takes the values a few thousand at a time, and keeps none."""
+    """Infers a column's type incrementally. It is given a few thousand values at a time, and stores none of them."""
 
     def __init__(self) -> None:
-        self._python_types: set[type] = set()  # Of the values that are not null.
+        self._python_types: set[type] = set()  # The types of the non-null values.
         self._min_integer = 0
         self._max_integer = 0
-        self._item_type: ColumnType | None = None  # Of the items of its lists.
-        self._member_types: dict[str, ColumnType] = {}  # Of the members of its objects.
-        self._other_types: set[pa.DataType] = set()  # Of values from typed files, such as dates.
-        self._is_irregular = False  # Its objects differ in their keys, or Arrow has no type for some value.
+        self._item_type: ColumnType | None = None  # For list values, the type of their items.
+        self._member_types: dict[str, ColumnType] = {}  # For dict values, the type under each key.
+        self._other_types: set[pa.DataType] = set()  # The Arrow types of values that JSON lacks, such as dates.
+        self._is_irregular = False  # True if the dicts do not fit one struct, or Arrow has no type for some value.
 
     def add(self, values: list[Any]) -> None:
         """Take more of the column's values into account."""
@@ -47,8 +47,8 @@ class ColumnType:
         self._item_type.add(list(chain.from_iterable(lists)))
 
     def _add_objects(self, objects: list[dict[str, Any]]) -> None:
-        """Objects fit a struct only if all have the keys of the first."""
-        if dict not in self._python_types:
+        """Take more dicts into account. They fit an Arrow struct only if they all have the same string keys."""
+        if dict not in self._python_types:  # The first dict in the column decides the keys.
             self._member_types = {key: ColumnType() for key in objects[0]}
         keys = self._member_types.keys()
         keys_are_names = bool(keys) and all(type(key) is str for key in keys)
@@ -103,7 +103,7 @@ class ColumnType:
 
     @property
     def is_from_json(self) -> bool:
-        """Whether JSON text gives its values back with their types, as it does not for a date."""
+        """Whether the values keep their types in a round trip through JSON. A date, for example, does not."""
         if self._other_types:
             return False
         if self._item_type is not None and not self._item_type.is_from_json:

@@ -1,6 +1,7 @@
 """Finds a record's id and document in the columns that --id-field and --document-field name.
 
-The parser uses it, and so does the task that --questions makes. A folded name is one in lower case and trimmed.
+The parser uses it, and so does the task that is built from --questions. Column names are compared in their folded form,
+which is trimmed and in lower case.
 """
 
 from dataclasses import dataclass
@@ -9,28 +10,29 @@ from typing import Any, NamedTuple
 
 from batchrun.manifests.record import Fields, folded
 
-# Each key has folded names, of which some record must have one. Its value is the remedy if none has.
+# The columns that a table must have. Each key is a tuple of alternative folded names, at least one of which must occur
+# in some record. The value is the advice for the error message if none does.
 Required = dict[tuple[str, ...], str]
 
 
 class SortedCells(NamedTuple):
-    """The cells of a record that are not empty."""
+    """A record's non-empty cells, divided into three groups."""
 
-    named: Fields  # The id and the document, under our names for them.
-    passed: Fields  # Columns that only pass through to the metadata.
+    named: Fields  # The id and the document, under the keys "id" and "document" or "document_path".
+    passed: Fields  # Columns that are only copied to the metadata.
     rest: Fields  # Columns that may hold a request's other fields and settings.
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's names for the id and the document. A name with dots, like post.body, leads into an object."""
+    """The user's column names for the id and the document. A dotted name, like post.body, refers to a nested field."""
 
     id_field: str | None = None
     document_field: str | None = None
 
     @cached_property
     def roles(self) -> dict[str, str]:
-        """Map a column's folded name to the field that it stands for."""
+        """Map a column's folded name to its role, which is "id", "document" or "document_path"."""
         roles = {"document": "document", "document_path": "document_path"}
         if self.document_field:
             name = folded(self.document_field)
@@ -58,37 +60,38 @@ class Columns:
         return required
 
     def split(self, record: Fields, passes_all: bool = False) -> SortedCells:
-        """Sort the record's cells. With `passes_all`, all but the id and the document only pass through."""
+        """Divide the record's cells into groups. With `passes_all`, all but the id and the document are metadata."""
         roles = self.roles
         named: Fields = {}
         passed: Fields = {}
         rest: Fields = {}
         for dotted_name in self._dotted_names:
             record = _with_nested_value(record, dotted_name)
-        for written, value in record.items():
+        for written_name, value in record.items():
             if value is None:
                 continue
-            name = folded(written)
+            name = folded(written_name)
             role = roles.get(name)
-            if role and value != value:  # NaN is how pandas writes a gap.
+            if role and value != value:  # Only NaN differs from itself, and pandas writes it for a missing value.
                 continue
             if role and role not in named:
                 named[role] = value
-            elif passes_all or role or name in roles.values():  # Such as a column `id` beside --id-field.
-                passed[written] = value
+            elif passes_all or role or name in roles.values():
+                # A column whose role belongs to another is metadata, such as `id` when --id-field names `key`.
+                passed[written_name] = value
             else:
-                rest[written] = value
+                rest[written_name] = value
         return SortedCells(named, passed, rest)
 
 
 def _with_outer_columns(names: list[str]) -> tuple[str, ...]:
-    """Return the names, followed by the column that each dotted one leads into."""
+    """Return the names, followed by the top-level column of each dotted name, such as post for post.body."""
     outer_columns = [name.partition(".")[0] for name in names if "." in name]
     return (*names, *outer_columns)
 
 
 def _with_nested_value(record: Fields, dotted_name: str) -> Fields:
-    """Return the record with a column for what a name like post.body stands for, unless it has one of that name."""
+    """Return the record with a nested value, like post.body, added under its dotted name, unless that column exists."""
     if dotted_name in map(folded, record):
         return record
     value: Any = record

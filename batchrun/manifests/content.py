@@ -1,7 +1,8 @@
 """Identifies a record by the cells that the model is shown, so that it can be found again after its table has changed.
 
-Rewording a question, sorting the table and editing any other column all leave this content as it is. `find_records`
-takes mentions, which are rows of another file such as a review, and finds the record that each is about.
+These cells are called the record's content. Rewording a question, sorting the table and editing any other column all
+leave it unchanged. A mention is a row of another file, such as an exported review file, that refers to a record.
+`find_records` finds the record for each mention. A folded name is a column name that is trimmed and in lower case.
 """
 
 from collections import defaultdict
@@ -18,11 +19,11 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.parser import Parsed
 from batchrun.manifests.record import Fields, folded
 
-REVIEW_CONTENT = "batchrun_content"  # The column of a review's file that holds each row's digest.
+REVIEW_CONTENT = "batchrun_content"  # The column of a review file that holds each row's content digest.
 
 _DIGEST_DIGITS = 20
 
-Names = tuple[str, ...]  # Of columns: folded, and sorted.
+Names = tuple[str, ...]  # Folded column names, in sorted order.
 
 _encode = msgspec.json.Encoder(enc_hook=str, order="sorted").encode
 
@@ -31,9 +32,9 @@ _encode = msgspec.json.Encoder(enc_hook=str, order="sorted").encode
 class Mention:
     """A row of another file, such as a review, that is about one of the manifest's records."""
 
-    id: str  # The record's, when that file was written.
-    cells: Fields  # By folded name.
-    digest: str | None = None  # That of the record's content at the time, if it was noted.
+    id: str  # The id that the record had when that file was written.
+    cells: Fields  # The row's cells, keyed by folded column name.
+    digest: str | None = None  # The record's content digest at that time, if the file stores it.
 
 
 class _Candidate(NamedTuple):
@@ -54,43 +55,44 @@ def content_digest(cells: Fields, names: Names) -> str:
 
 
 def by_folded_name(record: Fields) -> Fields:
-    """Return the record with its names in the form in which they are compared."""
+    """Return the record with its column names folded."""
     return {folded(name): value for name, value in record.items()}
 
 
 def shown_names(manifest: Manifest, record: Fields, parsed: Parsed) -> Names:
-    """Return the columns that are this record's content."""
+    """Return the names of the columns that make up this record's content."""
     shown_columns = manifest.parser.shown_columns()
     if shown_columns:
         return tuple(shown_columns)
 
-    # In a manifest of requests, the content is whatever is not an id, a setting or metadata.
+    # Without a task that lists the columns, the content is every field that is not an id, a setting or metadata.
     filled = {folded(name) for name, value in record.items() if value is not None}
     not_content = {"id", *RECORD_SETTINGS}
     for request in parsed.requests:
         not_content.update(folded(name) for name in msgspec.json.decode(request.metadata))
     has_document = "document" in filled or "document_path" in filled
     if parsed.has_id and has_document:
-        not_content.add("questions")  # The document is the same one when it gets a further question.
+        not_content.add("questions")  # Adding a question about a document does not make it a different record.
     return tuple(sorted(filled - not_content))
 
 
 def find_records(manifest: Manifest, mentions: Sequence[Mention]) -> list[Parsed | None]:
     """Return the record that has each mention's content, or None if none has.
 
-    Of several records with that content, a mention gets the one with its id, and else one that no other has taken.
+    If several records have that content, prefer the one with the mention's id, then one that no other mention has
+    matched, and then the first.
     """
     all_candidates = _candidates_of(manifest, mentions)
     matches = [_with_id(candidates, mention.id) for mention, candidates in zip(mentions, all_candidates, strict=True)]
 
-    # The other mentions are of records whose ids have changed.
+    # The mentions that are still unmatched refer to records whose ids have changed.
     taken_positions = {match.position for match in matches if match is not None}
     moved: dict[tuple[str, int], _Candidate] = {}
     for index, mention in enumerate(mentions):
         candidates = all_candidates[index]
         if matches[index] is not None or not candidates:
             continue
-        # Two mentions with one id and one content are of the same record, and stay together.
+        # Mentions with the same id and content must get the same record. The first candidate stands for the content.
         key = (mention.id, candidates[0].position)
         if key not in moved:
             untaken = (candidate for candidate in candidates if candidate.position not in taken_positions)
@@ -105,14 +107,15 @@ def _with_id(candidates: list[_Candidate], record_id: str) -> _Candidate | None:
 
 
 def _candidates_of(manifest: Manifest, mentions: Sequence[Mention]) -> list[list[_Candidate]]:
-    """Return for each mention the records that have its noted digest, or else those that have its cells."""
+    """Return the candidates for each mention: the records that match its stored digest, or failing that its cells."""
     digest_search = _Search(mentions, [mention.digest for mention in mentions])
-    cell_searches: dict[Names, _Search] = {}  # There is one for each set of columns that is some record's content.
+    # Records may differ in which columns make up their content, so each set of columns gets its own search.
+    cell_searches: dict[Names, _Search] = {}
     fixed_names = tuple(manifest.parser.shown_columns() or ())
     for source, line, position, record in manifest.records():
         if isinstance(record, RowError):
             continue
-        # Parsing is slow, so it is put off wherever the columns are known without it.
+        # Parsing is slow. If the task fixes the content columns, only the records that match are parsed.
         parsed = None
         names = fixed_names
         if not fixed_names:
@@ -123,12 +126,12 @@ def _candidates_of(manifest: Manifest, mentions: Sequence[Mention]) -> list[list
 
         digest = content_digest(by_folded_name(record), names)
         for search in (digest_search, cell_searches[names]):
-            if digest in search.ids_by_digest:
+            if digest in search.mention_ids_by_digest:
                 if parsed is None:
                     parsed = manifest.parser.parse(source, line, position, record)
                 search.add(digest, _Candidate(position, parsed))
 
-    # Better matches overwrite worse ones: a match in more columns is better, and one of the noted digest is best.
+    # Better matches overwrite worse ones. A match on more columns is better, and a match on the stored digest is best.
     best: dict[int, list[_Candidate]] = {}
     for names in sorted(cell_searches, key=len):
         best.update(cell_searches[names].by_mention())
@@ -137,27 +140,30 @@ def _candidates_of(manifest: Manifest, mentions: Sequence[Mention]) -> list[list
 
 
 class _Search:
-    """Collects the records that have some digests. Of many equal ones, it keeps only as many as can be needed."""
+    """Collects the records whose content digests are being searched for.
+
+    Many records may share a digest. It keeps one for each mentioned id, plus any whose own id is mentioned.
+    """
 
     def __init__(self, mentions: Sequence[Mention], digests: Sequence[str | None]) -> None:
-        """`digests` has the one that is sought for each mention."""
+        """Start a search. `digests[i]` is the digest to look for on behalf of `mentions[i]`."""
         self._digests = digests
-        self.ids_by_digest: dict[str | None, set[str]] = defaultdict(set)  # The ids of the mentions.
+        self.mention_ids_by_digest: dict[str | None, set[str]] = defaultdict(set)
         for mention, digest in zip(mentions, digests, strict=True):
-            self.ids_by_digest[digest].add(mention.id)
+            self.mention_ids_by_digest[digest].add(mention.id)
         self._candidates: dict[str | None, list[_Candidate]] = defaultdict(list)
 
     def add(self, digest: str, candidate: _Candidate) -> None:
         """Keep a record that has one of the digests, if a mention may need it."""
-        if not candidate.parsed.requests:  # The task's `where` leaves it out.
+        if not candidate.parsed.requests:  # The task's `where` filter excludes this record.
             return
-        mentioned_ids = self.ids_by_digest[digest]
+        mentioned_ids = self.mention_ids_by_digest[digest]
         kept = self._candidates[digest]
         if len(kept) < len(mentioned_ids) or candidate.id in mentioned_ids:
             kept.append(candidate)
 
     def by_mention(self) -> dict[int, list[_Candidate]]:
-        """Return the records that were kept, by the index of each mention that has any."""
+        """Map each mention's index to its candidates, leaving out the mentions that have none."""
         return {
             index: self._candidates[digest]
             for index, digest in enumerate(self._digests)
@@ -166,7 +172,7 @@ class _Search:
 
 
 def _as_text(value: Any) -> str:
-    """Return a cell in the form that it has in every format."""
+    """Return a cell as normalised text, so that its digest does not depend on the file format."""
     if value is None:
         return ""
     text = value if isinstance(value, str) else _encode(value).decode()

@@ -25,11 +25,11 @@ MAX_DOCUMENT_BYTES = 64 << 20
 _PDF_MAGIC = b"%PDF-"
 _IMAGE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")  # PNG, JPEG, and TIFF in either byte order.
 _WEBP_MAGIC = b"WEBPVP8"
-_WEBP_MAGIC_OFFSET = 8
+_WEBP_MAGIC_OFFSET = 8  # It follows "RIFF" and the file's size.
 _NUM_CACHED_FILES = 4
-# A message shows at most so many characters.
-_SHOWN_OF_NAME = 200
-_SHOWN_OF_DATA_URL = 40
+# The maximum number of characters of a file name or a data URL to show in an error message.
+_MAX_SHOWN_NAME_LENGTH = 200
+_MAX_SHOWN_DATA_URL_LENGTH = 40
 
 
 class Document(NamedTuple):
@@ -40,11 +40,11 @@ class Document(NamedTuple):
 
 
 class DocumentLoader:
-    """Loads the documents of a manifest's records. `pdf` is the value of --pdf."""
+    """Loads the documents of a manifest's records. `pdf` is the value of --pdf: text, images or skip-scans."""
 
     def __init__(self, pdf: str) -> None:
         self._pdf_mode = pdf
-        # A table with a row for each question names one file many times in a row.
+        # A table with one row per question often names the same file in many consecutive rows.
         self._read_file_cached = lru_cache(maxsize=_NUM_CACHED_FILES)(self._read_file)
 
     def load(self, fields: Fields, folder: Path) -> Document:
@@ -57,13 +57,14 @@ class DocumentLoader:
         with _failing_as_row_error(name, ErrorCode.UNREADABLE_DOCUMENT, "document_path"):
             path = folder / name
             stamp = stamp_of(path)
-            # A file that has just changed could change again and keep its stamp.
+            # The stamp is the file's size and timestamps. Timestamps are coarse, so a file that has just changed could
+            # change again and keep its stamp. Only a file whose last change is old enough ("settled") is cached.
             if stamp and stamp.is_settled:
                 return self._read_file_cached(path, stamp)
             return self._read_file(path, stamp)
 
     def _read_file(self, path: Path, stamp: Stamp | None) -> Document:
-        """Read a PDF, an image or a text, as its first bytes say. The stamp only serves as part of the cache's key."""
+        """Read a PDF, an image or a text, depending on its first bytes. `stamp` is only part of the cache key."""
         content = _read_bytes(path)
         if content.startswith(_PDF_MAGIC):
             return self._read_pdf(path, content)
@@ -89,7 +90,7 @@ class DocumentLoader:
                     return Document("", images)
                 page_texts = [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pdf]
                 scanned_pages = []
-                if self._pdf_mode == "text":
+                if self._pdf_mode == "text":  # With skip-scans, scanned pages are not an error.
                     for index, text in enumerate(page_texts):
                         if is_scan(pdf[index], text):
                             scanned_pages.append(index + 1)
@@ -128,7 +129,7 @@ def _inline_document(value: Any, folder: Path) -> Document:
 def images_of(messages: list[Fields], folder: Path) -> tuple[Image, ...]:
     """Take the images out of the messages, in place, and return them.
 
-    Their positions count through the contents of all the messages, with one more character after each message.
+    An image's position is its offset in the text of all the messages, joined with one separator character.
     """
     images = []
     message_start = 0
@@ -141,10 +142,10 @@ def images_of(messages: list[Fields], folder: Path) -> tuple[Image, ...]:
 
 
 def names_files(fields: Fields) -> bool:
-    """Tell whether the record's document may come from other files, and so change while the manifest does not."""
+    """Return whether the record's document may come from other files, which can change while the manifest does not."""
     if "document_path" in fields:
         return True
-    # The parts may be malformed, so their text is searched. A false alarm only costs time.
+    # The list's parts may be malformed, so search its repr rather than walk it. A false positive only costs time.
     document = fields.get("document")
     return type(document) is list and "image" in repr(document).lower()
 
@@ -152,10 +153,10 @@ def names_files(fields: Fields) -> bool:
 def _load_image(name: str, folder: Path, position: int, field: str) -> Image:
     """Return the image at a path, a file URL or a data URL, or raise RowError."""
     is_data_url = name.startswith("data:")
-    shown_name = name[:_SHOWN_OF_DATA_URL] if is_data_url else name
+    shown_name = name[:_MAX_SHOWN_DATA_URL_LENGTH] if is_data_url else name
     with _failing_as_row_error(shown_name, ErrorCode.UNREADABLE_IMAGE, field):
         if is_data_url:
-            content = urlopen(name).read()  # This only decodes the URL itself.
+            content = urlopen(name).read()  # This decodes the data URL, without any network access.
             return Image(at=position, sha256=_digest(content), path=name)
         if name.startswith(("http://", "https://")):
             raise ValueError("is not fetched; download it, and give its path or a data URL")
@@ -183,15 +184,18 @@ def _read_bytes(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def _failing_as_row_error(name: str, code: ErrorCode, field: str) -> Iterator[None]:
-    """Turn a failure to read the named file into a RowError. A ValueError's text must go on from the file's name."""
+    """Turn a failure to read the named file into a RowError.
+
+    A ValueError's message is appended to the file's name, so it must read like "is not a file".
+    """
     try:
         yield
     except ValueError as error:
-        raise RowError(code, field, f"{_shown(name)} {error}") from error
+        raise RowError(code, field, f"{_name_for_message(name)} {error}") from error
     except OSError as error:
         reason = error.strerror or one_line(error)
-        raise RowError(code, field, f"cannot read {_shown(name)} ({reason}); make it readable") from error
+        raise RowError(code, field, f"cannot read {_name_for_message(name)} ({reason}); make it readable") from error
 
 
-def _shown(name: str) -> str:
-    return without_secrets(name)[:_SHOWN_OF_NAME]
+def _name_for_message(name: str) -> str:
+    return without_secrets(name)[:_MAX_SHOWN_NAME_LENGTH]

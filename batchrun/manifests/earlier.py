@@ -1,4 +1,7 @@
-"""The defaults and rules of releases up to 0.3. An output that one of them began goes on with these."""
+"""Reproduces the defaults and rules of batchrun 0.3 and earlier, for output folders that those releases started.
+
+A stored result is matched to its request by a hash of the query, so the query must be built as it was then.
+"""
 
 import operator
 from collections.abc import Callable
@@ -11,23 +14,26 @@ from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Example, Query
 from batchrun.manifests.record import Fields
 
-EARLIER_MAX_TOKENS = 256
+EARLIER_MAX_TOKENS = 256  # The default of max_tokens in those releases.
 
 
 def with_earlier_defaults(query: Query, only_reads: bool = False) -> Query:
-    """Return the query as those releases asked it, so that its stored row still answers it.
+    """Return the query as releases up to 0.3 built it, so that its stored result still matches.
 
-    A row that was wrong is left to be computed again, unless the command `only_reads` the output.
+    Those releases scored an option's text without the end of the reply, which is wrong if one option is a prefix of
+    another. Such a query keeps today's scoring and so is computed again, unless the command `only_reads` the output.
     """
-    if not query.generates and (only_reads or not _has_option_that_starts_another(query)):
-        query = _without_scored_ending(query)
+    if not query.generates:
+        needs_recomputing = not only_reads and _has_option_that_starts_another(query)
+        if not needs_recomputing:
+            query = _without_scored_ending(query)
     if query.generates and query.settings.max_tokens is None:
         return query.with_settings(max_tokens=EARLIER_MAX_TOKENS)
     return query
 
 
 def with_todays_spellings(fields: Fields) -> Fields:
-    """Return a record's fields with the values that only those releases took spelt as they are now."""
+    """Convert values that only releases up to 0.3 accepted, such as `rotations: true`, to their current form."""
     respelt: Fields = {}
     if type(fields.get("rotations")) is bool:
         respelt["rotations"] = "all" if fields["rotations"] else 1
@@ -39,17 +45,20 @@ def with_todays_spellings(fields: Fields) -> Fields:
 
 
 def refuse_as_earlier(query: Query) -> None:
-    """Raise the error that those releases stored for a request which now runs."""
+    """Raise the error that releases up to 0.3 stored for `json_schema` with `stop`, which is now allowed."""
     if query.settings.json_schema and query.settings.stop:
         problem = "it cannot be honoured together with stop; keep only one of them"
         raise RowError(ErrorCode.BAD_FIELD, "json_schema", problem)
 
 
 def _has_option_that_starts_another(query: Query) -> bool:
-    """Return whether text scoring needs the end of the reply, without which `good enough` never beats `good`."""
+    """Return whether the query scores the end of the reply and has an option that is a prefix of another.
+
+    Without the end of the reply in the score, `good enough` could never beat `good`.
+    """
     if not query.scores_ending:
         return False
-    options = sorted(set(query.described_options))
+    options = sorted(set(query.described_options))  # Sorting puts a prefix directly before an option that extends it.
     return any(longer.startswith(shorter) for shorter, longer in pairwise(options))
 
 
@@ -63,9 +72,12 @@ def _without_scored_ending(query: Query) -> Query:
 
 
 class EarlierCell(str):
-    """A text in a task's `where`, which those releases read by value only beside a number or a truth value."""
+    """A string cell that behaves as it did in a task's `where` filter in releases up to 0.3.
 
-    __hash__ = str.__hash__  # Defining __eq__ would remove it.
+    It is converted only when compared with a number or a boolean. So "10" > 9 is true, but "10" > "9" is false.
+    """
+
+    __hash__ = str.__hash__  # Defining __eq__ would otherwise make the class unhashable.
 
     def __eq__(self, other: Any) -> bool:
         return self._compare(operator.eq, other)
@@ -89,7 +101,7 @@ class EarlierCell(str):
         return self.lower() not in ("", "0", "0.0", "false")
 
     def _compare(self, compare: Callable[[Any, Any], bool], other: Any) -> bool:
-        """Compare it as a truth value or a number if `other` is one and it reads as one, and else as text."""
+        """Compare as a boolean or a number if `other` is one and this text parses as one, and otherwise as text."""
         if type(other) is bool and self.lower() in ("true", "false"):
             return compare(self.lower() == "true", other)
         if type(other) not in (int, float, bool):

@@ -1,4 +1,7 @@
-"""An entry of a manifest's index: the few dozen bytes by which a job knows one request."""
+"""Builds the entries of a manifest's index. An entry is a fixed-size summary of one request, a few dozen bytes long.
+
+A record is one row of the manifest, and gives a request for each question that is asked about it.
+"""
 
 import binascii
 from collections.abc import Iterable
@@ -20,27 +23,27 @@ from batchrun.manifests.catalogue import Catalogue
 
 ENTRY = np.dtype(
     [
-        ("key", KEY_TYPE),  # The digest of its id and question id.
-        ("request", REQUEST_TYPE),  # The start of its request hash.
-        ("metadata", METADATA_TYPE),  # The digest of its metadata.
-        ("shard_hash", "<u4"),  # A shard is a range of these.
-        ("number", "<u4"),  # It counts the requests of the whole manifest from 0.
-        ("position", "<u4"),  # It counts the records of the whole manifest from 1.
-        ("line", "<u4"),  # This and the next are its record's place in its file.
-        ("offset", "<i8"),
-        ("question", "<u2"),  # Its question's number in the catalogue.
-        ("is_bad", "?"),  # It has an error in place of a query.
-        ("is_decision", "?"),
+        ("key", KEY_TYPE),  # The digest of the request's id and question id.
+        ("request", REQUEST_TYPE),  # The first bytes of the request's hash.
+        ("metadata", METADATA_TYPE),  # The digest of the request's metadata.
+        ("shard_hash", "<u4"),  # Each shard takes one range of these values.
+        ("number", "<u4"),  # The request's number in the whole manifest, counted from 0.
+        ("position", "<u4"),  # The record's number in the whole manifest, counted from 1.
+        ("line", "<u4"),  # The record's line or row in its file.
+        ("offset", "<i8"),  # The offset at which the file's reader can find the record again.
+        ("question", "<u2"),  # The question's number in the `Catalogue`.
+        ("is_bad", "?"),  # Whether the request holds an error instead of a query.
+        ("is_decision", "?"),  # Whether the model chooses among options, rather than generating text.
         ("flags", "u1"),
     ]
 )
-MAX_COUNT = 2**32 - 1  # Of requests, records or lines.
+MAX_COUNT = 2**32 - 1  # The largest request number, record position or line that the 32-bit fields can hold.
 
 # The bits of an entry's `flags`.
-READS_FILE = 1  # Its record names a file, so the request can change while the manifest does not.
-IS_DETERMINISTIC = 2  # Its answer depends on the request alone, and not on its id.
-HAS_ID = 4  # Otherwise its id is its record's position.
-IS_GENERATION = 8  # A request of another kind may be neither a generation nor a decision.
+READS_FILE = 1  # The record names a file, so the request can change while the manifest does not.
+IS_DETERMINISTIC = 2  # The temperature is 0, so the answer does not depend on the request's id, which seeds sampling.
+HAS_ID = 4  # The record has an id of its own. Without one, its position is used as its id.
+IS_GENERATION = 8  # This is not the opposite of `is_decision`, since some kinds of request are neither.
 
 # The fields that tell whether a request which is read again is still the one that was indexed.
 CONTENT = np.dtype([(name, ENTRY[name]) for name in ("position", "key", "request", "metadata")])
@@ -53,7 +56,7 @@ def entries_of(parsed: ParsedBatch, first_number: int, questions: Catalogue) -> 
     if not requests:
         return entries
     content = content_of(parsed)
-    for name in CONTENT.names or ():
+    for name in CONTENT.names or ():  # `names` is never None here, but its type allows that.
         entries[name] = content[name]
     if _is_hashed(requests):
         entries["shard_hash"] = _shard_hashes(parsed)
@@ -67,10 +70,11 @@ def entries_of(parsed: ParsedBatch, first_number: int, questions: Catalogue) -> 
 
 
 def content_of(parsed: ParsedBatch) -> np.ndarray:
-    """Return the CONTENT of each request of the batch."""
+    """Return the fields in CONTENT for each request of the batch."""
     requests = parsed.requests
     content = np.zeros(len(requests), CONTENT)
     content["position"] = parsed.positions[parsed.record_rows]
+    # "S16", "S32" and "S8" are the digests' full sizes. Assigning them to the narrower fields keeps their first bytes.
     content["key"] = _as_array(key_digests(zip(requests.ids, requests.question_ids, strict=True)), "S16")
     if _is_hashed(requests):
         content["request"] = np.frombuffer(binascii.a2b_hex("".join(requests.request_hashes)), "S32")
@@ -79,23 +83,31 @@ def content_of(parsed: ParsedBatch) -> np.ndarray:
 
 
 def _is_hashed(requests: RequestBatch) -> bool:
-    """Return False if the manifest is only being checked, for which the keys are enough."""
+    """Return whether the requests have hashes. They have none when the manifest is only being checked."""
     return any(requests.request_hashes)
 
 
 def _shard_hashes(parsed: ParsedBatch) -> np.ndarray:
-    """Return each request's. All of a record's requests get the same, so that its document is prefilled once."""
+    """Return each request's shard hash, which comes from its record's --shard-by value or else from its id.
+
+    All of a record's requests get the same hash, so that they land in one shard and the document is prefilled once.
+    """
     records, first_rows, record_of_request = np.unique(parsed.record_rows, return_index=True, return_inverse=True)
     names = list(map(parsed.requests.ids.__getitem__, first_rows.tolist()))
     if parsed.groups:
         groups = map(parsed.groups.__getitem__, records.tolist())
         names = [name if group is None else str(group) for name, group in zip(names, groups, strict=True)]
-    digests = _as_array(key_digests(zip(names, [None] * len(names), strict=True)), "S16")
-    return digests.astype("S4").view("<u4")[record_of_request]
+    no_question_ids = [None] * len(names)
+    digests = _as_array(key_digests(zip(names, no_question_ids, strict=True)), "S16")
+    hash_of_record = digests.astype("S4").view("<u4")  # Read the first four bytes of each digest as an integer.
+    return hash_of_record[record_of_request]
 
 
 def _describe_queries(requests: RequestBatch, entries: np.ndarray, questions: Catalogue) -> None:
-    """Fill in the fields that are the same for all requests with one question and one template."""
+    """Fill in the fields that depend only on a request's question and template (its query apart from the document).
+
+    Many requests share these, so each field is computed once per group and then copied to the group's requests.
+    """
     first_rows, group_of_request = group_rows(requests.question_ids, list(map(id, requests.templates)), requests.kinds)
     templates = [requests.templates[row] for row in first_rows]
     numbers = [questions.note(requests.question_ids[row], requests.templates[row]) for row in first_rows]

@@ -1,28 +1,30 @@
-"""Finds the requests that repeat an earlier one, so that it is computed once. It takes a few bytes for each request."""
+"""Finds duplicate requests, so that each answer is computed only once. It needs a few bytes of memory per request."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-_REQUESTS_AT_ONCE = 1 << 18
+_REQUESTS_AT_ONCE = 1 << 18  # Working in batches of this size keeps the temporary arrays small.
 
 
 def equal_requests(digests: np.ndarray, is_chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Find the chosen requests that equal an earlier chosen one.
 
-    `digests` holds 8 bytes of each request's hash, and `is_chosen` a flag for each. It yields pairs of arrays of equal
-    length: the positions of some repeats, and for each the position of the first request that it equals.
+    `digests` holds 8 bytes of each request's hash, and the mask `is_chosen` selects the requests to compare. Yield
+    pairs of arrays of equal length: the positions of some duplicates, and the position of each one's first occurrence.
     """
     repeated_digests = _repeated_values(digests[is_chosen].view(np.uint64))
     if not len(repeated_digests):
         return
-    # A group is the requests that share one repeated digest. Its first position starts beyond every real one.
+    # A group is the requests that share one repeated digest. Track the lowest position in each group, starting from a
+    # value that is larger than any real position.
     first_of_group = np.full(len(repeated_digests), len(digests), np.uint32)
     for start in range(0, len(digests), _REQUESTS_AT_ONCE):
         is_chosen_in_batch = is_chosen[start : start + _REQUESTS_AT_ONCE]
         positions = start + np.flatnonzero(is_chosen_in_batch).astype(np.uint32)
         batch_digests = digests[positions].view(np.uint64)
-        # The search gives each digest a nearby group, which is its own only if the digest is a repeated one.
+        # `searchsorted` returns an insertion point, which may be past the end, even for a digest that is not repeated.
+        # So clip it, and keep only the exact matches.
         groups = repeated_digests.searchsorted(batch_digests).clip(max=len(repeated_digests) - 1)
         is_in_group = repeated_digests[groups] == batch_digests
         positions = positions[is_in_group]

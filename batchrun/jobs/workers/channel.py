@@ -1,4 +1,4 @@
-"""Carries messages between a job and a worker, on threads, so that neither ever waits for the other to read."""
+"""Carries messages between the job's process and a worker. A thread does the sending, so the sender never blocks."""
 
 import contextlib
 import queue
@@ -11,8 +11,8 @@ from typing import Any
 class Outbox:
     """Sends messages over a connection, in order.
 
-    All that are waiting go as one list. A busy Python process lets its other threads run only every few milliseconds,
-    so one message at a time would limit a job to a few hundred a second.
+    All queued messages are sent together as one list. A busy Python process switches threads only every few
+    milliseconds, so sending them one at a time would limit a job to a few hundred messages a second.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -26,16 +26,17 @@ class Outbox:
         self._waiting.put(message)
 
     def close(self) -> None:
-        """Have the thread end once it has sent what is waiting."""
-        self._waiting.put(None)
+        """Tell the sending thread to stop once it has sent the queued messages."""
+        self._waiting.put(None)  # None marks the end, and is not sent.
 
     def wait_until_sent(self) -> None:
-        """Wait for the thread to end, after `close`."""
+        """Wait for the sending thread to stop. Call `close` first."""
         self._thread.join()
 
     def _deliver(self) -> None:
         is_open = True
-        with contextlib.suppress(OSError):  # The other process has gone, which the receiving side reports.
+        # An OSError means that the other process has exited. The code that reads from the connection handles that.
+        with contextlib.suppress(OSError):
             while is_open:
                 messages = [self._waiting.get()]
                 while not self._waiting.empty():
@@ -45,7 +46,7 @@ class Outbox:
 
 
 def received(connection: Connection) -> Iterator[Any]:
-    """Yield the messages that an Outbox sends to this connection, until the other process has gone."""
+    """Yield the messages that an Outbox sends to this connection, until the other process exits."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             yield from connection.recv()

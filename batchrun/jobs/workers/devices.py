@@ -23,10 +23,11 @@ _PRINT_GPU_COUNT = "import torch; print(torch.cuda.device_count() if torch.cuda.
 class DeviceAssignment:
     """One worker's share of the machine."""
 
-    gpu: str | None  # Its value of CUDA_VISIBLE_DEVICES, whose entries are never parsed. None stands for the CPU.
+    # The worker's CUDA_VISIBLE_DEVICES, or None for the CPU. Entries may be numbers or UUIDs, and are never parsed.
+    gpu: str | None
     threads: int
-    memory_sharers: int = 1  # The number of workers, this one included, that draw on the same memory.
-    cpu_ranks: int = 1  # vLLM's CPU build can split a model among processes, as it would among GPUs.
+    memory_sharers: int = 1  # The number of workers, including this one, that share the same memory.
+    cpu_ranks: int = 1  # The number of processes among which vLLM's CPU build splits the model, as it would among GPUs.
 
     def environment(self) -> dict[str, str]:
         """Return the environment variables that confine a process to this share."""
@@ -40,13 +41,14 @@ class DeviceAssignment:
 
 def choose_devices(job: Job, warn: Callable[[str], None]) -> list[DeviceAssignment]:
     """Find this machine's GPUs and cores, and return an assignment for each of the job's workers."""
+    # `count_gpus` finds nothing without a CUDA driver, but some engines also run on other GPUs, such as AMD's.
     count = count_torch_gpus if spec_of(job.engine).runs_without_cuda else count_gpus
     gpus = [] if job.devices == "cpu" else visible_gpus(os.environ, count, warn)
     return assign_for(job, gpus, job.workers, usable_cores())
 
 
 def assign_for(job: Job, gpus: list[str], workers: int | None, cores: int) -> list[DeviceAssignment]:
-    """Share out these GPUs and cores as the job's flags and its engine ask."""
+    """Divide these GPUs and cores among the workers, according to the job's flags and its engine."""
     gpus_per_worker = job.gpus_per_worker or 1
     if spec_of(job.engine).has_cpu_ranks and job.devices == "cpu":
         return [replace(assignment, cpu_ranks=gpus_per_worker) for assignment in _assign_cpu(workers or 1, cores)]
@@ -56,7 +58,7 @@ def assign_for(job: Job, gpus: list[str], workers: int | None, cores: int) -> li
 def assign_devices(
     gpus: list[str], devices: str | None, workers: int | None, cores: int, gpus_per_worker: int = 1
 ) -> list[DeviceAssignment]:
-    """Return an assignment for each worker. `devices` and `workers` are the values of those flags, if given.
+    """Return an assignment for each worker. `devices` and `workers` are --devices and --workers, or None if unset.
 
     By default there are as many workers as the GPUs can hold, or one on the CPU if there is no GPU.
     """
@@ -89,7 +91,7 @@ def assign_devices(
 
 
 def _assign_cpu(num_workers: int, cores: int) -> list[DeviceAssignment]:
-    """Share out the cores evenly. The first workers get those that are left over, and each gets at least one."""
+    """Divide the cores evenly. The first workers get the remainder, and every worker gets at least one thread."""
     cores_per_worker, spare_cores = divmod(cores, num_workers)
     assignments = []
     for number in range(num_workers):
@@ -101,7 +103,7 @@ def _assign_cpu(num_workers: int, cores: int) -> list[DeviceAssignment]:
 def _named_gpu(gpus: list[str], name: str) -> str:
     """Return the GPU that an item of --devices names.
 
-    A number counts within the visible GPUs, as it does in PyTorch. Anything else must be one of their entries.
+    A number is an index into the visible GPUs, as in PyTorch. Any other name, such as a UUID, must be in `gpus`.
     """
     if name.isdecimal() and int(name) < len(gpus):
         return gpus[int(name)]
@@ -124,7 +126,8 @@ def visible_gpus(environment: Mapping[str, str], count: Callable[[], int], warn:
             break
         if entry not in entries:
             entries.append(entry)
-    # The count cannot trim the list: a process sees only one MIG instance, however many are listed.
+    # Do not truncate the list to `count()`. A process sees only one MIG instance (a partition of a GPU), however many
+    # are listed, so the count may be too low.
     if entries and count() == 0:
         warn(f"CUDA_VISIBLE_DEVICES is {listed}, but PyTorch can use no GPU here")
         return []
@@ -148,21 +151,22 @@ def count_driver_gpus() -> int:
 
 
 def count_gpus() -> int:
-    """Return the number of CUDA GPUs that PyTorch can use. Without a driver, the slow question is not asked."""
+    """Return the number of CUDA GPUs that PyTorch can use. Without a CUDA driver, skip the slow import of torch."""
     return count_torch_gpus() if _cuda_driver() else 0
 
 
 def count_torch_gpus() -> int:
-    """Ask PyTorch, in a process of its own, how many GPUs it can use."""
+    """Ask PyTorch how many GPUs it can use, in a subprocess so that this process need not import torch."""
+    # -P keeps the current folder off sys.path.
     probe = subprocess.run([sys.executable, "-P", "-c", _PRINT_GPU_COUNT], capture_output=True, text=True, check=False)
     words = probe.stdout.split()
-    if words and words[-1].isdigit():
+    if words and words[-1].isdigit():  # The count comes last, after anything that the imports printed.
         return int(words[-1])
     return 0
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return the number of physical cores that this process may run on, capped by its quota and OMP_NUM_THREADS.
+    """Return the number of physical cores available to this process, capped by its cgroup quota and OMP_NUM_THREADS.
 
     `root` is the folder that holds /sys and /proc.
     """
@@ -176,7 +180,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _physical_core_of(cpu: int, root: Path) -> str:
-    """Return a text that is the same for all hyperthreads of one core."""
+    """Return an identifier that is the same for all hyperthreads of one core."""
     try:
         return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:

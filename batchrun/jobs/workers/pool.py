@@ -1,7 +1,8 @@
-"""The pool of workers. It loads each one's engine, feeds it, and replaces it when it dies or hangs.
+"""Manages the worker processes: loads their engines, sends them requests, and replaces any that die or hang.
 
-A request may be what killed a worker. So the requests that a lost worker held are run again in ever smaller groups,
-called trials, until they have passed or one has twice killed a worker that ran nothing else.
+A single request may be what killed a worker. So a lost worker's unfinished requests are run again in ever smaller
+groups, called trials. This goes on until they have all finished, or until one request has twice killed a worker that
+ran nothing else. That request is then blamed, which means that it gets an error as its result.
 """
 
 import math
@@ -20,79 +21,82 @@ from batchrun.jobs.workers.devices import DeviceAssignment
 from batchrun.jobs.workers.process import Events, Exited, WorkerProcess
 from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report, WorkBatch
 
-_TICK_SECONDS = 0.2
-_LOAD_SECONDS = 3600.0  # The least time that a worker gets to load its model.
-_EXIT_SECONDS = 2.0
-# A worker is kept this far ahead, since the job cannot answer it while it reads the manifest or writes a part.
+_TICK_SECONDS = 0.2  # The longest wait for a message, and the interval between checks for hung workers.
+_MAX_SECONDS_PER_CHECK = 1.0  # One check adds at most this much to a worker's timers.
+_LOAD_SECONDS = 3600.0  # The time limit for loading the model, unless --stall-timeout is longer.
+_EXIT_SECONDS = 2.0  # How long to wait for a killed process to exit.
+# A worker is sent this many seconds of work in advance, since this process cannot respond to it while reading the
+# manifest or writing results.
 _PREFETCH_SECONDS = 0.2
 _MAX_FAILED_STARTS = 3
-_TRIALS_PER_LOSS = 16
-_MAX_BLAMED_IN_A_ROW = 5
+_TRIALS_PER_LOSS = 16  # A lost worker's unfinished requests are split into at most this many trials.
+_MAX_BLAMED_IN_A_ROW = 5  # The job fails once this many different inputs are blamed with no success in between.
 
 
 class Finished(NamedTuple):
-    """Requests that one worker has ended."""
+    """Requests that one worker has finished, each with an answer or an error."""
 
-    numbers: Sequence[int]
+    numbers: Sequence[int]  # These identify the requests, as in `WorkBatch.numbers`.
     outcomes: OutcomeBatch
-    identity: Identity
+    identity: Identity  # This describes the model and the numerics that produced the outcomes.
 
 
 class _Trial(NamedTuple):
     """Requests that a lost worker held. They run with no others, to see whether one of them was the cause."""
 
     work: WorkBatch
-    is_last_chance: bool
+    is_last_chance: bool  # True for a single request that has already killed a worker while running alone.
 
 
 @dataclass(eq=False)
 class _Worker:
     assignment: DeviceAssignment
     process: WorkerProcess
-    native_precision: str | None = None  # Known once the process has said hello.
-    identity: Identity | None = None  # Known once it is ready.
+    native_precision: str | None = None  # This is None until the process has sent Hello.
+    identity: Identity | None = None  # This is None until the process has sent Ready.
     ready_at: float = 0.0
-    num_batches_wanted: int = 0  # Negative if it has been sent batches ahead of its asking.
+    num_batches_wanted: int = 0  # Batches asked for minus batches sent. Prefetching makes it negative.
     num_finished: int = 0
-    held: dict[int, WorkBatch] = field(default_factory=dict)  # The batch of each unfinished request, by its number.
-    trial: _Trial | None = None  # The one that it is running.
-    trials: deque[_Trial] = field(default_factory=deque)  # Those that it has yet to run.
-    failed_starts: int = 0
-    silent_seconds: float = 0.0
-    idle_seconds: float = 0.0
+    held: dict[int, WorkBatch] = field(default_factory=dict)  # Maps each unfinished request's number to its batch.
+    trial: _Trial | None = None  # The trial that the worker is running, if any.
+    pending_trials: deque[_Trial] = field(default_factory=deque)
+    failed_starts: int = 0  # The number of processes lost in this slot since one last became ready.
+    silent_seconds: float = 0.0  # The time without a message, while the worker is starting or holds requests.
+    idle_seconds: float = 0.0  # The time without any CPU use, while the worker is starting.
 
     @property
     def needs_batch(self) -> bool:
-        """Whether it has asked for work, or is so quick that it would otherwise run out."""
-        if self.trial and self.held:
+        """Whether the worker has asked for a batch, or is so fast that it needs one in advance."""
+        if self.trial and self.held:  # A trial must run alone.
             return False
         if self.num_batches_wanted > 0:
             return True
-        if self.trial or self.trials or not self.num_finished:
+        # Do not prefetch during trials, or before the worker's speed is known.
+        if self.trial or self.pending_trials or not self.num_finished:
             return False
         requests_per_second = self.num_finished / (time.monotonic() - self.ready_at)
         return len(self.held) < int(requests_per_second * _PREFETCH_SECONDS)
 
     def unfinished_work(self) -> WorkBatch:
-        """Return the requests that it holds."""
+        """Return the requests that the worker has been sent and has not finished."""
         batches = {id(batch): batch for batch in self.held.values()}
         work = WorkBatch.joined(list(batches.values()))
         return work.take([row for row, number in enumerate(work.numbers) if number in self.held])
 
 
 class WorkerPool:
-    """One worker for each assignment of devices. Call `start`, `load` and `answer`, in that order."""
+    """Runs one worker for each device assignment. Call `start`, `load` and `answer`, in that order."""
 
     def __init__(self, assignments: list[DeviceAssignment], stall_seconds: float) -> None:
         self._assignments = assignments
         self._stall_seconds = stall_seconds
         self._events = Events()
         self._workers: list[_Worker] = []
-        self._load_for: Callable[[DeviceAssignment], Load] | None = None
+        self._load_for: Callable[[DeviceAssignment], Load] | None = None  # This is None until `load` is called.
         self._finished: list[Finished] = []
-        self._blamed: set[object] = set()  # The inputs that have killed workers since the last answer.
+        self._blamed: set[object] = set()  # The inputs that have been blamed since the last successful answer.
         self._notices_given: set[str] = set()
-        self._watched_at = time.monotonic()
+        self._last_check_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +109,10 @@ class WorkerPool:
             worker.process.wait(max(deadline - time.monotonic(), 0))
 
     def start(self, meanwhile: Callable[[], object] = lambda: None) -> str:
-        """Start the processes, and return the fastest precision that all of them have natively."""
+        """Start the processes, and return the fastest precision that all of them support natively.
+
+        `meanwhile` is called once, so that the caller can do other work while the processes start up.
+        """
         for assignment in self._assignments:
             self._workers.append(_Worker(assignment, WorkerProcess(assignment, self._events)))
         meanwhile()
@@ -118,7 +125,8 @@ class WorkerPool:
     ) -> list[Identity]:
         """Have every worker load the model, and return their identities.
 
-        `identify` gets the numerics of each worker that becomes ready, now or later as a replacement.
+        `load_for` builds the Load message for a worker. `identify` builds a worker's identity from its numerics: the
+        facts that affect rounding, such as the device and the kernels. Both are also used for replacement workers.
         """
         self._load_for = load_for
         self._identify = identify
@@ -130,7 +138,7 @@ class WorkerPool:
 
     def answer(self, queue: WorkQueue) -> Iterator[list[Finished]]:
         """Run all the queue's requests. Yield what has finished several times a second, even if that is nothing."""
-        while not queue.is_empty or any(worker.held or worker.trials for worker in self._workers):
+        while not queue.is_empty or any(worker.held or worker.pending_trials for worker in self._workers):
             for worker in self._workers:
                 self._feed(worker, queue)
             self._listen()
@@ -149,7 +157,7 @@ class WorkerPool:
 
     def _feed(self, worker: _Worker, queue: WorkQueue) -> None:
         while worker.needs_batch:
-            worker.trial = worker.trials.popleft() if worker.trials else None
+            worker.trial = worker.pending_trials.popleft() if worker.pending_trials else None
             work = worker.trial.work if worker.trial else queue.take()
             if work is None:
                 return
@@ -158,17 +166,17 @@ class WorkerPool:
             worker.process.send(work)
 
     def _listen(self) -> None:
-        """Handle the messages that have come. If there are none, wait a moment for one."""
+        """Handle the queued messages, or wait briefly for one if there are none. Then check for hung workers."""
         for _ in range(max(self._events.qsize(), 1)):
             process, message = self._events.next(_TICK_SECONDS)
             worker = self._worker_of(process)
             if worker:
                 worker.silent_seconds = 0.0
                 self._handle(worker, message)
-        self._watch()
+        self._replace_hung_workers()
 
     def _worker_of(self, process: WorkerProcess | None) -> _Worker | None:
-        """Return None for a process that has been replaced, whose last messages no longer count."""
+        """Return the worker that runs this process, or None if the process was replaced and is to be ignored."""
         return next((worker for worker in self._workers if worker.process is process), None)
 
     def _handle(self, worker: _Worker, message: object) -> None:
@@ -177,17 +185,17 @@ class WorkerPool:
                 self._take_report(worker, message)
             case Hello():
                 worker.native_precision = message.native_precision
-                if self._load_for:
+                if self._load_for:  # This is a replacement worker, since `load` has already been called.
                     worker.process.send(self._load_for(worker.assignment))
             case Ready():
                 self._say_once(message.notices)
                 worker.identity = self._identify(message.numerics)
                 worker.ready_at = time.monotonic()
-                worker.num_batches_wanted = 1
+                worker.num_batches_wanted = 1  # Ready also asks for the first batch.
                 worker.failed_starts = 0
             case Failed() if worker.failed_starts == 0:
                 raise message.error
-            case Failed():
+            case Failed():  # A replacement worker failed before it became ready.
                 raise JobError(f"a new worker failed: {message.error}")
             case Crashed():
                 self._replace(worker, f"failed with {message.problem}")
@@ -205,30 +213,33 @@ class WorkerPool:
             del worker.held[number]
         worker.num_finished += len(report.numbers)
         self._finished.append(Finished(report.numbers, report.outcomes, worker.identity))
-        if len(report.outcomes.errors) < len(report.outcomes):
+        has_success = len(report.outcomes.errors) < len(report.outcomes)
+        if has_success:
             self._blamed.clear()
 
-    def _watch(self) -> None:
-        """Replace the workers that have hung."""
+    def _replace_hung_workers(self) -> None:
+        """Check the workers at most once per tick, and replace those that have hung."""
         now = time.monotonic()
-        if now - self._watched_at < _TICK_SECONDS:
+        if now - self._last_check_at < _TICK_SECONDS:
             return
-        # Only time in which this process ran counts, so that a suspended job does not find its workers hung.
-        elapsed = min(now - self._watched_at, 1.0)
-        self._watched_at = now
+        # A long gap may mean that the whole job was suspended. Cap it, so that healthy workers do not seem hung.
+        elapsed = min(now - self._last_check_at, _MAX_SECONDS_PER_CHECK)
+        self._last_check_at = now
         for worker in self._workers:
+            # An unread message may be from this worker, so a worker is replaced only when none is waiting.
             if self._has_hung(worker, elapsed) and self._events.empty():
                 self._replace(worker, f"hung for {self._stall_seconds:g} s (--stall-timeout)")
 
     def _has_hung(self, worker: _Worker, elapsed: float) -> bool:
-        """Add the elapsed seconds to the worker's clocks, and return whether one of them has run out."""
+        """Add the elapsed seconds to the worker's timers, and return whether either has passed its limit."""
+        # A worker that has sent Hello has nothing to do until `load` is called.
         waits_for_load = worker.native_precision is not None and self._load_for is None
         is_starting = worker.identity is None and not waits_for_load
         if worker.held or is_starting:
             worker.silent_seconds += elapsed
         else:
             worker.silent_seconds = 0.0
-        # Loading sends no word, so there the processor time shows whether it goes on.
+        # A worker sends no messages while it loads the model, so its CPU use is the only sign of progress.
         if is_starting and not worker.process.has_worked():
             worker.idle_seconds += elapsed
         else:
@@ -237,7 +248,7 @@ class WorkerPool:
         return worker.silent_seconds > silence_limit or worker.idle_seconds > self._stall_seconds
 
     def _replace(self, worker: _Worker, cause: str) -> None:
-        """Start another worker in place of a lost one. `cause` follows "a worker" in messages."""
+        """Start another worker in place of a lost one. `cause` completes "a worker ...", as in "was killed by ..."."""
         worker.process.kill()
         worker.process.wait(_EXIT_SECONDS)  # Its memory must be free before the next one sizes a KV cache.
         worker.failed_starts += 1
@@ -251,17 +262,22 @@ class WorkerPool:
             was_alone = worker.trial is not None and len(worker.trial.work) == 1
             trial_size = math.ceil(len(suspects) / _TRIALS_PER_LOSS)
             for start in range(0, len(suspects), trial_size):
-                worker.trials.append(_Trial(suspects.slice(start, start + trial_size), is_last_chance=was_alone))
+                trial_work = suspects.slice(start, start + trial_size)
+                worker.pending_trials.append(_Trial(trial_work, is_last_chance=was_alone))
         self._workers[self._workers.index(worker)] = _Worker(
             worker.assignment,
             WorkerProcess(worker.assignment, self._events),
-            trials=worker.trials,
+            pending_trials=worker.pending_trials,
             failed_starts=worker.failed_starts,
         )
 
     def _blame(self, worker: _Worker, culprit: WorkBatch, cause: str) -> None:
-        """Give an error to the one request in `culprit`, unless so many are to blame that the fault lies elsewhere."""
+        """Record an error for the one request in `culprit`.
+
+        Raise JobError instead if too many inputs are blamed in a row, since the model or the machine is then at fault.
+        """
         number, (request_id, _), query = next(culprit.submissions())
+        # Several questions about one bad document count as a single input.
         has_document = query.document or query.images
         self._blamed.add((query.document, query.images) if has_document else request_id)
         if len(self._blamed) >= _MAX_BLAMED_IN_A_ROW:

@@ -1,4 +1,4 @@
-"""The messages between a worker and its job, in the order in which they are first sent."""
+"""The messages between a worker and the job's main process, in the order in which they are first sent."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from batchrun.runtime.load_config import LoadConfig
 
 @dataclass(frozen=True)
 class Hello:
-    """The worker has started, and has seen its devices."""
+    """The worker has started and has inspected its devices."""
 
-    native_precision: str
+    native_precision: str  # The fastest precision that the devices support natively: "bf16" or "fp32".
 
 
 @dataclass(frozen=True)
@@ -24,30 +24,30 @@ class Load:
     """The job tells the worker which model to load."""
 
     load_config: LoadConfig
-    memory_sharers: int  # The number of workers that share this one's memory.
+    memory_sharers: int  # The number of workers, including this one, that share the same memory.
 
 
 @dataclass(frozen=True)
 class Ready:
     """The worker has loaded the model, and asks for its first batch."""
 
-    numerics: Facts
-    notices: list[str]
+    numerics: Facts  # The facts that affect answers only through rounding, such as the device and the kernels.
+    notices: list[str]  # Messages to show to the user.
 
 
 @dataclass(frozen=True)
 class WorkBatch:
-    """Requests for a worker, as columns like those of a RequestBatch. It takes one each time that it has asked."""
+    """Requests for a worker, stored as parallel columns. The worker starts on one batch each time it asks for one."""
 
-    numbers: Sequence[int]  # They name the requests in the worker's reports.
+    numbers: Sequence[int]  # These identify the requests in the worker's reports.
     ids: Sequence[str]
     question_ids: Sequence[str | None]
-    templates: Sequence[Query]
+    templates: Sequence[Query]  # A template is a query apart from its document. Many requests may share one object.
     documents: Sequence[str | None]
 
     @staticmethod
     def of_requests(numbers: Sequence[int], requests: RequestBatch) -> "WorkBatch":
-        """Return what a worker needs of these requests, none of which may be bad."""
+        """Return the columns that a worker needs. Every request must hold a query, and not a parsing error."""
         templates = cast(Sequence[Query], requests.templates)
         return WorkBatch(numbers, requests.ids, requests.question_ids, templates, requests.documents)
 
@@ -59,7 +59,7 @@ class WorkBatch:
         return WorkBatch(*(list(map(column.__getitem__, rows)) for column in vars(self).values()))
 
     def slice(self, start: int, end: int) -> "WorkBatch":
-        """Return the requests from row `start` up to row `end`."""
+        """Return the requests from row `start` up to, but not including, row `end`."""
         return WorkBatch(*(column[start:end] for column in vars(self).values()))
 
     @staticmethod
@@ -80,16 +80,16 @@ class WorkBatch:
 
 @dataclass(frozen=True)
 class Report:
-    """The worker has done a step."""
+    """The worker has run one step of its engine."""
 
-    numbers: Sequence[int]  # Of the requests that have ended.
-    outcomes: OutcomeBatch
+    numbers: Sequence[int]  # The numbers of the requests that finished in this step.
+    outcomes: OutcomeBatch  # An answer or an error for each of those requests.
     wants_batch: bool
-    notices: list[str]
+    notices: list[str]  # Messages to show to the user.
 
     @staticmethod
     def of_step(finished: list[tuple[int, Outcome]], wants_batch: bool, notices: list[str]) -> "Report":
-        """Return the report of what `Engine.step` returned."""
+        """Build a report from `finished`, the return value of `Engine.step`."""
         numbers = [number for number, _ in finished]
         outcomes = OutcomeBatch.of_outcomes([outcome for _, outcome in finished])
         return Report(numbers, outcomes, wants_batch, notices)
@@ -97,13 +97,13 @@ class Report:
 
 @dataclass(frozen=True)
 class Failed:
-    """The worker gives up, for a reason that another worker would meet too."""
+    """The worker has stopped with an error that a replacement would hit too, so the job fails."""
 
     error: JobError
 
 
 @dataclass(frozen=True)
 class Crashed:
-    """The worker gives up, and another may do better."""
+    """The worker has stopped with an unexpected exception. A replacement may succeed."""
 
     problem: str

@@ -1,4 +1,4 @@
-"""A worker process. It loads the engine once, and then answers the batches that it asks its job for."""
+"""A worker process. It loads the engine once, then asks the job's main process for batches and answers them."""
 
 import os
 import queue
@@ -17,13 +17,13 @@ from batchrun.runtime.device.memory import collect_garbage_briefly, collect_garb
 from batchrun.runtime.device.parent import end_with_parent
 from batchrun.runtime.engines.interface import Engine
 
-Greet = Callable[[Hello], Load]  # Says hello to the job, and returns what the job wants loaded.
-Notify = Callable[[str], None]  # Gives the user a notice.
+Greet = Callable[[Hello], Load]  # Sends Hello to the job, and returns its reply, which names the model to load.
+Notify = Callable[[str], None]  # Queues a message for the user.
 Loader = Callable[[Greet, Notify], Engine]
 
 
 def main(descriptor: int, load: Loader) -> None:
-    """Serve the job at the other end of this socket, with the engine that `load` returns."""
+    """Answer requests with the engine that `load` returns. `descriptor` is a socket connected to the job."""
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     outbox = Outbox(connection)
@@ -38,7 +38,7 @@ def main(descriptor: int, load: Loader) -> None:
     try:
         notices: list[str] = []
         engine = load(greet, notices.append)
-        outbox.send(Ready(engine.numerics, _taken(notices)))
+        outbox.send(Ready(engine.numerics, _drain(notices)))
         serve(engine, inbox, outbox.send, notices)
     except JobError as error:
         outbox.send(Failed(error))
@@ -55,13 +55,13 @@ def _receive(connection: Connection, inbox: queue.SimpleQueue[Any]) -> None:
         for message in received(connection):
             inbox.put(message)
     finally:
-        os._exit(0)  # The job has gone, so nobody would store our answers.
+        os._exit(0)  # The job's process has exited, so nothing would store further answers.
 
 
 def load_real_engine(greet: Greet, notify: Notify) -> Engine:
     """Return the engine that the job names, on the devices that this process was given."""
     collect_garbage_rarely()
-    # Imported late, so that the process already ends with its job during the seconds that this takes.
+    # These imports take seconds. They come after `main` has arranged for this process to exit when its parent does.
     from batchrun.runtime.device.hardware import assigned_devices, native_precision
     from batchrun.runtime.engines.loading import load_named_engine
 
@@ -69,17 +69,18 @@ def load_real_engine(greet: Greet, notify: Notify) -> Engine:
     load = greet(Hello(native_precision(devices)))
     engine = load_named_engine(load.load_config, devices, notify, load.memory_sharers)
     keep_freed_memory()
-    collect_garbage_rarely()
+    collect_garbage_rarely()  # The second call makes the collector also skip the objects created during loading.
     return engine
 
 
 def serve(
     engine: Engine, inbox: queue.SimpleQueue[WorkBatch], send: Callable[[Report], None], notices: list[str]
 ) -> None:
-    """Step the engine for ever, and report after each step. `notices` is where the engine leaves its notices."""
-    has_asked = True  # Ready asks for the first batch.
-    collect_garbage_briefly()
+    """Step the engine for ever, and send a report after each step. The engine appends its messages to `notices`."""
+    has_asked = True  # The Ready message has already asked for the first batch.
+    collect_garbage_briefly()  # This tunes the collector for short pauses.
     while True:
+        # Block on the inbox only if the engine is idle. Otherwise keep stepping until the batch has arrived.
         if has_asked and (engine.is_idle or not inbox.empty()):
             for number, key, query in inbox.get().submissions():
                 engine.submit(number, key, query)
@@ -88,14 +89,14 @@ def serve(
         wants_batch = not has_asked and engine.wants_more
         if wants_batch:
             has_asked = True
-        send(Report.of_step(outcomes, wants_batch, _taken(notices)))
+        send(Report.of_step(outcomes, wants_batch, _drain(notices)))
 
 
-def _taken(notices: list[str]) -> list[str]:
+def _drain(notices: list[str]) -> list[str]:
     """Empty the list, and return what it held."""
-    taken = notices.copy()
+    drained = notices.copy()
     notices.clear()
-    return taken
+    return drained
 
 
 if __name__ == "__main__":

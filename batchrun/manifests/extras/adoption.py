@@ -1,7 +1,10 @@
-"""Finds the fields of a record that may be meant for the model, and hands each to the module that knows its kind.
+"""Handles extra fields that are probably meant for the model: passages, images, options and settings.
 
-Such a field is called a suspect. The parser finds them by name with `suspects_among`, and then calls `use_extras`.
-A slot is a name in braces, like {text}, which its writer probably expected to be filled in from a column.
+A field that batchrun does not know normally becomes metadata, which the model never sees. One whose name suggests
+otherwise is called a suspect. The parser finds suspects with `suspects_among`, and then calls `use_extras`.
+
+A slot is a name in braces, like {text}, which the user probably expected to be filled in from a column.
+A folded name is one that is trimmed and in lower case.
 """
 
 from collections.abc import Iterable
@@ -21,15 +24,15 @@ class ExtraFields(NamedTuple):
 
     passages: list[str]
     images: list[str]
-    option_lists: list[str]
-    option_columns: list[str]
-    settings: dict[str, str | None]  # Each maps to the name of ours that it may be a misspelling of.
+    option_lists: list[str]  # Fields that hold all the options, like `endings`.
+    option_columns: list[str]  # Fields that hold one option each, like A, B and C.
+    settings: dict[str, str | None]  # Maps each name to the batchrun field that it may be a misspelling of, or to None.
     used: frozenset[str]  # The folded names of the options and settings, which get no warning about unused text.
 
 
 @lru_cache(maxsize=1024)  # Records with the same fields share the work.
 def suspects_among(names: tuple[str, ...]) -> ExtraFields | None:
-    """Return the suspects among a record's names, or None if there are none, as in most manifests."""
+    """Return the suspects among a record's field names, or None if there are none, as in most manifests."""
     option_columns = options.option_columns(names)
     setting_names = [name for name in names if settings.may_be_setting(folded(name))]
     option_lists = [name for name in names if folded(name) in options.OPTION_LISTS]
@@ -46,10 +49,10 @@ def suspects_among(names: tuple[str, ...]) -> ExtraFields | None:
 
 
 def use_extras(record: RecordInProgress, suspects: ExtraFields, parent_fields: Fields | None = None) -> None:
-    """Use each suspect that can mean only one thing, and refuse the run for the others.
+    """Apply each unambiguous suspect to the record's request, and raise Refusal for an ambiguous one.
 
-    `record` may be one item of a record's `questions`, which cannot have a document of its own. `parent_fields` then
-    has the fields of the record that holds it.
+    If `record` is one item of a `questions` list, `parent_fields` holds the fields of the enclosing record. Such an
+    item cannot have a document of its own.
     """
     for name, probably_meant in suspects.settings.items():
         if name in record.metadata:
@@ -71,12 +74,15 @@ def use_extras(record: RecordInProgress, suspects: ExtraFields, parent_fields: F
 
 
 def _in_metadata(names: list[str], record: RecordInProgress) -> list[str]:
-    """Return those of the names that are not null in this record, and that nothing has used yet."""
+    """Return the names that are still in the record's metadata, which excludes null and already consumed fields."""
     return [name for name in names if name in record.metadata]
 
 
 def refuse_slots_of_job(slots: dict[str, str], names: Iterable[Any], origin: str) -> None:
-    """Refuse the run if the job's own questions or system message have one of these columns' names in braces."""
+    """Refuse the run if one of the column `names` appears as a slot in the job's questions or system message.
+
+    `slots` holds the slots in those texts, and maps each folded name to the name as it is written.
+    """
     for name in map(folded, names):
         if name in slots:
             raise Refusal(f"{origin}: {slot_problem(slots[name])} of {IN_A_TASK}")
@@ -91,9 +97,9 @@ def refuse_slots_of_record(text: str, metadata: Fields, origin: str) -> None:
         name = folded(written_name)
         if name not in slots:
             continue
-        asks_for_a_form = name in GOLD_FIELDS  # As in "Reply as {answer}".
+        describes_reply_format = name in GOLD_FIELDS  # In "Reply as {answer}", the braces are intended.
         is_filled_in = str(value) in text
-        if not asks_for_a_form and not is_filled_in:
+        if not describes_reply_format and not is_filled_in:
             remedy = f"fill it in, or rename the field '{written_name}' if the braces are meant"
             in_braces = "{" + slots[name] + "}"
             raise Refusal(f"{origin}: {in_braces} would reach the model as it stands; {remedy}")

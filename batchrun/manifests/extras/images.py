@@ -1,4 +1,4 @@
-"""Moves images from a field of their own, as datasets for vision models have them, into the document or the chat."""
+"""Moves images from separate columns, where vision datasets keep them, into a request's document or chat messages."""
 
 import base64
 import re
@@ -10,23 +10,23 @@ from batchrun.manifests.record import Fields, folded
 
 # A column's name like image, photos, img_path or image 2.
 IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([ _-]?(paths?|files?|urls?|[0-9]))?")
-FILE_NAME = "file_name"  # An image folder on the Hugging Face hub names each row's image so.
+FILE_NAME = "file_name"  # Hugging Face ImageFolder datasets give each row's image in this column.
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
-_IMAGE_TAG = "<image>"  # In a message's text, it says where an image goes.
-_PLACEHOLDER = {"type": "image"}  # A part of a message that says the same.
+_IMAGE_TAG = "<image>"  # This marks where an image goes in a message's text.
+_PLACEHOLDER = {"type": "image"}  # This marks where an image goes in a message's list of parts.
 _WEB_SCHEMES = ("http://", "https://")
 _DATA_URL_PREFIX = "data:;base64,"
-_MAX_NAME_CHARACTERS = 1000  # A longer text is more likely an image in base64.
+_MAX_NAME_CHARACTERS = 1000  # A longer string without spaces is taken for a base64 image rather than a file name.
 
 
 def names_image(name: str) -> bool:
-    """Return whether a column of this folded name may hold images."""
+    """Return whether a column with this name, which must be trimmed and in lower case, may hold images."""
     return name == FILE_NAME or bool(IMAGE_NAME.fullmatch(name))
 
 
 def images_in(value: Any) -> list[str]:
-    """Return the paths and URLs of the images in a field. Some other value, like a container's tag, has none."""
-    value = values.parsed_list(value)
+    """Return the paths and URLs of the images in a field. Other values, like a Docker image tag, give []."""
+    value = values.parsed_list(value)  # A CSV cell may hold a list or an object as text.
     if type(value) is list:
         return [image for item in value for image in images_in(item)]
     if type(value) is dict:  # Hugging Face stores an image as an object.
@@ -43,16 +43,16 @@ def images_in(value: Any) -> list[str]:
 
 
 def use_images(record: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
-    """Show the model the images in these fields, or refuse the run if that cannot be done."""
+    """Add the images in the fields `names` to the record's request, or refuse the run if that cannot be done."""
     fields = record.fields
     has_own_text = "question" not in fields or "document" in fields or "document_path" in fields
-    if has_own_text:  # Beside a text, a file's name only says where that is from.
+    if has_own_text:  # If the request has its own text, `file_name` only says which file that text came from.
         names = [name for name in names if folded(name) != FILE_NAME]
     images = [image for name in names for image in images_in(record.metadata[name])]
     if not images or images == [fields.get("document_path")]:
         return
     if type(fields.get("document")) is list or _has_images(fields.get("messages")):
-        return  # The request places its images itself.
+        return  # The request already says where its images go.
 
     problem = f"the model would not see '{names[0]}'"
     if any(image.startswith(_WEB_SCHEMES) for image in images):
@@ -64,7 +64,8 @@ def use_images(record: RecordInProgress, names: list[str], can_have_document: bo
         remedy = f"give images as parts of 'document' or of a message, or give 'images' in {IN_A_TASK}"
         raise record.refusal(f"{problem}, since it is not clear where they go", remedy)
 
-    if any(image.startswith("data:") for image in images):  # They are too large to store with every answer.
+    # Inline images are too large to store in the metadata of every answer.
+    if any(image.startswith("data:") for image in images):
         for name in names:
             del record.metadata[name]
 
@@ -76,9 +77,9 @@ def _put_before_document(fields: Fields, images: list[str]) -> None:
 
 
 def _put_into_chat(record: RecordInProgress, images: list[str]) -> bool:
-    """Put the images into the request's messages, or into one made of its prompt. Return whether that worked."""
+    """Put the images into the request's messages, making a prompt into a chat first. Return whether that worked."""
     fields = record.fields
-    is_raw = fields.get("raw", record.defaults.get("raw"))
+    is_raw = fields.get("raw", record.defaults.get("raw"))  # A raw prompt bypasses the chat template.
     messages: Any = fields.get("messages")
     if "prompt" in fields:
         messages = [{"role": "user", "content": fields["prompt"]}]
@@ -103,7 +104,7 @@ def _parts_of(message: Fields) -> list[Any]:
         return [values.without_nulls(part) if type(part) is dict else part for part in content]
     if type(content) is not str:
         return []
-    pieces = re.split(f"({_IMAGE_TAG})", content)  # The group keeps the tags among the pieces.
+    pieces = re.split(f"({_IMAGE_TAG})", content)  # The capturing group keeps the tags in the result.
     return [_PLACEHOLDER if piece == _IMAGE_TAG else {"text": piece} for piece in pieces]
 
 
@@ -112,7 +113,7 @@ def _has_images(messages: Any) -> bool:
     if not _is_chat(messages):
         return False
     for message in messages:
-        if values.IMAGES in message:
+        if values.IMAGES in message:  # A message that has already been validated keeps its images under this key.
             return True
         for part in _parts_of(message):
             if type(part) is dict and ("image" in part or "image_url" in part):
@@ -125,9 +126,9 @@ def _is_placeholder(part: Any) -> bool:
 
 
 def _with_images(messages: list[Fields], images: list[str]) -> list[Fields] | None:
-    """Return the messages with an image in each placeholder, or None if the numbers of the two differ.
+    """Return the messages with each placeholder replaced by an image, or None if the two counts differ.
 
-    A chat without placeholders gets its images at the start of the user's message, if it has only one.
+    If the chat has no placeholders and exactly one user message, the images go at the start of that message.
     """
     contents = [_parts_of(message) for message in messages]
     num_placeholders = sum(_is_placeholder(part) for parts in contents for part in parts)

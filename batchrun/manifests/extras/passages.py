@@ -1,4 +1,7 @@
-"""Makes a passage the document of a question that has none, and refuses a prompt that lacks its passage."""
+"""Handles passages: texts in extra columns, such as `context`, that a question or a prompt is probably about.
+
+A question without a document gets the passage as its document. A prompt that leaves out its passage is refused.
+"""
 
 import re
 from typing import Any
@@ -8,7 +11,7 @@ from batchrun.manifests.extras.record import IN_A_TASK, RecordInProgress
 from batchrun.manifests.record import folded
 
 PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "context")
-# These may as well hold the answer, or the whole example in another form.
+# These columns may hold a passage, but they could equally hold the answer, or the whole example in another form.
 _DOUBTFUL_NAMES = (
     "text",
     "content",
@@ -26,17 +29,18 @@ _DOUBTFUL_NAMES = (
     "ctxs",
 )
 _IDENTIFIER = re.compile(r"[!-~]{0,40}")  # A short run of ASCII without spaces, like A-17.
-_LONG_PASSAGE = 200  # In characters. A shorter text beside a prompt is more likely a note, unless the prompt names it.
-_OPENING_WORDS = 6  # A prompt that has so many of a passage's first words is taken to hold it.
+# Next to a prompt, a text with fewer characters than this is taken for a note, unless the prompt mentions its column.
+_LONG_PASSAGE = 200
+_OPENING_WORDS = 6  # A prompt that contains this many of a passage's first words is assumed to include the passage.
 
 
 def names_passage(name: str) -> bool:
-    """Return whether a column of this folded name may be what a question is about."""
+    """Return whether a column with this name, which must be trimmed and in lower case, may hold a passage."""
     return name in PASSAGE_NAMES or name in _DOUBTFUL_NAMES
 
 
 def is_unseen_text(value: Any, shown: str) -> bool:
-    """Return whether the value has prose that `shown` lacks. A number or a code is none."""
+    """Return whether the value has prose that is not in `shown`. Numbers and short identifiers do not count."""
     if type(value) is dict:
         return any(is_unseen_text(member, shown) for member in value.values())
     if type(value) is list:
@@ -48,7 +52,10 @@ def is_unseen_text(value: Any, shown: str) -> bool:
 
 
 def use_passage(record: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
-    """Make the passage the document, or refuse the run if it is unclear which it is. `names` are the possible ones."""
+    """Make the passage the record's document, or refuse the run if it is ambiguous or cannot be used as one.
+
+    `names` are the metadata fields that may hold a passage.
+    """
     if "question" not in record.fields and "questions" not in record.fields:
         _refuse_passage_beside_prompt(record, names)
         return
@@ -60,7 +67,8 @@ def use_passage(record: RecordInProgress, names: list[str], can_have_document: b
 
     name = candidates[0]
     passage = record.metadata[name]
-    is_plain_text = type(passage) is str and type(values.parsed_list(passage)) is str  # A cell may spell out a list.
+    # A string that spells out a list or an object, as a CSV cell can, is not plain text.
+    is_plain_text = type(passage) is str and type(values.parsed_list(passage)) is str
     can_be_document = is_plain_text and can_have_document
     if len(clear_names) == 1 and can_be_document:
         record.fields["document"] = record.metadata.pop(name)
@@ -75,15 +83,16 @@ def use_passage(record: RecordInProgress, names: list[str], can_have_document: b
 
 
 def _refuse_passage_beside_prompt(record: RecordInProgress, names: list[str]) -> None:
-    """Refuse a passage that the prompt seems to be about, and does not hold."""
+    """Refuse the run if the prompt seems to be about a passage that it does not contain."""
     prompt = " ".join(record.text.split())
     if not prompt:
         return
     for written_name in names:
         name = folded(written_name)
         passage = record.metadata[written_name]
-        # Beside a prompt, a story is what somebody wrote in reply.
-        if name not in PASSAGE_NAMES or name == "story" or type(passage) is not str:
+        # In a dataset of prompts, a `story` column holds the response to the prompt, and not its input.
+        is_passage_name = name in PASSAGE_NAMES and name != "story"
+        if not is_passage_name or type(passage) is not str:
             continue
         opening = " ".join(passage.split()[:_OPENING_WORDS])  # The prompt may hold only the passage's start.
         if opening in prompt or _IDENTIFIER.fullmatch(passage.strip()):

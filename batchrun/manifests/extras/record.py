@@ -5,23 +5,24 @@ from typing import NamedTuple
 from batchrun.core.errors import Refusal
 from batchrun.manifests.record import Fields
 
+# Error messages put this phrase after "in", when they advise the user to write a task file.
 IN_A_TASK = "a task file (--task; `batchrun init` writes one)"
 
 
 class RecordInProgress(NamedTuple):
-    """A request or one of its questions. Its fields and its metadata are changed in place."""
+    """A manifest record, or one item of its `questions`, during parsing. `fields` and `metadata` change in place."""
 
-    fields: Fields  # What batchrun reads, under our names.
-    metadata: Fields  # The rest, under the names as they are written.
-    defaults: Fields  # The settings that flags give.
-    origin: str  # Where the record is, for messages.
+    fields: Fields  # The fields that make up the request, under batchrun's own names.
+    metadata: Fields  # All other fields, under their original names. The model does not see them.
+    defaults: Fields  # The request settings from command-line flags.
+    origin: str  # The record's file and line, for error messages.
 
     @property
     def text(self) -> str:
-        """The question or the prompt, or nothing if it has neither as text."""
+        """The record's question or else its prompt. It is "" if that field is missing or is not a string."""
         text = self.fields.get("question", self.fields.get("prompt"))
         return text if type(text) is str else ""
 
     def refusal(self, problem: str, remedy: str) -> Refusal:
-        """Return the refusal of a field that the model would not see."""
+        """Return the error that stops the run because the model would not see one of the record's fields."""
         return Refusal(f"{self.origin}: {problem}; {remedy}, or rename the field if it is only metadata")

@@ -1,4 +1,8 @@
-"""A job's manifest: one or more files, with the parser that turns their records into requests."""
+"""A job's manifest: its input files, together with the parser that turns their records into requests.
+
+A record is one table row or one JSON object. A manifest holds either ready-made requests, or a user's own table, about
+whose rows a task asks questions.
+"""
 
 import hashlib
 import os
@@ -19,7 +23,7 @@ from batchrun.manifests.parser import Reading, RecordParser
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Hints, Reader, Source, folded
 
-# The header of a table of requests has at least one of these.
+# The header row of a table of requests is recognised by having at least one of these column names.
 _INPUT_COLUMNS = (
     "prompt",
     "messages",
@@ -30,38 +34,42 @@ _INPUT_COLUMNS = (
     "instruction",
     "conversations",
 )
-# In a CSV file of requests, a cell holds either its field's text as it is, or its value as JSON.
+# In a CSV file of requests, the cells of text columns are taken literally, and those of JSON columns are parsed.
 _TEXT_SETTINGS = {name for name, option in RECORD_SETTINGS.items() if option.is_text}
 _TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"} | _TEXT_SETTINGS
 _JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria"}
-_PLACE_IN_FILE = re.compile(r"(, [a-z]+ [0-9]+)+$")  # Like ", line 3, question 2".
+_LOCATION_SUFFIX = re.compile(r"(, [a-z]+ [0-9]+)+$")  # Matches an ending like ", line 3, question 2".
 _MAX_FILES_PER_WARNING = 20
 
 
 class Manifest:
-    """Opens the files that a job names. It reads none of them until it is asked to."""
+    """Finds a job's input files and opens them on demand. `reading` holds the options for reading and parsing them."""
 
     def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
         patterns = list(patterns)
-        self.warnings: list[str] = []  # Those given so far. A stored index keeps them, with the layouts.
-        self.layouts: dict[str, Any] = {}  # By path: what a reader had to go through all of its file to learn.
-        self.spool_folder: Path | None = None  # If it is set, a scan keeps the requests there for a second reading.
+        self.warnings: list[str] = []  # The warnings shown so far. They and `layouts` are saved with the index.
+        # For each path, this caches facts that take a full pass over the file to find, such as its CSV quoting style.
+        self.layouts: dict[str, Any] = {}
+        # If this is set, the first pass saves the parsed requests in a temporary file there, to avoid parsing twice.
+        self.spool_folder: Path | None = None
         self._show_warning = warn
-        self._files_by_warning: Counter[str] = Counter()  # By a warning's text: how many files have had it.
-        self._warned: set[tuple[str, str]] = set()  # Files, each with a warning's text.
+        self._num_files_by_warning: Counter[str] = Counter()
+        self._warned: set[tuple[str, str]] = set()  # The (file, warning text) pairs that have been shown.
+        # A folder with mixed file types is refused, except under the rules of releases up to 0.3, which only warn.
         self.paths = matching_files(patterns, self.warn, must_read_all=not reading.earlier_rules)
         self.shard_by = reading.shard_by
         self.name = str(self.paths[0])
         if len(self.paths) > 1:
             self.name += f" (and {len(self.paths) - 1} more)"
-        is_one_table = len(patterns) == 1 and patterns[0].is_dir()
-        needs_ids = len(self.paths) > 1 and not is_one_table  # Otherwise a record's position may serve as its id.
+        # In a single file, or a single folder (which counts as one table), a record's position may serve as its id.
+        is_single_folder = len(patterns) == 1 and patterns[0].is_dir()
+        needs_ids = len(self.paths) > 1 and not is_single_folder
         self.parser = RecordParser(reading, self.warn, needs_ids=needs_ids)
         self._hints = self._hints_for(reading, folders=[pattern for pattern in patterns if pattern.is_dir()])
         self._root = os.path.commonpath([os.path.abspath(path.parent) for path in self.paths])
 
     def open(self, number: int) -> tuple[Reader, Source]:
-        """Return a reader of the file with this number, from 0, and what the parser must know of that file."""
+        """Return a reader for `self.paths[number]`, and a description of that file for the parser."""
         path = self.paths[number]
         reader = open_reader(path, self._hints)
         relative_path = os.path.relpath(path, self._root)
@@ -78,20 +86,20 @@ class Manifest:
                 yield source, line, position, record
 
     def warn(self, warning: str) -> None:
-        """Give a warning once for each file, since a record that is read again would repeat it."""
+        """Show a warning of the form "origin: text", at most once per file, since records may be parsed repeatedly."""
         origin, _, text = warning.partition(": ")
-        file = _PLACE_IN_FILE.sub("", origin)
-        if (file, text) in self._warned or self._files_by_warning[text] == _MAX_FILES_PER_WARNING:
+        file = _LOCATION_SUFFIX.sub("", origin)
+        if (file, text) in self._warned or self._num_files_by_warning[text] == _MAX_FILES_PER_WARNING:
             return
         self._warned.add((file, text))
-        self._files_by_warning[text] += 1
+        self._num_files_by_warning[text] += 1
         self.warnings.append(warning)
-        if self._files_by_warning[text] == _MAX_FILES_PER_WARNING:
+        if self._num_files_by_warning[text] == _MAX_FILES_PER_WARNING:
             warning += " (further files like it are not named)"
         self._show_warning(warning)
 
     def stamps(self) -> list[Stamp | None]:
-        """Return the size and the times of every file, which change when the file does."""
+        """Return every file's size and timestamps, which are used to detect that it has changed."""
         stamps: list[Stamp | None] = []
         for path in self.paths:
             files = files_below(path) if path.is_dir() else [path]
@@ -99,20 +107,20 @@ class Manifest:
         return stamps
 
     def digest(self) -> str:
-        """Return a digest of all the files. For one file, it is its SHA-256."""
+        """Return a digest of all the files. For a single file, this is the file's SHA-256."""
         digests = [_digest_of(path) for path in self.paths]
         return digests[0] if len(digests) == 1 else content_hash(digests)
 
     def _hints_for(self, reading: Reading, folders: list[Path]) -> Hints:
-        """Return what the readers of the files need to know of the job."""
-        used = {"id"}
-        for alternatives in self.parser.required:
-            used.update(alternatives)
+        """Collect the job's options that the file readers need."""
+        used_columns = {"id"}
+        for alternative_names in self.parser.required:
+            used_columns.update(alternative_names)
         if reading.shard_by:
-            used.add(folded(reading.shard_by))
+            used_columns.add(folded(reading.shard_by))
         is_table_of_requests = self.parser.sought is None  # Otherwise it is a user's own table.
         if is_table_of_requests:
-            used |= KNOWN_FIELDS
+            used_columns |= KNOWN_FIELDS
         return Hints(
             sought=_INPUT_COLUMNS if self.parser.sought is None else self.parser.sought,
             as_json=_JSON_COLUMNS if is_table_of_requests else (),
@@ -122,7 +130,7 @@ class Manifest:
             table=reading.table,
             warn=self.warn,
             layouts=self.layouts,
-            used=used,
+            used=used_columns,
             is_manifest=True,
             folders=folders,
             earlier_defaults=reading.earlier_defaults,
@@ -131,7 +139,8 @@ class Manifest:
 
 
 def _digest_of(path: Path) -> str:
-    if path.is_dir():  # Its documents' contents are in their requests' hashes.
+    if path.is_dir():
+        # Hash only the file names. Each document's content is already covered by the hashes of its requests.
         return content_hash([bytes(file.relative_to(path)) for file in files_below(path)])
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,13 @@
 """Turns a record into its requests.
 
-A record is either a request in one of the shapes that we know, or a row of a user's own table, of which a task asks its
-questions. Each gives at least one request, if only to carry an error, unless a task leaves it out.
+A record is one table row or one JSON object. It is either a ready-made request, in batchrun's format or another tool's
+(see `shapes/`), or a row of a user's own table, about which a task asks its questions. A record is split into `fields`,
+which batchrun reads, and `metadata`, which is copied to the results.
+
+A bad record still gives a request, which carries the RowError and becomes an error row in the results. Only a record
+that the task filters out gives none. A Refusal, in contrast, stops the whole run.
+
+A folded name is one that is trimmed and in lower case. An origin is a location for messages, like "a.csv, line 3".
 """
 
 from collections.abc import Callable
@@ -40,36 +46,38 @@ class Parsed(msgspec.Struct, gc=False):
     """The requests of one record."""
 
     requests: list[Request]
-    group: Any = None  # The record's value of the field to shard by.
-    reads_file: bool = False  # Its requests can change while the manifest does not.
-    has_id: bool = False  # Otherwise its requests are named by its position.
+    group: Any = None  # The record's value in the column that --shard-by names.
+    reads_file: bool = False  # The record refers to a file, so its requests can change while the manifest does not.
+    has_id: bool = False  # If this is false, the record's position in the manifest serves as its id.
 
 
 @dataclass(frozen=True)
 class Reading:
-    """All that decides, besides the files, which requests a manifest holds and in which shards."""
+    """The options for reading a manifest. Together with its files, they determine its requests and their shards."""
 
-    defaults: dict[str, Any] = field(default_factory=dict)  # The request settings that flags give.
+    defaults: dict[str, Any] = field(default_factory=dict)  # The request settings from command-line flags.
     shard_by: str | None = None
-    pdf: str = "text"
-    columns: Columns | None = None  # Other names for the id and the document, in a manifest of requests.
-    hashes: bool = True  # Without them requests can be checked, but not run.
+    pdf: str = "text"  # The value of --pdf, which says how PDF documents are read.
+    columns: Columns | None = None  # The --id-field and --document-field options, for a manifest of requests.
+    hashes: bool = True  # Whether to hash the requests. Without hashes they can be checked, but not run.
     encoding: str | None = None
-    header: str | None = None  # The value of --columns.
-    table: str | None = None  # The sheet of a workbook, or the list in a JSON object.
-    task: TaskSource | None = None  # From a task file, or from --questions.
-    any_columns: bool = False  # No column is required, since the table is only to be looked at.
-    earlier_defaults: bool = False  # Release 0.3 or an earlier one began the output, which keeps their defaults.
-    # Only such releases have written to the output, and it is only being read. So what they accepted is not refused.
+    header: str | None = None  # The value of --columns: comma-separated names for a file without a header row.
+    table: str | None = None  # The name of the sheet to read in a workbook, or of the list to read in a JSON object.
+    task: TaskSource | None = None  # The task comes from a task file, or from --questions.
+    any_columns: bool = False  # Accept a table with any columns, because it is only being inspected and not run.
+    # Use the default settings of releases up to 0.3, because one of them created the output folder.
+    earlier_defaults: bool = False
+    # Use the laxer input checks of releases up to 0.3. This is set when only those releases have written to the output
+    # folder and the command only reads it, so that a manifest which they accepted is not refused now.
     earlier_rules: bool = False
-    model_name: str = ""  # Token ids in a body that names another model are an error.
+    model_name: str = ""  # The job's model. An OpenAI request that has token ids and names another model is an error.
 
 
-class _Record(msgspec.Struct, gc=False):
+class _SharedParts(msgspec.Struct, gc=False):
     """What all the requests of a record have in common."""
 
     id: str
-    origin: str  # Its file and line, for messages.
+    origin: str  # The record's file and line, for messages.
     fields: Fields
     metadata: Fields
     error: RowError | None
@@ -77,7 +85,7 @@ class _Record(msgspec.Struct, gc=False):
 
 
 class _LastQuery(NamedTuple):
-    """The query that a task's question gave for the latest row that had a document."""
+    """A cached query for one of a task's questions, which later rows can reuse with their own document text."""
 
     asked: Asked
     query: Query
@@ -87,7 +95,7 @@ class RecordParser:
     """Parses the records of one manifest, in any order."""
 
     def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
-        """Compile the task, if there is one. With `needs_ids`, a record without an id refuses the run."""
+        """Compile the task, if there is one. With `needs_ids`, a record without an id raises Refusal."""
         self._reading = reading
         self.needs_ids = needs_ids
         self.shard_by = folded(reading.shard_by) if reading.shard_by else None
@@ -103,12 +111,15 @@ class RecordParser:
             earlier_defaults=reading.earlier_defaults,
             earlier_rules=reading.earlier_rules,
         )
+        # Slots are names in braces, like {text}. Nothing fills them in, so one that matches a column is refused.
         self._system_slots = {} if reading.earlier_rules else slots_in([reading.defaults.get("system")])
-        self._last_queries: dict[str | None, _LastQuery] = {}  # By question id.
+        self._last_queries: dict[str | None, _LastQuery] = {}  # The keys are question ids.
 
         self.task: RunnableTask | None = None
+        # These are the columns that the manifest must have, each with the advice to show if it is missing.
         self.required: Required = reading.columns.required() if reading.columns else {}
-        # Names in the header of a user's own table. None for a table of requests.
+        # The header row of a user's own table is found by these column names, or by its width if the set is empty.
+        # None means that the table holds requests.
         self.sought: set[str] | None = set() if reading.any_columns else None
         if reading.task is not None:
             self.task = reading.task.compile(reading.defaults, self._advice, reading.earlier_rules)
@@ -120,10 +131,10 @@ class RecordParser:
         """Return the record's requests. `position` counts the records of the whole manifest from 1."""
         origin = f"{source.name}, {source.unit} {line}"
         if isinstance(record, RowError):
-            return self._without_id(source, line, origin, {}, record)
+            return self._error_without_id(source, line, origin, {}, record)
         task = self.task
         split = self._split_request(record, origin) if task is None else task.rows.split(record, source, origin)
-        if split is None:  # The task's `where` leaves the row out.
+        if split is None:  # The task's `where` filter excludes the row.
             return Parsed([])
         fields, metadata, error = split
 
@@ -133,7 +144,7 @@ class RecordParser:
         try:
             request_id = checked_id(fields.get("id"), position)
         except RowError as id_error:
-            return self._without_id(source, line, origin, metadata, id_error)
+            return self._error_without_id(source, line, origin, metadata, id_error)
 
         builder = self._builder
         builder.folder = source.folder
@@ -141,10 +152,10 @@ class RecordParser:
         has_document = "document" in fields or "document_path" in fields
         document = self._load_document(fields, source.folder) if has_document else NO_DOCUMENT
         if task is not None:
-            common = _Record(request_id, origin, fields, metadata, error, document)
+            common = _SharedParts(request_id, origin, fields, metadata, error, document)
             requests = self._requests_of_task(task, common, record, source)
         elif "questions" in fields:
-            common = _Record(request_id, origin, fields, metadata, error, document)
+            common = _SharedParts(request_id, origin, fields, metadata, error, document)
             requests = self._requests_of_own_questions(common)
         else:
             asked = Asked(None, with_question_type(fields, metadata), {}, metadata, error)
@@ -155,11 +166,11 @@ class RecordParser:
         return Parsed(requests, group, reads_file, has_id)
 
     def shown_columns(self) -> list[str] | None:
-        """Return the folded names of the columns that reach the model, or None if that differs from row to row."""
+        """Return the folded names of the columns that the model sees. Without a task they vary by row: return None."""
         return None if self.task is None else self.task.rows.shown_columns
 
-    def _without_id(self, source: Source, line: int, origin: str, metadata: Fields, error: RowError) -> Parsed:
-        """Return the error row of a record whose id cannot be told. It is named by its file and line."""
+    def _error_without_id(self, source: Source, line: int, origin: str, metadata: Fields, error: RowError) -> Parsed:
+        """Return the error request for a record that has no usable id. It gets an id like "!a.csv:3" instead."""
         return Parsed([self._builder.request(f"!{source.name}:{line}", None, origin, metadata, error)])
 
     def _group_of(self, record: Fields) -> Any:
@@ -173,10 +184,10 @@ class RecordParser:
             return HashedDocument(error=error)
         return HashedDocument(content, document_digest(content.text or ""))
 
-    # Records that are requests.
+    # Parsing of records that are ready-made requests.
 
     def _split_request(self, record: Fields, origin: str) -> Split:
-        """Sort a record of any shape into our fields, its metadata, and what is wrong with it."""
+        """Split a request in any supported format into batchrun's fields, its metadata and its error, if any."""
         reading = self._reading
         if self._system_slots:
             adoption.refuse_slots_of_job(self._system_slots, record, origin)
@@ -187,49 +198,53 @@ class RecordParser:
             metadata = metadata | cells.passed
         else:
             fields, metadata, error = self._field_sorter.split(record)
-        if not metadata:
+        if not metadata:  # batchrun knows every key, so there is nothing to convert or to warn about.
             return fields, metadata, error
 
         had_model = "model" in metadata
-        error = shapes.claim(fields, metadata, self._job) or error  # It rewrites a record of another tool's shape.
-        if "model" in metadata and not had_model:
+        # If the record is in another tool's format, this converts `fields` and `metadata` in place.
+        error = shapes.claim(fields, metadata, self._job) or error
+        if "model" in metadata and not had_model:  # The conversion found it in the body of an API request.
             self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
-        suspects = None  # The names in the metadata that may be meant for the model, such as `passage`.
+        suspects = None  # Suspects are metadata keys that may be meant for the model, such as `passage`.
         if not error and not reading.earlier_rules:
             suspects = adoption.suspects_among(tuple(record))
             error = use_extras(RecordInProgress(fields, metadata, reading.defaults, origin), suspects)
         self._advice.on_unused(metadata, suspects.used if suspects else (), fields, origin)
         return fields, metadata, error
 
-    def _requests_of_own_questions(self, record: _Record) -> list[Request]:
+    def _requests_of_own_questions(self, record: _SharedParts) -> list[Request]:
         """Return a request for each item of the record's `questions`."""
         list_error = error_in_question_list(record.fields)
         if list_error:
             return [self._builder.request(record.id, None, record.origin, record.metadata, list_error)]
         items = record.fields["questions"]
-        # Large metadata is encoded once for all the record's requests, and is then left out of each one's own.
+        # Large metadata is encoded once for all the record's requests, and is left out of their own metadata.
         shared_metadata = encoded_if_large(record.metadata) if len(items) > 1 else ""
         requests = []
         for position, item in enumerate(items, 1):
-            if isinstance(item, Asked):  # The record's shape has sorted it already.
+            if isinstance(item, Asked):  # `shapes.claim` has already converted this question.
                 asked = item
                 origin = record.origin if asked.id is None else f"{record.origin}, question '{asked.id}'"
             else:
                 origin = f"{record.origin}, question {position}"
                 asked = self._question_sorter.sort(item, position, origin, record.fields, record.metadata)
             metadata = asked.metadata if shared_metadata else record.metadata | asked.metadata
-            whole = Asked(asked.id, record.fields | asked.fields, asked.settings, metadata, record.error or asked.error)
-            request = self._builder.build(record.id, origin, whole, record.document)
+            fields = record.fields | asked.fields
+            merged = Asked(asked.id, fields, asked.settings, metadata, record.error or asked.error)
+            request = self._builder.build(record.id, origin, merged, record.document)
             request.shared_metadata = shared_metadata
             requests.append(request)
         return requests
 
-    # Rows that a task asks about.
+    # Parsing of table rows that a task asks questions about.
 
     def _refuse_bad_questions(self, task: RunnableTask) -> None:
-        """Ask the task's questions about an empty document, and refuse a fault that would spoil every row."""
+        """Try the task's questions on an empty document, and raise Refusal for an error that every row would have."""
         blank_document = HashedDocument(Document(""))
-        blank_record = _Record(id="", origin=task.name, fields={}, metadata={}, error=None, document=blank_document)
+        blank_record = _SharedParts(
+            id="", origin=task.name, fields={}, metadata={}, error=None, document=blank_document
+        )
         question_ids = set()
         for question in task.questions:
             asked = question.trial()
@@ -242,7 +257,7 @@ class RecordParser:
                 raise Refusal(f"{request.origin} repeats the id {request.question_id!r}; ids must be unique")
             question_ids.add(request.question_id)
 
-    def _requests_of_task(self, task: RunnableTask, record: _Record, row: Fields, source: Source) -> list[Request]:
+    def _requests_of_task(self, task: RunnableTask, record: _SharedParts, row: Fields, source: Source) -> list[Request]:
         """Return a request for each of the task's questions."""
         questions = task.questions
         shared_metadata = encoded_if_large(record.metadata) if len(questions) > 1 else ""
@@ -255,15 +270,16 @@ class RecordParser:
             requests.append(request)
         return requests
 
-    def _request_of_task(self, record: _Record, origin: str, asked: Asked, metadata: Fields) -> Request:
+    def _request_of_task(self, record: _SharedParts, origin: str, asked: Asked, metadata: Fields) -> Request:
         """Return the request for one question of the task.
 
-        A question is the same for every row, unless a template makes it differ. So its last query is reused where
-        only the document's text has changed, which spares the checks of its settings and choices.
+        A question is the same for every row, unless it uses a template. So if only the document's text has changed,
+        the question's previous query is reused, which avoids validating its settings and choices again.
         """
         document = record.document
         text = document.content.text
-        is_plain_text = text and not (record.error or document.error or document.content.images)
+        has_error = record.error or document.error
+        is_plain_text = text and not has_error and not document.content.images
         last = self._last_queries.get(asked.id) if is_plain_text else None
         if last is not None and _is_same_question(asked, last.asked):
             query = msgspec.structs.replace(last.query, document=text)
@@ -272,12 +288,12 @@ class RecordParser:
 
         if "question" in asked.fields:
             fields = record.fields | asked.fields
-        else:  # A prompt or a chat does not see the document.
+        else:  # The task gives a complete prompt or chat, to which the document is not added.
             fields = asked.fields
             document = NO_DOCUMENT
-        whole = Asked(asked.id, fields, asked.settings, metadata, record.error or asked.error)
-        request = self._builder.build(record.id, origin, whole, document)
-        if is_plain_text and _depends_on_text_alone(asked) and isinstance(request.query, Query):
+        merged = Asked(asked.id, fields, asked.settings, metadata, record.error or asked.error)
+        request = self._builder.build(record.id, origin, merged, document)
+        if is_plain_text and _is_query_reusable(asked) and isinstance(request.query, Query):
             self._last_queries[asked.id] = _LastQuery(asked, request.query)
         return request
 
@@ -288,14 +304,18 @@ def _is_same_question(asked: Asked, earlier: Asked) -> bool:
     return asked is earlier or (asked.settings is earlier.settings and asked.fields == earlier.fields)
 
 
-def _depends_on_text_alone(asked: Asked) -> bool:
-    """Return whether its query differs between rows only in the document, and adds nothing to their metadata."""
+def _is_query_reusable(asked: Asked) -> bool:
+    """Return whether this question's query can be reused for another row by replacing only the document's text.
+
+    Reuse skips `RequestBuilder.build`, so it is wrong where that adds to a row's metadata. It may do so for choices
+    that are not a plain list of strings, and for `seen`, which marks rows used as few-shot examples or to fit a probe.
+    """
     options = asked.fields.get("choices", [])
     has_plain_options = type(options) is list and all(type(option) is str for option in options)
     return has_plain_options and "question" in asked.fields and "seen" not in asked.fields
 
 
 def _check_hashable(value: object) -> str:
-    """Stand in for a hash that nobody needs, but fail where it would."""
+    """Replace `content_hash` when hashes are off: return "", but still raise if the value cannot be encoded as JSON."""
     canonical_json(value)
     return ""

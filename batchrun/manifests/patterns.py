@@ -24,28 +24,29 @@ _TABLE_SUFFIXES = {
     ".xls",
     ".ods",
 }
-# An accessory is a file that lies beside data and holds none.
+# An accessory is a file that is often found in a data folder but holds no data. It is skipped without a warning.
 _ACCESSORY_NAMES = {"thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json"}
 _ACCESSORY_SUFFIXES = {".yaml", ".yml", ".toml", ".py", ".pyc", ".sh", ".ipynb", ".crc", ".md5", ".sha256"}
-_DOCUMENT_KIND = "document"  # All documents are of one kind. A table's kind is its suffix.
+_DOCUMENT_KIND = "document"  # Text, Markdown, PDF and image files all have this kind. A table's kind is its suffix.
 
-# Hugging Face's `save_to_disk` writes the first for a dataset with splits, and the second for each split.
-_SPLITS_FILE = "dataset_dict.json"
-_STATE_FILE = "state.json"
+# Hugging Face's `save_to_disk` writes these two files.
+_SPLITS_FILE = "dataset_dict.json"  # It lists the splits of a dataset.
+_STATE_FILE = "state.json"  # It lists the Arrow files of one split.
 
 
 def is_pattern(path: Path) -> bool:
-    """Tell whether the path is a glob pattern. A file that really has such a name is not one."""
+    """Tell whether the path is a glob pattern. An existing file with a name like "a[1].csv" is not one."""
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
 def matching_files(
     patterns: Iterable[Path], warn: Callable[[str], None] = lambda warning: None, must_read_all: bool = False
 ) -> list[Path]:
-    """Return the paths to read, in order and each once.
+    """Return the paths to read, in order and without duplicates.
 
-    A folder of tables stands for its files. A folder of documents is returned as it is, since it is read as one table.
-    Data files of another kind than most in their folder are left out, or with `must_read_all` refused.
+    A folder of tables is expanded into its files. A folder of documents is returned as it is, since it is read as one
+    table. If a folder mixes kinds of file, only the commonest kind is read, with a warning about the others. With
+    `must_read_all`, such a folder raises Refusal instead.
     """
     by_absolute_path: dict[str, Path] = {}
     for pattern in patterns:
@@ -76,7 +77,7 @@ def _refuse_unreadable(path: Path) -> None:
 
 
 def _files_of_folder(folder: Path, warn: Callable[[str], None], must_read_all: bool) -> list[Path]:
-    """Return what to read of a folder. It counts as a folder of whichever kind of file it has most of."""
+    """Return the folder's table files of the commonest kind, or the folder itself if it mostly holds documents."""
     if (folder / _SPLITS_FILE).exists() or (folder / _STATE_FILE).exists():
         return _dataset_files(folder)
     try:
@@ -88,52 +89,53 @@ def _files_of_folder(folder: Path, warn: Callable[[str], None], must_read_all: b
     readable_kinds = [kind for kind in kinds.values() if kind is not None]
     if not readable_kinds:
         raise Refusal(f"manifest {folder} is a folder without tables, or text, Markdown, PDF or image files")
-    usual_kind = mode(readable_kinds)
-    usual_files = [path for path, kind in kinds.items() if kind == usual_kind]
-    other_files = [path for path, kind in kinds.items() if kind != usual_kind]
-    if usual_kind != _DOCUMENT_KIND:
-        # Beside tables a log is no data, but among documents it may be one of them.
+    commonest_kind = mode(readable_kinds)
+    commonest_files = [path for path, kind in kinds.items() if kind == commonest_kind]
+    other_files = [path for path, kind in kinds.items() if kind != commonest_kind]
+    if commonest_kind != _DOCUMENT_KIND:
+        # Ignore .log files among tables. Among documents they are reported, since they may be meant as documents too.
         other_files = [path for path in other_files if path.suffix.lower() != ".log"]
 
     if other_files:
         if must_read_all:
-            raise _mixed_folder_refusal(folder, usual_files, other_files)
+            raise _mixed_folder_refusal(folder, commonest_files, other_files)
         warn(f"{folder.name}: {len(other_files):,} file(s) of another kind are left out, like {other_files[0].name}")
-    return [folder] if usual_kind == _DOCUMENT_KIND else usual_files
+    return [folder] if commonest_kind == _DOCUMENT_KIND else commonest_files
 
 
-def _mixed_folder_refusal(folder: Path, usual_files: list[Path], other_files: list[Path]) -> Refusal:
+def _mixed_folder_refusal(folder: Path, commonest_files: list[Path], other_files: list[Path]) -> Refusal:
     """Return the refusal of a folder with several kinds of data file.
 
-    Reading them all as one table could be as wrong as leaving some out: one may be an export, or an index.
+    No guess is safe. Skipping files may lose data, and reading them all may take in an export or an index as data.
     """
-    tables = [path for path in usual_files + other_files if _kind_of(path) in _TABLE_SUFFIXES]
+    tables = [path for path in commonest_files + other_files if _kind_of(path) in _TABLE_SUFFIXES]
     remedy = "move those out, or convert them"
     if len(tables) == 1:
         remedy += f", or, if the table is the manifest, give {tables[0]}"
     elif tables:
         pattern = f"{folder}/**/*{tables[0].suffix}"
         remedy += f", or name the tables to read, with --manifest for each or a pattern like '{pattern}'"
-    usual_example = usual_files[0].relative_to(folder)
+    usual_example = commonest_files[0].relative_to(folder)
     other_example = other_files[0].relative_to(folder)
     return Refusal(
-        f"manifest {folder} has {len(usual_files):,} file(s) like {usual_example}, and {len(other_files):,} that "
+        f"manifest {folder} has {len(commonest_files):,} file(s) like {usual_example}, and {len(other_files):,} that "
         f"cannot be read with them, like {other_example}; {remedy}"
     )
 
 
 def _is_accessory(path: Path, must_read_all: bool) -> bool:
-    """Tell whether it is a file that lies beside data and holds none, such as a task, a script or a checksum."""
+    """Tell whether the file holds no data, like a task file, a script or a checksum."""
     suffix = path.suffix.lower()
     if path.stem.lower() in ("readme", "license"):
-        is_table = must_read_all and suffix in _TABLE_SUFFIXES  # license.csv is a table like any other.
+        # With `must_read_all`, a file like license.csv counts as data, so that it is not skipped silently.
+        is_table = must_read_all and suffix in _TABLE_SUFFIXES
         return not is_table
-    is_office_lock = path.name.startswith("~$")  # Office has the file of that name open.
+    is_office_lock = path.name.startswith("~$")  # Microsoft Office creates ~$a.xlsx while a.xlsx is open.
     return path.name.lower() in _ACCESSORY_NAMES or suffix in _ACCESSORY_SUFFIXES or is_office_lock
 
 
 def _kind_of(path: Path) -> str | None:
-    """Return "document", or a table's suffix whatever its compression, or None for a file that cannot be read."""
+    """Return "document", a table's suffix (".csv" for a.csv.gz too), or None for an unsupported type of file."""
     if path.suffix.lower() in DOCUMENT_SUFFIXES:
         return _DOCUMENT_KIND
     suffix = uncompressed_name(path).suffix.lower()

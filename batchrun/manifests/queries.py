@@ -1,7 +1,12 @@
 """Builds a query from a request's fields, and refuses combinations in which a field would be ignored.
 
-A query is all that decides a request's answer: its input, its choices and its settings. `reconcile.py` checks the
-combinations of settings.
+A query holds everything that determines a request's answer: its input, its choices and its settings. Settings without
+effect are left out, because the query is hashed, and a changed hash makes a stored result stale. `reconcile.py` checks
+the combinations of settings.
+
+A decision is a request with `choices`. A typed request is a decision with a fixed prompt, marked by the field
+`primitive` (see `shapes/typed.py`). Throughout, `stated` holds the settings that the request gives itself, and
+`settings` holds those on top of the job's defaults.
 """
 
 from typing import Any, NamedTuple
@@ -25,10 +30,10 @@ _QUESTION_FIELDS = frozenset(("question", "choices", "document", "document_path"
 
 
 class _DirectInput(NamedTuple):
-    """A field that gives the model its input as it is, in place of a question."""
+    """The rules for a field that gives the model's input directly, without a `question`."""
 
     check: values.Check
-    excludes: frozenset[str]  # The fields that cannot go with it.
+    excludes: frozenset[str]  # A request must not have any of these fields as well.
 
 
 _DIRECT_INPUTS = {
@@ -39,17 +44,18 @@ _DIRECT_INPUTS = {
 
 
 def build_query(fields: Fields, document: Document, defaults: Fields, task_settings: Fields | None = None) -> Query:
-    """Return the query that these fields ask, or raise RowError.
+    """Return the query for these fields, or raise RowError.
 
-    The request states its settings in `fields`, or in `task_settings` if a task asks it. They override the job's
-    `defaults`. A default that cannot apply is dropped, while a stated setting may be an error.
+    The request's own settings come from `task_settings` if a task made it, and otherwise from `fields`. They override
+    the job's `defaults`. A default that does not apply is dropped, whereas a stated setting that does not apply may be
+    an error.
     """
     kind = kind_asked_by(fields)
     stated = task_settings or _checked_settings(fields)
     settings = defaults | stated
-    if kind.is_named:
+    if kind.is_named:  # The record chose its kind explicitly, with a `kind` field.
         _refuse_what_kind_ignores(kind, fields, stated)
-        settings = _applying_to(kind, settings)
+        settings = _settings_for_kind(kind, settings)
     is_typed = "primitive" in fields
     if settings:
         has_document = document.text is not None or is_typed
@@ -57,13 +63,14 @@ def build_query(fields: Fields, document: Document, defaults: Fields, task_setti
         reconcile.for_any_kind(settings, has_document=has_document, can_be_cut=can_be_cut)
     if is_typed:
         _refuse_decision_settings(settings, stated)
-        return typed_query(fields, Settings(**_applying_to(kind, settings)))
+        return typed_query(fields, Settings(**_settings_for_kind(kind, settings)))
     if settings and kind.generates:
         reconcile.for_generation(settings, stated, has_images=bool(document.images))
 
-    query_fields = _direct_input(fields, settings, stated, may_have_choices=task_settings is not None)
+    # Only a task may combine `choices` with a direct input such as a prompt.
+    query_fields = _checked_direct_input(fields, settings, stated, may_have_choices=task_settings is not None)
     if settings:
-        settings = _applying_to(kind, settings)
+        settings = _settings_for_kind(kind, settings)
     if "choices" in fields:
         query_fields |= _decision_fields(fields, settings, stated, has_document=document.text is not None)
     elif "type" in fields:
@@ -87,13 +94,13 @@ def _checked_settings(fields: Fields) -> Fields:
     return {name: RECORD_SETTINGS[name].checked(value) for name, value in fields.items() if name in RECORD_SETTINGS}
 
 
-def _applying_to(kind: RequestKind, settings: Fields) -> Fields:
-    """Return the settings that affect this kind. A change to max_tokens, say, must not make a decision's row stale."""
+def _settings_for_kind(kind: RequestKind, settings: Fields) -> Fields:
+    """Return only the settings that affect this kind. For example, max_tokens must not change a decision's hash."""
     return {name: value for name, value in settings.items() if name in kind.settings}
 
 
 def _refuse_what_kind_ignores(kind: RequestKind, fields: Fields, stated: Fields) -> None:
-    """Raise RowError if a record that names its kind has an input or a setting which that kind does not take."""
+    """Raise RowError if a record with an explicit `kind` has an input or a setting which that kind does not accept."""
     ignored = [name for name in (*INPUT_FIELDS, "primitive") if name in fields and name not in kind.inputs]
     ignored += [name for name in stated if name not in kind.settings]
     if ignored:
@@ -104,12 +111,12 @@ def _refuse_what_kind_ignores(kind: RequestKind, fields: Fields, stated: Fields)
 def _refuse_decision_settings(settings: Fields, stated: Fields) -> None:
     """Raise RowError if a typed request states a setting that would change its prompt."""
     for name in reconcile.DECISION_SETTINGS:
-        if name in stated and name in settings:
+        if name in stated and name in settings:  # A setting at its default value is no longer in `settings`.
             raise RowError(ErrorCode.BAD_FIELD, name, "a typed request has a fixed prompt; remove the field")
 
 
-def _direct_input(fields: Fields, settings: Fields, stated: Fields, may_have_choices: bool) -> Fields:
-    """Return the checked prompt, messages or token ids by their field's name, or nothing if a question is asked.
+def _checked_direct_input(fields: Fields, settings: Fields, stated: Fields, may_have_choices: bool) -> Fields:
+    """Validate the request's direct input, and return it like {"prompt": ...}. Return {} if it has a `question`.
 
     The settings that have no effect on that input are removed from `settings`.
     """
@@ -128,14 +135,15 @@ def _direct_input(fields: Fields, settings: Fields, stated: Fields, may_have_cho
         return {name: value}
 
     if "question" not in fields:
-        raise _nothing_is_asked(fields)
+        raise _missing_input_error(fields)
     if settings:
         for name in _FINAL_MESSAGE_SETTINGS:
             settings.pop(name, None)
     return {}
 
 
-def _nothing_is_asked(fields: Fields) -> RowError:
+def _missing_input_error(fields: Fields) -> RowError:
+    """Return the error for a request that has neither a question nor a direct input."""
     if not _QUESTION_FIELDS.isdisjoint(fields):
         return RowError(ErrorCode.MISSING_FIELD, "question", "nothing is asked; add 'question' or 'questions'")
     remedy = "add one of 'prompt', 'messages', 'prompt_token_ids', 'question' and 'questions'"
@@ -145,7 +153,7 @@ def _nothing_is_asked(fields: Fields) -> RowError:
 def _drop_settings_without_effect(input_name: str, value: Any, settings: Fields, stated: Fields) -> None:
     """Remove the settings that mean nothing for this input, or raise RowError if the request states one."""
     for name in _settings_without_effect(input_name, value):
-        # A table's chats need not all end alike, so the settings about the last message are never an error.
+        # In one table, only some chats may end with an assistant message. So the settings for it are never an error.
         if stated.get(name) and name not in _FINAL_MESSAGE_SETTINGS:
             raise RowError(ErrorCode.BAD_FIELD, name, f"it would have no effect on this '{input_name}'; remove it")
         settings.pop(name, None)
@@ -157,19 +165,21 @@ def _settings_without_effect(input_name: str, value: Any) -> tuple[str, ...]:
         return _FINAL_MESSAGE_SETTINGS
     if input_name == "prompt_token_ids":
         return ("system", "chat_template_kwargs", *_FINAL_MESSAGE_SETTINGS)
+    messages = value
     names: tuple[str, ...] = ("raw",)
-    if value[0]["role"] in ("system", "developer"):
+    if messages[0]["role"] in ("system", "developer"):  # The chat has its own system message.
         names += ("system",)
-    if value[-1]["role"] != "assistant":
+    if messages[-1]["role"] != "assistant":
         names += _FINAL_MESSAGE_SETTINGS
     return names
 
 
 def _decision_fields(fields: Fields, settings: Fields, stated: Fields, has_document: bool) -> Fields:
-    """Return the fields of a query that describe its choices. `settings` are adjusted to suit them."""
+    """Return the fields of a query that describe its choices. This also adjusts `settings` in place."""
     question_type = fields.get("type")
     descriptions = fields.get("descriptions")
     is_multi_label = question_type == "multi_label"
+    # Scoring by letter (A, B, C, ...) is the default, and defaults have been removed from `settings` by now.
     are_lettered = "scoring" not in settings and not is_multi_label
     choices = values.choices("choices", fields["choices"], are_lettered)
     reconcile.for_decision(settings, stated, is_multi_label=is_multi_label, num_choices=len(choices))
@@ -178,8 +188,8 @@ def _decision_fields(fields: Fields, settings: Fields, stated: Fields, has_docum
     if descriptions and scoring == "text":
         raise reconcile.conflict("scoring", "descriptions, which it would not show")
     if scoring == "name" and has_document:
-        settings["layout"] = "question-first"  # The list of names is then a prefix that all documents share.
-    if "head" in fields:
+        settings["layout"] = "question-first"  # The option names then form a prompt prefix shared by all documents.
+    if "head" in fields:  # `head` is a linear probe on the model's hidden states.
         _refuse_conflicts_with_probe(settings)
     if "question" not in fields and (is_multi_label or _ends_with_assistant(fields)):
         raise RowError(ErrorCode.BAD_FIELD, "choices", "they have no place in this prompt; ask a 'question'")
@@ -187,13 +197,15 @@ def _decision_fields(fields: Fields, settings: Fields, stated: Fields, has_docum
         "choices": choices,
         "question_type": question_type,
         "descriptions": descriptions,
+        # `options` is what the model is shown if that differs from `choices`, such as "Wren" for "(a) Wren".
         "options": fields.get("options") or values.without_markers(choices),
+        # In a chat, text scoring also scores the end of the reply after each option.
         "scores_ending": scoring == "text" and not settings.get("raw"),
     }
 
 
 def _refuse_conflicts_with_probe(settings: Fields) -> None:
-    """Raise RowError if a setting cannot go with a linear probe. Of the ways of scoring, only "name" can."""
+    """Raise RowError if a setting conflicts with a linear probe. The one value that is allowed is `scoring: name`."""
     for name in _SETTINGS_NOT_WITH_A_PROBE:
         if settings.get(name) not in (None, "name"):
             raise reconcile.conflict("head", f"{name} {settings[name]}")

@@ -14,37 +14,41 @@ from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import QUESTION_TYPES
 from batchrun.manifests.record import Asked, Fields, folded
 
-_MAX_QUESTIONS = 100_000  # Of one record.
+_MAX_QUESTIONS = 100_000  # This is the limit for one record.
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
 _NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
 
 
 class QuestionSorter:
-    """Sorts the keys of a question into our fields and its metadata."""
+    """Splits the keys of a question into batchrun's fields and pass-through metadata."""
 
     def __init__(self, defaults: Fields, earlier_rules: bool, is_of_job: bool) -> None:
-        """`is_of_job` says that the questions come from --questions, and not from a record."""
+        """Set up a sorter for the questions of --questions if `is_of_job`, and otherwise for those of a record.
+
+        `defaults` holds the settings from command-line flags. `earlier_rules` skips the checks added after release 0.3.
+        """
         self._defaults = defaults
         self._earlier_rules = earlier_rules
-        self._is_of_job = is_of_job
+        self._is_from_questions_flag = is_of_job
         self._field_sorter = FieldSorter()
 
     def sort(self, item: Any, position: int, origin: str, record_fields: Fields, record_metadata: Fields) -> Asked:
-        """Return the question at this position, counted from 1, of a record with these fields and metadata."""
-        written = item if type(item) is dict else {"question": item}
-        fields, metadata, error = self._field_sorter.split(written)
+        """Parse one item of a question list, which is a string or an object. `position` counts the items from 1."""
+        item_as_object = item if type(item) is dict else {"question": item}
+        fields, metadata, error = self._field_sorter.split(item_as_object)
         error = error or _error_in_question(fields)
         try:
             question_id = checked_id(fields.get("id"), position)
         except RowError as id_error:
-            question_id = f"!{position}"
+            question_id = f"!{position}"  # The error row still needs an id, and "!" marks it as a substitute.
             error = id_error
         if not error and not self._earlier_rules:
             question = RecordInProgress(fields, metadata, self._defaults, origin)
             if metadata:
-                refuse_task_keys(question, self._is_of_job)
+                refuse_task_keys(question, self._is_from_questions_flag)
                 error = use_extras(question, adoption.suspects_among(tuple(item)), record_fields)
-            if "{" in question.text and not self._is_of_job:
+            # A placeholder like {text} is never filled in, so refuse one that names a column of the record.
+            if "{" in question.text and not self._is_from_questions_flag:
                 adoption.refuse_slots_of_record(question.text, record_metadata, origin)
         fields = with_question_type(fields, record_metadata | metadata)
         return Asked(question_id, fields, settings={}, metadata=metadata, error=error)
@@ -53,9 +57,11 @@ class QuestionSorter:
 def use_extras(
     record: RecordInProgress, suspects: adoption.ExtraFields | None, record_fields: Fields | None = None
 ) -> RowError | None:
-    """Use the `suspects`, which are fields of the metadata that may be meant for the model. Return any error in them.
+    """Move metadata that is meant for the model into the record's fields, and return the RowError if that fails.
 
-    If `record` is one of a record's questions, `record_fields` has the fields of the record that holds it.
+    `suspects` names the candidates, such as a `passage` column. If `record` is one item of a question list,
+    `record_fields` holds the fields of the enclosing record. Raise Refusal if a candidate is ambiguous, or if the text
+    has an unfilled placeholder like {text} that names a key of the metadata.
     """
     try:
         if suspects:
@@ -68,7 +74,7 @@ def use_extras(
 
 
 def checked_id(value: Any, position: int) -> str:
-    """Return the id of a record or a question as text. Its position stands in if it has none."""
+    """Return the id of a record or a question as text. If it has no id, use its position."""
     if value is None:
         return str(position)
     if type(value) is int or (type(value) is str and value):
@@ -79,7 +85,8 @@ def checked_id(value: Any, position: int) -> str:
 def with_question_type(fields: Fields, metadata: Fields) -> Fields:
     """Return the fields with the question's type, if the metadata names one.
 
-    `type` is a common column, so it counts only with one of our values, and stays in the metadata too.
+    Many datasets have an unrelated `type` column. So it is used only if its value is in QUESTION_TYPES, and even then
+    it also stays in the metadata.
     """
     if "question" not in fields:
         return fields

@@ -1,7 +1,8 @@
 """The types that the readers of all formats share with the parser.
 
-A reader gives records. A record is one row of a table, or one JSON object, with its fields as they are written. It
-comes with its place, which says where in the file it is.
+A reader yields records. A record is one row of a table, or one JSON object, with its fields as they are written. It
+comes with its place, which is its location in the file. The parser later splits a record into the fields that batchrun
+reads and the metadata that is copied to the results.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -16,60 +17,67 @@ PARQUET_MAGIC = b"PAR1"
 ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 Fields = dict[str, Any]
-# The line from 1 (in an Arrow file, the row), and an offset at which the reader can find the record again.
+# A place is (line, offset). The line counts from 1, and in an Arrow file it is the row. The reader uses the offset to
+# find the record again.
 Place = tuple[int, int]
 Record = tuple[Place, Fields | RowError]
-Split = tuple[Fields, Fields, RowError | None]  # Of a record: our fields, its metadata, and what is wrong.
+Split = tuple[Fields, Fields, RowError | None]  # A split record is (batchrun's fields, metadata, error).
 Item = TypeVar("Item")
 
 
 class Notation(StrEnum):
-    """What the kind of file says about how the numbers in its cells may be written."""
+    """What a file's format implies about text cells that look like numbers."""
 
     PLAIN = "plain"
-    SEMICOLONS = "semicolons"  # Such CSV is saved where the comma is the decimal mark, so 1.500 may be 1500.
-    JSON = "json"  # It could have held a number as a number.
+    SEMICOLONS = "semicolons"  # CSV with semicolons comes from locales with a decimal comma, so 1.500 may be 1500.
+    JSON = "json"  # JSON has a number type, so a string like "12" may really be meant as text.
 
 
 class Reader(Protocol):
     """Reads the records of one file."""
 
-    unit: str  # What the format calls a record's place, such as "line".
-    folder: Path | None = None  # What its paths are relative to, if not the file's own folder.
-    implied: tuple[str, ...] = ()  # Fields that it adds for our sake, and that are not the table's own columns.
+    unit: str  # The word for a record's location in messages, such as "line".
+    folder: Path | None = None  # Paths in the records are relative to this folder. None means the file's own folder.
+    # The reader adds these fields itself, such as `document_path` for a folder of documents. They are not user columns.
+    implied: tuple[str, ...] = ()
     notation: Notation = Notation.PLAIN
 
     def read_all(self) -> Iterator[Record]:
-        """Yield every record, in order. One that cannot be read is a RowError."""
+        """Yield every record, in order. An unreadable record has a RowError in place of its fields."""
 
     def read_at(self, places: Iterable[Place]) -> Iterator[Record]:
         """Yield the records at these places, which must be in the file's order."""
 
 
 class Hints(NamedTuple):
-    """What a format may need to know of the job."""
+    """The job's options that a reader may need."""
 
     sought: Collection[str]  # A table's header is the first row that has one of these names.
     as_json: Collection[str]  # The columns whose cells hold JSON, and not text.
     names_classes: bool  # Whether a Hugging Face ClassLabel gives its name and not its number.
     encoding: str | None
-    columns: list[str]  # The header that the file lacks.
-    table: str | None  # The sheet of a workbook, or the list in a JSON object.
+    columns: list[str]  # The column names from --columns, for a file without a header row.
+    table: str | None  # The name of the sheet to read in a workbook, or of the list to read in a JSON object.
     warn: Callable[[str], None]
-    layouts: dict[str, Any]  # By path: what a reader had to go through all of its file to learn.
-    used: Collection[str] = ()  # The names that the job reads besides those sought. Two columns must not share one.
-    is_manifest: bool = False  # Flags like --encoding apply to it, and a CSV export is read without its apostrophes.
-    folders: Collection[Path] = ()  # Those that were given as manifests. The names of folders below may hold values.
-    earlier_defaults: bool = False  # This and the next are those of the job's Reading.
-    earlier_rules: bool = False
+    # For each path, this caches facts that take a full pass over the file to find, such as its CSV quoting style.
+    layouts: dict[str, Any]
+    # The job reads these columns as well as `sought`. A table that has one of either twice is refused.
+    used: Collection[str] = ()
+    # The file is a manifest, as opposed to a file of gold answers, say. Flags like --encoding then apply to it. If it
+    # is a CSV export of batchrun's, the apostrophes that stop spreadsheets from running cells as formulas are removed.
+    is_manifest: bool = False
+    # These folders were given as manifests. The names of their subfolders may hold column values, as in `language=en`.
+    folders: Collection[Path] = ()
+    earlier_defaults: bool = False  # Use the defaults of releases up to 0.3. See `Reading` in `parser.py`.
+    earlier_rules: bool = False  # Use the laxer input checks of those releases.
 
     def layout_of(self, path: Path) -> dict[str, Any]:
-        """Return what is known of this file, for a reader to add to."""
+        """Return the cached facts about this file. A reader may add to the dict in place."""
         return self.layouts.setdefault(str(path), {})
 
 
 class Source(NamedTuple):
-    """The file that a record comes from. The fields after its name are its reader's."""
+    """The file that a record comes from. All attributes but `name` come from its `Reader`."""
 
     name: str
     unit: str
@@ -89,25 +97,25 @@ class Asked(NamedTuple):
 
 
 class SplitColumns(NamedTuple):
-    """What a task makes of some rows of a table, when its questions are the same for all of them.
+    """The ids, documents and metadata of a batch of table rows, for a task that asks every row the same questions.
 
-    A row that is in neither `rows` nor `odd_rows` is left out by the task's `where`.
+    A row that is in neither `rows` nor `odd_rows` was excluded by the task's `where` filter.
     """
 
-    rows: list[int]  # The ordinary rows. The next three fields have an item for each of them.
+    rows: list[int]  # The indices of the rows that were split in bulk. The columns below have one item for each.
     ids: Sequence[str | int | None]
     documents: Sequence[str]
-    metadata: list[Sequence[str]]  # For each question, a column of JSON.
-    odd_rows: list[int]  # Those that must be parsed one by one, such as a row that has an error.
+    metadata: list[Sequence[str]]  # `metadata[question][i]` is the JSON metadata for `rows[i]`.
+    odd_rows: list[int]  # The indices of the rows that must be parsed one by one, such as those with an error.
 
 
 def folded(name: object) -> str:
-    """Return the form in which the names of fields and columns are compared."""
+    """Return the name trimmed and in lower case, which is how the names of fields and columns are compared."""
     return str(name).strip().lower()
 
 
 def picked(items: Iterator[tuple[Place, Item]], places: Iterable[Place]) -> Iterator[tuple[Place, Item]]:
-    """Yield the items at these places, for a file that can only be read from its start. Both must be in order."""
+    """Yield the items at these places by skipping the others, for a file that cannot seek. Both are in file order."""
     for _, wanted_offset in places:
         for place, item in items:
             _, offset = place

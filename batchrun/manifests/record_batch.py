@@ -1,6 +1,6 @@
-"""Consecutive records of one file, which can be looked at as rows or as columns.
+"""Consecutive records of one file, which can be accessed as rows or as columns.
 
-Readers give such batches so that the parser can work on whole columns, which is much quicker than a record at a time.
+Readers yield such batches so that the parser can work on whole columns, which is much quicker than a record at a time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +16,11 @@ from batchrun.manifests.record import Fields, Reader, Record
 Columns = dict[str, Sequence[Any]]
 
 _MAX_RECORDS = 256
-_MAX_SPAN = 1 << 20  # Of a batch's offsets, which in a text file count bytes.
+_MAX_OFFSET_SPAN = 1 << 20  # A batch's file offsets span less than this. In a text file, offsets count bytes.
 
 
 class RecordBatch:
-    """Holds records with their lines and offsets. It is made from rows or columns, and gives the other on demand."""
+    """Holds records with their line numbers and file offsets. Pass either `records` or `columns`; it provides both."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class RecordBatch:
 
     @classmethod
     def of_records(cls, records: Sequence[Record]) -> "RecordBatch":
-        """Return a batch of what a reader gives one at a time."""
+        """Build a batch from the ((line, offset), fields) pairs that `Reader.read_all` yields."""
         places = np.array([place for place, _ in records], np.int64).reshape(-1, 2)
         return cls(lines=places[:, 0], offsets=places[:, 1], records=[record for _, record in records])
 
@@ -44,7 +44,7 @@ class RecordBatch:
         return len(self.lines)
 
     def record(self, row: int) -> Fields | RowError:
-        """Return one record's fields, or why it could not be read."""
+        """Return one record's fields, or a RowError if it could not be read."""
         if self._records is not None:
             return self._records[row]
         return {name: column[row] for name, column in (self._columns or {}).items()}
@@ -54,7 +54,7 @@ class RecordBatch:
         return map(self.record, range(len(self)))
 
     def errors(self) -> list[tuple[int, RowError]]:
-        """Return the records that could not be read, each with its row."""
+        """Return (row, error) for each record that could not be read."""
         return [(row, record) for row, record in enumerate(self._records or ()) if isinstance(record, RowError)]
 
     def names(self) -> list[str]:
@@ -66,18 +66,18 @@ class RecordBatch:
 
     @cached_property
     def columns(self) -> Columns | None:
-        """The records as columns, or None unless they all have the same fields in the same order."""
+        """The records as columns. This is None if a record is unreadable, or if their keys or key orders differ."""
         if self._records is None:
             return self._columns
         readable = [record for record in self._records if not isinstance(record, RowError)]
-        distinct_headers = set(map(tuple, readable))  # A record's tuple has its names, in order.
+        distinct_headers = set(map(tuple, readable))  # tuple(record) gives the record's keys, in order.
         if len(readable) < len(self) or len(distinct_headers) != 1:
             return None
         (names,) = distinct_headers
         return {name: list(map(itemgetter(name), readable)) for name in names}
 
     def take(self, rows: np.ndarray) -> "RecordBatch":
-        """Return the records at these rows, which must be in order."""
+        """Return the records at these rows, which must be ascending and without duplicates."""
         if len(rows) == len(self):
             return self
         row_list = rows.tolist()
@@ -88,7 +88,7 @@ class RecordBatch:
 
 @runtime_checkable
 class BatchReader(Protocol):
-    """A reader that has a quicker way to give batches than a record at a time."""
+    """A reader that can produce batches directly, which is quicker than collecting single records."""
 
     def read_batches(self) -> Iterator[RecordBatch]:
         """Yield the same records as `read_all`."""
@@ -102,12 +102,13 @@ def read_batches(reader: Reader) -> Iterator[RecordBatch]:
 
 
 def in_batches(records: Iterable[Record]) -> Iterator[RecordBatch]:
-    """Gather records into batches, which hold fewer of them if they are large."""
+    """Gather records into batches, limited both by the number of records and by their size in the file."""
     gathered: list[Record] = []
     first_offset = 0
     for record in records:
         (_, offset), _ = record
-        if len(gathered) == _MAX_RECORDS or (gathered and offset - first_offset >= _MAX_SPAN):
+        is_too_large = gathered and offset - first_offset >= _MAX_OFFSET_SPAN
+        if len(gathered) == _MAX_RECORDS or is_too_large:
             yield RecordBatch.of_records(gathered)
             gathered = []
         if not gathered:

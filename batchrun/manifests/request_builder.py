@@ -1,4 +1,8 @@
-"""The parser's last step: makes a hashed request of a question whose fields have been sorted."""
+"""The parser's last step: builds a `Request`, with its hash, from one question's fields and metadata.
+
+A request holds either a query, which is everything that determines the model's answer, or a RowError. Its `origin` is
+its location for messages, like "a.csv, line 3".
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -48,11 +52,12 @@ class RequestBuilder:
         self._hash_of = hash_of
         self._defaults = defaults
         self._has_task = has_task
+        # These two select the default settings and the input checks of releases up to 0.3. See `earlier.py`.
         self._earlier_defaults = earlier_defaults
         self._earlier_rules = earlier_rules
-        # These two are of the record at hand, and the parser resets them for the next.
-        self.folder = Path()  # What the paths of its images are relative to.
-        self.has_images = False  # Whether one of its messages has had any.
+        # These two describe the current record. The parser resets them before each record.
+        self.folder = Path()  # The record's image paths are relative to this folder.
+        self.has_images = False  # `build` sets this when it finds an image in one of the record's chats.
 
     def build(self, request_id: str, origin: str, asked: Asked, document: HashedDocument) -> Request:
         """Return the request for a question about this document. If it is faulty, the request carries the error."""
@@ -69,12 +74,13 @@ class RequestBuilder:
                 query = build_query(fields, document.content, self._defaults, task_settings)
                 if query.messages:
                     query, metadata = _without_final_message(query, metadata)
-                    self._refuse_final_reply(query, asked, origin)
+                    self._refuse_trailing_assistant_message(query, asked, origin)
                     query = self._with_images(query)
                 if self._earlier_rules:
                     refuse_as_earlier(query)
                 if self._earlier_defaults:
                     query = with_earlier_defaults(query, self._earlier_rules)
+                # `seen` has the digests of the inputs that were used as few-shot examples or to fit a linear probe.
                 if "seen" in fields and query.input_digest in fields["seen"]:
                     metadata = metadata | {SEEN: True}
             except RowError as error:
@@ -92,11 +98,14 @@ class RequestBuilder:
         document: HashedDocument = NO_DOCUMENT,
         stored_kind: str = GENERATION,
     ) -> Request:
-        """Return the request for a finished query or an error, with its hash and its metadata as JSON."""
+        """Return the request for a finished query or an error, with its hash and its metadata as JSON.
+
+        `stored_kind` is the value for the `kind` column of the results.
+        """
         try:
             metadata_json = METADATA_ENCODER.encode(metadata).decode() if metadata else "{}"
             if isinstance(query, RowError):
-                # The message is hashed, so that another fault rewrites the row.
+                # Hash the message, so that the stored error row is replaced if the record later has a different error.
                 request_hash = self._hash_of(query.describe(origin))
             else:
                 request_hash = self._hash_of(as_hashed(query, document.digest))
@@ -106,7 +115,7 @@ class RequestBuilder:
         return Request(request_id, question_id, origin, metadata_json, request_hash, query, stored_kind)
 
     def _with_images(self, query: Query) -> Query:
-        """Return the chat with the images that its messages name."""
+        """Return the query with `images` set to the images that its messages refer to, if there are any."""
         messages = query.messages or []
         if not any(values.IMAGES in message for message in messages):
             return query
@@ -115,15 +124,17 @@ class RequestBuilder:
             raise RowError(ErrorCode.UNSUPPORTED, "messages", "--window cannot slide over images; leave it out")
         return msgspec.structs.replace(query, images=images_of(messages, self.folder))
 
-    def _refuse_final_reply(self, query: Query, asked: Asked, origin: str) -> None:
+    def _refuse_trailing_assistant_message(self, query: Query, asked: Asked, origin: str) -> None:
         """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
-        if not query.messages or query.messages[-1]["role"] != "assistant" or not query.generates:
+        ends_with_assistant = query.messages and query.messages[-1]["role"] == "assistant"
+        if not (ends_with_assistant and query.generates):
             return
         if self._earlier_defaults or self._earlier_rules:
             return
-        # Where it is false in so many words, the user asks for another reply.
-        places = (asked.fields, asked.settings, self._defaults)
-        is_stated = any("continue_final_message" in place for place in places)
+        # An explicit `continue_final_message: false` asks for a new reply after the last one. In `query.settings` it
+        # looks the same as the default, so check where the user could have written it.
+        setting_sources = (asked.fields, asked.settings, self._defaults)
+        is_stated = any("continue_final_message" in source for source in setting_sources)
         if not is_stated and not query.settings.drop_final_message:
             raise Refusal(
                 f"{origin}: the chat ends with the assistant's message; give --drop-final-message to answer in its "
@@ -132,11 +143,11 @@ class RequestBuilder:
 
 
 def encoded_if_large(metadata: Fields) -> str:
-    """Return a record's metadata as JSON if it is so large that its requests should share one copy, and else ""."""
+    """Return a record's metadata as JSON if it is large enough for its requests to share one copy, otherwise ""."""
     try:
         encoded = METADATA_ENCODER.encode(metadata)
     except ENCODING_ERRORS:
-        return ""  # Each request will say so.
+        return ""  # `RequestBuilder.request` will hit the same error, and report it for each request.
     return encoded.decode() if len(encoded) > LARGE_METADATA_BYTES else ""
 
 

@@ -1,4 +1,8 @@
-"""Reads a manifest once, from start to end, to make its index and to refuse one that cannot be run."""
+"""Reads a manifest once, from start to end, to build its index. A manifest that cannot be run raises Refusal.
+
+The index has one small fixed-size entry per request (see `entries.py`). A request's key is its id together with its
+question id. The scan may also save the parsed requests in a temporary file, the spool, to avoid parsing them twice.
+"""
 
 from collections.abc import Callable
 
@@ -19,11 +23,11 @@ from batchrun.manifests.spool import Spool
 
 OnBad = Callable[[Request, RowError], None]
 
-_LONGEST_LIST_OF_COLUMNS = 400  # In the characters of a message.
+_MAX_COLUMN_LIST_CHARACTERS = 400  # An error message cuts its list of column names to this length.
 
 
 def scan(manifest: Manifest, on_bad: OnBad | None = None) -> ManifestIndex:
-    """Return the manifest's index, in which keys may repeat. `on_bad` is told of each request that has an error."""
+    """Return the manifest's index, in which keys may repeat. Call `on_bad` for each request that has an error."""
     digest = manifest.digest()
     scanner = _Scanner(manifest, on_bad)
     for file_number in range(len(manifest.paths)):
@@ -38,6 +42,7 @@ def scan(manifest: Manifest, on_bad: OnBad | None = None) -> ManifestIndex:
         file_starts=scanner.file_starts,
         questions=scanner.questions,
         num_left_out=scanner.num_left_out,
+        # `basis` is a short digest of all entries. It changes with any edit that could move a request to another shard.
         basis=xxh3_64_hexdigest(scanner.packed_entries)[:12],
         spool=scanner.spool if scanner.spool and scanner.spool.is_whole else None,
     )
@@ -56,45 +61,48 @@ def scan_unique(manifest: Manifest) -> ManifestIndex:
 
 
 def repeated_keys(index: ManifestIndex, max_messages: int | None = None) -> tuple[int, list[str]]:
-    """Return how many requests repeat the key of an earlier one, and a message for each of the first of them."""
+    """Return the number of requests that repeat an earlier request's key, and messages for up to `max_messages`."""
     keys = index.entries["key"]
-    key_starts = keys.astype("S8").view(np.uint64)  # Far quicker to sort, and nearly always enough.
-    key_starts.sort()
-    if (key_starts[1:] != key_starts[:-1]).all():
+    # If the first 8 bytes of all keys differ, so do the keys. As integers they sort far quicker than whole keys.
+    key_prefixes = keys.astype("S8").view(np.uint64)
+    key_prefixes.sort()
+    if (key_prefixes[1:] != key_prefixes[:-1]).all():
         return 0, []
-    _, first_place_of_key, key_of_entry = np.unique(keys, return_index=True, return_inverse=True)
-    first_places = first_place_of_key[key_of_entry]
-    later_places = np.flatnonzero(first_places != np.arange(len(keys)))
-    reported = later_places[:max_messages]
-    involved = np.concatenate([first_places[reported], reported])
+    # A row here is a position in `index.entries`. `first_rows[i]` is the first row that has the same key as row i.
+    _, first_row_of_key, key_of_entry = np.unique(keys, return_index=True, return_inverse=True)
+    first_rows = first_row_of_key[key_of_entry]
+    repeat_rows = np.flatnonzero(first_rows != np.arange(len(keys)))
+    reported_rows = repeat_rows[:max_messages]
+    rows_to_read = np.concatenate([first_rows[reported_rows], reported_rows])
     keys_and_origins = {
-        place: (request.id, request.question_id, request.origin) for place, request in index.requests(involved)
+        row: (request.id, request.question_id, request.origin) for row, request in index.requests(rows_to_read)
     }
     messages = []
-    for first_place, later_place in zip(first_places[reported].tolist(), reported.tolist(), strict=True):
-        request_id, question_id, first_origin = keys_and_origins[first_place]
-        _, _, later_origin = keys_and_origins[later_place]
+    for first_row, repeat_row in zip(first_rows[reported_rows].tolist(), reported_rows.tolist(), strict=True):
+        request_id, question_id, first_origin = keys_and_origins[first_row]
+        _, _, repeat_origin = keys_and_origins[repeat_row]
         with_question = "" if question_id is None else f" with question id {question_id!r}"
-        messages.append(f"the id {request_id!r}{with_question} is in both {first_origin} and {later_origin}")
-    return len(later_places), messages
+        messages.append(f"the id {request_id!r}{with_question} is in both {first_origin} and {repeat_origin}")
+    return len(repeat_rows), messages
 
 
 class _Scanner:
-    """Holds what has been learnt of a manifest so far."""
+    """Accumulates the index entries and the counts while a manifest's files are read."""
 
     def __init__(self, manifest: Manifest, on_bad: OnBad | None) -> None:
         self._manifest = manifest
         self._on_bad = on_bad
-        self.packed_entries = bytearray()  # Unlike an array, it grows in place.
+        self.packed_entries = bytearray()  # The raw bytes of the entries. Unlike a NumPy array, this grows in place.
         self.spool = Spool(manifest.spool_folder) if manifest.spool_folder else None
-        self.file_starts: list[int] = []
+        self.file_starts: list[int] = []  # The position of each file's first record, counting all records from 1.
         self.questions = Catalogue()
         self.num_requests = 0
         self.num_records = 0
-        self.num_left_out = 0
-        self._has_groups = False
+        self.num_left_out = 0  # The number of records that the task's `where` filter excludes.
+        self._has_shard_by_value = False  # Whether any record has a value in the column that --shard-by names.
+        # For each required column not yet seen, this maps its alternative names to the advice for the error message.
         self._missing_columns = manifest.parser.required
-        self._seen_columns: dict[str, None] = {}  # In order. They are noted only while some are missing.
+        self._seen_columns: dict[str, None] = {}  # An ordered set. It is updated only while a column is missing.
 
     def scan_file(self, file_number: int) -> None:
         """Add one file's requests, and refuse it if none of its records can be read."""
@@ -118,16 +126,16 @@ class _Scanner:
             raise Refusal(f"manifest {self._manifest.paths[file_number]} has no row that can be read ({first_problem})")
 
     def refuse_unusable(self) -> None:
-        """Refuse a manifest that lacks a column which the job needs, or that asks nothing."""
+        """Refuse a manifest that lacks a column which the job needs, or that has no requests."""
         name = self._manifest.name
         if self._missing_columns and self.num_records:
             alternatives, remedy = next(iter(self._missing_columns.items()))
-            seen = ", ".join(self._seen_columns)[:_LONGEST_LIST_OF_COLUMNS]
+            seen = ", ".join(self._seen_columns)[:_MAX_COLUMN_LIST_CHARACTERS]
             raise Refusal(f"manifest {name} has no column '{alternatives[0]}', only {seen}; {remedy}")
         if not self.num_requests:
             cause = f": the task's 'where' leaves out all its {self.num_records:,} rows" if self.num_records else ""
             raise Refusal(f"manifest {name} has no requests{cause}")
-        if self._manifest.shard_by and not self._has_groups:
+        if self._manifest.shard_by and not self._has_shard_by_value:
             raise Refusal(f"--shard-by: no record of {name} has a field '{self._manifest.shard_by}'")
 
     def _add(self, parsed: ParsedBatch) -> None:
@@ -136,10 +144,13 @@ class _Scanner:
         entries = entries_of(parsed, self.num_requests, self.questions)
         self.packed_entries += entries.tobytes()
         self.num_requests += len(entries)
-        self.num_left_out += len(parsed.positions) - int(np.count_nonzero(np.bincount(parsed.record_rows)))
+        requests_per_record = np.bincount(parsed.record_rows)
+        num_records_with_requests = int(np.count_nonzero(requests_per_record))
+        self.num_left_out += len(parsed.positions) - num_records_with_requests
         if any(group is not None for group in parsed.groups):
-            self._has_groups = True
-        if self.spool and parsed.reads_file.any():  # The file may change, which only parsing again would notice.
+            self._has_shard_by_value = True
+        if self.spool and parsed.reads_file.any():
+            # A record refers to a document or image file. Only parsing it again would notice a change to that file.
             self.spool.discard()
         elif self.spool:
             self.spool.add(parsed.requests)
@@ -160,7 +171,10 @@ class _Scanner:
 
 
 def _put_equal_requests_in_one_shard(index: ManifestIndex) -> None:
-    """Move each repeat to the shard of the first equal request. Shards cannot wait for each other's answers."""
+    """Move each duplicate of a deterministic request to the shard of its first occurrence.
+
+    A duplicate copies the first occurrence's answer, and one shard cannot wait for the answers of another.
+    """
     shard_hashes = index.entries["shard_hash"]
-    for later_places, first_places in equal_requests(index.entries["request"], index.has_flag(IS_DETERMINISTIC)):
-        shard_hashes[later_places] = shard_hashes[first_places]
+    for repeat_rows, first_rows in equal_requests(index.entries["request"], index.has_flag(IS_DETERMINISTIC)):
+        shard_hashes[repeat_rows] = shard_hashes[first_rows]

@@ -1,22 +1,25 @@
-"""Tells whether a page of a PDF shows something that its text layer lacks, and that the model would therefore miss."""
+"""Detects scanned PDF pages. Their content is missing from the text layer, so the model would not see it."""
 
 import pypdfium2
 from pypdfium2 import raw
 
-_MAX_STAMP_CHARACTERS = 80  # A scan may have this much text: a page number, or the line that a scanner adds.
-_MIN_SCANNED_FRACTION = 0.7  # Of the page's area.
-_MAX_BLANK_SEGMENTS = 100  # A frame or a few rules. Text that was turned into outlines has far more.
+# A scanned page may still have a little text, such as a page number or a line that the scanner adds.
+_MAX_CHARACTERS_IN_SCAN = 80
+# A page with a little text counts as scanned if images cover at least this fraction of its area.
+_MIN_SCANNED_FRACTION = 0.7
+# A blank page may have a frame or a few ruled lines. Text converted to vector outlines has far more path segments.
+_MAX_BLANK_SEGMENTS = 100
 
 
 def is_scan(page: pypdfium2.PdfPage, text: str) -> bool:
-    """Tell whether a page with this text layer is a picture. A blank page is not, and nor is a scan after OCR."""
+    """Tell whether a page, whose extracted text is `text`, is a scan. Blank pages and scans with OCR do not count."""
     num_characters = len(text.strip())
-    if num_characters > _MAX_STAMP_CHARACTERS:
+    if num_characters > _MAX_CHARACTERS_IN_SCAN:
         return False
     images = list(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     if num_characters == 0:
         return bool(images) or _num_drawn_segments(page) > _MAX_BLANK_SEGMENTS
-    if _has_invisible_text(page):  # OCR lays such text over the picture.
+    if _has_invisible_text(page):  # OCR software adds its result as invisible text on top of the image.
         return False
 
     bounds = [image.get_bounds() for image in images]

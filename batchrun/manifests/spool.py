@@ -1,6 +1,7 @@
-"""Keeps the requests that a scan has parsed in a nameless file, so that the run need not parse them again.
+"""Caches the requests from the first pass over a manifest in a temporary file, to avoid parsing them twice.
 
-It only saves time. Whatever it cannot keep, or the disk cannot hold, is read from the manifest again.
+The cache only saves time. If the requests are too large or a write fails, it is discarded as a whole, and the requests
+are read from the manifest again.
 """
 
 import contextlib
@@ -15,27 +16,28 @@ import numpy as np
 
 from batchrun.core.request_batch import RequestBatch
 
-_MAX_BYTES_PER_REQUEST = 1000  # Beside the model's work on a longer request, parsing it again costs nothing.
+# The cache is discarded above this average size. For longer requests, parsing is negligible next to the model's work.
+_MAX_BYTES_PER_REQUEST = 1000
 
 
-class _Piece(NamedTuple):
-    """Where a batch lies among the manifest's requests, and in the file."""
+class _StoredBatch(NamedTuple):
+    """The location of one pickled batch of requests in the temporary file."""
 
-    numbers: range
+    numbers: range  # The numbers of the batch's requests, counting the manifest's requests from 0.
     offset: int
     num_bytes: int
 
 
 class Spool:
-    """Holds all of a manifest's requests in order, for as long as `is_whole` stays true."""
+    """Holds a manifest's requests in order. It is usable only while `is_whole` says that none is missing."""
 
     def __init__(self, folder: Path) -> None:
         self.is_whole = False
-        self._pieces: list[_Piece] = []
+        self._stored_batches: list[_StoredBatch] = []
         self._num_requests = 0
         self._num_bytes = 0
         with contextlib.suppress(OSError):
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  It lives as long as the index.
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  It stays open for later reads.
             self.is_whole = True
 
     def add(self, requests: RequestBatch) -> None:
@@ -44,7 +46,7 @@ class Spool:
             return
         content = pickle.dumps(requests, pickle.HIGHEST_PROTOCOL)
         numbers = range(self._num_requests, self._num_requests + len(requests))
-        self._pieces.append(_Piece(numbers, self._num_bytes, len(content)))
+        self._stored_batches.append(_StoredBatch(numbers, self._num_bytes, len(content)))
         self._num_requests += len(requests)
         self._num_bytes += len(content)
         try:
@@ -56,18 +58,18 @@ class Spool:
             self.discard()
 
     def discard(self) -> None:
-        """Give up, and free the disk."""
+        """Stop caching, and delete the temporary file by closing it."""
         if self.is_whole:
             self.is_whole = False
             with contextlib.suppress(OSError):
                 self._file.close()
 
     def request_batches(self, is_chosen: np.ndarray) -> Iterator[tuple[np.ndarray, RequestBatch]]:
-        """Yield the requests under this mask, which covers the whole manifest, with their numbers."""
-        for piece in self._pieces:
-            rows = np.flatnonzero(is_chosen[piece.numbers.start : piece.numbers.stop])
+        """Yield (request numbers, requests) for each batch. `is_chosen` is a mask over all the manifest's requests."""
+        for stored in self._stored_batches:
+            rows = np.flatnonzero(is_chosen[stored.numbers.start : stored.numbers.stop])
             if len(rows):
-                requests = pickle.loads(os.pread(self._file.fileno(), piece.num_bytes, piece.offset))
+                requests = pickle.loads(os.pread(self._file.fileno(), stored.num_bytes, stored.offset))
                 if len(rows) < len(requests):
                     requests = requests.take(rows.tolist())
-                yield piece.numbers.start + rows, requests
+                yield stored.numbers.start + rows, requests

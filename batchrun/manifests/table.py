@@ -1,4 +1,4 @@
-"""Reads a manifest's own columns as they were given, into Arrow tables with one row for each record.
+"""Reads the user's original columns from a manifest, unchanged, into Arrow tables with one row for each record.
 
 `export --wide` puts the answers beside these columns.
 """
@@ -27,15 +27,16 @@ _ROWS_AT_ONCE = 4096
 class OwnColumns:
     """The columns of all a manifest's files, under one schema.
 
-    Typed files keep their types, and CSV stays text. For other formats, and for a mixture, the types are inferred from
-    the values. See `own_values` for a column that has no one type.
+    Typed files (Parquet and Arrow) keep their types, and CSV stays text. For other formats, and for a mixture, the
+    types are inferred from the values. A column with mixed types holds each value as JSON (see `core/own_values.py`).
     """
 
     schema: pa.Schema
     tables: Callable[[], Iterator[pa.Table]]  # It yields all the records in order, a few thousand at a time.
 
     def __init__(self, manifest: Manifest) -> None:
-        self._readers = [manifest.open(number)[0] for number in range(len(manifest.paths))]
+        opened_files = map(manifest.open, range(len(manifest.paths)))
+        self._readers = [reader for reader, _source in opened_files]
         self._typed_files = [reader for reader in self._readers if isinstance(reader, ArrowRows)]
         self._text_files = [reader for reader in self._readers if isinstance(reader, DelimitedRows)]
         are_all_typed = len(self._typed_files) == len(self._readers)
@@ -70,7 +71,7 @@ class OwnColumns:
     def _text_tables(self) -> Iterator[pa.Table]:
         for file in self._text_files:
             column_indices = file.own_columns()
-            for rows in _in_lists(file.given_rows()):
+            for rows in _chunked(file.given_rows()):
                 cells_by_column = list(zip_longest(*rows))  # Rows may be shorter than the header.
                 present = {
                     name: _text_column(cells_by_column[index])
@@ -85,7 +86,7 @@ class OwnColumns:
         column_types: dict[str, ColumnType] = defaultdict(ColumnType)
         num_present = Counter[str]()
         num_records = 0
-        for records in self._record_lists():
+        for records in self._record_chunks():
             counts = Counter(name for record in records for name in record)
             for name in counts:
                 column_types[name].add(_values_of(name, records))
@@ -100,25 +101,25 @@ class OwnColumns:
         return pa.schema(fields)
 
     def _inferred_tables(self) -> Iterator[pa.Table]:
-        for records in self._record_lists():
+        for records in self._record_chunks():
             if self.schema.names:
                 yield pa.table([_inferred_column(field, records) for field in self.schema], self.schema)
             else:
-                # A table keeps its length when its only column is dropped.
+                # To get a table with rows but no columns, create it with a dummy column and then drop that.
                 yield pa.table({"": pa.nulls(len(records))}).select([])
 
-    def _record_lists(self) -> Iterator[list[Fields]]:
-        return _in_lists(record for reader in self._readers for record in _own_records(reader))
+    def _record_chunks(self) -> Iterator[list[Fields]]:
+        return _chunked(record for reader in self._readers for record in _own_records(reader))
 
 
-def _in_lists(items: Iterator[Item]) -> Iterator[list[Item]]:
-    """Yield the items in lists of a few thousand."""
+def _chunked(items: Iterator[Item]) -> Iterator[list[Item]]:
+    """Yield the items in lists of up to `_ROWS_AT_ONCE`."""
     while chunk := list(islice(items, _ROWS_AT_ONCE)):
         yield chunk
 
 
 def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
-    """Return the columns of all these files, or None if they give one column different types."""
+    """Return a schema with the columns of all these files, or None if they disagree on the type of a column."""
     first_batches = (next(file.batches(), None) for file in files)
     schemas = [batch.schema for batch in first_batches if batch is not None]
     try:
@@ -127,19 +128,20 @@ def _common_schema(files: list[ArrowRows]) -> pa.Schema | None:
         return None
     fields = list(common)
     if len(schemas) > 1:
-        fields = [_for_several_files(field) for field in fields]
+        fields = [_widened_field(field) for field in fields]
     metadata = dict(common.metadata or {})
-    metadata.pop(FOLDER_KEY, None)
+    metadata.pop(FOLDER_KEY, None)  # This is batchrun's note of an input file's base folder, and not user data.
     if b"pandas" in metadata:
         partition_names = {name for file in files for name in file.partition}
         metadata[b"pandas"] = _pandas_metadata(metadata[b"pandas"], partition_names)
     return pa.schema(fields, metadata)
 
 
-def _for_several_files(field: pa.Field) -> pa.Field:
-    """Return the field in a form that holds the column of several files.
+def _widened_field(field: pa.Field) -> pa.Field:
+    """Widen a field so that it can hold this column's values from several files.
 
-    One of them may lack the column, and together they may have more categories than a small index counts.
+    It becomes nullable, since a file may lack the column. A dictionary gets int32 indices, since the files together
+    may have more categories than a narrower index type can number.
     """
     if pa.types.is_dictionary(field.type):
         field = field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
@@ -147,14 +149,14 @@ def _for_several_files(field: pa.Field) -> pa.Field:
 
 
 def _pandas_metadata(original: bytes, partition_names: set[str]) -> bytes:
-    """Return pandas's description of a table, without what is untrue of ours and would make pandas fail."""
+    """Correct the pandas metadata of an input file where it does not fit our table and would make pandas fail."""
     try:
         description = json.loads(original)
-        # Our columns' names cannot be read as the numbers or tuples that the frame's own names were.
+        # If the DataFrame's column names were numbers or tuples, pandas would try to convert our names to those too.
         levels = description["column_indexes"]
         if len(levels) != 1 or levels[0]["pandas_type"] not in ("unicode", "object"):
             description["column_indexes"] = []
-        # A partition's values come from the names of folders, and so are text.
+        # A partition column's values come from folder names like `language=en`, so they are always text.
         for column in description["columns"]:
             if column["name"] in partition_names:
                 column.update(pandas_type="unicode", numpy_type="object", metadata=None)
@@ -168,7 +170,7 @@ def _text_column(cells: Iterable[str | None]) -> pa.Array:
     texts = [cell or None for cell in cells]
     try:
         return pa.array(texts, pa.string())
-    except UnicodeEncodeError:  # An error row has bytes that are not text.
+    except UnicodeEncodeError:  # A row has bytes that could not be decoded, which the reader kept as lone surrogates.
         return pa.array([_as_valid_unicode(text) for text in texts], pa.string())
 
 
@@ -177,7 +179,7 @@ def _as_valid_unicode(cell: Any) -> Any:
 
 
 def _own_records(reader: Reader) -> Iterator[Fields]:
-    """Yield each record with only what the file itself holds. One that cannot be read is empty."""
+    """Yield each record without the fields that the reader adds itself. Yield {} for an unreadable record."""
     if isinstance(reader, Grid):
         column_indices = reader.own_columns()
         for cells in reader.given_rows():
@@ -199,22 +201,24 @@ def _cell_at(cells: list[Any], index: int) -> Any:
 
 
 def _values_of(name: str, records: list[Fields]) -> list[Any]:
-    """Return one column's values, with None for each gap. NaN is how pandas writes a gap, and is unequal to itself."""
+    """Return one column's values, with None for a missing value or NaN (which is the only value unequal to itself)."""
     values = [record.get(name) for record in records]
     return [value if value == value else None for value in values]
 
 
 def _inferred_field(name: str, column_type: ColumnType, is_sometimes_absent: bool, are_cells: bool) -> pa.Field:
-    """Return a field of the column's own type if that loses nothing, and else one that holds each value as JSON.
+    """Return a field of the column's inferred type if that loses nothing, or else one that holds each value as JSON.
 
-    `are_cells` says that all the files are sheets or CSV.
+    `are_cells` says that all the files are spreadsheets or CSV.
     """
     exact_type = column_type.arrow_type()
     # In JSON a key that is absent differs from one that is null, and a typed column could not tell them apart.
+    # `is_from_json` means that the values survive a round trip through JSON, which dates, for example, do not.
     must_mark_absence = is_sometimes_absent and column_type.is_from_json and not are_cells
     if exact_type is not None and not must_mark_absence:
         field = pa.field(name, exact_type)
     else:
+        # The JSON field also records the closest plain type, which is used when it is written to Parquet or Arrow.
         nearest_type = column_type.arrow_type(widens_integers=True)
         if nearest_type is None or not column_type.is_from_json:
             nearest_type = pa.string() if are_cells else pa.json_()

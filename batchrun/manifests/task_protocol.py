@@ -1,6 +1,7 @@
-"""What the record parser needs of a task, which says how the rows of a user's own table become requests.
+"""The interface between the record parser and a task. A task says how the rows of a user's own table become requests.
 
-The `tasks` package implements these protocols, for a task file and for --questions. A folded name is one in lower case.
+The `tasks` package implements these protocols, for a task file and for --questions. A folded name is one that is
+trimmed and in lower case.
 """
 
 from collections.abc import Sequence
@@ -15,13 +16,13 @@ from batchrun.manifests.record_batch import Columns
 class TaskQuestion(Protocol):
     """One question that a task asks of every row."""
 
-    origin_suffix: str  # What a message adds to a row's file and line to name this question, like ", question 2".
+    origin_suffix: str  # Messages append this to a row's file and line to name the question, like ", question 2".
 
     def ask(self, row: Fields, notation: Notation) -> Asked:
-        """Return the question as it is asked of this row. A fault of the row is in the result's `error`."""
+        """Return the question filled in for this row. If the row is invalid, the result's `error` says why."""
 
     def trial(self) -> Asked | None:
-        """Return what is the same in every row, for a check before the run, or None if nothing can be checked."""
+        """Return the question with dummy values for its row-dependent parts, to validate before the run, or None."""
 
 
 class TaskRows(Protocol):
@@ -29,10 +30,10 @@ class TaskRows(Protocol):
 
     required: Required  # The columns that the table must have.
     sought: set[str]  # Folded names by which the table's header is recognised.
-    shown_columns: list[str]  # Folded names of the columns that reach the model.
+    shown_columns: list[str]  # Folded names of the columns that the model sees.
 
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:
-        """Return the row's id and document, its metadata and its fault, or None if the task leaves the row out."""
+        """Return (fields with the id and document, metadata, error), or None if the task filters the row out."""
 
 
 class ColumnSplitter(Protocol):
@@ -41,7 +42,7 @@ class ColumnSplitter(Protocol):
     num_questions: int
 
     def split(self, columns: Columns, source: Source) -> SplitColumns | None:
-        """Return the rows' ids, documents and metadata, or None if all must be parsed one by one."""
+        """Return the rows' ids, documents and metadata, or None if the rows must be parsed one by one."""
 
 
 class RunnableTask(Protocol):
@@ -49,7 +50,7 @@ class RunnableTask(Protocol):
 
     @property
     def name(self) -> str:
-        """What a message calls the task."""
+        """The name of the task in messages."""
 
     @property
     def rows(self) -> TaskRows: ...
@@ -65,4 +66,8 @@ class TaskSource(Protocol):
     """A task as plain data, which can be hashed and pickled. Each parser compiles it once."""
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> RunnableTask:
-        """Return the task ready for rows. Raise Refusal for a fault that would spoil every row."""
+        """Compile the task. Raise Refusal for an error that every row would have.
+
+        `defaults` holds the settings from command-line flags, and `advice` shows warnings. `earlier_rules` selects the
+        laxer input checks of releases up to 0.3.
+        """

@@ -1,8 +1,9 @@
 """Fits a temperature and a review threshold for each question, and applies them to rows as they are read.
 
-The temperature rescales a decision's probabilities, so that its confidence matches how often it is right. A row whose
-confidence is below the threshold needs review. Both are fitted on gold rows, which are those with a known answer. These
-come in blocks of columns (`graded.py`).
+A decision is an answer chosen among options. The temperature rescales its probabilities, so that its confidence matches
+how often it is right. A row whose confidence is below the threshold needs review by a person, and the others are
+accepted. Precision is the share of accepted rows that are right. The temperature and the threshold are fitted on gold
+rows, which are those with a known answer. Gold rows arrive in column-oriented blocks (`Decisions` in `graded.py`).
 
 `Calibration` and `Fit` are stored in the output folder, so their fields are part of its format.
 """
@@ -27,37 +28,39 @@ from batchrun.quality.metrics import Metrics
 from batchrun.quality.priors import Priors
 from batchrun.quality.temperature import best_temperature
 
-_MIN_GOLD_ROWS = 20  # For one fit.
+_MIN_GOLD_ROWS = 20  # One fit needs at least this many gold rows.
 _WITNESSES_PER_FIT = 32
-_MIN_WITNESSES_PER_QUESTION = 8  # In a pooled fit, if the question has so many gold rows.
-_MAX_LISTED_CHARACTERS = 200  # Of the question ids in a message.
+_MIN_WITNESSES_PER_QUESTION = 8  # A fit that pools several questions keeps this many for each, if there are enough.
+_MAX_LISTED_CHARACTERS = 200  # A message cuts its list of question ids to this length.
 
-# A gold row by which a later run can tell whether a fit still belongs to its question: the id, the question id, the
-# request hash and the fingerprint. The last two are empty until the fit is stored.
+# A witness is a gold row that is saved with a fit, so that a later run can tell whether the question or the model has
+# changed since. It is (id, question id, request hash, fingerprint), where the fingerprint identifies the model that
+# answered. The last two are empty until the fit is stored.
 Witness = tuple[str, str | None, str, str]
 
 
 class Fit(msgspec.Struct):
     """The temperature and the review threshold of one question, or of several that were pooled."""
 
-    question_ids: list[str | None]  # Several, if each alone has too few gold rows.
+    question_ids: list[str | None]  # There are several ids if each question alone has too few gold rows.
     temperature: float
     threshold: float | None  # None if no confidence reaches the wanted precision.
-    fitted_rows: int
-    held_out: Metrics  # Of the gold rows that the temperature was not fitted on.
-    witnesses: list[Witness]  # Some of each of its questions.
-    rows_needed: int | None = None  # The gold rows that a threshold takes, if every answer is correct.
-    with_prior: list[str | None] = []  # Those of its questions that had a batch prior.
+    fitted_rows: int  # The number of gold rows that the temperature was fitted on.
+    held_out: Metrics  # The metrics of the remaining gold rows.
+    witnesses: list[Witness]  # A sample of the gold rows, with some from every question.
+    rows_needed: int | None = None  # The number of gold rows needed to find a threshold, if every answer is correct.
+    with_prior: list[str | None] = []  # The ids of the questions that had a batch prior (`priors.py`) when fitted.
 
 
 class Calibration(msgspec.Struct):
-    """All the fits of one output, and the precision that their thresholds promise."""
+    """All the fits of one output folder, and the precision that their thresholds promise."""
 
     precision: float
     fits: list[Fit]
-    confidence: float | None = None  # That the precision holds. None in a fit that an earlier release stored.
-    reviewed_rows: int = 0  # They were left out.
-    not_fitted: list[str | None] = []  # Questions that have decisions with gold values, but too few.
+    # The statistical confidence level at which the precision holds. It is None if an earlier release stored this.
+    confidence: float | None = None
+    reviewed_rows: int = 0  # The number of gold rows that were excluded because they were labelled in a review.
+    not_fitted: list[str | None] = []  # The ids of the questions that have some gold rows, but too few to fit.
 
     def by_question(self) -> dict[str | None, Fit]:
         fit_of_question = {}
@@ -69,14 +72,14 @@ class Calibration(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _Goal:
-    """What every fit of one calibration aims at."""
+    """The parameters that all the fits of one calibration share."""
 
     precision: float
-    held_out_share: float
-    risk: float  # The accepted chance that one threshold's promise is false.
+    held_out_share: float  # The fraction of the gold rows that is kept for testing.
+    risk: float  # The tolerated probability that a threshold passes the test but does not reach the precision.
 
     def gold_rows_needed(self) -> int | None:
-        """Return how many gold rows a threshold takes if every answer is correct, or None if no number is enough."""
+        """Return how many gold rows a threshold needs if every answer is correct, or None if the precision is 1."""
         num_tested = thresholds.rows_needed(self.precision, self.risk)
         if not num_tested:
             return num_tested
@@ -86,16 +89,18 @@ class _Goal:
 def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
     """Fit every question that has enough gold decisions, and pool the others into one fit.
 
-    The rows that a review chose are left out. They are the least confident, and say nothing of the accepted ones.
+    Rows that were labelled in a review are left out. They were picked as the least confident, so they say nothing about
+    the precision of the accepted rows.
     """
     sampled = without_review(questions)
     num_reviewed = sum(count_of(question.part(is_from_review=True).decisions) for question in questions.values())
-    # The held-out rows also choose between two temperatures, so each of those gets half of the risk.
+    # The held-out rows both test the threshold and choose between the fitted temperature and 1.0. To keep the overall
+    # confidence level, the test at each of those two temperatures gets half of the risk.
     goal = _Goal(precision, held_out_share, risk=(1 - confidence) / 2)
 
     fits = []
     fitted_ids: set[str | None] = set()
-    for question_ids in _pools(sampled):
+    for question_ids in _groups_to_fit(sampled):
         blocks: list[Decisions] = []
         for question_id in question_ids:
             blocks += sampled[question_id].decisions
@@ -110,8 +115,8 @@ def calibrate(questions: Questions, precision: float, held_out_share: float, con
     return Calibration(precision, fits, confidence=confidence, reviewed_rows=num_reviewed, not_fitted=not_fitted)
 
 
-def _pools(questions: Questions) -> list[list[str | None]]:
-    """Return the question ids to fit together: each question with enough rows alone, and then all the others."""
+def _groups_to_fit(questions: Questions) -> list[list[str | None]]:
+    """Group the question ids for fitting. A question with enough rows is alone, and the rest share the last group."""
     pools = []
     small_questions = []
     for question_id, question in questions.items():
@@ -152,13 +157,13 @@ def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -
     is_held_out = np.zeros(num_rows, bool)
     is_held_out[order[:num_held_out]] = True
     witnesses = _witnesses(blocks, order, len(question_ids))
-    del order  # It takes 8 bytes a row.
+    del order  # Free its 8 bytes per row before fitting.
 
     temperature = best_temperature(blocks, is_used=~is_held_out)
     error_before = metrics.calibration_error(outcomes_of(blocks).where(is_held_out))
     error_after = metrics.calibration_error(outcomes_of(blocks, temperature).where(is_held_out))
     rejected = None
-    if error_after > error_before:
+    if error_after > error_before:  # The fitted temperature is worse on the held-out rows, so do not rescale.
         rejected = {"temperature": temperature, "error": error_after}
         temperature = 1.0
         error_after = error_before
@@ -166,7 +171,7 @@ def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -
     outcomes = outcomes_of(blocks, temperature)
     planning = outcomes.where(~is_held_out)  # These rows suggest thresholds, and the held-out ones test them.
     testing = outcomes.where(is_held_out)
-    del outcomes  # Its two halves are copies, and the search for a threshold needs room to sort them.
+    del outcomes  # `planning` and `testing` are copies. Free the memory, which the threshold search needs for sorting.
     threshold = thresholds.lowest_threshold(planning, testing, goal.precision, goal.risk)
     held_out = {
         "rows": num_held_out,
@@ -199,18 +204,21 @@ def _metrics_of_accepted(testing: Outcomes, threshold: float | None) -> Metrics:
 
 
 def _min_confidence(threshold: float | None) -> float:
-    """Return the confidence that a row needs to be accepted. Without a threshold, none is enough."""
+    """Return the confidence that a row needs to be accepted. Without a threshold, no row is accepted."""
     return math.inf if threshold is None else threshold
 
 
 def _order_by_id_hash(blocks: list[Decisions]) -> np.ndarray:
-    """Return the row numbers, counted through all blocks, in a shuffled order that keeps a document's rows together."""
+    """Return the row numbers, counted across all blocks, shuffled reproducibly by the hash of each row's id.
+
+    The questions about one document share an id, so their rows stay together.
+    """
     hashes = np.zeros(count_of(blocks), np.uint64)
     start = 0
     for block in blocks:
         request_ids = strings_of(block.rows["id"])
         digests = b"".join(hashlib.sha256(canonical_json(request_id)).digest() for request_id in request_ids)
-        # A digest has four words of 64 bits, and only its first is kept.
+        # Each SHA-256 digest is four 64-bit integers, and [::4] keeps the first of each.
         hashes[start : start + len(block)] = np.frombuffer(digests, ">u8")[::4]
         start += len(block)
     return np.argsort(hashes, kind="stable")
@@ -219,10 +227,10 @@ def _order_by_id_hash(blocks: list[Decisions]) -> np.ndarray:
 def _witnesses(blocks: list[Decisions], order: np.ndarray, num_questions: int) -> list[Witness]:
     """Return the first rows of each question in `order` as witnesses.
 
-    A pooled fit needs some of every question, since any one of them may later be reworded.
+    A pooled fit needs witnesses from every question, since any one of them may later be reworded.
     """
     num_per_question = max(_WITNESSES_PER_FIT // num_questions, _MIN_WITNESSES_PER_QUESTION)
-    if num_questions == 1:
+    if num_questions == 1:  # The first rows are all that is needed, so avoid looping over the rest.
         order = order[:num_per_question]
     block_starts = np.cumsum([0] + [len(block) for block in blocks])  # `order` counts rows through all the blocks.
     by_question: dict[str | None, list[Witness]] = defaultdict(list)
@@ -238,13 +246,17 @@ def _witnesses(blocks: list[Decisions], order: np.ndarray, num_questions: int) -
 
 @dataclass
 class Corrections:
-    """What is applied to stored rows as they are read: batch priors, and then each question's fit."""
+    """The adjustments to stored probabilities that are applied on reading: batch priors, and then each question's fit.
+
+    A batch prior divides each option's probability by its mean over the question's rows (see `priors.py`).
+    """
 
     priors: Priors = field(default_factory=Priors)
     fits: dict[str | None, Fit] = field(default_factory=dict)
 
     def temperatures_and_thresholds(self, question_ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's temperature, and the confidence below which it needs review, which is NaN without a fit."""
+        """Return each row's temperature and review threshold. For a question without a fit, they are 1 and NaN."""
+        # Look up each distinct question once, by the first row that has it, and then expand the results to all rows.
         first_rows, question_of_row = distinct(codes_of(question_ids))
         temperatures = np.ones(len(first_rows))
         min_confidences = np.full(len(first_rows), math.nan)
@@ -264,6 +276,7 @@ class Corrections:
         temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
         confidences = np.full(len(table), math.nan)
         for rows, probabilities in list(decisions.probabilities_in(table)):
+            # A multi-label question has one yes/no part for each label. Any other question has a single part.
             parts = probabilities.parts(temperatures[rows])  # [rows, parts, options]
             # The confidence is the chance that the likeliest option is right in every part.
             confidences[rows] = parts.max(axis=2).prod(axis=1)
@@ -274,7 +287,8 @@ class Corrections:
         lacks_confidence = np.isnan(confidences)
         is_failed = lacks_confidence & ~has_value(table["status"], "ok")
         needs_review = (confidences < min_confidences) | is_failed
-        is_undecided = (lacks_confidence | np.isnan(min_confidences)) & ~is_failed
+        cannot_compare = lacks_confidence | np.isnan(min_confidences)
+        is_undecided = cannot_compare & ~is_failed
         table = table.append_column("confidence", pa.array(confidences, mask=lacks_confidence))
         return table.append_column("needs_review", pa.array(needs_review, mask=is_undecided))
 

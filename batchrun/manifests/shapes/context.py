@@ -1,4 +1,4 @@
-"""What the modules of this package, each of which reads one other tool's shape of request, need to know of the job."""
+"""The job's options needed to convert requests from other tools' formats. A "body" is an API request's JSON."""
 
 import os
 import re
@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 from batchrun.manifests.record import Fields
 
-# A folder in the Hugging Face cache, like models--Qwen--Qwen3-4B/snapshots/<commit>. The group is the name.
+# This matches a Hugging Face cache folder, like models--Qwen--Qwen3-4B/snapshots/<commit>, and captures "Qwen3-4B".
 _HUB_SNAPSHOT = re.compile(r"models--[^/]*?--([^/]+)/snapshots/[^/]+$")
 
 
 class JobContext(NamedTuple):
-    """The job's flags and model, with the two flags of `Reading` that concern earlier releases."""
+    """The job's default settings, its model, and its switches for compatibility with earlier releases."""
 
-    defaults: Fields  # The settings that flags give.
-    model_name: str  # As `short_model_name` gives it.
-    earlier_defaults: bool
-    earlier_rules: bool
+    defaults: Fields  # The request settings from command-line flags.
+    model_name: str  # The job's model, as `short_model_name` returns it.
+    earlier_defaults: bool  # Use the default settings of releases up to 0.3. See `Reading` in `manifests/parser.py`.
+    earlier_rules: bool  # Use the laxer input checks of those releases.
 
     def add_service_defaults(self, fields: Fields) -> None:
-        """Fill in what OpenAI, Anthropic and Google take for a body that leaves it out, unless a flag gives it."""
+        """Apply the defaults of OpenAI, Anthropic and Google to settings that neither the body nor a flag gives."""
         if self.earlier_defaults:
             return
         if "temperature" not in self.defaults:
@@ -28,14 +28,14 @@ class JobContext(NamedTuple):
             fields.setdefault("max_tokens", "all")
 
     def is_other_model(self, model: object) -> bool:
-        """Return whether a body names a model other than the job's. One that names none is for any model."""
+        """Return whether a body names a model other than the job's. A body without a model suits any model."""
         if self.earlier_rules or type(model) is not str:
             return False
         return short_model_name(model) != self.model_name
 
 
 def short_model_name(model: str) -> str:
-    """Return the last part of a model's name, which its hub name, its folder and its absolute path have in common."""
+    """Return a name that is the same however the model is given: "qwen3-4b" for Qwen/Qwen3-4B or /models/Qwen3-4B."""
     path = os.path.abspath(model)
     snapshot = _HUB_SNAPSHOT.search(path)
     name = snapshot[1] if snapshot else os.path.basename(path)

@@ -1,7 +1,7 @@
-"""Reads records in the shapes of instruction datasets: Alpaca's, and ShareGPT's.
+"""Converts records in the Alpaca and ShareGPT formats of instruction datasets to batchrun's format.
 
-`claim` moves what is asked from a record's metadata into its fields. Its `written` maps each of the metadata's names,
-in lower case, to that name as it is written.
+`claim` moves the request from a record's `metadata` (the keys that batchrun does not know) into its `fields`, in place.
+Its argument `written` maps each metadata key in lower case to its original spelling.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ _SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
 def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
-    """Make a prompt of an instruction, or messages of a conversation. Return whether the record has either."""
+    """Turn an instruction into a prompt, or a conversation into messages. Return whether the record was converted."""
+    # A document or choices need a `question`, and cannot be combined with a prompt or messages.
     if "document" in fields or "document_path" in fields or "choices" in fields:
         return False
     if "instruction" in written:
@@ -37,13 +38,13 @@ def _claim_instruction(fields: Fields, metadata: Fields, written: dict[str, str]
         if name not in written:
             continue
         value = metadata.pop(written[name])
-        is_nan = value != value  # That is how pandas writes a gap.
+        is_nan = value != value  # pandas writes NaN for a missing value.
         if not is_nan and value != "":
             paragraphs.append(values.filled_text("input", value))
     prompt = "\n\n".join(paragraphs)
 
     history = None
-    if not job.earlier_rules:
+    if not job.earlier_rules:  # Releases up to 0.3 ignored `history`.
         history_name = written.get("history", "")
         history = values.parsed_list(metadata.get(history_name))
     if type(history) is list and history:
@@ -53,7 +54,7 @@ def _claim_instruction(fields: Fields, metadata: Fields, written: dict[str, str]
 
 
 def _history_messages(history: list[Any]) -> list[Fields]:
-    """Return the messages of an Alpaca record's `history`, which LLaMA-Factory writes as pairs."""
+    """Return the messages of an Alpaca record's `history`, which LLaMA-Factory writes as [instruction, reply] pairs."""
     messages = []
     for pair in history:
         if type(pair) is not list or len(pair) != 2:

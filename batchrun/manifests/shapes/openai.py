@@ -1,8 +1,10 @@
-"""Turns a line of an OpenAI Batch file into a record of ours.
+"""Converts a line of an OpenAI Batch file, {"custom_id": ..., "url": ..., "body": {...}}, to batchrun's format.
 
-Each step takes the options that it understands out of the line's body. Any that is left at the end is an error, so
-that no option is dropped in silence. `claim` is the entry point. Its `written` maps each of the metadata's names, in
-lower case, to that name as it is written.
+`claim` is the entry point. It moves the request from a record's `metadata` (the keys that batchrun does not know) into
+its `fields`, in place. Its argument `written` maps each metadata key in lower case to its original spelling.
+
+Each step removes the options that it understands from the line's body. An option that no step understands is an error,
+so none is dropped silently.
 """
 
 import re
@@ -22,9 +24,9 @@ REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default at /v1/completions.
 _REGEX_METACHARACTER = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
-# Our fields that hold token ids, with their names in a body.
+# This maps each batchrun field that holds token ids to its name in an OpenAI body.
 _TOKEN_FIELDS = {"logit_bias": "logit_bias", "stop_token_ids": "stop_token_ids", "prompt_token_ids": "prompt"}
-# Options that are settings of ours under the same name.
+# These options are batchrun settings of the same name.
 _SAME_NAME = {
     "chat_template_kwargs",
     "continue_final_message",
@@ -44,7 +46,7 @@ _SAME_NAME = {
     "top_k",
     "top_p",
 }
-# Options that are settings of ours under another name.
+# These options are batchrun settings of another name.
 _RENAMED = {
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
@@ -63,7 +65,7 @@ _NO_EFFECT = {
     "store",
     "user",
 }
-# Options that we lack, with the values that ask for nothing.
+# batchrun does not support these options, but accepts them with the listed values, which have no effect.
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "background": [False],
@@ -87,7 +89,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
 def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
     """Move the body of a batch line into the fields. Return whether the record is such a line.
 
-    `url` stays in the metadata, and so does what has no effect on the answer.
+    `url` stays in the metadata. Options that do not affect the answer, such as `user`, are moved there too.
     """
     if "custom_id" not in written or written.keys().isdisjoint(("body", "url")):
         return False
@@ -109,6 +111,7 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobCon
 
 
 def _claim_system_one(body: Fields, fields: Fields, metadata: Fields) -> None:
+    """Move a body for /v1/systemone, an endpoint of vLLM and SGLang, into the fields and the metadata."""
     if "state" not in body or type(body.get("questions")) is not dict:
         raise values.bad("body", body, "a state, and questions by their ids")
     for name in ("questions", "chat_template_kwargs"):
@@ -123,9 +126,11 @@ def _claim_generation(url: str, body: Fields, fields: Fields, metadata: Fields, 
     for name in sorted(_NO_EFFECT & body.keys()):
         metadata[name] = body.pop(name)
 
-    # A completion's prompt always gets the special tokens, and a chat has only those of its template.
+    # batchrun always adds special tokens to a completion's prompt, and never adds any beyond a chat's template. So
+    # `add_special_tokens` may only be true for a completion, and only false for a chat.
     is_completion = url == COMPLETIONS
-    if body.pop("add_special_tokens", is_completion) != is_completion:
+    add_special_tokens = body.pop("add_special_tokens", is_completion)
+    if add_special_tokens != is_completion:
         raise values.unsupported("body.add_special_tokens", "this value here")
 
     effort = None
@@ -135,7 +140,7 @@ def _claim_generation(url: str, body: Fields, fields: Fields, metadata: Fields, 
         if url == RESPONSES:
             _rewrite_as_chat(body)
         fields["messages"] = _pop_messages(body)
-        if not job.earlier_rules:
+        if not job.earlier_rules:  # Releases up to 0.3 did not support a reasoning effort.
             effort = _pop_reasoning_effort(body)
     fields.update(_settings_of(body))
     if effort:
@@ -145,7 +150,8 @@ def _claim_generation(url: str, body: Fields, fields: Fields, metadata: Fields, 
         if fields.get(name):
             check_vocabulary(f"body.{name_in_body}", metadata.get("model"), job)
     job.add_service_defaults(fields)
-    # Several replies are sampled, even under the earlier defaults.
+    # A request for several replies needs sampling. `add_service_defaults` sets no temperature for an output folder
+    # that release 0.3 or earlier created, so set it here.
     if fields.get("n", 1) != 1 and "temperature" not in job.defaults:
         fields.setdefault("temperature", 1.0)
 
@@ -161,17 +167,20 @@ def check_vocabulary(field: str, model: object, job: JobContext) -> None:
 
 
 def add_reasoning_effort(fields: Fields, effort: str, defaults: Fields) -> None:
-    """Pass the effort to the chat template. As in vLLM, it also turns on a template that only has a switch."""
+    """Pass the reasoning effort to the chat template.
+
+    As in vLLM, `enable_thinking` then defaults to true, for templates that have only an on/off switch for reasoning.
+    """
     default_variables = defaults.get("chat_template_kwargs") or {}
     variables = fields.get("chat_template_kwargs", default_variables)
-    if type(variables) is dict:  # The setting's own check says what is wrong with anything else.
+    if type(variables) is dict:  # Any other type is reported later, when the setting is validated.
         fields["chat_template_kwargs"] = {"enable_thinking": True} | variables | {"reasoning_effort": effort}
 
 
 def _pop_reasoning_effort(body: Fields) -> str | None:
-    """Take the effort out of a body for a chat or a response. What stays in it is refused as an unknown option."""
+    """Remove and return the body's reasoning effort. A form that is not recognised stays, for `_settings_of`."""
     reasoning = body.get("reasoning")
-    # A summary is only a view of the thought, which the output holds whole.
+    # `summary` can be ignored, because the results hold the full reasoning text.
     if type(reasoning) is dict and values.without_nulls(reasoning).keys() <= {"effort", "summary"}:
         del body["reasoning"]
         if reasoning.get("effort") is not None:
@@ -193,6 +202,7 @@ def _rewrite_as_chat(body: Fields) -> None:
         messages.append({name: value for name, value in turn.items() if name != "type"})
     body["messages"] = messages
 
+    # `text.format` is the only supported key of `text`, so any others must be empty.
     match body.pop("text", {}):
         case {"format": {"type": "json_schema", "schema": schema}, **others} if not any(others.values()):
             body["guided_json"] = schema
@@ -203,15 +213,15 @@ def _rewrite_as_chat(body: Fields) -> None:
 
 
 def _pop_messages(body: Fields) -> list[Fields]:
-    """Take the messages out of a chat's body, and put the options that only a chat has into our form."""
+    """Remove and return a chat body's messages. Also rewrite its chat-only options in place, in batchrun's form."""
     if "messages" not in body:
         raise RowError(ErrorCode.MISSING_FIELD, "body.messages", "nothing is asked; add it")
     top_logprobs = body.pop("top_logprobs", 0)
     if top_logprobs:
         if body.get("logprobs") is not True:
             raise RowError(ErrorCode.BAD_FIELD, "body.top_logprobs", "it needs logprobs; set that to true")
-        body["logprobs"] = top_logprobs
-    # vLLM needs both of these, but here the first implies the second.
+        body["logprobs"] = top_logprobs  # In batchrun, `logprobs` itself is the number of top tokens.
+    # vLLM needs `add_generation_prompt: false` with `continue_final_message`. In batchrun that is implied.
     if body.get("continue_final_message") and body.get("add_generation_prompt") is False:
         del body["add_generation_prompt"]
 
@@ -224,8 +234,9 @@ def _pop_messages(body: Fields) -> list[Fields]:
 
 
 def _pop_prompt(body: Fields, defaults: Fields) -> Fields:
-    """Take the prompt out of a body for /v1/completions, and return our fields for it."""
+    """Take the prompt out of a body for /v1/completions, and return batchrun's fields for it."""
     prompt = body.pop("prompt", None)
+    # OpenAI also accepts a list of prompts. A list of integers, however, is one prompt given as token ids.
     is_batch_of_one = type(prompt) is list and len(prompt) == 1 and type(prompt[0]) is not int
     if is_batch_of_one:
         prompt = prompt[0]
@@ -238,7 +249,7 @@ def _pop_prompt(body: Fields, defaults: Fields) -> Fields:
 
 
 def _settings_of(body: Fields) -> Fields:
-    """Return our settings for the options that are left in a body. Raise RowError for any that has none."""
+    """Translate the body's remaining options to batchrun settings. Raise RowError for an unsupported one."""
     settings: Fields = {}
     for option, value in body.items():
         if option in _SAME_NAME:
@@ -253,6 +264,7 @@ def _settings_of(body: Fields) -> Fields:
             raise values.unsupported(f"body.{option}", "this option")
 
         for name, setting in translated.items():
+            # Two options may map to one setting, like max_tokens and max_completion_tokens. They must then agree.
             settings.setdefault(name, setting)
             if settings[name] != setting:
                 problem = "another option says otherwise; keep only one of them"
@@ -261,7 +273,7 @@ def _settings_of(body: Fields) -> Fields:
 
 
 def constraint_of(name: str, value: Fields) -> Fields:
-    """Return our settings for the option `response_format` or `structured_outputs`."""
+    """Return batchrun's settings for the option `response_format` or `structured_outputs`."""
     match name, value:
         case "response_format", {"type": "text"}:
             return {}
@@ -279,5 +291,5 @@ def constraint_of(name: str, value: Fields) -> Fields:
 
 
 def _escaped_for_regex(text: str) -> str:
-    """Put a backslash before each metacharacter. `re.escape` escapes more, and would give other request hashes."""
+    """Put a backslash before each metacharacter. `re.escape` escapes more, which would change stored request hashes."""
     return _REGEX_METACHARACTER.sub(r"\\\g<0>", text)

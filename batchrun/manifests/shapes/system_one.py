@@ -1,6 +1,8 @@
-"""Reads the body that vLLM and SGLang take at /v1/systemone: a state, and typed questions by id.
+"""Converts a request body for /v1/systemone, an endpoint of vLLM and SGLang, to batchrun's format.
 
-The state becomes our document. A question's type is "choice", "noul" (true or false) or "score" (ordered levels).
+The body has a `state`, which becomes the document, and `questions`, which maps ids to questions. A question has
+`instructions` (its text), `criteria` (its options) and a `type`: "choice", "noul" (the API's name for a true/false
+question) or "score" (ordered levels).
 """
 
 import json
@@ -18,7 +20,7 @@ _DEFAULT_QUESTION = "Which of these applies?"
 
 
 def claim_body(fields: Fields, metadata: Fields) -> None:
-    """Rewrite a body as a record of ours, in place. `fields` has its `questions`, and `metadata` the rest."""
+    """Convert a body in place. On entry, `fields` holds the body's `questions`, and `metadata` holds its other keys."""
     questions = values.without_nulls(fields.pop("questions"))
     for name in ("images", "decision_template"):
         if metadata.get(name):
@@ -26,7 +28,7 @@ def claim_body(fields: Fields, metadata: Fields) -> None:
     fields["document"] = _as_text(metadata.pop("state"))
     if "instructions" in metadata:
         fields["system"] = _as_text(metadata.pop("instructions"))
-    fields["questions"] = [_as_asked(str(question_id), question) for question_id, question in questions.items()]
+    fields["questions"] = [_convert_question(str(question_id), question) for question_id, question in questions.items()]
 
 
 def _as_text(value: Any) -> str:
@@ -38,17 +40,17 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _as_asked(question_id: str, question: Any) -> Asked:
-    """Return the question in our form. A bad one carries its error, and so does not spoil the others."""
+def _convert_question(question_id: str, question: Any) -> Asked:
+    """Convert one question. An invalid one is returned with its error, so that the other questions still run."""
     try:
         return Asked(question_id, _fields_of(question), settings={}, metadata={})
     except RowError as error:
-        # The empty choices make its error row one of a decision.
+        # Having a `choices` key makes the results record this error row as a decision, and not as a generation.
         return Asked(question_id, {"choices": []}, settings={}, metadata={}, error=error)
 
 
 def _fields_of(question: Any) -> Fields:
-    """Return our fields for one question, or raise RowError."""
+    """Return batchrun's fields for one question, or raise RowError."""
     if type(question) is not dict:
         raise values.bad("questions", question, "an object with a type, instructions and criteria")
     unknown_keys = values.without_nulls(question).keys() - _QUESTION_KEYS
@@ -84,7 +86,7 @@ def _fields_of(question: Any) -> Fields:
 
 
 def _describes_true_and_false(criteria: Any) -> bool:
-    """Tell whether these criteria suit a "noul" question. Either description may be left out, and so may both."""
+    """Tell whether the criteria suit a "noul" question: {"true": ..., "false": ...}, with both keys optional."""
     if criteria is None:
         return True
     return isinstance(criteria, dict) and criteria.keys() <= {"true", "false"}

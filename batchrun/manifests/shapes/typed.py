@@ -1,8 +1,8 @@
-"""Reads typed requests, which have a fixed prompt.
+"""Reads typed requests: the multiple-choice format that early-exit models were trained on, with a fixed prompt.
 
 The `state` is the document, the `instructions` are the question, the `criteria` are the choices with their
-descriptions, and the `primitive` is the kind of decision. A "choice" has criteria of its own, while "noul" (true or
-false) and "score_level" always have yes and no.
+descriptions, and the `primitive` is the type of question. For the primitive "choice", the user defines the criteria.
+For "noul" (the format's name for a true/false question) and "score_level", they must be exactly `_YES_AND_NO`.
 """
 
 from typing import Any, Literal
@@ -23,11 +23,16 @@ _YES_AND_NO = [
     {"id": "no", "description": "The stated proposition is false."},
 ]
 
+# This validator takes a field's name and value. It returns the value, or raises RowError.
 _checked_primitive = values.typed(Literal["choice", "noul", "score_level"])
 
 
 def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobContext) -> bool:
-    """Move a typed request's parts into the fields. Return whether the record is one."""
+    """Move a typed request's keys from `metadata` into `fields`. Return whether the record is a typed request.
+
+    `written` maps each metadata key in lower case to its original spelling. `job` is unused, but every format's `claim`
+    takes the same arguments.
+    """
     if "primitive" not in written and "criteria" not in written:
         return False
     for name in TYPED_FIELDS:

@@ -1,7 +1,9 @@
-"""Turns a line of Anthropic's or Google's batch files into a record of ours.
+"""Converts a line of an Anthropic or Google Gemini batch file to batchrun's format.
 
-`claim` moves what is asked from a record's metadata into its fields. Its `written` maps each of the metadata's names,
-in lower case, to that name as it is written.
+Anthropic's lines are {"custom_id": ..., "params": {...}}, and Gemini's are {"key": ..., "request": {...}}.
+
+`claim` moves the request from a record's `metadata` (the keys that batchrun does not know) into its `fields`, in place.
+Its argument `written` maps each metadata key in lower case to its original spelling.
 """
 
 from typing import Any
@@ -10,7 +12,7 @@ from batchrun.core import values
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.context import JobContext
 
-# Each vendor's options, with our names for them. Google's are spelt as `_in_one_spelling` leaves them.
+# These map each vendor's options to batchrun's settings. Gemini's keys are spelt as `_normalise_keys` returns them.
 _ANTHROPIC_SETTINGS = {
     "max_tokens": "max_tokens",
     "stop_sequences": "stop",
@@ -47,7 +49,7 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobCon
         if "key" in written:
             fields["id"] = metadata.pop(written["key"])
         del metadata[written["request"]]
-        _claim_gemini(_in_one_spelling(request), fields, metadata)
+        _claim_gemini(_normalise_keys(request), fields, metadata)
         job.add_service_defaults(fields)
         return True
     return False
@@ -57,7 +59,7 @@ def _claim_anthropic(params: Fields, fields: Fields, metadata: Fields) -> None:
     """Move the `params` of Anthropic's line into the fields and the metadata."""
     messages = values.messages("params.messages", params.pop("messages", None))
     fields["messages"] = messages
-    if messages[-1]["role"] == "assistant":  # There, such a message is the start of the reply.
+    if messages[-1]["role"] == "assistant":  # Anthropic's API continues a final assistant message.
         fields["continue_final_message"] = True
     if "system" in params:
         fields["system"] = values.joined_parts("params.system", params.pop("system"))
@@ -72,17 +74,18 @@ def _claim_gemini(request: Fields, fields: Fields, metadata: Fields) -> None:
     turns = values.parts("request.contents", request.pop("contents", None))
     fields["messages"] = [_gemini_message(turn) for turn in turns]
     if "systeminstruction" in request:
+        # `values.parts` validates a list of objects, so wrap this single object in a list.
         (system,) = values.parts("request.system_instruction", [request.pop("systeminstruction")])
         fields["system"] = values.joined_parts("request.system_instruction", system.get("parts"))
     for name in ("model", "labels"):
         if name in request:
             metadata[name] = request.pop(name)
 
-    config = _in_one_spelling(request.pop("generationconfig", {}))
+    config = _normalise_keys(request.pop("generationconfig", {}))
     mime_type = config.get("responsemimetype")
     if mime_type == "application/json":
         fields["json_schema"] = {"type": "object"}
-    if mime_type in ("application/json", "text/plain"):  # Any other stays, and is refused below.
+    if mime_type in ("application/json", "text/plain"):  # Any other type stays, so `_as_settings` rejects it.
         del config["responsemimetype"]
     fields.update(_as_settings(request | config, _GEMINI_SETTINGS, parent_field="request", vendor="Gemini"))
 
@@ -94,16 +97,16 @@ def _gemini_message(turn: Fields) -> Fields:
     return {"role": role, "content": values.joined_parts("request.contents", turn.get("parts"))}
 
 
-def _in_one_spelling(options: Any) -> Fields:
-    """Return the object with keys in lower case and without underscores. Google takes camelCase and snake_case."""
+def _normalise_keys(options: Any) -> Fields:
+    """Return the object with keys in lower case and without underscores. Google accepts both topK and top_k."""
     if type(options) is not dict:
         raise values.bad("request", options, "an object")
     return {str(name).lower().replace("_", ""): value for name, value in values.without_nulls(options).items()}
 
 
-def _as_settings(options: Fields, our_names: dict[str, str], parent_field: str, vendor: str) -> Fields:
-    """Return the options under our names, or raise RowError if one of them has none."""
-    unknown = options.keys() - our_names.keys()
+def _as_settings(options: Fields, setting_names: dict[str, str], parent_field: str, vendor: str) -> Fields:
+    """Rename the options to batchrun's settings, or raise RowError if one of them is not in `setting_names`."""
+    unknown = options.keys() - setting_names.keys()
     if unknown:
         raise values.unsupported(f"{parent_field}.{min(unknown)}", f"this option of {vendor}'s batch format")
-    return {our_names[name]: value for name, value in options.items()}
+    return {setting_names[name]: value for name, value in options.items()}

@@ -1,4 +1,4 @@
-"""Reaches files in S3, in Google Cloud Storage or on the Hugging Face hub, and keeps secrets out of messages."""
+"""Accesses files in S3, Google Cloud Storage or the Hugging Face hub, and redacts secrets from URLs in messages."""
 
 import contextlib
 import os
@@ -8,23 +8,24 @@ from typing import Any
 
 from batchrun.core.errors import Refusal, one_line
 
-# A URL that went through pathlib has only one slash after its scheme.
+# One slash after the scheme is enough, because pathlib collapses "s3://bucket" to "s3:/bucket".
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _SCHEMES = ("s3", "gs", "hf")
-_CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")  # Like s3://user:password@. The group is s3://.
-_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # A signed URL has its secret there.
-# How Arrow's clients for S3 and Google Cloud Storage say that no server answered.
-_NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|curlCode: |CURL error \[")
-# The hub's releases use different HTTP libraries, which give these errors the same names.
-_NO_CONNECTION_ERRORS = ("ConnectError", "ConnectTimeout", "OfflineModeIsEnabled")
+# Matches "s3://user:password@", and captures "s3://".
+_CREDENTIALS = re.compile(r"(\b[a-z][a-z0-9+]+:/+)[^/\s:@]*:\S*@")
+_QUERY_STRING = re.compile(r"\?[\w-]+=.*", re.DOTALL)  # A signed URL carries its secret in the query string.
+# Matches the error messages of Arrow's S3 and Google Cloud Storage clients when they cannot connect.
+_CONNECTION_ERROR_TEXT = re.compile(r"NETWORK_CONNECTION|curlCode: |CURL error \[")
+# These exceptions are matched by class name, because versions of huggingface_hub use different HTTP libraries.
+_CONNECTION_ERROR_NAMES = ("ConnectError", "ConnectTimeout", "OfflineModeIsEnabled")
 
 
 class Unreachable(Refusal):
-    """The store gave no answer at all, as on a node without a network."""
+    """No connection to the remote store could be made, for example on a node without network access."""
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    """Return whether the path is a URL. A local file that is named like one takes precedence."""
+    """Return whether the path is a URL. An existing local file takes precedence, whatever its name."""
     return bool(_URL.fullmatch(os.fspath(path))) and not os.path.lexists(path)
 
 
@@ -34,20 +35,21 @@ def url_of(path: str | os.PathLike[str]) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """Return a message in which no URL shows its user and password."""
+    """Return the text with the user name and password of every URL replaced by ***."""
     return _CREDENTIALS.sub(r"\1***@", text)
 
 
 def without_secrets(name: str) -> str:
-    """Return a path as it is, and a URL without its password and its query."""
-    return _QUERY.sub("?***", without_credentials(name)) if _URL.match(name) else name
+    """Redact the credentials and the query string of a URL. A local path is returned unchanged."""
+    return _QUERY_STRING.sub("?***", without_credentials(name)) if _URL.match(name) else name
 
 
 @contextlib.contextmanager
 def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any, str]]:
     """Yield the fsspec file system of a URL, and the file's name within it.
 
-    Whatever goes wrong in the block becomes a Refusal. `action` is the verb for its message, such as "read".
+    Any exception in the `with` block is re-raised as a Refusal, an error meant for the user. `action` is the verb in
+    its message, such as "read" in "cannot read s3://...".
     """
     url = url_of(path)
     scheme, _, name = url.partition("://")
@@ -60,8 +62,8 @@ def file_system(path: str | os.PathLike[str], action: str) -> Iterator[tuple[Any
         yield _connect(scheme, name), name
     except Refusal:
         raise
-    except Exception as error:  # Each client raises errors of its own.
-        refusal_type = Unreachable if _got_no_answer(error) else Refusal
+    except Exception as error:  # The storage clients have no exception type in common.
+        refusal_type = Unreachable if _is_connection_error(error) else Refusal
         raise refusal_type(f"{failure}: {one_line(error)}") from error
 
 
@@ -83,12 +85,12 @@ def _connect(scheme: str, name: str) -> Any:
     return ArrowFSWrapper(arrow_file_system, skip_instance_cache=True)
 
 
-def _got_no_answer(error: BaseException | None) -> bool:
+def _is_connection_error(error: BaseException | None) -> bool:
     """Return whether the error, or any that caused it, says that no server could be reached."""
     while error is not None:
-        if type(error).__name__ in _NO_CONNECTION_ERRORS:
+        if type(error).__name__ in _CONNECTION_ERROR_NAMES:
             return True
-        if _NO_CONNECTION.search(str(error)):
+        if _CONNECTION_ERROR_TEXT.search(str(error)):
             return True
         error = error.__cause__
     return False

@@ -1,7 +1,8 @@
-"""Many requests as parallel columns, which is the form in which a job moves them.
+"""Stores many requests as parallel columns. A job passes its requests around in this form.
 
-The rows of a table mostly ask the same questions about different documents. So a batch keeps one query for each
-question, as a template, and a column of documents. Work that is the same for all rows is then done once.
+The rows of an input table usually ask the same questions about different documents. So the requests for one question
+share a single `Query` object, called their template, and the documents have a column of their own. Work that depends
+only on the template is then done once rather than for every row.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ RequestRow = tuple[Any, ...]  # One request's value in each column of a RequestB
 
 
 class RequestBatch(msgspec.Struct, gc=False):
-    """Each column has one item for each request. They are named after the fields of `Request`."""
+    """A batch of requests, with one item per request in each column. The columns mirror the fields of `Request`."""
 
     ids: Sequence[str] = ()
     question_ids: Sequence[str | None] = ()
@@ -27,7 +28,8 @@ class RequestBatch(msgspec.Struct, gc=False):
     shared_metadata: Sequence[str] = ()
     request_hashes: Sequence[str] = ()
     kinds: Sequence[str] = ()
-    # The request's query but for its document, or its error. Many requests may refer to the same object.
+    # `Request.query` is split into these two columns, and `query_from` joins them again. Many requests may share one
+    # template object. An invalid request has its error in place of a template.
     templates: Sequence[Query | RowError] = ()
     documents: Sequence[str | None] = ()
 
@@ -48,16 +50,17 @@ class RequestBatch(msgspec.Struct, gc=False):
 
     @classmethod
     def of_rows(cls, rows: Iterable[RequestRow]) -> "RequestBatch":
-        """Return a batch of rows that `rows` gave, from any batches."""
+        """Build a batch from tuples yielded by `RequestBatch.rows`. They may come from different batches."""
         return cls(*zip(*rows, strict=True))
 
     @classmethod
     def joined(cls, batches: Sequence["RequestBatch"]) -> "RequestBatch":
-        """Return the requests of all these batches, in order."""
+        """Concatenate the batches, in order."""
         if len(batches) == 1:
             return batches[0]
-        pieces_by_column = zip(*map(msgspec.structs.astuple, batches), strict=True)
-        return cls(*(list(chain.from_iterable(pieces)) for pieces in pieces_by_column))
+        columns_by_batch = map(msgspec.structs.astuple, batches)
+        chunks_by_column = zip(*columns_by_batch, strict=True)
+        return cls(*(list(chain.from_iterable(chunks)) for chunks in chunks_by_column))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -67,17 +70,22 @@ class RequestBatch(msgspec.Struct, gc=False):
         return zip(*msgspec.structs.astuple(self), strict=True)
 
     def take(self, rows: Sequence[int]) -> "RequestBatch":
-        """Return the requests at these rows, in that order."""
-        return RequestBatch(*(list(map(column.__getitem__, rows)) for column in msgspec.structs.astuple(self)))
+        """Return a batch of the requests at these row indices, in the given order."""
+        columns = msgspec.structs.astuple(self)
+        return RequestBatch(*(list(map(column.__getitem__, rows)) for column in columns))
 
     def metadata(self) -> Iterator[str]:
-        """Yield each request's whole metadata, as JSON. Together they may be far larger than the batch."""
+        """Yield each request's shared and own metadata, merged into one JSON object.
+
+        Merging copies the shared metadata for every request, so a list of the results could be far larger than the
+        batch.
+        """
         if not any(self.shared_metadata):
             return iter(self.own_metadata)
         return map(merged_metadata, self.shared_metadata, self.own_metadata)
 
     def request(self, row: int) -> Request:
-        """Return one request as an object, with its whole query."""
+        """Return one row as a `Request`, whose query includes the document."""
         template = self.templates[row]
         query = template if isinstance(template, RowError) else query_from(template, self.documents[row])
         return Request(
@@ -92,21 +100,26 @@ class RequestBatch(msgspec.Struct, gc=False):
         )
 
     def requests(self) -> Iterator[Request]:
-        """Yield every request as an object."""
+        """Yield every row as a `Request`."""
         return map(self.request, range(len(self)))
 
 
 def query_from(template: Query, document: str | None) -> Query:
-    """Return the query that a template gives for this document."""
+    """Return the template with its document replaced by `document`."""
     if template.document is document:
         return template
     return msgspec.structs.replace(template, document=document)
 
 
 def group_rows(*columns: Sequence[Any]) -> tuple[list[int], np.ndarray]:
-    """Group the rows that are equal in all these columns. Return each group's first row, and each row's group."""
+    """Group the rows that are equal in all these columns.
+
+    Return the index of each group's first row, and the group number of each row. For example, the single column
+    ["a", "a", "b", "a"] gives [0, 2] and [0, 0, 1, 0].
+    """
     num_rows = len(columns[0])
-    if num_rows and all(column.count(column[0]) == num_rows for column in columns):  # As in a job of one question.
+    # This is a fast path for rows that are all equal, as in a job with only one question.
+    if num_rows and all(column.count(column[0]) == num_rows for column in columns):
         return [0], np.zeros(num_rows, np.int64)
     rows = list(zip(*columns, strict=True))
     group_of_row = {row: group for group, row in enumerate(dict.fromkeys(rows))}

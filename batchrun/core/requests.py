@@ -1,6 +1,8 @@
-"""What the parts of batchrun pass to each other: queries, requests and answers, and the digests that identify them.
+"""Defines queries, requests and answers, and the digests that identify them.
 
-The parser makes a `Request` of each question in a manifest. An engine gets its `Query`, and gives back an `Answer`.
+A manifest is a job's input. Each of its records asks one or more questions, and the parser turns each question into a
+`Request`. An inference engine receives the request's `Query` and returns an `Answer`. An answer is either generated
+text or a decision, which is a probability for each of a fixed list of choices (also called options).
 """
 
 import hashlib
@@ -15,22 +17,23 @@ from batchrun.core.errors import RowError
 from batchrun.core.kinds import KINDS, kind_of
 from batchrun.core.settings.table import Settings
 
-# Names that batchrun itself puts into a row's metadata.
-GOLD = "_gold"  # A task's gold value.
-OPTION_LABELS = "_option_labels"  # The labels by which a dataset's gold values name its options.
-SEEN = "_seen"  # The row is among its question's few-shot examples, or its linear probe was fitted on it.
-# Where in the metadata a gold value is looked for.
+# Keys that batchrun itself adds to a row's metadata.
+GOLD = "_gold"  # The gold value (the correct answer), as given by the task file.
+OPTION_LABELS = "_option_labels"  # The dataset's own labels for the options, such as A and B, which gold values use.
+SEEN = "_seen"  # Marks a row that was used as a few-shot example for its question, or to fit the question's probe.
+# The metadata keys that are searched for a gold value.
 GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
-# A manifest is compared with stored rows by the first bytes of three digests, which have these NumPy types. Only keys
-# must differ from all others: the other two need only differ from the one stored value of the same key.
+# Requests are compared with stored results by three digests, truncated to these NumPy types ("S12" is 12 bytes). The
+# key's digest is the longest, because it must be unique among all rows. The request's and the metadata's digests are
+# only compared with those of the one stored row that has the same key.
 KEY_TYPE = "S12"
 REQUEST_TYPE = "S8"
 METADATA_TYPE = "S6"
 
 canonical_json = msgspec.json.Encoder(order="deterministic").encode
 _encode_lines = msgspec.json.Encoder().encode_lines
-_members_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # The values stay as unparsed JSON.
 
 
 def content_hash(value: object) -> str:
@@ -45,7 +48,7 @@ def key_digest(request_id: str, question_id: str | None) -> bytes:
 
 def key_digests(keys: Iterable[tuple[str, str | None]]) -> Iterator[bytes]:
     """Return the `key_digest` of each key, faster than one at a time."""
-    lines = _encode_lines(keys).splitlines()  # JSON has no line break within a value.
+    lines = _encode_lines(keys).splitlines()  # JSON escapes line breaks, so each key is exactly one line.
     return map(xxh3_128_digest, lines)
 
 
@@ -65,7 +68,11 @@ def metadata_digests(metadata: Iterable[str]) -> Iterator[bytes]:
 
 
 def scale_of(choices: list[str]) -> list[float]:
-    """Return what each option of an ordered question is worth: itself if all are numbers, and else its index."""
+    """Return the numeric value of each option of an ordered question, such as a rating scale.
+
+    ["1", "5", "10"] gives [1, 5, 10]. Unless all options are finite numbers, their indices are used instead, so
+    ["low", "high"] gives [0, 1].
+    """
     indices = [float(index) for index in range(len(choices))]
     try:
         numbers = [float(choice) for choice in choices]
@@ -75,38 +82,42 @@ def scale_of(choices: list[str]) -> list[float]:
 
 
 class Image(msgspec.Struct, frozen=True, gc=False):
-    """A picture that stands before character `at` of a document's text: an image file, or a page of a PDF.
+    """An image file or a page of a PDF, which is inserted into the text of a query."""
 
-    In a chat, `at` counts through the messages' texts, with one character between each and the next.
-    """
-
+    # The character offset in the document at which the image is inserted. In a chat, it is an offset into the texts of
+    # all messages, joined with one character between them.
     at: int
-    sha256: str  # Of the file.
-    page: int | None = None
-    path: str = ""  # Or a data URL. It is not hashed.
+    sha256: str  # The SHA-256 of the file.
+    page: int | None = None  # The page, if the file is a PDF.
+    path: str = ""  # The file's path, or a data URL. It is left out of the request's hash.
 
 
 class Probe(msgspec.Struct, frozen=True, gc=False):
-    """A linear probe, which reads the hidden state of a prompt's last token after some layers."""
+    """A linear probe, which maps the hidden state of a prompt's last token to one logit for each option."""
 
-    sha256: str | None  # Of its file. One that is yet to be fitted has none, and the states themselves are read.
-    depths: tuple[int, ...]  # After how many layers.
+    # The SHA-256 of the probe's file. None means that it is not fitted yet, and the engine returns the hidden states.
+    sha256: str | None
+    depths: tuple[int, ...]  # The hidden state is read after each of these numbers of layers.
 
 
 class Example(msgspec.Struct, frozen=True, gc=False):
     """A few-shot example: a question that is shown with its answer."""
 
     query: "Query"
-    answer: tuple[int, ...] | str  # The indices of the right options, or a text.
+    answer: tuple[int, ...] | str  # The indices of the correct options, or the text of the answer.
 
 
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """All that decides an answer. It has exactly one of prompt, messages, prompt_token_ids and question.
+    """The inputs and settings that determine an answer.
 
-    A request's hash covers the fields that are not at their defaults, in this order, so a new field goes last.
+    Exactly one of `prompt`, `messages`, `prompt_token_ids` and `question` is set.
 
-    A typed request has a primitive. Its state is the document, its instructions the question, and its criteria the
-    choices with their descriptions.
+    A request's hash covers the fields that differ from their defaults, in the order declared. Add new fields at the
+    end, so that stored hashes stay valid.
+
+    A "typed request" is a decision with a fixed prompt (see `manifests/shapes/typed.py`), and is recognised by its
+    `primitive`. Its manifest field `state` is stored here as `document`, `instructions` as `question`, and `criteria`
+    as `choices` and `descriptions`.
     """
 
     settings: Settings
@@ -117,31 +128,33 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     question: str | None = None
     choices: list[str] | None = None
     images: tuple[Image, ...] = ()
-    primitive: str | None = None
-    descriptions: list[str] | None = None
-    question_type: str | None = None  # multi_label, ordered or noul
-    options: list[str] | None = None  # What the model is shown for the choices, if not those themselves.
-    # Where a table's cells stand in the system message, the prompt or a message by its index: starts and ends in turn.
+    primitive: str | None = None  # The type of a typed request: "choice", "noul" (true or false) or "score_level".
+    descriptions: list[str] | None = None  # The description of each choice.
+    question_type: str | None = None  # "multi_label", "ordered" or "noul" (true or false).
+    options: list[str] | None = None  # The texts shown to the model in place of `choices`, like "Wren" for "(a) Wren".
+    # The character ranges that came from the user's table, and so must not be read as control tokens. A key is
+    # "system", "prompt" or a message's index. Its value is [start, end, start, end, ...].
     data_spans: dict[str, list[int]] | None = None
     examples: tuple[Example, ...] = ()
-    head: Probe | None = None
-    scores_ending: bool = False  # With text scoring in a chat, the end of the reply is scored after each option.
-    # The kind that the record named. A kind that follows from the other fields is left out, and so is not hashed.
+    head: Probe | None = None  # A probe that makes the decision in place of the model's LM head.
+    # With `scoring: text` in a chat, whether an option's score includes the tokens that end the reply.
+    scores_ending: bool = False
+    # The record's explicit `kind` field. It is None, and so not hashed, if the kind is inferred from the other fields.
     named_kind: str | None = None
 
     @property
     def kind(self) -> str:
-        """The key of its entry in the table of kinds, `core/kinds.py`."""
+        """The query's key in `KINDS`, such as "generation" or "letter"."""
         return kind_of(self)
 
     @property
     def generates(self) -> bool:
-        """Whether its answer is generated token by token, and not read from the model's output for its prompts."""
+        """Whether the answer is generated token by token, rather than read from a forward pass over the prompt."""
         return KINDS[kind_of(self)].generates
 
     @property
     def writes(self) -> bool:
-        """Whether the model generates any tokens after its prompts: its answer, or reasoning before a decision."""
+        """Whether the model generates any tokens. Unlike `generates`, this includes reasoning before a decision."""
         return self.generates or self.settings.reason > 0
 
     @property
@@ -159,14 +172,14 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def input_digest(self) -> int:
-        """A number that is the same for two rows that show the model the same text, however it is asked to answer."""
-        pictures = [(image.sha256, image.page) for image in self.images]
-        inputs = [self.document, pictures, self.question, self.prompt, self.messages, sorted(self.option_names)]
+        """A hash of the text and images that the model is shown. It ignores settings and the order of the options."""
+        images = [(image.sha256, image.page) for image in self.images]
+        inputs = [self.document, images, self.question, self.prompt, self.messages, sorted(self.option_names)]
         return xxh3_64_intdigest(canonical_json(inputs))
 
     @property
     def input_field(self) -> str:
-        """The manifest field to name when the prompt as a whole is at fault."""
+        """The manifest field that an error message names when the problem is the whole prompt."""
         if self.primitive:
             return "state"
         fields = ("document", "prompt", "messages", "prompt_token_ids", "question")
@@ -174,44 +187,45 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def with_settings(self, **changes: Any) -> "Query":
         """Return a copy in which these settings have other values."""
-        settings: Any = self.settings  # It is a Struct, which its declaration does not show.
+        settings: Any = self.settings  # Type checkers cannot see that its decorator makes Settings a Struct.
         return msgspec.structs.replace(self, settings=msgspec.structs.replace(settings, **changes))
 
 
 class Request(msgspec.Struct, gc=False):
-    """What will become one row of the results. It holds a query, or the error that kept a record from giving one."""
+    """One question of one manifest record. It becomes one row of the results."""
 
     id: str
     question_id: str | None
-    origin: str  # Its file and line, for messages.
-    own_metadata: str  # As JSON.
-    request_hash: str
-    query: Query | RowError
-    kind: str  # What the results' column of this name will say.
-    shared_metadata: str = ""  # The record's, where that is large. All its questions then hold the same string.
+    origin: str  # The file and line that the request came from, for error messages.
+    own_metadata: str  # The metadata that is not in `shared_metadata`, as a JSON object.
+    request_hash: str  # The hash of the query, by which a stored row is known to answer this request.
+    query: Query | RowError  # An invalid record has an error in place of a query.
+    kind: str  # The value for the results' `kind` column, such as "generation" or "decision".
+    # The record's metadata as a JSON object, if it is large. All requests of the record then share this one string.
+    shared_metadata: str = ""
 
     @property
     def metadata(self) -> str:
-        """All of its metadata, as JSON."""
+        """The shared and the own metadata, merged into one JSON object."""
         return merged_metadata(self.shared_metadata, self.own_metadata)
 
 
 def merged_metadata(shared_metadata: str, own_metadata: str) -> str:
-    """Return the JSON of a record's metadata together with that of one of its questions."""
+    """Merge a record's metadata with that of one of its questions, which takes precedence. All are JSON objects."""
     if not shared_metadata:
         return own_metadata
     if own_metadata == "{}":
         return shared_metadata
-    return msgspec.json.encode(_members_of(shared_metadata) | _members_of(own_metadata)).decode()
+    return msgspec.json.encode(_decode_top_level(shared_metadata) | _decode_top_level(own_metadata)).decode()
 
 
 class Answer(msgspec.Struct, gc=False):
-    """What the model made of a query. Each field is the column of that name in the results (`io/schema.py`)."""
+    """The model's answer to a query. Each field fills the results column of the same name (see `io/schema.py`)."""
 
     prompt_tokens: int
-    reused_tokens: int
+    reused_tokens: int  # The number of prompt tokens that had already been computed for another sequence.
     executed_layers: int
-    execution: str
+    execution: str  # How the engine ran the request, such as "cached" or "full".
     generated_tokens: int = 0
     text: str | None = None
     token_ids: list[int] | None = None
@@ -220,35 +234,35 @@ class Answer(msgspec.Struct, gc=False):
     choice_index: int | None = None
     probabilities: list[float] | None = None
     logits: list[float] | None = None
-    mass: float | None = None
-    top_is_letter: bool | None = None
+    mass: float | None = None  # The total probability of the options' letters (A, B, ...) in the whole vocabulary.
+    top_is_letter: bool | None = None  # Whether the likeliest token is one of those letters.
     effort: str | None = None
-    projection: str | None = None
+    projection: str | None = None  # What computed the logits: "full_head", "candidate_rows" or "fitted_head".
     calibrated: bool | None = None
-    type: str | None = None
+    type: str | None = None  # The query's `primitive` or `question_type`.
     yes_probability: float | None = None
-    evidence: list[dict[str, Any]] | None = None
-    taps: dict[str, bytes | None] | None = None  # File names, with the content of those that are new.
+    evidence: list[dict[str, Any]] | None = None  # The sentences that best support the answer.
+    taps: dict[str, bytes | None] | None = None  # Files of hidden states by name. Only new files have their content.
     scoring: str | None = None
-    scores: list[float] | None = None
-    normalized_scores: list[float] | None = None
-    rotation_probabilities: list[list[float]] | None = None
-    agreement: float | None = None
-    labels: list[str] | None = None
-    expected_value: float | None = None
+    scores: list[float] | None = None  # Each option's log-probability, with name or text scoring.
+    normalized_scores: list[float] | None = None  # The `scores` per character.
+    rotation_probabilities: list[list[float]] | None = None  # The probabilities for each order of the options.
+    agreement: float | None = None  # The fraction of those orders that pick the final choice.
+    labels: list[str] | None = None  # The chosen options of a multi-label question.
+    expected_value: float | None = None  # The probability-weighted mean of an ordered question's `scale_of`.
     tokens: list[str] | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[list[dict[str, Any]]] | None = None
     samples: list[dict[str, Any]] | None = None
-    sanitized_logits: int | None = None
+    sanitized_logits: int | None = None  # The number of NaN or infinite logits that were replaced.
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     forward_passes: int | None = None
-    read_characters: int | None = None
+    read_characters: int | None = None  # How much of a long document the model read.
     document_characters: int | None = None
     chunks: list[dict[str, Any]] | None = None
-    deciding_chunk: int | None = None
-    texts: list[str] | None = None
+    deciding_chunk: int | None = None  # The index of the document chunk that `logits` and `mass` come from.
+    texts: list[str] | None = None  # The text generated for each document chunk.
     reasoning: str | None = None
     sample_reasonings: list[str | None] | None = None
 

@@ -1,6 +1,7 @@
 """Divides a job's rows among processes that run independently of each other.
 
-A shard is a range of 32-bit hashes, so that shards of different splits nest and overlap in a known way.
+Each row has a 32-bit hash, and a shard is a contiguous range of these hashes. That makes shards comparable even if the
+number of shards changes between runs: for example, 0/2 is exactly 0/4 plus 1/4.
 """
 
 import re
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 _NUM_HASHES = 1 << 32
 MAX_SHARDS = 1 << 20
-# Finds `Shard.tag` in a file's name.
+# Finds a `Shard.tag` in a file name, such as "-0of8." or "-0of8by1a2b-". It captures the index, count and basis.
 _TAG = re.compile(r"-(\d+)of(\d+)(?:by([0-9a-f]+))?[-.]")
 
 
@@ -18,12 +19,13 @@ class Shard:
 
     index: int
     count: int
-    # A digest of the manifest's requests, since an edit can move a row between shards. Empty for a whole job.
+    # A digest of all requests in the manifest (the job's input), or empty if the job is not split. Editing the manifest
+    # can move a row to another shard, so two shards' ranges are only comparable if their digests are equal.
     basis: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "Shard":
-        """Return the shard that a text like 0/8 names. Raises ValueError for any other text."""
+        """Parse a string like "0/8". Raises ValueError if it is not a valid shard."""
         match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
         if match:
             index, count = map(int, match.groups())
@@ -43,20 +45,20 @@ class Shard:
 
     @property
     def tag(self) -> str:
-        """The text that stands for this shard in the names of its files."""
+        """The label of this shard in the names of its files, such as "0of8" or "0of8by1a2b"."""
         tag = f"{self.index}of{self.count}"
         return f"{tag}by{self.basis}" if self.basis else tag
 
     def overlaps(self, other: "Shard") -> bool:
         """Return whether a row could belong to both shards."""
-        if self.basis != other.basis:
+        if self.basis != other.basis:  # The manifests may differ, so any row may have moved.
             return True
         ours = self.hashes
         theirs = other.hashes
         return ours.start < theirs.stop and theirs.start < ours.stop
 
     def concerns(self, file_name: str) -> bool:
-        """Return False only if the name shows that the file is about other shards' rows alone."""
+        """Return whether the named file could involve this shard's rows. A name without a shard's tag always could."""
         match = _TAG.search(file_name)
         if match is None:
             return True
@@ -64,12 +66,12 @@ class Shard:
         return self.overlaps(Shard(int(index), int(count), basis))
 
 
-WHOLE = Shard(0, 1)
+WHOLE = Shard(0, 1)  # The only shard of a job that is not split.
 
 
 def as_ranges(numbers: list[int]) -> str:
-    """Return ascending numbers as SLURM writes them, such as 0-3,7."""
-    groups: list[list[int]] = []  # Each has consecutive numbers.
+    """Format ascending numbers in SLURM's range syntax: [0, 1, 2, 3, 7] becomes "0-3,7"."""
+    groups: list[list[int]] = []  # Each group is a run of consecutive numbers.
     for number in numbers:
         if groups and number == groups[-1][-1] + 1:
             groups[-1].append(number)

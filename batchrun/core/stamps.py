@@ -1,23 +1,23 @@
-"""Tells whether a file has been touched, without reading it."""
+"""Detects changes to a file without reading it, by comparing its "stamp": its size and timestamps."""
 
 import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-CLOCK_TICK_SECONDS = 2.0  # The coarsest timestamps of any file system in use.
+CLOCK_TICK_SECONDS = 2.0  # The coarsest timestamp resolution of any file system in common use.
 
 
 class Stamp(NamedTuple):
-    """A file's size and timestamps. Once it is settled, any write to the file changes it."""
+    """A file's size and timestamps. Once `is_settled` is true, any write to the file gives it a different stamp."""
 
     size: int
     modified_ns: int
-    changed_ns: int  # Unlike the modification time, this cannot be set back.
+    changed_ns: int  # The ctime. Unlike the modification time, programs cannot set it to an earlier value.
 
     @property
     def is_settled(self) -> bool:
-        """Whether the file system's clock has ticked since. Until then, another write could leave the same stamp."""
+        """Whether the last change is more than one clock tick old. Two writes within a tick can get the same stamp."""
         return time.time() - self.changed_ns / 1e9 > CLOCK_TICK_SECONDS
 
 
@@ -31,6 +31,6 @@ def stamp_of(path: Path) -> Stamp | None:
 
 
 def cache_folder() -> Path:
-    """Return the folder for results that stay valid while a file keeps its stamp, such as its digest."""
+    """Return the folder that caches values computed from a file, such as its digest, until its stamp changes."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache_home, "batchrun")

@@ -1,6 +1,6 @@
 """Checks the values of a request's fields, one at a time.
 
-A check takes the field's name and its value. It returns the value as a request holds it, or raises RowError.
+A check takes the field's name and its value. It returns the value in normalised form, or raises RowError.
 """
 
 import ast
@@ -19,20 +19,22 @@ from msgspec import Meta, inspect
 from batchrun.core.errors import ErrorCode, RowError
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-_MOST_OPTIONS = 10_000
-_LARGEST_INTEGER = 2**63 - 1
+_MAX_OPTIONS = 10_000
+_MAX_INT64 = 2**63 - 1
 _MAX_SHOWN_CHARACTERS = 60
-# An option that starts with a marker: "(a) Wren" or "[1] Wren" in the first form, "A. Wren" or "1) Wren" in the second.
-_MARKED = re.compile(
+# Matches a multiple-choice option that starts with a marker, which is a letter or a number. The marker is either
+# bracketed, as in "(a) Wren" and "[1] Wren", or bare, as in "A. Wren" and "1) Wren".
+_MARKED_OPTION = re.compile(
     r"\s*(?:"
     r"[(\[](?P<bracketed>[A-Za-z]|[0-9]{1,2})[)\]][.:]?\s*"
     r"|(?P<bare>[A-Za-z]|[0-9]{1,2})(?:[.:]\s+|\)\s*)"
     r")(?P<text>\S.*)",
     re.DOTALL,
 )
-# A string literal of Python, in either kind of quotes.
+# Matches a Python string literal in single or double quotes.
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
-_EMPTY_LIST = re.compile(r"\s*\[[\s,]*\]\s*")  # What is left of a list of strings without its strings.
+# Matches what remains of "['a', 'b']" once the strings are removed: brackets, commas and white space.
+_EMPTY_LIST = re.compile(r"\s*\[[\s,]*\]\s*")
 IMAGES = "_images"  # The key under which a checked message holds its ImageParts.
 _WANTED_PARTS = 'a string, or a list of parts like {"text": "..."}'
 
@@ -43,7 +45,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]  # A fraction or a probability.
 
 
 def bad(field: str, value: Any, wanted: str) -> RowError:
-    """Return the error for a value that is not what the field takes. `wanted` describes what it does take."""
+    """Return the error for an invalid value. `wanted` describes the valid values, like "a list of token ids"."""
     shown = repr(value)
     if len(shown) > _MAX_SHOWN_CHARACTERS:
         shown = shown[:_MAX_SHOWN_CHARACTERS] + "..."
@@ -56,21 +58,21 @@ def unsupported(field: str, what: str) -> RowError:
 
 
 def without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
-    """Return the fields that are not null. Arrow gives every struct in a column the fields of all the others."""
+    """Drop the null fields, which appear because Arrow gives every struct in a column the fields of all the others."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def typed(kind: Any, wanted: str | None = None, is_strict: bool = True) -> Check:
-    """Return the check for a type annotation, with the bounds that msgspec's Meta gives it.
+    """Build a check for the type annotation `kind`, including any bounds given with msgspec's Meta.
 
-    `wanted` describes the type in the error. Unless the check is strict, a number may exceed 64 bits, and 0 and 1 may
-    stand for false and true.
+    `wanted` overrides the description of the type in the error message. With `is_strict=False`, a number may exceed 64
+    bits, and 0 and 1 are accepted as false and true.
     """
-    # msgspec analyses a struct's types only once, and any other type on every conversion.
+    # Wrapping the type in a struct is faster: msgspec analyses a struct once, but other types on every conversion.
     holder_type = msgspec.defstruct("Holder", [("value", kind)], array_like=True)
     type_info = inspect.type_info(kind)
     wants_integer = isinstance(type_info, inspect.IntType)
-    takes_bits_as_bool = kind is bool and not is_strict
+    accepts_0_and_1 = kind is bool and not is_strict
     if not wanted and isinstance(type_info, inspect.LiteralType):
         wanted = f"one of {', '.join(get_args(kind))}"
 
@@ -79,27 +81,31 @@ def typed(kind: Any, wanted: str | None = None, is_strict: bool = True) -> Check
         # A data frame turns a column of integers with gaps into floats.
         if wants_integer and type(value) is float and value.is_integer():
             coerced = int(value)
-        elif takes_bits_as_bool and value in (0, 1):
+        elif accepts_0_and_1 and value in (0, 1):
             coerced = bool(value)
-        fits_64_bits = type(coerced) not in (int, float) or abs(coerced) <= _LARGEST_INTEGER
+        fits_64_bits = type(coerced) not in (int, float) or abs(coerced) <= _MAX_INT64
         if is_strict and not fits_64_bits:
-            raise bad(field, value, wanted or _described(type_info, refused=None))
+            raise bad(field, value, wanted or _describe_type(type_info, refused=None))
         try:
             holder: Any = msgspec.convert([coerced], holder_type, dec_hook=_as_path)
         except msgspec.ValidationError:
-            raise bad(field, value, wanted or _described(type_info, refused=coerced)) from None
+            raise bad(field, value, wanted or _describe_type(type_info, refused=coerced)) from None
         return holder.value
 
     return check
 
 
 def _as_path(kind: type, value: Any) -> Path:
-    """Convert to a Path, the one type of a setting that msgspec does not know."""
+    """Convert a value to a Path. This is msgspec's hook for unknown types, and Path is the only one in use."""
     return Path(os.fspath(value))
 
 
-def _described(type_info: inspect.Type, refused: Any) -> str:
-    """Return the words for what a type accepts. Error rows are hashed by their messages, so these do not change."""
+def _describe_type(type_info: inspect.Type, refused: Any) -> str:
+    """Describe the values that a type accepts, for an error message.
+
+    `refused` is the rejected value. An integer's upper bound is mentioned only if that value exceeds it. The hash of an
+    error row is computed from its message, so keep this wording stable.
+    """
     match type_info:
         case inspect.IntType(ge=least, le=int(most)) if type(refused) is int and refused > most:
             return f"an integer from {least} to {most}"
@@ -127,14 +133,17 @@ def filled_text(field: str, value: Any) -> str:
 
 
 def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
-    """Return a decision's options as strings. Options that `are_lettered` are limited to one for each letter."""
+    """Check a multiple-choice question's options, and return them as strings.
+
+    `are_lettered` means that the prompt labels the options A to Z, so there can be at most 26.
+    """
     if type(value) is not list or len(value) < 2:
         raise bad(field, value, "a list of at least two options")
     if are_lettered and len(value) > len(LETTERS):
         problem = f"got {len(value)} options; give at most {len(LETTERS)}, or use scoring text"
         raise RowError(ErrorCode.BAD_FIELD, field, problem)
-    if len(value) > _MOST_OPTIONS:
-        raise RowError(ErrorCode.BAD_FIELD, field, f"got {len(value)} options; give at most {_MOST_OPTIONS}")
+    if len(value) > _MAX_OPTIONS:
+        raise RowError(ErrorCode.BAD_FIELD, field, f"got {len(value)} options; give at most {_MAX_OPTIONS}")
     options = [str(option) if type(option) is int else option for option in value]
     for option in options:
         if type(option) is not str or not option.strip():
@@ -143,7 +152,7 @@ def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
 
 
 def are_markers(keys: Iterable[Any]) -> bool:
-    """Return whether the keys run like A, B, C or 1, 2, 3, with or without brackets and full stops."""
+    """Return whether the keys are the sequence A, B, C, ... or 1, 2, 3, ..., ignoring case, parentheses and dots."""
     markers = [str(key).strip(" ().").upper() for key in keys]
     if len(markers) < 2:
         return False
@@ -153,14 +162,14 @@ def are_markers(keys: Iterable[Any]) -> bool:
 
 
 def without_markers(options: list[str]) -> list[str] | None:
-    """Return the options without their markers, as "Wren" for "(a) Wren".
+    """Strip the marker from each option, so that "(a) Wren" becomes "Wren".
 
-    Return None unless every option starts with a marker, and the markers run in order.
+    Return None unless every option starts with a marker, and the markers are in sequence.
     """
     markers = []
     texts = []
     for option in options:
-        match = _MARKED.fullmatch(option)
+        match = _MARKED_OPTION.fullmatch(option)
         if match is None:
             return None
         markers.append(match["bracketed"] or match["bare"])
@@ -169,7 +178,7 @@ def without_markers(options: list[str]) -> list[str] | None:
 
 
 def parsed_list(value: Any) -> Any:
-    """Return the list or object in a cell, as JSON, Python or NumPy write one. Any other value is returned as it is."""
+    """Parse a string that holds a list or a dict in JSON, Python or NumPy notation. Return other values unchanged."""
     if type(value) is not str or not value.lstrip().startswith(("[", "{")):
         return value
     with contextlib.suppress(ValueError, RecursionError):
@@ -184,10 +193,10 @@ def parsed_list(value: Any) -> Any:
 def _python_literal(text: str) -> Any:
     """Return the value of a Python literal, or of a list of strings as NumPy prints one."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python warns of an unknown escape.
+        warnings.simplefilter("ignore")  # Python warns about invalid escape sequences, such as "\d".
         is_list_of_strings = _EMPTY_LIST.fullmatch(_QUOTED.sub("", text))
         if is_list_of_strings:
-            # NumPy writes no commas, so Python would join the strings into one.
+            # NumPy prints ['a' 'b'] without commas, which Python would read as ['ab']. So parse each string by itself.
             return [ast.literal_eval(quoted) for quoted in _QUOTED.findall(text)]
         return ast.literal_eval(text.strip())
 
@@ -204,13 +213,15 @@ class ImageParts(list[tuple[int, str]]):
 
 
 def messages(field: str, value: Any) -> list[dict[str, Any]]:
-    """Return a chat's messages, each with its text as its content, and with any images under the key IMAGES."""
+    """Check a chat's messages. In the result, "content" is always a string, and any images are under the key IMAGES."""
     wanted = 'a list of objects like {"role": "user", "content": "Hi"}'
     if type(value) is not list or not value or not all(type(message) is dict for message in value):
         raise bad(field, value, wanted)
     checked = [without_nulls(message) for message in value]
     for message in checked:
-        if type(message.get("role")) is not str or not ("content" in message or "tool_calls" in message):
+        has_role = type(message.get("role")) is str
+        has_body = "content" in message or "tool_calls" in message
+        if not (has_role and has_body):
             raise bad(field, message, wanted)
         text, images = _text_and_images(field, message.get("content", ""))
         message["content"] = text
@@ -236,14 +247,14 @@ def _text_and_images(field: str, content: Any) -> tuple[str, ImageParts]:
 
 
 def joined_parts(field: str, value: Any) -> str:
-    """Return a string as it is, and a list of text parts joined with nothing between them."""
+    """Concatenate a list of text parts like [{"text": "a"}, {"text": "b"}]. A string is returned unchanged."""
     if type(value) is str:
         return value
     return "".join(part_text(field, part) for part in parts(field, value))
 
 
 def parts(field: str, value: Any) -> list[dict[str, Any]]:
-    """Return a list of content parts, with their keys in lower case and without null values."""
+    """Check a list of content parts like {"text": "..."}, and return them with lower-case keys and without nulls."""
     if type(value) is not list or not all(type(part) is dict for part in value):
         raise bad(field, value, _WANTED_PARTS)
     checked = []
@@ -253,7 +264,7 @@ def parts(field: str, value: Any) -> list[dict[str, Any]]:
 
 
 def part_text(field: str, part: dict[str, Any]) -> str:
-    """Return the text of a content part, in a place where no image may stand."""
+    """Return the text of a content part. Raises RowError if the part is an image."""
     if "image" in part or "image_url" in part:
         raise RowError(ErrorCode.UNSUPPORTED, field, 'an image must be a part {"image": PATH} of a document; move it')
     if type(part.get("text")) is not str:

@@ -1,9 +1,12 @@
-"""Streams an output's current rows into one file of another format.
+"""Streams the current rows of an output folder into a single file, such as Parquet or CSV.
 
-The first functions yield the rows as tables, in some order. `WRITERS` has a function for each format that takes them.
-`results/export.py` chooses among them.
+`in_stored_order` and `in_order` yield the rows as Arrow tables, and the functions in `WRITERS` write those tables.
+`results/export.py` chooses the order and the writer.
 
 A row is current unless a later version has replaced it. `StoredIndex.current` has one entry for each such row.
+
+A user's column can mix types, which an Arrow column cannot. Such a "JSON column" holds each value as JSON text until it
+is written (see `core/own_values.py`).
 """
 
 import base64
@@ -28,20 +31,24 @@ from batchrun.io.schema import Row
 from batchrun.io.stored import StoredIndex
 from batchrun.io.tables import Sorter
 
-_ROWS_AT_ONCE = 4096  # As Python objects, rows take many times the memory that they take in Arrow.
+_ROWS_AT_ONCE = 4096  # Rows are converted in batches, since Python objects take far more memory than Arrow.
 _JSON_ENCODER = msgspec.json.Encoder(enc_hook=str)
-_CELL_TYPES = {str, int, float, Decimal, bool, NoneType}
+_CELL_TYPES = {str, int, float, Decimal, bool, NoneType}  # A spreadsheet cell holds these without conversion.
 _UNICODE_LINE_BREAKS = "\x85\u2028\u2029"  # Legal in JSON, but many readers split lines at them.
 
 
 def in_stored_order(folder: OutputFolder, stored: StoredIndex, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    """Yield the current rows of each part."""
+    """Yield the current rows, as one table for each of the folder's Arrow files."""
     for _, table in stored.fetch(folder, stored.current, columns):
         yield table
 
 
 def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
-    """Return ranks for `count` entries, in which those at the indices `places` come first, in that order."""
+    """Return the output position (rank) of each of `count` entries.
+
+    The entries at the indices `places` come first, in that order, and the rest follow in their original order. For
+    example, places [2, 0] and count 4 give [1, 2, 0, 3].
+    """
     ranks = np.full(count, -1)
     ranks[places] = np.arange(len(places))
     ranks[ranks < 0] = np.arange(len(places), count)
@@ -49,7 +56,10 @@ def ranks_with_first(places: np.ndarray, count: int) -> np.ndarray:
 
 
 def in_order(folder: OutputFolder, stored: StoredIndex, ranks: np.ndarray, scratch: Path | None) -> Iterator[pa.Table]:
-    """Yield the current rows in the order of `ranks`, a permutation with one item for each current entry."""
+    """Yield the current rows, sorted so that the row of `stored.current[i]` is at position `ranks[i]`.
+
+    The sort spills to a temporary file in the folder `scratch`.
+    """
     sorter = Sorter(len(ranks), stored.size, scratch)
     for entry_indices, table in stored.fetch(folder, stored.current):
         sorter.add(table, ranks[entry_indices])
@@ -63,7 +73,7 @@ def as_rows(tables: Iterable[pa.Table]) -> Iterator[Row]:
 
 
 def write_for_next_pass(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    """Write an Arrow stream in which columns of no one type stay as they are, for batchrun itself to read."""
+    """Write an Arrow stream for another batchrun job to read as its input. JSON columns are written unchanged."""
     with pa.ipc.new_stream(file, schema) as writer:
         for table in tables:
             writer.write_table(table)
@@ -80,9 +90,9 @@ def _write_arrow(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
 
 
 def _with_growing_dictionaries(batch: pa.RecordBatch, dictionaries: dict[str, pa.Array]) -> pa.RecordBatch:
-    """Re-encode a batch's dictionary columns, since an Arrow file's categories may only be added to.
+    """Re-encode a batch's dictionary columns, since an Arrow file can only extend a dictionary, not replace it.
 
-    `dictionaries` has each column's categories so far, and is brought up to date.
+    `dictionaries` maps each column's name to its categories so far, and is updated in place.
     """
     for column_index, field in enumerate(batch.schema):
         if not pa.types.is_dictionary(field.type):
@@ -91,8 +101,8 @@ def _with_growing_dictionaries(batch: pa.RecordBatch, dictionaries: dict[str, pa
         earlier_categories = dictionaries.get(field.name, column.dictionary)
         categories = pa.concat_arrays([earlier_categories, column.dictionary]).unique()
         dictionaries[field.name] = categories
-        new_code_of_old = pc.index_in(column.dictionary, categories)
-        codes = new_code_of_old.take(column.indices).cast(field.type.index_type)
+        old_to_new_code = pc.index_in(column.dictionary, categories)
+        codes = old_to_new_code.take(column.indices).cast(field.type.index_type)
         encoded = pa.DictionaryArray.from_arrays(codes, categories, ordered=field.type.ordered)
         batch = batch.set_column(column_index, field, encoded)
     return batch
@@ -108,7 +118,7 @@ def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO
 
 
 def _typed_schema(schema: pa.Schema) -> pa.Schema:
-    """Return the schema for formats in which every column has one type."""
+    """Return the schema for a Parquet or Arrow file, in which each JSON column gets a type that fits all its values."""
     return pa.schema([own_values.typed_field(field) for field in schema], schema.metadata)
 
 
@@ -133,7 +143,10 @@ def _write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
 
 
 def _with_raw_json(rows: list[Row], json_columns: list[str]) -> list[Row]:
-    """Change the rows so that these columns' JSON is written as it is, and a key that a row lacked stays absent."""
+    """Modify the rows in place so that the text in JSON columns is written verbatim, rather than as a string.
+
+    A None in such a column means that the input row lacked the key, so the key is removed.
+    """
     for name in json_columns:
         for row in rows:
             if row[name] is None:
@@ -150,12 +163,13 @@ def _write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) ->
     for columns in _cell_columns(tables):
         guarded_columns = [_guarded_cells(column) for column in columns]
         text = io.StringIO()
-        # All text is quoted, so that a spreadsheet which splits at semicolons finds no new cell in it.
+        # Quote all text, so that a spreadsheet which uses semicolons as separators does not split it into cells.
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*guarded_columns, strict=True))
         file.write(text.getvalue().encode())
 
 
 def _csv_header_cell(name: str) -> str:
+    """Return a column name for the CSV header. Unless it is an identifier, guard it against formulas and quote it."""
     if name.isidentifier():
         return name
     escaped = guarded(name).replace('"', '""')
@@ -163,7 +177,7 @@ def _csv_header_cell(name: str) -> str:
 
 
 def _guarded_cells(cells: list[Any]) -> list[Any]:
-    """Return the cells such that a spreadsheet takes none of them for a formula."""
+    """Prefix an apostrophe to each text cell that a spreadsheet would otherwise run as a formula."""
     return [guarded(cell) if type(cell) is str else cell for cell in cells]
 
 
@@ -179,14 +193,14 @@ def _cell_rows(tables: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
 
 
 def _cell_columns(tables: Iterable[pa.Table]) -> Iterator[list[list[Any]]]:
-    """Yield the columns of some rows at a time. Each value is text, a number, a boolean or None."""
+    """Yield each batch of rows as a list of columns. Each value is text, a number, a boolean or None."""
     for batch in _convertible_batches(tables):
         yield [_cells(field, column) for field, column in zip(batch.schema, batch.columns, strict=True)]
 
 
 def _cells(field: pa.Field, column: pa.Array) -> list[Any]:
     values = own_values.values_of(field, column)
-    if _CELL_TYPES.issuperset(map(type, values)):  # Most columns need nothing, and this is quick to see.
+    if _CELL_TYPES.issuperset(map(type, values)):  # This is a fast path, since most columns need no conversion.
         return values
     return [_cell(value) for value in values]
 
@@ -198,12 +212,15 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return _JSON_ENCODER.encode(value).decode()
     if isinstance(value, bytes):
-        return base64.b64encode(value).decode()  # As in JSON Lines.
+        return base64.b64encode(value).decode()  # The JSON Lines export encodes bytes in the same way.
     return cell_text(value)
 
 
 def _convertible_batches(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
-    """Yield small batches that convert to Python values. Python has no type for nanoseconds, so those become text."""
+    """Yield small batches that can be converted to Python values.
+
+    Python's time types lack nanosecond precision, so values with that precision are cast to strings.
+    """
     for table in tables:
         schema = pa.schema([_field_without_nanoseconds(field) for field in table.schema])
         if schema != table.schema:
@@ -216,7 +233,7 @@ def _field_without_nanoseconds(field: pa.Field) -> pa.Field:
 
 
 def _without_nanoseconds(data_type: pa.DataType) -> pa.DataType:
-    """Return the type with text in place of nanoseconds, at any depth, and with dictionaries decoded."""
+    """Replace nanosecond time types by string, and dictionary types by their value type, at any depth."""
     if pa.types.is_dictionary(data_type):
         return _without_nanoseconds(data_type.value_type)
     if pa.types.is_struct(data_type):
@@ -230,7 +247,7 @@ def _without_nanoseconds(data_type: pa.DataType) -> pa.DataType:
     return data_type
 
 
-# By the name of the format.
+# Maps the name of each export format to the function that writes it.
 WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], None]] = {
     "parquet": _write_parquet,
     "jsonl": _write_jsonl,

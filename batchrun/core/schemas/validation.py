@@ -1,6 +1,7 @@
-"""Checks a finished answer against its whole JSON schema, of which the grammar enforced only a part while decoding.
+"""Validates a finished answer against its JSON schema.
 
-A set here is an array with `uniqueItems`. A grammar cannot keep its items apart, so repeats are dropped afterwards.
+Decoding is constrained by a grammar, which may enforce only part of the schema (see `restating.py`). In particular it
+cannot enforce `uniqueItems`. Duplicates in such an array are removed here, rather than reported as a violation.
 """
 
 import ipaddress
@@ -19,7 +20,7 @@ from batchrun.core.schemas.restating import enforceable
 from batchrun.core.schemas.walking import python_pattern
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
-# Each raises an error for a string that is not of its format.
+# Each parser raises an error if the string does not have that format. Of a date-time, only the date is checked here.
 _FORMAT_PARSERS: dict[str, Callable[[str], object]] = {
     "date-time": lambda text: date.fromisoformat(text[: len("2024-12-31")]),
     "regex": re.compile,
@@ -32,14 +33,14 @@ _FORMAT_PARSERS: dict[str, Callable[[str], object]] = {
 
 
 class Checked(NamedTuple):
-    """An answer, and how it breaks its schema, if it does."""
+    """The result of validating an answer."""
 
-    text: str  # The answer, in which a set holds each item once.
-    violation: str | None = None
+    text: str  # The answer, without duplicates in its `uniqueItems` arrays.
+    violation: str | None = None  # How the answer violates the schema, or None if it is valid.
 
 
 def checked(source: str, text: str) -> Checked:
-    """Check the answer `text` against the schema in `source`, after dropping repeated items from its sets."""
+    """Validate the answer `text` against the schema whose JSON is `source`, after removing duplicate array items."""
     from jsonschema.exceptions import best_match
 
     try:
@@ -50,8 +51,8 @@ def checked(source: str, text: str) -> Checked:
             text = _encode(value).decode()
             errors = list(validator.iter_errors(value))
         violation = best_match(errors)
-    except Exception as error:  # jsonschema can raise anything for a schema in the grammar's own dialect.
-        if _is_left_to_grammar(source):
+    except Exception as error:  # jsonschema can raise anything for a schema that only llguidance understands.
+        if _is_fully_enforced(source):
             return Checked(text)
         return Checked(text, f"it cannot be checked: {one_line(error)}")
     if violation is None:
@@ -60,32 +61,32 @@ def checked(source: str, text: str) -> Checked:
 
 
 def _drop_repeated_items(errors: Iterable[Any]) -> bool:
-    """Leave the first of equal items in each set that has some. Return whether any was dropped."""
+    """Remove duplicates, in place, from each array that violates uniqueItems. Return whether any were removed."""
     has_dropped = False
     for error in errors:
         if error.validator == "uniqueItems":
             items = error.instance
             first_items: dict[str, Any] = {}
             for item in items:
-                first_items.setdefault(_identity(item), item)
+                first_items.setdefault(_comparison_key(item), item)
             has_dropped |= len(first_items) < len(items)
             items[:] = first_items.values()
-        has_dropped |= _drop_repeated_items(error.context)  # The set may be one of several alternatives.
+        has_dropped |= _drop_repeated_items(error.context)  # These are the errors within anyOf or oneOf branches.
     return has_dropped
 
 
-def _identity(item: Any) -> str:
-    """Return a text that is the same for equal JSON values."""
-    return json.dumps(item, sort_keys=True, default=float)
+def _comparison_key(item: Any) -> str:
+    """Return a string that is the same for equal JSON values."""
+    return json.dumps(item, sort_keys=True, default=float)  # `default` converts Decimals.
 
 
 @lru_cache(maxsize=64)
-def _is_left_to_grammar(source: str) -> bool:
-    """Return whether the grammar enforces the whole schema, since nothing in it had to be restated."""
+def _is_fully_enforced(source: str) -> bool:
+    """Return whether the grammar enforces the whole schema, because `enforceable` leaves it unchanged."""
     schema = json.loads(source)
     try:
         return enforceable(schema) == schema
-    except (TypeError, RecursionError):  # Then it was compiled as it stands.
+    except (TypeError, RecursionError):  # In this case `core/grammars.py` compiled the schema unchanged.
         return True
 
 
@@ -99,28 +100,29 @@ def _validator(source: str) -> Any:
     for name, parse in _FORMAT_PARSERS.items():
         register = formats.checks(name, raises=(ValueError, re.error))
         register(partial(_is_parsed_by, parse))
-    # The grammar follows patterns exactly, in a syntax that is not quite Python's.
-    check_pattern = _skip if _is_left_to_grammar(source) else _check_pattern
+    # If the grammar has already enforced the patterns, do not check them again: Python's regex syntax differs slightly.
+    check_pattern = _skip if _is_fully_enforced(source) else _check_pattern
     schema = json.loads(source, parse_float=Decimal)
     custom_checks = {"pattern": check_pattern, "propertyNames": _check_property_names}
     standard_dialect = validators.validator_for(schema, Draft202012Validator)
     dialect = validators.extend(standard_dialect, custom_checks)
-    return dialect(schema, format_checker=formats, registry=Registry())  # An empty registry fetches nothing.
+    # With an empty registry, a $ref to a URL is never downloaded.
+    return dialect(schema, format_checker=formats, registry=Registry())
 
 
 def _is_parsed_by(parse: Callable[[str], object], value: Any) -> bool:
-    """Return True, or let `parse` raise its error. A format says nothing of values that are not strings."""
+    """Return True, or let `parse` raise its error. Formats apply only to strings, so other values pass."""
     if type(value) is str:
         parse(value)
     return True
 
 
 def _skip(*_: Any) -> None:
-    """Check nothing, in the place of a keyword's check."""
+    """Accept every value. This replaces a keyword's check in order to disable it."""
 
 
 def _check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
-    """Check the keyword `pattern`, unless Python cannot read the pattern as the grammar does."""
+    """Check the keyword `pattern`, unless Python cannot compile it or would interpret it unlike the grammar."""
     from jsonschema import ValidationError
 
     compiled = python_pattern(pattern)
@@ -128,16 +130,20 @@ def _check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Ite
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _check_property_names(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Exception]:
-    """Check the keyword `propertyNames`. A key is always a string, but pydantic lists an integer enum's as numbers."""
+def _check_property_names(validator: Any, key_schema: Any, value: Any, schema: Any) -> Iterator[Exception]:
+    """Check the keyword `propertyNames`, accepting the key "1" where the schema allows the number 1.
+
+    JSON keys are always strings, but for a dict keyed by an integer enum, pydantic lists the allowed keys as numbers.
+    """
     if type(value) is not dict:
         return
     for key in value:
-        errors = list(validator.descend(key, names))
+        errors = list(validator.descend(key, key_schema))
         if not errors:
             continue
-        is_only_unlisted = all(error.validator in ("enum", "const", "type") for error in errors)
-        if not (is_only_unlisted and _is_valid_as_json(validator, key, names)):
+        may_be_type_mismatch = all(error.validator in ("enum", "const", "type") for error in errors)
+        is_valid_once_parsed = may_be_type_mismatch and _is_valid_as_json(validator, key, key_schema)
+        if not is_valid_once_parsed:
             yield from errors
 
 

@@ -1,4 +1,7 @@
-"""Walks a JSON schema, and finds what a grammar's compiler would get wrong about it."""
+"""Traverses JSON schemas, and detects those that the compiler would mishandle.
+
+The compiler is llguidance, which turns a schema into a grammar for constrained decoding.
+"""
 
 import json
 import re
@@ -8,31 +11,35 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_MAX_CHAIN = 500  # References in one chain. The compiler recurses along it, and its stack holds a few thousand.
-_LARGEST_EXACT = 2**53  # The compiler keeps numbers as floats.
+# A chain is a $ref whose target contains another $ref, and so on. The compiler follows it recursively, and overflows
+# its stack after a few thousand links.
+_MAX_CHAIN_LENGTH = 500
+_MAX_EXACT_INTEGER = 2**53  # The compiler stores numbers as 64-bit floats, which round larger integers.
 _MAX_SHOWN_DIGITS = 40
 
 _LITERAL_KEYWORDS = ("enum", "const")
-_DATA_KEYWORDS = (*_LITERAL_KEYWORDS, "default", "examples")  # Their values are data, however like a schema.
+# The values of these keywords are plain data, even if they look like schemas.
+_DATA_KEYWORDS = (*_LITERAL_KEYWORDS, "default", "examples")
 DEFINITION_KEYWORDS = ("$defs", "definitions")
-# Their values map names to schemas.
+# The values of these keywords map names to schemas.
 _MAPPING_KEYWORDS = ("properties", "patternProperties", *DEFINITION_KEYWORDS, "dependentSchemas")
 
 
 def why_not_compiled(source: str) -> str | None:
-    """Return why the schema in `source` must not be given to the compiler, or None if it may be."""
+    """Return the reason why the schema whose JSON is `source` is unsafe to compile, or None if it is safe."""
     root = json.loads(source)
     for value in _literal_values(root):
-        if type(value) is int and abs(value) > _LARGEST_EXACT:
+        if type(value) is int and abs(value) > _MAX_EXACT_INTEGER:
             shown = str(value)[:_MAX_SHOWN_DIGITS]
             return f"the number {shown} would be rounded, as any beyond 2^53 is; write it as a string"
-    if source.count('"$ref"') > _MAX_CHAIN and _longest_chain(root) > _MAX_CHAIN:
-        return f"its $refs lead from one to the next more often than the limit of {_MAX_CHAIN} times; flatten it"
+    has_many_references = source.count('"$ref"') > _MAX_CHAIN_LENGTH  # This cheap test usually avoids the search.
+    if has_many_references and _longest_chain(root) > _MAX_CHAIN_LENGTH:
+        return f"its $refs lead from one to the next more often than the limit of {_MAX_CHAIN_LENGTH} times; flatten it"
     return None
 
 
 def resolve(root: Any, reference: Any) -> Any:
-    """Return what a $ref points to, or None unless it is a pointer into the schema itself."""
+    """Return the target of a $ref like "#/$defs/Name". Return None for a missing target or another kind of $ref."""
     if type(reference) is not str or not _is_pointer(reference):
         return None
     node = root
@@ -47,7 +54,8 @@ def resolve(root: Any, reference: Any) -> Any:
 
 
 def python_pattern(pattern: str) -> re.Pattern[str] | None:
-    """Return the compiled pattern, or None if it uses syntax that Python lacks or reads otherwise."""
+    """Compile a schema's regex, or return None if Python lacks its syntax or would interpret it differently."""
+    # Python takes POSIX classes like [[:alpha:]] and intersections like [a-z&&[^x]] for literal characters.
     if "[:" in pattern or "&&" in pattern:
         return None
     try:
@@ -57,26 +65,29 @@ def python_pattern(pattern: str) -> re.Pattern[str] | None:
 
 
 def schemas_in(schema: Any, with_definitions: bool) -> Iterator[Schema]:
-    """Yield the schema and all that are nested in it. The caller may change one before its children are visited."""
+    """Yield the schema and every schema nested in it, including those under $defs if `with_definitions` is set.
+
+    The caller may modify a yielded schema, since its children are only looked up afterwards.
+    """
     skipped = _DATA_KEYWORDS if with_definitions else _DATA_KEYWORDS + DEFINITION_KEYWORDS
-    waiting = [schema]
-    while waiting:
-        node = waiting.pop()
+    pending = [schema]
+    while pending:
+        node = pending.pop()
         if type(node) is list:
-            waiting += node
+            pending += node
         elif type(node) is dict:
             yield node
             for keyword, value in node.items():
                 if keyword in skipped:
                     continue
                 if keyword in _MAPPING_KEYWORDS and type(value) is dict:
-                    waiting += value.values()
+                    pending += value.values()
                 else:
-                    waiting.append(value)
+                    pending.append(value)
 
 
 def _literal_values(root: Any) -> Iterator[Any]:
-    """Yield every value that stands in an enum or a const of the schema, at any depth."""
+    """Yield every value inside an enum or a const of the schema, at any depth."""
     for schema in schemas_in(root, with_definitions=True):
         for keyword in _LITERAL_KEYWORDS:
             if keyword in schema:
@@ -84,15 +95,15 @@ def _literal_values(root: Any) -> Iterator[Any]:
 
 
 def _values_in(outermost: Any) -> Iterator[Any]:
-    """Yield a JSON value and all that are nested in it."""
-    waiting = [outermost]
-    while waiting:
-        value = waiting.pop()
+    """Yield a JSON value and every value nested in it."""
+    pending = [outermost]
+    while pending:
+        value = pending.pop()
         yield value
         if type(value) is dict:
-            waiting += value.values()
+            pending += value.values()
         elif type(value) is list:
-            waiting += value
+            pending += value
 
 
 def _is_pointer(reference: str) -> bool:
@@ -105,7 +116,7 @@ def _references_in(schema: Any, with_definitions: bool) -> list[str]:
 
 
 def _longest_chain(root: Any) -> int:
-    """Return the most references that lead from one to the next.
+    """Return the length of the longest chain of references.
 
     A reference that is not a pointer could lead anywhere, so each of those counts as one more link.
     """
@@ -119,14 +130,14 @@ def _longest_chain(root: Any) -> int:
 
 
 def _measure_chains(root: Any, start: str, lengths: dict[str, int]) -> None:
-    """Enter into `lengths` the longest chain from `start`, and from each pointer that it leads to.
+    """Record in `lengths` the length of the longest chain from `start`, and from each pointer reachable from it.
 
-    This is a depth-first search with a stack of its own, since a chain may be longer than Python's stack allows.
+    This depth-first search uses an explicit stack, since a chain may exceed Python's recursion limit.
     """
-    path: list[tuple[str, list[str]]] = []  # Each pointer, with the targets that it has yet to visit.
+    path: list[tuple[str, list[str]]] = []  # Each item is a pointer and its targets that have not been visited yet.
 
     def enter(pointer: str) -> None:
-        lengths[pointer] = 0
+        lengths[pointer] = 0  # This also marks the pointer as visited, so a cycle is followed only once.
         references = _references_in(resolve(root, pointer), with_definitions=False)
         path.append((pointer, list(filter(_is_pointer, references))))
 

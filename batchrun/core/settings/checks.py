@@ -1,6 +1,6 @@
-"""Checks and parsers for the settings whose types do not say it all.
+"""Checks and parsers for the settings that need more validation than their type annotations give.
 
-A check takes the setting's name and its value. It returns the value as a job holds it, or raises RowError. A parser,
+A check takes the setting's name and its value. It returns the value in normalised form, or raises RowError. A parser,
 named `parse_...` or `read_...`, turns a flag's text into the value that is then checked, or raises ValueError.
 """
 
@@ -20,8 +20,8 @@ from batchrun.core.grammars import grammar_for
 from batchrun.core.remote import is_remote
 from batchrun.core.shards import Shard
 
-MOST_LOGPROBS = 20
-_MOST_REASONING_TOKENS = 2**31 - 1
+MOST_LOGPROBS = 20  # The maximum number of top log-probabilities that a request may ask for per token.
+_MAX_REASONING_TOKENS = 2**31 - 1
 _GUIDANCE_TOLERANCE = 1e-6
 # Arguments of transformers' apply_chat_template, which would never reach the template as variables.
 _NOT_TEMPLATE_VARIABLES = {
@@ -43,12 +43,12 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>i?)B?|B)", re.IGNORECASE)
 _SIZE_EXPONENTS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
-_count = values.typed(values.Count)
-_count_or_all = values.typed(values.Count, "an integer of at least 1, or all")
-_index = values.typed(values.Index)
-_top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)])
-_bias = values.typed(Annotated[float, Meta(ge=-100, le=100)])
-_penalty = values.typed(Annotated[float, Meta(ge=0.01, le=100)], "a number from 0.01 to 100, or 0 or 1 for off")
+_check_count = values.typed(values.Count)
+_check_count_or_all = values.typed(values.Count, "an integer of at least 1, or all")
+_check_index = values.typed(values.Index)
+_check_top_logprobs = values.typed(Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)])
+_check_bias = values.typed(Annotated[float, Meta(ge=-100, le=100)])
+_check_penalty = values.typed(Annotated[float, Meta(ge=0.01, le=100)], "a number from 0.01 to 100, or 0 or 1 for off")
 
 
 def _as_list(value: Any) -> Sequence[Any]:
@@ -62,13 +62,13 @@ def texts(field: str, value: Any) -> tuple[str, ...]:
 
 def indices(field: str, value: Any) -> tuple[int, ...]:
     """Check one index or several, and return them sorted and without repeats."""
-    return tuple(sorted({_index(field, index) for index in _as_list(value)}))
+    return tuple(sorted({_check_index(field, index) for index in _as_list(value)}))
 
 
 def assignments(field: str, value: Any) -> tuple[str, ...]:
-    """Check a mapping or KEY=VALUE strings, and return each pair as key=JSON, sorted by key.
+    """Check a mapping or KEY=VALUE strings, and return "key=value" strings with JSON values, sorted by key.
 
-    A key may be written as vLLM's command line has it, with dashes.
+    A key may have dashes, as on vLLM's command line: "--max-num-seqs=8" becomes "max_num_seqs=8".
     """
     pairs = value.items() if isinstance(value, Mapping) else _as_list(value)
     json_by_key = {}
@@ -84,7 +84,7 @@ def assignments(field: str, value: Any) -> tuple[str, ...]:
 
 
 def _split_assignment(assignment: str) -> tuple[str, Any]:
-    """Return the key and the value of KEY=VALUE. The value is JSON, one of Python's three constants, or else text."""
+    """Split KEY=VALUE. The value is parsed if it is True, False, None or JSON, and otherwise stays a string."""
     key, _, text = assignment.partition("=")
     if text in _PYTHON_CONSTANTS:
         return key, _PYTHON_CONSTANTS[text]
@@ -92,7 +92,7 @@ def _split_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def name_or_path(field: str, value: Any) -> str:
-    """Check a path or a name on the hub, and return it as a string."""
+    """Check a path or a name on the Hugging Face hub, and return it as a string."""
     text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
     if not text:
         raise values.bad(field, value, "a path")
@@ -107,7 +107,7 @@ def paths(field: str, value: Any) -> tuple[Path, ...]:
 
 
 def local_path(field: str, value: Any) -> Path:
-    """Check the path of an output, which must not be a URL."""
+    """Check the path of an output folder, which must not be a URL."""
     path = Path(name_or_path(field, value))
     if is_remote(path):
         remedy = "give a local folder or one on a shared disk, and then `batchrun export --to URL`"
@@ -116,14 +116,14 @@ def local_path(field: str, value: Any) -> Path:
 
 
 def devices(field: str, value: Any) -> str:
-    """Check a list of devices as text, or the number of one GPU."""
+    """Check a string of devices like "cpu" or "0,1", or the integer index of one GPU."""
     if type(value) is int:
         return str(value)
     return values.filled_text(field, value)
 
 
 def shard(field: str, value: Any) -> Shard:
-    """Check a shard. A string has been parsed into one by then."""
+    """Check that the value is a Shard. A string like "0/8" has already gone through `Shard.parse` at this point."""
     if not isinstance(value, Shard):
         raise values.bad(field, value, "a string like 0/8")
     return value
@@ -153,21 +153,24 @@ def max_tokens(field: str, value: Any) -> int | str:
     """Check a number of tokens, or "all"."""
     if value == "all":
         return "all"
-    return _count(field, value)
+    return _check_count(field, value)
 
 
 def rotations(field: str, value: Any) -> int:
-    """Check a number of rotations. "all" gives as many as a decision can have lettered options."""
+    """Check the number of orders in which a question's options are shown.
+
+    "all" becomes 26, which covers every rotation, since options that are labelled A to Z number at most 26.
+    """
     if value == "all":
         return len(values.LETTERS)
-    return _count_or_all(field, value)
+    return _check_count_or_all(field, value)
 
 
 def reason(field: str, value: Any) -> int:
-    """Check N or {"max_tokens": N}, and return N: the most tokens of reasoning before a decision."""
+    """Check N or {"max_tokens": N}, and return N, the limit on reasoning tokens before an option is chosen."""
     is_object = type(value) is dict and value.keys() == {"max_tokens"}
     num_tokens = value["max_tokens"] if is_object else value
-    if type(num_tokens) is not int or not 0 <= num_tokens <= _MOST_REASONING_TOKENS:
+    if type(num_tokens) is not int or not 0 <= num_tokens <= _MAX_REASONING_TOKENS:
         raise values.bad(field, value, "the most tokens to write, like {max_tokens: 128}")
     return num_tokens
 
@@ -175,28 +178,29 @@ def reason(field: str, value: Any) -> int:
 def logprobs(field: str, value: Any) -> int | None:
     """Return how many of the likeliest tokens to store, or None for no log-probabilities at all.
 
-    OpenAI's completions give a number, and its chats true or false.
+    OpenAI's completions API takes a number here, and its chat API takes true or false. True becomes 0, which stores
+    only the log-probability of each generated token.
     """
     if type(value) is bool:
         return 0 if value else None
-    return _top_logprobs(field, value)
+    return _check_top_logprobs(field, value)
 
 
 def repetition_penalty(field: str, value: Any) -> float:
-    """Check a repetition penalty. Both 0 and 1 turn it off, and are held as 1."""
-    if value == 0 and value is not False:
+    """Check a repetition penalty. Both 0 and 1 turn it off, and are returned as 1."""
+    if value == 0 and value is not False:  # False equals 0 in Python, but must be refused.
         return 1.0
-    return _penalty(field, value)
+    return _check_penalty(field, value)
 
 
 def logit_bias(field: str, value: Any) -> tuple[tuple[int, float], ...]:
-    """Check an object from token ids to biases, and return the pairs whose bias is not 0, sorted by token id."""
+    """Check a mapping of token ids to biases, and return the pairs whose bias is not 0, sorted by token id."""
     try:
-        written = values.without_nulls(dict(value))
-        bias_by_token = {int(str(token_id)): _bias(field, bias) for token_id, bias in written.items()}
+        raw_biases = values.without_nulls(dict(value))
+        bias_by_token = {int(str(token_id)): _check_bias(field, bias) for token_id, bias in raw_biases.items()}
     except (TypeError, ValueError) as error:
         raise values.bad(field, value, 'an object from token ids to biases, like {"42": -100}') from error
-    pairs = [(_index(field, token_id), bias) for token_id, bias in bias_by_token.items() if bias]
+    pairs = [(_check_index(field, token_id), bias) for token_id, bias in bias_by_token.items() if bias]
     return tuple(sorted(pairs))
 
 
@@ -210,32 +214,35 @@ def json_schema(field: str, value: Any) -> str:
     """Check a JSON schema, given as an object or as text, and return it as compact text."""
     try:
         schema = json.loads(value) if type(value) is str else value
-        text = json.dumps(_without_absent_keys(schema), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+        text = json.dumps(_without_null_keys(schema), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except (TypeError, ValueError, RecursionError):
-        schema = None
+        schema = None  # It is refused below.
     if type(schema) is not dict:
         raise values.bad(field, value, 'a JSON schema, like {"type": "object"}')
-    grammar_for(field, text)
-    return sys.intern(text)  # All questions of a record may have it.
+    grammar_for(field, text)  # This raises RowError if the schema cannot be enforced.
+    return sys.intern(text)  # Many questions may have the same schema, so keep only one copy in memory.
 
 
-def _without_absent_keys(schema: Any) -> Any:
-    """Return a schema without its null keys: Arrow gives every schema in a column the keys of all the others."""
+def _without_null_keys(schema: Any) -> Any:
+    """Return the schema without the keys whose value is null.
+
+    When schemas are read from an Arrow column, each one gets the keys of all the others, filled with nulls.
+    """
     if type(schema) is list:
-        return [_without_absent_keys(item) for item in schema]
+        return [_without_null_keys(item) for item in schema]
     if type(schema) is not dict:
         return schema
     kept = {}
     for key, value in schema.items():
         if value is None and key != "const":
             continue
-        is_literal = key in ("const", "enum")  # In a literal, a null is meant.
-        kept[key] = value if is_literal else _without_absent_keys(value)
+        is_literal = key in ("const", "enum")  # A null inside const or enum is a real value.
+        kept[key] = value if is_literal else _without_null_keys(value)
     return kept
 
 
 def normalised_top_k(top_k: int) -> int:
-    """Return 0 for -1, which is how vLLM writes that top-k is off."""
+    """Convert -1, which disables top-k in vLLM, to 0, which disables it here."""
     return max(0, top_k)
 
 
@@ -245,18 +252,18 @@ def normalised_guidance(strength: float) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Return the bytes in a size like 2GB or 1.5GiB."""
+    """Return the number of bytes in a size like 2GB or 1.5GiB."""
     match = _SIZE.fullmatch(text.strip())
     if match is None or float(match["number"]) == 0:
         raise ValueError(f"{text!r} is not a size like 2GB, 500MB or 1.5GiB")
     base = 1024 if match["binary"] else 1000
     exponent = _SIZE_EXPONENTS[(match["prefix"] or "").upper()]
     num_bytes = int(float(match["number"]) * base**exponent)
-    return max(num_bytes, 1)
+    return max(num_bytes, 1)  # A positive size like 0.5B must not round down to zero.
 
 
 def parse_json_or_text(text: str) -> Any:
-    """Return the value that the text is the JSON of, or else the text itself."""
+    """Parse the text as JSON, or return it unchanged if it is not valid JSON."""
     try:
         return json.loads(text)
     except ValueError:
@@ -264,14 +271,14 @@ def parse_json_or_text(text: str) -> Any:
 
 
 def parse_integers(text: str) -> Any:
-    """Return the list in "1,2,3" or "[1, 2, 3]". What is no list stays text, for the check to refuse."""
+    """Parse "1,2,3" or "[1, 2, 3]" into a list. Invalid input stays a string, which the setting's check refuses."""
     if not text.startswith("["):
         text = f"[{text}]"
     return parse_json_or_text(text)
 
 
 def read_json_text(text: str) -> str:
-    """Return the text itself if it is a JSON object, and else the text of the file that it names."""
+    """Return the text itself if it looks like a JSON object. Otherwise treat it as a path, and read that file."""
     if text.lstrip().startswith("{"):
         return text
     try:
@@ -281,5 +288,5 @@ def read_json_text(text: str) -> str:
 
 
 def read_json(text: str) -> Any:
-    """Return the JSON object that the text is, or that is in the file that it names."""
+    """Parse a JSON object that is given either inline or as the path of a file."""
     return json.loads(read_json_text(text))

@@ -1,6 +1,7 @@
-"""The means to declare a setting: `option` describes one field, and `table` registers a class of such fields.
+"""Helpers for declaring settings: `option` declares one field, and `@table` registers a class of such fields.
 
-The declarations themselves are in `table.py`.
+The declarations themselves are in `table.py`. A setting can be given as a command-line flag, as a keyword of the Python
+API or as a key of a task file. Some can also be given for a single record of the manifest, which is the job's input.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ Class = TypeVar("Class", bound=type)
 
 
 class Heading(StrEnum):
-    """The sections of `--help` and of the flags' reference, in their order there. Rare features come last."""
+    """The sections of `--help` and of the flag reference in the docs, in display order. Rare features come last."""
 
     COMMON = "Common options"
     INPUT = "Input"
@@ -40,35 +41,36 @@ class Heading(StrEnum):
 
 @dataclass(frozen=True)
 class Option:
-    """All that is known of one setting."""
+    """The declaration of one setting."""
 
     # How it is documented.
     help: str
     heading: Heading
     metavar: str | None = None
-    default_text: str | None = None  # Describes the default, where its value does not.
+    default_text: str | None = None  # The help shows this in place of the default value, like "one per GPU".
 
     # Where it applies.
-    group: str = ""  # A command or a function of the API takes whole groups of settings. See `options_in`.
-    kinds: tuple[str, ...] = ()  # The kinds of request that it has an effect on, and whose hashes it therefore enters.
-    in_records: bool = False  # Whether a manifest's field of this name gives it.
+    group: str = ""  # Commands and API functions accept settings by group. `options_in` in `table.py` lists the groups.
+    # The kinds of request that it affects: "generation", "decision" or "typed". It is part of those requests' hashes.
+    kinds: tuple[str, ...] = ()
+    in_records: bool = False  # Whether a manifest record can set it, through a field of the same name.
 
     # How its value is checked.
     check: values.Check | None = None  # Replaces the check that the type implies.
-    wanted: str | None = None  # What an error asks for, where the type would not say it well.
+    wanted: str | None = None  # Describes the valid values in error messages, in place of the type's description.
     normalise: Callable[[Any], Any] | None = None  # Applied after the check.
-    needs: str | None = None  # A setting without which this one is refused.
-    conflicts: tuple[str, ...] = ()  # Settings together with which this one is refused.
-    because: str = ""  # Why it conflicts, if that is not plain.
+    needs: str | None = None  # Another setting that must be given whenever this one is.
+    conflicts: tuple[str, ...] = ()  # Settings that cannot be combined with this one.
+    because: str = ""  # The reason for the conflict, for the error message, if it is not obvious.
 
     # How it is written as a flag.
-    spelling: str | None = None  # The flag, if it is not made from the name.
-    parse: Callable[[str], Any] | None = None  # Turns the flag's text into a value, where the type does not say how.
+    spelling: str | None = None  # The flag, if it is not derived from the name: --cache-size for `cache_bytes`.
+    parse: Callable[[str], Any] | None = None  # Turns the flag's text into a value, if the type is not enough.
     show: Callable[[Any], str] | None = None  # Turns a value back into the flag's text.
-    bare: str | None = None  # The text that the flag stands for when it is given without one.
+    bare: str | None = None  # The value of the flag when it is given alone: --ignore-eos means --ignore-eos true.
     is_repeatable: bool = False
 
-    # `table` fills these in from the field.
+    # The `table` decorator fills these in from the dataclass field.
     name: str = ""
     type: Any = None  # The annotation, without `| None`.
     default: Any = None
@@ -85,12 +87,12 @@ class Option:
 
     @property
     def is_text(self) -> bool:
-        """Whether a table's cell holds it as it is, and not as JSON."""
+        """Whether its value in a cell of the manifest is taken as plain text, rather than parsed as JSON."""
         return self.parse is None and (self.type is str or get_origin(self.type) is Literal)
 
     @property
     def unbounded_type(self) -> Any:
-        """Its type without any bounds: `int` for a `Count`."""
+        """Its type without any bounds, such as `int` for `Annotated[int, Meta(ge=1)]`."""
         if get_origin(self.type) is Annotated:
             return get_args(self.type)[0]
         return self.type
@@ -108,7 +110,7 @@ class Option:
 
     @cached_property
     def checked(self) -> Callable[[Any], Any]:
-        """A function that returns a value as a job holds it, or raises RowError."""
+        """A function that validates a value and returns it in normalised form, or raises RowError."""
         check = self.check or values.typed(self.type, self.wanted, is_strict=self.in_records)
         normalise = self.normalise
 
@@ -124,7 +126,7 @@ OPTIONS: dict[str, Option] = {}
 
 
 def option(default: Any, help: str, *, heading: Heading, **attributes: Any) -> Any:
-    """Return a dataclass field that is a setting. The keywords are attributes of `Option`."""
+    """Return a dataclass field that declares a setting. The keywords are attributes of `Option`."""
     return dataclasses.field(default=default, metadata={"option": Option(help, heading, **attributes)})
 
 
@@ -132,8 +134,8 @@ def option(default: Any, help: str, *, heading: Heading, **attributes: Any) -> A
 def table(group: str, as_struct: bool = False) -> Callable[[Class], Class]:
     """Return a decorator that makes a frozen class of settings, and adds them to OPTIONS.
 
-    `group` is for the settings that name none. The class is a dataclass, or with `as_struct` a msgspec Struct, whose
-    instances are quicker to make.
+    `group` is the default for fields that do not give their own. The class becomes a dataclass, or with `as_struct` a
+    msgspec Struct, which is faster to instantiate.
     """
 
     def declare(declaration: Any) -> Any:
@@ -157,7 +159,7 @@ def table(group: str, as_struct: bool = False) -> Callable[[Class], Class]:
 
 
 def _as_struct(data_class: Any) -> Any:
-    """Return a Struct with the same fields, which leaves those at their defaults out when it is serialised."""
+    """Return a Struct class with the same fields. Serialising it omits the fields that have their default values."""
     return msgspec.defstruct(
         data_class.__name__,
         [(field.name, field.type, field.default) for field in dataclasses.fields(data_class)],

@@ -1,10 +1,11 @@
-"""Every setting, as a field of the class that holds it in a job.
+"""Declares every setting, as a field of one of the four classes that hold a job's settings.
 
-A field here is also a flag, a keyword of the Python API and a key of a task file. `Option` explains the keywords of a
-declaration. After a change, run `scripts/flags_reference.py`, which rewrites the flags' reference.
+Each field is also a command-line flag, a keyword of the Python API and a key of a task file. A declaration gives the
+default, then the help text, then keywords that `Option` explains. After a change, run `scripts/flags_reference.py` to
+regenerate the flag reference in the docs.
 
-Run records store the settings by name, so none is renamed. When a default changes, an existing output keeps the one
-that it was made with: see `manifests/earlier.py`.
+Never rename a setting, because each run saves its settings by name in the output folder. When a default changes, an
+existing output folder keeps the default that it was created with: see `manifests/earlier.py`.
 """
 
 from dataclasses import MISSING
@@ -35,8 +36,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# These declare a request's setting, by the kinds of request that it applies to. A record may give it, unless it says
-# `in_records=False`: a field called `evidence` or `layout`, say, is more likely to be the user's own column.
+# These are shorthands for `option`, named after the kinds of request that the setting affects. A "generation" writes
+# text, a "decision" picks among given options, and a "typed" request is a decision with a fixed prompt.
+#
+# A record of the manifest (the job's input) can set these through a field of the same name. `in_records=False` turns
+# that off for names like `evidence` or `layout`, which are more likely to be the user's own columns.
 _for_generations = partial(option, in_records=True, kinds=("generation",))
 _for_decisions = partial(option, in_records=True, kinds=("decision",))
 _for_prompts = partial(option, in_records=True, kinds=("generation", "decision"))
@@ -49,7 +53,8 @@ _AdditivePenalty = Annotated[float, Meta(ge=-2, le=2)]
 class Settings:
     """The settings of one request.
 
-    Its hash covers those that are not at their defaults, in this order, so new ones go last.
+    A request's hash covers the settings that differ from their defaults, in the order declared. Add new settings at
+    the end, so that stored hashes stay valid.
     """
 
     system: str | None = _for_prompts(None, "The system message.", heading=Heading.COMMON)
@@ -148,7 +153,7 @@ class Settings:
         check=checks.rotations,
         parse=checks.parse_json_or_text,
     )
-    # It is held as text, since the order of its properties is the order of the output.
+    # The schema is kept as text to preserve the order of its properties, which the model writes in that order.
     json_schema: str | None = _for_generations(
         None,
         "Generate only JSON of this schema.",
@@ -289,7 +294,7 @@ class Settings:
     )
 
 
-# A preset is no field of any class, since it is replaced by its settings when a job is made.
+# `preset` is not a field of any class, because it is expanded into its settings from PRESETS when a job is created.
 OPTIONS["preset"] = Option(
     help="A set of sampling defaults, which other flags override.",
     heading=Heading.GENERATION,
@@ -301,7 +306,7 @@ OPTIONS["preset"] = Option(
 
 @table("model_files")
 class FileOptions:
-    """The settings that only a single-file model takes."""
+    """The settings that apply only to a model in a single .pt or .gguf file."""
 
     tokenizer: str | None = option(
         None,
@@ -329,7 +334,7 @@ class FileOptions:
 
 @table("engine")
 class EngineOptions:
-    """How an engine is to run. None leaves a value to the engine."""
+    """The settings of the inference engine. Where a value is None, the engine chooses it."""
 
     execution: Literal["cached", "full"] = option(
         "cached", "full runs each request alone, as a reference.", heading=Heading.ENGINE, group="loading"
@@ -444,7 +449,7 @@ class JobOptions:
     """What a job reads and writes, with which model, and how it is split among processes."""
 
     manifest: tuple[Path, ...] = option(
-        MISSING,
+        MISSING,  # The manifest is required, so it has no default.
         "The input: a table, a folder, a pattern, a URL, or earlier results. May be repeated.",
         heading=Heading.COMMON,
         group="input",
@@ -605,22 +610,23 @@ class JobOptions:
     )
 
 
+# The settings that a manifest record can set for itself.
 RECORD_SETTINGS = {name: setting for name, setting in OPTIONS.items() if setting.in_records}
 
 
 def options_in(*groups: str) -> list[Option]:
-    """Return the settings of these groups, each once. A setting's name stands for a group of one.
+    """Return the settings of these groups, without duplicates. Pass a setting's name to select just that setting.
 
     The groups are:
 
     - `input`: what is read, and where the results go.
-    - `model_files`: which model it is, as far as that decides the prompts.
+    - `model_files`: the model's files, and its other settings that affect how prompts are built.
     - `request`: the defaults for each request.
-    - `states`: those settings of a request for which the engine must be loaded to keep hidden states.
+    - `states`: request settings that only work if the engine was loaded with support for keeping hidden states.
     - `loading`: how the weights are put on a device.
     - `engine`: how a loaded model generates.
     - `run`: how a job is carried out.
-    - `alone`: settings that are only ever taken by name.
+    - `alone`: settings that belong to none of the above, which callers select by name.
     """
     selected = {}
     for group in groups:

@@ -1,12 +1,15 @@
-"""Follows what a reasoning model writes before its answer, so that the two can be told apart.
+"""Tracks a reasoning model's "thought" token by token, to separate it from the answer that follows.
 
-A reply has up to four parts before the answer, and which of them a model writes depends on its chat template:
+Depending on the chat template, a reply has one of these forms:
 
-    opening marker, the thought, closing marker, gap, the answer          <think>...</think>\\n\\nYes.
-    header, the answer                                                    (if the model does not think)
+    opening marker, thought, closing marker, gap, answer          <think>...</think>\\n\\nYes.
+    header, answer                                                (if the model does not think)
 
-A gap is mostly line breaks. In some templates, such as gpt-oss's, it is a header too: tags that lead to the answer.
-The prompt may have opened the thought already. A thought that spends its budget has its closing marker forced.
+A "header" is fixed text that some models write before the answer, such as gpt-oss's `<|channel|>final<|message|>`. The
+"gap" is usually just line breaks, but in templates such as gpt-oss's it is a header too.
+
+The prompt may already have opened the thought. If the thought reaches its token budget, the closing marker is forced.
+A "constraint" is a JSON schema or a pattern that the answer must match. It does not apply to the thought.
 """
 
 import re
@@ -14,20 +17,22 @@ import re
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.prompts.reply_shape import TAG
 
-# Tokens to decode before those of interest: a decoder may drop a leading space or garble a leading partial character.
+# The number of extra tokens to decode before the ones of interest. A tokenizer may drop a leading space or garble a
+# leading partial character.
 DECODE_MARGIN = 4
-_MOST_EXTRA_CHARACTERS = 40  # In a header that holds more than the template's.
+# A header that the model writes may be longer than the template's, by fewer than this number of characters.
+_MAX_EXTRA_HEADER_LENGTH = 40
 _UNLIMITED_TOKENS = 1 << 30
 _LAST_TAG = re.compile(rf"({TAG})$")
 
 
 class Thought:
-    """The part of one reply that comes before the answer. It sees each token first, until the answer has begun."""
+    """The part of one reply that comes before the answer. Feed tokens to `takes` until `is_over` is true."""
 
     def __init__(self, renderer: Renderer, is_open: bool, budget: int | None, is_constrained: bool) -> None:
-        """`is_open` says whether the prompt has opened the thought, and `budget` is the most tokens that it may have.
+        """Start tracking a reply. `is_open` says whether the prompt opened the thought. `budget` limits its tokens.
 
-        Under a constraint the answer must start at a known token, so the way to it is written for the model.
+        A constrained answer must start at a known token, so the header or gap before it is forced.
         """
         assert renderer.shape is not None
         assert renderer.shape.markers is not None
@@ -37,47 +42,48 @@ class Thought:
         self.markers = renderer.shape.markers
 
         self.is_open = is_open
-        self.may_open = not is_open  # The reply's first tokens have not yet shown whether a thought comes.
+        self.may_open = not is_open  # True until the first tokens show whether the model opens a thought.
         self._was_opened = is_open
-        self.token_ids: list[int] = []  # With the markers that the model wrote.
+        self.token_ids: list[int] = []  # The tokens followed so far, including the markers.
         self.forced: list[int] = []  # The tokens that must be written next.
 
         self._header = renderer.shape.header if self.may_open else ""  # The header that is expected now, if any.
-        self._header_start = 0  # Its index in `token_ids`.
-        self._after_header: str | None = None  # What a header's last token holds of the answer.
+        self._header_start = 0  # The index in `token_ids` at which that header starts.
+        # The start of the answer that came in the header's last token, often "". It is None until a header is complete.
+        self._after_header: str | None = None
         self._force_closing_if_over_budget()
 
     @property
     def is_over(self) -> bool:
-        """Whether all further tokens are the answer's."""
+        """Whether all further tokens belong to the answer."""
         return not (self.is_open or self.may_open or self.forced or self._header)
 
     @property
     def num_free_tokens(self) -> int:
-        """How many more tokens need not go through `takes`, unless they may complete the closing marker."""
+        """The number of tokens that may bypass `takes`. One that could complete the closing marker never may."""
         return _UNLIMITED_TOKENS if self.is_open and self._budget is None else 0
 
     @property
     def only_tokens(self) -> list[int]:
-        """The tokens of which one must come next. The list is empty where the model is free, or may answer."""
+        """The only tokens allowed next. The list is empty if there is no such limit, or if the answer may start now."""
         if self.forced:
             return self.forced[:1]
         if self.may_open and self._is_constrained and (self._header or self.token_ids):
-            return self._next_tokens_of_beginnings()
+            return self._next_marker_or_header_tokens()
         return []
 
     @property
     def opening_token(self) -> int | None:
-        """The token that a constraint must allow as well, so that the model can start to think."""
+        """The token to allow in addition to those that the constraint allows, so that the model can open a thought."""
         if not self.may_open:
             return None
-        tokens = self._next_tokens_of_beginnings()
+        tokens = self._next_marker_or_header_tokens()
         return tokens[0] if tokens else None
 
     def takes(self, token: int) -> bool:
-        """Follow the reply's next token. Return False if it is the answer's, or may prove to be."""
+        """Consume the reply's next token. Return False if it belongs to the answer, or may yet turn out to."""
         if self.may_open:
-            return self._takes_first(token)
+            return self._takes_leading_token(token)
         self.token_ids.append(token)
         if self._header:
             return self._follow_header()
@@ -90,7 +96,10 @@ class Thought:
         return True
 
     def parts(self) -> tuple[str | None, str | None]:
-        """Return its text if there was a thought, and the answer's start if a thought or a header came before it."""
+        """Return the thought's text, and any start of the answer that came in the last token before the answer proper.
+
+        The first is None if there was no thought. The second is None if there was neither a thought nor a header.
+        """
         if not self._was_opened:
             return None, self._after_header
         text, _, after_closing = self._decode(self.token_ids).partition(self.markers.closing)
@@ -100,21 +109,24 @@ class Thought:
         return reasoning, self._after_header or after_closing
 
     def way_out(self) -> str:
-        """Return the text that leads from what has been written to where the answer stands, less any line breaks."""
+        """Return the text to append to an unfinished reply so that the answer can follow, without trailing whitespace.
+
+        For example, this is "\\n</think>" within an open thought, and the rest of the header within a header.
+        """
         closing = self.markers.whole_closing.rstrip()
         if self.is_open:
             return closing
         written = self._text_outside_thought()
         header = self._header.strip()
-        if header and header.startswith(written):
+        if header and header.startswith(written):  # The reply stopped before the end of a header.
             return header.removeprefix(written) if written else self._header.rstrip()
-        if self.may_open and self._holds_marker(self.token_ids):
+        if self.may_open and self._has_structural_token(self.token_ids):  # It stopped within the opening marker.
             return self.markers.opening.removeprefix(written) + closing
         return ""
 
-    def _takes_first(self, token: int) -> bool:
-        """Follow the reply's first tokens, which may open a thought, form a header, or be the answer's own."""
-        if self._is_constrained and token not in self._next_tokens_of_beginnings():
+    def _takes_leading_token(self, token: int) -> bool:
+        """Consume one of the reply's first tokens, which may open a thought, form a header, or start the answer."""
+        if self._is_constrained and token not in self._next_marker_or_header_tokens():
             self.may_open = False
             return False
         self.token_ids.append(token)
@@ -127,28 +139,30 @@ class Thought:
             self._close_if_due()
             return True
         if self.markers.opening.startswith(written):
-            return self._is_constrained or self._holds_marker(self.token_ids)
+            # The marker is incomplete. Ordinary text such as "<" could still be the start of an unconstrained answer.
+            return self._is_constrained or self._has_structural_token(self.token_ids)
 
         is_header = bool(self._header) and self._follow_header()
         self.may_open = bool(self._header)  # It stays undecided while the header is incomplete.
         return is_header
 
     def _follow_header(self) -> bool:
-        """Follow the header that is expected. Return whether the tokens so far are its own, and not the answer's."""
+        """Match the new text against the expected header. Return True if it is header text, False if it may not be."""
         written = self._text_outside_thought()
         header = self._header.strip()
         stem = _LAST_TAG.sub("", header)  # The header without its last tag.
         last_tag = header.removeprefix(stem)
-        # gpt-oss may put more before its header's last tag, such as the answer's format.
+        # gpt-oss may insert extra text, such as the answer's format, before the header's last tag.
         may_be_extended = bool(stem and last_tag) and written.startswith(stem)
-        is_within_extension = may_be_extended and len(written) < len(header) + _MOST_EXTRA_CHARACTERS
+        is_within_extension = may_be_extended and len(written) < len(header) + _MAX_EXTRA_HEADER_LENGTH
 
         if written.startswith(header):
             self._after_header = written.removeprefix(header)
         elif may_be_extended and written.endswith(last_tag):
             self._after_header = ""
         elif header.startswith(written) or is_within_extension:
-            return self._is_constrained or self._holds_marker(self.token_ids[self._header_start :])
+            # The header is incomplete. Without a structural token, this could still be an unconstrained answer.
+            return self._is_constrained or self._has_structural_token(self.token_ids[self._header_start :])
 
         # The header is complete, or the model has written something else.
         if self._is_constrained:
@@ -157,33 +171,33 @@ class Thought:
         self._header = ""
         return self._after_header is not None
 
-    def _next_tokens_of_beginnings(self) -> list[int]:
-        """Return the tokens that go on with the opening marker or with the header, under a constraint."""
+    def _next_marker_or_header_tokens(self) -> list[int]:
+        """Return the next token of the opening marker and of the header, for each that matches the reply so far."""
         marker_tokens = self._renderer.marker_tokens
         if self._header:
             indent = self._header.removesuffix(self._header.lstrip())
-            beginnings = [marker_tokens(indent + self.markers.opening), marker_tokens(self._header.rstrip())]
+            candidates = [marker_tokens(indent + self.markers.opening), marker_tokens(self._header.rstrip())]
         else:
             opening = marker_tokens(self.markers.opening)
-            # A marker that is spelt with ordinary tokens could not be told from an answer.
-            beginnings = [opening] if self._holds_marker(opening[:1]) else []
+            # Allow the marker only if it starts with a structural token. Otherwise it would look like an answer.
+            candidates = [opening] if self._has_structural_token(opening[:1]) else []
 
         num_written = len(self.token_ids)
         next_tokens = []
-        for beginning in beginnings:
-            if len(beginning) > num_written and beginning[:num_written] == self.token_ids:
-                next_tokens.append(beginning[num_written])
+        for candidate in candidates:
+            if len(candidate) > num_written and candidate[:num_written] == self.token_ids:
+                next_tokens.append(candidate[num_written])
         return next_tokens
 
     def _close_if_due(self) -> None:
-        """Close the thought if the model has written the closing marker, or force that if the budget is spent."""
+        """Close the thought if the closing marker was written. Otherwise force that marker once the budget is spent."""
         if self.markers.closing not in self._recent_text():
             self._force_closing_if_over_budget()
             return
         self.is_open = False
         gap = self.markers.gap
         if self._is_constrained:
-            # The marker's last token may hold a part of the gap.
+            # Force the rest of the gap. The marker's last token may already include the start of it.
             _, _, written = self._recent_text().partition(self.markers.closing)
             self.forced = self._renderer.tokens_of(gap.removeprefix(written)) if gap.startswith(written) else []
         elif gap.strip():
@@ -204,11 +218,11 @@ class Thought:
 
     def _recent_text(self) -> str:
         """Return the text of enough of the last tokens to hold the closing marker."""
-        num_tokens = len(self.markers.closing) + DECODE_MARGIN
+        num_tokens = len(self.markers.closing) + DECODE_MARGIN  # Allow for one token per character of the marker.
         return self._renderer.decode(self.token_ids[-num_tokens:], keep_special=True)
 
-    def _holds_marker(self, token_ids: list[int]) -> bool:
-        """Return whether any of the tokens is a structural one, which ordinary text cannot spell."""
+    def _has_structural_token(self, token_ids: list[int]) -> bool:
+        """Return whether any token is structural: a special or template token, which ordinary text never yields."""
         return not self._renderer.control.structural_ids.isdisjoint(token_ids)
 
     def _decode(self, token_ids: list[int]) -> str:

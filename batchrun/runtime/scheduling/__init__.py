@@ -5,6 +5,6 @@ Everything here is plain Python and NumPy on token ids and counts. The KV cache'
 - `scheduler.py`: continuous batching, with admission, chunked prefill and preemption. Start here.
 - `tree.py`: the radix tree, through which prompts share their prefixes.
 - `cache_manager.py` and `slots.py`: which slots of the KV cache each radix node holds.
-- `batch_slots.py`: the sequences, and the batch slots of those that are running.
-- `step.py` and `layout.py`: the tables that describe one forward pass, and how they are built.
+- `batch_slots.py`: the `Sequence` record, and the arrays that hold the state of the running sequences.
+- `step.py` and `layout.py`: the index arrays that describe one forward pass, and how they are built.
 """

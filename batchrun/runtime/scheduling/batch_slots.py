@@ -1,15 +1,16 @@
 """The scheduler's sequences, and the batch slots of those that are running.
 
 A `Sequence` is a path through the radix tree. While it runs it also has a batch slot, which is its index in the arrays
-of `BatchSlots`. "Slot" alone means something else: one token's room in the KV cache.
+of `BatchSlots`. A plain "slot" is something else: the space for one token in the KV cache.
 
 A decoding step updates those arrays for the whole batch in a few NumPy calls, and touches no sequence or radix node.
-So the node that holds a sequence's newest token, its tail, lags behind the arrays:
+So a sequence's "tail", the node that holds its newest token, lags behind the arrays:
 
 - `BatchSlots.sync` brings the tail up to date from the arrays. Call it before reading or changing the tail.
 - `BatchSlots.note_tail` brings the arrays up to date from the tail. Call it after changing the tail.
 
-Classifier-free guidance runs two sequences, or "streams", for one generation. The second is the first's companion.
+Classifier-free guidance runs two sequences, or "streams", for one generation. The unguided one is called the
+"companion" of the main one.
 """
 
 from dataclasses import dataclass, field
@@ -30,36 +31,38 @@ _INITIAL_PATH_DEPTH = 4
 class Sequence(Generic[Task]):
     """A prompt and the tokens generated after it, as a path through the radix tree.
 
-    It ends in private nodes that start at the first token whose logits are read: the prompt's last, as a rule. Those
-    tokens are never shared, so their logits are computed even when the whole prompt is already in the KV cache.
+    The path ends in private nodes, which no other sequence shares. They start at the first token whose logits are
+    needed, usually the prompt's last. So those logits are computed even if the whole prompt is already in the KV cache.
     """
 
-    # Whatever the caller wants to find again. The scheduler does not look at it.
+    # The caller's own object for this sequence. The scheduler never inspects it.
     task: Task
     # Its last node, which may still be empty.
     leaf: RadixNode
     # The node that holds its newest token.
     tail: RadixNode
     prompt_length: int
-    # How many more tokens it may take. While it runs, `BatchSlots.room` keeps this count.
+    # The number of tokens that may still be appended. While it runs, the current count is in `BatchSlots.room`.
     room: int
-    # The tokens that the tree lacked when the sequence began to wait.
+    # The number of tokens that it added to the radix tree when it was queued.
     num_new_tokens: int = 0
-    # The logits of so many of the prompt's last tokens are read. One step computes them all.
+    # The number of tokens at the end of the prompt whose logits are needed. They are all computed in one step.
     num_read: int = 1
     # Its number in the order of arrival.
     serial: int = 0
     # Its batch slot, while it runs.
     batch_slot: int = NO_BATCH_SLOT
-    # Guidance's second stream. It shares nothing, runs at the same times, and takes the same tokens.
+    # The unguided stream of classifier-free guidance. It shares no nodes, runs alongside, and gets the same new tokens.
     companion: "Sequence[Task] | None" = None
+    # The number of prompt tokens that already had KV cache slots when it was first admitted.
     num_reused_tokens: int = 0
     was_preempted: bool = False
+    # Whether KV cache pruning has dropped some of its tokens.
     is_pruned: bool = False
     is_finished: bool = False
-    # Draft tokens to try after the newest, as (token, index of its parent). The next step reads their logits too.
+    # The speculative tokens that the next step verifies, each as (token, index of its parent in this list or ROOT).
     draft_tokens: list[tuple[int, int]] = field(default_factory=list)
-    # A recurrent state cannot be rolled back, so each draft token has its own.
+    # The index of each draft token's recurrent state. Each needs its own, since a state cannot be rolled back.
     draft_states: list[int] = field(default_factory=list)
 
     @property
@@ -77,14 +80,14 @@ class BatchSlots(Generic[Task]):
 
     def __init__(self, count: int, cache_slots: int) -> None:
         self.sequences = np.full(count, None, object)
-        self.is_due = np.zeros(count, bool)  # It has a token that no step has computed.
-        self.room = np.zeros(count, np.int64)  # How many more tokens it may take.
-        self.num_spare = np.zeros(count, np.int64)  # KV cache slots that it has reserved and not used.
-        self.num_written = np.zeros(count, np.int64)  # Its tokens after the prompt.
+        self.is_due = np.zeros(count, bool)  # Whether its newest token is waiting for a decoding step.
+        self.room = np.zeros(count, np.int64)  # The number of tokens that may still be appended.
+        self.num_spare = np.zeros(count, np.int64)  # The number of its reserved KV cache slots that are unused.
+        self.num_written = np.zeros(count, np.int64)  # The number of tokens that it has generated.
         self._free = list(reversed(range(count)))
-        self._companions = np.full(count, NO_BATCH_SLOT)
+        self._companions = np.full(count, NO_BATCH_SLOT)  # The batch slot of its companion.
 
-        # What a step needs to know of each sequence's tail.
+        # The facts about each sequence's tail that are needed to build a step.
         self._tails = np.full(count, None, object)
         self._paths = np.full((count, _INITIAL_PATH_DEPTH, PATH_FIELDS), NO_NODE)  # As in `Work.paths`.
         self._depths = np.zeros(count, np.int64)  # The number of nodes on its path.
@@ -92,7 +95,7 @@ class BatchSlots(Generic[Task]):
         self._next_slots = np.zeros(count, np.int64)  # The KV cache slot for its next token.
         self._tail_ends = np.zeros(count, np.int64)  # One past the tail's last slot.
 
-        # The tokens that `extend` was given, by KV cache slot.
+        # The tokens appended by `extend`, indexed by KV cache slot. `sync` copies them into the tail.
         self._token_ids = np.empty(cache_slots, np.int64)
 
     @property
@@ -100,7 +103,7 @@ class BatchSlots(Generic[Task]):
         return len(self.sequences) - len(self._free)
 
     def enter(self, sequence: Sequence[Task]) -> None:
-        """Give batch slots to a sequence and its companion. Their nodes must be placed in the KV cache."""
+        """Give batch slots to a sequence and its companion. Their nodes must already have KV cache slots."""
         for stream in sequence.with_companion:
             batch_slot = self._free.pop()
             stream.batch_slot = batch_slot
@@ -125,7 +128,10 @@ class BatchSlots(Generic[Task]):
         self._free.append(batch_slot)
 
     def sync(self, sequence: Sequence[Task]) -> RadixNode:
-        """Return a sequence's tail, with all its tokens. The prompt must be computed, and the newest token known."""
+        """Copy a sequence's new tokens into its tail, and return the tail.
+
+        The prompt must be fully computed, and the newest token must not be a placeholder (see `replace_newest`).
+        """
         tail = sequence.tail
         batch_slot = sequence.batch_slot
         new_token_ids = self._token_ids[tail.spare_slots.start : self._next_slots[batch_slot]]
@@ -135,7 +141,7 @@ class BatchSlots(Generic[Task]):
         return tail
 
     def note_tail(self, sequence: Sequence[Task]) -> None:
-        """Update the arrays after a change to a sequence's tail, which must be in sync."""
+        """Update the arrays after a change to a sequence's tail. `sync` must have been called before the change."""
         tail = sequence.tail
         batch_slot = sequence.batch_slot
         self._next_slots[batch_slot] = tail.spare_slots.start
@@ -149,7 +155,7 @@ class BatchSlots(Generic[Task]):
     def note_slots(self, sequence: Sequence[Task]) -> None:
         """Update the arrays after a sequence has reserved more slots of the KV cache."""
         node = sequence.leaf
-        num_after_tail = 0
+        num_after_tail = 0  # The slots of the still empty nodes between the tail and the leaf.
         while node is not sequence.tail and node.parent:
             num_after_tail += node.size
             node = node.parent
@@ -160,13 +166,13 @@ class BatchSlots(Generic[Task]):
         self.num_spare[batch_slot] = tail_end - self._next_slots[batch_slot] + num_after_tail
 
     def note_split(self, head: RadixNode) -> None:
-        """Update the paths that pass through a placed node which was split. `head` is its first part."""
+        """Update the stored paths after a node with KV cache slots was split. `head` is the node's first part."""
         passes_through = (self._paths[:, :, PATH_SLOT] == head.slot).any(1)
         for sequence in self.sequences[passes_through]:
             self._note_path(sequence)
 
     def extend(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
-        """Give the sequence in each batch slot a token, for the next step to compute. Each must have room."""
+        """Append one token to each of these sequences, for the next step to compute. Each must have a spare slot."""
         batch_slots, tokens = self._with_companions(batch_slots, tokens)
         has_full_tail = self._next_slots[batch_slots] == self._tail_ends[batch_slots]
         for sequence in self.sequences[batch_slots[has_full_tail]]:
@@ -179,12 +185,12 @@ class BatchSlots(Generic[Task]):
         self.is_due[batch_slots] = True
 
     def replace_newest(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
-        """Fill in the real tokens of sequences that were extended before those were known."""
+        """Replace the placeholders that `extend` was given while the sampled tokens were still on the device."""
         batch_slots, tokens = self._with_companions(batch_slots, tokens)
         self._token_ids[self._next_slots[batch_slots] - 1] = tokens
 
     def take_due(self) -> tuple[np.ndarray, Work | None]:
-        """Return the batch slots that have a new token, and the work of computing it. They are then no longer due."""
+        """Return the batch slots that are due and the `Work` that computes their newest tokens. Clear `is_due`."""
         batch_slots = np.flatnonzero(self.is_due)
         if not len(batch_slots):
             return batch_slots, None
@@ -209,14 +215,14 @@ class BatchSlots(Generic[Task]):
         return batch_slots, work
 
     def _advance_tail(self, sequence: Sequence[Task]) -> None:
-        """Make the next node of its path the tail of a sequence whose tail is full."""
+        """Move the tail of a sequence on to the next node of its path, because the current tail is full."""
         full_tail = self.sync(sequence)
         sequence.tail = next(node for node in sequence.leaf.lineage() if node.parent is full_tail)
         sequence.tail.position = full_tail.end
         self.note_tail(sequence)
 
     def _with_companions(self, batch_slots: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Append the batch slots of these sequences' companions, each with the same token as its leader."""
+        """Append the batch slots of these sequences' companions, each with the same token as its main stream."""
         companions = self._companions[batch_slots]
         has_companion = companions != NO_BATCH_SLOT
         all_batch_slots = np.concatenate([batch_slots, companions[has_companion]])
@@ -230,7 +236,7 @@ class BatchSlots(Generic[Task]):
         depth = len(path) // PATH_FIELDS
         self._depths[batch_slot] = depth
         if depth > self._paths.shape[1]:
-            # Every batch slot gets room for `depth` more nodes.
+            # Adding `depth` entries more than doubles the array, so it rarely has to grow.
             self._paths = np.pad(self._paths, [(0, 0), (0, depth), (0, 0)], constant_values=NO_NODE)
         padding = [NO_NODE] * (self._paths[batch_slot].size - len(path))
         self._paths[batch_slot].flat = path + padding

@@ -1,9 +1,10 @@
-"""Gives the nodes of the radix tree their places in the KV cache, and takes them back.
+"""Allocates KV cache slots to the nodes of the radix tree, and frees them. A slot holds one token's keys and values.
 
-A node is "placed" once it has a contiguous range of slots. A node that fits no gap is split into several that do.
+A node is "placed" once it has a contiguous range of slots. A "gap" is a contiguous range of free slots. A node that is
+too large for every gap is split into several smaller nodes.
 
-A model with recurrent layers also has a pool of recurrent states. Each placed node then holds one state, from which its
-children fork. Such a node is never split over gaps, since each part would need a state of its own.
+A model with recurrent layers also has a pool of recurrent states. Each placed node then holds one state, which its
+children start from. Such a node is never split across gaps, since each part would need a state of its own.
 """
 
 from collections.abc import Container
@@ -13,7 +14,7 @@ from batchrun.runtime.scheduling.tree import NUM_STAGES, RadixNode
 
 
 class CacheManager:
-    """Keeps account of the KV cache's slots and of the recurrent states. `num_states` is 0 if the model has none."""
+    """Tracks which KV cache slots and recurrent states are in use. `num_states` is 0 without recurrent layers."""
 
     def __init__(self, num_slots: int, num_states: int) -> None:
         self.slots = SlotAllocator(num_slots)
@@ -26,7 +27,7 @@ class CacheManager:
             unplaced_sizes += [node.size for node in leaf.lineage() if node.slot is None]
         num_needed = sum(unplaced_sizes)
 
-        if self.states.capacity:
+        if self.states.capacity:  # Each node then needs a state, and cannot be split across gaps.
             lacks_states = len(unplaced_sizes) > self.states.num_free
             if lacks_states or num_needed > self.slots.largest_gap:
                 return False
@@ -36,7 +37,7 @@ class CacheManager:
         """Give slots to the nodes on a leaf's path that lack them. Return the number of tokens before those nodes."""
         unplaced = [node for node in leaf.lineage() if node.slot is None]
         num_needed = sum(node.size for node in unplaced)
-        num_cached_tokens = unplaced[-1].position
+        num_cached_tokens = unplaced[-1].position  # `lineage` goes upwards, so this is the topmost unplaced node.
 
         for node in reversed(unplaced):
             while node.slot is None:
@@ -52,9 +53,9 @@ class CacheManager:
         return num_cached_tokens
 
     def grow(self, leaf: RadixNode, wanted: int) -> RadixNode:
-        """Add up to `wanted` slots to the end of a private leaf's path, and return the path's new leaf.
+        """Reserve up to `wanted` more slots after an unshared leaf, and return the path's new leaf.
 
-        If the new slots do not adjoin the leaf's, they form a child, which goes on in the same recurrent state.
+        If the new slots are not adjacent to the leaf's, they become a child node that shares its recurrent state.
         """
         assert leaf.slot is not None
         start, num_taken = self.slots.take(wanted)
@@ -74,19 +75,22 @@ class CacheManager:
         )
 
     def release(self, node: RadixNode) -> None:
-        """Free a node's slots and state. Release it before its parent, with which it may share the state."""
+        """Free a node's slots and state. Release a node before its parent, since the two may share a state."""
         if node.slot is not None:
             self.slots.give_back(node.slot, node.size)
         if node.state is not None:
-            is_parents_state = node.parent is not None and node.parent.state == node.state
-            if not is_parents_state:
+            shares_state_with_parent = node.parent is not None and node.parent.state == node.state
+            if not shares_state_with_parent:
                 self.states.give_back(node.state, 1)
         node.slot = None
         node.state = None
         node.num_computed = [0] * NUM_STAGES
 
     def evict(self, top: RadixNode, kept: Container[RadixNode] = ()) -> None:
-        """Release a node, and those below it that waiting sequences hold, except `kept`. They are computed again."""
+        """Release `top` and its descendants on the paths of waiting sequences, except for the nodes in `kept`.
+
+        The nodes stay in the tree, and are recomputed when a sequence that needs them is admitted.
+        """
         stack = [top]
         while stack:
             node = stack.pop()

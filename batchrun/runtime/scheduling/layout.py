@@ -1,8 +1,11 @@
-"""Builds a Step from the radix nodes that compute tokens in it. `step.py` explains its rows, segments and spans.
+"""Builds the index arrays of a `Step` (one forward pass) from the radix nodes that have tokens to compute.
 
-Each such node is described by its path: the slot, position and length of every node from the root down to it. Sorting
-the paths puts the rows in depth-first order, and the nodes that neighbouring paths have in common become the segments.
-All of that is done on arrays, and decoding sequences arrive as arrays too, so they cost no Python for each row.
+A "row" is one computed token. A "span" is the rows of one node. A "segment" is a range of KV cache slots together with
+the rows that attend to it. `step.py` has the details, and `tree.py` lists the stages.
+
+Each node is described by its path: the slot, position and length of every node from the root down to it. Sorting the
+paths puts the rows in depth-first order, and each distinct node on the sorted paths becomes a segment. All of this is
+vectorised, and decoding sequences arrive as arrays too, so no Python code runs for each decoding row.
 """
 
 from typing import NamedTuple
@@ -36,9 +39,10 @@ class Work(NamedTuple):
 
     nodes: np.ndarray  # [nodes], of RadixNode objects.
     paths: np.ndarray  # [nodes, depth, PATH_FIELDS]: from the root down to the node itself, and then NO_NODE.
-    counts: np.ndarray  # [nodes]: how many tokens are computed. They are the last of the path.
-    links: np.ndarray  # [nodes, 3]: a Span's source, target and parent. The parent is an index among these nodes.
-    token_ids: np.ndarray  # The computed tokens, node after node.
+    counts: np.ndarray  # [nodes]: the number of tokens to compute, which are the last ones of the path.
+    # [nodes, 3]: the recurrent state to start from, the state to write, and the index in `nodes` of the node's parent.
+    links: np.ndarray
+    token_ids: np.ndarray  # The tokens to compute, concatenated in the order of `nodes`.
 
 
 def path_to(node: RadixNode, length: int) -> list[int]:
@@ -47,16 +51,16 @@ def path_to(node: RadixNode, length: int) -> list[int]:
     for member in node.lineage():
         assert member.slot is not None
         num_tokens = length if member is node else len(member.tokens)
-        # For attention's masks, the keys that pruning has kept count as the ones right before the newest.
+        # After KV cache pruning, attention masks treat the remaining keys as if they came right before the newest.
         position = member.position + member.num_pruned
         backwards += (num_tokens, position, member.slot)
-    return backwards[::-1]
+    return backwards[::-1]  # This puts the topmost node first, and each node's fields in order: slot, position, length.
 
 
 def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int, decoding: Work | None = None) -> Step:
-    """Return the step that computes the next `counts[node]` tokens of each node, with logits for the last `read[node]`.
+    """Build the step that computes the next `counts[node]` tokens of each node, with logits for the last `read[node]`.
 
-    `decoding` has further nodes. The logits of their last tokens come first.
+    `decoding` adds the sequences that decode a single token. Their logits come first.
     """
     if counts and decoding:
         work = _concatenate(_work_of(counts, stage), decoding)
@@ -67,12 +71,13 @@ def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int
     else:
         return Step(stage=stage)
 
-    # A node's first slot identifies it, and a path sorts before those that go on from it. So this order is depth first.
-    sort_keys = work.paths[:, ::-1, PATH_SLOT].T  # The root's end comes last, since lexsort's main key is its last.
+    # Sort the paths by their nodes' first slots, which identify the nodes. A path sorts before its extensions, so the
+    # order is depth first. The depth axis is reversed because `np.lexsort` treats its last key as the primary one.
+    sort_keys = work.paths[:, ::-1, PATH_SLOT].T
     order = np.lexsort(sort_keys)
-    span_of_node = order.argsort()
+    span_of_node = order.argsort()  # The inverse permutation.
 
-    # One entry for each span.
+    # These arrays have one entry for each span.
     paths = work.paths[order]
     span_sizes = work.counts[order]
     span_ends = span_sizes.cumsum()
@@ -81,10 +86,10 @@ def lay_out(counts: dict[RadixNode, int], read: dict[RadixNode, int], stage: int
     node_slots, node_positions, node_lengths = last_nodes.T
     first_token_indices = (work.counts.cumsum() - work.counts)[order]
     spans = np.column_stack([span_ends - span_sizes, span_ends, work.links[order]])
-    parent_nodes = spans[:, SPAN_PARENT]
+    parent_nodes = spans[:, SPAN_PARENT]  # These are indices into `work.nodes`, to be turned into span indices.
     spans[:, SPAN_PARENT] = np.where(parent_nodes < 0, NO_PARENT, span_of_node[parent_nodes])
 
-    # One entry for each row.
+    # These arrays have one entry for each row.
     span_of_row, offset_in_span = expand(span_sizes)
     num_computed_before = node_lengths - span_sizes
     offset_in_node = offset_in_span + num_computed_before[span_of_row]
@@ -129,9 +134,9 @@ def _work_of(counts: dict[RadixNode, int], stage: int) -> Work:
         path_bounds.append(len(flat_paths) // PATH_FIELDS)
         token_ids += node.tokens[start:stop]
 
-        # A node's first tokens go on from its parent's recurrent state, and its later ones from its own.
+        # A node that is partly computed resumes from its own recurrent state. A new one starts from its parent's.
         source_state = _state_of(node if start else node.parent)
-        is_last_of_path = node.ends_path and stop == node.size
+        is_last_of_path = node.ends_path and stop == node.size  # Nothing follows, so the state need not be saved.
         target_state = NO_STATE if is_last_of_path else _state_of(node)
         links.append((source_state, target_state, index_of.get(node.parent, NO_PARENT)))
 
@@ -155,7 +160,7 @@ def _state_of(node: RadixNode | None) -> int:
 
 
 def _concatenate(first: Work, second: Work) -> Work:
-    """Return both as one. No node of `second` may have a parent in the step, since its links are not renumbered."""
+    """Concatenate two `Work`s. No node of `second` may have a parent in the step, as its links are not renumbered."""
     num_first = len(first.nodes)
     first_depth = first.paths.shape[1]
     second_depth = second.paths.shape[1]
@@ -174,7 +179,7 @@ def _concatenate(first: Work, second: Work) -> Work:
 def _segments_of(paths: np.ndarray, depths: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """Return a segment for each node on the sorted paths, depth first.
 
-    The paths through a node are adjacent, so at each depth a node is a stretch of paths that have the same slot there.
+    The paths through one node are adjacent. So at each depth, a run of paths with the same slot stands for one node.
     """
     slots = paths[:, :, PATH_SLOT].T  # [depth, paths]
     is_node = slots != NO_NODE
@@ -190,11 +195,12 @@ def _segments_of(paths: np.ndarray, depths: np.ndarray, spans: np.ndarray) -> np
     has_own_rows = node_depths == depths[first_paths] - 1
     own_end = np.where(has_own_rows, spans[first_paths, SPAN_ROW_END], row_start)
     segments = np.column_stack([row_start, own_end, row_end, paths[first_paths, node_depths]])
+    # The segments are ordered by depth so far. A stable sort by first path makes that depth-first order.
     return segments[first_paths.argsort(kind="stable")]
 
 
 def _join_segments(segments: np.ndarray) -> np.ndarray:
-    """Merge into its parent's segment each only child that lies in the very next slots."""
+    """Merge a segment into its parent if it is the only child and its slots and positions continue the parent's."""
     row_start, own_end, row_end, slot, position, length = segments.T
     slot_end = slot + length
     position_end = position + length

@@ -4,16 +4,22 @@ This is continuous batching with chunked prefill. A sequence goes through these 
 
 1. Waiting. `add` inserts its prompt into the radix tree (`tree.py`), where it shares any prefix with the others.
 2. Prefilling. `schedule` admits it once its path fits the KV cache (`cache_manager.py`), gives it a batch slot
-   (`batch_slots.py`), and computes the tokens that no other sequence has, as many in a step as the token budget allows.
+   (`batch_slots.py`), and computes the tokens that are not cached yet, as many in each step as the token budget allows.
 3. Decoding. The caller gives it one token after each step (`BatchSlots.extend`), and `reserve` makes room for it.
 4. Finished. `finish` frees the radix nodes that no other sequence uses.
 
 Sequences are admitted in depth-first order of the tree, so those that share a prefix run together, and the prefix is
-freed when the last one ends. When a generation can find no more slots, the youngest is preempted: it waits again, at
-the front, with all its tokens as a prompt. To keep that rare, admission leaves room for the growth that it expects.
+freed when the last one ends. When the KV cache runs out of slots, the most recently admitted sequence is preempted: it
+returns to the front of the queue, and its tokens are recomputed like a prompt. To keep that rare, admission leaves
+slots free for the expected growth of the running sequences.
 
-A "slot" is one token's room in the KV cache, and a "batch slot" is a running sequence's index. Classifier-free guidance
-runs two sequences, or "streams", for one generation. The second is the first's companion, and goes wherever that goes.
+Terms used here:
+
+- A "slot" is the space for one token in the KV cache. A "batch slot" is the index of a running sequence.
+- A sequence's "leaf" is its last radix node, and its "tail" is the node that holds its newest token.
+- A "stage" is a range of layers. There is only one, unless the model has an early exit (see `tree.py`).
+- Classifier-free guidance runs two sequences, or "streams", for one generation. The unguided one is the "companion" of
+  the main one. The two are admitted, preempted and finished together.
 """
 
 from collections import deque
@@ -29,13 +35,13 @@ from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.scheduling.tree import AFTER_EXIT, FIRST_STAGE, NUM_STAGES, ROOT, RadixNode
 
-# A generation reserves at least so many slots at once. Smaller chunks cut a full KV cache into so many nodes that
-# attention slows, and they raise the batch only a little.
+# The minimum number of slots that a generation reserves at a time. Smaller chunks fragment a full KV cache into enough
+# nodes to slow attention down, and allow only a slightly larger batch.
 _LEAST_CHUNK = 128
-# A long generation reserves one slot for every so many tokens that it has written.
-_WRITTEN_PER_RESERVED = 4
-# The forecast of a generation's length is a moving average over about so many generations.
-_FORECAST_MEMORY = 16
+# A long generation reserves its length so far, divided by this number.
+_CHUNK_DIVISOR = 4
+# The approximate number of finished generations in the moving average that forecasts a generation's length.
+_FORECAST_WINDOW = 16
 
 Moves = list[tuple[int, int]]  # Each is (from slot, to slot).
 
@@ -43,8 +49,8 @@ Moves = list[tuple[int, int]]  # Each is (from slot, to slot).
 class Scheduler(Generic[Task]):
     """Schedules sequences in steps of about `step_tokens` tokens, with at most `max_batch` running at once.
 
-    The KV cache has `cache_slots` slots, and there are `num_states` recurrent states. Without `share`, no prefix is
-    shared.
+    The KV cache has `cache_slots` slots, and there are `num_states` recurrent states (0 without recurrent layers).
+    `share=False` turns prefix sharing off.
     """
 
     def __init__(
@@ -59,22 +65,24 @@ class Scheduler(Generic[Task]):
         self.num_added = 0
         self.num_waiting_tokens = 0
         self.num_preemptions = 0
-        # Sequences from this serial number on are not yet to be admitted.
+        # Sequences with this serial number or a later one are not admitted yet. The caller sets it while more prompts
+        # are to come, so that a prefix they may share is not freed before they arrive.
         self.held_from: int | None = None
 
         self._root = RadixNode(parent=None, position=0, tokens=[], size=0)
         # The waiting sequences, by their leaves. The order of admission is kept in the tree, in `RadixNode.waiting`.
         self._waiting: dict[RadixNode, Sequence[Task]] = {}
-        # An ordered set: the oldest first, and without companions.
+        # The running sequences as an ordered set, in order of admission. Companions are not listed.
         self._running: dict[Sequence[Task], None] = {}
         # For each stage, the running sequences that have several tokens to compute in it.
         self._prefilling: list[deque[Sequence[Task]]] = [deque() for _ in range(NUM_STAGES)]
         # The sequences whose draft tokens the next step verifies.
         self._speculating: list[Sequence[Task]] = []
-        # The last nodes of prefixes that outlast their sequences, the least recently used first. They are found by
-        # their tokens, since a node with a recurrent state can lose its place among the branches.
+        # The last node of each prefix that stays cached after its sequences finish, least recently used first. The key
+        # is the prefix's tokens, because a node with a recurrent state can be replaced in its parent's `branches`, and
+        # then a search of the tree would miss it.
         self._kept: dict[tuple[int, ...], RadixNode] = {}
-        # How many tokens generations have lately written.
+        # A moving average of the lengths of finished generations.
         self._forecast_tokens = float(_LEAST_CHUNK)
 
     @property
@@ -82,7 +90,7 @@ class Scheduler(Generic[Task]):
         return not (self._waiting or self._running)
 
     def emptied(self, shrink: int = 1) -> "Scheduler[Task]":
-        """Return an empty scheduler over the same KV cache, with steps that are smaller by the factor `shrink`."""
+        """Return an empty scheduler for the same KV cache, with `step_tokens` and `max_batch` divided by `shrink`."""
         return Scheduler(
             cache_slots=self.cache.slots.capacity,
             step_tokens=self.step_tokens // shrink,
@@ -105,9 +113,11 @@ class Scheduler(Generic[Task]):
     ) -> Sequence[Task]:
         """Insert a prompt into the radix tree, and return its sequence, which then waits to be admitted.
 
-        `room` is the most tokens that it may be extended with. With all of them, it must fit the KV cache alone.
-        The logits of its last `num_read` tokens are read. `companion` is the prompt of guidance's second stream.
-        Its first `num_kept` tokens stay in the KV cache after it has finished, until their slots are needed.
+        - `room` is the maximum number of tokens that may be appended. The full sequence must fit an empty KV cache.
+        - `origin` is stored on the new nodes, for models that need more of the prompt than its token ids.
+        - `num_read` is the number of tokens at the end of the prompt whose logits are needed.
+        - `companion` is the prompt of the unguided stream, for classifier-free guidance.
+        - `num_kept` is the length of a prefix that stays cached after the sequence ends, until its slots are needed.
         """
         most_slots = sum(len(tokens) + room for tokens in (prompt, companion) if tokens)
         if most_slots > self.cache.slots.capacity:
@@ -146,7 +156,7 @@ class Scheduler(Generic[Task]):
         return sequence
 
     def reserve(self) -> bool:
-        """Find a slot for the token that each decoding sequence will take next. Return False if some go without."""
+        """Reserve a slot for the next token of each decoding sequence. Return False if the KV cache runs out."""
         batch_slots = self.batch_slots
         needs_slots = batch_slots.is_due & (batch_slots.num_spare == 0) & (batch_slots.room > 0)
         for batch_slot in np.flatnonzero(needs_slots).tolist():
@@ -161,10 +171,10 @@ class Scheduler(Generic[Task]):
         return True
 
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
-        """Return the next step, and the sequences whose end it reaches, in the order of their logits.
+        """Return the next step, and the sequences whose newest token it computes, in the order of their logits.
 
-        Each of those must then be extended, deepened or finished. `reserve` must have succeeded since any sequence was
-        last extended. The step is empty if none can run yet.
+        The caller must then pass each of those to `BatchSlots.extend`, `deepen` or `finish`. `reserve` must have
+        succeeded since any sequence was last extended. The step is empty if no sequence can run yet.
         """
         stage = AFTER_EXIT if self._prefilling[AFTER_EXIT] else FIRST_STAGE
         num_to_compute: dict[RadixNode, int] = {}
@@ -178,7 +188,7 @@ class Scheduler(Generic[Task]):
                 num_to_compute[node] = 1
         num_to_read = dict(num_to_compute)
 
-        # The other decoding sequences come as arrays.
+        # The other decoding sequences are handled as arrays, without a Python loop.
         if stage == FIRST_STAGE:
             decoding_batch_slots, decoding = self.batch_slots.take_due()
         else:
@@ -207,12 +217,12 @@ class Scheduler(Generic[Task]):
         return step, decoding_sequences + ready
 
     def deepen(self, sequence: Sequence[Task]) -> None:
-        """Take a sequence's tokens through the layers after the early exit too, unless another sequence has."""
+        """Queue a sequence for the layers after the early exit. Shared tokens go through those layers only once."""
         self.batch_slots.sync(sequence)
         self._prefilling[AFTER_EXIT].append(sequence)
 
     def shorten(self, sequence: Sequence[Task], count: int) -> None:
-        """Make a pruned sequence's last `count` slots spare again, which gives it room for as many more tokens."""
+        """Reclaim a sequence's last `count` slots after KV cache pruning, so that it can take `count` more tokens."""
         old_tail = self.batch_slots.sync(sequence)
         sequence.tail = old_tail.shorten(count)
         sequence.is_pruned = True
@@ -222,11 +232,12 @@ class Scheduler(Generic[Task]):
     def finish(self, sequence: Sequence[Task]) -> None:
         """End a sequence and its companion.
 
-        Their slots are free at once, even if a step under way still writes them, because a device works in order.
+        Their slots are freed at once. That is safe even if a step in flight still writes to them, because the device
+        runs steps in order.
         """
         num_written = int(self.batch_slots.num_written[sequence.batch_slot])
         if num_written:
-            self._forecast_tokens += (num_written - self._forecast_tokens) / _FORECAST_MEMORY
+            self._forecast_tokens += (num_written - self._forecast_tokens) / _FORECAST_WINDOW
         self._stop(sequence)
         for stream in sequence.with_companion:
             stream.is_finished = True
@@ -236,13 +247,14 @@ class Scheduler(Generic[Task]):
     # Speculative decoding.
 
     def room_for_draft(self, sequence: Sequence[Task], num_speculating: int = 1) -> int:
-        """Return how many draft tokens a sequence can hold, if so many sequences draft at once. This syncs its tail.
+        """Return how many draft tokens a sequence can hold, when `num_speculating` sequences draft in the same step.
 
-        Draft tokens lie in the tail's spare slots, and must leave one for the token that comes after them.
+        Draft tokens use the tail's spare slots, and must leave a slot for the token that is sampled after them. As a
+        side effect, this calls `BatchSlots.sync` on the sequence.
         """
         room = int(self.batch_slots.room[sequence.batch_slot])
         num_usable = int(self.batch_slots.num_spare[sequence.batch_slot])
-        if num_usable < room:
+        if num_usable < room:  # Otherwise the sequence can append no token beyond its spare slots.
             num_usable -= 1
         tail = self.batch_slots.sync(sequence)
         most_tokens = min(len(tail.spare_slots), num_usable)
@@ -251,7 +263,7 @@ class Scheduler(Generic[Task]):
         return most_tokens
 
     def set_draft(self, sequence: Sequence[Task], draft_tokens: list[tuple[int, int]]) -> None:
-        """Add draft tokens, as (token, index of its parent), to the next step. That must be of the first stage."""
+        """Add draft tokens, as (token, index of its parent), to the next step, which must be a FIRST_STAGE step."""
         sequence.draft_tokens = draft_tokens
         sequence.draft_states = []
         if self.cache.states.capacity:
@@ -261,9 +273,9 @@ class Scheduler(Generic[Task]):
         self._speculating.append(sequence)
 
     def accept(self, sequence: Sequence[Task], places: list[int]) -> tuple[Moves, Moves]:
-        """Keep the computed draft tokens whose indices are in `places`, and drop the rest.
+        """Keep the verified draft tokens whose indices in `sequence.draft_tokens` are `places`, and drop the rest.
 
-        Return the moves that the caller must make among the KV cache's slots, and those among the recurrent states.
+        Return two lists of copies for the caller to make: one between KV cache slots, one between recurrent states.
         """
         accepted_tokens = [sequence.draft_tokens[place][0] for place in places]
         slot_moves = sequence.tail.adopt(places, accepted_tokens)
@@ -286,11 +298,11 @@ class Scheduler(Generic[Task]):
     def preempt(self, warn: Callable[[Sequence[Task]], object]) -> None:
         """Free some slots of the KV cache, after `reserve` has failed. Every sequence's newest token must be known.
 
-        `warn` gets a sequence that is about to lose its batch slot.
+        `warn` is called with the preempted sequence, just before it loses its batch slot.
         """
         self._drop_all_prefixes()
         if len(self._running) == 1:
-            # It fits the KV cache alone, so the slots that it lacks are held for waiting sequences.
+            # A single sequence always fits, so the missing slots must be held by the prefixes of waiting sequences.
             (only_sequence,) = self._running
             self.cache.evict(self._root, kept=set(only_sequence.leaf.lineage()))
             return
@@ -319,7 +331,7 @@ class Scheduler(Generic[Task]):
         return is_decoding or all(stream in self._prefilling[FIRST_STAGE] for stream in streams)
 
     def _turn_into_prompt(self, sequence: Sequence[Task]) -> None:
-        """Free the nodes that only a stopped sequence uses, and put their tokens into one leaf, to be recomputed."""
+        """Free a preempted sequence's unshared nodes, and gather their tokens into one new leaf to be recomputed."""
         unshared_nodes = list(takewhile(lambda node: node.num_users == 1, sequence.leaf.lineage()))
         shared_end = unshared_nodes[-1].parent
         assert shared_end is not None
@@ -329,6 +341,7 @@ class Scheduler(Generic[Task]):
         for node in unshared_nodes:
             self._remove_user(node)
 
+        # Also evict the part of its shared prefix that no running sequence uses, from the topmost such node down.
         idle_nodes = [node for node in shared_end.lineage() if not node.num_running]
         if idle_nodes:
             self.cache.evict(idle_nodes[-1])
@@ -338,7 +351,7 @@ class Scheduler(Generic[Task]):
     # Admission.
 
     def _enqueue(self, sequence: Sequence[Task], is_first: bool = False) -> None:
-        """Make a sequence wait: after its siblings at every level of the tree, or before them if `is_first`."""
+        """Queue a sequence behind its siblings at every level of the tree, or ahead of them if `is_first`."""
         self._waiting[sequence.leaf] = sequence
         self.num_waiting_tokens += sequence.num_new_tokens
         for node in sequence.leaf.lineage():
@@ -367,7 +380,7 @@ class Scheduler(Generic[Task]):
             return False
 
         leaves = [stream.leaf for stream in sequence.with_companion]
-        num_written = leaf.end - sequence.prompt_length  # Not 0 if it was preempted.
+        num_written = leaf.end - sequence.prompt_length  # This is 0 unless the sequence was preempted.
         num_spare = _chunk_size(num_written, sequence.room)
         for stream_leaf in leaves:
             stream_leaf.size = len(stream_leaf.tokens) + num_spare
@@ -383,14 +396,15 @@ class Scheduler(Generic[Task]):
         return True
 
     def _make_room(self, leaves: list[RadixNode]) -> bool:
-        """Make the paths to a sequence's leaf and its companion's fit. Return False if others must finish first."""
+        """Free slots until the paths to these leaves fit. Return False if running sequences must finish first."""
         headroom = self._expected_growth() if self._running else 0
         while not self.cache.can_place(leaves, headroom):
             if self._drop_idle_prefix():
                 continue
             if self._running:
                 return False
-            # Nothing is running, so the slots are held for waiting sequences. Its own prefix is the last to go.
+            # Nothing is running, so waiting sequences hold the slots. Evict this sequence's own prefix only if
+            # evicting everything else is not enough.
             self._drop_all_prefixes()
             self.cache.evict(self._root, kept=set(leaves[0].lineage()))
             if not self.cache.can_place(leaves, headroom=0):
@@ -399,7 +413,7 @@ class Scheduler(Generic[Task]):
         return True
 
     def _expected_growth(self) -> int:
-        """Return how many more slots the running sequences will take, if they write as much as others have."""
+        """Estimate how many more slots the running sequences will reserve, if each reaches the forecast length."""
         batch_slots = self.batch_slots
         tokens_to_come = np.minimum(self._forecast_tokens - batch_slots.num_written, batch_slots.room)
         slots_to_come = (tokens_to_come - batch_slots.num_spare).clip(0)
@@ -408,15 +422,17 @@ class Scheduler(Generic[Task]):
     def _merge_to_save_states(self, leaf: RadixNode, most_nodes: int) -> None:
         """Merge ancestors into the leaf that is next to be admitted, since each placed node takes a recurrent state.
 
-        It takes in the nodes that only it uses, and shared ones too while its path has more than `most_nodes`.
+        An unplaced parent that no other sequence uses is always merged. Any other parent is merged only while the path
+        has more than `most_nodes` nodes. Its tokens are then copied, and other sequences keep the original node.
         """
-        while leaf.parent is not None and leaf.parent.parent is not None:
+        while leaf.parent is not None and leaf.parent.parent is not None:  # Stop when the parent is the root.
             parent = leaf.parent
             grandparent = leaf.parent.parent
             is_unshared = parent.num_users == 1 and parent.slot is None
             if not is_unshared and len(list(leaf.lineage())) <= most_nodes:
                 return
 
+            # Move the leaf up to the grandparent, at the front of the queue.
             del parent.waiting[leaf]
             if not parent.waiting:
                 del grandparent.waiting[parent]
@@ -429,12 +445,12 @@ class Scheduler(Generic[Task]):
             leaf.size += parent.size
 
     def _start(self, sequence: Sequence[Task]) -> None:
-        """Give a sequence and its companion their places in the KV cache and their batch slots."""
+        """Allocate KV cache slots and batch slots to a sequence and its companion, and queue them for prefill."""
         for stream in sequence.with_companion:
             num_cached_tokens = self.cache.place(stream.leaf)
             if not sequence.was_preempted:
                 stream.num_reused_tokens = num_cached_tokens
-            # Placing may have split the spare slots off into nodes without tokens.
+            # `place` may have split the spare slots off into empty nodes, so the tail is not always the leaf.
             stream.tail = next(node for node in stream.leaf.lineage() if node.tokens)
             for node in stream.leaf.lineage():
                 node.num_running += 1
@@ -451,14 +467,14 @@ class Scheduler(Generic[Task]):
                 node.num_running -= 1
 
     def _remove_user(self, node: RadixNode) -> None:
-        """Count one user less. A node without users leaves the KV cache and the radix tree."""
+        """Decrement a node's reference count. At zero, free its slots and remove it from the radix tree."""
         node.num_users -= 1
         if node.num_users == 0:
             self.cache.release(node)
             if node.parent is not None and node.is_shareable:
                 del node.parent.branches[node.tokens[0]]
 
-    # Prefixes that outlast their sequences. Being kept counts as one more user of a prefix's nodes.
+    # Prefixes that stay cached after their sequences finish. Keeping one adds 1 to `num_users` of each of its nodes.
 
     def _keep_prefix(self, prefix: list[int], origin: Any) -> tuple[RadixNode, int]:
         """Keep a prefix, as the most recently used. Return its last node, and how many tokens were new to the tree."""
@@ -475,13 +491,13 @@ class Scheduler(Generic[Task]):
     def _drop_idle_prefix(self) -> bool:
         """Drop the least recently used prefix that no sequence needs. Return False if there is none."""
         for key, last_node in self._kept.items():
-            if last_node.num_users == 1:
+            if last_node.num_users == 1:  # The only reference is the one from `_kept`.
                 self._drop_prefix(key)
                 return True
         return False
 
     def _drop_all_prefixes(self) -> None:
-        """Stop keeping any prefix. This must precede an eviction, which knows only the nodes that sequences hold."""
+        """Stop keeping any prefix. Call this before `CacheManager.evict`, which only visits sequences' nodes."""
         for key in list(self._kept):
             self._drop_prefix(key)
 
@@ -491,8 +507,8 @@ class Scheduler(Generic[Task]):
 
 
 def _chunk_size(num_written: int, room: int) -> int:
-    """Return how many slots to reserve at once. It grows with the generation, so that a long one lies in few nodes."""
-    return min(max(num_written // _WRITTEN_PER_RESERVED, _LEAST_CHUNK), room)
+    """Return how many slots to reserve at once. Chunks grow with the generation, so a long one needs few nodes."""
+    return min(max(num_written // _CHUNK_DIVISOR, _LEAST_CHUNK), room)
 
 
 def _private_node(parent: RadixNode, tokens: list[int], origin: Any) -> RadixNode:
@@ -522,7 +538,7 @@ def _plan_prefill(
     """
     first_read_position = sequence.prompt_length - sequence.num_read
     for node in reversed(list(sequence.tail.lineage())):
-        num_planned = num_to_compute.get(node, 0)  # For another sequence that shares the node.
+        num_planned = num_to_compute.get(node, 0)  # Another sequence that shares the node may have planned some.
         num_done = node.num_computed[stage] + num_planned
         num_missing = len(node.tokens) - num_done
         if num_missing <= 0:

@@ -14,7 +14,7 @@ from itertools import compress, count
 class SlotAllocator:
     """Hands out ranges of slots, and takes them back.
 
-    It takes the first fit from the low end, so that on a CPU the pages above the high-water mark are never touched.
+    It picks the lowest gap that fits, so that on a CPU the memory above the highest slot ever used is never touched.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -31,8 +31,8 @@ class SlotAllocator:
     def take(self, wanted: int, room_for: int = 0) -> tuple[int, int]:
         """Take up to `wanted` adjacent slots. Return the first of them, and how many were taken.
 
-        A gap of `room_for` slots is preferred, so that what is taken next can follow on. Fewer than `wanted` are taken
-        only when no gap is large enough.
+        A gap of at least `room_for` slots is preferred, so that the caller's next allocations can be adjacent to this
+        one. Failing that, the largest gap is used. Fewer than `wanted` are taken only if that gap is too small.
         """
         gap = self._first_gap_of_at_least(max(wanted, room_for))
         if gap is None:
@@ -67,7 +67,7 @@ class SlotAllocator:
         sizes[first:stop] = [size]
 
     def _first_gap_of_at_least(self, size: int) -> int | None:
-        """Return the index of the first gap with `size` slots or more. Iterators keep the search out of Python."""
-        is_large_enough = map(size.__le__, self._gap_sizes)
-        large_gaps = compress(count(), is_large_enough)
-        return next(large_gaps, None)
+        """Return the index of the first gap with `size` slots or more. `map` and `compress` loop at C speed."""
+        is_large_enough = map(size.__le__, self._gap_sizes)  # This yields `size <= gap_size` for each gap.
+        large_gap_indices = compress(count(), is_large_enough)
+        return next(large_gap_indices, None)

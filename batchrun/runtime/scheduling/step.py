@@ -1,11 +1,13 @@
-"""One packed forward pass, as tables of integers. The scheduler makes it, and the model and the kernels read it.
+"""Describes one packed forward pass as integer arrays. The scheduler builds it, and the model and kernels read it.
 
 A step has one row for each token that it computes, whichever sequence that belongs to. The rows are in depth-first
 order of the radix tree, so all the rows below a node are adjacent. Two tables describe them:
 
 - Segments are for attention. Each is a range of the KV cache, with the range of rows that attend to it. So a shared
   prefix is read once for all the sequences below it.
-- Spans are for recurrent layers. Each is the rows of one node, with the state that they start from.
+- Spans are for recurrent layers. Each covers the rows of one node, and names the recurrent state that they start from.
+
+A "slot" is an index into the KV cache, or into the pool of recurrent states.
 """
 
 from collections.abc import Callable
@@ -24,15 +26,15 @@ NO_PARENT = -1
 class Segment(NamedTuple):
     """Adjacent keys in the KV cache, and the adjacent rows of the step that attend to them.
 
-    Rows `row_start` to `own_end` are the segment's own last tokens, so they attend causally. Rows `own_end` to
-    `row_end` belong to its descendants, and come after all of its keys.
+    Rows [row_start, own_end) are the segment's own last tokens, so they attend to it causally. Rows [own_end, row_end)
+    belong to its descendants in the radix tree, so they attend to all of its keys.
     """
 
     row_start: int
     own_end: int
     row_end: int
-    slot: int  # Of its first key.
-    position: int  # Of its first key.
+    slot: int  # The KV cache slot of its first key.
+    position: int  # The position of its first key in the sequence.
     length: int  # The number of keys.
 
 
@@ -41,9 +43,9 @@ class Span(NamedTuple):
 
     row_start: int
     row_end: int
-    source: int  # NO_STATE to start from zeros.
-    target: int  # NO_STATE if nothing will read it.
-    parent: int = NO_PARENT  # The span of this step that ends just before it, if any.
+    source: int  # This is NO_STATE if the state starts from zeros.
+    target: int  # This is NO_STATE if nothing will read the final state.
+    parent: int = NO_PARENT  # The index of the parent node's span, if the parent also computes tokens in this step.
 
 
 # Columns of `Step.segments` and `Step.spans`.
@@ -81,8 +83,8 @@ class Step:
     batch_slots: np.ndarray = field(default_factory=_empty_table())
     # Which layers the step runs. `tree.py` lists the stages.
     stage: int = FIRST_STAGE
-    # The last step's sampled tokens, still on the device. A token id with the mark DRAWN (see `prompts/marks.py`) is
-    # an index into this tensor.
+    # The tokens sampled in the previous step, as a tensor that is still on the device. An entry of `token_ids` with the
+    # DRAWN bit set (see `prompts/marks.py`) is a placeholder, whose low bits are an index into this tensor.
     drawn: Any = None
 
     def segment_list(self) -> list[Segment]:
@@ -96,19 +98,22 @@ def span_list(spans: np.ndarray) -> list[Span]:
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Given that owner i has `counts[i]` items, return every item's owner, and its number among that owner's items.
+    """Return each item's group and its index within that group, where group i has `counts[i]` items.
 
     For example, [2, 3] gives [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2].
     """
-    owners = np.repeat(np.arange(len(counts)), counts)
+    groups = np.repeat(np.arange(len(counts)), counts)
     first_items = counts.cumsum() - counts
-    return owners, np.arange(len(owners)) - first_items[owners]
+    return groups, np.arange(len(groups)) - first_items[groups]
 
 
 def only_rows(step: Step, rows: np.ndarray) -> Step:
-    """Return what attention needs for these rows alone, which are in order. None of them counts as a segment's own."""
+    """Return a step with just the positions and segments that attention needs for `rows`, which must be sorted.
+
+    No row counts as a segment's own token in the result, so each row is listed as if it belonged to a descendant.
+    """
     segments = step.segments.copy()
-    # `own_end` takes the value of `row_start`, which leaves a segment no rows of its own.
+    # SEGMENT_ROW_START appears twice on purpose: it sets `own_end` to `row_start`.
     bounds = segments[:, [SEGMENT_ROW_START, SEGMENT_ROW_START, SEGMENT_ROW_END]]
     segments[:, : SEGMENT_ROW_END + 1] = rows.searchsorted(bounds)  # Each bound becomes an index into `rows`.
     has_rows = segments[:, SEGMENT_ROW_START] < segments[:, SEGMENT_ROW_END]
@@ -116,7 +121,10 @@ def only_rows(step: Step, rows: np.ndarray) -> Step:
 
 
 def in_waves(spans: np.ndarray) -> list[np.ndarray]:
-    """Group the spans' indices so that each comes one wave after its parent. Those of a wave can run side by side."""
+    """Group span indices into "waves": first the spans without a parent, then their children, and so on.
+
+    The spans of one wave do not depend on each other, so they can run in parallel.
+    """
     parents = spans[:, SPAN_PARENT]
     has_parent = parents >= 0
     waves = []
@@ -128,7 +136,10 @@ def in_waves(spans: np.ndarray) -> list[np.ndarray]:
 
 
 def joined_spans(step: Step) -> tuple[np.ndarray, list[RadixNode]]:
-    """Join each span that is an only child to its parent, which saves a pass. Return the spans and their last nodes."""
+    """Merge each span that is an only child into its parent, so that one model call can compute the whole chain.
+
+    Return the merged spans, and the last radix node of each.
+    """
     parents = step.spans[:, SPAN_PARENT]
     num_children = np.bincount(parents[parents >= 0], minlength=len(parents))
     starts_chain = (parents < 0) | (num_children[parents] != 1)

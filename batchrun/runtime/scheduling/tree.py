@@ -12,6 +12,8 @@ admitted. It is computed once, and is freed when the last sequence through it en
 
 Shareable nodes are listed in their parent's `branches`. The nodes at the end of a sequence are private: they know their
 parent, but no other prompt can find them.
+
+A "draft token" is a guess made by speculative decoding. "Pruning" drops generated tokens from the KV cache.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +54,8 @@ class RadixNode:
     tokens: list[int]
     # How many slots it needs: for its tokens, and for some that are still to be generated.
     size: int
-    # The prompt of some sequence through this node, if a network needs it. All such prompts agree up to here.
+    # The prompt object of one sequence through this node, for models that need more than token ids (pictures, say).
+    # Any of those sequences will do, since their prompts are the same up to here.
     origin: Any = None
     # Its first slot in the KV cache, or None until it is placed.
     slot: int | None = None
@@ -60,16 +63,17 @@ class RadixNode:
     state: int | None = None
     # How many of its tokens each stage has computed.
     num_computed: list[int] = field(default_factory=lambda: [0] * NUM_STAGES)
-    # The unfinished sequences that pass through this node, and those of them that have been admitted.
+    # A reference count: the number of unfinished sequences, and of prefixes kept in the cache, that include this node.
     num_users: int = 0
+    # The number of those sequences that are running.
     num_running: int = 0
     # The children that can be shared, by their first token.
     branches: dict[int, "RadixNode"] = field(default_factory=dict)
     # The children that lead to a sequence not yet admitted, as an ordered set.
     waiting: dict["RadixNode", None] = field(default_factory=dict)
-    # Tokens that pruning has removed from it. They still count in the positions of later ones.
+    # The number of tokens that pruning has removed from it. They still count in the positions of later tokens.
     num_pruned: int = 0
-    # Whether no token will ever follow its last.
+    # True if no token will ever follow this node, so its final recurrent state need not be saved.
     ends_path: bool = False
 
     @property
@@ -112,7 +116,7 @@ class RadixNode:
     ) -> tuple["RadixNode", int]:
         """Find or make the path of `tokens` below this node. Return its last node, and how many tokens were new.
 
-        `on_split` gets the first part of a node that is split while a sequence is running through it.
+        If a node that a running sequence uses is split, `on_split` is called with the first of its two parts.
         """
         node = self
         while tokens:
@@ -124,7 +128,8 @@ class RadixNode:
             if num_shared >= child.size:
                 node = child
             elif child.state is not None:
-                # A recurrent state cannot be rolled back, so the child is not split. A new node replaces it as branch.
+                # Splitting needs the recurrent state at the split point, and a state cannot be rolled back. So a new
+                # node replaces the child in `branches`. Sequences that already use the child keep it.
                 return node._add_branch(tokens, origin), len(tokens)
             else:
                 node = child.split(num_shared)
@@ -134,7 +139,7 @@ class RadixNode:
         return node, 0
 
     def split(self, count: int) -> "RadixNode":
-        """Move the first `count` slots, with their tokens, into a new parent, and return that. Children stay."""
+        """Move the first `count` slots and their tokens into a new parent, and return it. `self` keeps its children."""
         parent = self.parent
         assert parent is not None
         assert 0 < count < self.size
@@ -150,7 +155,7 @@ class RadixNode:
             num_running=self.num_running,
         )
 
-        # The head takes this node's place under the parent, and its turn among those that wait.
+        # The head takes this node's place under the parent, both in `branches` and in the `waiting` order.
         if self.is_shareable:
             parent.branches[self.tokens[0]] = head
             head.branches[self.tokens[count]] = self
@@ -168,13 +173,13 @@ class RadixNode:
         return head
 
     def draft_child(self, token: int, slot: int, state: int | None = None) -> "RadixNode":
-        """Return a child that holds one draft token in a spare slot. It lasts one step, and the tree ignores it."""
+        """Return a temporary child that holds one draft token for one step. It is not added to `branches`."""
         return RadixNode(
             parent=self, position=self.end, tokens=[token], size=1, origin=self.origin, slot=slot, state=state
         )
 
     def adopt(self, places: list[int], tokens: list[int]) -> list[tuple[int, int]]:
-        """Append accepted draft tokens. Each was computed in a spare slot, whose index among those is in `places`.
+        """Append accepted draft tokens. `tokens[i]` was computed in the slot `spare_slots[places[i]]`.
 
         Return the moves (from slot, to slot) that make their keys and values contiguous.
         """
@@ -188,7 +193,7 @@ class RadixNode:
         return moves
 
     def shorten(self, count: int) -> "RadixNode":
-        """Take `count` computed tokens off the end of this node's path. Return the node that then holds the last."""
+        """Drop the last `count` computed tokens of this node's path, after pruning. Return the last non-empty node."""
         end = self.end
         node = self
         while count >= len(node.tokens) and node.parent:
@@ -199,7 +204,8 @@ class RadixNode:
             node = node.parent
 
         del node.tokens[len(node.tokens) - count :]
-        node.num_pruned = end - node.position - len(node.tokens)  # So the next token keeps its position.
+        # Set `num_pruned` so that `node.end` equals the old end, and the next token keeps its position.
+        node.num_pruned = end - node.position - len(node.tokens)
         node.num_computed[FIRST_STAGE] = len(node.tokens)
         return node
 

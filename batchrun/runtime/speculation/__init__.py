@@ -2,9 +2,9 @@
 
 - `speculator.py`: adds the drafts to a step, and verifies them. Start here.
 - `draft.py`: a tree of draft tokens, and the interface of a drafter.
-- `pacing.py`: decides when drafting pays, and how large a draft should be.
+- `pacing.py`: decides when drafting saves time, and how large a draft should be.
 - `ngram.py` and `heads.py`: the drafters that need no KV cache.
-- `growth.py`: the drafters that are networks: a smaller model, EAGLE-3 (`eagle.py`) or an MTP layer (`own_mtp.py`).
-  `shifted.py` has what the last two share.
+- `growth.py`: drafting with a network that has its own KV cache: a smaller model, EAGLE-3 (`eagle.py`) or the model's
+  own multi-token prediction layer (`own_mtp.py`). `shifted.py` has the base class of the last two.
 - `loading.py`: builds the drafter that was asked for.
 """

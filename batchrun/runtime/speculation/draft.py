@@ -1,5 +1,6 @@
 """A tree of draft tokens for one generation, and the interface of the drafters that fill it.
 
+In speculative decoding, a "drafter" guesses the next tokens, and the "target" (the model being served) verifies them.
 A node's parent is the token that it would follow. Siblings are alternatives, of which at most one is accepted.
 """
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.scheduling.tree import ROOT
 
-# A drafter's probabilities are calibrated in so many bins of equal width.
+# The number of equal-width bins in which a drafter's probabilities are calibrated against its acceptance rate.
 NUM_BINS = 10
 
 
@@ -22,7 +23,7 @@ class DraftNode(NamedTuple):
     token: int
     parent: int  # An index in `Draft.nodes`, or ROOT for the newest token of the generation itself.
     probability: float  # The drafter's own estimate that this token follows its parent.
-    accept_chance: float  # The calibrated probability that it will be accepted, and all its ancestors too.
+    accept_chance: float  # The calibrated probability that this token and all its ancestors are accepted.
 
 
 def probability_bin(probability: float) -> int:
@@ -37,8 +38,9 @@ class Draft:
     A drafter may offer any number of nodes. The draft keeps those that are likely enough to be worth verifying.
     """
 
-    # The most nodes that will be verified.
+    # The maximum number of nodes that will be verified.
     size: int
+    # `offer` rejects a node whose `accept_chance` is below this threshold.
     least_accept_chance: float = 0.0
     # For each bin, the factor that turns the drafter's probability into an observed rate of acceptance.
     calibration: list[float] = field(default_factory=lambda: [1.0] * NUM_BINS)
@@ -59,13 +61,13 @@ class Draft:
         return None
 
     def likeliest(self, indices: Sequence[int], count: int) -> list[int]:
-        """Return the `count` likeliest of these nodes. Of equals the earlier wins, so a parent precedes its child."""
+        """Return the `count` likeliest of these nodes. Ties keep their order, so a parent precedes its child."""
         return sorted(indices, key=lambda index: -self.nodes[index].accept_chance)[:count]
 
     def trim(self) -> None:
         """Keep the `size` likeliest nodes, in depth-first order with the likeliest child first.
 
-        So the likeliest path lies in the KV cache slots where it will stay if it is accepted.
+        Nodes get consecutive KV cache slots in this order. So if the likeliest path is accepted, nothing has to move.
         """
         children: dict[int, list[int]] = {}
         for index in self.likeliest(range(len(self.nodes)), self.size):
@@ -93,10 +95,13 @@ class Draft:
 class Drafter(Protocol):
     """Proposes draft tokens."""
 
-    slot_bytes: int  # What it adds to each slot of the KV cache.
+    slot_bytes: int  # The bytes of KV cache that the drafter itself needs for each token.
 
     def start(self, num_slots: int, cache: Any) -> None:
-        """Allocate what it needs, once the target's KV cache exists."""
+        """Allocate the drafter's buffers. `cache` is the target's KV cache, which has `num_slots` slots."""
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
-        """Offer nodes to each draft. This is not called in every step, and it gets no drafts when it is to rest."""
+        """Offer nodes to each draft. A `Branch` is one running generation.
+
+        Do not rely on being asked for drafts in every step. `drafts` is empty while speculation is paused.
+        """

@@ -1,9 +1,10 @@
-"""An EAGLE-3 draft network, in its authors' layout or in that of the speculators library.
+"""An EAGLE-3 draft network, loaded from the EAGLE authors' checkpoint format or the `speculators` library's.
 
 It proposes tokens for the "target", which is the model being served.
 
-It is one decoder layer. For a real token it takes that token's embedding, and a fusion of the target's hidden states
-at several depths (the "taps") for the token before it. For a draft token its own last output replaces that fusion.
+The network is one decoder layer, with two inputs for each token: its embedding, and a vector of "features". For a real
+token, the features are a linear fusion of the target's hidden states at several layers (the "taps"), taken at the
+previous token. For a draft token, they are the network's own output at the previous token.
 """
 
 from typing import Any, NamedTuple
@@ -26,16 +27,17 @@ from batchrun.runtime.speculation.shifted import ShiftedLayer
 from batchrun.runtime.transfers import upload
 
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_LEAST_LAYERS_FOR_DEFAULT_TAPS = 7  # With fewer, the default taps are not three different layers in order.
-# The maps between the two vocabularies, where they are not needed, and copies of the target's tensors for training.
+_MIN_LAYERS_FOR_DEFAULT_TAPS = 7  # With fewer, the default taps are not three different layers in order.
+# Tensors that may be left unread: the draft-to-target and target-to-draft vocabulary maps ("d2t" is read only if the
+# vocabulary sizes differ), and copies of the target's tensors that were used in training.
 _UNUSED_TENSORS = ("d2t", "t2d", "verifier_")
 
 
 class EagleConfig(NamedTuple):
-    """What an EAGLE-3 draft's config.json says."""
+    """The parsed config.json of an EAGLE-3 draft."""
 
     layer: DecoderConfig
-    taps: list[int]  # The target's layers whose inputs are tapped.
+    taps: list[int]  # The indices of the target's layers whose input hidden states the draft reads.
     settings: dict[str, Any]  # The whole file, with its "eagle_config" merged in.
 
 
@@ -63,8 +65,9 @@ def eagle_config(draft: Checkpoint, target: DecoderConfig) -> EagleConfig:
 def _read_taps(draft: Checkpoint, settings: dict[str, Any], num_layers: int) -> list[int]:
     """Return the layers that the config names, or else EAGLE-3's default: an early, a middle and a late one."""
     taps = settings.get(_TAPS_KEY) or [2, num_layers // 2, num_layers - 3]
+    # `type(tap) is int` rejects booleans, which `isinstance` would accept.
     are_in_range = all(type(tap) is int and 0 < tap <= num_layers for tap in taps)
-    has_no_default = num_layers < _LEAST_LAYERS_FOR_DEFAULT_TAPS and _TAPS_KEY not in settings
+    has_no_default = num_layers < _MIN_LAYERS_FOR_DEFAULT_TAPS and _TAPS_KEY not in settings
     if not are_in_range or has_no_default:
         raise draft.refusal(
             f"the model has {num_layers} layers, so config.json needs {_TAPS_KEY}, each from 1 to {num_layers}"
@@ -86,26 +89,26 @@ class Eagle(ShiftedLayer):
         def load_norm(name: str, size: int) -> Tensor:
             return weights.take(f"{name}.weight", size).to(kernels.device, torch.float32)
 
-        # The layer. Its attention takes the embedding and the features side by side.
+        # The decoder layer. Its attention (the "mixer") takes the embedding and the features, concatenated.
         prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-        source = LayerSource(config.layer, kernels, weights, None, linears, prefix, 0)
+        source = LayerSource(config.layer, kernels, weights, adapter=None, linears=linears, prefix=prefix, index=0)
         super().__init__(config.layer, Layer(source, mixer_inputs=2 * hidden_size), target)
         self._hidden_norm = load_norm(f"{prefix}.hidden_norm", hidden_size)
         self._final_norm = load_norm("norm", hidden_size)
-        self._norms_residual = settings.get("norm_before_residual")
-        self._norms_output = settings.get("norm_output")
+        self._normalises_residual = settings.get("norm_before_residual")
+        self._normalises_output = settings.get("norm_output")
 
-        # The fusion of the taps, which may be normed one by one or together.
+        # The fusion of the taps. They may first be normalised, either separately or after concatenation.
         self._taps = config.taps
-        self._fuse = linears.of([weights.take("fc.weight", hidden_size, num_taps * tap_size)], [None])
+        self._fuse = linears.of([weights.take("fc.weight", hidden_size, num_taps * tap_size)], biases=[None])
         self._tap_norms = []
         if settings.get("fc_norm"):
             self._tap_norms = [load_norm(f"fc_norm.{index}", tap_size) for index in range(num_taps)]
         self._joint_norm = load_norm("input_norm", num_taps * tap_size) if settings.get("norm_before_fc") else None
 
-        # The vocabulary. Without embeddings of its own, it uses the target's.
+        # The LM head and embeddings. A draft without embeddings uses the target's, which needs equal hidden sizes.
         draft_vocab_size = settings.get("draft_vocab_size", vocab_size)
-        self._lm_head = linears.of([weights.take("lm_head.weight", draft_vocab_size, hidden_size)], [None])
+        self._lm_head = linears.of([weights.take("lm_head.weight", draft_vocab_size, hidden_size)], biases=[None])
         self._token_offsets = _load_token_offsets(weights, draft_vocab_size, vocab_size)
         self._embeddings = None
         if "embed_tokens.weight" in weights or hidden_size != tap_size:
@@ -117,7 +120,7 @@ class Eagle(ShiftedLayer):
 
     def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
-        if parent_states:
+        if parent_states:  # The step's rows are draft tokens.
             features = torch.stack([parent_states[node] for node in step.nodes])
         else:
             features = self._fused_taps(step)
@@ -126,13 +129,13 @@ class Eagle(ShiftedLayer):
         states = self._through_layer(
             step,
             inputs=torch.cat([normed_embeddings, normed_features], 1),
-            residual=normed_features if self._norms_residual else features,
+            residual=normed_features if self._normalises_residual else features,
         )
-        return self._normed(states, self._final_norm) if self._norms_output else states
+        return self._normed(states, self._final_norm) if self._normalises_output else states
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return [rows, draft vocabulary]."""
-        if not self._norms_output:  # Otherwise `forward` has applied the final norm.
+        """Return the logits [rows, draft vocabulary]."""
+        if not self._normalises_output:  # Otherwise `forward` has applied the final norm.
             states = self._normed(states, self._final_norm)
         return self._lm_head(states.to(self._kernels.dtype))
 
@@ -142,6 +145,7 @@ class Eagle(ShiftedLayer):
     def _embed(self, step: Step) -> Tensor:
         if self._embeddings is None:
             return self._target_embeddings(step)
+        # The mask clears the flag bits that token ids carry in the radix tree.
         token_ids = upload(step.token_ids & marks.ID_BITS, self._kernels.device)
         return self._embeddings[token_ids].float()
 

@@ -2,8 +2,9 @@
 
 The "target" is the model being served. A sequence's "tail" is the radix node that holds its newest token.
 
-A draft network follows the target's radix tree, in a KV cache of its own that has the same slots. It catches up with a
-sequence only when it is asked for a draft, so it costs nothing while the batch is too full to speculate.
+A draft network uses the target's radix tree and slot numbers, but has its own KV cache. It "catches up" with a
+sequence, computing the tokens that it has not yet seen, only when a draft is requested. So it takes no time while the
+batch is too large for speculation to help.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -20,14 +21,17 @@ from batchrun.runtime.scheduling.tree import DRAFTING, FIRST_STAGE, ROOT, RadixN
 from batchrun.runtime.speculation.draft import Draft
 from batchrun.runtime.speculation.heads import WIDTH, top_tokens
 
-_MOST_PASSES = 7  # Over draft tokens. A tree can be one level deeper, since its first level needs no such pass.
-_CATCH_UP_TOKENS = 1024  # In one pass.
+# The maximum number of forward passes over draft tokens. A tree can be one level deeper than this, because its first
+# level comes from the pass over real tokens.
+_MAX_DRAFT_PASSES = 7
+# The maximum number of real tokens in one forward pass while catching up.
+_CATCH_UP_TOKENS = 1024
 
 
 class DraftNetwork(Protocol):
     """A network that predicts the target's next token."""
 
-    slot_bytes: int  # What it adds to each slot of the KV cache.
+    slot_bytes: int  # The bytes that its own KV cache needs for each token.
 
     def start(self, num_slots: int, cache: Any) -> None:
         """Allocate its KV cache. `cache` is the target's."""
@@ -40,7 +44,7 @@ class DraftNetwork(Protocol):
         """
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return [rows, the draft network's vocabulary]."""
+        """Return the logits [rows, the draft network's vocabulary]."""
 
     def token_of(self, index: int) -> int:
         """Return the target's token id for a column of the logits."""
@@ -55,11 +59,12 @@ class SmallerModel:
         self._target_vocab_size = target_vocab_size
 
     def start(self, num_slots: int, cache: Any) -> None:
-        self._cache = self._decoder.new_cache(num_slots, 0)
+        self._cache = self._decoder.new_cache(num_slots, num_states=0)
 
     def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         largest_id = self._decoder.config.vocab_size - 1  # The two models may pad their vocabularies differently.
-        step.token_ids = (step.token_ids & marks.ID_BITS).clip(max=largest_id)
+        token_ids = step.token_ids & marks.ID_BITS  # Clear the flag bits that token ids carry in the radix tree.
+        step.token_ids = token_ids.clip(max=largest_id)
         step.stage = FIRST_STAGE  # To the draft model, this is an ordinary pass.
         return self._decoder.forward(step, self._cache)
 
@@ -71,15 +76,15 @@ class SmallerModel:
 
 
 class _Parent(NamedTuple):
-    """A token of the newest level, whose followers are to be proposed."""
+    """A token in the deepest level of a tree so far, whose children are proposed next."""
 
     tree: "_GrowingTree"
-    draft_index: int  # In the draft's nodes, or ROOT.
+    draft_index: int  # An index into `Draft.nodes`, or ROOT for the sequence's newest real token.
     radix_node: RadixNode
 
 
 class _GrowingTree:
-    """A draft while it grows. Its tokens are computed in the spare slots of its sequence's tail."""
+    """A draft under construction. Its tokens are computed in the reserved, unused slots of its sequence's tail."""
 
     def __init__(self, draft: Draft, tail: RadixNode) -> None:
         self.draft = draft
@@ -88,7 +93,10 @@ class _GrowingTree:
         self.newest_level: dict[int, tuple[RadixNode, Tensor]] = {}
 
     def choose_parents(self, parent_states: dict[RadixNode, Tensor]) -> list[_Parent]:
-        """Return the likeliest nodes of the newest level, each in a slot. Add their inputs to `parent_states`."""
+        """Pick the likeliest nodes of the newest level to expand, and give each a radix node in a spare KV cache slot.
+
+        The hidden state that proposed each of them is added to `parent_states`.
+        """
         draft = self.draft
         # Only the `size` likeliest nodes are verified, and a child ranks below its parent.
         # So only the `size - 1` likeliest can have a child that is verified.
@@ -96,6 +104,7 @@ class _GrowingTree:
         candidates = sorted(possible_parents & self.newest_level.keys())
 
         parents = []
+        # `zip` stops early if the spare slots run out.
         for index, slot in zip(draft.likeliest(candidates, WIDTH), self._free_slots, strict=False):
             proposing_node, state = self.newest_level[index]
             radix_node = proposing_node.draft_child(draft.nodes[index].token, slot)
@@ -106,7 +115,7 @@ class _GrowingTree:
 
 
 class TreeDrafter:
-    """A drafter whose every pass takes the likeliest nodes of the newest level, and offers their followers."""
+    """A drafter that grows all its trees by one level per forward pass, expanding the likeliest nodes."""
 
     def __init__(self, network: DraftNetwork) -> None:
         self.slot_bytes = network.slot_bytes
@@ -121,9 +130,9 @@ class TreeDrafter:
         tails = [branch.path.tail for branch in drafts]
         trees = [_GrowingTree(draft, tail) for draft, tail in zip(drafts.values(), tails, strict=True)]
         roots = [_Parent(tree, ROOT, tail) for tree, tail in zip(trees, tails, strict=True)]
-        self._offer_followers(roots, self._catch_up(tails))
+        self._offer_children(roots, self._catch_up(tails))
 
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MAX_DRAFT_PASSES):
             parents = []
             parent_states: dict[RadixNode, Tensor] = {}
             for tree in trees:
@@ -132,9 +141,9 @@ class TreeDrafter:
                 return
             radix_nodes = list(parent_states)
             states = self._compute(dict.fromkeys(radix_nodes, 1), read=radix_nodes, parent_states=parent_states)
-            self._offer_followers(parents, states)
+            self._offer_children(parents, states)
 
-    def _offer_followers(self, parents: list[_Parent], states: Tensor) -> None:
+    def _offer_children(self, parents: list[_Parent], states: Tensor) -> None:
         """Offer the likeliest tokens after each parent. `states` is [parents, hidden]."""
         all_columns, all_probabilities = top_tokens(self._network.logits(states), WIDTH)
         for parent, state, columns, probabilities in zip(parents, states, all_columns, all_probabilities, strict=True):

@@ -2,8 +2,9 @@
 
 They propose tokens for the "target", which is the model being served.
 
-All heads read the hidden state that gave the newest token. Head k, counted from 0, predicts the token that comes k + 1
-places after that one. The heads do not see each other's tokens, so every node of a level gets the same followers.
+All heads read the hidden state from which the newest token was sampled. Head k, counted from 0, predicts the token that
+comes k + 1 positions after the newest, and so fills one level of the tree of draft tokens. The heads do not see each
+other's tokens, so every node of a level is offered the same children.
 """
 
 import re
@@ -21,8 +22,8 @@ from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 
-WIDTH = 10  # How many tokens are considered at each place.
-TOKEN_IDS = "token_ids"  # The name of the tensor in which `batchrun train-heads` lists the tokens that it learned.
+WIDTH = 10  # The number of candidate tokens at each position (the k of top-k).
+TOKEN_IDS = "token_ids"  # The name of the tensor in which `batchrun train-heads` stores the heads' vocabulary.
 
 Projection = Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, outputs]
 HeadLogits = Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, heads, vocabulary]
@@ -38,10 +39,10 @@ def top_tokens(logits: Tensor, count: int) -> tuple[list[Any], list[Any]]:
 class DraftHeads:
     """A drafter that fills one level of the tree from each head."""
 
-    slot_bytes = 0
+    slot_bytes = 0  # The heads need no KV cache.
 
     def __init__(self, logits: HeadLogits, token_ids: list[int] | None = None, width: int = WIDTH) -> None:
-        """`token_ids` are the tokens that the columns of the logits stand for, if not the whole vocabulary."""
+        """Wrap the heads. If they cover only part of the vocabulary, `token_ids` has the token of each logit column."""
         self._logits = logits
         self._token_ids = token_ids
         self._width = width
@@ -74,19 +75,21 @@ class DraftHeads:
 
 
 class OwnersHeads(DraftHeads):
-    """The heads of a model that runs through its owner's code (--model-code).
+    """The heads of a model that is run by its author's own Python code (--model-code).
 
-    That code gives drafts only from a pass without its KV cache, so it is asked for them only when they are needed.
+    That code can compute the heads' logits only in a forward pass without its KV cache. So `gives_heads`, which selects
+    that kind of pass, is set only while drafts are wanted.
     """
 
     def __init__(self, network: OwnersNetwork) -> None:
-        super().__init__(network.head_logits, width=1)  # The code takes one sequence, so a tree must be a chain.
+        # That code runs one sequence at a time, so it can verify only a chain of tokens and not a tree.
+        super().__init__(network.head_logits, width=1)
         self._network = network
 
     def fill(self, drafts: dict[Branch, Draft]) -> None:
         last_pass_gave_heads = self._network.gives_heads
         self._network.gives_heads = bool(drafts)
-        if last_pass_gave_heads:
+        if last_pass_gave_heads:  # Otherwise the drafts' hidden states lack the heads' logits until the next step.
             super().fill(drafts)
 
 
@@ -102,10 +105,10 @@ def _add_level(draft: Draft, parents: list[int], tokens: list[int], probabilitie
 
 
 def head_matrix(target: Decoder) -> tuple[Tensor, Tensor]:
-    """Return the weight [vocabulary, hidden] and the bias of the target's LM head, whatever form they are held in."""
+    """Return the weight [vocabulary, hidden] and the bias of the target's LM head, however they are stored."""
     kernels = target.head_kernels
     hidden_size = target.config.hidden_size
-    # The identity matrix reads out the weight, and the row of zeros after it reads out the bias.
+    # Run the head on an identity matrix plus a last row of zeros. That row gives the bias, the others weight + bias.
     inputs = torch.eye(hidden_size + 1, hidden_size, device=kernels.device, dtype=kernels.dtype)
     logits = target.vocabulary.head(inputs)
     bias = logits[-1]
@@ -129,12 +132,12 @@ def load_heads(kind: str, weights: Weights, target: Decoder) -> DraftHeads:
 
 
 def _lm_head_for(token_ids: list[int], target: Decoder) -> Projection:
-    """Return the target's LM head for these tokens alone, which spares most of a draft's cost."""
+    """Return the target's LM head restricted to these tokens, which saves most of the cost of drafting."""
     weight, bias = head_matrix(target)
     project = target.head_kernels.linear(weight[token_ids], bias[token_ids])
 
     def logits(states: Tensor) -> Tensor:
-        return target.adjusted(project(states))
+        return target.adjusted(project(states))  # `adjusted` is the model's own post-processing of logits.
 
     return logits
 
@@ -186,7 +189,7 @@ def _load_medusa(weights: Weights, target: Decoder, lm_head: Projection) -> Head
 
     def logits(states: Tensor) -> Tensor:
         head_states = [head.transform(states) for head in heads]
-        if all_share_lm_head:  # One product reads the LM head's weights only once.
+        if all_share_lm_head:  # A single matrix product then reads the LM head's weights only once.
             stacked = torch.stack(head_states, 1)  # [rows, heads, hidden]
             flat_logits = lm_head(stacked.flatten(0, 1))  # [rows * heads, vocabulary]
             return flat_logits.unflatten(0, (len(states), -1))
@@ -200,7 +203,7 @@ def _load_medusa(weights: Weights, target: Decoder, lm_head: Projection) -> Head
 
 
 def _load_medusa_head(weights: Weights, target: Decoder, prefix: str) -> _MedusaHead:
-    """Load the blocks PREFIX.0.linear, PREFIX.1.linear and so on. The next number is its own LM head, if it has one."""
+    """Load one head. With n blocks, they are PREFIX.0.linear to PREFIX.{n-1}.linear, and any LM head is PREFIX.{n}."""
     hidden_size = target.config.hidden_size
     kernels = target.head_kernels
 

@@ -29,16 +29,16 @@ from batchrun.runtime.speculation.ngram import NgramProposer
 from batchrun.runtime.speculation.pacing import Pacer
 from batchrun.runtime.speculation.speculator import Speculator
 
-_MAX_DRAFT_TOKENS = {"cpu": 24, "cuda": 59}  # By the type of device, unless --draft-tokens is given.
+_MAX_DRAFT_TOKENS = {"cpu": 24, "cuda": 59}  # The default of --draft-tokens, for each type of device.
 _WEIGHT_FILES = ("heads.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 
 KernelsFor = Callable[[DecoderConfig], PlainKernels]
 
 
 def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ...]:
-    """Return the depths whose hidden states the drafter will read.
+    """Return the depths at which the drafter reads the target's hidden states. Depth n is the output of n layers.
 
-    It also refuses what the config alone rules out, before any weights are read.
+    This runs before any weights are loaded, so it also refuses a setup that the config alone rules out.
     """
     method = load_config.options.speculate
     if method and config.exit_depth and has_recurrent_layers(config):
@@ -55,13 +55,13 @@ def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ..
 def load_speculator(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Speculator:
-    """Return the speculator, and add its drafter's own KV cache to what a token of `network` takes."""
+    """Build the speculator, and add the drafter's KV cache bytes per token to `network.slot_bytes`."""
     options = load_config.options
     drafter = _load_drafter(load_config, config, network, renderer, kernels_for)
     network.slot_bytes += drafter.slot_bytes
     device_type = next(iter(network.devices)).type
-    most_nodes = options.draft_tokens or _MAX_DRAFT_TOKENS[device_type]
-    pacer = Pacer(most_nodes, is_fixed=options.draft_tokens is not None)
+    max_draft_tokens = options.draft_tokens or _MAX_DRAFT_TOKENS[device_type]
+    pacer = Pacer(max_draft_tokens, is_fixed=options.draft_tokens is not None)
     return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
 
 
@@ -69,6 +69,8 @@ def _load_drafter(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
     method = str(load_config.options.speculate)
+    # An `OwnersNetwork` is a model run by its author's code (--model-code). One that `writes_itself` must use its own
+    # decoding loop, and is refused by the `can_share` check below.
     if isinstance(network, OwnersNetwork) and not network.writes_itself:
         if method != "mtp" or load_config.draft or not network.net.mtp_heads:
             raise Refusal(
@@ -134,7 +136,7 @@ def _draft_files(draft: Checkpoint) -> list[Path]:
         path = draft.path_of(name)
         if path is None:
             continue
-        has_safetensors_twin = path.suffix == ".bin" and draft.path_of("model.safetensors")
-        if not has_safetensors_twin:
+        prefers_safetensors = path.suffix == ".bin" and draft.path_of("model.safetensors")
+        if not prefers_safetensors:
             return [path]
     return list(draft.weight_files())

@@ -12,13 +12,13 @@ from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 
-_NGRAM_LENGTHS = (16, 8, 4, 3, 2, 1)  # In the order in which they are tried.
+_NGRAM_LENGTHS = (16, 8, 4, 3, 2, 1)  # The longest is tried first.
 
 
 class NgramProposer:
     """Drafts a single chain of tokens, from the longest n-gram that matches."""
 
-    slot_bytes = 0
+    slot_bytes = 0  # It needs no KV cache.
 
     def start(self, num_slots: int, cache: Any) -> None:
         pass
@@ -29,7 +29,7 @@ class NgramProposer:
 
 
 def _tokens_as_text(branch: Branch) -> str:
-    """Return a branch's tokens as a string with one character for each. That is searched at C speed, with no index.
+    """Encode a generation's tokens as one character each, so that `str.rfind` can search them without an index.
 
     The string is kept in `branch.memo`, so that only the new tokens have to be converted.
     """
@@ -42,13 +42,14 @@ def _tokens_as_text(branch: Branch) -> str:
         new_tokens = generated[num_converted:]
     else:
         new_tokens = prompt + generated
+    # `chr` rejects ids above `sys.maxunicode`. Clamping them can at worst give a wrong draft, which is then rejected.
     text += "".join(chr(min(token, sys.maxunicode)) for token in new_tokens)
     branch.memo = text
     return text
 
 
 def _latest_match(text: str) -> tuple[int, int] | None:
-    """Return the length of the longest n-gram that ends the text and also occurs earlier, and where it last ended."""
+    """Find the longest final n-gram that also occurs earlier. Return n and the end of its latest earlier match."""
     for length in _NGRAM_LENGTHS:
         if length < len(text):
             ngram = text[-length:]
@@ -59,12 +60,12 @@ def _latest_match(text: str) -> tuple[int, int] | None:
 
 
 def _offer_continuation(text: str, draft: Draft) -> None:
-    """Offer the tokens that followed the match, for as long as the draft takes them."""
+    """Offer the tokens that followed the match, until the draft is full or rejects one as too unlikely."""
     match = _latest_match(text)
     if match is None:
         return
     num_matched, match_end = match
-    # A continuation that reaches the end of the text is a loop, so it goes round again.
+    # If the continuation reaches the end of the text, the text is repeating itself, so cycle: "abcab" gives "cabcab".
     following = text[match_end : match_end + draft.size]
     continuation = islice(cycle(following), draft.size)
 
@@ -78,5 +79,8 @@ def _offer_continuation(text: str, draft: Draft) -> None:
 
 
 def _probability_after(num_matched: int) -> float:
-    """Estimate the probability that a match of so many tokens goes on for one more. The pacer calibrates it."""
+    """Estimate the probability that a match of `num_matched` tokens continues for one more.
+
+    This is a rough guess (0.25 after 1 token, 0.7 after 4), which `pacing.py` calibrates against the acceptance rate.
+    """
     return (num_matched - 0.5) / (num_matched + 1)

@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) layer that a Qwen3.5 checkpoint holds besides its model, as a draft network.
+"""A draft network made from the multi-token prediction (MTP) layer that Qwen3.5 checkpoints include.
 
 A draft network proposes tokens for the "target", which is the model being served. `growth.py` runs it.
 """
@@ -19,26 +19,27 @@ FIRST_WEIGHT = "mtp.fc.weight"  # A checkpoint has an MTP layer if it has this t
 
 
 class OwnMtp(ShiftedLayer):
-    """Fuses a token's embedding with the final hidden state before it, and runs one full-attention layer on that.
+    """Fuses a token's embedding with the previous token's final hidden state, and runs one decoder layer on that.
 
     It shares the target's embeddings and LM head.
     """
 
     def __init__(self, weights: Weights, target: Decoder) -> None:
+        # The MTP layer has full attention: no sliding window, and no recurrent (gated delta) mixer.
         config = replace(target.config, num_layers=1, windows={0: None}, delta=None)
         kernels = target.head_kernels
-        source = LayerSource(config, kernels, weights, None, Linears(kernels), "mtp", 0)
+        source = LayerSource(config, kernels, weights, adapter=None, linears=Linears(kernels), prefix="mtp", index=0)
         super().__init__(config, Layer(replace(source, prefix="mtp.layers.0")), target)
 
         hidden_size = config.hidden_size
         self._embedding_norm = source.norm("pre_fc_norm_embedding", hidden_size)
         self._hidden_norm = source.norm("pre_fc_norm_hidden", hidden_size)
         self._final_norm = source.norm("norm", hidden_size)
-        self._fuse = source.linears.of([weights.matrix("mtp.fc", hidden_size, 2 * hidden_size)], [None])
+        self._fuse = source.linears.of([weights.matrix("mtp.fc", hidden_size, 2 * hidden_size)], biases=[None])
 
     def forward(self, step: Step, parent_states: dict[RadixNode, Tensor]) -> Tensor:
         """Return the hidden states [logit rows, hidden]. See `DraftNetwork.forward`."""
-        if parent_states:
+        if parent_states:  # The rows are draft tokens, which the target has not seen, so use this layer's own outputs.
             previous_states = torch.stack([parent_states[node] for node in step.nodes])
         else:
             (last_layer_states,) = self._target_states(step, depths=[self._target.config.num_layers])
@@ -56,4 +57,5 @@ class OwnMtp(ShiftedLayer):
         return self._target.logits(states.to(self._kernels.dtype))
 
     def token_of(self, index: int) -> int:
+        """Return the token id of a logit column. They are equal, since the LM head is the target's."""
         return index

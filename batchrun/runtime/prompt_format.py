@@ -2,7 +2,7 @@
 
 A "slot" here is a name in braces, such as {question}, which is filled in with a request's text.
 
-It imports no torch, so a job can find the format's digest without loading a model.
+This module does not import torch, so a job can find the format's digest without loading a model.
 """
 
 import json
@@ -18,7 +18,7 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.core.requests import Query, content_hash
 from batchrun.core.values import LETTERS
 
-# The slots that each field must hold exactly once. No field may hold another's.
+# The slots that each field must hold exactly once. A field may not hold another field's slots.
 _SLOTS = {
     "document": ["document"],
     "question": ["question"],
@@ -28,7 +28,7 @@ _SLOTS = {
     "listed": ["choice"],
 }
 _ALL_SLOTS = sorted(set(chain.from_iterable(_SLOTS.values())))
-_MAY_BE_EMPTY = ("option", "listed")  # For questions that list their own options.
+_MAY_BE_EMPTY = ("option", "listed")  # Empty text omits the option list, for questions that include their own.
 _SLOT = re.compile(r"\{(\w+)\}")
 
 Escape = Callable[[str], str]  # Keeps text from the user's data from acting as control tokens.
@@ -38,24 +38,25 @@ Escape = Callable[[str], str]  # Keeps text from the user's data from acting as 
 class PromptFormat:
     """The pieces of text from which a turn is made. Those named `raw_` are for prompts without a chat template.
 
-    Only what differs from these defaults is hashed, so they never change, but more can be added.
+    The digest covers only the fields that differ from their defaults. So a default must never be changed, or old and
+    new results would be mixed up, but new fields can be added.
     """
 
     system: str | None = None
     document: str = "Document:\n{document}\n\n"
     image: str = "<|vision_start|><|image_pad|><|vision_end|>"
     question: str = "Question: {question}"
-    # For scoring by letter.
+    # For scoring by letter: the options are listed as A, B, C, and the model answers with a letter.
     option: str = "\n{letter}. {choice}"
     choose: str = "\nAnswer with the letter only."
     raw_system: str = "{system}\n\n"
     raw_answer: str = "\nAnswer:"
     # For a multi-label question, which is asked once for each option.
     applies: str = "{question}\nDoes this answer apply: {choice}?"
-    # For scoring by name.
+    # For scoring by name: the model answers with the text of an option.
     listed: str = "\n- {choice}"
     choose_name: str = "\nAnswer with the option's name only."
-    # For a decision that reasons first.
+    # For reasoning before the answer. `conclude` is appended after the model's reasoning.
     think: str = "\nThink step by step, briefly, and then answer."
     raw_think: str = "\nAnswer: Let's think step by step."
     conclude: str = "\n\nFinal answer:"
@@ -71,7 +72,10 @@ class PromptFormat:
         return content_hash(changed)
 
     def frame(self, query: Query, escape: Escape) -> tuple[str, str]:
-        """Return the text that all questions on the document share, and the line breaks that lead to a question."""
+        """Return the formatted document and, separately, the line breaks that end the `document` template.
+
+        The first part is the text that all questions about the document share.
+        """
         if query.document is None:
             return "", ""
         body = self.document.rstrip("\n")
@@ -81,28 +85,30 @@ class PromptFormat:
     def content(
         self, query: Query, lettered: Sequence[str], raw: bool, escape: Escape, previous: Query | None = None
     ) -> str:
-        """Return the user's whole turn, or for a query with its own prompt or messages, what follows that text.
+        """Return the user's turn: the document, the question, its options and a request for an answer.
 
-        `lettered` are the options to list as A, B, C. `previous` is the few-shot example in the turn before.
+        If the query has its own prompt or messages, the caller appends this text to them. `lettered` are the options to
+        list as A, B, C. `raw` means that there is no chat template. `previous` is the preceding few-shot example.
         """
-        frame, gap = self.frame(query, escape)
-        asked = "" if query.question is None else fill(self.question, question=escape(query.question))
+        document, gap = self.frame(query, escape)
+        question = "" if query.question is None else fill(self.question, question=escape(query.question))
         for index, option in enumerate(lettered):
-            asked += fill(self.option, letter=LETTERS[index], choice=escape(option))
+            question += fill(self.option, letter=LETTERS[index], choice=escape(option))
 
-        if query.kind == "name":  # What the turn before has said is not repeated.
+        if query.kind == "name":
+            # Do not repeat the preceding example's options. If its question is the same too, show only the document.
             if previous is None or previous.described_options != query.described_options:
-                asked += self._listed_names(query, raw, escape)
-            elif frame and previous.question == query.question:
-                asked = ""
+                question += self._listed_names(query, raw, escape)
+            elif document and previous.question == query.question:
+                question = ""
                 gap = ""
 
-        cue = self._cue(query, raw, has_letters=bool(lettered), has_question=bool(asked))
-        if query.settings.layout == "question-first" and frame:
-            if asked and not gap:
+        cue = self._cue(query, raw, has_letters=bool(lettered), has_question=bool(question))
+        if query.settings.layout == "question-first" and document:
+            if question and not gap:
                 gap = "\n"
-            return asked + gap + frame + cue
-        return frame + gap + asked + cue
+            return question + gap + document + cue
+        return document + gap + question + cue
 
     def _listed_names(self, query: Query, raw: bool, escape: Escape) -> str:
         """Return the list of options for scoring by name, with the instruction that belongs to it."""
@@ -122,7 +128,7 @@ class PromptFormat:
         return self.raw_answer if raw and has_question else ""
 
     def _document(self, query: Query, escape: Escape) -> str:
-        """Return the document with its images in their places. One line break stands wherever text and images meet."""
+        """Return the document with image placeholders inserted, and a line break between text and images."""
         text = query.document or ""
         pieces = []
         start = 0
@@ -137,13 +143,13 @@ class PromptFormat:
 def fill(template: str, **values: str) -> str:
     """Return the template with the values in its slots, such as {question}.
 
-    It takes one pass, so that braces are plain text in the values, and elsewhere in the template.
+    Unlike `str.format`, it leaves any other braces in the template alone. Braces in the values are never expanded.
     """
     return _SLOT.sub(lambda match: values.get(match[1], match[0]), template)
 
 
 def read_prompt_format(path: Path | None) -> PromptFormat:
-    """Return the format in a JSON or TOML file, or the default one for no path. Raises Refusal if it is not valid."""
+    """Return the format in a JSON or TOML file, or the default if `path` is None. Raise Refusal if it is invalid."""
     if path is None:
         return PromptFormat()
     known_names = [field.name for field in fields(PromptFormat)]
@@ -160,7 +166,7 @@ def _read_json_or_toml(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
         parsed = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
-        # This fails on half of a surrogate pair, which JSON can escape but no tokenizer takes.
+        # Encoding fails on a lone surrogate such as "\ud800", which JSON allows but no tokenizer accepts.
         json.dumps(parsed, ensure_ascii=False, default=str).encode()
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot read the prompt format {path} as JSON or TOML: {one_line(error)}") from error
@@ -168,7 +174,7 @@ def _read_json_or_toml(path: Path) -> dict[str, Any]:
 
 
 def _check_slots(path: Path, name: str, text: str) -> None:
-    """Raise Refusal unless the text of the field `name` holds each of that field's slots once, and no other's."""
+    """Raise Refusal unless the text of the field `name` holds each of that field's slots once, and no others."""
     if not text and name in _MAY_BE_EMPTY:
         return
     present = _SLOT.findall(text)

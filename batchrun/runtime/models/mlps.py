@@ -1,4 +1,7 @@
-"""The two kinds of MLP that a decoder layer can have: a dense one, and a mixture of experts."""
+"""The two kinds of MLP that a decoder layer can have: a dense one, and a mixture of experts.
+
+Both are called with `hidden` [rows, hidden size], and with `adapted`, the indices of the rows that use a LoRA adapter.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -12,6 +15,7 @@ from batchrun.runtime.models.projections import LayerSource
 
 Matrix = Tensor | Quantised
 
+# The names that different checkpoints give to the block of experts, and to the router inside it.
 _EXPERT_BLOCKS = ("block_sparse_moe", "mlp")
 _ROUTER_NAMES = ("router.layer", "router", "gate")
 # The names of the gate-and-up and the down matrices, in checkpoints that stack all experts in one tensor.
@@ -27,7 +31,7 @@ class DenseMlp:
     def __init__(self, source: LayerSource, block: str, intermediate_size: int) -> None:
         hidden_size = source.config.hidden_size
         has_bias = source.config.mlp_bias
-        if source.weights.is_free_form:
+        if source.weights.is_free_form:  # The checkpoint's tensors, rather than its config, decide each layer's size.
             intermediate_size = source.weights.outputs_of(f"{source.prefix}.{block}.gate_proj")
         if source.config.is_fused:
             sizes = {"gate_up_proj": 2 * intermediate_size}
@@ -41,7 +45,7 @@ class DenseMlp:
 
 
 class Mixture:
-    """A mixture of experts. The router is in fp32, since its rounding would swap whole experts."""
+    """A mixture of experts. The router runs in fp32, because a rounding error there can select a different expert."""
 
     def __init__(self, source: LayerSource, shape: ExpertShape) -> None:
         self._shape = shape
@@ -50,14 +54,14 @@ class Mixture:
         block, router_name = _find_router(source)
         router = source.tensor(f"{block}.{router_name}.weight", shape.count, hidden_size)
 
-        prepared = source.linears.prepared
+        prepare = source.linears.prepared  # It moves a matrix to the device, and quantises it if required.
         experts = _expert_matrices(source, f"{source.prefix}.{block}", shape)
-        self._mix = source.kernels.experts((prepared(gate_up), prepared(down)) for gate_up, down in experts)
+        self._mix = source.kernels.experts((prepare(gate_up), prepare(down)) for gate_up, down in experts)
 
         self._shared_expert = None
         if shape.shared_size:
             self._shared_expert = DenseMlp(source, "mlp.shared_expert", shape.shared_size)
-            # Its gate becomes the router's last output.
+            # Append the shared expert's gate to the router, so that one matrix product computes both.
             router = torch.cat([router, source.tensor("mlp.shared_expert_gate.weight", 1, hidden_size)])
         self._router = source.kernels.wide_linear(router)
 
@@ -65,12 +69,13 @@ class Mixture:
         shape = self._shape
         logits = self._router(hidden.float())
         expert_logits = logits[:, : shape.count]
+        # `shape.chosen` is the number of experts that each token uses.
         if shape.renormalises:
-            top_logits, chosen = expert_logits.topk(shape.chosen)
+            top_logits, expert_ids = expert_logits.topk(shape.chosen)
             routing_weights = top_logits.softmax(1)
         else:
-            routing_weights, chosen = expert_logits.softmax(1).topk(shape.chosen)
-        mixed = self._mix(hidden, chosen, routing_weights)
+            routing_weights, expert_ids = expert_logits.softmax(1).topk(shape.chosen)
+        mixed = self._mix(hidden, expert_ids, routing_weights)
         if self._shared_expert:
             shared_output = self._shared_expert(hidden, adapted)
             shared_gate = self._sigmoid(logits[:, -1:])

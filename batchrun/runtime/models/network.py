@@ -1,4 +1,7 @@
-"""What an engine needs of a model: the Network protocol, and the cache that a network works on."""
+"""The interface between the engine and a model: the Network protocol, and the cache that a network works on.
+
+A step is one forward pass, with a row for each token. A slot is one token's place in the cache.
+"""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -17,13 +20,14 @@ class KVCache:
     """The tensors of the KV cache and of the recurrent states. The scheduler decides what each slot holds."""
 
     layers: list[list[Tensor]]
-    # The residual stream [slots, hidden] after some numbers of layers: at the early exit, and for taps.
+    # The residual stream [slots, hidden], by the number of layers that have run. It is kept only where something reads
+    # it later, such as the early exit or a request to save hidden states.
     residuals: dict[int, Tensor] = field(default_factory=dict)
     slot_axis: int = 0  # The axis along which the tensors in `layers` have their slots.
     recurrent: frozenset[int] = frozenset()  # The layers whose tensors are indexed by state, and not by slot.
 
     def move(self, moves: list[tuple[int, int]], of_states: bool = False) -> None:
-        """Copy the contents of slots, or of recurrent states. Each move is a source and a target."""
+        """Copy the contents of slots, or of recurrent states. Each move is a (source, target) pair."""
         tensors = self._state_tensors() if of_states else self._slot_tensors()
         sources_and_targets = list(zip(*moves, strict=True))
         devices = {tensor.device for tensor, _ in tensors}
@@ -49,19 +53,21 @@ class KVCache:
 
 
 class Network(Protocol):
-    """A loaded model: batchrun's own decoder, a model of transformers, or one that its owner's code runs."""
+    """A loaded model: batchrun's own decoder, a transformers model, or one that runs the code in --model-code."""
 
-    name: str  # Its kernels and precision, for the model identity.
+    name: str  # Names the kernels and the precision. It is stored as part of the model identity.
     features: frozenset[Feature]
-    devices: dict[torch.device, float]  # Each device's share of the cache.
-    layer_kernels: list[PlainKernels]  # Each layer's. Empty if its layers are not batchrun's own.
-    head_kernels: PlainKernels  # For sampling, on the device that has the logits.
+    devices: dict[torch.device, float]  # The fraction of the cache that each device holds.
+    layer_kernels: list[PlainKernels]  # The kernels of each layer. Empty unless this is batchrun's own decoder.
+    head_kernels: PlainKernels  # The kernels that sample tokens, on the device that has the logits.
     num_logits: int
-    slot_bytes: int  # The cache that one token takes.
-    state_bytes: int  # The recurrent state that one sequence takes.
+    slot_bytes: int  # The bytes of cache that one token takes.
+    state_bytes: int  # The bytes of recurrent state that one sequence takes.
     can_share: bool  # Whether sequences can share the cache of a common prefix.
-    can_run_ahead: bool  # Whether it takes `step.drawn`: tokens that the host has not seen yet.
-    writes_itself: bool  # Whether it has a decoding loop that must be used. Its logits then only replay that.
+    can_run_ahead: bool  # Whether it accepts `step.drawn`: sampled tokens that have not been copied to the host yet.
+    # Whether the model can generate only through its own decoding loop. If so, the logits of a generation just force
+    # the tokens that this loop chose.
+    writes_itself: bool
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         """Return an uninitialised cache."""

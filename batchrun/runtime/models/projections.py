@@ -1,4 +1,4 @@
-"""Builds a layer's linear maps and norms: from the checkpoint and the adapter, for one device's kernels."""
+"""Builds a layer's linear maps and norms for one device, from the checkpoint and an optional LoRA adapter."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ from batchrun.runtime.models.weights import Factors, Weights
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear map with an optional LoRA adapter, which is never merged: it is added in fp32, to some rows alone."""
+    """A linear map with an optional LoRA adapter. The adapter is never merged: it runs in fp32, on selected rows."""
 
     base: Linear
     low_rank: tuple[Linear, Linear] | None = None  # The adapter's down and up maps.
-    gate: Linear | None = None  # An MLP's activation, unless `base` has applied it already.
+    gate: Linear | None = None  # An MLP's gated activation. None if there is none, or if `base` includes it.
 
     def __call__(self, inputs: Tensor, adapted: Tensor | None) -> Tensor:
-        """Map `inputs` [rows, inputs]. `adapted` has the numbers of the rows that the adapter applies to."""
+        """Map `inputs` [rows, inputs]. `adapted` has the indices of the rows that the adapter applies to."""
         outputs = self.base(inputs)
         if self.low_rank is not None and adapted is not None:
             down, up = self.low_rank
@@ -32,13 +32,16 @@ class Projection:
 
 
 class Linears:
-    """Makes the matrix products of one device. A factor that many modules share is prepared, and stored, once."""
+    """Turns weight matrices into callable linear maps on one device.
+
+    A matrix may be dense, quantised, or a product of low-rank `Factors`. A shared factor is stored only once.
+    """
 
     def __init__(self, kernels: PlainKernels, precision: str | None = None) -> None:
-        """`precision` matters only if it is a quantised one."""
+        """`precision` is the value of --precision. Only "int8" and "int8-dynamic" have an effect here."""
         self._kernels = kernels
         self._precision = precision
-        # By a factor's id and whether it is transposed. Holding the factor keeps its id from being reused.
+        # Maps (id(factor), is_transposed) to the factor and its linear map. Holding the factor keeps its id unique.
         self._factor_products: dict[tuple[int, bool], tuple[Tensor, Linear]] = {}
 
     def prepared(self, matrix: Tensor | Quantised) -> Weight:
@@ -59,9 +62,9 @@ class Linears:
         order: Tensor | None = None,
         is_gated: bool = False,
     ) -> Linear:
-        """Return one map that computes several side by side.
+        """Return one linear map that computes several, such as Q, K and V, and concatenates their outputs.
 
-        Its output i is output `order[i]` of the maps laid end to end. A gated map also applies an MLP's activation.
+        Its output i is element `order[i]` of that concatenation. With `is_gated`, it also applies an MLP's activation.
         """
         rows = slice(None) if order is None else order
         bias = _joined_bias(matrices, biases)
@@ -71,7 +74,7 @@ class Linears:
             weight = self.prepared(joined(matrices)[rows])
             return self._kernels.product(weight, bias, is_gated)
 
-        # Matrices that are stored in different ways cannot be joined, so their outputs are.
+        # Factorised or differently quantised matrices cannot be joined, so apply each and concatenate the outputs.
         reordering = None
         if order is not None and not order.equal(torch.arange(len(order))):
             reordering = self._on_device(order)
@@ -118,7 +121,10 @@ def _joined_bias(matrices: list[Tensor | Quantised | Factors], biases: list[Tens
 
 @dataclass(frozen=True)
 class LayerSource:
-    """Everything that one layer is built from. Its methods take names within the layer."""
+    """Everything that one layer is built from.
+
+    The methods accept names relative to `prefix`. To "take" a tensor is to remove it from `weights`.
+    """
 
     config: DecoderConfig
     kernels: PlainKernels
@@ -133,7 +139,7 @@ class LayerSource:
         return self.weights.take(f"{self.prefix}.{name}", *shape).to(self.kernels.device, torch.float32)
 
     def norm(self, name: str, size: int) -> Tensor:
-        """Take a norm's weight, and return it with the family's offset added."""
+        """Take a norm's weight and add `norm_offset`, since models such as Gemma multiply by 1 + weight."""
         return self.tensor(f"{name}.weight", size) + self.config.norm_offset
 
     def projection(
@@ -146,7 +152,10 @@ class LayerSource:
         order: Tensor | None = None,
         is_gated: bool = False,
     ) -> Projection:
-        """Take the maps of `block` that `output_sizes` names, and return them as one product. See `Linears.of`."""
+        """Take the linear modules of `block` that `output_sizes` names, and fuse them into one projection.
+
+        For example, `block` may be "mlp", with sizes for "gate_proj" and "up_proj". See `Linears.of` for `order`.
+        """
         modules = {f"{self.prefix}.{block}.{name}": size for name, size in output_sizes.items()}
         biases = [self.weights.bias(module, size, has_bias) for module, size in modules.items()]
         matrices = [self.weights.matrix(module, size, input_size) for module, size in modules.items()]
@@ -154,7 +163,7 @@ class LayerSource:
         downs, ups = zip(*lora_pairs, strict=True)
         down = torch.cat(downs, 1)  # [inputs, total rank]
         up = torch.block_diag(*ups)  # [total rank, total outputs]
-        if len(up) == 0:  # None of the maps is adapted.
+        if len(up) == 0:  # The total rank is 0, so none of the modules is adapted.
             return Projection(self.linears.of(matrices, biases, order, is_gated))
 
         device = self.kernels.device

@@ -1,19 +1,19 @@
-"""Tells the tensors that a language model rightly leaves unused from those without which its answers are wrong."""
+"""Decides whether the tensors that a model did not load are harmless, or mean that its answers would be wrong."""
 
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-# Older checkpoints store these, and they follow from the config.
+# Older checkpoints store these buffers, which can be recomputed from the config.
 _BUFFERS = (
     r"(original_)?inv_freq|(cos|sin)_cached|freqs_cis|position_ids|causal_mask|masked_bias|(attn|attention)\.bias"
     r"|embed_positions\.(weights|_float_tensor)|decoder\.version|_extra_state"
 )
-# Only a quantised cache needs these, and ours is not quantised.
+# Only a quantised KV cache needs these scales, and batchrun's cache is not quantised.
 _CACHE_SCALES = r"(k|v|kv)_scale|[kv]_bmm_quantizer\._amax"
-# These modules read the model's states, and add nothing to the next token's logits.
+# These modules read the hidden states, but do not affect the next token's logits.
 _OTHER_HEADS = r"mtp(_\w+)?|nextn|medusa_head|v_head|value_head|multiple_choice_head|pooler|talker|token2wav"
-# These modules turn images or sound into embeddings, which no text passes through.
+# These modules turn images or sound into embeddings. Text never passes through them.
 _TOWERS = (
     r"visual|(vision|audio|image|video|speech)_\w+|embed_(vision|audio)|embed_tokens_extend"
     r"|multi_modal_projector|mm_projector|connector"
@@ -21,15 +21,19 @@ _TOWERS = (
 _HARMLESS_TENSOR = re.compile(rf"(^|\.)({_BUFFERS}|{_CACHE_SCALES})$")
 _HARMLESS_MODULE = re.compile(rf"(^|\.)({_OTHER_HEADS}|{_TOWERS})(\.|$)")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+# These name endings belong to the scales and zero points of quantised weights.
 _QUANTISATION = re.compile(r"(_scale(_\w+)?|scales|zeros|zero_point|absmax|_amax|SCB)$")
 
 QUANTISED_REMEDY = "give the unquantised model, or one in FP8, compressed-tensors, GPTQ, AWQ or GGUF of a tuned family"
 
 
 def problem_with_unused(names: Iterable[str], is_zero: Callable[[str], bool], hf_config: Any = None) -> str | None:
-    """Return the cause and the remedy if the model would answer wrongly without the tensors of these names."""
+    """Return an error message if the model would answer wrongly without the named tensors, and otherwise None.
+
+    `is_zero(name)` says whether a tensor is all zeros.
+    """
     prediction_layers = _prediction_layers(hf_config)
-    needed = sorted(name for name in names if not _is_rightly_unused(name, is_zero, prediction_layers))
+    needed = sorted(name for name in names if not _is_safe_to_ignore(name, is_zero, prediction_layers))
     if not needed:
         return None
 
@@ -42,19 +46,19 @@ def problem_with_unused(names: Iterable[str], is_zero: Callable[[str], bool], hf
     return f"{problem}, and it would answer wrongly without; check that the config belongs to these weights"
 
 
-def _is_rightly_unused(name: str, is_zero: Callable[[str], bool], prediction_layers: range) -> bool:
+def _is_safe_to_ignore(name: str, is_zero: Callable[[str], bool], prediction_layers: range) -> bool:
     """Return whether the next token's logits are the same without this tensor."""
     if _HARMLESS_TENSOR.search(name) or _HARMLESS_MODULE.search(name):
         return True
     layer = _LAYER.search(name)
     if layer and int(layer[1]) in prediction_layers:
         return True
-    # Old GPTQ writers give every module a bias, of zeros if it had none.
+    # Old GPTQ tools save an all-zero bias for every module that has no bias.
     return name.endswith(".bias") and is_zero(name)
 
 
 def _prediction_layers(hf_config: Any) -> range:
-    """Return the numbers of the multi-token-prediction layers, which DeepSeek and GLM store after the last layer."""
+    """Return the indices of the multi-token-prediction layers, which DeepSeek and GLM store after the last layer."""
     if hf_config is None:
         return range(0)
     config = hf_config.get_text_config()

@@ -1,4 +1,4 @@
-"""Hands out a model's tensors one at a time, checks their shapes, and accounts for every one of them."""
+"""Hands out a model's tensors one at a time, checks their shapes, and reports any that are left unused."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.models.unused_tensors import QUANTISED_REMEDY, problem_with_unused
 
 QUANTISED = ("int8", "int8-dynamic")  # The values of --precision that quantise weights as they are loaded.
-# For each value of --precision, the type of the activations and of the weights that are not quantised.
+# For each value of --precision, the dtype of the activations and of the weights that are not quantised.
 PRECISIONS = {
     "fp32": torch.float32,
     "fp16": torch.float16,
@@ -32,9 +32,9 @@ Refuse = Callable[[str], Refusal]  # Turns a problem into a Refusal that names t
 
 
 class Factors(NamedTuple):
-    """The matrix up · diag(scale) · downᵀ, stored as A, c and B.
+    """The matrix up · diag(scale) · downᵀ, whose factors a checkpoint names A, c and B respectively.
 
-    Several modules may share their factors. They then hold the very same `up` and `down`.
+    Modules that share factors hold the same `up` and `down` objects, rather than copies.
     """
 
     up: Tensor  # [outputs, rank]
@@ -43,10 +43,11 @@ class Factors(NamedTuple):
 
 
 def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
-    """Return the dict in a file of torch.save, without running any code that the file names."""
+    """Load a dict that torch.save wrote, without running any code that the pickle refers to."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        # Replace each class or function that torch does not trust with an inert one. Only zip files can be scanned.
         unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         substitutes: list[Any] = [(_substitute_for(name), name) for name in unsafe_names]
         with torch.serialization.safe_globals(substitutes):
@@ -61,8 +62,9 @@ def load_pickled(path: Path, refuse: Refuse) -> dict[str, Any]:
 
 
 def _substitute_for(name: str) -> Callable[..., Any]:
-    """Return what is called in the place of a class or function that a pickle names."""
-    return _plain_dict if name.lower().endswith("dict") else StandIn  # PyTorch fills only a plain dict with items.
+    """Return an inert replacement for a class or function that a pickle refers to."""
+    # PyTorch's restricted unpickler will not set items on StandIn, so a dict-like class becomes a plain dict.
+    return _plain_dict if name.lower().endswith("dict") else StandIn
 
 
 def _plain_dict(*_: Any) -> dict[Any, Any]:
@@ -91,7 +93,7 @@ def in_files(paths: Iterable[Path], refuse: Refuse) -> Sources:
 
 
 def _map_tensor(path: Path, name: str) -> Tensor:
-    """Map the file anew for one tensor, so that its pages do not stay resident."""
+    """Memory-map the file afresh for one tensor, so that its pages are released when the tensor is freed."""
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
@@ -99,24 +101,24 @@ def _map_tensor(path: Path, name: str) -> Tensor:
 class Weights:
     """The tensors of a checkpoint that have not been taken yet. Each can be taken once.
 
-    What is taken is a copy, so a later edit of a file cannot reach it. It is rounded to `precision`.
+    Taking a tensor returns a copy, rounded to `precision`, so a later edit of the file cannot change the model.
     """
 
     def __init__(self, sources: Sources, precision: torch.dtype, refuse: Refuse, is_free_form: bool = False) -> None:
-        """In free form, any module may be factorised or have a bias, whatever the config says."""
+        """With `is_free_form`, the stored tensors, not the config, decide if a module is factorised or has a bias."""
         self.refuse = refuse
         self.is_free_form = is_free_form
-        self._unread = sources
+        self._remaining = sources
         self._precision = precision
-        # By the id of a stored factor: that factor, which keeps its id from being reused, and its one copy.
+        # Maps id(stored factor) to that factor and its single copy. Holding the factor prevents reuse of its id.
         self._factor_copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self._remaining
 
     @property
     def names(self) -> list[str]:
-        return list(self._unread)
+        return list(self._remaining)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._peek(name).shape)
@@ -134,7 +136,7 @@ class Weights:
         return stored.to(self._precision, copy=True)
 
     def take_exact(self, name: str, *shape: int) -> Tensor:
-        """Take a tensor in its stored type, as a table of indices must be."""
+        """Take a tensor without changing its dtype, which suits tensors of indices."""
         return self._pop(name, shape, is_float=False).clone()
 
     def stored_matrix(self, prefix: str, outputs: int, inputs: int) -> Tensor | Quantised:
@@ -156,18 +158,18 @@ class Weights:
         return Factors(up, scale, down)
 
     def bias(self, prefix: str, outputs: int, is_expected: bool) -> Tensor | None:
-        """Take a linear module's bias if the config expects one, or in free form if there is one."""
+        """Take a linear module's bias if the config expects one. With `is_free_form`, take it if it exists."""
         name = f"{prefix}.bias"
         has_bias = name in self if self.is_free_form else is_expected
         return self.take(name, outputs) if has_bias else None
 
     def skip(self, prefix: str) -> None:
-        """Account for all tensors whose names start with `prefix`, without reading them."""
-        self._unread = {name: source for name, source in self._unread.items() if not name.startswith(prefix)}
+        """Discard all tensors whose names start with `prefix`, without reading them."""
+        self._remaining = {name: source for name, source in self._remaining.items() if not name.startswith(prefix)}
 
     def refuse_leftovers(self, hf_config: Any = None) -> None:
         """Raise a Refusal if the model would answer wrongly without a tensor that has not been taken."""
-        problem = problem_with_unused(self._unread, self._is_zero, hf_config)
+        problem = problem_with_unused(self._remaining, self._is_zero, hf_config)
         if problem:
             raise self.refuse(problem)
 
@@ -180,12 +182,12 @@ class Weights:
     def _copy_matrix(self, stored: Tensor | Quantised) -> Tensor | Quantised:
         if isinstance(stored, Quantised):
             return stored[torch.arange(len(stored))]  # Indexing with a tensor copies.
-        # A matrix stays in bf16 if that loses nothing: a CPU's fp32 products widen it as they go.
+        # At fp32 precision a bf16 matrix stays in bf16. That loses nothing, as the CPU kernels convert it on the fly.
         stays_bf16 = stored.dtype == torch.bfloat16 and self._precision == torch.float32
         return stored.to(stored.dtype if stays_bf16 else self._precision, copy=True)
 
     def _take_factor(self, name: str, *shape: int) -> Tensor:
-        """Take a factor. Modules that share a stored one all get the same copy."""
+        """Take a factor. Modules that share a stored factor all get the same copy."""
         stored = self._pop(name, shape)
         if id(stored) not in self._factor_copies:
             self._factor_copies[id(stored)] = (stored, stored.to(self._precision, copy=True))
@@ -193,11 +195,11 @@ class Weights:
         return copy
 
     def _peek(self, name: str) -> Any:
-        """Return a stored tensor or quantised matrix, and leave it untaken."""
-        if name not in self._unread:
+        """Return a stored tensor or quantised matrix, without marking it as taken."""
+        if name not in self._remaining:
             raise self.refuse(f"the weight {name} is missing")
         try:
-            tensor = self._unread[name]()
+            tensor = self._remaining[name]()
         except KeyError as error:
             raise self.refuse(f"the quantised weight {name} lacks its {error.args[0]}") from error
         except (ValueError, RuntimeError, IndexError) as error:
@@ -211,7 +213,7 @@ class Weights:
     def _pop(self, name: str, shape: tuple[int, ...], is_float: bool = True) -> Any:
         """Mark a tensor as taken, check it, and return it without a copy."""
         tensor = self._peek(name)
-        del self._unread[name]
+        del self._remaining[name]
         if tensor.shape != shape:
             raise self.refuse(f"the weight {name} has shape {list(tensor.shape)}, but its config implies {list(shape)}")
         if is_float and isinstance(tensor, Tensor) and tensor.dtype not in _FLOAT_TYPES:

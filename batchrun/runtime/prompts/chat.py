@@ -1,4 +1,4 @@
-"""Applies a model's chat template, and probes it with dummy chats to learn what it takes and what it drops."""
+"""Applies a model's chat template, and probes it with dummy chats to learn what it accepts and what it drops."""
 
 import json
 import re
@@ -11,17 +11,18 @@ from jinja2 import TemplateSyntaxError
 INSTRUCTING_ROLES = ("system", "developer")
 Message = dict[str, Any]
 
-_DUMMY_TEXT = "Message{}ofbatchrun"  # No template writes this by itself. The braces take a message's index.
-_STRFTIME_LETTERS = "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"
+_DUMMY_TEXT = "Message{}ofbatchrun"  # No template contains this text. The braces stand for a message's index.
+_STRFTIME_LETTERS = "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"  # The format codes that `_fixed_date` supports, as in %Y.
 
 
 class ChatTemplate:
-    """The chat template of one tokenizer of transformers."""
+    """The chat template of a transformers tokenizer."""
 
     def __init__(self, tokenizer: Any, day: str | None, picture: str | None = None) -> None:
-        """Raises TemplateSyntaxError if the template could render nothing.
+        """Probe the template, and raise TemplateSyntaxError if it does not compile.
 
-        `day` is the ISO date that the template sees as today. The text `picture` in a message becomes an image part.
+        `day` is the ISO date that the template sees as today. `picture` is the placeholder text that marks an image in
+        a message. It is passed to the template as an image part.
         """
         self._tokenizer = tokenizer
         self._picture = picture
@@ -42,9 +43,9 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
 
     def with_known_roles(self, messages: list[Message]) -> list[Message]:
-        """Return the chat with a developer's message as a system message, unless the template knows that role.
+        """Convert "developer" messages to "system" messages, unless the template supports that role.
 
-        Instructions that stand together become one message, since many templates take only one.
+        When converting, adjacent system and developer messages are merged, since many templates accept only one.
         """
         if all(message["role"] != "developer" for message in messages):
             return messages
@@ -62,8 +63,11 @@ class ChatTemplate:
         return converted
 
     def left_out(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
-        """Return words for the first part of the chat that the template would silently drop, or None."""
-        # With dummy texts, all chats of one shape share an entry of the cache.
+        """Describe the first part of the chat that the template would silently drop, or return None if it drops none.
+
+        The description goes into an error message. An example is "the tool calls of message 2".
+        """
+        # Replace the contents with dummy text, so that chats with the same structure share one cache entry.
         dummies = []
         for index, message in enumerate(messages):
             content = _DUMMY_TEXT.format(index) if message["content"] else ""
@@ -71,7 +75,7 @@ class ChatTemplate:
         return self._cached_left_out(json.dumps([dummies, variables], default=str))
 
     def _find_left_out(self, chat_json: str) -> str | None:
-        """Do the work of `left_out`. A part is dropped if the text is the same without it."""
+        """Do the work of `left_out`. A part counts as dropped if the rendered text is the same without it."""
         messages, variables = json.loads(chat_json)
         text = self.apply(messages, variables)
         for index, message in enumerate(messages):
@@ -88,12 +92,12 @@ class ChatTemplate:
         return None
 
     def _in_parts(self, message: Message) -> Message:
-        """Return the message with its content as parts of text and image, if it has an image or needs parts."""
+        """Convert a message's content to a list of text and image parts, if it has images or the template needs it."""
         first_text, *texts_after_images = message["content"].split(self._picture)
         if not (texts_after_images or self._needs_parts):
             return message
         parts = []
-        if first_text or not texts_after_images:
+        if first_text or not texts_after_images:  # An empty message still needs one part.
             parts.append({"type": "text", "text": first_text})
         for text in texts_after_images:
             parts.append({"type": "image"})
@@ -112,13 +116,13 @@ class ChatTemplate:
             self.apply([{"role": "user", "content": _DUMMY_TEXT}], {})
         except TemplateSyntaxError:
             raise
-        except Exception:  # Each request that it refuses will report that.
+        except Exception:  # Any other error may depend on the chat, so it is reported for each request instead.
             return
 
     def _has_developer_role(self) -> bool:
         """Return whether the template names the developer role and shows its text.
 
-        Showing it is not enough, since most templates print any role, to models that never saw this one.
+        Showing the text is not enough: most templates print any role, even one that the model was never trained on.
         """
         if not re.search(r"""['"]developer['"]""", self.source):
             return False
@@ -134,6 +138,7 @@ def _fixed_date(day: str | None) -> str:
         return ""
     today = date.fromisoformat(day)
     filters = ""
+    # The macro is a chain of `replace` filters, one for each code. A "-", as in %-d, removes the zero padding.
     for flag in ("", "-"):
         for letter in _STRFTIME_LETTERS:
             code = f"%{flag}{letter}"

@@ -17,7 +17,7 @@ _USER_DEFINED = 4
 _SPACE = "▁"  # How SentencePiece writes a space.
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
-# A file states only one EOS, and not always the end of a turn. llama.cpp knows these by their text.
+# A file names only one EOS token, which may not be the one that ends a turn. llama.cpp also stops at these tokens.
 _END_TEXTS = (
     "<|im_end|>",
     "<|eot_id|>",
@@ -41,12 +41,12 @@ _QWEN2_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}", _SYMBOLS, _WHITE_SPAC
 
 @dataclass(frozen=True)
 class _Splitting:
-    """How a byte-level tokenizer splits text before it merges. The file holds only a name for this."""
+    """How a byte-level tokenizer splits text into words before BPE. A GGUF file stores only the scheme's name."""
 
     pattern: str | None = None  # Each match becomes a word.
     then_like_gpt2: bool = False  # Whether GPT-2's own pattern splits the words further.
-    takes_whole_words: bool = False  # A word of the vocabulary is one token, whatever the merges say.
-    adds_bos: bool = False  # Unless the file says otherwise.
+    takes_whole_words: bool = False  # Whether a word that is in the vocabulary becomes one token, ignoring the merges.
+    adds_bos: bool = False  # Whether to add BOS, if the file does not set add_bos_token.
 
 
 _GPT2 = _Splitting(then_like_gpt2=True)
@@ -54,7 +54,7 @@ _SINGLE_DIGITS = _Splitting(r"\p{N}", then_like_gpt2=True)
 _LLAMA3 = _Splitting(_LLAMA3_PATTERN, takes_whole_words=True, adds_bos=True)
 _QWEN2 = _Splitting(_QWEN2_PATTERN)
 _TEKKEN = _Splitting(TEKKEN_PATTERN, takes_whole_words=True, adds_bos=True)
-# By the value of tokenizer.ggml.pre.
+# The keys are the values of tokenizer.ggml.pre.
 _SPLITTINGS = {
     "gpt-2": _GPT2,
     "smollm": _SINGLE_DIGITS,
@@ -77,6 +77,7 @@ class _Vocabulary:
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
         self._metadata = checkpoint.metadata
         self.kind = self.get("model")  # "llama" is SentencePiece, and "gpt2" is byte-level BPE.
+        # As in llama.cpp, an empty token gets a placeholder text.
         self.tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self.get("tokens", []))]
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         self.types = self.get("token_type") or [_NORMAL] * len(self.tokens)
@@ -86,7 +87,7 @@ class _Vocabulary:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
 
     def named_token(self, name: str) -> str | None:
-        """Return the text of the token that the file names, such as `bos`. An id past the vocabulary is ignored."""
+        """Return the text of the token with a role such as `bos`, or None. An id outside the vocabulary is ignored."""
         default = _SENTENCEPIECE_DEFAULT_IDS.get(name) if self.kind == "llama" else None
         for index in (self.get(f"{name}_token_id"), default):
             if index is not None and 0 <= index < len(self.tokens):
@@ -95,7 +96,7 @@ class _Vocabulary:
 
 
 def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
-    """Return a tokenizer of transformers. Raises ValueError for a kind that we lack."""
+    """Build a transformers tokenizer from the file. Raise ValueError if its kind is not supported."""
     from transformers import PreTrainedTokenizerFast
 
     vocabulary = _Vocabulary(checkpoint)
@@ -113,7 +114,7 @@ def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
     backend.add_tokens(_added_tokens(vocabulary, model_name))
 
     wrapper = PreTrainedTokenizerFast(tokenizer_object=backend)
-    # These are only for the chat template. Given to the constructor, they would change how text is split.
+    # These are only for the chat template. Passing them to the constructor would change how text is split.
     wrapper.bos_token = vocabulary.named_token("bos")
     wrapper.eos_token = vocabulary.named_token("eos")
     wrapper.unk_token = vocabulary.named_token("unknown")
@@ -129,7 +130,7 @@ def usual_ends(tokenizer: Tokenizer) -> set[int]:
 
 
 def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
-    """Return a BPE tokenizer that works as SentencePiece does, with bytes for the characters that it lacks."""
+    """Return a BPE tokenizer that behaves like SentencePiece, and falls back to bytes for unknown characters."""
     unknown = vocabulary.named_token("unknown")
     model = models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
     tokenizer = Tokenizer(model)
@@ -145,10 +146,10 @@ def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
 
 
 def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
-    """Return every pair of pieces that makes another piece, with the best score first.
+    """Derive BPE merges from SentencePiece's scores: every pair of tokens ("pieces") that forms a third, best first.
 
-    Among equal scores llama.cpp merges the leftmost pair, which lets one piece grow before the next begins. Putting
-    the longer left piece first does the same. It matters for runs of spaces, whose pieces all have one score.
+    When scores tie, llama.cpp merges the leftmost pair, so one piece keeps growing before the next one starts. Ranking
+    the longer left piece first has the same effect. This matters for runs of spaces, whose pieces all have one score.
     """
     scores = vocabulary.get("scores") or [0.0] * len(vocabulary.tokens)
     pieces = {
@@ -170,7 +171,7 @@ def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
 
 
 def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
-    """Return a byte-level BPE tokenizer, without any merge that involves a token which the vocabulary lacks."""
+    """Return a byte-level BPE tokenizer, skipping merges whose inputs or result are not in the vocabulary."""
     merges = []
     for merge in vocabulary.get("merges", []):
         left, _, right = merge.partition(" ")
@@ -189,20 +190,21 @@ def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
 
 
 def _added_tokens(vocabulary: _Vocabulary, model_name: str) -> list[AddedToken]:
-    """Return the tokens that are found in a text before the rest of it is split."""
+    """Return the control and user-defined tokens, which are matched whole before the rest of a text is split."""
     is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
     added = []
     for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=False):
         is_control = token_type in (_CONTROL, _UNKNOWN) or token in _END_TEXTS
         if is_control or token_type == _USER_DEFINED:
-            # The format has no field for this, so llama.cpp too goes by the model's name.
-            eats_space = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
-            added.append(AddedToken(token, special=is_control, normalized=False, rstrip=eats_space))
+            # Phi-3's tokens strip the white space after them. GGUF has no field for that, so check the model's name,
+            # as llama.cpp does.
+            strips_space_after = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+            added.append(AddedToken(token, special=is_control, normalized=False, rstrip=strips_space_after))
     return added
 
 
 def _bos_and_eos(vocabulary: _Vocabulary, adds_bos_by_default: bool) -> Any:
-    """Return the step that puts BOS before a raw prompt, and EOS after it, where the file asks for them."""
+    """Return the post-processor that puts BOS before a raw prompt, and EOS after it, where the file asks for them."""
     template = ["$A"]  # The library's name for the text itself.
     special_tokens = []
     bos = vocabulary.named_token("bos")

@@ -1,7 +1,9 @@
-"""Two ways of running a model of transformers with its own attention, on padded batches. `network.py` chooses one.
+"""Two ways to run a transformers model with its own attention, on padded batches. `network.py` chooses one.
 
-`Padded` keeps keys and values in batchrun's KV cache, and `Rereading` keeps nothing. Both split a step into branches,
-each of which is the adjacent rows of one sequence, and batch the branches that are of similar length.
+`Padded` keeps keys and values in batchrun's KV cache. `Rereading` recomputes them for every new token.
+
+A step is one forward pass, with a row for each new token. A slot is one token's place in the cache. Both classes split
+a step into "branches", which are runs of adjacent rows from one sequence, and batch the branches of similar length.
 """
 
 import math
@@ -18,10 +20,11 @@ from batchrun.runtime.models.general.model import GeneralModel
 from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.step import Step, in_waves, joined_spans
 
-_BATCH_TOKENS = 1 << 15  # Past and new together, with padding.
-_UNCACHED_BATCH_TOKENS = _BATCH_TOKENS // 16  # Where every token is computed.
-_MIN_LENGTH_BITS = 7  # All branches of up to 128 tokens count as being of one length.
-# From these lengths on, Llama 4, Doge and DeepSeek-V3.2 go by the length of the cache, which padding would change.
+_BATCH_TOKENS = 1 << 15  # The token budget of a batch. It counts cached tokens, new tokens and padding.
+_UNCACHED_BATCH_TOKENS = _BATCH_TOKENS // 16  # The budget is smaller without a cache, as every token is computed.
+_MIN_LENGTH_BITS = 7  # All branches of up to 2**7 tokens fall into the same length bucket.
+# Config options of Llama 4, Doge and DeepSeek-V3.2. Each is a length (the "horizon") from which the model's results
+# depend on the length of its cache, so that padding would change them.
 _HORIZON_OPTIONS = ("floor_scale", "keep_window_size", "index_topk")
 
 
@@ -29,18 +32,21 @@ class _Branch(NamedTuple):
     """Consecutive rows of a step that belong to one sequence."""
 
     rows: range
-    slots: list[int]  # Of its whole path. Those of its rows are last.
+    slots: list[int]  # The slots of the whole sequence so far. The slots of `rows` come last.
 
 
 def horizon_of(model: GeneralModel) -> float:
-    """Return the length from which padding would change a model's results. For most it is infinite."""
+    """Return the length from which padding would change a model's results. For most models it is infinite."""
     text_config = model.module.config.get_text_config()
     lengths = [getattr(text_config, name, None) for name in _HORIZON_OPTIONS]
     return min((length for length in lengths if length), default=math.inf)
 
 
 def _waves_of_branches(step: Step) -> Iterator[list[_Branch]]:
-    """Yield a step's branches in waves. Each wave needs the keys of the one before."""
+    """Yield a step's branches in groups ("waves"), each of which needs the keys that earlier groups compute.
+
+    For example, a shared prefix is in one wave, and the branches that continue it are in the next.
+    """
     spans, nodes = joined_spans(step)
     for wave in in_waves(spans):
         branches = []
@@ -54,18 +60,20 @@ def _waves_of_branches(step: Step) -> Iterator[list[_Branch]]:
 def _batches(branches: Iterable[_Branch], horizon: float, *, is_cached: bool) -> Iterator[list[_Branch]]:
     """Yield batches of branches whose lengths are within a factor of two.
 
-    With a cache, so are their numbers of new tokens. Where padding could reach `horizon`, they need no padding.
+    With a cache, their numbers of new tokens are also within a factor of two. If padding could take a branch to the
+    length `horizon`, it is batched only with branches of exactly its size, so that no padding is needed.
     """
     groups: dict[tuple[Any, int], list[_Branch]] = defaultdict(list)
     for branch in branches:
+        # 2**length_bits is the branch's length, rounded up to a power of two.
         length_bits = max((len(branch.slots) - 1).bit_length(), _MIN_LENGTH_BITS)
-        max_padded_length = 2 << length_bits  # The past and the new tokens are each padded.
-        shape: Any = None
+        max_padded_length = 2 << length_bits  # The cached and the new tokens may each be padded to 2**length_bits.
+        size_key: Any = None
         if max_padded_length >= horizon:
-            shape = (len(branch.rows), len(branch.slots))
+            size_key = (len(branch.rows), len(branch.slots))
         elif is_cached:
-            shape = len(branch.rows).bit_length()
-        groups[shape, length_bits].append(branch)
+            size_key = len(branch.rows).bit_length()
+        groups[size_key, length_bits].append(branch)
 
     batch_tokens = _BATCH_TOKENS if is_cached else _UNCACHED_BATCH_TOKENS
     for (_, length_bits), group in groups.items():
@@ -77,7 +85,7 @@ def _batches(branches: Iterable[_Branch], horizon: float, *, is_cached: bool) ->
 def _rows_to_read(step: Step, batch: list[_Branch]) -> dict[int, int]:
     """Return the rows of a batch that need logits, each with the index of its branch.
 
-    There is at least one, since a model that is asked for no logits gives them all.
+    If no row does, return the first row anyway, because a model that is asked for no logits returns all of them.
     """
     logit_rows = set(step.logit_rows.tolist())
     branch_of_row = {}
@@ -86,14 +94,15 @@ def _rows_to_read(step: Step, batch: list[_Branch]) -> dict[int, int]:
     return branch_of_row or {batch[0].rows[0]: 0}
 
 
-def _stacked(step: Step, logits_by_row: dict[int, Tensor]) -> Tensor:
+def _stack_logits(step: Step, logits_by_row: dict[int, Tensor]) -> Tensor:
+    """Stack the logits in the order of `step.logit_rows`."""
     if not len(step.logit_rows):
         return torch.empty(0)
     return torch.stack([logits_by_row[row] for row in step.logit_rows.tolist()])
 
 
 class _GatheringLayer(DynamicLayer):
-    """A layer of transformers' cache. It stores new keys and values in their slots, and gathers each branch's."""
+    """One layer of a transformers cache, backed by batchrun's KV cache."""
 
     def __init__(self, stored: list[Tensor], slots: Tensor, new_tokens: tuple[Tensor, Tensor], num_past: int) -> None:
         """`stored` has the keys and the values, each [slots, heads, dim]. `slots` is [branches, past and new tokens].
@@ -107,7 +116,7 @@ class _GatheringLayer(DynamicLayer):
         self._length = num_past
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Take the new keys and values [branches, heads, new tokens, dim], and return them after the past ones."""
+        """Store the new keys and values [branches, heads, new tokens, dim], and return past and new ones together."""
         new_slots = self._slots[:, self._length :][self._new_tokens]
         stored_keys, stored_values = self._stored
         stored_keys[new_slots] = keys.transpose(1, 2)[self._new_tokens]
@@ -119,6 +128,7 @@ class _GatheringLayer(DynamicLayer):
         return self.keys, self.values
 
     def _gather(self, stored: Tensor) -> Tensor:
+        """Copy each branch's keys or values out of the cache, as [branches, heads, tokens, dim]."""
         heads = torch.arange(stored.shape[1], device=stored.device)
         return stored[self._slots[:, None], heads[:, None]]
 
@@ -127,10 +137,13 @@ class _GatheringLayer(DynamicLayer):
 
 
 class Padded:
-    """A model's own attention needs each branch's keys side by side, so every layer gathers them once in a step."""
+    """Runs the model with a KV cache.
 
-    can_share = True
-    name = "stock"
+    The model's attention needs each branch's keys in one contiguous tensor, so every layer gathers them in each step.
+    """
+
+    can_share = True  # Sequences can share the cache of a common prefix.
+    name = "stock"  # This means transformers' own modules. The name is stored as part of the model identity.
 
     def __init__(self, model: GeneralModel) -> None:
         """Learn the shapes of a token's keys and values from a trial run of three tokens."""
@@ -151,7 +164,8 @@ class Padded:
         return KVCache(layers)
 
     def workspace_slots(self, step_tokens: int) -> int:
-        return 2 * _BATCH_TOKENS
+        """Return the number of tokens whose keys and values a step may hold outside the cache."""
+        return 2 * _BATCH_TOKENS  # The cached and the new tokens are padded separately.
 
     def forward(self, step: Step, cache: KVCache) -> Tensor:
         tokens, positions = self._model.inputs(step)
@@ -163,7 +177,7 @@ class Padded:
                 places = [list(branch_of_row.values()), columns]
                 logits = self._run_batch(batch, tokens, positions, cache, places)
                 logits_by_row.update(zip(branch_of_row, logits, strict=True))
-        return _stacked(step, logits_by_row)
+        return _stack_logits(step, logits_by_row)
 
     def _run_batch(
         self, batch: list[_Branch], tokens: Tensor, positions: Tensor, cache: KVCache, places: list[list[int]]
@@ -172,8 +186,8 @@ class Padded:
 
         `places` is two lists: the branch of each wanted token, and its column among that branch's new tokens.
 
-        The past is padded on the left and the new tokens on the right, so no padding lies within a window.
-        Padding repeats a real slot, since one that was never written may hold NaN.
+        The past is padded on the left and the new tokens on the right, so no padding separates two real tokens and
+        takes up part of a sliding window. Padding repeats a real slot, since an unwritten slot may hold NaN.
         """
         upload = self._model.tensor
         # These three are [branches, 1].
@@ -183,24 +197,26 @@ class Padded:
 
         max_past = int(num_past.max())
         new_columns = np.arange(num_new.max())
-        path_indices = np.arange(-max_past, len(new_columns)) + num_past  # Negative in the padding on the left.
+        # For each branch and column, the index into `branch.slots`. It is negative in the padding on the left.
+        slot_indices = np.arange(-max_past, len(new_columns)) + num_past
         padded_slots = []
-        for branch, indices in zip(batch, path_indices, strict=True):
+        for branch, indices in zip(batch, slot_indices, strict=True):
             padded_slots.append(np.take(branch.slots, indices, mode="clip"))
         slots = upload(padded_slots)
-        new_branches, real_columns = upload(np.nonzero(new_columns < num_new))
+        # The branch and the column of each new token that is not padding.
+        branch_ids, real_columns = upload(np.nonzero(new_columns < num_new))
         past = DynamicCache()
-        past.layers += [_GatheringLayer(layer, slots, (new_branches, real_columns), max_past) for layer in cache.layers]
+        past.layers += [_GatheringLayer(layer, slots, (branch_ids, real_columns), max_past) for layer in cache.layers]
 
         rows = upload(first_rows + np.minimum(new_columns, num_new - 1))  # Padding repeats a branch's last row.
-        mask = upload(path_indices >= 0)
+        mask = upload(slot_indices >= 0)
         return self._model.logits(tokens[rows], places, cache=past, positions=positions[rows], attention_mask=mask)
 
 
 class Rereading:
-    """For a model whose cache holds anything but keys and values. It reads its whole text again for every token.
+    """Runs the whole sequence again for every new token. It suits models that cache more than keys and values.
 
-    The slots hold only token ids.
+    The cache slots hold only token ids.
     """
 
     can_share = False
@@ -234,4 +250,4 @@ class Rereading:
             places = [list(branch_of_row.values()), step.positions[list(branch_of_row)]]
             logits = self._model.logits(tokens[slots], places, attention_mask=mask)
             logits_by_row.update(zip(branch_of_row, logits, strict=True))
-        return _stacked(step, logits_by_row)
+        return _stack_logits(step, logits_by_row)

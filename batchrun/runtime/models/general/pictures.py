@@ -1,4 +1,4 @@
-"""Gives pictures to a model that transformers runs, by putting their features among the embeddings of the text."""
+"""Feeds pictures to a transformers model by writing their features into the text embeddings."""
 
 import inspect
 from typing import Any
@@ -14,23 +14,32 @@ from batchrun.runtime.transfers import upload
 
 
 class GeneralPictures:
-    """Embeds a step itself, since the model would expect each of its pictures whole."""
+    """Computes the input embeddings of a step (one forward pass) outside the model.
+
+    The model's own forward pass expects all of a picture's tokens at once, but a step may hold only some of them.
+    """
 
     def __init__(self, module: Any, reader: PictureReader) -> None:
         self._module = module
         self.reader = reader
 
     def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Return the step's embeddings [rows, hidden], and its positions: [rows] or [rows, 3]."""
+        """Return the step's embeddings [rows, hidden] and positions.
+
+        The positions are [rows], or [rows, 3] for a model that gives each token a time, a row and a column.
+        """
         device = self._module.device
-        token_ids = upload(step.token_ids & marks.ID_BITS, device)
+        token_ids = upload(step.token_ids & marks.ID_BITS, device)  # Clear the flags that are kept in the high bits.
         embeddings = self._module.get_input_embeddings()(token_ids)
         write_features(step, embeddings, self.reader.token_id, self._features)
         positions = rope_positions(step) if self.reader.has_grid else step.positions
         return embeddings, upload(positions, device)
 
     def whole_inputs(self, token_ids: list[int], picture: Picture) -> dict[str, Tensor]:
-        """Return what the model's processor would give it besides the tokens of a whole prompt."""
+        """Return the inputs, other than token ids, that the model's own forward pass needs for a whole prompt.
+
+        The start-up check uses them to compute its reference logits.
+        """
         inputs = self._pixels(picture)
         is_image = upload([token_ids], self._module.device) == self.reader.token_id
         parameters = inspect.signature(self._module.forward).parameters
@@ -49,7 +58,7 @@ class GeneralPictures:
         return inputs
 
     def _features(self, picture: Picture) -> Tensor:
-        """Return a picture's embeddings [image tokens, hidden]. Models give them in one tensor or in several."""
+        """Return a picture's embeddings [image tokens, hidden]. The model may return one tensor or several."""
         pixels = self._pixels(picture)
         output = self._module.get_image_features(**pixels, return_dict=True).pooler_output
         parts = [output] if isinstance(output, Tensor) else output

@@ -1,4 +1,7 @@
-"""The ways in which a layer mixes tokens. Each file here holds a subclass of Mixer, found without being listed."""
+"""Mixers: the part of a decoder layer that lets tokens see each other, such as attention.
+
+Every module in this package is imported below, which registers its Mixer subclass in MIXERS.
+"""
 
 import importlib
 import pkgutil

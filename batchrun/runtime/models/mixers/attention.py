@@ -14,7 +14,7 @@ from batchrun.runtime.scheduling.step import Step, only_rows
 
 
 class SelfAttention(Mixer):
-    """Its cache is one tensor of keys and values: [2, KV heads, slots, head_dim]."""
+    """One layer's attention. Its cache is one tensor of keys, then values: [2, KV heads, slots, head_dim]."""
 
     name = ATTENTION
     state = State.KV_CACHE
@@ -25,11 +25,13 @@ class SelfAttention(Mixer):
         self._kernels = source.kernels
         self._index = source.index
         self._query_size = config.num_heads * config.head_dim
-        self.observer: Callable[[Tensor, Placement], None] | None = None  # Is shown the rotated queries.
+        # A hook that receives the queries after RoPE. KV pruning uses it to collect statistics.
+        self.observer: Callable[[Tensor, Placement], None] | None = None
 
         kv_size = config.num_kv_heads * config.head_dim
         self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
 
+        # With an output gate, the checkpoint's query projection also computes one gate for each query value.
         stored_query_size = 2 * self._query_size if config.output_gate else self._query_size
         order = _output_order(config, stored_query_size, kv_size)
         if config.is_fused:
@@ -54,7 +56,8 @@ class SelfAttention(Mixer):
         windows = {layer: config.windows[layer] or NO_WINDOW for layer in layers}
         distinct_windows = sorted(set(windows.values()))
         by_window = {window: kernels.plan_attention(step, window) for window in distinct_windows}
-        layers_per_pass = config.num_layers // config.passes  # A second pass runs the same layers.
+        # `layers` counts through all passes of a model that runs its layers twice, but both passes use the same mixers.
+        layers_per_pass = config.num_layers // config.passes
         return {layer % layers_per_pass: by_window[window] for layer, window in windows.items()}
 
     def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
@@ -82,9 +85,9 @@ class SelfAttention(Mixer):
 
 
 def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
-    """Plan attention for the rows whose logits are read. What it returns for other rows means nothing.
+    """Plan attention only for the rows whose logits are read. The output of the other rows is meaningless.
 
-    That is enough for a last layer, which needs only the keys and values of the other rows.
+    That is enough for the last layer, where the other rows only have to store their keys and values.
     """
     rows = np.unique(step.logit_rows)
     attend = kernels.plan_attention(only_rows(step, rows), window) if len(rows) else None
@@ -99,18 +102,19 @@ def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
 
 
 def _order_within_head(config: DecoderConfig) -> Tensor:
-    """Return an order of a head's dimensions in which i rotates with i + head_dim / 2, even if only some rotate.
+    """Return a permutation of a head's dimensions in which RoPE pairs dimension i with i + head_dim / 2.
 
-    Queries and keys are both loaded in this order, which leaves their products as they were.
+    It matters when only some dimensions rotate: with 4 of 8 it is [0, 1, 4, 5, 2, 3, 6, 7]. Queries and keys are both
+    loaded in this order, so their dot products do not change.
     """
     num_pairs = len(config.rope_frequencies)
-    num_still_pairs = config.head_dim // 2 - num_pairs
-    first, second, still = torch.arange(config.head_dim).tensor_split([num_pairs, 2 * num_pairs])
-    return torch.cat([first, still[:num_still_pairs], second, still[num_still_pairs:]])
+    num_unrotated_pairs = config.head_dim // 2 - num_pairs
+    first, second, unrotated = torch.arange(config.head_dim).tensor_split([num_pairs, 2 * num_pairs])
+    return torch.cat([first, unrotated[:num_unrotated_pairs], second, unrotated[num_unrotated_pairs:]])
 
 
 def _output_order(config: DecoderConfig, stored_query_size: int, kv_size: int) -> Tensor:
-    """Return the stored outputs' numbers in the order that the kernels want: queries, keys, values, gates."""
+    """Return the permutation from the checkpoint's QKV outputs to the kernels' order: queries, keys, values, gates."""
     stored_outputs = torch.arange(stored_query_size + 2 * kv_size)
     queries_and_gates, keys, values = stored_outputs.split([stored_query_size, kv_size, kv_size])
     # A gated model stores each head's gate right after its query.

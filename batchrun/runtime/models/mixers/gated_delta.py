@@ -1,4 +1,4 @@
-"""The recurrent mixer of Qwen3.5: a short causal convolution, then the gated delta rule in fp32."""
+"""Qwen3.5's recurrent replacement for attention: a short causal convolution, then the gated delta rule in fp32."""
 
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ from batchrun.runtime.scheduling.step import Step
 
 
 class DeltaPlan(NamedTuple):
-    """What the gated-delta layers share in one step."""
+    """The set-up that all gated-delta layers share in one forward pass."""
 
     history: History  # Finds the inputs that the convolution sees before each row.
     delta_rule: DeltaRule
 
 
 class GatedDelta(Mixer):
-    """For each sequence it keeps the convolution's last inputs, and a matrix for each head."""
+    """One gated-delta layer. A sequence's state is the convolution's latest inputs, and a matrix for each head."""
 
     name = "gated_delta"
     state = State.RECURRENT
@@ -37,12 +37,12 @@ class GatedDelta(Mixer):
         value_size = shape.value_heads * shape.value_dim
         sizes = {
             "in_proj_qkv": shape.channels,
-            "in_proj_z": value_size,
-            "in_proj_b": shape.value_heads,
-            "in_proj_a": shape.value_heads,
+            "in_proj_z": value_size,  # The output gates.
+            "in_proj_b": shape.value_heads,  # How strongly a token updates the state (beta in the paper).
+            "in_proj_a": shape.value_heads,  # How much the state decays at a token.
         }
         self._split_sizes = list(sizes.values())
-        self._inputs = source.projection("linear_attn", input_size, sizes)
+        self._input_projection = source.projection("linear_attn", input_size, sizes)
         self.output = source.projection("linear_attn", value_size, {"out_proj": config.hidden_size})
 
         filters = source.tensor("linear_attn.conv1d.weight", shape.channels, 1, shape.kernel_size)
@@ -71,9 +71,11 @@ class GatedDelta(Mixer):
         recent_inputs, states = cache
         history, delta_rule = tables.plans[self.name]
 
-        projected = self._inputs(hidden, tables.adapted)
+        projected = self._input_projection(hidden, tables.adapted)
         qkv, gates, strength, decay = projected.split(self._split_sizes, dim=1)
-        convolved = kernels.convolve(history.advance(qkv, recent_inputs), history.taps, self._convolution)
+        # `advance` also updates `recent_inputs`. `history.taps` has the indices of the inputs that each row convolves.
+        convolution_inputs = history.advance(qkv, recent_inputs)
+        convolved = kernels.convolve(convolution_inputs, history.taps, self._convolution)
         log_decay = -self._decay_rate * kernels.softplus(decay.float() + self._decay_bias)
-        recalled = delta_rule(convolved, log_decay, kernels.sigmoid(strength.float()), states)
-        return kernels.norm_and_gate(recalled, gates.contiguous(), self._norm, self._epsilon)
+        head_outputs = delta_rule(convolved, log_decay, kernels.sigmoid(strength.float()), states)
+        return kernels.norm_and_gate(head_outputs, gates.contiguous(), self._norm, self._epsilon)

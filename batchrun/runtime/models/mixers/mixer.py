@@ -1,4 +1,8 @@
-"""What the decoder needs of a mixer, which is the part of a layer that lets tokens see each other."""
+"""The interface of a mixer: the part of a decoder layer that lets tokens see each other, such as attention.
+
+A step is one forward pass, with a row for each token. Its "tables" are index tensors, such as each row's cache slot.
+They are uploaded before the step runs, so that a CUDA graph can capture the run.
+"""
 
 from abc import ABC, abstractmethod
 from enum import Enum, auto
@@ -11,7 +15,7 @@ from batchrun.runtime.kernels.plain import Placement, PlainKernels
 from batchrun.runtime.models.projections import LayerSource, Projection
 from batchrun.runtime.scheduling.step import Step
 
-KV_SLOT_AXIS = 2
+KV_SLOT_AXIS = 2  # A layer's KV cache is [keys or values, KV heads, slots, head_dim].
 
 MIXERS: dict[str, type["Mixer"]] = {}  # Every kind of mixer, by the name that a config gives to a layer.
 
@@ -19,37 +23,37 @@ MIXERS: dict[str, type["Mixer"]] = {}  # Every kind of mixer, by the name that a
 class State(Enum):
     """What a mixer keeps between steps."""
 
-    KV_CACHE = auto()  # An entry for each token, along KV_SLOT_AXIS. Any prefix can be shared or returned to.
-    RECURRENT = auto()  # One entry for each sequence, along axis 0. It holds only what follows the newest token.
+    KV_CACHE = auto()  # An entry for each token, along KV_SLOT_AXIS. Any prefix can be shared or resumed from.
+    RECURRENT = auto()  # One entry for each sequence, along axis 0. Only the state after the newest token exists.
 
 
 class StepTables:
-    """What the layers on one device have in common in one step. Making it uploads every table that they read."""
+    """The inputs that all layers on one device share in a step. The constructor uploads their index tensors."""
 
-    placements: list[Placement]  # RoPE's angles. The caller sets them when the step runs.
+    placements: list[Placement]  # Slots, cosines and sines for each set of RoPE frequencies. Set when the step runs.
 
     def __init__(self, config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> None:
         self.slots = kernels.tables.upload(step.slots)
-        self.adapted: Tensor | None = None  # The numbers of the rows that the adapter applies to.
+        self.adapted: Tensor | None = None  # The indices of the rows that the LoRA adapter applies to.
         self.plans: dict[str, Any] = {}  # What `Mixer.plan` returned, by the mixer's name.
         for name, mixer_class in MIXERS.items():
-            its_layers = [layer for layer in layers if config.mixer_of(layer) == name]
-            if its_layers:
-                self.plans[name] = mixer_class.plan(config, kernels, step, its_layers)
+            mixer_layers = [layer for layer in layers if config.mixer_of(layer) == name]
+            if mixer_layers:
+                self.plans[name] = mixer_class.plan(config, kernels, step, mixer_layers)
 
 
 class Mixer(ABC):
-    """One layer's mixer. Defining a subclass enters it in MIXERS."""
+    """One layer's mixer. Defining a subclass registers it in MIXERS."""
 
     name: ClassVar[str]
     state: ClassVar[State]
 
-    output: Projection  # Applied by the layer, and only to the rows that are still needed.
-    slot_bytes = 0  # What it keeps for each token.
-    state_bytes = 0  # What it keeps for each sequence.
+    output: Projection  # The output projection. The layer applies it, so that it can first drop unneeded rows.
+    slot_bytes = 0  # The bytes of cache that it keeps for each token.
+    state_bytes = 0  # The bytes of recurrent state that it keeps for each sequence.
 
     def __init_subclass__(cls) -> None:
-        MIXERS[vars(cls)["name"]] = cls
+        MIXERS[vars(cls)["name"]] = cls  # `vars` ignores an inherited name, which would replace the parent's entry.
 
     @abstractmethod
     def __init__(self, source: LayerSource, input_size: int) -> None:
@@ -58,7 +62,10 @@ class Mixer(ABC):
     @staticmethod
     @abstractmethod
     def plan(config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> Any:
-        """Return what these layers share in a step. Upload through `kernels.tables`, so that graphs can replay it."""
+        """Prepare the data that these layers share in a step.
+
+        Upload tensors through `kernels.tables`, so that a CUDA graph can be replayed with new contents.
+        """
 
     @abstractmethod
     def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
@@ -66,4 +73,7 @@ class Mixer(ABC):
 
     @abstractmethod
     def __call__(self, hidden: Tensor, cache: list[Tensor], tables: StepTables) -> Tensor:
-        """Mix `hidden` [rows, input_size], update `cache`, and return the input of `output`. Only launch work."""
+        """Mix `hidden` [rows, input_size], update `cache`, and return the input of the output projection.
+
+        This must only launch kernels, with no uploads or waits for the device, so that a CUDA graph can capture it.
+        """

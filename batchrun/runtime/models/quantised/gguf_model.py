@@ -1,4 +1,4 @@
-"""A GGUF file's model as transformers would describe it: its config, and its tensors under their usual names."""
+"""Translates a GGUF file's metadata and tensor names into the config and the names that transformers uses."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from batchrun.runtime.models.weights import Sources
 _ROPE_DIVISORS = "rope_freqs.weight"
 _DEFAULT_ROPE_THETA = 10000.0
 
-# These four tables lead from GGUF's names to those of transformers.
+# These four tables map GGUF's names to those of transformers.
 _MODEL_TYPES_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe"}
 _CONFIG_OPTIONS = {
     "block_count": "num_hidden_layers",
@@ -58,12 +58,13 @@ _MODULES = {
     "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
 
-_HARMLESS_KEYS = ("vocab_size", "rope.scaling.finetuned")
-_KEYS_EQUAL_TO_HEAD_DIM = ("attention.value_length", "rope.dimension_count")
+# Any other metadata key of the architecture is refused, with these exceptions.
+_HARMLESS_KEYS = ("vocab_size", "rope.scaling.finetuned")  # These are ignored.
+_KEYS_EQUAL_TO_HEAD_DIM = ("attention.value_length", "rope.dimension_count")  # These must equal head_dim.
 
 
 def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
-    """Return what config.json would hold. Raise ValueError for what the decoder would get wrong."""
+    """Return the equivalent of config.json. Raise ValueError for unsupported tensor types or options."""
     architecture = checkpoint.metadata["general.architecture"]
     entries = checkpoint.entries
     supported_types = [*FLOAT_TYPES, *BLOCK_TYPES]
@@ -74,15 +75,16 @@ def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
             )
 
     prefix = f"{architecture}."
-    unread = {
+    # Options are popped as they are translated. A value of 0, false or "" counts as unset.
+    remaining = {
         key.removeprefix(prefix): value
         for key, value in checkpoint.metadata.items()
         if key.startswith(prefix) and value
     }
-    config = {name: unread.pop(key) for key, name in _CONFIG_OPTIONS.items() if key in unread}
-    rope = {name: unread.pop(key) for key, name in _ROPE_OPTIONS.items() if key in unread}
+    config = {name: remaining.pop(key) for key, name in _CONFIG_OPTIONS.items() if key in remaining}
+    rope = {name: remaining.pop(key) for key, name in _ROPE_OPTIONS.items() if key in remaining}
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    for key, value in unread.items():
+    for key, value in remaining.items():
         is_implied = key in _KEYS_EQUAL_TO_HEAD_DIM and value == config["head_dim"]
         if not is_implied and key not in _HARMLESS_KEYS:
             raise ValueError(f"it sets {prefix}{key} to {value!s:.60}, which batchrun does not support")
@@ -107,13 +109,13 @@ def is_quantised(checkpoint: GgufCheckpoint) -> bool:
 
 
 def rope_divisors(checkpoint: GgufCheckpoint) -> Tensor | float:
-    """Return what each RoPE frequency is divided by, which is how Llama 3's scaling is stored."""
+    """Return the divisor of each RoPE frequency, or 1.0 if there are none. GGUF stores Llama 3's scaling this way."""
     entry = checkpoint.entries.get(_ROPE_DIVISORS)
     return 1.0 if entry is None else read_tensor(checkpoint, entry).float()
 
 
 def gguf_sources(checkpoint: GgufCheckpoint) -> Sources:
-    """Return a function that reads each of the file's weights, by the name that transformers gives it."""
+    """Return a dict from each weight's name in transformers to a function that reads the weight."""
     head_dim = written_config(checkpoint)["head_dim"]
     is_llama = checkpoint.metadata["general.architecture"] == "llama"
     sources: Sources = {}
@@ -129,23 +131,23 @@ def gguf_sources(checkpoint: GgufCheckpoint) -> Sources:
 
 
 def _read_interleaved(checkpoint: GgufCheckpoint, entry: Entry, head_dim: int) -> Tensor | Quantised:
-    """Read a Llama's queries or keys, and undo the converter's reordering of each head's outputs.
+    """Read a Llama's q_proj or k_proj, and undo the GGUF converter's reordering of each head's outputs.
 
-    llama.cpp rotates a dimension with its neighbour, and transformers with the one half a head further on.
+    RoPE in llama.cpp pairs dimension 2i with 2i + 1, whereas transformers pairs i with i + head_dim / 2.
     """
     tensor = read_tensor(checkpoint, entry)
     neighbours = torch.arange(len(tensor)).view(-1, head_dim // 2, 2)
-    return tensor[neighbours.mT.flatten()]
+    return tensor[neighbours.mT.flatten()]  # Within each head: the even rows, then the odd rows.
 
 
 def _renamed(gguf_name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
-    """Yield a tensor under its usual name. A stack of experts is yielded as one matrix for each."""
-    # A name is like "blk.3.attn_q.weight" or "output.weight".
-    pieces = gguf_name.split(".") if "." in gguf_name else [gguf_name, ""]
-    *block, module, part = pieces
+    """Yield a tensor's name in transformers, with its entry. A stack of experts yields one matrix for each expert."""
+    # "blk.3.attn_q.weight" splits into the block ["blk", "3"], a module and a suffix. "output.weight" has no block.
+    components = gguf_name.split(".") if "." in gguf_name else [gguf_name, ""]
+    *block, module, suffix = components
     layer = ["model.layers", *block[1:]] if block else []
-    name = ".".join([*layer, _MODULES.get(module, module), part])
-    if "{}" not in name:  # The braces take an expert's number.
+    name = ".".join([*layer, _MODULES.get(module, module), suffix])
+    if "{}" not in name:  # Only a stack of experts has braces, which stand for the expert's index.
         yield name, entry
         return
     num_experts = entry.shape[0]

@@ -1,7 +1,10 @@
-"""Reads one tensor of a GGUF file. A quantised one stays quantised: as codes, with scales and offsets by group.
+"""Reads one tensor of a GGUF file, without dequantising it.
 
-The gguf library can only restore whole values. To get the bare codes from it, each block's scales are read, and
-then overwritten with scales of 1 and offsets of 0.
+A quantised weight is an integer "code" times a scale, plus an offset. A "group" of weights shares one scale and offset.
+The file stores "blocks" of one or more groups, and a block's "header" is the bytes that hold its scales and offsets.
+
+The gguf library can only dequantise, and does not expose the codes. So each header is read, and then overwritten with
+scales of 1 and offsets of 0. Dequantising the result gives the codes themselves.
 """
 
 from typing import NamedTuple
@@ -15,19 +18,20 @@ from batchrun.runtime.kernels.quantised import Quantised
 
 _FP16_ONE = b"\0\x3c"
 _FP16_ZERO = b"\0\0"
-# A K-quant block starts with a scale and a minimum in fp16. Then come the 6-bit scales and minima of eight groups.
+# A K-quant block starts with a scale and a minimum in fp16. Then come the 6-bit scales and minima of eight groups,
+# packed into 12 bytes. The bytes below encode eight scales of 1 and eight minima of 0.
 _K_NEUTRAL = _FP16_ONE + _FP16_ZERO + bytes([1] * 4 + [0] * 4 + [1] * 4)
-_Q6_GROUPS = 16  # A Q6_K block ends with a scale in int8 for each group, and then with one in fp16.
-_ROWS_AT_ONCE = 1024  # The library restores to fp32, which takes much memory.
+_Q6_GROUPS = 16  # A Q6_K block ends with a scale in int8 for each group, then the block's scale in fp16.
+_ROWS_AT_ONCE = 1024  # This limits memory use, since the library dequantises to fp32.
 
 
 class BlockType(NamedTuple):
     """The layout of one of GGUF's quantised types."""
 
     bits: int
-    group_size: int  # The weights that share a scale.
-    neutral_header: bytes  # The bytes of a block's scales and offsets that leave its codes as they are.
-    header_start: int = 0
+    group_size: int  # The number of weights that share a scale.
+    neutral_header: bytes  # A header in which every scale is 1 and every offset is 0.
+    header_start: int = 0  # The header's byte offset within a block.
 
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -44,14 +48,15 @@ BLOCK_TYPES = {
 
 
 def read_tensor(checkpoint: GgufCheckpoint, entry: Entry) -> Tensor | Quantised:
-    data = np.fromfile(checkpoint.file, np.uint8, entry.size, offset=entry.offset)  # A mapping would stay resident.
+    # The file is read rather than memory-mapped, because mapped pages would stay resident.
+    data = np.fromfile(checkpoint.file, np.uint8, entry.size, offset=entry.offset)
     if entry.kind in FLOAT_TYPES:
         return torch.from_numpy(data).view(FLOAT_TYPES[entry.kind]).view(entry.shape)
     return _quantised(data, entry)
 
 
 def _quantised(data: np.ndarray, entry: Entry) -> Quantised:
-    """Return the matrix whose bytes are `data`, which are overwritten."""
+    """Decode a quantised matrix from its bytes. This overwrites the headers in `data`."""
     import gguf
 
     block_type = BLOCK_TYPES[entry.kind]
@@ -65,7 +70,8 @@ def _quantised(data: np.ndarray, entry: Entry) -> Quantised:
     num_rows = entry.shape[0]
     chunks = np.array_split(data.reshape(num_rows, -1), num_rows // _ROWS_AT_ONCE + 1)
     codes = np.concatenate([gguf.dequantize(chunk, ggml_type).astype(np.int8) for chunk in chunks])
-    if offsets is not None and block_type.bits == 4:  # These codes run from 0 to 15, and the kernels' from -8 to 7.
+    if offsets is not None and block_type.bits == 4:
+        # Q4_1 and Q4_K codes run from 0 to 15, but the kernels expect -8 to 7. The offsets make up for the shift.
         codes = codes - 8
         offsets = offsets + 8 * scales
 
@@ -86,7 +92,7 @@ def _scales_and_offsets(type_name: str, headers: np.ndarray) -> tuple[np.ndarray
     if type_name.endswith("K"):
         block_scales = floats[:, :1]
         block_minima = floats[:, 1:2]
-        group_scales, group_minima = Q4_K.get_scale_min(headers[:, 4:])  # They follow those two fp16 values.
+        group_scales, group_minima = Q4_K.get_scale_min(headers[:, 4:])  # Skip the two fp16 values.
         return block_scales * group_scales, -block_minima * group_minima
     # In the other types a block is one group. It starts with its scale, and in Q4_1 and Q5_1 its offset follows.
     if type_name.endswith("1"):

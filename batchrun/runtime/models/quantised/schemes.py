@@ -1,7 +1,8 @@
 """Reads safetensors that have a `quantization_config`: FP8, compressed-tensors, GPTQ and AWQ.
 
-Each stores a linear module as several tensors. These are put together as one `Quantised`, in which a weight is its
-code times its group's scale, plus its group's offset.
+Each scheme stores a linear module as several tensors, called its "parts" here. They are combined into one
+`Quantised`, in which a weight is a low-precision "code" times a scale, plus an offset. A "group" of inputs shares one
+scale and offset. Most formats store a zero point ("zeros") instead of the offset: offset = -zero * scale.
 """
 
 import math
@@ -31,9 +32,10 @@ _PARTS = {
     "weight_zero_point",
     "weight_g_idx",
 }
-_TELLTALE_PARTS = {"qweight", "weight_scale", "weight_scale_inv"}  # Only a quantised module has one of these.
-# Activations and the KV cache are not quantised here.
-_UNUSED = {"input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "k_scale", "v_scale", "kv_scale"}
+_QUANTISED_ONLY_PARTS = {"qweight", "weight_scale", "weight_scale_inv"}  # Any of these marks a quantised module.
+# These tensors are dropped, because batchrun does not use the checkpoint's quantisation of activations or the KV cache.
+_IGNORED = {"input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "k_scale", "v_scale", "kv_scale"}
+# The supported values of `format` in compressed-tensors.
 _FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 _WORD_BITS = 32  # Codes are packed into int32 words.
 
@@ -42,7 +44,7 @@ class Scheme(NamedTuple):
     """One way in which a checkpoint's modules are quantised."""
 
     read: Callable[[Parts], Quantised]
-    quantises_activations: bool = False  # Whether the checkpoint asks for that. It is not done.
+    quantises_activations: bool = False  # Whether the checkpoint asks for quantised activations. batchrun ignores that.
 
 
 def scheme_of(options: Options) -> Scheme:
@@ -58,7 +60,7 @@ def scheme_of(options: Options) -> Scheme:
         require(options, "checkpoint_format", ["gptq", "gptq_v2", None])
         require(options, "format", ["gptq", "gptq_v2", None])
         is_v2 = "gptq_v2" in (options.get("checkpoint_format"), options.get("format"))
-        return Scheme(partial(_read_gptq, zeros_are_one_less=not is_v2))
+        return Scheme(partial(_read_gptq, stores_zeros_minus_one=not is_v2))
     if method == "awq":
         require(options, "bits", [4])
         version = str(options.get("version") or options.get("format") or "gemm").lower()
@@ -102,7 +104,7 @@ def with_scheme(sources: Sources, scheme: Scheme) -> Sources:
     parts_by_module: dict[str, Sources] = {}
     for name in sources:
         module, _, part = name.rpartition(".")
-        if part in _TELLTALE_PARTS:
+        if part in _QUANTISED_ONLY_PARTS:
             parts_by_module[module] = {}
 
     other_sources = {}
@@ -110,13 +112,16 @@ def with_scheme(sources: Sources, scheme: Scheme) -> Sources:
         module, _, part = name.rpartition(".")
         if module in parts_by_module and part in _PARTS:
             parts_by_module[module][part] = source
-        elif part not in _UNUSED:
+        elif part not in _IGNORED:
             other_sources[name] = source
     return other_sources | {f"{module}.weight": partial(read, parts) for module, parts in parts_by_module.items()}
 
 
 def _unpack(words: Tensor, shape: tuple[int, ...], axis: int) -> tuple[Tensor, int]:
-    """Unpack codes that are packed along `axis`. Return each less half the range, and their number of bits."""
+    """Unpack int32 words along `axis` into codes of this shape, and return them with their bit width.
+
+    The bit width is inferred from the shapes. The codes are shifted to be signed: 0 to 15 becomes -8 to 7.
+    """
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32  # Slow to import.
 
     for bits in (4, 8):
@@ -126,11 +131,14 @@ def _unpack(words: Tensor, shape: tuple[int, ...], axis: int) -> tuple[Tensor, i
 
 
 def _read_compressed(block_shapes: list[Any], parts: Parts) -> Quantised:
-    """Read a module of FP8 or compressed-tensors. `block_shapes` has any shapes of blocks that share a scale."""
+    """Read an FP8 or compressed-tensors module.
+
+    `block_shapes` lists the config's [outputs, inputs] sizes of blocks that share a scale. An entry may be None.
+    """
     scales = parts.get("weight_scale", parts.get("weight_scale_inv"))
     if scales is None or not scales.is_floating_point():
         raise ValueError("its scales are not floating-point numbers")
-    num_scale_rows = len(scales) if scales.dim() else 1
+    num_scale_rows = len(scales) if scales.dim() else 1  # A scalar scale applies to the whole matrix.
     scales = scales.float().reshape(num_scale_rows, -1)
 
     zeros = parts.get("weight_zero_point")
@@ -146,6 +154,7 @@ def _read_compressed(block_shapes: list[Any], parts: Parts) -> Quantised:
     offsets = None if zeros is None else -zeros.float().view_as(scales) * scales
 
     block_height, group_size = _block_shape(block_shapes, codes.shape, scales.shape)
+    # `Quantised` has a row of scales for each output, so repeat each block's scales for all of its rows.
     block_of_row = torch.arange(len(codes)) // block_height
     if offsets is not None:
         offsets = offsets[block_of_row]
@@ -165,12 +174,13 @@ def _block_shape(block_shapes: list[Any], matrix_shape: torch.Size, scales_shape
     return outputs // scale_rows, _group_size(inputs, scale_columns)
 
 
-def _read_gptq(parts: Parts, zeros_are_one_less: bool) -> Quantised:
+def _read_gptq(parts: Parts, stores_zeros_minus_one: bool) -> Quantised:
     scales = parts["scales"].float().T  # [outputs, groups]
     outputs, num_groups = scales.shape
     zero_words = parts["qzeros"]
-    if zeros_are_one_less:
-        # Its writers subtract from the whole word, so a zero of 0 has borrowed from its neighbour.
+    if stores_zeros_minus_one:
+        # GPTQ v1 stores each zero point minus 1. Its writers subtract from the packed word, so a zero point of 0
+        # borrows from its neighbour. Adding to the packed word, before unpacking, undoes that too.
         has_4_bits = _WORD_BITS * zero_words.shape[1] // outputs == 4
         one_in_every_code = 0x11111111 if has_4_bits else 0x01010101
         zero_words = zero_words + one_in_every_code
@@ -178,6 +188,7 @@ def _read_gptq(parts: Parts, zeros_are_one_less: bool) -> Quantised:
     inputs = _WORD_BITS * len(parts["qweight"]) // bits
     codes, _ = _unpack(parts["qweight"], (inputs, outputs), axis=0)
     group_of_input = parts.get("g_idx")
+    # With g_idx, the group size is the number of inputs that it assigns to group 0.
     group_size = _group_size(inputs, num_groups) if group_of_input is None else int((group_of_input == 0).sum())
     offsets = -zeros.T.float() * scales
     return _sorted_by_group(codes.T, bits, scales, offsets, group_size, group_of_input)
@@ -190,7 +201,7 @@ def _read_awq(parts: Parts) -> Quantised:
     shuffled = Converter.unpack_awq(parts["qweight"], parts["qzeros"], bits)
     codes, zeros = Converter.reverse_awq_order(*shuffled, bits)
     assert zeros is not None
-    # Only the lowest four bits count. They run from 0 to 15, and the kernels' codes from -8 to 7.
+    # Only the lowest four bits count. They run from 0 to 15, but the kernels expect -8 to 7.
     codes = (codes.T & 0b1111) - 8
     zeros = (zeros.T & 0b1111) - 8
     scales = parts["scales"].float().T
@@ -210,7 +221,8 @@ def _sorted_by_group(
 ) -> Quantised:
     """Return a matrix in which each group's columns are adjacent.
 
-    They are scattered if the inputs were quantised in the order of their activations, which `group_of_input` tells.
+    A checkpoint that was quantised in activation order ("act-order") scatters them. `group_of_input` is its g_idx
+    tensor, which gives the group of each column. If that is absent or all negative, the columns are already in order.
     """
     in_order = torch.arange(codes.shape[1]) // group_size
     if group_of_input is None or group_of_input.long().equal(in_order) or (group_of_input < 0).all():

@@ -1,6 +1,8 @@
-"""Works out a LULUV2 file's config, from what it stores or else from its tensors' shapes.
+"""Works out a LULUV2 file's config, from the options that it stores or else from its tensors' shapes.
 
-`families/luluv2.py` runs the model. Here `shapes` is the file's outline: each tensor's shape, by its name.
+LULUV2 is a Llama variant that can run its layers twice, in a first and a second "pass". `families/luluv2.py` runs it.
+The config is built without loading weights: `checkpoint.content` is the file's dict with each tensor replaced by its
+shape, and `shapes` maps tensor names to shapes.
 """
 
 import re
@@ -11,22 +13,23 @@ import torch
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.config import DecoderConfig
 
+# The name prefixes of the tensors that only the second pass uses.
 SECOND_PASS_PREFIXES = ("pass_embed", "layer_gates", "adapters.")
 _EMBEDDINGS = "model.embed_tokens"
 _IGNORED_PREFIXES = (*SECOND_PASS_PREFIXES, "lm_head.embedding_module.")
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768}
-_COUNTS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
-_OVERRIDABLE = (*_COUNTS, *_DEFAULTS, "rope_parameters", "rope_scaling")
-# Shapes do not show the numbers of heads, so a file without a config is taken to have these, if they fit.
+_INTEGER_OPTIONS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
+_OVERRIDABLE = (*_INTEGER_OPTIONS, *_DEFAULTS, "rope_parameters", "rope_scaling")  # What --model-config may set.
+# Shapes do not reveal the head counts. A file without a config is assumed to have these, if they fit its hidden size.
 _USUAL_HEADS = 14
 _USUAL_KV_HEADS = 2
 
 
 def base_tensors(content: dict[str, Any]) -> dict[str, Any]:
-    """Return the first pass's tensors by name. Given a file's outline, it returns their shapes.
+    """Return the first pass's tensors by name. If `content` holds shapes instead of tensors, return those.
 
-    A factorised module's matrix is stored as A, c and B, and is A · diag(c) · Bᵀ. A "bank" holds the factors A and B
-    that several modules share. Each of those modules gets the very same objects.
+    A factorised module's matrix is A · diag(c) · Bᵀ. A "bank" holds factors A and B that several modules share. Those
+    modules all get the same tensor objects, so that the loader can recognise them and keep one copy.
     """
     tensors = {str(name).removeprefix("base."): tensor for name, tensor in content["model"].items()}
     for bank in (content.get("shared_banks") or {}).values():
@@ -108,30 +111,32 @@ def _config(checkpoint: FileCheckpoint) -> DecoderConfig:
         num_heads=options["num_attention_heads"],
         num_kv_heads=options["num_key_value_heads"],
         head_dim=head_dim,
-        windows=dict.fromkeys(range(num_layers)),
+        windows=dict.fromkeys(range(num_layers)),  # None for every layer: there is no sliding window.
         norm_epsilon=float(options["rms_norm_eps"]),
         rope_frequencies=tuple(frequencies.tolist()),
-        tied_head=True,  # Unless it has a head of its own, whatever its flag says.
+        tied_head=True,  # The file's own flag is ignored. If it stores an lm_head, that is used regardless.
     )
 
 
 def _merged_options(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Return the file's options with defaults filled in, and those of --model-config on top."""
-    if "model_type" not in overrides:  # A whole config.json may hold anything.
+    if "model_type" not in overrides:  # With model_type it is a whole config.json, whose other keys are allowed.
         unknown = [name for name in overrides if name not in _OVERRIDABLE]
         if unknown:
             raise ValueError(f"--model-config sets {unknown[0]}, which is none of {', '.join(_OVERRIDABLE)}")
     options: dict[str, Any] = _DEFAULTS | _flattened(stored) | _flattened(overrides)
     num_heads = options["num_attention_heads"]
     options.setdefault("num_key_value_heads", num_heads)
+    # `max` avoids a division by zero, so that the check below can report the bad value.
     options.setdefault("head_dim", options["hidden_size"] // max(num_heads, 1))
-    if not all(type(options[name]) is int and options[name] > 0 for name in (*_COUNTS, "max_position_embeddings")):
-        raise ValueError(f"{', '.join(_COUNTS)} and max_position_embeddings must be positive integers")
+    counts = (options[name] for name in (*_INTEGER_OPTIONS, "max_position_embeddings"))
+    if not all(type(count) is int and count > 0 for count in counts):  # isinstance would accept True.
+        raise ValueError(f"{', '.join(_INTEGER_OPTIONS)} and max_position_embeddings must be positive integers")
     return options
 
 
 def _check_heads(options: dict[str, Any], shapes: dict[str, Any], hidden_size: int) -> None:
-    """Raise ValueError unless the numbers and the size of the heads fit the tensors."""
+    """Raise ValueError unless the head counts and head_dim fit the tensors."""
     key_size, _ = _matrix_shape(shapes, "model.layers.0.self_attn.k_proj")
     num_heads = options["num_attention_heads"]
     num_kv_heads = options["num_key_value_heads"]
@@ -141,7 +146,7 @@ def _check_heads(options: dict[str, Any], shapes: dict[str, Any], hidden_size: i
         and num_heads * head_dim == hidden_size
         and num_kv_heads * head_dim == key_size
         and num_heads % num_kv_heads == 0
-        and head_dim % 2 == 0
+        and head_dim % 2 == 0  # RoPE rotates pairs of dimensions.
     )
     if not fits:
         raise ValueError(
@@ -175,6 +180,6 @@ def _flattened(options: dict[str, Any]) -> dict[str, Any]:
     rope = (options.get("rope_parameters") or {}) | (options.get("rope_scaling") or {})
     rope_type = rope.get("rope_type") or rope.get("type") or None
     if rope_type is None and rope.keys() - {"rope_theta"}:
-        rope_type = "unnamed"
+        rope_type = "unnamed"  # It has scaling parameters but no type. `_config` refuses this like any other scaling.
     flat = options | {"rope_theta": rope.get("rope_theta") or options.get("rope_theta"), "rope_type": rope_type}
     return {name: value for name, value in flat.items() if value is not None}

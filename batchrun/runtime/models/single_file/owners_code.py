@@ -1,6 +1,8 @@
-"""A Quazimoto checkpoint, run one sequence at a time by the model.py that the user named with --model-code.
+"""Runs a Quazimoto checkpoint, one sequence at a time, with the model.py that the user gave as --model-code.
 
-A "hybrid" checkpoint mixes kinds of attention, and can generate only through its own decoding loop.
+"The owner's code" is that file, which comes from the model's author. A "hybrid" checkpoint mixes kinds of attention,
+and can generate only through the decoding loop in that file. MTP stands for multi-token prediction, whose extra heads
+draft tokens for speculative decoding. A step is one forward pass, and a slot is one token's place in batchrun's cache.
 """
 
 import sys
@@ -20,10 +22,11 @@ from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.models.weights import load_pickled
 from batchrun.runtime.scheduling.step import Step, joined_spans, span_list
 
-_HYBRID_CHUNK = 256  # Its loop does not stop at EOS, so a generous limit is asked for in chunks of so many tokens.
-_SEED_DIGITS = 15  # Of a request's hexadecimal random key. So many fit in a seed of torch.
+# A hybrid's loop does not stop at EOS. To limit the waste when max_tokens is large, it generates this many at a time.
+_HYBRID_CHUNK_TOKENS = 256
+_SEED_DIGITS = 15  # The number of hex digits taken from a request's random key. These 60 bits fit in a torch seed.
 _MODULE_NAME = "batchrun_owners_model"
-_NOT_FOR_HYBRIDS = (
+_SETTINGS_HYBRIDS_IGNORE = (
     "top_p",
     "min_p",
     "repetition_penalty",
@@ -41,6 +44,7 @@ _NOT_FOR_HYBRIDS = (
 
 
 def _is_hybrid(content: dict[str, Any]) -> bool:
+    """Return whether the checkpoint lists each layer's attention mode, or has any `attn.lin` weights."""
     return content.get("modes") is not None or any(".attn.lin." in name for name in content["model"])
 
 
@@ -57,7 +61,8 @@ def _family_config(content: dict[str, Any], overrides: dict[str, Any] | None) ->
         config["use_triattention"] = True
         defaults["triattn_budget"] = pruning.get("budget", 2048)
         defaults["triattn_window"] = pruning.get("window", 128)
-    return config | {name: value for name, value in defaults.items() if config.get(name) is None}
+    unset_options = {name: value for name, value in defaults.items() if config.get(name) is None}
+    return config | unset_options
 
 
 def config_of(checkpoint: FileCheckpoint) -> ModelConfig:
@@ -86,21 +91,24 @@ def config_of(checkpoint: FileCheckpoint) -> ModelConfig:
 def check_for_hybrid(settings: Settings) -> None:
     """Raise RowError if a request has a setting that a hybrid's own decoding loop would ignore."""
     defaults = Settings()
-    for name in _NOT_FOR_HYBRIDS:
+    for name in _SETTINGS_HYBRIDS_IGNORE:
         if getattr(settings, name) != getattr(defaults, name):
             problem = "a hybrid checkpoint's own decoding takes only temperature and top_k; remove it"
             raise RowError(ErrorCode.UNSUPPORTED, name, problem)
 
 
 class _Progress(NamedTuple):
-    """Where a sequence stood after the previous step."""
+    """A sequence's state after the previous step."""
 
     token_ids: list[int]
-    past: Any  # The owner's cache after those tokens, or all the tokens that a hybrid's loop has returned.
+    past: Any  # The owner's cache after those tokens, or for a hybrid, the token ids that its loop last returned.
 
 
 class OwnersNetwork:
-    """A Network whose slots hold only token ids, since the owner's cache is opaque and so cannot be shared."""
+    """A Network (see `models/network.py`) that calls the owner's code.
+
+    The owner's KV cache is opaque, so sequences cannot share it, and batchrun's cache holds only token ids.
+    """
 
     features: frozenset[Feature] = frozenset()
     can_share = False
@@ -123,8 +131,9 @@ class OwnersNetwork:
             self.net = _build(checkpoint, content).to(device, dtype).eval().requires_grad_(False)
         except Exception as error:  # The owner's code can raise anything.
             raise checkpoint.refusal(f"--model-code could not load it: {one_line(error)}") from error
-        self.gives_heads = False  # If so, an output row holds the logits and then those of each MTP head.
-        self._progress: dict[int, _Progress] = {}  # By a sequence's first slot.
+        # The drafter sets this. While it is true, each output row has the logits followed by those of each MTP head.
+        self.gives_heads = False
+        self._progress: dict[int, _Progress] = {}  # The key is the slot of a sequence's first token.
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         return KVCache([[torch.empty(num_slots, dtype=torch.int64)]])
@@ -143,9 +152,10 @@ class OwnersNetwork:
         tokens = cache.layers[0][0]
         tokens[step.slots] = torch.tensor(step.token_ids)
         previous = self._progress
-        self._progress = {}  # Every running sequence is in every step, so the others have ended.
+        self._progress = {}  # Every running sequence is in every step, so one that is absent now has ended.
         logit_rows = set(step.logit_rows.tolist())
         logits_by_row: dict[int, Tensor] = {}
+        # Each span is the rows of one sequence. Its node in the prefix tree gives the slots of the earlier tokens.
         spans, nodes = joined_spans(step)
         for span, node in zip(span_list(spans), nodes, strict=True):
             rows = [row for row in range(span.row_start, span.row_end) if row in logit_rows]
@@ -156,9 +166,11 @@ class OwnersNetwork:
             token_ids = tokens[slots].tolist()
             progress = previous.get(slots[0])
             past = None
+            # The saved state is usable only if the sequence has grown by exactly one token.
             if progress and len(rows) == 1 and progress.token_ids == token_ids[:-1]:
                 past = progress.past
 
+            # `origin` is the prompt. Its `writer` is the request's Generation, and is set only for a hybrid.
             generation = node.origin.writer if node.origin else None
             if generation is None:
                 logits, past = self._last_logits(token_ids, past, len(rows))
@@ -189,7 +201,11 @@ class OwnersNetwork:
         return logits[0, -count:], past
 
     def _replay_hybrid(self, token_ids: list[int], past: Any, generation: Any) -> tuple[Tensor, list[int]]:
-        """Return logits that force the next token that a hybrid's loop wrote, and all that the loop has returned."""
+        """Return logits that force the token that a hybrid's loop chose next, and all the ids that the loop returned.
+
+        Those ids start with `token_ids` and run ahead of them. They come back as `past` in the next step, and the loop
+        is called again only when they are used up.
+        """
         all_ids = past if past is not None and generation.token_ids else []
         if len(all_ids) <= len(token_ids):
             all_ids = self._generate_hybrid(token_ids, generation)
@@ -198,15 +214,16 @@ class OwnersNetwork:
         return logits, all_ids
 
     def _generate_hybrid(self, token_ids: list[int], generation: Any) -> list[int]:
-        """Return `token_ids` and one more chunk. The loop samples from torch's global stream, which is seeded here."""
+        """Return `token_ids` followed by one more chunk of tokens from the hybrid's loop."""
         settings = generation.settings
         num_generated = len(generation.token_ids)
-        count = min(settings.max_tokens - num_generated, _HYBRID_CHUNK)
+        count = min(settings.max_tokens - num_generated, _HYBRID_CHUNK_TOKENS)
         sampling = {"temperature": 1.0, "top_k": 1}  # This is greedy.
         if settings.temperature:
             sampling = {"temperature": settings.temperature, "top_k": settings.top_k}
+        # The loop samples from torch's global generator, so seed that for this chunk and restore it afterwards.
         request_seed = int(generation.key[:_SEED_DIGITS], 16)
-        chunk_number = num_generated // _HYBRID_CHUNK
+        chunk_number = num_generated // _HYBRID_CHUNK_TOKENS
         gpus = [self._device] if self._device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             torch.manual_seed(request_seed + chunk_number)
@@ -218,7 +235,7 @@ class OwnersNetwork:
 
 
 def _import_source(path: Path) -> types.ModuleType:
-    """Run the owner's file from its source, which is what was hashed, and not from any bytecode beside it."""
+    """Import the owner's file from source. The model identity hashes the source, so cached bytecode is not used."""
     module = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
     sys.modules[_MODULE_NAME] = module
@@ -235,7 +252,7 @@ def _build(checkpoint: FileCheckpoint, content: dict[str, Any]) -> Any:
     net = module.QuazimotoLM(config)
     missing, unexpected = net.load_state_dict(content["model"], strict=False)
     statistics = content.get("triattn_stats") if getattr(net, "triattn", None) is not None else None
-    if statistics is not None:  # They are stored apart from the weights.
+    if statistics is not None:  # The statistics are stored apart from the weights, and are loaded below.
         missing = [name for name in missing if not name.startswith("triattn.")]
     if missing:
         raise ValueError(f"the weight {missing[0]} is missing")

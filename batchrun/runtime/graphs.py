@@ -1,7 +1,8 @@
-"""Replays small steps from CUDA graphs. Decoding is made of such steps, whose launches cost more than their work.
+"""Speeds up small steps, such as those of decoding, where launching the kernels costs more than running them.
 
-A CUDA graph records the kernel launches of one forward pass, for a fixed number of rows (tokens), and replays them in
-one call. The engine uses `Graphs.forward` in place of the decoder's own. A "launched" step is one run without a graph.
+A step is one forward pass, with one row for each token. A CUDA graph records its kernel launches for a fixed number of
+rows, called the graph's size, and replays them in one call. The engine uses `Graphs.forward` in place of the decoder's
+own. An "eager" step is one that runs without a graph.
 """
 
 import contextlib
@@ -25,28 +26,29 @@ from batchrun.runtime.scheduling.step import Span, Step
 from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.transfers import DoesNotFit, launching_on
 
-_MIN_SIZE_GAP = 8
+_MIN_SIZE_GAP = 8  # The smallest graph size, and the smallest difference between two sizes.
 _SIZES_PER_DOUBLING = 8
 _MAX_ROWS = 2048
-_CHECK_PREFIX_LENGTH = 3
+_CHECK_PREFIX_LENGTH = 3  # The number of tokens in the prefix that the start-up check's sequences share.
 _CHECK_TOKEN_STRIDE = 7  # Spreads the start-up check's tokens over the vocabulary.
 # Columns of `Step.spans`.
 _ROW_START = Span._fields.index("row_start")
 _ROW_END = Span._fields.index("row_end")
 _TARGET = Span._fields.index("target")
 
-Work = Callable[[], Tensor]
-Capture = Callable[[Work], Work]  # Returns a function that does the same launches again, on the same tensors.
+Work = Callable[[], Tensor]  # Launches some kernels, and returns their output.
+Capture = Callable[[Work], Work]  # Records the launches, and returns a function that repeats them on the same tensors.
 
 
 def graph_sizes(max_rows: int) -> list[int]:
     """Return the numbers of rows to capture graphs for.
 
-    There are eight to each doubling, so a step gains fewer than 8 rows of padding, or less than an eighth.
+    The sizes go 8, 16, ... 128, then 144, 160, ... 256, then 288, 320 and so on. So padding a step to the next size
+    adds fewer than 8 rows, or less than an eighth of its rows.
     """
     sizes = [_MIN_SIZE_GAP]
     while sizes[-1] < min(max_rows, _MAX_ROWS):
-        power_of_two = 1 << (sizes[-1].bit_length() - 1)  # The largest that the last size has reached.
+        power_of_two = 1 << (sizes[-1].bit_length() - 1)  # The last size, rounded down to a power of two.
         gap = max(power_of_two // _SIZES_PER_DOUBLING, _MIN_SIZE_GAP)
         sizes.append(sizes[-1] + gap)
     return sizes
@@ -60,12 +62,12 @@ def may_use_graphs(network: Network) -> bool:
 def cuda_capture(device: torch.device) -> Capture:
     """Return a function that captures work as a CUDA graph. All its graphs share one pool of memory."""
     pool = torch.cuda.graph_pool_handle()
-    # The stream that PyTorch would take belongs to whichever device was current at the first capture.
+    # Use our own stream, since PyTorch's default one belongs to whichever device was current at the first capture.
     stream = torch.cuda.Stream(device)
 
     def capture(work: Work) -> Work:
         with launching_on(device):
-            work()  # Compiles kernels and sets up libraries, which a capture may not do.
+            work()  # Warm up first: compiling kernels and setting up libraries is not allowed during capture.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 output = work()
@@ -82,38 +84,41 @@ def cuda_capture(device: torch.device) -> Capture:
 class _Graph(NamedTuple):
     """A captured step, with the buffers that are filled before each replay."""
 
-    tables: list[Tensor]
+    tables: list[Tensor]  # The index tensors that describe the step to the kernels, such as positions and cache slots.
     inputs: Tensor  # [rows, hidden]
     replay: Work
 
 
 class Graphs:
-    """A graph for each stage and size of step.
+    """Holds a CUDA graph for each combination of stage and size.
 
-    A step is padded to a graph's size with rows that attend to nothing, and write to a spare slot and state.
+    A stage is a range of layers. A model has two stages if it has an early exit, and otherwise one.
+    A step is padded to a graph's size with rows that attend to nothing. They write to a spare KV cache slot and a spare
+    recurrent state, which lie just past the ones that the scheduler hands out.
     """
 
     def __init__(self, decoder: Decoder, cache: KVCache, scheduler: Scheduler[Any], capture: Capture) -> None:
-        """Capture the graphs and compare each with a launched step, which overwrites the cache.
+        """Capture the graphs, and check each against an eager step. The check overwrites the cache.
 
-        Raise ValueError if none agrees.
+        Raise ValueError if no size passes the check.
         """
         self._decoder = decoder
         self._cache = cache
         self._spare_slot = scheduler.cache.slots.capacity
         self._spare_state = scheduler.cache.states.capacity
+        # This bit in a token id means that the token is computed with the adapter.
         self._adapter_mark = marks.ADAPTED if decoder.has_adapter else 0
         self._stages = range(len(decoder.stage_bounds) - 1)
         self.num_replays = 0
         if self._spare_slot <= _CHECK_PREFIX_LENGTH:
             raise ValueError("the cache is too small to check them")
 
-        # At a full batch, most steps also hold the prompts that take the places of finished generations.
-        # With recurrent layers, a graph cannot run those.
+        # With a full batch, most steps also hold new prompts that replace finished generations, so allow twice as many
+        # rows. Graphs cannot run prompts through recurrent layers, and a model has those if `state_bytes` is non-zero.
         max_rows = scheduler.max_batch if decoder.state_bytes else 2 * scheduler.max_batch
         self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, self._spare_slot))
         self._graphs: dict[tuple[int, int], _Graph] = {}
-        for size in reversed(self.sizes):  # The largest first, so that the others fit in the memory that it has taken.
+        for size in reversed(self.sizes):  # Capture the largest first, so that the others can reuse its memory.
             for stage in self._stages:
                 self._graphs[stage, size] = self._capture(stage, size, capture)
 
@@ -123,11 +128,12 @@ class Graphs:
             raise ValueError("a replayed step disagreed with a launched one in the start-up check")
 
     def forward(self, step: Step, cache: KVCache) -> Tensor:
-        """Do what `Decoder.forward` does. That runs any step which no graph fits."""
+        """Run the step by replaying a graph, or fall back to `Decoder.forward` if no graph fits it."""
         num_rows = len(step.slots)
-        # The graphs of a recurrent model have one row in each span.
+        # A span is a run of consecutive tokens of one sequence. A recurrent model's graphs need one token per span.
         has_long_spans = self._decoder.state_bytes and len(step.spans) < num_rows
-        if num_rows <= self.sizes[-1] and cache is self._cache and not has_long_spans:
+        uses_captured_cache = cache is self._cache
+        if num_rows <= self.sizes[-1] and uses_captured_cache and not has_long_spans:
             smallest_fitting_size = self.sizes[bisect_left(self.sizes, num_rows)]
             with contextlib.suppress(DoesNotFit):
                 return self._replay(step, smallest_fitting_size)
@@ -138,7 +144,7 @@ class Graphs:
         graph = self._graphs[step.stage, size]
         num_rows = len(step.slots)
         with decoder.kernels.tables.fixed(graph.tables):
-            decoder.plan(self._padded(step, size))  # This fills the graph's tables.
+            decoder.plan(self._padded(step, size))  # Inside `fixed`, this uploads into the graph's index tensors.
         graph.inputs[:num_rows] = decoder.inputs(step, self._cache)
         graph.inputs[num_rows:].zero_()
         self.num_replays += 1
@@ -146,12 +152,14 @@ class Graphs:
         return padded_output[: len(step.logit_rows)].clone()  # The next replay of any graph may overwrite it.
 
     def _find_failing_sizes(self) -> list[int]:
-        """Compute a short prefix, and return the sizes whose graphs disagree with launched steps after it."""
+        """Return the sizes whose graphs disagree with eager steps, when both continue the same short prefix."""
         decoder = self._decoder
+        # Each size is checked on different tokens, starting at index `size`, so twice the largest size is enough.
         token_ids = np.arange(2 * self.sizes[-1]) * _CHECK_TOKEN_STRIDE % decoder.config.vocab_size
         tokens = (token_ids | self._adapter_mark).tolist()
         root = RadixNode(parent=None, position=0, tokens=[], size=0)
-        state = 0 if self._spare_state else None
+        has_recurrent_states = self._spare_state > 0
+        state = 0 if has_recurrent_states else None
         prefix_tokens = tokens[1 : 1 + _CHECK_PREFIX_LENGTH]
         prefix = RadixNode(root, position=0, tokens=prefix_tokens, size=_CHECK_PREFIX_LENGTH, slot=0, state=state)
         for stage in self._stages:
@@ -160,15 +168,19 @@ class Graphs:
         return [size for size in self.sizes if not self._agrees(size, prefix, tokens[size:])]
 
     def _agrees(self, size: int, prefix: RadixNode, tokens: list[int]) -> bool:
-        """Check a size on one-token branches of `prefix`, all different, and one row of padding."""
+        """Return whether the graphs of this size give the same output as eager steps, up to rounding.
+
+        The test step continues `prefix` with a different token in each row, and leaves one row for padding.
+        """
         num_branches = size - 1
         slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + num_branches, self._spare_slot))
+        # This maps each branch to its number of tokens, as `lay_out` expects.
         branches = {prefix.draft_child(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
         for stage in self._stages:
             step = lay_out(counts=branches, read=branches, stage=stage)
             replayed = self._replay(step, size).float()
-            launched = self._decoder.forward(step, self._cache).float()
-            if not is_within_rounding(replayed, launched, self._decoder.kernels.dtype):
+            eager = self._decoder.forward(step, self._cache).float()
+            if not is_within_rounding(replayed, eager, self._decoder.kernels.dtype):
                 return False
         return True
 
@@ -184,23 +196,25 @@ class Graphs:
     def _padded(self, step: Step, size: int) -> Step:
         """Return the step with rows of padding, up to `size` rows."""
         spans = step.spans
-        if self._decoder.state_bytes:  # Every row stores a state, so that the tables' shapes never vary.
+        if self._decoder.state_bytes:
+            # Give every row its own span, and make every span store its state (in the spare slot if it has no target).
+            # That keeps the shapes of the index tensors the same in every step.
             spare = self._spare_state
-            spans = _filled_to(size, spans, Span(row_start=0, row_end=0, source=spare, target=spare))
+            spans = _pad_rows(size, spans, Span(row_start=0, row_end=0, source=spare, target=spare))
             spans[:, _ROW_START] = np.arange(size)
             spans[:, _ROW_END] = np.arange(size) + 1
             spans[spans[:, _TARGET] < 0, _TARGET] = spare
         return replace(
             step,
-            token_ids=_filled_to(size, step.token_ids, self._adapter_mark),
-            positions=_filled_to(size, step.positions, 0),
-            slots=_filled_to(size, step.slots, self._spare_slot),
+            token_ids=_pad_rows(size, step.token_ids, self._adapter_mark),
+            positions=_pad_rows(size, step.positions, 0),
+            slots=_pad_rows(size, step.slots, self._spare_slot),
             spans=spans,
-            logit_rows=_filled_to(size, step.logit_rows, 0),
+            logit_rows=_pad_rows(size, step.logit_rows, 0),
         )
 
 
-def _filled_to(size: int, values: np.ndarray, padding: Any) -> np.ndarray:
-    """Return a copy of `values` with as many rows of `padding` appended as make `size` rows."""
+def _pad_rows(size: int, values: np.ndarray, padding: Any) -> np.ndarray:
+    """Return a copy of `values`, extended to `size` rows by repeating `padding`."""
     padding_shape = (size - len(values), *values.shape[1:])
     return np.concatenate([values, np.full(padding_shape, padding)])

@@ -3,8 +3,13 @@
 Per head and token, with unit-length query q and key k, the state S [key_dim, value_dim] and the output o are:
     S = decay * S;  S += outer(k, strength * (v - k @ S));  o = q @ S / sqrt(key_dim)
 
-A step gives its rows as spans [spans, 5], with the fields of `Span` in scheduling/step.py. A span starts from the state
-in its source slot, or from zeros if that is -1. It leaves its state in its target slot, unless that is -1.
+A step is one forward pass, with one row for each token. Its rows are divided into spans, which are runs of consecutive
+tokens of one sequence. `spans` [spans, 5] has the columns row_start, row_end, source, target and parent (see `Span` in
+scheduling/step.py). A span starts from the state in slot `source`, or from zeros if that is -1. It saves its final
+state in slot `target`, unless that is -1. `parent` is the span of this step that it continues, or -1.
+
+`in_waves` groups spans by depth: first those without a parent, then their children, and so on. The spans of one wave do
+not depend on each other.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,8 +22,11 @@ from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.scheduling.step import SPAN_PARENT, SPAN_ROW_END, SPAN_ROW_START, expand, in_waves
 from batchrun.runtime.transfers import Tables, upload
 
-# (q, k and v side by side [rows, channels], log decay and strength [rows, heads], states [slots, heads, key, value])
-# -> [rows, heads, value_dim]. All are fp32. The states are updated in place, and the first argument may be too.
+# A DeltaRule takes these fp32 tensors, and returns the outputs [rows, heads, value_dim]:
+#   mixed      [rows, channels], which is q, k and v concatenated, and may be overwritten;
+#   log_decay  [rows, heads];
+#   strength   [rows, heads];
+#   states     [slots, heads, key_dim, value_dim], which is updated in place.
 DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _CHUNK_TOKENS = 64
@@ -27,26 +35,29 @@ _NORM_EPSILON = 1e-6
 
 
 class History:
-    """Says which inputs the causal convolution before the delta rule reads for each row, along the row's own path.
+    """Finds the inputs of the causal convolution that precedes the delta rule.
 
-    The inputs are gathered into one table: this step's rows, then a row of zeros, then the stored last inputs of each
-    span that goes on from an earlier step. `taps` [rows, kernel_size] points into that table.
+    Each row reads its own input and those of the previous `kernel_size - 1` tokens of its sequence. All inputs are
+    gathered into one table: this step's rows, then a row of zeros, then the saved last inputs of each span that resumes
+    from an earlier step. `taps` [rows, kernel_size] holds indices into that table.
     """
 
     def __init__(self, spans: np.ndarray, kernel_size: int, tables: Tables) -> None:
+        """Compute the indices for one step. `tables` uploads them to the device."""
         starts, ends, sources, targets, parents = spans.T
         lengths = ends - starts
         num_recent = kernel_size - 1
-        zero_row = ends[-1]
+        zero_row = ends[-1]  # The row of zeros comes right after this step's rows.
 
         resumes = (parents < 0) & (sources >= 0)
         first_stored_rows = zero_row + 1 + num_recent * (resumes.cumsum() - 1)
         stored_rows = first_stored_rows[:, None] + np.arange(num_recent)
-        # [spans, num_recent]: the table's rows that lead up to each span.
+        # [spans, num_recent]: the table rows of the tokens just before each span.
         preceding_rows = np.where(resumes[:, None], stored_rows, zero_row)
 
         def rows_at(span_indices: np.ndarray, offsets: np.ndarray) -> np.ndarray:
             """Return the table's rows at these offsets from the spans' starts. An offset may be negative."""
+            # Offset -1 is the last column of `preceding_rows`. The clip only keeps the unused lookups in range.
             columns = (num_recent + offsets).clip(max=num_recent - 1)
             earlier_rows = preceding_rows[span_indices[:, None], columns]
             return np.where(offsets < 0, earlier_rows, starts[span_indices, None] + offsets)
@@ -54,10 +65,11 @@ class History:
         def last_rows(span_indices: np.ndarray) -> np.ndarray:
             return rows_at(span_indices, lengths[span_indices, None] + np.arange(-num_recent, 0))
 
-        # A span with a parent in this step follows that parent's last rows.
+        # A span with a parent in this step is preceded by the parent's last rows.
         for wave in in_waves(spans)[1:]:
             preceding_rows[wave] = last_rows(parents[wave])
 
+        # If a span continues in its parent's slot, save only its own last inputs, so that no slot is written twice.
         is_saved = targets >= 0
         takes_parents_slot = (parents >= 0) & (sources == targets)
         is_saved[parents[takes_parents_slot]] = False
@@ -97,7 +109,7 @@ def split_heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tenso
 
 
 class SpanGroup:
-    """Some spans that do not depend on each other, and so can be computed as one batch."""
+    """A set of spans that do not depend on each other, and so can be computed as one batch."""
 
     def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         starts, ends, _, targets, _ = spans.T
@@ -117,10 +129,13 @@ class SpanGroup:
 
 
 def groups_of_like_length(spans: np.ndarray, device: torch.device) -> Iterator[SpanGroup]:
-    """Yield groups with parents before children. Lengths in a group differ by less than twofold, to limit padding."""
+    """Yield groups of spans, with parents before their children.
+
+    To limit padding, the longest span in a group is less than twice as long as the shortest.
+    """
     for wave in in_waves(spans):
         lengths = spans[wave, SPAN_ROW_END] - spans[wave, SPAN_ROW_START]
-        _, bit_lengths = np.frexp(lengths - 1)
+        _, bit_lengths = np.frexp(lengths - 1)  # This buckets the lengths as 1, 2, 3-4, 5-8 and so on.
         for bit_length in np.unique(bit_lengths):
             similar_spans = spans[wave[bit_lengths == bit_length]]
             for first in range(0, len(similar_spans), _SPANS_PER_GROUP):
@@ -128,29 +143,29 @@ def groups_of_like_length(spans: np.ndarray, device: torch.device) -> Iterator[S
 
 
 def plan_chunked(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:
-    """Return the delta rule for one step, which takes the tokens of each span a chunk at a time."""
+    """Return a function that runs the delta rule for one step, on `_CHUNK_TOKENS` tokens of each span at a time."""
     groups = list(groups_of_like_length(spans, device))
 
     def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
         queries, keys, values = split_heads(mixed, shape)
-        spare_row = len(values)  # It takes the outputs of the padding.
+        spare_row = len(values)  # Padding tokens write their outputs to this extra row, which is dropped.
         outputs = values.new_empty((spare_row + 1, *values.shape[1:]))
         for group in groups:
             state = group.first_states(states)
             for offsets in torch.arange(group.max_length, device=device).split(_CHUNK_TOKENS):
                 rows = group.starts[:, None] + offsets
                 is_real = rows < group.ends[:, None]
-                rows = rows.minimum(group.ends[:, None] - 1)
-                recalled, state = _run_chunk(
+                rows = rows.minimum(group.ends[:, None] - 1)  # Pad shorter spans by repeating their last row.
+                chunk_outputs, state = _run_chunk(
                     state,
                     queries=queries[rows].transpose(1, 2),
                     keys=keys[rows].transpose(1, 2),
                     values=values[rows].transpose(1, 2),
-                    # Padding neither decays nor writes, so it leaves the state as it is.
+                    # With these two set to zero, padding leaves the state unchanged.
                     log_decay=(log_decay[rows] * is_real[..., None]).mT,
                     strength=(strength[rows] * is_real[..., None]).mT,
                 )
-                outputs[torch.where(is_real, rows, spare_row)] = recalled.transpose(1, 2)
+                outputs[torch.where(is_real, rows, spare_row)] = chunk_outputs.transpose(1, 2)
             group.store(state, states)
         return outputs[:spare_row] * shape.key_dim**-0.5
 
@@ -162,15 +177,19 @@ def _run_chunk(
 ) -> tuple[Tensor, Tensor]:
     """Return a chunk's unscaled outputs, and the state after it. Inputs are [spans, heads, tokens, ...].
 
-    What each token writes depends linearly on the earlier writes, so one triangular solve finds them all.
+    A token's "write" is the term `strength * (v - k @ S)` in the update of the state. It depends linearly on the writes
+    of the earlier tokens in the chunk, so one triangular solve finds them all.
     """
     total_log_decay = log_decay.cumsum(-1)[..., None]
     decay_since_start = total_log_decay.exp()
+    # Entry [i, j] is the decay from token j to token i. The clamp stops the unused upper triangle from overflowing.
     decay_between = (total_log_decay - total_log_decay.mT).clamp(max=0).exp().tril()
+    # Entry [i, j] is how much of token j's write is subtracted from token i's. Only j < i is used.
     coupling = strength[..., None] * decay_between * (keys @ keys.mT)
-    unexplained = strength[..., None] * (values - decay_since_start * (keys @ state))
-    writes = torch.linalg.solve_triangular(coupling, unexplained, upper=False, unitriangular=True)
-    recalled = decay_since_start * (queries @ state) + (decay_between * (queries @ keys.mT)) @ writes
-    decayed_keys = decay_between[:, :, -1, :, None] * keys
+    # These would be the writes if no earlier token in the chunk had written anything.
+    independent_writes = strength[..., None] * (values - decay_since_start * (keys @ state))
+    writes = torch.linalg.solve_triangular(coupling, independent_writes, upper=False, unitriangular=True)
+    outputs = decay_since_start * (queries @ state) + (decay_between * (queries @ keys.mT)) @ writes
+    decayed_keys = decay_between[:, :, -1, :, None] * keys  # Each key is decayed to the end of the chunk.
     last_state = decay_since_start[:, :, -1:] * state + decayed_keys.mT @ writes
-    return recalled, last_state
+    return outputs, last_state

@@ -1,7 +1,8 @@
 """Answers queries with vLLM, a step at a time, behind the same interface as batchrun's own engine.
 
-A query is rendered here into prompts, and each prompt becomes one or more calls (`calls.py`). When the last of its
-calls has ended, the query's answer is made from their results.
+A query is rendered here into prompts. Each prompt becomes one or more calls, which are single requests to vLLM (see
+`calls.py`). A call either generates text or reads log-probabilities. Once all of a query's calls have ended, their
+results are combined into its answer.
 """
 
 from collections import Counter, deque
@@ -33,14 +34,14 @@ class Backend(Protocol):
 
     config: ModelConfig
     numerics: dict[str, str | None]  # The versions and devices that affect rounding.
-    max_length: int  # The longest sequence that its KV cache can hold.
-    max_batch: int
+    max_length: int  # The longest sequence that vLLM's KV cache can hold.
+    max_batch: int  # The maximum number of sequences that vLLM runs at once.
 
     def add(self, name: str, token_ids: list[int], settings: dict[str, Any]) -> None:
-        """Start a call, under a name that no other has. Raises ValueError if vLLM refuses it."""
+        """Start a call under a unique name. Raises ValueError if vLLM refuses it."""
 
     def abort(self, names: list[str]) -> None:
-        """End these calls at once."""
+        """End these calls immediately."""
 
     def step(self) -> list[Output]:
         """Run one step of the model, and return what it added to each call."""
@@ -60,14 +61,14 @@ class _Task:
     request_id: int
     query: Query
     branches: list[_Branch] = field(default_factory=list)
-    num_open_calls: int = 0
+    num_open_calls: int = 0  # The number of its calls that are running or waiting to start.
     prompt_tokens: int = 0
-    reused_tokens: int = 0
-    error: RowError | None = None  # The first that any of its calls met.
+    reused_tokens: int = 0  # The number of prompt tokens that came from vLLM's prefix cache.
+    error: RowError | None = None  # The first error from any of its calls.
 
 
 class VllmEngine:
-    """An engine that has vLLM compute its prompts.
+    """An engine that runs its prompts on vLLM.
 
     Calls reach vLLM in the order of the queries, so a document's questions are adjacent and share its cached blocks.
     """
@@ -80,8 +81,10 @@ class VllmEngine:
         self._call_names = map(str, count())
         self._tasks: dict[int, _Task] = {}  # By request id.
         self._running: dict[str, tuple[_Task, Call]] = {}  # By the call's name.
-        self._num_running_by_reads = Counter[str | None]()  # By `Call.reads`.
-        # Calls that wait until no running call reads another kind of log-probabilities.
+        # `Call.reads` is the kind of log-probabilities that a call needs: "likeliest" (the top tokens), "chosen" (given
+        # tokens) or None. vLLM's older model runner cannot serve both kinds in one batch, so they take turns.
+        self._num_running_by_reads = Counter[str | None]()
+        # These calls are waiting for their kind's turn, in order of arrival.
         self._held: deque[tuple[_Task, Call]] = deque()
         self._finished: list[tuple[int, Outcome]] = []
 
@@ -92,11 +95,14 @@ class VllmEngine:
 
     @property
     def wants_more(self) -> bool:
-        """Whether there are fewer calls than one batch to run and another to follow it."""
+        """Whether fewer than two batches of calls are in progress: one to run now, and one to follow it."""
         return len(self._running) + len(self._held) < 2 * self.backend.max_batch
 
     def submit(self, request_id: int, key: tuple[str, str | None], query: Query) -> None:
-        """Take a query, whose outcome `step` will return under `request_id`. `key` seeds its samples."""
+        """Accept a query, whose outcome `step` will return under `request_id`.
+
+        `key` holds the ids of the request and of its question, which seed the query's random sampling.
+        """
         try:
             branches = self._branches_of(key, query)
         except RowError as error:
@@ -104,7 +110,7 @@ class VllmEngine:
             return
         task = _Task(request_id, query, branches)
         self._tasks[request_id] = task
-        self._open(task, branches)
+        self._start_or_hold(task, branches)
 
     def step(self) -> list[tuple[int, Outcome]]:
         """Run one step, and return the request id and the outcome of each query that has finished."""
@@ -112,7 +118,7 @@ class VllmEngine:
         if self._running:
             for output in self.backend.step():
                 if output.name in self._running:
-                    self._take(output)
+                    self._handle_output(output)
         finished = self._finished
         self._finished = []
         return finished
@@ -127,7 +133,7 @@ class VllmEngine:
         self._finished.clear()
 
     def written_so_far(self, request_id: int) -> Generation | None:
-        """Return the first generation of an unfinished query, or None if it is not writing."""
+        """Return the first generation of an unfinished query, or None if it is not generating text."""
         task = self._tasks.get(request_id)
         if task is None:
             return None
@@ -137,9 +143,9 @@ class VllmEngine:
     def check_health(self) -> None:
         """Raise JobError unless a trivial prompt gets finite logits.
 
-        It also has vLLM compile what it only compiles on first use.
+        This also serves as a warm-up, since vLLM compiles some code on first use.
         """
-        token = self.backend.config.vocab_size // 2
+        token = self.backend.config.vocab_size // 2  # Any valid token id will do.
         prompt = Prompt(text=None, token_ids=[token, token], max_tokens=1, choice_token_ids=[token])
         (call,) = reading_calls(prompt)
         name = next(self._call_names)
@@ -156,7 +162,7 @@ class VllmEngine:
         if refusal:
             raise refusal
         branches = []
-        prompts = render(self.renderer, query) * query.settings.n
+        prompts = render(self.renderer, query) * query.settings.n  # Repeat the prompts for each of the n samples.
         for sample, prompt in enumerate(prompts):
             self._check_fit(query, prompt)
             if query.writes:
@@ -164,19 +170,19 @@ class VllmEngine:
                 calls = [self._writing_call(query, prompt, random_stream)]
             else:
                 calls = reading_calls(prompt)
-            if not calls:  # The kind reads hidden states, and vLLM gives only log-probabilities.
+            if not calls:  # This kind of query needs hidden states, but vLLM gives only log-probabilities.
                 problem = f"--engine vllm cannot answer a request of the kind {query.kind}; batchrun's own engine can"
                 raise RowError(ErrorCode.UNSUPPORTED, "kind", problem)
             branches.append(_Branch(prompt, calls))
         return branches
 
     def _check_fit(self, query: Query, prompt: Prompt) -> None:
-        """Raise RowError if the prompt, which the model could take, does not fit into vLLM."""
+        """Raise RowError if the prompt is too long for vLLM, even though it is within the model's own limit."""
         needed = len(prompt.token_ids) + self.renderer.added_tokens(query)
         if prompt.scored_ids:
             needed += 1  # The last scored token must be in vLLM's prompt too.
         if not query.generates:
-            needed += 1  # vLLM writes a token even where we only read.
+            needed += 1  # vLLM generates one token even if we only want log-probabilities.
         limit = self.backend.max_length
         if needed <= limit:
             return
@@ -187,17 +193,19 @@ class VllmEngine:
         raise RowError(ErrorCode.TOO_LONG, query.input_field, problem)
 
     def _writing_call(self, query: Query, prompt: Prompt, random_stream: str) -> Call:
+        """Return the call that generates text after the prompt. `random_stream` is the hash that seeds it."""
         query_settings: Any = query.settings
         settings: Settings = msgspec.structs.replace(query_settings, max_tokens=prompt.max_tokens)
         generation = Generation(self.renderer, settings, prompt, random_stream, self._constraints.new(settings))
         return Write(prompt, generation, self.backend.max_length)
 
-    def _open(self, task: _Task, branches: list[_Branch]) -> None:
+    def _start_or_hold(self, task: _Task, branches: list[_Branch]) -> None:
         """Start the branches' calls, or hold those that must wait."""
         calls = [call for branch in branches for call in branch.calls]
         task.num_open_calls += len(calls)
         for call in calls:
-            would_overtake = call.reads and self._held  # That could keep the held calls waiting for ever.
+            # A call that needs log-probabilities queues behind the held calls, which could otherwise wait for ever.
+            would_overtake = call.reads and self._held
             if self._may_start(call) and not would_overtake:
                 self._start(task, call)
             else:
@@ -212,7 +220,7 @@ class VllmEngine:
             self._start(task, call)
 
     def _may_start(self, call: Call) -> bool:
-        """Return False while a running call reads another kind of log-probabilities than this one."""
+        """Return whether the call can join the running calls, without mixing two kinds of log-probabilities."""
         if not call.reads:
             return True
         for reads, num_running in self._num_running_by_reads.items():
@@ -226,13 +234,13 @@ class VllmEngine:
             self.backend.add(name, call.token_ids, call.settings)
         except ValueError as error:
             refusal = RowError(ErrorCode.UNSUPPORTED, task.query.input_field, f"vLLM refused it: {error}")
-            self._close(task, refusal)
+            self._end_call(task, refusal)
             return
         self._running[name] = (task, call)
         self._num_running_by_reads[call.reads] += 1
 
-    def _take(self, output: Output) -> None:
-        """Give an output to its call. If that ends the call, restart or close it."""
+    def _handle_output(self, output: Output) -> None:
+        """Give an output to its call. If vLLM's request is then over, retry the call or end it."""
         task, call = self._running[output.name]
         error = None
         try:
@@ -240,6 +248,7 @@ class VllmEngine:
         except RowError as raised:
             is_done = True
             error = raised
+        # `is_done` means that the call has its result or has failed. `is_finished` means that vLLM has stopped it.
         if not (is_done or output.is_finished or call.must_restart):
             return
 
@@ -251,17 +260,19 @@ class VllmEngine:
             self._start(task, call)
             return
 
+        # After a restart, `token_ids` also holds the tokens generated before it, which do not count as prompt.
         prompt_length = len(call.token_ids) - call.num_written
         task.prompt_tokens += prompt_length
         task.reused_tokens += min(output.num_cached, prompt_length)
+        has_failed = error or task.error
         if not is_done:
             error = self._error_of_unfinished(task.query, call)
-        elif isinstance(call, Write) and task.query.settings.reason and not (error or task.error):
+        elif isinstance(call, Write) and task.query.settings.reason and not has_failed:
             error = self._read_after_reasoning(task, call)
-        self._close(task, error)
+        self._end_call(task, error)
 
     def _error_of_unfinished(self, query: Query, call: Call) -> RowError:
-        """Return why a call ended without all that it needs."""
+        """Return the error for a call that ended before it had its result."""
         if isinstance(call, Write) and call.has_filled_cache:
             problem = f"the reply outgrew the {self.backend.max_length} tokens that vLLM's cache holds"
             return RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, f"{problem}; {_CACHE_REMEDY}")
@@ -269,19 +280,22 @@ class VllmEngine:
         return RowError(code, query.input_field, "vLLM ended it without an answer; try --retry-errors")
 
     def _read_after_reasoning(self, task: _Task, reasoning: Write) -> RowError | None:
-        """Replace a decision's branch that has reasoned by those that read its answer. Return the error, if any."""
+        """Start the calls that read a decision, now that the model has generated its reasoning.
+
+        Their branches replace the branch that generated the reasoning. Return the error, if any.
+        """
         index = next(index for index, branch in enumerate(task.branches) if branch.calls[0] is reasoning)
         try:
             prompts = after_reasoning(self.renderer, task.query, task.branches[index].prompt, reasoning.generation)
         except RowError as error:
             return error
-        readings = [_Branch(prompt, reading_calls(prompt)) for prompt in prompts]
-        task.branches[index : index + 1] = readings
-        self._open(task, readings)
+        answer_branches = [_Branch(prompt, reading_calls(prompt)) for prompt in prompts]
+        task.branches[index : index + 1] = answer_branches
+        self._start_or_hold(task, answer_branches)
         return None
 
-    def _close(self, task: _Task, error: RowError | None) -> None:
-        """Count one of the task's calls as ended. After the last one, its outcome is ready."""
+    def _end_call(self, task: _Task, error: RowError | None) -> None:
+        """Count one of the task's calls as ended. After the last call, queue the task's outcome for `step`."""
         task.num_open_calls -= 1
         task.error = task.error or error
         if task.num_open_calls == 0:

@@ -1,6 +1,7 @@
-"""Ties vLLM's processes to the one that started them. Each imports this module before it loads the model.
+"""Makes vLLM's worker processes exit when the process that started them does.
 
-A rank is one of the processes among which vLLM splits a model.
+A rank is one of the processes across which vLLM splits a model. Each rank imports this module before it loads the
+model, because `Rank` is registered as vLLM's worker extension. That import runs the last line of this file.
 """
 
 import contextlib
@@ -19,9 +20,9 @@ class Rank:
     """An extension of vLLM's worker. Its methods are called in every rank, through `collective_rpc`."""
 
     def unlink_shared_memory(self) -> None:
-        """Remove the files of the memory that ranks on a CPU share, once all of them have mapped it.
+        """Delete the shared-memory files that CPU ranks use. Call this once all ranks have mapped them.
 
-        The files would outlast a killed process, and hold memory.
+        The mappings stay valid. Files left in place would outlive a killed process and keep using memory.
         """
         name = os.environ.get("VLLM_DIST_IDENT")
         if name:
@@ -31,36 +32,36 @@ class Rank:
 
 @contextlib.contextmanager
 def tied_to_this_process(num_ranks: int) -> Iterator[None]:
-    """Make the ranks that start within the block end with this process, and share out its threads among them."""
+    """Make ranks that start inside the block exit with this process, and divide its threads among them."""
     threads_per_rank = str(max(torch.get_num_threads() // num_ranks, 1))
-    for_ranks = {
+    rank_environment = {
         _PARENT_VARIABLE: str(os.getpid()),
         "OMP_NUM_THREADS": threads_per_rank,
         "MKL_NUM_THREADS": threads_per_rank,
     }
-    before = dict(os.environ)
-    os.environ.update(for_ranks)
+    original_environment = dict(os.environ)
+    os.environ.update(rank_environment)
     try:
         yield
     finally:
-        # vLLM also sets LD_PRELOAD for them, which is not for other children.
-        for name in (*for_ranks, "LD_PRELOAD"):
-            if name in before:
-                os.environ[name] = before[name]
+        # vLLM itself sets LD_PRELOAD for the ranks. Restore that too, so that other child processes do not inherit it.
+        for name in (*rank_environment, "LD_PRELOAD"):
+            if name in original_environment:
+                os.environ[name] = original_environment[name]
             else:
                 os.environ.pop(name, None)
 
 
 def _end_with_parent_if_rank() -> None:
-    """In a rank, arrange to end when its parent does.
+    """Arrange for this process to exit when its parent does, if it is a rank.
 
-    vLLM's own watch only closes their queues, which a rank that waits for a lost one never looks at.
+    vLLM's own monitoring only closes the ranks' queues. A rank that is blocked waiting for a dead rank never notices.
     """
     parent = int(os.environ.get(_PARENT_VARIABLE, os.getpid()))
-    if parent == os.getpid():
+    if parent == os.getpid():  # This process is not a rank: the variable is unset, or holds its own id.
         return
     end_with_parent()
-    if os.getppid() != parent:  # It has ended already.
+    if os.getppid() != parent:  # The parent exited before `end_with_parent` took effect.
         os._exit(1)
 
 

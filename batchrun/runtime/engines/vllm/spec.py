@@ -1,4 +1,4 @@
-"""What vLLM as an engine does not support, and what its own arguments mean for a job.
+"""Lists what `--engine vllm` does not support, and which of vLLM's own arguments are reserved or affect answers.
 
 It imports neither torch nor vLLM, so a job can be refused before anything is loaded.
 """
@@ -18,9 +18,9 @@ from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.engines.spec import EngineSpec
 from batchrun.runtime.load_config import LoadConfig
 
-RELEASE = "0.32"  # The release of vLLM whose source every call was checked against.
+RELEASE = "0.32"  # All our uses of vLLM's API were checked against the source of this release.
 
-# Settings of a request that must keep their defaults.
+# These request settings must be left at their defaults.
 _UNSUPPORTED_REQUEST_SETTINGS = (
     "effort",
     "evidence",
@@ -32,19 +32,19 @@ _UNSUPPORTED_REQUEST_SETTINGS = (
     "window",
     "thinking_budget",
 )
-# Options of the engine that must keep theirs, each with the hint for its conflict.
+# These engine options must be left at their defaults. Each maps to a hint that is appended to the error message.
 _UNSUPPORTED_ENGINE_OPTIONS = {
     "execution": "",
     "kernels": "; --engine-option enforce_eager=true is the nearest",
     "speculate": "; --engine-option speculative_config=JSON sets up its own",
     "kv_stats": "",
 }
-_MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one, other than 0, to this.
+_MIN_TEMPERATURE = 0.01  # vLLM silently increases any lower temperature to this, except 0.
 _MAX_TEMPERATURE = 2
 _MAX_BIASED_TOKENS = 1024
 
-# vLLM's arguments that are batchrun's to set, with the flag that does so, if there is one.
-_RESERVED: dict[str, str | None] = {
+# batchrun sets these vLLM arguments itself. Each maps to what the user should use instead, or to None if nothing.
+_RESERVED_ARGUMENTS: dict[str, str | None] = {
     "model": "--model",
     "revision": "--revision",
     "dtype": "--precision",
@@ -69,8 +69,9 @@ _RESERVED: dict[str, str | None] = {
     "distributed_executor_backend": None,
     "worker_extension_cls": None,
 }
-# vLLM's arguments that change only speed, memory or rounding. Any other is taken to change answers.
-_LOSSLESS = {
+# These vLLM arguments affect only speed, memory or rounding. All others are assumed to change answers, and so become
+# part of the model's identity.
+_LOSSLESS_ARGUMENTS = {
     # Memory.
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
@@ -114,14 +115,14 @@ _LOSSLESS = {
 
 
 class _Conflict(NamedTuple):
-    """Something that is asked for and that vLLM lacks."""
+    """A requested feature that vLLM does not support."""
 
-    what: str
-    hint: str = ""  # Follows it in the message, and so starts with its own space or punctuation.
+    what: str  # The flag, field or feature, as the error message names it.
+    hint: str = ""  # This is appended to the message as it is, so it starts with a space or punctuation.
 
 
 def arguments_in(options: EngineOptions) -> dict[str, Any]:
-    """Return the arguments for vLLM that were given with --engine-option, which holds each as KEY=JSON."""
+    """Parse the --engine-option values, each of the form KEY=JSON, into keyword arguments for vLLM."""
     arguments = {}
     for option in options.engine_option:
         key, _, value = option.partition("=")
@@ -143,10 +144,10 @@ class VllmSpec(EngineSpec):
         if conflict:
             what, hint = conflict
             raise Refusal(f"--engine vllm cannot honour {what}{hint or '; leave out one of the two'}")
-        reserved = sorted(arguments_in(load_config.options).keys() & _RESERVED.keys())
+        reserved = sorted(arguments_in(load_config.options).keys() & _RESERVED_ARGUMENTS.keys())
         if reserved:
-            own_flag = _RESERVED[reserved[0]]
-            remedy = f"use {own_flag}" if own_flag else "remove it"
+            alternative = _RESERVED_ARGUMENTS[reserved[0]]
+            remedy = f"use {alternative}" if alternative else "remove it"
             raise Refusal(f"--engine-option {reserved[0]}: batchrun sets it; {remedy}")
         if is_to_run and find_spec("vllm") is None:
             raise Refusal(f"--engine vllm needs vLLM: pip install 'vllm=={RELEASE}.*'")
@@ -161,11 +162,12 @@ class VllmSpec(EngineSpec):
 
     def identity_facts(self, options: EngineOptions) -> dict[str, str]:
         arguments = arguments_in(options)
-        return {f"vllm.{name}": json.dumps(arguments[name], sort_keys=True) for name in arguments.keys() - _LOSSLESS}
+        answer_changing_names = arguments.keys() - _LOSSLESS_ARGUMENTS
+        return {f"vllm.{name}": json.dumps(arguments[name], sort_keys=True) for name in answer_changing_names}
 
 
 def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping[str, Any]) -> Iterator[_Conflict]:
-    """Yield each thing that the job asks for and vLLM lacks. `defaults` are its settings for all requests."""
+    """Yield each feature of the job that vLLM does not support. `defaults` holds its default request settings."""
     for name, hint in _UNSUPPORTED_ENGINE_OPTIONS.items():
         if getattr(load_config.options, name) != OPTIONS[name].default:
             yield _Conflict(OPTIONS[name].flag, hint)
@@ -177,7 +179,7 @@ def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping
         yield _Conflict("a fitted head")
     if precision.startswith("int8"):
         yield _Conflict(f"--precision {precision}", "; try --engine-option quantization=fp8")
-    if type(load_config.checkpoint) is not Checkpoint:
+    if type(load_config.checkpoint) is not Checkpoint:  # The subclasses are single-file formats, such as GGUF.
         yield _Conflict("a single-file model")
 
 

@@ -1,7 +1,7 @@
-// Products of bfloat16 values on Intel's matrix units (AMX).
+// Matrix products of bfloat16 values on Intel's matrix units (AMX).
 //
-// There are eight registers, each a square of SIDE by SIDE words. Numbers 0 to 3 hold sums, 4 and 5 hold left operands,
-// and 6 and 7 hold right operands.
+// AMX has eight tile registers. Each holds a "square" of SIDE by SIDE 32-bit words, where a word is one fp32 sum or two
+// bfloat16 values. We use registers 0 to 3 for sums, 4 and 5 for left operands, and 6 and 7 for right operands.
 #pragma once
 
 #include "simd.h"
@@ -21,7 +21,8 @@ constexpr int SIDE = 16;
 constexpr int FIRST_LEFT_REGISTER = 4;
 constexpr int FIRST_RIGHT_REGISTER = 6;
 
-// Holds the thread's registers while it lives. Other libraries give them other shapes between our calls.
+// Configures the thread's tile registers on construction, and releases them on destruction. It does nothing unless
+// IS_NEEDED. Every kernel call must do this, because other libraries may reconfigure the registers between our calls.
 template <bool IS_NEEDED>
 struct Registers {
   Registers() {
@@ -48,7 +49,7 @@ inline void load(const void* source, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
 }
 
-// Loads a square that is read once, and should not push the other operand out of the first-level cache.
+// Loads a square with a hint that it is read only once, so that it does not evict the other operand from the L1 cache.
 template <int TO>
 inline void stream(const void* source, int64_t stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(source), "r"(stride), "i"(TO) : "memory");
@@ -60,7 +61,7 @@ inline void store(void* target, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(target), "r"(stride), "i"(FROM) : "memory");
 }
 
-// Sets register SUMS to zeros for a first product, and else to the earlier sums.
+// Initialises register SUMS: to zeros if `is_first`, and otherwise to `earlier_sums`.
 template <int SUMS>
 inline void start(const float* earlier_sums, int64_t stride, bool is_first) {
   if (is_first) {
@@ -79,12 +80,13 @@ inline void add_product() {
 // The left operand of a product. Word k of row i is at first[k / SIDE * step + i * stride + k % SIDE].
 struct Left {
   const Word* first;
-  int64_t stride;
-  int64_t step;
+  int64_t stride;  // The number of words from one row to the next.
+  int64_t step;    // The number of words from one square to the next along a row.
 };
 
-// Sets or adds to ROWS by COLUMNS squares of sums, at most four. `right` is [depth][STRIDE] and `sums` [rows][STRIDE].
-// The depth is a multiple of SIDE. `meanwhile` is called after each SIDE words of it, so that it can prefetch.
+// Multiplies `left` by `right` [depth][STRIDE]. The product overwrites `sums` [rows][STRIDE] if `is_first`, and is
+// otherwise added to it. It covers ROWS by COLUMNS squares, which must be at most four in total.
+// `depth` is a multiple of SIDE. `meanwhile` is called after every SIDE words of depth, so the caller can prefetch.
 template <int ROWS, int COLUMNS, int STRIDE, class Meanwhile>
 inline void multiply(Left left, const Word* right, int depth, float* sums, bool is_first, Meanwhile meanwhile) {
   // An instruction names its registers, so each square's number must be a compile-time constant.
@@ -97,6 +99,7 @@ inline void multiply(Left left, const Word* right, int depth, float* sums, bool 
     visit(std::integral_constant<int, 2>{});
     visit(std::integral_constant<int, 3>{});
   };
+  // Squares are numbered column by column.
   const auto sums_of = [&](int square) { return sums + (square % ROWS * STRIDE + square / ROWS) * SIDE; };
 
   for_each_square([&](auto square) { start<square.value>(sums_of(square), STRIDE, is_first); });

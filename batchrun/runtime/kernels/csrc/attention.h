@@ -1,11 +1,19 @@
-// Attention over the token tree, with an online softmax in fp32.
+// Attention for sequences that share prefixes in a tree, with an online softmax in fp32.
 //
-// A query is one row of the step under one query head. Its keys are taken in blocks that start at multiples of
-// KEY_BLOCK along its path, wherever the tree branches, and every query meets a block with the same arithmetic. So its
-// result depends on its own keys alone. A block belongs to the segment in which it ends, and gathers its start from the
-// segments above. A tile of adjacent queries rearranges each block once for all of them that see it.
+// Terms used in this file:
+//   segment  a node of the tree: a run of keys in the KV cache, shared by all the sequences that pass through it;
+//   query    one row (token) of the forward pass, for one query head;
+//   tile     a range of adjacent queries, which is one thread's unit of work;
+//   block    up to KEY_BLOCK consecutive keys of one sequence;
+//   weight   an attention weight before normalisation;
+//   word     32 bits, holding one float or two bfloat16 values.
 //
 // Keys are numbered along their path from the root. That number is their position, unless the KV cache is pruned.
+// Blocks start at multiples of KEY_BLOCK in this numbering, no matter where the tree branches, and every query does the
+// same arithmetic on a block. So a query's result depends only on its own keys, and not on the rest of the batch.
+//
+// A block can cross segments. It is processed with the segment in which it ends, and its earlier keys are gathered from
+// that segment's ancestors. A tile rearranges each block in memory once, for all of its queries that attend to it.
 #pragma once
 
 #include <cmath>
@@ -16,24 +24,25 @@ constexpr int KEY_BLOCK = 64;
 constexpr int BLOCK_VECTORS = KEY_BLOCK / WIDTH;
 constexpr int MAX_HEAD_DIM = 256;
 constexpr int MAX_TILE_QUERIES = 384;
-constexpr int TILES_PER_THREAD = 6;  // Tiles are made small enough for this, so that the threads finish together.
-constexpr float NO_SCORE = -1e30f;   // It is finite, so that the difference of two is not NaN.
-constexpr float HEADROOM = 16;       // Weights may grow by so many powers of two before earlier sums are scaled down.
+constexpr int TILES_PER_THREAD = 6;  // Aim for this many tiles per thread, so that the threads finish together.
+constexpr float NO_SCORE = -1e30f;   // This stands in for -infinity, which would give NaN when subtracted from itself.
+// A score may exceed its query's `peak` by this much (so a weight may reach 2^16) before the running sums are rescaled.
+constexpr float HEADROOM = 16;
 
 // Adjacent keys in the KV cache, and the adjacent rows that attend to them, as in scheduling/step.py.
 struct Segment {
   int32_t row_start;
   int32_t own_end;  // The rows before this are the segment's own last tokens. The others belong to its descendants.
   int32_t row_end;
-  int32_t slot;      // Of its first key.
-  int32_t position;  // Of its first key.
-  int32_t length;
+  int32_t slot;      // The KV cache slot of its first key.
+  int32_t position;  // The position of its first key.
+  int32_t length;    // The number of keys.
 };
 
 // A segment's place in the tree.
 struct Link {
-  int parent;     // Or -1.
-  int first_key;  // The number of keys above it on its path.
+  int parent;     // The index of the parent segment, or -1 for a root.
+  int first_key;  // The number of its first key, which is the total length of its ancestors.
 };
 
 template <class T>
@@ -50,11 +59,12 @@ struct AttentionInputs {
   int num_kv_heads;
   int head_dim;
   int64_t num_slots;
-  int window;
-  float score_cap;  // Or 0.
+  int window;       // A query attends to at most this many of the latest positions, including its own.
+  float score_cap;  // The soft cap on attention scores, or 0 for none.
 };
 
-// Memory that is needed next, and is fetched a line at a time meanwhile, because decoding is bound by it.
+// A range of memory that will be needed next. It is prefetched a few cache lines at a time during other work, because
+// decoding is limited by memory bandwidth.
 struct Ahead {
   const char* next;
   const char* end;
@@ -69,7 +79,7 @@ struct Ahead {
 };
 
 // Multiplies ROWS rows of `left`, which lie `stride` words apart, by `right` [depth][KEY_BLOCK]. The result is added to
-// the first VECTORS vectors of each row of `target` [ROWS][KEY_BLOCK] if ADDS, and else replaces them.
+// the first VECTORS vectors of each row of `target` [ROWS][KEY_BLOCK] if ADDS, and otherwise replaces them.
 template <class T, int ROWS, int VECTORS, bool ADDS>
 __attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, const Word* right, int depth,
                                              float* target, Ahead& ahead) {
@@ -102,12 +112,13 @@ __attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, c
   }
 }
 
-// One thread's task: some adjacent queries of one KV head, against all the keys that they see.
-// The queries of a KV head are numbered row * group + head, and a tile's own from 0.
+// One thread's task: a range of adjacent queries of one KV head, against all the keys that they attend to.
+// The queries of a KV head are numbered row * group + (head within the group), and `first_query` is such a number.
+// The methods take a query's index within the tile, starting from 0.
 template <class T>
 class Tile {
  public:
-  static constexpr int ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;  // So many queries meet a block together.
+  static constexpr int ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;  // The number of queries multiplied at once.
 
   Tile(const AttentionInputs<T>& inputs, const Link* links, int kv_head, int first_query, int num_queries)
       : in(inputs),
@@ -129,33 +140,33 @@ class Tile {
     for (int segment_index = 0; segment_index < in.num_segments; segment_index++) {
       cut_into_blocks(segment_index);
     }
-    advance({});  // An empty block pushes the last one through.
+    advance({});  // `advance` runs one block behind, so pass an empty block to process the last real one.
     for (int query = 0; query < num_queries; query++) {
       finish(query);
     }
   }
 
  private:
-  static constexpr int WEIGHT_WORDS = KEY_BLOCK / PER_WORD<T>;  // One query's weights for a block take so many.
+  static constexpr int WEIGHT_WORDS = KEY_BLOCK / PER_WORD<T>;  // The words in one query's weights for a block.
 
   // Up to KEY_BLOCK keys, and the tile's queries that see them.
   struct Block {
-    int segment;  // The one in which it ends.
+    int segment;  // The segment in which the block ends.
     int first_key;
     int length;
     int begin_query;
     int end_query;
-    bool is_all_seen;  // Whether each of those queries sees each of KEY_BLOCK keys, so that no mask is needed.
+    bool is_all_seen;  // Whether all of these queries attend to all KEY_BLOCK keys, so that no mask is needed.
   };
 
-  // Returns where a query lies in the step's queries, and in its output.
+  // Returns a query's offset in `in.queries`, which is also its offset in `in.output`.
   int64_t offset_of(int query) const {
     const int number = first_query + query;
     return (int64_t(number / group) * in.num_heads + kv_head * group + number % group) * dim;
   }
 
-  // Returns vector v of a query's running output. Outputs, like values, lie in panels of KEY_BLOCK columns.
-  // In bfloat16, a vector of even dimensions precedes one of odd.
+  // Returns vector v of a query's running output. Like `values`, outputs are stored in panels of KEY_BLOCK dimensions.
+  // In bfloat16, the vectors come in pairs: the first holds the even dimensions, and the second the odd ones.
   float* output_at(int query, int v) const {
     return outputs + (v / BLOCK_VECTORS * num_queries + query) * KEY_BLOCK + v % BLOCK_VECTORS * WIDTH;
   }
@@ -185,27 +196,33 @@ class Tile {
   // Passes to `advance` each block that ends in this segment for some query of the tile.
   void cut_into_blocks(int segment_index) {
     const Segment& segment = in.segments[segment_index];
+    // The tile's queries from `begin` to `end` attend to this segment.
     const int begin = std::max(segment.row_start * group - first_query, 0);
     const int end = std::min(segment.row_end * group - first_query, num_queries);
     if (begin >= end) return;
     const int shift = links[segment_index].first_key - segment.position;  // This turns a position into a key's number.
     const int end_key = links[segment_index].first_key + segment.length;
-    // The segment's own queries come first, by position. Those of its descendants follow.
+    // The segment's own queries come first, in order of position. Its descendants' queries follow from `own_end` on.
     int own_end = begin;
     while (own_end < end && position[own_end] + shift < end_key) {
       own_end++;
     }
     const auto [lowest, highest] = std::minmax_element(position + begin, position + end);
+    // Skip the blocks that lie before every query's sliding window.
     const int earliest_key = *lowest + shift - in.window + 1;
     int first_key = std::max(links[segment_index].first_key, earliest_key) / KEY_BLOCK * KEY_BLOCK;
     for (int begin_query = begin; first_key < end_key; first_key += KEY_BLOCK) {
+      // Attention is causal, so drop the queries that come before this block.
       while (begin_query < own_end && position[begin_query] + shift < first_key) {
         begin_query++;
       }
-      // For descendants, a block that this segment does not fill ends further down.
+      // Descendants' queries take only full blocks here. A partial block is completed in a later segment of their path.
       const int end_query = first_key + KEY_BLOCK <= end_key ? end : own_end;
+      // This is one past the last key that these queries see: the segment's end if descendants are among them, and
+      // otherwise just after the last query's own key. It is unused if there are no queries.
       const int end_seen =
           end_query > own_end || begin_query == end_query ? end_key : position[end_query - 1] + shift + 1;
+      // No mask is needed if the earliest query sees the block's last key, and the latest still sees its first key.
       const bool is_all_seen = first_key + KEY_BLOCK - 1 <= *lowest + shift && *highest + shift - first_key < in.window;
       if (begin_query < end_query) {
         const int length = std::min(end_seen - first_key, KEY_BLOCK);
@@ -214,21 +231,22 @@ class Tile {
     }
   }
 
-  // Attends to the block that was passed last time, and fetches `next` meanwhile.
+  // Attends to the block from the previous call, while prefetching the keys and values of `next`.
   void advance(Block next) {
     const Block block = std::exchange(upcoming, next);
     if (block.length == 0) return;
-    // Only the part that lies in the next block's own segment is fetched.
-    const int num_above = std::max(links[next.segment].first_key - next.first_key, 0);
+    // Prefetch only the keys in the next block's own segment, since the keys in its ancestors are stored elsewhere.
+    const int num_inherited = std::max(links[next.segment].first_key - next.first_key, 0);
     const auto ahead_in = [&](const T* cache) {
-      const T* begin = cache + cache_offset(next.segment, next.first_key + num_above);
-      const T* end = begin + std::max(next.length - num_above, 0) * dim;
+      const T* begin = cache + cache_offset(next.segment, next.first_key + num_inherited);
+      const T* end = begin + std::max(next.length - num_inherited, 0) * dim;
       return Ahead{reinterpret_cast<const char*>(begin), reinterpret_cast<const char*>(end)};
     };
     Ahead next_keys = ahead_in(in.keys);
     Ahead next_values = ahead_in(in.values);
     gather(block, next_keys);
-    // The batches differ by one query at most, since a thin one would wait on its own sums.
+    // Split the queries into batches of nearly equal size. A very small batch would have too few independent sums to
+    // hide the latency of the multiply-adds.
     const int count = block.end_query - block.begin_query;
     const int num_batches = (count + ROWS - 1) / ROWS;
     for (int batch = 0; batch < num_batches; batch++) {
@@ -254,7 +272,7 @@ class Tile {
     }
     std::fill(offsets + block.length, offsets + KEY_BLOCK, offsets[block.length - 1]);
 
-    // Keys are transposed, a square at a time.
+    // Transpose the keys, in squares of WIDTH keys by WIDTH words.
     for (int key = 0; key < block.length; key += WIDTH) {
       for (int word = 0; word < words; word += WIDTH) {
         Floats square[WIDTH];
@@ -265,13 +283,13 @@ class Tile {
             square[i] = words_of(in.keys + offsets[key + i], word);
           }
         }
-        ahead.fetch(WIDTH * WIDTH / 32);  // That is half as many lines as the square has.
+        ahead.fetch(WIDTH * WIDTH / 32);  // Prefetch half as many cache lines as the square occupies.
         transpose(square);
         UNROLLED(i, WIDTH) store(&keys[word + i][key], square[i]);
       }
     }
 
-    // A word of values holds one dimension: of one key in fp32, or of two adjacent keys in bfloat16.
+    // Copy the values. In bfloat16, each word pairs up the same dimension of two adjacent tokens, as `dot` requires.
     for (int word = 0; word < words; word += WIDTH) {
       const int column = word * PER_WORD<T>;
       for (int k = 0; k < weight_words_for(block.length); k++) {
@@ -289,12 +307,12 @@ class Tile {
     }
   }
 
-  // Returns how many words the weights of so many keys take. The matrix units need whole squares.
+  // Returns the number of words that hold the weights of `num_keys` keys. AMX needs a multiple of its register width.
   static int weight_words_for(int num_keys) {
     return round_up((num_keys + PER_WORD<T> - 1) / PER_WORD<T>, ON_AMX<T> ? amx::SIDE : 1);
   }
 
-  // Adds the gathered block to the running outputs of the queries from `begin` to `end`, which are at most ROWS.
+  // Adds the gathered block to the running outputs of the queries from `begin` to `end` (at most ROWS of them).
   void attend(const Block& block, int begin, int end, Ahead& ahead) {
     const int rows = end - begin;
     const int first_position = block.first_key + in.segments[block.segment].position - links[block.segment].first_key;
@@ -322,7 +340,8 @@ class Tile {
   void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int num_vectors, float* target,
                 Ahead& ahead) {
     if constexpr (ON_AMX<T>) {
-      // Whole squares would reach the sums of other queries. So the product goes to `scores`, and is added afterwards.
+      // AMX always writes whole registers of SIDE rows, which could overwrite the outputs of other queries. So the
+      // product goes to `scores`. If ADDS, it is then added to `target`. Otherwise `target` is `scores` itself.
       float* sums = scores[0];
       for (int v = 0; v < num_vectors; v += 2) {
         with_constant<2>(round_up(rows, amx::SIDE) / amx::SIDE, [&](auto height) {
@@ -341,7 +360,7 @@ class Tile {
       }
     } else {
       with_constant<ROWS>(rows, [&](auto height) {
-        // With AVX2, few rows leave registers for more columns, which keeps enough sums under way.
+        // With AVX2 and one or two rows, use the free registers for more columns, to have enough independent sums.
         constexpr int MAX_VECTORS = WIDTH != 16 && height.value <= 2 ? 4 : PANEL_VECTORS;
         for (int v = 0; v < num_vectors; v += MAX_VECTORS) {
           with_constant<MAX_VECTORS>(num_vectors - v, [&](auto width) {
@@ -353,8 +372,8 @@ class Tile {
     }
   }
 
-  // Turns `scores` into `weights`, and adds those to the queries' totals. `first_position` is that of the block's
-  // first key. If IS_MASKED, keys after a query or outside its window get no weight.
+  // Turns `scores` into `weights`, and adds those to the queries' totals. `first_position` is the position of the
+  // block's first key. If IS_MASKED, keys after a query or outside its window get no weight.
   template <bool IS_MASKED>
   __attribute__((noinline)) void weigh(int begin, int rows, int first_position, int length) {
     const int num_vectors = IS_MASKED ? (length + WIDTH - 1) / WIDTH : BLOCK_VECTORS;
@@ -391,7 +410,7 @@ class Tile {
     }
   }
 
-  // Gives a query a higher peak, and scales down what it has summed under the old one.
+  // Gives a query a higher peak, and rescales its running total and output to match.
   __attribute__((noinline)) void raise_peak(int query, float new_peak) {
     const float old_peak = std::exchange(peak[query], new_peak);
     if (old_peak == NO_SCORE) return;
@@ -428,33 +447,34 @@ class Tile {
   }
 
   const AttentionInputs<T>& in;
-  const Link* links;       // One for each segment.
-  const int dim;           // A head has so many values,
-  const int words;         // which take so many words,
-  const int padded_words;  // or so many in whole vectors,
-  const int vectors;       // or so many vectors of floats.
+  const Link* links;       // There is one link for each segment.
+  const int dim;           // The number of values in a head.
+  const int words;         // The number of words in a head.
+  const int padded_words;  // `words`, rounded up to whole vectors.
+  const int vectors;       // The number of vectors in a padded head, once it is converted to floats.
   const int group;         // The number of query heads that share a KV head.
   const int kv_head;
   const int first_query;
   const int num_queries;
-  const float scale;  // It turns a dot product into an exponent of 2.
-  Block upcoming = {};
+  const float scale;    // This is log2(e) / sqrt(dim), so that the softmax can use exp2 instead of exp.
+  Block upcoming = {};  // The block that the next call to `advance` will process.
 
   // These have an entry for each query.
   Word* queries;                       // [queries][padded_words]
   float* outputs;                      // The weighted sums of values. See output_at.
-  int32_t position[MAX_TILE_QUERIES];  // That of its row.
-  float peak[MAX_TILE_QUERIES];        // The exponent that its weights are relative to.
+  int32_t position[MAX_TILE_QUERIES];  // The position of the query's token.
+  float peak[MAX_TILE_QUERIES];        // The softmax's running maximum, up to HEADROOM. A weight is 2^(score - peak).
   Floats total[MAX_TILE_QUERIES];      // The sum of its weights, spread over the lanes.
 
-  // These hold the present block: keys as [word][key], and values as [panel][word of keys][dimension].
+  // These hold the current block: keys as [word][key], and values as [panel][word of keys][dimension].
   alignas(CACHE_LINE) Word keys[MAX_HEAD_DIM / PER_WORD<T>][KEY_BLOCK];
   alignas(CACHE_LINE) Word values[MAX_HEAD_DIM / KEY_BLOCK][WEIGHT_WORDS][KEY_BLOCK];
   alignas(CACHE_LINE) float scores[ROWS][KEY_BLOCK];
   alignas(CACHE_LINE) Word weights[ROWS][WEIGHT_WORDS];
 };
 
-// Returns each segment's link. Segments come depth first, so one's parent is the latest whose rows hold its own.
+// Returns each segment's link. Segments are in depth-first order, so a segment's parent is the nearest earlier segment
+// whose range of rows contains its own.
 inline std::vector<Link> links_of(const Segment* segments, int count) {
   std::vector<Link> links(count);
   for (int index = 0; index < count; index++) {
@@ -478,7 +498,7 @@ void attend(const AttentionInputs<T>& in, int threads) {
   const int num_tiles = (num_queries + tile_size - 1) / tile_size;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int task = 0; task < num_tiles * in.num_kv_heads; task++) {
-    // Late rows see the most keys, so they start first.
+    // Later rows attend to the most keys, so start their tiles first.
     const int first_query = (num_tiles - 1 - task / in.num_kv_heads) * tile_size;
     const int tile_queries = std::min(tile_size, num_queries - first_query);
     Tile<T>(in, links.data(), task % in.num_kv_heads, first_query, tile_queries).run();

@@ -1,6 +1,8 @@
-// Weights of 4 or 8 bits, which a product widens a chunk at a time. quantised.py says what the codes mean.
+// Decodes quantised weights of 4 or 8 bits for the matrix product, which widens them to floating point chunk by chunk.
 //
-// Each kind of code has a function `value`, which returns code number `part` of each word as a float.
+// A "code" is the stored form of one weight: weight = value of the code * scale + offset (see quantised.py). Each
+// 32-bit word packs PER_WORD codes, starting from its low bits. Each code format has a function `value`, which returns
+// code number `part` of each word as a float.
 #pragma once
 
 #include "tiles.h"
@@ -10,7 +12,7 @@ template <int BITS>
 struct Signed {
   static constexpr int PER_WORD = 32 / BITS;
 
-  // Returns the value of each code, for when there are as many codes as lanes.
+  // Returns a lookup table of the values of all codes. It fits one vector exactly for 4-bit codes with 16 lanes.
   template <int... CODE>
   static Floats every_value(std::integer_sequence<int, CODE...>) {
     return Floats{float(CODE < WIDTH / 2 ? CODE : CODE - WIDTH)...};
@@ -18,39 +20,42 @@ struct Signed {
 
   static Floats value(Words words, int part) {
     if constexpr (WIDTH == 1 << BITS) return look_up(every_value(LANES), words >> (BITS * part));
-    const Ints at_top = (Ints)(words << (32 - BITS * (part + 1)));
-    return __builtin_convertvector(at_top >> (32 - BITS), Floats);  // This shift extends the sign.
+    const Ints code_in_top_bits = (Ints)(words << (32 - BITS * (part + 1)));
+    return __builtin_convertvector(code_in_top_bits >> (32 - BITS), Floats);  // This shift extends the sign.
   }
 };
 
 // Floats of 8 bits: a sign, 4 bits of exponent with a bias of 7, and 3 bits of mantissa.
 struct E4M3 {
   static constexpr int PER_WORD = 4;
-  static constexpr int BIAS_DIFFERENCE = 127 - 7;
-  static constexpr float SMALLEST_NORMAL = 0.015625f;
+  static constexpr int BIAS_DIFFERENCE = 127 - 7;      // The exponent bias of fp32, minus that of this format.
+  static constexpr float SMALLEST_NORMAL = 0.015625f;  // This is 2^-6.
 
   static Floats value(Words words, int part) {
-    const Words at_top = words << (24 - 8 * part);
+    const Words code_in_top_bits = words << (24 - 8 * part);
     // The exponent and the mantissa are moved to their places in a float.
-    const Floats normal = (Floats)(((at_top & 0x7f000000) >> 4) + (BIAS_DIFFERENCE << MANTISSA_BITS));
-    // This reading is the smaller of the two exactly where the exponent is 0.
+    const Floats normal = (Floats)(((code_in_top_bits & 0x7f000000) >> 4) + (BIAS_DIFFERENCE << MANTISSA_BITS));
+    // A code with an exponent of 0 is subnormal, and its true value is 2 * normal - 2^-6. That formula is less than
+    // `normal` for these codes only, so the minimum of the two is always the right value.
     const Floats subnormal = normal * 2.0f - SMALLEST_NORMAL;
     const Floats magnitude = subnormal < normal ? subnormal : normal;
-    return (Floats)((Words)magnitude | (at_top & 0x80000000));
+    return (Floats)((Words)magnitude | (code_in_top_bits & 0x80000000));
   }
 };
 
-// With few rows, widening is most of the work, so it fetches the codes that lie this many words ahead meanwhile.
+// The prefetch distance of `widen`, in words. It does its own prefetching because with few rows it is most of the work.
 constexpr int CODES_AHEAD = 32 * PANEL;
 
-// The arithmetic of inputs of type T, and weights that are codes. They are always widened to T first.
+// The "arithmetic" (see tiles.h) for inputs of type T and quantised weights. The weights are always widened to T first,
+// and then multiplied like unquantised ones.
 template <class Code, class T>
 struct Coded : Alike<T> {
   static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>;
   static constexpr int MAX_TILES_UNWIDENED = 0;
   static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
 
-  // Turns codes [words][PANEL] into `target` [WIDENS_BY * words][PANEL]. They start at `first_word` of their panel.
+  // Dequantises `weights` [words][PANEL] into `target` [WIDENS_BY * words][PANEL].
+  // `first_word` is the chunk's offset within its panel, which determines the groups whose scales and offsets apply.
   static void widen(const Word* weights, int first_word, int words, const GroupFactors& factors, Word* target) {
     int begin = 0;
     for (int group = first_word / factors.words; begin < words; group++) {
@@ -59,6 +64,7 @@ struct Coded : Alike<T> {
         const int factor_index = group * PANEL + v * WIDTH;
         const Floats scale = factors.scales ? load<Floats>(factors.scales + factor_index) : splat(1);
         const Floats offset = factors.offsets ? load<Floats>(factors.offsets + factor_index) : Floats{};
+        // Prefetch the scales and offsets two groups ahead.
         if (factors.scales) __builtin_prefetch(factors.scales + factor_index + 2 * PANEL);
         if (factors.offsets) __builtin_prefetch(factors.offsets + factor_index + 2 * PANEL);
         for (int word = begin; word < end; word++) {

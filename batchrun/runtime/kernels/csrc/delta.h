@@ -1,7 +1,10 @@
-// The gated delta rule, a token at a time. delta.py defines it.
+// The gated delta rule, computed one token at a time. delta.py has the reference version. Per head and token:
+//   write = strength * (value - decay * (key @ state));  state = decay * state + outer(key, write);
+//   output = query @ state
 //
-// The columns of a state do not interact. So a task takes a few columns of one head through all spans in order, with
-// them in the first-level cache, and one pass over them both writes a token and recalls for the next.
+// The columns of a state are independent. So each task runs a few columns of one head through all spans in order,
+// keeping them in the L1 cache. A single pass over the columns both applies one token's update and computes
+// key @ state for the next token.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +12,12 @@
 
 #include "rowwise.h"
 
-// Some adjacent rows of one sequence, as in scheduling/step.py.
+// A run of consecutive rows (tokens) of one sequence, as in scheduling/step.py.
 struct Span {
   int32_t row_start;
   int32_t row_end;
   int32_t source;  // The slot of the state that it starts from, or -1 for zeros.
-  int32_t target;  // The slot that takes its last state, or -1.
+  int32_t target;  // The slot in which its final state is saved, or -1 to discard it.
 };
 
 struct DeltaInputs {
@@ -34,15 +37,15 @@ struct DeltaInputs {
   int64_t channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
 };
 
-constexpr int DELTA_VECTORS = WIDTH == 16 ? 4 : 2;  // A task takes up to so many vectors of columns.
+constexpr int DELTA_VECTORS = WIDTH == 16 ? 4 : 2;  // The maximum number of vectors of columns in a task.
 
-// Takes VECTORS vectors of one head's columns, from `column` on, through every span.
+// Runs the recurrence over every span, for VECTORS * WIDTH columns of one value head's state, starting at `column`.
 template <int VECTORS>
 void recur(const DeltaInputs& in, int head, int column) {
   std::vector<Floats> state_buffer(in.key_dim * VECTORS);
   Floats* __restrict state = state_buffer.data();  // [key_dim][VECTORS]
   const int64_t channels = in.channels();
-  // These point into the first row.
+  // These point to this head's data in the first row. Several value heads may share one head of queries and keys.
   const float* queries = in.mixed + head / (in.value_heads / in.key_heads) * in.key_dim;
   const float* keys = queries + in.key_heads * in.key_dim;
   const float* values = in.mixed + 2 * in.key_heads * in.key_dim + head * in.value_dim + column;
@@ -62,7 +65,7 @@ void recur(const DeltaInputs& in, int head, int column) {
     for (int64_t row = span->row_start; row < span->row_end; row++) {
       const float* query = queries + row * channels;
       const float* key = keys + row * channels;
-      const float* next_key = row + 1 < span->row_end ? key + channels : key;  // After the last row, any will do.
+      const float* next_key = row + 1 < span->row_end ? key + channels : key;  // It is a dummy for the last row.
       const float decay = in.decay[row * in.value_heads + head];
       const float strength = in.strength[row * in.value_heads + head];
       Floats write[VECTORS];
@@ -106,14 +109,16 @@ inline void delta_rule(const DeltaInputs& in, int threads) {
   const int tasks_per_head = (in.value_dim + TASK_COLUMNS - 1) / TASK_COLUMNS;
 #pragma omp parallel num_threads(threads)
   {
-    // Queries and keys get unit length. Queries also take the output's factor of 1 / sqrt(key_dim).
+    // Normalise queries and keys to unit length, and fold the output's factor of 1 / sqrt(key_dim) into the queries.
+    // In each row, the first key_heads heads are queries and the next key_heads are keys.
 #pragma omp for
     for (int64_t row = 0; row < in.rows; row++) {
       for (int head = 0; head < 2 * in.key_heads; head++) {
         float* vector = in.mixed + row * in.channels() + head * in.key_dim;
-        const float root = std::sqrt(float(in.key_dim));
-        const float inverse_length = inverse_rms(vector, in.key_dim, 1e-6f / in.key_dim) / root;
-        const float factor = inverse_length / (head < in.key_heads ? root : 1);
+        const float sqrt_dim = std::sqrt(float(in.key_dim));
+        // This equals 1 / sqrt(sum of squares + 1e-6), as in delta.py.
+        const float inverse_length = inverse_rms(vector, in.key_dim, 1e-6f / in.key_dim) / sqrt_dim;
+        const float factor = inverse_length / (head < in.key_heads ? sqrt_dim : 1);
         for (int i = 0; i < in.key_dim; i++) {
           vector[i] *= factor;
         }

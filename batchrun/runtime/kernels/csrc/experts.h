@@ -1,4 +1,4 @@
-// The product with a matrix that is stored in any way, and a mixture of experts that is made of such products.
+// A matrix product that dispatches on the weights' storage format, and the mixture-of-experts layer built on it.
 #pragma once
 
 #include <numeric>
@@ -7,7 +7,7 @@
 
 // An expert's rows are taken in blocks of at most this many.
 constexpr int EXPERT_BLOCK_ROWS = ON_AMX<BFloat16> ? 12 * AMX_ROWS : 40 * PANEL_ROWS;
-// With this many blocks for each thread, they can be shared out evenly.
+// The minimum number of blocks per thread at which handing out whole blocks keeps the threads evenly loaded.
 constexpr int BLOCKS_PER_THREAD = 4;
 
 // Multiplies inputs [rows, depth] by the matrix, into output [rows, width].
@@ -17,9 +17,9 @@ void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows,
     Product<decltype(arithmetic), T>{reinterpret_cast<const Word*>(inputs), matrix, output, rows}.run(threads);
   };
   switch (matrix.stored) {
-    case ALIKE:
+    case ALIKE:  // The weights have the same type as the inputs.
       return multiply_with(Alike<T>{});
-    case BFLOAT16:  // With inputs in bfloat16, such weights count as ALIKE.
+    case BFLOAT16:  // This occurs only with fp32 inputs. With bfloat16 inputs, such weights are ALIKE.
       if constexpr (PER_WORD<T> == 1) multiply_with(Widening{});
       return;
     case INT4:
@@ -35,9 +35,9 @@ void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows,
 
 // Runs each row of inputs [rows, size] through the experts that it chose, and writes their weighted sum to the output.
 //
-// `matrices` has each expert's gated product and then its second. `chosen` and `routing_weights` are
-// [rows, num_chosen], and each of their entries is a "pair" of a row and an expert. A row's sum follows the order of
-// its choices, so it depends on no other row.
+// `matrices` has two entries per expert: its fused gate and up projection, then its down projection. `chosen` and
+// `routing_weights` are [rows, num_chosen], and a "pair" is a flat index into them: one row with one of its experts.
+// A row's results are summed in the order of its choices, so the sum does not depend on other rows.
 template <class T>
 void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen, const float* routing_weights,
                  T* output, int rows, int num_chosen, int num_experts, int threads) {
@@ -45,7 +45,8 @@ void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen,
   const int64_t size = matrices[0].depth;
   const int64_t inner_size = matrices[0].width;
 
-  // A counting sort gives each pair a place, so that those of one expert are adjacent.
+  // Group the pairs by expert with a counting sort. A pair's "place" is its index in the sorted order.
+  // `next_place` first holds the counts, and after the prefix sum it holds each expert's next free place.
   std::vector<int> next_place(num_experts + 1);
   std::vector<int> row_of_place(num_pairs);
   std::vector<int> place_of_pair(num_pairs);
@@ -60,12 +61,13 @@ void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen,
   };
   std::vector<Block> blocks;
   std::partial_sum(next_place.begin(), next_place.end(), next_place.begin());
+  // Split each expert's rows into blocks of nearly equal size.
   for (int expert = 0; expert < num_experts; expert++) {
     const int64_t count = next_place[expert + 1] - next_place[expert];
-    const int64_t num_cuts = (count + EXPERT_BLOCK_ROWS - 1) / EXPERT_BLOCK_ROWS;
-    for (int cut = 0; cut < num_cuts; cut++) {
-      const int64_t begin = count * cut / num_cuts;
-      const int64_t end = count * (cut + 1) / num_cuts;
+    const int64_t num_parts = (count + EXPERT_BLOCK_ROWS - 1) / EXPERT_BLOCK_ROWS;
+    for (int part = 0; part < num_parts; part++) {
+      const int64_t begin = count * part / num_parts;
+      const int64_t end = count * (part + 1) / num_parts;
       blocks.push_back({expert, int(next_place[expert] + begin), int(end - begin)});
     }
   }
@@ -88,14 +90,15 @@ void mix_experts(const T* inputs, const Matrix* matrices, const int64_t* chosen,
     multiply_matrix(activations, matrices[2 * block.expert + 1], results + block.first_place * size, block.rows,
                     block_threads);
   };
-  // Threads that take whole blocks need not wait for each other. If there are too few blocks, all threads share each.
+  // With enough blocks, each runs on a single thread, so that threads need not wait for each other. Otherwise the
+  // blocks run one after another, each on all threads. Only one of the two loops below does any work.
   const int num_blocks = blocks.size();
-  const int num_unshared = num_blocks >= BLOCKS_PER_THREAD * threads ? num_blocks : 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (num_unshared)
-  for (int index = 0; index < num_unshared; index++) {
+  const int num_single_threaded = num_blocks >= BLOCKS_PER_THREAD * threads ? num_blocks : 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (num_single_threaded)
+  for (int index = 0; index < num_single_threaded; index++) {
     run_block(blocks[index], 1);
   }
-  for (int index = num_unshared; index < num_blocks; index++) {
+  for (int index = num_single_threaded; index < num_blocks; index++) {
     run_block(blocks[index], threads);
   }
 

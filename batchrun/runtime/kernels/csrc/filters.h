@@ -1,7 +1,8 @@
-// Sampling's filters, a row at a time while it is in the processor's cache. filters.py defines them.
+// The sampling filters: temperature, min-p, top-k and top-p. filters.py has the reference version. Each row goes
+// through all the filters while it is in the processor's cache.
 //
-// A token's weight is its probability, scaled so that the largest is 1. Each filter comes down to a least weight. That
-// is searched for among the few candidates that could be it, so nothing is sorted.
+// A token's weight is its probability, scaled so that the largest is 1. Min-p, top-k and top-p each amount to a cutoff:
+// the smallest weight that is kept. It is found by binary search over a few candidate weights, so nothing is sorted.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +12,8 @@
 #include "simd.h"
 
 constexpr float MIN_TEMPERATURE = 1e-6f;
-constexpr float LIKELY_WEIGHT = 1e-5f;  // Usually, more than top_k tokens weigh as much as this.
+// Top-k first searches only the tokens of at least this weight, since there are usually more than top_k of them.
+constexpr float LIKELY_WEIGHT = 1e-5f;
 
 // One row's settings, in the order of filters_of in filters.py.
 struct Filters {
@@ -21,9 +23,12 @@ struct Filters {
   float top_p;
 };
 
-// Returns the largest weight such that `is_enough` holds of the weights that reach it, or 0. They are measured by their
-// number if BY_COUNT, and else by their sum. `weights` is padded with zeros to a whole vector.
-// Floats from 0 to 1 are ordered as their 30 bits are, so this bisects on those.
+// Returns the largest threshold for which `is_enough(measure)` is true, or 0 if there is none. The measure is the count
+// of the weights at or above the threshold if BY_COUNT, and otherwise their sum. `weights` is padded with zeros to a
+// whole vector.
+//
+// Floats from 0 to 1 use only their low 30 bits, and sort in the same order as those bits do as integers. So the
+// threshold is built one bit at a time, from the highest.
 template <bool BY_COUNT, class IsEnough>
 float cutoff(const float* weights, int count, IsEnough is_enough) {
   uint32_t cutoff_bits = 0;
@@ -52,27 +57,28 @@ inline float keep_from(float* weights, int size, float min_weight) {
   return sum_of(total);
 }
 
-// Copies the weights that reach `min_weight` to `candidates`, pads them with zeros, and returns their count.
+// Copies the weights of at least `min_weight` to `candidates`, pads them with zeros, and returns their count.
 inline int gather_from(const float* weights, int size, float min_weight, float* candidates) {
   int count = 0;
   for (int i = 0; i < size; i++) {
-    candidates[count] = weights[i];  // Writing every weight, and keeping only some, needs no branch.
+    candidates[count] = weights[i];  // Always write, and advance only to keep the weight. This avoids a branch.
     count += weights[i] >= min_weight;
   }
   store(candidates + count, Floats{});
   return count;
 }
 
-// Zeroes the weights outside the top p. `total` is the sum of all, and `candidates` is room to work in.
+// Zeroes the weights outside the top p. `total` is the sum of all weights, and `candidates` is a scratch buffer.
 inline void keep_top_p(float* weights, int size, float total, float top_p, float* candidates) {
   const float allowed_mass = top_p * total;
-  // The tokens below this bound hold too little, all together, to reach into the top p.
+  // Together, the tokens below this bound hold less than half of the mass outside the top p, so none of them is kept.
   const float bound = 0.5f * (total - allowed_mass) / size;
   const int count = gather_from(weights, size, bound, candidates);
   const float min_weight = cutoff<false>(candidates, count, [&](float mass) { return mass > allowed_mass; });
   keep_from(weights, size, min_weight);
 
-  // Of the tokens that tie at the cutoff, those with the highest ids may have to go too.
+  // Several tokens may tie at the cutoff. Rank them by id, and keep each one only if the mass ranked before it is at
+  // most `allowed_mass`. At least one is always kept. With a cutoff of 0, the tied weights are zero already.
   double mass_above = 0;
   int num_tied = 0;
   for (int i = 0; i < count; i++) {
@@ -114,7 +120,7 @@ inline void sampling_weights(const float* logits, const Filters* filters, float*
         store_some(weights + i, exp2((load_some(row_logits + i, size - i) - peak) * scale), size - i);
       }
 
-      float min_weight = settings.min_p;
+      float min_weight = settings.min_p;  // The largest weight is 1, so min_p is itself a cutoff.
       if (settings.top_k > 0 && settings.top_k < size) {
         int count = gather_from(weights, size, std::max(min_weight, LIKELY_WEIGHT), candidates.data());
         if (count < settings.top_k) count = gather_from(weights, size, min_weight, candidates.data());

@@ -1,7 +1,7 @@
 // The C interface that native.py loads. It depends on neither Python's nor PyTorch's ABI.
 //
-// Each function here only forwards to the one in a header that describes its arguments. Its name ends with the type
-// that it works on, as in gate_bfloat16. simd.h is the place to start reading, and then rowwise.h.
+// Each function here only forwards to a function in one of the headers, where its arguments are described. An exported
+// name ends with the type that it works on, as in gate_bfloat16. To read the kernels, start with simd.h and rowwise.h.
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
@@ -56,7 +56,7 @@
               threads);                                                                                                \
   }
 
-// The next four do not depend on the type of the activations.
+// The next four functions do not depend on the type of the activations.
 extern "C" void sampling_weights_float32(const float* logits, const Filters* filters, float* output, int rows, int size,
                                          int threads) {
   sampling_weights(logits, filters, output, rows, size, threads);
@@ -71,7 +71,9 @@ extern "C" void pack_float32(const Word* rows, const Matrix* matrix, int threads
 
 extern "C" int panel_width() { return PANEL; }
 
-#ifdef __AMX_BF16__  // The matrix units take no fp32, and a model in bfloat16 needs it only for a few small products.
+// The AMX build is for models in bfloat16, since AMX cannot multiply fp32. Such a model needs fp32 only for a few small
+// matrix products, so that is the only fp32 kernel of EXPORT_KERNELS that this build has.
+#ifdef __AMX_BF16__
 extern "C" void multiply_float32(int threads, const float* inputs, const Matrix* matrix, float* output, int rows) {
   Product<Alike<float>, float>{reinterpret_cast<const Word*>(inputs), *matrix, output, rows}.run(threads);
 }

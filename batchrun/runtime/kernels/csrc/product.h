@@ -1,8 +1,14 @@
 // Matrix products on weights that are packed into panels. panels.py packs them, and tiles.h has the inner loops.
 //
-// The rows of input are cut into tiles, and tiles are grouped into blocks. A panel is cut along its words into chunks.
-// A chunk stays in the second-level cache while a block of rows passes over it, and the next is fetched meanwhile. So a
-// decode step, which reads each weight once, does its arithmetic while it waits for memory.
+// Terms used in this file:
+//   word   32 bits, holding one float, two bfloat16 values or several quantised weights;
+//   panel  the weights of PANEL adjacent outputs, stored as [words][PANEL];
+//   chunk  a range of a panel's words;
+//   tile   a few rows of input, whose sums fit in registers;
+//   block  a group of adjacent tiles.
+//
+// A chunk stays in the L2 cache while all tiles of a block are multiplied by it, and the next chunk is prefetched at
+// the same time. So a decode step, which reads each weight only once, overlaps its arithmetic with its memory reads.
 #pragma once
 
 #include <atomic>
@@ -11,28 +17,30 @@
 #include "codes.h"
 #include "rowwise.h"
 
-constexpr int BLOCK_BYTES = 384 << 10;  // The size of the inputs that a block aims for.
-constexpr int HELPED_THREADS = 3;       // A thread that is done takes over work from so many neighbours.
-// So few tiles would not repay a trip to the second-level cache, so their weights are widened in smaller chunks.
+constexpr int BLOCK_BYTES = 384 << 10;  // The target size of a block's inputs.
+constexpr int HELPED_THREADS = 3;       // The number of other threads that a thread helps once its own work is done.
+// With up to FEW_TILES tiles, widened weights are not reused enough to be worth a round trip through the L2 cache. So
+// they are widened in chunks of SMALL_CHUNK_BYTES, which stay in L1.
 constexpr int FEW_TILES = 3;
 constexpr int SMALL_CHUNK_BYTES = 16 << 10;
 
-// How a matrix's weights are stored, as in panels.py.
+// How a matrix's weights are stored, as in panels.py. ALIKE means in the same type as the inputs.
 enum Stored { ALIKE, BFLOAT16, INT4, INT8, FP8, DYNAMIC_INT8 };
 
 // A packed matrix, as in panels.py.
-// If it is gated, its first `width` rows are gates and the rest are what they scale. A panel holds half of each.
+// A gated matrix has `width` rows of gate projection followed by `width` rows of up projection, and its output is
+// activation(gate) * up. The first half of each panel's columns are gates, and the second half are their up rows.
 struct Matrix {
   Word* panels;                // [panels][words][PANEL]
   const float* scales;         // [panels][PANEL], or null.
-  const float* bias;           // The same.
+  const float* bias;           // [panels][PANEL], or null.
   const float* group_scales;   // [panels][groups][PANEL], or null.
-  const float* group_offsets;  // The same.
-  const float* balance;        // [depth], for DYNAMIC_INT8.
+  const float* group_offsets;  // [panels][groups][PANEL], or null.
+  const float* balance;        // [depth]: a factor for each input, used only by DYNAMIC_INT8.
   int words;                   // The number of words of weights in a row.
   int width;                   // The number of outputs, after any gate.
-  int gate;                    // A Gate.
-  int stored;                  // A Stored.
+  int gate;                    // A value of the enum Gate. It is 0 if the matrix is not gated.
+  int stored;                  // A value of the enum Stored.
   int depth;                   // The number of inputs.
   int group_words;             // The number of words that share a scale.
 
@@ -48,7 +56,7 @@ struct Matrix {
 
 // Copies weights [rows][words] into the matrix's panels, and pads the last panel with zeros.
 inline void pack(const Word* rows, const Matrix& matrix, int threads) {
-  constexpr int WORDS_AT_ONCE = 64;  // What they read and write stays in the first-level cache.
+  constexpr int WORDS_AT_ONCE = 64;  // Copy in slices that are small enough to stay in the L1 cache.
   const int outputs = matrix.panel_outputs();
   const int words = matrix.words;
 #pragma omp parallel for num_threads(threads)
@@ -56,6 +64,7 @@ inline void pack(const Word* rows, const Matrix& matrix, int threads) {
     for (int first = 0; first < words; first += WORDS_AT_ONCE) {
       for (int column = 0; column < PANEL; column++) {
         const int64_t output = panel * outputs + column % outputs;
+        // In a gated matrix, the second half of the columns come from the up projection, `width` rows further on.
         const int64_t row = output + column / outputs * matrix.width;
         for (int k = first; k < std::min(first + WORDS_AT_ONCE, words); k++) {
           matrix.panels[(panel * words + k) * PANEL + column] = output < matrix.width ? rows[row * words + k] : 0;
@@ -76,7 +85,7 @@ enum ScratchUse {
   QUANTISED_INPUTS,
 };
 
-// Returns the calling thread's room for `count` values. It is kept between calls, since fresh pages are slow.
+// Returns a thread-local buffer for `count` values. It is kept between calls, since touching fresh pages is slow.
 template <class T, int USE>
 T* scratch(int64_t count) {
   static thread_local std::vector<Words> vectors;
@@ -84,7 +93,8 @@ T* scratch(int64_t count) {
   return reinterpret_cast<T*>(vectors.data());
 }
 
-// Returns a copy of the inputs [rows][words] in squares, one tile after another, as add_on_amx takes them.
+// Returns a copy of the inputs [rows][words] in the layout that add_on_amx takes:
+// [tiles][words / SIDE][AMX_ROWS][SIDE], padded with zeros.
 inline const Word* in_squares(const Word* inputs, int rows, int64_t words, int threads) {
   const int64_t padded_words = round_up(words, amx::SIDE);
   Word* squares = scratch<Word, AMX_INPUTS>(round_up(rows, AMX_ROWS) * padded_words);
@@ -116,7 +126,8 @@ __attribute__((noinline)) void multiply_tile(const Operands& operands, Floats (*
   }
 }
 
-// One product of some rows with a matrix, in one of the arithmetics of tiles.h. The output is of type T.
+// One product of input rows with a matrix, with an output of type T. `Arithmetic` is a struct from tiles.h or codes.h,
+// which has the inner loop for the weights' storage format. To "widen" weights is to convert them to the inputs' type.
 template <class Arithmetic, class T>
 struct Product {
   static constexpr int ROWS = Arithmetic::MAX_ROWS;
@@ -125,7 +136,7 @@ struct Product {
   static constexpr bool USES_AMX = ROWS == AMX_ROWS;
   static constexpr int MIN_BLOCK_TILES = USES_AMX ? 8 : 24;
   static constexpr int MAX_BLOCK_TILES = USES_AMX ? 16 : 64;
-  // These are the words in a chunk. The matrix units outrun the second-level cache, so their chunk fits the first.
+  // These are chunk sizes in words. AMX consumes weights faster than the L2 cache delivers them, so its chunk fits L1.
   static constexpr int VECTOR_CHUNK = MAY_WIDEN ? 576 : 768;
   static constexpr int AMX_CHUNK = 128;
   static constexpr int CHUNK = (USES_AMX ? AMX_CHUNK : VECTOR_CHUNK) / WIDENS_BY;
@@ -136,9 +147,12 @@ struct Product {
   T* output;  // [rows, width]
   int rows;
 
-  // A job is one tile against one panel, and a piece is a block of tiles against one panel. Each thread owns an equal
-  // stretch of the jobs, in the order: block, panel, tile. It takes them a piece at a time. One that is done helps its
-  // neighbours, since cores that are shared with other programs do not keep pace.
+  // Computes the product on `threads` threads.
+  //
+  // A job multiplies one tile by one panel. Jobs are ordered by block, then panel, then tile, and each thread owns an
+  // equal range of them. A thread claims its jobs in batches, where a batch is all tiles of one block for one panel.
+  // When it has finished, it claims batches from the next few threads, since a core that is shared with other programs
+  // falls behind.
   void run(int threads) {
     if constexpr (USES_AMX) inputs = in_squares(inputs, rows, Arithmetic::input_words(matrix.words), threads);
     const int num_tiles = (rows + ROWS - 1) / ROWS;
@@ -149,8 +163,9 @@ struct Product {
     if (num_blocks == 0) return;
     const int block_tiles = (num_tiles + num_blocks - 1) / num_blocks;
     const int64_t num_jobs = int64_t(num_blocks) * num_panels * block_tiles;
+    // Each thread's counter has its own cache line, to avoid false sharing.
     struct alignas(CACHE_LINE) Cursor {
-      std::atomic<int> pieces_taken{0};
+      std::atomic<int> batches_taken{0};
     };
     std::vector<Cursor> cursors(threads);
 #pragma omp parallel for num_threads(threads) schedule(static)
@@ -161,15 +176,15 @@ struct Product {
         const int64_t first_job = num_jobs * owner / threads;
         const int64_t end_job = num_jobs * (owner + 1) / threads;
         while (true) {
-          const int64_t piece = first_job / block_tiles + cursors[owner].pieces_taken++;
-          const int64_t piece_start = piece * block_tiles;
-          if (piece_start >= end_job) break;
-          // The first and the last piece of a stretch may belong in part to a neighbour.
-          const int64_t block_start = piece / num_panels * block_tiles;
-          const int first_tile = block_start + std::max(first_job - piece_start, int64_t(0));
+          const int64_t batch = first_job / block_tiles + cursors[owner].batches_taken++;
+          const int64_t batch_start = batch * block_tiles;
+          if (batch_start >= end_job) break;
+          // A batch at either end of the owner's range may be shared with a neighbour, so clip it to the range.
+          const int64_t block_start = batch / num_panels * block_tiles;
+          const int first_tile = block_start + std::max(first_job - batch_start, int64_t(0));
           const int end_tile =
-              std::min<int64_t>(block_start + std::min<int64_t>(end_job - piece_start, block_tiles), num_tiles);
-          if (first_tile < end_tile) multiply_panel(piece % num_panels, first_tile, end_tile - first_tile);
+              std::min<int64_t>(block_start + std::min<int64_t>(end_job - batch_start, block_tiles), num_tiles);
+          if (first_tile < end_tile) multiply_panel(batch % num_panels, first_tile, end_tile - first_tile);
         }
       }
     }
@@ -182,34 +197,36 @@ struct Product {
     bool widens = false;
     if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MAX_TILES_UNWIDENED;
     const int chunk_words = widens && !USES_AMX && num_tiles <= FEW_TILES ? SMALL_CHUNK : CHUNK;
-    // On the vector units, tiles differ by one row at most, since a thin one would wait on its own sums.
-    // The first `num_thick` tiles have the extra row.
+    // Without AMX, the rows are spread evenly over the tiles, and the first `num_larger` tiles get one extra row. A
+    // very small tile would have too few independent sums to hide the latency of the multiply-adds.
     const int all_tiles = (rows + ROWS - 1) / ROWS;
-    const int thin_rows = USES_AMX ? ROWS : rows / all_tiles;
-    const int num_thick = USES_AMX ? 0 : rows % all_tiles;
+    const int base_rows = USES_AMX ? ROWS : rows / all_tiles;
+    const int num_larger = USES_AMX ? 0 : rows % all_tiles;
     const int64_t row_words = round_up(Arithmetic::input_words(matrix.words), USES_AMX ? amx::SIDE : 1);
 
     for (int words_done = 0; words_done < matrix.words; words_done += chunk_words) {
       const int words = std::min(chunk_words, matrix.words - words_done);
       const int words_left = matrix.words - words_done - words;
       const Word* chunk = matrix.panels + (int64_t(panel) * matrix.words + words_done) * PANEL;
-      // After a panel's last chunk comes the next panel's first. Each tile prefetches an equal part of it.
+      // Each tile prefetches an equal part of the next chunk, which may be the first chunk of the next panel.
       const int next_chunk_bytes = std::min(chunk_words, words_left ? words_left : matrix.words) * PANEL * 4;
-      const int turns = widens ? WIDENS_BY * words : words;
+      const int loop_words = widens ? WIDENS_BY * words : words;
       if constexpr (MAY_WIDEN) {
         if (widens) Arithmetic::widen(chunk, words_done, words, matrix.factors_of(panel), widened);
       }
       for (int tile = 0; tile < num_tiles; tile++) {
         const int tile_number = first_tile + tile;
-        const int first_row = tile_number * thin_rows + std::min(tile_number, num_thick);
-        const int num_rows = std::min(thin_rows + (tile_number < num_thick), rows - first_row);
+        const int first_row = tile_number * base_rows + std::min(tile_number, num_larger);
+        const int num_rows = std::min(base_rows + (tile_number < num_larger), rows - first_row);
+        // With AMX, a tile's rows are interleaved (see in_squares), so an offset along a row is multiplied by ROWS.
+        // The + 1 in ahead_stride makes up for the division rounding down.
         const Operands operands = {
             /* inputs */ inputs + first_row * row_words + Arithmetic::input_words(words_done) * (USES_AMX ? ROWS : 1),
             /* row_words */ row_words,
             /* weights */ widens ? widened : chunk,
-            /* words */ turns,
+            /* words */ loop_words,
             /* ahead */ reinterpret_cast<const char*>(chunk + words * PANEL) + next_chunk_bytes / num_tiles * tile,
-            /* ahead_stride */ next_chunk_bytes / num_tiles / turns + 1,
+            /* ahead_stride */ next_chunk_bytes / num_tiles / loop_words + 1,
         };
         // During the last chunk, the output is prefetched for writing.
         for (int64_t row = first_row; words_left == 0 && row < first_row + num_rows; row++) {

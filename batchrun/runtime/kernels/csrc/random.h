@@ -1,4 +1,7 @@
-// The next numbers of many PCG64 streams. streams.py says how they are found.
+// Generates the next random numbers of many PCG64 streams at once.
+//
+// PCG64 advances its state by s -> a * s + c. If d is the difference between the next state and s, then the state k
+// steps later is s + d * (1 + a + ... + a^(k-1)). So each number takes one multiplication. See also streams.py.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +19,8 @@ struct Stream {
   Uint128 difference;  // The next state minus this one.
 };
 
-// Writes the top 52 bits of each stream's next numbers to output [rows, count]. `jumps` [count] is the jump table.
+// Writes the top 52 bits of each stream's next numbers to output [rows, count], with one row per stream.
+// jumps[i] is 1 + a + ... + a^i, the factor that advances a stream by i + 1 steps.
 inline void random_bits(const Stream* streams, const Uint128* jumps, uint64_t* output, int rows, int count,
                         int threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 16)

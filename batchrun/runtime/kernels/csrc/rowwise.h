@@ -1,19 +1,21 @@
-// The work between the matrix products, in one pass over each row. plain.py defines each operation.
+// The operations between the matrix products (norms, activations, convolution and RoPE), each computed one row at a
+// time. A row is one token. plain.py has the reference version of each operation.
 #pragma once
 
 #include <cmath>
 
 #include "simd.h"
 
-constexpr int PARALLEL_ROWS = 16;  // Below this, waking the other threads costs more than it saves.
+constexpr int PARALLEL_ROWS = 16;  // With fewer rows, waking the other threads costs more than it saves.
 
 // The activation of a gated product, as in panels.py.
 enum Gate { UNGATED, SILU, GELU };
 
 inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
 
-// Returns the SiLU or the GELU of x, as exactly as a T can hold it.
+// Returns the SiLU or the GELU of x, with only as much precision as the type T needs.
 // GELU's tanh form is x * sigmoid(c * x + 0.044715 * c * x^3), where c is 2 * sqrt(2 / pi).
+// Below, 1.595769122 is c and 0.07135481627 is 0.044715 * c. Both are negated because sigmoid(y) is 1 / (1 + e^-y).
 template <class T>
 inline Floats activated(Floats x, int gate) {
   return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));
@@ -49,7 +51,7 @@ void add_and_norm(float* residual, const T* update, const float* weight, T* outp
   }
 }
 
-// Writes the activation of the first half of each row of gate_up [rows, 2 * size], times its second half.
+// Writes activation(gate) * up to output [rows, size]. Each row of gate_up [rows, 2 * size] is gate followed by up.
 template <class T>
 void gate(const T* gate_up, T* output, int rows, int size, int activation, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
@@ -64,7 +66,8 @@ void gate(const T* gate_up, T* output, int rows, int size, int activation, int t
 }
 
 // Writes the SiLU of each channel's convolution to output [rows, channels].
-// `weight` is [kernel_size, channels], and `taps` [rows, kernel_size] says which rows of the table it meets.
+// `weight` is [kernel_size, channels], and `table` [any number of rows, channels] holds the inputs.
+// taps[row][tap] is the row of `table` that is multiplied by weight[tap].
 template <class T>
 void convolve(const T* table, const int64_t* taps, const float* weight, float* output, int rows, int kernel_size,
               int channels, int threads) {
@@ -82,7 +85,7 @@ void convolve(const T* table, const int64_t* taps, const float* weight, float* o
 }
 
 // Writes the RMS norm of each head, times the SiLU of its gates. Heads, gates and output are [num_heads, dim], where
-// num_heads counts those of all rows.
+// num_heads is the total over all rows: rows * heads per row.
 template <class T>
 void norm_and_gate(const float* heads, const T* gates, const float* weight, T* output, int num_heads, int dim,
                    float epsilon, int threads) {
@@ -118,8 +121,8 @@ void rotate_head(const T* source, T* target, const float* cos, const float* sin,
   }
 }
 
-// Splits qkv [rows, heads + 2 * kv_heads, dim] into rotated queries [rows, heads, dim], and rotated keys and plain
-// values. Those go into the KV cache [kv_heads, num_slots, dim], at each row's slot.
+// Splits qkv [rows, heads + 2 * kv_heads, dim], and applies RoPE to the queries and keys. The queries go to `queries`
+// [rows, heads, dim]. The keys and values go into the KV cache [kv_heads, num_slots, dim], at each row's slot.
 template <class T>
 void rotate_and_store(const T* qkv, T* queries, T* keys, T* values, const int64_t* slots, const float* cos,
                       const float* sin, const float* query_norm, const float* key_norm, int rows, int heads,

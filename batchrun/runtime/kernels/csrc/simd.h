@@ -1,7 +1,7 @@
-// Vectors as wide as the instruction set that this file is compiled for, and the arithmetic that all kernels share.
+// SIMD vector types for the instruction set being compiled for (AVX2 or AVX-512), and helpers that all kernels share.
 //
 // The types are GCC's vector extensions. Operators work lane by lane, a cast keeps the bits, and `scalar + Words{}`
-// copies a scalar into every lane. Throughout csrc/, T is float or BFloat16, and `v` counts vectors.
+// copies a scalar into every lane. Throughout csrc/, T is float or BFloat16, and `v` is the index of a vector.
 #pragma once
 
 #include <immintrin.h>
@@ -25,14 +25,15 @@ typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
 typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
 typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
 typedef uint16_t Halves __attribute__((vector_size(WIDTH * 4)));
-// A word holds one float or two bfloat16 values, which lets both types share the matrix products.
+// A word is 32 bits, holding one float or two bfloat16 values. Working in words lets both types share the same code.
 typedef uint32_t Word __attribute__((may_alias));
 
-// The upper half of a float.
+// A bfloat16 value is the upper 16 bits of a float.
 struct BFloat16 {
   uint16_t bits;
 };
 
+// The number of values of type T in a word.
 template <class T>
 constexpr int PER_WORD = 4 / sizeof(T);
 
@@ -56,13 +57,14 @@ inline void store(void* target, Vector vector) {
 // Asks for a cache line to be brought into the second-level cache, without waiting for it.
 __attribute__((always_inline)) inline void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// Returns a vector with the value in every lane.
+// Returns a vector with the value in every lane. Subtracting zero, unlike adding it, also preserves -0.0.
 inline Floats splat(float value) { return value - Floats{}; }
 
 // Returns the larger value of each lane.
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// Returns a * b + c, rounded once. Left to choose, a compiler may fuse one copy of a loop and not another.
+// Returns a * b + c, rounded once. If written with operators, the compiler might fuse it in one copy of a loop but not
+// in another, and the two copies would round differently.
 #ifdef __AVX512F__
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 #else
@@ -102,10 +104,10 @@ inline void store_several(BFloat16* target, const Floats* values) {
 }
 #endif
 
-// Four operations have no operator:
+// These four operations need intrinsics, because the vector extensions have no operator for them:
 //   look_up returns table[lane modulo WIDTH] for each of `lanes`.
 //   any_above returns whether some lane is over the bound.
-//   nearest rounds each lane to an integer.
+//   nearest rounds each lane to the nearest integer.
 //   dot_shorts multiplies 16-bit integers, and adds the two products in each word.
 #ifdef __AVX512F__
 inline Floats look_up(Floats table, Words lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }
@@ -119,8 +121,8 @@ inline Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
 inline Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
 
-// dot_bytes returns sum + weights * inputs, over the four bytes in each word of `weights`, which are unsigned.
-// `inputs` points to four signed values, which are stored as the type Narrow.
+// dot_bytes adds to each lane of `sum` the dot product of that lane's four unsigned bytes of `weights` with four signed
+// 8-bit inputs. All lanes use the same four inputs. Narrow is the integer type in which an input is stored.
 #ifdef __AVX512VNNI__
 typedef int8_t Narrow;
 
@@ -128,18 +130,19 @@ inline Ints dot_bytes(Ints sum, Words weights, const Word* inputs) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)(*inputs + Words{}));
 }
 #else
-// The older instruction for bytes would saturate, so inputs take 16 bits. They are stored in the order 0, 2, 1, 3.
+// Without VNNI, the byte instruction (vpmaddubsw) would saturate, so inputs are stored in 16 bits for vpmaddwd instead.
+// Their order is 0, 2, 1, 3: the first word multiplies the even bytes of the weights, and the second the odd bytes.
 typedef int16_t Narrow;
 
 inline Ints dot_bytes(Ints sum, Words weights, const Word* inputs) {
   sum += dot_shorts((Shorts)(weights & 0x00ff00ff), (Shorts)(inputs[0] + Words{}));
-  // This fixes the order of the additions. In another order, they would need more registers than there are.
+  // This empty asm stops the compiler from reordering the additions, which would need more registers than there are.
   asm("" : "+v"(sum));
   return sum + dot_shorts((Shorts)((Halves)weights >> 8), (Shorts)(inputs[1] + Words{}));
 }
 #endif
 
-// Reads the first `count` values and pads them with zeros, or a whole vector if there are as many.
+// Reads the first `count` values and pads them with zeros, or a whole vector if `count` is at least WIDTH.
 template <class T>
 inline Floats load_some(const T* source, int count) {
   if (count >= WIDTH) return load_floats(source);
@@ -148,7 +151,7 @@ inline Floats load_some(const T* source, int count) {
   return load_floats(padded);
 }
 
-// Writes the first `count` values, or the whole vector if there is room for as many.
+// Writes the first `count` values, or the whole vector if `count` is at least WIDTH.
 template <class T>
 inline void store_some(T* target, Floats values, int count) {
   if (count >= WIDTH) return store_floats(target, values);
@@ -158,44 +161,47 @@ inline void store_some(T* target, Floats values, int count) {
 }
 
 constexpr int MANTISSA_BITS = 23;
-// This is 1.5 * 2^23, plus the exponent's bias. Adding it to a float rounds that to an integer n, and leaves the biased
-// exponent of 2^n in the low bits of the sum.
+// This is 1.5 * 2^23, plus the exponent bias of 127. Floats of that size have no fractional bits, so x + ROUNDER rounds
+// x to an integer n and holds n + 127 in its low bits. Shifting those left by MANTISSA_BITS gives the float 2^n.
 constexpr float ROUNDER = 12582912.0f + 127.0f;
 
-// Returns 2^x for x below 127, to a relative 3e-7. Below -100 it is exactly 0, which keeps denormals out. NaN stays.
+// Returns 2^x for x below 127, with a relative error of at most 3e-7. NaN is passed through.
+// For x below -100 the result is exactly 0, which avoids denormals.
 inline Floats exp2(Floats x) {
-  x = x < -100.0f ? splat(-127.0f) : x;
+  x = x < -100.0f ? splat(-127.0f) : x;  // -127 has a biased exponent of 0, which makes the result 0.
   const Floats rounder = splat(ROUNDER);
   const Floats shifted = x + rounder;
   const Floats fraction = x - (shifted - rounder);
   // This is the Taylor series of 2^fraction, whose coefficients are ln(2)^n / n!.
-  Floats power = splat(1.5403530e-4f);
-  power = power * fraction + 1.3333558e-3f;
-  power = power * fraction + 9.6181291e-3f;
-  power = power * fraction + 5.5504109e-2f;
-  power = power * fraction + 2.4022651e-1f;
-  power = power * fraction + 6.9314718e-1f;
-  power = power * fraction + 1.0f;
-  return power * (Floats)((Words)shifted << MANTISSA_BITS);
+  Floats two_to_fraction = splat(1.5403530e-4f);
+  two_to_fraction = two_to_fraction * fraction + 1.3333558e-3f;
+  two_to_fraction = two_to_fraction * fraction + 9.6181291e-3f;
+  two_to_fraction = two_to_fraction * fraction + 5.5504109e-2f;
+  two_to_fraction = two_to_fraction * fraction + 2.4022651e-1f;
+  two_to_fraction = two_to_fraction * fraction + 6.9314718e-1f;
+  two_to_fraction = two_to_fraction * fraction + 1.0f;
+  return two_to_fraction * (Floats)((Words)shifted << MANTISSA_BITS);
 }
 
-// Returns 2^x, only as exactly as a T can hold it.
+// Returns 2^x, with only as much precision as the type T needs.
 template <class T>
 inline Floats exp2_for(Floats x) {
   return exp2(x);
 }
 
 #ifdef __AVX512BF16__
-// This is exact to a relative 1e-4. The instructions that are made for it are slower on AMD's processors.
+// A cubic polynomial gives a relative error of 1e-4. This avoids the dedicated instructions vreduceps and vscalefps,
+// which are slower on AMD processors.
 template <>
 inline Floats exp2_for<BFloat16>(Floats x) {
   const Floats rounder = splat(ROUNDER);
   const Floats shifted = x + rounder;
   const Floats fraction = x - (shifted - rounder);
-  const Floats power = ((0.05517166f * fraction + 0.24261113f) * fraction + 0.69326099f) * fraction + 0.99992807f;
-  const Floats whole_power = (Floats)((Words)shifted << MANTISSA_BITS);
+  const Floats two_to_fraction =
+      ((0.05517166f * fraction + 0.24261113f) * fraction + 0.69326099f) * fraction + 0.99992807f;
+  const Floats two_to_integer = (Floats)((Words)shifted << MANTISSA_BITS);
   const __mmask16 is_not_tiny = _mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ);
-  return _mm512_maskz_mul_ps(is_not_tiny, power, whole_power);
+  return _mm512_maskz_mul_ps(is_not_tiny, two_to_fraction, two_to_integer);
 }
 #endif
 
@@ -208,15 +214,16 @@ inline Floats one_plus_exp(Floats x) {
   return 1.0f + exp2_for<T>(exponent > 100.0f ? splat(100.0f) : exponent);
 }
 
-// Returns two floats as the bfloat16 values of one word, each rounded to the nearest.
+// Rounds two floats (given as bits) to the nearest bfloat16, and packs them into one word with `first` in the low half.
 inline Words as_pairs(Words first, Words second) {
   return ((first + 0x8000) >> 16) | ((second + 0x8000) & 0xffff0000);
 }
 
-// Passing LANES to a function gives its template the pack LANE = 0, 1, ... WIDTH - 1, to compute a shuffle from.
+// A function that is passed LANES gets the template parameter pack LANE = 0, 1, ... WIDTH - 1. It can then compute the
+// indices of a shuffle at compile time.
 constexpr auto LANES = std::make_integer_sequence<int, WIDTH>{};
 
-// Returns the listed lanes of a and b, where those of b are numbered from WIDTH on.
+// Returns the listed lanes of a and b, where the lanes of b are numbered from WIDTH.
 template <int... LANE>
 inline Floats shuffle(Floats a, Floats b) {
 #ifdef __clang__
@@ -246,7 +253,7 @@ inline Ints lane_numbers(std::integer_sequence<int, LANE...>) {
   return Ints{LANE...};
 }
 
-// Transposes a square of words in place, by interleaving its upper and lower halves log2(WIDTH) times.
+// Transposes a WIDTH by WIDTH matrix in place, by interleaving its upper and lower halves log2(WIDTH) times.
 inline void transpose(Floats (&rows)[WIDTH]) {
   UNROLLED(round, __builtin_ctz(WIDTH)) {
     Floats next[WIDTH];
@@ -278,7 +285,8 @@ inline float largest_of(Floats values) {
   return values[0];
 }
 
-// Calls `body` with a compile-time copy of `count`, which is at least 1. A count over MAX is taken as MAX.
+// Calls `body` with min(count, MAX) as a std::integral_constant, so that it can be used as a template argument.
+// `count` must be at least 1.
 template <int MAX, class Body>
 inline void with_constant(int count, Body body) {
   if constexpr (MAX > 1) {
@@ -287,5 +295,5 @@ inline void with_constant(int count, Body body) {
   body(std::integral_constant<int, MAX>{});
 }
 
-// Returns the least multiple of `unit` that is not below `count`.
+// Rounds `count` up to a multiple of `unit`.
 constexpr int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }

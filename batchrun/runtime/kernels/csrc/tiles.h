@@ -1,13 +1,16 @@
-// The inner loops of a matrix product: a tile of a few input rows against one panel of weights, with sums in registers.
+// The inner loops of a matrix product. Each multiplies a tile by a panel, keeping the sums in registers.
 //
-// A panel is [words of input][PANEL outputs]. A word holds one float, two bfloat16 values or several codes.
+// A tile is a few rows of input. A panel holds the weights of PANEL adjacent outputs, as [words of input][PANEL].
+// A word is 32 bits: one float, two bfloat16 values or several quantised weights.
 //
-// Each way to store weights has an "arithmetic" struct, here or in codes.h, from which product.h reads:
-//   MAX_ROWS       the most rows in a tile;
-//   input_words    how many words of an input row meet so many words of weights;
+// Each storage format of weights has an "arithmetic" struct, here or in codes.h, which gives product.h these members:
+//   MAX_ROWS       the maximum number of rows in a tile;
+//   input_words    the number of words of an input row that a given number of words of weights multiply;
 //   add            the loop that adds a tile's products to its sums;
-//   WIDENS_BY      how many words one word of weights becomes when it is widened to the inputs' type.
-// If WIDENS_BY is over 1, `widen` does that for a chunk of a panel, which pays beyond MAX_TILES_UNWIDENED tiles.
+//   WIDENS_BY      the number of words that one word of weights becomes when widened (converted to the inputs' type).
+// If WIDENS_BY is over 1, there are two more:
+//   widen                widens a chunk of a panel into a buffer, which all tiles can then share;
+//   MAX_TILES_UNWIDENED  the number of tiles up to which `add` on the stored weights is faster than calling `widen`.
 #pragma once
 
 #include <algorithm>
@@ -16,22 +19,22 @@
 
 constexpr int PANEL_VECTORS = WIDTH / 4;
 constexpr int PANEL = PANEL_VECTORS * WIDTH;  // The number of outputs in a panel.
-constexpr int PANEL_ROWS = 6;                 // The sums of so many rows fit in the vector registers.
-constexpr int AMX_ROWS = 2 * amx::SIDE;       // The sums of so many rows fit in the matrix units.
+constexpr int PANEL_ROWS = 6;                 // The number of rows whose sums fit in the vector registers.
+constexpr int AMX_ROWS = 2 * amx::SIDE;       // The number of rows whose sums fit in the AMX registers.
 
 template <int ROWS>
 using Sums = Floats[ROWS][PANEL_VECTORS];
 
-// What one tile multiplies.
+// The inputs and weights of one tile's product.
 struct Operands {
   const Word* inputs;
-  int64_t row_words;    // From one row of inputs to the next.
+  int64_t row_words;    // The number of words from one row of inputs to the next.
   const Word* weights;  // [words][PANEL]
   int words;
-  const char* ahead;  // Weights that are needed later. Each turn of the loop fetches a little of them.
-  int ahead_stride;   // The bytes that a turn fetches.
+  const char* ahead;  // The next address to prefetch, within weights that will be needed later.
+  int ahead_stride;   // The number of bytes to prefetch for each word of weights.
 
-  // Moves on to the next word of weights.
+  // Moves on to the next word of weights, and prefetches a little from `ahead`.
   void advance() {
     prefetch_to_l2(ahead);
     if (ahead_stride > CACHE_LINE) prefetch_to_l2(ahead + CACHE_LINE);
@@ -49,7 +52,7 @@ inline void add_outer_product(Sums<ROWS>& sums, const Word* inputs, int64_t row_
   }
 }
 
-// The arithmetic of inputs and weights that have one floating-point type.
+// The arithmetic for inputs and weights of the same floating-point type.
 template <class T>
 struct Alike {
   static constexpr int MAX_ROWS = ON_AMX<T> ? AMX_ROWS : PANEL_ROWS;
@@ -59,10 +62,10 @@ struct Alike {
   template <int ROWS>
   static void add(Sums<ROWS>& sums, Operands operands) {
     constexpr int LINE_WORDS = CACHE_LINE / 4;
-    constexpr int TURNS_AHEAD = 4;  // Weights are brought into the first-level cache so long before their use.
+    constexpr int WORDS_AHEAD = 4;  // Weights are prefetched into L1 this many iterations before their use.
 #pragma GCC unroll 2
     for (int k = 0; k < operands.words; k++, operands.advance()) {
-      UNROLLED(line, PANEL / LINE_WORDS) __builtin_prefetch(operands.weights + TURNS_AHEAD * PANEL + LINE_WORDS * line);
+      UNROLLED(line, PANEL / LINE_WORDS) __builtin_prefetch(operands.weights + WORDS_AHEAD * PANEL + LINE_WORDS * line);
       Words weights[PANEL_VECTORS];
       UNROLLED(v, PANEL_VECTORS) weights[v] = load<Words>(operands.weights + v * WIDTH);
       add_outer_product<T>(sums, operands.inputs + k, operands.row_words, weights);
@@ -70,13 +73,14 @@ struct Alike {
   }
 };
 
-// Does the work of Alike<BFloat16> on the matrix units, for ROW_SQUARES squares of rows.
+// The AMX version of Alike<BFloat16>::add, for up to ROW_SQUARES * SIDE rows. A square is one SIDE by SIDE register.
 // The inputs are [words / SIDE][AMX_ROWS][SIDE], padded with zeros, and the sums are [rows][PANEL].
 template <int ROW_SQUARES>
 inline void add_on_amx(float* sums, Operands operands, bool is_first) {
-  constexpr int COLUMN_SQUARES = 4 / ROW_SQUARES;
+  constexpr int COLUMN_SQUARES = 4 / ROW_SQUARES;  // Four registers are available for sums.
   constexpr int SIDE = amx::SIDE;
   const int whole_words = operands.words / SIDE * SIDE;
+  // `fetch_ahead` runs ROW_SQUARES times for every SIDE words of weights, once in each pass over the columns.
   const int ahead_bytes = operands.ahead_stride * SIDE / ROW_SQUARES;
   const auto fetch_ahead = [&] {
     for (int offset = 0; offset < ahead_bytes; offset += CACHE_LINE) {
@@ -99,14 +103,15 @@ inline void add_on_amx(float* sums, Operands operands, bool is_first) {
   }
 }
 
-// The factors of one panel of quantised weights.
+// The scales and offsets of one panel of quantised weights. Each applies to a group of consecutive inputs.
 struct GroupFactors {
   const float* scales;   // [groups][PANEL], or null.
-  const float* offsets;  // The same.
+  const float* offsets;  // [groups][PANEL], or null.
   int words;             // The number of words of weights in each group.
 };
 
-// The arithmetic of inputs in fp32, and weights that are stored in bfloat16. Widening is exact, and saves memory.
+// The arithmetic for fp32 inputs and bfloat16 weights. Keeping such weights in bfloat16 saves memory, and widening them
+// to fp32 is exact.
 struct Widening {
   static constexpr int MAX_ROWS = PANEL_ROWS;
   static constexpr int WIDENS_BY = 2;
@@ -130,7 +135,8 @@ struct Widening {
     }
   }
 
-  // With many rows, a chunk is widened once. They then take Alike<float>, which does the same sums in the same order.
+  // With many rows, a chunk is widened once and then multiplied by Alike<float>. That does the same additions in the
+  // same order as `add` above, so the results are identical.
   static void widen(const Word* weights, int /* first_word */, int words, const GroupFactors&, Word* target) {
     for (int k = 0; k < words; k++) {
       UNROLLED(part, WIDENS_BY) {
@@ -142,25 +148,27 @@ struct Widening {
   }
 };
 
-constexpr int GROUP = 128;  // As in dynamic_int8.py.
+constexpr int GROUP = 128;  // The number of 8-bit inputs that share a scale, as in dynamic_int8.py.
 constexpr int GROUP_WORDS = GROUP / 4;
 
 // One group of a row's inputs, quantised to 8 bits by quantise.h.
 struct InputGroup {
   Narrow values[GROUP];
   float scale;
-  int32_t offset;  // The instruction wants one side unsigned, so weights are stored plus 128. This takes that off.
+  // dot_bytes needs unsigned weights, so 128 is added to each. This is -128 * sum(values), which cancels that out.
+  int32_t offset;
 };
 
-// The arithmetic of inputs in InputGroups, and weights of 8 bits. A group's sum is an exact integer, so it is the same
-// on every processor.
+// The arithmetic for inputs in InputGroups and 8-bit weights. A group's sum is an exact integer, so it is the same on
+// every processor.
 struct Integers {
-  static constexpr int STRIDE = sizeof(InputGroup) / 4;  // In words. The last two are the scale and the offset.
-  static constexpr int MAX_ROWS = sizeof(Narrow) == 1 ? PANEL_ROWS : 4;
+  // The number of words in an InputGroup. Word STRIDE - 2 is its scale, and word STRIDE - 1 is its offset.
+  static constexpr int STRIDE = sizeof(InputGroup) / 4;
+  static constexpr int MAX_ROWS = sizeof(Narrow) == 1 ? PANEL_ROWS : 4;  // Narrow is one byte only with VNNI.
   static constexpr int WIDENS_BY = 1;
   static constexpr int input_words(int weight_words) { return (weight_words + GROUP_WORDS - 1) / GROUP_WORDS * STRIDE; }
 
-  // The registers are needed for the integers, so the floating-point sums stay in memory.
+  // The integer sums fill the registers, so the floating-point sums stay in memory.
   template <int ROWS>
   static void add(Floats (*sums)[PANEL_VECTORS], Operands operands, bool is_first) {
     while (operands.words > 0) {
@@ -176,6 +184,7 @@ struct Integers {
         UNROLLED(v, PANEL_VECTORS) weights[v] = load<Words>(operands.weights + v * WIDTH);
         UNROLLED(row, ROWS) {
           UNROLLED(v, PANEL_VECTORS) {
+            // A word of weights multiplies four inputs, which take up sizeof(Narrow) words.
             const Word* inputs = operands.inputs + row * operands.row_words + k * sizeof(Narrow);
             group_sums[row][v] = dot_bytes(group_sums[row][v], weights[v], inputs);
           }

@@ -174,7 +174,10 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def input_digest(self) -> int:
         """A hash of the text and images that the model is shown. It ignores settings and the order of the options."""
         images = [(image.sha256, image.page) for image in self.images]
-        inputs = [self.document, images, self.question, self.prompt, self.messages, sorted(self.option_names)]
+        options = sorted(self.option_names)
+        inputs: list[object] = [self.document, images, self.question, self.prompt, self.messages, options]
+        if self.prompt_token_ids is not None:  # Not listed otherwise, since linear probes store the other digests.
+            inputs.append(self.prompt_token_ids)
         return xxh3_64_intdigest(canonical_json(inputs))
 
     @property

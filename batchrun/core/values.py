@@ -103,8 +103,7 @@ def _as_path(kind: type, value: Any) -> Path:
 def _describe_type(type_info: inspect.Type, refused: Any) -> str:
     """Describe the values that a type accepts, for an error message.
 
-    `refused` is the rejected value. An integer's upper bound is mentioned only if that value exceeds it. The hash of an
-    error row is computed from its message, so keep this wording stable.
+    `refused` is the rejected value. An integer's upper bound is mentioned only if that value exceeds it.
     """
     match type_info:
         case inspect.IntType(ge=least, le=int(most)) if type(refused) is int and refused > most:

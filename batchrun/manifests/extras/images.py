@@ -45,7 +45,8 @@ def images_in(value: Any) -> list[str]:
 def use_images(record: RecordInProgress, names: list[str], can_have_document: bool = True) -> None:
     """Add the images in the fields `names` to the record's request, or refuse the run if that cannot be done."""
     fields = record.fields
-    has_own_text = "question" not in fields or "document" in fields or "document_path" in fields
+    is_question = "question" in fields or "questions" in fields
+    has_own_text = not is_question or "document" in fields or "document_path" in fields
     if has_own_text:  # If the request has its own text, `file_name` only says which file that text came from.
         names = [name for name in names if folded(name) != FILE_NAME]
     images = [image for name in names for image in images_in(record.metadata[name])]
@@ -57,7 +58,6 @@ def use_images(record: RecordInProgress, names: list[str], can_have_document: bo
     problem = f"the model would not see '{names[0]}'"
     if any(image.startswith(_WEB_SCHEMES) for image in images):
         raise record.refusal(f"{problem}, since images are not fetched", "download them and give their paths")
-    is_question = "question" in fields or "questions" in fields
     if is_question and can_have_document and "document_path" not in fields:
         _put_before_document(fields, images)
     elif not _put_into_chat(record, images):

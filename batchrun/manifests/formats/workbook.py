@@ -16,7 +16,7 @@ from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_num
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_CELLS = 50_000_000
 _CHUNK_BYTES = 1 << 22
-_MAX_LINE_END_BYTES = 1 << 10  # A chunk is extended by at most this many bytes to reach the end of a line.
+_OVERLAP_BYTES = 1 << 10  # Chunks overlap by this much, so that a tag which spans two of them is not missed.
 # The opening tag of a cell that has content, like <c r="B12">. The groups are its column's letters and its row.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})([0-9]{1,7})"[^>]*(?<!/)>')
 # The XML namespace of tables in OpenDocument (ods) files, in the form that ElementTree puts before each name.
@@ -152,8 +152,9 @@ def _extent_of(book: zipfile.ZipFile, part: str) -> tuple[int, int]:
     column_letters = {b"A"}
     height = 0
     with book.open(part) as sheet:
-        while chunk := sheet.read(_CHUNK_BYTES):
-            chunk += sheet.readline(_MAX_LINE_END_BYTES)
+        chunk = b""
+        while new_bytes := sheet.read(_CHUNK_BYTES):
+            chunk = chunk[-_OVERLAP_BYTES:] + new_bytes
             references = _FILLED_CELL.findall(chunk)
             column_letters.update(letters for letters, _ in references)
             last_row = max((int(digits) for _, digits in references), default=0)

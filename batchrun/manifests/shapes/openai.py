@@ -97,7 +97,7 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobCon
     body = metadata.pop(written.get("body", ""), None)
     url = metadata.get(written.get("url", ""))
     if url not in (CHAT, COMPLETIONS, RESPONSES, system_one.URL):
-        problem = values.bad("url", url, f"{CHAT} or {COMPLETIONS}").problem
+        problem = values.bad("url", url, f"{CHAT}, {COMPLETIONS} or {RESPONSES}").problem
         raise RowError(ErrorCode.UNSUPPORTED, "url", problem)
     if type(body) is not dict:
         raise values.bad("body", body, "an object")

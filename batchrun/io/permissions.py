@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ _OWNER_ONLY = 0o600
 _OWNER_AND_GROUP = 0o660
 _EVERYONE = 0o666
 _UNCHANGED = -1  # Tells `os.chown` to leave the user or the group as it is.
+_UMASK_LOCK = threading.Lock()  # Without it, one thread could restore the temporary mask that another has set.
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ def create_like(original: Path, name: str, flags: int) -> int:
 
 def _umask() -> int:
     """Return the process's umask, which can only be read by setting it."""
-    mask = os.umask(0o077)
-    os.umask(mask)
+    with _UMASK_LOCK:
+        mask = os.umask(0o077)
+        os.umask(mask)
     return mask

@@ -266,6 +266,11 @@ def test_an_image_is_found_under_its_other_names(query_of, name):
     assert len(query_of(QUESTION | {name: "a.png"}).images) == 1
 
 
+def test_a_file_name_is_the_image_of_a_record_with_several_questions(query_of):
+    record = {"file_name": "a.png", "questions": [{"id": "q", "question": "What is shown?"}]}
+    assert len(query_of(record).images) == 1
+
+
 def test_a_file_name_beside_a_text_is_only_its_source(query_of):
     assert query_of(QUESTION | {"document": TEXT, "file_name": "a.png"}).images == ()
 

@@ -9,6 +9,7 @@ import zipfile
 import openpyxl
 import pytest
 
+from batchrun.manifests.formats.workbook import _extent_of
 from benchmarks.measure import run_batchrun
 from tests.support.cases import quick
 from tests.support.command import COMMAND, STAND_IN, write_jsonl
@@ -177,3 +178,10 @@ def test_memory_does_not_follow_metadata_times_questions(quick_job):
     ]
     for arguments in commands:
         assert run_batchrun(*arguments, command=STAND_IN)["peak_bytes"] < 450e6
+
+
+def test_a_far_cell_is_found_wherever_the_sheet_is_cut_into_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchrun.manifests.formats.workbook._CHUNK_BYTES", 3)
+    (path,) = far_cell(tmp_path)
+    with zipfile.ZipFile(path) as book:
+        assert _extent_of(book, "xl/worksheets/sheet1.xml") == (1_000_000, 16_384)

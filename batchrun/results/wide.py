@@ -1,11 +1,11 @@
-"""Builds the wide table, with one row for each record of the manifest: its own columns, and some for each question.
+"""Builds the wide table: the user's input table (the manifest), with answer columns added for each question.
 
-It is made in two passes, since the results may be larger than memory. The first turns the stored rows into cells
-(`wide_cells.py`), and sorts these into the manifest's order. The second reads the manifest again, and joins each batch
-of its records with their cells (`wide_questions.py`).
+A record is one row of the manifest. It makes one request per question, and each request's result is one stored row.
+A cell is one value that an answer adds to the wide table, such as its label or its confidence.
 
-A cell is one value that an answer adds to the table, such as its label or its confidence. A form is the way in which a
-question is asked, as far as that decides its columns.
+The table is built in two passes, since the results may be larger than memory. The first turns the stored rows into
+cells (`wide_cells.py`), and sorts these into the manifest's order. The second reads the manifest again, and joins each
+batch of records with their cells (`wide_questions.py`).
 """
 
 from collections.abc import Iterator
@@ -28,26 +28,26 @@ from batchrun.results.samples import SampleTable, WideBatch
 from batchrun.results.wide_cells import SOURCE_COLUMNS, cells_of, unanswered_cells
 from batchrun.results.wide_questions import QuestionColumns, name_columns
 
-# A batch has about this many cells, within these bounds on its rows.
-_CELLS_AT_ONCE = 1 << 20
-_MIN_ROWS_AT_ONCE = 256
-_MAX_ROWS_AT_ONCE = 1 << 16
+# A batch aims for this number of values (rows times columns), but its row count stays within the two bounds.
+_VALUES_PER_BATCH = 1 << 20
+_MIN_BATCH_ROWS = 256
+_MAX_BATCH_ROWS = 1 << 16
 
-# A question has these cells if any of its answers does. Its form does not tell.
-_CELLS_SHOWN_BY_ANSWERS = ("reasoning", "samples_reasoning", "samples")
+# A question's settings do not reveal whether it needs these columns. It gets each if any answer has a value for it.
+_ANSWER_DEPENDENT_CELLS = ("reasoning", "samples_reasoning", "samples")
 
 
 class OtherAnswers(Protocol):
-    """Answers from another output, which replace some of this one's. `overlay.py` provides them."""
+    """Answers from a second output folder, which replace some of the exported ones. `overlay.py` implements this."""
 
     question_ids: set[str | None]
 
     def applied(self, table: pa.Table) -> pa.Table:
-        """Return these stored rows, with the other answers in place."""
+        """Return these stored rows, with the second folder's answers substituted."""
 
 
 class WideTable:
-    """The user's table with its answers. A row that a task's `where` left out is there too, with nulls."""
+    """The user's table with its answers. Rows skipped by the task file's `where` filter are kept, with null answers."""
 
     def __init__(
         self,
@@ -58,13 +58,16 @@ class WideTable:
         scratch: Path | None,
         overlay: OtherAnswers | None = None,
     ) -> None:
-        """Read and sort the stored rows, after which the columns are known. `scratch` is a folder for sorting."""
+        """Run the first pass, which reads and sorts the stored rows and determines the columns.
+
+        `corrections` calibrates the stored probabilities. `scratch` is a folder for the sort's temporary files.
+        """
         if not index.questions.is_whole:
             raise Refusal(f"--wide would have columns for over {MOST_QUESTIONS:,} question ids; export without it")
         self._index = index
         self._corrections = corrections
         self._overlay = overlay
-        # By their numbers in the index.
+        # Indexed by question number. A "form" holds the settings of a request that determine its columns.
         self._questions = [QuestionColumns(question_id, forms) for question_id, forms in index.questions.forms()]
         self._questions_by_id = {question.question_id: question for question in self._questions}
         for question in self._questions:
@@ -84,11 +87,11 @@ class WideTable:
         self.schema = pa.schema([*users_schema, *self.added], users_schema.metadata)
 
     def tables(self) -> Iterator[pa.Table]:
-        """Return the table in batches. It can be gone through only once."""
+        """Return the table in batches. A WideTable can be iterated only once."""
         return (batch.table for batch in self._batches(with_ids=False))
 
     def by_sample(self) -> tuple[pa.Schema, Iterator[pa.Table]]:
-        """Return the table with one row for each sample, in place of `schema` and `tables`."""
+        """Return the schema and batches of a table with one row per sample. Use this instead of `tables`."""
         list_columns = {}
         for question in self._questions:
             list_columns.update(question.sample_lists())
@@ -96,7 +99,7 @@ class WideTable:
         return samples.schema, samples.tables(self._batches(with_ids=True))
 
     def columns_of(self, question_id: str | None) -> dict[Any, str]:
-        """Return the names of a question's columns, by what they hold, such as "label" or a property's path."""
+        """Return a question's column names, keyed by content: a cell name such as "label", or a JSON property path."""
         return self._questions_by_id[question_id].names
 
     def _match_with_stored_rows(self, results: Results, on_mismatch: str) -> np.ndarray:
@@ -110,7 +113,7 @@ class WideTable:
 
         question_numbers = self._index.entries["question"]
         error_counts = np.bincount(question_numbers[plan.has_error]).tolist()
-        self.num_errors: dict[str | None, int] = {}  # By question id, for the questions that have any.
+        self.num_errors: dict[str | None, int] = {}  # Keyed by question id. Questions without errors are omitted.
         for number, count in enumerate(error_counts):
             if count:
                 self.num_errors[self._questions[number].question_id] = count
@@ -118,19 +121,19 @@ class WideTable:
             self._questions[number].cell_names.add("error")
 
         # `plan.places` has the index of each request's row among the stored ones, and `ranks` is its inverse.
-        # Unanswered requests all write to one spare item at the end, which saves a filtered copy of the positions.
+        # Unanswered requests all write to index -1, a spare element at the end. That avoids making filtered copies.
         ranks = np.full(len(results.stored.current) + 1, -1, plan.places.dtype)
         row_of_request = np.where(self._is_answered, plan.places, -1)
         ranks[row_of_request] = np.arange(len(plan.places), dtype=ranks.dtype)
         return ranks
 
     def _sort_cells(self, results: Results, ranks: np.ndarray) -> None:
-        """Give the sorter the cells of every stored row that has a rank, and note the columns that they call for."""
+        """Add the cells of every stored row with a rank of 0 or more to the sorter, and record the columns needed."""
         stored = results.stored
         columns = None if self._overlay else SOURCE_COLUMNS  # An overlay replaces whole rows, so it needs them all.
-        pieces = stored.fetch(results.folder, stored.current, columns)
-        ranked_pieces = (rows.append_column("rank", pa.array(ranks[places])) for places, rows in pieces)
-        for rows in in_batches(ranked_pieces):
+        parts = stored.fetch(results.folder, stored.current, columns)
+        ranked_parts = (rows.append_column("rank", pa.array(ranks[places])) for places, rows in parts)
+        for rows in in_batches(ranked_parts):
             row_ranks = rows["rank"].to_numpy()
             rows = rows.drop_columns("rank")
             has_rank = row_ranks >= 0
@@ -146,8 +149,8 @@ class WideTable:
             question.add_implied_cells()
 
     def _note_columns(self, question_ids: pa.ChunkedArray, cells: pa.Table) -> None:
-        """Give each question the columns, and the types, that these cells of its answers need."""
-        for name in _CELLS_SHOWN_BY_ANSWERS:
+        """Add the columns that these answers need to their questions, and widen column types where necessary."""
+        for name in _ANSWER_DEPENDENT_CELLS:
             for question_id in question_ids.filter(cells[name].is_valid()).unique().to_pylist():
                 self._questions_by_id[question_id].cell_names.add(name)
         for question in self._questions:
@@ -158,20 +161,23 @@ class WideTable:
         """Yield each batch of the manifest's records with their answers."""
         sorted_cells = Cursor(self._sorter.tables())
         unanswered = unanswered_cells()
-        positions = np.ascontiguousarray(self._index.entries["position"])  # Of each request's record, from 1.
-        rows_at_once = _CELLS_AT_ONCE // max(len(self.schema), 1)
-        rows_at_once = max(min(rows_at_once, _MAX_ROWS_AT_ONCE), _MIN_ROWS_AT_ONCE)
+        # For each request, the 1-based position of its record in the manifest.
+        positions = np.ascontiguousarray(self._index.entries["position"])
+        rows_per_batch = _VALUES_PER_BATCH // max(len(self.schema), 1)
+        rows_per_batch = max(min(rows_per_batch, _MAX_BATCH_ROWS), _MIN_BATCH_ROWS)
 
         num_records_done = 0
         first_request = 0
-        for records in in_batches(self._users_columns.tables(), rows_at_once):
-            last_position = np.uint32(num_records_done + len(records))  # With another type, NumPy would copy them all.
+        for records in in_batches(self._users_columns.tables(), rows_per_batch):
+            # Match the dtype of `positions`. Otherwise `searchsorted` would convert the whole array for every batch.
+            last_position = np.uint32(num_records_done + len(records))
             end_request = int(positions.searchsorted(last_position, "right"))
             requests = slice(first_request, end_request)
             is_answered = self._is_answered[requests]
-            record_rows = positions[requests] - 1 - num_records_done  # Of each request's record in this batch.
+            # For each request, the row of its record within this batch.
+            record_rows = positions[requests] - 1 - num_records_done
 
-            # Row 0 of the cells serves all unanswered requests, and the others follow in the requests' order.
+            # Row 0 of `cells` is shared by all unanswered requests. The answered ones follow, in request order.
             cells = pa.concat_tables([unanswered, *sorted_cells.take(int(is_answered.sum()))])
             answers = self._answer_columns(requests, cells, record_rows, len(records))
             request_ids = _request_ids(cells, record_rows[is_answered], len(records)) if with_ids else None
@@ -182,22 +188,25 @@ class WideTable:
     def _answer_columns(self, requests: slice, cells: pa.Table, record_rows: np.ndarray, num_records: int) -> list[Any]:
         """Return the `added` columns of a batch. For each request, `record_rows` has its record's row in the batch."""
         is_answered = self._is_answered[requests]
-        cell_rows = np.where(is_answered, is_answered.cumsum(), 0)
+        cell_rows = np.where(is_answered, is_answered.cumsum(), 0)  # Each request's row in `cells`, or 0 if unanswered.
         question_numbers = self._index.entries["question"][requests]
         columns: dict[str, Any] = {}
-        for members in grouped(question_numbers):
-            question = self._questions[question_numbers[members[0]]]
+        for request_indices in grouped(question_numbers):
+            question = self._questions[question_numbers[request_indices[0]]]
             rows = np.full(num_records, -1)  # Each record's row in `cells`, or -1 if it was not asked this question.
-            rows[record_rows[members]] = cell_rows[members]
+            rows[record_rows[request_indices]] = cell_rows[request_indices]
             columns |= question.filled(cells, pa.array(rows, mask=rows < 0))
         for field in self.added:
-            if field.name not in columns:  # No record of this batch has its question.
+            if field.name not in columns:  # No record in this batch was asked this column's question.
                 columns[field.name] = pa.nulls(num_records, field.type)
         return [columns[name] for name in self.added.names]
 
 
 def _request_ids(cells: pa.Table, answered_records: np.ndarray, num_records: int) -> pa.ChunkedArray:
-    """Return each record's id. The first row of `cells` has none, and the rest belong to `answered_records`."""
+    """Return each record's request id, or null if the record has no answer.
+
+    Row 0 of `cells` has a null id, and row i + 1 belongs to the record `answered_records[i]`.
+    """
     rows = np.zeros(num_records, np.int64)
     rows[answered_records] = np.arange(1, len(cells))
     return cells["id"].take(rows)

@@ -1,9 +1,9 @@
 """Turns stored rows into cells: the values that an answer adds to the wide table, such as its label and confidence.
 
-The wide table has one row for each record of the manifest. `wide.py` puts the cells beside their records.
+The wide table is the user's input table with answer columns added. `wide.py` joins the cells to the input rows.
 
-A cell's name, such as "label", is the ending of its column's name. Which cells a kind of request has is said by the
-table in `core/kinds.py`.
+A cell's name is the suffix of its column's name: the cell "label" of the question "topic" goes in "topic_label".
+`KINDS` in `core/kinds.py` lists the cells that each kind of request has.
 """
 
 import pyarrow as pa
@@ -16,23 +16,23 @@ from batchrun.manifests.catalogue import Form
 from batchrun.quality import decisions
 from batchrun.results.samples import SAMPLE_LISTS, sample_cells
 
-_USUAL_CELL_TYPES = {
+_STANDARD_CELL_TYPES = {
     "label": pa.string(),
     "labels": pa.list_(pa.string()),
     "confidence": pa.float64(),
-    "expected": pa.float64(),
+    "expected": pa.float64(),  # The expected value of a question whose options form an ordered scale.
     "text": pa.string(),
     "texts": pa.list_(pa.string()),
     "truncated": pa.bool_(),
-    "read_share": pa.float64(),
-    "chunk": pa.int32(),
+    "read_share": pa.float64(),  # The fraction of the document that the model read.
+    "chunk": pa.int32(),  # The chunk of a long document that decided the answer.
     "needs_review": pa.bool_(),
     "reasoning": pa.string(),
-    "answered_by": pa.string(),
+    "answered_by": pa.string(),  # With --overlay, the output folder that the answer came from.
     "error": pa.string(),
 }
-# The columns of the results that the usual cells are made from.
-_USUAL_SOURCES = (
+# The result columns from which the standard cells are computed.
+_STANDARD_SOURCE_COLUMNS = (
     "id",
     "question_id",
     "status",
@@ -55,30 +55,31 @@ _USUAL_SOURCES = (
 
 
 def _copied_cell_types() -> dict[str, pa.DataType]:
-    """Return the further cells that kinds of request ask for. Each is a copy of the results' column of its name."""
+    """Return the types of the non-standard cells in `KINDS`. Each is copied from the result column of that name."""
     types = {}
     for kind in KINDS.values():
         for name in (*kind.wide_columns, *kind.wide_chunk_columns):
-            if name not in _USUAL_CELL_TYPES:
+            if name not in _STANDARD_CELL_TYPES:
                 types[name] = SCHEMA.field(name).type
     return types
 
 
 _COPIED_CELL_TYPES = _copied_cell_types()
-# In the order in which a question's columns appear.
-CELL_TYPES = _COPIED_CELL_TYPES | _USUAL_CELL_TYPES
-SAMPLE_CELL_TYPES = {name: pa.list_(CELL_TYPES[first]) for name, first in SAMPLE_LISTS.items()}
+# A question's columns appear in the order of these keys.
+CELL_TYPES = _COPIED_CELL_TYPES | _STANDARD_CELL_TYPES
+# These cells list one value per sample. For example, "samples" lists the "text" of every sample.
+SAMPLE_CELL_TYPES = {list_name: pa.list_(CELL_TYPES[item_name]) for list_name, item_name in SAMPLE_LISTS.items()}
 # The columns of the results that `cells_of` needs.
-SOURCE_COLUMNS = list(dict.fromkeys([*_USUAL_SOURCES, *_COPIED_CELL_TYPES]))
+SOURCE_COLUMNS = list(dict.fromkeys([*_STANDARD_SOURCE_COLUMNS, *_COPIED_CELL_TYPES]))
 
 _CELLS_SCHEMA = pa.schema(CELL_TYPES | SAMPLE_CELL_TYPES | {"id": pa.string()})
 
 
 def cell_names_of(form: Form) -> set[str]:
-    """Return the cells that a question has when it is asked in this form, whatever its answers are."""
+    """Return the names of the cells that a question always has, given its form (its kind and a few settings)."""
     kind = KINDS[form.kind]
     names = set(kind.wide_columns)
-    if form.long != "error":
+    if form.long != "error":  # Under the other values of --long, a document may be read only in part.
         names.add("read_share")
     if form.long == "chunks":
         names.update(kind.wide_chunk_columns)
@@ -90,27 +91,29 @@ def cell_names_of(form: Form) -> set[str]:
 
 
 def unanswered_cells() -> pa.Table:
-    """Return the one row of cells that stands for any request without a current answer."""
+    """Return the placeholder row of cells that is used for every request without a current answer."""
     row = {"error": "it has no current answer; run the job again", "needs_review": True}
     return pa.Table.from_pylist([row], _CELLS_SCHEMA)
 
 
 def cells_of(rows: pa.Table) -> pa.Table:
-    """Return every cell of each of these stored rows, and its id. A cell that does not apply is null."""
+    """Return a table with the id and all the cells of each stored row. A cell that does not apply is null."""
     columns = dict(zip(rows.schema.names, rows.columns, strict=True))
     read_characters = rows["read_characters"].cast(pa.float64())
     document_characters = rows["document_characters"].cast(pa.float64())
-    columns["read_share"] = pc.divide(read_characters, pc.max_element_wise(document_characters, 1.0))
+    divisor = pc.max_element_wise(document_characters, 1.0)  # Avoid dividing by zero for an empty document.
+    columns["read_share"] = pc.divide(read_characters, divisor)
     columns["chunk"] = rows["deciding_chunk"]
     columns["expected"] = rows["expected_value"]
     columns["truncated"] = pc.equal(rows["finish_reason"], "length")
-    del columns["samples"]  # The cell of this name has only their texts.
+    del columns["samples"]  # The stored column holds structs, whereas the "samples" cell holds only their texts.
     columns |= sample_cells(rows)
     for field in _CELLS_SCHEMA:
         if field.name not in columns:
             columns[field.name] = pa.nulls(len(rows), field.type)
     cells = pa.table([columns[name] for name in _CELLS_SCHEMA.names], _CELLS_SCHEMA)
 
+    # Derive each single-label decision's label from its probabilities.
     for positions, probabilities in decisions.probabilities_in(rows):
         if not probabilities.is_multi_label:
             labels = decisions.labels_in(rows, positions, probabilities).values

@@ -1,7 +1,8 @@
-"""Decides which columns a question has in the wide table and what they are called, and fills them, for `wide.py`.
+"""Chooses, names and fills each question's columns in the wide table, which is the input table plus its answers.
 
-A cell is one value that an answer adds to the table, such as its label (`wide_cells.py`). A property is a member of an
-answer that follows a JSON schema. A form is the way in which a question is asked, as far as that decides its columns.
+A cell is one value that an answer adds to the table, such as its label (`wide_cells.py`). A property is a field of a
+JSON answer, declared in the question's JSON schema. A form holds the settings of a request that determine its columns.
+Different input rows may ask the same question in different forms. `wide.py` drives this module.
 """
 
 from collections.abc import Iterable
@@ -27,53 +28,54 @@ from batchrun.results.properties import (
 from batchrun.results.samples import SAMPLE_LISTS, with_single_samples
 from batchrun.results.wide_cells import CELL_TYPES, SAMPLE_CELL_TYPES, cell_names_of
 
-_MAX_LISTED_CHARACTERS = 400  # Of the names in a message.
+_MAX_LISTED_CHARACTERS = 400  # The list of renamed columns in a message is cut to this length.
 
 
 @dataclass(frozen=True)
-class _OfEachSample:
-    """Stands for the column that lists a property's value in every sample."""
+class _SamplesKey:
+    """The key of the column that lists one property's value for every sample."""
 
     path: PropertyPath
 
 
 # What a column holds: a cell, a property of an answer in JSON, or that property for each sample.
-ColumnKey = str | PropertyPath | _OfEachSample
+ColumnKey = str | PropertyPath | _SamplesKey
 
 
 class QuestionColumns:
-    """The columns of one question. They grow as its answers are seen, and are fixed by `name_columns`."""
+    """The columns of one question. Columns are added as its answers are read, and finalised by `name_columns`."""
 
     def __init__(self, question_id: str | None, forms: list[Form]) -> None:
         self.question_id = question_id
         self.cell_names: set[str] = set().union(*map(cell_names_of, forms))
         self.properties = _properties_of(forms)
-        # Whether its answers were written for several JSON schemas, so that any value may be of another type.
+        # Whether the answers follow more than one JSON schema. If so, any value may mismatch its column's type.
         self.has_other_schemas = len({form.json_schema for form in forms}) > 1
+        # `name_columns` fills in the name and the type of each column.
         self.names: dict[ColumnKey, str] = {}
         self.types: dict[ColumnKey, pa.DataType] = {}
 
     @property
     def _is_chunked(self) -> bool:
-        """Whether it has a text for each chunk of a long document, and so a list for each property."""
+        """Whether the question is answered once per chunk of a long document, which makes each property a list."""
         return "texts" in self.cell_names
 
     def widen_properties(self, question_ids: pa.ChunkedArray, cells: pa.Table) -> None:
-        """Make a property's column JSON text if some answer has a value that its type cannot hold.
+        """Change a property's column type to JSON text if any answer has a value that the current type cannot hold.
 
-        `cells` are those of any questions, and `question_ids` says whose each row is.
+        `cells` may hold answers to several questions. `question_ids` gives the question of each row.
         """
         is_asked = question_ids.is_null() if self.question_id is None else has_value(question_ids, self.question_id)
         answers = cells.select(["text", "texts", "samples"]).filter(is_asked)
         for texts in (answers["text"], pc.list_flatten(answers["texts"]), pc.list_flatten(answers["samples"])):
-            if not self.has_other_schemas:  # The answers follow the schema, so only a number's size can be at fault.
+            if not self.has_other_schemas:  # The answers follow the schema, so only a huge number can fail to fit.
                 texts = texts.filter(pc.match_substring_regex(texts, LARGE_NUMBER))
             for text in texts.to_pylist():
                 for path in misfit_properties(text, self.properties):
                     self.properties[path] = JSON_TEXT
 
     def add_implied_cells(self) -> None:
-        """Give each list of samples the cell for its first sample, and the other way round."""
+        """Complete the pairs of cells for the first sample and for all samples, such as "text" and "samples"."""
         names = self.cell_names
         if "samples_reasoning" in names:
             names.add("reasoning")
@@ -83,11 +85,11 @@ class QuestionColumns:
                 names.add("samples_reasoning")
 
     def cell_columns(self) -> dict[Any, pa.DataType]:
-        """Return the key and type of each column that holds a plain cell."""
+        """Return the key and type of each column that holds a cell, other than the lists of samples."""
         return {name: arrow_type for name, arrow_type in CELL_TYPES.items() if name in self.cell_names}
 
     def property_columns(self) -> dict[Any, pa.DataType]:
-        """Return the key and type of each column that holds a property of its JSON schema."""
+        """Return the key and type of each column that holds a property of the question's JSON schema."""
         if self._is_chunked:
             return {path: pa.list_(arrow_type) for path, arrow_type in self.properties.items()}
         return dict(self.properties)
@@ -100,25 +102,25 @@ class QuestionColumns:
         """Return the key and type of each column that lists a property for every sample."""
         if "samples" not in self.cell_names:
             return {}
-        return {_OfEachSample(path): pa.list_(arrow_type) for path, arrow_type in self.property_columns().items()}
+        return {_SamplesKey(path): pa.list_(arrow_type) for path, arrow_type in self.property_columns().items()}
 
     def sample_lists(self) -> dict[str, str]:
-        """Return, for the name of each column that holds a first sample, that of the column which lists them all."""
+        """Map each first-sample column to its all-samples column, as in {"topic_text": "topic_samples"}."""
         lists = {}
         for key, name in self.names.items():
-            if isinstance(key, _OfEachSample):
+            if isinstance(key, _SamplesKey):
                 lists[self.names[key.path]] = name
             elif isinstance(key, str) and key in SAMPLE_LISTS:
                 lists[self.names[SAMPLE_LISTS[key]]] = name
         return lists
 
     def filled(self, cells: pa.Table, rows: pa.Array) -> dict[str, Any]:
-        """Return its columns by name. `rows` has each record's row in `cells`, or null if it was not asked."""
+        """Build the columns, keyed by name. `rows` gives each input row's index in `cells`, or null if not asked."""
         columns = {}
         for key, name in self.names.items():
             if key in CELL_TYPES:
                 columns[name] = cells[key].take(rows)
-            elif isinstance(key, str):
+            elif isinstance(key, str):  # The only other string keys are those of the lists of samples.
                 columns[name] = with_single_samples(cells, key).take(rows)
         if self.properties:
             answers = cells.select(["id", "text", "texts"]).take(rows)
@@ -141,18 +143,18 @@ class QuestionColumns:
             values_by_row.append([self._property_values(request_id, text, chunk_texts=None) for text in texts or ()])
         columns = {}
         for path in self.properties:
-            key = _OfEachSample(path)
+            key = _SamplesKey(path)
             lists = []
             for values_by_sample in values_by_row:
                 sample_values = [values.get(path) for values in values_by_sample]
-                lists.append(sample_values or None)
+                lists.append(sample_values or None)  # A row without samples gets null rather than an empty list.
             columns[self.names[key]] = pa.array(lists, self.types[key])
         return columns
 
     def _property_values(
         self, request_id: str | None, text: str | None, chunk_texts: list[str] | None
     ) -> dict[PropertyPath, Any]:
-        """Return the value of each property in one answer. It has none if it is absent or does not fit its schema."""
+        """Return the value of each property in one answer, or {} if the answer is missing or violates its schema."""
         if text is None:
             return {}
         try:
@@ -166,11 +168,14 @@ class QuestionColumns:
 
 
 def name_columns(questions: list[QuestionColumns], table_names: Iterable[str]) -> pa.Schema:
-    """Fix the questions' columns, with names that the user's table does not have. Return them, question by question."""
+    """Set every question's `names` and `types`, and return the schema of all their columns, grouped by question.
+
+    A name that is taken already, by the user's table (`table_names`) or by another answer column, gets a prefix.
+    """
     users_names = set(table_names)
     taken = set(users_names)
     renamed = []
-    # Names are given out in this order, so that no column takes a name that an earlier release gave to another.
+    # Assign names in this order, so that when two columns clash, the name goes to the one that had it in past releases.
     groups = (
         QuestionColumns.cell_columns,
         QuestionColumns.property_columns,
@@ -180,11 +185,11 @@ def name_columns(questions: list[QuestionColumns], table_names: Iterable[str]) -
     for columns_in_group in groups:
         for question in questions:
             for key, arrow_type in columns_in_group(question).items():
-                usual_name = _usual_name(question.question_id, key)
-                name = usual_name
+                default_name = _default_name(question.question_id, key)
+                name = default_name
                 while name in taken:
                     name = f"batchrun_{name}"
-                if usual_name in users_names:
+                if default_name in users_names:
                     renamed.append(name)
                 taken.add(name)
                 question.names[key] = name
@@ -199,10 +204,10 @@ def name_columns(questions: list[QuestionColumns], table_names: Iterable[str]) -
     return pa.schema(fields)
 
 
-def _usual_name(question_id: str | None, key: ColumnKey) -> str:
-    """Return what a column is called if no other has that name, such as "topic_label"."""
+def _default_name(question_id: str | None, key: ColumnKey) -> str:
+    """Return a column's name before any clash is resolved, such as "topic_label"."""
     prefix = "predicted" if question_id is None else question_id
-    if isinstance(key, _OfEachSample):
+    if isinstance(key, _SamplesKey):
         return "_".join((prefix, "samples", *key.path))
     if isinstance(key, tuple):
         return "_".join((prefix, *key))
@@ -210,7 +215,7 @@ def _usual_name(question_id: str | None, key: ColumnKey) -> str:
 
 
 def _properties_of(forms: list[Form]) -> PropertyTypes:
-    """Return the properties of all the forms' JSON schemas. One whose type differs between them is JSON text."""
+    """Merge the properties of all the forms' JSON schemas. A property with conflicting types becomes JSON text."""
     types: PropertyTypes = {}
     for form in forms:
         if not form.json_schema:

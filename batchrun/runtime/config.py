@@ -14,23 +14,23 @@ ATTENTION = "attention"  # The name of the usual mixer in `models.mixers.MIXERS`
 class Feature(Enum):
     """Something that only some models can do. `models/features.py` answers whether a model can."""
 
-    ADAPTERS = auto()
+    ADAPTERS = auto()  # It can apply a LoRA adapter.
     QUANTISED_PRECISIONS = auto()  # Its weights can be quantised as they are loaded.
     SEVERAL_DEVICES = auto()  # Its layers can be spread over devices.
-    HIDDEN_STATES = auto()  # The cache can keep the residual stream, for taps, linear probes and evidence.
-    EARLY_EXIT = auto()  # It can run in stages, and be read after the first.
-    CUDA_GRAPHS = auto()  # A step is planned apart from its launches, so that these can be captured.
+    HIDDEN_STATES = auto()  # The cache can keep hidden states, for --tap-layers, linear probes and `evidence`.
+    EARLY_EXIT = auto()  # It can stop after some of its layers, and run the rest later if needed.
+    CUDA_GRAPHS = auto()  # It plans a step separately from the kernel launches, so a CUDA graph can capture those.
     LEARNED_DRAFTERS = auto()  # Draft heads, EAGLE-3 or a smaller model can propose tokens for it.
     DRAFT_MODEL = auto()  # It can propose tokens for a larger model.
-    DRAFT_HEAD_TRAINING = auto()
-    KV_PRUNING = auto()
+    DRAFT_HEAD_TRAINING = auto()  # Draft heads for speculative decoding can be trained on it.
+    KV_PRUNING = auto()  # Unimportant generated tokens can be dropped from its KV cache.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """What is known of any model. One that has no more than this takes the general path."""
+    """The fields that every model has. A model with a plain ModelConfig, and not a subclass, takes the general path."""
 
-    # What this kind of model supports, unless one of its mixers rules it out.
+    # The features of this class of model. One of a model's mixers may still rule a feature out.
     features: ClassVar[frozenset[Feature]] = frozenset()
 
     family: str
@@ -38,10 +38,10 @@ class ModelConfig:
     notices: tuple[str, ...] = ()  # Shown to the user when the model is loaded.
     vocab_size: int
     num_layers: int
-    passes: int = 1  # How often the layers run. `num_layers` counts the layers of all passes.
+    passes: int = 1  # The number of times each token runs through the layers. `num_layers` is the total over passes.
     max_length: int
     exit_depth: int | None = None  # The number of layers before the early exit.
-    placeholder_ids: frozenset[int] = frozenset()  # Tokens that stand for images or video.
+    placeholder_ids: frozenset[int] = frozenset()  # The placeholder tokens for images or video.
     reads_images: bool = False
     is_batched: bool = True  # Whether it can run several sequences at once.
 
@@ -63,7 +63,7 @@ class DeltaShape:
 
     @property
     def channels(self) -> int:
-        """The width of the queries, keys and values, side by side."""
+        """The total width of the concatenated queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
@@ -71,20 +71,20 @@ class DeltaShape:
 class ExpertShape:
     """The sizes of a mixture of experts."""
 
-    count: int
+    count: int  # The number of routed experts in a layer.
     chosen: int  # The number of experts that each token is routed to.
     size: int  # The intermediate size of one expert.
-    layers: frozenset[int]  # The other layers have a dense MLP.
+    layers: frozenset[int]  # The layers that have experts. The others have a dense MLP.
     renormalises: bool = True  # Whether the routing weights of the chosen experts add up to 1.
-    shared_size: int = 0  # The intermediate size of an expert that every token takes, if there is one.
+    shared_size: int = 0  # The intermediate size of the shared expert, which every token uses, or 0 if there is none.
 
 
 @dataclass(frozen=True)
 class Nonlinearities:
-    """What a model's kernels compute, where families differ."""
+    """The non-linear functions that differ between model families."""
 
-    is_gelu: bool = False  # Whether the MLP's gate is GELU in its tanh form, and not SiLU.
-    score_cap: float = 0.0  # If set, an attention score is cap * tanh(score / cap).
+    is_gelu: bool = False  # Whether the MLP's gate uses the tanh approximation of GELU instead of SiLU.
+    score_cap: float = 0.0  # If non-zero, each attention score becomes cap * tanh(score / cap).
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,28 +98,28 @@ class DecoderConfig(ModelConfig):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    windows: dict[int, int | None]  # For each attention layer, its sliding window, or None if it sees everything.
-    other_mixers: dict[int, str] = field(default_factory=dict)  # For each other layer, the name of its mixer.
+    windows: dict[int, int | None]  # Maps each attention layer to its sliding window, or None for full attention.
+    other_mixers: dict[int, str] = field(default_factory=dict)  # Maps each non-attention layer to its mixer's name.
     delta: DeltaShape | None = None
     experts: ExpertShape | None = None
     nonlinearities: Nonlinearities = Nonlinearities()
     embedding_scale: float = 1.0
-    score_scale: float = 1.0  # Multiplies attention scores, besides one over the root of head_dim.
+    score_scale: float = 1.0  # Attention scores are multiplied by this, in addition to 1 / sqrt(head_dim).
     norm_epsilon: float
-    norm_offset: float = 0.0  # Added to the stored weights of norms.
-    rope_frequencies: tuple[float, ...]  # One for each pair of dimensions that rotates.
-    rope_axes: tuple[int, ...] = ()  # Which of a picture's time, row and column each frequency follows.
-    rope_amplitude: float = 1.0
-    second_rope_frequencies: tuple[float, ...] = ()  # As many as the first.
+    norm_offset: float = 0.0  # This is added to the stored norm weights. Gemma, for example, scales by 1 + weight.
+    rope_frequencies: tuple[float, ...]  # There is one frequency for each pair of dimensions that RoPE rotates.
+    rope_axes: tuple[int, ...] = ()  # For images, the position axis (time, row or column) that each frequency uses.
+    rope_amplitude: float = 1.0  # RoPE's cosines and sines are multiplied by this, as in YaRN.
+    second_rope_frequencies: tuple[float, ...] = ()  # Some layers use this second set, which has the same length.
     second_rope_layers: frozenset[int] = frozenset()  # The layers that use the second frequencies.
-    is_fused: bool = False  # Whether the files have qkv_proj and gate_up_proj.
+    is_fused: bool = False  # Whether the checkpoint stores fused qkv_proj and gate_up_proj weights.
     is_quantised: bool = False  # Whether any weights will be quantised once they are loaded.
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # Whether each head's query and key are normed.
     output_gate: bool = False  # Whether attention's output is multiplied by a sigmoid gate.
-    tied_head: bool = False
+    tied_head: bool = False  # Whether the LM head shares its weights with the embedding.
 
     def mixer_of(self, layer: int) -> str:
         """Return the name of a layer's mixer, which is a key of `models.mixers.MIXERS`."""

@@ -1,4 +1,4 @@
-"""What `batchrun doctor` learns about one worker's devices, by trying them. `jobs/doctor.py` prints it."""
+"""Tests one worker's devices for `batchrun doctor`, and returns the findings that `jobs/doctor.py` prints."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,13 +18,16 @@ from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.weights import QUANTISED
 
-_WEIGHTS_SHARE = 0.8  # Of the free memory. The rest makes a KV cache of a useful size.
+_WEIGHTS_MEMORY_FRACTION = 0.8  # Weights may take this fraction of free memory, leaving the rest for the KV cache.
 
 Findings = dict[str, Any]
 
 
 def diagnose(load_config: LoadConfig | None, precision: str | None, memory_sharers: int) -> Findings:
-    """Try this process's devices: with the model if there is one, and otherwise with the kernels alone."""
+    """Test this process's devices by running the model, or only the kernels if `load_config` is None.
+
+    `memory_sharers` is the number of workers that share each device's memory.
+    """
     findings: Findings = {
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
@@ -42,7 +45,8 @@ def diagnose(load_config: LoadConfig | None, precision: str | None, memory_share
         findings["precision"] = precision
         dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
         bytes_per_weight = 1 if precision in QUANTISED else dtype.itemsize
-        findings["largest_model"] = int(_WEIGHTS_SHARE * sum(free_sizes) / bytes_per_weight)
+        # This is the number of parameters of the largest model that would fit.
+        findings["largest_model"] = int(_WEIGHTS_MEMORY_FRACTION * sum(free_sizes) / bytes_per_weight)
         if load_config:
             _try_model(replace(load_config, precision=precision), devices, memory_sharers, findings)
         else:
@@ -55,14 +59,15 @@ def diagnose(load_config: LoadConfig | None, precision: str | None, memory_share
 def _try_kernels(devices: list[torch.device], dtype: torch.dtype, findings: Findings) -> None:
     """Check the kernels at the shapes of a typical model."""
     kernel_sets = [select_kernels(device, dtype, TYPICAL, findings["notices"].append) for device in devices]
-    findings["kernels"] = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
+    distinct_names = dict.fromkeys(kernels.name for kernels in kernel_sets)
+    findings["kernels"] = ",".join(distinct_names)
     _note_self_check(kernel_sets, findings)
 
 
 def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_sharers: int, findings: Findings) -> None:
-    """Load the model, and have it write a few tokens."""
+    """Load the model, and generate a few tokens with it."""
     engine = load_named_engine(load_config, devices, findings["notices"].append, memory_sharers)
-    if isinstance(engine, Engine):
+    if isinstance(engine, Engine):  # This is batchrun's own engine, as opposed to vLLM.
         _describe_engine(engine, findings)
     else:
         findings["kernels"] = engine.numerics["engine"]
@@ -78,6 +83,7 @@ def _try_model(load_config: LoadConfig, devices: list[torch.device], memory_shar
 
 def _describe_engine(engine: Engine, findings: Findings) -> None:
     num_slots = engine.scheduler.cache.slots.capacity
+    # Each running sequence needs one recurrent state and at least one slot. Only recurrent models have any states.
     num_states = engine.scheduler.cache.states.capacity
     findings["kernels"] = engine.kernels
     findings["model"] = {
@@ -92,8 +98,9 @@ def _describe_engine(engine: Engine, findings: Findings) -> None:
 
 
 def _note_self_check(kernel_sets: list[PlainKernels], findings: Findings) -> None:
-    """Record which of the fast kernels' operations agreed with the plain ones."""
+    """Record which optimised kernels matched the plain PyTorch reference kernels in the start-up check."""
     failed = sorted({operation for kernels in kernel_sets for operation in kernels.failed})
+    # The fast kernels subclass PlainKernels, so `isinstance` could not tell them apart.
     has_fast_kernels = any(type(kernels) is not PlainKernels for kernels in kernel_sets)
     if has_fast_kernels:
         findings["self_check"] = {name.removeprefix("plan_"): name not in failed for name in OPERATIONS}

@@ -1,6 +1,8 @@
 """batchrun's own engine. It answers queries a step at a time: schedule, run, read, record.
 
 `loading.py` builds it, `scheduling/` decides what a step computes, and `answers/` turns the results into answers.
+To "read" a step is to launch sampling and scoring on the device. To "record" it is to wait for those results and pass
+them to the branches. A branch is one prompt or sample of a query, and its path is its sequence in the scheduler.
 """
 
 import math
@@ -32,14 +34,15 @@ from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import Step
 from batchrun.version import __version__
 
-# Between two launches, queries are tokenised for what is left of these seconds, or for this share of a longer step.
+# When the engine runs ahead, it tokenises queries after launching each step. It does so until _STEP_SECONDS have passed
+# since the step began, or for _INTAKE_SHARE of the time that the step has taken, whichever is longer.
 _STEP_SECONDS = 0.010
 _INTAKE_SHARE = 0.25
-_ENOUGH_BACKLOG = 128  # Queries that wait to be tokenised.
+_MAX_WANTED_BACKLOG = 128  # `wants_more` is False once this number of queries is waiting to be tokenised.
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Return whether memory ran out. PyTorch has a class for that on a GPU, and only a message on a CPU."""
+    """Return whether this is an out-of-memory error. On a CPU, PyTorch reveals that only in the message."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     message = str(error).lower()
@@ -50,8 +53,9 @@ class Engine:
     """Takes queries with `submit`, and returns their outcomes from `step`.
 
     With `runs_ahead`, a step is launched before the previous one is recorded, so that a GPU never waits.
-    A generation is then extended with a token that only the device knows. If that proves to be its last, one row of
-    the next step is wasted. Logits are read only once the previous step is recorded, so sampling sees every token.
+    A generation is then extended with a placeholder for a token that has not reached the host yet. If that token ends
+    the generation, one row of the next step is wasted. A step is read only after the previous one has been recorded,
+    so sampling always sees all earlier tokens.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class Engine:
         self.renderer = renderer
         self.network = network
         self.speculator = speculator
-        self.kernels = network.name  # For the model identity.
+        self.kernels = network.name  # The kernels' name, which is reported in `numerics`.
         self.runs_ahead = network.can_run_ahead and any(device.type != "cpu" for device in network.devices)
         self.graphs: Graphs | None = None
         self._config = config
@@ -77,7 +81,8 @@ class Engine:
         self._notify = notify
         self._has_preempted = False
 
-        num_spare = 1 if may_use_graphs(network) else 0  # The padding of a graph writes to a slot and a state.
+        # A CUDA graph pads the batch to a fixed size. The padding rows write to one spare KV slot and recurrent state.
+        num_spare = 1 if may_use_graphs(network) else 0
         self.cache = network.new_cache(
             num_slots=scheduler.cache.slots.capacity + num_spare,
             num_states=scheduler.cache.states.capacity + num_spare,
@@ -97,7 +102,7 @@ class Engine:
 
     @property
     def numerics(self) -> dict[str, str | None]:
-        """What decides the rounding of the answers. It is stored with them."""
+        """The devices, kernels and versions that affect rounding. They are stored with the answers."""
         numerics: dict[str, str | None] = {
             "device": ", ".join(map(device_name, self.network.devices)),
             "kernels": self.kernels,
@@ -117,13 +122,13 @@ class Engine:
 
     @property
     def wants_more(self) -> bool:
-        """Whether to submit more. It turns true before the prefixes that new work could share are freed."""
+        """Whether to submit more queries. It turns True early, while prefixes they could share are still cached."""
         is_short_of_work = self.scheduler.num_waiting_tokens < 2 * self.scheduler.step_tokens
-        return is_short_of_work and len(self._intake.backlog) < _ENOUGH_BACKLOG
+        return is_short_of_work and len(self._intake.backlog) < _MAX_WANTED_BACKLOG
 
     @torch.inference_mode()
     def use_graphs(self, capture: Capture) -> None:
-        """Capture CUDA graphs, before any query. Those that fail, or that give other results, get a notice."""
+        """Capture CUDA graphs, before any query is submitted. Report and skip those that fail or give wrong results."""
         decoder = decoder_with(self.network, Feature.CUDA_GRAPHS)
         assert decoder is not None
         try:
@@ -139,7 +144,8 @@ class Engine:
     def submit(self, request_id: int, key: Key, query: Query) -> None:
         """Queue a query. A later `step` returns its outcome under `request_id`. `key` seeds its random stream."""
         self._intake.backlog.append((request_id, key, query))
-        if not self.runs_ahead:  # No device could work meanwhile, and steps then do not depend on the clock.
+        # Without running ahead, tokenising cannot overlap with device work. Doing it now keeps the steps deterministic.
+        if not self.runs_ahead:
             self._intake.submit_for(math.inf)
 
     def drop_all(self) -> None:
@@ -149,7 +155,7 @@ class Engine:
         self.branches.finished = []
 
     def written_so_far(self, request_id: int) -> Generation | None:
-        """Return the first generation of an unfinished query, brought up to date."""
+        """Return the first generation of an unfinished query, including its most recently recorded tokens."""
         task = self.branches.unfinished.get(request_id)
         if task is None:
             return None
@@ -166,7 +172,8 @@ class Engine:
             try:
                 self._advance()
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.scheduler.step_tokens == 1:
+                can_shrink_step = self.scheduler.step_tokens != 1
+                if not (is_out_of_memory(error) and can_shrink_step):
                     raise
                 self._start_over(self.scheduler.emptied(shrink=2))
                 self._notify(f"out of memory: going on with steps of {self.scheduler.step_tokens} tokens")
@@ -185,7 +192,7 @@ class Engine:
     def check_health(self, is_strict: bool = True) -> None:
         """Stop the job if even trivial prompts give logits that are not finite, since then no request is to blame.
 
-        Unless the check is strict, one finite logit will do, since requests may have the others sanitised.
+        If `is_strict` is False, one finite logit is enough, since requests can replace the rest with `sanitize_logits`.
         """
         vocab_size = self._config.vocab_size
         for token_id in (vocab_size // 2, vocab_size // 3):  # Any two ordinary tokens would do.
@@ -199,7 +206,7 @@ class Engine:
         )
 
     def _logits_of_trivial_prompt(self, token_id: int) -> torch.Tensor:
-        """Run a token twice over through every layer, with a scheduler and a cache of its own."""
+        """Return the last layer's logits for the prompt [token_id, token_id], using a temporary scheduler and cache."""
         prompt = [token_id | self.branches.adapter_mark] * 2
         num_states = min(self.scheduler.cache.states.capacity, 1)
         scheduler: Scheduler[None] = Scheduler(
@@ -209,7 +216,7 @@ class Engine:
         cache = self.network.new_cache(num_slots=len(prompt), num_states=1)
         step, (sequence,) = scheduler.schedule()
         rows = self.network.forward(step, cache)
-        if self._config.exit_depth:
+        if self._config.exit_depth:  # The first step stopped at the early exit, so run the remaining layers.
             scheduler.deepen(sequence)
             step, _ = scheduler.schedule()
             rows = self.network.forward(step, cache)
@@ -217,25 +224,26 @@ class Engine:
 
     def _advance(self) -> None:
         """Do one step: schedule it, run it, and read its results."""
-        needs_tokens = self.speculator.begin_step()
+        needs_tokens = self.speculator.begin_step()  # Drafting needs every generation's newest token on the host.
         step, ready = self._schedule(needs_tokens)
         rows = self._run(step)
-        self._reader.record()  # The previous step, if this one ran ahead of it.
+        self._reader.record()  # This records the previous step, if it is still pending.
         if ready:
             self._reader.read(step, ready, rows, runs_ahead=self.runs_ahead and not needs_tokens)
         self.speculator.end_step(step)
 
     def _schedule(self, needs_tokens: bool) -> tuple[Step, list[Path]]:
         """Return the next step, and the sequences whose logits it gives."""
-        if needs_tokens or not self.scheduler.reserve():  # Preempting needs the newest tokens too.
+        # `reserve` fails if the KV cache is full. Preempting a sequence then needs the newest tokens on the host too.
+        if needs_tokens or not self.scheduler.reserve():
             self._reader.record()
             self._make_room()
         self.speculator.add_branches()
         return self.scheduler.schedule()
 
     def _run(self, step: Step) -> torch.Tensor:
-        step.drawn = self._reader.unrecorded_tokens
-        if not len(step.slots):
+        step.drawn = self._reader.unrecorded_tokens  # The network substitutes these for the placeholder tokens.
+        if not len(step.slots):  # No sequence can run yet.
             return torch.empty(0)
         runner = self.graphs or self.network
         return runner.forward(step, self.cache)
@@ -247,7 +255,7 @@ class Engine:
             self._notify("the cache is full, so some generations wait and are computed again; a larger one is faster")
 
     def _start_over(self, scheduler: Scheduler[Branch]) -> None:
-        """Queue every unfinished query again, since nothing of a failed step is trusted.
+        """Switch to an empty scheduler and requeue every unfinished query, since a failed step may corrupt any state.
 
         Random streams start again too, so the answers stay the same.
         """

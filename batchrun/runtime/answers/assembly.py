@@ -1,6 +1,8 @@
-"""Puts together the answer of a task whose branches have all ended.
+"""Builds the answer of a task whose branches have all ended.
 
-A task is a submitted query, and a branch is one of its prompts or samples (see `tasks.py`). `branches.py` calls this.
+A task is a submitted query, and a branch is one of its prompts or samples (see `tasks.py`). A branch ends with
+either a generation (generated text) or a reading (values read from the logits, such as option probabilities).
+"Taps" are files of saved hidden states, and "evidence" is the document's sentences that best support the answer.
 """
 
 from batchrun.core.requests import Answer
@@ -14,7 +16,7 @@ from batchrun.runtime.models.network import KVCache, Network
 
 
 class AnswerBuilder:
-    """Is shown each branch as it ends, and builds the answer after the last."""
+    """Builds answers. `branches.py` calls `observe` as each branch ends, and `build` after a task's last branch."""
 
     def __init__(self, network: Network, cache: KVCache, *, execution: str, speculates: bool) -> None:
         self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
@@ -24,7 +26,7 @@ class AnswerBuilder:
         self._taps = Taps(self._decoder, cache) if self._decoder else None
 
     def observe(self, branch: Branch) -> None:
-        """Take the hidden states that the answer needs from the cache, while the branch still holds its slots."""
+        """Copy the hidden states that the answer needs from the cache, before the branch's cache slots are freed."""
         if self._decoder is None or self._taps is None:
             return
         task = branch.task
@@ -33,17 +35,18 @@ class AnswerBuilder:
         if settings.evidence and query.document is not None and branch is task.branches[0]:
             states = self._cache.residuals[self._decoder.evidence_depth][branch.path.prompt_slots()]
             task.state_scores = state_scores(query.document, query.question or "", branch.prompt, states)
-        if settings.tap_layers and task.num_open == 0:
+        is_last_branch = task.num_open == 0
+        if settings.tap_layers and is_last_branch:
             task.taps |= self._taps.files(branch.prompt, branch.path.prompt_slots(), settings)
         if settings.pass1_logits:
             task.taps |= self._taps.first_pass(branch)
 
     def build(self, task: Task) -> Answer:
-        """Return a task's answer: the columns of its kind of request, its counts, and any taps and evidence."""
+        """Return a task's answer: the result columns for its kind of request, token counts, taps and evidence."""
         query = task.query
         settings = query.settings
         for index, branch in enumerate(task.branches):
-            if branch.reading and branch.reading.states:  # These are for fitting a linear probe.
+            if branch.reading and branch.reading.states:  # These hidden states are used to fit a linear probe.
                 task.taps[str(index)] = branch.reading.states
 
         prompts = [branch.prompt for branch in task.branches]
@@ -71,10 +74,11 @@ class AnswerBuilder:
 
 
 def _answer_text(task: Task, answer: Answer) -> str:
-    """Return the generated text or the chosen option, for evidence to match."""
+    """Return the generated text or the likeliest option. Evidence sentences are scored against this text."""
     if answer.probabilities is None:
         return answer.text or ""
     query = task.query
+    # For a typed request (one with a `primitive`), use the options' descriptions alone, without their names.
     options = query.descriptions if query.primitive and query.descriptions else query.described_options
     likeliest = answer.probabilities.index(max(answer.probabilities))
     return options[likeliest]

@@ -1,8 +1,12 @@
-"""Takes a query into the scheduler's radix tree, and out of it again as an outcome.
+"""Adds queries to the scheduler's radix tree, and removes them with an outcome (an answer or an error) when they end.
 
 A submitted query is a task. It has one branch for each of its prompts or samples, and each branch has a path, which is
 its sequence in the scheduler (see `tasks.py`). The engine submits queries here, and `reader.py` advances and ends their
-branches. When a task's last branch ends, its answer or its error joins `Branches.finished`.
+branches. When a task's last branch ends, its outcome is appended to `Branches.finished`.
+
+A "slot" holds one token in the KV cache, whereas a "batch slot" is a running sequence's index in the batch. A path's
+"room" is the number of tokens that it can still be extended with. Classifier-free guidance runs two sequences, or
+"streams", for one branch: its path, and that path's unguided companion.
 """
 
 import math
@@ -40,9 +44,9 @@ class Branches:
     def __init__(
         self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: KVCache, pruner: Pruner | None
     ) -> None:
-        self.unfinished: dict[int, Task] = {}  # By request id.
-        self.finished: list[tuple[int, Outcome]] = []  # Until the engine returns them.
-        # The bit that sends a token through the LoRA adapter, if there is one. Every generated token's id carries it.
+        self.unfinished: dict[int, Task] = {}  # Keyed by request id.
+        self.finished: list[tuple[int, Outcome]] = []  # These (request id, outcome) pairs wait for the engine.
+        # The bit that routes a token through the LoRA adapter, or 0 without one. It is set in every generated token id.
         self.adapter_mark = marks.ADAPTED if load_config.placement else 0
         self._renderer = renderer
         self._network = network
@@ -57,7 +61,7 @@ class Branches:
         )
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
-        """Start afresh, with an empty scheduler."""
+        """Attach an empty scheduler, and forget all unfinished tasks. This must be called before the first `submit`."""
         self.scheduler = scheduler
         self.unfinished = {}
         self.batch = Batch(len(scheduler.batch_slots.sequences), self._network.num_logits, self._renderer)
@@ -84,10 +88,10 @@ class Branches:
         return task
 
     def marked(self, prompt: Prompt, generated: list[int]) -> list[int]:
-        """Return the ids of a prompt and of the tokens after it, with the marks of `prompts/marks.py`."""
-        # The first position that goes through the adapter, by the adapter's placement.
-        first_adapted = {None: None, "full": 0, "question": prompt.prefix_length}
-        adapted_from = first_adapted[self._adapter_placement]
+        """Return the prompt's and the generated token ids, with adapter and picture flags set in their high bits."""
+        # The adapter applies to no token, to all tokens, or to those after the document.
+        start_by_placement = {None: None, "full": 0, "question": prompt.prefix_length}
+        adapted_from = start_by_placement[self._adapter_placement]
         return marks.marked_ids(prompt, adapted_from) + [token | self.adapter_mark for token in generated]
 
     def make_room(self) -> None:
@@ -96,16 +100,16 @@ class Branches:
             self.scheduler.preempt(lambda path: self.batch.leave(path.batch_slot))
 
     def advance(self, batch_slots: np.ndarray, is_ahead: np.ndarray) -> None:
-        """Extend the paths in these batch slots with the tokens that their generations have just taken.
+        """Extend the paths in these batch slots with their newly sampled tokens, and end the finished generations.
 
-        Where `is_ahead` is set, the path was extended with a placeholder already, and lacks only the token's value.
+        Where `is_ahead` is set, the path already ends in a placeholder, which is replaced with the real token.
         """
         paths = self.scheduler.batch_slots
         batch = self.batch
         has_ended = ~batch.is_writing[batch_slots]
         is_full = ~is_ahead & (paths.room[batch_slots] == 0)
         for path in paths.sequences[batch_slots[has_ended | is_full]]:
-            self._end_or_make_room(path.task)
+            self._end_or_make_room(path.task)  # A path's `task` attribute is its Branch.
 
         tokens = batch.newest[batch_slots] | self.adapter_mark
         is_writing = batch.is_writing[batch_slots]
@@ -117,9 +121,10 @@ class Branches:
             paths.extend(batch_slots[needs_token], tokens[needs_token])
 
     def end(self, branch: Branch, error: RowError | None = None) -> None:
-        """Take a branch out of the tree. If it was its task's last, the task's outcome joins `finished`."""
+        """Remove a branch from the tree. If it was the task's last open branch, append the outcome to `finished`."""
         task = branch.task
-        if branch.generation and task.query.settings.reason and not error and not task.error:
+        has_failed = error or task.error
+        if branch.generation and task.query.settings.reason and not has_failed:
             error = self._read_after_reasoning(branch, branch.generation)
         task.num_open -= 1
         task.error = task.error or error
@@ -131,13 +136,14 @@ class Branches:
             outcome = task.error or self._answers.build(task)
             self.finished.append((task.request_id, outcome))
             del self.unfinished[task.request_id]
-            while task.branches:  # These reference cycles would keep its pictures until a garbage collection.
+            # Break the task-branch and branch-path reference cycles, so that pictures are freed without waiting for GC.
+            while task.branches:
                 del task.branches.pop().path
 
     def _read_after_reasoning(self, branch: Branch, reasoning: Generation) -> RowError | None:
-        """Replace a branch that has reasoned with branches that take readings, or return why they cannot run.
+        """Replace a branch that has finished reasoning with branches that read the decision. Return any error.
 
-        They join the tree while it still holds their prefix.
+        The new branches are added before the old one is removed, so that they reuse its cached prefix.
         """
         task = branch.task
         try:
@@ -155,7 +161,7 @@ class Branches:
         return None
 
     def _end_or_make_room(self, branch: Branch) -> None:
-        """Deal with a generation that has ended, or whose path has no room for the token that it has just taken."""
+        """End a finished generation. Otherwise its path is full, so prune its KV cache or slide its window."""
         generation = self.batch.sync(branch.path.batch_slot)
         assert generation is not None
         if not generation.is_writing:
@@ -169,7 +175,7 @@ class Branches:
             self._slide_window(branch, generation)
 
     def _slide_window(self, branch: Branch, generation: Generation) -> None:
-        """Enter a branch again with its newest tokens, unless it has outgrown the cache."""
+        """Re-add a branch to the tree with its most recent tokens, or fail it if it has outgrown the cache."""
         try:
             self._check_fit(branch.task.query, branch.prompt, num_generated=len(generation.token_ids))
         except RowError as error:
@@ -184,13 +190,13 @@ class Branches:
         settings = msgspec.structs.replace(settings, max_tokens=prompt.max_tokens)
         random_key = stream_key(settings.seed, *task.key, sample)
         generation = Generation(self._renderer, settings, prompt, random_key, self._constraints.new(settings))
-        if self._network.writes_itself:
-            check_for_hybrid(settings)
+        if self._network.writes_itself:  # The model has its own decoding loop, which must be used.
+            check_for_hybrid(settings)  # Reject the settings that such a loop would ignore.
             prompt = replace(prompt, writer=generation)
         return Branch(task, prompt, generation)
 
     def _enter_tree(self, branch: Branch) -> None:
-        """Add a branch's path to the tree: at first, and again for every token once a sliding context is full."""
+        """Add a branch's path to the tree. Once a sliding window is full, this is called again for every new token."""
         prompt = branch.prompt
         settings = branch.task.query.settings
         generated = branch.generation.token_ids if branch.generation else []
@@ -198,8 +204,7 @@ class Branches:
         # Guidance runs a second stream, which sees only the last token of the prompt.
         unguided_ids = token_ids[len(prompt.token_ids) - 1 :] if settings.guidance != 1 else None
 
-        # `room` is the number of tokens that the path may be extended with. The request, the window, the size of the
-        # KV cache and pruning each limit it.
+        # The path's room is limited by `max_tokens`, the sliding window, the size of the KV cache and pruning.
         room = prompt.max_tokens - len(generated) - 1  # The last token is never fed back.
         window = settings.window
         if window:
@@ -215,26 +220,28 @@ class Branches:
         branch.prunes = pruning_limit <= room
         room = min(room, pruning_limit)
 
-        origin = prompt if prompt.pictures or prompt.writer else None  # Only then does the network need it.
-        num_read = len(prompt.scored_ids) or 1
+        # The network needs the Prompt object only for its pictures, or to run a model's own decoding loop.
+        origin = prompt if prompt.pictures or prompt.writer else None
+        num_read = len(prompt.scored_ids) or 1  # The number of final prompt tokens whose logits are needed.
+        # The number of leading tokens (the document) that stay cached after the branch ends, for later questions.
         num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
         branch.path = self.scheduler.add(branch, token_ids, room, origin, num_read, unguided_ids, num_kept)
 
     def _leave_tree(self, branch: Branch) -> None:
-        if not branch.is_counted:  # A sliding context leaves many times.
+        if not branch.is_counted:  # With a sliding window, a branch leaves the tree many times. Count it once.
             branch.is_counted = True
             branch.task.prompt_tokens += branch.path.prompt_length
             branch.task.reused_tokens += branch.path.num_reused_tokens
         self.scheduler.finish(branch.path)
 
     def _max_generated_in_cache(self, prompt_length: int) -> int:
-        """Return the most generated tokens of one sequence that pruning lets the cache hold."""
+        """Return the maximum number of generated tokens that a sequence holds in the cache before it is pruned."""
         if self._pruner is None:
             return _NO_LIMIT
         return self._pruner.num_kept(prompt_length) + self._pruner.interval
 
     def _check_fit(self, query: Query, prompt: Prompt, num_generated: int = 0) -> None:
-        """Raise RowError unless the cache can hold a prompt and so many generated tokens."""
+        """Raise RowError unless the cache can hold the prompt plus `num_generated` generated tokens."""
         settings = query.settings
         prompt_length = len(prompt.token_ids)
         stream_lengths = [prompt_length]
@@ -245,16 +252,17 @@ class Branches:
             return sum(min(length + num_new, settings.window or _NO_LIMIT) for length in stream_lengths)
 
         num_slots = self.scheduler.cache.slots.capacity
-        num_states = self.scheduler.cache.states.capacity
-        lacks_states = 0 < num_states < len(stream_lengths)
-        if slots_needed(num_generated) <= num_slots and not lacks_states:
+        num_states = self.scheduler.cache.states.capacity  # This is 0 unless the model has recurrent layers.
+        has_too_few_states = 0 < num_states < len(stream_lengths)
+        if slots_needed(num_generated) <= num_slots and not has_too_few_states:
             return
 
+        # It does not fit. Work out the cache size that the longest possible reply needs, for the error message.
         max_generated = min(prompt.max_tokens - 1, self._max_generated_in_cache(prompt_length))
         max_slots = slots_needed(max_generated)
         needed_bytes = max_slots * self._network.slot_bytes
         state_bytes = len(stream_lengths) * self._network.state_bytes
-        if state_bytes:  # Recurrent states get up to half of the cache.
+        if state_bytes:  # Recurrent states get up to half of the cache, so ask for twice the larger of the two needs.
             needed_bytes = 2 * max(needed_bytes, state_bytes)
         problem = (
             f"it needs up to {max_slots} tokens of cache and there are {num_slots}; rerun with --retry-errors and a "

@@ -1,7 +1,10 @@
-"""Decides which rows are read at a model's early exit or a linear probe's layer, and sends the others on.
+"""Decides which sequences stop at the early exit, and which must run through the remaining layers.
 
-An early exit is a layer partway through the model, at which logits can already be read. To escalate a sequence is to
-run it through the layers after the exit as well. `reader.py` asks about every row that a step gives at the exit.
+An early exit is a layer partway through the model, at which logits or a linear probe can already be read. The layers
+up to it form the first stage. To escalate a sequence is to run it through the remaining layers as well.
+
+`reader.py` consults this module for every row (one token's hidden state) that a step produces at the exit. A path is a
+sequence in the scheduler, and `path.task` is its Branch: one prompt or sample of a query.
 """
 
 import numpy as np
@@ -16,12 +19,12 @@ from batchrun.runtime.scheduling.tree import FIRST_STAGE
 
 
 class EarlyExit:
-    """Applies the `effort` setting: low stops at the exit, high never does, and auto stops if it is sure enough."""
+    """Applies the `effort` setting: low stops at the exit, high never does, and auto stops if confident."""
 
     def __init__(self, config: ModelConfig, branches: Branches) -> None:
         self._config = config
         self._branches = branches
-        self._min_confidence = np.zeros(len(branches.scheduler.batch_slots.sequences))  # By batch slot.
+        self._min_confidence = np.zeros(len(branches.scheduler.batch_slots.sequences))  # Indexed by batch slot.
 
     def ends_at_exit(self, step: Step) -> bool:
         """Return whether the step's rows come from the early exit, and not from the last layer."""
@@ -34,7 +37,7 @@ class EarlyExit:
         return self._config.num_layers
 
     def note_generation(self, branch: Branch) -> None:
-        """Remember the threshold of a generation that has taken a batch slot."""
+        """Record the confidence threshold of a generation that has just been given a batch slot."""
         self._min_confidence[branch.path.batch_slot] = _min_confidence(branch)
 
     def samples_after_first_stage(self, branch: Branch) -> bool:
@@ -42,25 +45,25 @@ class EarlyExit:
         return self._config.exit_depth is None or branch.task.query.settings.effort != "high"
 
     def escalate_if_needed(self, path: Path, reading: Reading | None = None) -> bool:
-        """Send a path on if it wants later layers or is not sure enough of its reading. Return whether it was sent."""
+        """Escalate a path that needs later layers, or whose `reading` (its logits) is unsure. Return whether it was."""
         branch = path.task
         probe = branch.prompt.head
         if probe:
-            goes_on = max(probe.depths) > self.depth(at_exit=True)
+            needs_more_layers = max(probe.depths) > self.depth(at_exit=True)
         else:
             is_unsure = reading is not None and max(reading.probabilities) < _min_confidence(branch)
-            goes_on = is_unsure or branch.task.query.settings.effort == "high"
-        if goes_on:
+            needs_more_layers = is_unsure or branch.task.query.settings.effort == "high"
+        if needs_more_layers:
             self._branches.scheduler.deepen(path)
-        return goes_on
+        return needs_more_layers
 
     def may_escalate(self, batch_slots: np.ndarray) -> np.ndarray:
-        """Return which of the generations in these batch slots go on when they are unsure of a token."""
+        """Return a mask of the batch slots whose generations are escalated when a token has low confidence."""
         return self._min_confidence[batch_slots] > 0
 
     def escalate_unsure(self, batch_slots: np.ndarray, drawn: Drawn) -> np.ndarray:
-        """Send on the generations that are unsure of their tokens, which are dropped. Return which they are."""
-        if drawn.confidence is None:
+        """Escalate the generations with low confidence and return their mask. The caller discards their tokens."""
+        if drawn.confidence is None:  # Confidence is computed only for tokens that were sampled at the exit.
             return np.zeros(len(batch_slots), bool)
         is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[batch_slots])
         scheduler = self._branches.scheduler
@@ -70,6 +73,6 @@ class EarlyExit:
 
 
 def _min_confidence(branch: Branch) -> float:
-    """Return the top probability below which a branch is escalated."""
+    """Return the threshold for a branch: it is escalated if its highest probability is below this."""
     settings = branch.task.query.settings
     return settings.escalate_below if settings.effort == "auto" else 0.0

@@ -17,15 +17,15 @@ from torch import Tensor
 
 from batchrun.runtime.prompts.renderer import Prompt
 
-_OTHER_STOPS = r"[\u3002\uff01\uff1f\u0964\u061f]"  # Of Chinese, Japanese, Devanagari and Arabic.
+_NON_LATIN_STOP = r"[\u3002\uff01\uff1f\u0964\u061f]"  # Chinese, Japanese, Devanagari and Arabic sentence endings.
 _NOT_AFTER_ABBREVIATION = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|No|vs))(?<!\bMrs)"
-_LATIN_STOP = r"""[.!?]+["'\u201d\u2019)\]]*"""  # With any closing quotes and brackets.
-_BEFORE_NEW_SENTENCE = r"(?=\s+[^\sa-z])"  # A space, and then no lower case.
-_SENTENCE_END = re.compile(rf"\n|{_OTHER_STOPS}|{_NOT_AFTER_ABBREVIATION}{_LATIN_STOP}{_BEFORE_NEW_SENTENCE}")
+_LATIN_STOP = r"""[.!?]+["'\u201d\u2019)\]]*"""  # This includes any closing quotes and brackets.
+_BEFORE_NEW_SENTENCE = r"(?=\s+[^\sa-z])"  # White space must follow, and then anything but a lower-case letter.
+_SENTENCE_END = re.compile(rf"\n|{_NON_LATIN_STOP}|{_NOT_AFTER_ABBREVIATION}{_LATIN_STOP}{_BEFORE_NEW_SENTENCE}")
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Chinese characters.
-_DEVANAGARI = r"\u0900-\u0963"  # Its vowel signs do not count as word characters.
-# The first group is each overlapping pair of unspaced characters. The second is a whole word of any other script.
+_DEVANAGARI = r"\u0900-\u0963"  # This range is listed explicitly because \w does not match its vowel signs.
+# In scripts written without spaces, group 1 matches each overlapping pair of characters. Group 2 matches other words.
 _WORD = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|((?:[^\W{_UNSPACED}]|[{_DEVANAGARI}])+)")
 _STEM_LETTERS = 5
 _NO_SENTENCE = -1
@@ -35,7 +35,7 @@ class _Sentences(NamedTuple):
     """A document, split into sentences."""
 
     spans: list[tuple[int, int]]
-    stems: list[set[str]]  # Of each sentence.
+    stems: list[set[str]]  # The word stems of each sentence.
     rarity: dict[str, float]  # Each stem's inverse document frequency, over the sentences.
 
 
@@ -46,22 +46,22 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     spans = []
     start = 0
     for end in ends:
-        piece = text[start:end]
-        if any(map(str.isalnum, piece)):
-            stripped_start = end - len(piece.lstrip())
-            stripped_end = start + len(piece.rstrip())
+        unstripped = text[start:end]
+        if any(map(str.isalnum, unstripped)):
+            stripped_start = end - len(unstripped.lstrip())
+            stripped_end = start + len(unstripped.rstrip())
             spans.append((stripped_start, stripped_end))
         start = end
     return spans
 
 
 def words(text: str) -> set[str]:
-    """Return a text's words in lower case. Pairs of characters stand for the words of a script without spaces."""
+    """Return a text's words in lower case. For scripts without spaces, return pairs of adjacent characters."""
     return {pair or word for pair, word in _WORD.findall(text.casefold())}
 
 
 def _stems(text: str) -> set[str]:
-    """Return the first letters of each word, so that inflected forms match. Numbers stay whole."""
+    """Return each word cut to its first few letters, so that inflected forms match. Numbers are not cut."""
     return {word if word.isdigit() else word[:_STEM_LETTERS] for word in words(text)}
 
 
@@ -86,20 +86,21 @@ def word_scores(document: str, wanted: str) -> np.ndarray:
 
 
 def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -> np.ndarray:
-    """Score each sentence by how alike its most similar token is to each token of the question, summed.
+    """Score each sentence by the similarity of its hidden states to those of the question.
 
-    `states` is [prompt tokens, hidden].
+    For each question token, take the highest cosine similarity to any token of the sentence, or 0 if that is negative.
+    The score is the sum over the question's tokens. `states` has the shape [prompt tokens, hidden].
     """
     token_ends = np.array(prompt.token_ends)
     sentence_of_token, document_end = _locate_sentences(document, prompt.source, token_ends)
     question_start, question_end = _locate_question(question, prompt.source, document_end)
     question_tokens = _tokens_between(token_ends, question_start, question_end)
 
-    # A few dimensions are huge in every token, and would make all of them alike.
+    # Standardise each dimension. A few are huge in every token, and would otherwise make all tokens look alike.
     states = (states - states.mean(0)) / (states.std(0) + 1e-6)
     states = F.normalize(states, dim=-1)
     similarity = (states[question_tokens] @ states.T).cpu()  # [question tokens, prompt tokens]
-    # Column 0 gathers the tokens that are in no sentence.
+    # Shift by one, so that sentence i uses column i + 1. Column 0 collects the tokens outside any sentence.
     columns = torch.from_numpy(sentence_of_token - _NO_SENTENCE).expand_as(similarity)
     best_similarity = torch.zeros(len(similarity), len(_sentences(document).spans) + 1)
     best_similarity.scatter_reduce_(1, columns, similarity, "amax")
@@ -107,12 +108,12 @@ def state_scores(document: str, question: str, prompt: Prompt, states: Tensor) -
 
 
 def _locate_sentences(document: str, source: str, token_ends: np.ndarray) -> tuple[np.ndarray, int]:
-    """Return the number of each token's sentence, and where in the prompt's text the last sentence ends."""
+    """Return each token's sentence index, and the offset in `source` (the prompt's text) where the document ends."""
     sentence_of_token = np.full(len(token_ends), _NO_SENTENCE)
-    cursor = max(source.find(document), 0)
+    cursor = max(source.find(document), 0)  # If the document does not appear verbatim, search from the start.
     for index, (start, end) in enumerate(_sentences(document).spans):
         source_start = source.find(document[start:end], cursor)
-        if source_start >= 0:  # It is not found if an image stands within it.
+        if source_start >= 0:  # A sentence is not found if an image interrupts it.
             cursor = source_start + end - start
             sentence_of_token[_tokens_between(token_ends, source_start, cursor)] = index
     return sentence_of_token, cursor
@@ -123,7 +124,7 @@ def _locate_question(question: str, source: str, document_end: int) -> tuple[int
     start = source.find(question, document_end)
     if start < 0:
         start = source.find(question)
-    if start < 0:  # It was escaped as JSON, so all that follows the document stands for it.
+    if start < 0:  # The question was escaped as JSON, so use all the text after the document instead.
         return document_end, len(source)
     return start, start + len(question)
 
@@ -134,11 +135,14 @@ def _tokens_between(token_ends: np.ndarray, start: int, end: int) -> slice:
 
 
 def best_sentences(document: str, scores: list[np.ndarray], count: int) -> list[dict[str, Any]]:
-    """Return the best sentences by the mean of the kinds of score, each in standard deviations from its own mean."""
+    """Return the `count` best sentences, best first.
+
+    `scores` has one array per scoring method. Each is converted to z-scores, and sentences are ranked by their mean.
+    """
     spans = _sentences(document).spans
     if not spans:
         return []
-    standardised = [(kind - kind.mean()) / (kind.std() + 1e-9) for kind in scores]
+    standardised = [(values - values.mean()) / (values.std() + 1e-9) for values in scores]
     blend = np.mean(standardised, 0)
     evidence = []
     best_first = np.argsort(-blend, kind="stable")

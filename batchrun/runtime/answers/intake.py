@@ -1,6 +1,6 @@
 """Holds the queries that the engine has accepted and not yet tokenised.
 
-The engine tokenises a few of them between steps, so that the device never waits for all of them.
+The engine tokenises a few of them between steps, so that the device is not idle while a large backlog is tokenised.
 """
 
 import time
@@ -15,11 +15,11 @@ class Intake:
     """The engine's backlog, which it moves into the radix tree between steps."""
 
     def __init__(self, branches: Branches) -> None:
-        self.backlog: deque[tuple[int, Key, Query]] = deque()  # Each starts with its request id.
+        self.backlog: deque[tuple[int, Key, Query]] = deque()  # The int is the request id.
         self._branches = branches
 
     def submit_for(self, seconds: float) -> None:
-        """Add queries to the tree until the time is up, and at least one."""
+        """Tokenise queries and add them to the tree for about `seconds`. At least one is added, if any is waiting."""
         deadline = time.perf_counter() + seconds
         while self.backlog:
             request_id, key, query = self.backlog.popleft()
@@ -29,17 +29,18 @@ class Intake:
             if time.perf_counter() >= deadline:
                 break
         if not self.backlog:
-            self._branches.scheduler.held_from = None
+            self._branches.scheduler.held_from = None  # The backlog is empty, so release the queries held back.
 
     def _hold_back(self, newest: Path) -> None:
-        """Keep the newest query from running while others are to come, so that a prefix they may share is not freed.
+        """Stop the newest query from running yet, so that a prefix it may share with the backlog is not freed too soon.
 
-        A radix node with a recurrent state cannot be split later. So in a recurrent model, the queries that are
-        held already stay held if the newest shares most of its prompt.
+        The scheduler admits no sequence whose serial number is `held_from` or higher. Normally only the newest query
+        is held. But a radix node cannot be split once it has a recurrent state. So in a recurrent model, the queries
+        that are already held stay held if more than half of the newest prompt was already in the tree.
         """
         scheduler = self._branches.scheduler
         is_recurrent = scheduler.cache.states.capacity > 0
         is_mostly_shared = 2 * newest.num_new_tokens < newest.prompt_length
-        joins_held = is_recurrent and is_mostly_shared
-        if scheduler.held_from is None or not joins_held:
+        keeps_earlier_held = is_recurrent and is_mostly_shared
+        if scheduler.held_from is None or not keeps_earlier_held:
             scheduler.held_from = newest.serial

@@ -1,10 +1,14 @@
 """Turns a step's output rows into decisions and tokens: `read` launches the work, and `record` takes its results.
 
-A row is the hidden state of one token whose logits are wanted, and a path is a sequence of the scheduler's. A decision
-takes one reading from its path's rows, such as the probabilities of its options. A generation samples its next token.
+A row is the hidden state of one token whose logits are needed. A path is a sequence in the scheduler, and `path.task`
+is its Branch: one prompt or sample of a query. A decision computes one reading from its path's rows, such as the
+probabilities of its options. A generation samples its next token.
 
-Most rows belong to generations that are "plainly decoding": each samples straight from its one row, with neither
-draft tokens nor guidance's second stream. These are handled as arrays, with no Python for each.
+Classifier-free guidance runs two paths, or "streams", for one generation. The unguided one is the other's companion.
+To escalate a path is to run it through the layers after the model's early exit (see `early_exit.py`).
+
+Most rows belong to "plain" generations, which sample directly from their single row, without draft tokens or guidance.
+These are handled as arrays, with no per-row Python code.
 """
 
 from collections import defaultdict
@@ -43,25 +47,26 @@ class _Decisions:
 
 @dataclass
 class _Routes:
-    """What each of a step's rows is read for, except for those that are plainly decoding."""
+    """A step's rows, grouped by how they are to be used. The rows of plain generations are not included."""
 
-    # By the linear probe, or else the kind of request, that reads them.
+    # Keyed by the object that reads the rows: a linear probe, or else the implementation of the request's kind.
     decisions: dict[Any, _Decisions] = field(default_factory=lambda: defaultdict(_Decisions))
-    generating: dict[Branch, int] = field(default_factory=dict)  # With each one's row.
+    # Maps each generation that is neither plain nor guided to its row, such as one that has just finished its prompt.
+    generating: dict[Branch, int] = field(default_factory=dict)
     guided: list[Branch] = field(default_factory=list)  # Generations whose two streams both have their rows.
 
 
 @dataclass
 class _Pending:
-    """Work that has been launched, and whose results the host has yet to take."""
+    """Work that has been launched on the device, and whose results the host has not collected yet."""
 
     at_exit: bool  # Whether the rows come from the model's early exit.
     decisions: list[tuple[list[Path], Readout]] = field(default_factory=list)
     sampler: Sampler | None = None
     # For each sampled token, whether its path was extended before the host knew the token's value.
     is_ahead: np.ndarray = field(init=False)
-    states: Tensor = field(init=False)  # The rows that were sampled from, and then those that speculation verifies.
-    logits: Tensor | None = None  # Of those rows, if it verifies any.
+    states: Tensor = field(init=False)  # The rows that were sampled from, followed by the rows of draft tokens.
+    logits: Tensor | None = None  # The logits of `states`. They are kept only if there are draft tokens to verify.
 
 
 class Reader:
@@ -83,25 +88,27 @@ class Reader:
         self._probes = probes
         self._speculation = speculation
         self._check_health = check_health
-        # By batch slot: whether its generation is plain, and so samples from its own row of the first stage.
+        # For each batch slot, whether its generation is unguided and samples from the first stage: the layers up to the
+        # early exit, or all layers if the model has none.
         self._is_plain = np.zeros(len(branches.scheduler.batch_slots.sequences), bool)
         self._pending: _Pending | None = None
 
     @property
     def unrecorded_tokens(self) -> Tensor | None:
-        """The sampled tokens that only the device knows so far."""
+        """The tokens that were sampled on the device but not yet recorded on the host, or None if there are none."""
         if self._pending and self._pending.sampler:
             return self._pending.sampler.tokens
         return None
 
     def forget(self) -> None:
-        """Drop what has been read and not recorded."""
+        """Discard the results of a `read` that has not been recorded."""
         self._pending = None
 
     def read(self, step: Step, ready: list[Path], rows: Tensor, runs_ahead: bool) -> None:
-        """Read the `rows` that a step gave for the paths in `ready`.
+        """Compute decisions and sample tokens from `rows`, the step's output for the paths in `ready`.
 
-        With `runs_ahead` it only launches work, and extends generations with tokens that only the device knows.
+        With `runs_ahead`, this does not wait for the device. Generations are extended with placeholder tokens, and the
+        caller must call `record` later.
         """
         batch = self._branches.batch
         at_exit = self._exit.ends_at_exit(step)
@@ -128,7 +135,7 @@ class Reader:
             self.record()
 
     def record(self) -> None:
-        """Wait for what was last read and hand it to the branches, unless that is done already."""
+        """Wait for the results of the last `read` and pass them to the branches. Do nothing if already recorded."""
         pending = self._pending
         if pending is None:
             return
@@ -146,16 +153,16 @@ class Reader:
 
         sampler = pending.sampler
         if sampler:
-            is_settled = self._take_tokens(sampler)
+            is_not_escalated = self._take_tokens(sampler)
             self._speculation.verify(sampler.batch_slots, pending.states, pending.logits, self._sample_and_take)
-            self._branches.advance(sampler.batch_slots[is_settled], pending.is_ahead[is_settled])
+            self._branches.advance(sampler.batch_slots[is_not_escalated], pending.is_ahead[is_not_escalated])
 
     def _route(self, first_rows: dict[Path, int], rows: Tensor, at_exit: bool) -> _Routes:
-        """Sort paths by what their rows are read for. Those that want later layers are sent on instead."""
+        """Group the paths by how their rows are used. Paths that need later layers are escalated instead."""
         routes = _Routes()
         depth = self._exit.depth(at_exit)
         for path, first_row in first_rows.items():
-            if path.is_finished:
+            if path.is_finished:  # It ended after this step was launched, so its row is unused.
                 continue
             branch = path.task
             branch.task.executed_layers = max(branch.task.executed_layers, depth)
@@ -178,7 +185,7 @@ class Reader:
         return routes
 
     def _enter_batch(self, branch: Branch) -> None:
-        """Give a generation its place in the sampler's batch, unless it has one."""
+        """Add a generation to the sampler's batch, unless it is there already."""
         assert branch.generation is not None
         batch = self._branches.batch
         batch_slot = branch.path.batch_slot
@@ -192,18 +199,18 @@ class Reader:
     ) -> np.ndarray:
         """Launch the sampling of every generation's next token, and return their batch slots.
 
-        One product gives all logits: of the generations, then of guidance's second streams, then of draft tokens.
+        All logits come from one matrix product. Its rows are the generations, then the companions, then draft tokens.
         """
         other_batch_slots = [branch.path.batch_slot for branch in (*routes.generating, *routes.guided)]
         batch_slots = np.append(plain_batch_slots, np.array(other_batch_slots, np.int64))
         unguided_rows = np.append(plain_rows, np.array(list(routes.generating.values()), np.int64))
         states = [take_rows(rows, unguided_rows)]
-        for stream_index in (0, 1):  # All the guided streams, and then all their companions.
+        for stream_index in (0, 1):  # Append the main stream of every guided generation, and then every companion.
             for branch in routes.guided:
                 stream = branch.path.with_companion[stream_index]
                 states.append(branch.rows.pop(stream)[None])
 
-        num_sampled_rows = len(batch_slots) + len(routes.guided)
+        num_sampled_rows = len(batch_slots) + len(routes.guided)  # Each guided generation has a second row.
         draft_rows = self._speculation.rows_to_verify(routes.generating, num_sampled_rows)
         if draft_rows:
             states.append(take_rows(rows, draft_rows))
@@ -220,10 +227,15 @@ class Reader:
         return batch_slots
 
     def _extend_ahead(self, pending: _Pending, batch_slots: np.ndarray, runs_ahead: bool) -> None:
-        """Extend the paths that can go on at once, each with the index of its token among those being sampled."""
+        """Extend paths with placeholder tokens, so that the next step can start before sampling has finished.
+
+        A placeholder is the token's index in the sampler's output, flagged with `marks.DRAWN`. The next forward pass
+        looks up the real token on the device. Paths that are full, or that may yet be escalated, are not extended.
+        """
         paths = self._branches.scheduler.batch_slots
         may_escalate = pending.at_exit & self._exit.may_escalate(batch_slots)
-        pending.is_ahead = runs_ahead & (paths.room[batch_slots] > 0) & ~may_escalate
+        has_room = paths.room[batch_slots] > 0
+        pending.is_ahead = runs_ahead & has_room & ~may_escalate
         indices = np.flatnonzero(pending.is_ahead)
         if len(indices):
             placeholder_ids = indices | marks.DRAWN | self._branches.adapter_mark
@@ -233,7 +245,7 @@ class Reader:
         self._take_tokens(Sampler(self._branches.batch, batch_slots, logits, self._network.head_kernels))
 
     def _take_tokens(self, sampler: Sampler) -> np.ndarray:
-        """Give the generations their tokens or errors. Return which got one: the others go through more layers."""
+        """Give each generation its sampled token or an error. Return a mask that is False for those escalated."""
         batch = self._branches.batch
         batch_slots = sampler.batch_slots
         drawn = sampler.wait()
@@ -253,14 +265,14 @@ class Reader:
         return ~is_unsure
 
     def _not_finite_error(self, branch: Branch) -> RowError:
-        """Return the error for one request. If the model itself is at fault, the job stops here instead."""
+        """Return the request's error for non-finite logits. If the model itself is broken, raise JobError instead."""
         self._check_health()
         problem = "the model's logits are not finite; check its weights, or try --precision fp32"
         return RowError(ErrorCode.NON_FINITE_LOGITS, branch.task.query.input_field, problem)
 
 
 def _first_rows(ready: list[Path], is_plain: np.ndarray) -> dict[Path, int]:
-    """Return the first output row of each path that is not plainly decoding.
+    """Return the first output row of each path, except for the plain generations.
 
     The decoding paths come first in `ready`, with one row each, and `is_plain` has an entry for each of them.
     """

@@ -1,4 +1,7 @@
-"""The points at which speculative decoding takes part in a step. `speculation/speculator.py` fills them in."""
+"""The engine's hooks for speculative decoding. `speculation/speculator.py` implements them.
+
+A row is the hidden state of one token, and a batch slot is a running sequence's index in the batch.
+"""
 
 from collections.abc import Callable
 
@@ -10,12 +13,12 @@ from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.scheduling.step import Step
 
-# Given batch slots and a row of logits for each, it has their generations sample one token each.
+# A callback that takes batch slots and one row of logits for each, and samples the next token of their generations.
 Take = Callable[[np.ndarray, Tensor], object]
 
 
 class Speculation:
-    """The base class, which drafts nothing. After `start`, a step calls the methods in the order given here."""
+    """The base class, which drafts nothing. Each step calls the methods after `start` in the order listed here."""
 
     name: str | None = None
 
@@ -30,14 +33,15 @@ class Speculation:
         """Add draft tokens to the radix tree, just before the step is scheduled."""
 
     def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:
-        """Return the rows of draft tokens that need logits, given each generation's own row.
+        """Return the indices of the step's output rows that belong to draft tokens, and so need logits.
 
-        Among the states and logits that `verify` gets, they will start at row `first`.
+        `rows` maps each generation to the row of its newest token. In the `states` and `logits` that are later passed
+        to `verify`, the draft tokens' rows start at index `first`.
         """
         return []
 
     def verify(self, batch_slots: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Accept draft tokens, once each batch slot has taken a token from its row of `states`."""
+        """Accept or reject draft tokens. Each batch slot has already sampled one token from its row of `states`."""
 
     def end_step(self, step: Step) -> None:
-        """Finish a step that has been run and read."""
+        """Do any bookkeeping after the step has run and its output has been read."""

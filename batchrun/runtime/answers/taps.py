@@ -13,22 +13,22 @@ from batchrun.runtime.models.decoder import Decoder
 from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.prompts.renderer import Prompt
 
-_REMEMBERED_FILES = 4096
-_NAME_LENGTH = 32  # A file is named by so many digits of the hash of what it was made from.
+_MAX_RECENT_NAMES = 4096
+_NAME_LENGTH = 32  # A file's name is the hash of its inputs, cut to this number of digits.
 
 
 class Taps:
-    """Makes files from the residual streams that the cache keeps."""
+    """Serialises the hidden states (the residual stream) that are stored alongside the KV cache."""
 
     def __init__(self, decoder: Decoder, cache: KVCache) -> None:
         self._decoder = decoder
         self._cache = cache
-        self._recent_names: dict[str, None] = {}  # An ordered set.
+        self._recent_names: dict[str, None] = {}  # This dict serves as an ordered set, oldest first.
 
     def files(self, prompt: Prompt, slots: list[int], settings: Settings) -> dict[str, bytes | None]:
-        """Return a prompt's files by name: one for its document, and one for the rest.
+        """Return a prompt's files, keyed by name: one for its document, if it has one, and one for the other tokens.
 
-        A file that was returned recently, such as a shared document's, has None for its content.
+        A file that was returned recently, such as that of a shared document, maps to None and is not packed again.
         """
         length = len(prompt.token_ids)
         if prompt.prefix_length:
@@ -39,22 +39,23 @@ class Taps:
 
         files: dict[str, bytes | None] = {}
         for rows in parts:
-            made_from = [prompt.token_ids[: rows.stop], rows.start, pictures, settings.tap_layers, settings.tap_norm]
-            name = content_hash(made_from)[:_NAME_LENGTH]
+            # The states depend on all earlier tokens too, so hash the prompt from its start.
+            hash_inputs = [prompt.token_ids[: rows.stop], rows.start, pictures, settings.tap_layers, settings.tap_norm]
+            name = content_hash(hash_inputs)[:_NAME_LENGTH]
             files[name] = None if name in self._recent_names else self._pack(prompt, slots, rows, settings)
 
         self._recent_names |= dict.fromkeys(files)
-        while len(self._recent_names) > _REMEMBERED_FILES:
+        while len(self._recent_names) > _MAX_RECENT_NAMES:
             oldest = next(iter(self._recent_names))
             del self._recent_names[oldest]
         return files
 
     def _pack(self, prompt: Prompt, slots: list[int], rows: slice, settings: Settings) -> bytes:
-        """Return a file with the states [tokens, hidden] of some of a prompt's tokens, at each tapped layer."""
+        """Return a file with the states [tokens, hidden] of the prompt's tokens in `rows`, at each tapped layer."""
         decoder = self._decoder
         residuals = self._cache.residuals
         row_slots = slots[rows]
-        # `residuals[n]` is the stream after n layers, and layers are numbered from 0.
+        # `residuals[n]` holds the states after n layers, so the output of the 0-based `layer` is at `layer + 1`.
         states = {str(layer): residuals[layer + 1][row_slots] for layer in settings.tap_layers}
         if settings.tap_norm == "final":
             states = {name: decoder.final_normed(tensor) for name, tensor in states.items()}
@@ -68,13 +69,18 @@ class Taps:
         return save(tensors, metadata)
 
     def first_pass(self, branch: Branch) -> dict[str, bytes | None]:
-        """Return a file with a two-pass model's first logits, at each position where a token of the answer was read."""
+        """Return a file with the logits after the first pass of a model that runs its layers twice.
+
+        It has one row for each position that predicted a token of the answer.
+        """
         decoder = self._decoder
         path = branch.path
-        answer_ids = branch.generation.token_ids if branch.generation else [0]  # A decision is read at one position.
+        # A decision generates no tokens but is read at one position, so a single dummy token represents it.
+        answer_ids = branch.generation.token_ids if branch.generation else [0]
+        # Each answer token is predicted at the position before it, starting with the prompt's last token.
         slots = path.leaf.slots_before(path.prompt_length + len(answer_ids) - 1)
         read_slots = slots[-len(answer_ids) :]
-        first_pass_depth = decoder.config.num_layers // 2  # The layers of both passes are counted.
+        first_pass_depth = decoder.config.num_layers // 2  # `num_layers` counts the layers of both passes.
         states = self._cache.residuals[first_pass_depth][read_slots]
         logits = decoder.logits(decoder.final_normed(states).to(decoder.kernels.dtype))
         name = content_hash(["pass1", branch.prompt.token_ids, answer_ids[:-1]])[:_NAME_LENGTH]

@@ -1,6 +1,6 @@
-"""Reads the limits on memory and processor time that Linux control groups put on this process. It imports no torch.
+"""Reads this process's memory and CPU limits from Linux control groups (cgroups). It does not import torch.
 
-Each function takes the root of the file system, so that a test can lay out a tree of its own.
+Each function takes the root of the file system, so that tests can pass a fake directory tree.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class _Layout(NamedTuple):
-    """The names under which one version of control groups keeps its numbers."""
+    """The file names and keys that one version of cgroups uses."""
 
     memory_limit_file: str
     memory_usage_file: str
@@ -40,33 +40,37 @@ def memory_headrooms(root: Path) -> Iterator[int]:
             stat_lines = (folder / "memory.stat").read_text().splitlines()
             statistics = dict(line.split() for line in stat_lines)
             page_cache = sum(int(statistics.get(key, 0)) for key in layout.page_cache_keys)
-        except (OSError, ValueError):  # There is no such group here, or its limit is "max".
+        except (OSError, ValueError):  # The group's files are missing, or its limit is "max" (unlimited).
             continue
         yield max(limit - usage + page_cache, 0)
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
-    """Yield each limit on processor time in whole cores, since threads that wait for a throttled one only spin."""
+    """Yield each CPU quota as a number of cores, rounded down but at least 1.
+
+    Rounding up would get a thread throttled, and the other threads would only spin while they wait for it.
+    """
     for folder, layout in _enclosing_groups(root, "cpu"):
         try:
             text = " ".join((folder / name).read_text() for name in layout.cpu_quota_files)
             quota, period = map(int, text.split())
-        except (OSError, ValueError):  # There is no such group here, or its quota is "max".
+        except (OSError, ValueError):  # The group's files are missing, or its quota is "max" (unlimited).
             continue
         if quota > 0:  # Version 1 writes -1 for no limit.
             yield max(quota // period, 1)
 
 
 def _enclosing_groups(root: Path, controller: str) -> Iterator[tuple[Path, _Layout]]:
-    """Yield the folder and the layout of this process's group, and of every group above it.
+    """Yield the folder and the layout of this process's group, and of all its ancestors.
 
-    The groups above matter because SLURM sets its limits on the job, and not on the task.
+    The ancestors matter because SLURM sets its limits on the job, and not on the task.
     """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
+        # A line looks like "4:memory:/slurm/job_1" in version 1, and like "0::/slurm/job_1" in version 2.
         _, controllers, group_name = membership.split(":", 2)
         if not controllers:  # Version 2 has one tree for all controllers.
             layout = _VERSION_2

@@ -1,4 +1,4 @@
-"""Finds the devices that a worker was given, and says what they can do."""
+"""Finds the devices that a worker was given, and reports their capabilities."""
 
 import os
 
@@ -10,7 +10,10 @@ from batchrun.runtime.kernels import native
 
 
 def assigned_devices() -> list[torch.device]:
-    """Return every GPU that CUDA_VISIBLE_DEVICES lists, or else the CPU, once for each rank."""
+    """Return every GPU that CUDA_VISIBLE_DEVICES lists, or the CPU if it lists none.
+
+    vLLM can split a model among several CPU processes, or ranks. The CPU is then listed once per rank.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not visible:
         num_ranks = int(os.environ.get("BATCHRUN_CPU_RANKS", 1))
@@ -36,12 +39,12 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def native_precision(devices: list[torch.device]) -> str:
-    """Return the narrowest floating-point precision that all the devices have in hardware."""
+    """Return "bf16" if all the devices support it in hardware, and otherwise "fp32"."""
     return "bf16" if all(has_native_bf16(device) for device in devices) else "fp32"
 
 
 def why_int8_is_slow(device: torch.device) -> str | None:
-    """Return why products with 8-bit activations are slow on this device, or None if they are fast."""
+    """Return why --precision int8-dynamic ("it" in the messages) is slow on this device, or None if it is fast."""
     if device.type != "cpu":
         return "a GPU has no kernel for it"
     if native.has_matrix_units():
@@ -52,7 +55,7 @@ def why_int8_is_slow(device: torch.device) -> str | None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return how much of the device's memory is free. On a GPU, PyTorch first gives back what it has cached."""
+    """Return the device's free memory. On a GPU, first release the unused memory that PyTorch has cached."""
     if device.type == "cpu":
         return available_memory()
     torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Measures how much memory this process can really use, and tunes how it is given back. It imports no torch."""
+"""Measures the memory available to this process, and tunes malloc and garbage collection. It does not import torch."""
 
 import atexit
 import contextlib
@@ -17,23 +17,23 @@ _MIB = 1 << 20
 
 
 def available_memory() -> int:
-    """Return the bytes that are free on the machine, or under its tightest control group if that is less."""
+    """Return the machine's available memory in bytes, or the amount left under a cgroup limit if that is smaller."""
     return min([psutil.virtual_memory().available, *memory_headrooms(Path("/"))])
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's activations back to the system, only to fault them in again."""
-    with contextlib.suppress(AttributeError):  # Another C library lacks these functions.
+    """Make glibc keep freed memory, so that each step does not page-fault its activations in again."""
+    with contextlib.suppress(AttributeError):  # C libraries other than glibc may lack these functions.
         libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)  # This gives back what loading left behind.
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # That is the most that it accepts.
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 * _MIB)
+        libc.malloc_trim(0)  # First return the memory that was freed while loading the model.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # Serve smaller blocks from the heap. glibc allows no higher value.
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 * _MIB)  # Shrink the heap only when at least this much is free at its top.
 
 
 def collect_garbage_rarely() -> None:
-    """Make Python's garbage collector run seldom, and skip the objects that exist already.
+    """Make Python's garbage collector run rarely, and ignore the objects that already exist.
 
-    Imports and steps make thousands of small objects, and each collection would walk all that is loaded.
+    Imports and steps create thousands of small objects, which would trigger collections that scan every loaded object.
     """
     gc.freeze()
     atexit.register(gc.unfreeze)  # Otherwise Triton reports its frozen objects as leaks.
@@ -43,6 +43,6 @@ def collect_garbage_rarely() -> None:
 def collect_garbage_briefly() -> None:
     """Make the collector's pauses short, for a loop that keeps a device busy.
 
-    There are then many collections of a few young objects, and hardly any of all objects.
+    The collector then runs often on a few young objects, and almost never does a full collection.
     """
     gc.set_threshold(300, 0, 2000)  # These are for the young, the middle and the old generation.

@@ -1,4 +1,4 @@
-"""Keeps a process from outliving the one that it works for. It imports no torch."""
+"""Keeps a child process from outliving its parent. It does not import torch."""
 
 import ctypes
 import signal
@@ -8,6 +8,6 @@ _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
 def end_with_parent() -> None:
-    """Have Linux kill this process when its parent ends. That works even while the interpreter is stuck in a kernel."""
+    """Have Linux kill this process when its parent ends. This works even if Python is stuck in native code."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

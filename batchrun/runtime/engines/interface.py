@@ -1,4 +1,4 @@
-"""What a worker, or a session in the caller's own process, needs of an engine."""
+"""The interfaces that an engine implements: one for worker processes, and a larger one for in-process sessions."""
 
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -22,13 +22,13 @@ class Engine(Protocol):
 
     @property
     def wants_more(self) -> bool:
-        """Whether it needs further queries to keep its batch full."""
+        """Whether the engine needs more queries to keep its batch full."""
 
     def submit(self, request_id: int, key: tuple[str, str | None], query: Query, /) -> None:
-        """Queue a query. `key` is its row's id and question id, which seed its random stream."""
+        """Queue a query. `key` is the input row's id and the question id, which seed the query's random stream."""
 
     def step(self) -> list[tuple[int, Outcome]]:
-        """Do a short piece of work, and return the outcomes that it finished, each with its request id."""
+        """Run one step, and return the request id and outcome (an answer or an error) of each query that finished."""
 
 
 class SessionEngine(Engine, Protocol):
@@ -36,10 +36,10 @@ class SessionEngine(Engine, Protocol):
 
     @property
     def renderer(self) -> "Renderer":
-        """What turns its queries into prompts."""
+        """The renderer that turns queries into tokenised prompts."""
 
     def written_so_far(self, request_id: int, /) -> "Generation | None":
-        """Return a request's unfinished generation, or None if the engine cannot show one."""
+        """Return a request's unfinished generation, or None if none is available."""
 
     def drop_all(self) -> None:
         """Forget the queries that have not been answered."""

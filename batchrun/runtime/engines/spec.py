@@ -1,4 +1,4 @@
-"""What a job needs to know of an engine. It imports no torch, so that a job with nothing to do stays quick."""
+"""Describes an engine without loading it. It does not import torch, so that a job with nothing to do exits quickly."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,23 +10,26 @@ from batchrun.runtime.load_config import LoadConfig
 
 
 class EngineSpec:
-    """Describes one value of --engine. The defaults are those of an engine that takes every request."""
+    """Describes one value of --engine. The defaults describe an engine that accepts every request."""
 
-    # The name by which messages call it.
+    # The engine's name in messages to the user.
     title: str
-    # A function's name, as "module:function". It takes the arguments of `load_named_engine`, and returns the engine.
+    # The function that loads the engine, as "module:function". It takes the same arguments as `load_named_engine`.
     loader: str
-    # Whether it runs batchrun's own networks, which can show their hidden states.
+    # Whether the engine runs batchrun's own model implementations, which can expose their hidden states.
     runs_own_networks: bool = False
     # Whether it also runs on GPUs that have no CUDA driver, such as AMD's.
     runs_without_cuda: bool = False
     # Whether --gpus-per-worker can split a model among processes on a CPU.
     has_cpu_ranks: bool = False
-    # Whether `refusal_of` ever refuses. If not, a job need not read its requests to find out.
+    # Whether `refusal_of` can ever return an error. If not, a job can skip checking its requests in advance.
     refuses_requests: bool = False
 
     def refuse_job(self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], is_to_run: bool) -> None:
-        """Raise Refusal if the engine cannot run a job with these settings. Only `is_to_run` needs it installed."""
+        """Raise Refusal if the engine cannot run a job with these settings.
+
+        `defaults` are the job's settings for all requests. The engine has to be installed only if `is_to_run` is True.
+        """
         if load_config.options.engine_option:
             raise Refusal("--engine-option needs --engine vllm")
 
@@ -35,7 +38,7 @@ class EngineSpec:
         return None
 
     def identity_facts(self, options: EngineOptions) -> dict[str, str]:
-        """Return those of the engine's options that change answers, and so belong to the model's identity."""
+        """Return the engine options that change answers, and so are stored as part of the model identity."""
         return {}
 
 

@@ -1,4 +1,4 @@
-"""vLLM's engine, in this process, behind the small interface `engine.Backend`.
+"""Runs vLLM's engine in this process, and adapts it to the `Backend` protocol in `vllm/engine.py`.
 
 With tensor parallelism, vLLM starts a process for each rank (see `ranks.py`).
 """
@@ -21,21 +21,21 @@ from batchrun.runtime.models.config import general_config
 from batchrun.version import __version__
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-# The default shares of memory. vLLM fills its KV cache with zeros, so it takes all of it at once.
+# The default fractions of memory to use. vLLM zero-fills its KV cache, so the whole cache is resident from the start.
 _CPU_MEMORY_FRACTION = 0.25
 _GPU_MEMORY_FRACTION = 0.9
-_CPU_BLOCK_TOKENS = 32  # Only whole blocks of the KV cache are shared, and vLLM's own choice is 128 tokens.
+_CPU_BLOCK_TOKENS = 32  # Prefixes are shared only in whole KV cache blocks, so use less than vLLM's default of 128.
 
 # Environment variables that override the user's.
 _REQUIRED_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads, and may have used a GPU.
-    "VLLM_RAISE_ON_LOGIT_NANS": "1",  # Or a generation would go on with token 0.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe: this process has threads and may have used a GPU.
+    "VLLM_RAISE_ON_LOGIT_NANS": "1",  # Otherwise a generation with NaN logits would continue with token 0.
 }
 # Environment variables that are set only if the user has not set them.
 _DEFAULT_ENVIRONMENT = {
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Or all workers on a node would take the same cores.
-    # Ranks meet through a file and on loopback, at ports that the system picks.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Otherwise all workers on a node would be pinned to the same cores.
+    # Ranks find each other through a file, and communicate over loopback on ports that the system picks.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
@@ -49,8 +49,8 @@ class VllmBackend:
     def __init__(
         self, load_config: LoadConfig, devices: list[torch.device], notify: Callable[[str], None], memory_sharers: int
     ) -> None:
-        """`memory_sharers` is the number of this job's workers that share the machine's memory."""
-        _set_environment()  # vLLM reads some of it on import.
+        """Load the model. `memory_sharers` is the number of this job's workers that share the machine's memory."""
+        _set_environment()  # vLLM reads some of these variables on import.
         import vllm
         from vllm.platforms import current_platform as platform
 
@@ -62,9 +62,10 @@ class VllmBackend:
         try:
             with ranks.tied_to_this_process(len(devices)):
                 self._engine = vllm.LLM(**arguments).llm_engine
-        except Exception as error:  # It validates with many kinds of exception.
+        except Exception as error:  # vLLM's validation raises many different exception types.
             problem = f"vLLM cannot load it: {one_line(error)} (BATCHRUN_DEBUG=1 shows its log)"
             raise load_config.checkpoint.refusal(problem) from error
+        # Have every rank delete its shared-memory files now, so that they cannot outlive a killed process.
         self._engine.collective_rpc(ranks.Rank.unlink_shared_memory.__name__)
         self._vllm = vllm
 
@@ -102,7 +103,7 @@ class VllmBackend:
 
 
 def _as_output(request_output: Any) -> Output:
-    """Return what we need of vLLM's RequestOutput."""
+    """Extract the fields that batchrun uses from vLLM's RequestOutput."""
     completion = request_output.outputs[0]
     return Output(
         name=request_output.request_id,
@@ -115,7 +116,7 @@ def _as_output(request_output: Any) -> Output:
 
 
 def _as_logprobs(positions: Any) -> list[Logprobs]:
-    """Return vLLM's Logprob objects as floats. It gives None for no positions, and for a position without any."""
+    """Convert vLLM's Logprob objects to floats. vLLM uses None for both an empty list and an empty position."""
     converted = []
     for by_token in positions or ():
         entries = by_token or {}
@@ -138,7 +139,7 @@ def _llm_arguments(
     arguments: dict[str, Any] = {
         "model": str(load_config.checkpoint.folder),
         "dtype": _DTYPES[load_config.precision],
-        "max_model_len": -1,  # The model's, or as much as the KV cache holds.
+        "max_model_len": -1,  # Use the model's maximum length, or the most that the KV cache holds if that is less.
         "tensor_parallel_size": len(devices),
         "enable_prefix_caching": True,
         "max_logprobs": MOST_CHOSEN,
@@ -147,7 +148,7 @@ def _llm_arguments(
         "structured_outputs_config": {"backend": "guidance"},
         "worker_extension_cls": f"{ranks.__name__}.Rank",
         "use_tqdm_on_load": False,
-        # Only the files that the fingerprint covers, and none of the model's own defaults for sampling.
+        # Load only the Hugging Face files that batchrun hashes to identify the model, and ignore its sampling defaults.
         "config_format": "hf",
         "load_format": "hf",
         "tokenizer_mode": "hf",
@@ -164,22 +165,22 @@ def _llm_arguments(
         if devices[0].type == "cuda" and not are_first_devices:
             arguments["device_ids"] = indices
     if cache_bytes is not None:
-        arguments["kv_cache_memory_bytes"] = cache_bytes // len(devices)  # For each rank.
+        arguments["kv_cache_memory_bytes"] = cache_bytes // len(devices)  # vLLM expects the size per rank.
     without_unset = {key: value for key, value in arguments.items() if value is not None}
     return without_unset | arguments_in(options)
 
 
 def _cpu_cache_bytes(load_config: LoadConfig, memory_sharers: int) -> int:
-    """Return the default size of the KV cache on a CPU: a fraction of this worker's memory, less the weights."""
-    # Other tasks on the node may be starting too, so each takes as much of its memory as of its cores.
+    """Return the default size of the KV cache on a CPU: a fraction of the worker's memory left after the weights."""
+    # Other jobs on the node may be starting too. So claim only the same fraction of its memory as we use of its cores.
     num_cores = psutil.cpu_count(logical=False) or 1
     share_of_node = psutil.virtual_memory().available * torch.get_num_threads() / num_cores
     worker_bytes = min(available_memory() / memory_sharers, share_of_node)
 
     weight_bytes = sum(path.stat().st_size for path in load_config.checkpoint.weight_files())
     if load_config.precision == "fp32":
-        weight_bytes *= 2  # Most files hold 16 bits for each weight.
-    # However large the weights are, a quarter of the worker's memory counts as spare.
+        weight_bytes *= 2  # Most checkpoints store 16-bit weights, which double in size in fp32.
+    # However large the weights are, at least a quarter of the worker's memory counts as spare.
     spare_bytes = max(worker_bytes - weight_bytes, worker_bytes / 4)
     fraction = load_config.options.memory_fraction or _CPU_MEMORY_FRACTION
     return int(spare_bytes * fraction)

@@ -1,4 +1,4 @@
-"""Calls: single requests to vLLM, and what is made of their outputs.
+"""Defines calls: single requests to vLLM, each of which collects its own outputs.
 
 A query takes one or more calls. `Write` generates text, `Choose` reads the next token's log-probabilities, and `Score`
 reads those of a prompt's own last tokens.
@@ -18,9 +18,9 @@ from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.thought import Thought
 
-MOST_CHOSEN = 128  # vLLM's bound on logprob_token_ids.
+MOST_CHOSEN = 128  # The maximum length of `logprob_token_ids` that vLLM accepts.
 # Settings that have the same name and meaning in vLLM.
-_SHARED_SETTINGS = (
+_PASSED_THROUGH_SETTINGS = (
     "temperature",
     "top_k",
     "top_p",
@@ -33,17 +33,17 @@ _SHARED_SETTINGS = (
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
 _SEED_HEX_DIGITS = 15  # 60 bits, which fit a signed 64-bit seed.
 
-Logprobs = dict[int, float]  # By token.
+Logprobs = dict[int, float]  # Maps a token id to its log-probability.
 
 
 class Output(NamedTuple):
-    """What a step has added to a call."""
+    """The new output that one vLLM step produced for a call."""
 
     name: str  # The call's request id in vLLM.
     token_ids: list[int]  # The new tokens.
-    logprobs: list[Logprobs]  # For each of those.
-    prompt_logprobs: list[Logprobs]  # For the prompt's last tokens. Those of cached tokens mean nothing.
-    num_cached: int  # The prompt's tokens that came from the prefix cache.
+    logprobs: list[Logprobs]  # There is one entry for each new token.
+    prompt_logprobs: list[Logprobs]  # These cover the prompt's last tokens. Entries for cached tokens are invalid.
+    num_cached: int  # The number of prompt tokens that came from the prefix cache.
     is_finished: bool
 
 
@@ -53,17 +53,18 @@ class Call(ABC):
     token_ids: list[int]
     # Arguments of vLLM's SamplingParams, and a `grammar` in Lark's syntax.
     settings: dict[str, Any]
-    # Which log-probabilities it needs: those of the "likeliest" tokens, or of "chosen" ones. The two must not run
-    # together, since vLLM's older model runner gives all of a batch the chosen ones if any asks for them.
+    # Which log-probabilities it needs: "likeliest" (the top tokens), "chosen" (specific token ids), or None.
+    # The two kinds must not run together: if any request in a batch asks for chosen tokens, vLLM's older model runner
+    # returns chosen tokens for the whole batch.
     reads: str | None = None
-    # Whether it is to be aborted, and started again.
+    # Whether the call must be aborted and started again.
     must_restart = False
-    # How many of its `token_ids` were generated before a restart, and so are not the prompt's.
+    # The number of `token_ids` that were generated before a restart, and so do not count as prompt tokens.
     num_written = 0
 
     @abstractmethod
     def take(self, output: Output) -> bool:
-        """Take in an output, and return whether the call has all that it needs. Raises RowError if it never will."""
+        """Process an output, and return whether the call is complete. Raise RowError if it can never complete."""
 
     def can_retry(self) -> bool:
         """Return whether to start the call again, after it ended unfinished. This may change its settings."""
@@ -71,10 +72,13 @@ class Call(ABC):
 
 
 class Write(Call):
-    """Generates a reply. The generation sees every token, so it ends, is cut and is checked as on our own engine.
+    """Generates a reply.
 
-    vLLM applies a grammar from a call's first token. So a thought is written freely, and the call is then started
-    again with the thought in its prompt.
+    Every token is passed to a Generation, so stopping, truncation and validation work as on batchrun's own engine.
+
+    A "thought" is the reasoning that a model writes before its answer, which a grammar must not constrain. But vLLM
+    applies a grammar from a call's first token. So the call starts without the grammar. When the thought ends, the call
+    is restarted with the grammar, and with the thought appended to its prompt.
     """
 
     def __init__(self, prompt: Prompt, generation: Generation, max_length: int) -> None:
@@ -84,9 +88,9 @@ class Write(Call):
         self.generation = generation
         settings = generation.settings
         self.reads = "likeliest" if settings.logprobs else None
-        self.settings = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
+        self.settings = {name: getattr(settings, name) for name in _PASSED_THROUGH_SETTINGS}
         self.settings.update(
-            ignore_eos=True,  # vLLM has its own idea of which tokens those are.
+            ignore_eos=True,  # vLLM's end-of-sequence tokens may differ from ours, which are passed below.
             stop_token_ids=sorted(generation.ends.union(settings.stop_token_ids)),
             logit_bias=dict(settings.logit_bias) or None,
             seed=int(generation.key[:_SEED_HEX_DIGITS], 16) if settings.temperature else None,
@@ -105,8 +109,10 @@ class Write(Call):
         awaits_grammar = generation.constraint and "grammar" not in self.settings
         thought = generation.thought if awaits_grammar else None
         for position, token in enumerate(output.token_ids):
+            # `may_open` means that the tokens so far have not shown whether the reply starts with a thought.
             if thought and thought.may_open and token not in (thought.opening_token, *thought.only_tokens):
-                return self._restart(thought)  # The model does not think, so its first token is constrained too.
+                # The model is answering without thinking. Drop this token, so that it is redrawn under the grammar.
+                return self._restart(thought)
             self._append(token)
             if num_logprobs is not None:
                 self._record_logprobs(token, output.logprobs[position], num_logprobs)
@@ -127,13 +133,16 @@ class Write(Call):
             raise self.generation.error
 
     def _record_logprobs(self, token: int, logprobs: Logprobs, num_likeliest: int) -> None:
-        """Add to the generation's flat list: the token's log-probability, the likeliest tokens, and then theirs."""
+        """Append to the generation's flat list: this token's logprob, the top token ids, and then their logprobs."""
         likeliest = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:num_likeliest]
         likeliest_logprobs = [logprobs[candidate] for candidate in likeliest]
         self.generation.logprobs += [logprobs[token], *likeliest, *likeliest_logprobs]
 
     def _restart(self, thought: Thought) -> bool:
-        """Write the tokens that the model has no say in, and prepare to go on. Return whether that ended it."""
+        """Append any forced tokens, and prepare the call for a restart. Return whether they ended the generation.
+
+        `thought.only_tokens` lists the tokens allowed next, such as a closing marker. It is empty if any is allowed.
+        """
         generation = self.generation
         while thought.only_tokens and generation.is_writing:
             if generation.settings.logprobs is not None:
@@ -163,7 +172,7 @@ def _lark_grammar(field: str, source: str) -> str:
 
 
 class Choose(Call):
-    """Reads the log-probabilities of up to MOST_CHOSEN tokens after a prompt."""
+    """Reads the log-probabilities of up to MOST_CHOSEN candidates for the token that follows a prompt."""
 
     reads = "chosen"
     # The results, once `take` has returned True.
@@ -183,14 +192,15 @@ class Choose(Call):
 
 
 class Score(Call):
-    """Reads the total log-probability of a prompt's scored tokens."""
+    """Reads the total log-probability of `prompt.scored_ids`, the tokens of one option's text."""
 
     total: float  # The result, once `take` has returned True.
 
     def __init__(self, prompt: Prompt) -> None:
+        # The prompt already ends with all but the last scored token. vLLM scores only tokens that are in its prompt.
         self.token_ids = prompt.token_ids + prompt.scored_ids[-1:]
         self._scored_ids = prompt.scored_ids
-        # Left to itself, vLLM would compute the whole prompt again for every option.
+        # By default, `prompt_logprobs` bypasses the prefix cache, so vLLM would recompute the prompt for every option.
         self.settings = _ONE_TOKEN | {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
 
     def take(self, output: Output) -> bool:
@@ -214,7 +224,7 @@ class Score(Call):
 
 
 def reading_calls(prompt: Prompt) -> list[Call]:
-    """Return the calls that read what a decision needs from one of its prompts."""
+    """Return the calls that get the options' log-probabilities for one prompt of a multiple-choice question."""
     if prompt.scored_ids:
         return [Score(prompt)]
     choice_ids = prompt.choice_token_ids or []
@@ -225,12 +235,13 @@ def reading_calls(prompt: Prompt) -> list[Call]:
 def reading_of(prompt: Prompt, calls: list[Any]) -> Reading:
     """Return the result of a prompt's finished `reading_calls`.
 
-    Its logits are log-probabilities, since vLLM gives no raw logits beside those.
+    The Reading's `logits` are really log-probabilities, since vLLM cannot return raw logits alongside them.
     """
     if prompt.scored_ids:
         return Reading([calls[0].total])
     choice_ids = prompt.choice_token_ids or []
     logprobs = [calls[index // MOST_CHOSEN].logprobs[token] for index, token in enumerate(choice_ids)]
+    # `mass` is the total probability of the choices. Rounding could push it above 1, and a NaN is reported later.
     with np.errstate(invalid="ignore"):
         mass = min(math.exp(np.logaddexp.reduce(logprobs)), 1.0)
     top_is_choice = calls[0].likeliest_token in choice_ids

@@ -1,8 +1,11 @@
-"""Holds decisions whose gold values wait for a reading, which is chosen only when all rows have been seen.
+"""Holds decisions until it is known how their gold values should be interpreted.
 
-A gold value is a row's known right answer. A reading is one way in which it may name an option, such as by its text or
-by its position. Each distinct gold value is read in every way at once, so that the rows' metadata need not be kept.
-`gold_rows.py` calls `unread_of` for each block of rows, and `resolved` once the reading has been chosen.
+A decision is an answer chosen among options, and a gold value is a row's known right answer. A reading is one way to
+interpret that value: 1 may be the option "1", the first option or the second. The reading can only be chosen after all
+rows have been seen, and until then the rows are called "unread". Each distinct gold value is interpreted in every
+reading up front, so that the rows' metadata need not be kept.
+
+`gold_rows.py` calls `unread_of` for each block (batch) of rows, and `resolved` once the reading has been chosen.
 """
 
 from dataclasses import dataclass, replace
@@ -17,24 +20,24 @@ from batchrun.quality.ties import NO_OPTION, Cases
 
 
 class Case(NamedTuple):
-    """A gold value with the options that it must name. Many rows may be the same case."""
+    """A distinct combination of a gold value and a list of options. Many rows may share one case."""
 
     value: Any
-    option_labels: list[str]  # The rows' own names for their options.
-    option_set: int  # An index into the block's `option_sets`.
+    option_labels: list[str]  # The dataset's own labels for the options, such as A and B.
+    option_set: int  # An index into the block's `option_sets`, its distinct lists of options.
 
 
 @dataclass(frozen=True)
 class Unread:
-    """A block of decisions, with what each reading would make of their gold values."""
+    """A block of decisions, with the options that their gold values name in each possible reading."""
 
-    decisions: Decisions  # Without their gold.
+    decisions: Decisions  # Their `gold` array is not filled in until `resolved`.
     is_counted: bool  # False for rows that are few-shot examples, or that a linear probe was fitted on.
-    case_of_row: np.ndarray
-    cases: Cases
-    is_placeholder: np.ndarray  # For each case.
-    is_minus_one: np.ndarray  # For each case.
-    unmatched_examples: dict[str, list[str]]  # By reading: a few values that it cannot explain.
+    case_of_row: np.ndarray  # The index of each row's case.
+    cases: Cases  # The correct options of each case, in each reading.
+    is_placeholder: np.ndarray  # Whether each case's value marks a missing label, like "n/a".
+    is_minus_one: np.ndarray  # Whether each case's value is -1, which may also mark a missing label.
+    unmatched_examples: dict[str, list[str]]  # For each reading, a few values that name no option in it.
 
 
 def unread_of(
@@ -45,12 +48,17 @@ def unread_of(
     read_as: str | None,
     earlier_rules: bool,
 ) -> Unread:
-    """Read each case of a block in every way."""
+    """Interpret the gold value of each of the block's cases in every reading.
+
+    `read_as` is the reading that the user asked for, if any. With `earlier_rules`, values are interpreted as in
+    releases up to 0.3.
+    """
     option_sets = block.option_sets.to_pylist()
     is_multi_label = block.probabilities.is_multi_label
+    # A multi-label question has a yes/no part for each label. Any other question has one part.
     num_parts = len(option_sets[0]) if is_multi_label else 1
     no_options = [NO_OPTION] * num_parts
-    # For several labels, a dash may mean that none applies, so it is not taken for a missing value.
+    # In a multi-label question, a value like "-" may mean that no label applies, so it does not count as missing.
     is_placeholder = [not is_multi_label and readings.is_placeholder(case.value) for case in cases]
     is_minus_one = [not is_multi_label and readings.is_minus_one(case.value) for case in cases]
 
@@ -63,7 +71,7 @@ def unread_of(
             options = readings.correct_options(
                 case.value,
                 option_sets[case.option_set],
-                # The reading that the user asks for overrides the row's own labels.
+                # Ignore the dataset's labels in the user's chosen reading, so that they cannot override it.
                 option_labels=[] if reading == read_as else case.option_labels,
                 is_multi_label=is_multi_label,
                 reading=reading,
@@ -72,9 +80,10 @@ def unread_of(
             options_of_cases.append(options or no_options)
             if options is None:
                 unmatched_cases.append(index)
-        # The type is narrow because there is a copy for each reading, and later one with an item for each row.
+        # int16 saves memory: there is one array per reading, and `resolved` expands one of them to all rows.
         options_by_reading[reading] = np.array(options_of_cases, np.int16)
-        unmatched_cases.sort(key=lambda index: is_placeholder[index])  # Real faults make better examples.
+        # Put placeholders last, since values that are really wrong make better examples in a message.
+        unmatched_cases.sort(key=lambda index: is_placeholder[index])
         unmatched_values = dict.fromkeys(str(cases[index].value) for index in unmatched_cases)
         unmatched_examples[reading] = list(unmatched_values)[:MAX_UNMATCHED_EXAMPLES]
 
@@ -95,8 +104,9 @@ def unread_of(
 
 
 def resolved(blocks: list[Unread], reading: str) -> Question:
-    """Return one question's rows with their gold values in that reading, and the counts of those without."""
-    # Datasets write -1 for a row without a label. But while an option is never named, -1 may be that one.
+    """Apply the chosen reading to one question's blocks. Keep the rows whose gold names an option; count the rest."""
+    # Datasets often write -1 for an unlabelled row. But if some option never appears as a gold value, -1 may stand for
+    # that option (as with the labels -1 and 1), so it cannot be treated as missing.
     minus_one_is_missing = _names_every_option(blocks, reading)
     question = Question(read_as=reading)
     for block in blocks:
@@ -107,16 +117,16 @@ def resolved(blocks: list[Unread], reading: str) -> Question:
         matched_rows = np.flatnonzero(decisions.gold[:, 0] != NO_OPTION)
         is_missing = block.is_placeholder | (block.is_minus_one & minus_one_is_missing)
         is_unreadable = (options_of_cases[:, 0] == NO_OPTION) & ~is_missing
-        of_block = Question(
+        block_summary = Question(
             unmatched=len(decisions) - len(matched_rows),
             unreadable=int(block.cases.num_rows[is_unreadable].sum()),
             unmatched_examples=block.unmatched_examples[reading],
         )
         if len(matched_rows):
-            # A block whose rows all match is not copied.
-            matched = decisions.take(matched_rows) if of_block.unmatched else decisions
-            of_block.decisions.append(matched)
-        question.include(of_block)
+            # `take` copies the block, so skip it if every row matched.
+            matched = decisions.take(matched_rows) if block_summary.unmatched else decisions
+            block_summary.decisions.append(matched)
+        question.include(block_summary)
     return question
 
 
@@ -130,7 +140,10 @@ def _names_every_option(blocks: list[Unread], reading: str) -> bool:
 
 
 def refuse_unreadable(questions: Questions) -> None:
-    """Refuse gold values that name no option. They are seldom a random sample, so the other rows' metrics mislead."""
+    """Raise if any gold value names no option and is not a placeholder for a missing label.
+
+    Such rows are seldom a random sample, so metrics over only the other rows would be misleading.
+    """
     faulty_ids = [question_id for question_id, question in questions.items() if question.unreadable]
     if not faulty_ids:
         return

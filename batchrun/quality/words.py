@@ -1,4 +1,4 @@
-"""Splits a written answer into the words by which `matching.py` compares it with a gold one."""
+"""Splits a generated answer into normalised words, so that `matching.py` can compare it with the correct answer."""
 
 import re
 import unicodedata
@@ -7,23 +7,25 @@ _ARTICLES = ("a", "an", "the")
 _UNSPACED_LETTER = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff])")  # Thai, Lao, kana and Chinese characters.
 _NUMBER = re.compile(
     r"""
-    (?<![\w.])                                  # It does not continue a word or another number.
-    (?P<sign>-?) [$€£¥]? (?P<inner_sign>-?)     # A minus may stand before or after a currency.
-    (?=\.?\d)
-    (?P<whole> \d{1,3} (?:,\d{3})+ (?!\d) | \d* )
+    (?<![\w.])                                  # Not in the middle of a word or another number.
+    (?P<sign>-?) [$€£¥]? (?P<inner_sign>-?)     # The minus may precede or follow the currency: -$5 or $-5.
+    (?=\.?\d)                                   # A digit must follow, as in 5 or .5.
+    (?P<whole> \d{1,3} (?:,\d{3})+ (?!\d) | \d* )  # With or without thousands separators.
     (?: \. (?P<fraction>\d+) )?
-    (?!\.?\d)                                   # 1.2.3 is no number.
+    (?!\.?\d)                                   # Do not match the start of a version like 1.2.3.
     """,
     re.VERBOSE,
 )
-_MEANINGFUL_PUNCTUATION = re.compile(r"(?<=\w)#|(?<=\d)[.,:/-](?=\d)")  # As in C#, 1.2.3, 2,5, 1/2 and 3-4.
-_OPERATOR = re.compile(r"([=+<>^])")
+# Punctuation that is kept because it changes the meaning, as in C#, 1.2.3, 2,5, 1/2 and 3-4.
+_MEANINGFUL_PUNCTUATION = re.compile(r"(?<=\w)#|(?<=\d)[.,:/-](?=\d)")
+_OPERATOR = re.compile(r"([=+<>^])")  # Each becomes a word of its own, so that "x=1" equals "x = 1".
 
 
 def words(text: str) -> list[str]:
-    """Return a text's words as SQuAD compares them: without case, punctuation or English articles.
+    """Return the text's words, normalised as in the SQuAD benchmark: without case, punctuation or English articles.
 
-    Unlike in SQuAD, a number keeps its value, and in a script without spaces each letter is a word.
+    Unlike in SQuAD, a number keeps its sign and decimal point, so 1.5 differs from 15. In a script that is written
+    without spaces, each character is a word.
     """
     text = _OPERATOR.sub(r" \1 ", text.casefold())
     pieces = []
@@ -37,11 +39,11 @@ def words(text: str) -> list[str]:
 
     all_words = _UNSPACED_LETTER.sub(r" \1 ", plain_text).split()
     without_articles = [word for word in all_words if word not in _ARTICLES]
-    return without_articles or plain_text.split()  # The answer may be just "A".
+    return without_articles or plain_text.split()  # Keep the articles if they are all there is, as in "A".
 
 
 def _canonical_number(match: re.Match[str]) -> str:
-    """Spell a number without a currency, separators of thousands or trailing zeros."""
+    """Return the number without a currency, thousands separators or trailing zeros: "$1,200.50" gives "1200.5"."""
     number = match["whole"].replace(",", "") or "0"
     fraction = (match["fraction"] or "").rstrip("0")
     if fraction:
@@ -53,10 +55,13 @@ def _canonical_number(match: re.Match[str]) -> str:
 
 
 def _without_punctuation(text: str, start: int, end: int) -> str:
-    """Return text[start:end] without punctuation. It takes the whole text, since a mark's neighbours may matter."""
+    """Return text[start:end] without punctuation, except where it is meaningful.
+
+    The whole text is needed because a mark is judged by its neighbours, which may lie outside the slice.
+    """
     kept = []
     for position in range(start, end):
-        is_punctuation = unicodedata.category(text[position])[0] == "P"
+        is_punctuation = unicodedata.category(text[position])[0] == "P"  # Unicode's punctuation categories.
         if not is_punctuation or _MEANINGFUL_PUNCTUATION.match(text, position):
             kept.append(text[position])
     return "".join(kept)

@@ -1,7 +1,8 @@
-"""Reads an output's rows as its manifest has them now, which is what the commands that compute metrics need.
+"""Reads a job's stored results and updates them from its current manifest, for the commands that compute metrics.
 
-A manifest may be edited after its run. A row then gets the new metadata, such as a corrected gold value, and is marked
-stale if the manifest asks for something other than what it answers.
+The manifest is the job's input file, and it may have been edited since the run. A result row then gets the new
+metadata, such as a corrected gold label. The row is marked stale if its request has changed or been removed, or if its
+model is not that of the latest run.
 """
 
 from collections.abc import Iterator, Mapping
@@ -42,19 +43,22 @@ _COLUMNS = [
     "fingerprint",
     "request_hash",
 ]
-_BATCH_SIZE = 4096  # So much metadata is held as Python strings at once.
+_BATCH_SIZE = 4096  # The number of metadata values that are held as Python strings at a time.
 
 
 class _Changes(NamedTuple):
-    """How the manifest differs from the stored rows. A place is an index into `StoredIndex.current`."""
+    """How the manifest differs from the stored rows.
 
-    is_stale: np.ndarray  # One flag for each place.
-    edited_places: np.ndarray  # Of the rows whose metadata has changed, sorted.
-    new_metadata: pa.Array  # One value for each edited place.
-    num_dropped: int  # The stale rows that the manifest does not ask for at all.
+    A row's "place" is its index in `StoredIndex.current`, the array with an entry for each stored row's latest version.
+    """
+
+    is_stale: np.ndarray  # Whether the row at each place is stale.
+    edited_places: np.ndarray  # The sorted places of the rows whose metadata has changed.
+    new_metadata: pa.Array  # The new metadata for each of `edited_places`.
+    num_dropped: int  # The number of stale rows whose requests have been removed from the manifest.
 
     def applied(self, places: np.ndarray, table: pa.Table) -> pa.Table:
-        """Return the table, whose rows are at these places, with stale rows marked and new metadata put in."""
+        """Return the table with stale rows marked and metadata updated. `places` holds the place of each row."""
         stale_rows = np.flatnonzero(self.is_stale[places])
         table = with_cells(table, "status", stale_rows, pa.repeat(STALE, len(stale_rows)))
         # A place is in the sorted array if searches from the left and from the right end at different indices.
@@ -65,9 +69,9 @@ class _Changes(NamedTuple):
 
 
 def current_tables(results: Results, given: Mapping[str, Any], columns: list[str] = _COLUMNS) -> Iterator[pa.Table]:
-    """Yield the rows with the manifest's metadata, marked stale where it does not ask what they answer.
+    """Yield the stored rows in batches, with the manifest's current metadata, and with status STALE where outdated.
 
-    `given` has the settings that override the latest run's, such as another manifest.
+    `given` holds the settings that override those of the latest run, such as a different manifest.
     """
     changes = _find_changes(results, given)
     stored = results.stored
@@ -86,13 +90,17 @@ def current_tables(results: Results, given: Mapping[str, Any], columns: list[str
 
 
 def _find_changes(results: Results, given: Mapping[str, Any]) -> _Changes:
-    """Compare the stored rows with the manifest. If it cannot be read and was not edited, report no changes."""
+    """Compare the stored rows with the manifest.
+
+    If the manifest cannot be read, assume that nothing has changed. Raise instead if the rows may be out of date, or if
+    the user named that manifest explicitly.
+    """
     num_rows = len(results.stored.current)
     try:
         job = records.last_job(results.folder, given)
         if job is None:
             return _no_changes(num_rows)
-        index = Indexer(job).index(WHOLE)
+        index = Indexer(job).index(WHOLE)  # WHOLE means all shards.
     except JobError as error:
         if _may_be_outdated(results) or given.get("manifest"):
             raise Refusal(f"the answers must be checked against their manifest: {error}") from error
@@ -106,7 +114,7 @@ def _find_changes(results: Results, given: Mapping[str, Any]) -> _Changes:
     edited_places = plan.places[plan.needs_metadata]
     metadata_batches = _metadata_batches(index, plan.needs_metadata)
     num_dropped = num_rows - int((plan.places >= 0).sum())
-    del index, plan  # They have arrays over all requests, and sorting the metadata needs the room.
+    del index, plan  # Free their per-request arrays, since sorting the metadata needs the memory.
 
     order = np.argsort(edited_places)
     return _Changes(
@@ -127,8 +135,8 @@ def _no_changes(num_rows: int) -> _Changes:
 
 
 def _metadata_batches(index: ManifestIndex, is_wanted: np.ndarray) -> list[pa.Array]:
-    """Return the metadata of the wanted requests in the manifest's order, as one array or more."""
-    batches = [pa.array([], pa.large_string())]
+    """Return the metadata of the requests that the mask selects, in the manifest's order."""
+    batches = [pa.array([], pa.large_string())]  # `pa.concat_arrays` needs at least one array.
     metadata = (request.metadata for _, request in index.requests(is_wanted))
     while batch := list(islice(metadata, _BATCH_SIZE)):
         batches.append(pa.array(batch, pa.large_string()))
@@ -136,7 +144,11 @@ def _metadata_batches(index: ManifestIndex, is_wanted: np.ndarray) -> list[pa.Ar
 
 
 def _may_be_outdated(results: Results) -> bool:
-    """Return True if the manifest was edited after the latest run, or that run left the rows of another in place."""
+    """Return whether the stored rows may not match the manifest, judging without reading it.
+
+    That is so if it was edited after the latest run started, or if the job is incomplete and an earlier run computed
+    rows from a different manifest.
+    """
     if not results.runs:
         return False
     latest = max(results.runs, key=lambda run: run.started_at)

@@ -1,7 +1,11 @@
-"""Carries out `batchrun export`: chooses the rows, their order and their shape, and hands them to a writer of `io`.
+"""Implements `batchrun export`: chooses the rows, their order and their columns, and passes them to a file writer.
 
-The wide table has one row for each record of the manifest, with columns for its answers. An overlay is another output
-whose answers replace these. Corrections adjust a decision's probabilities by a batch prior and a calibration.
+An "output" is a job's results folder, and the manifest is the job's input file. By default, an export has one row per
+request. The wide table instead has one row per manifest record, with extra columns for its answers. An overlay is a
+second output whose answers replace those of the exported one.
+
+"Corrections" are two adjustments to the probabilities of a decision (an answer chosen among options): the batch prior,
+which removes the model's overall bias towards some options, and the stored fit from `batchrun calibrate`.
 """
 
 import contextlib
@@ -43,15 +47,16 @@ _CALIBRATED_SCHEMA = pa.schema([*SCHEMA, ("confidence", pa.float64()), ("needs_r
 class Shape:
     """Which rows and columns an export has."""
 
-    wide: bool = False  # One row for each record of the manifest, in place of one for each request.
+    wide: bool = False  # Whether to export one row per manifest record, rather than one per request.
     calibrated: bool = True  # Whether the batch prior and the stored calibration are applied.
     overlay: OutputFolder | None = None  # An output whose answers replace this one's.
-    review: int | None = None  # Export only so many rows of the wide table, the least confident.
-    gold: Gold = field(default_factory=lambda: Gold((), read_as=None))  # Rows with a gold value need no review.
+    review: int | None = None  # If set to N, export only the N least confident rows of the wide table.
+    # Finds each row's known right answer. Rows that already have one are left out of a review.
+    gold: Gold = field(default_factory=lambda: Gold((), read_as=None))
 
 
 class _Content(NamedTuple):
-    """What is to be written. The tables are read as they are written."""
+    """The rows to write. `tables` is lazy, so the rows are read only as they are written."""
 
     tables: Iterator[pa.Table]
     schema: pa.Schema
@@ -60,7 +65,7 @@ class _Content(NamedTuple):
 
 @dataclass(frozen=True)
 class _Source:
-    """The stored rows of an export, and what is applied to them on their way out."""
+    """The stored rows to export, and the adjustments to apply to them."""
 
     results: Results
     corrections: Corrections
@@ -81,7 +86,7 @@ def export_results(
 ) -> int:
     """Write an output's rows to `target`, or to standard output if there is none. Return how many were written.
 
-    With a job, the rows are in the order of its manifest, and those that have left the manifest come last.
+    If `job` is given, the rows are in the order of its manifest. Rows that are no longer in the manifest come last.
     """
     folder.require()
     file_format = _checked_format(file_format, target, shape)
@@ -119,7 +124,7 @@ def export_results(
 
 
 def _checked_format(file_format: str | None, target: Path | None, shape: Shape) -> str:
-    """Return the format, which the target's suffix gives by default. Refuse one that does not suit the export."""
+    """Return the file format, by default from the target's suffix. Raise if it is unknown or unsuitable."""
     if not file_format:
         file_format = target.suffix.removeprefix(".").lower() if target else "jsonl"
     if file_format not in FORMATS:
@@ -140,7 +145,7 @@ def _corrections_for(results: Results, file_format: str, shape: Shape) -> Correc
 
 
 def _names_of(corrections: Corrections) -> list[str]:
-    """Return what a message calls each correction that is in effect."""
+    """Return the user-facing name of each correction that is in effect. The list is empty if none is."""
     names = []
     if corrections.priors.question_ids:
         names.append("the batch prior")
@@ -150,7 +155,7 @@ def _names_of(corrections: Corrections) -> list[str]:
 
 
 def _scratch_folder(target: Path | None) -> Path | None:
-    """Return the folder for temporary files: that of a local target, or else None for the system's."""
+    """Return the folder for temporary files: the local target's folder, or None to use the system's default."""
     if target is None or is_remote(target):
         return None
     return followed(target).parent
@@ -161,6 +166,7 @@ def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) 
     indexer = Indexer(job)
     index = indexer.index(WHOLE)
     scratch = _scratch_folder(target)
+    # If writing a temporary file fails, the message should point to the disk that the file is on.
     name_in_errors = target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"
     with explaining_errors(name_in_errors):
         wide = WideTable(source.results, index, job.on_mismatch, source.corrections, scratch, source.overlay)
@@ -171,6 +177,7 @@ def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) 
 
     tables = current_tables(source.results, {"manifest": job.manifest})
     rows = export.as_rows(map(source.adjusted, tables))
+    # A column that the task declares as one question's gold must not be guessed as another question's.
     shape.gold.claimed_columns = gold_columns_of(job.task_content)
     review = review_table(wide, index, rows, shape.gold, shape.review)
     return _Content(_checking_at_end(iter([review]), indexer.check_unchanged), review.schema, len(review))
@@ -181,9 +188,10 @@ def _row_per_request_content(source: _Source, job: Job | None, target: Path | No
     results = source.results
     tables = with_stale_rows_marked(_ordered_tables(results, job, _scratch_folder(target)), results)
     num_rows = len(results.stored.current)
+    has_corrections = bool(_names_of(source.corrections))
     if source.overlay:
         schema = _CALIBRATED_SCHEMA.append(pa.field("answered_by", pa.string()))
-    elif _names_of(source.corrections):
+    elif has_corrections:
         schema = _CALIBRATED_SCHEMA
     else:
         return _Content(tables, SCHEMA, num_rows)
@@ -191,14 +199,18 @@ def _row_per_request_content(source: _Source, job: Job | None, target: Path | No
 
 
 def _write_openai(tables: Iterator[pa.Table], model_names: dict[str, str], file: BinaryIO) -> None:
-    """Write the rows as the output file of OpenAI's batch API. `model_names` are by fingerprint."""
+    """Write the rows in the format of OpenAI's batch API. `model_names` maps a row's fingerprint to its model."""
     lines = (openai.output_line(row, model_names.get(row["fingerprint"], "")) for row in export.as_rows(tables))
-    export.write_json_lines(([line] for line in lines), file)
+    batches = ([line] for line in lines)
+    export.write_json_lines(batches, file)
 
 
 @contextlib.contextmanager
 def _standard_output() -> Iterator[BinaryIO]:
-    """Give standard output with a buffer of our own, since Python would try again at exit to flush its own."""
+    """Yield standard output as a separately buffered file.
+
+    If a write through `sys.stdout` failed, Python would try to flush its buffer again at exit, and fail a second time.
+    """
     place = f"to standard output, or to a temporary file in {tempfile.gettempdir()}"
     with explaining_errors(place), open(sys.stdout.fileno(), "wb", closefd=False) as file:
         yield file
@@ -215,8 +227,9 @@ def _ordered_tables(results: Results, job: Job | None, scratch: Path | None) -> 
     stored = results.stored
     if job is None:
         return export.in_stored_order(results.folder, stored)
-    # The manifest's index is given no name, so that it is freed at once.
+    # The manifest's index is large. It is not kept in a variable, so that it is freed straight away.
     # `places` has the index in `stored.current` of each request's row, or -1 if it has none.
     places = stored.places(Indexer(job).index(WHOLE).entries["key"])
+    # A row's rank is its position in the export.
     ranks = export.ranks_with_first(places[places >= 0], len(stored.current))
     return export.in_order(results.folder, stored, ranks, scratch)

@@ -1,8 +1,8 @@
-"""Finds the rows of a job that another file is about, such as a review's labels or an overlay's answers.
+"""Matches the rows of another file, such as reviewed labels, to the records of a job's manifest (its input file).
 
-In a table without ids, a row's id is its position, which changes when the table is sorted. So rows are found by their
-content wherever the other file has it. A `Mention` is one row of the other file: an id, its cells, and perhaps a digest
-of the content.
+If the manifest has no id column, a record's id is its position, which changes when the file is sorted. So records are
+matched by their content (the cells that the model is shown) whenever the other file includes it. A `Mention` is one row
+of the other file: an id, its cells, and perhaps a digest of the content.
 """
 
 from collections.abc import Sequence
@@ -19,29 +19,32 @@ from batchrun.manifests.parser import Parsed
 
 
 class Followed(NamedTuple):
-    """Where a mentioned row is in the manifest as it is now."""
+    """The record of the current manifest that a mention refers to."""
 
-    id: str
-    parsed: Parsed | None = None  # Its record, if it was found by its content.
+    id: str  # The id that the record has now.
+    parsed: Parsed | None = None  # The parsed record if it was matched by content, or None if matched by id.
 
 
 class _Layout(NamedTuple):
-    """What the first usable record shows of a manifest."""
+    """The structure of a manifest, judging by its first usable record."""
 
-    has_ids: bool
+    has_ids: bool  # Whether records have explicit ids, rather than being numbered by position.
     shown_columns: tuple[str, ...]  # The columns that the model is shown.
 
 
 def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool = False) -> list[Followed | None]:
-    """Return where each mentioned row is now, or None if its content has left the manifest.
+    """Return the current record for each mention, or None where the manifest no longer has that content.
 
-    `source` names the file for a message. With `ids_are_own`, a person has keyed it by the table's ids, if it has any.
-    Refuse if the file has nothing but positions to go by, and these may have changed.
+    `source` is the other file's name, for error messages. `ids_are_own` says that a person wrote that file using the
+    manifest's own ids. If the manifest has explicit ids, they are then trusted over the content.
+
+    Raise if the file identifies its rows only by position, and the positions may have changed.
     """
     by_id: list[Followed | None] = [Followed(mention.id) for mention in mentions]
     try:
         manifest = open_manifest(job, warn=lambda warning: None)
     except JobError as error:
+        # Without the manifest, positions can be trusted only if all runs are known to have read the same version of it.
         may_be_positions = all(mention.id.isdecimal() for mention in mentions)
         if may_be_positions and len(_digests_of_runs(job)) != 1:
             raise Refusal(f"the rows of {source} can only be found in the manifest: {error}") from error
@@ -49,11 +52,13 @@ def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool
 
     has_ids, shown_columns = _layout_of(manifest)
     has_content = any(_has_content(mention, shown_columns) for mention in mentions)
-    if has_content and not (has_ids and ids_are_own):
+    trusts_ids = has_ids and ids_are_own
+    if has_content and not trusts_ids:
         matches = find_records(manifest, mentions)
         return [Followed(parsed.requests[0].id, parsed) if parsed else None for parsed in matches]
     if has_ids:
         return by_id
+    # Only positions are left to match by. They are valid if every run read the manifest exactly as it is now.
     is_unchanged = _digests_of_runs(job) <= {manifest.digest()}
     if not is_unchanged:
         raise Refusal(
@@ -75,13 +80,13 @@ def _layout_of(manifest: Manifest) -> _Layout:
         parsed = manifest.parser.parse(source, line, position, record)
         if parsed.requests:
             return _Layout(parsed.has_id, shown_names(manifest, record, parsed))
-    return _Layout(has_ids=True, shown_columns=())
+    return _Layout(has_ids=True, shown_columns=())  # No record is usable, so `follow` falls back on the ids.
 
 
 def _digests_of_runs(job: Job) -> set[str]:
-    """Return the digests of the manifests that the job's output was run on."""
+    """Return the distinct manifest digests that the job's past runs have recorded."""
     try:
         folder = OutputFolder(job.output_path)
-    except Refusal:  # The job has no output, as when it is being tuned.
+    except Refusal:  # The job has no output folder, as in `batchrun tune`.
         return set()
     return {run.manifest_sha256 for run in records.load(folder, records.RunRecord)}

@@ -1,6 +1,7 @@
-"""Turns a caller's table into Arrow that a job can read, and adds the answers to the original, for `label.py`.
+"""Converts an in-memory table to Arrow for `batchrun.label`, and appends the answer columns to the original table.
 
-The table may be pandas, Polars, Arrow or a Dataset. None of those libraries is imported unless the table is its own.
+The table may be a pandas or Polars DataFrame, an Arrow table or a Hugging Face Dataset. pandas, Polars and `datasets`
+are optional, so each is imported only if the table comes from it.
 """
 
 from collections import Counter
@@ -21,28 +22,32 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def opened_table(table: Any, id_column: str) -> tuple[pa.Table, Attach]:
-    """Return the table's rows, and a function that adds columns to it.
+    """Return the table as Arrow, and a function that appends columns to the original table.
 
-    Only the new columns are converted back, so the user's own keep their types and their index.
+    Only the new columns are converted back from Arrow, so the original columns keep their types and their index.
     """
     rows, attach = _to_arrow(table)
     names = _distinct_names(rows.schema.names)
+    # Renaming can drop the schema's metadata, so put it back.
     rows = rows.rename_columns(names).replace_schema_metadata(rows.schema.metadata)
-    for place, name in enumerate(names):
-        if folded(name) == folded(id_column) and not _can_be_id(rows.schema.types[place]):
-            rows = rows.set_column(place, name, _as_text(rows[place].to_pylist()))
+    for position, name in enumerate(names):
+        is_id_column = folded(name) == folded(id_column)  # `folded` trims and lower-cases a name.
+        if is_id_column and not _can_be_id(rows.schema.types[position]):
+            rows = rows.set_column(position, name, _as_text(rows[position].to_pylist()))
     return rows, attach
 
 
 def _to_arrow(table: Any) -> tuple[pa.Table, Attach]:
-    """Convert the table in the way that its library needs."""
+    """Return the table as Arrow, and the function that appends columns to a table of its type."""
     if isinstance(table, pa.Table):
         return table, partial(_attached_to_arrow, table)
     if _is_instance(table, "polars", "DataFrame"):
         return table.to_arrow(), partial(_attached_to_polars, table)
     if _is_instance(table, "datasets", "Dataset"):
         rows = table.with_format("arrow")[:]
-        return rows.replace_schema_metadata(table.features.arrow_schema.metadata), partial(_attached_to_dataset, table)
+        # This metadata describes the Dataset's features, such as the class names of a ClassLabel.
+        rows = rows.replace_schema_metadata(table.features.arrow_schema.metadata)
+        return rows, partial(_attached_to_dataset, table)
     if _is_instance(table, "pandas", "DataFrame"):
         return _from_pandas(table), partial(_attached_to_pandas, table)
     raise Refusal(
@@ -60,13 +65,13 @@ def _is_instance(table: Any, package: str, class_name: str) -> bool:
 
 
 def _distinct_names(names: list[str]) -> list[str]:
-    """Number every column whose name is repeated, so that a task which uses that name is refused."""
+    """Rename duplicate columns to "name (column 3)" and so on, so that a task that uses the ambiguous name fails."""
     counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} (column {place})" for place, name in enumerate(names, 1)]
+    return [name if counts[name] == 1 else f"{name} (column {position})" for position, name in enumerate(names, 1)]
 
 
 def _can_be_id(data_type: pa.DataType) -> bool:
-    """Return whether a job takes such values as ids. Others, like a UUID or a date, are ids as text."""
+    """Return whether a job accepts ids of this type. Other ids, like UUIDs or dates, must be converted to text."""
     if pa.types.is_dictionary(data_type):
         return _can_be_id(data_type.value_type)
     is_text = pa.types.is_string(data_type) or pa.types.is_large_string(data_type) or pa.types.is_string_view(data_type)
@@ -74,7 +79,10 @@ def _can_be_id(data_type: pa.DataType) -> bool:
 
 
 def _from_pandas(frame: Any) -> pa.Table:
-    """Return the frame's columns, after its index if every level of that has a name which no column has."""
+    """Convert a DataFrame to Arrow.
+
+    The index becomes the leading columns, provided that all its levels are named and no name clashes with a column's.
+    """
     columns = list(frame.items())
     index_names = frame.index.names
     if all(index_names) and set(frame.columns).isdisjoint(index_names):
@@ -85,17 +93,17 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def _column_from_pandas(column: Any) -> pa.Array | pa.ChunkedArray:
-    """Return a column in Arrow's own types if it has one, and else as the text that pandas shows."""
+    """Convert a column to a built-in Arrow type if possible, and otherwise to the `str` of each value."""
     try:
         converted = pa.array(column, from_pandas=True)
     except _CONVERSION_ERRORS:
         converted = None
     if converted is not None and not _is_extension(converted.type):
         return converted
-    # Try again from Python's values, without what Arrow stumbles over: pandas's nulls, and lone surrogates.
+    # Retry from Python objects, after replacing what Arrow may reject: pandas's null values, and lone surrogates.
     values = column.tolist()
-    for place in np.flatnonzero(column.isna()):
-        values[place] = None
+    for position in np.flatnonzero(column.isna()):
+        values[position] = None
     try:
         converted = pa.array([_cleaned(value) for value in values], from_pandas=True)
     except _CONVERSION_ERRORS:
@@ -104,14 +112,14 @@ def _column_from_pandas(column: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _is_extension(data_type: pa.DataType) -> bool:
-    """Return whether it is a type like pandas's Interval or Period, which only its own library can read."""
+    """Return whether this is an extension type, like pandas's Interval or Period, which only its library can read."""
     if pa.types.is_dictionary(data_type):
         return _is_extension(data_type.value_type)
     return isinstance(data_type, pa.BaseExtensionType)
 
 
 def _cleaned(value: Any) -> Any:
-    """Return a cell without lone surrogates, at any depth."""
+    """Replace lone surrogates, which are not valid UTF-8, in a cell and in any lists or dicts nested in it."""
     if isinstance(value, str):
         return without_surrogates(value)
     if isinstance(value, list | tuple):
@@ -146,11 +154,13 @@ def _attached_to_pandas(frame: Any, added: pa.Table) -> Any:
     """Return the frame with the new columns, keeping its index, its column levels and its attributes."""
     import pandas
 
+    # By default, pandas would turn integer and boolean columns that have nulls into floats and objects.
     nullable_types = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}
     answers = added.to_pandas(types_mapper=nullable_types.get).set_axis(frame.index)
-    if frame.columns.nlevels > 1:  # Plain names beside them would turn the caller's levels into tuples.
+    # Pad the new names to the depth of a MultiIndex, or `concat` would flatten it into an index of tuples.
+    if frame.columns.nlevels > 1:
         lower_levels = ("",) * (frame.columns.nlevels - 1)
         answers.columns = pandas.MultiIndex.from_tuples([(name, *lower_levels) for name in answers.columns])
     answers.columns.names = frame.columns.names
-    answers.attrs = frame.attrs  # They are kept only if both sides have the same.
+    answers.attrs = frame.attrs  # `concat` keeps `attrs` only if they are equal in all its inputs.
     return pandas.concat([frame, answers], axis=1)

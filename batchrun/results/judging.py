@@ -1,7 +1,8 @@
-"""Carries out `batchrun evaluate` and `batchrun calibrate`: reads an output, and has the quality package score it.
+"""Implements `batchrun evaluate` and `batchrun calibrate`: reads a job's results and scores them with `quality`.
 
-In these functions, `given` has the flags that override the latest run's, and `skips_unmatched` leaves out the gold
-values (the known right answers) that name no option, where they might otherwise be refused.
+An "output" is a job's results folder, and a gold value is a row's known right answer. Two parameters recur. `given`
+holds the command-line settings that override those of the latest run. `skips_unmatched` says to leave out the rows
+whose gold value names none of the options, rather than raising an error.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,9 +33,9 @@ def evaluate_output(
     by: str | None,
     skips_unmatched: bool = False,
 ) -> dict[str, Any]:
-    """Return an output's metrics against its gold values, also for each group of the column `by`.
+    """Return an output's metrics against its gold values. With `by`, also break them down by that column.
 
-    With `other`, add how the two outputs compare. If there are no gold values, that is only how often they agree.
+    With `other`, also compare the two outputs. Without gold values, the result is then just how often they agree.
     """
     results = Results(folder, task=given.get("task"))
     configure_gold(gold, folder, given)
@@ -53,7 +54,9 @@ def evaluate_output(
         their_tables = _collecting_answers(_paired_tables(results, other, given), their_answers)
         their_questions = grade(gold, their_tables, skips_unmatched)
         metrics["agreement"] = evaluation.agreement(our_answers, their_answers)
-        if not (by or gold.is_named or questions):
+        # `questions` is empty if no row has a gold value. That is an error only if the user's flags need some.
+        needs_gold = by or gold.is_named
+        if not questions and not needs_gold:
             return metrics
 
     _require_gold(questions, gold, folder)
@@ -76,7 +79,11 @@ def calibrate_output(
     confidence: float,
     skips_unmatched: bool = False,
 ) -> calibration.Calibration:
-    """Fit a calibration on the rows that have gold values, store it in the output, and return it."""
+    """Fit a calibration on the rows that have gold values, store it in the output, and return it.
+
+    `precision` is the accuracy required of answers that are not flagged for review, and `confidence` is the statistical
+    confidence level of that promise. `held_out` is the share of the rows that is set aside for testing the fit.
+    """
     results = Results(folder, task=given.get("task"))
     configure_gold(gold, folder, given)
     questions = grade(gold, tables_to_grade(results, given), skips_unmatched)
@@ -90,9 +97,13 @@ def calibrate_output(
 
 
 def configure_gold(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
-    """Have `gold` find and read its values as the job or its task says, where no flag says otherwise."""
+    """Fill in `gold`'s settings from the job, in place.
+
+    The precedence for --gold-as is: this command's flag, then the latest run's flag, then the task file.
+    """
     task = records.last_task(folder, given.get("task"))
     record = records.latest(folder)
+    # `job.given` lists the settings that the run was given explicitly.
     setting_of_run = record.job.gold_as if record and "gold_as" in record.job.given else None
     setting_of_task = task.settings.get("gold_as") if task else None
     gold.read_as = gold.read_as or setting_of_run or setting_of_task
@@ -100,7 +111,10 @@ def configure_gold(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -
 
 
 def tables_to_grade(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[pa.Table]:
-    """Return the current rows with the batch prior applied, but not the stored calibration."""
+    """Return the stored rows, updated from the current manifest, and without the stored calibration.
+
+    `with_priors` applies the batch prior, which removes the model's overall bias towards some options.
+    """
     tables = current_tables(results, given)
     return map(results.priors.applied, tables) if with_priors else tables
 
@@ -131,7 +145,7 @@ def _collecting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> 
 
 
 def _require_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> None:
-    """Refuse if no row has a gold value, and warn of the labels in gold files that no row took."""
+    """Raise if no row has a gold value, and warn about ids in --gold-file that matched no row."""
     if not questions:
         fields = ", ".join(gold.seen_fields)[:_LIST_CHARACTERS] or "none"
         raise Refusal(f"no row of {folder.path} has a gold value; give --gold FIELD (the fields are: {fields})")
@@ -147,7 +161,7 @@ def _require_scored_rows(metrics: dict[str, Any], folder: OutputFolder) -> None:
     if metrics["decisions"] or metrics["texts"] or metrics["stale_rows"]:
         return
     examples = ", ".join(metrics["unmatched_examples"])[:_LIST_CHARACTERS]
-    if metrics["seen_rows"]:
+    if metrics["seen_rows"]:  # These rows served as few-shot examples, or a linear probe was fitted on them.
         cause = "those with gold values are examples, or a head was fitted on them; label some others"
     elif examples:
         cause = f"its gold values, like {examples}, name no option"

@@ -1,7 +1,8 @@
-"""Carries out `batchrun.label`: runs a job over a copy of a table that is in memory, and adds the answers to the table.
+"""Implements `batchrun.label`: runs a job on an in-memory table, and returns the table with answer columns added.
 
-The table and the task are first saved in a temporary folder, for a private job that no other process can disturb. If
-the caller names an output, they are saved there too, so that its commands work on it as on any other.
+A job reads its input (the manifest) and its task from files. So both are first saved in a temporary folder that no
+other process can change. The job that points at these files is called the private job. If the caller names an output
+folder, both files are saved there too, so that commands like `batchrun export` work on it as on any other output.
 """
 
 import contextlib
@@ -55,13 +56,13 @@ def label_table(table: Any, task: Any, output: Any, job_of: Callable[..., Job]) 
         _check_table(private_job)
         chosen_output = output or checked.settings.get("output")
         if not chosen_output:
-            return attach(_answers(private_job, private_copies))
+            return attach(_run_for_answers(private_job, private_copies))
 
         folder = OutputFolder(job_of(manifest=private_job.manifest, output=chosen_output).output_path)
-        with _taking_turns(folder):
+        with _output_lock(folder):
             copies = _save_copies(folder, rows, checked)
             job_with_output = replace(private_job, output=folder.path)
-            return attach(_answers(job_with_output, copies))
+            return attach(_run_for_answers(job_with_output, copies))
 
 
 def _checked_task(task: Any) -> Task:
@@ -74,7 +75,7 @@ def _checked_task(task: Any) -> Task:
 
 
 def _check_table(private_job: Job) -> None:
-    """Refuse what is wrong before the output is touched, without naming our copy of the table."""
+    """Validate the table before touching the output. In errors, say "the table" rather than the temporary path."""
     try:
         Indexer(private_job).index(WHOLE)
     except Refusal as refusal:
@@ -83,38 +84,42 @@ def _check_table(private_job: Job) -> None:
         raise Refusal(message) from None
 
 
-def _answers(private_job: Job, copies: _Copies) -> pa.Table:
-    """Run the job on the output's copies of its table and its task, and return the new columns.
+def _run_for_answers(private_job: Job, copies: _Copies) -> pa.Table:
+    """Run the job on the saved `copies` of the table and the task, and return the answer columns.
 
-    Another process can replace those copies. It cannot touch the private job's own, so an answer that is matched
-    with these is always an answer to the caller's own row.
+    Another process may overwrite the copies in a shared output folder. So the stored answers are matched against the
+    private job's files, which guarantees that each returned answer belongs to the caller's own row.
     """
     folder = OutputFolder(private_job.output_path)
-    shard = private_job.shard or shard_of_task(folder)
+    shard = private_job.shard or shard_of_task(folder)  # Under SLURM, the environment chooses the shard.
     job = replace(private_job, manifest=(copies.manifest,), task=copies.task, shard=shard)
-    job = job.with_task(private_job.task_content)
+    job = job.with_task(private_job.task_content)  # Use the caller's task even if its copy has been overwritten.
     for line in run_job(job, StopSignals()).lines():
         console.say(line)
 
     index = Indexer(private_job).index(WHOLE)
     results = Results(folder, task=private_job.task)
+    # The wide table has one row per input row. `wide.added` is the schema of its answer columns.
     wide = WideTable(results, index, job.on_mismatch, results.corrections(), scratch=None)
-    is_partial = job.limit or job.sample or shard.count > 1
+    is_partial = job.limit or job.sample or shard.count > 1  # Such a run leaves rows unanswered by design.
     if wide.num_unanswered and not is_partial:
         raise Refusal(
             f"another process has stored the answers to another table in {job.output_path}; "
             "give each table an output of its own"
         )
     added = pa.concat_tables(batch.select(wide.added.names) for batch in wide.tables())
-    return added.replace_schema_metadata()  # The metadata is dropped, since it describes the table's own columns.
+    return added.replace_schema_metadata()  # Drop the metadata, which describes the input's columns.
 
 
 @contextlib.contextmanager
-def _taking_turns(folder: OutputFolder) -> Iterator[None]:
-    """Wait for other calls that use this output. Without locks, calls that disturb each other are refused."""
+def _output_lock(folder: OutputFolder) -> Iterator[None]:
+    """Lock the output folder, waiting for any other `label` call that is using it.
+
+    If the file system has no locks, carry on without one. `_run_for_answers` then raises if another call interfered.
+    """
     path = folder.state / "label.lock"
     folder.check_writable()
-    folder.write(path, [], replace=False)
+    folder.write(path, [], replace=False)  # Create the lock file, unless it exists.
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Some file systems have no locks.
             lock = stack.enter_context(path.open("ab"))
@@ -127,11 +132,12 @@ def _taking_turns(folder: OutputFolder) -> Iterator[None]:
 
 
 def _save_copies(folder: OutputFolder, rows: pa.Table, task: Task) -> _Copies:
-    """Save the table and the task among an output's own files."""
+    """Save the table and the task in the output's state folder, where batchrun keeps its internal files."""
     copies = _Copies(manifest=folder.state / "table.arrow", task=folder.state / "task.json")
     # Relative paths in the table's cells start from the caller's working directory, and not from the copy's folder.
     metadata = (rows.schema.metadata or {}) | {FOLDER_KEY: os.getcwdb()}
-    rows = rows.replace_schema_metadata(metadata).unify_dictionaries()
+    rows = rows.replace_schema_metadata(metadata)
+    rows = rows.unify_dictionaries()  # An Arrow file allows only one dictionary per column.
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, rows.schema) as writer:
         writer.write_table(rows)

@@ -1,6 +1,9 @@
-"""Lays one output's answers over another's, as when a larger model has taken the rows that needed review.
+"""Replaces some of one job's answers with another's, as when a larger model has redone the low-confidence rows.
 
-An answer goes to the row that has its text, whatever ids the two outputs give that row.
+An "output" is a job's results folder. The output "below" (`under`) is the one being exported, and the output "on top"
+(`over`) supplies the replacements. Rows are matched by their input text where possible, so their ids may differ.
+
+A manifest is a job's input file. Each of its records makes one request per question, and each request has a result row.
 """
 
 import json
@@ -29,39 +32,39 @@ _REMEDY = "the two jobs need the same rows, and the same names for their questio
 
 
 class _Answered(NamedTuple):
-    """A record of the output on top, with its answers."""
+    """A manifest record of the job on top, with the result rows that answer it."""
 
-    mention: Mention
+    mention: Mention  # The record's id and cells, which are used to find it in the manifest below.
     rows: list[Row]
 
 
 class _Answer(NamedTuple):
-    """A row of the output on top, and what it replaces."""
+    """A result row of the output on top, and the request below that it answers."""
 
     row: Row
-    request_below: Request | None  # What the row below must answer. None if only their ids say that they match.
+    request_below: Request | None  # It is None if the rows were matched only by id, not by content.
 
 
 class Overlay:
     """The answers of the output `over`, ready to replace those of the output `under`.
 
-    An error or a stale answer on top leaves the one below as it is.
+    A row on top that is an error or is out of date replaces nothing.
     """
 
     def __init__(self, under: Results, over: Results, is_calibrated: bool, job: Job | None = None) -> None:
-        """Match the answers to the rows below, or refuse. `job` takes the place of the latest run of `under`."""
+        """Match each answer to a row below, or raise. `job` defaults to the job of `under`'s latest run."""
         self._under_name, self._over_name = _distinct_names(under.folder.path, over.folder.path)
         answered = _answered_records(over, is_calibrated)
         job = job or records.last_job(under.folder, {})
         if job is None:
             raise Refusal(f"{under.folder.path} has no record of its run; give --manifest, with --wide")
 
-        # A record's place says which record of the output below has the same content, and is None if none has.
-        places = follow(job, [record.mention for record in answered], f"--overlay {over.folder.path}")
+        # For each record on top, find the matching record below, or None if there is none.
+        matches = follow(job, [record.mention for record in answered], f"--overlay {over.folder.path}")
         self._answers: dict[RowKey, _Answer] = {}
-        for record, place in zip(answered, places, strict=True):
+        for record, match in zip(answered, matches, strict=True):
             for row in record.rows:
-                self._add(row, place)
+                self._add(row, match)
         self.question_ids = {question_id for _, question_id in self._answers}
 
         # An answer that was matched by its id alone needs a stored row with that id.
@@ -71,22 +74,22 @@ class Overlay:
                 raise self._no_row_below(answer.row)
 
     def applied(self, table: pa.Table) -> pa.Table:
-        """Return rows of the output below with the answers on top in their place, and a column `answered_by`."""
+        """Return the rows from below with their answers replaced. A new column, `answered_by`, names each source."""
         schema = table.schema.append(pa.field("answered_by", pa.string()))
         rows = [self._overlaid_row(row) for row in table.to_pylist()]
         return pa.Table.from_pylist(rows, schema)
 
-    def _add(self, row: Row, place: Followed | None) -> None:
-        """File an answer under the key that its request has in the output below."""
-        if place is None:
+    def _add(self, row: Row, match: Followed | None) -> None:
+        """Store an answer under the id and question id that its request has in the output below."""
+        if match is None:
             raise self._no_row_below(row)
         request_below = None
-        if place.parsed is not None:
-            matching = [request for request in place.parsed.requests if request.question_id == row["question_id"]]
+        if match.parsed is not None:
+            matching = [request for request in match.parsed.requests if request.question_id == row["question_id"]]
             if not matching:
                 raise self._no_row_below(row)
             request_below = matching[0]
-        self._answers[place.id, row["question_id"]] = _Answer(row, request_below)
+        self._answers[match.id, row["question_id"]] = _Answer(row, request_below)
 
     def _no_row_below(self, row: Row) -> Refusal:
         question = "" if row["question_id"] is None else f", question {row['question_id']}"
@@ -95,25 +98,29 @@ class Overlay:
         )
 
     def _overlaid_row(self, row: Row) -> Row:
-        """Return the answer on top with this row's id and metadata, or the row itself if it has none or is stale."""
+        """Return the answer on top, with the id and metadata of `row`, which is from the output below.
+
+        Keep `row`'s own answer if there is none on top, or if its request has changed since it was answered.
+        """
         answer = self._answers.get((row["id"], row["question_id"]))
         if answer is None:
             return row | {"answered_by": self._under_name}
         if answer.request_below is None:
             self._check_same_cells(row, answer.row)
-        elif row["request_hash"] not in known_hashes(answer.request_below):
+        elif row["request_hash"] not in known_hashes(answer.request_below):  # The row below is stale.
             return row | {"answered_by": self._under_name}
         if row["kind"] != answer.row["kind"]:
             raise Refusal(f"id {row['id']} is a {row['kind']} in {self._under_name}, and not in {self._over_name}")
         return answer.row | {"id": row["id"], "metadata": row["metadata"], "answered_by": self._over_name}
 
     def _check_same_cells(self, row_below: Row, row_on_top: Row) -> None:
-        """Refuse two rows that share an id if they differ in a text column that both have."""
+        """Raise if two rows with the same id are different records, judging by the text fields that both have."""
         cells_below = json.loads(row_below["metadata"])
         cells_on_top = json.loads(row_on_top["metadata"])
         for name in cells_below.keys() & cells_on_top.keys():
             are_texts = isinstance(cells_below[name], str) and isinstance(cells_on_top[name], str)
-            if are_texts and not name.startswith("_") and cells_below[name] != cells_on_top[name]:
+            is_internal = name.startswith("_")  # batchrun adds such fields itself, like "_gold".
+            if are_texts and not is_internal and cells_below[name] != cells_on_top[name]:
                 raise Refusal(
                     f"id {row_below['id']} has another '{name}' in {self._over_name}, so it is another row; {_REMEDY}"
                 )
@@ -133,6 +140,8 @@ def _distinct_names(under: Path, over: Path) -> tuple[str, str]:
 def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
     """Return the records of the output on top that have current answers without errors."""
     job = records.last_job(over.folder, {})
+    # A fingerprint identifies the model and setup that produced a row. Keep only the rows that the latest run would
+    # count as done. `on_mismatch` is the job's policy for rows from a different model.
     on_mismatch = job.on_mismatch if job else "refuse"
     accepted = accepted_by_last_run(over.folder, over.stored, on_mismatch)
     fingerprints = {name for name, is_accepted in zip(over.stored.fingerprints, accepted, strict=True) if is_accepted}
@@ -142,7 +151,7 @@ def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
         manifest = open_manifest(job, warn=lambda warning: None) if job else None
     except JobError:
         manifest = None
-    if manifest is None:  # Only the ids are left to go by, and `follow` refuses those that cannot be trusted.
+    if manifest is None:  # The rows can only be matched by id. `follow` raises if the ids are unreliable.
         return [_Answered(Mention(row["id"], cells={}), [row]) for row in rows]
     return list(_with_current_answers(manifest, rows, over))
 
@@ -150,7 +159,7 @@ def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
 def _with_current_answers(manifest: Manifest, rows: list[Row], over: Results) -> Iterator[_Answered]:
     """Yield each record of the manifest that any of the rows answer, with those rows.
 
-    The table may have been sorted since the run, so each request's row is found by its hash.
+    The manifest may have been sorted since the run, which changes positional ids. So rows are found by request hash.
     """
     by_key_and_hash = {(row["id"], row["question_id"], row["request_hash"]): row for row in rows}
     by_hash = {row["request_hash"]: row for row in rows}
@@ -160,6 +169,7 @@ def _with_current_answers(manifest: Manifest, rows: list[Row], over: Results) ->
             continue
         answers: list[Row] = []
         for request in manifest.parser.parse(source, line, position, record).requests:
+            # `known_hashes` also yields the hashes that earlier releases would have stored for the request.
             request_hash = next((known for known in known_hashes(request) if known in by_hash), None)
             if request_hash is None:
                 continue

@@ -1,7 +1,7 @@
-"""Lets an export replace an earlier one, but never a file that holds somebody's work.
+"""Lets an export overwrite an earlier export, but never a file that a person has written or edited.
 
-A file is known for our own by the digest that was kept when it was written. One of which no digest is known is judged
-by its content, in `untouched.py`.
+The digest of every exported file is recorded, so an unchanged export can be recognised later. If no digest was recorded
+for the target path, `untouched.py` inspects the file's content instead. An "output" is a job's results folder.
 """
 
 import contextlib
@@ -24,16 +24,18 @@ from batchrun.jobs.sources import attached_files, manifest_files, readers_of, wi
 from batchrun.jobs.targets import followed, writing
 from batchrun.results.untouched import sign_of_editing
 
-_DIGESTS_KEPT = 20  # For each target, since a person may bring back an earlier version of it.
+# The number of digests kept per target. One is not enough, since a person may restore an earlier version of the file.
+_DIGESTS_KEPT = 20
 _BLOCK_BYTES = 1 << 20
-_FOLDER_NAME_LENGTH = 24
+_FOLDER_NAME_LENGTH = 24  # The number of hexadecimal digits of a hash that make up a folder's name.
 
 
 @contextlib.contextmanager
 def exporting(target: Path, outputs: list[OutputFolder], job: Job | None = None) -> Iterator[BinaryIO]:
-    """Give a file that becomes the target, and is no more readable than the outputs and their manifests.
+    """Yield a temporary file that replaces the target when the block ends. Raise if that could destroy someone's work.
 
-    The old target is judged last, so that what a person saves in it during a long export is safe too.
+    A new target is readable only by users who can read the outputs and their input files. The existing target is
+    checked last, so that edits that are saved during a long export are protected too.
     """
     latest_records = [records.latest(output) for output in outputs]
     jobs = [record.job for record in latest_records if record is not None]
@@ -47,9 +49,11 @@ def exporting(target: Path, outputs: list[OutputFolder], job: Job | None = None)
         new = Path(file.name)
         new_digest = _digest_of(new)
         with _local_copy(target) as old:
-            if old is not None and not _is_expendable(old, new_digest, history):
+            if old is not None and not _is_safe_to_replace(old, new_digest, history):
                 if history.digests():
                     raise _refusal(target, "it has been changed since batchrun wrote it")
+                # No digest was recorded for this target, so look for edits in its content.
+                # For a remote target, `old` is a fresh download, whose modification time says nothing.
                 is_up_to_date = not is_remote(target) and old.stat().st_mtime >= _last_change(outputs, jobs)
                 sign = sign_of_editing(old, new, is_up_to_date)
                 if sign:
@@ -57,33 +61,34 @@ def exporting(target: Path, outputs: list[OutputFolder], job: Job | None = None)
         history.add(new_digest)
 
 
-def _is_expendable(old: Path, new_digest: str, history: "_History") -> bool:
-    """Return whether the old target is empty, the same as the new export, or just as we once wrote it."""
+def _is_safe_to_replace(old: Path, new_digest: str, history: "_History") -> bool:
+    """Return whether the existing target is empty, or identical to the new export or to an earlier one."""
     if old.stat().st_size == 0:
         return True
     return _digest_of(old) in {new_digest, *history.digests()}
 
 
 class _History:
-    """The digests of what we have written to one target, as the names of empty files.
+    """The digests of the exports that were written to one target path. Each is stored as the name of an empty file.
 
-    They are kept in the output, which moves with its exports and serves every user, and in the user's cache, which
-    outlives the output and serves when that is read-only.
+    They are kept in two places. The copy in the output folder is shared by all users, and is keyed by relative path, so
+    it stays valid if the folder and its exports move together. The copy in the user's cache still works if the output
+    folder is deleted or read-only.
     """
 
     def __init__(self, target: Path, output: OutputFolder) -> None:
         if is_remote(target):
-            whole_name = url_of(target)
-            relative_name = whole_name
+            absolute_name = url_of(target)
+            relative_name = absolute_name
         else:
-            whole_name = str(followed(target))
-            relative_name = os.path.relpath(whole_name, followed(output.path))
+            absolute_name = str(followed(target))  # `followed` resolves symbolic links.
+            relative_name = os.path.relpath(absolute_name, followed(output.path))
         self._output = output
         self._in_output = output.state / "exports" / _folder_name_for(relative_name)
-        self._in_cache = cache_folder() / "exports" / _folder_name_for(whole_name)
+        self._in_cache = cache_folder() / "exports" / _folder_name_for(absolute_name)
 
     def digests(self) -> set[str]:
-        """Return the digests that either place remembers."""
+        """Return the digests that are recorded in either place."""
         digests: set[str] = set()
         for folder in (self._in_output, self._in_cache):
             with contextlib.suppress(OSError):
@@ -91,12 +96,12 @@ class _History:
         return digests
 
     def add(self, digest: str) -> None:
-        """Remember a digest wherever that is possible. A file that was forgotten is judged by its content."""
+        """Record a digest in both places. Failures are ignored, since the file's content can be inspected instead."""
         with contextlib.suppress(OSError):
             self._in_cache.mkdir(0o700, parents=True, exist_ok=True)
             (self._in_cache / digest).touch()
             _forget_oldest(self._in_cache)
-        if self._output.age().is_earlier_format:  # Reading leaves an earlier release's output exactly as it was.
+        if self._output.age().is_earlier_format:  # An export must not modify an output in an older format.
             return
         with contextlib.suppress(JobError, OSError):
             self._output.write(self._in_output / digest, [])
@@ -127,7 +132,7 @@ def _digest_of(path: Path) -> str:
 
 @contextlib.contextmanager
 def _local_copy(target: Path) -> Iterator[Path | None]:
-    """Give a local file with the target's present content, or None if there is no such target yet."""
+    """Yield a local path with the target's content, downloading it if it is remote, or None if it does not exist."""
     if not is_remote(target):
         yield target if target.exists() else None
         return
@@ -141,6 +146,7 @@ def _local_copy(target: Path) -> Iterator[Path | None]:
 
 def _last_change(outputs: list[OutputFolder], jobs: list[Job]) -> float:
     """Return when the answers or the jobs' files last changed, in seconds since the epoch."""
+    # The parts are the Arrow files of results. An earlier pass is a job whose results another job reads as its input.
     sources = [part for output in outputs for part in output.parts()]
     for job in with_earlier_passes(jobs):
         sources.extend(manifest_files(job))

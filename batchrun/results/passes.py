@@ -1,9 +1,10 @@
-"""Makes the table that a second pass reads from the results of a first.
+"""Builds the input table of a second pass from the results of a first pass.
 
-A second pass is a job whose manifest is another job's output. It reads that output as the wide table, which has one row
-for each record with columns for its answers. The gaps are the requests that the first pass has not answered.
+A second pass is a job whose manifest (input) is another job's output folder. It reads that folder as the wide table,
+which has one row per input record, with extra columns for its answers. The "gaps" are the requests of the first pass
+that are unanswered or have failed. They are stored beside the table.
 
-`jobs/inputs.py` imports this module for every job, so what reads results is imported only once it is needed.
+`jobs/inputs.py` imports this module for every job, so the modules that read results are imported lazily.
 """
 
 import os
@@ -35,7 +36,10 @@ SAMPLES_TABLE = "samples"  # The value of --table that asks for one row for each
 
 
 def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Callable[[Job], Manifest]) -> Path:
-    """Return a file in the user's cache that holds the wide table of these results, or their samples."""
+    """Return the path of a cached Arrow file with the wide table of these results, building it if necessary.
+
+    `table` is the value of --table. If it is SAMPLES_TABLE, the file has one row per generated sample instead.
+    """
     job = records.last_job(folder, {})
     if job is None:
         raise Refusal(f"{folder.path} has no record of its run; use `batchrun export --wide`, and give that file")
@@ -44,6 +48,8 @@ def first_pass_table(folder: OutputFolder, table: str | None, open_manifest: Cal
     by_sample = table == SAMPLES_TABLE
 
     cache_key = [bytes(output), SAMPLES_TABLE] if by_sample else bytes(output)
+    # The table is rebuilt if anything in `state` changes: the result files, the calibration, the manifest's files, or
+    # the options for parsing them (`job.reading`). A stamp is a file's size and timestamps.
     calibration_stamp = stamp_of(folder.state / "calibration.json")
     state = [*folder.parts().values(), calibration_stamp, manifest.stamps(), job.reading]
     write = partial(_write_table, folder=folder, job=job, manifest=manifest, by_sample=by_sample)
@@ -80,31 +86,39 @@ def _write_table(table_folder: Path, *, folder: OutputFolder, job: Job, manifest
         schema = wide.schema
         tables = wide.tables()
     schema = _with_source_metadata(schema, manifest)
-    with open(_table_file(table_folder, output), "wb", opener=readers_of([job], [output]).create) as file:
+    # Only users who can read the first pass's input and results may read the copy.
+    readers = readers_of([job], [output])
+    with open(_table_file(table_folder, output), "wb", opener=readers.create) as file:
         write_for_next_pass(tables, schema, file)
 
-    # A pass that an unfinished one feeds is unfinished too.
+    # This pass may itself read an earlier one. If that is unfinished then so is this, so pass its gaps on. Drop its
+    # failed questions, which describe the columns of the earlier table.
     unfinished_passes = [gaps for gaps in gaps_in(manifest) if gaps.num_unanswered]
     inherited = [msgspec.structs.replace(gaps, failed_questions=[]) for gaps in unfinished_passes]
     write_gaps(table_folder, [*inherited, _gaps_of(wide, job, output)])
 
 
 def _with_source_metadata(schema: "pa.Schema", manifest: Manifest) -> "pa.Schema":
-    """Note the original manifest's folder and notation, so that the copy's paths and cells are read as its own were."""
+    """Record the original manifest's folder and number notation in the schema's metadata.
+
+    Relative paths and numbers in the cached table are then read as they were in the original. Of the existing metadata,
+    only pandas's is kept.
+    """
     from batchrun.manifests.formats.arrow import FOLDER_KEY, NOTATION_KEY
 
     metadata = {key: value for key, value in (schema.metadata or {}).items() if key == b"pandas"}
-    _, source = manifest.open(0)
+    _, source = manifest.open(0)  # The manifest's first file.
     metadata[FOLDER_KEY] = os.fsencode(source.folder.absolute())
     metadata[NOTATION_KEY] = source.notation.encode()
     return schema.with_metadata(metadata)
 
 
 def _gaps_of(wide: "WideTable", job: Job, output: Path) -> Gaps:
-    """Return the requests and questions that the wide table has no answers to."""
+    """Return the number of unanswered requests in the wide table, and the questions that have errors."""
     failed_questions = []
     for question_id, num_errors in wide.num_errors.items():
         columns = wide.columns_of(question_id)
+        # A failed row is null in all of the question's columns except these two.
         empty_columns = [name for kind, name in columns.items() if kind not in ("error", "needs_review")]
         failed_questions.append(FailedQuestion(num_errors, empty_columns, error_column=columns["error"]))
     return Gaps(

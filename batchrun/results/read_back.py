@@ -1,6 +1,7 @@
-"""Reads an export back in, and notices where another program has saved it since, for `untouched.py`.
+"""Reads an exported file back in, and detects whether another program has saved it since. `untouched.py` uses this.
 
-Our writers have habits, in compression, quoting and spacing, that a spreadsheet or a library does not keep.
+batchrun's writers have a recognisable style of compression, quoting and spacing, which a spreadsheet or a library does
+not preserve when it saves the file again.
 """
 
 import codecs
@@ -20,31 +21,38 @@ from batchrun.manifests.record import ARROW_FILE_MAGIC, PARQUET_MAGIC
 
 READ_ERRORS = (ValueError, csv.Error, pa.ArrowException, OSError)
 
-_MAGIC_BYTES = 8  # So much of a file's start shows its format.
+_MAGIC_BYTES = 8  # The number of leading bytes that are read to identify a file's format.
 _BATCH_SIZE = 4096
-_MAX_CELL_CHARACTERS = 1 << 30
+_MAX_CELL_CHARACTERS = 1 << 30  # The csv module's default limit is too small for long documents.
 
 # We quote all text and every empty cell, which spreadsheets and libraries do not when they save a file again.
-# A cell is thus quoted text, a number, a boolean, or a float that is not finite.
+# A cell is thus quoted text, a number, a boolean, or a float that is not finite. Quoted text is matched as adjacent
+# quoted runs, because a quote inside it is doubled.
 _CSV_CELL = r'(?:"[^"]*")+|[-+.0-9eE]+|True|False|nan|-?inf'
 _CSV_ROW = re.compile(rf"(?:{_CSV_CELL})(?:,(?:{_CSV_CELL}))*\r\n")
 
 
 def readable_rows_of(path: Path) -> Iterator[Row]:
-    """Yield the rows of a new export, or none if it is a report or a workbook."""
+    """Yield a file's rows without checking its style, and stop silently at the first read error.
+
+    An HTML report or an Excel workbook therefore yields no rows.
+    """
     with contextlib.suppress(*READ_ERRORS):
         yield from rows_of(path, checks_style=False)
 
 
 def rows_of(path: Path, checks_style: bool = True) -> Iterator[Row]:
-    """Yield the rows of a file, and raise ValueError where it is not in the style of our writers."""
+    """Return an iterator over a file's rows, which raises ValueError if the file is not in batchrun's style.
+
+    `checks_style=False` turns that check off for CSV and JSON Lines.
+    """
     with path.open("rb") as file:
         start = file.read(_MAGIC_BYTES)
     if start.startswith(PARQUET_MAGIC):
         return _parquet_rows(path)
     if start.startswith(ARROW_FILE_MAGIC):
         return _arrow_rows(path)
-    if start.startswith(codecs.BOM_UTF8):
+    if start.startswith(codecs.BOM_UTF8):  # Our CSV exports start with a byte order mark.
         return _csv_rows(path, checks_style)
     return _json_rows(path, checks_style)
 
@@ -84,13 +92,13 @@ def _csv_cells(row_text: str) -> list[str]:
 
 
 def _csv_row_texts(lines: Iterator[str]) -> Iterator[str]:
-    """Join the lines of each row, whose quoted cells may hold line breaks."""
+    """Yield the raw text of each CSV row. A row spans several lines if a quoted cell has line breaks."""
     pending: list[str] = []
     num_quotes = 0
     for line in lines:
         pending.append(line)
         num_quotes += line.count('"')
-        if num_quotes % 2 == 0:
+        if num_quotes % 2 == 0:  # Every quoted cell is closed, so the row ends here.
             yield "".join(pending)
             pending = []
     if pending:
@@ -98,14 +106,16 @@ def _csv_row_texts(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _json_rows(path: Path, checks_style: bool) -> Iterator[Row]:
-    """Yield the rows of JSON Lines. With `checks_style`, each must be without spaces and have the first row's keys."""
+    """Yield the rows of a JSON Lines file. With `checks_style`, each must be compact and have the first row's keys."""
     decode = msgspec.json.Decoder(dict[str, Any]).decode
     columns = None
     with path.open("rb") as file:
         for line in file:
             row = decode(line)
             columns = columns or list(row)
+            # `indent=-1` removes all whitespace between tokens.
             is_compact = msgspec.json.format(line, indent=-1) + b"\n" == line
-            if checks_style and not (is_compact and list(row) == columns):
+            is_our_style = is_compact and list(row) == columns
+            if checks_style and not is_our_style:
                 raise ValueError("another program has saved it")
             yield row

@@ -1,4 +1,7 @@
-"""Carries out `batchrun report`: gathers what the HTML page shows of an output, and writes the page."""
+"""Implements `batchrun report`: gathers statistics and examples from a job's results, and writes an HTML page.
+
+An "output" is a job's results folder, and the manifest is its input file. A gold label is a row's known right answer.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,16 +37,18 @@ def write_report(
     is_calibrated: bool,
     skips_unmatched: bool = False,
 ) -> None:
-    """Write the report of an output to `target`, with a comparison if there is another output.
+    """Write the report of the output `folder` to `target`, including a comparison with `other` if that is given.
 
-    `given` has the flags that override the latest run's.
+    `given` holds the command-line settings that override those of the latest run. `skips_unmatched` says to leave out
+    the rows whose gold label names none of the options, rather than raising an error.
     """
-    from batchrun.quality.report import page, sections_of  # Imports jinja2.
+    from batchrun.quality.report import page, sections_of  # Imported late, because it loads jinja2.
 
     results = Results(folder, task=given.get("task"))
     results.check_target(target, job=None)
     tally = Tally(results.corrections(is_calibrated))
     configure_gold(gold, folder, given)
+    # The tally counts the rows as `grade` iterates over them, so they are read only once.
     tables = tally.counting(tables_to_grade(results, given, with_priors=is_calibrated))
     questions = grade(gold, tables, skips_unmatched)
 
@@ -53,12 +58,13 @@ def write_report(
         "identities": folder.identities(),
         "tuning": _tuning(results),
     }
-    # Doubts are the least confident rows. Disputes are those where the model is surest of another answer than the gold.
+    # Doubts are the least confident rows. Disputes are those that most confidently disagree with the gold label.
     listed_rows = {"doubts": tally.doubts(questions), "disputes": tally.disputes(questions)}
     keys = [row.key for rows in listed_rows.values() for row in rows]
+    # Keep the start of each listed row's request hash, to check later that its input has not changed.
     hash_prefixes = {key: origin.hash_prefix for key, origin in zip(keys, results.origins(keys), strict=True)}
 
-    # The results' index and the questions take much of the memory, and the steps below read the output again.
+    # Free the results' index and the graded rows, which are large, before the steps below read the output again.
     del results, tables
     page_values["sections"] = sections_of(tally, questions)
     del questions
@@ -74,8 +80,8 @@ def write_report(
 
 
 def _tuning(results: Results) -> Tuning | None:
-    """Return what `batchrun tune` wrote beside the job's task, or None if there is nothing that fits the task."""
-    from batchrun.tasks.syntax import read_file  # Imports yaml.
+    """Return the summary that `batchrun tune` saved beside the task file, or None if it is missing or out of date."""
+    from batchrun.tasks.syntax import read_file  # Imported late, because it loads yaml.
 
     task = results.runs[-1].job.task if results.runs else None
     if task is None:
@@ -85,6 +91,7 @@ def _tuning(results: Results) -> Tuning | None:
         return None
     try:
         tuning = msgspec.json.decode(path.read_bytes(), type=Tuning)
+        # A summary without a digest cannot be checked against the task, so it is accepted.
         if tuning.task_digest in (None, digest_of_task(read_file(task))):
             return tuning
         cause = "it is of other questions than the task now has"
@@ -97,7 +104,7 @@ def _tuning(results: Results) -> Tuning | None:
 def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> dict[RowKey, str]:
     """Return the start of the input of each of these rows.
 
-    The results do not hold the texts, so a row's is shown only while the manifest has a request with the same hash.
+    Results do not store inputs, so read them from the manifest, and skip the rows whose request hash has changed.
     """
     if not hash_prefixes:
         return {}
@@ -107,6 +114,7 @@ def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> d
             return {}
         index = Indexer(job).index(WHOLE)
         listed_keys = np.sort(keys_for(hash_prefixes))
+        # `look_up` gives -1 for the manifest's requests that are not among the listed keys.
         is_listed = look_up(listed_keys, index.entries["key"]) >= 0
         requests = [request for _, request in index.requests(is_listed)]
     except JobError as error:
@@ -119,13 +127,14 @@ def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> d
             continue
         key = (request.id, request.question_id)
         if any(request_hash.startswith(hash_prefixes[key]) for request_hash in known_hashes(request)):
+            # A question from --questions, or one that a task asks about each document, is not worth repeating per row.
             is_shared_question = bool(job.questions or (job.task and request.query.document))
             excerpts[key] = _excerpt(request.query, with_question=not is_shared_question)
     return excerpts
 
 
 def _excerpt(query: Query, with_question: bool) -> str:
-    """Return the start of a query's document or prompt, after its question if that is wanted."""
+    """Return the start of a query's document or prompt. `with_question` puts its question in front."""
     parts = []
     if with_question and query.question:
         parts.append(query.question)

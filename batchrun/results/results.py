@@ -1,10 +1,11 @@
-"""Opens an output for reading: its current rows, the runs that made them, and the corrections to their probabilities.
+"""Opens an output (a job's results folder) for reading. Every command that reads results starts from `Results`.
 
-Every command that reads results starts from `Results`.
+It gives access to the stored rows, the records of the runs that produced them, and two "corrections" to the rows'
+probabilities. The batch prior divides each option's probability by its mean over a question's rows. The calibration has
+a fit for each question: a temperature, and a confidence threshold below which a row needs review.
 
-There are two corrections. A batch prior divides each option's probability by its mean over a question's rows. A
-calibration has a fit for each question: a temperature and a review threshold. A fit keeps some of the rows that it was
-made from, its witnesses, to notice when the answers have been replaced.
+Each fit stores a sample of the rows that it was fitted on, called its witnesses, to detect that the answers have since
+been replaced.
 """
 
 from collections.abc import Iterator
@@ -30,14 +31,14 @@ from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
 from batchrun.results.witnesses import witnesses_hold
 
-RowKey = tuple[str, str | None]  # A row's id, and its question's.
+RowKey = tuple[str, str | None]  # A row's id and its question id.
 
 
 class Origin(NamedTuple):
-    """What a stored row answers, and which model answered it."""
+    """Identifies the request that a stored row answers, and the model that answered it."""
 
     hash_prefix: str  # The start of the request's hash, which is all that the index keeps.
-    fingerprint: str
+    fingerprint: str  # A hash of the model, software and hardware that produced the row.
 
 
 class Results:
@@ -47,15 +48,15 @@ class Results:
         """Load the output's index, and warn if the job is not complete. `task` replaces the latest run's task file."""
         folder.require()
         self.folder = folder
-        self.stored = load_index(folder)
-        self.is_complete = folder.success.read() is not None
+        self.stored = load_index(folder)  # It has a small entry for each row, not the rows themselves.
+        self.is_complete = folder.success.read() is not None  # A job writes this marker when it finishes.
         self._task = task
         self._calibration_file = folder.state / "calibration.json"
         if warns and not self.is_complete:
             console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
 
     def rows(self, columns: list[str]) -> Iterator[Row]:
-        """Return those columns of the current rows, in the order in which they are stored."""
+        """Return these columns of the latest version of every row, in storage order."""
         return export.as_rows(export.in_stored_order(self.folder, self.stored, columns))
 
     @cached_property
@@ -64,7 +65,7 @@ class Results:
         return list(records.load(self.folder, records.RunRecord))
 
     def model_names(self) -> dict[str, str]:
-        """Return the model's name for each fingerprint. A local model goes by the name of its folder."""
+        """Return the model's name for each fingerprint. For a local model, that is the name of its folder."""
         names = {}
         for run in self.runs:
             model_path = Path(run.job.model)
@@ -78,14 +79,15 @@ class Results:
         _, entries = self.stored.find(keys_for(keys))
         origins = []
         for index in range(len(keys)):
-            digest = entries["request"][index : index + 1].tobytes()  # A scalar would lose trailing zero bytes.
+            # Take a slice of one item, because a NumPy bytes scalar would drop trailing zero bytes.
+            digest = entries["request"][index : index + 1].tobytes()
             fingerprint = self.stored.fingerprints[entries["identity"][index]]
             origins.append(Origin(digest.hex(), fingerprint))
         return origins
 
     def check_target(self, target: Path, job: Job | None) -> None:
         """Refuse to write a file inside the output, or over an input of `job` or of any of the output's runs."""
-        if followed(target).is_relative_to(self.folder.path.resolve()):
+        if followed(target).is_relative_to(self.folder.path.resolve()):  # `followed` resolves symbolic links.
             raise Refusal(
                 f"{target} is inside the results, where readers would take it for a part; name another folder"
             )
@@ -96,12 +98,13 @@ class Results:
 
     @cached_property
     def priors(self) -> Priors:
-        """The batch priors of the questions that ask for one.
+        """The batch priors of the questions that have `prior: batch` in the task file.
 
-        They are taken over all stored rows, so that shards and order change nothing.
+        They are computed over all stored rows, so they do not depend on sharding or on the order of the rows.
         """
         task = records.last_task(self.folder, self._task)
         questions = task.questions if task else {}
+        # A task's unnamed question has the name "" here, but the question id None in stored rows.
         question_ids = {name or None for name, question in questions.items() if question.prior == "batch"}
         priors = Priors(in_batches(self._probabilities_of(question_ids)))
         if priors.num_left:
@@ -117,21 +120,25 @@ class Results:
             yield table.filter(pc.is_in(table["question_id"], wanted_ids))
 
     def corrections(self, are_wanted: bool = True) -> Corrections:
-        """Return the batch priors and the stored calibration, or corrections that change nothing."""
+        """Return the batch priors and the stored calibration. With `are_wanted=False`, return a no-op instead."""
         if not are_wanted:
             return Corrections()
         return Corrections(self.priors, self._load_fits())
 
     def save_calibration(self, calibration: Calibration) -> None:
-        """Store a calibration, after noting in each fit what it was fitted on, by which it is later found outdated."""
+        """Store a calibration, together with what is needed to detect later that it is out of date.
+
+        Each fit is updated in place with the questions that have a batch prior, and with the origin of each witness.
+        """
         for fit in calibration.fits:
             fit.with_prior = self._questions_with_prior(fit)
+            # A witness is (id, question id, hash prefix, fingerprint). The last two are filled in here.
             keys = [(request_id, question_id) for request_id, question_id, _, _ in fit.witnesses]
             fit.witnesses = [(*key, *origin) for key, origin in zip(keys, self.origins(keys), strict=True)]
         self.folder.write_json(self._calibration_file, msgspec.to_builtins(calibration))
 
     def _load_fits(self) -> dict[str | None, Fit]:
-        """Return the stored calibration by question id. Refuse one that was fitted on other answers than these."""
+        """Return the stored fits by question id. Raise if the answers have changed since they were fitted."""
         content = self.folder.read_json(self._calibration_file)
         if content is None:
             return {}

@@ -1,6 +1,7 @@
 """Lays out the samples of requests with `n` above 1: as lists in the wide table, or as one row for each sample.
 
-The wide table (`wide.py`) has one row for each record of the manifest. A cell is a value that one answer adds to it.
+The wide table (`wide.py`) has one row per record of the job's input file, with extra columns for its answers. "Cells"
+are the values that one answer contributes to those columns, under names like "text" and "truncated".
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from batchrun.core.columns import column_of
 from batchrun.manifests.record import folded
 
-# The wide table's lists of samples, each with the cell that holds the first sample alone.
+# Maps the name of each cell that lists all samples to the name of the cell that holds only the first sample.
 SAMPLE_LISTS = {"samples": "text", "samples_truncated": "truncated", "samples_reasoning": "reasoning"}
 
 
@@ -21,11 +22,12 @@ class WideBatch(NamedTuple):
     """Some rows of the wide table."""
 
     table: pa.Table
-    request_ids: Any  # If they were asked for: a column, which is null for a record that has no stored answer.
+    # An Arrow column of record ids, null where a record has no stored answer. It is None unless ids were requested.
+    request_ids: Any
 
 
 def sample_cells(rows: pa.Table) -> dict[str, pa.Array]:
-    """Return the lists of samples for some stored rows. They are null in a row with only one sample."""
+    """Return the list cells (see SAMPLE_LISTS) for these stored rows. They are null in a row with only one sample."""
     if rows["samples"].null_count == len(rows):
         return {}
     samples = column_of(rows, "samples")
@@ -40,8 +42,9 @@ def sample_cells(rows: pa.Table) -> dict[str, pa.Array]:
 
 
 def with_single_samples(cells: pa.Table, list_name: str) -> pa.Array:
-    """Return one of the lists of samples, in which a request that had only one has a list of that one."""
+    """Return the list column `list_name`, filling in a one-item list for each request that had only one sample."""
     first = column_of(cells, SAMPLE_LISTS[list_name])
+    # The offsets 0, 1, 2, ... wrap each value in a list of its own.
     singles = pa.ListArray.from_arrays(np.arange(len(first) + 1), first, mask=first.is_null())
     return pc.coalesce(column_of(cells, list_name), singles)
 
@@ -49,25 +52,25 @@ def with_single_samples(cells: pa.Table, list_name: str) -> pa.Array:
 class SampleTable:
     """The wide table with one row for each sample, in which the usual columns hold that sample's values.
 
-    Where several questions have samples, a record's second row has the second of each, and so on.
+    If several questions have samples, a record's k-th row holds the k-th sample of each question.
     """
 
     def __init__(self, wide_schema: pa.Schema, list_columns: dict[str, str]) -> None:
-        """`list_columns` gives, for each column that holds a first sample, the column that lists them all."""
+        """Build the schema. `list_columns` maps each first-sample column to the column that lists all its samples."""
         self._list_columns = list_columns
         self._kept_names = [name for name in wide_schema.names if name not in list_columns.values()]
         # A sample's row gets an `id` of its own, like "7#2". The record's id moves to `source_id`.
-        users_id_name = next((name for name in self._kept_names if folded(name) == "id"), None)
-        self._lacks_id = users_id_name is None
-        taken = set(map(folded, self._kept_names))
-        source_id_name = _free_name("source_id", taken)
+        input_id_column = next((name for name in self._kept_names if folded(name) == "id"), None)
+        self._lacks_id = input_id_column is None
+        taken_names = set(map(folded, self._kept_names))  # `folded` trims and lower-cases a name.
+        source_id_name = _unused_name("source_id", taken_names)
 
-        fields = [pa.field("id", pa.string()), pa.field(_free_name("sample", taken), pa.int64())]
+        fields = [pa.field("id", pa.string()), pa.field(_unused_name("sample", taken_names), pa.int64())]
         if self._lacks_id:
             fields.append(pa.field(source_id_name, pa.string()))
         for name in self._kept_names:
             field = wide_schema.field(name)
-            fields.append(field.with_name(source_id_name) if name == users_id_name else field)
+            fields.append(field.with_name(source_id_name) if name == input_id_column else field)
         self.schema = pa.schema(fields, wide_schema.metadata)
 
     def tables(self, batches: Iterator[WideBatch]) -> Iterator[pa.Table]:
@@ -76,10 +79,12 @@ class SampleTable:
         A record that was not answered gets no row, and a record with only errors gets one.
         """
         for table, request_ids in batches:
+            # A record gets as many rows as its longest list of samples, and at least one if it has a stored result.
             num_samples = request_ids.is_valid().to_numpy().astype(np.int64)
             for name in self._list_columns.values():
                 num_samples = np.maximum(num_samples, _lengths(column_of(table, name)))
             # For each new row: its record's row in the wide table, and which of that record's samples it holds.
+            # With num_samples [2, 0, 3], `records` is [0, 0, 2, 2, 2] and `sample_indices` is [0, 1, 0, 1, 2].
             records = np.repeat(np.arange(len(table)), num_samples)
             first_rows = num_samples.cumsum() - num_samples
             sample_indices = np.arange(len(records)) - first_rows[records]
@@ -99,9 +104,9 @@ class SampleTable:
             yield pa.table(columns, self.schema)
 
 
-def _free_name(name: str, taken: set[str]) -> str:
-    """Return the name, with a prefix if the table has it already."""
-    while name in taken:
+def _unused_name(name: str, taken_names: set[str]) -> str:
+    """Return the name, prefixed with "batchrun_" as often as needed to avoid the names already in use."""
+    while name in taken_names:
         name = f"batchrun_{name}"
     return name
 
@@ -112,7 +117,7 @@ def _lengths(lists: pa.Array) -> np.ndarray:
 
 
 def _items_at(lists: pa.Array, rows: np.ndarray, indices: np.ndarray) -> pa.Array:
-    """Return an item from each of these rows' lists, or null where the list is too short."""
+    """Return `lists[rows[i]][indices[i]]` for each i, or null where that list is too short."""
     lengths = _lengths(lists)
     starts = lengths.cumsum() - lengths
     is_past_end = indices >= lengths[rows]

@@ -1,4 +1,7 @@
-"""Everything that an engine is built from. The job makes it and sends it to workers, so it imports no torch."""
+"""Defines the settings that an engine is built from.
+
+The job's main process creates them and sends them to the workers, so this module must not import torch.
+"""
 
 from dataclasses import dataclass, field
 
@@ -11,20 +14,29 @@ from batchrun.runtime.prompt_format import PromptFormat
 
 @dataclass(frozen=True)
 class LoadConfig:
-    """A model's files, and what the job will ask of it."""
+    """A model's files, and the features that the job needs from it. A "depth" is a number of layers from the input."""
 
     checkpoint: Checkpoint
     precision: str = "fp32"
     options: EngineOptions = field(default_factory=EngineOptions)
     prompt_format: PromptFormat = field(default_factory=PromptFormat)
-    date: str | None = None  # What a chat template takes for today, as YYYY-MM-DD.
+    date: str | None = None  # The date that the chat template uses as today, as YYYY-MM-DD.
     adapter: AdapterFiles | None = None
-    placement: str | None = None  # Where the adapter applies: "full", or from the "question" on.
-    tap_layers: tuple[int, ...] = ()  # The layers whose hidden states requests may save.
+    # The tokens that the adapter applies to: "full" for all of them, or "question" for those after the document.
+    placement: str | None = None
+    # The layers whose hidden states requests may save (`--tap-layers`).
+    tap_layers: tuple[int, ...] = ()
+    # Whether to keep the hidden states that `--evidence` uses to find the sentences that support an answer.
     finds_evidence: bool = False
-    keeps_first_pass: bool = False  # Whether a two-pass model keeps its states after the first pass.
-    keeps_documents: bool = False  # Whether documents stay in the KV cache, for requests that are yet to come.
-    draft: Checkpoint | None = None  # Its folder may be one file of draft heads.
-    draft_taps: tuple[int, ...] = ()  # The depths whose hidden states the drafter reads.
-    heads: tuple[ProbeFile, ...] = ()  # Fitted linear probes.
-    head_depths: tuple[int, ...] = ()  # The depths that the probes read, or that new ones are to be fitted at.
+    # Whether a model that runs its layers twice keeps its hidden states after the first pass (`--pass1-logits`).
+    keeps_first_pass: bool = False
+    # Whether documents stay in the KV cache after their requests finish, so that later requests can reuse them.
+    keeps_documents: bool = False
+    # The draft model for speculative decoding. Its `folder` may instead be the path of one file of draft heads.
+    draft: Checkpoint | None = None
+    # The depths at which the drafter reads the main model's hidden states.
+    draft_taps: tuple[int, ...] = ()
+    # Fitted linear probes, which make decisions from hidden states in place of the LM head.
+    heads: tuple[ProbeFile, ...] = ()
+    # The depths at which those probes read hidden states, or at which new probes will be fitted.
+    head_depths: tuple[int, ...] = ()

@@ -2,6 +2,9 @@
 
 A "tuned family" is an architecture that batchrun implements itself, in `models/families`. Any other model takes the
 "general path", on which transformers runs it, and which has fewer features.
+
+The cache has one "slot" per token, for its keys and values. A model with recurrent layers also needs one "state" per
+sequence. A "step" is one forward pass over a batch of tokens. A "Refusal" is an error that is shown to the user.
 """
 
 from collections.abc import Callable
@@ -40,11 +43,12 @@ _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MAX_BATCH = {"cpu": 256, "cuda": 1024}
 _MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
 
-_MIN_CACHE_FRACTION = 0.25  # Of the allowed memory, however large a step's workspace is estimated to be.
-_MAX_STATE_FRACTION = 0.5  # Of the cache, for recurrent states.
-_SPARE_STATES = 64  # For draft tokens, and for documents that are kept.
-# How the refusals of a model that is too large for this engine start.
-_TOO_LARGE = ("the model's weights do not fit", "--gpus-per-worker")
+# The cache gets at least this fraction of the allowed memory, however large the estimate of a step's temporary memory.
+_MIN_CACHE_FRACTION = 0.25
+_MAX_STATE_FRACTION = 0.5  # Recurrent states may take at most this fraction of the cache.
+_SPARE_STATES = 64  # Extra recurrent states, for speculative draft tokens and for documents that stay cached.
+# The error messages below that mean that the model is too large for this engine start with these words.
+_TOO_LARGE_PREFIXES = ("the model's weights do not fit", "--gpus-per-worker")
 
 Notify = Callable[[str], None]
 
@@ -62,9 +66,10 @@ def load_engine(
         return _load_engine(load_config, devices, notify, memory_sharers)
     except Refusal as error:
         checkpoint = load_config.checkpoint
-        is_folder = type(checkpoint) is Checkpoint
-        checkpoint_prefix = str(checkpoint.refusal(""))  # How every refusal of the model's own files starts.
-        blames_model = str(error).startswith((checkpoint_prefix, *_TOO_LARGE))
+        # Suggest vLLM only if the model itself is the problem, and is an ordinary transformers folder.
+        is_folder = type(checkpoint) is Checkpoint  # The subclasses are GGUF files and other single-file models.
+        checkpoint_prefix = str(checkpoint.refusal(""))  # Every error about the model's files starts with this.
+        blames_model = str(error).startswith((checkpoint_prefix, *_TOO_LARGE_PREFIXES))
         if is_folder and blames_model:
             raise Refusal(f"{error}; --engine vllm may run it") from error
         raise
@@ -80,14 +85,15 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
         notify(notice)
     renderer = Renderer(load_config, config)
     load_config = replace(load_config, draft_taps=tapped_depths(load_config, config))
-    config = _with_exit_at_probes(config, load_config)  # The renderer knows only of a trained exit.
+    # This must come after the Renderer, which treats `exit_depth` as a trained exit that the `effort` setting can use.
+    config = _with_exit_at_probes(config, load_config)
     try:
         network = _load_network(load_config, config, renderer, devices, notify)
     except torch.OutOfMemoryError as error:
         problem = f"the model's weights do not fit in the free memory of {len(devices)} GPU(s)"
         raise Refusal(f"{problem}; raise --gpus-per-worker, or use --precision int8") from error
 
-    speculator = Speculation()
+    speculator = Speculation()  # The base class drafts nothing.
     if options.speculate:
         kernels_for = partial(_choose_kernels, load_config, notify, devices[-1], network.head_kernels.dtype)
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
@@ -97,8 +103,9 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
     memory_fraction = (options.memory_fraction or _MEMORY_FRACTION[device_type]) / memory_sharers
     cache_bytes = options.cache_bytes or _largest_cache_bytes(network, memory_fraction, step_tokens, max_batch)
     num_slots, num_states = _divide_cache(load_config, network, cache_bytes, max_batch)
-    most_sequences = max(max_batch, 2)  # Guidance runs two sequences at once.
-    num_slots = min(num_slots, most_sequences * renderer.max_length)
+    # Do not allocate more slots than the running sequences can fill. Classifier-free guidance always needs two.
+    max_sequences = max(max_batch, 2)
+    num_slots = min(num_slots, max_sequences * renderer.max_length)
     shares_prefixes = options.execution == "cached" and network.can_share
     scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, shares_prefixes, num_states)
 
@@ -113,7 +120,7 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
             speculator=speculator,
             pruner=pruner,
         )
-    except RuntimeError as error:
+    except RuntimeError as error:  # The engine allocates the cache, and torch raises this if the allocation fails.
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
         raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health(is_strict=False)
@@ -136,6 +143,7 @@ def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_d
     if load_config.precision in QUANTISED:
         flag = f"--precision {load_config.precision}"
         require(Feature.QUANTISED_PRECISIONS, flag)
+        # `supports` is always true here. It is repeated to tell the type checker that this is a DecoderConfig.
         if supports(config, Feature.QUANTISED_PRECISIONS) and config.is_quantised:
             raise Refusal(f"{flag} would quantise a model that is quantised already; leave it out")
     if load_config.tap_layers:
@@ -147,7 +155,7 @@ def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_d
 def _refuse_conflicts(load_config: LoadConfig, config: ModelConfig, num_devices: int) -> None:
     """Refuse a flag that does not fit the model's shape."""
     if load_config.options.kv_stats:
-        prunable(config)  # It raises a Refusal if the model cannot be pruned.
+        prunable(config)  # --kv-stats turns on KV cache pruning. This raises a Refusal if the model cannot be pruned.
     if load_config.keeps_first_pass and config.passes == 1:
         raise Refusal("--pass1-logits needs a LULUV2 model that runs two passes")
     if max(load_config.tap_layers, default=0) >= config.num_layers:
@@ -158,14 +166,17 @@ def _refuse_conflicts(load_config: LoadConfig, config: ModelConfig, num_devices:
 
 
 def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelConfig:
-    """Put an early exit after the last layer that a linear probe reads. Other requests go on from there."""
+    """Add an early exit after the deepest layer that a linear probe reads, so that probe requests skip the rest.
+
+    Other requests continue past the exit. The config is returned unchanged if an exit cannot be added.
+    """
     options = load_config.options
     if not load_config.head_depths or not supports(config, Feature.EARLY_EXIT):
         return config
     if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
         return config
     depth = max(load_config.head_depths)
-    if load_config.finds_evidence:  # It reads the middle layer.
+    if load_config.finds_evidence:  # --evidence uses the middle layer's hidden states, so the exit cannot be earlier.
         depth = max(depth, (config.num_layers + 1) // 2)
     return replace(config, exit_depth=depth) if depth < config.num_layers else config
 
@@ -173,7 +184,7 @@ def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelC
 def _load_network(
     load_config: LoadConfig, config: ModelConfig, renderer: Renderer, devices: list[torch.device], notify: Notify
 ) -> Network:
-    """Load the model with its owner's code, with batchrun's decoder, or else with transformers."""
+    """Load the model with user-supplied model code, with batchrun's own decoder, or else with transformers."""
     dtype = _choose_dtype(load_config.precision, devices, notify)
     checkpoint = load_config.checkpoint
     if isinstance(checkpoint, FileCheckpoint) and checkpoint.options.model_code:
@@ -182,11 +193,13 @@ def _load_network(
     if isinstance(config, DecoderConfig):
         config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")
         kernel_sets = [_choose_kernels(load_config, notify, device, dtype, config) for device in devices]
+        # These are the tokens of A, B, C and so on. At an early exit, the decoder can compute their logits alone.
         letter_ids = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
         family = FAMILIES[config.family]
         return family(config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
 
-    from batchrun.runtime.models.general.model import GeneralModel  # Imports all of transformers' modelling code.
+    # These imports are deferred because they load all of transformers' modelling code.
+    from batchrun.runtime.models.general.model import GeneralModel
     from batchrun.runtime.models.general.network import GeneralNetwork
 
     model = GeneralModel(load_config, config, devices[0], dtype)
@@ -195,9 +208,10 @@ def _load_network(
 
 
 def _choose_dtype(precision: str, devices: list[torch.device], notify: Notify) -> torch.dtype:
-    """Return the type to compute in, with a notice if the devices are badly suited to the precision."""
+    """Return the dtype to compute in, and notify the user if the devices are badly suited to the precision."""
     dtype = PRECISIONS[precision]
     is_bf16 = dtype == torch.bfloat16
+    # This matters only for bf16 and fp16. Every GPU has native fp16, but bf16 depends on the hardware.
     is_native = all(map(has_native_bf16, devices)) if is_bf16 else devices[0].type == "cuda"
     if dtype != torch.float32 and not is_native:
         name = "bf16" if is_bf16 else "fp16"
@@ -246,13 +260,14 @@ def _step_limits(load_config: LoadConfig, config: ModelConfig, device_type: str)
 
 
 def _largest_cache_bytes(network: Network, memory_fraction: float, step_tokens: int, max_batch: int) -> int:
-    """Return the size of the largest cache of which every device can hold its share, beside the loaded weights."""
+    """Return the largest total cache size, in bytes, for which each device's share fits in its free memory."""
 
     def spare_bytes(device: torch.device) -> float:
         allowed = free_bytes(device) * memory_fraction
         workspace = 0 if device.type == "cpu" else network.workspace_bytes(step_tokens, max_batch)
         return max(allowed - workspace, allowed * _MIN_CACHE_FRACTION)
 
+    # A device that holds a quarter of the cache limits the total to four times its spare memory.
     limits = [spare_bytes(device) / share for device, share in network.devices.items() if share]
     return int(min(limits))
 
@@ -261,7 +276,8 @@ def _divide_cache(load_config: LoadConfig, network: Network, cache_bytes: int, m
     """Return the numbers of token slots and of recurrent states that the cache is to hold."""
     num_states = 0
     if network.state_bytes:
-        num_useful = 2 * max_batch  # One for each running sequence, and one for each branch point above them.
+        # Each running sequence needs one state, and so does each shared prefix at which sequences diverge.
+        num_useful = 2 * max_batch
         if load_config.options.speculate or load_config.keeps_documents:
             num_useful += _SPARE_STATES
         num_fitting = int(cache_bytes * _MAX_STATE_FRACTION) // network.state_bytes

@@ -1,6 +1,9 @@
-"""How an engine answers each kind of request: which prompts it runs, what is read after them, and how that combines.
+"""Builds the prompts for a query, and turns the model's results for those prompts into the answer's columns.
 
-The table in `core/kinds.py` names the class of each kind. Engines use the functions here, whatever the kind.
+Each kind of request, such as a generation or a decision (a probability for each of a list of options), has a class in
+this package, which `KINDS` in `core/kinds.py` names. Engines call the functions here, which dispatch to that class.
+
+A query may need several prompts. A prompt's result is a `Generation` (sampled tokens) or a `Reading` (logits).
 """
 
 import pkgutil
@@ -18,7 +21,7 @@ from batchrun.runtime.sampling.generation import Generation
 
 
 def implementation_of(query: Query) -> Kind:
-    """Return the object that answers queries of this one's kind. It is always the same one."""
+    """Return the shared `Kind` instance that handles this query."""
     return _instance_of(KINDS[query.kind].implementation)
 
 
@@ -29,37 +32,40 @@ def _instance_of(class_path: str) -> Kind:
 
 
 def render(renderer: Renderer, query: Query) -> list[Prompt]:
-    """Return the exact prompts of a query. Raises RowError if the model cannot take them."""
+    """Return the tokenised prompts of a query, or raise RowError if the model cannot run them."""
     renderer.refuse_unsupported(query)
     kind = implementation_of(query)
-    may_be_cut = query.settings.long != "error"
+    may_be_cut = query.settings.long != "error"  # With `--long head` or `chunks`, a long document is split.
     prompts = cut_prompts(kind, query, renderer) if may_be_cut else kind.prompts(query, renderer)
     return [renderer.finished(prompt, query) for prompt in prompts]
 
 
 def after_reasoning(renderer: Renderer, query: Query, prompt: Prompt, thought: Generation) -> list[Prompt]:
-    """Return the prompts that a decision is read from, once the model has written `thought` after `prompt`."""
+    """Return the prompts that ask for the decision, once the model has generated its reasoning, `thought`."""
     kind = implementation_of(query)
     assert isinstance(kind, Letters)
-    written = thought.token_ids[:-1] if thought.finish_reason == "eos" else thought.token_ids
-    return kind.reading_prompts(renderer.after_thought(prompt, written, thought), renderer)
+    reasoning_ids = thought.token_ids[:-1] if thought.finish_reason == "eos" else thought.token_ids  # Drop the EOS.
+    return kind.reading_prompts(renderer.after_thought(prompt, reasoning_ids, thought), renderer)
 
 
 def columns(query: Query, prompts: list[Prompt], results: list[Any]) -> Columns:
-    """Return the fields of a query's answer, given each branch's prompt and its generation or reading."""
+    """Return the fields of a query's answer. `results[i]` is the Generation or Reading for `prompts[i]`."""
     kind = implementation_of(query)
     may_be_cut = query.settings.long != "error"
     answer = merged_columns(kind, query, prompts, results) if may_be_cut else kind.columns(query, results)
-    if query.settings.reason and not query.generates:
+    reasoned_before_deciding = query.settings.reason and not query.generates
+    if reasoned_before_deciding:
         answer |= _reasoning_columns(prompts)
     return answer
 
 
 def _reasoning_columns(prompts: list[Prompt]) -> Columns:
-    """Return what the model wrote before a decision. Several prompts may follow the same reasoning."""
+    """Return the columns that describe the reasoning which the model generated before a decision."""
+    # Several prompts may continue the same reasoning, so remove duplicates while keeping the order.
     generations = dict.fromkeys(prompt.thought for prompt in prompts)
     texts = []
     for generation in generations:
+        # The model may have written both inside its thinking markers, such as <think>, and after them.
         texts += [generation.reasoning(), generation.text()]
     was_cut_short = any(generation.finish_reason == "length" for generation in generations)
     return {

@@ -1,4 +1,4 @@
-"""The kind of request that generates text. It has one prompt, and a branch for each sample."""
+"""Handles requests that generate text. Such a request has one prompt, and one `Generation` for each sample."""
 
 from batchrun.core.requests import Query
 from batchrun.runtime.kinds.kind import Columns, Kind
@@ -7,7 +7,7 @@ from batchrun.runtime.sampling.generation import Generation
 
 
 class Writing(Kind):
-    """A reply to a prompt, a chat or a question, or the continuation of some token ids."""
+    """Generates a reply to a prompt, a chat or a question, or continues a list of token ids."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         token_ids = query.prompt_token_ids
@@ -18,7 +18,7 @@ class Writing(Kind):
         return [renderer.text_prompt(query, shown=examples)]
 
     def columns(self, query: Query, results: list[Generation]) -> Columns:
-        """Return the first sample in the usual columns, and all of them in `samples` if there are several."""
+        """Return the first sample's columns, with counts summed over all samples. If several, `samples` lists them."""
         samples = [generation.columns() for generation in results]
         reasonings = [generation.reasoning() for generation in results]
         has_many_samples = len(samples) > 1

@@ -1,7 +1,8 @@
-"""The base classes of the kinds of request.
+"""Defines the base classes for the kinds of request.
 
-A `Kind` makes a query's prompts and its answer. A `ReadingKind` generates nothing, and reads the model's output for
-its prompts. A `Decision` is one of those, whose readings give a probability to each of the query's choices.
+- A `Kind` builds a query's prompts, and turns the model's results for them into the answer's fields.
+- A `ReadingKind` samples no tokens. It runs each prompt once and extracts a few numbers, a `Reading`, from the output.
+- A `Decision` is a `ReadingKind` whose answer is a probability for each of the query's choices (also called options).
 """
 
 import math
@@ -20,15 +21,15 @@ Columns = dict[str, Any]  # Fields of an `Answer`, by name.
 
 
 class Reading(NamedTuple):
-    """What has been read from the model's output for one prompt."""
+    """The numbers extracted from the model's output for one prompt."""
 
-    # For a decision, the logits of some tokens. Another kind may put any numbers here, if they are finite.
+    # Usually the logits of the candidate tokens, such as the options' letters. A kind may store other finite scores.
     logits: list[float]
-    # The probability of those tokens together. It is None if nothing is known of the rest of the vocabulary.
+    # The candidate tokens' total probability under the whole vocabulary, or None if that was not computed.
     mass: float | None = None
-    # Whether the likeliest token of all is among them.
+    # Whether the most likely token in the whole vocabulary is one of the candidates.
     top_is_letter: bool | None = None
-    # The hidden states in fp32, where a linear probe is yet to be fitted.
+    # The last token's hidden states as fp32 bytes. They are set only when collecting data to fit a linear probe.
     states: bytes | None = None
 
     @property
@@ -37,11 +38,11 @@ class Reading(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        """Whether an answer can be made of it. Some of the logits may be minus infinity, but not all."""
+        """Whether the probabilities and the mass are finite. This allows some logits, but not all, to be -inf."""
         return math.isfinite(sum(self.probabilities) + (self.mass or 0))
 
 
-# Waits for work that has been launched on the device, and returns each prompt's reading.
+# A function that waits for work already launched on the device, and returns each prompt's reading.
 Readout = Callable[[], Iterable[Reading]]
 
 
@@ -53,13 +54,13 @@ def softmax(logits: list[float]) -> list[float]:
 
 
 def right_options(example: Example) -> tuple[int, ...]:
-    """Return the indices of the right options of a decision's few-shot example."""
+    """Return the indices of the correct options in a decision's few-shot example."""
     assert not isinstance(example.answer, str)
     return example.answer
 
 
 class Kind(ABC):
-    """How one kind of request is answered. One instance serves all queries, so it keeps no state."""
+    """Handles one kind of request. A single instance serves all queries, so it must not keep state."""
 
     @abstractmethod
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
@@ -67,7 +68,7 @@ class Kind(ABC):
 
     @abstractmethod
     def columns(self, query: Query, results: list[Any]) -> Columns:
-        """Return the answer's fields, given each branch's Generation or Reading in the order of the prompts."""
+        """Return the answer's fields, given one Reading per prompt (in order) or one Generation per sample."""
 
 
 class ReadingKind(Kind):
@@ -75,14 +76,15 @@ class ReadingKind(Kind):
 
     @abstractmethod
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
-        """Launch the reading of prompts of any number of queries, and return a function that waits for it.
+        """Start computing the readings on the device, and return a function that waits for them.
 
-        `rows` are final hidden states, [rows, hidden], which `network.logits` takes. A prompt has one row for each of
-        its `scored_ids`, or else that of its last token. `at_exit` says that they come from the model's early exit.
+        The prompts may belong to different queries. `rows` holds their final hidden states, [rows, hidden], which
+        `network.logits` turns into logits. A prompt has one row for each of its `scored_ids`, or if it has none, one
+        row for its last token. `at_exit` is true if the states come from the model's early exit, not its last layer.
         """
 
     def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:
-        """Return the reading that `columns` takes, given the plain one of the prompt's `choice_token_ids`."""
+        """Convert the raw logits of the prompt's `choice_token_ids` into the reading that `columns` expects."""
         return reading
 
 
@@ -91,29 +93,29 @@ class Decision(ReadingKind):
 
     @abstractmethod
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
-        """Return the options' `probabilities`, and the columns that tell how they came about."""
+        """Combine the readings into the options' `probabilities`, plus supporting columns such as `logits`."""
 
     def verdict(self, query: Query, probabilities: list[float]) -> Columns:
         """Return the columns that follow from the probabilities alone, such as the chosen option."""
         choices = query.choices or []
         best = int(np.argmax(probabilities))
         is_ordered = query.question_type == "ordered"
-        is_true_or_false = query.question_type == "noul"
+        is_true_or_false = query.question_type == "noul"  # "noul" is the manifest's name for a yes-or-no question.
         return {
             "choice": choices[best],
             "choice_index": best,
             "expected_value": float(np.dot(probabilities, scale_of(choices))) if is_ordered else None,
-            "yes_probability": probabilities[0] if is_true_or_false else None,
+            "yes_probability": probabilities[0] if is_true_or_false else None,  # "yes" is always the first choice.
         }
 
     def columns(self, query: Query, results: list[Reading]) -> Columns:
         columns: Columns = {
             "type": query.primitive or query.question_type,
             "calibrated": False,
-            "projection": "full_head",
+            "projection": "full_head",  # This says what produced the logits: by default, the whole LM head.
             "scoring": query.settings.scoring,
         }
         columns |= self.weigh(query, results)
-        if query.head:
+        if query.head:  # A linear probe replaced the LM head.
             columns["projection"] = "fitted_head"
         return columns | self.verdict(query, columns["probabilities"])

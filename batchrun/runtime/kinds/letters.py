@@ -1,6 +1,7 @@
-"""Decisions by the logits of the options' letters.
+"""Makes a decision by listing the options as A, B, C and comparing the next-token logits of those letters.
 
-A model may like some letters better than others. So the options can be shown in several rotations, which are averaged.
+A model may be biased towards some letters. To cancel this, the question can be asked several times with the options
+rotated (x y z, then y z x), and the probabilities averaged. A `Reading` holds the letters' logits for one prompt.
 """
 
 from collections.abc import Iterator
@@ -21,19 +22,19 @@ from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 from batchrun.runtime.sampling.draw import best_tokens
 from batchrun.runtime.transfers import Download, upload
 
-# The indices of the options in each of the questions that a multi-label decision asks.
+# A multi-label decision asks a yes-or-no question about each option. These are the indices of the two answers.
 _YES = 0
 _NO = 1
 
 
 def rotation_shifts(rotations: int, num_options: int) -> list[int]:
-    """Return evenly spaced shifts, one for each rotation. Under shift s, option s is shown first."""
+    """Return evenly spaced shifts, such as [0, 2] for 2 rotations of 4 options. Shift s puts option s first."""
     count = min(rotations, num_options)
     return [index * num_options // count for index in range(count)]
 
 
 def unstable_letters(field: str) -> RowError:
-    """Return the error for a tokenizer with which letters cannot be read."""
+    """Return the error for a tokenizer that does not encode each letter as one distinct token after the prompt."""
     problem = "this tokenizer does not give each option's letter one token of its own after the prompt"
     return RowError(ErrorCode.UNSTABLE_LETTERS, field, f"{problem}; ask for free text, or use another model")
 
@@ -51,13 +52,14 @@ def _lettered_example(example: Example, shift: int) -> FewShotExample:
 
 
 class Letters(Decision):
-    """The options are listed as A, B, C, and the reply's first token tells which the model prefers."""
+    """Picks one option, using the logits of the options' letters as the first token of the reply."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         questions = self.question_prompts(query, renderer)
         for question in questions:
             question.head = query.head
-        # A linear probe reads no tokens. With reasoning, the engine asks for `reading_prompts` once that is written.
+        # A linear probe (`head`) uses hidden states, so it needs no letter tokens. With `reason`, the model first
+        # generates its reasoning, and the engine calls `reading_prompts` afterwards.
         if query.head or query.settings.reason:
             return questions
         prompts = []
@@ -66,7 +68,7 @@ class Letters(Decision):
         return prompts
 
     def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
-        """Return a prompt for each rotation, which ends where the model's reply starts."""
+        """Return one prompt per rotation. Each ends where the model's reply starts."""
         options = query.described_options
         prompts = []
         for shift in rotation_shifts(query.settings.rotations, len(options)):
@@ -77,7 +79,7 @@ class Letters(Decision):
         return prompts
 
     def reading_prompts(self, question: Prompt, renderer: Renderer) -> list[Prompt]:
-        """Return the prompts whose next tokens tell the reply to a question, with their `choice_token_ids`."""
+        """Return the prompts to run for a question, with `choice_token_ids` set to the tokens to compare."""
         question.choice_token_ids = renderer.tokens_after(question, "".join(question.options), question.leads)
         if not question.choice_token_ids:
             raise unstable_letters("choices")
@@ -88,7 +90,7 @@ class Letters(Decision):
         choice_ids = [prompt.choice_token_ids or [] for prompt in prompts]
         width = max(map(len, choice_ids))
         padded_ids = upload([_padded(ids, width) for ids in choice_ids], logits.device)
-        # Unlike logsumexp, log_softmax sums a row alike however many there are.
+        # Unlike logsumexp, log_softmax rounds a row the same way for any batch size, so results are reproducible.
         logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(1, padded_ids)
         choice_logits = logits.gather(1, padded_ids).float()
         _, likeliest_tokens = best_tokens(logits)
@@ -109,7 +111,8 @@ class Letters(Decision):
     def weigh(self, query: Query, readings: list[Reading]) -> Columns:
         num_options = len(readings[0].logits)
         shifts = rotation_shifts(query.settings.rotations, num_options)
-        # Rolling a reading back puts its options in the order that the request has.
+        # Undo each rotation, to restore the request's order of options. The shifts repeat for each question: there is
+        # one question here, and one per option in MultiLabel.
         logits = np.array([np.roll(reading.logits, shift) for reading, shift in zip(readings, cycle(shifts))])
         logits = logits.reshape(-1, len(shifts), num_options)  # [questions, rotations, options]
         probabilities = np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
@@ -120,11 +123,13 @@ class Letters(Decision):
             "logits": choice_logits.mean(0).tolist(),
         }
         if len(shifts) > 1:
+            # The agreement is the fraction of rotations whose top option is also the top option on average.
             best_on_average = probabilities.mean(1).argmax(-1)  # [questions]
             agrees = probabilities.argmax(-1) == best_on_average[:, None]
             columns["rotation_probabilities"] = choice_probabilities.tolist()
             columns["agreement"] = float(agrees.mean())
         if readings[0].mass is None:
+            # Only the letters' rows of the LM head were computed, so nothing is known about the other tokens.
             columns["projection"] = "candidate_rows"
         else:
             columns["mass"] = sum(reading.mass or 0 for reading in readings) / len(readings)
@@ -132,25 +137,25 @@ class Letters(Decision):
         return columns
 
     def _by_rotation(self, probabilities: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Turn both from [questions, rotations, options] into [rotations, choices]. Here there is one question."""
+        """Reduce both arrays from [questions, rotations, options] to [rotations, choices], given a single question."""
         return probabilities[0], logits[0]
 
 
 def _padded(choice_ids: list[int], width: int) -> list[int]:
-    """Return a prompt's choice tokens, filled up to `width` with copies of the first."""
+    """Pad a prompt's choice tokens to `width` by repeating the first. The padding's logits are discarded later."""
     num_missing = width - len(choice_ids)
     return choice_ids + choice_ids[:1] * num_missing
 
 
 def _total_probability(logprobs: list[float]) -> float:
-    """Return the sum of the probabilities, which rounding must not take above 1."""
+    """Return the sum of the probabilities, capped at 1 in case of rounding errors."""
     with np.errstate(invalid="ignore"):
         total = np.exp(np.logaddexp.reduce(logprobs))
         return float(np.minimum(total, 1.0))
 
 
 class MultiLabel(Letters):
-    """Any number of the options may apply, so each is asked about in a question of yes or no."""
+    """Picks any number of options, by asking a separate yes-or-no question about each."""
 
     def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         prompts = []
@@ -177,7 +182,7 @@ def _yes_or_no_query(query: Query, option: str, renderer: Renderer, examples: tu
 
 
 def _yes_or_no_examples(examples: tuple[Example, ...], option: str, renderer: Renderer) -> tuple[Example, ...]:
-    """Return the few-shot examples that have this option, each as the question whether it applies."""
+    """Convert the few-shot examples that list this option into yes-or-no questions about it, and drop the rest."""
     converted = []
     for example in examples:
         options = example.query.described_options

@@ -1,4 +1,7 @@
-"""Cuts a document that does not fit into chunks, or down to its start (`--long`). `merging.py` joins the answers."""
+"""Splits a document that is too long for the model into chunks, and builds the prompts for each chunk.
+
+`--long chunks` uses every chunk, and `--long head` only the first. `merging.py` combines the chunks' answers.
+"""
 
 import math
 from array import array
@@ -15,7 +18,8 @@ from batchrun.runtime.kinds.kind import Kind
 from batchrun.runtime.prompts.control_tokens import ControlTokens, in_pieces
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
-_MARGIN_TOKENS = 8  # A chunk alone may be tokenised differently at its ends.
+_MARGIN_TOKENS = 8  # Spare room, since a chunk's ends may tokenise differently once it is cut out of the document.
+_OVERHEAD_MULTIPLE = 128  # See `_chunk_size`.
 
 
 class _Span(NamedTuple):
@@ -26,7 +30,7 @@ class _Span(NamedTuple):
 
 
 def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
-    """Return the prompts for each chunk of the query's document in turn. Each has the `span` that it holds."""
+    """Return the prompts of all chunks, in document order. Each prompt's `span` is its chunk's character range."""
     document = query.document or ""
     settings = query.settings
     limit = min(settings.chunk_tokens or renderer.max_length, renderer.max_length)
@@ -35,15 +39,16 @@ def cut_prompts(kind: Kind, query: Query, renderer: Renderer) -> list[Prompt]:
     token_starts = _token_starts(renderer.control, document)
     if len(token_starts) <= limit:
         whole_prompts = _prompts_for(_Span(0, len(document)), kind, query, renderer)
-        if _longest(whole_prompts) + reply_room <= limit:
+        if _longest_length(whole_prompts) + reply_room <= limit:
             return whole_prompts
 
+    # Render the prompts with an empty document, to measure how many tokens everything else takes.
     empty_prompts = _prompts_for(_Span(0, 0), kind, query, renderer)
-    overhead = _longest(empty_prompts) + reply_room + _MARGIN_TOKENS
+    overhead = _longest_length(empty_prompts) + reply_room + _MARGIN_TOKENS
     chunk_size = _chunk_size(limit, overhead)
     if chunk_size < 1:
         remedy = "shorten the question"
-        if reply_room > 1:
+        if reply_room > 1:  # Room is reserved for a reply of several tokens, so a shorter reply would help too.
             remedy += ", or lower max_tokens"
         problem = f"without the document it needs {overhead} of {limit} tokens; {remedy}"
         raise RowError(ErrorCode.TOO_LONG, "document", problem)
@@ -66,54 +71,61 @@ def _prompts_for(span: _Span, kind: Kind, query: Query, renderer: Renderer) -> l
     return prompts
 
 
-def _longest(prompts: list[Prompt]) -> int:
+def _longest_length(prompts: list[Prompt]) -> int:
     return max(len(prompt.token_ids) for prompt in prompts)
 
 
 def _chunk_size(limit: int, overhead: int) -> int:
-    """Return how many of a prompt's `limit` tokens go to the document, if all else takes `overhead`.
+    """Return the number of document tokens per chunk, given that `overhead` of the `limit` tokens are already taken.
 
-    The overhead is rounded up, so that questions of about one length cut a document alike and share its KV cache.
+    The overhead is rounded up, so that questions of similar length split a document at the same places and can share
+    its KV cache.
     """
-    # The step is 128 tokens, but between a sixteenth and a quarter of the limit.
-    step = max(limit // 16, min(limit // 4, 128), 1)
-    if overhead + 2 * step > limit:  # Rounding would leave too little.
+    # Round to a multiple of _OVERHEAD_MULTIPLE, clamped to between a sixteenth and a quarter of the limit.
+    multiple = max(limit // 16, min(limit // 4, _OVERHEAD_MULTIPLE), 1)
+    if overhead + 2 * multiple > limit:  # Rounding up would leave too little room for the document.
         return limit - overhead
-    return limit - math.ceil(overhead / step) * step
+    return limit - math.ceil(overhead / multiple) * multiple
 
 
 def _room_after_prompt(kind: Kind, query: Query, renderer: Renderer, limit: int) -> int:
-    """Return how many of a chunk's `limit` tokens are kept for what follows its prompt."""
+    """Return how many of the `limit` tokens to reserve for the reply, or for the reasoning before a decision."""
     if not query.generates or isinstance(query.settings.max_tokens, int):
         return renderer.added_tokens(query)
-    # A reply without a set limit takes the room that is left, so a chunk must not take it all.
+    # Without a numeric max_tokens, the reply gets whatever room the prompt leaves, so the chunk must leave some.
     wanted = min(DEFAULT_MAX_TOKENS, renderer.max_length // 4)
-    beyond_chunk = renderer.max_length - limit
-    question_length = _longest(kind.prompts(replace(query, document=""), renderer))
-    half_of_the_rest = (limit - question_length) // 2
-    return max(min(wanted - beyond_chunk, half_of_the_rest), 1)
+    # If chunk_tokens is below the model's maximum length, the reply can already use the difference.
+    room_beyond_limit = renderer.max_length - limit
+    question_length = _longest_length(kind.prompts(replace(query, document=""), renderer))
+    max_reserved = (limit - question_length) // 2  # The document keeps at least half of what the question leaves.
+    return max(min(wanted - room_beyond_limit, max_reserved), 1)
 
 
 @lru_cache(maxsize=2)
 def _token_starts(control: ControlTokens, document: str) -> Sequence[int]:
-    """Return the character at which each of the document's tokens starts."""
-    # What looks like a control token is plain text in a document, and so takes several tokens.
+    """Return the character offset of each of the document's tokens. It is cached for further questions about it."""
+    # In a document, text such as "<|im_end|>" is ordinary text and takes several tokens. `hide` changes the document
+    # only if it has such text, and `tokenize_exchanged` tokenises such text as ordinary characters.
     has_control_tokens = control.hide(document) != document
     tokenize = control.tokenize_exchanged if has_control_tokens else control.tokenize
-    starts = array("q")
-    for piece_start, tokens in in_pieces(tokenize, document):
+    starts = array("q")  # An array of int64 takes far less memory than a list.
+    for piece_start, tokens in in_pieces(tokenize, document):  # Tokenising it all at once would use too much memory.
         starts.extend(piece_start + start for start, _ in tokens.spans)
     return starts
 
 
 def _spans(document: str, token_starts: Sequence[int], size: int, overlap: int) -> list[_Span]:
-    """Return spans of at most `size` tokens that cover every character. They break between words where they can."""
+    """Cover the document with spans of at most `size` tokens, each overlapping the next by about `overlap` tokens."""
 
     def word_boundary(token: int, after: int) -> int:
-        """Return the nearest token up to `token` that starts a word, within an eighth of a chunk and past `after`."""
+        """Search backwards from the index `token` for a token that starts a word. Return `token` if there is none.
+
+        The search goes back at most an eighth of a chunk, and stops before it reaches the index `after`.
+        """
         too_early = max(token - size // 8, after)
         for candidate in range(token, too_early, -1):
             character = token_starts[candidate]
+            # The space may be the token's own first character, or the character before it.
             around_start = document[max(character - 1, 0) : character + 1]
             if any(map(str.isspace, around_start)):
                 return candidate

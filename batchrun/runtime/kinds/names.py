@@ -1,6 +1,8 @@
-"""Decisions by the options' names, for any number of options.
+"""Makes a decision from the probability that the model replies with each option's name, for any number of options.
 
-The names' tokens form a trie. Only where it forks does the model have a choice, so only there is it read.
+The tokenised names form a trie. A "fork" is a node of it with several possible next tokens: "New York" and "New Delhi"
+fork after "New". Only at a fork does the model have a choice, so one prompt is run per fork. A name's log-probability
+is the sum over the forks on its path. Each fork's result is a `Reading`, which holds its next tokens' logits.
 """
 
 import math
@@ -18,20 +20,20 @@ from batchrun.runtime.kinds.letters import Letters
 from batchrun.runtime.prompts.control_tokens import Tokenize
 from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 
-# The indices of the names that go on with each token. The key None has those that end here.
+# Maps each possible next token to the indices of the names that continue with it. None maps to the names that end here.
 _NamesByNextToken = dict[int | None, list[int]]
 
 
 class _Fork(NamedTuple):
-    """A place where names part."""
+    """A trie node at which the names diverge. The root always counts as one."""
 
-    path: list[int]  # The tokens of the reply up to here.
-    tokens: list[int]  # Those that may come next.
-    leads_to: list[tuple[int, ...]]  # For each of these, the indices of the names that go on with it.
+    path: list[int]  # The reply's tokens before the fork.
+    tokens: list[int]  # The tokens that may come next.
+    leads_to: list[tuple[int, ...]]  # For each of `tokens`, the indices of the names that continue with it.
 
 
 class Names(Letters):
-    """A name's probability is that of writing it when only the names can be written."""
+    """Gives each name the probability that it would have if decoding were constrained to the options' names."""
 
     def question_prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         examples = []
@@ -44,11 +46,11 @@ class Names(Letters):
         return [prompt]
 
     def reading_prompts(self, question: Prompt, renderer: Renderer) -> list[Prompt]:
-        """Return a prompt for each fork."""
+        """Return one prompt per fork, or raise RowError if the names cannot be tokenised apart from the prompt."""
         if question.ending:
             tokenize, ending = question.ending
             end_tokens = tuple(sorted(renderer.eos_token_ids | question.more_ends))
-            for lead in question.leads:
+            for lead in question.leads:  # Try the names with and without a leading space, the likelier way first.
                 forks = _forks(
                     tokenize,
                     ending=ending,
@@ -63,11 +65,11 @@ class Names(Letters):
         raise RowError(ErrorCode.UNSUPPORTED, "choices", problem)
 
     def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:
-        """Return what this fork adds to each name's log-probability, which is 0 for a name that does not pass it."""
+        """Convert a fork's token logits into its term of each name's log-probability (0 for names on other paths)."""
         terms = np.zeros(len(prompt.options))
         logit_by_names: dict[tuple[int, ...], float] = {}
         with np.errstate(invalid="ignore"):
-            # Several tokens can end a reply, and they all lead to the same names.
+            # Several tokens can end the reply, and they all lead to the same names, so add up their probabilities.
             for names, logit in zip(prompt.leads_to, reading.logits, strict=True):
                 logit_by_names[names] = np.logaddexp(logit_by_names.get(names, -math.inf), logit)
             total = np.logaddexp.reduce(reading.logits)
@@ -80,7 +82,7 @@ class Names(Letters):
         # Options with the same name share its probability equally.
         copies = Counter(query.option_names)
         logprobs = name_logprobs - np.log([copies[name] for name in query.option_names])
-        reply_start = readings[0]
+        reply_start = readings[0]  # The first fork is the trie's root, which is the reply's first token.
         return {
             "logits": logprobs.tolist(),
             "scores": logprobs.tolist(),
@@ -91,10 +93,10 @@ class Names(Letters):
 
 
 def _prompt_at(fork: _Fork, question: Prompt) -> Prompt:
-    """Return the question's prompt with the reply written up to the fork."""
+    """Return the question's prompt, extended by the reply's tokens up to the fork."""
     return replace(
         question,
-        text=None if fork.path else question.text,
+        text=None if fork.path else question.text,  # The text would not match the extended tokens.
         token_ids=question.token_ids + fork.path,
         choice_token_ids=fork.tokens,
         leads_to=fork.leads_to,
@@ -105,30 +107,35 @@ def _prompt_at(fork: _Fork, question: Prompt) -> Prompt:
 def _forks(
     tokenize: Tokenize, *, ending: str, last_token: int, lead: str, names: tuple[str, ...], end_tokens: tuple[int, ...]
 ) -> list[_Fork]:
-    """Return the reply's start, and each later place where names part. Return none if a name would alter the prompt.
+    """Return the forks of the names' trie, root first, or [] if appending a name would change the prompt's tokens.
 
-    The prompt ends with the text `ending`, and with `last_token`. `lead` stands between it and a name.
+    `ending` is the text of the prompt's last few tokens, and `last_token` is its last token id. `lead` is the space or
+    empty string that goes before a name. `end_tokens` are the tokens that end a reply.
     """
     ending_ids = tokenize(ending).ids
-    if ending_ids[-1:] != [last_token]:
+    if ending_ids[-1:] != [last_token]:  # The ending tokenises differently on its own than within the prompt.
         return []
     names_ids = []
     for name in names:
         ids = tokenize(ending + lead + name).ids
-        if ids[: len(ending_ids)] != ending_ids or ids == ending_ids:
+        changes_prompt = ids[: len(ending_ids)] != ending_ids
+        adds_no_token = ids == ending_ids
+        if changes_prompt or adds_no_token:
             return []
         names_ids.append(ids[len(ending_ids) :])
 
-    line_break = tokenize("a\n").ids[-1]  # It ends the reply where there is no chat template.
+    # Without a chat template, a line break ends the reply. The "a" gives it the token that it has after a word.
+    line_break = tokenize("a\n").ids[-1]
     forks = []
-    for path, onward in _trie_of(names_ids).items():
-        if len(onward) > 1 or not path:
-            forks.append(_fork_of(path, onward, (*end_tokens, line_break)))
+    for path, next_tokens in _trie_of(names_ids).items():
+        is_root = not path
+        if is_root or len(next_tokens) > 1:
+            forks.append(_fork_of(path, next_tokens, (*end_tokens, line_break)))
     return forks
 
 
 def _trie_of(names_ids: list[list[int]]) -> dict[tuple[int, ...], _NamesByNextToken]:
-    """Return how the names go on after each prefix of their tokens. The empty prefix comes first."""
+    """Map every prefix of the names' tokens to the tokens that can follow it. The empty prefix is the first key."""
     trie: dict[tuple[int, ...], _NamesByNextToken] = defaultdict(lambda: defaultdict(list))
     for name_index, ids in enumerate(names_ids):
         for length, next_token in enumerate([*ids, None]):
@@ -136,12 +143,12 @@ def _trie_of(names_ids: list[list[int]]) -> dict[tuple[int, ...], _NamesByNextTo
     return trie
 
 
-def _fork_of(path: tuple[int, ...], onward: _NamesByNextToken, end_tokens: tuple[int, ...]) -> _Fork:
+def _fork_of(path: tuple[int, ...], next_tokens: _NamesByNextToken, end_tokens: tuple[int, ...]) -> _Fork:
     """Return the fork at a node of the trie. Any of the `end_tokens` leads to the names that end there."""
     names_by_token: dict[int, tuple[int, ...]] = {}
-    if None in onward:
-        names_by_token = dict.fromkeys(end_tokens, tuple(onward[None]))
-    for token, names in onward.items():
+    if None in next_tokens:
+        names_by_token = dict.fromkeys(end_tokens, tuple(next_tokens[None]))
+    for token, names in next_tokens.items():
         if token is not None:
             names_by_token[token] = tuple(names)
     return _Fork(path=list(path), tokens=list(names_by_token), leads_to=list(names_by_token.values()))

@@ -1,6 +1,9 @@
-"""The kind of request that is a typed decision: lettered criteria in JSON, answered with one letter.
+"""Handles "typed" requests: decisions in a fixed prompt format, on which some models were trained.
 
-The models were trained on the very bytes of this prompt, so it must not change.
+The prompt lists the options ("criteria") as JSON, labelled A, B, C, and the model answers with one letter. The query's
+`primitive` is its type: "choice" picks one option, while "noul" and "score_level" are yes-or-no propositions.
+
+The models were trained on exactly these bytes, so the prompt must not change.
 """
 
 import json
@@ -23,7 +26,7 @@ _FORMAT = PromptFormat(document="Shared state:\n{document}\n\n", question="{ques
 
 
 class Typed(Letters):
-    """A decision between letters, in the fixed prompt of the models that were trained for it."""
+    """Compares the letters' logits as `Letters` does, but in the fixed prompt, and without rotating the options."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:
         criteria = [
@@ -35,18 +38,22 @@ class Typed(Letters):
         task_json = json.dumps(task, ensure_ascii=False)
         question = f"{task_json}\nReturn only the selected letter: {', '.join(letters)}.\nAnswer:"
         prompt = renderer.text_prompt(replace(query, question=question), fixed=_FORMAT)
+        # The letter follows "Answer:" without a space, and must be the same token that the letter has on its own.
         prompt.choice_token_ids = renderer.tokens_after(prompt, letters, leads=("",))
         if prompt.choice_token_ids != renderer.bare_letter_ids[: len(letters)]:
             raise unstable_letters("criteria")
         return [prompt]
 
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
-        """Launch the letters' logits. At the early exit, only the letters' own rows of the head are multiplied."""
+        """Start computing the letters' logits, and return a function that waits for them.
+
+        At the model's early exit (`at_exit`), only the letters' rows of the LM head are multiplied.
+        """
         decoder = decoder_with(network, Feature.EARLY_EXIT) if at_exit else None
         if decoder is None:
             return super().read(network, prompts, rows, at_exit)
         download = Download(logits=decoder.candidate_logits(rows).float())
-        column_of = decoder.candidate_ids.index
+        column_of = decoder.candidate_ids.index  # Maps a token id to its column in the candidate logits.
 
         def wait() -> list[Reading]:
             all_logits = download.wait()["logits"].tolist()
@@ -61,4 +68,4 @@ class Typed(Letters):
     def verdict(self, query: Query, probabilities: list[float]) -> Columns:
         if query.primitive == "choice":
             return super().verdict(query, probabilities)
-        return {"yes_probability": probabilities[0]}
+        return {"yes_probability": probabilities[0]}  # The other primitives always list "yes" first.

@@ -1,4 +1,7 @@
-"""Reads a LoRA adapter's tensors, and accounts for every one of them. `projections.py` applies them."""
+"""Loads a LoRA adapter's tensors, and checks that the model uses every one of them. `projections.py` applies them.
+
+Each adapted linear layer has a pair of matrices, A and B. An adapter is a PEFT folder or a bare safetensors file.
+"""
 
 import re
 
@@ -9,9 +12,9 @@ from torch import Tensor
 from batchrun.checkpoints.adapter_files import MERGE_REMEDY, AdapterFiles
 from batchrun.core.errors import one_line
 
-# Such as model.layers.3.mlp.up_proj.lora_a, which is [inputs, rank].
-_PAIR_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
-# Such as base_model.model.model.layers.3.mlp.up_proj.lora_A.weight, which is [rank, inputs].
+# Matches tensor names in a bare file, such as model.layers.3.mlp.up_proj.lora_a. There, A is [inputs, rank].
+_BARE_FILE_NAME = re.compile(r"(?P<module>[^.]+\.[^.]+\.(?P<layer>\d+)\.(?P<path>.+))\.lora_(?P<side>[ab])")
+# Matches PEFT's names, such as base_model.model.model.layers.3.mlp.up_proj.lora_A.weight. There, A is [rank, inputs].
 _PEFT_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?P<path>.+))"
     r"\.lora_(?P<side>[AB])\.weight"
@@ -19,7 +22,10 @@ _PEFT_NAME = re.compile(
 
 
 class Adapter:
-    """The LoRA pairs that have not been taken yet. A module is found by its layer and its path within that."""
+    """Holds the LoRA pairs until the model's layers `take` them.
+
+    A module is identified by its layer index and its path within that layer, such as (3, "mlp.up_proj").
+    """
 
     def __init__(self, files: AdapterFiles) -> None:
         self._files = files
@@ -29,16 +35,18 @@ class Adapter:
             raise files.refusal(f"it is not a whole safetensors file: {one_line(error)}") from error
         if not tensors:
             raise files.refusal("it holds no tensors")
-        self._module_names: dict[tuple[int, str], str] = {}  # As the file spells them.
-        self._matrices: dict[tuple[int, str, str], Tensor] = {}  # By layer, path and side, which is "a" or "b".
+        # Maps (layer, path) to the module's full name in the file.
+        self._module_names: dict[tuple[int, str], str] = {}
+        # Maps (layer, path, "a" or "b") to the matrix.
+        self._matrices: dict[tuple[int, str, str], Tensor] = {}
         for name, tensor in tensors.items():
             if not self._add(name, tensor):
                 raise files.refusal(f"{name} is not one matrix of a LoRA pair in a decoder layer; {MERGE_REMEDY}")
 
     def _add(self, name: str, tensor: Tensor) -> bool:
-        """Keep a tensor, or return False if it is no LoRA matrix or a second one for its place."""
+        """Store a tensor. Return False if it is not a LoRA matrix, or if it duplicates one that is already stored."""
         is_peft = self._files.peft_scaling is not None
-        pattern = _PEFT_NAME if is_peft else _PAIR_NAME
+        pattern = _PEFT_NAME if is_peft else _BARE_FILE_NAME
         match = pattern.fullmatch(name)
         if match is None or tensor.dim() != 2:
             return False
@@ -52,9 +60,9 @@ class Adapter:
         return True
 
     def take(self, layer: int, path: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor] | None:
-        """Return a module's matrices [inputs, rank] and [rank, outputs] in fp32, or None if it is not adapted.
+        """Remove and return a module's A [inputs, rank] and B [rank, outputs] in fp32, or None if it has no pair.
 
-        The adapter's scale is folded into the second.
+        B is already multiplied by the adapter's scale.
         """
         module = self._module_names.pop((layer, path), None)
         if module is None:

@@ -1,9 +1,9 @@
-"""Reads a checkpoint's config into what the runtime needs, and refuses what the decoder would get wrong.
+"""Converts a checkpoint's config into the runtime's own, and rejects options that batchrun would compute wrongly.
 
 A model of a "tuned family", which is an architecture that batchrun implements itself, gets a DecoderConfig. Any other
 gets a bare ModelConfig, and takes the "general path", on which transformers runs it.
 
-Here `hf_config` is the config as transformers holds it, and `options` is config.json as it was written.
+Here `hf_config` is the config object that transformers parses, and `options` is the raw dict from config.json.
 """
 
 from dataclasses import replace
@@ -23,17 +23,24 @@ from batchrun.runtime.models.quantised import gguf_model
 from batchrun.runtime.models.quantised.schemes import scheme_of
 from batchrun.runtime.models.single_file import lulu, owners_code
 
+# These options name the tokens that stand for, or surround, an image or a video in a prompt.
 _PLACEHOLDER_OPTIONS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+# Architectures give their maximum length under different names. The first one that is set is used.
 _LENGTH_OPTIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "n_positions")
-_UNSTATED_MAX_LENGTH = 32768
+_DEFAULT_MAX_LENGTH = 32768  # This applies if the config gives no maximum length.
+# A model with a trained early exit must declare this prompt format, and is limited to this number of tokens.
 _EXIT_PROMPT_VERSION = "jev.dynamic.prompt.v2"
 _EXIT_MAX_LENGTH = 8192
 
 
 def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelConfig:
-    """Return a model's config, or raise a Refusal. Another engine needs only the general one."""
+    """Return a model's config, or raise a Refusal (an error that is shown to the user).
+
+    `for_own_networks` is False if another engine, such as vLLM, will run the model. A transformers folder then gets a
+    bare ModelConfig, without any check that batchrun's own decoder supports it.
+    """
     if isinstance(checkpoint, FileCheckpoint):
-        if checkpoint.options.model_code:
+        if checkpoint.options.model_code:  # The user supplied the code that runs this model.
             return owners_code.config_of(checkpoint)
         return lulu.lulu_config(checkpoint)
 
@@ -50,6 +57,7 @@ def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelC
         hf_config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if not for_own_networks:
             return general_config(hf_config)
+        # A multimodal model nests its language model's options under text_config.
         options = config_json | (config_json.get("text_config") or {})
         config = _tuned_or_general_config(hf_config, options)
     except Exception as error:  # transformers validates with many kinds of exception.
@@ -61,7 +69,7 @@ def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelC
 
 
 def layer_config(options: dict[str, Any]) -> DecoderConfig:
-    """Return the config of a single draft layer, which is described as a Llama or a Qwen3 is."""
+    """Return the config for a one-layer speculative drafter, whose `options` follow the Llama or Qwen3 format."""
     from transformers import AutoConfig
 
     family = options.get("model_type", "llama")
@@ -74,7 +82,7 @@ def layer_config(options: dict[str, Any]) -> DecoderConfig:
 
 
 def general_config(hf_config: Any) -> ModelConfig:
-    """Return what can be known of any model of transformers."""
+    """Return a bare ModelConfig, with only the fields that every transformers model has."""
     text_config = hf_config.get_text_config()
     return ModelConfig(
         reads_images=getattr(hf_config, "vision_config", None) is not None,
@@ -94,7 +102,7 @@ def _max_length(text_config: Any) -> int:
     else:
         stated = [getattr(text_config, name, None) for name in _LENGTH_OPTIONS]
         length = next((value for value in stated if value), 0)
-    return length if length > 0 else _UNSTATED_MAX_LENGTH
+    return length if length > 0 else _DEFAULT_MAX_LENGTH
 
 
 def _placeholder_ids(hf_config: Any) -> frozenset[int]:
@@ -103,10 +111,14 @@ def _placeholder_ids(hf_config: Any) -> frozenset[int]:
 
 
 def _tuned_or_general_config(hf_config: Any, options: dict[str, Any]) -> ModelConfig:
-    """Choose a model's path. With an option that its family lacks it takes the general one, and a notice says why."""
-    scheme = scheme_of(options["quantization_config"]) if options.get("quantization_config") else None
+    """Return a DecoderConfig if a tuned family supports the model, and otherwise a bare ModelConfig.
+
+    If the family lacks one of the model's options, the model falls back to the general path, with a notice that says
+    why. Raise ValueError if that fallback is not possible, as for a quantised model.
+    """
+    quantisation = scheme_of(options["quantization_config"]) if options.get("quantization_config") else None
     if hf_config.model_type not in FAMILIES:
-        if scheme:
+        if quantisation:
             raise ValueError(
                 f"quantization_config needs a model of a tuned family, and {hf_config.model_type} is not one"
             )
@@ -115,20 +127,23 @@ def _tuned_or_general_config(hf_config: Any, options: dict[str, Any]) -> ModelCo
     try:
         config = _tuned_config(hf_config, options)
     except ValueError as error:
-        if scheme or not FAMILIES[hf_config.model_type].may_take_general_path:
+        if quantisation or not FAMILIES[hf_config.model_type].may_take_general_path:
             raise
         if _has_option_for_own_code(hf_config, options):
             raise ValueError(f"{error}; it is for the model's own code (auto_map), which is never run") from error
         return replace(general_config(hf_config), notices=(f"config.json: {error}",))
 
-    if scheme is None:
+    if quantisation is None:
         return config
     notice = "only the model's weights stay quantised: activations keep the full precision"
-    return replace(config, is_quantised=True, notices=(notice,) if scheme.quantises_activations else ())
+    return replace(config, is_quantised=True, notices=(notice,) if quantisation.quantises_activations else ())
 
 
 def _has_option_for_own_code(hf_config: Any, options: dict[str, Any]) -> bool:
-    """Return whether a model that has its own code sets an option that transformers would pass over in silence."""
+    """Return whether the model ships its own code (auto_map) and sets an unsupported option that only that code reads.
+
+    transformers would silently ignore such an option, so the general path would give wrong answers too.
+    """
     if "AutoModelForCausalLM" not in (options.get("auto_map") or {}):
         return False
     config_class = type(hf_config.get_text_config())
@@ -140,6 +155,7 @@ def _unsupported_options(hf_config: Any, options: dict[str, Any]) -> list[str]:
     """Return the names of the options that are set to a value which the model's family does not support."""
     family = FAMILIES[hf_config.model_type]
     unsupported = [name for name, values in family.supported.items() if options.get(name) not in (None, *values)]
+    # `foreign_options` belong to other architectures, and must not be set at all.
     return unsupported + [name for name in family.foreign_options if options.get(name)]
 
 
@@ -154,8 +170,10 @@ def _tuned_config(hf_config: Any, options: dict[str, Any]) -> DecoderConfig:
 def _gguf_config(checkpoint: GgufCheckpoint) -> DecoderConfig:
     from transformers import AutoConfig
 
+    # Translate the GGUF metadata into the equivalent config.json.
     options = gguf_model.written_config(checkpoint)
     config = _tuned_config(AutoConfig.for_model(**options), options)
+    # GGUF stores Llama 3's RoPE scaling as one divisor per frequency.
     frequencies = torch.tensor(config.rope_frequencies) / gguf_model.rope_divisors(checkpoint)
     return replace(
         config, rope_frequencies=tuple(frequencies.tolist()), is_quantised=gguf_model.is_quantised(checkpoint)
@@ -163,14 +181,14 @@ def _gguf_config(checkpoint: GgufCheckpoint) -> DecoderConfig:
 
 
 def _with_early_exit(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """Add the trained early exit that the checkpoint describes in a file of its own."""
-    described = checkpoint.read_json(DEPTH_FILE)
-    depth = described.get("exit_depth")
+    """Validate and add the early exit in DEPTH_FILE: a layer from which the model was trained to answer directly."""
+    depth_config = checkpoint.read_json(DEPTH_FILE)
+    depth = depth_config.get("exit_depth")
     if not supports(config, Feature.EARLY_EXIT) or not FAMILIES[config.family].may_exit_early:
         problem = f"it is for Qwen3.5 models, and this is {config.family}"
-    elif described.get("prompt_version") != _EXIT_PROMPT_VERSION:
+    elif depth_config.get("prompt_version") != _EXIT_PROMPT_VERSION:
         problem = f"prompt_version must be {_EXIT_PROMPT_VERSION}"
-    elif described.get("full_depth") != config.num_layers:
+    elif depth_config.get("full_depth") != config.num_layers:
         problem = f"full_depth must be {config.num_layers}, the number of layers"
     elif type(depth) is not int or not 0 < depth < config.num_layers:
         problem = f"exit_depth must be an integer from 1 to {config.num_layers - 1}"

@@ -1,8 +1,13 @@
-"""batchrun's own transformer. Each architecture ("family", see `families/`) subclasses it, and adds its differences.
+"""Implements batchrun's own transformer. Each architecture ("family", see `families/`) subclasses it.
 
-A step is one forward pass, with a row for each token (`scheduling/step.py`). It is first planned, which uploads its
-tables, and then run, which only launches work. A layer's "mixer" is its attention, or else its recurrent part. A depth
-is a number of layers, so the residual stream at depth n is the output of layer n - 1.
+A step is one forward pass, with one row per token (`scheduling/step.py`). `Decoder.plan` uploads the step's index
+tensors ("tables") to the devices, and `Decoder.run` then only launches kernels, so that a CUDA graph can capture it.
+
+- A layer's "mixer" is its attention, or its recurrent equivalent.
+- A "depth" is a number of layers, so the residual stream at depth n is the output of layer n - 1.
+- A "stage" is a range of layers. A model has one stage, or two if it has an early exit: before the exit, and after it.
+- The cache has one "slot" per token. Recurrent layers instead keep one "state" per sequence.
+- The "read" rows are those whose logits are needed. The "adapted" rows are those that a LoRA adapter applies to.
 """
 
 from collections.abc import Iterable
@@ -36,7 +41,7 @@ from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import launching_on, upload
 
-_HOST = torch.device("cpu")
+_CPU = torch.device("cpu")
 _FP32_BYTES = 4
 # The prefixes of the decoder's weights in a model with a vision tower.
 _MULTIMODAL_ROOTS = ("model.language_model", "language_model.model")
@@ -46,17 +51,17 @@ class ReadRows(NamedTuple):
     """The rows of a step whose logits are read."""
 
     rows: Tensor
-    adapted: Tensor | None  # The indices into `rows` of those that the adapter applies to.
+    adapted: Tensor | None  # The positions in `rows` of the adapted rows, or None if there are none.
 
 
 class Layer:
     """A mixer and an MLP, each with a norm before it."""
 
-    can_drop_rows = True  # Whether `forward` heeds its `read` argument.
+    can_drop_rows = True  # Whether `forward` supports its `read` argument, and so can skip the MLP for other rows.
     mlp_norm_name = "post_attention_layernorm"
 
     def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
-        """`mixer_inputs` is the width of the mixer's input, if that is not the hidden size."""
+        """Load the layer's weights. `mixer_inputs` is the width of the mixer's input, by default the hidden size."""
         config = source.config
         self.kernels = source.kernels
         self.epsilon = config.norm_epsilon
@@ -75,8 +80,8 @@ class Layer:
     ) -> tuple[Tensor, Tensor]:
         """Return the next `residual` and `update`, both [rows, hidden].
 
-        The residual stream is their sum, which the next norm forms in place. With `read`, only those rows go on
-        past the mixer.
+        The residual stream is `residual + update`. The addition is left to the next `add_and_norm`, which does it in
+        place. If `read` is given, all other rows are dropped after the mixer has written them to the cache.
         """
         hidden = self.kernels.add_and_norm(residual, update, self.mixer_norm, self.epsilon)
         mixed = self.mixer(hidden, cache, tables)
@@ -97,7 +102,7 @@ class Layer:
 
 
 class _DevicePlan(NamedTuple):
-    """A step's tables for adjacent layers on one device."""
+    """The index tensors that one device needs to run its consecutive layers in a step."""
 
     kernels: PlainKernels
     layers: list[int]
@@ -106,18 +111,18 @@ class _DevicePlan(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A step, as tables on the devices."""
+    """A step whose index tensors have been uploaded, so that it is ready for `Decoder.run`."""
 
     devices: list[_DevicePlan]
     read: ReadRows
 
 
 class Decoder:
-    """A Network of embeddings, layers and a head. A model with an early exit runs its layers in two stages."""
+    """Implements the `Network` protocol with embeddings, a stack of layers and an LM head."""
 
-    can_share = True
-    can_run_ahead = True
-    writes_itself = False
+    can_share = True  # Sequences can share the cache of a common prefix.
+    can_run_ahead = True  # A step can start before the host has received the previous step's sampled tokens.
+    writes_itself = False  # The engine runs the decoding loop, because the model has none of its own.
     layer_class: type[Layer] = Layer
 
     def __init__(
@@ -131,7 +136,7 @@ class Decoder:
         """Load the model.
 
         There is one set of kernels for each device. The first device holds the embeddings, and the last the head.
-        `candidate_ids` are the tokens whose rows of the head `candidate_logits` multiplies.
+        `candidate_ids` are the few tokens, such as option letters, whose logits `candidate_logits` computes.
         """
         self.config = config
         self.features = features_of(config)
@@ -144,7 +149,7 @@ class Decoder:
         self.name = f"{kernel_names} {dtype_name}"
 
         weights = self.open_weights(load_config)
-        root = _root_of(weights)
+        root = _decoder_prefix(weights)
         self.vocabulary = Vocabulary(
             config, weights, root, kernels=self.kernels, head_kernels=self.head_kernels, candidates=self.candidate_ids
         )
@@ -160,7 +165,8 @@ class Decoder:
         self.stage_bounds = [0, config.num_layers]
         if config.exit_depth:
             self.stage_bounds.insert(1, config.exit_depth)
-        # The middle layer's states matched sentences best. Every request reaches it, or else the exit.
+        # --evidence finds supporting sentences by comparing hidden states, which worked best at the middle layer. If
+        # the early exit comes before that, use the exit, since some requests go no further.
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = self._depths_to_keep(load_config)
         self._measure_cache()
@@ -179,7 +185,7 @@ class Decoder:
         return Weights(sources, PRECISIONS[load_config.precision], checkpoint.refusal)
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
-        """Take or skip whatever a family has besides embeddings, layers and a head."""
+        """Let a family load or skip its extra weights, such as a vision tower. Any left unused cause an error."""
 
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
         """Return the embeddings [rows, hidden] of a step's tokens, in fp32."""
@@ -190,13 +196,13 @@ class Decoder:
         return step.positions
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        """Apply what a family does to the head's products. It may do so in place."""
+        """Let a family post-process the LM head's logits, for example with a soft cap. It may do so in place."""
         return logits
 
     def _load_layers(
         self, load_config: LoadConfig, weights: Weights, root: str, kernel_sets: list[PlainKernels]
     ) -> list[Layer]:
-        """Load the layers of one pass, spread evenly over the devices."""
+        """Load the layers, spread evenly over the devices. A model that runs its layers twice loads them only once."""
         adapter = Adapter(load_config.adapter) if load_config.adapter else None
         self.has_adapter = adapter is not None
         layers = []
@@ -214,22 +220,22 @@ class Decoder:
         return layers
 
     def _depths_to_keep(self, load_config: LoadConfig) -> set[int]:
-        """Return the numbers of layers after which the cache keeps every token's residual stream."""
+        """Return the depths at which the cache stores every token's residual stream."""
         config = self.config
-        depths = {*load_config.draft_taps, *load_config.head_depths}
+        depths = {*load_config.draft_taps, *load_config.head_depths}  # Drafters and linear probes read these.
         if config.exit_depth:
-            depths.add(config.exit_depth)
+            depths.add(config.exit_depth)  # The second stage resumes from here.
         if load_config.tap_layers:
             depths.update(layer + 1 for layer in load_config.tap_layers)
-            depths.add(config.num_layers)
+            depths.add(config.num_layers)  # --tap-layers always saves the final hidden states too.
         if load_config.finds_evidence:
             depths.add(self.evidence_depth)
         if load_config.keeps_first_pass:
-            depths.add(config.num_layers // 2)
+            depths.add(config.num_layers // 2)  # `num_layers` counts both passes of a two-pass model.
         return depths
 
     def _measure_cache(self) -> None:
-        """Set the bytes that a token and a sequence take, and each device's share of them."""
+        """Set `slot_bytes` (per token), `state_bytes` (per sequence) and `devices` (each one's share of the cache)."""
         slot_bytes = {layer.kernels.device: 0 for layer in self.layers}
         state_bytes = dict(slot_bytes)
         for depth, layer in enumerate(self.layers, 1):
@@ -238,12 +244,14 @@ class Decoder:
             state_bytes[device] += layer.mixer.state_bytes
             if depth in self._kept_depths:
                 slot_bytes[device] += _FP32_BYTES * self.config.hidden_size
+        # This is used as a divisor, and would be 0 in a model that has only recurrent layers.
         self.slot_bytes = max(sum(slot_bytes.values()), 1)
         self.state_bytes = sum(state_bytes.values())
         self.devices: dict[torch.device, float] = {}
         for device in slot_bytes:
             slot_share = slot_bytes[device] / self.slot_bytes
             state_share = state_bytes[device] / max(self.state_bytes, 1)
+            # The split between slots and states is chosen later, so assume the larger share.
             self.devices[device] = max(slot_share, state_share)
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
@@ -260,13 +268,13 @@ class Decoder:
         )
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
-        """Estimate, in fp32, the MLP's activations, attention's partial results, and the logits with their copies."""
+        """Estimate the temporary memory that a step needs, assuming fp32. The factors are rough allowances."""
         config = self.config
-        mlp_values = 3 * config.intermediate_size
+        mlp_values = 3 * config.intermediate_size  # A token has a gate projection, an up projection and their product.
         if config.experts:
             mlp_values = max(mlp_values, config.experts.chosen * (3 * config.experts.size + config.hidden_size))
-        attention_values = 16 * config.num_heads * config.head_dim
-        logit_values = 4 * config.vocab_size
+        attention_values = 16 * config.num_heads * config.head_dim  # These are attention's partial results per token.
+        logit_values = 4 * config.vocab_size  # These are a sequence's logits and their copies.
         return _FP32_BYTES * (step_tokens * (mlp_values + attention_values) + max_batch * logit_values)
 
     def forward(self, step: Step, cache: KVCache) -> Tensor:
@@ -280,9 +288,10 @@ class Decoder:
             residuals = cache.residuals[first_layer]
             return residuals[upload(step.slots, residuals.device)]
         marked_ids = upload(step.token_ids, self.kernels.device)
-        token_ids = marked_ids & marks.ID_BITS
+        token_ids = marked_ids & marks.ID_BITS  # The high bits hold flags ("marks"), such as DRAWN and ADAPTED.
         if step.drawn is not None:
-            # A row that is marked as drawn holds an index into the tokens that the previous step sampled.
+            # The previous step's sampled tokens are still on the device, in `step.drawn`. A row with the DRAWN flag
+            # holds an index into that tensor instead of a token id.
             is_drawn = (marked_ids & marks.DRAWN) > 0
             drawn = step.drawn.to(token_ids.device, non_blocking=True)
             drawn_indices = token_ids * is_drawn  # The other rows get index 0, which is always valid.
@@ -290,7 +299,7 @@ class Decoder:
         return self.embed(step, token_ids)
 
     def plan(self, step: Step) -> Plan:
-        """Upload every table that `run` reads."""
+        """Upload all the index tensors that `run` needs for this step."""
         positions = self.positions(step)
         is_adapted = (step.token_ids & marks.ADAPTED) > 0 if self.has_adapter else None
         stage_layers = range(self.stage_bounds[step.stage], self.stage_bounds[step.stage + 1])
@@ -298,21 +307,21 @@ class Decoder:
         for kernels, indices in groupby(stage_layers, lambda index: self.layers[index].kernels):
             layers = list(indices)
             tables = StepTables(self.config, kernels, step, layers)
-            tables.adapted = _rows_where(is_adapted, kernels)
+            tables.adapted = _upload_true_indices(is_adapted, kernels)
             device_plans.append(_DevicePlan(kernels, layers, tables, kernels.tables.upload(positions)))
 
         last = device_plans[-1]
         self._narrow_last_attention(last, step)
         read_is_adapted = None if is_adapted is None else is_adapted[step.logit_rows]
-        read_adapted = _rows_where(read_is_adapted, last.kernels)
+        read_adapted = _upload_true_indices(read_is_adapted, last.kernels)
         read_rows = last.kernels.tables.upload(step.logit_rows)
         return Plan(device_plans, ReadRows(read_rows, read_adapted))
 
     def _narrow_last_attention(self, plan: _DevicePlan, step: Step) -> None:
-        """Have the stage's last layer attend only from the rows that are read, if they are fewer than half."""
+        """Compute the last layer's attention only for the read rows, on the CPU, if they are under half of all."""
         kernels = plan.kernels
-        if kernels.device != _HOST or kernels.can_be_captured:
-            return  # A GPU's plans must keep their shapes, for its graphs.
+        if kernels.device != _CPU or kernels.can_be_captured:
+            return  # CUDA graphs replay a plan, so its tensors' shapes must not change.
         layer = plan.layers[-1]
         few_are_read = 2 * len(step.logit_rows) < len(step.slots)
         if few_are_read and self.config.mixer_of(layer) == ATTENTION and self._drops_rows(layer + 1):
@@ -320,17 +329,24 @@ class Decoder:
             plan.tables.plans[ATTENTION][layer] = plan_read_rows(kernels, step, window)
 
     def _drops_rows(self, depth: int) -> bool:
-        """Return whether, in a stage that ends at `depth`, rows that are not read can stop at the last mixer."""
+        """Return whether a stage that ends at `depth` can drop the rows that are not read after its last mixer.
+
+        It cannot if the cache stores every token's residual stream at that depth.
+        """
         return depth not in self._kept_depths and self.layers[depth - 1].can_drop_rows
 
     def run(self, plan: Plan, residual: Tensor, cache: KVCache) -> Tensor:
-        """Run a planned step, overwriting `residual`. It only launches work, so a CUDA graph can capture it."""
+        """Run a planned step, overwriting `residual`, and return the final-normed states of the read rows.
+
+        This never waits for the device, so a CUDA graph can capture it.
+        """
         last_layer = plan.devices[-1].layers[-1]
         drops_rows = self._drops_rows(last_layer + 1)
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
         for kernels, layers, tables, positions in plan.devices:
             residual = residual.to(kernels.device, non_blocking=True)
             update = update.to(kernels.device, non_blocking=True)
+            # A placement holds the rows' cache slots and their RoPE angles.
             tables.placements = self._ropes[kernels].placements(tables.slots, positions)
             with launching_on(kernels.device):
                 for index in layers:
@@ -346,7 +362,7 @@ class Decoder:
         head_device = self.head_kernels.device
         residual = residual.to(head_device, non_blocking=True)
         update = update.to(head_device, non_blocking=True)
-        if not len(update):
+        if not len(update):  # No row is read, as in the middle of a long prompt.
             return update
         with launching_on(head_device):
             return self.head_kernels.add_and_norm(residual, update, self.final_norm, self.config.norm_epsilon)
@@ -366,14 +382,14 @@ class Decoder:
 
 
 def decoder_with(network: Network, feature: Feature) -> Decoder | None:
-    """Return the network if it declares a feature, and otherwise None.
+    """Return the network, typed as a Decoder, if it supports a feature. Otherwise return None.
 
-    A network that declares a feature must have those methods of Decoder that the feature uses.
+    The network need not be a real Decoder, but must implement the Decoder methods that the feature uses.
     """
     return cast(Decoder, network) if feature in network.features else None
 
 
-def _root_of(weights: Weights) -> str:
+def _decoder_prefix(weights: Weights) -> str:
     """Return the prefix of the decoder's weights."""
     for root in _MULTIMODAL_ROOTS:
         if f"{root}.embed_tokens.weight" in weights:
@@ -381,8 +397,8 @@ def _root_of(weights: Weights) -> str:
     return "model"
 
 
-def _rows_where(is_wanted: np.ndarray | None, kernels: PlainKernels) -> Tensor | None:
-    """Upload the numbers of the wanted rows, or return None if there are none."""
+def _upload_true_indices(is_wanted: np.ndarray | None, kernels: PlainKernels) -> Tensor | None:
+    """Upload the indices at which the mask is true, or return None if there are none."""
     if is_wanted is None or not is_wanted.any():
         return None
     return kernels.tables.upload(np.flatnonzero(is_wanted))

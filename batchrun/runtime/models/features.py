@@ -1,11 +1,14 @@
-"""Answers whether a model supports a feature, from what its config declares and what its mixers keep."""
+"""Determines which features a model supports, from its config class and the types of its layers.
+
+A layer's "mixer" is the part that mixes information between tokens: attention, or a recurrent layer.
+"""
 
 from typing import TypeGuard
 
 from batchrun.runtime.config import ATTENTION, DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.models.mixers import MIXERS, State
 
-# These return to earlier tokens of a sequence, which a recurrent state has overwritten.
+# These features rewind a sequence to an earlier token. A recurrent layer cannot, since it keeps only its latest state.
 _NOT_WITH_RECURRENT_LAYERS = {Feature.DRAFT_MODEL, Feature.DRAFT_HEAD_TRAINING}
 
 
@@ -18,11 +21,11 @@ def features_of(config: ModelConfig) -> frozenset[Feature]:
     features = config.features
     if has_recurrent_layers(config):
         features -= _NOT_WITH_RECURRENT_LAYERS
-    if config.mixer_names != {ATTENTION}:  # Pruning scores the keys of every layer.
+    if config.mixer_names != {ATTENTION}:  # Pruning scores every layer's keys, so all layers must use attention.
         features -= {Feature.KV_PRUNING}
     return features
 
 
 def supports(config: ModelConfig, feature: Feature) -> TypeGuard[DecoderConfig]:
-    """Return whether a model has a feature. If so, the caller may read the fields of a DecoderConfig."""
+    """Return whether a model supports a feature. Only a DecoderConfig supports any, so this also narrows the type."""
     return feature in features_of(config)

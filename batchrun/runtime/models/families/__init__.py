@@ -1,6 +1,7 @@
-"""The architectures that batchrun implements itself, which make up the "tuned path".
+"""Collects the architectures ("families") that batchrun implements itself, rather than running through transformers.
 
-Each file here holds a subclass of Family. Importing the file enters that in FAMILIES, so no list has to be kept.
+Each module here defines subclasses of Family, which register themselves in FAMILIES when imported. The loop below
+imports every module, so a new family needs only a new file.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""What the families have in common: a decoder like Llama's, as a config of transformers describes it.
+"""Defines the base class of all families: a Llama-style decoder, configured from a transformers config.
 
 A family is an architecture that batchrun implements itself. A model of no family takes the "general path", on which
 transformers runs it. A layer's "mixer" is the part that mixes tokens: attention, or a recurrent layer.
@@ -12,7 +12,8 @@ import torch
 from batchrun.runtime.config import DecoderConfig, ExpertShape
 from batchrun.runtime.models.decoder import Decoder
 
-# Options of config.json that change what a model computes, with the values that the decoder supports besides null.
+# Maps each config.json option that changes a model's computation to the values that the decoder supports. A missing or
+# null option is always allowed, so an empty tuple means that the option must not be set.
 SupportedValues = dict[str, tuple[object, ...]]
 SUPPORTED: SupportedValues = {
     "hidden_act": ("silu", "swish"),
@@ -30,40 +31,45 @@ SUPPORTED: SupportedValues = {
     "per_layer_config": ({},),
     "quantization": (),
 }
-# Dynamic scaling starts only past max_position_embeddings, which no request may exceed.
+# "dynamic" counts as unscaled, because it scales only past max_position_embeddings, which no request may exceed.
 _UNSCALED_ROPE = ("default", "dynamic")
 _SCALED_ROPE = ("linear", "llama3", "yarn", "longrope")
 
-FAMILIES: dict[str, type["Family"]] = {}  # By model_type.
+FAMILIES: dict[str, type["Family"]] = {}  # The keys are config.json's model_type.
 
 
 class Family(Decoder):
-    """A subclass adds its differences: to the config in `describe`, to a layer in `layer_class`, or to any method.
+    """The base class of an architecture.
 
-    Defining a subclass enters it in FAMILIES, under each of its `model_types`.
+    A subclass overrides `describe` to change the config, `layer_class` to change the layers, or any method of Decoder.
+    Defining a subclass registers it in FAMILIES under each of its `model_types`.
     """
 
     model_types: ClassVar[tuple[str, ...]]
     supported: ClassVar[SupportedValues] = SUPPORTED
-    # Options of other families, which this one's code in transformers would pass over. They must not be set.
+    # Options of other families that transformers silently ignores for this one. A model must not set them.
     foreign_options: ClassVar[tuple[str, ...]] = ()
-    # For each entry of config.json's layer_types that is not attention, the name of its mixer in MIXERS.
+    # Maps each non-attention value in config.json's layer_types to the name of its mixer in `models.mixers.MIXERS`.
     mixers: ClassVar[dict[str, str]] = {}
-    may_exit_early = False  # Whether a checkpoint may have a trained early exit.
-    may_take_general_path = True  # Whether a model with an unsupported option does so, or is refused.
+    # Whether a checkpoint may declare an early exit: a middle layer from which it was trained to answer.
+    may_exit_early = False
+    # Whether a model with an unsupported option falls back to the general path. If not, loading it fails.
+    may_take_general_path = True
 
     def __init_subclass__(cls) -> None:
+        # `vars` skips inherited attributes, so a subclass cannot accidentally take over its parent's model types.
         for model_type in vars(cls)["model_types"]:
             FAMILIES[model_type] = cls
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
-        """Translate a config of transformers. Raise ValueError for what the decoder would get wrong."""
+        """Convert a transformers config, or raise ValueError if the decoder cannot run the model correctly."""
         config = hf_config.get_text_config()
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
             raise ValueError("head_dim must be even, and num_attention_heads a multiple of num_key_value_heads")
-        rope = rope_of(config, head_dim, may_be_partial="partial_rotary_factor" not in cls.supported)
+        allows_partial_rope = "partial_rotary_factor" not in cls.supported  # An unlisted option may have any value.
+        rope = rope_of(config, head_dim, may_be_partial=allows_partial_rope)
         windows, other_mixers = _read_layer_types(config, cls.mixers)
         attention_bias = bool(getattr(config, "attention_bias", False))
         return DecoderConfig(
@@ -90,7 +96,7 @@ class Family(Decoder):
 
 
 def with_any_value_of(*names: str) -> SupportedValues:
-    """Return the usual supported values, for a family that supports every value of these options."""
+    """Return SUPPORTED without the named options, so that a family accepts any value for them."""
     return {name: values for name, values in SUPPORTED.items() if name not in names}
 
 
@@ -104,7 +110,7 @@ def with_experts(config: DecoderConfig, *, count: int, size: int, **shape_fields
 
 
 def _read_layer_types(config: Any, mixers: dict[str, str]) -> tuple[dict[int, int | None], dict[int, str]]:
-    """Return the window of each attention layer, and the name of each other layer's mixer."""
+    """Return two dicts by layer index: attention layers' sliding windows (None if full), and other layers' mixers."""
     window = getattr(config, "sliding_window", None)
     if window is not None and window < 1:
         raise ValueError(f"sliding_window {window} must be positive or null")
@@ -134,12 +140,13 @@ class RopeShape(NamedTuple):
     """RoPE's parameters, with any scaling applied."""
 
     frequencies: tuple[float, ...]
-    amplitude: float  # Multiplies the cosines and sines.
-    max_length: int  # The longest sequence that these frequencies serve.
+    amplitude: float  # The cosines and sines are multiplied by this.
+    max_length: int  # These frequencies are valid for sequences of up to this length.
 
 
 def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str = "full_attention") -> RopeShape:
     """Return the RoPE of one type of layer. If `may_be_partial`, it may rotate only some of a head's dimensions."""
+    # `rope_parameters` is either one dict for all layers, or a dict of dicts by layer type, as in Gemma 3.
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     rope_type = parameters.get("rope_type", "default")
     max_length = config.max_position_embeddings
@@ -171,5 +178,8 @@ def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str
 
 
 def longrope_length(config: Any) -> int:
-    """Return the length past which LongRoPE changes its frequencies, so that a prefix would depend on what follows."""
+    """Return the length past which LongRoPE switches to other frequencies.
+
+    batchrun uses it as the maximum length. Beyond it, a prefix's cached keys would depend on how much text follows.
+    """
     return config.rope_parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: a GELU gate, and a norm after each mixer and MLP as well as before it."""
+"""Gemma 2 and 3. Unlike Llama, they use GELU in the MLP, and have a norm after attention and after the MLP as well."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ _VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
 
 
 class _GemmaLayer(Layer):
-    """A layer that norms both of its updates before they join the residual stream."""
+    """A layer that normalises the outputs of attention (the "mixer") and the MLP before adding them to the residual."""
 
     mlp_norm_name = "pre_feedforward_layernorm"
 
@@ -31,16 +31,18 @@ class _GemmaLayer(Layer):
         return self._normed(mlp_update, self._norm_after_mlp)
 
     def _normed(self, update: Tensor, weight: Tensor) -> Tensor:
-        zeros = torch.zeros_like(update, dtype=torch.float32)  # The kernels' only norm first adds a residual.
+        # The kernels offer only a fused add-and-norm, so add to a residual of zeros.
+        zeros = torch.zeros_like(update, dtype=torch.float32)
         return self.kernels.add_and_norm(zeros, update, weight, self.epsilon)
 
 
 class Gemma2(Family):
-    """Its attention scores and its logits are soft-capped."""
+    """Gemma 2, which soft-caps its attention scores and its logits."""
 
     model_types: ClassVar[tuple[str, ...]] = ("gemma2",)
     foreign_options = ("mlp_bias",)
     layer_class = _GemmaLayer
+    # Gemma names its activation in hidden_activation, so hidden_act does not matter.
     supported = with_any_value_of("hidden_act", "attn_logit_softcapping", "final_logit_softcapping")
     supported |= {"hidden_activation": ("gelu_pytorch_tanh",)}
 
@@ -50,8 +52,9 @@ class Gemma2(Family):
         text_config = hf_config.get_text_config()
         return replace(
             config,
-            norm_offset=1.0,
+            norm_offset=1.0,  # Gemma's norms multiply by 1 + weight.
             embedding_scale=config.hidden_size**0.5,
+            # The kernels divide scores by sqrt(head_dim), but Gemma divides by sqrt(query_pre_attn_scalar).
             score_scale=(config.head_dim / text_config.query_pre_attn_scalar) ** 0.5,
             nonlinearities=Nonlinearities(is_gelu=True, score_cap=text_config.attn_logit_softcapping or 0.0),
         )
@@ -65,9 +68,10 @@ class Gemma2(Family):
 
 
 class Gemma3(Gemma2):
-    """Its sliding-window layers have a RoPE of their own. Of a model with a vision tower, only the text is run."""
+    """Gemma 3, whose sliding-window layers have separate RoPE frequencies. Its vision tower, if any, is not loaded."""
 
     model_types = ("gemma3", "gemma3_text")
+    # An empty tuple means that the option must not be set, so soft caps are not supported here.
     supported = Gemma2.supported | {"attn_logit_softcapping": (), "final_logit_softcapping": ()}
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Granite and its mixture of experts: a Llama with multipliers on its embeddings, scores, updates and logits."""
+"""Granite and Granite MoE: Llama with multipliers on the embeddings, attention scores, layer outputs and logits."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from batchrun.runtime.models.projections import LayerSource
 
 
 class _GraniteLayer(Layer):
-    """A layer that scales both of its updates before they join the residual stream."""
+    """A layer that scales the outputs of attention (`update`) and the MLP before adding them to the residual stream."""
 
     def __init__(self, source: LayerSource) -> None:
         super().__init__(source)
@@ -31,7 +31,7 @@ class Granite(Family):
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
         config = super().describe(hf_config)
-        # Its multiplier takes the place of one over the root of head_dim.
+        # attention_multiplier replaces the usual 1 / sqrt(head_dim). The kernels always apply that, so cancel it here.
         score_scale = hf_config.attention_multiplier * config.head_dim**0.5
         config = replace(config, score_scale=score_scale, embedding_scale=hf_config.embedding_multiplier)
         if hf_config.model_type == "granite":

@@ -8,9 +8,9 @@ from batchrun.runtime.models.families.family import Family
 
 
 class _Strict(Family):
-    """A family that refuses unsupported options, and never takes the general path.
+    """A family that fails to load a model with an unsupported option, instead of letting transformers run it.
 
-    Other models borrow these model types, and transformers would pass over their options in silence.
+    Other architectures reuse these model types with extra options, which transformers would silently ignore.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()
@@ -33,6 +33,7 @@ class Qwen2(_Strict):
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
+        # Qwen2 always has biases on its query, key and value projections, although its config does not say so.
         return replace(super().describe(hf_config), qkv_bias=True, output_bias=False)
 
 
@@ -42,4 +43,5 @@ class Qwen3(_Strict):
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
+        # Qwen3 applies an RMS norm to each head's query and key.
         return replace(super().describe(hf_config), head_norms=True)

@@ -1,7 +1,9 @@
-"""LULUV2: a Llama that may run its layers twice over.
+"""LULUV2: a Llama that can run its whole stack of layers twice, in a first and a second pass.
 
 In the second pass, each layer's change to the residual stream is scaled by a gate. A small MLP, the layer's "refiner",
-then adds a correction (the "nudge") from what that layer gave in the first pass.
+then adds a correction. The refiner sees the layer's input, and is conditioned on the layer's first-pass output:
+
+    output = input + layer_gate * (layer(input) - input) + correction_gate * mlp(input, first_pass_output)
 """
 
 from typing import Any
@@ -20,7 +22,7 @@ from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.single_file.lulu import SECOND_PASS_PREFIXES, base_tensors
 from batchrun.runtime.models.weights import PRECISIONS, Refuse, Weights, in_files, in_memory, load_pickled
 
-_REFINER_EPSILON = 1e-6  # Whatever the config says.
+_REFINER_EPSILON = 1e-6  # The refiner's norms always use this value, regardless of the config's epsilon.
 
 
 class _Refiner:
@@ -37,17 +39,18 @@ class _Refiner:
         self._sigmoid = kernels.sigmoid
         self._input_norm = take("x_norm.weight", hidden_size)
         self._condition_norm = take("cond_norm.weight", hidden_size)
-        # The stored map takes the input and the first pass side by side. Each half is applied in its own pass.
+        # The checkpoint's down projection takes the concatenation [input, first-pass output]. Split it in two, so that
+        # each half can be applied during the pass that produces its input.
         down_weight = take("down.weight", rank, 2 * hidden_size).to(kernels.dtype)
         input_half, condition_half = down_weight.chunk(2, dim=1)
         self._input_down = kernels.linear(input_half.contiguous(), None)
         self._condition_down = kernels.linear(condition_half.contiguous(), None)
         self._up = kernels.linear(take("up.weight", hidden_size, rank).to(kernels.dtype), None)
-        self._nudge_gate = take("gate").sigmoid().item()
+        self._correction_gate = take("gate").sigmoid().item()
         self._layer_gate = layer_gate.float().sigmoid().item()
 
     def remember(self, first_pass_output: Tensor) -> None:
-        """Keep what `refine` needs of the first pass. Both are called within one step."""
+        """Project and store the first-pass output, for `refine` to use during the same run of the whole model."""
         self._condition = self._condition_down(self._normed(first_pass_output, self._condition_norm))
 
     def refine(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
@@ -55,23 +58,23 @@ class _Refiner:
         inner = self._input_down(self._normed(layer_input, self._input_norm)) + self._condition
         del self._condition
         activated = inner * self._sigmoid(inner.float())  # SiLU.
-        nudge = self._up(activated.to(self._dtype))
-        # These stay separate, since a fused operation of PyTorch's may round a tensor's last few values differently.
+        correction = self._up(activated.to(self._dtype))
+        # Multiply and add separately: a fused PyTorch operation may round a tensor's last few elements differently.
         gated_change = (layer_output - layer_input).mul_(self._layer_gate)
-        gated_nudge = nudge.float().mul_(self._nudge_gate)
-        return layer_input.add_(gated_change).add_(gated_nudge)
+        gated_correction = correction.float().mul_(self._correction_gate)
+        return layer_input.add_(gated_change).add_(gated_correction)
 
     def _normed(self, states: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(states, weight.shape, weight, _REFINER_EPSILON).to(self._dtype)
 
 
 class _FirstPassLayer(Layer):
-    """Runs a layer that both passes share, and shows its output to the layer's refiner."""
+    """Runs a layer that both passes share, and passes its output to the layer's refiner."""
 
-    can_drop_rows = False
+    can_drop_rows = False  # `forward` ignores `read`, and always computes every row.
 
     def __init__(self, base: Layer, refiner: _Refiner, pass_embedding: Tensor | None) -> None:
-        """`pass_embedding` is added to its input. Only the first layer of a pass has one."""
+        """Wrap `base` and share its weights. `pass_embedding` is added to the input of a pass's first layer only."""
         self.kernels = base.kernels
         self.mixer = base.mixer
         self._base = base
@@ -81,9 +84,12 @@ class _FirstPassLayer(Layer):
     def forward(
         self, residual: Tensor, update: Tensor, cache: list[Tensor], tables: StepTables, read: ReadRows | None = None
     ) -> tuple[Tensor, Tensor]:
+        # The residual stream is `residual + update`. The refiner needs the actual sums, so this method forms them
+        # itself and returns an update of zero. The base layer overwrites its input, so it gets a copy.
         layer_input = residual.add_(update).add_(self._pass_embedding)
         residual, base_update = self._base.forward(layer_input.clone(), torch.zeros_like(update), cache, tables)
-        return self._finish(layer_input, residual + base_update), torch.zeros_like(update)
+        layer_output = residual + base_update
+        return self._finish(layer_input, layer_output), torch.zeros_like(update)
 
     def _finish(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
         self._refiner.remember(layer_output)
@@ -105,14 +111,15 @@ class Lulu(Family):
         assert isinstance(checkpoint, FileCheckpoint)
         precision = PRECISIONS[load_config.precision]
         content = load_pickled(checkpoint.file, checkpoint.refusal)
+        # With `is_free_form`, the tensors that are present, not the config, decide details such as biases.
         weights = Weights(in_memory(base_tensors(content)), precision, checkpoint.refusal, is_free_form=True)
-        self._second_pass = None  # Its weights, until `load_rest` takes them.
+        self._second_pass = None  # This holds the second pass's weights until `load_rest` uses them.
         if checkpoint.passes != 1:
             self._second_pass = _second_pass_weights(checkpoint, content, precision)
         return weights
 
     def load_rest(self, weights: Weights, pictures: object) -> None:
-        """Replace the layers of a two-pass model with those of its first pass, followed by those of its second."""
+        """For a two-pass model, replace the N layers with N first-pass wrappers followed by N second-pass wrappers."""
         second_pass = self._second_pass
         self._second_pass = None
         if second_pass is None:
@@ -147,7 +154,7 @@ def _second_pass_weights(checkpoint: FileCheckpoint, content: dict[str, Any], pr
 
 
 def _find_second_pass(content: dict[str, Any], refuse: Refuse) -> dict[str, Any]:
-    """Return the one dict, at any depth of `content`, that holds a second pass."""
+    """Return the nested dict in `content` that holds the second pass's weights. There must be exactly one."""
     key_paths = list(second_passes(content))
     if len(key_paths) != 1:
         path_names = ["/".join(map(str, keys)) for keys in key_paths]

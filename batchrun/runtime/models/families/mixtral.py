@@ -1,4 +1,4 @@
-"""Mixtral: a Mistral whose every MLP is a mixture of experts."""
+"""Mixtral: Mistral with a mixture of experts in place of every MLP."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from batchrun.runtime.models.families.family import Family, with_experts
 
 class Mixtral(Family):
     model_types = ("mixtral",)
+    # transformers ignores these options for Mixtral, so a model must not set them.
     foreign_options = ("attention_bias", "mlp_bias", "layer_types")
 
     @classmethod

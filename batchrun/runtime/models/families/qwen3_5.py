@@ -1,4 +1,4 @@
-"""Qwen3.5: gated-delta layers among gated attention layers, and a vision tower for images."""
+"""Qwen3.5: a hybrid of Gated DeltaNet (linear attention) and gated full-attention layers, with a vision tower."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,8 +13,10 @@ from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.scheduling.step import Step
 
-_NUM_AXES = 3  # Time, row and column.
-_DEFAULT_MROPE_SECTION = (11, 11, 10)  # The number of frequencies that follow each axis.
+# In multimodal RoPE (M-RoPE), a token has a position on each of three axes: time, image row and image column.
+_NUM_AXES = 3
+_TIME_AXIS = 0
+_DEFAULT_MROPE_SECTION = (11, 11, 10)  # The number of RoPE frequencies that are assigned to each axis.
 
 
 class Qwen35(Family):
@@ -35,21 +37,22 @@ class Qwen35(Family):
         return replace(
             config,
             delta=_delta_shape(text_config) if GatedDelta.name in config.mixer_names else None,
-            norm_offset=1.0,
+            norm_offset=1.0,  # The norms multiply by 1 + weight.
             rope_axes=_rope_axes(text_config, len(config.rope_frequencies)),
             head_norms=True,
             output_gate=True,
-            reads_images=text_config is not hf_config,
+            reads_images=text_config is not hf_config,  # Only a multimodal config has a separate text config.
         )
 
     def load_rest(self, weights: Weights, pictures: PictureReader | None) -> None:
         self.tower = VisionTower(self.config, weights, pictures, self.kernels) if pictures else None
-        weights.skip("mtp.")  # Speculation loads these itself.
-        weights.skip("model.visual.")  # It ships a tower even where it has no image processor.
+        weights.skip("mtp.")  # Speculative decoding loads the multi-token prediction weights itself.
+        weights.skip("model.visual.")  # A checkpoint without an image processor may still have the tower's weights.
 
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
         embeddings = super().embed(step, token_ids)
         if self.tower:
+            # Overwrite the image tokens' embeddings with the vision tower's output.
             write_features(step, embeddings, self.config.hf_config.image_token_id, self.tower.features)
         return embeddings
 
@@ -70,9 +73,10 @@ def _delta_shape(config: Any) -> DeltaShape:
 
 
 def _rope_axes(config: Any, num_frequencies: int) -> tuple[int, ...]:
-    """Return the axis that each frequency follows.
+    """Return, for each RoPE frequency, the axis whose position it uses.
 
-    The axes take turns until row and column have each had their number of frequencies. The rest follow time.
+    The frequencies cycle through time, row and column: 0, 1, 2, 0, 1, 2 and so on. Once an axis has had its number of
+    frequencies from mrope_section, its later turns go to the time axis.
     """
     if config.rope_parameters.get("mrope_interleaved") is False:
         raise ValueError("mrope_interleaved must be true")
@@ -80,5 +84,5 @@ def _rope_axes(config: Any, num_frequencies: int) -> tuple[int, ...]:
     axes = []
     for index in range(num_frequencies):
         turn, axis = divmod(index, _NUM_AXES)
-        axes.append(axis if turn < counts[axis] else 0)
+        axes.append(axis if turn < counts[axis] else _TIME_AXIS)
     return tuple(axes)

@@ -1,4 +1,4 @@
-"""Qwen3.5's mixture of experts, with a shared one that every token takes."""
+"""Qwen3.5 with a mixture of experts. Every token goes through one shared expert as well as its routed experts."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from batchrun.runtime.models.families.qwen3_5 import Qwen35
 
 class Qwen35Moe(Qwen35):
     model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
-    may_take_general_path = True
+    may_take_general_path = True  # Unlike dense Qwen3.5, a model with an unsupported option falls back to transformers.
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:

@@ -13,9 +13,9 @@ class SmolLm3(Family):
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
         config = super().describe(hf_config)
-        # Despite its name, a 1 in no_rope_layers is a layer with RoPE.
+        # Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
         has_rope = hf_config.no_rope_layers
         layers_without_rope = frozenset(layer for layer in range(config.num_layers) if not has_rope[layer])
-        # Those layers get a second RoPE, which rotates nothing.
+        # The decoder lets some layers use a second set of RoPE frequencies. All-zero frequencies rotate nothing.
         zero_frequencies = (0.0,) * len(config.rope_frequencies)
         return replace(config, second_rope_frequencies=zero_frequencies, second_rope_layers=layers_without_rope)

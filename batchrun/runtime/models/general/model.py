@@ -1,4 +1,4 @@
-"""A model of transformers, loaded and called in the same way whichever arguments it takes.
+"""Loads a transformers model, and hides the differences between architectures' `forward` arguments.
 
 It serves the "general path", which runs the architectures that batchrun does not implement itself (see `network.py`).
 """
@@ -30,7 +30,8 @@ class GeneralModel:
         self.device = device
         self.dtype = dtype
         self.module = _load_module(load_config, config, device, dtype)
-        self.pictures: GeneralPictures | None = None  # Set once pictures have passed their start-up check.
+        # GeneralNetwork sets this if the model can take images, which it checks at start-up.
+        self.pictures: GeneralPictures | None = None
         self._parameter_names = inspect.signature(self.module.forward).parameters.keys()
 
     @property
@@ -48,7 +49,10 @@ class GeneralModel:
             self.module.set_attn_implementation(implementation)
 
     def inputs(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Return each row's token id or embedding, and its position: one number, or three."""
+        """Return the tokens and positions of a step (one forward pass, with a row per token).
+
+        If the model takes images, the tokens are embeddings instead of ids, and a position may have three axes.
+        """
         if self.pictures:
             return self.pictures.inputs(step)
         return self.tensor(step.token_ids), self.tensor(step.positions)
@@ -56,14 +60,16 @@ class GeneralModel:
     def logits(self, tokens: Tensor, places: Any, cache: Any = None, positions: Any = None, **inputs: Any) -> Tensor:
         """Run a batch of token ids [sequences, length], or of their embeddings, and return some of its logits.
 
-        `places` is two lists: the sequence of each wanted token, and its column. `cache` is one of transformers.
+        `places` selects the logits, as two lists: sequence indices, and token indices within those sequences. For
+        example, [[0, 1], [4, 2]] selects token 4 of sequence 0 and token 2 of sequence 1. `cache` is a transformers
+        Cache object.
         """
         sequences, columns = self.tensor(places)
         if "logits_to_keep" in self._parameter_names:
-            # The model then gives only these columns, so `columns` is renumbered to match.
+            # The model then returns logits only for the distinct columns, so renumber `columns` to index into those.
             inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
         if positions is not None and "position_ids" in self._parameter_names:
-            # transformers wants the three axes of a picture's positions first.
+            # Positions with three axes are [sequences, length, 3] here, but transformers wants [3, sequences, length].
             inputs["position_ids"] = positions if positions.dim() == 2 else positions.movedim(2, 0)
         if cache is not None:
             cache_name = "cache" if "cache" in self._parameter_names else "past_key_values"
@@ -79,13 +85,13 @@ class GeneralModel:
 
 
 def _load_module(load_config: LoadConfig, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
-    """Load a model, and refuse it if any weight is missing or wrongly unused."""
+    """Load the model, and raise a Refusal if a weight is missing or if transformers ignores one that matters."""
     disable_progress_bar()
     checkpoint = load_config.checkpoint
     requested_dtype = PRECISIONS[load_config.precision]
     reads_images = config.reads_images and type(config.hf_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto_class = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
-    # PyTorch's attention has no soft cap, and transformers would drop it in silence.
+    # PyTorch's SDPA cannot soft-cap attention scores, and transformers would silently omit the cap, so use "eager".
     has_soft_cap = getattr(config.hf_config.get_text_config(), "attn_logit_softcapping", None)
     try:
         module, report = auto_class.from_pretrained(
@@ -102,21 +108,23 @@ def _load_module(load_config: LoadConfig, config: ModelConfig, device: torch.dev
     if report["missing_keys"]:
         raise checkpoint.refusal(f"the weight {min(report['missing_keys'])} is missing")
 
-    if dtype != requested_dtype:
+    if dtype != requested_dtype:  # The device lacks the requested 16-bit type, so the weights are widened to fp32.
         module.to(dtype)
     module.to(device)
     for parameter in module.parameters():
-        parameter.data = parameter.data.clone()  # Or it may map the file, and follow a later edit.
+        # The weights may be memory-mapped. Copy them, so that a later change to the file cannot change the model.
+        parameter.data = parameter.data.clone()
     return module.eval()
 
 
 def _refuse_unused(checkpoint: Checkpoint, names: Collection[str], config: ModelConfig) -> None:
-    """Refuse a model whose answers need a tensor that transformers has dropped."""
+    """Raise a Refusal if any of the tensors that transformers did not load (`names`) would affect the logits."""
     if not names:
         return
     sources = in_files(checkpoint.weight_files(), checkpoint.refusal)
 
     def is_zero(name: str) -> bool:
+        """Read a tensor from its file, and return whether it is all zeros. An unused bias of zeros is harmless."""
         return name in sources and not sources[name]().any()
 
     problem = problem_with_unused(names, is_zero, config.hf_config)

@@ -1,4 +1,7 @@
-"""Sampling's filters in plain PyTorch: temperature, min-p, top-k and top-p."""
+"""The sampling filters in plain PyTorch: temperature, min-p, top-k and top-p.
+
+A token's "weight" is its probability, scaled so that the largest in its row is 1. "Mass" means a sum of weights.
+"""
 
 import numpy as np
 import torch
@@ -7,20 +10,20 @@ from torch import Tensor
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.transfers import take_rows, upload
 
-_MAX_TOP_K = 1 << 30  # Any larger number also keeps every token, and might not fit in a float.
+_MAX_TOP_K = 1 << 30  # Top-k is stored as a float32, so it is capped. This cap still exceeds any vocabulary.
 _MIN_TEMPERATURE = 1e-6
-_WEIGHT_BITS = 30  # A float from 0 to 1 has its top two bits clear.
-_DIGIT_BITS = 10
+_WEIGHT_BITS = 30  # The top two bits of a float32 from 0 to 1 are always zero, which leaves 30.
+_DIGIT_BITS = 10  # The number of bits of the top-p cut-off that one pass of the radix search finds.
 
 
 def filters_of(settings: list[Settings]) -> np.ndarray:
-    """Return the rows' temperature, min-p, top-k and top-p as [rows, 4], as every set of kernels takes them."""
+    """Return the rows' temperature, min-p, top-k and top-p as the [rows, 4] array that the kernels expect."""
     filters = [[row.temperature, row.min_p, min(row.top_k, _MAX_TOP_K), row.top_p] for row in settings]
     return np.array(filters, np.float32)
 
 
 def filtered_weights(logits: Tensor, filters: np.ndarray) -> Tensor:
-    """Return probabilities [rows, vocabulary] up to a factor per row, with zeros for the tokens that are dropped."""
+    """Return unnormalised probabilities [rows, vocabulary], with zeros for the tokens that the filters drop."""
     # Which filters are needed is decided from the host's copy, so that nothing waits for the device.
     _, host_min_p, host_top_k, host_top_p = filters.T
     device_filters = upload(filters, logits.device, np.float32)
@@ -28,12 +31,14 @@ def filtered_weights(logits: Tensor, filters: np.ndarray) -> Tensor:
 
     scaled_logits = logits.float() - logits.amax(-1, keepdim=True)
     scaled_logits /= temperature.clamp(min=_MIN_TEMPERATURE)
-    binding_top_k = np.where(host_top_k < logits.shape[1], host_top_k, 0)
-    if binding_top_k.any():
-        _mask_below_top_k(scaled_logits, binding_top_k)
+    # A top-k that covers the whole vocabulary drops nothing, so it becomes 0, which means "off".
+    effective_top_k = np.where(host_top_k < logits.shape[1], host_top_k, 0)
+    if effective_top_k.any():
+        _mask_below_top_k(scaled_logits, effective_top_k)
 
     weights = scaled_logits.exp_()
-    if host_min_p.any():  # The largest weight is 1, and this filter commutes with top-k.
+    # Min-p is relative to the largest weight, which is 1. Applying it before or after top-k gives the same result.
+    if host_min_p.any():
         weights.masked_fill_(weights < min_p, 0)
 
     top_p_rows = np.flatnonzero(host_top_p < 1)
@@ -54,34 +59,40 @@ def _mask_below_top_k(logits: Tensor, host_top_k: np.ndarray) -> None:
 
 
 def _keep_top_p(weights: Tensor, top_p: Tensor) -> Tensor:
-    """Keep a token when the probability ranked before it is at most top_p. Lower ids rank first among equals."""
+    """Zero the weights of the tokens outside the top p.
+
+    A token is kept if the tokens ranked before it have a total probability of at most `top_p`. Among tokens of equal
+    weight, lower ids rank first.
+    """
     mass = weights.double()
     allowed_mass = top_p * mass.sum(-1, keepdim=True)
     cutoff = _smallest_kept_weight(weights, mass, allowed_mass)
     is_above = weights > cutoff
     is_tied = weights == cutoff
     mass_left = allowed_mass - (mass * is_above).sum(-1, keepdim=True)
+    # The first token at the cut-off is always kept, and one more for each whole `cutoff` that fits in `mass_left`.
     max_tied = 1 + mass_left.clamp(min=0) / cutoff
     is_kept_tie = is_tied & (is_tied.cumsum(-1, dtype=torch.int32) <= max_tied)
     return weights * (is_above | is_kept_tie)
 
 
 def _smallest_kept_weight(weights: Tensor, mass: Tensor, allowed_mass: Tensor) -> Tensor:
-    """Return [rows, 1]: the largest weight such that the tokens that reach it hold more than the allowed mass.
+    """Return each row's cut-off [rows, 1]: the largest w such that the weights >= w sum to more than `allowed_mass`.
 
-    Weights from 0 to 1 are ordered as their 30 bits are. So it is found a digit at a time, from a histogram of the
-    mass, and nothing is sorted.
+    Non-negative floats sort in the same order as their bit patterns. So a radix search can replace sorting: each pass
+    finds the next 10-bit digit of the cut-off, from a histogram of the mass by that digit.
     """
     weight_bits = weights.view(torch.int32)
     base = 1 << _DIGIT_BITS
     cutoff_bits = torch.zeros_like(weight_bits[:, :1])
     for shift in range(_WEIGHT_BITS - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        # Bins count down from the highest digit. The first also takes all that is above these digits, and an extra one
-        # takes all that is below.
+        # Bin 0 is for digit 1023, and bin 1023 for digit 0. Weights that do not start with the digits found so far go
+        # in bin 0 if they are larger, and in the extra bin 1024 if they are smaller.
         highest = (cutoff_bits >> shift) + base - 1
         bins = (highest - (weight_bits >> shift)).clamp_(0, base).long()
         histogram = mass.new_zeros((len(mass), base + 1)).scatter_add_(1, bins, mass)
-        mass_reaching = histogram.cumsum(-1)
-        digit = (mass_reaching[:, : base - 1] > allowed_mass).sum(-1, keepdim=True, dtype=torch.int32)
+        mass_at_or_above = histogram.cumsum(-1)
+        # The largest digit with too much mass at or above it equals the number of such digits from 1 to 1023.
+        digit = (mass_at_or_above[:, : base - 1] > allowed_mass).sum(-1, keepdim=True, dtype=torch.int32)
         cutoff_bits += digit << shift
     return cutoff_bits.view(torch.float32)

@@ -1,7 +1,11 @@
-"""Attention on CUDA through PyTorch's variable-length flash attention, which reads the KV cache where it lies.
+"""Attention on CUDA through PyTorch's variable-length flash attention, which reads the KV cache in place.
 
-A segment is a range of the KV cache, with the step's rows that attend to it (see scheduling/step.py). A row gets a
-partial result from each of its segments, and merge.py joins them. selection.py decides whether this is used.
+A step is one forward pass, with a row for each token. A segment is a range of the KV cache, together with the rows that
+attend to it (see scheduling/step.py). Its "own" rows are its last tokens, which need a causal mask. Its "descendants"
+are the rows that continue it, which come after all of its keys.
+
+A row gets a partial result from each of its segments, and merge.py combines them. selection.py decides whether flash
+attention is used.
 """
 
 from collections.abc import Iterator
@@ -27,7 +31,7 @@ class _Piece(NamedTuple):
 
 
 def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
-    """Plan at most two calls a layer: a causal one for each segment's own rows, and a dense one for its descendants."""
+    """Plan up to two flash calls per layer: a causal one for the segments' own rows, a dense one for descendants."""
     positions = step.positions.tolist()
     causal_pieces = []
     dense_pieces: list[_Piece] = []
@@ -50,11 +54,16 @@ def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
 
 
 def _dense_pieces(segment: Segment, positions: list[int], window: int) -> Iterator[_Piece]:
-    """Yield the keys that all descendants see as one piece, and then, row by row, what a sliding window adds."""
+    """Yield the pieces in which a segment's descendants attend to it without a mask.
+
+    One piece covers the keys that every descendant sees. With a sliding window, rows at earlier positions also see some
+    older keys, and each such row gets an extra piece for those.
+    """
     if segment.own_end == segment.row_end:
         return
 
     def first_key_seen_from(position: int) -> int:
+        """Return the index in the segment of the oldest key in the window of a token at this position."""
         return max(position - window + 1 - segment.position, 0)
 
     latest_position = max(positions[segment.own_end : segment.row_end])
@@ -70,7 +79,7 @@ def _dense_pieces(segment: Segment, positions: list[int], window: int) -> Iterat
 
 
 class _FlashCall:
-    """The tables of one call of flash attention, which every layer repeats on its own KV cache."""
+    """The index tensors of one flash attention call. Every layer reuses them with its own KV cache."""
 
     def __init__(self, pieces: list[_Piece], device: torch.device, is_causal: bool, window: int = NO_WINDOW) -> None:
         row_counts = [piece.row_end - piece.row_start for piece in pieces]
@@ -79,17 +88,18 @@ class _FlashCall:
         self.host_rows = np.concatenate([np.arange(piece.row_start, piece.row_end) for piece in pieces])
         self._rows = upload(self.host_rows, device)
         self._cu_seqlens_q = upload([0, *accumulate(row_counts)], device, np.int32)
-        # Given `seqused_k`, the kernel reads these only as starts, so they need not be in order.
+        # These are normally cumulative lengths. Given `seqused_k`, the kernel reads them only as each sequence's first
+        # slot, so they need not be in order.
         self._cu_seqlens_k = upload([*first_slots, first_slots[-1] + lengths[-1]], device, np.int32)
         self._seqused_k = upload(lengths, device, np.int32)
-        # At a maximum of 1 the kernel regroups the heads, and returns the log-sum-exp in another layout.
+        # This is at least 2, because with 1 the kernel regroups the heads and changes the layout of the log-sum-exps.
         self._max_rows = max(2, *row_counts)
         self._max_length = max(lengths)
         self._is_causal = is_causal
         self._window_left = None if window == NO_WINDOW else window - 1
 
     def run(self, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs [partials, heads, dim] and their log-sum-exps [partials, heads]."""
+        """Return a partial result [partials, heads, dim] and log-sum-exp [partials, heads] per row of each piece."""
         # The public wrapper, torch.nn.attention.varlen, has no `seqused_k` in torch 2.11.
         output, log_sums, *_ = torch.ops.aten._flash_attention_forward(
             queries[self._rows],

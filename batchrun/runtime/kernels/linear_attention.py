@@ -1,4 +1,9 @@
-"""The delta rule on CUDA through the library flash-linear-attention, which is optional. delta.py defines the rule."""
+"""The gated delta rule on CUDA, through the optional library flash-linear-attention. delta.py defines the rule.
+
+A span is a run of consecutive tokens of one sequence, with the recurrent state that it starts from. A span may continue
+from a parent span of the same forward pass, so spans run in "waves": first those with no parent, then their children,
+and so on (see scheduling/step.py).
+"""
 
 import numpy as np
 import torch
@@ -12,7 +17,7 @@ from batchrun.runtime.transfers import upload
 
 
 class _PackedSpans(SpanGroup):
-    """Independent spans packed end to end, as one call of the library takes them."""
+    """Spans that do not depend on each other, packed end to end for one call of the library."""
 
     def __init__(self, spans: np.ndarray, device: torch.device) -> None:
         super().__init__(spans, device)
@@ -25,7 +30,7 @@ class _PackedSpans(SpanGroup):
 
 
 def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:
-    """Return the delta rule for one step. Each wave of spans takes one call for its decodes, and one for the rest."""
+    """Plan the delta rule for one forward pass. Each wave makes one call for one-token spans, and one for the rest."""
     calls = []
     for wave in in_waves(spans):
         lengths = spans[wave, SPAN_ROW_END] - spans[wave, SPAN_ROW_START]
@@ -35,11 +40,12 @@ def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) ->
                 calls.append(_PackedSpans(spans[span_indices], device))
 
     def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
+        """Return each row's output and update `states`. `mixed` holds the queries, keys and values side by side."""
         queries, keys, values = split_heads(mixed, shape)
         outputs = values.new_empty(values.shape)
         for call in calls:
             # The library wants a batch dimension, of size 1 for packed sequences.
-            recalled, last_states = call.kernel(
+            call_outputs, last_states = call.kernel(
                 q=queries[call.rows][None],
                 k=keys[call.rows][None],
                 v=values[call.rows][None],
@@ -49,7 +55,7 @@ def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) ->
                 output_final_state=True,
                 cu_seqlens=call.cu_seqlens,
             )
-            outputs[call.rows] = recalled[0]
+            outputs[call.rows] = call_outputs[0]
             call.store(last_states, states)
         return outputs
 

@@ -1,6 +1,7 @@
-"""Joins attention over separate sets of keys into attention over all of them.
+"""Combines attention over separate sets of keys into attention over all of them.
 
-A "partial" is one row's attention over one such set. It comes with the log-sum-exp of its scores.
+A "partial" is the attention output of one row (one token) over one such set. It comes with the log-sum-exp of its
+scores, which the code calls `log_sums`.
 """
 
 from collections.abc import Callable
@@ -13,17 +14,17 @@ Merge = Callable[[Tensor, Tensor], Tensor]
 
 
 def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """Return the mean of each row's partials, weighted by their log-sum-exps. `rows` [partials] says whose each is.
+    """Return the mean of each row's partials, weighted by the softmax of their log-sum-exps.
 
-    Every row needs a partial with a finite log-sum-exp.
+    `rows` [partials] gives the row that each partial belongs to. Every row needs a partial with a finite log-sum-exp.
     """
-    peaks = log_sums.new_full((num_rows, log_sums.shape[1]), -torch.inf)
-    peaks.scatter_reduce_(0, rows[:, None].expand_as(log_sums), log_sums, "amax")
-    weights = (log_sums - peaks[rows]).exp()[..., None]
-    # The weights ride along as a last column, so that one sum gives both the numerator and the denominator.
+    row_maxima = log_sums.new_full((num_rows, log_sums.shape[1]), -torch.inf)
+    row_maxima.scatter_reduce_(0, rows[:, None].expand_as(log_sums), log_sums, "amax")
+    weights = (log_sums - row_maxima[rows]).exp()[..., None]
+    # The weights are appended as an extra column, so that one sum gives both the numerator and the denominator.
     weighted = torch.cat([outputs * weights, weights], -1)
     sums = weighted.new_zeros((num_rows, *weighted.shape[1:]))
-    # Each of these adds in a fixed order on its own kind of device, and only there.
+    # Both branches compute the same sums. `index_put_` is deterministic only on CUDA, and `index_add_` only on the CPU.
     if sums.is_cuda:
         sums.index_put_((rows,), weighted, accumulate=True)
     else:

@@ -1,4 +1,6 @@
-"""The CPU's fast path: our compiled kernels in csrc/. No row's result depends on other rows, or on threads.
+"""The fast path on the CPU: ctypes bindings for the C++ kernels in csrc/.
+
+A row (one token) gets the same result whatever else is in the batch, and however many threads run.
 
 setup.py builds the same source once for each instruction set. Each such build is called a variant.
 """
@@ -33,13 +35,13 @@ from batchrun.runtime.scheduling.step import SPAN_PARENT, Step
 from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 256  # As in csrc/attention.h.
-_MAX_VECTOR_FLOATS = 16
+_MAX_VECTOR_FLOATS = 16  # The number of floats in the widest vector register, that of AVX-512.
 
 _POINTER: type = ctypes.c_void_p
 _INT: type = ctypes.c_int
 _INT64: type = ctypes.c_int64
 _FLOAT: type = ctypes.c_float
-# The parameters of each function in csrc/kernels.cpp, which names them. ctypes takes them by position only.
+# The parameter types of each exported function, in order. See csrc/kernels.cpp for the parameters' names.
 _PARAMETER_TYPES: dict[str, list[type]] = {
     "add_and_norm": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
     "gate": 2 * [_POINTER] + 4 * [_INT],
@@ -70,7 +72,7 @@ def has_matrix_units() -> bool:
 
 
 def supported_variants() -> list[str]:
-    """Return the vector builds that can run here, fastest first. ATEN_CPU_CAPABILITY limits them, as it does torch."""
+    """Return the AVX variants that this CPU can run, fastest first. Like torch, this obeys ATEN_CPU_CAPABILITY."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX2":
         return ["avx2"]
@@ -85,7 +87,7 @@ def supported_variants() -> list[str]:
 
 
 def variants_for(dtype: torch.dtype) -> list[str]:
-    """Return the builds that can run here in that type, fastest first."""
+    """Return the variants that this CPU can run for a model in `dtype`, fastest first."""
     if dtype != torch.bfloat16:
         return supported_variants()
     variants = []
@@ -139,6 +141,7 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate = _bind(library, "norm_and_gate", dtype)
         self._delta_rule = _bind(library, "delta_rule", dtype)
         self._mix_experts = _bind(library, "mix_experts", dtype)
+        # The next three do not depend on the model's dtype, so the library exports only one version of each.
         self._sampling_weights = _bind(library, "sampling_weights", torch.float32)
         self._random_bits = _bind(library, "random_bits", torch.int64)
         self._packer = Packer(_bind(library, "pack", torch.float32), library.panel_width(), self._threads)
@@ -147,9 +150,9 @@ class NativeKernels(PlainKernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if fits_panels(weight, self.dtype):
-            return self._on_panels(weight, bias, is_gated)
-        # An odd number of bfloat16 inputs takes one zero more to fill its last word.
-        padded_product = self._on_panels(F.pad(weight, (0, 1)), bias, is_gated)
+            return self._packed_linear(weight, bias, is_gated)
+        # Packed rows must be whole 4-byte words, so an odd number of bfloat16 inputs is padded with one zero.
+        padded_product = self._packed_linear(F.pad(weight, (0, 1)), bias, is_gated)
         return lambda inputs: padded_product(F.pad(inputs, (0, 1)))
 
     def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -159,13 +162,14 @@ class NativeKernels(PlainKernels):
 
     def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if fits_panels(weight, self.dtype):
-            return self._on_panels(weight, bias, is_gated)
-        return self.linear(weight.float(), bias, is_gated)
+            return self._packed_linear(weight, bias, is_gated)
+        return self.linear(weight.float(), bias, is_gated)  # It cannot be packed as it is, so it is dequantised.
 
     def dynamic_int8_linear(self, weight: DynamicInt8, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        return self._on_panels(weight, bias, is_gated)
+        return self._packed_linear(weight, bias, is_gated)
 
-    def _on_panels(self, weight: Weight, bias: Tensor | None, is_gated: bool) -> Linear:
+    def _packed_linear(self, weight: Weight, bias: Tensor | None, is_gated: bool) -> Linear:
+        """Pack the weight into panels, the layout that the C++ matrix product reads, and return its product."""
         gate = self._activation if is_gated else Gate.UNGATED
         return PanelProduct(self._packer, self._multiply, weight, bias, gate=gate, dtype=self.dtype)
 
@@ -176,13 +180,15 @@ class NativeKernels(PlainKernels):
         ]
         matrices = []
         for gate_up, down in products:
+            # The fused C++ kernel needs every expert's weights to be packed.
             if not isinstance(gate_up, PanelProduct) or not isinstance(down, PanelProduct):
                 return mix_one_expert_at_a_time(products)
             matrices += [gate_up.matrix, down.matrix]
         matrix_array = (Matrix * len(matrices))(*matrices)
 
         def mix(inputs: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
-            num_experts = len(products)  # Naming the products here keeps their panels alive.
+            # `matrix_array` holds only raw pointers. Using `products` in this closure keeps the weights alive.
+            num_experts = len(products)
             num_rows, num_chosen = chosen.shape
             output = torch.empty_like(inputs)
             pointers = _pointers(inputs, chosen, routing_weights, output)
@@ -193,7 +199,7 @@ class NativeKernels(PlainKernels):
 
     def _expert_product(self, weight: Weight, is_gated: bool) -> Linear:
         if fits_panels(weight, self.dtype):
-            return self._on_panels(weight, None, is_gated)
+            return self._packed_linear(weight, None, is_gated)
         return self.product(weight, None, is_gated)
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -209,8 +215,8 @@ class NativeKernels(PlainKernels):
         self._gate(*_pointers(gate_up, output), num_rows, size, self._activation, self._threads)
         return output
 
-    # PyTorch's own versions of the next two round a tensor's last few values differently, which would make a row's
-    # result depend on its place in the batch. Its exp and log1p do not.
+    # PyTorch's sigmoid and softplus round the last few values of a tensor differently from the rest, which would make a
+    # row's result depend on its place in the batch. So they are rebuilt from exp and log1p, which round consistently.
     def sigmoid(self, values: Tensor) -> Tensor:
         # This is 1 / (1 + exp(-x)).
         return values.float().neg().exp_().add_(1).reciprocal_().to(values.dtype)
@@ -222,7 +228,7 @@ class NativeKernels(PlainKernels):
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
         num_rows = qkv.shape[0]
-        heads = qkv.shape[1] // dim - 2 * kv_heads
+        heads = qkv.shape[1] // dim - 2 * kv_heads  # A row of `qkv` holds the query, key and value heads.
         queries = qkv.new_empty((num_rows, heads, dim))
         pointers = _pointers(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin)
         norm_pointers = _pointers(norms.query, norms.key) if norms else (None, None)
@@ -265,9 +271,9 @@ class NativeKernels(PlainKernels):
         return output
 
     def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
-        if shape.value_dim % _MAX_VECTOR_FLOATS:  # The kernel takes only whole vectors.
+        if shape.value_dim % _MAX_VECTOR_FLOATS:  # The kernel cannot handle a partly filled vector register.
             return super().plan_delta_rule(spans, shape)
-        # The kernel goes through the spans in order, so it needs no parents, which are their last column.
+        # Drop the last column, which gives each span's parent. The kernel runs spans in order, so it does not need it.
         span_table = upload(spans[:, :SPAN_PARENT], self.device, np.int32)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:

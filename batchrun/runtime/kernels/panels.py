@@ -1,7 +1,10 @@
 """Packs weights into the layout of the CPU's matrix products, and calls those products.
 
-A word is four bytes: one float, two bfloat16 values or several codes. A panel holds the weights of a few adjacent
-outputs as [words of input, outputs], so that a product reads it from start to end. csrc/product.h has the other side.
+A word is four bytes: one float, two bfloat16 values, or several codes (quantised weights of 4 or 8 bits). A panel holds
+the weights of a few adjacent outputs as [words of input, outputs], so that a product reads memory sequentially. The C++
+code that fills and reads the panels is in csrc/product.h.
+
+A gated product computes activation(gate) * up. Its weight has two rows per output: all gate rows, then all up rows.
 """
 
 import contextlib
@@ -21,8 +24,8 @@ from batchrun.runtime.kernels.quantised import FP8, INT4, INT8, Quantised
 
 _WORD_BYTES = 4
 _HUGE_PAGE_BYTES = 2 << 20
-_SLAB_BYTES = 64 << 20
-_MIN_BYTES_IN_SLAB = _HUGE_PAGE_BYTES // 8
+_SLAB_BYTES = 64 << 20  # A slab is a region of huge pages that several matrices share.
+_MIN_BYTES_IN_SLAB = _HUGE_PAGE_BYTES // 8  # Smaller matrices get an ordinary allocation.
 
 
 class Gate(IntEnum):
@@ -36,8 +39,8 @@ class Gate(IntEnum):
 class _Stored(IntEnum):
     """How a matrix's weights are stored, as in csrc/product.h."""
 
-    ALIKE = 0  # In the type of the inputs.
-    BFLOAT16 = 1  # In bfloat16, for inputs in fp32.
+    ALIKE = 0  # The weights have the same dtype as the inputs.
+    BFLOAT16 = 1  # The weights are bfloat16, and the inputs are fp32.
     INT4 = 2
     INT8 = 3
     FP8 = 4
@@ -48,7 +51,7 @@ _STORED_BY_CODE_TYPE = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8
 
 
 class Matrix(ctypes.Structure):
-    """The struct of this name in csrc/product.h, which describes its fields. It does not keep its tensors alive."""
+    """A mirror of `Matrix` in csrc/product.h, which documents the fields. Its raw pointers keep no tensor alive."""
 
     _fields_ = (
         ("panels", ctypes.c_void_p),
@@ -67,18 +70,25 @@ class Matrix(ctypes.Structure):
 
 
 def fits_panels(weight: Weight, dtype: torch.dtype) -> bool:
-    """Return whether the weight's rows, and any groups, are whole words, with the inputs in their natural order."""
+    """Return whether the weight can be packed as it is.
+
+    Each row, and each quantisation group, must fill a whole number of words. The columns must not be permuted.
+    """
     if isinstance(weight, DynamicInt8):
-        return True
+        return True  # Its rows are already padded.
     num_inputs = weight.shape[1]
     if isinstance(weight, Quantised):
         codes_per_word = 8 if weight.codes.dtype == INT4 else 4
-        return weight.columns is None and num_inputs % codes_per_word == 0 and weight.group % codes_per_word == 0
+        fills_whole_words = num_inputs % codes_per_word == 0 and weight.group % codes_per_word == 0
+        return weight.columns is None and fills_whole_words
     return num_inputs * dtype.itemsize % _WORD_BYTES == 0
 
 
 class Packer:
-    """Copies matrices into panels. Large ones lie end to end in huge pages, since a decode step streams through all."""
+    """Copies matrices into panels.
+
+    Large matrices are placed end to end in huge pages, because each decode step reads through all of the weights.
+    """
 
     def __init__(self, pack: Callable[..., None], panel_width: int, threads: int) -> None:
         self._pack = pack
@@ -87,7 +97,7 @@ class Packer:
         self._free_slab = torch.empty(0, dtype=torch.uint8)
 
     def packed(self, rows: Tensor, is_gated: bool) -> Tensor:
-        """Return the bytes of the panels of `rows`, which has a row of whole words for each output."""
+        """Pack a matrix [outputs, ...] into panels, and return them as bytes. Each row must fill whole words."""
         row_bytes = rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
         bytes_per_row = row_bytes.shape[1]
         rows_per_output = 2 if is_gated else 1
@@ -95,6 +105,7 @@ class Packer:
         outputs_per_panel = self._panel_width // rows_per_output
         num_panels = math.ceil(width / outputs_per_panel)
         panels = self._allocate(num_panels * self._panel_width * bytes_per_row)
+        # Packing only tests whether `gate` is zero, so a bool can stand in for the activation.
         layout = Matrix(panels=panels.data_ptr(), words=bytes_per_row // _WORD_BYTES, width=width, gate=is_gated)
         self._pack(row_bytes.data_ptr(), ctypes.byref(layout), self._threads)
         return panels
@@ -110,7 +121,7 @@ class Packer:
 
 
 def _map_huge_pages(num_bytes: int) -> Tensor:
-    """Return at least so many bytes, from the start of a huge page."""
+    """Allocate at least `num_bytes` bytes, aligned to the start of a huge page."""
     memory = mmap.mmap(-1, num_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Some systems have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -120,30 +131,33 @@ def _map_huge_pages(num_bytes: int) -> Tensor:
 
 
 class _Unpacked(NamedTuple):
-    """What a weight of any kind gives the packer."""
+    """The parts of a dense or quantised weight, ready to be packed."""
 
-    rows: Tensor  # [outputs, ...], as they are to be stored.
+    rows: Tensor  # The weights or codes [outputs, ...], in the dtype in which they will be stored.
     stored: _Stored
     depth: int  # The number of inputs.
-    factors: dict[str, Tensor | None]  # Scales and offsets [outputs, ...], by their fields in Matrix.
+    factors: dict[str, Tensor | None]  # Scales and offsets [outputs, ...], keyed by their field names in `Matrix`.
 
 
 def _unpacked(weight: Weight, input_dtype: torch.dtype) -> _Unpacked:
     if isinstance(weight, DynamicInt8):
-        unsigned = weight.integers.view(torch.uint8) ^ 128  # This adds 128, for an instruction that takes no sign.
+        # The `vpdpbusd` instruction needs unsigned weights. Flipping the top bit adds 128, which the kernel undoes.
+        unsigned = weight.integers.view(torch.uint8) ^ 128
         return _Unpacked(unsigned, _Stored.DYNAMIC_INT8, len(weight.balance), {"scales": weight.scales})
     depth = weight.shape[1]
     if isinstance(weight, Quantised):
         scales_field = "scales" if weight.is_by_output else "group_scales"
         factors = {scales_field: weight.scales, "group_offsets": weight.offsets}
         return _Unpacked(weight.codes, _STORED_BY_CODE_TYPE[weight.codes.dtype], depth, factors)
-    if weight.dtype == torch.bfloat16 and input_dtype != torch.bfloat16 and depth % 2 == 0:
+    # With fp32 inputs, bfloat16 weights stay at half the size, provided that they pair up into whole words.
+    is_narrower_than_inputs = weight.dtype == torch.bfloat16 and input_dtype != torch.bfloat16
+    if is_narrower_than_inputs and depth % 2 == 0:
         return _Unpacked(weight, _Stored.BFLOAT16, depth, {})
     return _Unpacked(weight.to(input_dtype), _Stored.ALIKE, depth, {})
 
 
 class PanelProduct:
-    """A `Linear` on packed weights, which it owns."""
+    """A linear layer that owns its packed weights. Calling it maps [rows, inputs] to [rows, outputs]."""
 
     def __init__(
         self,
@@ -154,7 +168,10 @@ class PanelProduct:
         gate: Gate,
         dtype: torch.dtype,
     ) -> None:
-        """`multiply` takes pointers to the inputs, the matrix and the output, and a row count. Inputs are `dtype`."""
+        """Pack the weight and bias for inputs of type `dtype`.
+
+        `multiply` is the C++ product. It takes pointers to the inputs, the `Matrix` and the output, then a row count.
+        """
         rows, stored, depth, factors = _unpacked(weight, dtype)
         is_gated = gate != Gate.UNGATED
         self._multiply = multiply
@@ -162,7 +179,7 @@ class PanelProduct:
         self._depth = depth
         self._width = len(rows) // 2 if is_gated else len(rows)
 
-        # These are the tensors that the matrix points to, by its fields.
+        # This keeps alive the tensors that `self.matrix` points to. The keys are field names of `Matrix`.
         self._tensors: dict[str, Tensor] = {}
         for field, values in {"bias": bias, **factors}.items():
             if values is not None:
@@ -172,6 +189,7 @@ class PanelProduct:
             self._tensors["balance"] = weight.balance
 
         words = rows.shape[1] * rows.itemsize // _WORD_BYTES
+        # This is the number of words that share a scale. Without quantisation groups, it is the whole row.
         group_words = words * weight.group // depth if isinstance(weight, Quantised) else words
         pointers = {field: tensor.data_ptr() for field, tensor in self._tensors.items()}
         self.matrix = Matrix(

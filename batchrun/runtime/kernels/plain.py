@@ -1,8 +1,11 @@
-"""Every operation in plain PyTorch: the definition, the fallback, and the twin that faster kernels must match.
+"""Every model operation in plain PyTorch. This is the reference that faster kernels must match, and their fallback.
 
-The networks call only the methods of `PlainKernels`, and never learn which set of kernels runs. Methods that take
-weights are called once, at loading, and return a function. Those named `plan_...` are called once for each step, and
-return a function that every layer calls.
+Models call only the methods of `PlainKernels`, and do not know whether a faster subclass is running them. Methods that
+take weight matrices are called once, at load time, and return a function. Methods named `plan_...` are called once per
+step, and return a function that every layer calls.
+
+A step is one forward pass, with a row for each token. A slot is one token's place in the KV cache. A "product" is a
+linear layer: a matrix multiplication with an optional bias.
 """
 
 from collections.abc import Callable, Iterable
@@ -34,13 +37,13 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # A matrix [outputs, inputs], however it is stored.
 Weight = Tensor | Quantised | DynamicInt8
 
-USUAL = Nonlinearities()  # A SiLU gate, and no cap on attention scores.
+USUAL = Nonlinearities()  # The defaults, which most models use: a SiLU gate, and no cap on attention scores.
 NO_WINDOW = 1 << 30  # A sliding window that is longer than any sequence.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a step's rows go: their slots [rows], and RoPE's cosines and sines [rows, dim / 2] at their positions."""
+    """Each row's KV cache slot [rows], and the RoPE cosines and sines [rows, dim / 2] for its position."""
 
     slots: Tensor
     cos: Tensor
@@ -49,7 +52,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """The weights [dim] of the RMS norm that some families apply to each query and key head."""
+    """The weights [dim] of the RMS norm that some model families apply to each query and key head."""
 
     query: Tensor
     key: Tensor
@@ -63,29 +66,32 @@ class PlainKernels:
     """
 
     name = "plain"
-    # Whether the launches of a step depend only on the shapes of its tables, so that a CUDA graph can replay them.
+    # Whether a CUDA graph can replay a step. For that, the kernel launches must depend only on the shapes of the step's
+    # index tensors, and not on their contents.
     can_be_captured = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
         self.device = device
         self.dtype = dtype
         self.nonlinearities = nonlinearities
-        self.tables = Tables(device)
+        self.tables = Tables(device)  # Uploads index tensors, into a CUDA graph's static buffers when one is in use.
         self.failed: list[str] = []  # The fast operations that failed their start-up check.
         self._jump_tables: dict[int, Tensor] = {}
 
     def twin(self) -> "PlainKernels":
-        """Return plain kernels with the same device and settings."""
+        """Return a plain counterpart with the same device and settings, as a reference or a fallback."""
         return PlainKernels(self.device, self.dtype, self.nonlinearities)
 
-    # Matrix products. A gated one has gates as the first half of its outputs, and is followed by `gate`.
+    # Matrix products. With `is_gated`, the weight is the gate projection stacked on the up projection, and the returned
+    # function also applies `gate`, which halves the number of outputs.
 
     def product(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        """Return the product with a weight of any kind."""
+        """Return the linear layer for a dense, quantised or dynamic int8 weight."""
         if isinstance(weight, Tensor):
             return self.linear(weight, bias, is_gated)
         if isinstance(weight, DynamicInt8):
             return self.dynamic_int8_linear(weight, bias, is_gated)
+        # If the weight's columns are permuted, permute the inputs to match, so that the kernel can ignore the order.
         columns = weight.columns
         multiply = self.quantised_linear(replace(weight, columns=None), bias, is_gated)
         if columns is None:
@@ -97,15 +103,16 @@ class PlainKernels:
         return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
 
     def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Return a product that takes and gives fp32, whatever `dtype` is."""
+        """Return a full-precision product, whose inputs and outputs are fp32 whatever `dtype` is."""
         return partial(F.linear, weight=weight.float(), bias=bias)
 
     def quantised_linear(self, weight: Quantised, bias: Tensor | None, is_gated: bool = False) -> Linear:
-        """Return the product with a quantised weight, which is widened again in each call."""
+        """Return the product with a quantised weight, which is dequantised on every call and not kept."""
 
         def multiply(inputs: Tensor) -> Tensor:
             if not weight.is_by_output:
                 return F.linear(inputs, weight.float().to(self.dtype), bias)
+            # Each output has a single scale, so the outputs can be scaled instead of the weights.
             outputs = F.linear(inputs, weight.values().to(self.dtype)).mul_(weight.scales[:, 0])
             return outputs if bias is None else outputs.add_(bias)
 
@@ -121,7 +128,7 @@ class PlainKernels:
         return self.gated_if(is_gated, multiply)
 
     def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
-        """Return a mixture of experts. Each expert has the weights of a gated product, and of the one after it."""
+        """Return a mixture-of-experts layer, given each expert's stacked gate and up weight and its down weight."""
         products = []
         for gate_up, down in weights:
             gate_up_product = self.product(gate_up, bias=None, is_gated=True)
@@ -135,7 +142,7 @@ class PlainKernels:
             return product
         return lambda inputs: self.gate(product(inputs))
 
-    # Operations on each row alone.
+    # Row-wise operations.
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `residual` [rows, size] in place, and return the RMS norm of the sum."""
@@ -181,8 +188,12 @@ class PlainKernels:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(self.dtype)
 
     def plan_attention(self, step: Step, window: int) -> Attention:
-        """Plan attention for all layers. A row sees the keys of its segments that lie less than `window` before it."""
+        """Plan one step's attention, for all layers with this sliding window.
+
+        A row attends to the keys of its own sequence that are fewer than `window` positions back, its own included.
+        """
         batches, rows = batch_pieces(step, window, self.device)
+        # Naming the class bypasses any subclass's faster merge, so that this stays plain PyTorch throughout.
         merge = PlainKernels.plan_merge(self, rows, len(step.positions))
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
@@ -193,7 +204,7 @@ class PlainKernels:
         return attend
 
     def plan_merge(self, rows: np.ndarray, num_rows: int) -> Merge:
-        """Plan how partial results of attention are joined. `rows` says which row each one belongs to."""
+        """Plan how to combine attention results over separate sets of keys. `rows` gives the row of each result."""
         device_rows = upload(rows, self.device)
 
         def merge(outputs: Tensor, log_sums: Tensor) -> Tensor:
@@ -206,7 +217,8 @@ class PlainKernels:
     def convolve(self, table: Tensor, taps: Tensor, weight: Tensor) -> Tensor:
         """Return the SiLU [rows, channels] of each channel's convolution, in fp32.
 
-        `weight` is [kernel_size, channels], and `taps` [rows, kernel_size] says which rows of the table it meets.
+        `table` [any, channels] holds the current and earlier inputs, and `weight` is [kernel_size, channels]. Output
+        row r is the SiLU of the sum over k of `table[taps[r, k]] * weight[k]`.
         """
         total = table[taps[:, 0]] * weight[0]
         for tap in range(1, len(weight)):
@@ -214,7 +226,7 @@ class PlainKernels:
         return F.silu(total, inplace=True)
 
     def plan_delta_rule(self, spans: np.ndarray, shape: DeltaShape) -> DeltaRule:
-        """Plan the gated delta rule over a step's spans, for all layers."""
+        """Plan one step's gated delta rule, for all layers. Each span is a run of tokens of one sequence."""
         return plan_chunked(spans, shape, self.device)
 
     def norm_and_gate(self, heads: Tensor, gates: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -225,15 +237,15 @@ class PlainKernels:
     # Sampling. See filters.py and streams.py.
 
     def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
-        """Return fp32 probabilities [rows, vocabulary] up to a factor per row, with zeros for filtered tokens."""
+        """Return unnormalised fp32 probabilities [rows, vocabulary], with zeros for filtered tokens."""
         return filtered_weights(logits, filters)
 
     def random_bits(self, streams: np.ndarray, count: int) -> Tensor:
-        """Return the top 52 bits [streams, count] of each stream's next numbers."""
+        """Return the next `count` numbers [streams, count] of each random stream, cut to their top 52 bits."""
         return next_bits(upload(streams, self.device), self.jump_table(count))
 
     def jump_table(self, count: int) -> Tensor:
-        """Return `streams.jumps(count)` on the device, where it is kept."""
+        """Return the factors that advance a random stream by 1 to `count` draws, cached on the device."""
         if count not in self._jump_tables:
             self._jump_tables[count] = upload(jumps(count), self.device)
         return self._jump_tables[count]

@@ -1,8 +1,8 @@
-"""Attention over the token tree in plain PyTorch, as `PlainKernels.plan_attention` runs it.
+"""Attention for sequences that share prefixes, in plain PyTorch, as `PlainKernels.plan_attention` runs it.
 
-A step has a row for each token. A segment is a range of the KV cache, with the rows that attend to it (see
-scheduling/step.py). Segments are cut into pieces: rectangles of adjacent rows against adjacent keys. Pieces of one
-shape are computed together in a batch, and merge.py then joins the results that belong to one row.
+A step is one forward pass, with a row for each token. A segment is a range of slots of the KV cache, together with the
+rows that attend to it (see scheduling/step.py). Segments are cut into pieces: rectangles of adjacent rows against
+adjacent keys. Pieces of one shape are computed together in a batch, and merge.py then combines each row's results.
 """
 
 from collections import defaultdict
@@ -18,28 +18,28 @@ from batchrun.runtime.transfers import upload
 
 _MAX_PIECE_ROWS = 128
 _MAX_PIECE_KEYS = 1024
-_KEY_PADDING = 32  # Pieces are padded to a multiple of this many keys, so that more of them have one shape.
-# These bound a batch's memory. A key counts once, and once more for every few rows that score it.
+_KEY_PADDING = 32  # Pieces are padded to a multiple of this many keys, so that more of them share a shape.
+# A batch's memory is budgeted in keys. Each key costs 1, plus 1 for the scores of every 8 rows that attend to it.
 _MAX_BATCH_KEYS = 1 << 14
-_ROWS_PER_KEY = 8
-_HIDDEN_SCORE = -1e30  # It is finite, so that a row that sees nothing gives no NaN.
-_MIN_EXPONENT = -80  # Anything lower would give slow denormals.
+_SCORES_COSTING_ONE_KEY = 8
+_MASKED_SCORE = -1e30  # The score of a masked key. With -inf, a row whose keys are all masked would give NaN.
+_MIN_EXPONENT = -80  # The exp() of much lower values is a denormal float, which is slow to compute with.
 
 
 class _Piece(NamedTuple):
     first_row: int
     first_slot: int
-    first_position: int  # Of the keys.
+    first_position: int  # The position of the first key in its sequence.
     num_keys: int
 
 
 @dataclass(frozen=True)
 class PieceBatch:
-    """Some pieces of one shape."""
+    """Pieces with the same numbers of rows and of padded keys, which are computed together."""
 
     rows: Tensor  # [pieces, rows]
     slots: Tensor  # [pieces, keys]
-    is_hidden: Tensor | None  # [pieces, rows, keys], or None if every row sees every key.
+    is_hidden: Tensor | None  # [pieces, rows, keys]: true where a key is masked. None if no key is.
 
     def attend(self, queries: Tensor, cache: Tensor, score_cap: float) -> tuple[Tensor, Tensor]:
         """Return the outputs [pieces * rows, heads, dim] and their log-sum-exps [pieces * rows, heads], in fp32."""
@@ -54,13 +54,13 @@ class PieceBatch:
         if score_cap:
             scores.div_(score_cap).tanh_().mul_(score_cap)
         if self.is_hidden is not None:
-            scores.masked_fill_(self.is_hidden[:, :, None], _HIDDEN_SCORE)
+            scores.masked_fill_(self.is_hidden[:, :, None], _MASKED_SCORE)
 
-        peaks = scores.amax(-1, keepdim=True)
-        weights = scores.sub_(peaks).clamp_(min=_MIN_EXPONENT).exp_()
+        max_scores = scores.amax(-1, keepdim=True)
+        weights = scores.sub_(max_scores).clamp_(min=_MIN_EXPONENT).exp_()
         totals = weights.sum(-1, keepdim=True)
         outputs = (weights.flatten(2, 3) @ values).unflatten(2, (num_rows, -1)) / totals
-        log_sums = peaks + totals.log()
+        log_sums = max_scores + totals.log()
         return (
             outputs.permute(1, 2, 0, 3, 4).reshape(num_pieces * num_rows, -1, dim),
             log_sums.permute(1, 2, 0, 3, 4).reshape(num_pieces * num_rows, -1),
@@ -73,16 +73,19 @@ def batch_pieces(step: Step, window: int, device: torch.device) -> tuple[list[Pi
     batches = []
     result_rows = []
     for (num_rows, num_keys), pieces in _pieces_by_shape(step, window).items():
-        cost_in_keys = num_keys * (1 + num_rows // _ROWS_PER_KEY)
+        cost_in_keys = num_keys * (1 + num_rows // _SCORES_COSTING_ONE_KEY)
         batch_size = max(_MAX_BATCH_KEYS // cost_in_keys, 1)
         for batch in torch.tensor(pieces).split(batch_size):
+            # Each field of `_Piece` becomes a column [pieces, 1].
             first_rows, first_slots, first_positions, lengths = batch.T[..., None]
             rows = first_rows + torch.arange(num_rows)
             key_offsets = torch.arange(num_keys)
             key_positions = first_positions + key_offsets
             distances = positions[rows][:, :, None] - key_positions[:, None]  # [pieces, rows, keys]
             is_padding = (key_offsets >= lengths)[:, None]
-            is_hidden = (distances < 0) | (distances >= window) | is_padding
+            is_future = distances < 0
+            is_outside_window = distances >= window
+            is_hidden = is_future | is_outside_window | is_padding
             # Padding repeats a real key, because an unwritten slot may hold NaN.
             slots = first_slots + key_offsets.minimum(lengths - 1)
             mask = upload(is_hidden, device, bool) if is_hidden.any() else None
@@ -98,7 +101,7 @@ def _pieces_by_shape(step: Step, window: int) -> dict[tuple[int, int], list[_Pie
     for segment in step.segment_list():
         for row in range(segment.row_start, segment.row_end, _MAX_PIECE_ROWS):
             positions = all_positions[row : min(row + _MAX_PIECE_ROWS, segment.row_end)]
-            # No row of these sees a key outside this range.
+            # Skip the keys that are before every row's window, or after every row's position.
             first_key = max(min(positions) - window + 1 - segment.position, 0)
             end_key = min(max(positions) + 1 - segment.position, segment.length)
             for key in range(first_key, end_key, _MAX_PIECE_KEYS):

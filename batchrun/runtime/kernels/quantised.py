@@ -1,4 +1,7 @@
-"""Weights that stay in 4 or 8 bits, whatever format they came in. Products widen them as they go."""
+"""One in-memory form for 4-bit and 8-bit weights, whatever checkpoint format they came from.
+
+A "code" is the stored 4-bit or 8-bit form of one weight. Matrix products dequantise the codes on the fly.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The type of a matrix's `codes` says how to read them.
+# The dtype of a matrix's `codes` says how to read them. uint8 stands for pairs of signed 4-bit values.
 INT4 = torch.uint8
 INT8 = torch.int8
 FP8 = torch.float8_e4m3fn
@@ -18,7 +21,7 @@ class Quantised:
 
     codes: Tensor  # [outputs, inputs]. A byte of INT4 holds two signed values, the first in its low half.
     scales: Tensor  # [outputs, groups], in fp32.
-    offsets: Tensor | None  # Like `scales`, or None if all are zero.
+    offsets: Tensor | None  # The same shape as `scales`, or None if all are zero.
     group: int  # The number of inputs in a group. The last group may be shorter.
     columns: Tensor | None = None  # The input that each column of codes multiplies, if they are out of order.
 
@@ -32,7 +35,10 @@ class Quantised:
         group: int,
         columns: Tensor | None = None,
     ) -> "Quantised":
-        """Build a matrix from one signed value, or one FP8 value, for each weight. Those of 4 bits are paired."""
+        """Build a matrix from `values` [outputs, inputs], which has a signed integer or an FP8 value for each weight.
+
+        Values of up to 4 bits are packed two to a byte, unless the number of inputs is odd.
+        """
         codes = values
         if bits <= 4 and values.shape[1] % 2 == 0:
             nibbles = values.to(torch.int8).view(torch.uint8) & 0xF
@@ -55,8 +61,9 @@ class Quantised:
         return len(self.codes)
 
     def __getitem__(self, outputs: Any) -> "Quantised":
-        """Return the matrix of some of the outputs."""
-        codes = self.codes.view(torch.uint8)[outputs].view(self.codes.dtype)  # FP8 lacks many operations.
+        """Select outputs (rows), as indexing a dense weight would."""
+        # The codes are indexed as bytes, because PyTorch lacks many operations on FP8 tensors.
+        codes = self.codes.view(torch.uint8)[outputs].view(self.codes.dtype)
         offsets = None if self.offsets is None else self.offsets[outputs]
         return replace(self, codes=codes, scales=self.scales[outputs], offsets=offsets)
 
@@ -87,11 +94,12 @@ class Quantised:
         return weights
 
     def _for_each_input(self, by_group: Tensor) -> Tensor:
+        """Expand per-group values [outputs, groups] to [outputs, inputs]."""
         return by_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
 
 
 def are_alike(matrices: list[Any]) -> bool:
-    """Return whether the matrices are all dense, or all quantised in one way."""
+    """Return whether the matrices are all dense, or all share a code type, group size and column order."""
     if all(isinstance(matrix, Quantised) for matrix in matrices):
         return all(_scheme(matrix) == _scheme(matrices[0]) for matrix in matrices)
     return all(isinstance(matrix, Tensor) for matrix in matrices)
@@ -103,7 +111,7 @@ def _scheme(matrix: Quantised) -> tuple[torch.dtype, int, list[int] | None]:
 
 
 def joined(matrices: list[Any]) -> Tensor | Quantised:
-    """Return one matrix with the outputs of all these end to end. They must be alike."""
+    """Concatenate the matrices along their outputs. They must satisfy `are_alike`."""
     first = matrices[0]
     if len(matrices) == 1:
         return first
@@ -127,9 +135,11 @@ def in_int8(weight: Tensor) -> Quantised:
 
     num_outputs, num_inputs = weight.shape
     module = torch.nn.Linear(num_inputs, num_outputs, bias=False, device="meta")
-    # Starting from bfloat16 gives every device the same integers.
+    # Rounding to bfloat16 first makes the integers the same on every device.
     module.weight = torch.nn.Parameter(weight.bfloat16(), requires_grad=False)
     quantize_(module, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     quantised: Any = module.weight
-    del module.weight  # torchao leaves the module in a cycle, which would keep the integers beside their packed copy.
+    # torchao leaves the module in a reference cycle. Without this, the integers would stay in memory even after the
+    # kernels had made their own packed copy.
+    del module.weight
     return Quantised.of(quantised.qdata, bits=8, scales=quantised.scale.view(-1, 1), offsets=None, group=num_inputs)

@@ -1,4 +1,9 @@
-"""Picks, operation by operation, the fastest kernels that agree with the plain ones on this device."""
+"""Picks, operation by operation, the fastest kernels that give correct results on this device.
+
+The "plain" kernels are the PyTorch reference. The "fast" ones are batchrun's own: Triton on CUDA, and C++ on the CPU.
+An operation is a method of `PlainKernels`. Each fast operation is compared with the plain one at start-up, and replaced
+by it if they disagree. On CUDA, flash attention and flash-linear-attention may then take over some of the work.
+"""
 
 import importlib.util
 import time
@@ -19,10 +24,10 @@ from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
 from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import launching_on
 
-# Flash attention must be this many times faster than ours, so that noise does not change the kernels, and with them
-# the fingerprint, from run to run.
-_CLEAR_LEAD = 1.1
-# The two are timed on a document with several questions after it.
+# Flash attention replaces our Triton attention only if it is faster by this factor. Otherwise timing noise could change
+# the choice from run to run, and with it the fingerprint that records how results were computed.
+_MIN_FLASH_SPEEDUP = 1.1
+# Both are timed on the prefill of one document followed by several questions.
 _TIMED_DOCUMENT_TOKENS = 3072
 _TIMED_QUESTIONS = 16
 _TIMED_QUESTION_TOKENS = 64
@@ -43,6 +48,7 @@ def select_kernels(
     try:
         kernels = checked(_fast_kernels(device, dtype, config), config, notify, operations)
     except (Unusable, ImportError, OSError, AttributeError) as error:
+        # Triton may be missing, or the compiled library may fail to load or lack a function.
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
         kernels = PlainKernels(device, dtype, config.nonlinearities)
     if device.type == "cuda":
@@ -57,27 +63,31 @@ def select_kernels(
 def checked(
     kernels: PlainKernels, config: DecoderConfig, notify: Notify, operations: list[str] = OPERATIONS
 ) -> PlainKernels:
-    """Put the plain twin in the place of each operation that fails its check, and say so in the set's name."""
+    """Replace each operation that fails its check with the plain version, and note that in `kernels.name`."""
     original_name = kernels.name
-    twin = kernels.twin()
+    plain = kernels.twin()
     for operation in operations:
         fault = fault_of(kernels, operation, config)
         if not fault:
             continue
-        title = operation.removeprefix("plan_")
-        notify(f"using the plain {title} kernel, which is slower than {original_name}'s: {fault}")
-        setattr(kernels, operation, getattr(twin, operation))
+        short_name = operation.removeprefix("plan_")
+        notify(f"using the plain {short_name} kernel, which is slower than {original_name}'s: {fault}")
+        setattr(kernels, operation, getattr(plain, operation))
         kernels.failed.append(operation)
-        kernels.name += f"+plain_{title}"
+        kernels.name += f"+plain_{short_name}"
         if operation.startswith("plan_") or operation == "experts":
-            # What the plain versions of these launch depends on the step's contents, so no graph can replay them.
+            # The plain versions launch different kernels depending on the batch, so a CUDA graph cannot replay them.
             kernels.can_be_captured = False
-            kernels.plan_merge = twin.plan_merge  # type: ignore[method-assign]
+            kernels.plan_merge = plain.plan_merge  # type: ignore[method-assign]
     return kernels
 
 
 def add_flash_attention(kernels: PlainKernels, config: DecoderConfig, notify: Notify) -> None:
-    """Use flash attention for all steps if we have no attention of our own here, and else for prefill if it wins."""
+    """Use PyTorch's flash attention where it helps, if it passes the check.
+
+    If our Triton attention works, flash attention takes over only prefill, and only if it is clearly faster. Otherwise
+    it handles every step.
+    """
     plan = partial(plan_flash, kernels)
     fault = _fault_of_candidate(kernels, "plan_attention", plan, config)
     if fault:
@@ -86,7 +96,7 @@ def add_flash_attention(kernels: PlainKernels, config: DecoderConfig, notify: No
     if _has_fast_kernel(kernels, "plan_attention"):
         our_seconds = _prefill_seconds(kernels, kernels.plan_attention, config)
         flash_seconds = _prefill_seconds(kernels, plan, config)
-        if our_seconds <= _CLEAR_LEAD * flash_seconds:
+        if our_seconds <= _MIN_FLASH_SPEEDUP * flash_seconds:
             return
     _adopt(kernels, "plan_attention", plan, library="flash")
 
@@ -111,21 +121,23 @@ def add_linear_attention(kernels: PlainKernels, config: DecoderConfig, notify: N
 
 
 def _has_fast_kernel(kernels: PlainKernels, operation: str) -> bool:
+    # The fast kernels are subclasses of PlainKernels, so `isinstance` could not tell them apart.
     return type(kernels) is not PlainKernels and operation not in kernels.failed
 
 
 def _fault_of_candidate(
     kernels: PlainKernels, operation: str, plan: Callable[..., Any], config: DecoderConfig
 ) -> str | None:
-    """Return what is wrong with `plan` as this operation, or None. `kernels` is left as it is."""
+    """Check `plan` as an implementation of `operation`, without changing `kernels`. Return its fault, or None."""
     trial = kernels.twin()
     setattr(trial, operation, plan)
     return fault_of(trial, operation, config)
 
 
 def _adopt(kernels: PlainKernels, operation: str, plan: Callable[..., Any], library: str) -> None:
-    """Give a library the prefill of an operation, or all of it if we have no fast kernel for it."""
+    """Use a library's `plan` for an operation: in prefill only if we have a fast kernel for it, otherwise always."""
     if _has_fast_kernel(kernels, operation):
+        # This sets `prefill_attention` or `prefill_delta_rule`, which `TritonKernels` uses for prefill steps.
         setattr(kernels, operation.replace("plan_", "prefill_"), plan)
     else:
         setattr(kernels, operation, plan)
@@ -133,7 +145,7 @@ def _adopt(kernels: PlainKernels, operation: str, plan: Callable[..., Any], libr
 
 
 def _prefill_seconds(kernels: PlainKernels, plan: Callable[[Step, int], Attention], config: DecoderConfig) -> float:
-    """Return the best time of a few calls of one layer's attention over a document and its questions."""
+    """Time one layer's attention over a document and its questions. Return the seconds of the fastest round."""
     step = _document_with_questions()
     num_rows = len(step.positions)
     random = partial(torch.randn, device=kernels.device, dtype=kernels.dtype)
@@ -151,10 +163,11 @@ def _prefill_seconds(kernels: PlainKernels, plan: Callable[[Step, int], Attentio
 
 
 def _document_with_questions() -> Step:
-    """Return the prefill step on which attention is timed. Each row lies in the slot of its own number."""
+    """Return the prefill step on which attention is timed. Token i uses slot i of the KV cache."""
     document_tokens = _TIMED_DOCUMENT_TOKENS
     question_tokens = _TIMED_QUESTION_TOKENS
     num_rows = document_tokens + _TIMED_QUESTIONS * question_tokens
+    # Every row attends to the document. Each question's rows also attend to that question, which follows the document.
     segments = [Segment(0, own_end=document_tokens, row_end=num_rows, slot=0, position=0, length=document_tokens)]
     positions = list(range(document_tokens))
     for start in range(document_tokens, num_rows, question_tokens):
@@ -174,7 +187,7 @@ def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfi
 
 
 def _triton_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
-    # Triton comes only with CUDA builds of torch.
+    # The import is here because Triton comes only with CUDA builds of torch.
     from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 
     card = Card.of(device)

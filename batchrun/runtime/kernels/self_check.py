@@ -1,8 +1,7 @@
-"""Runs one operation of a set of kernels beside its plain twin, on the same device and at the model's head shape.
+"""Checks a fast kernel against its "plain twin": the same operation in `PlainKernels`, the PyTorch reference.
 
-The twin is the same operation in `PlainKernels`, which defines what is right.
-
-This happens at every start-up, so that a kernel that is wrong on some processor or card is never used there.
+Both run on the same device and the same random inputs, with the model's own head counts and sizes. This happens at
+every start-up, so that a kernel that is wrong on some CPU or GPU is never used there.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +26,8 @@ from batchrun.runtime.transfers import launching_on
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 1e-2}
 # How far a whole network's results may differ, as a fraction of their standard deviation.
 _SPREAD_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
-# Where no model gives a shape, this one is used. It is that of a small hybrid, which uses every kernel.
+# The configuration to check with when no model supplies one. It has attention, recurrent layers, experts and quantised
+# weights, so that every kernel is exercised.
 TYPICAL = DecoderConfig(
     family="typical",
     vocab_size=50_001,
@@ -47,13 +47,16 @@ TYPICAL = DecoderConfig(
     head_norms=True,
 )
 
-# Most sizes are odd on purpose, so that they fill no whole tile or vector. Few and many rows take different paths.
+# Most sizes are odd on purpose, so that the last tile or vector is only partly filled. Kernels take different code
+# paths for few rows and for many, so both are checked.
 _FEW_ROWS = 5
 _SOME_ROWS = 19
 _MANY_ROWS = 107
 _SLIDING_WINDOW = 37
 
-# These steps have a prefix of 600 tokens with two branches, in slots of the KV cache that are out of order.
+# These two forward passes have a shared prefix of 600 tokens and two branches, stored out of order in the KV cache.
+# The first computes the prefix's last 30 tokens, 9 tokens of one branch and 1 of the other. The second decodes one more
+# token of each branch.
 _NUM_SLOTS = 720
 _PREFILL_STEP = Step(
     positions=np.r_[570:600, 600:609, 620],
@@ -77,7 +80,8 @@ _DECODE_STEP = Step(
         ]
     ),
 )
-# These spans are a new prefix with two branches, beside a sequence that decodes.
+# The input of the recurrent layers: a new prefix, its two branches, and a separate sequence that decodes one token.
+# `source` and `target` are the slots that a span's state is read from and written to, and -1 means none.
 _SPANS = np.array(
     [
         Span(row_start=0, row_end=70, source=-1, target=3),
@@ -96,7 +100,8 @@ class _Exercises:
     """Calls a set of kernels on seeded random inputs.
 
     Each public method exercises the operation of the same name, and yields every tensor that it returns or changes.
-    One that the model does not need yields nothing.
+    It yields nothing if the model does not use that operation. Methods are checked in the order of their definition.
+    Random weights are divided by a constant to keep the outputs small, since the tolerance is partly absolute.
     """
 
     def __init__(self, kernels: PlainKernels, config: DecoderConfig) -> None:
@@ -111,22 +116,24 @@ class _Exercises:
     def _random_fp32(self, *shape: int) -> Tensor:
         return self._random(*shape, dtype=torch.float32)
 
-    def _random_quantised(self, width: int, depth: int, bits: int, code_type: torch.dtype, groups: int) -> Quantised:
-        values = (2 * self._random_fp32(width, depth)).clamp(-8, 7).to(code_type)
-        scales, offsets = self._random_fp32(2, width, groups) / 64
-        return Quantised.of(values, bits, scales, offsets if bits == 4 else None, group=depth // groups)
+    def _random_quantised(
+        self, num_outputs: int, num_inputs: int, bits: int, code_type: torch.dtype, groups: int
+    ) -> Quantised:
+        values = (2 * self._random_fp32(num_outputs, num_inputs)).clamp(-8, 7).to(code_type)  # The range of int4.
+        scales, offsets = self._random_fp32(2, num_outputs, groups) / 64
+        return Quantised.of(values, bits, scales, offsets if bits == 4 else None, group=num_inputs // groups)
 
     def _dense_products(self, make_product: Callable[[Tensor, Tensor, bool], Linear]) -> Results:
         weight_dtypes = [self._kernels.dtype]
         if self._kernels.dtype == torch.float32:
-            weight_dtypes.insert(0, torch.bfloat16)
+            weight_dtypes.insert(0, torch.bfloat16)  # An fp32 model may keep its weights in bfloat16.
         for dtype in weight_dtypes:
             for num_rows, is_gated in ((_FEW_ROWS, False), (_MANY_ROWS, True)):
                 weight = self._random(80, 200, dtype=dtype) / 32
                 product = make_product(weight, self._random(80), is_gated)
                 yield product(self._random(num_rows, 200))
 
-    def gate(self) -> Results:  # It comes before the products, which may call it.
+    def gate(self) -> Results:  # This is checked first, because the gated matrix products may call it.
         yield self._kernels.gate(self._random(_SOME_ROWS, 2 * self._config.intermediate_size))
 
     def linear(self) -> Results:
@@ -160,16 +167,17 @@ class _Exercises:
     def experts(self) -> Results:
         if not self._config.experts:
             return
-        yield from self._mixtures(lambda width, depth: self._random(width, depth) / 12)
+        yield from self._mixtures(lambda outputs, inputs: self._random(outputs, inputs) / 12)
         if self._config.is_quantised:
             yield from self._mixtures(
-                lambda width, depth: self._random_quantised(width, depth, bits=4, code_type=torch.int8, groups=2)
+                lambda outputs, inputs: self._random_quantised(outputs, inputs, bits=4, code_type=torch.int8, groups=2)
             )
 
     def _mixtures(self, make_weight: Callable[[int, int], Weight]) -> Results:
         num_experts = 5
         for num_rows in (3, _MANY_ROWS):
             routing_weights, chosen = self._random_fp32(num_rows, num_experts).softmax(1).topk(2)
+            # Each expert has a stacked gate and up weight (128 inputs to 2 * 64), and a down weight (64 inputs to 128).
             mix = self._kernels.experts([(make_weight(128, 128), make_weight(128, 64)) for _ in range(num_experts)])
             yield mix(self._random(num_rows, 128), chosen, routing_weights)
 
@@ -222,8 +230,10 @@ class _Exercises:
         raw_decay, raw_strength = self._random_fp32(2, _SPAN_ROWS, shape.value_heads)
         mixed = self._random_fp32(_SPAN_ROWS, shape.channels)
         delta_rule = self._kernels.plan_delta_rule(_SPANS, shape)
-        outputs = delta_rule(mixed, -raw_decay.abs() / 20, raw_strength.sigmoid(), states)
-        yield outputs * shape.key_dim**0.5  # Unscaled, they are large enough for the tolerance to mean something.
+        log_decay = -raw_decay.abs() / 20
+        outputs = delta_rule(mixed, log_decay, raw_strength.sigmoid(), states)
+        # Undo the rule's division by sqrt(key_dim), or the outputs would be too small for the tolerance to matter.
+        yield outputs * shape.key_dim**0.5
         yield states
 
     def norm_and_gate(self) -> Results:
@@ -244,12 +254,13 @@ class _Exercises:
     def random_bits(self) -> Results:
         streams = np.stack([seeded(key) for key in ("1", "2", "3")])
         numbers = self._kernels.random_bits(streams, 300)
-        # Single bits are compared, since the tolerance would hide a wrong low bit of a whole number.
+        # Compare every third of the 52 bits separately. In a whole number, the tolerance would hide a wrong low bit.
         yield torch.stack([(numbers >> shift) & 1 for shift in range(0, 52, 3)])
 
 
-# The operations that can be checked, in the order in which they are.
+# The names of all operations that can be checked, in checking order.
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
+# The operations that sampling a token needs.
 SAMPLING = ["sampling_weights", "random_bits"]
 
 
@@ -270,7 +281,7 @@ def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> st
             for got, expected in zip(fast_results, plain_results, strict=True):
                 if not _is_close(got, expected, tolerance):
                     return "it disagreed with its plain twin in the start-up check"
-    except Exception as error:  # Triton's compiler has exceptions of its own.
+    except Exception as error:  # Any failure counts, including the Triton compiler's own exception types.
         return one_line(error)
     return None
 

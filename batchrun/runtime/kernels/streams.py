@@ -1,8 +1,12 @@
-"""Each generation's own random numbers: the raw output of NumPy's PCG64, which is the same in every release.
+"""A separate stream of random numbers for each generated sequence.
 
-PCG64 steps a 128-bit state s by s -> a·s + c. With d as the first difference, the state k steps on is s + d·g(k), where
-g(k) = 1 + a + ... + a^(k-1). So any number of any stream is one multiplication away, and all are found at once.
-A stream is four int64 words: the high and low halves of s, and those of d.
+The numbers are the raw output of NumPy's PCG64, which is the same in every NumPy release.
+
+For each draw, PCG64 updates a 128-bit state by s -> a·s + c. Let the "difference" d be the next state minus the current
+one, so d = (a - 1)·s + c. Then the state after k draws is s + d·g(k), where g(k) = 1 + a + ... + a^(k-1). So any future
+draw costs one multiplication, and many draws of many streams can be computed in parallel.
+
+A stream is stored as four int64 words: the high and low halves of s, then those of d.
 """
 
 from functools import cache
@@ -12,7 +16,7 @@ import numpy as np
 
 from batchrun.core.requests import content_hash
 
-_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # This is a, above.
+_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # The constant `a` in the module docstring.
 _MODULUS = 1 << 128
 _LOW_32_BITS = 0xFFFFFFFF
 _LOW_52_BITS = (1 << 52) - 1
@@ -27,7 +31,10 @@ class _Uint128(NamedTuple):
 
 
 def stream_key(seed: int, request_id: str, question_id: str | None, sample: int = 0) -> str:
-    """Return the hash that seeds one generation. Stored answers depend on it, so the first sample adds no number."""
+    """Return the hash that seeds one generated sequence.
+
+    Stored answers depend on this hash, so it must not change. That is why `sample` is left out of it when it is 0.
+    """
     parts = [seed, request_id, question_id]
     if sample > 0:
         parts.append(sample)
@@ -35,7 +42,7 @@ def stream_key(seed: int, request_id: str, question_id: str | None, sample: int 
 
 
 def seeded(key: str, num_drawn: int = 0) -> np.ndarray:
-    """Return the stream [4] that a key seeds, after `num_drawn` numbers."""
+    """Return the stream [4] seeded by a hexadecimal key, after skipping its first `num_drawn` numbers."""
     generator = np.random.PCG64(int(key, 16)).advance(num_drawn)
     internals = generator.state["state"]
     state = internals["state"]
@@ -55,12 +62,13 @@ def jumps(count: int) -> np.ndarray:
 
 
 def advanced(streams: np.ndarray, count: int) -> np.ndarray:
-    """Return the streams [rows, 4] after `count` numbers."""
-    # The new state is d·g(count) + s, and the new difference is d·a^count + 0. One multiplication finds both.
-    (power,) = _to_words([pow(_MULTIPLIER, count, _MODULUS)])
-    factors = np.stack([jumps(count)[-1], power])  # [state or difference, word]
+    """Return the streams [rows, 4] as they will be after drawing `count` numbers each."""
+    # The new state is d·g(count) + s, and the new difference is d·a^count + 0. Both are computed in one call,
+    # stacked on a first axis whose index 0 is for the state and index 1 for the difference.
+    (multiplier_to_count,) = _to_words([pow(_MULTIPLIER, count, _MODULUS)])
+    factors = np.stack([jumps(count)[-1], multiplier_to_count])  # [2, high and low]
     states = streams[:, :2]
-    terms = np.stack([states, np.zeros_like(states)])  # [state or difference, rows, word]
+    terms = np.stack([states, np.zeros_like(states)])  # [2, rows, high and low]
     high, low = _multiply_add(
         _Uint128(streams[:, 2], streams[:, 3]),
         _Uint128(factors[:, 0, None], factors[:, 1, None]),
@@ -70,7 +78,10 @@ def advanced(streams: np.ndarray, count: int) -> np.ndarray:
 
 
 def next_bits(streams: Any, jump_table: Any) -> Any:
-    """Return the top 52 bits [rows, count] of each stream's next numbers. It takes arrays, or tensors on any device."""
+    """Return the next `count` numbers [rows, count] of each stream, cut to their top 52 bits.
+
+    `jump_table` is `jumps(count)`. The arguments may be NumPy arrays, or tensors on any device.
+    """
     state_high, state_low, difference_high, difference_low = streams.T[..., None]
     high, low = _multiply_add(
         _Uint128(difference_high, difference_low),
@@ -78,10 +89,12 @@ def next_bits(streams: Any, jump_table: Any) -> Any:
         _Uint128(state_high, state_low),
     )
     # PCG64's output is the xor of the two halves, rotated right by the state's top six bits.
-    folded = high ^ low
+    xor_of_halves = high ^ low
     rotation = (high >> 58) & 63
-    shifted_down = (folded >> rotation) & ~(-2 << (63 - rotation))  # The mask clears the copies of the sign bit.
-    wrapped_around = (folded << (63 - rotation)) << 1  # One shift by 64 would be undefined.
+    # `>>` on int64 fills the top with copies of the sign bit, so the mask keeps only the low 64 - rotation bits.
+    shifted_down = (xor_of_halves >> rotation) & ~(-2 << (63 - rotation))
+    # This shifts left by 64 - rotation in two steps, because a single shift by 64 would be undefined.
+    wrapped_around = (xor_of_halves << (63 - rotation)) << 1
     return ((shifted_down | wrapped_around) >> 12) & _LOW_52_BITS
 
 

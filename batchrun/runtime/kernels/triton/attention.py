@@ -1,11 +1,17 @@
-"""Attention over the token tree: one kernel for the pieces that pieces.py cuts, and one that joins their results."""
+"""Triton kernels for attention over sequences that share prefixes.
+
+A row is one token of the forward pass, and a query is one row under one query head. pieces.py cuts the work into
+pieces, each a range of queries against a range of keys in the KV cache. `attend_pieces` computes a partial result (a
+"partial") for each row of each piece, with the log-sum-exp of its scores. `merge_partials` then combines each row's
+partials. A size that ends in _BLOCK is the power of two that Triton works on, and the excess is masked.
+"""
 
 import triton
 import triton.language as tl
 
 LN_2 = tl.constexpr(0.6931471805599453)
-NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that the difference of two is not NaN.
-PIECE_FIELDS = tl.constexpr(6)  # As in pieces.py.
+NO_SCORE = tl.constexpr(-1e30)  # The initial running maximum. With -inf, subtracting two maxima could give NaN.
+PIECE_FIELDS = tl.constexpr(6)  # The number of columns in a table of pieces. See `Pieces` in pieces.py.
 
 
 @triton.jit
@@ -30,7 +36,8 @@ def _attend_range(
     """Advance an online softmax, in base 2, over the keys from `begin` to `end`, and return its new state.
 
     The state is each query's largest score `peak`, the `total` of its weights, and its weighted sum of values `output`.
-    `own_key` [queries] is the number that each query's own token has, or would have, among these keys.
+    `own_key` [queries] is each query's position minus that of key 0, so the query may see the keys up to that index.
+    MASKED applies the causal mask and the sliding window. Without it, every query must see every key of the range.
     """
     dims = tl.arange(0, DIM_BLOCK)
     for first_key in range(begin, end, KEYS):
@@ -65,23 +72,23 @@ def attend_pieces(
     all_keys: tl.tensor,  # [kv_heads, num_slots, DIM]
     all_values: tl.tensor,  # [kv_heads, num_slots, DIM]
     positions: tl.tensor,  # [rows]
-    pieces: tl.tensor,  # One of the tables of `Pieces`.
+    pieces: tl.tensor,  # [1 + pieces, PIECE_FIELDS]. Row 0 holds the number of pieces.
     outputs: tl.tensor,  # [partials, HEADS, DIM]
     log_sums: tl.tensor,  # [partials, HEADS]
     num_slots: tl.tensor,
     window: tl.tensor,
-    SCALE: tl.constexpr,  # It turns a dot product into an exponent of 2.
-    CAP: tl.constexpr,  # The soft cap on such exponents, or 0.
+    SCALE: tl.constexpr,  # log2(e) / sqrt(DIM), so that the softmax can use exp2.
+    CAP: tl.constexpr,  # The soft cap on scores, also multiplied by log2(e), or 0 for none.
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # The number of query heads that share a KV head.
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,  # The most queries in a piece.
-    KEYS: tl.constexpr,  # The number of keys in one turn of the loop.
+    QUERIES: tl.constexpr,  # The maximum number of queries in a piece.
+    KEYS: tl.constexpr,  # The number of keys per loop iteration.
 ) -> None:
-    """Write the partial results of every piece. A program takes some of the pieces, under one KV head.
+    """Write the partial results of every piece. Each program handles a share of the pieces, for one KV head.
 
-    The number of pieces is read from the table, so that one captured launch serves any step.
+    The number of pieces is read from the table, so that a CUDA graph can replay the launch with any number of them.
     """
     kv_head = tl.program_id(1)
     dims = tl.arange(0, DIM_BLOCK)
@@ -92,8 +99,9 @@ def attend_pieces(
         slot = tl.load(piece + 2)
         position = tl.load(piece + 3)
         length = tl.load(piece + 4)
-        partial_shift = tl.load(piece + 5)
+        partial_shift = tl.load(piece + 5)  # Adding this to a row gives the index of its partial.
 
+        # Queries are numbered row * GROUP + (index of the head among those that share this KV head).
         query_number = first_query + tl.arange(0, QUERIES)
         real_query = tl.minimum(query_number, end_query - 1)  # Padding repeats the last query.
         row = real_query // GROUP
@@ -104,13 +112,15 @@ def attend_pieces(
         keys = all_keys + cache_offset
         values = all_values + cache_offset
 
-        # Some query sees each key from `begin` to `end`. Up to `unmasked_end`, all queries see every key.
+        # Only the keys from `begin` to `end` are visible to any query. Those before `unmasked_end` are visible to all
+        # queries, so they need no mask.
         own_key = tl.load(positions + row) - position
         earliest = tl.min(own_key, 0)
         latest = tl.max(own_key, 0)
         begin = tl.maximum(earliest - window + 1, 0)
         end = tl.minimum(latest + 1, length)
         whole_blocks = tl.maximum(tl.minimum(earliest + 1, length) - begin, 0) // KEYS
+        # If the latest query's window has already moved past `begin`, every block is masked.
         unmasked_end = begin + tl.where(latest - window < begin, whole_blocks * KEYS, 0)
 
         peak = tl.full([QUERIES], NO_SCORE, tl.float32)
@@ -153,7 +163,8 @@ def attend_pieces(
             MASKED=True,
         )
 
-        total = tl.where(total == 0, 1.0, total)  # Such a query saw no key, and its peak gives it no weight.
+        # Avoid dividing by zero for a query that saw no key. Its peak is still NO_SCORE, so the merge ignores it.
+        total = tl.where(total == 0, 1.0, total)
         partial = (row + partial_shift).to(tl.int64) * HEADS + head
         tl.store(log_sums + partial, (peak + tl.log2(total)) * LN_2, query_number < end_query)
         tl.store(
@@ -175,9 +186,9 @@ def merge_partials(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Join each row's partial results, as kernels/merge.py does. A program takes some heads of one row.
+    """Combine each row's partials, as kernels/merge.py does. Each program handles HEAD_BLOCK heads of one row.
 
-    Row r's partials are `order[bounds[r] : bounds[r + 1]]`. A row with none, which is padding, gets zeros.
+    Row r's partials are `order[bounds[r] : bounds[r + 1]]`. A padding row has none, and gets zeros.
     """
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)

@@ -1,4 +1,13 @@
-"""Puts the Triton kernels behind the interface of `PlainKernels`: it chooses their grids, block sizes and tables."""
+"""Implements the interface of `PlainKernels` with the Triton kernels, and chooses their grids and block sizes.
+
+A step is one forward pass, with a row for each token. A segment is a range of the KV cache, together with the rows that
+attend to it. Attention is cut into pieces, each a range of queries against a range of keys (see pieces.py). A piece
+gives a partial result for each of its rows, and those are then merged. "Wide" pieces have many queries, and "narrow"
+ones have few.
+
+"Tables" are the index tensors that describe a step. While `self.tables.is_fixed`, the step is being planned for a CUDA
+graph, so table sizes and grids must not depend on its contents.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -19,26 +28,28 @@ from batchrun.runtime.kernels.triton.stack import Routes, Stack, can_stack
 from batchrun.runtime.scheduling.step import SPAN_PARENT, SPAN_ROW_END, Step, in_waves
 from batchrun.runtime.transfers import launching_on, upload
 
-_HOPPER = 9
+_HOPPER = 9  # The major compute capability of the H100 and H200.
 _LOG2_E = math.log2(math.e)
-# These say how much one program takes at a time.
+# The numbers of columns, logits, heads and recurrent state columns that one Triton program handles at a time.
 _COLUMN_BLOCK = 1024
 _LOGITS_BLOCK = 4096
 _HEAD_BLOCK = 8
 _STATE_COLUMN_BLOCK = 32
-_MIN_DIM_BLOCK = 16  # A matrix instruction takes no fewer.
-_PROGRAMS_PER_PROCESSOR = 4  # So many keep a card busy.
-_PREFILL_ROWS_PER_SEGMENT = 16  # A step counts as a prefill if it has this many, on average.
-# A graph's tables have room for this many partial results of attention. A step that needs more runs without the graph.
+_MIN_DIM_BLOCK = 16  # The smallest dimension that `tl.dot` accepts.
+_PROGRAMS_PER_PROCESSOR = 4  # The number of programs per streaming multiprocessor that keeps a GPU busy.
+_PREFILL_ROWS_PER_SEGMENT = 16  # A step counts as a prefill if it averages at least this many rows per segment.
+_CUTOFFS_PER_PASS = 8  # This matches THRESHOLDS_PER_PASS in sampling.py.
+# A CUDA graph reserves room for 16 partial attention results per row, plus 2048. A step that needs more runs without
+# the graph.
 _PARTIALS_PER_ROW = 16
 _SPARE_PARTIALS = 2048
 
 
 class Card(NamedTuple):
-    """What the launches need to know of a GPU."""
+    """The properties of a GPU that determine grids and block sizes."""
 
     capability: int  # The major version: 8 is Ampere and Ada, and 9 is Hopper.
-    processors: int
+    processors: int  # The number of streaming multiprocessors.
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -47,7 +58,7 @@ class Card(NamedTuple):
 
 
 class _Tiling(NamedTuple):
-    """The attention kernel's block sizes. They fit in the registers, and outside Hopper in 99 KB of shared memory."""
+    """The attention kernel's block sizes. They must fit in registers and, except on Hopper, 99 KB of shared memory."""
 
     queries: int
     keys: int
@@ -80,16 +91,16 @@ def _narrow_tiling(dim: int, dtype: torch.dtype) -> _Tiling:
 class _AttentionLaunch(NamedTuple):
     piece_table: Tensor
     tiling: _Tiling
-    num_programs: int  # For each KV head.
+    num_programs: int  # The number of programs per KV head.
 
 
 def _max_partials(num_rows: int) -> int:
-    """Return how many partial results, or pieces, the tables of a graph with so many rows have room for."""
+    """Return the number of partial results, and also of pieces, that a CUDA graph of `num_rows` rows has room for."""
     return _PARTIALS_PER_ROW * num_rows + _SPARE_PARTIALS
 
 
 class TritonKernels(PlainKernels):
-    """Runs the operations that `PlainKernels` describes in Triton. Dense products stay with PyTorch.
+    """Runs the operations that `PlainKernels` describes in Triton. Dense matrix products still use PyTorch.
 
     It passes bare pointers, so every tensor must be contiguous, and of the type that `PlainKernels` documents.
     """
@@ -105,15 +116,16 @@ class TritonKernels(PlainKernels):
         heads: tuple[int, int, int],
         nonlinearities: Nonlinearities = USUAL,
     ) -> None:
-        """`heads` is the number of query heads, that of KV heads, and their size."""
+        """Choose the block sizes for a model. `heads` is (number of query heads, number of KV heads, head size)."""
         super().__init__(device, dtype, nonlinearities)
         self._heads, self._kv_heads, self._dim = heads
-        self._group = self._heads // self._kv_heads
+        self._group = self._heads // self._kv_heads  # The number of query heads that share a KV head.
         self._dim_block = max(next_power_of_2(self._dim), _MIN_DIM_BLOCK)
         self._wide_tiling = _wide_tiling(card, self._dim_block, dtype)
         self._narrow_tiling = _narrow_tiling(self._dim_block, dtype)
-        self._enough_pieces = cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, self._kv_heads)
-        # selection.py sets these where a library is faster at prefill.
+        # Each piece runs once per KV head, so more KV heads need fewer pieces.
+        self._pieces_to_fill_gpu = cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, self._kv_heads)
+        # selection.py sets these if flash attention or flash-linear-attention should handle prefill steps.
         self.prefill_attention: Callable[[Step, int], Attention] | None = None
         self.prefill_delta_rule: Callable[[np.ndarray, DeltaShape], DeltaRule] | None = None
 
@@ -123,7 +135,8 @@ class TritonKernels(PlainKernels):
         stack = Stack([weight], self.dtype)
 
         def multiply(inputs: Tensor) -> Tensor:
-            with launching_on(self.device):  # An output head's product is launched from outside the layers.
+            # The decoder selects the GPU only around its layers, and the output head calls this from outside them.
+            with launching_on(self.device):
                 outputs = stack.multiply(inputs)
                 return outputs if bias is None else outputs.add_(bias)
 
@@ -134,10 +147,11 @@ class TritonKernels(PlainKernels):
         gate_up_weights = [gate_up for gate_up, _ in expert_weights]
         down_weights = [down for _, down in expert_weights]
         if not can_stack(gate_up_weights) or not can_stack(down_weights):
-            self.can_be_captured = False
+            self.can_be_captured = False  # The fallback's launches depend on which experts are chosen.
             return super().experts(expert_weights)
         gate_up = Stack(gate_up_weights, self.dtype)
         down = Stack(down_weights, self.dtype)
+        # The extra number makes `searchsorted` below also find where the last expert's rows end.
         expert_numbers = torch.arange(len(expert_weights) + 1, device=self.device)
 
         def mix(inputs: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
@@ -170,9 +184,10 @@ class TritonKernels(PlainKernels):
     def rotate_and_store(self, qkv: Tensor, cache: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
         _, kv_heads, num_slots, dim = cache.shape
         num_rows = len(qkv)
-        group = qkv.shape[1] // (dim * kv_heads) - 2  # The query heads of each KV head, without its key and its value.
+        # For each KV head, `qkv` holds `group` query heads, one key head and one value head.
+        group = qkv.shape[1] // (dim * kv_heads) - 2
         queries = qkv.new_empty((num_rows, group * kv_heads, dim))
-        unread = placement.cos  # Without norms, the kernel still needs some pointer for their weights.
+        dummy_pointer = placement.cos  # Without norms, the kernel still needs some pointer for their weights.
         rowwise.rotate_and_store[num_rows, kv_heads](
             qkv=qkv,
             queries=queries,
@@ -181,8 +196,8 @@ class TritonKernels(PlainKernels):
             slots=placement.slots,
             all_cos=placement.cos,
             all_sin=placement.sin,
-            query_norm=norms.query if norms else unread,
-            key_norm=norms.key if norms else unread,
+            query_norm=norms.query if norms else dummy_pointer,
+            key_norm=norms.key if norms else dummy_pointer,
             num_slots=num_slots,
             epsilon=norms.epsilon if norms else 0.0,
             KV_HEADS=kv_heads,
@@ -202,11 +217,12 @@ class TritonKernels(PlainKernels):
         if self.prefill_attention and is_prefill and not is_for_graph:
             return self.prefill_attention(step, window)
 
-        step_pieces = pieces.cut(step.segments, self._group, self._wide_tiling.queries, self._enough_pieces)
+        step_pieces = pieces.cut(step.segments, self._group, self._wide_tiling.queries, self._pieces_to_fill_gpu)
         positions = self.tables.upload(step.positions, np.int32)
         merge = self.plan_merge(step_pieces.partial_rows, num_rows)
         launches = self._attention_launches(step_pieces, num_rows)
         num_partials = _max_partials(num_rows) if is_for_graph else len(step_pieces.partial_rows)
+        # The kernel's softmax uses exp2, so the scores and their cap are multiplied by log2(e).
         scale = _LOG2_E * self._dim**-0.5
         cap = _LOG2_E * self.nonlinearities.score_cap
 
@@ -244,17 +260,20 @@ class TritonKernels(PlainKernels):
         launches = []
         for table, tiling in ((step_pieces.wide, self._wide_tiling), (step_pieces.narrow, self._narrow_tiling)):
             if self.tables.is_fixed:
-                # A graph always has both launches, and their grids must not depend on the pieces of one step.
+                # A CUDA graph always has both launches, and their grids must not depend on one step's pieces. Programs
+                # loop over the pieces, so an estimate will do: one per tile of queries, but at most one per row. It is
+                # raised if that would not fill the GPU.
                 num_query_tiles = num_rows * self._group // max(tiling.queries, self._group)
-                num_programs = max(num_query_tiles, self._enough_pieces)
+                num_programs = max(num_query_tiles, self._pieces_to_fill_gpu)
             else:
-                num_programs = len(table) - 1
+                num_programs = len(table) - 1  # One per piece. The table's first row holds only the count.
             if num_programs > 0:
                 piece_table = self.tables.upload(table, np.int32, room=_max_partials(num_rows))
                 launches.append(_AttentionLaunch(piece_table, tiling, num_programs))
         return launches
 
     def plan_merge(self, rows: np.ndarray, num_rows: int) -> Merge:
+        # The partial results of row r are `order[bounds[r] : bounds[r + 1]]`.
         partials_per_row = np.bincount(rows, minlength=num_rows)
         bounds = self.tables.upload(np.append(0, partials_per_row.cumsum()), np.int32)
         order = self.tables.upload(rows.argsort(kind="stable"), np.int32, room=_max_partials(num_rows))
@@ -290,7 +309,9 @@ class TritonKernels(PlainKernels):
             num_rows = spans[-1, SPAN_ROW_END]
             if num_rows > len(spans):  # Some span has more than one token.
                 return self.prefill_delta_rule(spans, shape)
-        waves = [self.tables.upload(spans[wave, :SPAN_PARENT]) for wave in in_waves(spans)]  # Without the parents.
+        # A span is a run of tokens of one sequence, and may continue from a parent span. Each wave is one launch: first
+        # the spans with no parent, then their children, and so on. So the last column, the parent, can be dropped.
+        waves = [self.tables.upload(spans[wave, :SPAN_PARENT]) for wave in in_waves(spans)]
         value_block = min(next_power_of_2(shape.value_dim), _STATE_COLUMN_BLOCK)
 
         def run(mixed: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor) -> Tensor:
@@ -343,7 +364,8 @@ class TritonKernels(PlainKernels):
                 outputs=output,
                 SIZE=vocab_size,
                 BLOCK=block,
-                CANDIDATE_BLOCK=max(block // 8, 1),  # Each candidate meets eight thresholds at once.
+                # The top-k/top-p search tests 8 cut-offs per pass, so its block is an eighth the size.
+                CANDIDATE_BLOCK=max(block // _CUTOFFS_PER_PASS, 1),
                 num_warps=8,
             )
         return output

@@ -1,4 +1,8 @@
-"""The work between the matrix products, in one pass over each row. kernels/plain.py defines each operation."""
+"""Triton kernels for the work between the matrix products. Each makes one pass over a row, which is one token.
+
+kernels/plain.py has the PyTorch reference for each operation. Triton needs sizes that are powers of two, so the sizes
+named BLOCK or ..._BLOCK may overshoot the real ones, and the excess is masked.
+"""
 
 import triton
 import triton.language as tl
@@ -23,28 +27,29 @@ def add_and_norm(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Add the update to the residual [rows, SIZE] in place, and write the sum's RMS norm. A program takes one row."""
+    """Add the update to the residual [rows, SIZE] in place, and write the RMS-normalised sum. One program per row."""
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
-    is_real = columns < SIZE
-    hidden = tl.load(residual + offsets, is_real, 0.0) + tl.load(update + offsets, is_real, 0.0).to(tl.float32)
-    tl.store(residual + offsets, hidden, is_real)
+    in_bounds = columns < SIZE
+    hidden = tl.load(residual + offsets, in_bounds, 0.0) + tl.load(update + offsets, in_bounds, 0.0).to(tl.float32)
+    tl.store(residual + offsets, hidden, in_bounds)
     inverse_rms = tl.rsqrt(tl.sum(hidden * hidden, 0) / SIZE + epsilon)
-    normed = hidden * inverse_rms * tl.load(weight + columns, is_real, 0.0)
-    tl.store(output + offsets, normed.to(output.dtype.element_ty), is_real)
+    normed = hidden * inverse_rms * tl.load(weight + columns, in_bounds, 0.0)
+    tl.store(output + offsets, normed.to(output.dtype.element_ty), in_bounds)
 
 
 @triton.jit
 def gate(gate_up: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, IS_GELU: tl.constexpr) -> None:
-    """Turn gate_up [rows, 2 * SIZE] into output [rows, SIZE]. A program takes BLOCK columns of one row."""
+    """Write activation(gate) * up, from gate_up [rows, 2 * SIZE]. Each program handles BLOCK columns of one row."""
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row_start = tl.program_id(0).to(tl.int64) * SIZE
-    is_real = columns < SIZE
-    gates = tl.load(gate_up + 2 * row_start + columns, is_real, 0.0).to(tl.float32)
-    ups = tl.load(gate_up + 2 * row_start + SIZE + columns, is_real, 0.0).to(tl.float32)
-    logits = gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates
-    activations = gates * tl.sigmoid(logits)
-    tl.store(output + row_start + columns, (activations * ups).to(output.dtype.element_ty), is_real)
+    in_bounds = columns < SIZE
+    gates = tl.load(gate_up + 2 * row_start + columns, in_bounds, 0.0).to(tl.float32)
+    ups = tl.load(gate_up + 2 * row_start + SIZE + columns, in_bounds, 0.0).to(tl.float32)
+    # GELU and SiLU are both x * sigmoid(...), and differ only in the sigmoid's input.
+    sigmoid_inputs = gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates
+    activations = gates * tl.sigmoid(sigmoid_inputs)
+    tl.store(output + row_start + columns, (activations * ups).to(output.dtype.element_ty), in_bounds)
 
 
 @triton.jit
@@ -65,26 +70,26 @@ def _rotate_heads(
     heads = tl.arange(0, COUNT_BLOCK)[:, None]
     dims = tl.arange(0, HALF_BLOCK)[None, :]
     offsets = heads * 2 * HALF + dims
-    is_real = (heads < COUNT) & (dims < HALF)
-    first = tl.load(source + offsets, is_real, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + offsets, is_real, 0.0).to(tl.float32)
+    in_bounds = (heads < COUNT) & (dims < HALF)
+    first = tl.load(source + offsets, in_bounds, 0.0).to(tl.float32)
+    second = tl.load(source + HALF + offsets, in_bounds, 0.0).to(tl.float32)
     if NORMED:
         inverse_rms = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
         first = first * inverse_rms * tl.load(norm + dims, dims < HALF, 0.0)
         second = second * inverse_rms * tl.load(norm + HALF + dims, dims < HALF, 0.0)
     cosines = tl.load(cos + dims, dims < HALF, 0.0)
     sines = tl.load(sin + dims, dims < HALF, 0.0)
-    tl.store(target + offsets, (first * cosines - second * sines).to(target.dtype.element_ty), is_real)
-    tl.store(target + HALF + offsets, (second * cosines + first * sines).to(target.dtype.element_ty), is_real)
+    tl.store(target + offsets, (first * cosines - second * sines).to(target.dtype.element_ty), in_bounds)
+    tl.store(target + HALF + offsets, (second * cosines + first * sines).to(target.dtype.element_ty), in_bounds)
 
 
 @triton.jit(do_not_specialize=["num_slots"])
 def rotate_and_store(
-    qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), 2 * HALF]
+    qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), 2 * HALF]: all query heads, then key heads, then value heads.
     queries: tl.tensor,  # [rows, KV_HEADS * GROUP, 2 * HALF]
     keys: tl.tensor,  # [KV_HEADS, num_slots, 2 * HALF]
-    values: tl.tensor,  # Like the keys.
-    slots: tl.tensor,  # [rows]
+    values: tl.tensor,  # The same shape as `keys`.
+    slots: tl.tensor,  # [rows]: where in the KV cache each row's key and value go.
     all_cos: tl.tensor,  # [rows, HALF]
     all_sin: tl.tensor,  # [rows, HALF]
     query_norm: tl.tensor,
@@ -92,13 +97,13 @@ def rotate_and_store(
     num_slots: tl.tensor,
     epsilon: tl.tensor,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr,  # The number of query heads that share a KV head.
     GROUP_BLOCK: tl.constexpr,
-    HALF: tl.constexpr,
+    HALF: tl.constexpr,  # Half the head size.
     HALF_BLOCK: tl.constexpr,
-    NORMED: tl.constexpr,
+    NORMED: tl.constexpr,  # Whether to RMS-normalise the heads first, with the weights `query_norm` and `key_norm`.
 ) -> None:
-    """Rotate queries and keys, and fill the KV cache. A program takes one row's KV head, with its query heads."""
+    """Apply RoPE and fill the KV cache. Each program handles one KV head of one row, with its query heads."""
     row = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1).to(tl.int64)
     cos = all_cos + row * HALF
@@ -126,6 +131,7 @@ def rotate_and_store(
         NORMED=NORMED,
     )
 
+    # The value is copied unchanged. In `qkv`, it is KV_HEADS heads after its key.
     dims = tl.arange(0, 2 * HALF_BLOCK)
     value_target = values + cache_offset + dims
     value = tl.load(key_source + KV_HEADS * 2 * HALF + dims, dims < 2 * HALF)
@@ -134,15 +140,15 @@ def rotate_and_store(
 
 @triton.jit
 def convolve(
-    table: tl.tensor,  # [any, CHANNELS]
-    taps: tl.tensor,  # [rows, KERNEL_SIZE]
+    table: tl.tensor,  # [any, CHANNELS]: the current and earlier inputs.
+    taps: tl.tensor,  # [rows, KERNEL_SIZE]: the rows of `table` that each output row reads.
     weight: tl.tensor,  # [KERNEL_SIZE, CHANNELS]
     output: tl.tensor,  # [rows, CHANNELS]
     KERNEL_SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the SiLU of each channel's convolution. A program takes BLOCK channels of one row."""
+    """Write the SiLU of each channel's convolution. Each program handles BLOCK channels of one row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
@@ -165,13 +171,13 @@ def norm_and_gate(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Write each head's RMS norm [rows, HEADS, DIM], times the SiLU of its gates. A program takes a few heads."""
+    """Write rms_norm(heads) * silu(gates), all [rows, HEADS, DIM]. Each program handles HEAD_BLOCK heads of a row."""
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     offsets = (tl.program_id(0).to(tl.int64) * HEADS + head) * DIM + dims
-    is_real = (head < HEADS) & (dims < DIM)
-    values = tl.load(heads + offsets, is_real, 0.0)
+    in_bounds = (head < HEADS) & (dims < DIM)
+    values = tl.load(heads + offsets, in_bounds, 0.0)
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1) / DIM + epsilon)[:, None]
-    activations = _silu(tl.load(gates + offsets, is_real, 0.0).to(tl.float32))
+    activations = _silu(tl.load(gates + offsets, in_bounds, 0.0).to(tl.float32))
     factors = activations * tl.load(weight + dims, dims < DIM, 0.0)
-    tl.store(output + offsets, (values * inverse_rms * factors).to(output.dtype.element_ty), is_real)
+    tl.store(output + offsets, (values * inverse_rms * factors).to(output.dtype.element_ty), in_bounds)

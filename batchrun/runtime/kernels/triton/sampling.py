@@ -1,7 +1,10 @@
-"""Sampling's filters and random numbers. kernels/filters.py and kernels/streams.py define them.
+"""Triton kernels for sampling: the filters and the random numbers. See kernels/filters.py and kernels/streams.py.
 
-A token's weight is its probability, scaled so that the largest is 1. Each filter comes down to a least weight. That is
-searched for among the few candidates that could be it, so nothing is sorted.
+A token's "weight" is its probability, scaled so that the largest is 1, and "mass" is a sum of weights. Min-p, top-k and
+top-p each amount to a cut-off: the smallest weight that is kept. To find it without sorting, the kernel collects the
+few weights that are large enough to matter (the "candidates"), and runs a radix search over them.
+
+SIZE is the size of the vocabulary, and `peak` is a row's largest logit.
 """
 
 import triton
@@ -9,8 +12,9 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MIN_TEMPERATURE = tl.constexpr(1e-6)
-LIKELY_WEIGHT = tl.constexpr(1e-5)  # Usually, more than top_k tokens weigh as much as this.
-THRESHOLDS_PER_PASS = tl.constexpr(8)  # Trying so many settles three bits.
+# Top-k first looks only at weights of at least this much, since there are usually more than top_k of them.
+LIKELY_WEIGHT = tl.constexpr(1e-5)
+THRESHOLDS_PER_PASS = tl.constexpr(8)  # Testing 8 thresholds in a pass determines 3 bits of the cut-off.
 
 
 @triton.jit
@@ -31,9 +35,9 @@ def _gather(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Copy the weights that reach `min_weight` to `candidates`, and return their number."""
+    """Copy the weights of at least `min_weight` to the start of `candidates`, and return how many there are."""
     count = tl.zeros([], tl.int32)
-    tl.debug_barrier()  # Threads read what others have written.
+    tl.debug_barrier()  # Threads share `candidates`, so they synchronise before and after it is written.
     for first in range(0, SIZE, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
         weights = _weights_of(logits, tokens, peak, scale, SIZE)
@@ -48,20 +52,24 @@ def _gather(
 def _cutoff(
     candidates: tl.tensor, count: tl.tensor, bound: tl.tensor, BY_COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Return the largest weight such that the number, or else the mass, of those that reach it is over `bound`, or 0.
+    """Return the largest w such that the candidates >= w sum to more than `bound`, or 0 if there is no such w.
 
-    Weights from 0 to 1 are ordered as their 30 bits are. Those are found as ten digits of three bits, from the top.
+    With BY_COUNT, the candidates are counted instead of summed.
+
+    Floats from 0 to 1 use only their low 30 bits, and sort in the same order as those bits. The search finds w in ten
+    passes of 3 bits each, starting with bits 27 to 29.
     """
     cutoff_bits = tl.zeros([], tl.int32)
     for digit in range(10):
         thresholds = cutoff_bits + (tl.arange(0, THRESHOLDS_PER_PASS) << (27 - 3 * digit))
-        measures = tl.zeros([THRESHOLDS_PER_PASS, BLOCK], tl.float32)
+        counts_or_masses = tl.zeros([THRESHOLDS_PER_PASS, BLOCK], tl.float32)
         for first in range(0, count, BLOCK):
             indices = first + tl.arange(0, BLOCK)
             weights = tl.load(candidates + indices, indices < count, 0.0)[None, :]
-            reaches = weights.to(tl.int32, bitcast=True) >= thresholds[:, None]
-            measures += tl.where(reaches, 1.0 if BY_COUNT else weights, 0.0)
-        cutoff_bits = tl.max(tl.where(tl.sum(measures, 1) > bound, thresholds, cutoff_bits), 0)
+            meets_threshold = weights.to(tl.int32, bitcast=True) >= thresholds[:, None]
+            counts_or_masses += tl.where(meets_threshold, 1.0 if BY_COUNT else weights, 0.0)
+        # Keep the highest threshold whose count or mass still exceeds the bound.
+        cutoff_bits = tl.max(tl.where(tl.sum(counts_or_masses, 1) > bound, thresholds, cutoff_bits), 0)
     return cutoff_bits.to(tl.float32, bitcast=True)
 
 
@@ -74,13 +82,13 @@ def sampling_weights(
     BLOCK: tl.constexpr,
     CANDIDATE_BLOCK: tl.constexpr,
 ) -> None:
-    """Write the filtered weights. A program takes one row, and keeps its candidates in its output until the end."""
+    """Write the filtered weights. Each program handles one row, and uses its output as scratch space for candidates."""
     row = tl.program_id(0).to(tl.int64)
     logits = all_logits + row * SIZE
     output = outputs + row * SIZE
     filters = all_filters + 4 * row
     scale = LOG2_E / tl.maximum(tl.load(filters), MIN_TEMPERATURE)
-    min_weight = tl.load(filters + 1)
+    min_weight = tl.load(filters + 1)  # The cut-off starts as min-p. Top-k and top-p may raise it.
     top_k = tl.load(filters + 2)
     top_p = tl.load(filters + 3)
     peaks = tl.full([BLOCK], float("-inf"), tl.float32)
@@ -91,12 +99,14 @@ def sampling_weights(
 
     if (top_k > 0) & (top_k < SIZE):
         count = _gather(logits, peak, scale, tl.maximum(min_weight, LIKELY_WEIGHT), output, SIZE, BLOCK)
-        if count < top_k:
+        if count < top_k:  # There were too few candidates, so take every weight that min-p allows.
             count = _gather(logits, peak, scale, min_weight, output, SIZE, BLOCK)
+        # A count above top_k - 0.5 is a count of at least top_k.
         kth_weight = _cutoff(output, count, bound=top_k - 0.5, BY_COUNT=True, BLOCK=CANDIDATE_BLOCK)
         min_weight = tl.maximum(min_weight, kth_weight)
 
-    max_tied = tl.full([], SIZE, tl.float32)  # Of the tokens that weigh exactly `min_weight`, so many are kept.
+    # The number of tokens to keep among those that weigh exactly `min_weight`, lowest ids first. Only top-p limits it.
+    max_tied = tl.full([], SIZE, tl.float32)
     if top_p < 1:
         totals = tl.zeros([BLOCK], tl.float32)
         for first in range(0, SIZE, BLOCK):
@@ -104,9 +114,9 @@ def sampling_weights(
             totals += tl.where(weights >= min_weight, weights, 0.0)
         total = tl.sum(totals, 0)
         allowed_mass = top_p * total
-        # The tokens below this bound hold too little, all together, to reach into the top p.
-        bound = 0.5 * (total - allowed_mass) / SIZE
-        count = _gather(logits, peak, scale, tl.maximum(min_weight, bound), output, SIZE, BLOCK)
+        # Even SIZE tokens of this weight would hold only half the mass outside the top p, so the cut-off is higher.
+        negligible_weight = 0.5 * (total - allowed_mass) / SIZE
+        count = _gather(logits, peak, scale, tl.maximum(min_weight, negligible_weight), output, SIZE, BLOCK)
         cutoff = _cutoff(output, count, bound=allowed_mass, BY_COUNT=False, BLOCK=CANDIDATE_BLOCK)
         mass_above = tl.zeros([CANDIDATE_BLOCK], tl.float32)
         for first in range(0, count, CANDIDATE_BLOCK):
@@ -115,6 +125,7 @@ def sampling_weights(
             mass_above += tl.where(candidates > cutoff, candidates, 0.0)
         if cutoff > 0:
             min_weight = cutoff
+            # The first tied token is always kept, and one more for each whole `cutoff` that fits in the remaining mass.
             max_tied = 1 + tl.maximum(allowed_mass - tl.sum(mass_above, 0), 0.0) / cutoff
 
     tl.debug_barrier()  # The candidates are overwritten next.
@@ -134,10 +145,14 @@ def sampling_weights(
 def random_bits(
     streams: tl.tensor, jumps: tl.tensor, output: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Write the top 52 bits [rows, COUNT] of the next numbers of streams [rows, 4]. A program takes BLOCK of a row."""
+    """Write the next COUNT numbers [rows, COUNT] of each PCG64 stream, cut to their top 52 bits.
+
+    `streams` [rows, 4] holds each stream's 128-bit state, and the difference between that and its next state. `jumps`
+    [COUNT, 2] holds a 128-bit factor for each draw. Each program handles BLOCK draws of one stream.
+    """
     row = tl.program_id(0).to(tl.int64)
     draws = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    stream = streams + 4 * row + 0 * draws  # The last term makes this a block, with the same pointer for each draw.
+    stream = streams + 4 * row + 0 * draws  # Adding `0 * draws` broadcasts the pointer to the shape of `draws`.
     state_high = _load_unsigned(stream, draws < COUNT)
     state_low = _load_unsigned(stream + 1, draws < COUNT)
     difference_high = _load_unsigned(stream + 2, draws < COUNT)
@@ -148,14 +163,14 @@ def random_bits(
     # Each draw's state is difference * jump + state, in 128 bits.
     low = difference_low * jump_low + state_low
     high = tl.umulhi(difference_low, jump_low) + difference_high * jump_low + difference_low * jump_high + state_high
-    high += (low < state_low).to(tl.uint64)
+    high += (low < state_low).to(tl.uint64)  # Add the carry from the low word.
     # PCG64's output is the xor of the two halves, rotated right by the state's top six bits.
-    folded = high ^ low
+    xor_of_halves = high ^ low
     rotation = high >> 58
-    numbers = (folded >> rotation) | (folded << ((64 - rotation) & 63))
+    numbers = (xor_of_halves >> rotation) | (xor_of_halves << ((64 - rotation) & 63))
     tl.store(output + row * COUNT + draws, (numbers >> 12).to(tl.int64), draws < COUNT)
 
 
 @triton.jit
-def _load_unsigned(words: tl.tensor, is_real: tl.tensor) -> tl.tensor:
-    return tl.load(words, is_real, 0).to(tl.uint64, bitcast=True)
+def _load_unsigned(words: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(words, mask, 0).to(tl.uint64, bitcast=True)

@@ -1,6 +1,8 @@
-"""KV cache pruning by TriAttention: it drops the generated keys that a head's typical future query would weigh least.
+"""Prunes the KV cache with TriAttention, which drops the generated tokens with the least expected future attention.
 
-`query_statistics` measures the typical queries for `batchrun kv-stats`, and a Pruner applies them during a job.
+Future queries are unknown, so each attention head's mean query before RoPE stands in for them.
+`query_statistics` measures those means for `batchrun kv-stats`, and a Pruner uses them during a job.
+
 RoPE rotates pairs of a head's dimensions, so each pair is treated here as one complex number.
 """
 
@@ -24,9 +26,11 @@ from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.tree import RadixNode
 from batchrun.runtime.transfers import upload
 
-_FUTURE_DISTANCES = 2.0 ** torch.arange(17, dtype=torch.float64)  # Queries are imagined 1, 2, 4, ... tokens ahead.
+# A key's score is averaged over queries that are 1, 2, 4, ..., 65536 tokens ahead.
+_FUTURE_DISTANCES = 2.0 ** torch.arange(17, dtype=torch.float64)
+# A statistics file has three means for each head: of the queries' real parts, imaginary parts and magnitudes.
 _STATISTICS = ("q_mean_real", "q_mean_imag", "q_abs_mean")
-_MIN_DEVIATION = 1e-6
+_MIN_DEVIATION = 1e-6  # This avoids a division by zero when all keys have the same score.
 
 
 def prunable(config: ModelConfig) -> DecoderConfig:
@@ -40,12 +44,13 @@ def prunable(config: ModelConfig) -> DecoderConfig:
 
 
 def _has_plain_attention(config: DecoderConfig) -> bool:
+    """Return whether every layer has Llama's attention: no sliding window or extra scaling, and the same full RoPE."""
     return (
         not any(config.windows.values())
         and config.rope_amplitude == 1
         and config.score_scale == 1
         and not config.second_rope_layers
-        and 2 * len(config.rope_frequencies) == config.head_dim
+        and 2 * len(config.rope_frequencies) == config.head_dim  # RoPE rotates all of a head's dimensions.
     )
 
 
@@ -56,16 +61,19 @@ def _head_name(layer: int, head: int) -> str:
 
 @torch.inference_mode()
 def query_statistics(decoder: Decoder, scheduler: Scheduler[Any], cache: KVCache) -> dict[str, Any]:
-    """Run the scheduler's sequences, and return the content of a statistics file over their distinct tokens."""
+    """Run the scheduler's sequences, and return their mean queries as the content of a statistics file.
+
+    A prefix that several sequences share is computed once, and so counts once.
+    """
     config = prunable(decoder.config)
-    layer_sums: list[Tensor] = []  # Of the current step. Each is [statistics, heads, head_dim / 2].
+    layer_sums: list[Tensor] = []  # For each layer, the current step's sums: [statistics, heads, head_dim / 2].
 
     def observe(queries: Tensor, placement: Placement) -> None:
         real, imaginary = queries.float().chunk(2, -1)
         rotated = torch.complex(real, imaginary)
-        unrotated = rotated * torch.complex(placement.cos, -placement.sin)[:, None]
-        by_row = torch.stack([unrotated.real, unrotated.imag, unrotated.abs()])  # In the order of _STATISTICS.
-        layer_sums.append(by_row.sum(1).double().cpu())
+        unrotated = rotated * torch.complex(placement.cos, -placement.sin)[:, None]  # This undoes RoPE.
+        per_token = torch.stack([unrotated.real, unrotated.imag, unrotated.abs()])  # In the order of _STATISTICS.
+        layer_sums.append(per_token.sum(1).double().cpu())
 
     for layer in decoder.layers:
         assert isinstance(layer.mixer, SelfAttention)
@@ -92,60 +100,64 @@ def _statistics_file(config: DecoderConfig, means: Tensor, num_tokens: int) -> d
         stats[_head_name(layer, head)] = {
             name: means[layer, index, head].clone() for index, name in enumerate(_STATISTICS)
         }
+    # The RoPE style "half" pairs dimension i with i + head_dim / 2. "sampled_heads" lists the heads that the file has.
     metadata = {"head_dim": config.head_dim, "rope_style": "half", "sampled_heads": heads, "tokens": num_tokens}
     return {"metadata": metadata, "stats": stats}
 
 
 class _LayerStatistics(NamedTuple):
-    """One layer's unrotated queries. The means are [KV heads, query heads of each, head_dim / 2]."""
+    """The means of one layer's queries before RoPE. Each is [KV heads, query heads per KV head, head_dim / 2]."""
 
     mean_real: Tensor
     mean_imaginary: Tensor
     mean_magnitude: Tensor
-    is_sampled: Tensor  # [KV heads, query heads of each, 1]: whether the file has the head.
+    is_sampled: Tensor  # [KV heads, query heads per KV head, 1]: whether the file has statistics for the head.
 
 
 class Pruner:
-    """Prunes only a generation's own tokens, so the prompt stays whole, and with it every shared prefix."""
+    """Prunes generated tokens from the KV cache. Prompts are never pruned, so shared prefixes stay intact."""
 
     def __init__(
         self, config: DecoderConfig, path: Path, budget: int, window: int, devices: list[torch.device]
     ) -> None:
         """Read the statistics file at `path`. `devices` has each layer's device."""
-        self.budget = budget  # The tokens that a sequence keeps, with its prompt.
-        self.window = window  # The newest tokens, which always stay.
-        self.interval = window  # The tokens that are generated between two prunings.
+        self.budget = budget  # The number of tokens that a sequence keeps, including its prompt.
+        self.window = window  # The number of most recent tokens that are always kept.
+        self.interval = window  # The number of tokens that are generated between two prunings.
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float64)
         means, is_sampled = _read_statistics(path, config)
         self._layers: dict[int, _LayerStatistics] = {}
         for layer, device in enumerate(devices):
             if is_sampled[layer].any():
-                real, imaginary, magnitude = means[layer].unflatten(1, (config.num_kv_heads, -1)).to(device)
+                grouped_means = means[layer].unflatten(1, (config.num_kv_heads, -1))  # Group query heads by KV head.
+                real, imaginary, magnitude = grouped_means.to(device)
                 grouped_is_sampled = is_sampled[layer].view(config.num_kv_heads, -1, 1).to(device)
                 self._layers[layer] = _LayerStatistics(real, imaginary, magnitude, grouped_is_sampled)
 
     def num_kept(self, prompt_length: int) -> int:
-        """Return how many generated tokens stay. The newest do, even where the prompt takes all of the budget."""
+        """Return how many generated tokens to keep. It is at least `window`, even if the prompt fills the budget."""
         return max(self.budget - prompt_length, self.window)
 
     def prune(self, leaf: RadixNode, prompt_length: int, num_kept: int, cache: KVCache) -> None:
-        """Move the keys and values that stay into the first slots after the prompt. Each KV head has its own choice.
+        """Choose `num_kept` generated tokens, and move their keys and values into the first slots after the prompt.
 
-        All of the sequence's slots must hold computed tokens.
+        A slot is one token's place in the KV cache. Each KV head keeps its own choice of tokens. `leaf` is the
+        sequence's last node in the radix tree. All of the sequence's slots must hold computed tokens.
         """
-        position = leaf.position + leaf.num_pruned + leaf.size
+        position = leaf.position + leaf.num_pruned + leaf.size  # The next token's position. Pruned tokens still count.
         generated_slots = leaf.slots_before(position)[prompt_length:]
         slots = upload(generated_slots, cache.layers[0][0].device)
         older_slots = slots[: -self.window]
         recent_slots = slots[-self.window :]
         scores = self.scores(cache, older_slots, position).to(slots.device, non_blocking=True)
-        # They are sorted from the newest, so that it wins a tie.
+        # Flip before the stable sort, so that the newer token wins a tie. Then map the indices back to the old order.
         flipped_ranking = scores.flip(1).argsort(dim=1, descending=True, stable=True)
         ranking = len(older_slots) - 1 - flipped_ranking
-        chosen = ranking[:, : num_kept - self.window].sort(1).values
+        best = ranking[:, : num_kept - self.window]
+        chosen = best.sort(1).values  # The kept tokens stay in their order in the sequence.
         kept_slots = torch.cat([older_slots[chosen], recent_slots.expand(len(chosen), -1)], 1)  # [KV heads, num_kept]
 
-        for (keys_and_values,) in cache.layers:
+        for (keys_and_values,) in cache.layers:  # Each layer has one tensor: [2, KV heads, slots, head_dim].
             sources = kept_slots.to(keys_and_values.device, non_blocking=True)
             targets = slots[:num_kept].to(keys_and_values.device, non_blocking=True)
             head_dim = keys_and_values.shape[3]
@@ -154,12 +166,16 @@ class Pruner:
             keys_and_values.index_copy_(KV_SLOT_AXIS, targets, kept)
 
     def scores(self, cache: KVCache, slots: Tensor, num_processed: int) -> Tensor:
-        """Return how much the keys in `slots` matter, as the mean over the layers: [KV heads, keys]."""
+        """Return the importance of the keys in `slots`, averaged over the layers: [KV heads, keys].
+
+        `num_processed` is the length of the sequence so far, including pruned tokens.
+        """
+        # A score is linear in RoPE's cosines and sines, so averaging those averages the score over future positions.
         angles = (num_processed + _FUTURE_DISTANCES[:, None]) * self._frequencies
         mean_rotation = torch.stack([angles.cos().mean(0), angles.sin().mean(0)])
         first_device = next(iter(self._layers.values())).mean_real.device
         total: Any = 0
-        num_layers: Any = 0  # For each KV head, the layers that have statistics for it.
+        num_layers: Any = 0  # For each KV head, the number of layers that have statistics for it.
         for layer, statistics in self._layers.items():
             device = statistics.mean_real.device
             (keys_and_values,) = cache.layers[layer]
@@ -173,11 +189,15 @@ class Pruner:
 
 
 def _layer_scores(statistics: _LayerStatistics, keys: Tensor, mean_rotation: Tensor) -> Tensor:
-    """Score `keys` [KV heads, keys, head_dim]: standardised for each query head, and then the best of each group."""
+    """Return one layer's scores [KV heads, keys] for `keys` [KV heads, keys, head_dim].
+
+    Each query head's scores are standardised over the keys. A KV head then takes the maximum over its query heads.
+    """
     real, imaginary, magnitude, is_sampled = statistics
     cos, sin = mean_rotation
     expected_queries = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
-    # As far as queries stray from their mean, only a key's magnitude can tell.
+    # `spread` is mean(|q|) - |mean(q)|, which grows as queries vary in direction. The mean query cannot predict that
+    # part of the attention score, so it is estimated from the key's magnitude alone.
     spread = magnitude - real.hypot(imaginary)
     key_magnitudes = torch.hypot(*keys.chunk(2, -1))
     raw = expected_queries @ keys.mT + spread @ key_magnitudes.mT

@@ -1,4 +1,4 @@
-"""The renderer's checks that a prompt fits the model's context and vocabulary. Each raises RowError if not."""
+"""Checks that a prompt fits the model's context length and vocabulary. Each check raises RowError on failure."""
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Query
@@ -6,15 +6,15 @@ from batchrun.runtime.prompts.control_tokens import PIECE_CHARACTERS, Tokenize, 
 
 # With a sliding window, a prompt may be longer than the model's context, up to this many tokens.
 _MAX_TOKENS_WITH_WINDOW = 1 << 20
-# The most extra tokens that cutting a text into pieces may add for each piece.
+# Tokenising a text in pieces can give more tokens than tokenising it whole. This is the allowance for each piece.
 _TOKENS_PER_CUT = 8
 
 
 def refuse_huge(text: str, query: Query, tokenize: Tokenize, max_length: int) -> None:
-    """Refuse a text that is far too long, without the memory that tokenising all of it would take."""
+    """Refuse a text that is far too long. It is tokenised in pieces, since doing so at once takes too much memory."""
     max_tokens = max(max_length, _MAX_TOKENS_WITH_WINDOW) if query.settings.window else max_length
     if len(text) <= max(PIECE_CHARACTERS, max_tokens):
-        return
+        return  # It is short enough to tokenise whole, and `check_length` checks the result.
     num_tokens = 0
     for _, tokens in in_pieces(tokenize, text):
         num_tokens += len(tokens.ids) - _TOKENS_PER_CUT
@@ -24,20 +24,21 @@ def refuse_huge(text: str, query: Query, tokenize: Tokenize, max_length: int) ->
 
 
 def check_length(query: Query, prompt_length: int, added_tokens: int, max_tokens: int, max_length: int) -> None:
-    """Check that the prompt has tokens, and that it leaves room for `added_tokens` more within `max_length`.
+    """Check that the prompt is not empty, and that it leaves room for `added_tokens` more within `max_length`.
 
-    `max_tokens` is the limit of its reply, which the message names.
+    `max_tokens` is the reply's token limit. It is only used in the error message.
     """
     if prompt_length == 0:
         raise RowError(ErrorCode.BAD_FIELD, query.input_field, "it encodes to no tokens; give some text")
     needed = prompt_length + added_tokens
-    if query.settings.window:
+    if query.settings.window:  # With a sliding window, the model only ever sees the last `window` tokens.
         needed = min(needed, query.settings.window)
     if needed <= max_length:
         return
 
     subject = f"the prompt's {prompt_length} tokens"
-    if query.generates and not isinstance(query.settings.max_tokens, int):
+    has_explicit_limit = isinstance(query.settings.max_tokens, int)  # Otherwise it is None or "all".
+    if query.generates and not has_explicit_limit:
         subject += " and a reply"
     elif added_tokens > 0:
         subject += f" plus max_tokens {max_tokens}"
@@ -52,7 +53,7 @@ def check_length(query: Query, prompt_length: int, added_tokens: int, max_tokens
 
 
 def check_vocabulary(query: Query, token_ids: list[int], vocab_size: int) -> None:
-    """Check that the model has a logit for each of a prompt's tokens, and for each that the settings name."""
+    """Check that the ids in `token_ids`, `stop_token_ids` and `logit_bias` are all in the model's vocabulary."""
     rule = f"ids must be below {vocab_size}"
     if max(query.settings.stop_token_ids, default=0) >= vocab_size:
         raise RowError(ErrorCode.BAD_FIELD, "stop_token_ids", rule)
@@ -65,6 +66,7 @@ def check_vocabulary(query: Query, token_ids: list[int], vocab_size: int) -> Non
 
 
 def _chunking_hint(query: Query) -> str:
-    """Return the end of a remedy that suggests cutting the document, if that is possible and not yet asked for."""
-    may_be_cut = query.document and not query.primitive and query.settings.long == "error"
-    return ", or give --long chunks" if may_be_cut else ""
+    """Return a hint to append to an error message, if the document could be read in chunks and --long is not set."""
+    # A query with a `primitive` is a typed request, which has a fixed prompt.
+    can_be_chunked = query.document and not query.primitive
+    return ", or give --long chunks" if can_be_chunked and query.settings.long == "error" else ""

@@ -1,14 +1,17 @@
-"""Marks in the high bits of token ids, for the radix tree.
+"""Defines "marks": flags in the high bits of the int64 token ids that the scheduler's radix tree stores.
 
-The tree shares the KV cache of equal tokens. Marks keep apart tokens that have the same id but other keys and values.
+The tree shares the KV cache between sequences that start with the same ids. But equal ids can have different keys and
+values, for example with and without an adapter. Marking such ids makes them unequal, so that they are not shared.
 """
 
 from batchrun.runtime.prompts.renderer import Prompt
 
-ID_BITS = (1 << 31) - 1  # The mask that takes all marks off.
-DRAWN = 1 << 31  # The token is still on the device. The id is its place among those of the previous step.
+ID_BITS = (1 << 31) - 1  # `marked_id & ID_BITS` removes all marks.
+# The token was sampled in the previous step, and has not reached the host yet. In place of its id, the low bits hold
+# its index among the tokens that the step sampled.
+DRAWN = 1 << 31
 ADAPTED = 1 << 32  # The token is computed with the adapter.
-# The bits from here up tell pictures apart, whose tokens all have the same id. They stop short of an int64's sign.
+# All pictures use the same image token, so bits 33 to 62 say which picture a token belongs to. Bit 63 is the sign.
 _PICTURE_SHIFT = 33
 _NUM_PICTURE_MARKS = (1 << 30) - 1
 
@@ -26,5 +29,5 @@ def marked_ids(prompt: Prompt, adapted_from: int | None) -> list[int]:
 
 
 def _picture_mark(serial: int) -> int:
-    """Return the mark of the picture with this serial number. It is never zero."""
+    """Return the mark of the picture with this serial number. It is never zero, which would mean no picture."""
     return (serial % _NUM_PICTURE_MARKS + 1) << _PICTURE_SHIFT

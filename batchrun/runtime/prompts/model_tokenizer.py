@@ -1,4 +1,7 @@
-"""A model's tokenizer, together with what its chat template says about replies. It is the base of the renderer."""
+"""Wraps a model's tokenizer and the reply format of its chat template. This is the base class of `Renderer`.
+
+A "thought" is a model's reasoning before its answer, and its "markers" enclose it, like <think> and </think>.
+"""
 
 from functools import cache
 
@@ -7,8 +10,8 @@ from batchrun.runtime.prompts.control_tokens import ControlTokens
 from batchrun.runtime.prompts.reply_shape import ReplyShape
 from batchrun.runtime.prompts.tokenizer_files import LoadedTokenizer
 
-# SentencePiece adds or drops a space at the start of a text. So a fragment is converted after this anchor, which is
-# then taken off again.
+# SentencePiece adds or drops a space at the start of a text. To avoid that for a fragment from the middle of a text, we
+# prepend this anchor before encoding or decoding, and strip it from the result.
 _ANCHOR = "a"
 
 
@@ -17,10 +20,11 @@ class ModelTokenizer:
 
     def __init__(self, loaded: LoadedTokenizer) -> None:
         self.tokenizer = loaded.backend
-        self.has_tokenizer = loaded.absence is None
+        self.has_tokenizer = loaded.absence is None  # If False, `self.tokenizer` is an empty stand-in.
         self.eos_token_ids = loaded.ends
 
-        # These are None for a model without a chat template, and `markers` also for one that marks no thoughts.
+        # `shape` is what the chat template writes around a reply. Both attributes are None if there is no template.
+        # `markers` is also None if the model has no thought markers.
         self.shape = _reply_shape(loaded)
         self.markers = self.shape.markers if self.shape else None
         self.control = ControlTokens(
@@ -31,31 +35,30 @@ class ModelTokenizer:
 
         self._anchor_ids = self.control.tokenize(_ANCHOR).ids
         self._anchor_text = self.decode(self._anchor_ids)
-        # Cached conversions: the text of one token, and the tokens of a text that recurs, such as a thought's marker.
-        self.spelling = cache(self._spelling)
-        self.marker_tokens = cache(self.tokens_of)
-        # The token of each of A to Z with no space before it, or None where that takes several.
+        self.spelling = cache(self._spelling)  # Maps a token id to its text.
+        self.marker_tokens = cache(self.tokens_of)  # For texts that recur, such as a thought's markers.
+        # The token id of each letter from A to Z, without a leading space. It is None if a letter takes several tokens.
         self.bare_letter_ids = [self._single_token(letter) for letter in LETTERS]
 
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
-        """Return the text of tokens that stand at the start of a text."""
+        """Decode tokens as the start of a text, where the tokenizer may drop a leading space."""
         return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
 
     def decode_after(self, token_ids: list[int], keep_special: bool = False) -> str:
-        """Return the text of tokens as they read after other text, with any space that they start with."""
+        """Decode tokens as the continuation of a text, which keeps any leading space."""
         text = self.decode(self._anchor_ids + token_ids, keep_special)
         if text.startswith(self._anchor_text):
             return text.removeprefix(self._anchor_text)
-        # Where the anchor is a byte too, it is garbled along with bytes after it that make no character.
+        # If the anchor is a byte token, and the byte tokens after it are invalid UTF-8, the decoder garbles them all.
         return self.decode(token_ids, keep_special)
 
     def tokens_of(self, text: str) -> list[int]:
-        """Return the tokens of a text as it follows other text, with no space added before it."""
+        """Tokenise a text as the continuation of another, so that the tokenizer adds no leading space."""
         token_ids = self.control.tokenize(_ANCHOR + text).ids
         anchor_length = len(self._anchor_ids)
         if token_ids[:anchor_length] == self._anchor_ids:
             return token_ids[anchor_length:]
-        return self.control.tokenize(text).ids
+        return self.control.tokenize(text).ids  # The anchor merged with the text, so it cannot be stripped.
 
     def _spelling(self, token: int) -> str:
         return self.decode_after([token], keep_special=True)
@@ -75,7 +78,7 @@ class ModelTokenizer:
         return encoding.ids[:text_start], encoding.ids[text_end:]
 
     def _text_after_answer(self) -> str:
-        """Return as much of the template's closing of an answer as decoding does not leave out."""
+        """Return the text between an answer and its end token, such as [END FINAL RESPONSE], without special tokens."""
         if self.shape is None:
             return ""
         closing = self.shape.before_end

@@ -1,6 +1,6 @@
 """Opens a document's images, and works out how many tokens each one takes.
 
-An `Image` is a request's reference to a file. A `Picture` is that image as one model sees it.
+An `Image` is a request's reference to a file. A `Picture` adds the tokens and features that one model gives that image.
 """
 
 import base64
@@ -22,7 +22,7 @@ from batchrun.core.requests import Image
 from batchrun.runtime.config import ModelConfig
 
 MAX_PIXELS = 100_000_000
-_PDF_SCALE = 2  # 144 dots an inch.
+_PDF_SCALE = 2  # Pixels per PDF point. A point is 1/72 inch, so pages are rendered at 144 DPI.
 _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
 
 
@@ -30,14 +30,14 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "GIF", "PPM")
 class Picture:
     """An image with its tokens.
 
-    There is one for each distinct image while any prompt holds it, so that its features are computed once.
+    All live prompts that contain the same image share one Picture, so that its features are computed only once.
     """
 
     image: Image
-    serial: int  # Tells it from other pictures in the radix tree.
+    serial: int  # A unique number, which keeps the prefix cache from confusing two pictures (see `marks.py`).
     token_ids: list[int]
-    grid: tuple[int, int] | None = None  # Rows and columns of tokens, if its positions follow them.
-    features: Any = None  # The vision tower's output: a row for each of its tokens that is the model's image token.
+    grid: tuple[int, int] | None = None  # The rows and columns of tokens, for models with 2D position ids (Qwen).
+    features: Any = None  # The vision tower's output, with a row for each image token in `token_ids`.
 
 
 class _Layout(NamedTuple):
@@ -51,17 +51,19 @@ class PictureReader(ABC):
     """Turns images into pictures for one model."""
 
     token_id: int  # The model's image token.
-    placeholder = ""  # What a chat template writes for an image part. Empty if the prompt format has all of it.
+    # The text that a chat template writes for an image. If it is empty, `PromptFormat.image` supplies that text.
+    placeholder = ""
     has_grid = False  # Whether its pictures have a grid.
 
     def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[tuple[str, int | None], Picture] = weakref.WeakValueDictionary()
+        # The pictures that are still in use, by the file's SHA-256 and the page.
+        self._in_use: weakref.WeakValueDictionary[tuple[str, int | None], Picture] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
 
     def picture(self, image: Image) -> Picture:
         """Return the image's picture. Raises RowError if it cannot be opened, or the model cannot take its size."""
         key = (image.sha256, image.page)
-        picture = self._alive.get(key)
+        picture = self._in_use.get(key)
         if picture is None:
             width, height = _checked_size(image)
             try:
@@ -69,7 +71,7 @@ class PictureReader(ABC):
             except ValueError as error:
                 raise _unreadable(image, one_line(error)) from error
             picture = Picture(image, next(self._serials), layout.token_ids, layout.grid)
-            self._alive[key] = picture
+            self._in_use[key] = picture
         return picture
 
     @abstractmethod
@@ -78,7 +80,7 @@ class PictureReader(ABC):
 
     @abstractmethod
     def pixels(self, picture: Picture) -> dict[str, Any]:
-        """Return the vision tower's inputs. They are not kept, since they are many times the size of the file."""
+        """Return the vision tower's inputs. They are not cached, since they are many times the size of the file."""
 
 
 class _GridReader(PictureReader):
@@ -87,7 +89,7 @@ class _GridReader(PictureReader):
     has_grid = True
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        # The variant that does not need torchvision.
+        # Unlike the default image processor, the PIL one does not need torchvision.
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
         super().__init__()
@@ -107,8 +109,10 @@ class _GridReader(PictureReader):
 
     def _layout(self, width: int, height: int) -> _Layout:
         token_side = self._processor.patch_size * self._processor.merge_size  # In pixels.
-        limits = self._processor.size  # In spite of their names, they count all of an image's pixels.
-        new_height, new_width = self._resize(height, width, token_side, limits["shortest_edge"], limits["longest_edge"])
+        # Despite their names, these two settings limit the image's area and not its edges.
+        min_pixels = self._processor.size["shortest_edge"]
+        max_pixels = self._processor.size["longest_edge"]
+        new_height, new_width = self._resize(height, width, token_side, min_pixels, max_pixels)
         rows = new_height // token_side
         columns = new_width // token_side
         return _Layout([self.token_id] * (rows * columns), grid=(rows, columns))
@@ -140,16 +144,16 @@ class _ProcessorReader(PictureReader):
         import PIL.Image
 
         blank = PIL.Image.new("RGB", (width, height))
-        return self._processed(blank)["input_ids"][0].tolist()
+        return self._run_processor(blank)["input_ids"][0].tolist()
 
     def pixels(self, picture: Picture) -> dict[str, Any]:
-        inputs = dict(self._processed(_open(picture.image)))
+        inputs = dict(self._run_processor(_open(picture.image)))
         if inputs["input_ids"][0].tolist() != picture.token_ids:
             raise ValueError("the image processor gives pictures of one size different tokens")
-        # The mask and the ids are inputs of the language model.
+        # The attention mask and the ids are for the language model. The vision tower takes all the rest.
         return {name: value for name, value in inputs.items() if name != "attention_mask" and not name.endswith("_ids")}
 
-    def _processed(self, opened: Any) -> Any:
+    def _run_processor(self, opened: Any) -> Any:
         """Return the processor's output for a prompt that is only this PIL image."""
         return self._processor(
             text=[self.placeholder], images=[[opened]], add_special_tokens=False, return_tensors="pt"
@@ -159,17 +163,17 @@ class _ProcessorReader(PictureReader):
 def reader_for(checkpoint: Checkpoint, config: ModelConfig) -> PictureReader | None:
     """Return the model's reader, or None if it takes no images or lacks its image processor.
 
-    Raises ValueError if only text can be used, for a reason that the user may fix.
+    Raises ValueError if the processor fails to load but the model is still usable for text.
     """
     if not config.reads_images or not any(checkpoint.path_of(name) for name in IMAGE_FILES):
         return None
-    if hasattr(config.hf_config, "vision_start_token_id"):
+    if hasattr(config.hf_config, "vision_start_token_id"):  # This identifies Qwen's vision models.
         return _GridReader(checkpoint, config)
     return _ProcessorReader(checkpoint, config)
 
 
 def sample_image() -> Image:
-    """Return an image of noise, for a start-up check. It is a strip, which makes few tiles."""
+    """Return an image of noise, for a start-up check. It is a thin strip, so processors cut it into few tiles."""
     import PIL.Image
 
     width = 224
@@ -184,17 +188,17 @@ def sample_image() -> Image:
 
 @lru_cache(maxsize=64)
 def _checked_size(image: Image) -> tuple[int, int]:
-    """Return the width and height. The whole image is decoded, so that a broken one is an error of its row."""
+    """Return the width and height. The whole image is decoded, so that a corrupt one fails only its own row."""
     return _open(image).size
 
 
-@lru_cache(maxsize=1)  # For the pages of a PDF.
+@lru_cache(maxsize=1)  # Consecutive pages of a PDF then read and hash the file only once.
 def _content(path: str, sha256: str) -> bytes:
-    """Return the bytes of a file or a data URL. Raises JobError unless they are those that the request hashed."""
+    """Return the bytes of a file or a data URL. Raises JobError if they no longer have the request's SHA-256."""
     try:
         content = urlopen(path).read() if path.startswith("data:") else Path(path).read_bytes()
     except OSError:
-        content = b""
+        content = b""  # A file that has become unreadable is reported as changed.
     if hashlib.sha256(content).hexdigest() != sha256:
         raise changed_during_run(path)
     return content
@@ -228,7 +232,7 @@ def _rendered_page(pdf_content: bytes, page_index: int) -> Any:
 
 
 def _decoded(content: bytes) -> Any:
-    """Return the image in a file's bytes, turned upright as its EXIF data says."""
+    """Decode an image file's bytes, and rotate the image upright according to its EXIF data."""
     import PIL.Image
     import PIL.ImageOps
 

@@ -1,6 +1,7 @@
 """Finds what a chat template puts around a reply, by rendering dummy replies with and without a thought.
 
 The "cue" is the text that ends a prompt and asks for a reply: all that the template writes after the user's words.
+In ChatML it is "<|im_end|>\\n<|im_start|>assistant\\n". A "stored reply" is an assistant message in the chat's history.
 A "header" is what some models write before their answer, such as the name of gpt-oss's final channel.
 A "thought" is a model's reasoning before its answer, and its "markers" enclose it, like <think> and </think>.
 """
@@ -17,31 +18,34 @@ _QUESTION = "Questionofbatchrun"
 _ANSWER = "Answerofbatchrun"
 _THOUGHT = "Thoughtofbatchrun"
 _FOLLOW_UP = "Followupofbatchrun"
-# The fields of a message from which templates take its thought.
+# The message fields in which different templates expect the thought.
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
 _TOOL_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
 
 TAG = r"<[^<>\s]+>|\[[^\[\]\n]+\]"  # Such as <think> or [THINK].
-_PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)  # Texts are compared by these, so that no marker is cut in two.
+# Matches a tag, a word or a single character. Texts are compared in these pieces, so that no marker is cut in two.
+_PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 
 
 class ReplyStart(NamedTuple):
-    """Where a prompt leaves off, and the way from there to the answer's first word."""
+    """The state at the end of a prompt, and the text that must still come before the answer's first word."""
 
-    is_thinking: bool | None = False  # Whether it ends within a thought. None if the model may open one.
-    to_answer: str = ""
-    is_spaced: bool = False  # Whether a space follows that, as in the templates of Llama 2 and Mistral.
+    # Whether the prompt ends inside an open thought. None means that it does not, but the model may open one.
+    is_thinking: bool | None = False
+    to_answer: str = ""  # The text that leads straight to the answer, such as a closing marker or a header.
+    is_spaced: bool = False  # Whether a space follows `to_answer`, as in the templates of Llama 2 and Mistral.
 
 
 class ReplyShape:
     """How one chat template starts and ends a reply, and how it marks a thought."""
 
     def __init__(self, chat: ChatTemplate, has_token: Callable[[str], bool], end_texts: Collection[str]) -> None:
-        """`has_token` tells whether a text is one token. `end_texts` are those of the tokens that end a reply."""
+        """`has_token` tells whether a text is one token. `end_texts` are the texts of the tokens that end a reply."""
         self._chat = chat
         self.markers = self._find_markers(has_token)
         self._starts = self._find_starts()
         self.header = self._find_header()
+        # The text that follows an answer, with its end token (`ending`) and without it (`before_end`).
         self.ending, self.before_end = self._find_ending(end_texts)
 
     @property
@@ -52,31 +56,34 @@ class ReplyShape:
         return "\n".join(texts)
 
     def start_after(self, text: str, begun: str = "") -> ReplyStart:
-        """Return where a rendered chat leaves off. `begun` is the part of the reply that the chat already holds."""
+        """Return the state at the end of a rendered chat. `begun` is any partial reply that the chat ends with."""
         is_thinking = is_open_after(self.markers, text, begun) if self.markers else False
         if begun:
             return ReplyStart(is_thinking)
         for cue, start in self._starts.items():
             if start.is_thinking is is_thinking and text.endswith(cue):
                 return start
+
+        # The chat ends with none of the known cues, so work out the state from the markers and the header.
         if self.markers and is_thinking:
             return ReplyStart(is_thinking=True, to_answer=self.markers.whole_closing)
+        # The gap follows the closing marker. If it is more than white space, it is a header that must still be written.
         if self.markers and self.markers.gap.strip() and text.endswith(self.markers.closing):
             return ReplyStart(is_thinking=False, to_answer=self.markers.gap)
         if self.header and is_thinking is None:
             if text.endswith(self.header):
                 return ReplyStart(is_thinking=False)
             return ReplyStart(is_thinking=None, to_answer=self.header)
-        # A template may end a tool's message otherwise than the user's, and still space its replies.
+        # A template may use a different cue after a tool's message, and still put a space before the reply.
         spaced_start = ReplyStart(is_thinking, is_spaced=True)
         return spaced_start if spaced_start in self._starts.values() else ReplyStart(is_thinking)
 
     def _after_question(self, messages: list[Message], with_cue: bool, thinks: bool = False) -> str | None:
-        """Return what the template writes after the user's words, or None if it refuses such a chat."""
+        """Render a dummy question and then `messages`. Return the text after the question, or None if that fails."""
         chat = [{"role": "user", "content": _QUESTION}, *messages]
         try:
             text = self._chat.apply(chat, {"enable_thinking": thinks}, reply=with_cue)
-        except Exception:  # A template can raise anything. Each request that it refuses will report that.
+        except Exception:  # A template can raise anything. Real requests report such errors in their own rows.
             return None
         _, found, after = text.rpartition(_QUESTION)
         return after if found else None
@@ -92,7 +99,7 @@ class ReplyShape:
         return before if found else None
 
     def _find_markers(self, has_token: Callable[[str], bool]) -> Markers | None:
-        """Return the markers of a thought from the surest source that shows any, or None if the model has none."""
+        """Return the thought markers, or None if the model has none. The most reliable method is tried first."""
         return (
             self._markers_before_answer()
             or self._markers_before_tool_call()
@@ -102,7 +109,7 @@ class ReplyShape:
         )
 
     def _markers_before_answer(self) -> Markers | None:
-        """Return the markers that the template puts around a thought which an answer follows."""
+        """Find the markers by rendering a stored reply that has both a thought and an answer."""
         for field in _THOUGHT_FIELDS:
             text = self._before_answer([_reply(**{field: _THOUGHT})], thinks=True) or ""
             before, _, between = text.partition(_THOUGHT)
@@ -112,12 +119,12 @@ class ReplyShape:
             match = re.fullmatch(rf"(\s*)({TAG}|.*\S)(.*)", between, re.DOTALL)
             assert match is not None
             before_closing, closing, gap = match.groups()
-            opening = self._opening_in(before, closing)
+            opening = self._find_opening_marker(before, closing)
             return Markers(opening, closing, before_closing, gap) if opening else None
         return None
 
     def _markers_before_tool_call(self) -> Markers | None:
-        """Return the markers around a thought that a tool call follows. Gemma 4 and Kimi K2 write no other back."""
+        """Find the markers by rendering a thought and a tool call. Gemma 4 and Kimi K2 render no other thoughts."""
         for field in _THOUGHT_FIELDS:
             message = _reply(content="", tool_calls=[_TOOL_CALL], **{field: _THOUGHT})
             text = self._after_question([message], with_cue=False, thinks=True) or ""
@@ -126,104 +133,112 @@ class ReplyShape:
             if match is None:
                 continue
             before_closing, closing, gap = match.groups()
-            opening = self._opening_in(before, closing)
+            opening = self._find_opening_marker(before, closing)
             return Markers(opening, closing, before_closing, gap) if opening else None
         return None
 
     def _markers_named_in_source(self) -> Markers | None:
         """Return well-known markers, if the template's source mentions them."""
-        for sign, markers in USUAL_MARKERS.items():
-            if sign in self._chat.source:
+        for substring, markers in USUAL_MARKERS.items():
+            if substring in self._chat.source:
                 return markers
         return None
 
     def _markers_of_empty_thought(self) -> Markers | None:
-        """Return the markers of the empty thought with which a template switches thinking off."""
+        """Find the markers in the empty thought, like <think></think>, that a template adds to turn thinking off."""
         switched_on = self._cue(thinks=True)
         switched_off = self._cue(thinks=False)
         if switched_on is None or switched_off is None or not switched_off.startswith(switched_on):
             return None
         empty_thought = switched_off.removeprefix(switched_on)
-        # An opening tag that a word may follow, a closing tag, and white space.
+        # This matches an opening tag with an optional word (as in <|channel>thought), a closing tag, and white space.
         match = re.fullmatch(rf"\s*((?:{TAG})\w*)\s*({TAG})(\s*)", empty_thought)
         if match is None:
             return None
         opening, closing, gap = match.groups()
         return Markers(opening, closing, gap=gap)
 
-    def _opening_in(self, before_thought: str, closing: str) -> str:
-        """Return the marker that opens a thought, whether the model writes it or the prompt does."""
+    def _find_opening_marker(self, before_thought: str, closing: str) -> str:
+        """Return the opening marker, which either the model or the cue writes. Return "" if none is found.
+
+        `before_thought` is the rendered text between the user's words and the thought of a stored reply.
+        """
         cue = self._cue(thinks=True) or ""
         if before_thought.startswith(cue):
             written_by_model = before_thought.removeprefix(cue).strip()
             if written_by_model:
                 return written_by_model
 
-        # The prompt opens the thought. It may do so with words that a thought in a written reply lacks.
+        # The cue opens the thought. It may do so with words that a stored reply lacks, such as Apriel's "Here are my
+        # reasoning steps:".
         cue_opens_with_more = cue.startswith(before_thought) and closing not in cue.removeprefix(before_thought)
         opened = cue if cue_opens_with_more else before_thought
+        # The marker is the part that a reply without a thought lacks. Failing that, it is the tag at the very end.
         without_thought = self._before_answer([_reply()], thinks=True)
         if without_thought:
-            only_with_thought = _past_common_start(opened, without_thought).strip()
+            only_with_thought = _strip_common_prefix(opened, without_thought).strip()
             if only_with_thought:
                 return only_with_thought
         last_tag = re.search(rf"({TAG})\s*$", opened)
         return last_tag[1] if last_tag else ""
 
     def _find_starts(self) -> dict[str, ReplyStart]:
-        """Return the start of a reply for each way in which a prompt ends, the longest first."""
+        """Map the cues with thinking on and off to their ReplyStart. The longest is first, so that it matches first."""
         starts = {}
         for thinks in (True, False):
             cue = self._cue(thinks)
             if cue is None:
                 continue
             is_thinking = is_open_after(self.markers, cue) if self.markers else False
-            to_answer = self._way_to_answer(cue, is_thinking, thinks)
-            # Without the end of the user's turn, it also ends a chat whose last message is a tool's.
+            to_answer = self._text_to_answer(cue, is_thinking, thinks)
+            # Strip the end of the user's turn from the cue, so that it also matches after a tool's message.
             end_of_user_turn = self._after_question([], with_cue=False, thinks=thinks) or ""
-            start_of_reply = _past_common_start(cue, end_of_user_turn) or cue
+            start_of_reply = _strip_common_prefix(cue, end_of_user_turn) or cue
             starts[start_of_reply] = ReplyStart(
                 is_thinking, to_answer=to_answer.removesuffix(" "), is_spaced=to_answer.endswith(" ")
             )
         return {cue: starts[cue] for cue in sorted(starts, key=len, reverse=True)}
 
-    def _way_to_answer(self, cue: str, is_thinking: bool | None, thinks: bool) -> str:
-        """Return the text that leads from the end of the cue to the answer's first word, with no thought."""
+    def _text_to_answer(self, cue: str, is_thinking: bool | None, thinks: bool) -> str:
+        """Return the text between the cue and the answer's first word, for a reply that does no thinking."""
         before_answer = self._before_answer([_reply()], thinks) or ""
-        way = before_answer.removeprefix(cue) if before_answer.startswith(cue) else ""
+        after_cue = before_answer.removeprefix(cue) if before_answer.startswith(cue) else ""
         if self.markers is None:
-            return way
-        if is_open_after(self.markers, cue + way):
-            return way + self.markers.whole_closing
+            return after_cue
+        if is_open_after(self.markers, cue + after_cue):
+            return after_cue + self.markers.whole_closing
         if is_thinking is False and not before_answer.startswith(cue):
-            # The prompt holds an empty thought that a written reply lacks. Only a header is still to come.
-            header = _past_common_start(before_answer, cue)
+            # The cue contains an empty thought that a stored reply lacks. At most a header is still to come.
+            header = _strip_common_prefix(before_answer, cue)
             return header if header.strip() and self.markers.closing not in header else ""
-        if is_thinking is None and way.lstrip().startswith(self.markers.opening) and not self._expects_thought(way):
+        # The reverse case: a stored reply starts with an empty thought that the cue lacks.
+        adds_empty_thought = is_thinking is None and after_cue.lstrip().startswith(self.markers.opening)
+        if adds_empty_thought and not self._expects_thought(after_cue):
             return ""
-        return way
+        return after_cue
 
     def _expects_thought(self, empty_thought: str) -> bool:
-        """Return False for a template like that of Qwen3-Instruct-2507, whose model never thinks.
+        """Return whether the model expects the empty thought that the template puts before a stored answer.
 
-        It has no switch for thinking, and writes an empty thought into a chat's last reply alone.
+        Qwen3-Instruct-2507, which never thinks, does not. Its template can be recognised because it ignores
+        `enable_thinking`, and adds the empty thought only to a chat's last reply.
         """
         has_switch = self._cue(thinks=True) != self._cue(thinks=False)
         before_earlier_answer = self._before_answer([_reply(), _follow_up()], thinks=False) or ""
         return has_switch or before_earlier_answer.endswith(empty_thought)
 
     def _find_header(self) -> str:
-        """Return what a model that may think writes before its answer when it does not."""
+        """Return the header that the model writes when it could think but answers directly, or "" if it has none."""
         for start in self._starts.values():
             if self.markers is None or start.is_thinking is not None:
                 continue
-            way = start.to_answer.strip()
-            if way and not way.startswith(self.markers.opening):
+            candidate = start.to_answer.strip()
+            if candidate and not candidate.startswith(self.markers.opening):
                 return start.to_answer
         return ""
 
     def _find_ending(self, end_texts: Collection[str]) -> tuple[str, str]:
-        """Return the text that follows an answer as far as its end token, with that token and without it."""
+        """Return the text from an answer to the next end token twice: first including that token, then without it."""
         last_turn = self._after_question([_reply()], with_cue=False) or ""
         earlier_turn = self._after_question([_reply(), _follow_up()], with_cue=False) or ""
         _, _, after_last = last_turn.partition(_ANSWER)
@@ -256,8 +271,8 @@ def _follow_up() -> Message:
     return {"role": "user", "content": _FOLLOW_UP}
 
 
-def _past_common_start(text: str, other: str) -> str:
-    """Return the rest of `text`, from the first piece in which it differs from `other`."""
+def _strip_common_prefix(text: str, other: str) -> str:
+    """Remove from `text` the prefix that it shares with `other`, without splitting a tag or a word."""
     pieces = _PIECE.findall(text)
     num_common = 0
     for piece, other_piece in zip(pieces, _PIECE.findall(other), strict=False):

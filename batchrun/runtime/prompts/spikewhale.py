@@ -1,7 +1,8 @@
-"""Builds the SpikeWhale tokenizer with the tokenizers library.
+"""Builds SpikeWhale, a custom tokenizer that some single-file models come with, using the tokenizers library.
 
-SpikeWhale always takes the longest key of its vocabulary that fits. Here one regular expression splits a text in that
-way, and each piece is then looked up as a whole word.
+SpikeWhale is greedy: at each position it takes the longest matching "key", which is the text of a vocabulary entry.
+Here one regular expression, built from a trie of the keys, splits a text in that way. A WordLevel model then looks up
+the id of each piece.
 """
 
 from typing import Any
@@ -11,14 +12,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 _ALWAYS_SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>")
 _DEFAULT_MAX_KEY_LENGTH = 24
 
-# Its keys spell bytes in Latin-1. The library's byte-level alphabet moves those that do not print to 256 and up.
+# SpikeWhale's keys write each byte as its Latin-1 character. The library's ByteLevel alphabet does the same for
+# printable bytes, but maps the others to code points from 256 up. `_TO_BYTE_LEVEL` translates a key accordingly.
 _SOFT_HYPHEN = 0xAD
 _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {_SOFT_HYPHEN}
 _MOVED_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
-_TO_ALPHABET = {byte: 256 + place for place, byte in enumerate(_MOVED_BYTES)}
+_TO_BYTE_LEVEL = {byte: 256 + place for place, byte in enumerate(_MOVED_BYTES)}
 
-Trie = dict[str, "Trie"]  # A node's children, by character.
-_END_OF_KEY = ""  # A child that marks its parent as a whole key.
+Trie = dict[str, "Trie"]  # A node maps each possible next character to a child node.
+_END_OF_KEY = ""  # A node has this entry if the path to it spells a complete key.
 
 
 def spikewhale_tokenizer(definition: dict[str, Any]) -> Tokenizer:
@@ -30,9 +32,11 @@ def spikewhale_tokenizer(definition: dict[str, Any]) -> Tokenizer:
 
     listed_special = definition.get("special_tokens") or ()
     special = [key for key in dict.fromkeys([*listed_special, *_ALWAYS_SPECIAL]) if key in vocabulary]
-    spellings = {key: key.translate(_TO_ALPHABET) for key in vocabulary.keys() - special if _is_latin_1(key)}
-    token_ids = {spellings.get(key, key): token_id for key, token_id in vocabulary.items()}
-    trie = _trie_of([spelling for spelling in spellings.values() if 0 < len(spelling) <= max_key_length])
+    ordinary_keys = vocabulary.keys() - special
+    # A key with characters beyond Latin-1 is not a byte string, so it keeps its id but is never matched.
+    byte_level_keys = {key: key.translate(_TO_BYTE_LEVEL) for key in ordinary_keys if _is_latin_1(key)}
+    token_ids = {byte_level_keys.get(key, key): token_id for key, token_id in vocabulary.items()}
+    trie = _trie_of([key for key in byte_level_keys.values() if 0 < len(key) <= max_key_length])
 
     tokenizer = Tokenizer(models.WordLevel(token_ids, "<unk>"))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -59,7 +63,10 @@ def _trie_of(keys: list[str]) -> Trie:
 
 
 def _longest_match(node: Trie) -> str:
-    """Return a pattern for the longest key below the node. Going on is always tried before ending here."""
+    """Return a regular expression that matches the longest key below the node.
+
+    For the keys "a", "ab" and "ac" it is (?:a(?:b|c)?), with the letters escaped. `?` is greedy, so longer keys win.
+    """
     branches = []
     for character, child in sorted(node.items()):
         if character != _END_OF_KEY:

@@ -1,6 +1,6 @@
-"""Tokenises texts that start alike without going over the common part again.
+"""Tokenises a series of texts, reusing the tokens of the prefix that each one shares with the previous one.
 
-The renderer uses it, since prompts that follow each other often share a long document.
+The renderer uses it, since consecutive prompts often share a long document.
 """
 
 from bisect import bisect_left
@@ -8,15 +8,16 @@ from bisect import bisect_left
 from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
 from batchrun.runtime.scheduling.tree import common_prefix_length
 
-_OVERLAP_TOKENS = 32  # How many of the common tokens are tokenised again at the first try.
-_AGREEING_TOKENS = 8  # How many tokens from the joint must be the same in both tokenisations.
+_OVERLAP_TOKENS = 32  # The number of tokens at the end of the shared prefix that the first attempt tokenises again.
+_AGREEING_TOKENS = 8  # The number of tokens from the joint on that must be the same in both tokenisations.
 
 
 class SplicingTokenizer:
-    """Gives the tokens of the whole text, reusing those of the previous text as far as the two agree.
+    """Tokenises only the end of a text, and splices the result onto the tokens of the previous text.
 
-    No cut in a text is safe for every tokenizer. So the new ending is tokenised together with some of the common
-    text, and is joined on only in the middle of that overlap, where both tokenisations are seen to agree.
+    Cutting a text can change the tokens near the cut, and no position is safe for every tokenizer. So the new ending
+    is tokenised together with an overlap from the shared prefix. The old and new tokens are joined in the middle of
+    that overlap (the "joint"), provided that they agree there. If they do not, a larger overlap is tried.
     """
 
     def __init__(self, tokenize: Tokenize) -> None:
@@ -27,13 +28,15 @@ class SplicingTokenizer:
     def __call__(self, text: str) -> Tokens:
         """Return the text's tokens. They are kept for the next call, so the caller must not change them."""
         common_end = common_prefix_length(self._previous_text, text)
-        # The previous text's tokens that end before the two texts differ.
+        # Count the previous text's tokens that end before the first difference. A span is (start, end) in characters.
         num_common = bisect_left(self._previous_tokens.spans, common_end, key=lambda span: span[1])
         tokens = None
         overlap = _OVERLAP_TOKENS
-        while tokens is None and 2 * overlap <= num_common:
+        while tokens is None and 2 * overlap <= num_common:  # Splice only if at least half of the prefix is skipped.
             tokens = self._splice(text, restart=num_common - overlap, joint=num_common - overlap // 2)
-            overlap = 4 * overlap + 1  # The odd step shifts the phase within a long run of one character.
+            # In a long run of one character, such as "=====", the tokens depend on where tokenising starts. Adding 1
+            # makes the next attempt start at a different alignment.
+            overlap = 4 * overlap + 1
         if tokens is None:
             tokens = self.tokenize(text)
         self._previous_text = text
@@ -41,16 +44,16 @@ class SplicingTokenizer:
         return tokens
 
     def _splice(self, text: str, restart: int, joint: int) -> Tokens | None:
-        """Tokenise the text from the previous text's token `restart`, and join the two at its token `joint`.
+        """Tokenise `text` from token `restart` on, and splice the new tokens onto the old ones at token `joint`.
 
-        Return None if they disagree there.
+        Both are indices into the previous text's tokens. Return None if the old and new tokens differ at the joint.
         """
         old_ids, old_spans = self._previous_tokens
         shift, _ = old_spans[restart]
         new_ids, unshifted_spans = self.tokenize(text[shift:])
         new_spans = [(start + shift, end + shift) for start, end in unshifted_spans]
 
-        # The bytes of one character share a span, so the joint moves to the first of them on both sides.
+        # A character that is split into several byte tokens gives them all the same span. Join at the first of them.
         old_joint = bisect_left(old_spans, old_spans[joint])
         new_joint = bisect_left(new_spans, old_spans[old_joint])
         old_part = slice(old_joint, old_joint + _AGREEING_TOKENS)

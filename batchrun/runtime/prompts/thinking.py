@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 
 class Markers(NamedTuple):
-    """A reply with a thought reads: opening, thought, before_closing, closing, gap, answer, after_answer."""
+    """The fixed texts in a reply that has a thought.
 
-    opening: str
-    closing: str
-    before_closing: str = ""
-    gap: str = ""  # Line breaks, or a header such as that of gpt-oss's final channel.
+    The reply is: opening + the thought + before_closing + closing + gap + the answer + after_answer.
+    """
+
+    opening: str  # For example <think>.
+    closing: str  # For example </think>.
+    before_closing: str = ""  # Any white space at the end of the thought.
+    gap: str = ""  # Line breaks, or a header such as the tags that open gpt-oss's final channel.
     after_answer: str = ""
 
     @property
@@ -21,7 +24,8 @@ class Markers(NamedTuple):
         return self.before_closing + self.closing + self.gap
 
 
-# Some templates never write a thought, so rendering one shows nothing. Each is known by a text in its source.
+# Some templates never render a thought, so their markers cannot be found by rendering a dummy one. If the source of
+# such a template contains one of these keys, its markers are that key's value.
 USUAL_MARKERS = {
     "<think>": Markers("<think>", "</think>", before_closing="\n", gap="\n\n"),
     "</think>": Markers("<think>", "</think>", before_closing="\n", gap="\n\n"),
@@ -44,11 +48,11 @@ USUAL_MARKERS = {
 
 
 def is_open_after(markers: Markers, text: str, reply: str = "") -> bool | None:
-    """Return whether a thought is open at the end of a prompt's text, which ends with `reply`.
+    """Return whether a prompt's text ends inside an open thought. None means no, but the model may still open one.
 
-    None means that the model may yet open one.
+    `reply` is the partial reply that the text ends with, if the model is to continue one.
     """
-    if reply:
+    if reply:  # `rfind` gives -1 for a missing marker, so a reply with neither marker counts as closed.
         return reply.rfind(markers.opening) > reply.rfind(markers.closing)
     text = text.rstrip()
     closing_with_header = (markers.closing + markers.gap).rstrip()

@@ -1,4 +1,8 @@
-"""Loads a model's tokenizer, with its chat template and the tokens that end a text."""
+"""Loads a model's tokenizer, with its chat template and the tokens that end a text.
+
+A `wrapper` here is a transformers tokenizer, and its `backend` is the `tokenizers.Tokenizer` inside it. Lulu and
+Quazimoto are two model families whose checkpoint is a single file rather than a Hugging Face folder.
+"""
 
 import math
 import re
@@ -21,7 +25,8 @@ from batchrun.runtime.prompts.tekken import fix_tekken_splitting, tekken_tokeniz
 _ROUND_TRIP_TEXT = "the rent of the month"
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
 
-# For single-file models without a template. Lulu's is ChatML, and Quazimoto's is ChatML with roles like <|user|>.
+# The default templates for single-file models. Lulu uses ChatML, and Quazimoto uses ChatML with roles like <|user|>.
+# ROLE is replaced below by a format string, which Jinja's % operator applies to the role's name.
 _CHATML_WITH_ROLE_FORMAT = (
     "{% for m in messages %}<|im_start|>{{ ROLE % m.role + '\\n' + m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{{ ROLE % 'assistant' + '\\n' }}{% endif %}"
@@ -29,23 +34,26 @@ _CHATML_WITH_ROLE_FORMAT = (
 _LULU_CHAT = _CHATML_WITH_ROLE_FORMAT.replace("ROLE", "'%s'")
 _QUAZIMOTO_CHAT = _CHATML_WITH_ROLE_FORMAT.replace("ROLE", "'<|%s|>'")
 _LULU_SYSTEM = "You are a helpful assistant. Answer directly and naturally."
-_LULU_ENDS = ("<|im_end|>", "<|endoftext|>", "</s>")
+_LULU_ENDS = ("<|im_end|>", "<|endoftext|>", "</s>")  # The candidates for EOS, in order of preference.
 
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
-    """A tokenizer, with all else that a model's files say about its texts."""
+    """A tokenizer, together with the model's chat template, end tokens and default system message."""
 
     backend: Tokenizer
     chat: ChatTemplate | None = None
-    ends: frozenset[int] = frozenset()  # The tokens that end any text.
-    chat_ends: frozenset[int] = frozenset()  # Those that end only a reply in a chat.
+    ends: frozenset[int] = frozenset()  # The EOS tokens, which end any generation.
+    chat_ends: frozenset[int] = frozenset()  # The tokens that end a generation only in a chat.
     system: str | None = None  # The system message for chats that have none.
-    absence: str | None = None  # Why the backend is an empty stand-in, if it is.
+    absence: str | None = None  # If the model has no tokenizer, this says why, and `backend` is an empty stand-in.
 
 
 def load_tokenizer(checkpoint: Checkpoint, day: str | None, picture: str | None = None) -> LoadedTokenizer:
-    """Return the checkpoint's tokenizer, or raise Refusal. `day` and `picture` are as for ChatTemplate."""
+    """Return the checkpoint's tokenizer, or raise Refusal.
+
+    `day` is the ISO date that the chat template sees as today. `picture` is the text that marks an image in a message.
+    """
     try:
         if isinstance(checkpoint, FileCheckpoint):
             loaded = _load_for_single_file(checkpoint, day)
@@ -64,8 +72,9 @@ def _load_with_transformers(checkpoint: Checkpoint, day: str | None, picture: st
     backend = wrapper.backend_tokenizer
     _check_round_trip(backend)
 
+    # --chat-template or an adapter's folder may override the template that transformers loaded.
     if checkpoint.template_file or checkpoint.adapter_folder or not wrapper.chat_template:
-        wrapper.chat_template = _by_name(checkpoint.chat_template()) or wrapper.chat_template
+        wrapper.chat_template = _templates_by_name(checkpoint.chat_template()) or wrapper.chat_template
     chat = ChatTemplate(wrapper, day, picture) if wrapper.chat_template else None
     chat_ends = _turn_ends(chat, backend) if chat else frozenset()
 
@@ -74,15 +83,18 @@ def _load_with_transformers(checkpoint: Checkpoint, day: str | None, picture: st
         ends.update(checkpoint.adapter_folder.eos_token_ids())
     if isinstance(checkpoint, GgufCheckpoint):
         ends.update(usual_ends(backend))
-    return LoadedTokenizer(backend, chat, ends=_writable(ends, checkpoint), chat_ends=_writable(chat_ends, checkpoint))
+    return LoadedTokenizer(
+        backend, chat, ends=_within_vocab(ends, checkpoint), chat_ends=_within_vocab(chat_ends, checkpoint)
+    )
 
 
 def _transformers_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Return the tokenizer of transformers. An adapter was trained with the one in its own folder, if it has one."""
+    """Load the transformers tokenizer. Prefer the one in an adapter's folder, since the adapter was trained with it."""
     from transformers import AutoConfig
 
     adapter_folder = checkpoint.adapter_folder
     is_gguf = isinstance(checkpoint, GgufCheckpoint)
+    # For a GGUF file, --tokenizer overrides both the file's own tokenizer and the adapter's.
     is_given_by_flag = isinstance(checkpoint, GgufCheckpoint) and checkpoint.has_other_tokenizer
     if adapter_folder and adapter_folder.path_of("tokenizer.json") and not is_given_by_flag:
         # transformers chooses the tokenizer's class by the model's config, which a PEFT folder lacks.
@@ -95,7 +107,7 @@ def _transformers_tokenizer(checkpoint: Checkpoint) -> Any:
         wrapper = tekken_tokenizer(checkpoint)
     else:
         wrapper = _from_folder(checkpoint.folder)
-    if adapter_folder:
+    if adapter_folder:  # The adapter may still choose its own BOS, EOS and padding from the existing tokens.
         for name, token in _named_tokens(adapter_folder).items():
             if wrapper.backend_tokenizer.token_to_id(token) is not None:
                 setattr(wrapper, name, token)
@@ -103,11 +115,12 @@ def _transformers_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def _from_folder(folder: Path, config: Any = None) -> Any:
-    """Return the tokenizer of transformers from a folder's files."""
+    """Load a transformers tokenizer from a folder's files."""
     from transformers import AutoTokenizer
 
-    # Once mistral-common is installed, transformers prefers it for a folder with tekken.json, and it gives no offsets.
-    # Naming fix_mistral_regex turns that off, and also a warning about the fault that the next line fixes.
+    # If mistral-common is installed, transformers prefers it for a folder with tekken.json, but it gives no character
+    # offsets. Passing `fix_mistral_regex` at all prevents that. It also silences a warning about Mistral's wrong
+    # splitting pattern, which `fix_tekken_splitting` corrects.
     wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, fix_mistral_regex=False)
     fix_tekken_splitting(wrapper.backend_tokenizer)
     return wrapper
@@ -119,9 +132,9 @@ def _turn_ends(chat: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(added[text] for text in _TURN_ENDS if text in added and text in chat.source)
 
 
-def _writable(tokens: Iterable[int | None], checkpoint: Checkpoint) -> frozenset[int]:
-    """Return those of the tokens that the model has a logit for."""
-    vocab_size = checkpoint.vocab_size() or math.inf
+def _within_vocab(tokens: Iterable[int | None], checkpoint: Checkpoint) -> frozenset[int]:
+    """Keep only the token ids that the model can generate, which are those within its vocabulary size."""
+    vocab_size = checkpoint.vocab_size() or math.inf  # If the size is unknown, there is no upper limit.
     return frozenset(token for token in tokens if token is not None and 0 <= token < vocab_size)
 
 
@@ -129,23 +142,24 @@ def _named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     """Return the texts of the special tokens that a chat template may use, such as `eos_token`."""
     settings = checkpoint.read_json("tokenizer_config.json") | checkpoint.read_json("special_tokens_map.json")
     named = {name: settings[name] for name in ("bos_token", "eos_token", "pad_token") if settings.get(name)}
+    # A token is stored either as its text or as a dict with the text under "content".
     return {name: token["content"] if type(token) is dict else token for name, token in named.items()}
 
 
-def _by_name(template: Any) -> Any:
-    """Turn a stored list of named templates into the dict that transformers takes."""
+def _templates_by_name(template: Any) -> Any:
+    """Convert a stored list of named templates to the dict that transformers takes. Leave anything else as it is."""
     if type(template) is list:
         return {entry["name"]: entry["template"] for entry in template}
     return template
 
 
 def _check_round_trip(tokenizer: Tokenizer) -> None:
-    """Raise ValueError if the tokenizer loses a text's spaces, as one does that was loaded with the wrong class."""
+    """Raise ValueError if the tokenizer loses a text's spaces, which happens if it is loaded with the wrong class."""
     token_ids = tokenizer.encode(_ROUND_TRIP_TEXT, add_special_tokens=False).ids
     decoded = tokenizer.decode(token_ids)
     has_same_words = decoded.split() == _ROUND_TRIP_TEXT.split()
-    # A tokenizer that lacks these letters gives other text, which proves nothing.
-    without_spaces = re.sub("[ Ġ▁]", "", decoded)  # Byte-level BPE and SentencePiece each have a sign for a space.
+    # Fail only if the letters survived. A vocabulary that lacks them also garbles the text, but is not wrongly loaded.
+    without_spaces = re.sub("[ Ġ▁]", "", decoded)  # Byte-level BPE writes a space as Ġ, and SentencePiece as ▁.
     has_same_letters = without_spaces == _ROUND_TRIP_TEXT.replace(" ", "")
     if has_same_letters and not has_same_words:
         raise ValueError(
@@ -166,7 +180,7 @@ def _load_for_single_file(checkpoint: FileCheckpoint, day: str | None) -> Loaded
     else:
         backend = Tokenizer.from_file(str(checkpoint.path_of("tokenizer.json")))
 
-    if checkpoint.options.model_code:
+    if checkpoint.options.model_code:  # This is a Quazimoto model.
         template = checkpoint.chat_template() if checkpoint.template_file else _QUAZIMOTO_CHAT
         return LoadedTokenizer(
             backend,
@@ -186,15 +200,17 @@ def _load_for_single_file(checkpoint: FileCheckpoint, day: str | None) -> Loaded
 
 
 def _known_ids(tokenizer: Tokenizer, *tokens: str) -> list[int]:
-    """Return the ids of those of the tokens that the vocabulary has."""
+    """Return the ids of the tokens, skipping any that are not in the vocabulary."""
     token_ids = [tokenizer.token_to_id(token) for token in tokens]
     return [token_id for token_id in token_ids if token_id is not None]
 
 
 def _standalone_template(template: Any, day: str | None, named_tokens: dict[str, str]) -> ChatTemplate:
-    """Return a chat template that an empty tokenizer holds, since transformers would add tokens to the real one."""
+    """Attach the template to an empty tokenizer, because transformers would add tokens to the model's real one."""
     from transformers import PreTrainedTokenizerFast
 
     empty = Tokenizer(models.BPE())
-    wrapper = PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=_by_name(template), **named_tokens)
+    wrapper = PreTrainedTokenizerFast(
+        tokenizer_object=empty, chat_template=_templates_by_name(template), **named_tokens
+    )
     return ChatTemplate(wrapper, day)

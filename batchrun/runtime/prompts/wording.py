@@ -2,7 +2,8 @@
 
 The renderer calls it, and tokenises the result.
 
-In all of this text, control tokens that came from the user's data are hidden (see `control_tokens.py`).
+User data that looks like a control token, such as <|im_end|>, is "hidden": it is replaced by a stand-in, so that the
+model will later read it as plain text (see `control_tokens.py`).
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from batchrun.runtime.prompts.cells import as_given_to_template
 from batchrun.runtime.prompts.chat import INSTRUCTING_ROLES, Message
 from batchrun.runtime.prompts.tokenizer_files import LoadedTokenizer
 
-Example = tuple[Query, str, Sequence[str]]  # A few-shot example: its query, its reply, and its lettered options.
+Example = tuple[Query, str, Sequence[str]]  # A few-shot example: its query, its reply, and its options A, B, C.
 
 
 class Exchange(NamedTuple):
@@ -30,7 +31,7 @@ class Exchange(NamedTuple):
 class Conversation(NamedTuple):
     """The parts of a prompt, before they are joined into one text."""
 
-    query: Query  # With the control tokens in its cells hidden.
+    query: Query  # The query, with control tokens hidden in the parts that came from the user's table.
     is_raw: bool  # Whether the prompt is plain text, without the chat template.
     system: str | None
     examples: list[Exchange]
@@ -38,7 +39,7 @@ class Conversation(NamedTuple):
 
     @property
     def begun_reply(self) -> str:
-        """The start of the reply that the query's own last message holds, if the model is to continue that."""
+        """The partial reply in the query's last message, if `continue_final_message` is set. Otherwise it is empty."""
         if self.query.messages and self.query.settings.continue_final_message:
             return self.query.messages[-1]["content"]
         return ""
@@ -56,10 +57,15 @@ class Wording:
     def conversation(
         self, query: Query, lettered: Sequence[str], fixed: PromptFormat | None, examples: Sequence[Example]
     ) -> Conversation:
-        """Return the parts of a query's prompt. The arguments are as for `Renderer.text_prompt`."""
+        """Return the parts of a query's prompt.
+
+        `lettered` are the options to list as A, B, C. `fixed` replaces the job's prompt format. With it, the prompt
+        always uses the chat template and has no system message.
+        """
         prompt_format = fixed or self._format
         needs_chat = query.messages is not None or fixed is not None
         is_raw = not needs_chat and (query.settings.raw or self._chat is None)
+        # Hide control tokens in the text from the user's table (`data_spans`), and insert a chat's image placeholders.
         if query.data_spans or (query.messages and query.images):
             query = as_given_to_template(query, self._hide, prompt_format.image)
 
@@ -82,15 +88,18 @@ class Wording:
         return self._chat_text(conversation)
 
     def _as_example(self, example: Query, query: Query) -> Query:
-        """Return an example's query with the settings of the real one, but with no request to reason."""
-        settings: Any = query.settings
+        """Give a few-shot example the settings of the real query, except that it is not asked to reason first."""
+        settings: Any = query.settings  # Type checkers cannot see that Settings is a Struct.
         example = replace(example, settings=replace(settings, reason=0))
         return as_given_to_template(example, self._hide) if example.data_spans else example
 
     def _user_turn(
         self, prompt_format: PromptFormat, query: Query, lettered: Sequence[str], is_raw: bool, previous: Query | None
     ) -> str:
-        """Return the query's own prompt, if any, and then its document, question and options."""
+        """Join the query's own prompt, if any, with its document, question and options.
+
+        `previous` is the few-shot example in the turn before. Option names that it has listed are not repeated.
+        """
         return (query.prompt or "") + prompt_format.content(query, lettered, is_raw, self._hide, previous)
 
     def _system_message(self, query: Query, is_raw: bool) -> str | None:
@@ -98,9 +107,9 @@ class Wording:
         if query.settings.system is not None:
             return query.settings.system
         if query.messages and query.messages[0]["role"] in INSTRUCTING_ROLES:
-            return None
+            return None  # The chat already starts with a system or developer message.
         if self._format.system is not None or is_raw:
-            return self._format.system
+            return self._format.system  # A raw prompt never gets the model's default.
         return self._default_system
 
     def _raw_text(self, conversation: Conversation) -> str:
@@ -127,7 +136,7 @@ class Wording:
         try:
             messages = self._chat.with_known_roles(messages)
             text = self._chat.apply(messages, variables | {"continue_final_message": continues}, reply=not continues)
-            left_out = self._chat.left_out(messages, variables)
+            left_out = self._chat.left_out(messages, variables)  # This names any part that the template silently drops.
         except Exception as error:  # A template can raise anything.
             problem = f"the model's chat template refused it ({one_line(error)}); change the messages or 'system'"
             raise RowError(ErrorCode.TEMPLATE_FAILED, query.input_field, problem) from error
@@ -138,7 +147,7 @@ class Wording:
 
 
 def _messages_of(conversation: Conversation) -> list[Message]:
-    """Return the chat's messages. The few-shot examples stand just before the last one."""
+    """Return the chat's messages. The few-shot examples are inserted just before the last message."""
     *earlier, last = conversation.query.messages or [{"role": "user", "content": ""}]
     messages: list[Message] = []
     if conversation.system is not None:

@@ -1,4 +1,4 @@
-"""The running generations as arrays, so that a token which ends nothing costs no Python.
+"""Keeps the state of the running generations in NumPy arrays, so that most tokens need no per-token Python code.
 
 A generation's index in the arrays is its batch slot, the same as that of its sequence in the scheduler.
 
@@ -18,8 +18,8 @@ from batchrun.runtime.sampling.endings import Endings
 from batchrun.runtime.sampling.generation import Generation
 
 _BUFFER_TOKENS = 256
-_FILTER_COLUMNS = 4  # In a row of `filters_of`.
-_STREAM_WORDS = 4  # In the state of a random stream.
+_FILTER_COLUMNS = 4  # `filters_of` gives a temperature, min-p, top-k and top-p for each generation.
+_STREAM_WORDS = 4  # The state of a random number stream is four int64 words.
 
 
 class Batch:
@@ -27,19 +27,21 @@ class Batch:
 
     def __init__(self, num_batch_slots: int, num_logits: int, renderer: Renderer) -> None:
         self.generations = np.full(num_batch_slots, None, object)
-        self.is_writing = np.zeros(num_batch_slots, bool)  # The batch slot has a generation, which has not ended.
-        self.newest = np.zeros(num_batch_slots, np.int64)  # Its latest token.
-        self.num_passes = np.zeros(num_batch_slots, np.int64)  # Forward passes since it entered.
+        self.is_writing = np.zeros(num_batch_slots, bool)  # Whether the batch slot has an unfinished generation.
+        self.newest = np.zeros(num_batch_slots, np.int64)  # The generation's latest token.
+        self.num_passes = np.zeros(num_batch_slots, np.int64)  # The number of forward passes since `enter`.
 
-        self.is_sampled = np.zeros(num_batch_slots, bool)  # Otherwise it is greedy.
-        self.adjusts_logits = np.zeros(num_batch_slots, bool)
+        self.is_sampled = np.zeros(num_batch_slots, bool)  # Whether it samples at random rather than greedily.
+        self.adjusts_logits = np.zeros(num_batch_slots, bool)  # Whether it has penalties, a constraint, guidance etc.
         self.has_logprobs = np.zeros(num_batch_slots, bool)
         # Its temperature, min-p, top-k and top-p, and the state of its stream of random numbers.
         self.filters = np.zeros((num_batch_slots, _FILTER_COLUMNS), np.float32)
         self.streams = np.zeros((num_batch_slots, _STREAM_WORDS), np.int64)
+        # Whether it watches for a stop string, or for a marker that ends its reasoning, such as </think>.
         self._has_stop = np.zeros(num_batch_slots, bool)
 
-        # The tokens that each Generation has not been given yet, their number, and the most that there may be.
+        # The tokens that each Generation has not been given yet, their number, and the limit on that number. The limit
+        # is lower than the buffer's size if the Generation must examine a token sooner, as when it nears `max_tokens`.
         self._buffers = np.zeros((num_batch_slots, _BUFFER_TOKENS), np.int64)
         self._num_buffered = np.zeros(num_batch_slots, np.int64)
         self._buffer_limits = np.zeros(num_batch_slots, np.int64)
@@ -58,6 +60,7 @@ class Batch:
         self.has_logprobs[batch_slot] = settings.logprobs is not None
         self._has_stop[batch_slot] = bool(generation.watched_texts)
         if settings.temperature > 0:
+            # Skip the random numbers that its existing tokens used, so that it resumes where it left off.
             num_drawn = len(generation.token_ids) * self._numbers_per_token
             self.filters[batch_slot] = filters_of([settings])
             self.streams[batch_slot] = streams.seeded(generation.key, num_drawn)
@@ -66,7 +69,7 @@ class Batch:
         self._buffer_limits[batch_slot] = min(generation.num_free_tokens, _BUFFER_TOKENS)
 
     def leave(self, batch_slot: int) -> None:
-        """Empty a batch slot, once its generation, if it has one, is up to date."""
+        """Bring the batch slot's generation up to date, if it has one, and empty the batch slot."""
         generation = self.sync(batch_slot)
         if generation:
             generation.num_passes += int(self.num_passes[batch_slot])
@@ -74,7 +77,7 @@ class Batch:
             self.is_writing[batch_slot] = False
 
     def sync(self, batch_slot: int) -> Generation | None:
-        """Hand a batch slot's buffered tokens to its generation, and return that."""
+        """Hand a batch slot's buffered tokens to its generation, and return the generation."""
         generation = self.generations[batch_slot]
         num_buffered = self._num_buffered[batch_slot]
         if generation and num_buffered:
@@ -107,15 +110,15 @@ class Batch:
 
         num_buffered = self._num_buffered[batch_slots]
         is_buffer_full = num_buffered == self._buffer_limits[batch_slots]
-        is_examined = is_buffer_full | self._endings.may_end(tokens, self._has_stop[batch_slots])
-        is_buffered = ~is_examined
+        needs_examining = is_buffer_full | self._endings.may_end(tokens, self._has_stop[batch_slots])
+        is_buffered = ~needs_examining
         self._buffers[batch_slots[is_buffered], num_buffered[is_buffered]] = tokens[is_buffered]
         self._num_buffered[batch_slots] = num_buffered + is_buffered
 
-        self._examine(batch_slots[is_examined], tokens[is_examined])
+        self._examine(batch_slots[needs_examining], tokens[needs_examining])
 
     def _examine(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
-        """Have each Generation take its token itself, after those in its buffer. This costs Python for each one."""
+        """Flush each buffer, and pass the new token to `Generation.append`. This is the slow path, a Python loop."""
         has_buffered = self._num_buffered[batch_slots] > 0
         for batch_slot in batch_slots[has_buffered].tolist():
             self.sync(batch_slot)

@@ -20,18 +20,21 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.transfers import upload
 
-_TRIAL_TOKENS = 64  # The length of the random output with which a constraint is tried out.
+_TRIAL_TOKENS = 64  # The number of random tokens with which `Constraints.try_out` tests a constraint.
 _CACHED_GRAMMARS = 64
 _BITS_PER_BYTE = 8
-# How llguidance says that a grammar exceeds one of its limits.
+# The phrases in llguidance's error messages which mean that a grammar exceeds one of its limits.
 _TOO_LARGE = re.compile("too many|too big|too complex|too large|fuel|limit|; max is", re.IGNORECASE)
 
 
 class Constraint:
-    """How far one generation has got in its schema or pattern."""
+    """Tracks one generation's progress through its JSON schema or regular expression (its "pattern")."""
 
     def __init__(self, field: str, source: str, matcher: Any, tokenizer: Any) -> None:
-        """`field` is "regex" or "json_schema", and `source` its value. `matcher` is shared, and stays at its start."""
+        """`field` is the name of the setting, "regex" or "json_schema", and `source` is its value.
+
+        `matcher` is shared between generations, so it is never advanced. This constraint advances its own copy.
+        """
         self._field = field
         self._source = source
         self._at_start = matcher
@@ -54,14 +57,14 @@ class Constraint:
         return _matcher_error(self._field, self.matcher.get_error())
 
     def walk(self, count: int) -> RowError | None:
-        """Advance by up to `count` tokens, drawn evenly from those that are allowed. Return the first error, if any."""
+        """Advance by up to `count` allowed tokens, chosen uniformly at random. Return the first error, if any."""
         rng = np.random.default_rng(0)
         for _ in range(count):
             logit_bias = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)
-            allowed_tokens = np.flatnonzero(logit_bias)
+            allowed_tokens = np.flatnonzero(logit_bias)  # llguidance gives 0 for a forbidden token.
             if self.is_complete and not self.matcher.is_error():
                 break
-            # If none is allowed, any token brings the error out.
+            # If no token is allowed, feed token 0, so that `accept` reports the matcher's error.
             token = int(rng.choice(allowed_tokens)) if len(allowed_tokens) else 0
             error = self.accept(token)
             if error:
@@ -73,7 +76,7 @@ class Constraint:
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, f"the answer is not complete, since {cause}")
 
     def answer(self, token_ids: list[int]) -> str | RowError:
-        """Return a whole output's text, or an error if that breaks the schema.
+        """Return the text of a finished output, or an error if it violates the schema.
 
         The grammar lets through some outputs that the schema does not, such as the date 2023-02-29.
         """
@@ -86,18 +89,18 @@ class Constraint:
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, problem)
 
     def text(self, token_ids: list[int]) -> str:
-        """Decode the very bytes that were matched. A tokenizer's own decoder may drop a leading space."""
+        """Decode exactly the bytes that llguidance matched. The model's own decoder may drop a leading space."""
         return self.tokenizer.decode_str(token_ids)
 
 
 class Constraints:
-    """Makes the constraints for one model's tokenizer, and remembers the grammars that it has lately compiled."""
+    """Makes the constraints for one model's tokenizer, and caches the most recently used grammars."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._vocab_size = renderer.config.vocab_size
         self._cached_compile = lru_cache(maxsize=_CACHED_GRAMMARS)(self._compile)
-        self._trial_errors: dict[object, RowError | None] = {}
+        self._trial_errors: dict[object, RowError | None] = {}  # The results of `try_out`, by (regex, json_schema).
 
     def new(self, settings: Settings) -> Constraint | None:
         """Return a fresh constraint for one generation, or None if its settings have no schema or pattern."""
@@ -112,7 +115,7 @@ class Constraints:
         return Constraint(field, source, matcher=self._cached_compile(field, source), tokenizer=self._tokenizer)
 
     def try_out(self, settings: Settings) -> None:
-        """Raise the error, if any, that the first tokens of a random output meet. This needs no model."""
+        """Test the constraint on a short random output, and raise any RowError that occurs. This needs no model."""
         key = (settings.regex, settings.json_schema)
         if key not in self._trial_errors:
             num_tokens = _TRIAL_TOKENS
@@ -128,7 +131,7 @@ class Constraints:
         """Return a matcher at the start of this schema or pattern, or raise a RowError."""
         from llguidance import LLMatcher
 
-        if isinstance(self._tokenizer, str):
+        if isinstance(self._tokenizer, str):  # A string is the reason why llguidance cannot use the tokenizer.
             raise RowError(ErrorCode.UNSUPPORTED, field, f"this tokenizer cannot be constrained ({self._tokenizer})")
         matcher = LLMatcher(self._tokenizer, grammar_for(field, source), log_level=0)
         if matcher.is_error():
@@ -137,7 +140,7 @@ class Constraints:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """The model's tokenizer in llguidance's form, or else a string that says why it has no such form."""
+        """The model's tokenizer as an LLTokenizer, or a string that says why it cannot be converted."""
         from llguidance import LLTokenizer
 
         eos_token_ids = sorted(token for token in self._renderer.eos_token_ids if token < self._vocab_size)
@@ -145,8 +148,9 @@ class Constraints:
             return "it has no EOS token"
         try:
             tokenizer = self._renderer.tokenizer
+            # The model may have more logits than the tokenizer has tokens, or fewer. The masks must cover both.
             vocab_size = max(self._vocab_size, tokenizer.get_vocab_size())
-            return LLTokenizer(_with_known_decoder(tokenizer.to_str()), vocab_size, eos_token_ids)
+            return LLTokenizer(_with_supported_decoder(tokenizer.to_str()), vocab_size, eos_token_ids)
         except ValueError as error:
             return one_line(error)
 
@@ -156,7 +160,7 @@ def forbidden_tokens(
 ) -> Tensor:
     """Return a mask [constraints, vocab_size] of the tokens that may not come next. Rows are computed in parallel.
 
-    `also_allowed` may have one more token for each constraint to allow.
+    `also_allowed` has one entry per constraint: an extra token to allow, such as <think>, or None.
     """
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
@@ -185,8 +189,8 @@ def _executor() -> Any:
     return LLExecutor(torch.get_num_threads())
 
 
-def _with_known_decoder(tokenizer_json: str) -> str:
-    """Return a tokenizer.json with any Metaspace decoder spelt in the only way that llguidance knows."""
+def _with_supported_decoder(tokenizer_json: str) -> str:
+    """Rewrite a tokenizer.json's Metaspace decoder, if any, as Replace and ByteFallback, which llguidance supports."""
     description = json.loads(tokenizer_json)
     decoder = description["decoder"]
     if decoder and decoder["type"] == "Metaspace":
@@ -196,9 +200,9 @@ def _with_known_decoder(tokenizer_json: str) -> str:
 
 
 def _matcher_error(field: str, message: str) -> RowError:
-    """Turn a message of llguidance's into an error that says what to do."""
+    """Turn an llguidance error message into a RowError that tells the user what to do."""
     first_line, _, _ = message.partition("\n")
-    cause = one_line(Exception(first_line))
+    cause = one_line(Exception(first_line))  # `one_line` takes an exception, not a string.
     if "NoExtension" in cause:
         problem = "no text can satisfy it, as when a $ref leads only back to itself; fix it"
     elif _TOO_LARGE.search(cause):

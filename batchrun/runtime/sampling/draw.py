@@ -1,8 +1,9 @@
 """Picks one token from each row of logits: the best one, or a random one from the row's own random stream.
 
-A random draw is an exponential race. Each candidate gets a random time from the exponential distribution, and the one
-with the largest weight / time wins, which it does in proportion to its weight. Rounding changes the winner of a race
-only in a near tie, whereas it shifts every boundary of a cumulative sum.
+A random draw is an exponential race, which is equivalent to the Gumbel-max trick. Each candidate gets a random time
+from the exponential distribution, and the one with the largest weight / time wins. Its chance of winning is
+proportional to its weight. This is less sensitive to rounding than sampling from a cumulative sum: rounding errors
+change the winner of a race only in a near tie, whereas they shift every boundary of the sum.
 
 The vocabulary is cut into blocks. One race picks a block, and a second picks a token inside it. So a draw needs a few
 hundred random numbers, and not one for every token of the vocabulary.
@@ -18,19 +19,21 @@ from torch import Tensor
 from batchrun.runtime.kernels.plain import PlainKernels
 
 _BLOCK_SIZE = 256
-_RANDOM_BITS = 52  # In each number from `random_bits`.
-_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}  # By device type. It bounds the temporary tensors.
+_RANDOM_BITS = 52  # The number of random bits in each integer that `kernels.random_bits` returns.
+# The most logits to process at once on each type of device. This limits the memory for temporary tensors.
+_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 def numbers_per_token(num_logits: int) -> int:
-    """Return how many random numbers one draw takes from a stream: one for each block, then one block's worth."""
+    """Return how many random numbers one draw uses: one per block, plus one per token of the winning block."""
     return math.ceil(num_logits / _BLOCK_SIZE) + _BLOCK_SIZE
 
 
 def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the largest logit in each row of [rows, vocabulary], NaN if it has any, and the first token that has it.
+    """Return the maximum and the argmax of each row of `logits` [rows, vocabulary].
 
-    A maximum with indices is not vectorised on a CPU, so it is taken only over the blocks and inside the best one.
+    The first token wins a tie, and the maximum is NaN if the row contains a NaN. On a CPU, `amax` is vectorised but
+    `max` and `argmax` are not. So those two are only used to pick the best block, and then the best token inside it.
     """
     blocks = _in_blocks(logits, padding=-torch.inf)
     largest_logits, best_blocks = blocks.amax(-1).max(-1)
@@ -39,22 +42,23 @@ def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sample(logits: Tensor, filters: np.ndarray, streams: np.ndarray, kernels: PlainKernels) -> Tensor:
-    """Return a token for each row of [rows, vocabulary]: temperature, min-p, top-k and top-p apply, and then a draw.
+    """Sample a token from each row of `logits` [rows, vocabulary].
 
-    `filters` and `streams` have a row for each row of logits. No stream is advanced.
+    For each row, `filters` has the temperature, min-p, top-k and top-p, and `streams` has the state of the random
+    number generator. The caller must advance the streams, since this function does not.
     """
     num_rows, num_logits = logits.shape
     bits = kernels.random_bits(streams, numbers_per_token(num_logits))
     uniform = bits.double().add_(0.5).mul_(2.0**-_RANDOM_BITS)  # Strictly between 0 and 1.
-    times = uniform.log_().float().neg_()
+    times = uniform.log_().float().neg_()  # -log(uniform) is exponentially distributed.
 
     rows_at_once = max(_LOGITS_AT_ONCE[logits.device.type] // num_logits, 1)
     tokens = []
     for start in range(0, num_rows, rows_at_once):
         rows = slice(start, start + rows_at_once)
-        # The weights get no name, so that they are freed before the next ones are made.
+        # The weights are not assigned to a variable, so that they are freed before the next iteration allocates more.
         tokens.append(_race(kernels.sampling_weights(logits[rows], filters[rows]), times[rows]))
-    return torch.cat(tokens).clamp_(max=num_logits - 1)  # A row that is not finite may point into the padding.
+    return torch.cat(tokens).clamp_(max=num_logits - 1)  # With NaN or infinite logits, a padding index may win.
 
 
 def _race(weights: Tensor, times: Tensor) -> Tensor:

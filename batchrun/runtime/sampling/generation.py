@@ -1,7 +1,7 @@
-"""The output of one generation: its tokens, when it ends, and the text and columns that it gives.
+"""Collects the tokens of one generation, decides when it ends, and builds its text and result columns.
 
 It lives on the host, and knows nothing of how its tokens were chosen, so every engine uses it. A reasoning model's
-reply starts with a "thought" (`thought.py`), which is kept apart from the answer.
+reply starts with a "thought", such as <think>...</think>, which is kept apart from the answer (see `thought.py`).
 """
 
 from typing import Any
@@ -20,17 +20,17 @@ class Generation:
     def __init__(
         self, renderer: Renderer, settings: Settings, prompt: Prompt, key: str, constraint: Constraint | None = None
     ) -> None:
-        """`key` seeds its random stream."""
+        """`key` is the seed for this generation's random numbers."""
         self.settings = settings
         self.key = key
         self.max_tokens = prompt.max_tokens
         self._renderer = renderer
-        self._is_continued = prompt.is_continued
-        self._after_answer = prompt.after_answer
-        # Whether `max_tokens` is all that the model's maximum length leaves.
-        self._fills_length = len(prompt.token_ids) + prompt.max_tokens == renderer.max_length
+        self._is_continued = prompt.is_continued  # The reply continues the prompt's text, so a leading space is kept.
+        self._after_answer = prompt.after_answer  # The chat template's text after an answer, which `text` strips.
+        # Whether the prompt and `max_tokens` fill the context, so that raising `max_tokens` would not help.
+        self._fills_context = len(prompt.token_ids) + prompt.max_tokens == renderer.max_length
 
-        # The rules that it follows.
+        # These decide which tokens may come next, and which of them end the generation.
         self.constraint = constraint
         self.repeats = Repeats(settings, prompt.token_ids) if Repeats.are_needed(settings) else None
         self.thought: Thought | None = None
@@ -45,21 +45,21 @@ class Generation:
         self.adjusts_logits = bool(
             self.repeats or constraint or has_thinking_budget or settings.guidance != 1 or settings.sanitize_logits
         )
-        # Its EOS tokens.
+        # The ids of the EOS tokens.
         self.ends = frozenset() if settings.ignore_eos else renderer.eos_token_ids | prompt.more_ends
-        # Every text token holds at least one byte, so a stop string lies within this many of the last tokens.
+        # Every text token holds at least one byte, so a new stop string lies within the last `_stop_window` tokens.
         longest_stop_bytes = max((len(text.encode()) for text in settings.stop), default=0)
         self._stop_window = longest_stop_bytes + DECODE_MARGIN
 
-        # What it has written.
+        # These hold the output so far.
         self.token_ids: list[int] = []
-        self._text_ids: list[int] = []  # The answer's text: without the thought, and without control tokens.
+        self._text_ids: list[int] = []  # The answer's tokens, without the thought and without control tokens.
         self._checked_answer: str | None = None  # A constrained answer's text, once it is whole and has been checked.
-        # For each token: its log-probability, the likeliest tokens, and theirs. The list is flat, so that the garbage
-        # collector has few objects to visit.
+        # Each token adds 1 + 2k values: its own log-probability, the ids of the k likeliest tokens, and their
+        # log-probabilities. The list is flat, so that the garbage collector has few objects to visit.
         self.logprobs: list[Any] = []
-        self.num_sanitized = 0
-        self.num_passes = 0
+        self.num_sanitized = 0  # The number of NaN or infinite logits that were replaced.
+        self.num_passes = 0  # The number of forward passes that it took.
         self.finish_reason: str | None = None
         self.error: RowError | None = None
 
@@ -69,7 +69,7 @@ class Generation:
 
     @property
     def is_thinking(self) -> bool:
-        """Whether the next token belongs to a thought, or to the forced way into or out of one."""
+        """Whether the next token belongs to a thought, or to a forced marker or header before the answer."""
         return bool(self.thought and (self.thought.is_open or self.thought.only_tokens))
 
     @property
@@ -81,11 +81,12 @@ class Generation:
 
     @property
     def num_free_tokens(self) -> int:
-        """How many tokens it may take through `extend`, before one must go through `append`."""
+        """The number of tokens that may take the fast path, `extend`, before one must go through `append`."""
+        # The first token always goes through `append`. A constraint or a penalty needs to see every token.
         if not self.token_ids or self.constraint or self.repeats:
             num_free = 0
         else:
-            num_free = self.max_tokens - len(self.token_ids) - 1  # The last token ends it.
+            num_free = self.max_tokens - len(self.token_ids) - 1  # `append` must see the token that hits the limit.
         if self.thought and not self.thought.is_over:
             return min(num_free, self.thought.num_free_tokens)
         return num_free
@@ -99,17 +100,19 @@ class Generation:
             self._text_ids.extend(tokens)
 
     def append(self, token: int) -> None:
-        """Take one token, and end the generation if that calls for it."""
+        """Take one token, and end the generation on EOS, a stop token, a stop string or `max_tokens`."""
         is_eos = token in self.ends and not self._closes_thought(token)
         is_stop_token = token in self.settings.stop_token_ids
         # `is_thought` says that the token belongs to the thought, and not to the answer.
         if is_eos or is_stop_token:
             is_thought = self.is_thinking
+        elif self.thought is not None and not self.thought.is_over:
+            is_thought = self.thought.takes(token)  # This also advances the thought's state.
         else:
-            is_thought = self.thought is not None and not self.thought.is_over and self.thought.takes(token)
+            is_thought = False
 
         if is_thought:
-            self._text_ids = []  # Any that there were have proved to be the start of its opening marker.
+            self._text_ids = []  # Any tokens collected so far were really the start of the thought's opening marker.
         elif self.constraint:
             self.error = self.constraint.accept(token)
             if self.error:
@@ -167,8 +170,8 @@ class Generation:
         return columns
 
     def _logprob_columns(self, num_top: int) -> dict[str, Any]:
-        """Unpack `logprobs`, which has the `num_top` likeliest tokens of each place."""
-        spelling = self._renderer.spelling
+        """Unpack `logprobs`, which has the `num_top` likeliest tokens at each position, into result columns."""
+        spelling = self._renderer.spelling  # This maps a token id to its text.
         values_per_token = 1 + 2 * num_top
         top_logprobs = []
         for tokens_start in range(1, len(self.logprobs), values_per_token):
@@ -189,6 +192,7 @@ class Generation:
     def _uncut_text(self) -> str:
         """Return the answer's text, with any stop string still in it."""
         if self.thought:
+            # The last token before the answer may also contain the answer's first characters.
             _, answer_start = self.thought.parts()
             if answer_start is not None:
                 return (answer_start + self._renderer.decode_after(self._text_ids)).lstrip()
@@ -197,16 +201,17 @@ class Generation:
         return self._renderer.decode(self._text_ids)
 
     def _constrained_answer(self, constraint: Constraint) -> str | RowError:
-        """Return the text of a generation that has ended, or an error unless that satisfies its constraint."""
+        """Return the text of a finished generation, or an error if it does not satisfy the constraint."""
         is_valid = not self.is_thinking and constraint.matcher.is_accepting()
         if self.finish_reason != "length":
             if is_valid:
                 return constraint.answer(self._text_ids)
             return constraint.unfinished("the model ended its reply first; sample again with another seed")
-        if is_valid and constraint.is_pattern:  # A JSON number that is cut is valid too, but is another number.
+        # A truncated output is accepted only for a regex. Truncated JSON can be valid but wrong, like 12 cut from 123.
+        if is_valid and constraint.is_pattern:
             return constraint.answer(self._text_ids)
 
-        if self._fills_length:
+        if self._fills_context:
             limit = "the room that is left for max_tokens"
             remedy = "shorten the prompt"
         else:
@@ -235,13 +240,13 @@ class Generation:
         if not stop_strings:
             return False
 
-        # Decoding only the last few tokens rules out most of them cheaply.
+        # Check the last few tokens first. That is cheap, and usually shows that there is no stop string.
         recent_text = self._renderer.decode_after(self._text_ids[-self._stop_window :])
         if self._find_stop(recent_text) is None:
             return False
         if self.constraint:  # Within JSON, a stop string is part of the value.
             return False
-        if self.thought is not None and not self.thought.is_over:
+        if self.thought is not None and not self.thought.is_over:  # This text may yet prove to open a thought.
             return False
         return self._find_stop(self._uncut_text()) is not None
 

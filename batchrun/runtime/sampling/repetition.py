@@ -1,7 +1,8 @@
 """Logit biases, the repetition, presence and frequency penalties, and the n-gram ban.
 
-`Repeats` follows one generation on the host. `penalise` and `ban` apply those of a whole batch on the device. The
-repetition penalty and the ban count the prompt too, and the other penalties count only what was generated.
+`Repeats` tracks one generation's history on the host. `penalise` and `ban` use the histories of a whole batch to change
+its logits on the device. The repetition penalty and the ban count the prompt too. The presence and frequency penalties
+count only generated tokens.
 """
 
 from array import array
@@ -17,12 +18,12 @@ from batchrun.runtime.transfers import upload
 
 
 class Repeats:
-    """The tokens and n-grams that one sequence has held so far, kept up to date a token at a time."""
+    """The tokens and n-grams that have occurred in one sequence, updated one token at a time."""
 
     def __init__(self, settings: Settings, prompt: list[int]) -> None:
         self.biases = dict(settings.logit_bias)
 
-        # The repetition penalty. `seen` has the tokens of the set in a form that NumPy reads without a Python loop.
+        # The repetition penalty. `seen` copies `_seen_set` to an int64 array, which NumPy reads without a Python loop.
         self.penalty = settings.repetition_penalty
         self._seen_set = set(prompt) if self.penalty != 1 else set()
         self.seen = array("q", self._seen_set)
@@ -71,9 +72,9 @@ class Repeats:
 
 
 def penalise(scores: Tensor, repeats: dict[int, Repeats]) -> None:
-    """Apply the biases and penalties in place, in vLLM's order. `scores` is fp32 [rows, vocabulary].
+    """Apply the biases and penalties in place, in the same order as vLLM.
 
-    `repeats` is by row.
+    `scores` are fp32 logits [rows, vocabulary], and `repeats` maps a row's index to its history.
     """
     _add_amounts(scores, {row: history.biases for row, history in repeats.items() if history.biases})
     _apply_repetition_penalty(scores, {row: history for row, history in repeats.items() if history.seen})
@@ -83,7 +84,7 @@ def penalise(scores: Tensor, repeats: dict[int, Repeats]) -> None:
 def ban(scores: Tensor, repeats: dict[int, Repeats]) -> None:
     """Rule out, in place, the tokens that would repeat an n-gram. The arguments are as for `penalise`.
 
-    Where that would leave a row no token at all, its ban is lifted for this one step.
+    If that would rule out every token of a row, the row's ban is lifted for this step.
     """
     banned_by_row = {}
     for row, history in repeats.items():
@@ -102,7 +103,7 @@ def ban(scores: Tensor, repeats: dict[int, Repeats]) -> None:
 
 
 def _apply_repetition_penalty(scores: Tensor, repeats: dict[int, Repeats]) -> None:
-    """Divide the positive scores of tokens that have been seen by the row's penalty, and multiply the others."""
+    """Penalise each token that has been seen: divide its score by the row's penalty if positive, else multiply it."""
     if not repeats:
         return
     rows, indices = _flat_indices({row: history.seen for row, history in repeats.items()}, scores)

@@ -4,7 +4,7 @@ Making a `Sampler` only launches work, and never waits for the device. `Sampler.
 engine can launch the next step in between.
 
 A batch slot is a running generation's index in the arrays of `Batch`. "Logits" are the model's own, and "scores" are
-what guidance, penalties and constraints have made of them.
+the logits after guidance, penalties and constraints. A "thought" is a model's reasoning before its answer.
 """
 
 from typing import NamedTuple
@@ -23,21 +23,22 @@ from batchrun.runtime.sampling.repetition import ban, penalise
 from batchrun.runtime.sampling.thought import Thought
 from batchrun.runtime.transfers import Download, take_rows, upload
 
-_SANITIZED_BOUND = 1e4  # What an infinite logit becomes.
+_SANITIZED_BOUND = 1e4  # Sanitising replaces an infinite logit with plus or minus this value, and NaN with 0.
 
 
 class Drawn(NamedTuple):
     """A Sampler's results on the host. Rows are in the order of its batch slots."""
 
     tokens: np.ndarray  # [rows]
-    is_finite: np.ndarray  # [rows]: whether the largest logit was finite. If not, the token means nothing.
-    confidence: np.ndarray | None  # [rows]: the likeliest token's probability.
-    num_sanitized: dict[int, int]  # By row, for those that asked.
-    logprobs: dict[int, list[float]]  # By row, for those that asked, laid out as in `Generation.logprobs`.
+    is_finite: np.ndarray  # [rows]: whether the largest logit was finite. If not, the token is meaningless.
+    confidence: np.ndarray | None  # [rows]: the likeliest token's probability. It is None without `with_confidence`.
+    num_sanitized: dict[int, int]  # For each row with `sanitize_logits`, the number of logits that were replaced.
+    # For each row that asked: its token's log-probability, the likeliest tokens' ids, and their log-probabilities.
+    logprobs: dict[int, list[float]]
 
 
 class Sampler:
-    """Picks a token for each of some batch slots.
+    """Picks the next token for each of the given batch slots.
 
     The order is: guidance, sanitising, penalties, constraint, n-gram ban, and then a random draw or the best token.
     `tokens` stays on the device, for the next step to read.
@@ -51,22 +52,27 @@ class Sampler:
         kernels: PlainKernels,
         with_confidence: bool = False,
     ) -> None:
-        """`logits` has a row for each batch slot, and then one for the second stream of each that is guided."""
+        """Launch the sampling on the device.
+
+        `logits` has a row for each batch slot. After those comes one more row for each generation that uses
+        classifier-free guidance, with its unconditional logits (from a sequence that omits all but the prompt's last
+        token).
+        """
         self.batch_slots = batch_slots
         self._device = logits.device
-        self._extras: dict[str, Tensor] = {}  # What is downloaded besides the tokens.
+        self._extras: dict[str, Tensor] = {}  # The optional results, which are copied to the host with the tokens.
         self._sanitized_rows: list[int] = []
-        self._top_logprob_counts: dict[int, int] = {}  # By row, for those that want log-probabilities.
+        self._top_logprob_counts: dict[int, int] = {}  # The `logprobs` setting of each row that has one.
 
         raw_logits = logits[: len(batch_slots)]
         scores = raw_logits
-        largest_scores = None
-        adjusted = batch.among(batch_slots, batch.adjusts_logits)
+        largest_scores = None  # Each row's maximum. It is only used to detect NaN and infinite logits.
+        adjusted = batch.among(batch_slots, batch.adjusts_logits)  # The generations that adjust their logits, by row.
         if adjusted:
             scores = raw_logits.to(torch.float32, copy=True)
             self._guide(scores, adjusted, unguided=logits[len(batch_slots) :])
             self._sanitize(scores, adjusted)
-            largest_scores = scores.amax(-1)  # Before restrictions can hide a logit that is not finite.
+            largest_scores = scores.amax(-1)  # Take it now, since `_restrict` could mask a NaN or infinite logit.
             self._restrict(scores, adjusted)
 
         sampled_rows = np.flatnonzero(batch.is_sampled[batch_slots])
@@ -74,7 +80,7 @@ class Sampler:
             if largest_scores is None:
                 largest_scores = scores.amax(-1)
             self.tokens = self._draw(batch, scores, sampled_rows, kernels)
-        else:
+        else:  # Pick greedily for every row, and then overwrite the rows that sample.
             best_scores, self.tokens = best_tokens(scores)
             if largest_scores is None:
                 largest_scores = best_scores
@@ -107,7 +113,7 @@ class Sampler:
         return sample(take_rows(scores, rows), batch.filters[batch_slots], batch.streams[batch_slots], kernels)
 
     def _guide(self, scores: Tensor, generations: dict[int, Generation], unguided: Tensor) -> None:
-        """Apply classifier-free guidance in place. `unguided` has the second stream's logits for each guided row."""
+        """Apply classifier-free guidance in place. `unguided` has the unconditional logits of each guided row."""
         guided_rows = [row for row, generation in generations.items() if generation.settings.guidance != 1]
         if not guided_rows:
             return
@@ -138,7 +144,7 @@ class Sampler:
         """Rule out the tokens that would break a row's schema or pattern. A thought is not constrained."""
         constrained_rows = []
         constraints = []
-        opening_tokens = []
+        opening_tokens = []  # For each row, a token like <think> that stays allowed so that the model can think first.
         for row, generation in generations.items():
             if generation.constraint and not generation.is_thinking:
                 constrained_rows.append(row)
@@ -151,7 +157,7 @@ class Sampler:
         scores[rows] = scores[rows].masked_fill_(is_forbidden, -torch.inf)
 
     def _force_thought_tokens(self, scores: Tensor, thoughts: dict[int, Thought]) -> None:
-        """Where a thought allows only certain tokens next, rule out all the others."""
+        """Mask all but the tokens that a thought requires next, such as </think> once its budget is spent."""
         allowed_rows = []
         allowed_tokens = []
         for row, thought in thoughts.items():
@@ -161,7 +167,8 @@ class Sampler:
         if not allowed_rows:
             return
         rows, tokens = upload([allowed_rows, allowed_tokens], self._device)
-        allowed_scores = _sanitized(scores[rows, tokens])  # A ban must not leave a row without any token.
+        # The n-gram ban may have set these scores to -inf. Make them finite, or the row would have no token left.
+        allowed_scores = _sanitized(scores[rows, tokens])
         scores[rows] = -torch.inf
         scores[rows, tokens] = allowed_scores
 
@@ -174,7 +181,7 @@ class Sampler:
         logits = take_rows(raw_logits, rows).float()
         logprobs = _sanitized(logits).log_softmax(-1)
 
-        # The order of ties in `topk` depends on how many are taken. A fixed number makes it the same in any batch.
+        # The order of ties in `topk` depends on k. A fixed k keeps a row's result independent of the other rows.
         num_top = MOST_LOGPROBS if any(self._top_logprob_counts.values()) else 0
         top = logprobs.topk(min(num_top, logprobs.shape[1]))
         chosen_tokens = take_rows(self.tokens, rows)
@@ -183,7 +190,7 @@ class Sampler:
         self._extras["top_logprobs"] = top.values
 
     def _logprobs_by_row(self, arrays: dict[str, np.ndarray]) -> dict[int, list[float]]:
-        """Return, for each row that asked, its token's log-probability, the likeliest tokens, and theirs."""
+        """Return, for each row that asked, a flat list in the layout of `Drawn.logprobs`."""
         if not self._top_logprob_counts:
             return {}
         chosen_logprobs = arrays["logprobs"].tolist()

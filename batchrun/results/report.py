@@ -75,7 +75,8 @@ def write_report(
         page_values["versus"] = comparison | {"name": other.path.absolute().name}
     excerpts = _input_excerpts(folder, hash_prefixes)
     html = page(folder.path.absolute().name, tally, listed_rows, excerpts, **page_values)
-    with exporting(target, [folder]) as file:
+    outputs_shown = [folder, other] if other else [folder]
+    with exporting(target, outputs_shown) as file:
         file.write(html.encode(errors="replace"))
 
 

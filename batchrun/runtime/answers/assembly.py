@@ -41,6 +41,11 @@ class AnswerBuilder:
         if settings.pass1_logits:
             task.taps |= self._taps.first_pass(branch)
 
+    def start_over(self) -> None:
+        """Note that the unfinished tasks were dropped, together with any files of hidden states that they held."""
+        if self._taps is not None:
+            self._taps.forget_names()
+
     def build(self, task: Task) -> Answer:
         """Return a task's answer: the result columns for its kind of request, token counts, taps and evidence."""
         query = task.query

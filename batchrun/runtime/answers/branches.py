@@ -64,6 +64,7 @@ class Branches:
         """Attach an empty scheduler, and forget all unfinished tasks. This must be called before the first `submit`."""
         self.scheduler = scheduler
         self.unfinished = {}
+        self._answers.start_over()
         self.batch = Batch(len(scheduler.batch_slots.sequences), self._network.num_logits, self._renderer)
 
     def submit(self, request_id: int, key: Key, query: Query) -> Task:

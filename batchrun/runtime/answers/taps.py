@@ -50,6 +50,10 @@ class Taps:
             del self._recent_names[oldest]
         return files
 
+    def forget_names(self) -> None:
+        """Pack every file again from now on, since those that were returned may never have reached the job."""
+        self._recent_names.clear()
+
     def _pack(self, prompt: Prompt, slots: list[int], rows: slice, settings: Settings) -> bytes:
         """Return a file with the states [tokens, hidden] of the prompt's tokens in `rows`, at each tapped layer."""
         decoder = self._decoder

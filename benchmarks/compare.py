@@ -1,4 +1,8 @@
-"""Times batchrun beside its peers on the CPU, one engine at a time, on the same token ids."""
+"""Compares batchrun's speed on the CPU with that of other inference engines (the "peers").
+
+The engines run one at a time, on the same token ids. The table also shows the "limit": the time that the necessary
+arithmetic alone would take at the machine's best matrix multiplication speed.
+"""
 
 import argparse
 import contextlib
@@ -37,11 +41,11 @@ from benchmarks.vllm_environment import vllm_python
 PEERS = ["vllm-compiled", "openvino", "llama.cpp", "transformers"]
 PEERS_IN_8_BITS = ["openvino", "llama.cpp"]
 ON_VLLM = "batchrun --engine vllm"
-_MATRIX_SIZE = 1024
+_MATRIX_SIZE = 1024  # The side of the square matrices that are multiplied to measure the CPU's best FLOP/s.
 
 
 class Workload(NamedTuple):
-    """A manifest, and how many of its first requests to run. None means all."""
+    """A manifest to benchmark. Only its first `limit` requests are run, or all of them if `limit` is None."""
 
     manifest: Path
     limit: int | None = None
@@ -92,12 +96,13 @@ def main(arguments: list[str] | None = None) -> None:
 def measure(
     options: argparse.Namespace, workloads: list[Workload], scratch: Path, cut_off: bool = False
 ) -> dict[str, Metrics]:
-    """Let the engines take turns on each workload, and return its metrics under the stem of its manifest.
+    """Run every engine on each workload, and return the metrics by workload name (the stem of the manifest's file).
 
-    With `cut_off`, a peer is stopped once it is slower than an earlier peer, and its entry is None.
+    A workload's metrics have an entry for each engine. With `cut_off`, a peer is stopped once it has taken longer than
+    the fastest peer so far, and its entry is None.
     """
-    with torch.device("meta"):  # Only the sizes are needed.
-        model_outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
+    with torch.device("meta"):  # Counting FLOPs needs only the shapes of the weights.
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
     peers = {name: PeerProcess(name, options.model, options.precision, options.peer_folder) for name in options.peers}
 
     metrics_by_workload = {}
@@ -118,7 +123,7 @@ def measure(
             metrics["matrix_flops"] = _cpu_matrix_rate(options.precision)
             metrics |= _time_batchrun(options, workload, output)
             our_answers = stored_answers(output, requests)
-            metrics["needed_flops"] = needed_flops(model_outline, requests, our_answers)
+            metrics["needed_flops"] = needed_flops(meta_model, requests, our_answers)
             for peer_name, peer in peers.items():
                 timeout_s = fastest_peer_seconds(metrics, options.peers) if cut_off else None
                 metrics[peer_name] = _time_peer(peer, rendered_file, our_answers, timeout_s)
@@ -129,12 +134,13 @@ def measure(
 
 
 def _cpu_matrix_rate(precision: str) -> float:
+    """Measure the CPU's FLOP/s in matrix multiplication. For int8, measure it in the native floating-point type."""
     floating_precision = native_precision() if precision == "int8-dynamic" else precision
     return matrix_rate("cpu", getattr(torch, DTYPES[floating_precision]), _MATRIX_SIZE)
 
 
 def _time_batchrun(options: argparse.Namespace, workload: Workload, output: Path) -> dict[str, Metrics]:
-    """Return the summary of a run on our own engine and, with `--on-vllm`, that of a run on vLLM."""
+    """Run batchrun on its own engine, and also on vLLM with `--on-vllm`. Return the run summaries by engine name."""
     job = ["--manifest", workload.manifest, "--model", options.model]
     job += ["--precision", options.precision, "--devices", "cpu"]
     if workload.limit:
@@ -168,7 +174,10 @@ def fastest_peer_seconds(metrics: Metrics, peers: list[str]) -> float | None:
 
 
 def stored_answers(output: Path, requests: list[Rendered]) -> list[list[int]]:
-    """Return the token ids of batchrun's answer to each request. A decision's answer is its letter's token."""
+    """Return the token ids of batchrun's answer to each request.
+
+    A multiple-choice request generates no tokens, so its answer is the token of the chosen option's letter (A, B, ...).
+    """
     rows = {(row["id"], row["question_id"]): row for row in batchrun.read_results(output).to_pylist()}
     answers = []
     for request in requests:
@@ -195,9 +204,9 @@ def report(metrics_by_workload: dict[str, Metrics], peers: list[str]) -> None:
         return min(metrics[peer]["same_first_token"] for peer in peers if metrics[peer])
 
     def limit_s(metrics: Metrics) -> float:
-        return metrics["needed_flops"] / best_rate
+        return metrics["needed_flops"] / best_flops_per_s
 
-    best_rate = max(metrics["matrix_flops"] for metrics in columns)
+    best_flops_per_s = max(metrics["matrix_flops"] for metrics in columns)
     engines = ["batchrun"]
     if all(ON_VLLM in metrics for metrics in columns):
         engines.append(ON_VLLM)
@@ -208,7 +217,7 @@ def report(metrics_by_workload: dict[str, Metrics], peers: list[str]) -> None:
         mean_speedup = geometric_mean(map(speedup, columns))
         add_row(f"Times as fast as the fastest peer: {mean_speedup:.2f}", lambda metrics: f"{speedup(metrics):.2f}")
         add_row("Same first token, worst peer", lambda metrics: f"{worst_agreement(metrics):.0%}")
-    add_row(f"Limit at {best_rate / 1e9:.0f} GFLOP/s", lambda metrics: f"{limit_s(metrics):.1f} s")
+    add_row(f"Limit at {best_flops_per_s / 1e9:.0f} GFLOP/s", lambda metrics: f"{limit_s(metrics):.1f} s")
     add_row("Share of the limit", lambda metrics: f"{limit_s(metrics) / metrics['batchrun']['run_s']:.0%}")
     add_row("Prompt tokens", lambda metrics: f"{metrics['batchrun']['prompt_tokens']:,}")
     add_row("Distinct prompt tokens", lambda metrics: f"{metrics['distinct_tokens']:,}")

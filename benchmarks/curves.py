@@ -1,4 +1,7 @@
-"""Plots time against the length of a document, and against the number of its questions. It needs `.[plots]`."""
+"""Plots each engine's run time against the length of a document, and against the number of questions about it.
+
+It needs matplotlib: pip install '.[plots]'
+"""
 
 import argparse
 import tempfile
@@ -14,8 +17,8 @@ from benchmarks.measure import print_table, processor, records_of, write_jsonl
 
 LENGTHS = [500, 1000, 2000, 4000, 8000]
 QUESTION_COUNTS = [1, 4, 16, 64, 256]
-USUAL_LENGTH = 1000
-USUAL_QUESTION_COUNT = 8
+FIXED_LENGTH = 1000  # The document's length in tokens while the number of questions varies.
+FIXED_QUESTION_COUNT = 8  # The number of questions while the document's length varies.
 COLOURS = {
     "batchrun": "#0b5cad",
     "vllm-compiled": "#c2410c",
@@ -24,26 +27,26 @@ COLOURS = {
     "openvino": "#7e22ce",
     "llama.cpp": "#15803d",
 }
-_MARKERS = "osD^vP"
-_NUMBER_TOKENS = 2  # Taken by the number that starts a document.
+_MARKERS = "osD^vP"  # Each character is a matplotlib marker code for one engine.
+_PREFIX_TOKENS = 2  # The tokens to allow for the number, such as "3. ", that starts each document.
 
 
 class Point(NamedTuple):
-    """One measurement: a document of `length` tokens, with so many questions."""
+    """A point on the plot stands for one document of `length` tokens with `question_count` questions."""
 
     length: int
     question_count: int
 
 
-# The left panel's points, and then the right panel's.
-POINTS = [Point(length, USUAL_QUESTION_COUNT) for length in LENGTHS]
-POINTS += [Point(USUAL_LENGTH, count) for count in QUESTION_COUNTS]
+# The points of the left panel come first, followed by those of the right panel.
+POINTS = [Point(length, FIXED_QUESTION_COUNT) for length in LENGTHS]
+POINTS += [Point(FIXED_LENGTH, count) for count in QUESTION_COUNTS]
 
 
 def write_manifests(model: str, data: Path | None, folder: Path) -> list[Path]:
-    """Write a manifest of one document for each point.
+    """Write a single-document manifest for each of POINTS, and return their paths.
 
-    Every document starts differently, so that no peer's prefix cache helps it with the next.
+    Each document starts with a different number, so that an engine cannot reuse its prefix cache from an earlier point.
     """
     tokenizer = AutoTokenizer.from_pretrained(model)
     articles = records_of("docqa", data)
@@ -56,7 +59,7 @@ def write_manifests(model: str, data: Path | None, folder: Path) -> list[Path]:
             {"question": f"{position}. Does it answer this? {text}", "choices": ["yes", "no"]}
             for position, text in enumerate(islice(cycle(question_texts), point.question_count))
         ]
-        body = tokenizer.decode(token_ids[: point.length - _NUMBER_TOKENS])
+        body = tokenizer.decode(token_ids[: point.length - _PREFIX_TOKENS])
         record = {"id": "d", "document": f"{number}. {body}", "questions": questions}
         path = folder / f"{point.length}-tokens-{point.question_count}-questions.jsonl"
         manifests.append(write_jsonl(path, [record]))
@@ -71,8 +74,8 @@ def draw(seconds_by_engine: dict[str, list[float]], title: str, path: Path) -> N
     left, right = figure.subplots(1, 2)
     by_length = {engine: seconds[: len(LENGTHS)] for engine, seconds in seconds_by_engine.items()}
     by_question_count = {engine: seconds[len(LENGTHS) :] for engine, seconds in seconds_by_engine.items()}
-    _draw_panel(left, LENGTHS, by_length, f"Tokens in the document ({USUAL_QUESTION_COUNT} questions)")
-    _draw_panel(right, QUESTION_COUNTS, by_question_count, f"Questions (a document of {USUAL_LENGTH:,} tokens)")
+    _draw_panel(left, LENGTHS, by_length, f"Tokens in the document ({FIXED_QUESTION_COUNT} questions)")
+    _draw_panel(right, QUESTION_COUNTS, by_question_count, f"Questions (a document of {FIXED_LENGTH:,} tokens)")
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=110)
 

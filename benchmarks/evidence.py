@@ -1,4 +1,7 @@
-"""Measures how often each way of ranking a document's sentences puts first one that holds the gold answer."""
+"""Compares `--evidence`, which ranks a document's sentences by support for an answer, with word-overlap baselines.
+
+For each method, it measures how often the top-ranked sentences contain the correct ("gold") answer.
+"""
 
 import argparse
 import tempfile
@@ -13,26 +16,26 @@ import batchrun
 from batchrun.runtime.answers.evidence import sentence_spans, word_scores, words
 from benchmarks.measure import SMALL_MODEL, add_data_option, manifest_of, print_table, read_jsonl, run_batchrun
 
-TOP = 3
+TOP_K = 3  # The number of top-ranked sentences to check.
 
 Span = tuple[int, int]  # A sentence's start and end in its document, in characters.
 
 
 class Outcome(NamedTuple):
-    """Where one ranking put the gold answer of one question."""
+    """Records how well one ranking method did on one question."""
 
-    is_first: bool
-    is_in_top: bool
-    is_english: bool
+    is_first: bool  # Whether the top-ranked sentence contains the gold answer.
+    is_in_top: bool  # Whether any of the TOP_K best sentences contains it.
+    is_english: bool  # Whether the document is in English, which "-en-" in its id indicates.
 
 
 def rankings(document: str, question: str, row: dict[str, Any]) -> dict[str, list[Span]]:
-    """Return the TOP best sentences by each ranking. The baselines see the question and the model's own answer."""
+    """Return each method's TOP_K best sentences. The baselines match words of the question and the model's answer."""
     spans = sentence_spans(document)
     query = f"{question} {row['text']}"
 
     def best_spans(scores: np.ndarray) -> list[Span]:
-        return [spans[index] for index in np.argsort(-scores, kind="stable")[:TOP]]
+        return [spans[index] for index in np.argsort(-scores, kind="stable")[:TOP_K]]
 
     overlaps = np.array([len(words(query) & words(document[start:end])) for start, end in spans])
     return {
@@ -43,13 +46,13 @@ def rankings(document: str, question: str, row: dict[str, Any]) -> dict[str, lis
 
 
 def judge(records: list[dict[str, Any]], rows: list[dict[str, Any]]) -> dict[str, list[Outcome]]:
-    """Return each ranking's outcome for every result row."""
+    """Check every result row against the gold answer in its manifest record. Return the outcomes by method."""
     records_by_id = {record["id"]: record for record in records}
     outcomes = defaultdict(list)
     for row in rows:
         record = records_by_id[row["id"]]
         document = record["document"]
-        (question,) = (question for question in record["questions"] if question["id"] == row["question_id"])
+        (question,) = (entry for entry in record["questions"] if entry["id"] == row["question_id"])
         for method, spans in rankings(document, question["question"], row).items():
             holds_answer = [question["answer"] in document[start:end] for start, end in spans]
             outcome = Outcome(is_first=holds_answer[0], is_in_top=any(holds_answer), is_english="-en-" in row["id"])
@@ -70,11 +73,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         manifest = manifest_of("evidence", options.data, Path(scratch))
         output = Path(scratch, "results")
-        run_batchrun("--manifest", manifest, "--model", options.model, "--output", output, "--evidence", TOP)
+        run_batchrun("--manifest", manifest, "--model", options.model, "--output", output, "--evidence", TOP_K)
         records = read_jsonl(manifest)
         rows = [row for row in batchrun.read_results(output).to_pylist() if row["status"] == "ok"]
 
-    table = [["Ranking", "First", f"Among the first {TOP}", "First, English only"]]
+    table = [["Ranking", "First", f"Among the first {TOP_K}", "First, English only"]]
     for method, outcomes in judge(records, rows).items():
         first = _format_share([outcome.is_first for outcome in outcomes])
         in_top = _format_share([outcome.is_in_top for outcome in outcomes])

@@ -1,4 +1,7 @@
-"""Measures what a generous max_tokens costs when answers end early, in a KV cache too small to reserve it."""
+"""Measures the slowdown from setting max_tokens far above the length that the answers actually reach.
+
+The KV caches are too small to reserve that many tokens for every sequence.
+"""
 
 import argparse
 import tempfile
@@ -20,29 +23,29 @@ from benchmarks.workloads import Record
 
 TIGHT_LIMIT = 128
 GENEROUS_LIMIT = 7000
-CACHE_SIZES = ["400MB", "200MB"]  # In fp32, 8,680 and 4,340 tokens.
+CACHE_SIZES = ["400MB", "200MB"]  # These hold 8,680 and 4,340 tokens of SMALL_MODEL in fp32.
 ROUNDS = 3
 
 
-class RadixNode(NamedTuple):
-    """A job's time, and its result rows in the order of their ids."""
+class JobResult(NamedTuple):
+    """Holds a job's run time and its result rows, sorted by id."""
 
     seconds: float
     rows: list[dict[str, Any]]
 
 
-def run(records: list[Record], *, max_tokens: int, cache_size: str) -> RadixNode:
+def run(records: list[Record], *, max_tokens: int, cache_size: str) -> JobResult:
     """Answer the prompts, ending each answer at its first line break."""
     with tempfile.TemporaryDirectory() as scratch:
         manifest = write_jsonl(Path(scratch, "job.jsonl"), (record | {"max_tokens": max_tokens} for record in records))
         flags = ["--model", SMALL_MODEL, "--precision", "fp32", "--stop", "\n", "--cache-size", cache_size]
         summary = run_batchrun("--manifest", manifest, *flags)
         rows = batchrun.read_results(manifest.with_suffix(".results")).sort_by("id").to_pylist()
-    return RadixNode(summary["run_s"], rows)
+    return JobResult(summary["run_s"], rows)
 
 
 def compare_limits(records: list[Record], expected_rows: list[dict[str, Any]], cache_size: str) -> list[str]:
-    """Time both limits in turns, and return the table's row for this size of KV cache."""
+    """Time the tight and the generous limit alternately, and return the table row for this size of KV cache."""
     tight_runs = []
     generous_runs = []
     for _ in range(ROUNDS):
@@ -61,7 +64,7 @@ def main() -> None:
     add_data_option(parser)
     prompts = records_of("prompts", parser.parse_args().data)
 
-    # Only a prompt whose answer ends by itself does the same work under both limits.
+    # Keep the prompts whose answers end before the tight limit, since only they do the same work under both limits.
     all_rows = run(prompts, max_tokens=TIGHT_LIMIT, cache_size="2GB").rows
     early_rows = [row for row in all_rows if row["finish_reason"] != "length"]
     if not early_rows:

@@ -1,4 +1,9 @@
-"""Times batchrun on a GPU, beside transformers and the card's matrix rate, on random weights. It needs no network."""
+"""Times batchrun on a GPU, and compares it with transformers and with the GPU's best matrix multiplication speed.
+
+The models have random weights, so nothing is downloaded. The `fanout` workload asks many multiple-choice questions
+about each of a set of contracts. The others generate text: `greedy` and `sampled` with a fixed max_tokens, `mixed` with
+a different one for each prompt, and `generous` with one that is far larger than the answers need.
+"""
 
 import argparse
 import gc
@@ -33,51 +38,57 @@ from benchmarks.peers import Transformers
 from benchmarks.random_models import SHAPES, save_random_model, shrunk
 
 WORKLOADS = ["fanout", "greedy", "sampled", "mixed", "generous"]
-_PEER_BATCH = 256
+_TRANSFORMERS_BATCH_SIZE = 256
 _QUESTIONS_PER_CONTRACT = 17
 _SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 _GENEROUS_MAX_TOKENS = 16_384
-_LONGEST_MIXED_ANSWER = 8  # As a multiple of the mean length.
+_LONGEST_MIXED_ANSWER = 8  # The longest answer of `mixed` is this multiple of the mean length.
 
 
-class Load(NamedTuple):
-    """The size of a model's workloads. transformers, being slow, gets only the first contracts and prompts."""
+class WorkloadSize(NamedTuple):
+    """Sets the number of records in a model's workloads, and their length."""
 
     contracts: int
     prompts: int
     mean_new_tokens: int = 256
+    # The "peer" engine, transformers, is slow. So it runs only this number of each workload's contracts or prompts.
     peer_contracts: int = 8
-    peer_prompts: int = _PEER_BATCH
-    max_characters: int | None = None  # Of each text.
+    peer_prompts: int = _TRANSFORMERS_BATCH_SIZE
+    max_characters: int | None = None  # Each contract or prompt is truncated to this length.
 
 
-LOADS = {
-    "qwen3-0.6b": Load(contracts=384, prompts=4096),
-    "qwen3-8b": Load(contracts=96, prompts=1024),
-    "qwen3.5-hybrid": Load(contracts=128, prompts=2048),
+SIZES = {
+    "qwen3-0.6b": WorkloadSize(contracts=384, prompts=4096),
+    "qwen3-8b": WorkloadSize(contracts=96, prompts=1024),
+    "qwen3.5-hybrid": WorkloadSize(contracts=128, prompts=2048),
 }
-TINY_LOAD = Load(contracts=2, prompts=6, mean_new_tokens=16, peer_contracts=1, peer_prompts=3, max_characters=300)
+TINY_SIZE = WorkloadSize(
+    contracts=2, prompts=6, mean_new_tokens=16, peer_contracts=1, peer_prompts=3, max_characters=300
+)
 
 
 class Bench:
-    """A model with random weights, saved in `scratch`, and the measurements on it. A tiny one runs on the CPU."""
+    """Saves a model with random weights in `scratch`, and times workloads on it.
+
+    With `is_tiny`, the model and the workloads are shrunk and run on the CPU, to test the benchmark itself.
+    """
 
     def __init__(self, model_name: str, *, is_tiny: bool, scratch: Path, data: Path | None) -> None:
         self._is_gpu = not is_tiny
         self._device = "cpu" if is_tiny else "cuda"
-        self._load = TINY_LOAD if is_tiny else LOADS[model_name]
+        self._size = TINY_SIZE if is_tiny else SIZES[model_name]
         self._scratch = scratch
         self._data = data
         self._model_folder = scratch / "model"
 
         shape = shrunk(SHAPES[model_name]) if is_tiny else SHAPES[model_name]
-        self._model_outline = save_random_model(self._model_folder, shape, device=self._device, data=data)
+        self._meta_model = save_random_model(self._model_folder, shape, device=self._device, data=data)
         if is_tiny:
             self.matrix_flops = matrix_rate(self._device, torch.float32, size=256)
         else:
             self.matrix_flops = matrix_rate(self._device, torch.bfloat16, size=8192)
 
-        # The job's worker is another process, and needs the card's memory.
+        # Release this process's GPU memory, because batchrun's worker runs in another process and needs it.
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -87,22 +98,22 @@ class Bench:
             records = numbered_copies(
                 records_of("fanout", self._data),
                 text_field="document",
-                count=self._load.contracts,
-                max_characters=self._load.max_characters,
+                count=self._size.contracts,
+                max_characters=self._size.max_characters,
             )
         else:
             records = numbered_copies(
                 records_of("prompts", self._data),
                 text_field="prompt",
-                count=self._load.prompts,
+                count=self._size.prompts,
                 settings=partial(self._generation_settings, workload, random.Random(0)),
-                max_characters=self._load.max_characters,
+                max_characters=self._size.max_characters,
             )
         return write_jsonl(self._scratch / f"{workload}.jsonl", records)
 
     def _generation_settings(self, workload: str, rng: random.Random) -> dict[str, Any]:
         """Return the settings of one prompt of a workload that generates text."""
-        mean_tokens = self._load.mean_new_tokens
+        mean_tokens = self._size.mean_new_tokens
         if workload == "greedy":
             return {"max_tokens": mean_tokens}
         if workload == "sampled":
@@ -110,8 +121,9 @@ class Bench:
         if workload == "mixed":
             relative_length = min(rng.expovariate(1), _LONGEST_MIXED_ANSWER)
             return {"max_tokens": 1 + round(mean_tokens * relative_length)}
-        # Random weights draw tokens almost evenly, so these end an answer after the mean length, on average.
-        stop_token_ids = list(range(0, self._model_outline.config.vocab_size, mean_tokens))
+        # This is `generous`. A model with random weights samples tokens almost uniformly. So if one in `mean_tokens`
+        # of them is a stop token, answers end after `mean_tokens` tokens on average.
+        stop_token_ids = list(range(0, self._meta_model.config.vocab_size, mean_tokens))
         return _SAMPLING | {"max_tokens": _GENEROUS_MAX_TOKENS, "stop_token_ids": stop_token_ids}
 
     def time_batchrun(self, workload: str) -> Metrics:
@@ -123,17 +135,21 @@ class Bench:
             flags = ["--precision", "fp32", "--devices", "cpu"]
         metrics = run_batchrun("--manifest", manifest, "--model", self._model_folder, *flags, log=sys.stderr)
 
+        # The "numerics" in the output folder's model identity file say which device and kernels the job used.
         identity_file = next((manifest.with_suffix(".results") / "_batchrun" / "identities").iterdir())
         metrics["numerics"] = json.loads(identity_file.read_text())["numerics"]
         metrics["requests_per_s"] = metrics["requests"] / metrics["run_s"]
         metrics["output_tokens_per_s"] = metrics["generated_tokens"] / metrics["run_s"]
         if workload == "fanout":
-            sample_flops = needed_flops(self._model_outline, self._peer_requests(workload))
-            flops = sample_flops / self._load.peer_contracts * self._load.contracts
+            # Count the FLOPs of the first few contracts, and extrapolate to the whole workload.
+            sample_flops = needed_flops(self._meta_model, self._peer_requests(workload))
+            flops = sample_flops / self._size.peer_contracts * self._size.contracts
             metrics["share_of_matrix_rate"] = flops / metrics["run_s"] / self.matrix_flops
 
         kernels = metrics["numerics"]["kernels"]
-        has_fallen_back = self._is_gpu and ("plain" in kernels or "graphs" not in kernels)
+        uses_pytorch_kernels = "plain" in kernels
+        lacks_cuda_graphs = "graphs" not in kernels
+        has_fallen_back = self._is_gpu and (uses_pytorch_kernels or lacks_cuda_graphs)
         if has_fallen_back or metrics["errors"]:
             metrics["problem"] = f"{metrics['errors']} error rows, with the kernels {kernels}"
         return metrics
@@ -141,9 +157,10 @@ class Bench:
     def time_transformers(self) -> Metrics:
         """Return transformers' rates on the first requests of `fanout` and of `greedy`."""
         dtype = "bfloat16" if self._is_gpu else "float32"
-        peer = Transformers(str(self._model_folder), dtype, device=self._device, batch_size=_PEER_BATCH)
+        peer = Transformers(str(self._model_folder), dtype, device=self._device, batch_size=_TRANSFORMERS_BATCH_SIZE)
         decisions = self._peer_requests("fanout")
         generations = self._peer_requests("greedy")
+        # The warm-up uses copies, because `answer` modifies the requests.
         warm_up = [dict(decisions[0]), dict(decisions[1]), generations[0] | {"max_tokens": 2}]
         peer.answer(warm_up)
 
@@ -161,7 +178,7 @@ class Bench:
 
     def _peer_requests(self, workload: str) -> list[Any]:
         """Return the part of a workload that transformers gets, rendered to token ids."""
-        counts = {"fanout": self._load.peer_contracts * _QUESTIONS_PER_CONTRACT, "greedy": self._load.peer_prompts}
+        counts = {"fanout": self._size.peer_contracts * _QUESTIONS_PER_CONTRACT, "greedy": self._size.peer_prompts}
         job = Job((self.manifest(workload),), str(self._model_folder))
         return list(islice(render_job(job), counts[workload]))
 
@@ -198,7 +215,7 @@ def main(arguments: list[str] | None = None) -> int:
         for name, measurement in measurements.items():
             metrics[name] = _attempt(measurement)
             print(name, json.dumps(metrics[name]))
-            save_metrics(options.save, metrics)  # So that a run which is cut short leaves what it has.
+            save_metrics(options.save, metrics)  # Save after each measurement, in case the run is killed.
 
     has_problems = any("problem" in metrics[name] for name in measurements)
     return 1 if has_problems else 0

@@ -1,4 +1,7 @@
-"""Measures the host's time around a step at a GPU's batch size, with a network that takes no time."""
+"""Measures the CPU-side (host) overhead of an engine step, at a batch size that is typical of a GPU.
+
+The model's forward pass is replaced by a stub that returns at once, so no GPU is needed.
+"""
 
 import argparse
 import json
@@ -14,34 +17,35 @@ from benchmarks.measure import ROOT, add_data_option, checked_out, manifest_of, 
 from benchmarks.random_models import SHAPES, save_random_model, shrunk
 
 
-class Load(NamedTuple):
-    """A key of SHAPES, and the settings of every request."""
+class Scenario(NamedTuple):
+    """Describes one case to measure."""
 
-    shape: str
-    settings: dict[str, Any]
+    shape: str  # The model's name in SHAPES.
+    settings: dict[str, Any]  # The generation settings of every request.
 
 
 class HostTimes(NamedTuple):
-    """What host_worker.py prints, in its order."""
+    """Holds the times that host_worker.py prints, in the same order. All are in seconds."""
 
-    steady_row_s: float
-    changing_step_s: float
-    longest_pause_s: float
-    longest_work_s: float
+    steady_row_s: float  # The mean time per sequence of a step in which a full batch is decoding.
+    changing_step_s: float  # The mean time of a nearly full step while requests start and finish.
+    longest_pause_s: float  # The longest wall-clock time between the launches of two consecutive steps.
+    longest_work_s: float  # The most CPU time that the worker's thread used between two consecutive launches.
 
 
 _SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
-LOADS = {
-    "Greedy": Load("qwen3-0.6b", {}),
-    "Sampled, with a stop string": Load("qwen3-0.6b", _SAMPLING | {"stop": ["\n\n\n\n"]}),
-    "Greedy, on a hybrid": Load("qwen3.5-hybrid", {}),
+SCENARIOS = {
+    "Greedy": Scenario("qwen3-0.6b", {}),
+    "Sampled, with a stop string": Scenario("qwen3-0.6b", _SAMPLING | {"stop": ["\n\n\n\n"]}),
+    "Greedy, on a hybrid": Scenario("qwen3.5-hybrid", {}),
 }
 
 
 def measure(tree: Path, model: Path, settings: dict[str, Any], prompts: Path) -> HostTimes:
-    """Run that source tree's own host_worker.py once.
+    """Run the host_worker.py of the source tree `tree` once, and return its times.
 
-    The prompts are named in the environment because a revision that carries its own prompts takes no third argument.
+    The path of the prompts goes in an environment variable, because older revisions have their own prompts and would
+    reject a third argument.
     """
     command = [sys.executable, "-P", str(tree / "benchmarks/host_worker.py"), str(model), json.dumps(settings)]
     environment = os.environ | {"PYTHONPATH": str(tree), "BENCHMARK_PROMPTS": str(prompts)}
@@ -50,7 +54,7 @@ def measure(tree: Path, model: Path, settings: dict[str, Any], prompts: Path) ->
 
 
 def summarise(runs: list[HostTimes]) -> list[str]:
-    """Return the table's cells: the medians of the usual times, and the worst of the longest."""
+    """Return the table's cells: the median over the runs for the two means, and the maximum for the other two."""
     return [
         f"{median(run.steady_row_s for run in runs) * 1e6:.1f} µs",
         f"{median(run.changing_step_s for run in runs) * 1e3:.1f} ms",
@@ -75,14 +79,14 @@ def main() -> None:
             trees[options.against] = checked_out(options.against, scratch)
         trees["this"] = ROOT
 
-        for title, load in LOADS.items():
-            model = scratch / load.shape
+        for title, scenario in SCENARIOS.items():
+            model = scratch / scenario.shape
             if not model.exists():
-                save_random_model(model, shrunk(SHAPES[load.shape]), data=options.data)
+                save_random_model(model, shrunk(SHAPES[scenario.shape]), data=options.data)
             runs_by_build: dict[str, list[HostTimes]] = {build: [] for build in trees}
             for _ in range(options.runs):
                 for build, tree in trees.items():
-                    runs_by_build[build].append(measure(tree, model, load.settings, prompts))
+                    runs_by_build[build].append(measure(tree, model, scenario.settings, prompts))
             table += [[title, build, *summarise(runs)] for build, runs in runs_by_build.items()]
     print(f"{processor()}\n")
     print_table(table)

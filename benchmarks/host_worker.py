@@ -1,7 +1,8 @@
-"""One measurement for host.py: a real worker's loop around a network that does nothing.
+"""Takes one measurement for host.py, by running a real worker's loop with the model's forward pass stubbed out.
 
-The host does all that it would for a GPU, Triton's tables and a graph's padding included. The logits are few, since
-the processor must also choose among them, and draw the random numbers.
+The CPU (the "host") does all the work that it would do to drive a GPU. That includes building the index tensors for the
+Triton kernels and padding the steps for CUDA graphs. The stub returns logits for only a small vocabulary, because here
+the CPU must also pick the tokens and draw the random numbers, which a GPU would otherwise do.
 
 Usage: BENCHMARK_PROMPTS=MANIFEST python host_worker.py MODEL SETTINGS_AS_JSON
 """
@@ -37,24 +38,24 @@ from benchmarks.measure import read_jsonl
 BATCH_SIZE = 1024
 _STEP_TOKENS = 8192
 _CACHE_BYTES = 2 << 30
-_NUM_LOGITS = 256
-_NUM_CONTROL_TOKENS = 3  # They have the lowest ids, and must not be drawn, since one of them ends an answer.
-_H100 = Card(9, 132)  # Its compute capability and its multiprocessors.
+_NUM_LOGITS = 256  # The size of the stub's vocabulary.
+_NUM_SPECIAL_TOKENS = 3  # The special tokens have the lowest ids. They must never be sampled, because one is EOS.
+_H100 = Card(9, 132)  # An H100 has compute capability 9 and 132 streaming multiprocessors.
 _ATTENTION_SHAPE = (16, 8, 128)  # Qwen3-0.6B's query heads, KV heads and head size.
-_NEARLY_FULL = 0.95
+_NEARLY_FULL = 0.95  # A step is nearly full if it computes logits for more than this fraction of BATCH_SIZE.
 
 
 class Launch(NamedTuple):
-    """The clocks at the moment when a step was launched, and the step's size."""
+    """Records when a step's forward pass was launched, and how large the step was."""
 
-    wall_s: float
-    thread_s: float
+    wall_s: float  # The reading of the wall clock.
+    thread_s: float  # The CPU time that this thread had used so far.
     num_tokens: int
-    num_logit_rows: int
+    num_logit_rows: int  # The number of tokens whose logits are needed. In pure decoding, that is all of them.
 
 
 class Interval(NamedTuple):
-    """The time from one step's launch to the next, and the part of it in which this thread ran."""
+    """Holds the wall-clock time and this thread's CPU time from `launch` to the launch of the next step."""
 
     wall_s: float
     thread_s: float
@@ -66,12 +67,15 @@ class JobFinished(Exception):
 
 
 class StandInJob:
-    """The job's end of a worker's connection. It pickles every message, as a real connection would."""
+    """Stands in for the main process, which sends a worker its requests and receives its reports.
+
+    It pickles every message, so that the timing includes that cost of a real connection.
+    """
 
     def __init__(self, queries: list[Query]) -> None:
         numbers = list(range(len(queries)))
-        nothing = [None] * len(queries)
-        work = WorkBatch(numbers, list(map(str, numbers)), question_ids=nothing, templates=queries, documents=nothing)
+        nones = [None] * len(queries)
+        work = WorkBatch(numbers, list(map(str, numbers)), question_ids=nones, templates=queries, documents=nones)
         self._work_batches = WorkQueue(iter([work]), len(queries), num_workers=1)
         self._num_unanswered = len(queries)
         self.inbox = queue.SimpleQueue[Any]()
@@ -110,15 +114,16 @@ def time_steps(engine: Any, queries: list[Query]) -> list[Interval]:
     ]
 
 
-def idle_engine(model: str) -> Any:
-    """Return an engine that plans its steps as for an H100, but whose network returns ready-made tensors."""
+def stubbed_engine(model: str) -> Any:
+    """Return an engine that plans its steps as for an H100, but whose model returns precomputed tensors."""
     real_network = load(model).network
     sampling_weights = torch.rand(BATCH_SIZE, _NUM_LOGITS)
     hidden_states = torch.randn(_STEP_TOKENS, real_network.config.hidden_size)
-    logits = 3 * torch.randn(2 * BATCH_SIZE, _NUM_LOGITS)  # Each step takes a window from a random row on.
-    logits[:, :_NUM_CONTROL_TOKENS] = -torch.inf
-    sampling_weights[:, :_NUM_CONTROL_TOKENS] = 0
+    logits = 3 * torch.randn(2 * BATCH_SIZE, _NUM_LOGITS)  # Each step takes a slice that starts at a random row.
+    logits[:, :_NUM_SPECIAL_TOKENS] = -torch.inf
+    sampling_weights[:, :_NUM_SPECIAL_TOKENS] = 0
 
+    # Use the Triton backend for its host-side work, and replace everything that would launch a GPU kernel.
     kernels = TritonKernels(torch.device("cpu"), torch.float32, _H100, _ATTENTION_SHAPE)
     kernels.sampling_weights = lambda step_logits, filters: sampling_weights[: len(step_logits)]
     kernels.random_bits = real_network.kernels.random_bits
@@ -127,8 +132,8 @@ def idle_engine(model: str) -> Any:
     Decoder.logits = lambda self, rows: logits[random.randrange(BATCH_SIZE) :][: len(rows)]
 
     engine = load(model)
-    engine.runs_ahead = True
-    engine.use_graphs(lambda work: work)  # Steps are padded as for a graph, but nothing is captured.
+    engine.runs_ahead = True  # As on a GPU, launch each step before reading the results of the previous one.
+    engine.use_graphs(lambda work: work)  # Pad the steps as for CUDA graphs, but capture nothing.
     return engine
 
 
@@ -152,10 +157,11 @@ def main(model: str, settings_json: str) -> None:
     settings = json.loads(settings_json)
     if "stop" in settings:
         settings["stop"] = tuple(settings["stop"])
-    engine = idle_engine(model)
+    engine = stubbed_engine(model)
     keep_freed_memory()
     collect_garbage_rarely()
 
+    # With equal answer lengths, one full batch decodes steadily. With mixed ones, requests keep starting and finishing.
     rng = random.Random(0)
     equal_lengths = [400] * BATCH_SIZE
     mixed_lengths = [rng.randint(32, 480) for _ in range(4 * BATCH_SIZE)]

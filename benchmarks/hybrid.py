@@ -1,4 +1,8 @@
-"""Times a Qwen3.5 hybrid of realistic shape and random weights: fan-out beside transformers, and low effort."""
+"""Times a Qwen3.5 hybrid model (attention and recurrent layers) of realistic size, with random weights.
+
+The workload is `fanout`, which asks many questions about each contract. The benchmark first compares batchrun with
+transformers. It then compares `--effort low`, which exits after half of the layers, with `--effort high`.
+"""
 
 import argparse
 import json
@@ -11,6 +15,7 @@ from benchmarks import compare
 from benchmarks.measure import SMALL_MODEL, add_data_option, manifest_of, print_table, run_batchrun
 from benchmarks.random_models import SHAPES, save_random_model
 
+# This depth_config.json marks a model as able to answer from layer 12 of 24. See docs/guides/early-exit.md.
 _EXIT_AT_HALF_DEPTH = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 24, "exit_depth": 12}
 
 

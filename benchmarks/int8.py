@@ -1,4 +1,7 @@
-"""Compares both kinds of int8, and a 4-bit checkpoint, with bf16: memory, speed and agreement."""
+"""Compares int8, int8-dynamic and a 4-bit checkpoint with bf16, in memory, speed and agreement of the answers.
+
+Each precision runs two jobs: one of multiple-choice questions ("decisions"), and one that generates text.
+"""
 
 import argparse
 import json
@@ -13,12 +16,12 @@ from batchrun.checkpoints.checkpoint import find_checkpoint
 from benchmarks.measure import Metrics, add_data_option, manifest_of, print_table, processor, run_batchrun
 from benchmarks.quantise import to_compressed_tensors
 
-FOUR_BITS = "W4A16"  # A compressed-tensors preset. The others are values of --precision.
-PRECISIONS = ["int8", "int8-dynamic", FOUR_BITS]
+FOUR_BITS = "W4A16"  # This is the compressed-tensors preset for 4-bit weights and 16-bit activations.
+PRECISIONS = ["int8", "int8-dynamic", FOUR_BITS]  # The first two are values of batchrun's --precision.
 
 
 class Measurement(NamedTuple):
-    """The summaries of one precision's two jobs, and the rows of its decisions in the order of their ids."""
+    """Holds the summaries of one precision's two jobs, and the result rows of its decisions, sorted by id."""
 
     decisions: Metrics
     generations: Metrics
@@ -26,7 +29,7 @@ class Measurement(NamedTuple):
 
 
 def measure(precision: str, options: argparse.Namespace, scratch: Path) -> Measurement:
-    """Run the first requests of `choices` and of `prompts` in one precision."""
+    """Run the first requests of the `choices` and `prompts` workloads in one precision."""
     if precision == FOUR_BITS:
         source = find_checkpoint(options.model, None).folder
         flags = ["--model", to_compressed_tensors(source, scratch / "model", FOUR_BITS), "--precision", "bf16"]
@@ -39,19 +42,21 @@ def measure(precision: str, options: argparse.Namespace, scratch: Path) -> Measu
         return run_batchrun("--manifest", manifest, "--output", scratch / precision / workload, *flags, *more_flags)
 
     decisions = run("choices", "--limit", options.decisions)
-    # The batch must stay full, whatever each precision writes.
+    # Ignore EOS, so that the batch stays equally full even though each precision generates different text.
     generations = run("prompts", "--limit", options.generations, "--ignore-eos")
     rows = batchrun.read_results(scratch / precision / "choices").sort_by("id").to_pylist()
     return Measurement(decisions, generations, rows)
 
 
 def table_cells(measurement: Measurement, reference: Measurement) -> list[str]:
-    """Return a precision's costs, its accuracy, and how far its decisions are from the reference's."""
+    """Return a precision's memory, speed and accuracy, and how much its decisions differ from those of `reference`."""
     num_correct = 0
     num_same = 0
     differences = []
     for row, reference_row in zip(measurement.decision_rows, reference.decision_rows, strict=True):
-        num_correct += ascii_uppercase[row["choice_index"]] == json.loads(row["metadata"])["answer"]
+        chosen_letter = ascii_uppercase[row["choice_index"]]
+        correct_letter = json.loads(row["metadata"])["answer"]
+        num_correct += chosen_letter == correct_letter
         num_same += row["choice"] == reference_row["choice"]
         for probability, expected in zip(row["probabilities"], reference_row["probabilities"], strict=True):
             differences.append(abs(probability - expected))

@@ -1,4 +1,8 @@
-"""The least time that a job could take: the arithmetic that its answers need, at the best rate of a matrix product."""
+"""Estimates a lower bound on a job's run time.
+
+The bound is the FLOPs that the answers need (`needed_flops`), divided by the best FLOP/s that the device reaches in
+matrix multiplication (`matrix_rate`).
+"""
 
 import os
 import time
@@ -18,52 +22,55 @@ _PRODUCTS_PER_ROUND = 10
 
 
 def distinct_spans(requests: list[Rendered]) -> list[range]:
-    """Return the positions that an engine which shared every common prefix would compute, as a range for each prompt.
+    """Return the range of token positions that each prompt must compute if every shared prefix is computed only once.
 
-    Once the prompts are sorted, each shares its longest prefix with the one before it.
+    For example, [1, 2, 3] and [1, 2, 4] give range(0, 3) and range(2, 3). In sorted order, no earlier prompt shares
+    more with a prompt than the one just before it, so it is enough to compare neighbours.
     """
     prompts = sorted(request["prompt_token_ids"] for request in requests)
     spans = []
     for previous, prompt in pairwise([[], *prompts]):
-        num_shared = len(os.path.commonprefix([previous, prompt]))
+        num_shared = len(os.path.commonprefix([previous, prompt]))  # It works on any sequences, not only on paths.
         spans.append(range(num_shared, len(prompt)))
     return spans
 
 
 def needed_flops(model: Any, requests: list[Rendered], answers: list[list[int]] | None = None) -> float:
-    """Return the FLOPs of the linear maps and of attention, without any work that no answer needs.
+    """Return the minimum FLOPs that the linear layers and attention need to answer the requests.
 
-    `model` is a transformers model, of which only the sizes are read. `answers` are the tokens that were written.
+    `model` is a transformers model, of which only the shapes are read. `answers` has each request's generated token
+    ids. Without it, only the prompts are counted.
     """
     spans = distinct_spans(requests)
     num_logit_rows = len(requests)
     if answers:
         for request, answer in zip(requests, answers, strict=True):
             prompt_length = len(request["prompt_token_ids"])
-            num_fed_back = len(answer) - 1  # Nothing is computed from an answer's last token.
+            num_fed_back = len(answer) - 1  # An answer's last token is never fed back into the model.
             spans.append(range(prompt_length, prompt_length + num_fed_back))
             num_logit_rows += num_fed_back
     num_tokens = sum(len(span) for span in spans)
     num_keys_attended = sum(sum(span) + len(span) for span in spans)  # Position p attends to p + 1 keys.
 
-    # Only the positions whose logits are read need the last layer and the head.
+    # Only the positions whose logits are read need the last layer and the LM head.
     config = model.config
     *early_layers, last_layer = model.model.layers
     weights_per_token = sum(_active_weights(layer, config) for layer in early_layers)
-    weights_per_logit_row = _active_weights(last_layer, config) + model.lm_head.weight.numel()
-    linear = num_tokens * weights_per_token + num_logit_rows * weights_per_logit_row
+    extra_weights_per_logit_row = _active_weights(last_layer, config) + model.lm_head.weight.numel()
+    linear_multiply_adds = num_tokens * weights_per_token + num_logit_rows * extra_weights_per_logit_row
 
     # Each attended key takes two dot products in every head: one for its score, and one for its value.
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     num_attention_layers = sum(hasattr(layer, "self_attn") for layer in early_layers)
-    attention = 2 * num_keys_attended * num_attention_layers * config.num_attention_heads * head_dim
-    return _FLOPS_PER_MULTIPLY_ADD * (linear + attention)
+    attention_multiply_adds = 2 * num_keys_attended * num_attention_layers * config.num_attention_heads * head_dim
+    return _FLOPS_PER_MULTIPLY_ADD * (linear_multiply_adds + attention_multiply_adds)
 
 
 def _active_weights(layer: Any, config: Any) -> float:
-    """Return the number of the layer's weights by which one token is multiplied."""
+    """Return the number of matrix weights that one token uses in the layer, counting only its active experts."""
     count = 0.0
     for parameter in layer.parameters():
+        # transformers stacks the weights of a layer's experts into 3D tensors.
         holds_all_experts = parameter.dim() == 3 and hasattr(config, "num_local_experts")
         if holds_all_experts:
             count += parameter.numel() * config.num_experts_per_tok / config.num_local_experts
@@ -73,9 +80,9 @@ def _active_weights(layer: Any, config: Any) -> float:
 
 
 def matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
-    """Return the best FLOP/s of a product of two [size, size] matrices, PyTorch's or ours.
+    """Measure the best FLOP/s in multiplying two [size, size] matrices, with PyTorch or with batchrun's CPU kernels.
 
-    The values are random, because zeros draw less power and run faster.
+    The values are random, because multiplying zeros draws less power and would run unrealistically fast.
     """
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     products = [partial(F.linear, weight=right)]
@@ -89,7 +96,7 @@ def matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
         for product in products:
             started = time.perf_counter()
             results = [product(left) for _ in range(_PRODUCTS_PER_ROUND)]
-            results[-1][0, 0].item()  # Waits for the device.
+            results[-1][0, 0].item()  # Reading a value waits for the device to finish.
             del results
             seconds_per_product.append((time.perf_counter() - started) / _PRODUCTS_PER_ROUND)
     return _FLOPS_PER_MULTIPLY_ADD * size**3 / min(seconds_per_product)

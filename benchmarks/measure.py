@@ -1,4 +1,8 @@
-"""What the benchmarks share: their workloads, a timed run of the real command, and a description of the machine."""
+"""Helpers that the benchmarks share, to load workloads, time the batchrun command and describe the machine.
+
+A workload is a named set of input records, and a manifest is the JSONL file that holds them. `data` is always an
+optional folder of real manifests, which replace the generated workloads. `scratch` is always a temporary folder.
+"""
 
 import argparse
 import contextlib
@@ -20,7 +24,8 @@ from benchmarks.peers import is_held_to_avx2
 from benchmarks.workloads import Record, generate
 
 ROOT = Path(__file__).parents[1]
-WORKLOADS = ["fanout", "docqa", "choices", "prompts"]  # Those on which engines and revisions are compared.
+# Engines and git revisions are compared on these workloads by default.
+WORKLOADS = ["fanout", "docqa", "choices", "prompts"]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
@@ -28,7 +33,7 @@ _FINISHED_STATUSES = (0, 3)  # 3 means that the job finished with error rows.
 _MEMORY_POLL_SECONDS = 0.1
 _VECTOR_EXTENSIONS = ("amx_bf16", "avx512_bf16", "avx512_vnni", "avx512f", "avx2")  # The best comes first.
 
-Metrics = dict[str, Any]
+Metrics = dict[str, Any]  # Measured values by name, such as the summary that `batchrun --json` prints.
 
 
 def add_data_option(parser: argparse.ArgumentParser) -> None:
@@ -42,14 +47,14 @@ def add_data_option(parser: argparse.ArgumentParser) -> None:
 
 
 def records_of(workload: str, data: Path | None = None) -> list[Record]:
-    """Return a workload's records: from the folder `data` if one is given, and else generated."""
+    """Read a workload's records from the folder `data`, or generate them if `data` is None."""
     if data is None:
         return generate(workload)
     return read_jsonl(_real_manifest(workload, data))
 
 
 def manifest_of(workload: str, data: Path | None, scratch: Path) -> Path:
-    """Return the path of a workload's manifest: in the folder `data` if one is given, and else written to `scratch`."""
+    """Return the path of a workload's manifest in the folder `data`. If `data` is None, generate one in `scratch`."""
     if data is not None:
         return _real_manifest(workload, data)
     folder = scratch / "workloads"
@@ -58,7 +63,7 @@ def manifest_of(workload: str, data: Path | None, scratch: Path) -> Path:
 
 
 def named_manifest(name: str, data: Path | None, scratch: Path) -> Path:
-    """Return the manifest that a value of `--workloads` names: one of WORKLOADS, or else a path."""
+    """Resolve a value of `--workloads`, which is either a name in WORKLOADS or a path, to the path of a manifest."""
     if name in WORKLOADS:
         return manifest_of(name, data, scratch)
     return Path(name).resolve()
@@ -92,7 +97,7 @@ def numbered_copies(
 ) -> list[Record]:
     """Repeat the records until there are `count`. Each text starts with its own number, so copies share no prefix.
 
-    `settings` is called for each copy, and returns fields to add to it.
+    `settings` is called for each copy, and returns fields to add to it. `max_characters` truncates each text.
     """
     copies = []
     for number in range(count):
@@ -103,10 +108,11 @@ def numbered_copies(
 
 
 def run_batchrun(*arguments: object, command: list[str] | None = None, log: IO[str] | None = None) -> Metrics:
-    """Run the command with `--json`, and return what it prints, with `wall_s` and `peak_bytes` added.
+    """Run batchrun with `--json`, and return the summary that it prints, with `wall_s` and `peak_bytes` added.
 
-    `peak_bytes` is the sum of its processes' own resident peaks. Its messages go to `log`, or else are shown only if it
-    fails.
+    `wall_s` is the time of the whole process, while a job's own `run_s` leaves out loading the model. `peak_bytes` is
+    the sum of the peak resident memory of each process. `command` replaces BATCHRUN as the program to start. Standard
+    error goes to `log` if that is given, and otherwise is shown only on failure.
     """
     command_line = [*(command or BATCHRUN), *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -129,7 +135,7 @@ def _wait_and_measure_memory(process: psutil.Popen) -> int:
         with contextlib.suppress(psutil.Error, OSError):  # A process may end while it is being read.
             for member in [process, *process.children()]:
                 status = Path(f"/proc/{member.pid}/status").read_text()
-                peak_kib = re.search(r"VmHWM:\s*(\d+)", status)
+                peak_kib = re.search(r"VmHWM:\s*(\d+)", status)  # This is the high-water mark of resident memory.
                 if peak_kib:
                     peak_bytes_by_pid[member.pid] = int(peak_kib[1]) * 1024
         with contextlib.suppress(psutil.TimeoutExpired):
@@ -168,7 +174,7 @@ def processor() -> str:
 
 
 def native_precision() -> str:
-    """Return "bf16" if the processor has instructions for it that we may use, and else "fp32"."""
+    """Return "bf16" if the processor has instructions for it and AVX2 is not being forced, or "fp32" otherwise."""
     if "_bf16" in processor() and not is_held_to_avx2():
         return "bf16"
     return "fp32"
@@ -183,7 +189,7 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def save_metrics(path: Path, metrics: Metrics) -> None:
-    """Write the metrics as JSON. The file is whole even if the process is killed meanwhile."""
+    """Write the metrics as JSON, atomically, so that killing the process cannot leave a partial file."""
     unfinished = path.with_suffix(".tmp")
     unfinished.write_text(json.dumps(metrics, indent=1))
     unfinished.replace(path)

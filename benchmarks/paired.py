@@ -1,4 +1,4 @@
-"""Times the workloads on this source and on a git revision, in turns, and compares what the two store.
+"""Runs the workloads alternately on the working tree and on a git revision, and compares their times and results.
 
 Request hashes and probabilities are compared bit for bit. The exit status is 1 if anything differs.
 """
@@ -29,27 +29,29 @@ RowsByKey = dict[tuple[str, str | None], Row]  # The key is the record's id and 
 
 
 class Agreement(NamedTuple):
-    """How many rows two outputs have in all, and in how many of them they agree. A row that one lacks differs."""
+    """Counts the result rows on which two runs agree. A row that only one run has counts as a difference."""
 
-    rows: int
+    rows: int  # The number of distinct rows in the two runs together.
+    # Each of the other fields is the number of rows in which both runs have the same value.
     answers: int
     request_hashes: int
     probabilities: int
 
     @property
     def is_total(self) -> bool:
+        """Return whether the two runs agree on everything in every row."""
         return self.rows == self.answers == self.request_hashes == self.probabilities
 
 
 class Measurement(NamedTuple):
-    """One source tree's time for each run of a workload, and the rows of its last run."""
+    """Holds the time of each run of a workload on one source tree, and the result rows of the last run."""
 
     seconds: list[float]
     rows: RowsByKey
 
 
 def compare_rows(before: RowsByKey, after: RowsByKey) -> Agreement:
-    """Count the rows whose answers, request hashes and probabilities are the same in both outputs."""
+    """Count the rows whose answers, request hashes and probabilities are the same in both runs."""
     pairs = [(before[key], after[key]) for key in before.keys() & after.keys()]
     return Agreement(
         rows=len(before.keys() | after.keys()),
@@ -64,20 +66,23 @@ def _answer(row: Row) -> list[Any]:
 
 
 def _probability_bits(row: Row) -> bytes:
-    """Return the row's probabilities as bytes, in which a NaN equals itself and the two zeros differ."""
+    """Return the row's probabilities as bytes for an exact comparison, in which NaN equals NaN and -0.0 is not 0.0."""
     probabilities = row["probabilities"] or []
     return struct.pack(f"{len(probabilities)}d", *probabilities)
 
 
 def measure_in_turns(trees: list[Path], job: list[object], num_runs: int, scratch: Path) -> list[Measurement]:
-    """Run the job with each source tree. The order alternates, so that the machine's drift favours neither."""
+    """Run the job `num_runs` times with each source tree. `job` is a list of batchrun's arguments.
+
+    The order is reversed after each round, so that a gradual change in the machine's speed favours neither tree.
+    """
     seconds: dict[Path, list[float]] = {tree: [] for tree in trees}
     last_output = {}
     order = list(trees)
     for _ in range(num_runs):
         for tree in order:
             last_output[tree] = tempfile.mkdtemp(dir=scratch)
-            # `python -m` imports from the current folder first, whichever tree is installed.
+            # `env -C` runs Python in `tree`, and `python -m` imports from there in preference to the installed package.
             command = ["env", "-C", str(tree), sys.executable, "-m", "batchrun"]
             summary = run_batchrun(*job, "--output", last_output[tree], command=command)
             seconds[tree].append(summary["run_s"])

@@ -1,4 +1,7 @@
-"""Gets each peer what it runs on: its programs, and the model in its own format. All is kept in one folder."""
+"""Installs the engines that batchrun is compared with (the "peers"), and converts the model to each one's format.
+
+The installations and the converted models are kept in one folder, and are reused by later runs.
+"""
 
 import os
 import subprocess
@@ -12,19 +15,20 @@ from benchmarks.measure import ROOT
 from benchmarks.quantise import to_gguf
 from benchmarks.vllm_environment import vllm_python
 
-LLAMA_CPP = "llama.cpp=9222=cpu*"
+LLAMA_CPP = "llama.cpp=9222=cpu*"  # This is a conda package specification: name=version=build.
 OPENVINO = ["openvino-genai==2026.4.*", "optimum-intel==2.4.*", "nncf"]
 NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1"}
 _GGUF_TYPES = {"fp32": "F32", "bf16": "BF16", "int8-dynamic": "Q8_0"}
-_OPENVINO_FORMATS = {"fp32": "fp32", "bf16": "fp16", "int8-dynamic": "int8"}  # It has no files in bf16, and converts.
+# OpenVINO cannot export weights in bf16, so they are stored in fp16 and it converts them to run in bf16.
+_OPENVINO_FORMATS = {"fp32": "fp32", "bf16": "fp16", "int8-dynamic": "int8"}
 
 
 class PeerFiles(NamedTuple):
-    """The Python that runs peers.py, the model to give it, and the environment variables that it also needs."""
+    """Holds what is needed to start peers.py for one peer."""
 
-    python: Path
-    model: Path
-    variables: dict[str, str]
+    python: Path  # The interpreter that runs peers.py.
+    model: Path  # The model, in a format that the peer can load.
+    variables: dict[str, str]  # The environment variables to add.
 
 
 def prepare(peer: str, model: str, precision: str, folder: Path) -> PeerFiles:
@@ -46,6 +50,8 @@ def _prepare_llama_cpp(environment: Path, source: Path, converted: Path, precisi
     if not server.exists():
         subprocess.run(["micromamba", "create", "-qy", "-p", environment, "-c", "conda-forge", LLAMA_CPP], check=True)
     if not converted.exists():
+        # Write to a temporary name, so that an interrupted conversion is not mistaken for a finished one.
+        # "smollm" is llama.cpp's name for the pre-tokenizer of the default model.
         unfinished = to_gguf(source, converted.with_suffix(".tmp"), kind=_GGUF_TYPES[precision], split="smollm")
         unfinished.replace(converted)
     return PeerFiles(Path(sys.executable), converted, {"LLAMA_SERVER": str(server)})
@@ -59,7 +65,8 @@ def _prepare_openvino(environment: Path, source: Path, converted: Path, precisio
         subprocess.run([ROOT / "scripts" / "install-torch", python], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *OPENVINO], check=True)
         ready_marker.touch()
-    if not (converted / "openvino_detokenizer.xml").exists():
+    is_exported = (converted / "openvino_detokenizer.xml").exists()
+    if not is_exported:
         export = [python.with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past"]
         export += ["--model", source, "--weight-format", _OPENVINO_FORMATS[precision], converted]
         subprocess.run(export, check=True, env=os.environ | NO_TELEMETRY, stdout=sys.__stderr__)

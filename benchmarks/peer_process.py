@@ -1,4 +1,8 @@
-"""Keeps a peer loaded, and suspended between its turns, so that engines can alternate while the machine drifts."""
+"""Runs an engine that batchrun is compared with (a "peer") in a subprocess.
+
+A machine's speed varies over time, so the engines take turns on each workload. Between its turns, a peer keeps its
+model loaded, but is suspended so that it uses no CPU.
+"""
 
 import contextlib
 import json
@@ -14,12 +18,16 @@ import psutil
 
 from benchmarks.peer_files import prepare
 
+# This maps each value of batchrun's --precision to the dtype name that peers.py takes.
 DTYPES = {"bf16": "bfloat16", "fp32": "float32", "int8-dynamic": "int8"}
 _POLL_SECONDS = 0.2
 
 
 class PeerProcess:
-    """A process that runs peers.py. It is told of work on its standard input, and replies by creating files."""
+    """Controls a process that runs peers.py.
+
+    The process reads the path of a file of requests from its standard input, and replies by creating a JSON file.
+    """
 
     def __init__(self, name: str, model: str, precision: str, folder: Path) -> None:
         files = prepare(name, model, precision, folder)
@@ -29,13 +37,13 @@ class PeerProcess:
         self._process: psutil.Popen | None = None
 
     def launch(self, scratch: Path) -> None:
-        """Start loading the model, and return at once, so that several peers can load side by side."""
+        """Start loading the model, and return at once, so that several peers can load in parallel."""
         ready_file = self._ready_file(scratch)
         ready_file.unlink(missing_ok=True)
         self._process = psutil.Popen(
             [*self._command, ready_file],
             stdin=subprocess.PIPE,
-            stdout=sys.__stderr__,  # Standard output is kept for the table.
+            stdout=sys.__stderr__,  # Our standard output is reserved for the table of results.
             text=True,
             env=self._environment,
         )
@@ -46,7 +54,7 @@ class PeerProcess:
         self._for_all_processes(psutil.Process.suspend)
 
     def answer(self, rendered_file: Path, timeout_s: float | None) -> dict[str, Any] | None:
-        """Return the peer's time, version and answers for a file of rendered requests.
+        """Return the peer's time, version and answers for a file of tokenised ("rendered") requests.
 
         After `timeout_s`, kill the peer and return None. The next call then launches it again.
         """
@@ -74,7 +82,7 @@ class PeerProcess:
         return scratch / f"{self._name}.ready"
 
     def _wait_for(self, path: Path, timeout_s: float | None) -> bool:
-        """Return whether the peer creates the file in time."""
+        """Wait for the peer to create the file. Return False if `timeout_s` passes first."""
         assert self._process is not None
         started = time.monotonic()
         while not path.exists():

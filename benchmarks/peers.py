@@ -1,6 +1,10 @@
-"""Times one peer on files of rendered requests, named on standard input. Each one's time and answers go beside it.
+"""Times one of the engines that batchrun is compared with (a "peer"), using greedy decoding.
 
-It runs in the peer's own environment, so it imports nothing of batchrun's. Decoding is greedy.
+Each line of standard input is the path of a JSONL file of tokenised requests, as `batchrun render` prints them. The run
+time and the answers for NAME.jsonl are written to NAME.PEER.json. A request is either a generation, or a "decision": a
+multiple-choice question that is answered with one option's letter.
+
+This script may run in the peer's own Python environment, so it does not import batchrun.
 """
 
 import argparse
@@ -20,10 +24,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
-Rendered = dict[str, Any]  # A request as `batchrun render` prints it. Some peers add its "answer".
-PADDED_BATCH = 32
+# A request as `batchrun render` prints it. Its "choice_token_ids" are the tokens of a decision's letters, or None for
+# a generation. Some peers store their result in it, under "answer".
+Rendered = dict[str, Any]
+TRANSFORMERS_BATCH_SIZE = 32
 CORES = len(os.sched_getaffinity(0))
-CACHE_GIB = int(os.environ.get("VLLM_CPU_KVCACHE_SPACE", 6))  # For every peer.
+CACHE_GIB = int(os.environ.get("VLLM_CPU_KVCACHE_SPACE", 6))  # The other peers use vLLM's KV cache size too.
 _WARM_UP = {"id": "warm-up", "prompt_token_ids": [9] * 8, "max_tokens": 4, "choice_token_ids": None}
 
 
@@ -37,11 +43,12 @@ class Peer(Protocol):
 
 
 def is_held_to_avx2() -> bool:
+    """Return whether the environment restricts PyTorch to AVX2, even on a processor with newer instructions."""
     return os.environ.get("ATEN_CPU_CAPABILITY") == "avx2"
 
 
 def hide_avx512() -> None:
-    """Make torch deny AVX-512. vLLM picks its build by asking the processor, and has no setting for it."""
+    """Make torch report that the processor lacks AVX-512. vLLM picks its kernels from that, and has no override."""
     import torch
 
     torch.cpu._is_avx512_supported = lambda: False
@@ -49,7 +56,7 @@ def hide_avx512() -> None:
 
 
 def group_by_record(requests: list[Rendered]) -> list[list[Rendered]]:
-    """Return a list for each record of the manifest, such as a document, that holds its requests."""
+    """Group the requests by the input record that they came from, such as a document with several questions."""
     groups = defaultdict(list)
     for request in requests:
         groups[request["id"]].append(request)
@@ -65,7 +72,7 @@ class Vllm:
             "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
             "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB),
             "VLLM_LOGGING_LEVEL": "ERROR",
-            # It stays on loopback, and sends no statistics.
+            # Listen only on the loopback interface, and send no usage statistics.
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_NO_USAGE_STATS": "1",
@@ -93,23 +100,27 @@ class Vllm:
 
 
 class LlamaCpp:
-    """llama.cpp's server on loopback, with continuous batching. A document's questions take turns in one slot."""
+    """Runs llama.cpp's HTTP server on localhost, with continuous batching.
+
+    The server has a fixed number of "slots", each of which holds one sequence and caches its prompt. A document's
+    questions are sent to the same slot one after another, so that they reuse the cached document.
+    """
 
     _SLOT_TOKENS = 4096
     _MAX_SLOTS = 16
-    _LETTER_BIAS = 100  # Large enough that a decision always takes one of its letters.
+    _LETTER_BIAS = 100  # This logit bias is large enough to make a decision always pick one of its letters.
 
     def __init__(self, model: str) -> None:
         self._num_slots = self._slots_that_fit(model)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             free_port = probe.getsockname()[1]
         self._url = f"http://127.0.0.1:{free_port}"
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # Ignore any HTTP proxy.
 
         flags = ["--model", model, "--host", "127.0.0.1", "--port", free_port, "--threads", CORES]
         flags += ["--parallel", self._num_slots, "--ctx-size", self._num_slots * self._SLOT_TOKENS]
         flags += ["--cache-ram", 0, "--offline", "--log-disable", "--flash-attn", "on"]
-        flags += ["--kv-unified"]  # Without it, slots are not multiplied together.
+        flags += ["--kv-unified"]  # Without this, the slots are not batched into the same matrix multiplications.
         server = subprocess.Popen([os.environ["LLAMA_SERVER"], *map(str, flags)])
         self.version = self._wait_for_version(server)
 
@@ -122,8 +133,10 @@ class LlamaCpp:
         num_layers = fields["block_count"].contents()
         num_kv_heads = fields["attention.head_count_kv"].contents()
         head_dim = fields["attention.key_length"].contents()
-        token_bytes = 2 * 2 * num_layers * num_kv_heads * head_dim  # A key and a value, of two bytes a number.
-        return min((CACHE_GIB << 30) // (token_bytes * self._SLOT_TOKENS), self._MAX_SLOTS)
+        numbers_per_token = 2 * num_layers * num_kv_heads * head_dim  # Each head stores a key and a value.
+        slot_bytes = 2 * numbers_per_token * self._SLOT_TOKENS  # Each number takes two bytes.
+        cache_bytes = CACHE_GIB << 30
+        return min(cache_bytes // slot_bytes, self._MAX_SLOTS)
 
     def _wait_for_version(self, server: subprocess.Popen) -> str:
         """Wait until the server answers, and return its version."""
@@ -161,7 +174,10 @@ class LlamaCpp:
 
 
 class OpenVino:
-    """Continuous batching with prefix caching. It cannot restrict a decision to the letters, so it takes any token."""
+    """Runs OpenVINO GenAI with continuous batching and prefix caching.
+
+    It cannot restrict a decision to the options' letters, so the answer is the likeliest token of the whole vocabulary.
+    """
 
     def __init__(self, model: str, dtype: str) -> None:
         import openvino_genai as genai
@@ -173,7 +189,7 @@ class OpenVino:
         scheduling.max_num_batched_tokens = 1024
 
         properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": CORES}
-        # In 8 bits it is left to its defaults, which quantise the activations and the KV cache too.
+        # For int8, keep OpenVINO's defaults, which quantise the activations and the KV cache too.
         if dtype != "int8":
             precision = {"bfloat16": "bf16", "float32": "f32"}[dtype]
             properties["INFERENCE_PRECISION_HINT"] = precision
@@ -181,7 +197,8 @@ class OpenVino:
         self._pipeline = genai.ContinuousBatchingPipeline(model, scheduling, "CPU", properties)
 
     def answer(self, requests: list[Rendered]) -> list[list[int]]:
-        # A request finds only the cache blocks that are there when it is added, so each document's first goes ahead.
+        # A request can reuse only the cache blocks that exist when it is added. So run the first question of each
+        # document on its own, which caches the document for the remaining questions.
         records = group_by_record(requests)
         self._answer_together([record[0] for record in records])
         self._answer_together([request for record in records for request in record[1:]])
@@ -206,13 +223,13 @@ class OpenVino:
 
 
 class Transformers:
-    """A careful transformers script.
+    """Runs plain transformers, with the optimisations that a careful user would write by hand.
 
     It prefills a document once, and copies its KV cache for each question. Other requests run in padded batches, sorted
     by length.
     """
 
-    def __init__(self, model: str, dtype: str, device: str = "cpu", batch_size: int = PADDED_BATCH) -> None:
+    def __init__(self, model: str, dtype: str, device: str = "cpu", batch_size: int = TRANSFORMERS_BATCH_SIZE) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
@@ -221,10 +238,10 @@ class Transformers:
         self._tensor = partial(torch.tensor, device=device)
         self._batch_size = batch_size
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-        # SmolLM3's files turn the KV cache off.
+        # Enable the KV cache explicitly, because SmolLM3's config files turn it off.
         self._model.config.use_cache = True
         self._model.generation_config.use_cache = True
-        # A config has either one id or a list.
+        # `eos_token_id` is either one id or a list of ids. Make it a list in both cases.
         self._eos_token_ids = torch.tensor(self._model.generation_config.eos_token_id).flatten().tolist()
 
     def answer(self, requests: list[Rendered]) -> list[list[int]]:
@@ -246,16 +263,17 @@ class Transformers:
         return [request["answer"] for request in requests]
 
     def _answer_document(self, questions: list[Rendered]) -> None:
-        # Each question keeps at least its last token, whose logits it needs.
+        # Leave each prompt's last token out of the shared prefix, because the question needs that token's logits.
         prefix = os.path.commonprefix([question["prompt_token_ids"][:-1] for question in questions])
         kv_cache = self._model(self._tensor([prefix]), logits_to_keep=1).past_key_values
         for question in questions:
             self._answer_batch([question], copy.deepcopy(kv_cache))
 
     def _answer_batch(self, batch: list[Rendered], kv_cache: Any = None) -> None:
-        """Pad the prompts on the left, and give each request its "answer". `kv_cache` holds their first tokens."""
+        """Run the requests as a left-padded batch, and set each one's "answer". `kv_cache` may hold a prefix."""
         prompts = [request["prompt_token_ids"] for request in batch]
         longest = max(len(prompt) for prompt in prompts)
+        # -1 marks the padding. It becomes token 0 in the input, and is masked out of attention.
         padded = self._tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts])
         token_ids = padded.clamp(min=0)  # [batch, longest]
         attention_mask = (padded >= 0).long()
@@ -265,8 +283,9 @@ class Transformers:
             self._generate(batch, token_ids, attention_mask, kv_cache)
 
     def _decide(self, batch: list[Rendered], token_ids: Any, attention_mask: Any, kv_cache: Any) -> None:
+        """Answer each decision with its likeliest letter, from a single forward pass."""
         num_cached = kv_cache.get_seq_length() if kv_cache else 0
-        positions = (attention_mask.cumsum(1) - 1).clamp(min=0)
+        positions = (attention_mask.cumsum(1) - 1).clamp(min=0)  # Each row counts from its first real token.
         output = self._model(
             input_ids=token_ids[:, num_cached:],
             attention_mask=attention_mask,
@@ -327,13 +346,14 @@ def main() -> None:
         answers = peer.answer(requests)
         reply = {"run_s": time.perf_counter() - started, "version": peer.version, "answers": answers}
 
-        # The reply is read as soon as it exists, so it must appear whole.
+        # The reply is read as soon as it exists, so write it atomically.
         unfinished = path.with_suffix(".tmp")
         unfinished.write_text(json.dumps(reply))
         unfinished.replace(path.with_suffix(f".{options.peer}.json"))
 
 
-if __name__ in ("__main__", "__mp_main__") and is_held_to_avx2():  # vLLM's own processes run this file as the latter.
+# vLLM's subprocesses import this file under the name "__mp_main__", and AVX-512 must be hidden from them too.
+if __name__ in ("__main__", "__mp_main__") and is_held_to_avx2():
     hide_avx512()
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""Measures what KV pruning saves and loses: perplexity on text that is fed as if the model had generated it."""
+"""Measures how much KV cache memory is saved by pruning (--kv-budget), and how much it raises perplexity.
+
+Pruning applies only to generated tokens, so each text is fed one token at a time, as if the model had generated it.
+"""
 
 import argparse
 import math
@@ -24,39 +27,44 @@ from benchmarks.measure import (
     run_batchrun,
 )
 
-PROMPT_TOKENS = 8
-WINDOW = 32
+PROMPT_TOKENS = 8  # The number of tokens at the start of each text that serve as its prompt.
+WINDOW = 32  # The number of most recent tokens that are never pruned.
 NUM_TEXTS = 8
-_STATISTICS_TOKENS = 8000
-_NUM_CANDIDATE_TEXTS = 32  # In the published data, the articles after these are not in English.
+_STATISTICS_TOKENS = 8000  # The size of the sample from which `kv-stats` gathers the pruner's query statistics.
+_NUM_CANDIDATE_TEXTS = 32  # In the real `evidence` data (XQuAD), only the first 32 articles are in English.
 
 
 class Measurement(NamedTuple):
-    """The perplexity of the texts, and the KV cache slots that one sequence needed."""
+    """Holds the perplexity of the texts, and the number of KV cache slots (one per token) that a sequence needed."""
 
     perplexity: float
     num_slots: int
 
 
 class NewestOnly(Pruner):
-    """The baseline, which keeps the newest keys whatever they hold."""
+    """This baseline keeps only the most recent tokens, regardless of their content."""
 
     def scores(self, *arguments: object) -> Tensor:
-        return super().scores(*arguments).zero_()  # Among equals, the newest win.
+        return super().scores(*arguments).zero_()  # All scores tie, and Pruner breaks ties in favour of newer tokens.
 
 
 @torch.inference_mode()
 def measure(engine: Engine, texts: list[list[int]], pruner: Pruner | None) -> Measurement:
-    """Feed texts of equal length, one token of each in a step, and prune a sequence whenever its slots are full."""
+    """Measure the perplexity of texts of equal length, feeding one token of each text per step.
+
+    With a pruner, a sequence is pruned whenever it has filled its KV cache slots.
+    """
     text_length = len(texts[0])
     num_predicted = text_length - PROMPT_TOKENS
     num_reserved = num_predicted - 1  # The last token is predicted, but never fed.
     if pruner:
+        # A pruned sequence holds at most the tokens that pruning keeps, plus those added before the next pruning.
         num_reserved = min(num_reserved, pruner.num_kept(PROMPT_TOKENS) + pruner.interval)
 
-    scheduler = engine.scheduler.emptied()
+    scheduler = engine.scheduler.emptied()  # This makes a new scheduler for the same KV cache.
     for text in texts:
-        scheduler.add(text, text[:PROMPT_TOKENS], num_reserved)  # The whole text comes back as `sequence.task`.
+        # The scheduler stores its first argument as `sequence.task`, so the loop below can read the whole text there.
+        scheduler.add(text, text[:PROMPT_TOKENS], num_reserved)
 
     loss = 0.0
     for position in range(PROMPT_TOKENS, text_length):
@@ -69,15 +77,17 @@ def measure(engine: Engine, texts: list[list[int]], pruner: Pruner | None) -> Me
             loss -= sequence_logprobs[token_id].item()
             if position + 1 == text_length:
                 continue
-            if pruner and not scheduler.batch_slots.room[sequence.batch_slot]:
+            is_full = scheduler.batch_slots.room[sequence.batch_slot] == 0
+            if pruner and is_full:
                 pruner.prune(sequence.leaf, PROMPT_TOKENS, pruner.num_kept(PROMPT_TOKENS), engine.cache)
                 scheduler.shorten(sequence, pruner.interval)
+            # Append the text's real next token, where generation would append a sampled one.
             scheduler.batch_slots.extend(np.array([sequence.batch_slot]), np.array([token_id]))
     return Measurement(math.exp(loss / len(texts) / num_predicted), PROMPT_TOKENS + num_reserved)
 
 
 def long_texts(engine: Engine, length: int, data: Path | None) -> list[list[int]]:
-    """Return the first `length` token ids of the first articles that have so many."""
+    """Return the token ids of up to NUM_TEXTS articles, truncated to `length`. Shorter articles are skipped."""
     texts = []
     for article in records_of("evidence", data)[:_NUM_CANDIDATE_TEXTS]:
         token_ids = engine.renderer.tokenizer.encode(article["document"]).ids
@@ -96,7 +106,8 @@ def main() -> None:
     add_data_option(parser)
     options = parser.parse_args()
 
-    engine = Session(Job((), options.model), print).engine
+    job_without_manifests = Job((), options.model)
+    engine = Session(job_without_manifests, print).engine
     texts = long_texts(engine, options.length, options.data)
     unpruned = measure(engine, texts, None)
     table = [["`--kv-budget`", "Cache for a sequence", "Perplexity", "Keeping only the newest"]]

@@ -1,6 +1,6 @@
-"""Quantises a model's folder with the formats' own libraries, by rounding to the nearest code.
+"""Converts a Hugging Face model to a quantised compressed-tensors or GGUF checkpoint, for the benchmarks and tests.
 
-The benchmarks and the tests get their compressed-tensors and GGUF checkpoints from here.
+Each format is written by its own library. Weights are rounded to the nearest quantised value, without calibration.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+# This maps transformers' `model_type` to GGUF's name for the architecture.
 _GGUF_ARCHITECTURES = {
     "llama": "llama",
     "mixtral": "llama",
@@ -25,7 +26,7 @@ _GGUF_ARCHITECTURES = {
 def to_compressed_tensors(source: Path, target: Path, preset: str, **changes: Any) -> Path:
     """Write the model to the folder `target` in a compressed-tensors preset, and return that folder.
 
-    `changes` replace the preset's arguments for weights.
+    `preset` is a name such as "W4A16". `changes` override its weight quantisation arguments, such as `group_size`.
     """
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
@@ -48,7 +49,7 @@ def to_compressed_tensors(source: Path, target: Path, preset: str, **changes: An
 
 
 def _fit_scales(module: Any, weight_arguments: Any) -> None:
-    """Set a linear layer's scales and zero points, so that the codes span the range of each block of its weight."""
+    """Set a linear layer's scales and zero points from the minimum and maximum of each block of its weight."""
     from compressed_tensors.quantization.utils import calculate_qparams
 
     if module.weight_scale.dim() == 2:
@@ -66,7 +67,8 @@ def _fit_scales(module: Any, weight_arguments: Any) -> None:
 def to_gguf(source: Path, target: Path, kind: str = "F32", split: str = "gpt-2") -> Path:
     """Write a model with a byte-level tokenizer to the GGUF file `target`, and return that file.
 
-    `kind` is the GGML type of its matrices. `split` is llama.cpp's name for how the tokenizer splits text.
+    `kind` is the GGML type of its matrices. `split` is llama.cpp's name for the pre-tokenizer, which splits the text
+    before BPE is applied.
     """
     import gguf
     from transformers import AutoConfig, AutoTokenizer
@@ -109,7 +111,7 @@ def _add_sizes(writer: Any, config: Any) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, vocab_size: int, split: str) -> None:
-    """Add the tokenizer, with placeholder tokens for the embedding's rows that it lacks."""
+    """Add the tokenizer. If the embedding has more rows than there are tokens, pad the list with placeholders."""
     from gguf import TokenType
 
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
@@ -137,11 +139,13 @@ def _add_weights(writer: Any, config: Any, tensors: dict[str, torch.Tensor], kin
     name_map = gguf.get_tensor_name_map(architecture_ids[architecture], config.num_hidden_layers)
     for name, tensor in _with_experts_stacked(tensors).items():
         if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # transformers rotates a head's first half against its second. llama.cpp rotates neighbouring rows.
+            # Within a head, transformers' RoPE pairs dimension i with i + head_dim / 2, while llama.cpp's pairs 2i with
+            # 2i + 1. So interleave the rows of each head's two halves.
             halves = tensor.unflatten(0, (-1, 2, _head_dim(config) // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2)
         gguf_name = name_map.get_name(name, (".weight", ".bias"))
-        is_quantised = tensor.dim() > 1 and "gate_inp" not in gguf_name
+        is_router = "gate_inp" in gguf_name
+        is_quantised = tensor.dim() > 1 and not is_router
         ggml_type = gguf.GGMLQuantizationType[kind if is_quantised else "F32"]
         writer.add_tensor(gguf_name, gguf.quantize(tensor.float().numpy(), ggml_type), raw_dtype=ggml_type)
 
@@ -152,7 +156,7 @@ def _add_llama3_rope_factors(writer: Any, config: Any) -> None:
 
     head_dim = _head_dim(config)
     unscaled_frequencies = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
-    scaled_frequencies = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
+    scaled_frequencies, _attention_factor = ROPE_INIT_FUNCTIONS["llama3"](config)
     writer.add_tensor("rope_freqs.weight", (unscaled_frequencies / scaled_frequencies).numpy())
 
 
@@ -160,7 +164,9 @@ def _with_experts_stacked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.T
     """Return the tensors with each projection's experts stacked into one [experts, outputs, inputs] tensor."""
     groups = defaultdict(list)
     for name in sorted(tensors, key=lambda name: (len(name), name)):  # Expert 10 must come after expert 9.
+        # Drop the expert's number, so that "experts.3.w1" and "experts.4.w1" are both grouped under "experts.w1".
         group_name = re.sub(r"experts\.\d+\.", "experts.", name)
+        # Rename Mixtral's experts to "layers.N.feed_forward.experts", a form that gguf's name map knows.
         group_name = re.sub(r"model\.(layers\.\d+)\.block_sparse_moe\.experts", r"\1.feed_forward.experts", group_name)
         groups[group_name].append(tensors[name])
     return {name: torch.stack(group) if ".experts." in name else group[0] for name, group in groups.items()}

@@ -1,4 +1,7 @@
-"""Models of published shapes with random weights, and a tokenizer trained on the workloads, so nothing is fetched."""
+"""Builds models that have the sizes of published ones but random weights, so that benchmarks need no downloads.
+
+Their tokenizer is trained on the benchmark workloads.
+"""
 
 import json
 from functools import cache
@@ -30,7 +33,8 @@ SHAPES: dict[str, Shape] = {
         "num_hidden_layers": 36,
         "num_attention_heads": 32,
     },
-    # 750M parameters. Every fourth layer attends, and heads have the family's own sizes.
+    # This has 750M parameters. By Qwen3.5's defaults, which also set the head sizes, every fourth layer uses full
+    # attention and the others use linear attention.
     "qwen3.5-hybrid": {
         "model_type": "qwen3_5_text",
         "hidden_size": 1024,
@@ -46,7 +50,7 @@ SHAPES: dict[str, Shape] = {
 _MAX_TOKENIZER_SIZE = 8192
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _EOS_TOKEN = "<|im_end|>"
-_CHATML = (
+_CHATML_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -71,9 +75,13 @@ def shrunk(shape: Shape) -> Shape:
 
 
 def save_random_model(folder: Path, shape: Shape, device: str = "cpu", data: Path | None = None) -> Any:
-    """Save a bf16 model with the offline tokenizer. Return it on the meta device, where it has sizes but no weights."""
+    """Save a random bf16 model and its tokenizer. Return the model on the meta device, which keeps only its shapes.
+
+    `data` is an optional folder of real workloads on which to train the tokenizer.
+    """
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**shape, eos_token_id=_SPECIAL_TOKENS.index(_EOS_TOKEN))
+    eos_token_id = _SPECIAL_TOKENS.index(_EOS_TOKEN)  # The tokenizer gives the special tokens the first ids, in order.
+    config = AutoConfig.for_model(**shape, eos_token_id=eos_token_id)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
     model.save_pretrained(folder, max_shard_size="2GB")
@@ -95,4 +103,4 @@ def offline_tokenizer(data: Path | None) -> PreTrainedTokenizerFast:
     )
     records = records_of("fanout", data) + records_of("prompts", data)
     tokenizer.train_from_iterator([json.dumps(record) for record in records], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS_TOKEN, chat_template=_CHATML)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS_TOKEN, chat_template=_CHATML_TEMPLATE)

@@ -1,4 +1,7 @@
-"""Measures what sampling with top-p, a penalty and an n-gram ban costs over greedy decoding, on `prompts`."""
+"""Measures how much slower sampling is than greedy decoding, on the `prompts` workload.
+
+The sampled runs use top-p, a repetition penalty and a ban on repeated n-grams.
+"""
 
 import argparse
 import tempfile
@@ -12,7 +15,7 @@ ROUNDS = 3
 
 
 def time_job(data: Path | None, flags: list[str]) -> float:
-    """Return the seconds of one job. It writes past EOS, so that every job writes as many tokens."""
+    """Return one job's run time in seconds. EOS is ignored, so that all jobs generate the same number of tokens."""
     with tempfile.TemporaryDirectory() as scratch:
         manifest = manifest_of("prompts", data, Path(scratch))
         job = ["--manifest", manifest, "--model", SMALL_MODEL, "--output", Path(scratch, "results")]
@@ -26,7 +29,7 @@ def main() -> None:
 
     greedy_times = []
     sampled_times = []
-    for _ in range(ROUNDS):  # In turns, so that both meet the same noise.
+    for _ in range(ROUNDS):  # Alternate the two, so that changes in the machine's speed affect both equally.
         greedy_times.append(time_job(data, []))
         sampled_times.append(time_job(data, SAMPLING_FLAGS.split()))
     greedy_s = median(greedy_times)

@@ -1,4 +1,7 @@
-"""Times the job layer on a large table with a task file. A stand-in that answers at once takes the model's place."""
+"""Times batchrun's commands on a large CSV file, to measure the cost of everything other than inference.
+
+A task file asks one multiple-choice question about each row. The model is replaced by a stand-in that answers at once.
+"""
 
 import argparse
 import contextlib
@@ -13,6 +16,7 @@ from benchmarks.stand_in import save_empty_model
 
 STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "benchmarks.stand_in_worker"]
 TEAMS = ["billing", "shipping", "returns", "other"]
+# In this f-string, "{{{{ text }}}}" becomes the Jinja template "{{ text }}". `gold` names the column of true labels.
 TASK = f"""\
 id: id
 document: "{{{{ text }}}}"
@@ -22,16 +26,16 @@ questions:
     choices: [{", ".join(TEAMS)}]
     gold: team
 """
-# The least that any program in Python must do to know a table's rows.
+# This baseline is the minimum that any Python program must do to identify the rows: parse and hash each one.
 BARE_LOOP = """\
 import csv, hashlib, sys
 for row in csv.reader(open(sys.argv[1], newline="")):
     hashlib.sha256(",".join(row).encode()).digest()
 """
 _BARE_LOOP_TITLE = "A bare loop that parses and hashes each row"
-_TIMED_ON_BOTH = ["`check`", "The run"]
+_TIMED_ON_BOTH_REVISIONS = ["`check`", "The run"]  # With --against, only these commands also run on that revision.
 
-Column = dict[str, str]  # Of the printed table, by the titles of its rows.
+Column = dict[str, str]  # A column of the printed table maps each row's title to its cell.
 
 
 def main() -> None:
@@ -46,26 +50,29 @@ def main() -> None:
         revision = arguments.against if num_rows == arguments.rows[0] else None
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
             columns |= measure(num_rows, revision, Path(scratch))
-    titles = next(iter(columns.values()))
+    first_column = next(iter(columns.values()))  # It has every row, which a column for --against does not.
     table = [["", *columns]]
-    for title in titles:
+    for title in first_column:
         table.append([title, *(column.get(title, "") for column in columns.values())])
     print(processor(), end="\n\n")
     print_table(table)
 
 
 def measure(num_rows: int, revision: str | None, scratch: Path) -> dict[str, Column]:
-    """Time each command on a table of so many rows, and some of them also on the source of `revision`."""
-    job = written_job(scratch, num_rows)
+    """Time each command on a CSV file of `num_rows` rows, and return the table's columns by their headings.
+
+    There is one column for the working tree ("ours"), and one for the git revision ("theirs") if that is given.
+    """
+    job = write_job_files(scratch, num_rows)
     ours: Column = {_BARE_LOOP_TITLE: f"{time_bare_loop(scratch / 'tickets.csv'):.1f} s"}
     theirs: Column = {}
-    their_tree = with_our_answers(source_of(revision, scratch)) if revision else None
+    their_tree = patch_stand_in(source_of(revision, scratch)) if revision else None
     their_commands = commands(job, scratch / "theirs.results")
     for title, command in commands(job, scratch / "ours.results").items():
-        ours[title] = cost_of(ROOT, command)
+        ours[title] = time_command(ROOT, command)
         print(num_rows, title, ours[title], file=sys.stderr)
-        if their_tree and title in _TIMED_ON_BOTH:
-            theirs[title] = cost_of(their_tree, their_commands[title])
+        if their_tree and title in _TIMED_ON_BOTH_REVISIONS:
+            theirs[title] = time_command(their_tree, their_commands[title])
             print(revision, title, theirs[title], file=sys.stderr)
     columns = {f"{num_rows:,} rows": ours}
     if revision:
@@ -73,8 +80,8 @@ def measure(num_rows: int, revision: str | None, scratch: Path) -> dict[str, Col
     return columns
 
 
-def written_job(folder: Path, num_rows: int) -> dict[str, Path]:
-    """Write a CSV file with gold values, and a task that asks one decision of each row. Return them by their flags."""
+def write_job_files(folder: Path, num_rows: int) -> dict[str, Path]:
+    """Write a labelled CSV file, a task file and a dummy model. Return their paths, keyed by command-line flag."""
     manifest = folder / "tickets.csv"
     with manifest.open("w") as file:
         file.write("id,text,team\n")
@@ -103,8 +110,8 @@ def commands(job: dict[str, Path], output: Path) -> dict[str, list[object]]:
     }
 
 
-def cost_of(tree: Path, command: list[object]) -> str:
-    """Run a command of the source in `tree`, and return its time and its peak memory in words."""
+def time_command(tree: Path, command: list[object]) -> str:
+    """Run a batchrun command from the source tree `tree`, and return its time and peak memory as a table cell."""
     with contextlib.chdir(tree):
         metrics: Metrics = run_batchrun(*command, command=STAND_IN)
     return f"{metrics['wall_s']:.1f} s, {metrics['peak_bytes'] / 1e6:,.0f} MB"
@@ -116,8 +123,11 @@ def time_bare_loop(manifest: Path) -> float:
     return time.perf_counter() - started
 
 
-def with_our_answers(tree: Path) -> Path:
-    """Give an earlier revision's stand-in our method `answer`, so that both do the same work, and return its folder."""
+def patch_stand_in(tree: Path) -> Path:
+    """Copy our stand-in engine's `answer` method into the older source tree `tree`, and return `tree`.
+
+    This makes the stand-ins of both revisions do the same work for each row.
+    """
     path = Path("benchmarks", "stand_in_worker.py")
     ours = (ROOT / path).read_text()
     theirs = (tree / path).read_text()
@@ -126,6 +136,7 @@ def with_our_answers(tree: Path) -> Path:
 
 
 def _answer_method(source: str) -> str:
+    """Extract the `answer` method from the text of stand_in_worker.py, where it comes just before the main block."""
     return source[source.index("    def answer(") : source.index("\n\nif __name__")]
 
 

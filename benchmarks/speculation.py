@@ -1,4 +1,8 @@
-"""Times speculation against plain decoding: on outputs that quote, with heads trained here, and at a full batch."""
+"""Compares the speed of speculative decoding with that of plain decoding.
+
+A "drafter" proposes tokens for the model to verify. There are three cases: n-gram drafting on answers that quote their
+prompt, MTP (multi-token prediction) and Medusa heads that this script trains, and every drafter at a full batch.
+"""
 
 import argparse
 import json
@@ -28,17 +32,17 @@ from benchmarks.measure import (
 from benchmarks.random_models import save_random_model
 from benchmarks.workloads import Record
 
-HELD_OUT = 4  # One in this many of `prompts` is kept from training.
+HOLD_OUT_EVERY = 4  # Every fourth record of the `prompts` workload is held out when training the heads.
 _TRAINING_QUESTIONS = 200
 _QUOTED_PASSAGES = 16
 _PASSAGE_WORDS = 110
 
-Drafters = dict[str, dict[str, Any]]  # Each drafter's EngineOptions, under its name in the table.
+Drafters = dict[str, dict[str, Any]]  # This maps a drafter's name in the table to its EngineOptions arguments.
 
 
 @dataclass
 class TimedEngine:
-    """An engine, with the answers that it has given and the time that its steps have taken."""
+    """Wraps an engine to collect its answers and add up the time of its steps."""
 
     engine: Any
     seconds: float = 0.0
@@ -59,12 +63,13 @@ class TimedEngine:
 
     @property
     def tokens_per_pass(self) -> float:
-        # An answer without speculation does not count its passes, and has one for each token.
+        # Without speculation, `forward_passes` is not recorded, and each token takes one forward pass.
         num_passes = sum(answer.forward_passes or answer.generated_tokens for answer in self.answers)
         return self.generated_tokens / num_passes
 
 
 def engine_with_requests(records: list[Record], options: EngineOptions) -> TimedEngine:
+    """Load an engine in this process, and submit the records to it without running any step."""
     session = Session(Job((), SMALL_MODEL, engine=options), print)
     for request_id, request in enumerate(session.requests(records)):
         session.engine.submit(request_id, (request.id, None), request.query)
@@ -74,7 +79,8 @@ def engine_with_requests(records: list[Record], options: EngineOptions) -> Timed
 def compare(title: str, records: list[Record], drafters: Drafters, max_batch: int | None) -> list[list[str]]:
     """Answer the records without a drafter and with each one, and return the table's rows.
 
-    The engines take steps in turn, so that the machine's drift, which exceeds 5%, meets all of them alike.
+    The machine's speed varies by more than 5% over time. The engines' steps are interleaved so that this affects all of
+    them equally.
     """
     plain = engine_with_requests(records, EngineOptions(max_batch=max_batch))
     speculating = {
@@ -86,8 +92,8 @@ def compare(title: str, records: list[Record], drafters: Drafters, max_batch: in
 
     busy = [plain, *speculating.values()]
     while busy:
-        furthest_behind = min(busy, key=lambda timed: timed.seconds)
-        furthest_behind.step()
+        least_time_used = min(busy, key=lambda timed: timed.seconds)
+        least_time_used.step()
         busy = [timed for timed in busy if not timed.engine.is_idle]
 
     def cells(timed: TimedEngine) -> list[str]:
@@ -99,11 +105,11 @@ def compare(title: str, records: list[Record], drafters: Drafters, max_batch: in
     return rows
 
 
-def trained_heads(folder: Path, data: Path | None) -> Drafters:
-    """Train both kinds of head on the model's own answers. What the folder already holds is used again."""
+def train_heads(folder: Path, data: Path | None) -> Drafters:
+    """Train MTP and Medusa heads on the model's own answers, reusing any answers and heads already in `folder`."""
     records = []
     for number, record in enumerate(records_of("prompts", data)):
-        if number % HELD_OUT != 0:
+        if number % HOLD_OUT_EVERY != 0:
             records.append(record | {"temperature": 0.5, "n": 5})
     for record in records_of("choices", data)[:_TRAINING_QUESTIONS]:
         records.append({"id": record["id"], "prompt": record["question"]})
@@ -119,10 +125,13 @@ def trained_heads(folder: Path, data: Path | None) -> Drafters:
     return drafters
 
 
-def untrained_networks(folder: Path) -> Drafters:
-    """Save an EAGLE-3 network and a draft model of a real size with random weights: all of their cost, and no gain."""
+def save_untrained_drafters(folder: Path) -> Drafters:
+    """Save an EAGLE-3 network and a draft model that have realistic sizes but random weights.
+
+    Their drafts are of no use, so they show the full cost of drafting with none of its gain.
+    """
     shape = AutoConfig.from_pretrained(SMALL_MODEL).to_dict() | {"num_hidden_layers": 4}
-    del shape["eos_token_id"]
+    del shape["eos_token_id"]  # `save_random_model` sets this itself.
     draft_model = save_random_model(folder / "draft", shape)
     AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder / "draft")
     _save_random_eagle3(folder / "eagle3", shape, draft_model.model.layers[0])
@@ -135,13 +144,14 @@ def _save_random_eagle3(folder: Path, shape: dict[str, Any], layer: torch.nn.Mod
     tensor_shapes = {}
     for name, parameter in layer.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
-            # Its attention reads a token's embedding and a hidden state side by side.
+            # EAGLE-3's attention takes a token's embedding concatenated with a hidden state, so its input is doubled.
             tensor_shapes[f"midlayer.{name}"] = [parameter.shape[0], 2 * hidden_size]
         else:
             tensor_shapes[f"midlayer.{name}"] = list(parameter.shape)
     tensor_shapes["midlayer.hidden_norm.weight"] = [hidden_size]
     tensor_shapes["norm.weight"] = [hidden_size]
-    tensor_shapes["fc.weight"] = [hidden_size, 3 * hidden_size]  # It joins three of the target's layers.
+    # `fc` combines the hidden states of three layers of the main model.
+    tensor_shapes["fc.weight"] = [hidden_size, 3 * hidden_size]
     tensor_shapes["lm_head.weight"] = [shape["vocab_size"], hidden_size]
 
     folder.mkdir(exist_ok=True)
@@ -150,7 +160,7 @@ def _save_random_eagle3(folder: Path, shape: dict[str, Any], layer: torch.nn.Mod
 
 
 def quoting_records(data: Path | None) -> list[Record]:
-    """Return prompts whose answers repeat a passage, which is the n-gram proposer's best case."""
+    """Return prompts whose answers repeat a passage, which is the n-gram drafter's best case."""
     records = []
     for article in records_of("evidence", data)[:_QUOTED_PASSAGES]:
         passage = " ".join(article["document"].split()[:_PASSAGE_WORDS])
@@ -174,11 +184,11 @@ def main() -> None:
         if not options.only_ngram:
             folder = options.keep or Path(scratch)
             folder.mkdir(exist_ok=True)
-            heads = trained_heads(folder, options.data)
+            heads = train_heads(folder, options.data)
             fixed_length = {"mtp --draft-tokens 8": heads["mtp"] | {"draft_tokens": 8}}
-            half_of_the_unseen = prompts[:: 2 * HELD_OUT]
-            table += compare("Unseen prompts, `--max-batch 1`", half_of_the_unseen, heads | fixed_length, max_batch=1)
-            drafters |= heads | untrained_networks(folder)
+            unseen_prompts = prompts[:: 2 * HOLD_OUT_EVERY]  # This takes half of the held-out prompts.
+            table += compare("Unseen prompts, `--max-batch 1`", unseen_prompts, heads | fixed_length, max_batch=1)
+            drafters |= heads | save_untrained_drafters(folder)
         table += compare("`prompts`, all at once", prompts, drafters, max_batch=None)
     print(f"{processor()}\n")
     print_table(table)

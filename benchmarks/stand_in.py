@@ -1,4 +1,7 @@
-"""The batchrun command with other workers: python -m benchmarks.stand_in WORKER_MODULE [arguments]"""
+"""Runs the batchrun command with a substitute for its worker processes, such as one that needs no model.
+
+Usage: python -m benchmarks.stand_in WORKER_MODULE [batchrun's arguments]
+"""
 
 import sys
 from pathlib import Path
@@ -8,7 +11,7 @@ from batchrun.jobs.workers import process
 
 
 def save_empty_model(folder: Path) -> Path:
-    """Enough files for the job layer to hash."""
+    """Write a dummy model folder, and return it. A job can hash its files, but no real engine can load them."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text('{"model_type": "llama"}')
     (folder / "tokenizer.json").write_text("{}")
@@ -17,7 +20,8 @@ def save_empty_model(folder: Path) -> Path:
 
 
 def run_with_workers(module: str) -> None:
-    process.WORKER_COMMAND[-1] = module
+    """Run batchrun's command line, starting each worker from `module` instead of the real worker module."""
+    process.WORKER_COMMAND[-1] = module  # The command ends with "-m MODULE".
     main()
 
 

@@ -1,4 +1,7 @@
-"""A worker whose engine answers at once with a hash of the query, so that only the job layer does any work."""
+"""A worker process that needs no model, for timing and testing everything in a job other than inference.
+
+Its engine answers at once, with a result that is derived from a hash of the query.
+"""
 
 import sys
 from collections.abc import Callable
@@ -9,7 +12,10 @@ from batchrun.jobs.workers.protocol import Hello, Load
 
 
 class StandInEngine:
-    """Has the interface of a real engine, and no model."""
+    """Implements the interface of a real engine without a model.
+
+    scale.py copies the text of `answer` into older revisions, so that method must stay last and self-contained.
+    """
 
     batch_size = 64
 
@@ -19,6 +25,7 @@ class StandInEngine:
 
     @classmethod
     def load(cls, greet: Callable[[Hello], Load], notify: Callable[[str], None]) -> "StandInEngine":
+        """Do the start-up handshake with the main process, but ignore its reply, which names the model to load."""
         greet(Hello("fp32"))
         return cls()
 
@@ -39,18 +46,19 @@ class StandInEngine:
         return [(request_id, self.answer(query)) for request_id, query in batch]
 
     def answer(self, query: Query) -> Outcome:
-        """Return the query's hash as a text, or let its bytes weigh the options."""
+        """Answer from the query's hash. Its bytes set the probabilities of any choices, or else it is the text."""
         digest = content_hash(query)
-        # The four counts and words that every answer has: prompt tokens, reused tokens, layers and execution.
+        # These are dummy values for the required fields: prompt_tokens, reused_tokens, executed_layers and execution.
         answer = Answer(20, 0, 1, "cached")
         if query.choices:
             digest_bytes = bytes.fromhex(digest)
+            # The hash has 32 bytes, which repeat if there are more choices. Adding 1 keeps every weight positive.
             weights = [1 + digest_bytes[option % 32] for option in range(len(query.choices))]
             total = sum(weights)
             answer.probabilities = [weight / total for weight in weights]
             answer.choice_index = weights.index(max(weights))
             answer.choice = query.choices[answer.choice_index]
-            answer.mass = 1.0
+            answer.mass = 1.0  # This is the share of the model's probability that falls on the choices.
         else:
             answer.generated_tokens = 16
             answer.text = digest
@@ -60,4 +68,5 @@ class StandInEngine:
 
 
 if __name__ == "__main__":
-    worker.main(int(sys.argv[1]), StandInEngine.load)
+    connection_fd = int(sys.argv[1])
+    worker.main(connection_fd, StandInEngine.load)

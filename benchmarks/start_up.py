@@ -1,4 +1,7 @@
-"""Times a three-row job as a whole process, beside a bare transformers script that writes the same answers."""
+"""Measures start-up time, by timing a job of three short prompts from the start of the process to its exit.
+
+The baseline is a minimal transformers script that generates the same answers.
+"""
 
 import argparse
 import json
@@ -40,14 +43,14 @@ print(json.dumps(tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] 
 
 
 def time_command(command: list[str]) -> tuple[float, bytes]:
-    """Return the seconds that the command takes, and what it prints."""
+    """Run the command, and return its wall-clock time in seconds and its standard output."""
     started = time.perf_counter()
     printed = subprocess.run(command, capture_output=True, check=True).stdout
     return time.perf_counter() - started, printed
 
 
 def time_batchrun(prompts: list[str]) -> tuple[float, list[str]]:
-    """Return the seconds of a whole job, and its answers."""
+    """Return the wall-clock time of a batchrun process that answers the prompts, and its answers."""
     with tempfile.TemporaryDirectory() as scratch:
         records = [{"prompt": prompt, "max_tokens": MAX_TOKENS} for prompt in prompts]
         manifest = write_jsonl(Path(scratch, "jobs.jsonl"), records)
@@ -57,7 +60,7 @@ def time_batchrun(prompts: list[str]) -> tuple[float, list[str]]:
 
 
 def time_transformers(prompts: list[str]) -> tuple[float, list[str]]:
-    """Return the seconds of the whole script, and its answers."""
+    """Return the wall-clock time of TRANSFORMERS_SCRIPT on the prompts, and its answers."""
     arguments = [SMALL_MODEL, DTYPES[native_precision()], str(MAX_TOKENS), *prompts]
     seconds, printed = time_command([sys.executable, "-c", TRANSFORMERS_SCRIPT, *arguments])
     return seconds, json.loads(printed)

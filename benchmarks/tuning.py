@@ -1,4 +1,8 @@
-"""Compares plain letters with what `tune` chooses, on rows that nothing was fitted or chosen on."""
+"""Measures how much `batchrun tune` improves classification accuracy on held-out rows.
+
+`tune` picks a prompting and scoring strategy from labelled ("gold") rows. The result is evaluated on separate ("new")
+rows. The baseline, "letters", lists the options as A, B, ... and takes the letter that the model finds likeliest.
+"""
 
 import argparse
 import json
@@ -19,7 +23,7 @@ from benchmarks.workloads import Record
 
 Task = dict[str, Any]  # The contents of a task file.
 
-GOLD_ROWS = 200
+GOLD_ROWS = 200  # The number of rows of `texts` and of `choices` to tune on. The rest are held out.
 BASELINE = "letters"
 TOPICS = {  # A model wrote the descriptions.
     "auto and commute": "cars, fuel, traffic and directions",
@@ -36,12 +40,14 @@ TOPICS = {  # A model wrote the descriptions.
 
 
 class Problem(NamedTuple):
-    """A labelling problem: rows to tune on, rows to judge on, and the tasks to compare."""
+    """Describes a classification problem, and the tasks to compare on it."""
 
-    gold_rows: list[Record]
-    new_rows: list[Record]
-    fixed_tasks: dict[str, Task]  # By their names in the table. BASELINE comes first.
-    task_to_tune: Task
+    gold_rows: list[Record]  # The rows to tune on.
+    new_rows: list[Record]  # The held-out rows to evaluate on.
+    # The tasks that run without tuning, by their names in the table. BASELINE must come first, because the others are
+    # compared with its results.
+    fixed_tasks: dict[str, Task]
+    task_to_tune: Task  # The task that `tune` starts from.
 
 
 def texts_problem(data: Path | None) -> Problem:
@@ -55,14 +61,14 @@ def texts_problem(data: Path | None) -> Problem:
 
 
 def choices_problem(data: Path | None) -> Problem:
-    """Return an exam, in which each row has its own options."""
+    """Return the problem of answering multiple-choice exam questions, each of which has its own options."""
     rows = records_of("choices", data)
     task = {"question": "{{ question }}", "choices_from": "choices"}
     return Problem(rows[:GOLD_ROWS], rows[GOLD_ROWS:], {BASELINE: task}, task_to_tune=task)
 
 
 def contracts_problem(data: Path | None) -> Problem:
-    """Return the problem in which a row is a contract and a statement. No contract is among both kinds of row."""
+    """Return the problem of judging a statement about a contract. The gold and new rows use different contracts."""
     gold_rows = _one_row_per_question(records_of("fanout", data))
     new_rows = _one_row_per_question(records_of("contracts", data))
     task = {"document": "{{ document }}", "question": "{{ question }}", "choices": gold_rows[0]["choices"]}
@@ -81,7 +87,10 @@ PROBLEMS = {"texts": texts_problem, "choices": choices_problem, "contracts": con
 
 
 def majority_accuracies(problem: Problem) -> dict[str, float]:
-    """Return the accuracies of giving the commonest gold answer without reading the text."""
+    """Return the accuracy on the new rows of always giving the answer that is commonest in the gold rows.
+
+    If every new row's question also occurs in the gold rows, add the accuracy of doing so separately for each question.
+    """
     gold_field = "label" if "label" in problem.gold_rows[0] else "answer"
     counts = Counter(row[gold_field] for row in problem.gold_rows)
     commonest = _commonest(counts)
@@ -102,7 +111,7 @@ def _commonest(counts: Counter[str]) -> str:
 
 
 def write_files(problem: Problem, model: str, folder: Path) -> None:
-    """Write gold.jsonl, new.jsonl, a task file named for each fixed task, and start.json for `tune`."""
+    """Write gold.jsonl, new.jsonl, NAME.json for each fixed task, and start.json for the task to tune."""
     write_jsonl(folder / "gold.jsonl", problem.gold_rows)
     write_jsonl(folder / "new.jsonl", problem.new_rows)
     tasks = problem.fixed_tasks | {"start": problem.task_to_tune}
@@ -121,7 +130,7 @@ def tune(folder: Path, max_cost: float | None) -> str:
 
 
 def judge(task_name: str, folder: Path) -> list[str]:
-    """Run a task on the new rows, and return its accuracy, its gain on the baseline and its cost, as table cells."""
+    """Run a task on the new rows. Return table cells for its accuracy, gain over the baseline and computed tokens."""
     output = folder / f"{task_name}.results"
     task_file = folder / f"{task_name}.json"
     summary = run_batchrun("--manifest", folder / "new.jsonl", "--task", task_file, "--output", output)
@@ -145,7 +154,9 @@ def measure(problem_name: str, options: argparse.Namespace, folder: Path) -> lis
     write_files(problem, options.model, folder)
     chosen = tune(folder, options.max_cost)
 
-    if chosen == "letters" and problem.task_to_tune == problem.fixed_tasks[BASELINE]:
+    # `titles` maps the name of each task to evaluate to its title in the table.
+    tuned_equals_baseline = chosen == "letters" and problem.task_to_tune == problem.fixed_tasks[BASELINE]
+    if tuned_equals_baseline:
         titles = {BASELINE: "letters, which `tune` chose"}
     else:
         titles = {task_name: task_name for task_name in problem.fixed_tasks}
@@ -156,7 +167,7 @@ def measure(problem_name: str, options: argparse.Namespace, folder: Path) -> lis
         rows.append([f"`{problem_name}`", title, f"{accuracy:.1%}", "", ""])
     for task_name, title in titles.items():
         row = [f"`{problem_name}`", title, *judge(task_name, folder)]
-        print(*row, sep=" | ", file=sys.stderr)  # The whole table can take an hour.
+        print(*row, sep=" | ", file=sys.stderr)  # Show progress, since the whole table can take an hour.
         rows.append(row)
     return rows
 

@@ -1,4 +1,8 @@
-"""Times a two-pass LULUV2 model of realistic shape, beside the original's loop: no cache, and one request at a time."""
+"""Times a LULUV2 model, which runs its layers twice for each token, at a realistic size with random weights.
+
+The baseline is our reimplementation of the decoding loop in LULUV2's original runtime, which has no KV cache and runs
+one request at a time.
+"""
 
 import argparse
 import tempfile
@@ -26,15 +30,16 @@ from benchmarks.two_pass_model import OriginalLoop, random_checkpoint
 
 
 class DecodingStep(NamedTuple):
-    """A text so far, and the token that batchrun wrote after it."""
+    """Holds a prompt with the tokens generated so far, and the token that batchrun generated next."""
 
     token_ids: list[int]
     next_token: int
 
 
 def tokenised_prompts(count: int, data: Path | None, scratch: Path) -> list[list[int]]:
-    """Return the first prompts as the small model's token ids, since the checkpoint has no tokenizer."""
+    """Return the first `count` prompts, tokenised for SMALL_MODEL because the random checkpoint has no tokenizer."""
     job = Job((manifest_of("prompts", data, scratch),), SMALL_MODEL, limit=count)
+    # For an invalid request, `render_job` yields an error message instead of a dict.
     return [request["prompt_token_ids"] for request in render_job(job) if isinstance(request, dict)]
 
 
@@ -69,10 +74,10 @@ def main() -> None:
         rows = batchrun.read_results(scratch / "jobs.results").to_pylist()
     our_rate = summary["generated_tokens"] / summary["run_s"]
 
-    # Each of the loop's passes stands alone, so an even sample of them gives its rate.
+    # Without a KV cache, the baseline's steps are independent, so an evenly spaced sample of them gives its speed.
     sample = decoding_steps(prompts, rows)[:: options.every]
     loop = OriginalLoop(checkpoint)
-    loop.next_token(prompts[0])  # A warm-up.
+    loop.next_token(prompts[0])  # Warm up before timing.
     started = time.perf_counter()
     num_agreeing = sum(loop.next_token(step.token_ids) == step.next_token for step in sample)
     loop_rate = len(sample) / (time.perf_counter() - started)

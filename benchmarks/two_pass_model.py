@@ -1,4 +1,11 @@
-"""A two-pass LULUV2 checkpoint with random weights, and our version of the original's loop, for two_pass.py."""
+"""Builds a LULUV2 checkpoint with random weights for two_pass.py, and reimplements the original runtime's decoding.
+
+LULUV2 is a transformer that runs its layers twice. In the second pass, each layer's update is scaled by a gate, and a
+small adapter adds a correction that depends on the layer's output in the first pass.
+
+Each MLP weight is factorised as A diag(c) Bᵀ. The pair of matrices A and B is a "bank". All layers share one bank for
+each of the gate, up and down projections, and differ only in the vector c.
+"""
 
 from typing import Any
 
@@ -6,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Qwen2-0.5B's shape, which the format's offline rule assumes, with the MLP factorised in shared banks.
+# These are Qwen2-0.5B's sizes. The checkpoint stores no config, so the loader assumes that model's head counts.
 HIDDEN_SIZE = 896
 INTERMEDIATE_SIZE = 4864
 NUM_LAYERS = 24
@@ -18,7 +25,7 @@ NORM_EPSILON = 1e-6
 BANK_RANK = 512
 ADAPTER_RANK = 64
 
-# Each projection's outputs and inputs.
+# Each shape is (output features, input features).
 _MLP_SHAPES = {
     "gate": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
     "up": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
@@ -28,7 +35,7 @@ _ATTENTION_OUTPUTS = {"q": HIDDEN_SIZE, "k": NUM_KV_HEADS * HEAD_DIM, "v": NUM_K
 
 
 def random_checkpoint(dtype: torch.dtype) -> dict[str, Any]:
-    """Return what a LULUV2 file holds: the plain weights, the MLPs' shared banks, and the second pass's weights."""
+    """Return the contents of a LULUV2 file: the dense weights, the MLPs' banks and the second pass's weights."""
 
     def matrix(outputs: int, inputs: int) -> Tensor:
         return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
@@ -60,7 +67,7 @@ def random_checkpoint(dtype: torch.dtype) -> dict[str, Any]:
 
 
 class OriginalLoop:
-    """Decodes as the original does: one request at a time, with no KV cache. Hidden states are [tokens, hidden]."""
+    """Decodes like the original runtime: one request at a time, with no KV cache. `states` is [tokens, hidden]."""
 
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         self._weights = checkpoint["model"]
@@ -68,7 +75,7 @@ class OriginalLoop:
         self._second_pass = checkpoint["second_pass"]
 
     def next_token(self, token_ids: list[int]) -> int:
-        """Return the greedy token after both passes over the whole text. The head sees only the last position."""
+        """Run both passes over the whole text, and return the likeliest next token."""
         embedding = self._weights["model.embed_tokens.weight"]
         cos, sin = _rope_tables(len(token_ids), embedding.dtype)
 
@@ -85,6 +92,7 @@ class OriginalLoop:
             layer_update = self._layer(states, index, cos, sin) - states
             states = states + layer_gate * layer_update + correction
 
+        # The LM head is tied to the embedding, and is applied only to the last position.
         logits = embedding @ _rms_norm(states[-1], self._weights["model.norm.weight"])
         return int(logits.argmax())
 
@@ -117,7 +125,7 @@ class OriginalLoop:
         return ((inputs @ bank["B"]) * coefficients) @ bank["A"].T
 
     def _adapter(self, states: Tensor, first_pass_output: Tensor, index: int) -> Tensor:
-        """Return the second pass's correction, which sees what the same layer gave in the first pass."""
+        """Compute the term that the second pass adds at a layer, from `states` and that layer's first-pass output."""
 
         def weight(name: str) -> Tensor:
             return self._second_pass[f"adapters.{index}.{name}.weight"]

@@ -1,4 +1,7 @@
-"""Prints the answers in an output folder: python show.py jobs.results"""
+"""Prints the answers in a job's output folder.
+
+Usage: python show.py jobs.results
+"""
 
 import sys
 

@@ -1,6 +1,10 @@
-"""Runs doctor, the GPU tests, a kill and resume, and the benchmark. Every stage is tried, whatever became of others."""
+"""Checks batchrun on a GPU machine, in a series of stages. A stage that fails does not stop the later ones.
 
-# Only the standard library, so that a broken package fails stages and not the trial.
+The stages check the installed packages, run `batchrun doctor` and the GPU tests, kill and resume a job, and run the GPU
+benchmark on several models.
+"""
+
+# Import only the standard library, so that a broken package fails individual stages instead of crashing this script.
 import argparse
 import contextlib
 import json
@@ -14,15 +18,17 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 ROOT = Path(__file__).parents[2]
-_MIN_STAGE_SECONDS = 45  # A stage with less would only load its model.
+_MIN_STAGE_SECONDS = 45  # A stage is not started with less time left, since it would only manage to load its model.
 
 
 class Stage(NamedTuple):
-    """One process of the trial."""
+    """Describes one stage of the trial, which runs in its own process."""
 
-    command: list[str]  # A module and its arguments. It takes --tiny, --data, and --save for the file of its metrics.
-    seconds: float  # Its time limit on a GPU.
-    extra_packages: bool = False  # Whether it may import the packages in $TRIAL_EXTRAS.
+    # A Python module and its arguments. The module must accept --tiny, --data and --save (the file for its metrics).
+    command: list[str]
+    seconds: float  # The time limit, which does not apply with --rehearse.
+    # Whether the stage may import the optional packages that scripts/gpu-trial unpacks into the folder $TRIAL_EXTRAS.
+    extra_packages: bool = False
 
 
 STAGES = {
@@ -33,6 +39,7 @@ STAGES = {
     "qwen3-0.6b": Stage(["benchmarks.gpu", "qwen3-0.6b"], seconds=300),
     "qwen3-8b": Stage(["benchmarks.gpu", "qwen3-8b"], seconds=540),
     "qwen3.5-hybrid": Stage(["benchmarks.gpu", "qwen3.5-hybrid"], seconds=300),
+    # This repeats one workload of the hybrid model with fla-core (flash linear attention), an optional package.
     "qwen3.5-fla": Stage(
         ["benchmarks.gpu", "qwen3.5-hybrid", "--workloads", "fanout", "--no-peer"], seconds=240, extra_packages=True
     ),
@@ -60,7 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     log_file = options.out / "trial.log"
     results_file = options.out / "figures.json"
-    # A trial may take several calls. Stages that this one does not name keep their results.
+    # A trial may need several runs of this script, so keep the earlier results of the stages that are not run now.
     results = json.loads(results_file.read_text()) if results_file.exists() else {}
 
     with log_file.open("a", buffering=1) as log:
@@ -108,14 +115,14 @@ def _stage_environment(stage: Stage, scratch: str) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(path for path in import_paths if path),
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
-        "TMPDIR": scratch,  # So that a stage which is killed leaves no model behind.
+        "TMPDIR": scratch,  # `run_stage` deletes this folder, so even a killed stage leaves no model files behind.
         "HF_HUB_OFFLINE": "1",
         "BATCHRUN_DEBUG": "1",
     }
 
 
 def _wait_for_outcome(process: subprocess.Popen, timeout_s: float | None) -> str:
-    """Wait for a stage, and then kill its whole process group: nothing may keep the card from the next stage."""
+    """Wait for a stage and return its outcome. Kill its whole process group, to free the GPU for the next stage."""
     try:
         status = process.wait(timeout_s)
     except subprocess.TimeoutExpired:

@@ -1,4 +1,8 @@
-"""The trial's stages before the benchmark. Each returns its metrics, among which is a list of "problems"."""
+"""Runs one of the correctness checks that scripts/gpu-trial makes before its benchmarks.
+
+Each check saves its metrics, which include a list of "problems". It fails if that list is not empty. With --tiny, the
+check is rehearsed on the CPU.
+"""
 
 import argparse
 import json
@@ -30,8 +34,11 @@ from benchmarks.measure import (
 )
 
 _RESUMED_ROWS = 1024
-_MIN_SAME_ANSWERS = 0.97  # Rounding differs with the batch, and now and then decides a near tie.
+# A resumed job must reproduce this fraction of the answers. It is below 1 because rounding depends on the batch, and
+# occasionally changes the choice between two nearly tied tokens.
+_MIN_SAME_ANSWERS = 0.97
 _MAX_TEST_WORKERS = 12
+# This `pytest -k` expression selects the tests to run with --tiny.
 _REHEARSED_TESTS = "gpu or each_family or test_preemption or layers_spread or compiles"
 
 
@@ -45,11 +52,12 @@ def check_environment(options: argparse.Namespace, scratch: Path) -> Metrics:
     problems = []
     for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         requirement = Requirement(line)
-        if not requirement.specifier.contains(installed.get(requirement.name, "0"), prereleases=True):
+        installed_version = installed.get(requirement.name, "0")  # A missing package counts as version 0.
+        if not requirement.specifier.contains(installed_version, prereleases=True):
             problems.append(f"{requirement} is needed, and {installed.get(requirement.name, 'none')} is installed")
 
     if shutil.which("nvidia-smi"):
-        subprocess.run(["nvidia-smi"])  # For the log.
+        subprocess.run(["nvidia-smi"])  # Its output goes to the trial's log.
     return {
         "python": platform.python_version(),
         "processor": measure.processor(),
@@ -64,7 +72,7 @@ def check_doctor(options: argparse.Namespace, scratch: Path) -> Metrics:
 
 
 def check_tests(options: argparse.Namespace, scratch: Path) -> Metrics:
-    """Run the tests marked `gpu`. A rehearsal runs their twins for the CPU in their place, and compiles the kernels."""
+    """Run the tests marked `gpu`. With --tiny, run their CPU equivalents and the kernel compilation tests instead."""
     files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if "mark.gpu" in path.read_text()]
     selection = ["-k", _REHEARSED_TESTS] if options.tiny else ["-m", "gpu"]
     num_workers = min(len(os.sched_getaffinity(0)), _MAX_TEST_WORKERS)
@@ -76,7 +84,8 @@ def check_tests(options: argparse.Namespace, scratch: Path) -> Metrics:
     counts = {name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")}
     problems = [case.attrib["name"] for case in suite if _has_failed(case)]
     ran_nothing = counts["tests"] == counts["skipped"]
-    if not problems and (status or ran_nothing):
+    run_failed = status != 0 or ran_nothing
+    if run_failed and not problems:
         problems.append(f"pytest ran nothing, or ended with status {status}")
     return counts | {"problems": problems}
 
@@ -86,13 +95,17 @@ def _has_failed(test_case: ElementTree.Element) -> bool:
 
 
 def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
-    """Kill a sampling job, and finish it in a KV cache that forces preemption. An undisturbed job is the reference."""
+    """Kill a sampling job, resume it, and compare its answers with those of an uninterrupted run.
+
+    The resumed run gets a KV cache that is small enough to force preemption.
+    """
     import batchrun
 
     job = _write_sampling_job(options, scratch)
     output = scratch / "job.results"
     reference_output = scratch / "reference"
 
+    # The tiny batch slows the job down, so that it is still running when its first file of results appears.
     slow_job = psutil.Popen([*measure.BATCHRUN, *job, "--max-batch", "2"])
     while slow_job.poll() is None and not any(output.glob("*.arrow")):
         time.sleep(0.05)
@@ -112,6 +125,7 @@ def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
         problems.append("a worker outlived its job")
     if rows["id"] != expected["id"] or len(rows) != _RESUMED_ROWS:
         problems.append("the rows are not there once each")
+    # A real resume skips the rows that the killed run had stored, and computes the rest.
     if not resumed["skipped"] or not resumed["computed"]:
         problems.append("the second run did not go on from the first")
     if resumed["errors"]:

@@ -1,8 +1,8 @@
-"""The benchmarks' default workloads, which a seeded generator makes from invented text.
+"""Generates the benchmarks' default workloads, which are lists of input records, from invented text.
 
-Each has the counts, lengths, prefix sharing and kinds of answer of a sample of public data. The text is far more
-regular than real text, so timings carry over roughly, and accuracies do not. docs/internals/performance.md says how
-to use real data.
+Each workload imitates a sample of a public data set in its number of records, lengths, shared prefixes and kinds of
+answer. The text is far more repetitive than real text, so timings are roughly representative but accuracies are not.
+docs/internals/performance.md says how to use real data.
 """
 
 import random

@@ -1,12 +1,13 @@
-"""Articles about invented towns, with questions whose short answers stand word for word in the text."""
+"""Generates articles about invented towns, with questions whose short answers appear verbatim in the text."""
 
 import random
 from typing import Any, NamedTuple
 
+# Each entry is the number of questions about one article.
 _DOCQA_QUESTION_COUNTS = [23, 25, 25, 25, 25, 25, 25, 25]
 _EVIDENCE_QUESTION_COUNTS = [25] * 40
 _PARAGRAPHS = 5
-_ASIDES_PER_PARAGRAPH = 5
+_FILLERS_PER_PARAGRAPH = 5
 _MAX_TOKENS = 24
 
 _TOWN_STARTS = ["Ash", "Brin", "Cor", "Dell", "Evers", "Farn", "Glen", "Har", "Ister", "Kel"]
@@ -15,7 +16,7 @@ _BUILDINGS = ["library", "lighthouse", "corn mill", "market hall", "theatre", "o
 
 
 class Fact(NamedTuple):
-    """A sentence about a building, the question that it answers, and the answers that it can hold."""
+    """Holds a sentence template about a building, the question that it answers, and the values for `{answer}`."""
 
     sentence: str
     question: str
@@ -50,8 +51,8 @@ _FACTS = [
     ),
 ]
 
-# Sentences that answer no question.
-_ASIDES = [
+# These filler sentences answer none of the questions.
+_FILLERS = [
     "Visitors who arrive by the coast road see it long before they reach the first houses.",
     "A painting in the county museum shows it surrounded by orchards, of which none remain.",
     "Little is known of the labourers, since the parish records of those years are lost.",
@@ -88,7 +89,7 @@ def _article(rng: random.Random, town: str, question_count: int) -> dict[str, An
     paragraphs = [f"{town} is a town of about {rng.randint(4, 60)} thousand people, known for its old buildings."]
     questions: list[dict[str, Any]] = []
     for building in rng.sample(_BUILDINGS, _PARAGRAPHS):
-        sentences = rng.sample(_ASIDES, _ASIDES_PER_PARAGRAPH)
+        sentences = rng.sample(_FILLERS, _FILLERS_PER_PARAGRAPH)
         for fact in _FACTS:
             answer = rng.choice(fact.answers)
             sentences.append(fact.sentence.format(building=building, answer=answer))
@@ -98,6 +99,6 @@ def _article(rng: random.Random, town: str, question_count: int) -> dict[str, An
         rng.shuffle(sentences)
         paragraphs.append(" ".join([f"{town} is proud of its {building}.", *sentences]))
 
-    # The evidence benchmark reads the language from the id.
+    # benchmarks/evidence.py recognises English articles by the "-en-" in their ids.
     record_id = f"article-en-{town.lower()}"
     return {"id": record_id, "document": "\n\n".join(paragraphs), "questions": questions[:question_count]}

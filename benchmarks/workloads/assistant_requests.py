@@ -1,4 +1,4 @@
-"""One-line requests to a virtual assistant, each labelled with one of ten topics."""
+"""Generates one-line requests to a virtual assistant, each labelled with one of ten topics."""
 
 import random
 from typing import Any
@@ -72,7 +72,7 @@ _REQUESTS = {
 
 
 def request_records(rng: random.Random) -> list[dict[str, Any]]:
-    """Return the `texts` workload: as many distinct requests for every topic, in a mixed order."""
+    """Return the `texts` workload, which has the same number of distinct requests for each topic, in random order."""
     labelled_texts = []
     for label, requests in _REQUESTS.items():
         beginnings = [opening + request for opening in _OPENINGS for request in requests]

@@ -1,17 +1,23 @@
-"""Invented service agreements, each with the same 17 three-way decisions: long documents with many questions."""
+"""Generates invented service agreements, as workloads of long documents with many questions each ("fan-out").
+
+Every agreement has the same 17 multiple-choice questions. Each asks whether the agreement confirms a duty, rules it out
+or is silent about it.
+"""
 
 import random
 from typing import Any, NamedTuple
 
+# Each entry is the approximate length of one agreement in words.
 _FANOUT_WORD_COUNTS = [1200, 930, 1880, 1700, 1730, 1280, 2560, 740]
 _HELD_OUT_WORD_COUNTS = [4800, 2730, 1060, 1100, 2060, 390, 870, 1870, 1880, 2370, 1730, 980]
 
 _CHOICES = ["The agreement confirms it", "The agreement rules it out", "The agreement is silent about it"]
+# These weights set how often each of _CHOICES, lettered in order, is the correct answer.
 _LETTER_WEIGHTS = {"A": 5, "B": 1, "C": 4}
 
 
 class Term(NamedTuple):
-    """Something that an agreement can require, rule out, or leave unmentioned."""
+    """A term is a duty of one party, which an agreement can require, rule out or leave unmentioned."""
 
     party: str
     action: str
@@ -40,7 +46,7 @@ _TERMS = [
 _COMPANY_NAMES = ["Arvenna", "Brockmere", "Caldrith", "Dunmarrow", "Elsworthy", "Fennick", "Garrowby", "Hollinsby"]
 _COMPANY_TRADES = ["Pumps", "Bakeries", "Freight", "Optics", "Textiles", "Refrigeration", "Printing", "Joinery"]
 
-# A routine clause is a condition, a party and a duty. None of them bears on a term.
+# A filler sentence combines a condition, a party and a duty from these lists. None of them relates to any of _TERMS.
 _CONDITIONS = [
     "Unless the parties agree otherwise in writing",
     "Before the start of each stage of the work",
@@ -80,7 +86,7 @@ def fanout_records(rng: random.Random) -> list[dict[str, Any]]:
 
 
 def held_out_records(rng: random.Random) -> list[dict[str, Any]]:
-    """Return 12 further agreements, on which to judge what was tuned on `fanout`."""
+    """Return the 12 agreements of the `contracts` workload, a held-out set for tasks that were tuned on `fanout`."""
     return [agreement(rng, f"contract-{index}", words) for index, words in enumerate(_HELD_OUT_WORD_COUNTS)]
 
 
@@ -89,6 +95,7 @@ def agreement(rng: random.Random, record_id: str, word_count: int) -> dict[str, 
     clauses = []
     questions = []
     for number, term in enumerate(_TERMS, start=1):
+        # Draw the correct answer first, and then write a clause to match it. "C" (silent) needs no clause.
         (letter,) = rng.choices(list(_LETTER_WEIGHTS), weights=list(_LETTER_WEIGHTS.values()))
         if letter == "A":
             clauses.append(f"The {term.party} shall {term.action}.")
@@ -100,7 +107,7 @@ def agreement(rng: random.Random, record_id: str, word_count: int) -> dict[str, 
     heading = _heading(rng)
     words_written = len(" ".join([heading, *clauses]).split())
     while words_written < word_count:
-        clause = f"{_routine_sentence(rng)} {_routine_sentence(rng)}"
+        clause = f"{_filler_sentence(rng)} {_filler_sentence(rng)}"
         clauses.append(clause)
         words_written += len(clause.split())
     rng.shuffle(clauses)
@@ -117,5 +124,5 @@ def _heading(rng: random.Random) -> str:
     )
 
 
-def _routine_sentence(rng: random.Random) -> str:
+def _filler_sentence(rng: random.Random) -> str:
     return f"{rng.choice(_CONDITIONS)}, {rng.choice(_PARTIES)} shall {rng.choice(_DUTIES)}."

@@ -1,12 +1,15 @@
-"""Short requests that share little but the chat template: four-way decisions, and prompts for free text."""
+"""Generates short requests: multiple-choice questions with four options, and prompts for free text.
+
+The requests share almost no prefix beyond the chat template.
+"""
 
 import random
 from typing import Any
 
-_CHOICE_COUNT = 400
+_CHOICE_QUESTION_COUNT = 400
 _SHORT_ESSAY_COUNT = 24
 _LONG_ESSAY_COUNT = 28
-_SUM_COUNT = 44
+_ARITHMETIC_COUNT = 44
 
 _NAMES = ["Amara", "Bruno", "Chen", "Dalia", "Emeka", "Freya", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Leila", "Mateo"]
 _PLACES = ["at the market", "in the store room", "on the farm", "at the school fair", "in the shop", "at the harbour"]
@@ -26,7 +29,7 @@ _SUBJECTS = [
     "why trains need so long to stop",
     "how to settle a quarrel between neighbours",
 ]
-_DEMANDS = [
+_INSTRUCTIONS = [
     "Begin with an example from everyday life, and come back to it at the end.",
     "Name two common mistakes, and say how each of them can be avoided.",
     "Use no technical term without explaining it in plain words first.",
@@ -38,18 +41,18 @@ _DEMANDS = [
 
 def choice_records(rng: random.Random) -> list[dict[str, Any]]:
     """Return the `choices` workload: questions that each have four options of their own."""
-    return [_choice_record(rng, f"choice-{index}") for index in range(_CHOICE_COUNT)]
+    return [_choice_record(rng, f"choice-{index}") for index in range(_CHOICE_QUESTION_COUNT)]
 
 
 def prompt_records(rng: random.Random) -> list[dict[str, Any]]:
-    """Return the `prompts` workload: writing tasks and arithmetic problems, in a mixed order."""
+    """Return the `prompts` workload: writing tasks and arithmetic problems, in random order."""
     records = []
     for index in range(_SHORT_ESSAY_COUNT):
-        records.append({"id": f"short-{index}", "prompt": _writing_task(rng, demand_count=1), "max_tokens": 64})
+        records.append({"id": f"short-{index}", "prompt": _writing_task(rng, instruction_count=1), "max_tokens": 64})
     for index in range(_LONG_ESSAY_COUNT):
-        prompt = _writing_task(rng, demand_count=rng.randint(2, len(_DEMANDS)))
+        prompt = _writing_task(rng, instruction_count=rng.randint(2, len(_INSTRUCTIONS)))
         records.append({"id": f"long-{index}", "prompt": prompt, "max_tokens": 128})
-    for index in range(_SUM_COUNT):
+    for index in range(_ARITHMETIC_COUNT):
         records.append({"id": f"sum-{index}", "prompt": _arithmetic_problem(rng), "max_tokens": 128})
     rng.shuffle(records)
     return records
@@ -62,7 +65,7 @@ def _choice_record(rng: random.Random, record_id: str) -> dict[str, Any]:
     listing = ", ".join(f"{count} {name}" for name, count in counts.items())
     extreme, find_extreme = rng.choice([("most", max), ("fewest", min)])
     correct = find_extreme(goods, key=counts.__getitem__)
-    rng.shuffle(goods)
+    rng.shuffle(goods)  # The options are not in the same order as the counts in the question.
     return {
         "id": record_id,
         "question": f"{rng.choice(_NAMES)} counted {listing} {rng.choice(_PLACES)}. Of which were there {extreme}?",
@@ -71,9 +74,9 @@ def _choice_record(rng: random.Random, record_id: str) -> dict[str, Any]:
     }
 
 
-def _writing_task(rng: random.Random, demand_count: int) -> str:
+def _writing_task(rng: random.Random, instruction_count: int) -> str:
     task = f"{rng.choice(_FORMS)} {rng.choice(_READERS)} that explains {rng.choice(_SUBJECTS)}."
-    return " ".join([task, *rng.sample(_DEMANDS, demand_count)])
+    return " ".join([task, *rng.sample(_INSTRUCTIONS, instruction_count)])
 
 
 def _arithmetic_problem(rng: random.Random) -> str:
